@@ -1,0 +1,8 @@
+# shellcheck shell=bash
+# Sourced by the other scripts: moves to the project's root and says where the test tools live.
+
+cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit
+# Not under the home folder: Postgres refuses root, and the user that it runs as must read its programs.
+export INLET_TEST_TOOLS=${INLET_TEST_TOOLS:-/var/tmp/inlet-tools}
+export CARGO_TARGET_DIR=${CARGO_TARGET_DIR:-$PWD/target}
+export PATH=$INLET_TEST_TOOLS/python/bin:$PATH
