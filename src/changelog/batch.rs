@@ -1,0 +1,42 @@
+//! Changes to the rows of one table, in log order, column by column.
+
+use arrow::array::{Array, ArrayRef};
+
+/// The numbers are Paimon's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(i8)]
+pub enum RowKind {
+    Insert = 0,
+    Update = 2,
+    Delete = 3,
+}
+
+/// A value that the log left out because it did not change. The array holds NULL in its place.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Absent {
+    pub row: usize,
+    pub column: usize,
+    /// The row whose key this row had before: itself, or the delete just ahead of it if the key changed.
+    pub old_key_row: usize,
+}
+
+/// An update that changes the key is a delete of the old key, then an insert, in one batch.
+#[derive(Clone, Debug)]
+pub struct ChangeBatch {
+    /// One array for each column of the table's current schema.
+    pub columns: Vec<ArrayRef>,
+    pub kinds: Vec<RowKind>,
+    /// In row order.
+    pub absent: Vec<Absent>,
+}
+
+impl ChangeBatch {
+    pub fn rows(&self) -> usize {
+        self.kinds.len()
+    }
+
+    pub fn memory(&self) -> usize {
+        let arrays: usize = self.columns.iter().map(|column| column.get_array_memory_size()).sum();
+        arrays + self.kinds.len() + size_of_val(self.absent.as_slice())
+    }
+}

@@ -1,0 +1,15 @@
+//! The words that sources, the pipeline and sinks share: tables, types, batches of changes and positions.
+
+mod batch;
+mod builder;
+mod data_type;
+mod datum;
+mod event;
+mod schema;
+
+pub use batch::{Absent, ChangeBatch, RowKind};
+pub use builder::BatchBuilder;
+pub use data_type::DataType;
+pub use datum::Datum;
+pub use event::{Change, CheckpointId, Position, SizeEstimate, SourceState};
+pub use schema::{Column, TableId, TableSchema};

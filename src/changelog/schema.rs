@@ -1,0 +1,46 @@
+//! A table's name and shape.
+
+use std::fmt::{self, Display};
+
+use serde::{Deserialize, Serialize};
+
+use super::DataType;
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct TableId {
+    pub database: String,
+    pub table: String,
+}
+
+impl TableId {
+    pub fn new(database: impl Into<String>, table: impl Into<String>) -> Self {
+        Self { database: database.into(), table: table.into() }
+    }
+}
+
+impl Display for TableId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}.{}", self.database, self.table)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Column {
+    pub name: String,
+    #[serde(rename = "type")]
+    pub data_type: DataType,
+}
+
+/// Key columns never hold NULL. All others may, because a delete carries only its key.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct TableSchema {
+    pub columns: Vec<Column>,
+    /// Indexes into `columns`, in key order.
+    pub key: Vec<usize>,
+}
+
+impl TableSchema {
+    pub fn key_names(&self) -> Vec<String> {
+        self.key.iter().map(|&index| self.columns[index].name.clone()).collect()
+    }
+}

@@ -1,0 +1,121 @@
+//! The one error type: what went wrong, what to do about it, and whether trying again can help.
+
+use std::fmt::{self, Display};
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Who has to act.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    /// The command line or the pipeline file is wrong.
+    Usage,
+    /// A server, a privilege or the warehouse is not as the pipeline needs it.
+    Setup,
+    /// The input holds something that cannot be applied, or a lake file is damaged.
+    Data,
+    /// A connection failed. Starting again from the last checkpoint may succeed.
+    Unreachable,
+    /// Another process has taken the pipeline over.
+    Fenced,
+    /// A fault in inlet itself.
+    Internal,
+}
+
+#[derive(Debug)]
+pub struct Error(Box<Report>);
+
+#[derive(Debug)]
+struct Report {
+    kind: Kind,
+    message: String,
+    help: Option<String>,
+}
+
+impl Error {
+    pub fn new(kind: Kind, message: impl Display) -> Self {
+        Self(Box::new(Report { kind, message: message.to_string(), help: None }))
+    }
+
+    pub fn usage(message: impl Display) -> Self {
+        Self::new(Kind::Usage, message)
+    }
+
+    pub fn setup(message: impl Display) -> Self {
+        Self::new(Kind::Setup, message)
+    }
+
+    pub fn data(message: impl Display) -> Self {
+        Self::new(Kind::Data, message)
+    }
+
+    pub fn unreachable(message: impl Display) -> Self {
+        Self::new(Kind::Unreachable, message)
+    }
+
+    pub fn internal(message: impl Display) -> Self {
+        Self::new(Kind::Internal, message).help("this is a fault in inlet; please report it with this message")
+    }
+
+    /// Sets the remedy.
+    pub fn help(mut self, help: impl Display) -> Self {
+        self.0.help = Some(help.to_string());
+        self
+    }
+
+    /// Sets the remedy, unless a more specific one is there.
+    pub fn or_help(self, help: impl Display) -> Self {
+        if self.0.help.is_some() { self } else { self.help(help) }
+    }
+
+    /// Says what was being done, or where.
+    pub fn within(mut self, context: impl Display) -> Self {
+        self.0.message = format!("{context}: {}", self.0.message);
+        self
+    }
+
+    pub fn kind(&self) -> Kind {
+        self.0.kind
+    }
+
+    pub fn remedy(&self) -> Option<&str> {
+        self.0.help.as_deref()
+    }
+}
+
+impl Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0.message)
+    }
+}
+
+impl std::error::Error for Error {}
+
+impl From<arrow::error::ArrowError> for Error {
+    fn from(error: arrow::error::ArrowError) -> Self {
+        Self::internal(error)
+    }
+}
+
+/// A foreign error with its causes, each said once.
+pub fn cause_chain(error: &dyn std::error::Error) -> String {
+    let mut text = error.to_string();
+    let mut next = error.source();
+    while let Some(cause) = next {
+        let part = cause.to_string();
+        if !text.contains(&part) {
+            text = format!("{text}: {part}");
+        }
+        next = cause.source();
+    }
+    text
+}
+
+/// The candidate that `word` is most likely a misspelling of.
+pub fn closest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+    candidates
+        .into_iter()
+        .map(|candidate| (strsim::damerau_levenshtein(word, candidate), candidate))
+        .filter(|(distance, _)| *distance <= (word.len() / 3).max(1))
+        .min()
+        .map(|(_, candidate)| candidate)
+}

@@ -1,0 +1,93 @@
+//! What the engine takes from the machine: the time, randomness and threads.
+//!
+//! Time and randomness are passed in as a [`Host`], so that a test can fix both.
+
+use std::future::Future;
+use std::pin::Pin;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::task::{Context, Poll};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use rand::rngs::StdRng;
+use rand::{Rng, SeedableRng};
+use serde::{Deserialize, Serialize};
+use tokio::task::JoinHandle;
+use tokio_util::sync::{CancellationToken, DropGuard};
+use uuid::Uuid;
+
+use crate::error::{Error, Result};
+
+/// Milliseconds since 1970, UTC.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Millis(pub i64);
+
+impl Millis {
+    /// Zero if `earlier` is in fact later, as clocks of two machines can make it.
+    pub fn since(self, earlier: Millis) -> Duration {
+        Duration::from_millis(self.0.saturating_sub(earlier.0).max(0).unsigned_abs())
+    }
+
+    pub fn date_time(self) -> chrono::DateTime<chrono::Utc> {
+        chrono::DateTime::from_timestamp_millis(self.0).unwrap_or_default()
+    }
+
+    pub fn rfc3339(self) -> String {
+        self.date_time().to_rfc3339_opts(chrono::SecondsFormat::Millis, true)
+    }
+}
+
+#[derive(Clone)]
+pub struct Host {
+    clock: Arc<dyn Fn() -> Millis + Send + Sync>,
+    random: Arc<Mutex<StdRng>>,
+}
+
+impl Host {
+    pub fn new(clock: impl Fn() -> Millis + Send + Sync + 'static, random: StdRng) -> Self {
+        Self { clock: Arc::new(clock), random: Arc::new(Mutex::new(random)) }
+    }
+
+    pub fn system() -> Self {
+        let clock = || Millis(SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |age| age.as_millis() as i64));
+        Self::new(clock, StdRng::from_rng(&mut rand::rng()))
+    }
+
+    pub fn now(&self) -> Millis {
+        (self.clock)()
+    }
+
+    pub fn uuid(&self) -> Uuid {
+        let mut bytes = [0; 16];
+        self.random.lock().unwrap_or_else(PoisonError::into_inner).fill_bytes(&mut bytes);
+        uuid::Builder::from_random_bytes(bytes).into_uuid()
+    }
+}
+
+/// Work that mixes I/O with much computing, on a thread of its own so that it delays no socket or timer.
+/// Dropping the job stops it at its next wait.
+pub struct Job<T> {
+    thread: JoinHandle<Option<Result<T>>>,
+    _stop: DropGuard,
+}
+
+impl<T: Send + 'static> Job<T> {
+    pub fn spawn(work: impl Future<Output = Result<T>> + Send + 'static) -> Self {
+        let stop = CancellationToken::new();
+        let stopped = stop.clone();
+        let runtime = tokio::runtime::Handle::current();
+        let thread = tokio::task::spawn_blocking(move || runtime.block_on(stopped.run_until_cancelled(work)));
+        Self { thread, _stop: stop.drop_guard() }
+    }
+}
+
+impl<T> Future for Job<T> {
+    type Output = Result<T>;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<T>> {
+        Pin::new(&mut self.thread).poll(context).map(|ended| match ended {
+            Ok(Some(result)) => result,
+            Ok(None) => Err(Error::internal("a background job was stopped while still awaited")),
+            Err(failure) => Err(Error::internal(failure)),
+        })
+    }
+}

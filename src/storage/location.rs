@@ -1,0 +1,125 @@
+//! From what users type to a place in a store: warehouse locations, and names that are safe as path segments.
+
+use std::path::{Component, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use object_store::aws::AmazonS3Builder;
+use object_store::azure::MicrosoftAzureBuilder;
+use object_store::gcp::GoogleCloudStorageBuilder;
+use object_store::local::LocalFileSystem;
+use object_store::path::Path;
+use object_store::{ObjectStore, RetryConfig};
+use percent_encoding::percent_decode_str;
+use url::Url;
+
+use super::Folder;
+use crate::error::{Error, Result, cause_chain};
+
+const FORMS: &str = "a warehouse is a path, or a file://, s3://, gs:// or az:// URL";
+
+impl Folder {
+    /// Opens a warehouse location. Nothing is read or written yet.
+    pub fn open(location: &str) -> Result<Folder> {
+        let shown = location.trim_end_matches('/');
+        if location.is_empty() {
+            return Err(Error::usage("the warehouse location is empty").help(FORMS));
+        }
+        if !location.contains("://") && !location.starts_with("file:") {
+            return local(location.into(), shown);
+        }
+        let url =
+            Url::parse(location).map_err(|error| Error::usage(format!("bad warehouse URL: {error}")).help(FORMS))?;
+        if url.password().is_some() {
+            return Err(Error::usage("the warehouse URL holds a password")
+                .help("pass credentials in the environment, as AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"));
+        }
+        let unusable = |error: &dyn std::error::Error| {
+            Error::usage(format!("cannot use the warehouse {shown}: {}", cause_chain(error))).help(FORMS)
+        };
+        let retry = RetryConfig { retry_timeout: Duration::from_secs(60), ..RetryConfig::default() };
+        let store = match url.scheme() {
+            "file" => {
+                let not_local =
+                    || Error::usage(format!("{shown} is not a local path")).help("write file:///path/to/lake");
+                return local(url.to_file_path().map_err(|()| not_local())?, shown);
+            }
+            "s3" | "s3a" => s3().with_url(location).with_retry(retry).build().map(shared),
+            "gs" => GoogleCloudStorageBuilder::from_env().with_url(location).with_retry(retry).build().map(shared),
+            "az" => MicrosoftAzureBuilder::from_env().with_url(location).with_retry(retry).build().map(shared),
+            other => return Err(Error::usage(format!("{other}:// warehouses are not supported")).help(FORMS)),
+        };
+        let path = Path::from_url_path(url.path()).map_err(|error| unusable(&error))?;
+        Ok(Folder { store: store.map_err(|error| unusable(&error))?, path, shown: shown.into(), remote: true })
+    }
+
+    #[cfg(test)]
+    pub fn in_memory() -> Folder {
+        let store = shared(object_store::memory::InMemory::new());
+        Folder { store, path: Path::default(), shown: "memory".into(), remote: false }
+    }
+}
+
+fn shared(store: impl ObjectStore) -> Arc<dyn ObjectStore> {
+    Arc::new(store)
+}
+
+fn s3() -> AmazonS3Builder {
+    // Whoever names an http:// endpoint has already chosen plain HTTP.
+    let plain = ["AWS_ENDPOINT", "AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"]
+        .iter()
+        .any(|variable| std::env::var(variable).is_ok_and(|endpoint| endpoint.starts_with("http://")));
+    let builder = AmazonS3Builder::from_env();
+    if plain { builder.with_allow_http(true) } else { builder }
+}
+
+fn local(path: PathBuf, shown: &str) -> Result<Folder> {
+    let unusable = |error: &dyn std::error::Error| {
+        Error::setup(format!("cannot use the warehouse {shown}: {error}")).help("choose another folder")
+    };
+    // The store refuses `..`, which must be resolved through symbolic links and not as text.
+    let mut resolved = PathBuf::new();
+    for component in std::path::absolute(path).map_err(|error| unusable(&error))?.components() {
+        if component == Component::ParentDir {
+            resolved = resolved.canonicalize().unwrap_or(resolved);
+            resolved.pop();
+        } else {
+            resolved.push(component);
+        }
+    }
+    let path = Path::from_absolute_path(resolved).map_err(|error| unusable(&error))?;
+    Ok(Folder { store: shared(LocalFileSystem::new().with_fsync(true)), path, shown: shown.into(), remote: false })
+}
+
+/// Percent-encodes what would make a name more, or less, than one path segment.
+pub fn escape_name(name: &str) -> String {
+    let only_dots = name.chars().all(|c| c == '.');
+    let mut escaped = String::with_capacity(name.len());
+    for c in name.chars() {
+        if only_dots || c.is_ascii_control() || matches!(c, '/' | '\\' | '%' | '#') {
+            escaped.push_str(&format!("%{:02X}", u32::from(c)));
+        } else {
+            escaped.push(c);
+        }
+    }
+    escaped
+}
+
+pub fn unescape_name(segment: &str) -> String {
+    percent_decode_str(segment).decode_utf8_lossy().into_owned()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn any_name_is_one_segment_and_comes_back() {
+        assert_eq!(escape_name("order items é"), "order items é");
+        for name in ["..", ".", "../../etc", "a/b", "100%2F", "line\nbreak", "x#1"] {
+            let escaped = escape_name(name);
+            assert_eq!(Path::parse(&escaped).unwrap().parts().count(), 1, "{name}");
+            assert_eq!(unescape_name(&escaped), name);
+        }
+    }
+}

@@ -1,0 +1,151 @@
+//! Folders on a local disk or an object store, with the few operations that the lake needs.
+//!
+//! A file appears whole or not at all, and is durable when the call returns.
+
+use std::fmt::{self, Display};
+use std::ops::Range;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use futures::{StreamExt, TryStreamExt, stream};
+use object_store::buffered::BufWriter;
+use object_store::path::{Path, PathPart};
+use object_store::{ListResult, ObjectStore, ObjectStoreExt, PutMode};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::error::{Error, Kind, Result, cause_chain};
+use crate::units::MIB;
+
+mod location;
+
+pub use location::{escape_name, unescape_name};
+
+#[derive(Clone)]
+pub struct Folder {
+    store: Arc<dyn ObjectStore>,
+    path: Path,
+    /// The location as the user wrote it, for messages.
+    shown: Arc<str>,
+    remote: bool,
+}
+
+impl Folder {
+    /// The folder of that name inside this one. Pass names that users chose through [`escape_name`].
+    pub fn child(&self, name: &str) -> Folder {
+        Folder { path: self.path_of(name), shown: format!("{self}/{name}").into(), ..self.clone() }
+    }
+
+    fn path_of(&self, name: &str) -> Path {
+        self.path.clone().join(PathPart::parse(name).unwrap_or_else(|_| name.into()))
+    }
+
+    pub async fn read(&self, name: &str) -> Result<Option<Bytes>> {
+        match async { self.store.get(&self.path_of(name)).await?.bytes().await }.await {
+            Ok(bytes) => Ok(Some(bytes)),
+            Err(object_store::Error::NotFound { .. }) => Ok(None),
+            Err(error) => Err(self.failure("read", name, &error)),
+        }
+    }
+
+    pub async fn read_json<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>> {
+        let parse = |bytes: Bytes| serde_json::from_slice(&bytes).map_err(|error| self.damaged(name, error));
+        self.read(name).await?.map(parse).transpose()
+    }
+
+    pub async fn read_ranges(&self, name: &str, ranges: &[Range<u64>]) -> Result<Vec<Bytes>> {
+        self.store.get_ranges(&self.path_of(name), ranges).await.map_err(|error| match error {
+            object_store::Error::NotFound { .. } => self.missing(name),
+            error => self.failure("read", name, &error),
+        })
+    }
+
+    pub async fn write(&self, name: &str, bytes: impl Into<Bytes>) -> Result<()> {
+        let written = self.store.put(&self.path_of(name), bytes.into().into()).await;
+        written.map(drop).map_err(|error| self.failure("write", name, &error))
+    }
+
+    /// Creates a JSON file unless the name is taken. Returns whether the file now holds `value`.
+    pub async fn create_json(&self, name: &str, value: &impl Serialize) -> Result<bool> {
+        let bytes = Bytes::from(serde_json::to_vec(value).map_err(Error::internal)?);
+        let Err(error) = self.store.put_opts(&self.path_of(name), bytes.clone().into(), PutMode::Create.into()).await
+        else {
+            return Ok(true);
+        };
+        // The write may have landed and its reply been lost, so only the contents can tell.
+        match self.read(name).await {
+            Ok(Some(found)) => Ok(found == bytes),
+            Ok(None) if matches!(error, object_store::Error::AlreadyExists { .. }) => Ok(false),
+            _ => Err(self.failure("write", name, &error)),
+        }
+    }
+
+    /// Starts a large file, which appears when the writer is shut down.
+    pub fn upload(&self, name: &str) -> BufWriter {
+        BufWriter::with_capacity(self.store.clone(), self.path_of(name), 6 * MIB).with_max_concurrency(2)
+    }
+
+    pub async fn delete(&self, name: &str) -> Result<()> {
+        match self.store.delete(&self.path_of(name)).await {
+            Ok(()) | Err(object_store::Error::NotFound { .. }) => Ok(()),
+            Err(error) => Err(self.failure("delete", name, &error)),
+        }
+    }
+
+    /// Deletes everything in the folder, at any depth.
+    pub async fn clear(&self) -> Result<()> {
+        let paths = self.store.list(Some(&self.path)).map_ok(|file| file.location).boxed();
+        let deleted = self.store.delete_stream(paths).try_for_each(|_| async { Ok(()) }).await;
+        deleted.map_err(|error| self.failure("delete", "", &error))
+    }
+
+    pub async fn file_names(&self) -> Result<Vec<String>> {
+        Ok(self.list().await?.objects.iter().filter_map(|file| file.location.filename().map(String::from)).collect())
+    }
+
+    pub async fn folder_names(&self) -> Result<Vec<String>> {
+        Ok(self.list().await?.common_prefixes.iter().filter_map(|path| path.filename().map(String::from)).collect())
+    }
+
+    /// The numbers of the files named `<prefix><number>`, ascending.
+    pub async fn numbered(&self, prefix: &str) -> Result<Vec<i64>> {
+        let names = self.file_names().await?;
+        let mut numbers: Vec<i64> = names.iter().filter_map(|name| name.strip_prefix(prefix)?.parse().ok()).collect();
+        numbers.sort_unstable();
+        Ok(numbers)
+    }
+
+    async fn list(&self) -> Result<ListResult> {
+        self.store.list_with_delimiter(Some(&self.path)).await.map_err(|error| self.failure("list", "", &error))
+    }
+
+    pub fn failure(&self, action: &str, name: &str, error: &dyn std::error::Error) -> Error {
+        let (kind, help) = match self.remote {
+            true => {
+                (Kind::Unreachable, "check the bucket's name, its endpoint, and the credentials in the environment")
+            }
+            false => (Kind::Setup, "check that the warehouse is a folder that this user may write, with free space"),
+        };
+        Error::new(kind, format!("cannot {action} {self}/{name}: {}", cause_chain(error))).help(help)
+    }
+
+    pub fn damaged(&self, name: &str, cause: impl Display) -> Error {
+        Error::data(format!("cannot read {self}/{name}: {cause}"))
+            .help("restore the file from a backup, or sync into a new warehouse")
+    }
+
+    pub fn missing(&self, name: &str) -> Error {
+        self.damaged(name, "the file is missing")
+    }
+}
+
+impl Display for Folder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.shown)
+    }
+}
+
+/// Runs storage calls a few at a time, and returns their results in order.
+pub async fn concurrently<T>(calls: Vec<impl Future<Output = Result<T>>>) -> Result<Vec<T>> {
+    stream::iter(calls).buffered(8).try_collect().await
+}

@@ -1,0 +1,92 @@
+//! Turns files into other files. Nothing here commits, so any result may be thrown away.
+
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, RecordBatch, new_null_array};
+use arrow::compute::{CastOptions, cast_with_options};
+
+use super::Compaction;
+use crate::error::Result;
+use crate::table::format::{DataFile, Entry, Level};
+use crate::table::read::{Merge, Projection, Section, sections, without_deletes};
+use crate::table::write::RunWriter;
+use crate::table::{Layout, Tree};
+use crate::units::MIB;
+
+/// A file of this size that overlaps no other is moved, not rewritten, so that a copy's rows are written once.
+const WORTH_KEEPING: u64 = 4 * MIB as u64;
+
+fn at_level(file: &DataFile, level: Level) -> Arc<DataFile> {
+    Arc::new(DataFile { level, ..file.clone() })
+}
+
+impl Compaction {
+    /// Returns the entries that put the result in the inputs' place.
+    pub async fn run(self, layout: Arc<Layout>, row_group_bytes: usize) -> Result<Vec<Entry>> {
+        let projection = Projection::everything(&layout);
+        let mut writer = RunWriter::new(&layout, self.bucket, self.output, row_group_bytes);
+        let mut entries = Vec::new();
+        for section in sections(&layout, &self.inputs)? {
+            if let Some(file) = self.movable(&layout, &section) {
+                // The files of a level must not span the one that is moved between them.
+                writer.end_file().await?;
+                if file.level != self.output {
+                    entries.extend([Entry::Delete(file.clone()), Entry::Add(at_level(file, self.output))]);
+                }
+                continue;
+            }
+            entries.extend(section.files().cloned().map(Entry::Delete));
+            let mut merge = Merge::new(&projection, section);
+            while let Some(batch) = merge.next().await? {
+                writer.write(&if self.drop_deletes { without_deletes(&layout, batch)? } else { batch }).await?;
+            }
+        }
+        entries.extend(writer.finish().await?.into_iter().map(Entry::Add));
+        Ok(entries)
+    }
+
+    fn movable<'a>(&self, layout: &Layout, section: &'a Section) -> Option<&'a Arc<DataFile>> {
+        let file = section.files().next().filter(|_| section.files().count() == 1)?;
+        let large = file.size >= WORTH_KEEPING.min(layout.options.target_file_size / 2);
+        (large && self.output > Level::ZERO && (!self.drop_deletes || file.deletes == Some(0))).then_some(file)
+    }
+}
+
+/// One tree of a finished copy and the changes logged during it, without rewriting a file.
+pub fn adopt(layout: &Layout, copied: &Tree, logged: &Tree) -> Result<Tree> {
+    let mut tree: Tree = logged.files().map(|file| at_level(file, Level::ZERO)).collect();
+    for (_, files) in copied.buckets() {
+        let one_run = sections(layout, files)?.iter().all(|section| section.runs.len() == 1);
+        tree.add(
+            files.iter().map(|file| at_level(file, if one_run { layout.options.top_level() } else { file.level })),
+        );
+    }
+    Ok(tree)
+}
+
+/// Rewrites all rows for a schema whose types readers cannot convert by themselves. The key must be the same.
+pub async fn convert(from: Arc<Layout>, to: Arc<Layout>, tree: Tree, row_group_bytes: usize) -> Result<Tree> {
+    let (projection, schema) = (Projection::everything(&from), to.run_schema(&to.all_columns()));
+    let exactly = CastOptions { safe: false, ..CastOptions::default() };
+    let mut converted = Tree::default();
+    for (bucket, files) in tree.buckets() {
+        let mut writer = RunWriter::new(&to, bucket, to.options.top_level(), row_group_bytes);
+        for section in sections(&from, files)? {
+            let mut merge = Merge::new(&projection, section);
+            while let Some(batch) = merge.next().await? {
+                let batch = without_deletes(&from, batch)?;
+                let columns = schema.fields().iter().map(|field| match batch.column_by_name(field.name()) {
+                    Some(column) if column.null_count() < column.len() => {
+                        cast_with_options(column, field.data_type(), &exactly)
+                    }
+                    _ => Ok(new_null_array(field.data_type(), batch.num_rows())),
+                });
+                writer
+                    .write(&RecordBatch::try_new(schema.clone(), columns.collect::<Result<Vec<ArrayRef>, _>>()?)?)
+                    .await?;
+            }
+        }
+        converted.add(writer.finish().await?);
+    }
+    Ok(converted)
+}

@@ -1,0 +1,46 @@
+//! The numbers of the format, kept apart by type.
+
+use std::fmt::{self, Display};
+
+use serde::{Deserialize, Serialize};
+
+macro_rules! number {
+    ($(#[$doc:meta])* $name:ident($inner:ty)) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+        pub struct $name(pub $inner);
+
+        impl Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                self.0.fmt(f)
+            }
+        }
+    };
+}
+
+number!(
+    /// Counts from 1, without gaps.
+    SnapshotId(i64)
+);
+number!(
+    /// Counts from 0.
+    SchemaId(i64)
+);
+number!(Bucket(i32));
+number!(
+    /// Files of level 0 may overlap. The files of any higher level form one sorted run.
+    Level(i32)
+);
+number!(
+    /// Orders the versions of one key.
+    Sequence(i64)
+);
+
+impl Level {
+    pub const ZERO: Level = Level(0);
+}
+
+impl Sequence {
+    /// The rank of copied rows: below everything from the log.
+    pub const COPIED: Sequence = Sequence(0);
+}

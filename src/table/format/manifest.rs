@@ -1,0 +1,235 @@
+//! Manifests, which add and delete data files, and the lists that name manifests.
+
+use std::sync::Arc;
+
+use apache_avro::types::Value;
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+use super::avro::{AvroRecord, Fields, optional, optional_field, record, record_schema, required_field};
+use super::{Bucket, Level, SchemaId, Sequence, binary_row};
+use crate::changelog::Datum;
+use crate::host::Millis;
+
+/// One sorted Parquet file, with at most one row for each key.
+#[derive(Clone, Debug, PartialEq)]
+pub struct DataFile {
+    pub name: String,
+    pub bucket: Bucket,
+    pub total_buckets: i32,
+    pub level: Level,
+    pub size: u64,
+    pub rows: i64,
+    /// How many of the rows are deletes, if known.
+    pub deletes: Option<i64>,
+    pub min_key: Vec<u8>,
+    pub max_key: Vec<u8>,
+    pub key_stats: Stats,
+    pub value_stats: Stats,
+    /// The columns that `value_stats` covers, if another writer left some out.
+    pub value_stats_columns: Option<Vec<String>>,
+    pub min_sequence: Sequence,
+    pub max_sequence: Sequence,
+    pub schema_id: SchemaId,
+    pub created: Millis,
+    pub compacted: bool,
+}
+
+/// Bounds for each column, as serialized BinaryRows. NULL means unknown.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Stats {
+    pub min: Vec<u8>,
+    pub max: Vec<u8>,
+    pub null_counts: Vec<Option<i64>>,
+}
+
+/// A file is identified by bucket, level and name, so moving it to another level is a delete and an add.
+#[derive(Clone, Debug)]
+pub enum Entry {
+    Add(Arc<DataFile>),
+    Delete(Arc<DataFile>),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ManifestFile {
+    pub name: String,
+    pub size: i64,
+    pub added: i64,
+    pub deleted: i64,
+    pub schema_id: SchemaId,
+}
+
+fn empty_row() -> Vec<u8> {
+    binary_row::serialize(&[], |_| Datum::Null)
+}
+
+impl Stats {
+    fn schema(name: &str) -> serde_json::Value {
+        let counts = optional_field("_NULL_COUNTS", json!({"type": "array", "items": ["null", "long"]}));
+        record_schema(name, [required_field("_MIN_VALUES", "bytes"), required_field("_MAX_VALUES", "bytes"), counts])
+    }
+
+    fn to_avro(&self) -> Value {
+        let counts = self.null_counts.iter().map(|count| optional(count.map(Value::Long))).collect();
+        record([
+            ("_MIN_VALUES", Value::Bytes(self.min.clone())),
+            ("_MAX_VALUES", Value::Bytes(self.max.clone())),
+            ("_NULL_COUNTS", optional(Some(Value::Array(counts)))),
+        ])
+    }
+
+    fn from_avro(fields: Fields) -> Result<Self, String> {
+        let null_counts = fields.array("_NULL_COUNTS", Fields::as_long).unwrap_or_default();
+        Ok(Self { min: fields.bytes("_MIN_VALUES")?, max: fields.bytes("_MAX_VALUES")?, null_counts })
+    }
+}
+
+impl AvroRecord for Entry {
+    fn schema() -> serde_json::Value {
+        let strings = || json!({"type": "array", "items": "string"});
+        // Some readers go by position, so fields that inlet never sets are declared all the same.
+        let file = [
+            required_field("_FILE_NAME", "string"),
+            required_field("_FILE_SIZE", "long"),
+            required_field("_ROW_COUNT", "long"),
+            required_field("_MIN_KEY", "bytes"),
+            required_field("_MAX_KEY", "bytes"),
+            required_field("_KEY_STATS", Stats::schema("key_stats")),
+            required_field("_VALUE_STATS", Stats::schema("value_stats")),
+            required_field("_MIN_SEQUENCE_NUMBER", "long"),
+            required_field("_MAX_SEQUENCE_NUMBER", "long"),
+            required_field("_SCHEMA_ID", "long"),
+            required_field("_LEVEL", "int"),
+            required_field("_EXTRA_FILES", strings()),
+            optional_field("_CREATION_TIME", json!({"type": "long", "logicalType": "timestamp-millis"})),
+            optional_field("_DELETE_ROW_COUNT", "long"),
+            optional_field("_EMBEDDED_FILE_INDEX", "bytes"),
+            optional_field("_FILE_SOURCE", "int"),
+            optional_field("_VALUE_STATS_COLS", strings()),
+            optional_field("_EXTERNAL_PATH", "string"),
+            optional_field("_FIRST_ROW_ID", "long"),
+            optional_field("_WRITE_COLS", strings()),
+            optional_field("_WRITE_COLS_SEQUENCES", json!({"type": "array", "items": "long"})),
+        ];
+        let entry = [
+            required_field("_VERSION", "int"),
+            required_field("_KIND", "int"),
+            required_field("_PARTITION", "bytes"),
+            required_field("_BUCKET", "int"),
+            required_field("_TOTAL_BUCKETS", "int"),
+            required_field("_FILE", record_schema("data_file", file)),
+        ];
+        record_schema("manifest_entry", entry)
+    }
+
+    fn to_avro(&self) -> Value {
+        let (Entry::Add(file) | Entry::Delete(file)) = self;
+        let names = |names: &Vec<String>| Value::Array(names.iter().cloned().map(Value::String).collect());
+        let stored = record([
+            ("_FILE_NAME", Value::String(file.name.clone())),
+            ("_FILE_SIZE", Value::Long(file.size as i64)),
+            ("_ROW_COUNT", Value::Long(file.rows)),
+            ("_MIN_KEY", Value::Bytes(file.min_key.clone())),
+            ("_MAX_KEY", Value::Bytes(file.max_key.clone())),
+            ("_KEY_STATS", file.key_stats.to_avro()),
+            ("_VALUE_STATS", file.value_stats.to_avro()),
+            ("_MIN_SEQUENCE_NUMBER", Value::Long(file.min_sequence.0)),
+            ("_MAX_SEQUENCE_NUMBER", Value::Long(file.max_sequence.0)),
+            ("_SCHEMA_ID", Value::Long(file.schema_id.0)),
+            ("_LEVEL", Value::Int(file.level.0)),
+            ("_EXTRA_FILES", Value::Array(Vec::new())),
+            ("_CREATION_TIME", optional(Some(Value::TimestampMillis(file.created.0)))),
+            ("_DELETE_ROW_COUNT", optional(file.deletes.map(Value::Long))),
+            ("_EMBEDDED_FILE_INDEX", optional(None)),
+            ("_FILE_SOURCE", optional(Some(Value::Int(file.compacted.into())))),
+            ("_VALUE_STATS_COLS", optional(file.value_stats_columns.as_ref().map(names))),
+            ("_EXTERNAL_PATH", optional(None)),
+            ("_FIRST_ROW_ID", optional(None)),
+            ("_WRITE_COLS", optional(None)),
+            ("_WRITE_COLS_SEQUENCES", optional(None)),
+        ]);
+        record([
+            ("_VERSION", Value::Int(2)),
+            ("_KIND", Value::Int(matches!(self, Entry::Delete(_)).into())),
+            ("_PARTITION", Value::Bytes(empty_row())),
+            ("_BUCKET", Value::Int(file.bucket.0)),
+            ("_TOTAL_BUCKETS", Value::Int(file.total_buckets)),
+            ("_FILE", stored),
+        ])
+    }
+
+    fn from_avro(entry: Fields) -> Result<Self, String> {
+        let stored = entry.record("_FILE")?;
+        let names = stored.array("_VALUE_STATS_COLS", Fields::as_string);
+        let file = Arc::new(DataFile {
+            name: stored.string("_FILE_NAME")?,
+            bucket: Bucket(entry.long("_BUCKET")? as i32),
+            total_buckets: entry.long("_TOTAL_BUCKETS")? as i32,
+            level: Level(stored.long("_LEVEL")? as i32),
+            size: stored.long("_FILE_SIZE")? as u64,
+            rows: stored.long("_ROW_COUNT")?,
+            deletes: stored.long("_DELETE_ROW_COUNT").ok(),
+            min_key: stored.bytes("_MIN_KEY")?,
+            max_key: stored.bytes("_MAX_KEY")?,
+            key_stats: Stats::from_avro(stored.record("_KEY_STATS")?)?,
+            value_stats: Stats::from_avro(stored.record("_VALUE_STATS")?)?,
+            value_stats_columns: names.map(|names| names.into_iter().flatten().collect()),
+            min_sequence: Sequence(stored.long("_MIN_SEQUENCE_NUMBER")?),
+            max_sequence: Sequence(stored.long("_MAX_SEQUENCE_NUMBER")?),
+            schema_id: SchemaId(stored.long("_SCHEMA_ID")?),
+            created: Millis(stored.long("_CREATION_TIME").unwrap_or_default()),
+            compacted: stored.long("_FILE_SOURCE") == Ok(1),
+        });
+        Ok(if entry.long("_KIND")? == 0 { Entry::Add(file) } else { Entry::Delete(file) })
+    }
+}
+
+const LIST_BOUNDS: [(&str, &str); 6] = [
+    ("_MIN_BUCKET", "int"),
+    ("_MAX_BUCKET", "int"),
+    ("_MIN_LEVEL", "int"),
+    ("_MAX_LEVEL", "int"),
+    ("_MIN_ROW_ID", "long"),
+    ("_MAX_ROW_ID", "long"),
+];
+
+impl AvroRecord for ManifestFile {
+    fn schema() -> serde_json::Value {
+        let fields = [
+            required_field("_VERSION", "int"),
+            required_field("_FILE_NAME", "string"),
+            required_field("_FILE_SIZE", "long"),
+            required_field("_NUM_ADDED_FILES", "long"),
+            required_field("_NUM_DELETED_FILES", "long"),
+            required_field("_PARTITION_STATS", Stats::schema("partition_stats")),
+            required_field("_SCHEMA_ID", "long"),
+        ];
+        record_schema(
+            "manifest_file",
+            fields.into_iter().chain(LIST_BOUNDS.map(|(name, kind)| optional_field(name, kind))),
+        )
+    }
+
+    fn to_avro(&self) -> Value {
+        let fields = [
+            ("_VERSION", Value::Int(2)),
+            ("_FILE_NAME", Value::String(self.name.clone())),
+            ("_FILE_SIZE", Value::Long(self.size)),
+            ("_NUM_ADDED_FILES", Value::Long(self.added)),
+            ("_NUM_DELETED_FILES", Value::Long(self.deleted)),
+            ("_PARTITION_STATS", Stats { min: empty_row(), max: empty_row(), null_counts: Vec::new() }.to_avro()),
+            ("_SCHEMA_ID", Value::Long(self.schema_id.0)),
+        ];
+        record(fields.into_iter().chain(LIST_BOUNDS.map(|(name, _)| (name, optional(None)))))
+    }
+
+    fn from_avro(fields: Fields) -> Result<Self, String> {
+        Ok(Self {
+            name: fields.string("_FILE_NAME")?,
+            size: fields.long("_FILE_SIZE")?,
+            added: fields.long("_NUM_ADDED_FILES")?,
+            deleted: fields.long("_NUM_DELETED_FILES")?,
+            schema_id: SchemaId(fields.long("_SCHEMA_ID")?),
+        })
+    }
+}

@@ -1,0 +1,38 @@
+//! The `snapshot/snapshot-N` file.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::{SchemaId, SnapshotId};
+use crate::host::Millis;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Snapshot {
+    #[serde(default)]
+    pub version: i32,
+    pub id: SnapshotId,
+    pub schema_id: SchemaId,
+    /// The manifests that were there before this commit.
+    pub base_manifest_list: String,
+    /// The manifests that this commit adds.
+    pub delta_manifest_list: String,
+    pub commit_user: String,
+    pub commit_identifier: i64,
+    pub commit_kind: CommitKind,
+    pub time_millis: Millis,
+    pub total_record_count: Option<i64>,
+    pub delta_record_count: Option<i64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub properties: Option<BTreeMap<String, String>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "UPPERCASE")]
+pub enum CommitKind {
+    Append,
+    Compact,
+    Overwrite,
+    Analyze,
+}

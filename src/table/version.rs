@@ -1,0 +1,45 @@
+//! A table's contents at one snapshot.
+
+use super::format::{ManifestFile, Snapshot, SnapshotId};
+use super::{TableFolder, Tree};
+use crate::error::Result;
+
+/// The default is a table that has no snapshot yet.
+#[derive(Clone, Default)]
+pub struct Version {
+    pub snapshot: Option<Snapshot>,
+    pub tree: Tree,
+    pub(super) manifests: Vec<ManifestFile>,
+}
+
+impl Version {
+    pub async fn latest(folder: &TableFolder) -> Result<Self> {
+        match folder.latest_snapshot().await? {
+            Some(snapshot) => Self::of(folder, snapshot).await,
+            None => Ok(Self::default()),
+        }
+    }
+
+    pub async fn at(folder: &TableFolder, id: SnapshotId) -> Result<Self> {
+        let missing = || folder.snapshots().missing(&format!("snapshot-{id}"));
+        Self::of(folder, folder.snapshot(id).await?.ok_or_else(missing)?).await
+    }
+
+    pub(super) async fn of(folder: &TableFolder, snapshot: Snapshot) -> Result<Self> {
+        let mut manifests = folder.read_avro(&snapshot.base_manifest_list).await?;
+        manifests.extend(folder.read_avro::<ManifestFile>(&snapshot.delta_manifest_list).await?);
+        let mut tree = Tree::default();
+        tree.apply(folder.entries(&manifests).await?);
+        Ok(Self { snapshot: Some(snapshot), tree, manifests })
+    }
+
+    pub fn id(&self) -> Option<SnapshotId> {
+        self.snapshot.as_ref().map(|snapshot| snapshot.id)
+    }
+
+    /// The names of the manifests and manifest lists that this version needs.
+    pub(super) fn metadata_files(&self) -> impl Iterator<Item = &String> {
+        let lists = self.snapshot.iter().flat_map(|it| [&it.base_manifest_list, &it.delta_manifest_list]);
+        lists.chain(self.manifests.iter().map(|manifest| &manifest.name))
+    }
+}

@@ -1,0 +1,54 @@
+//! Sizes and durations as people write them, in inlet's, Flink's and Paimon's spellings.
+
+use std::time::Duration;
+
+pub const MIB: usize = 1 << 20;
+
+/// Parses `512MiB` or `128 mb`. Every unit is a power of 1024, as in Flink and Paimon.
+pub fn parse_size(text: &str) -> Result<usize, String> {
+    let text = text.trim();
+    let (number, unit) = text.split_at(text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len()));
+    let shift = match unit.trim().to_ascii_lowercase().as_str() {
+        "" | "b" | "bytes" => Some(0),
+        "k" | "kb" | "kib" => Some(10),
+        "m" | "mb" | "mib" => Some(20),
+        "g" | "gb" | "gib" => Some(30),
+        "t" | "tb" | "tib" => Some(40),
+        _ => None,
+    };
+    match (number.parse::<f64>(), shift) {
+        (Ok(number), Some(shift)) => Ok((number * (1u64 << shift) as f64) as usize),
+        _ => Err(format!("`{text}` is not a size such as 512MiB")),
+    }
+}
+
+/// Parses `10s`, `500ms` or `1 h`.
+pub fn parse_duration(text: &str) -> Result<Duration, String> {
+    humantime::parse_duration(&text.replace(' ', "").to_ascii_lowercase())
+        .map_err(|_| format!("`{text}` is not a duration such as 10s, 500ms or 1h"))
+}
+
+pub fn parse_flag(text: &str) -> Result<bool, String> {
+    text.to_ascii_lowercase().parse().map_err(|_| format!("`{text}` is neither true nor false"))
+}
+
+/// Parses a whole number that is at least `least`.
+pub fn parse_count(text: &str, least: u32) -> Result<u32, String> {
+    let count = text.trim().parse().ok().filter(|count| *count >= least);
+    count.ok_or_else(|| format!("`{text}` is not a whole number of {least} or more"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sizes_and_durations_take_every_common_spelling() {
+        assert_eq!(parse_size("512MiB"), Ok(512 * MIB));
+        assert_eq!(parse_size("1.5 gb"), Ok(1536 * MIB));
+        assert!(parse_size("MiB").is_err() && parse_size("3 parsecs").is_err() && parse_size("-1").is_err());
+        assert_eq!(parse_duration("1 h"), Ok(Duration::from_secs(3600)));
+        assert_eq!(parse_duration("5 min"), Ok(Duration::from_secs(300)));
+        assert!(parse_duration("10").is_err());
+    }
+}
