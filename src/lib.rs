@@ -1,0 +1,18 @@
+//! Keeps Apache Paimon lake tables equal to live databases, exactly once.
+//!
+//! The supported interface is the command line, which [`main`] runs. `docs/architecture.md` maps the modules.
+
+mod changelog;
+mod cli;
+mod error;
+mod host;
+mod pipeline;
+mod query;
+mod settings;
+mod sinks;
+mod sources;
+mod storage;
+mod table;
+mod units;
+
+pub use cli::main;

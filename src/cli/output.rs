@@ -1,0 +1,39 @@
+//! Results on stdout.
+
+use std::io::{ErrorKind, Write};
+
+use crate::error::{Error, Result};
+
+/// Returns false once the reader has gone, as `head` does, which is no failure.
+pub fn print(text: &str) -> Result<bool> {
+    let mut stdout = std::io::stdout().lock();
+    match stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()) {
+        Ok(()) => Ok(true),
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(false),
+        Err(error) => Err(Error::setup(format!("cannot write the result: {error}")).help("check where stdout leads")),
+    }
+}
+
+pub fn print_json(value: &impl serde::Serialize) -> Result<()> {
+    print(&(serde_json::to_string_pretty(value).map_err(Error::internal)? + "\n")).map(drop)
+}
+
+/// Lines up rows under a header. Control characters are escaped, so that no value can steer the terminal.
+pub fn aligned(header: &[&str], rows: Vec<Vec<String>>) -> String {
+    let printable = |cell: &str| -> String {
+        cell.chars().map(|c| if c.is_control() { c.escape_default().to_string() } else { c.to_string() }).collect()
+    };
+    let mut lines = vec![Vec::from_iter(header.iter().map(|name| printable(name)))];
+    lines.extend(rows.iter().map(|row| row.iter().map(|cell| printable(cell)).collect()));
+    let width = |column: usize| lines.iter().map(|line| line[column].chars().count()).max().unwrap_or(0);
+    let widths: Vec<usize> = (0..header.len()).map(width).collect();
+    lines.insert(1, widths.iter().map(|width| "-".repeat(*width)).collect());
+    let padded = |line: &Vec<String>| {
+        String::from_iter(
+            line.iter()
+                .zip(&widths)
+                .map(|(cell, width)| format!("{cell}{}  ", " ".repeat(width - cell.chars().count()))),
+        )
+    };
+    lines.iter().map(|line| padded(line).trim_end().to_owned() + "\n").collect()
+}

@@ -1,0 +1,134 @@
+//! `inlet run`, and what `sync` shares with it: the flags, the signals and the closing summary.
+
+use std::path::PathBuf;
+
+use indicatif::MultiProgress;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::{progress, table};
+use crate::error::{Error, Result};
+use crate::host::Host;
+use crate::pipeline::{self, Definition, Progress};
+use crate::settings::{Block, parse_yaml};
+use crate::sinks::lake::PROPERTIES_PREFIX;
+use crate::storage::Folder;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// A YAML file with the blocks source, sink and pipeline, under Flink CDC's key names
+    pipeline: PathBuf,
+    #[command(flatten)]
+    flags: Flags,
+}
+
+/// Each flag sets one key of the pipeline.
+#[derive(clap::Args)]
+pub struct Flags {
+    /// Copy what is not copied, apply the log up to where it ends now, and exit
+    #[arg(long)]
+    once: bool,
+    /// Only these tables: comma-separated globs, such as orders,audit_* or sales.*
+    #[arg(long, value_name = "GLOBS")]
+    tables: Vec<String>,
+    /// Not these tables
+    #[arg(long, value_name = "GLOBS")]
+    exclude: Vec<String>,
+    /// How often changes become visible [default: 10s]
+    #[arg(long, value_name = "DURATION")]
+    checkpoint_interval: Option<String>,
+    /// The memory budget of the whole process [default: 512MiB]
+    #[arg(long, value_name = "SIZE")]
+    memory: Option<String>,
+    /// A table option under its Paimon name, for every table or for one
+    #[arg(long, value_name = "[DB.TABLE:]KEY=VALUE")]
+    set: Vec<String>,
+    /// For files: json or debezium-json [default: told from the first line]
+    #[arg(long)]
+    format: Option<String>,
+    /// For files: the key columns, of every table or of one
+    #[arg(long, value_name = "[DB.TABLE:]A,B")]
+    primary_key: Vec<String>,
+    /// The pipeline's identity in the warehouse [default: the source's database or file]
+    #[arg(long)]
+    name: Option<String>,
+}
+
+impl Flags {
+    pub fn apply(self, mut blocks: Vec<Block>) -> Result<Vec<Block>> {
+        let mut set = |name: &str, key: &str, value: Option<&str>| {
+            let Some(value) = value else { return };
+            if blocks.iter().all(|block| block.name != name) {
+                blocks.push(Block::new(name));
+            }
+            blocks.iter_mut().filter(|block| block.name == name).for_each(|block| block.set(key, value));
+        };
+        let joined = |globs: &[String]| (!globs.is_empty()).then(|| globs.join(","));
+        set("source", "tables.glob", joined(&self.tables).as_deref());
+        set("source", "tables.exclude.glob", joined(&self.exclude).as_deref());
+        set("source", "format", self.format.as_deref());
+        for key in &self.primary_key {
+            match key.rsplit_once(':').filter(|(table, _)| table.contains('.')) {
+                Some((table, columns)) => set("source", &format!("primary-key.{table}"), Some(columns)),
+                None => set("source", "primary-key", Some(key)),
+            }
+        }
+        for option in &self.set {
+            let no_value = || Error::usage(format!("--set {option} has no value")).help("write --set KEY=VALUE");
+            let (key, value) = option.split_once('=').ok_or_else(no_value)?;
+            set("sink", &format!("{PROPERTIES_PREFIX}{key}"), Some(value));
+        }
+        set("pipeline", "name", self.name.as_deref());
+        set("pipeline", "once", self.once.then_some("true"));
+        set("pipeline", "checkpoint-interval", self.checkpoint_interval.as_deref());
+        set("pipeline", "memory", self.memory.as_deref());
+        Ok(blocks)
+    }
+}
+
+pub async fn execute(arguments: Arguments, host: &Host, bars: &MultiProgress) -> Result<()> {
+    let file = arguments.pipeline.display().to_string();
+    let unreadable = |cause: &dyn std::fmt::Display| {
+        Error::usage(format!("cannot read {file}: {cause}")).help("name a pipeline file, saved as UTF-8")
+    };
+    let text = std::fs::read_to_string(&arguments.pipeline).map_err(|error| unreadable(&error))?;
+    let blocks = parse_yaml(&file, text.trim_start_matches('\u{feff}'), &|name| std::env::var(name).ok())?;
+    start(&Definition::parse(arguments.flags.apply(blocks)?)?, host, bars).await
+}
+
+pub async fn start(definition: &Definition, host: &Host, bars: &MultiProgress) -> Result<()> {
+    let warehouse = Folder::open(&definition.sink.warehouse)?;
+    let (progress, stop) = (Progress::default(), CancellationToken::new());
+    let _signals = AbortOnDropHandle::new(tokio::spawn(stop_on_signal(stop.clone())?));
+    tokio::select! {
+        outcome = pipeline::run(definition, &warehouse, host, &progress, &stop) => outcome?,
+        never = progress::show(&progress, bars) => match never {},
+    }
+    if stop.is_cancelled() {
+        tracing::info!("stopped; the same command carries on from here");
+        return Ok(());
+    }
+    table::summarize(&warehouse, &definition.name, host).await
+}
+
+#[cfg(unix)]
+fn stop_on_signal(stop: CancellationToken) -> Result<impl Future<Output = ()>> {
+    use tokio::signal::unix::{SignalKind, signal};
+    let listen = |kind| signal(kind).map_err(|error| Error::setup(format!("cannot listen for signals: {error}")));
+    let (mut interrupt, mut terminate) = (listen(SignalKind::interrupt())?, listen(SignalKind::terminate())?);
+    Ok(async move {
+        tokio::select! {
+            _ = interrupt.recv() => stop.cancel(),
+            _ = terminate.recv() => stop.cancel(),
+        }
+    })
+}
+
+#[cfg(not(unix))]
+fn stop_on_signal(stop: CancellationToken) -> Result<impl Future<Output = ()>> {
+    Ok(async move {
+        if tokio::signal::ctrl_c().await.is_ok() {
+            stop.cancel();
+        }
+    })
+}

@@ -1,0 +1,110 @@
+//! `inlet sql`.
+
+use arrow::array::{Array, AsArray, RecordBatch};
+use arrow::datatypes::DataType;
+use arrow::util::display::{ArrayFormatter, FormatOptions};
+use futures::TryStreamExt;
+
+use super::lake::Lake;
+use super::output::{aligned, print};
+use crate::error::Result;
+use crate::host::Host;
+use crate::query;
+use crate::storage::Folder;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    warehouse: String,
+    /// One query. Tables are named db.table
+    query: String,
+    #[arg(long, value_enum, default_value_t = Format::Table)]
+    format: Format,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Format {
+    Table,
+    Csv,
+    /// One JSON object for each row
+    Jsonl,
+}
+
+pub async fn execute(arguments: Arguments, host: &Host) -> Result<()> {
+    let lake = Lake::open(&Folder::open(&arguments.warehouse)?, host).await?;
+    let mut batches = query::execute(lake.catalog, &arguments.query).await?;
+    let schema = batches.schema();
+    let names: Vec<&str> = schema.fields().iter().map(|field| field.name().as_str()).collect();
+    let (mut table, mut text) = (Vec::new(), String::new());
+    if arguments.format == Format::Csv {
+        text = csv_line(names.iter().map(|name| Some(name.to_string())));
+    }
+    while let Some(batch) = batches.try_next().await.map_err(query::failure)? {
+        for row in cells(&batch, if arguments.format == Format::Jsonl { json } else { plain })? {
+            match arguments.format {
+                Format::Table => table.push(row.into_iter().map(|cell| cell.unwrap_or("NULL".into())).collect()),
+                Format::Csv => text += &csv_line(row),
+                Format::Jsonl => {
+                    let members = names
+                        .iter()
+                        .zip(&row)
+                        .map(|(name, cell)| format!("{}:{}", quoted(name), cell.as_deref().unwrap_or("null")));
+                    text += &format!("{{{}}}\n", Vec::from_iter(members).join(","));
+                }
+            }
+        }
+        if !print(&std::mem::take(&mut text))? {
+            return Ok(());
+        }
+    }
+    print(&if arguments.format == Format::Table { aligned(&names, table) } else { text }).map(drop)
+}
+
+/// The text of each value of an array, or `None` for NULL.
+type Column = Vec<Option<String>>;
+
+fn cells(batch: &RecordBatch, render: fn(&dyn Array) -> Result<Column>) -> Result<Vec<Vec<Option<String>>>> {
+    let mut columns = batch.columns().iter().map(|array| render(array)).collect::<Result<Vec<_>>>()?;
+    Ok((0..batch.num_rows()).map(|row| columns.iter_mut().map(|column| column[row].take()).collect()).collect())
+}
+
+fn plain(array: &dyn Array) -> Result<Column> {
+    if matches!(array.data_type(), DataType::List(_)) {
+        return json(array);
+    }
+    let (formatter, nulls) = (ArrayFormatter::try_new(array, &FormatOptions::default())?, array.logical_nulls());
+    let present = |row| nulls.as_ref().is_none_or(|nulls| nulls.is_valid(row));
+    Ok((0..array.len()).map(|row| present(row).then(|| formatter.value(row).to_string())).collect())
+}
+
+/// Numbers keep all their digits. NaN and the infinities, which JSON lacks, become strings.
+fn json(array: &dyn Array) -> Result<Column> {
+    if let Some(lists) = array.as_list_opt::<i32>() {
+        let items = |list: arrow::array::ArrayRef| {
+            let items: Vec<String> = json(&list)?.into_iter().map(|item| item.unwrap_or("null".into())).collect();
+            Ok(format!("[{}]", items.join(",")))
+        };
+        return lists.iter().map(|list| list.map(items).transpose()).collect();
+    }
+    let literal = array.data_type().is_numeric() || *array.data_type() == DataType::Boolean;
+    let render = |text: String| match text.as_str() {
+        "inf" | "-inf" if literal => quoted(&text.replace("inf", "Infinity")),
+        _ if literal && text != "NaN" => text,
+        _ => quoted(&text),
+    };
+    Ok(plain(array)?.into_iter().map(|cell| cell.map(render)).collect())
+}
+
+fn quoted(text: &str) -> String {
+    serde_json::Value::from(text).to_string()
+}
+
+/// NULL is an empty field, and the empty text a quoted one.
+fn csv_line(cells: impl IntoIterator<Item = Option<String>>) -> String {
+    let field = |cell: Option<String>| match cell {
+        Some(text) if text.is_empty() || text.contains([',', '"', '\n', '\r']) => {
+            format!("\"{}\"", text.replace('"', "\"\""))
+        }
+        other => other.unwrap_or_default(),
+    };
+    Vec::from_iter(cells.into_iter().map(field)).join(",") + "\n"
+}

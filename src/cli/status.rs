@@ -1,0 +1,112 @@
+//! `inlet status`: what the lake alone says of its pipelines.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use serde::Serialize;
+
+use super::lake::no_lake;
+use super::output::{aligned, print, print_json};
+use super::progress::lag_text;
+use crate::changelog::CheckpointId;
+use crate::error::Result;
+use crate::host::Host;
+use crate::pipeline::journal::Journal;
+use crate::sinks::TableState;
+use crate::storage::Folder;
+use crate::table::format::SnapshotId;
+use crate::table::list_tables;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    warehouse: String,
+    /// Print one JSON document
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Serialize)]
+struct Status {
+    pipelines: Vec<Pipeline>,
+}
+
+#[derive(Serialize)]
+struct Pipeline {
+    name: String,
+    source: String,
+    checkpoint: CheckpointId,
+    checkpoint_time: String,
+    checkpoint_age_ms: u64,
+    position: Option<String>,
+    lag_ms: Option<u64>,
+    changes: u64,
+    nulled_values: BTreeMap<String, u64>,
+    tables: Vec<Table>,
+}
+
+#[derive(Serialize)]
+struct Table {
+    name: String,
+    state: TableState,
+    snapshot: Option<SnapshotId>,
+    copied_rows: Option<u64>,
+    estimated_rows: Option<u64>,
+}
+
+pub async fn execute(arguments: Arguments, host: &Host) -> Result<()> {
+    let warehouse = Folder::open(&arguments.warehouse)?;
+    let mut pipelines = Vec::new();
+    for journal in Journal::all(&warehouse).await? {
+        pipelines.extend(read(journal, host).await?);
+    }
+    if pipelines.is_empty() && list_tables(&warehouse).await?.is_empty() {
+        return Err(no_lake(&warehouse));
+    }
+    match arguments.json {
+        true => print_json(&Status { pipelines }),
+        false if pipelines.is_empty() => print("no pipeline writes to this warehouse\n").map(drop),
+        false => print(&Vec::from_iter(pipelines.iter().map(render)).join("\n")).map(drop),
+    }
+}
+
+async fn read(journal: Journal, host: &Host) -> Result<Option<Pipeline>> {
+    let cut = journal.newest_cut().await?;
+    let Some(record) = journal.newest_record().await? else { return Ok(None) };
+    let (position, tables) = cut.map(|cut| (cut.position, cut.tables)).unwrap_or_default();
+    let tables = tables.into_iter().map(|table| {
+        let copy = record.report.copies.get(&table.id.to_string());
+        let (copied_rows, estimated_rows) = copy.map(|copy| (copy.rows, copy.estimated_rows.max(copy.rows))).unzip();
+        Table { name: table.id.to_string(), state: table.state, snapshot: table.snapshot, copied_rows, estimated_rows }
+    });
+    Ok(Some(Pipeline {
+        tables: tables.collect(),
+        name: journal.name,
+        source: record.source_type,
+        checkpoint: record.id,
+        checkpoint_time: record.time.rfc3339(),
+        checkpoint_age_ms: host.now().since(record.time).as_millis() as u64,
+        position: position.map(|position| position.0),
+        lag_ms: record.report.lag_ms,
+        changes: record.report.changes,
+        nulled_values: record.report.nulled_values,
+    }))
+}
+
+fn render(pipeline: &Pipeline) -> String {
+    let Pipeline { name, source, checkpoint, checkpoint_time, changes, .. } = pipeline;
+    let age = humantime::format_duration(Duration::from_secs(pipeline.checkpoint_age_ms / 1000));
+    let mut text =
+        format!("pipeline    {name} ({source})\ncheckpoint  {checkpoint}, at {checkpoint_time}, {age} ago\n");
+    text += &format!("position    {}\n", pipeline.position.as_deref().unwrap_or("none yet"));
+    text += &format!("lag         {} at that checkpoint\nchanges     {changes}\n", lag_text(pipeline.lag_ms));
+    for (column, count) in &pipeline.nulled_values {
+        text += &format!("warning     {count} values of {column} became NULL\n");
+    }
+    let row = |table: &Table| {
+        let copy =
+            table.copied_rows.zip(table.estimated_rows).map(|(rows, all)| format!(" ({rows} of about {all} rows)"));
+        let snapshot = table.snapshot.map(|id| id.to_string()).unwrap_or_default();
+        vec![table.name.clone(), format!("{}{}", table.state.name(), copy.unwrap_or_default()), snapshot]
+    };
+    format!("{text}\n{}", aligned(&["table", "state", "snapshot"], pipeline.tables.iter().map(row).collect()))
+}

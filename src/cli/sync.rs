@@ -1,0 +1,39 @@
+//! `inlet sync`, which only writes down a pipeline and runs it.
+
+use indicatif::MultiProgress;
+
+use super::output;
+use super::run::{self, Flags};
+use crate::error::Result;
+use crate::host::Host;
+use crate::settings::Block;
+use crate::sinks::lake::WAREHOUSE_KEY;
+use crate::sources::describe_location;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// postgres://user:password@host:5432/db, mysql://user:password@host:3306/db, a file or folder of JSON lines, or -
+    source: String,
+    /// A path, or a file://, s3://, gs:// or az:// URL
+    warehouse: String,
+    #[command(flatten)]
+    flags: Flags,
+    /// Print the pipeline file that this command line means, and do nothing else
+    #[arg(long)]
+    print_pipeline: bool,
+}
+
+pub async fn execute(arguments: Arguments, host: &Host, bars: &MultiProgress) -> Result<()> {
+    let (source, password_variable) = describe_location(&arguments.source)?;
+    let (mut sink, mut pipeline) = (Block::new("sink"), Block::new("pipeline"));
+    sink.set("type", "paimon");
+    sink.set(WAREHOUSE_KEY, arguments.warehouse);
+    pipeline.set("mode", "mirror");
+    let blocks = arguments.flags.apply(vec![source, sink, pipeline])?;
+    let definition = crate::pipeline::Definition::parse(blocks.clone())?;
+    if arguments.print_pipeline {
+        crate::storage::Folder::open(&definition.sink.warehouse)?;
+        return output::print(&crate::settings::render_yaml(&blocks, password_variable)).map(drop);
+    }
+    run::start(&definition, host, bars).await
+}

@@ -1,0 +1,201 @@
+//! A pipeline's own files under `_inlet/<pipeline>/`: checkpoint records and cuts.
+//!
+//! Creating record N is the commit point of checkpoint N, and succeeds for one process only. Cut N follows once every
+//! table has committed. Old files are deleted oldest first and the newest never is.
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::Report;
+use crate::changelog::{CheckpointId, Position, SourceState};
+use crate::error::{Error, Kind, Result};
+use crate::host::{Host, Millis};
+use crate::sinks::TableCut;
+use crate::storage::{Folder, escape_name, unescape_name};
+
+const FORMAT_VERSION: u64 = 1;
+const RECORD: &str = "checkpoint-";
+const CUT: &str = "cut-";
+/// More than one, so that a reader who has just listed the folder still finds its file.
+const KEPT: i64 = 3;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Record {
+    version: u64,
+    pub id: CheckpointId,
+    pub time: Millis,
+    /// Chosen at the pipeline's first start. Slots, server ids and commit users derive from it.
+    pub identity: String,
+    /// Chosen at each start of a process.
+    writer: String,
+    pub source_type: String,
+    pub source: Option<SourceState>,
+    pub sink: Option<serde_json::Value>,
+    pub report: Report,
+}
+
+/// All of a pipeline's tables at one position of its source.
+#[derive(Serialize, Deserialize)]
+pub struct Cut {
+    version: u64,
+    pub id: CheckpointId,
+    pub position: Option<Position>,
+    pub tables: Vec<TableCut>,
+}
+
+/// The reading side, open to anyone.
+#[derive(Clone)]
+pub struct Journal {
+    pub name: String,
+    folder: Folder,
+}
+
+impl Journal {
+    pub fn new(warehouse: &Folder, name: &str) -> Self {
+        Self { name: name.to_owned(), folder: warehouse.child("_inlet").child(&escape_name(name)) }
+    }
+
+    pub async fn all(warehouse: &Folder) -> Result<Vec<Journal>> {
+        let mut names = warehouse.child("_inlet").folder_names().await?;
+        names.sort();
+        Ok(names.iter().map(|name| Self::new(warehouse, &unescape_name(name))).collect())
+    }
+
+    pub async fn newest_record(&self) -> Result<Option<Record>> {
+        self.newest(RECORD).await
+    }
+
+    pub async fn newest_cut(&self) -> Result<Option<Cut>> {
+        self.newest(CUT).await
+    }
+
+    async fn newest<T: DeserializeOwned>(&self, prefix: &str) -> Result<Option<T>> {
+        let mut missed = None;
+        while let Some(number) = self.folder.numbered(prefix).await?.pop() {
+            let name = format!("{prefix}{number}");
+            match self.folder.read_json::<serde_json::Value>(&name).await? {
+                Some(json) if json["version"].as_u64() > Some(FORMAT_VERSION) => {
+                    let message = format!("{}/{name} has format version {}", self.folder, json["version"]);
+                    return Err(Error::setup(message).help("a newer inlet wrote it: upgrade this one"));
+                }
+                Some(json) => return serde_json::from_value(json).map_err(|error| self.folder.damaged(&name, error)),
+                None if missed.replace(number) == Some(number) => return Err(self.folder.missing(&name)),
+                None => {}
+            }
+        }
+        Ok(None)
+    }
+}
+
+/// The writing side. Having one means that this process wrote the newest record, when it last looked.
+pub(super) struct Writer {
+    journal: Journal,
+    host: Host,
+    pub newest: Record,
+}
+
+impl Writer {
+    /// Fences whichever process runs the pipeline, by repeating its newest record under the next number.
+    pub async fn take_over(journal: Journal, source_type: &str, host: &Host) -> Result<Self> {
+        let token = || host.uuid().simple().to_string()[..12].to_owned();
+        loop {
+            let mut record = journal.newest_record().await?.unwrap_or_else(|| Record {
+                version: FORMAT_VERSION,
+                id: CheckpointId(0),
+                time: host.now(),
+                identity: token(),
+                writer: String::new(),
+                source_type: source_type.to_owned(),
+                source: None,
+                sink: None,
+                report: Report::default(),
+            });
+            if record.source_type != source_type {
+                let message = format!("the pipeline `{}` in this warehouse reads {}", journal.name, record.source_type);
+                return Err(Error::setup(message).help("give this one a name of its own with --name"));
+            }
+            record.writer = token();
+            let mut writer = Self { journal: journal.clone(), host: host.clone(), newest: record.clone() };
+            match writer.append(record).await {
+                Err(error) if error.kind() == Kind::Fenced => {}
+                outcome => return outcome.map(|()| writer),
+            }
+        }
+    }
+
+    /// Commits `record` as the next checkpoint.
+    pub async fn append(&mut self, mut record: Record) -> Result<()> {
+        (record.id, record.time) = (self.newest.id.next(), self.host.now());
+        if !self.journal.folder.create_json(&format!("{RECORD}{}", record.id), &record).await? {
+            return Err(self.fenced());
+        }
+        self.newest = record;
+        // The number may have been free only because a successor has used it and deleted it.
+        match self.journal.folder.numbered(RECORD).await?.pop() {
+            Some(highest) if highest > self.newest.id.0 => Err(self.fenced()),
+            _ => Ok(()),
+        }
+    }
+
+    /// Fails if another process has taken over. Also finds a record of ours whose creation seemed to fail.
+    pub async fn look_for_successor(&mut self) -> Result<()> {
+        if self.journal.folder.numbered(RECORD).await?.pop() == Some(self.newest.id.0) {
+            return Ok(());
+        }
+        let newest = self.journal.newest_record().await?;
+        let newest = newest.ok_or_else(|| self.journal.folder.missing(&format!("{RECORD}{}", self.newest.id)))?;
+        if newest.writer != self.newest.writer {
+            return Err(self.fenced());
+        }
+        self.newest = newest;
+        Ok(())
+    }
+
+    /// Publishes the cut of the newest record, and deletes what that makes old.
+    pub async fn cut(&self, tables: Vec<TableCut>) -> Result<()> {
+        let (folder, id) = (&self.journal.folder, self.newest.id);
+        let position = self.newest.source.as_ref().map(|source| source.position.clone());
+        // A cut that an earlier attempt left for this record shows the same rows.
+        folder.create_json(&format!("{CUT}{id}"), &Cut { version: FORMAT_VERSION, id, position, tables }).await?;
+        for prefix in [RECORD, CUT] {
+            for old in folder.numbered(prefix).await?.into_iter().take_while(|number| *number <= id.0 - KEPT) {
+                folder.delete(&format!("{prefix}{old}")).await?;
+            }
+        }
+        Ok(())
+    }
+
+    fn fenced(&self) -> Error {
+        Error::new(Kind::Fenced, format!("fenced: another process has taken over the pipeline `{}`", self.journal.name))
+            .help("nothing is lost, and that process carries on; run one process for each pipeline")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_writer_that_slept_through_its_successors_clean_up_is_still_fenced() {
+        let (journal, host) = (Journal::new(&Folder::in_memory(), "shop"), Host::system());
+        let mut sleeper = Writer::take_over(journal.clone(), "mysql", &host).await.unwrap();
+        let mut successor = Writer::take_over(journal.clone(), "mysql", &host).await.unwrap();
+        assert_eq!(successor.newest.identity, sleeper.newest.identity);
+        for _ in 0..10 {
+            successor.append(successor.newest.clone()).await.unwrap();
+            successor.cut(Vec::new()).await.unwrap();
+        }
+        assert_eq!(journal.folder.numbered(RECORD).await.unwrap(), [10, 11, 12]);
+
+        assert_eq!(sleeper.look_for_successor().await.unwrap_err().kind(), Kind::Fenced);
+        assert_eq!(sleeper.append(sleeper.newest.clone()).await.unwrap_err().kind(), Kind::Fenced);
+        successor.look_for_successor().await.unwrap();
+    }
+
+    #[tokio::test]
+    async fn a_record_from_a_later_release_is_refused() {
+        let journal = Journal::new(&Folder::in_memory(), "shop");
+        journal.folder.write("checkpoint-1", r#"{"version": 2}"#).await.unwrap();
+        assert!(journal.newest_record().await.err().unwrap().to_string().contains("format version 2"));
+    }
+}

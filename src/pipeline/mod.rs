@@ -1,0 +1,12 @@
+//! The engine: moves changes from one source to one sink, and cuts checkpoints that survive any crash.
+
+mod definition;
+mod evolve;
+pub mod journal;
+mod progress;
+mod run;
+mod session;
+
+pub use definition::Definition;
+pub use progress::{Progress, Report};
+pub use run::run;

@@ -1,0 +1,56 @@
+//! Runs a pipeline to its end, starting again from the last checkpoint whenever a connection fails.
+
+use std::time::Duration;
+
+use tokio_util::sync::CancellationToken;
+
+use super::journal::{Journal, Writer};
+use super::session::Session;
+use super::{Definition, Progress};
+use crate::error::{Kind, Result};
+use crate::host::Host;
+use crate::storage::Folder;
+
+const LONGEST_PAUSE: Duration = Duration::from_secs(30);
+/// A run that is meant to end must not wait for ever.
+const FAILURES_ALLOWED_ONCE: u32 = 5;
+
+/// Returns when a `once` pipeline has caught up, or soon after `stop` is cancelled.
+pub async fn run(
+    definition: &Definition,
+    warehouse: &Folder,
+    host: &Host,
+    progress: &Progress,
+    stop: &CancellationToken,
+) -> Result<()> {
+    let start = async {
+        // A process that cannot reach the source must not fence one that can.
+        definition.source.check().await?;
+        Writer::take_over(Journal::new(warehouse, &definition.name), definition.source.kind(), host).await
+    };
+    let Some(mut journal) = stop.run_until_cancelled(start).await.transpose()? else { return Ok(()) };
+    tracing::info!("pipeline `{}`: {} into {warehouse}", definition.name, definition.source.describe());
+
+    let mut failures = 0;
+    loop {
+        let before = journal.newest.id;
+        let session = Session { definition, warehouse, host, progress, stop, journal: &mut journal };
+        let Err(error) = session.run().await else { return Ok(()) };
+        // A successor breaks this process's connections, which is then only a symptom.
+        if let Err(fenced) = journal.look_for_successor().await
+            && fenced.kind() == Kind::Fenced
+        {
+            return Err(fenced);
+        }
+        failures = if journal.newest.id > before { 1 } else { failures + 1 };
+        let hopeless = !definition.source.can_replay() || (definition.once && failures > FAILURES_ALLOWED_ONCE);
+        if error.kind() != Kind::Unreachable || hopeless {
+            return Err(error);
+        }
+        let pause = (Duration::from_millis(250) * 2u32.pow(failures.min(8))).min(LONGEST_PAUSE);
+        tracing::warn!("{error}; trying again from the last checkpoint in {}", humantime::format_duration(pause));
+        if stop.run_until_cancelled(tokio::time::sleep(pause)).await.is_none() {
+            return Ok(());
+        }
+    }
+}

@@ -1,0 +1,154 @@
+//! One unbroken stretch of a run: recover, then pass changes on and cut checkpoints until the end or an error.
+
+use std::time::Duration;
+
+use tokio::time::{Instant, MissedTickBehavior, interval_at, sleep, timeout};
+use tokio_util::sync::CancellationToken;
+
+use super::evolve::SchemaChanges;
+use super::journal::{Record, Writer};
+use super::{Definition, Progress};
+use crate::changelog::SourceState;
+use crate::error::{Error, Result};
+use crate::host::{Host, Job};
+use crate::sinks::lake::{Lake, LakeSink};
+use crate::sinks::{CatchUp, Sink};
+use crate::sources::{Control, Link, Message, Request, Start};
+use crate::storage::Folder;
+
+const LOOK_FOR_SUCCESSOR_EVERY: Duration = Duration::from_secs(2);
+/// How long a stop waits for the source to reach the end of a transaction.
+const STOP_PATIENCE: Duration = Duration::from_secs(8);
+const FAREWELL_PATIENCE: Duration = Duration::from_secs(2);
+
+pub(super) struct Session<'a> {
+    pub definition: &'a Definition,
+    pub warehouse: &'a Folder,
+    pub host: &'a Host,
+    pub progress: &'a Progress,
+    pub stop: &'a CancellationToken,
+    pub journal: &'a mut Writer,
+}
+
+impl Session<'_> {
+    pub async fn run(mut self) -> Result<()> {
+        let mut sink = self.recover().await?;
+        let record = &self.journal.newest;
+        let (link, mut control) = Link::new(Start {
+            identity: record.identity.clone(),
+            resume: record.source.clone(),
+            once: self.definition.once,
+            host: self.host.clone(),
+            gauges: self.progress.gauges.clone(),
+        });
+        let source = self.definition.source.clone();
+        let mut reading = Job::spawn(async move { source.run(link).await });
+
+        let Some(last) = self.follow(sink.as_mut(), &mut control, &mut reading).await? else {
+            tracing::warn!("stopped without a last checkpoint; the next run carries on from the one before");
+            return Ok(());
+        };
+        // The source now tells its server of the last checkpoint. If that fails, the next run does it.
+        drop(control);
+        let _ = timeout(FAREWELL_PATIENCE, reading).await;
+
+        if self.catch_up(sink.as_mut(), CatchUp::Fully).await? {
+            // Moves the cut on to the compacted snapshots, which lets those before them expire.
+            self.checkpoint(sink.as_mut(), last).await?;
+            self.catch_up(sink.as_mut(), CatchUp::Fully).await?;
+        }
+        Ok(())
+    }
+
+    async fn recover(&mut self) -> Result<Box<dyn Sink>> {
+        self.journal.look_for_successor().await?;
+        let record = &self.journal.newest;
+        self.progress.resume_from(record.report.clone());
+        let mut sink = Box::new(LakeSink::new(Lake {
+            config: self.definition.sink.clone(),
+            warehouse: self.warehouse.clone(),
+            host: self.host.clone(),
+            pipeline: self.definition.name.clone(),
+            commit_user: format!("inlet-{}", record.identity),
+            memory: self.definition.memory,
+            may_drop_columns: self.definition.schema_changes == SchemaChanges::Evolve,
+        }));
+        sink.recover(record.sink.as_ref()).await?;
+        self.journal.cut(sink.commit().await?).await?;
+        Ok(sink)
+    }
+
+    /// Returns the state of the source's last barrier, or `None` if a stop could not wait for one.
+    async fn follow(
+        &mut self,
+        sink: &mut dyn Sink,
+        control: &mut Control,
+        reading: &mut Job<()>,
+    ) -> Result<Option<SourceState>> {
+        let stop = self.stop;
+        let [mut checkpoints, mut lookouts] =
+            [self.definition.checkpoint_interval, LOOK_FOR_SUCCESSOR_EVERY].map(|period| {
+                let mut timer = interval_at(Instant::now() + period, period);
+                timer.set_missed_tick_behavior(MissedTickBehavior::Delay);
+                timer
+            });
+        let mut stopping = false;
+        let mut patience = std::pin::pin!(sleep(STOP_PATIENCE));
+        loop {
+            tokio::select! {
+                message = control.next() => match message {
+                    Some(Message::Change(table, change)) => {
+                        self.progress.observe(&table, &change);
+                        if let Some(change) = self.definition.schema_changes.admit(&table, change) {
+                            sink.apply(table, change).await?;
+                        }
+                    }
+                    Some(Message::Barrier { state, last }) => {
+                        self.checkpoint(sink, state.clone()).await?;
+                        control.acknowledge(&state.position);
+                        if last {
+                            return Ok(Some(state));
+                        }
+                        if !self.catch_up(sink, CatchUp::Enough).await? {
+                            return Ok(None);
+                        }
+                    }
+                    None => return Err(reading.await.err().unwrap_or_else(|| Error::internal("the source ended early"))),
+                },
+                () = sink.needs_tending() => sink.tend().await?,
+                _ = checkpoints.tick(), if !stopping => control.request(Request::Checkpoint),
+                _ = lookouts.tick() => self.journal.look_for_successor().await?,
+                () = stop.cancelled(), if !stopping => {
+                    stopping = true;
+                    control.request(Request::Stop);
+                    patience.as_mut().reset(Instant::now() + STOP_PATIENCE);
+                }
+                () = &mut patience, if stopping => return Ok(None),
+            }
+        }
+    }
+
+    async fn checkpoint(&mut self, sink: &mut dyn Sink, state: SourceState) -> Result<()> {
+        let newest = &self.journal.newest;
+        let (source, prepared) = (Some(state), Some(sink.prepare(newest.id.next()).await?));
+        if (&source, &prepared) == (&newest.source, &newest.sink) {
+            return Ok(());
+        }
+        let mut record: Record = newest.clone();
+        (record.source, record.sink, record.report) = (source, prepared, self.progress.report().unwrap_or_default());
+        self.journal.append(record).await?;
+        self.journal.cut(sink.commit().await?).await
+    }
+
+    /// Returns false if a stop cut the wait short, after which the sink must not be used.
+    async fn catch_up(&self, sink: &mut dyn Sink, until: CatchUp) -> Result<bool> {
+        let patience = async {
+            self.stop.cancelled().await;
+            sleep(FAREWELL_PATIENCE).await;
+        };
+        tokio::select! {
+            done = sink.catch_up(until) => done.map(|()| true),
+            () = patience => Ok(false),
+        }
+    }
+}

@@ -1,0 +1,52 @@
+//! The part of a WHERE clause that can prune a scan. DataFusion still applies all of it to the rows.
+
+use arrow::datatypes::Schema;
+use datafusion::logical_expr::{BinaryExpr, Expr, Operator};
+
+use crate::changelog::Datum;
+use crate::table::read::{Condition, Filter};
+
+pub fn translate(schema: &Schema, conjuncts: &[Expr]) -> Filter {
+    Filter(conjuncts.iter().filter_map(|conjunct| condition(schema, conjunct)).collect())
+}
+
+fn condition(schema: &Schema, expr: &Expr) -> Option<(usize, Condition)> {
+    match expr {
+        Expr::InList(list) if !list.negated => {
+            let column = column(schema, &list.expr)?;
+            let values: Option<Vec<_>> = list.list.iter().map(|item| value(schema, column, item)).collect();
+            Some((column, Condition::one_of(values?)))
+        }
+        // The optimizer turns short IN lists into this.
+        Expr::BinaryExpr(BinaryExpr { left, op: Operator::Or, right }) => {
+            match (condition(schema, left)?, condition(schema, right)?) {
+                ((a, Condition::OneOf(these)), (b, Condition::OneOf(those))) if a == b => {
+                    Some((a, Condition::one_of([these, those].concat())))
+                }
+                _ => None,
+            }
+        }
+        Expr::BinaryExpr(BinaryExpr { left, op, right }) => {
+            let column = column(schema, left)?;
+            let value = value(schema, column, right)?;
+            match op {
+                Operator::Eq => Some((column, Condition::OneOf(vec![value]))),
+                Operator::Gt | Operator::GtEq => Some((column, Condition::AtLeast(value))),
+                Operator::Lt | Operator::LtEq => Some((column, Condition::AtMost(value))),
+                _ => None,
+            }
+        }
+        _ => None,
+    }
+}
+
+fn column(schema: &Schema, expr: &Expr) -> Option<usize> {
+    schema.index_of(&expr.try_as_col()?.name).ok()
+}
+
+/// Floats are left alone, because SQL takes -0 and 0 as equal where keys do not.
+fn value(schema: &Schema, column: usize, expr: &Expr) -> Option<Datum<'static>> {
+    let array = expr.as_literal()?.to_array().ok()?;
+    let usable = array.data_type() == schema.field(column).data_type() && !array.data_type().is_floating();
+    Some(Datum::at(&array, 0).into_owned()).filter(|value| usable && !value.is_null())
+}

@@ -1,0 +1,40 @@
+//! Read-only SQL over lake tables, on DataFusion.
+
+mod catalog;
+mod filters;
+mod provider;
+
+use std::sync::Arc;
+
+use datafusion::error::DataFusionError;
+use datafusion::execution::SendableRecordBatchStream;
+use datafusion::execution::context::SQLOptions;
+use datafusion::prelude::{SessionConfig, SessionContext};
+
+pub use self::catalog::{Catalog, Pin};
+use crate::error::{Error, Result};
+
+/// Starts a query. Tables are named `db.table`, and `table` alone means `default.table`.
+pub async fn execute(catalog: Catalog, sql: &str) -> Result<SendableRecordBatchStream> {
+    let config = SessionConfig::new().with_default_catalog_and_schema("lake", "default").with_information_schema(true);
+    let context = SessionContext::new_with_config(config);
+    context.register_catalog("lake", Arc::new(catalog));
+    let read_only = SQLOptions::new().with_allow_ddl(false).with_allow_dml(false).with_allow_statements(false);
+    context.sql_with_options(sql, read_only).await.map_err(failure)?.execute_stream().await.map_err(failure)
+}
+
+pub fn failure(error: DataFusionError) -> Error {
+    match error.find_root() {
+        DataFusionError::External(cause) if let Some(ours) = cause.downcast_ref::<Error>() => {
+            Error::new(ours.kind(), ours).help(ours.remedy().unwrap_or("run the query again"))
+        }
+        root => Error::data(root.strip_backtrace()).help(
+            "`inlet sql` runs one query and writes nothing; `inlet table list` shows the tables, \
+             and names with capitals need double quotes",
+        ),
+    }
+}
+
+fn external(error: Error) -> DataFusionError {
+    DataFusionError::External(Box::new(error))
+}

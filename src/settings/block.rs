@@ -1,0 +1,124 @@
+//! One block of settings. Its reader takes the keys that it knows, and whatever is left is refused.
+
+use crate::error::{Error, Result, closest};
+
+#[derive(Clone)]
+pub struct Setting {
+    pub key: String,
+    pub value: String,
+    /// Such as `pipeline.yaml, line 4`. Settings from the command line have none.
+    pub place: Option<String>,
+}
+
+impl Setting {
+    pub fn locate(&self, error: Error) -> Error {
+        locate(self.place.as_deref(), error)
+    }
+}
+
+fn locate(place: Option<&str>, error: Error) -> Error {
+    match place {
+        Some(place) => error.within(place),
+        None => error,
+    }
+}
+
+#[derive(Clone)]
+pub struct Block {
+    pub name: String,
+    pub place: Option<String>,
+    pub settings: Vec<Setting>,
+    known: Vec<String>,
+}
+
+impl Block {
+    pub fn new(name: &str) -> Self {
+        Self { name: name.to_owned(), place: None, settings: Vec::new(), known: Vec::new() }
+    }
+
+    /// A later value of a key replaces an earlier one.
+    pub fn set(&mut self, key: impl Into<String>, value: impl Into<String>) {
+        let key = key.into();
+        self.settings.retain(|setting| setting.key != key);
+        self.settings.push(Setting { key, value: value.into(), place: None });
+    }
+
+    pub fn locate(&self, error: Error) -> Error {
+        locate(self.place.as_deref(), error)
+    }
+
+    fn take(&mut self, key: &str) -> Option<Setting> {
+        self.known.push(key.to_owned());
+        self.settings.iter().position(|setting| setting.key == key).map(|index| self.settings.remove(index))
+    }
+
+    pub fn optional<T>(&mut self, key: &str, parse: impl FnOnce(&str) -> Result<T, String>) -> Result<Option<T>> {
+        let Some(setting) = self.take(key) else { return Ok(None) };
+        let invalid = |cause| setting.locate(Error::usage(format!("`{key}`: {cause}")).help("correct the value"));
+        parse(&setting.value).map(Some).map_err(invalid)
+    }
+
+    pub fn required<T>(&mut self, key: &str, parse: impl FnOnce(&str) -> Result<T, String>) -> Result<T> {
+        self.optional(key, parse)?.ok_or_else(|| {
+            let misspelt = closest(key, self.settings.iter().map(|setting| setting.key.as_str()));
+            match self.settings.iter().find(|setting| Some(setting.key.as_str()) == misspelt) {
+                Some(setting) => self.unknown(setting),
+                None => self.locate(
+                    Error::usage(format!("the {} block has no `{key}`", self.name)).help(format!("add `{key}: …`")),
+                ),
+            }
+        })
+    }
+
+    pub fn text(&mut self, key: &str) -> Option<String> {
+        self.take(key).map(|setting| setting.value).filter(|value| !value.is_empty())
+    }
+
+    pub fn required_text(&mut self, key: &str) -> Result<String> {
+        self.required(key, |text| if text.is_empty() { Err("the value is empty".into()) } else { Ok(text.to_owned()) })
+    }
+
+    /// Takes all keys that start with `prefix`, and strips it.
+    pub fn prefixed(&mut self, prefix: &str) -> Vec<Setting> {
+        self.known.push(format!("{prefix}*"));
+        let taken = self.settings.extract_if(.., |setting| setting.key.starts_with(prefix));
+        taken.map(|setting| Setting { key: setting.key[prefix.len()..].to_owned(), ..setting }).collect()
+    }
+
+    pub fn refuse(&mut self, key: &str, reason: &str) -> Result<()> {
+        match self.settings.iter().find(|setting| setting.key == key) {
+            Some(setting) => Err(setting.locate(Error::usage(format!("`{key}`: {reason}")).help("remove it"))),
+            None => Ok(()),
+        }
+    }
+
+    /// Accepts keys that mean something to Flink but cannot change what inlet writes.
+    pub fn pass_over(&mut self, keys: &[&str]) {
+        for key in keys {
+            if self.take(key).is_some() {
+                tracing::info!("`{key}` has no effect in inlet");
+            }
+        }
+    }
+
+    pub fn finish(self) -> Result<()> {
+        self.settings.first().map_or(Ok(()), |setting| Err(self.unknown(setting)))
+    }
+
+    fn unknown(&self, setting: &Setting) -> Error {
+        let help = match closest(&setting.key, self.known.iter().map(String::as_str)) {
+            Some(key) => format!("did you mean `{key}`?"),
+            None => format!("this block takes {}", self.known.join(", ")),
+        };
+        let message = format!("the {} key `{}` is unknown or not implemented", self.name, setting.key);
+        setting.locate(Error::usage(message).help(help))
+    }
+}
+
+/// A parser that accepts the given words, in any case.
+pub fn one_of(words: &'static [&'static str]) -> impl Fn(&str) -> Result<&'static str, String> {
+    move |text| {
+        let found = words.iter().copied().find(|word| word.eq_ignore_ascii_case(text));
+        found.ok_or_else(|| format!("`{text}` is not supported; use {}", words.join(" or ")))
+    }
+}

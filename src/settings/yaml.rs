@@ -1,0 +1,176 @@
+//! Pipeline files. Every value stays text, so `007`, `no` and `1.10` mean what they say.
+
+use std::collections::HashMap;
+
+use saphyr_parser::{Event, Parser, ScalarStyle};
+
+use super::Block;
+use super::block::Setting;
+use crate::error::{Error, Result};
+
+const SHAPE: &str = "a pipeline file has the blocks source, sink and pipeline, each of `key: value` lines";
+
+/// `variable` gives the value of a `${NAME}`.
+pub fn parse_yaml(file: &str, text: &str, variable: &dyn Fn(&str) -> Option<String>) -> Result<Vec<Block>> {
+    let mut events = Vec::new();
+    for event in Parser::new_from_str(text) {
+        let (event, span) = event.map_err(|error| {
+            Error::usage(format!("{file}, line {}: {}", error.marker().line(), error.info()))
+                .help("correct the YAML; indent with spaces, and quote values that hold `: ` or start with a symbol")
+        })?;
+        if !matches!(event, Event::StreamStart | Event::StreamEnd | Event::DocumentStart(..) | Event::DocumentEnd) {
+            events.push((event, format!("{file}, line {}", span.start.line())));
+        }
+    }
+    let mut reader = Reader { events: events.into_iter(), anchors: HashMap::new(), variable };
+    if !matches!(reader.events.next(), Some((Event::MappingStart(..), _))) {
+        return Err(Error::usage(format!("{file} holds no pipeline")).help(SHAPE));
+    }
+    let mut blocks: Vec<Block> = Vec::new();
+    while let Some((name, place)) = reader.key()? {
+        if blocks.iter().any(|block| block.name == name) {
+            return Err(Error::usage(format!("{place}: `{name}` appears twice")).help("join the two blocks"));
+        }
+        let mut block = Block::new(&name);
+        block.place = Some(place);
+        reader.block(&mut block)?;
+        blocks.push(block);
+    }
+    match reader.events.find(|(event, _)| !matches!(event, Event::Scalar(text, ..) if is_null(text))) {
+        Some((_, place)) => {
+            Err(Error::usage(format!("{place}: a second YAML document")).help("keep one pipeline in a file"))
+        }
+        None => Ok(blocks),
+    }
+}
+
+fn is_null(plain: &str) -> bool {
+    matches!(plain, "" | "~" | "null")
+}
+
+struct Reader<'a> {
+    events: std::vec::IntoIter<(Event<'a>, String)>,
+    anchors: HashMap<usize, String>,
+    variable: &'a dyn Fn(&str) -> Option<String>,
+}
+
+impl Reader<'_> {
+    /// `None` at the end of the mapping.
+    fn key(&mut self) -> Result<Option<(String, String)>> {
+        match self.events.next() {
+            Some((Event::Scalar(key, ..), place)) => Ok(Some((key.into_owned(), place))),
+            Some((Event::MappingEnd, _)) | None => Ok(None),
+            Some((_, place)) => Err(Error::usage(format!("{place}: a key must be plain text")).help(SHAPE)),
+        }
+    }
+
+    fn block(&mut self, block: &mut Block) -> Result<()> {
+        match self.events.next() {
+            Some((Event::MappingStart(..), _)) => {}
+            Some((Event::Scalar(text, ..), _)) if is_null(&text) => return Ok(()),
+            _ => {
+                return Err(
+                    block.locate(Error::usage(format!("`{}` is unknown or not implemented", block.name)).help(SHAPE))
+                );
+            }
+        }
+        while let Some((key, place)) = self.key()? {
+            let fault = |cause: &str| Error::usage(format!("{place}: `{key}` {cause}"));
+            let value = match self.events.next().map(|(event, _)| event) {
+                Some(Event::Scalar(text, style, anchor, _)) => {
+                    let text = if style == ScalarStyle::Plain && is_null(&text) { "" } else { &text };
+                    let value = expand(text, self.variable).map_err(|error| error.within(&place))?;
+                    self.anchors.insert(anchor, value.clone());
+                    Some(value)
+                }
+                Some(Event::Alias(anchor)) => self.anchors.get(&anchor).cloned(),
+                _ => None,
+            };
+            let flat = "write nested keys with dots, and lists with commas";
+            let value = value.ok_or_else(|| fault("takes a single value").help(flat))?;
+            if block.settings.iter().any(|setting| setting.key == key) {
+                return Err(fault("appears twice").help("remove one"));
+            }
+            block.settings.push(Setting { key, value, place: Some(place) });
+        }
+        Ok(())
+    }
+}
+
+/// Replaces `${NAME}` and `${NAME:-default}`. `$${` stands for `${` itself.
+fn expand(text: &str, variable: &dyn Fn(&str) -> Option<String>) -> Result<String> {
+    let (mut expanded, mut rest) = (String::new(), text);
+    while let Some((before, after)) = rest.split_once("${") {
+        expanded.push_str(before);
+        rest = after;
+        if before.ends_with('$') {
+            expanded.push('{');
+            continue;
+        }
+        let unclosed = || Error::usage("a `${` is not closed").help("write `$${` for the characters themselves");
+        let (inside, after) = rest.split_once('}').ok_or_else(unclosed)?;
+        let (name, default) = inside.split_once(":-").map_or((inside, None), |(name, default)| (name, Some(default)));
+        let unset =
+            || Error::usage(format!("the environment variable {name} is not set")).help(format!("export {name}=…"));
+        expanded.push_str(&variable(name).or(default.map(String::from)).ok_or_else(unset)?);
+        rest = after;
+    }
+    Ok(expanded + rest)
+}
+
+/// The file that means these blocks, with `${password_variable}` in place of a password.
+pub fn render_yaml(blocks: &[Block], password_variable: &str) -> String {
+    let rendered = blocks.iter().map(|block| {
+        let lines = block.settings.iter().map(|setting| match setting.key.as_str() {
+            "password" => format!("  password: ${{{password_variable}}}\n"),
+            key => format!("  {}: {}\n", scalar(key), scalar(&setting.value.replace("${", "$${"))),
+        });
+        format!("{}:\n{}", block.name, String::from_iter(lines))
+    });
+    Vec::from_iter(rendered).join("\n")
+}
+
+fn scalar(text: &str) -> String {
+    let harmless = |c: char| c.is_ascii_alphanumeric() || "._/".contains(c);
+    let plain = text.starts_with(harmless)
+        && text.ends_with(harmless)
+        && text.chars().all(|c| harmless(c) || "-:,".contains(c));
+    // A JSON string is a YAML string.
+    if plain && !is_null(text) { text.to_owned() } else { serde_json::Value::from(text).to_string() }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn parse(text: &str) -> Result<Vec<Block>> {
+        parse_yaml("p.yaml", text, &|name| (name == "SET").then(|| "a: #b".into()))
+    }
+
+    #[test]
+    fn any_value_survives_printing_and_parsing() {
+        let values = ["007", "null", "-", "*_log", "a: b # c", "${SET}", "$${x", "é\n\"", "", "s3://a/b", "x:"];
+        let mut block = Block::new("source");
+        values.iter().for_each(|value| block.set(format!("key {value}"), *value));
+        block.set("password", "secret");
+        let text = render_yaml(&[block], "SET");
+        assert!(!text.contains("secret"));
+        let parsed: Vec<String> = parse(&text).unwrap().remove(0).settings.into_iter().map(|it| it.value).collect();
+        assert_eq!(parsed, [&values[..], &["a: #b"]].concat());
+    }
+
+    #[test]
+    fn faults_name_their_line() {
+        for (text, expected) in [
+            ("source:\n  a: 1\n  a: 2\n", "line 3: `a` appears twice"),
+            ("source:\n  a: ${UNSET}\n", "line 2: the environment variable UNSET"),
+            ("source:\n  a: [1]\n", "line 2: `a` takes a single value"),
+            ("source:\n  a: 1\nroute:\n  - b: 2\n", "line 3: `route` is unknown or not implemented"),
+            ("source:\n  a: 1\n---\nsink:\n  a: 1\n", "line 4: a second YAML document"),
+            ("# nothing\n", "holds no pipeline"),
+        ] {
+            let message = parse(text).err().unwrap().to_string();
+            assert!(message.contains(expected), "{message}");
+        }
+    }
+}

@@ -1,0 +1,179 @@
+//! One table between two checkpoints: what is committed, and what has happened to it since.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::Lake;
+use super::checkpoint::Pending;
+use crate::changelog::{ChangeBatch, SizeEstimate, TableId, TableSchema};
+use crate::error::{Error, Result};
+use crate::host::Millis;
+use crate::table::format::{DataFile, ManifestFile, Schema, Sequence, SnapshotId};
+use crate::table::write::Buffer;
+use crate::table::{Layout, TableFolder, Tree, Version, compact};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Phase {
+    Live,
+    /// Both lanes are staged: checkpoints remember their files, but do not commit them.
+    Copying,
+    Dropped,
+    /// Leaves the pipeline after the next checkpoint.
+    Released,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Lane {
+    Logged,
+    Copied,
+}
+
+/// Rows that no snapshot holds.
+#[derive(Default)]
+pub struct Uncommitted {
+    pub buffer: Buffer,
+    pub files: Tree,
+    /// The manifest that a checkpoint wrote for a staged lane, and the files that it lists.
+    pub saved: Option<(ManifestFile, Tree)>,
+}
+
+pub struct LakeTable {
+    pub lake: Arc<Lake>,
+    pub folder: TableFolder,
+    pub phase: Phase,
+    /// The newest stored schema.
+    pub committed: Option<Arc<Layout>>,
+    pub version: Version,
+    /// The schema that new rows have.
+    pub writing: Option<Arc<Layout>>,
+    pub new_schemas: Vec<Schema>,
+    /// Whether the committed rows are void.
+    pub replaces: bool,
+    pub logged: Uncommitted,
+    pub copied: Uncommitted,
+    pub pending: Option<Pending>,
+    /// Renewed whenever uncommitted files are voided, so that results of jobs from before are told apart.
+    pub epoch: uuid::Uuid,
+    /// The last checkpoint may name these, so they are deleted only after the next one.
+    pub obsolete_files: Vec<Arc<DataFile>>,
+    pub obsolete_manifests: Vec<String>,
+    pub held: Option<SnapshotId>,
+    pub may_need_compaction: bool,
+    /// When snapshots were last expired, and which was the newest then.
+    pub expired: (Millis, Option<SnapshotId>),
+    next_sequence: Sequence,
+}
+
+impl LakeTable {
+    pub async fn open(lake: &Arc<Lake>, id: &TableId) -> Result<Self> {
+        let folder = TableFolder::new(&lake.warehouse, id, &lake.host);
+        let committed = Layout::latest(&folder).await?;
+        committed.as_ref().map_or(Ok(()), |layout| lake.check_ownership(layout))?;
+        let version = Version::latest(&folder).await?;
+        let mut table = Self {
+            lake: lake.clone(),
+            folder,
+            phase: Phase::Live,
+            writing: committed.clone(),
+            committed,
+            version,
+            new_schemas: Vec::new(),
+            replaces: false,
+            logged: Uncommitted::default(),
+            copied: Uncommitted::default(),
+            pending: None,
+            epoch: lake.host.uuid(),
+            obsolete_files: Vec::new(),
+            obsolete_manifests: Vec::new(),
+            held: None,
+            may_need_compaction: true,
+            expired: Default::default(),
+            next_sequence: Sequence(1),
+        };
+        table.number_above_stored_rows();
+        Ok(table)
+    }
+
+    pub fn number_above_stored_rows(&mut self) {
+        let highest = self.version.tree.files().chain(self.logged.files.files()).map(|file| file.max_sequence.0).max();
+        self.next_sequence = self.next_sequence.max(Sequence(highest.unwrap_or(0) + 1));
+    }
+
+    pub fn layout(&self) -> Result<Arc<Layout>> {
+        self.writing.clone().ok_or_else(|| Error::internal(format!("{} got rows before its schema", self.folder.id)))
+    }
+
+    pub fn lane(&mut self, lane: Lane) -> &mut Uncommitted {
+        match lane {
+            Lane::Logged => &mut self.logged,
+            Lane::Copied => &mut self.copied,
+        }
+    }
+
+    /// The files of all changes so far that are not in a buffer.
+    pub fn flushed(&self) -> Tree {
+        let committed = self.version.tree.files().filter(|_| !self.replaces && self.phase != Phase::Copying);
+        committed.chain(self.logged.files.files()).chain(self.copied.files.files()).cloned().collect()
+    }
+
+    pub fn push(&mut self, lane: Lane, batch: ChangeBatch) {
+        let mut start = Sequence::COPIED;
+        if lane == Lane::Logged {
+            start = self.next_sequence;
+            self.next_sequence.0 += batch.rows() as i64;
+        }
+        self.lane(lane).buffer.push(batch, start);
+    }
+
+    pub fn truncate(&mut self) {
+        self.void_uncommitted_rows();
+        self.replaces = true;
+    }
+
+    pub fn drop_table(&mut self) {
+        self.return_to_committed();
+        self.replaces = self.committed.is_some();
+        self.phase = if self.replaces { Phase::Dropped } else { Phase::Released };
+    }
+
+    pub fn release(&mut self) {
+        if self.phase == Phase::Copying {
+            self.return_to_committed();
+        }
+        self.phase = Phase::Released;
+    }
+
+    pub fn start_copy(&mut self, schema: &TableSchema, size: SizeEstimate) -> Result<()> {
+        self.return_to_committed();
+        self.phase = Phase::Copying;
+        self.choose_schema_for_copy(schema, size)
+    }
+
+    /// Both buffers must have been flushed.
+    pub fn finish_copy(&mut self) -> Result<()> {
+        let (copied, logged) = (std::mem::take(&mut self.copied.files), std::mem::take(&mut self.logged.files));
+        let adopted = compact::adopt(&*self.layout()?, &copied, &logged)?;
+        self.truncate();
+        self.logged.files = adopted;
+        self.phase = Phase::Live;
+        Ok(())
+    }
+
+    fn return_to_committed(&mut self) {
+        self.void_uncommitted_rows();
+        self.replaces = false;
+        self.new_schemas.clear();
+        self.writing = self.committed.clone();
+    }
+
+    fn void_uncommitted_rows(&mut self) {
+        self.epoch = self.lake.host.uuid();
+        for lane in [Lane::Logged, Lane::Copied] {
+            let void = std::mem::take(self.lane(lane));
+            self.obsolete_files.extend(void.files.files().cloned());
+            self.obsolete_manifests.extend(void.saved.map(|(manifest, _)| manifest.name));
+        }
+    }
+}

@@ -1,0 +1,82 @@
+//! Where changes go. A sink takes part in checkpoints as one side of a two-phase commit.
+
+pub mod lake;
+
+use async_trait::async_trait;
+use serde::{Deserialize, Serialize};
+
+use crate::changelog::{Change, CheckpointId, TableId};
+use crate::error::Result;
+use crate::table::format::{SchemaId, SnapshotId};
+
+/// The delivery contract:
+///
+/// - Readers see nothing that was applied until `commit`.
+/// - The state that `prepare` returns is stored with the source's position before `commit` is called. The process may
+///   die at any moment; `recover` must then finish the commit from that state alone, and be harmless if it is finished.
+/// - After `recover`, the source sends again whatever came after that position.
+/// - After an error the sink is dropped, and a new one recovers.
+#[async_trait]
+pub trait Sink: Send {
+    /// Comes first, with the newest stored state if there is one, and is followed by a `commit`.
+    async fn recover(&mut self, state: Option<&serde_json::Value>) -> Result<()>;
+
+    /// May wait, to keep memory in bounds.
+    async fn apply(&mut self, table: TableId, change: Change) -> Result<()>;
+
+    /// Makes all applied changes durable. If the state equals the stored one, no `commit` follows.
+    async fn prepare(&mut self, checkpoint: CheckpointId) -> Result<serde_json::Value>;
+
+    /// Makes the prepared changes visible, and returns every table as of this checkpoint.
+    async fn commit(&mut self) -> Result<Vec<TableCut>>;
+
+    /// Waits until background work needs `tend`. Cancelling the wait loses nothing.
+    async fn needs_tending(&mut self);
+
+    /// Takes in finished background work, and starts more.
+    async fn tend(&mut self) -> Result<()>;
+
+    /// Waits for background work, as far as `until` says.
+    async fn catch_up(&mut self, until: CatchUp) -> Result<()>;
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum CatchUp {
+    /// Until more changes can be taken without making reads slow.
+    Enough,
+    /// Until nothing is left to do.
+    Fully,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct TableCut {
+    #[serde(flatten)]
+    pub id: TableId,
+    pub state: TableState,
+    pub snapshot: Option<SnapshotId>,
+    pub schema: Option<SchemaId>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum TableState {
+    /// Equal to the source at the checkpoint's position.
+    Current,
+    /// Awaits its first copy, and has no contents.
+    Copying,
+    /// Awaits a new copy, and holds its contents of an earlier checkpoint.
+    Recopying,
+    /// Gone from the source. A tag holds its last contents for a while.
+    Dropped,
+}
+
+impl TableState {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Current => "current",
+            Self::Copying => "copying",
+            Self::Recopying => "recopying",
+            Self::Dropped => "dropped",
+        }
+    }
+}

@@ -1,0 +1,76 @@
+//! The loop of a database source: log, copied chunks and barriers, one at a time.
+
+use super::copier::Copier;
+use super::tables::Chunks;
+use super::{Log, Tables};
+use crate::changelog::Change;
+use crate::error::Result;
+use crate::sources::Request;
+use crate::sources::link::Requests;
+
+/// Runs until the pipeline asks to stop or, with `once`, until the log's present end is reached and no copy is left.
+pub async fn follow<L: Log>(
+    mut log: L,
+    mut tables: Tables<L>,
+    mut requests: Requests,
+    once: bool,
+    copy_connections: usize,
+) -> Result<()> {
+    let goal = if once { Some(log.end().await?) } else { None };
+    let mut copier = Copier::new(copy_connections);
+    // The first barrier stores where the log and the copies start.
+    let mut request = Some(Request::Checkpoint);
+    let mut last_handover = None;
+    loop {
+        if std::mem::take(&mut tables.copies_changed) {
+            copier.schedule(&log, &mut tables);
+            last_handover = plan_handovers(&mut log, &mut tables).await?;
+        }
+        if !log.in_transaction() {
+            let copies_can_end = last_handover.as_ref().is_some_and(|mark| log.reached() >= mark);
+            let at_goal = goal.as_ref().is_some_and(|goal| log.reached() >= goal);
+            if request.is_some() || copies_can_end || (at_goal && tables.copies.is_empty()) {
+                log.review(&mut tables).await?;
+                tables.send_all_rows().await?;
+                finish_copies(&log, &mut tables).await?;
+                let last = request.take() == Some(Request::Stop) || (at_goal && tables.copies.is_empty());
+                let state = tables.state(&log)?;
+                tables.outlet.barrier(state, last).await?;
+                if last {
+                    drop(copier);
+                    return log.close().await;
+                }
+                continue;
+            }
+        }
+        tokio::select! {
+            received = log.receive() => {
+                received?;
+                if let Err(error) = log.decode(&mut tables).await {
+                    return Err(error.within(format!("cannot follow the log after {}", log.position().0)));
+                }
+            }
+            Some(note) = copier.notes.recv() => note.apply(&mut log, &mut tables).await?,
+            asked = requests.next(), if request != Some(Request::Stop) => request = Some(asked),
+        }
+    }
+}
+
+/// Gives each copy whose chunks are done its handover. Returns the last of these once every copy has one.
+async fn plan_handovers<L: Log>(log: &mut L, tables: &mut Tables<L>) -> Result<Option<L::Mark>> {
+    for copy in tables.copies.values_mut().filter(|copy| copy.chunks == Chunks::Done && copy.handover.is_none()) {
+        copy.handover = Some(log.end().await?);
+    }
+    let handovers: Option<Vec<L::Mark>> = tables.copies.values().map(|copy| copy.handover.clone()).collect();
+    Ok(handovers.and_then(|marks| marks.into_iter().max()))
+}
+
+async fn finish_copies<L: Log>(log: &L, tables: &mut Tables<L>) -> Result<()> {
+    let passed =
+        tables.copies.extract_if(.., |_, copy| copy.handover.as_ref().is_some_and(|mark| log.reached() >= mark));
+    for id in Vec::from_iter(passed.map(|(id, _)| id)) {
+        tables.copies_changed = true;
+        tables.outlet.change(&id, Change::CopyFinished).await?;
+    }
+    Ok(())
+}

@@ -1,0 +1,70 @@
+//! What database sources share: copying tables in chunks while the log is followed, and handing over between the two.
+//!
+//! A copy is exact without locks or a snapshot. It starts from a log position before which everything is visible.
+//! Chunks are staged below the log's changes from there on, and the table is published once the log has been read past
+//! the moment of the last chunk.
+
+mod copier;
+mod follow;
+mod server;
+mod tables;
+mod tls;
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+pub use copier::{Bound, CopyJob};
+pub use follow::follow;
+use futures::future::BoxFuture;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+pub use server::Server;
+pub use tables::{Tables, saved_memo};
+pub use tls::TlsMode;
+
+use crate::changelog::{Position, TableId, TableSchema};
+use crate::error::Result;
+
+/// What a source knows of one table, as of its position.
+pub trait Shape: Clone + Serialize + DeserializeOwned + Send + Sync + 'static {
+    fn schema(&self) -> TableSchema;
+}
+
+/// A server's log, being read, and the server's catalog.
+#[async_trait]
+pub trait Log: Send + Sized {
+    /// A place in the log, good for the life of the connection.
+    type Mark: Ord + Clone + Send + Sync;
+    type Shape: Shape;
+
+    /// Waits until there is input to decode. Cancelling the wait loses nothing.
+    async fn receive(&mut self) -> Result<()>;
+
+    /// Decodes some of that input, and returns at the end of a transaction at the latest.
+    async fn decode(&mut self, tables: &mut Tables<Self>) -> Result<()>;
+
+    fn in_transaction(&self) -> bool;
+
+    /// Everything before this has been decoded.
+    fn reached(&self) -> &Self::Mark;
+
+    /// A mark past everything that a query has seen so far, which `reached` will get to without further writes.
+    async fn end(&mut self) -> Result<Self::Mark>;
+
+    /// Brings `tables` into line with whatever the log does not tell. Runs before each barrier.
+    async fn review(&mut self, tables: &mut Tables<Self>) -> Result<()>;
+
+    /// Does the same for a table whose copy has failed, which a change of its definition can cause.
+    async fn review_table(&mut self, table: &TableId, tables: &mut Tables<Self>) -> Result<()>;
+
+    /// Copies a table from where the job says, on a connection of its own.
+    fn copy(&self, shape: Arc<Self::Shape>, job: CopyJob) -> BoxFuture<'static, Result<()>>;
+
+    fn position(&self) -> Position;
+
+    /// Whatever else the next run needs to know. See [`saved_memo`].
+    fn memo(&self) -> serde_json::Value;
+
+    /// Ends the connection, after telling the server of the last checkpoint.
+    async fn close(self) -> Result<()>;
+}

@@ -1,0 +1,199 @@
+//! The tables that a database source follows: their shapes, their unsent rows, and the state of their copies.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::{Bound, Log, Shape};
+use crate::changelog::{Change, SizeEstimate, SourceState, TableId};
+use crate::error::{Error, Result};
+use crate::sources::Gauges;
+use crate::sources::link::Outlet;
+use crate::sources::rows::Rows;
+use crate::units::MIB;
+
+/// The most that the unsent rows of all tables may take, looked at every so many rows.
+const UNSENT_BYTES: usize = 8 * MIB;
+const ROWS_BETWEEN_LOOKS: u32 = 64;
+
+pub struct Followed<S> {
+    pub shape: Arc<S>,
+    pub rows: Rows,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(super) enum Chunks {
+    /// The rows up to this key are copied, or none are.
+    After(Option<Bound>),
+    Done,
+}
+
+pub(super) struct Copy<M> {
+    /// Tells this copy's messages from those of one that it has replaced.
+    pub generation: u64,
+    pub chunks: Chunks,
+    /// Where in the log the table may be published.
+    pub handover: Option<M>,
+}
+
+pub struct Tables<L: Log> {
+    followed: BTreeMap<TableId, Followed<L::Shape>>,
+    pub(super) copies: BTreeMap<TableId, Copy<L::Mark>>,
+    pub(super) copies_changed: bool,
+    pub(super) outlet: Outlet,
+    pub gauges: Arc<Gauges>,
+    generations: u64,
+    calls: u32,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Saved<S> {
+    memo: serde_json::Value,
+    tables: Vec<SavedTable<S>>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct SavedTable<S> {
+    #[serde(flatten)]
+    id: TableId,
+    shape: Arc<S>,
+    copy: Option<Chunks>,
+}
+
+/// What [`Log::memo`] returned at the barrier that this state is from.
+pub fn saved_memo<T: DeserializeOwned>(state: &SourceState) -> Result<T> {
+    T::deserialize(&state.details["memo"]).map_err(Error::internal)
+}
+
+impl<L: Log> Tables<L> {
+    pub fn new(outlet: Outlet, gauges: Arc<Gauges>, resume: Option<&SourceState>) -> Result<Self> {
+        let (followed, copies) = Default::default();
+        let mut tables = Self { followed, copies, copies_changed: true, outlet, gauges, generations: 0, calls: 0 };
+        let saved = resume.map(|state| Saved::deserialize(&state.details)).transpose().map_err(Error::internal)?;
+        for SavedTable { id, shape, copy } in saved.map_or_else(Vec::new, |saved| saved.tables) {
+            tables.follow(&id, shape);
+            tables.copies.extend(copy.map(|chunks| (id, Copy { generation: 0, chunks, handover: None })));
+        }
+        Ok(tables)
+    }
+
+    pub(super) fn state(&self, log: &L) -> Result<SourceState> {
+        let tables = self.followed.iter().map(|(id, table)| SavedTable {
+            id: id.clone(),
+            shape: table.shape.clone(),
+            copy: self.copies.get(id).map(|copy| copy.chunks.clone()),
+        });
+        let details = serde_json::to_value(Saved { memo: log.memo(), tables: tables.collect() });
+        Ok(SourceState { position: log.position(), details: details.map_err(Error::internal)? })
+    }
+
+    pub fn ids(&self) -> Vec<TableId> {
+        self.followed.keys().cloned().collect()
+    }
+
+    pub fn shape(&self, id: &TableId) -> Option<&Arc<L::Shape>> {
+        self.followed.get(id).map(|table| &table.shape)
+    }
+
+    pub fn get_mut(&mut self, id: &TableId) -> Option<&mut Followed<L::Shape>> {
+        self.followed.get_mut(id)
+    }
+
+    pub fn is_copying(&self, id: &TableId) -> bool {
+        self.copies.contains_key(id)
+    }
+
+    fn follow(&mut self, id: &TableId, shape: Arc<L::Shape>) -> Arc<crate::changelog::TableSchema> {
+        let schema = Arc::new(shape.schema());
+        self.followed.insert(id.clone(), Followed { shape, rows: Rows::new(id, &schema, &self.gauges) });
+        schema
+    }
+
+    /// Starts a table's copy, or starts it over. From now on the source must pass over the log before the copy's start.
+    pub async fn copy(&mut self, id: &TableId, shape: L::Shape, size: SizeEstimate, reason: &str) -> Result<()> {
+        match self.followed.contains_key(id) {
+            true => tracing::warn!("copying {id} again: {reason}"),
+            false => tracing::info!("copying {id}"),
+        }
+        let schema = self.follow(id, Arc::new(shape));
+        self.generations += 1;
+        self.copies
+            .insert(id.clone(), Copy { generation: self.generations, chunks: Chunks::After(None), handover: None });
+        self.copies_changed = true;
+        self.outlet.change(id, Change::CopyStarted { schema, size }).await
+    }
+
+    /// Makes a copy wait for the log's new end, because something later than its chunks has been read.
+    pub fn postpone_handover(&mut self, id: &TableId) {
+        if let Some(copy) = self.copies.get_mut(id) {
+            copy.handover = None;
+            self.copies_changed = true;
+        }
+    }
+
+    /// Takes a new shape. While the table is being copied, its columns must stay as they are.
+    pub async fn reshape(&mut self, id: &TableId, shape: L::Shape) -> Result<()> {
+        if let Some(table) = self.followed.get_mut(id).filter(|table| *table.rows.schema == shape.schema()) {
+            table.shape = Arc::new(shape);
+            return Ok(());
+        }
+        tracing::info!("the columns of {id} have changed");
+        self.send_rows(id).await?;
+        let schema = self.follow(id, Arc::new(shape));
+        self.outlet.change(id, Change::Schema(schema)).await
+    }
+
+    /// For a table that is not being copied.
+    pub async fn truncate(&mut self, id: &TableId) -> Result<()> {
+        self.send_rows(id).await?;
+        self.outlet.change(id, Change::Truncate).await
+    }
+
+    pub async fn drop_table(&mut self, id: &TableId) -> Result<()> {
+        tracing::info!("{id} is gone from the source");
+        self.forget(id, Change::Drop).await
+    }
+
+    pub async fn release(&mut self, id: &TableId) -> Result<()> {
+        tracing::warn!("{id} is no longer selected; its lake table stays as it is");
+        self.forget(id, Change::Release).await
+    }
+
+    async fn forget(&mut self, id: &TableId, last_change: Change) -> Result<()> {
+        self.send_rows(id).await?;
+        self.followed.remove(id);
+        self.copies_changed |= self.copies.remove(id).is_some();
+        self.outlet.change(id, last_change).await
+    }
+
+    /// To be called after adding to a table's rows.
+    pub async fn send_if_full(&mut self, id: &TableId) -> Result<()> {
+        if self.followed.get(id).is_some_and(|table| table.rows.builder.is_full()) {
+            self.send_rows(id).await?;
+        }
+        self.calls = (self.calls + 1) % ROWS_BETWEEN_LOOKS;
+        if self.calls == 0
+            && self.followed.values().map(|table| table.rows.builder.bytes()).sum::<usize>() > UNSENT_BYTES
+        {
+            self.send_all_rows().await?;
+        }
+        Ok(())
+    }
+
+    pub(super) async fn send_all_rows(&mut self) -> Result<()> {
+        for id in self.ids() {
+            self.send_rows(&id).await?;
+        }
+        Ok(())
+    }
+
+    async fn send_rows(&mut self, id: &TableId) -> Result<()> {
+        match self.followed.get_mut(id).map(|table| table.rows.builder.finish()).transpose()?.flatten() {
+            Some(batch) => self.outlet.change(id, Change::Rows(batch)).await,
+            None => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,134 @@
+//! The `ssl.*` keys, with the modes that Postgres and MySQL have in common.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
+use rustls::client::{verify_server_cert_signed_by_trust_anchor, verify_server_name};
+use rustls::crypto::{WebPkiSupportedAlgorithms, aws_lc_rs, verify_tls12_signature, verify_tls13_signature};
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
+use rustls::server::ParsedCertificate;
+use rustls::{ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme};
+
+use crate::error::{Error, Result};
+use crate::settings::Block;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum TlsMode {
+    Disable,
+    /// Encrypts if the server can, and trusts any certificate.
+    Prefer,
+    Require,
+    VerifyCa,
+    VerifyFull,
+}
+
+#[derive(Clone)]
+pub struct Tls {
+    pub mode: TlsMode,
+    pub ca: Option<PathBuf>,
+    /// The files of a client certificate and of its key.
+    pub identity: Option<(PathBuf, PathBuf)>,
+}
+
+impl Tls {
+    pub fn parse(block: &mut Block) -> Result<Self> {
+        let mode = block.optional("ssl.mode", |text| match text.to_ascii_lowercase().replace('_', "-").as_str() {
+            "disable" | "disabled" => Ok(TlsMode::Disable),
+            "allow" | "prefer" | "preferred" => Ok(TlsMode::Prefer),
+            "require" | "required" => Ok(TlsMode::Require),
+            "verify-ca" => Ok(TlsMode::VerifyCa),
+            "verify-full" | "verify-identity" => Ok(TlsMode::VerifyFull),
+            _ => Err(format!("`{text}` is not one of disable, prefer, require, verify-ca and verify-full")),
+        })?;
+        let ca = block.text("ssl.ca").map(PathBuf::from);
+        let identity = match block.text("ssl.cert") {
+            Some(certificate) => Some((certificate.into(), block.required_text("ssl.key")?.into())),
+            None => None,
+        };
+        // Whoever names an authority expects it to be checked.
+        let mode = match mode.unwrap_or(TlsMode::Prefer) {
+            TlsMode::Prefer | TlsMode::Require if ca.is_some() => TlsMode::VerifyCa,
+            mode => mode,
+        };
+        Ok(Self { mode, ca, identity })
+    }
+
+    pub fn client_config(&self) -> Result<ClientConfig> {
+        let mut roots = RootCertStore::empty();
+        match &self.ca {
+            Some(path) if path != Path::new("system") => roots.add_parsable_certificates(certificates(path)?),
+            _ if self.mode >= TlsMode::VerifyCa => {
+                roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs)
+            }
+            _ => Default::default(),
+        };
+        let provider = Arc::new(aws_lc_rs::default_provider());
+        let verifier = Verifier { mode: self.mode, roots, algorithms: provider.signature_verification_algorithms };
+        let builder = ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions();
+        let builder =
+            builder.map_err(Error::internal)?.dangerous().with_custom_certificate_verifier(Arc::new(verifier));
+        let Some((certificate, key)) = &self.identity else { return Ok(builder.with_no_client_auth()) };
+        let private_key = PrivateKeyDer::from_pem_file(key).map_err(|error| unreadable(key, error))?;
+        builder.with_client_auth_cert(certificates(certificate)?, private_key).map_err(|error| unreadable(key, error))
+    }
+}
+
+fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
+    CertificateDer::pem_file_iter(path).and_then(Iterator::collect).map_err(|error| unreadable(path, error))
+}
+
+fn unreadable(path: &Path, cause: impl std::fmt::Display) -> Error {
+    Error::setup(format!("cannot use {}: {cause}", path.display())).help("name a readable file in PEM format")
+}
+
+/// Checks as much of the server's certificate as the mode asks for.
+#[derive(Debug)]
+struct Verifier {
+    mode: TlsMode,
+    roots: RootCertStore,
+    algorithms: WebPkiSupportedAlgorithms,
+}
+
+impl ServerCertVerifier for Verifier {
+    fn verify_server_cert(
+        &self,
+        certificate: &CertificateDer<'_>,
+        intermediates: &[CertificateDer<'_>],
+        name: &ServerName<'_>,
+        _ocsp_response: &[u8],
+        now: UnixTime,
+    ) -> Result<ServerCertVerified, rustls::Error> {
+        if self.mode >= TlsMode::VerifyCa {
+            let parsed = ParsedCertificate::try_from(certificate)?;
+            verify_server_cert_signed_by_trust_anchor(&parsed, &self.roots, intermediates, now, self.algorithms.all)?;
+            if self.mode == TlsMode::VerifyFull {
+                verify_server_name(&parsed, name)?;
+            }
+        }
+        Ok(ServerCertVerified::assertion())
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer<'_>,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        verify_tls12_signature(message, certificate, signature, &self.algorithms)
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer<'_>,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        verify_tls13_signature(message, certificate, signature, &self.algorithms)
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        self.algorithms.supported_schemes()
+    }
+}

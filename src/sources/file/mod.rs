@@ -1,0 +1,105 @@
+//! JSON lines from a file, a folder or standard input: the source that needs no server.
+
+mod lines;
+mod reader;
+
+use std::path::{Path, PathBuf};
+
+use async_trait::async_trait;
+
+use self::reader::Reader;
+use super::formats::FormatConfig;
+use super::{Link, Source};
+use crate::error::{Error, Result};
+use crate::settings::Block;
+
+const EXTENSIONS: [&str; 3] = [".json", ".jsonl", ".ndjson"];
+
+pub struct FileSource {
+    /// `None` for standard input.
+    path: Option<PathBuf>,
+    format: FormatConfig,
+}
+
+impl FileSource {
+    pub fn parse(block: &mut Block) -> Result<Self> {
+        let path = Some(block.required_text("path")?).filter(|path| path != "-").map(PathBuf::from);
+        Ok(Self { path, format: FormatConfig::parse(block)? })
+    }
+}
+
+#[async_trait]
+impl Source for FileSource {
+    fn kind(&self) -> &'static str {
+        "file"
+    }
+
+    fn describe(&self) -> String {
+        self.path.as_ref().map_or("standard input".into(), |path| path.display().to_string())
+    }
+
+    fn default_name(&self) -> String {
+        self.path.as_ref().map_or("stdin".into(), |path| stem(&std::path::absolute(path).unwrap_or(path.clone())))
+    }
+
+    fn can_replay(&self) -> bool {
+        self.path.as_ref().is_some_and(|path| !is_pipe(path))
+    }
+
+    async fn check(&self) -> Result<()> {
+        let Some(path) = &self.path else { return Ok(()) };
+        let files = files(path)?;
+        if files.is_empty() {
+            tracing::warn!("{} has no file that ends in {} or .gz", path.display(), EXTENSIONS.join(", "));
+        }
+        Ok(())
+    }
+
+    async fn run(&self, link: Link) -> Result<()> {
+        let reader = Reader::new(link, self.format.clone())?;
+        match &self.path {
+            Some(path) if is_pipe(path) => {
+                let pipe = tokio::fs::File::open(path).await.map_err(|error| unreadable(path, error))?;
+                reader.read_stream(pipe, &self.describe(), &self.default_name()).await
+            }
+            Some(path) => reader.read_files(path).await,
+            None => reader.read_stream(tokio::io::stdin(), &self.describe(), &self.default_name()).await,
+        }
+    }
+}
+
+fn is_pipe(path: &Path) -> bool {
+    path.exists() && !path.is_file() && !path.is_dir()
+}
+
+/// The file itself, or a folder's files of JSON lines in order of their names.
+fn files(path: &Path) -> Result<Vec<PathBuf>> {
+    if !path.metadata().map_err(|error| unreadable(path, error))?.is_dir() {
+        return Ok(vec![path.to_owned()]);
+    }
+    let entries = path.read_dir().and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
+    let mut files: Vec<PathBuf> = entries.map_err(|error| unreadable(path, error))?;
+    files.retain(|file| {
+        let name = name(file).to_lowercase();
+        let known = name.ends_with(".gz") || EXTENSIONS.iter().any(|extension| name.ends_with(extension));
+        known && !name.starts_with('.') && file.is_file()
+    });
+    files.sort();
+    Ok(files)
+}
+
+fn name(path: &Path) -> String {
+    path.file_name().map_or("files".into(), |name| name.to_string_lossy().into_owned())
+}
+
+/// `in` for `in.jsonl.gz`.
+fn stem(path: &Path) -> String {
+    let name = name(path);
+    let plain = name.strip_suffix(".gz").unwrap_or(&name);
+    Path::new(plain).file_stem().map_or(name.clone(), |stem| stem.to_string_lossy().into_owned())
+}
+
+fn unreadable(path: &Path, cause: impl std::fmt::Display) -> Error {
+    Error::setup(format!("cannot read {}: {cause}", path.display()))
+        .help("a source is a readable file or folder of JSON lines, `-`, or a postgres:// or mysql:// URL")
+}

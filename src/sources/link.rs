@@ -1,0 +1,155 @@
+//! The two ends of the connection between a running source and the pipeline.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicI64, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use tokio::sync::{mpsc, watch};
+
+use crate::changelog::{Change, Position, SourceState, TableId};
+use crate::error::{Error, Result};
+use crate::host::{Host, Millis};
+
+const BATCHES_IN_TRANSIT: usize = 4;
+
+pub enum Message {
+    Change(TableId, Change),
+    /// A checkpoint may be cut here.
+    Barrier {
+        state: SourceState,
+        last: bool,
+    },
+}
+
+/// Asks for a barrier at the end of the current transaction.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Request {
+    Checkpoint,
+    /// That barrier is to be the last.
+    Stop,
+}
+
+pub struct Start {
+    /// Unique to the pipeline and its warehouse, and the same in every run.
+    pub identity: String,
+    pub resume: Option<SourceState>,
+    /// Whether to end where the source ends now.
+    pub once: bool,
+    pub host: Host,
+    pub gauges: Arc<Gauges>,
+}
+
+/// The source's end.
+pub struct Link {
+    pub start: Start,
+    pub outlet: Outlet,
+    pub requests: Requests,
+    /// The position of the newest checkpoint. It closes when the pipeline ends.
+    pub acknowledged: watch::Receiver<Option<Position>>,
+}
+
+/// The pipeline's end.
+pub struct Control {
+    messages: mpsc::Receiver<Message>,
+    requests: watch::Sender<Request>,
+    acknowledged: watch::Sender<Option<Position>>,
+}
+
+impl Link {
+    pub fn new(start: Start) -> (Link, Control) {
+        let (outlet, messages) = mpsc::channel(BATCHES_IN_TRANSIT);
+        let (requests, asked) = watch::channel(Request::Checkpoint);
+        let (acknowledged, told) = watch::channel(start.resume.as_ref().map(|state| state.position.clone()));
+        let link = Link { start, outlet: Outlet(outlet), requests: Requests(asked), acknowledged: told };
+        (link, Control { messages, requests, acknowledged })
+    }
+}
+
+impl Control {
+    /// `None` once the source has ended.
+    pub async fn next(&mut self) -> Option<Message> {
+        self.messages.recv().await
+    }
+
+    pub fn request(&self, request: Request) {
+        self.requests.send_replace(request);
+    }
+
+    pub fn acknowledge(&self, position: &Position) {
+        self.acknowledged.send_replace(Some(position.clone()));
+    }
+}
+
+/// Requests that pile up count as one, the newest.
+pub struct Requests(watch::Receiver<Request>);
+
+impl Requests {
+    pub async fn next(&mut self) -> Request {
+        self.0.changed().await.map_or(Request::Stop, |()| *self.0.borrow_and_update())
+    }
+
+    pub fn waiting(&mut self) -> Option<Request> {
+        self.0.has_changed().unwrap_or(false).then(|| *self.0.borrow_and_update())
+    }
+}
+
+pub struct Outlet(mpsc::Sender<Message>);
+
+impl Outlet {
+    pub async fn change(&self, table: &TableId, change: Change) -> Result<()> {
+        self.send(Message::Change(table.clone(), change)).await
+    }
+
+    pub async fn barrier(&self, state: SourceState, last: bool) -> Result<()> {
+        self.send(Message::Barrier { state, last }).await
+    }
+
+    async fn send(&self, message: Message) -> Result<()> {
+        self.0.send(message).await.map_err(|_| Error::internal("the pipeline has ended"))
+    }
+}
+
+/// What a source measures as it goes.
+pub struct Gauges {
+    /// Negative while unknown.
+    lag_ms: AtomicI64,
+    nulled_values: Mutex<BTreeMap<String, u64>>,
+}
+
+impl Default for Gauges {
+    fn default() -> Self {
+        Self { lag_ms: AtomicI64::new(-1), nulled_values: Mutex::default() }
+    }
+}
+
+impl Gauges {
+    pub fn read_commit_of(&self, committed: Millis, now: Millis) {
+        self.lag_ms.store(now.since(committed).as_millis() as i64, Ordering::Relaxed);
+    }
+
+    pub fn caught_up(&self) {
+        self.lag_ms.store(0, Ordering::Relaxed);
+    }
+
+    pub fn lag_ms(&self) -> Option<u64> {
+        self.lag_ms.load(Ordering::Relaxed).try_into().ok()
+    }
+
+    /// Counts a value that became NULL. Returns whether it is the column's first in this run.
+    pub fn count_nulled(&self, column: String) -> bool {
+        *self.counts().entry(column).and_modify(|count| *count += 1).or_insert(1) == 1
+    }
+
+    pub fn nulled_values(&self) -> BTreeMap<String, u64> {
+        self.counts().clone()
+    }
+
+    pub fn reset(&self) {
+        self.lag_ms.store(-1, Ordering::Relaxed);
+        self.counts().clear();
+    }
+
+    fn counts(&self) -> MutexGuard<'_, BTreeMap<String, u64>> {
+        self.nulled_values.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}

@@ -1,0 +1,67 @@
+//! Where changes come from. Each source decodes its own events into the one changelog.
+
+mod database;
+mod file;
+mod formats;
+mod link;
+mod mysql;
+mod postgres;
+mod rows;
+mod selection;
+mod url;
+mod values;
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+pub use link::{Control, Gauges, Link, Message, Request, Start};
+pub use url::describe_location;
+
+use crate::error::Result;
+use crate::settings::{Block, one_of};
+
+/// The delivery contract:
+///
+/// - Changes are sent in the order of the source's log.
+/// - A barrier is sent only between transactions, after every change before its position and none after it.
+/// - Run again from a barrier's state, the source sends exactly what came after that barrier.
+/// - The source's server may forget its log only up to a position that the link has acknowledged.
+/// - What cannot be expressed as changes is copied again, or ends the run with an error. It is never passed over.
+#[async_trait]
+pub trait Source: Send + Sync {
+    /// The `type` of its block.
+    fn kind(&self) -> &'static str;
+
+    /// For logs, so it holds no password.
+    fn describe(&self) -> String;
+
+    /// The pipeline's name if it is given none. It does not depend on the host or the credentials.
+    fn default_name(&self) -> String;
+
+    /// Whether what was read after the last checkpoint can be read again.
+    fn can_replay(&self) -> bool {
+        true
+    }
+
+    /// Finds what would stop a run at its start, and changes nothing.
+    async fn check(&self) -> Result<()>;
+
+    /// Sends changes until it has sent a barrier marked as the last. Runs on a thread of its own.
+    async fn run(&self, link: Link) -> Result<()>;
+}
+
+/// What the `pipeline` block decides for the source.
+#[derive(Clone, Copy)]
+pub struct Defaults {
+    /// Whether to map types as `inlet sync` does, and not as Flink CDC does.
+    pub mirror: bool,
+    pub copy_connections: usize,
+}
+
+pub fn parse(block: &mut Block, defaults: Defaults) -> Result<Arc<dyn Source>> {
+    Ok(match block.required("type", one_of(&["mysql", "postgres", "file"]))? {
+        "mysql" => Arc::new(mysql::MySqlSource::parse(block, defaults)?),
+        "postgres" => Arc::new(postgres::PostgresSource::parse(block, defaults)?),
+        _ => Arc::new(file::FileSource::parse(block)?),
+    })
+}

@@ -1,0 +1,140 @@
+//! Connections, the quoting of names, and the server's errors with their remedies.
+
+use std::time::Duration;
+
+use mysql_async::prelude::{FromRow, Queryable};
+use mysql_async::{ClientIdentity, Conn, DriverError, OptsBuilder, Params, SslOpts};
+
+use crate::changelog::TableId;
+use crate::error::{Error, Result, cause_chain};
+use crate::sources::database::{Server, TlsMode};
+
+/// Makes values read as the log has them. The long timeouts let the lake hold a reader up.
+const SESSION: &str = "SET NAMES utf8mb4, time_zone = '+00:00', sql_mode = '', autocommit = 1, max_execution_time = 0, \
+                       sql_select_limit = 18446744073709551615, sql_auto_is_null = 0, net_write_timeout = 86400, wait_timeout = 2147483";
+const LARGEST_PACKET: usize = 1 << 30;
+
+pub struct Connection {
+    pub conn: Conn,
+}
+
+impl Connection {
+    pub async fn open(server: &Server) -> Result<Self> {
+        let plain = OptsBuilder::default()
+            .ip_or_hostname(&server.hostname)
+            .tcp_port(server.port)
+            .user(Some(&server.username))
+            .pass(server.password.as_ref().map(|password| &password.0))
+            .db_name(server.database.as_ref())
+            .prefer_socket(false)
+            .stmt_cache_size(8)
+            .max_allowed_packet(Some(LARGEST_PACKET))
+            .tcp_keepalive(Some(Duration::from_secs(30)));
+        let connecting = async {
+            let conn = match Conn::new(plain.clone().ssl_opts(tls(server)?)).await {
+                Err(mysql_async::Error::Driver(DriverError::NoClientSslFlagFromServer))
+                    if server.tls.mode == TlsMode::Prefer =>
+                {
+                    Conn::new(plain).await
+                }
+                outcome => outcome,
+            };
+            conn.map_err(|error| match error {
+                mysql_async::Error::Server(_) => failure(error),
+                other => server.unreachable(cause_chain(&other)),
+            })
+        };
+        let mut connection = Self { conn: server.within_timeout(connecting).await? };
+        connection.execute(SESSION).await?;
+        Ok(connection)
+    }
+
+    pub async fn execute(&mut self, sql: &str) -> Result<()> {
+        self.conn.query_drop(sql).await.map_err(failure)
+    }
+
+    pub async fn all<T: FromRow + Send + 'static>(
+        &mut self,
+        sql: &str,
+        parameters: impl Into<Params> + Send,
+    ) -> Result<Vec<T>> {
+        let rows: Vec<mysql_async::Row> = match parameters.into() {
+            Params::Empty => self.conn.query(sql).await,
+            parameters => self.conn.exec(sql, parameters).await,
+        }
+        .map_err(failure)?;
+        let unexpected = |_| Error::internal(format!("the server gave an unexpected answer to `{sql}`"));
+        rows.into_iter().map(|row| T::from_row_opt(row).map_err(unexpected)).collect()
+    }
+
+    pub async fn one<T: FromRow + Send + 'static>(
+        &mut self,
+        sql: &str,
+        parameters: impl Into<Params> + Send,
+    ) -> Result<T> {
+        self.all(sql, parameters)
+            .await?
+            .pop()
+            .ok_or_else(|| Error::internal(format!("the server gave no answer to `{sql}`")))
+    }
+
+    /// Says goodbye, which spares the server's log a warning.
+    pub async fn close(self) -> Result<()> {
+        self.conn.disconnect().await.map_err(failure)
+    }
+}
+
+fn tls(server: &Server) -> Result<Option<SslOpts>> {
+    let tls = &server.tls;
+    if tls.mode == TlsMode::Disable {
+        return Ok(None);
+    }
+    // The driver's own errors would not say which file is at fault.
+    tls.client_config()?;
+    let identity = tls.identity.clone().map(|(certificate, key)| ClientIdentity::new(certificate.into(), key.into()));
+    let options = SslOpts::default()
+        .with_root_certs(tls.ca.iter().map(|path| path.clone().into()).collect())
+        .with_disable_built_in_roots(tls.ca.is_some())
+        .with_client_identity(identity)
+        .with_danger_accept_invalid_certs(tls.mode < TlsMode::VerifyCa)
+        .with_danger_skip_domain_validation(tls.mode < TlsMode::VerifyFull);
+    Ok(Some(options))
+}
+
+pub fn lost(cause: impl std::fmt::Display) -> Error {
+    Error::unreachable(format!("the connection to MySQL is lost: {cause}")).help("check the server and the network")
+}
+
+pub fn failure(error: mysql_async::Error) -> Error {
+    let mysql_async::Error::Server(reply) = error else { return lost(cause_chain(&error)) };
+    let message = format!("MySQL says: {}", reply.message);
+    match reply.code {
+        1045 | 1698 => {
+            Error::setup(message).help("correct the user or the password, which may also come from MYSQL_PWD")
+        }
+        1044 | 1142 | 1143 => {
+            Error::setup(message).help("check the database's name, and run `GRANT SELECT ON db.* TO user`")
+        }
+        1049 => Error::setup(message).help("correct the name of the database"),
+        1227 => Error::setup(message).help(REPLICATION_GRANT),
+        // The next start tells a purged log from a successor that has taken this reader's place.
+        1236 if ["purged", "first log file", "same server_uuid"].iter().any(|words| message.contains(words)) => {
+            lost(message)
+        }
+        // Too many connections, shutdown, lock waits, and killed or idle sessions.
+        1040 | 1053 | 1203 | 1205 | 1213 | 1317 | 1927 | 4031 => {
+            Error::unreachable(message).help("check the server's log")
+        }
+        _ => Error::data(message).help("check the server's log"),
+    }
+}
+
+pub const REPLICATION_GRANT: &str = "run `GRANT REPLICATION SLAVE, REPLICATION CLIENT ON *.* TO user`";
+
+pub fn identifier(name: &str) -> String {
+    format!("`{}`", name.replace('`', "``"))
+}
+
+pub fn qualified(table: &TableId) -> String {
+    format!("{}.{}", identifier(&table.database), identifier(&table.table))
+}

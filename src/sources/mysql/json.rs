@@ -1,0 +1,101 @@
+//! MySQL's binary JSON, spelled exactly as the server prints it, so that the log and the copy agree.
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+
+use super::values::{Moment, decimal_text, little_endian, time_text};
+
+/// The server nests no deeper.
+const DEEPEST: usize = 101;
+
+pub fn to_text(document: &[u8]) -> Option<String> {
+    let mut text = String::with_capacity(document.len());
+    match document.split_first() {
+        Some((kind, value)) => write(&mut text, *kind, value, 0)?,
+        // What old rows hold when a NOT NULL column is added.
+        None => text.push_str("null"),
+    }
+    Some(text)
+}
+
+fn write(text: &mut String, kind: u8, value: &[u8], depth: usize) -> Option<()> {
+    let number = |width| value.get(..width).map(little_endian);
+    let scalar = match kind {
+        0..=3 if depth < DEEPEST => return container(text, kind, value, depth),
+        4 => ["null", "true", "false"].get(usize::from(*value.first()?))?.to_string(),
+        5 => (number(2)? as i16).to_string(),
+        6 => number(2)?.to_string(),
+        7 => (number(4)? as i32).to_string(),
+        8 => number(4)?.to_string(),
+        9 => (number(8)? as i64).to_string(),
+        10 => number(8)?.to_string(),
+        11 => double(f64::from_bits(number(8)?))?,
+        12 => quoted(counted(value)?)?,
+        15 => opaque(*value.first()?, counted(value.get(1..)?)?)?,
+        _ => return None,
+    };
+    text.push_str(&scalar);
+    Some(())
+}
+
+/// An object or array: a count, a size, an entry for each key and each value, and then what these point at.
+fn container(text: &mut String, kind: u8, bytes: &[u8], depth: usize) -> Option<()> {
+    let (is_object, width) = (kind < 2, if kind % 2 == 0 { 2 } else { 4 });
+    let field = |at: usize, width: usize| Some(little_endian(bytes.get(at..at + width)?) as usize);
+    let count = field(0, width)?;
+    let values = 2 * width + if is_object { count * (width + 2) } else { 0 };
+    text.push(if is_object { '{' } else { '[' });
+    for index in 0..count {
+        text.push_str(if index > 0 { ", " } else { "" });
+        if is_object {
+            let entry = 2 * width + index * (width + 2);
+            text.push_str(&quoted(bytes.get(field(entry, width)?..)?.get(..field(entry + width, 2)?)?)?);
+            text.push_str(": ");
+        }
+        let entry = values + index * (1 + width);
+        let kind = *bytes.get(entry)?;
+        let inlined = matches!(kind, 4..=6) || (width == 4 && matches!(kind, 7 | 8));
+        let start = if inlined { entry + 1 } else { field(entry + 1, width).filter(|start| *start > entry)? };
+        write(text, kind, bytes.get(start..)?, depth + 1)?;
+    }
+    text.push(if is_object { '}' } else { ']' });
+    Some(())
+}
+
+/// The bytes after a length that has seven bits in each of its own bytes.
+fn counted(bytes: &[u8]) -> Option<&[u8]> {
+    let (length, rest) = bytes.split_at(1 + bytes.iter().take(5).position(|byte| *byte < 0x80)?);
+    rest.get(..length.iter().rev().fold(0, |length, byte| length << 7 | usize::from(byte & 0x7f)))
+}
+
+fn quoted(bytes: &[u8]) -> Option<String> {
+    serde_json::to_string(str::from_utf8(bytes).ok()?).ok()
+}
+
+/// The shortest digits that give the number back, without an exponent if it is of everyday size.
+fn double(number: f64) -> Option<String> {
+    let scientific = format!("{number:e}");
+    let (mantissa, exponent) = scientific.split_once('e')?;
+    let (exponent, digits) =
+        (exponent.parse::<i32>().ok()?, mantissa.bytes().filter(u8::is_ascii_digit).count() as i32);
+    if exponent < -15 || (exponent >= 15 && digits <= exponent + 1) {
+        return Some(scientific);
+    }
+    Some(if number.fract() == 0.0 { format!("{number}.0") } else { number.to_string() })
+}
+
+/// A value of an SQL type, by that type's code.
+fn opaque(code: u8, bytes: &[u8]) -> Option<String> {
+    let packed = || bytes.get(..8).map(|packed| little_endian(packed) as i64);
+    Some(match (code, bytes) {
+        (246, [precision, scale, digits @ ..]) => decimal_text(digits, *precision, *scale)?,
+        (10, _) => format!("\"{}\"", Moment::unpack(packed()?).text(None)),
+        (7 | 12, _) => format!("\"{}\"", Moment::unpack(packed()?).text(Some(6))),
+        (11, _) => format!("\"{}\"", time_text(packed()?, 6)),
+        (253, _) => quoted(bytes)?,
+        _ => {
+            let lines: Vec<String> = bytes.chunks(57).map(|line| BASE64_STANDARD.encode(line)).collect();
+            format!("\"base64:type{code}:{}\"", lines.join("\n"))
+        }
+    })
+}

@@ -1,0 +1,78 @@
+//! Splits MySQL statements into tokens. It accepts any text, because a statement in the log cannot be refused.
+
+use std::iter::Peekable;
+use std::str::Chars;
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Token {
+    /// A keyword, a number or an unquoted name.
+    Word(String),
+    /// In backticks or double quotes.
+    Quoted(String),
+    Text(String),
+    Symbol(char),
+}
+
+impl Token {
+    pub fn word(&self) -> Option<&str> {
+        if let Self::Word(word) = self { Some(word) } else { None }
+    }
+
+    pub fn is(&self, keyword: &str) -> bool {
+        self.word().is_some_and(|word| word.eq_ignore_ascii_case(keyword))
+    }
+
+    pub fn name(&self) -> Option<&str> {
+        if let Self::Word(name) | Self::Quoted(name) = self { Some(name) } else { None }
+    }
+}
+
+pub fn tokens(sql: &str) -> Vec<Token> {
+    let in_word = |c: &char| c.is_ascii_alphanumeric() || !c.is_ascii() || matches!(c, '_' | '$');
+    let (mut input, mut tokens) = (sql.chars().peekable(), Vec::new());
+    while let Some(c) = input.next() {
+        match c {
+            '\'' => tokens.push(Token::Text(quoted(&mut input, c))),
+            '`' | '"' => tokens.push(Token::Quoted(quoted(&mut input, c))),
+            '#' => drop(input.find(|c| *c == '\n')),
+            '-' if input.peek() == Some(&'-') && input.clone().nth(1).is_none_or(char::is_whitespace) => {
+                drop(input.find(|c| *c == '\n'))
+            }
+            '/' if input.next_if_eq(&'*').is_some() => {
+                // The server runs what is in `/*!80000 … */`, and blanks the `!` in the log if it did not.
+                if input.next_if_eq(&'!').is_some() {
+                    while input.next_if(char::is_ascii_digit).is_some() {}
+                } else {
+                    while input.next().is_some_and(|c| c != '*' || input.next_if_eq(&'/').is_none()) {}
+                }
+            }
+            '*' if input.next_if_eq(&'/').is_some() => {}
+            _ if in_word(&c) => {
+                tokens.push(Token::Word([c].into_iter().chain(std::iter::from_fn(|| input.next_if(in_word))).collect()))
+            }
+            _ if c.is_whitespace() || c == ';' => {}
+            _ => tokens.push(Token::Symbol(c)),
+        }
+    }
+    tokens
+}
+
+fn quoted(input: &mut Peekable<Chars>, quote: char) -> String {
+    let mut text = String::new();
+    while let Some(c) = input.next() {
+        text.push(match c {
+            '\\' if quote != '`' => match input.next() {
+                Some('0') => '\0',
+                Some('b') => '\u{8}',
+                Some('n') => '\n',
+                Some('r') => '\r',
+                Some('t') => '\t',
+                Some('Z') => '\u{1a}',
+                other => other.unwrap_or(c),
+            },
+            _ if c == quote && input.next_if_eq(&quote).is_none() => break,
+            _ => c,
+        });
+    }
+    text
+}

@@ -1,0 +1,162 @@
+//! Places in the binlog: a file and an offset, which are one server's own, and GTID sets, which survive a failover.
+
+use std::collections::BTreeMap;
+use std::fmt::{self, Display};
+use std::str::FromStr;
+
+use mysql_async::Sid;
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+use crate::error::{Error, Result};
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct FilePosition {
+    /// The number that the file's name ends in, which can outgrow its zero padding.
+    number: u64,
+    pub offset: u64,
+    pub file: String,
+}
+
+impl FilePosition {
+    pub fn new(file: String, offset: u64) -> Self {
+        Self { number: file.rsplit('.').next().and_then(|number| number.parse().ok()).unwrap_or(0), offset, file }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Gtid {
+    /// The server that the transaction began on, and its tag or the empty text.
+    pub origin: (Uuid, String),
+    pub number: u64,
+}
+
+/// For each origin, ascending ranges of numbers that neither touch nor overlap.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(into = "String", try_from = "String")]
+pub struct GtidSet(BTreeMap<(Uuid, String), Vec<(u64, u64)>>);
+
+impl GtidSet {
+    pub fn contains(&self, gtid: &Gtid) -> bool {
+        self.0
+            .get(&gtid.origin)
+            .is_some_and(|ranges| ranges.iter().any(|(first, last)| (first..=last).contains(&&gtid.number)))
+    }
+
+    pub fn add(&mut self, gtid: Gtid) {
+        self.add_range(gtid.origin, (gtid.number, gtid.number));
+    }
+
+    fn add_range(&mut self, origin: (Uuid, String), range: (u64, u64)) {
+        let ranges = self.0.entry(origin).or_default();
+        ranges.insert(ranges.partition_point(|other| *other < range), range);
+        ranges.dedup_by(|next, kept| {
+            let joins = next.0 <= kept.1.saturating_add(1);
+            kept.1 = if joins { kept.1.max(next.1) } else { kept.1 };
+            joins
+        });
+    }
+
+    pub fn sids(&self) -> Result<Vec<Sid<'static>>> {
+        let text = self.to_string();
+        text.split_terminator(',').map(|member| member.parse().map_err(Error::internal)).collect()
+    }
+}
+
+impl FromStr for GtidSet {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let invalid = || Error::internal(format!("`{text}` is not a GTID set"));
+        let mut set = Self::default();
+        for member in text.split(',').map(str::trim).filter(|member| !member.is_empty()) {
+            let mut parts = member.split(':');
+            let server = parts.next().and_then(|uuid| uuid.parse().ok()).ok_or_else(invalid)?;
+            let mut tag = "";
+            for part in parts {
+                if part.starts_with(|c: char| c.is_ascii_digit()) {
+                    let (first, last) = part.split_once('-').unwrap_or((part, part));
+                    set.add_range(
+                        (server, tag.to_owned()),
+                        first.parse().ok().zip(last.parse().ok()).ok_or_else(invalid)?,
+                    );
+                } else {
+                    tag = part;
+                }
+            }
+        }
+        Ok(set)
+    }
+}
+
+impl Display for GtidSet {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for (index, ((server, tag), ranges)) in self.0.iter().enumerate() {
+            write!(f, "{}{server}{}{tag}", if index > 0 { "," } else { "" }, if tag.is_empty() { "" } else { ":" })?;
+            ranges.iter().try_for_each(|(first, last)| write!(f, ":{first}-{last}"))?;
+        }
+        Ok(())
+    }
+}
+
+impl From<GtidSet> for String {
+    fn from(set: GtidSet) -> String {
+        set.to_string()
+    }
+}
+
+impl TryFrom<String> for GtidSet {
+    type Error = Error;
+
+    fn try_from(text: String) -> Result<Self> {
+        text.parse()
+    }
+}
+
+/// The transactions up to some point.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Executed {
+    Gtids(GtidSet),
+    Before(FilePosition),
+}
+
+impl Executed {
+    pub fn includes(&self, gtid: Option<&Gtid>, start: &FilePosition) -> bool {
+        match self {
+            Self::Gtids(set) => gtid.is_some_and(|gtid| set.contains(gtid)),
+            Self::Before(end) => start < end,
+        }
+    }
+}
+
+impl Display for Executed {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Gtids(set) => set.fmt(f),
+            Self::Before(position) => write!(f, "{}:{}", position.file, position.offset),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_set_keeps_its_gaps_and_tags() {
+        let server = "3e11fa47-71ca-11e1-9e33-c80aa9429562";
+        let mut set: GtidSet = format!("{server}:1-3:7:nightly:5,\n{server}:9").parse().unwrap();
+        let gtid = |number| Gtid { origin: (server.parse().unwrap(), String::new()), number };
+        set.add(gtid(8));
+        set.add(gtid(5));
+        assert_eq!(set.to_string(), format!("{server}:1-3:5-5:7-9,{server}:nightly:5-5"));
+        assert!(set.contains(&gtid(8)) && !set.contains(&gtid(4)));
+        assert_eq!(set.to_string().parse::<GtidSet>().unwrap(), set);
+    }
+
+    #[test]
+    fn files_are_ordered_by_number() {
+        assert!(FilePosition::new("log.999999".into(), 900) < FilePosition::new("log.1000000".into(), 4));
+    }
+}

@@ -1,0 +1,111 @@
+//! What is asked of the server before its log is read: its settings, where the log ends, and how far back it goes.
+
+use mysql_async::{BinlogStream, BinlogStreamRequest, Row};
+
+use super::connection::{Connection, REPLICATION_GRANT, failure};
+use super::position::{Executed, FilePosition};
+use crate::error::{Error, Result};
+
+const HEARTBEAT_NANOSECONDS: u64 = 250_000_000;
+
+pub async fn check(connection: &mut Connection) -> Result<()> {
+    let version: String = connection.one("SELECT @@version", ()).await?;
+    if version.contains("MariaDB") || connection.conn.server_version() < (8, 0, 0) {
+        return Err(
+            Error::setup(format!("the server is {version}, which is not supported")).help("use MySQL 8.0 or newer")
+        );
+    }
+    let settings =
+        "SELECT @@log_bin, @@global.binlog_format, @@global.binlog_row_image, @@global.binlog_row_value_options";
+    let (logging, format, image, value_options): (bool, String, String, String) = connection.one(settings, ()).await?;
+    if !logging {
+        return Err(Error::setup("the server's binary log is off (log_bin), so it has no changes to follow")
+            .help("start it without --skip-log-bin or --disable-log-bin"));
+    }
+    for (name, value, needed) in [
+        ("binlog_format", format, "ROW"),
+        ("binlog_row_image", image, "FULL"),
+        ("binlog_row_value_options", value_options, ""),
+    ] {
+        if value != needed {
+            return Err(Error::setup(format!("the server's {name} is {value}, so its log does not hold whole rows"))
+                .help(format!("run `SET PERSIST {name} = '{needed}'`, and reconnect the applications")));
+        }
+    }
+    log_end(connection).await?;
+    // This needs the privilege that reading the log needs.
+    let replicas = if connection.conn.server_version() >= (8, 0, 22) { "SHOW REPLICAS" } else { "SHOW SLAVE HOSTS" };
+    connection.execute(replicas).await.map_err(|error| error.help(REPLICATION_GRANT))
+}
+
+async fn status(connection: &mut Connection) -> Result<Row> {
+    let renamed = connection.conn.server_version() >= (8, 2, 0);
+    connection.one(if renamed { "SHOW BINARY LOG STATUS" } else { "SHOW MASTER STATUS" }, ()).await
+}
+
+fn file_and_size(row: &Row) -> Option<FilePosition> {
+    Some(FilePosition::new(row.get_opt(0)?.ok()?, row.get_opt(1)?.ok()?))
+}
+
+pub async fn log_end(connection: &mut Connection) -> Result<FilePosition> {
+    file_and_size(&status(connection).await?)
+        .ok_or_else(|| Error::internal("the server did not say where its log ends"))
+}
+
+/// Fails if the server is told to leave a database out of its log.
+pub async fn check_logged(connection: &mut Connection, database: &str) -> Result<()> {
+    let row = status(connection).await?;
+    let list = |index: usize| row.get_opt::<String, _>(index).and_then(Result::ok).unwrap_or_default();
+    let names = |list: &str| list.split(',').any(|name| name == database);
+    if if list(2).is_empty() { names(&list(3)) } else { !names(&list(2)) } {
+        return Err(Error::setup(format!("the server does not log the database {database}"))
+            .help("restart it without binlog-do-db and binlog-ignore-db"));
+    }
+    Ok(())
+}
+
+/// All transactions so far.
+pub async fn executed(connection: &mut Connection, by_gtid: bool) -> Result<Executed> {
+    Ok(match by_gtid {
+        true => Executed::Gtids(connection.one::<String>("SELECT @@global.gtid_executed", ()).await?.parse()?),
+        false => Executed::Before(log_end(connection).await?),
+    })
+}
+
+/// Whether the server still has everything after `position`. Fails if it never had what came before.
+pub async fn reaches_back_to(connection: &mut Connection, position: &Executed, same_server: bool) -> Result<bool> {
+    match position {
+        Executed::Gtids(set) => {
+            let sql = "SELECT GTID_SUBSET(?, @@global.gtid_executed), GTID_SUBSET(@@global.gtid_purged, ?), @@gtid_mode = 'ON'";
+            let (known, kept, on): (bool, bool, bool) = connection.one(sql, (set.to_string(), set.to_string())).await?;
+            if known || same_server { Ok(known && kept && on) } else { Err(another_server()) }
+        }
+        Executed::Before(_) if !same_server => Err(another_server()),
+        Executed::Before(position) => {
+            let files: Vec<Row> = connection.all("SHOW BINARY LOGS", ()).await?;
+            Ok(files
+                .iter()
+                .filter_map(file_and_size)
+                .any(|end| end.file == position.file && end.offset >= position.offset))
+        }
+    }
+}
+
+fn another_server() -> Error {
+    Error::setup("this pipeline was started on another MySQL server, and this one cannot carry on from its position")
+        .help("check the source's address, or wait until this replica has caught up; to mirror it afresh, use another warehouse")
+}
+
+/// Turns the connection into a stream of the events after `position`.
+pub async fn stream(mut connection: Connection, server_id: u32, position: &Executed) -> Result<BinlogStream> {
+    let period = HEARTBEAT_NANOSECONDS;
+    connection
+        .execute(&format!("SET @master_heartbeat_period = {period}, @source_heartbeat_period = {period}"))
+        .await?;
+    let request = BinlogStreamRequest::new(server_id);
+    let request = match position {
+        Executed::Gtids(set) => request.with_gtid().with_gtid_set(set.sids()?),
+        Executed::Before(position) => request.with_filename(position.file.as_bytes()).with_pos(position.offset),
+    };
+    connection.conn.get_binlog_stream(request).await.map_err(failure)
+}

@@ -1,0 +1,204 @@
+//! Values as the binlog stores them, and the last steps of decoding, which the copy shares.
+
+use chrono::{DateTime, Datelike, Timelike};
+
+use super::catalog::TableColumn;
+use super::charset::Charset;
+use super::json;
+use super::types::Kind;
+use crate::changelog::{DataType, Datum};
+use crate::sources::values::{BadValue, Decoded, MICROS_PER_DAY, days_since_epoch, parse_decimal, unholdable};
+
+const ZERO_DATE: &str = "a zero or invalid date";
+/// The bytes that up to nine decimal digits take.
+const DIGIT_BYTES: [usize; 10] = [0, 1, 1, 2, 2, 3, 3, 4, 4, 4];
+
+pub fn little_endian(bytes: &[u8]) -> u64 {
+    bytes.iter().rev().fold(0, |value, byte| value << 8 | u64::from(*byte))
+}
+
+fn big_endian(bytes: &[u8]) -> i64 {
+    bytes.iter().fold(0, |value, byte| value << 8 | i64::from(*byte))
+}
+
+/// `bytes` is a cell of a table map's column that fits `column`, so its length is right.
+#[inline]
+pub fn decode<'a>(column: &'a TableColumn, charset: Option<&Charset>, bytes: &'a [u8]) -> Decoded<'a> {
+    Ok(match column.kind {
+        Kind::Integer { unsigned: false, bytes: width, .. } => {
+            let unused = 64 - 8 * u32::from(width);
+            number(column, ((little_endian(bytes) << unused) as i64 >> unused).into())?
+        }
+        Kind::Integer { .. } | Kind::Enum(_) | Kind::Set(_) => number(column, little_endian(bytes).into())?,
+        Kind::Year => Datum::Integer(Some(big_endian(bytes)).filter(|year| *year > 0).map_or(0, |year| 1900 + year)),
+        Kind::Float => Datum::float(f32::from_bits(little_endian(bytes) as u32)),
+        Kind::Double => Datum::float(f64::from_bits(little_endian(bytes))),
+        Kind::Decimal { precision, scale } if column.lake == DataType::String => {
+            Datum::text(decimal_text(bytes, precision, scale).ok_or(BadValue::Malformed)?)
+        }
+        Kind::Decimal { precision, scale } => {
+            Datum::Decimal(unscaled(bytes, precision, scale).ok_or(BadValue::Malformed)?)
+        }
+        Kind::Bit { width: 1 } => Datum::Boolean(bytes != [0]),
+        Kind::Bytes { padded_to } if bytes.len() < padded_to.into() => {
+            Datum::bytes([bytes, &vec![0; usize::from(padded_to) - bytes.len()]].concat())
+        }
+        Kind::Bit { .. } | Kind::Bytes { .. } => Datum::bytes(bytes),
+        Kind::Text { .. } => Datum::Text(charset.and_then(|charset| charset.decode(bytes)).ok_or(BadValue::Malformed)?),
+        Kind::Json => Datum::text(json::to_text(bytes).ok_or(BadValue::Malformed)?),
+        Kind::Date => {
+            let packed = little_endian(bytes) as i64;
+            Moment { date: [packed >> 9, packed >> 5 & 15, packed & 31], ..Moment::default() }.decode(column)?
+        }
+        Kind::DateTime { .. } => Moment::unpack(packed(bytes, 5)?).decode(column)?,
+        Kind::Timestamp { .. } => timestamp(column, bytes)?,
+        Kind::Time { digits } => Datum::text(time_text(packed(bytes, 3)?, digits)),
+    })
+}
+
+/// An integer, or the index or the mask that stands for labels.
+#[inline]
+pub fn number(column: &TableColumn, value: i128) -> Decoded<'_> {
+    Ok(match (&column.kind, &column.lake) {
+        // Outside strict mode, an invalid label is stored as 0 and reads as the empty text.
+        (Kind::Enum(_), _) if value == 0 => Datum::text(""),
+        (Kind::Enum(labels), _) => Datum::text(labels.get(value as usize - 1).ok_or(BadValue::Malformed)?),
+        (Kind::Set(labels), _) if value >> labels.len().min(64) != 0 => return Err(BadValue::Malformed),
+        (Kind::Set(labels), _) => {
+            let members = labels.iter().enumerate().filter(|(bit, _)| value >> bit & 1 == 1);
+            Datum::text(Vec::from_iter(members.map(|(_, label)| label.as_str())).join(","))
+        }
+        (_, DataType::Boolean) if !matches!(value, 0 | 1) => {
+            let warning = "a TINYINT(1) other than 0 or 1, which BOOLEAN makes true; \
+                           `treat-tinyint1-as-boolean.enabled: false` keeps the number";
+            return Err(BadValue::Coerced { warning, instead: Box::new(Datum::Boolean(true)) });
+        }
+        (_, DataType::Boolean) => Datum::Boolean(value == 1),
+        (_, DataType::Decimal { .. }) => Datum::Decimal(value),
+        _ => Datum::Integer(value as i64),
+    })
+}
+
+pub fn decimal_size(precision: u8, scale: u8) -> usize {
+    [precision.saturating_sub(scale), scale]
+        .iter()
+        .map(|digits| usize::from(digits / 9) * 4 + DIGIT_BYTES[usize::from(digits % 9)])
+        .sum()
+}
+
+/// A decimal is big-endian groups of nine digits, with shorter ones at both ends, all inverted if it is negative.
+/// Gives `group` each one's value and digits, and returns whether the number is negative.
+fn decimal_groups(mut bytes: &[u8], precision: u8, scale: u8, mut group: impl FnMut(u32, u8)) -> Option<bool> {
+    let negative = *bytes.first()? < 0x80;
+    let whole = precision.checked_sub(scale)?;
+    let groups =
+        [whole % 9].into_iter().chain(std::iter::repeat_n(9, (whole / 9 + scale / 9).into())).chain([scale % 9]);
+    for (index, digits) in groups.filter(|digits| *digits > 0).enumerate() {
+        let stored = bytes.split_off(..DIGIT_BYTES[usize::from(digits)])?;
+        let bits = 8 * stored.len();
+        let flipped = (if negative { (1 << bits) - 1 } else { 0 }) ^ (if index == 0 { 1 << (bits - 1) } else { 0 });
+        group(Some((big_endian(stored) ^ flipped) as u32).filter(|value| *value < 10u32.pow(digits.into()))?, digits);
+    }
+    Some(negative)
+}
+
+fn unscaled(bytes: &[u8], precision: u8, scale: u8) -> Option<i128> {
+    let mut value = 0i128;
+    let add = |group, digits: u8| value = value * i128::from(10u32.pow(digits.into())) + i128::from(group);
+    Some(if decimal_groups(bytes, precision, scale, add)? { -value } else { value })
+}
+
+pub fn decimal_text(bytes: &[u8], precision: u8, scale: u8) -> Option<String> {
+    let mut text = String::from("0");
+    let negative =
+        decimal_groups(bytes, precision, scale, |group, digits| text += &format!("{group:00$}", digits.into()))?;
+    if scale > 0 {
+        text.insert(text.len() - usize::from(scale), '.');
+    }
+    Some(format!(
+        "{}{}",
+        if negative && parse_decimal(text.as_bytes(), 0) != Some(0) { "-" } else { "" },
+        without_zero_fill(&text)
+    ))
+}
+
+pub fn without_zero_fill(number: &str) -> &str {
+    let zeros = number.as_bytes().windows(2).take_while(|pair| pair[0] == b'0' && pair[1].is_ascii_digit()).count();
+    &number[zeros..]
+}
+
+/// The microseconds in one unit of a fraction of zero to three bytes.
+fn fraction_unit(bytes: usize) -> Result<i64, BadValue> {
+    [0, 10_000, 100, 1].get(bytes).copied().ok_or(BadValue::Malformed)
+}
+
+/// A TIME or DATETIME as the server packs it in memory: the fields above 24 bits of microseconds, with a sign.
+fn packed(bytes: &[u8], field_bytes: usize) -> Result<i64, BadValue> {
+    let fraction_bytes = bytes.len().wrapping_sub(field_bytes);
+    let (unit, bits) = (fraction_unit(fraction_bytes)?, 8 * fraction_bytes);
+    let signed = big_endian(bytes).wrapping_sub(1 << (8 * bytes.len() - 1));
+    let size = signed.wrapping_abs();
+    Ok(signed.signum().wrapping_mul((size >> bits << 24) | ((size & ((1 << bits) - 1)) * unit)))
+}
+
+pub fn time_text(packed: i64, digits: u8) -> String {
+    let (size, sign) = (packed.wrapping_abs(), if packed < 0 { "-" } else { "" });
+    format!("{sign}{}", clock_text([size >> 36 & 1023, size >> 30 & 63, size >> 24 & 63], size & 0xff_ffff, digits))
+}
+
+fn clock_text([hour, minute, second]: [i64; 3], micros: i64, digits: u8) -> String {
+    let mut text = format!("{hour:02}:{minute:02}:{second:02}.{micros:06}");
+    text.truncate(text.len() - if digits == 0 { 7 } else { 6usize.saturating_sub(digits.into()) });
+    text
+}
+
+fn timestamp(column: &TableColumn, bytes: &[u8]) -> Decoded<'static> {
+    let (seconds, fraction) = bytes.split_at_checked(4).ok_or(BadValue::Malformed)?;
+    let (seconds, micros) = (big_endian(seconds), big_endian(fraction) * fraction_unit(fraction.len())?);
+    match DateTime::from_timestamp(seconds, 0) {
+        _ if seconds == 0 && micros == 0 => Moment::default().decode(column),
+        Some(utc) if column.lake == DataType::String => {
+            let date = [utc.year().into(), utc.month().into(), utc.day().into()];
+            Moment { date, time: [utc.hour(), utc.minute(), utc.second()].map(i64::from), micros }.decode(column)
+        }
+        _ => Ok(Datum::Integer(seconds * 1_000_000 + micros)),
+    }
+}
+
+/// A date and a time of day, which MySQL does not require to exist.
+#[derive(Default)]
+pub struct Moment {
+    pub date: [i64; 3],
+    pub time: [i64; 3],
+    pub micros: i64,
+}
+
+impl Moment {
+    pub fn unpack(packed: i64) -> Self {
+        let (months, fields) = (packed >> 46, packed >> 24);
+        let time = [fields >> 12 & 31, fields >> 6 & 63, fields & 63];
+        Self { date: [months / 13, months % 13, fields >> 17 & 31], time, micros: packed & 0xff_ffff }
+    }
+
+    /// Without `digits` it is only the date.
+    pub fn text(&self, digits: Option<u8>) -> String {
+        let [year, month, day] = self.date;
+        let time = digits.map(|digits| format!(" {}", clock_text(self.time, self.micros, digits)));
+        format!("{year:04}-{month:02}-{day:02}{}", time.unwrap_or_default())
+    }
+
+    #[inline]
+    pub fn decode(&self, column: &TableColumn) -> Decoded<'static> {
+        let digits = match column.kind {
+            Kind::DateTime { digits } | Kind::Timestamp { digits } => Some(digits),
+            _ => None,
+        };
+        if column.lake == DataType::String {
+            return Ok(Datum::text(self.text(digits)));
+        }
+        let ([year, month, day], [hour, minute, second]) = (self.date, self.time);
+        let days = days_since_epoch(year, month, day).ok_or_else(|| unholdable(ZERO_DATE))?;
+        let time = ((hour * 60 + minute) * 60 + second) * 1_000_000 + self.micros;
+        Ok(Datum::Integer(if digits.is_some() { days * MICROS_PER_DAY + time } else { days }))
+    }
+}

@@ -1,0 +1,60 @@
+//! Values in Postgres's binary form, as COPY sends them.
+
+use super::pgoutput::EPOCH_MICROS;
+use super::text_values::{FAR_FUTURE, INFINITY, NAN};
+use crate::changelog::{DataType, Datum};
+use crate::sources::values::{BadValue, Decoded, MICROS_PER_DAY, unholdable, utf8};
+
+pub fn decode<'a>(lake: &DataType, bytes: &'a [u8]) -> Decoded<'a> {
+    Ok(match lake {
+        DataType::Boolean => Datum::Boolean(fixed(bytes)? != [0]),
+        DataType::SmallInt => Datum::Integer(i16::from_be_bytes(fixed(bytes)?).into()),
+        DataType::Int => Datum::Integer(i32::from_be_bytes(fixed(bytes)?).into()),
+        DataType::BigInt => Datum::Integer(i64::from_be_bytes(fixed(bytes)?)),
+        DataType::Float => {
+            Datum::float(Some(f32::from_be_bytes(fixed(bytes)?)).filter(|it| !it.is_nan()).unwrap_or(f32::NAN))
+        }
+        DataType::Double => {
+            Datum::float(Some(f64::from_be_bytes(fixed(bytes)?)).filter(|it| !it.is_nan()).unwrap_or(f64::NAN))
+        }
+        DataType::Decimal { scale, .. } => numeric(bytes, *scale)?,
+        DataType::String => Datum::text(utf8(bytes)?),
+        DataType::Bytes => Datum::bytes(bytes),
+        DataType::Date => match i32::from_be_bytes(fixed(bytes)?) {
+            i32::MIN | i32::MAX => return Err(unholdable(INFINITY)),
+            days => Datum::Integer(i64::from(days) + EPOCH_MICROS / MICROS_PER_DAY),
+        },
+        DataType::Timestamp | DataType::TimestampTz => match i64::from_be_bytes(fixed(bytes)?) {
+            i64::MIN | i64::MAX => return Err(unholdable(INFINITY)),
+            micros => Datum::Integer(micros.checked_add(EPOCH_MICROS).ok_or_else(|| unholdable(FAR_FUTURE))?),
+        },
+        DataType::TinyInt | DataType::Array(_) => return Err(BadValue::Malformed),
+    })
+}
+
+fn fixed<const N: usize>(bytes: &[u8]) -> Result<[u8; N], BadValue> {
+    bytes.try_into().map_err(|_| BadValue::Malformed)
+}
+
+/// A numeric is digits in base 10,000, after a header that gives the first one's weight and the sign.
+fn numeric(bytes: &[u8], scale: u8) -> Decoded<'static> {
+    let ([_count, weight, sign, _scale, digits @ ..], []) = bytes.as_chunks::<2>() else {
+        return Err(BadValue::Malformed);
+    };
+    let sign = match u16::from_be_bytes(*sign) {
+        0 => 1,
+        0x4000 => -1,
+        _ => return Err(unholdable(NAN)),
+    };
+    let mut exponent = 4 * i32::from(i16::from_be_bytes(*weight)) + i32::from(scale);
+    let mut unscaled = Some(0i128);
+    for digit in digits.iter().map(|digit| u16::from_be_bytes(*digit)) {
+        let power = 10i128.checked_pow(exponent.unsigned_abs());
+        let part = power.and_then(|power| {
+            if exponent < 0 { Some(i128::from(digit) / power) } else { power.checked_mul(digit.into()) }
+        });
+        unscaled = unscaled.zip(part).and_then(|(sum, part)| sum.checked_add(part));
+        exponent -= 4;
+    }
+    unscaled.map(|value| Datum::Decimal(sign * value)).ok_or(BadValue::Malformed)
+}

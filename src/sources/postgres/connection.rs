@@ -1,0 +1,149 @@
+//! Ordinary connections, the quoting of names and values, and the server's errors with their remedies.
+
+use std::time::Duration;
+
+use postgres_protocol::escape::{escape_identifier, escape_literal};
+use tokio_postgres::config::SslMode;
+use tokio_postgres::types::ToSql;
+use tokio_postgres::{Client, Config, Row, SimpleQueryMessage};
+use tokio_postgres_rustls::MakeRustlsConnect;
+
+use super::lsn::Lsn;
+use crate::changelog::TableId;
+use crate::error::{Error, Result, cause_chain};
+use crate::sources::database::{Server, TlsMode};
+
+/// Makes values read the same on every server, and makes row security fail a copy that it would otherwise thin out.
+pub const SESSION_SETTINGS: [(&str, &str); 9] = [
+    ("DateStyle", "ISO,YMD"),
+    ("IntervalStyle", "postgres"),
+    ("TimeZone", "UTC"),
+    ("extra_float_digits", "3"),
+    ("bytea_output", "hex"),
+    ("row_security", "off"),
+    ("statement_timeout", "0"),
+    ("idle_session_timeout", "0"),
+    ("jit", "off"),
+];
+
+pub struct Connection {
+    pub client: Client,
+    user: String,
+}
+
+impl Connection {
+    pub async fn open(server: &Server) -> Result<Self> {
+        let mut config = Config::new();
+        config.host(&server.hostname).port(server.port).user(&server.username).application_name("inlet");
+        config.dbname(server.database.as_deref().unwrap_or_default());
+        config.keepalives_idle(Duration::from_secs(30)).keepalives_interval(Duration::from_secs(10));
+        config.tcp_user_timeout(Duration::from_secs(120)).ssl_mode(match server.tls.mode {
+            TlsMode::Disable => SslMode::Disable,
+            TlsMode::Prefer => SslMode::Prefer,
+            _ => SslMode::Require,
+        });
+        if let Some(password) = &server.password {
+            config.password(&password.0);
+        }
+        let tls = MakeRustlsConnect::new(server.tls.client_config()?);
+        let refused = |error: tokio_postgres::Error| match (error.as_db_error(), cause_chain(&error)) {
+            (Some(reply), _) => server_error(reply.code().code(), reply.message(), &server.username),
+            (None, cause) if cause.contains("password missing") => {
+                server_error("28P01", "the server asks for a password", "")
+            }
+            (None, cause) if cause.contains("TLS") => server.unreachable(cause).help("check sslmode and sslrootcert"),
+            (None, cause) => server.unreachable(cause),
+        };
+        let (client, driver) = server.within_timeout(async { config.connect(tls).await.map_err(refused) }).await?;
+        // If the driver fails, so does the next call on the client.
+        tokio::spawn(driver);
+        let connection = Self { client, user: server.username.clone() };
+        connection
+            .execute(&String::from_iter(SESSION_SETTINGS.map(|(name, value)| format!("SET {name} = '{value}';"))))
+            .await?;
+        Ok(connection)
+    }
+
+    pub async fn execute(&self, sql: &str) -> Result<()> {
+        self.client.batch_execute(sql).await.map_err(|error| self.failure(error))
+    }
+
+    pub async fn all(&self, sql: &str, parameters: &[&(dyn ToSql + Sync)]) -> Result<Vec<Row>> {
+        self.client.query(sql, parameters).await.map_err(|error| self.failure(error))
+    }
+
+    pub async fn one(&self, sql: &str, parameters: &[&(dyn ToSql + Sync)]) -> Result<Row> {
+        self.client.query_one(sql, parameters).await.map_err(|error| self.failure(error))
+    }
+
+    /// The first row, with each value in its type's text form.
+    pub async fn first_as_text(&self, sql: &str) -> Result<Option<Vec<Option<String>>>> {
+        let replies = self.client.simple_query(sql).await.map_err(|error| self.failure(error))?;
+        Ok(replies.iter().find_map(|reply| match reply {
+            SimpleQueryMessage::Row(row) => Some((0..row.len()).map(|it| row.get(it).map(String::from)).collect()),
+            _ => None,
+        }))
+    }
+
+    /// Every transaction that has committed so far did so before this.
+    pub async fn log_position(&self) -> Result<Lsn> {
+        self.one("SELECT pg_current_wal_insert_lsn()::text", &[]).await?.get::<_, &str>(0).parse()
+    }
+
+    /// Waits until `sql` returns no row.
+    pub async fn wait_while(&self, sql: &str, parameters: &[&(dyn ToSql + Sync)], what: &str) -> Result<()> {
+        for attempt in 0u64.. {
+            if self.all(sql, parameters).await?.is_empty() {
+                break;
+            }
+            if attempt % 200 == 50 {
+                tracing::info!("waiting for {what}");
+            }
+            tokio::time::sleep(Duration::from_millis((5 * attempt).min(300))).await;
+        }
+        Ok(())
+    }
+
+    pub fn failure(&self, error: tokio_postgres::Error) -> Error {
+        match error.as_db_error() {
+            Some(reply) => server_error(reply.code().code(), reply.message(), &self.user),
+            None => lost(cause_chain(&error)),
+        }
+    }
+}
+
+pub fn lost(cause: impl std::fmt::Display) -> Error {
+    Error::unreachable(format!("the connection to Postgres is lost: {cause}")).help("check the server and the network")
+}
+
+/// An error that the server has sent, by its SQLSTATE.
+pub fn server_error(code: &str, message: &str, user: &str) -> Error {
+    let (user, message) = (identifier(user), format!("Postgres says: {message}"));
+    match code {
+        "28P01" => Error::setup(message).help("correct the user or the password, which may also come from PGPASSWORD"),
+        "28000" => {
+            Error::setup(message).help("check that the role exists and may log in, and that pg_hba.conf admits it")
+        }
+        "3D000" => Error::setup(message).help("correct the name of the database"),
+        "42501" => Error::setup(message).help(format!("grant {user} what docs/sources/postgres.md lists")),
+        "53400" => Error::setup(message).help("raise max_replication_slots, or drop a slot that is no longer used"),
+        "53300" => Error::unreachable(message).help("raise max_connections or max_wal_senders"),
+        // Broken connections, conflicts with other sessions, and shutdowns.
+        _ if ["08", "40", "55006", "55P03", "57"].iter().any(|class| code.starts_with(class)) => {
+            Error::unreachable(message).help("check the server's log")
+        }
+        _ => Error::data(message).help("check the server's log"),
+    }
+}
+
+pub fn identifier(name: &str) -> String {
+    escape_identifier(name)
+}
+
+pub fn qualified(table: &TableId) -> String {
+    format!("{}.{}", identifier(&table.database), identifier(&table.table))
+}
+
+pub fn literal(text: &str) -> String {
+    escape_literal(text)
+}

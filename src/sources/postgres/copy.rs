@@ -1,0 +1,95 @@
+//! Copies a table in chunks of its key. Each chunk is a statement of its own, so no snapshot is held for long.
+
+use std::sync::Arc;
+
+use bytes::Buf;
+use futures::TryStreamExt;
+
+use super::catalog::Table;
+use super::connection::{Connection, identifier, literal};
+use super::{binary_values, text_values};
+use crate::changelog::{Datum, RowKind};
+use crate::error::{Error, Result};
+use crate::sources::database::{Bound, CopyJob, Server};
+use crate::sources::rows::Rows;
+
+const SIGNATURE: &[u8] = b"PGCOPY\n\xff\r\n\0\0\0\0\0\0\0\0\0";
+
+pub async fn copy(server: Arc<Server>, table: Arc<Table>, mut job: CopyJob) -> Result<()> {
+    let connection = Connection::open(&server).await?;
+    wait_for_writers(&connection, &table, &job).await?;
+    let (relation, key) = (table.relation(&job.table), table.key_list());
+    let columns = table.columns.iter().map(|column| match (identifier(&column.name), column.mapping.copied_as_text) {
+        // A cast to text is not always the type's own text form, which the log has. format() is.
+        (name, true) => format!("CASE WHEN num_nulls({name}) = 0 THEN format('%s', {name}) END"),
+        (name, false) => name,
+    });
+    // Aliases keep ORDER BY on the key itself, even where the key is selected as text.
+    let columns =
+        Vec::from_iter(columns.enumerate().map(|(index, column)| format!("{column} AS \" {index}\""))).join(", ");
+    let compare = |operator: &str, bound: &Option<Bound>| match bound {
+        Some(parts) => {
+            format!("({key}) {operator} ({})", Vec::from_iter(parts.iter().map(|it| literal(it))).join(", "))
+        }
+        None => "true".to_owned(),
+    };
+    loop {
+        let above = compare(">", &job.after);
+        let last_key = format!(
+            "SELECT {key} FROM {relation} WHERE {above} ORDER BY {key} OFFSET {} LIMIT 1",
+            server.chunk_rows - 1
+        );
+        let upper = connection.first_as_text(&last_key).await?.map(|parts| parts.into_iter().flatten().collect());
+        let below = compare("<=", &upper);
+        let sql = format!(
+            "COPY (SELECT {columns} FROM {relation} WHERE {above} AND {below} ORDER BY {key}) TO STDOUT (FORMAT binary)"
+        );
+        let mut messages =
+            std::pin::pin!(connection.client.copy_out(&sql).await.map_err(|error| connection.failure(error))?);
+        while let Some(message) = messages.try_next().await.map_err(|error| connection.failure(error))? {
+            read_row(&table, message.strip_prefix(SIGNATURE).unwrap_or(&message), &mut job.rows)?;
+            if job.rows.builder.is_full() {
+                job.send_rows().await?;
+            }
+        }
+        if !job.end_chunk(upper).await? {
+            return Ok(());
+        }
+    }
+}
+
+/// A transaction that wrote to the table before it was published, or whose commit is logged but not yet visible, would
+/// be in neither the log nor the copy. Such a transaction still holds its lock.
+async fn wait_for_writers(connection: &Connection, table: &Table, job: &CopyJob) -> Result<()> {
+    let writers = "SELECT virtualtransaction FROM pg_locks WHERE relation = ANY ($1) AND granted
+                   AND database = (SELECT oid FROM pg_database WHERE datname = current_database())
+                   AND mode NOT IN ('AccessShareLock', 'RowShareLock', 'ShareUpdateExclusiveLock')";
+    let oids: Vec<u32> = table.storage.iter().map(|(oid, _)| *oid).chain([table.oid]).collect();
+    let running: Vec<String> = connection.all(writers, &[&oids]).await?.iter().map(|row| row.get(0)).collect();
+    let still_running = format!("{writers} AND virtualtransaction = ANY ($2)");
+    connection
+        .wait_while(&still_running, &[&oids, &running], &format!("transactions that write to {}", job.table))
+        .await
+}
+
+/// The server sends each row as one message, and the trailer as another.
+fn read_row(table: &Table, mut row: &[u8], rows: &mut Rows) -> Result<()> {
+    let malformed = || Error::internal("the server sent a COPY row of an unexpected form");
+    match row.try_get_i16() {
+        Ok(-1) => return Ok(()),
+        Ok(count) if count as usize == table.columns.len() => {}
+        _ => return Err(malformed()),
+    }
+    for (index, column) in table.columns.iter().enumerate() {
+        let value = match usize::try_from(row.try_get_i32().map_err(|_| malformed())?) {
+            Err(_) => Ok(Datum::Null),
+            Ok(length) => {
+                let decode = if column.mapping.copied_as_text { text_values::decode } else { binary_values::decode };
+                decode(&column.mapping.lake, row.split_off(..length).ok_or_else(malformed)?)
+            }
+        };
+        rows.put(index, value)?;
+    }
+    rows.builder.end_row(RowKind::Insert);
+    if row.is_empty() { Ok(()) } else { Err(malformed()) }
+}

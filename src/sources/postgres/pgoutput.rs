@@ -1,0 +1,128 @@
+//! The messages of a replication stream, in version 1 of the `pgoutput` protocol.
+
+use bytes::Buf;
+
+use super::lsn::Lsn;
+use crate::host::Millis;
+
+/// Postgres counts time from 2000.
+pub const EPOCH_MICROS: i64 = 946_684_800_000_000;
+
+pub enum Message<'a> {
+    /// Everything before this position has been sent.
+    Keepalive(Lsn),
+    Begin {
+        commit: Lsn,
+        xid: u32,
+    },
+    Commit {
+        end: Lsn,
+        time: Millis,
+    },
+    Relation(Relation),
+    /// An insert has no old row, and a delete no new one. An update has an old one if its key may have changed.
+    Row {
+        relation: u32,
+        old: Option<Tuple<'a>>,
+        new: Option<Tuple<'a>>,
+    },
+    Truncate(Vec<u32>),
+    /// Names of types and origins, which change no row.
+    Aside,
+}
+
+pub struct Relation {
+    pub oid: u32,
+    pub columns: Vec<RelationColumn>,
+}
+
+pub struct RelationColumn {
+    pub in_identity: bool,
+    pub name: String,
+    pub type_oid: u32,
+    pub modifier: i32,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Cell<'a> {
+    Null,
+    /// A large value that the update did not touch.
+    Unchanged,
+    Text(&'a [u8]),
+}
+
+pub type Tuple<'a> = Vec<Cell<'a>>;
+
+/// Parses the body of a CopyData message. `None` if it is not valid.
+pub fn parse(mut input: &[u8]) -> Option<Message<'_>> {
+    let input = &mut input;
+    let lsn = |input: &mut &[u8]| input.try_get_u64().ok().map(Lsn);
+    match input.try_get_u8().ok()? {
+        b'k' => return lsn(input).map(Message::Keepalive),
+        b'w' => input.split_off(..24)?,
+        _ => return None,
+    };
+    Some(match input.try_get_u8().ok()? {
+        b'B' => Message::Begin { commit: lsn(input)?, xid: input.get(8..)?.try_get_u32().ok()? },
+        b'C' => {
+            input.split_off(..9)?;
+            let end = lsn(input)?;
+            Message::Commit { end, time: Millis(input.try_get_i64().ok()?.saturating_add(EPOCH_MICROS) / 1000) }
+        }
+        b'R' => Message::Relation(relation(input)?),
+        b'I' | b'U' | b'D' => {
+            let (relation, mut old, mut new) = (input.try_get_u32().ok()?, None, None);
+            while let Ok(part) = input.try_get_u8() {
+                match part {
+                    b'K' | b'O' => old = Some(tuple(input)?),
+                    b'N' => new = Some(tuple(input)?),
+                    _ => return None,
+                }
+            }
+            Message::Row { relation, old, new }
+        }
+        b'T' => {
+            let count = input.try_get_u32().ok()?;
+            input.split_off(..1)?;
+            Message::Truncate((0..count).map(|_| input.try_get_u32().ok()).collect::<Option<_>>()?)
+        }
+        b'Y' | b'O' => Message::Aside,
+        _ => return None,
+    })
+}
+
+fn relation(input: &mut &[u8]) -> Option<Relation> {
+    let oid = input.try_get_u32().ok()?;
+    let (_schema, _name, _identity) = (string(input)?, string(input)?, input.try_get_u8().ok()?);
+    let columns = (0..input.try_get_u16().ok()?).map(|_| {
+        Some(RelationColumn {
+            in_identity: input.try_get_u8().ok()? & 1 == 1,
+            name: string(input)?,
+            type_oid: input.try_get_u32().ok()?,
+            modifier: input.try_get_i32().ok()?,
+        })
+    });
+    Some(Relation { oid, columns: columns.collect::<Option<_>>()? })
+}
+
+fn string(input: &mut &[u8]) -> Option<String> {
+    let (_, text) = input.split_off(..=memchr::memchr(0, input)?)?.split_last()?;
+    String::from_utf8(text.to_vec()).ok()
+}
+
+fn tuple<'a>(input: &mut &'a [u8]) -> Option<Tuple<'a>> {
+    let count = input.try_get_u16().ok()?.into();
+    let mut cells = Vec::with_capacity(count);
+    for _ in 0..count {
+        cells.push(match input.try_get_u8().ok()? {
+            b'n' => Cell::Null,
+            b'u' => Cell::Unchanged,
+            b't' => {
+                let length = input.try_get_u32().ok()? as usize;
+                Cell::Text(input.split_off(..length)?)
+            }
+            _ => return None,
+        });
+    }
+    Some(cells)
+}

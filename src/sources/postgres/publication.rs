@@ -1,0 +1,106 @@
+//! The publication: the list of tables whose changes the server sends.
+
+use std::collections::BTreeSet;
+
+use serde::{Deserialize, Serialize};
+
+use super::connection::{Connection, identifier, qualified};
+use crate::changelog::TableId;
+use crate::error::{Error, Kind, Result};
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Publication {
+    pub name: String,
+    /// Whether inlet keeps its list of tables. Otherwise its list decides which tables there are.
+    pub ours: bool,
+}
+
+/// Fails unless the publication exists and leaves nothing out.
+pub async fn check_given(connection: &Connection, name: &str) -> Result<()> {
+    let sql = "SELECT pubinsert AND pubupdate AND pubdelete AND pubtruncate FROM pg_publication WHERE pubname = $1";
+    let quoted = identifier(name);
+    match connection.all(sql, &[&name]).await?.first().map(|row| row.get(0)) {
+        Some(true) => Ok(()),
+        Some(false) => Err(Error::setup(format!("the publication {quoted} leaves out some kinds of change"))
+            .help(format!("run `ALTER PUBLICATION {quoted} SET (publish = 'insert, update, delete, truncate')`"))),
+        None => Err(Error::setup(format!("the publication {quoted} does not exist"))
+            .help(format!("run `CREATE PUBLICATION {quoted} FOR TABLE … WITH (publish_via_partition_root = true)`"))),
+    }
+}
+
+impl Publication {
+    pub async fn exists(&self, connection: &Connection) -> Result<bool> {
+        Ok(!connection.all("SELECT FROM pg_publication WHERE pubname = $1", &[&self.name]).await?.is_empty())
+    }
+
+    pub async fn create(&self, connection: &Connection) -> Result<()> {
+        let sql = format!("CREATE PUBLICATION {} WITH (publish_via_partition_root = true)", identifier(&self.name));
+        let remedy = "run `GRANT CREATE ON DATABASE … TO …` for this user";
+        connection.execute(&sql).await.map_err(|error| denied(error, remedy).within("cannot create a publication"))
+    }
+
+    /// Returns the oid of the table's entry.
+    pub async fn add(&self, connection: &Connection, table: &TableId, oid: u32) -> Result<Option<u32>> {
+        let sql = format!("ALTER PUBLICATION {} ADD TABLE ONLY {}", identifier(&self.name), qualified(table));
+        let remedy = "make this user the table's owner or a member of the owning role (`GRANT owner TO user`)";
+        connection
+            .execute(&sql)
+            .await
+            .map_err(|error| denied(error, remedy).within(format!("cannot publish {table}")))?;
+        let sql = "SELECT r.oid FROM pg_publication_rel r JOIN pg_publication p ON p.oid = r.prpubid
+                   WHERE p.pubname = $1 AND r.prrelid = $2";
+        Ok(connection.all(sql, &[&self.name, &oid]).await?.first().map(|row| row.get(0)))
+    }
+
+    pub async fn remove(&self, connection: &Connection, table: &TableId) -> Result<()> {
+        connection
+            .execute(&format!("ALTER PUBLICATION {} DROP TABLE ONLY {}", identifier(&self.name), qualified(table)))
+            .await
+    }
+
+    /// The tables of a given publication. Fails if a `wanted` one is published only in part.
+    pub async fn tables(
+        &self,
+        connection: &Connection,
+        wanted: impl Fn(&TableId) -> bool,
+    ) -> Result<BTreeSet<TableId>> {
+        check_given(connection, &self.name).await?;
+        // Row filters and column lists came with Postgres 15, so they are looked up in a way that 14 accepts.
+        let sql = "
+            SELECT t.schemaname::text, t.tablename::text, c.relispartition,
+                   coalesce(to_jsonb(r) ->> 'prqual', to_jsonb(r) ->> 'prattrs') IS NOT NULL
+            FROM pg_publication_tables t
+            JOIN pg_namespace n ON n.nspname = t.schemaname
+            JOIN pg_class c ON c.relnamespace = n.oid AND c.relname = t.tablename
+            JOIN pg_publication p ON p.pubname = t.pubname
+            LEFT JOIN pg_publication_rel r ON r.prpubid = p.oid AND r.prrelid = c.oid
+            WHERE t.pubname = $1";
+        let (mut tables, name) = (BTreeSet::new(), identifier(&self.name));
+        for row in connection.all(sql, &[&self.name]).await? {
+            let id = TableId::new(row.get::<_, &str>(0), row.get::<_, &str>(1));
+            if wanted(&id) && row.get(2) {
+                return Err(Error::setup(format!(
+                    "the publication {name} sends the partition {id} as a table of its own"
+                ))
+                .help(format!(
+                    "publish its parent, and run `ALTER PUBLICATION {name} SET (publish_via_partition_root = true)`"
+                )));
+            }
+            if wanted(&id) && row.get(3) {
+                return Err(Error::setup(format!("the publication {name} filters the rows or columns of {id}"))
+                    .help("publish the whole table, or leave it out with --exclude"));
+            }
+            tables.insert(id);
+        }
+        Ok(tables)
+    }
+}
+
+fn denied(error: Error, remedy: &str) -> Error {
+    match error.kind() {
+        Kind::Setup => error.help(format!(
+            "{remedy}; or have an administrator create a publication, and add ?publication=NAME to the URL"
+        )),
+        _ => error,
+    }
+}

@@ -1,0 +1,240 @@
+//! The replication connection, which `tokio-postgres` does not offer: log-in, the stream, and feedback to the server.
+
+use std::time::Duration;
+
+use bytes::{Buf, BufMut, Bytes, BytesMut};
+use postgres_protocol::authentication::md5_hash;
+use postgres_protocol::authentication::sasl::{ChannelBinding, SCRAM_SHA_256, ScramSha256};
+use postgres_protocol::message::frontend;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadHalf, WriteHalf};
+use tokio::net::TcpStream;
+use tokio::sync::watch;
+use tokio_postgres::tls::{MakeTlsConnect, TlsConnect};
+use tokio_postgres_rustls::MakeRustlsConnect;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::connection::{SESSION_SETTINGS, identifier, lost, server_error};
+use super::lsn::Lsn;
+use crate::changelog::Position;
+use crate::error::{Error, Result};
+use crate::sources::database::{Server, TlsMode};
+
+const READ_AHEAD: usize = 256 * 1024;
+/// Each report asks for a reply, so this much silence means a dead link.
+const LONGEST_SILENCE: Duration = Duration::from_secs(120);
+const REPORT_EVERY: Duration = Duration::from_secs(1);
+
+trait Socket: AsyncRead + AsyncWrite + Unpin + Send + Sync {}
+impl<T: AsyncRead + AsyncWrite + Unpin + Send + Sync> Socket for T {}
+
+/// The server's messages, as they arrive.
+pub struct Inbox {
+    socket: ReadHalf<Box<dyn Socket>>,
+    buffer: BytesMut,
+    heard: tokio::time::Instant,
+    user: String,
+}
+
+pub struct Stream {
+    pub inbox: Inbox,
+    feedback: AbortOnDropHandle<std::io::Result<()>>,
+}
+
+impl Inbox {
+    fn missing_bytes(&self) -> usize {
+        let length = self.buffer.get(1..5).map_or(4, |mut length| length.get_u32() as usize);
+        (1 + length.max(4)).saturating_sub(self.buffer.len())
+    }
+
+    /// Waits until a whole message is there. Cancelling the wait loses nothing.
+    pub async fn fill(&mut self) -> Result<()> {
+        while let missing @ 1.. = self.missing_bytes() {
+            if self.buffer.capacity() - self.buffer.len() < missing.max(READ_AHEAD / 4) {
+                self.buffer.reserve(missing.max(READ_AHEAD));
+            }
+            let read = tokio::time::timeout_at(self.heard + LONGEST_SILENCE, self.socket.read_buf(&mut self.buffer));
+            if read.await.map_err(|_| lost("the server has gone silent"))?.map_err(lost)? == 0 {
+                return Err(lost("the server has closed it"));
+            }
+            self.heard = tokio::time::Instant::now();
+        }
+        Ok(())
+    }
+
+    /// The tag and body of the next message, if it is all there.
+    pub fn take(&mut self) -> Result<Option<(u8, Bytes)>> {
+        if self.missing_bytes() > 0 {
+            return Ok(None);
+        }
+        let (tag, length) = (self.buffer.get_u8(), self.buffer.get_u32() as usize);
+        let body = self.buffer.split_to(length.saturating_sub(4)).freeze();
+        if tag != b'E' {
+            return Ok(Some((tag, body)));
+        }
+        let field = |kind: u8| body.split(|byte| *byte == 0).find_map(|field| field.strip_prefix(&[kind]));
+        let text = |kind| String::from_utf8_lossy(field(kind).unwrap_or_default());
+        Err(server_error(&text(b'C'), &text(b'M'), &self.user))
+    }
+
+    async fn next(&mut self) -> Result<(u8, Bytes)> {
+        self.fill().await?;
+        self.take()?.ok_or_else(|| Error::internal("a whole message was expected"))
+    }
+}
+
+struct Session {
+    inbox: Inbox,
+    socket: WriteHalf<Box<dyn Socket>>,
+}
+
+impl Session {
+    async fn open(server: &Server) -> Result<Self> {
+        let (reading, socket) = tokio::io::split(dial(server).await?);
+        let inbox = Inbox {
+            socket: reading,
+            buffer: BytesMut::new(),
+            heard: tokio::time::Instant::now(),
+            user: server.username.clone(),
+        };
+        let mut session = Self { inbox, socket };
+        let parameters = [
+            ("user", server.username.as_str()),
+            ("database", server.database.as_deref().unwrap_or_default()),
+            ("replication", "database"),
+            ("application_name", "inlet"),
+            ("client_encoding", "UTF8"),
+        ];
+        session.send(|out| frontend::startup_message(parameters.into_iter().chain(SESSION_SETTINGS), out)).await?;
+        session.log_in(server).await?;
+        while session.inbox.next().await?.0 != b'Z' {}
+        Ok(session)
+    }
+
+    async fn log_in(&mut self, server: &Server) -> Result<()> {
+        let password = server.password.as_ref().map_or(&[][..], |password| password.0.as_bytes());
+        let mut scram = ScramSha256::new(password, ChannelBinding::unsupported());
+        let unproven = |cause| Error::setup(format!("cannot log in to Postgres: {cause}")).help("check the password");
+        loop {
+            let (_, mut body) = self.inbox.next().await?;
+            match body.try_get_u32().map_err(lost)? {
+                0 => return Ok(()),
+                3 => self.send(|out| frontend::password_message(password, out)).await?,
+                5 => {
+                    let hash =
+                        md5_hash(server.username.as_bytes(), password, body.try_get_u32().map_err(lost)?.to_be_bytes());
+                    self.send(|out| frontend::password_message(hash.as_bytes(), out)).await?;
+                }
+                10 => self.send(|out| frontend::sasl_initial_response(SCRAM_SHA_256, scram.message(), out)).await?,
+                11 => {
+                    scram.update(&body).map_err(unproven)?;
+                    self.send(|out| frontend::sasl_response(scram.message(), out)).await?;
+                }
+                12 => scram.finish(&body).map_err(unproven)?,
+                _ => {
+                    return Err(Error::setup("Postgres asks for a way to log in that is not supported")
+                        .help("use scram-sha-256"));
+                }
+            }
+        }
+    }
+
+    async fn send(&mut self, write: impl FnOnce(&mut BytesMut) -> std::io::Result<()>) -> Result<()> {
+        let mut message = BytesMut::new();
+        write(&mut message).map_err(Error::usage)?;
+        self.socket.write_all(&message).await.map_err(lost)?;
+        self.socket.flush().await.map_err(lost)
+    }
+}
+
+async fn dial(server: &Server) -> Result<Box<dyn Socket>> {
+    let unreachable = |error| server.unreachable(error);
+    #[cfg(unix)]
+    if server.hostname.starts_with('/') {
+        let path = format!("{}/.s.PGSQL.{}", server.hostname, server.port);
+        return Ok(Box::new(tokio::net::UnixStream::connect(path).await.map_err(unreachable)?));
+    }
+    let mut tcp = TcpStream::connect((server.hostname.as_str(), server.port)).await.map_err(unreachable)?;
+    tcp.set_nodelay(true).map_err(unreachable)?;
+    if server.tls.mode == TlsMode::Disable {
+        return Ok(Box::new(tcp));
+    }
+    let mut request = BytesMut::new();
+    frontend::ssl_request(&mut request);
+    tcp.write_all(&request).await.map_err(unreachable)?;
+    match tcp.read_u8().await.map_err(unreachable)? {
+        b'S' => {
+            let mut tls = MakeRustlsConnect::new(server.tls.client_config()?);
+            let tls =
+                MakeTlsConnect::<TcpStream>::make_tls_connect(&mut tls, &server.hostname).map_err(Error::usage)?;
+            Ok(Box::new(tls.connect(tcp).await.map_err(unreachable)?))
+        }
+        _ if server.tls.mode == TlsMode::Prefer => Ok(Box::new(tcp)),
+        _ => Err(server.unreachable("the server offers no TLS")),
+    }
+}
+
+pub async fn check_access(server: &Server) -> Result<()> {
+    let mut session = server.within_timeout(Session::open(server)).await.map_err(|error| match error.kind() {
+        crate::error::Kind::Setup => {
+            let user = identifier(&server.username);
+            error.help(format!("run `ALTER ROLE {user} REPLICATION` (on RDS, `GRANT rds_replication TO {user}`)"))
+        }
+        _ => error,
+    })?;
+    session.socket.write_all(TERMINATE).await.map_err(lost)
+}
+
+const TERMINATE: &[u8] = b"X\0\0\0\x04";
+
+impl Stream {
+    /// Streams the transactions that commit at or after `from`.
+    pub async fn start(
+        server: &Server,
+        slot: &str,
+        publication: &str,
+        from: Lsn,
+        acknowledged: watch::Receiver<Option<Position>>,
+    ) -> Result<Self> {
+        let mut session = server.within_timeout(Session::open(server)).await?;
+        // Replication commands have a grammar of their own, in which a backslash is never special.
+        let quote = |name: &str| format!("\"{}\"", name.replace('"', "\"\""));
+        let (slot, names) = (quote(slot), quote(publication).replace('\'', "''"));
+        let command =
+            format!("START_REPLICATION SLOT {slot} LOGICAL {from} (proto_version '1', publication_names '{names}')");
+        session.send(|out| frontend::query(&command, out)).await?;
+        while session.inbox.next().await?.0 != b'W' {}
+        // On a task of its own, so that the server hears from us even while the lake holds the stream up.
+        let feedback = AbortOnDropHandle::new(tokio::spawn(report(session.socket, from, acknowledged)));
+        Ok(Self { inbox: session.inbox, feedback })
+    }
+
+    /// Waits until the server has read the last report. Closing a socket with unread input could discard that.
+    pub async fn close(mut self) -> Result<()> {
+        let _ = tokio::io::copy(&mut self.inbox.socket, &mut tokio::io::sink()).await;
+        self.feedback.await.map_err(Error::internal)?.map_err(lost)
+    }
+}
+
+/// Tells the server how much of its log the lake holds, until the pipeline ends.
+async fn report(
+    mut socket: WriteHalf<Box<dyn Socket>>,
+    from: Lsn,
+    mut acknowledged: watch::Receiver<Option<Position>>,
+) -> std::io::Result<()> {
+    loop {
+        let ended = matches!(tokio::time::timeout(REPORT_EVERY, acknowledged.changed()).await, Ok(Err(_)));
+        let safe = acknowledged.borrow_and_update().as_ref().and_then(|it| it.0.parse::<Lsn>().ok());
+        // A position from before a new slot must not move that slot back, which would hide the gap.
+        let safe = safe.filter(|safe| *safe >= from).unwrap_or_default();
+        let mut message = b"d\0\0\0\x26r".to_vec();
+        // Written, flushed, applied, and the client's clock, which the server only displays.
+        [safe.0, safe.0, safe.0, 0].into_iter().for_each(|field| message.put_u64(field));
+        message.put_u8(1);
+        message.extend_from_slice(if ended { TERMINATE } else { &[] });
+        socket.write_all(&message).await?;
+        socket.flush().await?;
+        if ended {
+            return Ok(());
+        }
+    }
+}

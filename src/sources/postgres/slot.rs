@@ -1,0 +1,56 @@
+//! The replication slot, which makes the server keep its log until the lake has it.
+
+use std::time::Duration;
+
+use super::connection::Connection;
+use super::lsn::Lsn;
+use crate::error::{Error, Result};
+
+const ATTEMPTS_TO_FREE: u32 = 100;
+
+pub struct Slot<'a> {
+    pub connection: &'a Connection,
+    pub name: &'a str,
+}
+
+impl Slot<'_> {
+    /// Ends the session that holds the slot, which is that of a process that has died or that this one has fenced.
+    pub async fn free(&self) -> Result<()> {
+        let sql = "SELECT CASE WHEN a.application_name = 'inlet' AND a.usename = current_user AND a.datname = current_database()
+                               THEN pg_terminate_backend(a.pid) END
+                   FROM pg_replication_slots s JOIN pg_stat_activity a ON a.pid = s.active_pid WHERE s.slot_name = $1";
+        for _ in 0..ATTEMPTS_TO_FREE {
+            if self.connection.all(sql, &[&self.name]).await?.is_empty() {
+                return Ok(());
+            }
+            tokio::time::sleep(Duration::from_millis(50)).await;
+        }
+        Err(Error::unreachable(format!("the replication slot {} is in use", self.name))
+            .help("stop the program that reads it, or choose another slot.name"))
+    }
+
+    /// Whether the slot can still send every transaction from `position` on.
+    pub async fn reaches_back_to(&self, position: Lsn) -> Result<bool> {
+        let sql = "SELECT FROM pg_replication_slots WHERE slot_name = $1 AND database = current_database()
+                   AND wal_status <> 'lost' AND confirmed_flush_lsn <= $2::text::pg_lsn
+                   AND $2::text::pg_lsn <= pg_current_wal_insert_lsn()";
+        Ok(!self.connection.all(sql, &[&self.name, &position.to_string()]).await?.is_empty())
+    }
+
+    pub async fn remove(&self) -> Result<()> {
+        let sql = "SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots
+                    WHERE slot_name = $1 AND database = current_database() AND plugin = 'pgoutput'";
+        self.connection.all(sql, &[&self.name]).await.map(drop)
+    }
+
+    /// Returns where the slot starts.
+    pub async fn create(&self) -> Result<Lsn> {
+        tracing::info!(
+            "creating the replication slot {}, once the transactions that are running have ended",
+            self.name
+        );
+        let create = "SELECT lsn::text FROM pg_create_logical_replication_slot($1, 'pgoutput')";
+        let created = self.connection.one(create, &[&self.name]).await;
+        created.map_err(|error| error.within("cannot create a replication slot"))?.get::<_, &str>(0).parse()
+    }
+}

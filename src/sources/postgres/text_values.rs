@@ -1,0 +1,105 @@
+//! Values in Postgres's text form, under the session settings that inlet chooses.
+
+use std::borrow::Cow;
+
+use crate::changelog::{DataType, Datum};
+use crate::sources::values::{
+    BadValue, Decoded, MICROS_PER_DAY, days_since_epoch, parse_decimal, parse_digits, unholdable, utf8,
+};
+
+pub const INFINITY: &str = "an infinite date or time";
+pub const FAR_FUTURE: &str = "a time after the year 294,246";
+pub const NAN: &str = "NaN";
+
+pub fn decode<'a>(lake: &DataType, text: &'a [u8]) -> Decoded<'a> {
+    let value = match lake {
+        DataType::Boolean => [b"f", b"t"].iter().position(|it| *it == text).map(|index| Datum::Boolean(index == 1)),
+        DataType::TinyInt | DataType::SmallInt | DataType::Int | DataType::BigInt => match parse_digits(text) {
+            Some(value) => Some(Datum::Integer(value)),
+            None => utf8(text)?.parse().ok().map(Datum::Integer),
+        },
+        DataType::Float => utf8(text)?.parse::<f32>().ok().map(Datum::float),
+        DataType::Double => utf8(text)?.parse::<f64>().ok().map(Datum::float),
+        DataType::Decimal { .. } if text == b"NaN" => return Err(unholdable(NAN)),
+        DataType::Decimal { scale, .. } => parse_decimal(text, *scale).map(Datum::Decimal),
+        DataType::String => Some(Datum::text(utf8(text)?)),
+        DataType::Bytes => hex(text).map(Datum::bytes),
+        DataType::Date | DataType::Timestamp | DataType::TimestampTz if text.ends_with(b"infinity") => {
+            return Err(unholdable(INFINITY));
+        }
+        DataType::Date => date(text).map(|(days, _)| Datum::Integer(days)),
+        DataType::Timestamp | DataType::TimestampTz => match timestamp(text).map(i64::try_from) {
+            Some(micros) => Some(Datum::Integer(micros.map_err(|_| unholdable(FAR_FUTURE))?)),
+            None => None,
+        },
+        DataType::Array(element) => return array(element, text),
+    };
+    value.ok_or(BadValue::Malformed)
+}
+
+fn hex(text: &[u8]) -> Option<Vec<u8>> {
+    let (pairs, []) = text.strip_prefix(b"\\x")?.as_chunks::<2>() else { return None };
+    let nibble = |digit: u8| char::from(digit).to_digit(16);
+    pairs.iter().map(|[high, low]| Some((nibble(*high)? << 4 | nibble(*low)?) as u8)).collect()
+}
+
+/// Returns the day of `2024-02-29…` or `0044-03-15… BC`, and what stands for the dots.
+fn date(text: &[u8]) -> Option<(i64, &[u8])> {
+    let (text, before_christ) = text.strip_suffix(b" BC").map_or((text, false), |text| (text, true));
+    let (year, rest) = text.split_at(text.iter().take(8).position(|byte| *byte == b'-')?);
+    let [b'-', m1, m2, b'-', d1, d2, rest @ ..] = rest else { return None };
+    let year = if before_christ { 1 - parse_digits(year)? } else { parse_digits(year)? };
+    Some((days_since_epoch(year, parse_digits(&[*m1, *m2])?, parse_digits(&[*d1, *d2])?)?, rest))
+}
+
+fn timestamp(text: &[u8]) -> Option<i128> {
+    let (days, time) = date(text)?;
+    let [b' ', h1, h2, b':', m1, m2, b':', seconds @ ..] = time.strip_suffix(b"+00").unwrap_or(time) else {
+        return None;
+    };
+    let minutes = parse_digits(&[*h1, *h2])? * 60 + parse_digits(&[*m1, *m2])?;
+    (i128::from(days) * i128::from(MICROS_PER_DAY) + i128::from(minutes * 60_000_000))
+        .checked_add(parse_decimal(seconds, 6)?)
+}
+
+/// Parses `{1,NULL,"a \"b\""}`.
+fn array(element: &DataType, text: &[u8]) -> Decoded<'static> {
+    if text.starts_with(b"[") || text.starts_with(b"{{") {
+        return Err(BadValue::NeedsText("an array with several dimensions or with bounds of its own"));
+    }
+    let mut rest = text.strip_prefix(b"{").and_then(|text| text.strip_suffix(b"}")).ok_or(BadValue::Malformed)?;
+    let (mut values, mut lost) = (Vec::new(), None);
+    while !rest.is_empty() {
+        let item = array_item(&mut rest).ok_or(BadValue::Malformed)?;
+        values.push(match item.as_deref().map_or(Ok(Datum::Null), |item| decode(element, item)) {
+            Err(BadValue::Unholdable { what, instead }) => {
+                lost = Some(what);
+                *instead
+            }
+            other => other?.into_owned(),
+        });
+    }
+    match lost {
+        Some(what) => Err(BadValue::Unholdable { what, instead: Box::new(Datum::List(values)) }),
+        None => Ok(Datum::List(values)),
+    }
+}
+
+/// Takes one item and its comma. The inner `None` is NULL.
+fn array_item<'a>(rest: &mut &'a [u8]) -> Option<Option<Cow<'a, [u8]>>> {
+    let item = if rest.starts_with(b"\"") {
+        rest.split_off_first();
+        let mut unescaped = Vec::new();
+        loop {
+            match *rest.split_off_first()? {
+                b'"' => break Some(Cow::Owned(unescaped)),
+                b'\\' => unescaped.push(*rest.split_off_first()?),
+                byte => unescaped.push(byte),
+            }
+        }
+    } else {
+        let plain = rest.split_off(..memchr::memchr(b',', rest).unwrap_or(rest.len()))?;
+        (plain != b"NULL").then_some(Cow::Borrowed(plain))
+    };
+    matches!(rest.split_off_first(), None | Some(b',')).then_some(item)
+}

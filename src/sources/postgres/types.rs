@@ -1,0 +1,102 @@
+//! Which lake type each Postgres type gets.
+
+use std::collections::HashMap;
+
+use serde::{Deserialize, Serialize};
+use tokio_postgres::types::Type;
+
+use super::connection::Connection;
+use crate::changelog::DataType;
+use crate::error::Result;
+
+const TYPES: &str = "
+    SELECT t.oid, t.typbasetype, t.typtypmod, t.typndims,
+           CASE WHEN t.typoutput = 'array_out'::regproc AND t.typdelim = ',' THEN t.typelem ELSE 0::oid END,
+           ARRAY(SELECT e.oid || ' ' || e.enumlabel FROM pg_enum e WHERE e.enumtypid = t.oid ORDER BY e.oid),
+           ARRAY(SELECT a.atttypid FROM pg_attribute a
+                 WHERE a.attrelid = t.typrelid AND a.attnum > 0 AND NOT a.attisdropped ORDER BY a.attnum)
+    FROM pg_type t
+    WHERE t.typtype IN ('d', 'e') OR t.typelem <> 0
+       OR t.typrelid IN (SELECT oid FROM pg_class WHERE relkind = 'c')
+       OR t.typtype = 'c' AND t.oid IN (SELECT atttypid FROM pg_attribute)";
+
+/// How a column's values reach the lake.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Mapping {
+    pub lake: DataType,
+    /// Whether the copy asks for the text form, because inlet does not decode the type's binary one.
+    pub copied_as_text: bool,
+}
+
+struct Derived {
+    base: u32,
+    modifier: i32,
+    dimensions: i32,
+    element: u32,
+    labels: Vec<String>,
+    parts: Vec<u32>,
+}
+
+/// The types that are made of other types or of labels.
+pub struct Types(HashMap<u32, Derived>);
+
+impl Types {
+    pub async fn read(connection: &Connection) -> Result<Self> {
+        let rows = connection.all(TYPES, &[]).await?;
+        let derived = |row: &tokio_postgres::Row| Derived {
+            base: row.get(1),
+            modifier: row.get(2),
+            dimensions: row.get(3),
+            element: row.get(4),
+            labels: row.get(5),
+            parts: row.get(6),
+        };
+        Ok(Self(rows.iter().map(|row| (row.get(0), derived(row))).collect()))
+    }
+
+    pub fn map(&self, oid: u32, modifier: i32, dimensions: i32) -> Mapping {
+        match self.0.get(&oid) {
+            Some(domain) if domain.base != 0 => self.map(domain.base, domain.modifier, domain.dimensions),
+            Some(array) if array.element != 0 && dimensions <= 1 => match self.map(array.element, modifier, 0).lake {
+                DataType::Array(_) => Mapping::text(),
+                element => Mapping { lake: DataType::Array(Box::new(element)), copied_as_text: true },
+            },
+            _ => built_in(oid, modifier).map_or_else(Mapping::text, |lake| Mapping { lake, copied_as_text: false }),
+        }
+    }
+
+    /// What the text of the type's values depends on. If one of these facts stops being true, stored values read
+    /// differently although no row was written.
+    pub fn facts(&self, oid: u32) -> Vec<String> {
+        let Some(derived) = self.0.get(&oid) else { return Vec::new() };
+        let mut facts = derived.labels.clone();
+        facts.extend((!derived.parts.is_empty()).then(|| format!("{oid} of {:?}", derived.parts)));
+        facts.extend([derived.base, derived.element].iter().chain(&derived.parts).flat_map(|part| self.facts(*part)));
+        facts
+    }
+}
+
+impl Mapping {
+    pub fn text() -> Self {
+        Self { lake: DataType::String, copied_as_text: true }
+    }
+}
+
+fn built_in(oid: u32, modifier: i32) -> Option<DataType> {
+    Some(match Type::from_oid(oid)? {
+        Type::BOOL => DataType::Boolean,
+        Type::INT2 => DataType::SmallInt,
+        Type::INT4 => DataType::Int,
+        Type::INT8 => DataType::BigInt,
+        Type::FLOAT4 => DataType::Float,
+        Type::FLOAT8 => DataType::Double,
+        // The scale is a signed number of eleven bits.
+        Type::NUMERIC if modifier >= 4 => DataType::decimal((modifier - 4) >> 16, (modifier - 4) << 21 >> 21)?,
+        Type::TEXT | Type::VARCHAR | Type::BPCHAR | Type::NAME | Type::JSON => DataType::String,
+        Type::BYTEA => DataType::Bytes,
+        Type::DATE => DataType::Date,
+        Type::TIMESTAMP => DataType::Timestamp,
+        Type::TIMESTAMPTZ => DataType::TimestampTz,
+        _ => return None,
+    })
+}

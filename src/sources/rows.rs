@@ -1,0 +1,71 @@
+//! Collects one table's decoded rows, and applies the rule for values that the lake cannot hold.
+
+use std::sync::Arc;
+
+use super::Gauges;
+use super::values::{BadValue, Decoded};
+use crate::changelog::{BatchBuilder, Datum, TableId, TableSchema};
+use crate::error::{Error, Result};
+
+pub struct Rows {
+    pub builder: BatchBuilder,
+    pub schema: Arc<TableSchema>,
+    table: TableId,
+    gauges: Arc<Gauges>,
+    warned_of_coercion: bool,
+}
+
+impl Rows {
+    pub fn new(table: &TableId, schema: &Arc<TableSchema>, gauges: &Arc<Gauges>) -> Self {
+        let builder = BatchBuilder::new(schema);
+        Self {
+            builder,
+            schema: schema.clone(),
+            table: table.clone(),
+            gauges: gauges.clone(),
+            warned_of_coercion: false,
+        }
+    }
+
+    #[inline]
+    pub fn put(&mut self, column: usize, value: Decoded) -> Result<()> {
+        match value {
+            Ok(Datum::Null) if self.schema.key.contains(&column) => Err(self.fault(column, "has no value in the key")),
+            Ok(value) => self.builder.push(column, &value),
+            Err(bad) => self.put_bad(column, bad),
+        }
+    }
+
+    #[cold]
+    fn put_bad(&mut self, column: usize, bad: BadValue) -> Result<()> {
+        let name = format!("{}.{}", self.table, self.schema.columns[column].name);
+        let as_text = format!("`columns.as-text: {name}` in the source block of a pipeline file keeps it as text");
+        let in_key = self.schema.key.contains(&column);
+        match bad {
+            BadValue::Unholdable { what, instead } if !in_key => {
+                if self.gauges.count_nulled(name.clone()) {
+                    tracing::warn!("{name} holds {what}, which becomes NULL in the lake; {as_text}");
+                }
+                self.builder.push(column, &instead)
+            }
+            BadValue::Coerced { warning, instead } if !in_key => {
+                if !std::mem::replace(&mut self.warned_of_coercion, true) {
+                    tracing::warn!("{name} holds {warning}");
+                }
+                self.builder.push(column, &instead)
+            }
+            BadValue::Coerced { warning, .. } => {
+                Err(self.fault(column, &format!("is in the key, and holds {warning}")))
+            }
+            BadValue::Unholdable { what, .. } | BadValue::NeedsText(what) => Err(self
+                .fault(column, &format!("holds {what}, which its lake type cannot"))
+                .help(format!("{as_text}; `inlet sync --print-pipeline` writes such a file"))),
+            BadValue::Malformed => Err(self.fault(column, "holds bytes that are no value of its type")),
+        }
+    }
+
+    fn fault(&self, column: usize, cause: &str) -> Error {
+        Error::data(format!("the column {} of {} {cause}", self.schema.columns[column].name, self.table))
+            .help("leave the table out with --exclude for one run and correct the value; it is then copied afresh")
+    }
+}
