@@ -104,7 +104,9 @@ impl Session<'_> {
                         }
                     }
                     Some(Message::Barrier { state, last }) => {
+                        let began = Instant::now();
                         self.checkpoint(sink, state.clone()).await?;
+                        let took = began.elapsed();
                         control.acknowledge(&state.position);
                         if last {
                             return Ok(Some(state));
@@ -112,6 +114,8 @@ impl Session<'_> {
                         if !self.catch_up(sink, CatchUp::Enough).await? {
                             return Ok(None);
                         }
+                        // Even where checkpoints are slower than their interval, half of the time is for reading.
+                        checkpoints.reset_after(self.definition.checkpoint_interval.saturating_sub(took).max(took));
                     }
                     None => return Err(reading.await.err().unwrap_or_else(|| Error::internal("the source ended early"))),
                 },

@@ -136,7 +136,7 @@ impl Upkeep {
             if table.phase == Phase::Dropped && !table.folder.has_live_tags().await? {
                 table.folder.remove().await?;
                 (table.phase, table.committed, table.writing) = (Phase::Released, None, None);
-                table.version = Default::default();
+                (table.version, table.held) = Default::default();
             } else {
                 due.push(layout);
             }

@@ -41,7 +41,12 @@ impl Connection {
             };
             conn.map_err(|error| match error {
                 mysql_async::Error::Server(_) => failure(error),
-                other => server.unreachable(cause_chain(&other)),
+                other => match cause_chain(&other) {
+                    cause if cause.contains("certificate") || cause.contains("SSL") => {
+                        server.unreachable(cause).help("check ssl-mode and ssl-ca")
+                    }
+                    cause => server.unreachable(cause),
+                },
             })
         };
         let mut connection = Self { conn: server.within_timeout(connecting).await? };

@@ -9,9 +9,9 @@ use super::catalog::{self, CatalogTable, Table};
 use super::connection::qualified;
 use super::log::MySqlLog;
 use super::position::Executed;
+use super::start;
 use super::statement::{NewColumn, Place, Statement, classify};
 use super::types::Kind;
-use super::{SYSTEM_DATABASES, start};
 use crate::changelog::TableId;
 use crate::error::{Kind as ErrorKind, Result};
 use crate::sources::database::Tables;
@@ -73,9 +73,16 @@ impl MySqlLog {
                 }
                 _ => {}
             },
-            Statement::Write(Some(first)) if SYSTEM_DATABASES.contains(&first.database.as_str()) => {}
-            Statement::Write(_) => {
-                self.copy_all_again(tables, "a session logged a statement and not its rows (see binlog_format)").await?
+            Statement::Write(names) => {
+                // Triggers and views can reach any table of a database.
+                let reached =
+                    tables.ids().into_iter().filter(|id| names.contains(&id.database.to_lowercase())).collect();
+                self.copy_each_again(
+                    tables,
+                    reached,
+                    "a session logged a statement and not its rows (see binlog_format)",
+                )
+                .await?;
             }
             Statement::DropDatabase(name) => {
                 let name = self.stored(tables, TableId::new(name, "")).database;

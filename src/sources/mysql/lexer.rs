@@ -34,9 +34,9 @@ pub fn tokens(sql: &str) -> Vec<Token> {
         match c {
             '\'' => tokens.push(Token::Text(quoted(&mut input, c))),
             '`' | '"' => tokens.push(Token::Quoted(quoted(&mut input, c))),
-            '#' => drop(input.find(|c| *c == '\n')),
+            '#' => skip_line(&mut input),
             '-' if input.peek() == Some(&'-') && input.clone().nth(1).is_none_or(char::is_whitespace) => {
-                drop(input.find(|c| *c == '\n'))
+                skip_line(&mut input)
             }
             '/' if input.next_if_eq(&'*').is_some() => {
                 // The server runs what is in `/*!80000 … */`, and blanks the `!` in the log if it did not.
@@ -55,6 +55,10 @@ pub fn tokens(sql: &str) -> Vec<Token> {
         }
     }
     tokens
+}
+
+fn skip_line(input: &mut Peekable<Chars>) {
+    while input.next().is_some_and(|c| c != '\n') {}
 }
 
 fn quoted(input: &mut Peekable<Chars>, quote: char) -> String {

@@ -1,0 +1,84 @@
+"""The benchmark's servers, each with its default settings, on a free loopback port and in a temporary folder."""
+
+import os
+import signal
+import socket
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+TOOLS = Path(os.environ["INLET_TEST_TOOLS"])
+NOBODY = 65534
+
+Command = Sequence[str | Path]
+
+
+@dataclass
+class Server:
+    url: str
+    table: str
+    client: Command
+    connection: Command
+    """The arguments that point the server's own programs at it."""
+
+    def execute(self, sql: str) -> str:
+        return subprocess.run(self.client, input=sql, stdout=subprocess.PIPE, text=True, check=True).stdout.strip()
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return int(listener.getsockname()[1])
+
+
+@contextmanager
+def running(prepare: Command, serve: Command, client: Command, stop: signal.Signals) -> Iterator[None]:
+    """`{}` in an argument stands for the server's folder."""
+    # Postgres refuses to run as root.
+    user = NOBODY if os.getuid() == 0 else None
+    with tempfile.TemporaryDirectory(prefix="inlet-bench-") as folder:
+        os.chown(folder, user or -1, -1)
+
+        def start(command: Command) -> subprocess.Popen[bytes]:
+            arguments = [str(argument).replace("{}", folder) for argument in command]
+            quiet = subprocess.DEVNULL
+            return subprocess.Popen(arguments, cwd=folder, user=user, stdout=quiet, stderr=quiet)
+
+        if start(prepare).wait() != 0:
+            raise RuntimeError(f"{prepare[0]} failed")
+        with start(serve) as server:
+            try:
+                while subprocess.run(client, input=b"SELECT 1;", capture_output=True).returncode != 0:
+                    if server.poll() is not None:
+                        raise RuntimeError(f"{serve[0]} did not start")
+                    time.sleep(0.2)
+                yield
+            finally:
+                server.send_signal(stop)
+
+
+@contextmanager
+def postgres() -> Iterator[Server]:
+    programs, port = TOOLS / "postgres/bin", free_port()
+    connection = ["--host=127.0.0.1", f"--port={port}", "--username=bench", "--dbname=postgres"]
+    client: Command = [programs / "psql", "-XAtq", "--variable=ON_ERROR_STOP=1", *connection]
+    prepare: Command = [programs / "initdb", "-D", "{}/data", "-U", "bench", "-A", "trust", "-E", "UTF8", "--locale=C"]
+    settings = [f"--port={port}", "--listen_addresses=127.0.0.1", "--unix_socket_directories=", "--wal_level=logical"]
+    with running(prepare, [programs / "postgres", "-D", "{}/data", *settings], client, signal.SIGQUIT):
+        yield Server(f"postgres://bench@127.0.0.1:{port}/postgres", "public.orders", client, connection)
+
+
+@contextmanager
+def mysql() -> Iterator[Server]:
+    programs, port = TOOLS / "mysql/bin", free_port()
+    connection = ["--no-defaults", "--host=127.0.0.1", f"--port={port}", "--user=root"]
+    client: Command = [programs / "mysql", *connection, "--batch", "--skip-column-names"]
+    mysqld: Command = [programs / "mysqld", "--no-defaults", "--datadir={}/data"]
+    settings = [f"--port={port}", "--bind-address=127.0.0.1", "--socket={}/socket", "--mysqlx=OFF"]
+    serve = [*mysqld, *settings, "--secure-file-priv=NULL"]
+    with running([*mysqld, "--initialize-insecure"], serve, client, signal.SIGKILL):
+        subprocess.run(client, input=b"CREATE DATABASE bench", check=True)
+        yield Server(f"mysql://root@127.0.0.1:{port}/bench", "bench.orders", [*client, "bench"], connection)

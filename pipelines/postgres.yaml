@@ -1,0 +1,16 @@
+# Mirrors one schema of a Postgres database. The keys are listed in docs/pipelines.md.
+source:
+  type: postgres
+  hostname: ${PGHOST:-localhost}
+  port: ${PGPORT:-5432}
+  username: inlet
+  password: ${PGPASSWORD}
+  tables: shop.public.\.*
+
+sink:
+  type: paimon
+  catalog.properties.warehouse: lake
+
+pipeline:
+  name: shop
+  mode: mirror

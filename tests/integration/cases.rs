@@ -1,0 +1,46 @@
+//! The cases in `tests/cases`: `before.sql` is copied, `after.sql` comes through the log, and the lake must end equal.
+
+use crate::support::{Database, Lake, Reader, assert_mirrors, project, wait_until};
+
+fn run(engine: &str, case: &str) {
+    let script = |name| std::fs::read_to_string(project(&format!("tests/cases/{engine}/{case}/{name}.sql"))).unwrap();
+    let database = if engine == "postgres" { Database::postgres() } else { Database::mysql_with_gtids() };
+    let (stopped, running) = (Lake::new(), Lake::new());
+    database.execute(&script("before"));
+    stopped.sync(&database.url(), &[]);
+    let following = running.follow(&database.url(), &[]);
+    wait_until("the copy ends", || {
+        running.status()["tables"]
+            .as_array()
+            .is_some_and(|tables| !tables.is_empty() && tables.iter().all(|it| it["state"] == "current"))
+    });
+    database.execute(&script("after"));
+    stopped.sync(&database.url(), &[]);
+    assert_mirrors(&stopped, &database, &Reader::ALL);
+
+    following.stop();
+    running.sync(&database.url(), &[]);
+    assert_mirrors(&running, &database, &[Reader::Inlet, Reader::Rust]);
+}
+
+macro_rules! cases {
+    ($engine:ident: $($case:ident),*) => {
+        mod $engine {
+            $(#[test]
+            fn $case() {
+                super::run(stringify!($engine), &stringify!($case).replace('_', "-"));
+            })*
+
+            #[test]
+            fn every_folder_is_listed() {
+                let folders = super::project("tests/cases").join(stringify!($engine)).read_dir().unwrap();
+                assert_eq!(folders.count(), [$(stringify!($case)),*].len());
+            }
+        }
+    };
+}
+
+cases!(mysql: cascade_delete, column_changes, column_values, dates_and_zones, key_updates, shadow_table_swap,
+    text_key_collation, xa_savepoint_truncate);
+cases!(postgres: arrays_json_text, column_changes, key_updates, large_transaction, numbers_and_times, partitioned_table,
+    truncate, unchanged_toast);

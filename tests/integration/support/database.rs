@@ -1,0 +1,145 @@
+//! One test's own database, with a user that has only the privileges that the docs ask for.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use serde_json::Value;
+
+use super::{Engine, PASSWORD, Server, output_of};
+
+pub struct Database {
+    pub server: Arc<Server>,
+    /// Also the user's name.
+    pub name: String,
+}
+
+impl Database {
+    pub fn new(server: Arc<Server>) -> Self {
+        static COUNT: AtomicU32 = AtomicU32::new(0);
+        let name = format!("shop{}", COUNT.fetch_add(1, Ordering::Relaxed));
+        let sql = match server.engine {
+            Engine::Postgres => format!("CREATE ROLE {name} LOGIN REPLICATION PASSWORD '{PASSWORD}'; CREATE DATABASE {name} OWNER {name};"),
+            Engine::MySql => format!(
+                "CREATE DATABASE {name}; CREATE USER {name} IDENTIFIED BY '{PASSWORD}'; GRANT SELECT ON {name}.* TO {name};
+                 GRANT SHOW DATABASES, REPLICATION SLAVE, REPLICATION CLIENT ON *.* TO {name};"
+            ),
+        };
+        output_of(&mut server.client(None), &sql);
+        Self { server, name }
+    }
+
+    pub fn postgres() -> Self {
+        Self::new(Server::shared_postgres())
+    }
+
+    pub fn mysql() -> Self {
+        Self::new(Server::shared_mysql())
+    }
+
+    pub fn mysql_with_gtids() -> Self {
+        Self::new(Server::shared_mysql_with_gtids())
+    }
+
+    pub fn is_postgres(&self) -> bool {
+        self.server.engine == Engine::Postgres
+    }
+
+    pub fn url(&self) -> String {
+        let scheme = if self.is_postgres() { "postgres" } else { "mysql" };
+        format!("{scheme}://{0}:{PASSWORD}@127.0.0.1:{1}/{0}", self.name, self.server.port)
+    }
+
+    /// The lake's name for the database.
+    pub fn lake_name(&self) -> &str {
+        if self.is_postgres() { "public" } else { &self.name }
+    }
+
+    /// In Postgres, tables that this creates belong to the user.
+    #[track_caller]
+    pub fn execute(&self, sql: &str) -> String {
+        self.as_administrator(&if self.is_postgres() {
+            format!("SET ROLE {};\n{sql}", self.name)
+        } else {
+            sql.to_owned()
+        })
+    }
+
+    #[track_caller]
+    pub fn as_administrator(&self, sql: &str) -> String {
+        output_of(&mut self.server.client(Some(&self.name)), sql).trim_end().to_owned()
+    }
+
+    pub fn tables(&self) -> Vec<String> {
+        let sql = match self.server.engine {
+            Engine::Postgres => {
+                "SELECT relname FROM pg_class WHERE relnamespace = 'public'::regnamespace AND relkind IN ('r', 'p') AND NOT relispartition"
+            }
+            Engine::MySql => {
+                "SELECT table_name FROM information_schema.tables WHERE table_schema = DATABASE() AND table_type = 'BASE TABLE'"
+            }
+        };
+        let mut tables: Vec<String> = self.execute(sql).lines().map(String::from).collect();
+        tables.sort();
+        tables
+    }
+
+    pub fn columns(&self, table: &str) -> Vec<String> {
+        let sql = format!(
+            "SELECT column_name FROM information_schema.columns WHERE table_schema = '{}' AND table_name = '{}' ORDER BY ordinal_position",
+            self.lake_name(),
+            table.replace('\'', "''")
+        );
+        self.execute(&sql).lines().map(String::from).collect()
+    }
+
+    /// The table's rows as the server itself renders them, for columns of the given lake types.
+    pub fn rows(&self, table: &str, columns: &[(String, String)]) -> Vec<Value> {
+        let quote = if self.is_postgres() { "\"" } else { "`" };
+        let quoted = |name: &str| format!("{quote}{}{quote}", name.replace(quote, &quote.repeat(2)));
+        let render = if self.is_postgres() { postgres_value } else { mysql_value };
+        let values = Vec::from_iter(columns.iter().map(|(name, kind)| render(&quoted(name), kind))).join(", ");
+        let sql = match self.server.engine {
+            Engine::Postgres => format!(
+                "SET timezone = 'UTC'; SET datestyle = 'ISO'; SET bytea_output = 'hex'; SELECT jsonb_build_array({values})"
+            ),
+            Engine::MySql => format!("SET time_zone = '+00:00'; SELECT JSON_ARRAY({values})"),
+        };
+        self.execute(&format!("{sql} FROM {}", quoted(table)))
+            .lines()
+            .map(|row| serde_json::from_str(row).unwrap())
+            .collect()
+    }
+}
+
+fn postgres_value(column: &str, kind: &str) -> String {
+    if let Some(element) = kind.strip_prefix("ARRAY ") {
+        let items = format!(
+            "SELECT coalesce(jsonb_agg({} ORDER BY n), '[]') FROM unnest({column}) WITH ORDINALITY u (e, n)",
+            postgres_value("e", element)
+        );
+        return format!("CASE WHEN {column} IS NOT NULL THEN ({items}) END");
+    }
+    match kind.split(['(', ' ']).next().unwrap() {
+        "BOOLEAN" => format!("{column}::text"),
+        "BYTES" => format!("encode({column}, 'hex')"),
+        "DECIMAL" => format!("nullif({column}::text, 'NaN')"),
+        "DATE" => format!("CASE WHEN isfinite({column}) THEN ({column} - '1970-01-01'::date)::text END"),
+        "TIMESTAMP" => {
+            format!("CASE WHEN isfinite({column}) THEN trunc(extract(epoch FROM {column}) * 1000000)::text END")
+        }
+        _ => format!("CASE WHEN num_nulls({column}) = 0 THEN format('%s', {column}) END"),
+    }
+}
+
+fn mysql_value(column: &str, kind: &str) -> String {
+    let value = match kind.split(['(', ' ']).next().unwrap() {
+        "BOOLEAN" => format!("ELT(1 + ({column} <> 0), 'false', 'true')"),
+        "BYTES" => format!("LOWER(HEX(CAST({column} AS BINARY)))"),
+        "FLOAT" | "DOUBLE" => format!("{column} * 1e0"),
+        "DATE" => format!("TIMESTAMPDIFF(DAY, '1970-01-01', {column})"),
+        "TIMESTAMP" => format!("TIMESTAMPDIFF(MICROSECOND, '1970-01-01', {column})"),
+        "STRING" => column.to_owned(),
+        _ => format!("{column} + 0"),
+    };
+    format!("CAST({value} AS CHAR CHARACTER SET utf8mb4)")
+}

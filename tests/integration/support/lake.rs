@@ -1,0 +1,215 @@
+//! A warehouse in a temporary folder, and the `inlet` processes that work on it.
+
+use std::fs::{self, File};
+use std::path::PathBuf;
+use std::process::{Child, Command, Stdio};
+
+use serde_json::Value;
+use tempfile::{NamedTempFile, TempDir};
+
+use super::{Database, PASSWORD, run_with_input, wait_until};
+
+fn inlet() -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_inlet"));
+    command.env_remove("PGPASSWORD").env_remove("MYSQL_PWD").env("TZ", "America/St_Johns");
+    command
+}
+
+pub struct Outcome {
+    pub code: Option<i32>,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl Outcome {
+    pub fn of(command: &mut Command, input: &str) -> Self {
+        let output = run_with_input(command, input);
+        Self::new(
+            output.status.code(),
+            String::from_utf8(output.stdout).unwrap(),
+            String::from_utf8(output.stderr).unwrap(),
+        )
+    }
+
+    fn new(code: Option<i32>, stdout: String, stderr: String) -> Self {
+        assert!(!stderr.contains(PASSWORD) && !stdout.contains(PASSWORD), "a password was printed: {stdout}{stderr}");
+        assert!(!stderr.contains("panicked"), "{stderr}");
+        Self { code, stdout, stderr }
+    }
+
+    #[track_caller]
+    pub fn succeeded(self) -> Self {
+        assert_eq!(self.code, Some(0), "{}", self.stderr);
+        self
+    }
+
+    /// Expects exactly one error, which holds `cause`, and a remedy that holds `remedy`.
+    #[track_caller]
+    pub fn failed(self, code: i32, cause: &str, remedy: &str) {
+        let lines = |start: &str| Vec::from_iter(self.stderr.lines().filter(|line| line.starts_with(start)));
+        let (errors, helps) = (lines("error: "), lines("  help: "));
+        assert_eq!((self.code, errors.len(), helps.len()), (Some(code), 1, 1), "{}", self.stderr);
+        assert!(errors[0].contains(cause) && helps[0].contains(remedy), "{}", self.stderr);
+    }
+}
+
+pub struct Lake {
+    pub folder: TempDir,
+    pub warehouse: String,
+    pub environment: Vec<(&'static str, String)>,
+}
+
+impl Lake {
+    pub fn new() -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        Self { warehouse: folder.path().join("lake").display().to_string(), folder, environment: Vec::new() }
+    }
+
+    pub fn command(&self, arguments: &[&str]) -> Command {
+        let mut command = inlet();
+        command.args(arguments).current_dir(&self.folder).envs(self.environment.clone());
+        command
+    }
+
+    pub fn run(&self, arguments: &[&str]) -> Outcome {
+        Outcome::of(&mut self.command(arguments), "")
+    }
+
+    pub fn try_sync(&self, source: &str, flags: &[&str]) -> Outcome {
+        self.run(&[&["sync", source, &self.warehouse, "--once"], flags].concat())
+    }
+
+    /// Returns the log.
+    #[track_caller]
+    pub fn sync(&self, source: &str, flags: &[&str]) -> String {
+        self.try_sync(source, flags).succeeded().stderr
+    }
+
+    pub fn follow(&self, source: &str, flags: &[&str]) -> Running {
+        self.start(&[&["sync", source, &self.warehouse, "--checkpoint-interval", "200ms"], flags].concat())
+    }
+
+    pub fn start(&self, arguments: &[&str]) -> Running {
+        let log = NamedTempFile::new().unwrap();
+        let stderr = File::create(&log).unwrap();
+        Running {
+            child: self.command(arguments).stdin(Stdio::null()).stdout(Stdio::null()).stderr(stderr).spawn().unwrap(),
+            log,
+        }
+    }
+
+    /// Writes the pipeline file that `sync` stands for, with more lines in its source block, and returns its name.
+    pub fn pipeline_file(&mut self, database: &Database, source_lines: &[&str]) -> &'static str {
+        let yaml = self.run(&["sync", &database.url(), &self.warehouse, "--print-pipeline"]).succeeded().stdout;
+        let lines = String::from_iter(source_lines.iter().map(|line| format!("  {line}\n")));
+        self.environment.extend([("PGPASSWORD", PASSWORD.into()), ("MYSQL_PWD", PASSWORD.into())]);
+        self.write("pipeline.yaml", &yaml.replacen("source:\n", &format!("source:\n{lines}"), 1));
+        "pipeline.yaml"
+    }
+
+    pub fn write(&self, name: &str, text: &str) {
+        let path = self.folder.path().join(name);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(path, text).unwrap();
+    }
+
+    pub fn try_sql(&self, query: &str, format: &str) -> Outcome {
+        self.run(&["sql", &self.warehouse, query, "--format", format])
+    }
+
+    /// The rows as CSV, without the header, joined by spaces.
+    #[track_caller]
+    pub fn sql(&self, query: &str) -> String {
+        Vec::from_iter(self.try_sql(query, "csv").succeeded().stdout.lines().skip(1)).join(" ")
+    }
+
+    #[track_caller]
+    pub fn wait_for(&self, query: &str, expected: &str) {
+        wait_until(&format!("`{query}` gives {expected}"), || {
+            Vec::from_iter(self.try_sql(query, "csv").stdout.lines().skip(1)).join(" ") == expected
+        });
+    }
+
+    /// The first pipeline's status, or null.
+    pub fn status(&self) -> Value {
+        let status = self.run(&["status", &self.warehouse, "--json"]).stdout;
+        serde_json::from_str::<Value>(&status).unwrap_or_default()["pipelines"][0].clone()
+    }
+
+    pub fn table_folder(&self, table: &str) -> PathBuf {
+        let (database, table) = table.split_once('.').unwrap();
+        PathBuf::from(&self.warehouse).join(format!("{database}.db")).join(table)
+    }
+
+    /// The numbered JSON files of one of a table's folders, in order.
+    pub fn metadata(&self, table: &str, folder: &str) -> Vec<Value> {
+        let paths = fs::read_dir(self.table_folder(table).join(folder))
+            .into_iter()
+            .flatten()
+            .map(|entry| entry.unwrap().path());
+        let files = paths.filter_map(|path| serde_json::from_slice::<Value>(&fs::read(path).ok()?).ok());
+        let mut files: Vec<Value> = files.filter(Value::is_object).collect();
+        files.sort_by_key(|file| file["id"].as_i64());
+        files
+    }
+
+    /// Each column's name and type.
+    pub fn columns(&self, table: &str) -> Vec<(String, String)> {
+        let schema = self.metadata(table, "schema").pop().unwrap_or_else(|| panic!("{table} has no schema"));
+        let column = |field: &Value| {
+            let kind = field["type"]
+                .as_str()
+                .map_or_else(|| format!("ARRAY {}", field["type"]["element"].as_str().unwrap()), String::from);
+            (field["name"].as_str().unwrap().to_owned(), kind.replace(" NOT NULL", ""))
+        };
+        schema["fields"].as_array().unwrap().iter().map(column).collect()
+    }
+
+    pub fn types(&self, table: &str) -> String {
+        Vec::from_iter(self.columns(table).into_iter().map(|(name, kind)| format!("{name} {kind}"))).join(", ")
+    }
+}
+
+/// A process that is killed when this is dropped.
+pub struct Running {
+    child: Child,
+    log: NamedTempFile,
+}
+
+impl Running {
+    pub fn log(&self) -> String {
+        fs::read_to_string(&self.log).unwrap()
+    }
+
+    pub fn signal(&self, name: &str) {
+        let kill = format!("kill -{name} {}", self.child.id());
+        assert!(Command::new("sh").args(["-c", &kill]).status().unwrap().success());
+    }
+
+    #[track_caller]
+    pub fn assert_running(&mut self) {
+        assert_eq!(self.child.try_wait().unwrap(), None, "{}", self.log());
+    }
+
+    pub fn wait(mut self) -> Outcome {
+        wait_until("inlet exits", || self.child.try_wait().unwrap().is_some());
+        Outcome::new(self.child.wait().unwrap().code(), String::new(), self.log())
+    }
+
+    /// Returns the log.
+    #[track_caller]
+    pub fn stop(self) -> String {
+        self.signal("TERM");
+        self.wait().succeeded().stderr
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        self.child.kill().unwrap();
+        self.child.wait().unwrap();
+        if std::thread::panicking() {
+            println!("{}", self.log());
+        }
+    }
+}

@@ -1,0 +1,60 @@
+//! Servers, lakes and readers for the tests.
+
+mod database;
+mod lake;
+mod readers;
+mod servers;
+
+use std::io::Write;
+use std::path::PathBuf;
+use std::process::{Command, Output, Stdio};
+use std::time::{Duration, Instant};
+
+pub use database::Database;
+pub use lake::{Lake, Outcome};
+pub use readers::{Reader, assert_filtered_equal, assert_mirrors};
+pub use servers::{Engine, Server, free_port, start_minio};
+
+pub const PASSWORD: &str = "hunter2-Zq";
+
+pub fn tool(path: &str) -> PathBuf {
+    let tools = std::env::var("INLET_TEST_TOOLS").expect("run the tests with scripts/test, which fetches their tools");
+    PathBuf::from(tools).join(path)
+}
+
+pub fn project(path: &str) -> PathBuf {
+    PathBuf::from(env!("CARGO_MANIFEST_DIR")).join(path)
+}
+
+/// `INLET_TEST_SEED` repeats the random choices of a failed run.
+pub fn seed() -> u64 {
+    let seed = std::env::var("INLET_TEST_SEED").map_or_else(|_| rand::random(), |seed| seed.parse().unwrap());
+    println!("INLET_TEST_SEED={seed}");
+    seed
+}
+
+#[track_caller]
+pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !condition() {
+        assert!(start.elapsed() < Duration::from_secs(180), "gave up waiting until {what}");
+        std::thread::sleep(Duration::from_millis(40));
+    }
+}
+
+pub fn run_with_input(command: &mut Command, input: &str) -> Output {
+    let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    let mut stdin = child.stdin.take().unwrap();
+    std::thread::scope(|scope| {
+        // A program that fails stops reading, and its exit code tells.
+        scope.spawn(move || stdin.write_all(input.as_bytes()).is_ok());
+        child.wait_with_output().unwrap()
+    })
+}
+
+#[track_caller]
+pub fn output_of(command: &mut Command, input: &str) -> String {
+    let output = run_with_input(command, input);
+    assert!(output.status.success(), "{command:?} failed: {}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8(output.stdout).unwrap()
+}

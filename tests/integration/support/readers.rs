@@ -1,0 +1,153 @@
+//! Compares a source with what inlet and Apache's readers find in the lake.
+
+use std::process::Command;
+
+use serde_json::Value;
+
+use super::{Database, Lake, output_of, project, tool};
+
+#[derive(Clone, Copy, Debug)]
+pub enum Reader {
+    Inlet,
+    Python,
+    Rust,
+    Java,
+}
+
+/// A table, and maybe a column with the value that it must have.
+type Request<'a> = (&'a str, Option<(&'a str, &'a str)>);
+
+impl Reader {
+    pub const ALL: [Reader; 4] = [Reader::Inlet, Reader::Python, Reader::Rust, Reader::Java];
+
+    /// The rows for each request, as arrays of text.
+    pub fn read(self, lake: &Lake, database: &str, requests: &[Request]) -> Vec<Vec<Value>> {
+        let mut command = Command::new(tool("python/bin/python"));
+        match self {
+            Self::Inlet => return requests.iter().map(|request| query(lake, database, *request)).collect(),
+            Self::Python => command.arg(project("tests/readers/read_tables.py")).arg("pypaimon"),
+            Self::Rust => command.arg(project("tests/readers/read_tables.py")).arg("pypaimon-rust"),
+            Self::Java => {
+                command = Command::new("java");
+                command
+                    .args(["-XX:TieredStopAtLevel=1", "-cp"])
+                    .arg(tool("paimon/*"))
+                    .arg(project("tests/readers/ReadTables.java"))
+            }
+        };
+        let line = |(table, filter): &Request| {
+            format!(
+                "{database}\t{table}{}\n",
+                filter.map(|(column, value)| format!("\t{column}\t{value}")).unwrap_or_default()
+            )
+        };
+        let answers = output_of(command.arg(&lake.warehouse), &String::from_iter(requests.iter().map(line)));
+        answers.lines().map(|rows| serde_json::from_str(rows).unwrap()).collect()
+    }
+}
+
+fn query(lake: &Lake, database: &str, (table, filter): Request) -> Vec<Value> {
+    let columns = lake.columns(&format!("{database}.{table}"));
+    let selected = columns.iter().enumerate().map(|(index, (name, kind))| {
+        let (array, plain) = kind.strip_prefix("ARRAY ").map_or((false, kind.as_str()), |element| (true, element));
+        let target = match plain.split(['(', ' ']).next().unwrap() {
+            "DATE" => "Int32",
+            "TIMESTAMP" => "Int64",
+            "BYTES" => "Binary",
+            _ => "Utf8",
+        };
+        let target = if array { format!("List({target})") } else { target.to_owned() };
+        format!("arrow_cast(\"{}\", '{target}') AS c{index}", name.replace('"', "\"\""))
+    });
+    let condition = filter.map(|(column, value)| format!("WHERE {column} = '{value}'")).unwrap_or_default();
+    let sql = format!("SELECT {} FROM \"{database}\".\"{table}\" {condition}", Vec::from_iter(selected).join(", "));
+    let values = |line| serde_json::from_str::<serde_json::Map<_, _>>(line).unwrap().into_values().collect();
+    lake.try_sql(&sql, "jsonl").succeeded().stdout.lines().map(values).collect()
+}
+
+/// Spells numbers one way, since each language prints floats in its own.
+fn normal(value: &Value, kind: &str) -> Value {
+    match (value, kind.trim_start_matches("ARRAY ")) {
+        (Value::Array(items), _) => items.iter().map(|item| normal(item, kind)).collect(),
+        (Value::Number(number), _) => number.to_string().into(),
+        (Value::String(text), "FLOAT") => format!("{:?}", text.parse::<f64>().unwrap() as f32).into(),
+        (Value::String(text), "DOUBLE") => format!("{:?}", text.parse::<f64>().unwrap()).into(),
+        _ => value.clone(),
+    }
+}
+
+fn sorted(rows: &[Value], columns: &[(String, String)]) -> Vec<String> {
+    let row = |row: &Value| {
+        assert_eq!(row.as_array().unwrap().len(), columns.len());
+        Value::from_iter(columns.iter().enumerate().map(|(index, (_, kind))| normal(&row[index], kind))).to_string()
+    };
+    let mut rows: Vec<String> = rows.iter().map(row).collect();
+    rows.sort();
+    rows
+}
+
+#[track_caller]
+fn compare(lake: &Lake, database: &Database, readers: &[Reader], requests: &[Request]) {
+    let expected = requests.iter().map(|(table, filter)| {
+        let columns = lake.columns(&format!("{}.{table}", database.lake_name()));
+        assert_eq!(
+            Vec::from_iter(columns.iter().map(|(name, _)| name.clone())),
+            database.columns(table),
+            "columns of {table}"
+        );
+        let mut rows = database.rows(table, &columns);
+        if let Some((column, value)) = filter {
+            rows.retain(|row| row[columns.iter().position(|(name, _)| name == column).unwrap()] == *value);
+        }
+        (sorted(&rows, &columns), columns)
+    });
+    let expected: Vec<_> = expected.collect();
+    for reader in readers {
+        let answers = reader.read(lake, database.lake_name(), requests);
+        assert_eq!(answers.len(), requests.len());
+        for ((request, (source, columns)), rows) in requests.iter().zip(&expected).zip(answers) {
+            let found = sorted(&rows, columns);
+            let only = |these: &[String], those: &[String]| {
+                Vec::from_iter(
+                    these
+                        .iter()
+                        .filter(|row| those.binary_search(row).is_err())
+                        .take(2)
+                        .map(|row| format!("{row:.3000}")),
+                )
+                .join("\n")
+            };
+            assert!(
+                found == *source,
+                "{reader:?} reads {} rows of {request:?}, the source has {}\nonly in the source:\n{}\nonly in the lake:\n{}",
+                found.len(),
+                source.len(),
+                only(source, &found),
+                only(&found, source)
+            );
+        }
+    }
+}
+
+/// The lake has the source's tables and no others, each with the source's columns and rows.
+#[track_caller]
+pub fn assert_mirrors(lake: &Lake, database: &Database, readers: &[Reader]) {
+    let (tables, status) = (database.tables(), lake.status());
+    let listed = status["tables"].as_array().unwrap().iter().filter(|table| table["state"] != "dropped");
+    let listed: Vec<String> = listed
+        .map(|table| format!("{} {}", table["name"].as_str().unwrap(), table["state"].as_str().unwrap()))
+        .collect();
+    assert_eq!(listed, Vec::from_iter(tables.iter().map(|table| format!("{}.{table} current", database.lake_name()))));
+    compare(lake, database, readers, &Vec::from_iter(tables.iter().map(|table| (table.as_str(), None))));
+}
+
+/// Each filter is a table, a column and a value.
+#[track_caller]
+pub fn assert_filtered_equal(lake: &Lake, database: &Database, readers: &[Reader], filters: &[[&str; 3]]) {
+    compare(
+        lake,
+        database,
+        readers,
+        &Vec::from_iter(filters.iter().map(|[table, column, value]| (*table, Some((*column, *value))))),
+    );
+}
