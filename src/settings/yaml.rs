@@ -15,7 +15,13 @@ pub fn parse_yaml(file: &str, text: &str, variable: &dyn Fn(&str) -> Option<Stri
     let mut events = Vec::new();
     for event in Parser::new_from_str(text) {
         let (event, span) = event.map_err(|error| {
-            Error::usage(format!("{file}, line {}: {}", error.marker().line(), error.info()))
+            // A tab is reported at the value before it.
+            let from_there = (1..).zip(text.lines()).skip(error.marker().line().saturating_sub(1));
+            let tab = from_there
+                .filter(|_| error.info().contains("tab"))
+                .find(|(_, line)| line.trim_start_matches(' ').starts_with('\t'));
+            let line = tab.map_or(error.marker().line(), |(number, _)| number);
+            Error::usage(format!("{file}, line {line}: {}", error.info()))
                 .help("correct the YAML; indent with spaces, and quote values that hold `: ` or start with a symbol")
         })?;
         if !matches!(event, Event::StreamStart | Event::StreamEnd | Event::DocumentStart(..) | Event::DocumentEnd) {

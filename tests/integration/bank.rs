@@ -115,7 +115,7 @@ impl Drop for SetOnDrop<'_> {
 fn survives_kills(database: Database) {
     let (seed, mut lake) = (seed(), Lake::new());
     let mut bank = Bank::open(&database, seed);
-    let file = lake.pipeline_file(&database, &["scan.incremental.snapshot.chunk.size: 20"]);
+    let file = lake.pipeline_file(&database, &["scan.incremental.snapshot.chunk.size: 100"]);
     let run = ["run", file, "--checkpoint-interval", "100ms", "--set", "bucket=3"];
     let (done, reads) = (AtomicBool::new(false), AtomicU32::new(0));
     let copied = || lake.status()["tables"][0]["copied_rows"].as_u64();

@@ -71,7 +71,9 @@ fn columns_appear_and_widen_without_losing_values() {
         json!(["2", "10.5", "0.5", "7", "{\"a\": [1]}", "18446744073709551616"]),
     ];
     for reader in Reader::ALL {
-        assert_eq!(reader.read(&lake, "default", &[("in", None)])[0], expected, "{reader:?}");
+        let mut rows = reader.read(&lake, "default", &[("in", None)]).remove(0);
+        rows.sort_by_key(ToString::to_string);
+        assert_eq!(rows, expected, "{reader:?}");
     }
 }
 

@@ -52,8 +52,8 @@ fn a_change_is_derived_where_that_is_certain_and_copied_otherwise() {
         assert!(recopies("ALTER TABLE t ADD grade INT NOT NULL;"));
         assert!(recopies("SET binlog_row_image = MINIMAL; UPDATE t SET n = 8;"));
         assert!(recopies("SET binlog_format = STATEMENT; UPDATE t SET n = 9;"));
-        assert!(recopies("CREATE INDEX f ON t ((n + 1)); UPDATE t SET n = 10;"));
-        assert!(!recopies("UPDATE t SET n = 11;"));
+        assert!(!recopies("CREATE INDEX f ON t ((n + 1)); UPDATE t SET n = 10;"));
+
         assert!(recopies("ALTER TABLE t ADD twice INT AS (n * 2), DROP PRIMARY KEY, ADD PRIMARY KEY (name);"));
         assert!(!recopies("UPDATE t SET n = 12;"));
         assert_mirrors(&lake, &database, &[Reader::Python, Reader::Rust]);
@@ -126,10 +126,10 @@ fn a_cut_connection_is_opened_again() {
 #[test]
 fn tls_is_verified_as_far_as_the_url_asks() {
     let (database, lake) = (Database::mysql(), Lake::new());
-    let checked =
-        |mode| format!("{}?ssl-mode={mode}&ssl-ca={}", database.url(), database.server.file("data/ca.pem").display());
-    lake.sync(&format!("{}?ssl-mode=DISABLED", database.url()), &[]);
-    lake.sync(&checked("VERIFY_CA"), &[]);
-    lake.try_sync(&checked("VERIFY_IDENTITY"), &[]).failed(1, "not valid for name", "ssl-mode");
-    lake.try_sync(&format!("{}?ssl-mode=VERIFY_CA", database.url()), &[]).failed(1, "UnknownIssuer", "ssl-ca");
+    let (url, authority) = (database.url(), database.server.file("ca.pem"));
+    let checked = |url: &str| format!("{url}?ssl-mode=VERIFY_IDENTITY&ssl-ca={}", authority.display());
+    lake.sync(&format!("{url}?ssl-mode=DISABLED"), &[]);
+    lake.sync(&checked(&url.replace("127.0.0.1", "localhost")), &[]);
+    lake.try_sync(&checked(&url), &[]).failed(1, "not valid for name", "ssl-mode");
+    lake.try_sync(&format!("{url}?ssl-mode=VERIFY_CA"), &[]).failed(1, "UnknownIssuer", "ssl-ca");
 }

@@ -21,8 +21,8 @@ const POSTGRES: &[Sample] = &[
     ("text", "STRING", r#"repeat(chr((? * 55000)::int + 1) || '"\,', (? * 30)::int)"#),
     ("char(6)", "STRING", "left(?::text, 3)"),
     ("bytea", "BYTES", "substr(decode(md5(?::text), 'hex'), 1, (? * 16)::int)"),
-    ("date", "DATE", "'2000-01-01'::date + (? * 4e6 - 2e6)::int"),
-    ("timestamp", "TIMESTAMP(6)", "'2000-01-01'::timestamp + (? * 4e6 - 2e6) * '1 day'::interval"),
+    ("date", "DATE", "'2000-01-01'::date + (? * 3e6 - 7e5)::int"),
+    ("timestamp", "TIMESTAMP(6)", "'2000-01-01'::timestamp + (? * 3e6 - 7e5) * '1 day'::interval"),
     ("timestamptz(3)", "TIMESTAMP(6) WITH LOCAL TIME ZONE", "to_timestamp((? - 0.5) * 1e10)"),
     ("time", "STRING", "'00:00'::time + ? * '1 day'::interval"),
     ("interval", "STRING", "(? - 0.5) * '5 years 3 days'::interval"),
@@ -114,6 +114,20 @@ fn postgres_values() {
     let database = Database::postgres();
     database.execute("CREATE DOMAIN positive AS INT CHECK (VALUE > 0); CREATE TYPE pair AS (a INT, b TEXT);");
     same_from_copy_and_log(database, POSTGRES);
+}
+
+/// pypaimon is left out: Python has no dates outside the years 1 to 9999.
+#[test]
+fn postgres_times_far_from_today() {
+    let (database, lake) = (Database::postgres(), Lake::new());
+    database.execute(
+        "CREATE TABLE t (id INT PRIMARY KEY, day DATE, at TIMESTAMPTZ);
+         INSERT INTO t VALUES (1, '0044-03-15 BC', '4713-01-01 12:00:00.5 BC'), (2, '5874897-12-31', '20000-01-01');",
+    );
+    lake.sync(&database.url(), &[]);
+    database.execute("INSERT INTO t SELECT id + 2, day, at FROM t;");
+    lake.sync(&database.url(), &[]);
+    assert_mirrors(&lake, &database, &[Reader::Inlet, Reader::Rust, Reader::Java]);
 }
 
 #[test]

@@ -18,8 +18,6 @@ pub struct Table {
     pub columns: Vec<TableColumn>,
     /// Names, in key order.
     pub key: Vec<String>,
-    /// Each functional index part is a column at the end of the log's rows, though no query can see it.
-    pub hidden_columns: usize,
     /// The transactions that the copy holds.
     pub copied: Executed,
 }
@@ -36,7 +34,6 @@ pub struct CatalogTable {
     pub size: SizeEstimate,
     columns: Vec<CatalogColumn>,
     key: Vec<String>,
-    hidden_columns: usize,
 }
 
 struct CatalogColumn {
@@ -87,16 +84,10 @@ pub async fn read(
         }
     }
 
-    let sql = select(
-        "COLUMN_NAME",
-        "STATISTICS",
-        "AND (INDEX_NAME = 'PRIMARY' OR COLUMN_NAME IS NULL) ORDER BY SEQ_IN_INDEX",
-    );
-    for (database, table, column) in connection.all::<(String, String, Option<String>)>(&sql, names).await? {
-        match (tables.get_mut(&TableId::new(database, table)), column) {
-            (Some(table), Some(column)) => table.key.push(column),
-            (Some(table), None) => table.hidden_columns += 1,
-            (None, _) => {}
+    let sql = select("COLUMN_NAME", "STATISTICS", "AND INDEX_NAME = 'PRIMARY' ORDER BY SEQ_IN_INDEX");
+    for (database, table, column) in connection.all::<(String, String, String)>(&sql, names).await? {
+        if let Some(table) = tables.get_mut(&TableId::new(database, table)) {
+            table.key.push(column);
         }
     }
     // A table without columns was dropped between the queries.
@@ -136,7 +127,7 @@ impl CatalogTable {
             )),
         };
         let columns = self.columns.iter().map(column).collect::<Result<_>>()?;
-        Ok(Table { columns, key: self.key.clone(), hidden_columns: self.hidden_columns, copied })
+        Ok(Table { columns, key: self.key.clone(), copied })
     }
 }
 
@@ -146,7 +137,7 @@ impl Table {
     }
 
     pub fn same_columns(&self, other: &Table) -> bool {
-        (&self.columns, &self.key, self.hidden_columns) == (&other.columns, &other.key, other.hidden_columns)
+        (&self.columns, &self.key) == (&other.columns, &other.key)
     }
 
     pub fn key_columns(&self) -> impl Iterator<Item = &TableColumn> {

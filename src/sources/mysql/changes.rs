@@ -113,7 +113,7 @@ impl MySqlLog {
             return Ok(route.decoder.clone());
         }
         let fits = |stored: &Vec<Stored>| {
-            stored.len() == table.columns.len() + table.hidden_columns
+            stored.len() == table.columns.len()
                 && stored.iter().zip(&table.columns).all(|(stored, column)| stored.fits(&column.kind))
         };
         let Some(stored) = route.map.columns.clone().filter(fits) else { return Ok(None) };

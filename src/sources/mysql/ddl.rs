@@ -171,7 +171,7 @@ impl MySqlLog {
 
     /// The statement does not say a column's character set, so the catalog does, if it agrees with the statement.
     fn with_columns(&self, id: &TableId, known: &Table, added: &[NewColumn], found: &CatalogTable) -> Option<Table> {
-        let mut table = Some(known.clone()).filter(|table| table.hidden_columns == 0)?;
+        let mut table = known.clone();
         for column in added {
             let kind = found.nullable_kind(&column.name)?.clone();
             let (charset, collation) = match kind.clone() {

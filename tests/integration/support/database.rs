@@ -135,7 +135,7 @@ fn mysql_value(column: &str, kind: &str) -> String {
     let value = match kind.split(['(', ' ']).next().unwrap() {
         "BOOLEAN" => format!("ELT(1 + ({column} <> 0), 'false', 'true')"),
         "BYTES" => format!("LOWER(HEX(CAST({column} AS BINARY)))"),
-        "FLOAT" | "DOUBLE" => format!("{column} * 1e0"),
+        "FLOAT" | "DOUBLE" => format!("CAST({column} * 1e0 AS JSON)"),
         "DATE" => format!("TIMESTAMPDIFF(DAY, '1970-01-01', {column})"),
         "TIMESTAMP" => format!("TIMESTAMPDIFF(MICROSECOND, '1970-01-01', {column})"),
         "STRING" => column.to_owned(),

@@ -55,6 +55,18 @@ fn as_owner(folder: &Path, program: impl AsRef<std::ffi::OsStr>) -> Command {
     command
 }
 
+/// Makes a certificate for `localhost`, under the authority in `ca.pem`.
+fn certify(folder: &Path) {
+    for files in [
+        "-subj /CN=authority -keyout ca.key -out ca.pem",
+        "-subj /CN=localhost -keyout data/server.key -out data/server.crt -CA ca.pem -CAkey ca.key \
+             -addext subjectAltName=DNS:localhost -addext basicConstraints=CA:FALSE",
+    ] {
+        let request = "req -x509 -newkey rsa:2048 -nodes -days 2".split(' ').chain(files.split_whitespace());
+        output_of(as_owner(folder, tool("postgres/bin/openssl")).args(request), "");
+    }
+}
+
 fn supervise(
     folder: PathBuf,
     signal: &str,
@@ -84,21 +96,13 @@ impl Server {
         SERVER.clone()
     }
 
-    /// It offers TLS, with a certificate for `localhost` under the authority in `ca.pem`.
     pub fn postgres(options: &[&str]) -> Arc<Server> {
         let (folder, port) = (new_folder(), free_port());
         let initdb = "-D data -U admin -A trust -E UTF8 --locale=C --no-sync".split(' ');
         output_of(as_owner(&folder, tool("postgres/bin/initdb")).args(initdb), "");
         let access = "host all admin 127.0.0.1/32 trust\nhost all all 127.0.0.1/32 scram-sha-256\n";
         std::fs::write(folder.join("data/pg_hba.conf"), access).unwrap();
-        for files in [
-            "-subj /CN=authority -keyout ca.key -out ca.pem",
-            "-subj /CN=localhost -keyout data/server.key -out data/server.crt -CA ca.pem -CAkey ca.key \
-             -addext subjectAltName=DNS:localhost -addext basicConstraints=CA:FALSE",
-        ] {
-            let request = "req -x509 -newkey rsa:2048 -nodes -days 2".split(' ').chain(files.split_whitespace());
-            output_of(as_owner(&folder, tool("postgres/bin/openssl")).args(request), "");
-        }
+        certify(&folder);
         // The odd defaults are there to show that inlet depends on none.
         let settings = "-D data -h 127.0.0.1 --unix_socket_directories= --ssl=on --fsync=off --max_replication_slots=200 \
                         --max_wal_senders=30 --timezone=Asia/Kathmandu --datestyle=SQL,DMY --bytea_output=escape";
@@ -112,8 +116,10 @@ impl Server {
         let (folder, port) = (new_folder(), free_port());
         let first = ["--no-defaults".to_owned(), format!("--datadir={}/data", folder.display())];
         output_of(as_owner(&folder, tool("mysql/bin/mysqld")).args(&first).arg("--initialize-insecure"), "");
+        certify(&folder);
         let settings = "--bind-address=127.0.0.1 --socket=socket --mysqlx=OFF --secure-file-priv=NULL --sync-binlog=0 \
-                        --innodb-flush-log-at-trx-commit=0 --default-time-zone=+05:45 --max-allowed-packet=1G";
+                        --innodb-flush-log-at-trx-commit=0 --default-time-zone=+05:45 --max-allowed-packet=1G \
+                        --ssl-cert=server.crt --ssl-key=server.key --character-set-server=utf8mb4";
         let process = supervise(folder, "KILL", "mysql/bin/mysqld", |command| {
             command.args(first).args(settings.split_whitespace()).arg(format!("--port={port}")).args(options)
         });
