@@ -72,11 +72,29 @@ pub struct Job<T> {
 
 impl<T: Send + 'static> Job<T> {
     pub fn spawn(work: impl Future<Output = Result<T>> + Send + 'static) -> Self {
+        let runtime = tokio::runtime::Handle::current();
+        Self::start(move |stopped| runtime.block_on(stopped.run_until_cancelled(work)))
+    }
+
+    /// For work that reads a busy socket. Its thread also waits for its sockets and timers, so that a packet does not
+    /// wake one thread only for that to wake another.
+    pub fn spawn_reader(work: impl Future<Output = Result<T>> + Send + 'static) -> Self {
+        Self::start(|stopped| match tokio::runtime::Builder::new_current_thread().enable_all().build() {
+            Ok(runtime) => {
+                let outcome = runtime.block_on(stopped.run_until_cancelled(work));
+                runtime.shutdown_background();
+                outcome
+            }
+            Err(error) => {
+                Some(Err(Error::setup(format!("cannot start a reader: {error}")).help("raise the limit on open files")))
+            }
+        })
+    }
+
+    fn start(run: impl FnOnce(CancellationToken) -> Option<Result<T>> + Send + 'static) -> Self {
         let stop = CancellationToken::new();
         let stopped = stop.clone();
-        let runtime = tokio::runtime::Handle::current();
-        let thread = tokio::task::spawn_blocking(move || runtime.block_on(stopped.run_until_cancelled(work)));
-        Self { thread, _stop: stop.drop_guard() }
+        Self { thread: tokio::task::spawn_blocking(move || run(stopped)), _stop: stop.drop_guard() }
     }
 }
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use arrow::array::{
-    ArrayBuilder, ArrayRef, BinaryBuilder, BooleanBuilder, Date32Builder, Decimal128Builder, Float32Builder,
+    Array, ArrayBuilder, ArrayRef, BinaryBuilder, BooleanBuilder, Date32Builder, Decimal128Builder, Float32Builder,
     Float64Builder, Int8Builder, Int16Builder, Int32Builder, Int64Builder, ListArray, NullBufferBuilder, StringBuilder,
     TimestampMicrosecondBuilder,
 };
@@ -14,8 +14,11 @@ use super::{Absent, ChangeBatch, DataType, Datum, RowKind, TableSchema};
 use crate::error::{Error, Result};
 use crate::units::MIB;
 
+const FULL_BYTES: usize = 2 * MIB;
+
 /// Builds a [`ChangeBatch`]. A row is one `push` for each column, then `end_row`.
 pub struct BatchBuilder {
+    types: Vec<DataType>,
     columns: Vec<ColumnBuilder>,
     kinds: Vec<RowKind>,
     absent: Vec<Absent>,
@@ -23,12 +26,14 @@ pub struct BatchBuilder {
 }
 
 impl BatchBuilder {
+    /// Starts empty: a database can have thousands of tables that rarely change.
     pub fn new(schema: &TableSchema) -> Self {
-        let columns = schema.columns.iter().map(|column| ColumnBuilder::new(&column.data_type)).collect();
-        Self { columns, kinds: Vec::new(), absent: Vec::new(), bytes: 0 }
+        let types: Vec<DataType> = schema.columns.iter().map(|column| column.data_type.clone()).collect();
+        let columns = types.iter().map(|data_type| ColumnBuilder::new(data_type, 0, 0)).collect();
+        Self { types, columns, kinds: Vec::new(), absent: Vec::new(), bytes: 0 }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, column: usize, value: &Datum) -> Result<()> {
         self.bytes += self.columns[column].push(value)?;
         Ok(())
@@ -50,7 +55,7 @@ impl BatchBuilder {
     }
 
     pub fn is_full(&self) -> bool {
-        self.kinds.len() >= 8192 || self.bytes >= 2 * MIB
+        self.kinds.len() >= 8192 || self.bytes >= FULL_BYTES
     }
 
     /// Takes the rows so far, if there are any.
@@ -58,13 +63,23 @@ impl BatchBuilder {
         if self.kinds.is_empty() {
             return Ok(None);
         }
+        // After a full batch another is likely, and room made at once spares the copying of growth.
+        let busy = self.is_full() && self.bytes < 2 * FULL_BYTES;
         self.bytes = 0;
         let mut columns = self.columns.iter_mut().map(ColumnBuilder::finish).collect::<Result<Vec<_>>>()?;
         if columns.iter().any(|column| column.len() != self.kinds.len()) {
             return Err(Error::internal("a row was left half built"));
         }
-        // Batches wait in the write buffer, where spare capacity would count against the budget.
-        columns.iter_mut().for_each(arrow::array::Array::shrink_to_fit);
+        for ((array, builder), data_type) in columns.iter_mut().zip(&mut self.columns).zip(&self.types) {
+            let (rows, bytes) = (array.len(), array.to_data().get_slice_memory_size()?);
+            if busy {
+                *builder = ColumnBuilder::new(data_type, rows + rows / 16, bytes + bytes / 16);
+            }
+            // Batches wait in the write buffer, where spare capacity counts against the budget.
+            if array.get_buffer_memory_size() > bytes + bytes / 2 {
+                array.shrink_to_fit();
+            }
+        }
         Ok(Some(ChangeBatch {
             columns,
             kinds: std::mem::take(&mut self.kinds),
@@ -90,28 +105,27 @@ enum ColumnBuilder {
 }
 
 impl ColumnBuilder {
-    /// Starts empty: a database can have thousands of tables that rarely change.
-    fn new(data_type: &DataType) -> Self {
+    fn new(data_type: &DataType, rows: usize, bytes: usize) -> Self {
         match data_type {
-            DataType::Boolean => Self::Boolean(BooleanBuilder::with_capacity(0)),
-            DataType::TinyInt => Self::TinyInt(Int8Builder::with_capacity(0)),
-            DataType::SmallInt => Self::SmallInt(Int16Builder::with_capacity(0)),
-            DataType::Int => Self::Int(Int32Builder::with_capacity(0)),
-            DataType::BigInt => Self::BigInt(Int64Builder::with_capacity(0)),
-            DataType::Float => Self::Float(Float32Builder::with_capacity(0)),
-            DataType::Double => Self::Double(Float64Builder::with_capacity(0)),
+            DataType::Boolean => Self::Boolean(BooleanBuilder::with_capacity(rows)),
+            DataType::TinyInt => Self::TinyInt(Int8Builder::with_capacity(rows)),
+            DataType::SmallInt => Self::SmallInt(Int16Builder::with_capacity(rows)),
+            DataType::Int => Self::Int(Int32Builder::with_capacity(rows)),
+            DataType::BigInt => Self::BigInt(Int64Builder::with_capacity(rows)),
+            DataType::Float => Self::Float(Float32Builder::with_capacity(rows)),
+            DataType::Double => Self::Double(Float64Builder::with_capacity(rows)),
             DataType::Decimal { .. } => {
-                Self::Decimal(Decimal128Builder::with_capacity(0).with_data_type(data_type.arrow()))
+                Self::Decimal(Decimal128Builder::with_capacity(rows).with_data_type(data_type.arrow()))
             }
-            DataType::String => Self::String(StringBuilder::with_capacity(0, 0)),
-            DataType::Bytes => Self::Bytes(BinaryBuilder::with_capacity(0, 0)),
-            DataType::Date => Self::Date(Date32Builder::with_capacity(0)),
+            DataType::String => Self::String(StringBuilder::with_capacity(rows, bytes)),
+            DataType::Bytes => Self::Bytes(BinaryBuilder::with_capacity(rows, bytes)),
+            DataType::Date => Self::Date(Date32Builder::with_capacity(rows)),
             DataType::Timestamp | DataType::TimestampTz => {
-                Self::Timestamp(TimestampMicrosecondBuilder::with_capacity(0).with_data_type(data_type.arrow()))
+                Self::Timestamp(TimestampMicrosecondBuilder::with_capacity(rows).with_data_type(data_type.arrow()))
             }
             DataType::Array(element) => Self::List {
                 field: element.as_list_element(),
-                elements: Box::new(Self::new(element)),
+                elements: Box::new(Self::new(element, 0, 0)),
                 lengths: Vec::new(),
                 present: NullBufferBuilder::new(0),
             },
@@ -119,7 +133,7 @@ impl ColumnBuilder {
     }
 
     /// Returns about how many bytes the value takes.
-    #[inline]
+    #[inline(always)]
     fn push(&mut self, value: &Datum) -> Result<usize> {
         match (self, value) {
             (builder, Datum::Null) => builder.push_null(),

@@ -91,8 +91,13 @@ pub async fn execute(arguments: Arguments, host: &Host, bars: &MultiProgress) ->
     let unreadable = |cause: &dyn std::fmt::Display| {
         Error::usage(format!("cannot read {file}: {cause}")).help("name a pipeline file, saved as UTF-8")
     };
-    let text = std::fs::read_to_string(&arguments.pipeline).map_err(|error| unreadable(&error))?;
-    let blocks = parse_yaml(&file, text.trim_start_matches('\u{feff}'), &|name| std::env::var(name).ok())?;
+    let bytes = std::fs::read(&arguments.pipeline).map_err(|error| unreadable(&error))?;
+    // A byte-order mark, which Windows editors write, may choose UTF-16.
+    let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
+    if malformed {
+        return Err(unreadable(&"it is not UTF-8"));
+    }
+    let blocks = parse_yaml(&file, &text, &|name| std::env::var(name).ok())?;
     start(&Definition::parse(arguments.flags.apply(blocks)?)?, host, bars).await
 }
 

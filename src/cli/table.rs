@@ -55,7 +55,7 @@ pub async fn summarize(warehouse: &Folder, pipeline: &str, host: &Host) -> Resul
 fn sql_name(name: &str) -> String {
     let plain = name.starts_with(|c: char| c.is_ascii_lowercase())
         && name.chars().all(|c| matches!(c, 'a'..='z' | '0'..='9' | '_'));
-    if plain { name.to_owned() } else { format!("\"{}\"", name.replace('"', "\"\"")) }
+    if plain { name.to_owned() } else { sqlparser::ast::Ident::with_quote('"', name).to_string() }
 }
 
 fn shell_word(word: &str) -> String {

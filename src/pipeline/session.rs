@@ -42,7 +42,7 @@ impl Session<'_> {
             gauges: self.progress.gauges.clone(),
         });
         let source = self.definition.source.clone();
-        let mut reading = Job::spawn(async move { source.run(link).await });
+        let mut reading = Job::spawn_reader(async move { source.run(link).await });
 
         let Some(last) = self.follow(sink.as_mut(), &mut control, &mut reading).await? else {
             tracing::warn!("stopped without a last checkpoint; the next run carries on from the one before");

@@ -27,7 +27,7 @@ impl Rows {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn put(&mut self, column: usize, value: Decoded) -> Result<()> {
         match value {
             Ok(Datum::Null) if self.schema.key.contains(&column) => Err(self.fault(column, "has no value in the key")),

@@ -22,6 +22,7 @@ pub fn unholdable(what: &'static str) -> BadValue {
     BadValue::Unholdable { what, instead: Box::new(Datum::Null) }
 }
 
+#[inline]
 pub fn utf8(bytes: &[u8]) -> Result<&str, BadValue> {
     str::from_utf8(bytes).map_err(|_| BadValue::Malformed)
 }
@@ -44,6 +45,7 @@ pub fn parse_decimal(text: &[u8], scale: u8) -> Option<i128> {
 }
 
 /// One to eighteen decimal digits.
+#[inline]
 pub fn parse_digits(digits: &[u8]) -> Option<i64> {
     let fold = |value: i64, digit: &u8| digit.is_ascii_digit().then(|| value * 10 + i64::from(digit - b'0'));
     (1..=18).contains(&digits.len()).then(|| digits.iter().try_fold(0, fold)).flatten()
@@ -51,6 +53,7 @@ pub fn parse_digits(digits: &[u8]) -> Option<i64> {
 
 /// Days since 1970 in the proleptic Gregorian calendar, or `None` if there is no such day. Postgres's dates go far
 /// beyond the years that `chrono` takes.
+#[inline]
 pub fn days_since_epoch(year: i64, month: i64, day: i64) -> Option<i64> {
     const DAYS_BEFORE: [i64; 13] = [0, 31, 59, 90, 120, 151, 181, 212, 243, 273, 304, 334, 365];
     let leap_days_through = |year: i64| year.div_euclid(4) - year.div_euclid(100) + year.div_euclid(400);

@@ -95,6 +95,20 @@ fn a_purged_log_is_closed_by_a_new_copy_and_another_server_is_refused() {
 }
 
 #[test]
+fn tables_that_cannot_be_exact_are_refused() {
+    for (columns, cause) in [
+        ("id INT", "no primary key"),
+        ("id INT PRIMARY KEY, place POINT", "the type point of place"),
+        ("id INT PRIMARY KEY, word TEXT CHARSET ujis", "character set ujis"),
+        ("id INT PRIMARY KEY, icon ENUM('📦')", "a label of icon"),
+    ] {
+        let database = Database::mysql();
+        database.execute(&format!("CREATE TABLE t ({columns})"));
+        Lake::new().try_sync(&database.url(), &[]).failed(1, cause, "--exclude");
+    }
+}
+
+#[test]
 fn tagged_gtids_resume() {
     let (database, lake) = (Database::mysql_with_gtids(), Lake::new());
     recopies(&lake, &database, "CREATE TABLE t (id INT PRIMARY KEY);");

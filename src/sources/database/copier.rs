@@ -11,6 +11,8 @@ use crate::error::{Error, Kind, Result};
 use crate::host::Job;
 use crate::sources::rows::Rows;
 
+const ATTEMPTS: u32 = 4;
+
 /// A key as the server spells it, part by part. Only the server compares these.
 pub type Bound = Vec<String>;
 
@@ -101,7 +103,7 @@ impl Copier {
             let copying =
                 log.copy(followed.shape.clone(), CopyJob { table: table.clone(), after, rows, sender: sender.clone() });
             let job = Job::spawn(async move {
-                let Err(error) = Job::spawn(copying).await else { return Ok(()) };
+                let Err(error) = Job::spawn_reader(copying).await else { return Ok(()) };
                 sender.send(News::Failed(error)).await
             });
             self.running.insert(table, (generation, job));
@@ -119,15 +121,22 @@ impl Note {
             News::Rows(batch) => tables.outlet.change(&table, Change::CopiedRows(batch)).await?,
             News::Progress(chunks) => {
                 tables.copies_changed |= chunks == Chunks::Done;
-                copy.chunks = chunks;
+                (copy.chunks, copy.failures) = (chunks, 0);
             }
             News::Failed(error) => {
                 if error.kind() == Kind::Data {
                     log.review_table(&table, tables).await?;
                 }
-                if tables.copies.get(&table).is_some_and(|copy| copy.generation == generation) {
+                let Some(copy) = tables.copies.get_mut(&table).filter(|copy| copy.generation == generation) else {
+                    return Ok(());
+                };
+                // DDL can fail a query and leave the table as it was: a rebuild, or a rename there and back.
+                copy.failures += 1;
+                if error.kind() != Kind::Data || copy.failures == ATTEMPTS {
                     return Err(error.within(format!("cannot copy {table}")));
                 }
+                tables.generations += 1;
+                (copy.generation, tables.copies_changed) = (tables.generations, true);
             }
         }
         Ok(())

@@ -37,6 +37,14 @@ pub(super) struct Copy<M> {
     pub chunks: Chunks,
     /// Where in the log the table may be published.
     pub handover: Option<M>,
+    /// How often its job has failed since the last whole chunk.
+    pub failures: u32,
+}
+
+impl<M> Copy<M> {
+    fn new(generation: u64, chunks: Chunks) -> Self {
+        Self { generation, chunks, handover: None, failures: 0 }
+    }
 }
 
 pub struct Tables<L: Log> {
@@ -45,7 +53,7 @@ pub struct Tables<L: Log> {
     pub(super) copies_changed: bool,
     pub(super) outlet: Outlet,
     pub gauges: Arc<Gauges>,
-    generations: u64,
+    pub(super) generations: u64,
     calls: u32,
 }
 
@@ -75,7 +83,7 @@ impl<L: Log> Tables<L> {
         let saved = resume.map(|state| Saved::deserialize(&state.details)).transpose().map_err(Error::internal)?;
         for SavedTable { id, shape, copy } in saved.map_or_else(Vec::new, |saved| saved.tables) {
             tables.follow(&id, shape);
-            tables.copies.extend(copy.map(|chunks| (id, Copy { generation: 0, chunks, handover: None })));
+            tables.copies.extend(copy.map(|chunks| (id, Copy::new(0, chunks))));
         }
         Ok(tables)
     }
@@ -120,8 +128,7 @@ impl<L: Log> Tables<L> {
         }
         let schema = self.follow(id, Arc::new(shape));
         self.generations += 1;
-        self.copies
-            .insert(id.clone(), Copy { generation: self.generations, chunks: Chunks::After(None), handover: None });
+        self.copies.insert(id.clone(), Copy::new(self.generations, Chunks::After(None)));
         self.copies_changed = true;
         self.outlet.change(id, Change::CopyStarted { schema, size }).await
     }

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 
 use super::RowChange;
@@ -18,12 +19,11 @@ const EXACT_IN_DOUBLE: u64 = 1 << 53;
 #[derive(Clone, Serialize, Deserialize)]
 pub struct SavedColumns {
     pub key: Vec<String>,
-    pub columns: Vec<SavedColumn>,
+    pub columns: IndexMap<String, SavedColumn>,
 }
 
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct SavedColumn {
-    name: String,
     /// `None` while all values have been null. The lake has such a column as text.
     data_type: Option<DataType>,
     has_huge_integers: bool,
@@ -32,7 +32,6 @@ pub struct SavedColumn {
 pub struct InferredTable {
     id: TableId,
     pub saved: SavedColumns,
-    positions: HashMap<String, usize>,
     /// The last Connect schema, and what it declares of each column.
     declared: (Option<String>, HashMap<usize, Declared>),
     /// The schema that the sink has been sent, with its unsent rows.
@@ -45,8 +44,7 @@ type Image<'a> = Vec<Option<&'a str>>;
 
 impl InferredTable {
     pub fn new(id: TableId, saved: SavedColumns) -> Self {
-        let positions = saved.columns.iter().enumerate().map(|(index, column)| (column.name.clone(), index)).collect();
-        Self { id, saved, positions, declared: Default::default(), sent: None, outdated: true }
+        Self { id, saved, declared: Default::default(), sent: None, outdated: true }
     }
 
     pub async fn apply(&mut self, change: &RowChange<'_>, outlet: &Outlet) -> Result<()> {
@@ -55,8 +53,9 @@ impl InferredTable {
         }
         let after = change.after.as_ref().map(|row| self.image(row, change.placeholders)).transpose()?;
         let before = change.before.as_ref().map(|row| self.image(row, change.placeholders)).transpose()?;
-        let has =
-            |image: &Image, name: &String| self.positions.get(name).and_then(|index| *image.get(*index)?).is_some();
+        let has = |image: &Image, name: &String| {
+            self.saved.columns.get_index_of(name).and_then(|index| member(image, index)).is_some()
+        };
         if let Some(row) = after.as_ref().or(before.as_ref())
             && let Some(name) = self.saved.key.iter().find(|name| !has(row, name))
         {
@@ -102,8 +101,11 @@ impl InferredTable {
     fn image<'a>(&mut self, row: &Object<'a>, placeholders: &[&str]) -> Result<Image<'a>> {
         let mut image = vec![None; self.saved.columns.len()];
         for (nth, (name, json)) in row.0.iter().enumerate() {
-            let index =
-                if self.saved.columns.get(nth).is_some_and(|it| it.name == *name) { nth } else { self.column(name)? };
+            let index = if self.saved.columns.get_index(nth).is_some_and(|(known, _)| known == name) {
+                nth
+            } else {
+                self.column(name)?
+            };
             image.resize(self.saved.columns.len(), None);
             image[index] = Some(*json).filter(|json| *json != "null");
             if image[index].is_some() && !placeholders.contains(json) && !self.declared.1.contains_key(&index) {
@@ -115,29 +117,26 @@ impl InferredTable {
     }
 
     fn column(&mut self, name: &str) -> Result<usize> {
-        if let Some(index) = self.positions.get(name) {
-            return Ok(*index);
+        if let Some(index) = self.saved.columns.get_index_of(name) {
+            return Ok(index);
         }
         if name.is_empty() {
             return Err(Error::data("a column has an empty name"));
         }
-        self.positions.insert(name.to_owned(), self.saved.columns.len());
-        self.saved.columns.push(SavedColumn { name: name.to_owned(), data_type: None, has_huge_integers: false });
+
+        self.saved.columns.insert(name.to_owned(), SavedColumn::default());
         self.outdated = true;
         Ok(self.saved.columns.len() - 1)
     }
 
     fn retype(&mut self, index: usize, new: DataType) -> Result<()> {
-        let column = &mut self.saved.columns[index];
+        let Some((name, column)) = self.saved.columns.get_index_mut(index) else { return Ok(()) };
         match &column.data_type {
             Some(old) if *old == new => return Ok(()),
-            Some(old) if self.saved.key.contains(&column.name) => {
-                return Err(Error::data(format!(
-                    "the key column {} is {old}, and this value needs {new}",
-                    column.name
-                )));
+            Some(old) if self.saved.key.contains(name) => {
+                return Err(Error::data(format!("the key column {name} is {old}, and this value needs {new}")));
             }
-            Some(old) => tracing::info!("{}.{} widens from {old} to {new}", self.id, column.name),
+            Some(old) => tracing::info!("{}.{name} widens from {old} to {new}", self.id),
             None => {}
         }
         (column.data_type, self.outdated) = (Some(new), true);
@@ -166,11 +165,11 @@ impl InferredTable {
 
     async fn send_schema(&mut self, outlet: &Outlet) -> Result<()> {
         self.send_rows(outlet).await?;
-        let column = |it: &SavedColumn| Column {
-            name: it.name.clone(),
+        let column = |(name, it): (&String, &SavedColumn)| Column {
+            name: name.clone(),
             data_type: it.data_type.clone().unwrap_or(DataType::String),
         };
-        let key = self.saved.key.iter().filter_map(|name| self.positions.get(name).copied()).collect();
+        let key = self.saved.key.iter().filter_map(|name| self.saved.columns.get_index_of(name)).collect();
         let schema = Arc::new(TableSchema { columns: self.saved.columns.iter().map(column).collect(), key });
         self.sent = Some((schema.clone(), BatchBuilder::new(&schema)));
         outlet.change(&self.id, Change::Schema(schema)).await

@@ -112,7 +112,8 @@ impl Decoder {
                 Error::data(format!("{id} has no key, and tables without one are not implemented"))
                     .help(format!("name its key with --primary-key id, or --primary-key {id}:id"))
             };
-            let columns = SavedColumns { key: self.configured_key(id).ok_or_else(keyless)?, columns: Vec::new() };
+            let columns =
+                SavedColumns { key: self.configured_key(id).ok_or_else(keyless)?, columns: Default::default() };
             self.tables.insert(id.clone(), InferredTable::new(id.clone(), columns));
         }
         match self.tables.get_mut(id) {

@@ -41,6 +41,8 @@ struct CatalogColumn {
     column_type: String,
     kind: Option<Kind>,
     nullable: bool,
+    /// The catalog spells labels in utf8mb3, with `?` for any character that this lacks.
+    labels_in_doubt: bool,
 }
 
 /// The selected tables, or only the one named.
@@ -75,12 +77,11 @@ pub async fn read(
         connection.all::<ColumnRow>(&sql, names.clone()).await?
     {
         if let Some(table) = tables.get_mut(&TableId::new(database, table)) {
-            table.columns.push(CatalogColumn {
-                name,
-                kind: Kind::parse(&column_type, charset, collation),
-                column_type,
-                nullable,
-            });
+            let wide =
+                charset.as_ref().is_some_and(|name| ["utf8mb4", "utf16", "utf16le", "utf32"].contains(&name.as_str()));
+            let (kind, labels_in_doubt) =
+                (Kind::parse(&column_type, charset, collation), wide && column_type.contains('?'));
+            table.columns.push(CatalogColumn { name, column_type, kind, nullable, labels_in_doubt });
         }
     }
 
@@ -120,6 +121,10 @@ impl CatalogTable {
             ));
         }
         let column = |column: &CatalogColumn| match &column.kind {
+            Some(_) if column.labels_in_doubt => Err(refuse(
+                format!("a label of {} holds `?`, which is also how the server shows emoji there", column.name),
+                "change the column to VARCHAR or to the character set utf8mb3",
+            )),
             Some(kind) => Ok(config.column(id, &column.name, kind.clone())),
             None => Err(refuse(
                 format!("the type {} of {} is not implemented", column.column_type, column.name),

@@ -10,9 +10,7 @@ use crate::error::{Error, Result};
 
 pub enum Charset {
     Utf8,
-    Utf16 {
-        big_endian: bool,
-    },
+    Utf16(&'static encoding_rs::Encoding),
     Utf32,
     /// Indexed by a single byte, or by two as one big-endian number.
     Table(Vec<Option<char>>),
@@ -28,7 +26,8 @@ impl Charsets {
         }
         let charset = Arc::new(match name {
             "utf8" | "utf8mb3" | "utf8mb4" => Charset::Utf8,
-            "ucs2" | "utf16" | "utf16le" => Charset::Utf16 { big_endian: name != "utf16le" },
+            "ucs2" | "utf16" => Charset::Utf16(encoding_rs::UTF_16BE),
+            "utf16le" => Charset::Utf16(encoding_rs::UTF_16LE),
             "utf32" => Charset::Utf32,
             _ => Charset::Table(table(connection, name).await?),
         });
@@ -65,13 +64,11 @@ async fn table(connection: &mut Connection, name: &str) -> Result<Vec<Option<cha
 }
 
 impl Charset {
+    #[inline]
     pub fn decode<'a>(&self, mut bytes: &'a [u8]) -> Option<Cow<'a, str>> {
         match self {
             Self::Utf8 => str::from_utf8(bytes).ok().map(Cow::Borrowed),
-            Self::Utf16 { big_endian } => {
-                let unit = if *big_endian { u16::from_be_bytes } else { u16::from_le_bytes };
-                char::decode_utf16(bytes.as_chunks().0.iter().copied().map(unit)).collect::<Result<_, _>>().ok()
-            }
+            Self::Utf16(order) => order.decode_without_bom_handling_and_without_replacement(bytes),
             Self::Utf32 => bytes.as_chunks().0.iter().map(|unit| char::from_u32(u32::from_be_bytes(*unit))).collect(),
             Self::Table(table) => {
                 let mut text = String::with_capacity(bytes.len());

@@ -259,7 +259,7 @@ impl MySqlLog {
         let copied = self.start_of_copy().await?;
         // DDL is logged before the catalog shows it, but holds its lock on the name until then.
         match self.connection.execute(&format!("SELECT 1 FROM {} LIMIT 0", qualified(id))).await {
-            Err(error) if error.kind() == ErrorKind::Unreachable => return Err(error),
+            Err(error) if error.kind() == ErrorKind::Unreachable => Err(error),
             _ => Ok((copied, catalog::read(&mut self.connection, &self.config, Some(id)).await?.into_values().next())),
         }
     }

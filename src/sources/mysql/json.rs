@@ -40,7 +40,7 @@ fn write(text: &mut String, kind: u8, value: &[u8], depth: usize) -> Option<()> 
 
 /// An object or array: a count, a size, an entry for each key and each value, and then what these point at.
 fn container(text: &mut String, kind: u8, bytes: &[u8], depth: usize) -> Option<()> {
-    let (is_object, width) = (kind < 2, if kind % 2 == 0 { 2 } else { 4 });
+    let (is_object, width) = (kind < 2, if kind.is_multiple_of(2) { 2 } else { 4 });
     let field = |at: usize, width: usize| Some(little_endian(bytes.get(at..at + width)?) as usize);
     let count = field(0, width)?;
     let values = 2 * width + if is_object { count * (width + 2) } else { 0 };
@@ -74,14 +74,19 @@ fn quoted(bytes: &[u8]) -> Option<String> {
 
 /// The shortest digits that give the number back, without an exponent if it is of everyday size.
 fn double(number: f64) -> Option<String> {
-    let scientific = format!("{number:e}");
-    let (mantissa, exponent) = scientific.split_once('e')?;
+    let shortest = format!("{number:e}");
+    let (mantissa, exponent) = shortest.split_once('e')?;
     let (exponent, digits) =
         (exponent.parse::<i32>().ok()?, mantissa.bytes().filter(u8::is_ascii_digit).count() as i32);
-    if exponent < -15 || (exponent >= 15 && digits <= exponent + 1) {
-        return Some(scientific);
-    }
-    Some(if number.fract() == 0.0 { format!("{number}.0") } else { number.to_string() })
+    // Between two equally short spellings the server takes the even one, as Rust does only for a given precision.
+    let even = |rounded: String, shortest: String| if rounded.parse() == Ok(number) { rounded } else { shortest };
+    Some(match digits - 1 - exponent {
+        decimals if exponent < -15 || (exponent >= 15 && decimals <= 0) => {
+            even(format!("{number:.*e}", digits as usize - 1), shortest)
+        }
+        ..=0 => format!("{number}.0"),
+        decimals => even(format!("{number:.*}", decimals as usize), number.to_string()),
+    })
 }
 
 /// A value of an SQL type, by that type's code.

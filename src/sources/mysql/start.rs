@@ -33,8 +33,15 @@ pub async fn check(connection: &mut Connection) -> Result<()> {
         }
     }
     log_end(connection).await?;
+    let replica = if connection.conn.server_version() >= (8, 0, 26) { "replica" } else { "slave" };
+    if !connection.one::<bool>(&format!("SELECT @@log_{replica}_updates"), ()).await?
+        && !connection.all::<Row>(&format!("SHOW {replica} STATUS"), ()).await?.is_empty()
+    {
+        return Err(Error::setup("the server is a replica that does not log the changes it receives")
+            .help(format!("restart it with log_{replica}_updates = ON, or sync from its source")));
+    }
     // This needs the privilege that reading the log needs.
-    let replicas = if connection.conn.server_version() >= (8, 0, 22) { "SHOW REPLICAS" } else { "SHOW SLAVE HOSTS" };
+    let replicas = if replica == "replica" { "SHOW REPLICAS" } else { "SHOW SLAVE HOSTS" };
     connection.execute(replicas).await.map_err(|error| error.help(REPLICATION_GRANT))
 }
 

@@ -13,8 +13,13 @@ const ZERO_DATE: &str = "a zero or invalid date";
 /// The bytes that up to nine decimal digits take.
 const DIGIT_BYTES: [usize; 10] = [0, 1, 1, 2, 2, 3, 3, 4, 4, 4];
 
+#[inline]
 pub fn little_endian(bytes: &[u8]) -> u64 {
-    bytes.iter().rev().fold(0, |value, byte| value << 8 | u64::from(*byte))
+    match *bytes {
+        [a, b, c, d, e, f, g, h] => u64::from_le_bytes([a, b, c, d, e, f, g, h]),
+        [a, b, c, d] => u32::from_le_bytes([a, b, c, d]).into(),
+        _ => bytes.iter().rev().fold(0, |value, byte| value << 8 | u64::from(*byte)),
+    }
 }
 
 fn big_endian(bytes: &[u8]) -> i64 {
@@ -22,7 +27,7 @@ fn big_endian(bytes: &[u8]) -> i64 {
 }
 
 /// `bytes` is a cell of a table map's column that fits `column`, so its length is right.
-#[inline]
+#[inline(always)]
 pub fn decode<'a>(column: &'a TableColumn, charset: Option<&Charset>, bytes: &'a [u8]) -> Decoded<'a> {
     Ok(match column.kind {
         Kind::Integer { unsigned: false, bytes: width, .. } => {
@@ -57,7 +62,7 @@ pub fn decode<'a>(column: &'a TableColumn, charset: Option<&Charset>, bytes: &'a
 }
 
 /// An integer, or the index or the mask that stands for labels.
-#[inline]
+#[inline(always)]
 pub fn number(column: &TableColumn, value: i128) -> Decoded<'_> {
     Ok(match (&column.kind, &column.lake) {
         // Outside strict mode, an invalid label is stored as 0 and reads as the empty text.
@@ -187,7 +192,7 @@ impl Moment {
         format!("{year:04}-{month:02}-{day:02}{}", time.unwrap_or_default())
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn decode(&self, column: &TableColumn) -> Decoded<'static> {
         let digits = match column.kind {
             Kind::DateTime { digits } | Kind::Timestamp { digits } => Some(digits),

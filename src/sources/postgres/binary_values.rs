@@ -5,6 +5,7 @@ use super::text_values::{FAR_FUTURE, INFINITY, NAN};
 use crate::changelog::{DataType, Datum};
 use crate::sources::values::{BadValue, Decoded, MICROS_PER_DAY, unholdable, utf8};
 
+#[inline]
 pub fn decode<'a>(lake: &DataType, bytes: &'a [u8]) -> Decoded<'a> {
     Ok(match lake {
         DataType::Boolean => Datum::Boolean(fixed(bytes)? != [0]),

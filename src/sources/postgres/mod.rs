@@ -70,12 +70,15 @@ impl Source for PostgresSource {
 
     async fn check(&self) -> Result<()> {
         let connection = Connection::open(&self.server).await?;
-        let settings = "SELECT current_setting('server_version_num')::int / 10000, current_setting('wal_level')";
+        let settings = "SELECT current_setting('server_version_num')::int / 10000, current_setting('wal_level'), pg_is_in_recovery()";
         let settings = connection.one(settings, &[]).await?;
         let (version, wal_level): (i32, String) = (settings.get(0), settings.get(1));
         if version < OLDEST_VERSION {
             return Err(Error::setup(format!("Postgres {version} is not supported"))
                 .help(format!("use {OLDEST_VERSION} or newer")));
+        }
+        if settings.get(2) {
+            return Err(Error::setup("the server is a standby, which is not supported").help("sync from the primary"));
         }
         if wal_level != "logical" {
             return Err(Error::setup(format!(

@@ -1,5 +1,6 @@
 //! The replication connection, which `tokio-postgres` does not offer: log-in, the stream, and feedback to the server.
 
+use std::task::Poll;
 use std::time::Duration;
 
 use bytes::{Buf, BufMut, Bytes, BytesMut};
@@ -22,6 +23,7 @@ use crate::sources::database::{Server, TlsMode};
 const READ_AHEAD: usize = 256 * 1024;
 /// Each report asks for a reply, so this much silence means a dead link.
 const LONGEST_SILENCE: Duration = Duration::from_secs(120);
+const GATHER_PACKETS: Duration = Duration::from_millis(3);
 const REPORT_EVERY: Duration = Duration::from_secs(1);
 
 trait Socket: AsyncRead + AsyncWrite + Unpin + Send + Sync {}
@@ -32,6 +34,8 @@ pub struct Inbox {
     socket: ReadHalf<Box<dyn Socket>>,
     buffer: BytesMut,
     heard: tokio::time::Instant,
+    /// Whether bytes have come since the last pause.
+    flowing: bool,
     user: String,
 }
 
@@ -52,11 +56,23 @@ impl Inbox {
             if self.buffer.capacity() - self.buffer.len() < missing.max(READ_AHEAD / 4) {
                 self.buffer.reserve(missing.max(READ_AHEAD));
             }
-            let read = tokio::time::timeout_at(self.heard + LONGEST_SILENCE, self.socket.read_buf(&mut self.buffer));
-            if read.await.map_err(|_| lost("the server has gone silent"))?.map_err(lost)? == 0 {
+            let mut read = std::pin::pin!(self.socket.read_buf(&mut self.buffer));
+            let read = match futures::poll!(&mut read) {
+                Poll::Ready(read) => read,
+                Poll::Pending => {
+                    // The server sends each row as a packet. Waking for each costs far more than decoding it, and only
+                    // a thread that is not waiting on the socket is spared that.
+                    if std::mem::take(&mut self.flowing) {
+                        std::thread::sleep(GATHER_PACKETS);
+                    }
+                    let patient = tokio::time::timeout_at(self.heard + LONGEST_SILENCE, read);
+                    patient.await.map_err(|_| lost("the server has gone silent"))?
+                }
+            };
+            if read.map_err(lost)? == 0 {
                 return Err(lost("the server has closed it"));
             }
-            self.heard = tokio::time::Instant::now();
+            (self.heard, self.flowing) = (tokio::time::Instant::now(), true);
         }
         Ok(())
     }
@@ -94,6 +110,7 @@ impl Session {
             socket: reading,
             buffer: BytesMut::new(),
             heard: tokio::time::Instant::now(),
+            flowing: false,
             user: server.username.clone(),
         };
         let mut session = Self { inbox, socket };
