@@ -117,7 +117,7 @@ impl Session<'_> {
                         // Even where checkpoints are slower than their interval, half of the time is for reading.
                         checkpoints.reset_after(self.definition.checkpoint_interval.saturating_sub(took).max(took));
                     }
-                    None => return Err(reading.await.err().unwrap_or_else(|| Error::internal("the source ended early"))),
+                    None => return reading.await.and(Err(Error::internal("the source ended early"))),
                 },
                 () = sink.needs_tending() => sink.tend().await?,
                 _ = checkpoints.tick(), if !stopping => control.request(Request::Checkpoint),

@@ -36,19 +36,28 @@ pub fn parse_decimal(text: &[u8], scale: u8) -> Option<i128> {
     if excess.iter().any(|digit| *digit != b'0') {
         return None;
     }
-    let mut value: i128 = 0;
-    for chunk in whole.chunks(18).chain(fraction.chunks(18)) {
-        value = value.checked_mul(10i128.pow(chunk.len() as u32))?.checked_add(parse_digits(chunk)?.into())?;
-    }
-    let value = value.checked_mul(10i128.checked_pow(u32::from(scale) - fraction.len() as u32)?)?;
+    let missing = u32::from(scale) - fraction.len() as u32;
+    // Most values fit in 64 bits, where the arithmetic is several times faster.
+    let value = if whole.len() + usize::from(scale) <= 18 {
+        (append_digits(append_digits(0, whole)?, fraction)? * 10i64.pow(missing)).into()
+    } else {
+        let append = |value: i128, chunk: &[u8]| {
+            value.checked_mul(10i128.pow(chunk.len() as u32))?.checked_add(parse_digits(chunk)?.into())
+        };
+        whole.chunks(18).chain(fraction.chunks(18)).try_fold(0, append)?.checked_mul(10i128.checked_pow(missing)?)?
+    };
     Some(if negative { -value } else { value })
 }
 
 /// One to eighteen decimal digits.
 #[inline]
 pub fn parse_digits(digits: &[u8]) -> Option<i64> {
-    let fold = |value: i64, digit: &u8| digit.is_ascii_digit().then(|| value * 10 + i64::from(digit - b'0'));
-    (1..=18).contains(&digits.len()).then(|| digits.iter().try_fold(0, fold)).flatten()
+    if (1..=18).contains(&digits.len()) { append_digits(0, digits) } else { None }
+}
+
+#[inline]
+fn append_digits(value: i64, digits: &[u8]) -> Option<i64> {
+    digits.iter().try_fold(value, |value, digit| digit.is_ascii_digit().then(|| value * 10 + i64::from(digit - b'0')))
 }
 
 /// Days since 1970 in the proleptic Gregorian calendar, or `None` if there is no such day. Postgres's dates go far
@@ -62,7 +71,7 @@ pub fn days_since_epoch(year: i64, month: i64, day: i64) -> Option<i64> {
         Some((year - 1970) * 365 + before + leap_days_through(year - i64::from(month <= 2)) - leap_days_through(1969))
     };
     let days = first_of(month)? + day - 1;
-    (day >= 1 && days < first_of(month + 1)?).then_some(days)
+    (day >= 1 && ((day <= 28 && month <= 12) || days < first_of(month + 1)?)).then_some(days)
 }
 
 #[cfg(test)]

@@ -54,6 +54,7 @@ fn a_change_is_derived_where_that_is_certain_and_copied_otherwise() {
     assert!(recopies("ALTER TABLE t ALTER n TYPE INT USING n + 1;"));
     assert!(recopies("ALTER TYPE mood RENAME VALUE 'ok' TO 'fine';"));
     assert!(recopies("ALTER TABLE t DROP luck, ADD luck FLOAT8;"));
+    assert!(recopies("ALTER TABLE t ADD brief INT; UPDATE t SET brief = 1; ALTER TABLE t DROP brief, ADD brief INT;"));
     assert!(recopies("ALTER TABLE t DROP CONSTRAINT t_pkey, ADD PRIMARY KEY (name);"));
     assert_mirrors(&lake, &database, &Reader::ALL);
     assert!(recopies(

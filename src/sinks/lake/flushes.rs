@@ -44,14 +44,14 @@ impl Flushes {
         Self { lake: lake.clone(), running: FuturesUnordered::new(), running_bytes: 0 }
     }
 
-    /// Half of the budget fills while the other half is being written.
+    /// A flush starts at two thirds of the budget, and the rest fills while it runs. Larger runs need less compaction.
     pub async fn stay_in_budget(&mut self, tables: &mut Tables) -> Result<()> {
         let budget = self.lake.buffer_bytes();
         loop {
             let waiting: usize = filled(tables).map(|(bytes, ..)| bytes).sum();
             if waiting + self.running_bytes > budget && !self.running.is_empty() {
                 self.finish_one(tables).await?;
-            } else if waiting > budget / 2
+            } else if waiting > budget / 3 * 2
                 && let Some((_, id, lane)) = filled(tables).max_by_key(|(bytes, ..)| *bytes)
             {
                 self.start(id.clone(), lane, tables).await?;

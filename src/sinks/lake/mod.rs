@@ -41,7 +41,7 @@ pub struct Lake {
 impl Lake {
     /// The rest is for batches in transit, Parquet encoders, compaction and what the allocator holds back.
     fn buffer_bytes(&self) -> usize {
-        self.memory / 4
+        self.memory * 3 / 8
     }
 
     /// A merge holds one row group for each of its runs.

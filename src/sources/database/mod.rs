@@ -68,3 +68,14 @@ pub trait Log: Send + Sized {
     /// Ends the connection, after telling the server of the last checkpoint.
     async fn close(self) -> Result<()>;
 }
+
+/// Opens the source's part of a record in `tests/stored`.
+#[cfg(test)]
+pub fn restore_stored<L: Log, Memo: DeserializeOwned>(record: &str) -> (Tables<L>, Memo) {
+    let json = std::fs::read(format!("{}/tests/stored/{record}", env!("CARGO_MANIFEST_DIR"))).unwrap();
+    let state =
+        serde_json::from_value(serde_json::from_slice::<serde_json::Value>(&json).unwrap()["source"].take()).unwrap();
+    let (host, gauges) = (crate::host::Host::system(), Arc::default());
+    let (link, _) = super::Link::new(super::Start { identity: String::new(), resume: None, once: true, host, gauges });
+    (Tables::new(link.outlet, link.start.gauges, Some(&state)).unwrap(), saved_memo(&state).unwrap())
+}

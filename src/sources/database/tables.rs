@@ -177,8 +177,8 @@ impl<L: Log> Tables<L> {
     }
 
     /// To be called after adding to a table's rows.
-    pub async fn send_if_full(&mut self, id: &TableId) -> Result<()> {
-        if self.followed.get(id).is_some_and(|table| table.rows.builder.is_full()) {
+    pub async fn send_if_due(&mut self, id: &TableId, full: bool) -> Result<()> {
+        if full {
             self.send_rows(id).await?;
         }
         self.calls = (self.calls + 1) % ROWS_BETWEEN_LOOKS;

@@ -96,12 +96,14 @@ impl MySqlLog {
         }
         let Some(decoder) = self.decoder(number, &table).await? else { return self.misfit(tables, id).await };
         let Some(followed) = tables.get_mut(id) else { return Ok(()) };
-        match decoder.append_all(&mut followed.rows, operation, rows) {
+        let outcome = decoder.append_all(&mut followed.rows, operation, rows);
+        let full = followed.rows.builder.is_full();
+        match outcome {
             // The copy's shape can be ahead of the log in ways that a table map does not show, such as ENUM labels.
             Err(error) if tables.is_copying(id) => self.misfit(tables, id).await.map_err(|_| error),
             outcome => {
                 outcome?;
-                tables.send_if_full(id).await
+                tables.send_if_due(id, full).await
             }
         }
     }

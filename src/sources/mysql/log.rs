@@ -254,3 +254,20 @@ impl Log for MySqlLog {
         self.connection.close().await
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::sources::database::restore_stored;
+
+    #[test]
+    fn a_stored_checkpoint_of_version_1_opens() {
+        let (tables, memo) = restore_stored::<MySqlLog, Memo>("1/mysql.json");
+        let ids = tables.ids();
+        assert_eq!(
+            Vec::from_iter(ids.iter().map(|id| (&*id.table, tables.is_copying(id)))),
+            [("big", true), ("kinds", false)]
+        );
+        assert!(matches!(memo.executed, Executed::Before(_)));
+    }
+}

@@ -19,20 +19,21 @@ const TABLES: &str = "
         'storage', coalesce(leaves.storage, '[]'),
         'size', json_build_object('rows', coalesce(leaves.rows, 0), 'bytes', coalesce(leaves.bytes, 0)),
         'logged', coalesce(leaves.logged, true),
-        'readable', has_schema_privilege(n.oid, 'USAGE') AND has_table_privilege(c.oid, 'SELECT'),
+        'readable', (has_schema_privilege(n.oid, 'USAGE') AND has_table_privilege(c.oid, 'SELECT')) IS NOT FALSE,
+        'columns_ever', c.relnatts,
         'listing', (SELECT r.oid::int8 FROM pg_publication_rel r JOIN pg_publication p ON p.oid = r.prpubid
                     WHERE p.pubname = $1 AND r.prrelid = c.oid),
         'key', (pk.indkey::int2[])[0:pk.indnkeyatts - 1],
         'deferrable', NOT pk.indimmediate,
         'identified', NOT EXISTS (
-            SELECT FROM pg_class l WHERE (l.oid = ANY (leaves.oids) OR l.oid = c.oid) AND l.relreplident NOT IN ('d', 'f')
+            SELECT FROM pg_class l WHERE l.oid = ANY (leaves.oids || c.oid) AND l.relreplident NOT IN ('d', 'f')
             AND NOT EXISTS (SELECT FROM pg_index i WHERE i.indrelid = l.oid AND i.indisreplident AND i.indisprimary)),
         'columns', (
             SELECT coalesce(json_agg(json_build_object(
                 'number', a.attnum, 'name', a.attname, 'type_oid', a.atttypid::int8, 'modifier', a.atttypmod,
                 'dimensions', a.attndims, 'revision', a.xmin::text, 'generated', a.attgenerated <> '',
-                'fills_old_rows', EXISTS (SELECT FROM pg_attribute m
-                                          WHERE m.attrelid = ANY (leaves.oids) AND m.attname = a.attname AND m.atthasmissing)
+                'fills_old_rows', EXISTS (SELECT FROM pg_attribute m WHERE m.attrelid = ANY (leaves.oids)
+                                          AND m.attname = a.attname AND m.atthasmissing)
             ) ORDER BY a.attnum), '[]')
             FROM pg_attribute a WHERE a.attrelid = c.oid AND a.attnum > 0 AND NOT a.attisdropped)
     )::text
@@ -48,7 +49,8 @@ const TABLES: &str = "
                sum(greatest(l.reltuples, pg_stat_get_live_tuples(l.oid)))::int8 AS rows,
                sum(l.relpages::int8 * current_setting('block_size')::int8) AS bytes
         FROM tree JOIN pg_class l USING (oid) WHERE l.relkind <> 'p') leaves
-    WHERE c.relkind IN ('r', 'p') AND NOT c.relispartition AND n.nspname <> 'information_schema' AND n.nspname !~ '^pg_'";
+    WHERE c.relkind IN ('r', 'p') AND NOT c.relispartition
+      AND n.nspname <> 'information_schema' AND n.nspname !~ '^pg_'";
 
 #[derive(Deserialize)]
 pub struct CatalogTable {
@@ -64,6 +66,7 @@ pub struct CatalogTable {
     /// Whether deletes and updates log the old key.
     identified: bool,
     columns: Vec<CatalogColumn>,
+    columns_ever: usize,
 }
 
 #[derive(Deserialize)]
@@ -88,6 +91,8 @@ pub struct Table {
     /// The oid and file node of each partition, or of the table itself. Rewriting or truncating changes the file node.
     pub storage: Vec<(u32, u32)>,
     pub columns: Vec<TableColumn>,
+    /// Counts dropped columns too.
+    pub columns_ever: usize,
     pub key: Vec<usize>,
     /// The oid of its entry in the publication. Under a new entry, changes may have gone unpublished for a while.
     pub listing: Option<u32>,
@@ -199,6 +204,7 @@ impl CatalogTable {
                 .filter_map(|number| self.columns.iter().position(|column| column.number == *number))
                 .collect(),
             columns: columns.collect(),
+            columns_ever: self.columns_ever,
             copied_from: Lsn::default(),
             read_ahead_to: Lsn::default(),
         })

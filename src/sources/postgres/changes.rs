@@ -107,7 +107,8 @@ impl PostgresLog {
             let kind = if old.is_some() && !key_changed { RowKind::Update } else { RowKind::Insert };
             append(&mut followed.rows, &table, new, kind, key_changed)?;
         }
-        tables.send_if_full(&id).await
+        let full = followed.rows.builder.is_full();
+        tables.send_if_due(&id, full).await
     }
 
     /// Like `target`, but first brings the table's shape into line with how the stream describes it.

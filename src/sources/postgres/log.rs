@@ -1,6 +1,6 @@
 //! Opens the slot's stream where the last checkpoint left it, and keeps track of transactions.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use async_trait::async_trait;
@@ -46,7 +46,7 @@ pub struct Transaction {
 pub struct PostgresLog {
     pub(super) reviewer: Reviewer,
     /// How the stream last described each table, by oid.
-    pub(super) routes: HashMap<u32, Route>,
+    pub(super) routes: BTreeMap<u32, Route>,
     stream: Stream,
     transaction: Option<Transaction>,
     position: Lsn,
@@ -93,7 +93,7 @@ impl PostgresLog {
         let stream = Stream::start(&source.server, &memo.slot, &memo.publication.name, position, acknowledged).await?;
         let log = Self {
             reviewer,
-            routes: HashMap::new(),
+            routes: BTreeMap::new(),
             stream,
             transaction: None,
             position,
@@ -211,5 +211,22 @@ impl Log for PostgresLog {
 
     async fn close(self) -> Result<()> {
         self.stream.close().await
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::sources::database::restore_stored;
+
+    #[test]
+    fn a_stored_checkpoint_of_version_1_opens() {
+        let (tables, memo) = restore_stored::<PostgresLog, Memo>("1/postgres.json");
+        let ids = tables.ids();
+        assert_eq!(
+            Vec::from_iter(ids.iter().map(|id| (&*id.table, tables.is_copying(id)))),
+            [("big", true), ("kinds", false)]
+        );
+        assert!(memo.publication.ours);
     }
 }

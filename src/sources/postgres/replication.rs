@@ -23,7 +23,7 @@ use crate::sources::database::{Server, TlsMode};
 const READ_AHEAD: usize = 256 * 1024;
 /// Each report asks for a reply, so this much silence means a dead link.
 const LONGEST_SILENCE: Duration = Duration::from_secs(120);
-const GATHER_PACKETS: Duration = Duration::from_millis(3);
+const GATHER_PACKETS: Duration = Duration::from_millis(10);
 const REPORT_EVERY: Duration = Duration::from_secs(1);
 
 trait Socket: AsyncRead + AsyncWrite + Unpin + Send + Sync {}

@@ -1,6 +1,6 @@
 //! Postgres logs no DDL, so the catalog is compared with what the pipeline knows before every checkpoint.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::catalog::{self, CatalogTable, Table};
@@ -16,7 +16,7 @@ pub struct Reviewer {
     pub connection: Connection,
     publication: Publication,
     /// The followed tables, by oid.
-    pub names: HashMap<u32, Arc<TableId>>,
+    pub names: BTreeMap<u32, Arc<TableId>>,
 }
 
 struct Selected {
@@ -26,7 +26,7 @@ struct Selected {
 
 impl Reviewer {
     pub fn new(server: Arc<Server>, connection: Connection, publication: Publication) -> Self {
-        Self { server, connection, publication, names: HashMap::new() }
+        Self { server, connection, publication, names: BTreeMap::new() }
     }
 
     pub async fn publish_selected(&self) -> Result<()> {
@@ -43,7 +43,11 @@ impl Reviewer {
             if others.contains_key(id) { tables.release(id).await? } else { tables.drop_table(id).await? }
         }
         for (id, _) in others.iter().filter(|(_, found)| self.publication.ours && found.listing.is_some()) {
-            self.publication.remove(&self.connection, id).await?;
+            match self.publication.remove(&self.connection, id).await {
+                // It was dropped or renamed a moment ago, which the next review will see.
+                Err(error) if error.kind() == Kind::Data => {}
+                outcome => outcome?,
+            }
         }
         if gap.is_some() && selected.is_empty() && !others.is_empty() {
             tracing::warn!("none of the database's {} tables is selected", others.len());
@@ -156,6 +160,10 @@ fn difference(known: &Table, now: &Table, copying: bool) -> Option<&'static str>
     };
     if kept.len() < known.columns.len() || !known.columns.iter().zip(kept).all(same) {
         return Some("a column was dropped, renamed or changed");
+    }
+    // The stream names columns, and a column that has come and gone may have had the name of a new one.
+    if now.columns_ever != known.columns_ever + added.len() {
+        return Some("a column was added and dropped again");
     }
     if known.key != now.key {
         return Some("its primary key has changed");

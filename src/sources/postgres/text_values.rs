@@ -11,7 +11,7 @@ pub const INFINITY: &str = "an infinite date or time";
 pub const FAR_FUTURE: &str = "a time after the year 294,246";
 pub const NAN: &str = "NaN";
 
-#[inline]
+#[inline(always)]
 pub fn decode<'a>(lake: &DataType, text: &'a [u8]) -> Decoded<'a> {
     let value = match lake {
         DataType::Boolean => [b"f", b"t"].iter().position(|it| *it == text).map(|index| Datum::Boolean(index == 1)),

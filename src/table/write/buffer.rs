@@ -11,7 +11,6 @@ use crate::changelog::{ChangeBatch, Datum};
 use crate::error::Result;
 use crate::table::format::{Bucket, DataFile, Level, Sequence};
 use crate::table::{Layout, Tree};
-use crate::units::MIB;
 
 /// What sorting needs for each row, beside the row itself.
 const SORT_BYTES_PER_ROW: usize = size_of::<Slot>() + 24;
@@ -69,7 +68,8 @@ impl Buffer {
         drop(keys);
 
         let rows: usize = self.batches.iter().map(ChangeBatch::rows).sum();
-        let rows_per_batch = (2 * MIB * rows / self.memory.max(1)).clamp(1, 8192);
+        // Rows are scattered over the buffer. The more are gathered at once, the more of them share a cache line.
+        let rows_per_batch = ((4 * row_group_bytes).saturating_mul(rows) / self.memory.max(1)).max(1);
         let mut files = Vec::new();
         for bucket in slots.chunk_by(|a, b| a.bucket == b.bucket) {
             let mut writer = RunWriter::new(&layout, bucket[0].bucket, Level::ZERO, row_group_bytes);

@@ -3,7 +3,8 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, AsArray, RecordBatch};
+use arrow::array::{Array, ArrayRef, AsArray, RecordBatch, UInt32Array};
+use arrow::compute::take;
 use arrow::datatypes::{DataType as Arrow, Field, Int8Type, Int64Type, Schema};
 use arrow::row::{RowConverter, SortField};
 use object_store::buffered::BufWriter;
@@ -160,7 +161,10 @@ fn repeats_often(column: &ArrayRef) -> ParquetResult<bool> {
     if column.data_type().is_nested() {
         return Ok(false);
     }
-    let sample = column.slice(0, column.len().min(DICTIONARY_SAMPLE));
+    // NULLs say nothing, and deletes bring long stretches of them.
+    let step = ((column.len() - column.null_count()) / DICTIONARY_SAMPLE).max(1);
+    let picked = (0..column.len()).step_by(step).filter(|&row| column.is_valid(row)).map(|row| row as u32);
+    let sample = take(column, &UInt32Array::from_iter_values(picked), None)?;
     let rows = RowConverter::new(vec![SortField::new(sample.data_type().clone())])?.convert_columns(&[sample])?;
-    Ok(rows.iter().collect::<HashSet<_>>().len() * 2 <= rows.num_rows())
+    Ok(rows.iter().collect::<HashSet<_>>().len() * 2 < rows.num_rows())
 }
