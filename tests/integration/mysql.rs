@@ -1,15 +1,6 @@
 //! What is particular to MySQL.
 
-use crate::support::{Database, Lake, Reader, Server, assert_mirrors, wait_until};
-
-/// Runs `sql`, syncs, compares, and returns whether a table was copied again.
-#[track_caller]
-fn recopies(lake: &Lake, database: &Database, sql: &str) -> bool {
-    database.execute(sql);
-    let log = lake.sync(&database.url(), &[]);
-    assert_mirrors(lake, database, &[Reader::Inlet]);
-    log.contains("again")
-}
+use crate::support::{Database, Lake, Reader, Server, assert_mirrors, recopies, wait_until};
 
 #[test]
 fn an_empty_database_is_a_fine_start() {

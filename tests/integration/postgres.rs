@@ -3,16 +3,7 @@
 use std::io::{BufRead, BufReader, Write};
 use std::process::Stdio;
 
-use crate::support::{Database, Lake, Reader, assert_mirrors, wait_until};
-
-/// Runs `sql`, syncs, compares, and returns whether a table was copied again.
-#[track_caller]
-fn recopies(lake: &Lake, database: &Database, sql: &str) -> bool {
-    database.execute(sql);
-    let log = lake.sync(&database.url(), &[]);
-    assert_mirrors(lake, database, &[Reader::Inlet]);
-    log.contains("again")
-}
+use crate::support::{Database, Lake, Reader, assert_mirrors, recopies, wait_until};
 
 #[test]
 fn an_empty_database_is_a_fine_start() {

@@ -151,3 +151,12 @@ pub fn assert_filtered_equal(lake: &Lake, database: &Database, readers: &[Reader
         &Vec::from_iter(filters.iter().map(|[table, column, value]| (*table, Some((*column, *value))))),
     );
 }
+
+/// Runs `sql`, syncs, compares, and returns whether a table was copied again.
+#[track_caller]
+pub fn recopies(lake: &Lake, database: &Database, sql: &str) -> bool {
+    database.execute(sql);
+    let log = lake.sync(&database.url(), &[]);
+    assert_mirrors(lake, database, &[Reader::Inlet]);
+    log.contains("again")
+}
