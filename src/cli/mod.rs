@@ -78,7 +78,8 @@ fn execute(command: Command) -> Result<()> {
             Command::Table(command) => table::execute(command, &host).await,
         }
     });
-    // A read of standard input cannot be cancelled, and must not keep the process alive.
-    runtime.shutdown_timeout(std::time::Duration::from_millis(200));
+    // The runtime ends with the process. Dropping it would wait for a read of standard input, and shutting it down
+    // would take the timers from under a job that has not reached its next wait yet, which panics.
+    std::mem::forget(runtime);
     outcome
 }
