@@ -2,6 +2,8 @@
 
 use std::fmt::{self, Display};
 
+use crate::changelog::TableId;
+
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Who has to act.
@@ -15,6 +17,8 @@ pub enum Kind {
     Data,
     /// A connection failed. Starting again from the last checkpoint may succeed.
     Unreachable,
+    /// A lake table cannot be brought into line with its source, except by a new copy.
+    Diverged,
     /// Another process has taken the pipeline over.
     Fenced,
     /// A fault in inlet itself.
@@ -29,11 +33,12 @@ struct Report {
     kind: Kind,
     message: String,
     help: Option<String>,
+    table: Option<TableId>,
 }
 
 impl Error {
     pub fn new(kind: Kind, message: impl Display) -> Self {
-        Self(Box::new(Report { kind, message: message.to_string(), help: None }))
+        Self(Box::new(Report { kind, message: message.to_string(), help: None, table: None }))
     }
 
     pub fn usage(message: impl Display) -> Self {
@@ -50,6 +55,12 @@ impl Error {
 
     pub fn unreachable(message: impl Display) -> Self {
         Self::new(Kind::Unreachable, message)
+    }
+
+    pub fn diverged(table: &TableId, cause: impl Display) -> Self {
+        let mut error = Self::new(Kind::Diverged, cause).help("sync into a new warehouse");
+        error.0.table = Some(table.clone());
+        error
     }
 
     pub fn internal(message: impl Display) -> Self {
@@ -75,6 +86,11 @@ impl Error {
 
     pub fn kind(&self) -> Kind {
         self.0.kind
+    }
+
+    /// The table that has diverged.
+    pub fn table(&self) -> Option<&TableId> {
+        self.0.table.as_ref()
     }
 
     pub fn remedy(&self) -> Option<&str> {

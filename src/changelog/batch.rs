@@ -11,6 +11,13 @@ pub enum RowKind {
     Delete = 3,
 }
 
+impl RowKind {
+    /// Whether a stored kind is a delete, or the old image of an update, which other writers may store.
+    pub fn retracts(stored: i8) -> bool {
+        stored % 2 == 1
+    }
+}
+
 /// A value that the log left out because it did not change. The array holds NULL in its place.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Absent {
@@ -20,7 +27,8 @@ pub struct Absent {
     pub old_key_row: usize,
 }
 
-/// An update that changes the key is a delete of the old key, then an insert, in one batch.
+/// An update that changes the key is a delete of the old key, then an insert, in one batch. In a table without a key
+/// every update is, and a delete carries its whole row.
 #[derive(Clone, Debug)]
 pub struct ChangeBatch {
     /// One array for each column of the table's current schema.

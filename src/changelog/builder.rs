@@ -88,6 +88,13 @@ impl BatchBuilder {
     }
 }
 
+/// An array that holds one value in all of its rows.
+pub fn repeated(value: &Datum, data_type: &DataType, rows: usize) -> Result<ArrayRef> {
+    let mut builder = ColumnBuilder::new(data_type, rows, 0);
+    (0..rows).try_for_each(|_| builder.push(value).map(drop))?;
+    builder.finish()
+}
+
 enum ColumnBuilder {
     Boolean(BooleanBuilder),
     TinyInt(Int8Builder),

@@ -5,27 +5,60 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{ChangeBatch, TableSchema};
+use super::{Cascade, ChangeBatch, Datum, TableSchema};
 
 /// One step in a table's history. Steps apply in order.
 #[derive(Debug)]
 pub enum Change {
     /// Creates the table or changes its columns. Columns match by name, and old rows hold NULL in new ones.
     Schema(Arc<TableSchema>),
+    Alter(Alteration),
     Rows(ChangeBatch),
+    /// What changes of this table's rows do to the rows that refer to them.
+    Cascade(Cascade),
     Truncate,
     Drop,
     /// The pipeline no longer follows the table, which keeps its contents.
     Release,
     /// Starts the table afresh, out of readers' sight. Changes that no checkpoint has committed yet are void.
     CopyStarted {
-        schema: Arc<TableSchema>,
+        /// Its origins only let columns keep their identity.
+        alteration: Alteration,
         size: SizeEstimate,
     },
     /// Copied rows. They rank below all `Rows` since `CopyStarted`, whichever came first, and may repeat.
+    /// Without a key, they are exactly the rows that those `Rows` start from.
     CopiedRows(ChangeBatch),
+    /// No more copied rows follow. Only from here on may values be absent from rows that the copy has.
+    CopiedAll,
     /// The copy and the log together now equal the source: publish them at the next checkpoint.
     CopyFinished,
+}
+
+/// A table's new columns and key, and what its old rows hold in each column.
+#[derive(Debug)]
+pub struct Alteration {
+    pub schema: Arc<TableSchema>,
+    pub origins: Vec<Origin>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Origin {
+    /// The values of the column that had this name, which the new type holds exactly.
+    Column(String),
+    Value(Datum<'static>),
+}
+
+impl Origin {
+    /// Matches columns by name, with NULL in new ones.
+    pub fn by_name(schema: &TableSchema, existed: impl Fn(&str) -> bool) -> Vec<Self> {
+        let origin = |name: &String| if existed(name) { Self::Column(name.clone()) } else { Self::Value(Datum::Null) };
+        schema.columns.iter().map(|column| origin(&column.name)).collect()
+    }
+
+    pub fn column(&self) -> Option<&str> {
+        if let Self::Column(name) = self { Some(name) } else { None }
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]

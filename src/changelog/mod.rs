@@ -2,14 +2,16 @@
 
 mod batch;
 mod builder;
+mod cascade;
 mod data_type;
 mod datum;
 mod event;
 mod schema;
 
 pub use batch::{Absent, ChangeBatch, RowKind};
-pub use builder::BatchBuilder;
+pub use builder::{BatchBuilder, repeated};
+pub use cascade::{Action, Cascade, Cause, Collation, Reference};
 pub use data_type::DataType;
 pub use datum::Datum;
-pub use event::{Change, CheckpointId, Position, SizeEstimate, SourceState};
+pub use event::{Alteration, Change, CheckpointId, Origin, Position, SizeEstimate, SourceState};
 pub use schema::{Column, TableId, TableSchema};

@@ -35,7 +35,7 @@ pub struct Column {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct TableSchema {
     pub columns: Vec<Column>,
-    /// Indexes into `columns`, in key order.
+    /// Indexes into `columns`, in key order. Without a key, rows may repeat.
     pub key: Vec<usize>,
 }
 

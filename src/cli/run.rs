@@ -40,6 +40,12 @@ pub struct Flags {
     /// The memory budget of the whole process [default: 512MiB]
     #[arg(long, value_name = "SIZE")]
     memory: Option<String>,
+    /// How many connections copy tables at once [default: 2]
+    #[arg(long, value_name = "COUNT")]
+    copy_connections: Option<String>,
+    /// The most rows that all copies together read in a second [default: no limit]
+    #[arg(long, value_name = "ROWS")]
+    copy_rate: Option<String>,
     /// A table option under its Paimon name, for every table or for one
     #[arg(long, value_name = "[DB.TABLE:]KEY=VALUE")]
     set: Vec<String>,
@@ -82,6 +88,8 @@ impl Flags {
         set("pipeline", "once", self.once.then_some("true"));
         set("pipeline", "checkpoint-interval", self.checkpoint_interval.as_deref());
         set("pipeline", "memory", self.memory.as_deref());
+        set("pipeline", "parallelism", self.copy_connections.as_deref());
+        set("pipeline", "copy-rate", self.copy_rate.as_deref());
         Ok(blocks)
     }
 }

@@ -51,6 +51,9 @@ struct Table {
     snapshot: Option<SnapshotId>,
     copied_rows: Option<u64>,
     estimated_rows: Option<u64>,
+    inserts_only: bool,
+    /// The statement that would have updates and deletes followed too.
+    remedy: Option<String>,
 }
 
 pub async fn execute(arguments: Arguments, host: &Host) -> Result<()> {
@@ -76,7 +79,9 @@ async fn read(journal: Journal, host: &Host) -> Result<Option<Pipeline>> {
     let tables = tables.into_iter().map(|table| {
         let copy = record.report.copies.get(&table.id.to_string());
         let (copied_rows, estimated_rows) = copy.map(|copy| (copy.rows, copy.estimated_rows.max(copy.rows))).unzip();
-        Table { name: table.id.to_string(), state: table.state, snapshot: table.snapshot, copied_rows, estimated_rows }
+        let (name, state, snapshot) = (table.id.to_string(), table.state, table.snapshot);
+        let remedy = record.report.inserts_only.get(&name).cloned();
+        Table { name, state, snapshot, copied_rows, estimated_rows, inserts_only: remedy.is_some(), remedy }
     });
     Ok(Some(Pipeline {
         tables: tables.collect(),
@@ -102,11 +107,15 @@ fn render(pipeline: &Pipeline) -> String {
     for (column, count) in &pipeline.nulled_values {
         text += &format!("warning     {count} values of {column} became NULL\n");
     }
+    for (table, remedy) in pipeline.tables.iter().filter_map(|table| Some((&table.name, table.remedy.as_ref()?))) {
+        text += &format!("warning     {table} misses updates and deletes; to make it exact, run `{remedy}`\n");
+    }
     let row = |table: &Table| {
+        let limit = if table.inserts_only { ", inserts only" } else { "" };
         let copy =
             table.copied_rows.zip(table.estimated_rows).map(|(rows, all)| format!(" ({rows} of about {all} rows)"));
         let snapshot = table.snapshot.map(|id| id.to_string()).unwrap_or_default();
-        vec![table.name.clone(), format!("{}{}", table.state.name(), copy.unwrap_or_default()), snapshot]
+        vec![table.name.clone(), format!("{}{limit}{}", table.state.name(), copy.unwrap_or_default()), snapshot]
     };
     format!("{text}\n{}", aligned(&["table", "state", "snapshot"], pipeline.tables.iter().map(row).collect()))
 }

@@ -37,6 +37,7 @@ impl Definition {
 
         let mirror = block.optional("mode", one_of(&["flink", "mirror"]))? == Some("mirror");
         let copy_connections = block.optional("parallelism", |text| parse_count(text, 1))?.unwrap_or(2) as usize;
+        let copy_rate = block.optional("copy-rate", |text| parse_count(text, 1))?;
         let schema_changes = match block.optional("schema.change.behavior", one_of(&["evolve", "lenient"]))? {
             Some("evolve") => SchemaChanges::Evolve,
             None if mirror => SchemaChanges::Evolve,
@@ -60,7 +61,7 @@ impl Definition {
         ]);
         block.finish()?;
 
-        let source = sources::parse(&mut source_block, Defaults { mirror, copy_connections })?;
+        let source = sources::parse(&mut source_block, Defaults { mirror, copy_connections, copy_rate })?;
         source_block.text("name");
         source_block.finish()?;
 

@@ -18,6 +18,9 @@ pub struct Report {
     pub copies: BTreeMap<String, CopyReport>,
     /// How many values became NULL because no lake type holds them, by `db.table.column`.
     pub nulled_values: BTreeMap<String, u64>,
+    /// The tables whose updates and deletes the source does not log, each with the statement that would mend that.
+    #[serde(default)]
+    pub inserts_only: BTreeMap<String, String>,
 }
 
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
@@ -37,6 +40,7 @@ impl Progress {
     pub fn report(&self) -> Option<Report> {
         let mut report = self.lock().clone()?;
         report.lag_ms = self.gauges.lag_ms();
+        report.inserts_only = self.gauges.inserts_only();
         for (column, count) in self.gauges.nulled_values() {
             *report.nulled_values.entry(column).or_default() += count;
         }
@@ -63,7 +67,7 @@ impl Progress {
                 tracing::info!("copied {table}: {rows} rows");
             }
             Change::Drop | Change::Release => drop(report.copies.remove(&table.to_string())),
-            Change::Schema(_) | Change::Truncate => {}
+            Change::Schema(_) | Change::Alter(_) | Change::Cascade(_) | Change::CopiedAll | Change::Truncate => {}
         }
     }
 

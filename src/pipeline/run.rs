@@ -1,5 +1,7 @@
-//! Runs a pipeline to its end, starting again from the last checkpoint whenever a connection fails.
+//! Runs a pipeline to its end, starting again from the last checkpoint whenever a connection fails or a
+//! table turns out to need a new copy.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use tokio_util::sync::CancellationToken;
@@ -31,10 +33,11 @@ pub async fn run(
     let Some(mut journal) = stop.run_until_cancelled(start).await.transpose()? else { return Ok(()) };
     tracing::info!("pipeline `{}`: {} into {warehouse}", definition.name, definition.source.describe());
 
-    let mut failures = 0;
+    let (mut failures, mut diverged) = (0, BTreeMap::new());
     loop {
         let before = journal.newest.id;
-        let session = Session { definition, warehouse, host, progress, stop, journal: &mut journal };
+        let session =
+            Session { definition, warehouse, host, progress, stop, journal: &mut journal, diverged: &diverged };
         let Err(error) = session.run().await else { return Ok(()) };
         // A successor breaks this process's connections, which is then only a symptom.
         if let Err(fenced) = journal.look_for_successor().await
@@ -42,7 +45,15 @@ pub async fn run(
         {
             return Err(fenced);
         }
-        failures = if journal.newest.id > before { 1 } else { failures + 1 };
+        if journal.newest.id > before {
+            (failures, diverged) = (0, BTreeMap::new());
+        }
+        if let Some(table) = error.table().filter(|_| definition.source.can_copy_again())
+            && diverged.insert(table.clone(), error.to_string()).is_none()
+        {
+            continue;
+        }
+        failures += 1;
         let hopeless = !definition.source.can_replay() || (definition.once && failures > FAILURES_ALLOWED_ONCE);
         if error.kind() != Kind::Unreachable || hopeless {
             return Err(error);

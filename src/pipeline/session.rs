@@ -1,5 +1,6 @@
 //! One unbroken stretch of a run: recover, then pass changes on and cut checkpoints until the end or an error.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use tokio::time::{Instant, MissedTickBehavior, interval_at, sleep, timeout};
@@ -8,7 +9,7 @@ use tokio_util::sync::CancellationToken;
 use super::evolve::SchemaChanges;
 use super::journal::{Record, Writer};
 use super::{Definition, Progress};
-use crate::changelog::SourceState;
+use crate::changelog::{SourceState, TableId};
 use crate::error::{Error, Result};
 use crate::host::{Host, Job};
 use crate::sinks::lake::{Lake, LakeSink};
@@ -28,6 +29,7 @@ pub(super) struct Session<'a> {
     pub progress: &'a Progress,
     pub stop: &'a CancellationToken,
     pub journal: &'a mut Writer,
+    pub diverged: &'a BTreeMap<TableId, String>,
 }
 
 impl Session<'_> {
@@ -38,6 +40,7 @@ impl Session<'_> {
             identity: record.identity.clone(),
             resume: record.source.clone(),
             once: self.definition.once,
+            diverged: self.diverged.clone(),
             host: self.host.clone(),
             gauges: self.progress.gauges.clone(),
         });

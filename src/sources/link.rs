@@ -35,6 +35,8 @@ pub struct Start {
     pub resume: Option<SourceState>,
     /// Whether to end where the source ends now.
     pub once: bool,
+    /// Tables to copy again, each with the reason.
+    pub diverged: BTreeMap<TableId, String>,
     pub host: Host,
     pub gauges: Arc<Gauges>,
 }
@@ -114,11 +116,12 @@ pub struct Gauges {
     /// Negative while unknown.
     lag_ms: AtomicI64,
     nulled_values: Mutex<BTreeMap<String, u64>>,
+    inserts_only: Mutex<BTreeMap<String, String>>,
 }
 
 impl Default for Gauges {
     fn default() -> Self {
-        Self { lag_ms: AtomicI64::new(-1), nulled_values: Mutex::default() }
+        Self { lag_ms: AtomicI64::new(-1), nulled_values: Mutex::default(), inserts_only: Mutex::default() }
     }
 }
 
@@ -142,6 +145,15 @@ impl Gauges {
 
     pub fn nulled_values(&self) -> BTreeMap<String, u64> {
         self.counts().clone()
+    }
+
+    /// Takes the remedy for each table of which only inserts are followed. Returns those of before.
+    pub fn set_inserts_only(&self, remedies: BTreeMap<String, String>) -> BTreeMap<String, String> {
+        std::mem::replace(&mut self.inserts_only.lock().unwrap_or_else(PoisonError::into_inner), remedies)
+    }
+
+    pub fn inserts_only(&self) -> BTreeMap<String, String> {
+        self.inserts_only.lock().unwrap_or_else(PoisonError::into_inner).clone()
     }
 
     pub fn reset(&self) {

@@ -43,6 +43,11 @@ pub trait Source: Send + Sync {
         true
     }
 
+    /// Whether it copies the tables that [`Start::diverged`] names.
+    fn can_copy_again(&self) -> bool {
+        false
+    }
+
     /// Finds what would stop a run at its start, and changes nothing.
     async fn check(&self) -> Result<()>;
 
@@ -56,6 +61,8 @@ pub struct Defaults {
     /// Whether to map types as `inlet sync` does, and not as Flink CDC does.
     pub mirror: bool,
     pub copy_connections: usize,
+    /// Rows a second, for all copies together.
+    pub copy_rate: Option<u32>,
 }
 
 pub fn parse(block: &mut Block, defaults: Defaults) -> Result<Arc<dyn Source>> {

@@ -36,6 +36,18 @@ impl Rows {
         }
     }
 
+    /// For a value that the log left out because it did not change. `key_changed` says that the last row was the delete
+    /// of the old key.
+    pub fn put_absent(&mut self, column: usize, key_changed: bool) -> Result<()> {
+        if self.schema.key.is_empty() || self.schema.key.contains(&column) {
+            return Err(Error::diverged(
+                &self.table,
+                format!("the log does not say which row of {} has changed", self.table),
+            ));
+        }
+        self.builder.push_absent(column, key_changed)
+    }
+
     #[cold]
     fn put_bad(&mut self, column: usize, bad: BadValue) -> Result<()> {
         let name = format!("{}.{}", self.table, self.schema.columns[column].name);

@@ -30,7 +30,7 @@ pub fn describe_location(location: &str) -> Result<(Block, &'static str)> {
     let (scheme, rest) = location.split_once("://").unwrap_or(("", location));
     let (kind, password_variable) = match scheme.to_ascii_lowercase().as_str() {
         "postgres" | "postgresql" => ("postgres", super::postgres::PASSWORD_VARIABLE),
-        "mysql" => ("mysql", super::mysql::PASSWORD_VARIABLE),
+        "mysql" | "mariadb" => ("mysql", super::mysql::PASSWORD_VARIABLE),
         "" | "file" => ("file", ""),
         _ => return Err(Error::usage(format!("{scheme}:// sources are not supported")).help(FORMS)),
     };

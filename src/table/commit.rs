@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::format::{CommitKind, Entry, ManifestFile, Snapshot, SnapshotId};
+use super::format::{CommitKind, Entry, ManifestFile, Snapshot, SnapshotId, Vectors};
 use super::{Layout, TableFolder, Tree, Version};
 use crate::changelog::CheckpointId;
 use crate::error::{Error, Result};
@@ -17,10 +17,11 @@ pub struct Author<'a> {
     pub checkpoint: CheckpointId,
 }
 
-/// What a checkpoint does to a table. Nothing that other commits do can make it invalid.
+/// What a checkpoint does to a table. No other commit can make it invalid, unless it removes a file that is masked here.
 pub struct Delta<'a> {
     /// Only adds files.
     pub manifest: Option<&'a ManifestFile>,
+    pub vectors: &'a Vectors,
     /// Whether the new files are all that the table holds from now on.
     pub replaces: bool,
 }
@@ -31,6 +32,7 @@ struct Commit<'a> {
     identifier: i64,
     manifest: Option<&'a ManifestFile>,
     entries: Vec<Entry>,
+    vectors: &'a Vectors,
     properties: BTreeMap<String, String>,
 }
 
@@ -58,6 +60,7 @@ impl Version {
                 identifier: author.checkpoint.0,
                 manifest: delta.manifest,
                 entries: folder.entries(delta.manifest.map_or(&[], std::slice::from_ref)).await?,
+                vectors: delta.vectors,
                 properties: [(checkpoint_property(author.user), author.checkpoint.to_string())].into(),
             };
             if self.try_commit(layout, commit, delta.replaces).await? {
@@ -69,13 +72,25 @@ impl Version {
 
     /// Commits a compaction. Returns false, with nothing changed, if its inputs have left the table.
     pub async fn commit_compaction(&mut self, layout: &Layout, user: &str, entries: &[Entry]) -> Result<bool> {
+        let Some(manifest) = layout.folder.write_manifest(entries, layout.schema.id).await? else { return Ok(true) };
+        let committed = self.commit_listed_compaction(layout, user, &manifest, entries).await?;
+        if !committed {
+            layout.folder.delete_manifest(&manifest.name).await?;
+        }
+        Ok(committed)
+    }
+
+    /// The same, for entries that are in a manifest already.
+    pub async fn commit_listed_compaction(
+        &mut self,
+        layout: &Layout,
+        user: &str,
+        manifest: &ManifestFile,
+        entries: &[Entry],
+    ) -> Result<bool> {
         let folder = &layout.folder;
-        let manifest = folder.write_manifest(entries, layout.schema.id).await?;
         for _ in 0..ATTEMPTS {
             if !self.tree.can_apply(entries) {
-                if let Some(manifest) = manifest {
-                    folder.delete_manifest(&manifest.name).await?;
-                }
                 return Ok(false);
             }
             let checkpoint = self.last_checkpoint(folder, user).await?;
@@ -83,8 +98,9 @@ impl Version {
                 kind: CommitKind::Compact,
                 user: format!("{user}-compaction"),
                 identifier: self.id().map_or(0, |id| id.0),
-                manifest: manifest.as_ref(),
+                manifest: Some(manifest),
                 entries: entries.to_vec(),
+                vectors: &Vectors::new(),
                 properties: checkpoint.map(|id| (checkpoint_property(user), id.to_string())).into_iter().collect(),
             };
             if self.try_commit(layout, commit, false).await? {
@@ -125,6 +141,21 @@ impl Version {
         written.extend([base_manifest_list.clone(), delta_manifest_list.clone()]);
         manifests.extend_from_slice(delta);
         tree.apply(commit.entries);
+        if !tree.mask(commit.vectors) {
+            let cause = format!("another writer has rewritten files of {} in which rows are being deleted", folder.id);
+            return Err(
+                Error::setup(cause).help("stop the other jobs that write this table, and sync into a new warehouse")
+            );
+        }
+        let index_manifest = match tree.index_files() {
+            files if files.is_empty() => None,
+            files if files == self.tree.index_files() => {
+                self.snapshot.as_ref().and_then(|it| it.index_manifest.clone())
+            }
+            files => {
+                Some(folder.write_avro("index-manifest", &files).await?.0).inspect(|name| written.push(name.clone()))
+            }
+        };
 
         let id = SnapshotId(self.id().map_or(1, |id| id.0 + 1));
         let snapshot = Snapshot {
@@ -133,6 +164,7 @@ impl Version {
             schema_id: layout.schema.id,
             base_manifest_list,
             delta_manifest_list,
+            index_manifest,
             commit_user: commit.user,
             commit_identifier: commit.identifier,
             commit_kind: commit.kind,

@@ -4,7 +4,7 @@
 
 use std::collections::HashSet;
 
-use super::format::{Bucket, CommitKind, Entry, ManifestFile, Snapshot, SnapshotId};
+use super::format::{Bucket, CommitKind, Entry, IndexFile, ManifestFile, Snapshot, SnapshotId};
 use super::{Layout, TableFolder, Version};
 use crate::error::Result;
 use crate::storage::concurrently;
@@ -15,18 +15,23 @@ const MOST_AT_ONCE: i64 = 500;
 #[derive(Default)]
 struct Garbage {
     data: HashSet<(Bucket, String)>,
+    indexes: HashSet<String>,
     metadata: HashSet<String>,
 }
 
 impl Garbage {
     fn add(&mut self, version: &Version) {
         self.data.extend(version.tree.files().map(|file| (file.bucket, file.name.clone())));
+        self.indexes.extend(version.tree.index_files().into_iter().map(|file| file.name));
         self.metadata.extend(version.metadata_files().cloned());
     }
 
     fn spare(&mut self, version: &Version) {
         for file in version.tree.files() {
             self.data.remove(&(file.bucket, file.name.clone()));
+        }
+        for file in version.tree.index_files() {
+            self.indexes.remove(&file.name);
         }
         for name in version.metadata_files() {
             self.metadata.remove(name);
@@ -42,6 +47,11 @@ impl Garbage {
         for list in [&snapshot.base_manifest_list, &snapshot.delta_manifest_list] {
             self.metadata.extend(folder.read_avro::<ManifestFile>(list).await?.into_iter().map(|it| it.name));
             self.metadata.insert(list.clone());
+        }
+        if let Some(name) = snapshot.index_manifest.as_ref().filter(|_| snapshot.index_manifest != next.index_manifest)
+        {
+            self.indexes.extend(folder.read_avro::<IndexFile>(name).await?.into_iter().map(|file| file.name));
+            self.metadata.insert(name.clone());
         }
         let mut delta: Vec<ManifestFile> = folder.read_avro(&next.delta_manifest_list).await?;
         delta.retain(|manifest| manifest.deleted > 0);
@@ -87,6 +97,7 @@ impl Layout {
         let data =
             garbage.data.into_iter().map(|(bucket, name)| async move { folder.bucket(bucket).delete(&name).await });
         concurrently(data.collect()).await?;
+        concurrently(garbage.indexes.iter().map(|name| folder.delete_index(name)).collect()).await?;
         concurrently(garbage.metadata.iter().map(|name| folder.delete_manifest(name)).collect()).await.map(drop)
     }
 

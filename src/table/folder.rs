@@ -2,9 +2,12 @@
 
 use std::fmt::{self, Display};
 
+use roaring::RoaringBitmap;
 use serde::{Deserialize, Serialize};
 
-use super::format::{AvroRecord, Bucket, DataFile, Entry, ManifestFile, Schema, SchemaId, Snapshot, SnapshotId};
+use super::format::{
+    AvroRecord, Bucket, DataFile, Entry, ManifestFile, Schema, SchemaId, Snapshot, SnapshotId, Vector,
+};
 use crate::changelog::TableId;
 use crate::error::{Error, Result};
 use crate::host::Host;
@@ -131,6 +134,22 @@ impl TableFolder {
 
     pub async fn delete_data(&self, file: &DataFile) -> Result<()> {
         self.bucket(file.bucket).delete(&file.name).await
+    }
+
+    pub(super) async fn write_vector(&self, rows: &RoaringBitmap) -> Result<Vector> {
+        let (vector, bytes) = Vector::encode(format!("index-{}-0", self.host.uuid()), rows).map_err(Error::internal)?;
+        self.root.child("index").write(&vector.file, bytes).await?;
+        Ok(vector)
+    }
+
+    pub(super) async fn read_vector(&self, vector: &Vector) -> Result<RoaringBitmap> {
+        let folder = self.root.child("index");
+        let bytes = folder.read_ranges(&vector.file, &[vector.range()]).await?.pop().unwrap_or_default();
+        Vector::decode(&bytes).ok_or_else(|| folder.damaged(&vector.file, "it holds no deletion vector of 32 bits"))
+    }
+
+    pub async fn delete_index(&self, name: &str) -> Result<()> {
+        self.root.child("index").delete(name).await
     }
 
     /// Keeps every engine's expiry away from `snapshot` and those after it.

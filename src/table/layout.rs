@@ -14,6 +14,7 @@ use crate::error::{Error, Result};
 use crate::storage::concurrently;
 
 /// In a data file, and in every batch of a sorted run, the columns are: the key, these two, then table columns.
+/// A table without a key has only its own.
 pub const SEQUENCE_COLUMN: &str = "_SEQUENCE_NUMBER";
 pub const KIND_COLUMN: &str = "_VALUE_KIND";
 
@@ -55,10 +56,11 @@ impl Layout {
             Error::setup(format!("cannot use the table {}: {cause}", folder.id))
                 .help("use Flink or Spark for this table")
         };
-        if schema.primary_keys.is_empty() || !schema.partition_keys.is_empty() {
-            return Err(unsupported("only unpartitioned tables with a primary key are implemented"));
+        if !schema.partition_keys.is_empty() {
+            return Err(unsupported("partitioned tables are not implemented"));
         }
-        let options = Options::stored(&schema.options).map_err(|cause| unsupported(&cause))?;
+        let options =
+            Options::stored(&schema.options, !schema.primary_keys.is_empty()).map_err(|cause| unsupported(&cause))?;
         let position = |name: &String| schema.fields.iter().position(|field| field.name == *name);
         let key: Option<Vec<usize>> = schema.primary_keys.iter().map(position).collect();
         let key = key.ok_or_else(|| unsupported("its key names a column that it lacks"))?;
@@ -74,13 +76,17 @@ impl Layout {
         self.history.get(&file.schema_id).map(Arc::as_ref).ok_or_else(unknown)
     }
 
-    pub(super) fn all_columns(&self) -> Vec<usize> {
+    pub fn has_key(&self) -> bool {
+        !self.key.is_empty()
+    }
+
+    pub fn all_columns(&self) -> Vec<usize> {
         (0..self.schema.fields.len()).collect()
     }
 
     /// Where the table columns start in a run's batch.
     pub(super) fn first_value(&self) -> usize {
-        self.key.len() + 2
+        if self.has_key() { self.key.len() + 2 } else { 0 }
     }
 
     pub fn arrow_field(&self, column: usize) -> ArrowField {
@@ -97,7 +103,7 @@ impl Layout {
         let system =
             [ArrowField::new(SEQUENCE_COLUMN, Arrow::Int64, false), ArrowField::new(KIND_COLUMN, Arrow::Int8, false)];
         let values = columns.iter().map(|&index| self.arrow_field(index));
-        Arc::new(ArrowSchema::new(keys.chain(system).chain(values).collect::<Vec<_>>()))
+        Arc::new(ArrowSchema::new(keys.chain(system).take(self.first_value()).chain(values).collect::<Vec<_>>()))
     }
 
     /// The key arrays out of one array for each table column.

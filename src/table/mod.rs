@@ -1,8 +1,10 @@
-//! Apache Paimon's primary-key table format, as a library.
+//! Apache Paimon's table format, as a library.
 //!
-//! A table is one LSM tree for each bucket. Its files never change, and a new snapshot file is the only thing that
-//! makes them visible. Of two versions of a row, the one with the higher sequence number wins, whatever their levels.
+//! A table with a key is one LSM tree for each bucket; for the others see [`append`]. Files never change, and a new
+//! snapshot file is the only thing that makes them visible. Of two versions of a row, the one with the higher sequence
+//! number wins, whatever their levels.
 
+pub mod append;
 mod commit;
 pub mod compact;
 mod expire;

@@ -117,6 +117,9 @@ impl Default for Options {
 }
 
 impl Options {
+    /// What every table without a key has, whatever is asked for.
+    pub const WITHOUT_KEY: [(&str, &str); 2] = [("bucket", "-1"), ("deletion-vectors.enabled", "true")];
+
     /// Checks an option that a user asks for.
     pub fn check(key: &str, value: &str) -> Result<()> {
         let Some((_, set)) = SETTERS.iter().find(|(name, _)| *name == key) else {
@@ -133,15 +136,19 @@ impl Options {
     }
 
     /// The options of a stored schema. Those that only tune other engines are passed over.
-    pub fn stored(stored: &BTreeMap<String, String>) -> Result<Self, String> {
+    pub fn stored(stored: &BTreeMap<String, String>, keyed: bool) -> Result<Self, String> {
         if let Some(key) = UNREADABLE.iter().find(|key| stored.contains_key(**key)) {
             return Err(format!("the table option `{key}` is not implemented"));
         }
-        if !stored.contains_key("bucket") {
-            return Err("only fixed buckets are implemented".into());
+        match (keyed, stored.get("bucket").is_some_and(|count| count != "-1")) {
+            (true, false) => return Err("only fixed buckets are implemented".into()),
+            (false, true) => return Err("buckets in a table without a key are not implemented".into()),
+            _ => {}
         }
-        let mut options = Self::default();
-        for (key, set) in SETTERS {
+        let mut options = Self { buckets: -1, ..Self::default() };
+        for (key, set) in
+            SETTERS.iter().filter(|(key, _)| keyed || Self::WITHOUT_KEY.iter().all(|(fixed, _)| fixed != key))
+        {
             if let Some(value) = stored.get(*key) {
                 set(&mut options, value).map_err(|cause| format!("table option `{key}`: {cause}"))?;
             }

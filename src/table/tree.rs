@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::format::{Bucket, DataFile, Entry};
+use super::format::{Bucket, DataFile, Entry, IndexFile, Vectors};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Tree(BTreeMap<Bucket, Vec<Arc<DataFile>>>);
@@ -24,6 +24,29 @@ impl Tree {
 
     pub fn add(&mut self, files: impl IntoIterator<Item = Arc<DataFile>>) {
         self.apply(files.into_iter().map(Entry::Add));
+    }
+
+    /// Replaces the vectors of the named files. Returns whether all of these are here.
+    pub fn mask(&mut self, vectors: &Vectors) -> bool {
+        let mut found = 0;
+        for file in self.0.values_mut().flatten() {
+            if let Some(vector) = vectors.get(&file.name) {
+                Arc::make_mut(file).vector = Some(vector.clone());
+                found += 1;
+            }
+        }
+        found == vectors.len()
+    }
+
+    /// The entries of this tree's index manifest.
+    pub(super) fn index_files(&self) -> Vec<IndexFile> {
+        let mut files = BTreeMap::new();
+        for (data, vector) in self.files().filter_map(|file| Some((file, file.vector.as_ref()?))) {
+            let (name, size) = (vector.file.clone(), vector.file_size);
+            let empty = IndexFile { name, size, bucket: data.bucket, vectors: Vectors::new() };
+            files.entry(&vector.file).or_insert(empty).vectors.insert(data.name.clone(), vector.clone());
+        }
+        files.into_values().collect()
     }
 
     /// Whether every file that the entries delete is still here.

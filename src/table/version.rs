@@ -1,6 +1,6 @@
 //! A table's contents at one snapshot.
 
-use super::format::{ManifestFile, Snapshot, SnapshotId};
+use super::format::{IndexFile, ManifestFile, Snapshot, SnapshotId};
 use super::{TableFolder, Tree};
 use crate::error::Result;
 
@@ -30,6 +30,9 @@ impl Version {
         manifests.extend(folder.read_avro::<ManifestFile>(&snapshot.delta_manifest_list).await?);
         let mut tree = Tree::default();
         tree.apply(folder.entries(&manifests).await?);
+        if let Some(name) = &snapshot.index_manifest {
+            tree.mask(&folder.read_avro::<IndexFile>(name).await?.into_iter().flat_map(|file| file.vectors).collect());
+        }
         Ok(Self { snapshot: Some(snapshot), tree, manifests })
     }
 
@@ -37,9 +40,10 @@ impl Version {
         self.snapshot.as_ref().map(|snapshot| snapshot.id)
     }
 
-    /// The names of the manifests and manifest lists that this version needs.
+    /// The names of the manifests, of all kinds, and the manifest lists that this version needs.
     pub(super) fn metadata_files(&self) -> impl Iterator<Item = &String> {
         let lists = self.snapshot.iter().flat_map(|it| [&it.base_manifest_list, &it.delta_manifest_list]);
-        lists.chain(self.manifests.iter().map(|manifest| &manifest.name))
+        let index = self.snapshot.iter().flat_map(|it| &it.index_manifest);
+        lists.chain(index).chain(self.manifests.iter().map(|manifest| &manifest.name))
     }
 }

@@ -2,9 +2,9 @@
 
 use crate::support::{Database, Lake, Reader, assert_mirrors, project, wait_until};
 
-fn run(engine: &str, case: &str) {
+fn run(database: Database, case: &str) {
+    let engine = if database.is_postgres() { "postgres" } else { "mysql" };
     let script = |name| std::fs::read_to_string(project(&format!("tests/cases/{engine}/{case}/{name}.sql"))).unwrap();
-    let database = if engine == "postgres" { Database::postgres() } else { Database::mysql_with_gtids() };
     let (stopped, running) = (Lake::new(), Lake::new());
     database.execute(&script("before"));
     stopped.sync(&database.url(), &[]);
@@ -24,23 +24,26 @@ fn run(engine: &str, case: &str) {
 }
 
 macro_rules! cases {
-    ($engine:ident: $($case:ident),*) => {
-        mod $engine {
+    ($($server:ident),* in $folder:literal: $cases:tt) => {
+        $(cases!($server, $folder, $cases);)*
+    };
+    ($server:ident, $folder:literal, [$($case:ident),*]) => {
+        mod $server {
             $(#[test]
             fn $case() {
-                super::run(stringify!($engine), &stringify!($case).replace('_', "-"));
+                super::run(super::Database::$server(), &stringify!($case).replace('_', "-"));
             })*
 
             #[test]
             fn every_folder_is_listed() {
-                let folders = super::project("tests/cases").join(stringify!($engine)).read_dir().unwrap();
+                let folders = super::project("tests/cases").join($folder).read_dir().unwrap();
                 assert_eq!(folders.count(), [$(stringify!($case)),*].len());
             }
         }
     };
 }
 
-cases!(mysql: cascade_delete, column_changes, column_values, dates_and_zones, key_updates, shadow_table_swap,
-    text_key_collation, xa_savepoint_truncate);
-cases!(postgres: arrays_json_text, column_changes, key_updates, large_transaction, numbers_and_times, partitioned_table,
-    truncate, unchanged_toast);
+cases!(mysql_with_gtids, mariadb in "mysql": [cascade_delete, column_changes, column_values, dates_and_zones, key_updates, shadow_table_swap,
+    text_key_collation, xa_savepoint_truncate]);
+cases!(postgres in "postgres": [arrays_json_text, column_changes, key_updates, large_transaction, numbers_and_times, partitioned_table,
+    truncate, unchanged_toast]);

@@ -4,17 +4,22 @@
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
 mod bank;
+mod cascades;
 mod cases;
 mod commands;
+mod connections;
 mod errors;
 mod fencing;
 mod files;
 mod histories;
 mod install;
+mod keyless;
 mod mysql;
 mod object_store;
+mod partial_rows;
 mod postgres;
 mod scale;
+mod schema_changes;
 mod stored;
 mod support;
 mod values;

@@ -22,55 +22,57 @@ fn an_empty_database_is_a_fine_start() {
 }
 
 #[test]
-fn a_change_is_derived_where_that_is_certain_and_copied_otherwise() {
-    for database in [Database::mysql(), Database::mysql_with_gtids()] {
-        let lake = Lake::new();
-        let recopies = |sql| recopies(&lake, &database, sql);
-        recopies("CREATE TABLE t (id INT PRIMARY KEY, name VARCHAR(5)); INSERT INTO t VALUES (1, 'a');");
-        assert!(!recopies(
-            "INSERT INTO t VALUES (2, 'b'); ALTER TABLE t ADD n INT UNSIGNED FIRST, ADD e ENUM('x', 'y''s') NULL;
-             INSERT INTO t VALUES (4294967295, 3, 'c', 'y''s'); ALTER TABLE t ADD l TEXT CHARACTER SET latin1 AFTER id; UPDATE t SET l = 'é' WHERE id = 1;"
-        ));
-        assert!(!recopies(
-            "CREATE INDEX i ON t (n); ALTER TABLE t DROP INDEX i; OPTIMIZE TABLE t; FLUSH BINARY LOGS; CREATE TABLE IF NOT EXISTS t (a INT);"
-        ));
-        assert!(!recopies(
-            "SET binlog_transaction_compression = ON; UPDATE t SET l = REPEAT('z', 9000); DELETE FROM t WHERE id = 2;"
-        ));
-        assert_mirrors(&lake, &database, &Reader::ALL);
-        assert!(!recopies("TRUNCATE t; INSERT INTO t (id, name) VALUES (4, 'd'), (5, 'e');"));
-
-        assert!(recopies("ALTER TABLE t ADD grade INT NOT NULL;"));
-        assert!(recopies("SET binlog_row_image = MINIMAL; UPDATE t SET n = 8;"));
-        assert!(recopies("SET binlog_format = STATEMENT; UPDATE t SET n = 9;"));
-        assert!(!recopies("CREATE INDEX f ON t ((n + 1)); UPDATE t SET n = 10;"));
-
-        assert!(recopies("ALTER TABLE t ADD twice INT AS (n * 2), DROP PRIMARY KEY, ADD PRIMARY KEY (name);"));
-        assert!(!recopies("UPDATE t SET n = 12;"));
-        assert_mirrors(&lake, &database, &[Reader::Python, Reader::Rust]);
-    }
+fn compressed_transactions_and_functional_indexes_need_no_copy() {
+    let (database, lake) = (Database::mysql(), Lake::new());
+    recopies(&lake, &database, "CREATE TABLE t (id INT PRIMARY KEY, l TEXT); INSERT INTO t VALUES (1, ''), (2, '');");
+    let sql = "CREATE INDEX f ON t ((id + 1)); SET binlog_transaction_compression = ON; UPDATE t SET l = REPEAT('z', 9000); DELETE FROM t WHERE id = 2;";
+    assert!(!recopies(&lake, &database, sql));
 }
 
 #[test]
-fn only_a_change_that_can_cascade_copies_the_children_again() {
-    let (database, lake) = (Database::mysql_with_gtids(), Lake::new());
-    let recopies = |sql| recopies(&lake, &database, sql);
+fn mariadb_has_a_log_of_its_own() {
+    let server = Server::mariadb(&["--log-bin-compress", "--log-bin-compress-min-len=10", "--binlog-alter-two-phase"]);
+    let (database, lake) = (Database::new(server), Lake::new());
+    let recopies = |sql: &str| recopies(&lake, &database, sql);
     recopies(
-        "CREATE TABLE a (id INT PRIMARY KEY, n INT); INSERT INTO a VALUES (1, 0), (2, 0), (3, 0);
-         CREATE TABLE b (id INT PRIMARY KEY, a INT, FOREIGN KEY (a) REFERENCES a (id) ON DELETE CASCADE ON UPDATE CASCADE);
-         CREATE TABLE c (id INT PRIMARY KEY, b INT, FOREIGN KEY (b) REFERENCES b (id) ON DELETE SET NULL);
-         INSERT INTO b VALUES (1, 1), (2, 2), (3, 3); INSERT INTO c VALUES (1, 1), (2, 2);",
+        "CREATE TABLE t (id INT PRIMARY KEY, a INT, b INT, l TEXT UNIQUE); CREATE SEQUENCE s; INSERT INTO t VALUES (1, 1, 2, ''), (2, 1, 2, 'x');",
     );
-    assert!(!recopies("UPDATE a SET n = 1; SET foreign_key_checks = 0; DELETE FROM a WHERE id = 3;"));
-    assert!(recopies("UPDATE a SET id = 9 WHERE id = 2;"));
-    assert!(recopies("DELETE FROM a WHERE id = 1;"));
+    assert!(!recopies(
+        "UPDATE t SET l = REPEAT(NEXTVAL(s), 9000); SET gtid_domain_id = 7; DELETE FROM t WHERE id = 2; INSERT INTO t VALUES (3, 1, 1, 'compressed too');"
+    ));
+    database.attempt("ALTER TABLE t DROP b, ADD UNIQUE (a);");
+    assert!(!recopies(
+        "SET STATEMENT lock_wait_timeout = 9 FOR ALTER ONLINE TABLE t NOWAIT CHANGE a b INT, CHANGE b a INT;"
+    ));
+    assert!(lake.status()["position"].as_str().unwrap().contains(",7-1-2"));
+    assert!(recopies("CREATE OR REPLACE TABLE t (id INT PRIMARY KEY) SELECT 5 AS id;"));
+    database.execute("INSERT INTO t VALUES (6); FLUSH BINARY LOGS;");
+    wait_until("the log is purged", || {
+        database.execute("PURGE BINARY LOGS TO 'binlog.000002'; SHOW BINARY LOGS").lines().count() == 1
+    });
+    assert!(recopies(""));
+    database.execute("ALTER TABLE t ADD SYSTEM VERSIONING");
+    lake.try_sync(&database.url(), &[]).failed(1, "system-versioned", "--exclude");
+    lake.try_sync(&Database::mysql().url(), &["--name", &database.name]).failed(
+        1,
+        "another MySQL server",
+        "another warehouse",
+    );
 }
 
 #[test]
-fn a_purged_log_is_closed_by_a_new_copy_and_another_server_is_refused() {
+fn neither_a_slow_commit_nor_a_purged_log_nor_another_server_loses_rows() {
     for options in [&[][..], &["--gtid-mode=ON", "--enforce-gtid-consistency"]] {
         let (database, lake) = (Database::new(Server::mysql(options)), Lake::new());
-        recopies(&lake, &database, "CREATE TABLE t (id INT PRIMARY KEY); CREATE TABLE gone (id INT PRIMARY KEY);");
+        database.execute("CREATE TABLE t (id INT PRIMARY KEY); CREATE TABLE gone (id INT); SET GLOBAL binlog_group_commit_sync_delay = 1000000;");
+        // The copy starts while a commit is logged and not yet visible.
+        let load = database.load(|round| {
+            format!("BEGIN; INSERT INTO t VALUES (10 + {round}); INSERT INTO gone VALUES (1); COMMIT; DO SLEEP(0.2);")
+        });
+        lake.sync(&database.url(), &[]);
+        drop(load);
+        recopies(&lake, &database, "SET GLOBAL binlog_group_commit_sync_delay = 0");
+
         database.execute("INSERT INTO t VALUES (1); DROP TABLE gone; FLUSH BINARY LOGS;");
         let newest = database.execute("SHOW BINARY LOG STATUS").split('\t').next().unwrap().to_owned();
         wait_until("the log is purged", || {
@@ -82,20 +84,6 @@ fn a_purged_log_is_closed_by_a_new_copy_and_another_server_is_refused() {
         lake.try_sync(&other.url(), &["--name", &database.name]).failed(1, "another MySQL server", "another warehouse");
         database.execute("SET GLOBAL binlog_format = MIXED");
         lake.try_sync(&database.url(), &[]).failed(1, "binlog_format is MIXED", "binlog_format = 'ROW'");
-    }
-}
-
-#[test]
-fn tables_that_cannot_be_exact_are_refused() {
-    for (columns, cause) in [
-        ("id INT", "no primary key"),
-        ("id INT PRIMARY KEY, place POINT", "the type point of place"),
-        ("id INT PRIMARY KEY, word TEXT CHARSET ujis", "character set ujis"),
-        ("id INT PRIMARY KEY, icon ENUM('📦')", "a label of icon"),
-    ] {
-        let database = Database::mysql();
-        database.execute(&format!("CREATE TABLE t ({columns})"));
-        Lake::new().try_sync(&database.url(), &[]).failed(1, cause, "--exclude");
     }
 }
 

@@ -23,42 +23,11 @@ fn an_empty_database_is_a_fine_start() {
 }
 
 #[test]
-fn a_change_is_derived_where_that_is_certain_and_copied_otherwise() {
-    let (database, lake) = (Database::postgres(), Lake::new());
-    let recopies = |sql| recopies(&lake, &database, sql);
-    recopies(
-        "CREATE TYPE mood AS ENUM ('ok'); CREATE TABLE t (id INT PRIMARY KEY, name VARCHAR(5), m mood); INSERT INTO t VALUES (1, 'a', 'ok');",
-    );
-    assert!(!recopies(
-        "INSERT INTO t VALUES (2); ALTER TABLE t ADD n INT; INSERT INTO t VALUES (3, 'c', 'ok', 3); ALTER TABLE t ADD d DATE;"
-    ));
-    assert!(!recopies(
-        "ALTER TABLE t ALTER name TYPE VARCHAR(9); ALTER TYPE mood ADD VALUE 'new'; UPDATE t SET m = 'new' WHERE id = 2;"
-    ));
-    assert!(!recopies("CREATE INDEX ON t (n); VACUUM FULL t; UPDATE t SET n = 1 WHERE id = 1;"));
-    assert_mirrors(&lake, &database, &Reader::ALL);
-    assert!(!recopies("TRUNCATE t; INSERT INTO t VALUES (4, 'd', 'ok', 4), (5, 'e', 'new', 5);"));
-    assert_eq!(lake.metadata("public.t", "tag").len(), 1);
-
-    assert!(recopies("ALTER TABLE t ADD grade INT DEFAULT 3;"));
-    assert!(recopies("ALTER TABLE t ADD luck FLOAT8 DEFAULT random();"));
-    assert!(recopies("ALTER TABLE t ALTER n TYPE INT USING n + 1;"));
-    assert!(recopies("ALTER TYPE mood RENAME VALUE 'ok' TO 'fine';"));
-    assert!(recopies("ALTER TABLE t DROP luck, ADD luck FLOAT8;"));
-    assert!(recopies("ALTER TABLE t ADD brief INT; UPDATE t SET brief = 1; ALTER TABLE t DROP brief, ADD brief INT;"));
-    assert!(recopies("ALTER TABLE t DROP CONSTRAINT t_pkey, ADD PRIMARY KEY (name);"));
-    assert_mirrors(&lake, &database, &Reader::ALL);
-    assert!(recopies(
-        "ALTER TABLE t RENAME TO u; CREATE TABLE t (k DATE PRIMARY KEY); INSERT INTO t VALUES ('2020-01-01');"
-    ));
-}
-
-#[test]
 fn a_gap_in_the_log_is_closed_by_a_new_copy() {
     let (database, lake) = (Database::postgres(), Lake::new());
     let recopies = |sql: &str| recopies(&lake, &database, sql);
     recopies("CREATE TABLE t (id INT PRIMARY KEY);");
-    let name = database.execute("SELECT pubname FROM pg_publication");
+    let name = database.execute("SELECT min(pubname) FROM pg_publication");
     assert!(recopies(&format!(
         "INSERT INTO t VALUES (1); SELECT pg_replication_slot_advance('{name}', pg_current_wal_lsn());"
     )));
@@ -96,19 +65,15 @@ fn a_given_publication_needs_no_ownership() {
 }
 
 #[test]
-fn tables_that_cannot_be_exact_are_refused_and_stay_writable() {
-    for (table, cause) in [
-        ("CREATE TABLE t (id INT)", "no primary key"),
-        ("CREATE UNLOGGED TABLE t (id INT PRIMARY KEY)", "unlogged"),
-        ("CREATE TABLE t (id INT PRIMARY KEY DEFERRABLE)", "deferrable"),
-        ("CREATE TABLE t (id INT PRIMARY KEY); ALTER TABLE t REPLICA IDENTITY NOTHING", "replica identity"),
-        ("CREATE TABLE t (id INT PRIMARY KEY, twice INT GENERATED ALWAYS AS (id * 2) STORED)", "generated column"),
-    ] {
+fn a_table_that_cannot_be_mirrored_is_refused_and_leaves_no_slot() {
+    for (table, cause) in
+        [("CREATE TABLE t ()", "no columns"), ("CREATE UNLOGGED TABLE t (id INT PRIMARY KEY)", "unlogged")]
+    {
         let (database, lake) = (Database::postgres(), Lake::new());
         database.execute(table);
         lake.try_sync(&database.url(), &[]).failed(1, cause, "--exclude 'public.t'");
         let slots = "SELECT count(*) FROM pg_replication_slots WHERE database = current_database()";
-        assert_eq!(database.execute(&format!("INSERT INTO t VALUES (1); UPDATE t SET id = 2; {slots}")), "0");
+        assert_eq!(database.execute(slots), "0");
     }
 }
 
@@ -129,30 +94,6 @@ fn a_new_table_waits_for_a_transaction_from_before_it_was_published() {
     writeln!(session.stdin.as_ref().unwrap(), "COMMIT;").unwrap();
     assert!(session.wait().unwrap().success());
     lake.wait_for("SELECT * FROM public.late", "1");
-}
-
-#[test]
-fn untouched_large_values_survive_updates_and_moves_during_the_copy() {
-    let (database, mut lake) = (Database::postgres(), Lake::new());
-    database.execute(
-        "CREATE TABLE t (id INT PRIMARY KEY, n INT, body TEXT); ALTER TABLE t ALTER body SET STORAGE EXTERNAL;
-         INSERT INTO t SELECT i, 0, repeat(md5(i::text), 80) FROM generate_series(1, 3000) i;",
-    );
-    let file = lake.pipeline_file(&database, &["scan.incremental.snapshot.chunk.size: 2"]);
-    let mut running = lake.start(&["run", file, "--checkpoint-interval", "100ms"]);
-    let (mut rounds_after, mut rounds_during) = (0, 0);
-    while rounds_after < 5 {
-        let log = running.log();
-        (rounds_during, rounds_after) =
-            (rounds_during + u32::from(log.contains("copying")), rounds_after + u32::from(log.contains("copied")));
-        let some = "id IN (SELECT id FROM t ORDER BY random() LIMIT 5)";
-        database.execute(&format!("UPDATE t SET n = n + 1 WHERE {some}; UPDATE t SET id = -id WHERE {some}; DELETE FROM t WHERE {some} AND n > 0;"));
-        running.assert_running();
-    }
-    assert!(rounds_during > rounds_after, "nothing was changed during the copy");
-    running.stop();
-    lake.sync(&database.url(), &[]);
-    assert_mirrors(&lake, &database, &[Reader::Inlet, Reader::Rust]);
 }
 
 #[test]

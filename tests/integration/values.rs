@@ -1,6 +1,6 @@
 //! Values of every mapped type read the same from the copy, from the log and from the server itself.
 
-use crate::support::{Database, Lake, Reader, assert_mirrors, seed};
+use crate::support::{Database, Lake, Reader, assert_mirrors, recopies, seed};
 
 /// A source type, its lake type, and SQL for a value in which each `?` is a fresh random number from 0 to 1.
 type Sample<'a> = (&'a str, &'a str, &'a str);
@@ -35,6 +35,34 @@ const POSTGRES: &[Sample] = &[
     ("text[]", "ARRAY STRING", r#"ARRAY[chr((? * 126)::int + 1), 'NULL', NULL, '', '{\"}']"#),
     ("numeric(6,2)[]", "ARRAY DECIMAL(6, 2)", "ARRAY[? * 99, 'NaN']"),
     ("timestamp[]", "ARRAY TIMESTAMP(6)", "ARRAY[to_timestamp(? * 1e9)::timestamp, 'infinity']"),
+    ("uuid[]", "ARRAY STRING", "ARRAY[md5(?::text)::uuid, NULL]"),
+    ("bytea[]", "ARRAY BYTES", "ARRAY[decode(md5(?::text), 'hex'), '']"),
+    ("bool[]", "ARRAY BOOLEAN", "ARRAY[? < 0.5, NULL]"),
+    ("float8[]", "ARRAY DOUBLE", "ARRAY[? / 3, 'NaN', '-Infinity']"),
+    ("positive[]", "ARRAY INT", "ARRAY[(? * 9 + 1)::int]"),
+    ("pair[]", "ARRAY STRING", r#"ARRAY[ROW((? * 9)::int, 'a "b", (c)')::pair]"#),
+    ("mood[]", "ARRAY STRING", "(enum_range(NULL::mood))[1:(? * 2)::int]"),
+    ("box[]", "STRING", "ARRAY[box(point(?, ?)), box(point(0, 0))]"),
+    ("mood", "STRING", "(enum_range(NULL::mood))[1 + ?::int]"),
+    ("json", "STRING", r#"format('{"a":  %s, "a": 1}', ?)::json"#),
+    ("jsonpath", "STRING", "format('$.a[%s]', (? * 9)::int)::jsonpath"),
+    ("timetz", "STRING", "'00:00+05:30'::timetz + ? * '1 day'::interval"),
+    ("tstzrange", "STRING", "tstzrange(to_timestamp(? * 1e9), 'infinity')"),
+    ("nummultirange", "STRING", "nummultirange(numrange(0, ?::numeric), numrange(2, NULL))"),
+    ("money", "STRING", "(? * 1e6 - 5e5)::numeric"),
+    ("oid", "STRING", "(? * 4e9)::int8"),
+    ("\"char\"", "STRING", "chr(65 + (? * 20)::int)::\"char\""),
+    ("name", "STRING", "md5(?::text)"),
+    ("bit(12)", "STRING", "(? * 4000)::int::bit(12)"),
+    ("varbit", "STRING", "(? * 4000)::int::bit(9)"),
+    ("cidr", "STRING", "set_masklen('10.1.2.3'::cidr, (? * 32)::int)"),
+    ("macaddr8", "STRING", "left(md5(?::text), 16)::macaddr8"),
+    ("polygon", "STRING", "polygon(3, circle(point(?, ?), 1 + ?))"),
+    ("tsvector", "STRING", "to_tsvector('simple', 'a b ' || ?)"),
+    ("pg_lsn", "STRING", "'0/0'::pg_lsn + (? * 1e12)::int8"),
+    ("citext", "STRING", "'Ab' || ?"),
+    ("hstore", "STRING", r#"hstore(ARRAY['a', ?::text, 'b"', NULL])"#),
+    ("ltree", "STRING", "('a.b' || (? * 99)::int)::ltree"),
     ("int[][]", "STRING", "ARRAY[[1, (? * 9)::int], [3, 4]]"),
 ];
 
@@ -70,6 +98,39 @@ const MYSQL: &[Sample] = &[
     ("TIME(2)", "STRING", "SEC_TO_TIME((? - 0.5) * 4)"),
     ("TIME(4)", "STRING", "SEC_TO_TIME((? - 0.5) * 6e6)"),
     ("TIME(6)", "STRING", "SEC_TO_TIME((? - 0.5) * 4)"),
+    ("SMALLINT(5) ZEROFILL", "INT", "? * 65535"),
+    ("BIT(64)", "BYTES", "CAST(? * 1.8e19 AS UNSIGNED)"),
+    ("ENUM('📦', 'why?', 'é')", "STRING", "1 + FLOOR(? * 3)"),
+    ("SET('a', '📦 b', '?c')", "STRING", "FLOOR(? * 8)"),
+    ("POINT", "STRING", "POINT((? - 0.5) * POW(10, ROUND(? * 30 - 12)), ROUND(? * 9))"),
+    ("GEOMETRY", "STRING", "ST_GeomFromText(CONCAT('LINESTRING(1 2,', ?, ' 4)'), 4326)"),
+    (
+        "MULTIPOLYGON",
+        "STRING",
+        "ST_GeomFromText('MULTIPOLYGON(((0 0,9 0,9 9,0 0),(5 1,8 1,8 4,5 1)),((0 1,1 2,0 2,0 1)))')",
+    ),
+    (
+        "GEOMETRYCOLLECTION",
+        "STRING",
+        "ST_GeomFromText(IF(? < 0.5, 'GEOMETRYCOLLECTION EMPTY', 'GEOMETRYCOLLECTION(POINT(1 2),MULTILINESTRING((0 0,1 1)))'))",
+    ),
+];
+
+const MARIADB_ONLY: &[Sample] = &[
+    ("JSON", "STRING", "JSON_ARRAY(?, 'é')"),
+    ("UUID", "STRING", "CONCAT(LEFT(MD5(?), 12), ELT(1 + ? * 2, '1', '4', '7'), '000a', LEFT(MD5(?), 13), '00')"),
+    ("INET4", "STRING", "INET_NTOA(FLOOR(? * 1.6e7) * 256)"),
+    (
+        "INET6",
+        "STRING",
+        "UNHEX(REPLACE(REPLACE(REPLACE(LPAD(CONV(FLOOR(POW(?, 3) * 256), 10, 2), 8, '0'), '0', 'z'), '1', IF(? < 0.5, 'ffff', '0a02')), 'z', '0000'))",
+    ),
+    ("TEXT COMPRESSED", "STRING", "REPEAT('é', ? * 300)"),
+    ("VARBINARY(300) COMPRESSED", "BYTES", "REPEAT('x', ? * 300)"),
+];
+
+const MYSQL_ONLY: &[Sample] = &[
+    ("MULTIPOINT", "STRING", "MULTIPOINT(POINT(?, 1), POINT(2, 3))"),
     (
         "JSON",
         "STRING",
@@ -112,7 +173,8 @@ fn same_from_copy_and_log(database: Database, samples: &[Sample]) {
 #[test]
 fn postgres_values() {
     let database = Database::postgres();
-    database.execute("CREATE DOMAIN positive AS INT CHECK (VALUE > 0); CREATE TYPE pair AS (a INT, b TEXT);");
+    database.execute("CREATE DOMAIN positive AS INT CHECK (VALUE > 0); CREATE TYPE pair AS (a INT, b TEXT);
+         CREATE TYPE mood AS ENUM ('so, so', 'NULL'); CREATE EXTENSION citext; CREATE EXTENSION hstore; CREATE EXTENSION ltree;");
     same_from_copy_and_log(database, POSTGRES);
 }
 
@@ -132,7 +194,39 @@ fn postgres_times_far_from_today() {
 
 #[test]
 fn mysql_values() {
-    same_from_copy_and_log(Database::mysql_with_gtids(), MYSQL);
+    same_from_copy_and_log(Database::mysql_with_gtids(), &[MYSQL, MYSQL_ONLY].concat());
+}
+
+#[test]
+fn mariadb_values() {
+    same_from_copy_and_log(Database::mariadb(), &[MYSQL, MARIADB_ONLY].concat());
+}
+
+/// Each column gets those of a spread of Unicode's characters that its set has, and `?` for the others.
+#[test]
+fn every_character_set() {
+    for database in [Database::mysql_with_gtids(), Database::mariadb()] {
+        let (lake, step) = (Lake::new(), 3 + seed() % 5);
+        let sets = database.execute(
+            "SELECT character_set_name FROM information_schema.character_sets WHERE character_set_name <> 'binary'",
+        );
+        let each = |item: &str| String::from_iter(sets.lines().map(|set| item.replace('#', set)));
+        let characters =
+            (1..0x500).chain((0x500..0x1_0400).step_by(step as usize)).chain([0x2_0087]).filter_map(char::from_u32);
+        let hex = String::from_iter(String::from_iter(characters).bytes().map(|byte| format!("{byte:02x}")));
+        let insert = |id| {
+            format!(
+                "SET sql_mode = '', @t = _utf8mb4 X'{hex}'; INSERT INTO t VALUES ({id}{});",
+                each(", CONVERT(@t USING #)")
+            )
+        };
+        database.execute(&format!(
+            "CREATE TABLE t (id INT PRIMARY KEY{}) ROW_FORMAT = DYNAMIC;",
+            each(", in_# MEDIUMTEXT CHARSET #")
+        ));
+        recopies(&lake, &database, &insert(1));
+        assert!(!recopies(&lake, &database, &insert(2)));
+    }
 }
 
 /// A table for each type of key, copied in chunks of seven rows into several buckets, and then changed.

@@ -8,9 +8,10 @@ use super::Lake;
 use super::lake_table::{LakeTable, Lane, Phase};
 use crate::changelog::{CheckpointId, TableId};
 use crate::error::{Error, Result};
+use crate::host::Job;
 use crate::sinks::{TableCut, TableState};
-use crate::table::format::{ManifestFile, Schema, SnapshotId};
-use crate::table::{Author, Delta, Layout, Tree};
+use crate::table::format::{ManifestFile, Schema, SnapshotId, Vectors};
+use crate::table::{Author, Delta, Layout, Tree, append};
 
 #[derive(Serialize, Deserialize)]
 pub struct SavedTable {
@@ -31,6 +32,11 @@ pub struct Pending {
     schemas: Vec<Schema>,
     manifest: Option<ManifestFile>,
     replaces: bool,
+    #[serde(default, skip_serializing_if = "Vectors::is_empty")]
+    vectors: Vectors,
+    /// Only without a key. A compaction that committed apart could move rows that a record has masked.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    compaction: Option<ManifestFile>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -72,18 +78,33 @@ impl LakeTable {
         if self.phase == Phase::Copying {
             let (logged, copied) = (self.save_staged(Lane::Logged).await?, self.save_staged(Lane::Copied).await?);
             staged = Some(Staged { schemas: self.new_schemas.clone(), logged, copied });
-        } else if self.replaces || !self.new_schemas.is_empty() || !self.logged.files.is_empty() {
+        } else if self.replaces
+            || !self.new_schemas.is_empty()
+            || !self.logged.files.is_empty()
+            || !self.vectors.is_empty()
+        {
+            self.mask_retracted_rows().await?;
+            let compaction = self.compact_without_key().await?;
             let files = std::mem::take(&mut self.logged.files);
             self.pending = Some(Pending {
                 checkpoint,
                 manifest: self.folder.write_manifest(&files.entries(), self.layout()?.schema.id).await?,
                 schemas: std::mem::take(&mut self.new_schemas),
                 replaces: std::mem::take(&mut self.replaces),
+                vectors: std::mem::take(&mut self.vectors),
+                compaction,
             });
         }
         let (id, phase, pending) = (self.folder.id.clone(), self.phase, self.pending.clone());
         let remains = phase != Phase::Released || pending.is_some();
         Ok(remains.then(|| SavedTable { id, phase, snapshot: self.version.id(), pending, staged }))
+    }
+
+    async fn compact_without_key(&self) -> Result<Option<ManifestFile>> {
+        let Some(layout) = self.writing.clone().filter(|layout| !layout.has_key()) else { return Ok(None) };
+        let schema = layout.schema.id;
+        let entries = Job::spawn(append::compact(layout, self.flushed(), self.lake.row_group_bytes())).await?;
+        self.folder.write_manifest(&entries, schema).await
     }
 
     async fn save_staged(&mut self, lane: Lane) -> Result<Option<ManifestFile>> {
@@ -105,6 +126,9 @@ impl LakeTable {
         }
         for name in std::mem::take(&mut self.obsolete_manifests) {
             self.folder.delete_manifest(&name).await?;
+        }
+        for name in std::mem::take(&mut self.obsolete_indexes) {
+            self.folder.delete_index(&name).await?;
         }
         let snapshot = self.version.id();
         if let Some(id) = snapshot.filter(|_| snapshot != self.held) {
@@ -131,8 +155,13 @@ impl LakeTable {
         }
         self.writing = self.committed.clone();
         let author = Author { user: &self.lake.commit_user, checkpoint: pending.checkpoint };
-        let delta = Delta { manifest: pending.manifest.as_ref(), replaces: pending.replaces };
+        let delta =
+            Delta { manifest: pending.manifest.as_ref(), vectors: &pending.vectors, replaces: pending.replaces };
         self.version.commit(&*self.layout()?, author, delta).await?;
+        if let Some(manifest) = &pending.compaction {
+            let (layout, entries) = (self.layout()?, self.folder.entries(std::slice::from_ref(manifest)).await?);
+            self.version.commit_listed_compaction(&layout, author.user, manifest, &entries).await?;
+        }
         self.may_need_compaction = true;
         Ok(())
     }

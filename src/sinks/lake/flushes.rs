@@ -13,6 +13,7 @@ use crate::error::Result;
 use crate::host::Job;
 use crate::table::Tree;
 use crate::table::format::DataFile;
+use crate::table::write::Earlier;
 
 /// Enough to hide an object store's latency when many small tables flush.
 const MOST_AT_ONCE: usize = 8;
@@ -45,8 +46,7 @@ impl Flushes {
     }
 
     /// A flush starts at two thirds of the budget, and the rest fills while it runs. Larger runs need less compaction.
-    pub async fn stay_in_budget(&mut self, tables: &mut Tables) -> Result<()> {
-        let budget = self.lake.buffer_bytes();
+    pub async fn stay_in_budget(&mut self, tables: &mut Tables, budget: usize) -> Result<()> {
         loop {
             let waiting: usize = filled(tables).map(|(bytes, ..)| bytes).sum();
             if waiting + self.running_bytes > budget && !self.running.is_empty() {
@@ -87,7 +87,8 @@ impl Flushes {
             return Ok(());
         }
         let (bytes, epoch) = (buffer.memory(), table.epoch);
-        let earlier = if looks_back { table.flushed() } else { Tree::default() };
+        let files = if looks_back { table.flushed() } else { Tree::default() };
+        let earlier = Earlier { files, may_lack_rows: table.phase == Phase::Copying };
         let job = Job::spawn(buffer.flush(table.layout()?, earlier, self.lake.row_group_bytes()));
         self.running.push(job.map(move |files| Flushed { table: id, lane, epoch, bytes, files }).boxed());
         self.running_bytes += bytes;

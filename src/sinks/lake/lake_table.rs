@@ -6,12 +6,12 @@ use serde::{Deserialize, Serialize};
 
 use super::Lake;
 use super::checkpoint::Pending;
-use crate::changelog::{ChangeBatch, SizeEstimate, TableId, TableSchema};
+use crate::changelog::{Alteration, Cascade, ChangeBatch, SizeEstimate, TableId};
 use crate::error::{Error, Result};
-use crate::host::Millis;
-use crate::table::format::{DataFile, ManifestFile, Schema, Sequence, SnapshotId};
+use crate::host::{Job, Millis};
+use crate::table::format::{DataFile, ManifestFile, Schema, Sequence, SnapshotId, Vectors};
 use crate::table::write::Buffer;
-use crate::table::{Layout, TableFolder, Tree, Version, compact};
+use crate::table::{Layout, TableFolder, Tree, Version, append, compact};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -53,12 +53,18 @@ pub struct LakeTable {
     pub replaces: bool,
     pub logged: Uncommitted,
     pub copied: Uncommitted,
+    /// Deletion vectors that no snapshot has, for committed files and for those of `logged`.
+    pub vectors: Vectors,
+    /// Cascades that the copied rows have yet to undergo, and how many causes they have.
+    pub owed_cascades: Vec<Cascade>,
+    owed_causes: usize,
     pub pending: Option<Pending>,
     /// Renewed whenever uncommitted files are voided, so that results of jobs from before are told apart.
     pub epoch: uuid::Uuid,
     /// The last checkpoint may name these, so they are deleted only after the next one.
     pub obsolete_files: Vec<Arc<DataFile>>,
     pub obsolete_manifests: Vec<String>,
+    pub obsolete_indexes: Vec<String>,
     pub held: Option<SnapshotId>,
     pub may_need_compaction: bool,
     /// When snapshots were last expired, and which was the newest then.
@@ -83,14 +89,18 @@ impl LakeTable {
             replaces: false,
             logged: Uncommitted::default(),
             copied: Uncommitted::default(),
+            vectors: Vectors::new(),
+            owed_cascades: Vec::new(),
+            owed_causes: 0,
             pending: None,
             epoch: lake.host.uuid(),
             obsolete_files: Vec::new(),
             obsolete_manifests: Vec::new(),
+            obsolete_indexes: Vec::new(),
             held: None,
             may_need_compaction: true,
             expired: Default::default(),
-            next_sequence: Sequence(1),
+            next_sequence: Sequence::FIRST_LOGGED,
         };
         table.number_above_stored_rows();
         Ok(table)
@@ -115,7 +125,10 @@ impl LakeTable {
     /// The files of all changes so far that are not in a buffer.
     pub fn flushed(&self) -> Tree {
         let committed = self.version.tree.files().filter(|_| !self.replaces && self.phase != Phase::Copying);
-        committed.chain(self.logged.files.files()).chain(self.copied.files.files()).cloned().collect()
+        let mut tree: Tree =
+            committed.chain(self.logged.files.files()).chain(self.copied.files.files()).cloned().collect();
+        tree.mask(&self.vectors);
+        tree
     }
 
     pub fn push(&mut self, lane: Lane, batch: ChangeBatch) {
@@ -125,6 +138,41 @@ impl LakeTable {
             self.next_sequence.0 += batch.rows() as i64;
         }
         self.lane(lane).buffer.push(batch, start);
+    }
+
+    /// In the lane of the copy, such rows rank above the copied ones.
+    pub fn push_derived(&mut self, lane: Lane, batch: ChangeBatch) {
+        if lane == Lane::Logged {
+            return self.push(lane, batch);
+        }
+        let highest = self.copied.files.files().map(|file| file.max_sequence.0).max().unwrap_or(0);
+        let start = Sequence(highest + 1 + self.copied.buffer.rows() as i64);
+        self.copied.buffer.push(batch, start);
+    }
+
+    pub fn owe(&mut self, cascade: Cascade, most_causes: usize) -> Result<()> {
+        self.owed_causes += cascade.causes.len();
+        self.owed_cascades.push(cascade);
+        match self.owed_causes > most_causes {
+            true => Err(Error::diverged(&self.folder.id, "more cascades came during its copy than fit in memory")),
+            false => Ok(()),
+        }
+    }
+
+    /// Has the deletes of a table without a key take effect. Its buffers must have been flushed.
+    pub async fn mask_retracted_rows(&mut self) -> Result<()> {
+        let Some(layout) = self.writing.clone().filter(|layout| !layout.has_key()) else { return Ok(()) };
+        let (retractions, rows): (Vec<_>, Vec<_>) =
+            self.logged.files.files().cloned().partition(|it| append::is_retraction(it));
+        if retractions.is_empty() {
+            return Ok(());
+        }
+        for (file, vector) in Job::spawn(append::retract(layout, self.flushed(), self.lake.buffer_bytes() / 8)).await? {
+            self.obsolete_indexes.extend(self.vectors.insert(file, vector).map(|replaced| replaced.file));
+        }
+        self.logged.files = rows.into_iter().collect();
+        self.obsolete_files.extend(retractions);
+        Ok(())
     }
 
     pub fn truncate(&mut self) {
@@ -145,10 +193,11 @@ impl LakeTable {
         self.phase = Phase::Released;
     }
 
-    pub fn start_copy(&mut self, schema: &TableSchema, size: SizeEstimate) -> Result<()> {
-        self.return_to_committed();
-        self.phase = Phase::Copying;
-        self.choose_schema_for_copy(schema, size)
+    /// Schemas that are not committed yet stay, since the columns' identities lead through them.
+    pub fn start_copy(&mut self, alteration: &Alteration, size: SizeEstimate) -> Result<()> {
+        self.void_uncommitted_rows();
+        (self.phase, self.replaces) = (Phase::Copying, false);
+        self.choose_schema_for_copy(alteration, size)
     }
 
     /// Both buffers must have been flushed.
@@ -170,6 +219,8 @@ impl LakeTable {
 
     fn void_uncommitted_rows(&mut self) {
         self.epoch = self.lake.host.uuid();
+        self.obsolete_indexes.extend(std::mem::take(&mut self.vectors).into_values().map(|vector| vector.file));
+        (self.owed_cascades, self.owed_causes) = (Vec::new(), 0);
         for lane in [Lane::Logged, Lane::Copied] {
             let void = std::mem::take(self.lane(lane));
             self.obsolete_files.extend(void.files.files().cloned());

@@ -1,5 +1,6 @@
 //! The lake sink: keeps one Paimon table for each source table, under one memory budget.
 
+mod cascades;
 mod checkpoint;
 mod config;
 mod flushes;
@@ -13,6 +14,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 pub use config::{LakeConfig, PROPERTIES_PREFIX, WAREHOUSE_KEY};
 
+use self::cascades::Window;
 use self::checkpoint::SavedTable;
 use self::flushes::Flushes;
 use self::lake_table::{LakeTable, Lane, Phase};
@@ -34,7 +36,7 @@ pub struct Lake {
     pub commit_user: String,
     /// The budget of the whole process.
     pub memory: usize,
-    /// Whether a new copy may lack a column that the table has.
+    /// Whether a table may lose a column, or see one renamed.
     pub may_drop_columns: bool,
 }
 
@@ -42,6 +44,11 @@ impl Lake {
     /// The rest is for batches in transit, Parquet encoders, compaction and what the allocator holds back.
     fn buffer_bytes(&self) -> usize {
         self.memory * 3 / 8
+    }
+
+    /// Taken from the buffers' share while cascades wait.
+    fn cascade_bytes(&self) -> usize {
+        self.memory / 8
     }
 
     /// A merge holds one row group for each of its runs.
@@ -55,6 +62,7 @@ type Tables = BTreeMap<TableId, LakeTable>;
 pub struct LakeSink {
     lake: Arc<Lake>,
     tables: Tables,
+    cascades: Window,
     flushes: Flushes,
     upkeep: Upkeep,
 }
@@ -62,7 +70,13 @@ pub struct LakeSink {
 impl LakeSink {
     pub fn new(lake: Lake) -> Self {
         let lake = Arc::new(lake);
-        Self { flushes: Flushes::new(&lake), upkeep: Upkeep::new(&lake), tables: Tables::new(), lake }
+        Self {
+            cascades: Window::default(),
+            flushes: Flushes::new(&lake),
+            upkeep: Upkeep::new(&lake),
+            tables: Tables::new(),
+            lake,
+        }
     }
 
     async fn table(&mut self, id: &TableId) -> Result<&mut LakeTable> {
@@ -86,14 +100,28 @@ impl Sink for LakeSink {
     }
 
     async fn apply(&mut self, id: TableId, change: Change) -> Result<()> {
+        if !matches!(change, Change::Rows(_) | Change::CopiedRows(_) | Change::Cascade(_)) {
+            self.cascades.resolve(&mut self.tables, &mut self.flushes).await?;
+        }
         match change {
+            Change::Rows(batch) if self.cascades.holds_back(&id) => self.cascades.push_rows(id, batch),
+            Change::Cascade(cascade) => self.cascades.push_cascade(cascade),
             Change::Rows(batch) => self.table(&id).await?.push(Lane::Logged, batch),
             Change::CopiedRows(batch) => self.table(&id).await?.push(Lane::Copied, batch),
             Change::Schema(schema) => {
                 self.flushes.flush_table(&mut self.tables, &id).await?;
-                self.table(&id).await?.evolve(&schema).await?;
+                self.table(&id).await?.evolve(schema).await?;
             }
-            Change::CopyStarted { schema, size } => self.table(&id).await?.start_copy(&schema, size)?,
+            Change::Alter(alteration) => {
+                self.flushes.flush_table(&mut self.tables, &id).await?;
+                self.table(&id).await?.alter(alteration).await?;
+            }
+            Change::CopyStarted { alteration, size } => self.table(&id).await?.start_copy(&alteration, size)?,
+            Change::CopiedAll => {
+                self.flushes.flush_table(&mut self.tables, &id).await?;
+                cascades::correct_copy(&id, &mut self.tables, &mut self.flushes).await?;
+                self.flushes.flush_table(&mut self.tables, &id).await?;
+            }
             Change::CopyFinished => {
                 self.flushes.flush_table(&mut self.tables, &id).await?;
                 self.table(&id).await?.finish_copy()?;
@@ -102,10 +130,16 @@ impl Sink for LakeSink {
             Change::Drop => self.table(&id).await?.drop_table(),
             Change::Release => self.table(&id).await?.release(),
         }
-        self.flushes.stay_in_budget(&mut self.tables).await
+        if self.cascades.bytes() > self.lake.cascade_bytes() {
+            self.cascades.resolve(&mut self.tables, &mut self.flushes).await?;
+        }
+        self.flushes
+            .stay_in_budget(&mut self.tables, self.lake.buffer_bytes().saturating_sub(self.cascades.bytes()))
+            .await
     }
 
     async fn prepare(&mut self, checkpoint: CheckpointId) -> Result<serde_json::Value> {
+        self.cascades.resolve(&mut self.tables, &mut self.flushes).await?;
         self.flushes.flush_all(&mut self.tables).await?;
         let saved = concurrently(self.tables.values_mut().map(|table| table.prepare(checkpoint)).collect()).await?;
         serde_json::to_value(Vec::from_iter(saved.into_iter().flatten())).map_err(Error::internal)

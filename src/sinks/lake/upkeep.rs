@@ -162,6 +162,8 @@ async fn expire_all(tables: Vec<Arc<Layout>>) -> Result<()> {
 /// The trees of a table that compaction looks after.
 fn trees(table: &LakeTable) -> Vec<(Option<Lane>, &Arc<Layout>, &Tree)> {
     match (table.phase, &table.writing, &table.committed) {
+        // Without a key, compaction is part of each checkpoint.
+        (_, Some(layout), _) if !layout.has_key() => Vec::new(),
         (Phase::Copying, Some(layout), _) => {
             vec![(Some(Lane::Copied), layout, &table.copied.files), (Some(Lane::Logged), layout, &table.logged.files)]
         }

@@ -1,11 +1,14 @@
 //! Runs the copies of a few tables at a time, each on its own connection and thread.
 
 use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
 
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, oneshot};
+use tokio::time::Instant;
 
 use super::tables::Chunks;
-use super::{Log, Tables};
+use super::{Log, Server, Tables};
 use crate::changelog::{Change, ChangeBatch, TableId};
 use crate::error::{Error, Kind, Result};
 use crate::host::Job;
@@ -16,46 +19,74 @@ const ATTEMPTS: u32 = 4;
 /// A key as the server spells it, part by part. Only the server compares these.
 pub type Bound = Vec<String>;
 
-pub(super) struct Note {
+pub(super) struct Note<S> {
     table: TableId,
     generation: u64,
-    news: News,
+    news: News<S>,
 }
 
-enum News {
+enum News<S> {
     Rows(ChangeBatch),
     Progress(Chunks),
+    /// Asks that the log stand still until the snapshot is known.
+    Snapshot {
+        paused: oneshot::Sender<()>,
+        taken: oneshot::Receiver<S>,
+    },
     Failed(Error),
 }
 
-#[derive(Clone)]
-struct Sender {
+struct Sender<S> {
     table: TableId,
     generation: u64,
-    notes: mpsc::Sender<Note>,
+    notes: mpsc::Sender<Note<S>>,
 }
 
-impl Sender {
-    async fn send(&self, news: News) -> Result<()> {
-        let note = Note { table: self.table.clone(), generation: self.generation, news };
-        self.notes.send(note).await.map_err(|_| Error::internal("the source has ended"))
+fn ended<T>(_: T) -> Error {
+    Error::internal("the source has ended")
+}
+
+impl<S> Sender<S> {
+    async fn send(&self, news: News<S>) -> Result<()> {
+        self.notes.send(Note { table: self.table.clone(), generation: self.generation, news }).await.map_err(ended)
     }
 }
 
-pub struct CopyJob {
+/// Holds all copies together to a number of rows a second.
+struct Throttle {
+    rate: u32,
+    /// When the rows so far are paid for.
+    free: Mutex<Instant>,
+}
+
+impl Throttle {
+    fn spend(&self, rows: usize) -> Instant {
+        let mut free = self.free.lock().unwrap_or_else(PoisonError::into_inner);
+        let cost = Duration::from_secs(rows as u64) / self.rate;
+        // The time that reading these rows took counts, but a pause before that earns no burst.
+        *free = (*free + cost).max(Instant::now());
+        *free
+    }
+}
+
+pub struct CopyJob<S> {
     pub table: TableId,
     /// The rows up to this key are copied.
     pub after: Option<Bound>,
     pub rows: Rows,
-    sender: Sender,
+    /// How many copies of this table have been given up since it was last whole.
+    pub restarts: u32,
+    sender: Sender<S>,
+    throttle: Option<Arc<Throttle>>,
 }
 
-impl CopyJob {
+impl<S> CopyJob<S> {
     pub async fn send_rows(&mut self) -> Result<()> {
-        match self.rows.builder.finish()? {
-            Some(batch) => self.sender.send(News::Rows(batch)).await,
-            None => Ok(()),
+        let Some(batch) = self.rows.builder.finish()? else { return Ok(()) };
+        if let Some(throttle) = &self.throttle {
+            tokio::time::sleep_until(throttle.spend(batch.rows())).await;
         }
+        self.sender.send(News::Rows(batch)).await
     }
 
     /// Ends the chunk that reaches up to `upper`, or to the table's end. Returns whether another follows.
@@ -69,50 +100,64 @@ impl CopyJob {
         self.sender.send(News::Progress(chunks)).await?;
         Ok(self.after.is_some())
     }
+
+    /// For a table without a key. `take` runs once all of the log that has been read is visible, and no more of it is
+    /// read until its result is known.
+    pub async fn take_snapshot(&mut self, take: impl Future<Output = Result<S>>) -> Result<()> {
+        let ((paused, is_paused), (tell, taken)) = (oneshot::channel(), oneshot::channel());
+        self.sender.send(News::Snapshot { paused, taken }).await?;
+        is_paused.await.map_err(ended)?;
+        tell.send(take.await?).map_err(ended)
+    }
 }
 
-pub(super) struct Copier {
+pub(super) struct Copier<S> {
     running: BTreeMap<TableId, (u64, Job<()>)>,
     connections: usize,
-    sender: mpsc::Sender<Note>,
-    pub notes: mpsc::Receiver<Note>,
+    throttle: Option<Arc<Throttle>>,
+    sender: mpsc::Sender<Note<S>>,
+    pub notes: mpsc::Receiver<Note<S>>,
 }
 
-impl Copier {
-    pub fn new(connections: usize) -> Self {
+impl<S: Send + 'static> Copier<S> {
+    pub fn new(server: &Server) -> Self {
         let (sender, notes) = mpsc::channel(1);
-        Self { running: BTreeMap::new(), connections, sender, notes }
+        let throttle = server.copy_rate.map(|rate| Arc::new(Throttle { rate, free: Mutex::new(Instant::now()) }));
+        Self { running: BTreeMap::new(), connections: server.copy_connections, throttle, sender, notes }
     }
 
     /// Stops the jobs of copies that are done or replaced, and starts waiting ones.
-    pub fn schedule<L: Log>(&mut self, log: &L, tables: &mut Tables<L>) {
+    pub fn schedule<L: Log<Snapshot = S>>(&mut self, log: &L, tables: &Tables<L>) {
         self.running.retain(|id, (generation, _)| {
-            tables.copies.get(id).is_some_and(|copy| copy.generation == *generation && copy.chunks != Chunks::Done)
+            let copy = tables.copies.get(id);
+            copy.is_some_and(|copy| copy.generation == *generation && matches!(copy.chunks, Chunks::After(_)))
         });
-        let waiting = tables.copies.iter().filter_map(|(id, copy)| match &copy.chunks {
-            Chunks::After(after) if !self.running.contains_key(id) => {
-                Some((id.clone(), copy.generation, after.clone()))
+        for (table, copy) in &tables.copies {
+            let (Chunks::After(after), Some(followed)) = (&copy.chunks, tables.get(table)) else { continue };
+            if self.running.len() >= self.connections || self.running.contains_key(table) {
+                continue;
             }
-            _ => None,
-        });
-        let gauges = tables.gauges.clone();
-        for (table, generation, after) in Vec::from_iter(waiting.take(self.connections - self.running.len())) {
-            let Some(followed) = tables.get_mut(&table) else { continue };
-            let sender = Sender { table: table.clone(), generation, notes: self.sender.clone() };
-            let rows = Rows::new(&table, &followed.rows.schema, &gauges);
-            let copying =
-                log.copy(followed.shape.clone(), CopyJob { table: table.clone(), after, rows, sender: sender.clone() });
+            let sender = || Sender { table: table.clone(), generation: copy.generation, notes: self.sender.clone() };
+            let job = CopyJob {
+                table: table.clone(),
+                after: after.clone(),
+                rows: Rows::new(table, &followed.rows.schema, &tables.gauges),
+                restarts: copy.restarts,
+                sender: sender(),
+                throttle: self.throttle.clone(),
+            };
+            let (copying, sender) = (log.copy(followed.shape.clone(), job), sender());
             let job = Job::spawn(async move {
                 let Err(error) = Job::spawn_reader(copying).await else { return Ok(()) };
                 sender.send(News::Failed(error)).await
             });
-            self.running.insert(table, (generation, job));
+            self.running.insert(table.clone(), (copy.generation, job));
         }
     }
 }
 
-impl Note {
-    pub async fn apply<L: Log>(self, log: &mut L, tables: &mut Tables<L>) -> Result<()> {
+impl<S> Note<S> {
+    pub async fn apply<L: Log<Snapshot = S>>(self, log: &mut L, tables: &mut Tables<L>) -> Result<()> {
         let Self { table, generation, news } = self;
         let Some(copy) = tables.copies.get_mut(&table).filter(|copy| copy.generation == generation) else {
             return Ok(());
@@ -120,25 +165,41 @@ impl Note {
         match news {
             News::Rows(batch) => tables.outlet.change(&table, Change::CopiedRows(batch)).await?,
             News::Progress(chunks) => {
-                tables.copies_changed |= chunks == Chunks::Done;
                 (copy.chunks, copy.failures) = (chunks, 0);
-            }
-            News::Failed(error) => {
-                if error.kind() == Kind::Data {
-                    log.review_table(&table, tables).await?;
+                if copy.chunks == Chunks::Done {
+                    tables.copies_changed = true;
+                    tables.send(&table, Change::CopiedAll).await?;
                 }
-                let Some(copy) = tables.copies.get_mut(&table).filter(|copy| copy.generation == generation) else {
-                    return Ok(());
-                };
-                // DDL can fail a query and leave the table as it was: a rebuild, or a rename there and back.
-                copy.failures += 1;
-                if error.kind() != Kind::Data || copy.failures == ATTEMPTS {
-                    return Err(error.within(format!("cannot copy {table}")));
-                }
-                tables.generations += 1;
-                (copy.generation, tables.copies_changed) = (tables.generations, true);
             }
+            News::Snapshot { paused, taken } => {
+                log.wait_until_all_is_visible().await?;
+                // A job that fails meanwhile says so in its next note.
+                if paused.send(()).is_ok() {
+                    copy.snapshot = taken.await.ok();
+                }
+            }
+            News::Failed(error) => retry(&table, generation, error, log, tables).await?,
         }
         Ok(())
     }
+}
+
+/// DDL can fail a query and leave the table as it was: a rebuild, or a rename there and back.
+async fn retry<L: Log>(id: &TableId, generation: u64, error: Error, log: &mut L, tables: &mut Tables<L>) -> Result<()> {
+    if error.kind() == Kind::Data {
+        log.review_table(id, tables).await?;
+    }
+    let Some(copy) = tables.copies.get(id).filter(|copy| copy.generation == generation) else { return Ok(()) };
+    let failures = copy.failures + 1;
+    if error.kind() != Kind::Data || failures == ATTEMPTS {
+        return Err(error.within(format!("cannot copy {id}")));
+    }
+    if copy.exact {
+        log.copy_again(tables, id, &error.to_string()).await?;
+    }
+    tables.generations += 1;
+    if let Some(copy) = tables.copies.get_mut(id) {
+        (copy.generation, copy.failures, tables.copies_changed) = (tables.generations, failures, true);
+    }
+    Ok(())
 }

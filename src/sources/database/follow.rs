@@ -2,28 +2,36 @@
 
 use super::copier::Copier;
 use super::tables::Chunks;
-use super::{Log, Tables};
-use crate::changelog::Change;
+use super::{Log, Server, Tables};
+use crate::changelog::{Change, TableId};
 use crate::error::Result;
-use crate::sources::Request;
 use crate::sources::link::Requests;
+use crate::sources::{Request, Start};
 
 /// Runs until the pipeline asks to stop or, with `once`, until the log's present end is reached and no copy is left.
 pub async fn follow<L: Log>(
     mut log: L,
     mut tables: Tables<L>,
     mut requests: Requests,
-    once: bool,
-    copy_connections: usize,
+    start: &Start,
+    server: &Server,
 ) -> Result<()> {
-    let goal = if once { Some(log.end().await?) } else { None };
-    let mut copier = Copier::new(copy_connections);
+    for id in tables.void_copies() {
+        log.copy_again(&mut tables, &id, "its copy was interrupted, and cannot be resumed").await?;
+    }
+    for (id, reason) in &start.diverged {
+        if tables.void_copy(id) {
+            log.copy_again(&mut tables, id, reason).await?;
+        }
+    }
+    let goal = if start.once { Some(log.end().await?) } else { None };
+    let mut copier = Copier::new(server);
     // The first barrier stores where the log and the copies start.
     let mut request = Some(Request::Checkpoint);
     let mut last_handover = None;
     loop {
         if std::mem::take(&mut tables.copies_changed) {
-            copier.schedule(&log, &mut tables);
+            copier.schedule(&log, &tables);
             last_handover = plan_handovers(&mut log, &mut tables).await?;
         }
         if !log.in_transaction() {
@@ -33,6 +41,10 @@ pub async fn follow<L: Log>(
                 log.review(&mut tables).await?;
                 tables.send_all_rows().await?;
                 finish_copies(&log, &mut tables).await?;
+                if !tables.void_copies().is_empty() {
+                    // They may have been waiting for those.
+                    log.review(&mut tables).await?;
+                }
                 let last = request.take() == Some(Request::Stop) || (at_goal && tables.copies.is_empty());
                 let state = tables.state(&log)?;
                 tables.outlet.barrier(state, last).await?;
@@ -56,12 +68,21 @@ pub async fn follow<L: Log>(
     }
 }
 
+/// Chunks that were read before a truncate cannot be told from later ones, so a copy starts over.
+pub async fn truncate<L: Log>(log: &mut L, tables: &mut Tables<L>, id: &TableId) -> Result<()> {
+    match tables.is_copying(id) {
+        true => log.copy_again(tables, id, "it was truncated").await,
+        false => tables.send(id, Change::Truncate).await,
+    }
+}
+
 /// Gives each copy whose chunks are done its handover. Returns the last of these once every copy has one.
 async fn plan_handovers<L: Log>(log: &mut L, tables: &mut Tables<L>) -> Result<Option<L::Mark>> {
     for copy in tables.copies.values_mut().filter(|copy| copy.chunks == Chunks::Done && copy.handover.is_none()) {
         copy.handover = Some(log.end().await?);
     }
-    let handovers: Option<Vec<L::Mark>> = tables.copies.values().map(|copy| copy.handover.clone()).collect();
+    let handovers: Option<Vec<L::Mark>> =
+        tables.copies.values().filter(|copy| copy.chunks != Chunks::Void).map(|copy| copy.handover.clone()).collect();
     Ok(handovers.and_then(|marks| marks.into_iter().max()))
 }
 

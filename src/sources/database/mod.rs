@@ -3,6 +3,9 @@
 //! A copy is exact without locks or a snapshot. It starts from a log position before which everything is visible.
 //! Chunks are staged below the log's changes from there on, and the table is published once the log has been read past
 //! the moment of the last chunk.
+//!
+//! Without a key the log cannot overwrite a row, so such a table is read in one snapshot, and gets exactly the
+//! transactions that this does not see.
 
 mod copier;
 mod follow;
@@ -14,7 +17,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 pub use copier::{Bound, CopyJob};
-pub use follow::follow;
+pub use follow::{follow, truncate};
 use futures::future::BoxFuture;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -22,12 +25,17 @@ pub use server::Server;
 pub use tables::{Tables, saved_memo};
 pub use tls::TlsMode;
 
-use crate::changelog::{Position, TableId, TableSchema};
+use crate::changelog::{Origin, Position, TableId, TableSchema};
 use crate::error::Result;
 
 /// What a source knows of one table, as of its position.
 pub trait Shape: Clone + Serialize + DeserializeOwned + Send + Sync + 'static {
     fn schema(&self) -> TableSchema;
+
+    /// Which of an earlier shape's columns these are, as far as the two shapes tell.
+    fn origins(&self, _before: &Self) -> Vec<Origin> {
+        Origin::by_name(&self.schema(), |_| true)
+    }
 }
 
 /// A server's log, being read, and the server's catalog.
@@ -36,6 +44,8 @@ pub trait Log: Send + Sized {
     /// A place in the log, good for the life of the connection.
     type Mark: Ord + Clone + Send + Sync;
     type Shape: Shape;
+    /// Tells which transactions the copy of a table without a key holds.
+    type Snapshot: Send + Sync + 'static;
 
     /// Waits until there is input to decode. Cancelling the wait loses nothing.
     async fn receive(&mut self) -> Result<()>;
@@ -57,8 +67,14 @@ pub trait Log: Send + Sized {
     /// Does the same for a table whose copy has failed, which a change of its definition can cause.
     async fn review_table(&mut self, table: &TableId, tables: &mut Tables<Self>) -> Result<()>;
 
+    /// Starts a table's copy over, or drops the table if it is gone.
+    async fn copy_again(&mut self, tables: &mut Tables<Self>, id: &TableId, reason: &str) -> Result<()>;
+
+    /// Waits until a new snapshot would see what has been passed over for tables that await one.
+    async fn wait_until_all_is_visible(&mut self) -> Result<()>;
+
     /// Copies a table from where the job says, on a connection of its own.
-    fn copy(&self, shape: Arc<Self::Shape>, job: CopyJob) -> BoxFuture<'static, Result<()>>;
+    fn copy(&self, shape: Arc<Self::Shape>, job: CopyJob<Self::Snapshot>) -> BoxFuture<'static, Result<()>>;
 
     fn position(&self) -> Position;
 
@@ -76,6 +92,13 @@ pub fn restore_stored<L: Log, Memo: DeserializeOwned>(record: &str) -> (Tables<L
     let state =
         serde_json::from_value(serde_json::from_slice::<serde_json::Value>(&json).unwrap()["source"].take()).unwrap();
     let (host, gauges) = (crate::host::Host::system(), Arc::default());
-    let (link, _) = super::Link::new(super::Start { identity: String::new(), resume: None, once: true, host, gauges });
+    let (link, _) = super::Link::new(super::Start {
+        identity: String::new(),
+        resume: None,
+        once: true,
+        diverged: Default::default(),
+        host,
+        gauges,
+    });
     (Tables::new(link.outlet, link.start.gauges, Some(&state)).unwrap(), saved_memo(&state).unwrap())
 }

@@ -22,6 +22,7 @@ pub struct Server {
     pub selection: Selection,
     pub chunk_rows: u32,
     pub copy_connections: usize,
+    pub copy_rate: Option<u32>,
     text_columns: Globs,
 }
 
@@ -41,7 +42,9 @@ impl Server {
             tls: Tls::parse(block)?,
             connect_timeout: block.optional("connect.timeout", parse_duration)?.unwrap_or(Duration::from_secs(15)),
             selection: Selection::parse(block)?,
-            chunk_rows: chunk_rows.unwrap_or(100_000),
+            // Under a limit, the waiting is done between statements.
+            chunk_rows: chunk_rows.unwrap_or(100_000).min(defaults.copy_rate.unwrap_or(u32::MAX)),
+            copy_rate: defaults.copy_rate,
             copy_connections: defaults.copy_connections,
             text_columns: block.optional("columns.as-text", Globs::parse)?.unwrap_or_default(),
         })

@@ -7,7 +7,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::{Bound, Log, Shape};
-use crate::changelog::{Change, SizeEstimate, SourceState, TableId};
+use crate::changelog::{Alteration, Change, Origin, SizeEstimate, SourceState, TableId, TableSchema};
 use crate::error::{Error, Result};
 use crate::sources::Gauges;
 use crate::sources::link::Outlet;
@@ -29,31 +29,45 @@ pub(super) enum Chunks {
     /// The rows up to this key are copied, or none are.
     After(Option<Bound>),
     Done,
+    /// It has to be started over.
+    Void,
 }
 
-pub(super) struct Copy<M> {
+pub(super) struct Copy<L: Log> {
     /// Tells this copy's messages from those of one that it has replaced.
     pub generation: u64,
     pub chunks: Chunks,
     /// Where in the log the table may be published.
-    pub handover: Option<M>,
+    pub handover: Option<L::Mark>,
     /// How often its job has failed since the last whole chunk.
     pub failures: u32,
+    pub restarts: u32,
+    /// Whether it is read in one snapshot.
+    pub exact: bool,
+    pub snapshot: Option<L::Snapshot>,
+    /// Whether its rows are right only with something that no checkpoint holds, until its chunks are done.
+    fragile: bool,
 }
 
-impl<M> Copy<M> {
-    fn new(generation: u64, chunks: Chunks) -> Self {
-        Self { generation, chunks, handover: None, failures: 0 }
+impl<L: Log> Copy<L> {
+    fn new(generation: u64, chunks: Chunks, exact: bool) -> Self {
+        Self { generation, chunks, handover: None, failures: 0, restarts: 0, exact, snapshot: None, fragile: false }
+    }
+
+    fn saved(&self) -> Chunks {
+        if self.exact || (self.fragile && self.chunks != Chunks::Done) { Chunks::Void } else { self.chunks.clone() }
     }
 }
 
 pub struct Tables<L: Log> {
     followed: BTreeMap<TableId, Followed<L::Shape>>,
-    pub(super) copies: BTreeMap<TableId, Copy<L::Mark>>,
+    pub(super) copies: BTreeMap<TableId, Copy<L>>,
     pub(super) copies_changed: bool,
     pub(super) outlet: Outlet,
     pub gauges: Arc<Gauges>,
     pub(super) generations: u64,
+    /// Changes whenever a shape does.
+    pub revision: u64,
     calls: u32,
 }
 
@@ -79,11 +93,12 @@ pub fn saved_memo<T: DeserializeOwned>(state: &SourceState) -> Result<T> {
 impl<L: Log> Tables<L> {
     pub fn new(outlet: Outlet, gauges: Arc<Gauges>, resume: Option<&SourceState>) -> Result<Self> {
         let (followed, copies) = Default::default();
-        let mut tables = Self { followed, copies, copies_changed: true, outlet, gauges, generations: 0, calls: 0 };
+        let mut tables =
+            Self { followed, copies, copies_changed: true, outlet, gauges, generations: 0, revision: 0, calls: 0 };
         let saved = resume.map(|state| Saved::deserialize(&state.details)).transpose().map_err(Error::internal)?;
         for SavedTable { id, shape, copy } in saved.map_or_else(Vec::new, |saved| saved.tables) {
             tables.follow(&id, shape);
-            tables.copies.extend(copy.map(|chunks| (id, Copy::new(0, chunks))));
+            tables.copies.extend(copy.map(|chunks| (id, Copy::new(0, chunks, false))));
         }
         Ok(tables)
     }
@@ -92,7 +107,7 @@ impl<L: Log> Tables<L> {
         let tables = self.followed.iter().map(|(id, table)| SavedTable {
             id: id.clone(),
             shape: table.shape.clone(),
-            copy: self.copies.get(id).map(|copy| copy.chunks.clone()),
+            copy: self.copies.get(id).map(Copy::saved),
         });
         let details = serde_json::to_value(Saved { memo: log.memo(), tables: tables.collect() });
         Ok(SourceState { position: log.position(), details: details.map_err(Error::internal)? })
@@ -106,6 +121,10 @@ impl<L: Log> Tables<L> {
         self.followed.get(id).map(|table| &table.shape)
     }
 
+    pub fn get(&self, id: &TableId) -> Option<&Followed<L::Shape>> {
+        self.followed.get(id)
+    }
+
     pub fn get_mut(&mut self, id: &TableId) -> Option<&mut Followed<L::Shape>> {
         self.followed.get_mut(id)
     }
@@ -114,7 +133,55 @@ impl<L: Log> Tables<L> {
         self.copies.contains_key(id)
     }
 
-    fn follow(&mut self, id: &TableId, shape: Arc<L::Shape>) -> Arc<crate::changelog::TableSchema> {
+    /// Whether copied rows are still to come.
+    pub fn awaits_rows(&self, id: &TableId) -> bool {
+        self.copies.get(id).is_some_and(|copy| copy.chunks != Chunks::Done)
+    }
+
+    /// Whether its copy will start later than all of the log that is being read.
+    pub fn awaits_start(&self, id: &TableId) -> bool {
+        self.copies.get(id).is_some_and(|copy| copy.chunks == Chunks::Void || (copy.exact && copy.snapshot.is_none()))
+    }
+
+    pub fn snapshot(&self, id: &TableId) -> Option<&L::Snapshot> {
+        self.copies.get(id)?.snapshot.as_ref()
+    }
+
+    /// Whether a changed row with absent values has to be read from the source, because the copy may lack it. A row
+    /// that moves can be missed under both of its keys. The handover then waits for the log to pass that reading.
+    pub fn must_read_again(&mut self, id: &TableId, key_changed: bool) -> bool {
+        let Some(copy) = self.copies.get_mut(id).filter(|copy| key_changed || copy.chunks != Chunks::Done) else {
+            return false;
+        };
+        self.copies_changed |= copy.handover.take().is_some();
+        true
+    }
+
+    /// Has a copy start over if the process ends before its last chunk.
+    pub fn forbid_resuming(&mut self, id: &TableId) {
+        self.copies.get_mut(id).into_iter().for_each(|copy| copy.fragile = true);
+    }
+
+    /// Stops following a table until `copy` is called for it. Returns false if it is not followed at all.
+    pub fn void_copy(&mut self, id: &TableId) -> bool {
+        if self.followed.contains_key(id) {
+            self.restart(id, Chunks::Void, false);
+        }
+        self.followed.contains_key(id)
+    }
+
+    pub fn void_copies(&self) -> Vec<TableId> {
+        self.copies.iter().filter(|(_, copy)| copy.chunks == Chunks::Void).map(|(id, _)| id.clone()).collect()
+    }
+
+    fn restart(&mut self, id: &TableId, chunks: Chunks, exact: bool) {
+        (self.generations, self.copies_changed) = (self.generations + 1, true);
+        let restarts = self.copies.get(id).map_or(0, |copy| copy.restarts + 1);
+        self.copies.insert(id.clone(), Copy { restarts, ..Copy::new(self.generations, chunks, exact) });
+    }
+
+    fn follow(&mut self, id: &TableId, shape: Arc<L::Shape>) -> Arc<TableSchema> {
+        self.revision += 1;
         let schema = Arc::new(shape.schema());
         self.followed.insert(id.clone(), Followed { shape, rows: Rows::new(id, &schema, &self.gauges) });
         schema
@@ -126,37 +193,34 @@ impl<L: Log> Tables<L> {
             true => tracing::warn!("copying {id} again: {reason}"),
             false => tracing::info!("copying {id}"),
         }
+        let origins = shape.origins(self.shape(id).map_or(&shape, AsRef::as_ref));
         let schema = self.follow(id, Arc::new(shape));
-        self.generations += 1;
-        self.copies.insert(id.clone(), Copy::new(self.generations, Chunks::After(None)));
-        self.copies_changed = true;
-        self.outlet.change(id, Change::CopyStarted { schema, size }).await
-    }
-
-    /// Makes a copy wait for the log's new end, because something later than its chunks has been read.
-    pub fn postpone_handover(&mut self, id: &TableId) {
-        if let Some(copy) = self.copies.get_mut(id) {
-            copy.handover = None;
-            self.copies_changed = true;
-        }
+        self.restart(id, Chunks::After(None), schema.key.is_empty());
+        self.outlet.change(id, Change::CopyStarted { alteration: Alteration { schema, origins }, size }).await
     }
 
     /// Takes a new shape. While the table is being copied, its columns must stay as they are.
-    pub async fn reshape(&mut self, id: &TableId, shape: L::Shape) -> Result<()> {
-        if let Some(table) = self.followed.get_mut(id).filter(|table| *table.rows.schema == shape.schema()) {
-            table.shape = Arc::new(shape);
+    pub async fn reshape(&mut self, id: &TableId, shape: L::Shape, origins: Vec<Origin>) -> Result<()> {
+        let same = |schema: &TableSchema| *schema == shape.schema() && origins == Origin::by_name(schema, |_| true);
+        if let Some(table) = self.followed.get_mut(id).filter(|table| same(&table.rows.schema)) {
+            (table.shape, self.revision) = (Arc::new(shape), self.revision + 1);
             return Ok(());
         }
         tracing::info!("the columns of {id} have changed");
         self.send_rows(id).await?;
         let schema = self.follow(id, Arc::new(shape));
-        self.outlet.change(id, Change::Schema(schema)).await
+        self.outlet.change(id, Change::Alter(Alteration { schema, origins })).await
     }
 
-    /// For a table that is not being copied.
-    pub async fn truncate(&mut self, id: &TableId) -> Result<()> {
+    /// Sends a change, after the table's rows so far.
+    pub async fn send(&mut self, id: &TableId, change: Change) -> Result<()> {
         self.send_rows(id).await?;
-        self.outlet.change(id, Change::Truncate).await
+        self.announce(id, change).await
+    }
+
+    /// Sends a change that may overtake the table's rows.
+    pub async fn announce(&self, id: &TableId, change: Change) -> Result<()> {
+        self.outlet.change(id, change).await
     }
 
     pub async fn drop_table(&mut self, id: &TableId) -> Result<()> {
@@ -172,6 +236,7 @@ impl<L: Log> Tables<L> {
     async fn forget(&mut self, id: &TableId, last_change: Change) -> Result<()> {
         self.send_rows(id).await?;
         self.followed.remove(id);
+        self.revision += 1;
         self.copies_changed |= self.copies.remove(id).is_some();
         self.outlet.change(id, last_change).await
     }
@@ -197,7 +262,7 @@ impl<L: Log> Tables<L> {
         Ok(())
     }
 
-    async fn send_rows(&mut self, id: &TableId) -> Result<()> {
+    pub async fn send_rows(&mut self, id: &TableId) -> Result<()> {
         match self.followed.get_mut(id).map(|table| table.rows.builder.finish()).transpose()?.flatten() {
             Some(batch) => self.outlet.change(id, Change::Rows(batch)).await,
             None => Ok(()),

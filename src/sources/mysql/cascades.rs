@@ -1,63 +1,308 @@
-//! Foreign keys that change child rows. The binlog has only the parent's change, so the children are copied again.
+//! Foreign keys that change child rows. The binlog has only the parent's change, so the children's are derived from it
+//! in the lake. Where that cannot be exact, the children are copied again.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use serde::{Deserialize, Serialize};
+use super::changes::Operation;
+use super::events::RowsEvent;
+use super::log::MySqlLog;
+use super::sql::ForeignKey;
+use super::table::{Table, same_name};
+use super::types::{Capacity, Kind};
+use super::{catalog, collation};
+use crate::changelog::{Action, Cascade, Cause, Change, Reference, TableId};
+use crate::error::{Kind as ErrorKind, Result};
+use crate::sources::database::Tables;
 
-use super::connection::Connection;
-use crate::changelog::TableId;
-use crate::error::Result;
+/// A child, and one of its keys.
+pub type Edge = (TableId, ForeignKey);
 
-const ACTING_KEYS: &str = "
-    SELECT k.TABLE_SCHEMA, k.TABLE_NAME, k.REFERENCED_TABLE_SCHEMA, k.REFERENCED_TABLE_NAME, k.REFERENCED_COLUMN_NAME,
-           r.DELETE_RULE IN ('CASCADE', 'SET NULL'), r.UPDATE_RULE IN ('CASCADE', 'SET NULL')
-    FROM information_schema.REFERENTIAL_CONSTRAINTS r
-    JOIN information_schema.KEY_COLUMN_USAGE k USING (CONSTRAINT_SCHEMA, CONSTRAINT_NAME, TABLE_NAME)
-    WHERE k.REFERENCED_COLUMN_NAME IS NOT NULL
-      AND (r.DELETE_RULE IN ('CASCADE', 'SET NULL') OR r.UPDATE_RULE IN ('CASCADE', 'SET NULL'))";
-
-/// One column of one foreign key.
-#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Reference {
-    pub child: TableId,
-    parent: TableId,
-    pub parent_column: String,
-    pub on_delete: bool,
-    pub on_update: bool,
+#[derive(Default)]
+pub struct Graph {
+    /// That of the tables which it was made from.
+    revision: Option<u64>,
+    by_parent: HashMap<TableId, Vec<Edge>>,
 }
 
-#[derive(Clone, Default, Serialize, Deserialize)]
-pub struct Cascades(BTreeSet<Reference>);
+/// How an edge is reached: its parent's rows are deleted, or updated.
+#[derive(Clone, PartialEq)]
+struct Hit {
+    edge: Edge,
+    deleted: bool,
+}
 
-impl Cascades {
-    /// Adds the keys that the catalog has now. Known ones stay, because the log may be from before their removal.
-    pub async fn learn(&mut self, connection: &mut Connection) -> Result<()> {
-        type Row = (String, String, String, String, String, bool, bool);
-        for (database, child, parent_database, parent, parent_column, on_delete, on_update) in
-            connection.all::<Row>(ACTING_KEYS, ()).await?
-        {
-            let (child, parent) = (TableId::new(database, child), TableId::new(parent_database, parent));
-            self.0.insert(Reference { child, parent, parent_column, on_delete, on_update });
+impl Hit {
+    fn action(&self) -> Option<Action> {
+        if self.deleted { self.edge.1.on_delete } else { self.edge.1.on_update }
+    }
+
+    fn deletes_children(&self) -> bool {
+        self.deleted && self.action() == Some(Action::Cascade)
+    }
+}
+
+impl Graph {
+    fn hits(&self, parent: &TableId, deleted: bool) -> impl Iterator<Item = Hit> {
+        let edges = self.by_parent.get(parent).into_iter().flatten();
+        edges.map(move |edge| Hit { edge: edge.clone(), deleted }).filter(|hit| hit.action().is_some())
+    }
+
+    /// Adds all that the given hits lead to.
+    fn spread(&self, hits: &mut Vec<Hit>) {
+        let mut next = 0;
+        while let Some(hit) = hits.get(next).cloned() {
+            let changed = |name: &String| hit.edge.1.columns.iter().any(|column| same_name(column, name));
+            for onward in self.hits(&hit.edge.0, hit.deletes_children()) {
+                if (onward.deleted || onward.edge.1.parent_columns.iter().any(changed)) && !hits.contains(&onward) {
+                    hits.push(onward);
+                }
+            }
+            next += 1;
+        }
+    }
+}
+
+impl MySqlLog {
+    fn graph(&mut self, tables: &Tables<Self>) -> &Graph {
+        if self.graph.revision != Some(tables.revision) {
+            let keys = |id: TableId| {
+                Vec::from_iter(
+                    tables.shape(&id).iter().flat_map(|it| &it.foreign_keys).map(|key| (id.clone(), key.clone())),
+                )
+            };
+            let mut by_parent = HashMap::<_, Vec<_>>::new();
+            for (child, mut key) in
+                tables.ids().into_iter().flat_map(keys).chain(self.memo.unfollowed_keys.iter().cloned())
+            {
+                key.parent = self.stored(tables, key.parent);
+                by_parent.entry(key.parent.clone()).or_default().push((child, key));
+            }
+            self.graph = Graph { revision: Some(tables.revision), by_parent };
+        }
+        &self.graph
+    }
+
+    /// The tables with a key to this one that acts.
+    pub(super) fn children(&mut self, tables: &Tables<Self>, parent: &TableId) -> Vec<Edge> {
+        self.graph(tables).by_parent.get(parent).cloned().unwrap_or_default()
+    }
+
+    /// Learns the keys of the tables that are not followed, but that a cascade can come through. Known ones stay,
+    /// because the log may be from before their removal.
+    pub(super) async fn learn_unfollowed_keys(&mut self, tables: &Tables<Self>) -> Result<()> {
+        let (mut pending, mut seen) = (Vec::from_iter(self.graph(tables).by_parent.keys().cloned()), BTreeSet::new());
+        while let Some(id) = pending.pop() {
+            if self.config.selects(&id) || !seen.insert(id.clone()) {
+                continue;
+            }
+            let definition = match catalog::definition(&mut self.connection, &id).await {
+                Err(error) if error.kind() == ErrorKind::Setup => {
+                    tracing::warn!(
+                        "cannot read {id}, so cascades that come through it go unnoticed; grant SELECT on it"
+                    );
+                    None
+                }
+                definition => definition?,
+            };
+            for key in definition.into_iter().flat_map(|definition| definition.foreign_keys) {
+                pending.push(key.parent.clone());
+                self.memo.unfollowed_keys.insert((id.clone(), key));
+            }
+        }
+        self.graph.revision = None;
+        Ok(())
+    }
+
+    /// For tables whose rows have changed in a way that is not known.
+    pub(super) async fn copy_with_descendants(
+        &mut self,
+        tables: &mut Tables<Self>,
+        mut ids: BTreeSet<TableId>,
+        reason: &str,
+    ) -> Result<()> {
+        let graph = self.graph(tables);
+        let mut hits = Vec::from_iter(ids.iter().flat_map(|id| graph.hits(id, true).chain(graph.hits(id, false))));
+        graph.spread(&mut hits);
+        ids.extend(hits.into_iter().map(|hit| hit.edge.0));
+        self.copy_each_again(tables, ids, reason).await
+    }
+
+    /// Follows the actions of an event whose own rows have been taken.
+    pub(super) async fn cascade(
+        &mut self,
+        tables: &mut Tables<Self>,
+        parent: &TableId,
+        number: u64,
+        event: RowsEvent<'_>,
+    ) -> Result<()> {
+        if event.operation == Operation::Insert || !event.foreign_keys_checked {
+            return Ok(());
+        }
+        let direct = Vec::from_iter(self.graph(tables).hits(parent, event.operation == Operation::Delete));
+        let decoder = match self.follows(tables, parent) {
+            Some(table) if !direct.is_empty() => self.decoder(number, &table).await?,
+            _ => None,
+        };
+        let (mut hits, mut causes, mut lost) = (Vec::new(), Vec::new(), BTreeMap::new());
+        for hit in direct {
+            match decoder.as_ref().and_then(|decoder| decoder.changes_of(&hit.edge.1.parent_columns, event)) {
+                Some(changes) if changes.is_empty() => continue,
+                Some(changes) => causes.push((hit.edge.clone(), changes)),
+                None => {
+                    drop(lost.insert(hit.edge.0.clone(), format!("the log does not say which rows of {parent} it was")))
+                }
+            }
+            hits.push(hit);
+        }
+        let direct = hits.len();
+        self.graph.spread(&mut hits);
+        let references = self.references(tables, &hits, &mut lost).await?;
+        // A table that is being copied may lack the rows that a cascade went through.
+        let mut waiting = BTreeSet::new();
+        for _ in 0..=hits.len() {
+            for (index, Hit { edge: (child, key), .. }) in hits.iter().enumerate() {
+                let through = &key.parent;
+                let is_passed_on =
+                    index >= direct || hits.iter().any(|hit| hit.edge.0 == *through && hit.deletes_children());
+                if is_passed_on
+                    && (lost.contains_key(through)
+                        || tables.is_copying(through)
+                        || self.target(tables, through).is_none())
+                {
+                    lost.entry(child.clone())
+                        .or_insert_with(|| format!("it came through {through}, which is not current"));
+                    waiting.extend((through != child && self.config.selects(through)).then(|| child.clone()));
+                }
+            }
+        }
+        let (edges, references): (Vec<Edge>, Vec<Reference>) =
+            references.into_iter().filter(|((child, _), _)| !lost.contains_key(child)).unzip();
+        let causes =
+            causes.into_iter().filter_map(|(edge, changes)| Some((edges.iter().position(|it| *it == edge)?, changes)));
+        let causes =
+            Vec::from_iter(causes.flat_map(|(reference, changes)| {
+                changes.into_iter().map(move |(old, new)| Cause { reference, old, new })
+            }));
+        if !causes.is_empty() {
+            for reference in &references {
+                tables.forbid_resuming(&reference.child);
+                tables.send_rows(&reference.child).await?;
+            }
+            tables.announce(parent, Change::Cascade(Cascade { references: references.into(), causes })).await?;
+        }
+        for (child, cause) in lost {
+            if self.target(tables, &child).is_some() {
+                self.copy_table_again(tables, &child, &format!("a foreign key's action cannot be derived: {cause}"))
+                    .await?;
+                if waiting.contains(&child) {
+                    tables.void_copy(&child);
+                }
+            }
         }
         Ok(())
     }
 
-    pub fn forget_child(&mut self, child: &TableId) {
-        self.0.retain(|reference| reference.child != *child);
+    /// Starts the copies that were held back until no cascade could come through another copy.
+    pub(super) async fn start_held_copies(&mut self, tables: &mut Tables<Self>) -> Result<()> {
+        let held = tables.void_copies();
+        let may_pass_on = |id: &TableId| {
+            tables.is_copying(id)
+                && !held.contains(id)
+                && tables.shape(id).is_some_and(|it| !it.foreign_keys.is_empty())
+        };
+        let is_free = |id: &&TableId| {
+            tables.shape(id).is_some_and(|it| !it.foreign_keys.iter().any(|key| may_pass_on(&key.parent)))
+        };
+        for id in Vec::from_iter(held.iter().filter(is_free)) {
+            self.copy_table_again(tables, id, "it has waited for the tables that it refers to").await?;
+        }
+        Ok(())
     }
 
-    pub fn to<'a>(&'a self, parent: &'a TableId) -> impl Iterator<Item = &'a Reference> {
-        self.0.iter().filter(move |reference| reference.parent == *parent)
-    }
-
-    /// The given tables, and all that a change of their rows can cascade to.
-    pub fn with_descendants(&self, mut pending: Vec<TableId>) -> BTreeSet<TableId> {
-        let mut reached = BTreeSet::new();
-        while let Some(table) = pending.pop() {
-            if reached.insert(table.clone()) {
-                pending.extend(self.to(&table).map(|reference| reference.child.clone()));
+    /// The hit edges into tables that need this transaction. Children for which one is of no use are added to `lost`.
+    async fn references(
+        &mut self,
+        tables: &Tables<Self>,
+        hits: &[Hit],
+        lost: &mut BTreeMap<TableId, String>,
+    ) -> Result<Vec<(Edge, Reference)>> {
+        let mut references: Vec<(Edge, Reference)> = Vec::new();
+        for hit in hits {
+            let (id, key) = &hit.edge;
+            let Some(child) = self.target(tables, id) else { continue };
+            let obstacle = match () {
+                () if tables.is_copying(id) && (!hit.deleted || child.key.is_empty()) => {
+                    Some("it came during the copy")
+                }
+                () if !hit.deletes_children() && child.has_generated_columns() => {
+                    Some("generated columns may depend on it")
+                }
+                () => None,
+            };
+            let reference = match (obstacle, self.follows(tables, &key.parent)) {
+                (None, Some(parent)) => self.reference(&hit.edge, &child, &parent, tables.awaits_rows(id)).await?,
+                _ => None,
+            };
+            match reference {
+                Some(_) if references.iter().any(|(edge, _)| *edge == hit.edge) => {}
+                Some(reference) => references.push((hit.edge.clone(), reference)),
+                None => {
+                    drop(lost.insert(
+                        id.clone(),
+                        obstacle.map_or(
+                            format!("inlet cannot compare its columns with those of {}", key.parent),
+                            String::from,
+                        ),
+                    ))
+                }
             }
         }
-        reached
+        Ok(references)
+    }
+
+    async fn reference(
+        &mut self,
+        (id, key): &Edge,
+        child: &Table,
+        parent: &Table,
+        awaits_copied_rows: bool,
+    ) -> Result<Option<Reference>> {
+        let Some((columns, parent_columns)) =
+            child.positions_of(&key.columns).zip(parent.positions_of(&key.parent_columns))
+        else {
+            return Ok(None);
+        };
+        let mut collations = Vec::new();
+        for (ours, theirs) in
+            columns.iter().zip(&parent_columns).map(|(&a, &b)| (&child.columns[a], &parent.columns[b]))
+        {
+            let padded = |capacity| matches!(capacity, Some(Capacity::Padded(_)));
+            if (&ours.kind, &ours.lake, padded(ours.capacity)) != (&theirs.kind, &theirs.lake, padded(theirs.capacity))
+            {
+                return Ok(None);
+            }
+            let Kind::Text(encoding) = &ours.kind else {
+                collations.push(None);
+                continue;
+            };
+            if !self.collations.contains_key(&encoding.collation) {
+                let read = collation::read(&mut self.connection, encoding).await?;
+                self.collations.insert(encoding.collation.clone(), read);
+            }
+            let Some(collation) = self.collations[&encoding.collation].clone() else { return Ok(None) };
+            collations.push(Some(collation));
+        }
+        let ForeignKey { on_delete, on_update, .. } = *key;
+        let (child, parent) = (id.clone(), key.parent.clone());
+        Ok(Some(Reference {
+            child,
+            columns,
+            parent,
+            parent_columns,
+            collations,
+            on_delete,
+            on_update,
+            awaits_copied_rows,
+        }))
     }
 }

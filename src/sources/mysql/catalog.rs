@@ -1,39 +1,27 @@
-//! The tables of a server as `information_schema` has them now.
+//! The tables of a server as its catalog has them now.
 
 use std::collections::BTreeMap;
 
-use serde::{Deserialize, Serialize};
-
 use super::Config;
-use super::connection::Connection;
+use super::charset::Charsets;
+use super::connection::{Connection, identifier, qualified};
 use super::position::Executed;
-use super::types::Kind;
-use crate::changelog::{Column, DataType, SizeEstimate, TableId, TableSchema};
-use crate::error::{Error, Result};
-use crate::sources::database::Shape;
-
-/// What checkpoints remember of a table.
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
-pub struct Table {
-    pub columns: Vec<TableColumn>,
-    /// Names, in key order.
-    pub key: Vec<String>,
-    /// The transactions that the copy holds.
-    pub copied: Executed,
-}
-
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
-pub struct TableColumn {
-    pub name: String,
-    pub kind: Kind,
-    pub lake: DataType,
-}
+use super::sql::{Literal, Mode, TableDefinition, tokens};
+use super::table::{PRIMARY, Table, TableColumn};
+use super::types::{Capacity, Encoding, Kind};
+use crate::changelog::{SizeEstimate, TableId};
+use crate::error::{Error, Kind as ErrorKind, Result};
 
 #[derive(Default)]
 pub struct CatalogTable {
     pub size: SizeEstimate,
+    versioned: bool,
+    innodb: bool,
+    collation: Option<String>,
     columns: Vec<CatalogColumn>,
-    key: Vec<String>,
+    /// By name.
+    unique_indexes: BTreeMap<String, Index>,
+    definition: TableDefinition,
 }
 
 struct CatalogColumn {
@@ -41,8 +29,14 @@ struct CatalogColumn {
     column_type: String,
     kind: Option<Kind>,
     nullable: bool,
-    /// The catalog spells labels in utf8mb3, with `?` for any character that this lacks.
-    labels_in_doubt: bool,
+    generated: bool,
+}
+
+#[derive(Default)]
+struct Index {
+    /// `None` stands for an expression.
+    columns: Vec<Option<String>>,
+    hashed: bool,
 }
 
 /// The selected tables, or only the one named.
@@ -59,103 +53,153 @@ pub async fn read(
     let select = |columns: &str, view: &str, rest: &str| {
         format!("SELECT TABLE_SCHEMA, TABLE_NAME, {columns} FROM information_schema.{view} WHERE {filter} {rest}")
     };
-
     let mut tables = BTreeMap::new();
-    let sql = select("TABLE_ROWS, DATA_LENGTH", "TABLES", "AND TABLE_TYPE = 'BASE TABLE'");
-    for (database, name, rows, bytes) in
-        connection.all::<(String, String, Option<u64>, Option<u64>)>(&sql, names.clone()).await?
+    type TableRow = (String, String, Option<u64>, Option<u64>, bool, bool, Option<String>);
+    let columns = "TABLE_ROWS, DATA_LENGTH, TABLE_TYPE <> 'BASE TABLE', ENGINE <=> 'InnoDB', TABLE_COLLATION";
+    let sql = select(columns, "TABLES", "AND CAST(TABLE_TYPE AS CHAR) IN ('BASE TABLE', 'SYSTEM VERSIONED')");
+    for (database, name, rows, bytes, versioned, innodb, collation) in
+        connection.all::<TableRow>(&sql, names.clone()).await?
     {
         let size = SizeEstimate { rows: rows.unwrap_or(0), bytes: bytes.unwrap_or(0) };
-        tables.insert(TableId::new(database, name), CatalogTable { size, ..CatalogTable::default() });
+        tables.insert(
+            TableId::new(database, name),
+            CatalogTable { size, versioned, innodb, collation, ..CatalogTable::default() },
+        );
     }
     tables.retain(|id, _| config.selects(id));
 
-    type ColumnRow = (String, String, String, String, Option<String>, Option<String>, bool);
-    let columns = "COLUMN_NAME, COLUMN_TYPE, CHARACTER_SET_NAME, COLLATION_NAME, IS_NULLABLE = 'YES'";
+    type ColumnRow = (String, String, String, String, Option<String>, Option<String>, bool, bool);
+    let columns = "COLUMN_NAME, COLUMN_TYPE, CHARACTER_SET_NAME, COLLATION_NAME, IS_NULLABLE = 'YES', \
+                   COALESCE(GENERATION_EXPRESSION, '') <> ''";
     let sql = select(columns, "COLUMNS", "ORDER BY ORDINAL_POSITION");
-    for (database, table, name, column_type, charset, collation, nullable) in
+    for (database, table, name, column_type, charset, collation, nullable, generated) in
         connection.all::<ColumnRow>(&sql, names.clone()).await?
     {
         if let Some(table) = tables.get_mut(&TableId::new(database, table)) {
-            let wide =
-                charset.as_ref().is_some_and(|name| ["utf8mb4", "utf16", "utf16le", "utf32"].contains(&name.as_str()));
-            let (kind, labels_in_doubt) =
-                (Kind::parse(&column_type, charset, collation), wide && column_type.contains('?'));
-            table.columns.push(CatalogColumn { name, column_type, kind, nullable, labels_in_doubt });
+            let encoding = charset.zip(collation).map(|(charset, collation)| Encoding { charset, collation });
+            // MariaDB marks times that it stores as it did before 10.1.
+            let kind = Kind::parse(&tokens(&column_type, Mode::default()), encoding)
+                .filter(|_| !column_type.ends_with("5.3 */"));
+            table.columns.push(CatalogColumn { name, column_type, kind, nullable, generated });
         }
     }
-
-    let sql = select("COLUMN_NAME", "STATISTICS", "AND INDEX_NAME = 'PRIMARY' ORDER BY SEQ_IN_INDEX");
-    for (database, table, column) in connection.all::<(String, String, String)>(&sql, names).await? {
+    let sql = select(
+        "INDEX_NAME, COLUMN_NAME, INDEX_TYPE = 'HASH'",
+        "STATISTICS",
+        "AND NON_UNIQUE = 0 ORDER BY SEQ_IN_INDEX",
+    );
+    for (database, table, index, column, hashed) in
+        connection.all::<(String, String, String, Option<String>, bool)>(&sql, names).await?
+    {
         if let Some(table) = tables.get_mut(&TableId::new(database, table)) {
-            table.key.push(column);
+            table.unique_indexes.entry(index).or_insert(Index { columns: Vec::new(), hashed }).columns.push(column);
         }
     }
-    // A table without columns was dropped between the queries.
-    tables.retain(|_, table| !table.columns.is_empty());
-    Ok(tables)
+    let mut complete = BTreeMap::new();
+    for (id, mut table) in tables {
+        // Otherwise it was dropped between the queries.
+        if let Some(definition) = definition(connection, &id).await?.filter(|_| !table.columns.is_empty()) {
+            table.definition = definition;
+            for column in &mut table.columns {
+                spell_labels(connection, &id, column).await?;
+            }
+            complete.insert(id, table);
+        }
+    }
+    Ok(complete)
 }
 
-impl Config {
-    pub fn column(&self, table: &TableId, name: &str, kind: Kind) -> TableColumn {
-        let lake = kind.lake_type(self.server.wants_text(table, name), self.tinyint1_is_boolean);
-        TableColumn { name: name.to_owned(), kind, lake }
+/// `None` if there is no such table.
+pub async fn definition(connection: &mut Connection, id: &TableId) -> Result<Option<TableDefinition>> {
+    let sql = match connection.one::<mysql_async::Row>(&format!("SHOW CREATE TABLE {}", qualified(id)), ()).await {
+        Err(_) if connection.found_no_table() => return Ok(None),
+        shown => shown?.get_opt::<Vec<u8>, _>(1).and_then(Result::ok).unwrap_or_default(),
+    };
+    let unreadable = || {
+        Error::setup(format!("cannot read the definition of {id}")).help("leave it out with --exclude, and report this")
+    };
+    TableDefinition::parse(&String::from_utf8_lossy(&sql), &id.database).ok_or_else(unreadable).map(Some)
+}
+
+/// The catalog spells labels in utf8mb3, with `?` for any character that this lacks. A recursive query gives its
+/// columns the types of its first part, so it can have the server turn numbers into the true labels.
+async fn spell_labels(connection: &mut Connection, id: &TableId, column: &mut CatalogColumn) -> Result<()> {
+    let is_set = matches!(column.kind, Some(Kind::Set(_)));
+    let Some(Kind::Enum(labels) | Kind::Set(labels)) = &mut column.kind else { return Ok(()) };
+    for (index, label) in labels.iter_mut().enumerate().filter(|(_, label)| label.contains('?')) {
+        let sql = format!(
+            "WITH RECURSIVE r (label, n) AS (SELECT t.{}, 0 FROM (SELECT 1) one LEFT JOIN {} t ON FALSE
+             UNION ALL SELECT {}, 1 FROM r WHERE n = 0) SELECT label FROM r WHERE n = 1",
+            identifier(&column.name),
+            qualified(id),
+            if is_set { 1u64 << (index % 64) } else { index as u64 + 1 }
+        );
+        match connection.one::<String>(&sql, ()).await {
+            Ok(spelled) => *label = spelled,
+            // The column has just changed, which the log will tell.
+            Err(error) if error.kind() == ErrorKind::Data => {}
+            Err(error) => return Err(error),
+        }
     }
+    Ok(())
 }
 
 impl CatalogTable {
-    /// The kind of a column that may hold NULL.
-    pub fn nullable_kind(&self, name: &str) -> Option<&Kind> {
-        self.columns.iter().find(|column| column.name == name && column.nullable)?.kind.as_ref()
+    /// The name and the columns of the primary key, or else of the narrowest unique index without NULLs.
+    fn key(&self) -> Option<(String, Vec<String>)> {
+        let required = |name: &Option<String>| {
+            let column = self.columns.iter().find(|column| Some(&column.name) == name.as_ref())?;
+            (!column.nullable).then(|| column.name.clone())
+        };
+        let usable = self.unique_indexes.iter().filter(|(name, index)| !index.hashed || *name == PRIMARY);
+        let keys = usable.filter_map(|(name, index)| {
+            Some((name.clone(), index.columns.iter().map(required).collect::<Option<Vec<_>>>()?))
+        });
+        keys.min_by_key(|(name, columns)| (name != PRIMARY, columns.len()))
     }
 
-    pub fn supported(&self, id: &TableId, config: &Config, copied: Executed) -> Result<Table> {
-        let refuse = |cause: String, remedy: &str| {
+    pub fn supported(&self, id: &TableId, config: &Config, charsets: &Charsets, copied: Executed) -> Result<Table> {
+        let refuse = |cause: &str, remedy: &str| {
             Error::setup(format!("cannot mirror {id}: {cause}"))
                 .help(format!("{remedy}, or leave it out with --exclude '{id}'"))
         };
-        if self.key.is_empty() || !self.key.iter().all(|name| self.columns.iter().any(|column| column.name == *name)) {
-            return Err(refuse(
-                "it has no primary key, and such tables are not implemented".into(),
-                "add a primary key",
-            ));
+        if self.versioned {
+            return Err(refuse("system-versioned tables are not implemented", "drop its versioning"));
         }
-        let column = |column: &CatalogColumn| match &column.kind {
-            Some(_) if column.labels_in_doubt => Err(refuse(
-                format!("a label of {} holds `?`, which is also how the server shows emoji there", column.name),
-                "change the column to VARCHAR or to the character set utf8mb3",
-            )),
-            Some(kind) => Ok(config.column(id, &column.name, kind.clone())),
-            None => Err(refuse(
-                format!("the type {} of {} is not implemented", column.column_type, column.name),
-                "change the type",
-            )),
+        let column = |column: &CatalogColumn| {
+            let unknown = format!("the type {} of {} is not implemented", column.column_type, column.name);
+            let kind = column.kind.clone().ok_or_else(|| refuse(&unknown, "change the type"))?;
+            let definition = self.definition.columns.iter().find(|it| it.name == column.name);
+            // The server shows a FLOAT rounded, and `?` for what utf8mb3 lacks.
+            let default = match definition.map_or(Some(Literal::Unknown), |it| it.default.clone()) {
+                Some(Literal::Text(text) | Literal::Number(text))
+                    if text.contains('?') || (kind == Kind::Float && text != "0") =>
+                {
+                    Some(Literal::Unknown)
+                }
+                default => default,
+            };
+            Ok(TableColumn {
+                name: column.name.clone(),
+                lake: config.lake_type(id, &column.name, &kind),
+                kind,
+                capacity: Capacity::of(&tokens(&column.column_type, Mode::default())),
+                nullable: column.nullable,
+                default,
+                auto_increment: definition.is_some_and(|it| it.auto_increment),
+                generated: column.generated,
+            })
         };
-        let columns = self.columns.iter().map(column).collect::<Result<_>>()?;
-        Ok(Table { columns, key: self.key.clone(), copied })
-    }
-}
-
-impl Table {
-    pub fn position_of(&self, name: &str) -> Option<usize> {
-        self.columns.iter().position(|column| column.name.to_lowercase() == name.to_lowercase())
-    }
-
-    pub fn same_columns(&self, other: &Table) -> bool {
-        (&self.columns, &self.key) == (&other.columns, &other.key)
-    }
-
-    pub fn key_columns(&self) -> impl Iterator<Item = &TableColumn> {
-        self.key.iter().filter_map(|name| self.columns.get(self.position_of(name)?))
-    }
-}
-
-impl Shape for Table {
-    fn schema(&self) -> TableSchema {
-        let columns = self.columns.iter().map(|it| Column { name: it.name.clone(), data_type: it.lake.clone() });
-        TableSchema {
-            columns: columns.collect(),
-            key: self.key.iter().filter_map(|name| self.position_of(name)).collect(),
-        }
+        let (key_index, key) = self.key().unzip();
+        Ok(Table {
+            columns: self.columns.iter().map(column).collect::<Result<_>>()?,
+            hidden_columns: self.unique_indexes.values().filter(|index| index.hashed && self.innodb).count(),
+            key: key.unwrap_or_default(),
+            key_index,
+            foreign_keys: self.definition.foreign_keys.clone(),
+            encoding: charsets.encoding(None, self.collation.as_deref()),
+            innodb: self.innodb,
+            copied,
+        })
     }
 }

@@ -6,61 +6,124 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use super::connection::{Connection, identifier};
-use crate::error::{Error, Result};
+use super::types::Encoding;
+use crate::error::Result;
+
+/// Defines `byte`, with the numbers from 0 to 255.
+pub const BYTES: &str = "WITH RECURSIVE byte (n) AS (SELECT 0 UNION ALL SELECT n + 1 FROM byte WHERE n < 255)";
+/// Where GB18030's codes of four bytes start to follow Unicode from U+10000 on, counted from its first such code.
+const GB18030_LINEAR: u32 = 189_000;
 
 pub enum Charset {
     Utf8,
     Utf16(&'static encoding_rs::Encoding),
     Utf32,
-    /// Indexed by a single byte, or by two as one big-endian number.
-    Table(Vec<Option<char>>),
+    Table(Codes),
 }
 
-#[derive(Default)]
-pub struct Charsets(HashMap<String, Arc<Charset>>);
+/// Each code is its bytes as one big-endian number.
+pub struct Codes {
+    /// Of one or two bytes.
+    short: Vec<Option<char>>,
+    long: HashMap<u32, char>,
+    longest: usize,
+}
+
+pub struct Charsets {
+    /// Each with its number, and whether it is its character set's default.
+    collations: Vec<(Encoding, Option<u16>, bool)>,
+    loaded: HashMap<String, Arc<Charset>>,
+}
 
 impl Charsets {
+    pub async fn read(connection: &mut Connection) -> Result<Self> {
+        let sql =
+            "SELECT CHARACTER_SET_NAME, COLLATION_NAME, ID, IS_DEFAULT <=> 'Yes' FROM information_schema.COLLATIONS
+                   WHERE CHARACTER_SET_NAME IS NOT NULL";
+        let rows = connection.all(sql, ()).await?.into_iter();
+        let collations =
+            rows.map(|(charset, collation, number, default)| (Encoding { charset, collation }, number, default));
+        Ok(Self { collations: collations.collect(), loaded: HashMap::new() })
+    }
+
+    /// What a statement means that names one or both.
+    pub fn encoding(&self, charset: Option<&str>, collation: Option<&str>) -> Option<Encoding> {
+        let same = |a: &str, b: &str| a.replace("utf8mb3", "utf8") == b.replace("utf8mb3", "utf8");
+        let found = self.collations.iter().find(|(known, _, default)| match collation {
+            Some(collation) => same(&known.collation, collation),
+            None => *default && charset.is_some_and(|charset| same(&known.charset, charset)),
+        });
+        found.map(|(encoding, ..)| encoding.clone())
+    }
+
+    pub fn name_of(&self, collation: u16) -> Option<String> {
+        self.collations.iter().find(|(_, number, _)| *number == Some(collation)).map(|(it, ..)| it.charset.clone())
+    }
+
     pub async fn get(&mut self, connection: &mut Connection, name: &str) -> Result<Arc<Charset>> {
-        if let Some(known) = self.0.get(name) {
+        if let Some(known) = self.loaded.get(name) {
             return Ok(known.clone());
         }
         let charset = Arc::new(match name {
-            "utf8" | "utf8mb3" | "utf8mb4" => Charset::Utf8,
+            "utf8" | "utf8mb3" | "utf8mb4" | "binary" => Charset::Utf8,
             "ucs2" | "utf16" => Charset::Utf16(encoding_rs::UTF_16BE),
             "utf16le" => Charset::Utf16(encoding_rs::UTF_16LE),
             "utf32" => Charset::Utf32,
-            _ => Charset::Table(table(connection, name).await?),
+            _ => Charset::Table(Codes::read(connection, name).await?),
         });
-        self.0.insert(name.to_owned(), charset.clone());
+        self.loaded.insert(name.to_owned(), charset.clone());
         Ok(charset)
     }
 }
 
-async fn table(connection: &mut Connection, name: &str) -> Result<Vec<Option<char>>> {
-    let sql = "SELECT MAXLEN FROM information_schema.CHARACTER_SETS WHERE CHARACTER_SET_NAME = ?";
-    let first_bytes = match connection.one(sql, (name,)).await? {
-        1u8 => "= 0",
-        2 => "NOT BETWEEN 1 AND 127",
-        _ => {
-            return Err(Error::setup(format!("the character set {name} is not implemented"))
-                .help("convert the column to utf8mb4, or leave the table out with --exclude"));
+impl Codes {
+    async fn read(connection: &mut Connection, name: &str) -> Result<Self> {
+        let sql = "SELECT MAXLEN FROM information_schema.CHARACTER_SETS WHERE CHARACTER_SET_NAME = ?";
+        let longest: usize = connection.one(sql, (name,)).await?;
+        let pairs = |prefix: u32, first: &str| {
+            format!("SELECT {prefix} + a.n * 256 + b.n AS code FROM byte a, byte b WHERE a.n {first}")
+        };
+        let mut candidates = pairs(0, if longest == 1 { "= 0" } else { "NOT BETWEEN 1 AND 127" });
+        match longest {
+            3 => candidates += &format!(" UNION ALL {}", pairs(0x8f_0000, "> 127")),
+            4 => candidates += " UNION ALL SELECT a.n << 24 | b.n << 16 | c.n << 8 | d.n FROM byte a, byte b, byte c, byte d
+                WHERE a.n BETWEEN 129 AND 132 AND b.n BETWEEN 48 AND 57 AND c.n BETWEEN 129 AND 254 AND d.n BETWEEN 48 AND 57",
+            _ => {}
         }
-    };
-    let sql = format!(
-        "WITH RECURSIVE byte (n) AS (SELECT 0 UNION ALL SELECT n + 1 FROM byte WHERE n < 255)
-         SELECT a.n * 256 + b.n, CONVERT(CONVERT(CHAR(a.n * 256 + b.n) USING {}) USING utf8mb4)
-         FROM byte a, byte b WHERE a.n {first_bytes}",
-        identifier(name)
-    );
-    let converted: Vec<(usize, Option<String>)> = connection.all(&sql, ()).await?;
-    let mut table = vec![None; 1 << 16];
-    for (code, text) in converted {
-        let mut characters = text.iter().flat_map(|text| text.chars());
-        if let (Some(slot), Some(only), None) = (table.get_mut(code), characters.next(), characters.next()) {
-            *slot = Some(only);
+        let sql = format!(
+            "{BYTES} SELECT code, CONVERT(CONVERT(CHAR(code) USING {}) USING utf8mb4) FROM ({candidates}) c",
+            identifier(name)
+        );
+        let mut codes = Self { short: vec![None; 1 << 16], long: HashMap::new(), longest };
+        for (code, text) in connection.all::<(u32, Option<Vec<u8>>)>(&sql, ()).await? {
+            let text = String::from_utf8_lossy(text.as_deref().unwrap_or_default());
+            let mut characters = text.chars();
+            let (Some(only), None) = (characters.next(), characters.next()) else { continue };
+            match codes.short.get_mut(code as usize) {
+                Some(slot) => *slot = Some(only),
+                None => drop(codes.long.insert(code, only)),
+            }
+        }
+        Ok(codes)
+    }
+
+    /// The first character, and its length.
+    fn first(&self, bytes: &[u8]) -> Option<(char, usize)> {
+        let long = |code: [u8; 4]| self.long.get(&u32::from_be_bytes(code)).copied();
+        match *bytes {
+            [a @ 0x8f, b, c, ..] if self.longest == 3 => Some((long([0, a, b, c]).unwrap_or('?'), 3)),
+            [a @ 0x81..=0xfe, b @ b'0'..=b'9', c @ 0x81..=0xfe, d @ b'0'..=b'9', ..] if self.longest == 4 => {
+                let digits = [(a - 0x81, 1), (b - b'0', 10), (c - 0x81, 126), (d - b'0', 10)];
+                let count = digits.iter().fold(0, |count, (digit, base)| count * base + u32::from(*digit));
+                let beyond = || char::from_u32(count.checked_sub(GB18030_LINEAR)? + 0x1_0000);
+                Some((long([a, b, c, d]).or_else(beyond).unwrap_or('?'), 4))
+            }
+            [a @ 0x80..=0xff, b, ..] if let Some(found) = self.short[usize::from(a) << 8 | usize::from(b)] => {
+                Some((found, 2))
+            }
+            _ => Some((self.short[usize::from(*bytes.first()?)]?, 1)),
         }
     }
-    Ok(table)
 }
 
 impl Charset {
@@ -70,15 +133,12 @@ impl Charset {
             Self::Utf8 => str::from_utf8(bytes).ok().map(Cow::Borrowed),
             Self::Utf16(order) => order.decode_without_bom_handling_and_without_replacement(bytes),
             Self::Utf32 => bytes.as_chunks().0.iter().map(|unit| char::from_u32(u32::from_be_bytes(*unit))).collect(),
-            Self::Table(table) => {
+            Self::Table(codes) => {
                 let mut text = String::with_capacity(bytes.len());
-                while let Some(&first) = bytes.split_off_first() {
-                    let pair = bytes
-                        .first()
-                        .filter(|_| first > 127)
-                        .and_then(|next| table[usize::from(first) << 8 | usize::from(*next)]);
-                    text.push(pair.or(table[usize::from(first)])?);
-                    bytes = &bytes[pair.is_some().into()..];
+                while !bytes.is_empty() {
+                    let (character, length) = codes.first(bytes)?;
+                    text.push(character);
+                    bytes = &bytes[length..];
                 }
                 Some(text.into())
             }

@@ -10,12 +10,15 @@ use crate::error::{Error, Result, cause_chain};
 use crate::sources::database::{Server, TlsMode};
 
 /// Makes values read as the log has them. The long timeouts let the lake hold a reader up.
-const SESSION: &str = "SET NAMES utf8mb4, time_zone = '+00:00', sql_mode = '', autocommit = 1, max_execution_time = 0, \
+const SESSION: &str = "SET NAMES utf8mb4, time_zone = '+00:00', sql_mode = '', autocommit = 1, sql_quote_show_create = 1, \
                        sql_select_limit = 18446744073709551615, sql_auto_is_null = 0, net_write_timeout = 86400, wait_timeout = 2147483";
 const LARGEST_PACKET: usize = 1 << 30;
 
 pub struct Connection {
     pub conn: Conn,
+    pub mariadb: bool,
+    /// That of the last query for rows, if the server refused it.
+    error_code: Option<u16>,
 }
 
 impl Connection {
@@ -49,8 +52,11 @@ impl Connection {
                 },
             })
         };
-        let mut connection = Self { conn: server.within_timeout(connecting).await? };
-        connection.execute(SESSION).await?;
+        let mut connection = Self { conn: server.within_timeout(connecting).await?, mariadb: false, error_code: None };
+        connection.mariadb = connection.one("SELECT @@version LIKE '%MariaDB%'", ()).await?;
+        let limit = if connection.mariadb { "max_statement_time" } else { "max_execution_time" };
+        connection.execute(&format!("{SESSION}, {limit} = 0")).await?;
+        connection.execute("SET SESSION TRANSACTION ISOLATION LEVEL REPEATABLE READ").await?;
         Ok(connection)
     }
 
@@ -63,13 +69,13 @@ impl Connection {
         sql: &str,
         parameters: impl Into<Params> + Send,
     ) -> Result<Vec<T>> {
-        let rows: Vec<mysql_async::Row> = match parameters.into() {
+        let rows: Result<Vec<mysql_async::Row>, _> = match parameters.into() {
             Params::Empty => self.conn.query(sql).await,
             parameters => self.conn.exec(sql, parameters).await,
-        }
-        .map_err(failure)?;
+        };
+        self.error_code = if let Err(mysql_async::Error::Server(reply)) = &rows { Some(reply.code) } else { None };
         let unexpected = |_| Error::internal(format!("the server gave an unexpected answer to `{sql}`"));
-        rows.into_iter().map(|row| T::from_row_opt(row).map_err(unexpected)).collect()
+        rows.map_err(failure)?.into_iter().map(|row| T::from_row_opt(row).map_err(unexpected)).collect()
     }
 
     pub async fn one<T: FromRow + Send + 'static>(
@@ -81,6 +87,11 @@ impl Connection {
             .await?
             .pop()
             .ok_or_else(|| Error::internal(format!("the server gave no answer to `{sql}`")))
+    }
+
+    /// Whether the last query for rows failed because its table or database does not exist.
+    pub fn found_no_table(&self) -> bool {
+        matches!(self.error_code, Some(1049 | 1146))
     }
 
     /// Says goodbye, which spares the server's log a warning.
@@ -121,9 +132,14 @@ pub fn failure(error: mysql_async::Error) -> Error {
             Error::setup(message).help("check the database's name, and run `GRANT SELECT ON db.* TO user`")
         }
         1049 => Error::setup(message).help("correct the name of the database"),
+        // MariaDB reports a reader that has been replaced with a code of its own.
+        4052 => lost(message),
         1227 => Error::setup(message).help(REPLICATION_GRANT),
         // The next start tells a purged log from a successor that has taken this reader's place.
-        1236 if ["purged", "first log file", "same server_uuid"].iter().any(|words| message.contains(words)) => {
+        1236 if ["purged", "first log file", "same server_uuid", "too old"]
+            .iter()
+            .any(|words| message.contains(words)) =>
+        {
             lost(message)
         }
         // Too many connections, shutdown, lock waits, and killed or idle sessions.

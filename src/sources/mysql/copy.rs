@@ -1,56 +1,133 @@
 //! Copies a table in chunks of its key. Each chunk is a statement of its own, and takes no lock that blocks a write.
+//! A table without a key is one chunk.
 
 use std::sync::Arc;
 
 use mysql_async::Value;
 use mysql_async::prelude::Queryable;
-use tokio::time::Instant;
 
 use super::Config;
-use super::catalog::{Table, TableColumn};
 use super::connection::{Connection, failure, identifier, qualified};
-use super::types::Kind;
+use super::decoder::RowDecoder;
+use super::events::Cell;
+use super::snapshot::{self, Snapshot};
+use super::table::{Table, TableColumn};
+use super::types::{Encoding, Kind};
 use super::values::{self, Moment};
-use crate::changelog::{DataType, Datum, RowKind};
+use crate::changelog::{DataType, Datum, RowKind, TableId};
 use crate::error::{Error, Result};
 use crate::sources::database::{Bound, CopyJob};
+use crate::sources::rows::Rows;
 use crate::sources::values::{BadValue, Decoded, parse_decimal, utf8};
 
-/// `visible` is when everything before the copy's start can be seen by a query.
-pub async fn copy(config: Arc<Config>, table: Arc<Table>, mut job: CopyJob, visible: Instant) -> Result<()> {
+/// After this many copies of a table without a key were in doubt, the next takes a lock if it may.
+const RESTARTS_BEFORE_LOCK: u32 = 2;
+
+pub async fn copy(config: Arc<Config>, table: Arc<Table>, mut job: CopyJob<Snapshot>) -> Result<()> {
     let mut connection = Connection::open(&config.server).await?;
-    tokio::time::sleep_until(visible).await;
-    let list = |items: Vec<String>| items.join(", ");
-    let relation = format!("{} AS t FORCE INDEX (PRIMARY)", qualified(&job.table));
-    let columns = list(table.columns.iter().map(selected).collect());
-    let order = list(table.key_columns().map(name).collect());
-    let bound_parts = list(table.key_columns().map(bound_part).collect());
+    let Some(index) = &table.key_index else {
+        let (id, may_lock) = (job.table.clone(), job.restarts >= RESTARTS_BEFORE_LOCK && !connection.mariadb);
+        let take = async {
+            match table.innodb {
+                true if may_lock
+                    && let Some(it) = snapshot::take_under_lock(&mut connection, &config.server, &id).await? =>
+                {
+                    Ok(it)
+                }
+                true => snapshot::take(&mut connection).await,
+                false => snapshot::none(&mut connection).await,
+            }
+        };
+        job.take_snapshot(take).await?;
+        read(&mut connection, select(&id, &table), &table, &mut job).await?;
+        job.end_chunk(None).await?;
+        return connection.close().await;
+    };
+    let by_index = format!("FORCE INDEX ({})", identifier(index));
+    let (order, bound_parts) = (list(table.key_columns().map(name)), list(table.key_columns().map(bound_part)));
     loop {
         let above = job.after.as_ref().map_or(Ok("TRUE".into()), |bound| compare(&table, bound, ">", ">"))?;
-        let skipped = config.server.chunk_rows - 1;
-        let last_key =
-            format!("SELECT {bound_parts} FROM {relation} WHERE {above} ORDER BY {order} LIMIT {skipped}, 1");
+        let (relation, skipped) = (qualified(&job.table), config.server.chunk_rows - 1);
+        let last_key = format!(
+            "SELECT {bound_parts} FROM {relation} t {by_index} WHERE {above} ORDER BY {order} LIMIT {skipped}, 1"
+        );
         let upper = connection.all::<mysql_async::Row>(&last_key, ()).await?.pop();
         let upper: Option<Bound> = upper.map(|row| (0..row.len()).filter_map(|part| row.get_opt(part)?.ok()).collect());
         let below = upper.as_ref().map_or(Ok("TRUE".into()), |bound| compare(&table, bound, "<", "<="))?;
-
-        // A prepared statement gets its rows in binary, which is exact for floats.
-        let sql = format!("SELECT {columns} FROM {relation} WHERE ({above}) AND ({below}) ORDER BY {order}");
-        let mut result = connection.conn.exec_iter(sql, ()).await.map_err(failure)?;
-        while let Some(row) = result.next().await.map_err(failure)? {
-            for (index, column) in table.columns.iter().enumerate() {
-                job.rows
-                    .put(index, row.as_ref(index).map_or(Err(BadValue::Malformed), |value| decode(column, value)))?;
-            }
-            job.rows.builder.end_row(RowKind::Insert);
-            if job.rows.builder.is_full() {
-                job.send_rows().await?;
-            }
-        }
+        let sql = format!("{} {by_index} WHERE ({above}) AND ({below}) ORDER BY {order}", select(&job.table, &table));
+        read(&mut connection, sql, &table, &mut job).await?;
         if !job.end_chunk(upper).await? {
             return connection.close().await;
         }
     }
+}
+
+/// A prepared statement gets its rows in binary, which is exact for floats.
+async fn read(connection: &mut Connection, sql: String, table: &Table, job: &mut CopyJob<Snapshot>) -> Result<()> {
+    let mut result = connection.conn.exec_iter(sql, ()).await.map_err(failure)?;
+    while let Some(row) = result.next().await.map_err(failure)? {
+        append(table, &row, &mut job.rows)?;
+        if job.rows.builder.is_full() {
+            job.send_rows().await?;
+        }
+    }
+    Ok(())
+}
+
+/// Appends the row that meets a [`key_condition`], if there is one.
+pub async fn read_again(
+    connection: &mut Connection,
+    id: &TableId,
+    table: &Table,
+    key: &str,
+    rows: &mut Rows,
+) -> Result<()> {
+    let found = connection.conn.exec_first(format!("{} WHERE {key}", select(id, table)), ()).await.map_err(failure)?;
+    found.map_or(Ok(()), |row| append(table, &row, rows))
+}
+
+/// SQL that finds the row with this image's key. `None` if the image lacks the key.
+pub fn key_condition(decoder: &RowDecoder, image: &[Cell]) -> Option<String> {
+    let part = |&index: &usize| {
+        let (column, Cell::Value(bytes)) = (&decoder.table.columns[index], *image.get(index)?) else { return None };
+        let as_text = TableColumn { lake: DataType::String, ..column.clone() };
+        let part = match (&column.kind, values::decode_rarely(&as_text, None, bytes)) {
+            (Kind::Text(_) | Kind::Geometry, _) => hex(bytes),
+            (Kind::Bit { .. }, _) => (values::big_endian(bytes) as u64).to_string(),
+            (Kind::Enum(_) | Kind::Set(_) | Kind::Integer { unsigned: true, .. }, _) => {
+                values::little_endian(bytes).to_string()
+            }
+            (_, Ok(Datum::Bytes(bytes))) => hex(&bytes),
+            (_, Ok(Datum::Integer(number))) => number.to_string(),
+            (_, Ok(Datum::Float(number))) => format!("{:e}", number.0),
+            (_, Ok(Datum::Text(text))) => text.into_owned(),
+            _ => return None,
+        };
+        Some(format!("{} = {}", name(column), literal(column, &part).ok()?))
+    };
+    let parts: Vec<String> = decoder.key.iter().map(part).collect::<Option<_>>()?;
+    (!parts.is_empty()).then(|| parts.join(" AND "))
+}
+
+fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+#[inline(always)]
+fn append(table: &Table, row: &mysql_async::Row, rows: &mut Rows) -> Result<()> {
+    for (index, column) in table.columns.iter().enumerate() {
+        rows.put(index, row.as_ref(index).map_or(Err(BadValue::Malformed), |value| decode(column, value)))?;
+    }
+    rows.builder.end_row(RowKind::Insert);
+    Ok(())
+}
+
+fn list(items: impl Iterator<Item = String>) -> String {
+    Vec::from_iter(items).join(", ")
+}
+
+fn select(id: &TableId, table: &Table) -> String {
+    format!("SELECT {} FROM {} t", list(table.columns.iter().map(selected)), qualified(id))
 }
 
 fn name(column: &TableColumn) -> String {
@@ -70,7 +147,7 @@ fn selected(column: &TableColumn) -> String {
 fn bound_part(column: &TableColumn) -> String {
     let name = name(column);
     match column.kind {
-        Kind::Text { .. } | Kind::Bytes { .. } => format!("HEX({name})"),
+        Kind::Text(_) | Kind::Bytes { .. } | Kind::Geometry => format!("HEX({name})"),
         Kind::Enum(_) | Kind::Set(_) | Kind::Bit { .. } | Kind::Year => format!("CAST({name} AS UNSIGNED)"),
         Kind::Float | Kind::Double => format!("CAST({name} AS DOUBLE)"),
         _ => name,
@@ -82,10 +159,11 @@ fn literal(column: &TableColumn, part: &str) -> Result<String> {
         return Err(Error::internal(format!("`{part}` is not a chunk bound")));
     }
     Ok(match &column.kind {
-        Kind::Text { charset, collation } => {
+        Kind::Text(Encoding { charset, collation }) => {
             format!("CONVERT(X'{part}' USING {}) COLLATE {}", identifier(charset), identifier(collation))
         }
-        Kind::Bytes { .. } => format!("X'{part}'"),
+        Kind::Bytes { .. } | Kind::Geometry => format!("X'{part}'"),
+        Kind::Uuid | Kind::Inet4 | Kind::Inet6 => format!("'{part}'"),
         Kind::Date | Kind::DateTime { .. } | Kind::Timestamp { .. } | Kind::Time { .. } => format!("'{part}'"),
         Kind::Float | Kind::Double if !part.contains('e') => format!("{part}e0"),
         _ => part.to_owned(),
@@ -119,6 +197,7 @@ fn decode<'a>(column: &'a TableColumn, value: &'a Value) -> Decoded<'a> {
             parse_decimal(text, *scale).map(Datum::Decimal).ok_or(BadValue::Malformed)
         }
         (Value::Bytes(text), Kind::Decimal { .. }, _) => Ok(Datum::text(values::without_zero_fill(utf8(text)?))),
+        (Value::Bytes(bytes), Kind::Geometry, _) => values::decode_rarely(column, None, bytes),
         (Value::Bytes(bytes), _, DataType::Boolean) => Ok(Datum::Boolean(bytes != &[0])),
         (Value::Bytes(bytes), _, DataType::Bytes) => Ok(Datum::bytes(bytes)),
         (Value::Bytes(text), _, DataType::String) => Ok(Datum::text(utf8(text)?)),

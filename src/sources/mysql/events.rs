@@ -1,8 +1,11 @@
 //! The binlog's table maps and row events. The driver's own decoder loses signedness and builds a tree for each row.
 
+use super::changes::Operation;
 use super::types::Kind;
 use super::values::{decimal_size, little_endian};
 use crate::changelog::TableId;
+
+const JSON: u8 = 245;
 
 /// How one column's values are stored, as a table map says.
 #[derive(Clone, Copy)]
@@ -30,7 +33,7 @@ pub fn table_number(event: &[u8]) -> Option<u64> {
     event.get(..6).map(little_endian)
 }
 
-fn packed_integer(input: &mut &[u8]) -> Option<usize> {
+pub fn packed_integer(input: &mut &[u8]) -> Option<usize> {
     let width = match *input.split_off_first()? {
         small @ ..=250 => return Some(small.into()),
         252 => 2,
@@ -59,8 +62,8 @@ impl Stored {
     fn parse(mut code: u8, details: &mut &[u8]) -> Option<Self> {
         let mut detail = [0; 2];
         let length = match code {
-            15 | 16 | 246 | 254 => 2,
-            4 | 5 | 17..=19 | 242 | 245 | 252 | 255 => 1,
+            15 | 16 | 141 | 246 | 254 => 2,
+            4 | 5 | 17..=19 | 140 | 242 | JSON | 252 | 255 => 1,
             _ => 0,
         };
         detail[..length].copy_from_slice(details.split_off(..length)?);
@@ -71,13 +74,13 @@ impl Stored {
             9 | 10 => Width::Fixed(3),
             3 | 4 => Width::Fixed(4),
             5 | 8 => Width::Fixed(8),
-            15 => Width::Counted(if second > 0 { 2 } else { 1 }),
+            15 | 141 => Width::Counted(if second > 0 { 2 } else { 1 }),
             16 => Width::Fixed(second + usize::from(first > 0)),
             17 => Width::Fixed(4 + first.div_ceil(2)),
             18 => Width::Fixed(5 + first.div_ceil(2)),
             19 => Width::Fixed(3 + first.div_ceil(2)),
             246 => Width::Fixed(decimal_size(detail[0], detail[1])),
-            242 | 245 | 252 | 255 => Width::Counted(first),
+            140 | 242 | JSON | 252 | 255 => Width::Counted(first),
             // ENUM and SET hide behind CHAR's code, and a long CHAR borrows two bits of that for its length.
             254 if matches!(first, 247 | 248) => {
                 code = detail[0];
@@ -89,6 +92,11 @@ impl Stored {
         Some(Self { code, detail, width })
     }
 
+    /// MariaDB's COMPRESSED columns.
+    pub fn is_compressed(&self) -> bool {
+        matches!(self.code, 140 | 141)
+    }
+
     /// Whether a column of that kind is stored like this.
     pub fn fits(&self, kind: &Kind) -> bool {
         match (kind, self.code) {
@@ -98,58 +106,106 @@ impl Stored {
             (Kind::Timestamp { digits }, 17) | (Kind::DateTime { digits }, 18) | (Kind::Time { digits }, 19) => {
                 self.detail[0] == *digits
             }
-            (Kind::Text { .. } | Kind::Bytes { .. }, code) => matches!(code, 15 | 252 | 254),
+            (Kind::Text(_) | Kind::Bytes { .. }, code) => matches!(code, 15 | 140 | 141 | 252 | 254),
+            (Kind::Geometry, 255) | (Kind::Uuid | Kind::Inet4 | Kind::Inet6, 254) => true,
             (Kind::Float, 4) | (Kind::Double, 5) | (Kind::Date, 10) | (Kind::Year, 13) => true,
-            (Kind::Json, 245) | (Kind::Enum(_), 247) | (Kind::Set(_), 248) => true,
+            (Kind::Json, JSON) | (Kind::Enum(_), 247) | (Kind::Set(_), 248) => true,
             _ => false,
         }
     }
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Cell<'a> {
+    /// The image does not have this column.
+    Absent,
+    Null,
+    Value(&'a [u8]),
+    /// What has changed in a JSON value.
+    Differences(&'a [u8]),
+}
+
 #[derive(Clone, Copy)]
 pub struct RowsEvent<'a> {
+    pub operation: Operation,
     pub foreign_keys_checked: bool,
-    /// Whether every image has every column.
+    /// Whether every image has every column's value.
     pub whole_rows: bool,
+    /// Whether MariaDB has compressed the images.
+    pub compressed: bool,
+    has_differences: bool,
+    /// A bit for each column that the old images have, and the same for the new ones.
+    present: [&'a [u8]; 2],
     /// One image for each inserted or deleted row, and two for each updated one.
     pub images: &'a [u8],
 }
 
 impl<'a> RowsEvent<'a> {
-    /// Version 2 of the event has room for extras after its flags.
-    pub fn parse(event: &'a [u8], has_extras: bool, is_update: bool) -> Option<Self> {
+    pub fn parse(code: u8, event: &'a [u8]) -> Option<Self> {
+        let operation = match code {
+            23 | 30 | 166 | 169 => Operation::Insert,
+            24 | 31 | 39 | 167 | 170 => Operation::Update,
+            _ => Operation::Delete,
+        };
         let mut input = event.get(6..)?;
         let flags = little_endian(input.split_off(..2)?);
-        if has_extras {
+        // Version 2 of the event has room for extras after its flags.
+        if matches!(code, 30..=39 | 169..) {
             input.split_off(..little_endian(input.get(..2)?) as usize)?;
         }
         let count = packed_integer(&mut input)?;
-        let mut whole_rows = true;
-        for _ in 0..=u8::from(is_update) {
-            let present = input.split_off(..count.div_ceil(8))?;
-            whole_rows &= (0..count).all(|column| bit(present, column));
-        }
-        Some(Self { foreign_keys_checked: flags & 2 == 0, whole_rows, images: input })
+        let first = input.split_off(..count.div_ceil(8))?;
+        let present = [first, if operation == Operation::Update { input.split_off(..first.len())? } else { first }];
+        let has_differences = code == 39;
+        Some(Self {
+            operation,
+            foreign_keys_checked: flags & 2 == 0,
+            whole_rows: !has_differences && present.iter().all(|bits| (0..count).all(|column| bit(bits, column))),
+            compressed: code >= 166,
+            has_differences,
+            present,
+            images: input,
+        })
     }
 
-    /// Splits the next whole image into `cells`, with `None` for NULL.
-    pub fn next_image(&mut self, columns: &[Stored], cells: &mut Vec<Option<&'a [u8]>>) -> Option<()> {
-        let nulls = self.images.split_off(..columns.len().div_ceil(8).max(1))?;
+    /// Splits the next image, an old or a `new` one, into a cell for each column.
+    #[inline(always)]
+    pub fn next_image(&mut self, new: bool, columns: &[Stored], cells: &mut Vec<Cell<'a>>) -> Option<()> {
+        let mut as_differences = &[][..];
+        if new && self.has_differences && packed_integer(&mut self.images)? & 1 == 1 {
+            as_differences =
+                self.images.split_off(..columns.iter().filter(|it| it.code == JSON).count().div_ceil(8))?;
+        }
+        let is_present = |column| self.whole_rows || bit(self.present[usize::from(new)], column);
+        let count =
+            if self.whole_rows { columns.len() } else { (0..columns.len()).filter(|it| is_present(*it)).count() };
+        let mut input = self.images;
+        let nulls = input.split_off(..count.div_ceil(8))?;
+        let (mut values, mut documents) = (0, 0);
         cells.clear();
         for (index, column) in columns.iter().enumerate() {
+            documents += usize::from(column.code == JSON);
+            if !is_present(index) {
+                cells.push(Cell::Absent);
+                continue;
+            }
+            values += 1;
             cells.push(match column.width {
-                _ if bit(nulls, index) => None,
-                Width::Fixed(length) => Some(self.images.split_off(..length)?),
+                _ if bit(nulls, values - 1) => Cell::Null,
+                Width::Fixed(length) => Cell::Value(input.split_off(..length)?),
                 Width::Counted(bytes) => {
-                    let length = little_endian(self.images.split_off(..bytes)?) as usize;
-                    Some(self.images.split_off(..length)?)
+                    let length = little_endian(input.split_off(..bytes)?) as usize;
+                    let differs = column.code == JSON && bit(as_differences, documents - 1);
+                    input.split_off(..length).map(if differs { Cell::Differences } else { Cell::Value })?
                 }
             });
         }
-        Some(())
+        // An image without columns would be read for ever.
+        (std::mem::replace(&mut self.images, input).len() > input.len() || new && self.operation == Operation::Update)
+            .then_some(())
     }
 }
 
 fn bit(bitmap: &[u8], index: usize) -> bool {
-    bitmap[index / 8] >> (index % 8) & 1 == 1
+    bitmap.get(index / 8).is_some_and(|bits| bits >> (index % 8) & 1 == 1)
 }

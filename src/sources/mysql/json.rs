@@ -8,55 +8,90 @@ use super::values::{Moment, decimal_text, little_endian, time_text};
 /// The server nests no deeper.
 const DEEPEST: usize = 101;
 
+/// A value, and whatever follows it in its document.
+#[derive(Clone, Copy)]
+pub struct Value<'a> {
+    kind: u8,
+    bytes: &'a [u8],
+}
+
+/// Those of an array have no key.
+pub type Member<'a> = (Option<&'a [u8]>, Value<'a>);
+
 pub fn to_text(document: &[u8]) -> Option<String> {
     let mut text = String::with_capacity(document.len());
-    match document.split_first() {
-        Some((kind, value)) => write(&mut text, *kind, value, 0)?,
-        // What old rows hold when a NOT NULL column is added.
-        None => text.push_str("null"),
+    Value::of(document).write(&mut text, 0).map(|()| text)
+}
+
+impl<'a> Value<'a> {
+    pub fn of(document: &'a [u8]) -> Self {
+        // An empty document is what old rows hold when a NOT NULL column is added, and reads as null.
+        document.split_first().map_or(Self { kind: 4, bytes: &[0] }, |(&kind, bytes)| Self { kind, bytes })
     }
-    Some(text)
-}
 
-fn write(text: &mut String, kind: u8, value: &[u8], depth: usize) -> Option<()> {
-    let number = |width| value.get(..width).map(little_endian);
-    let scalar = match kind {
-        0..=3 if depth < DEEPEST => return container(text, kind, value, depth),
-        4 => ["null", "true", "false"].get(usize::from(*value.first()?))?.to_string(),
-        5 => (number(2)? as i16).to_string(),
-        6 => number(2)?.to_string(),
-        7 => (number(4)? as i32).to_string(),
-        8 => number(4)?.to_string(),
-        9 => (number(8)? as i64).to_string(),
-        10 => number(8)?.to_string(),
-        11 => double(f64::from_bits(number(8)?))?,
-        12 => quoted(counted(value)?)?,
-        15 => opaque(*value.first()?, counted(value.get(1..)?)?)?,
-        _ => return None,
-    };
-    text.push_str(&scalar);
-    Some(())
-}
+    pub fn is_object(self) -> bool {
+        self.kind < 2
+    }
 
-/// An object or array: a count, a size, an entry for each key and each value, and then what these point at.
-fn container(text: &mut String, kind: u8, bytes: &[u8], depth: usize) -> Option<()> {
-    let (is_object, width) = (kind < 2, if kind.is_multiple_of(2) { 2 } else { 4 });
-    let field = |at: usize, width: usize| Some(little_endian(bytes.get(at..at + width)?) as usize);
-    let count = field(0, width)?;
-    let values = 2 * width + if is_object { count * (width + 2) } else { 0 };
-    text.push(if is_object { '{' } else { '[' });
-    for index in 0..count {
-        text.push_str(if index > 0 { ", " } else { "" });
-        if is_object {
+    pub fn write(self, text: &mut String, depth: usize) -> Option<()> {
+        let value = self.bytes;
+        let number = |width| value.get(..width).map(little_endian);
+        let scalar = match self.kind {
+            0..=3 if depth < DEEPEST => {
+                return write_members(text, self.is_object(), self.members()?, |text, value| {
+                    value.write(text, depth + 1)
+                });
+            }
+            4 => ["null", "true", "false"].get(usize::from(*value.first()?))?.to_string(),
+            5 => (number(2)? as i16).to_string(),
+            6 => number(2)?.to_string(),
+            7 => (number(4)? as i32).to_string(),
+            8 => number(4)?.to_string(),
+            9 => (number(8)? as i64).to_string(),
+            10 => number(8)?.to_string(),
+            11 => double(f64::from_bits(number(8)?))?,
+            12 => quoted(counted(value)?)?,
+            15 => opaque(*value.first()?, counted(value.get(1..)?)?)?,
+            _ => return None,
+        };
+        text.push_str(&scalar);
+        Some(())
+    }
+
+    /// An object or array is a count, a size, an entry for each key and each value, and then what these point at.
+    pub fn members(self) -> Option<impl Iterator<Item = Option<Member<'a>>>> {
+        let (bytes, width) = (self.bytes, if self.kind.is_multiple_of(2) { 2 } else { 4 });
+        let field = move |at: usize, width: usize| Some(little_endian(bytes.get(at..at + width)?) as usize);
+        let count = field(0, width).filter(|_| self.kind <= 3)?;
+        let values = 2 * width + if self.is_object() { count * (width + 2) } else { 0 };
+        Some((0..count).map(move |index| {
             let entry = 2 * width + index * (width + 2);
-            text.push_str(&quoted(bytes.get(field(entry, width)?..)?.get(..field(entry + width, 2)?)?)?);
+            let key = || bytes.get(field(entry, width)?..)?.get(..field(entry + width, 2)?);
+            let key = if self.is_object() { Some(key()?) } else { None };
+            let entry = values + index * (1 + width);
+            let kind = *bytes.get(entry)?;
+            let inlined = matches!(kind, 4..=6) || (width == 4 && matches!(kind, 7 | 8));
+            let start = if inlined { entry + 1 } else { field(entry + 1, width).filter(|start| *start > entry)? };
+            Some((key, Self { kind, bytes: bytes.get(start..)? }))
+        }))
+    }
+}
+
+pub fn write_members<'a, T>(
+    text: &mut String,
+    is_object: bool,
+    members: impl Iterator<Item = Option<(Option<&'a [u8]>, T)>>,
+    write: impl Fn(&mut String, T) -> Option<()>,
+) -> Option<()> {
+    text.push(if is_object { '{' } else { '[' });
+    for (index, member) in members.enumerate() {
+        let (key, value) = member?;
+        text.push_str(if index > 0 { ", " } else { "" });
+        if let Some(key) = key {
+            text.push_str(&quoted(key)?);
             text.push_str(": ");
         }
-        let entry = values + index * (1 + width);
-        let kind = *bytes.get(entry)?;
-        let inlined = matches!(kind, 4..=6) || (width == 4 && matches!(kind, 7 | 8));
-        let start = if inlined { entry + 1 } else { field(entry + 1, width).filter(|start| *start > entry)? };
-        write(text, kind, bytes.get(start..)?, depth + 1)?;
+        write(text, value)?;
     }
     text.push(if is_object { '}' } else { ']' });
     Some(())
@@ -73,7 +108,7 @@ fn quoted(bytes: &[u8]) -> Option<String> {
 }
 
 /// The shortest digits that give the number back, without an exponent if it is of everyday size.
-fn double(number: f64) -> Option<String> {
+pub fn double(number: f64) -> Option<String> {
     let shortest = format!("{number:e}");
     let (mantissa, exponent) = shortest.split_once('e')?;
     let (exponent, digits) =

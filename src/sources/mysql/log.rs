@@ -8,18 +8,22 @@ use async_trait::async_trait;
 use futures::future::BoxFuture;
 use futures::{FutureExt, StreamExt};
 use mysql_async::BinlogStream;
-use mysql_async::binlog::events::{Event, EventData};
+use mysql_async::binlog::events::{Event, EventData, QueryEvent};
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
-use super::cascades::Cascades;
-use super::catalog::Table;
-use super::changes::{Operation, Route};
+use super::cascades::{Edge, Graph};
+use super::changes::Route;
 use super::charset::Charsets;
 use super::connection::{Connection, failure, lost};
-use super::position::{Executed, FilePosition, Gtid};
+use super::mariadb::{self, GtidEvent};
+use super::position::{AnyGtid, Executed, FilePosition, Gtid};
+use super::review::Expected;
+use super::snapshot::Snapshot;
+use super::table::Table;
+use super::xa::Held;
 use super::{Config, copy, start};
-use crate::changelog::{Position, TableId};
+use crate::changelog::{Collation, Position, TableId};
 use crate::error::{Error, Result};
 use crate::host::{Host, Millis};
 use crate::sources::Start;
@@ -34,17 +38,21 @@ const IGNORABLE: u16 = 0x80;
 pub struct Memo {
     server: String,
     pub executed: Executed,
-    pub cascades: Cascades,
-    /// The tables that each prepared XA transaction has changed.
-    pub prepared: BTreeMap<String, BTreeSet<TableId>>,
+    /// The foreign keys of tables that a cascade can come through, and that are not followed.
+    pub unfollowed_keys: BTreeSet<Edge>,
+    /// XA transactions that await their verdict.
+    pub prepared: BTreeMap<String, Held>,
 }
 
 #[derive(Default)]
 pub struct Transaction {
-    pub gtid: Option<Gtid>,
+    pub gtid: Option<AnyGtid>,
     /// Whether it has had a BEGIN. If not, it is a single statement.
     pub begun: bool,
-    pub xid: Option<String>,
+    pub changes_nothing: bool,
+    /// For an XA transaction.
+    pub held: Option<Held>,
+    pub xid: String,
     pub touched: BTreeSet<TableId>,
     committed: Option<Millis>,
 }
@@ -60,8 +68,12 @@ pub struct MySqlLog {
     /// How often in a row each table's rows did not fit a shape that had just been read.
     pub(super) misfits: HashMap<TableId, u32>,
     pub(super) folds_names: bool,
-    /// When the start of the newest copy is visible to queries.
-    pub(super) visible: Instant,
+    pub(super) graph: Graph,
+    /// By name. `None` for those that cannot be imitated.
+    pub(super) collations: HashMap<String, Option<Arc<Collation>>>,
+    pub(super) expected: BTreeMap<TableId, Expected>,
+    /// Transactions that queries are known to see.
+    pub(super) visible: Option<Executed>,
     stream: BinlogStream,
     received: Option<Event>,
     heard: Instant,
@@ -74,8 +86,12 @@ pub struct MySqlLog {
 impl MySqlLog {
     pub async fn open(config: &Arc<Config>, start: &Start, outlet: Outlet) -> Result<(Self, Tables<Self>)> {
         let mut connection = Connection::open(&config.server).await?;
-        connection.execute("SET information_schema_stats_expiry = 0").await?;
-        let about = "SELECT @@server_uuid, @@gtid_mode = 'ON', @@lower_case_table_names > 0";
+        let about = if connection.mariadb {
+            "SELECT CONCAT('mariadb-', @@server_id), TRUE, @@lower_case_table_names > 0"
+        } else {
+            connection.execute("SET information_schema_stats_expiry = 0").await?;
+            "SELECT @@server_uuid, @@gtid_mode = 'ON', @@lower_case_table_names > 0"
+        };
         let (server, has_gtids, folds_names): (String, bool, bool) = connection.one(about, ()).await?;
         let saved: Option<Memo> = start.resume.as_ref().map(saved_memo).transpose()?;
         let (memo, gap) = match saved {
@@ -87,7 +103,7 @@ impl MySqlLog {
                 let gap = saved.map(|memo| {
                     format!("the server has purged its log after {}, where this pipeline stopped", memo.executed)
                 });
-                (Memo { server, executed, cascades: Cascades::default(), prepared: BTreeMap::new() }, gap)
+                (Memo { server, executed, unfollowed_keys: BTreeSet::new(), prepared: BTreeMap::new() }, gap)
             }
         };
         // Far above the ids that people give their servers.
@@ -98,14 +114,17 @@ impl MySqlLog {
             if let Executed::Before(position) = &memo.executed { position.clone() } else { FilePosition::default() };
         let mut log = Self {
             config: config.clone(),
+            charsets: Charsets::read(&mut connection).await?,
             connection,
             memo,
             transaction: None,
             routes: HashMap::new(),
-            charsets: Charsets::default(),
             misfits: HashMap::new(),
             folds_names,
-            visible: Instant::now(),
+            graph: Graph::default(),
+            collations: HashMap::new(),
+            expected: BTreeMap::new(),
+            visible: None,
             stream,
             received: None,
             heard: Instant::now(),
@@ -118,13 +137,28 @@ impl MySqlLog {
         Ok((log, tables))
     }
 
-    /// The shape of a followed table, unless its copy holds the current transaction already.
-    pub(super) fn target(&self, tables: &Tables<Self>, id: &TableId) -> Option<Arc<Table>> {
-        let gtid = self.transaction.as_ref().and_then(|transaction| transaction.gtid.as_ref());
-        tables.shape(id).filter(|table| !table.copied.includes(gtid, &self.reached)).cloned()
+    pub(super) fn is_part_of(&self, executed: &Executed) -> bool {
+        executed.includes(self.transaction.as_ref().and_then(|transaction| transaction.gtid.as_ref()), &self.reached)
     }
 
-    fn begin(&mut self, gtid: Option<Gtid>, commit_micros: u64) -> Result<()> {
+    /// Whether the current transaction is before a place between two transactions.
+    pub(super) fn is_before(&self, place: &FilePosition) -> bool {
+        place.reaches(&self.reached, self.offset)
+    }
+
+    /// The shape of a followed table, unless that is from after the current transaction.
+    pub(super) fn follows(&self, tables: &Tables<Self>, id: &TableId) -> Option<Arc<Table>> {
+        tables.shape(id).filter(|table| !self.is_part_of(&table.copied)).cloned()
+    }
+
+    /// The same, unless the table's copy holds the transaction's rows.
+    pub(super) fn target(&self, tables: &Tables<Self>, id: &TableId) -> Option<Arc<Table>> {
+        let held =
+            tables.awaits_start(id) || tables.snapshot(id).is_some_and(|snapshot| self.is_before(&snapshot.sees_all));
+        self.follows(tables, id).filter(|_| !held)
+    }
+
+    fn begin(&mut self, gtid: Option<AnyGtid>, commit_micros: u64) -> Result<&mut Transaction> {
         if self.transaction.is_some() {
             return Err(Error::data(
                 "a transaction in the log has no end, or is compressed in a way that cannot be read",
@@ -135,17 +169,14 @@ impl MySqlLog {
             return Err(lost("the server has stopped assigning GTIDs"));
         }
         let committed = (commit_micros > 0).then_some(Millis((commit_micros / 1000) as i64));
-        self.transaction = Some(Transaction { gtid, committed, ..Transaction::default() });
-        Ok(())
+        Ok(self.transaction.insert(Transaction { gtid, committed, ..Transaction::default() }))
     }
 
     pub(super) fn end_transaction(&mut self, tables: &Tables<Self>) {
         let Some(transaction) = self.transaction.take() else { return };
         self.forget_old_routes();
         transaction.committed.inspect(|committed| tables.gauges.read_commit_of(*committed, self.host.now()));
-        if let (Executed::Gtids(set), Some(gtid)) = (&mut self.memo.executed, transaction.gtid) {
-            set.add(gtid);
-        }
+        transaction.gtid.into_iter().for_each(|gtid| self.memo.executed.add(gtid));
     }
 
     async fn apply(&mut self, event: &Event, tables: &mut Tables<Self>) -> Result<()> {
@@ -155,28 +186,43 @@ impl MySqlLog {
                 .help("sync into a new warehouse, and report this")
         };
         match code {
-            19 => self.table_map(event.data())?,
-            23 | 30 => self.rows(tables, Operation::Insert, event.data(), code > 29).await?,
-            24 | 31 => self.rows(tables, Operation::Update, event.data(), code > 29).await?,
-            25 | 32 => self.rows(tables, Operation::Delete, event.data(), code > 29).await?,
-            39 => self.rows(tables, Operation::PartialUpdate, event.data(), true).await?,
+            19 | 23..=25 | 30..=32 | 39 | 166..=171 => self.row_event(tables, code, event.data()).await?,
+            2 | 165 => {
+                let query: QueryEvent = event.read_event().map_err(|error| unreadable(&error))?;
+                let inflated = (code == 165)
+                    .then(|| mariadb::inflate(query.query_raw()).ok_or_else(|| unreadable(&"it is damaged")));
+                self.statement(tables, &query, inflated.transpose()?.as_deref().unwrap_or(query.query_raw())).await?;
+            }
+            162 => {
+                let header = event.header();
+                let start =
+                    GtidEvent::parse(event.data(), header.server_id()).ok_or_else(|| unreadable(&"it is too short"))?;
+                let transaction =
+                    self.begin(Some(AnyGtid::MariaDb(start.gtid)), u64::from(header.timestamp()) * 1_000_000)?;
+                (transaction.begun, transaction.changes_nothing) = (!start.standalone, start.changes_nothing);
+                transaction.held = start.prepares_xa.then(Held::default);
+            }
             16 => self.end_transaction(tables),
             27 => tables.gauges.caught_up(),
             18 => self.copy_all_again(tables, "the server logged a LOAD DATA without its rows").await?,
             26 => self.copy_all_again(tables, "the server reports that changes are missing from its log").await?,
-            38 => self.xa_prepared(tables, event.data().first() == Some(&1)).await?,
+            38 => self.prepare_xa(tables, event.data().first() == Some(&1)).await?,
             // Framing, the context of statements, and the wrapper whose contents the driver yields next.
-            3 | 5 | 9 | 11 | 13 | 14 | 15 | 17 | 28 | 29 | 35 | 36 | 37 | 40 => {}
+            3 | 5 | 9 | 11 | 13 | 14 | 15 | 17 | 28 | 29 | 35 | 36 | 37 | 40 | 160 | 161 | 163 | 164 => {}
             _ => match event.read_data().map_err(|error| unreadable(&error))? {
                 Some(EventData::GtidEvent(event)) => {
                     let origin = (
                         uuid::Uuid::from_bytes(event.sid()),
                         event.tag().map(|tag| tag.to_string()).unwrap_or_default(),
                     );
-                    self.begin(Some(Gtid { origin, number: event.gno() }), event.immediate_commit_timestamp())?;
+                    self.begin(
+                        Some(AnyGtid::MySql(Gtid { origin, number: event.gno() })),
+                        event.immediate_commit_timestamp(),
+                    )?;
                 }
-                Some(EventData::AnonymousGtidEvent(event)) => self.begin(None, event.0.immediate_commit_timestamp())?,
-                Some(EventData::QueryEvent(event)) => self.statement(tables, &event.query(), &event.schema()).await?,
+                Some(EventData::AnonymousGtidEvent(event)) => {
+                    self.begin(None, event.0.immediate_commit_timestamp())?;
+                }
                 Some(EventData::RotateEvent(event)) => {
                     self.reached = FilePosition::new(event.name().into_owned(), event.position());
                     self.offset = event.position();
@@ -193,6 +239,7 @@ impl MySqlLog {
 impl Log for MySqlLog {
     type Mark = FilePosition;
     type Shape = Table;
+    type Snapshot = Snapshot;
 
     async fn receive(&mut self) -> Result<()> {
         let next = tokio::time::timeout_at(self.heard + LONGEST_SILENCE, self.stream.next()).await;
@@ -229,8 +276,17 @@ impl Log for MySqlLog {
         start::log_end(&mut self.connection).await
     }
 
-    /// The log tells of every change of the catalog.
-    async fn review(&mut self, _: &mut Tables<Self>) -> Result<()> {
+    async fn review(&mut self, tables: &mut Tables<Self>) -> Result<()> {
+        self.check_expected(tables).await?;
+        self.start_held_copies(tables).await
+    }
+
+    async fn copy_again(&mut self, tables: &mut Tables<Self>, id: &TableId, reason: &str) -> Result<()> {
+        self.copy_table_again(tables, id, reason).await
+    }
+
+    /// Taking a snapshot does that.
+    async fn wait_until_all_is_visible(&mut self) -> Result<()> {
         Ok(())
     }
 
@@ -238,8 +294,8 @@ impl Log for MySqlLog {
         self.copy_again_if_changed(tables, id).await
     }
 
-    fn copy(&self, table: Arc<Table>, job: CopyJob) -> BoxFuture<'static, Result<()>> {
-        copy::copy(self.config.clone(), table, job, self.visible).boxed()
+    fn copy(&self, table: Arc<Table>, job: CopyJob<Snapshot>) -> BoxFuture<'static, Result<()>> {
+        copy::copy(self.config.clone(), table, job).boxed()
     }
 
     fn position(&self) -> Position {

@@ -1,21 +1,31 @@
-//! MySQL: a chunked copy, and the row binlog by GTID or by file and offset.
+//! MySQL and MariaDB: a chunked copy, and the row binlog by GTID or by file and offset.
 
 mod cascades;
 mod catalog;
 mod changes;
 mod charset;
+mod collation;
 mod connection;
 mod copy;
 mod ddl;
+mod decoder;
+mod defaults;
 mod events;
+mod geometry;
 mod json;
-mod lexer;
+mod json_diff;
 mod log;
+mod mariadb;
 mod position;
+mod replay;
+mod review;
+mod snapshot;
+mod sql;
 mod start;
-mod statement;
+mod table;
 mod types;
 mod values;
+mod xa;
 
 use std::sync::Arc;
 
@@ -25,7 +35,7 @@ use self::connection::Connection;
 use self::log::MySqlLog;
 use super::database::{self, Server};
 use super::{Defaults, Link, Source};
-use crate::changelog::TableId;
+use crate::changelog::{DataType, TableId};
 use crate::error::Result;
 use crate::settings::Block;
 use crate::units::{parse_count, parse_flag};
@@ -42,6 +52,10 @@ struct Config {
 }
 
 impl Config {
+    fn lake_type(&self, table: &TableId, column: &str, kind: &types::Kind) -> DataType {
+        kind.lake_type(self.server.wants_text(table, column), self.tinyint1_is_boolean)
+    }
+
     fn selects(&self, id: &TableId) -> bool {
         let in_scope = match &self.server.database {
             Some(database) => *database == id.database,
@@ -76,6 +90,10 @@ impl Source for MySqlSource {
         self.0.server.database.clone().unwrap_or("mysql".into())
     }
 
+    fn can_copy_again(&self) -> bool {
+        true
+    }
+
     async fn check(&self) -> Result<()> {
         start::check(&mut Connection::open(&self.0.server).await?).await
     }
@@ -83,6 +101,6 @@ impl Source for MySqlSource {
     async fn run(&self, link: Link) -> Result<()> {
         let Link { start, outlet, requests, .. } = link;
         let (log, tables) = MySqlLog::open(&self.0, &start, outlet).await?;
-        database::follow(log, tables, requests, start.once, self.0.server.copy_connections).await
+        database::follow(log, tables, requests, &start, &self.0.server).await
     }
 }

@@ -8,6 +8,7 @@ use mysql_async::Sid;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
+use super::mariadb::{DomainGtid, Domains};
 use crate::error::{Error, Result};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -19,6 +20,11 @@ pub struct FilePosition {
 }
 
 impl FilePosition {
+    /// Whether this is past the given offset of the file that `place` is in, or right at it.
+    pub fn reaches(&self, place: &FilePosition, offset: u64) -> bool {
+        (self.number, self.offset) >= (place.number, offset)
+    }
+
     pub fn new(file: String, offset: u64) -> Self {
         Self { number: file.rsplit('.').next().and_then(|number| number.parse().ok()).unwrap_or(0), offset, file }
     }
@@ -118,14 +124,31 @@ impl TryFrom<String> for GtidSet {
 #[serde(rename_all = "lowercase")]
 pub enum Executed {
     Gtids(GtidSet),
+    Domains(Domains),
     Before(FilePosition),
 }
 
+#[derive(Clone)]
+pub enum AnyGtid {
+    MySql(Gtid),
+    MariaDb(DomainGtid),
+}
+
 impl Executed {
-    pub fn includes(&self, gtid: Option<&Gtid>, start: &FilePosition) -> bool {
-        match self {
-            Self::Gtids(set) => gtid.is_some_and(|gtid| set.contains(gtid)),
-            Self::Before(end) => start < end,
+    pub fn includes(&self, gtid: Option<&AnyGtid>, start: &FilePosition) -> bool {
+        match (self, gtid) {
+            (Self::Gtids(set), Some(AnyGtid::MySql(gtid))) => set.contains(gtid),
+            (Self::Domains(domains), Some(AnyGtid::MariaDb(gtid))) => domains.contains(gtid),
+            (Self::Before(end), _) => start < end,
+            _ => false,
+        }
+    }
+
+    pub fn add(&mut self, gtid: AnyGtid) {
+        match (self, gtid) {
+            (Self::Gtids(set), AnyGtid::MySql(gtid)) => set.add(gtid),
+            (Self::Domains(domains), AnyGtid::MariaDb(gtid)) => domains.add(gtid),
+            _ => {}
         }
     }
 }
@@ -134,6 +157,7 @@ impl Display for Executed {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Gtids(set) => set.fmt(f),
+            Self::Domains(domains) => domains.fmt(f),
             Self::Before(position) => write!(f, "{}:{}", position.file, position.offset),
         }
     }

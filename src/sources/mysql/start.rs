@@ -3,50 +3,61 @@
 use mysql_async::{BinlogStream, BinlogStreamRequest, Row};
 
 use super::connection::{Connection, REPLICATION_GRANT, failure};
+use super::mariadb::Domains;
 use super::position::{Executed, FilePosition};
 use crate::error::{Error, Result};
 
 const HEARTBEAT_NANOSECONDS: u64 = 250_000_000;
 
 pub async fn check(connection: &mut Connection) -> Result<()> {
-    let version: String = connection.one("SELECT @@version", ()).await?;
-    if version.contains("MariaDB") || connection.conn.server_version() < (8, 0, 0) {
+    let (version, logging, format): (String, bool, String) =
+        connection.one("SELECT @@version, @@log_bin, @@global.binlog_format", ()).await?;
+    let numbers = Vec::from_iter(version.split(['.', '-']).map_while(|part| part.parse::<u16>().ok()));
+    if numbers < if connection.mariadb { vec![10, 5] } else { vec![8] } {
+        return Err(Error::setup(format!("the server is {version}, which is not supported"))
+            .help("use MySQL 8.0 or MariaDB 10.5, or newer"));
+    }
+    if !logging {
+        let remedy = if connection.mariadb {
+            "start it with --log-bin --binlog-format=ROW"
+        } else {
+            "start it without --skip-log-bin or --disable-log-bin"
+        };
         return Err(
-            Error::setup(format!("the server is {version}, which is not supported")).help("use MySQL 8.0 or newer")
+            Error::setup("the server's binary log is off (log_bin), so it has no changes to follow").help(remedy)
         );
     }
-    let settings =
-        "SELECT @@log_bin, @@global.binlog_format, @@global.binlog_row_image, @@global.binlog_row_value_options";
-    let (logging, format, image, value_options): (bool, String, String, String) = connection.one(settings, ()).await?;
-    if !logging {
-        return Err(Error::setup("the server's binary log is off (log_bin), so it has no changes to follow")
-            .help("start it without --skip-log-bin or --disable-log-bin"));
-    }
-    for (name, value, needed) in [
-        ("binlog_format", format, "ROW"),
-        ("binlog_row_image", image, "FULL"),
-        ("binlog_row_value_options", value_options, ""),
-    ] {
-        if value != needed {
-            return Err(Error::setup(format!("the server's {name} is {value}, so its log does not hold whole rows"))
-                .help(format!("run `SET PERSIST {name} = '{needed}'`, and reconnect the applications")));
-        }
+    if format != "ROW" {
+        let scope = if connection.mariadb { "GLOBAL" } else { "PERSIST" };
+        return Err(Error::setup(format!("the server's binlog_format is {format}, so its log does not hold all rows"))
+            .help(format!("run `SET {scope} binlog_format = 'ROW'`, and reconnect the applications")));
     }
     log_end(connection).await?;
-    let replica = if connection.conn.server_version() >= (8, 0, 26) { "replica" } else { "slave" };
+    let replica = if !connection.mariadb && numbers >= vec![8, 0, 26] { "replica" } else { "slave" };
     if !connection.one::<bool>(&format!("SELECT @@log_{replica}_updates"), ()).await?
-        && !connection.all::<Row>(&format!("SHOW {replica} STATUS"), ()).await?.is_empty()
+        && is_replica(connection, replica).await?
     {
         return Err(Error::setup("the server is a replica that does not log the changes it receives")
             .help(format!("restart it with log_{replica}_updates = ON, or sync from its source")));
     }
-    // This needs the privilege that reading the log needs.
+    // This needs the privilege that reading the log needs. MariaDB has no such statement.
     let replicas = if replica == "replica" { "SHOW REPLICAS" } else { "SHOW SLAVE HOSTS" };
-    connection.execute(replicas).await.map_err(|error| error.help(REPLICATION_GRANT))
+    if connection.mariadb {
+        Ok(())
+    } else {
+        connection.execute(replicas).await.map_err(|error| error.help(REPLICATION_GRANT))
+    }
+}
+
+async fn is_replica(connection: &mut Connection, word: &str) -> Result<bool> {
+    Ok(match connection.mariadb {
+        true => connection.one::<(String, u32)>("SHOW GLOBAL STATUS LIKE 'Slaves_running'", ()).await?.1 > 0,
+        false => !connection.all::<Row>(&format!("SHOW {word} STATUS"), ()).await?.is_empty(),
+    })
 }
 
 async fn status(connection: &mut Connection) -> Result<Row> {
-    let renamed = connection.conn.server_version() >= (8, 2, 0);
+    let renamed = !connection.mariadb && connection.conn.server_version() >= (8, 2, 0);
     connection.one(if renamed { "SHOW BINARY LOG STATUS" } else { "SHOW MASTER STATUS" }, ()).await
 }
 
@@ -74,6 +85,9 @@ pub async fn check_logged(connection: &mut Connection, database: &str) -> Result
 /// All transactions so far.
 pub async fn executed(connection: &mut Connection, by_gtid: bool) -> Result<Executed> {
     Ok(match by_gtid {
+        true if connection.mariadb => {
+            Executed::Domains(connection.one::<String>("SELECT @@global.gtid_binlog_pos", ()).await?.parse()?)
+        }
         true => Executed::Gtids(connection.one::<String>("SELECT @@global.gtid_executed", ()).await?.parse()?),
         false => Executed::Before(log_end(connection).await?),
     })
@@ -82,6 +96,16 @@ pub async fn executed(connection: &mut Connection, by_gtid: bool) -> Result<Exec
 /// Whether the server still has everything after `position`. Fails if it never had what came before.
 pub async fn reaches_back_to(connection: &mut Connection, position: &Executed, same_server: bool) -> Result<bool> {
     match position {
+        _ if connection.mariadb != matches!(position, Executed::Domains(_)) => Err(another_server()),
+        Executed::Domains(domains) => {
+            let files: Vec<Row> = connection.all("SHOW BINARY LOGS", ()).await?;
+            let oldest = files.first().and_then(file_and_size).unwrap_or_default().file;
+            let sql = "SELECT @@global.gtid_binlog_pos, COALESCE(BINLOG_GTID_POS(?, 4), @@global.gtid_binlog_pos)";
+            let (logged, purged): (String, String) = connection.one(sql, (oldest,)).await?;
+            let (known, kept) =
+                (logged.parse::<Domains>()?.contains_all(domains), domains.contains_all(&purged.parse()?));
+            if known || same_server { Ok(known && kept) } else { Err(another_server()) }
+        }
         Executed::Gtids(set) => {
             let sql = "SELECT GTID_SUBSET(?, @@global.gtid_executed), GTID_SUBSET(@@global.gtid_purged, ?), @@gtid_mode = 'ON'";
             let (known, kept, on): (bool, bool, bool) = connection.one(sql, (set.to_string(), set.to_string())).await?;
@@ -112,6 +136,12 @@ pub async fn stream(mut connection: Connection, server_id: u32, position: &Execu
     let request = BinlogStreamRequest::new(server_id);
     let request = match position {
         Executed::Gtids(set) => request.with_gtid().with_gtid_set(set.sids()?),
+        Executed::Domains(domains) => {
+            connection
+                .execute(&format!("SET @mariadb_slave_capability = 4, @slave_connect_state = '{domains}'"))
+                .await?;
+            request
+        }
         Executed::Before(position) => request.with_filename(position.file.as_bytes()).with_pos(position.offset),
     };
     connection.conn.get_binlog_stream(request).await.map_err(failure)

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::lexer::{Token, tokens};
+use super::sql::Token;
 use crate::changelog::DataType;
 
 /// All that decoding a column's values depends on.
@@ -24,10 +24,7 @@ pub enum Kind {
     Bit {
         width: u8,
     },
-    Text {
-        charset: String,
-        collation: String,
-    },
+    Text(Encoding),
     /// `BINARY(n)` is padded with zeros to n bytes, which the log leaves off.
     Bytes {
         padded_to: u8,
@@ -46,52 +43,126 @@ pub enum Kind {
     Time {
         digits: u8,
     },
+    Geometry,
+    Uuid,
+    Inet4,
+    Inet6,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Encoding {
+    pub charset: String,
+    pub collation: String,
+}
+
+/// The limit that a type puts on values, beyond its [`Kind`].
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Capacity {
+    Padded(u64),
+    Characters(u64),
+    Bytes(u64),
+    /// A decimal or a float that is unsigned, or a float that is rounded.
+    Narrowed,
+}
+
+fn arguments(tokens: &[Token]) -> impl Iterator<Item = &Token> {
+    let enclosed = tokens.get(1) == Some(&Token::Symbol('('));
+    let inside = tokens.iter().skip(2).take_while(move |token| enclosed && **token != Token::Symbol(')'));
+    inside.filter(|token| **token != Token::Symbol(','))
+}
+
+fn is_unsigned(tokens: &[Token]) -> bool {
+    tokens.iter().any(|token| token.is("unsigned") || token.is("zerofill"))
+}
+
+impl Encoding {
+    /// Whether the text is sure to come back unchanged. Some legacy sets lack parts even of ASCII.
+    pub fn holds(&self, text: &str) -> bool {
+        match self.charset.as_str() {
+            "utf8mb4" => true,
+            "utf8mb3" | "utf8" => text.chars().all(|c| c.len_utf8() < 4),
+            "latin1" | "ascii" => text.is_ascii(),
+            _ => text.chars().all(|c| c.is_ascii_alphanumeric() || " -_.,".contains(c)),
+        }
+    }
+}
+
+impl Capacity {
+    pub fn of(tokens: &[Token]) -> Option<Self> {
+        let length = arguments(tokens).next().and_then(|token| token.word()?.parse().ok());
+        Some(match tokens.first()?.word()?.to_ascii_lowercase().as_str() {
+            "char" | "binary" => Self::Padded(length.unwrap_or(1)),
+            "varchar" | "varbinary" => Self::Characters(length?),
+            // A length here only picks one of these types.
+            "tinytext" | "tinyblob" => Self::Bytes(0xff),
+            "text" | "blob" if length.is_none() => Self::Bytes(0xffff),
+            "mediumtext" | "mediumblob" => Self::Bytes(0xff_ffff),
+            "longtext" | "longblob" => Self::Bytes(0xffff_ffff),
+            "decimal" | "numeric" if is_unsigned(tokens) => Self::Narrowed,
+            "float" | "double" if is_unsigned(tokens) || length.is_some() => Self::Narrowed,
+            _ => return None,
+        })
+    }
+
+    /// How many characters are sure to fit.
+    pub fn length(self) -> u64 {
+        match self {
+            Self::Padded(length) | Self::Characters(length) => length,
+            Self::Bytes(bytes) => bytes / 4,
+            Self::Narrowed => 0,
+        }
+    }
+
+    /// Padding drops trailing spaces.
+    pub fn holds(self, old: Self) -> bool {
+        match (old, self) {
+            (Self::Bytes(old), Self::Bytes(new)) | (Self::Padded(old), Self::Padded(new)) => new >= old,
+            (Self::Padded(old) | Self::Characters(old), Self::Characters(_) | Self::Bytes(_)) => self.length() >= old,
+            _ => false,
+        }
+    }
 }
 
 impl Kind {
     /// Parses a type as the catalog or a statement spells it. `None` if it is not implemented.
-    pub fn parse(column_type: &str, charset: Option<String>, collation: Option<String>) -> Option<Self> {
-        Self::from_tokens(&tokens(column_type), charset, collation)
-    }
-
-    pub fn from_tokens(tokens: &[Token], charset: Option<String>, collation: Option<String>) -> Option<Self> {
-        let Token::Word(name) = tokens.first()? else { return None };
-        let enclosed = tokens.get(1) == Some(&Token::Symbol('('));
-        let arguments = || tokens[1..].iter().take_while(|token| enclosed && **token != Token::Symbol(')'));
-        let number = |nth| arguments().filter_map(|token| token.word()?.parse::<u8>().ok()).nth(nth);
-        let labels = || {
-            arguments()
-                .filter_map(|token| if let Token::Text(label) = token { Some(label.clone()) } else { None })
-                .collect()
-        };
-        let unsigned = tokens.iter().any(|token| token.is("unsigned") || token.is("zerofill"));
+    pub fn parse(tokens: &[Token], encoding: Option<Encoding>) -> Option<Self> {
+        let number = |nth| arguments(tokens).nth(nth)?.word()?.parse::<u8>().ok();
+        let label = |token: &Token| if let Token::Text(label) = token { Some(label.clone()) } else { None };
+        let labels = || arguments(tokens).map(label).collect::<Option<_>>();
+        let unsigned = is_unsigned(tokens);
         let integer = |bytes| Self::Integer { bytes, unsigned, flag: bytes == 1 && !unsigned && number(0) == Some(1) };
-        Some(match name.to_ascii_lowercase().as_str() {
+        Some(match tokens.first()?.word()?.to_ascii_lowercase().as_str() {
             "bool" | "boolean" => Self::Integer { bytes: 1, unsigned: false, flag: true },
             "tinyint" => integer(1),
             "smallint" => integer(2),
             "mediumint" => integer(3),
             "int" | "integer" => integer(4),
             "bigint" => integer(8),
+            "float" if number(0) > Some(24) && number(1).is_none() => Self::Double,
             "float" => Self::Float,
             "double" => Self::Double,
             "decimal" | "numeric" => {
-                Self::Decimal { precision: number(0).unwrap_or(10), scale: number(1).unwrap_or(0) }
+                let precision = number(0).filter(|digits| *digits > 0).unwrap_or(10);
+                Self::Decimal { precision, scale: number(1).unwrap_or(0).min(precision) }
             }
             "bit" => Self::Bit { width: number(0).unwrap_or(1) },
-            "char" | "varchar" | "tinytext" | "text" | "mediumtext" | "longtext" => {
-                Self::Text { charset: charset?, collation: collation? }
-            }
+            "char" | "varchar" | "tinytext" | "text" | "mediumtext" | "longtext" => Self::Text(encoding?),
             "binary" => Self::Bytes { padded_to: number(0).unwrap_or(1) },
             "varbinary" | "tinyblob" | "blob" | "mediumblob" | "longblob" => Self::Bytes { padded_to: 0 },
-            "enum" => Self::Enum(labels()),
-            "set" => Self::Set(labels()),
+            "enum" => Self::Enum(labels()?),
+            "set" => Self::Set(labels()?),
             "json" => Self::Json,
-            "year" => Self::Year,
+            "year" if number(0) != Some(2) => Self::Year,
             "date" => Self::Date,
             "datetime" => Self::DateTime { digits: number(0).unwrap_or(0) },
             "timestamp" => Self::Timestamp { digits: number(0).unwrap_or(0) },
             "time" => Self::Time { digits: number(0).unwrap_or(0) },
+            "geometry" | "point" | "linestring" | "polygon" | "multipoint" | "multilinestring" | "multipolygon"
+            | "geomcollection" | "geometrycollection" => Self::Geometry,
+            "uuid" => Self::Uuid,
+            "inet4" => Self::Inet4,
+            "inet6" => Self::Inet6,
             _ => return None,
         })
     }
@@ -118,7 +189,8 @@ impl Kind {
             Self::Date => DataType::Date,
             Self::DateTime { .. } => DataType::Timestamp,
             Self::Timestamp { .. } => DataType::TimestampTz,
-            Self::Text { .. } | Self::Enum(_) | Self::Set(_) | Self::Json | Self::Time { .. } => DataType::String,
+            Self::Text(_) | Self::Enum(_) | Self::Set(_) | Self::Json | Self::Time { .. } => DataType::String,
+            Self::Geometry | Self::Uuid | Self::Inet4 | Self::Inet6 => DataType::String,
         }
     }
 }

@@ -2,10 +2,10 @@
 
 use chrono::{DateTime, Datelike, Timelike};
 
-use super::catalog::TableColumn;
 use super::charset::Charset;
-use super::json;
+use super::table::TableColumn;
 use super::types::Kind;
+use super::{geometry, json, mariadb};
 use crate::changelog::{DataType, Datum};
 use crate::sources::values::{BadValue, Decoded, MICROS_PER_DAY, days_since_epoch, parse_decimal, unholdable};
 
@@ -22,7 +22,7 @@ pub fn little_endian(bytes: &[u8]) -> u64 {
     }
 }
 
-fn big_endian(bytes: &[u8]) -> i64 {
+pub fn big_endian(bytes: &[u8]) -> i64 {
     bytes.iter().fold(0, |value, byte| value << 8 | i64::from(*byte))
 }
 
@@ -49,8 +49,12 @@ pub fn decode<'a>(column: &'a TableColumn, charset: Option<&Charset>, bytes: &'a
             Datum::bytes([bytes, &vec![0; usize::from(padded_to) - bytes.len()]].concat())
         }
         Kind::Bit { .. } | Kind::Bytes { .. } => Datum::bytes(bytes),
-        Kind::Text { .. } => Datum::Text(charset.and_then(|charset| charset.decode(bytes)).ok_or(BadValue::Malformed)?),
+        Kind::Text(_) => Datum::Text(charset.and_then(|charset| charset.decode(bytes)).ok_or(BadValue::Malformed)?),
         Kind::Json => Datum::text(json::to_text(bytes).ok_or(BadValue::Malformed)?),
+        Kind::Geometry => Datum::text(geometry::to_text(bytes).ok_or(BadValue::Malformed)?),
+        Kind::Uuid => Datum::text(uuid::Uuid::from_bytes(padded(bytes)?).to_string()),
+        Kind::Inet4 => Datum::text(std::net::Ipv4Addr::from(padded::<4>(bytes)?).to_string()),
+        Kind::Inet6 => Datum::text(mariadb::inet6_text(padded(bytes)?)),
         Kind::Date => {
             let packed = little_endian(bytes) as i64;
             Moment { date: [packed >> 9, packed >> 5 & 15, packed & 31], ..Moment::default() }.decode(column)?
@@ -59,6 +63,19 @@ pub fn decode<'a>(column: &'a TableColumn, charset: Option<&Charset>, bytes: &'a
         Kind::Timestamp { .. } => timestamp(column, bytes)?,
         Kind::Time { digits } => Datum::text(time_text(packed(bytes, 3)?, digits)),
     })
+}
+
+/// The same, without a second copy of it inlined in the loop over values.
+#[inline(never)]
+pub fn decode_rarely<'a>(column: &'a TableColumn, charset: Option<&Charset>, bytes: &'a [u8]) -> Decoded<'a> {
+    decode(column, charset, bytes)
+}
+
+/// The log leaves trailing zeros off.
+fn padded<const N: usize>(bytes: &[u8]) -> Result<[u8; N], BadValue> {
+    let mut whole = [0; N];
+    whole.get_mut(..bytes.len()).ok_or(BadValue::Malformed)?.copy_from_slice(bytes);
+    Ok(whole)
 }
 
 /// An integer, or the index or the mask that stands for labels.

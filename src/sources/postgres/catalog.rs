@@ -1,72 +1,51 @@
 //! The tables of a database as its catalog has them now.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 
 use super::connection::{Connection, identifier, qualified};
 use super::lsn::Lsn;
+use super::snapshot::Snapshot;
+use super::table::{Generation, Storage, Table, TableColumn};
+use super::text_values;
 use super::types::{Mapping, Types};
-use crate::changelog::{Column, SizeEstimate, TableId, TableSchema};
+use crate::changelog::{DataType, SizeEstimate, TableId};
 use crate::error::{Error, Result};
-use crate::sources::database::{Server, Shape};
+use crate::sources::database::Server;
 
-/// One statement, so that all of it is true of one moment. `leaves` is a table's partitions, or the table itself.
-const TABLES: &str = "
-    SELECT n.nspname::text, c.relname::text, json_build_object(
-        'oid', c.oid::int8,
-        'partitioned', c.relkind = 'p',
-        'storage', coalesce(leaves.storage, '[]'),
-        'size', json_build_object('rows', coalesce(leaves.rows, 0), 'bytes', coalesce(leaves.bytes, 0)),
-        'logged', coalesce(leaves.logged, true),
-        'readable', (has_schema_privilege(n.oid, 'USAGE') AND has_table_privilege(c.oid, 'SELECT')) IS NOT FALSE,
-        'columns_ever', c.relnatts,
-        'listing', (SELECT r.oid::int8 FROM pg_publication_rel r JOIN pg_publication p ON p.oid = r.prpubid
-                    WHERE p.pubname = $1 AND r.prrelid = c.oid),
-        'key', (pk.indkey::int2[])[0:pk.indnkeyatts - 1],
-        'deferrable', NOT pk.indimmediate,
-        'identified', NOT EXISTS (
-            SELECT FROM pg_class l WHERE l.oid = ANY (leaves.oids || c.oid) AND l.relreplident NOT IN ('d', 'f')
-            AND NOT EXISTS (SELECT FROM pg_index i WHERE i.indrelid = l.oid AND i.indisreplident AND i.indisprimary)),
-        'columns', (
-            SELECT coalesce(json_agg(json_build_object(
-                'number', a.attnum, 'name', a.attname, 'type_oid', a.atttypid::int8, 'modifier', a.atttypmod,
-                'dimensions', a.attndims, 'revision', a.xmin::text, 'generated', a.attgenerated <> '',
-                'fills_old_rows', EXISTS (SELECT FROM pg_attribute m WHERE m.attrelid = ANY (leaves.oids)
-                                          AND m.attname = a.attname AND m.atthasmissing)
-            ) ORDER BY a.attnum), '[]')
-            FROM pg_attribute a WHERE a.attrelid = c.oid AND a.attnum > 0 AND NOT a.attisdropped)
-    )::text
-    FROM pg_class c
-    JOIN pg_namespace n ON n.oid = c.relnamespace
-    LEFT JOIN pg_index pk ON pk.indrelid = c.oid AND pk.indisprimary
-    CROSS JOIN LATERAL (
-        WITH RECURSIVE tree (oid) AS (
-            SELECT c.oid UNION ALL
-            SELECT i.inhrelid FROM pg_inherits i JOIN tree ON i.inhparent = tree.oid WHERE c.relkind = 'p')
-        SELECT array_agg(l.oid) AS oids, bool_and(l.relpersistence = 'p' AND l.relkind = 'r') AS logged,
-               json_agg(ARRAY[l.oid::int8, l.relfilenode::int8] ORDER BY l.oid) AS storage,
-               sum(greatest(l.reltuples, pg_stat_get_live_tuples(l.oid)))::int8 AS rows,
-               sum(l.relpages::int8 * current_setting('block_size')::int8) AS bytes
-        FROM tree JOIN pg_class l USING (oid) WHERE l.relkind <> 'p') leaves
-    WHERE c.relkind IN ('r', 'p') AND NOT c.relispartition
-      AND n.nspname <> 'information_schema' AND n.nspname !~ '^pg_'";
+const TABLES: &str = include_str!("catalog.sql");
 
 #[derive(Deserialize)]
 pub struct CatalogTable {
     pub oid: u32,
-    pub partitioned: bool,
-    storage: Vec<(u32, u32)>,
+    partitioned: bool,
+    leaves: Vec<Leaf>,
     pub size: SizeEstimate,
     logged: bool,
     pub readable: bool,
-    pub listing: Option<u32>,
-    key: Option<Vec<i16>>,
-    deferrable: Option<bool>,
-    /// Whether deletes and updates log the old key.
-    identified: bool,
+    /// The oid of its entry in each of the pipeline's publications that has one.
+    pub listings: BTreeMap<String, u32>,
+    /// Unique indexes, the best first.
+    keys: Vec<Key>,
     columns: Vec<CatalogColumn>,
-    columns_ever: usize,
+    columns_ever: i16,
+}
+
+#[derive(Deserialize)]
+struct Leaf {
+    #[serde(flatten)]
+    storage: Storage,
+    name: String,
+    logs_whole_rows: bool,
+    /// Otherwise, the columns that deletes and updates log of the old row.
+    identity: BTreeSet<String>,
+}
+
+#[derive(Deserialize)]
+struct Key {
+    oid: u32,
+    columns: Vec<i16>,
 }
 
 #[derive(Deserialize)]
@@ -77,70 +56,39 @@ struct CatalogColumn {
     modifier: i32,
     dimensions: i32,
     revision: String,
-    generated: bool,
-    fills_old_rows: bool,
+    required: bool,
+    cast: String,
+    generation: Option<Generation>,
+    /// For rows from before the column, each partition has an array of one value, or NULL.
+    old_rows_show: Vec<Option<String>>,
     #[serde(skip)]
     mapped: Option<(Mapping, Vec<String>)>,
 }
 
-/// What checkpoints remember of a table.
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
-pub struct Table {
-    pub oid: u32,
-    pub partitioned: bool,
-    /// The oid and file node of each partition, or of the table itself. Rewriting or truncating changes the file node.
-    pub storage: Vec<(u32, u32)>,
-    pub columns: Vec<TableColumn>,
-    /// Counts dropped columns too.
-    pub columns_ever: usize,
-    pub key: Vec<usize>,
-    /// The oid of its entry in the publication. Under a new entry, changes may have gone unpublished for a while.
-    pub listing: Option<u32>,
-    /// The copy holds all transactions that committed before this.
-    pub copied_from: Lsn,
-    /// Until the log gets here, the lake may hold large values that were read ahead of it.
-    pub read_ahead_to: Lsn,
-}
-
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
-pub struct TableColumn {
-    pub number: i16,
-    pub name: String,
-    pub type_oid: u32,
-    pub modifier: i32,
-    /// Changes whenever the column is altered.
-    pub revision: String,
-    /// Whether rows from before the column was added show a default.
-    pub fills_old_rows: bool,
-    #[serde(flatten)]
-    pub mapping: Mapping,
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub type_facts: Vec<String>,
-}
-
+/// Also returns the moment that all of it is true of.
 pub async fn read(
     connection: &Connection,
     server: &Server,
-    publication: &str,
-) -> Result<BTreeMap<TableId, CatalogTable>> {
-    // The types must be those of the same moment as the tables.
+    publications: &[String],
+) -> Result<(BTreeMap<TableId, CatalogTable>, Snapshot)> {
     connection.execute("BEGIN ISOLATION LEVEL REPEATABLE READ").await?;
-    let (rows, types) = (connection.all(TABLES, &[&publication]).await?, Types::read(connection).await?);
+    let (rows, types) = (connection.all(TABLES, &[&publications]).await?, Types::read(connection).await?);
+    let snapshot = Snapshot::of(connection).await?;
     connection.execute("COMMIT").await?;
     let mut tables = BTreeMap::new();
     for row in rows {
         let id = TableId::new(row.get::<_, &str>(0), row.get::<_, &str>(1));
         let mut table: CatalogTable = serde_json::from_str(row.get(2)).map_err(Error::internal)?;
+        let key = table.key().map(|key| key.columns.clone()).unwrap_or_default();
         for column in &mut table.columns {
             let mapping = types.map(column.type_oid, column.modifier, column.dimensions);
-            let in_key = table.key.iter().flatten().any(|number| *number == column.number);
-            let is_array = matches!(mapping.lake, crate::changelog::DataType::Array(_));
-            let as_text = server.wants_text(&id, &column.name) || (in_key && is_array);
+            let array_in_key = key.contains(&column.number) && matches!(mapping.lake, DataType::Array(_));
+            let as_text = array_in_key || server.wants_text(&id, &column.name);
             column.mapped = Some((if as_text { Mapping::text() } else { mapping }, types.facts(column.type_oid)));
         }
         tables.insert(id, table);
     }
-    Ok(tables)
+    Ok((tables, snapshot))
 }
 
 pub fn unreadable(id: &TableId, user: &str) -> Error {
@@ -152,80 +100,89 @@ pub fn unreadable(id: &TableId, user: &str) -> Error {
 }
 
 impl CatalogTable {
-    pub fn has_key(&self) -> bool {
-        self.key.is_some()
+    fn columns_of<'a>(&'a self, key: &'a Key) -> impl Iterator<Item = &'a CatalogColumn> {
+        self.columns.iter().filter(|column| key.columns.contains(&column.number))
     }
 
-    /// Fails for a table that cannot be mirrored exactly, or whose publishing would make the source's writes fail.
+    /// Whether the log has this key of every deleted or updated row. It never has generated columns.
+    fn is_logged(&self, key: &Key) -> bool {
+        let plain = self.columns_of(key).filter(|column| column.generation.is_none());
+        let names = BTreeSet::from_iter(plain.map(|column| column.name.clone()));
+        let whole = names.len() == self.columns_of(key).count();
+        self.leaves.iter().all(|leaf| leaf.logs_whole_rows || (whole && leaf.identity == names))
+    }
+
+    fn key(&self) -> Option<&Key> {
+        let mut usable = self.keys.iter().filter(|key| self.columns_of(key).all(|column| column.required));
+        usable.clone().find(|key| self.is_logged(key)).or(usable.next())
+    }
+
+    /// If the log cannot say which row an update or a delete means, the statements that would let it.
+    pub fn identity_remedy(&self) -> Option<String> {
+        if self.key().is_some_and(|key| self.is_logged(key)) {
+            return None;
+        }
+        let lacking = self.leaves.iter().filter(|leaf| !leaf.logs_whole_rows);
+        let statements = Vec::from_iter(lacking.map(|leaf| format!("ALTER TABLE {} REPLICA IDENTITY FULL", leaf.name)));
+        // Without a partition yet, a table would make the updates of its first one fail.
+        match statements.is_empty() {
+            true if self.leaves.is_empty() => Some("ALTER TABLE … REPLICA IDENTITY FULL".into()),
+            true => None,
+            false => Some(statements.join("; ")),
+        }
+    }
+
+    /// The text that rows from before the column show in it. The outer `None` means that partitions differ.
+    pub fn old_rows_show(&self, number: i16) -> Option<Option<String>> {
+        match &self.columns.iter().find(|column| column.number == number)?.old_rows_show[..] {
+            [] | [None] => Some(None),
+            [Some(array)] => text_values::only_item(array),
+            _ => None,
+        }
+    }
+
+    /// Fails for a table that cannot be mirrored. It is not yet listed or copied.
     pub fn supported(&self, id: &TableId) -> Result<Table> {
         let refuse = |cause: &str, remedy: &str| {
             Err(Error::setup(format!("cannot mirror {id}: {cause}"))
                 .help(format!("{remedy}, or leave it out with --exclude '{id}'")))
         };
-        let Some(key) = &self.key else {
-            return refuse("it has no primary key, and such tables are not implemented", "add a primary key");
-        };
         if !self.logged {
-            return refuse(
-                "it is unlogged or foreign, in whole or in part",
-                &format!("run `ALTER TABLE {} SET LOGGED`", qualified(id)),
-            );
+            let remedy = format!("run `ALTER TABLE {} SET LOGGED`", qualified(id));
+            return refuse("it is unlogged or foreign, in whole or in part", &remedy);
         }
-        if self.deferrable == Some(true) {
-            return refuse(
-                "its primary key is deferrable, so the log cannot tell its rows apart",
-                "make the key immediate",
-            );
+        if self.columns.is_empty() {
+            return refuse("it has no columns", "add one");
         }
-        if !self.identified {
-            let remedy =
-                format!("run `ALTER TABLE {} REPLICA IDENTITY DEFAULT` (on its partitions too)", qualified(id));
-            return refuse("its replica identity is neither its primary key nor FULL", &remedy);
-        }
-        if let Some(column) = self.columns.iter().find(|column| column.generated) {
-            return refuse(
-                &format!("the log lacks its generated column {}", column.name),
-                "drop the column's expression",
-            );
-        }
+        let generates = self.columns.iter().any(|column| column.generation.is_some());
         let columns = self.columns.iter().map(|column| {
             let (mapping, type_facts) = column.mapped.clone().unwrap_or((Mapping::text(), Vec::new()));
-            let CatalogColumn { number, type_oid, modifier, fills_old_rows, .. } = *column;
+            let CatalogColumn { number, type_oid, modifier, .. } = *column;
             let (name, revision) = (column.name.clone(), column.revision.clone());
-            TableColumn { number, name, type_oid, modifier, revision, fills_old_rows, mapping, type_facts }
+            let (generation, cast) = (column.generation.clone(), generates.then(|| column.cast.clone()));
+            TableColumn { number, name, type_oid, modifier, revision, mapping, type_facts, generation, cast }
         });
+        let position = |number: &i16| self.columns.iter().position(|column| column.number == *number);
+        let mut seen = BTreeSet::new();
+        let key = self
+            .key()
+            .iter()
+            .flat_map(|key| &key.columns)
+            .filter(|it| seen.insert(**it))
+            .filter_map(position)
+            .collect();
         Ok(Table {
             oid: self.oid,
             partitioned: self.partitioned,
-            storage: self.storage.clone(),
-            listing: self.listing,
-            key: key
-                .iter()
-                .filter_map(|number| self.columns.iter().position(|column| column.number == *number))
-                .collect(),
+            storage: self.leaves.iter().map(|leaf| leaf.storage).collect(),
             columns: columns.collect(),
             columns_ever: self.columns_ever,
+            key,
+            key_oid: self.key().map(|key| key.oid),
+            inserts_only: self.identity_remedy().is_some(),
+            listing: None,
             copied_from: Lsn::default(),
-            read_ahead_to: Lsn::default(),
+            past: None,
         })
-    }
-}
-
-impl Table {
-    /// The table as a FROM clause names it. Tables that inherit from it are tables of their own.
-    pub fn relation(&self, id: &TableId) -> String {
-        format!("{}{}", if self.partitioned { "" } else { "ONLY " }, qualified(id))
-    }
-
-    pub fn key_list(&self) -> String {
-        Vec::from_iter(self.key.iter().map(|&index| identifier(&self.columns[index].name))).join(", ")
-    }
-}
-
-impl Shape for Table {
-    fn schema(&self) -> TableSchema {
-        let columns =
-            self.columns.iter().map(|it| Column { name: it.name.clone(), data_type: it.mapping.lake.clone() });
-        TableSchema { columns: columns.collect(), key: self.key.clone() }
     }
 }

@@ -2,49 +2,58 @@
 
 use std::sync::Arc;
 
-use super::catalog::Table;
 use super::connection::{identifier, literal};
-use super::log::{PostgresLog, Transaction};
-use super::pgoutput::{Cell, Relation, Tuple};
+use super::log::PostgresLog;
+use super::pgoutput::{Cell, Tuple};
+use super::route::Fit;
+use super::snapshot::{Transaction, wait_until_visible};
+use super::table::{Table, TableColumn};
 use super::text_values;
-use crate::changelog::{DataType, Datum, RowKind, TableId};
-use crate::error::{Error, Result};
-use crate::sources::database::Tables;
+use crate::changelog::{Datum, RowKind, TableId};
+use crate::error::{Error, Kind, Result};
+use crate::sources::database::{Log, Tables, truncate};
 use crate::sources::rows::Rows;
 
-pub struct Route {
-    relation: Relation,
-    /// The shape that the description was last found to fit.
-    fits: Option<Arc<Table>>,
+/// Past this many, the transactions that a snapshot has to see are waited for, and forgotten.
+const MOST_UNCONFIRMED: usize = 4096;
+
+/// A change of one row, with a cell for each of the table's columns.
+pub struct RowChange<'a> {
+    pub transaction: Transaction,
+    pub old: Option<Tuple<'a>>,
+    pub new: Option<Tuple<'a>>,
 }
 
-impl Route {
-    pub fn new(relation: Relation) -> Self {
-        Self { relation, fits: None }
-    }
-
-    /// The catalog can be ahead of the stream, so columns that were added later may be missing.
-    fn check(&mut self, table: &Arc<Table>) -> bool {
-        if self.fits.as_ref().is_some_and(|checked| Arc::ptr_eq(checked, table)) {
-            return true;
-        }
-        let described = &self.relation.columns;
-        let same_columns = described.iter().zip(&table.columns).all(|(sent, known)| {
-            let same_scale = sent.modifier == known.modifier || !matches!(known.mapping.lake, DataType::Decimal { .. });
-            sent.name == known.name && sent.type_oid == known.type_oid && same_scale
-        });
-        let has_key = table.key.iter().all(|&index| described.get(index).is_some_and(|column| column.in_identity));
-        self.fits = (same_columns && has_key && described.len() <= table.columns.len()).then(|| table.clone());
-        self.fits.is_some()
+impl RowChange<'_> {
+    pub fn changes_key(&self, table: &Table) -> bool {
+        let differ = |(old, new): (&Tuple, &Tuple)| table.key.iter().any(|&index| old.get(index) != new.get(index));
+        self.old.as_ref().zip(self.new.as_ref()).is_some_and(|rows| table.key.is_empty() || differ(rows))
     }
 }
 
 impl PostgresLog {
-    /// The followed table with this oid, unless its copy holds the transaction already.
-    fn target(&self, tables: &Tables<Self>, transaction: Transaction, oid: u32) -> Option<(Arc<TableId>, Arc<Table>)> {
-        let id = self.reviewer.names.get(&oid)?;
-        let table = tables.shape(id).filter(|table| transaction.commit >= table.copied_from)?;
-        Some((id.clone(), table.clone()))
+    /// The followed table with this oid, unless its copy holds the transaction.
+    async fn target(
+        &mut self,
+        tables: &Tables<Self>,
+        transaction: Transaction,
+        oid: u32,
+    ) -> Result<Option<(Arc<TableId>, Arc<Table>)>> {
+        let Some(id) = self.reviewer.names.get(&oid).cloned() else { return Ok(None) };
+        if tables.awaits_start(&id) {
+            if self.unconfirmed.last() != Some(&transaction.xid) {
+                self.unconfirmed.push(transaction.xid);
+            }
+            if self.unconfirmed.len() > MOST_UNCONFIRMED {
+                self.wait_until_all_is_visible().await?;
+            }
+            return Ok(None);
+        }
+        let copied = |table: &Table| match tables.snapshot(&id) {
+            Some(snapshot) => snapshot.sees(transaction),
+            None => transaction.commit < table.copied_from,
+        };
+        Ok(tables.shape(&id).filter(|table| !copied(table)).map(|table| (id.clone(), table.clone())))
     }
 
     pub(super) async fn truncate(
@@ -53,30 +62,19 @@ impl PostgresLog {
         transaction: Transaction,
         oids: &[u32],
     ) -> Result<()> {
+        self.generate(tables).await?;
         for oid in oids {
-            match self.target(tables, transaction, *oid) {
-                Some((id, _)) if tables.is_copying(&id) => {
-                    self.reviewer.copy_again(tables, &id, "it was truncated").await?
-                }
-                Some((id, _)) => tables.truncate(&id).await?,
-                None => {}
+            if let Some((id, _)) = self.target(tables, transaction, *oid).await? {
+                truncate(self, tables, &id).await?;
             }
         }
         Ok(())
     }
 
-    pub(super) async fn row(
-        &mut self,
-        tables: &mut Tables<Self>,
-        transaction: Transaction,
-        oid: u32,
-        old: Option<Tuple<'_>>,
-        new: Option<Tuple<'_>>,
-    ) -> Result<()> {
-        let Some((id, table)) = self.fitting_target(tables, transaction, oid).await? else { return Ok(()) };
-        let reread;
-        let mut new = new;
-        let mut key_changed = false;
+    pub(super) async fn row(&mut self, tables: &mut Tables<Self>, oid: u32, change: RowChange<'_>) -> Result<()> {
+        let transaction = change.transaction;
+        let Some((id, fit)) = self.fitting_target(tables, transaction, oid).await? else { return Ok(()) };
+        let (old, mut new) = (change.old.map(|row| fit.arrange(row)), change.new.map(|row| fit.arrange(row)));
         if let (Some(old), Some(new)) = (&old, &mut new) {
             // An old image, where there is one, has the untouched values of the key or of the whole row.
             for (new, old) in
@@ -84,100 +82,114 @@ impl PostgresLog {
             {
                 *new = *old;
             }
-            key_changed = table.key.iter().any(|&index| old.get(index) != new.get(index));
         }
-        if let Some(new) = new.as_mut().filter(|new| new.contains(&Cell::Unchanged))
-            && (tables.is_copying(&id) || (key_changed && transaction.commit < table.read_ahead_to))
-        {
-            reread = match self.read_again(tables, transaction, &id, &table, new).await {
-                Ok(values) => values,
-                Err(error) if error.kind() != crate::error::Kind::Data => return Err(error),
-                Err(_) => return self.reviewer.copy_again(tables, &id, "it changed while it was being read").await,
-            };
-            for (cell, value) in new.iter_mut().filter(|cell| **cell == Cell::Unchanged).zip(&reread) {
-                *cell = value.as_ref().map_or(Cell::Null, |text| Cell::Text(text.as_bytes()));
-            }
+        let change = RowChange { transaction, old, new };
+        match fit.table.columns.first().is_some_and(|column| column.cast.is_some()) {
+            true => self.generate_later(tables, id, &change).await,
+            false => self.write(tables, &id, &fit.table, change).await,
         }
-
-        let Some(followed) = tables.get_mut(&id) else { return Ok(()) };
-        if let Some(old) = old.as_ref().filter(|_| key_changed || new.is_none()) {
-            append(&mut followed.rows, &table, old, RowKind::Delete, false)?;
-        }
-        if let Some(new) = &new {
-            let kind = if old.is_some() && !key_changed { RowKind::Update } else { RowKind::Insert };
-            append(&mut followed.rows, &table, new, kind, key_changed)?;
-        }
-        let full = followed.rows.builder.is_full();
-        tables.send_if_due(&id, full).await
     }
 
-    /// Like `target`, but first brings the table's shape into line with how the stream describes it.
+    /// Like `target`, but first brings the table's shape up to how the stream describes it.
     async fn fitting_target(
         &mut self,
         tables: &mut Tables<Self>,
         transaction: Transaction,
         oid: u32,
-    ) -> Result<Option<(Arc<TableId>, Arc<Table>)>> {
-        let mut reviewed = false;
-        while let Some((id, table)) = self.target(tables, transaction, oid) {
+    ) -> Result<Option<(Arc<TableId>, Arc<Fit>)>> {
+        // A partition is described just before its first row, which comes under the name of its table.
+        let partition = self.described.take().filter(|described| *described != oid);
+        while let Some((id, table)) = self.target(tables, transaction, oid).await? {
             let route = self
                 .routes
                 .get_mut(&oid)
                 .ok_or_else(|| Error::internal("a row came before its table's description"))?;
-            if route.check(&table) {
-                return Ok(Some((id, table)));
-            }
-            if std::mem::replace(&mut reviewed, true) {
-                self.reviewer.copy_again(tables, &id, "the log has its rows in a shape that it no longer has").await?;
+            if !route.is_matched() && !self.reviewer.read_at.sees(transaction) {
+                wait_until_visible(&self.reviewer.connection, &[transaction.xid]).await?;
+                self.review(tables).await?;
+            } else if partition.is_some_and(|oid| table.storage.iter().all(|storage| storage.oid != oid)) {
+                self.copy_again(tables, &id, "a partition was added and removed again").await?;
+            } else if let Some(fit) = route.fit(&table, transaction) {
+                return Ok(Some((id, fit)));
             } else {
-                self.wait_until_visible(transaction).await?;
-                self.reviewer.review(tables, None).await?;
+                self.copy_again(tables, &id, "the log has its rows in a shape that it no longer has").await?;
             }
         }
         Ok(None)
     }
 
-    async fn wait_until_visible(&self, transaction: Transaction) -> Result<()> {
-        let sql = "SELECT FROM pg_locks WHERE locktype = 'transactionid' AND granted AND transactionid::text = $1";
-        self.reviewer.connection.wait_while(sql, &[&transaction.xid.to_string()], "a commit to become visible").await
-    }
-
-    /// Reads a row's untouched values from the source, for when the lake may not have the row yet.
-    ///
-    /// They may be newer than this change, or gone. Then a later change in the log overwrites or deletes them, unless
-    /// it moves the row to another key, which is why such moves are read again too, up to `read_ahead_to`.
-    async fn read_again(
+    pub(super) async fn write(
         &mut self,
         tables: &mut Tables<Self>,
+        id: &TableId,
+        table: &Table,
+        change: RowChange<'_>,
+    ) -> Result<()> {
+        let key_changed = change.changes_key(table);
+        let mut found = None;
+        if let Some(new) = change.new.as_ref().filter(|new| new.contains(&Cell::Unchanged))
+            && tables.must_read_again(id, key_changed)
+        {
+            found = match self.read_by_key(change.transaction, id, table, new, table.columns.iter()).await {
+                Err(error) if error.kind() == Kind::Data => {
+                    return self.reviewer.copy_again(tables, id, "it changed while it was being read").await;
+                }
+                outcome => Some(outcome?),
+            };
+        }
+        let Some(followed) = tables.get_mut(id) else { return Ok(()) };
+        let rows = &mut followed.rows;
+        if let Some(old) = change.old.as_ref().filter(|_| key_changed || change.new.is_none()) {
+            append(rows, table, old, RowKind::Delete, false)?;
+        }
+        match (&change.new, found) {
+            (Some(new), None) => {
+                let kind = if change.old.is_some() && !key_changed { RowKind::Update } else { RowKind::Insert };
+                append(rows, table, new, kind, key_changed)?;
+            }
+            (Some(new), Some(found)) => {
+                append(rows, table, new, RowKind::Delete, false)?;
+                if let Some(found) = found {
+                    append(rows, table, &Vec::from_iter(found.iter().map(Cell::from)), RowKind::Insert, false)?;
+                }
+            }
+            (None, _) => {}
+        }
+        let full = rows.builder.is_full();
+        tables.send_if_due(id, full).await
+    }
+
+    /// What the row with this one's key holds now, which is no older than the transaction.
+    pub(super) async fn read_by_key(
+        &self,
         transaction: Transaction,
         id: &TableId,
         table: &Table,
         row: &[Cell<'_>],
-    ) -> Result<Vec<Option<String>>> {
-        let untouched = row.iter().zip(&table.columns).filter(|(cell, _)| **cell == Cell::Unchanged);
-        let columns: Vec<String> = untouched.map(|(_, column)| identifier(&column.name)).collect();
+        columns: impl Iterator<Item = &TableColumn>,
+    ) -> Result<Option<Vec<Option<String>>>> {
+        let columns = Vec::from_iter(columns.map(|column| identifier(&column.name))).join(", ");
         let key = table.key.iter().map(|&index| match row.get(index) {
             Some(Cell::Text(text)) => literal(&String::from_utf8_lossy(text)),
             _ => "NULL".to_owned(),
         });
         let (relation, key) = (table.relation(id), Vec::from_iter(key).join(", "));
-        self.wait_until_visible(transaction).await?;
         let connection = &self.reviewer.connection;
-        let sql = format!("SELECT {} FROM {relation} WHERE ({}) = ({key})", columns.join(", "), table.key_list());
-        let values = connection.first_as_text(&sql).await?;
-        tables.reshape(id, Table { read_ahead_to: connection.log_position().await?, ..table.clone() }).await?;
-        if values.is_none() {
-            tables.postpone_handover(id);
+        if !self.reviewer.read_at.sees(transaction) {
+            wait_until_visible(connection, &[transaction.xid]).await?;
         }
-        Ok(values.unwrap_or_else(|| vec![None; columns.len()]))
+        connection
+            .first_as_text(&format!("SELECT {columns} FROM {relation} WHERE ({}) = ({key})", table.key_list()))
+            .await
     }
 }
 
 fn append(rows: &mut Rows, table: &Table, cells: &[Cell], kind: RowKind, key_changed: bool) -> Result<()> {
+    let only_key = kind == RowKind::Delete && !table.key.is_empty();
     for (index, column) in table.columns.iter().enumerate() {
-        match cells.get(index).filter(|_| kind != RowKind::Delete || table.key.contains(&index)) {
+        match cells.get(index).filter(|_| !only_key || table.key.contains(&index)) {
             Some(Cell::Text(text)) => rows.put(index, text_values::decode(&column.mapping.lake, text))?,
-            Some(Cell::Unchanged) if !table.key.contains(&index) => rows.builder.push_absent(index, key_changed)?,
+            Some(Cell::Unchanged) => rows.put_absent(index, key_changed)?,
             _ => rows.put(index, Ok(Datum::Null))?,
         }
     }

@@ -14,7 +14,7 @@ use crate::error::{Error, Result, cause_chain};
 use crate::sources::database::{Server, TlsMode};
 
 /// Makes values read the same on every server, and makes row security fail a copy that it would otherwise thin out.
-pub const SESSION_SETTINGS: [(&str, &str); 9] = [
+pub const SESSION_SETTINGS: [(&str, &str); 11] = [
     ("DateStyle", "ISO,YMD"),
     ("IntervalStyle", "postgres"),
     ("TimeZone", "UTC"),
@@ -23,6 +23,8 @@ pub const SESSION_SETTINGS: [(&str, &str); 9] = [
     ("row_security", "off"),
     ("statement_timeout", "0"),
     ("idle_session_timeout", "0"),
+    ("idle_in_transaction_session_timeout", "0"),
+    ("lock_timeout", "0"),
     ("jit", "off"),
 ];
 
@@ -142,6 +144,11 @@ pub fn identifier(name: &str) -> String {
 
 pub fn qualified(table: &TableId) -> String {
     format!("{}.{}", identifier(&table.database), identifier(&table.table))
+}
+
+/// SQL for a value as the log spells it. A cast to text is not always the type's own text form, and format() is.
+pub fn output_text(value: &str) -> String {
+    format!("CASE WHEN num_nulls({value}) = 0 THEN format('%s', {value}) END")
 }
 
 pub fn literal(text: &str) -> String {

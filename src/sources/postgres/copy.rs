@@ -1,12 +1,14 @@
 //! Copies a table in chunks of its key. Each chunk is a statement of its own, so no snapshot is held for long.
+//! A table without a key is one chunk.
 
 use std::sync::Arc;
 
 use bytes::Buf;
 use futures::TryStreamExt;
 
-use super::catalog::Table;
-use super::connection::{Connection, identifier, literal};
+use super::connection::{Connection, identifier, literal, output_text};
+use super::snapshot::Snapshot;
+use super::table::Table;
 use super::{binary_values, text_values};
 use crate::changelog::{Datum, RowKind};
 use crate::error::{Error, Result};
@@ -15,18 +17,26 @@ use crate::sources::rows::Rows;
 
 const SIGNATURE: &[u8] = b"PGCOPY\n\xff\r\n\0\0\0\0\0\0\0\0\0";
 
-pub async fn copy(server: Arc<Server>, table: Arc<Table>, mut job: CopyJob) -> Result<()> {
+pub async fn copy(server: Arc<Server>, table: Arc<Table>, mut job: CopyJob<Snapshot>) -> Result<()> {
     let connection = Connection::open(&server).await?;
     wait_for_writers(&connection, &table, &job).await?;
     let (relation, key) = (table.relation(&job.table), table.key_list());
     let columns = table.columns.iter().map(|column| match (identifier(&column.name), column.mapping.copied_as_text) {
-        // A cast to text is not always the type's own text form, which the log has. format() is.
-        (name, true) => format!("CASE WHEN num_nulls({name}) = 0 THEN format('%s', {name}) END"),
+        (name, true) => output_text(&name),
         (name, false) => name,
     });
     // Aliases keep ORDER BY on the key itself, even where the key is selected as text.
     let columns =
         Vec::from_iter(columns.enumerate().map(|(index, column)| format!("{column} AS \" {index}\""))).join(", ");
+    if table.key.is_empty() {
+        // A rewrite would show an older snapshot an empty table, so the lock comes first. It blocks no write.
+        connection
+            .execute(&format!("BEGIN ISOLATION LEVEL REPEATABLE READ; LOCK {relation} IN ACCESS SHARE MODE"))
+            .await?;
+        job.take_snapshot(Snapshot::of(&connection)).await?;
+        read(&connection, &format!("SELECT {columns} FROM {relation}"), &table, &mut job).await?;
+        return job.end_chunk(None).await.map(drop);
+    }
     let compare = |operator: &str, bound: &Option<Bound>| match bound {
         Some(parts) => {
             format!("({key}) {operator} ({})", Vec::from_iter(parts.iter().map(|it| literal(it))).join(", "))
@@ -41,30 +51,33 @@ pub async fn copy(server: Arc<Server>, table: Arc<Table>, mut job: CopyJob) -> R
         );
         let upper = connection.first_as_text(&last_key).await?.map(|parts| parts.into_iter().flatten().collect());
         let below = compare("<=", &upper);
-        let sql = format!(
-            "COPY (SELECT {columns} FROM {relation} WHERE {above} AND {below} ORDER BY {key}) TO STDOUT (FORMAT binary)"
-        );
-        let mut messages =
-            std::pin::pin!(connection.client.copy_out(&sql).await.map_err(|error| connection.failure(error))?);
-        while let Some(message) = messages.try_next().await.map_err(|error| connection.failure(error))? {
-            read_row(&table, message.strip_prefix(SIGNATURE).unwrap_or(&message), &mut job.rows)?;
-            if job.rows.builder.is_full() {
-                job.send_rows().await?;
-            }
-        }
+        let query = format!("SELECT {columns} FROM {relation} WHERE {above} AND {below} ORDER BY {key}");
+        read(&connection, &query, &table, &mut job).await?;
         if !job.end_chunk(upper).await? {
             return Ok(());
         }
     }
 }
 
+async fn read(connection: &Connection, query: &str, table: &Table, job: &mut CopyJob<Snapshot>) -> Result<()> {
+    let messages = connection.client.copy_out(&format!("COPY ({query}) TO STDOUT (FORMAT binary)")).await;
+    let mut messages = std::pin::pin!(messages.map_err(|error| connection.failure(error))?);
+    while let Some(message) = messages.try_next().await.map_err(|error| connection.failure(error))? {
+        read_row(table, message.strip_prefix(SIGNATURE).unwrap_or(&message), &mut job.rows)?;
+        if job.rows.builder.is_full() {
+            job.send_rows().await?;
+        }
+    }
+    Ok(())
+}
+
 /// A transaction that wrote to the table before it was published, or whose commit is logged but not yet visible, would
 /// be in neither the log nor the copy. Such a transaction still holds its lock.
-async fn wait_for_writers(connection: &Connection, table: &Table, job: &CopyJob) -> Result<()> {
+async fn wait_for_writers(connection: &Connection, table: &Table, job: &CopyJob<Snapshot>) -> Result<()> {
     let writers = "SELECT virtualtransaction FROM pg_locks WHERE relation = ANY ($1) AND granted
                    AND database = (SELECT oid FROM pg_database WHERE datname = current_database())
                    AND mode NOT IN ('AccessShareLock', 'RowShareLock', 'ShareUpdateExclusiveLock')";
-    let oids: Vec<u32> = table.storage.iter().map(|(oid, _)| *oid).chain([table.oid]).collect();
+    let oids: Vec<u32> = table.storage.iter().map(|storage| storage.oid).chain([table.oid]).collect();
     let running: Vec<String> = connection.all(writers, &[&oids]).await?.iter().map(|row| row.get(0)).collect();
     let still_running = format!("{writers} AND virtualtransaction = ANY ($2)");
     connection

@@ -9,15 +9,18 @@ use futures::future::BoxFuture;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
-use super::catalog::Table;
-use super::changes::Route;
+use super::changes::RowChange;
 use super::connection::{Connection, lost};
+use super::generated::Queue;
 use super::lsn::Lsn;
 use super::pgoutput::{self, Message};
 use super::publication::Publication;
 use super::replication::Stream;
 use super::review::Reviewer;
+use super::route::Route;
 use super::slot::Slot;
+use super::snapshot::{Snapshot, Transaction, wait_until_visible};
+use super::table::Table;
 use super::{PostgresSource, copy};
 use crate::changelog::{Position, TableId};
 use crate::error::{Error, Result};
@@ -37,16 +40,15 @@ struct Memo {
     publication: Publication,
 }
 
-#[derive(Clone, Copy)]
-pub struct Transaction {
-    pub commit: Lsn,
-    pub xid: u32,
-}
-
 pub struct PostgresLog {
     pub(super) reviewer: Reviewer,
     /// How the stream last described each table, by oid.
     pub(super) routes: BTreeMap<u32, Route>,
+    /// The oid of the last description, if no change has followed it.
+    pub(super) described: Option<u32>,
+    pub(super) queue: Queue,
+    /// Transactions that were passed over for a table whose snapshot is yet to be taken.
+    pub(super) unconfirmed: Vec<u32>,
     stream: Stream,
     transaction: Option<Transaction>,
     position: Lsn,
@@ -70,10 +72,10 @@ impl PostgresLog {
         let slot = Slot { connection: &reviewer.connection, name: &memo.slot };
         slot.free().await?;
         let resume: Option<Lsn> = start.resume.as_ref().map(|state| state.position.0.parse()).transpose()?;
-        if memo.publication.ours && !memo.publication.exists(&reviewer.connection).await? {
+        for name in memo.publication.missing(&reviewer.connection).await?.iter().filter(|_| memo.publication.ours) {
             // A slot cannot decode the log from before its publication.
             slot.remove().await?;
-            memo.publication.create(&reviewer.connection).await?;
+            memo.publication.create(&reviewer.connection, name).await?;
         }
         let position = match resume {
             Some(position) if saved.as_ref() == Some(&memo) && slot.reaches_back_to(position).await? => {
@@ -90,10 +92,14 @@ impl PostgresLog {
                 position
             }
         };
-        let stream = Stream::start(&source.server, &memo.slot, &memo.publication.name, position, acknowledged).await?;
+        let stream =
+            Stream::start(&source.server, &memo.slot, &memo.publication.names(), position, acknowledged).await?;
         let log = Self {
             reviewer,
             routes: BTreeMap::new(),
+            described: None,
+            queue: Queue::default(),
+            unconfirmed: Vec::new(),
             stream,
             transaction: None,
             position,
@@ -132,6 +138,7 @@ async fn memo(source: &PostgresSource, start: &Start, saved: Option<&Memo>, conn
 impl Log for PostgresLog {
     type Mark = Lsn;
     type Shape = Table;
+    type Snapshot = Snapshot;
 
     async fn receive(&mut self) -> Result<()> {
         self.stream.inbox.fill().await
@@ -149,10 +156,16 @@ impl Log for PostgresLog {
                 .ok_or_else(|| Error::internal("the server sent an unknown replication message"))?
             {
                 Message::Row { relation, old, new } => {
-                    self.row(tables, self.transaction()?, relation, old, new).await?
+                    self.row(tables, relation, RowChange { transaction: self.transaction()?, old, new }).await?
                 }
-                Message::Truncate(relations) => self.truncate(tables, self.transaction()?, &relations).await?,
-                Message::Relation(relation) => drop(self.routes.insert(relation.oid, Route::new(relation))),
+                Message::Truncate(relations) => {
+                    self.described = None;
+                    self.truncate(tables, self.transaction()?, &relations).await?
+                }
+                Message::Relation(relation) => {
+                    self.described = Some(relation.oid);
+                    self.routes.insert(relation.oid, Route::new(relation));
+                }
                 Message::Begin { commit, xid } => self.transaction = Some(Transaction { commit, xid }),
                 Message::Commit { end, time } => {
                     (self.transaction, self.position) = (None, self.position.max(end));
@@ -190,14 +203,25 @@ impl Log for PostgresLog {
     }
 
     async fn review(&mut self, tables: &mut Tables<Self>) -> Result<()> {
+        self.generate(tables).await?;
+        self.reviewer.position = self.position;
         self.reviewer.review(tables, None).await
+    }
+
+    async fn copy_again(&mut self, tables: &mut Tables<Self>, id: &TableId, reason: &str) -> Result<()> {
+        self.generate(tables).await?;
+        self.reviewer.copy_again(tables, id, reason).await
+    }
+
+    async fn wait_until_all_is_visible(&mut self) -> Result<()> {
+        wait_until_visible(&self.reviewer.connection, &std::mem::take(&mut self.unconfirmed)).await
     }
 
     async fn review_table(&mut self, _: &TableId, tables: &mut Tables<Self>) -> Result<()> {
         self.review(tables).await
     }
 
-    fn copy(&self, table: Arc<Table>, job: CopyJob) -> BoxFuture<'static, Result<()>> {
+    fn copy(&self, table: Arc<Table>, job: CopyJob<Snapshot>) -> BoxFuture<'static, Result<()>> {
         copy::copy(self.reviewer.server.clone(), table, job).boxed()
     }
 

@@ -5,13 +5,18 @@ mod catalog;
 mod changes;
 mod connection;
 mod copy;
+mod difference;
+mod generated;
 mod log;
 mod lsn;
 mod pgoutput;
 mod publication;
 mod replication;
 mod review;
+mod route;
 mod slot;
+mod snapshot;
+mod table;
 mod text_values;
 mod types;
 
@@ -68,6 +73,10 @@ impl Source for PostgresSource {
         self.server.database.clone().unwrap_or_default()
     }
 
+    fn can_copy_again(&self) -> bool {
+        true
+    }
+
     async fn check(&self) -> Result<()> {
         let connection = Connection::open(&self.server).await?;
         let settings = "SELECT current_setting('server_version_num')::int / 10000, current_setting('wal_level'), pg_is_in_recovery()";
@@ -91,7 +100,7 @@ impl Source for PostgresSource {
         if let Some(name) = &self.publication {
             return publication::check_given(&connection, name).await;
         }
-        let tables = catalog::read(&connection, &self.server, "").await?;
+        let tables = catalog::read(&connection, &self.server, &[]).await?.0;
         match tables.iter().find(|(id, table)| self.server.selection.includes(id) && !table.readable) {
             Some((id, _)) => Err(catalog::unreadable(id, &identifier(&self.server.username))),
             None => Ok(()),
@@ -101,6 +110,6 @@ impl Source for PostgresSource {
     async fn run(&self, link: Link) -> Result<()> {
         let Link { start, outlet, requests, acknowledged } = link;
         let (log, tables) = PostgresLog::open(self, &start, outlet, acknowledged).await?;
-        database::follow(log, tables, requests, start.once, self.server.copy_connections).await
+        database::follow(log, tables, requests, &start, &self.server).await
     }
 }

@@ -38,7 +38,6 @@ pub struct Relation {
 
 pub struct RelationColumn {
     pub in_identity: bool,
-    pub name: String,
     pub type_oid: u32,
     pub modifier: i32,
 }
@@ -49,6 +48,12 @@ pub enum Cell<'a> {
     /// A large value that the update did not touch.
     Unchanged,
     Text(&'a [u8]),
+}
+
+impl<'a> From<&'a Option<String>> for Cell<'a> {
+    fn from(text: &'a Option<String>) -> Self {
+        text.as_ref().map_or(Self::Null, |text| Self::Text(text.as_bytes()))
+    }
 }
 
 pub type Tuple<'a> = Vec<Cell<'a>>;
@@ -97,8 +102,7 @@ fn relation(input: &mut &[u8]) -> Option<Relation> {
     let columns = (0..input.try_get_u16().ok()?).map(|_| {
         Some(RelationColumn {
             in_identity: input.try_get_u8().ok()? & 1 == 1,
-            name: string(input)?,
-            type_oid: input.try_get_u32().ok()?,
+            type_oid: string(input).and(input.try_get_u32().ok())?,
             modifier: input.try_get_i32().ok()?,
         })
     });

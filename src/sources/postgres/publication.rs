@@ -1,10 +1,14 @@
 //! The publication: the list of tables whose changes the server sends.
+//!
+//! The server fails updates and deletes of a table without a replica identity if they are published. Such tables go
+//! into a second publication, which has only inserts and truncates.
 
 use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
 use super::connection::{Connection, identifier, qualified};
+use super::table::Table;
 use crate::changelog::TableId;
 use crate::error::{Error, Kind, Result};
 
@@ -29,32 +33,43 @@ pub async fn check_given(connection: &Connection, name: &str) -> Result<()> {
 }
 
 impl Publication {
-    pub async fn exists(&self, connection: &Connection) -> Result<bool> {
-        Ok(!connection.all("SELECT FROM pg_publication WHERE pubname = $1", &[&self.name]).await?.is_empty())
+    pub fn name_for(&self, inserts_only: bool) -> String {
+        if inserts_only && self.ours { format!("{}_inserts", self.name) } else { self.name.clone() }
     }
 
-    pub async fn create(&self, connection: &Connection) -> Result<()> {
-        let sql = format!("CREATE PUBLICATION {} WITH (publish_via_partition_root = true)", identifier(&self.name));
+    pub fn names(&self) -> Vec<String> {
+        BTreeSet::from([self.name_for(false), self.name_for(true)]).into_iter().collect()
+    }
+
+    /// The names of those that do not exist.
+    pub async fn missing(&self, connection: &Connection) -> Result<Vec<String>> {
+        let sql = "SELECT unnest($1::text[]) EXCEPT SELECT pubname::text FROM pg_publication";
+        Ok(connection.all(sql, &[&self.names()]).await?.iter().map(|row| row.get(0)).collect())
+    }
+
+    pub async fn create(&self, connection: &Connection, name: &str) -> Result<()> {
+        let published = if name == self.name { "insert, update, delete, truncate" } else { "insert, truncate" };
+        let sql = format!(
+            "CREATE PUBLICATION {} WITH (publish = '{published}', publish_via_partition_root = true)",
+            identifier(name)
+        );
         let remedy = "run `GRANT CREATE ON DATABASE … TO …` for this user";
         connection.execute(&sql).await.map_err(|error| denied(error, remedy).within("cannot create a publication"))
     }
 
     /// Returns the oid of the table's entry.
-    pub async fn add(&self, connection: &Connection, table: &TableId, oid: u32) -> Result<Option<u32>> {
-        let sql = format!("ALTER PUBLICATION {} ADD TABLE ONLY {}", identifier(&self.name), qualified(table));
+    pub async fn add(&self, connection: &Connection, id: &TableId, table: &Table) -> Result<Option<u32>> {
+        let name = self.name_for(table.inserts_only);
+        let sql = format!("ALTER PUBLICATION {} ADD TABLE ONLY {}", identifier(&name), qualified(id));
         let remedy = "make this user the table's owner or a member of the owning role (`GRANT owner TO user`)";
-        connection
-            .execute(&sql)
-            .await
-            .map_err(|error| denied(error, remedy).within(format!("cannot publish {table}")))?;
-        let sql = "SELECT r.oid FROM pg_publication_rel r JOIN pg_publication p ON p.oid = r.prpubid
-                   WHERE p.pubname = $1 AND r.prrelid = $2";
-        Ok(connection.all(sql, &[&self.name, &oid]).await?.first().map(|row| row.get(0)))
+        connection.execute(&sql).await.map_err(|error| denied(error, remedy).within(format!("cannot publish {id}")))?;
+        let sql = "SELECT r.oid FROM pg_publication_rel r JOIN pg_publication p ON p.oid = r.prpubid WHERE p.pubname = $1 AND r.prrelid = $2";
+        Ok(connection.all(sql, &[&name, &table.oid]).await?.first().map(|row| row.get(0)))
     }
 
-    pub async fn remove(&self, connection: &Connection, table: &TableId) -> Result<()> {
+    pub async fn remove(connection: &Connection, name: &str, table: &TableId) -> Result<()> {
         connection
-            .execute(&format!("ALTER PUBLICATION {} DROP TABLE ONLY {}", identifier(&self.name), qualified(table)))
+            .execute(&format!("ALTER PUBLICATION {} DROP TABLE ONLY {}", identifier(name), qualified(table)))
             .await
     }
 

@@ -208,14 +208,15 @@ impl Stream {
     pub async fn start(
         server: &Server,
         slot: &str,
-        publication: &str,
+        publications: &[String],
         from: Lsn,
         acknowledged: watch::Receiver<Option<Position>>,
     ) -> Result<Self> {
         let mut session = server.within_timeout(Session::open(server)).await?;
         // Replication commands have a grammar of their own, in which a backslash is never special.
         let quote = |name: &str| format!("\"{}\"", name.replace('"', "\"\""));
-        let (slot, names) = (quote(slot), quote(publication).replace('\'', "''"));
+        let names = Vec::from_iter(publications.iter().map(|name| quote(name))).join(",").replace('\'', "''");
+        let slot = quote(slot);
         let command =
             format!("START_REPLICATION SLOT {slot} LOGICAL {from} (proto_version '1', publication_names '{names}')");
         session.send(|out| frontend::query(&command, out)).await?;

@@ -3,13 +3,17 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::catalog::{self, CatalogTable, Table};
+use super::catalog::{self, CatalogTable};
 use super::connection::{Connection, identifier};
+use super::difference::derive;
 use super::log::PostgresLog;
+use super::lsn::Lsn;
 use super::publication::Publication;
+use super::snapshot::Snapshot;
+use super::table::Table;
 use crate::changelog::TableId;
 use crate::error::{Kind, Result};
-use crate::sources::database::{Server, Tables};
+use crate::sources::database::{Server, Shape, Tables};
 
 pub struct Reviewer {
     pub server: Arc<Server>,
@@ -17,6 +21,10 @@ pub struct Reviewer {
     publication: Publication,
     /// The followed tables, by oid.
     pub names: BTreeMap<u32, Arc<TableId>>,
+    /// The moment of the catalog that all of them have been brought into line with.
+    pub read_at: Snapshot,
+    /// How far the log has been decoded.
+    pub position: Lsn,
 }
 
 struct Selected {
@@ -24,59 +32,105 @@ struct Selected {
     table: Table,
 }
 
+struct Selection {
+    selected: BTreeMap<TableId, Selected>,
+    others: BTreeMap<TableId, CatalogTable>,
+    read_at: Snapshot,
+}
+
 impl Reviewer {
     pub fn new(server: Arc<Server>, connection: Connection, publication: Publication) -> Self {
-        Self { server, connection, publication, names: BTreeMap::new() }
+        Self {
+            server,
+            connection,
+            publication,
+            names: BTreeMap::new(),
+            read_at: Snapshot::default(),
+            position: Lsn::default(),
+        }
     }
 
     pub async fn publish_selected(&self) -> Result<()> {
-        for (id, selected) in self.select().await?.0 {
-            self.publish(&id, &selected.found).await?;
+        for (id, selected) in self.select().await?.selected {
+            self.publish(&id, &selected).await?;
         }
         Ok(())
     }
 
     /// With a `gap`, every table is copied again for that reason.
     pub async fn review(&mut self, tables: &mut Tables<PostgresLog>, gap: Option<&str>) -> Result<()> {
-        let (selected, others) = self.select().await?;
+        let Selection { selected, others, read_at } = self.select().await?;
         for id in tables.ids().iter().filter(|id| !selected.contains_key(id)) {
             if others.contains_key(id) { tables.release(id).await? } else { tables.drop_table(id).await? }
-        }
-        for (id, _) in others.iter().filter(|(_, found)| self.publication.ours && found.listing.is_some()) {
-            match self.publication.remove(&self.connection, id).await {
-                // It was dropped or renamed a moment ago, which the next review will see.
-                Err(error) if error.kind() == Kind::Data => {}
-                outcome => outcome?,
-            }
         }
         if gap.is_some() && selected.is_empty() && !others.is_empty() {
             tracing::warn!("none of the database's {} tables is selected", others.len());
         }
+        let remedies = selected.iter().filter_map(|(id, it)| Some((id.to_string(), it.found.identity_remedy()?)));
+        let before = tables.gauges.set_inserts_only(remedies.clone().collect());
+        for (id, remedy) in remedies.filter(|(id, _)| !before.contains_key(id)) {
+            tracing::warn!(
+                "{id} has no replica identity, so the lake misses its updates and deletes; to make it exact, run `{remedy}`"
+            );
+        }
         self.names = selected.iter().map(|(id, it)| (it.table.oid, Arc::new(id.clone()))).collect();
-
-        for (id, Selected { found, table }) in selected {
-            let known = tables.shape(&id).cloned();
-            let reason = match &known {
-                Some(known) => gap.or_else(|| difference(known, &table, tables.is_copying(&id))),
-                None => Some("it is new"),
+        self.read_at = read_at;
+        for (id, selected) in selected {
+            let reason = match (tables.shape(&id).cloned(), gap) {
+                (Some(known), None) => self.follow(tables, &id, &known, &selected).await?,
+                _ => gap.or(Some("it is new")),
             };
             if let Some(reason) = reason {
-                self.copy(tables, &id, Selected { found, table }, reason).await?;
-            } else if let Some(known) = known {
-                let table = Table { copied_from: known.copied_from, read_ahead_to: known.read_ahead_to, ..table };
-                if table != *known {
-                    tables.reshape(&id, table).await?;
-                }
+                self.copy(tables, &id, selected, reason).await?;
             }
         }
         Ok(())
     }
 
+    /// Applies what has changed, or returns why the table has to be copied again.
+    async fn follow(
+        &self,
+        tables: &mut Tables<PostgresLog>,
+        id: &TableId,
+        known: &Table,
+        now: &Selected,
+    ) -> Result<Option<&'static str>> {
+        if tables.void_copies().contains(id) {
+            return Ok(Some("its copy was interrupted, and cannot be resumed"));
+        }
+        if self.publication.ours && now.table.listing.is_none() && known.inserts_only == now.table.inserts_only {
+            return Ok(Some("it is not in the publication"));
+        }
+        let (mut table, origins) = match derive(known, &now.table, &now.found, self.read_at.taken) {
+            Ok(derived) => derived,
+            Err(reason) => return Ok(Some(reason)),
+        };
+        if tables.is_copying(id) && (table.columns_ever != known.columns_ever || table.schema() != known.schema()) {
+            return Ok(Some("its columns changed during its copy"));
+        }
+        // A partition that has no page and was never truncated has brought no rows.
+        for added in table.storage.iter().filter(|it| table.partitioned && !known.storage.contains(it)) {
+            let empty = self.connection.one("SELECT pg_relation_size($1::oid) = 0 IS TRUE", &[&added.oid]).await?;
+            if added.file != added.oid || !empty.get::<_, bool>(0) {
+                return Ok(Some("a partition was added, and may have brought rows"));
+            }
+        }
+        table.past.take_if(|past| past.until <= self.position);
+        if table != *known {
+            tables.reshape(id, table, origins).await?;
+        }
+        Ok(None)
+    }
+
     /// Starts a table's copy over, whatever the catalog says of it.
     pub async fn copy_again(&mut self, tables: &mut Tables<PostgresLog>, id: &TableId, reason: &str) -> Result<()> {
-        match self.select().await?.0.remove(id).filter(|it| self.names.contains_key(&it.table.oid)) {
+        let same_table = |it: &Selected| tables.shape(id).is_some_and(|known| known.oid == it.table.oid);
+        match self.select().await?.selected.remove(id).filter(same_table) {
             Some(selected) => self.copy(tables, id, selected, reason).await,
-            None => self.review(tables, None).await,
+            None => {
+                tables.void_copy(id);
+                self.review(tables, None).await
+            }
         }
     }
 
@@ -87,15 +141,12 @@ impl Reviewer {
         selected: Selected,
         reason: &str,
     ) -> Result<()> {
-        let listing = match self.publish(id, &selected.found).await {
+        let listing = match self.publish(id, &selected).await {
             // It was dropped or renamed a moment ago, which the next review will see.
-            Err(error)
-                if error.kind() == Kind::Data
-                    && tables.shape(id).is_none()
-                    && !self.select().await?.0.contains_key(id) =>
-            {
-                return Ok(());
-            }
+            Err(error) if error.kind() == Kind::Data => match self.select().await?.selected.get(id) {
+                Some(now) if now.table.oid == selected.table.oid => self.publish(id, now).await?,
+                _ => None,
+            },
             outcome => outcome?,
         };
         // Taken after the catalog was read, so that no later transaction has an older shape.
@@ -103,72 +154,43 @@ impl Reviewer {
         tables.copy(id, Table { listing, copied_from, ..selected.table }, selected.found.size, reason).await
     }
 
-    async fn publish(&self, id: &TableId, found: &CatalogTable) -> Result<Option<u32>> {
+    async fn publish(&self, id: &TableId, Selected { found, table }: &Selected) -> Result<Option<u32>> {
         if !found.readable {
             return Err(catalog::unreadable(id, &identifier(&self.server.username)));
         }
-        match found.listing {
-            None if self.publication.ours => self.publication.add(&self.connection, id, found.oid).await,
+        match table.listing {
+            None if self.publication.ours => self.publication.add(&self.connection, id, table).await,
             listing => Ok(listing),
         }
     }
 
-    /// The tables to follow, and all others.
-    async fn select(&self) -> Result<(BTreeMap<TableId, Selected>, BTreeMap<TableId, CatalogTable>)> {
+    /// Also takes tables out of the publications that they no longer belong in. That comes before any refusal, because
+    /// the source cannot update a table whose updates are published and that has lost its identity.
+    async fn select(&self) -> Result<Selection> {
         let wanted = |id: &TableId| self.server.selection.includes(id);
-        let catalog = catalog::read(&self.connection, &self.server, &self.publication.name).await?;
+        let (catalog, read_at) = catalog::read(&self.connection, &self.server, &self.publication.names()).await?;
         let offered =
             if self.publication.ours { None } else { Some(self.publication.tables(&self.connection, wanted).await?) };
+        for (id, found) in catalog.iter().filter(|_| self.publication.ours) {
+            let right = wanted(id).then(|| self.publication.name_for(found.identity_remedy().is_some()));
+            for name in found.listings.keys().filter(|name| Some(*name) != right.as_ref()) {
+                match Publication::remove(&self.connection, name, id).await {
+                    // It was dropped or renamed a moment ago, which the next review will see.
+                    Err(error) if error.kind() == Kind::Data => {}
+                    outcome => outcome?,
+                }
+            }
+        }
         let (mut selected, mut others) = (BTreeMap::new(), BTreeMap::new());
         for (id, found) in catalog {
             if wanted(&id) && offered.as_ref().is_none_or(|offered| offered.contains(&id)) {
-                let table = found.supported(&id);
-                // While it is published, the source cannot update a table that has lost its key.
-                if self.publication.ours && found.listing.is_some() && !found.has_key() {
-                    self.publication.remove(&self.connection, &id).await?;
-                }
-                selected.insert(id, Selected { table: table?, found });
+                let mut table = found.supported(&id)?;
+                table.listing = found.listings.get(&self.publication.name_for(table.inserts_only)).copied();
+                selected.insert(id, Selected { table, found });
             } else {
                 others.insert(id, found);
             }
         }
-        Ok((selected, others))
+        Ok(Selection { selected, others, read_at })
     }
-}
-
-/// Why the rows that the lake has, or is getting, may no longer be the table's rows.
-fn difference(known: &Table, now: &Table, copying: bool) -> Option<&'static str> {
-    let rewritten = known.storage != now.storage;
-    if known.oid != now.oid {
-        return Some("another table has taken its name");
-    }
-    if known.listing != now.listing {
-        return Some("it was taken out of the publication");
-    }
-    // Detaching or truncating one partition leaves no trace in the stream.
-    if now.partitioned && !known.storage.iter().all(|partition| now.storage.contains(partition)) {
-        return Some("a partition was removed, truncated or rewritten");
-    }
-    if now.partitioned && rewritten {
-        return Some("a partition was added, and may have brought rows");
-    }
-    let (kept, added) = now.columns.split_at(known.columns.len().min(now.columns.len()));
-    let same = |(old, new): (&catalog::TableColumn, &catalog::TableColumn)| {
-        (old.number, &old.name, old.type_oid, &old.mapping) == (new.number, &new.name, new.type_oid, &new.mapping)
-            && old.type_facts.iter().all(|fact| new.type_facts.contains(fact))
-            && (old.revision == new.revision || !rewritten)
-    };
-    if kept.len() < known.columns.len() || !known.columns.iter().zip(kept).all(same) {
-        return Some("a column was dropped, renamed or changed");
-    }
-    // The stream names columns, and a column that has come and gone may have had the name of a new one.
-    if now.columns_ever != known.columns_ever + added.len() {
-        return Some("a column was added and dropped again");
-    }
-    if known.key != now.key {
-        return Some("its primary key has changed");
-    }
-    let fills_old_rows = added.iter().any(|column| column.fills_old_rows || rewritten);
-    (fills_old_rows || (copying && !added.is_empty()))
-        .then_some("a column was added that its old rows may have values in")
 }

@@ -86,6 +86,16 @@ fn array(element: &DataType, text: &[u8]) -> Decoded<'static> {
     }
 }
 
+/// The item of an array that has one, of any type. The inner `None` is NULL.
+pub fn only_item(array: &str) -> Option<Option<String>> {
+    let item = array.strip_prefix('{')?.strip_suffix('}')?;
+    match item {
+        "NULL" => Some(None),
+        _ if item.starts_with('"') => String::from_utf8(array_item(&mut item.as_bytes())??.into_owned()).ok().map(Some),
+        _ => Some(Some(item.to_owned())),
+    }
+}
+
 /// Takes one item and its comma. The inner `None` is NULL.
 fn array_item<'a>(rest: &mut &'a [u8]) -> Option<Option<Cow<'a, [u8]>>> {
     let item = if rest.starts_with(b"\"") {

@@ -12,13 +12,13 @@ use crate::error::Result;
 const TYPES: &str = "
     SELECT t.oid, t.typbasetype, t.typtypmod, t.typndims,
            CASE WHEN t.typoutput = 'array_out'::regproc AND t.typdelim = ',' THEN t.typelem ELSE 0::oid END,
-           ARRAY(SELECT e.oid || ' ' || e.enumlabel FROM pg_enum e WHERE e.enumtypid = t.oid ORDER BY e.oid),
-           ARRAY(SELECT a.atttypid FROM pg_attribute a
-                 WHERE a.attrelid = t.typrelid AND a.attnum > 0 AND NOT a.attisdropped ORDER BY a.attnum)
+           ARRAY(SELECT e.oid || ' ' || e.xmin || ' ' || e.enumlabel FROM pg_enum e WHERE e.enumtypid = t.oid ORDER BY e.oid),
+           ARRAY(SELECT a.atttypid FROM pg_attribute a WHERE a.attrelid = t.typrelid AND a.attnum > 0 ORDER BY a.attnum)
+           || ARRAY(SELECT r.rngsubtype FROM pg_range r WHERE t.oid IN (r.rngtypid, r.rngmultitypid))
     FROM pg_type t
-    WHERE t.typtype IN ('d', 'e') OR t.typelem <> 0
+    WHERE t.typtype IN ('d', 'e', 'r', 'm') OR t.typelem <> 0
        OR t.typrelid IN (SELECT oid FROM pg_class WHERE relkind = 'c')
-       OR t.typtype = 'c' AND t.oid IN (SELECT atttypid FROM pg_attribute)";
+       OR t.typtype = 'c' AND ARRAY[t.oid, t.typarray] && ARRAY(SELECT DISTINCT atttypid FROM pg_attribute)";
 
 /// How a column's values reach the lake.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -80,6 +80,11 @@ impl Mapping {
     pub fn text() -> Self {
         Self { lake: DataType::String, copied_as_text: true }
     }
+}
+
+/// Whether a value reads the same in both types, and a column goes from one to the other without a rewrite.
+pub fn same_text(a: u32, b: u32) -> bool {
+    a == b || [a, b].iter().all(|oid| [Type::TEXT.oid(), Type::VARCHAR.oid()].contains(oid))
 }
 
 fn built_in(oid: u32, modifier: i32) -> Option<DataType> {

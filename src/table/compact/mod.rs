@@ -1,10 +1,12 @@
 //! Universal compaction: merges a bucket's newest sorted runs when there are too many.
 
+mod convert;
 mod pick;
 mod rewrite;
 
+pub use convert::Conversion;
 pub use pick::{pick, run_count};
-pub use rewrite::{adopt, convert};
+pub use rewrite::adopt;
 
 use std::sync::Arc;
 

@@ -2,9 +2,6 @@
 
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, RecordBatch, new_null_array};
-use arrow::compute::{CastOptions, cast_with_options};
-
 use super::Compaction;
 use crate::error::Result;
 use crate::table::format::{DataFile, Entry, Level};
@@ -56,37 +53,10 @@ impl Compaction {
 pub fn adopt(layout: &Layout, copied: &Tree, logged: &Tree) -> Result<Tree> {
     let mut tree: Tree = logged.files().map(|file| at_level(file, Level::ZERO)).collect();
     for (_, files) in copied.buckets() {
-        let one_run = sections(layout, files)?.iter().all(|section| section.runs.len() == 1);
+        let one_run = layout.has_key() && sections(layout, files)?.iter().all(|section| section.runs.len() == 1);
         tree.add(
             files.iter().map(|file| at_level(file, if one_run { layout.options.top_level() } else { file.level })),
         );
     }
     Ok(tree)
-}
-
-/// Rewrites all rows for a schema whose types readers cannot convert by themselves. The key must be the same.
-pub async fn convert(from: Arc<Layout>, to: Arc<Layout>, tree: Tree, row_group_bytes: usize) -> Result<Tree> {
-    let (projection, schema) = (Projection::everything(&from), to.run_schema(&to.all_columns()));
-    let exactly = CastOptions { safe: false, ..CastOptions::default() };
-    let mut converted = Tree::default();
-    for (bucket, files) in tree.buckets() {
-        let mut writer = RunWriter::new(&to, bucket, to.options.top_level(), row_group_bytes);
-        for section in sections(&from, files)? {
-            let mut merge = Merge::new(&projection, section);
-            while let Some(batch) = merge.next().await? {
-                let batch = without_deletes(&from, batch)?;
-                let columns = schema.fields().iter().map(|field| match batch.column_by_name(field.name()) {
-                    Some(column) if column.null_count() < column.len() => {
-                        cast_with_options(column, field.data_type(), &exactly)
-                    }
-                    _ => Ok(new_null_array(field.data_type(), batch.num_rows())),
-                });
-                writer
-                    .write(&RecordBatch::try_new(schema.clone(), columns.collect::<Result<Vec<ArrayRef>, _>>()?)?)
-                    .await?;
-            }
-        }
-        converted.add(writer.finish().await?);
-    }
-    Ok(converted)
 }

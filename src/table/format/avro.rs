@@ -89,6 +89,12 @@ impl<'a> Fields<'a> {
         self.get(name, |value| Some(Fields(value)))
     }
 
+    /// The records of an array, which may be missing.
+    pub fn records(self, name: &str) -> impl Iterator<Item = Fields<'a>> {
+        let items = self.get(name, |value| if let Value::Array(items) = value { Some(items) } else { None });
+        items.into_iter().flatten().map(Fields)
+    }
+
     pub fn array<T>(self, name: &str, read: fn(&Value) -> Option<T>) -> Option<Vec<Option<T>>> {
         let items = self.get(name, |value| if let Value::Array(items) = value { Some(items) } else { None });
         Some(items.ok()?.iter().map(inside_union).map(read).collect())

@@ -66,6 +66,10 @@ pub fn serialize<'a>(types: &[DataType], value_of: impl FnMut(usize) -> Datum<'a
     [&(types.len() as u32).to_be_bytes(), row.as_slice()].concat()
 }
 
+pub fn empty_row() -> Vec<u8> {
+    serialize(&[], |_| Datum::Null)
+}
+
 /// One field of a serialized row, or `None` if the bytes are not such a row.
 pub fn field<'a>(serialized: &'a [u8], index: usize, data_type: &DataType) -> Option<Datum<'a>> {
     let (count, row) = serialized.split_first_chunk()?;

@@ -43,4 +43,6 @@ impl Level {
 impl Sequence {
     /// The rank of copied rows: below everything from the log.
     pub const COPIED: Sequence = Sequence(0);
+    /// The ranks below this are for corrections of copied rows.
+    pub const FIRST_LOGGED: Sequence = Sequence(1 << 32);
 }

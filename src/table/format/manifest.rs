@@ -7,11 +7,11 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::avro::{AvroRecord, Fields, optional, optional_field, record, record_schema, required_field};
-use super::{Bucket, Level, SchemaId, Sequence, binary_row};
-use crate::changelog::Datum;
+use super::binary_row::empty_row;
+use super::{Bucket, Level, SchemaId, Sequence, Vector};
 use crate::host::Millis;
 
-/// One sorted Parquet file, with at most one row for each key.
+/// One Parquet file. If the table has a key, the file is sorted and has at most one row for each.
 #[derive(Clone, Debug, PartialEq)]
 pub struct DataFile {
     pub name: String,
@@ -33,6 +33,8 @@ pub struct DataFile {
     pub schema_id: SchemaId,
     pub created: Millis,
     pub compacted: bool,
+    /// From the index manifest, not from the file's entry.
+    pub vector: Option<Vector>,
 }
 
 /// Bounds for each column, as serialized BinaryRows. NULL means unknown.
@@ -59,8 +61,10 @@ pub struct ManifestFile {
     pub schema_id: SchemaId,
 }
 
-fn empty_row() -> Vec<u8> {
-    binary_row::serialize(&[], |_| Datum::Null)
+impl DataFile {
+    pub fn live_rows(&self) -> i64 {
+        self.rows - self.vector.as_ref().map_or(0, |vector| vector.masked_rows)
+    }
 }
 
 impl Stats {
@@ -179,6 +183,7 @@ impl AvroRecord for Entry {
             schema_id: SchemaId(stored.long("_SCHEMA_ID")?),
             created: Millis(stored.long("_CREATION_TIME").unwrap_or_default()),
             compacted: stored.long("_FILE_SOURCE") == Ok(1),
+            vector: None,
         });
         Ok(if entry.long("_KIND")? == 0 { Entry::Add(file) } else { Entry::Delete(file) })
     }

@@ -7,10 +7,12 @@ mod ids;
 mod manifest;
 mod schema;
 mod snapshot;
+mod vector;
 
 pub use avro::AvroRecord;
 pub use bucket::bucket_of;
 pub use ids::{Bucket, Level, SchemaId, Sequence, SnapshotId};
 pub use manifest::{DataFile, Entry, ManifestFile, Stats};
-pub use schema::{Field, Schema};
+pub use schema::Schema;
 pub use snapshot::{CommitKind, Snapshot};
+pub use vector::{IndexFile, Vector, Vectors};

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::SchemaId;
-use crate::changelog::{DataType, TableSchema};
+use crate::changelog::{Column, DataType, Origin, TableSchema};
 use crate::error::{Error, Result};
 use crate::host::Millis;
 
@@ -36,11 +36,12 @@ pub struct Field {
 }
 
 impl Schema {
-    /// The schema after `previous` that has the given columns and options. A column keeps its id if it keeps its
-    /// name, and readers can convert its stored values.
+    /// The schema after `previous` that has the given columns and options. A column takes the id of its origin
+    /// if readers can convert the stored values.
     pub fn after(
         previous: Option<&Schema>,
         wanted: &TableSchema,
+        origins: &[Origin],
         options: BTreeMap<String, String>,
         now: Millis,
     ) -> Result<Schema> {
@@ -52,7 +53,7 @@ impl Schema {
                 return Err(Error::data(format!("Paimon reserves the column name {name}"))
                     .help("rename the column, or leave the table out with --exclude"));
             }
-            let kept = previous.and_then(|schema| schema.field(name));
+            let kept = previous.and_then(|schema| schema.field(origins.get(index)?.column()?));
             let id = kept.filter(|field| field.data_type.widens_to(&column.data_type)).map(|field| field.id);
             highest_field_id += i32::from(id.is_none());
             let (data_type, nullable) = (column.data_type.clone(), !wanted.key.contains(&index));
@@ -72,6 +73,12 @@ impl Schema {
 
     pub fn field(&self, name: &str) -> Option<&Field> {
         self.fields.iter().find(|field| field.name == name)
+    }
+
+    pub fn shape(&self) -> TableSchema {
+        let columns = self.fields.iter().map(|it| Column { name: it.name.clone(), data_type: it.data_type.clone() });
+        let key = self.primary_keys.iter().filter_map(|name| self.fields.iter().position(|it| it.name == *name));
+        TableSchema { columns: columns.collect(), key: key.collect() }
     }
 
     /// Whether the two differ in nothing but their number and time.

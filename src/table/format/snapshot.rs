@@ -18,6 +18,9 @@ pub struct Snapshot {
     pub base_manifest_list: String,
     /// The manifests that this commit adds.
     pub delta_manifest_list: String,
+    /// Lists all deletion vectors.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub index_manifest: Option<String>,
     pub commit_user: String,
     pub commit_identifier: i64,
     pub commit_kind: CommitKind,

@@ -1,10 +1,12 @@
 //! Reads one data file as batches of the current schema.
 
+use std::iter::Flatten;
 use std::ops::Range;
 use std::sync::Arc;
+use std::vec::IntoIter;
 
-use arrow::array::{RecordBatch, new_null_array};
-use arrow::compute::cast;
+use arrow::array::{BooleanArray, RecordBatch, RecordBatchOptions, new_null_array};
+use arrow::compute::{cast, filter_record_batch};
 use bytes::Bytes;
 use futures::future::BoxFuture;
 use futures::{FutureExt, StreamExt};
@@ -14,6 +16,7 @@ use parquet::arrow::arrow_reader::statistics::StatisticsConverter;
 use parquet::arrow::async_reader::{AsyncFileReader, ParquetRecordBatchStream, ParquetRecordBatchStreamBuilder};
 use parquet::errors::{ParquetError, Result as ParquetResult};
 use parquet::file::metadata::{ParquetMetaData, ParquetMetaDataReader};
+use roaring::RoaringBitmap;
 
 use super::Projection;
 use crate::changelog::Datum;
@@ -23,7 +26,11 @@ use crate::table::format::DataFile;
 use crate::table::layout::{KIND_COLUMN, SEQUENCE_COLUMN};
 use crate::units::MIB;
 
-pub(super) struct FileReader {
+pub(in crate::table) struct FileReader {
+    /// The numbers of the deleted rows.
+    pub mask: RoaringBitmap,
+    /// The numbers of the rows still to come, if rows can be masked.
+    positions: Flatten<IntoIter<Range<u32>>>,
     projection: Arc<Projection>,
     file: StoredFile,
     batches: ParquetRecordBatchStream<StoredFile>,
@@ -34,6 +41,10 @@ pub(super) struct FileReader {
 impl FileReader {
     pub async fn open(projection: &Arc<Projection>, data: &DataFile) -> Result<Self> {
         let layout = &projection.layout;
+        let mask = match &data.vector {
+            Some(vector) => layout.folder.read_vector(vector).await?,
+            None => RoaringBitmap::new(),
+        };
         let file = StoredFile { folder: layout.folder.bucket(data.bucket), name: data.name.clone(), size: data.size };
         let options = ArrowReaderOptions::new().with_skip_arrow_metadata(true);
         let builder = ParquetRecordBatchStreamBuilder::new_with_options(file.clone(), options).await;
@@ -46,6 +57,7 @@ impl FileReader {
         };
         let names: Vec<Option<String>> = (stored.primary_keys.iter().map(|name| format!("_KEY_{name}")))
             .chain([SEQUENCE_COLUMN.into(), KIND_COLUMN.into()])
+            .take(layout.first_value())
             .map(Some)
             .chain(projection.columns.iter().map(stored_name))
             .collect();
@@ -57,11 +69,14 @@ impl FileReader {
         let sources = indexes.iter().map(|index| wanted.binary_search(index.as_ref()?).ok()).collect();
 
         let groups = matching_row_groups(projection, &builder, &names).map_err(|error| file.failure(error))?;
-        let mask = ProjectionMask::roots(builder.parquet_schema(), wanted);
+        let positions = if layout.has_key() { Vec::new() } else { row_ranges(builder.metadata(), &groups) };
+        let columns = ProjectionMask::roots(builder.parquet_schema(), wanted);
         let rows = batch_rows(builder.metadata());
-        let batches = builder.with_projection(mask).with_row_groups(groups).with_batch_size(rows).build();
+        let batches = builder.with_projection(columns).with_row_groups(groups).with_batch_size(rows).build();
         Ok(Self {
             batches: batches.map_err(|error| file.failure(error))?,
+            mask,
+            positions: positions.into_iter().flatten(),
             projection: projection.clone(),
             file,
             sources,
@@ -69,6 +84,16 @@ impl FileReader {
     }
 
     pub async fn next(&mut self) -> Result<Option<RecordBatch>> {
+        let Some((batch, positions)) = self.next_with_masked_rows().await? else { return Ok(None) };
+        if self.mask.is_empty() {
+            return Ok(Some(batch));
+        }
+        let live: BooleanArray = positions.into_iter().map(|row| Some(!self.mask.contains(row))).collect();
+        Ok(Some(filter_record_batch(&batch, &live)?))
+    }
+
+    /// Also returns the number that each row has in the file.
+    pub async fn next_with_masked_rows(&mut self) -> Result<Option<(RecordBatch, Vec<u32>)>> {
         let Some(batch) = self.batches.next().await else { return Ok(None) };
         let batch = batch.map_err(|error| self.file.failure(error))?;
         let schema = &self.projection.run_schema;
@@ -76,12 +101,26 @@ impl FileReader {
             Some(index) => cast(batch.column(*index), field.data_type()),
             None => Ok(new_null_array(field.data_type(), batch.num_rows())),
         });
-        let batch = columns.collect::<Result<_, _>>().and_then(|columns| RecordBatch::try_new(schema.clone(), columns));
-        batch.map(Some).map_err(|error| self.file.failure(error.into()))
+        let options = RecordBatchOptions::new().with_row_count(Some(batch.num_rows()));
+        let batch = columns
+            .collect::<Result<_, _>>()
+            .and_then(|it| RecordBatch::try_new_with_options(schema.clone(), it, &options));
+        let batch = batch.map_err(|error| self.file.failure(error.into()))?;
+        let positions = self.positions.by_ref().take(batch.num_rows()).collect();
+        Ok(Some((batch, positions)))
     }
 }
 
-/// `names` starts with the names of the key columns in this file.
+fn row_ranges(metadata: &ParquetMetaData, groups: &[usize]) -> Vec<Range<u32>> {
+    let ranges = metadata.row_groups().iter().scan(0, |end, group| {
+        let start = std::mem::replace(end, *end + group.num_rows() as u32);
+        Some(start..*end)
+    });
+    ranges.enumerate().filter(|(group, _)| groups.binary_search(group).is_ok()).map(|(_, rows)| rows).collect()
+}
+
+/// `names` are those of the run's columns in this file. With a key, a row group that other columns rule out may still
+/// hold the newer version of a row.
 fn matching_row_groups(
     projection: &Projection,
     builder: &ParquetRecordBatchStreamBuilder<StoredFile>,
@@ -89,12 +128,13 @@ fn matching_row_groups(
 ) -> ParquetResult<Vec<usize>> {
     let all = builder.metadata().row_groups();
     let mut groups: Vec<usize> = (0..all.len()).collect();
-    for (&column, name) in projection.layout.key.iter().zip(names.iter().flatten()) {
-        if projection.filter.restricts(column) {
+    let layout = &projection.layout;
+    for (&column, name) in (if layout.has_key() { &layout.key } else { &projection.columns }).iter().zip(names) {
+        if let Some(name) = name.as_ref().filter(|_| projection.filter.restricts(column)) {
             let stats = StatisticsConverter::try_new(name, builder.schema(), builder.parquet_schema())?;
             let (min, max) = (stats.row_group_mins(all)?, stats.row_group_maxes(all)?);
-            // Bounds of floats leave NaN out.
-            let usable = !min.data_type().is_floating();
+            // Bounds of floats leave NaN out, and those of a column that has been widened may be of another kind.
+            let usable = !min.data_type().is_floating() && min.data_type() == layout.arrow_field(column).data_type();
             let matches = |group| projection.filter.may_match(column, &Datum::at(&min, group), &Datum::at(&max, group));
             groups.retain(|&group| !usable || matches(group));
         }

@@ -51,6 +51,7 @@ impl Filter {
 
     /// The only buckets that can match, if the conditions name whole keys.
     pub(super) fn buckets(&self, layout: &Layout) -> Option<BTreeSet<Bucket>> {
+        layout.key.first()?;
         let mut keys = vec![Vec::new()];
         for column in &layout.key {
             let values = self.0.iter().find_map(|(restricted, condition)| match condition {
@@ -72,7 +73,7 @@ impl Filter {
     }
 
     /// A file that fails this may still hold the newer version of a row that matches in another file.
-    pub(super) fn may_match_values(&self, layout: &Layout, file: &DataFile) -> Result<bool> {
+    pub(in crate::table) fn may_match_values(&self, layout: &Layout, file: &DataFile) -> Result<bool> {
         let stored = &layout.schema_of(file)?.fields;
         Ok(file.value_stats_columns.is_some()
             || self.0.iter().all(|(column, _)| {

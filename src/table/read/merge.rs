@@ -10,6 +10,7 @@ use arrow::row::{Row, Rows};
 
 use super::file::FileReader;
 use super::{Projection, Section};
+use crate::changelog::RowKind;
 use crate::error::Result;
 use crate::table::Layout;
 use crate::table::format::DataFile;
@@ -121,9 +122,11 @@ impl Cursor {
     }
 }
 
-/// Drops the rows that retract a key: deletes, and the old images of updates that other writers may store.
 pub fn without_deletes(layout: &Layout, batch: RecordBatch) -> Result<RecordBatch> {
+    if !layout.has_key() {
+        return Ok(batch);
+    }
     let kinds = batch.column(layout.key.len() + 1).as_primitive::<Int8Type>();
-    let kept = BooleanArray::from_unary(kinds, |kind| kind % 2 == 0);
+    let kept = BooleanArray::from_unary(kinds, |kind| !RowKind::retracts(kind));
     Ok(if kept.false_count() == 0 { batch } else { filter_record_batch(&batch, &kept)? })
 }

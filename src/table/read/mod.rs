@@ -6,6 +6,7 @@ mod merge;
 mod scan;
 mod sections;
 
+pub(super) use file::FileReader;
 pub use filter::{Condition, Filter};
 pub(super) use merge::{Merge, without_deletes};
 pub use scan::Scan;

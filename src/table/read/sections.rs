@@ -22,6 +22,9 @@ impl Section {
 
 /// The sections of one bucket, in key order.
 pub fn sections<'a>(layout: &Layout, files: impl IntoIterator<Item = &'a Arc<DataFile>>) -> Result<Vec<Section>> {
+    if !layout.has_key() {
+        return Ok(files.into_iter().map(|file| Section { runs: vec![vec![file.clone()]] }).collect());
+    }
     let ranged = files.into_iter().map(|file| Ok((layout.key_range(file)?, file)));
     let mut ranged = ranged.collect::<Result<Vec<_>>>()?;
     ranged.sort_by(|(a, _), (b, _)| a.partial_cmp(b).unwrap_or(Ordering::Equal));

@@ -13,6 +13,15 @@ use crate::error::{Error, Result};
 use crate::table::read::{Condition, Filter, Scan};
 use crate::table::{Layout, Tree};
 
+/// Where absent values come from.
+#[derive(Default)]
+pub struct Earlier {
+    /// The files of all changes before the buffer's.
+    pub files: Tree,
+    /// A copy lacks the rows that were deleted while it ran. Their absent values do not matter, as the delete follows.
+    pub may_lack_rows: bool,
+}
+
 /// A batch of the buffer, and a row in it.
 type Place = (usize, usize);
 
@@ -26,11 +35,11 @@ enum Origin {
 /// For each column with absent values, where each of them comes from.
 type Origins = BTreeMap<usize, BTreeMap<Place, Origin>>;
 
-pub async fn fill(layout: &Arc<Layout>, earlier: &Tree, batches: &mut [ChangeBatch], keys: &[Rows]) -> Result<()> {
+pub async fn fill(layout: &Arc<Layout>, earlier: &Earlier, batches: &mut [ChangeBatch], keys: &[Rows]) -> Result<()> {
     let origins = trace(batches, keys);
     let in_lake = |origin: &Origin| if let Origin::Lake(place) = origin { Some(*place) } else { None };
     let wanted: HashSet<Place> = origins.values().flat_map(BTreeMap::values).filter_map(in_lake).collect();
-    let stored = look_up(layout, earlier, origins.keys().copied().collect(), batches, keys, &wanted).await?;
+    let stored = look_up(layout, &earlier.files, origins.keys().copied().collect(), batches, keys, &wanted).await?;
     let mut stored_places = HashMap::new();
     for (index, batch) in stored.iter().enumerate() {
         for (row, key) in layout.sortable(&batch.columns()[..layout.key.len()])?.iter().enumerate() {
@@ -48,9 +57,11 @@ pub async fn fill(layout: &Arc<Layout>, earlier: &Tree, batches: &mut [ChangeBat
             for (&(_, row), origin) in origins.range((index, 0)..(index + 1, 0)) {
                 places[row] = match *origin {
                     Origin::Buffer(place) => place,
-                    Origin::Lake((batch, row)) => {
-                        *stored_places.get(keys[batch].row(row).data()).ok_or_else(|| no_earlier_row(layout, column))?
-                    }
+                    Origin::Lake((batch, old)) => match stored_places.get(keys[batch].row(old).data()) {
+                        Some(place) => *place,
+                        None if earlier.may_lack_rows => (index, row),
+                        None => return Err(no_earlier_row(layout, column)),
+                    },
                 };
             }
             batch.columns[column] = interleave(&arrays, &places)?;
@@ -110,8 +121,8 @@ async fn look_up(
 
 fn no_earlier_row(layout: &Layout, column: usize) -> Error {
     let (table, column) = (&layout.folder.id, &layout.schema.fields[column].name);
-    Error::data(format!(
-        "an update of {table} leaves out the column {column}, and the lake has no earlier version of its row"
-    ))
-    .help("have the source log whole rows (in Postgres, REPLICA IDENTITY FULL), and sync into a new warehouse")
+    let cause =
+        format!("an update of {table} leaves out the column {column}, and the lake has no earlier version of its row");
+    Error::diverged(table, cause)
+        .help("have the source log whole rows (in Postgres, REPLICA IDENTITY FULL), and sync into a new warehouse")
 }

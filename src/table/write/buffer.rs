@@ -6,11 +6,11 @@ use arrow::array::{Array, ArrayRef, Int8Array, Int64Array, RecordBatch};
 use arrow::compute::interleave;
 use arrow::row::Rows;
 
-use super::{RunWriter, absent};
+use super::{Earlier, RunWriter, absent};
 use crate::changelog::{ChangeBatch, Datum};
 use crate::error::Result;
 use crate::table::format::{Bucket, DataFile, Level, Sequence};
-use crate::table::{Layout, Tree};
+use crate::table::{Layout, append};
 
 /// What sorting needs for each row, beside the row itself.
 const SORT_BYTES_PER_ROW: usize = size_of::<Slot>() + 24;
@@ -44,6 +44,10 @@ impl Buffer {
         self.memory
     }
 
+    pub fn rows(&self) -> usize {
+        self.batches.iter().map(ChangeBatch::rows).sum()
+    }
+
     pub fn is_empty(&self) -> bool {
         self.batches.is_empty()
     }
@@ -52,13 +56,16 @@ impl Buffer {
         self.batches.iter().any(|batch| !batch.absent.is_empty())
     }
 
-    /// Writes the last version of each key. Absent values come from `earlier`, the files of all earlier changes.
+    /// Writes the last version of each key.
     pub async fn flush(
         mut self,
         layout: Arc<Layout>,
-        earlier: Tree,
+        earlier: Earlier,
         row_group_bytes: usize,
     ) -> Result<Vec<Arc<DataFile>>> {
+        if !layout.has_key() {
+            return append::flush(&layout, &self.batches, row_group_bytes).await;
+        }
         let keys = self.batches.iter().map(|batch| layout.sortable(&layout.key_of(&batch.columns)));
         let keys = keys.collect::<Result<Vec<_>>>()?;
         if self.has_absent_values() {
@@ -67,7 +74,7 @@ impl Buffer {
         let slots = self.sorted(&layout, &keys);
         drop(keys);
 
-        let rows: usize = self.batches.iter().map(ChangeBatch::rows).sum();
+        let rows = self.rows();
         // Rows are scattered over the buffer. The more are gathered at once, the more of them share a cache line.
         let rows_per_batch = ((4 * row_group_bytes).saturating_mul(rows) / self.memory.max(1)).max(1);
         let mut files = Vec::new();

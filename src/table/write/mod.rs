@@ -5,5 +5,6 @@ mod buffer;
 mod run;
 mod statistics;
 
+pub use absent::Earlier;
 pub use buffer::Buffer;
 pub(super) use run::RunWriter;

@@ -1,4 +1,4 @@
-//! Writes a sorted run of one bucket as Parquet files.
+//! Writes a sorted run of one bucket, or rows of a table without a key, as Parquet files.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -14,7 +14,7 @@ use parquet::errors::Result as ParquetResult;
 use parquet::file::properties::{EnabledStatistics, WriterProperties};
 
 use super::statistics::column_stats;
-use crate::changelog::Datum;
+use crate::changelog::{Datum, RowKind};
 use crate::error::Result;
 use crate::table::Layout;
 use crate::table::format::{Bucket, DataFile, Level, Sequence, binary_row};
@@ -61,21 +61,23 @@ impl RunWriter {
                     writer,
                     min_key: key_at(0),
                     max_key: Vec::new(),
-                    sequences: (i64::MAX, i64::MIN),
+                    sequences: if layout.has_key() { (i64::MAX, i64::MIN) } else { (0, 0) },
                     deletes: 0,
                 }
             }
         };
         file.max_key = key_at(last);
-        let sequences = batch.column(layout.key.len()).as_primitive::<Int64Type>().values();
-        file.sequences = sequences.iter().fold(file.sequences, |(min, max), &it| (min.min(it), max.max(it)));
-        let kinds = batch.column(layout.key.len() + 1).as_primitive::<Int8Type>().values();
-        file.deletes += kinds.iter().filter(|&&kind| kind % 2 == 1).count() as i64;
+        if layout.has_key() {
+            let sequences = batch.column(layout.key.len()).as_primitive::<Int64Type>().values();
+            file.sequences = sequences.iter().fold(file.sequences, |(min, max), &it| (min.min(it), max.max(it)));
+            let kinds = batch.column(layout.key.len() + 1).as_primitive::<Int8Type>().values();
+            file.deletes += kinds.iter().filter(|&&kind| RowKind::retracts(kind)).count() as i64;
+        }
         file.writer.write(batch).await.map_err(|error| self.failure(&file.name, &error))?;
 
         // Each file of level 0 counts as a run, so splitting one there would only call for more compaction.
         let size = (file.writer.bytes_written() + file.writer.in_progress_size()) as u64;
-        let full = self.level > Level::ZERO && size >= layout.options.target_file_size;
+        let full = (self.level > Level::ZERO || !layout.has_key()) && size >= layout.options.target_file_size;
         self.open = Some(file);
         if full { self.end_file().await } else { Ok(()) }
     }
@@ -104,6 +106,7 @@ impl RunWriter {
             schema_id: layout.schema.id,
             created: layout.folder.host.now(),
             compacted: self.level > Level::ZERO,
+            vector: None,
             name: file.name,
             min_key: file.min_key,
             max_key: file.max_key,
@@ -133,6 +136,7 @@ impl RunWriter {
         let field_id = |index: &usize| layout.schema.fields[*index].id;
         let ids = (layout.key.iter().map(|index| KEY_FIELD_IDS + field_id(index)))
             .chain([i32::MAX - 1, i32::MAX - 2])
+            .take(layout.first_value())
             .chain(layout.schema.fields.iter().map(|field| field.id));
         let identified: Vec<Field> = first.schema().fields().iter().zip(ids).map(|(it, id)| with_id(it, id)).collect();
         let options = ArrowWriterOptions::new()

@@ -1,16 +1,34 @@
 //! One test's own database, with a user that has only the privileges that the docs ask for.
 
+use std::io::{BufRead, BufReader, Write};
+use std::process::Stdio;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use std::thread::JoinHandle;
 
 use serde_json::Value;
 
-use super::{Engine, PASSWORD, Server, output_of};
+use super::{Engine, PASSWORD, Server, output_of, run_with_input};
+
+const SPATIAL_COLUMNS: &str = "SELECT column_name FROM information_schema.columns
+    WHERE data_type REGEXP '^geom|point$|linestring|polygon' AND table_schema = DATABASE() AND table_name =";
 
 pub struct Database {
     pub server: Arc<Server>,
     /// Also the user's name.
     pub name: String,
+}
+
+pub struct Load {
+    stop: Arc<AtomicBool>,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl Drop for Load {
+    fn drop(&mut self) {
+        self.stop.store(true, Ordering::Relaxed);
+        assert!(self.thread.take().unwrap().join().is_ok() || std::thread::panicking());
+    }
 }
 
 impl Database {
@@ -19,12 +37,12 @@ impl Database {
         let name = format!("shop{}", COUNT.fetch_add(1, Ordering::Relaxed));
         let sql = match server.engine {
             Engine::Postgres => format!("CREATE ROLE {name} LOGIN REPLICATION PASSWORD '{PASSWORD}'; CREATE DATABASE {name} OWNER {name};"),
-            Engine::MySql => format!(
+            Engine::MySql | Engine::MariaDb => format!(
                 "CREATE DATABASE {name}; CREATE USER {name} IDENTIFIED BY '{PASSWORD}'; GRANT SELECT ON {name}.* TO {name};
                  GRANT SHOW DATABASES, REPLICATION SLAVE, REPLICATION CLIENT ON *.* TO {name};"
             ),
         };
-        output_of(&mut server.client(None), &sql);
+        server.execute(&sql);
         Self { server, name }
     }
 
@@ -40,6 +58,10 @@ impl Database {
         Self::new(Server::shared_mysql_with_gtids())
     }
 
+    pub fn mariadb() -> Self {
+        Self::new(Server::shared_mariadb())
+    }
+
     pub fn is_postgres(&self) -> bool {
         self.server.engine == Engine::Postgres
     }
@@ -52,6 +74,37 @@ impl Database {
     /// The lake's name for the database.
     pub fn lake_name(&self) -> &str {
         if self.is_postgres() { "public" } else { &self.name }
+    }
+
+    pub fn lake_table(&self, table: &str) -> String {
+        format!("{}.{table}", self.lake_name())
+    }
+
+    /// Runs those of the statements that the server accepts.
+    pub fn attempt(&self, sql: &str) {
+        let mut client = self.server.client(Some(&self.name));
+        let output = match self.is_postgres() {
+            true => run_with_input(&mut client, &format!("SET ROLE {};\n\\set ON_ERROR_STOP 0\n{sql}", self.name)),
+            false => run_with_input(client.arg("--force"), sql),
+        };
+        assert!(output.status.code().is_some_and(|code| code <= 1), "{output:?}");
+    }
+
+    /// Runs the SQL of one round after another on one connection, until the result is dropped.
+    pub fn load(&self, round: impl Fn(u32) -> String + Send + 'static) -> Load {
+        let mut client =
+            self.server.client(Some(&self.name)).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+        let stop = Arc::new(AtomicBool::new(false));
+        let stopped = stop.clone();
+        let thread = std::thread::spawn(move || {
+            let mut answers = BufReader::new(client.stdout.take().unwrap()).lines();
+            for number in (0..).take_while(|_| !stopped.load(Ordering::Relaxed)) {
+                writeln!(client.stdin.as_ref().unwrap(), "{} SELECT 'done';", round(number)).unwrap();
+                answers.find(|line| line.as_ref().unwrap() == "done").unwrap().unwrap();
+            }
+            assert!(client.wait().unwrap().success());
+        });
+        Load { stop, thread: Some(thread) }
     }
 
     /// In Postgres, tables that this creates belong to the user.
@@ -74,7 +127,7 @@ impl Database {
             Engine::Postgres => {
                 "SELECT relname FROM pg_class WHERE relnamespace = 'public'::regnamespace AND relkind IN ('r', 'p') AND NOT relispartition"
             }
-            Engine::MySql => {
+            Engine::MySql | Engine::MariaDb => {
                 "SELECT table_name FROM information_schema.tables WHERE table_schema = DATABASE() AND table_type = 'BASE TABLE'"
             }
         };
@@ -96,13 +149,22 @@ impl Database {
     pub fn rows(&self, table: &str, columns: &[(String, String)]) -> Vec<Value> {
         let quote = if self.is_postgres() { "\"" } else { "`" };
         let quoted = |name: &str| format!("{quote}{}{quote}", name.replace(quote, &quote.repeat(2)));
-        let render = if self.is_postgres() { postgres_value } else { mysql_value };
-        let values = Vec::from_iter(columns.iter().map(|(name, kind)| render(&quoted(name), kind))).join(", ");
+        let spatial = if self.is_postgres() {
+            String::new()
+        } else {
+            self.execute(&format!("{SPATIAL_COLUMNS} '{}'", table.replace('\'', "''")))
+        };
+        let render = |(name, kind): &(String, String)| match self.server.engine {
+            Engine::Postgres => postgres_value(&quoted(name), kind),
+            engine if spatial.lines().any(|column| column == name) => spatial_value(&quoted(name), engine),
+            _ => mysql_value(&quoted(name), kind),
+        };
+        let values = Vec::from_iter(columns.iter().map(render)).join(", ");
         let sql = match self.server.engine {
             Engine::Postgres => format!(
                 "SET timezone = 'UTC'; SET datestyle = 'ISO'; SET bytea_output = 'hex'; SELECT jsonb_build_array({values})"
             ),
-            Engine::MySql => format!("SET time_zone = '+00:00'; SELECT JSON_ARRAY({values})"),
+            Engine::MySql | Engine::MariaDb => format!("SET time_zone = '+00:00'; SELECT JSON_ARRAY({values})"),
         };
         self.execute(&format!("{sql} FROM {}", quoted(table)))
             .lines()
@@ -131,15 +193,23 @@ fn postgres_value(column: &str, kind: &str) -> String {
     }
 }
 
+fn spatial_value(column: &str, engine: Engine) -> String {
+    let options = if engine == Engine::MySql { ", 'axis-order=long-lat'" } else { "" };
+    format!(
+        "CONCAT(IF(ST_SRID({column}) = 0, '', CONCAT('SRID=', ST_SRID({column}), ';')), ST_AsText({column}{options}))"
+    )
+}
+
 fn mysql_value(column: &str, kind: &str) -> String {
     let value = match kind.split(['(', ' ']).next().unwrap() {
         "BOOLEAN" => format!("ELT(1 + ({column} <> 0), 'false', 'true')"),
         "BYTES" => format!("LOWER(HEX(CAST({column} AS BINARY)))"),
-        "FLOAT" | "DOUBLE" => format!("CAST({column} * 1e0 AS JSON)"),
+        "FLOAT" | "DOUBLE" => format!("{column} * 1e0"),
         "DATE" => format!("TIMESTAMPDIFF(DAY, '1970-01-01', {column})"),
         "TIMESTAMP" => format!("TIMESTAMPDIFF(MICROSECOND, '1970-01-01', {column})"),
         "STRING" => column.to_owned(),
         _ => format!("{column} + 0"),
     };
-    format!("CAST({value} AS CHAR CHARACTER SET utf8mb4)")
+    // Without the detour, MariaDB would nest a JSON column in the row's array.
+    format!("SUBSTRING(CAST({value} AS CHAR CHARACTER SET utf8mb4), 1)")
 }

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 
 pub use database::Database;
 pub use lake::{Lake, Outcome};
-pub use readers::{Reader, assert_filtered_equal, assert_mirrors, recopies};
+pub use readers::{Reader, assert_filtered_equal, assert_mirrors, assert_never_diverged, recopies};
 pub use servers::{Engine, Server, free_port, start_minio};
 
 pub const PASSWORD: &str = "hunter2-Zq";

@@ -157,6 +157,16 @@ pub fn assert_filtered_equal(lake: &Lake, database: &Database, readers: &[Reader
 pub fn recopies(lake: &Lake, database: &Database, sql: &str) -> bool {
     database.execute(sql);
     let log = lake.sync(&database.url(), &[]);
+    println!("{log}");
+    assert_never_diverged(&log);
     assert_mirrors(lake, database, &[Reader::Inlet]);
     log.contains("again")
+}
+
+/// A lake that turns out wrong is mended by a new copy, which would hide the fault from a comparison.
+#[track_caller]
+pub fn assert_never_diverged(log: &str) {
+    for symptom in ["the lake lacks", "no earlier version", "does not say which row of", "led to expect"] {
+        assert!(!log.contains(symptom), "{log}");
+    }
 }

@@ -7,10 +7,33 @@ use std::str::Chars;
 pub enum Token {
     /// A keyword, a number or an unquoted name.
     Word(String),
-    /// In backticks or double quotes.
+    /// A name in quotes.
     Quoted(String),
     Text(String),
     Symbol(char),
+}
+
+/// The bits of the `sql_mode` that a statement ran under.
+#[derive(Clone, Copy, Default)]
+pub struct Mode(pub u64);
+
+impl Mode {
+    fn has_ansi_quotes(self) -> bool {
+        self.0 & 1 << 2 != 0
+    }
+
+    fn has_backslash_escapes(self) -> bool {
+        self.0 & 1 << 20 == 0
+    }
+
+    pub fn is_strict(self) -> bool {
+        self.0 & 3 << 21 != 0
+    }
+
+    /// Whether types and values may mean something else: ORACLE, PAD_CHAR_TO_FULL_LENGTH or EMPTY_STRING_IS_NULL.
+    pub fn bends_values(self) -> bool {
+        self.0 & (1 << 9 | 3 << 31) != 0
+    }
 }
 
 impl Token {
@@ -27,19 +50,20 @@ impl Token {
     }
 }
 
-pub fn tokens(sql: &str) -> Vec<Token> {
+pub fn tokens(sql: &str, mode: Mode) -> Vec<Token> {
     let in_word = |c: &char| c.is_ascii_alphanumeric() || !c.is_ascii() || matches!(c, '_' | '$');
     let (mut input, mut tokens) = (sql.chars().peekable(), Vec::new());
     while let Some(c) = input.next() {
         match c {
-            '\'' => tokens.push(Token::Text(quoted(&mut input, c))),
-            '`' | '"' => tokens.push(Token::Quoted(quoted(&mut input, c))),
+            '`' | '"' if c == '`' || mode.has_ansi_quotes() => tokens.push(Token::Quoted(quoted(&mut input, c, false))),
+            '\'' | '"' => tokens.push(Token::Text(quoted(&mut input, c, mode.has_backslash_escapes()))),
             '#' => skip_line(&mut input),
             '-' if input.peek() == Some(&'-') && input.clone().nth(1).is_none_or(char::is_whitespace) => {
                 skip_line(&mut input)
             }
             '/' if input.next_if_eq(&'*').is_some() => {
                 // The server runs what is in `/*!80000 … */`, and blanks the `!` in the log if it did not.
+                input.next_if_eq(&'M');
                 if input.next_if_eq(&'!').is_some() {
                     while input.next_if(char::is_ascii_digit).is_some() {}
                 } else {
@@ -61,11 +85,11 @@ fn skip_line(input: &mut Peekable<Chars>) {
     while input.next().is_some_and(|c| c != '\n') {}
 }
 
-fn quoted(input: &mut Peekable<Chars>, quote: char) -> String {
+fn quoted(input: &mut Peekable<Chars>, quote: char, escapes: bool) -> String {
     let mut text = String::new();
     while let Some(c) = input.next() {
         text.push(match c {
-            '\\' if quote != '`' => match input.next() {
+            '\\' if escapes && !matches!(input.peek(), Some('%' | '_')) => match input.next() {
                 Some('0') => '\0',
                 Some('b') => '\u{8}',
                 Some('n') => '\n',

@@ -1,0 +1,144 @@
+//! A table that cascades reach, and those of its stored rows that they have asked for.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use futures::TryStreamExt;
+
+use crate::changelog::{Collation, Datum, Reference};
+use crate::error::Result;
+use crate::table::read::{Condition, Filter, Scan};
+use crate::table::{Layout, Tree};
+
+/// The values of the tracked columns.
+pub type Row = Arc<[Datum<'static>]>;
+
+/// A way to find rows: by their key, or by a foreign key.
+pub struct Index {
+    columns: Vec<usize>,
+    /// Where a [`Row`] has these columns.
+    pub places: Vec<usize>,
+    collations: Vec<Option<Arc<Collation>>>,
+    /// The values that rows have been looked for by, under their encodings.
+    asked: HashMap<Vec<u8>, Vec<Datum<'static>>>,
+}
+
+impl Index {
+    /// Bytes that are the same for values that the source takes as equal.
+    pub fn encode<'a>(&self, mut value: impl FnMut(usize) -> Datum<'a>, bytes: &mut Vec<u8>) {
+        bytes.clear();
+        for part in 0..self.columns.len() {
+            let (start, value) = (bytes.len(), value(part));
+            match (&value, self.collations.get(part)) {
+                (Datum::Null | Datum::List(_), _) => {}
+                (Datum::Boolean(value), _) => bytes.push((*value).into()),
+                (Datum::Integer(value), _) => bytes.extend(value.to_le_bytes()),
+                (Datum::Float(value), _) => bytes.extend(value.0.to_le_bytes()),
+                (Datum::Decimal(value), _) => bytes.extend(value.to_le_bytes()),
+                (Datum::Text(text), Some(Some(collation))) => collation.weigh(text, bytes),
+                (Datum::Text(text), _) => bytes.extend(text.as_bytes()),
+                (Datum::Bytes(value), _) => bytes.extend(value.as_ref()),
+            }
+            let length = if value.is_null() { u32::MAX } else { (bytes.len() - start) as u32 };
+            bytes.extend(length.to_le_bytes());
+        }
+    }
+
+    pub fn of(&self, row: &[Datum]) -> Vec<u8> {
+        let mut bytes = Vec::new();
+        self.encode(|part| row[self.places[part]].clone(), &mut bytes);
+        bytes
+    }
+
+    /// Conditions that skip files. Under a collation, equal values can be anywhere in the order.
+    fn filter(&self) -> Filter {
+        let exact =
+            self.columns.iter().enumerate().filter(|(part, _)| !matches!(self.collations.get(*part), Some(Some(_))));
+        let values = |part: usize| self.asked.values().map(|values| values[part].clone()).collect();
+        Filter(exact.map(|(part, column)| (*column, Condition::one_of(values(part)))).collect())
+    }
+}
+
+pub struct Child {
+    pub layout: Arc<Layout>,
+    files: Tree,
+    /// The only columns that cascades look at. Without a key, a row is known by all of its values.
+    pub tracked: Vec<usize>,
+    /// The first is by the row's identity.
+    pub indexes: Vec<Index>,
+    /// Every stored row that has been asked for, unless `stale`.
+    pub stored: Vec<Row>,
+    pub stale: bool,
+}
+
+impl Child {
+    pub fn new(layout: Arc<Layout>, files: Tree) -> Self {
+        let identity = if layout.has_key() { layout.key.clone() } else { layout.all_columns() };
+        let mut child =
+            Self { layout, files, tracked: Vec::new(), indexes: Vec::new(), stored: Vec::new(), stale: false };
+        child.add_index(identity, Vec::new());
+        child
+    }
+
+    pub fn track(&mut self, columns: &[usize]) {
+        for column in columns {
+            if !self.tracked.contains(column) {
+                self.tracked.push(*column);
+            }
+        }
+    }
+
+    pub fn places(&self, columns: &[usize]) -> Vec<usize> {
+        columns.iter().filter_map(|column| self.tracked.iter().position(|tracked| tracked == column)).collect()
+    }
+
+    pub fn index_of(&self, reference: &Reference) -> Option<usize> {
+        self.indexes.iter().skip(1).position(|index| index.columns == reference.columns).map(|found| found + 1)
+    }
+
+    pub fn index_by(&mut self, reference: &Reference) {
+        if self.index_of(reference).is_none() {
+            self.add_index(reference.columns.clone(), reference.collations.clone());
+        }
+    }
+
+    fn add_index(&mut self, columns: Vec<usize>, collations: Vec<Option<Arc<Collation>>>) {
+        self.track(&columns);
+        self.indexes.push(Index { places: self.places(&columns), columns, collations, asked: HashMap::new() });
+    }
+
+    /// Returns the values' encoding.
+    pub fn ask(&mut self, index: usize, values: &[Datum<'static>]) -> Vec<u8> {
+        let (index, mut encoded) = (&mut self.indexes[index], Vec::new());
+        index.encode(|part| values[part].clone(), &mut encoded);
+        if !index.asked.contains_key(&encoded) {
+            index.asked.insert(encoded.clone(), values.to_vec());
+            self.stale = true;
+        }
+        encoded
+    }
+
+    /// Reads the rows that have been asked for. Returns false if there are more than `most`.
+    pub async fn load(&mut self, most: usize) -> Result<bool> {
+        let asked = Vec::from_iter(self.indexes.iter().filter(|index| !index.asked.is_empty()));
+        let filter = if let [only] = asked[..] { only.filter() } else { Filter::default() };
+        let mut batches = Scan::plan(&self.layout, &self.files, self.tracked.clone(), filter)?.rows();
+        let (mut stored, mut encoded) = (Vec::new(), Vec::new());
+        while let Some(batch) = batches.try_next().await? {
+            for row in 0..batch.num_rows() {
+                let mut wanted_by = |index: &&Index| {
+                    index.encode(|part| Datum::at(batch.column(index.places[part]), row), &mut encoded);
+                    index.asked.contains_key(&encoded)
+                };
+                if asked.iter().any(&mut wanted_by) {
+                    stored.push(batch.columns().iter().map(|column| Datum::at(column, row).into_owned()).collect());
+                }
+            }
+            if stored.len() > most {
+                return Ok(false);
+            }
+        }
+        (self.stored, self.stale) = (stored, false);
+        Ok(true)
+    }
+}

@@ -1,0 +1,134 @@
+//! Derives the row changes that foreign keys made, in log order.
+//!
+//! Finding a parent's children takes a scan of the child table, so cascades wait in a window, together with the
+//! changes that follow them, and share their scans. The window is played against the few stored rows that it can
+//! touch. Each play shows which rows it should have had, and is repeated with those until none is missing.
+
+mod child;
+mod play;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use self::child::Child;
+use super::Tables;
+use super::flushes::Flushes;
+use super::lake_table::{LakeTable, Lane};
+use crate::changelog::{Cascade, ChangeBatch, TableId};
+use crate::error::{Error, Result};
+use crate::host::Job;
+use crate::table::Tree;
+
+/// About what a play needs for a row, which it holds value by value.
+const BYTES_PER_ROW: usize = 512;
+
+#[derive(Clone)]
+enum Step {
+    Rows(TableId, ChangeBatch),
+    Cascade(Cascade),
+}
+
+#[derive(Default)]
+pub struct Window {
+    steps: Vec<Step>,
+    children: BTreeSet<TableId>,
+    bytes: usize,
+}
+
+impl Window {
+    /// Whether the table's changes have to wait their turn here.
+    pub fn holds_back(&self, table: &TableId) -> bool {
+        self.children.contains(table)
+    }
+
+    pub fn push_rows(&mut self, table: TableId, batch: ChangeBatch) {
+        self.bytes += batch.memory() + batch.rows() * BYTES_PER_ROW;
+        self.steps.push(Step::Rows(table, batch));
+    }
+
+    pub fn push_cascade(&mut self, cascade: Cascade) {
+        self.bytes += cascade.causes.len() * BYTES_PER_ROW;
+        self.children.extend(cascade.references.iter().map(|reference| reference.child.clone()));
+        self.steps.push(Step::Cascade(cascade));
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    /// Moves the waiting changes, and those that follow from them, into their tables' buffers.
+    pub async fn resolve(&mut self, tables: &mut Tables, flushes: &mut Flushes) -> Result<()> {
+        resolve(std::mem::take(self).steps, Lane::Logged, tables, flushes).await
+    }
+}
+
+/// Applies to a finished copy's rows the deletes that came while they were being read. A row that the log has changed
+/// since keeps that version, and any other row was hit by them whenever it was read.
+pub async fn correct_copy(id: &TableId, tables: &mut Tables, flushes: &mut Flushes) -> Result<()> {
+    let owed = std::mem::take(&mut table(tables, id)?.owed_cascades);
+    resolve(owed.into_iter().map(Step::Cascade).collect(), Lane::Copied, tables, flushes).await
+}
+
+fn table<'a>(tables: &'a mut Tables, id: &TableId) -> Result<&'a mut LakeTable> {
+    tables.get_mut(id).ok_or_else(|| Error::internal(format!("a cascade reaches the unknown table {id}")))
+}
+
+async fn resolve(steps: Vec<Step>, lane: Lane, tables: &mut Tables, flushes: &mut Flushes) -> Result<()> {
+    let mut stretches = vec![steps];
+    while let Some(mut steps) = stretches.pop() {
+        let (children, most_rows) = children(&steps, lane, tables, flushes).await?;
+        if children.is_empty() {
+            for step in steps {
+                if let Step::Rows(id, batch) = step {
+                    table(tables, &id)?.push(lane, batch);
+                }
+            }
+            continue;
+        }
+        match Job::spawn(play::until_complete(steps.clone(), children, most_rows)).await? {
+            Ok(played) => {
+                for (id, batch) in played.batches {
+                    table(tables, &id)?.push_derived(lane, batch);
+                }
+                for (id, cascade) in played.owed {
+                    table(tables, &id)?.owe(cascade, most_rows)?;
+                }
+            }
+            Err(_) if steps.len() > 1 => stretches.extend([steps.split_off(steps.len() / 2), steps]),
+            Err(id) => return Err(Error::diverged(&id, "one cascade changed more of its rows than fit in memory")),
+        }
+    }
+    Ok(())
+}
+
+/// The tables that the steps cascade to, as they are before the first step, and how many of their rows may be held.
+async fn children(
+    steps: &[Step],
+    lane: Lane,
+    tables: &mut Tables,
+    flushes: &mut Flushes,
+) -> Result<(BTreeMap<TableId, Child>, usize)> {
+    let references = steps.iter().flat_map(|step| match step {
+        Step::Cascade(cascade) => &cascade.references[..],
+        Step::Rows(..) => &[],
+    });
+    let (mut children, mut most_rows) = (BTreeMap::<TableId, Child>::new(), 0);
+    for reference in references.clone() {
+        if !children.contains_key(&reference.child) {
+            flushes.flush_table(tables, &reference.child).await?;
+            let table = table(tables, &reference.child)?;
+            table.mask_retracted_rows().await?;
+            let stored: Tree = match lane {
+                Lane::Copied => table.copied.files.clone(),
+                Lane::Logged if reference.awaits_copied_rows => table.logged.files.clone(),
+                Lane::Logged => table.flushed(),
+            };
+            most_rows = table.lake.cascade_bytes() * 2 / BYTES_PER_ROW;
+            children.insert(reference.child.clone(), Child::new(table.layout()?, stored));
+        }
+    }
+    for reference in references {
+        children.get_mut(&reference.child).into_iter().for_each(|child| child.index_by(reference));
+        children.get_mut(&reference.parent).into_iter().for_each(|parent| parent.track(&reference.parent_columns));
+    }
+    Ok((children, most_rows))
+}

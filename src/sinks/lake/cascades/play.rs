@@ -1,0 +1,210 @@
+//! Plays a window's steps, in order, against the rows that its tables have loaded.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::sync::Arc;
+
+use super::Step;
+use super::child::{Child, Row};
+use crate::changelog::{Action, BatchBuilder, Cascade, Cause, ChangeBatch, Datum, Reference, RowKind, TableId};
+use crate::error::{Error, Result};
+
+type Identity = Arc<[u8]>;
+
+#[derive(Default)]
+pub struct Played {
+    /// Logged and derived changes, each table's in order.
+    pub batches: Vec<(TableId, ChangeBatch)>,
+    /// What has to be applied to a table's copied rows too, once they are all there.
+    pub owed: Vec<(TableId, Cascade)>,
+}
+
+/// The inner error names a table of which more than `most_rows` would have to be held.
+pub(super) async fn until_complete(
+    steps: Vec<Step>,
+    mut children: BTreeMap<TableId, Child>,
+    most_rows: usize,
+) -> Result<Result<Played, TableId>> {
+    loop {
+        let played = play(&steps, &mut children)?;
+        if children.values().all(|child| !child.stale) {
+            return Ok(Ok(played));
+        }
+        drop(played);
+        let mut room = most_rows;
+        for (id, child) in &mut children {
+            if child.stale && !child.load(room).await? {
+                return Ok(Err(id.clone()));
+            }
+            room = room.saturating_sub(child.stored.len());
+        }
+    }
+}
+
+fn play(steps: &[Step], children: &mut BTreeMap<TableId, Child>) -> Result<Played> {
+    let mut models: BTreeMap<&TableId, Model> =
+        children.iter_mut().map(|(id, child)| (id, Model::new(child))).collect();
+    let mut played = Played::default();
+    for step in steps {
+        match step {
+            Step::Rows(id, batch) => {
+                if let Some(model) = models.get_mut(id) {
+                    model.follow(batch);
+                    played.batches.extend(model.derived.finish()?.map(|batch| (id.clone(), batch)));
+                }
+                played.batches.push((id.clone(), batch.clone()));
+            }
+            Step::Cascade(cascade) => act(cascade, &mut models, &mut played)?,
+        }
+    }
+    for (id, mut model) in models {
+        played.batches.extend(model.derived.finish()?.map(|batch| (id.clone(), batch)));
+    }
+    Ok(played)
+}
+
+/// Depth first, as the server goes.
+fn act(cascade: &Cascade, models: &mut BTreeMap<&TableId, Model>, played: &mut Played) -> Result<()> {
+    let mut causes = Vec::from_iter(cascade.causes.iter().rev().cloned());
+    let mut owed: BTreeMap<usize, Vec<Cause>> = BTreeMap::new();
+    while let Some(cause) = causes.pop() {
+        let reference = &cascade.references[cause.reference];
+        let action = if cause.new.is_some() { reference.on_update } else { reference.on_delete };
+        let Some(action) = action.filter(|_| !cause.old.iter().any(Datum::is_null)) else { continue };
+        let model = models.get_mut(&reference.child).ok_or_else(|| Error::internal("a cascade has no table"))?;
+        for (old, new) in model.change_children(reference, action, &cause)? {
+            for (next, onward) in cascade.references.iter().enumerate().filter(|(_, it)| it.parent == reference.child) {
+                let places = model.child.places(&onward.parent_columns);
+                let values = |row: &Row| Vec::from_iter(places.iter().map(|place| row[*place].clone()));
+                let cause = Cause { reference: next, old: values(&old), new: new.as_ref().map(values) };
+                causes.extend(Some(cause).filter(|cause| cause.new.as_ref() != Some(&cause.old)));
+            }
+        }
+        if reference.awaits_copied_rows {
+            owed.entry(cause.reference).or_default().push(Cause { reference: 0, ..cause });
+        }
+    }
+    for (reference, causes) in owed {
+        let reference = Reference { awaits_copied_rows: false, ..cascade.references[reference].clone() };
+        played.owed.push((reference.child.clone(), Cascade { references: [reference].into(), causes }));
+    }
+    Ok(())
+}
+
+/// What is known of a table's rows at one point of the play.
+struct Model<'a> {
+    child: &'a mut Child,
+    /// Each with how often it is there.
+    rows: HashMap<Identity, (Row, usize)>,
+    /// For each of the child's indexes but the first, and each encoded value, the rows that have it.
+    holders: Vec<HashMap<Vec<u8>, BTreeSet<Identity>>>,
+    derived: BatchBuilder,
+}
+
+impl<'a> Model<'a> {
+    fn new(child: &'a mut Child) -> Self {
+        let (stored, derived) = (child.stored.clone(), BatchBuilder::new(&child.layout.schema.shape()));
+        let holders = vec![HashMap::new(); child.indexes.len() - 1];
+        let mut model = Self { child, rows: HashMap::new(), holders, derived };
+        stored.into_iter().for_each(|row| model.insert(row));
+        model
+    }
+
+    fn insert(&mut self, row: Row) {
+        let identity = Identity::from(self.child.indexes[0].of(&row));
+        if self.child.layout.has_key() {
+            self.remove(&identity);
+        }
+        for (index, holders) in self.child.indexes[1..].iter().zip(&mut self.holders) {
+            holders.entry(index.of(&row)).or_default().insert(identity.clone());
+        }
+        self.rows.entry(identity).or_insert((row, 0)).1 += 1;
+    }
+
+    /// Removes one row.
+    fn remove(&mut self, identity: &[u8]) -> Option<Row> {
+        let (row, count) = self.rows.get_mut(identity)?;
+        *count -= 1;
+        if *count > 0 {
+            return Some(row.clone());
+        }
+        let (row, _) = self.rows.remove(identity)?;
+        for (index, holders) in self.child.indexes[1..].iter().zip(&mut self.holders) {
+            holders.get_mut(&index.of(&row)).map(|holders| holders.remove(identity));
+        }
+        Some(row)
+    }
+
+    fn follow(&mut self, batch: &ChangeBatch) {
+        let values = |columns: &[usize], row| {
+            Vec::from_iter(columns.iter().map(|column| Datum::at(&batch.columns[*column], row).into_owned()))
+        };
+        let (mut absent, mut deleted) = (batch.absent.iter().peekable(), None);
+        for (row, kind) in batch.kinds.iter().enumerate() {
+            let mut new = values(&self.child.tracked, row);
+            while let Some(absent) = absent.next_if(|absent| absent.row == row) {
+                let [place] = self.child.places(&[absent.column])[..] else { continue };
+                let identity = self.child.ask(0, &values(&self.child.layout.key, absent.old_key_row));
+                let same_key = || self.rows.get(&identity[..]).map(|(old, _)| old);
+                let old = if absent.old_key_row == row { same_key() } else { deleted.as_ref() };
+                new[place] = old.map_or(Datum::Null, |old| old[place].clone());
+            }
+            match kind {
+                RowKind::Delete => deleted = self.remove(&self.child.indexes[0].of(&new)),
+                _ => self.insert(new.into()),
+            }
+        }
+    }
+
+    /// Returns each changed row as it was, and as it is unless it is gone.
+    fn change_children(
+        &mut self,
+        reference: &Reference,
+        action: Action,
+        cause: &Cause,
+    ) -> Result<Vec<(Row, Option<Row>)>> {
+        let index = self.child.index_of(reference).ok_or_else(|| Error::internal("a cascade has no index"))?;
+        let values = match action {
+            Action::Cascade => cause.new.clone(),
+            Action::SetNull => Some(vec![Datum::Null; cause.old.len()]),
+        };
+        let mut changes = Vec::new();
+        for identity in self.holders[index - 1].remove(&self.child.ask(index, &cause.old)).unwrap_or_default() {
+            while let Some(old) = self.remove(&identity) {
+                let new = values.as_ref().map(|values| {
+                    let mut new = old.to_vec();
+                    self.child.indexes[index]
+                        .places
+                        .iter()
+                        .zip(values)
+                        .for_each(|(place, it)| new[*place] = it.clone());
+                    Row::from(new)
+                });
+                changes.push((old, new));
+            }
+        }
+        for (old, new) in &changes {
+            let identity = &self.child.indexes[0];
+            let moved = new.as_ref().is_none_or(|new| identity.of(new) != identity.of(old));
+            if moved {
+                self.derive(old, RowKind::Delete)?;
+            }
+            if let Some(new) = new {
+                self.derive(new, if moved { RowKind::Insert } else { RowKind::Update })?;
+                self.insert(new.clone());
+            }
+        }
+        Ok(changes)
+    }
+
+    fn derive(&mut self, row: &Row, kind: RowKind) -> Result<()> {
+        for column in 0..self.child.layout.schema.fields.len() {
+            match self.child.tracked.iter().position(|tracked| *tracked == column) {
+                Some(place) => self.derived.push(column, &row[place])?,
+                None if kind == RowKind::Delete => self.derived.push(column, &Datum::Null)?,
+                None => self.derived.push_absent(column, kind == RowKind::Insert)?,
+            }
+        }
+        self.derived.end_row(kind);
+        Ok(())
+    }
+}

@@ -1,0 +1,54 @@
+//! Asks the server for the weights of a collation's characters, by which a foreign key finds its rows.
+
+use std::sync::Arc;
+
+use super::charset::BYTES;
+use super::connection::{Connection, identifier};
+use super::types::Encoding;
+use crate::changelog::Collation;
+use crate::error::Result;
+
+/// Those whose texts weigh what their characters weigh, one by one. The rules of a language can join characters, and
+/// a collation that tells accents or case apart compares in several passes.
+const SIMPLE: &[&str] = &[
+    "general_ci",
+    "general_cs",
+    "swedish_ci",
+    "unicode_ci",
+    "unicode_520_ci",
+    "0900_ai_ci",
+    "chinese_ci",
+    "japanese_ci",
+];
+/// Later planes hold only ideographs and private characters.
+const WEIGHED_PLANES: u32 = 2;
+
+/// `None` if equality under it cannot be told outside the server.
+pub async fn read(
+    connection: &mut Connection,
+    Encoding { charset, collation }: &Encoding,
+) -> Result<Option<Arc<Collation>>> {
+    let collated =
+        |text: &str| format!("CONVERT({text} USING {}) COLLATE {}", identifier(charset), identifier(collation));
+    let ignores_trailing_spaces = connection.one(&format!("SELECT {} = 'a '", collated("'a'")), ()).await?;
+    if collation.ends_with("_bin") {
+        return Ok(Some(Arc::new(Collation { weights: Vec::new(), beyond: None, ignores_trailing_spaces })));
+    }
+    if !collation.split_once('_').is_some_and(|(_, rules)| SIMPLE.contains(&rules)) {
+        return Ok(None);
+    }
+    let weight = |code: &str| {
+        format!("WEIGHT_STRING({})", collated(&format!("CONVERT(UNHEX(LPAD(HEX({code}), 8, '0')) USING utf32)")))
+    };
+    let sql = format!(
+        "{BYTES} SELECT code, {} FROM (SELECT a.n << 16 | b.n << 8 | c.n AS code FROM byte a, byte b, byte c WHERE a.n < {WEIGHED_PLANES}) c",
+        weight("code")
+    );
+    let mut weights = vec![Box::default(); (WEIGHED_PLANES << 16) as usize];
+    for (code, weight) in connection.all::<(usize, Option<Vec<u8>>)>(&sql, ()).await? {
+        weights.get_mut(code).into_iter().for_each(|slot| *slot = weight.as_deref().unwrap_or_default().into());
+    }
+    let (one, other): (Vec<u8>, Vec<u8>) =
+        connection.one(&format!("SELECT {}, {}", weight("131072"), weight("131073")), ()).await?;
+    Ok(Some(Arc::new(Collation { weights, beyond: (one == other).then(|| one.into()), ignores_trailing_spaces })))
+}

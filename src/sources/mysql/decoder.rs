@@ -1,0 +1,129 @@
+//! Decodes the row images of one table map, for one shape of its table.
+
+use std::sync::Arc;
+
+use super::changes::{Operation, malformed};
+use super::charset::Charset;
+use super::events::{Cell, RowsEvent, Stored};
+use super::table::Table;
+use super::{defaults, json_diff, mariadb, values};
+use crate::changelog::{Datum, RowKind};
+use crate::error::Result;
+use crate::sources::rows::Rows;
+use crate::sources::values::{BadValue, Decoded};
+
+/// Some columns' old values, and their new ones unless the row is deleted.
+pub type ValueChange = (Vec<Datum<'static>>, Option<Vec<Datum<'static>>>);
+
+pub struct RowDecoder {
+    pub table: Arc<Table>,
+    /// Also of the hidden columns, which come last.
+    pub stored: Vec<Stored>,
+    pub charsets: Vec<Option<Arc<Charset>>>,
+    pub key: Vec<usize>,
+}
+
+/// The images of one changed row. An insert has no old one, and a delete no new one.
+#[derive(Default)]
+pub struct Images<'a> {
+    pub old: Vec<Cell<'a>>,
+    pub new: Vec<Cell<'a>>,
+}
+
+impl RowDecoder {
+    /// Returns false at the end of the event. What the new image leaves out is taken from the old one, if that has it.
+    pub fn next<'a>(&self, event: &mut RowsEvent<'a>, images: &mut Images<'a>) -> Result<bool> {
+        if event.images.is_empty() {
+            return Ok(false);
+        }
+        if event.operation != Operation::Insert {
+            event.next_image(false, &self.stored, &mut images.old).ok_or_else(malformed)?;
+        }
+        if event.operation != Operation::Delete {
+            event.next_image(true, &self.stored, &mut images.new).ok_or_else(malformed)?;
+        }
+        if !event.whole_rows {
+            images
+                .new
+                .iter_mut()
+                .zip(&images.old)
+                .filter(|(new, _)| **new == Cell::Absent)
+                .for_each(|(new, old)| *new = *old);
+        }
+        Ok(true)
+    }
+
+    /// Without a key, every update counts as that.
+    pub fn changes_key(&self, Images { old, new }: &Images) -> bool {
+        let differs = self.key.is_empty() || self.key.iter().any(|&index| old.get(index) != new.get(index));
+        differs && !old.is_empty() && !new.is_empty()
+    }
+
+    #[inline(always)]
+    pub fn append(&self, rows: &mut Rows, images: &Images) -> Result<()> {
+        let key_changed = self.changes_key(images);
+        if key_changed || images.new.is_empty() {
+            self.append_delete(rows, &images.old)?;
+        }
+        if images.new.is_empty() {
+            return Ok(());
+        }
+        for (index, cell) in images.new[..self.table.columns.len()].iter().enumerate() {
+            match (cell, images.old.get(index)) {
+                (Cell::Absent, Some(_)) => rows.put_absent(index, key_changed)?,
+                (_, old) => rows.put(index, self.value(index, *cell, old))?,
+            }
+        }
+        rows.builder.end_row(if key_changed || images.old.is_empty() { RowKind::Insert } else { RowKind::Update });
+        Ok(())
+    }
+
+    pub fn append_delete(&self, rows: &mut Rows, image: &[Cell]) -> Result<()> {
+        for (index, cell) in image[..self.table.columns.len()].iter().enumerate() {
+            let needed = self.key.is_empty() || self.key.contains(&index);
+            rows.put(index, if needed { self.value(index, *cell, None) } else { Ok(Datum::Null) })?;
+        }
+        rows.builder.end_row(RowKind::Delete);
+        Ok(())
+    }
+
+    /// A column that an insert leaves out has its default.
+    #[inline(always)]
+    pub fn value<'a>(&'a self, index: usize, cell: Cell<'a>, old: Option<&Cell>) -> Decoded<'a> {
+        let (column, charset) = (&self.table.columns[index], self.charsets[index].as_deref());
+        match (cell, old) {
+            (Cell::Null, _) => Ok(Datum::Null),
+            (Cell::Value(bytes), _) if !self.stored[index].is_compressed() => values::decode(column, charset, bytes),
+            (Cell::Value(bytes), _) => {
+                let bytes = mariadb::inflate(bytes).ok_or(BadValue::Malformed)?;
+                Ok(Datum::into_owned(values::decode_rarely(column, charset, &bytes)?))
+            }
+            (Cell::Differences(differences), Some(Cell::Value(document))) => {
+                json_diff::apply(document, differences).map(Datum::text).ok_or(BadValue::Malformed)
+            }
+            (Cell::Differences(_), _) => Err(BadValue::Malformed),
+            (Cell::Absent, _) => defaults::value(column).ok_or(BadValue::Malformed),
+        }
+    }
+
+    /// How the event's rows change these columns, where they do. `None` if it does not say.
+    pub fn changes_of(&self, names: &[String], mut event: RowsEvent) -> Option<Vec<ValueChange>> {
+        let columns = self.table.positions_of(names)?;
+        let values = |image: &[Cell]| {
+            let value = |&index: &usize| {
+                let cell = Some(image[index]).filter(|cell| *cell != Cell::Absent)?;
+                self.value(index, cell, None).ok().map(Datum::into_owned)
+            };
+            columns.iter().map(value).collect::<Option<Vec<_>>>()
+        };
+        let (mut images, mut changes) = (Images::default(), Vec::new());
+        while self.next(&mut event, &mut images).ok()? {
+            if images.new.is_empty() {
+                changes.push((values(&images.old)?, None));
+            } else if columns.iter().any(|&index| images.old[index] != images.new[index]) {
+                changes.push((values(&images.old)?, Some(values(&images.new)?)));
+            }
+        }
+        Some(changes)
+    }
+}

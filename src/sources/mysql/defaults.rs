@@ -1,0 +1,76 @@
+//! The value that a column has where none was given. Only plain cases are worked out: the server rounds, cuts and
+//! converts others in too many ways.
+
+use super::sql::Literal;
+use super::table::TableColumn;
+use super::types::{Capacity, Kind};
+use super::values::{self, Moment};
+use crate::changelog::{DataType, Datum};
+use crate::sources::values::{parse_decimal, parse_digits};
+
+/// `None` if it is not certain.
+pub fn value(column: &TableColumn) -> Option<Datum<'static>> {
+    let implicit = match &column.kind {
+        _ if column.auto_increment || column.generated => return None,
+        _ if column.nullable => Literal::Null,
+        Kind::Integer { .. } | Kind::Decimal { .. } | Kind::Float | Kind::Double | Kind::Bit { .. } => {
+            Literal::Number("0".into())
+        }
+        Kind::Text(_) | Kind::Bytes { .. } | Kind::Set(_) => Literal::Text(String::new()),
+        Kind::Enum(labels) => Literal::Text(labels.first()?.clone()),
+        _ => Literal::Unknown,
+    };
+    evaluate(column, column.default.as_ref().unwrap_or(&implicit))
+}
+
+fn evaluate(column: &TableColumn, literal: &Literal) -> Option<Datum<'static>> {
+    use Literal::{Bytes, Null, Number, Text};
+    let fits = |length: usize| column.capacity.is_some_and(|capacity| length as u64 <= capacity.length());
+    Some(match (&column.kind, literal) {
+        (_, Null) if column.nullable => Datum::Null,
+        (Kind::Integer { .. }, Number(text) | Text(text)) => {
+            values::number(column, text.parse().ok()?).ok()?.into_owned()
+        }
+        (Kind::Decimal { scale, .. }, Number(text) | Text(text)) if column.lake != DataType::String => {
+            Datum::Decimal(parse_decimal(text.as_bytes(), *scale)?)
+        }
+        (Kind::Float | Kind::Double, Number(text) | Text(text)) if column.capacity.is_none() => {
+            let number = text.parse::<f64>().ok().filter(|it| it.is_normal() || it.to_bits() == 0)?;
+            if column.kind == Kind::Float { Datum::float(number as f32) } else { Datum::float(number) }
+        }
+        (Kind::Bit { width }, Number(text)) => bits(text.parse().ok()?, *width),
+        (Kind::Bit { width }, Bytes(bytes)) if bytes.len() <= 8 => bits(values::big_endian(bytes) as u64, *width),
+        (Kind::Text(encoding), Text(text)) if encoding.holds(text) && fits(text.chars().count()) => {
+            let padded = matches!(column.capacity, Some(Capacity::Padded(_)));
+            Datum::text(if padded { text.trim_end_matches(' ') } else { text }.to_owned())
+        }
+        (Kind::Bytes { .. }, Text(text)) if text.is_ascii() => {
+            return evaluate(column, &Bytes(text.clone().into_bytes()));
+        }
+        (Kind::Bytes { .. }, Bytes(bytes)) if fits(bytes.len()) => {
+            values::decode_rarely(column, None, bytes).ok()?.into_owned()
+        }
+        (Kind::Enum(labels), Text(text)) if labels.contains(text) => Datum::text(text.clone()),
+        (Kind::Set(labels), Text(text)) if text.is_empty() || labels.contains(text) => Datum::text(text.clone()),
+        (Kind::Date | Kind::DateTime { .. }, Text(text)) => moment(text)?.decode(column).ok()?,
+        _ => return None,
+    })
+}
+
+fn bits(value: u64, width: u8) -> Datum<'static> {
+    match width {
+        1 => Datum::Boolean(value != 0),
+        _ => Datum::bytes(value.to_be_bytes()[8 - usize::from(width.div_ceil(8).min(8))..].to_vec()),
+    }
+}
+
+/// `2024-02-29`, or `2024-02-29 23:59:59` with no fraction but zeros.
+fn moment(text: &str) -> Option<Moment> {
+    let text = text.trim_end_matches('0').strip_suffix('.').unwrap_or(text);
+    let whole = format!("{text}{}", if text.len() == 10 { " 00:00:00" } else { "" });
+    let parts: Option<Vec<i64>> = whole.split(['-', ' ', ':']).map(|part| parse_digits(part.as_bytes())).collect();
+    let [year @ 1000..=9999, month, day, hour, minute, second] = parts.filter(|_| whole.len() == 19)?[..] else {
+        return None;
+    };
+    Some(Moment { date: [year, month, day], time: [hour, minute, second], micros: 0 })
+}

@@ -1,0 +1,99 @@
+//! Applies the differences that the log has for a JSON value under `binlog_row_value_options = PARTIAL_JSON`.
+
+use super::events::packed_integer;
+use super::json::{self, Member, Value};
+
+const REPLACE: u8 = 0;
+const INSERT: u8 = 1;
+const REMOVE: u8 = 2;
+
+/// A document that is opened only along the paths that change.
+enum Node<'a> {
+    Stored(Value<'a>),
+    Open { is_object: bool, members: Vec<(Vec<u8>, Node<'a>)> },
+}
+
+/// The text of `document` after the differences. `None` if they do not fit it.
+pub fn apply(document: &[u8], mut differences: &[u8]) -> Option<String> {
+    let mut root = Node::Stored(Value::of(document));
+    while let Some(&operation) = differences.split_off_first() {
+        let mut counted = || packed_integer(&mut differences).and_then(|length| differences.split_off(..length));
+        let path = str::from_utf8(counted()?).ok()?.strip_prefix('$')?;
+        let value = if operation == REMOVE { None } else { Some(Node::Stored(Value::of(counted()?))) };
+        root.change(path, operation, value)?;
+    }
+    let mut text = String::with_capacity(document.len());
+    root.write(&mut text)?;
+    Some(text)
+}
+
+impl<'a> Node<'a> {
+    fn change(&mut self, mut path: &str, operation: u8, value: Option<Node<'a>>) -> Option<()> {
+        if path.is_empty() {
+            *self = value.filter(|_| operation == REPLACE)?;
+            return Some(());
+        }
+        if let Self::Stored(stored) = *self {
+            let member = |member: Option<Member<'a>>| {
+                member.map(|(key, value)| (key.unwrap_or_default().to_vec(), Node::Stored(value)))
+            };
+            *self = Self::Open {
+                is_object: stored.is_object(),
+                members: stored.members()?.map(member).collect::<Option<_>>()?,
+            };
+        }
+        let Self::Open { is_object, members } = self else { return None };
+        // The server orders keys by their length first.
+        let (key, found) = match *is_object {
+            true => take_key(&mut path).map(|key| {
+                let found = members.binary_search_by(|(other, _)| (other.len(), other).cmp(&(key.len(), &key)));
+                (key, found)
+            })?,
+            false => {
+                let index = take_index(&mut path, members.len())?;
+                (Vec::new(), if index < members.len() { Ok(index) } else { Err(members.len()) })
+            }
+        };
+        match (operation, found) {
+            (REMOVE, Ok(index)) if path.is_empty() => drop(members.remove(index)),
+            (INSERT, Err(index)) if path.is_empty() => members.insert(index, (key, value?)),
+            (INSERT, Ok(index)) if path.is_empty() && !*is_object => members.insert(index, (key, value?)),
+            (_, Ok(index)) => members[index].1.change(path, operation, value)?,
+            (_, Err(_)) => return None,
+        }
+        Some(())
+    }
+
+    fn write(&self, text: &mut String) -> Option<()> {
+        match self {
+            Self::Stored(value) => value.write(text, 0),
+            Self::Open { is_object, members } => {
+                let members = members.iter().map(|(key, node)| Some((is_object.then_some(&key[..]), node)));
+                json::write_members(text, *is_object, members, |text, node| node.write(text))
+            }
+        }
+    }
+}
+
+/// Takes `.name` or `."any text"`.
+fn take_key(path: &mut &str) -> Option<Vec<u8>> {
+    let rest = path.strip_prefix('.')?;
+    let mut quoted = serde_json::Deserializer::from_str(rest).into_iter::<String>();
+    let (key, length) = match rest.starts_with('"') {
+        true => (quoted.next()?.ok()?, quoted.byte_offset()),
+        false => rest.split(['.', '[']).next().map(|key| (key.to_owned(), key.len()))?,
+    };
+    *path = &rest[length..];
+    Some(key.into_bytes())
+}
+
+/// Takes `[3]`, `[last]` or `[last-3]`.
+fn take_index(path: &mut &str, length: usize) -> Option<usize> {
+    let index;
+    (index, *path) = path.strip_prefix('[')?.split_once(']')?;
+    match index.strip_prefix("last") {
+        Some("") => length.checked_sub(1),
+        Some(back) => length.checked_sub(back.strip_prefix('-')?.parse::<usize>().ok()?.checked_add(1)?),
+        None => index.parse().ok(),
+    }
+}

@@ -1,0 +1,128 @@
+//! Where MariaDB's log differs from MySQL's: its GTIDs, the event that starts a transaction, and its compression.
+
+use std::collections::BTreeMap;
+use std::fmt::{self, Display};
+use std::io::Read;
+use std::str::FromStr;
+
+use bytes::Buf;
+use serde::{Deserialize, Serialize};
+
+use super::values::big_endian;
+use crate::error::{Error, Result};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct DomainGtid {
+    domain: u32,
+    server: u32,
+    number: u64,
+}
+
+/// The last transaction of each replication domain.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(into = "String", try_from = "String")]
+pub struct Domains(BTreeMap<u32, DomainGtid>);
+
+impl Domains {
+    pub fn contains(&self, gtid: &DomainGtid) -> bool {
+        self.0.get(&gtid.domain).is_some_and(|last| gtid.number <= last.number)
+    }
+
+    pub fn contains_all(&self, other: &Domains) -> bool {
+        other.0.values().all(|gtid| self.contains(gtid))
+    }
+
+    pub fn add(&mut self, gtid: DomainGtid) {
+        self.0.insert(gtid.domain, gtid);
+    }
+}
+
+impl FromStr for Domains {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let gtid = |text: &str| {
+            let [domain, server, number] = Vec::from_iter(text.trim().split('-'))[..] else { return None };
+            let gtid =
+                DomainGtid { domain: domain.parse().ok()?, server: server.parse().ok()?, number: number.parse().ok()? };
+            Some((gtid.domain, gtid))
+        };
+        let domains = text.split_terminator(',').map(gtid).collect::<Option<_>>();
+        domains.map(Self).ok_or_else(|| Error::internal(format!("`{text}` is not a GTID position")))
+    }
+}
+
+impl Display for Domains {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(
+            &Vec::from_iter(self.0.values().map(|it| format!("{}-{}-{}", it.domain, it.server, it.number))).join(","),
+        )
+    }
+}
+
+impl From<Domains> for String {
+    fn from(domains: Domains) -> String {
+        domains.to_string()
+    }
+}
+
+impl TryFrom<String> for Domains {
+    type Error = Error;
+
+    fn try_from(text: String) -> Result<Self> {
+        text.parse()
+    }
+}
+
+/// Stands for BEGIN and XA START too.
+pub struct GtidEvent {
+    pub gtid: DomainGtid,
+    /// Whether it is one statement, with no commit after it.
+    pub standalone: bool,
+    pub prepares_xa: bool,
+    /// Whether it is the start or the rollback of an ALTER that is logged in two phases.
+    pub changes_nothing: bool,
+}
+
+impl GtidEvent {
+    pub fn parse(mut event: &[u8], server: u32) -> Option<Self> {
+        let (number, domain) = (event.try_get_u64_le().ok()?, event.try_get_u32_le().ok()?);
+        let flags = event.try_get_u8().ok()?;
+        let (standalone, has_commit_id, prepares_xa, ends_xa) =
+            (flags & 1 != 0, flags & 2 != 0, flags & 64 != 0, flags & 128 != 0);
+        let more_flags = event.get(if has_commit_id { 8 } else { 0 }).filter(|_| !prepares_xa && !ends_xa);
+        let changes_nothing = more_flags.is_some_and(|flags| flags & (2 | 8) != 0);
+        Some(Self { gtid: DomainGtid { domain, server, number }, standalone, prepares_xa, changes_nothing })
+    }
+}
+
+/// Inflates part of an event, or the value of a COMPRESSED column. The first byte says how it is stored.
+pub fn inflate(stored: &[u8]) -> Option<Vec<u8>> {
+    let Some((&header, mut rest)) = stored.split_first() else { return Some(Vec::new()) };
+    if header == 0 {
+        return Some(rest.to_vec());
+    }
+    let length = big_endian(rest.split_off(..usize::from(header & 7)).filter(|_| header >> 4 == 8)?) as u64;
+    let mut bytes = Vec::new();
+    let read = match header & 8 {
+        0 => flate2::read::ZlibDecoder::new(rest).take(length).read_to_end(&mut bytes),
+        _ => flate2::read::DeflateDecoder::new(rest).take(length).read_to_end(&mut bytes),
+    };
+    (read.ok()? as u64 == length).then_some(bytes)
+}
+
+/// The server writes an IPv4 address in an IPv6 one with dots, and shortens even a single group of zeros.
+pub fn inet6_text(bytes: [u8; 16]) -> String {
+    let address = std::net::Ipv6Addr::from(bytes);
+    let groups = address.segments();
+    let zeros_from = |start: usize| groups[start..].iter().take_while(|group| **group == 0).count();
+    let (start, zeros) =
+        (0..8).rev().map(|start| (start, zeros_from(start))).max_by_key(|(_, zeros)| *zeros).unwrap_or_default();
+    let hex = |groups: &[u16]| Vec::from_iter(groups.iter().map(|group| format!("{group:x}"))).join(":");
+    match (start, zeros, address.to_ipv4()) {
+        (0, 6, Some(inner)) => format!("::{inner}"),
+        (0, 5, Some(inner)) => format!("::ffff:{inner}"),
+        (_, 0, _) => hex(&groups),
+        _ => format!("{}::{}", hex(&groups[..start]), hex(&groups[start + zeros..])),
+    }
+}

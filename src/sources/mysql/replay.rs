@@ -1,0 +1,211 @@
+//! Works out what an ALTER TABLE has made of a table and its rows. Every doubt ends in `None`, and so in a new copy.
+
+use super::charset::Charsets;
+use super::sql::{Clause, ColumnDefinition, Place, Token};
+use super::table::{PRIMARY, Table, TableColumn, same_name};
+use super::types::{Capacity, Encoding, Kind};
+use super::{Config, defaults};
+use crate::changelog::{DataType, Origin, TableId};
+
+pub struct Replay<'a> {
+    pub id: &'a TableId,
+    pub config: &'a Config,
+    pub charsets: &'a Charsets,
+    pub mariadb: bool,
+    /// Whether the statement would have failed rather than turn a NULL into something else.
+    pub strict: bool,
+}
+
+impl Replay<'_> {
+    /// The table after the statement, and where its old rows' values come from.
+    pub fn apply(&self, before: &Table, clauses: &[Clause]) -> Option<(Table, Vec<Origin>)> {
+        let mut table = before.clone();
+        for clause in clauses {
+            match clause {
+                Clause::Encoding { charset, collation } => {
+                    table.encoding = Some(self.charsets.encoding(charset.as_deref(), collation.as_deref())?);
+                }
+                Clause::UseInnoDb => table.innodb = true,
+                _ => {}
+            }
+        }
+        let origins: Vec<Origin>;
+        (table.columns, origins) = self.columns(before, table.encoding.as_ref(), clauses)?.into_iter().unzip();
+        let renamed = |name: &String| {
+            let index = origins.iter().position(|origin| origin.column().is_some_and(|old| same_name(old, name)))?;
+            Some(table.columns[index].name.clone())
+        };
+        let key: Option<Vec<String>> = before.key.iter().map(renamed).collect();
+        table.foreign_keys.retain(|key| !clauses.iter().any(|clause| drops(clause, key.name.as_deref())));
+        for key in &mut table.foreign_keys {
+            key.columns = key.columns.iter().map(renamed).collect::<Option<_>>()?;
+        }
+        self.keys(&mut table, key, clauses)?;
+        Some((table, origins))
+    }
+
+    /// As the server goes about it: all clauses name old columns by their old names, and places come last.
+    fn columns(
+        &self,
+        before: &Table,
+        encoding: Option<&Encoding>,
+        clauses: &[Clause],
+    ) -> Option<Vec<(TableColumn, Origin)>> {
+        let mut columns =
+            Vec::from_iter(before.columns.iter().map(|it| Some((it.clone(), Origin::Column(it.name.clone())))));
+        let mut placed = Vec::new();
+        for clause in clauses {
+            match clause {
+                Clause::Drop(name) => drop(columns[before.position_of(name)?].take()?),
+                Clause::SetDefault(name, default) => {
+                    columns[before.position_of(name)?].as_mut()?.0.default = default.clone()
+                }
+                Clause::Rename(old, new) => {
+                    let (column, _) = columns[before.position_of(old)?].as_mut()?;
+                    (column.name, column.lake) = (
+                        new.clone(),
+                        Some(self.config.lake_type(self.id, new, &column.kind)).filter(|it| *it == column.lake)?,
+                    );
+                }
+                Clause::Change(old, definition, place) => {
+                    let (column, _) = columns[before.position_of(old)?].as_mut()?;
+                    let new = self.column(definition, encoding)?;
+                    // A generated column can depend on the type of another.
+                    *column = Some(new).filter(|new| {
+                        self.keeps_values(column, new) && (new.kind == column.kind || !before.has_generated_columns())
+                    })?;
+                    placed.extend(place.as_ref().map(|place| (None, &definition.name, Some(place))));
+                }
+                Clause::Add(definition, place) => {
+                    placed.push((Some(self.column(definition, encoding)?), &definition.name, place.as_ref()))
+                }
+                _ => {}
+            }
+        }
+        let mut columns: Vec<_> = columns.into_iter().flatten().collect();
+        let find = |columns: &[(TableColumn, Origin)], name: &str| {
+            columns.iter().position(|(it, _)| same_name(&it.name, name))
+        };
+        for (added, name, place) in placed {
+            let column = match added {
+                Some(_) if find(&columns, name).is_some() => return None,
+                Some(column) => defaults::value(&column).map(|value| (column, Origin::Value(value)))?,
+                None => columns.remove(find(&columns, name)?),
+            };
+            let index = match place {
+                Some(Place::First) => 0,
+                Some(Place::After(name)) => find(&columns, name)? + 1,
+                None => columns.len(),
+            };
+            columns.insert(index, column);
+        }
+        Some(columns)
+    }
+
+    /// `kept` is the old key under its columns' new names, unless one of them is gone.
+    fn keys(&self, table: &mut Table, mut kept: Option<Vec<String>>, clauses: &[Clause]) -> Option<()> {
+        for clause in clauses {
+            match clause {
+                Clause::DropIndex(name) if table.key_index.take_if(|index| same_name(index, name)).is_some() => {
+                    kept = Some(Vec::new());
+                }
+                Clause::DropForeignKey(_) if table.foreign_keys.iter().any(|key| key.name.is_none()) => return None,
+                _ => {}
+            }
+        }
+        for clause in clauses {
+            match clause {
+                Clause::AddPrimaryKey(columns) => {
+                    (table.key_index, kept) = (Some(PRIMARY.into()), Some(columns.clone()))
+                }
+                Clause::AddForeignKey(key) if table.innodb => table.foreign_keys.push(key.clone()),
+                _ => {}
+            }
+        }
+        let key = table.positions_of(&kept?)?;
+        let was_key =
+            std::mem::replace(&mut table.key, key.iter().map(|&index| table.columns[index].name.clone()).collect());
+        for index in key {
+            let column = &mut table.columns[index];
+            // A primary key makes its columns NOT NULL. The lake may have NULL for a zero date.
+            let dated = matches!(column.kind, Kind::Date | Kind::DateTime { .. } | Kind::Timestamp { .. });
+            let is_new = !was_key.contains(&column.name);
+            let stays_null =
+                column.nullable && (table.key_index.as_deref() != Some(PRIMARY) || (is_new && !self.strict));
+            if stays_null || (is_new && (dated || column.lake == DataType::Boolean)) {
+                return None;
+            }
+            column.nullable = false;
+        }
+        Some(())
+    }
+
+    fn column(&self, definition: &ColumnDefinition, table_encoding: Option<&Encoding>) -> Option<TableColumn> {
+        let json = [Token::Word("longtext".into())];
+        let (data_type, encoding) = match (definition.charset.as_deref(), definition.collation.as_deref()) {
+            _ if self.mariadb && definition.data_type.first()?.is("json") => {
+                (&json[..], self.charsets.encoding(None, Some("utf8mb4_bin"))?)
+            }
+            (None, None) => (&definition.data_type[..], table_encoding?.clone()),
+            (charset, collation) => (&definition.data_type[..], self.charsets.encoding(charset, collation)?),
+        };
+        let kind = Kind::parse(data_type, Some(encoding.clone()))?;
+        let plain = match &kind {
+            Kind::Text(encoding) => encoding.charset != "binary",
+            Kind::Enum(labels) | Kind::Set(labels) => labels.iter().all(|it| encoding.holds(it) && !it.ends_with(' ')),
+            // What else it would be depends on explicit_defaults_for_timestamp.
+            Kind::Timestamp { .. } => {
+                definition.nullable == Some(true) || definition.default.is_some() && definition.nullable.is_some()
+            }
+            _ => true,
+        };
+        plain.then(|| TableColumn {
+            name: definition.name.clone(),
+            lake: self.config.lake_type(self.id, &definition.name, &kind),
+            kind,
+            capacity: Capacity::of(data_type),
+            nullable: definition.nullable.unwrap_or(!definition.auto_increment),
+            default: definition.default.clone(),
+            auto_increment: definition.auto_increment,
+            generated: false,
+        })
+    }
+
+    fn keeps_values(&self, old: &TableColumn, new: &TableColumn) -> bool {
+        let same_lake = old.lake == new.lake;
+        let roomy = || old.capacity.zip(new.capacity).is_some_and(|(old, new)| new.holds(old));
+        let holds = match (&old.kind, &new.kind) {
+            (&Kind::Integer { bytes, unsigned, .. }, &Kind::Integer { bytes: wider, unsigned: to_unsigned, .. }) => {
+                let is_flag = |column: &TableColumn| column.lake == DataType::Boolean;
+                (if unsigned == to_unsigned { wider >= bytes } else { unsigned && wider > bytes })
+                    && is_flag(old) == is_flag(new)
+            }
+            (&Kind::Decimal { precision, scale }, &Kind::Decimal { precision: more, scale: finer }) => {
+                let unsigned = new.capacity.is_some() && old.capacity.is_none();
+                let as_text = old.lake == DataType::String || new.lake == DataType::String;
+                finer >= scale && more - finer >= precision - scale && !unsigned && (!as_text || old.kind == new.kind)
+            }
+            (Kind::Float, Kind::Float) | (Kind::Double, Kind::Double) => {
+                old.capacity.is_none() && new.capacity.is_none()
+            }
+            (Kind::Text(from), Kind::Text(to)) => {
+                let counts_characters = !matches!(new.capacity, Some(Capacity::Bytes(_)));
+                roomy() && (from.charset == to.charset || (to.charset == "utf8mb4" && counts_characters))
+            }
+            (Kind::Bytes { .. }, Kind::Bytes { .. }) => old.kind == new.kind && roomy(),
+            (Kind::Enum(labels), Kind::Enum(more)) | (Kind::Set(labels), Kind::Set(more)) => more.starts_with(labels),
+            (Kind::DateTime { digits }, Kind::DateTime { digits: more })
+            | (Kind::Timestamp { digits }, Kind::Timestamp { digits: more }) => {
+                same_lake && (more == digits || (more > digits && new.lake != DataType::String))
+            }
+            (from, to) => from == to && same_lake,
+        };
+        let keeps_nulls = new.nullable || !old.nullable || (self.strict && !matches!(new.kind, Kind::Timestamp { .. }));
+        // Zeros get numbers when a column starts to count.
+        holds && keeps_nulls && !old.generated && (old.auto_increment || !new.auto_increment)
+    }
+}
+
+fn drops(clause: &Clause, foreign_key: Option<&str>) -> bool {
+    matches!((clause, foreign_key), (Clause::DropForeignKey(dropped), Some(name)) if same_name(dropped, name))
+}

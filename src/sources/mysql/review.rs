@@ -1,0 +1,165 @@
+//! Takes tables from the catalog: at the start, when the log cannot say what has become of them, and to check a replay.
+
+use std::collections::BTreeSet;
+
+use super::catalog::{self, CatalogTable};
+use super::connection::qualified;
+use super::log::MySqlLog;
+use super::position::{Executed, FilePosition};
+use super::table::Table;
+use super::{snapshot, start};
+use crate::changelog::TableId;
+use crate::error::{Kind, Result};
+use crate::sources::database::{Log, Tables};
+
+/// What a table's shape must be once the log has been read up to `at`, unless a statement before that changes it.
+pub struct Expected {
+    table: Table,
+    at: FilePosition,
+}
+
+impl MySqlLog {
+    /// Copies the selected tables that are not followed yet. With a `gap`, every table is copied again for that reason.
+    pub(super) async fn select_tables(&mut self, tables: &mut Tables<Self>, gap: Option<&str>) -> Result<()> {
+        let copied = self.start_of_copy().await?;
+        let found = catalog::read(&mut self.connection, &self.config, None).await?;
+        for database in BTreeSet::from_iter(found.keys().map(|id| &id.database).chain(&self.config.server.database)) {
+            start::check_logged(&mut self.connection, database).await?;
+        }
+        for id in tables.ids() {
+            if !self.config.selects(&id) {
+                tables.release(&id).await?;
+            } else if gap.is_some() && !found.contains_key(&id) {
+                tables.drop_table(&id).await?;
+            }
+        }
+        if found.is_empty() && tables.ids().is_empty() {
+            tracing::info!("no table that this user can see is selected; tables are copied as they are created");
+        }
+        for (id, found) in &found {
+            let remapped =
+                |known: &Table| known.columns.iter().any(|it| it.lake != self.config.lake_type(id, &it.name, &it.kind));
+            let reason = match tables.shape(id) {
+                Some(known) => gap.or(remapped(known).then_some("its types are mapped differently now")),
+                None => Some("it is new"),
+            };
+            if let Some(reason) = reason {
+                tables
+                    .copy(id, found.supported(id, &self.config, &self.charsets, copied.clone())?, found.size, reason)
+                    .await?;
+            }
+        }
+        self.memo.unfollowed_keys.retain(|(child, _)| !self.config.selects(child));
+        self.learn_unfollowed_keys(tables).await
+    }
+
+    pub(super) async fn copy_all_again(&mut self, tables: &mut Tables<Self>, reason: &str) -> Result<()> {
+        self.copy_each_again(tables, tables.ids().into_iter().collect(), reason).await
+    }
+
+    /// Passes over tables that are not followed, and those whose copy holds the current transaction.
+    pub(super) async fn copy_each_again(
+        &mut self,
+        tables: &mut Tables<Self>,
+        ids: BTreeSet<TableId>,
+        reason: &str,
+    ) -> Result<()> {
+        for id in ids {
+            if self.follows(tables, &id).is_some() {
+                self.copy_table_again(tables, &id, reason).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Starts a table's copy from here on, or drops the table if it is gone.
+    pub(super) async fn copy_table_again(
+        &mut self,
+        tables: &mut Tables<Self>,
+        id: &TableId,
+        reason: &str,
+    ) -> Result<()> {
+        self.expected.remove(id);
+        match self.look_up(id).await? {
+            Some((table, found)) => tables.copy(id, table, found.size, reason).await,
+            None if tables.shape(id).is_some() => tables.drop_table(id).await,
+            None => Ok(()),
+        }
+    }
+
+    pub(super) async fn copy_again_if_changed(&mut self, tables: &mut Tables<Self>, id: &TableId) -> Result<()> {
+        let now = self.look_up(id).await?;
+        match now
+            .zip(tables.shape(id))
+            .is_some_and(|((now, _), known)| now.same_columns(known) && now.key_index == known.key_index)
+        {
+            true => Ok(()),
+            false => self.copy_table_again(tables, id, "its definition has changed").await,
+        }
+    }
+
+    /// Notes the catalog's view of a table whose shape has just been derived.
+    pub(super) async fn expect_catalog(&mut self, id: &TableId) -> Result<()> {
+        self.expected.remove(id);
+        if let Some((table, _)) = self.look_up(id).await? {
+            let at = self.end().await?;
+            self.expected.insert(id.clone(), Expected { table, at });
+        }
+        Ok(())
+    }
+
+    pub(super) async fn check_expected(&mut self, tables: &mut Tables<Self>) -> Result<()> {
+        let reached = self.reached().clone();
+        for (id, expected) in Vec::from_iter(self.expected.extract_if(.., |_, expected| expected.at <= reached)) {
+            if tables.shape(&id).is_some_and(|derived| !derived.same_columns(&expected.table)) {
+                self.copy_table_again(tables, &id, "the catalog has it otherwise than its statements led to expect")
+                    .await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The table as it is where a copy would start, or later.
+    async fn look_up(&mut self, id: &TableId) -> Result<Option<(Table, CatalogTable)>> {
+        let copied = self.start_of_copy().await?;
+        // DDL is logged before the catalog shows it, but holds its lock on the name until then.
+        if let Err(error) = self.connection.execute(&format!("SELECT 1 FROM {} LIMIT 0", qualified(id))).await
+            && error.kind() == Kind::Unreachable
+        {
+            return Err(error);
+        }
+        let Some(found) = catalog::read(&mut self.connection, &self.config, Some(id)).await?.remove(id) else {
+            return Ok(None);
+        };
+        Ok(Some((found.supported(id, &self.config, &self.charsets, copied)?, found)))
+    }
+
+    /// Waits until queries see the current transaction.
+    pub(super) async fn wait_until_visible(&mut self) -> Result<()> {
+        if !self.visible.as_ref().is_some_and(|visible| self.is_part_of(visible)) {
+            self.start_of_copy().await?;
+        }
+        Ok(())
+    }
+
+    /// Covers everything that has been read from the log, the current transaction included, and only what is visible.
+    async fn start_of_copy(&mut self) -> Result<Executed> {
+        let mut read = self.memo.executed.clone();
+        self.transaction.iter().filter_map(|transaction| transaction.gtid.clone()).for_each(|gtid| read.add(gtid));
+        let connection = &mut self.connection;
+        let visible = match read {
+            Executed::Before(_) => Executed::Before(snapshot::visible_end(connection).await?),
+            Executed::Domains(_) => {
+                let logged = start::executed(connection, true).await?;
+                snapshot::visible_end(connection).await.and(Ok(logged))?
+            }
+            Executed::Gtids(read) => {
+                while connection.one("SELECT WAIT_FOR_EXECUTED_GTID_SET(?, 10)", (read.to_string(),)).await? {
+                    tracing::info!("waiting for a logged transaction to become visible");
+                }
+                start::executed(connection, true).await?
+            }
+        };
+        Ok(self.visible.insert(visible).clone())
+    }
+}

@@ -1,0 +1,111 @@
+//! Ties what queries see to places in the log. A commit is logged a moment before it becomes visible.
+
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep};
+
+use super::connection::{Connection, qualified};
+use super::position::FilePosition;
+use super::start::log_end;
+use crate::changelog::TableId;
+use crate::error::{Kind, Result};
+use crate::sources::database::Server;
+
+/// On a server that always has a commit under way, one that was logged this long ago is taken to be visible.
+const GRACE: Duration = Duration::from_secs(3);
+/// How long to look for a moment at which no commit at all is under way.
+const PATIENCE: Duration = Duration::from_secs(1);
+
+/// A snapshot sees the transactions before `sees_all`, and none after `sees_none`.
+pub struct Snapshot {
+    pub sees_all: FilePosition,
+    pub sees_none: Option<FilePosition>,
+}
+
+impl Snapshot {
+    fn at(position: FilePosition) -> Self {
+        Self { sees_none: Some(position.clone()), sees_all: position }
+    }
+}
+
+/// Returns where the log ends now, once all before that is visible.
+pub async fn visible_end(connection: &mut Connection) -> Result<FilePosition> {
+    let (end, began) = (log_end(connection).await?, Instant::now());
+    while began.elapsed() < GRACE {
+        let visible =
+            if connection.mariadb { snapshot_position(connection).await? >= end } else { is_quiet(connection).await? };
+        if visible {
+            break;
+        }
+        sleep(Duration::from_millis(1)).await;
+    }
+    Ok(end)
+}
+
+/// A transaction owns its GTID, or counts as anonymous, from when it is logged until it is visible.
+async fn is_quiet(connection: &mut Connection) -> Result<bool> {
+    match connection.one("SELECT @@global.gtid_owned = '', @@gtid_mode = 'ON'", ()).await? {
+        (true, false) => {
+            let sql = "SHOW GLOBAL STATUS LIKE 'Ongoing_anonymous_transaction_count'";
+            Ok(connection.one::<(String, u64)>(sql, ()).await?.1 == 0)
+        }
+        (none_owned, _) => Ok(none_owned),
+    }
+}
+
+/// MariaDB knows the place of the session's snapshot, or of the last commit if it has none.
+async fn snapshot_position(connection: &mut Connection) -> Result<FilePosition> {
+    let status: Vec<(String, String)> = connection.all("SHOW STATUS LIKE 'Binlog_snapshot_%'", ()).await?;
+    let value = |suffix| status.iter().find(|(name, _)| name.ends_with(suffix)).map(|(_, value)| value.clone());
+    Ok(FilePosition::new(
+        value("file").unwrap_or_default(),
+        value("position").and_then(|it| it.parse().ok()).unwrap_or(0),
+    ))
+}
+
+/// For a table whose engine has no snapshots. Whatever is logged during its copy is in doubt.
+pub async fn none(connection: &mut Connection) -> Result<Snapshot> {
+    Ok(Snapshot { sees_all: visible_end(connection).await?, sees_none: None })
+}
+
+/// Starts a transaction on the connection. MySQL does not say where its snapshot is in the log, so this tries until
+/// the log stands still around it. If it never does, what is logged meanwhile is in doubt.
+pub async fn take(connection: &mut Connection) -> Result<Snapshot> {
+    let (mut sees_all, began) = (visible_end(connection).await?, Instant::now());
+    if connection.mariadb {
+        begin(connection).await?;
+        return Ok(Snapshot::at(snapshot_position(connection).await?.max(sees_all)));
+    }
+    loop {
+        let before = log_end(connection).await?;
+        let quiet = is_quiet(connection).await?;
+        begin(connection).await?;
+        let after = log_end(connection).await?;
+        if quiet {
+            sees_all = before;
+        }
+        if sees_all == after || began.elapsed() > PATIENCE * if quiet { 1 } else { 2 } {
+            return Ok(Snapshot { sees_all, sees_none: Some(after) });
+        }
+    }
+}
+
+/// The same, with the table's writers held up for that moment. `None` if the user may not lock it, or it stays busy.
+pub async fn take_under_lock(
+    connection: &mut Connection,
+    server: &Server,
+    table: &TableId,
+) -> Result<Option<Snapshot>> {
+    let mut locker = Connection::open(server).await?;
+    let snapshot =
+        match locker.execute(&format!("SET lock_wait_timeout = 1; LOCK TABLES {} READ", qualified(table))).await {
+            Ok(()) => Some(begin(connection).await.and(log_end(connection).await).map(Snapshot::at)?),
+            Err(error) if error.kind() == Kind::Internal => return Err(error),
+            Err(_) => None,
+        };
+    locker.close().await.map(|()| snapshot)
+}
+
+async fn begin(connection: &mut Connection) -> Result<()> {
+    connection.execute("START TRANSACTION WITH CONSISTENT SNAPSHOT, READ ONLY").await
+}

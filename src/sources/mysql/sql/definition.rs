@@ -1,0 +1,152 @@
+//! The definitions of columns and foreign keys, as ALTER TABLE and SHOW CREATE TABLE spell them.
+
+use serde::{Deserialize, Serialize};
+
+use super::cursor::Cursor;
+use super::lexer::{Mode, Token, tokens};
+use crate::changelog::{Action, TableId};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Literal {
+    Null,
+    Number(String),
+    Text(String),
+    /// Written in hexadecimal or binary digits.
+    Bytes(Vec<u8>),
+    /// An expression, or a value that is in doubt.
+    Unknown,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct ColumnDefinition {
+    pub name: String,
+    /// With its arguments and its sign.
+    pub data_type: Vec<Token>,
+    pub charset: Option<String>,
+    pub collation: Option<String>,
+    pub nullable: Option<bool>,
+    pub default: Option<Literal>,
+    pub auto_increment: bool,
+}
+
+/// One that changes child rows.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct ForeignKey {
+    pub name: Option<String>,
+    pub columns: Vec<String>,
+    pub parent: TableId,
+    pub parent_columns: Vec<String>,
+    pub on_delete: Option<Action>,
+    pub on_update: Option<Action>,
+}
+
+/// What only SHOW CREATE TABLE tells a user who may do no more than read the table.
+#[derive(Default)]
+pub struct TableDefinition {
+    /// Those that were understood.
+    pub columns: Vec<ColumnDefinition>,
+    pub foreign_keys: Vec<ForeignKey>,
+}
+
+impl TableDefinition {
+    /// `None` if a foreign key is not understood.
+    pub fn parse(sql: &str, database: &str) -> Option<Self> {
+        let tokens = tokens(sql, Mode::default());
+        let start = tokens.iter().position(|token| *token == Token::Symbol('('))?;
+        let mut table = Self::default();
+        for mut part in (Cursor { tokens: &tokens[start..], database }).group()?.clauses() {
+            let name = if part.eat("constraint") { part.name() } else { None };
+            if part.eat("foreign key") {
+                table.foreign_keys.extend(foreign_key(part, name)?);
+            } else if let [Token::Quoted(_), ..] = part.tokens {
+                table.columns.extend(column(&mut part).filter(|_| part.is_done()));
+            }
+        }
+        Some(table)
+    }
+}
+
+/// Reads on from `FOREIGN KEY`. The inner `None` is a key that only restricts.
+pub(super) fn foreign_key(mut cursor: Cursor, name: Option<String>) -> Option<Option<ForeignKey>> {
+    if !cursor.sees_any(&["("]) {
+        cursor.name()?;
+    }
+    let columns = cursor.columns().filter(|_| cursor.eat("references"))?;
+    let (parent, parent_columns) = (cursor.table()?, cursor.columns()?);
+    let (mut on_delete, mut on_update) = (None, None);
+    while !cursor.is_done() {
+        let rule =
+            if cursor.eat("on delete") { &mut on_delete } else { cursor.eat("on update").then_some(&mut on_update)? };
+        *rule = match () {
+            () if cursor.eat("cascade") => Some(Action::Cascade),
+            () if cursor.eat("set null") => Some(Action::SetNull),
+            () if cursor.eat_any(&["restrict", "no action", "set default"]) => None,
+            () => return None,
+        };
+    }
+    Some(on_delete.or(on_update).map(|_| ForeignKey { name, columns, parent, parent_columns, on_delete, on_update }))
+}
+
+/// Reads as far as it understands. Generated columns and keys of their own are beyond that.
+pub(super) fn column(cursor: &mut Cursor) -> Option<ColumnDefinition> {
+    let (name, start) = (cursor.name()?, cursor.tokens);
+    cursor.token()?.word()?;
+    cursor.eat("precision");
+    cursor.group();
+    while cursor.eat_any(&["unsigned", "signed", "zerofill"]) {}
+    let data_type = start[..start.len() - cursor.tokens.len()].to_vec();
+    let mut column = ColumnDefinition { name, data_type, ..ColumnDefinition::default() };
+    loop {
+        match () {
+            () if cursor.eat("not null") => column.nullable = Some(false),
+            () if cursor.eat("null") => column.nullable = Some(true),
+            () if cursor.eat("default") => column.default = Some(literal(cursor)?),
+            () if cursor.eat("on update") => drop(literal(cursor)?),
+            () if cursor.eat_any(&["character set", "charset"]) => column.charset = Some(cursor.setting()?),
+            () if cursor.eat("collate") => column.collation = Some(cursor.setting()?),
+            () if cursor.eat("auto_increment") => column.auto_increment = true,
+            () if cursor.eat_any(&["comment", "srid"]) => drop(cursor.token()?),
+            () if cursor.eat("check") => drop(cursor.group()?),
+            () if cursor.eat_any(&["visible", "invisible", "unique key", "unique"]) => {}
+            () => return Some(column),
+        }
+    }
+}
+
+pub(super) fn literal(cursor: &mut Cursor) -> Option<Literal> {
+    if cursor.group().is_some() {
+        return Some(Literal::Unknown);
+    }
+    let digit = |word: &String| word.starts_with(|c: char| c.is_ascii_digit());
+    let (literal, taken) = match cursor.tokens {
+        [Token::Text(text), ..] => (Literal::Text(text.clone()), 1),
+        [prefix, Token::Text(digits), ..] if prefix.is("x") => (bytes(digits, 4)?, 2),
+        [prefix, Token::Text(digits), ..] if prefix.is("b") => (bytes(digits, 1)?, 2),
+        [Token::Word(word), ..] if word.starts_with("0x") => (bytes(&word[2..], 4)?, 1),
+        [Token::Symbol('-'), ..] => {
+            cursor.token();
+            let Literal::Number(number) = literal(cursor)? else { return None };
+            (Literal::Number(format!("-{number}")), 0)
+        }
+        [Token::Word(whole), Token::Symbol('.'), Token::Word(fraction), ..] if digit(whole) && digit(fraction) => {
+            (Literal::Number(format!("{whole}.{fraction}")), 3)
+        }
+        [Token::Word(word), ..] if digit(word) => (Literal::Number(word.clone()), 1),
+        [word, ..] if word.is("null") => (Literal::Null, 1),
+        [word, ..] if word.is("true") || word.is("false") => {
+            (Literal::Number(u8::from(word.is("true")).to_string()), 1)
+        }
+        _ => {
+            cursor.token()?.word()?;
+            cursor.group();
+            (Literal::Unknown, 0)
+        }
+    };
+    cursor.tokens.split_off(..taken).map(|_| literal)
+}
+
+fn bytes(digits: &str, bits: usize) -> Option<Literal> {
+    let byte = |digits: &[u8]| u8::from_str_radix(str::from_utf8(digits).ok()?, 1 << bits).ok();
+    digits.as_bytes().rchunks(8 / bits).rev().map(byte).collect::<Option<_>>().map(Literal::Bytes)
+}

@@ -1,0 +1,12 @@
+//! As much of MySQL's and MariaDB's SQL as following a table takes. What is not fully understood is never guessed at.
+
+mod alter;
+mod cursor;
+mod definition;
+mod lexer;
+mod statement;
+
+pub use alter::{Clause, Place};
+pub use definition::{ColumnDefinition, ForeignKey, Literal, TableDefinition};
+pub use lexer::{Mode, Token, tokens};
+pub use statement::{Statement, classify};

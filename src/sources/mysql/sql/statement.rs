@@ -1,0 +1,222 @@
+//! What a statement in the binlog means for the tables. One that is not fully understood only names its tables, which
+//! are then copied again.
+
+use super::alter::{self, Clause};
+use super::cursor::Cursor;
+use super::lexer::{Mode, Token, tokens};
+use crate::changelog::TableId;
+
+#[derive(Debug, PartialEq)]
+pub enum Statement {
+    Begin,
+    Commit,
+    /// Undoes rows that are in the log. `wholly` also ends the transaction.
+    Rollback {
+        wholly: bool,
+    },
+    XaStart,
+    XaEnd(String),
+    XaVerdict {
+        xid: String,
+        committed: bool,
+    },
+    Create(TableId),
+    Drop(Vec<TableId>),
+    DropDatabase(String),
+    Truncate(TableId),
+    Alter(TableId, Vec<Clause>),
+    /// May have done anything to these tables. `renames` says that this may include new names for them or their columns.
+    Redefine {
+        tables: Vec<TableId>,
+        renames: bool,
+    },
+    /// Changes rows without logging them. These are all the names in it, and the session's database.
+    Write(Vec<String>),
+    /// These are all the names in it.
+    Unknown(Vec<String>),
+    Unrelated,
+}
+
+const WRITES: &[&str] = &["insert", "replace", "update", "delete", "with", "select", "do", "call", "load", "import"];
+const UNRELATED: &[&str] = &[
+    "grant",
+    "revoke",
+    "flush",
+    "analyze",
+    "optimize",
+    "savepoint",
+    "release",
+    "set",
+    "install",
+    "uninstall",
+    "rename user",
+];
+/// What CREATE, ALTER and DROP can be about without changing a table's rows or columns.
+const OTHER_OBJECTS: &[&str] = &[
+    "user",
+    "role",
+    "view",
+    "trigger",
+    "procedure",
+    "function",
+    "event",
+    "database",
+    "schema",
+    "index",
+    "server",
+    "tablespace",
+    "temporary",
+    "sequence",
+    "package",
+    "spatial",
+    "resource",
+    "instance",
+    "logfile",
+];
+
+/// `database` is the session's current one.
+pub fn classify(sql: &str, database: &str, mode: Mode) -> Statement {
+    let tokens = tokens(sql, mode);
+    let mut cursor = Cursor { tokens: &tokens, database };
+    if cursor.eat("set statement") {
+        while cursor.token().is_some_and(|token| !token.is("for")) {}
+    }
+    let names = || tokens.iter().filter_map(Token::name).map(str::to_lowercase);
+    match cursor.sees_any(WRITES) {
+        true => Statement::Write(names().chain([database.to_lowercase()]).collect()),
+        false => read(cursor).unwrap_or_else(|| Statement::Unknown(names().collect())),
+    }
+}
+
+fn read(mut cursor: Cursor) -> Option<Statement> {
+    let xid = |cursor: Cursor| format!("{:?}", cursor.tokens);
+    Some(match () {
+        () if cursor.is_done() || cursor.sees_any(UNRELATED) => Statement::Unrelated,
+        () if cursor.eat("begin") => Statement::Begin,
+        () if cursor.eat("commit") => Statement::Commit,
+        () if cursor.eat("rollback") => Statement::Rollback { wholly: cursor.is_done() },
+        () if cursor.eat("xa start") => Statement::XaStart,
+        () if cursor.eat("xa end") => Statement::XaEnd(xid(cursor)),
+        () if cursor.eat("xa commit") => Statement::XaVerdict { xid: xid(cursor), committed: true },
+        () if cursor.eat("xa rollback") => Statement::XaVerdict { xid: xid(cursor), committed: false },
+        () if cursor.eat_any(&["create table if not exists", "create table"]) => Statement::Create(cursor.table()?),
+        () if cursor.eat_any(&["truncate table", "truncate"]) => Statement::Truncate(cursor.table()?),
+        () if cursor.eat_any(&["drop table", "drop tables"]) => {
+            cursor.eat("if exists");
+            Statement::Drop(cursor.tables()?)
+        }
+        () if cursor.eat_any(&[
+            "drop database",
+            "drop schema",
+            "create or replace database",
+            "create or replace schema",
+        ]) =>
+        {
+            cursor.eat("if exists");
+            Statement::DropDatabase(cursor.name()?)
+        }
+        () if cursor.eat_any(&["rename table", "rename tables"]) => {
+            cursor.eat("if exists");
+            Statement::Redefine { tables: cursor.tables()?, renames: true }
+        }
+        () if cursor.eat_any(&["repair table", "repair tables", "create or replace table"]) => {
+            Statement::Redefine { tables: cursor.tables()?, renames: false }
+        }
+        () if cursor.eat_any(&["alter table", "alter online table"]) => alter(cursor, true)?,
+        // This deletes the rows that would fail it.
+        () if cursor.eat_any(&["alter ignore table", "alter online ignore table"]) => alter(cursor, false)?,
+        () if cursor.eat("drop index") => {
+            cursor.eat("if exists");
+            let index = cursor.name().filter(|_| cursor.eat("on"))?;
+            Statement::Alter(cursor.table()?, vec![Clause::DropIndex(index)])
+        }
+        () if cursor.eat_any(&["create", "alter", "drop"]) => {
+            let is_object = |token: &&Token| token.is("table") || OTHER_OBJECTS.iter().any(|object| token.is(object));
+            let object = cursor.tokens.iter().find(is_object)?;
+            (!object.is("table") && !(object.is("index") && cursor.eat("or replace")))
+                .then_some(Statement::Unrelated)?
+        }
+        () => return None,
+    })
+}
+
+fn alter(mut cursor: Cursor, mut understood: bool) -> Option<Statement> {
+    cursor.eat("if exists");
+    let table = cursor.table()?;
+    let (mut clauses, mut tables) = (Vec::new(), vec![table.clone()]);
+    for mut clause in cursor.clauses() {
+        understood &= alter::clause(clause, &mut clauses).is_some();
+        let renames = !clause.sees_any(&["rename column", "rename index", "rename key"]);
+        let moves_rows = clause.sees_any(&["exchange partition", "convert partition", "convert table"]);
+        if renames && clause.eat_any(&["rename to", "rename as", "rename =", "rename"]) {
+            tables.push(clause.table()?);
+        } else if moves_rows {
+            while !clause.token()?.is("table") {}
+            tables.push(clause.table()?);
+        }
+    }
+    let renames = cursor.tokens.iter().any(|token| token.is("rename") || token.is("change"));
+    Some(if understood { Statement::Alter(table, clauses) } else { Statement::Redefine { tables, renames } })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::{Literal, Place};
+    use super::*;
+
+    fn table(name: &str) -> TableId {
+        TableId::new("shop", name)
+    }
+
+    fn classify(sql: &str) -> Statement {
+        super::classify(sql, "shop", Mode::default())
+    }
+
+    #[test]
+    fn a_clause_is_understood_whole_or_not_at_all() {
+        let sql =
+            "/* app */ alter TABLE `a``b` ADD x DECIMAL(9,2) DEFAULT -1.5 COMMENT 'a, b' AFTER id, ADD INDEX i (x, y)";
+        let Statement::Alter(id, clauses) = classify(sql) else { panic!() };
+        let [Clause::Add(column, Some(Place::After(after)))] = &clauses[..] else { panic!() };
+        assert_eq!((id, &**after, &column.default), (table("a`b"), "id", &Some(Literal::Number("-1.5".into()))));
+        for clause in [
+            "ADD x INT AS (1)",
+            "ADD x INT PRIMARY KEY",
+            "ADD x INT DEFAULT 'a' 'b'",
+            "ADD COLUMN IF NOT EXISTS x INT",
+            "DROP PARTITION p",
+            "COMMENT 'x' ENGINE = BLACKHOLE",
+            "CONVERT TO CHARACTER SET latin1",
+            "FROB x",
+        ] {
+            let expected = Statement::Redefine { tables: vec![table("t")], renames: false };
+            assert_eq!(classify(&format!("ALTER TABLE t {clause}")), expected, "{clause}");
+        }
+    }
+
+    #[test]
+    fn statements_name_all_their_tables() {
+        let other = || TableId::new("old", "t");
+        let redefine = |tables, renames| Statement::Redefine { tables, renames };
+        let names = |names: &str| names.split(' ').map(String::from).collect();
+        for (sql, expected) in [
+            ("RENAME TABLE t TO old.t, n TO t", redefine(vec![table("t"), other(), table("n"), table("t")], true)),
+            ("ALTER TABLE t ADD x INT, RENAME TO `old` . t", redefine(vec![table("t"), other()], true)),
+            ("ALTER TABLE t EXCHANGE PARTITION p WITH TABLE n", redefine(vec![table("t"), table("n")], false)),
+            (
+                "DROP TABLE IF EXISTS `t`,`old`.`t` /* generated by server */",
+                Statement::Drop(vec![table("t"), other()]),
+            ),
+            ("-- why\n/*!40000 TRUNCATE t */", Statement::Truncate(table("t"))),
+            ("SET STATEMENT lock_wait_timeout = 1 FOR TRUNCATE t NOWAIT", Statement::Truncate(table("t"))),
+            ("DELETE FROM Old.t", Statement::Write(names("delete from old t shop"))),
+            ("FROBNICATE `T`", Statement::Unknown(names("frobnicate t"))),
+            ("CREATE MAGIC TABLE t", Statement::Unknown(names("create magic table t"))),
+            ("DROP /*!40005 TEMPORARY */ TABLE t", Statement::Unrelated),
+            ("CREATE DEFINER=x PROCEDURE p() TRUNCATE TABLE t", Statement::Unrelated),
+            ("GRANT 'unclosed", Statement::Unrelated),
+        ] {
+            assert_eq!(classify(sql), expected, "{sql}");
+        }
+    }
+}

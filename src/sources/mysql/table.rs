@@ -1,0 +1,82 @@
+//! What checkpoints remember of a table.
+
+use serde::{Deserialize, Serialize};
+
+use super::position::Executed;
+use super::sql::{ForeignKey, Literal};
+use super::types::{Capacity, Encoding, Kind};
+use crate::changelog::{Column, DataType, TableSchema};
+use crate::sources::database::Shape;
+
+pub const PRIMARY: &str = "PRIMARY";
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Table {
+    pub columns: Vec<TableColumn>,
+    /// How many more columns the log has, for the hashes of MariaDB's long unique keys.
+    pub hidden_columns: usize,
+    /// Names, in key order.
+    pub key: Vec<String>,
+    /// The primary key, or the unique index that stands in for it.
+    pub key_index: Option<String>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub foreign_keys: Vec<ForeignKey>,
+    /// The default for new columns.
+    pub encoding: Option<Encoding>,
+    /// Only InnoDB has snapshots and foreign keys.
+    pub innodb: bool,
+    /// The transactions that this shape, and the copy, hold.
+    pub copied: Executed,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct TableColumn {
+    pub name: String,
+    pub kind: Kind,
+    pub lake: DataType,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub capacity: Option<Capacity>,
+    pub nullable: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub default: Option<Literal>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub auto_increment: bool,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub generated: bool,
+}
+
+/// The names of columns, indexes and constraints ignore case.
+pub fn same_name(a: &str, b: &str) -> bool {
+    a == b || a.to_lowercase() == b.to_lowercase()
+}
+
+impl Table {
+    pub fn position_of(&self, name: &str) -> Option<usize> {
+        self.columns.iter().position(|column| same_name(&column.name, name))
+    }
+
+    pub fn positions_of(&self, names: &[String]) -> Option<Vec<usize>> {
+        names.iter().map(|name| self.position_of(name)).collect()
+    }
+
+    /// Whether the rows of both are decoded alike.
+    pub fn same_columns(&self, other: &Table) -> bool {
+        let same_kinds = self.columns.iter().map(|it| &it.kind).eq(other.columns.iter().map(|it| &it.kind));
+        same_kinds && (self.schema(), self.hidden_columns) == (other.schema(), other.hidden_columns)
+    }
+
+    pub fn key_columns(&self) -> impl Iterator<Item = &TableColumn> {
+        self.key.iter().filter_map(|name| self.columns.get(self.position_of(name)?))
+    }
+
+    pub fn has_generated_columns(&self) -> bool {
+        self.columns.iter().any(|column| column.generated)
+    }
+}
+
+impl Shape for Table {
+    fn schema(&self) -> TableSchema {
+        let columns = self.columns.iter().map(|it| Column { name: it.name.clone(), data_type: it.lake.clone() });
+        TableSchema { columns: columns.collect(), key: self.positions_of(&self.key).unwrap_or_default() }
+    }
+}

@@ -1,0 +1,92 @@
+//! XA transactions log their rows when they are prepared, and may be rolled back long after. Their events wait here,
+//! and in checkpoints, and are decoded at the commit. The transaction's locks keep its tables as they are until then.
+
+use std::collections::BTreeSet;
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use serde::{Deserialize, Serialize};
+
+use super::changes::{TABLE_MAP, malformed};
+use super::log::MySqlLog;
+use crate::changelog::TableId;
+use crate::error::Result;
+use crate::sources::database::Tables;
+use crate::units::MIB;
+
+/// For all waiting transactions together.
+const MOST_BYTES: usize = 16 * MIB;
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct Held {
+    /// Table maps and rows: each event's type, and its body in Base64.
+    events: Vec<(u8, String)>,
+    bytes: usize,
+    given_up: bool,
+    pub tables: BTreeSet<TableId>,
+}
+
+impl Held {
+    /// Has the tables copied again at the commit.
+    pub fn give_up(&mut self) {
+        (self.events, self.bytes, self.given_up) = (Vec::new(), 0, true);
+    }
+}
+
+impl MySqlLog {
+    /// Keeps a row event for later, if it is part of an XA transaction. Returns whether it is.
+    pub(super) fn hold(&mut self, code: u8, event: &[u8]) -> Result<bool> {
+        if self.transaction.as_ref().is_none_or(|transaction| transaction.held.is_none()) {
+            return Ok(false);
+        }
+        let (map, table) = self.route(event).map(|route| (route.event.clone(), route.map.table.clone()))?;
+        let others: usize = self.memo.prepared.values().map(|held| held.bytes).sum();
+        let Some(held) = self.transaction.as_mut().and_then(|it| it.held.as_mut()) else { return Ok(false) };
+        held.tables.insert(table);
+        held.bytes += map.len() + event.len();
+        match held.given_up || others + held.bytes > MOST_BYTES {
+            true => held.give_up(),
+            false => {
+                held.events.extend([(TABLE_MAP, BASE64_STANDARD.encode(map)), (code, BASE64_STANDARD.encode(event))])
+            }
+        }
+        Ok(true)
+    }
+
+    pub(super) async fn prepare_xa(&mut self, tables: &mut Tables<Self>, also_committed: bool) -> Result<()> {
+        let transaction = self.transaction.get_or_insert_default();
+        let (xid, held) = (std::mem::take(&mut transaction.xid), transaction.held.take().unwrap_or_default());
+        match also_committed {
+            true => self.release(tables, held).await?,
+            false => drop(self.memo.prepared.insert(xid, held)),
+        }
+        self.end_transaction(tables);
+        Ok(())
+    }
+
+    pub(super) async fn end_xa(&mut self, tables: &mut Tables<Self>, xid: &str, committed: bool) -> Result<()> {
+        match self.memo.prepared.remove(xid) {
+            Some(held) if committed => self.release(tables, held).await,
+            None if committed => {
+                self.copy_all_again(tables, "an XA transaction from before the pipeline committed").await
+            }
+            _ => Ok(()),
+        }
+    }
+
+    async fn release(&mut self, tables: &mut Tables<Self>, held: Held) -> Result<()> {
+        if held.given_up {
+            return self
+                .copy_with_descendants(
+                    tables,
+                    held.tables,
+                    "an XA transaction changed it, whose rows could not be held",
+                )
+                .await;
+        }
+        for (code, body) in held.events {
+            self.row_event(tables, code, &BASE64_STANDARD.decode(body).map_err(|_| malformed())?).await?;
+        }
+        Ok(())
+    }
+}

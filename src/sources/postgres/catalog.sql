@@ -1,0 +1,63 @@
+-- Every table as one JSON document. $1 is the names of the pipeline's publications.
+-- `leaves` is a table's partitions, or the table itself.
+SELECT n.nspname::text, c.relname::text, json_build_object(
+    'oid', c.oid::int8,
+    'partitioned', c.relkind = 'p',
+    'leaves', coalesce(leaves.leaves, '[]'),
+    'size', json_build_object('rows', coalesce(leaves.rows, 0), 'bytes', coalesce(leaves.bytes, 0)),
+    'logged', coalesce(leaves.logged, true),
+    'readable', (has_schema_privilege(n.oid, 'USAGE') AND has_table_privilege(c.oid, 'SELECT')) IS NOT FALSE,
+    'columns_ever', c.relnatts,
+    'listings', (
+        SELECT coalesce(json_object_agg(p.pubname, r.oid::int8), '{}')
+        FROM pg_publication_rel r JOIN pg_publication p ON p.oid = r.prpubid
+        WHERE p.pubname = ANY ($1) AND r.prrelid = c.oid),
+    'keys', (
+        SELECT coalesce(json_agg(json_build_object(
+            -- A constraint keeps its oid when its index is rebuilt.
+            'oid', coalesce(
+                (SELECT min(k.oid::int8) FROM pg_constraint k WHERE k.conrelid = c.oid AND k.conindid = i.indexrelid AND k.contype IN ('p', 'u')),
+                i.indexrelid::int8),
+            'columns', (i.indkey::int2[])[0:i.indnkeyatts - 1]
+        ) ORDER BY i.indisprimary DESC, i.indisreplident DESC, i.indkey::text), '[]')
+        FROM pg_index i
+        WHERE i.indrelid = c.oid AND i.indisunique AND i.indimmediate AND i.indisvalid AND i.indpred IS NULL AND i.indexprs IS NULL),
+    'columns', (
+        SELECT coalesce(json_agg(json_build_object(
+            'number', a.attnum, 'name', a.attname, 'type_oid', a.atttypid::int8, 'modifier', a.atttypmod,
+            'dimensions', a.attndims, 'revision', a.xmin::text, 'required', a.attnotnull,
+            'cast', format_type(a.atttypid, a.atttypmod) || coalesce(' COLLATE ' || nullif(a.attcollation, 0)::regcollation, ''),
+            'generation', (
+                SELECT json_build_object(
+                    'expression', pg_get_expr(d.adbin, d.adrelid),
+                    'inputs', ARRAY(SELECT DISTINCT m[1]::int2 FROM regexp_matches(d.adbin::text, ':varattno (-?\d+)', 'g') m))
+                FROM pg_attrdef d WHERE a.attgenerated <> '' AND d.adrelid = c.oid AND d.adnum = a.attnum),
+            'old_rows_show', ARRAY(
+                SELECT DISTINCT m.attmissingval::text FROM pg_attribute m WHERE m.attrelid = ANY (leaves.oids) AND m.attname = a.attname)
+        ) ORDER BY a.attnum), '[]')
+        FROM pg_attribute a WHERE a.attrelid = c.oid AND a.attnum > 0 AND NOT a.attisdropped)
+)::text
+FROM pg_class c
+JOIN pg_namespace n ON n.oid = c.relnamespace
+CROSS JOIN LATERAL (
+    WITH RECURSIVE tree (oid, attached) AS (
+        SELECT c.oid, 0::int8
+        UNION ALL
+        SELECT i.inhrelid, tree.attached + i.xmin::text::int8 FROM pg_inherits i JOIN tree ON i.inhparent = tree.oid WHERE c.relkind = 'p')
+    SELECT
+        array_agg(l.oid) AS oids,
+        bool_and(l.relpersistence = 'p' AND l.relkind = 'r') AS logged,
+        json_agg(json_build_object(
+            'oid', l.oid::int8, 'file', l.relfilenode::int8, 'attached', tree.attached,
+            'name', format('%s.%I', l.relnamespace::regnamespace, l.relname),
+            'logs_whole_rows', l.relreplident = 'f',
+            'identity', ARRAY(
+                SELECT a.attname FROM pg_index i
+                JOIN pg_attribute a ON a.attrelid = l.oid AND a.attnum = ANY ((i.indkey::int2[])[0:i.indnkeyatts - 1])
+                WHERE i.indrelid = l.oid AND i.indimmediate
+                  AND (l.relreplident = 'd' AND i.indisprimary OR l.relreplident = 'i' AND i.indisreplident))
+        ) ORDER BY l.oid) AS leaves,
+        sum(greatest(l.reltuples, pg_stat_get_live_tuples(l.oid)))::int8 AS rows,
+        sum(l.relpages::int8 * current_setting('block_size')::int8) AS bytes
+    FROM tree JOIN pg_class l USING (oid) WHERE l.relkind <> 'p') leaves
+WHERE c.relkind IN ('r', 'p') AND NOT c.relispartition AND n.nspname <> 'information_schema' AND n.nspname !~ '^pg_'

@@ -1,0 +1,178 @@
+//! The log lacks generated columns, so the server computes their expressions for the logged rows, many at a time.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use tokio_postgres::types::ToSql;
+
+use super::changes::RowChange;
+use super::connection::{Connection, identifier, output_text};
+use super::log::PostgresLog;
+use super::pgoutput::{Cell, Tuple};
+use super::snapshot::Transaction;
+use super::table::{Generation, Table, TableColumn};
+use crate::changelog::TableId;
+use crate::error::{Kind, Result};
+use crate::sources::database::Tables;
+use crate::units::MIB;
+
+const MOST_BYTES: usize = 2 * MIB;
+
+/// A [`Cell`] that outlives its message.
+#[derive(PartialEq)]
+enum Kept {
+    Unchanged,
+    Value(Option<String>),
+}
+
+struct Waiting {
+    transaction: Transaction,
+    old: Option<Vec<Kept>>,
+    new: Option<Vec<Kept>>,
+}
+
+/// Changes that wait for their generated values. Their tables' shapes must not change meanwhile.
+#[derive(Default)]
+pub struct Queue {
+    changes: BTreeMap<Arc<TableId>, Vec<Waiting>>,
+    bytes: usize,
+}
+
+impl Queue {
+    fn keep(&mut self, row: &Option<Tuple>) -> Option<Vec<Kept>> {
+        let keep = |cell: &Cell| {
+            self.bytes += size_of::<Kept>() + if let Cell::Text(text) = cell { text.len() } else { 0 };
+            match cell {
+                Cell::Unchanged => Kept::Unchanged,
+                Cell::Null => Kept::Value(None),
+                Cell::Text(text) => Kept::Value(Some(String::from_utf8_lossy(text).into_owned())),
+            }
+        };
+        Some(row.as_ref()?.iter().map(keep).collect())
+    }
+}
+
+impl Waiting {
+    fn change(&self) -> RowChange<'_> {
+        fn cells(row: &Option<Vec<Kept>>) -> Option<Tuple<'_>> {
+            let cell = |kept| if let &Kept::Value(ref text) = kept { Cell::from(text) } else { Cell::Unchanged };
+            Some(row.as_ref()?.iter().map(cell).collect())
+        }
+        RowChange { transaction: self.transaction, old: cells(&self.old), new: cells(&self.new) }
+    }
+}
+
+fn generated(table: &Table) -> impl Iterator<Item = (usize, &TableColumn, &Generation)> {
+    table.columns.iter().enumerate().filter_map(|(index, column)| Some((index, column, column.generation.as_ref()?)))
+}
+
+fn inputs<'a>(table: &'a Table, generation: &'a Generation) -> impl Iterator<Item = (usize, &'a TableColumn)> {
+    table.columns.iter().enumerate().filter(|(_, column)| generation.inputs.contains(&column.number))
+}
+
+impl PostgresLog {
+    pub(super) async fn generate_later(
+        &mut self,
+        tables: &mut Tables<Self>,
+        id: Arc<TableId>,
+        change: &RowChange<'_>,
+    ) -> Result<()> {
+        let (old, new) = (self.queue.keep(&change.old), self.queue.keep(&change.new));
+        self.queue.changes.entry(id).or_default().push(Waiting { transaction: change.transaction, old, new });
+        if self.queue.bytes > MOST_BYTES { self.generate(tables).await } else { Ok(()) }
+    }
+
+    /// Completes and writes the waiting changes.
+    pub(super) async fn generate(&mut self, tables: &mut Tables<Self>) -> Result<()> {
+        for (id, mut changes) in std::mem::take(&mut self.queue).changes {
+            let Some(table) = tables.shape(&id).cloned() else { continue };
+            match self.complete(&id, &table, &mut changes).await {
+                Err(error) if error.kind() == Kind::Data => {
+                    let reason = format!("its generated columns cannot be computed ({error})");
+                    self.reviewer.copy_again(tables, &id, &reason).await?;
+                }
+                outcome => outcome?,
+            }
+            for waiting in &changes {
+                // Under a new shape, the table is being copied from a later place.
+                if tables.shape(&id).is_some_and(|now| Arc::ptr_eq(now, &table)) {
+                    self.write(tables, &id, &table, waiting.change()).await?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    async fn complete(&self, id: &TableId, table: &Table, changes: &mut [Waiting]) -> Result<()> {
+        let mut untouched = Vec::new();
+        for (index, column, generation) in generated(table) {
+            let mut rows = Vec::new();
+            let identifies = table.key.is_empty() || table.key.contains(&index);
+            for (nth, waiting) in changes.iter_mut().enumerate() {
+                rows.extend(waiting.old.as_mut().filter(|_| identifies));
+                let Some(new) = &mut waiting.new else { continue };
+                match inputs(table, generation).filter(|(input, _)| new[*input] == Kept::Unchanged).count() {
+                    0 => rows.push(new),
+                    count => untouched.push((nth, index, count == generation.inputs.len())),
+                }
+            }
+            compute(&self.reviewer.connection, table, (index, column, generation), rows).await?;
+        }
+        // The log lacks large values that an update has not touched. If it has touched no other input either, the lake
+        // has the result. Otherwise the source has it, or a later one that a later change will bring again.
+        for (nth, index, wholly) in untouched {
+            let change = changes[nth].change();
+            let value = match change.new.as_ref().filter(|_| !wholly || change.changes_key(table)) {
+                Some(new) => {
+                    let column = std::iter::once(&table.columns[index]);
+                    let found = self.read_by_key(change.transaction, id, table, new, column).await?;
+                    Kept::Value(found.and_then(|mut values| values.pop()?))
+                }
+                None => Kept::Unchanged,
+            };
+            if let Some(new) = &mut changes[nth].new {
+                new[index] = value;
+            }
+        }
+        Ok(())
+    }
+}
+
+async fn compute(
+    connection: &Connection,
+    table: &Table,
+    (index, column, generation): (usize, &TableColumn, &Generation),
+    rows: Vec<&mut Vec<Kept>>,
+) -> Result<()> {
+    if rows.is_empty() {
+        return Ok(());
+    }
+    let cast = |value: &str, column: &TableColumn| format!("({value})::{}", column.cast.as_deref().unwrap_or("text"));
+    // The first array only gives the number of rows, for an expression without inputs.
+    let mut arrays: Vec<Vec<Option<&str>>> = vec![vec![None; rows.len()]];
+    let mut named = vec!["\" n\"".to_owned()];
+    for (input, column) in inputs(table, generation) {
+        arrays.push(
+            rows.iter().map(|row| if let Kept::Value(text) = &row[input] { text.as_deref() } else { None }).collect(),
+        );
+        named.push(format!("{} AS {}", cast(&format!("v{}", arrays.len()), column), identifier(&column.name)));
+    }
+    let list = |item: fn(usize) -> String| Vec::from_iter((1..=arrays.len()).map(item)).join(", ");
+    let (parameters, names) = (list(|n| format!("${n}::text[]")), list(|n| format!("v{n}")));
+    let sql = format!(
+        "SELECT {} FROM (SELECT \" n\", {} AS v FROM (SELECT {} FROM unnest({parameters}) WITH ORDINALITY u ({names}, \" n\")) r) g
+         ORDER BY \" n\"",
+        output_text("v"),
+        cast(&generation.expression, column),
+        named.join(", ")
+    );
+    let parameters = Vec::from_iter(arrays.iter().map(|array| array as &(dyn ToSql + Sync)));
+    // The expression is the table owner's code, run under this user.
+    connection.execute("BEGIN READ ONLY").await?;
+    let values = connection.all(&sql, &parameters).await;
+    connection.execute("ROLLBACK").await?;
+    for (row, value) in rows.into_iter().zip(values?) {
+        row[index] = Kept::Value(value.get(0));
+    }
+    Ok(())
+}

@@ -1,0 +1,167 @@
+//! Matches the columns that the stream describes with those of the table, which may have changed since.
+//!
+//! The stream has no column numbers, and names prove nothing: a column can have had any name between two readings of
+//! the catalog. It does list the columns in the order of their numbers, so their count and types usually leave one way.
+
+use std::sync::Arc;
+
+use super::pgoutput::{Cell, Relation, RelationColumn, Tuple};
+use super::snapshot::Transaction;
+use super::table::{Past, Table};
+use super::types::same_text;
+use crate::changelog::DataType;
+
+/// Bounds the search, which many dropped columns would make long.
+const MOST_STEPS: usize = 100_000;
+
+pub struct Route {
+    relation: Relation,
+    /// For each described column, its number, unless it has been dropped.
+    numbers: Option<Vec<Option<i16>>>,
+    fitted: Option<Arc<Fit>>,
+}
+
+/// Where a described row has each of a table's columns.
+pub struct Fit {
+    pub table: Arc<Table>,
+    /// `None` if that is at the same place for all.
+    places: Option<Vec<Place>>,
+}
+
+enum Place {
+    At(usize),
+    /// The row is older than the column, or the column is generated.
+    Missing(Option<String>),
+}
+
+impl Fit {
+    pub fn arrange<'a>(&'a self, row: Tuple<'a>) -> Tuple<'a> {
+        let cell = |place: &'a Place| match place {
+            Place::At(index) => row.get(*index).copied().unwrap_or(Cell::Null),
+            Place::Missing(text) => Cell::from(text),
+        };
+        match &self.places {
+            Some(places) => places.iter().map(cell).collect(),
+            None => row,
+        }
+    }
+}
+
+impl Route {
+    pub fn new(relation: Relation) -> Self {
+        Self { relation, numbers: None, fitted: None }
+    }
+
+    /// Until then, `fit` needs a table that is at least as new as the transaction.
+    pub fn is_matched(&self) -> bool {
+        self.numbers.is_some()
+    }
+
+    /// `None` if the description cannot be of this table, or can be in several ways.
+    pub fn fit(&mut self, table: &Arc<Table>, transaction: Transaction) -> Option<Arc<Fit>> {
+        if let Some(fit) = self.fitted.as_ref().filter(|fit| Arc::ptr_eq(&fit.table, table)) {
+            return Some(fit.clone());
+        }
+        let (described, nothing) = (&self.relation.columns, Past::default());
+        let past = table.past.as_ref().filter(|past| transaction.commit < past.until).unwrap_or(&nothing);
+        self.numbers = self.numbers.take().or_else(|| only_match(described, &slots(table, past)));
+        let mut places = Vec::new();
+        for (index, column) in table.columns.iter().enumerate() {
+            let found = self.numbers.as_ref()?.iter().position(|number| *number == Some(column.number));
+            // Partitions log by their own identities, which the description does not have.
+            let identifies =
+                (table.key.is_empty() || table.key.contains(&index)) && !table.inserts_only && !table.partitioned;
+            places.push(match found {
+                Some(place) if identifies && !described[place].in_identity => return None,
+                Some(place) => Place::At(place),
+                None if column.generation.is_some() => Place::Missing(None),
+                None => Place::Missing(past.added.iter().find(|(number, _)| *number == column.number)?.1.clone()),
+            });
+        }
+        let in_place = places.len() == described.len() && places.iter().all(|place| matches!(place, Place::At(_)));
+        self.fitted = Some(Arc::new(Fit { table: table.clone(), places: (!in_place).then_some(places) }));
+        self.fitted.clone()
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Life {
+    Lasting,
+    Added,
+    Dropped,
+}
+
+/// A column that the description may have.
+struct Slot {
+    number: i16,
+    life: Life,
+    type_oid: Option<u32>,
+    /// A decimal's text must fit its scale, which is the low half of the modifier.
+    scale: Option<i16>,
+}
+
+fn slots(table: &Table, past: &Past) -> Vec<Slot> {
+    let present = table.columns.iter().filter(|column| column.generation.is_none()).map(|column| Slot {
+        number: column.number,
+        life: if past.added.iter().any(|(number, _)| *number == column.number) { Life::Added } else { Life::Lasting },
+        type_oid: Some(column.type_oid),
+        scale: matches!(column.mapping.lake, DataType::Decimal { .. }).then_some(column.modifier as i16),
+    });
+    let dropped =
+        past.dropped.iter().map(|&(number, type_oid)| Slot { number, life: Life::Dropped, type_oid, scale: None });
+    let mut slots = Vec::from_iter(present.chain(dropped));
+    slots.sort_by_key(|slot| slot.number);
+    slots
+}
+
+fn only_match(described: &[RelationColumn], slots: &[Slot]) -> Option<Vec<Option<i16>>> {
+    // Each holds the next slot, and the numbers of the described columns so far.
+    let (mut open, mut found) = (vec![(0, Vec::new())], None);
+    for _ in 0..MOST_STEPS {
+        let Some((next, mut numbers)) = open.pop() else { return found };
+        let Some(column) = described.get(numbers.len()) else {
+            if slots[next..].iter().all(|slot| slot.life != Life::Lasting)
+                && *found.get_or_insert(numbers.clone()) != numbers
+            {
+                return None;
+            }
+            continue;
+        };
+        // A column that is still there was added before all that follow it, so only dropped ones can be passed over.
+        let Some(slot) = slots.get(next) else { continue };
+        if slot.life == Life::Dropped {
+            open.push((next + 1, numbers.clone()));
+        }
+        if slot.type_oid.is_none_or(|oid| same_text(oid, column.type_oid))
+            && slot.scale.is_none_or(|it| it == column.modifier as i16)
+        {
+            numbers.push((slot.life != Life::Dropped).then_some(slot.number));
+            open.push((next + 1, numbers));
+        }
+    }
+    None
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Life::{Added, Dropped, Lasting};
+    use super::*;
+
+    fn matched(slots: &[(Life, Option<u32>)], types: &[u32]) -> Option<Vec<Option<i16>>> {
+        let slots = (1..).zip(slots).map(|(number, &(life, type_oid))| Slot { number, life, type_oid, scale: None });
+        let column = |&type_oid| RelationColumn { in_identity: true, type_oid, modifier: -1 };
+        only_match(&Vec::from_iter(types.iter().map(column)), &Vec::from_iter(slots))
+    }
+
+    #[test]
+    fn a_description_is_matched_only_where_there_is_one_way() {
+        let (int, date) = (Some(23), Some(1082));
+        let replaced = [(Lasting, int), (Dropped, int), (Added, date)];
+        assert_eq!(matched(&replaced, &[23, 23]), Some(vec![Some(1), None]));
+        assert_eq!(matched(&replaced, &[23, 1082]), Some(vec![Some(1), Some(3)]));
+        assert_eq!(matched(&replaced, &[1082]), None);
+        assert_eq!(matched(&[(Lasting, int), (Dropped, int), (Added, int)], &[23, 23]), None);
+        assert_eq!(matched(&[(Lasting, int), (Dropped, None), (Dropped, None)], &[23, 23]), Some(vec![Some(1), None]));
+        assert_eq!(matched(&[(Dropped, int), (Lasting, int), (Dropped, int)], &[23, 23]), None);
+    }
+}

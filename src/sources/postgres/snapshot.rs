@@ -1,0 +1,46 @@
+//! Which of the log's transactions a query sees.
+
+use super::connection::Connection;
+use super::lsn::Lsn;
+use crate::error::Result;
+
+const SNAPSHOT: &str = "
+    SELECT pg_snapshot_xmax(s)::text::int8, ARRAY(SELECT pg_snapshot_xip(s)::text::int8), pg_current_wal_insert_lsn()::text
+    FROM pg_current_snapshot() s";
+
+#[derive(Clone, Copy)]
+pub struct Transaction {
+    pub commit: Lsn,
+    pub xid: u32,
+}
+
+/// The default sees nothing.
+#[derive(Default)]
+pub struct Snapshot {
+    first_unseen: u32,
+    running: Vec<u32>,
+    /// All that it sees committed before this.
+    pub taken: Lsn,
+}
+
+impl Snapshot {
+    /// That of the connection's transaction, which must be REPEATABLE READ.
+    pub async fn of(connection: &Connection) -> Result<Self> {
+        let row = connection.one(SNAPSHOT, &[]).await?;
+        // The log has only the low half of a transaction's number.
+        let running = row.get::<_, Vec<i64>>(1).into_iter().map(|xid| xid as u32).collect();
+        Ok(Self { first_unseen: row.get::<_, i64>(0) as u32, running, taken: row.get::<_, &str>(2).parse()? })
+    }
+
+    pub fn sees(&self, transaction: Transaction) -> bool {
+        let began_before = (transaction.xid.wrapping_sub(self.first_unseen) as i32) < 0;
+        transaction.commit < self.taken && began_before && !self.running.contains(&transaction.xid)
+    }
+}
+
+/// A commit is in the log a moment before queries see it, and holds its lock until then.
+pub async fn wait_until_visible(connection: &Connection, xids: &[u32]) -> Result<()> {
+    let sql = "SELECT FROM pg_locks WHERE locktype = 'transactionid' AND granted AND mode = 'ExclusiveLock'
+               AND transactionid::text::oid = ANY ($1)";
+    connection.wait_while(sql, &[&xids], "a commit to become visible").await
+}

@@ -1,0 +1,109 @@
+//! What checkpoints remember of a table.
+
+use serde::{Deserialize, Serialize};
+
+use super::connection::{identifier, qualified};
+use super::lsn::Lsn;
+use super::types::Mapping;
+use crate::changelog::{Column, Datum, Origin, TableId, TableSchema};
+use crate::sources::database::Shape;
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Table {
+    pub oid: u32,
+    pub partitioned: bool,
+    /// Of each partition, or of the table itself.
+    pub storage: Vec<Storage>,
+    pub columns: Vec<TableColumn>,
+    /// Counts dropped columns too.
+    pub columns_ever: i16,
+    pub key: Vec<usize>,
+    /// The oid of the key's constraint or index. Under a new one, the key may not have been unique for a while.
+    pub key_oid: Option<u32>,
+    /// Whether the log cannot say which row an update or a delete means.
+    pub inserts_only: bool,
+    /// The oid of its entry in the publication. Under a new entry, changes may have gone unpublished for a while.
+    pub listing: Option<u32>,
+    /// The copy holds all transactions that committed before this.
+    pub copied_from: Lsn,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub past: Option<Past>,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct Storage {
+    pub oid: u32,
+    /// Rewriting or truncating changes the file node.
+    pub file: u32,
+    /// Changes when a partition is detached and attached again.
+    pub attached: u64,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct TableColumn {
+    pub number: i16,
+    pub name: String,
+    pub type_oid: u32,
+    pub modifier: i32,
+    /// Changes whenever the column is altered.
+    pub revision: String,
+    #[serde(flatten)]
+    pub mapping: Mapping,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub type_facts: Vec<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub generation: Option<Generation>,
+    /// Its type and collation in SQL, if the table has generated columns.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cast: Option<String>,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Generation {
+    pub expression: String,
+    /// The numbers of the columns that it reads.
+    pub inputs: Vec<i16>,
+}
+
+/// The catalog runs ahead of the log, which can still bring rows from before these changes.
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Past {
+    /// All of the changes committed before this.
+    pub until: Lsn,
+    /// Each column's number, and the text of what older rows hold in it.
+    pub added: Vec<(i16, Option<String>)>,
+    /// Each column's number, and its type if that is known.
+    pub dropped: Vec<(i16, Option<u32>)>,
+}
+
+impl Table {
+    /// The table as a FROM clause names it. Tables that inherit from it are tables of their own.
+    pub fn relation(&self, id: &TableId) -> String {
+        format!("{}{}", if self.partitioned { "" } else { "ONLY " }, qualified(id))
+    }
+
+    pub fn key_list(&self) -> String {
+        Vec::from_iter(self.key.iter().map(|&index| identifier(&self.columns[index].name))).join(", ")
+    }
+
+    pub fn column(&self, number: i16) -> Option<&TableColumn> {
+        self.columns.iter().find(|column| column.number == number)
+    }
+}
+
+impl Shape for Table {
+    fn schema(&self) -> TableSchema {
+        let columns =
+            self.columns.iter().map(|it| Column { name: it.name.clone(), data_type: it.mapping.lake.clone() });
+        TableSchema { columns: columns.collect(), key: self.key.clone() }
+    }
+
+    fn origins(&self, before: &Self) -> Vec<Origin> {
+        let origin = |column: &TableColumn| match before.column(column.number) {
+            _ if before.oid != self.oid => Origin::Column(column.name.clone()),
+            Some(old) => Origin::Column(old.name.clone()),
+            None => Origin::Value(Datum::Null),
+        };
+        self.columns.iter().map(origin).collect()
+    }
+}

@@ -1,0 +1,121 @@
+//! Turns retractions into deletion vectors, with one pass over the table for as many of them as fit in memory.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
+use arrow::array::RecordBatch;
+use arrow::row::{RowConverter, SortField};
+use roaring::RoaringBitmap;
+
+use super::is_retraction;
+use crate::changelog::{DataType, Datum};
+use crate::error::{Error, Result};
+use crate::table::format::{DataFile, Vectors};
+use crate::table::read::{Condition, FileReader, Filter, Projection};
+use crate::table::{Layout, Tree};
+
+/// Counters and times tend to rise with a table's rows, so a few of them rule most files out.
+const PRUNING_COLUMNS: usize = 3;
+const BYTES_PER_ENTRY: usize = 48 + PRUNING_COLUMNS * size_of::<Datum>();
+
+struct Search {
+    layout: Arc<Layout>,
+    encoder: RowConverter,
+    /// How many rows of each kind are still to be masked.
+    wanted: HashMap<Box<[u8]>, u32>,
+    /// Their values, in those pruning columns that have had no NULL.
+    values: Vec<(usize, Vec<Datum<'static>>)>,
+    bytes: usize,
+    masks: BTreeMap<String, RoaringBitmap>,
+}
+
+/// Returns new vectors for the data files in `tree` that its retractions touch. Each includes the file's old vector.
+pub async fn retract(layout: Arc<Layout>, tree: Tree, memory: usize) -> Result<Vectors> {
+    let (retractions, mut files): (Vec<_>, Vec<_>) = tree.files().partition(|file| is_retraction(file));
+    // Recent rows are the likeliest to change.
+    files.sort_by_key(|file| Reverse(file.created));
+    let mut search = Search::new(&layout)?;
+    for retraction in retractions {
+        let mut reader = FileReader::open(&Projection::everything(&layout), retraction).await?;
+        while let Some(batch) = reader.next().await? {
+            search.add(&batch)?;
+            if search.bytes > memory {
+                search.run(&files).await?;
+            }
+        }
+    }
+    search.run(&files).await?;
+    let mut vectors = Vectors::new();
+    for (name, mut rows) in search.masks {
+        rows.optimize();
+        vectors.insert(name, layout.folder.write_vector(&rows).await?);
+    }
+    Ok(vectors)
+}
+
+impl Search {
+    fn new(layout: &Arc<Layout>) -> Result<Self> {
+        let fields = layout.schema.fields.iter().map(|field| SortField::new(field.data_type.arrow()));
+        let encoder = RowConverter::new(fields.collect())?;
+        let (wanted, values, masks) = Default::default();
+        Ok(Self { layout: layout.clone(), encoder, wanted, values, bytes: 0, masks })
+    }
+
+    fn add(&mut self, batch: &RecordBatch) -> Result<()> {
+        if self.wanted.is_empty() {
+            use DataType::{BigInt, Date, Int, Timestamp, TimestampTz};
+            let fields = self.layout.schema.fields.iter().enumerate();
+            let rising = fields.filter(|(_, it)| matches!(it.data_type, Int | BigInt | Date | Timestamp | TimestampTz));
+            self.values = rising.take(PRUNING_COLUMNS).map(|(column, _)| (column, Vec::new())).collect();
+        }
+        self.values.retain(|(column, _)| batch.column(*column).null_count() == 0);
+        for (column, values) in &mut self.values {
+            values.extend((0..batch.num_rows()).map(|row| Datum::at(batch.column(*column), row).into_owned()));
+        }
+        for row in &self.encoder.convert_columns(batch.columns())? {
+            self.bytes += row.data().len() + BYTES_PER_ENTRY;
+            *self.wanted.entry(row.data().into()).or_default() += 1;
+        }
+        Ok(())
+    }
+
+    async fn run(&mut self, files: &[&Arc<DataFile>]) -> Result<()> {
+        let conditions = self.values.drain(..).map(|(column, values)| (column, Condition::one_of(values)));
+        let filter = Filter(conditions.collect());
+        let projection = Projection::new(&self.layout, self.layout.all_columns(), filter.clone());
+        for file in files {
+            if !self.wanted.is_empty() && filter.may_match_values(&self.layout, file)? {
+                self.mask_in(FileReader::open(&projection, file).await?, &file.name).await?;
+            }
+        }
+        self.bytes = 0;
+        match self.wanted.is_empty() {
+            true => Ok(()),
+            false => Err(Error::diverged(&self.layout.folder.id, "the source deleted a row that the lake lacks")),
+        }
+    }
+
+    async fn mask_in(&mut self, mut reader: FileReader, name: &str) -> Result<()> {
+        let mut mask = self.masks.get(name).unwrap_or(&reader.mask).clone();
+        let before = mask.len();
+        while !self.wanted.is_empty()
+            && let Some((batch, positions)) = reader.next_with_masked_rows().await?
+        {
+            for (row, position) in self.encoder.convert_columns(batch.columns())?.iter().zip(positions) {
+                if let Some(count) = self.wanted.get_mut(row.data())
+                    && mask.insert(position)
+                {
+                    *count -= 1;
+                    if *count == 0 {
+                        self.wanted.remove(row.data());
+                    }
+                }
+            }
+        }
+        if mask.len() > before {
+            self.masks.insert(name.to_owned(), mask);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,130 @@
+//! Tables without a primary key.
+
+use crate::support::{Database, Lake, Reader, assert_filtered_equal, assert_mirrors, recopies, wait_until};
+
+fn keeps_duplicates(database: Database) {
+    let lake = Lake::new();
+    let recopies = |sql: &str| recopies(&lake, &database, sql);
+    let (identity, one) = match database.is_postgres() {
+        true => ("ALTER TABLE t REPLICA IDENTITY FULL;", "ctid = (SELECT min(ctid) FROM t WHERE n = 1)"),
+        false => ("", "n = 1 LIMIT 1"),
+    };
+    recopies(&format!(
+        "CREATE TABLE t (n INT, word VARCHAR(9), x FLOAT8); {identity}
+         INSERT INTO t VALUES (1, 'a', 0.1), (1, 'a', 0.1), (1, 'a', 0.1), (2, 'a', 0), (2, 'A', 0), (NULL, NULL, NULL);
+         INSERT INTO t WITH RECURSIVE s (i) AS (SELECT 10 UNION ALL SELECT i + 1 FROM s WHERE i < 900) SELECT i, 'many', i FROM s;"
+    ));
+    assert!(!recopies(&format!("DELETE FROM t WHERE {one}; UPDATE t SET word = 'b' WHERE n IS NULL OR n = 2;")));
+    assert_eq!(
+        lake.metadata(&database.lake_table("t"), "snapshot").pop().unwrap()["totalRecordCount"],
+        900,
+        "rows are masked in place"
+    );
+    assert!(!recopies(&format!(
+        "UPDATE t SET x = 5 WHERE {one}; INSERT INTO t VALUES (3, 'c', 3), (3, 'c', 3); DELETE FROM t WHERE n = 3;"
+    )));
+    assert!(!recopies(
+        "ALTER TABLE t RENAME COLUMN word TO label; DELETE FROM t WHERE n = 10; ALTER TABLE t ADD more INT; DELETE FROM t WHERE n = 11;"
+    ));
+    assert_mirrors(&lake, &database, &Reader::ALL);
+    assert_filtered_equal(&lake, &database, &Reader::ALL, &[["t", "n", "1"], ["t", "n", "10"], ["t", "n", "12"]]);
+    assert!(!recopies(
+        "DELETE FROM t WHERE n = 12; ALTER TABLE t ADD grade INT DEFAULT 4; DELETE FROM t WHERE n = 13;"
+    ));
+
+    // Small files are joined, and what expired snapshots alone needed is gone.
+    for round in 0..12 {
+        database.execute(&format!(
+            "UPDATE t SET x = -1 WHERE n = 20 + {round}; DELETE FROM t WHERE n > 900 - 60 * {round};"
+        ));
+        lake.sync(&database.url(), &["--set", "snapshot.num-retained.max=1"]);
+    }
+    assert_mirrors(&lake, &database, &Reader::ALL);
+    let files = |folder| lake.table_folder(&database.lake_table("t")).join(folder).read_dir().unwrap().count();
+    assert!(files("bucket-0") <= 9 && files("index") <= 5, "{} and {}", files("bucket-0"), files("index"));
+    assert!(!recopies("TRUNCATE t; INSERT INTO t (n) VALUES (1), (1);"));
+}
+
+#[test]
+fn postgres_keeps_duplicates() {
+    keeps_duplicates(Database::postgres());
+}
+
+#[test]
+fn mysql_keeps_duplicates() {
+    keeps_duplicates(Database::mysql());
+}
+
+#[test]
+fn mariadb_keeps_duplicates() {
+    keeps_duplicates(Database::mariadb());
+}
+
+#[test]
+fn a_copy_under_load_holds_each_transaction_once() {
+    for database in [Database::postgres(), Database::mysql(), Database::mysql_with_gtids(), Database::mariadb()] {
+        let identity = if database.is_postgres() { "ALTER TABLE t REPLICA IDENTITY FULL;" } else { "" };
+        database.execute(&format!("CREATE TABLE t (n INT); {identity} INSERT INTO t VALUES (0), (0), (1);"));
+        let load = database.load(|round| format!("INSERT INTO t VALUES (1); UPDATE t SET n = -n WHERE n > 1; INSERT INTO t VALUES ({round} + 2); DELETE FROM t WHERE n < 0;"));
+        let lakes = [(); 3].map(|()| Lake::new());
+        for lake in &lakes {
+            let running = lake.follow(&database.url(), &[]);
+            wait_until("the copy ends", || lake.status()["tables"][0]["state"] == "current");
+            running.stop();
+        }
+        drop(load);
+        for lake in &lakes {
+            assert!(!recopies(lake, &database, ""));
+        }
+    }
+}
+
+#[test]
+fn a_unique_key_without_nulls_stands_in() {
+    for database in [Database::postgres(), Database::mysql(), Database::mariadb()] {
+        let lake = Lake::new();
+        let recopies = |sql: &str| recopies(&lake, &database, sql);
+        let key = || lake.metadata(&database.lake_table("t"), "schema").pop().unwrap()["primaryKeys"].to_string();
+        let (identity, drop) = match database.is_postgres() {
+            true => ("ALTER TABLE t REPLICA IDENTITY USING INDEX u;", "REPLICA IDENTITY FULL, DROP CONSTRAINT u"),
+            false => ("", "DROP INDEX u"),
+        };
+        recopies(&format!(
+            "CREATE TABLE t (maybe INT UNIQUE, code INT NOT NULL, CONSTRAINT u UNIQUE (code)); {identity} INSERT INTO t VALUES (NULL, 1), (NULL, 2);"
+        ));
+        assert!(!recopies("UPDATE t SET code = 3 WHERE code = 1; DELETE FROM t WHERE code = 2;"));
+        assert_eq!(key(), r#"["code"]"#);
+        recopies(&format!("ALTER TABLE t {drop}; INSERT INTO t VALUES (NULL, 3), (NULL, 4);"));
+        assert_eq!(key(), "[]");
+        assert_mirrors(&lake, &database, &Reader::ALL);
+    }
+}
+
+#[test]
+fn without_a_replica_identity_only_inserts_and_truncates_are_followed() {
+    let (database, lake) = (Database::postgres(), Lake::new());
+    database.execute(
+        "CREATE TABLE bare (id INT); CREATE TABLE late (id INT PRIMARY KEY DEFERRABLE);
+         CREATE TABLE lost (id INT PRIMARY KEY); CREATE TABLE mute (id INT PRIMARY KEY);",
+    );
+    let each = |sql: &str| {
+        database.execute(&String::from_iter(["bare", "late", "lost", "mute"].map(|it| sql.replace('#', it))))
+    };
+    assert!(lake.sync(&database.url(), &[]).contains("public.bare has no replica identity"));
+    database.execute("ALTER TABLE lost DROP CONSTRAINT lost_pkey; ALTER TABLE mute REPLICA IDENTITY NOTHING;");
+    lake.sync(&database.url(), &[]);
+    each(
+        "INSERT INTO # VALUES (9); TRUNCATE #; INSERT INTO # VALUES (1), (2); UPDATE # SET id = 3 WHERE id = 1; DELETE FROM # WHERE id = 2;",
+    );
+    lake.sync(&database.url(), &[]);
+    assert!(lake.run(&["status", &lake.warehouse]).stdout.contains("current, inserts only"));
+    for table in lake.status()["tables"].as_array().unwrap() {
+        assert_eq!(table["inserts_only"], true);
+        assert_eq!(lake.sql(&format!("SELECT id FROM {} ORDER BY id", table["name"].as_str().unwrap())), "1 2");
+        database.execute(table["remedy"].as_str().unwrap());
+    }
+    assert!(recopies(&lake, &database, ""));
+    each("INSERT INTO # VALUES (4); UPDATE # SET id = id + 1 WHERE id = 4 OR id > 9;");
+    assert!(!recopies(&lake, &database, "UPDATE late SET id = 8 - id;"));
+    assert!(!lake.run(&["status", &lake.warehouse]).stdout.contains("inserts only"));
+}
