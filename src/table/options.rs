@@ -135,6 +135,15 @@ impl Options {
         })
     }
 
+    /// Java Paimon refuses a table that is to keep more snapshots at least than at most, even by default.
+    pub fn reconcile(options: &mut BTreeMap<String, String>) {
+        let count = |key: &str| options.get(key).and_then(|count| count.parse::<i64>().ok());
+        let least = count("snapshot.num-retained.min").unwrap_or(Self::default().snapshots_retained_min);
+        if let Some(most) = count("snapshot.num-retained.max").filter(|most| *most < least) {
+            options.insert("snapshot.num-retained.min".into(), most.to_string());
+        }
+    }
+
     /// The options of a stored schema. Those that only tune other engines are passed over.
     pub fn stored(stored: &BTreeMap<String, String>, keyed: bool) -> Result<Self, String> {
         if let Some(key) = UNREADABLE.iter().find(|key| stored.contains_key(**key)) {

@@ -41,9 +41,7 @@ fn mariadb_has_a_log_of_its_own() {
         "UPDATE t SET l = REPEAT(NEXTVAL(s), 9000); SET gtid_domain_id = 7; DELETE FROM t WHERE id = 2; INSERT INTO t VALUES (3, 1, 1, 'compressed too');"
     ));
     database.attempt("ALTER TABLE t DROP b, ADD UNIQUE (a);");
-    assert!(!recopies(
-        "SET STATEMENT lock_wait_timeout = 9 FOR ALTER ONLINE TABLE t NOWAIT CHANGE a b INT, CHANGE b a INT;"
-    ));
+    assert!(!recopies("SET STATEMENT lock_wait_timeout = 9 FOR ALTER TABLE t NOWAIT CHANGE a b INT, CHANGE b a INT;"));
     assert!(lake.status()["position"].as_str().unwrap().contains(",7-1-2"));
     assert!(recopies("CREATE OR REPLACE TABLE t (id INT PRIMARY KEY) SELECT 5 AS id;"));
     database.execute("INSERT INTO t VALUES (6); FLUSH BINARY LOGS;");

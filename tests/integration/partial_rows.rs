@@ -1,6 +1,6 @@
 //! Rows that the log describes only in part, or before their fate is known.
 
-use crate::support::{Database, Lake, Reader, assert_mirrors, assert_never_diverged, recopies, wait_until};
+use crate::support::{Database, Engine, Lake, Reader, assert_mirrors, assert_never_diverged, recopies, wait_until};
 
 #[test]
 fn minimal_and_noblob_images_are_completed() {
@@ -10,7 +10,7 @@ fn minimal_and_noblob_images_are_completed() {
         recopies(
             "CREATE TABLE t (id INT PRIMARY KEY AUTO_INCREMENT, n INT DEFAULT 3, word VARCHAR(9) NOT NULL DEFAULT 'é''s', body TEXT, day DATE DEFAULT '2020-02-29',
                price DECIMAL(5,2) DEFAULT 1.5, e ENUM('a', 'b') NOT NULL, at TIMESTAMP(6) DEFAULT CURRENT_TIMESTAMP(6) ON UPDATE CURRENT_TIMESTAMP(6),
-               twice INT AS (n * 2), size INT AS (LENGTH(body)) STORED);
+               size INT AS (LENGTH(body)) STORED);
              CREATE TABLE bag (n INT DEFAULT 4, body TEXT); INSERT INTO bag VALUES (1, 'x'), (1, 'x'), (1, 'y');
              INSERT INTO t (body) VALUES ('one'), ('two'), ('three');",
         );
@@ -22,7 +22,12 @@ fn minimal_and_noblob_images_are_completed() {
             )), "{image}");
         }
         assert_mirrors(&lake, &database, &[Reader::Python, Reader::Rust]);
-        recopies("ALTER TABLE t ADD f FLOAT DEFAULT 1.2345678;");
+        recopies("ALTER TABLE t ADD twice INT AS (n * 2);");
+        let leaves_virtual_columns_out = database.server.engine == Engine::MariaDb;
+        for sql in ["UPDATE t SET n = n + 1", "INSERT INTO t () VALUES ()"] {
+            assert_eq!(recopies(&format!("SET binlog_row_image = MINIMAL; {sql};")), leaves_virtual_columns_out);
+        }
+        recopies("ALTER TABLE t DROP twice, ADD f FLOAT DEFAULT 1.2345678;");
         recopies("RENAME TABLE t TO u;");
         assert!(
             recopies("SET binlog_row_image = MINIMAL; INSERT INTO u () VALUES ();"),

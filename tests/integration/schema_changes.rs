@@ -31,7 +31,7 @@ fn follows_mysql(database: Database) {
     for sql in [
         "ALTER TABLE t ADD grade INT NOT NULL, ADD (price DECIMAL(6,2) DEFAULT -1.5, word CHAR(4) DEFAULT 'é  ', mood ENUM('up', 'down') NOT NULL),
            ADD bits BIT(9) DEFAULT b'100000001', ADD raw BINARY(3) DEFAULT 0x0A, ADD day DATETIME(3) DEFAULT '2020-02-29 01:02:03',
-           ADD flag BOOL DEFAULT TRUE, ADD x FLOAT DEFAULT 0.1; INSERT INTO t (id, price) VALUES (6, NULL);",
+           ADD flag BOOL DEFAULT TRUE, ADD x FLOAT DEFAULT 0.1; INSERT INTO t (id, grade, price) VALUES (6, 1, NULL);",
         r#"SET NAMES latin1, sql_mode = 'ANSI_QUOTES,NO_BACKSLASH_ESCAPES'; ALTER TABLE "t" ADD "é" VARCHAR(9) CHARSET utf8mb4 DEFAULT 'a\';"#,
         "ALTER TABLE t DEFAULT CHARSET latin1; ALTER TABLE t ADD western TEXT; UPDATE t SET western = 'ü'; ALTER TABLE t MODIFY price DECIMAL(9,3);",
         "ALTER TABLE t MODIFY id BIGINT UNSIGNED NOT NULL AUTO_INCREMENT; UPDATE t SET id = 9 WHERE id = 2;",

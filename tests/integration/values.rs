@@ -99,10 +99,10 @@ const MYSQL: &[Sample] = &[
     ("TIME(4)", "STRING", "SEC_TO_TIME((? - 0.5) * 6e6)"),
     ("TIME(6)", "STRING", "SEC_TO_TIME((? - 0.5) * 4)"),
     ("SMALLINT(5) ZEROFILL", "INT", "? * 65535"),
-    ("BIT(64)", "BYTES", "CAST(? * 1.8e19 AS UNSIGNED)"),
+    ("BIT(64)", "BYTES", "CAST(? * 9e18 AS UNSIGNED) * 2"),
     ("ENUM('📦', 'why?', 'é')", "STRING", "1 + FLOOR(? * 3)"),
     ("SET('a', '📦 b', '?c')", "STRING", "FLOOR(? * 8)"),
-    ("POINT", "STRING", "POINT((? - 0.5) * POW(10, ROUND(? * 30 - 12)), ROUND(? * 9))"),
+    ("POINT", "STRING", "POINT((-1 - ?) * POW(10, ROUND(? * 20 - 3)), ROUND(? * 9))"),
     ("GEOMETRY", "STRING", "ST_GeomFromText(CONCAT('LINESTRING(1 2,', ?, ' 4)'), 4326)"),
     (
         "MULTIPOLYGON",

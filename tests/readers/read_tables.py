@@ -11,13 +11,15 @@ from collections.abc import Iterable
 from decimal import Decimal
 
 import pyarrow as pa
-from pypaimon import CatalogFactory
 from pypaimon_rust.datafusion import PaimonCatalog
 
 Equality = tuple[str, int | str]
 
 
 def read_python(warehouse: str, name: str, equality: Equality | None) -> Iterable[pa.RecordBatch]:
+    # Imported here, because that takes a second which the other reader need not wait.
+    from pypaimon import CatalogFactory
+
     builder = CatalogFactory.create({"warehouse": warehouse}).get_table(name).new_read_builder()
     if equality:
         builder = builder.with_filter(builder.new_predicate_builder().equal(*equality))

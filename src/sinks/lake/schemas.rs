@@ -105,6 +105,7 @@ impl LakeTable {
         options.entry("bucket".into()).or_insert(default_buckets.to_string());
         options.entry("file.format".into()).or_insert("parquet".into());
         options.insert(OWNER_OPTION.into(), self.lake.pipeline.clone());
+        Options::reconcile(&mut options);
         if schema.key.is_empty() {
             options.extend(Options::WITHOUT_KEY.map(|(key, value)| (key.into(), value.into())));
         }

@@ -2,15 +2,15 @@
 
 use std::collections::BTreeMap;
 
-use super::Config;
 use super::charset::Charsets;
-use super::connection::{Connection, identifier, qualified};
+use super::connection::{Connection, qualified};
 use super::position::Executed;
 use super::sql::{Literal, Mode, TableDefinition, tokens};
 use super::table::{PRIMARY, Table, TableColumn};
 use super::types::{Capacity, Encoding, Kind};
+use super::{Config, labels};
 use crate::changelog::{SizeEstimate, TableId};
-use crate::error::{Error, Kind as ErrorKind, Result};
+use crate::error::{Error, Result};
 
 #[derive(Default)]
 pub struct CatalogTable {
@@ -28,8 +28,10 @@ struct CatalogColumn {
     name: String,
     column_type: String,
     kind: Option<Kind>,
+    charset: Option<String>,
     nullable: bool,
     generated: bool,
+    changes_unseen: bool,
 }
 
 #[derive(Default)]
@@ -68,19 +70,20 @@ pub async fn read(
     }
     tables.retain(|id, _| config.selects(id));
 
-    type ColumnRow = (String, String, String, String, Option<String>, Option<String>, bool, bool);
+    type ColumnRow = (String, String, String, String, Option<String>, Option<String>, bool, bool, bool);
     let columns = "COLUMN_NAME, COLUMN_TYPE, CHARACTER_SET_NAME, COLLATION_NAME, IS_NULLABLE = 'YES', \
-                   COALESCE(GENERATION_EXPRESSION, '') <> ''";
+                   COALESCE(GENERATION_EXPRESSION, '') <> '', EXTRA LIKE '%VIRTUAL%'";
     let sql = select(columns, "COLUMNS", "ORDER BY ORDINAL_POSITION");
-    for (database, table, name, column_type, charset, collation, nullable, generated) in
+    for (database, table, name, column_type, charset, collation, nullable, generated, is_virtual) in
         connection.all::<ColumnRow>(&sql, names.clone()).await?
     {
         if let Some(table) = tables.get_mut(&TableId::new(database, table)) {
-            let encoding = charset.zip(collation).map(|(charset, collation)| Encoding { charset, collation });
+            let encoding = charset.clone().zip(collation).map(|(charset, collation)| Encoding { charset, collation });
             // MariaDB marks times that it stores as it did before 10.1.
             let kind = Kind::parse(&tokens(&column_type, Mode::default()), encoding)
                 .filter(|_| !column_type.ends_with("5.3 */"));
-            table.columns.push(CatalogColumn { name, column_type, kind, nullable, generated });
+            let changes_unseen = is_virtual && connection.mariadb;
+            table.columns.push(CatalogColumn { name, column_type, kind, charset, nullable, generated, changes_unseen });
         }
     }
     let sql = select(
@@ -100,9 +103,7 @@ pub async fn read(
         // Otherwise it was dropped between the queries.
         if let Some(definition) = definition(connection, &id).await?.filter(|_| !table.columns.is_empty()) {
             table.definition = definition;
-            for column in &mut table.columns {
-                spell_labels(connection, &id, column).await?;
-            }
+
             complete.insert(id, table);
         }
     }
@@ -119,29 +120,6 @@ pub async fn definition(connection: &mut Connection, id: &TableId) -> Result<Opt
         Error::setup(format!("cannot read the definition of {id}")).help("leave it out with --exclude, and report this")
     };
     TableDefinition::parse(&String::from_utf8_lossy(&sql), &id.database).ok_or_else(unreadable).map(Some)
-}
-
-/// The catalog spells labels in utf8mb3, with `?` for any character that this lacks. A recursive query gives its
-/// columns the types of its first part, so it can have the server turn numbers into the true labels.
-async fn spell_labels(connection: &mut Connection, id: &TableId, column: &mut CatalogColumn) -> Result<()> {
-    let is_set = matches!(column.kind, Some(Kind::Set(_)));
-    let Some(Kind::Enum(labels) | Kind::Set(labels)) = &mut column.kind else { return Ok(()) };
-    for (index, label) in labels.iter_mut().enumerate().filter(|(_, label)| label.contains('?')) {
-        let sql = format!(
-            "WITH RECURSIVE r (label, n) AS (SELECT t.{}, 0 FROM (SELECT 1) one LEFT JOIN {} t ON FALSE
-             UNION ALL SELECT {}, 1 FROM r WHERE n = 0) SELECT label FROM r WHERE n = 1",
-            identifier(&column.name),
-            qualified(id),
-            if is_set { 1u64 << (index % 64) } else { index as u64 + 1 }
-        );
-        match connection.one::<String>(&sql, ()).await {
-            Ok(spelled) => *label = spelled,
-            // The column has just changed, which the log will tell.
-            Err(error) if error.kind() == ErrorKind::Data => {}
-            Err(error) => return Err(error),
-        }
-    }
-    Ok(())
 }
 
 impl CatalogTable {
@@ -182,12 +160,14 @@ impl CatalogTable {
             Ok(TableColumn {
                 name: column.name.clone(),
                 lake: config.lake_type(id, &column.name, &kind),
+                labels_in_doubt: labels::in_doubt(&kind, column.charset.as_deref()),
                 kind,
                 capacity: Capacity::of(&tokens(&column.column_type, Mode::default())),
                 nullable: column.nullable,
                 default,
                 auto_increment: definition.is_some_and(|it| it.auto_increment),
                 generated: column.generated,
+                changes_unseen: column.changes_unseen,
             })
         };
         let (key_index, key) = self.key().unzip();

@@ -76,6 +76,12 @@ impl MySqlLog {
     }
 
     async fn rows(&mut self, tables: &mut Tables<Self>, id: &TableId, number: u64, event: RowsEvent<'_>) -> Result<()> {
+        if let Some(table) =
+            self.target(tables, id).filter(|it| it.columns.iter().any(|it| !it.labels_in_doubt.is_empty()))
+            && let Some(decoder) = self.decoder(number, &table).await?
+        {
+            self.spell_labels(tables, id, &decoder, event).await?;
+        }
         let Some(table) = self.target(tables, id) else { return Ok(()) };
         if tables.snapshot(id).is_some_and(|it| it.sees_none.as_ref().is_none_or(|end| self.is_before(end))) {
             let reason = "it has no key, and was written just as its copy began; a key, or the privilege LOCK TABLES, prevents this";
@@ -119,7 +125,7 @@ impl MySqlLog {
                 decoder.key.iter().copied().all(identified)
             };
             let is_unknown = |index: usize| match new.get(index) {
-                Some(Cell::Absent) if !old.is_empty() => false,
+                Some(Cell::Absent) if !old.is_empty() => decoder.table.columns[index].changes_unseen,
                 Some(cell @ (Cell::Absent | Cell::Differences(_))) => {
                     decoder.value(index, *cell, old.get(index)).is_err()
                 }

@@ -137,7 +137,9 @@ fn name(column: &TableColumn) -> String {
 fn selected(column: &TableColumn) -> String {
     match column.kind {
         // As numbers, these get the same labels as they do from the log.
-        Kind::Enum(_) | Kind::Set(_) => format!("CAST({} AS UNSIGNED)", name(column)),
+        Kind::Enum(_) | Kind::Set(_) if column.labels_in_doubt.is_empty() => {
+            format!("CAST({} AS UNSIGNED)", name(column))
+        }
         Kind::Time { .. } => format!("CAST({} AS CHAR)", name(column)),
         _ => name(column),
     }

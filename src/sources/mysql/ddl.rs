@@ -151,7 +151,7 @@ impl MySqlLog {
             config: &self.config,
             charsets: &self.charsets,
             mariadb: self.connection.mariadb,
-            strict: mode.is_strict(),
+            strict: mode.is_strict() && tables.shape(&id).is_some_and(|table| table.innodb),
         };
         // A copy's shape may have been read after this statement.
         let before = self.follows(tables, &id).filter(|_| !tables.is_copying(&id));

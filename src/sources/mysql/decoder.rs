@@ -43,12 +43,9 @@ impl RowDecoder {
             event.next_image(true, &self.stored, &mut images.new).ok_or_else(malformed)?;
         }
         if !event.whole_rows {
-            images
-                .new
-                .iter_mut()
-                .zip(&images.old)
-                .filter(|(new, _)| **new == Cell::Absent)
-                .for_each(|(new, old)| *new = *old);
+            for ((new, old), column) in images.new.iter_mut().zip(&images.old).zip(&self.table.columns) {
+                *new = if *new == Cell::Absent && !column.changes_unseen { *old } else { *new };
+            }
         }
         Ok(true)
     }

@@ -17,7 +17,7 @@ pub fn value(column: &TableColumn) -> Option<Datum<'static>> {
             Literal::Number("0".into())
         }
         Kind::Text(_) | Kind::Bytes { .. } | Kind::Set(_) => Literal::Text(String::new()),
-        Kind::Enum(labels) => Literal::Text(labels.first()?.clone()),
+        Kind::Enum(labels) if !column.labels_in_doubt.contains(&0) => Literal::Text(labels.first()?.clone()),
         _ => Literal::Unknown,
     };
     evaluate(column, column.default.as_ref().unwrap_or(&implicit))

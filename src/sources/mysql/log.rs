@@ -21,6 +21,7 @@ use super::position::{AnyGtid, Executed, FilePosition, Gtid};
 use super::review::Expected;
 use super::snapshot::Snapshot;
 use super::table::Table;
+use super::values::little_endian;
 use super::xa::Held;
 use super::{Config, copy, start};
 use crate::changelog::{Collation, Position, TableId};
@@ -193,6 +194,12 @@ impl MySqlLog {
                     .then(|| mariadb::inflate(query.query_raw()).ok_or_else(|| unreadable(&"it is damaged")));
                 self.statement(tables, &query, inflated.transpose()?.as_deref().unwrap_or(query.query_raw())).await?;
             }
+            4 => {
+                let (offset, name) =
+                    without_checksum(event).split_at_checked(8).ok_or_else(|| unreadable(&"it is too short"))?;
+                self.offset = little_endian(offset);
+                self.reached = FilePosition::new(String::from_utf8_lossy(name).into_owned(), self.offset);
+            }
             162 => {
                 let header = event.header();
                 let start =
@@ -223,16 +230,24 @@ impl MySqlLog {
                 Some(EventData::AnonymousGtidEvent(event)) => {
                     self.begin(None, event.0.immediate_commit_timestamp())?;
                 }
-                Some(EventData::RotateEvent(event)) => {
-                    self.reached = FilePosition::new(event.name().into_owned(), event.position());
-                    self.offset = event.position();
-                }
                 _ if event.header().flags_raw() & IGNORABLE != 0 => {}
                 _ => return Err(unreadable(&"the type is unknown")),
             },
         }
         Ok(())
     }
+}
+
+/// MariaDB names the first file before it says that events have checksums, so the driver leaves that one on.
+fn without_checksum(event: &Event) -> &[u8] {
+    let Some((body, checksum)) = event.data().split_last_chunk() else { return event.data() };
+    let (header, mut crc) = (event.header(), flate2::Crc::new());
+    crc.update(&header.timestamp().to_le_bytes());
+    crc.update(&[header.event_type_raw()]);
+    [header.server_id(), header.event_size(), header.log_pos()].iter().for_each(|it| crc.update(&it.to_le_bytes()));
+    crc.update(&header.flags_raw().to_le_bytes());
+    crc.update(body);
+    if crc.sum().to_le_bytes() == *checksum { body } else { event.data() }
 }
 
 #[async_trait]

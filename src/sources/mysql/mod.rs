@@ -14,6 +14,7 @@ mod events;
 mod geometry;
 mod json;
 mod json_diff;
+mod labels;
 mod log;
 mod mariadb;
 mod position;

@@ -12,7 +12,7 @@ pub struct Replay<'a> {
     pub config: &'a Config,
     pub charsets: &'a Charsets,
     pub mariadb: bool,
-    /// Whether the statement would have failed rather than turn a NULL into something else.
+    /// Whether the statement would have failed rather than change a NULL, or a number that is out of range.
     pub strict: bool,
 }
 
@@ -168,6 +168,8 @@ impl Replay<'_> {
             default: definition.default.clone(),
             auto_increment: definition.auto_increment,
             generated: false,
+            labels_in_doubt: Vec::new(),
+            changes_unseen: false,
         })
     }
 
@@ -177,8 +179,8 @@ impl Replay<'_> {
         let holds = match (&old.kind, &new.kind) {
             (&Kind::Integer { bytes, unsigned, .. }, &Kind::Integer { bytes: wider, unsigned: to_unsigned, .. }) => {
                 let is_flag = |column: &TableColumn| column.lake == DataType::Boolean;
-                (if unsigned == to_unsigned { wider >= bytes } else { unsigned && wider > bytes })
-                    && is_flag(old) == is_flag(new)
+                let is_wider = if unsigned == to_unsigned { wider >= bytes } else { unsigned && wider > bytes };
+                (is_wider || self.strict) && is_flag(old) == is_flag(new)
             }
             (&Kind::Decimal { precision, scale }, &Kind::Decimal { precision: more, scale: finer }) => {
                 let unsigned = new.capacity.is_some() && old.capacity.is_none();
@@ -193,7 +195,9 @@ impl Replay<'_> {
                 roomy() && (from.charset == to.charset || (to.charset == "utf8mb4" && counts_characters))
             }
             (Kind::Bytes { .. }, Kind::Bytes { .. }) => old.kind == new.kind && roomy(),
-            (Kind::Enum(labels), Kind::Enum(more)) | (Kind::Set(labels), Kind::Set(more)) => more.starts_with(labels),
+            (Kind::Enum(labels), Kind::Enum(more)) | (Kind::Set(labels), Kind::Set(more)) => {
+                more.starts_with(labels) && old.labels_in_doubt.is_empty()
+            }
             (Kind::DateTime { digits }, Kind::DateTime { digits: more })
             | (Kind::Timestamp { digits }, Kind::Timestamp { digits: more }) => {
                 same_lake && (more == digits || (more > digits && new.lake != DataType::String))

@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::labels::look_alike;
 use super::position::Executed;
 use super::sql::{ForeignKey, Literal};
 use super::types::{Capacity, Encoding, Kind};
@@ -36,6 +37,8 @@ pub struct TableColumn {
     pub lake: DataType,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub capacity: Option<Capacity>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub labels_in_doubt: Vec<usize>,
     pub nullable: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub default: Option<Literal>,
@@ -43,6 +46,9 @@ pub struct TableColumn {
     pub auto_increment: bool,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub generated: bool,
+    /// Whether a partial image can leave it out although it has changed, as MariaDB's do with virtual columns.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub changes_unseen: bool,
 }
 
 /// The names of columns, indexes and constraints ignore case.
@@ -61,7 +67,7 @@ impl Table {
 
     /// Whether the rows of both are decoded alike.
     pub fn same_columns(&self, other: &Table) -> bool {
-        let same_kinds = self.columns.iter().map(|it| &it.kind).eq(other.columns.iter().map(|it| &it.kind));
+        let same_kinds = self.columns.iter().zip(&other.columns).all(|(a, b)| look_alike(&a.kind, &b.kind));
         same_kinds && (self.schema(), self.hidden_columns) == (other.schema(), other.hidden_columns)
     }
 

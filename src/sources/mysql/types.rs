@@ -167,6 +167,10 @@ impl Kind {
         })
     }
 
+    pub fn labels(&self) -> &[String] {
+        if let Self::Enum(labels) | Self::Set(labels) = self { labels } else { &[] }
+    }
+
     pub fn lake_type(&self, dates_as_text: bool, flags_as_boolean: bool) -> DataType {
         match *self {
             Self::Integer { flag: true, .. } if flags_as_boolean => DataType::Boolean,

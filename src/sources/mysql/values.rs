@@ -82,6 +82,9 @@ fn padded<const N: usize>(bytes: &[u8]) -> Result<[u8; N], BadValue> {
 #[inline(always)]
 pub fn number(column: &TableColumn, value: i128) -> Decoded<'_> {
     Ok(match (&column.kind, &column.lake) {
+        (Kind::Enum(_) | Kind::Set(_), _) if column.doubtful_labels_of(value as u64).next().is_some() => {
+            return Err(BadValue::Malformed);
+        }
         // Outside strict mode, an invalid label is stored as 0 and reads as the empty text.
         (Kind::Enum(_), _) if value == 0 => Datum::text(""),
         (Kind::Enum(labels), _) => Datum::text(labels.get(value as usize - 1).ok_or(BadValue::Malformed)?),

@@ -176,8 +176,8 @@ impl Database {
 fn postgres_value(column: &str, kind: &str) -> String {
     if let Some(element) = kind.strip_prefix("ARRAY ") {
         let items = format!(
-            "SELECT coalesce(jsonb_agg({} ORDER BY n), '[]') FROM unnest({column}) WITH ORDINALITY u (e, n)",
-            postgres_value("e", element)
+            "SELECT coalesce(jsonb_agg({} ORDER BY u.n), '[]') FROM generate_subscripts({column}, 1) u (n)",
+            postgres_value(&format!("{column}[u.n]"), element)
         );
         return format!("CASE WHEN {column} IS NOT NULL THEN ({items}) END");
     }

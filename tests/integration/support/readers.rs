@@ -1,6 +1,7 @@
 //! Compares a source with what inlet and Apache's readers find in the lake.
 
 use std::process::Command;
+use std::sync::LazyLock;
 
 use serde_json::Value;
 
@@ -17,6 +18,17 @@ pub enum Reader {
 /// A table, and maybe a column with the value that it must have.
 type Request<'a> = (&'a str, Option<(&'a str, &'a str)>);
 
+/// The class path of the Java reader, compiled once.
+static JAVA_CLASSES: LazyLock<String> = LazyLock::new(|| {
+    let (folder, jars) = (concat!(env!("CARGO_TARGET_TMPDIR"), "/java"), tool("paimon/*"));
+    let mut javac = Command::new("javac");
+    output_of(
+        javac.args(["-proc:none", "-d", folder, "-cp"]).arg(&jars).arg(project("tests/readers/ReadTables.java")),
+        "",
+    );
+    format!("{folder}:{}", jars.display())
+});
+
 impl Reader {
     pub const ALL: [Reader; 4] = [Reader::Inlet, Reader::Python, Reader::Rust, Reader::Java];
 
@@ -29,10 +41,7 @@ impl Reader {
             Self::Rust => command.arg(project("tests/readers/read_tables.py")).arg("pypaimon-rust"),
             Self::Java => {
                 command = Command::new("java");
-                command
-                    .args(["-XX:TieredStopAtLevel=1", "-cp"])
-                    .arg(tool("paimon/*"))
-                    .arg(project("tests/readers/ReadTables.java"))
+                command.args(["-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-cp", &JAVA_CLASSES, "ReadTables"])
             }
         };
         let line = |(table, filter): &Request| {

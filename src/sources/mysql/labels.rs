@@ -1,0 +1,93 @@
+//! The catalog spells the labels of ENUM and SET in utf8mb3, with `?` for emoji and the like. Only a row can tell what
+//! such a label is, so it is looked up when the log first uses it.
+
+use super::connection::{identifier, qualified};
+use super::decoder::{Images, RowDecoder};
+use super::events::{Cell, RowsEvent};
+use super::log::MySqlLog;
+use super::table::TableColumn;
+use super::types::Kind;
+use super::values::little_endian;
+use crate::changelog::{Origin, TableId};
+use crate::error::{Kind as ErrorKind, Result};
+use crate::sources::database::{Shape, Tables};
+
+const WIDE_CHARSETS: [&str; 5] = ["utf8mb4", "utf16", "utf16le", "utf32", "gb18030"];
+
+/// The indexes of the labels that the catalog may have misspelled.
+pub fn in_doubt(kind: &Kind, charset: Option<&str>) -> Vec<usize> {
+    let wide = charset.is_some_and(|charset| WIDE_CHARSETS.contains(&charset));
+    (0..).zip(kind.labels()).filter(|(_, label)| wide && label.contains('?')).map(|(index, _)| index).collect()
+}
+
+/// Whether the catalog would show the same for both.
+pub fn look_alike(a: &Kind, b: &Kind) -> bool {
+    let shown = |label: &String| label.replace(|c: char| c.len_utf8() == 4, "?");
+    match (a, b) {
+        (Kind::Enum(a), Kind::Enum(b)) | (Kind::Set(a), Kind::Set(b)) => a.iter().map(shown).eq(b.iter().map(shown)),
+        _ => a == b,
+    }
+}
+
+impl TableColumn {
+    /// Those of the labels in doubt that a stored number has.
+    pub fn doubtful_labels_of(&self, number: u64) -> impl Iterator<Item = usize> {
+        let is_set = matches!(self.kind, Kind::Set(_));
+        let has =
+            move |label: &usize| if is_set { number >> (label % 64) & 1 == 1 } else { number == *label as u64 + 1 };
+        self.labels_in_doubt.iter().copied().filter(has)
+    }
+}
+
+impl MySqlLog {
+    /// Settles the labels that the event uses. If no row has one of them any more, the table is copied again.
+    pub(super) async fn spell_labels(
+        &mut self,
+        tables: &mut Tables<Self>,
+        id: &TableId,
+        decoder: &RowDecoder,
+        mut event: RowsEvent<'_>,
+    ) -> Result<()> {
+        let (mut table, mut images) = ((*decoder.table).clone(), Images::default());
+        while decoder.next(&mut event, &mut images)? {
+            for (index, cell) in images.old.iter().enumerate().chain(images.new.iter().enumerate()) {
+                let (Some(column), Cell::Value(bytes)) = (table.columns.get_mut(index), cell) else { continue };
+                let used = if column.labels_in_doubt.is_empty() {
+                    Vec::new()
+                } else {
+                    column.doubtful_labels_of(little_endian(bytes)).collect()
+                };
+                for label in used {
+                    if !self.spell(id, column, label).await? {
+                        return self
+                            .copy_table_again(tables, id, "no row tells any more how a label in the log is spelled")
+                            .await;
+                    }
+                }
+            }
+        }
+        let origins = Origin::by_name(&table.schema(), |_| true);
+        if table == *decoder.table { Ok(()) } else { tables.reshape(id, table, origins).await }
+    }
+
+    async fn spell(&mut self, id: &TableId, column: &mut TableColumn, label: usize) -> Result<bool> {
+        let (name, is_set) = (identifier(&column.name), matches!(column.kind, Kind::Set(_)));
+        let bit = 1u64 << (label % 64);
+        let has_label = if is_set { format!("{name} & {bit}") } else { format!("{name} + 0 = {}", label + 1) };
+        let sql = format!("SELECT {name}, CAST({name} AS UNSIGNED) FROM {} WHERE {has_label} LIMIT 1", qualified(id));
+        self.wait_until_visible().await?;
+        let (text, number): (String, u64) = match self.connection.all(&sql, ()).await.map(|mut rows| rows.pop()) {
+            Ok(Some(found)) => found,
+            Err(error) if error.kind() != ErrorKind::Data => return Err(error),
+            _ => return Ok(false),
+        };
+        let spelled =
+            if is_set { text.split(',').nth((number & (bit - 1)).count_ones() as usize) } else { Some(&*text) };
+        let (Some(spelled), Kind::Enum(labels) | Kind::Set(labels)) = (spelled, &mut column.kind) else {
+            return Ok(false);
+        };
+        labels[label] = spelled.to_owned();
+        column.labels_in_doubt.retain(|other| *other != label);
+        Ok(true)
+    }
+}
