@@ -75,6 +75,7 @@ impl Session<'_> {
             commit_user: format!("inlet-{}", record.identity),
             memory: self.definition.memory,
             may_drop_columns: self.definition.schema_changes == SchemaChanges::Evolve,
+            searches: Default::default(),
         }));
         sink.recover(record.sink.as_ref()).await?;
         self.journal.cut(sink.commit().await?).await?;

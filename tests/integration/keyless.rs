@@ -42,6 +42,10 @@ fn keeps_duplicates(database: Database) {
     assert_mirrors(&lake, &database, &Reader::ALL);
     let files = |folder| lake.table_folder(&database.lake_table("t")).join(folder).read_dir().unwrap().count();
     assert!(files("bucket-0") <= 9 && files("index") <= 5, "{} and {}", files("bucket-0"), files("index"));
+    assert_eq!(
+        lake.sql(&format!("SELECT count(*) FROM {}", database.lake_table("t"))),
+        database.execute("SELECT count(*) FROM t")
+    );
     assert!(!recopies("TRUNCATE t; INSERT INTO t (n) VALUES (1), (1);"));
 }
 

@@ -145,7 +145,6 @@ fn untouched_large_values_need_no_lookup_on_the_source() {
         "REVOKE SELECT ON t FROM {}; UPDATE t SET n = 1; UPDATE t SET id = 2;",
         database.name
     ));
-    // A start checks that the tables can be read only where inlet keeps the publication.
     lake.sync(&url, &[]);
     assert_eq!(lake.sql("SELECT id, n, length(body) FROM public.t"), "2,1,9000");
 }

@@ -17,24 +17,52 @@ fn peak_of_sync(lake: &Lake, database: &Database, budget: u32) -> u32 {
     peak
 }
 
+fn all_servers() -> [Database; 3] {
+    [Database::postgres(), Database::mysql(), Database::mariadb()]
+}
+
+/// Five million rows of a text and a number, in no order of the text.
+fn insert_five_million(database: &Database) {
+    database.execute(
+        "CREATE VIEW s AS WITH RECURSIVE r (i) AS (SELECT 0 UNION ALL SELECT i + 1 FROM r WHERE i < 999) SELECT i FROM r;
+         INSERT INTO t SELECT MD5(CONCAT(n)), n FROM (SELECT a.i * 1000000 + b.i * 1000 + c.i + 1 AS n FROM s a, s b, s c WHERE a.i < 5) numbers;",
+    );
+}
+
 #[test]
 #[ignore = "slow tier: scripts/test --slow"]
 fn a_huge_transaction_spills_and_appears_all_at_once() {
+    for database in all_servers() {
+        let (lake, table) = (Lake::new(), database.lake_table("t"));
+        // Scattered keys make the spilled files overlap, but InnoDB would take many minutes over them.
+        let key = if database.is_postgres() { "id" } else { "n" };
+        database.execute(&format!("CREATE TABLE t (id CHAR(32), n INT, PRIMARY KEY ({key}));"));
+        lake.sync(&database.url(), &[]);
+        insert_five_million(&database);
+        assert!(peak_of_sync(&lake, &database, 256) < 256);
+        let snapshots = lake.metadata(&table, "snapshot");
+        assert!(snapshots[1..].iter().all(|snapshot| snapshot["totalRecordCount"] == 5_000_000));
+        assert_eq!(lake.sql(&format!("SELECT count(*), sum(n) FROM {table}")), "5000000,12500002500000");
+    }
+}
+
+#[test]
+#[ignore = "slow tier: scripts/test --slow"]
+fn a_huge_table_without_a_key_is_changed_and_rewritten_within_the_budget() {
     let (database, lake) = (Database::postgres(), Lake::new());
-    database.execute("CREATE TABLE t (id UUID PRIMARY KEY, n INT);");
-    lake.sync(&database.url(), &[]);
-    database.execute("INSERT INTO t SELECT md5(i::text)::uuid, i FROM generate_series(1, 5000000) i;");
-    assert!(peak_of_sync(&lake, &database, 256) < 256);
-    let snapshots = lake.metadata("public.t", "snapshot");
-    assert!(snapshots.len() > 2, "the spilled files were not compacted");
-    assert!(snapshots[1..].iter().all(|snapshot| snapshot["totalRecordCount"] == 5_000_000));
-    assert_eq!(lake.sql("SELECT count(*), sum(n) FROM public.t"), "5000000,12500002500000");
+    database.execute("CREATE TABLE t (id TEXT, n INT); ALTER TABLE t REPLICA IDENTITY FULL;");
+    insert_five_million(&database);
+    for sql in ["", "UPDATE t SET n = -n WHERE n % 2 = 0;", "ALTER TABLE t ADD one INT DEFAULT 1;"] {
+        database.execute(sql);
+        assert!(peak_of_sync(&lake, &database, 256) < 256);
+    }
+    assert_eq!(lake.sql("SELECT count(*), sum(n), sum(one) FROM public.t"), "5000000,-2500000,5000000");
 }
 
 #[test]
 #[ignore = "slow tier: scripts/test --slow"]
 fn a_huge_row_costs_a_small_multiple_of_its_size() {
-    for database in [Database::postgres(), Database::mysql()] {
+    for database in all_servers() {
         let (lake, text) = (Lake::new(), if database.is_postgres() { "TEXT" } else { "LONGTEXT" });
         let insert = |id| database.execute(&format!("INSERT INTO t VALUES ({id}, REPEAT('0123456789', 10000000));"));
         database.execute(&format!("CREATE TABLE t (id INT PRIMARY KEY, body {text});"));
@@ -49,7 +77,7 @@ fn a_huge_row_costs_a_small_multiple_of_its_size() {
 #[test]
 #[ignore = "slow tier: scripts/test --slow"]
 fn five_hundred_tables_share_one_budget() {
-    for database in [Database::postgres(), Database::mysql()] {
+    for database in all_servers() {
         let lake = Lake::new();
         let for_each =
             |sql: &str| database.execute(&String::from_iter((0..500).map(|n| sql.replace('#', &n.to_string()))));

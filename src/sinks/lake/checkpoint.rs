@@ -8,10 +8,9 @@ use super::Lake;
 use super::lake_table::{LakeTable, Lane, Phase};
 use crate::changelog::{CheckpointId, TableId};
 use crate::error::{Error, Result};
-use crate::host::Job;
 use crate::sinks::{TableCut, TableState};
 use crate::table::format::{ManifestFile, Schema, SnapshotId, Vectors};
-use crate::table::{Author, Delta, Layout, Tree, append};
+use crate::table::{Author, Delta, Layout, Tree};
 
 #[derive(Serialize, Deserialize)]
 pub struct SavedTable {
@@ -100,13 +99,6 @@ impl LakeTable {
         Ok(remains.then(|| SavedTable { id, phase, snapshot: self.version.id(), pending, staged }))
     }
 
-    async fn compact_without_key(&self) -> Result<Option<ManifestFile>> {
-        let Some(layout) = self.writing.clone().filter(|layout| !layout.has_key()) else { return Ok(None) };
-        let schema = layout.schema.id;
-        let entries = Job::spawn(append::compact(layout, self.flushed(), self.lake.row_group_bytes())).await?;
-        self.folder.write_manifest(&entries, schema).await
-    }
-
     async fn save_staged(&mut self, lane: Lane) -> Result<Option<ManifestFile>> {
         let (folder, schema) = (self.folder.clone(), self.layout()?.schema.id);
         let staged = self.lane(lane);
@@ -164,5 +156,21 @@ impl LakeTable {
         }
         self.may_need_compaction = true;
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_stored_checkpoint_of_version_1_keeps_its_vectors() {
+        let record = include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/stored/1/mariadb.json"));
+        let tables =
+            Vec::<SavedTable>::deserialize(&serde_json::from_str::<serde_json::Value>(record).unwrap()["sink"])
+                .unwrap();
+        let pending = tables[0].pending.as_ref().unwrap();
+        assert_eq!(Vec::from_iter(pending.vectors.values().map(|vector| vector.masked_rows)), [3]);
+        assert!(pending.compaction.is_some() && tables[1].staged.is_some());
     }
 }

@@ -8,10 +8,10 @@ use super::Lake;
 use super::checkpoint::Pending;
 use crate::changelog::{Alteration, Cascade, ChangeBatch, SizeEstimate, TableId};
 use crate::error::{Error, Result};
-use crate::host::{Job, Millis};
+use crate::host::Millis;
 use crate::table::format::{DataFile, ManifestFile, Schema, Sequence, SnapshotId, Vectors};
 use crate::table::write::Buffer;
-use crate::table::{Layout, TableFolder, Tree, Version, append, compact};
+use crate::table::{Layout, TableFolder, Tree, Version, compact};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -157,22 +157,6 @@ impl LakeTable {
             true => Err(Error::diverged(&self.folder.id, "more cascades came during its copy than fit in memory")),
             false => Ok(()),
         }
-    }
-
-    /// Has the deletes of a table without a key take effect. Its buffers must have been flushed.
-    pub async fn mask_retracted_rows(&mut self) -> Result<()> {
-        let Some(layout) = self.writing.clone().filter(|layout| !layout.has_key()) else { return Ok(()) };
-        let (retractions, rows): (Vec<_>, Vec<_>) =
-            self.logged.files.files().cloned().partition(|it| append::is_retraction(it));
-        if retractions.is_empty() {
-            return Ok(());
-        }
-        for (file, vector) in Job::spawn(append::retract(layout, self.flushed(), self.lake.buffer_bytes() / 8)).await? {
-            self.obsolete_indexes.extend(self.vectors.insert(file, vector).map(|replaced| replaced.file));
-        }
-        self.logged.files = rows.into_iter().collect();
-        self.obsolete_files.extend(retractions);
-        Ok(())
     }
 
     pub fn truncate(&mut self) {

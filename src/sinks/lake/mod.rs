@@ -4,6 +4,7 @@ mod cascades;
 mod checkpoint;
 mod config;
 mod flushes;
+mod keyless;
 mod lake_table;
 mod schemas;
 mod upkeep;
@@ -38,6 +39,7 @@ pub struct Lake {
     pub memory: usize,
     /// Whether a table may lose a column, or see one renamed.
     pub may_drop_columns: bool,
+    pub searches: keyless::Searches,
 }
 
 impl Lake {

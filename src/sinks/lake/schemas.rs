@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::Lake;
 use super::lake_table::{LakeTable, Phase};
 use crate::changelog::{Alteration, Origin, SizeEstimate, TableSchema};
-use crate::error::{Error, Result};
+use crate::error::{Error, Kind, Result};
 use crate::host::Job;
 use crate::table::compact::Conversion;
 use crate::table::format::Schema;
@@ -73,7 +73,13 @@ impl LakeTable {
         if conversion.is_needed() {
             tracing::info!("rewriting the files of {}", self.folder.id);
             let converting = conversion.run(self.flushed(), self.lake.buffer_bytes() / 3, self.lake.row_group_bytes());
-            let converted = Job::spawn(converting).await?;
+            let converted = Job::spawn(converting).await.map_err(|error| match error.kind() {
+                Kind::Internal => Error::diverged(
+                    &self.folder.id,
+                    format!("the rows of {} do not fit its new columns: {error}", self.folder.id),
+                ),
+                _ => error,
+            })?;
             self.truncate();
             self.logged.files = converted;
         }

@@ -47,7 +47,7 @@ impl MySqlLog {
             return Ok(());
         }
         let mut event = RowsEvent::parse(code, body).ok_or_else(malformed)?;
-        if event.images.is_empty() || self.hold(code, body)? {
+        if event.images.is_empty() || self.hold(tables, code, body)? {
             return Ok(());
         }
         let inflated;

@@ -74,8 +74,7 @@ impl MySqlLog {
                 let reached: BTreeSet<_> =
                     tables.ids().into_iter().filter(|id| names.contains(&id.database.to_lowercase())).collect();
                 if let Some(held) = &mut transaction.held {
-                    held.give_up();
-                    held.tables.extend(reached);
+                    held.lost.extend(reached);
                 } else {
                     let reason = "a session logged a statement and not its rows (see binlog_format)";
                     self.copy_with_descendants(tables, reached, reason).await?;
@@ -155,6 +154,10 @@ impl MySqlLog {
         };
         // A copy's shape may have been read after this statement.
         let before = self.follows(tables, &id).filter(|_| !tables.is_copying(&id));
+        // So may that of a new parent, whose own foreign keys at this point are then unknown.
+        let is_ahead = |parent: &TableId| self.config.selects(parent) && self.follows(tables, parent).is_none();
+        let before = before
+            .filter(|_| !clauses.iter().any(|it| matches!(it, Clause::AddForeignKey(key) if is_ahead(&key.parent))));
         let Some((after, origins)) = before.and_then(|before| replay.apply(&before, clauses)) else {
             return self.redefine(tables, id, renames).await;
         };

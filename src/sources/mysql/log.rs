@@ -149,7 +149,7 @@ impl MySqlLog {
 
     /// The shape of a followed table, unless that is from after the current transaction.
     pub(super) fn follows(&self, tables: &Tables<Self>, id: &TableId) -> Option<Arc<Table>> {
-        tables.shape(id).filter(|table| !self.is_part_of(&table.copied)).cloned()
+        tables.shape(id).filter(|table| !tables.is_copying(id) || !self.is_part_of(&table.copied)).cloned()
     }
 
     /// The same, unless the table's copy holds the transaction's rows.
@@ -333,12 +333,15 @@ mod tests {
 
     #[test]
     fn a_stored_checkpoint_of_version_1_opens() {
-        let (tables, memo) = restore_stored::<MySqlLog, Memo>("1/mysql.json");
-        let ids = tables.ids();
-        assert_eq!(
-            Vec::from_iter(ids.iter().map(|id| (&*id.table, tables.is_copying(id)))),
-            [("big", true), ("kinds", false)]
-        );
-        assert!(matches!(memo.executed, Executed::Before(_)));
+        for (record, by_gtid) in [("1/mysql.json", false), ("1/mariadb.json", true)] {
+            let (tables, memo) = restore_stored::<MySqlLog, Memo>(record);
+            let ids = tables.ids();
+            assert_eq!(
+                Vec::from_iter(ids.iter().map(|id| (&*id.table, tables.is_copying(id)))),
+                [("bag", false), ("big", true), ("kinds", false), ("top", false)]
+            );
+            assert_eq!(matches!(memo.executed, Executed::Domains(_)), by_gtid);
+            assert_eq!((memo.prepared.len(), memo.unfollowed_keys.len()), (1, 1));
+        }
     }
 }

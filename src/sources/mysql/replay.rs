@@ -1,11 +1,11 @@
 //! Works out what an ALTER TABLE has made of a table and its rows. Every doubt ends in `None`, and so in a new copy.
 
 use super::charset::Charsets;
-use super::sql::{Clause, ColumnDefinition, Place, Token};
+use super::sql::{Clause, ColumnDefinition, Literal, Place, Token};
 use super::table::{PRIMARY, Table, TableColumn, same_name};
 use super::types::{Capacity, Encoding, Kind};
 use super::{Config, defaults};
-use crate::changelog::{DataType, Origin, TableId};
+use crate::changelog::{DataType, Datum, Origin, TableId};
 
 pub struct Replay<'a> {
     pub id: &'a TableId,
@@ -41,6 +41,10 @@ impl Replay<'_> {
             key.columns = key.columns.iter().map(renamed).collect::<Option<_>>()?;
         }
         self.keys(&mut table, key, clauses)?;
+        // A primary key turns the NULLs of a column that comes with it into zeros.
+        if table.positions_of(&table.key)?.iter().any(|&index| origins[index] == Origin::Value(Datum::Null)) {
+            return None;
+        }
         Some((table, origins))
     }
 
@@ -58,7 +62,8 @@ impl Replay<'_> {
             match clause {
                 Clause::Drop(name) => drop(columns[before.position_of(name)?].take()?),
                 Clause::SetDefault(name, default) => {
-                    columns[before.position_of(name)?].as_mut()?.0.default = default.clone()
+                    let (column, _) = columns[before.position_of(name)?].as_mut()?;
+                    column.default = self.default(default, &column.kind, column.capacity);
                 }
                 Clause::Rename(old, new) => {
                     let (column, _) = columns[before.position_of(old)?].as_mut()?;
@@ -162,15 +167,22 @@ impl Replay<'_> {
         plain.then(|| TableColumn {
             name: definition.name.clone(),
             lake: self.config.lake_type(self.id, &definition.name, &kind),
+            default: self.default(&definition.default, &kind, Capacity::of(data_type)),
             kind,
             capacity: Capacity::of(data_type),
             nullable: definition.nullable.unwrap_or(!definition.auto_increment),
-            default: definition.default.clone(),
             auto_increment: definition.auto_increment,
             generated: false,
             labels_in_doubt: Vec::new(),
             changes_unseen: false,
         })
+    }
+
+    /// Outside strict mode, MySQL takes a default for TEXT and BLOB, and ignores it.
+    fn default(&self, written: &Option<Literal>, kind: &Kind, capacity: Option<Capacity>) -> Option<Literal> {
+        let is_blob =
+            matches!(kind, Kind::Text(_) | Kind::Bytes { .. }) && matches!(capacity, None | Some(Capacity::Bytes(_)));
+        written.clone().map(|it| if is_blob && !self.mariadb && it != Literal::Null { Literal::Unknown } else { it })
     }
 
     fn keeps_values(&self, old: &TableColumn, new: &TableColumn) -> bool {

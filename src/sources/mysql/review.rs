@@ -79,12 +79,28 @@ impl MySqlLog {
         id: &TableId,
         reason: &str,
     ) -> Result<()> {
-        self.expected.remove(id);
-        match self.look_up(id).await? {
-            Some((table, found)) => tables.copy(id, table, found.size, reason).await,
-            None if tables.shape(id).is_some() => tables.drop_table(id).await,
-            None => Ok(()),
+        let mut pending = vec![(id.clone(), reason)];
+        while let Some((id, reason)) = pending.pop() {
+            self.expected.remove(&id);
+            let (before, now) = (tables.shape(&id).cloned(), self.look_up(&id).await?);
+            // The log may still bring a cascade through a key that is gone by now.
+            let is_gone = |key| now.as_ref().is_none_or(|(now, _)| !now.foreign_keys.contains(key));
+            if before.iter().flat_map(|before| &before.foreign_keys).any(is_gone) {
+                let children = self.children(tables, &id).into_iter().map(|(child, _)| child);
+                let behind = children.filter(|child| *child != id && self.follows(tables, child).is_some());
+                pending.extend(
+                    BTreeSet::from_iter(behind)
+                        .into_iter()
+                        .map(|child| (child, "a table that it refers to has lost a foreign key")),
+                );
+            }
+            match now {
+                Some((table, found)) => tables.copy(&id, table, found.size, reason).await?,
+                None if before.is_some() => tables.drop_table(&id).await?,
+                None => {}
+            }
         }
+        Ok(())
     }
 
     pub(super) async fn copy_again_if_changed(&mut self, tables: &mut Tables<Self>, id: &TableId) -> Result<()> {
@@ -111,10 +127,14 @@ impl MySqlLog {
     pub(super) async fn check_expected(&mut self, tables: &mut Tables<Self>) -> Result<()> {
         let reached = self.reached().clone();
         for (id, expected) in Vec::from_iter(self.expected.extract_if(.., |_, expected| expected.at <= reached)) {
-            if tables.shape(&id).is_some_and(|derived| !derived.same_columns(&expected.table)) {
-                self.copy_table_again(tables, &id, "the catalog has it otherwise than its statements led to expect")
-                    .await?;
-            }
+            let reason = match tables.shape(&id) {
+                Some(derived) if derived.key != expected.table.key => "another unique index can be its key",
+                Some(derived) if !derived.same_columns(&expected.table) => {
+                    "the catalog has it otherwise than its statements led to expect"
+                }
+                _ => continue,
+            };
+            self.copy_table_again(tables, &id, reason).await?;
         }
         Ok(())
     }

@@ -47,7 +47,7 @@ async fn is_quiet(connection: &mut Connection) -> Result<bool> {
     match connection.one("SELECT @@global.gtid_owned = '', @@gtid_mode = 'ON'", ()).await? {
         (true, false) => {
             let sql = "SHOW GLOBAL STATUS LIKE 'Ongoing_anonymous_transaction_count'";
-            Ok(connection.one::<(String, u64)>(sql, ()).await?.1 == 0)
+            Ok(connection.all::<(String, u64)>(sql, ()).await?.first().is_some_and(|(_, count)| *count == 0))
         }
         (none_owned, _) => Ok(none_owned),
     }

@@ -22,33 +22,36 @@ pub struct Held {
     /// Table maps and rows: each event's type, and its body in Base64.
     events: Vec<(u8, String)>,
     bytes: usize,
-    given_up: bool,
-    pub tables: BTreeSet<TableId>,
+    /// The tables whose events are kept.
+    kept: BTreeSet<TableId>,
+    /// The others, which are copied again at the commit if they are followed by then.
+    pub lost: BTreeSet<TableId>,
 }
 
 impl Held {
-    /// Has the tables copied again at the commit.
     pub fn give_up(&mut self) {
-        (self.events, self.bytes, self.given_up) = (Vec::new(), 0, true);
+        (self.events, self.bytes) = (Vec::new(), 0);
+        self.lost.append(&mut self.kept);
     }
 }
 
 impl MySqlLog {
     /// Keeps a row event for later, if it is part of an XA transaction. Returns whether it is.
-    pub(super) fn hold(&mut self, code: u8, event: &[u8]) -> Result<bool> {
+    pub(super) fn hold(&mut self, tables: &Tables<Self>, code: u8, event: &[u8]) -> Result<bool> {
         if self.transaction.as_ref().is_none_or(|transaction| transaction.held.is_none()) {
             return Ok(false);
         }
         let (map, table) = self.route(event).map(|route| (route.event.clone(), route.map.table.clone()))?;
         let others: usize = self.memo.prepared.values().map(|held| held.bytes).sum();
         let Some(held) = self.transaction.as_mut().and_then(|it| it.held.as_mut()) else { return Ok(false) };
-        held.tables.insert(table);
-        held.bytes += map.len() + event.len();
-        match held.given_up || others + held.bytes > MOST_BYTES {
-            true => held.give_up(),
-            false => {
-                held.events.extend([(TABLE_MAP, BASE64_STANDARD.encode(map)), (code, BASE64_STANDARD.encode(event))])
-            }
+        // Rows of tables that are not followed must not reach the lake, not even in a checkpoint.
+        let bytes = map.len() + event.len();
+        if tables.shape(&table).is_none() || held.lost.contains(&table) || others + held.bytes + bytes > MOST_BYTES {
+            held.lost.insert(table);
+        } else {
+            held.events.extend([(TABLE_MAP, BASE64_STANDARD.encode(map)), (code, BASE64_STANDARD.encode(event))]);
+            held.bytes += bytes;
+            held.kept.insert(table);
         }
         Ok(true)
     }
@@ -75,15 +78,8 @@ impl MySqlLog {
     }
 
     async fn release(&mut self, tables: &mut Tables<Self>, held: Held) -> Result<()> {
-        if held.given_up {
-            return self
-                .copy_with_descendants(
-                    tables,
-                    held.tables,
-                    "an XA transaction changed it, whose rows could not be held",
-                )
-                .await;
-        }
+        self.copy_with_descendants(tables, held.lost, "an XA transaction changed it, whose rows could not be held")
+            .await?;
         for (code, body) in held.events {
             self.row_event(tables, code, &BASE64_STANDARD.decode(body).map_err(|_| malformed())?).await?;
         }

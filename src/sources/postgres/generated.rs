@@ -55,8 +55,12 @@ impl Queue {
 impl Waiting {
     fn change(&self) -> RowChange<'_> {
         fn cells(row: &Option<Vec<Kept>>) -> Option<Tuple<'_>> {
-            let cell = |kept| if let &Kept::Value(ref text) = kept { Cell::from(text) } else { Cell::Unchanged };
-            Some(row.as_ref()?.iter().map(cell).collect())
+            Some(
+                row.as_ref()?
+                    .iter()
+                    .map(|kept| if let Kept::Value(text) = kept { text.into() } else { Cell::Unchanged })
+                    .collect(),
+            )
         }
         RowChange { transaction: self.transaction, old: cells(&self.old), new: cells(&self.new) }
     }

@@ -249,8 +249,8 @@ mod tests {
         let ids = tables.ids();
         assert_eq!(
             Vec::from_iter(ids.iter().map(|id| (&*id.table, tables.is_copying(id)))),
-            [("big", true), ("kinds", false)]
+            [("bag", false), ("bare", false), ("big", true), ("kinds", false)]
         );
-        assert!(memo.publication.ours);
+        assert!(memo.publication.ours && tables.shape(&ids[3]).unwrap().past.is_some());
     }
 }

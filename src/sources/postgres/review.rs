@@ -127,9 +127,10 @@ impl Reviewer {
         let same_table = |it: &Selected| tables.shape(id).is_some_and(|known| known.oid == it.table.oid);
         match self.select().await?.selected.remove(id).filter(same_table) {
             Some(selected) => self.copy(tables, id, selected, reason).await,
+            // It has been dropped or renamed, which the next review will see.
             None => {
                 tables.void_copy(id);
-                self.review(tables, None).await
+                Ok(())
             }
         }
     }

@@ -4,7 +4,9 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
-use arrow::array::RecordBatch;
+use arrow::array::{AsArray, RecordBatch};
+use arrow::compute::cast;
+use arrow::datatypes::{DataType as Arrow, Int64Type};
 use arrow::row::{RowConverter, SortField};
 use roaring::RoaringBitmap;
 
@@ -17,7 +19,9 @@ use crate::table::{Layout, Tree};
 
 /// Counters and times tend to rise with a table's rows, so a few of them rule most files out.
 const PRUNING_COLUMNS: usize = 3;
-const BYTES_PER_ENTRY: usize = 48 + PRUNING_COLUMNS * size_of::<Datum>();
+/// Of more values than this, only the range is used.
+const MOST_VALUES: usize = 10_000;
+const BYTES_PER_ENTRY: usize = 64 + PRUNING_COLUMNS * size_of::<i64>();
 
 struct Search {
     layout: Arc<Layout>,
@@ -25,7 +29,7 @@ struct Search {
     /// How many rows of each kind are still to be masked.
     wanted: HashMap<Box<[u8]>, u32>,
     /// Their values, in those pruning columns that have had no NULL.
-    values: Vec<(usize, Vec<Datum<'static>>)>,
+    values: Vec<(usize, Vec<i64>)>,
     bytes: usize,
     masks: BTreeMap<String, RoaringBitmap>,
 }
@@ -54,6 +58,15 @@ pub async fn retract(layout: Arc<Layout>, tree: Tree, memory: usize) -> Result<V
     Ok(vectors)
 }
 
+fn conditions(values: Vec<i64>) -> Vec<Condition> {
+    match values.iter().min().zip(values.iter().max()) {
+        Some((&min, &max)) if values.len() > MOST_VALUES => {
+            vec![Condition::AtLeast(Datum::Integer(min)), Condition::AtMost(Datum::Integer(max))]
+        }
+        _ => vec![Condition::one_of(values.into_iter().map(Datum::Integer).collect())],
+    }
+}
+
 impl Search {
     fn new(layout: &Arc<Layout>) -> Result<Self> {
         let fields = layout.schema.fields.iter().map(|field| SortField::new(field.data_type.arrow()));
@@ -71,7 +84,7 @@ impl Search {
         }
         self.values.retain(|(column, _)| batch.column(*column).null_count() == 0);
         for (column, values) in &mut self.values {
-            values.extend((0..batch.num_rows()).map(|row| Datum::at(batch.column(*column), row).into_owned()));
+            values.extend_from_slice(cast(batch.column(*column), &Arrow::Int64)?.as_primitive::<Int64Type>().values());
         }
         for row in &self.encoder.convert_columns(batch.columns())? {
             self.bytes += row.data().len() + BYTES_PER_ENTRY;
@@ -81,7 +94,10 @@ impl Search {
     }
 
     async fn run(&mut self, files: &[&Arc<DataFile>]) -> Result<()> {
-        let conditions = self.values.drain(..).map(|(column, values)| (column, Condition::one_of(values)));
+        let conditions = self
+            .values
+            .drain(..)
+            .flat_map(|(column, values)| conditions(values).into_iter().map(move |it| (column, it)));
         let filter = Filter(conditions.collect());
         let projection = Projection::new(&self.layout, self.layout.all_columns(), filter.clone());
         for file in files {

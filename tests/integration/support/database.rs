@@ -157,7 +157,7 @@ impl Database {
         let render = |(name, kind): &(String, String)| match self.server.engine {
             Engine::Postgres => postgres_value(&quoted(name), kind),
             engine if spatial.lines().any(|column| column == name) => spatial_value(&quoted(name), engine),
-            _ => mysql_value(&quoted(name), kind),
+            engine => mysql_value(&quoted(name), kind, engine),
         };
         let values = Vec::from_iter(columns.iter().map(render)).join(", ");
         let sql = match self.server.engine {
@@ -200,11 +200,13 @@ fn spatial_value(column: &str, engine: Engine) -> String {
     )
 }
 
-fn mysql_value(column: &str, kind: &str) -> String {
+fn mysql_value(column: &str, kind: &str, engine: Engine) -> String {
     let value = match kind.split(['(', ' ']).next().unwrap() {
         "BOOLEAN" => format!("ELT(1 + ({column} <> 0), 'false', 'true')"),
         "BYTES" => format!("LOWER(HEX(CAST({column} AS BINARY)))"),
-        "FLOAT" | "DOUBLE" => format!("{column} * 1e0"),
+        // A cast to text would round.
+        "FLOAT" | "DOUBLE" if engine == Engine::MySql => format!("CAST({column} * 1e0 AS JSON)"),
+        "FLOAT" | "DOUBLE" => format!("CONCAT({column} * 1e0)"),
         "DATE" => format!("TIMESTAMPDIFF(DAY, '1970-01-01', {column})"),
         "TIMESTAMP" => format!("TIMESTAMPDIFF(MICROSECOND, '1970-01-01', {column})"),
         "STRING" => column.to_owned(),

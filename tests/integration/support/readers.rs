@@ -175,7 +175,8 @@ pub fn recopies(lake: &Lake, database: &Database, sql: &str) -> bool {
 /// A lake that turns out wrong is mended by a new copy, which would hide the fault from a comparison.
 #[track_caller]
 pub fn assert_never_diverged(log: &str) {
-    for symptom in ["the lake lacks", "no earlier version", "does not say which row of", "led to expect"] {
+    for symptom in ["the lake lacks", "no earlier version", "does not say which row of", "led to expect", "do not fit"]
+    {
         assert!(!log.contains(symptom), "{log}");
     }
 }

@@ -133,8 +133,8 @@ fn read(mut cursor: Cursor) -> Option<Statement> {
         () if cursor.eat_any(&["create", "alter", "drop"]) => {
             let is_object = |token: &&Token| token.is("table") || OTHER_OBJECTS.iter().any(|object| token.is(object));
             let object = cursor.tokens.iter().find(is_object)?;
-            (!object.is("table") && !(object.is("index") && cursor.eat("or replace")))
-                .then_some(Statement::Unrelated)?
+            let replaces_index = object.is("index") && cursor.eat("or replace");
+            (!object.is("table") && !replaces_index).then_some(Statement::Unrelated)?
         }
         () => return None,
     })

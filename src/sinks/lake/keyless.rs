@@ -1,0 +1,55 @@
+//! What a checkpoint has to do for a table without a key: mask its deleted rows, and compact it.
+
+use tokio::sync::Semaphore;
+
+use super::lake_table::LakeTable;
+use crate::error::{Error, Result};
+use crate::host::Job;
+use crate::table::append;
+use crate::table::format::ManifestFile;
+
+const FEW_DELETES: i64 = 10_000;
+
+/// Shares out the memory in which tables look for their deleted rows.
+pub struct Searches(Semaphore);
+
+impl Searches {
+    const SHARES: u32 = 8;
+}
+
+impl Default for Searches {
+    fn default() -> Self {
+        Self(Semaphore::new(Self::SHARES as usize))
+    }
+}
+
+impl LakeTable {
+    /// Has the deletes of a table without a key take effect. Its buffers must have been flushed.
+    pub async fn mask_retracted_rows(&mut self) -> Result<()> {
+        let Some(layout) = self.writing.clone().filter(|layout| !layout.has_key()) else { return Ok(()) };
+        let (retractions, rows): (Vec<_>, Vec<_>) =
+            self.logged.files.files().cloned().partition(|it| append::is_retraction(it));
+        if retractions.is_empty() {
+            return Ok(());
+        }
+        // The more deletes share a pass over the table, the better, so a large number of them gets all the memory.
+        let shares =
+            if retractions.iter().map(|file| file.rows).sum::<i64>() > FEW_DELETES { Searches::SHARES } else { 1 };
+        let lake = self.lake.clone();
+        let _held = lake.searches.0.acquire_many(shares).await.map_err(Error::internal)?;
+        let memory = lake.buffer_bytes() / 2 / Searches::SHARES as usize * shares as usize;
+        for (file, vector) in Job::spawn(append::retract(layout, self.flushed(), memory)).await? {
+            self.obsolete_indexes.extend(self.vectors.insert(file, vector).map(|replaced| replaced.file));
+        }
+        self.logged.files = rows.into_iter().collect();
+        self.obsolete_files.extend(retractions);
+        Ok(())
+    }
+
+    pub async fn compact_without_key(&self) -> Result<Option<ManifestFile>> {
+        let Some(layout) = self.writing.clone().filter(|layout| !layout.has_key()) else { return Ok(None) };
+        let schema = layout.schema.id;
+        let entries = Job::spawn(append::compact(layout, self.flushed(), self.lake.row_group_bytes())).await?;
+        self.folder.write_manifest(&entries, schema).await
+    }
+}
