@@ -33,9 +33,9 @@ fn mysql_by_gtid() {
 #[test]
 #[ignore = "slow tier: scripts/test --slow"]
 fn more_seeds() {
-    for _ in 0..2 {
-        [Database::postgres(), Database::mysql(), Database::mysql_with_gtids()].into_iter().for_each(survives_kills);
-    }
+    [Database::postgres(), Database::mysql(), Database::mysql_with_gtids(), Database::mariadb()]
+        .into_iter()
+        .for_each(survives_kills);
 }
 
 struct Bank<'a> {

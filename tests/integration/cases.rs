@@ -1,10 +1,16 @@
 //! The cases in `tests/cases`: `before.sql` is copied, `after.sql` comes through the log, and the lake must end equal.
 
-use crate::support::{Database, Lake, Reader, assert_mirrors, project, wait_until};
+use crate::support::{Database, Engine, Lake, Reader, assert_mirrors, project, wait_until};
 
 fn run(database: Database, case: &str) {
     let engine = if database.is_postgres() { "postgres" } else { "mysql" };
-    let script = |name| std::fs::read_to_string(project(&format!("tests/cases/{engine}/{case}/{name}.sql"))).unwrap();
+    let script = |name| {
+        let sql = std::fs::read_to_string(project(&format!("tests/cases/{engine}/{case}/{name}.sql"))).unwrap();
+        match database.server.engine {
+            Engine::MariaDb => sql.replace("cte_max_recursion_depth", "max_recursive_iterations"),
+            _ => sql,
+        }
+    };
     let (stopped, running) = (Lake::new(), Lake::new());
     database.execute(&script("before"));
     stopped.sync(&database.url(), &[]);

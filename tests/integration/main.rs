@@ -3,6 +3,7 @@
 // Helpers outside `#[test]` functions fail the same way as the tests that call them.
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
+mod alterations;
 mod bank;
 mod cascades;
 mod cases;
@@ -14,6 +15,7 @@ mod files;
 mod histories;
 mod install;
 mod keyless;
+mod ledger;
 mod mysql;
 mod object_store;
 mod partial_rows;

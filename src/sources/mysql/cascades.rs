@@ -1,118 +1,21 @@
 //! Foreign keys that change child rows. The binlog has only the parent's change, so the children's are derived from it
 //! in the lake. Where that cannot be exact, the children are copied again.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::changes::Operation;
+use super::collation;
 use super::events::RowsEvent;
+use super::foreign_keys::{Edge, Hit};
 use super::log::MySqlLog;
 use super::sql::ForeignKey;
-use super::table::{Table, same_name};
+use super::table::Table;
 use super::types::{Capacity, Kind};
-use super::{catalog, collation};
-use crate::changelog::{Action, Cascade, Cause, Change, Reference, TableId};
-use crate::error::{Kind as ErrorKind, Result};
+use crate::changelog::{Cascade, Cause, Change, Reference, TableId};
+use crate::error::Result;
 use crate::sources::database::Tables;
 
-/// A child, and one of its keys.
-pub type Edge = (TableId, ForeignKey);
-
-#[derive(Default)]
-pub struct Graph {
-    /// That of the tables which it was made from.
-    revision: Option<u64>,
-    by_parent: HashMap<TableId, Vec<Edge>>,
-}
-
-/// How an edge is reached: its parent's rows are deleted, or updated.
-#[derive(Clone, PartialEq)]
-struct Hit {
-    edge: Edge,
-    deleted: bool,
-}
-
-impl Hit {
-    fn action(&self) -> Option<Action> {
-        if self.deleted { self.edge.1.on_delete } else { self.edge.1.on_update }
-    }
-
-    fn deletes_children(&self) -> bool {
-        self.deleted && self.action() == Some(Action::Cascade)
-    }
-}
-
-impl Graph {
-    fn hits(&self, parent: &TableId, deleted: bool) -> impl Iterator<Item = Hit> {
-        let edges = self.by_parent.get(parent).into_iter().flatten();
-        edges.map(move |edge| Hit { edge: edge.clone(), deleted }).filter(|hit| hit.action().is_some())
-    }
-
-    /// Adds all that the given hits lead to.
-    fn spread(&self, hits: &mut Vec<Hit>) {
-        let mut next = 0;
-        while let Some(hit) = hits.get(next).cloned() {
-            let changed = |name: &String| hit.edge.1.columns.iter().any(|column| same_name(column, name));
-            for onward in self.hits(&hit.edge.0, hit.deletes_children()) {
-                if (onward.deleted || onward.edge.1.parent_columns.iter().any(changed)) && !hits.contains(&onward) {
-                    hits.push(onward);
-                }
-            }
-            next += 1;
-        }
-    }
-}
-
 impl MySqlLog {
-    fn graph(&mut self, tables: &Tables<Self>) -> &Graph {
-        if self.graph.revision != Some(tables.revision) {
-            let keys = |id: TableId| {
-                Vec::from_iter(
-                    tables.shape(&id).iter().flat_map(|it| &it.foreign_keys).map(|key| (id.clone(), key.clone())),
-                )
-            };
-            let mut by_parent = HashMap::<_, Vec<_>>::new();
-            for (child, mut key) in
-                tables.ids().into_iter().flat_map(keys).chain(self.memo.unfollowed_keys.iter().cloned())
-            {
-                key.parent = self.stored(tables, key.parent);
-                by_parent.entry(key.parent.clone()).or_default().push((child, key));
-            }
-            self.graph = Graph { revision: Some(tables.revision), by_parent };
-        }
-        &self.graph
-    }
-
-    /// The tables with a key to this one that acts.
-    pub(super) fn children(&mut self, tables: &Tables<Self>, parent: &TableId) -> Vec<Edge> {
-        self.graph(tables).by_parent.get(parent).cloned().unwrap_or_default()
-    }
-
-    /// Learns the keys of the tables that are not followed, but that a cascade can come through. Known ones stay,
-    /// because the log may be from before their removal.
-    pub(super) async fn learn_unfollowed_keys(&mut self, tables: &Tables<Self>) -> Result<()> {
-        let (mut pending, mut seen) = (Vec::from_iter(self.graph(tables).by_parent.keys().cloned()), BTreeSet::new());
-        while let Some(id) = pending.pop() {
-            if self.config.selects(&id) || !seen.insert(id.clone()) {
-                continue;
-            }
-            let definition = match catalog::definition(&mut self.connection, &id).await {
-                Err(error) if error.kind() == ErrorKind::Setup => {
-                    tracing::warn!(
-                        "cannot read {id}, so cascades that come through it go unnoticed; grant SELECT on it"
-                    );
-                    None
-                }
-                definition => definition?,
-            };
-            for key in definition.into_iter().flat_map(|definition| definition.foreign_keys) {
-                pending.push(key.parent.clone());
-                self.memo.unfollowed_keys.insert((id.clone(), key));
-            }
-        }
-        self.graph.revision = None;
-        Ok(())
-    }
-
     /// For tables whose rows have changed in a way that is not known.
     pub(super) async fn copy_with_descendants(
         &mut self,
