@@ -110,7 +110,7 @@ async fn describe(lake: &Lake, name: &str) -> Result<String> {
         format!(
             "table        {name}\nlocation     {}\nprimary key  {}\nsnapshot     {}\n",
             layout.folder,
-            schema.primary_keys.join(", "),
+            if layout.has_key() { schema.primary_keys.join(", ") } else { "none".into() },
             snapshot.unwrap_or("none".into())
         ),
         aligned(&["column", "type"], columns.collect()),

@@ -48,6 +48,19 @@ fn mariadb_cascades_are_derived() {
 }
 
 #[test]
+fn two_keys_that_compete_for_a_column_have_the_table_copied_again() {
+    let (database, lake) = (Database::mariadb(), Lake::new());
+    let tables = format!(
+        "CREATE TABLE a (id INT PRIMARY KEY); CREATE TABLE b (a INT PRIMARY KEY, FOREIGN KEY (a) REFERENCES a (id) {BOTH});
+         CREATE TABLE c (id INT PRIMARY KEY, a INT, FOREIGN KEY (a) REFERENCES b (a) ON DELETE SET NULL, FOREIGN KEY (a) REFERENCES a (id) {BOTH});
+         INSERT INTO a VALUES (1), (2); INSERT INTO b SELECT id FROM a; INSERT INTO c SELECT id, id FROM a;"
+    );
+    recopies(&lake, &database, &tables);
+    assert!(!recopies(&lake, &database, "DELETE FROM b WHERE a = 1;"));
+    assert!(recopies(&lake, &database, "DELETE FROM a;"));
+}
+
+#[test]
 fn text_keys_match_under_their_collation() {
     let mysql = ["utf8mb4_0900_ai_ci", "utf8mb4_general_ci", "utf8mb4_bin", "latin1_swedish_ci", "utf8mb4_0900_as_ci"];
     for (database, collations) in

@@ -47,8 +47,8 @@ const POSTGRES_CHANGES: &[&str] = &[
     "ALTER TABLE {t} REPLICA IDENTITY FULL, DROP CONSTRAINT {same}_pkey;",
     "VACUUM FULL {t};",
     "BEGIN; ALTER TABLE {t} ADD {c} INT DEFAULT 2; UPDATE {same} SET up = 1 WHERE id < 9; ALTER TABLE {same} DROP {c}; COMMIT;",
-    "CREATE TABLE {t}_high PARTITION OF {same} FOR VALUES FROM (15) TO (MAXVALUE);",
-    "ALTER TABLE {t} DETACH PARTITION {same}_high; ALTER TABLE {same}_high REPLICA IDENTITY FULL;",
+    "BEGIN; CREATE TABLE {t}_high PARTITION OF {same} FOR VALUES FROM (15) TO (MAXVALUE); ALTER TABLE {same}_high REPLICA IDENTITY FULL; COMMIT;",
+    "ALTER TABLE {t} DETACH PARTITION {same}_high;",
     "ALTER TABLE {t} ATTACH PARTITION {same}_high FOR VALUES FROM (15) TO (MAXVALUE);",
     "DROP TABLE {t}_high;",
 ];
@@ -58,7 +58,7 @@ const POSTGRES_TABLES: &[&str] = &[
     "BEGIN; CREATE TABLE {t} (id INT, {columns}); ALTER TABLE {same} REPLICA IDENTITY FULL; {toast} COMMIT;",
     "BEGIN; CREATE TABLE {t} (id INT NOT NULL UNIQUE, {columns}); ALTER TABLE {same} REPLICA IDENTITY USING INDEX {same}_id_key; {toast} COMMIT;",
     "CREATE TABLE {t} (id INT PRIMARY KEY, {columns}) PARTITION BY RANGE (id); {toast}
-     CREATE TABLE {same}_low PARTITION OF {same} FOR VALUES FROM (MINVALUE) TO (15);",
+     CREATE TABLE {same}_low PARTITION OF {same} FOR VALUES FROM (MINVALUE) TO (15); ALTER TABLE {same}_low REPLICA IDENTITY FULL;",
 ];
 const MYSQL_CHANGES: &[&str] = &[
     "ALTER TABLE {t} MODIFY {c} {type} FIRST;",

@@ -1,6 +1,6 @@
 //! Tables without a primary key.
 
-use crate::support::{Database, Lake, Reader, assert_filtered_equal, assert_mirrors, recopies, wait_until};
+use crate::support::{Database, Lake, Reader, Server, assert_filtered_equal, assert_mirrors, recopies, wait_until};
 
 fn keeps_duplicates(database: Database) {
     let lake = Lake::new();
@@ -81,6 +81,20 @@ fn a_copy_under_load_holds_each_transaction_once() {
             assert!(!recopies(lake, &database, ""));
         }
     }
+}
+
+#[test]
+#[ignore = "slow tier: scripts/test --slow"]
+fn a_table_that_never_rests_is_copied_under_a_lock() {
+    let (database, lake) = (Database::new(Server::mysql(&["--binlog-group-commit-sync-delay=50000"])), Lake::new());
+    database.execute(&format!("CREATE TABLE t (n INT); GRANT LOCK TABLES ON {0}.* TO {0};", database.name));
+    let loads = [1, 2, 3, 4].map(|n| {
+        database.load(move |round| format!("DO SLEEP(0.0{} * {n} / 9); INSERT INTO t VALUES (1);", round % 7))
+    });
+    let log = lake.sync(&database.url(), &[]);
+    drop(loads);
+    assert!(log.contains("was written just as its copy began"), "{log}");
+    assert!(!recopies(&lake, &database, ""));
 }
 
 #[test]

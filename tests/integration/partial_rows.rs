@@ -1,6 +1,8 @@
 //! Rows that the log describes only in part, or before their fate is known.
 
-use crate::support::{Database, Engine, Lake, Reader, assert_mirrors, assert_never_diverged, recopies, wait_until};
+use crate::support::{
+    Database, Engine, Lake, Reader, Server, assert_mirrors, assert_never_diverged, recopies, wait_until,
+};
 
 #[test]
 fn minimal_and_noblob_images_are_completed() {
@@ -93,7 +95,9 @@ fn partial_rows_during_a_copy_are_completed() {
 
 #[test]
 fn a_prepared_xa_transaction_waits_for_its_verdict_across_restarts() {
-    for database in [Database::mysql(), Database::mysql_with_gtids(), Database::mariadb()] {
+    // On a shared server, a pipeline that starts before the verdict would have to copy its tables again.
+    for server in [Server::mysql(&["--gtid-mode=ON", "--enforce-gtid-consistency"]), Server::mariadb(&[])] {
+        let database = Database::new(server);
         let (lake, name) = (Lake::new(), &database.name);
         let recopies = |sql: &str| recopies(&lake, &database, sql);
         let prepare = |xid: &str, sql: &str| {
@@ -102,7 +106,10 @@ fn a_prepared_xa_transaction_waits_for_its_verdict_across_restarts() {
         recopies("CREATE TABLE t (id INT PRIMARY KEY, n INT); INSERT INTO t VALUES (1, 0), (2, 0);");
         assert!(!recopies(&prepare("kept", "UPDATE t SET n = 1 WHERE id = 1; INSERT INTO t VALUES (3, 1);")));
         assert!(!recopies(&prepare("undone", "DELETE FROM t WHERE id = 2;")));
+        let late = Lake::new();
+        late.sync(&database.url(), &[]);
         assert!(!recopies(&format!("XA ROLLBACK '{name}', 'undone'; XA COMMIT '{name}', 'kept';")));
+        assert!(crate::support::recopies(&late, &database, ""));
         assert!(!recopies(&format!(
             "XA START '{name}'; UPDATE t SET n = 5; XA END '{name}'; XA COMMIT '{name}' ONE PHASE;"
         )));
@@ -113,8 +120,10 @@ fn a_prepared_xa_transaction_waits_for_its_verdict_across_restarts() {
 fn postgres_generated_columns_are_computed() {
     let (database, lake) = (Database::postgres(), Lake::new());
     let recopies = |sql: &str| recopies(&lake, &database, sql);
-    recopies(
-        r#"CREATE TABLE t (id INT PRIMARY KEY, title TEXT COLLATE "und-x-icu", body TEXT, price NUMERIC(6,2), n INT,
+    // Not every build has ICU.
+    let collation = database.execute("SELECT max(collname) FROM pg_collation WHERE collname IN ('C', 'und-x-icu')");
+    recopies(&format!(
+        r#"CREATE TABLE t (id INT PRIMARY KEY, title TEXT COLLATE "{collation}", body TEXT, price NUMERIC(6,2), n INT,
              loud TEXT GENERATED ALWAYS AS (upper(title)) STORED, third NUMERIC(5,1) GENERATED ALWAYS AS (price / 3) STORED,
              size INT GENERATED ALWAYS AS (length(body)) STORED, one INT[] GENERATED ALWAYS AS (ARRAY[1]) STORED,
              words TSVECTOR GENERATED ALWAYS AS (to_tsvector('simple', title || ' ' || left(body, 20))) STORED);
@@ -122,7 +131,7 @@ fn postgres_generated_columns_are_computed() {
            CREATE TABLE bag (n INT, twice INT GENERATED ALWAYS AS (n * 2) STORED); ALTER TABLE bag REPLICA IDENTITY FULL;
            CREATE TABLE odd (n INT, id INT GENERATED ALWAYS AS (n + 1) STORED PRIMARY KEY); ALTER TABLE odd REPLICA IDENTITY FULL;
            INSERT INTO bag VALUES (1), (1); INSERT INTO odd VALUES (1), (5);"#,
-    );
+    ));
     assert!(!recopies(
         "INSERT INTO t SELECT i, 'ü' || i, repeat('c ', 2000 + i), i FROM generate_series(2, 900) i; UPDATE t SET n = 1 WHERE id < 4;
          UPDATE t SET title = 'new' WHERE id = 1; UPDATE t SET id = -1 WHERE id = 1; UPDATE t SET price = NULL WHERE id = 2; DELETE FROM t WHERE id = 3;

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::changes::Operation;
 use super::collation;
+use super::decoder::ValueChange;
 use super::events::RowsEvent;
 use super::foreign_keys::{Edge, Hit};
 use super::log::MySqlLog;
@@ -14,6 +15,9 @@ use super::types::{Capacity, Kind};
 use crate::changelog::{Cascade, Cause, Change, Reference, TableId};
 use crate::error::Result;
 use crate::sources::database::Tables;
+
+/// The tables for which a cascade cannot be derived, each with the cause.
+type Lost = BTreeMap<TableId, String>;
 
 impl MySqlLog {
     /// For tables whose rows have changed in a way that is not known.
@@ -42,50 +46,37 @@ impl MySqlLog {
             return Ok(());
         }
         let direct = Vec::from_iter(self.graph(tables).hits(parent, event.operation == Operation::Delete));
+        if direct.is_empty() {
+            return Ok(());
+        }
         let decoder = match self.follows(tables, parent) {
-            Some(table) if !direct.is_empty() => self.decoder(number, &table).await?,
-            _ => None,
+            Some(table) => self.decoder(number, &table).await?,
+            None => None,
         };
-        let (mut hits, mut causes, mut lost) = (Vec::new(), Vec::new(), BTreeMap::new());
+        let (mut hits, mut changes, mut lost) = (Vec::new(), Vec::new(), Lost::new());
         for hit in direct {
             match decoder.as_ref().and_then(|decoder| decoder.changes_of(&hit.edge.1.parent_columns, event)) {
-                Some(changes) if changes.is_empty() => continue,
-                Some(changes) => causes.push((hit.edge.clone(), changes)),
+                Some(found) if found.is_empty() => continue,
+                Some(found) => changes.extend(found.into_iter().map(|change| (hits.len(), change))),
                 None => {
-                    drop(lost.insert(hit.edge.0.clone(), format!("the log does not say which rows of {parent} it was")))
+                    lost.insert(hit.edge.0.clone(), format!("the log does not say which rows of {parent} it was"));
                 }
             }
             hits.push(hit);
         }
         let direct = hits.len();
         self.graph.spread(&mut hits);
-        let references = self.references(tables, &hits, &mut lost).await?;
-        // A table that is being copied may lack the rows that a cascade went through.
-        let mut waiting = BTreeSet::new();
-        for _ in 0..=hits.len() {
-            for (index, Hit { edge: (child, key), .. }) in hits.iter().enumerate() {
-                let through = &key.parent;
-                let is_passed_on =
-                    index >= direct || hits.iter().any(|hit| hit.edge.0 == *through && hit.deletes_children());
-                if is_passed_on
-                    && (lost.contains_key(through)
-                        || tables.is_copying(through)
-                        || self.target(tables, through).is_none())
-                {
-                    lost.entry(child.clone())
-                        .or_insert_with(|| format!("it came through {through}, which is not current"));
-                    waiting.extend((through != child && self.config.selects(through)).then(|| child.clone()));
-                }
-            }
-        }
-        let (edges, references): (Vec<Edge>, Vec<Reference>) =
-            references.into_iter().filter(|((child, _), _)| !lost.contains_key(child)).unzip();
-        let causes =
-            causes.into_iter().filter_map(|(edge, changes)| Some((edges.iter().position(|it| *it == edge)?, changes)));
-        let causes =
-            Vec::from_iter(causes.flat_map(|(reference, changes)| {
-                changes.into_iter().map(move |(old, new)| Cause { reference, old, new })
-            }));
+        let mut references = self.references(tables, &hits, &mut lost).await?;
+        let waiting = self.lose_descendants(tables, &hits, direct, &mut lost);
+        references.retain(|((child, _), _)| !lost.contains_key(child));
+        // The server finishes one row's actions before it takes the next row.
+        changes.sort_by_key(|(_, change)| change.row);
+        let cause = |(hit, change): (usize, ValueChange)| {
+            let reference = references.iter().position(|(edge, _)| *edge == hits[hit].edge)?;
+            Some(Cause { reference, old: change.old, new: change.new })
+        };
+        let causes = Vec::from_iter(changes.into_iter().filter_map(cause));
+        let references = Vec::from_iter(references.into_iter().map(|(_, reference)| reference));
         if !causes.is_empty() {
             for reference in &references {
                 tables.forbid_resuming(&reference.child);
@@ -103,6 +94,35 @@ impl MySqlLog {
             }
         }
         Ok(())
+    }
+
+    /// A table that is not current may lack the rows that a cascade went through. The first `direct` hits come from the
+    /// log itself. Returns the tables whose new copy had better wait for another.
+    fn lose_descendants(
+        &self,
+        tables: &Tables<Self>,
+        hits: &[Hit],
+        direct: usize,
+        lost: &mut Lost,
+    ) -> BTreeSet<TableId> {
+        let comes_back = |parent: &TableId| hits.iter().any(|hit| hit.edge.0 == *parent && hit.deletes_children());
+        let mut waiting = BTreeSet::new();
+        loop {
+            let before = lost.len();
+            for (index, Hit { edge: (child, key), .. }) in hits.iter().enumerate() {
+                let through = &key.parent;
+                let is_current =
+                    !lost.contains_key(through) && !tables.is_copying(through) && tables.shape(through).is_some();
+                if !is_current && (index >= direct || comes_back(through)) {
+                    lost.entry(child.clone())
+                        .or_insert_with(|| format!("it came through {through}, which is not current"));
+                    waiting.extend((through != child && self.config.selects(through)).then(|| child.clone()));
+                }
+            }
+            if lost.len() == before {
+                return waiting;
+            }
+        }
     }
 
     /// Starts the copies that were held back until no cascade could come through another copy.
@@ -127,7 +147,7 @@ impl MySqlLog {
         &mut self,
         tables: &Tables<Self>,
         hits: &[Hit],
-        lost: &mut BTreeMap<TableId, String>,
+        lost: &mut Lost,
     ) -> Result<Vec<(Edge, Reference)>> {
         let mut references: Vec<(Edge, Reference)> = Vec::new();
         for hit in hits {
@@ -140,6 +160,7 @@ impl MySqlLog {
                 () if !hit.deletes_children() && child.has_generated_columns() => {
                     Some("generated columns may depend on it")
                 }
+                () if hits.iter().any(|other| hit.competes_with(other)) => Some("two keys act on one column"),
                 () => None,
             };
             let reference = match (obstacle, self.follows(tables, &key.parent)) {

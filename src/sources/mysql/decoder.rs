@@ -12,8 +12,13 @@ use crate::error::Result;
 use crate::sources::rows::Rows;
 use crate::sources::values::{BadValue, Decoded};
 
-/// Some columns' old values, and their new ones unless the row is deleted.
-pub type ValueChange = (Vec<Datum<'static>>, Option<Vec<Datum<'static>>>);
+/// What happens to some columns of one of an event's rows.
+pub struct ValueChange {
+    pub row: usize,
+    pub old: Vec<Datum<'static>>,
+    /// `None` if the row is deleted.
+    pub new: Option<Vec<Datum<'static>>>,
+}
 
 pub struct RowDecoder {
     pub table: Arc<Table>,
@@ -114,12 +119,14 @@ impl RowDecoder {
             columns.iter().map(value).collect::<Option<Vec<_>>>()
         };
         let (mut images, mut changes) = (Images::default(), Vec::new());
+        let mut row = 0;
         while self.next(&mut event, &mut images).ok()? {
-            if images.new.is_empty() {
-                changes.push((values(&images.old)?, None));
-            } else if columns.iter().any(|&index| images.old[index] != images.new[index]) {
-                changes.push((values(&images.old)?, Some(values(&images.new)?)));
+            let Images { old, new } = &images;
+            if new.is_empty() || columns.iter().any(|&index| old[index] != new[index]) {
+                let new = if new.is_empty() { None } else { Some(values(new)?) };
+                changes.push(ValueChange { row, old: values(old)?, new });
             }
+            row += 1;
         }
         Some(changes)
     }

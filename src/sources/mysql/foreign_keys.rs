@@ -32,6 +32,14 @@ impl Hit {
         if self.deleted { self.edge.1.on_delete } else { self.edge.1.on_update }
     }
 
+    /// Whether the result depends on which of the two the server takes first.
+    pub fn competes_with(&self, other: &Hit) -> bool {
+        let ((child, key), (other_child, other_key)) = (&self.edge, &other.edge);
+        let overlap =
+            child == other_child && key != other_key && key.columns.iter().any(|it| other_key.columns.contains(it));
+        overlap && self.action() == Some(Action::SetNull)
+    }
+
     pub fn deletes_children(&self) -> bool {
         self.deleted && self.action() == Some(Action::Cascade)
     }
