@@ -86,11 +86,11 @@ fn a_copy_under_load_holds_each_transaction_once() {
 #[test]
 #[ignore = "slow tier: scripts/test --slow"]
 fn a_table_that_never_rests_is_copied_under_a_lock() {
-    let (database, lake) = (Database::new(Server::mysql(&["--binlog-group-commit-sync-delay=50000"])), Lake::new());
+    let (database, lake) = (Database::new(Server::mysql(&[])), Lake::new());
     database.execute(&format!("CREATE TABLE t (n INT); GRANT LOCK TABLES ON {0}.* TO {0};", database.name));
-    let loads = [1, 2, 3, 4].map(|n| {
-        database.load(move |round| format!("DO SLEEP(0.0{} * {n} / 9); INSERT INTO t VALUES (1);", round % 7))
-    });
+    // This looks like a commit that is always under way.
+    let stuck = |round| if round == 0 { "SET gtid_next = 'ANONYMOUS'; BEGIN;" } else { "DO SLEEP(0.1);" }.to_owned();
+    let loads = [database.load(stuck), database.load(|_| "INSERT INTO t VALUES (1); DO SLEEP(0.01);".into())];
     let log = lake.sync(&database.url(), &[]);
     drop(loads);
     assert!(log.contains("was written just as its copy began"), "{log}");
