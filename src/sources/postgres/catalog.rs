@@ -11,10 +11,11 @@ use super::table::{Generation, Storage, Table, TableColumn};
 use super::text_values;
 use super::types::{Mapping, Types};
 use crate::changelog::{DataType, SizeEstimate, TableId};
-use crate::error::{Error, Result};
+use crate::error::{Error, Kind, Result};
 use crate::sources::database::Server;
 
 const TABLES: &str = include_str!("catalog.sql");
+const ATTEMPTS: u32 = 4;
 
 #[derive(Deserialize)]
 pub struct CatalogTable {
@@ -71,10 +72,24 @@ pub async fn read(
     server: &Server,
     publications: &[String],
 ) -> Result<(BTreeMap<TableId, CatalogTable>, Snapshot)> {
-    connection.execute("BEGIN ISOLATION LEVEL REPEATABLE READ").await?;
-    let (rows, types) = (connection.all(TABLES, &[&publications]).await?, Types::read(connection).await?);
-    let snapshot = Snapshot::of(connection).await?;
-    connection.execute("COMMIT").await?;
+    let mut attempts = 1..ATTEMPTS;
+    let (rows, types, snapshot) = loop {
+        connection.execute("BEGIN ISOLATION LEVEL REPEATABLE READ").await?;
+        let reading = async {
+            Ok((
+                connection.all(TABLES, &[&publications]).await?,
+                Types::read(connection).await?,
+                Snapshot::of(connection).await?,
+            ))
+        };
+        let read: Result<_> = reading.await;
+        connection.execute("ROLLBACK").await?;
+        match read {
+            // The functions that spell types and expressions look past the snapshot, and fail on what has just gone.
+            Err(error) if error.kind() == Kind::Data && attempts.next().is_some() => {}
+            read => break read?,
+        }
+    };
     let mut tables = BTreeMap::new();
     for row in rows {
         let id = TableId::new(row.get::<_, &str>(0), row.get::<_, &str>(1));

@@ -29,7 +29,7 @@ SELECT n.nspname::text, c.relname::text, json_build_object(
             'cast', format_type(a.atttypid, a.atttypmod) || coalesce(' COLLATE ' || nullif(a.attcollation, 0)::regcollation, ''),
             'generation', (
                 SELECT json_build_object(
-                    'expression', pg_get_expr(d.adbin, d.adrelid),
+                    'expression', coalesce(pg_get_expr(d.adbin, d.adrelid), ''),
                     'inputs', ARRAY(SELECT DISTINCT m[1]::int2 FROM regexp_matches(d.adbin::text, ':varattno (-?\d+)', 'g') m))
                 FROM pg_attrdef d WHERE a.attgenerated <> '' AND d.adrelid = c.oid AND d.adnum = a.attnum),
             'old_rows_show', ARRAY(
