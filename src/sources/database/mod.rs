@@ -88,7 +88,7 @@ pub trait Log: Send + Sized {
 /// Opens the source's part of a record in `tests/stored`.
 #[cfg(test)]
 pub fn restore_stored<L: Log, Memo: DeserializeOwned>(record: &str) -> (Tables<L>, Memo) {
-    let json = std::fs::read(format!("{}/tests/stored/{record}", env!("CARGO_MANIFEST_DIR"))).unwrap();
+    let json = std::fs::read(format!("tests/stored/{record}")).unwrap();
     let state =
         serde_json::from_value(serde_json::from_slice::<serde_json::Value>(&json).unwrap()["source"].take()).unwrap();
     let (host, gauges) = (crate::host::Host::system(), Arc::default());

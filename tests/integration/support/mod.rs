@@ -22,8 +22,9 @@ pub fn tool(path: &str) -> PathBuf {
     PathBuf::from(tools).join(path)
 }
 
+/// Cargo runs tests in the project's root. A path compiled in could be that of another checkout with this target folder.
 pub fn project(path: &str) -> PathBuf {
-    PathBuf::from(env!("CARGO_MANIFEST_DIR")).join(path)
+    std::env::current_dir().unwrap().join(path)
 }
 
 /// `INLET_TEST_SEED` repeats the random choices of a failed run.
