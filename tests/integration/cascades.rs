@@ -126,6 +126,26 @@ fn a_copy_ends_although_cascades_never_do() {
 }
 
 #[test]
+fn a_copy_that_meets_both_cascades_and_partial_rows_starts_over() {
+    let (database, lake) = (Database::mariadb(), Lake::new());
+    database.execute(&format!(
+        "CREATE TABLE a (id INT PRIMARY KEY); CREATE TABLE b (id INT PRIMARY KEY, a INT, n INT, FOREIGN KEY (a) REFERENCES a (id) {BOTH});
+         INSERT INTO a VALUES (1), (2), (3); INSERT INTO b SELECT seq, 1 + seq % 3, 0 FROM seq_1_to_9000;"
+    ));
+    let running = lake.follow(&database.url(), &["--copy-rate", "10"]);
+    wait_until("the copy starts", || running.log().contains(".b\n"));
+    for (sql, reason) in [
+        ("DELETE FROM a WHERE id = 1; UPDATE b SET n = 1 WHERE id = 1;", "both a cascade and a partial row"),
+        ("UPDATE b SET n = 2 WHERE id = 1; DELETE FROM a WHERE id = 3;", "it came during the copy"),
+    ] {
+        database.execute(&format!("SET binlog_row_image = MINIMAL; {sql}"));
+        wait_until("the copy starts over", || running.log().contains(reason));
+    }
+    running.stop();
+    recopies(&lake, &database, "");
+}
+
+#[test]
 fn a_cascade_too_large_for_memory_copies_the_children_again() {
     let (database, lake) = (Database::mariadb(), Lake::new());
     database.execute(&format!(

@@ -45,17 +45,29 @@ pub(super) struct Copy<L: Log> {
     /// Whether it is read in one snapshot.
     pub exact: bool,
     pub snapshot: Option<L::Snapshot>,
-    /// Whether its rows are right only with something that no checkpoint holds, until its chunks are done.
-    fragile: bool,
+    /// Whether a cascade has reached it. Its chunks are yet to undergo that, and no checkpoint holds it.
+    cascaded: bool,
+    /// Whether the log has brought it a row with absent values.
+    has_partial_rows: bool,
 }
 
 impl<L: Log> Copy<L> {
     fn new(generation: u64, chunks: Chunks, exact: bool) -> Self {
-        Self { generation, chunks, handover: None, failures: 0, restarts: 0, exact, snapshot: None, fragile: false }
+        Self {
+            generation,
+            chunks,
+            handover: None,
+            failures: 0,
+            restarts: 0,
+            exact,
+            snapshot: None,
+            cascaded: false,
+            has_partial_rows: false,
+        }
     }
 
     fn saved(&self) -> Chunks {
-        if self.exact || (self.fragile && self.chunks != Chunks::Done) { Chunks::Void } else { self.chunks.clone() }
+        if self.exact || (self.cascaded && self.chunks != Chunks::Done) { Chunks::Void } else { self.chunks.clone() }
     }
 }
 
@@ -157,9 +169,22 @@ impl<L: Log> Tables<L> {
         true
     }
 
-    /// Has a copy start over if the process ends before its last chunk.
-    pub fn forbid_resuming(&mut self, id: &TableId) {
-        self.copies.get_mut(id).into_iter().for_each(|copy| copy.fragile = true);
+    /// The table's copy then starts over if the process ends before its last chunk.
+    pub fn note_cascade(&mut self, id: &TableId) {
+        self.copies.get_mut(id).into_iter().for_each(|copy| copy.cascaded = true);
+    }
+
+    /// A copy can take partial rows or cascades, but not both: a cascade may delete a row that was read ahead of the
+    /// log, and only a whole row brings that back. Returns false if it has had a cascade.
+    pub fn note_partial_row(&mut self, id: &TableId) -> bool {
+        self.copies.get_mut(id).is_none_or(|copy| {
+            copy.has_partial_rows = true;
+            !copy.cascaded
+        })
+    }
+
+    pub fn has_partial_rows(&self, id: &TableId) -> bool {
+        self.copies.get(id).is_some_and(|copy| copy.has_partial_rows)
     }
 
     /// Stops following a table until `copy` is called for it. Returns false if it is not followed at all.

@@ -79,7 +79,7 @@ impl MySqlLog {
         let references = Vec::from_iter(references.into_iter().map(|(_, reference)| reference));
         if !causes.is_empty() {
             for reference in &references {
-                tables.forbid_resuming(&reference.child);
+                tables.note_cascade(&reference.child);
                 tables.send_rows(&reference.child).await?;
             }
             tables.announce(parent, Change::Cascade(Cascade { references: references.into(), causes })).await?;
@@ -154,7 +154,9 @@ impl MySqlLog {
             let (id, key) = &hit.edge;
             let Some(child) = self.target(tables, id) else { continue };
             let obstacle = match () {
-                () if tables.is_copying(id) && (!hit.deleted || child.key.is_empty()) => {
+                () if tables.is_copying(id)
+                    && (!hit.deleted || child.key.is_empty() || tables.has_partial_rows(id)) =>
+                {
                     Some("it came during the copy")
                 }
                 () if !hit.deletes_children() && child.has_generated_columns() => {

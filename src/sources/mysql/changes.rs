@@ -133,6 +133,11 @@ impl MySqlLog {
             };
             let unknown = columns.clone().any(is_unknown);
             let needs_lake = !old.is_empty() && columns.clone().any(|index| new.get(index) == Some(&Cell::Absent));
+            if (unknown || needs_lake) && !tables.note_partial_row(id) {
+                return self
+                    .copy_table_again(tables, id, "both a cascade and a partial row came during its copy")
+                    .await;
+            }
             let key = copy::key_condition(decoder, new).filter(|_| identified && (unknown || needs_lake));
             // A value that the lake cannot supply either is read like those of a row that has moved.
             let key = key.filter(|_| tables.must_read_again(id, unknown || decoder.changes_key(&images)));
