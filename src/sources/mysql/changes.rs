@@ -138,7 +138,8 @@ impl MySqlLog {
                     .copy_table_again(tables, id, "both a cascade and a partial row came during its copy")
                     .await;
             }
-            let key = copy::key_condition(decoder, new).filter(|_| identified && (unknown || needs_lake));
+            let may_read_again = identified && (unknown || needs_lake) && tables.is_copying(id);
+            let key = if may_read_again { copy::key_condition(decoder, new) } else { None };
             // A value that the lake cannot supply either is read like those of a row that has moved.
             let key = key.filter(|_| tables.must_read_again(id, unknown || decoder.changes_key(&images)));
             if key.is_some() {
