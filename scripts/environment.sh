@@ -6,3 +6,5 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit
 export INLET_TEST_TOOLS=${INLET_TEST_TOOLS:-/var/tmp/inlet-tools}
 export CARGO_TARGET_DIR=${CARGO_TARGET_DIR:-$PWD/target}
 export PATH=$INLET_TEST_TOOLS/python/bin:$PATH
+# With this, --no-default-features spares building a protoc.
+export PROTOC=$INLET_TEST_TOOLS/protoc/bin/protoc

@@ -6,6 +6,7 @@ mod changelog;
 mod cli;
 mod error;
 mod host;
+mod kafka_client;
 mod pipeline;
 mod query;
 mod settings;

@@ -7,6 +7,8 @@ use arrow::array::{Array, ArrayRef};
 #[repr(i8)]
 pub enum RowKind {
     Insert = 0,
+    /// The row before the `Update` that follows. Only sent to a sink that asks for old images.
+    Before = 1,
     Update = 2,
     Delete = 3,
 }

@@ -1,5 +1,6 @@
 //! Foreign keys whose actions a source's log leaves out, so that they have to be derived from the stored rows.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -42,6 +43,23 @@ pub struct Cascade {
     /// All that the causes may act through, at any depth.
     pub references: Arc<[Reference]>,
     pub causes: Vec<Cause>,
+}
+
+impl Cascade {
+    /// The tables whose rows the causes may change, at any depth.
+    pub fn reached_tables(&self) -> BTreeSet<&TableId> {
+        let acts = |cause: &Cause| {
+            let reference = &self.references[cause.reference];
+            (if cause.new.is_some() { reference.on_update } else { reference.on_delete }).map(|_| &reference.child)
+        };
+        let (mut reached, mut next) = (BTreeSet::new(), Vec::from_iter(self.causes.iter().filter_map(acts)));
+        while let Some(table) = next.pop() {
+            if reached.insert(table) {
+                next.extend(self.references.iter().filter(|it| it.parent == *table).map(|it| &it.child));
+            }
+        }
+        reached
+    }
 }
 
 /// Which texts a server takes as equal: those whose characters have the same weights.

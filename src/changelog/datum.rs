@@ -76,6 +76,15 @@ impl<'a> Datum<'a> {
         }
     }
 
+    /// Like `at`, and of an array too.
+    pub fn with_elements(array: &'a dyn Array, row: usize) -> Self {
+        let Some(lists) = array.as_list_opt::<i32>().filter(|lists| lists.is_valid(row)) else {
+            return Self::at(array, row);
+        };
+        let items = lists.value_offsets()[row] as usize..lists.value_offsets()[row + 1] as usize;
+        Self::List(items.map(|item| Self::with_elements(lists.values(), item)).collect())
+    }
+
     pub fn is_null(&self) -> bool {
         matches!(self, Self::Null)
     }
@@ -92,4 +101,10 @@ impl<'a> Datum<'a> {
             Self::List(values) => Datum::List(values.into_iter().map(Datum::into_owned).collect()),
         }
     }
+}
+
+/// A number in two's complement, as Java writes the digits of a decimal. `None` unless it has 1 to 16 bytes.
+pub fn signed_big_endian(bytes: &[u8]) -> Option<i128> {
+    let (first, rest) = bytes.split_first().filter(|_| bytes.len() <= 16)?;
+    Some(rest.iter().fold(i128::from(*first as i8), |value, byte| value << 8 | i128::from(*byte)))
 }

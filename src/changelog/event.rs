@@ -29,6 +29,8 @@ pub enum Change {
     /// Copied rows. They rank below all `Rows` since `CopyStarted`, whichever came first, and may repeat.
     /// Without a key, they are exactly the rows that those `Rows` start from.
     CopiedRows(ChangeBatch),
+    /// The copy's next query has not begun before the end of the chunk before this one.
+    CopiedChunk,
     /// No more copied rows follow. Only from here on may values be absent from rows that the copy has.
     CopiedAll,
     /// The copy and the log together now equal the source: publish them at the next checkpoint.

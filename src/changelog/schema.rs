@@ -44,3 +44,8 @@ impl TableSchema {
         self.key.iter().map(|&index| self.columns[index].name.clone()).collect()
     }
 }
+
+/// Whether Paimon keeps this name for a column of its own.
+pub fn is_reserved_name(name: &str) -> bool {
+    name.starts_with("_KEY_") || name == "_SEQUENCE_NUMBER" || name == "_VALUE_KIND"
+}

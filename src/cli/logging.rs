@@ -40,8 +40,9 @@ pub fn without_passwords(text: &str) -> String {
         Err(_) => text,
     };
     let in_credentials = r"(^|[\s'`])((?:\w+:/+)?[^\s:@'`]+:)(?:[^\s/]\S*)?@";
-    let hidden =
-        [(in_credentials, "$1$2***@"), (r"(password=)[^\s&']+", "$1***")].into_iter().fold(text.to_owned(), hide);
+    let hidden = [(in_credentials, "$1$2***@"), (r"(?i)((?:password|token|secret)=)[^\s&']+", "$1***")]
+        .into_iter()
+        .fold(text.to_owned(), hide);
     hidden.replace("user:***@host", "user:password@host")
 }
 

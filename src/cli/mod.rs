@@ -27,7 +27,7 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Mirror a whole database, or files of JSON lines, into a warehouse: copy, then follow
+    /// Mirror a whole database, topics, or files of JSON lines into a warehouse: copy, then follow
     Sync(sync::Arguments),
     /// Run a pipeline file
     Run(run::Arguments),

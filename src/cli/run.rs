@@ -49,13 +49,20 @@ pub struct Flags {
     /// A table option under its Paimon name, for every table or for one
     #[arg(long, value_name = "[DB.TABLE:]KEY=VALUE")]
     set: Vec<String>,
-    /// For files: json or debezium-json [default: told from the first line]
+    /// For queues and files: json, debezium-json, debezium-avro, canal-json, maxwell-json, ogg-json or aws-dms-json
+    /// [default: told from the first message]
     #[arg(long)]
     format: Option<String>,
-    /// For files: the key columns, of every table or of one
+    /// For queues and files: the key columns, of every table or of one [default: those that the messages name]
     #[arg(long, value_name = "[DB.TABLE:]A,B")]
     primary_key: Vec<String>,
-    /// The pipeline's identity in the warehouse [default: the source's database or file]
+    /// For queues and files: add some of the columns _topic, _partition, _offset and _timestamp
+    #[arg(long, value_name = "topic,partition,offset,timestamp")]
+    metadata_columns: Option<String>,
+    /// For queues and files: keep bad messages in the table dead_letters.<pipeline>, and go on
+    #[arg(long)]
+    dead_letters: bool,
+    /// The pipeline's identity in the warehouse [default: the source's database, topics or file]
     #[arg(long)]
     name: Option<String>,
 }
@@ -73,6 +80,8 @@ impl Flags {
         set("source", "tables.glob", joined(&self.tables).as_deref());
         set("source", "tables.exclude.glob", joined(&self.exclude).as_deref());
         set("source", "format", self.format.as_deref());
+        set("source", "metadata.list", self.metadata_columns.as_deref());
+        set("source", "bad-messages", self.dead_letters.then_some("dead-letter"));
         for key in &self.primary_key {
             match key.rsplit_once(':').filter(|(table, _)| table.contains('.')) {
                 Some((table, columns)) => set("source", &format!("primary-key.{table}"), Some(columns)),
@@ -110,7 +119,7 @@ pub async fn execute(arguments: Arguments, host: &Host, bars: &MultiProgress) ->
 }
 
 pub async fn start(definition: &Definition, host: &Host, bars: &MultiProgress) -> Result<()> {
-    let warehouse = Folder::open(&definition.sink.warehouse)?;
+    let warehouse = Folder::open(&definition.home)?;
     let (progress, stop) = (Progress::default(), CancellationToken::new());
     let _signals = AbortOnDropHandle::new(tokio::spawn(stop_on_signal(stop.clone())?));
     tokio::select! {
@@ -121,7 +130,7 @@ pub async fn start(definition: &Definition, host: &Host, bars: &MultiProgress) -
         tracing::info!("stopped; the same command carries on from here");
         return Ok(());
     }
-    table::summarize(&warehouse, &definition.name, host).await
+    if definition.sink.is_lake() { table::summarize(&warehouse, &definition.name, host).await } else { Ok(()) }
 }
 
 #[cfg(unix)]

@@ -40,6 +40,7 @@ struct Pipeline {
     position: Option<String>,
     lag_ms: Option<u64>,
     changes: u64,
+    dead_letters: u64,
     nulled_values: BTreeMap<String, u64>,
     tables: Vec<Table>,
 }
@@ -93,6 +94,7 @@ async fn read(journal: Journal, host: &Host) -> Result<Option<Pipeline>> {
         position: position.map(|position| position.0),
         lag_ms: record.report.lag_ms,
         changes: record.report.changes,
+        dead_letters: record.report.dead_letters,
         nulled_values: record.report.nulled_values,
     }))
 }
@@ -104,6 +106,9 @@ fn render(pipeline: &Pipeline) -> String {
         format!("pipeline    {name} ({source})\ncheckpoint  {checkpoint}, at {checkpoint_time}, {age} ago\n");
     text += &format!("position    {}\n", pipeline.position.as_deref().unwrap_or("none yet"));
     text += &format!("lag         {} at that checkpoint\nchanges     {changes}\n", lag_text(pipeline.lag_ms));
+    if pipeline.dead_letters > 0 {
+        text += &format!("warning     {} bad messages are in dead_letters.{name}\n", pipeline.dead_letters);
+    }
     for (column, count) in &pipeline.nulled_values {
         text += &format!("warning     {count} values of {column} became NULL\n");
     }

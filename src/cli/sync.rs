@@ -12,7 +12,8 @@ use crate::sources::describe_location;
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// postgres://user:password@host:5432/db, mysql://user:password@host:3306/db, a file or folder of JSON lines, or -
+    /// postgres://user:password@host:5432/db, mysql://…, mongodb://host/db, kafka://host:9092/topic,
+    /// pulsar://host:6650/topic, a file or folder of JSON lines, or -
     source: String,
     /// A path, or a file://, s3://, gs:// or az:// URL
     warehouse: String,
@@ -32,7 +33,7 @@ pub async fn execute(arguments: Arguments, host: &Host, bars: &MultiProgress) ->
     let blocks = arguments.flags.apply(vec![source, sink, pipeline])?;
     let definition = crate::pipeline::Definition::parse(blocks.clone())?;
     if arguments.print_pipeline {
-        crate::storage::Folder::open(&definition.sink.warehouse)?;
+        crate::storage::Folder::open(&definition.home)?;
         return output::print(&crate::settings::render_yaml(&blocks, password_variable)).map(drop);
     }
     run::start(&definition, host, bars).await

@@ -6,17 +6,20 @@ use std::time::Duration;
 use super::evolve::SchemaChanges;
 use crate::error::{Error, Result, closest};
 use crate::settings::{Block, one_of};
-use crate::sinks::lake::LakeConfig;
+use crate::sinks::SinkConfig;
 use crate::sources::{self, Defaults, Source};
 use crate::units::{MIB, parse_count, parse_duration, parse_flag, parse_size};
 
 const BLOCKS: [&str; 3] = ["source", "sink", "pipeline"];
+const DEFAULT_STATE: &str = "inlet-state";
 const LEAST_MEMORY: usize = 32 * MIB;
 
 pub struct Definition {
     pub name: String,
     pub source: Arc<dyn Source>,
-    pub sink: LakeConfig,
+    pub sink: SinkConfig,
+    /// The warehouse, or where a pipeline that has none keeps its checkpoints.
+    pub home: String,
     pub once: bool,
     pub(super) checkpoint_interval: Duration,
     pub(super) memory: usize,
@@ -52,6 +55,7 @@ impl Definition {
             interval => Ok(interval),
         })?;
         let (name, once) = (block.text("name"), block.optional("once", parse_flag)?.unwrap_or(false));
+        let state = block.text("state");
         block.optional("execution.runtime-mode", one_of(&["STREAMING"]))?;
         block.pass_over(&[
             "local-time-zone",
@@ -65,8 +69,14 @@ impl Definition {
         source_block.text("name");
         source_block.finish()?;
 
-        sink_block.required("type", one_of(&["paimon"]))?;
-        let sink = LakeConfig::parse(&mut sink_block)?;
+        let sink = SinkConfig::parse(&mut sink_block, mirror)?;
+        let home = match (&sink, state) {
+            (SinkConfig::Lake(lake), None) => lake.warehouse.clone(),
+            (SinkConfig::Lake(_), Some(_)) => {
+                return Err(Error::usage("`state`: a lake holds its own checkpoints").help("remove it"));
+            }
+            (_, state) => state.unwrap_or(DEFAULT_STATE.into()),
+        };
         sink_block.text("name");
         sink_block.finish()?;
 
@@ -74,6 +84,7 @@ impl Definition {
             name: name.unwrap_or_else(|| source.default_name()),
             source,
             sink,
+            home,
             once,
             checkpoint_interval: interval.unwrap_or(Duration::from_secs(10)),
             memory: memory.unwrap_or(512 * MIB),

@@ -10,7 +10,7 @@ use super::Report;
 use crate::changelog::{CheckpointId, Position, SourceState};
 use crate::error::{Error, Kind, Result};
 use crate::host::{Host, Millis};
-use crate::sinks::TableCut;
+use crate::sinks::{LAKE, TableCut};
 use crate::storage::{Folder, escape_name, unescape_name};
 
 const FORMAT_VERSION: u64 = 1;
@@ -29,9 +29,15 @@ pub struct Record {
     /// Chosen at each start of a process.
     writer: String,
     pub source_type: String,
+    #[serde(default = "lake")]
+    sink_type: String,
     pub source: Option<SourceState>,
     pub sink: Option<serde_json::Value>,
     pub report: Report,
+}
+
+fn lake() -> String {
+    LAKE.into()
 }
 
 /// All of a pipeline's tables at one position of its source.
@@ -96,7 +102,7 @@ pub(super) struct Writer {
 
 impl Writer {
     /// Fences whichever process runs the pipeline, by repeating its newest record under the next number.
-    pub async fn take_over(journal: Journal, source_type: &str, host: &Host) -> Result<Self> {
+    pub async fn take_over(journal: Journal, [source_type, sink_type]: [&str; 2], host: &Host) -> Result<Self> {
         let token = || host.uuid().simple().to_string()[..12].to_owned();
         loop {
             let mut record = journal.newest_record().await?.unwrap_or_else(|| Record {
@@ -106,12 +112,16 @@ impl Writer {
                 identity: token(),
                 writer: String::new(),
                 source_type: source_type.to_owned(),
+                sink_type: sink_type.to_owned(),
                 source: None,
                 sink: None,
                 report: Report::default(),
             });
-            if record.source_type != source_type {
-                let message = format!("the pipeline `{}` in this warehouse reads {}", journal.name, record.source_type);
+            if [record.source_type.as_str(), &record.sink_type] != [source_type, sink_type] {
+                let message = format!(
+                    "the pipeline `{}` in this warehouse reads {} into {}",
+                    journal.name, record.source_type, record.sink_type
+                );
                 return Err(Error::setup(message).help("give this one a name of its own with --name"));
             }
             record.writer = token();
@@ -178,8 +188,8 @@ mod tests {
     #[tokio::test]
     async fn a_writer_that_slept_through_its_successors_clean_up_is_still_fenced() {
         let (journal, host) = (Journal::new(&Folder::in_memory(), "shop"), Host::system());
-        let mut sleeper = Writer::take_over(journal.clone(), "mysql", &host).await.unwrap();
-        let mut successor = Writer::take_over(journal.clone(), "mysql", &host).await.unwrap();
+        let mut sleeper = Writer::take_over(journal.clone(), ["mysql", LAKE], &host).await.unwrap();
+        let mut successor = Writer::take_over(journal.clone(), ["mysql", LAKE], &host).await.unwrap();
         assert_eq!(successor.newest.identity, sleeper.newest.identity);
         for _ in 0..10 {
             successor.append(successor.newest.clone()).await.unwrap();

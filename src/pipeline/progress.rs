@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use serde::{Deserialize, Serialize};
 
-use crate::changelog::{Change, TableId};
+use crate::changelog::{Change, RowKind, TableId};
 use crate::sources::Gauges;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -21,6 +21,9 @@ pub struct Report {
     /// The tables whose updates and deletes the source does not log, each with the statement that would mend that.
     #[serde(default)]
     pub inserts_only: BTreeMap<String, String>,
+    /// Bad messages that went to the dead-letter table, over all runs.
+    #[serde(default)]
+    pub dead_letters: u64,
 }
 
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
@@ -40,6 +43,7 @@ impl Progress {
     pub fn report(&self) -> Option<Report> {
         let mut report = self.lock().clone()?;
         report.lag_ms = self.gauges.lag_ms();
+        report.dead_letters += self.gauges.dead_letters();
         report.inserts_only = self.gauges.inserts_only();
         for (column, count) in self.gauges.nulled_values() {
             *report.nulled_values.entry(column).or_default() += count;
@@ -55,7 +59,9 @@ impl Progress {
     pub(super) fn observe(&self, table: &TableId, change: &Change) {
         let Some(report) = &mut *self.lock() else { return };
         match change {
-            Change::Rows(batch) => report.changes += batch.rows() as u64,
+            Change::Rows(batch) => {
+                report.changes += batch.kinds.iter().filter(|kind| **kind != RowKind::Before).count() as u64
+            }
             Change::CopiedRows(batch) => {
                 report.copies.entry(table.to_string()).or_default().rows += batch.rows() as u64
             }
@@ -67,7 +73,12 @@ impl Progress {
                 tracing::info!("copied {table}: {rows} rows");
             }
             Change::Drop | Change::Release => drop(report.copies.remove(&table.to_string())),
-            Change::Schema(_) | Change::Alter(_) | Change::Cascade(_) | Change::CopiedAll | Change::Truncate => {}
+            Change::Schema(_)
+            | Change::Alter(_)
+            | Change::Cascade(_)
+            | Change::CopiedChunk
+            | Change::CopiedAll
+            | Change::Truncate => {}
         }
     }
 

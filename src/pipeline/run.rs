@@ -7,7 +7,7 @@ use std::time::Duration;
 use tokio_util::sync::CancellationToken;
 
 use super::journal::{Journal, Writer};
-use super::session::Session;
+use super::session::{End, Session};
 use super::{Definition, Progress};
 use crate::error::{Kind, Result};
 use crate::host::Host;
@@ -28,17 +28,34 @@ pub async fn run(
     let start = async {
         // A process that cannot reach the source must not fence one that can.
         definition.source.check().await?;
-        Writer::take_over(Journal::new(warehouse, &definition.name), definition.source.kind(), host).await
+        Writer::take_over(
+            Journal::new(warehouse, &definition.name),
+            [definition.source.kind(), definition.sink.kind()],
+            host,
+        )
+        .await
     };
     let Some(mut journal) = stop.run_until_cancelled(start).await.transpose()? else { return Ok(()) };
-    tracing::info!("pipeline `{}`: {} into {warehouse}", definition.name, definition.source.describe());
+    tracing::info!(
+        "pipeline `{}`: {} into {}",
+        definition.name,
+        definition.source.describe(),
+        definition.sink.describe(warehouse)
+    );
 
     let (mut failures, mut diverged) = (0, BTreeMap::new());
     loop {
         let before = journal.newest.id;
         let session =
             Session { definition, warehouse, host, progress, stop, journal: &mut journal, diverged: &diverged };
-        let Err(error) = session.run().await else { return Ok(()) };
+        let error = match session.run().await {
+            Ok(End::Done) => return Ok(()),
+            Ok(End::ToCopyAgain) => {
+                (failures, diverged) = (0, BTreeMap::new());
+                continue;
+            }
+            Err(error) => error,
+        };
         // A successor breaks this process's connections, which is then only a symptom.
         if let Err(fenced) = journal.look_for_successor().await
             && fenced.kind() == Kind::Fenced

@@ -12,15 +12,21 @@ use super::{Definition, Progress};
 use crate::changelog::{SourceState, TableId};
 use crate::error::{Error, Result};
 use crate::host::{Host, Job};
-use crate::sinks::lake::{Lake, LakeSink};
-use crate::sinks::{CatchUp, Sink};
+use crate::sinks::{CatchUp, Sink, Surroundings};
 use crate::sources::{Control, Link, Message, Request, Start};
 use crate::storage::Folder;
 
 const LOOK_FOR_SUCCESSOR_EVERY: Duration = Duration::from_secs(2);
 /// How long a stop waits for the source to reach the end of a transaction.
 const STOP_PATIENCE: Duration = Duration::from_secs(8);
+const ACKNOWLEDGEMENT_PATIENCE: Duration = Duration::from_secs(5);
 const FAREWELL_PATIENCE: Duration = Duration::from_secs(2);
+
+pub(super) enum End {
+    Done,
+    /// At a checkpoint, from which the next session copies the sink's stale tables.
+    ToCopyAgain,
+}
 
 pub(super) struct Session<'a> {
     pub definition: &'a Definition,
@@ -33,50 +39,53 @@ pub(super) struct Session<'a> {
 }
 
 impl Session<'_> {
-    pub async fn run(mut self) -> Result<()> {
+    pub async fn run(mut self) -> Result<End> {
         let mut sink = self.recover().await?;
         let record = &self.journal.newest;
         let (link, mut control) = Link::new(Start {
             identity: record.identity.clone(),
+            pipeline: self.definition.name.clone(),
             resume: record.source.clone(),
             once: self.definition.once,
-            diverged: self.diverged.clone(),
+            diverged: self.diverged.clone().into_iter().chain(sink.stale_tables()).collect(),
+            old_images: !self.definition.sink.is_lake(),
+            follows_removals: self.definition.schema_changes == SchemaChanges::Evolve,
             host: self.host.clone(),
             gauges: self.progress.gauges.clone(),
         });
         let source = self.definition.source.clone();
         let mut reading = Job::spawn_reader(async move { source.run(link).await });
-
         let Some(last) = self.follow(sink.as_mut(), &mut control, &mut reading).await? else {
             tracing::warn!("stopped without a last checkpoint; the next run carries on from the one before");
-            return Ok(());
+            return Ok(End::Done);
         };
         // The source now tells its server of the last checkpoint. If that fails, the next run does it.
         drop(control);
-        let _ = timeout(FAREWELL_PATIENCE, reading).await;
-
+        let _ = timeout(ACKNOWLEDGEMENT_PATIENCE, reading).await;
+        if !sink.stale_tables().is_empty() && !self.stop.is_cancelled() {
+            return Ok(End::ToCopyAgain);
+        }
         if self.catch_up(sink.as_mut(), CatchUp::Fully).await? {
             // Moves the cut on to the compacted snapshots, which lets those before them expire.
             self.checkpoint(sink.as_mut(), last).await?;
             self.catch_up(sink.as_mut(), CatchUp::Fully).await?;
         }
-        Ok(())
+        Ok(End::Done)
     }
 
     async fn recover(&mut self) -> Result<Box<dyn Sink>> {
         self.journal.look_for_successor().await?;
         let record = &self.journal.newest;
         self.progress.resume_from(record.report.clone());
-        let mut sink = Box::new(LakeSink::new(Lake {
-            config: self.definition.sink.clone(),
-            warehouse: self.warehouse.clone(),
-            host: self.host.clone(),
-            pipeline: self.definition.name.clone(),
-            commit_user: format!("inlet-{}", record.identity),
+        let mut sink = self.definition.sink.open(Surroundings {
+            warehouse: self.warehouse,
+            host: self.host,
+            pipeline: &self.definition.name,
+            identity: &record.identity,
             memory: self.definition.memory,
+            source_can_copy_again: self.definition.source.can_copy_again(),
             may_drop_columns: self.definition.schema_changes == SchemaChanges::Evolve,
-            searches: Default::default(),
-        }));
+        })?;
         sink.recover(record.sink.as_ref()).await?;
         self.journal.cut(sink.commit().await?).await?;
         Ok(sink)
@@ -124,7 +133,9 @@ impl Session<'_> {
                     None => return reading.await.and(Err(Error::internal("the source ended early"))),
                 },
                 () = sink.needs_tending() => sink.tend().await?,
-                _ = checkpoints.tick(), if !stopping => control.request(Request::Checkpoint),
+                _ = checkpoints.tick(), if !stopping => {
+                    control.request(if sink.stale_tables().is_empty() { Request::Checkpoint } else { Request::Stop })
+                }
                 _ = lookouts.tick() => self.journal.look_for_successor().await?,
                 () = stop.cancelled(), if !stopping => {
                     stopping = true;

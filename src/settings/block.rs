@@ -117,8 +117,18 @@ impl Block {
 
 /// A parser that accepts the given words, in any case.
 pub fn one_of(words: &'static [&'static str]) -> impl Fn(&str) -> Result<&'static str, String> {
+    move |text| choice(&Vec::from_iter(words.iter().map(|word| (*word, *word))))(text)
+}
+
+/// A parser that accepts the given words, in any case, and gives the value of each.
+pub fn choice<T: Copy>(words: &[(&str, T)]) -> impl Fn(&str) -> Result<T, String> {
     move |text| {
-        let found = words.iter().copied().find(|word| word.eq_ignore_ascii_case(text));
-        found.ok_or_else(|| format!("`{text}` is not supported; use {}", words.join(" or ")))
+        let found = words.iter().find(|(word, _)| word.eq_ignore_ascii_case(text)).map(|(_, value)| *value);
+        let all = || Vec::from_iter(words.iter().map(|(word, _)| *word)).join(" or ");
+        found.ok_or_else(|| format!("`{text}` is not supported; use {}", all()))
     }
+}
+
+pub fn comma_separated(list: &str) -> Vec<String> {
+    list.split(',').map(str::trim).filter(|item| !item.is_empty()).map(String::from).collect()
 }

@@ -3,7 +3,7 @@
 mod block;
 mod yaml;
 
-pub use block::{Block, one_of};
+pub use block::{Block, choice, comma_separated, one_of};
 pub use yaml::{parse_yaml, render_yaml};
 
 use std::fmt;

@@ -124,16 +124,30 @@ fn expand(text: &str, variable: &dyn Fn(&str) -> Option<String>) -> Result<Strin
     Ok(expanded + rest)
 }
 
-/// The file that means these blocks, with `${password_variable}` in place of a password.
+/// The file that means these blocks, with `${password_variable}` in place of the password, and a variable named
+/// after its key in place of any other secret.
 pub fn render_yaml(blocks: &[Block], password_variable: &str) -> String {
     let rendered = blocks.iter().map(|block| {
         let lines = block.settings.iter().map(|setting| match setting.key.as_str() {
-            "password" => format!("  password: ${{{password_variable}}}\n"),
+            key @ ("password" | "token") => format!("  {key}: ${{{password_variable}}}\n"),
+            key if holds_secret(key, &setting.value) => {
+                let variable = key.trim_start_matches("properties.").to_ascii_uppercase().replace(['.', '-'], "_");
+                format!("  {}: ${{{variable}}}\n", scalar(key))
+            }
             key => format!("  {}: {}\n", scalar(key), scalar(&setting.value.replace("${", "$${"))),
         });
         format!("{}:\n{}", block.name, String::from_iter(lines))
     });
     Vec::from_iter(rendered).join("\n")
+}
+
+/// Client libraries have secrets of their own, and a URL or a list of options can hold one.
+fn holds_secret(key: &str, value: &str) -> bool {
+    let names_secret = |text: &str, ends: &[&str]| ends.iter().any(|end| text.to_ascii_lowercase().ends_with(end));
+    let (options, words) = (key == "connection.options", ["password", "secret", "passphrase", "key.pem", ".config"]);
+    (!key.starts_with("table.") && names_secret(key, &words))
+        || (options && value.split(['&', '=', ':']).any(|name| names_secret(name, &["password", "secret", "token"])))
+        || (key.ends_with("url") && value.contains('@'))
 }
 
 fn scalar(text: &str) -> String {

@@ -1,8 +1,13 @@
 //! Where changes go. A sink takes part in checkpoints as one side of a two-phase commit.
 
+mod config;
 pub mod lake;
+mod stream;
+
+use std::collections::BTreeMap;
 
 use async_trait::async_trait;
+pub use config::{LAKE, SinkConfig, Surroundings};
 use serde::{Deserialize, Serialize};
 
 use crate::changelog::{Change, CheckpointId, TableId};
@@ -11,7 +16,7 @@ use crate::table::format::{SchemaId, SnapshotId};
 
 /// The delivery contract:
 ///
-/// - Readers see nothing that was applied until `commit`.
+/// - Readers of a lake see nothing that was applied until `commit`. Those of a stream may see it at once, and again.
 /// - The state that `prepare` returns is stored with the source's position before `commit` is called. The process may
 ///   die at any moment; `recover` must then finish the commit from that state alone, and be harmless if it is finished.
 /// - After `recover`, the source sends again whatever came after that position.
@@ -31,13 +36,24 @@ pub trait Sink: Send {
     async fn commit(&mut self) -> Result<Vec<TableCut>>;
 
     /// Waits until background work needs `tend`. Cancelling the wait loses nothing.
-    async fn needs_tending(&mut self);
+    async fn needs_tending(&mut self) {
+        std::future::pending().await
+    }
 
     /// Takes in finished background work, and starts more.
-    async fn tend(&mut self) -> Result<()>;
+    async fn tend(&mut self) -> Result<()> {
+        Ok(())
+    }
 
     /// Waits for background work, as far as `until` says.
-    async fn catch_up(&mut self, until: CatchUp) -> Result<()>;
+    async fn catch_up(&mut self, _until: CatchUp) -> Result<()> {
+        Ok(())
+    }
+
+    /// The tables that only a new copy can set right, each with the reason.
+    fn stale_tables(&self) -> BTreeMap<TableId, String> {
+        BTreeMap::new()
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]

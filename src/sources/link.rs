@@ -1,12 +1,12 @@
 //! The two ends of the connection between a running source and the pipeline.
 
 use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicI64, Ordering};
+use std::sync::atomic::{AtomicI64, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use tokio::sync::{mpsc, watch};
 
-use crate::changelog::{Change, Position, SourceState, TableId};
+use crate::changelog::{BatchBuilder, Change, Position, SourceState, TableId};
 use crate::error::{Error, Result};
 use crate::host::{Host, Millis};
 
@@ -32,13 +32,35 @@ pub enum Request {
 pub struct Start {
     /// Unique to the pipeline and its warehouse, and the same in every run.
     pub identity: String,
+    pub pipeline: String,
     pub resume: Option<SourceState>,
     /// Whether to end where the source ends now.
     pub once: bool,
     /// Tables to copy again, each with the reason.
     pub diverged: BTreeMap<TableId, String>,
+    /// Whether updates are to bring the old row, and deletes the whole row, where the log has them.
+    pub old_images: bool,
+    /// Whether truncates, drops and dropped columns reach the sink.
+    pub follows_removals: bool,
     pub host: Host,
     pub gauges: Arc<Gauges>,
+}
+
+impl Start {
+    #[cfg(test)]
+    pub fn of_test(resume: Option<SourceState>) -> Self {
+        Self {
+            identity: String::new(),
+            pipeline: "test".into(),
+            resume,
+            once: true,
+            diverged: BTreeMap::new(),
+            old_images: false,
+            follows_removals: true,
+            host: Host::system(),
+            gauges: Arc::default(),
+        }
+    }
 }
 
 /// The source's end.
@@ -102,6 +124,14 @@ impl Outlet {
         self.send(Message::Change(table.clone(), change)).await
     }
 
+    /// Sends a builder's rows, if it has any.
+    pub async fn rows(&self, table: &TableId, builder: Option<&mut BatchBuilder>) -> Result<()> {
+        match builder.map(BatchBuilder::finish).transpose()?.flatten() {
+            Some(batch) => self.change(table, Change::Rows(batch)).await,
+            None => Ok(()),
+        }
+    }
+
     pub async fn barrier(&self, state: SourceState, last: bool) -> Result<()> {
         self.send(Message::Barrier { state, last }).await
     }
@@ -115,13 +145,19 @@ impl Outlet {
 pub struct Gauges {
     /// Negative while unknown.
     lag_ms: AtomicI64,
+    dead_letters: AtomicU64,
     nulled_values: Mutex<BTreeMap<String, u64>>,
     inserts_only: Mutex<BTreeMap<String, String>>,
 }
 
 impl Default for Gauges {
     fn default() -> Self {
-        Self { lag_ms: AtomicI64::new(-1), nulled_values: Mutex::default(), inserts_only: Mutex::default() }
+        Self {
+            lag_ms: AtomicI64::new(-1),
+            dead_letters: AtomicU64::default(),
+            nulled_values: Mutex::default(),
+            inserts_only: Mutex::default(),
+        }
     }
 }
 
@@ -136,6 +172,15 @@ impl Gauges {
 
     pub fn lag_ms(&self) -> Option<u64> {
         self.lag_ms.load(Ordering::Relaxed).try_into().ok()
+    }
+
+    /// Returns whether it is the first in this run.
+    pub fn count_dead_letter(&self) -> bool {
+        self.dead_letters.fetch_add(1, Ordering::Relaxed) == 0
+    }
+
+    pub fn dead_letters(&self) -> u64 {
+        self.dead_letters.load(Ordering::Relaxed)
     }
 
     /// Counts a value that became NULL. Returns whether it is the column's first in this run.
@@ -158,6 +203,7 @@ impl Gauges {
 
     pub fn reset(&self) {
         self.lag_ms.store(-1, Ordering::Relaxed);
+        self.dead_letters.store(0, Ordering::Relaxed);
         self.counts().clear();
     }
 

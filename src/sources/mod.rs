@@ -1,20 +1,29 @@
 //! Where changes come from. Each source decodes its own events into the one changelog.
 
+mod columns;
 mod database;
+mod documents;
 mod file;
 mod formats;
+mod kafka;
 mod link;
+mod mongodb;
 mod mysql;
 mod postgres;
+mod pulsar;
+mod queue;
 mod rows;
 mod selection;
+mod tls;
 mod url;
 mod values;
 
 use std::sync::Arc;
 
 use async_trait::async_trait;
+pub use formats::UNAVAILABLE;
 pub use link::{Control, Gauges, Link, Message, Request, Start};
+pub use selection::Patterns;
 pub use url::describe_location;
 
 use crate::error::Result;
@@ -66,9 +75,12 @@ pub struct Defaults {
 }
 
 pub fn parse(block: &mut Block, defaults: Defaults) -> Result<Arc<dyn Source>> {
-    Ok(match block.required("type", one_of(&["mysql", "postgres", "file"]))? {
+    Ok(match block.required("type", one_of(&["mysql", "postgres", "mongodb", "kafka", "pulsar", "file"]))? {
         "mysql" => Arc::new(mysql::MySqlSource::parse(block, defaults)?),
         "postgres" => Arc::new(postgres::PostgresSource::parse(block, defaults)?),
+        "mongodb" => Arc::new(mongodb::MongoSource::parse(block, defaults)?),
+        "kafka" => Arc::new(kafka::KafkaSource::parse(block)?),
+        "pulsar" => Arc::new(pulsar::PulsarSource::parse(block)?),
         _ => Arc::new(file::FileSource::parse(block)?),
     })
 }

@@ -10,6 +10,8 @@ use crate::error::{Error, Result};
 pub struct Rows {
     pub builder: BatchBuilder,
     pub schema: Arc<TableSchema>,
+    /// See [`super::Start::old_images`].
+    pub old_images: bool,
     table: TableId,
     gauges: Arc<Gauges>,
     warned_of_coercion: bool,
@@ -21,6 +23,7 @@ impl Rows {
         Self {
             builder,
             schema: schema.clone(),
+            old_images: false,
             table: table.clone(),
             gauges: gauges.clone(),
             warned_of_coercion: false,

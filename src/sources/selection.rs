@@ -33,14 +33,14 @@ impl Globs {
 
 /// Comma-separated alternatives of dot-separated regular expressions, in which `\.` stands for any character.
 #[derive(Clone)]
-struct Patterns {
+pub struct Patterns {
     alternatives: Vec<Vec<Regex>>,
     /// The first part of the first alternative, if it has three: Postgres's `database.schema.table`.
     catalog: Option<String>,
 }
 
 impl Patterns {
-    fn parse(text: &str) -> Result<Self, String> {
+    pub fn parse(text: &str) -> Result<Self, String> {
         let mut patterns = Self { alternatives: Vec::new(), catalog: None };
         for alternative in split_outside_brackets(text, ',') {
             let parts = split_outside_brackets(alternative.trim(), '.');
@@ -62,7 +62,7 @@ impl Patterns {
         Ok(patterns)
     }
 
-    fn matches(&self, id: &TableId) -> bool {
+    pub fn matches(&self, id: &TableId) -> bool {
         self.alternatives.iter().any(|parts| parts[0].is_match(&id.database) && parts[1].is_match(&id.table))
     }
 }

@@ -201,7 +201,7 @@ impl LakeTable {
         self.writing = self.committed.clone();
     }
 
-    fn void_uncommitted_rows(&mut self) {
+    pub fn void_uncommitted_rows(&mut self) {
         self.epoch = self.lake.host.uuid();
         self.obsolete_indexes.extend(std::mem::take(&mut self.vectors).into_values().map(|vector| vector.file));
         (self.owed_cascades, self.owed_causes) = (Vec::new(), 0);

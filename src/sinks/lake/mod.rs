@@ -102,7 +102,7 @@ impl Sink for LakeSink {
     }
 
     async fn apply(&mut self, id: TableId, change: Change) -> Result<()> {
-        if !matches!(change, Change::Rows(_) | Change::CopiedRows(_) | Change::Cascade(_)) {
+        if !matches!(change, Change::Rows(_) | Change::CopiedRows(_) | Change::CopiedChunk | Change::Cascade(_)) {
             self.cascades.resolve(&mut self.tables, &mut self.flushes).await?;
         }
         match change {
@@ -119,6 +119,7 @@ impl Sink for LakeSink {
                 self.table(&id).await?.alter(alteration).await?;
             }
             Change::CopyStarted { alteration, size } => self.table(&id).await?.start_copy(&alteration, size)?,
+            Change::CopiedChunk => {}
             Change::CopiedAll => {
                 self.flushes.flush_table(&mut self.tables, &id).await?;
                 cascades::correct_copy(&id, &mut self.tables, &mut self.flushes).await?;

@@ -8,7 +8,7 @@ use super::lake_table::{LakeTable, Phase};
 use crate::changelog::{Alteration, Origin, SizeEstimate, TableSchema};
 use crate::error::{Error, Kind, Result};
 use crate::host::Job;
-use crate::table::compact::Conversion;
+use crate::table::compact::{Conversion, Sizes};
 use crate::table::format::Schema;
 use crate::table::{Layout, Options};
 
@@ -58,7 +58,9 @@ impl LakeTable {
 
     /// The buffers must have been flushed.
     pub async fn alter(&mut self, alteration: Alteration) -> Result<()> {
-        self.phase = Phase::Live;
+        if self.phase != Phase::Copying {
+            self.phase = Phase::Live;
+        }
         self.check_for_lost_columns(&alteration.schema)?;
         let Some(from) = self.writing.clone() else {
             return self.write_as(&alteration, self.options(&alteration.schema, 1));
@@ -70,16 +72,29 @@ impl LakeTable {
         };
         self.write_as(&alteration, options)?;
         let conversion = Conversion { from, to: self.layout()?, origins: alteration.origins };
-        if conversion.is_needed() {
+        if !conversion.is_needed() {
+            return Ok(());
+        }
+        let id = self.folder.id.clone();
+        self.rewrite(conversion).await.map_err(|error| match error.kind() {
+            Kind::Internal => Error::diverged(&id, format!("the rows of {id} do not fit its new columns: {error}")),
+            _ => error,
+        })
+    }
+
+    async fn rewrite(&mut self, conversion: Conversion) -> Result<()> {
+        if !self.flushed().is_empty() {
             tracing::info!("rewriting the files of {}", self.folder.id);
-            let converting = conversion.run(self.flushed(), self.lake.buffer_bytes() / 3, self.lake.row_group_bytes());
-            let converted = Job::spawn(converting).await.map_err(|error| match error.kind() {
-                Kind::Internal => Error::diverged(
-                    &self.folder.id,
-                    format!("the rows of {} do not fit its new columns: {error}", self.folder.id),
-                ),
-                _ => error,
-            })?;
+        }
+        let sizes = Sizes { buffer_bytes: self.lake.buffer_bytes() / 3, row_group_bytes: self.lake.row_group_bytes() };
+        if self.phase == Phase::Copying {
+            let converting = conversion.run_staged(self.copied.files.clone(), self.logged.files.clone(), sizes);
+            let converted = Job::spawn(converting).await?;
+            self.void_uncommitted_rows();
+            [self.copied.files, self.logged.files] = converted;
+            self.number_above_stored_rows();
+        } else {
+            let converted = Job::spawn(conversion.run(self.flushed(), sizes)).await?;
             self.truncate();
             self.logged.files = converted;
         }

@@ -8,47 +8,72 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::time::Instant;
 
 use super::tables::Chunks;
-use super::{Log, Server, Tables};
+use super::{Log, Tables};
 use crate::changelog::{Change, ChangeBatch, TableId};
 use crate::error::{Error, Kind, Result};
 use crate::host::Job;
+use crate::settings::Block;
+use crate::sources::Defaults;
 use crate::sources::rows::Rows;
+use crate::units::parse_count;
 
 const ATTEMPTS: u32 = 4;
 
 /// A key as the server spells it, part by part. Only the server compares these.
 pub type Bound = Vec<String>;
 
-pub(super) struct Note<S> {
+pub(super) struct Note<L: Log> {
     table: TableId,
     generation: u64,
-    news: News<S>,
+    news: News<L>,
 }
 
-enum News<S> {
+enum News<L: Log> {
     Rows(ChangeBatch),
     Progress(Chunks),
     /// Asks that the log stand still until the snapshot is known.
     Snapshot {
         paused: oneshot::Sender<()>,
-        taken: oneshot::Receiver<S>,
+        taken: oneshot::Receiver<L::Snapshot>,
     },
+    /// The job has met a row that only this shape holds, and has ended.
+    Outgrown(L::Shape),
     Failed(Error),
 }
 
-struct Sender<S> {
+struct Sender<L: Log> {
     table: TableId,
     generation: u64,
-    notes: mpsc::Sender<Note<S>>,
+    notes: mpsc::Sender<Note<L>>,
 }
 
 fn ended<T>(_: T) -> Error {
     Error::internal("the source has ended")
 }
 
-impl<S> Sender<S> {
-    async fn send(&self, news: News<S>) -> Result<()> {
+impl<L: Log> Sender<L> {
+    async fn send(&self, news: News<L>) -> Result<()> {
         self.notes.send(Note { table: self.table.clone(), generation: self.generation, news }).await.map_err(ended)
+    }
+}
+
+/// How hard the copies may work the server.
+#[derive(Clone, Copy)]
+pub struct CopyLimits {
+    pub chunk_rows: u32,
+    connections: usize,
+    rate: Option<u32>,
+}
+
+impl CopyLimits {
+    pub fn parse(block: &mut Block, defaults: Defaults) -> Result<Self> {
+        let chunk_rows = block.optional("scan.incremental.snapshot.chunk.size", |text| parse_count(text, 1))?;
+        Ok(Self {
+            // Under a limit, the waiting is done between statements.
+            chunk_rows: chunk_rows.unwrap_or(100_000).min(defaults.copy_rate.unwrap_or(u32::MAX)),
+            connections: defaults.copy_connections,
+            rate: defaults.copy_rate,
+        })
     }
 }
 
@@ -69,18 +94,18 @@ impl Throttle {
     }
 }
 
-pub struct CopyJob<S> {
+pub struct CopyJob<L: Log> {
     pub table: TableId,
     /// The rows up to this key are copied.
     pub after: Option<Bound>,
     pub rows: Rows,
     /// How many copies of this table have been given up since it was last whole.
     pub restarts: u32,
-    sender: Sender<S>,
+    sender: Sender<L>,
     throttle: Option<Arc<Throttle>>,
 }
 
-impl<S> CopyJob<S> {
+impl<L: Log> CopyJob<L> {
     pub async fn send_rows(&mut self) -> Result<()> {
         let Some(batch) = self.rows.builder.finish()? else { return Ok(()) };
         if let Some(throttle) = &self.throttle {
@@ -101,9 +126,14 @@ impl<S> CopyJob<S> {
         Ok(self.after.is_some())
     }
 
+    /// Asks for a new job in a larger shape, from the end of the last chunk.
+    pub async fn outgrow(self, shape: L::Shape) -> Result<()> {
+        self.sender.send(News::Outgrown(shape)).await
+    }
+
     /// For a table without a key. `take` runs once all of the log that has been read is visible, and no more of it is
     /// read until its result is known.
-    pub async fn take_snapshot(&mut self, take: impl Future<Output = Result<S>>) -> Result<()> {
+    pub async fn take_snapshot(&mut self, take: impl Future<Output = Result<L::Snapshot>>) -> Result<()> {
         let ((paused, is_paused), (tell, taken)) = (oneshot::channel(), oneshot::channel());
         self.sender.send(News::Snapshot { paused, taken }).await?;
         is_paused.await.map_err(ended)?;
@@ -111,23 +141,23 @@ impl<S> CopyJob<S> {
     }
 }
 
-pub(super) struct Copier<S> {
+pub(super) struct Copier<L: Log> {
     running: BTreeMap<TableId, (u64, Job<()>)>,
     connections: usize,
     throttle: Option<Arc<Throttle>>,
-    sender: mpsc::Sender<Note<S>>,
-    pub notes: mpsc::Receiver<Note<S>>,
+    sender: mpsc::Sender<Note<L>>,
+    pub notes: mpsc::Receiver<Note<L>>,
 }
 
-impl<S: Send + 'static> Copier<S> {
-    pub fn new(server: &Server) -> Self {
+impl<L: Log> Copier<L> {
+    pub fn new(limits: CopyLimits) -> Self {
         let (sender, notes) = mpsc::channel(1);
-        let throttle = server.copy_rate.map(|rate| Arc::new(Throttle { rate, free: Mutex::new(Instant::now()) }));
-        Self { running: BTreeMap::new(), connections: server.copy_connections, throttle, sender, notes }
+        let throttle = limits.rate.map(|rate| Arc::new(Throttle { rate, free: Mutex::new(Instant::now()) }));
+        Self { running: BTreeMap::new(), connections: limits.connections, throttle, sender, notes }
     }
 
     /// Stops the jobs of copies that are done or replaced, and starts waiting ones.
-    pub fn schedule<L: Log<Snapshot = S>>(&mut self, log: &L, tables: &Tables<L>) {
+    pub fn schedule(&mut self, log: &L, tables: &Tables<L>) {
         self.running.retain(|id, (generation, _)| {
             let copy = tables.copies.get(id);
             copy.is_some_and(|copy| copy.generation == *generation && matches!(copy.chunks, Chunks::After(_)))
@@ -156,8 +186,8 @@ impl<S: Send + 'static> Copier<S> {
     }
 }
 
-impl<S> Note<S> {
-    pub async fn apply<L: Log<Snapshot = S>>(self, log: &mut L, tables: &mut Tables<L>) -> Result<()> {
+impl<L: Log> Note<L> {
+    pub async fn apply(self, log: &mut L, tables: &mut Tables<L>) -> Result<()> {
         let Self { table, generation, news } = self;
         let Some(copy) = tables.copies.get_mut(&table).filter(|copy| copy.generation == generation) else {
             return Ok(());
@@ -169,6 +199,8 @@ impl<S> Note<S> {
                 if copy.chunks == Chunks::Done {
                     tables.copies_changed = true;
                     tables.send(&table, Change::CopiedAll).await?;
+                } else {
+                    tables.announce(&table, Change::CopiedChunk).await?;
                 }
             }
             News::Snapshot { paused, taken } => {
@@ -178,6 +210,7 @@ impl<S> Note<S> {
                     copy.snapshot = taken.await.ok();
                 }
             }
+            News::Outgrown(shape) => tables.grow(&table, shape).await?,
             News::Failed(error) => retry(&table, generation, error, log, tables).await?,
         }
         Ok(())
@@ -197,9 +230,9 @@ async fn retry<L: Log>(id: &TableId, generation: u64, error: Error, log: &mut L,
     if copy.exact {
         log.copy_again(tables, id, &error.to_string()).await?;
     }
-    tables.generations += 1;
+    tables.renew_job(id);
     if let Some(copy) = tables.copies.get_mut(id) {
-        (copy.generation, copy.failures, tables.copies_changed) = (tables.generations, failures, true);
+        copy.failures = failures;
     }
     Ok(())
 }

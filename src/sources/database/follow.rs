@@ -2,7 +2,7 @@
 
 use super::copier::Copier;
 use super::tables::Chunks;
-use super::{Log, Server, Tables};
+use super::{CopyLimits, Log, Tables};
 use crate::changelog::{Change, TableId};
 use crate::error::Result;
 use crate::sources::link::Requests;
@@ -14,7 +14,7 @@ pub async fn follow<L: Log>(
     mut tables: Tables<L>,
     mut requests: Requests,
     start: &Start,
-    server: &Server,
+    limits: CopyLimits,
 ) -> Result<()> {
     for id in tables.void_copies() {
         log.copy_again(&mut tables, &id, "its copy was interrupted, and cannot be resumed").await?;
@@ -25,7 +25,7 @@ pub async fn follow<L: Log>(
         }
     }
     let goal = if start.once { Some(log.end().await?) } else { None };
-    let mut copier = Copier::new(server);
+    let mut copier = Copier::new(limits);
     // The first barrier stores where the log and the copies start.
     let mut request = Some(Request::Checkpoint);
     let mut last_handover = None;

@@ -11,19 +11,17 @@ mod copier;
 mod follow;
 mod server;
 mod tables;
-mod tls;
 
 use std::sync::Arc;
 
 use async_trait::async_trait;
-pub use copier::{Bound, CopyJob};
+pub use copier::{Bound, CopyJob, CopyLimits};
 pub use follow::{follow, truncate};
 use futures::future::BoxFuture;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 pub use server::Server;
 pub use tables::{Tables, saved_memo};
-pub use tls::TlsMode;
 
 use crate::changelog::{Origin, Position, TableId, TableSchema};
 use crate::error::Result;
@@ -40,7 +38,7 @@ pub trait Shape: Clone + Serialize + DeserializeOwned + Send + Sync + 'static {
 
 /// A server's log, being read, and the server's catalog.
 #[async_trait]
-pub trait Log: Send + Sized {
+pub trait Log: Send + Sized + 'static {
     /// A place in the log, good for the life of the connection.
     type Mark: Ord + Clone + Send + Sync;
     type Shape: Shape;
@@ -74,7 +72,7 @@ pub trait Log: Send + Sized {
     async fn wait_until_all_is_visible(&mut self) -> Result<()>;
 
     /// Copies a table from where the job says, on a connection of its own.
-    fn copy(&self, shape: Arc<Self::Shape>, job: CopyJob<Self::Snapshot>) -> BoxFuture<'static, Result<()>>;
+    fn copy(&self, shape: Arc<Self::Shape>, job: CopyJob<Self>) -> BoxFuture<'static, Result<()>>;
 
     fn position(&self) -> Position;
 
@@ -91,14 +89,7 @@ pub fn restore_stored<L: Log, Memo: DeserializeOwned>(record: &str) -> (Tables<L
     let json = std::fs::read(format!("tests/stored/{record}")).unwrap();
     let state =
         serde_json::from_value(serde_json::from_slice::<serde_json::Value>(&json).unwrap()["source"].take()).unwrap();
-    let (host, gauges) = (crate::host::Host::system(), Arc::default());
-    let (link, _) = super::Link::new(super::Start {
-        identity: String::new(),
-        resume: None,
-        once: true,
-        diverged: Default::default(),
-        host,
-        gauges,
-    });
-    (Tables::new(link.outlet, link.start.gauges, Some(&state)).unwrap(), saved_memo(&state).unwrap())
+    let memo = saved_memo(&state).unwrap();
+    let (link, _) = super::Link::new(super::Start::of_test(Some(state)));
+    (Tables::new(link.outlet, &link.start).unwrap(), memo)
 }

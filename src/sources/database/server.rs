@@ -2,13 +2,14 @@
 
 use std::time::Duration;
 
-use super::tls::Tls;
+use super::CopyLimits;
 use crate::changelog::TableId;
 use crate::error::{Error, Result};
 use crate::settings::{Block, Secret, one_of};
 use crate::sources::Defaults;
 use crate::sources::selection::{Globs, Selection};
-use crate::units::{parse_count, parse_duration};
+use crate::sources::tls::{Tls, TlsMode};
+use crate::units::parse_duration;
 
 #[derive(Clone)]
 pub struct Server {
@@ -20,9 +21,7 @@ pub struct Server {
     pub tls: Tls,
     pub connect_timeout: Duration,
     pub selection: Selection,
-    pub chunk_rows: u32,
-    pub copy_connections: usize,
-    pub copy_rate: Option<u32>,
+    pub copy: CopyLimits,
     text_columns: Globs,
 }
 
@@ -32,20 +31,17 @@ impl Server {
         block.optional("schema-change.enabled", one_of(&["true"]))?;
         block.pass_over(&["server-time-zone", "scan.snapshot.fetch.size", "heartbeat.interval"]);
         let port = block.optional("port", |text| text.parse().map_err(|_| format!("`{text}` is not a port")))?;
-        let chunk_rows = block.optional("scan.incremental.snapshot.chunk.size", |text| parse_count(text, 1))?;
+
         Ok(Self {
             hostname: block.required_text("hostname")?,
             port: port.unwrap_or(default_port),
             username: block.required_text("username")?,
             password: block.text("password").or_else(|| std::env::var(password_variable).ok()).map(Secret),
             database: block.text("database"),
-            tls: Tls::parse(block)?,
+            tls: Tls::parse(block, TlsMode::Prefer)?,
             connect_timeout: block.optional("connect.timeout", parse_duration)?.unwrap_or(Duration::from_secs(15)),
             selection: Selection::parse(block)?,
-            // Under a limit, the waiting is done between statements.
-            chunk_rows: chunk_rows.unwrap_or(100_000).min(defaults.copy_rate.unwrap_or(u32::MAX)),
-            copy_rate: defaults.copy_rate,
-            copy_connections: defaults.copy_connections,
+            copy: CopyLimits::parse(block, defaults)?,
             text_columns: block.optional("columns.as-text", Globs::parse)?.unwrap_or_default(),
         })
     }

@@ -9,9 +9,9 @@ use serde::{Deserialize, Serialize};
 use super::{Bound, Log, Shape};
 use crate::changelog::{Alteration, Change, Origin, SizeEstimate, SourceState, TableId, TableSchema};
 use crate::error::{Error, Result};
-use crate::sources::Gauges;
 use crate::sources::link::Outlet;
 use crate::sources::rows::Rows;
+use crate::sources::{Gauges, Start};
 use crate::units::MIB;
 
 /// The most that the unsent rows of all tables may take, looked at every so many rows.
@@ -77,7 +77,8 @@ pub struct Tables<L: Log> {
     pub(super) copies_changed: bool,
     pub(super) outlet: Outlet,
     pub gauges: Arc<Gauges>,
-    pub(super) generations: u64,
+    old_images: bool,
+    generations: u64,
     /// Changes whenever a shape does.
     pub revision: u64,
     calls: u32,
@@ -103,10 +104,20 @@ pub fn saved_memo<T: DeserializeOwned>(state: &SourceState) -> Result<T> {
 }
 
 impl<L: Log> Tables<L> {
-    pub fn new(outlet: Outlet, gauges: Arc<Gauges>, resume: Option<&SourceState>) -> Result<Self> {
+    pub fn new(outlet: Outlet, start: &Start) -> Result<Self> {
+        let (gauges, old_images, resume) = (start.gauges.clone(), start.old_images, start.resume.as_ref());
         let (followed, copies) = Default::default();
-        let mut tables =
-            Self { followed, copies, copies_changed: true, outlet, gauges, generations: 0, revision: 0, calls: 0 };
+        let mut tables = Self {
+            followed,
+            copies,
+            copies_changed: true,
+            outlet,
+            gauges,
+            old_images,
+            generations: 0,
+            revision: 0,
+            calls: 0,
+        };
         let saved = resume.map(|state| Saved::deserialize(&state.details)).transpose().map_err(Error::internal)?;
         for SavedTable { id, shape, copy } in saved.map_or_else(Vec::new, |saved| saved.tables) {
             tables.follow(&id, shape);
@@ -208,7 +219,9 @@ impl<L: Log> Tables<L> {
     fn follow(&mut self, id: &TableId, shape: Arc<L::Shape>) -> Arc<TableSchema> {
         self.revision += 1;
         let schema = Arc::new(shape.schema());
-        self.followed.insert(id.clone(), Followed { shape, rows: Rows::new(id, &schema, &self.gauges) });
+        let mut rows = Rows::new(id, &schema, &self.gauges);
+        rows.old_images = self.old_images;
+        self.followed.insert(id.clone(), Followed { shape, rows });
         schema
     }
 
@@ -235,6 +248,21 @@ impl<L: Log> Tables<L> {
         self.send_rows(id).await?;
         let schema = self.follow(id, Arc::new(shape));
         self.outlet.change(id, Change::Alter(Alteration { schema, origins })).await
+    }
+
+    /// Takes a shape that holds all that the old one did. A copy goes on in it, from the end of its last chunk.
+    pub async fn grow(&mut self, id: &TableId, shape: L::Shape) -> Result<()> {
+        let origins = shape.origins(self.shape(id).map_or(&shape, AsRef::as_ref));
+        self.renew_job(id);
+        self.reshape(id, shape, origins).await
+    }
+
+    /// Has a copy's job replaced by another, which carries on from its last chunk.
+    pub(super) fn renew_job(&mut self, id: &TableId) {
+        if let Some(copy) = self.copies.get_mut(id) {
+            self.generations += 1;
+            (copy.generation, self.copies_changed) = (self.generations, true);
+        }
     }
 
     /// Sends a change, after the table's rows so far.
@@ -267,8 +295,8 @@ impl<L: Log> Tables<L> {
     }
 
     /// To be called after adding to a table's rows.
-    pub async fn send_if_due(&mut self, id: &TableId, full: bool) -> Result<()> {
-        if full {
+    pub async fn send_if_due(&mut self, id: &TableId) -> Result<()> {
+        if self.followed.get(id).is_some_and(|table| table.rows.builder.is_full()) {
             self.send_rows(id).await?;
         }
         self.calls = (self.calls + 1) % ROWS_BETWEEN_LOOKS;
@@ -288,9 +316,6 @@ impl<L: Log> Tables<L> {
     }
 
     pub async fn send_rows(&mut self, id: &TableId) -> Result<()> {
-        match self.followed.get_mut(id).map(|table| table.rows.builder.finish()).transpose()?.flatten() {
-            Some(batch) => self.outlet.change(id, Change::Rows(batch)).await,
-            None => Ok(()),
-        }
+        self.outlet.rows(id, self.followed.get_mut(id).map(|table| &mut table.rows.builder)).await
     }
 }

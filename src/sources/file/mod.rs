@@ -24,7 +24,12 @@ pub struct FileSource {
 impl FileSource {
     pub fn parse(block: &mut Block) -> Result<Self> {
         let path = Some(block.required_text("path")?).filter(|path| path != "-").map(PathBuf::from);
-        Ok(Self { path, format: FormatConfig::parse(block)? })
+        let format = FormatConfig::parse(block)?;
+        if format.is_binary() {
+            let error = Error::usage("a file holds lines of text, and cannot be debezium-avro");
+            return Err(block.locate(error.help("read the topic itself, or export it as debezium-json")));
+        }
+        Ok(Self { path, format })
     }
 }
 
@@ -101,5 +106,5 @@ fn stem(path: &Path) -> String {
 
 fn unreadable(path: &Path, cause: impl std::fmt::Display) -> Error {
     Error::setup(format!("cannot read {}: {cause}", path.display()))
-        .help("a source is a readable file or folder of JSON lines, `-`, or a postgres:// or mysql:// URL")
+        .help("a source is a readable file or folder of JSON lines, `-`, or the URL of a database or a queue")
 }

@@ -9,9 +9,9 @@ use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, BufReader};
 
 use super::lines::{Bookmark, LONGEST_LINE, Line, Lines, content};
 use super::{files, name, stem, unreadable};
-use crate::changelog::{Position, SourceState, TableId};
-use crate::error::{Error, Kind, Result};
-use crate::sources::formats::{Decoder, FormatConfig, SavedDecoder};
+use crate::changelog::{Position, SourceState};
+use crate::error::{Error, Result};
+use crate::sources::formats::{Decoder, FormatConfig, Message, Place, SavedDecoder};
 use crate::sources::{Link, Request};
 
 const LOOK_FOR_GROWTH_EVERY: Duration = Duration::from_millis(200);
@@ -36,7 +36,13 @@ impl Reader {
     pub fn new(link: Link, format: FormatConfig) -> Result<Self> {
         let saved = link.start.resume.as_ref().map(|state| Saved::deserialize(&state.details)).transpose();
         let Saved { bookmarks, messages, decoder } = saved.map_err(Error::internal)?.unwrap_or_default();
-        Ok(Self { link, decoder: Decoder::new(format, decoder), bookmarks, messages, stopped: false })
+        Ok(Self {
+            decoder: Decoder::new(format, decoder, &link.start.pipeline),
+            link,
+            bookmarks,
+            messages,
+            stopped: false,
+        })
     }
 
     pub async fn read_files(mut self, path: &Path) -> Result<()> {
@@ -62,7 +68,7 @@ impl Reader {
     }
 
     async fn read_file(&mut self, path: &Path) -> Result<()> {
-        let (name, table) = (name(path), TableId::new("default", stem(path)));
+        let (name, table) = (name(path), stem(path));
         let mut bookmark = self.bookmarks.get(&name).cloned().unwrap_or_default();
         let Some(mut lines) = Lines::open(path, &bookmark).map_err(|error| unreadable(path, error))? else {
             return Err(Error::data(format!(
@@ -75,9 +81,7 @@ impl Reader {
         while !self.stopped {
             let number = bookmark.lines + 1;
             match lines.next(&mut bookmark).map_err(|error| unreadable(path, error))? {
-                Line::Whole(line) => {
-                    self.decode(line, &table).await.map_err(|error| at_line(error, &path.display(), number))?
-                }
+                Line::Whole(line) => self.decode(line, &name, &table, number).await?,
                 Line::Unfinished if self.link.start.once => {
                     tracing::warn!(
                         "{}, line {number}: the file ends inside this line, which is left for the next run",
@@ -99,7 +103,7 @@ impl Reader {
     /// Reads to the end of input that cannot be read twice.
     pub async fn read_stream(mut self, input: impl AsyncRead + Unpin, shown: &str, table: &str) -> Result<()> {
         let (mut input, mut line, mut number) = (BufReader::with_capacity(1 << 16, input), Vec::new(), 0);
-        let table = TableId::new("default", table);
+
         while !self.stopped {
             let mut limited = (&mut input).take(LONGEST_LINE - line.len() as u64);
             tokio::select! {
@@ -107,7 +111,7 @@ impl Reader {
                 read = limited.read_until(b'\n', &mut line) => {
                     read.map_err(|error| unreadable(Path::new(shown), error))?;
                     number += 1;
-                    self.decode(&line, &table).await.map_err(|error| at_line(error, &shown, number))?;
+                    self.decode(&line, shown, table, number).await?;
                     if line.is_empty() {
                         self.barrier(Request::Stop).await?;
                     }
@@ -119,15 +123,23 @@ impl Reader {
         Ok(())
     }
 
-    async fn decode(&mut self, line: &[u8], unnamed: &TableId) -> Result<()> {
-        let not_text =
-            |_| Error::data("the line is not UTF-8").help("save the input as uncompressed UTF-8, or gzip it as a file");
-        let message = str::from_utf8(content(line)).map_err(not_text)?;
-        if message.is_empty() {
+    async fn decode(&mut self, line: &[u8], origin: &str, table: &str, number: u64) -> Result<()> {
+        let value = Some(content(line));
+        if value == Some(b"") {
             return Ok(());
         }
         self.messages += 1;
-        self.decoder.decode(message, unnamed, &self.link.outlet).await
+        let message = Message {
+            origin,
+            table,
+            place: Place::Line(number),
+            time: None,
+            key: None,
+            value,
+            totally_ordered: true,
+            generation: None,
+        };
+        self.decoder.decode(&message, &self.link).await
     }
 
     async fn barrier(&mut self, request: Request) -> Result<()> {
@@ -135,19 +147,10 @@ impl Reader {
             self.stopped = true;
             return Ok(());
         }
-        self.decoder.send_rows(&self.link.outlet).await?;
-        let saved = Saved { bookmarks: self.bookmarks.clone(), messages: self.messages, decoder: self.decoder.save() };
+        let decoder = self.decoder.settle(&self.link.outlet).await?;
+        let saved = Saved { bookmarks: self.bookmarks.clone(), messages: self.messages, decoder };
         let details = serde_json::to_value(saved).map_err(Error::internal)?;
         let position = Position(format!("{} messages", self.messages));
         self.link.outlet.barrier(SourceState { position, details }, self.stopped).await
-    }
-}
-
-fn at_line(error: Error, file: &dyn std::fmt::Display, number: u64) -> Error {
-    match error.kind() {
-        Kind::Data => {
-            error.within(format!("{file}, line {number}")).or_help("correct or remove that line, and run again")
-        }
-        _ => error,
     }
 }

@@ -1,92 +1,152 @@
-//! Column types that a Kafka Connect schema declares, and how their values are written in JSON.
+//! The value of one JSON member: by the type that its message declares, or else by its looks.
+
+use std::sync::Arc;
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use serde_json::Value;
+use indexmap::IndexMap;
 
 use super::object::string;
+use super::{canal, connect};
 use crate::changelog::{DataType, Datum};
-use crate::error::{Error, Result};
+use crate::error::Result;
+use crate::sources::columns::Cell;
+use crate::sources::mysql::Kind;
 use crate::sources::values::parse_decimal;
 
-#[derive(Clone, PartialEq)]
+/// More than the tables of most pipelines.
+const MOST_SCHEMAS: usize = 2048;
+
+pub enum Field<'a> {
+    Null,
+    /// A real value that no lake type holds, and what it is.
+    Nulled(&'static str),
+    Cell(Cell<'a>),
+}
+
 pub struct Declared {
     pub lake: DataType,
-    /// Microseconds in one unit of a timestamp that is written as a number.
-    micros_per_unit: i64,
+    pub encoding: Encoding,
 }
 
-/// The columns of the rows in an envelope's schema.
-pub fn columns(schema: &str) -> Result<Vec<(String, Declared)>> {
-    let schema: Value = serde_json::from_str(schema).map_err(Error::data)?;
-    let mut parts = schema["fields"].as_array().into_iter().flatten();
-    let row = parts.find(|part| part["field"] == "after" || part["field"] == "before");
-    let column = |field: &Value| {
-        let name = field["field"].as_str().unwrap_or_default();
-        let unsupported = || {
-            let kind = field["name"].as_str().or(field["type"].as_str()).unwrap_or("nothing");
-            Error::data(format!("the column {name} is declared as {kind}, which is not implemented"))
-                .help("have the connector leave the column out, or write it as a string")
-        };
-        Ok((name.to_owned(), declared(field).ok_or_else(unsupported)?))
+pub enum Encoding {
+    /// As JSON would have it. Dates are days, timestamps microseconds, and bytes base64.
+    Plain,
+    Connect(connect::Logical),
+    Canal(Kind),
+}
+
+/// By column.
+pub type Declarations = IndexMap<String, Declared>;
+pub type Shared = Option<Arc<Declarations>>;
+
+impl Declared {
+    pub fn plain(lake: DataType) -> Self {
+        Self { lake, encoding: Encoding::Plain }
+    }
+
+    /// `None` if the JSON is no value of this type.
+    #[inline]
+    pub fn field<'a>(&'a self, json: &'a str) -> Option<Field<'a>> {
+        match &self.encoding {
+            _ if json == "null" => Some(Field::Null),
+            Encoding::Plain => plain(json, &self.lake),
+            Encoding::Connect(logical) => logical.field(&self.lake, json),
+            Encoding::Canal(kind) => canal::field(kind, &self.lake, json),
+        }
+    }
+}
+
+/// `None` for a string with half of a surrogate pair.
+#[inline]
+pub fn inferred(json: &str) -> Option<Field<'_>> {
+    let (value, data_type) = match json.as_bytes() {
+        [b'n', ..] => return Some(Field::Null),
+        [b'"', ..] => return Some(Field::Cell(Cell::text(string(json)?))),
+        [first @ (b't' | b'f'), ..] => (Datum::Boolean(*first == b't'), &DataType::Boolean),
+        [b'{' | b'[', ..] => (Datum::text(json), &DataType::String),
+        _ if let Ok(integer) = json.parse() => (Datum::Integer(integer), &DataType::BigInt),
+        _ => match json.parse::<f64>() {
+            Ok(number) if number.is_finite() && json.contains(['.', 'e', 'E']) => {
+                (Datum::float(number), &DataType::Double)
+            }
+            _ => (Datum::text(json), &DataType::String),
+        },
     };
-    row.and_then(|row| row["fields"].as_array()).into_iter().flatten().map(column).collect()
+    Some(Field::Cell(Cell { value, data_type, written: Some(json) }))
 }
 
-fn declared(field: &Value) -> Option<Declared> {
-    let logical = field["name"].as_str().and_then(|name| name.rsplit('.').next()).unwrap_or_default();
-    let parameter = |name: &str| field["parameters"][name].as_str()?.parse::<u8>().ok().map(i32::from);
-    let lake = match (field["type"].as_str()?, logical) {
-        ("boolean", _) => DataType::Boolean,
-        ("int8", "") => DataType::TinyInt,
-        ("int16", "") => DataType::SmallInt,
-        ("int32", "" | "Year") => DataType::Int,
-        ("int64", "") => DataType::BigInt,
-        ("float" | "float32", _) => DataType::Float,
-        ("double" | "float64", _) => DataType::Double,
-        ("int32", "Date") => DataType::Date,
-        ("int64", "Timestamp" | "MicroTimestamp") => DataType::Timestamp,
-        ("string", "ZonedTimestamp") => DataType::TimestampTz,
-        ("string", _) => DataType::String,
-        ("bytes", "Decimal") => {
-            DataType::decimal(parameter("connect.decimal.precision").unwrap_or(38), parameter("scale")?)?
+/// A number that exceeds its declared type brings a type of its own, and widens the column.
+#[inline]
+pub fn plain<'a>(json: &'a str, lake: &'a DataType) -> Option<Field<'a>> {
+    let integer = |bits: u32| match json.parse::<i64>() {
+        Ok(value) if matches!(value >> (bits - 1), 0 | -1) => Some(Cell::new(Datum::Integer(value), lake)),
+        Ok(value) => Some(Cell::new(Datum::Integer(value), &DataType::BigInt)),
+        Err(_) => {
+            let unsigned = json.parse::<u64>().ok()?;
+            Some(Cell::new(Datum::Decimal(unsigned.into()), &DataType::Decimal { precision: 20, scale: 0 }))
         }
-        ("bytes", "") => DataType::Bytes,
-        _ => return None,
     };
-    Some(Declared { lake, micros_per_unit: if logical == "Timestamp" { 1000 } else { 1 } })
+    // NaN and the infinities are written as strings.
+    let number = || json.trim_matches('"');
+    let cell = |value| Some(Cell::new(value, lake));
+    let cell = match lake {
+        DataType::Boolean => cell(Datum::Boolean(json.parse().ok()?)),
+        DataType::TinyInt => integer(8),
+        DataType::SmallInt => integer(16),
+        DataType::Int => integer(32),
+        DataType::BigInt => integer(64),
+        DataType::Date => cell(Datum::Integer(json.parse::<i32>().ok()?.into())),
+        DataType::Timestamp | DataType::TimestampTz => cell(Datum::Integer(json.parse().ok()?)),
+        DataType::Float => cell(Datum::float(number().parse::<f32>().ok()?)),
+        DataType::Double => cell(Datum::float(number().parse::<f64>().ok()?)),
+        DataType::String if json.starts_with('"') => cell(Datum::Text(string(json)?)),
+        DataType::String => cell(Datum::text(json)),
+        DataType::Bytes => cell(Datum::bytes(base64(json)?)),
+        DataType::Decimal { scale, .. } => {
+            let unscaled = parse_decimal(json.as_bytes(), *scale).or_else(|| with_exponent(json, *scale));
+            unscaled.and_then(|it| decimal(it, lake)).or_else(|| json.parse::<f64>().ok().map(|_| Cell::text(json)))
+        }
+        DataType::Array(_) => None,
+    };
+    cell.map(Field::Cell)
 }
 
-/// The value of non-null `json` in a column of type `lake`, or `None` if it has none.
-pub fn value<'a>(json: &'a str, lake: &DataType, declared: Option<&Declared>) -> Option<Datum<'a>> {
-    let base64 = || BASE64_STANDARD.decode(string(json)?.as_bytes()).ok();
-    // Connect writes NaN and the infinities as strings.
-    let number = json.trim_matches('"');
-    Some(match lake {
-        DataType::Boolean => Datum::Boolean(json.parse().ok()?),
-        DataType::TinyInt | DataType::SmallInt | DataType::Int | DataType::BigInt | DataType::Date => {
-            Datum::Integer(json.parse().ok()?)
+/// Java writes a small decimal as `1.5E-8`.
+fn with_exponent(json: &str, scale: u8) -> Option<i128> {
+    let (digits, exponent) = json.split_once(['e', 'E'])?;
+    parse_decimal(digits.as_bytes(), exponent.parse::<i16>().ok()?.checked_add(scale.into())?.try_into().ok()?)
+}
+
+/// `None` if it has more digits than the type.
+pub fn decimal(unscaled: i128, lake: &DataType) -> Option<Cell<'_>> {
+    let DataType::Decimal { precision, .. } = lake else { return None };
+    (unscaled.unsigned_abs() < 10u128.pow((*precision).into())).then(|| Cell::new(Datum::Decimal(unscaled), lake))
+}
+
+pub fn base64(json: &str) -> Option<Vec<u8>> {
+    BASE64_STANDARD.decode(string(json)?.as_bytes()).ok()
+}
+
+/// The schemas that recent messages have carried, as text and as read, the most recent first.
+#[derive(Default)]
+pub struct Schemas(Vec<(Box<str>, Shared)>);
+
+impl Schemas {
+    /// If `json` starts with a known schema: what that declares, and the rest.
+    pub fn strip<'a>(&mut self, json: &'a str) -> Option<(Shared, &'a str)> {
+        let found = self.0.iter().position(|(text, _)| json.starts_with(&**text))?;
+        self.0[..=found].rotate_right(1);
+        self.0.first().map(|(text, declared)| (declared.clone(), &json[text.len()..]))
+    }
+
+    pub fn get(&mut self, schema: &str, read: impl FnOnce(&str) -> Result<Option<Declarations>>) -> Result<Shared> {
+        if let Some((declared, "")) = self.strip(schema) {
+            return Ok(declared);
         }
-        DataType::Float => Datum::float(number.parse::<f32>().ok()?),
-        DataType::Double => Datum::float(number.parse::<f64>().ok()?),
-        DataType::String if json.starts_with('"') => Datum::Text(string(json)?),
-        DataType::String => Datum::text(json),
-        DataType::Bytes => Datum::bytes(base64()?),
-        DataType::Timestamp => Datum::Integer(json.parse::<i64>().ok()?.checked_mul(declared?.micros_per_unit)?),
-        DataType::TimestampTz => {
-            Datum::Integer(chrono::DateTime::parse_from_rfc3339(&string(json)?).ok()?.timestamp_micros())
-        }
-        DataType::Decimal { precision, scale } => {
-            let unscaled = match json.starts_with('"') {
-                true => {
-                    let bytes = base64().filter(|bytes| bytes.len() <= 16 && declared.is_some())?;
-                    let (first, rest) = bytes.split_first()?;
-                    rest.iter().fold(i128::from(*first as i8), |value, byte| value << 8 | i128::from(*byte))
-                }
-                false => parse_decimal(json.as_bytes(), *scale)?,
-            };
-            (unscaled.unsigned_abs() < 10u128.pow((*precision).into())).then_some(Datum::Decimal(unscaled))?
-        }
-        DataType::Array(_) => return None,
-    })
+        let declared = read(schema)?.map(Arc::new);
+        self.0.truncate(MOST_SCHEMAS - 1);
+        self.0.insert(0, (schema.into(), declared.clone()));
+        Ok(declared)
+    }
 }

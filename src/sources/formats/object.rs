@@ -9,19 +9,34 @@ use serde_json::value::RawValue;
 
 use crate::error::{Error, Result};
 
+#[derive(Clone, Default)]
 pub struct Object<'a>(pub Vec<(Cow<'a, str>, &'a str)>);
 
+/// A string that is borrowed where it can be, which a plain `Cow` inside an `Option` or a `Vec` never is.
 #[derive(Deserialize)]
-struct Text<'a>(#[serde(borrow)] Cow<'a, str>);
+pub struct Text<'a>(#[serde(borrow)] pub Cow<'a, str>);
+
+pub fn name(text: Option<Text<'_>>) -> Option<Cow<'_, str>> {
+    text.map(|text| text.0).filter(|name| !name.is_empty())
+}
+
+pub fn names(texts: Option<Vec<Text<'_>>>) -> Option<Vec<Cow<'_, str>>> {
+    texts.map(|texts| texts.into_iter().map(|text| text.0).collect())
+}
+
+/// `what` is what the JSON should be.
+pub fn parse<'a, T: Deserialize<'a>>(json: &'a str, what: &str) -> Result<T> {
+    serde_json::from_str(json).map_err(|error| {
+        // Its own "line 1" would only confuse.
+        let text = error.to_string();
+        let cause = text.rsplit_once(" at line ").map_or(text.as_str(), |(cause, _)| cause);
+        Error::data(format!("not a valid {what}: {cause:.200} (column {})", error.column()))
+    })
+}
 
 impl<'a> Object<'a> {
     pub fn parse(json: &'a str) -> Result<Self> {
-        serde_json::from_str(json).map_err(|error| {
-            // Its own "line 1" would only confuse.
-            let text = error.to_string();
-            let cause = text.rsplit_once(" at line ").map_or(text.as_str(), |(cause, _)| cause);
-            Error::data(format!("not a valid JSON object: {cause} (column {})", error.column()))
-        })
+        parse(json, "JSON object")
     }
 
     /// The JSON of a member that is there and not null.
@@ -33,23 +48,47 @@ impl<'a> Object<'a> {
         self.0.iter().any(|(key, _)| key == name)
     }
 
-    pub fn object(&self, name: &str) -> Result<Option<Object<'a>>> {
-        self.get(name)
-            .map(|json| Self::parse(json).map_err(|_| Error::data(format!("`{name}` is not an object"))))
-            .transpose()
+    pub fn names(&self) -> Vec<Cow<'a, str>> {
+        self.0.iter().map(|(name, _)| name.clone()).collect()
+    }
+
+    pub fn object(&self, name: &str) -> Option<Object<'a>> {
+        Self::parse(self.get(name)?).ok()
     }
 
     pub fn string(&self, name: &str) -> Option<Cow<'a, str>> {
         string(self.get(name)?)
     }
+
+    pub fn overlaid(&self, top: Object<'a>) -> Self {
+        Self(self.0.iter().cloned().chain(top.0).collect())
+    }
+
+    /// Whether it is Kafka Connect's envelope.
+    pub fn is_wrapper(&self) -> bool {
+        self.has("payload") && self.0.iter().all(|(key, _)| key == "payload" || key == "schema")
+    }
+
+    pub fn collect<A: MapAccess<'a>>(mut map: A) -> Result<Self, A::Error> {
+        let mut members = Vec::with_capacity(16);
+        while let Some((Text(key), value)) = map.next_entry::<Text, &RawValue>()? {
+            members.push((key, value.get()));
+        }
+        Ok(Object(members))
+    }
 }
 
-/// The text of a JSON string.
+/// The text of a JSON string, which must have been checked by a parser.
+#[inline]
 pub fn string(json: &str) -> Option<Cow<'_, str>> {
-    serde_json::from_str::<Text>(json).ok().map(|text| text.0)
+    let inside = json.strip_prefix('"')?.strip_suffix('"')?;
+    match memchr::memchr(b'\\', inside.as_bytes()) {
+        None => Some(inside.into()),
+        Some(_) => serde_json::from_str::<String>(json).ok().map(Cow::Owned),
+    }
 }
 
-impl<'de> Deserialize<'de> for Object<'de> {
+impl<'de: 'a, 'a> Deserialize<'de> for Object<'a> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         struct Members;
 
@@ -57,15 +96,11 @@ impl<'de> Deserialize<'de> for Object<'de> {
             type Value = Object<'de>;
 
             fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
-                f.write_str("one object on each line")
+                f.write_str("an object")
             }
 
-            fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Self::Value, A::Error> {
-                let mut members = Vec::with_capacity(16);
-                while let Some((Text(key), value)) = map.next_entry::<Text, &RawValue>()? {
-                    members.push((key, value.get()));
-                }
-                Ok(Object(members))
+            fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<Self::Value, A::Error> {
+                Object::collect(map)
             }
         }
 

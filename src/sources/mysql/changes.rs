@@ -8,7 +8,7 @@ use super::log::MySqlLog;
 use super::table::Table;
 use super::types::Kind;
 use super::{copy, mariadb};
-use crate::changelog::TableId;
+use crate::changelog::{RowKind, TableId};
 use crate::error::{Error, Kind as ErrorKind, Result};
 use crate::sources::database::{Shape, Tables};
 
@@ -99,8 +99,7 @@ impl MySqlLog {
             }
             outcome => {
                 outcome?;
-                let full = tables.get(id).is_some_and(|followed| followed.rows.builder.is_full());
-                tables.send_if_due(id, full).await
+                tables.send_if_due(id).await
             }
         }
     }
@@ -155,7 +154,7 @@ impl MySqlLog {
                 continue;
             };
             for image in [old, new].into_iter().filter(|image| !image.is_empty()) {
-                decoder.append_delete(&mut followed.rows, image)?;
+                decoder.append_old(&mut followed.rows, image, RowKind::Delete)?;
             }
             copy::read_again(&mut self.connection, id, &decoder.table, &key, &mut followed.rows).await?;
         }

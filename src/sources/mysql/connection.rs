@@ -7,7 +7,8 @@ use mysql_async::{ClientIdentity, Conn, DriverError, OptsBuilder, Params, SslOpt
 
 use crate::changelog::TableId;
 use crate::error::{Error, Result, cause_chain};
-use crate::sources::database::{Server, TlsMode};
+use crate::sources::database::Server;
+use crate::sources::tls::TlsMode;
 
 /// Makes values read as the log has them. The long timeouts let the lake hold a reader up.
 const SESSION: &str = "SET NAMES utf8mb4, time_zone = '+00:00', sql_mode = '', autocommit = 1, sql_quote_show_create = 1, \

@@ -10,7 +10,8 @@ use super::Config;
 use super::connection::{Connection, failure, identifier, qualified};
 use super::decoder::RowDecoder;
 use super::events::Cell;
-use super::snapshot::{self, Snapshot};
+use super::log::MySqlLog;
+use super::snapshot;
 use super::table::{Table, TableColumn};
 use super::types::{Encoding, Kind};
 use super::values::{self, Moment};
@@ -23,7 +24,7 @@ use crate::sources::values::{BadValue, Decoded, parse_decimal, utf8};
 /// After this many copies of a table without a key were in doubt, the next takes a lock if it may.
 const RESTARTS_BEFORE_LOCK: u32 = 2;
 
-pub async fn copy(config: Arc<Config>, table: Arc<Table>, mut job: CopyJob<Snapshot>) -> Result<()> {
+pub async fn copy(config: Arc<Config>, table: Arc<Table>, mut job: CopyJob<MySqlLog>) -> Result<()> {
     let mut connection = Connection::open(&config.server).await?;
     let Some(index) = &table.key_index else {
         let (id, may_lock) = (job.table.clone(), job.restarts >= RESTARTS_BEFORE_LOCK && !connection.mariadb);
@@ -47,7 +48,7 @@ pub async fn copy(config: Arc<Config>, table: Arc<Table>, mut job: CopyJob<Snaps
     let (order, bound_parts) = (list(table.key_columns().map(name)), list(table.key_columns().map(bound_part)));
     loop {
         let above = job.after.as_ref().map_or(Ok("TRUE".into()), |bound| compare(&table, bound, ">", ">"))?;
-        let (relation, skipped) = (qualified(&job.table), config.server.chunk_rows - 1);
+        let (relation, skipped) = (qualified(&job.table), config.server.copy.chunk_rows - 1);
         let last_key = format!(
             "SELECT {bound_parts} FROM {relation} t {by_index} WHERE {above} ORDER BY {order} LIMIT {skipped}, 1"
         );
@@ -63,7 +64,7 @@ pub async fn copy(config: Arc<Config>, table: Arc<Table>, mut job: CopyJob<Snaps
 }
 
 /// A prepared statement gets its rows in binary, which is exact for floats.
-async fn read(connection: &mut Connection, sql: String, table: &Table, job: &mut CopyJob<Snapshot>) -> Result<()> {
+async fn read(connection: &mut Connection, sql: String, table: &Table, job: &mut CopyJob<MySqlLog>) -> Result<()> {
     let mut result = connection.conn.exec_iter(sql, ()).await.map_err(failure)?;
     while let Some(row) = result.next().await.map_err(failure)? {
         append(table, &row, &mut job.rows)?;

@@ -65,7 +65,9 @@ impl RowDecoder {
     pub fn append(&self, rows: &mut Rows, images: &Images) -> Result<()> {
         let key_changed = self.changes_key(images);
         if key_changed || images.new.is_empty() {
-            self.append_delete(rows, &images.old)?;
+            self.append_old(rows, &images.old, RowKind::Delete)?;
+        } else if rows.old_images && !images.old.is_empty() && !images.old.contains(&Cell::Absent) {
+            self.append_old(rows, &images.old, RowKind::Before)?;
         }
         if images.new.is_empty() {
             return Ok(());
@@ -80,12 +82,13 @@ impl RowDecoder {
         Ok(())
     }
 
-    pub fn append_delete(&self, rows: &mut Rows, image: &[Cell]) -> Result<()> {
+    pub fn append_old(&self, rows: &mut Rows, image: &[Cell], kind: RowKind) -> Result<()> {
         for (index, cell) in image[..self.table.columns.len()].iter().enumerate() {
-            let needed = self.key.is_empty() || self.key.contains(&index);
+            let wanted = rows.old_images && matches!(cell, Cell::Value(_));
+            let needed = wanted || self.key.is_empty() || self.key.contains(&index);
             rows.put(index, if needed { self.value(index, *cell, None) } else { Ok(Datum::Null) })?;
         }
-        rows.builder.end_row(RowKind::Delete);
+        rows.builder.end_row(kind);
         Ok(())
     }
 

@@ -118,7 +118,7 @@ impl MySqlLog {
             reached,
             host: start.host.clone(),
         };
-        let mut tables = Tables::new(outlet, start.gauges.clone(), start.resume.as_ref())?;
+        let mut tables = Tables::new(outlet, start)?;
         log.select_tables(&mut tables, gap.as_deref()).await?;
         Ok((log, tables))
     }
@@ -204,7 +204,7 @@ impl Log for MySqlLog {
         self.copy_again_if_changed(tables, id).await
     }
 
-    fn copy(&self, table: Arc<Table>, job: CopyJob<Snapshot>) -> BoxFuture<'static, Result<()>> {
+    fn copy(&self, table: Arc<Table>, job: CopyJob<Self>) -> BoxFuture<'static, Result<()>> {
         copy::copy(self.config.clone(), table, job).boxed()
     }
 

@@ -33,6 +33,8 @@ mod xa;
 use std::sync::Arc;
 
 use async_trait::async_trait;
+pub use geometry::to_text as spatial_text;
+pub use types::Kind;
 
 use self::connection::Connection;
 use self::log::MySqlLog;
@@ -104,6 +106,6 @@ impl Source for MySqlSource {
     async fn run(&self, link: Link) -> Result<()> {
         let Link { start, outlet, requests, .. } = link;
         let (log, tables) = MySqlLog::open(&self.0, &start, outlet).await?;
-        database::follow(log, tables, requests, &start, &self.0.server).await
+        database::follow(log, tables, requests, &start, self.0.server.copy).await
     }
 }

@@ -1,8 +1,10 @@
 //! MySQL's column types, and which lake type each gets.
 
+use std::borrow::Cow;
+
 use serde::{Deserialize, Serialize};
 
-use super::sql::Token;
+use super::sql::{Mode, Token, tokens};
 use crate::changelog::DataType;
 
 /// All that decoding a column's values depends on.
@@ -165,6 +167,25 @@ impl Kind {
             "inet6" => Self::Inet6,
             _ => return None,
         })
+    }
+
+    /// `None` for text, whose encoding a type alone does not tell.
+    pub fn of_spelling(spelled: &str) -> Option<Self> {
+        Self::parse(&tokens(spelled, Mode(0)), None)
+    }
+
+    /// The text of an ENUM or a SET that is stored as this number.
+    pub fn labelled(&self, number: u64) -> Option<Cow<'_, str>> {
+        match self {
+            // Outside strict mode, an invalid label is stored as 0 and reads as the empty text.
+            Self::Enum(_) if number == 0 => Some("".into()),
+            Self::Enum(labels) => labels.get(number as usize - 1).map(Cow::from),
+            Self::Set(labels) if u128::from(number) >> labels.len().min(64) == 0 => {
+                let members = labels.iter().zip(0..64).filter(|(_, bit)| number >> bit & 1 == 1);
+                Some(Vec::from_iter(members.map(|(label, _)| label.as_str())).join(",").into())
+            }
+            _ => None,
+        }
     }
 
     pub fn labels(&self) -> &[String] {

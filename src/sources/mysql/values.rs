@@ -85,13 +85,8 @@ pub fn number(column: &TableColumn, value: i128) -> Decoded<'_> {
         (Kind::Enum(_) | Kind::Set(_), _) if column.doubtful_labels_of(value as u64).next().is_some() => {
             return Err(BadValue::Malformed);
         }
-        // Outside strict mode, an invalid label is stored as 0 and reads as the empty text.
-        (Kind::Enum(_), _) if value == 0 => Datum::text(""),
-        (Kind::Enum(labels), _) => Datum::text(labels.get(value as usize - 1).ok_or(BadValue::Malformed)?),
-        (Kind::Set(labels), _) if value >> labels.len().min(64) != 0 => return Err(BadValue::Malformed),
-        (Kind::Set(labels), _) => {
-            let members = labels.iter().enumerate().filter(|(bit, _)| value >> bit & 1 == 1);
-            Datum::text(Vec::from_iter(members.map(|(_, label)| label.as_str())).join(","))
+        (Kind::Enum(_) | Kind::Set(_), _) => {
+            Datum::Text(column.kind.labelled(value as u64).ok_or(BadValue::Malformed)?)
         }
         (_, DataType::Boolean) if !matches!(value, 0 | 1) => {
             let warning = "a TINYINT(1) other than 0 or 1, which BOOLEAN makes true; \

@@ -20,6 +20,7 @@ const MOST_UNCONFIRMED: usize = 4096;
 /// A change of one row, with a cell for each of the table's columns.
 pub struct RowChange<'a> {
     pub transaction: Transaction,
+    pub is_update: bool,
     pub old: Option<Tuple<'a>>,
     pub new: Option<Tuple<'a>>,
 }
@@ -83,7 +84,7 @@ impl PostgresLog {
                 *new = *old;
             }
         }
-        let change = RowChange { transaction, old, new };
+        let change = RowChange { old, new, ..change };
         match fit.table.columns.first().is_some_and(|column| column.cast.is_some()) {
             true => self.generate_later(tables, id, &change).await,
             false => self.write(tables, &id, &fit.table, change).await,
@@ -144,7 +145,10 @@ impl PostgresLog {
         }
         match (&change.new, found) {
             (Some(new), None) => {
-                let kind = if change.old.is_some() && !key_changed { RowKind::Update } else { RowKind::Insert };
+                let kind = if change.is_update && !key_changed { RowKind::Update } else { RowKind::Insert };
+                if let Some(old) = change.old.as_ref().filter(|_| kind == RowKind::Update && rows.old_images) {
+                    append(rows, table, old, RowKind::Before, false)?;
+                }
                 append(rows, table, new, kind, key_changed)?;
             }
             (Some(new), Some(found)) => {
@@ -155,8 +159,7 @@ impl PostgresLog {
             }
             (None, _) => {}
         }
-        let full = rows.builder.is_full();
-        tables.send_if_due(id, full).await
+        tables.send_if_due(id).await
     }
 
     /// What the row with this one's key holds now, which is no older than the transaction.
@@ -185,11 +188,13 @@ impl PostgresLog {
 }
 
 fn append(rows: &mut Rows, table: &Table, cells: &[Cell], kind: RowKind, key_changed: bool) -> Result<()> {
-    let only_key = kind == RowKind::Delete && !table.key.is_empty();
+    let only_key = kind == RowKind::Delete && !table.key.is_empty() && !rows.old_images;
     for (index, column) in table.columns.iter().enumerate() {
         match cells.get(index).filter(|_| !only_key || table.key.contains(&index)) {
             Some(Cell::Text(text)) => rows.put(index, text_values::decode(&column.mapping.lake, text))?,
-            Some(Cell::Unchanged) => rows.put_absent(index, key_changed)?,
+            Some(Cell::Unchanged) if kind != RowKind::Delete || table.key.is_empty() || table.key.contains(&index) => {
+                rows.put_absent(index, key_changed)?
+            }
             _ => rows.put(index, Ok(Datum::Null))?,
         }
     }

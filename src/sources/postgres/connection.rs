@@ -11,7 +11,8 @@ use tokio_postgres_rustls::MakeRustlsConnect;
 use super::lsn::Lsn;
 use crate::changelog::TableId;
 use crate::error::{Error, Result, cause_chain};
-use crate::sources::database::{Server, TlsMode};
+use crate::sources::database::Server;
+use crate::sources::tls::TlsMode;
 
 /// Makes values read the same on every server, and makes row security fail a copy that it would otherwise thin out.
 pub const SESSION_SETTINGS: [(&str, &str); 11] = [

@@ -7,6 +7,7 @@ use bytes::Buf;
 use futures::TryStreamExt;
 
 use super::connection::{Connection, identifier, literal, output_text};
+use super::log::PostgresLog;
 use super::snapshot::Snapshot;
 use super::table::Table;
 use super::{binary_values, text_values};
@@ -17,7 +18,7 @@ use crate::sources::rows::Rows;
 
 const SIGNATURE: &[u8] = b"PGCOPY\n\xff\r\n\0\0\0\0\0\0\0\0\0";
 
-pub async fn copy(server: Arc<Server>, table: Arc<Table>, mut job: CopyJob<Snapshot>) -> Result<()> {
+pub async fn copy(server: Arc<Server>, table: Arc<Table>, mut job: CopyJob<PostgresLog>) -> Result<()> {
     let connection = Connection::open(&server).await?;
     wait_for_writers(&connection, &table, &job).await?;
     let (relation, key) = (table.relation(&job.table), table.key_list());
@@ -47,7 +48,7 @@ pub async fn copy(server: Arc<Server>, table: Arc<Table>, mut job: CopyJob<Snaps
         let above = compare(">", &job.after);
         let last_key = format!(
             "SELECT {key} FROM {relation} WHERE {above} ORDER BY {key} OFFSET {} LIMIT 1",
-            server.chunk_rows - 1
+            server.copy.chunk_rows - 1
         );
         let upper = connection.first_as_text(&last_key).await?.map(|parts| parts.into_iter().flatten().collect());
         let below = compare("<=", &upper);
@@ -59,7 +60,7 @@ pub async fn copy(server: Arc<Server>, table: Arc<Table>, mut job: CopyJob<Snaps
     }
 }
 
-async fn read(connection: &Connection, query: &str, table: &Table, job: &mut CopyJob<Snapshot>) -> Result<()> {
+async fn read(connection: &Connection, query: &str, table: &Table, job: &mut CopyJob<PostgresLog>) -> Result<()> {
     let messages = connection.client.copy_out(&format!("COPY ({query}) TO STDOUT (FORMAT binary)")).await;
     let mut messages = std::pin::pin!(messages.map_err(|error| connection.failure(error))?);
     while let Some(message) = messages.try_next().await.map_err(|error| connection.failure(error))? {
@@ -73,7 +74,7 @@ async fn read(connection: &Connection, query: &str, table: &Table, job: &mut Cop
 
 /// A transaction that wrote to the table before it was published, or whose commit is logged but not yet visible, would
 /// be in neither the log nor the copy. Such a transaction still holds its lock.
-async fn wait_for_writers(connection: &Connection, table: &Table, job: &CopyJob<Snapshot>) -> Result<()> {
+async fn wait_for_writers(connection: &Connection, table: &Table, job: &CopyJob<PostgresLog>) -> Result<()> {
     let writers = "SELECT virtualtransaction FROM pg_locks WHERE relation = ANY ($1) AND granted
                    AND database = (SELECT oid FROM pg_database WHERE datname = current_database())
                    AND mode NOT IN ('AccessShareLock', 'RowShareLock', 'ShareUpdateExclusiveLock')";

@@ -27,6 +27,7 @@ enum Kept {
 
 struct Waiting {
     transaction: Transaction,
+    is_update: bool,
     old: Option<Vec<Kept>>,
     new: Option<Vec<Kept>>,
 }
@@ -62,7 +63,12 @@ impl Waiting {
                     .collect(),
             )
         }
-        RowChange { transaction: self.transaction, old: cells(&self.old), new: cells(&self.new) }
+        RowChange {
+            transaction: self.transaction,
+            is_update: self.is_update,
+            old: cells(&self.old),
+            new: cells(&self.new),
+        }
     }
 }
 
@@ -82,7 +88,12 @@ impl PostgresLog {
         change: &RowChange<'_>,
     ) -> Result<()> {
         let (old, new) = (self.queue.keep(&change.old), self.queue.keep(&change.new));
-        self.queue.changes.entry(id).or_default().push(Waiting { transaction: change.transaction, old, new });
+        self.queue.changes.entry(id).or_default().push(Waiting {
+            transaction: change.transaction,
+            is_update: change.is_update,
+            old,
+            new,
+        });
         if self.queue.bytes > MOST_BYTES { self.generate(tables).await } else { Ok(()) }
     }
 

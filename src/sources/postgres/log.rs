@@ -66,7 +66,7 @@ impl PostgresLog {
         let connection = Connection::open(&source.server).await?;
         let saved: Option<Memo> = start.resume.as_ref().map(saved_memo).transpose()?;
         let memo = memo(source, start, saved.as_ref(), &connection).await?;
-        let mut tables = Tables::new(outlet, start.gauges.clone(), start.resume.as_ref())?;
+        let mut tables = Tables::new(outlet, start)?;
         let mut reviewer = Reviewer::new(source.server.clone(), connection, memo.publication.clone());
 
         let slot = Slot { connection: &reviewer.connection, name: &memo.slot };
@@ -155,8 +155,9 @@ impl Log for PostgresLog {
             match pgoutput::parse(&body)
                 .ok_or_else(|| Error::internal("the server sent an unknown replication message"))?
             {
-                Message::Row { relation, old, new } => {
-                    self.row(tables, relation, RowChange { transaction: self.transaction()?, old, new }).await?
+                Message::Row { relation, is_update, old, new } => {
+                    self.row(tables, relation, RowChange { transaction: self.transaction()?, is_update, old, new })
+                        .await?
                 }
                 Message::Truncate(relations) => {
                     self.described = None;
@@ -221,7 +222,7 @@ impl Log for PostgresLog {
         self.review(tables).await
     }
 
-    fn copy(&self, table: Arc<Table>, job: CopyJob<Snapshot>) -> BoxFuture<'static, Result<()>> {
+    fn copy(&self, table: Arc<Table>, job: CopyJob<Self>) -> BoxFuture<'static, Result<()>> {
         copy::copy(self.reviewer.server.clone(), table, job).boxed()
     }
 

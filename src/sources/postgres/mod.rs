@@ -110,6 +110,6 @@ impl Source for PostgresSource {
     async fn run(&self, link: Link) -> Result<()> {
         let Link { start, outlet, requests, acknowledged } = link;
         let (log, tables) = PostgresLog::open(self, &start, outlet, acknowledged).await?;
-        database::follow(log, tables, requests, &start, &self.server).await
+        database::follow(log, tables, requests, &start, self.server.copy).await
     }
 }

@@ -23,6 +23,7 @@ pub enum Message<'a> {
     /// An insert has no old row, and a delete no new one. An update has an old one if its key may have changed.
     Row {
         relation: u32,
+        is_update: bool,
         old: Option<Tuple<'a>>,
         new: Option<Tuple<'a>>,
     },
@@ -75,7 +76,7 @@ pub fn parse(mut input: &[u8]) -> Option<Message<'_>> {
             Message::Commit { end, time: Millis(input.try_get_i64().ok()?.saturating_add(EPOCH_MICROS) / 1000) }
         }
         b'R' => Message::Relation(relation(input)?),
-        b'I' | b'U' | b'D' => {
+        operation @ (b'I' | b'U' | b'D') => {
             let (relation, mut old, mut new) = (input.try_get_u32().ok()?, None, None);
             while let Ok(part) = input.try_get_u8() {
                 match part {
@@ -84,7 +85,7 @@ pub fn parse(mut input: &[u8]) -> Option<Message<'_>> {
                     _ => return None,
                 }
             }
-            Message::Row { relation, old, new }
+            Message::Row { relation, is_update: operation == b'U', old, new }
         }
         b'T' => {
             let count = input.try_get_u32().ok()?;

@@ -18,7 +18,8 @@ use super::connection::{SESSION_SETTINGS, identifier, lost, server_error};
 use super::lsn::Lsn;
 use crate::changelog::Position;
 use crate::error::{Error, Result};
-use crate::sources::database::{Server, TlsMode};
+use crate::sources::database::Server;
+use crate::sources::tls::TlsMode;
 
 const READ_AHEAD: usize = 256 * 1024;
 /// Each report asks for a reply, so this much silence means a dead link.

@@ -4,7 +4,7 @@ mod convert;
 mod pick;
 mod rewrite;
 
-pub use convert::Conversion;
+pub use convert::{Conversion, Sizes};
 pub use pick::{pick, run_count};
 pub use rewrite::adopt;
 

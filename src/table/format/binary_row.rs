@@ -2,7 +2,7 @@
 //!
 //! A row is a null bitmap, one 8-byte slot for each field, and then the values that do not fit their slots.
 
-use crate::changelog::{DataType, Datum};
+use crate::changelog::{DataType, Datum, signed_big_endian};
 
 fn header_size(fields: usize) -> usize {
     (fields + 71) / 64 * 8
@@ -93,10 +93,7 @@ pub fn field<'a>(serialized: &'a [u8], index: usize, data_type: &DataType) -> Op
         DataType::Float => Datum::float(f32::from_bits(slot as u32)),
         DataType::Double => Datum::float(f64::from_bits(slot)),
         DataType::Decimal { precision: ..=18, .. } => Datum::Decimal((slot as i64).into()),
-        DataType::Decimal { .. } => {
-            let (first, rest) = appended(slot as u32 as usize)?.split_first()?;
-            Datum::Decimal(rest.iter().fold((*first as i8).into(), |value: i128, byte| value << 8 | i128::from(*byte)))
-        }
+        DataType::Decimal { .. } => Datum::Decimal(signed_big_endian(appended(slot as u32 as usize)?)?),
         DataType::Timestamp | DataType::TimestampTz => {
             let millis = i64::from_le_bytes(*appended(8)?.first_chunk()?);
             Datum::Integer(millis.wrapping_mul(1000).wrapping_add(i64::from(slot as u32) / 1000))

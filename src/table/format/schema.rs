@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::SchemaId;
-use crate::changelog::{Column, DataType, Origin, TableSchema};
+use crate::changelog::{Column, DataType, Origin, TableSchema, is_reserved_name};
 use crate::error::{Error, Result};
 use crate::host::Millis;
 
@@ -49,7 +49,7 @@ impl Schema {
         let mut fields = Vec::new();
         for (index, column) in wanted.columns.iter().enumerate() {
             let name = &column.name;
-            if name.starts_with("_KEY_") || name == "_SEQUENCE_NUMBER" || name == "_VALUE_KIND" {
+            if is_reserved_name(name) {
                 return Err(Error::data(format!("Paimon reserves the column name {name}"))
                     .help("rename the column, or leave the table out with --exclude"));
             }

@@ -57,15 +57,21 @@ impl Scan {
 
     /// The rows as a run's batches, which start with the key.
     pub(in crate::table) fn keyed_rows(self) -> BoxStream<'static, Result<RecordBatch>> {
+        let layout = self.projection.layout.clone();
+        self.last_changes()
+            .and_then(move |batch| future::ready(without_deletes(&layout, batch)))
+            .try_filter(|batch| future::ready(batch.num_rows() > 0))
+            .boxed()
+    }
+
+    /// The same, with the deletes.
+    pub(in crate::table) fn last_changes(self) -> BoxStream<'static, Result<RecordBatch>> {
         let Self { projection, sections } = self;
-        let layout = projection.layout.clone();
         let merges = stream::iter(sections).map(move |section| Merge::new(&projection, section));
         merges
             .flat_map(|merge| {
                 stream::try_unfold(merge, |mut merge| async { Ok(merge.next().await?.map(|batch| (batch, merge))) })
             })
-            .and_then(move |batch| future::ready(without_deletes(&layout, batch)))
-            .try_filter(|batch| future::ready(batch.num_rows() > 0))
             .boxed()
     }
 }

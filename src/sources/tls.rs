@@ -33,7 +33,7 @@ pub struct Tls {
 }
 
 impl Tls {
-    pub fn parse(block: &mut Block) -> Result<Self> {
+    pub fn parse(block: &mut Block, default: TlsMode) -> Result<Self> {
         let mode = block.optional("ssl.mode", |text| match text.to_ascii_lowercase().replace('_', "-").as_str() {
             "disable" | "disabled" => Ok(TlsMode::Disable),
             "allow" | "prefer" | "preferred" => Ok(TlsMode::Prefer),
@@ -48,7 +48,7 @@ impl Tls {
             None => None,
         };
         // Whoever names an authority expects it to be checked.
-        let mode = match mode.unwrap_or(TlsMode::Prefer) {
+        let mode = match mode.unwrap_or(default) {
             TlsMode::Prefer | TlsMode::Require if ca.is_some() => TlsMode::VerifyCa,
             mode => mode,
         };

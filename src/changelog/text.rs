@@ -1,0 +1,93 @@
+//! Values as text and as JSON. A value reads the same whether it is spelled alone or converted with its column.
+
+use std::fmt::Write;
+use std::sync::Arc;
+
+use arrow::array::{Array, ArrayRef, StringArray};
+use arrow::datatypes::{Decimal128Type, DecimalType};
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use chrono::{DateTime, NaiveDate, SecondsFormat};
+
+use super::{DataType, Datum};
+
+/// Bytes are base64, an array is JSON, and a time too far off for a calendar is its number.
+pub fn text_of(value: &Datum, data_type: &DataType) -> String {
+    match (value, data_type) {
+        (Datum::Null, _) => "null".into(),
+        (Datum::Boolean(value), _) => value.to_string(),
+        (Datum::Integer(number), _) => time_text(*number, data_type).unwrap_or_else(|| number.to_string()),
+        (Datum::Float(value), DataType::Float) => format!("{:?}", value.0 as f32),
+        (Datum::Float(value), _) => format!("{:?}", value.0),
+        (Datum::Decimal(unscaled), DataType::Decimal { scale, .. }) => {
+            Decimal128Type::format_decimal(*unscaled, Decimal128Type::MAX_PRECISION, *scale as i8)
+        }
+        (Datum::Decimal(unscaled), _) => unscaled.to_string(),
+        (Datum::Text(text), _) => text.to_string(),
+        (Datum::Bytes(bytes), _) => BASE64_STANDARD.encode(bytes),
+        (Datum::List(_), _) => {
+            let mut json = String::new();
+            write_json(&mut json, value, data_type);
+            json
+        }
+    }
+}
+
+fn time_text(number: i64, data_type: &DataType) -> Option<String> {
+    let instant = || DateTime::from_timestamp_micros(number);
+    match data_type {
+        DataType::Date => Some(NaiveDate::from_epoch_days(number.try_into().ok()?)?.to_string()),
+        DataType::Timestamp => Some(format!("{:?}", instant()?.naive_utc())),
+        DataType::TimestampTz => Some(instant()?.to_rfc3339_opts(SecondsFormat::AutoSi, true)),
+        _ => None,
+    }
+}
+
+pub fn texts_of(array: &dyn Array, data_type: &DataType) -> ArrayRef {
+    let text = |row| array.is_valid(row).then(|| text_of(&Datum::with_elements(array, row), data_type));
+    Arc::new(StringArray::from_iter((0..array.len()).map(text)))
+}
+
+/// Numbers keep all their digits. What JSON has no type for is a string, NaN and the infinities as Java spells them.
+pub fn write_json(json: &mut String, value: &Datum, data_type: &DataType) {
+    match (value, data_type) {
+        (Datum::Text(text), _) => write_json_string(json, text),
+        (Datum::List(items), DataType::Array(element)) => {
+            write_separated(json, '[', items, |json, item| write_json(json, item, element), ']')
+        }
+        (Datum::Float(number), _) if !number.0.is_finite() => {
+            write_json_string(json, &number.0.to_string().replace("inf", "Infinity"))
+        }
+        (Datum::Bytes(_), _) | (Datum::Integer(_), DataType::Date | DataType::Timestamp | DataType::TimestampTz) => {
+            write_json_string(json, &text_of(value, data_type))
+        }
+        (Datum::Integer(number), _) => write!(json, "{number}").unwrap_or_default(),
+        _ => json.push_str(&text_of(value, data_type)),
+    }
+}
+
+pub fn write_json_string(json: &mut String, text: &str) {
+    if text.bytes().fold(false, |escaped, byte| escaped | (byte < b' ') | (byte == b'"') | (byte == b'\\')) {
+        json.push_str(&serde_json::Value::from(text).to_string());
+    } else {
+        json.extend(["\"", text, "\""]);
+    }
+}
+
+/// An array or an object, as `open` and `close` say.
+pub fn write_separated<T>(
+    json: &mut String,
+    open: char,
+    items: impl IntoIterator<Item = T>,
+    mut write: impl FnMut(&mut String, T),
+    close: char,
+) {
+    json.push(open);
+    for (nth, item) in items.into_iter().enumerate() {
+        if nth > 0 {
+            json.push(',');
+        }
+        write(json, item);
+    }
+    json.push(close);
+}

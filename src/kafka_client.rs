@@ -1,0 +1,152 @@
+//! What the Kafka source and the Kafka sink share: librdkafka's properties, and the meaning of its errors.
+
+use std::collections::BTreeMap;
+use std::sync::{Mutex, PoisonError};
+use std::time::Duration;
+
+use rdkafka::client::Client;
+use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
+use rdkafka::metadata::Metadata;
+use rdkafka::{ClientConfig, ClientContext};
+
+use crate::error::{Error, Result};
+use crate::settings::Block;
+
+pub const PASSWORD_VARIABLE: &str = "KAFKA_PASSWORD";
+pub const SERVERS_KEY: &str = "properties.bootstrap.servers";
+/// The header in which the sink counts how often it has emptied a table, as `<pipeline's identity>:<number>`.
+pub const GENERATION_HEADER: &str = "inlet.generation";
+/// In milliseconds. The first ones are short, so that a refused log-in is reported at once.
+const WAITS: [u64; 5] = [500, 1500, 3000, 5000, 5000];
+
+/// They hold passwords, so they have no `Debug`.
+#[derive(Clone)]
+pub struct Properties {
+    pub servers: String,
+    values: BTreeMap<String, String>,
+}
+
+impl Properties {
+    /// The user may override `defaults`, but not `fixed`, on which the delivery contract rests.
+    pub fn parse(block: &mut Block, defaults: &[(&str, &str)], fixed: &[(&str, &str)]) -> Result<Self> {
+        let servers = block.required_text(SERVERS_KEY)?;
+        let mut values =
+            BTreeMap::from_iter(defaults.iter().chain(fixed).map(|(key, value)| ((*key).into(), (*value).into())));
+        values.extend([("bootstrap.servers".into(), servers.clone()), ("client.id".into(), "inlet".into())]);
+        let given = block.prefixed("properties.");
+        if let Some(username) = block.text("username") {
+            let encrypted = given.iter().any(|setting| setting.key.starts_with("ssl."));
+            let password = block.text("password").or_else(|| std::env::var(PASSWORD_VARIABLE).ok()).unwrap_or_default();
+            values.insert("security.protocol".into(), if encrypted { "sasl_ssl" } else { "sasl_plaintext" }.into());
+            values.extend([("sasl.username".into(), username), ("sasl.password".into(), password)]);
+            values.insert("sasl.mechanism".into(), "PLAIN".into());
+        }
+        for setting in given {
+            let refused = |cause: &str, help| {
+                setting.locate(Error::usage(format!("`properties.{}`: {cause}", setting.key)).help(help))
+            };
+            if let Some((_, needed)) = fixed.iter().find(|(key, value)| *key == setting.key && *value != setting.value)
+            {
+                return Err(refused(&format!("inlet needs `{needed}`, so that no message is lost"), "remove it"));
+            }
+            // The error's own text repeats the value.
+            if let Err(KafkaError::ClientConfig(_, cause, ..)) =
+                ClientConfig::new().set(&setting.key, &setting.value).create_native_config()
+            {
+                return Err(refused(&cause, "use librdkafka's properties, which differ in places from Java's"));
+            }
+            // Two names of one property would be set in no certain order.
+            values.insert(setting.key.replace("sasl.mechanisms", "sasl.mechanism"), setting.value);
+        }
+        Ok(Self { servers, values })
+    }
+
+    pub fn config(&self) -> ClientConfig {
+        self.values.clone().into_iter().collect()
+    }
+
+    pub fn unusable(error: KafkaError) -> Error {
+        Error::setup(error).help("check the `properties.` keys, and the files that they name")
+    }
+}
+
+/// Keeps the most telling of the errors that the client reports on the side.
+pub struct Trouble {
+    servers: String,
+    last: Mutex<Option<(Code, String)>>,
+}
+
+fn needs_the_user(code: Code) -> bool {
+    matches!(
+        code,
+        Code::Authentication
+            | Code::SaslAuthenticationFailed
+            | Code::SSL
+            | Code::TopicAuthorizationFailed
+            | Code::ClusterAuthorizationFailed
+    )
+}
+
+impl Trouble {
+    pub fn new(properties: &Properties) -> Self {
+        Self { servers: properties.servers.clone(), last: Mutex::default() }
+    }
+
+    pub fn note(&self, error: &KafkaError, reason: &str) {
+        let (code, mut last) = (
+            error.rdkafka_error_code().unwrap_or(Code::Unknown),
+            self.last.lock().unwrap_or_else(PoisonError::into_inner),
+        );
+        if last.as_ref().is_none_or(|(old, _)| !needs_the_user(*old) && code != Code::AllBrokersDown) {
+            *last = Some((code, reason.to_owned()));
+        }
+    }
+
+    fn take(&self) -> Option<(Code, String)> {
+        self.last.lock().unwrap_or_else(PoisonError::into_inner).take()
+    }
+
+    pub fn explain(&self, error: &KafkaError) -> Error {
+        let own = (error.rdkafka_error_code().unwrap_or(Code::Unknown), error.to_string());
+        let (code, reason) =
+            self.take().filter(|(code, _)| needs_the_user(*code) || !needs_the_user(own.0)).unwrap_or(own);
+        self.error(code, &reason)
+    }
+
+    pub fn error(&self, code: Code, reason: &str) -> Error {
+        match needs_the_user(code) {
+            true => Error::setup(format!("Kafka at {} refuses this client: {reason}", self.servers))
+                .help("check the user, the password, the topics' ACLs, and the `sasl.` and `ssl.` properties"),
+            false => Error::unreachable(format!("cannot use Kafka at {}: {reason}", self.servers))
+                .help("check the address and security.protocol, and that the brokers' advertised addresses can be reached from here"),
+        }
+    }
+
+    /// Of one topic or of all. `serve` must have the client report its errors. Blocks.
+    pub fn metadata<C: ClientContext>(
+        &self,
+        client: &Client<C>,
+        topic: Option<&str>,
+        serve: impl Fn(),
+    ) -> Result<Metadata> {
+        let mut failure = None;
+        for (attempt, wait) in WAITS.into_iter().enumerate() {
+            let error = match client.fetch_metadata(topic, Duration::from_millis(wait)) {
+                Ok(metadata) => return Ok(metadata),
+                Err(error) => error,
+            };
+            serve();
+            let reported = self.take();
+            // A host's first address may fail where its second works.
+            let settled = reported.as_ref().is_some_and(|(code, _)| needs_the_user(*code) || attempt > 0);
+            failure = reported
+                .map(|(code, reason)| self.error(code, &reason))
+                .or(failure)
+                .or_else(|| Some(self.explain(&error)));
+            if settled {
+                break;
+            }
+        }
+        Err(failure.unwrap_or_else(|| Error::internal("no attempt was made")))
+    }
+}

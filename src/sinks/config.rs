@@ -1,0 +1,97 @@
+//! The `sink` block, and the sink that it stands for.
+
+use super::Sink;
+use super::lake::{Lake, LakeConfig, LakeSink};
+use super::stream::kafka::{KafkaConfig, KafkaOutput};
+use super::stream::values::Values;
+use super::stream::{RESEND_KEY, StreamSink};
+use crate::error::Result;
+use crate::host::Host;
+use crate::settings::{Block, one_of};
+use crate::storage::Folder;
+use crate::units::parse_flag;
+
+pub const LAKE: &str = "paimon";
+
+pub enum SinkConfig {
+    Lake(LakeConfig),
+    Kafka { config: Box<KafkaConfig>, resends: bool },
+    Values { config: Values, resends: bool },
+}
+
+/// What a pipeline tells its sink.
+pub struct Surroundings<'a> {
+    pub warehouse: &'a Folder,
+    pub host: &'a Host,
+    pub pipeline: &'a str,
+    /// Unique to the pipeline and its warehouse, and the same in every run.
+    pub identity: &'a str,
+    pub memory: usize,
+    pub may_drop_columns: bool,
+    pub source_can_copy_again: bool,
+}
+
+impl SinkConfig {
+    pub fn parse(block: &mut Block, mirror: bool) -> Result<Self> {
+        let kind = block.required("type", one_of(&[LAKE, "kafka", "values"]))?;
+        if kind == LAKE {
+            return LakeConfig::parse(block).map(Self::Lake);
+        }
+        let resends = block.optional(RESEND_KEY, parse_flag)?.unwrap_or(true);
+        Ok(match kind {
+            "kafka" => Self::Kafka { config: Box::new(KafkaConfig::parse(block, mirror)?), resends },
+            _ => Self::Values { config: Values::parse(block)?, resends },
+        })
+    }
+
+    /// The `type` of its block.
+    pub fn kind(&self) -> &'static str {
+        match self {
+            Self::Lake(_) => LAKE,
+            Self::Kafka { .. } => "kafka",
+            Self::Values { .. } => "values",
+        }
+    }
+
+    /// For logs, so it holds no password.
+    pub fn describe(&self, warehouse: &Folder) -> String {
+        match self {
+            Self::Lake(_) => warehouse.to_string(),
+            Self::Kafka { config, .. } => format!("{}, with its checkpoints in {warehouse}", config.describe()),
+            Self::Values { .. } => format!("stdout, with its checkpoints in {warehouse}"),
+        }
+    }
+
+    pub fn is_lake(&self) -> bool {
+        matches!(self, Self::Lake(_))
+    }
+
+    pub fn open(&self, around: Surroundings) -> Result<Box<dyn Sink>> {
+        let Surroundings { warehouse, host, pipeline, identity, memory, may_drop_columns, source_can_copy_again } =
+            around;
+        Ok(match self {
+            Self::Lake(config) => Box::new(LakeSink::new(Lake {
+                config: config.clone(),
+                warehouse: warehouse.clone(),
+                host: host.clone(),
+                pipeline: pipeline.to_owned(),
+                commit_user: format!("inlet-{identity}"),
+                memory,
+                may_drop_columns,
+                searches: Default::default(),
+            })),
+            Self::Kafka { config, resends } => Box::new(StreamSink::new(
+                Box::new(KafkaOutput::new(config, identity)?),
+                *resends && source_can_copy_again,
+                memory,
+                host.clone(),
+            )),
+            Self::Values { config, resends } => Box::new(StreamSink::new(
+                Box::new(config.clone()),
+                *resends && source_can_copy_again,
+                memory,
+                host.clone(),
+            )),
+        })
+    }
+}

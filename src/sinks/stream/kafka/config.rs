@@ -1,0 +1,85 @@
+//! The `sink` block of type `kafka`, under Flink CDC's names.
+
+use crate::changelog::TableId;
+use crate::error::Result;
+use crate::kafka_client::Properties;
+use crate::settings::{Block, choice, one_of};
+use crate::sources::Patterns;
+use crate::units::parse_flag;
+
+const QUEUE_KEY: &str = "queue.buffering.max.kbytes";
+/// The partitioner is the one of Java's client, and the brokers alone limit a message's size.
+const DEFAULTS: &[(&str, &str)] = &[
+    ("partitioner", "murmur2_random"),
+    ("message.max.bytes", "1000000000"),
+    (QUEUE_KEY, "65536"),
+    ("message.timeout.ms", "30000"),
+];
+/// Without it, a retry could put a key's changes out of order.
+const FIXED: &[(&str, &str)] = &[("enable.idempotence", "true")];
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum ValueFormat {
+    Debezium { with_schema: bool },
+    Canal,
+}
+
+#[derive(Clone)]
+pub struct KafkaConfig {
+    pub(super) properties: Properties,
+    topic: Option<String>,
+    topics: Vec<(Patterns, String)>,
+    pub(super) format: ValueFormat,
+    pub(super) csv_keys: bool,
+    pub(super) hashes_keys: bool,
+    pub(super) headers: Vec<(String, String)>,
+    pub(super) names_table_in_headers: bool,
+}
+
+impl KafkaConfig {
+    pub fn parse(block: &mut Block, mirror: bool) -> Result<Self> {
+        block.optional("sink.delivery-guarantee", one_of(&["at-least-once", "none"]))?;
+        let with_schema = block.optional("debezium-json.include-schema.enabled", parse_flag)?.unwrap_or(mirror);
+        let debezium = ValueFormat::Debezium { with_schema };
+        let topics = block.optional("sink.tableId-to-topic.mapping", |text| {
+            pairs(text, &[';'])?.into_iter().map(|(tables, topic)| Ok((Patterns::parse(&tables)?, topic))).collect()
+        })?;
+        Ok(Self {
+            properties: Properties::parse(block, DEFAULTS, FIXED)?,
+            topic: block.text("topic"),
+            topics: topics.unwrap_or_default(),
+            format: block
+                .optional("value.format", choice(&[("debezium-json", debezium), ("canal-json", ValueFormat::Canal)]))?
+                .unwrap_or(debezium),
+            csv_keys: block.optional("key.format", one_of(&["json", "csv"]))? == Some("csv"),
+            hashes_keys: block.optional("partition.strategy", one_of(&["all-to-zero", "hash-by-key"]))?
+                == Some("hash-by-key"),
+            // Flink CDC's docs separate them with commas, and its code with semicolons.
+            headers: block.optional("sink.custom-header", |text| pairs(text, &[',', ';']))?.unwrap_or_default(),
+            names_table_in_headers: block.optional("sink.add-tableId-to-header-enabled", parse_flag)?.unwrap_or(false),
+        })
+    }
+
+    pub fn describe(&self) -> String {
+        format!("kafka://{}/{}", self.properties.servers, self.topic.as_deref().unwrap_or_default())
+    }
+
+    /// No larger message can ever be sent.
+    pub(super) fn queue_bytes(&self) -> usize {
+        self.properties.config().get(QUEUE_KEY).and_then(|kibibytes| kibibytes.parse().ok()).unwrap_or(0usize) << 10
+    }
+
+    pub(super) fn topic_of(&self, id: &TableId) -> String {
+        let mapped = self.topics.iter().find(|(tables, _)| tables.matches(id)).map(|(_, topic)| topic);
+        let illegal = |it: char| !it.is_ascii_alphanumeric() && !"._-".contains(it);
+        self.topic.as_ref().or(mapped).cloned().unwrap_or_else(|| id.to_string().replace(illegal, "_"))
+    }
+}
+
+fn pairs(text: &str, separators: &[char]) -> Result<Vec<(String, String)>, String> {
+    let pair = |pair: &str| {
+        let (name, value) = pair.rsplit_once(':').ok_or(format!("`{pair}` has no `:`"))?;
+        Ok((name.trim().to_owned(), value.trim().to_owned()))
+    };
+    text.split(separators).filter(|pair| !pair.trim().is_empty()).map(pair).collect()
+}

@@ -1,0 +1,166 @@
+//! Writes records to Kafka. A checkpoint waits until the brokers have confirmed every message before it.
+
+mod config;
+mod encoder;
+
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+
+use async_trait::async_trait;
+pub use config::KafkaConfig;
+use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
+use rdkafka::message::{DeliveryResult, Header, OwnedHeaders};
+use rdkafka::producer::{BaseRecord, Producer, ProducerContext, ThreadedProducer};
+use rdkafka::{ClientContext, Message};
+
+use self::encoder::Encoder;
+use super::records::Record;
+use super::{Output, Table};
+use crate::changelog::TableId;
+use crate::error::{Error, Result};
+use crate::host::Job;
+use crate::kafka_client::{GENERATION_HEADER, Properties, Trouble};
+
+const PAUSE: Duration = Duration::from_millis(2);
+
+struct Deliveries {
+    trouble: Trouble,
+    unconfirmed: AtomicUsize,
+    /// The first, with its topic.
+    failure: Mutex<Option<(String, KafkaError)>>,
+}
+
+impl ClientContext for Deliveries {
+    fn error(&self, error: KafkaError, reason: &str) {
+        self.trouble.note(&error, reason);
+    }
+}
+
+impl ProducerContext for Deliveries {
+    type DeliveryOpaque = ();
+
+    fn delivery(&self, outcome: &DeliveryResult<'_>, (): ()) {
+        if let Err((error, message)) = outcome {
+            self.failure
+                .lock()
+                .unwrap_or_else(PoisonError::into_inner)
+                .get_or_insert_with(|| (message.topic().into(), error.clone()));
+        }
+        self.unconfirmed.fetch_sub(1, Ordering::SeqCst);
+    }
+}
+
+impl Deliveries {
+    fn check(&self) -> Result<()> {
+        match &*self.failure.lock().unwrap_or_else(PoisonError::into_inner) {
+            Some((topic, error)) => Err(self.explain(topic, error)),
+            None => Ok(()),
+        }
+    }
+
+    fn explain(&self, topic: &str, error: &KafkaError) -> Error {
+        let refused = |help: &str| Error::setup(format!("cannot write to the topic {topic}: {error}")).help(help);
+        match error.rdkafka_error_code() {
+            Some(Code::MessageSizeTooLarge | Code::MessageBatchTooLarge) => {
+                refused("raise the topic's max.message.bytes, or set properties.compression.type")
+            }
+            Some(Code::UnknownTopic | Code::UnknownTopicOrPartition | Code::InvalidTopic) => {
+                refused("create the topic, or correct its name")
+            }
+            _ => self.trouble.explain(error),
+        }
+    }
+}
+
+pub struct KafkaOutput {
+    config: KafkaConfig,
+    identity: String,
+    producer: Arc<ThreadedProducer<Deliveries>>,
+    /// Each with its topic.
+    encoders: BTreeMap<TableId, (String, Encoder)>,
+}
+
+impl KafkaOutput {
+    pub fn new(config: &KafkaConfig, identity: &str) -> Result<Self> {
+        let deliveries = Deliveries {
+            trouble: Trouble::new(&config.properties),
+            unconfirmed: AtomicUsize::new(0),
+            failure: Mutex::default(),
+        };
+        let producer = config.properties.config().create_with_context(deliveries).map_err(Properties::unusable)?;
+        Ok(Self {
+            config: config.clone(),
+            identity: identity.to_owned(),
+            producer: Arc::new(producer),
+            encoders: BTreeMap::new(),
+        })
+    }
+
+    fn headers(&self, table: &Table) -> Vec<(String, String)> {
+        let mut headers = self.config.headers.clone();
+        if self.config.names_table_in_headers {
+            let names = [("namespace", ""), ("schemaName", &table.id.database), ("tableName", &table.id.table)];
+            headers.extend(names.map(|(key, value)| (key.into(), value.into())));
+        }
+        if self.config.hashes_keys {
+            headers.push((GENERATION_HEADER.into(), format!("{}:{}", self.identity, table.generation)));
+        }
+        headers
+    }
+}
+
+#[async_trait]
+impl Output for KafkaOutput {
+    async fn open(&mut self) -> Result<()> {
+        let producer = self.producer.clone();
+        Job::spawn(async move { producer.context().trouble.metadata(producer.client(), None, || ()).map(drop) }).await
+    }
+
+    async fn describe(&mut self, table: &Table, _: bool) -> Result<()> {
+        let encoder = Encoder::new(&table.id, &table.schema, self.config.format);
+        self.encoders.insert(table.id.clone(), (self.config.topic_of(&table.id), encoder));
+        Ok(())
+    }
+
+    async fn write(&mut self, table: &Table, records: &[Record<'_>]) -> Result<()> {
+        let (topic, encoder) =
+            self.encoders.get(&table.id).ok_or_else(|| Error::internal("a table was not described"))?;
+        let (deliveries, headers) = (self.producer.context(), self.headers(table));
+        let (mut key, mut value) = (String::new(), String::new());
+        for record in records {
+            key.clear();
+            value.clear();
+            encoder.write_key(&mut key, &table.schema, record, self.config.csv_keys);
+            encoder.write_value(&mut value, &table.schema, record);
+            let mut message = BaseRecord::to(topic).key(&key).payload(&value);
+            message.partition = (!self.config.hashes_keys).then_some(0);
+            let add =
+                |all: OwnedHeaders, (key, value): &(String, String)| all.insert(Header { key, value: Some(value) });
+            message.headers = (!headers.is_empty()).then(|| headers.iter().fold(OwnedHeaders::new(), add));
+            deliveries.unconfirmed.fetch_add(1, Ordering::SeqCst);
+            while let Err((error, unsent)) = self.producer.send(message) {
+                if error.rdkafka_error_code() != Some(Code::QueueFull) {
+                    return Err(deliveries.explain(topic, &error));
+                } else if value.len() > self.config.queue_bytes() {
+                    return Err(Error::setup(format!("a row of {} takes {} bytes", table.id, value.len()))
+                        .help("raise properties.queue.buffering.max.kbytes, and the topic's max.message.bytes"));
+                }
+                message = unsent;
+                deliveries.check()?;
+                tokio::time::sleep(PAUSE).await;
+            }
+        }
+        deliveries.check()
+    }
+
+    async fn flush(&mut self) -> Result<()> {
+        let deliveries = self.producer.context();
+        while deliveries.unconfirmed.load(Ordering::SeqCst) > 0 {
+            deliveries.check()?;
+            tokio::time::sleep(PAUSE).await;
+        }
+        deliveries.check()
+    }
+}

@@ -1,0 +1,261 @@
+//! Sinks that pass each change on as a message, at least once, with each key's changes in order.
+//!
+//! A stream cannot rank a copied row below a later change, nor rewrite what it has sent. So a copied row that a change
+//! has overtaken is left out, and a table whose rows change without row events is emptied and sent again.
+
+pub mod kafka;
+mod overtaken;
+mod records;
+pub mod values;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use serde::{Deserialize, Serialize};
+
+use self::overtaken::Overtaken;
+use self::records::{Record, records};
+use super::{Sink, TableCut, TableState};
+use crate::changelog::{Alteration, Cascade, Change, ChangeBatch, CheckpointId, Origin, TableId, TableSchema};
+use crate::error::{Error, Result};
+use crate::host::Host;
+
+pub const RESEND_KEY: &str = "sink.resend.enabled";
+
+/// Where the messages go, and in what form.
+#[async_trait]
+pub trait Output: Send {
+    /// Comes first.
+    async fn open(&mut self) -> Result<()>;
+
+    /// The table is new to the output, or has other columns now.
+    async fn describe(&mut self, table: &Table, is_new: bool) -> Result<()>;
+
+    async fn write(&mut self, table: &Table, records: &[Record<'_>]) -> Result<()>;
+
+    /// Returns once all that was written is durable.
+    async fn flush(&mut self) -> Result<()>;
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Table {
+    #[serde(flatten)]
+    id: TableId,
+    schema: Arc<TableSchema>,
+    /// Rises whenever the table is emptied, also from a run whose last steps no checkpoint holds.
+    generation: i64,
+    is_copying: bool,
+    /// Why it has to be sent again.
+    stale: Option<String>,
+    /// Whether it is certain that no row has been sent since it was emptied.
+    #[serde(skip)]
+    is_empty: bool,
+    #[serde(skip)]
+    overtaken: Option<Overtaken>,
+}
+
+pub struct StreamSink {
+    output: Box<dyn Output>,
+    tables: BTreeMap<TableId, Table>,
+    resends: bool,
+    /// For what all copies have to remember.
+    memory: usize,
+    /// Whether an earlier run may have sent rows of tables that no checkpoint knows.
+    follows_a_run: bool,
+    warned: Vec<TableId>,
+    host: Host,
+}
+
+impl StreamSink {
+    pub fn new(output: Box<dyn Output>, resends: bool, memory: usize, host: Host) -> Self {
+        Self {
+            output,
+            tables: BTreeMap::new(),
+            resends,
+            memory: memory / 4,
+            follows_a_run: false,
+            warned: Vec::new(),
+            host,
+        }
+    }
+
+    /// Returns whether the table was known.
+    async fn describe(&mut self, id: &TableId, schema: Arc<TableSchema>) -> Result<bool> {
+        let old = self.tables.get(id).map(|table| table.schema.clone());
+        let new = || Table {
+            id: id.clone(),
+            schema: schema.clone(),
+            generation: 0,
+            is_copying: false,
+            stale: None,
+            is_empty: true,
+            overtaken: None,
+        };
+        let table = self.tables.entry(id.clone()).or_insert_with(new);
+        table.schema = schema;
+        if old.as_ref() != Some(&table.schema) {
+            self.output.describe(table, old.is_none()).await?;
+        }
+        Ok(old.is_some())
+    }
+
+    async fn empty(&mut self, id: &TableId, record: Record<'_>) -> Result<()> {
+        let Some(table) = self.tables.get_mut(id) else { return Ok(()) };
+        (table.generation, table.is_empty, table.stale) = (self.host.now().0.max(table.generation + 1), true, None);
+        self.output.write(table, &[record]).await
+    }
+
+    async fn rows(&mut self, id: &TableId, batch: ChangeBatch, is_copied: bool) -> Result<()> {
+        let table =
+            self.tables.get_mut(id).ok_or_else(|| Error::internal(format!("{id} got rows before its schema")))?;
+        let mut records = records(&batch);
+        match &mut table.overtaken {
+            Some(overtaken) if is_copied => overtaken.filter(&table.schema, &mut records),
+            Some(overtaken) if table.schema.key.is_empty() => {
+                overtaken.hold(batch.clone());
+                records.clear();
+            }
+            Some(overtaken) => overtaken.note(&table.schema, &batch),
+            None => {}
+        }
+        table.is_empty &= records.is_empty();
+        self.output.write(table, &records).await?;
+        if self.tables.values().filter_map(|table| table.overtaken.as_ref()).map(Overtaken::bytes).sum::<usize>()
+            > self.memory
+        {
+            return Err(Error::setup(format!("more rows of {id} changed during its copy than fit in memory"))
+                .help("raise --memory, or copy fewer tables at a time, or at a quieter time"));
+        }
+        Ok(())
+    }
+
+    fn spoil(&mut self, id: &TableId, cause: &str) {
+        let Some(table) = self.tables.get_mut(id).filter(|table| !table.is_empty || table.is_copying) else { return };
+        if self.resends {
+            table.stale.get_or_insert_with(|| format!("{cause}, for which the source logs no rows (see {RESEND_KEY})"));
+        } else if !self.warned.contains(id) {
+            tracing::warn!(
+                "{id}: {cause}, for which the source logs no rows, so its messages no longer add up to the table"
+            );
+            self.warned.push(id.clone());
+        }
+    }
+
+    async fn alter(&mut self, id: &TableId, Alteration { schema, origins }: Alteration) -> Result<()> {
+        if let Some(Table { schema: old, is_empty: false, .. }) = self.tables.get(id) {
+            let by_name = |schema: &TableSchema, name: &str| schema.columns.iter().any(|column| column.name == name);
+            let key =
+                |schema: &TableSchema| Vec::from_iter(schema.key.iter().map(|index| schema.columns[*index].clone()));
+            let keeps_key = key(old).len() == schema.key.len()
+                && key(old)
+                    .iter()
+                    .zip(key(&schema))
+                    .all(|(old, new)| old.name == new.name && old.data_type.widens_to(&new.data_type));
+            let keeps_values = origins == Origin::by_name(&schema, |name| by_name(old, name));
+            if !keeps_key || !keeps_values || !old.columns.iter().all(|column| by_name(&schema, &column.name)) {
+                self.spoil(id, "its columns or its key have changed");
+            }
+        }
+        self.describe(id, schema).await.map(drop)
+    }
+
+    fn cascade(&mut self, cascade: &Cascade) {
+        for child in cascade.reached_tables() {
+            self.spoil(child, "a foreign key may have changed its rows");
+        }
+    }
+}
+
+#[async_trait]
+impl Sink for StreamSink {
+    async fn recover(&mut self, state: Option<&serde_json::Value>) -> Result<()> {
+        self.output.open().await?;
+        self.follows_a_run = state.is_some();
+        for mut table in state.map(Vec::<Table>::deserialize).transpose().map_err(Error::internal)?.unwrap_or_default()
+        {
+            // Whatever a copy reads from now on is newer than all that was sent before.
+            table.overtaken =
+                (table.is_copying && !table.schema.key.is_empty()).then(|| Overtaken::new(self.host.now()));
+            self.output.describe(&table, true).await?;
+            self.tables.insert(table.id.clone(), table);
+        }
+        Ok(())
+    }
+
+    async fn apply(&mut self, id: TableId, change: Change) -> Result<()> {
+        match change {
+            Change::Schema(schema) => drop(self.describe(&id, schema).await?),
+            Change::Alter(alteration) => self.alter(&id, alteration).await?,
+            Change::Rows(batch) => self.rows(&id, batch, false).await?,
+            Change::CopiedRows(batch) => self.rows(&id, batch, true).await?,
+            Change::Cascade(cascade) => self.cascade(&cascade),
+            Change::Truncate => self.empty(&id, Record::Truncate).await?,
+            Change::Drop => {
+                self.empty(&id, Record::Drop).await?;
+                self.tables
+                    .get_mut(&id)
+                    .into_iter()
+                    .for_each(|table| (table.is_copying, table.overtaken) = (false, None));
+            }
+            Change::Release => self.tables.get_mut(&id).into_iter().for_each(|table| {
+                (table.is_copying, table.overtaken, table.stale) = (false, None, None);
+            }),
+            Change::CopyStarted { alteration, .. } => {
+                if self.describe(&id, alteration.schema).await? || self.follows_a_run {
+                    self.empty(&id, Record::Truncate).await?;
+                }
+                let overtaken = Overtaken::new(self.host.now());
+                self.tables.entry(id).and_modify(|table| (table.is_copying, table.overtaken) = (true, Some(overtaken)));
+            }
+            Change::CopiedChunk => self
+                .tables
+                .get_mut(&id)
+                .and_then(|it| it.overtaken.as_mut())
+                .into_iter()
+                .for_each(|it| it.end_chunk(self.host.now())),
+            Change::CopiedAll => {
+                for batch in self
+                    .tables
+                    .get_mut(&id)
+                    .and_then(|it| it.overtaken.take())
+                    .into_iter()
+                    .flat_map(Overtaken::into_held)
+                {
+                    self.rows(&id, batch, false).await?;
+                }
+            }
+            Change::CopyFinished => {
+                drop(self.tables.entry(id).and_modify(|it| (it.is_copying, it.overtaken) = (false, None)))
+            }
+        }
+        Ok(())
+    }
+
+    async fn prepare(&mut self, _: CheckpointId) -> Result<serde_json::Value> {
+        self.output.flush().await?;
+        self.follows_a_run = false;
+        serde_json::to_value(Vec::from_iter(self.tables.values())).map_err(Error::internal)
+    }
+
+    async fn commit(&mut self) -> Result<Vec<TableCut>> {
+        let cut = |table: &Table| {
+            let state = match (table.is_copying, &table.stale) {
+                (true, _) => TableState::Copying,
+                (false, Some(_)) => TableState::Recopying,
+                (false, None) => TableState::Current,
+            };
+            TableCut { id: table.id.clone(), state, snapshot: None, schema: None }
+        };
+        Ok(self.tables.values().map(cut).collect())
+    }
+
+    /// A copy in progress ends first, or one that is spoilt again and again would never send its last rows.
+    fn stale_tables(&self) -> BTreeMap<TableId, String> {
+        self.tables
+            .values()
+            .filter(|table| !table.is_copying)
+            .filter_map(|table| Some((table.id.clone(), table.stale.clone()?)))
+            .collect()
+    }
+}

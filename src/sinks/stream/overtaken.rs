@@ -1,0 +1,68 @@
+//! What the log has brought for a table while its copy is being read.
+
+use std::collections::HashSet;
+use std::time::Duration;
+
+use super::records::{Record, Row};
+use crate::changelog::{ChangeBatch, TableSchema, text_of};
+use crate::host::Millis;
+
+/// Far longer than a commit takes to become visible.
+const SHORTEST_AGE: Duration = Duration::from_secs(30);
+const BYTES_PER_KEY: usize = 48;
+
+pub struct Overtaken {
+    /// The changed keys of this age and of the one before. Chunks that are read now have seen all earlier changes.
+    keys: [HashSet<Box<str>>; 2],
+    age_began: Millis,
+    /// Without a key, a delete has to wait for the row that it removes. Such a copy starts over after a restart.
+    held: Vec<ChangeBatch>,
+    bytes: [usize; 2],
+}
+
+/// As text, a key stays the same when its type widens.
+fn key_of(schema: &TableSchema, row: Row) -> Box<str> {
+    let part = |index: &usize| row.value(*index).map(|value| text_of(&value, &schema.columns[*index].data_type));
+    schema.key.iter().filter_map(part).map(|text| format!("{}:{text}", text.len())).collect()
+}
+
+impl Overtaken {
+    pub fn new(now: Millis) -> Self {
+        Self { keys: Default::default(), age_began: now, held: Vec::new(), bytes: [0; 2] }
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.bytes.iter().sum()
+    }
+
+    pub fn note(&mut self, schema: &TableSchema, batch: &ChangeBatch) {
+        for key in Row::all(batch).map(|row| key_of(schema, row)) {
+            let bytes = key.len() + BYTES_PER_KEY;
+            self.bytes[0] += if self.keys[0].insert(key) { bytes } else { 0 };
+        }
+    }
+
+    pub fn hold(&mut self, batch: ChangeBatch) {
+        self.bytes[0] += batch.memory();
+        self.held.push(batch);
+    }
+
+    pub fn into_held(self) -> Vec<ChangeBatch> {
+        self.held
+    }
+
+    /// Removes the copied rows that may be older than what has been sent of their keys.
+    pub fn filter(&self, schema: &TableSchema, copied: &mut Vec<Record>) {
+        if self.keys.iter().any(|keys| !keys.is_empty()) {
+            let is_overtaken = |key: Box<str>| self.keys.iter().any(|keys| keys.contains(&key));
+            copied.retain(|record| !record.keyed_row().is_some_and(|row| is_overtaken(key_of(schema, row))));
+        }
+    }
+
+    pub fn end_chunk(&mut self, now: Millis) {
+        if now.since(self.age_began) >= SHORTEST_AGE {
+            self.keys = [HashSet::new(), std::mem::take(&mut self.keys[0])];
+            (self.bytes, self.age_began) = ([0, self.bytes[0]], now);
+        }
+    }
+}

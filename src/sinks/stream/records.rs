@@ -1,0 +1,66 @@
+//! A batch of changes as the records of a stream, in which an update holds both of its images.
+
+use crate::changelog::{Absent, ChangeBatch, Datum, RowKind};
+
+#[derive(Clone, Copy)]
+pub enum Record<'a> {
+    Insert(Row<'a>),
+    /// Without the old row if the source does not log it.
+    Update(Option<Row<'a>>, Row<'a>),
+    Delete(Row<'a>),
+    Truncate,
+    Drop,
+}
+
+#[derive(Clone, Copy)]
+pub struct Row<'a> {
+    batch: &'a ChangeBatch,
+    index: usize,
+    absent: &'a [Absent],
+}
+
+impl<'a> Row<'a> {
+    pub fn all(batch: &'a ChangeBatch) -> impl Iterator<Item = Self> {
+        let mut rest = &batch.absent[..];
+        (0..batch.rows()).map(move |index| {
+            let absent;
+            (absent, rest) = rest.split_at(rest.iter().take_while(|it| it.row == index).count());
+            Self { batch, index, absent }
+        })
+    }
+
+    /// `None` for a value that the source left out because it did not change.
+    pub fn value(&self, column: usize) -> Option<Datum<'a>> {
+        let present = self.absent.iter().all(|absent| absent.column != column);
+        present.then(|| Datum::with_elements(&self.batch.columns[column], self.index))
+    }
+}
+
+impl<'a> Record<'a> {
+    /// The row that has the record's key.
+    pub fn keyed_row(&self) -> Option<Row<'a>> {
+        match *self {
+            Self::Insert(row) | Self::Update(_, row) | Self::Delete(row) => Some(row),
+            Self::Truncate | Self::Drop => None,
+        }
+    }
+}
+
+/// A change of key stays a delete and an insert, each under its own key, unless values are absent. Only an update can
+/// say which row they come from.
+pub fn records(batch: &ChangeBatch) -> Vec<Record<'_>> {
+    let (mut records, mut before) = (Vec::with_capacity(batch.rows()), None);
+    for (row, kind) in Row::all(batch).zip(&batch.kinds) {
+        match (kind, records.last().copied()) {
+            (RowKind::Before, _) => before = Some(row),
+            (RowKind::Delete, _) => records.push(Record::Delete(row)),
+            (RowKind::Insert, Some(Record::Delete(old))) if row.absent.iter().any(|it| it.old_key_row == old.index) => {
+                records.pop();
+                records.push(Record::Update(Some(old), row));
+            }
+            (RowKind::Insert, _) if row.absent.is_empty() => records.push(Record::Insert(row)),
+            (RowKind::Insert | RowKind::Update, _) => records.push(Record::Update(before.take(), row)),
+        }
+    }
+    records
+}

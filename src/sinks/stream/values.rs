@@ -1,0 +1,94 @@
+//! Prints each event on a line of stdout, in the form of Flink CDC's `values` sink.
+
+use std::io::Write;
+
+use async_trait::async_trait;
+
+use super::records::{Record, Row};
+use super::{Output, Table};
+use crate::changelog::text_of;
+use crate::error::{Error, Result};
+use crate::settings::{Block, one_of};
+use crate::units::parse_flag;
+
+#[derive(Clone)]
+pub struct Values {
+    prints: bool,
+}
+
+impl Values {
+    pub fn parse(block: &mut Block) -> Result<Self> {
+        block.optional("error.on.schema.change", one_of(&["false"]))?;
+        block.pass_over(&["materialized.in.memory", "sink.api"]);
+        Ok(Self { prints: block.optional("print.enabled", parse_flag)?.unwrap_or(true) })
+    }
+
+    /// Control characters are escaped, so that an event is one line and no value can steer the terminal.
+    fn print(&self, lines: impl Iterator<Item = String>) -> Result<()> {
+        let printable = |line: String| match line.contains(char::is_control) {
+            true => line
+                .chars()
+                .map(|it| if it.is_control() { it.escape_default().to_string() } else { it.into() })
+                .collect(),
+            false => line,
+        };
+        let text = if self.prints { lines.map(|line| printable(line) + "\n").collect() } else { String::new() };
+        std::io::stdout().lock().write_all(text.as_bytes()).map_err(unwritable)
+    }
+}
+
+fn unwritable(error: std::io::Error) -> Error {
+    Error::setup(format!("cannot print the events: {error}")).help("check where stdout leads")
+}
+
+#[async_trait]
+impl Output for Values {
+    async fn open(&mut self) -> Result<()> {
+        Ok(())
+    }
+
+    async fn describe(&mut self, Table { id, schema, .. }: &Table, is_new: bool) -> Result<()> {
+        let columns = schema.columns.iter().enumerate().map(|(index, column)| {
+            format!(
+                "`{}` {}{}",
+                column.name,
+                column.data_type,
+                if schema.key.contains(&index) { " NOT NULL" } else { "" }
+            )
+        });
+        let (columns, key) = (Vec::from_iter(columns).join(","), schema.key_names().join(";"));
+        let event = if is_new { "CreateTableEvent" } else { "SchemaChangeEvent" };
+        self.print(
+            [format!("{event}{{tableId={id}, schema=columns={{{columns}}}, primaryKeys={key}, options=()}}")]
+                .into_iter(),
+        )
+    }
+
+    async fn write(&mut self, Table { id, schema, .. }: &Table, records: &[Record<'_>]) -> Result<()> {
+        let values = |row: Option<Row>| {
+            let columns =
+                row.iter().flat_map(|row| schema.columns.iter().enumerate().map(|(index, it)| (row.value(index), it)));
+            let texts =
+                columns.map(|(value, column)| value.map_or("(unchanged)".into(), |it| text_of(&it, &column.data_type)));
+            Vec::from_iter(texts).join(", ")
+        };
+        self.print(records.iter().map(|record| {
+            let (before, after, operation) = match *record {
+                Record::Insert(row) => (None, Some(row), "INSERT"),
+                Record::Update(old, new) => (old, Some(new), "UPDATE"),
+                Record::Delete(row) => (Some(row), None, "DELETE"),
+                Record::Truncate => return format!("TruncateTableEvent{{tableId={id}}}"),
+                Record::Drop => return format!("DropTableEvent{{tableId={id}}}"),
+            };
+            format!(
+                "DataChangeEvent{{tableId={id}, before=[{}], after=[{}], op={operation}, meta=()}}",
+                values(before),
+                values(after)
+            )
+        }))
+    }
+
+    async fn flush(&mut self) -> Result<()> {
+        std::io::stdout().flush().map_err(unwritable)
+    }
+}

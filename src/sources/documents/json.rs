@@ -1,0 +1,94 @@
+//! MongoDB's Extended JSON: written for nested values, and read from Debezium's messages.
+
+use bson::{Bson, RawBsonRef, RawDocumentBuf};
+use serde_json::{Value, json};
+
+use super::malformed;
+use crate::changelog::{DataType, Datum, write_json, write_json_string};
+use crate::error::{Error, Result};
+
+/// The server's own limit is 200 at most.
+const DEEPEST: usize = 256;
+
+pub fn relaxed_json(value: RawBsonRef) -> Result<String> {
+    let mut json = String::with_capacity(64);
+    write_relaxed(&mut json, value, 0)?;
+    Ok(json)
+}
+
+/// The common types are written here, without building a tree.
+fn write_relaxed(json: &mut String, value: RawBsonRef, depth: usize) -> Result<()> {
+    match value {
+        _ if depth > DEEPEST => return Err(malformed("it is nested too deeply")),
+        RawBsonRef::Null => json.push_str("null"),
+        RawBsonRef::Boolean(value) => json.push_str(if value { "true" } else { "false" }),
+        RawBsonRef::Int32(value) => write_json(json, &Datum::Integer(value.into()), &DataType::BigInt),
+        RawBsonRef::Int64(value) => write_json(json, &Datum::Integer(value), &DataType::BigInt),
+        RawBsonRef::Double(value) if value.is_finite() => write_json(json, &Datum::float(value), &DataType::Double),
+        RawBsonRef::String(text) => write_json_string(json, text),
+        RawBsonRef::Array(items) => {
+            json.push('[');
+            for (nth, item) in items.into_iter().enumerate() {
+                json.push_str(if nth > 0 { "," } else { "" });
+                write_relaxed(json, item.map_err(malformed)?, depth + 1)?;
+            }
+            json.push(']');
+        }
+        RawBsonRef::Document(fields) => {
+            json.push('{');
+            for (nth, field) in fields.iter().enumerate() {
+                let (name, value) = field.map_err(malformed)?;
+                json.push_str(if nth > 0 { "," } else { "" });
+                write_json_string(json, name.as_str());
+                json.push(':');
+                write_relaxed(json, value, depth + 1)?;
+            }
+            json.push('}');
+        }
+        other => json.push_str(&Bson::try_from(other).map_err(malformed)?.into_relaxed_extjson().to_string()),
+    }
+    Ok(())
+}
+
+/// Takes both versions of Extended JSON.
+pub fn parse_document(text: &str) -> Result<RawDocumentBuf> {
+    let invalid = |cause: &dyn std::fmt::Display| Error::data(format!("a document is not Extended JSON: {cause}"));
+    let mut value: Value = serde_json::from_str(text).map_err(|error| invalid(&error))?;
+    modernize(&mut value);
+    match Bson::try_from(value).map_err(|error| invalid(&error))? {
+        Bson::Document(document) => RawDocumentBuf::try_from(&document).map_err(|error| invalid(&error)),
+        _ => Err(invalid(&"it is not an object")),
+    }
+}
+
+/// Rewrites the forms of version 1, which Debezium still uses.
+fn modernize(value: &mut Value) {
+    let members = value.as_object().map_or(0, serde_json::Map::len);
+    if members == 1 && value["$date"].is_i64() {
+        *value = json!({"$date": {"$numberLong": value["$date"].to_string()}});
+    } else if let (2, Some(base64), Some(kind)) = (members, value["$binary"].as_str(), value["$type"].as_str()) {
+        *value = json!({"$binary": {"base64": base64, "subType": format!("{kind:0>2}")}});
+    } else if let (2, Some(pattern), Some(options)) = (members, value["$regex"].as_str(), value["$options"].as_str()) {
+        *value = json!({"$regularExpression": {"pattern": pattern, "options": options}});
+    } else if let Value::Object(members) = value {
+        members.values_mut().for_each(modernize);
+    } else if let Value::Array(items) = value {
+        items.iter_mut().for_each(modernize);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_old_forms_are_read_and_the_json_is_the_librarys() {
+        let old = r#"{"a": [1, {"$numberLong": "9007199254740993"}, 2.0, null, "\"\n"], "b": {"c": {"$date": -1}, "d": {}},
+            "e": {"$binary": "AQ==", "$type": "0"}, "f": {"$regex": "^a", "$options": "i"}, "g": {"$numberDouble": "NaN"}}"#;
+        let document = parse_document(old).unwrap();
+        assert_eq!(document.get_binary("e").unwrap().bytes, [1]);
+        assert_eq!(document.get_document("b").unwrap().get_datetime("c").unwrap().timestamp_millis(), -1);
+        let value = RawBsonRef::Document(&document);
+        assert_eq!(relaxed_json(value).unwrap(), Bson::try_from(value).unwrap().into_relaxed_extjson().to_string());
+    }
+}

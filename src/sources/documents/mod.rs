@@ -1,0 +1,128 @@
+//! MongoDB's documents as rows, whether they come from the server or inside Debezium's messages.
+
+mod json;
+
+use std::borrow::Cow;
+
+use bson::spec::BinarySubtype;
+use bson::{Bson, RawBsonRef};
+use serde::{Deserialize, Serialize};
+
+pub use self::json::{parse_document, relaxed_json};
+use super::columns::Cell;
+use crate::changelog::{DataType, Datum, is_reserved_name};
+use crate::error::{Error, Result};
+
+pub const ID: &str = "_id";
+
+pub fn malformed(cause: impl std::fmt::Display) -> Error {
+    Error::data(format!("a document is not valid BSON: {cause}"))
+}
+
+/// `None` for null.
+#[inline]
+pub fn cell(value: RawBsonRef<'_>) -> Result<Option<Cell<'_>>> {
+    Ok(Some(match value {
+        RawBsonRef::Null | RawBsonRef::Undefined => return Ok(None),
+        RawBsonRef::Boolean(value) => Cell::new(Datum::Boolean(value), &DataType::Boolean),
+        // Drivers choose between the two widths by the value.
+        RawBsonRef::Int32(value) => Cell::new(Datum::Integer(value.into()), &DataType::BigInt),
+        RawBsonRef::Int64(value) => Cell::new(Datum::Integer(value), &DataType::BigInt),
+        RawBsonRef::Double(value) => Cell::new(Datum::float(value), &DataType::Double),
+        RawBsonRef::String(text) => Cell::text(text),
+        RawBsonRef::ObjectId(id) => Cell::text(id.to_hex()),
+        RawBsonRef::Decimal128(number) => Cell::text(number.to_string()),
+        RawBsonRef::DateTime(time) if chrono::DateTime::from_timestamp_millis(time.timestamp_millis()).is_some() => {
+            Cell::new(Datum::Integer(time.timestamp_millis() * 1000), &DataType::TimestampTz)
+        }
+        RawBsonRef::Binary(_) if let Some(uuid) = uuid(value) => Cell::text(uuid.to_string()),
+        RawBsonRef::Binary(binary) if binary.subtype == BinarySubtype::Generic => {
+            Cell::new(Datum::bytes(binary.bytes), &DataType::Bytes)
+        }
+        other => Cell::text(relaxed_json(other)?),
+    }))
+}
+
+fn uuid(value: RawBsonRef) -> Option<uuid::Uuid> {
+    uuid::Uuid::from_slice(value.as_binary().filter(|binary| binary.subtype == BinarySubtype::Uuid)?.bytes).ok()
+}
+
+/// A name that Paimon cannot take gets an underscore in front, and so does one that this could be confused with.
+#[inline]
+pub fn column_name(field: &str) -> Cow<'_, str> {
+    let word = field.trim_start_matches('_');
+    let underscores = field.len() - word.len();
+    let taken = word.is_empty() || (underscores > 0 && is_reserved_name(&field[underscores - 1..]));
+    if taken { format!("_{field}").into() } else { field.into() }
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum IdKind {
+    Integer,
+    ObjectId,
+    String,
+    Uuid,
+    Other,
+}
+
+impl IdKind {
+    pub fn of(id: RawBsonRef) -> Self {
+        match id {
+            RawBsonRef::Int32(_) | RawBsonRef::Int64(_) => Self::Integer,
+            RawBsonRef::ObjectId(_) => Self::ObjectId,
+            RawBsonRef::String(_) => Self::String,
+            _ if uuid(id).is_some() => Self::Uuid,
+            _ => Self::Other,
+        }
+    }
+}
+
+/// Ids of the `plain` kind are written as any other value. All others are canonical Extended JSON that starts with
+/// `{` or `"`, which no plain one does, so different ids stay different.
+#[inline]
+pub fn id_cell(id: RawBsonRef<'_>, plain: Option<IdKind>) -> Result<Cell<'_>> {
+    let kind = IdKind::of(id);
+    let looks_marked = id.as_str().is_some_and(|text| text.starts_with(['{', '"']));
+    if kind != IdKind::Other
+        && kind == plain.unwrap_or(kind)
+        && !looks_marked
+        && let Some(cell) = cell(id)?
+    {
+        return Ok(cell);
+    }
+    Ok(Cell::text(match Bson::try_from(id).map_err(malformed)? {
+        Bson::Int32(number) => Bson::Int64(number.into()).into_canonical_extjson().to_string(),
+        bare @ (Bson::Null | Bson::Boolean(_)) => format!("{{\"$literal\":{}}}", bare.into_canonical_extjson()),
+        other => other.into_canonical_extjson().to_string(),
+    }))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use super::*;
+    use crate::changelog::text_of;
+
+    #[test]
+    fn different_ids_stay_different_whichever_came_first() {
+        let ids = parse_document(
+            r#"{"a": 1, "b": "1", "c": "\"1\"", "d": 1.5, "e": "1.5", "f": {"$oid": "0123456789abcdef01234567"},
+            "g": "0123456789abcdef01234567", "h": null, "i": "null", "j": true, "k": "true", "l": {"x": 1},
+            "m": "{\"$numberLong\":\"1\"}", "n": {"$uuid": "b84dbfe2-fe4c-4953-a225-990ea3700f29"},
+            "o": "b84dbfe2-fe4c-4953-a225-990ea3700f29", "p": {"$date": 1}, "q": ""}"#,
+        );
+        let ids = Vec::from_iter(ids.as_ref().unwrap().iter().map(|field| field.unwrap().1));
+        for first in &ids {
+            let cells = ids.iter().map(|id| id_cell(*id, Some(IdKind::of(*first))).unwrap());
+            assert_eq!(BTreeSet::from_iter(cells.map(|cell| text_of(&cell.value, cell.data_type))).len(), ids.len());
+        }
+    }
+
+    #[test]
+    fn names_that_paimon_reserves_stay_different() {
+        let names = ["", "_", "_id", "KEY_a", "_KEY_a", "__KEY_a", "_VALUE_KIND"].map(column_name);
+        assert_eq!(names, ["_", "__", "_id", "KEY_a", "__KEY_a", "___KEY_a", "__VALUE_KIND"]);
+    }
+}

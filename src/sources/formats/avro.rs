@@ -1,0 +1,165 @@
+//! Avro in Confluent's wire format. A schema is translated to Kafka Connect's, and a datum to Connect's JSON, so that
+//! both of Debezium's encodings are read by the same code.
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::sync::Arc;
+
+use apache_avro::Schema;
+use apache_avro::reader::datum::GenericDatumReader;
+use apache_avro::types::Value as Avro;
+use serde_json::{Value, json};
+
+use super::connect;
+use super::declared::Shared;
+use super::registry::RegistryConfig;
+use crate::changelog::{DataType, Datum, write_json, write_json_string, write_separated};
+use crate::error::{Error, Result};
+
+struct Registered {
+    schema: Schema,
+    declared: Shared,
+}
+
+#[derive(Default)]
+pub struct AvroDecoder {
+    /// By id. Why a schema is of no use is remembered too.
+    schemas: HashMap<u32, Result<Registered, String>>,
+}
+
+pub fn recognises(message: &[u8]) -> bool {
+    matches!(message, [0, _, _, _, _, ..])
+}
+
+impl AvroDecoder {
+    /// The message as JSON, and the columns that its schema declares.
+    pub async fn decode(&mut self, message: &[u8], registry: Option<&RegistryConfig>) -> Result<(String, Shared)> {
+        let &[0, a, b, c, d, ref datum @ ..] = message else {
+            return Err(Error::data("it does not start with a zero and a schema id, as Confluent's Avro does"));
+        };
+        let id = u32::from_be_bytes([a, b, c, d]);
+        let registered = match self.schemas.entry(id) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(unknown) => {
+                let unset =
+                    || Error::setup("the messages are Avro, and no registry is named").help("set schema.registry.url");
+                let answer = registry.ok_or_else(unset)?.fetch(id).await?;
+                unknown.insert(answer.ok_or("the registry does not have it".into()).and_then(|it| register(&it)))
+            }
+        };
+        let unusable =
+            |cause: &dyn std::fmt::Display| Error::data(format!("it cannot be read with schema {id}: {cause}"));
+        let registered = registered.as_ref().map_err(|cause| unusable(cause))?;
+        let (reader, mut rest) = (GenericDatumReader::builder(&registered.schema).build(), datum);
+        let value = reader.and_then(|reader| reader.read_value(&mut rest)).map_err(|error| unusable(&error))?;
+        if !rest.is_empty() {
+            return Err(unusable(&"bytes are left over"));
+        }
+        let mut json = String::with_capacity(datum.len() * 4);
+        write_value(&mut json, &value);
+        Ok((json, registered.declared.clone()))
+    }
+}
+
+fn register(answer: &Value) -> Result<Registered, String> {
+    if let Some(kind) = answer["schemaType"].as_str().filter(|kind| *kind != "AVRO") {
+        return Err(format!("{kind} schemas are not implemented"));
+    }
+    if answer["references"].as_array().is_some_and(|references| !references.is_empty()) {
+        return Err("references to other schemas are not implemented".into());
+    }
+    let mut schema: Value =
+        serde_json::from_str(answer["schema"].as_str().unwrap_or_default()).map_err(|it| it.to_string())?;
+    let declared = connect::declarations(&connect_schema(&schema, &mut HashMap::new())).map(Arc::new);
+    keep_only_encoding(&mut schema);
+    Ok(Registered { schema: Schema::parse(schema).map_err(|error| error.to_string())?, declared })
+}
+
+/// Values are to arrive as their underlying types. Defaults play no part, and Debezium writes some that are invalid.
+fn keep_only_encoding(schema: &mut Value) {
+    match schema {
+        Value::Object(members) => {
+            members.retain(|name, _| name != "logicalType" && name != "default");
+            members.values_mut().for_each(keep_only_encoding);
+        }
+        Value::Array(items) => items.iter_mut().for_each(keep_only_encoding),
+        _ => {}
+    }
+}
+
+/// `named` holds the types that have been defined so far, without their namespaces.
+fn connect_schema(avro: &Value, named: &mut HashMap<String, Value>) -> Value {
+    let short = |name: &str| name.rsplit('.').next().unwrap_or_default().to_owned();
+    if let Value::Array(branches) = avro {
+        let mut types = Vec::from_iter(branches.iter().filter(|it| *it != "null").map(|it| connect_schema(it, named)));
+        return types.pop().filter(|_| types.is_empty()).unwrap_or(json!({}));
+    }
+    let Some(kind) = avro.as_str().or(avro["type"].as_str()) else {
+        return if avro["type"].is_null() { json!({}) } else { connect_schema(&avro["type"], named) };
+    };
+    let mut schema = match kind {
+        "int" => json!({"type": avro["connect.type"].as_str().unwrap_or("int32")}),
+        "long" => json!({"type": "int64"}),
+        "boolean" | "float" | "double" | "string" | "map" | "enum" => json!({"type": kind}),
+        "bytes" | "fixed" => json!({"type": "bytes"}),
+        "array" => json!({"type": "array", "items": connect_schema(&avro["items"], named)}),
+        "record" => {
+            let fields = avro["fields"].as_array().into_iter().flatten().map(|field| {
+                let mut schema = connect_schema(&field["type"], named);
+                schema["field"] = field["name"].clone();
+                schema
+            });
+            json!({"type": "struct", "fields": Vec::from_iter(fields), "name": avro["name"]})
+        }
+        name => return named.get(&short(name)).cloned().unwrap_or(json!({})),
+    };
+    if let Some(name) = avro["connect.name"].as_str().or(connect_name(&avro["logicalType"])) {
+        schema["name"] = name.into();
+    }
+    schema["parameters"] = match &avro["connect.parameters"] {
+        Value::Null => {
+            json!({"scale": avro["scale"].as_i64().unwrap_or(0), "connect.decimal.precision": avro["precision"]})
+        }
+        parameters => parameters.clone(),
+    };
+    named.extend(avro["name"].as_str().map(|name| (short(name), schema.clone())));
+    schema
+}
+
+fn connect_name(logical_type: &Value) -> Option<&'static str> {
+    Some(match logical_type.as_str()? {
+        "decimal" => "Decimal",
+        "date" => "Date",
+        "time-millis" => "Time",
+        "time-micros" => "MicroTime",
+        "timestamp-millis" | "local-timestamp-millis" => "Timestamp",
+        "timestamp-micros" | "local-timestamp-micros" => "MicroTimestamp",
+        "timestamp-nanos" | "local-timestamp-nanos" => "NanoTimestamp",
+        _ => return None,
+    })
+}
+
+fn write_value(json: &mut String, value: &Avro) {
+    let member = |json: &mut String, (name, value): (&String, &Avro)| {
+        write_json_string(json, name);
+        json.push(':');
+        write_value(json, value);
+    };
+    match value {
+        Avro::Boolean(value) => write_json(json, &Datum::Boolean(*value), &DataType::Boolean),
+        Avro::Int(value) => write_json(json, &Datum::Integer((*value).into()), &DataType::Int),
+        Avro::Long(value) => write_json(json, &Datum::Integer(*value), &DataType::BigInt),
+        Avro::Float(value) => write_json(json, &Datum::float(*value), &DataType::Float),
+        Avro::Double(value) => write_json(json, &Datum::float(*value), &DataType::Double),
+        Avro::Bytes(bytes) | Avro::Fixed(_, bytes) => write_json(json, &Datum::bytes(bytes), &DataType::Bytes),
+        Avro::String(text) | Avro::Enum(_, text) => write_json_string(json, text),
+        Avro::Union(_, value) => write_value(json, value),
+        Avro::Array(items) => write_separated(json, '[', items, write_value, ']'),
+        Avro::Map(entries) => write_separated(json, '{', std::collections::BTreeMap::from_iter(entries), member, '}'),
+        Avro::Record(fields) => {
+            write_separated(json, '{', fields.iter().map(|(name, value)| (name, value)), member, '}')
+        }
+        // All others are logical types, which the schema no longer has.
+        _ => json.push_str("null"),
+    }
+}

@@ -1,0 +1,55 @@
+//! The keys that the blocks of all message sources have.
+
+use std::collections::BTreeMap;
+
+use super::format::Format;
+use super::message::Metadata;
+use super::registry::RegistryConfig;
+use crate::changelog::TableId;
+use crate::error::Result;
+use crate::settings::{Block, comma_separated, one_of};
+use crate::sources::selection::Selection;
+
+#[derive(Clone)]
+pub struct FormatConfig {
+    /// Told from each topic's first message if it is not given.
+    pub(super) format: Option<Format>,
+    /// By `db.table`, and under the empty name for all other tables. An empty list says that there is no key.
+    keys: BTreeMap<String, Vec<String>>,
+    /// Each with its column's name.
+    pub(super) metadata: Vec<(String, Metadata)>,
+    pub(super) keeps_bad_messages: bool,
+    pub(super) selection: Selection,
+    pub(super) registry: Option<RegistryConfig>,
+}
+
+impl FormatConfig {
+    pub fn parse(block: &mut Block) -> Result<Self> {
+        let format = block.optional("format", Format::parse)?.or(block.optional("value.format", Format::parse)?);
+        let of_all = block.text("primary-key").map(|columns| (String::new(), columns));
+        let of_one = block.prefixed("primary-key.").into_iter().map(|setting| (setting.key, setting.value));
+        let keys = of_one.chain(of_all).map(|(table, columns)| (table, comma_separated(&columns))).collect();
+        let prefix = block.text("metadata.prefix").unwrap_or("_".into());
+        let metadata = block.optional("metadata.list", |list| {
+            comma_separated(list).iter().map(|name| Ok((format!("{prefix}{name}"), Metadata::parse(name)?))).collect()
+        })?;
+        let keeps_bad_messages =
+            block.optional("bad-messages", one_of(&["stop", "dead-letter"]))? == Some("dead-letter");
+        Ok(Self {
+            format,
+            keys,
+            metadata: metadata.unwrap_or_default(),
+            keeps_bad_messages,
+            selection: Selection::parse(block)?,
+            registry: RegistryConfig::parse(block)?,
+        })
+    }
+
+    pub fn is_binary(&self) -> bool {
+        self.format == Some(Format::DebeziumAvro)
+    }
+
+    pub(super) fn key_of(&self, id: &TableId) -> Option<&Vec<String>> {
+        self.keys.get(&id.to_string()).or(self.keys.get(""))
+    }
+}

@@ -1,0 +1,183 @@
+//! Kafka Connect's schemas, with the logical types that Connect and Debezium define, and how their values are written.
+
+use chrono::{DateTime, FixedOffset, NaiveDate, NaiveDateTime, Timelike};
+use num_bigint::BigInt;
+use serde_json::Value;
+use serde_json::value::RawValue;
+
+use super::declared::{self, Declarations, Declared, Encoding, Field, base64};
+use super::object::{Object, string};
+use crate::changelog::{DataType, Datum, signed_big_endian, text_of};
+use crate::sources::columns::Cell;
+
+const NANOS_PER_SECOND: i64 = 1_000_000_000;
+/// What Postgres's driver makes of `infinity` and `-infinity`.
+const ENDLESS: [i64; 2] = [9_223_372_036_825_200_000, -9_223_372_036_832_400_000];
+const INFINITY: Field = Field::Nulled("infinity");
+/// Postgres's largest.
+const LARGEST_SCALE: u32 = 16_383;
+
+pub enum Logical {
+    /// The unscaled value's bytes, or a number.
+    Decimal {
+        scale: i32,
+    },
+    /// An object with both.
+    VariableScaleDecimal,
+    Timestamp {
+        micros_per_unit: i64,
+    },
+    /// Kept as text, since the lake's timestamps end at the microsecond.
+    NanoTimestamp,
+    Time {
+        nanos_per_unit: i64,
+    },
+    Iso8601,
+    /// Little-endian, and without the zeros at the end.
+    Bits {
+        length: usize,
+    },
+    Array(Box<Declared>),
+}
+
+/// The columns of the rows in an envelope's schema. `None` if it has no rows, or they are documents.
+pub fn declarations(schema: &Value) -> Option<Declarations> {
+    let row = schema["fields"].as_array()?.iter().find(|part| part["field"] == "after" || part["field"] == "before")?;
+    let column = |field: &Value| Some((field["field"].as_str()?.to_owned(), declared(field)));
+    Some(row["fields"].as_array()?.iter().filter_map(column).collect())
+}
+
+/// A logical type that is not known keeps the value as its underlying type has it.
+fn declared(field: &Value) -> Declared {
+    let name = field["name"].as_str().and_then(|name| name.rsplit('.').next()).unwrap_or_default();
+    let parameter = |name: &str| {
+        let value = &field["parameters"][name];
+        value.as_str().map_or_else(|| value.as_i64()?.try_into().ok(), |text| text.parse::<i16>().ok()).map(i32::from)
+    };
+    let (lake, logical) = match (field["type"].as_str().unwrap_or_default(), name) {
+        ("bytes", "Decimal") if let Some(scale) = parameter("scale") => {
+            let lake = DataType::decimal(parameter("connect.decimal.precision").unwrap_or(38), scale);
+            (lake.unwrap_or(DataType::String), Logical::Decimal { scale })
+        }
+        ("bytes", "Bits") => {
+            (DataType::Bytes, Logical::Bits { length: parameter("length").unwrap_or(0).max(0) as usize })
+        }
+        ("struct", "VariableScaleDecimal") => (DataType::String, Logical::VariableScaleDecimal),
+        ("int64", "Timestamp") => (DataType::Timestamp, Logical::Timestamp { micros_per_unit: 1000 }),
+        ("int64", "MicroTimestamp") => (DataType::Timestamp, Logical::Timestamp { micros_per_unit: 1 }),
+        ("int64", "NanoTimestamp") => (DataType::String, Logical::NanoTimestamp),
+        ("int32", "Time") => (DataType::String, Logical::Time { nanos_per_unit: 1_000_000 }),
+        ("int64", "MicroTime") => (DataType::String, Logical::Time { nanos_per_unit: 1000 }),
+        ("int64", "NanoTime") => (DataType::String, Logical::Time { nanos_per_unit: 1 }),
+        ("string", "ZonedTimestamp") => (DataType::TimestampTz, Logical::Iso8601),
+        ("string", "IsoTimestamp") => (DataType::Timestamp, Logical::Iso8601),
+        ("string", "IsoDate") => (DataType::Date, Logical::Iso8601),
+        ("array", _) if field["items"]["type"] != "array" => {
+            let element = declared(&field["items"]);
+            (DataType::Array(Box::new(element.lake.clone())), Logical::Array(Box::new(element)))
+        }
+        (underlying, name) => return Declared::plain(plain_type(underlying, name)),
+    };
+    Declared { lake, encoding: Encoding::Connect(logical) }
+}
+
+fn plain_type(underlying: &str, name: &str) -> DataType {
+    match underlying {
+        "boolean" => DataType::Boolean,
+        "int8" => DataType::TinyInt,
+        "int16" => DataType::SmallInt,
+        "int32" if name == "Date" => DataType::Date,
+        "int32" => DataType::Int,
+        "int64" => DataType::BigInt,
+        "float" | "float32" => DataType::Float,
+        "double" | "float64" => DataType::Double,
+        "bytes" => DataType::Bytes,
+        _ => DataType::String,
+    }
+}
+
+impl Logical {
+    pub fn field<'a>(&'a self, lake: &'a DataType, json: &'a str) -> Option<Field<'a>> {
+        Some(Field::Cell(match self {
+            Self::Decimal { .. } if !json.starts_with('"') => return declared::plain(json, lake),
+            Self::Decimal { scale } => {
+                let bytes = base64(json)?;
+                let unscaled = signed_big_endian(&bytes)
+                    .and_then(|it| it.checked_mul(10i128.checked_pow((-scale).max(0) as u32)?));
+                unscaled.and_then(|it| declared::decimal(it, lake)).or_else(|| decimal_text(&bytes, *scale))?
+            }
+            Self::VariableScaleDecimal => {
+                let parts = Object::parse(json).ok()?;
+                decimal_text(&base64(parts.get("value")?)?, parts.get("scale")?.parse().ok()?)?
+            }
+            Self::Timestamp { micros_per_unit } => match json.parse::<i64>().ok()? {
+                endless if ENDLESS.contains(&endless) => return Some(INFINITY),
+                units => Cell::new(Datum::Integer(units.checked_mul(*micros_per_unit)?), lake),
+            },
+            Self::NanoTimestamp => {
+                Cell::text(format!("{:?}", DateTime::from_timestamp_nanos(json.parse().ok()?).naive_utc()))
+            }
+            Self::Time { nanos_per_unit } => {
+                Cell::text(time_text(json.parse::<i64>().ok()?.checked_mul(*nanos_per_unit)?))
+            }
+            Self::Iso8601 => return iso_8601(json, lake),
+            Self::Bits { length } => {
+                let mut bytes = base64(json)?;
+                bytes.resize(bytes.len().max(length.div_ceil(8)), 0);
+                bytes.reverse();
+                Cell::new(Datum::bytes(bytes), lake)
+            }
+            Self::Array(element) => array(element, lake, json)?,
+        }))
+    }
+}
+
+fn decimal_text<'a>(unscaled: &[u8], scale: i32) -> Option<Cell<'a>> {
+    let places = Some(scale.unsigned_abs()).filter(|places| *places <= LARGEST_SCALE && !unscaled.is_empty())? as usize;
+    let number = BigInt::from_signed_bytes_be(unscaled);
+    let (sign, digits) = (if number < BigInt::ZERO { "-" } else { "" }, number.magnitude().to_string());
+    if scale <= 0 {
+        return Some(Cell::text(format!("{sign}{digits}{}", "0".repeat(if digits == "0" { 0 } else { places }))));
+    }
+    let digits = format!("{digits:0>0$}", places + 1);
+    let (whole, fraction) = digits.split_at(digits.len() - places);
+    Some(Cell::text(format!("{sign}{whole}.{fraction}")))
+}
+
+/// MySQL's times can be negative, and longer than a day.
+fn time_text(nanos: i64) -> String {
+    let (seconds, fraction) = ((nanos / NANOS_PER_SECOND).abs(), (nanos % NANOS_PER_SECOND).abs());
+    let sign = if nanos < 0 { "-" } else { "" };
+    let text = format!("{sign}{:02}:{:02}:{:02}.{fraction:09}", seconds / 3600, seconds / 60 % 60, seconds % 60);
+    text.trim_end_matches('0').trim_end_matches('.').to_owned()
+}
+
+/// A time with digits beyond the microsecond stays text.
+pub fn iso_8601<'a>(json: &'a str, lake: &'a DataType) -> Option<Field<'a>> {
+    let text = string(json)?;
+    let (time, local) =
+        (|it: NaiveDateTime| (it.and_utc().timestamp_micros(), it.nanosecond() % 1000), text.trim_end_matches('Z'));
+    let (value, beyond) = match lake {
+        _ if text.trim_start_matches(['+', '-']) == "infinity" => return Some(INFINITY),
+        DataType::Date => (local.parse::<NaiveDate>().ok()?.to_epoch_days().into(), 0),
+        DataType::Timestamp => time(local.parse().ok()?),
+        _ => time(text.parse::<DateTime<FixedOffset>>().ok()?.naive_utc()),
+    };
+    Some(Field::Cell(if beyond == 0 { Cell::new(Datum::Integer(value), lake) } else { Cell::text(text) }))
+}
+
+/// If an element does not fit the declared type, the array becomes the text of its elements.
+fn array<'a>(element: &'a Declared, lake: &'a DataType, json: &'a str) -> Option<Cell<'a>> {
+    let items: Vec<&RawValue> = serde_json::from_str(json).ok()?;
+    let fields = items.iter().map(|item| element.field(item.get())).collect::<Option<Vec<_>>>()?;
+    let fits = |field: &Field| {
+        matches!(field, Field::Null) || matches!(field, Field::Cell(it) if *it.data_type == element.lake)
+    };
+    let all_fit = fields.iter().all(fits);
+    let list = Datum::List(Vec::from_iter(fields.into_iter().map(|field| match field {
+        Field::Null => Datum::Null,
+        Field::Nulled(what) => Datum::text(what),
+        Field::Cell(cell) => cell.value,
+    })));
+    Some(if all_fit { Cell::new(list, lake) } else { Cell::text(text_of(&list, lake)) })
+}

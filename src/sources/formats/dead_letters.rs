@@ -1,0 +1,66 @@
+//! The append table that keeps bad messages whole, each with its place and its fault.
+
+use std::sync::Arc;
+
+use super::message::{Message, Metadata};
+use super::table::Context;
+use crate::changelog::{BatchBuilder, Change, Column, DataType, Datum, RowKind, TableId, TableSchema};
+use crate::error::{Error, Result};
+use crate::sources::link::Outlet;
+
+const DATABASE: &str = "dead_letters";
+
+pub struct DeadLetters {
+    id: TableId,
+    /// `None` until the sink has been told of the columns in this run.
+    unsent: Option<BatchBuilder>,
+}
+
+impl DeadLetters {
+    pub fn new(pipeline: &str) -> Self {
+        Self { id: TableId::new(DATABASE, pipeline), unsent: None }
+    }
+
+    pub async fn keep(&mut self, message: &Message<'_>, fault: &Error, context: &Context<'_>) -> Result<()> {
+        if context.start.gauges.count_dead_letter() {
+            tracing::warn!(
+                "{}, {}: {fault}; this and further bad messages go to {}",
+                message.origin,
+                message.place,
+                self.id
+            );
+        }
+        let [topic, partition, offset, time] =
+            [Metadata::Topic, Metadata::Partition, Metadata::Offset, Metadata::Timestamp].map(|it| it.of(message));
+        let offset_type = offset.as_ref().map_or(DataType::BigInt, |cell| cell.data_type.clone());
+        let [topic, partition, offset, time] =
+            [topic, partition, offset, time].map(|it| it.map_or(Datum::Null, |it| it.value));
+        let row = [
+            ("topic", DataType::String, topic),
+            ("partition", DataType::Int, partition),
+            ("offset", offset_type, offset),
+            ("timestamp", DataType::TimestampTz, time),
+            ("key", DataType::Bytes, message.key.map_or(Datum::Null, Datum::bytes)),
+            ("value", DataType::Bytes, message.value.map_or(Datum::Null, Datum::bytes)),
+            ("error", DataType::String, Datum::text(fault.to_string())),
+        ];
+        let builder = match &mut self.unsent {
+            Some(builder) => builder,
+            None => {
+                let columns = row
+                    .iter()
+                    .map(|(name, data_type, _)| Column { name: (*name).into(), data_type: data_type.clone() });
+                let schema = Arc::new(TableSchema { columns: columns.collect(), key: Vec::new() });
+                context.outlet.change(&self.id, Change::Schema(schema.clone())).await?;
+                self.unsent.insert(BatchBuilder::new(&schema))
+            }
+        };
+        row.iter().enumerate().try_for_each(|(index, (.., value))| builder.push(index, value))?;
+        builder.end_row(RowKind::Insert);
+        if builder.is_full() { self.send_rows(context.outlet).await } else { Ok(()) }
+    }
+
+    pub async fn send_rows(&mut self, outlet: &Outlet) -> Result<()> {
+        outlet.rows(&self.id, self.unsent.as_mut()).await
+    }
+}

@@ -1,0 +1,65 @@
+//! The JSON of AWS's Database Migration Service: data records, and control records, of which one tells the key.
+
+use serde::Deserialize;
+
+use super::event::{Action, Event, RowChange, unapplied_ddl};
+use super::object::{self, Object, Text, name, names};
+use crate::error::{Error, Result};
+
+/// What the transformation `add-before-image-columns` puts before a column's name by default.
+const OLD_VALUE: &str = "BI_";
+
+#[derive(Deserialize)]
+#[serde(rename_all = "kebab-case", bound(deserialize = "'de: 'a"))]
+struct Record<'a> {
+    metadata: Metadata<'a>,
+    data: Option<Object<'a>>,
+    before_image: Option<Object<'a>>,
+    control: Option<Object<'a>>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "kebab-case", bound(deserialize = "'de: 'a"))]
+struct Metadata<'a> {
+    record_type: Text<'a>,
+    operation: Text<'a>,
+    schema_name: Option<Text<'a>>,
+    table_name: Option<Text<'a>>,
+}
+
+pub fn recognises(message: &Object) -> bool {
+    message.object("metadata").is_some_and(|metadata| metadata.has("record-type"))
+}
+
+pub fn read(json: &str) -> Result<Option<Event<'_>>> {
+    let Record { metadata, data, before_image, control } = object::parse(json, "DMS record")?;
+    let mut key = None;
+    let action = match (metadata.record_type.0.as_ref(), metadata.operation.0.as_ref(), data.map(split_old_values)) {
+        ("data", "load" | "insert", Some((row, _))) => Action::Rows(vec![RowChange::insert(row)]),
+        ("data", "update", Some((row, old))) => Action::Rows(vec![RowChange::update_from(before_image.or(old), row)]),
+        ("data", "delete", Some((row, _))) => Action::Rows(vec![RowChange::delete(row)]),
+        ("control", "create-table", _) => {
+            let columns = control.and_then(|control| control.object("table-def")?.get("primary-key"));
+            key = names(columns.map(|columns| object::parse(columns, "key")).transpose()?);
+            Action::Create
+        }
+        ("control", "truncate-table", _) => Action::Truncate,
+        ("control", "drop-table", _) => Action::Drop,
+        ("control", operation, _) => unapplied_ddl(operation),
+        (kind, operation, _) => {
+            return Err(Error::data(format!("`{kind}` `{operation}` is not a DMS record with a row")));
+        }
+    };
+    Ok(Some(Event { database: name(metadata.schema_name), key, ..Event::new(name(metadata.table_name), action) }))
+}
+
+fn split_old_values(data: Object<'_>) -> (Object<'_>, Option<Object<'_>>) {
+    let (mut row, mut old) = (Object::default(), Object::default());
+    for (name, json) in &data.0 {
+        match name.strip_prefix(OLD_VALUE).filter(|column| data.has(column)) {
+            Some(column) => old.0.push((column.to_owned().into(), json)),
+            None => row.0.push((name.clone(), json)),
+        }
+    }
+    (row, Some(old).filter(|old| !old.0.is_empty()))
+}

@@ -1,0 +1,42 @@
+//! Oracle GoldenGate's JSON, in which an update may hold only the columns that changed.
+
+use serde::Deserialize;
+
+use super::event::{Action, Event, Name, RowChange};
+use super::object::{self, Object, Text, name, names};
+use crate::error::{Error, Result};
+
+#[derive(Deserialize)]
+#[serde(bound(deserialize = "'de: 'a"))]
+struct Operation<'a> {
+    op_type: Text<'a>,
+    /// `[container.]schema.table`
+    table: Option<Text<'a>>,
+    before: Option<Object<'a>>,
+    after: Option<Object<'a>>,
+    primary_keys: Option<Vec<Text<'a>>>,
+}
+
+pub fn recognises(message: &Object) -> bool {
+    message.has("op_type") && ["before", "after", "op_ts"].iter().any(|member| message.has(member))
+}
+
+pub fn read(json: &str) -> Result<Option<Event<'_>>> {
+    let operation: Operation = object::parse(json, "GoldenGate message")?;
+    let action = match (operation.op_type.0.as_ref(), operation.before, operation.after) {
+        ("I", _, Some(after)) => Action::Rows(vec![RowChange::insert(after)]),
+        ("U", Some(before), Some(after)) => {
+            let after = before.overlaid(after);
+            Action::Rows(vec![RowChange::update(Some(before), after)])
+        }
+        ("U", None, Some(after)) => Action::Rows(vec![RowChange::update(None, after)]),
+        ("D", Some(before), _) => Action::Rows(vec![RowChange::delete(before)]),
+        ("T", ..) => Action::Truncate,
+        (kind @ ("I" | "U" | "D"), ..) => return Err(Error::data(format!("the operation `{kind}` has no row"))),
+        (other, ..) => return Err(Error::data(format!("`{other}` is not one of GoldenGate's operations"))),
+    };
+    let qualified = name(operation.table).unwrap_or_default();
+    let mut parts = qualified.rsplit('.').filter(|part| !part.is_empty()).map(|part| Name::from(part.to_owned()));
+    let (table, database) = (parts.next(), parts.next());
+    Ok(Some(Event { database, key: names(operation.primary_keys), sparse: true, ..Event::new(table, action) }))
+}

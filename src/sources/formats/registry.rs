@@ -1,0 +1,75 @@
+//! The read side of Confluent's schema registry API, which Redpanda, Karapace and Apicurio also serve.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use percent_encoding::percent_decode_str;
+use reqwest::{Certificate, Client, StatusCode};
+use serde_json::Value;
+use url::Url;
+
+use crate::error::{Error, Result, cause_chain};
+use crate::settings::{Block, Secret};
+
+#[derive(Clone)]
+pub struct RegistryConfig {
+    /// Without credentials.
+    url: String,
+    username: Option<String>,
+    password: Option<Secret>,
+    ca: Option<PathBuf>,
+}
+
+impl RegistryConfig {
+    pub fn parse(block: &mut Block) -> Result<Option<Self>> {
+        let url = block.optional("schema.registry.url", |text| {
+            let url = Url::parse(text).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
+            url.ok_or_else(|| "it is not an http:// or https:// URL".to_owned())
+        })?;
+        let Some(mut url) = url else { return Ok(None) };
+        let decoded =
+            |text: &str| Some(percent_decode_str(text).decode_utf8_lossy().into_owned()).filter(|it| !it.is_empty());
+        let username = block.text("schema.registry.username").or(decoded(url.username()));
+        let password = block.text("schema.registry.password").or(url.password().and_then(decoded)).map(Secret);
+        url.set_username("").and(url.set_password(None)).map_err(|()| Error::internal("a URL has no host"))?;
+        let (url, ca) = (url.as_str().trim_end_matches('/').to_owned(), block.text("schema.registry.ssl.ca"));
+        Ok(Some(Self { url, username, password, ca: ca.map(PathBuf::from) }))
+    }
+
+    fn client(&self) -> Result<Client> {
+        let mut builder = Client::builder().timeout(Duration::from_secs(15));
+        if let Some(path) = &self.ca {
+            let unusable = |cause: &dyn std::error::Error| {
+                Error::setup(format!("cannot use {}: {cause}", path.display()))
+                    .help("name a readable file in PEM format")
+            };
+            let pem = std::fs::read(path).map_err(|error| unusable(&error))?;
+            builder = builder.tls_certs_only(Certificate::from_pem_bundle(&pem).map_err(|error| unusable(&error))?);
+        }
+        builder.build().map_err(|error| Error::setup(cause_chain(&error)).help("check the system's certificates"))
+    }
+
+    /// `None` if the registry does not know the id.
+    pub async fn fetch(&self, id: u32) -> Result<Option<Value>> {
+        let help = "check schema.registry.url, and schema.registry.username and .password";
+        let failed = |cause: String| format!("cannot get schema {id} from {}: {cause}", self.url);
+        let unreachable =
+            |error: reqwest::Error| Error::unreachable(failed(cause_chain(&error.without_url()))).help(help);
+        let mut request = self.client()?.get(format!("{}/schemas/ids/{id}", self.url));
+        if let Some(username) = &self.username {
+            request = request.basic_auth(username, self.password.as_ref().map(|password| &password.0));
+        }
+        let response = request.send().await.map_err(unreachable)?;
+        let status = response.status();
+        let body = serde_json::from_slice::<Value>(&response.bytes().await.map_err(unreachable)?).unwrap_or_default();
+        match status {
+            StatusCode::OK if body["schema"].is_string() => Ok(Some(body)),
+            // Any other 404 means a wrong URL, which must not make all messages bad ones.
+            StatusCode::NOT_FOUND if body["error_code"] == 40403 => Ok(None),
+            _ if status.is_server_error() || status == StatusCode::TOO_MANY_REQUESTS => {
+                Err(Error::unreachable(failed(status.to_string())).help(help))
+            }
+            _ => Err(Error::setup(failed(format!("{status}, and no schema"))).help(help)),
+        }
+    }
+}

@@ -1,0 +1,189 @@
+//! Polls the assigned partitions, and keeps their cursors.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use rdkafka::consumer::{CommitMode, Consumer, ConsumerContext};
+use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
+use rdkafka::message::{BorrowedMessage, Headers};
+use rdkafka::{Message as _, Offset};
+
+use super::brokers::{Brokers, list};
+use super::starts::{self, Cursor, Landmark, Partition};
+use crate::error::Result;
+use crate::host::Millis;
+use crate::kafka_client::GENERATION_HEADER;
+use crate::sources::Link;
+use crate::sources::formats::{Decoder, Message, Place};
+use crate::sources::queue::{Cursors, Queue, QueueConfig, Startup};
+
+const MESSAGES_IN_A_RUN: usize = 2048;
+const WAIT: Duration = Duration::from_millis(50);
+
+pub struct KafkaQueue {
+    brokers: Brokers,
+    config: Arc<QueueConfig>,
+    once: bool,
+    /// Each topic's partitions, by number.
+    topics: BTreeMap<String, Vec<Partition>>,
+    reported_missing: BTreeSet<String>,
+}
+
+impl KafkaQueue {
+    pub fn new(brokers: Brokers, config: Arc<QueueConfig>, once: bool) -> Self {
+        Self { brokers, config, once, topics: BTreeMap::new(), reported_missing: BTreeSet::new() }
+    }
+
+    /// The consumer passes over the markers of transactions, and over aborted messages, without showing them.
+    fn note_positions(&mut self) -> Result<()> {
+        if !self.brokers.is_assigned {
+            return Ok(());
+        }
+        for position in self.brokers.consumer.position().map_err(|error| self.brokers.explain(error))?.elements() {
+            let partition =
+                self.topics.get_mut(position.topic()).and_then(|it| it.get_mut(position.partition() as usize));
+            if let (Some(partition), Offset::Offset(offset)) = (partition, position.offset()) {
+                (partition.fetched, partition.cursor.next) = (offset, partition.cursor.next.max(offset));
+            }
+        }
+        Ok(())
+    }
+
+    fn partitions(&self) -> impl Iterator<Item = (&str, i32, &Partition)> {
+        self.topics
+            .iter()
+            .flat_map(|(topic, partitions)| (0..).zip(partitions).map(move |(number, it)| (topic.as_str(), number, it)))
+    }
+
+    /// The client mends a broken connection by itself. After any other error it may skip messages, so the run starts
+    /// again from its checkpoint, which also finds a lost position.
+    fn tolerate(&self, error: KafkaError) -> Result<()> {
+        match error.rdkafka_error_code() {
+            _ if matches!(error, KafkaError::PartitionEOF(_)) => Ok(()),
+            Some(
+                Code::BrokerTransportFailure | Code::Resolve | Code::OperationTimedOut | Code::GroupAuthorizationFailed,
+            ) => Ok(()),
+            Some(Code::AllBrokersDown) => self.brokers.topics(&self.config).map(drop),
+            _ => Err(self.brokers.explain(error)),
+        }
+    }
+}
+
+#[async_trait]
+impl Queue for KafkaQueue {
+    type Cursor = Cursor;
+
+    async fn discover(&mut self, saved: &Cursors<Cursor>, startup: &Startup) -> Result<()> {
+        let found = self.brokers.topics(&self.config)?;
+        for topic in self.config.topics.iter().filter(|topic| !found.contains_key(*topic)) {
+            if self.reported_missing.insert(topic.clone()) {
+                QueueConfig::lack_topic(topic, self.once && !saved.contains_key(topic))?;
+            }
+        }
+        let known = |topic: &String| self.topics.get(topic).map_or(0, Vec::len) as i32;
+        let new = Vec::from_iter(
+            found.iter().flat_map(|(topic, count)| (known(topic)..*count).map(|number| (topic.clone(), number))),
+        );
+        if new.is_empty() {
+            return Ok(());
+        }
+        let partitions = starts::find(&self.brokers, &new, saved, startup, &self.config)?;
+        let assigned = list(
+            new.iter()
+                .zip(&partitions)
+                .map(|((topic, number), it)| (topic.as_str(), *number, Offset::Offset(it.fetched))),
+        )?;
+        self.brokers.consumer.incremental_assign(&assigned).map_err(|error| self.brokers.explain(error))?;
+        self.brokers.is_assigned = true;
+        for ((topic, _), partition) in new.into_iter().zip(partitions) {
+            self.topics.entry(topic).or_default().push(partition);
+        }
+        Ok(())
+    }
+
+    async fn read(&mut self, decoder: &mut Decoder, link: &Link) -> Result<()> {
+        let (mut newest, mut replaced) = (None, None);
+        for nth in 0..MESSAGES_IN_A_RUN {
+            let polled = match self.brokers.consumer.poll(if nth == 0 { WAIT } else { Duration::ZERO }) {
+                Some(Ok(polled)) => polled,
+                Some(Err(error)) => return self.tolerate(error),
+                None => break,
+            };
+            let (topic, number) = (polled.topic(), polled.partition());
+            let Some(partitions) = self.topics.get_mut(topic) else { continue };
+            let totally_ordered = partitions.len() == 1;
+            let Some(Partition { cursor, .. }) = partitions.get_mut(number as usize) else { continue };
+            let landmark = Landmark { offset: polled.offset(), time: polled.timestamp().to_millis() };
+            if landmark.offset >= cursor.next {
+                decoder.decode(&message(&polled, topic, landmark, totally_ordered), link).await?;
+                *cursor = Cursor { next: landmark.offset + 1, last_message: Some(landmark) };
+                newest = landmark.time;
+            } else if cursor
+                .last_message
+                .is_some_and(|last| last.offset <= landmark.offset && last.time != landmark.time)
+            {
+                let cause = format!(
+                    "offset {} holds another message than it did, as if the topic was made anew",
+                    landmark.offset
+                );
+                self.config.lose_position(topic, number, &cause)?;
+                *cursor = Cursor { next: 0, last_message: None };
+                replaced = Some(list([(topic, number, Offset::Beginning)].into_iter())?);
+                break;
+            }
+        }
+        if let Some(partition) = replaced {
+            let consumer = &self.brokers.consumer;
+            consumer
+                .incremental_unassign(&partition)
+                .and_then(|()| consumer.incremental_assign(&partition))
+                .map_err(|it| self.brokers.explain(it))?;
+        }
+        match newest {
+            Some(time) => link.start.gauges.read_commit_of(Millis(time), link.start.host.now()),
+            None => link.start.gauges.caught_up(),
+        }
+        Ok(())
+    }
+
+    fn has_caught_up(&mut self) -> Result<bool> {
+        self.note_positions()?;
+        Ok(self.partitions().all(|(.., partition)| partition.fetched >= partition.goal))
+    }
+
+    fn cursors(&mut self) -> Result<Vec<(String, i32, Cursor)>> {
+        self.note_positions()?;
+        Ok(self.partitions().map(|(topic, number, partition)| (topic.to_owned(), number, partition.cursor)).collect())
+    }
+
+    async fn acknowledge(&mut self, last: bool) -> Result<()> {
+        let offsets =
+            list(self.partitions().map(|(topic, number, it)| (topic, number, Offset::Offset(it.cursor.next))))?;
+        if offsets.count() > 0 {
+            let outcome =
+                self.brokers.consumer.commit(&offsets, if last { CommitMode::Sync } else { CommitMode::Async });
+            self.brokers.consumer.context().commit_callback(outcome, &offsets);
+        }
+        Ok(())
+    }
+}
+
+fn message<'a>(polled: &'a BorrowedMessage, topic: &'a str, landmark: Landmark, totally_ordered: bool) -> Message<'a> {
+    let generation = polled.headers().and_then(|headers| {
+        let header = headers.iter().find(|header| header.key == GENERATION_HEADER)?;
+        let (writer, number) = str::from_utf8(header.value?).ok()?.split_once(':')?;
+        Some((writer, number.parse().ok()?))
+    });
+    Message {
+        origin: topic,
+        table: topic,
+        place: Place::Offset { partition: polled.partition(), offset: landmark.offset },
+        time: landmark.time.map(Millis),
+        key: polled.key(),
+        value: polled.payload(),
+        totally_ordered,
+        generation,
+    }
+}

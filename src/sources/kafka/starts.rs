@@ -1,0 +1,100 @@
+//! Where the reading of a partition starts, and whether the partition still holds what comes next.
+
+use std::fmt::{self, Display};
+
+use rdkafka::Offset;
+use serde::{Deserialize, Serialize};
+
+use super::brokers::{Brokers, PartitionId};
+use crate::error::{Error, Result};
+use crate::sources::queue::{Cursors, QueueConfig, Startup};
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Cursor {
+    pub next: i64,
+    /// It is read once more after a restart, which tells a topic that was made anew from one that has grown.
+    pub last_message: Option<Landmark>,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct Landmark {
+    pub offset: i64,
+    pub time: Option<i64>,
+}
+
+impl Display for Cursor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.next.fmt(f)
+    }
+}
+
+pub struct Partition {
+    pub cursor: Cursor,
+    /// The consumer's own position.
+    pub fetched: i64,
+    /// Where its committed messages ended when it was discovered.
+    pub goal: i64,
+}
+
+/// One for each of `ids`.
+pub fn find(
+    brokers: &Brokers,
+    ids: &[PartitionId],
+    saved: &Cursors<Cursor>,
+    startup: &Startup,
+    config: &QueueConfig,
+) -> Result<Vec<Partition>> {
+    let (firsts, ends) = (brokers.offsets_at(ids, Offset::Beginning)?, brokers.offsets_at(ids, Offset::End)?);
+    let looked_up = match startup {
+        Startup::Time(time) => brokers.offsets_at(ids, Offset::Offset(time.0))?,
+        Startup::Group => brokers.committed(ids)?,
+        _ => vec![None; ids.len()],
+    };
+    let mut partitions = Vec::new();
+    for (nth, (topic, number)) in ids.iter().enumerate() {
+        let leaderless =
+            || Error::unreachable(format!("{topic}, partition {number}, has no leader")).help("check the brokers");
+        let (first, end) = firsts[nth].zip(ends[nth]).ok_or_else(leaderless)?;
+        let next = match startup {
+            Startup::Earliest => first,
+            Startup::Latest => end,
+            Startup::Time(_) => looked_up[nth].map_or(end, |offset| offset.min(end)),
+            Startup::Group => looked_up[nth].unwrap_or(first),
+            Startup::Offsets(given) => {
+                let own =
+                    given.iter().find(|it| it.partition == *number && it.topic.as_ref().is_none_or(|it| it == topic));
+                own.map_or(first, |given| given.offset)
+            }
+        };
+        let mut cursor =
+            saved.get(topic).and_then(|it| it.get(number)).copied().unwrap_or(Cursor { next, last_message: None });
+        let loss = match cursor.next {
+            next if next < first => {
+                Some(format!("the next offset is {next}, and retention has removed all before {first}"))
+            }
+            next if next > end => {
+                Some(format!("the next offset is {next}, and it ends at {end}, as if it was made anew"))
+            }
+            _ => None,
+        };
+        if let Some(cause) = loss {
+            config.lose_position(topic, *number, &cause)?;
+            cursor = Cursor { next: first, last_message: None };
+        }
+        let fetched = cursor.last_message.map(|it| it.offset).filter(|offset| *offset >= first).unwrap_or(cursor.next);
+        partitions.push(Partition { cursor, fetched, goal: end });
+    }
+    if let Startup::Offsets(given) = startup {
+        let exists = |topic: &Option<String>, partition| {
+            ids.iter().any(|id| id.1 == partition && topic.as_ref().is_none_or(|it| *it == id.0))
+        };
+        if let Some(stray) = given.iter().find(|it| !exists(&it.topic, it.partition)) {
+            return Err(Error::setup(format!(
+                "an offset is given for a partition {} that does not exist",
+                stray.partition
+            ))
+            .help("correct scan.startup.specific-offsets"));
+        }
+    }
+    Ok(partitions)
+}

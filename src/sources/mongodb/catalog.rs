@@ -1,0 +1,75 @@
+//! Which collections there are.
+
+use std::collections::BTreeMap;
+
+use bson::{Document, doc};
+use futures::TryStreamExt;
+
+use super::connection::Connection;
+use crate::changelog::{SizeEstimate, TableId};
+use crate::error::{Error, Result};
+
+const SERVERS_OWN: [&str; 3] = ["admin", "config", "local"];
+
+/// Each with its UUID, which a rename keeps and a new collection does not.
+pub type Listing = BTreeMap<TableId, String>;
+
+pub fn is_selected(connection: &Connection, id: &TableId) -> bool {
+    let config = &connection.config;
+    let in_scope =
+        config.address.database.as_ref().map_or(!SERVERS_OWN.contains(&id.database.as_str()), |it| *it == id.database);
+    in_scope && !id.table.starts_with("system.") && config.selection.includes(id)
+}
+
+/// All that are selected.
+pub async fn list(connection: &Connection) -> Result<Listing> {
+    let databases = match &connection.config.address.database {
+        Some(database) => vec![database.clone()],
+        None => connection.client.list_database_names().await.map_err(|error| connection.explain(error))?,
+    };
+    let mut listing = Listing::new();
+    for database in databases.iter().filter(|name| !SERVERS_OWN.contains(&name.as_str())) {
+        listing.extend(list_in(connection, database, doc! {}).await?);
+    }
+    Ok(listing)
+}
+
+pub async fn uuid_of(connection: &Connection, id: &TableId) -> Result<Option<String>> {
+    Ok(list_in(connection, &id.database, doc! {"name": &id.table}).await?.remove(id))
+}
+
+async fn list_in(connection: &Connection, database: &str, filter: Document) -> Result<Listing> {
+    let read = async {
+        let command = doc! {"listCollections": 1, "filter": filter};
+        connection.client.database(database).run_cursor_command(command).await?.try_collect::<Vec<Document>>().await
+    };
+    let mut listing = Listing::new();
+    for entry in read.await.map_err(|error| connection.explain(error))? {
+        let id = TableId::new(database, entry.get_str("name").unwrap_or_default());
+        match entry.get_str("type").unwrap_or_default() {
+            _ if !is_selected(connection, &id) => {}
+            "view" => {}
+            "timeseries" => {
+                return Err(Error::setup(format!("{id} is a time series, whose changes the server does not stream"))
+                    .help("leave it out with --exclude"));
+            }
+            _ => {
+                let uuid = entry.get_document("info").ok().and_then(|info| info.get("uuid"));
+                let bytes = if let Some(bson::Bson::Binary(uuid)) = uuid { &uuid.bytes[..] } else { &[] };
+                listing.insert(id, uuid::Uuid::from_slice(bytes).unwrap_or_default().to_string());
+            }
+        }
+    }
+    Ok(listing)
+}
+
+/// Zero if the user may not ask.
+pub async fn size_of(connection: &Connection, id: &TableId) -> SizeEstimate {
+    let statistics = connection.command(&id.database, doc! {"collStats": &id.table}).await.unwrap_or_default();
+    let number = |name| {
+        let value = statistics.get(name);
+        value.and_then(|it| it.as_i64().or(it.as_i32().map(i64::from)).or(it.as_f64().map(|it| it as i64))).unwrap_or(0)
+            as u64
+    };
+    SizeEstimate { rows: number("count"), bytes: number("size") }
+}

@@ -1,0 +1,162 @@
+//! The deployment's address, the driver's client, and what its errors mean.
+
+use std::fmt::{self, Display};
+use std::sync::Arc;
+use std::time::Duration;
+
+use bson::{Document, RawDocument, doc};
+use mongodb::Client;
+use mongodb::error::{Error as DriverError, ErrorKind};
+use mongodb::options::ClientOptions;
+use mongodb::raw_batch_cursor::{RawBatch, RawBatchCursor};
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+
+use super::time::ClusterTime;
+use super::{Config, PASSWORD_VARIABLE};
+use crate::error::{Error, Result};
+use crate::settings::{Block, Secret, one_of};
+use crate::sources::documents::malformed;
+
+/// MongoDB 6.0, the first whose change streams tell of new collections.
+const OLDEST_WIRE_VERSION: i32 = 17;
+const UNAUTHORIZED: i32 = 13;
+/// A rename or a drop has ended a query.
+const COLLECTION_CHANGED: [i32; 2] = [26, 175];
+/// A failover, a shutdown, a time limit, a lost cursor or stale routing.
+const TRANSIENT: [i32; 22] =
+    [6, 7, 43, 50, 63, 89, 91, 133, 134, 150, 189, 202, 234, 237, 262, 9001, 10107, 11600, 11601, 11602, 13435, 13436];
+const PATIENCE: Duration = Duration::from_secs(15);
+
+pub struct Address {
+    scheme: &'static str,
+    hosts: String,
+    username: Option<String>,
+    password: Option<Secret>,
+    /// `None` for the whole deployment.
+    pub database: Option<String>,
+    /// The query of a connection string, which can hold secrets.
+    options: Secret,
+}
+
+impl Address {
+    pub fn parse(block: &mut Block) -> Result<Self> {
+        Ok(Self {
+            scheme: block.optional("scheme", one_of(&["mongodb", "mongodb+srv"]))?.unwrap_or("mongodb"),
+            hosts: block.required("hosts", |hosts| match hosts.is_empty() || hosts.contains(['@', '/', '?']) {
+                true => Err("write host:port, or several with commas".into()),
+                false => Ok(hosts.to_owned()),
+            })?,
+            username: block.text("username"),
+            password: block.text("password").or_else(|| std::env::var(PASSWORD_VARIABLE).ok()).map(Secret),
+            database: block.text("database"),
+            options: Secret(block.text("connection.options").unwrap_or_default()),
+        })
+    }
+
+    fn connection_string(&self) -> String {
+        let encoded = |text: &str| utf8_percent_encode(text, NON_ALPHANUMERIC).to_string();
+        let password = self.password.as_ref().map(|password| format!(":{}", encoded(&password.0))).unwrap_or_default();
+        let credentials =
+            self.username.as_ref().map(|name| format!("{}{password}@", encoded(name))).unwrap_or_default();
+        let database = encoded(self.database.as_deref().unwrap_or_default());
+        let query = if self.options.0.is_empty() { String::new() } else { format!("?{}", self.options.0) };
+        format!("{}://{credentials}{}/{database}{query}", self.scheme, self.hosts)
+    }
+
+    pub fn explain(&self, error: DriverError) -> Error {
+        let text = format!("cannot read {self}: {}", cause(&error));
+        match (&*error.kind, code(&error)) {
+            (ErrorKind::InvalidArgument { .. }, _) => Error::usage(text).help("correct the address or its options"),
+            (ErrorKind::InvalidTlsConfig { .. }, _) => {
+                Error::setup(text).help("check tlsCAFile and tlsCertificateKeyFile")
+            }
+            (ErrorKind::Authentication { .. }, _) => Error::setup(text)
+                .help("check the user and the password; a user of the admin database needs authSource=admin"),
+            (_, Some(UNAUTHORIZED)) => Error::setup(text)
+                .help("log in as a user with the role `read` on the database, or `readAnyDatabase` for all"),
+            (_, Some(code)) if COLLECTION_CHANGED.contains(&code) => Error::data(text).help("run again"),
+            (_, Some(code)) if !TRANSIENT.contains(&code) && !error.contains_label("ResumableChangeStreamError") => {
+                Error::setup(text).help("see the server's log")
+            }
+            _ => Error::unreachable(text).help(
+                "check the address and the TLS options. The names that a replica set gives its members must be \
+                 reachable from here; otherwise add directConnection=true",
+            ),
+        }
+    }
+}
+
+/// The driver's own text of a failed selection is a page of topology.
+fn cause(error: &DriverError) -> String {
+    match &*error.kind {
+        ErrorKind::ServerSelection { message, .. } => match message.split_once("Error: Kind: ") {
+            Some((_, rest)) => rest.split(", labels:").next().unwrap_or(rest).to_owned(),
+            None => "no primary answers".into(),
+        },
+        ErrorKind::Command(refusal) => format!("{:.300} ({})", refusal.message, refusal.code_name),
+        other => other.to_string(),
+    }
+}
+
+pub fn code(error: &DriverError) -> Option<i32> {
+    if let ErrorKind::Command(refusal) = &*error.kind { Some(refusal.code) } else { None }
+}
+
+impl Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}://{}/{}", self.scheme, self.hosts, self.database.as_deref().unwrap_or_default())
+    }
+}
+
+#[derive(Clone)]
+pub struct Connection {
+    pub client: Client,
+    pub config: Arc<Config>,
+}
+
+impl Connection {
+    pub async fn open(config: &Arc<Config>) -> Result<Self> {
+        let explain = |error| config.address.explain(error);
+        let mut options = ClientOptions::parse(config.address.connection_string()).await.map_err(explain)?;
+        options.server_selection_timeout.get_or_insert(PATIENCE);
+        options.app_name.get_or_insert("inlet".into());
+        Ok(Self { client: Client::with_options(options).map_err(explain)?, config: config.clone() })
+    }
+
+    pub fn explain(&self, error: DriverError) -> Error {
+        self.config.address.explain(error)
+    }
+
+    pub async fn command(&self, database: &str, command: Document) -> Result<Document> {
+        self.client.database(database).run_command(command).await.map_err(|error| self.explain(error))
+    }
+
+    pub async fn cursor(&self, database: &str, command: Document) -> Result<RawBatchCursor, DriverError> {
+        self.client.database(database).run_cursor_command(command).batch().await
+    }
+
+    /// Of the newest write, which the change stream will get to without another.
+    pub async fn now(&self) -> Result<ClusterTime> {
+        let answer = self.command("admin", doc! {"ping": 1}).await?;
+        answer.get_timestamp("operationTime").map(Into::into).map_err(Error::internal)
+    }
+
+    pub async fn check_deployment(&self) -> Result<()> {
+        let hello = self.command("admin", doc! {"hello": 1}).await?;
+        if hello.get_i32("maxWireVersion").unwrap_or(0) < OLDEST_WIRE_VERSION {
+            return Err(
+                Error::setup("the server is older than MongoDB 6.0, which is not supported").help("use 6.0 or newer")
+            );
+        }
+        if !hello.contains_key("setName") && hello.get_str("msg").ok() != Some("isdbgrid") {
+            return Err(Error::setup("the server is in no replica set, so it has no change streams")
+                .help("restart it with --replSet rs0, and run `rs.initiate()`; one member is enough"));
+        }
+        Ok(())
+    }
+}
+
+pub fn documents(batch: &RawBatch) -> Result<impl Iterator<Item = Result<&RawDocument>>> {
+    let items = batch.doc_slices().map_err(malformed)?.into_iter();
+    Ok(items.map(|item| item.map_err(malformed)?.as_document().ok_or_else(|| malformed("it is no document"))))
+}

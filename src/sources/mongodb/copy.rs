@@ -1,0 +1,81 @@
+//! Copies a collection in chunks. They are bounded by places in the `_id` index, which orders all types of id, and
+//! not by `$gt`, which matches only one.
+
+use std::sync::Arc;
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use bson::{Document, RawDocument, RawDocumentBuf, cstr, doc};
+use futures::TryStreamExt;
+
+use super::collection::{Collection, id_of};
+use super::connection::{Connection, documents};
+use super::log::MongoLog;
+use crate::changelog::RowKind;
+use crate::error::{Error, Result};
+use crate::sources::database::{Bound, CopyJob};
+use crate::sources::documents::ID;
+
+/// `{_id: …}`
+pub fn key_of(document: &RawDocument) -> Result<RawDocumentBuf> {
+    let mut key = RawDocumentBuf::new();
+    key.append(cstr!("_id"), id_of(document)?);
+    Ok(key)
+}
+
+fn bound_at(document: &RawDocument) -> Result<Bound> {
+    Ok(vec![BASE64_STANDARD.encode(key_of(document)?.as_bytes())])
+}
+
+fn query(shape: &Collection, job: &CopyJob<MongoLog>, limit: i64) -> Result<Document> {
+    let mut query = doc! {
+        "find": &job.table.table, "hint": {ID: 1}, "sort": {ID: 1}, "limit": limit,
+        "readConcern": {"level": "majority", "afterClusterTime": shape.copied_from},
+    };
+    if let Some(bound) = &job.after {
+        let bytes = BASE64_STANDARD.decode(bound.concat()).map_err(Error::internal)?;
+        query.insert("min", Document::from_reader(&bytes[..]).map_err(Error::internal)?);
+    }
+    Ok(query)
+}
+
+pub async fn copy(connection: Connection, shape: Arc<Collection>, mut job: CopyJob<MongoLog>) -> Result<()> {
+    // A chunk starts with the last document of the one before, unless that is gone.
+    let limit = i64::from(connection.config.copy.chunk_rows) + 1;
+    let explain = |error| connection.explain(error);
+    loop {
+        let mut batches = connection.cursor(&job.table.database, query(&shape, &job, limit)?).await.map_err(explain)?;
+        let (mut count, mut upper) = (0, job.after.clone());
+        while let Some(batch) = batches.try_next().await.map_err(explain)? {
+            let (mut documents, mut last, mut misfit) = (documents(&batch)?, None, None);
+            while let Some(document) = documents.next().transpose()? {
+                count += 1;
+                if count == 1 && Some(bound_at(document)?) == job.after {
+                    continue;
+                }
+                if !shape.append(document, RowKind::Insert, &mut job.rows.builder)? {
+                    misfit = Some(document);
+                    break;
+                }
+                last = Some(document);
+                if job.rows.builder.is_full() {
+                    job.send_rows().await?;
+                }
+            }
+            upper = last.map(bound_at).transpose()?.or(upper);
+            if let Some(misfit) = misfit {
+                // Growing for the rest of the batch too spares a new start for each of its fields.
+                let mut grown = Collection::clone(&shape);
+                std::iter::once(Ok(misfit)).chain(documents).try_for_each(|it| grown.grow_for(it?, RowKind::Insert))?;
+                grown.columns.log_widening(&job.table, &shape.columns);
+                if upper != job.after {
+                    job.end_chunk(upper).await?;
+                }
+                return job.outgrow(grown).await;
+            }
+        }
+        if !job.end_chunk(upper.filter(|_| count == limit)).await? {
+            return Ok(());
+        }
+    }
+}

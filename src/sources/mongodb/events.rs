@@ -1,0 +1,131 @@
+//! Turns change events into changes of the followed collections.
+
+use bson::{RawBsonRef, RawDocument, RawDocumentBuf};
+
+use super::catalog;
+use super::collection::Collection;
+use super::log::MongoLog;
+use super::time::ClusterTime;
+use crate::changelog::{RowKind, TableId};
+use crate::error::{Error, Result};
+use crate::sources::database::{Log, Tables};
+use crate::sources::documents::malformed;
+
+#[derive(Default)]
+struct Event<'a> {
+    operation: &'a str,
+    time: ClusterTime,
+    namespace: Option<&'a RawDocument>,
+    renamed_to: Option<&'a RawDocument>,
+    key: Option<&'a RawDocument>,
+    document: Option<&'a RawDocument>,
+}
+
+impl<'a> Event<'a> {
+    fn parse(raw: &'a RawDocument) -> Result<Self> {
+        let mut event = Self::default();
+        for field in raw {
+            let (name, value) = field.map_err(malformed)?;
+            match (name.as_str(), value) {
+                ("operationType", RawBsonRef::String(operation)) => event.operation = operation,
+                ("clusterTime", RawBsonRef::Timestamp(time)) => event.time = time.into(),
+                ("ns", _) => event.namespace = value.as_document(),
+                ("to", _) => event.renamed_to = value.as_document(),
+                ("documentKey", _) => event.key = value.as_document(),
+                ("fullDocument", _) => event.document = value.as_document(),
+                _ => {}
+            }
+        }
+        Ok(event)
+    }
+}
+
+fn table_id(namespace: Option<&RawDocument>) -> Option<TableId> {
+    Some(TableId::new(namespace?.get_str("db").ok()?, namespace?.get_str("coll").ok()?))
+}
+
+/// Appends a row, and has the columns grow for it if they must.
+pub async fn write(tables: &mut Tables<MongoLog>, id: &TableId, document: &RawDocument, kind: RowKind) -> Result<()> {
+    for _ in 0..2 {
+        let Some(table) = tables.get_mut(id) else { return Ok(()) };
+        if table.shape.append(document, kind, &mut table.rows.builder).map_err(|error| unreadable(id, error))? {
+            return tables.send_if_due(id).await;
+        }
+        let mut grown = Collection::clone(&table.shape);
+        grown.grow_for(document, kind)?;
+        grown.columns.log_widening(id, &table.shape.columns);
+        Box::pin(tables.grow(id, grown)).await?;
+    }
+    Err(Error::internal(format!("a document does not fit the columns of {id}, which have grown for it")))
+}
+
+fn unreadable(id: &TableId, error: Error) -> Error {
+    error.within(id).or_help(
+        "leave the collection out with --exclude for one run and correct the document; it is then copied afresh",
+    )
+}
+
+impl MongoLog {
+    /// Returns the time of the last event.
+    pub(super) async fn apply(
+        &mut self,
+        events: &[RawDocumentBuf],
+        tables: &mut Tables<Self>,
+    ) -> Result<Option<ClusterTime>> {
+        let (mut newest, mut namespace, mut id) = (None, None, None);
+        for event in events {
+            let event = Event::parse(event)?;
+            newest = Some(event.time);
+            if event.namespace != namespace {
+                (namespace, id) = (event.namespace, table_id(event.namespace));
+            }
+            if let Some(id) = id.as_ref().filter(|id| self.is_news(id, event.time, tables)) {
+                self.change(id, &event, tables).await?;
+            }
+            if let Some(target) = table_id(event.renamed_to).filter(|id| self.is_news(id, event.time, tables)) {
+                self.lookups.forget_all(&target);
+                self.copy_again(tables, &target, "another collection was renamed to it").await?;
+            }
+        }
+        if let Some(time) = newest {
+            self.lookups.run(time, &self.connection, tables).await?;
+        }
+        Ok(newest)
+    }
+
+    /// Whether the collection is followed, and its copy does not hold what happened at this time.
+    fn is_news(&mut self, id: &TableId, time: ClusterTime, tables: &Tables<Self>) -> bool {
+        let shape = tables.shape(id);
+        self.must_list |= shape.is_none() && !self.must_list && catalog::is_selected(&self.connection, id);
+        shape.is_some_and(|shape| time > shape.copied_from)
+    }
+
+    async fn change(&mut self, id: &TableId, event: &Event<'_>, tables: &mut Tables<Self>) -> Result<()> {
+        let (kind, document) = match (event.operation, event.document, event.key) {
+            ("insert", Some(document), _) => (RowKind::Insert, document),
+            ("update" | "replace", Some(document), _) => (RowKind::Update, document),
+            ("update", None, Some(key)) => return self.lookups.want(id, key),
+            ("delete", _, Some(key)) => (RowKind::Delete, key),
+            ("drop" | "rename", ..) => {
+                self.lookups.forget_all(id);
+                return tables.drop_table(id).await;
+            }
+            (
+                "create"
+                | "createIndexes"
+                | "dropIndexes"
+                | "modify"
+                | "shardCollection"
+                | "reshardCollection"
+                | "refineCollectionShardKey"
+                | "startIndexBuild"
+                | "commitIndexBuild"
+                | "abortIndexBuild",
+                ..,
+            ) => return Ok(()),
+            (other, ..) => return self.copy_again(tables, id, &format!("its event `{other}` is not understood")).await,
+        };
+        self.lookups.forget(id, document)?;
+        write(tables, id, document, kind).await
+    }
+}

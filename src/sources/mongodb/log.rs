@@ -1,0 +1,217 @@
+//! The change stream as a log, and the upkeep of the list of collections.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use futures::FutureExt;
+use futures::future::BoxFuture;
+
+use super::catalog::{self, Listing};
+use super::collection::{Collection, first_columns};
+use super::connection::Connection;
+use super::copy;
+use super::lookups::Lookups;
+use super::stream::{Fault, Resume, Stream, Stretch};
+use super::time::ClusterTime;
+use crate::changelog::{Position, TableId};
+use crate::error::{Error, Result};
+use crate::host::Host;
+use crate::sources::Start;
+use crate::sources::database::{CopyJob, Log, Tables, saved_memo};
+use crate::sources::link::Outlet;
+
+pub struct MongoLog {
+    pub(super) connection: Connection,
+    pub(super) lookups: Lookups,
+    /// Whether there may be selected collections that are not followed.
+    pub(super) must_list: bool,
+    stream: Stream,
+    received: Option<Result<Stretch, String>>,
+    resume: Resume,
+    reached: ClusterTime,
+    in_transaction: bool,
+    /// The collections when this run began, until the stream has come that far.
+    at_start: Option<(ClusterTime, Listing)>,
+    follows_removals: bool,
+    host: Host,
+}
+
+fn another_deployment() -> Error {
+    Error::setup("this pipeline was started on another MongoDB deployment: this one has none of its collections")
+        .help("check the source's address; to mirror this one, use another warehouse")
+}
+
+impl MongoLog {
+    pub async fn open(connection: Connection, start: &Start, outlet: Outlet) -> Result<(Self, Tables<Self>)> {
+        let listing = catalog::list(&connection).await?;
+        let now = connection.now().await?;
+        let resume = start.resume.as_ref().map(saved_memo).transpose()?.unwrap_or(Resume::at(now));
+        let mut log = Self {
+            lookups: Lookups::new(now),
+            must_list: true,
+            stream: Stream::open(&connection, resume.clone()),
+            received: None,
+            reached: resume.time.previous(),
+            resume,
+            in_transaction: false,
+            at_start: Some((now, listing)),
+            follows_removals: start.follows_removals,
+            host: start.host.clone(),
+            connection,
+        };
+        let mut tables = Tables::new(outlet, start)?;
+        for id in tables.ids().iter().filter(|id| !catalog::is_selected(&log.connection, id)) {
+            tables.release(id).await?;
+        }
+        if log.resume.time.previous() > now {
+            log.start_over(&mut tables, "the server is at an earlier time than the lake, as after a restore").await?;
+        } else if log.knows_no_collection(&tables) {
+            // No checkpoint, until the stream has shown whether they were all dropped.
+            log.lookups.exact_from = now;
+        }
+        for id in tables.ids() {
+            if tables.shape(&id).is_some_and(|shape| shape.whole_documents != log.connection.config.whole_documents) {
+                log.copy_again(&mut tables, &id, "the option `documents` has changed").await?;
+            }
+        }
+        Ok((log, tables))
+    }
+
+    /// The followed collections that were not there when this run began.
+    fn strangers(&self, tables: &Tables<Self>) -> Vec<TableId> {
+        let Some((began, listing)) = &self.at_start else { return Vec::new() };
+        let is_stranger = |id: &TableId| {
+            tables.shape(id).is_some_and(|it| it.copied_from < *began && listing.get(id) != Some(&it.uuid))
+        };
+        tables.ids().into_iter().filter(is_stranger).collect()
+    }
+
+    fn knows_no_collection(&self, tables: &Tables<Self>) -> bool {
+        let strangers = self.strangers(tables).len();
+        strangers > 0 && strangers == tables.ids().len()
+    }
+
+    async fn start_over(&mut self, tables: &mut Tables<Self>, reason: &str) -> Result<()> {
+        if self.knows_no_collection(tables) {
+            return Err(another_deployment());
+        }
+        let now = self.connection.now().await?;
+        (self.resume, self.reached, self.in_transaction, self.must_list) =
+            (Resume::at(now), now.previous(), false, true);
+        self.stream = Stream::open(&self.connection, self.resume.clone());
+        for id in tables.ids() {
+            self.copy_again(tables, &id, reason).await?;
+        }
+        Ok(())
+    }
+}
+
+#[async_trait]
+impl Log for MongoLog {
+    type Mark = ClusterTime;
+    type Shape = Collection;
+    /// Every collection has a key.
+    type Snapshot = ();
+
+    async fn receive(&mut self) -> Result<()> {
+        self.received = Some(match self.stream.stretches.recv().await {
+            Some(Ok(stretch)) => Ok(stretch),
+            Some(Err(Fault::PositionLost(reason))) => Err(reason),
+            Some(Err(Fault::Other(error))) => return Err(error),
+            None => return Err(Error::internal("the change stream has ended")),
+        });
+        Ok(())
+    }
+
+    async fn decode(&mut self, tables: &mut Tables<Self>) -> Result<()> {
+        let stretch = match self.received.take() {
+            Some(Ok(stretch)) => stretch,
+            Some(Err(reason)) => return self.start_over(tables, &reason).await,
+            None => return Ok(()),
+        };
+        match self.apply(&stretch.events, tables).await? {
+            Some(newest) => tables.gauges.read_commit_of(newest.millis(), self.host.now()),
+            None => tables.gauges.caught_up(),
+        }
+        (self.resume, self.in_transaction) = (stretch.end, stretch.ends_in_transaction);
+        self.reached = self.reached.max(stretch.reached);
+        Ok(())
+    }
+
+    fn in_transaction(&self) -> bool {
+        self.in_transaction || self.reached < self.lookups.exact_from
+    }
+
+    fn reached(&self) -> &ClusterTime {
+        &self.reached
+    }
+
+    async fn end(&mut self) -> Result<ClusterTime> {
+        self.connection.now().await
+    }
+
+    async fn review(&mut self, tables: &mut Tables<Self>) -> Result<()> {
+        if self.at_start.as_ref().is_some_and(|(began, _)| self.reached >= *began) {
+            if self.knows_no_collection(tables) {
+                return Err(another_deployment());
+            }
+            for id in self.strangers(tables) {
+                self.copy_again(tables, &id, "it is another collection now, and the oplog does not say how").await?;
+            }
+            self.at_start = None;
+        }
+        if std::mem::take(&mut self.must_list) {
+            for id in catalog::list(&self.connection).await?.into_keys() {
+                if tables.shape(&id).is_none() {
+                    self.copy_again(tables, &id, "it is new").await?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    async fn review_table(&mut self, id: &TableId, tables: &mut Tables<Self>) -> Result<()> {
+        match catalog::uuid_of(&self.connection, id).await?.as_ref() == tables.shape(id).map(|shape| &shape.uuid) {
+            true => Ok(()),
+            false => self.copy_again(tables, id, "it was replaced during its copy").await,
+        }
+    }
+
+    async fn copy_again(&mut self, tables: &mut Tables<Self>, id: &TableId, reason: &str) -> Result<()> {
+        // The time comes first, so that the stream tells of whatever happens to the collection that is found.
+        let copied_from = self.connection.now().await?;
+        let Some(uuid) = catalog::uuid_of(&self.connection, id).await? else {
+            return if tables.shape(id).is_some() { tables.drop_table(id).await } else { Ok(()) };
+        };
+        let whole_documents = self.connection.config.whole_documents;
+        let kept = tables
+            .shape(id)
+            .filter(|old| old.whole_documents == whole_documents && (old.uuid == uuid || !self.follows_removals));
+        let columns = kept.map_or_else(|| first_columns(whole_documents), |old| old.columns.clone());
+        let size = catalog::size_of(&self.connection, id).await;
+        tables.copy(id, Collection { uuid, copied_from, whole_documents, columns }, size, reason).await
+    }
+
+    async fn wait_until_all_is_visible(&mut self) -> Result<()> {
+        Ok(())
+    }
+
+    fn copy(&self, shape: Arc<Collection>, job: CopyJob<Self>) -> BoxFuture<'static, Result<()>> {
+        copy::copy(self.connection.clone(), shape, job).boxed()
+    }
+
+    fn position(&self) -> Position {
+        Position(self.resume.time.to_string())
+    }
+
+    fn memo(&self) -> serde_json::Value {
+        serde_json::json!(self.resume)
+    }
+
+    async fn close(self) -> Result<()> {
+        drop(self.stream);
+        // Ends the cursor and the sessions, which would otherwise linger on the server.
+        self.connection.client.shutdown().await;
+        Ok(())
+    }
+}

@@ -1,0 +1,79 @@
+//! MongoDB: a copy along the `_id` index, and one change stream, both on raw BSON.
+
+mod catalog;
+mod collection;
+mod connection;
+mod copy;
+mod events;
+mod log;
+mod lookups;
+mod stream;
+mod time;
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+
+use self::connection::{Address, Connection};
+use self::log::MongoLog;
+use super::database::{self, CopyLimits};
+use super::selection::Selection;
+use super::{Defaults, Link, Source};
+use crate::error::Result;
+use crate::settings::{Block, one_of};
+
+pub const PASSWORD_VARIABLE: &str = "MONGODB_PASSWORD";
+
+pub struct Config {
+    address: Address,
+    selection: Selection,
+    copy: CopyLimits,
+    /// Whether a document stays in one column.
+    whole_documents: bool,
+}
+
+pub struct MongoSource(Arc<Config>);
+
+impl MongoSource {
+    pub fn parse(block: &mut Block, defaults: Defaults) -> Result<Self> {
+        block.optional("scan.startup.mode", one_of(&["initial"]))?;
+        Ok(Self(Arc::new(Config {
+            address: Address::parse(block)?,
+            selection: Selection::parse(block)?,
+            copy: CopyLimits::parse(block, defaults)?,
+            whole_documents: block.optional("documents", one_of(&["columns", "whole"]))? == Some("whole"),
+        })))
+    }
+}
+
+#[async_trait]
+impl Source for MongoSource {
+    fn kind(&self) -> &'static str {
+        "mongodb"
+    }
+
+    fn describe(&self) -> String {
+        self.0.address.to_string()
+    }
+
+    fn default_name(&self) -> String {
+        self.0.address.database.clone().unwrap_or("mongodb".into())
+    }
+
+    fn can_copy_again(&self) -> bool {
+        true
+    }
+
+    async fn check(&self) -> Result<()> {
+        let connection = Connection::open(&self.0).await?;
+        connection.check_deployment().await?;
+        catalog::list(&connection).await?;
+        stream::check_access(&connection).await
+    }
+
+    async fn run(&self, link: Link) -> Result<()> {
+        let Link { start, outlet, requests, .. } = link;
+        let (log, tables) = MongoLog::open(Connection::open(&self.0).await?, &start, outlet).await?;
+        database::follow(log, tables, requests, &start, self.0.copy).await
+    }
+}

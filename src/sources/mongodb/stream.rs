@@ -1,0 +1,172 @@
+//! Reads the change stream ahead, in stretches that end between transactions wherever they can.
+
+use std::time::Duration;
+
+use bson::{Document, RawDocument, RawDocumentBuf, doc};
+use futures::TryStreamExt;
+use mongodb::error::Error as DriverError;
+use mongodb::options::CursorType;
+use mongodb::raw_batch_cursor::{RawBatch, RawBatchCursor};
+use serde::{Deserialize, Serialize};
+use tokio::sync::mpsc;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::connection::{Connection, code, documents};
+use super::time::ClusterTime;
+use crate::error::{Error, Result};
+use crate::sources::documents::malformed;
+use crate::units::MIB;
+
+const EVENTS_IN_A_BATCH: u32 = 8192;
+/// How long the server waits for events, and so how long the end of a transaction can stay unknown.
+const WAIT: Duration = Duration::from_millis(100);
+/// An answer that takes longer comes over a connection that has gone silent.
+const PATIENCE: Duration = Duration::from_secs(300);
+const MOST_HELD_BYTES: usize = 8 * MIB;
+/// The oplog no longer has the position, or never had it, or the next event is too large to be sent.
+const CANNOT_GO_ON: [i32; 3] = [280, 286, 10334];
+
+/// Where a stream carries on.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Resume {
+    pub time: ClusterTime,
+    /// `None` until the server has sent one.
+    token: Option<Document>,
+}
+
+impl Resume {
+    pub fn at(time: ClusterTime) -> Self {
+        Self { time, token: None }
+    }
+
+    fn after(token: &RawDocument) -> Result<Self> {
+        let time = ClusterTime::of_token(token).ok_or_else(|| Error::internal("a resume token has an unknown form"))?;
+        Ok(Self { time, token: Some(token.try_into().map_err(malformed)?) })
+    }
+}
+
+pub struct Stretch {
+    pub events: Vec<RawDocumentBuf>,
+    pub end: Resume,
+    /// All events up to here are in it, or came before.
+    pub reached: ClusterTime,
+    /// Only in one that is too large to hold back.
+    pub ends_in_transaction: bool,
+}
+
+pub enum Fault {
+    /// With the server's reason.
+    PositionLost(String),
+    Other(Error),
+}
+
+impl From<Error> for Fault {
+    fn from(error: Error) -> Self {
+        Self::Other(error)
+    }
+}
+
+pub struct Stream {
+    pub stretches: mpsc::Receiver<Result<Stretch, Fault>>,
+    _reader: AbortOnDropHandle<()>,
+}
+
+impl Stream {
+    pub fn open(connection: &Connection, from: Resume) -> Self {
+        let ((sender, stretches), connection) = (mpsc::channel(1), connection.clone());
+        let reader = tokio::spawn(async move {
+            if let Err(fault) = read(&connection, from, &sender).await {
+                // If nobody listens, the source has ended.
+                let _ = sender.send(Err(fault)).await;
+            }
+        });
+        Self { stretches, _reader: AbortOnDropHandle::new(reader) }
+    }
+}
+
+pub async fn check_access(connection: &Connection) -> Result<()> {
+    watch(connection, &Resume::at(connection.now().await?)).await.map(drop).map_err(|error| connection.explain(error))
+}
+
+async fn watch(connection: &Connection, from: &Resume) -> Result<RawBatchCursor, DriverError> {
+    let mut stage = doc! {"fullDocument": "whenAvailable", "showExpandedEvents": true};
+    match &from.token {
+        Some(token) => stage.insert("startAfter", token),
+        None => stage.insert("startAtOperationTime", from.time),
+    };
+    let database = connection.config.address.database.as_deref();
+    if database.is_none() {
+        stage.insert("allChangesForCluster", true);
+    }
+    // Without the description of an update, an event holds one document at most, and so stays within the limit.
+    let fields = doc! {"operationType": 1, "clusterTime": 1, "ns": 1, "to": 1, "documentKey": 1, "fullDocument": 1, "txnNumber": 1};
+    let command = doc! {"aggregate": 1, "pipeline": [{"$changeStream": stage}, {"$project": fields}], "cursor": {}};
+    let database = connection.client.database(database.unwrap_or("admin"));
+    database
+        .run_cursor_command(command)
+        .cursor_type(CursorType::TailableAwait)
+        .max_time(WAIT)
+        .batch_size(EVENTS_IN_A_BATCH)
+        .batch()
+        .await
+}
+
+async fn read(
+    connection: &Connection,
+    mut from: Resume,
+    sender: &mpsc::Sender<Result<Stretch, Fault>>,
+) -> Result<(), Fault> {
+    let explain = |error: DriverError| match code(&error) {
+        Some(code) if CANNOT_GO_ON.contains(&code) => Fault::PositionLost(connection.explain(error).to_string()),
+        _ => Fault::Other(connection.explain(error)),
+    };
+    let silent = |_| Error::unreachable("the change stream has gone silent").help("check the network");
+    let mut held = Vec::new();
+    // Dropping the database ends a stream, and another carries on after that.
+    loop {
+        let (mut batches, mut is_first) = (watch(connection, &from).await.map_err(explain)?, true);
+        while let Some(batch) =
+            tokio::time::timeout(PATIENCE, batches.try_next()).await.map_err(silent)?.map_err(explain)?
+        {
+            let Some(stretch) = cut(&batch, std::mem::take(&mut is_first), &mut held)? else { continue };
+            from = stretch.end.clone();
+            if sender.send(Ok(stretch)).await.is_err() {
+                return Ok(());
+            }
+        }
+        held.clear();
+    }
+}
+
+fn token_of(event: &RawDocument) -> Result<&RawDocument> {
+    event.get_document("_id").map_err(malformed)
+}
+
+/// No event says that it is the last of its transaction, so those of the latest are `held` until something follows.
+fn cut(batch: &RawBatch, is_first: bool, held: &mut Vec<RawDocumentBuf>) -> Result<Option<Stretch>> {
+    let mut events = std::mem::take(held);
+    let before = events.len();
+    for event in documents(batch)? {
+        events.push(event?.to_owned());
+    }
+    // The first answer may come before the server has looked.
+    let drained = events.len() == before && !is_first;
+    let cursor = batch.as_raw_document().get_document("cursor").map_err(malformed)?;
+    let last = events.last().map(|event| token_of(event)).transpose()?;
+    let Some(token) = cursor.get_document("postBatchResumeToken").ok().or(last) else { return Ok(None) };
+    let mut end = Resume::after(token)?;
+    let may_go_on = |event: &&RawDocumentBuf| {
+        let is_latest = event.get_timestamp("clusterTime").is_ok_and(|time| end.time == time.into());
+        !drained && is_latest && event.get("txnNumber").is_ok_and(|number| number.is_some())
+    };
+    let whole = events.len() - events.iter().rev().take_while(may_go_on).count();
+    let ends_in_transaction =
+        events[whole..].iter().map(|event| event.as_bytes().len()).sum::<usize>() > MOST_HELD_BYTES;
+    if whole < events.len() && !ends_in_transaction {
+        *held = events.split_off(whole);
+        let Some(last) = events.last() else { return Ok(None) };
+        end = Resume::after(token_of(last)?)?;
+    }
+    let reached = if drained { end.time } else { end.time.previous() };
+    Ok(Some(Stretch { events, end, reached, ends_in_transaction }))
+}

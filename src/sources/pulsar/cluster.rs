@@ -1,0 +1,173 @@
+//! Finds topics, and the broker that serves each.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use pulsar::message::proto::command_lookup_topic_response::LookupType;
+use pulsar::message::proto::{AuthData, CommandGetTopicsOfNamespace, CommandLookupTopic};
+use tokio::sync::mpsc;
+use url::Url;
+
+use super::PASSWORD_VARIABLE;
+use super::connection::{Connection, Delivery, command, refusal};
+use crate::error::{Error, Result};
+use crate::settings::{Block, Secret};
+use crate::sources::queue::QueueConfig;
+use crate::sources::tls::{Tls, TlsMode};
+
+const PERSISTENT: &str = "persistent://";
+const PARTITION: &str = "-partition-";
+const MOST_REDIRECTS: usize = 20;
+
+pub struct Service {
+    pub url: Url,
+    pub tls: Tls,
+    /// Of the pattern, and of topics that name none.
+    namespace: String,
+    token: Option<Secret>,
+    token_file: Option<PathBuf>,
+}
+
+impl Service {
+    pub fn parse(block: &mut Block) -> Result<Self> {
+        let url = block.required("service-url", |text| {
+            let plain = |url: &Url| url.has_host() && url.username().is_empty() && url.password().is_none();
+            let url = Url::parse(text.trim_end_matches('/'))
+                .ok()
+                .filter(|url| matches!(url.scheme(), "pulsar" | "pulsar+ssl") && plain(url));
+            url.ok_or_else(|| "it is not like pulsar://host:6650 or pulsar+ssl://host:6651".to_owned())
+        })?;
+        if url.scheme() == "pulsar" {
+            ["ssl.mode", "ssl.ca", "ssl.cert"]
+                .iter()
+                .try_for_each(|key| block.refuse(key, "it needs a pulsar+ssl:// address"))?;
+        }
+        Ok(Self {
+            url,
+            tls: Tls::parse(block, TlsMode::VerifyFull)?,
+            namespace: block.text("namespace").unwrap_or("public/default".into()),
+            token: block.text("token").or_else(|| std::env::var(PASSWORD_VARIABLE).ok()).map(Secret),
+            token_file: block.text("token-file").map(PathBuf::from),
+        })
+    }
+
+    /// The file is read each time, since tokens in files are renewed.
+    pub fn credentials(&self) -> Result<AuthData> {
+        let read = |path: &PathBuf| {
+            std::fs::read_to_string(path).map_err(|error| {
+                Error::setup(format!("cannot read {}: {error}", path.display())).help("correct token-file")
+            })
+        };
+        let token = self.token_file.as_ref().map(read).transpose()?.or(self.token.clone().map(|token| token.0));
+        let method = if token.is_some() { Some("token") } else { self.tls.identity.as_ref().map(|_| "tls") };
+        Ok(AuthData {
+            auth_method_name: method.map(String::from),
+            auth_data: Some(token.unwrap_or_default().trim().into()),
+        })
+    }
+
+    /// `tenant/namespace/topic`
+    pub fn full_name(&self, topic: &str) -> Result<String> {
+        let name = topic.strip_prefix(PERSISTENT).unwrap_or(topic);
+        match name.split('/').count() {
+            1 => Ok(format!("{}/{name}", self.namespace)),
+            3 if !name.contains("://") => Ok(name.to_owned()),
+            _ => Err(Error::usage(format!("`{topic}` is not a persistent topic"))
+                .help("write topic, or tenant/namespace/topic")),
+        }
+    }
+}
+
+/// A topic that is not partitioned has the one partition -1.
+pub fn address(topic: &str, partition: i32) -> String {
+    if partition < 0 { format!("{PERSISTENT}{topic}") } else { format!("{PERSISTENT}{topic}{PARTITION}{partition}") }
+}
+
+pub fn local_name(topic: &str) -> &str {
+    topic.rsplit('/').next().unwrap_or(topic)
+}
+
+pub struct Cluster {
+    service: Arc<Service>,
+    /// By address, and the broker behind it if that is a proxy's.
+    connections: BTreeMap<(Url, Option<Url>), Arc<Connection>>,
+    deliveries: mpsc::UnboundedSender<Delivery>,
+}
+
+impl Cluster {
+    pub fn new(service: Arc<Service>) -> (Self, mpsc::UnboundedReceiver<Delivery>) {
+        let (deliveries, delivered) = mpsc::unbounded_channel();
+        (Self { service, connections: BTreeMap::new(), deliveries }, delivered)
+    }
+
+    async fn connection(&mut self, url: Url, behind: Option<Url>) -> Result<Arc<Connection>> {
+        let route = (url, behind);
+        if let Some(open) = self.connections.get(&route) {
+            return Ok(open.clone());
+        }
+        let opened =
+            Arc::new(Connection::open(&self.service, &route.0, route.1.as_ref(), self.deliveries.clone()).await?);
+        self.connections.insert(route, opened.clone());
+        Ok(opened)
+    }
+
+    /// The wanted topics that exist, by full name, with their partitions. Listing creates none, as a lookup can.
+    pub async fn topics(&mut self, config: &QueueConfig) -> Result<BTreeMap<String, BTreeSet<i32>>> {
+        let named = config.topics.iter().map(|topic| self.service.full_name(topic)).collect::<Result<Vec<_>>>()?;
+        let of_pattern = config.pattern.as_ref().map(|_| self.service.namespace.clone());
+        let namespaces = named.iter().filter_map(|name| Some(name.rsplit_once('/')?.0.to_owned())).chain(of_pattern);
+        let mut topics = BTreeMap::<_, BTreeSet<_>>::new();
+        for namespace in BTreeSet::from_iter(namespaces) {
+            let list = |request_id| command!(GetTopicsOfNamespace, get_topics_of_namespace: CommandGetTopicsOfNamespace { request_id, namespace, ..Default::default() });
+            let answer = self.connection(self.service.url.clone(), None).await?.ask(list).await?;
+            for listed in answer.get_topics_of_namespace_response.into_iter().flat_map(|it| it.topics) {
+                let name = listed.trim_start_matches(PERSISTENT);
+                let parts = name.rsplit_once(PARTITION).and_then(|(topic, number)| Some((topic, number.parse().ok()?)));
+                let (topic, partition) = parts.unwrap_or((name, -1));
+                let wanted = match &config.pattern {
+                    Some((_, whole)) => whole.is_match(local_name(topic)) && !local_name(topic).starts_with("__"),
+                    None => named.iter().any(|wanted| wanted == topic || wanted == name),
+                };
+                if wanted {
+                    topics.entry(topic.to_owned()).or_default().insert(partition);
+                }
+            }
+        }
+        Ok(topics)
+    }
+
+    pub async fn broker_of(&mut self, address: &str) -> Result<Arc<Connection>> {
+        let (mut connection, mut authoritative) = (self.connection(self.service.url.clone(), None).await?, None);
+        for _ in 0..MOST_REDIRECTS {
+            let look_up = |request_id| command!(Lookup, lookup_topic: CommandLookupTopic { topic: address.into(), request_id, authoritative, ..Default::default() });
+            let answer = connection.ask(look_up).await?.lookup_topic_response.unwrap_or_default();
+            if answer.response() == LookupType::Failed {
+                return Err(refusal(answer.error, answer.message()));
+            }
+            let named = if self.service.url.scheme() == "pulsar" {
+                answer.broker_service_url()
+            } else {
+                answer.broker_service_url_tls()
+            };
+            // A proxy may end the encryption.
+            let named = if named.is_empty() && answer.proxy_through_service_url() {
+                answer.broker_service_url()
+            } else {
+                named
+            };
+            let unlisted =
+                |_| Error::setup(format!("the broker of {address} has no {} address", self.service.url.scheme()));
+            let broker = Url::parse(named).map_err(|error| unlisted(error).help("check the scheme of the address"))?;
+            connection = match answer.proxy_through_service_url() {
+                true => self.connection(self.service.url.clone(), Some(broker)).await?,
+                false => self.connection(broker, None).await?,
+            };
+            if answer.response() == LookupType::Connect {
+                return Ok(connection);
+            }
+            authoritative = answer.authoritative;
+        }
+        Err(refusal(None, &format!("no broker takes {address}")))
+    }
+}

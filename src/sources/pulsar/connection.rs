@@ -1,0 +1,221 @@
+//! One connection to a broker. A task of its own answers pings, so that a slow lake does not get it closed.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::{SinkExt, StreamExt};
+use pulsar::Payload;
+use pulsar::message::proto::base_command::Type;
+use pulsar::message::proto::{self, BaseCommand, CommandMessage, ServerError};
+use pulsar::message::{Codec, Message};
+use rustls::pki_types::ServerName;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::TcpStream;
+use tokio::sync::{mpsc, oneshot};
+use tokio::time::timeout;
+use tokio_util::codec::Framed;
+use tokio_util::task::AbortOnDropHandle;
+use url::Url;
+
+use super::cluster::Service;
+use crate::error::{Error, Result};
+
+/// The first with the acknowledged position in the answer about the last message.
+const PROTOCOL_VERSION: i32 = 17;
+const PATIENCE: Duration = Duration::from_secs(20);
+
+/// A message, or the reason why a connection has ended. The flow permits that were given bound their number.
+pub type Delivery = Result<(CommandMessage, Payload)>;
+type Reply = (u64, oneshot::Sender<Result<BaseCommand>>);
+
+trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
+type Frames = Framed<Box<dyn Stream>, Codec>;
+
+pub struct Connection {
+    url: Url,
+    outgoing: mpsc::UnboundedSender<(BaseCommand, Option<Reply>)>,
+    requests: std::sync::atomic::AtomicU64,
+    _task: AbortOnDropHandle<()>,
+}
+
+/// Builds a command from its type and the member that goes with it.
+macro_rules! command {
+    ($kind:ident, $member:ident: $value:expr) => {
+        pulsar::message::proto::BaseCommand {
+            r#type: pulsar::message::proto::base_command::Type::$kind.into(),
+            $member: Some($value),
+            ..Default::default()
+        }
+    };
+}
+pub(super) use command;
+
+fn broken(url: &Url, cause: impl std::fmt::Display) -> Error {
+    Error::unreachable(format!("cannot use Pulsar at {url}: {cause}"))
+        .help("check the address, and that the brokers' advertised addresses can be reached from here")
+}
+
+pub fn refusal(code: Option<i32>, message: &str) -> Error {
+    let text = format!("Pulsar refuses: {message}");
+    match code.and_then(|code| ServerError::try_from(code).ok()) {
+        Some(ServerError::AuthenticationError | ServerError::AuthorizationError) => {
+            Error::setup(text).help("check the token, and that its role may consume in the namespace")
+        }
+        Some(ServerError::InvalidTopicName | ServerError::NotAllowedError) => {
+            Error::setup(text).help("check the topic's name and policies")
+        }
+        Some(ServerError::ConsumerBusy) => {
+            Error::unreachable(text).help("stop the program that reads this subscription")
+        }
+        _ => Error::unreachable(text).help("check the namespace and the brokers"),
+    }
+}
+
+impl Connection {
+    /// With `behind`, `url` is that of a proxy in front of this broker.
+    pub async fn open(
+        service: &Arc<Service>,
+        url: &Url,
+        behind: Option<&Url>,
+        deliveries: mpsc::UnboundedSender<Delivery>,
+    ) -> Result<Self> {
+        let frames = timeout(PATIENCE, log_in(service, url, behind)).await.map_err(|_| broken(url, "no answer"))??;
+        let (outgoing, commands) = mpsc::unbounded_channel();
+        let (service, address) = (service.clone(), url.clone());
+        let task = tokio::spawn(async move {
+            if let Err(error) = serve(frames, commands, &deliveries, &service, &address).await {
+                // If nobody listens, the source has ended.
+                let _ = deliveries.send(Err(error));
+            }
+        });
+        Ok(Self { url: url.clone(), outgoing, requests: Default::default(), _task: AbortOnDropHandle::new(task) })
+    }
+
+    pub fn send(&self, command: BaseCommand) -> Result<()> {
+        self.outgoing.send((command, None)).map_err(|_| broken(&self.url, "the connection has ended"))
+    }
+
+    /// `command` gets the request's id.
+    pub async fn ask(&self, command: impl FnOnce(u64) -> BaseCommand) -> Result<BaseCommand> {
+        let (id, (reply, answer)) =
+            (self.requests.fetch_add(1, std::sync::atomic::Ordering::Relaxed), oneshot::channel());
+        let ended = || broken(&self.url, "the connection has ended");
+        self.outgoing.send((command(id), Some((id, reply)))).map_err(|_| ended())?;
+        timeout(PATIENCE, answer).await.map_err(|_| broken(&self.url, "no answer"))?.map_err(|_| ended())?
+    }
+}
+
+async fn log_in(service: &Service, url: &Url, behind: Option<&Url>) -> Result<Frames> {
+    let (host, encrypted) = (url.host_str().unwrap_or_default().trim_matches(['[', ']']), url.scheme() == "pulsar+ssl");
+    let socket = TcpStream::connect((host, url.port().unwrap_or(if encrypted { 6651 } else { 6650 }))).await;
+    let socket =
+        socket.and_then(|socket| socket.set_nodelay(true).map(|()| socket)).map_err(|error| broken(url, error))?;
+    let stream: Box<dyn Stream> = match encrypted {
+        true => {
+            let name = ServerName::try_from(host.to_owned()).map_err(|error| broken(url, error))?;
+            let connector = tokio_rustls::TlsConnector::from(Arc::new(service.tls.client_config()?));
+            Box::new(
+                connector
+                    .connect(name, socket)
+                    .await
+                    .map_err(|error| broken(url, error).help("check ssl.ca and the port"))?,
+            )
+        }
+        false => Box::new(socket),
+    };
+    let (mut frames, credentials) = (Framed::new(stream, Codec), service.credentials()?);
+    let connect = proto::CommandConnect {
+        client_version: concat!("inlet-", env!("CARGO_PKG_VERSION")).into(),
+        protocol_version: Some(PROTOCOL_VERSION),
+        auth_method_name: credentials.auth_method_name,
+        auth_data: credentials.auth_data,
+        proxy_to_broker_url: behind.map(|broker| broker.authority().to_owned()),
+        feature_flags: Some(proto::FeatureFlags { supports_auth_refresh: Some(true), ..Default::default() }),
+        ..Default::default()
+    };
+    frames
+        .send(Message { command: command!(Connect, connect: connect), payload: None })
+        .await
+        .map_err(|error| broken(url, error))?;
+    match frames.next().await.transpose().map_err(|error| broken(url, error))?.map(|frame| frame.command) {
+        Some(BaseCommand { connected: Some(_), .. }) => Ok(frames),
+        Some(BaseCommand { error: Some(error), .. }) => Err(refusal(Some(error.error), &error.message)),
+        _ => Err(broken(url, "it ended the connection without a greeting")),
+    }
+}
+
+async fn serve(
+    mut frames: Frames,
+    mut commands: mpsc::UnboundedReceiver<(BaseCommand, Option<Reply>)>,
+    deliveries: &mpsc::UnboundedSender<Delivery>,
+    service: &Service,
+    url: &Url,
+) -> Result<()> {
+    let mut awaited = HashMap::new();
+    let (mut ticks, mut silent_ticks) = (tokio::time::interval(PATIENCE / 2), 0);
+    ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
+    loop {
+        let command = tokio::select! {
+            Some((command, reply)) = commands.recv() => {
+                awaited.extend(reply);
+                command
+            }
+            _ = ticks.tick() => {
+                silent_ticks += 1;
+                if silent_ticks > 3 {
+                    return Err(broken(url, "it has gone silent"));
+                }
+                command!(Ping, ping: proto::CommandPing {})
+            }
+            frame = frames.next() => {
+                let frame = frame.ok_or_else(|| broken(url, "it ended the connection"))?.map_err(|error| broken(url, error))?;
+                silent_ticks = 0;
+                match frame.command.r#type() {
+                    Type::Ping => command!(Pong, pong: proto::CommandPong {}),
+                    Type::AuthChallenge => {
+                        let response = proto::CommandAuthResponse { response: Some(service.credentials()?), ..Default::default() };
+                        command!(AuthResponse, auth_response: response)
+                    }
+                    Type::CloseConsumer => return Err(broken(url, "it has moved or closed a topic")),
+                    _ => {
+                        pass_on(frame, &mut awaited, deliveries);
+                        continue;
+                    }
+                }
+            }
+        };
+        frames.send(Message { command, payload: None }).await.map_err(|error| broken(url, error))?;
+    }
+}
+
+/// Whoever has stopped waiting needs no answer.
+fn pass_on(
+    frame: Message,
+    awaited: &mut HashMap<u64, oneshot::Sender<Result<BaseCommand>>>,
+    deliveries: &mpsc::UnboundedSender<Delivery>,
+) {
+    let command = frame.command;
+    let request = match &command {
+        BaseCommand { success: Some(it), .. } => it.request_id,
+        BaseCommand { error: Some(it), .. } => it.request_id,
+        BaseCommand { lookup_topic_response: Some(it), .. } => it.request_id,
+        BaseCommand { get_last_message_id_response: Some(it), .. } => it.request_id,
+        BaseCommand { get_topics_of_namespace_response: Some(it), .. } => it.request_id,
+        _ => {
+            return command
+                .message
+                .zip(frame.payload)
+                .into_iter()
+                .for_each(|message| drop(deliveries.send(Ok(message))));
+        }
+    };
+    let answer = match &command.error {
+        Some(error) => Err(refusal(Some(error.error), &error.message)),
+        None => Ok(command),
+    };
+    if let Some(reply) = awaited.remove(&request) {
+        let _ = reply.send(answer);
+    }
+}

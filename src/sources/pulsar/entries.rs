@@ -1,0 +1,80 @@
+//! The messages in one entry of a topic, which may be a batch, and compressed.
+
+use std::borrow::Cow;
+use std::io::Read;
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use prost::Message as _;
+use pulsar::Payload;
+use pulsar::message::proto::{CompressionType, SingleMessageMetadata};
+
+use crate::error::{Error, Result};
+use crate::units::MIB;
+
+const LARGEST_ENTRY: usize = 512 * MIB;
+
+pub struct Single<'a> {
+    /// Within the batch.
+    pub index: usize,
+    pub key: Option<Vec<u8>>,
+    pub value: Option<&'a [u8]>,
+}
+
+pub fn decompress(Payload { metadata, data }: &Payload) -> Result<Cow<'_, [u8]>> {
+    if !metadata.encryption_keys.is_empty() {
+        return Err(
+            Error::data("it is encrypted, which is not implemented").help("produce without end-to-end encryption")
+        );
+    }
+    if metadata.num_chunks_from_msg() > 1 {
+        return Err(Error::data("it is a chunk of a larger message, which is not implemented")
+            .help("raise maxMessageSize, and produce without chunking"));
+    }
+    let size = (metadata.uncompressed_size() as usize).min(LARGEST_ENTRY);
+    let read = |input: &mut dyn Read| {
+        let mut plain = Vec::with_capacity(size);
+        input.take(LARGEST_ENTRY as u64).read_to_end(&mut plain).ok().map(|_| plain)
+    };
+    let plain = match CompressionType::try_from(metadata.compression.unwrap_or_default()) {
+        Ok(CompressionType::None) => return Ok(data.into()),
+        Ok(CompressionType::Lz4) => lz4_flex::block::decompress(data, size).ok(),
+        Ok(CompressionType::Zlib) => {
+            // Java's client ends with a flush, and not with the end of the stream.
+            let mut plain = Vec::with_capacity(size);
+            let inflated =
+                flate2::Decompress::new(true).decompress_vec(data, &mut plain, flate2::FlushDecompress::Sync);
+            inflated.ok().map(|_| plain).filter(|plain| plain.len() == size)
+        }
+        Ok(CompressionType::Zstd) => zstd::Decoder::new(&data[..]).ok().and_then(|mut decoder| read(&mut decoder)),
+        // Rust's client frames it, and no other does.
+        Ok(CompressionType::Snappy) if data.starts_with(b"\xff\x06\0\0sNaPpY") => {
+            read(&mut snap::read::FrameDecoder::new(&data[..]))
+        }
+        Ok(CompressionType::Snappy) => {
+            let fits = snap::raw::decompress_len(data).is_ok_and(|length| length <= LARGEST_ENTRY);
+            fits.then(|| snap::raw::Decoder::new().decompress_vec(data).ok()).flatten()
+        }
+        Err(_) => None,
+    };
+    plain.map(Cow::Owned).ok_or_else(|| Error::data("it cannot be decompressed"))
+}
+
+pub fn split<'a>(payload: &Payload, mut plain: &'a [u8]) -> Result<Vec<Single<'a>>> {
+    let key = |text: Option<&String>, encoded: bool| match encoded {
+        true => BASE64_STANDARD.decode(text?).ok(),
+        false => text.map(|text| text.clone().into_bytes()),
+    };
+    let whole = &payload.metadata;
+    let Some(count) = whole.num_messages_in_batch else {
+        let key = key(whole.partition_key.as_ref(), whole.partition_key_b64_encoded());
+        return Ok(vec![Single { index: 0, key, value: Some(plain).filter(|_| !whole.null_value()) }]);
+    };
+    let next = |index| {
+        let length = u32::from_be_bytes(plain.split_off(..4)?.try_into().ok()?);
+        let own = SingleMessageMetadata::decode(plain.split_off(..length as usize)?).ok()?;
+        let value = Some(plain.split_off(..usize::try_from(own.payload_size).ok()?)?).filter(|_| !own.null_value());
+        Some(Single { index, key: key(own.partition_key.as_ref(), own.partition_key_b64_encoded()), value })
+    };
+    (0..count.max(0) as usize).map(next).collect::<Option<_>>().ok_or_else(|| Error::data("the batch is cut short"))
+}

@@ -1,0 +1,68 @@
+//! Pulsar, through one exclusive subscription that holds the backlog until a checkpoint has it.
+//!
+//! The `pulsar` crate supplies the protocol's types and framing. Its own consumer is not used: it cannot read the Snappy
+//! of Pulsar's other clients, and hides how far a subscription is acknowledged, by which a lost position is found.
+
+mod cluster;
+mod connection;
+mod entries;
+mod partition;
+mod reader;
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+
+use self::cluster::{Cluster, Service};
+use self::reader::PulsarQueue;
+use super::queue::{self, QueueConfig, Startup};
+use super::{Link, Source};
+use crate::error::{Error, Result};
+use crate::settings::Block;
+
+pub const PASSWORD_VARIABLE: &str = "PULSAR_TOKEN";
+
+pub struct PulsarSource {
+    service: Arc<Service>,
+    subscription: Option<String>,
+    config: Arc<QueueConfig>,
+}
+
+impl PulsarSource {
+    pub fn parse(block: &mut Block) -> Result<Self> {
+        let (service, config) = (Service::parse(block)?, QueueConfig::parse(block)?);
+        if matches!(config.startup, Startup::Offsets(_) | Startup::Group) {
+            let error = Error::usage("`scan.startup.mode`: Pulsar has neither offsets nor groups");
+            return Err(block.locate(
+                error.help("use earliest, latest or timestamp; a subscription that exists starts where it is"),
+            ));
+        }
+        config.topics.iter().try_for_each(|topic| service.full_name(topic).map(drop))?;
+        Ok(Self { service: Arc::new(service), subscription: block.text("subscription"), config: Arc::new(config) })
+    }
+}
+
+#[async_trait]
+impl Source for PulsarSource {
+    fn kind(&self) -> &'static str {
+        "pulsar"
+    }
+
+    fn describe(&self) -> String {
+        format!("{}/{}", self.service.url, self.config.describe())
+    }
+
+    fn default_name(&self) -> String {
+        self.config.default_name()
+    }
+
+    async fn check(&self) -> Result<()> {
+        Cluster::new(self.service.clone()).0.topics(&self.config).await.map(drop)
+    }
+
+    async fn run(&self, link: Link) -> Result<()> {
+        let subscription = self.subscription.clone().unwrap_or_else(|| format!("inlet-{}", link.start.identity));
+        let queue = PulsarQueue::new(self.service.clone(), subscription, self.config.clone(), link.start.once);
+        queue::follow(queue, &self.config, link).await
+    }
+}

@@ -1,0 +1,178 @@
+//! The subscription to one partition.
+//!
+//! The subscription is normally at or before the checkpoint. If it is past it, because it was removed, skipped or expired,
+//! or the lake was restored, the partition is read without it, and must still hold the checkpoint's own entry.
+
+use std::fmt::{self, Display};
+use std::sync::Arc;
+
+use pulsar::message::proto::command_ack::AckType;
+use pulsar::message::proto::command_subscribe::{InitialPosition, SubType};
+use pulsar::message::proto::{CommandAck, CommandFlow, CommandGetLastMessageId, CommandSubscribe, MessageIdData};
+use serde::{Deserialize, Serialize};
+
+use super::cluster::{Cluster, address};
+use super::connection::{Connection, command};
+use crate::error::{Error, Result};
+use crate::sources::queue::{QueueConfig, Startup};
+
+/// About how many bytes of one partition may be on their way.
+const WINDOW_BYTES: usize = 1 << 21;
+const MOST_PERMITS: usize = 2000;
+
+/// The last entry that has been read. The entry -1 is the start of a ledger.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct EntryId {
+    pub ledger: i64,
+    pub entry: i64,
+}
+
+impl From<&MessageIdData> for EntryId {
+    fn from(id: &MessageIdData) -> Self {
+        Self { ledger: id.ledger_id as i64, entry: id.entry_id as i64 }
+    }
+}
+
+impl From<EntryId> for MessageIdData {
+    fn from(id: EntryId) -> Self {
+        Self { ledger_id: id.ledger as u64, entry_id: id.entry as u64, ..Self::default() }
+    }
+}
+
+impl Display for EntryId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}:{}", self.ledger, self.entry)
+    }
+}
+
+pub struct Partition {
+    pub topic: String,
+    pub number: i32,
+    pub read: EntryId,
+    /// The last entry when it was discovered.
+    goal: EntryId,
+    /// Whether the first entry to arrive has yet to show that none is missing.
+    in_doubt: bool,
+    connection: Arc<Connection>,
+    /// The consumer of the subscription, and the one that reads, which is nearly always the same.
+    holder: u64,
+    reader: u64,
+    permits: usize,
+}
+
+impl Partition {
+    /// Its consumers get the ids `2 * index` and the next.
+    pub async fn subscribe(
+        cluster: &mut Cluster,
+        (topic, number): (&str, i32),
+        index: usize,
+        subscription: &str,
+        saved: Option<EntryId>,
+        startup: &Startup,
+        config: &QueueConfig,
+    ) -> Result<Self> {
+        let (address, holder) = (address(topic, number), 2 * index as u64);
+        let connection = cluster.broker_of(&address).await?;
+        // A subscription that has to be made again starts at the end, where it cannot be taken for intact.
+        let position = if saved.is_some() || matches!(startup, Startup::Latest) {
+            InitialPosition::Latest
+        } else {
+            InitialPosition::Earliest
+        };
+        let subscribe = CommandSubscribe {
+            topic: address,
+            subscription: subscription.into(),
+            sub_type: SubType::Exclusive.into(),
+            consumer_id: holder,
+            consumer_name: Some("inlet".into()),
+            initial_position: Some(position.into()),
+            force_topic_creation: Some(false),
+            ..Default::default()
+        };
+        let ask = |it: CommandSubscribe| {
+            connection.ask(move |request_id| command!(Subscribe, subscribe: CommandSubscribe { request_id, ..it }))
+        };
+        ask(subscribe.clone()).await?;
+        let (goal, acknowledged) = ends(&connection, holder).await?;
+        let mut read = saved.unwrap_or(acknowledged);
+        if acknowledged > read && acknowledged.entry < 0 {
+            tracing::warn!(
+                "the subscription to {} has moved on from {read} to the start of ledger {}, as it does after a \
+                 ledger's last message; if it was removed or has expired instead, messages may be missing",
+                subscribe.topic,
+                acknowledged.ledger
+            );
+            read = acknowledged;
+        }
+        let in_doubt = acknowledged > read;
+        if in_doubt {
+            let start_message_id = Some(EntryId { entry: (read.entry - 1).max(-1), ..read }.into());
+            let (subscription, consumer_id) = (format!("{subscription}-reader"), holder + 1);
+            ask(CommandSubscribe { subscription, consumer_id, durable: Some(false), start_message_id, ..subscribe })
+                .await?;
+        }
+        let (topic, reader) = (topic.to_owned(), holder + u64::from(in_doubt));
+        let mut partition = Self { topic, number, read, goal, in_doubt, connection, holder, reader, permits: 0 };
+        if goal.entry >= 0 && goal < read && read.entry >= 0 {
+            config.lose_position(
+                &partition.topic,
+                number,
+                &format!("it was read up to {read}, and ends at {goal}, as if it was made anew"),
+            )?;
+            partition.read = acknowledged;
+        } else if in_doubt && goal.entry < 0 {
+            partition.resolve_doubt(goal, config)?;
+        }
+        // Until a message shows how large they are.
+        partition.spend(0, WINDOW_BYTES / 16)?;
+        Ok(partition)
+    }
+
+    pub fn has_caught_up(&self) -> bool {
+        self.goal.entry < 0 || self.read >= self.goal
+    }
+
+    /// To be called with each entry that arrives.
+    pub fn resolve_doubt(&mut self, first: EntryId, config: &QueueConfig) -> Result<()> {
+        if std::mem::take(&mut self.in_doubt) && first != (EntryId { entry: self.read.entry.max(0), ..self.read }) {
+            let cause =
+                format!("its subscription has moved past {}, and the broker no longer has that message", self.read);
+            config.lose_position(&self.topic, self.number, &cause)?;
+        }
+        Ok(())
+    }
+
+    /// Asks for more messages once half of the window has arrived.
+    pub fn spend(&mut self, messages: usize, bytes_each: usize) -> Result<()> {
+        let (window, overdrawn) =
+            ((WINDOW_BYTES / bytes_each.max(1)).clamp(2, MOST_PERMITS), messages.saturating_sub(self.permits));
+        self.permits = self.permits.saturating_sub(messages);
+        if self.permits > window / 2 {
+            return Ok(());
+        }
+        let message_permits = (window - std::mem::replace(&mut self.permits, window) + overdrawn) as u32;
+        self.connection.send(command!(Flow, flow: CommandFlow { consumer_id: self.reader, message_permits }))
+    }
+
+    pub async fn acknowledge(&self, and_wait: bool) -> Result<()> {
+        for consumer_id in (self.holder..=self.reader).filter(|_| self.read.entry >= 0 && !self.in_doubt) {
+            let ack = CommandAck {
+                consumer_id,
+                ack_type: AckType::Cumulative.into(),
+                message_id: vec![self.read.into()],
+                ..Default::default()
+            };
+            self.connection.send(command!(Ack, ack: ack))?;
+        }
+        // A broker takes the commands of a connection in order.
+        if and_wait { ends(&self.connection, self.holder).await.map(drop) } else { Ok(()) }
+    }
+}
+
+/// The partition's last entry, and the last that the subscription has acknowledged.
+async fn ends(connection: &Connection, consumer_id: u64) -> Result<(EntryId, EntryId)> {
+    let ask = |request_id| command!(GetLastMessageId, get_last_message_id: CommandGetLastMessageId { consumer_id, request_id });
+    let answer = connection.ask(ask).await?.get_last_message_id_response.unwrap_or_default();
+    let too_old = || Error::setup("the broker does not tell where a subscription is").help("use Pulsar 2.8 or newer");
+    Ok(((&answer.last_message_id).into(), answer.consumer_mark_delete_position.as_ref().ok_or_else(too_old)?.into()))
+}

@@ -1,0 +1,156 @@
+//! Takes the entries of all partitions as they arrive. An entry is decoded whole, so no checkpoint cuts a batch.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use pulsar::Payload;
+use pulsar::message::proto::CommandMessage;
+use tokio::sync::mpsc;
+
+use super::cluster::{Cluster, Service, local_name};
+use super::connection::Delivery;
+use super::entries;
+use super::partition::{EntryId, Partition};
+use crate::error::{Error, Result};
+use crate::host::Millis;
+use crate::sources::Link;
+use crate::sources::formats::{Decoder, Message, Place};
+use crate::sources::queue::{Cursors, Queue, QueueConfig, Startup};
+
+const ENTRIES_IN_A_RUN: usize = 64;
+const WAIT: Duration = Duration::from_millis(50);
+
+pub struct PulsarQueue {
+    cluster: Cluster,
+    delivered: mpsc::UnboundedReceiver<Delivery>,
+    service: Arc<Service>,
+    subscription: String,
+    config: Arc<QueueConfig>,
+    once: bool,
+    partitions: Vec<Partition>,
+    topics: BTreeMap<String, BTreeSet<i32>>,
+    reported_missing: BTreeSet<String>,
+}
+
+impl PulsarQueue {
+    pub fn new(service: Arc<Service>, subscription: String, config: Arc<QueueConfig>, once: bool) -> Self {
+        let (cluster, delivered) = Cluster::new(service.clone());
+        let (partitions, topics, reported_missing) = Default::default();
+        Self { cluster, delivered, service, subscription, config, once, partitions, topics, reported_missing }
+    }
+
+    async fn take(
+        &mut self,
+        command: CommandMessage,
+        payload: Payload,
+        decoder: &mut Decoder,
+        link: &Link,
+    ) -> Result<()> {
+        let stray = || Error::internal("a message came for an unknown consumer");
+        let partition = self.partitions.get_mut(command.consumer_id as usize / 2).ok_or_else(stray)?;
+        let (id, time) = (EntryId::from(&command.message_id), Millis(payload.metadata.publish_time as i64));
+        let count = payload.metadata.num_messages_in_batch().max(1) as usize;
+        partition.spend(count, payload.data.len() / count)?;
+        partition.resolve_doubt(id, &self.config)?;
+        let is_new = id > partition.read;
+        partition.read = partition.read.max(id);
+        if !is_new || matches!(self.config.startup, Startup::Time(start) if time < start) {
+            return Ok(());
+        }
+        let message = |index, key, value| Message {
+            origin: &partition.topic,
+            table: local_name(&partition.topic),
+            place: Place::Entry { partition: partition.number, ledger: id.ledger, entry: id.entry, index },
+            time: Some(time),
+            key,
+            value,
+            totally_ordered: self.topics.get(&partition.topic).is_some_and(|partitions| partitions.len() == 1),
+            generation: None,
+        };
+        link.start.gauges.read_commit_of(time, link.start.host.now());
+        let plain = match entries::decompress(&payload) {
+            Ok(plain) => plain,
+            Err(fault) => return decoder.reject(&message(0, None, Some(&payload.data)), fault, link).await,
+        };
+        match entries::split(&payload, &plain) {
+            Ok(singles) => {
+                for single in &singles {
+                    decoder
+                        .decode(
+                            &Message { key: single.key.as_deref(), ..message(single.index, None, single.value) },
+                            link,
+                        )
+                        .await?;
+                }
+                Ok(())
+            }
+            Err(fault) => decoder.reject(&message(0, None, Some(&plain)), fault, link).await,
+        }
+    }
+}
+
+#[async_trait]
+impl Queue for PulsarQueue {
+    type Cursor = EntryId;
+
+    async fn discover(&mut self, saved: &Cursors<EntryId>, startup: &Startup) -> Result<()> {
+        let found = self.cluster.topics(&self.config).await?;
+        for topic in &self.config.topics {
+            let name = self.service.full_name(topic)?;
+            if !found
+                .keys()
+                .any(|it| name.strip_prefix(it).is_some_and(|rest| rest.is_empty() || rest.starts_with("-partition-")))
+                && self.reported_missing.insert(name.clone())
+            {
+                QueueConfig::lack_topic(&name, self.once && !saved.contains_key(&name))?;
+            }
+        }
+        for (topic, numbers) in &found {
+            for &number in numbers {
+                if self.topics.entry(topic.clone()).or_default().insert(number) {
+                    let (index, saved) =
+                        (self.partitions.len(), saved.get(topic).and_then(|it| it.get(&number)).copied());
+                    let subscribed = Partition::subscribe(
+                        &mut self.cluster,
+                        (topic, number),
+                        index,
+                        &self.subscription,
+                        saved,
+                        startup,
+                        &self.config,
+                    );
+                    self.partitions.push(subscribed.await?);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    async fn read(&mut self, decoder: &mut Decoder, link: &Link) -> Result<()> {
+        let mut run = Vec::new();
+        if tokio::time::timeout(WAIT, self.delivered.recv_many(&mut run, ENTRIES_IN_A_RUN)).await.is_err() {
+            link.start.gauges.caught_up();
+        }
+        for delivery in run {
+            let (command, payload) = delivery?;
+            self.take(command, payload, decoder, link).await?;
+        }
+        Ok(())
+    }
+
+    fn has_caught_up(&mut self) -> Result<bool> {
+        Ok(self.partitions.iter().all(Partition::has_caught_up))
+    }
+
+    fn cursors(&mut self) -> Result<Vec<(String, i32, EntryId)>> {
+        Ok(self.partitions.iter().map(|it| (it.topic.clone(), it.number, it.read)).collect())
+    }
+
+    async fn acknowledge(&mut self, last: bool) -> Result<()> {
+        futures::future::try_join_all(self.partitions.iter().map(|partition| partition.acknowledge(last)))
+            .await
+            .map(drop)
+    }
+}

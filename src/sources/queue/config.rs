@@ -1,0 +1,139 @@
+//! The keys that the blocks of both queues have, under the names of Flink's Kafka connector.
+
+use std::time::Duration;
+
+use regex::Regex;
+
+use crate::error::{Error, Result};
+use crate::host::Millis;
+use crate::settings::{Block, comma_separated, one_of};
+use crate::sources::formats::FormatConfig;
+use crate::units::parse_duration;
+
+/// A pipeline's name is a folder's, and file systems limit those.
+const LONGEST_NAME: usize = 80;
+const MODES: &[&str] =
+    &["earliest-offset", "latest-offset", "timestamp", "specific-offsets", "group-offsets", "earliest", "latest"];
+
+pub struct QueueConfig {
+    /// Sorted. Empty if there is a pattern.
+    pub topics: Vec<String>,
+    /// As given, and as it matches whole names.
+    pub pattern: Option<(String, Regex)>,
+    pub startup: Startup,
+    pub discovery_interval: Duration,
+    goes_on_after_loss: bool,
+    pub format: FormatConfig,
+}
+
+pub enum Startup {
+    Earliest,
+    Latest,
+    Time(Millis),
+    /// Other partitions start at their beginning.
+    Offsets(Vec<GivenOffset>),
+    Group,
+}
+
+pub struct GivenOffset {
+    /// `None` stands for every topic.
+    pub topic: Option<String>,
+    pub partition: i32,
+    pub offset: i64,
+}
+
+impl QueueConfig {
+    pub fn parse(block: &mut Block) -> Result<Self> {
+        let pattern = block.optional("topic-pattern", |text| match Regex::new(&format!("^(?:{text})$")) {
+            Ok(whole) => Ok((text.to_owned(), whole)),
+            Err(_) => Err(format!("`{text}` is not a regular expression")),
+        })?;
+        let mut topics = Vec::new();
+        if pattern.is_some() {
+            block.refuse("topic", "`topic-pattern` is there too")?;
+        } else {
+            topics = block.required("topic", |list| {
+                Some(comma_separated(&list.replace(';', ",")))
+                    .filter(|it| !it.is_empty())
+                    .ok_or("it names no topic".into())
+            })?;
+        }
+        topics.sort();
+        topics.dedup();
+        let startup = match block.optional("scan.startup.mode", one_of(MODES))? {
+            Some("latest-offset" | "latest") => Startup::Latest,
+            Some("timestamp") => Startup::Time(block.required("scan.startup.timestamp-millis", parse_time)?),
+            Some("specific-offsets") => {
+                Startup::Offsets(block.required("scan.startup.specific-offsets", parse_offsets)?)
+            }
+            Some("group-offsets") => Startup::Group,
+            _ => Startup::Earliest,
+        };
+        let interval = block.optional("scan.topic-partition-discovery.interval", parse_duration)?;
+        Ok(Self {
+            topics,
+            pattern,
+            startup,
+            discovery_interval: interval.unwrap_or(Duration::from_secs(5)).max(Duration::from_millis(100)),
+            goes_on_after_loss: block.optional("scan.lost-position", one_of(&["stop", "earliest"]))?
+                == Some("earliest"),
+            format: FormatConfig::parse(block)?,
+        })
+    }
+
+    pub fn describe(&self) -> String {
+        self.pattern.as_ref().map_or_else(|| self.topics.join(","), |(text, _)| text.clone())
+    }
+
+    pub fn default_name(&self) -> String {
+        let (whole, mut checksum) = (self.describe(), flate2::Crc::new());
+        checksum.update(whole.as_bytes());
+        if whole.len() <= LONGEST_NAME { whole } else { format!("{whole:.40}-{:08x}", checksum.sum()) }
+    }
+
+    /// Fails, unless the user has chosen to go on with what is left.
+    pub fn lose_position(&self, topic: &str, partition: i32, cause: &str) -> Result<()> {
+        let loss = format!("cannot carry on in {topic}, partition {partition}: {cause}");
+        if !self.goes_on_after_loss {
+            return Err(Error::data(loss).help(
+                "sync into a new warehouse, or accept the gap with scan.lost-position=earliest; \
+                 to prevent this, have the topic keep its messages for longer",
+            ));
+        }
+        tracing::warn!("{loss}; going on from the earliest message");
+        Ok(())
+    }
+
+    /// A topic may be yet to come, but a run that is meant to end would only hide a misspelling.
+    pub fn lack_topic(topic: &str, must_exist: bool) -> Result<()> {
+        if must_exist {
+            return Err(Error::setup(format!("there is no topic {topic}"))
+                .help("check its name; without --once, inlet waits for it"));
+        }
+        tracing::warn!("there is no topic {topic} now");
+        Ok(())
+    }
+}
+
+fn parse_time(text: &str) -> Result<Millis, String> {
+    let spelled = || Some(chrono::DateTime::parse_from_rfc3339(text).ok()?.timestamp_millis());
+    let millis = text.parse().ok().or_else(spelled).filter(|millis| *millis >= 0);
+    millis.map(Millis).ok_or(format!("`{text}` is neither milliseconds since 1970 nor like 2024-05-01T12:00:00Z"))
+}
+
+fn parse_offsets(text: &str) -> Result<Vec<GivenOffset>, String> {
+    let one = |entry: &str| {
+        let parts = comma_separated(entry);
+        let part = |name: &str| parts.iter().find_map(|part| Some(part.strip_prefix(name)?.strip_prefix(':')?.trim()));
+        let (partition, offset) =
+            (part("partition")?.parse().ok()?, part("offset")?.parse().ok().filter(|it| *it >= 0)?);
+        let topic = part("topic").map(String::from);
+        (parts.len() == 2 + usize::from(topic.is_some())).then_some(GivenOffset { topic, partition, offset })
+    };
+    let entries = text.split(';').filter(|entry| !entry.trim().is_empty());
+    entries
+        .map(|entry| {
+            one(entry).ok_or(format!("`{entry}` is not like partition:0,offset:42 or topic:t,partition:0,offset:42"))
+        })
+        .collect()
+}

@@ -1,0 +1,101 @@
+//! What Kafka and Pulsar share: which topics to read and from where, and the loop that ties them to checkpoints.
+
+mod config;
+
+use std::collections::BTreeMap;
+use std::fmt::Display;
+
+use async_trait::async_trait;
+pub use config::{QueueConfig, Startup};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use tokio::time::Instant;
+
+use super::formats::{Decoder, SavedDecoder};
+use super::{Link, Request};
+use crate::changelog::{Position, SourceState};
+use crate::error::{Error, Result};
+
+/// More would drown the rest of `inlet status`.
+const MOST_PARTITIONS_SHOWN: usize = 16;
+
+/// How far each partition of each topic has been read.
+pub type Cursors<C> = BTreeMap<String, BTreeMap<i32, C>>;
+
+#[async_trait]
+pub trait Queue: Send {
+    type Cursor: Clone + Display + Serialize + DeserializeOwned + Send + Sync;
+
+    /// Starts to read the partitions that are not being read. Those without a cursor start as `startup` says.
+    async fn discover(&mut self, saved: &Cursors<Self::Cursor>, startup: &Startup) -> Result<()>;
+
+    /// Decodes a run of messages, or waits a moment if there are none.
+    async fn read(&mut self, decoder: &mut Decoder, link: &Link) -> Result<()>;
+
+    /// Whether every partition has been read up to where it ended when it was discovered.
+    fn has_caught_up(&mut self) -> Result<bool>;
+
+    /// Of the partitions that are being read, as topic, partition and cursor.
+    fn cursors(&mut self) -> Result<Vec<(String, i32, Self::Cursor)>>;
+
+    /// Tells the brokers that all that has been read is in a checkpoint. With `last`, waits until they know.
+    async fn acknowledge(&mut self, last: bool) -> Result<()>;
+}
+
+#[derive(Serialize, Deserialize)]
+struct Saved<C> {
+    cursors: Cursors<C>,
+    decoder: SavedDecoder,
+}
+
+pub async fn follow<Q: Queue>(mut queue: Q, config: &QueueConfig, mut link: Link) -> Result<()> {
+    let saved = link.start.resume.as_ref().map(|state| Saved::deserialize(&state.details)).transpose();
+    // What appears later is read from its beginning, wherever the pipeline began.
+    let (mut cursors, decoder, startup) = match saved.map_err(Error::internal)? {
+        Some(Saved { cursors, decoder }) => (cursors, decoder, &Startup::Earliest),
+        None => (Cursors::new(), SavedDecoder::default(), &config.startup),
+    };
+    let mut decoder = Decoder::new(config.format.clone(), decoder, &link.start.pipeline);
+    queue.discover(&cursors, startup).await?;
+    let mut discovered = Instant::now();
+    // The first barrier stores where the reading starts.
+    let mut request = Some(Request::Checkpoint);
+    loop {
+        let last = request == Some(Request::Stop) || (link.start.once && queue.has_caught_up()?);
+        if last || request.is_some() {
+            for (topic, partition, cursor) in queue.cursors()? {
+                cursors.entry(topic).or_default().insert(partition, cursor);
+            }
+            let saved = Saved { cursors: cursors.clone(), decoder: decoder.settle(&link.outlet).await? };
+            let details = serde_json::to_value(saved).map_err(Error::internal)?;
+            link.outlet.barrier(SourceState { position: position(&cursors), details }, last).await?;
+            if link.acknowledged.changed().await.is_err() {
+                return Ok(());
+            }
+            queue.acknowledge(last).await?;
+            if last {
+                return Ok(());
+            }
+        }
+        if !link.start.once && discovered.elapsed() >= config.discovery_interval {
+            queue.discover(&cursors, &Startup::Earliest).await?;
+            discovered = Instant::now();
+        }
+        queue.read(&mut decoder, &link).await?;
+        // Reading may never have to wait, and only a wait lets the job be stopped.
+        tokio::task::yield_now().await;
+        request = link.requests.waiting();
+    }
+}
+
+fn position<C: Display>(cursors: &Cursors<C>) -> Position {
+    let all = cursors
+        .iter()
+        .flat_map(|(topic, partitions)| partitions.iter().map(move |(number, at)| format!("{topic}/{number} at {at}")));
+    let mut parts = Vec::from_iter(all);
+    if parts.len() > MOST_PARTITIONS_SHOWN {
+        let hidden = parts.split_off(MOST_PARTITIONS_SHOWN).len();
+        parts.push(format!("and {hidden} more partitions"));
+    }
+    Position(if parts.is_empty() { "no topics".into() } else { parts.join(", ") })
+}
