@@ -1,19 +1,30 @@
 //! Servers, lakes and readers for the tests.
 
 mod database;
+mod kafka;
 mod lake;
+mod mongo;
+mod processes;
+mod proxy;
+mod pulsar;
 mod readers;
 mod servers;
 
 use std::io::Write;
 use std::path::PathBuf;
 use std::process::{Command, Output, Stdio};
+use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 pub use database::Database;
+pub use kafka::{Kafka, PATIENCE, Sender};
 pub use lake::{Lake, Outcome};
-pub use readers::{Reader, assert_filtered_equal, assert_mirrors, assert_never_diverged, recopies};
-pub use servers::{Engine, Server, free_port, start_minio};
+pub use mongo::{Mongo, MongoDatabase};
+pub use processes::free_port;
+pub use proxy::Proxy;
+pub use pulsar::{Pulsar, token_signed_with};
+pub use readers::{Reader, assert_filtered_equal, assert_mirrors, assert_never_diverged, assert_rows, recopies};
+pub use servers::{Engine, Server, start_minio};
 
 pub const PASSWORD: &str = "hunter2-Zq";
 
@@ -41,6 +52,23 @@ pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
         assert!(start.elapsed() < Duration::from_secs(180), "gave up waiting until {what}");
         std::thread::sleep(Duration::from_millis(40));
     }
+}
+
+/// For the clients of MongoDB and the queues, whose background tasks outlive a call.
+pub fn block_on<T>(work: impl IntoFuture<Output = T>) -> T {
+    static RUNTIME: LazyLock<tokio::runtime::Runtime> = LazyLock::new(|| {
+        rustls::crypto::aws_lc_rs::default_provider().install_default().unwrap();
+        tokio::runtime::Runtime::new().unwrap()
+    });
+    RUNTIME.block_on(async { work.await })
+}
+
+/// A program of `tests/producers`, with the jars of one tool.
+pub fn java_producer(name: &str, jars: &str) -> Command {
+    let mut java = Command::new("java");
+    java.args(["-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-cp"]).arg(tool(jars).join("*"));
+    java.arg(project(&format!("tests/producers/{name}.java")));
+    java
 }
 
 pub fn run_with_input(command: &mut Command, input: &str) -> Output {

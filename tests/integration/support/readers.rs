@@ -150,6 +150,18 @@ pub fn assert_mirrors(lake: &Lake, database: &Database, readers: &[Reader]) {
     compare(lake, database, readers, &Vec::from_iter(tables.iter().map(|table| (table.as_str(), None))));
 }
 
+/// `expected` has an array of texts for each row.
+#[track_caller]
+pub fn assert_rows(lake: &Lake, table: &str, readers: &[Reader], expected: &[Value]) {
+    let (columns, (database, table)) = (lake.columns(table), table.split_once('.').unwrap());
+    let expected = sorted(expected, &columns);
+    for reader in readers {
+        let found = sorted(&reader.read(lake, database, &[(table, None)]).remove(0), &columns);
+        let difference = found.iter().zip(&expected).find(|(found, expected)| found != expected);
+        assert_eq!((found.len(), difference), (expected.len(), None), "{reader:?} reads {table}");
+    }
+}
+
 /// Each filter is a table, a column and a value.
 #[track_caller]
 pub fn assert_filtered_equal(lake: &Lake, database: &Database, readers: &[Reader], filters: &[[&str; 3]]) {

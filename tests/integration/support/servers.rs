@@ -1,17 +1,13 @@
-//! Real servers on free loopback ports. Each ends, and its files go, when its handle or the test process does.
+//! Real database servers, and MinIO, on free loopback ports.
 
-use std::net::{TcpListener, TcpStream};
-use std::os::unix::fs::{MetadataExt, chown};
-use std::os::unix::process::CommandExt;
-use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Stdio};
+use std::net::TcpStream;
+use std::path::PathBuf;
+use std::process::Command;
 use std::sync::{Arc, LazyLock};
 
-use super::{PASSWORD, output_of, run_with_input, tool, wait_until};
+use super::processes::{Process, as_owner, certify, new_folder, supervise};
+use super::{PASSWORD, free_port, output_of, run_with_input, tool, wait_until};
 
-/// Runs a server until stdin closes, which even a killed test process brings about.
-const SUPERVISOR: &str = r#"signal=$1; shift; "$@" >log 2>&1 & read -r _; kill "-$signal" $!; wait; rm -rf "$PWD""#;
-const NOBODY: u32 = 65534;
 const MYSQL_SETTINGS: &str = "--bind-address=127.0.0.1 --socket=socket --sync-binlog=0 --innodb-flush-log-at-trx-commit=0 \
     --default-time-zone=+05:45 --max-allowed-packet=1G --ssl-cert=server.crt --ssl-key=server.key --ssl-ca=../ca.pem \
     --character-set-server=utf8mb4";
@@ -29,66 +25,12 @@ pub struct Server {
     process: Process,
 }
 
-pub struct Process {
-    pub folder: PathBuf,
-    supervisor: Child,
-}
-
-impl Drop for Process {
-    fn drop(&mut self) {
-        self.supervisor.wait().unwrap();
-    }
-}
-
-pub fn free_port() -> u16 {
-    TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
-}
-
-fn new_folder() -> PathBuf {
-    let folder = tempfile::Builder::new().prefix("inlet-server-").tempdir().unwrap().keep();
-    // Postgres refuses to run as root.
-    if folder.metadata().unwrap().uid() == 0 {
-        chown(&folder, Some(NOBODY), Some(NOBODY)).unwrap();
-    }
-    folder
-}
-
-fn as_owner(folder: &Path, program: impl AsRef<std::ffi::OsStr>) -> Command {
-    let (mut command, owner) = (Command::new(program), folder.metadata().unwrap());
-    command.current_dir(folder).env("HOME", folder).uid(owner.uid()).gid(owner.gid());
-    command
-}
-
 /// With `INLET_TEST_OLDEST` set, the servers are of the oldest versions that inlet claims.
 fn server_program(engine: &str, name: &str) -> PathBuf {
     tool(&format!(
         "{engine}{}/bin/{name}",
         if std::env::var_os("INLET_TEST_OLDEST").is_some() { "-oldest" } else { "" }
     ))
-}
-
-/// Makes certificates for `localhost` and for a client, under the authority in `ca.pem`.
-fn certify(folder: &Path) {
-    for files in [
-        "-subj /CN=authority -keyout ca.key -out ca.pem",
-        "-subj /CN=localhost -keyout data/server.key -out data/server.crt -CA ca.pem -CAkey ca.key \
-             -addext subjectAltName=DNS:localhost -addext basicConstraints=CA:FALSE",
-        "-subj /CN=client -keyout client.key -out client.crt -CA ca.pem -CAkey ca.key -addext basicConstraints=CA:FALSE",
-    ] {
-        let request = "req -x509 -newkey rsa:2048 -nodes -days 2".split(' ').chain(files.split_whitespace());
-        output_of(as_owner(folder, tool("postgres/bin/openssl")).args(request), "");
-    }
-}
-
-fn supervise(
-    folder: PathBuf,
-    signal: &str,
-    program: PathBuf,
-    configure: impl FnOnce(&mut Command) -> &mut Command,
-) -> Process {
-    let mut command = as_owner(&folder, "sh");
-    command.args(["-c", SUPERVISOR, "sh", signal]).arg(program).stdin(Stdio::piped());
-    Process { supervisor: configure(&mut command).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap(), folder }
 }
 
 impl Server {

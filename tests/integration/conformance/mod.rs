@@ -1,0 +1,210 @@
+//! One story that every source must get through: a copy under writes, restarts, kills, a cut connection, a new table,
+//! a new column and a lost position.
+
+mod subjects;
+
+use std::collections::BTreeMap;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use rand::rngs::StdRng;
+use rand::{RngExt, SeedableRng};
+use serde_json::{Value, json};
+
+use crate::support::{Lake, Proxy, Reader, assert_never_diverged, assert_rows, seed, wait_until};
+
+const FIRST_ROWS: i64 = 3000;
+const KILLS: u32 = 4;
+
+/// A row of the columns `id`, `n` and, once it is there, `extra`.
+#[derive(Clone, Copy)]
+struct Row {
+    id: i64,
+    n: i64,
+    extra: Option<i64>,
+}
+
+enum Write {
+    Put(Row),
+    Delete(i64),
+}
+
+trait Subject: Sync {
+    /// `None` if there is no connection to cut.
+    fn port(&self) -> Option<u16>;
+    fn url(&self, port: u16) -> String;
+    fn lake_database(&self) -> &str;
+    fn create_table(&self, table: &str);
+    fn add_column(&self, _table: &str) {}
+    fn write(&self, table: &str, writes: &[Write]);
+    /// Makes the source forget what has been written to `items`.
+    fn forget(&self);
+    /// The cause and the remedy in the error after that. `None` for a source that is copied again.
+    fn loss(&self) -> Option<[&str; 2]> {
+        None
+    }
+    fn flags(&self) -> &[&str] {
+        &[]
+    }
+}
+
+struct Model {
+    random: StdRng,
+    rows: BTreeMap<i64, Row>,
+    has_extra: bool,
+    writes: i64,
+}
+
+impl Model {
+    fn put(&mut self, id: i64) -> Write {
+        self.writes += 1;
+        let row = Row { id, n: self.writes, extra: self.has_extra.then_some(-self.writes) };
+        self.rows.insert(id, row);
+        Write::Put(row)
+    }
+
+    fn churn(&mut self) -> Vec<Write> {
+        let one = |_| match self.random.random_range(0..FIRST_ROWS + 500) {
+            id if self.random.random_ratio(1, 5) && self.rows.remove(&id).is_some() => {
+                self.writes += 1;
+                Write::Delete(id)
+            }
+            id => self.put(id),
+        };
+        (0..40).map(one).collect()
+    }
+
+    fn expected(&self) -> Vec<Value> {
+        let width = 2 + usize::from(self.has_extra);
+        let texts = |row: &Row| [Some(row.id), Some(row.n), row.extra].map(|value| value.map(|it| it.to_string()));
+        self.rows.values().map(|row| json!(texts(row)[..width])).collect()
+    }
+
+    fn sums(&self) -> String {
+        format!("{},{}", self.rows.len(), self.rows.values().map(|row| row.n).sum::<i64>())
+    }
+}
+
+fn conforms(subject: impl Subject) {
+    let (lake, proxy) = (Lake::new(), subject.port().map(Proxy::to));
+    let (url, table) =
+        (subject.url(proxy.as_ref().map_or(0, |it| it.port)), format!("{}.items", subject.lake_database()));
+    let model =
+        Mutex::new(Model { random: StdRng::seed_from_u64(seed()), rows: BTreeMap::new(), has_extra: false, writes: 0 });
+    let model = || model.lock().unwrap();
+    let churn = || {
+        let writes = model().churn();
+        subject.write("items", &writes);
+    };
+    let follow = || lake.follow(&url, subject.flags());
+    let await_equality = || lake.wait_for(&format!("SELECT count(*), sum(n) FROM {table}"), &model().sums());
+    let checkpoint = || lake.status()["checkpoint"].as_i64();
+    subject.create_table("items");
+    subject.write("items", &Vec::from_iter((0..FIRST_ROWS).map(|id| model().put(id))));
+
+    // The copy, slowed down, with a stop and kills, all under writes.
+    let done = AtomicBool::new(false);
+    std::thread::scope(|scope| {
+        let story = scope.spawn(|| {
+            for round in 0..=KILLS {
+                let (before, running) = (
+                    checkpoint().unwrap_or(0),
+                    lake.follow(&url, &[subject.flags(), &["--copy-rate", "600"]].concat()),
+                );
+                wait_until("there are new checkpoints", || checkpoint() >= Some(before + 4));
+                let pause = model().random.random_range(0..200);
+                std::thread::sleep(Duration::from_millis(pause));
+                if round == 1 {
+                    assert_never_diverged(&running.stop());
+                }
+            }
+            done.store(true, Ordering::Relaxed);
+        });
+        while !done.load(Ordering::Relaxed) && !story.is_finished() {
+            churn();
+            std::thread::sleep(Duration::from_millis(50));
+        }
+    });
+    let mut running = follow();
+    await_equality();
+    assert_rows(&lake, &table, &[Reader::Inlet], &model().expected());
+
+    if let Some(proxy) = &proxy {
+        churn();
+        wait_until("inlet is connected", || running.log().contains("pipeline `"));
+        assert!(proxy.cut() > 0);
+        churn();
+        std::thread::sleep(Duration::from_millis(500));
+        proxy.mend();
+        await_equality();
+    }
+
+    subject.create_table("later");
+    subject.write("later", &[Write::Put(Row { id: 1, n: 2, extra: None })]);
+    lake.wait_for(&format!("SELECT * FROM {}.later", subject.lake_database()), "1,2");
+
+    subject.add_column("items");
+    model().has_extra = true;
+    churn();
+    await_equality();
+    running.assert_running();
+    let log = running.stop();
+    assert!(!log.contains("again:"), "{log}");
+    assert_rows(&lake, &table, &[Reader::Inlet, Reader::Rust], &model().expected());
+    if subject.loss().is_some() {
+        assert_eq!(lake.status()["changes"], model().writes + 1, "each message counts once");
+    }
+
+    let before = model().expected();
+    churn();
+    subject.forget();
+    match subject.loss() {
+        Some([cause, remedy]) => {
+            lake.try_sync(&url, subject.flags()).failed(1, cause, remedy);
+            assert_rows(&lake, &table, &[Reader::Inlet], &before);
+        }
+        None => {
+            let log = lake.sync(&url, subject.flags());
+            assert!(log.contains(&format!("copying {table} again")), "{log}");
+            assert_rows(&lake, &table, &[Reader::Inlet], &model().expected());
+        }
+    }
+}
+
+#[test]
+fn postgres() {
+    conforms(crate::support::Database::postgres());
+}
+
+#[test]
+fn mysql() {
+    conforms(crate::support::Database::new(crate::support::Server::mysql(&[])));
+}
+
+#[test]
+fn mariadb() {
+    conforms(crate::support::Database::new(crate::support::Server::mariadb(&[])));
+}
+
+#[test]
+fn mongodb() {
+    let forgetful =
+        crate::support::Mongo::start(&["--oplogSize", "1", "--oplogMinRetentionHours", "1", "--syncdelay", "1"]);
+    conforms(crate::support::MongoDatabase::new(forgetful));
+}
+
+#[test]
+fn kafka() {
+    conforms(crate::support::Kafka::shared());
+}
+
+#[test]
+fn pulsar() {
+    conforms(crate::support::Pulsar::shared());
+}
+
+#[test]
+fn files() {
+    conforms(tempfile::tempdir().unwrap());
+}

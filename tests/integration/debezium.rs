@@ -1,0 +1,144 @@
+//! What the real Debezium captures from a real database replays, through Kafka, into a lake that equals the database.
+
+use std::process::Stdio;
+
+use crate::support::{Database, Kafka, Lake, Reader, assert_mirrors, java_producer};
+
+/// A source type, its lake type, and two values.
+type Sample<'a> = (&'a str, &'a str, [&'a str; 2]);
+
+const POSTGRES: &[Sample] = &[
+    ("bool", "BOOLEAN", ["true", "false"]),
+    ("int2", "SMALLINT", ["-32768", "1"]),
+    ("int8", "BIGINT", ["9223372036854775807", "-1"]),
+    ("float4", "FLOAT", ["0.1", "'NaN'"]),
+    ("float8", "DOUBLE", ["1e-300", "'-Infinity'"]),
+    ("numeric(9,2)", "DECIMAL(9, 2)", ["-0.01", "9999999.99"]),
+    ("numeric(50,20)", "STRING", ["-1e29", "1e-20"]),
+    ("numeric", "STRING", ["1.500", "-1e40"]),
+    ("text DEFAULT 'unused'", "STRING", [r#"'é"\📦'"#, "''"]),
+    ("char(3)", "STRING", ["'a'", "'abc'"]),
+    ("bytea", "BYTES", [r"'\x00ff'", "''"]),
+    ("date", "DATE", ["'1969-12-31'", "'9999-12-31'"]),
+    ("time", "STRING", ["'23:59:59.000001'", "'00:00'"]),
+    ("time(3)", "STRING", ["'12:00:00.12'", "'01:02:03'"]),
+    ("timestamp", "TIMESTAMP(6)", ["'1969-12-31 23:59:59.999999'", "'infinity'"]),
+    ("timestamp(3)", "TIMESTAMP(6)", ["'1900-01-01 00:00:00.001'", "'-infinity'"]),
+    ("timestamptz", "TIMESTAMP(6) WITH LOCAL TIME ZONE", ["'2024-03-01 01:00:00.000007+08'", "'infinity'"]),
+    ("uuid", "STRING", ["md5('a')::uuid", "md5('b')::uuid"]),
+    ("jsonb", "STRING", [r#"'{"a": [1, null]}'"#, "'null'"]),
+    ("inet", "STRING", ["'10.0.0.1'", "'::1'"]),
+    ("mood", "STRING", ["'sad'", "'glad'"]),
+    ("int[]", "ARRAY INT", ["'{1,NULL}'", "'{}'"]),
+    ("text[]", "ARRAY STRING", ["'{a,\"b c\"}'", "'{NULL}'"]),
+    ("numeric(4,1)[]", "ARRAY DECIMAL(4, 1)", ["'{-0.5}'", "'{1,2}'"]),
+];
+
+const MYSQL: &[Sample] = &[
+    ("TINYINT", "SMALLINT", ["-128", "1"]),
+    ("INT UNSIGNED", "BIGINT", ["4294967295", "0"]),
+    ("BIGINT", "BIGINT", ["-9223372036854775808", "1"]),
+    ("BIGINT UNSIGNED", "DECIMAL(38, 0)", ["18446744073709551615", "0"]),
+    ("FLOAT", "FLOAT", ["0.5", "-1.25"]),
+    ("DOUBLE", "DOUBLE", ["0.1", "1e300"]),
+    ("DECIMAL(9,2)", "DECIMAL(9, 2)", ["-0.01", "9999999.99"]),
+    ("DECIMAL(65,30)", "STRING", ["-1e34", "0.000000000000000000000000000001"]),
+    ("BIT(1)", "BOOLEAN", ["1", "0"]),
+    ("BIT(11)", "BYTES", ["1025", "1"]),
+    ("VARCHAR(9) DEFAULT 'unused'", "STRING", ["'é\"📦'", "''"]),
+    ("BINARY(3)", "BYTES", ["x'ff'", "x'010203'"]),
+    ("BLOB", "BYTES", ["x'00ff'", "''"]),
+    ("ENUM('a','b')", "STRING", ["'b'", "'a'"]),
+    ("SET('a','b')", "STRING", ["'a,b'", "''"]),
+    ("JSON", "STRING", ["'[1]'", "'\"text\"'"]),
+    ("YEAR", "INT", ["2155", "1901"]),
+    ("DATE", "DATE", ["'1969-12-31'", "'9999-12-31'"]),
+    ("TIME", "STRING", ["'-838:59:59'", "'00:00:01'"]),
+    ("TIME(6)", "STRING", ["'25:00:00.000001'", "'-01:00:00.500001'"]),
+    ("DATETIME", "TIMESTAMP(6)", ["'1900-01-01 00:00:01'", "'9999-12-31 23:59:59'"]),
+    ("DATETIME(6)", "TIMESTAMP(6)", ["'1969-12-31 23:59:59.999999'", "'2024-02-29'"]),
+    ("TIMESTAMP(3) NULL", "TIMESTAMP(6) WITH LOCAL TIME ZONE", ["'2024-03-01 01:00:00.007'", "'2038-01-01'"]),
+];
+
+fn replays(database: &Database, samples: &[Sample], own_settings: &str, large_text: &str) {
+    let (kafka, lake, name) = (Kafka::shared(), Lake::new(), &database.name);
+    let columns = String::from_iter(samples.iter().enumerate().map(|(nth, (source, ..))| format!(", c{nth} {source}")));
+    let insert = |first: usize| {
+        let row = |id, which: Option<usize>| {
+            format!(
+                "({id}{})",
+                String::from_iter(samples.iter().map(|it| format!(", {}", which.map_or("NULL", |which| it.2[which]))))
+            )
+        };
+        format!(
+            "INSERT INTO samples VALUES {}, {}, {};",
+            row(first, Some(0)),
+            row(first + 1, Some(1)),
+            row(first + 2, None)
+        )
+    };
+    database.execute(&format!(
+        "CREATE TABLE samples (id INT PRIMARY KEY{columns}); {}
+         CREATE TABLE notes (a INT, b VARCHAR(9), body TEXT, n INT, PRIMARY KEY (a, b));
+         INSERT INTO notes VALUES (1, 'x', {large_text}, 0), (2, 'x', 'short', 0), (3, 'x', NULL, 0);",
+        insert(1)
+    ));
+    let settings = format!(
+        "name={name} topic.prefix=debezium-{name} database.hostname=127.0.0.1 database.port={} heartbeat.interval.ms=500 \
+         offset.storage=org.apache.kafka.connect.storage.MemoryOffsetBackingStore provide.transaction.metadata=true \
+         converter.replace.null.with.default=false record.processing.threads=1 {own_settings}",
+        database.server.port
+    );
+    let mut debezium = java_producer("RunDebezium", "debezium");
+    let mut debezium = debezium
+        .arg(kafka.address())
+        .args(settings.split_whitespace())
+        .stdin(Stdio::piped())
+        .stdout(Stdio::null())
+        .spawn()
+        .unwrap();
+    let running =
+        lake.follow(&kafka.url(&format!("*debezium-{name}*?scan.topic-partition-discovery.interval=200ms")), &[]);
+    let count = |table| format!("SELECT count(*) FROM {}", database.lake_table(table));
+    lake.wait_for(&count("samples"), "3");
+    database.execute(&format!(
+        "UPDATE notes SET n = 1; UPDATE notes SET b = 'y' WHERE a = 2; DELETE FROM notes WHERE a = 3;
+         ALTER TABLE notes ADD COLUMN later INT; INSERT INTO notes VALUES (4, 'z', '', 0, 5); {}",
+        insert(4)
+    ));
+    lake.wait_for(&count("samples"), "6");
+    lake.wait_for(&format!("SELECT sum(later) FROM {}", database.lake_table("notes")), "5");
+    running.stop();
+    assert!(debezium.wait().unwrap().success());
+    let types = String::from_iter(samples.iter().enumerate().map(|(nth, (_, lake, _))| format!(", c{nth} {lake}")));
+    assert_eq!(lake.types(&database.lake_table("samples")), format!("id INT{types}"));
+    assert_mirrors(&lake, database, &[Reader::Inlet, Reader::Java]);
+}
+
+#[test]
+fn postgres() {
+    let database = Database::postgres();
+    database.execute("CREATE TYPE mood AS ENUM ('sad', 'glad')");
+    // Debezium takes dates in no other style.
+    database.as_administrator(&format!("ALTER DATABASE {} SET datestyle = ISO", database.name));
+    let settings = format!(
+        "connector.class=io.debezium.connector.postgresql.PostgresConnector plugin.name=pgoutput database.user=admin \
+         database.dbname={0} slot.name=debezium_{0}",
+        database.name
+    );
+    replays(&database, POSTGRES, &settings, "(SELECT string_agg(md5(n::text), '') FROM generate_series(1, 500) n)");
+}
+
+#[test]
+fn mysql() {
+    let database = Database::mysql();
+    let settings = format!(
+        "connector.class=io.debezium.connector.mysql.MySqlConnector database.user=root database.password= \
+         database.server.id=987654 database.include.list={} snapshot.locking.mode=none bigint.unsigned.handling.mode=precise \
+         schema.history.internal=io.debezium.relational.history.MemorySchemaHistory \
+         schema.history.internal.store.only.captured.databases.ddl=true schema.history.internal.store.only.captured.tables.ddl=true \
+         schema.history.internal.skip.unparseable.ddl=true",
+        database.name
+    );
+    replays(&database, MYSQL, &settings, "REPEAT('x', 9999)");
+}

@@ -1,0 +1,185 @@
+//! Each message format, recognised from its first message, on samples that we made.
+
+use serde_json::{Value, json};
+
+use crate::support::{Lake, Reader, assert_rows};
+
+/// Returns the log.
+fn replay(lake: &Lake, messages: &[Value], flags: &[&str]) -> String {
+    lake.write("in.jsonl", &String::from_iter(messages.iter().map(|message| format!("{message}\n"))));
+    lake.sync("in.jsonl", flags)
+}
+
+#[test]
+fn canal_has_many_rows_in_a_message_and_mysqls_types() {
+    let lake = Lake::new();
+    let types = json!({
+        "id": "int(11)", "big": "bigint unsigned", "price": "decimal(6,2)", "loose": "decimal", "day": "date", "at": "timestamp(3)",
+        "raw": "binary(2)", "bits": "bit(9)", "size": "enum('s','m')", "tags": "set('a','b','c')", "note": "varchar(9)",
+    });
+    let row = |id: &str, day: &str, note: Option<&str>| {
+        json!({"id": id, "big": "18446744073709551615", "price": "-0.5", "loose": "1.50", "day": day, "at": "1969-12-31 23:59:59.999",
+               "raw": "ÿ", "bits": "257", "size": "2", "tags": "5", "note": note})
+    };
+    let message = |kind: &str, table: &str, data: Value, old: Value| json!({"type": kind, "database": "shop", "table": table, "pkNames": ["id"], "isDdl": data.is_null(), "mysqlType": types, "data": data, "old": old});
+    let (day, none) = ("1970-01-02", json!(null));
+    let log = replay(
+        &lake,
+        &[
+            message("CREATE", "items", none.clone(), none.clone()),
+            message("INSERT", "items", json!([row("9", day, None)]), none.clone()),
+            message("TRUNCATE", "items", none.clone(), none.clone()),
+            message(
+                "INSERT",
+                "items",
+                json!([row("1", day, None), row("2", day, None), row("3", day, None)]),
+                none.clone(),
+            ),
+            message(
+                "UPDATE",
+                "items",
+                json!([row("1", day, Some("x")), row("4", "0000-00-00", None)]),
+                json!([{"note": null}, {"id": "2", "day": day}]),
+            ),
+            message("DELETE", "items", json!([row("3", day, None)]), none.clone()),
+            message("ALTER", "items", none.clone(), none.clone()),
+            message("INSERT", "gone", json!([row("1", day, None)]), none.clone()),
+            message("INSERT", "unwanted", json!([row("1", day, None)]), none.clone()),
+            message("ERASE", "gone", none.clone(), none.clone()),
+        ],
+        &["--exclude", "unwanted"],
+    );
+    assert!(log.contains("holds canal-json") && log.contains("`ALTER` ran at the source"), "{log}");
+    assert_eq!(
+        lake.types("shop.items"),
+        "id INT, big DECIMAL(20, 0), price DECIMAL(6, 2), loose STRING, day DATE, at TIMESTAMP(6), raw BYTES, bits BYTES, size STRING, tags STRING, note STRING"
+    );
+    let expected = |id, day: Option<&str>, note: Option<&str>| {
+        json!([id, "18446744073709551615", "-0.50", "1.50", day, "-1000", "ff00", "0101", "m", "a,c", note])
+    };
+    assert_rows(
+        &lake,
+        "shop.items",
+        &[Reader::Inlet, Reader::Rust],
+        &[expected("1", Some("1"), Some("x")), expected("4", None, None)],
+    );
+    let status = lake.status();
+    assert_eq!(
+        (status["tables"].as_array().unwrap().len(), &status["nulled_values"]),
+        (1, &json!({"shop.items.day": 1}))
+    );
+}
+
+#[test]
+fn maxwell_has_only_the_changed_columns_in_its_old_row() {
+    let lake = Lake::new();
+    let message = |kind: &str, data: Value, old: Value| json!({"database": "shop", "table": "stock", "type": kind, "data": data, "old": old, "primary_key_columns": ["shelf", "sku"]});
+    let (row, none) = (|shelf, sku, n| json!({"shelf": shelf, "sku": sku, "n": n}), json!(null));
+    let messages = [
+        message("bootstrap-start", json!({}), none.clone()),
+        message("bootstrap-insert", row(1, "a", 1), none.clone()),
+        message("insert", row(1, "b", 2), none.clone()),
+        message("insert", row(1, "c", 3), none.clone()),
+        message("update", row(2, "a", 1), json!({"shelf": 1})),
+        message("update", row(1, "b", 5), json!({"n": 2})),
+        message("delete", row(1, "c", 3), none),
+    ];
+    replay(&lake, &messages, &[]);
+    assert_eq!(lake.sql("SELECT * FROM shop.stock ORDER BY sku"), "2,a,1 1,b,5");
+}
+
+#[test]
+fn goldengate_leaves_unchanged_columns_out() {
+    let lake = Lake::new();
+    let message = |op: &str, before: Value, after: Value| json!({"table": "PDB.SHOP.ITEMS", "op_type": op, "primary_keys": ["ID"], "before": before, "after": after});
+    let none = json!(null);
+    let mut messages =
+        Vec::from_iter((1..=3).map(|id| message("I", none.clone(), json!({"ID": id, "A": "a", "B": "b"}))));
+    replay(&lake, &messages, &[]);
+    messages.extend([
+        message("U", none.clone(), json!({"ID": 1, "A": null})),
+        message("U", json!({"ID": 2}), json!({"ID": 4, "B": "c"})),
+        message("D", json!({"ID": 3}), none),
+    ]);
+    replay(&lake, &messages, &[]);
+    assert_eq!(lake.sql(r#"SELECT * FROM "SHOP"."ITEMS" ORDER BY 1"#), "1,,b 4,a,c");
+}
+
+#[test]
+fn dms_tells_the_key_in_a_control_record() {
+    let lake = Lake::new();
+    let message = |kind: &str, operation: &str, body: Value| json!({kind: body, "metadata": {"record-type": kind, "operation": operation, "schema-name": "shop", "table-name": "items"}});
+    let mut messages = vec![
+        message("control", "drop-table", json!({})),
+        message("control", "create-table", json!({"table-def": {"primary-key": ["id"]}})),
+    ];
+    replay(&lake, &messages, &[]);
+    messages.extend([
+        message("data", "load", json!({"id": 1, "v": "a", "BI_total": 5})),
+        message("data", "insert", json!({"id": 2, "v": "b"})),
+        message("data", "insert", json!({"id": 3, "v": "c"})),
+        message("data", "update", json!({"id": 4, "v": "b", "BI_id": 2})),
+        message("data", "delete", json!({"id": 3})),
+    ]);
+    replay(&lake, &messages, &[]);
+    assert_eq!(lake.sql("SELECT * FROM shop.items ORDER BY id"), "1,a,5 4,b,");
+}
+
+#[test]
+fn without_a_key_rows_are_appended_and_changes_ask_for_one() {
+    let (plain, changes) = (Lake::new(), Lake::new());
+    replay(&plain, &[json!({"type": "click", "data": 1}), json!({"type": "click", "data": 1})], &[]);
+    assert_rows(&plain, "default.in", &[Reader::Inlet, Reader::Rust], &[json!(["click", "1"]), json!(["click", "1"])]);
+
+    let event = |op, before: Option<i32>, after: Option<i32>| json!({"op": op, "before": before.map(|n| json!({"n": n})), "after": after.map(|n| json!({"n": n}))});
+    let mut events = vec![event("c", None, Some(1)), event("c", None, Some(1)), event("u", Some(1), Some(2))];
+    changes.write("in.jsonl", &events[0].to_string());
+    changes.try_sync("in.jsonl", &["--dead-letters"]).failed(1, "do not tell the key of default.in", "--primary-key");
+    events.push(event("u", None, Some(3)));
+    assert!(
+        replay(&changes, &events, &["--primary-key", "default.in:", "--dead-letters"])
+            .contains("does not hold the whole row")
+    );
+    assert_eq!(changes.sql("SELECT n FROM default.in ORDER BY n"), "1 2");
+}
+
+#[test]
+fn declared_types_widen_and_outlast_the_schema() {
+    let lake = Lake::new();
+    let decimal = |scale: &str| json!({"field": "price", "type": "bytes", "name": "Decimal", "parameters": {"scale": scale, "connect.decimal.precision": "9"}});
+    let message = |fields: Value, row: Value| json!({"schema": {"fields": [{"field": "after", "fields": fields}]}, "payload": {"op": "c", "after": row}});
+    let (day, odd) = (
+        json!({"field": "day", "type": "int32", "name": "io.debezium.time.Date"}),
+        |kind| json!({"field": "odd", "type": kind, "default": 7}),
+    );
+    let messages = [
+        message(
+            json!([{"field": "id", "type": "int16"}, decimal("1"), day, odd("int32")]),
+            json!({"id": 1, "price": "AQ==", "day": 1, "odd": null}),
+        ),
+        message(
+            json!([{"field": "id", "type": "int64"}, decimal("8"), day, odd("bytes")]),
+            json!({"id": 2, "price": 1.5E-7, "day": 2, "odd": "/w=="}),
+        ),
+        json!({"op": "c", "after": {"id": 3, "price": 2.5, "day": 3}}),
+    ];
+    (1..=3).for_each(|count| drop(replay(&lake, &messages[..count], &["--primary-key", "id"])));
+    assert_eq!(lake.types("default.in"), "id BIGINT, price DECIMAL(16, 8), day DATE, odd STRING");
+    assert_eq!(
+        lake.sql("SELECT * FROM default.in ORDER BY id"),
+        "1,0.10000000,1970-01-02, 2,0.00000015,1970-01-03,/w== 3,2.50000000,1970-01-04,"
+    );
+}
+
+#[test]
+fn a_message_with_one_bad_row_changes_nothing() {
+    let lake = Lake::new();
+    let message = |rows: Value| json!({"type": "INSERT", "pkNames": ["id"], "data": rows});
+    replay(
+        &lake,
+        &[message(json!([{"id": 1}])), message(json!([{"id": 2, "new": 1}, {"id": null}]))],
+        &["--dead-letters"],
+    );
+    assert_eq!(lake.sql("SELECT * FROM default.in"), "1");
+    assert_eq!(lake.sql("SELECT topic, \"offset\" FROM dead_letters.in"), "in.jsonl,2");
+}

@@ -1,0 +1,291 @@
+//! Kafka as a source.
+
+use std::io::{BufRead, BufReader, Write};
+use std::net::TcpListener;
+
+use apache_avro::types::Value as Avro;
+use apache_avro::writer::datum::GenericDatumWriter;
+use rdkafka::Offset;
+use rdkafka::producer::{BaseRecord, Producer};
+use serde_json::json;
+
+use crate::support::{Kafka, Lake, PASSWORD, PATIENCE, Reader, Sender, assert_rows, free_port, wait_until};
+
+fn rows(numbers: impl IntoIterator<Item = i32>) -> Vec<String> {
+    numbers.into_iter().map(|n| json!({"n": n}).to_string()).collect()
+}
+
+fn numbers(lake: &Lake, topic: &str) -> String {
+    lake.sql(&format!("SELECT n FROM default.{topic} ORDER BY n"))
+}
+
+#[test]
+fn a_pipeline_starts_where_it_is_told_and_later_partitions_at_their_beginning() {
+    let kafka = Kafka::shared();
+    kafka.create("starts", 2);
+    let (sender, now) = (kafka.sender(), std::time::UNIX_EPOCH.elapsed().unwrap().as_millis() as i64);
+    for (n, row) in (0..).zip(rows(0..6)) {
+        sender
+            .0
+            .send(BaseRecord::<(), _>::to("starts").partition(n % 2).payload(&row).timestamp(now + i64::from(n)))
+            .unwrap();
+    }
+    sender.flush();
+    let mode = |mode: &str| kafka.url(&format!("starts?scan.startup.mode={mode}"));
+    for (url, expected) in [
+        (kafka.url("starts?group.id=watched"), "0 1 2 3 4 5"),
+        (mode(&format!("timestamp&scan.startup.timestamp-millis={}", now + 3)), "3 4 5"),
+        (mode("specific-offsets&scan.startup.specific-offsets=partition:1,offset:2"), "0 2 4 5"),
+    ] {
+        let lake = Lake::new();
+        lake.sync(&url, &[]);
+        assert_eq!(numbers(&lake, "starts"), expected);
+    }
+    assert_eq!(kafka.committed("watched", "starts", 2), [Offset::Offset(3); 2]);
+
+    let (latest, grouped) = (Lake::new(), Lake::new());
+    let url = mode("latest-offset&scan.topic-partition-discovery.interval=200ms");
+    latest.sync(&url, &[]);
+    kafka.send("starts", 0, &rows([6]));
+    let running = latest.follow(&url, &[]);
+    latest.wait_for("SELECT n FROM default.starts", "6");
+    kafka.widen("starts", 3);
+    kafka.send("starts", 2, &rows([7]));
+    latest.wait_for("SELECT n FROM default.starts ORDER BY n", "6 7");
+    running.stop();
+    grouped.sync(&mode("group-offsets&group.id=watched"), &[]);
+    assert_eq!(numbers(&grouped, "starts"), "6 7");
+}
+
+#[test]
+fn only_committed_messages_are_read() {
+    let (kafka, lake) = (Kafka::shared(), Lake::new());
+    kafka.create("transactions", 1);
+    let sender = Sender(kafka.config().set("transactional.id", "one").create().unwrap());
+    sender.0.init_transactions(PATIENCE).unwrap();
+    let begin = |n| {
+        sender.0.begin_transaction().unwrap();
+        sender.send("transactions", None, None, Some(rows([n])[0].as_bytes()));
+        sender.flush();
+    };
+    begin(1);
+    sender.0.commit_transaction(PATIENCE).unwrap();
+    begin(2);
+    sender.0.abort_transaction(PATIENCE).unwrap();
+    begin(3);
+    lake.sync(&kafka.url("transactions"), &[]);
+    assert_eq!(numbers(&lake, "transactions"), "1");
+    sender.0.commit_transaction(PATIENCE).unwrap();
+    wait_until("the marker is read", || {
+        lake.sync(&kafka.url("transactions"), &[]);
+        lake.status()["position"] == "transactions/0 at 6"
+    });
+    assert_eq!(numbers(&lake, "transactions"), "1 3");
+}
+
+#[test]
+fn a_bad_message_stops_the_pipeline_or_becomes_a_dead_letter() {
+    let (kafka, lake) = (Kafka::shared(), Lake::new());
+    kafka.create("mixed", 2);
+    kafka.send("mixed", 1, &[&br#"{"id": 1}"#[..], b"{\"id\": \xff", br#"{"stray": true}"#, br#"{"id": 2}"#]);
+    let flags = ["--primary-key", "id", "--metadata-columns", "topic,partition,offset,timestamp"];
+    lake.try_sync(&kafka.url("mixed"), &flags).failed(
+        1,
+        "mixed, partition 1, offset 1: it is not UTF-8",
+        "--dead-letters",
+    );
+    for _ in 0..2 {
+        lake.sync(&kafka.url("mixed"), &[&flags[..], &["--dead-letters"]].concat());
+    }
+    let recent = "now() - _timestamp < INTERVAL '1 hour'";
+    assert_eq!(
+        lake.sql(&format!("SELECT id, _topic, _partition, _offset, {recent} FROM default.mixed ORDER BY id")),
+        "1,mixed,1,0,true 2,mixed,1,3,true"
+    );
+    assert!(!lake.types("default.mixed").contains("stray"));
+    let letters = "SELECT topic, partition, \"offset\", value, error LIKE '%no value for `id`%' FROM dead_letters.mixed ORDER BY 3";
+    assert_eq!(lake.sql(letters), "mixed,1,1,7b226964223a20ff,false mixed,1,2,7b227374726179223a20747275657d,true");
+    assert_eq!(Reader::Rust.read(&lake, "dead_letters", &[("mixed", None)])[0].len(), 2);
+    assert_eq!(lake.status()["dead_letters"], 2);
+}
+
+#[test]
+fn message_keys_name_the_rows_and_tombstones_delete_plain_ones() {
+    let (kafka, lake) = (Kafka::shared(), Lake::new());
+    let document = |op: &str, after: Option<&str>| {
+        json!({"op": op, "after": after, "source": {"db": "app", "collection": "users"}}).to_string()
+    };
+    let maxwell =
+        |n| json!({"database": "app", "table": "stock", "type": "insert", "data": {"sku": 7, "n": n}}).to_string();
+    let oid = r#"{"id": "{\"$oid\": \"0123456789abcdef01234567\"}"}"#;
+    let messages = [
+        ("keyed", r#"{"id": 1}"#, Some(r#"{"v": "a"}"#.to_owned())),
+        ("keyed", r#"{"id": 2}"#, Some(r#"{"id": 2, "v": "b"}"#.into())),
+        ("keyed", r#"{"id": 2}"#, Some(r#"{"v": "c"}"#.into())),
+        ("keyed", r#"{"id": 1}"#, None),
+        ("named", "ann", Some(r#"{"user": "ann"}"#.into())),
+        ("named", "17", Some(r#"{"user": "17"}"#.into())),
+        ("named", "17", None),
+        ("clicks", "ann", Some(r#"{"n": 1}"#.into())),
+        ("clicks", "ann", Some(r#"{"n": 1}"#.into())),
+        ("maxwell", r#"{"database": "app", "table": "stock", "pk.sku": 7}"#, Some(maxwell(1))),
+        ("maxwell", r#"{"database": "app", "table": "stock", "pk.sku": 7}"#, Some(maxwell(2))),
+        (
+            "documents",
+            oid,
+            Some(document("r", Some(r#"{"_id": {"$oid": "0123456789abcdef01234567"}, "at": {"$date": 1}}"#))),
+        ),
+        ("documents", r#"{"id": "5"}"#, Some(document("c", Some(r#"{"_id": 5, "tags": [{"$numberLong": "1"}]}"#)))),
+        ("documents", r#"{"id": "5"}"#, Some(document("u", None))),
+        ("documents", oid, Some(document("d", None))),
+        ("documents", oid, None),
+    ];
+    let (topics, sender) = ("keyed,named,clicks,maxwell,documents", kafka.sender());
+    topics.split(',').for_each(|topic| kafka.create(topic, 1));
+    for (topic, key, value) in &messages {
+        sender.send(topic, None, Some(key.as_bytes()), value.as_deref().map(str::as_bytes));
+    }
+    sender.flush();
+    assert!(
+        lake.sync(&kafka.url(topics), &["--primary-key", "default.named:user"]).contains("an update has no document")
+    );
+    assert_eq!(lake.sql("SELECT id, v FROM default.keyed"), "2,c");
+    assert_eq!(lake.sql("SELECT * FROM default.named"), "ann");
+    assert_eq!(numbers(&lake, "clicks"), "1 1");
+    assert_eq!(lake.sql("SELECT * FROM app.stock"), "7,2");
+    assert_rows(&lake, "app.users", &[Reader::Inlet], &[json!([r#"{"$numberLong":"5"}"#, null, "[1]"])]);
+}
+
+#[test]
+fn a_topic_that_was_made_anew_is_not_taken_for_the_old_one() {
+    let (kafka, lake) = (Kafka::shared(), Lake::new());
+    kafka.create("reborn", 1);
+    kafka.send("reborn", 0, &rows([1, 2]));
+    lake.sync(&kafka.url("reborn"), &[]);
+    kafka.delete("reborn");
+    kafka.create("reborn", 1);
+    kafka.send("reborn", 0, &rows([3]));
+    lake.try_sync(&kafka.url("reborn"), &[]).failed(1, "the next offset is 2, and it ends at 1", "scan.lost-position");
+    kafka.send("reborn", 0, &rows([4, 5]));
+    lake.try_sync(&kafka.url("reborn"), &[]).failed(1, "offset 1 holds another message", "scan.lost-position");
+    lake.sync(&kafka.url("reborn?scan.lost-position=earliest"), &[]);
+    assert_eq!(numbers(&lake, "reborn"), "1 2 3 4 5");
+}
+
+#[test]
+fn sasl_and_tls_work_and_their_faults_are_named() {
+    let kafka = Kafka::shared();
+    kafka.create("guarded", 1);
+    kafka.send("guarded", 0, &rows([1]));
+    let url = |password: &str, ca: &str| {
+        let ca = kafka.process.folder.join(ca);
+        format!("kafka://inlet:{password}@localhost:{}/guarded?ssl.ca.location={}", kafka.secure_port, ca.display())
+    };
+    for mechanism in ["", "&sasl.mechanisms=SCRAM-SHA-256"] {
+        let lake = Lake::new();
+        lake.sync(&(url(PASSWORD, "ca.pem") + mechanism), &[]);
+        assert_eq!(numbers(&lake, "guarded"), "1");
+    }
+    let lake = Lake::new();
+    for (url, code, cause, remedy) in [
+        (url("wrong", "ca.pem"), 1, "Authentication failed", "the password"),
+        (url(PASSWORD, "client.crt"), 1, "certificate verify failed", "`ssl.`"),
+        (format!("kafka://127.0.0.1:{}/guarded", free_port()), 1, "Connection refused", "check the address"),
+        (kafka.url("misspelt"), 1, "there is no topic misspelt", "check its name"),
+        (kafka.url(&format!("guarded?sasl.pasword={PASSWORD}")), 2, "`properties.sasl.pasword`", "librdkafka"),
+        (kafka.url("guarded?isolation.level=read_uncommitted"), 2, "needs `read_committed`", "remove"),
+    ] {
+        lake.try_sync(&url, &[]).failed(code, cause, remedy);
+    }
+    let secrets = format!("&ssl.key.password={PASSWORD}&schema.registry.url=http://me:{PASSWORD}@localhost");
+    let yaml =
+        lake.run(&["sync", &(url(PASSWORD, "ca.pem") + &secrets), "lake", "--print-pipeline"]).succeeded().stdout;
+    assert!(
+        ["KAFKA_PASSWORD", "SSL_KEY_PASSWORD", "SCHEMA_REGISTRY_URL"].iter().all(|name| yaml.contains(name)),
+        "{yaml}"
+    );
+}
+
+/// Serves the schemas under the ids 0, 1 and so on, to the user `me`.
+fn registry(schemas: Vec<serde_json::Value>) -> u16 {
+    use base64::Engine;
+    let (listener, credentials) =
+        (TcpListener::bind("127.0.0.1:0").unwrap(), base64::prelude::BASE64_STANDARD.encode(format!("me:{PASSWORD}")));
+    let port = listener.local_addr().unwrap().port();
+    std::thread::spawn(move || {
+        for mut client in listener.incoming().flatten() {
+            let head =
+                Vec::from_iter(BufReader::new(&client).lines().map(Result::unwrap).take_while(|line| !line.is_empty()));
+            let id: usize = head[0].split(' ').nth(1).unwrap().strip_prefix("/schemas/ids/").unwrap().parse().unwrap();
+            let (status, body) = match schemas.get(id) {
+                _ if !head.iter().any(|line| line.ends_with(&credentials)) => (401, json!({"error_code": 401})),
+                Some(schema) => (200, json!({"schema": schema.to_string()})),
+                None => (404, json!({"error_code": 40403})),
+            };
+            write!(client, "HTTP/1.1 {status} -\r\nConnection: close\r\n\r\n{body}").unwrap();
+        }
+    });
+    port
+}
+
+#[test]
+fn avro_is_read_with_the_registrys_schemas_as_they_evolve() {
+    let (kafka, lake) = (Kafka::shared(), Lake::new());
+    let named = |name: &str, kind: serde_json::Value| json!({"name": name, "type": kind});
+    let record = |name: &str, fields: &[serde_json::Value]| json!({"type": "record", "name": name, "namespace": "shop.items", "fields": fields});
+    let envelope = |columns: &[serde_json::Value]| {
+        let source = record("Source", &[named("db", json!("string")), named("table", json!("string"))]);
+        let images =
+            [named("before", json!(["null", record("Value", columns)])), named("after", json!(["null", "Value"]))];
+        record("Envelope", &[&images[..], &[named("source", source), named("op", json!("string"))]].concat())
+    };
+    let price = json!({"type": "bytes", "logicalType": "decimal", "precision": 9, "scale": 2});
+    let at = json!({"type": "long", "connect.name": "io.debezium.time.MicroTimestamp"});
+    let first = [named("id", json!("int")), named("price", json!(["null", price])), named("at", at)];
+    let second =
+        [&[named("id", json!("long"))], &first[1..], &[named("tags", json!({"type": "array", "items": "float"}))]]
+            .concat();
+    let schemas = vec![record("Key", &first[..1]), envelope(&first), envelope(&second)];
+    let encode = |id: u8, value: Avro| {
+        let schema = apache_avro::Schema::parse(schemas[usize::from(id)].clone()).unwrap();
+        [vec![0, 0, 0, 0, id], GenericDatumWriter::builder(&schema).build().unwrap().write_value_to_vec(value).unwrap()]
+            .concat()
+    };
+    let fields =
+        |names: &str, values: Vec<Avro>| Avro::Record(names.split(' ').map(String::from).zip(values).collect());
+    let (null, some) = (Avro::Union(0, Box::new(Avro::Null)), |value| Avro::Union(1, Box::new(value)));
+    let event = |id, op: &str, row: Option<Vec<Avro>>| {
+        let (after, source) = (
+            row.map_or(null.clone(), |row| some(fields("id price at tags", row))),
+            fields("db table", vec!["shop".into(), "items".into()]),
+        );
+        encode(id, fields("before after source op", vec![null.clone(), after, source, op.into()]))
+    };
+    let cents = some(Avro::Decimal(apache_avro::Decimal::new([0xff_u8, 0x6a]).unwrap()));
+    let messages = [
+        (1, event(1, "c", Some(vec![Avro::Int(1), cents, Avro::Long(-1)]))),
+        (2, event(1, "c", Some(vec![Avro::Int(2), null.clone(), Avro::Long(0)]))),
+        (3, event(2, "c", Some(vec![Avro::Long(3), null.clone(), Avro::Long(0), Avro::Array(vec![Avro::Float(0.1)])]))),
+        (2, event(2, "d", None)),
+        (4, vec![0, 0, 0, 0, 9, 1]),
+    ];
+    kafka.create("avro", 1);
+    let sender = kafka.sender();
+    messages.iter().for_each(|(id, value)| {
+        sender.send("avro", None, Some(&encode(0, fields("id", vec![Avro::Int(*id)]))), Some(value))
+    });
+    sender.flush();
+    let port = registry(schemas.clone());
+    let url = |password| kafka.url(&format!("avro?schema.registry.url=http://me:{password}@127.0.0.1:{port}"));
+    lake.try_sync(&kafka.url("avro"), &["--dead-letters"]).failed(1, "no registry is named", "schema.registry.url");
+    lake.try_sync(&url("wrong"), &["--dead-letters"]).failed(1, "401 Unauthorized", "password");
+    lake.try_sync(&url(PASSWORD), &[]).failed(1, "offset 4: it cannot be read with schema 9", "--dead-letters");
+    lake.sync(&url(PASSWORD), &["--dead-letters"]);
+    assert_eq!(lake.types("shop.items"), "id BIGINT, price DECIMAL(9, 2), at TIMESTAMP(6), tags ARRAY FLOAT");
+    assert_rows(
+        &lake,
+        "shop.items",
+        &[Reader::Inlet, Reader::Rust],
+        &[json!(["1", "-1.50", "-1", null]), json!(["3", null, "0", ["0.1"]])],
+    );
+}

@@ -1,0 +1,179 @@
+//! The sinks that write streams: Kafka, whose messages a second pipeline takes to a lake, and `values`.
+
+use rdkafka::Message;
+use rdkafka::message::Headers;
+use serde_json::{Value, json};
+
+use crate::support::{Database, Kafka, Lake, Outcome, PASSWORD, Reader, assert_mirrors, wait_until};
+
+/// A folder with `pipeline.yaml`, whose checkpoints `status` reads.
+fn pipeline(database: &Database, mode: &str, sink: &[&str]) -> Lake {
+    let mut folder = Lake::new();
+    let printed = folder.run(&["sync", &database.url(), "unused", "--print-pipeline"]).succeeded().stdout;
+    let (source, sink) = (printed.split("sink:").next().unwrap(), sink.join("\n  "));
+    folder.write(
+        "pipeline.yaml",
+        &format!("{source}sink:\n  {sink}\npipeline:\n  mode: {mode}\n  checkpoint-interval: 200ms\n"),
+    );
+    folder.environment.extend([("PGPASSWORD", PASSWORD.into()), ("MYSQL_PWD", PASSWORD.into())]);
+    folder.warehouse = folder.folder.path().join("inlet-state").display().to_string();
+    folder
+}
+
+fn to_kafka(database: &Database, mode: &str, partitions: i32, keys: &[&str]) -> Lake {
+    let kafka = Kafka::shared();
+    kafka.create(&database.name, partitions);
+    let (servers, topic) =
+        (format!("properties.bootstrap.servers: {}", kafka.address()), format!("topic: {}", database.name));
+    pipeline(database, mode, &[&["type: kafka", &servers, &topic], keys].concat())
+}
+
+fn once(folder: &Lake) -> Outcome {
+    folder.run(&["run", "pipeline.yaml", "--once"]).succeeded()
+}
+
+#[test]
+fn mysql_reaches_the_lake_through_kafka_under_writes_and_kills() {
+    let (database, lake) = (Database::mysql(), Lake::new());
+    let rows = Vec::from_iter(
+        (0..3000).map(|id| format!("({id}, 0, 0.01, x'ff', '1969-12-31 23:59:59.5', '2024-01-01', 'é\"')")),
+    )
+    .join(",");
+    database.execute(&format!(
+        "CREATE TABLE items (id INT PRIMARY KEY, n BIGINT UNSIGNED, price DECIMAL(38,10), raw BLOB, wall DATETIME(6), at TIMESTAMP, note TEXT);
+         INSERT INTO items VALUES {rows};"
+    ));
+    let (sender, url) =
+        (to_kafka(&database, "mirror", 3, &["partition.strategy: hash-by-key"]), Kafka::shared().url(&database.name));
+    let load = database.load(|round| {
+        let id = round * 37 % 3000;
+        format!(
+            "UPDATE items SET n = n + 1, price = price + 1e18 WHERE id % 200 = {round} % 200; DELETE FROM items WHERE id = {id} + 1;
+             UPDATE items SET id = 3000 + {round} WHERE id = {id}; DO SLEEP(0.02);"
+        )
+    });
+    for round in 1..=4 {
+        let _both = (sender.start(&["run", "pipeline.yaml", "--copy-rate", "700"]), lake.follow(&url, &[]));
+        wait_until("there are new checkpoints", || sender.status()["checkpoint"].as_i64() >= Some(round * 6));
+    }
+    drop(load);
+    once(&sender);
+    lake.sync(&url, &[]);
+    assert_mirrors(&lake, &database, &[Reader::Inlet, Reader::Java]);
+
+    // None of these logs the rows that it changes.
+    database.execute(
+        "CREATE TABLE parents (id INT PRIMARY KEY); CREATE TABLE visits (page TEXT);
+         CREATE TABLE children (id INT PRIMARY KEY, parent INT, FOREIGN KEY (parent) REFERENCES parents (id) ON DELETE CASCADE);
+         INSERT INTO parents VALUES (1), (2); INSERT INTO children VALUES (1, 1), (2, 2); INSERT INTO visits VALUES ('a'), ('a'), ('b');",
+    );
+    for sql in [
+        "DELETE FROM visits LIMIT 1",
+        "DELETE FROM parents WHERE id = 1; ALTER TABLE items ADD COLUMN kind INT DEFAULT 7, DROP COLUMN raw",
+        "TRUNCATE items; INSERT INTO items (id) VALUES (1), (2), (3), (4), (5); UPDATE visits SET page = 'c' WHERE page = 'b'",
+    ] {
+        database.execute(sql);
+        once(&sender);
+        lake.sync(&url, &[]);
+        assert_mirrors(&lake, &database, &[Reader::Inlet]);
+    }
+}
+
+#[test]
+fn postgres_reaches_the_lake_with_its_arrays_and_unchanged_values() {
+    let (database, lake) = (Database::postgres(), Lake::new());
+    database.execute(
+        "CREATE TABLE notes (id INT PRIMARY KEY, body TEXT, days DATE[], real FLOAT4, at TIMESTAMPTZ);
+         INSERT INTO notes SELECT id, (SELECT string_agg(md5(n::text), '') FROM generate_series(1, 500) n),
+           '{1969-12-31,NULL}', 'NaN', '12000-01-01' FROM generate_series(1, 2) id;",
+    );
+    let sender = to_kafka(&database, "mirror", 1, &[]);
+    once(&sender);
+    database.execute("UPDATE notes SET real = 0.1 WHERE id = 1; UPDATE notes SET id = 3 WHERE id = 2");
+    once(&sender);
+    lake.sync(&Kafka::shared().url(&database.name), &[]);
+    assert_mirrors(&lake, &database, &[Reader::Inlet]);
+}
+
+#[test]
+fn the_messages_are_those_of_flink_cdc() {
+    let (first, second) = (Database::mysql(), Database::mysql());
+    let headers = [
+        "value.format: canal-json",
+        "key.format: csv",
+        "sink.add-tableId-to-header-enabled: true",
+        "sink.custom-header: a:b",
+    ];
+    let senders = [(&first, to_kafka(&first, "flink", 2, &[])), (&second, to_kafka(&second, "flink", 2, &headers))];
+    let [debezium, canal] = senders.map(|(database, sender)| {
+        database.execute("CREATE TABLE t (id INT PRIMARY KEY, at DATETIME); INSERT INTO t VALUES (1, NULL)");
+        once(&sender);
+        database.execute("UPDATE t SET at = '2024-01-02 03:04:05'; DELETE FROM t");
+        once(&sender);
+        Kafka::shared().messages(&database.name, 2)
+    });
+    let values = |messages: &[rdkafka::message::OwnedMessage]| {
+        Vec::from_iter(messages.iter().map(|it| serde_json::from_slice::<Value>(it.payload().unwrap()).unwrap()))
+    };
+    let (old, new) = (json!({"id": 1, "at": null}), json!({"id": 1, "at": "2024-01-02 03:04:05"}));
+    let event = |before: &Value, after: &Value, op| json!({"before": before, "after": after, "op": op, "source": {"db": first.name, "table": "t"}});
+    assert_eq!(
+        values(&debezium),
+        [event(&Value::Null, &old, "c"), event(&old, &new, "u"), event(&new, &Value::Null, "d")]
+    );
+    let flat = |old: Value, data: &Value, kind| json!({"old": old, "data": [data], "type": kind, "database": second.name, "table": "t", "pkNames": ["id"]});
+    assert_eq!(
+        values(&canal),
+        [flat(Value::Null, &old, "INSERT"), flat(json!([old]), &new, "UPDATE"), flat(Value::Null, &new, "DELETE")]
+    );
+    assert_eq!(debezium[2].key_view(), Some(Ok(format!(r#"{{"TableId":"{}.t","id":1}}"#, first.name).as_str())));
+    assert_eq!(canal[2].key_view(), Some(Ok(format!("{}.t,1", second.name).as_str())));
+    let headers = canal[0]
+        .headers()
+        .unwrap()
+        .iter()
+        .map(|it| format!("{}={}", it.key, String::from_utf8_lossy(it.value.unwrap())));
+    assert_eq!(Vec::from_iter(headers).join(" "), format!("a=b namespace= schemaName={} tableName=t", second.name));
+    assert!(debezium.iter().chain(&canal).all(|message| message.partition() == 0));
+}
+
+#[test]
+fn a_message_that_the_broker_refuses_stops_the_pipeline_before_its_checkpoint() {
+    let database = Database::postgres();
+    database.execute("CREATE TABLE t (id INT PRIMARY KEY, body TEXT)");
+    let servers = format!("properties.bootstrap.servers: {}", Kafka::shared().address());
+    let sender = pipeline(
+        &database,
+        "flink",
+        &["type: kafka", &servers, r"sink.tableId-to-topic.mapping: other.t:no;public.\.*:mapped"],
+    );
+    once(&sender);
+    database.execute("INSERT INTO t VALUES (1, repeat('x', 2000000))");
+    for _ in 0..2 {
+        sender.run(&["run", "pipeline.yaml", "--once"]).failed(
+            1,
+            "cannot write to the topic mapped",
+            "max.message.bytes",
+        );
+    }
+}
+
+#[test]
+fn values_prints_each_event() {
+    let database = Database::postgres();
+    database.execute("CREATE TABLE t (id INT PRIMARY KEY, v TEXT); ALTER TABLE t REPLICA IDENTITY FULL; INSERT INTO t VALUES (1, 'a')");
+    let folder = pipeline(&database, "mirror", &["type: values"]);
+    let created = "CreateTableEvent{tableId=public.t, schema=columns={`id` INT NOT NULL,`v` STRING}, primaryKeys=id, options=()}\n";
+    let event = |before, after, op| {
+        format!("DataChangeEvent{{tableId=public.t, before=[{before}], after=[{after}], op={op}, meta=()}}\n")
+    };
+    assert_eq!(once(&folder).stdout, [created, &event("", "1, a", "INSERT")].concat());
+    database.execute(r"UPDATE t SET v = E'b\n'; DELETE FROM t; TRUNCATE t");
+    let changes = [
+        created,
+        &event("1, a", r"1, b\n", "UPDATE"),
+        &event(r"1, b\n", "", "DELETE"),
+        "TruncateTableEvent{tableId=public.t}\n",
+    ];
+    assert_eq!(once(&folder).stdout, changes.concat());
+}

@@ -1,0 +1,81 @@
+//! Pulsar as a source.
+
+use reqwest::Method;
+use serde_json::json;
+
+use crate::support::{Lake, Pulsar, free_port, java_producer, output_of, token_signed_with};
+
+fn send(topic: &str, numbers: &[i32]) {
+    Pulsar::shared().send(topic, numbers.iter().map(|n| (None, json!({"n": n}).to_string())));
+}
+
+#[test]
+fn every_compression_of_pulsars_own_client_is_read_and_then_acknowledged() {
+    let (pulsar, lake) = (Pulsar::shared(), Lake::new());
+    pulsar.create("packed", 2);
+    let address = format!("pulsar://127.0.0.1:{}", pulsar.port);
+    output_of(java_producer("SendCompressed", "pulsar").args([&address, &pulsar.token, "packed"]), "");
+    for _ in 0..2 {
+        lake.sync(&pulsar.url("public/default/packed?subscription=lake"), &["--metadata-columns", "partition,offset"]);
+    }
+    let codecs = "SELECT codec, count(*), sum(n) FROM default.packed GROUP BY codec ORDER BY codec";
+    assert_eq!(
+        lake.sql(codecs),
+        ["LZ4", "NONE", "SNAPPY", "ZLIB", "ZSTD"].map(|it| format!("{it},200,10100")).join(" ")
+    );
+    let places =
+        "SELECT count(DISTINCT _partition || '/' || _offset), count(DISTINCT _partition), bool_or(_offset LIKE '%:1')";
+    assert_eq!(lake.sql(&format!("{places} FROM default.packed")), "1000,2,true");
+    assert_eq!(pulsar.admin(Method::GET, "packed/partitioned-stats", "")["subscriptions"]["lake"]["msgBacklog"], 0);
+}
+
+#[test]
+fn a_subscription_that_has_moved_on_loses_nothing_that_the_broker_keeps() {
+    let (pulsar, lake) = (Pulsar::shared(), Lake::new());
+    send("kept", &[0]);
+    let url = pulsar.url("kept?subscription=lake&scan.startup.mode=latest");
+    lake.sync(&url, &[]);
+    send("kept", &[1]);
+    lake.sync(&url, &[]);
+    for (n, method, path) in
+        [(2, Method::POST, "kept/subscription/lake/skip_all"), (3, Method::DELETE, "kept/subscription/lake")]
+    {
+        send("kept", &[n]);
+        pulsar.admin(method, path, "");
+        lake.sync(&url, &[]);
+    }
+    let running = lake.follow(&url, &[]);
+    send("kept", &[4]);
+    lake.wait_for("SELECT max(n) FROM default.kept", "4");
+    pulsar.admin(Method::PUT, "kept/unload", "");
+    send("kept", &[5]);
+    lake.wait_for("SELECT n FROM default.kept ORDER BY n", "1 2 3 4 5");
+    running.stop();
+}
+
+#[test]
+fn tokens_and_tls_work_and_their_faults_are_named() {
+    let (pulsar, lake) = (Pulsar::shared(), Lake::new());
+    send("secured", &[1]);
+    lake.write("token", &format!("{}\n", pulsar.token));
+    let secure = |ca: &str| {
+        let ca = pulsar.process.folder.join(ca);
+        format!("pulsar+ssl://localhost:{}/secured?token-file=token&ssl.ca={}", pulsar.tls_port, ca.display())
+    };
+    let forged = token_signed_with("another key of thirty-two bytes!!");
+    for (url, cause, remedy) in [
+        (pulsar.url("secured").replace(&pulsar.token, &forged), "Pulsar refuses", "check the token"),
+        (format!("pulsar://127.0.0.1:{}/secured", pulsar.port), "Pulsar refuses", "check the token"),
+        (secure("client.crt"), "certificate", "ssl.ca"),
+        (format!("pulsar://127.0.0.1:{}/secured", free_port()), "Connection refused", "check the address"),
+        (pulsar.url("misspelt"), "there is no topic public/default/misspelt", "check its name"),
+    ] {
+        let outcome = lake.try_sync(&url, &["--name", "faulty"]);
+        assert!(!outcome.stderr.contains(&forged) && !outcome.stderr.contains(&pulsar.token));
+        outcome.failed(1, cause, remedy);
+    }
+    lake.sync(&secure("ca.pem"), &[]);
+    assert_eq!(lake.sql("SELECT n FROM default.secured"), "1");
+    let yaml = lake.run(&["sync", &pulsar.url("secured"), "lake", "--print-pipeline"]).succeeded().stdout;
+    assert!(yaml.contains("token: ${PULSAR_TOKEN}") && !yaml.contains(&pulsar.token), "{yaml}");
+}

@@ -1,0 +1,128 @@
+//! One real Kafka broker for all tests, and clients for it.
+
+use std::sync::LazyLock;
+use std::time::Duration;
+
+use rdkafka::admin::{AdminClient, AdminOptions, NewPartitions, NewTopic, TopicReplication};
+use rdkafka::client::DefaultClientContext;
+use rdkafka::consumer::{BaseConsumer, Consumer};
+use rdkafka::message::OwnedMessage;
+use rdkafka::producer::{BaseRecord, DefaultProducerContext, Producer, ThreadedProducer};
+use rdkafka::{ClientConfig, Offset, TopicPartitionList};
+
+use super::processes::{Process, launch};
+use super::{PASSWORD, block_on, free_port, wait_until};
+
+pub const PATIENCE: Duration = Duration::from_secs(60);
+
+pub struct Kafka {
+    pub port: u16,
+    /// SASL over TLS, for the user `inlet`.
+    pub secure_port: u16,
+    pub process: Process,
+}
+
+pub struct Sender(pub ThreadedProducer<DefaultProducerContext>);
+
+impl Sender {
+    /// Without a partition, the key chooses one.
+    pub fn send(&self, topic: &str, partition: Option<i32>, key: Option<&[u8]>, value: Option<&[u8]>) {
+        self.0.send(BaseRecord { partition, key, payload: value, ..BaseRecord::to(topic) }).unwrap();
+    }
+
+    pub fn flush(&self) {
+        self.0.flush(PATIENCE).unwrap();
+    }
+}
+
+impl Kafka {
+    pub fn shared() -> &'static Self {
+        static KAFKA: LazyLock<Kafka> = LazyLock::new(|| {
+            let [port, controller, secure_port] = [(); 3].map(|()| free_port());
+            let process =
+                launch("kafka", &[port.to_string(), controller.to_string(), secure_port.to_string(), PASSWORD.into()]);
+            let kafka = Kafka { port, secure_port, process };
+            wait_until("Kafka is up", || std::net::TcpStream::connect(("127.0.0.1", port)).is_ok());
+            // The first use of a group creates the topic of the offsets, which takes a while.
+            kafka.create("first", 1);
+            kafka.committed("first", "first", 1);
+            kafka
+        });
+        &KAFKA
+    }
+
+    pub fn address(&self) -> String {
+        format!("127.0.0.1:{}", self.port)
+    }
+
+    pub fn url(&self, topics: &str) -> String {
+        format!("kafka://{}/{topics}", self.address())
+    }
+
+    pub fn config(&self) -> ClientConfig {
+        ClientConfig::new().set("bootstrap.servers", self.address()).clone()
+    }
+
+    fn admin(&self) -> AdminClient<DefaultClientContext> {
+        self.config().create().unwrap()
+    }
+
+    pub fn create(&self, topic: &str, partitions: i32) {
+        let new = NewTopic::new(topic, partitions, TopicReplication::Fixed(1));
+        block_on(self.admin().create_topics([&new], &AdminOptions::new())).unwrap().remove(0).unwrap();
+        self.await_partition(topic, partitions - 1);
+    }
+
+    pub fn widen(&self, topic: &str, partitions: i32) {
+        let new = NewPartitions::new(topic, partitions as usize);
+        block_on(self.admin().create_partitions([&new], &AdminOptions::new())).unwrap().remove(0).unwrap();
+        self.await_partition(topic, partitions - 1);
+    }
+
+    fn await_partition(&self, topic: &str, partition: i32) {
+        wait_until("the partition is there", || {
+            self.admin().inner().fetch_watermarks(topic, partition, Duration::from_secs(2)).is_ok()
+        });
+    }
+
+    pub fn delete(&self, topic: &str) {
+        block_on(self.admin().delete_topics(&[topic], &AdminOptions::new())).unwrap().remove(0).unwrap();
+    }
+
+    /// What retention does in time.
+    pub fn expire(&self, topic: &str, partitions: i32) {
+        block_on(self.admin().delete_records(&all(topic, partitions, Offset::End), &AdminOptions::new())).unwrap();
+    }
+
+    pub fn sender(&self) -> Sender {
+        Sender(self.config().set("enable.idempotence", "true").set("partitioner", "murmur2_random").create().unwrap())
+    }
+
+    /// To one partition, without keys.
+    pub fn send(&self, topic: &str, partition: i32, values: &[impl AsRef<[u8]>]) {
+        let sender = self.sender();
+        values.iter().for_each(|value| sender.send(topic, Some(partition), None, Some(value.as_ref())));
+        sender.flush();
+    }
+
+    pub fn committed(&self, group: &str, topic: &str, partitions: i32) -> Vec<Offset> {
+        let consumer: BaseConsumer = self.config().set("group.id", group).create().unwrap();
+        let offsets = consumer.committed_offsets(all(topic, partitions, Offset::Invalid), PATIENCE).unwrap();
+        offsets.elements().iter().map(|partition| partition.offset()).collect()
+    }
+
+    /// All that the topic holds.
+    pub fn messages(&self, topic: &str, partitions: i32) -> Vec<OwnedMessage> {
+        let consumer: BaseConsumer =
+            self.config().set("group.id", "tests").set("enable.auto.commit", "false").create().unwrap();
+        let count: i64 = (0..partitions).map(|it| consumer.fetch_watermarks(topic, it, PATIENCE).unwrap().1).sum();
+        consumer.assign(&all(topic, partitions, Offset::Beginning)).unwrap();
+        (0..count).map(|_| consumer.poll(PATIENCE).unwrap().unwrap().detach()).collect()
+    }
+}
+
+fn all(topic: &str, partitions: i32, offset: Offset) -> TopicPartitionList {
+    let mut list = TopicPartitionList::new();
+    (0..partitions).for_each(|partition| list.add_partition_offset(topic, partition, offset).unwrap());
+    list
+}

@@ -1,0 +1,81 @@
+//! Servers' processes. Each ends, and its files go, when its handle or the test process does.
+
+use std::net::TcpListener;
+use std::os::unix::fs::{MetadataExt, chown};
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+
+use super::{output_of, project, tool};
+
+/// Runs a server until stdin closes, which even a killed test process brings about.
+const SUPERVISOR: &str = r#"signal=$1; shift; "$@" >log 2>&1 & read -r _; kill "-$signal" $!; wait; rm -rf "$PWD""#;
+const NOBODY: u32 = 65534;
+
+pub struct Process {
+    pub folder: PathBuf,
+    supervisor: Child,
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        self.supervisor.wait().unwrap();
+    }
+}
+
+pub fn free_port() -> u16 {
+    TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
+}
+
+pub fn new_folder() -> PathBuf {
+    let folder = tempfile::Builder::new().prefix("inlet-server-").tempdir().unwrap().keep();
+    // Postgres refuses to run as root.
+    if folder.metadata().unwrap().uid() == 0 {
+        chown(&folder, Some(NOBODY), Some(NOBODY)).unwrap();
+    }
+    folder
+}
+
+pub fn as_owner(folder: &Path, program: impl AsRef<std::ffi::OsStr>) -> Command {
+    let (mut command, owner) = (Command::new(program), folder.metadata().unwrap());
+    command.current_dir(folder).env("HOME", folder).uid(owner.uid()).gid(owner.gid());
+    command
+}
+
+/// Makes certificates for `localhost` and for a client, under the authority in `ca.pem`.
+pub fn certify(folder: &Path) {
+    for files in [
+        "-subj /CN=authority -keyout ca.key -out ca.pem",
+        "-subj /CN=localhost -keyout data/server.key -out data/server.crt -CA ca.pem -CAkey ca.key \
+             -addext subjectAltName=DNS:localhost -addext basicConstraints=CA:FALSE",
+        "-subj /CN=client -keyout client.key -out client.crt -CA ca.pem -CAkey ca.key -addext basicConstraints=CA:FALSE",
+    ] {
+        let request = "req -x509 -newkey rsa:2048 -nodes -days 2".split(' ').chain(files.split_whitespace());
+        output_of(as_owner(folder, tool("postgres/bin/openssl")).args(request), "");
+    }
+}
+
+pub fn supervise(
+    folder: PathBuf,
+    signal: &str,
+    program: PathBuf,
+    configure: impl FnOnce(&mut Command) -> &mut Command,
+) -> Process {
+    let mut command = as_owner(&folder, "sh");
+    command.args(["-c", SUPERVISOR, "sh", signal]).arg(program).stdin(Stdio::piped());
+    Process { supervisor: configure(&mut command).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap(), folder }
+}
+
+pub fn certified_folder() -> PathBuf {
+    let folder = new_folder();
+    output_of(as_owner(&folder, "mkdir").arg("data"), "");
+    certify(&folder);
+    folder
+}
+
+/// Starts a script of `tests/servers`. It is copied, since the server's user may have no way into the project.
+pub fn launch(name: &str, arguments: &[String]) -> Process {
+    let folder = certified_folder();
+    std::fs::copy(project("tests/servers").join(name), folder.join("start")).unwrap();
+    supervise(folder, "KILL", "bash".into(), |command| command.arg("start").args(arguments))
+}
