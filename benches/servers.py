@@ -6,10 +6,13 @@ import socket
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+
+from pymongo import MongoClient
 
 TOOLS = Path(os.environ["INLET_TEST_TOOLS"])
 NOBODY = 65534
@@ -34,8 +37,17 @@ def free_port() -> int:
         return int(listener.getsockname()[1])
 
 
+def answers(client: Command) -> Callable[[], bool]:
+    return lambda: subprocess.run(client, input=b"SELECT 1;", capture_output=True).returncode == 0
+
+
+def listens(port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
 @contextmanager
-def running(prepare: Command, serve: Command, client: Command, stop: signal.Signals) -> Iterator[None]:
+def running(prepare: Command, serve: Command, is_up: Callable[[], bool], stop: signal.Signals) -> Iterator[None]:
     """`{}` in an argument stands for the server's folder."""
     # Postgres refuses to run as root.
     user = NOBODY if os.getuid() == 0 else None
@@ -51,7 +63,7 @@ def running(prepare: Command, serve: Command, client: Command, stop: signal.Sign
             raise RuntimeError(f"{prepare[0]} failed")
         with start(serve) as server:
             try:
-                while subprocess.run(client, input=b"SELECT 1;", capture_output=True).returncode != 0:
+                while not is_up():
                     if server.poll() is not None:
                         raise RuntimeError(f"{serve[0]} did not start")
                     time.sleep(0.2)
@@ -67,7 +79,7 @@ def postgres() -> Iterator[Server]:
     client: Command = [programs / "psql", "-XAtq", "--variable=ON_ERROR_STOP=1", *connection]
     prepare: Command = [programs / "initdb", "-D", "{}/data", "-U", "bench", "-A", "trust", "-E", "UTF8", "--locale=C"]
     settings = [f"--port={port}", "--listen_addresses=127.0.0.1", "--unix_socket_directories=", "--wal_level=logical"]
-    with running(prepare, [programs / "postgres", "-D", "{}/data", *settings], client, signal.SIGQUIT):
+    with running(prepare, [programs / "postgres", "-D", "{}/data", *settings], answers(client), signal.SIGQUIT):
         yield Server(f"postgres://bench@127.0.0.1:{port}/postgres", "public.orders", client, connection)
 
 
@@ -79,6 +91,26 @@ def mysql() -> Iterator[Server]:
     mysqld: Command = [programs / "mysqld", "--no-defaults", "--datadir={}/data"]
     settings = [f"--port={port}", "--bind-address=127.0.0.1", "--socket={}/socket", "--mysqlx=OFF"]
     serve = [*mysqld, *settings, "--secure-file-priv=NULL"]
-    with running([*mysqld, "--initialize-insecure"], serve, client, signal.SIGKILL):
+    with running([*mysqld, "--initialize-insecure"], serve, answers(client), signal.SIGKILL):
         subprocess.run(client, input=b"CREATE DATABASE bench", check=True)
         yield Server(f"mysql://root@127.0.0.1:{port}/bench", "bench.orders", [*client, "bench"], connection)
+
+
+@contextmanager
+def mongodb() -> Iterator[str]:
+    port = free_port()
+    settings = ["--dbpath={}", "--bind_ip=127.0.0.1", f"--port={port}", "--replSet=rs0", "--nounixsocket"]
+    with running(["true"], [TOOLS / "mongodb/bin/mongod", *settings], lambda: listens(port), signal.SIGKILL):
+        admin = MongoClient[dict[str, Any]]("127.0.0.1", port, directConnection=True).admin
+        admin.command("replSetInitiate", {"_id": "rs0", "members": [{"_id": 0, "host": f"127.0.0.1:{port}"}]})
+        while not admin.command("hello")["isWritablePrimary"]:
+            time.sleep(0.2)
+        yield f"mongodb://127.0.0.1:{port}/bench"
+
+
+@contextmanager
+def kafka() -> Iterator[str]:
+    port, script = free_port(), (Path(__file__).parents[1] / "tests/servers/kafka").read_text()
+    serve = ["bash", "-c", script, "kafka", str(port), str(free_port())]
+    with running(["true"], serve, lambda: listens(port), signal.SIGKILL):
+        yield f"127.0.0.1:{port}"

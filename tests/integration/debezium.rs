@@ -15,7 +15,7 @@ const POSTGRES: &[Sample] = &[
     ("float8", "DOUBLE", ["1e-300", "'-Infinity'"]),
     ("numeric(9,2)", "DECIMAL(9, 2)", ["-0.01", "9999999.99"]),
     ("numeric(50,20)", "STRING", ["-1e29", "1e-20"]),
-    ("numeric", "STRING", ["1.500", "-1e40"]),
+    ("numeric", "STRING", ["1.501", "-1e40"]),
     ("text DEFAULT 'unused'", "STRING", [r#"'é"\📦'"#, "''"]),
     ("char(3)", "STRING", ["'a'", "'abc'"]),
     ("bytea", "BYTES", [r"'\x00ff'", "''"]),
@@ -35,10 +35,10 @@ const POSTGRES: &[Sample] = &[
 ];
 
 const MYSQL: &[Sample] = &[
-    ("TINYINT", "SMALLINT", ["-128", "1"]),
+    ("TINYINT", "TINYINT", ["-128", "1"]),
     ("INT UNSIGNED", "BIGINT", ["4294967295", "0"]),
     ("BIGINT", "BIGINT", ["-9223372036854775808", "1"]),
-    ("BIGINT UNSIGNED", "DECIMAL(38, 0)", ["18446744073709551615", "0"]),
+    ("BIGINT UNSIGNED", "DECIMAL(20, 0)", ["18446744073709551615", "0"]),
     ("FLOAT", "FLOAT", ["0.5", "-1.25"]),
     ("DOUBLE", "DOUBLE", ["0.1", "1e300"]),
     ("DECIMAL(9,2)", "DECIMAL(9, 2)", ["-0.01", "9999999.99"]),
@@ -86,7 +86,7 @@ fn replays(database: &Database, samples: &[Sample], own_settings: &str, large_te
     let settings = format!(
         "name={name} topic.prefix=debezium-{name} database.hostname=127.0.0.1 database.port={} heartbeat.interval.ms=500 \
          offset.storage=org.apache.kafka.connect.storage.MemoryOffsetBackingStore provide.transaction.metadata=true \
-         converter.replace.null.with.default=false record.processing.threads=1 {own_settings}",
+         converter.replace.null.with.default=false record.processing.threads=1 errors.max.retries=0 {own_settings}",
         database.server.port
     );
     let mut debezium = java_producer("RunDebezium", "debezium");
@@ -119,8 +119,11 @@ fn replays(database: &Database, samples: &[Sample], own_settings: &str, large_te
 fn postgres() {
     let database = Database::postgres();
     database.execute("CREATE TYPE mood AS ENUM ('sad', 'glad')");
-    // Debezium takes dates in no other style.
-    database.as_administrator(&format!("ALTER DATABASE {} SET datestyle = ISO", database.name));
+    // Debezium takes dates and bytes in no other styles.
+    database.as_administrator(&format!(
+        "ALTER DATABASE {0} SET datestyle = ISO; ALTER DATABASE {0} SET bytea_output = hex",
+        database.name
+    ));
     let settings = format!(
         "connector.class=io.debezium.connector.postgresql.PostgresConnector plugin.name=pgoutput database.user=admin \
          database.dbname={0} slot.name=debezium_{0}",

@@ -71,6 +71,15 @@ fn canal_has_many_rows_in_a_message_and_mysqls_types() {
 }
 
 #[test]
+fn canal_may_change_the_case_of_a_name_and_be_wrong_about_a_type() {
+    let lake = Lake::new();
+    let message = |row: Value| json!({"type": "INSERT", "pkNames": ["id"], "mysqlType": {"ID": "int", "n": "int"}, "data": [row]});
+    replay(&lake, &[message(json!({"ID": "1", "n": "5"})), message(json!({"Id": "2", "N": "many"}))], &[]);
+    assert_eq!(lake.types("default.in"), "id INT, n STRING");
+    assert_eq!(lake.sql("SELECT * FROM default.in ORDER BY id"), "1,5 2,many");
+}
+
+#[test]
 fn maxwell_has_only_the_changed_columns_in_its_old_row() {
     let lake = Lake::new();
     let message = |kind: &str, data: Value, old: Value| json!({"database": "shop", "table": "stock", "type": kind, "data": data, "old": old, "primary_key_columns": ["shelf", "sku"]});

@@ -264,7 +264,7 @@ fn tls_and_srv_records_work_and_faults_are_named() {
             "Connection refused",
             "check the address",
         ),
-        (format!("{}?replicaSett=rs0", database.url()), 2, "replicasett", "options"),
+        (format!("{}?replicaSett=rs0", database.url()), 2, "Unsupported option", "options"),
     ] {
         lake.try_sync(&url, &[]).failed(code, cause, remedy);
     }

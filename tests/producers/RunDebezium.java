@@ -26,6 +26,9 @@ public final class RunDebezium {
             .using(
                 (succeeded, message, error) -> {
                   System.err.println(message);
+                  if (error != null) {
+                    error.printStackTrace();
+                  }
                   Runtime.getRuntime().halt(1);
                 })
             .build();

@@ -1,6 +1,7 @@
 //! MongoDB's Extended JSON: written for nested values, and read from Debezium's messages.
 
 use bson::{Bson, RawBsonRef, RawDocumentBuf};
+use chrono::{DateTime, Datelike, SecondsFormat};
 use serde_json::{Value, json};
 
 use super::malformed;
@@ -26,6 +27,13 @@ fn write_relaxed(json: &mut String, value: RawBsonRef, depth: usize) -> Result<(
         RawBsonRef::Int64(value) => write_json(json, &Datum::Integer(value), &DataType::BigInt),
         RawBsonRef::Double(value) if value.is_finite() => write_json(json, &Datum::float(value), &DataType::Double),
         RawBsonRef::String(text) => write_json_string(json, text),
+        // The library would clamp a year above 9999.
+        RawBsonRef::DateTime(time) => json.push_str(&match DateTime::from_timestamp_millis(time.timestamp_millis()) {
+            Some(time) if (1970..=9999).contains(&time.year()) => {
+                format!(r#"{{"$date":"{}"}}"#, time.to_rfc3339_opts(SecondsFormat::AutoSi, true))
+            }
+            _ => format!(r#"{{"$date":{{"$numberLong":"{}"}}}}"#, time.timestamp_millis()),
+        }),
         RawBsonRef::Array(items) => {
             json.push('[');
             for (nth, item) in items.into_iter().enumerate() {

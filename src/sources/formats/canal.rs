@@ -55,7 +55,7 @@ pub fn read<'a>(json: &'a str, schemas: &mut Schemas) -> Result<Option<Event<'a>
     };
     let declared = flat.mysql_type.map(|types| schemas.get(types.get(), declarations)).transpose()?.flatten();
     let (database, key) = (name(flat.database), names(flat.pk_names));
-    Ok(Some(Event { database, key, declared, ..Event::new(name(flat.table), action) }))
+    Ok(Some(Event { database, key, declared, ignores_case: true, ..Event::new(name(flat.table), action) }))
 }
 
 fn declarations(types: &str) -> Result<Option<Declarations>> {
@@ -86,7 +86,12 @@ fn kind_of(spelled: &str) -> Option<Kind> {
     Kind::of_spelling(&format!("{word}{rest}"))
 }
 
+/// Canal's types come from a catalog that can be out of date, so a value that is not of its type stays text.
 pub fn field<'a>(kind: &Kind, lake: &'a DataType, json: &'a str) -> Option<Field<'a>> {
+    typed(kind, lake, json).or_else(|| declared::inferred(json))
+}
+
+fn typed<'a>(kind: &Kind, lake: &'a DataType, json: &'a str) -> Option<Field<'a>> {
     let Some(text) = string(json) else { return declared::plain(json, lake) };
     // Canal reads bytes as ISO 8859-1.
     let bytes = || text.chars().map(|character| u8::try_from(character).ok()).collect::<Option<Vec<u8>>>();

@@ -11,8 +11,8 @@ use crate::changelog::{DataType, Datum, signed_big_endian, text_of};
 use crate::sources::columns::Cell;
 
 const NANOS_PER_SECOND: i64 = 1_000_000_000;
-/// What Postgres's driver makes of `infinity` and `-infinity`.
-const ENDLESS: [i64; 2] = [9_223_372_036_825_200_000, -9_223_372_036_832_400_000];
+/// Debezium has several numbers for Postgres's `infinity` and `-infinity`, none of them nearer to zero than this.
+const ENDLESS: u64 = 9_223_372_036_825_200_000;
 const INFINITY: Field = Field::Nulled("infinity");
 /// Postgres's largest.
 const LARGEST_SCALE: u32 = 16_383;
@@ -111,7 +111,7 @@ impl Logical {
                 decimal_text(&base64(parts.get("value")?)?, parts.get("scale")?.parse().ok()?)?
             }
             Self::Timestamp { micros_per_unit } => match json.parse::<i64>().ok()? {
-                endless if ENDLESS.contains(&endless) => return Some(INFINITY),
+                endless if endless.unsigned_abs() >= ENDLESS => return Some(INFINITY),
                 units => Cell::new(Datum::Integer(units.checked_mul(*micros_per_unit)?), lake),
             },
             Self::NanoTimestamp => {

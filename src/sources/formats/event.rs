@@ -26,6 +26,8 @@ pub struct Event<'a> {
     pub is_plain: bool,
     /// Whether a column that an update lacks is unchanged, and not NULL.
     pub sparse: bool,
+    /// Whether a column stays the same when its name changes case, as in MySQL and Oracle.
+    pub ignores_case: bool,
 }
 
 pub enum Action<'a> {
@@ -52,11 +54,15 @@ pub enum Image<'a> {
 
 impl<'a> Event<'a> {
     pub fn new(table: Option<Name<'a>>, action: Action<'a>) -> Self {
-        Self { database: None, table, action, key: None, declared: None, is_plain: false, sparse: false }
+        Self { database: None, table, action, key: None, declared: None, is_plain: false, sparse: false, ignores_case: false }
     }
 
     pub fn plain(change: RowChange<'a>, key: Option<&Object<'a>>) -> Self {
         Self { key: key.map(Object::names), is_plain: true, ..Self::new(None, Action::Rows(vec![change])) }
+    }
+
+    pub fn is_same_name(&self, one: &str, other: &str) -> bool {
+        one == other || (self.ignores_case && one.eq_ignore_ascii_case(other))
     }
 
     /// Gives a row the key's values from the message key, where it lacks them.

@@ -42,7 +42,7 @@ pub struct Stage<'t, 'a> {
 impl<'a> Stage<'_, 'a> {
     pub fn declare(&mut self, declarations: &Declarations) -> Result<()> {
         for (nth, (name, declared)) in declarations.iter().enumerate() {
-            let index = self.index(nth, name)?;
+            let index = self.index(nth, name, |other| declarations.contains_key(other))?;
             if !self.columns.columns[index].takes(&declared.lake) {
                 self.grow().columns[index].grow_to(&declared.lake);
             }
@@ -137,8 +137,9 @@ impl<'a> Stage<'_, 'a> {
         match image {
             Image::Json(members) => {
                 for (nth, (name, json)) in members.0.iter().enumerate() {
-                    if !only_key || self.columns.key.iter().any(|key| key == name) {
-                        self.member(&mut row, nth, name, json)?;
+                    if !only_key || self.columns.key.iter().any(|key| self.event.is_same_name(key, name)) {
+let index = self.index(nth, name, |other| members.has(other))?;
+ self.member(&mut row, index, nth, name, json)?;
                     }
                 }
             }
@@ -146,14 +147,15 @@ impl<'a> Stage<'_, 'a> {
                 for (nth, field) in document.iter().enumerate() {
                     let (name, value) = field.map_err(documents::malformed)?;
                     let cell = match name.as_str() {
-                        ID if self.columns.plain_ids.is_none() => {
-                            self.grow().plain_ids = Some(IdKind::of(value));
-                            continue;
+                        ID => {
+                            if self.columns.plain_ids.is_none() {
+                                self.grow().plain_ids = Some(IdKind::of(value));
+                            }
+                            Some(documents::id_cell(value, self.columns.plain_ids)?)
                         }
-                        ID => Some(documents::id_cell(value, self.columns.plain_ids)?),
                         _ => documents::cell(value)?,
                     };
-                    let index = self.index(nth, &documents::column_name(name.as_str()))?;
+                    let index = self.index(nth, &documents::column_name(name.as_str()), |_| true)?;
                     self.put(&mut row, index, cell);
                 }
             }
@@ -162,8 +164,7 @@ impl<'a> Stage<'_, 'a> {
     }
 
     #[inline]
-    fn member(&mut self, row: &mut [Slot<'a>], nth: usize, name: &str, json: &'a str) -> Result<()> {
-        let index = self.index(nth, name)?;
+    fn member(&mut self, row: &mut [Slot<'a>], index: usize, nth: usize, name: &str, json: &'a str) -> Result<()> {
         let declared = self.event.declared.as_ref().and_then(|declared| find(declared, nth, name));
         let slot = match declared {
             _ if is_unavailable(json) && !self.event.is_plain => Slot::Unchanged,
@@ -209,7 +210,7 @@ impl<'a> Stage<'_, 'a> {
 
     fn add_metadata(&mut self, row: &mut [Slot<'a>]) -> Result<()> {
         for (name, metadata) in self.metadata {
-            let index = self.index(0, name)?;
+            let index = self.index(0, name, |_| true)?;
             if row.get(index).is_some_and(|slot| *slot != Slot::Missing) {
                 return Err(
                     Error::data(format!("the row has a column `{name}` of its own")).help("change metadata.prefix")
@@ -229,13 +230,19 @@ impl<'a> Stage<'_, 'a> {
         }
     }
 
+    /// `is_sibling` tells the other names in the same row, none of which can be another spelling of this one.
     #[inline]
-    fn index(&mut self, guess: usize, name: &str) -> Result<usize> {
-        match find(&self.columns.columns, guess, name) {
-            Some((index, _)) => Ok(index),
+    fn index(&mut self, guess: usize, name: &str, is_sibling: impl Fn(&str) -> bool) -> Result<usize> {
+        if let Some((index, _)) = find(&self.columns.columns, guess, name) {
+            return Ok(index);
+        }
+        let mut known = self.columns.columns.keys().chain(&self.columns.key);
+        let name = known.find(|known| self.event.is_same_name(known, name) && !is_sibling(known)).map_or(name, String::as_str).to_owned();
+        match self.columns.columns.get_index_of(&name) {
+            Some(index) => Ok(index),
             None if name.is_empty() => Err(Error::data("a column has an empty name")),
-            None if is_reserved_name(name) => Err(Error::data(format!("Paimon reserves the column name {name}"))),
-            None => Ok(self.grow().add(name)),
+            None if is_reserved_name(&name) => Err(Error::data(format!("Paimon reserves the column name {name}"))),
+            None => Ok(self.grow().add(&name)),
         }
     }
 

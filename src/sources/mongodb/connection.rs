@@ -4,6 +4,8 @@ use std::fmt::{self, Display};
 use std::sync::Arc;
 use std::time::Duration;
 
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
 use bson::{Document, RawDocument, doc};
 use mongodb::Client;
 use mongodb::error::{Error as DriverError, ErrorKind};
@@ -159,4 +161,13 @@ impl Connection {
 pub fn documents(batch: &RawBatch) -> Result<impl Iterator<Item = Result<&RawDocument>>> {
     let items = batch.doc_slices().map_err(malformed)?.into_iter();
     Ok(items.map(|item| item.map_err(malformed)?.as_document().ok_or_else(|| malformed("it is no document"))))
+}
+
+/// How a checkpoint holds BSON, whose types JSON would lose.
+pub fn to_base64(document: &RawDocument) -> String {
+    BASE64_STANDARD.encode(document.as_bytes())
+}
+
+pub fn from_base64(text: &str) -> Result<Document> {
+    Document::from_reader(&BASE64_STANDARD.decode(text).map_err(Error::internal)?[..]).map_err(Error::internal)
 }

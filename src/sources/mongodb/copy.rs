@@ -3,16 +3,14 @@
 
 use std::sync::Arc;
 
-use base64::Engine;
-use base64::prelude::BASE64_STANDARD;
 use bson::{Document, RawDocument, RawDocumentBuf, cstr, doc};
 use futures::TryStreamExt;
 
 use super::collection::{Collection, id_of};
-use super::connection::{Connection, documents};
+use super::connection::{Connection, documents, from_base64, to_base64};
 use super::log::MongoLog;
 use crate::changelog::RowKind;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::sources::database::{Bound, CopyJob};
 use crate::sources::documents::ID;
 
@@ -24,7 +22,7 @@ pub fn key_of(document: &RawDocument) -> Result<RawDocumentBuf> {
 }
 
 fn bound_at(document: &RawDocument) -> Result<Bound> {
-    Ok(vec![BASE64_STANDARD.encode(key_of(document)?.as_bytes())])
+    Ok(vec![to_base64(&key_of(document)?)])
 }
 
 fn query(shape: &Collection, job: &CopyJob<MongoLog>, limit: i64) -> Result<Document> {
@@ -33,8 +31,7 @@ fn query(shape: &Collection, job: &CopyJob<MongoLog>, limit: i64) -> Result<Docu
         "readConcern": {"level": "majority", "afterClusterTime": shape.copied_from},
     };
     if let Some(bound) = &job.after {
-        let bytes = BASE64_STANDARD.decode(bound.concat()).map_err(Error::internal)?;
-        query.insert("min", Document::from_reader(&bytes[..]).map_err(Error::internal)?);
+        query.insert("min", from_base64(&bound.concat())?);
     }
     Ok(query)
 }

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::connection::{Connection, code, documents};
+use super::connection::{Connection, code, documents, from_base64, to_base64};
 use super::time::ClusterTime;
 use crate::error::{Error, Result};
 use crate::sources::documents::malformed;
@@ -30,8 +30,8 @@ const CANNOT_GO_ON: [i32; 3] = [280, 286, 10334];
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Resume {
     pub time: ClusterTime,
-    /// `None` until the server has sent one.
-    token: Option<Document>,
+    /// Its BSON in base64. `None` until the server has sent one.
+    token: Option<String>,
 }
 
 impl Resume {
@@ -39,9 +39,16 @@ impl Resume {
         Self { time, token: None }
     }
 
+    fn stage(&self) -> Result<Document> {
+        Ok(match &self.token {
+            Some(token) => doc! {"startAfter": from_base64(token)?},
+            None => doc! {"startAtOperationTime": self.time},
+        })
+    }
+
     fn after(token: &RawDocument) -> Result<Self> {
         let time = ClusterTime::of_token(token).ok_or_else(|| Error::internal("a resume token has an unknown form"))?;
-        Ok(Self { time, token: Some(token.try_into().map_err(malformed)?) })
+        Ok(Self { time, token: Some(to_base64(token)) })
     }
 }
 
@@ -85,15 +92,12 @@ impl Stream {
 }
 
 pub async fn check_access(connection: &Connection) -> Result<()> {
-    watch(connection, &Resume::at(connection.now().await?)).await.map(drop).map_err(|error| connection.explain(error))
+    watch(connection, Document::new()).await.map(drop).map_err(|error| connection.explain(error))
 }
 
-async fn watch(connection: &Connection, from: &Resume) -> Result<RawBatchCursor, DriverError> {
-    let mut stage = doc! {"fullDocument": "whenAvailable", "showExpandedEvents": true};
-    match &from.token {
-        Some(token) => stage.insert("startAfter", token),
-        None => stage.insert("startAtOperationTime", from.time),
-    };
+/// `stage` says where to start.
+async fn watch(connection: &Connection, mut stage: Document) -> Result<RawBatchCursor, DriverError> {
+    stage.extend(doc! {"fullDocument": "whenAvailable", "showExpandedEvents": true});
     let database = connection.config.address.database.as_deref();
     if database.is_none() {
         stage.insert("allChangesForCluster", true);
@@ -124,7 +128,7 @@ async fn read(
     let mut held = Vec::new();
     // Dropping the database ends a stream, and another carries on after that.
     loop {
-        let (mut batches, mut is_first) = (watch(connection, &from).await.map_err(explain)?, true);
+        let (mut batches, mut is_first) = (watch(connection, from.stage()?).await.map_err(explain)?, true);
         while let Some(batch) =
             tokio::time::timeout(PATIENCE, batches.try_next()).await.map_err(silent)?.map_err(explain)?
         {

@@ -106,7 +106,8 @@ impl Partition {
         }
         let in_doubt = acknowledged > read;
         if in_doubt {
-            let start_message_id = Some(EntryId { entry: (read.entry - 1).max(-1), ..read }.into());
+            // The broker starts at this entry, not after it.
+            let start_message_id = Some(read.into());
             let (subscription, consumer_id) = (format!("{subscription}-reader"), holder + 1);
             ask(CommandSubscribe { subscription, consumer_id, durable: Some(false), start_message_id, ..subscribe })
                 .await?;
@@ -134,7 +135,7 @@ impl Partition {
 
     /// To be called with each entry that arrives.
     pub fn resolve_doubt(&mut self, first: EntryId, config: &QueueConfig) -> Result<()> {
-        if std::mem::take(&mut self.in_doubt) && first != (EntryId { entry: self.read.entry.max(0), ..self.read }) {
+        if std::mem::take(&mut self.in_doubt) && first > (EntryId { entry: self.read.entry.max(0), ..self.read }) {
             let cause =
                 format!("its subscription has moved past {}, and the broker no longer has that message", self.read);
             config.lose_position(&self.topic, self.number, &cause)?;
