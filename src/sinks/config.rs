@@ -66,6 +66,15 @@ impl SinkConfig {
         matches!(self, Self::Lake(_))
     }
 
+    /// Whether it shows the old row of an update, and the whole row of a delete.
+    pub fn wants_old_images(&self) -> bool {
+        match self {
+            Self::Lake(_) => false,
+            Self::Kafka { .. } => true,
+            Self::Values { config, .. } => config.prints,
+        }
+    }
+
     pub fn open(&self, around: Surroundings) -> Result<Box<dyn Sink>> {
         let Surroundings { warehouse, host, pipeline, identity, memory, may_drop_columns, source_can_copy_again } =
             around;

@@ -53,7 +53,7 @@ pub struct Inferred {
 }
 
 /// Looks at `guess` first, since rows tend to list their members in one order.
-#[inline]
+#[inline(always)]
 pub fn find<'a, T>(named: &'a IndexMap<String, T>, guess: usize, name: &str) -> Option<(usize, &'a T)> {
     match named.get_index(guess) {
         Some((known, found)) if known == name => Some((guess, found)),
@@ -96,7 +96,7 @@ impl Columns {
 
 impl Inferred {
     /// The value in this column's type, or the cell again if the column has to grow first.
-    #[inline]
+    #[inline(always)]
     pub fn hold<'a>(&self, cell: Cell<'a>) -> Result<Datum<'a>, Cell<'a>> {
         match &self.data_type {
             _ if cell.is_huge_integer() && !self.has_huge_integers => Err(cell),

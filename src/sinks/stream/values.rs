@@ -13,7 +13,7 @@ use crate::units::parse_flag;
 
 #[derive(Clone)]
 pub struct Values {
-    prints: bool,
+    pub prints: bool,
 }
 
 impl Values {

@@ -5,7 +5,7 @@ mod json;
 use std::borrow::Cow;
 
 use bson::spec::BinarySubtype;
-use bson::{Bson, RawBsonRef};
+use bson::{Bson, Decimal128, RawBsonRef};
 use serde::{Deserialize, Serialize};
 
 pub use self::json::{parse_document, relaxed_json};
@@ -31,7 +31,7 @@ pub fn cell(value: RawBsonRef<'_>) -> Result<Option<Cell<'_>>> {
         RawBsonRef::Double(value) => Cell::new(Datum::float(value), &DataType::Double),
         RawBsonRef::String(text) => Cell::text(text),
         RawBsonRef::ObjectId(id) => Cell::text(id.to_hex()),
-        RawBsonRef::Decimal128(number) => Cell::text(number.to_string()),
+        RawBsonRef::Decimal128(number) => Cell::text(decimal_text(number)),
         RawBsonRef::DateTime(time) if chrono::DateTime::from_timestamp_millis(time.timestamp_millis()).is_some() => {
             Cell::new(Datum::Integer(time.timestamp_millis() * 1000), &DataType::TimestampTz)
         }
@@ -41,6 +41,21 @@ pub fn cell(value: RawBsonRef<'_>) -> Result<Option<Cell<'_>>> {
         }
         other => Cell::text(relaxed_json(other)?),
     }))
+}
+
+/// The library works bit by bit, so the common case, a few digits after the point, is written here.
+fn decimal_text(number: Decimal128) -> String {
+    const EXPONENT_BIAS: u128 = 6176;
+    let bits = u128::from_le_bytes(number.bytes());
+    let (sign, exponent, coefficient) =
+        (if bits >> 127 == 1 { "-" } else { "" }, bits >> 113 & 0x3fff, bits << 15 >> 15);
+    match (EXPONENT_BIAS.checked_sub(exponent), u64::try_from(coefficient)) {
+        (Some(scale @ 1..=6), Ok(digits)) => {
+            let unit = 10u64.pow(scale as u32);
+            format!("{sign}{}.{:02$}", digits / unit, digits % unit, scale as usize)
+        }
+        _ => number.to_string(),
+    }
 }
 
 fn uuid(value: RawBsonRef) -> Option<uuid::Uuid> {
@@ -117,6 +132,14 @@ mod tests {
         for first in &ids {
             let cells = ids.iter().map(|id| id_cell(*id, Some(IdKind::of(*first))).unwrap());
             assert_eq!(BTreeSet::from_iter(cells.map(|cell| text_of(&cell.value, cell.data_type))).len(), ids.len());
+        }
+    }
+
+    #[test]
+    fn decimals_read_as_the_library_writes_them() {
+        for text in ["1.50", "-0.00", "0.000001", "1E-7", "-12345678901234567890123.4", "7", "1E+3", "NaN", "-Infinity"]
+        {
+            assert_eq!(decimal_text(text.parse().unwrap()), text);
         }
     }
 

@@ -1,47 +1,82 @@
 //! Debezium's envelope, with or without Kafka Connect's `schema` and `payload` around it, for tables and for MongoDB.
 
 use std::borrow::Cow;
-use std::fmt;
-
-use serde::de::{IgnoredAny, MapAccess, Visitor};
-use serde::{Deserialize, Deserializer};
-use serde_json::value::RawValue;
 
 use super::connect;
-use super::declared::Schemas;
-use super::event::{Action, Event, Image, RowChange, columns_of_key};
-use super::object::{self, Object, Text, name};
+use super::declared::{Schemas, Shared};
+use super::event::{Action, Event, Image, Name, RowChange, columns_of_key};
+use super::object::{self, Object};
+use super::scanner::Scanner;
 use crate::error::{Error, Result};
 use crate::sources::documents::{ID, parse_document};
 
-const WHAT: &str = "Debezium event";
-
-#[derive(Deserialize)]
-#[serde(bound(deserialize = "'de: 'a"))]
+#[derive(Default)]
 struct Envelope<'a> {
-    op: Option<Text<'a>>,
+    operation: Option<Name<'a>>,
     before: Option<Side<'a>>,
     after: Option<Side<'a>>,
-    source: Option<Source<'a>>,
-    schema: Option<&'a RawValue>,
-    payload: Option<Box<Envelope<'a>>>,
-    /// What a connector for MongoDB once sent in place of the document.
-    patch: Option<IgnoredAny>,
+    source: Source<'a>,
+    /// Kafka Connect's, as JSON.
+    schema: Option<&'a str>,
+    /// What the connector for MongoDB once sent in place of the document.
+    has_patch: bool,
 }
 
-#[derive(Default, Deserialize)]
-#[serde(bound(deserialize = "'de: 'a"))]
+#[derive(Default)]
 struct Source<'a> {
-    db: Option<Text<'a>>,
-    schema: Option<Text<'a>>,
-    table: Option<Text<'a>>,
-    collection: Option<Text<'a>>,
+    db: Option<Name<'a>>,
+    schema: Option<Name<'a>>,
+    table: Option<Name<'a>>,
+    collection: Option<Name<'a>>,
 }
 
 enum Side<'a> {
     Row(Object<'a>),
     /// As Extended JSON.
-    Document(String),
+    Document(Cow<'a, str>),
+}
+
+impl<'a> Envelope<'a> {
+    fn parse(json: &'a str) -> Option<Self> {
+        let mut envelope = Self::default();
+        Scanner::whole(json, |scanner| envelope.scan(scanner, false)).map(|()| envelope)
+    }
+
+    fn scan(&mut self, scanner: &mut Scanner<'a>, is_payload: bool) -> Option<()> {
+        let side = |scanner: &mut Scanner<'a>| match scanner.peek()? {
+            b'"' => scanner.string().map(Side::Document),
+            _ => Object::scan(scanner).map(Side::Row),
+        };
+        scanner.members(|scanner, name| {
+            match name.as_ref() {
+                "op" => self.operation = scanner.optional(Scanner::string)?,
+                "before" => self.before = scanner.optional(side)?,
+                "after" => self.after = scanner.optional(side)?,
+                "source" => drop(scanner.optional(|scanner| self.source.scan(scanner))?),
+                "schema" if !is_payload => self.schema = scanner.optional(Scanner::value)?,
+                "payload" if !is_payload => drop(scanner.optional(|scanner| self.scan(scanner, true))?),
+                "patch" => self.has_patch = scanner.optional(Scanner::value)?.is_some(),
+                _ => drop(scanner.value()?),
+            }
+            Some(())
+        })
+    }
+}
+
+impl<'a> Source<'a> {
+    fn scan(&mut self, scanner: &mut Scanner<'a>) -> Option<()> {
+        scanner.members(|scanner, name| {
+            let member = match name.as_ref() {
+                "db" => &mut self.db,
+                "schema" => &mut self.schema,
+                "table" => &mut self.table,
+                "collection" => &mut self.collection,
+                _ => return scanner.value().map(drop),
+            };
+            *member = scanner.optional(Scanner::string)?.filter(|name| !name.is_empty());
+            Some(())
+        })
+    }
 }
 
 pub fn recognises(message: &Object) -> bool {
@@ -57,20 +92,17 @@ fn is_aside(event: &Object) -> bool {
 }
 
 pub fn read<'a>(json: &'a str, key: Option<&Object<'a>>, schemas: &mut Schemas) -> Result<Option<Event<'a>>> {
-    let (mut envelope, mut declared) = match with_known_schema(json, schemas) {
-        Some((envelope, declared)) => (envelope, declared),
-        None => (object::parse::<Envelope>(json, WHAT)?, None),
+    let short =
+        without_known_schema(json, schemas).and_then(|(payload, declared)| Some((Envelope::parse(payload)?, declared)));
+    let Some((mut envelope, mut declared)) = short.or_else(|| Some((Envelope::parse(json)?, None))) else {
+        Object::parse(json)?;
+        return Err(Error::data("not a Debezium event: `before`, `after`, `op` or `source` is of the wrong type"));
     };
-    if let Some(payload) = envelope.payload.take() {
-        if let Some(schema) = envelope.schema {
-            declared =
-                schemas.get(schema.get(), |schema| Ok(connect::declarations(&object::parse(schema, "schema")?)))?;
-        }
-        envelope = *payload;
+    if let Some(schema) = envelope.schema {
+        declared = schemas.get(schema, |schema| Ok(connect::declarations(&object::parse(schema, "schema")?)))?;
     }
-    let Some(Text(operation)) = envelope.op.take() else { return without_operation(json) };
-    let source = envelope.source.take().unwrap_or_default();
-    let collection = name(source.collection);
+    let Some(operation) = envelope.operation.take() else { return without_operation(json) };
+    let Source { db, schema, table, collection } = std::mem::take(&mut envelope.source);
     let mut columns = None;
     let action = match operation.as_ref() {
         "m" => return Ok(None),
@@ -91,14 +123,14 @@ pub fn read<'a>(json: &'a str, key: Option<&Object<'a>>, schemas: &mut Schemas) 
         }
         other => return Err(Error::data(format!("`{other}` is not one of Debezium's operations"))),
     };
-    let database = name(source.schema).or(name(source.db));
-    Ok(Some(Event { database, key: columns, declared, ..Event::new(name(source.table).or(collection), action) }))
+
+    Ok(Some(Event { database: schema.or(db), key: columns, declared, ..Event::new(table.or(collection), action) }))
 }
 
 /// The schema is most of a message, and the same in nearly all, so it is compared and not parsed.
-fn with_known_schema<'a>(json: &'a str, schemas: &mut Schemas) -> Option<(Envelope<'a>, super::declared::Shared)> {
+fn without_known_schema<'a>(json: &'a str, schemas: &mut Schemas) -> Option<(&'a str, Shared)> {
     let (declared, rest) = schemas.strip(json.strip_prefix("{\"schema\":")?)?;
-    Some((serde_json::from_str(rest.strip_prefix(",\"payload\":")?.strip_suffix('}')?).ok()?, declared))
+    Some((rest.strip_prefix(",\"payload\":")?.strip_suffix('}')?, declared))
 }
 
 fn without_operation<'a>(json: &str) -> Result<Option<Event<'a>>> {
@@ -125,7 +157,7 @@ fn document_change<'a>(operation: &str, envelope: Envelope<'a>, key: Option<&Obj
         None => Ok(None),
     };
     if operation == "d" {
-        let by_key = key.and_then(|key| key.string("id")).map(|id| Side::Document(format!("{{\"{ID}\":{id}}}")));
+        let by_key = key.and_then(|key| key.string("id")).map(|id| Side::Document(format!("{{\"{ID}\":{id}}}").into()));
         let before = document(envelope.before.or(by_key))?;
         let before = before.ok_or_else(|| Error::data("the delete has neither `before` nor a message key"))?;
         return Ok(Action::Rows(vec![RowChange { is_update: false, before: Some(before), after: None }]));
@@ -135,34 +167,10 @@ fn document_change<'a>(operation: &str, envelope: Envelope<'a>, key: Option<&Obj
         Some(after) => {
             Ok(Action::Rows(vec![RowChange { is_update: operation == "u", before: None, after: Some(after) }]))
         }
-        None if operation == "u" && envelope.patch.is_none() => Ok(Action::Warn(format!(
+        None if operation == "u" && !envelope.has_patch => Ok(Action::Warn(format!(
             "an update has no document. With {capture_mode} that only means that its delete follows; \
              without it, the lake misses all updates"
         ))),
         None => Err(Error::data("the event has no document").help(format!("run the connector with {capture_mode}"))),
-    }
-}
-
-impl<'de: 'a, 'a> Deserialize<'de> for Side<'a> {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        struct Either;
-
-        impl<'de> Visitor<'de> for Either {
-            type Value = Side<'de>;
-
-            fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
-                f.write_str("a row")
-            }
-
-            fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<Self::Value, A::Error> {
-                Object::collect(map).map(Side::Row)
-            }
-
-            fn visit_str<E>(self, text: &str) -> Result<Self::Value, E> {
-                Ok(Side::Document(text.to_owned()))
-            }
-        }
-
-        deserializer.deserialize_any(Either)
     }
 }

@@ -54,7 +54,16 @@ pub enum Image<'a> {
 
 impl<'a> Event<'a> {
     pub fn new(table: Option<Name<'a>>, action: Action<'a>) -> Self {
-        Self { database: None, table, action, key: None, declared: None, is_plain: false, sparse: false, ignores_case: false }
+        Self {
+            database: None,
+            table,
+            action,
+            key: None,
+            declared: None,
+            is_plain: false,
+            sparse: false,
+            ignores_case: false,
+        }
     }
 
     pub fn plain(change: RowChange<'a>, key: Option<&Object<'a>>) -> Self {

@@ -40,7 +40,12 @@ pub fn read<'a>(json: &'a str, key: Option<&Object<'a>>) -> Result<Option<Event<
         other => return Err(Error::data(format!("`{other}` is not one of Maxwell's types"))),
     };
     let key = names(record.primary_key_columns).or_else(|| columns_of_key(key?));
-    Ok(Some(Event { database: name(record.database), key, ignores_case: true, ..Event::new(name(record.table), action) }))
+    Ok(Some(Event {
+        database: name(record.database),
+        key,
+        ignores_case: true,
+        ..Event::new(name(record.table), action)
+    }))
 }
 
 /// The message key has `pk.<column>` for each column, or a random `_uuid` for a table without a key.

@@ -17,6 +17,7 @@ mod message;
 mod object;
 mod ogg;
 mod registry;
+mod scanner;
 mod stage;
 mod table;
 

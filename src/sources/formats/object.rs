@@ -7,6 +7,7 @@ use serde::de::{MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
 
+use super::scanner::Scanner;
 use crate::error::{Error, Result};
 
 #[derive(Clone, Default)]
@@ -36,7 +37,14 @@ pub fn parse<'a, T: Deserialize<'a>>(json: &'a str, what: &str) -> Result<T> {
 
 impl<'a> Object<'a> {
     pub fn parse(json: &'a str) -> Result<Self> {
-        parse(json, "JSON object")
+        // The library says what is wrong.
+        Scanner::whole(json, Self::scan).map_or_else(|| parse(json, "JSON object"), Ok)
+    }
+
+    pub fn scan(scanner: &mut Scanner<'a>) -> Option<Self> {
+        let mut members = Vec::with_capacity(16);
+        scanner.members(|scanner, name| scanner.value().map(|json| members.push((name, json))))?;
+        Some(Self(members))
     }
 
     /// The JSON of a member that is there and not null.
@@ -68,14 +76,6 @@ impl<'a> Object<'a> {
     pub fn is_wrapper(&self) -> bool {
         self.has("payload") && self.0.iter().all(|(key, _)| key == "payload" || key == "schema")
     }
-
-    pub fn collect<A: MapAccess<'a>>(mut map: A) -> Result<Self, A::Error> {
-        let mut members = Vec::with_capacity(16);
-        while let Some((Text(key), value)) = map.next_entry::<Text, &RawValue>()? {
-            members.push((key, value.get()));
-        }
-        Ok(Object(members))
-    }
 }
 
 /// The text of a JSON string, which must have been checked by a parser.
@@ -99,8 +99,12 @@ impl<'de: 'a, 'a> Deserialize<'de> for Object<'a> {
                 f.write_str("an object")
             }
 
-            fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<Self::Value, A::Error> {
-                Object::collect(map)
+            fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Self::Value, A::Error> {
+                let mut members = Vec::with_capacity(16);
+                while let Some((Text(key), value)) = map.next_entry::<Text, &RawValue>()? {
+                    members.push((key, value.get()));
+                }
+                Ok(Object(members))
             }
         }
 

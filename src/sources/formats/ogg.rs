@@ -38,5 +38,11 @@ pub fn read(json: &str) -> Result<Option<Event<'_>>> {
     let qualified = name(operation.table).unwrap_or_default();
     let mut parts = qualified.rsplit('.').filter(|part| !part.is_empty()).map(|part| Name::from(part.to_owned()));
     let (table, database) = (parts.next(), parts.next());
-    Ok(Some(Event { database, key: names(operation.primary_keys), sparse: true, ignores_case: true, ..Event::new(table, action) }))
+    Ok(Some(Event {
+        database,
+        key: names(operation.primary_keys),
+        sparse: true,
+        ignores_case: true,
+        ..Event::new(table, action)
+    }))
 }

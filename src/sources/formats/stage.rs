@@ -6,10 +6,12 @@ use super::connect::iso_8601;
 use super::declared::{self, Declarations, Field};
 use super::event::{Event, Image, RowChange, is_unavailable};
 use super::message::{Message, Metadata};
+use super::object::string;
 use crate::changelog::{DataType, Datum, RowKind, TableId, is_reserved_name};
 use crate::error::{Error, Result};
 use crate::sources::columns::{Cell, Columns, find};
 use crate::sources::documents::{self, ID, IdKind};
+use crate::sources::values::parse_digits;
 
 #[derive(Clone, PartialEq)]
 pub enum Slot<'a> {
@@ -138,8 +140,8 @@ impl<'a> Stage<'_, 'a> {
             Image::Json(members) => {
                 for (nth, (name, json)) in members.0.iter().enumerate() {
                     if !only_key || self.columns.key.iter().any(|key| self.event.is_same_name(key, name)) {
-let index = self.index(nth, name, |other| members.has(other))?;
- self.member(&mut row, index, nth, name, json)?;
+                        let index = self.index(nth, name, |other| members.has(other))?;
+                        self.member(&mut row, index, nth, name, json)?;
                     }
                 }
             }
@@ -163,12 +165,17 @@ let index = self.index(nth, name, |other| members.has(other))?;
         Ok(row)
     }
 
-    #[inline]
+    #[inline(always)]
     fn member(&mut self, row: &mut [Slot<'a>], index: usize, nth: usize, name: &str, json: &'a str) -> Result<()> {
         let declared = self.event.declared.as_ref().and_then(|declared| find(declared, nth, name));
         let slot = match declared {
+            _ if json == "null" => Slot::Value(Datum::Null),
             _ if is_unavailable(json) && !self.event.is_plain => Slot::Unchanged,
-            None if let Some(value) = self.as_once_declared(index, json) => Slot::Value(value),
+            None if let Some(value) =
+                self.columns.columns[index].data_type.as_ref().and_then(|own| in_own_type(json, own)) =>
+            {
+                Slot::Value(value)
+            }
             _ => match declared.map_or_else(|| declared::inferred(json), |(_, declared)| declared.field(json)) {
                 Some(Field::Cell(cell)) => {
                     self.put(row, index, Some(cell));
@@ -188,26 +195,6 @@ let index = self.index(nth, name, |other| members.has(other))?;
         Ok(())
     }
 
-    /// A type that cannot be inferred was declared by an earlier message, and stays while the values fit it.
-    #[inline]
-    fn as_once_declared(&self, index: usize, json: &str) -> Option<Datum<'static>> {
-        let own = self.columns.columns[index].data_type.as_ref()?;
-        let field = match own {
-            DataType::TimestampTz => iso_8601(json, own)?,
-            DataType::Date | DataType::Bytes | DataType::Float | DataType::Decimal { .. } => {
-                declared::plain(json, own)?
-            }
-            _ => return None,
-        };
-        if let Field::Cell(cell) = field
-            && cell.data_type == own
-        {
-            Some(cell.value.into_owned())
-        } else {
-            None
-        }
-    }
-
     fn add_metadata(&mut self, row: &mut [Slot<'a>]) -> Result<()> {
         for (name, metadata) in self.metadata {
             let index = self.index(0, name, |_| true)?;
@@ -221,7 +208,7 @@ let index = self.index(nth, name, |other| members.has(other))?;
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn put(&mut self, row: &mut [Slot<'a>], index: usize, cell: Option<Cell<'a>>) {
         match (cell.map_or(Ok(Datum::Null), |cell| self.columns.columns[index].hold(cell)), row.get_mut(index)) {
             (Ok(value), Some(slot)) => *slot = Slot::Value(value),
@@ -231,13 +218,21 @@ let index = self.index(nth, name, |other| members.has(other))?;
     }
 
     /// `is_sibling` tells the other names in the same row, none of which can be another spelling of this one.
-    #[inline]
+    #[inline(always)]
     fn index(&mut self, guess: usize, name: &str, is_sibling: impl Fn(&str) -> bool) -> Result<usize> {
-        if let Some((index, _)) = find(&self.columns.columns, guess, name) {
-            return Ok(index);
+        match find(&self.columns.columns, guess, name) {
+            Some((index, _)) => Ok(index),
+            None => self.index_of_unknown(name, &is_sibling),
         }
+    }
+
+    #[cold]
+    fn index_of_unknown(&mut self, name: &str, is_sibling: &dyn Fn(&str) -> bool) -> Result<usize> {
         let mut known = self.columns.columns.keys().chain(&self.columns.key);
-        let name = known.find(|known| self.event.is_same_name(known, name) && !is_sibling(known)).map_or(name, String::as_str).to_owned();
+        let name = known
+            .find(|known| self.event.is_same_name(known, name) && !is_sibling(known))
+            .map_or(name, String::as_str)
+            .to_owned();
         match self.columns.columns.get_index_of(&name) {
             Some(index) => Ok(index),
             None if name.is_empty() => Err(Error::data("a column has an empty name")),
@@ -250,5 +245,28 @@ let index = self.index(nth, name, |other| members.has(other))?;
     fn grow(&mut self) -> &mut Columns {
         self.grew = true;
         self.columns.to_mut()
+    }
+}
+
+/// An undeclared value that plainly fits its column, as nearly all do.
+#[inline(always)]
+fn in_own_type<'a>(json: &'a str, own: &DataType) -> Option<Datum<'a>> {
+    match own {
+        DataType::String => string(json).map(Datum::Text),
+        // Up to this length, an integer is exact as a DOUBLE too.
+        DataType::BigInt if json.len() < 16 => parse_digits(json.as_bytes()).map(Datum::Integer),
+        DataType::Double if json.len() < 16 => json.parse().ok().filter(|it: &f64| it.is_finite()).map(Datum::float),
+        DataType::Date | DataType::TimestampTz | DataType::Bytes | DataType::Float | DataType::Decimal { .. } => {
+            as_once_declared(json, own)
+        }
+        _ => None,
+    }
+}
+
+/// A type that cannot be inferred was declared by an earlier message, and stays while the values fit it.
+fn as_once_declared(json: &str, own: &DataType) -> Option<Datum<'static>> {
+    match if *own == DataType::TimestampTz { iso_8601(json, own)? } else { declared::plain(json, own)? } {
+        Field::Cell(cell) if cell.data_type == own => Some(cell.value.into_owned()),
+        _ => None,
     }
 }

@@ -106,7 +106,9 @@ impl Table {
     /// Returns the key that a table without columns is to take.
     fn check_key(&self, event: &Event) -> Result<Option<Vec<String>>> {
         let (id, own, fresh) = (&self.id, &self.columns.key, self.columns.columns.is_empty());
-        let same = |told: &[Name]| told.len() == own.len() && told.iter().all(|name| own.iter().any(|own| event.is_same_name(own, name)));
+        let same = |told: &[Name]| {
+            told.len() == own.len() && told.iter().all(|name| own.iter().any(|own| event.is_same_name(own, name)))
+        };
         match &event.key {
             _ if self.key_is_given || !matches!(event.action, Action::Rows(_) | Action::Create) => Ok(None),
             Some(told) if fresh => Ok(Some(told.iter().map(ToString::to_string).collect())),

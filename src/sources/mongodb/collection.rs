@@ -47,7 +47,8 @@ pub fn id_of(document: &RawDocument) -> Result<RawBsonRef<'_>> {
 impl Collection {
     /// Returns false, and appends nothing, if the columns have to grow first. Of a delete, only the id is taken.
     pub fn append(&self, document: &RawDocument, kind: RowKind, builder: &mut BatchBuilder) -> Result<bool> {
-        let (mut row, mut fits, mut next) = (vec![Datum::Null; self.columns.columns.len()], true, 0);
+        let (mut row, mut fits, mut next) =
+            (Vec::from_iter(self.columns.columns.values().map(|_| Datum::Null)), true, 0);
         self.each_cell(document, kind, |name, cell| {
             let held = find(&self.columns.columns, next, name).and_then(|(index, column)| {
                 Some((index, cell.map_or(Ok(Datum::Null), |cell| column.hold(cell)).ok()?))

@@ -1,0 +1,186 @@
+//! Walks the members of JSON objects without building anything, at about twice the speed of `serde_json`.
+//!
+//! It checks the plain cases itself, and leaves escapes and nested values to `serde_json`. `None` says that the JSON
+//! is invalid, or not of the expected shape.
+
+use std::borrow::Cow;
+
+use serde::de::IgnoredAny;
+
+const ONES: u64 = u64::MAX / 255;
+
+pub struct Scanner<'a> {
+    json: &'a str,
+    at: usize,
+}
+
+impl<'a> Scanner<'a> {
+    /// `read` must take all of the JSON.
+    #[inline]
+    pub fn whole<T>(json: &'a str, read: impl FnOnce(&mut Self) -> Option<T>) -> Option<T> {
+        let mut scanner = Self { json, at: 0 };
+        read(&mut scanner).filter(|_| scanner.peek().is_none())
+    }
+
+    /// The next byte that is no space.
+    #[inline(always)]
+    pub fn peek(&mut self) -> Option<u8> {
+        loop {
+            match *self.json.as_bytes().get(self.at)? {
+                b' ' | b'\t' | b'\n' | b'\r' => self.at += 1,
+                byte => return Some(byte),
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn take(&mut self, byte: u8) -> bool {
+        let found = self.peek() == Some(byte);
+        self.at += usize::from(found);
+        found
+    }
+
+    /// `each` gets a member's name, and must take its value.
+    #[inline(always)]
+    pub fn members(&mut self, mut each: impl FnMut(&mut Self, Cow<'a, str>) -> Option<()>) -> Option<()> {
+        self.take(b'{').then_some(())?;
+        if self.take(b'}') {
+            return Some(());
+        }
+        loop {
+            let name = self.string()?;
+            self.take(b':').then_some(())?;
+            each(self, name)?;
+            if !self.take(b',') {
+                return self.take(b'}').then_some(());
+            }
+        }
+    }
+
+    /// Reads with `read`, unless the value is null.
+    #[inline(always)]
+    pub fn optional<T>(&mut self, read: impl FnOnce(&mut Self) -> Option<T>) -> Option<Option<T>> {
+        if self.peek()? == b'n' { self.word("null").map(|()| None) } else { read(self).map(Some) }
+    }
+
+    #[inline(always)]
+    pub fn string(&mut self) -> Option<Cow<'a, str>> {
+        self.peek().filter(|byte| *byte == b'"')?;
+        let start = self.at + 1;
+        match self.plain_string_end(start) {
+            Some(end) => {
+                self.at = end + 1;
+                self.json.get(start..end).map(Cow::Borrowed)
+            }
+            None => self.by_library().map(Cow::Owned),
+        }
+    }
+
+    /// The JSON of any value.
+    #[inline(always)]
+    pub fn value(&mut self) -> Option<&'a str> {
+        let (first, start) = (self.peek()?, self.at);
+        match first {
+            b'"' if let Some(end) = self.plain_string_end(start + 1) => self.at = end + 1,
+            b'-' | b'0'..=b'9' => self.number()?,
+            b'n' => self.word("null")?,
+            b't' => self.word("true")?,
+            b'f' => self.word("false")?,
+            _ => self.by_library::<IgnoredAny>().map(drop)?,
+        }
+        self.json.get(start..self.at)
+    }
+
+    /// Where the closing quote is, unless a backslash or a control character comes first. Looks at 8 bytes at a time.
+    #[inline(always)]
+    fn plain_string_end(&self, mut at: usize) -> Option<usize> {
+        let bytes = self.json.as_bytes();
+        while let Some(chunk) = bytes.get(at..)?.first_chunk() {
+            let word = u64::from_le_bytes(*chunk);
+            let below = |word: u64, limit: u8| word.wrapping_sub(ONES * u64::from(limit)) & !word;
+            let is = |byte: u8| below(word ^ (ONES * u64::from(byte)), 1);
+            let special = (is(b'"') | is(b'\\') | below(word, b' ')) & (ONES << 7);
+            if special != 0 {
+                at += special.trailing_zeros() as usize / 8;
+                return (bytes.get(at) == Some(&b'"')).then_some(at);
+            }
+            at += 8;
+        }
+        at += bytes[at..].iter().position(|byte| matches!(byte, b'"' | b'\\' | ..b' '))?;
+        (bytes[at] == b'"').then_some(at)
+    }
+
+    #[inline(always)]
+    fn word(&mut self, word: &str) -> Option<()> {
+        self.json.as_bytes().get(self.at..)?.starts_with(word.as_bytes()).then(|| self.at += word.len())
+    }
+
+    #[inline(always)]
+    fn number(&mut self) -> Option<()> {
+        self.skip(|byte| byte == b'-');
+        if !self.skip(|byte| byte == b'0') {
+            self.digits()?;
+        }
+        if self.skip(|byte| byte == b'.') {
+            self.digits()?;
+        }
+        if self.skip(|byte| matches!(byte, b'e' | b'E')) {
+            self.skip(|byte| matches!(byte, b'+' | b'-'));
+            self.digits()?;
+        }
+        Some(())
+    }
+
+    #[inline(always)]
+    fn digits(&mut self) -> Option<()> {
+        let count = self.json.as_bytes().get(self.at..)?.iter().take_while(|byte| byte.is_ascii_digit()).count();
+        self.at += count;
+        (count > 0).then_some(())
+    }
+
+    #[inline(always)]
+    fn skip(&mut self, is_wanted: impl Fn(u8) -> bool) -> bool {
+        let found = self.json.as_bytes().get(self.at).is_some_and(|byte| is_wanted(*byte));
+        self.at += usize::from(found);
+        found
+    }
+
+    #[inline(never)]
+    fn by_library<T: serde::Deserialize<'a>>(&mut self) -> Option<T> {
+        let mut values = serde_json::Deserializer::from_str(self.json.get(self.at..)?).into_iter();
+        let value = values.next()?.ok()?;
+        self.at += values.byte_offset();
+        Some(value)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rand::rngs::StdRng;
+    use rand::{RngExt, SeedableRng};
+
+    use super::super::object::Object;
+    use super::*;
+
+    #[test]
+    fn it_takes_and_refuses_what_the_library_does() {
+        let sample =
+            r#"{"a":-10.5e+3, "b\n":"é, long enough for two words\"","":[1,{"c":null}] ,"d":true,"e":0,"f":"x"}"#;
+        let (alphabet, mut random) =
+            (Vec::from_iter("\"\\{}[],: \t\u{1}é-+.eE01nu!#".chars()), StdRng::seed_from_u64(1));
+        let mut valid = 0;
+        for _ in 0..30_000 {
+            let mut text = Vec::from_iter(sample.chars());
+            for _ in 0..random.random_range(0..3) {
+                let at = random.random_range(0..text.len());
+                let new = random.random_bool(0.7).then(|| alphabet[random.random_range(0..alphabet.len())]);
+                text.splice(at..at + random.random_range(0..2), new);
+            }
+            let text = String::from_iter(text);
+            let (ours, theirs) = (Scanner::whole(&text, Object::scan), serde_json::from_str::<Object>(&text).ok());
+            valid += usize::from(ours.is_some());
+            assert_eq!(ours.map(|it| it.0), theirs.map(|it| it.0), "{text}");
+        }
+        assert!((10_000..25_000).contains(&valid), "{valid}");
+    }
+}
