@@ -48,8 +48,8 @@ def row(image: Order | None) -> str:
     return compact(members | {"price": image.cents / 100})
 
 
-def produce(address: str, topic: str, rows: int, changes: int, with_schema: bool) -> tuple[int, list[str]]:
-    """Returns the number of messages, and the checksum of the table that they make."""
+def produce(address: str, file: Path, rows: int, changes: int, with_schema: bool) -> tuple[int, list[str]]:
+    """Writes to the file, and to the topic of its stem. Returns the number of messages, and the checksum."""
     columns = [field(*column.split()) for column in COLUMNS.split(", ")]
     source = struct(
         "source", [field(name, "int64" if isinstance(it, int) else "string") for name, it in SOURCE.items()]
@@ -62,17 +62,19 @@ def produce(address: str, topic: str, rows: int, changes: int, with_schema: bool
     shared = f'"source":{compact(SOURCE)},"transaction":null'
     producer, count = Producer({"bootstrap.servers": address, "linger.ms": 20, "log_level": 0}), 0
     table: dict[int, Order] = {}
-    for operation, ids in churn(rows, changes):
-        for i in ids:
-            old = None if operation == "insert" else table.pop(i, None) or order(i)
-            new = order(i) if old is None else old.paid() if operation == "update" else None
-            table.update({i: new} if new else {})
-            op = "c" if old is None else operation[0]
-            value = f'{start}{{"before":{row(old)},"after":{row(new)},{shared},"op":"{op}",{times}{end}'
-            producer.produce(topic, value, f'{key_start}{{"id":{i}}}{end}')
-            count += 1
-        while len(producer) > 20_000:
-            producer.poll(0.01)
+    with file.open("w") as lines:
+        for operation, ids in churn(rows, changes):
+            for i in ids:
+                old = None if operation == "insert" else table.pop(i, None) or order(i)
+                new = order(i) if old is None else old.paid() if operation == "update" else None
+                table.update({i: new} if new else {})
+                op = "c" if old is None else operation[0]
+                value = f'{start}{{"before":{row(old)},"after":{row(new)},{shared},"op":"{op}",{times}{end}'
+                producer.produce(file.stem, value, f'{key_start}{{"id":{i}}}{end}')
+                print(value, file=lines)
+                count += 1
+            while len(producer) > 20_000:
+                producer.poll(0.01)
     producer.flush()
     kept = table.values()
     price, letters = Decimal(sum(it.cents for it in kept)).scaleb(-2), sum(len(it.status) * it.quantity for it in kept)
@@ -80,34 +82,36 @@ def produce(address: str, topic: str, rows: int, changes: int, with_schema: bool
     return count, [str(value) for value in sums]
 
 
-def replay(inlet: str, address: str, rows: int, changes: int, with_schema: bool) -> bool:
+def replay(inlet: str, address: str, folder: Path, rows: int, changes: int, with_schema: bool) -> bool:
     topic, shown = ("typed", ", schemas") if with_schema else ("plain", "")
+    file, lake = folder / f"{topic}.jsonl", str(folder / topic)
     # Apart, since a child's peak memory starts at its parent's.
     with ProcessPoolExecutor(1) as apart:
-        count, sums = apart.submit(produce, address, topic, rows, changes, with_schema).result()
+        count, sums = apart.submit(produce, address, file, rows, changes, with_schema).result()
+
+    def discard(source: dict[str, str]) -> list[str]:
+        pipeline = folder / f"{topic}-{source['type']}.yaml"
+        pipeline.write_text(json.dumps({"source": source, "sink": {"type": "values", "print.enabled": False}}))
+        return [inlet, "run", str(pipeline), "--once"]
+
+    from_file = discard({"type": "file", "path": str(file), "primary-key": "id"})
+    from_kafka = discard({"type": "kafka", "properties.bootstrap.servers": address, "topic": topic})
     peer = Peer("librdkafka", [sys.executable, __file__, address, topic, str(count)])
-    with tempfile.TemporaryDirectory(prefix="inlet-bench-") as folder:
-        blocks = {
-            "source": {"type": "kafka", "properties.bootstrap.servers": address, "topic": topic},
-            "sink": {"type": "values", "print.enabled": False},
-            "pipeline": {"state": f"{folder}/state"},
-        }
-        Path(folder, "discard.yaml").write_text(json.dumps(blocks))
-        discard = [inlet, "run", f"{folder}/discard.yaml", "--once"]
-        decoded = compare(f"kafka decode{shown}", count, peer, discard, LEAST_DECODED_PER_CPU_SECOND)
-        sync = [inlet, "sync", f"kafka://{address}/{topic}", f"{folder}/lake", "--once"]
-        written = compare(f"kafka catch-up{shown}", count, peer, sync)
-        query = CHECKSUM.format(table="bench.orders", id="id", price="CAST(price AS DECIMAL(12, 2))")
-        check(inlet, f"{folder}/lake", query, sums)
-    return decoded and written
+    met = [
+        compare(
+            f"file decode{shown}", count, Peer("wc -l", ["wc", "-l", file]), from_file, LEAST_DECODED_PER_CPU_SECOND
+        ),
+        compare(f"kafka decode{shown}", count, peer, from_kafka, LEAST_DECODED_PER_CPU_SECOND),
+        compare(f"kafka catch-up{shown}", count, peer, [inlet, "sync", f"kafka://{address}/{topic}", lake, "--once"]),
+    ]
+    check(inlet, lake, CHECKSUM.format(table="bench.orders", id="id", price="CAST(price AS DECIMAL(12, 2))"), sums)
+    return all(met)
 
 
 def run(inlet: str, rows: int, changes: int) -> bool:
-    with servers.kafka() as address:
-        met = replay(inlet, address, rows, changes, with_schema=False)
-        # For the record only: here most of the time goes into fetching the same schema again and again.
-        replay(inlet, address, rows, changes // SHARE_WITH_SCHEMA, with_schema=True)
-        return met
+    with servers.kafka() as address, tempfile.TemporaryDirectory(prefix="inlet-bench-") as folder:
+        plain = replay(inlet, address, Path(folder), rows, changes, with_schema=False)
+        return replay(inlet, address, Path(folder), rows, changes // SHARE_WITH_SCHEMA, with_schema=True) and plain
 
 
 def download(address: str, topic: str, count: str) -> None:

@@ -14,4 +14,3 @@ sink:
 
 pipeline:
   mode: mirror
-  state: ./inlet-state

@@ -76,15 +76,15 @@ pub struct Trouble {
     last: Mutex<Option<(Code, String)>>,
 }
 
-fn needs_the_user(code: Code) -> bool {
-    matches!(
-        code,
-        Code::Authentication
-            | Code::SaslAuthenticationFailed
-            | Code::SSL
-            | Code::TopicAuthorizationFailed
-            | Code::ClusterAuthorizationFailed
-    )
+/// A handshake also fails while a broker restarts, and then says nothing of certificates.
+fn needs_the_user(code: Code, reason: &str) -> bool {
+    let refused = [
+        Code::Authentication,
+        Code::SaslAuthenticationFailed,
+        Code::TopicAuthorizationFailed,
+        Code::ClusterAuthorizationFailed,
+    ];
+    refused.contains(&code) || (code == Code::SSL && reason.contains("certificate"))
 }
 
 impl Trouble {
@@ -97,7 +97,7 @@ impl Trouble {
             error.rdkafka_error_code().unwrap_or(Code::Unknown),
             self.last.lock().unwrap_or_else(PoisonError::into_inner),
         );
-        if last.as_ref().is_none_or(|(old, _)| !needs_the_user(*old) && code != Code::AllBrokersDown) {
+        if last.as_ref().is_none_or(|(old, reason)| !needs_the_user(*old, reason) && code != Code::AllBrokersDown) {
             *last = Some((code, reason.to_owned()));
         }
     }
@@ -108,13 +108,12 @@ impl Trouble {
 
     pub fn explain(&self, error: &KafkaError) -> Error {
         let own = (error.rdkafka_error_code().unwrap_or(Code::Unknown), error.to_string());
-        let (code, reason) =
-            self.take().filter(|(code, _)| needs_the_user(*code) || !needs_the_user(own.0)).unwrap_or(own);
+        let (code, reason) = self.take().filter(|(code, reason)| needs_the_user(*code, reason)).unwrap_or(own);
         self.error(code, &reason)
     }
 
     pub fn error(&self, code: Code, reason: &str) -> Error {
-        match needs_the_user(code) {
+        match needs_the_user(code, reason) {
             true => Error::setup(format!("Kafka at {} refuses this client: {reason}", self.servers))
                 .help("check the user, the password, the topics' ACLs, and the `sasl.` and `ssl.` properties"),
             false => Error::unreachable(format!("cannot use Kafka at {}: {reason}", self.servers))
@@ -138,7 +137,7 @@ impl Trouble {
             serve();
             let reported = self.take();
             // A host's first address may fail where its second works.
-            let settled = reported.as_ref().is_some_and(|(code, _)| needs_the_user(*code) || attempt > 0);
+            let settled = reported.as_ref().is_some_and(|(code, reason)| needs_the_user(*code, reason) || attempt > 0);
             failure = reported
                 .map(|(code, reason)| self.error(code, &reason))
                 .or(failure)

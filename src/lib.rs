@@ -17,3 +17,9 @@ mod table;
 mod units;
 
 pub use cli::main;
+
+/// A checkpoint record in `tests/stored`.
+#[cfg(test)]
+fn stored_record(name: &str) -> serde_json::Value {
+    serde_json::from_slice(&std::fs::read(format!("tests/stored/{name}")).unwrap()).unwrap()
+}

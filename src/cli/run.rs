@@ -115,7 +115,7 @@ pub async fn execute(arguments: Arguments, host: &Host, bars: &MultiProgress) ->
         return Err(unreadable(&"it is not UTF-8"));
     }
     let blocks = parse_yaml(&file, &text, &|name| std::env::var(name).ok())?;
-    start(&Definition::parse(arguments.flags.apply(blocks)?)?, host, bars).await
+    start(&Definition::parse(arguments.flags.apply(blocks)?, &format!("{file}.state"))?, host, bars).await
 }
 
 pub async fn start(definition: &Definition, host: &Host, bars: &MultiProgress) -> Result<()> {

@@ -31,7 +31,7 @@ pub async fn execute(arguments: Arguments, host: &Host, bars: &MultiProgress) ->
     sink.set(WAREHOUSE_KEY, arguments.warehouse);
     pipeline.set("mode", "mirror");
     let blocks = arguments.flags.apply(vec![source, sink, pipeline])?;
-    let definition = crate::pipeline::Definition::parse(blocks.clone())?;
+    let definition = crate::pipeline::Definition::parse(blocks.clone(), "")?;
     if arguments.print_pipeline {
         crate::storage::Folder::open(&definition.home)?;
         return output::print(&crate::settings::render_yaml(&blocks, password_variable)).map(drop);

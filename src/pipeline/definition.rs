@@ -11,7 +11,6 @@ use crate::sources::{self, Defaults, Source};
 use crate::units::{MIB, parse_count, parse_duration, parse_flag, parse_size};
 
 const BLOCKS: [&str; 3] = ["source", "sink", "pipeline"];
-const DEFAULT_STATE: &str = "inlet-state";
 const LEAST_MEMORY: usize = 32 * MIB;
 
 pub struct Definition {
@@ -27,7 +26,8 @@ pub struct Definition {
 }
 
 impl Definition {
-    pub fn parse(mut blocks: Vec<Block>) -> Result<Self> {
+    /// `default_state` is for a sink that cannot hold the checkpoints.
+    pub fn parse(mut blocks: Vec<Block>, default_state: &str) -> Result<Self> {
         if let Some(block) = blocks.iter().find(|block| !BLOCKS.contains(&block.name.as_str())) {
             let help = closest(&block.name, BLOCKS).map(|name| format!("did you mean `{name}`?"));
             let error = Error::usage(format!("the block `{}` is unknown or not implemented", block.name));
@@ -75,7 +75,7 @@ impl Definition {
             (SinkConfig::Lake(_), Some(_)) => {
                 return Err(Error::usage("`state`: a lake holds its own checkpoints").help("remove it"));
             }
-            (_, state) => state.unwrap_or(DEFAULT_STATE.into()),
+            (_, state) => state.unwrap_or(default_state.into()),
         };
         sink_block.text("name");
         sink_block.finish()?;

@@ -22,6 +22,7 @@ const STOP_PATIENCE: Duration = Duration::from_secs(8);
 const ACKNOWLEDGEMENT_PATIENCE: Duration = Duration::from_secs(5);
 const FAREWELL_PATIENCE: Duration = Duration::from_secs(2);
 
+#[derive(Clone, Copy, PartialEq)]
 pub(super) enum End {
     Done,
     /// At a checkpoint, from which the next session copies the sink's stale tables.
@@ -55,15 +56,15 @@ impl Session<'_> {
         });
         let source = self.definition.source.clone();
         let mut reading = Job::spawn_reader(async move { source.run(link).await });
-        let Some(last) = self.follow(sink.as_mut(), &mut control, &mut reading).await? else {
+        let Some((last, end)) = self.follow(sink.as_mut(), &mut control, &mut reading).await? else {
             tracing::warn!("stopped without a last checkpoint; the next run carries on from the one before");
             return Ok(End::Done);
         };
         // The source now tells its server of the last checkpoint. If that fails, the next run does it.
         drop(control);
         let _ = timeout(ACKNOWLEDGEMENT_PATIENCE, reading).await;
-        if !sink.stale_tables().is_empty() && !self.stop.is_cancelled() {
-            return Ok(End::ToCopyAgain);
+        if end == End::ToCopyAgain && !self.stop.is_cancelled() {
+            return Ok(end);
         }
         if self.catch_up(sink.as_mut(), CatchUp::Fully).await? {
             // Moves the cut on to the compacted snapshots, which lets those before them expire.
@@ -97,7 +98,7 @@ impl Session<'_> {
         sink: &mut dyn Sink,
         control: &mut Control,
         reading: &mut Job<()>,
-    ) -> Result<Option<SourceState>> {
+    ) -> Result<Option<(SourceState, End)>> {
         let stop = self.stop;
         let [mut checkpoints, mut lookouts] =
             [self.definition.checkpoint_interval, LOOK_FOR_SUCCESSOR_EVERY].map(|period| {
@@ -105,7 +106,7 @@ impl Session<'_> {
                 timer.set_missed_tick_behavior(MissedTickBehavior::Delay);
                 timer
             });
-        let mut stopping = false;
+        let (mut stopping, mut has_checkpoint, mut end) = (false, false, End::Done);
         let mut patience = std::pin::pin!(sleep(STOP_PATIENCE));
         loop {
             tokio::select! {
@@ -122,8 +123,9 @@ impl Session<'_> {
                         let took = began.elapsed();
                         control.acknowledge(&state.position);
                         if last {
-                            return Ok(Some(state));
+                            return Ok(Some((state, if sink.stale_tables().is_empty() { end } else { End::ToCopyAgain })));
                         }
+                        has_checkpoint = true;
                         if !self.catch_up(sink, CatchUp::Enough).await? {
                             return Ok(None);
                         }
@@ -134,7 +136,11 @@ impl Session<'_> {
                 },
                 () = sink.needs_tending() => sink.tend().await?,
                 _ = checkpoints.tick(), if !stopping => {
-                    control.request(if sink.stale_tables().is_empty() { Request::Checkpoint } else { Request::Stop })
+                    // Before its first barrier, the source has yet to start the copies that it was asked for.
+                    if has_checkpoint && !sink.stale_tables().is_empty() {
+                        end = End::ToCopyAgain;
+                    }
+                    control.request(if end == End::Done { Request::Checkpoint } else { Request::Stop });
                 }
                 _ = lookouts.tick() => self.journal.look_for_successor().await?,
                 () = stop.cancelled(), if !stopping => {

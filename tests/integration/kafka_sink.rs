@@ -16,7 +16,7 @@ fn pipeline(database: &Database, mode: &str, sink: &[&str]) -> Lake {
         &format!("{source}sink:\n  {sink}\npipeline:\n  mode: {mode}\n  checkpoint-interval: 200ms\n"),
     );
     folder.environment.extend([("PGPASSWORD", PASSWORD.into()), ("MYSQL_PWD", PASSWORD.into())]);
-    folder.warehouse = folder.folder.path().join("inlet-state").display().to_string();
+    folder.warehouse = folder.folder.path().join("pipeline.yaml.state").display().to_string();
     folder
 }
 
@@ -156,6 +156,20 @@ fn a_message_that_the_broker_refuses_stops_the_pipeline_before_its_checkpoint() 
             "max.message.bytes",
         );
     }
+}
+
+#[test]
+fn a_new_topic_gets_the_tables_from_their_beginning() {
+    let database = Database::postgres();
+    database.execute("CREATE TABLE t (id INT PRIMARY KEY); INSERT INTO t VALUES (1)");
+    let sender = to_kafka(&database, "flink", 1, &[]);
+    once(&sender);
+    let yaml = std::fs::read_to_string(sender.folder.path().join("pipeline.yaml")).unwrap();
+    sender.write("pipeline.yaml", &yaml.replace("topic: ", "topic: moved-"));
+    // Checkpoints come due before the source has even connected.
+    let log = sender.run(&["run", "pipeline.yaml", "--once", "--checkpoint-interval", "1ms"]).succeeded().stderr;
+    assert!(log.contains("copying public.t again: it goes to moved-"), "{log}");
+    assert_eq!(Kafka::shared().messages(&format!("moved-{}", database.name), 1).len(), 1);
 }
 
 #[test]

@@ -29,6 +29,9 @@ pub trait Output: Send {
     /// Comes first.
     async fn open(&mut self) -> Result<()>;
 
+    /// Such as a topic. A table whose destination changes is sent there from its beginning.
+    fn destination(&self, table: &TableId) -> String;
+
     /// The table is new to the output, or has other columns now.
     async fn describe(&mut self, table: &Table, is_new: bool) -> Result<()>;
 
@@ -43,6 +46,7 @@ pub struct Table {
     #[serde(flatten)]
     id: TableId,
     schema: Arc<TableSchema>,
+    destination: String,
     /// Rises whenever the table is emptied, also from a run whose last steps no checkpoint holds.
     generation: i64,
     is_copying: bool,
@@ -80,12 +84,12 @@ impl StreamSink {
         }
     }
 
-    /// Returns whether the table was known.
-    async fn describe(&mut self, id: &TableId, schema: Arc<TableSchema>) -> Result<bool> {
+    async fn describe(&mut self, id: &TableId, schema: Arc<TableSchema>) -> Result<()> {
         let old = self.tables.get(id).map(|table| table.schema.clone());
         let new = || Table {
             id: id.clone(),
             schema: schema.clone(),
+            destination: self.output.destination(id),
             generation: 0,
             is_copying: false,
             stale: None,
@@ -97,7 +101,7 @@ impl StreamSink {
         if old.as_ref() != Some(&table.schema) {
             self.output.describe(table, old.is_none()).await?;
         }
-        Ok(old.is_some())
+        Ok(())
     }
 
     async fn empty(&mut self, id: &TableId, record: Record<'_>) -> Result<()> {
@@ -157,7 +161,7 @@ impl StreamSink {
                 self.spoil(id, "its columns or its key have changed");
             }
         }
-        self.describe(id, schema).await.map(drop)
+        self.describe(id, schema).await
     }
 
     fn cascade(&mut self, cascade: &Cascade) {
@@ -177,6 +181,12 @@ impl Sink for StreamSink {
             // Whatever a copy reads from now on is newer than all that was sent before.
             table.overtaken =
                 (table.is_copying && !table.schema.key.is_empty()).then(|| Overtaken::new(self.host.now()));
+            let destination = self.output.destination(&table.id);
+            if destination != table.destination && self.resends {
+                (table.stale, table.is_empty, table.is_copying) =
+                    (Some(format!("it goes to {destination} now")), true, false);
+            }
+            table.destination = destination;
             self.output.describe(&table, true).await?;
             self.tables.insert(table.id.clone(), table);
         }
@@ -185,7 +195,7 @@ impl Sink for StreamSink {
 
     async fn apply(&mut self, id: TableId, change: Change) -> Result<()> {
         match change {
-            Change::Schema(schema) => drop(self.describe(&id, schema).await?),
+            Change::Schema(schema) => self.describe(&id, schema).await?,
             Change::Alter(alteration) => self.alter(&id, alteration).await?,
             Change::Rows(batch) => self.rows(&id, batch, false).await?,
             Change::CopiedRows(batch) => self.rows(&id, batch, true).await?,
@@ -202,11 +212,15 @@ impl Sink for StreamSink {
                 (table.is_copying, table.overtaken, table.stale) = (false, None, None);
             }),
             Change::CopyStarted { alteration, .. } => {
-                if self.describe(&id, alteration.schema).await? || self.follows_a_run {
+                let may_have_rows = self.tables.get(&id).map_or(self.follows_a_run, |table| !table.is_empty);
+                self.describe(&id, alteration.schema).await?;
+                if may_have_rows {
                     self.empty(&id, Record::Truncate).await?;
                 }
                 let overtaken = Overtaken::new(self.host.now());
-                self.tables.entry(id).and_modify(|table| (table.is_copying, table.overtaken) = (true, Some(overtaken)));
+                self.tables.entry(id).and_modify(|table| {
+                    (table.is_copying, table.overtaken, table.stale) = (true, Some(overtaken), None)
+                });
             }
             Change::CopiedChunk => self
                 .tables
@@ -257,5 +271,16 @@ impl Sink for StreamSink {
             .filter(|table| !table.is_copying)
             .filter_map(|table| Some((table.id.clone(), table.stale.clone()?)))
             .collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_stored_checkpoint_of_version_1_opens() {
+        let tables = Vec::<Table>::deserialize(&crate::stored_record("1/kafka-sink.json")["sink"]).unwrap();
+        assert_eq!((tables[0].destination.as_str(), tables[0].schema.columns.len()), ("shop2", 7));
     }
 }

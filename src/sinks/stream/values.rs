@@ -6,7 +6,7 @@ use async_trait::async_trait;
 
 use super::records::{Record, Row};
 use super::{Output, Table};
-use crate::changelog::text_of;
+use crate::changelog::{TableId, text_of};
 use crate::error::{Error, Result};
 use crate::settings::{Block, one_of};
 use crate::units::parse_flag;
@@ -45,6 +45,10 @@ fn unwritable(error: std::io::Error) -> Error {
 impl Output for Values {
     async fn open(&mut self) -> Result<()> {
         Ok(())
+    }
+
+    fn destination(&self, _: &TableId) -> String {
+        "stdout".into()
     }
 
     async fn describe(&mut self, Table { id, schema, .. }: &Table, is_new: bool) -> Result<()> {

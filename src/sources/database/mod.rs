@@ -86,9 +86,7 @@ pub trait Log: Send + Sized + 'static {
 /// Opens the source's part of a record in `tests/stored`.
 #[cfg(test)]
 pub fn restore_stored<L: Log, Memo: DeserializeOwned>(record: &str) -> (Tables<L>, Memo) {
-    let json = std::fs::read(format!("tests/stored/{record}")).unwrap();
-    let state =
-        serde_json::from_value(serde_json::from_slice::<serde_json::Value>(&json).unwrap()["source"].take()).unwrap();
+    let state = serde_json::from_value(crate::stored_record(record)["source"].take()).unwrap();
     let memo = saved_memo(&state).unwrap();
     let (link, _) = super::Link::new(super::Start::of_test(Some(state)));
     (Tables::new(link.outlet, &link.start).unwrap(), memo)

@@ -52,7 +52,8 @@ impl AvroDecoder {
         let registered = registered.as_ref().map_err(|cause| unusable(cause))?;
         let (reader, mut rest) = (GenericDatumReader::builder(&registered.schema).build(), datum);
         let value = reader.and_then(|reader| reader.read_value(&mut rest)).map_err(|error| unusable(&error))?;
-        if !rest.is_empty() {
+        // A message that was sent from a file may end in a line break.
+        if !rest.trim_ascii().is_empty() {
             return Err(unusable(&"bytes are left over"));
         }
         let mut json = String::with_capacity(datum.len() * 4);

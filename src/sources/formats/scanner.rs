@@ -27,6 +27,7 @@ impl<'a> Scanner<'a> {
     pub fn peek(&mut self) -> Option<u8> {
         loop {
             match *self.json.as_bytes().get(self.at)? {
+                byte @ b'!'.. => return Some(byte),
                 b' ' | b'\t' | b'\n' | b'\r' => self.at += 1,
                 byte => return Some(byte),
             }
@@ -133,9 +134,18 @@ impl<'a> Scanner<'a> {
 
     #[inline(always)]
     fn digits(&mut self) -> Option<()> {
-        let count = self.json.as_bytes().get(self.at..)?.iter().take_while(|byte| byte.is_ascii_digit()).count();
-        self.at += count;
-        (count > 0).then_some(())
+        let start = self.at;
+        while let Some(chunk) = self.json.as_bytes().get(self.at..)?.first_chunk() {
+            let values = u64::from_le_bytes(*chunk) ^ (ONES * u64::from(b'0'));
+            // Adding 118 takes any value above 9 to the top bit.
+            let others = (values.wrapping_add(ONES * 118) | values) & (ONES << 7);
+            self.at += others.trailing_zeros() as usize / 8;
+            if others != 0 {
+                return (self.at > start).then_some(());
+            }
+        }
+        while self.skip(|byte| byte.is_ascii_digit()) {}
+        (self.at > start).then_some(())
     }
 
     #[inline(always)]
@@ -164,8 +174,7 @@ mod tests {
 
     #[test]
     fn it_takes_and_refuses_what_the_library_does() {
-        let sample =
-            r#"{"a":-10.5e+3, "b\n":"é, long enough for two words\"","":[1,{"c":null}] ,"d":true,"e":0,"f":"x"}"#;
+        let sample = r#"{"a":-10.5e+3, "b\n":"é, long enough for two words\"","":[1,{"c":null}] ,"d":true,"e":1234567890123,"f":10}"#;
         let (alphabet, mut random) =
             (Vec::from_iter("\"\\{}[],: \t\u{1}é-+.eE01nu!#".chars()), StdRng::seed_from_u64(1));
         let mut valid = 0;

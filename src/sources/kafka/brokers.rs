@@ -13,6 +13,8 @@ use crate::error::{Error, Result};
 use crate::kafka_client::{Properties, Trouble};
 use crate::sources::queue::QueueConfig;
 
+/// The list of all topics can be long, but takes one round trip.
+const MOST_ASKED_SINGLY: usize = 8;
 const PATIENCE: Duration = Duration::from_secs(15);
 
 /// A topic and one of its partitions.
@@ -69,13 +71,11 @@ impl Brokers {
 
     /// The wanted topics that exist, each with its number of partitions.
     pub fn topics(&self, config: &QueueConfig) -> Result<BTreeMap<String, i32>> {
-        let answers = match config.pattern {
-            Some(_) => vec![self.metadata(None)?],
-            None => config.topics.iter().map(|topic| self.metadata(Some(topic))).collect::<Result<_>>()?,
+        let answers = match config.pattern.is_some() || config.topics.len() > MOST_ASKED_SINGLY {
+            true => vec![self.metadata(None)?],
+            false => config.topics.iter().map(|topic| self.metadata(Some(topic))).collect::<Result<_>>()?,
         };
-        let matches = |name: &str| {
-            config.pattern.as_ref().is_none_or(|(_, whole)| whole.is_match(name) && !name.starts_with("__"))
-        };
+        let matches = |name: &str| config.matches(name) || config.topics.iter().any(|topic| topic == name);
         let mut topics = BTreeMap::new();
         for topic in answers.iter().flat_map(Metadata::topics).filter(|topic| matches(topic.name())) {
             match topic.error().map(Code::from) {

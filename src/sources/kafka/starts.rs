@@ -98,3 +98,14 @@ pub fn find(
     }
     Ok(partitions)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_stored_checkpoint_of_version_1_opens() {
+        let position = crate::sources::queue::restore_stored::<Cursor>("1/kafka.json");
+        assert_eq!(position, "shop2/0 at 1250, shop2/1 at 1234, shop2/2 at 1192");
+    }
+}

@@ -215,3 +215,16 @@ impl Log for MongoLog {
         Ok(())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_stored_checkpoint_of_version_1_opens() {
+        let (tables, resume) = crate::sources::database::restore_stored::<MongoLog, Resume>("1/mongodb.json");
+        let id = TableId::new("store0", "drift");
+        assert!(tables.is_copying(&id) && tables.shape(&id).unwrap().columns.plain_ids.is_some());
+        assert_eq!(resume.time.to_string(), "Timestamp(1798224551, 30)");
+    }
+}

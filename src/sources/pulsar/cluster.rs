@@ -125,11 +125,7 @@ impl Cluster {
                 let name = listed.trim_start_matches(PERSISTENT);
                 let parts = name.rsplit_once(PARTITION).and_then(|(topic, number)| Some((topic, number.parse().ok()?)));
                 let (topic, partition) = parts.unwrap_or((name, -1));
-                let wanted = match &config.pattern {
-                    Some((_, whole)) => whole.is_match(local_name(topic)) && !local_name(topic).starts_with("__"),
-                    None => named.iter().any(|wanted| wanted == topic || wanted == name),
-                };
-                if wanted {
+                if config.matches(local_name(topic)) || named.iter().any(|wanted| wanted == topic || wanted == name) {
                     topics.entry(topic.to_owned()).or_default().insert(partition);
                 }
             }

@@ -27,6 +27,10 @@ pub struct EntryId {
     pub entry: i64,
 }
 
+impl EntryId {
+    const BEGINNING: Self = Self { ledger: -1, entry: -1 };
+}
+
 impl From<&MessageIdData> for EntryId {
     fn from(id: &MessageIdData) -> Self {
         Self { ledger: id.ledger_id as i64, entry: id.entry_id as i64 }
@@ -104,25 +108,29 @@ impl Partition {
             );
             read = acknowledged;
         }
-        let in_doubt = acknowledged > read;
-        if in_doubt {
-            // The broker starts at this entry, not after it.
-            let start_message_id = Some(read.into());
-            let (subscription, consumer_id) = (format!("{subscription}-reader"), holder + 1);
-            ask(CommandSubscribe { subscription, consumer_id, durable: Some(false), start_message_id, ..subscribe })
-                .await?;
+        // Messages that are not acknowledged cannot be gone.
+        if read.entry >= 0 && (if goal.entry < 0 { acknowledged } else { goal }) < read {
+            config.lose_position(topic, number, &format!("it ends before {read}, as if it was made anew"))?;
+            read = EntryId::BEGINNING;
         }
-        let (topic, reader) = (topic.to_owned(), holder + u64::from(in_doubt));
+        let reads_apart = acknowledged > read;
+        if reads_apart {
+            // The broker starts at this entry, not after it.
+            let (subscription, start_message_id) = (format!("{subscription}-reader"), Some(read.into()));
+            ask(CommandSubscribe {
+                subscription,
+                consumer_id: holder + 1,
+                durable: Some(false),
+                start_message_id,
+                ..subscribe
+            })
+            .await?;
+        }
+        let (topic, reader, in_doubt) =
+            (topic.to_owned(), holder + u64::from(reads_apart), reads_apart && read != EntryId::BEGINNING);
         let mut partition = Self { topic, number, read, goal, in_doubt, connection, holder, reader, permits: 0 };
-        if goal.entry >= 0 && goal < read && read.entry >= 0 {
-            config.lose_position(
-                &partition.topic,
-                number,
-                &format!("it was read up to {read}, and ends at {goal}, as if it was made anew"),
-            )?;
-            partition.read = acknowledged;
-        } else if in_doubt && goal.entry < 0 {
-            partition.resolve_doubt(goal, config)?;
+        if goal.entry < 0 {
+            partition.resolve_doubt(acknowledged, config)?;
         }
         // Until a message shows how large they are.
         partition.spend(0, WINDOW_BYTES / 16)?;
@@ -176,4 +184,17 @@ async fn ends(connection: &Connection, consumer_id: u64) -> Result<(EntryId, Ent
     let answer = connection.ask(ask).await?.get_last_message_id_response.unwrap_or_default();
     let too_old = || Error::setup("the broker does not tell where a subscription is").help("use Pulsar 2.8 or newer");
     Ok(((&answer.last_message_id).into(), answer.consumer_mark_delete_position.as_ref().ok_or_else(too_old)?.into()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_stored_checkpoint_of_version_1_opens() {
+        let position = crate::sources::queue::restore_stored::<EntryId>("1/pulsar.json");
+        assert!(
+            position.starts_with("public/default/story.items/0 at 4:1062, ") && position.ends_with("later/2 at 11:-1")
+        );
+    }
 }

@@ -81,6 +81,11 @@ impl QueueConfig {
         })
     }
 
+    /// Whether there is a pattern, and it takes this topic. It never takes the brokers' own.
+    pub fn matches(&self, topic: &str) -> bool {
+        self.pattern.as_ref().is_some_and(|(_, whole)| whole.is_match(topic) && !topic.starts_with("__"))
+    }
+
     pub fn describe(&self) -> String {
         self.pattern.as_ref().map_or_else(|| self.topics.join(","), |(text, _)| text.clone())
     }

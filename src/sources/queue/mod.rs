@@ -61,7 +61,11 @@ pub async fn follow<Q: Queue>(mut queue: Q, config: &QueueConfig, mut link: Link
     // The first barrier stores where the reading starts.
     let mut request = Some(Request::Checkpoint);
     loop {
-        let last = request == Some(Request::Stop) || (link.start.once && queue.has_caught_up()?);
+        let at_goal = link.start.once && queue.has_caught_up()?;
+        if at_goal {
+            link.start.gauges.caught_up();
+        }
+        let last = at_goal || request == Some(Request::Stop);
         if last || request.is_some() {
             for (topic, partition, cursor) in queue.cursors()? {
                 cursors.entry(topic).or_default().insert(partition, cursor);
@@ -98,4 +102,13 @@ fn position<C: Display>(cursors: &Cursors<C>) -> Position {
         parts.push(format!("and {hidden} more partitions"));
     }
     Position(if parts.is_empty() { "no topics".into() } else { parts.join(", ") })
+}
+
+/// Opens the source's part of a record in `tests/stored`, and returns its position.
+#[cfg(test)]
+pub fn restore_stored<C: Display + Serialize + DeserializeOwned>(record: &str) -> String {
+    let details = &crate::stored_record(record)["source"]["details"];
+    let saved = Saved::<C>::deserialize(details).unwrap();
+    assert_eq!(serde_json::to_value(&saved).unwrap(), *details);
+    position(&saved.cursors).0
 }

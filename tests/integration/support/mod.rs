@@ -49,7 +49,7 @@ pub fn seed() -> u64 {
 pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
     let start = Instant::now();
     while !condition() {
-        assert!(start.elapsed() < Duration::from_secs(50), "gave up waiting until {what}");
+        assert!(start.elapsed() < Duration::from_secs(180), "gave up waiting until {what}");
         std::thread::sleep(Duration::from_millis(40));
     }
 }

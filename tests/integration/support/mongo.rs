@@ -6,8 +6,8 @@ use std::sync::{Arc, LazyLock};
 use bson::{Document, doc};
 use mongodb::Client;
 
-use super::processes::{Process, as_owner, certified_folder, supervise};
-use super::{PASSWORD, block_on, free_port, output_of, tool, wait_until};
+use super::processes::{Process, as_owner, certified_folder, server_program, supervise};
+use super::{PASSWORD, block_on, free_port, output_of, wait_until};
 
 pub struct Mongo {
     pub port: u16,
@@ -31,7 +31,7 @@ impl Mongo {
         let settings = "--dbpath data --bind_ip 127.0.0.1 --replSet rs0 --keyFile keyfile --wiredTigerCacheSizeGB 0.5 \
             --tlsMode allowTLS --tlsCertificateKeyFile server.pem --tlsCAFile ca.pem --tlsAllowConnectionsWithoutCertificates";
         let sockets = folder.clone();
-        let process = supervise(folder, "KILL", tool("mongodb/bin/mongod"), |command| {
+        let process = supervise(folder, "KILL", server_program("mongodb", "mongod"), |command| {
             command
                 .args(settings.split_whitespace())
                 .args(["--port", &port.to_string(), "--unixSocketPrefix"])

@@ -79,3 +79,11 @@ pub fn launch(name: &str, arguments: &[String]) -> Process {
     std::fs::copy(project("tests/servers").join(name), folder.join("start")).unwrap();
     supervise(folder, "KILL", "bash".into(), |command| command.arg("start").args(arguments))
 }
+
+/// With `INLET_TEST_OLDEST` set, the servers are of the oldest versions that inlet claims.
+pub fn server_program(engine: &str, name: &str) -> PathBuf {
+    tool(&format!(
+        "{engine}{}/bin/{name}",
+        if std::env::var_os("INLET_TEST_OLDEST").is_some() { "-oldest" } else { "" }
+    ))
+}

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::sync::{Arc, LazyLock};
 
-use super::processes::{Process, as_owner, certify, new_folder, supervise};
+use super::processes::{Process, as_owner, certify, new_folder, server_program, supervise};
 use super::{PASSWORD, free_port, output_of, run_with_input, tool, wait_until};
 
 const MYSQL_SETTINGS: &str = "--bind-address=127.0.0.1 --socket=socket --sync-binlog=0 --innodb-flush-log-at-trx-commit=0 \
@@ -23,14 +23,6 @@ pub struct Server {
     pub engine: Engine,
     pub port: u16,
     process: Process,
-}
-
-/// With `INLET_TEST_OLDEST` set, the servers are of the oldest versions that inlet claims.
-fn server_program(engine: &str, name: &str) -> PathBuf {
-    tool(&format!(
-        "{engine}{}/bin/{name}",
-        if std::env::var_os("INLET_TEST_OLDEST").is_some() { "-oldest" } else { "" }
-    ))
 }
 
 impl Server {

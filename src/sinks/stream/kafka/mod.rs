@@ -78,8 +78,7 @@ pub struct KafkaOutput {
     config: KafkaConfig,
     identity: String,
     producer: Arc<ThreadedProducer<Deliveries>>,
-    /// Each with its topic.
-    encoders: BTreeMap<TableId, (String, Encoder)>,
+    encoders: BTreeMap<TableId, Encoder>,
 }
 
 impl KafkaOutput {
@@ -118,16 +117,19 @@ impl Output for KafkaOutput {
         Job::spawn(async move { producer.context().trouble.metadata(producer.client(), None, || ()).map(drop) }).await
     }
 
+    fn destination(&self, table: &TableId) -> String {
+        self.config.topic_of(table)
+    }
+
     async fn describe(&mut self, table: &Table, _: bool) -> Result<()> {
         let encoder = Encoder::new(&table.id, &table.schema, self.config.format);
-        self.encoders.insert(table.id.clone(), (self.config.topic_of(&table.id), encoder));
+        self.encoders.insert(table.id.clone(), encoder);
         Ok(())
     }
 
     async fn write(&mut self, table: &Table, records: &[Record<'_>]) -> Result<()> {
-        let (topic, encoder) =
-            self.encoders.get(&table.id).ok_or_else(|| Error::internal("a table was not described"))?;
-        let (deliveries, headers) = (self.producer.context(), self.headers(table));
+        let encoder = self.encoders.get(&table.id).ok_or_else(|| Error::internal("a table was not described"))?;
+        let (topic, deliveries, headers) = (&table.destination, self.producer.context(), self.headers(table));
         let (mut key, mut value) = (String::new(), String::new());
         for record in records {
             key.clear();
