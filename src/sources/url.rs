@@ -33,6 +33,7 @@ const OWN_KEYS: &[&str] = &[
     "metadata.prefix",
     "properties.",
     "documents",
+    "value.format",
     "format",
     "bad-messages",
 ];

@@ -12,7 +12,7 @@ use super::dead_letters::DeadLetters;
 use super::declared::Schemas;
 use super::event::{Event, RowChange};
 use super::format::Format;
-use super::message::{Message, text};
+use super::message::{Message, Place, text};
 use super::object::Object;
 use super::table::{Context, Table};
 use crate::changelog::{DataType, TableId};
@@ -122,7 +122,7 @@ impl Decoder {
             return self.dead_letters.keep(message, &fault, &context).await;
         }
         let remedy = match message.place {
-            super::Place::Line(_) => "correct or remove that line, and run again",
+            Place::Line(_) => "correct or remove that line, and run again",
             _ => "check the format and the key",
         };
         let fault = fault.within(format!("{}, {}", message.origin, message.place)).or_help(remedy);
@@ -140,7 +140,7 @@ impl Decoder {
         let value = message.value.filter(|value| !matches!(value.trim_ascii(), b"" | b"null"));
         let format = match (known, value) {
             (Some(format), Some(_)) | (Some(format @ Format::Json), None) => format,
-            (None, Some(value)) => Format::recognise(value)?,
+            (None, Some(value)) => Format::recognise(value, message.place)?,
             // In a log of changes, a tombstone only repeats the delete before it.
             (_, None) => return Ok(()),
         };

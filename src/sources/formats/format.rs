@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::declared::Schemas;
 use super::event::{Event, RowChange};
+use super::message::{Place, text};
 use super::object::Object;
 use super::{avro, canal, debezium, dms, maxwell, ogg};
 use crate::error::Result;
@@ -42,11 +43,11 @@ impl Format {
         NAMES.iter().find(|(_, format)| *format == self).map_or("", |(name, _)| name)
     }
 
-    pub fn recognise(message: &[u8]) -> Result<Self> {
-        if avro::recognises(message) {
+    pub fn recognise(message: &[u8], place: Place) -> Result<Self> {
+        if avro::recognises(message) && !matches!(place, Place::Line(_)) {
             return Ok(Self::DebeziumAvro);
         }
-        Ok(match Object::parse(super::message::text(message)?)? {
+        Ok(match Object::parse(text(message)?)? {
             object if debezium::recognises(&object) => Self::DebeziumJson,
             object if canal::recognises(&object) => Self::CanalJson,
             object if maxwell::recognises(&object) => Self::MaxwellJson,

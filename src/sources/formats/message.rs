@@ -94,5 +94,7 @@ impl Metadata {
 /// Without a byte-order mark and the space around it.
 pub fn text(bytes: &[u8]) -> Result<&str> {
     let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes).trim_ascii();
-    simdutf8::basic::from_utf8(bytes).map_err(|_| Error::data("it is not UTF-8 text"))
+    simdutf8::basic::from_utf8(bytes).map_err(|_| {
+        Error::data("it is not UTF-8").help("write JSON as uncompressed UTF-8, or gzip it as a whole file")
+    })
 }

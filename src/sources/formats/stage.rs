@@ -167,7 +167,10 @@ impl<'a> Stage<'_, 'a> {
 
     #[inline(always)]
     fn member(&mut self, row: &mut [Slot<'a>], index: usize, nth: usize, name: &str, json: &'a str) -> Result<()> {
-        let declared = self.event.declared.as_ref().and_then(|declared| find(declared, nth, name));
+        let declared = self.event.declared.as_ref().and_then(|all| {
+            let respelled = || all.iter().find(|(other, _)| self.event.is_same_name(other, name)).map(|(_, it)| it);
+            find(all, nth, name).map(|(_, it)| it).or_else(respelled)
+        });
         let slot = match declared {
             _ if json == "null" => Slot::Value(Datum::Null),
             _ if is_unavailable(json) && !self.event.is_plain => Slot::Unchanged,
@@ -176,7 +179,7 @@ impl<'a> Stage<'_, 'a> {
             {
                 Slot::Value(value)
             }
-            _ => match declared.map_or_else(|| declared::inferred(json), |(_, declared)| declared.field(json)) {
+            _ => match declared.map_or_else(|| declared::inferred(json), |declared| declared.field(json)) {
                 Some(Field::Cell(cell)) => {
                     self.put(row, index, Some(cell));
                     return Ok(());
@@ -184,7 +187,7 @@ impl<'a> Stage<'_, 'a> {
                 Some(Field::Null) => Slot::Value(Datum::Null),
                 Some(Field::Nulled(what)) => Slot::Nulled(what),
                 None => {
-                    let expected = declared.map_or(&DataType::String, |(_, declared)| &declared.lake);
+                    let expected = declared.map_or(&DataType::String, |declared| &declared.lake);
                     return Err(Error::data(format!("the value of {name} is not a valid {expected}")));
                 }
             },

@@ -31,7 +31,11 @@ pub struct KafkaSource {
 
 impl KafkaSource {
     pub fn parse(block: &mut Block) -> Result<Self> {
-        block.refuse("properties.auto.offset.reset", "`scan.startup.mode` and `scan.lost-position` decide this")?;
+        block.optional("properties.auto.offset.reset", |text| match text {
+            // A new pipeline starts there anyway.
+            "earliest" => Ok(()),
+            _ => Err("`scan.startup.mode` and `scan.lost-position` decide this".into()),
+        })?;
         Ok(Self {
             properties: Properties::parse(block, DEFAULTS, FIXED)?,
             config: Arc::new(QueueConfig::parse(block)?),
