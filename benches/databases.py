@@ -10,6 +10,7 @@ from measure import Peer, check, compare
 from orders import CHANGES_PER_TRANSACTION, CHECKSUM
 from servers import TOOLS, Server
 
+LEAST_ROWS_PER_CPU_SECOND = 250_000
 WORKLOADS = Path(__file__).parent / "workloads"
 
 
@@ -47,7 +48,9 @@ def run(source: str, inlet: str, rows: int, changes: int) -> bool:
     with start() as server, tempfile.TemporaryDirectory(prefix="inlet-bench-") as lake:
 
         def sync(work: str, count: int, peer: Peer) -> bool:
-            met = compare(f"{source} {work}", count, peer, [inlet, "sync", server.url, lake, "--once"])
+            met = compare(
+                f"{source} {work}", count, peer, [inlet, "sync", server.url, lake, "--once"], LEAST_ROWS_PER_CPU_SECOND
+            )
             query = CHECKSUM.format(table=server.table, id="id", price="price")
             check(inlet, lake, query, re.split(r"[|\t]", server.execute(query)))
             return met

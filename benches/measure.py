@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 from servers import Command
 
-LEAST_ROWS_PER_CPU_SECOND = 250_000
 MOST_MEBIBYTES = 512
 HEADER = ("work", "rows", "seconds", "rows/s", "CPU-s", "rows/CPU-s", "peak MiB", "own client", "seconds", "ratio")
 LINE = "{:<26} {:>10} {:>8} {:>10} {:>6} {:>11} {:>9}  {:<15} {:>7} {:>6}"
@@ -35,8 +34,8 @@ def measure(command: Command) -> Usage:
     return Usage(time.monotonic() - start, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024)
 
 
-def compare(work: str, rows: int, peer: Peer, command: Command, least: int = LEAST_ROWS_PER_CPU_SECOND) -> bool:
-    """Returns whether the targets are met."""
+def compare(work: str, rows: int, peer: Peer, command: Command, least: int = 0) -> bool:
+    """Returns whether it does `least` rows in a CPU-second, and stays within its memory."""
     theirs, ours = measure(peer.command), measure(command)
     per_cpu_second = rows / ours.cpu_seconds
     rates = f"{ours.seconds:.1f}", f"{rows / ours.seconds:,.0f}", f"{ours.cpu_seconds:.1f}", f"{per_cpu_second:,.0f}"

@@ -6,18 +6,20 @@
 pub mod kafka;
 mod overtaken;
 mod records;
+mod table;
 pub mod values;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 
 use self::overtaken::Overtaken;
 use self::records::{Record, records};
-use super::{Sink, TableCut, TableState};
-use crate::changelog::{Alteration, Cascade, Change, ChangeBatch, CheckpointId, Origin, TableId, TableSchema};
+use self::table::Table;
+use super::{Sink, TableCut};
+use crate::changelog::{Change, ChangeBatch, CheckpointId, TableId, TableSchema};
 use crate::error::{Error, Result};
 use crate::host::Host;
 
@@ -39,24 +41,6 @@ pub trait Output: Send {
 
     /// Returns once all that was written is durable.
     async fn flush(&mut self) -> Result<()>;
-}
-
-#[derive(Serialize, Deserialize)]
-pub struct Table {
-    #[serde(flatten)]
-    id: TableId,
-    schema: Arc<TableSchema>,
-    destination: String,
-    /// Rises whenever the table is emptied, also from a run whose last steps no checkpoint holds.
-    generation: i64,
-    is_copying: bool,
-    /// Why it has to be sent again.
-    stale: Option<String>,
-    /// Whether it is certain that no row has been sent since it was emptied.
-    #[serde(skip)]
-    is_empty: bool,
-    #[serde(skip)]
-    overtaken: Option<Overtaken>,
 }
 
 pub struct StreamSink {
@@ -86,16 +70,7 @@ impl StreamSink {
 
     async fn describe(&mut self, id: &TableId, schema: Arc<TableSchema>) -> Result<()> {
         let old = self.tables.get(id).map(|table| table.schema.clone());
-        let new = || Table {
-            id: id.clone(),
-            schema: schema.clone(),
-            destination: self.output.destination(id),
-            generation: 0,
-            is_copying: false,
-            stale: None,
-            is_empty: true,
-            overtaken: None,
-        };
+        let new = || Table::new(id.clone(), schema.clone(), self.output.destination(id));
         let table = self.tables.entry(id.clone()).or_insert_with(new);
         table.schema = schema;
         if old.as_ref() != Some(&table.schema) {
@@ -146,28 +121,16 @@ impl StreamSink {
         }
     }
 
-    async fn alter(&mut self, id: &TableId, Alteration { schema, origins }: Alteration) -> Result<()> {
-        if let Some(Table { schema: old, is_empty: false, .. }) = self.tables.get(id) {
-            let by_name = |schema: &TableSchema, name: &str| schema.columns.iter().any(|column| column.name == name);
-            let key =
-                |schema: &TableSchema| Vec::from_iter(schema.key.iter().map(|index| schema.columns[*index].clone()));
-            let keeps_key = key(old).len() == schema.key.len()
-                && key(old)
-                    .iter()
-                    .zip(key(&schema))
-                    .all(|(old, new)| old.name == new.name && old.data_type.widens_to(&new.data_type));
-            let keeps_values = origins == Origin::by_name(&schema, |name| by_name(old, name));
-            if !keeps_key || !keeps_values || !old.columns.iter().all(|column| by_name(&schema, &column.name)) {
-                self.spoil(id, "its columns or its key have changed");
-            }
+    async fn start_copy(&mut self, id: &TableId, schema: Arc<TableSchema>) -> Result<()> {
+        let may_have_rows = self.tables.get(id).map_or(self.follows_a_run, |table| !table.is_empty);
+        self.describe(id, schema).await?;
+        if may_have_rows {
+            self.empty(id, Record::Truncate).await?;
         }
-        self.describe(id, schema).await
-    }
-
-    fn cascade(&mut self, cascade: &Cascade) {
-        for child in cascade.reached_tables() {
-            self.spoil(child, "a foreign key may have changed its rows");
+        if let Some(table) = self.tables.get_mut(id) {
+            (table.is_copying, table.overtaken, table.stale) = (true, Some(Overtaken::new(self.host.now())), None);
         }
+        Ok(())
     }
 }
 
@@ -194,54 +157,42 @@ impl Sink for StreamSink {
     }
 
     async fn apply(&mut self, id: TableId, change: Change) -> Result<()> {
-        match change {
-            Change::Schema(schema) => self.describe(&id, schema).await?,
-            Change::Alter(alteration) => self.alter(&id, alteration).await?,
-            Change::Rows(batch) => self.rows(&id, batch, false).await?,
-            Change::CopiedRows(batch) => self.rows(&id, batch, true).await?,
-            Change::Cascade(cascade) => self.cascade(&cascade),
-            Change::Truncate => self.empty(&id, Record::Truncate).await?,
-            Change::Drop => {
-                self.empty(&id, Record::Drop).await?;
-                self.tables
-                    .get_mut(&id)
-                    .into_iter()
-                    .for_each(|table| (table.is_copying, table.overtaken) = (false, None));
-            }
-            Change::Release => self.tables.get_mut(&id).into_iter().for_each(|table| {
-                (table.is_copying, table.overtaken, table.stale) = (false, None, None);
-            }),
-            Change::CopyStarted { alteration, .. } => {
-                let may_have_rows = self.tables.get(&id).map_or(self.follows_a_run, |table| !table.is_empty);
-                self.describe(&id, alteration.schema).await?;
-                if may_have_rows {
-                    self.empty(&id, Record::Truncate).await?;
+        match (change, self.tables.get_mut(&id)) {
+            (Change::Schema(schema), _) => self.describe(&id, schema).await?,
+            (Change::Alter(alteration), table) => {
+                if table.is_some_and(|table| !table.outlasts(&alteration)) {
+                    self.spoil(&id, "its columns or its key have changed");
                 }
-                let overtaken = Overtaken::new(self.host.now());
-                self.tables.entry(id).and_modify(|table| {
-                    (table.is_copying, table.overtaken, table.stale) = (true, Some(overtaken), None)
-                });
+                self.describe(&id, alteration.schema).await?;
             }
-            Change::CopiedChunk => self
-                .tables
-                .get_mut(&id)
-                .and_then(|it| it.overtaken.as_mut())
-                .into_iter()
-                .for_each(|it| it.end_chunk(self.host.now())),
-            Change::CopiedAll => {
-                for batch in self
-                    .tables
-                    .get_mut(&id)
-                    .and_then(|it| it.overtaken.take())
-                    .into_iter()
-                    .flat_map(Overtaken::into_held)
-                {
+            (Change::Rows(batch), _) => self.rows(&id, batch, false).await?,
+            (Change::CopiedRows(batch), _) => self.rows(&id, batch, true).await?,
+            (Change::Cascade(cascade), _) => {
+                for child in cascade.reached_tables() {
+                    self.spoil(child, "a foreign key may have changed its rows");
+                }
+            }
+            (Change::CopyStarted { alteration, .. }, _) => self.start_copy(&id, alteration.schema).await?,
+            (Change::CopiedChunk, Some(Table { overtaken: Some(overtaken), .. })) => {
+                overtaken.end_chunk(self.host.now())
+            }
+            (Change::CopiedAll, Some(table)) => {
+                for batch in table.overtaken.take().map_or_else(Vec::new, Overtaken::into_held) {
                     self.rows(&id, batch, false).await?;
                 }
             }
-            Change::CopyFinished => {
-                drop(self.tables.entry(id).and_modify(|it| (it.is_copying, it.overtaken) = (false, None)))
+            (Change::CopyFinished, Some(table)) => table.end_copy(),
+            (Change::Truncate, _) => self.empty(&id, Record::Truncate).await?,
+            (Change::Drop, Some(table)) => {
+                table.end_copy();
+                self.empty(&id, Record::Drop).await?;
             }
+            (Change::Release, Some(table)) => {
+                table.end_copy();
+                table.stale = None;
+            }
+            (Change::CopiedChunk, _)
+            | (Change::CopiedAll | Change::CopyFinished | Change::Drop | Change::Release, None) => {}
         }
         Ok(())
     }
@@ -253,15 +204,7 @@ impl Sink for StreamSink {
     }
 
     async fn commit(&mut self) -> Result<Vec<TableCut>> {
-        let cut = |table: &Table| {
-            let state = match (table.is_copying, &table.stale) {
-                (true, _) => TableState::Copying,
-                (false, Some(_)) => TableState::Recopying,
-                (false, None) => TableState::Current,
-            };
-            TableCut { id: table.id.clone(), state, snapshot: None, schema: None }
-        };
-        Ok(self.tables.values().map(cut).collect())
+        Ok(self.tables.values().map(Table::cut).collect())
     }
 
     /// A copy in progress ends first, or one that is spoilt again and again would never send its last rows.
@@ -271,16 +214,5 @@ impl Sink for StreamSink {
             .filter(|table| !table.is_copying)
             .filter_map(|table| Some((table.id.clone(), table.stale.clone()?)))
             .collect()
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_stored_checkpoint_of_version_1_opens() {
-        let tables = Vec::<Table>::deserialize(&crate::stored_record("1/kafka-sink.json")["sink"]).unwrap();
-        assert_eq!((tables[0].destination.as_str(), tables[0].schema.columns.len()), ("shop2", 7));
     }
 }

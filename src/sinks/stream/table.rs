@@ -1,0 +1,69 @@
+//! What a stream's sink knows of one table.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::overtaken::Overtaken;
+use crate::changelog::{Alteration, Column, Origin, TableId, TableSchema};
+use crate::sinks::{TableCut, TableState};
+
+#[derive(Serialize, Deserialize)]
+pub struct Table {
+    #[serde(flatten)]
+    pub id: TableId,
+    pub schema: Arc<TableSchema>,
+    pub destination: String,
+    /// Rises whenever the table is emptied, also from a run whose last steps no checkpoint holds.
+    pub generation: i64,
+    pub is_copying: bool,
+    /// Why it has to be sent again.
+    pub stale: Option<String>,
+    /// Whether it is certain that no row has been sent since it was emptied.
+    #[serde(skip)]
+    pub is_empty: bool,
+    /// While copied rows are still to come.
+    #[serde(skip)]
+    pub overtaken: Option<Overtaken>,
+}
+
+impl Table {
+    pub fn new(id: TableId, schema: Arc<TableSchema>, destination: String) -> Self {
+        Self { id, schema, destination, generation: 0, is_copying: false, stale: None, is_empty: true, overtaken: None }
+    }
+
+    pub fn end_copy(&mut self) {
+        (self.is_copying, self.overtaken) = (false, None);
+    }
+
+    /// Whether the rows that were sent stay right: columns are only added, empty, or widened, and the key is the same.
+    pub fn outlasts(&self, Alteration { schema: new, origins }: &Alteration) -> bool {
+        let old = &self.schema;
+        let has = |schema: &TableSchema, name: &str| schema.columns.iter().any(|column| column.name == name);
+        let same = |old: &Column, new: &Column| old.name == new.name && old.data_type.widens_to(&new.data_type);
+        let keeps_key = old.key.len() == new.key.len()
+            && old.key.iter().zip(&new.key).all(|(from, to)| same(&old.columns[*from], &new.columns[*to]));
+        let keeps_columns = old.columns.iter().all(|column| has(new, &column.name));
+        self.is_empty || (keeps_key && keeps_columns && *origins == Origin::by_name(new, |name| has(old, name)))
+    }
+
+    pub fn cut(&self) -> TableCut {
+        let state = match (self.is_copying, &self.stale) {
+            (true, _) => TableState::Copying,
+            (false, Some(_)) => TableState::Recopying,
+            (false, None) => TableState::Current,
+        };
+        TableCut { id: self.id.clone(), state, snapshot: None, schema: None }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_stored_checkpoint_of_version_1_opens() {
+        let tables = Vec::<Table>::deserialize(&crate::stored_record("1/kafka-sink.json")["sink"]).unwrap();
+        assert_eq!((tables[0].destination.as_str(), tables[0].schema.columns.len()), ("shop2", 7));
+    }
+}
