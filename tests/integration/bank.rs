@@ -142,7 +142,9 @@ fn survives_kills(database: Database) {
                 thread::sleep(Duration::from_millis(random.random_range(0..1500)));
             }
             running.assert_running();
-            assert!(kill == 0 || !running.log().contains("copying"), "a copy started over: {}", running.log());
+            // A run of more than ten seconds also logs how far its copy is.
+            let starts = running.log().lines().any(|line| line.contains("copying") && !line.contains("of about"));
+            assert!(kill == 0 || !starts, "a copy started over: {}", running.log());
             drop(running);
             kills_during_copy += u32::from(copied().is_some());
         }
