@@ -21,6 +21,8 @@ pub enum Kind {
     Diverged,
     /// Another process has taken the pipeline over.
     Fenced,
+    /// A command has the pipeline for a while.
+    Lent,
     /// A fault in inlet itself.
     Internal,
 }

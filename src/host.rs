@@ -56,6 +56,11 @@ impl Host {
         (self.clock)()
     }
 
+    /// For many draws in a row.
+    pub fn random(&self) -> StdRng {
+        StdRng::from_rng(&mut *self.random.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+
     pub fn uuid(&self) -> Uuid {
         let mut bytes = [0; 16];
         self.random.lock().unwrap_or_else(PoisonError::into_inner).fill_bytes(&mut bytes);

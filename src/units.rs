@@ -1,6 +1,10 @@
-//! Sizes and durations as people write them, in inlet's, Flink's and Paimon's spellings.
+//! Sizes, durations and times as people write them, in inlet's, Flink's and Paimon's spellings.
 
 use std::time::Duration;
+
+use chrono::{DateTime, FixedOffset, NaiveDate, NaiveDateTime};
+
+use crate::host::Millis;
 
 pub const MIB: usize = 1 << 20;
 
@@ -26,6 +30,15 @@ pub fn parse_size(text: &str) -> Result<usize, String> {
 pub fn parse_duration(text: &str) -> Result<Duration, String> {
     humantime::parse_duration(&text.replace(' ', "").to_ascii_lowercase())
         .map_err(|_| format!("`{text}` is not a duration such as 10s, 500ms or 1h"))
+}
+
+/// Parses `2026-01-31`, `2026-01-31 12:00:00` or milliseconds since 1970. Without an offset, a time is UTC.
+pub fn parse_time(text: &str) -> Result<Millis, String> {
+    let iso = text.trim().replacen(' ', "T", 1);
+    let zoned = iso.parse::<DateTime<FixedOffset>>().map(|time| time.naive_utc());
+    let time = zoned.or_else(|_| iso.parse::<NaiveDateTime>()).or_else(|_| iso.parse::<NaiveDate>().map(Into::into));
+    let millis = time.map(|time| time.and_utc().timestamp_millis()).ok().or(iso.parse().ok());
+    millis.map(Millis).ok_or_else(|| format!("`{text}` is not a time such as 2026-01-31 12:00:00"))
 }
 
 pub fn parse_flag(text: &str) -> Result<bool, String> {

@@ -14,6 +14,17 @@ pub enum RowKind {
 }
 
 impl RowKind {
+    pub const ALL: [Self; 4] = [Self::Insert, Self::Before, Self::Update, Self::Delete];
+
+    pub fn of_stored(stored: i8) -> Self {
+        Self::ALL[(stored & 3) as usize]
+    }
+
+    /// As Flink and Paimon spell it.
+    pub fn short_name(self) -> &'static str {
+        ["+I", "-U", "+U", "-D"][self as usize]
+    }
+
     /// Whether a stored kind is a delete, or the old image of an update, which other writers may store.
     pub fn retracts(stored: i8) -> bool {
         stored % 2 == 1

@@ -4,8 +4,10 @@ use std::fmt::{self, Display};
 use std::str::FromStr;
 use std::sync::Arc;
 
-use arrow::datatypes::{DataType as Arrow, Field, FieldRef, TimeUnit};
+use arrow::datatypes::{DataType as Arrow, Field, TimeUnit};
 use serde::{Deserialize, Serialize};
+
+use super::Column;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]
@@ -28,14 +30,37 @@ pub enum DataType {
     Timestamp,
     /// An instant, to the microsecond.
     TimestampTz,
+    /// To the millisecond. No source has this type, nor the next: they are for tables that others have made.
+    CoarseTimestamp {
+        zoned: bool,
+    },
+    /// Milliseconds since midnight.
+    Time,
     Array(Box<DataType>),
+    /// The types of keys and of values.
+    Map(Box<[DataType; 2]>),
+    Row(Vec<Column>),
 }
+
+const PLAIN: [DataType; 12] = {
+    use DataType::*;
+    [Boolean, TinyInt, SmallInt, Int, BigInt, Float, Double, String, Bytes, Date, Timestamp, TimestampTz]
+};
 
 impl DataType {
     /// `None` if no lake decimal holds every value of that precision and scale.
     pub fn decimal(precision: i32, scale: i32) -> Option<Self> {
         let (precision, scale) = (precision.max(scale) + (-scale).max(0), scale.max(0));
         (1..=38).contains(&precision).then_some(Self::Decimal { precision: precision as u8, scale: scale as u8 })
+    }
+
+    /// The type of an array that a source has built.
+    pub fn of(arrow: &Arrow) -> Option<Self> {
+        match arrow {
+            Arrow::Decimal128(precision, scale) => Self::decimal((*precision).into(), (*scale).into()),
+            Arrow::List(element) => Some(Self::Array(Box::new(Self::of(element.data_type())?))),
+            _ => PLAIN.into_iter().find(|plain| plain.arrow() == *arrow),
+        }
     }
 
     pub fn arrow(&self) -> Arrow {
@@ -53,12 +78,33 @@ impl DataType {
             Self::Date => Arrow::Date32,
             Self::Timestamp => Arrow::Timestamp(TimeUnit::Microsecond, None),
             Self::TimestampTz => Arrow::Timestamp(TimeUnit::Microsecond, Some("UTC".into())),
-            Self::Array(element) => Arrow::List(element.as_list_element()),
+            Self::CoarseTimestamp { zoned } => Arrow::Timestamp(TimeUnit::Millisecond, zoned.then(|| "UTC".into())),
+            Self::Time => Arrow::Time32(TimeUnit::Millisecond),
+            Self::Array(element) => Arrow::List(Arc::new(Field::new("element", element.arrow(), true))),
+            Self::Map(parts) => {
+                let entry = [Field::new("key", parts[0].arrow(), false), Field::new("value", parts[1].arrow(), true)];
+                Arrow::Map(Arc::new(Field::new_struct("key_value", entry.to_vec(), false)), false)
+            }
+            Self::Row(members) => {
+                Arrow::Struct(members.iter().map(|it| Field::new(&it.name, it.data_type.arrow(), true)).collect())
+            }
         }
     }
 
-    pub(super) fn as_list_element(&self) -> FieldRef {
-        Arc::new(Field::new("element", self.arrow(), true))
+    pub fn is_nested(&self) -> bool {
+        matches!(self, Self::Array(_) | Self::Map(_) | Self::Row(_))
+    }
+
+    pub fn is_integer(&self) -> bool {
+        matches!(self, Self::TinyInt | Self::SmallInt | Self::Int | Self::BigInt)
+    }
+
+    pub fn is_number(&self) -> bool {
+        self.is_integer() || matches!(self, Self::Float | Self::Double | Self::Decimal { .. })
+    }
+
+    pub fn is_timestamp(&self) -> bool {
+        matches!(self, Self::Timestamp | Self::TimestampTz | Self::CoarseTimestamp { .. })
     }
 
     /// Whether every Paimon reader converts stored values of this type to `wider` by itself, exactly.
@@ -90,7 +136,15 @@ impl Display for DataType {
             Self::Date => "DATE",
             Self::Timestamp => "TIMESTAMP(6)",
             Self::TimestampTz => "TIMESTAMP(6) WITH LOCAL TIME ZONE",
+            Self::CoarseTimestamp { zoned: false } => "TIMESTAMP(3)",
+            Self::CoarseTimestamp { zoned: true } => "TIMESTAMP(3) WITH LOCAL TIME ZONE",
+            Self::Time => "TIME(3)",
             Self::Array(element) => return write!(f, "ARRAY<{element}>"),
+            Self::Map(parts) => return write!(f, "MAP<{}, {}>", parts[0], parts[1]),
+            Self::Row(members) => {
+                let members = Vec::from_iter(members.iter().map(|it| format!("{} {}", it.name, it.data_type)));
+                return write!(f, "ROW<{}>", members.join(", "));
+            }
         })
     }
 }
@@ -99,24 +153,54 @@ impl FromStr for DataType {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        use DataType::*;
-        let inside = |open: &str, close: char| text.strip_prefix(open)?.strip_suffix(close);
-        if let Some(element) = inside("ARRAY<", '>') {
-            return Ok(Array(Box::new(element.parse()?)));
-        }
-        let decimal = || {
-            let (precision, scale) = inside("DECIMAL(", ')')?.split_once(',')?;
-            Self::decimal(precision.trim().parse::<u8>().ok()?.into(), scale.trim().parse::<u8>().ok()?.into())
-        };
-        let bounded = |names: [&str; 2], kind| names.iter().any(|name| text.starts_with(name)).then_some(kind);
-        [Boolean, TinyInt, SmallInt, Int, BigInt, Float, Double, String, Bytes, Date, Timestamp, TimestampTz]
-            .into_iter()
-            .find(|plain| plain.to_string() == text)
-            .or_else(decimal)
-            .or_else(|| bounded(["CHAR(", "VARCHAR("], String))
-            .or_else(|| bounded(["BINARY(", "VARBINARY("], Bytes))
-            .ok_or_else(|| format!("the type {text} is not supported"))
+        parse(text, 0).ok_or_else(|| format!("the type {text} is not supported"))
     }
+}
+
+fn parse(text: &str, depth: usize) -> Option<DataType> {
+    use DataType::*;
+    const DEEPEST: usize = 32;
+    let text = text.trim();
+    if let Some((name, inside)) = text.strip_suffix('>').filter(|_| depth < DEEPEST).and_then(|it| it.split_once('<')) {
+        let inner = |text| parse(text, depth + 1);
+        let member = |text: &str| {
+            let (name, data_type) = text.trim().split_once(' ')?;
+            Some(Column { name: name.into(), data_type: parse(data_type, depth + 1)? })
+        };
+        return match (name.trim().to_ascii_uppercase().as_str(), &parts(inside)[..]) {
+            ("ARRAY", [element]) => Some(Array(Box::new(inner(element)?))),
+            ("MAP", [key, value]) => Some(Map(Box::new([inner(key)?, inner(value)?]))),
+            ("ROW", members) => members.iter().map(|it| member(it)).collect::<Option<_>>().map(Row),
+            _ => None,
+        };
+    }
+    let upper = text.to_ascii_uppercase();
+    let (plain, zoned) = upper.strip_suffix(" WITH LOCAL TIME ZONE").map_or((&*upper, false), |plain| (plain, true));
+    let (name, numbers) = match plain.strip_suffix(')').and_then(|it| it.split_once('(')) {
+        Some((name, list)) => (name, list.split(',').map(|it| it.trim().parse().ok()).collect::<Option<Vec<u32>>>()?),
+        None => (plain, Vec::new()),
+    };
+    match (name, &numbers[..]) {
+        ("TIMESTAMP", [..=3]) => Some(CoarseTimestamp { zoned }),
+        ("TIMESTAMP", [] | [4..=6]) => Some(if zoned { TimestampTz } else { Timestamp }),
+        _ if zoned => None,
+        ("TIME", [] | [_]) => Some(Time),
+        ("DECIMAL", [precision @ ..=38, scale @ ..=38]) => DataType::decimal(*precision as i32, *scale as i32),
+        ("CHAR" | "VARCHAR", [_]) => Some(String),
+        ("BINARY" | "VARBINARY", [_]) => Some(Bytes),
+        (_, []) => PLAIN.into_iter().find(|it| it.to_string() == name),
+        _ => None,
+    }
+}
+
+/// Splits at the commas that no bracket encloses.
+fn parts(list: &str) -> Vec<&str> {
+    let mut depth = 0;
+    let separates = |character| {
+        depth += i32::from(matches!(character, '<' | '(')) - i32::from(matches!(character, '>' | ')'));
+        character == ',' && depth == 0
+    };
+    list.split(separates).collect()
 }
 
 impl From<DataType> for String {

@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use arrow::array::{Array, AsArray};
 use arrow::datatypes::{
     DataType as Arrow, Date32Type, Decimal128Type, Float32Type, Float64Type, Int8Type, Int16Type, Int32Type, Int64Type,
-    TimeUnit, TimestampMicrosecondType,
+    Time32MillisecondType, TimeUnit, TimestampMicrosecondType, TimestampMillisecondType,
 };
 
 /// Two values of one column compare as Paimon orders keys.
@@ -13,13 +13,14 @@ use arrow::datatypes::{
 pub enum Datum<'a> {
     Null,
     Boolean(bool),
-    /// Any integer, a date in days, or a timestamp in microseconds.
+    /// Any integer, a date in days, a time in milliseconds, or a timestamp in microseconds.
     Integer(i64),
     Float(Float),
     /// Unscaled: the column's type has the scale.
     Decimal(i128),
     Text(Cow<'a, str>),
     Bytes(Cow<'a, [u8]>),
+    /// An array's elements, a row's members, or a map's entries, each a list of its key and its value.
     List(Vec<Datum<'a>>),
 }
 
@@ -67,6 +68,12 @@ impl<'a> Datum<'a> {
             Arrow::Timestamp(TimeUnit::Microsecond, _) => {
                 Self::Integer(array.as_primitive::<TimestampMicrosecondType>().value(row))
             }
+            Arrow::Timestamp(TimeUnit::Millisecond, _) => {
+                Self::Integer(array.as_primitive::<TimestampMillisecondType>().value(row).saturating_mul(1000))
+            }
+            Arrow::Time32(TimeUnit::Millisecond) => {
+                Self::Integer(array.as_primitive::<Time32MillisecondType>().value(row).into())
+            }
             Arrow::Float32 => Self::float(array.as_primitive::<Float32Type>().value(row)),
             Arrow::Float64 => Self::float(array.as_primitive::<Float64Type>().value(row)),
             Arrow::Decimal128(..) => Self::Decimal(array.as_primitive::<Decimal128Type>().value(row)),
@@ -76,13 +83,25 @@ impl<'a> Datum<'a> {
         }
     }
 
-    /// Like `at`, and of an array too.
+    /// Like `at`, and of nested types too.
     pub fn with_elements(array: &'a dyn Array, row: usize) -> Self {
-        let Some(lists) = array.as_list_opt::<i32>().filter(|lists| lists.is_valid(row)) else {
-            return Self::at(array, row);
+        let items = |offsets: &[i32], items: &'a dyn Array| {
+            Self::List((offsets[row]..offsets[row + 1]).map(|item| Self::with_elements(items, item as usize)).collect())
         };
-        let items = lists.value_offsets()[row] as usize..lists.value_offsets()[row + 1] as usize;
-        Self::List(items.map(|item| Self::with_elements(lists.values(), item)).collect())
+        match array.data_type() {
+            _ if array.is_null(row) => Self::Null,
+            Arrow::List(_) => items(array.as_list::<i32>().value_offsets(), array.as_list::<i32>().values()),
+            Arrow::Map(..) => items(array.as_map().value_offsets(), array.as_map().entries()),
+            Arrow::Struct(_) => {
+                Self::List(array.as_struct().columns().iter().map(|it| Self::with_elements(it, row)).collect())
+            }
+            _ => Self::at(array, row),
+        }
+    }
+
+    /// Empty unless this is a list.
+    pub fn items(&self) -> &[Datum<'a>] {
+        if let Self::List(items) = self { items } else { &[] }
     }
 
     pub fn is_null(&self) -> bool {

@@ -38,7 +38,7 @@ pub enum Change {
 }
 
 /// A table's new columns and key, and what its old rows hold in each column.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Alteration {
     pub schema: Arc<TableSchema>,
     pub origins: Vec<Origin>,

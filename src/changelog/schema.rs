@@ -6,6 +6,9 @@ use serde::{Deserialize, Serialize};
 
 use super::DataType;
 
+/// The database of the tables that hold bad messages.
+pub const DEAD_LETTERS: &str = "dead_letters";
+
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct TableId {
     pub database: String,
@@ -24,7 +27,7 @@ impl Display for TableId {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Column {
     pub name: String,
     #[serde(rename = "type")]
@@ -32,7 +35,7 @@ pub struct Column {
 }
 
 /// Key columns never hold NULL. All others may, because a delete carries only its key.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct TableSchema {
     pub columns: Vec<Column>,
     /// Indexes into `columns`, in key order. Without a key, rows may repeat.
@@ -40,6 +43,10 @@ pub struct TableSchema {
 }
 
 impl TableSchema {
+    pub fn column(&self, name: &str) -> Option<&Column> {
+        self.columns.iter().find(|column| column.name == name)
+    }
+
     pub fn key_names(&self) -> Vec<String> {
         self.key.iter().map(|&index| self.columns[index].name.clone()).collect()
     }

@@ -7,11 +7,11 @@ use arrow::array::{Array, ArrayRef, StringArray};
 use arrow::datatypes::{Decimal128Type, DecimalType};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use chrono::{DateTime, NaiveDate, SecondsFormat};
+use chrono::{DateTime, NaiveDate, NaiveTime, SecondsFormat};
 
 use super::{DataType, Datum};
 
-/// Bytes are base64, an array is JSON, and a time too far off for a calendar is its number.
+/// Bytes are base64, nested values are JSON, and a time too far off for a calendar is its number.
 pub fn text_of(value: &Datum, data_type: &DataType) -> String {
     match (value, data_type) {
         (Datum::Null, _) => "null".into(),
@@ -37,8 +37,16 @@ fn time_text(number: i64, data_type: &DataType) -> Option<String> {
     let instant = || DateTime::from_timestamp_micros(number);
     match data_type {
         DataType::Date => Some(NaiveDate::from_epoch_days(number.try_into().ok()?)?.to_string()),
-        DataType::Timestamp => Some(format!("{:?}", instant()?.naive_utc())),
-        DataType::TimestampTz => Some(instant()?.to_rfc3339_opts(SecondsFormat::AutoSi, true)),
+        DataType::Time => {
+            let millis = u32::try_from(number).ok()?;
+            Some(NaiveTime::from_num_seconds_from_midnight_opt(millis / 1000, millis % 1000 * 1_000_000)?.to_string())
+        }
+        DataType::Timestamp | DataType::CoarseTimestamp { zoned: false } => {
+            Some(format!("{:?}", instant()?.naive_utc()))
+        }
+        DataType::TimestampTz | DataType::CoarseTimestamp { zoned: true } => {
+            Some(instant()?.to_rfc3339_opts(SecondsFormat::AutoSi, true))
+        }
         _ => None,
     }
 }
@@ -55,15 +63,35 @@ pub fn write_json(json: &mut String, value: &Datum, data_type: &DataType) {
         (Datum::List(items), DataType::Array(element)) => {
             write_separated(json, '[', items, |json, item| write_json(json, item, element), ']')
         }
+        (Datum::List(entries), DataType::Map(parts)) => {
+            let entry = |json: &mut String, entry: &Datum| {
+                if let [key, value] = entry.items() {
+                    write_member(json, &text_of(key, &parts[0]), value, &parts[1])
+                }
+            };
+            write_separated(json, '{', entries, entry, '}')
+        }
+        (Datum::List(values), DataType::Row(members)) => write_separated(
+            json,
+            '{',
+            values.iter().zip(members),
+            |json, (value, it)| write_member(json, &it.name, value, &it.data_type),
+            '}',
+        ),
         (Datum::Float(number), _) if !number.0.is_finite() => {
             write_json_string(json, &number.0.to_string().replace("inf", "Infinity"))
         }
-        (Datum::Bytes(_), _) | (Datum::Integer(_), DataType::Date | DataType::Timestamp | DataType::TimestampTz) => {
-            write_json_string(json, &text_of(value, data_type))
-        }
-        (Datum::Integer(number), _) => write!(json, "{number}").unwrap_or_default(),
+        (Datum::Integer(number), _) if data_type.is_integer() => write!(json, "{number}").unwrap_or_default(),
+        (Datum::Bytes(_) | Datum::Integer(_), _) => write_json_string(json, &text_of(value, data_type)),
+        (Datum::List(_), _) => json.push_str("null"),
         _ => json.push_str(&text_of(value, data_type)),
     }
+}
+
+fn write_member(json: &mut String, name: &str, value: &Datum, data_type: &DataType) {
+    write_json_string(json, name);
+    json.push(':');
+    write_json(json, value, data_type);
 }
 
 pub fn write_json_string(json: &mut String, text: &str) {

@@ -1,16 +1,19 @@
-//! A warehouse as the reading commands see it: tables that a pipeline owns are at that pipeline's newest cut.
+//! A warehouse as commands see it: tables that a pipeline owns are at that pipeline's newest cut.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use crate::changelog::TableId;
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, closest};
 use crate::host::Host;
+use crate::pipeline::borrowing;
 use crate::pipeline::journal::Journal;
 use crate::query::{Catalog, Pin};
+use crate::sinks::lake::Mark;
 use crate::sinks::{TableCut, TableState};
+use crate::sources::Globs;
 use crate::storage::Folder;
-use crate::table::list_tables;
+use crate::table::{Layout, TableFolder, Version, list_tables};
 
 pub struct Lake {
     pub catalog: Catalog,
@@ -22,7 +25,7 @@ impl Lake {
     pub async fn open(warehouse: &Folder, host: &Host) -> Result<Self> {
         // Listed before the cuts are read, so that a table that is being published is not seen ahead of its cut.
         let mut tables: BTreeMap<_, _> =
-            list_tables(warehouse).await?.into_iter().map(|id| (id, Pin::Latest)).collect();
+            list_tables(warehouse).await?.into_iter().map(|id| (id, Pin::Latest { warning: None })).collect();
         let journals = Journal::all(warehouse).await?;
         if tables.is_empty() && journals.is_empty() {
             return Err(no_lake(warehouse));
@@ -35,9 +38,81 @@ impl Lake {
             }
         }
         Ok(Self {
-            catalog: Catalog { warehouse: warehouse.clone(), host: host.clone(), tables: Arc::new(tables) },
+            catalog: Catalog {
+                warehouse: warehouse.clone(),
+                host: host.clone(),
+                tables: Arc::new(tables),
+                moment: None,
+            },
             owners,
         })
+    }
+
+    /// As it is now.
+    pub async fn again(&self) -> Result<Self> {
+        Self::open(&self.catalog.warehouse, &self.catalog.host).await
+    }
+
+    pub fn folder(&self, id: &TableId) -> TableFolder {
+        TableFolder::new(&self.catalog.warehouse, id, &self.catalog.host)
+    }
+
+    pub fn owner(&self, id: &TableId) -> Option<&str> {
+        self.owners.get(id).map(|(owner, _)| owner.as_str())
+    }
+
+    pub fn state(&self, id: &TableId) -> Option<TableState> {
+        self.owners.get(id).map(|(_, state)| *state)
+    }
+
+    pub fn find(&self, name: &str) -> Result<&TableId> {
+        self.catalog.tables.keys().find(|id| id.to_string() == name).ok_or_else(|| self.unknown(name))
+    }
+
+    pub fn unknown(&self, name: &str) -> Error {
+        let names = Vec::from_iter(self.catalog.tables.keys().map(TableId::to_string));
+        let guess = closest(name, names.iter().map(String::as_str)).map(|name| format!("did you mean {name}?"));
+        Error::setup(format!("there is no table {name}"))
+            .help(guess.unwrap_or("`inlet table list` shows the tables".into()))
+    }
+
+    /// The table of this name, or those that match these globs. Without either, all.
+    pub fn matching(&self, globs: Option<&str>) -> Result<Vec<&TableId>> {
+        let Some(text) = globs else { return Ok(self.catalog.tables.keys().collect()) };
+        if let Ok(id) = self.find(text) {
+            return Ok(vec![id]);
+        }
+        let globs = Globs::parse(text)
+            .map_err(|cause| Error::usage(cause).help("name tables as db.table, or with globs such as shop.*"))?;
+        let found = Vec::from_iter(self.catalog.tables.keys().filter(|id| globs.matches(&[&id.database, &id.table])));
+        if found.is_empty() { Err(self.unknown(text)) } else { Ok(found) }
+    }
+
+    /// With its newest schema and snapshot, whatever the cut, for a command that changes it.
+    pub async fn writable(&self, id: &TableId) -> Result<Option<(Arc<Layout>, Version)>> {
+        let (folder, version) = (self.folder(id), Version::latest(&self.folder(id)).await?);
+        let Some(layout) = Layout::latest(&folder).await? else { return Ok(None) };
+        layout.check_writable().map(|()| Some((layout, version)))
+    }
+
+    /// Under the pipeline that owns them, if one does.
+    pub fn by_owner<'a>(&self, ids: Vec<&'a TableId>) -> BTreeMap<Option<&str>, Vec<&'a TableId>> {
+        let mut groups: BTreeMap<_, Vec<_>> = BTreeMap::new();
+        ids.into_iter().for_each(|id| groups.entry(self.owner(id)).or_default().push(id));
+        groups
+    }
+
+    /// Does `work` while no checkpoint of the pipeline is under way, if one is named.
+    pub async fn pausing<T>(
+        &self,
+        pipeline: Option<&str>,
+        marks: &[(TableId, Mark)],
+        work: impl Future<Output = Result<T>>,
+    ) -> Result<T> {
+        match pipeline {
+            Some(pipeline) => borrowing(&self.catalog.warehouse, pipeline, &self.catalog.host, marks, work).await,
+            None => work.await,
+        }
     }
 }
 
@@ -51,7 +126,10 @@ fn pin(table: &TableCut, pipeline: &str) -> Pin {
     match (table.state, table.snapshot.zip(table.schema)) {
         (TableState::Dropped, _) => Pin::Unreadable {
             cause: format!("{id} was dropped at the source"),
-            help: "for seven days a Paimon tag of the table holds its last rows".into(),
+            help: "for seven days a tag holds its last rows: look in its $tags, and query it with --tag".into(),
+        },
+        (TableState::Detached, _) => Pin::Latest {
+            warning: Some(format!("{id} was rolled back, and does not follow its source until `inlet recopy`")),
         },
         (TableState::Copying, _) | (_, None) => Pin::Unreadable {
             cause: format!("the first copy of {id} is unfinished"),

@@ -1,9 +1,11 @@
 //! The command line. Results go to stdout, and progress, logs and errors to stderr.
 
+mod changes;
 mod lake;
 mod logging;
 mod output;
 mod progress;
+mod recopy;
 mod run;
 mod sql;
 mod status;
@@ -35,9 +37,13 @@ enum Command {
     Status(status::Arguments),
     /// Query a warehouse, with all of a pipeline's tables at one checkpoint
     Sql(sql::Arguments),
-    /// Look at tables
+    /// Print a table's changes as lines of Debezium JSON
+    Changes(changes::Arguments),
+    /// Look at tables, and after them
     #[command(subcommand)]
     Table(table::Command),
+    /// Have a pipeline copy tables again, now or at its next start
+    Recopy(recopy::Arguments),
 }
 
 /// Runs the `inlet` command with this process's arguments. The code is 0 when done, 1 on failure, and 2 for a wrong
@@ -75,6 +81,8 @@ fn execute(command: Command) -> Result<()> {
             Command::Run(arguments) => run::execute(arguments, &host, &bars).await,
             Command::Status(arguments) => status::execute(arguments, &host).await,
             Command::Sql(arguments) => sql::execute(arguments, &host).await,
+            Command::Changes(arguments) => changes::execute(arguments, &host).await,
+            Command::Recopy(arguments) => recopy::execute(arguments, &host).await,
             Command::Table(command) => table::execute(command, &host).await,
         }
     });

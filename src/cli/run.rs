@@ -134,7 +134,7 @@ pub async fn start(definition: &Definition, host: &Host, bars: &MultiProgress) -
 }
 
 #[cfg(unix)]
-fn stop_on_signal(stop: CancellationToken) -> Result<impl Future<Output = ()>> {
+pub fn stop_on_signal(stop: CancellationToken) -> Result<impl Future<Output = ()>> {
     use tokio::signal::unix::{SignalKind, signal};
     let listen = |kind| signal(kind).map_err(|error| Error::setup(format!("cannot listen for signals: {error}")));
     let (mut interrupt, mut terminate) = (listen(SignalKind::interrupt())?, listen(SignalKind::terminate())?);
@@ -147,7 +147,7 @@ fn stop_on_signal(stop: CancellationToken) -> Result<impl Future<Output = ()>> {
 }
 
 #[cfg(not(unix))]
-fn stop_on_signal(stop: CancellationToken) -> Result<impl Future<Output = ()>> {
+pub fn stop_on_signal(stop: CancellationToken) -> Result<impl Future<Output = ()>> {
     Ok(async move {
         if tokio::signal::ctrl_c().await.is_ok() {
             stop.cancel();

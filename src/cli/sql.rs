@@ -1,6 +1,6 @@
 //! `inlet sql`.
 
-use arrow::array::{Array, AsArray, RecordBatch};
+use arrow::array::{Array, AsArray, RecordBatch, StructArray};
 use arrow::datatypes::DataType;
 use arrow::util::display::{ArrayFormatter, FormatOptions};
 use futures::TryStreamExt;
@@ -8,9 +8,12 @@ use futures::TryStreamExt;
 use super::lake::Lake;
 use super::output::{aligned, print};
 use crate::error::Result;
-use crate::host::Host;
-use crate::query;
+use crate::host::{Host, Millis};
+use crate::query::{self, Catalog};
 use crate::storage::Folder;
+use crate::table::Moment;
+use crate::table::format::SnapshotId;
+use crate::units::parse_time;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -19,6 +22,32 @@ pub struct Arguments {
     query: String,
     #[arg(long, value_enum, default_value_t = Format::Table)]
     format: Format,
+    #[command(flatten)]
+    moment: MomentFlags,
+}
+
+/// A past state of a table.
+#[derive(clap::Args)]
+#[group(multiple = false)]
+pub struct MomentFlags {
+    /// The snapshot of this number
+    #[arg(long, value_name = "ID")]
+    snapshot: Option<i64>,
+    /// The snapshot that has this tag
+    #[arg(long, value_name = "NAME")]
+    tag: Option<String>,
+    /// The newest snapshot at this time, which is UTC unless it has an offset
+    #[arg(long, visible_alias = "timestamp", value_name = "TIME", value_parser = parse_time)]
+    at: Option<Millis>,
+}
+
+impl MomentFlags {
+    pub fn moment(self) -> Option<Moment> {
+        self.snapshot
+            .map(|id| Moment::Snapshot(SnapshotId(id)))
+            .or(self.tag.map(Moment::Tag))
+            .or(self.at.map(Moment::Time))
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -31,7 +60,8 @@ enum Format {
 
 pub async fn execute(arguments: Arguments, host: &Host) -> Result<()> {
     let lake = Lake::open(&Folder::open(&arguments.warehouse)?, host).await?;
-    let mut batches = query::execute(lake.catalog, &arguments.query).await?;
+    let mut batches =
+        query::execute(Catalog { moment: arguments.moment.moment(), ..lake.catalog }, &arguments.query).await?;
     let schema = batches.schema();
     let names: Vec<&str> = schema.fields().iter().map(|field| field.name().as_str()).collect();
     let (mut table, mut text) = (Vec::new(), String::new());
@@ -43,13 +73,7 @@ pub async fn execute(arguments: Arguments, host: &Host) -> Result<()> {
             match arguments.format {
                 Format::Table => table.push(row.into_iter().map(|cell| cell.unwrap_or("NULL".into())).collect()),
                 Format::Csv => text += &csv_line(row),
-                Format::Jsonl => {
-                    let members = names
-                        .iter()
-                        .zip(&row)
-                        .map(|(name, cell)| format!("{}:{}", quoted(name), cell.as_deref().unwrap_or("null")));
-                    text += &format!("{{{}}}\n", Vec::from_iter(members).join(","));
-                }
+                Format::Jsonl => text += &(object(names.iter().zip(row)) + "\n"),
             }
         }
         if !print(&std::mem::take(&mut text))? {
@@ -68,7 +92,7 @@ fn cells(batch: &RecordBatch, render: fn(&dyn Array) -> Result<Column>) -> Resul
 }
 
 fn plain(array: &dyn Array) -> Result<Column> {
-    if matches!(array.data_type(), DataType::List(_)) {
+    if matches!(array.data_type(), DataType::List(_) | DataType::Map(..) | DataType::Struct(_)) {
         return json(array);
     }
     let (formatter, nulls) = (ArrayFormatter::try_new(array, &FormatOptions::default())?, array.logical_nulls());
@@ -85,6 +109,19 @@ fn json(array: &dyn Array) -> Result<Column> {
         };
         return lists.iter().map(|list| list.map(items).transpose()).collect();
     }
+    if let Some(maps) = array.as_map_opt() {
+        let members = |entries: StructArray| {
+            Ok(object(plain(entries.column(0))?.into_iter().flatten().zip(json(entries.column(1))?)))
+        };
+        return maps.iter().map(|entries| entries.map(members).transpose()).collect();
+    }
+    if let Some(rows) = array.as_struct_opt() {
+        let mut members = rows.columns().iter().map(|member| json(member)).collect::<Result<Vec<_>>>()?;
+        let mut row = |row: usize| {
+            object(rows.column_names().into_iter().zip(members.iter_mut().map(|member| member[row].take())))
+        };
+        return Ok((0..rows.len()).map(|index| rows.is_valid(index).then(|| row(index))).collect());
+    }
     let literal = array.data_type().is_numeric() || *array.data_type() == DataType::Boolean;
     let render = |text: String| match text.as_str() {
         "inf" | "-inf" if literal => quoted(&text.replace("inf", "Infinity")),
@@ -92,6 +129,12 @@ fn json(array: &dyn Array) -> Result<Column> {
         _ => quoted(&text),
     };
     Ok(plain(array)?.into_iter().map(|cell| cell.map(render)).collect())
+}
+
+fn object(members: impl Iterator<Item = (impl AsRef<str>, Option<String>)>) -> String {
+    let members =
+        members.map(|(name, value)| format!("{}:{}", quoted(name.as_ref()), value.as_deref().unwrap_or("null")));
+    format!("{{{}}}", Vec::from_iter(members).join(","))
 }
 
 fn quoted(text: &str) -> String {

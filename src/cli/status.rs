@@ -55,6 +55,8 @@ struct Table {
     inserts_only: bool,
     /// The statement that would have updates and deletes followed too.
     remedy: Option<String>,
+    /// If its buckets have outgrown their target.
+    suggested_buckets: Option<u64>,
 }
 
 pub async fn execute(arguments: Arguments, host: &Host) -> Result<()> {
@@ -82,7 +84,16 @@ async fn read(journal: Journal, host: &Host) -> Result<Option<Pipeline>> {
         let (copied_rows, estimated_rows) = copy.map(|copy| (copy.rows, copy.estimated_rows.max(copy.rows))).unzip();
         let (name, state, snapshot) = (table.id.to_string(), table.state, table.snapshot);
         let remedy = record.report.inserts_only.get(&name).cloned();
-        Table { name, state, snapshot, copied_rows, estimated_rows, inserts_only: remedy.is_some(), remedy }
+        Table {
+            name,
+            state,
+            snapshot,
+            copied_rows,
+            estimated_rows,
+            inserts_only: remedy.is_some(),
+            remedy,
+            suggested_buckets: table.suggested_buckets,
+        }
     });
     Ok(Some(Pipeline {
         tables: tables.collect(),
@@ -114,6 +125,18 @@ fn render(pipeline: &Pipeline) -> String {
     }
     for (table, remedy) in pipeline.tables.iter().filter_map(|table| Some((&table.name, table.remedy.as_ref()?))) {
         text += &format!("warning     {table} misses updates and deletes; to make it exact, run `{remedy}`\n");
+    }
+    for Table { name, state, suggested_buckets, .. } in &pipeline.tables {
+        if let Some(buckets) = suggested_buckets {
+            text += &format!(
+                "warning     the buckets of {name} have outgrown their target; run `inlet table rescale WAREHOUSE {name} {buckets}`\n"
+            );
+        }
+        if *state == TableState::Detached {
+            text += &format!(
+                "warning     {name} was rolled back, and takes no changes until `inlet recopy WAREHOUSE {name}`\n"
+            );
+        }
     }
     let row = |table: &Table| {
         let limit = if table.inserts_only { ", inserts only" } else { "" };

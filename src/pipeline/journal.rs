@@ -3,6 +3,8 @@
 //! Creating record N is the commit point of checkpoint N, and succeeds for one process only. Cut N follows once every
 //! table has committed. Old files are deleted oldest first and the newest never is.
 
+use std::time::Duration;
+
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -18,6 +20,9 @@ const RECORD: &str = "checkpoint-";
 const CUT: &str = "cut-";
 /// More than one, so that a reader who has just listed the folder still finds its file.
 const KEPT: i64 = 3;
+/// A loan whose record is older than this is that of a command that has died.
+pub(super) const LEASE: Duration = Duration::from_secs(20);
+const LOOK_AT_LOAN_EVERY: Duration = Duration::from_millis(250);
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Record {
@@ -30,10 +35,23 @@ pub struct Record {
     writer: String,
     pub source_type: String,
     #[serde(default = "lake")]
-    sink_type: String,
+    pub sink_type: String,
     pub source: Option<SourceState>,
     pub sink: Option<serde_json::Value>,
     pub report: Report,
+    /// On the records of a command that has [borrowed](super::borrowing) the pipeline from `writer`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub loan: Option<Loan>,
+    /// Whether the writer would lose what it has read since this record if it had to start again from it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub reads_once: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Loan {
+    Open,
+    Returned,
 }
 
 fn lake() -> String {
@@ -71,6 +89,22 @@ impl Journal {
         self.newest(RECORD).await
     }
 
+    /// Waits until no command has the pipeline.
+    async fn unlent_record(&self, host: &Host) -> Result<Option<Record>> {
+        let mut has_waited = false;
+        loop {
+            match self.newest_record().await? {
+                Some(record) if record.loan == Some(Loan::Open) && host.now().since(record.time) < LEASE => {
+                    if !std::mem::replace(&mut has_waited, true) {
+                        tracing::info!("waiting for a command that works on the tables of `{}`", self.name);
+                    }
+                    tokio::time::sleep(LOOK_AT_LOAN_EVERY).await;
+                }
+                record => return Ok(record),
+            }
+        }
+    }
+
     pub async fn newest_cut(&self) -> Result<Option<Cut>> {
         self.newest(CUT).await
     }
@@ -102,10 +136,15 @@ pub(super) struct Writer {
 
 impl Writer {
     /// Fences whichever process runs the pipeline, by repeating its newest record under the next number.
-    pub async fn take_over(journal: Journal, [source_type, sink_type]: [&str; 2], host: &Host) -> Result<Self> {
+    pub async fn take_over(
+        journal: Journal,
+        [source_type, sink_type]: [&str; 2],
+        reads_once: bool,
+        host: &Host,
+    ) -> Result<Self> {
         let token = || host.uuid().simple().to_string()[..12].to_owned();
         loop {
-            let mut record = journal.newest_record().await?.unwrap_or_else(|| Record {
+            let mut record = journal.unlent_record(host).await?.unwrap_or_else(|| Record {
                 version: FORMAT_VERSION,
                 id: CheckpointId(0),
                 time: host.now(),
@@ -116,6 +155,8 @@ impl Writer {
                 source: None,
                 sink: None,
                 report: Report::default(),
+                loan: None,
+                reads_once,
             });
             if [record.source_type.as_str(), &record.sink_type] != [source_type, sink_type] {
                 let message = format!(
@@ -124,12 +165,54 @@ impl Writer {
                 );
                 return Err(Error::setup(message).help("give this one a name of its own with --name"));
             }
-            record.writer = token();
-            let mut writer = Self { journal: journal.clone(), host: host.clone(), newest: record.clone() };
-            match writer.append(record).await {
-                Err(error) if error.kind() == Kind::Fenced => {}
-                outcome => return outcome.map(|()| writer),
+            (record.writer, record.loan, record.reads_once) = (token(), None, reads_once);
+            if let Some(writer) = Self::following(&journal, record, host).await? {
+                return Ok(writer);
             }
+        }
+    }
+
+    /// Fences the pipeline's process for the time being.
+    pub async fn borrow(journal: Journal, host: &Host) -> Result<Self> {
+        loop {
+            let mut record = journal.unlent_record(host).await?.ok_or_else(|| journal.folder.missing(RECORD))?;
+            if record.reads_once {
+                return Err(Error::setup(format!(
+                    "the pipeline `{}` reads a pipe, and cannot be interrupted",
+                    journal.name
+                ))
+                .help("stop it first; if it was killed, run it once more with empty input"));
+            }
+            record.loan = Some(Loan::Open);
+            if let Some(writer) = Self::following(&journal, record, host).await? {
+                return Ok(writer);
+            }
+        }
+    }
+
+    /// Waits for a loan to end, and takes the pipeline back unless another process has.
+    pub async fn reclaim(&mut self) -> Result<()> {
+        loop {
+            let mut record = self
+                .journal
+                .unlent_record(&self.host)
+                .await?
+                .filter(|it| it.writer == self.newest.writer)
+                .ok_or_else(|| self.fenced())?;
+            record.loan = None;
+            if let Some(writer) = Self::following(&self.journal, record, &self.host).await? {
+                *self = writer;
+                return Ok(());
+            }
+        }
+    }
+
+    /// Repeats `record` under the next number. `None` if another process has taken that.
+    async fn following(journal: &Journal, record: Record, host: &Host) -> Result<Option<Self>> {
+        let mut writer = Self { journal: journal.clone(), host: host.clone(), newest: record.clone() };
+        match writer.append(record).await {
+            Err(error) if error.kind() == Kind::Fenced => Ok(None),
+            outcome => outcome.map(|()| Some(writer)),
         }
     }
 
@@ -147,6 +230,15 @@ impl Writer {
         }
     }
 
+    /// Says that the process has nothing left to lose.
+    pub async fn end(&mut self) -> Result<()> {
+        if self.newest.reads_once {
+            self.append(Record { reads_once: false, ..self.newest.clone() }).await
+        } else {
+            Ok(())
+        }
+    }
+
     /// Fails if another process has taken over. Also finds a record of ours whose creation seemed to fail.
     pub async fn look_for_successor(&mut self) -> Result<()> {
         if self.journal.folder.numbered(RECORD).await?.pop() == Some(self.newest.id.0) {
@@ -156,6 +248,8 @@ impl Writer {
         let newest = newest.ok_or_else(|| self.journal.folder.missing(&format!("{RECORD}{}", self.newest.id)))?;
         if newest.writer != self.newest.writer {
             return Err(self.fenced());
+        } else if newest.loan.is_some() {
+            return Err(Error::new(Kind::Lent, "a command has borrowed the pipeline"));
         }
         self.newest = newest;
         Ok(())
@@ -176,6 +270,13 @@ impl Writer {
     }
 
     fn fenced(&self) -> Error {
+        if self.newest.loan.is_some() {
+            return Error::new(
+                Kind::Fenced,
+                format!("the pipeline `{}` was taken back before the command was done", self.journal.name),
+            )
+            .help("run the command again");
+        }
         Error::new(Kind::Fenced, format!("fenced: another process has taken over the pipeline `{}`", self.journal.name))
             .help("nothing is lost, and that process carries on; run one process for each pipeline")
     }
@@ -188,8 +289,8 @@ mod tests {
     #[tokio::test]
     async fn a_writer_that_slept_through_its_successors_clean_up_is_still_fenced() {
         let (journal, host) = (Journal::new(&Folder::in_memory(), "shop"), Host::system());
-        let mut sleeper = Writer::take_over(journal.clone(), ["mysql", LAKE], &host).await.unwrap();
-        let mut successor = Writer::take_over(journal.clone(), ["mysql", LAKE], &host).await.unwrap();
+        let mut sleeper = Writer::take_over(journal.clone(), ["mysql", LAKE], false, &host).await.unwrap();
+        let mut successor = Writer::take_over(journal.clone(), ["mysql", LAKE], false, &host).await.unwrap();
         assert_eq!(successor.newest.identity, sleeper.newest.identity);
         for _ in 0..10 {
             successor.append(successor.newest.clone()).await.unwrap();

@@ -3,10 +3,12 @@
 mod definition;
 mod evolve;
 pub mod journal;
+mod loan;
 mod progress;
 mod run;
 mod session;
 
 pub use definition::Definition;
+pub use loan::borrowing;
 pub use progress::{Progress, Report};
 pub use run::run;

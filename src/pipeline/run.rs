@@ -31,6 +31,7 @@ pub async fn run(
         Writer::take_over(
             Journal::new(warehouse, &definition.name),
             [definition.source.kind(), definition.sink.kind()],
+            !definition.source.can_replay(),
             host,
         )
         .await
@@ -49,7 +50,7 @@ pub async fn run(
         let session =
             Session { definition, warehouse, host, progress, stop, journal: &mut journal, diverged: &diverged };
         let error = match session.run().await {
-            Ok(End::Done) => return Ok(()),
+            Ok(End::Done) => return journal.end().await,
             Ok(End::ToCopyAgain) => {
                 (failures, diverged) = (0, BTreeMap::new());
                 continue;
@@ -57,10 +58,15 @@ pub async fn run(
             Err(error) => error,
         };
         // A successor breaks this process's connections, which is then only a symptom.
-        if let Err(fenced) = journal.look_for_successor().await
-            && fenced.kind() == Kind::Fenced
-        {
-            return Err(fenced);
+        match journal.look_for_successor().await {
+            Err(fenced) if fenced.kind() == Kind::Fenced => return Err(fenced),
+            Err(lent) if lent.kind() == Kind::Lent => {
+                match stop.run_until_cancelled(journal.reclaim()).await.transpose()? {
+                    Some(()) => continue,
+                    None => return Ok(()),
+                }
+            }
+            _ => {}
         }
         if journal.newest.id > before {
             (failures, diverged) = (0, BTreeMap::new());
@@ -73,6 +79,8 @@ pub async fn run(
         failures += 1;
         let hopeless = !definition.source.can_replay() || (definition.once && failures > FAILURES_ALLOWED_ONCE);
         if error.kind() != Kind::Unreachable || hopeless {
+            // The error that ends the run says more than one that follows from it.
+            let _ = journal.end().await;
             return Err(error);
         }
         let pause = (Duration::from_millis(250) * 2u32.pow(failures.min(8))).min(LONGEST_PAUSE);

@@ -49,7 +49,7 @@ impl Session<'_> {
             resume: record.source.clone(),
             once: self.definition.once,
             diverged: self.diverged.clone().into_iter().chain(sink.stale_tables()).collect(),
-            old_images: self.definition.sink.wants_old_images(),
+            old_images: self.definition.sink.wants_old_images() || sink.wants_old_images(),
             follows_removals: self.definition.schema_changes == SchemaChanges::Evolve,
             host: self.host.clone(),
             gauges: self.progress.gauges.clone(),

@@ -5,23 +5,33 @@ use std::fmt;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use datafusion::catalog::{CatalogProvider, SchemaProvider, TableProvider};
+use datafusion::catalog::{CatalogProvider, MemTable, SchemaProvider, TableProvider};
 
-use super::external;
 use super::provider::LakeTable;
+use super::{external, system};
 use crate::changelog::TableId;
 use crate::error::{Error, Result};
 use crate::host::Host;
 use crate::storage::Folder;
 use crate::table::format::{SchemaId, SnapshotId};
-use crate::table::{Layout, TableFolder, Version};
+use crate::table::{Layout, Moment, TableFolder, Version};
 
 /// Which state of a table a query sees.
 #[derive(Clone)]
 pub enum Pin {
-    Latest,
-    At { snapshot: SnapshotId, schema: SchemaId, warning: Option<String> },
-    Unreadable { cause: String, help: String },
+    Latest {
+        warning: Option<String>,
+    },
+    /// With what upkeep and other writers have done between this checkpoint and the next.
+    At {
+        snapshot: SnapshotId,
+        schema: SchemaId,
+        warning: Option<String>,
+    },
+    Unreadable {
+        cause: String,
+        help: String,
+    },
 }
 
 #[derive(Clone)]
@@ -29,25 +39,59 @@ pub struct Catalog {
     pub warehouse: Folder,
     pub host: Host,
     pub tables: Arc<BTreeMap<TableId, Pin>>,
+    /// Outranks the pins.
+    pub moment: Option<Moment>,
 }
 
 impl Catalog {
     /// `None` if there is no such table.
     pub async fn open(&self, id: &TableId) -> Result<Option<(Arc<Layout>, Version)>> {
         let folder = TableFolder::new(&self.warehouse, id, &self.host);
-        match self.tables.get(id) {
-            None => Ok(None),
-            Some(Pin::Latest) => {
+        let (snapshot, schema) = match (self.tables.get(id), &self.moment) {
+            (None, _) => return Ok(None),
+            (Some(_), Some(moment)) => (folder.resolve(moment).await?, SchemaId(0)),
+            (Some(Pin::Latest { warning }), _) => {
+                warning.iter().for_each(|warning| tracing::warn!("{warning}"));
                 // In this order, the schema is never older than the files.
                 let version = Version::latest(&folder).await?;
-                Ok(Layout::latest(&folder).await?.map(|layout| (layout, version)))
+                return Ok(Layout::latest(&folder).await?.map(|layout| (layout, version)));
             }
-            Some(Pin::At { snapshot, schema, warning }) => {
+            (Some(Pin::At { snapshot, schema, warning }), _) => {
                 warning.iter().for_each(|warning| tracing::warn!("{warning}"));
-                Ok(Some((Layout::load(&folder, *schema).await?, Version::at(&folder, *snapshot).await?)))
+                (folder.until_next_checkpoint(*snapshot).await?, *schema)
             }
-            Some(Pin::Unreadable { cause, help }) => Err(Error::data(cause).help(help)),
-        }
+            (Some(Pin::Unreadable { cause, help }), _) => return Err(Error::data(cause).help(help)),
+        };
+        Ok(Some((Layout::load(&folder, schema.max(snapshot.schema_id)).await?, Version::of(&folder, snapshot).await?)))
+    }
+
+    /// A table, or after a `$` one of its system tables.
+    async fn provider(&self, database: &str, name: &str) -> Result<Option<Arc<dyn TableProvider>>> {
+        let Some((id, view)) = self.resolve_view(database, name) else { return Ok(None) };
+        let opened = match (view, self.tables.get(id)) {
+            // They say how to get at the last rows of a dropped table.
+            (Some("snapshots" | "tags"), Some(Pin::Unreadable { .. })) => {
+                Layout::latest(&TableFolder::new(&self.warehouse, id, &self.host)).await?.zip(Some(Version::default()))
+            }
+            _ => self.open(id).await?,
+        };
+        let Some((layout, version)) = opened else { return Ok(None) };
+        Ok(Some(match view {
+   None => Arc::new(LakeTable::new(layout, version.tree, false)),
+   Some("audit_log") => Arc::new(LakeTable::new(layout, version.tree, true)),
+   Some("ro") => Arc::new(LakeTable::new(layout.clone(), layout.fully_compacted(&version.tree), false)),
+   Some(view) => match system::read(view, &layout, &version).await? {
+      Some(batch) => Arc::new(MemTable::try_new(batch.schema(), vec![vec![batch]]).map_err(Error::internal)?),
+      None => return Err(Error::data(format!("the system table ${view} is not implemented"))
+          .help("there are $snapshots, $schemas, $files, $partitions, $tags, $consumers, $options, $audit_log and $ro")),
+   },
+ }))
+    }
+
+    fn resolve_view<'a>(&self, database: &str, name: &'a str) -> Option<(&TableId, Option<&'a str>)> {
+        let viewed =
+            || name.rsplit_once('$').and_then(|(table, view)| Some((self.resolve(database, table)?, Some(view))));
+        self.resolve(database, name).map(|id| (id, None)).or_else(viewed)
     }
 
     /// SQL folds unquoted names to lower case, so `Orders` is found as `orders` unless that is ambiguous.
@@ -89,12 +133,10 @@ impl SchemaProvider for Database {
     }
 
     async fn table(&self, name: &str) -> datafusion::error::Result<Option<Arc<dyn TableProvider>>> {
-        let Some(id) = self.catalog.resolve(&self.name, name) else { return Ok(None) };
-        let opened = self.catalog.open(id).await.map_err(external)?;
-        Ok(opened.map(|(layout, version)| Arc::new(LakeTable::new(layout, version.tree)) as _))
+        self.catalog.provider(&self.name, name).await.map_err(external)
     }
 
     fn table_exist(&self, name: &str) -> bool {
-        self.catalog.resolve(&self.name, name).is_some()
+        self.catalog.resolve_view(&self.name, name).is_some()
     }
 }

@@ -3,6 +3,8 @@
 mod catalog;
 mod filters;
 mod provider;
+mod system;
+mod travel;
 
 use std::sync::Arc;
 
@@ -18,9 +20,16 @@ use crate::error::{Error, Result};
 pub async fn execute(catalog: Catalog, sql: &str) -> Result<SendableRecordBatchStream> {
     let config = SessionConfig::new().with_default_catalog_and_schema("lake", "default").with_information_schema(true);
     let context = SessionContext::new_with_config(config);
+    let (sql, moments) = travel::extract(sql)?;
+    for (index, moment) in moments.into_iter().enumerate() {
+        context.register_catalog(
+            travel::catalog_name(index),
+            Arc::new(Catalog { moment: Some(moment), ..catalog.clone() }),
+        );
+    }
     context.register_catalog("lake", Arc::new(catalog));
     let read_only = SQLOptions::new().with_allow_ddl(false).with_allow_dml(false).with_allow_statements(false);
-    context.sql_with_options(sql, read_only).await.map_err(failure)?.execute_stream().await.map_err(failure)
+    context.sql_with_options(&sql, read_only).await.map_err(failure)?.execute_stream().await.map_err(failure)
 }
 
 pub fn failure(error: DataFusionError) -> Error {

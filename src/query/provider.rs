@@ -3,7 +3,8 @@
 use std::fmt;
 use std::sync::Arc;
 
-use arrow::datatypes::{Schema, SchemaRef};
+use arrow::array::{ArrayRef, RecordBatch, RecordBatchOptions, StringArray};
+use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use async_trait::async_trait;
 use datafusion::catalog::{Session, TableProvider};
 use datafusion::error::Result;
@@ -12,9 +13,10 @@ use datafusion::logical_expr::{Expr, TableProviderFilterPushDown, TableType};
 use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::streaming::{PartitionStream, StreamingTableExec};
-use futures::TryStreamExt;
+use futures::{StreamExt, TryStreamExt};
 
 use super::{external, filters};
+use crate::changelog::ChangeBatch;
 use crate::table::read::Scan;
 use crate::table::{Layout, Tree};
 
@@ -22,12 +24,17 @@ pub struct LakeTable {
     layout: Arc<Layout>,
     tree: Tree,
     schema: SchemaRef,
+    /// Whether it shows the last change of each key, deletes included, after a first column with its kind.
+    is_audit_log: bool,
 }
 
 impl LakeTable {
-    pub fn new(layout: Arc<Layout>, tree: Tree) -> Self {
-        let fields: Vec<_> = (0..layout.schema.fields.len()).map(|column| layout.arrow_field(column)).collect();
-        Self { layout, tree, schema: Arc::new(Schema::new(fields)) }
+    pub fn new(layout: Arc<Layout>, tree: Tree, is_audit_log: bool) -> Self {
+        let kind = is_audit_log.then(|| Field::new("rowkind", DataType::Utf8, false));
+        let fields = Vec::from_iter(
+            kind.into_iter().chain(layout.all_columns().into_iter().map(|column| layout.arrow_field(column))),
+        );
+        Self { layout, tree, is_audit_log, schema: Arc::new(Schema::new(fields)) }
     }
 }
 
@@ -60,9 +67,16 @@ impl TableProvider for LakeTable {
     ) -> Result<Arc<dyn ExecutionPlan>> {
         let columns = projection.map_or_else(|| (0..self.schema.fields().len()).collect(), <[usize]>::to_vec);
         let schema = Arc::new(self.schema.project(&columns)?);
-        let scan = Scan::plan(&self.layout, &self.tree, columns, filters::translate(&self.schema, filters));
+        let audited = self.is_audit_log.then(|| columns.clone());
+        let scan = match self.is_audit_log {
+            true => Scan::everything(&self.layout, &self.tree),
+            false => Scan::plan(&self.layout, &self.tree, columns, filters::translate(&self.schema, filters)),
+        };
         let parts = scan.map_err(external)?.split(session.config().target_partitions());
-        let parts = parts.into_iter().map(|scan| Arc::new(Part { scan, schema: schema.clone() }) as _).collect();
+        let parts = parts
+            .into_iter()
+            .map(|scan| Arc::new(Part { scan, schema: schema.clone(), audited: audited.clone() }) as _)
+            .collect();
         Ok(Arc::new(StreamingTableExec::try_new(schema, parts, None, [], false, limit)?))
     }
 }
@@ -70,6 +84,8 @@ impl TableProvider for LakeTable {
 struct Part {
     scan: Scan,
     schema: SchemaRef,
+    /// The columns that are asked of an audit log.
+    audited: Option<Vec<usize>>,
 }
 
 impl fmt::Debug for Part {
@@ -84,6 +100,18 @@ impl PartitionStream for Part {
     }
 
     fn execute(&self, _: Arc<TaskContext>) -> SendableRecordBatchStream {
-        Box::pin(RecordBatchStreamAdapter::new(self.schema.clone(), self.scan.clone().rows().map_err(external)))
+        let (scan, schema) = (self.scan.clone(), self.schema.clone());
+        let batches = match self.audited.clone() {
+            None => scan.rows(),
+            Some(columns) => scan.last_changes().map(move |batch| audit_rows(batch?, &columns, &schema)).boxed(),
+        };
+        Box::pin(RecordBatchStreamAdapter::new(self.schema.clone(), batches.map_err(external)))
     }
+}
+
+fn audit_rows(batch: ChangeBatch, columns: &[usize], schema: &SchemaRef) -> crate::error::Result<RecordBatch> {
+    let kinds: ArrayRef = Arc::new(StringArray::from_iter_values(batch.kinds.iter().map(|kind| kind.short_name())));
+    let columns = columns.iter().map(|column| column.checked_sub(1).map_or(&kinds, |own| &batch.columns[own]).clone());
+    let options = RecordBatchOptions::new().with_row_count(Some(batch.rows()));
+    Ok(RecordBatch::try_new_with_options(schema.clone(), columns.collect(), &options)?)
 }

@@ -1,7 +1,7 @@
 //! The `sink` block, and the sink that it stands for.
 
 use super::Sink;
-use super::lake::{Lake, LakeConfig, LakeSink};
+use super::lake::{LakeConfig, LakeSink};
 use super::stream::kafka::{KafkaConfig, KafkaOutput};
 use super::stream::values::Values;
 use super::stream::{RESEND_KEY, StreamSink};
@@ -66,7 +66,7 @@ impl SinkConfig {
         matches!(self, Self::Lake(_))
     }
 
-    /// Whether it shows the old row of an update, and the whole row of a delete.
+    /// Whether a stream shows the old row of an update, and the whole row of a delete.
     pub fn wants_old_images(&self) -> bool {
         match self {
             Self::Lake(_) => false,
@@ -76,19 +76,9 @@ impl SinkConfig {
     }
 
     pub fn open(&self, around: Surroundings) -> Result<Box<dyn Sink>> {
-        let Surroundings { warehouse, host, pipeline, identity, memory, may_drop_columns, source_can_copy_again } =
-            around;
+        let Surroundings { host, identity, memory, source_can_copy_again, .. } = around;
         Ok(match self {
-            Self::Lake(config) => Box::new(LakeSink::new(Lake {
-                config: config.clone(),
-                warehouse: warehouse.clone(),
-                host: host.clone(),
-                pipeline: pipeline.to_owned(),
-                commit_user: format!("inlet-{identity}"),
-                memory,
-                may_drop_columns,
-                searches: Default::default(),
-            })),
+            Self::Lake(config) => Box::new(LakeSink::new(Some(config.clone()), &around)),
             Self::Kafka { config, resends } => Box::new(StreamSink::new(
                 Box::new(KafkaOutput::new(config, identity)?),
                 *resends && source_can_copy_again,

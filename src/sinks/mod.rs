@@ -9,6 +9,7 @@ use std::collections::BTreeMap;
 use async_trait::async_trait;
 pub use config::{LAKE, SinkConfig, Surroundings};
 use serde::{Deserialize, Serialize};
+pub use stream::lines::Lines;
 
 use crate::changelog::{Change, CheckpointId, TableId};
 use crate::error::Result;
@@ -50,6 +51,11 @@ pub trait Sink: Send {
         Ok(())
     }
 
+    /// Whether its tables need the old row of an update, and the whole row of a delete. Known after `recover`.
+    fn wants_old_images(&self) -> bool {
+        false
+    }
+
     /// The tables that only a new copy can set right, each with the reason.
     fn stale_tables(&self) -> BTreeMap<TableId, String> {
         BTreeMap::new()
@@ -71,6 +77,9 @@ pub struct TableCut {
     pub state: TableState,
     pub snapshot: Option<SnapshotId>,
     pub schema: Option<SchemaId>,
+    /// If its buckets have outgrown their target.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub suggested_buckets: Option<u64>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -84,6 +93,8 @@ pub enum TableState {
     Recopying,
     /// Gone from the source. A tag holds its last contents for a while.
     Dropped,
+    /// Rolled back, and not followed until it is copied again.
+    Detached,
 }
 
 impl TableState {
@@ -93,6 +104,7 @@ impl TableState {
             Self::Copying => "copying",
             Self::Recopying => "recopying",
             Self::Dropped => "dropped",
+            Self::Detached => "detached",
         }
     }
 }

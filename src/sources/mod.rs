@@ -23,7 +23,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 pub use formats::UNAVAILABLE;
 pub use link::{Control, Gauges, Link, Message, Request, Start};
-pub use selection::Patterns;
+pub use selection::{Globs, Patterns};
 pub use url::describe_location;
 
 use crate::error::Result;
@@ -54,7 +54,7 @@ pub trait Source: Send + Sync {
 
     /// Whether it copies the tables that [`Start::diverged`] names.
     fn can_copy_again(&self) -> bool {
-        false
+        can_copy_again(self.kind())
     }
 
     /// Finds what would stop a run at its start, and changes nothing.
@@ -83,4 +83,9 @@ pub fn parse(block: &mut Block, defaults: Defaults) -> Result<Arc<dyn Source>> {
         "pulsar" => Arc::new(pulsar::PulsarSource::parse(block)?),
         _ => Arc::new(file::FileSource::parse(block)?),
     })
+}
+
+/// Whether a source of this `type` is a database, whose tables can be read again.
+pub fn can_copy_again(kind: &str) -> bool {
+    ["mysql", "postgres", "mongodb"].contains(&kind)
 }

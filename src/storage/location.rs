@@ -50,13 +50,13 @@ impl Folder {
             other => return Err(Error::usage(format!("{other}:// warehouses are not supported")).help(FORMS)),
         };
         let path = Path::from_url_path(url.path()).map_err(|error| unusable(&error))?;
-        Ok(Folder { store: store.map_err(|error| unusable(&error))?, path, shown: shown.into(), remote: true })
+        Ok(Folder { store: store.map_err(|error| unusable(&error))?, path, shown: shown.into(), is_on_disk: false })
     }
 
     #[cfg(test)]
     pub fn in_memory() -> Folder {
         let store = shared(object_store::memory::InMemory::new());
-        Folder { store, path: Path::default(), shown: "memory".into(), remote: false }
+        Folder { store, path: Path::default(), shown: "memory".into(), is_on_disk: false }
     }
 }
 
@@ -88,7 +88,7 @@ fn local(path: PathBuf, shown: &str) -> Result<Folder> {
         }
     }
     let path = Path::from_absolute_path(resolved).map_err(|error| unusable(&error))?;
-    Ok(Folder { store: shared(LocalFileSystem::new().with_fsync(true)), path, shown: shown.into(), remote: false })
+    Ok(Folder { store: shared(LocalFileSystem::new().with_fsync(true)), path, shown: shown.into(), is_on_disk: true })
 }
 
 /// Percent-encodes what would make a name more, or less, than one path segment.

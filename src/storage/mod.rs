@@ -15,8 +15,10 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::error::{Error, Kind, Result, cause_chain};
+use crate::host::Millis;
 use crate::units::MIB;
 
+mod leftovers;
 mod location;
 
 pub use location::{escape_name, unescape_name};
@@ -27,7 +29,17 @@ pub struct Folder {
     path: Path,
     /// The location as the user wrote it, for messages.
     shown: Arc<str>,
-    remote: bool,
+    is_on_disk: bool,
+}
+
+/// A file somewhere below a folder.
+pub struct Listed {
+    pub folder: Folder,
+    /// The names of the folders in between.
+    pub parents: Vec<String>,
+    pub name: String,
+    pub size: u64,
+    pub modified: Millis,
 }
 
 impl Folder {
@@ -99,6 +111,25 @@ impl Folder {
         deleted.map_err(|error| self.failure("delete", "", &error))
     }
 
+    /// Every file in the folder, at any depth.
+    pub async fn walk(&self) -> Result<Vec<Listed>> {
+        let listed = |file: object_store::ObjectMeta| {
+            let mut parents =
+                Vec::from_iter(file.location.prefix_match(&self.path)?.map(|part| part.as_ref().to_owned()));
+            let (name, folder) = (parents.pop()?, parents.iter().fold(self.clone(), |folder, name| folder.child(name)));
+            Some(Listed {
+                folder,
+                parents,
+                name,
+                size: file.size,
+                modified: Millis(file.last_modified.timestamp_millis()),
+            })
+        };
+        let files: Vec<_> =
+            self.store.list(Some(&self.path)).try_collect().await.map_err(|error| self.failure("list", "", &error))?;
+        Ok(files.into_iter().filter_map(listed).collect())
+    }
+
     pub async fn file_names(&self) -> Result<Vec<String>> {
         Ok(self.list().await?.objects.iter().filter_map(|file| file.location.filename().map(String::from)).collect())
     }
@@ -120,7 +151,7 @@ impl Folder {
     }
 
     pub fn failure(&self, action: &str, name: &str, error: &dyn std::error::Error) -> Error {
-        let (kind, help) = match self.remote {
+        let (kind, help) = match !self.is_on_disk {
             true => {
                 (Kind::Unreachable, "check the bucket's name, its endpoint, and the credentials in the environment")
             }

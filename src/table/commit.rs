@@ -1,14 +1,22 @@
 //! Makes files visible by creating the next snapshot. Whoever loses the race for a number reloads and tries again.
 
-use std::collections::BTreeMap;
+use std::collections::HashSet;
 
-use super::format::{CommitKind, Entry, ManifestFile, Snapshot, SnapshotId, Vectors};
-use super::{Layout, TableFolder, Tree, Version};
+use super::format::{CommitKind, Entry, IndexFile, ManifestFile, Partition, Settings, Snapshot, SnapshotId, Vectors};
+use super::{Garbage, Layout, TableFolder, Tree, Version};
 use crate::changelog::CheckpointId;
 use crate::error::{Error, Result};
 
 const ENTRIES_PER_MANIFEST: usize = 20_000;
 const ATTEMPTS: usize = 100;
+/// What the names of all of inlet's commit users start with.
+pub const OUR_USERS: &str = "inlet-";
+/// Before a user's name, for the property that holds its newest checkpoint.
+const CHECKPOINT: &str = "checkpoint.";
+/// The last snapshot from which on no orphans have been removed.
+pub(super) const CLEANED: &str = "inlet.cleaned";
+/// On an overwrite that takes nothing from a reader of changes.
+pub(super) const PASSABLE: &str = "inlet.changes-are-complete";
 
 /// Who commits, and as part of which checkpoint.
 #[derive(Clone, Copy)]
@@ -17,174 +25,226 @@ pub struct Author<'a> {
     pub checkpoint: CheckpointId,
 }
 
-/// What a checkpoint does to a table. No other commit can make it invalid, unless it removes a file that is masked here.
+/// What a checkpoint does to a table. No other commit can make it invalid, unless it removes a file that is masked
+/// here, or changes the number of buckets.
 pub struct Delta<'a> {
     /// Only adds files.
     pub manifest: Option<&'a ManifestFile>,
+    pub changelog: Option<&'a ManifestFile>,
     pub vectors: &'a Vectors,
+    pub hashes: &'a [IndexFile],
     /// Whether the new files are all that the table holds from now on.
     pub replaces: bool,
 }
 
-struct Commit<'a> {
-    kind: CommitKind,
-    user: String,
-    identifier: i64,
-    manifest: Option<&'a ManifestFile>,
-    entries: Vec<Entry>,
-    vectors: &'a Vectors,
-    properties: BTreeMap<String, String>,
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(super) enum Base {
+    #[default]
+    Kept,
+    /// The same files in new manifests, which say nothing of files that have gone.
+    Relisted,
+    /// A replacement starts its manifests afresh: the old entries may have keys of other types.
+    Void,
 }
 
-/// The snapshot property that holds a user's newest checkpoint. Compactions repeat it, so that it outlives the
-/// expiry of the snapshot that set it.
-fn checkpoint_property(user: &str) -> String {
-    format!("checkpoint.{user}")
+pub(super) struct Commit {
+    pub kind: CommitKind,
+    pub user: String,
+    /// By default the number of the snapshot before.
+    pub identifier: Option<i64>,
+    pub base: Base,
+    pub manifest: Option<ManifestFile>,
+    pub entries: Vec<Entry>,
+    pub changelog: Option<(ManifestFile, i64)>,
+    pub vectors: Vectors,
+    pub hashes: Vec<IndexFile>,
+    pub dropped_partitions: HashSet<Partition>,
+    pub properties: Settings,
+}
+
+impl Commit {
+    /// One that changes nothing yet. Its user is not the pipeline's, whose identifiers have to rise.
+    pub fn of_upkeep(kind: CommitKind) -> Self {
+        let (base, manifest, entries, changelog, vectors, hashes, dropped_partitions, properties) = Default::default();
+        let user = format!("{OUR_USERS}upkeep");
+        Self {
+            kind,
+            user,
+            identifier: None,
+            base,
+            manifest,
+            entries,
+            changelog,
+            vectors,
+            hashes,
+            dropped_partitions,
+            properties,
+        }
+    }
+
+    pub fn passable(mut self) -> Self {
+        self.properties.insert(PASSABLE.into(), "true".into());
+        self
+    }
+}
+
+/// Whether a pipeline made this snapshot at a checkpoint.
+pub fn is_checkpoint(snapshot: &Snapshot) -> bool {
+    snapshot.property(&format!("{CHECKPOINT}{}", snapshot.commit_user)).is_some()
 }
 
 impl Version {
     /// Commits a checkpoint's delta, unless that has happened already.
     pub async fn commit(&mut self, layout: &Layout, author: Author<'_>, delta: Delta<'_>) -> Result<()> {
-        let folder = &layout.folder;
+        let (folder, property) = (&layout.folder, format!("{CHECKPOINT}{}", author.user));
         for _ in 0..ATTEMPTS {
-            if self.last_checkpoint(folder, author.user).await? >= Some(author.checkpoint) {
+            if self.inherited(folder).await?.get(&property).and_then(|id| id.parse().ok()) >= Some(author.checkpoint.0)
+            {
                 return Ok(());
             }
             let replaces = delta.replaces && !self.tree.is_empty();
             if replaces {
                 self.tag_before_replacement(folder).await?;
+            } else if !delta.replaces && self.needs_rescaling(layout) {
+                return Err(Error::setup(format!("another writer has changed the number of buckets of {}", folder.id))
+                    .help("roll the table back with that writer, and use `inlet table rescale`"));
             }
-            let commit = Commit {
-                kind: if replaces { CommitKind::Overwrite } else { CommitKind::Append },
-                user: author.user.to_owned(),
-                identifier: author.checkpoint.0,
-                manifest: delta.manifest,
-                entries: folder.entries(delta.manifest.map_or(&[], std::slice::from_ref)).await?,
-                vectors: delta.vectors,
-                properties: [(checkpoint_property(author.user), author.checkpoint.to_string())].into(),
+            let listed = async |manifest: Option<&ManifestFile>| {
+                folder.entries(manifest.map_or(&[], std::slice::from_ref)).await
             };
-            if self.try_commit(layout, commit, delta.replaces).await? {
+            let announced = listed(delta.changelog).await?.iter().map(|entry| entry.file().rows).sum();
+            let commit = Commit {
+                user: author.user.to_owned(),
+                identifier: Some(author.checkpoint.0),
+                base: if delta.replaces { Base::Void } else { Base::Kept },
+                manifest: delta.manifest.cloned(),
+                entries: listed(delta.manifest).await?,
+                changelog: delta.changelog.cloned().map(|manifest| (manifest, announced)),
+                vectors: delta.vectors.clone(),
+                hashes: delta.hashes.to_vec(),
+                properties: [(property.clone(), author.checkpoint.to_string())].into(),
+                ..Commit::of_upkeep(if replaces { CommitKind::Overwrite } else { CommitKind::Append })
+            };
+            let commit = if replaces && layout.has_changelog() { commit.passable() } else { commit };
+            if self.try_commit(layout, &commit).await? {
                 return Ok(());
             }
         }
         Err(contended(folder))
     }
 
-    /// Commits a compaction. Returns false, with nothing changed, if its inputs have left the table.
-    pub async fn commit_compaction(&mut self, layout: &Layout, user: &str, entries: &[Entry]) -> Result<bool> {
-        let Some(manifest) = layout.folder.write_manifest(entries, layout.schema.id).await? else { return Ok(true) };
-        let committed = self.commit_listed_compaction(layout, user, &manifest, entries).await?;
-        if !committed {
-            layout.folder.delete_manifest(&manifest.name).await?;
-        }
-        Ok(committed)
+    /// Whether files were written for another number of buckets.
+    pub fn needs_rescaling(&self, layout: &Layout) -> bool {
+        layout.options.buckets > 0 && self.tree.files().any(|file| file.total_buckets != layout.options.buckets)
     }
 
-    /// The same, for entries that are in a manifest already.
-    pub async fn commit_listed_compaction(
+    /// Commits for as long as `holds` says that other commits have left room for it. Returns whether it has.
+    pub(super) async fn commit_while(
         &mut self,
         layout: &Layout,
-        user: &str,
-        manifest: &ManifestFile,
-        entries: &[Entry],
+        commit: &Commit,
+        holds: impl Fn(&Version, &Settings) -> bool,
     ) -> Result<bool> {
-        let folder = &layout.folder;
         for _ in 0..ATTEMPTS {
-            if !self.tree.can_apply(entries) {
+            if !holds(self, &self.inherited(&layout.folder).await?) {
                 return Ok(false);
             }
-            let checkpoint = self.last_checkpoint(folder, user).await?;
-            let commit = Commit {
-                kind: CommitKind::Compact,
-                user: format!("{user}-compaction"),
-                identifier: self.id().map_or(0, |id| id.0),
-                manifest: Some(manifest),
-                entries: entries.to_vec(),
-                vectors: &Vectors::new(),
-                properties: checkpoint.map(|id| (checkpoint_property(user), id.to_string())).into_iter().collect(),
-            };
-            if self.try_commit(layout, commit, false).await? {
+            if self.try_commit(layout, commit).await? {
                 return Ok(true);
             }
         }
-        Err(contended(folder))
+        Err(contended(&layout.folder))
     }
 
-    async fn last_checkpoint(&self, folder: &TableFolder, user: &str) -> Result<Option<CheckpointId>> {
+    /// The properties that each of our commits repeats, so that they outlive the snapshot that set them.
+    pub(super) async fn inherited(&self, folder: &TableFolder) -> Result<Settings> {
         let mut candidate = self.snapshot.clone();
         while let Some(snapshot) = candidate {
-            let property = snapshot.properties.as_ref().and_then(|it| it.get(&checkpoint_property(user)));
-            if let Some(id) = property.and_then(|text| text.parse().ok()) {
-                return Ok(Some(CheckpointId(id)));
+            if snapshot.commit_user.starts_with(OUR_USERS) {
+                let all = snapshot.properties.into_iter().flatten();
+                return Ok(all.filter(|(name, _)| name.starts_with(CHECKPOINT) || name == CLEANED).collect());
             }
-            candidate = folder.snapshot(SnapshotId(snapshot.id.0 - 1)).await?;
+            candidate = folder.snapshot(snapshot.id.previous()).await?;
         }
-        Ok(None)
+        Ok(Settings::new())
     }
 
     /// Returns false, with `self` brought up to date, if another commit came first.
-    async fn try_commit(&mut self, layout: &Layout, commit: Commit<'_>, from_nothing: bool) -> Result<bool> {
+    async fn try_commit(&mut self, layout: &Layout, commit: &Commit) -> Result<bool> {
         let folder = &layout.folder;
-        // A replacement starts its manifests afresh: the old entries may have keys of other types.
         let (mut tree, mut manifests) =
-            if from_nothing { Default::default() } else { (self.tree.clone(), self.manifests.clone()) };
+            if commit.base == Base::Void { Default::default() } else { (self.tree.clone(), self.manifests.clone()) };
         let mut written = Vec::new();
-        if manifests.len() >= layout.options.manifest_merge_min_count {
-            manifests = merged_manifests(layout, &tree).await?;
+        if commit.base == Base::Relisted
+            || manifests.len() >= layout.options.manifest_merge_min_count + tree.files().count() / ENTRIES_PER_MANIFEST
+        {
+            manifests.clear();
+            for entries in tree.entries().chunks(ENTRIES_PER_MANIFEST) {
+                manifests.extend(layout.write_manifest(entries).await?);
+            }
             written.extend(manifests.iter().map(|manifest| manifest.name.clone()));
         }
-        let delta = commit.manifest.map_or(&[][..], std::slice::from_ref);
-        let ((base_manifest_list, _), (delta_manifest_list, _)) = futures::try_join!(
-            folder.write_avro("manifest-list", &manifests),
-            folder.write_avro("manifest-list", delta)
-        )?;
-        written.extend([base_manifest_list.clone(), delta_manifest_list.clone()]);
-        manifests.extend_from_slice(delta);
-        tree.apply(commit.entries);
-        if !tree.mask(commit.vectors) {
+        tree.apply(commit.entries.iter().cloned());
+        tree.index(commit.hashes.iter().cloned());
+        tree.forget_hashes(&commit.dropped_partitions);
+        if !tree.mask(&commit.vectors) {
             let cause = format!("another writer has rewritten files of {} in which rows are being deleted", folder.id);
             return Err(
                 Error::setup(cause).help("stop the other jobs that write this table, and sync into a new warehouse")
             );
         }
-        let index_manifest = match tree.index_files() {
-            files if files.is_empty() => None,
-            files if files == self.tree.index_files() => {
-                self.snapshot.as_ref().and_then(|it| it.index_manifest.clone())
-            }
-            files => {
-                Some(folder.write_avro("index-manifest", &files).await?.0).inspect(|name| written.push(name.clone()))
-            }
-        };
 
-        let id = SnapshotId(self.id().map_or(1, |id| id.0 + 1));
+        let list =
+            async |manifests: &[ManifestFile]| Ok::<_, Error>(folder.write_avro("manifest-list", manifests).await?.0);
+        let changelog = async {
+            let Some((manifest, _)) = &commit.changelog else { return Ok(None) };
+            list(std::slice::from_ref(manifest)).await.map(Some)
+        };
+        let (indexes, old_indexes) =
+            (tree.index_files(), self.snapshot.as_ref().and_then(|it| it.index_manifest.clone()));
+        let reindexed = !indexes.is_empty() && indexes != self.tree.index_files();
+        let index = async {
+            if reindexed { Ok(Some(folder.write_avro("index-manifest", &indexes).await?.0)) } else { Ok(None) }
+        };
+        let (base_manifest_list, delta_manifest_list, changelog_manifest_list, new_indexes) =
+            futures::try_join!(list(&manifests), list(commit.manifest.as_slice()), changelog, index)?;
+        written.extend(
+            [&base_manifest_list, &delta_manifest_list]
+                .into_iter()
+                .chain(&changelog_manifest_list)
+                .chain(&new_indexes)
+                .cloned(),
+        );
+        manifests.extend(commit.manifest.clone());
+
+        let watermark = self.snapshot.iter().flat_map(|it| it.other.get_key_value("watermark"));
         let snapshot = Snapshot {
             version: 3,
-            id,
-            schema_id: layout.schema.id,
+            id: self.id().map_or(SnapshotId(1), SnapshotId::next),
+            schema_id: self.snapshot.as_ref().map_or(layout.schema.id, |it| it.schema_id.max(layout.schema.id)),
             base_manifest_list,
             delta_manifest_list,
-            index_manifest,
-            commit_user: commit.user,
-            commit_identifier: commit.identifier,
+            changelog_manifest_list,
+            changelog_record_count: commit.changelog.as_ref().map(|(_, rows)| *rows),
+            index_manifest: new_indexes.or(old_indexes).filter(|_| !indexes.is_empty()),
+            commit_user: commit.user.clone(),
+            commit_identifier: commit.identifier.unwrap_or(self.id().map_or(0, |id| id.0)),
             commit_kind: commit.kind,
-            time_millis: folder.host.now(),
+            // Travel by time searches the snapshots by halves, so a clock that steps back must not show.
+            time_millis: self.snapshot.iter().map(|it| it.time_millis).fold(folder.host.now(), Ord::max),
             total_record_count: Some(rows(&tree)),
             delta_record_count: Some(rows(&tree) - rows(&self.tree)),
-            properties: Some(commit.properties),
+            properties: Some(self.inherited(folder).await?.into_iter().chain(commit.properties.clone()).collect()),
+            other: watermark.map(|(name, value)| (name.clone(), value.clone())).collect(),
         };
-        // The number is also free if others have used it and expired it since, but then ours has expired too.
-        let current = match self.id() {
-            Some(id) => folder.snapshot(id).await?.is_some(),
-            None => folder.latest_snapshot().await?.is_none(),
-        };
-        if !current || !folder.snapshots().create_json(&format!("snapshot-{id}"), &snapshot).await? {
-            for name in written {
-                folder.delete_manifest(&name).await?;
-            }
+        if !self.publish(folder, &snapshot).await? {
+            let mut garbage = Garbage::default();
+            garbage.add_manifests(folder, written);
+            garbage.delete().await?;
             *self = Self::latest(folder).await?;
             return Ok(false);
         }
+        let id = snapshot.id;
         *self = Self { snapshot: Some(snapshot), tree, manifests };
         if id == SnapshotId(1) {
             folder.snapshots().write("EARLIEST", id.to_string()).await?;
@@ -192,14 +252,17 @@ impl Version {
         folder.snapshots().write("LATEST", id.to_string()).await?;
         Ok(true)
     }
-}
 
-async fn merged_manifests(layout: &Layout, tree: &Tree) -> Result<Vec<ManifestFile>> {
-    let mut manifests = Vec::new();
-    for entries in tree.entries().chunks(ENTRIES_PER_MANIFEST) {
-        manifests.extend(layout.folder.write_manifest(entries, layout.schema.id).await?);
+    async fn publish(&self, folder: &TableFolder, snapshot: &Snapshot) -> Result<bool> {
+        // The number is also free if others have used it and expired it since, or rolled the table back.
+        let current = match &self.snapshot {
+            Some(known) => {
+                folder.snapshot(known.id).await?.is_some_and(|it| it.delta_manifest_list == known.delta_manifest_list)
+            }
+            None => folder.latest_snapshot().await?.is_none(),
+        };
+        Ok(current && folder.snapshots().create_json(&format!("snapshot-{}", snapshot.id), snapshot).await?)
     }
-    Ok(manifests)
 }
 
 fn rows(tree: &Tree) -> i64 {

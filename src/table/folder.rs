@@ -1,29 +1,18 @@
-//! Where a table's files live, and the reading and writing of its metadata files.
+//! Where a table's files live, and its schemas and snapshots.
 
 use std::fmt::{self, Display};
 
-use roaring::RoaringBitmap;
-use serde::{Deserialize, Serialize};
-
-use super::format::{
-    AvroRecord, Bucket, DataFile, Entry, ManifestFile, Schema, SchemaId, Snapshot, SnapshotId, Vector,
-};
+use super::format::{Schema, SchemaId, Snapshot, SnapshotId};
 use crate::changelog::TableId;
 use crate::error::{Error, Result};
 use crate::host::Host;
-use crate::storage::{Folder, concurrently, escape_name, unescape_name};
+use crate::storage::{Folder, escape_name, unescape_name};
 
 #[derive(Clone)]
 pub struct TableFolder {
     pub id: TableId,
     pub host: Host,
     pub(super) root: Folder,
-}
-
-#[derive(Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct Consumer {
-    next_snapshot: SnapshotId,
 }
 
 /// The folders in a warehouse that are named like tables. One without a schema is not a table yet.
@@ -45,8 +34,16 @@ impl TableFolder {
         Self { id: id.clone(), host: host.clone(), root }
     }
 
-    pub(super) fn bucket(&self, bucket: Bucket) -> Folder {
-        self.root.child(&format!("bucket-{bucket}"))
+    pub(super) fn new_name(&self, prefix: &str) -> String {
+        format!("{prefix}-{}-0", self.host.uuid())
+    }
+
+    pub(super) fn manifests(&self) -> Folder {
+        self.root.child("manifest")
+    }
+
+    pub(super) fn indexes(&self) -> Folder {
+        self.root.child("index")
     }
 
     pub(super) fn snapshots(&self) -> Folder {
@@ -59,7 +56,7 @@ impl TableFolder {
 
     pub async fn schema(&self, id: SchemaId) -> Result<Schema> {
         let (folder, name) = (self.root.child("schema"), format!("schema-{id}"));
-        folder.read_json(&name).await?.ok_or_else(|| folder.missing(&name))
+        folder.read_json(&name).await?.map(Schema::with_defaults_of_its_time).ok_or_else(|| folder.missing(&name))
     }
 
     /// Writing the same schema again is no fault.
@@ -77,94 +74,31 @@ impl TableFolder {
         self.snapshots().read_json(&format!("snapshot-{id}")).await
     }
 
+    pub async fn existing_snapshot(&self, id: SnapshotId) -> Result<Snapshot> {
+        self.snapshot(id).await?.ok_or_else(|| self.snapshots().missing(&format!("snapshot-{id}")))
+    }
+
+    pub async fn snapshot_ids(&self) -> Result<Vec<i64>> {
+        self.snapshots().numbered("snapshot-").await
+    }
+
+    /// A hint may be missing, behind, or so far behind that its snapshot has expired.
+    pub(super) async fn hinted(&self, hint: &str) -> Result<Option<Snapshot>> {
+        match self.snapshots().read(hint).await?.and_then(|bytes| str::from_utf8(&bytes).ok()?.trim().parse().ok()) {
+            Some(id) => self.snapshot(SnapshotId(id)).await,
+            None => Ok(None),
+        }
+    }
+
     pub async fn latest_snapshot(&self) -> Result<Option<Snapshot>> {
-        // The hint may be missing, behind, or so far behind that its snapshot has expired.
-        let hint = self.snapshots().read("LATEST").await?;
-        let hint = hint.and_then(|bytes| str::from_utf8(&bytes).ok()?.trim().parse().ok());
-        let mut latest = match hint {
-            Some(id) => self.snapshot(SnapshotId(id)).await?,
-            None => None,
-        };
-        if latest.is_none()
-            && let Some(id) = self.snapshots().numbered("snapshot-").await?.pop()
+        let mut known = self.hinted("LATEST").await?;
+        if known.is_none()
+            && let Some(id) = self.snapshot_ids().await?.pop()
         {
-            latest = self.snapshot(SnapshotId(id)).await?;
+            known = self.snapshot(SnapshotId(id)).await?;
         }
-        while let Some(known) = &latest
-            && let Some(next) = self.snapshot(SnapshotId(known.id.0 + 1)).await?
-        {
-            latest = Some(next);
-        }
-        Ok(latest)
-    }
-
-    pub(super) async fn read_avro<T: AvroRecord>(&self, name: &str) -> Result<Vec<T>> {
-        let folder = self.root.child("manifest");
-        let bytes = folder.read(name).await?.ok_or_else(|| folder.missing(name))?;
-        T::decode(&bytes).map_err(|cause| folder.damaged(name, cause))
-    }
-
-    /// Returns the new file's name and size.
-    pub(super) async fn write_avro<T: AvroRecord>(&self, prefix: &str, records: &[T]) -> Result<(String, usize)> {
-        let name = format!("{prefix}-{}-0", self.host.uuid());
-        let bytes = T::encode(records).map_err(Error::internal)?;
-        let size = bytes.len();
-        self.root.child("manifest").write(&name, bytes).await?;
-        Ok((name, size))
-    }
-
-    /// `None` if there are no entries.
-    pub async fn write_manifest(&self, entries: &[Entry], schema_id: SchemaId) -> Result<Option<ManifestFile>> {
-        if entries.is_empty() {
-            return Ok(None);
-        }
-        let (name, size) = self.write_avro("manifest", entries).await?;
-        let added = entries.iter().filter(|entry| matches!(entry, Entry::Add(_))).count() as i64;
-        Ok(Some(ManifestFile { name, size: size as i64, added, deleted: entries.len() as i64 - added, schema_id }))
-    }
-
-    pub async fn entries(&self, manifests: &[ManifestFile]) -> Result<Vec<Entry>> {
-        let reads = manifests.iter().map(|manifest| self.read_avro(&manifest.name)).collect();
-        Ok(concurrently(reads).await?.into_iter().flatten().collect())
-    }
-
-    pub async fn delete_manifest(&self, name: &str) -> Result<()> {
-        self.root.child("manifest").delete(name).await
-    }
-
-    pub async fn delete_data(&self, file: &DataFile) -> Result<()> {
-        self.bucket(file.bucket).delete(&file.name).await
-    }
-
-    pub(super) async fn write_vector(&self, rows: &RoaringBitmap) -> Result<Vector> {
-        let (vector, bytes) = Vector::encode(format!("index-{}-0", self.host.uuid()), rows).map_err(Error::internal)?;
-        self.root.child("index").write(&vector.file, bytes).await?;
-        Ok(vector)
-    }
-
-    pub(super) async fn read_vector(&self, vector: &Vector) -> Result<RoaringBitmap> {
-        let folder = self.root.child("index");
-        let bytes = folder.read_ranges(&vector.file, &[vector.range()]).await?.pop().unwrap_or_default();
-        Vector::decode(&bytes).ok_or_else(|| folder.damaged(&vector.file, "it holds no deletion vector of 32 bits"))
-    }
-
-    pub async fn delete_index(&self, name: &str) -> Result<()> {
-        self.root.child("index").delete(name).await
-    }
-
-    /// Keeps every engine's expiry away from `snapshot` and those after it.
-    pub async fn hold(&self, consumer: &str, snapshot: SnapshotId) -> Result<()> {
-        let json = serde_json::to_vec(&Consumer { next_snapshot: snapshot }).map_err(Error::internal)?;
-        self.root.child("consumer").write(&format!("consumer-{}", escape_name(consumer)), json).await
-    }
-
-    pub(super) async fn oldest_held(&self) -> Result<Option<SnapshotId>> {
-        let folder = self.root.child("consumer");
-        let mut held = Vec::new();
-        for name in folder.file_names().await?.iter().filter(|name| name.starts_with("consumer-")) {
-            held.extend(folder.read_json::<Consumer>(name).await?.map(|consumer| consumer.next_snapshot));
-        }
-        Ok(held.into_iter().min())
+        let Some(known) = known else { return Ok(None) };
+        self.followed_while(known, |_| true).await.map(Some)
     }
 
     /// Deletes the table. Its schemas go first, so that an interrupted removal leaves no table with holes.

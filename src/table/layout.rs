@@ -7,11 +7,13 @@ use arrow::array::ArrayRef;
 use arrow::datatypes::{DataType as Arrow, Field as ArrowField, Schema as ArrowSchema, SchemaRef};
 use arrow::row::{RowConverter, Rows, SortField};
 
-use super::format::{Bucket, DataFile, Schema, SchemaId, binary_row, bucket_of};
-use super::{Options, TableFolder};
+use super::engine::{Engine, positions};
+use super::format::{Bucket, DataFile, Schema, SchemaId, binary_row, hash};
+use super::options::Scope;
+use super::{Options, TableFolder, validate};
 use crate::changelog::{DataType, Datum};
 use crate::error::{Error, Result};
-use crate::storage::concurrently;
+use crate::storage::{Folder, concurrently};
 
 /// In a data file, and in every batch of a sorted run, the columns are: the key, these two, then table columns.
 /// A table without a key has only its own.
@@ -19,16 +21,39 @@ pub const SEQUENCE_COLUMN: &str = "_SEQUENCE_NUMBER";
 pub const KIND_COLUMN: &str = "_VALUE_KIND";
 
 pub type Key<'a> = Vec<Datum<'a>>;
+type History = BTreeMap<SchemaId, Arc<Schema>>;
 
+/// How a row finds its bucket.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Placement {
+    Fixed(i32),
+    /// By an index of the keys' hashes.
+    Dynamic,
+    /// By where its key is stored, which may be in another partition.
+    CrossPartition,
+    /// A table without a key needs none.
+    Unbucketed,
+}
+
+/// Columns are indexes into the schema's fields.
 pub struct Layout {
     pub folder: TableFolder,
     pub schema: Arc<Schema>,
     pub options: Options,
-    /// Indexes into the schema's fields, in key order.
-    pub key: Vec<usize>,
-    pub key_types: Vec<DataType>,
-    history: BTreeMap<SchemaId, Arc<Schema>>,
+    pub engine: Engine,
+    pub placement: Placement,
+    /// The primary key.
+    pub identity: Vec<usize>,
+    /// The primary key less the partition columns, by which files are sorted.
+    pub(super) key: Vec<usize>,
+    pub(super) key_types: Vec<DataType>,
+    pub(super) partition: Vec<usize>,
+    pub(super) partition_types: Vec<DataType>,
+    pub(super) bucket_key: Vec<usize>,
+    bucket_key_types: Vec<DataType>,
+    history: History,
     key_order: RowConverter,
+    staging: Option<Arc<Layout>>,
 }
 
 impl Layout {
@@ -43,41 +68,123 @@ impl Layout {
     pub async fn load(folder: &TableFolder, id: SchemaId) -> Result<Arc<Self>> {
         let earlier = concurrently((0..id.0).map(|id| folder.schema(SchemaId(id))).collect()).await?;
         let history = earlier.into_iter().map(|schema| (schema.id, Arc::new(schema))).collect();
-        Self::build(folder, folder.schema(id).await?, history)
+        Self::build(folder, folder.schema(id).await?, history).map_err(|cause| unsupported(folder, &cause))
     }
 
     /// The layout of `schema`, which need not be stored yet.
     pub fn after(previous: Option<&Layout>, folder: &TableFolder, schema: Schema) -> Result<Arc<Self>> {
-        Self::build(folder, schema, previous.map(|layout| layout.history.clone()).unwrap_or_default())
+        let built = Self::build(folder, schema, previous.map(|layout| layout.history.clone()).unwrap_or_default());
+        built.and_then(|layout| validate::writable(&layout).map(|()| layout)).map_err(|cause| {
+            Error::usage(format!("cannot set up the table {}: {cause}", folder.id))
+                .help(format!("correct the options; those of one table are written {}:KEY=VALUE", folder.id))
+        })
     }
 
-    fn build(folder: &TableFolder, schema: Schema, mut history: BTreeMap<SchemaId, Arc<Schema>>) -> Result<Arc<Self>> {
-        let unsupported = |cause: &str| {
-            Error::setup(format!("cannot use the table {}: {cause}", folder.id))
-                .help("use Flink or Spark for this table")
+    fn build(folder: &TableFolder, schema: Schema, mut history: History) -> Result<Arc<Self>, String> {
+        let options = Options::stored(&schema.options)?;
+        let identity = positions(&schema, "primary-key", &schema.primary_keys)?;
+        let partition = positions(&schema, "partition", &schema.partition_keys)?;
+        let key = Vec::from_iter(identity.iter().copied().filter(|column| !partition.contains(column)));
+        let bucket_key = Some(positions(&schema, "bucket-key", &options.bucket_key)?).filter(|it| !it.is_empty());
+        let bucket_key = bucket_key.unwrap_or(key.clone());
+        let types = |columns: &[usize]| Vec::from_iter(columns.iter().map(|it| schema.fields[*it].data_type.clone()));
+        let (key_types, partition_types, bucket_key_types) = (types(&key), types(&partition), types(&bucket_key));
+        let placement = match options.buckets {
+            count @ 1.. => Placement::Fixed(count),
+            _ if identity.is_empty() => Placement::Unbucketed,
+            _ if partition.iter().all(|column| identity.contains(column)) => Placement::Dynamic,
+            _ => Placement::CrossPartition,
         };
-        if !schema.partition_keys.is_empty() {
-            return Err(unsupported("partitioned tables are not implemented"));
-        }
-        let options =
-            Options::stored(&schema.options, !schema.primary_keys.is_empty()).map_err(|cause| unsupported(&cause))?;
-        let position = |name: &String| schema.fields.iter().position(|field| field.name == *name);
-        let key: Option<Vec<usize>> = schema.primary_keys.iter().map(position).collect();
-        let key = key.ok_or_else(|| unsupported("its key names a column that it lacks"))?;
-        let key_types: Vec<_> = key.iter().map(|&index| schema.fields[index].data_type.clone()).collect();
-        let key_order = RowConverter::new(key_types.iter().map(|kind| SortField::new(kind.arrow())).collect())?;
         let schema = Arc::new(schema);
         history.insert(schema.id, schema.clone());
-        Ok(Arc::new(Self { folder: folder.clone(), schema, options, key, key_types, history, key_order }))
+        let mut layout = Self {
+            folder: folder.clone(),
+            engine: Engine::new(&schema, &options)?,
+            key_order: sort_order(&key_types).map_err(|error| error.to_string())?,
+            staging: None,
+            schema,
+            options,
+            placement,
+            identity,
+            key,
+            key_types,
+            partition,
+            partition_types,
+            bucket_key,
+            bucket_key_types,
+            history,
+        };
+        validate::readable(&layout)?;
+        let is_mirror = layout.adopts_copies()
+            && !layout.settles()
+            && !layout.has_changelog()
+            && layout.options.record_lifetime.is_none();
+        if layout.has_key() && !is_mirror {
+            let history = layout.history.iter().map(|(id, it)| (*id, Arc::new(layout.for_staging(it)))).collect();
+            layout.staging = Some(Self::build(folder, layout.for_staging(&layout.schema), history)?);
+        }
+        Ok(Arc::new(layout))
+    }
+
+    /// The layout in which a copy and the changes during it are put together: each key has its last change.
+    pub fn staging(self: &Arc<Self>) -> &Arc<Self> {
+        self.staging.as_ref().unwrap_or(self)
+    }
+
+    /// Whether the staged files of a copy can be the table's own.
+    pub fn adopts_copies(&self) -> bool {
+        !self.has_key() || (self.engine.is_plain() && matches!(self.placement, Placement::Fixed(_)))
+    }
+
+    fn for_staging(&self, schema: &Schema) -> Schema {
+        let mut staged = schema.clone();
+        let places = |key: &str| {
+            ["bucket", "bucket-key", "partition.default-name", "partition.legacy-name", "num-levels"].contains(&key)
+        };
+        staged.options.retain(|key, _| match Options::scope(key) {
+            Some(Scope::Tuning) => !key.starts_with("record-level.") && !key.starts_with("partition."),
+            _ => places(key) && self.adopts_copies(),
+        });
+        if !self.adopts_copies() {
+            staged.partition_keys.clear();
+            staged.options.insert("bucket".into(), self.options.buckets.max(1).to_string());
+        }
+        staged
+    }
+
+    /// Fails if another writer has asked for something that inlet would not do.
+    pub fn check_writable(&self) -> Result<()> {
+        validate::writable(self).map_err(|cause| unsupported(&self.folder, &cause))
+    }
+
+    pub fn schemas(&self) -> impl Iterator<Item = &Arc<Schema>> {
+        self.history.values()
     }
 
     pub(super) fn schema_of(&self, file: &DataFile) -> Result<&Schema> {
-        let unknown = || self.folder.bucket(file.bucket).damaged(&file.name, "its schema is unknown");
+        let unknown = || self.folder.root.damaged(&file.name, "its schema is unknown");
         self.history.get(&file.schema_id).map(Arc::as_ref).ok_or_else(unknown)
     }
 
     pub fn has_key(&self) -> bool {
-        !self.key.is_empty()
+        !self.identity.is_empty()
+    }
+
+    pub fn has_changelog(&self) -> bool {
+        self.options.producer != super::Producer::None
+    }
+
+    /// Whether readers or the changelog need a compaction to see a checkpoint's rows.
+    pub fn settles(&self) -> bool {
+        self.has_key() && (self.options.looks_up() || self.options.full_compaction_commits().is_some())
+    }
+
+    /// Whether an update that lacks its old row is counted twice.
+    pub fn takes_updates_back(&self) -> bool {
+        self.engine.retracts()
+            && !self.engine.ignores_deletes
+            && !self.options.merging.ignores_old_images
+            && self.all_columns().into_iter().any(|it| self.engine.accumulates(it))
     }
 
     pub fn all_columns(&self) -> Vec<usize> {
@@ -91,7 +198,7 @@ impl Layout {
 
     pub fn arrow_field(&self, column: usize) -> ArrowField {
         let field = &self.schema.fields[column];
-        ArrowField::new(&field.name, field.data_type.arrow(), !self.key.contains(&column))
+        ArrowField::new(&field.name, field.data_type.arrow(), !self.identity.contains(&column))
     }
 
     /// The schema of a run's batches that hold the given table columns.
@@ -106,31 +213,72 @@ impl Layout {
         Arc::new(ArrowSchema::new(keys.chain(system).take(self.first_value()).chain(values).collect::<Vec<_>>()))
     }
 
-    /// The key arrays out of one array for each table column.
-    pub(super) fn key_of(&self, columns: &[ArrayRef]) -> Vec<ArrayRef> {
-        self.key.iter().map(|&index| columns[index].clone()).collect()
+    /// The keys of a run's batch, as bytes that compare in Paimon's order.
+    pub(super) fn sortable(&self, columns: &[ArrayRef]) -> Result<Rows> {
+        Ok(self.key_order.convert_columns(&columns[..self.key.len()])?)
     }
 
-    /// Keys as bytes that compare in Paimon's order.
-    pub(super) fn sortable(&self, key: &[ArrayRef]) -> Result<Rows> {
-        Ok(self.key_order.convert_columns(key)?)
-    }
-
-    /// `scratch` saves an allocation for each row.
-    pub(super) fn bucket_of<'a>(&self, scratch: &mut Vec<u8>, key_part: impl FnMut(usize) -> Datum<'a>) -> Bucket {
-        if self.options.buckets == 1 {
-            return Bucket(0);
-        }
-        binary_row::write(scratch, &self.key_types, key_part);
-        bucket_of(scratch, self.options.buckets)
+    /// `value` gives the parts of the bucket key, and `scratch` saves an allocation for each row.
+    pub(super) fn bucket_hash<'a>(&self, scratch: &mut Vec<u8>, value: impl FnMut(usize) -> Datum<'a>) -> i32 {
+        binary_row::write(scratch, &self.bucket_key_types, value);
+        hash(scratch)
     }
 
     /// A file's first and last key.
-    pub(super) fn key_range<'a>(&self, file: &'a DataFile) -> Result<(Key<'a>, Key<'a>)> {
-        let decode = |row: &'a [u8]| -> Option<Key<'a>> {
-            self.key_types.iter().enumerate().map(|(index, kind)| binary_row::field(row, index, kind)).collect()
-        };
-        let range = decode(&file.min_key).zip(decode(&file.max_key));
-        range.ok_or_else(|| self.folder.bucket(file.bucket).damaged(&file.name, "its manifest entry has bad keys"))
+    pub fn key_range<'a>(&self, file: &'a DataFile) -> Result<(Key<'a>, Key<'a>)> {
+        let [first, last] = [&file.min_key, &file.max_key].map(|row| binary_row::fields(row, &self.key_types));
+        first.zip(last).ok_or_else(|| self.folder.root.damaged(&file.name, "its manifest entry has bad keys"))
     }
+
+    pub fn key_types(&self) -> &[DataType] {
+        &self.key_types
+    }
+
+    /// The values of a bucket's partition columns.
+    pub(super) fn partition_values<'a>(&self, bucket: &'a Bucket) -> Result<Vec<Datum<'a>>> {
+        binary_row::fields(&bucket.partition.0, &self.partition_types).ok_or_else(|| self.bad_partition())
+    }
+
+    /// The names of the folders that lead to a file's bucket.
+    pub fn partition_of(&self, file: &DataFile) -> Result<Vec<String>> {
+        self.partition_folders(self.schema_of(file)?, &file.bucket)
+    }
+
+    fn partition_folders(&self, schema: &Schema, bucket: &Bucket) -> Result<Vec<String>> {
+        let folder = |(index, name): (usize, &String)| {
+            let field = schema.field(name)?;
+            Some(
+                self.options
+                    .partition_naming()
+                    .folder(field, &binary_row::field(&bucket.partition.0, index, &field.data_type)?),
+            )
+        };
+        schema.partition_keys.iter().enumerate().map(folder).collect::<Option<_>>().ok_or_else(|| self.bad_partition())
+    }
+
+    fn bad_partition(&self) -> Error {
+        self.folder.root.damaged("manifest", "an entry has a bad partition")
+    }
+
+    pub(super) fn bucket_folder(&self, schema: &Schema, bucket: &Bucket) -> Result<Folder> {
+        // A copy may be staged without the partitions that its schema has.
+        let names =
+            if bucket.partition == Default::default() { Vec::new() } else { self.partition_folders(schema, bucket)? };
+        Ok(names
+            .iter()
+            .fold(self.folder.root.clone(), |folder, name| folder.child(name))
+            .child(&format!("bucket-{}", bucket.number)))
+    }
+
+    pub fn folder_of(&self, file: &DataFile) -> Result<Folder> {
+        self.bucket_folder(self.schema_of(file)?, &file.bucket)
+    }
+}
+
+pub(super) fn sort_order<'a>(types: impl IntoIterator<Item = &'a DataType>) -> Result<RowConverter> {
+    Ok(RowConverter::new(types.into_iter().map(|kind| SortField::new(kind.arrow())).collect())?)
+}
+
+fn unsupported(folder: &TableFolder, cause: &str) -> Error {
+    Error::setup(format!("cannot use the table {}: {cause}", folder.id)).help("use Flink or Spark for this table")
 }

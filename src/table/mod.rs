@@ -1,28 +1,39 @@
 //! Apache Paimon's table format, as a library.
 //!
-//! A table with a key is one LSM tree for each bucket; for the others see [`append`]. Files never change, and a new
-//! snapshot file is the only thing that makes them visible. Of two versions of a row, the one with the higher sequence
-//! number wins, whatever their levels.
+//! A table with a key is one LSM tree for each bucket of each partition; for the others see [`append`]. Files never
+//! change, and a new snapshot file is the only thing that makes them visible. The [`engine`] says how the versions of a
+//! key become its row.
 
 pub mod append;
+pub mod changes;
 mod commit;
 pub mod compact;
-mod expire;
+pub mod consumers;
+mod engine;
 mod folder;
 pub mod format;
+mod garbage;
+mod history;
 mod layout;
+mod manifests;
 mod options;
 pub mod read;
 mod tags;
 #[cfg(test)]
 mod tests;
 mod tree;
+pub mod upkeep;
+mod validate;
 mod version;
 pub mod write;
 
-pub use commit::{Author, Delta};
+pub use commit::{Author, Delta, OUR_USERS};
+pub use engine::{Function, MergeEngine};
 pub use folder::{TableFolder, list_tables};
-pub use layout::Layout;
-pub use options::Options;
+pub use garbage::Garbage;
+pub use history::Moment;
+pub use layout::{Layout, Placement};
+pub use options::{Options, Producer, Retention, Scope};
+pub use tags::Tag;
 pub use tree::Tree;
 pub use version::Version;

@@ -1,73 +1,108 @@
-//! Tags: copies of a snapshot that keep its files alive. inlet makes one before it replaces a table's contents.
+//! Tags: named copies of a snapshot that keep its files alive. inlet makes one before it replaces a table's contents.
 
 use std::time::Duration;
 
 use chrono::{Datelike, NaiveDate, Timelike};
-use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::format::Snapshot;
 use super::{TableFolder, Version};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::host::Millis;
-use crate::storage::Folder;
+use crate::storage::{Folder, concurrently, escape_name};
 
-const OURS: &str = "tag-inlet-replaced-";
-const RETAINED: Duration = Duration::from_secs(7 * 24 * 3600);
+const PREFIX: &str = "tag-";
+const REPLACED_RETAINED: Duration = Duration::from_secs(7 * 24 * 3600);
+/// Both are in the forms that Java Paimon's JSON library gives them.
+const CREATED: &str = "tagCreateTime";
+const RETAINED: &str = "tagTimeRetained";
 
-/// The two times are in the forms that Java Paimon's JSON library gives them.
-#[derive(Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct Stored {
-    #[serde(flatten)]
-    snapshot: Snapshot,
-    #[serde(default)]
-    tag_create_time: Value,
-    #[serde(default)]
-    tag_time_retained: Value,
+#[derive(Clone)]
+pub struct Tag {
+    pub name: String,
+    pub snapshot: Snapshot,
+    pub created: Option<Millis>,
+    pub retained: Option<Duration>,
 }
 
-pub(super) struct Tag {
-    pub file: String,
-    pub snapshot: Snapshot,
-    /// Only inlet's own tags ever count as expired.
-    pub expired: bool,
+impl Tag {
+    pub fn is_expired(&self, now: Millis) -> bool {
+        self.created.zip(self.retained).is_some_and(|(created, retained)| now.since(created) > retained)
+    }
+
+    /// Other engines put the name into a path as it is.
+    pub fn check_name(name: &str) -> Result<()> {
+        match name.trim().is_empty() || escape_name(name) != name {
+            true => Err(Error::usage(format!("{name:?} cannot name a tag")).help("leave out /, \\, % and #")),
+            false => Ok(()),
+        }
+    }
+}
+
+fn file_name(tag: &str) -> String {
+    format!("{PREFIX}{}", escape_name(tag))
 }
 
 impl TableFolder {
-    pub(super) fn tag_folder(&self) -> Folder {
+    fn tag_folder(&self) -> Folder {
         self.root.child("tag")
     }
 
-    pub(super) async fn tags(&self) -> Result<Vec<Tag>> {
-        let mut tags = Vec::new();
-        for file in self.tag_folder().file_names().await?.into_iter().filter(|name| name.starts_with("tag-")) {
-            if let Some(stored) = self.tag_folder().read_json::<Stored>(&file).await? {
-                let old = parse_time(stored.tag_create_time).is_some_and(|made| self.host.now().since(made) > RETAINED);
-                tags.push(Tag { expired: old && file.starts_with(OURS), file, snapshot: stored.snapshot });
-            }
-        }
+    pub async fn tag(&self, name: &str) -> Result<Option<Tag>> {
+        self.read_tag(&file_name(name), name).await
+    }
+
+    async fn read_tag(&self, file: &str, name: &str) -> Result<Option<Tag>> {
+        Ok(self.tag_folder().read_json::<Snapshot>(file).await?.map(|mut snapshot| {
+            let created = snapshot.other.remove(CREATED).and_then(parse_time);
+            let retained =
+                snapshot.other.remove(RETAINED).and_then(|it| Duration::try_from_secs_f64(it.as_f64()?).ok());
+            Tag { name: name.to_owned(), snapshot, created, retained }
+        }))
+    }
+
+    /// Oldest snapshot first.
+    pub async fn tags(&self) -> Result<Vec<Tag>> {
+        let files = self.tag_folder().file_names().await?;
+        let reads = files.iter().filter_map(|file| Some(self.read_tag(file, file.strip_prefix(PREFIX)?)));
+        let mut tags = Vec::from_iter(concurrently(reads.collect()).await?.into_iter().flatten());
+        tags.sort_by(|a, b| (a.snapshot.id, &a.name).cmp(&(b.snapshot.id, &b.name)));
         Ok(tags)
     }
 
     pub async fn has_live_tags(&self) -> Result<bool> {
-        Ok(self.tags().await?.iter().any(|tag| !tag.expired))
+        Ok(self.tags().await?.iter().any(|tag| !tag.is_expired(self.host.now())))
+    }
+
+    /// Returns false if the name is taken.
+    pub async fn create_tag(&self, name: &str, snapshot: &Snapshot, retained: Option<Duration>) -> Result<bool> {
+        let (mut stored, now) = (snapshot.clone(), self.host.now().date_time());
+        let created =
+            json!([now.year(), now.month(), now.day(), now.hour(), now.minute(), now.second(), now.nanosecond()]);
+        stored.other.insert(CREATED.into(), created);
+        stored.other.extend(retained.map(|retained| (RETAINED.into(), retained.as_secs_f64().into())));
+        self.tag_folder().create_json(&file_name(name), &stored).await
+    }
+
+    /// Leaves the tag's files where they are.
+    pub async fn unlink_tag(&self, name: &str) -> Result<()> {
+        self.tag_folder().delete(&format!("{PREFIX}{name}")).await
     }
 }
 
 impl Version {
     pub(super) async fn tag_before_replacement(&self, folder: &TableFolder) -> Result<()> {
-        let Some(snapshot) = self.snapshot.clone() else { return Ok(()) };
-        let (name, now) = (format!("{OURS}{}", snapshot.id), folder.host.now().date_time());
-        let tag_create_time = json!([now.year(), now.month(), now.day(), now.hour(), now.minute(), now.second(), 0]);
-        let tag = Stored { snapshot, tag_create_time, tag_time_retained: RETAINED.as_secs_f64().into() };
+        let Some(snapshot) = &self.snapshot else { return Ok(()) };
         // A tag that an interrupted attempt left is as good.
-        folder.tag_folder().create_json(&name, &tag).await.map(drop)
+        folder.create_tag(&format!("inlet-replaced-{}", snapshot.id), snapshot, Some(REPLACED_RETAINED)).await.map(drop)
     }
 }
 
+/// Java leaves out the seconds and their fraction where these are zero.
 fn parse_time(parts: Value) -> Option<Millis> {
-    let [year, month, day, hour, minute, second, _]: [u32; 7] = serde_json::from_value(parts).ok()?;
-    let time = NaiveDate::from_ymd_opt(year as i32, month, day)?.and_hms_opt(hour, minute, second)?;
+    let parts: Vec<u32> = serde_json::from_value(parts).ok()?;
+    let [year, month, day, hour, minute, second, nanos] =
+        std::array::from_fn(|index| parts.get(index).copied().unwrap_or(0));
+    let time = NaiveDate::from_ymd_opt(year as i32, month, day)?.and_hms_nano_opt(hour, minute, second, nanos)?;
     Some(Millis(time.and_utc().timestamp_millis()))
 }

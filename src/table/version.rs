@@ -20,20 +20,27 @@ impl Version {
         }
     }
 
-    pub async fn at(folder: &TableFolder, id: SnapshotId) -> Result<Self> {
-        let missing = || folder.snapshots().missing(&format!("snapshot-{id}"));
-        Self::of(folder, folder.snapshot(id).await?.ok_or_else(missing)?).await
-    }
-
-    pub(super) async fn of(folder: &TableFolder, snapshot: Snapshot) -> Result<Self> {
+    pub async fn of(folder: &TableFolder, snapshot: Snapshot) -> Result<Self> {
         let mut manifests = folder.read_avro(&snapshot.base_manifest_list).await?;
         manifests.extend(folder.read_avro::<ManifestFile>(&snapshot.delta_manifest_list).await?);
         let mut tree = Tree::default();
         tree.apply(folder.entries(&manifests).await?);
         if let Some(name) = &snapshot.index_manifest {
-            tree.mask(&folder.read_avro::<IndexFile>(name).await?.into_iter().flat_map(|file| file.vectors).collect());
+            let (vectors, hashes): (Vec<IndexFile>, _) =
+                folder.read_avro(name).await?.into_iter().partition(|it: &IndexFile| it.vectors.is_some());
+            tree.mask(&vectors.into_iter().filter_map(|file| file.vectors).flatten().collect());
+            tree.index(hashes);
         }
         Ok(Self { snapshot: Some(snapshot), tree, manifests })
+    }
+
+    /// Takes in what others have committed.
+    pub async fn refresh(&mut self, folder: &TableFolder) -> Result<()> {
+        let (latest, list) = (folder.latest_snapshot().await?, |it: &Snapshot| it.delta_manifest_list.clone());
+        if latest.as_ref().map(list) != self.snapshot.as_ref().map(list) {
+            *self = Self::latest(folder).await?;
+        }
+        Ok(())
     }
 
     pub fn id(&self) -> Option<SnapshotId> {

@@ -9,7 +9,8 @@ use super::lake_table::{LakeTable, Lane, Phase};
 use crate::changelog::{CheckpointId, TableId};
 use crate::error::{Error, Result};
 use crate::sinks::{TableCut, TableState};
-use crate::table::format::{ManifestFile, Schema, SnapshotId, Vectors};
+use crate::table::compact::{difference, flatten};
+use crate::table::format::{Entry, IndexFile, ManifestFile, Schema, SnapshotId, Vectors};
 use crate::table::{Author, Delta, Layout, Tree};
 
 #[derive(Serialize, Deserialize)]
@@ -23,6 +24,8 @@ pub struct SavedTable {
     pending: Option<Pending>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     staged: Option<Staged>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    awaits_copy: bool,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -36,6 +39,10 @@ pub struct Pending {
     /// Only without a key. A compaction that committed apart could move rows that a record has masked.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     compaction: Option<ManifestFile>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    changelog: Option<ManifestFile>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    hashes: Vec<IndexFile>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -52,8 +59,7 @@ impl SavedTable {
             let lost = format!("{} has lost snapshots that this pipeline committed", self.id);
             return Err(Error::data(lost).help(format!("restore {}, or sync into a new warehouse", table.folder)));
         }
-        table.phase = self.phase;
-        table.pending = self.pending;
+        (table.phase, table.pending, table.awaits_copy) = (self.phase, self.pending, self.awaits_copy);
         table.commit_pending().await?;
         if let Some(staged) = self.staged {
             staged.schemas.into_iter().try_for_each(|schema| table.add_schema(schema))?;
@@ -65,7 +71,7 @@ impl SavedTable {
             }
         }
         table.number_above_stored_rows();
-        table.apply_options()?;
+        table.apply_options().await?;
         Ok(table)
     }
 }
@@ -84,10 +90,13 @@ impl LakeTable {
         {
             self.mask_retracted_rows().await?;
             let compaction = self.compact_without_key().await?;
+            let changelog = self.changelog().await?;
             let files = std::mem::take(&mut self.logged.files);
             self.pending = Some(Pending {
                 checkpoint,
-                manifest: self.folder.write_manifest(&files.entries(), self.layout()?.schema.id).await?,
+                manifest: self.layout()?.write_manifest(&files.entries()).await?,
+                hashes: files.hashes().cloned().collect(),
+                changelog,
                 schemas: std::mem::take(&mut self.new_schemas),
                 replaces: std::mem::take(&mut self.replaces),
                 vectors: std::mem::take(&mut self.vectors),
@@ -96,32 +105,42 @@ impl LakeTable {
         }
         let (id, phase, pending) = (self.folder.id.clone(), self.phase, self.pending.clone());
         let remains = phase != Phase::Released || pending.is_some();
-        Ok(remains.then(|| SavedTable { id, phase, snapshot: self.version.id(), pending, staged }))
+        let snapshot = self.version.id().filter(|_| !self.may_rewind && phase != Phase::Detached);
+        Ok(remains.then_some(SavedTable { id, phase, snapshot, pending, staged, awaits_copy: self.awaits_copy }))
+    }
+
+    /// Stream readers skip an overwrite, so the changelog of a replacement is its difference.
+    async fn changelog(&mut self) -> Result<Option<ManifestFile>> {
+        let (layout, mut files, resources) =
+            (self.layout()?, std::mem::take(&mut self.logged.changelog), &self.lake.resources);
+        files.sort_by_key(|file| file.min_sequence);
+        if self.replaces && layout.has_changelog() {
+            self.obsolete.add_data(&layout, &files);
+            flatten(&layout, &mut self.logged.files, resources, &mut self.obsolete).await?;
+            let old = self.committed.clone().map(|old| (old.clone(), old.announced(&self.version.tree)));
+            files = resources
+                .run(difference(old, (layout.clone(), self.logged.files.clone()), resources.row_group_bytes))
+                .await?;
+        }
+        layout.write_manifest(&Vec::from_iter(files.into_iter().map(Entry::Add))).await
     }
 
     async fn save_staged(&mut self, lane: Lane) -> Result<Option<ManifestFile>> {
-        let (folder, schema) = (self.folder.clone(), self.layout()?.schema.id);
+        let layout = self.rows_layout()?;
         let staged = self.lane(lane);
         if let Some((manifest, _)) = staged.saved.as_ref().filter(|(_, listed)| *listed == staged.files) {
             return Ok(Some(manifest.clone()));
         }
-        let manifest = folder.write_manifest(&staged.files.entries(), schema).await?;
+        let manifest = layout.write_manifest(&staged.files.entries()).await?;
         let stale = std::mem::replace(&mut staged.saved, manifest.clone().map(|it| (it, staged.files.clone())));
-        self.obsolete_manifests.extend(stale.map(|(manifest, _)| manifest.name));
+        self.obsolete.add_manifests(&self.folder, stale.map(|(manifest, _)| manifest.name));
         Ok(manifest)
     }
 
     pub async fn commit(&mut self) -> Result<Option<TableCut>> {
         self.commit_pending().await?;
-        for file in std::mem::take(&mut self.obsolete_files) {
-            self.folder.delete_data(&file).await?;
-        }
-        for name in std::mem::take(&mut self.obsolete_manifests) {
-            self.folder.delete_manifest(&name).await?;
-        }
-        for name in std::mem::take(&mut self.obsolete_indexes) {
-            self.folder.delete_index(&name).await?;
-        }
+        std::mem::take(&mut self.obsolete).delete().await?;
+        self.settle(false).await?;
         let snapshot = self.version.id();
         if let Some(id) = snapshot.filter(|_| snapshot != self.held) {
             self.folder.hold(&self.lake.commit_user, id).await?;
@@ -132,10 +151,17 @@ impl LakeTable {
             Phase::Copying if snapshot.is_none() => TableState::Copying,
             Phase::Copying => TableState::Recopying,
             Phase::Dropped => TableState::Dropped,
+            Phase::Detached => TableState::Detached,
             Phase::Released => return Ok(None),
         };
         let schema = self.committed.as_ref().map(|layout| layout.schema.id);
-        Ok(Some(TableCut { id: self.folder.id.clone(), state, snapshot, schema }))
+        Ok(Some(TableCut {
+            id: self.folder.id.clone(),
+            state,
+            snapshot,
+            schema,
+            suggested_buckets: self.suggested_buckets(),
+        }))
     }
 
     /// Each step does nothing if an earlier process, or one that is being fenced, has done it.
@@ -143,18 +169,28 @@ impl LakeTable {
         let Some(pending) = self.pending.take() else { return Ok(()) };
         for schema in pending.schemas {
             self.folder.create_schema(&schema).await?;
-            self.committed = Some(Layout::after(self.committed.as_deref(), &self.folder, schema)?);
+            if self.committed.as_ref().is_none_or(|newest| newest.schema.id < schema.id) {
+                self.committed = Some(Layout::after(self.committed.as_deref(), &self.folder, schema)?);
+            }
         }
         self.writing = self.committed.clone();
-        let author = Author { user: &self.lake.commit_user, checkpoint: pending.checkpoint };
-        let delta =
-            Delta { manifest: pending.manifest.as_ref(), vectors: &pending.vectors, replaces: pending.replaces };
-        self.version.commit(&*self.layout()?, author, delta).await?;
+        let (layout, author) =
+            (self.layout()?, Author { user: &self.lake.commit_user, checkpoint: pending.checkpoint });
+        let delta = Delta {
+            manifest: pending.manifest.as_ref(),
+            changelog: pending.changelog.as_ref(),
+            vectors: &pending.vectors,
+            hashes: &pending.hashes,
+            replaces: pending.replaces,
+        };
+        self.version.commit(&layout, author, delta).await?;
         if let Some(manifest) = &pending.compaction {
-            let (layout, entries) = (self.layout()?, self.folder.entries(std::slice::from_ref(manifest)).await?);
-            self.version.commit_listed_compaction(&layout, author.user, manifest, &entries).await?;
+            self.version.commit_listed_compaction(&layout, author, manifest).await?;
         }
-        self.may_need_compaction = true;
+        // Another writer may have added rows, which later ones have to outrank.
+        self.number_above_stored_rows();
+        self.schedule.commits = self.schedule.commits.map(|commits| commits + 1);
+        (self.may_need_compaction, self.may_need_settling) = (true, true);
         Ok(())
     }
 }
@@ -170,7 +206,7 @@ mod tests {
             Vec::<SavedTable>::deserialize(&serde_json::from_str::<serde_json::Value>(record).unwrap()["sink"])
                 .unwrap();
         let pending = tables[0].pending.as_ref().unwrap();
-        assert_eq!(Vec::from_iter(pending.vectors.values().map(|vector| vector.masked_rows)), [3]);
+        assert_eq!(Vec::from_iter(pending.vectors.values().map(|vector| vector.masked_rows)), [Some(3)]);
         assert!(pending.compaction.is_some() && tables[1].staged.is_some());
     }
 }

@@ -11,9 +11,8 @@ use super::{Lake, Tables};
 use crate::changelog::TableId;
 use crate::error::Result;
 use crate::host::Job;
-use crate::table::Tree;
-use crate::table::format::DataFile;
-use crate::table::write::Earlier;
+use crate::table::write::{self, Context, Input};
+use crate::table::{Layout, Tree};
 
 /// Enough to hide an object store's latency when many small tables flush.
 const MOST_AT_ONCE: usize = 8;
@@ -22,6 +21,8 @@ pub struct Flushes {
     lake: Arc<Lake>,
     running: FuturesUnordered<BoxFuture<'static, Flushed>>,
     running_bytes: usize,
+    /// The table of each running flush.
+    flushing: Vec<TableId>,
 }
 
 struct Flushed {
@@ -29,7 +30,8 @@ struct Flushed {
     lane: Lane,
     epoch: uuid::Uuid,
     bytes: usize,
-    files: Result<Vec<Arc<DataFile>>>,
+    layout: Arc<Layout>,
+    written: Result<write::Flushed>,
 }
 
 /// Every buffer that holds rows, with its size.
@@ -42,7 +44,7 @@ fn filled(tables: &Tables) -> impl Iterator<Item = (usize, &TableId, Lane)> {
 
 impl Flushes {
     pub fn new(lake: &Arc<Lake>) -> Self {
-        Self { lake: lake.clone(), running: FuturesUnordered::new(), running_bytes: 0 }
+        Self { lake: lake.clone(), running: FuturesUnordered::new(), running_bytes: 0, flushing: Vec::new() }
     }
 
     /// A flush starts at two thirds of the budget, and the rest fills while it runs. Larger runs need less compaction.
@@ -76,21 +78,27 @@ impl Flushes {
     }
 
     async fn start(&mut self, id: TableId, lane: Lane, tables: &mut Tables) -> Result<()> {
-        // Absent values are looked up in files, so all earlier rows have to be in one.
-        let looks_back = tables.get_mut(&id).is_some_and(|table| table.lane(lane).buffer.has_absent_values());
-        while self.running.len() >= if looks_back { 1 } else { MOST_AT_ONCE } {
+        let Some(table) = tables.get_mut(&id) else { return Ok(()) };
+        if table.lane(lane).buffer.is_empty() {
+            return Ok(());
+        }
+        let layout = table.rows_layout()?;
+        // What it looks for is found in files, so all earlier rows of the table have to be in one.
+        let looks_back = table.lane(lane).buffer.looks_back(&layout);
+        while self.running.len() >= MOST_AT_ONCE || (looks_back && self.flushing.contains(&id)) {
             self.finish_one(tables).await?;
         }
         let Some(table) = tables.get_mut(&id) else { return Ok(()) };
         let buffer = std::mem::take(&mut table.lane(lane).buffer);
-        if buffer.is_empty() {
-            return Ok(());
-        }
         let (bytes, epoch) = (buffer.memory(), table.epoch);
-        let files = if looks_back { table.flushed() } else { Tree::default() };
-        let earlier = Earlier { files, may_lack_rows: table.phase == Phase::Copying };
-        let job = Job::spawn(buffer.flush(table.layout()?, earlier, self.lake.row_group_bytes()));
-        self.running.push(job.map(move |files| Flushed { table: id, lane, epoch, bytes, files }).boxed());
+        let context = Context {
+            earlier: if looks_back { table.flushed() } else { Tree::default() },
+            input: if table.phase == Phase::Copying { Input::ChangesBesideCopy } else { Input::Changes },
+            row_group_bytes: self.lake.resources.row_group_bytes,
+        };
+        let job = Job::spawn(buffer.flush(layout.clone(), context));
+        self.flushing.push(id.clone());
+        self.running.push(job.map(move |written| Flushed { table: id, lane, epoch, bytes, layout, written }).boxed());
         self.running_bytes += bytes;
         Ok(())
     }
@@ -105,12 +113,19 @@ impl Flushes {
     async fn finish_one(&mut self, tables: &mut Tables) -> Result<()> {
         let Some(flushed) = self.running.next().await else { return Ok(()) };
         self.running_bytes -= flushed.bytes;
+        if let Some(index) = self.flushing.iter().position(|id| *id == flushed.table) {
+            self.flushing.swap_remove(index);
+        }
         let Some(table) = tables.get_mut(&flushed.table) else { return Ok(()) };
         if table.epoch == flushed.epoch {
-            table.lane(flushed.lane).files.add(flushed.files?);
+            let (written, lane) = (flushed.written?, table.lane(flushed.lane));
+            lane.changelog.extend(written.changelog);
+            let replaced = lane.files.join(&written.files);
+            table.obsolete.add_indexes(&table.folder, replaced.into_iter().map(|index| index.name));
             table.may_need_compaction |= table.phase == Phase::Copying;
-        } else {
-            table.obsolete_files.extend(flushed.files.unwrap_or_default());
+        } else if let Ok(written) = flushed.written {
+            table.obsolete.add_tree(&flushed.layout, &written.files);
+            table.obsolete.add_data(&flushed.layout, &written.changelog);
         }
         Ok(())
     }

@@ -6,6 +6,7 @@ use super::lake_table::LakeTable;
 use crate::error::{Error, Result};
 use crate::host::Job;
 use crate::table::append;
+use crate::table::compact::Depth;
 use crate::table::format::ManifestFile;
 
 const FEW_DELETES: i64 = 10_000;
@@ -38,18 +39,29 @@ impl LakeTable {
         let lake = self.lake.clone();
         let _held = lake.searches.0.acquire_many(shares).await.map_err(Error::internal)?;
         let memory = lake.buffer_bytes() / 2 / Searches::SHARES as usize * shares as usize;
-        for (file, vector) in Job::spawn(append::retract(layout, self.flushed(), memory)).await? {
-            self.obsolete_indexes.extend(self.vectors.insert(file, vector).map(|replaced| replaced.file));
+        for (file, vector) in Job::spawn(append::retract(layout.clone(), self.flushed(), memory)).await? {
+            self.obsolete.add_indexes(&self.folder, self.vectors.insert(file, vector).map(|replaced| replaced.file));
         }
         self.logged.files = rows.into_iter().collect();
-        self.obsolete_files.extend(retractions);
+        self.obsolete.add_data(&layout, &retractions);
         Ok(())
     }
 
     pub async fn compact_without_key(&self) -> Result<Option<ManifestFile>> {
-        let Some(layout) = self.writing.clone().filter(|layout| !layout.has_key()) else { return Ok(None) };
-        let schema = layout.schema.id;
-        let entries = Job::spawn(append::compact(layout, self.flushed(), self.lake.row_group_bytes())).await?;
-        self.folder.write_manifest(&entries, schema).await
+        let Some(layout) = self.writing.as_ref().filter(|layout| !layout.has_key() && !layout.options.write_only)
+        else {
+            return Ok(None);
+        };
+        let (resources, mut entries) = (&self.lake.resources, Vec::new());
+        for (_, files) in
+            Vec::from_iter(self.flushed().buckets().filter(|(_, files)| append::has_work(layout, files, Depth::Due)))
+        {
+            entries.extend(
+                resources
+                    .run(append::compact(layout.clone(), files.to_vec(), Depth::Due, resources.row_group_bytes))
+                    .await?,
+            );
+        }
+        layout.write_manifest(&entries).await
     }
 }

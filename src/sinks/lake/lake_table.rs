@@ -1,17 +1,20 @@
 //! One table between two checkpoints: what is committed, and what has happened to it since.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
 use super::Lake;
 use super::checkpoint::Pending;
-use crate::changelog::{Alteration, Cascade, ChangeBatch, SizeEstimate, TableId};
+use super::chores::Schedule;
+use crate::changelog::{Alteration, Cascade, ChangeBatch, RowKind, SizeEstimate, TableId, TableSchema};
 use crate::error::{Error, Result};
-use crate::host::Millis;
+use crate::host::Job;
+use crate::table::compact::{Conversion, adopt};
 use crate::table::format::{DataFile, ManifestFile, Schema, Sequence, SnapshotId, Vectors};
-use crate::table::write::Buffer;
-use crate::table::{Layout, TableFolder, Tree, Version, compact};
+use crate::table::write::{Buffer, Input};
+use crate::table::{Garbage, Layout, TableFolder, Tree, Version};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -20,6 +23,8 @@ pub enum Phase {
     /// Both lanes are staged: checkpoints remember their files, but do not commit them.
     Copying,
     Dropped,
+    /// Rolled back, so that no change applies to it until it is copied again.
+    Detached,
     /// Leaves the pipeline after the next checkpoint.
     Released,
 }
@@ -35,6 +40,7 @@ pub enum Lane {
 pub struct Uncommitted {
     pub buffer: Buffer,
     pub files: Tree,
+    pub changelog: Vec<Arc<DataFile>>,
     /// The manifest that a checkpoint wrote for a staged lane, and the files that it lists.
     pub saved: Option<(ManifestFile, Tree)>,
 }
@@ -48,6 +54,8 @@ pub struct LakeTable {
     pub version: Version,
     /// The schema that new rows have.
     pub writing: Option<Arc<Layout>>,
+    /// The columns of the batches that come, if the source has told them in this run.
+    pub source: Option<Arc<TableSchema>>,
     pub new_schemas: Vec<Schema>,
     /// Whether the committed rows are void.
     pub replaces: bool,
@@ -62,13 +70,16 @@ pub struct LakeTable {
     /// Renewed whenever uncommitted files are voided, so that results of jobs from before are told apart.
     pub epoch: uuid::Uuid,
     /// The last checkpoint may name these, so they are deleted only after the next one.
-    pub obsolete_files: Vec<Arc<DataFile>>,
-    pub obsolete_manifests: Vec<String>,
-    pub obsolete_indexes: Vec<String>,
+    pub obsolete: Garbage,
     pub held: Option<SnapshotId>,
     pub may_need_compaction: bool,
-    /// When snapshots were last expired, and which was the newest then.
-    pub expired: (Millis, Option<SnapshotId>),
+    pub may_need_settling: bool,
+    pub schedule: Schedule,
+    /// Whether someone has asked for a new copy.
+    pub awaits_copy: bool,
+    /// Whether snapshots are about to be taken away on purpose.
+    pub may_rewind: bool,
+    warnings: HashSet<String>,
     next_sequence: Sequence,
 }
 
@@ -84,6 +95,8 @@ impl LakeTable {
             phase: Phase::Live,
             writing: committed.clone(),
             committed,
+            source: None,
+            schedule: Schedule::after(version.snapshot.as_ref().map_or(lake.host.now(), |it| it.time_millis)),
             version,
             new_schemas: Vec::new(),
             replaces: false,
@@ -94,12 +107,13 @@ impl LakeTable {
             owed_causes: 0,
             pending: None,
             epoch: lake.host.uuid(),
-            obsolete_files: Vec::new(),
-            obsolete_manifests: Vec::new(),
-            obsolete_indexes: Vec::new(),
+            obsolete: Garbage::default(),
             held: None,
             may_need_compaction: true,
-            expired: Default::default(),
+            may_need_settling: true,
+            awaits_copy: false,
+            may_rewind: false,
+            warnings: HashSet::new(),
             next_sequence: Sequence::FIRST_LOGGED,
         };
         table.number_above_stored_rows();
@@ -115,6 +129,19 @@ impl LakeTable {
         self.writing.clone().ok_or_else(|| Error::internal(format!("{} got rows before its schema", self.folder.id)))
     }
 
+    /// The layout of the uncommitted files.
+    pub fn rows_layout(&self) -> Result<Arc<Layout>> {
+        let layout = self.layout()?;
+        Ok(if self.phase == Phase::Copying { layout.staging().clone() } else { layout })
+    }
+
+    pub fn warn_once(&mut self, warning: String) {
+        if !self.warnings.contains(&warning) {
+            tracing::warn!("{}: {warning}", self.folder.id);
+            self.warnings.insert(warning);
+        }
+    }
+
     pub fn lane(&mut self, lane: Lane) -> &mut Uncommitted {
         match lane {
             Lane::Logged => &mut self.logged,
@@ -124,14 +151,25 @@ impl LakeTable {
 
     /// The files of all changes so far that are not in a buffer.
     pub fn flushed(&self) -> Tree {
-        let committed = self.version.tree.files().filter(|_| !self.replaces && self.phase != Phase::Copying);
-        let mut tree: Tree =
-            committed.chain(self.logged.files.files()).chain(self.copied.files.files()).cloned().collect();
+        let mut tree =
+            if self.replaces || self.phase == Phase::Copying { Tree::default() } else { self.version.tree.clone() };
+        tree.join(&self.logged.files);
+        tree.join(&self.copied.files);
         tree.mask(&self.vectors);
         tree
     }
 
     pub fn push(&mut self, lane: Lane, batch: ChangeBatch) {
+        let lacks_old_image =
+            |row: usize| batch.kinds[row] == RowKind::Update && (row == 0 || batch.kinds[row - 1] != RowKind::Before);
+        if self.writing.as_ref().is_some_and(|layout| layout.takes_updates_back())
+            && (0..batch.rows()).any(lacks_old_image)
+        {
+            self.warn_once(
+                "an update lacks its old row, so its values are aggregated as new ones; have the source log whole rows"
+                    .into(),
+            );
+        }
         let mut start = Sequence::COPIED;
         if lane == Lane::Logged {
             start = self.next_sequence;
@@ -166,7 +204,7 @@ impl LakeTable {
 
     pub fn drop_table(&mut self) {
         self.return_to_committed();
-        self.replaces = self.committed.is_some();
+        (self.replaces, self.awaits_copy) = (self.committed.is_some(), false);
         self.phase = if self.replaces { Phase::Dropped } else { Phase::Released };
     }
 
@@ -180,17 +218,26 @@ impl LakeTable {
     /// Schemas that are not committed yet stay, since the columns' identities lead through them.
     pub fn start_copy(&mut self, alteration: &Alteration, size: SizeEstimate) -> Result<()> {
         self.void_uncommitted_rows();
-        (self.phase, self.replaces) = (Phase::Copying, false);
+        (self.phase, self.replaces, self.awaits_copy) = (Phase::Copying, false, false);
         self.choose_schema_for_copy(alteration, size)
     }
 
     /// Both buffers must have been flushed.
-    pub fn finish_copy(&mut self) -> Result<()> {
-        let (copied, logged) = (std::mem::take(&mut self.copied.files), std::mem::take(&mut self.logged.files));
-        let adopted = compact::adopt(&*self.layout()?, &copied, &logged)?;
+    pub async fn finish_copy(&mut self) -> Result<()> {
+        let layout = self.layout()?;
+        let files = if layout.adopts_copies() {
+            adopt(&layout, &std::mem::take(&mut self.copied.files), &std::mem::take(&mut self.logged.files))?
+        } else {
+            Job::spawn(Conversion::between(layout.staging(), &layout).run(
+                self.flushed(),
+                Input::Copy,
+                self.lake.resources.clone(),
+            ))
+            .await?
+        };
         self.truncate();
-        self.logged.files = adopted;
-        self.phase = Phase::Live;
+        (self.logged.files, self.phase) = (files, Phase::Live);
+        self.number_above_stored_rows();
         Ok(())
     }
 
@@ -203,12 +250,16 @@ impl LakeTable {
 
     pub fn void_uncommitted_rows(&mut self) {
         self.epoch = self.lake.host.uuid();
-        self.obsolete_indexes.extend(std::mem::take(&mut self.vectors).into_values().map(|vector| vector.file));
+        self.obsolete
+            .add_indexes(&self.folder, std::mem::take(&mut self.vectors).into_values().map(|vector| vector.file));
         (self.owed_cascades, self.owed_causes) = (Vec::new(), 0);
         for lane in [Lane::Logged, Lane::Copied] {
             let void = std::mem::take(self.lane(lane));
-            self.obsolete_files.extend(void.files.files().cloned());
-            self.obsolete_manifests.extend(void.saved.map(|(manifest, _)| manifest.name));
+            if let Some(layout) = &self.writing {
+                self.obsolete.add_tree(layout, &void.files);
+                self.obsolete.add_data(layout, &void.changelog);
+            }
+            self.obsolete.add_manifests(&self.folder, void.saved.map(|(manifest, _)| manifest.name));
         }
     }
 }

@@ -2,11 +2,16 @@
 
 mod cascades;
 mod checkpoint;
+mod chores;
 mod config;
 mod flushes;
+mod intake;
 mod keyless;
 mod lake_table;
+mod options;
 mod schemas;
+#[cfg(test)]
+mod tests;
 mod upkeep;
 
 use std::collections::BTreeMap;
@@ -20,16 +25,18 @@ use self::checkpoint::SavedTable;
 use self::flushes::Flushes;
 use self::lake_table::{LakeTable, Lane, Phase};
 use self::upkeep::Upkeep;
-use super::{CatchUp, Sink, TableCut};
+use super::{CatchUp, Sink, Surroundings, TableCut};
 use crate::changelog::{Change, CheckpointId, TableId};
 use crate::error::{Error, Result};
 use crate::host::Host;
 use crate::storage::{Folder, concurrently};
-use crate::units::MIB;
+use crate::table::compact::Resources;
+use crate::table::{OUR_USERS, Options, TableFolder, list_tables};
 
 /// What all tables of one pipeline share.
-pub struct Lake {
-    pub config: LakeConfig,
+struct Lake {
+    /// `None` for a command that has borrowed the pipeline, which changes no options and does no upkeep.
+    pub config: Option<LakeConfig>,
     pub warehouse: Folder,
     pub host: Host,
     pub pipeline: String,
@@ -39,6 +46,8 @@ pub struct Lake {
     pub memory: usize,
     /// Whether a table may lose a column, or see one renamed.
     pub may_drop_columns: bool,
+    pub source_can_copy_again: bool,
+    pub resources: Resources,
     pub searches: keyless::Searches,
 }
 
@@ -52,11 +61,6 @@ impl Lake {
     fn cascade_bytes(&self) -> usize {
         self.memory / 8
     }
-
-    /// A merge holds one row group for each of its runs.
-    fn row_group_bytes(&self) -> usize {
-        (self.memory / 128).clamp(MIB / 2, 64 * MIB)
-    }
 }
 
 type Tables = BTreeMap<TableId, LakeTable>;
@@ -67,12 +71,33 @@ pub struct LakeSink {
     cascades: Window,
     flushes: Flushes,
     upkeep: Upkeep,
+    wants_old_images: bool,
+}
+
+/// What a command that has borrowed a pipeline says about one of its tables.
+#[derive(Clone, Copy)]
+pub enum Mark {
+    /// It is about to be rolled back. Unless its source cannot copy, it then takes no changes until it is copied again.
+    Rewinding,
+    AwaitsCopy,
 }
 
 impl LakeSink {
-    pub fn new(lake: Lake) -> Self {
-        let lake = Arc::new(lake);
+    pub fn new(config: Option<LakeConfig>, around: &Surroundings) -> Self {
+        let lake = Arc::new(Lake {
+            config,
+            warehouse: around.warehouse.clone(),
+            host: around.host.clone(),
+            pipeline: around.pipeline.to_owned(),
+            commit_user: format!("{OUR_USERS}{}", around.identity),
+            memory: around.memory,
+            may_drop_columns: around.may_drop_columns,
+            source_can_copy_again: around.source_can_copy_again,
+            resources: Resources::of(around.memory),
+            searches: Default::default(),
+        });
         Self {
+            wants_old_images: lake.config.as_ref().is_some_and(LakeConfig::wants_old_images),
             cascades: Window::default(),
             flushes: Flushes::new(&lake),
             upkeep: Upkeep::new(&lake),
@@ -81,9 +106,37 @@ impl LakeSink {
         }
     }
 
+    pub fn mark(&mut self, id: &TableId, mark: Mark) {
+        let Some(table) = self.tables.get_mut(id) else { return };
+        match mark {
+            Mark::AwaitsCopy => table.awaits_copy = table.phase != Phase::Dropped,
+            Mark::Rewinding if self.lake.source_can_copy_again => table.phase = Phase::Detached,
+            Mark::Rewinding => table.may_rewind = true,
+        }
+    }
+
+    /// Whether a table that the pipeline has, or may take over, needs old images.
+    async fn any_table_wants_old_images(lake: &Lake, tables: &Tables) -> Result<bool> {
+        let wants = async |id: TableId| {
+            if let Some(table) = tables.get(&id) {
+                return Ok(table.writing.as_ref().is_some_and(|layout| layout.options.wants_old_images()));
+            }
+            let folder = TableFolder::new(&lake.warehouse, &id, &lake.host);
+            let Some(newest) = folder.latest_schema_id().await? else { return Ok(false) };
+            // One that cannot be read is refused when a change for it comes.
+            Ok(folder
+                .schema(newest)
+                .await
+                .is_ok_and(|schema| Options::stored(&schema.options).is_ok_and(|it| it.wants_old_images())))
+        };
+        Ok(concurrently(list_tables(&lake.warehouse).await?.into_iter().map(wants).collect()).await?.contains(&true))
+    }
+
     async fn table(&mut self, id: &TableId) -> Result<&mut LakeTable> {
         if !self.tables.contains_key(id) {
-            self.tables.insert(id.clone(), LakeTable::open(&self.lake, id).await?);
+            let mut table = LakeTable::open(&self.lake, id).await?;
+            table.apply_options().await?;
+            self.tables.insert(id.clone(), table);
         }
         self.tables.get_mut(id).ok_or_else(|| Error::internal("a table vanished"))
     }
@@ -98,10 +151,24 @@ impl Sink for LakeSink {
         };
         let restored = concurrently(saved.into_iter().map(|table| table.restore(&self.lake)).collect()).await?;
         self.tables = restored.into_iter().map(|table| (table.folder.id.clone(), table)).collect();
+        self.wants_old_images = self.wants_old_images
+            || (self.lake.config.is_some() && Self::any_table_wants_old_images(&self.lake, &self.tables).await?);
         Ok(())
     }
 
     async fn apply(&mut self, id: TableId, change: Change) -> Result<()> {
+        let is_detached = self.tables.get(&id).is_some_and(|table| table.phase == Phase::Detached);
+        let change = match change {
+            Change::Cascade(mut cascade) => {
+                Window::prune(&mut cascade, &self.tables).map(|()| Change::Cascade(cascade))?
+            }
+            Change::Drop if is_detached => Change::Release,
+            Change::CopyStarted { .. } | Change::Release => change,
+            _ if is_detached => return Ok(()),
+            Change::Rows(batch) => Change::Rows(self.table(&id).await?.take_in(batch)?),
+            Change::CopiedRows(batch) => Change::CopiedRows(self.table(&id).await?.take_in(batch)?),
+            change => change,
+        };
         if !matches!(change, Change::Rows(_) | Change::CopiedRows(_) | Change::CopiedChunk | Change::Cascade(_)) {
             self.cascades.resolve(&mut self.tables, &mut self.flushes).await?;
         }
@@ -127,7 +194,7 @@ impl Sink for LakeSink {
             }
             Change::CopyFinished => {
                 self.flushes.flush_table(&mut self.tables, &id).await?;
-                self.table(&id).await?.finish_copy()?;
+                self.table(&id).await?.finish_copy().await?;
             }
             Change::Truncate => self.table(&id).await?.truncate(),
             Change::Drop => self.table(&id).await?.drop_table(),
@@ -152,6 +219,15 @@ impl Sink for LakeSink {
         let cuts = concurrently(self.tables.values_mut().map(LakeTable::commit).collect()).await?;
         self.tables.retain(|_, table| table.phase != Phase::Released);
         Ok(cuts.into_iter().flatten().collect())
+    }
+
+    fn stale_tables(&self) -> BTreeMap<TableId, String> {
+        let asked = self.tables.iter().filter(|(_, table)| table.awaits_copy);
+        asked.map(|(id, _)| (id.clone(), "`inlet recopy` has asked for that".into())).collect()
+    }
+
+    fn wants_old_images(&self) -> bool {
+        self.wants_old_images
     }
 
     async fn needs_tending(&mut self) {

@@ -1,8 +1,7 @@
-//! Compaction and expiry, in the background. Neither changes a table's rows, so either may be abandoned.
+//! Compaction and expiry in the background. Either may be abandoned.
 
 use std::collections::HashSet;
 use std::sync::Arc;
-use std::time::Duration;
 
 use futures::future::BoxFuture;
 use futures::stream::FuturesUnordered;
@@ -14,13 +13,9 @@ use crate::changelog::TableId;
 use crate::error::Result;
 use crate::host::Job;
 use crate::sinks::CatchUp;
-use crate::table::format::{Bucket, DataFile, Entry};
-use crate::table::{Layout, Tree, compact};
-use crate::units::MIB;
-
-const MEMORY_PER_COMPACTION: usize = 256 * MIB;
-const EXPIRE_BUSY_EVERY: Duration = Duration::from_secs(60);
-const EXPIRE_IDLE_EVERY: Duration = Duration::from_secs(3600);
+use crate::table::compact::{self, Depth, Outcome};
+use crate::table::format::{Bucket, SnapshotId};
+use crate::table::{Layout, Tree, upkeep};
 
 /// A bucket of a staged lane, or of the committed table.
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -30,8 +25,16 @@ struct Target {
     bucket: Bucket,
 }
 
+struct Compacted {
+    target: Target,
+    layout: Arc<Layout>,
+    /// The table's epoch and snapshot when it began.
+    began: (uuid::Uuid, Option<SnapshotId>),
+    outcome: Result<Outcome>,
+}
+
 enum Done {
-    Compaction { target: Target, epoch: uuid::Uuid, entries: Result<Vec<Entry>> },
+    Compaction(Box<Compacted>),
     Expiry(Result<()>),
 }
 
@@ -40,19 +43,16 @@ pub struct Upkeep {
     running: FuturesUnordered<BoxFuture<'static, Done>>,
     done: Vec<Done>,
     compacting: HashSet<Target>,
-    most_compactions: usize,
     expiring: bool,
 }
 
 impl Upkeep {
     pub fn new(lake: &Arc<Lake>) -> Self {
-        let cores = std::thread::available_parallelism().map_or(1, usize::from);
         Self {
             lake: lake.clone(),
             running: FuturesUnordered::new(),
             done: Vec::new(),
             compacting: HashSet::new(),
-            most_compactions: (lake.memory / MEMORY_PER_COMPACTION).clamp(1, cores),
             expiring: false,
         }
     }
@@ -67,10 +67,10 @@ impl Upkeep {
     pub async fn tend(&mut self, tables: &mut Tables) -> Result<()> {
         while let Some(done) = self.done.pop() {
             match done {
-                Done::Compaction { target, epoch, entries } => {
-                    self.compacting.remove(&target);
-                    if let Some(table) = tables.get_mut(&target.table) {
-                        take_in(table, target.lane, epoch, entries).await?;
+                Done::Compaction(compacted) => {
+                    self.compacting.remove(&compacted.target);
+                    if let Some(table) = tables.get_mut(&compacted.target.table) {
+                        take_in(table, *compacted).await?;
                     }
                 }
                 Done::Expiry(result) => {
@@ -85,7 +85,11 @@ impl Upkeep {
             .try_for_each(|table| self.start_compactions(table))
     }
 
+    /// Follows a checkpoint, so that nothing is uncommitted but copies.
     pub async fn catch_up(&mut self, tables: &mut Tables, until: CatchUp) -> Result<()> {
+        for table in tables.values_mut() {
+            table.do_chores(until).await?;
+        }
         self.tend(tables).await?;
         if !self.expiring {
             self.start_expiry(tables).await?;
@@ -98,41 +102,44 @@ impl Upkeep {
     }
 
     fn start_compactions(&mut self, table: &mut LakeTable) -> Result<()> {
+        let (mut aging, mut is_full) = (std::mem::take(&mut table.schedule.aging), false);
         for (lane, layout, tree) in trees(table) {
             for (bucket, files) in tree.buckets() {
-                if self.compacting.len() >= self.most_compactions {
-                    return Ok(());
-                }
-                let target = Target { table: table.folder.id.clone(), lane, bucket };
-                if self.compacting.contains(&target) {
+                is_full = self.compacting.len() >= self.lake.resources.threads;
+                let target = Target { table: table.folder.id.clone(), lane, bucket: bucket.clone() };
+                if is_full {
+                    break;
+                } else if self.compacting.contains(&target) {
                     continue;
                 }
-                let Some(picked) = compact::pick(layout, bucket, files)? else { continue };
+                let stale = if aging.remove(bucket) && lane.is_none() {
+                    compact::pick(layout, bucket, files, Depth::Stale)?
+                } else {
+                    None
+                };
+                let Some(picked) =
+                    stale.map_or_else(|| compact::pick(layout, bucket, files, Depth::Due), |it| Ok(Some(it)))?
+                else {
+                    continue;
+                };
                 let picked = if lane.is_some() { picked.keeping_deletes() } else { picked };
-                let job = Job::spawn(picked.run(layout.clone(), self.lake.row_group_bytes()));
-                let epoch = table.epoch;
+                let job = Job::spawn(picked.run(layout.clone(), self.lake.resources.row_group_bytes));
+                let (layout, began) = (layout.clone(), (table.epoch, table.version.id()));
                 self.compacting.insert(target.clone());
-                self.running.push(job.map(move |entries| Done::Compaction { target, epoch, entries }).boxed());
+                self.running.push(
+                    job.map(move |outcome| Done::Compaction(Box::new(Compacted { target, layout, began, outcome })))
+                        .boxed(),
+                );
             }
         }
-        table.may_need_compaction = false;
+        (table.schedule.aging, table.may_need_compaction) = (aging, is_full);
         Ok(())
     }
 
     async fn start_expiry(&mut self, tables: &mut Tables) -> Result<()> {
-        let now = self.lake.host.now();
         let mut due = Vec::new();
         for table in tables.values_mut() {
-            let Some(layout) = table.committed.clone().filter(|layout| !layout.options.write_only) else { continue };
-            let every = match table.expired.1 == table.held {
-                true => EXPIRE_IDLE_EVERY,
-                false if layout.options.snapshots_retained_max < i64::MAX => Duration::ZERO,
-                false => EXPIRE_BUSY_EVERY.min(layout.options.snapshot_time_retained),
-            };
-            if now.since(table.expired.0) < every {
-                continue;
-            }
-            table.expired = (now, table.held);
+            let Some(layout) = table.expiry_if_due() else { continue };
             if table.phase == Phase::Dropped && !table.folder.has_live_tags().await? {
                 table.folder.remove().await?;
                 (table.phase, table.committed, table.writing) = (Phase::Released, None, None);
@@ -152,68 +159,48 @@ impl Upkeep {
 async fn expire_all(tables: Vec<Arc<Layout>>) -> Result<()> {
     for layout in tables {
         // Old files that stay cost only space, which is no reason to stop the pipeline.
-        if let Err(error) = layout.expire().await {
+        if let Err(error) = upkeep::tend(&layout, layout.options.retention).await {
             tracing::warn!("cannot expire old snapshots of {}: {error}", layout.folder.id);
         }
     }
     Ok(())
 }
 
-/// The trees of a table that compaction looks after.
+/// The trees of a table that are compacted in the background.
 fn trees(table: &LakeTable) -> Vec<(Option<Lane>, &Arc<Layout>, &Tree)> {
     match (table.phase, &table.writing, &table.committed) {
-        // Without a key, compaction is part of each checkpoint.
-        (_, Some(layout), _) if !layout.has_key() => Vec::new(),
+        (_, Some(layout), _) if !layout.has_key() || layout.options.write_only => Vec::new(),
         (Phase::Copying, Some(layout), _) => {
-            vec![(Some(Lane::Copied), layout, &table.copied.files), (Some(Lane::Logged), layout, &table.logged.files)]
+            vec![
+                (Some(Lane::Copied), layout.staging(), &table.copied.files),
+                (Some(Lane::Logged), layout.staging(), &table.logged.files),
+            ]
         }
-        (Phase::Live, _, Some(layout)) if !table.replaces => vec![(None, layout, &table.version.tree)],
+        (Phase::Live, _, Some(layout)) if !table.replaces && layout.has_key() && !layout.settles() => {
+            vec![(None, layout, &table.version.tree)]
+        }
         _ => Vec::new(),
     }
 }
 
 fn is_clogged(table: &LakeTable) -> bool {
-    trees(table).into_iter().any(|(_, layout, tree)| {
-        let options = &layout.options;
-        !options.write_only && tree.buckets().any(|(_, files)| compact::run_count(files) > options.stop_trigger())
-    })
+    let is_clogged = |layout: &Layout, files| compact::run_count(files) > layout.options.stop_trigger();
+    trees(table).into_iter().any(|(_, layout, tree)| tree.buckets().any(|(_, files)| is_clogged(layout, files)))
 }
 
 async fn take_in(
     table: &mut LakeTable,
-    lane: Option<Lane>,
-    epoch: uuid::Uuid,
-    entries: Result<Vec<Entry>>,
+    Compacted { target, layout, began: (epoch, base), outcome }: Compacted,
 ) -> Result<()> {
     table.may_need_compaction = true;
     if table.epoch != epoch {
-        table.obsolete_files.extend(written_and_replaced(&entries.unwrap_or_default()).0);
-        return Ok(());
-    }
-    let entries = entries?;
-    let (written, replaced) = written_and_replaced(&entries);
-    if let Some(lane) = lane {
+        outcome.unwrap_or_default().discard(&layout, &mut table.obsolete);
+    } else if let Some(lane) = target.lane {
+        let entries = outcome?.entries;
+        table.obsolete.add_replaced(&layout, &entries);
         table.lane(lane).files.apply(entries);
-        table.obsolete_files.extend(replaced);
-    } else if let Some(layout) = &table.committed
-        && !table.version.commit_compaction(layout, &table.lake.commit_user, &entries).await?
-    {
-        table.obsolete_files.extend(written);
+    } else if let Some(newest) = &table.committed {
+        table.version.commit_compactions(newest, base, vec![outcome?]).await?;
     }
     Ok(())
-}
-
-/// Files that only change their level are in neither list.
-fn written_and_replaced(entries: &[Entry]) -> (Vec<Arc<DataFile>>, Vec<Arc<DataFile>>) {
-    let (mut added, mut deleted) = (Vec::new(), Vec::<Arc<DataFile>>::new());
-    for entry in entries {
-        match entry {
-            Entry::Delete(file) => deleted.push(file.clone()),
-            Entry::Add(file) => match deleted.iter().position(|old| old.name == file.name) {
-                Some(moved) => drop(deleted.swap_remove(moved)),
-                None => added.push(file.clone()),
-            },
-        }
-    }
-    (added, deleted)
 }

@@ -4,6 +4,7 @@
 //! has overtaken is left out, and a table whose rows change without row events is emptied and sent again.
 
 pub mod kafka;
+pub mod lines;
 mod overtaken;
 mod records;
 mod table;

@@ -8,8 +8,6 @@ use crate::changelog::{BatchBuilder, Change, Column, DataType, Datum, RowKind, T
 use crate::error::{Error, Result};
 use crate::sources::link::Outlet;
 
-const DATABASE: &str = "dead_letters";
-
 pub struct DeadLetters {
     id: TableId,
     /// `None` until the sink has been told of the columns in this run.
@@ -18,7 +16,7 @@ pub struct DeadLetters {
 
 impl DeadLetters {
     pub fn new(pipeline: &str) -> Self {
-        Self { id: TableId::new(DATABASE, pipeline), unsent: None }
+        Self { id: TableId::new(crate::changelog::DEAD_LETTERS, pipeline), unsent: None }
     }
 
     pub async fn keep(&mut self, message: &Message<'_>, fault: &Error, context: &Context<'_>) -> Result<()> {

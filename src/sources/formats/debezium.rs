@@ -28,6 +28,8 @@ struct Source<'a> {
     schema: Option<Name<'a>>,
     table: Option<Name<'a>>,
     collection: Option<Name<'a>>,
+    /// What `inlet changes` says in place of a message key, as JSON.
+    primary_key: Option<&'a str>,
 }
 
 enum Side<'a> {
@@ -71,6 +73,7 @@ impl<'a> Source<'a> {
                 "schema" => &mut self.schema,
                 "table" => &mut self.table,
                 "collection" => &mut self.collection,
+                "primary_key" => return scanner.value().map(|names| self.primary_key = Some(names)),
                 _ => return scanner.value().map(drop),
             };
             *member = scanner.optional(Scanner::string)?.filter(|name| !name.is_empty());
@@ -102,7 +105,7 @@ pub fn read<'a>(json: &'a str, key: Option<&Object<'a>>, schemas: &mut Schemas) 
         declared = schemas.get(schema, |schema| Ok(connect::declarations(&object::parse(schema, "schema")?)))?;
     }
     let Some(operation) = envelope.operation.take() else { return without_operation(json) };
-    let Source { db, schema, table, collection } = std::mem::take(&mut envelope.source);
+    let Source { db, schema, table, collection, primary_key } = std::mem::take(&mut envelope.source);
     let mut columns = None;
     let action = match operation.as_ref() {
         "m" => return Ok(None),
@@ -113,7 +116,8 @@ pub fn read<'a>(json: &'a str, key: Option<&Object<'a>>, schemas: &mut Schemas) 
         }
         "c" | "r" | "u" | "d" => {
             let (before, after) = (row(envelope.before)?, row(envelope.after)?);
-            columns = key.map(|key| columns_of_key(key, after.as_ref().or(before.as_ref())));
+            let named = || serde_json::from_str(primary_key?).ok();
+            columns = key.map(|key| columns_of_key(key, after.as_ref().or(before.as_ref()))).or_else(named);
             Action::Rows(vec![match (operation.as_ref(), after) {
                 ("d", _) => RowChange::delete(before.unwrap_or_default()),
                 (_, None) => return Err(Error::data(format!("the event `{operation}` has no `after`"))),

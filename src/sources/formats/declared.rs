@@ -8,11 +8,10 @@ use indexmap::IndexMap;
 
 use super::object::string;
 use super::{canal, connect};
-use crate::changelog::{DataType, Datum};
+use crate::changelog::{DataType, Datum, parse_scientific};
 use crate::error::Result;
 use crate::sources::columns::Cell;
 use crate::sources::mysql::Kind;
-use crate::sources::values::parse_decimal;
 
 /// More than the tables of most pipelines.
 const MOST_SCHEMAS: usize = 2048;
@@ -104,18 +103,12 @@ pub fn plain<'a>(json: &'a str, lake: &'a DataType) -> Option<Field<'a>> {
         DataType::String => cell(Datum::text(json)),
         DataType::Bytes => cell(Datum::bytes(base64(json)?)),
         DataType::Decimal { scale, .. } => {
-            let unscaled = parse_decimal(json.as_bytes(), *scale).or_else(|| with_exponent(json, *scale));
+            let unscaled = parse_scientific(json, *scale);
             unscaled.and_then(|it| decimal(it, lake)).or_else(|| json.parse::<f64>().ok().map(|_| Cell::text(json)))
         }
-        DataType::Array(_) => None,
+        _ => None,
     };
     cell.map(Field::Cell)
-}
-
-/// Java writes a small decimal as `1.5E-8`.
-fn with_exponent(json: &str, scale: u8) -> Option<i128> {
-    let (digits, exponent) = json.split_once(['e', 'E'])?;
-    parse_decimal(digits.as_bytes(), exponent.parse::<i16>().ok()?.checked_add(scale.into())?.try_into().ok()?)
 }
 
 /// `None` if it has more digits than the type.

@@ -7,11 +7,11 @@ use super::declared::{self, Declarations, Field};
 use super::event::{Event, Image, RowChange, is_unavailable};
 use super::message::{Message, Metadata};
 use super::object::string;
+use crate::changelog::parse_digits;
 use crate::changelog::{DataType, Datum, RowKind, TableId, is_reserved_name};
 use crate::error::{Error, Result};
 use crate::sources::columns::{Cell, Columns, find};
 use crate::sources::documents::{self, ID, IdKind};
-use crate::sources::values::parse_digits;
 
 #[derive(Clone, PartialEq)]
 pub enum Slot<'a> {

@@ -60,10 +60,6 @@ impl Source for MongoSource {
         self.0.address.database.clone().unwrap_or("mongodb".into())
     }
 
-    fn can_copy_again(&self) -> bool {
-        true
-    }
-
     async fn check(&self) -> Result<()> {
         let connection = Connection::open(&self.0).await?;
         connection.check_deployment().await?;

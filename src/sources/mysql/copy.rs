@@ -15,11 +15,12 @@ use super::snapshot;
 use super::table::{Table, TableColumn};
 use super::types::{Encoding, Kind};
 use super::values::{self, Moment};
+use crate::changelog::parse_decimal;
 use crate::changelog::{DataType, Datum, RowKind, TableId};
 use crate::error::{Error, Result};
 use crate::sources::database::{Bound, CopyJob};
 use crate::sources::rows::Rows;
-use crate::sources::values::{BadValue, Decoded, parse_decimal, utf8};
+use crate::sources::values::{BadValue, Decoded, utf8};
 
 /// After this many copies of a table without a key were in doubt, the next takes a lock if it may.
 const RESTARTS_BEFORE_LOCK: u32 = 2;

@@ -6,7 +6,7 @@ use super::table::TableColumn;
 use super::types::{Capacity, Kind};
 use super::values::{self, Moment};
 use crate::changelog::{DataType, Datum};
-use crate::sources::values::{parse_decimal, parse_digits};
+use crate::changelog::{parse_decimal, parse_digits};
 
 /// `None` if it is not certain.
 pub fn value(column: &TableColumn) -> Option<Datum<'static>> {

@@ -95,10 +95,6 @@ impl Source for MySqlSource {
         self.0.server.database.clone().unwrap_or("mysql".into())
     }
 
-    fn can_copy_again(&self) -> bool {
-        true
-    }
-
     async fn check(&self) -> Result<()> {
         start::check(&mut Connection::open(&self.0.server).await?).await
     }

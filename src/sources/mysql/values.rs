@@ -6,8 +6,9 @@ use super::charset::Charset;
 use super::table::TableColumn;
 use super::types::Kind;
 use super::{geometry, json, mariadb};
+use crate::changelog::parse_decimal;
 use crate::changelog::{DataType, Datum};
-use crate::sources::values::{BadValue, Decoded, MICROS_PER_DAY, days_since_epoch, parse_decimal, unholdable};
+use crate::sources::values::{BadValue, Decoded, MICROS_PER_DAY, days_since_epoch, unholdable};
 
 const ZERO_DATE: &str = "a zero or invalid date";
 /// The bytes that up to nine decimal digits take.

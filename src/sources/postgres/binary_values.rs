@@ -29,7 +29,7 @@ pub fn decode<'a>(lake: &DataType, bytes: &'a [u8]) -> Decoded<'a> {
             i64::MIN | i64::MAX => return Err(unholdable(INFINITY)),
             micros => Datum::Integer(micros.checked_add(EPOCH_MICROS).ok_or_else(|| unholdable(FAR_FUTURE))?),
         },
-        DataType::TinyInt | DataType::Array(_) => return Err(BadValue::Malformed),
+        _ => return Err(BadValue::Malformed),
     })
 }
 

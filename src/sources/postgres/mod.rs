@@ -73,10 +73,6 @@ impl Source for PostgresSource {
         self.server.database.clone().unwrap_or_default()
     }
 
-    fn can_copy_again(&self) -> bool {
-        true
-    }
-
     async fn check(&self) -> Result<()> {
         let connection = Connection::open(&self.server).await?;
         let settings = "SELECT current_setting('server_version_num')::int / 10000, current_setting('wal_level'), pg_is_in_recovery()";

@@ -2,10 +2,8 @@
 
 use std::borrow::Cow;
 
-use crate::changelog::{DataType, Datum};
-use crate::sources::values::{
-    BadValue, Decoded, MICROS_PER_DAY, days_since_epoch, parse_decimal, parse_digits, unholdable, utf8,
-};
+use crate::changelog::{DataType, Datum, parse_decimal, parse_digits};
+use crate::sources::values::{BadValue, Decoded, MICROS_PER_DAY, days_since_epoch, unholdable, utf8};
 
 pub const INFINITY: &str = "an infinite date or time";
 pub const FAR_FUTURE: &str = "a time after the year 294,246";
@@ -34,6 +32,9 @@ pub fn decode<'a>(lake: &DataType, text: &'a [u8]) -> Decoded<'a> {
             None => None,
         },
         DataType::Array(element) => return array(element, text),
+        DataType::CoarseTimestamp { .. } | DataType::Time | DataType::Map(_) | DataType::Row(_) => {
+            return Err(BadValue::Malformed);
+        }
     };
     value.ok_or(BadValue::Malformed)
 }

@@ -1,30 +1,43 @@
 //! Joins small files, and rewrites those whose rows are mostly masked.
 
+use std::cmp::Reverse;
 use std::sync::Arc;
 
-use super::BUCKET;
-use crate::error::Result;
-use crate::table::format::{DataFile, Entry, Level};
-use crate::table::read::{FileReader, Projection};
-use crate::table::write::RunWriter;
-use crate::table::{Layout, Options, Tree};
+use futures::TryStreamExt;
 
-/// Returns the entries that put the result in the inputs' place, or none if nothing is worth doing. They hold only
-/// while no further row of the inputs is masked.
-pub async fn compact(layout: Arc<Layout>, tree: Tree, row_group_bytes: usize) -> Result<Vec<Entry>> {
-    let mut writer = RunWriter::new(&layout, BUCKET, Level::ZERO, row_group_bytes);
+use crate::error::Result;
+use crate::table::compact::Depth;
+use crate::table::format::{DataFile, Entry, Level};
+use crate::table::read::{FileReader, Projection, Pruning};
+use crate::table::write::RunWriter;
+use crate::table::{Layout, Placement};
+
+pub fn has_work(layout: &Layout, files: &[Arc<DataFile>], depth: Depth) -> bool {
+    !pick(layout, files, depth).is_empty()
+}
+
+/// Returns the entries that put the result in the place of some of one bucket's files. They hold only while no further
+/// row of these is masked.
+pub async fn compact(
+    layout: Arc<Layout>,
+    files: Vec<Arc<DataFile>>,
+    depth: Depth,
+    row_group_bytes: usize,
+) -> Result<Vec<Entry>> {
     let mut entries = Vec::new();
-    for file in pick(&layout.options, &tree) {
-        if file.live_rows() > 0 {
-            let mut reader = FileReader::open(&Projection::everything(&layout), file).await?;
-            while let Some(batch) = reader.next().await? {
-                writer.write(&batch).await?;
-            }
+    for mut inputs in pick(&layout, &files, depth) {
+        inputs.sort_by_key(|file| file.min_sequence);
+        let writer = RunWriter::new(&layout, inputs[0].bucket.clone(), Level::ZERO, row_group_bytes);
+        let mut writer = writer.numbering_from(inputs[0].min_sequence);
+        entries.extend(inputs.iter().cloned().map(Entry::Delete));
+        inputs.retain(|file| file.live_rows() > 0);
+        let mut pieces = FileReader::run(&Projection::everything(&layout), inputs, Pruning::ByKey);
+        while let Some(piece) = pieces.try_next().await? {
+            writer.write(&piece.batch).await?;
         }
-        entries.push(Entry::Delete(file.clone()));
+        let compacted = |file| Entry::Add(Arc::new(DataFile { compacted: true, ..Arc::unwrap_or_clone(file) }));
+        entries.extend(writer.finish().await?.into_iter().map(compacted));
     }
-    let compacted = |file: Arc<DataFile>| Entry::Add(Arc::new(DataFile { compacted: true, ..(*file).clone() }));
-    entries.extend(writer.finish().await?.into_iter().map(compacted));
     Ok(entries)
 }
 
@@ -32,28 +45,51 @@ fn live_size(file: &DataFile) -> u64 {
     (u128::from(file.size) * file.live_rows() as u128 / file.rows.max(1) as u128) as u64
 }
 
+/// The sets of files to join. In a bucket that keeps its order, these are neighbours.
+fn pick(layout: &Layout, files: &[Arc<DataFile>], depth: Depth) -> Vec<Vec<Arc<DataFile>>> {
+    let (mut files, target) = (files.to_vec(), layout.options.target_file_size);
+    match layout.placement {
+        Placement::Unbucketed => files.sort_by_key(|file| live_size(file)),
+        _ => files.sort_by_key(|file| Reverse(file.min_sequence)),
+    }
+    match depth {
+        Depth::Due => due(layout, files),
+        Depth::Stale => Vec::new(),
+        Depth::Full => {
+            let stretches = files.split(|file| file.vector.is_none() && file.size >= target / 4 * 3);
+            stretches
+                .filter(|it| it.len() > 1 || it.iter().any(|file| file.vector.is_some()))
+                .map(<[_]>::to_vec)
+                .collect()
+        }
+    }
+}
+
 /// At most about one target file's worth, since a checkpoint waits for it.
-fn pick<'a>(options: &Options, tree: &'a Tree) -> Vec<&'a Arc<DataFile>> {
-    let mut files = Vec::from_iter(tree.files().filter(|_| !options.write_only));
-    files.sort_by_key(|file| live_size(file));
-    // The smallest files, as far as the largest of them is no more than the rest: a row's file then doubles with
-    // each rewrite.
+fn due(layout: &Layout, mut files: Vec<Arc<DataFile>>) -> Vec<Vec<Arc<DataFile>>> {
+    let target = layout.options.target_file_size;
+    // The first files, as far as the last of them is no larger than the rest: a row's file then doubles with each rewrite.
     let (mut joined, mut total) = (0, 0);
     for (index, size) in files.iter().map(|file| live_size(file)).enumerate() {
-        if size >= options.target_file_size / 4 || total >= options.target_file_size {
+        if size >= target / 4 || total >= target {
             break;
         }
-        if size <= total && index + 1 >= options.compaction_trigger {
+        if size <= total && index + 1 >= layout.options.least_files_joined() {
             joined = index + 1;
         }
         total += size;
     }
-    let mut room = options.target_file_size;
-    let others = files.split_off(joined).into_iter();
-    files.extend(others.filter(|file| file.live_rows() * 2 < file.rows).take_while(|file| {
-        let had_room = room > 0;
-        room = room.saturating_sub(live_size(file));
-        had_room
-    }));
-    files
+    let mut room = target;
+    let masked =
+        files.split_off(joined).into_iter().filter(|file| file.live_rows() * 2 < file.rows).take_while(|file| {
+            let had_room = room > 0;
+            room = room.saturating_sub(live_size(file));
+            had_room
+        });
+    let mut sets = vec![files];
+    match layout.placement {
+        Placement::Unbucketed => sets[0].extend(masked),
+        _ => sets.extend(masked.map(|file| vec![file])),
+    }
+    sets.into_iter().filter(|set| !set.is_empty()).collect()
 }

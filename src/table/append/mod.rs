@@ -1,4 +1,5 @@
-//! Tables without a key. Files hold rows in any order, duplicates included, and deletion vectors mask deleted ones.
+//! Tables without a key. Files hold rows with duplicates, and deletion vectors mask deleted ones. With a `bucket-key`,
+//! each bucket keeps its rows in the order of their arrival, like a partition of a queue.
 //!
 //! Inserts and deletes of equal rows commute, so a flush only sorts them into data files and *retractions*: files of
 //! rows to delete, which no snapshot ever names. Before a commit, [`retract`] has each of these mask one equal row.
@@ -8,19 +9,15 @@ mod retract;
 
 use std::sync::Arc;
 
-use arrow::array::{BooleanArray, RecordBatch};
-use arrow::compute::filter_record_batch;
-pub use compact::compact;
+pub use compact::{compact, has_work};
 pub use retract::retract;
 
 use super::Layout;
-use super::format::{Bucket, DataFile, Level};
-use super::write::RunWriter;
-use crate::changelog::{ChangeBatch, RowKind};
+use super::engine::{Place, gather};
+use super::format::{Bucket, DataFile, Level, Sequence};
+use super::write::{Records, RunWriter};
+use crate::changelog::RowKind;
 use crate::error::Result;
-
-/// Paimon keeps the files of a table without buckets here.
-const BUCKET: Bucket = Bucket(0);
 
 pub fn is_retraction(file: &DataFile) -> bool {
     file.deletes == Some(file.rows)
@@ -28,21 +25,33 @@ pub fn is_retraction(file: &DataFile) -> bool {
 
 pub(super) async fn flush(
     layout: &Arc<Layout>,
-    batches: &[ChangeBatch],
+    records: &[Records],
+    buckets: &[(Bucket, Vec<Place>)],
     row_group_bytes: usize,
 ) -> Result<Vec<Arc<DataFile>>> {
-    let schema = layout.run_schema(&layout.all_columns());
+    let batches = records.iter().map(|batch| batch.as_run(layout)).collect::<Result<Vec<_>>>()?;
+    let batch_rows = records.iter().map(Records::rows).max().unwrap_or(0);
     let mut files = Vec::new();
-    for deletes in [false, true] {
-        let mut writer = RunWriter::new(layout, BUCKET, Level::ZERO, row_group_bytes);
-        for batch in batches {
-            let wanted: BooleanArray =
-                batch.kinds.iter().map(|kind| Some((*kind == RowKind::Delete) == deletes)).collect();
-            let rows = RecordBatch::try_new(schema.clone(), batch.columns.clone())?;
-            writer.write(&filter_record_batch(&rows, &wanted)?).await?;
-        }
-        for file in writer.finish().await? {
-            files.push(Arc::new(DataFile { deletes: Some(if deletes { file.rows } else { 0 }), ..(*file).clone() }));
+    for (bucket, places) in buckets {
+        let (retractions, rows): (Vec<Place>, _) =
+            places.iter().partition(|(batch, row)| RowKind::retracts(records[*batch].kinds.value(*row)));
+        for (places, deletes) in [(rows, false), (retractions, true)] {
+            let Some(&(batch, row)) = places.first() else { continue };
+            let first = Sequence(records[batch].sequences.value(row));
+            let mut writer = RunWriter::new(layout, bucket.clone(), Level::ZERO, row_group_bytes).numbering_from(first);
+            if places.len() == records.iter().map(Records::rows).sum::<usize>() {
+                for batch in &batches {
+                    writer.write(batch).await?;
+                }
+            } else {
+                for places in places.chunks(batch_rows) {
+                    writer.write(&gather(&batches, places)?).await?;
+                }
+            }
+            let marked = |file: Arc<DataFile>| {
+                Arc::new(DataFile { deletes: Some(if deletes { file.rows } else { 0 }), ..Arc::unwrap_or_clone(file) })
+            };
+            files.extend(writer.finish().await?.into_iter().map(marked));
         }
     }
     Ok(files)

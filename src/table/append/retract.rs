@@ -1,21 +1,20 @@
 //! Turns retractions into deletion vectors, with one pass over the table for as many of them as fit in memory.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use arrow::array::{AsArray, RecordBatch};
 use arrow::compute::cast;
 use arrow::datatypes::{DataType as Arrow, Int64Type};
 use arrow::row::{RowConverter, SortField};
-use roaring::RoaringBitmap;
 
 use super::is_retraction;
 use crate::changelog::{DataType, Datum};
 use crate::error::{Error, Result};
-use crate::table::format::{DataFile, Vectors};
-use crate::table::read::{Condition, FileReader, Filter, Projection};
-use crate::table::{Layout, Tree};
+use crate::table::format::{DataFile, Masks, Vectors};
+use crate::table::read::{Condition, FileReader, Filter, Projection, Pruning};
+use crate::table::{Layout, Placement, Tree};
 
 /// Counters and times tend to rise with a table's rows, so a few of them rule most files out.
 const PRUNING_COLUMNS: usize = 3;
@@ -31,7 +30,7 @@ struct Search {
     /// Their values, in those pruning columns that have had no NULL.
     values: Vec<(usize, Vec<i64>)>,
     bytes: usize,
-    masks: BTreeMap<String, RoaringBitmap>,
+    masks: Masks,
 }
 
 /// Returns new vectors for the data files in `tree` that its retractions touch. Each includes the file's old vector.
@@ -41,8 +40,8 @@ pub async fn retract(layout: Arc<Layout>, tree: Tree, memory: usize) -> Result<V
     files.sort_by_key(|file| Reverse(file.created));
     let mut search = Search::new(&layout)?;
     for retraction in retractions {
-        let mut reader = FileReader::open(&Projection::everything(&layout), retraction).await?;
-        while let Some(batch) = reader.next().await? {
+        let mut reader = FileReader::open(&Projection::everything(&layout), retraction, Pruning::ByKey).await?;
+        while let Some((batch, _)) = reader.next_with_masked_rows().await? {
             search.add(&batch)?;
             if search.bytes > memory {
                 search.run(&files).await?;
@@ -51,20 +50,17 @@ pub async fn retract(layout: Arc<Layout>, tree: Tree, memory: usize) -> Result<V
     }
     search.run(&files).await?;
     let mut vectors = Vectors::new();
-    for (name, mut rows) in search.masks {
-        rows.optimize();
-        vectors.insert(name, layout.folder.write_vector(&rows).await?);
+    for (_, files) in tree.buckets() {
+        let masks = Masks::from_iter(files.iter().filter_map(|file| search.masks.remove_entry(&file.name)));
+        if layout.placement == Placement::Unbucketed {
+            for mask in masks {
+                vectors.extend(layout.write_vectors([mask].into(), std::iter::empty()).await?);
+            }
+        } else if !masks.is_empty() {
+            vectors.extend(layout.write_vectors(masks, files.iter()).await?);
+        }
     }
     Ok(vectors)
-}
-
-fn conditions(values: Vec<i64>) -> Vec<Condition> {
-    match values.iter().min().zip(values.iter().max()) {
-        Some((&min, &max)) if values.len() > MOST_VALUES => {
-            vec![Condition::AtLeast(Datum::Integer(min)), Condition::AtMost(Datum::Integer(max))]
-        }
-        _ => vec![Condition::one_of(values.into_iter().map(Datum::Integer).collect())],
-    }
 }
 
 impl Search {
@@ -94,19 +90,21 @@ impl Search {
     }
 
     async fn run(&mut self, files: &[&Arc<DataFile>]) -> Result<()> {
-        let conditions = self
-            .values
-            .drain(..)
-            .flat_map(|(column, values)| conditions(values).into_iter().map(move |it| (column, it)));
+        let conditions = self.values.drain(..).flat_map(|(column, values)| {
+            Condition::covering(values.into_iter().map(Datum::Integer), MOST_VALUES)
+                .into_iter()
+                .map(move |it| (column, it))
+        });
         let filter = Filter(conditions.collect());
-        let projection = Projection::new(&self.layout, self.layout.all_columns(), filter.clone());
+        let projection = Arc::new(Projection::new(&self.layout, self.layout.all_columns(), filter.clone()));
         for file in files {
             if !self.wanted.is_empty() && filter.may_match_values(&self.layout, file)? {
-                self.mask_in(FileReader::open(&projection, file).await?, &file.name).await?;
+                self.mask_in(FileReader::open(&projection, file, Pruning::ByAnyColumn).await?, &file.name).await?;
             }
         }
         self.bytes = 0;
-        match self.wanted.is_empty() {
+        // The row may have gone with its partition.
+        match std::mem::take(&mut self.wanted).is_empty() || self.layout.options.partition_expiry.lifetime.is_some() {
             true => Ok(()),
             false => Err(Error::diverged(&self.layout.folder.id, "the source deleted a row that the lake lacks")),
         }

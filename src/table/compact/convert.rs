@@ -1,26 +1,19 @@
-//! Rewrites all of a table's rows for a schema that readers cannot arrive at by themselves.
+//! Rewrites all of a table's rows for a schema or a layout that readers cannot arrive at by themselves.
 
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, AsArray, RecordBatch, new_null_array};
+use arrow::array::{ArrayRef, new_null_array};
 use arrow::compute::{CastOptions, cast_with_options};
-use arrow::datatypes::Int8Type;
 use futures::TryStreamExt;
-use futures::stream::BoxStream;
 
-use super::adopt;
-use crate::changelog::{ChangeBatch, DataType, Origin, RowKind, repeated, texts_of};
+use super::Resources;
+use super::rewrite::at_level;
+use crate::changelog::{ChangeBatch, DataType, Origin, RowKind, convert, repeated};
 use crate::error::{Error, Result};
-use crate::table::format::Sequence;
-use crate::table::read::{Filter, Scan};
-use crate::table::write::{Buffer, Earlier};
-use crate::table::{Layout, Tree};
-
-#[derive(Clone, Copy)]
-pub struct Sizes {
-    pub buffer_bytes: usize,
-    pub row_group_bytes: usize,
-}
+use crate::table::format::{DataFile, Field, Level, Sequence};
+use crate::table::read::{Scan, sections};
+use crate::table::write::{Buffer, Context, Input};
+use crate::table::{Garbage, Layout, Producer, Tree};
 
 pub struct Conversion {
     pub from: Arc<Layout>,
@@ -30,75 +23,125 @@ pub struct Conversion {
     pub origins: Vec<Origin>,
 }
 
+impl Layout {
+    /// Keys and partitions are hashed, and stored under their names.
+    pub(super) fn has_same_keys(&self, other: &Layout) -> bool {
+        let fields = |layout: &Layout| {
+            let described = |field: &Field| (field.id, field.name.clone(), field.data_type.clone());
+            [&layout.identity, &layout.partition, &layout.bucket_key]
+                .map(|it| Vec::from_iter(it.iter().map(|it| described(&layout.schema.fields[*it]))))
+        };
+        fields(self) == fields(other)
+    }
+}
+
 impl Conversion {
-    /// Readers find a column by its id, widen a few types, and show NULL where a file lacks the column. Keys are
-    /// hashed, and stored under their names, so they have to stay as they are.
+    /// Between two layouts of the same columns.
+    pub fn between(from: &Arc<Layout>, to: &Arc<Layout>) -> Self {
+        Self { from: from.clone(), to: to.clone(), origins: Origin::by_name(&to.schema.shape(), |_| true) }
+    }
+
+    /// Readers find a column by its id, widen a few types, and show NULL where a file lacks the column. What the levels
+    /// above 0 mean to them depends on the table's mode.
     pub fn is_needed(&self) -> bool {
-        let key = |layout: &Layout| Vec::from_iter(layout.key.iter().map(|&it| layout.schema.fields[it].clone()));
+        let mode = |layout: &Layout| {
+            let options = &layout.options;
+            let announcing =
+                Some(options.producer).filter(|it| matches!(it, Producer::Lookup | Producer::FullCompaction));
+            (layout.placement, options.looks_up(), options.deletion_vectors, announcing)
+        };
         let lacks_values = |(origin, id): (&Origin, i32)| match origin {
             Origin::Column(name) => self.from.schema.field(name).is_none_or(|field| field.id != id),
             Origin::Value(value) => !value.is_null(),
         };
-        key(&self.from) != key(&self.to)
+        !self.from.has_same_keys(&self.to)
+            || mode(&self.from) != mode(&self.to)
             || self.origins.iter().zip(self.to.schema.fields.iter().map(|field| field.id)).any(lacks_values)
     }
 
-    pub async fn run(self, tree: Tree, sizes: Sizes) -> Result<Tree> {
-        let rows = self.scan(&tree)?.keyed_rows();
-        adopt(&self.to, &self.write(rows, Sequence::COPIED, sizes).await?, &Tree::default())
+    pub async fn run(self, tree: Tree, input: Input, resources: Resources) -> Result<Tree> {
+        adopt(&self.to, &self.write(&tree, input, None, &resources).await?, &Tree::default())
     }
 
     /// For a copy in progress, which must have a key. Its logged changes keep their deletes, and stay above the rest.
-    pub async fn run_staged(self, copied: Tree, logged: Tree, sizes: Sizes) -> Result<[Tree; 2]> {
+    pub async fn run_staged(self, copied: Tree, logged: Tree, resources: Resources) -> Result<[Tree; 2]> {
         Ok([
-            self.write(self.scan(&copied)?.last_changes(), Sequence::COPIED, sizes).await?,
-            self.write(self.scan(&logged)?.last_changes(), Sequence::FIRST_LOGGED, sizes).await?,
+            self.write(&copied, Input::Stored, Some(Sequence::COPIED), &resources).await?,
+            self.write(&logged, Input::Stored, Some(Sequence::FIRST_LOGGED), &resources).await?,
         ])
     }
 
-    fn scan(&self, tree: &Tree) -> Result<Scan> {
-        Scan::plan(&self.from, tree, self.from.all_columns(), Filter::default())
-    }
-
-    /// No key comes twice, so the rows need no order among themselves.
+    /// Without a rank to stage them at, rows are numbered in the order in which they are read, and deletes are left out.
     async fn write(
         &self,
-        mut batches: BoxStream<'_, Result<RecordBatch>>,
-        start: Sequence,
-        sizes: Sizes,
+        tree: &Tree,
+        input: Input,
+        staged_at: Option<Sequence>,
+        resources: &Resources,
     ) -> Result<Tree> {
-        let (mut converted, mut buffer) = (Tree::default(), Buffer::default());
-        let flush = |buffer: Buffer| buffer.flush(self.to.clone(), Earlier::default(), sizes.row_group_bytes);
-        while let Some(batch) = batches.try_next().await? {
-            buffer.push(self.convert(&batch)?, start);
-            if buffer.memory() > sizes.buffer_bytes {
-                converted.add(flush(std::mem::take(&mut buffer)).await?);
+        let scan = Scan::everything(&self.from, tree)?;
+        let mut batches = if staged_at.is_some() { scan.last_changes() } else { scan.inserts() };
+        let (mut converted, mut buffer, mut next) = (Tree::default(), Buffer::default(), Sequence(1));
+        loop {
+            let batch = batches.try_next().await?;
+            if let Some(batch) = &batch {
+                buffer.push(self.convert(batch)?, staged_at.unwrap_or(next));
+                next.0 += batch.rows() as i64;
+            }
+            if batch.is_none() || buffer.memory() > resources.buffer_bytes {
+                let context = Context { earlier: converted.clone(), input, row_group_bytes: resources.row_group_bytes };
+                let (written, mut garbage) =
+                    (std::mem::take(&mut buffer).flush(self.to.clone(), context).await?.files, Garbage::default());
+                garbage.add_indexes(&self.to.folder, converted.join(&written).into_iter().map(|index| index.name));
+                garbage.delete().await?;
+            }
+            if batch.is_none() {
+                return Ok(converted);
             }
         }
-        converted.add(flush(buffer).await?);
-        Ok(converted)
     }
 
-    fn convert(&self, batch: &RecordBatch) -> Result<ChangeBatch> {
-        let (rows, exactly) = (batch.num_rows(), CastOptions { safe: false, ..CastOptions::default() });
-        let (system, values) = batch.columns().split_at(self.from.first_value());
-        let stored = |name: &str| values.iter().zip(&self.from.schema.fields).find(|(_, field)| field.name == name);
+    fn convert(&self, batch: &ChangeBatch) -> Result<ChangeBatch> {
+        let (rows, exactly) = (batch.rows(), CastOptions { safe: false, ..CastOptions::default() });
+        let stored =
+            |name: &str| batch.columns.iter().zip(&self.from.schema.fields).find(|(_, field)| field.name == name);
         let columns = self.origins.iter().zip(&self.to.schema.fields).map(|(origin, field)| match origin {
             Origin::Value(value) => repeated(value, &field.data_type, rows),
             Origin::Column(name) => match stored(name) {
                 Some((column, _)) if column.null_count() == rows => Ok(new_null_array(&field.data_type.arrow(), rows)),
-                Some((column, old)) if field.data_type == DataType::String && old.data_type != DataType::String => {
-                    Ok(texts_of(column, &old.data_type))
+                // Where a type is asked for by an option, no source has vouched for the values.
+                Some((column, old))
+                    if field.data_type == DataType::String || self.to.options.columns.contains_key(&field.name) =>
+                {
+                    convert(column, &old.data_type, &field.data_type).map_err(|error| {
+                        error
+                            .within(format!("cannot change {}.{name}", self.to.folder.id))
+                            .help("choose a type that holds the stored values")
+                    })
                 }
                 Some((column, _)) => Ok(cast_with_options(column, &field.data_type.arrow(), &exactly)?),
                 None => Err(Error::internal(format!("{} has no column {name}", self.from.folder.id))),
             },
         });
-        let kind = |stored: &i8| if RowKind::retracts(*stored) { RowKind::Delete } else { RowKind::Insert };
-        let kinds = match system.last() {
-            Some(kinds) => kinds.as_primitive::<Int8Type>().values().iter().map(kind).collect(),
-            None => vec![RowKind::Insert; rows],
-        };
+        let kind = |kind: &RowKind| if RowKind::retracts(*kind as i8) { RowKind::Delete } else { RowKind::Insert };
+        let kinds = batch.kinds.iter().map(kind).collect();
         Ok(ChangeBatch { columns: columns.collect::<Result<Vec<ArrayRef>>>()?, kinds, absent: Vec::new() })
     }
+}
+
+/// One tree of a finished copy and the changes logged during it, without rewriting a file.
+pub fn adopt(layout: &Layout, copied: &Tree, logged: &Tree) -> Result<Tree> {
+    let mut tree: Tree = logged.files().map(|file| at_level(file, Level::ZERO)).collect();
+    for (_, files) in copied.buckets() {
+        let one_run = layout.has_key() && sections(layout, files)?.iter().all(|section| section.runs.len() == 1);
+        // Where levels hold whole rows, neither a key twice nor a delete may be above level 0.
+        let level = |file: &DataFile| match layout.options.looks_up() {
+            true if !one_run || files.iter().any(|it| it.deletes != Some(0)) => Level::ZERO,
+            _ if one_run => layout.options.top_level(),
+            _ => file.level,
+        };
+        tree.add(files.iter().map(|file| at_level(file, level(file))));
+    }
+    tree.index(copied.hashes().cloned());
+    Ok(tree)
 }

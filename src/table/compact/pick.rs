@@ -3,7 +3,8 @@
 use std::cmp::Reverse;
 use std::sync::Arc;
 
-use super::Compaction;
+use super::lifetime::Lifetime;
+use super::{Compaction, Depth};
 use crate::error::Result;
 use crate::table::format::{Bucket, DataFile, Level};
 use crate::table::read::sections;
@@ -31,36 +32,66 @@ pub fn run_count(files: &[Arc<DataFile>]) -> usize {
     runs(files).len()
 }
 
-/// The compaction that one bucket's files call for, if any.
-pub fn pick(layout: &Layout, bucket: Bucket, files: &[Arc<DataFile>]) -> Result<Option<Compaction>> {
-    let runs = runs(files);
-    let Some(mut count) = newest_to_merge(&layout.options, &runs) else { return Ok(None) };
-    // The result goes just above the next older run, and level 0 is no place for it.
-    while runs.get(count).is_some_and(|next| next.level <= Level(1)) {
+/// The next compaction that one bucket's files call for, if any.
+pub fn pick(layout: &Layout, bucket: &Bucket, files: &[Arc<DataFile>], depth: Depth) -> Result<Option<Compaction>> {
+    let (runs, options) = (runs(files), &layout.options);
+    let fresh = &runs[..runs.partition_point(|run| run.level == Level::ZERO)];
+    let top = runs.iter().map(|run| run.level).fold(options.top_level(), Level::max);
+    let (lifetime, now) = (Lifetime::of(layout), layout.folder.host.now());
+    let has_expired = || files.iter().any(|file| lifetime.as_ref().is_some_and(|it| it.ends_in(layout, file)));
+    let is_overdue = |file: &Arc<DataFile>| {
+        file.level < top && options.optimization_interval.is_some_and(|it| now.since(file.created) >= it)
+    };
+    let is_untidy =
+        |file: &Arc<DataFile>| file.level < top || file.vector.is_some() || file.deletes.is_some_and(|it| it > 0);
+    let wanted = match depth {
+        Depth::Due => {
+            newest_to_merge(options, &runs).max((options.looks_up() && !fresh.is_empty()).then_some(fresh.len()))
+        }
+        Depth::Stale => (has_expired() || files.iter().any(is_overdue)).then_some(runs.len()),
+        Depth::Full => (has_expired() || files.iter().any(is_untidy)).then_some(runs.len()),
+    };
+    let Some(mut count) = wanted else { return Ok(None) };
+
+    // The result goes just above the next older run, and level 0 is no place for it. What it owes needs a level of its
+    // own, and then only three runs or more become fewer.
+    let may_owe = layout.engine.may_owe() && !options.looks_up() && files.iter().any(|file| file.deletes != Some(0));
+    let levels = if may_owe { 2 } else { 1 };
+    while runs.get(count).is_some_and(|next| next.level <= Level(levels) || (may_owe && count < 3)) {
         count += 1;
     }
     let files_of = |runs: &[Run]| runs.iter().flat_map(|run| run.files.clone()).collect::<Vec<_>>();
-    let inputs = files_of(&runs[..count]);
+    let (bucket, inputs, announces) = (bucket.clone(), files_of(&runs[..count]), true);
 
     // A huge transaction leaves more overlapping runs than fit in memory: thin them out first.
-    if sections(layout, &inputs)?.iter().any(|section| section.runs.len() > MOST_RUNS_AT_ONCE) {
-        let fresh = &runs[..runs.partition_point(|run| run.level == Level::ZERO)];
-        let windows = fresh.windows(fresh.len().clamp(2, MOST_RUNS_AT_ONCE));
-        if let Some(smallest) = windows.min_by_key(|window| window.iter().map(|run| run.size).sum::<u64>()) {
-            return Ok(Some(Compaction {
-                bucket,
-                inputs: files_of(smallest),
-                output: Level::ZERO,
-                drop_deletes: false,
-            }));
-        }
+    if fresh.len() > 2 && sections(layout, &inputs)?.iter().any(|section| section.runs.len() > MOST_RUNS_AT_ONCE) {
+        let windows = fresh.windows(fresh.len().min(MOST_RUNS_AT_ONCE));
+        let inputs = windows
+            .min_by_key(|window| window.iter().map(|run| run.size).sum::<u64>())
+            .map(files_of)
+            .unwrap_or_default();
+        return Ok(Some(Compaction {
+            bucket,
+            inputs,
+            older: Vec::new(),
+            output: Level::ZERO,
+            is_whole: false,
+            announces,
+        }));
     }
-    let output = runs.get(count).map_or(layout.options.top_level(), |next| Level(next.level.0 - 1));
-    Ok(Some(Compaction { bucket, inputs, output, drop_deletes: count == runs.len() }))
+    let output = runs.get(count).map_or(top, |next| Level(next.level.0 - levels));
+    Ok(Some(Compaction {
+        bucket,
+        inputs,
+        older: files_of(&runs[count..]),
+        output,
+        is_whole: count == runs.len(),
+        announces,
+    }))
 }
 
 fn newest_to_merge(options: &Options, runs: &[Run]) -> Option<usize> {
-    if options.write_only || runs.len() < options.compaction_trigger.max(2) {
+    if runs.len() < options.compaction_trigger.max(2) {
         return None;
     }
     let size_of_newest = |count: usize| runs[..count].iter().map(|run| u128::from(run.size)).sum::<u128>();

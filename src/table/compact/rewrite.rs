@@ -1,62 +1,243 @@
-//! Turns files into other files. Nothing here commits, so any result may be thrown away.
+//! Carries a compaction out. Nothing here commits, so any result may be thrown away.
 
 use std::sync::Arc;
 
-use super::Compaction;
+use arrow::array::RecordBatch;
+use futures::TryStreamExt;
+
+use super::announce::{Transition, announce};
+use super::lifetime::Lifetime;
+use super::{Compaction, Outcome};
+use crate::changelog::{Datum, RowKind};
 use crate::error::Result;
-use crate::table::format::{DataFile, Entry, Level};
-use crate::table::read::{Merge, Projection, Section, sections, without_deletes};
+use crate::table::engine::{Extent, Merger, Place, gather};
+use crate::table::format::{DataFile, Entry, Level, Masks};
+use crate::table::read::{
+    Condition, FileReader, Filter, Merge, Projection, Pruning, Section, Step, keep_current, kinds, sections,
+};
 use crate::table::write::RunWriter;
-use crate::table::{Layout, Tree};
+use crate::table::{Layout, MergeEngine, Producer};
 use crate::units::MIB;
 
 /// A file of this size that overlaps no other is moved, not rewritten, so that a copy's rows are written once.
 const WORTH_KEEPING: u64 = 4 * MIB as u64;
+/// More new keys than this are on nearly every page of the older files.
+const MOST_LISTED_KEYS: i64 = 50_000;
 
-fn at_level(file: &DataFile, level: Level) -> Arc<DataFile> {
+pub(super) fn at_level(file: &DataFile, level: Level) -> Arc<DataFile> {
     Arc::new(DataFile { level, ..file.clone() })
 }
 
+struct Rewrite {
+    layout: Arc<Layout>,
+    projection: Arc<Projection>,
+    /// Whether rows from level 0 meet their stored versions here.
+    looks_up: bool,
+    announces: bool,
+    /// Rows on lower levels are new to the changelog.
+    first_settled: Level,
+    extent: Extent,
+    drops_deletes: bool,
+    lifetime: Option<Lifetime>,
+    masks: Masks,
+}
+
+/// What becomes of one step of the merge: rows, what they owe, and their changelog.
+type Written = [Option<RecordBatch>; 3];
+
 impl Compaction {
-    /// Returns the entries that put the result in the inputs' place.
-    pub async fn run(self, layout: Arc<Layout>, row_group_bytes: usize) -> Result<Vec<Entry>> {
-        let projection = Projection::everything(&layout);
-        let mut writer = RunWriter::new(&layout, self.bucket, self.output, row_group_bytes);
-        let mut entries = Vec::new();
+    pub async fn run(self, layout: Arc<Layout>, row_group_bytes: usize) -> Result<Outcome> {
+        let mut rewrite = Rewrite::new(&self, &layout);
+        let writer = |level| RunWriter::new(&layout, self.bucket.clone(), level, row_group_bytes);
+        let owed_level = Level(self.output.0 + i32::from(self.output > Level::ZERO));
+        let mut writers = [writer(self.output), writer(owed_level), writer(Level::ZERO).of_changelog()];
+        let mut outcome = Outcome::default();
         for section in sections(&layout, &self.inputs)? {
-            if let Some(file) = self.movable(&layout, &section) {
+            let has_news = section.files().any(|file| file.level < rewrite.first_settled);
+            let consulted =
+                if rewrite.looks_up && has_news { overlapping(&layout, &section, &self.older)? } else { Vec::new() };
+            let needs_rows = !consulted.is_empty() || (rewrite.announces && has_news);
+            if let Some(file) = rewrite.movable(&section).filter(|_| !needs_rows && self.output > Level::ZERO) {
                 // The files of a level must not span the one that is moved between them.
-                writer.end_file().await?;
+                writers[0].end_file().await?;
                 if file.level != self.output {
-                    entries.extend([Entry::Delete(file.clone()), Entry::Add(at_level(file, self.output))]);
+                    outcome.entries.extend([Entry::Delete(file.clone()), Entry::Add(at_level(file, self.output))]);
                 }
                 continue;
             }
-            entries.extend(section.files().cloned().map(Entry::Delete));
-            let mut merge = Merge::new(&projection, section);
-            while let Some(batch) = merge.next().await? {
-                writer.write(&if self.drop_deletes { without_deletes(&layout, batch)? } else { batch }).await?;
+            outcome.entries.extend(section.files().cloned().map(Entry::Delete));
+            let mut merge = rewrite.merge(section, consulted).await?;
+            while let Some(step) = merge.step().await? {
+                for (writer, batch) in writers.iter_mut().zip(rewrite.take(&step)?) {
+                    if let Some(batch) = batch {
+                        writer.write(&batch).await?;
+                    }
+                }
             }
         }
-        entries.extend(writer.finish().await?.into_iter().map(Entry::Add));
-        Ok(entries)
-    }
-
-    fn movable<'a>(&self, layout: &Layout, section: &'a Section) -> Option<&'a Arc<DataFile>> {
-        let file = section.files().next().filter(|_| section.files().count() == 1)?;
-        let large = file.size >= WORTH_KEEPING.min(layout.options.target_file_size / 2);
-        (large && self.output > Level::ZERO && (!self.drop_deletes || file.deletes == Some(0))).then_some(file)
+        let [rows, owed, changelog] = writers;
+        outcome.entries.extend(rows.finish().await?.into_iter().chain(owed.finish().await?).map(Entry::Add));
+        outcome.changelog = changelog.finish().await?;
+        if !rewrite.masks.is_empty() {
+            for file in &self.older {
+                if let Some(mask) = rewrite.masks.get_mut(&file.name) {
+                    *mask |= layout.folder.mask_of(file).await?;
+                }
+            }
+            outcome.vectors = layout.write_vectors(rewrite.masks, self.older.iter()).await?;
+            outcome.masked = self.older;
+        }
+        Ok(outcome)
     }
 }
 
-/// One tree of a finished copy and the changes logged during it, without rewriting a file.
-pub fn adopt(layout: &Layout, copied: &Tree, logged: &Tree) -> Result<Tree> {
-    let mut tree: Tree = logged.files().map(|file| at_level(file, Level::ZERO)).collect();
-    for (_, files) in copied.buckets() {
-        let one_run = layout.has_key() && sections(layout, files)?.iter().all(|section| section.runs.len() == 1);
-        tree.add(
-            files.iter().map(|file| at_level(file, if one_run { layout.options.top_level() } else { file.level })),
-        );
+impl Rewrite {
+    fn new(compaction: &Compaction, layout: &Arc<Layout>) -> Self {
+        let options = &layout.options;
+        let looks_up = options.looks_up() && compaction.output > Level::ZERO;
+        let announces = match options.producer {
+            Producer::Lookup => looks_up,
+            Producer::FullCompaction => compaction.is_whole,
+            Producer::None | Producer::Input => false,
+        };
+        Self {
+            layout: layout.clone(),
+            projection: Projection::everything(layout),
+            looks_up,
+            announces: announces && compaction.announces,
+            first_settled: if options.looks_up() { Level(1) } else { compaction.output },
+            extent: if compaction.is_whole || looks_up { Extent::Whole } else { Extent::Part },
+            drops_deletes: compaction.is_whole || (looks_up && options.deletion_vectors),
+            lifetime: Lifetime::of(layout),
+            masks: Masks::new(),
+        }
     }
-    Ok(tree)
+
+    fn movable<'a>(&self, section: &'a Section) -> Option<&'a Arc<DataFile>> {
+        let file = section.files().next().filter(|_| section.files().count() == 1)?;
+        let expires = self.lifetime.as_ref().is_some_and(|lifetime| lifetime.ends_in(&self.layout, file));
+        let is_tidy = file.deletes == Some(0) && file.vector.is_none() && !expires;
+        (file.size >= WORTH_KEEPING.min(self.layout.options.target_file_size / 2) && (is_tidy || !self.drops_deletes))
+            .then_some(file)
+    }
+
+    /// Whether a stored version can be part of the new row, and is not merely replaced by it or kept in its place.
+    fn merges_stored_versions(&self) -> bool {
+        self.layout.engine.kind.combines() || !self.layout.engine.order.is_empty()
+    }
+
+    async fn merge(&self, section: Section, mut consulted: Vec<Arc<DataFile>>) -> Result<Merge> {
+        let layout = &self.layout;
+        let filter = if consulted.is_empty() { Filter::default() } else { self.new_keys(&section).await? };
+        let shows_old_rows = self.announces && layout.engine.kind != MergeEngine::FirstRow;
+        let projection = Projection::new(layout, layout.all_columns(), filter);
+        let projection = Arc::new(projection.with_only_keys(!shows_old_rows && !self.merges_stored_versions()));
+        let mut merge = Merge::of(&self.projection, section);
+        consulted.sort_by_key(|file| file.level);
+        for level in consulted.chunk_by(|a, b| a.level == b.level) {
+            let in_order = sections(layout, level)?.iter().flat_map(Section::files).cloned().collect();
+            merge.consult(FileReader::run(&projection, in_order, Pruning::ByKey));
+        }
+        Ok(merge)
+    }
+
+    /// Conditions on the first key column that all rows from level 0 meet.
+    async fn new_keys(&self, section: &Section) -> Result<Filter> {
+        let (layout, fresh) =
+            (&self.layout, Vec::from_iter(section.files().filter(|file| file.level == Level::ZERO).cloned()));
+        let mut values = Vec::new();
+        let lists = fresh.iter().map(|file| file.rows).sum::<i64>() <= MOST_LISTED_KEYS;
+        if lists {
+            let mut pieces = FileReader::run(
+                &Arc::new(Projection::new(layout, Vec::new(), Filter::default())),
+                fresh,
+                Pruning::ByKey,
+            );
+            while let Some(piece) = pieces.try_next().await? {
+                values
+                    .extend((0..piece.batch.num_rows()).map(|row| Datum::at(piece.batch.column(0), row).into_owned()));
+            }
+        } else {
+            for file in &fresh {
+                let (first, last) = layout.key_range(file)?;
+                values.extend([first, last].into_iter().filter_map(|key| Some(key.into_iter().next()?.into_owned())));
+            }
+        }
+        let conditions = Condition::covering(values.into_iter(), if lists { usize::MAX } else { 0 });
+        Ok(Filter(conditions.into_iter().map(|condition| (layout.key[0], condition)).collect()))
+    }
+
+    fn take(&mut self, step: &Step) -> Result<Written> {
+        let (layout, projection) = (self.layout.clone(), self.projection.clone());
+        let mut merger = Merger::new(&projection, &step.batches, self.extent);
+        let (mut merged, mut versions) = (Vec::new(), Vec::new());
+        let is_consulted = |place: &Place| place.0 >= step.first_consulted;
+        for key in step.keys() {
+            key.clone_into(&mut versions);
+            if !self.looks_up && !self.announces {
+                merged.push((None, merger.merge(&mut versions)?, false));
+                continue;
+            }
+            let is_news = key.iter().any(|place| step.level(*place) < self.first_settled);
+            if self.looks_up {
+                versions.retain(|place| is_news || !is_consulted(place));
+                keep_current(step, &mut versions);
+            }
+            let before = versions.iter().copied().find(|place| step.level(*place) >= self.first_settled);
+            let keeps_first = layout.engine.kind == MergeEngine::FirstRow && before.is_some();
+            match before.filter(is_consulted) {
+                Some(_) if keeps_first => continue,
+                Some(place) => self.mask(step, place),
+                None => {}
+            }
+            versions.retain(|place| !is_consulted(place) || self.merges_stored_versions());
+            merged.push((before, merger.merge(&mut versions)?, is_news && !keeps_first));
+        }
+
+        let batches = merger.finish()?;
+        let all_kinds = Vec::from_iter(batches.iter().map(|batch| kinds(&layout, batch)));
+        let is_row = |(batch, row): &Place| !RowKind::retracts(all_kinds[*batch][*row]);
+        let (mut rows, mut transitions) = (Vec::with_capacity(merged.len()), Vec::new());
+        for (before, after, is_news) in merged {
+            // While an older version may exist, an expired row has to stay to hide it.
+            let expires = self.drops_deletes
+                && self.lifetime.as_ref().is_some_and(|it| it.has_ended(&layout, &batches[after.0], after.1));
+            rows.extend(Some(after).filter(|after| !expires && (is_row(after) || !self.drops_deletes)));
+            if self.announces && (is_news || expires) {
+                transitions.push(Transition {
+                    before: before.filter(is_row),
+                    after: Some(after).filter(|it| is_row(it) && !expires),
+                });
+            }
+        }
+        let some = |places: &[Place]| (!places.is_empty()).then(|| gather(&batches, places)).transpose();
+        Ok([
+            some(&rows)?,
+            some(&merger.owed)?,
+            announce(&layout, &batches, &transitions, layout.options.announces_only_differences)?,
+        ])
+    }
+
+    fn mask(&mut self, step: &Step, (piece, row): Place) {
+        let Some((file, positions)) =
+            step.pieces[piece].origin.as_ref().filter(|_| self.layout.options.deletion_vectors)
+        else {
+            return;
+        };
+        match self.masks.get_mut(&file.name) {
+            Some(mask) => drop(mask.insert(positions[row])),
+            None => drop(self.masks.insert(file.name.clone(), [positions[row]].into())),
+        }
+    }
+}
+
+/// Those of `older` that may have a key of the section.
+fn overlapping(layout: &Layout, section: &Section, older: &[Arc<DataFile>]) -> Result<Vec<Arc<DataFile>>> {
+    let fresh = section.files().filter(|file| file.level == Level::ZERO);
+    let (ranges, mut found) = (fresh.map(|file| layout.key_range(file)).collect::<Result<Vec<_>>>()?, Vec::new());
+    for file in older {
+        let (first, last) = layout.key_range(file)?;
+        found.extend(ranges.iter().any(|(from, to)| *from <= last && first <= *to).then(|| file.clone()));
+    }
+    Ok(found)
 }

@@ -17,12 +17,18 @@ pub fn write<'a>(row: &mut Vec<u8>, types: &[DataType], mut value_of: impl FnMut
         let slot = match (value_of(index), data_type) {
             (Datum::Null | Datum::List(_), _) => {
                 row[1 + index / 8] |= 1 << (index % 8);
-                0
+                // Java's keys and partitions keep the room, and are hashed and compared with it.
+                match data_type {
+                    DataType::Timestamp | DataType::TimestampTz => append(row, &[], 8),
+                    DataType::Decimal { precision: 19.., .. } => append(row, &[], 16),
+                    _ => 0,
+                }
             }
             (Datum::Boolean(value), _) => value.into(),
             (Datum::Integer(value), DataType::TinyInt) => (value as u8).into(),
             (Datum::Integer(value), DataType::SmallInt) => (value as u16).into(),
-            (Datum::Integer(value), DataType::Int | DataType::Date) => (value as u32).into(),
+            (Datum::Integer(value), DataType::Int | DataType::Date | DataType::Time) => (value as u32).into(),
+            (Datum::Integer(micros), DataType::CoarseTimestamp { .. }) => micros.div_euclid(1000) as u64,
             (Datum::Integer(micros), DataType::Timestamp | DataType::TimestampTz) => {
                 append(row, &micros.div_euclid(1000).to_le_bytes(), 8) | (micros.rem_euclid(1000) as u64 * 1000)
             }
@@ -70,6 +76,11 @@ pub fn empty_row() -> Vec<u8> {
     serialize(&[], |_| Datum::Null)
 }
 
+/// All fields of a serialized row, or `None` if the bytes are not such a row.
+pub fn fields<'a>(serialized: &'a [u8], types: &[DataType]) -> Option<Vec<Datum<'a>>> {
+    types.iter().enumerate().map(|(index, data_type)| field(serialized, index, data_type)).collect()
+}
+
 /// One field of a serialized row, or `None` if the bytes are not such a row.
 pub fn field<'a>(serialized: &'a [u8], index: usize, data_type: &DataType) -> Option<Datum<'a>> {
     let (count, row) = serialized.split_first_chunk()?;
@@ -88,7 +99,8 @@ pub fn field<'a>(serialized: &'a [u8], index: usize, data_type: &DataType) -> Op
         DataType::Boolean => Datum::Boolean(inline[0] != 0),
         DataType::TinyInt => Datum::Integer((slot as i8).into()),
         DataType::SmallInt => Datum::Integer((slot as i16).into()),
-        DataType::Int | DataType::Date => Datum::Integer((slot as i32).into()),
+        DataType::Int | DataType::Date | DataType::Time => Datum::Integer((slot as i32).into()),
+        DataType::CoarseTimestamp { .. } => Datum::Integer((slot as i64).saturating_mul(1000)),
         DataType::BigInt => Datum::Integer(slot as i64),
         DataType::Float => Datum::float(f32::from_bits(slot as u32)),
         DataType::Double => Datum::float(f64::from_bits(slot)),
@@ -100,7 +112,7 @@ pub fn field<'a>(serialized: &'a [u8], index: usize, data_type: &DataType) -> Op
         }
         DataType::String => Datum::text(str::from_utf8(variable()?).ok()?),
         DataType::Bytes => Datum::bytes(variable()?),
-        DataType::Array(_) => Datum::Null,
+        DataType::Array(_) | DataType::Map(_) | DataType::Row(_) => Datum::Null,
     })
 }
 

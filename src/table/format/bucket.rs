@@ -1,14 +1,34 @@
-//! Which bucket a key belongs in. Readers prune by this, so it must equal Paimon's to the bit.
+//! Buckets, and which one a key belongs in. Readers prune by the hash, so it must equal Paimon's to the bit.
 
-use super::Bucket;
+use std::sync::Arc;
 
-/// `key_row` is the key as a BinaryRow.
-pub fn bucket_of(key_row: &[u8], buckets: i32) -> Bucket {
-    Bucket((hash(key_row) % buckets).abs())
+use serde::{Deserialize, Serialize};
+
+use super::binary_row::empty_row;
+
+/// The values of the partition columns, as a serialized BinaryRow.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Partition(pub Arc<[u8]>);
+
+/// The only partition of a table without partition columns.
+impl Default for Partition {
+    fn default() -> Self {
+        Self(empty_row().into())
+    }
 }
 
-/// MurmurHash3 x86-32 with seed 42. Rows are whole words, so there is no tail.
-fn hash(row: &[u8]) -> i32 {
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Bucket {
+    pub partition: Partition,
+    pub number: i32,
+}
+
+pub fn fixed_bucket(hash: i32, buckets: i32) -> i32 {
+    (hash % buckets).abs()
+}
+
+/// MurmurHash3 x86-32 with seed 42, of a BinaryRow. Rows are whole words, so there is no tail.
+pub fn hash(row: &[u8]) -> i32 {
     let mixed = row.as_chunks::<4>().0.iter().fold(42u32, |state, word| {
         let word = u32::from_le_bytes(*word).wrapping_mul(0xcc9e_2d51).rotate_left(15).wrapping_mul(0x1b87_3593);
         (state ^ word).rotate_left(13).wrapping_mul(5).wrapping_add(0xe654_6b64)

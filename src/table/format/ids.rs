@@ -26,7 +26,6 @@ number!(
     /// Counts from 0.
     SchemaId(i64)
 );
-number!(Bucket(i32));
 number!(
     /// Files of level 0 may overlap. The files of any higher level form one sorted run.
     Level(i32)
@@ -35,6 +34,16 @@ number!(
     /// Orders the versions of one key.
     Sequence(i64)
 );
+
+impl SnapshotId {
+    pub fn next(self) -> Self {
+        Self(self.0 + 1)
+    }
+
+    pub fn previous(self) -> Self {
+        Self(self.0 - 1)
+    }
+}
 
 impl Level {
     pub const ZERO: Level = Level(0);

@@ -8,10 +8,10 @@ use serde_json::json;
 
 use super::avro::{AvroRecord, Fields, optional, optional_field, record, record_schema, required_field};
 use super::binary_row::empty_row;
-use super::{Bucket, Level, SchemaId, Sequence, Vector};
+use super::{Bucket, Field, Level, Partition, Schema, SchemaId, Sequence, Vector};
 use crate::host::Millis;
 
-/// One Parquet file. If the table has a key, the file is sorted and has at most one row for each.
+/// One file of rows. If the table has a key, the file is sorted, and unless it is changelog has one row for each.
 #[derive(Clone, Debug, PartialEq)]
 pub struct DataFile {
     pub name: String,
@@ -33,12 +33,15 @@ pub struct DataFile {
     pub schema_id: SchemaId,
     pub created: Millis,
     pub compacted: bool,
+    /// Indexes of this file that lie beside it.
+    pub extra_files: Vec<String>,
+    pub embedded_index: Option<Vec<u8>>,
     /// From the index manifest, not from the file's entry.
     pub vector: Option<Vector>,
 }
 
 /// Bounds for each column, as serialized BinaryRows. NULL means unknown.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Stats {
     pub min: Vec<u8>,
     pub max: Vec<u8>,
@@ -59,11 +62,42 @@ pub struct ManifestFile {
     pub added: i64,
     pub deleted: i64,
     pub schema_id: SchemaId,
+    /// `None` for a table without partitions.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub partition_stats: Option<Stats>,
 }
 
 impl DataFile {
     pub fn live_rows(&self) -> i64 {
-        self.rows - self.vector.as_ref().map_or(0, |vector| vector.masked_rows)
+        self.rows - self.masked_rows()
+    }
+
+    pub fn masked_rows(&self) -> i64 {
+        self.vector.as_ref().and_then(|vector| vector.masked_rows).unwrap_or(0)
+    }
+
+    /// Where the value statistics have a field of the file's schema.
+    pub fn stats_index(&self, stored: &Schema, field: &Field) -> Option<usize> {
+        match &self.value_stats_columns {
+            Some(names) => names.iter().position(|name| *name == field.name),
+            None => stored.position(&field.name),
+        }
+    }
+
+    /// Its own name, and those of its indexes.
+    pub fn names(&self) -> impl Iterator<Item = &String> {
+        std::iter::once(&self.name).chain(&self.extra_files)
+    }
+}
+
+impl Entry {
+    pub fn file(&self) -> &Arc<DataFile> {
+        let (Self::Add(file) | Self::Delete(file)) = self;
+        file
+    }
+
+    pub fn added(&self) -> Option<&Arc<DataFile>> {
+        if let Self::Add(file) = self { Some(file) } else { None }
     }
 }
 
@@ -127,7 +161,7 @@ impl AvroRecord for Entry {
     }
 
     fn to_avro(&self) -> Value {
-        let (Entry::Add(file) | Entry::Delete(file)) = self;
+        let file = self.file();
         let names = |names: &Vec<String>| Value::Array(names.iter().cloned().map(Value::String).collect());
         let stored = record([
             ("_FILE_NAME", Value::String(file.name.clone())),
@@ -141,10 +175,10 @@ impl AvroRecord for Entry {
             ("_MAX_SEQUENCE_NUMBER", Value::Long(file.max_sequence.0)),
             ("_SCHEMA_ID", Value::Long(file.schema_id.0)),
             ("_LEVEL", Value::Int(file.level.0)),
-            ("_EXTRA_FILES", Value::Array(Vec::new())),
+            ("_EXTRA_FILES", names(&file.extra_files)),
             ("_CREATION_TIME", optional(Some(Value::TimestampMillis(file.created.0)))),
             ("_DELETE_ROW_COUNT", optional(file.deletes.map(Value::Long))),
-            ("_EMBEDDED_FILE_INDEX", optional(None)),
+            ("_EMBEDDED_FILE_INDEX", optional(file.embedded_index.clone().map(Value::Bytes))),
             ("_FILE_SOURCE", optional(Some(Value::Int(file.compacted.into())))),
             ("_VALUE_STATS_COLS", optional(file.value_stats_columns.as_ref().map(names))),
             ("_EXTERNAL_PATH", optional(None)),
@@ -155,8 +189,8 @@ impl AvroRecord for Entry {
         record([
             ("_VERSION", Value::Int(2)),
             ("_KIND", Value::Int(matches!(self, Entry::Delete(_)).into())),
-            ("_PARTITION", Value::Bytes(empty_row())),
-            ("_BUCKET", Value::Int(file.bucket.0)),
+            ("_PARTITION", Value::Bytes(file.bucket.partition.0.to_vec())),
+            ("_BUCKET", Value::Int(file.bucket.number)),
             ("_TOTAL_BUCKETS", Value::Int(file.total_buckets)),
             ("_FILE", stored),
         ])
@@ -164,10 +198,13 @@ impl AvroRecord for Entry {
 
     fn from_avro(entry: Fields) -> Result<Self, String> {
         let stored = entry.record("_FILE")?;
+        if stored.string("_EXTERNAL_PATH").is_ok() {
+            return Err("files outside the table (data-file.external-paths) are not implemented".into());
+        }
         let names = stored.array("_VALUE_STATS_COLS", Fields::as_string);
         let file = Arc::new(DataFile {
             name: stored.string("_FILE_NAME")?,
-            bucket: Bucket(entry.long("_BUCKET")? as i32),
+            bucket: bucket_in(entry)?,
             total_buckets: entry.long("_TOTAL_BUCKETS")? as i32,
             level: Level(stored.long("_LEVEL")? as i32),
             size: stored.long("_FILE_SIZE")? as u64,
@@ -183,10 +220,16 @@ impl AvroRecord for Entry {
             schema_id: SchemaId(stored.long("_SCHEMA_ID")?),
             created: Millis(stored.long("_CREATION_TIME").unwrap_or_default()),
             compacted: stored.long("_FILE_SOURCE") == Ok(1),
+            extra_files: stored.array("_EXTRA_FILES", Fields::as_string).into_iter().flatten().flatten().collect(),
+            embedded_index: stored.bytes("_EMBEDDED_FILE_INDEX").ok(),
             vector: None,
         });
         Ok(if entry.long("_KIND")? == 0 { Entry::Add(file) } else { Entry::Delete(file) })
     }
+}
+
+pub(super) fn bucket_in(entry: Fields) -> Result<Bucket, String> {
+    Ok(Bucket { partition: Partition(entry.bytes("_PARTITION")?.into()), number: entry.long("_BUCKET")? as i32 })
 }
 
 const LIST_BOUNDS: [(&str, &str); 6] = [
@@ -216,13 +259,14 @@ impl AvroRecord for ManifestFile {
     }
 
     fn to_avro(&self) -> Value {
+        let none = Stats { min: empty_row(), max: empty_row(), null_counts: Vec::new() };
         let fields = [
             ("_VERSION", Value::Int(2)),
             ("_FILE_NAME", Value::String(self.name.clone())),
             ("_FILE_SIZE", Value::Long(self.size)),
             ("_NUM_ADDED_FILES", Value::Long(self.added)),
             ("_NUM_DELETED_FILES", Value::Long(self.deleted)),
-            ("_PARTITION_STATS", Stats { min: empty_row(), max: empty_row(), null_counts: Vec::new() }.to_avro()),
+            ("_PARTITION_STATS", self.partition_stats.as_ref().unwrap_or(&none).to_avro()),
             ("_SCHEMA_ID", Value::Long(self.schema_id.0)),
         ];
         record(fields.into_iter().chain(LIST_BOUNDS.map(|(name, _)| (name, optional(None)))))
@@ -235,6 +279,7 @@ impl AvroRecord for ManifestFile {
             added: fields.long("_NUM_ADDED_FILES")?,
             deleted: fields.long("_NUM_DELETED_FILES")?,
             schema_id: SchemaId(fields.long("_SCHEMA_ID")?),
+            partition_stats: Some(Stats::from_avro(fields.record("_PARTITION_STATS")?)?),
         })
     }
 }

@@ -2,17 +2,23 @@
 
 mod avro;
 pub mod binary_row;
+pub mod bloom;
 mod bucket;
+mod field;
 mod ids;
+mod index;
 mod manifest;
+pub mod partition_path;
 mod schema;
 mod snapshot;
 mod vector;
 
 pub use avro::AvroRecord;
-pub use bucket::bucket_of;
-pub use ids::{Bucket, Level, SchemaId, Sequence, SnapshotId};
+pub use bucket::{Bucket, Partition, fixed_bucket, hash};
+pub use field::{Field, inner_types};
+pub use ids::{Level, SchemaId, Sequence, SnapshotId};
+pub use index::IndexFile;
 pub use manifest::{DataFile, Entry, ManifestFile, Stats};
-pub use schema::Schema;
+pub use schema::{Schema, Settings};
 pub use snapshot::{CommitKind, Snapshot};
-pub use vector::{IndexFile, Vector, Vectors};
+pub use vector::{Masks, Vector, Vectors};

@@ -18,7 +18,12 @@ pub struct Snapshot {
     pub base_manifest_list: String,
     /// The manifests that this commit adds.
     pub delta_manifest_list: String,
-    /// Lists all deletion vectors.
+    /// Lists the changelog files of this commit.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub changelog_manifest_list: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub changelog_record_count: Option<i64>,
+    /// Lists all deletion vectors and hash indexes.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub index_manifest: Option<String>,
     pub commit_user: String,
@@ -29,6 +34,15 @@ pub struct Snapshot {
     pub delta_record_count: Option<i64>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub properties: Option<BTreeMap<String, String>>,
+    /// What other writers add, and what a tag has beyond its snapshot.
+    #[serde(flatten)]
+    pub other: serde_json::Map<String, serde_json::Value>,
+}
+
+impl Snapshot {
+    pub fn property(&self, name: &str) -> Option<&str> {
+        self.properties.as_ref()?.get(name).map(String::as_str)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -38,4 +52,15 @@ pub enum CommitKind {
     Compact,
     Overwrite,
     Analyze,
+}
+
+impl CommitKind {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Append => "APPEND",
+            Self::Compact => "COMPACT",
+            Self::Overwrite => "OVERWRITE",
+            Self::Analyze => "ANALYZE",
+        }
+    }
 }

@@ -1,21 +1,17 @@
-//! Deletion vectors, which mask rows of a data file by their number, and the index manifest that lists them.
+//! Deletion vectors, which mask rows of a data file by their number.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
-use apache_avro::types::Value;
 use bytes::{Buf, BufMut};
-use roaring::RoaringBitmap;
+use roaring::{RoaringBitmap, RoaringTreemap};
 use serde::{Deserialize, Serialize};
-use serde_json::json;
-
-use super::Bucket;
-use super::avro::{AvroRecord, Fields, optional, optional_field, record, record_schema, required_field};
-use super::binary_row::empty_row;
 
 const FILE_VERSION: u8 = 1;
-/// Marks a bitmap of 32 bits, the only kind that all readers take.
-const MAGIC: u32 = 1_581_511_376;
-const INDEX_TYPE: &str = "DELETION_VECTORS";
+const MAGIC_32: [u8; 4] = 1_581_511_376u32.to_be_bytes();
+const MAGIC_64: [u8; 4] = 1_681_511_377u32.to_le_bytes();
+/// The size before a vector, and the checksum after it.
+const FRAME: u32 = 8;
 
 /// Where one data file's vector is stored.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -24,109 +20,52 @@ pub struct Vector {
     pub file_size: u64,
     pub offset: u32,
     pub length: u32,
-    pub masked_rows: i64,
+    /// Early releases of Java Paimon did not count them.
+    pub masked_rows: Option<i64>,
 }
 
 /// By the name of the data file.
 pub type Vectors = BTreeMap<String, Vector>;
-
-fn checksum(bytes: &[u8]) -> u32 {
-    let mut crc = flate2::Crc::new();
-    crc.update(bytes);
-    crc.sum()
-}
+pub type Masks = BTreeMap<String, RoaringBitmap>;
 
 impl Vector {
-    /// An index file that holds only this bitmap.
-    pub fn encode(file: String, rows: &RoaringBitmap) -> std::io::Result<(Self, Vec<u8>)> {
-        let mut body = MAGIC.to_be_bytes().to_vec();
-        rows.serialize_into(&mut body)?;
-        let (mut bytes, length) = (vec![FILE_VERSION], body.len() as u32);
-        bytes.put_u32(length);
-        bytes.put_slice(&body);
-        bytes.put_u32(checksum(&body));
-        Ok((Self { file, file_size: bytes.len() as u64, offset: 1, length, masked_rows: rows.len() as i64 }, bytes))
+    /// An index file of these bitmaps. Only those of 32 bits are read by all readers.
+    pub fn encode(file: &str, masks: Masks, wide: bool) -> std::io::Result<(Vectors, Vec<u8>)> {
+        let (mut vectors, mut bytes) = (Vectors::new(), vec![FILE_VERSION]);
+        for (name, mut rows) in masks {
+            rows.optimize();
+            let (offset, masked_rows) = (bytes.len() as u32, Some(rows.len() as i64));
+            let mut body = if wide { MAGIC_64 } else { MAGIC_32 }.to_vec();
+            match wide {
+                true => RoaringTreemap::from_bitmaps([(0, rows)]).serialize_into(&mut body)?,
+                false => rows.serialize_into(&mut body)?,
+            }
+            bytes.put_u32(body.len() as u32);
+            bytes.put_slice(&body);
+            bytes.put_u32(crc32fast::hash(&body));
+            let length = body.len() as u32 + if wide { FRAME } else { 0 };
+            vectors.insert(name, Self { file: file.to_owned(), file_size: 0, offset, length, masked_rows });
+        }
+        vectors.values_mut().for_each(|vector| vector.file_size = bytes.len() as u64);
+        Ok((vectors, bytes))
     }
 
     /// The bytes of the index file that `decode` needs.
-    pub fn range(&self) -> std::ops::Range<u64> {
-        self.offset.into()..u64::from(self.offset) + u64::from(self.length) + 8
+    pub fn range(&self) -> Range<u64> {
+        self.offset.into()..(u64::from(self.offset) + u64::from(self.length) + u64::from(FRAME)).min(self.file_size)
     }
 
-    /// `None` if the bytes are damaged, or hold a bitmap of 64 bits.
+    /// `None` if the bytes are damaged.
     pub fn decode(mut bytes: &[u8]) -> Option<RoaringBitmap> {
         let length = bytes.try_get_u32().ok()? as usize;
-        let mut body = bytes.split_off(..length).filter(|body| bytes.try_get_u32() == Ok(checksum(body)))?;
-        body.try_get_u32().ok().filter(|magic| *magic == MAGIC)?;
-        RoaringBitmap::deserialize_from(body).ok()
-    }
-}
-
-/// One entry of an index manifest. Indexes of other kinds have no vectors.
-#[derive(Clone, PartialEq)]
-pub struct IndexFile {
-    pub name: String,
-    pub size: u64,
-    pub bucket: Bucket,
-    pub vectors: Vectors,
-}
-
-impl AvroRecord for IndexFile {
-    fn schema() -> serde_json::Value {
-        let range = [
-            required_field("f0", "string"),
-            required_field("f1", "int"),
-            required_field("f2", "int"),
-            optional_field("_CARDINALITY", "long"),
-        ];
-        let ranges = json!({"type": "array", "items": ["null", record_schema("vector_range", range)]});
-        let fields = [
-            required_field("_VERSION", "int"),
-            required_field("_KIND", "int"),
-            required_field("_PARTITION", "bytes"),
-            required_field("_BUCKET", "int"),
-            required_field("_INDEX_TYPE", "string"),
-            required_field("_FILE_NAME", "string"),
-            required_field("_FILE_SIZE", "long"),
-            required_field("_ROW_COUNT", "long"),
-            optional_field("_DELETIONS_VECTORS_RANGES", ranges),
-            optional_field("_EXTERNAL_PATH", "string"),
-        ];
-        record_schema("index_file", fields)
-    }
-
-    fn to_avro(&self) -> Value {
-        let range = |(data_file, vector): (&String, &Vector)| {
-            optional(Some(record([
-                ("f0", Value::String(data_file.clone())),
-                ("f1", Value::Int(vector.offset as i32)),
-                ("f2", Value::Int(vector.length as i32)),
-                ("_CARDINALITY", optional(Some(Value::Long(vector.masked_rows)))),
-            ])))
-        };
-        record([
-            ("_VERSION", Value::Int(1)),
-            ("_KIND", Value::Int(0)),
-            ("_PARTITION", Value::Bytes(empty_row())),
-            ("_BUCKET", Value::Int(self.bucket.0)),
-            ("_INDEX_TYPE", Value::String(INDEX_TYPE.into())),
-            ("_FILE_NAME", Value::String(self.name.clone())),
-            ("_FILE_SIZE", Value::Long(self.size as i64)),
-            ("_ROW_COUNT", Value::Long(self.vectors.len() as i64)),
-            ("_DELETIONS_VECTORS_RANGES", optional(Some(Value::Array(self.vectors.iter().map(range).collect())))),
-            ("_EXTERNAL_PATH", optional(None)),
-        ])
-    }
-
-    fn from_avro(fields: Fields) -> Result<Self, String> {
-        let (name, size) = (fields.string("_FILE_NAME")?, fields.long("_FILE_SIZE")? as u64);
-        let vector = |range: Fields| {
-            let (offset, length) = (range.long("f1")? as u32, range.long("f2")? as u32);
-            let masked_rows = range.long("_CARDINALITY").unwrap_or(0);
-            Ok((range.string("f0")?, Vector { file: name.clone(), file_size: size, offset, length, masked_rows }))
-        };
-        let vectors = fields.records("_DELETIONS_VECTORS_RANGES").map(vector).collect::<Result<_, String>>()?;
-        Ok(Self { name, size, bucket: Bucket(fields.long("_BUCKET")? as i32), vectors })
+        let body = bytes.split_off(..length).filter(|body| bytes.try_get_u32() == Ok(crc32fast::hash(body)))?;
+        match body.split_first_chunk()? {
+            (&MAGIC_32, bitmap) => RoaringBitmap::deserialize_from(bitmap).ok(),
+            (&MAGIC_64, bitmap) => {
+                RoaringTreemap::deserialize_from(bitmap).ok()?.iter().map(|row| u32::try_from(row).ok()).collect()
+            }
+            _ => None,
+        }
     }
 }
 
@@ -135,15 +74,20 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_vector_comes_back_and_any_damaged_byte_is_noticed() {
-        let rows = RoaringBitmap::from_iter([0, 7, 70_000]);
-        let (vector, file) = Vector::encode("index".into(), &rows).unwrap();
-        let stored = &file[vector.range().start as usize..vector.range().end as usize];
-        assert_eq!(Vector::decode(stored), Some(rows));
-        for place in 0..stored.len() {
-            let mut damaged = stored.to_vec();
-            damaged[place] ^= 1;
-            assert_eq!(Vector::decode(&damaged), None, "{place}");
+    fn vectors_come_back_and_any_damaged_byte_is_noticed() {
+        let masks = Masks::from([("a".into(), [0, 7, 70_000].into()), ("b".into(), [3].into())]);
+        for wide in [false, true] {
+            let (vectors, file) = Vector::encode("index", masks.clone(), wide).unwrap();
+            let stored = |name: &str| &file[vectors[name].range().start as usize..vectors[name].range().end as usize];
+            assert_eq!(
+                ["a", "b"].map(|name| Vector::decode(stored(name))),
+                ["a", "b"].map(|it| masks.get(it).cloned())
+            );
+            for place in 0..stored("b").len() {
+                let mut damaged = stored("b").to_vec();
+                damaged[place] ^= 1;
+                assert_eq!(Vector::decode(&damaged), None, "{place}");
+            }
         }
     }
 }

@@ -1,194 +1,174 @@
 //! Reads one data file as batches of the current schema.
 
-use std::iter::Flatten;
 use std::ops::Range;
 use std::sync::Arc;
-use std::vec::IntoIter;
 
 use arrow::array::{BooleanArray, RecordBatch, RecordBatchOptions, new_null_array};
-use arrow::compute::{cast, filter_record_batch};
+use arrow::compute::filter_record_batch;
 use bytes::Bytes;
-use futures::future::BoxFuture;
-use futures::{FutureExt, StreamExt};
-use parquet::arrow::ProjectionMask;
-use parquet::arrow::arrow_reader::ArrowReaderOptions;
-use parquet::arrow::arrow_reader::statistics::StatisticsConverter;
-use parquet::arrow::async_reader::{AsyncFileReader, ParquetRecordBatchStream, ParquetRecordBatchStreamBuilder};
-use parquet::errors::{ParquetError, Result as ParquetResult};
-use parquet::file::metadata::{ParquetMetaData, ParquetMetaDataReader};
+use futures::stream::BoxStream;
+use futures::{StreamExt, TryStreamExt, stream};
 use roaring::RoaringBitmap;
+use serde_json::Value;
 
-use super::Projection;
-use crate::changelog::Datum;
+use super::conform::conform;
+use super::{Projection, orc, parquet};
 use crate::error::{Error, Result};
 use crate::storage::Folder;
-use crate::table::format::DataFile;
+use crate::table::format::{DataFile, Level};
 use crate::table::layout::{KIND_COLUMN, SEQUENCE_COLUMN};
-use crate::units::MIB;
 
-pub(in crate::table) struct FileReader {
+/// By which conditions parts of a file may be skipped.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Pruning {
+    /// A row that other columns rule out may still be the newer version of one that matches.
+    ByKey,
+    ByAnyColumn,
+}
+
+#[derive(Clone)]
+pub(super) struct StoredFile {
+    pub folder: Folder,
+    pub name: String,
+    pub size: u64,
+}
+
+/// Some of a file's columns, under their stored names.
+pub(super) struct Opened {
+    pub batches: BoxStream<'static, Result<RecordBatch>>,
+    /// The numbers of the rows that the batches hold.
+    pub rows: Vec<Range<u32>>,
+}
+
+/// Some rows of a sorted run.
+pub struct Piece {
+    pub batch: RecordBatch,
+    pub level: Level,
+    /// Their file, and the number that each has in it.
+    pub origin: Option<(Arc<DataFile>, Vec<u32>)>,
+}
+
+pub struct FileReader {
     /// The numbers of the deleted rows.
     pub mask: RoaringBitmap,
-    /// The numbers of the rows still to come, if rows can be masked.
-    positions: Flatten<IntoIter<Range<u32>>>,
+    positions: std::iter::Flatten<std::vec::IntoIter<Range<u32>>>,
     projection: Arc<Projection>,
     file: StoredFile,
-    batches: ParquetRecordBatchStream<StoredFile>,
-    /// For each column of the run, its place in the batches read, or `None` if the file is older than the column.
-    sources: Vec<Option<usize>>,
+    batches: BoxStream<'static, Result<RecordBatch>>,
+    /// For each column of the run, `None` if the file is older than it.
+    sources: Vec<Option<Source>>,
+}
+
+struct Source {
+    name: String,
+    declared: [Value; 2],
+}
+
+impl StoredFile {
+    pub async fn read(&self, ranges: &[Range<u64>]) -> Result<Vec<Bytes>> {
+        self.folder.read_ranges(&self.name, ranges).await
+    }
+
+    pub fn damaged(&self, cause: impl std::fmt::Display) -> Error {
+        self.folder.damaged(&self.name, cause)
+    }
 }
 
 impl FileReader {
-    pub async fn open(projection: &Arc<Projection>, data: &DataFile) -> Result<Self> {
-        let layout = &projection.layout;
-        let mask = match &data.vector {
-            Some(vector) => layout.folder.read_vector(vector).await?,
-            None => RoaringBitmap::new(),
+    pub async fn open(projection: &Arc<Projection>, data: &DataFile, pruning: Pruning) -> Result<Self> {
+        let (layout, stored) = (&projection.layout, projection.layout.schema_of(data)?);
+        let file = StoredFile { folder: layout.folder_of(data)?, name: data.name.clone(), size: data.size };
+        let source = |column: &usize| {
+            let wanted = &layout.schema.fields[*column];
+            let field = stored.fields.iter().find(|field| field.id == wanted.id)?;
+            Some(Source { name: field.name.clone(), declared: [field.declared.clone(), wanted.declared.clone()] })
         };
-        let file = StoredFile { folder: layout.folder.bucket(data.bucket), name: data.name.clone(), size: data.size };
-        let options = ArrowReaderOptions::new().with_skip_arrow_metadata(true);
-        let builder = ParquetRecordBatchStreamBuilder::new_with_options(file.clone(), options).await;
-        let builder = builder.map_err(|error| file.failure(error))?;
-
-        let stored = layout.schema_of(data)?;
-        let stored_name = |column: &usize| {
-            let id = layout.schema.fields[*column].id;
-            stored.fields.iter().find(|field| field.id == id).map(|field| field.name.clone())
+        // Keys are read from the table's own columns, which a thin file has too.
+        let system =
+            [SEQUENCE_COLUMN, KIND_COLUMN].map(|name| Some(Source { name: name.into(), declared: Default::default() }));
+        let values = projection
+            .columns
+            .iter()
+            .map(|it| source(it).filter(|_| !projection.only_keys || layout.identity.contains(it)));
+        let sources =
+            Vec::from_iter(layout.key.iter().map(source).chain(system).take(layout.first_value()).chain(values));
+        let names = Vec::from_iter(sources.iter().flatten().map(|source| source.name.as_str()));
+        let prunes = |column: &usize| {
+            projection.filter.restricts(*column) && (pruning == Pruning::ByAnyColumn || layout.key.contains(column))
         };
-        let names: Vec<Option<String>> = (stored.primary_keys.iter().map(|name| format!("_KEY_{name}")))
-            .chain([SEQUENCE_COLUMN.into(), KIND_COLUMN.into()])
-            .take(layout.first_value())
-            .map(Some)
-            .chain(projection.columns.iter().map(stored_name))
-            .collect();
-        let index_of = |name: &String| builder.schema().index_of(name).map_err(|error| file.failure(error.into()));
-        let indexes = names.iter().map(|name| name.as_ref().map(index_of).transpose()).collect::<Result<Vec<_>>>()?;
-        let mut wanted: Vec<usize> = indexes.iter().flatten().copied().collect();
-        wanted.sort_unstable();
-        wanted.dedup();
-        let sources = indexes.iter().map(|index| wanted.binary_search(index.as_ref()?).ok()).collect();
-
-        let groups = matching_row_groups(projection, &builder, &names).map_err(|error| file.failure(error))?;
-        let positions = if layout.has_key() { Vec::new() } else { row_ranges(builder.metadata(), &groups) };
-        let columns = ProjectionMask::roots(builder.parquet_schema(), wanted);
-        let rows = batch_rows(builder.metadata());
-        let batches = builder.with_projection(columns).with_row_groups(groups).with_batch_size(rows).build();
-        Ok(Self {
-            batches: batches.map_err(|error| file.failure(error))?,
-            mask,
-            positions: positions.into_iter().flatten(),
-            projection: projection.clone(),
-            file,
-            sources,
-        })
+        let restricted = Vec::from_iter(
+            layout.all_columns().into_iter().filter(prunes).filter_map(|it| Some((it, source(&it)?.name))),
+        );
+        let opened = match data.name.rsplit_once('.').map_or("", |(_, extension)| extension) {
+            "parquet" => parquet::open(&file, &names, projection, &restricted).await?,
+            "orc" => orc::open(&file, &names).await?,
+            other => {
+                let cause = format!("cannot read {}: the `file.format` {other} is not implemented", layout.folder.id);
+                return Err(Error::setup(cause).help("rewrite the table as Parquet with Flink or Spark"));
+            }
+        };
+        let (mask, positions) = (layout.folder.mask_of(data).await?, opened.rows.into_iter().flatten());
+        Ok(Self { mask, positions, projection: projection.clone(), file, batches: opened.batches, sources })
     }
 
-    pub async fn next(&mut self) -> Result<Option<RecordBatch>> {
-        let Some((batch, positions)) = self.next_with_masked_rows().await? else { return Ok(None) };
-        if self.mask.is_empty() {
-            return Ok(Some(batch));
+    /// The files' rows that are not masked, one file after another.
+    pub fn run(
+        projection: &Arc<Projection>,
+        files: Vec<Arc<DataFile>>,
+        pruning: Pruning,
+    ) -> BoxStream<'static, Result<Piece>> {
+        let projection = projection.clone();
+        let open = move |file: Arc<DataFile>| {
+            let projection = projection.clone();
+            async move {
+                Ok::<_, Error>(stream::try_unfold(
+                    (Self::open(&projection, &file, pruning).await?, file),
+                    Self::next_piece,
+                ))
+            }
+        };
+        stream::iter(files).then(open).try_flatten().boxed()
+    }
+
+    async fn next_piece((mut reader, file): (Self, Arc<DataFile>)) -> Result<Option<(Piece, (Self, Arc<DataFile>))>> {
+        while let Some((mut batch, mut positions)) = reader.next_with_masked_rows().await? {
+            if positions
+                .first()
+                .zip(positions.last())
+                .is_some_and(|(first, last)| reader.mask.range_cardinality(first..=last) > 0)
+            {
+                let live: BooleanArray = positions.iter().map(|row| !reader.mask.contains(*row)).collect();
+                positions = live.values().set_indices().map(|index| positions[index]).collect();
+                batch = filter_record_batch(&batch, &live)?;
+            }
+            if batch.num_rows() > 0 {
+                return Ok(Some((
+                    Piece { batch, level: file.level, origin: Some((file.clone(), positions)) },
+                    (reader, file),
+                )));
+            }
         }
-        let live: BooleanArray = positions.into_iter().map(|row| Some(!self.mask.contains(row))).collect();
-        Ok(Some(filter_record_batch(&batch, &live)?))
+        Ok(None)
     }
 
     /// Also returns the number that each row has in the file.
     pub async fn next_with_masked_rows(&mut self) -> Result<Option<(RecordBatch, Vec<u32>)>> {
-        let Some(batch) = self.batches.next().await else { return Ok(None) };
-        let batch = batch.map_err(|error| self.file.failure(error))?;
+        let Some(batch) = self.batches.try_next().await? else { return Ok(None) };
         let schema = &self.projection.run_schema;
         let columns = schema.fields().iter().zip(&self.sources).map(|(field, source)| match source {
-            Some(index) => cast(batch.column(*index), field.data_type()),
+            Some(source) => conform(
+                batch.column(batch.schema_ref().index_of(&source.name)?),
+                source.declared.each_ref(),
+                field.data_type(),
+            ),
             None => Ok(new_null_array(field.data_type(), batch.num_rows())),
         });
         let options = RecordBatchOptions::new().with_row_count(Some(batch.num_rows()));
         let batch = columns
             .collect::<Result<_, _>>()
             .and_then(|it| RecordBatch::try_new_with_options(schema.clone(), it, &options));
-        let batch = batch.map_err(|error| self.file.failure(error.into()))?;
+        let batch = batch.map_err(|error| self.file.damaged(error))?;
         let positions = self.positions.by_ref().take(batch.num_rows()).collect();
         Ok(Some((batch, positions)))
-    }
-}
-
-fn row_ranges(metadata: &ParquetMetaData, groups: &[usize]) -> Vec<Range<u32>> {
-    let ranges = metadata.row_groups().iter().scan(0, |end, group| {
-        let start = std::mem::replace(end, *end + group.num_rows() as u32);
-        Some(start..*end)
-    });
-    ranges.enumerate().filter(|(group, _)| groups.binary_search(group).is_ok()).map(|(_, rows)| rows).collect()
-}
-
-/// `names` are those of the run's columns in this file. With a key, a row group that other columns rule out may still
-/// hold the newer version of a row.
-fn matching_row_groups(
-    projection: &Projection,
-    builder: &ParquetRecordBatchStreamBuilder<StoredFile>,
-    names: &[Option<String>],
-) -> ParquetResult<Vec<usize>> {
-    let all = builder.metadata().row_groups();
-    let mut groups: Vec<usize> = (0..all.len()).collect();
-    let layout = &projection.layout;
-    for (&column, name) in (if layout.has_key() { &layout.key } else { &projection.columns }).iter().zip(names) {
-        if let Some(name) = name.as_ref().filter(|_| projection.filter.restricts(column)) {
-            let stats = StatisticsConverter::try_new(name, builder.schema(), builder.parquet_schema())?;
-            let (min, max) = (stats.row_group_mins(all)?, stats.row_group_maxes(all)?);
-            // Bounds of floats leave NaN out, and those of a column that has been widened may be of another kind.
-            let usable = !min.data_type().is_floating() && min.data_type() == layout.arrow_field(column).data_type();
-            let matches = |group| projection.filter.may_match(column, &Datum::at(&min, group), &Datum::at(&max, group));
-            groups.retain(|&group| !usable || matches(group));
-        }
-    }
-    Ok(groups)
-}
-
-/// As many rows as take about a megabyte in memory, in the file's widest row group.
-fn batch_rows(metadata: &ParquetMetaData) -> usize {
-    let widths = metadata.row_groups().iter().map(|group| {
-        let columns = group.columns().iter();
-        let bytes: i64 =
-            columns.map(|it| it.unencoded_byte_array_data_bytes().unwrap_or(0).max(it.uncompressed_size())).sum();
-        bytes / group.num_rows().max(1) + 4 * group.num_columns() as i64
-    });
-    (MIB / widths.max().unwrap_or(1).max(1) as usize).clamp(1, 8192)
-}
-
-#[derive(Clone)]
-struct StoredFile {
-    folder: Folder,
-    name: String,
-    size: u64,
-}
-
-impl StoredFile {
-    fn failure(&self, error: ParquetError) -> Error {
-        match error {
-            ParquetError::External(cause) => {
-                cause.downcast().map_or_else(|other| self.folder.damaged(&self.name, other), |ours| *ours)
-            }
-            other => self.folder.damaged(&self.name, other),
-        }
-    }
-}
-
-impl AsyncFileReader for StoredFile {
-    fn get_bytes(&mut self, range: Range<u64>) -> BoxFuture<'_, ParquetResult<Bytes>> {
-        self.get_byte_ranges(vec![range]).map(|read| Ok(read?.pop().unwrap_or_default())).boxed()
-    }
-
-    fn get_byte_ranges(&mut self, ranges: Vec<Range<u64>>) -> BoxFuture<'_, ParquetResult<Vec<Bytes>>> {
-        async move {
-            self.folder.read_ranges(&self.name, &ranges).await.map_err(|error| ParquetError::External(error.into()))
-        }
-        .boxed()
-    }
-
-    fn get_metadata<'a>(
-        &'a mut self,
-        _: Option<&'a ArrowReaderOptions>,
-    ) -> BoxFuture<'a, ParquetResult<Arc<ParquetMetaData>>> {
-        let size = self.size;
-        let reader = ParquetMetaDataReader::new().with_prefetch_hint(Some(64 * 1024));
-        async move { reader.load_and_finish(self, size).await.map(Arc::new) }.boxed()
     }
 }

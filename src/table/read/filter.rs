@@ -1,11 +1,11 @@
-//! Conditions that let a scan skip buckets, files and row groups. They never drop single rows.
+//! Conditions that let a scan skip partitions, buckets, files, row groups and pages. They never drop single rows.
 
 use std::collections::BTreeSet;
 
 use crate::changelog::Datum;
 use crate::error::Result;
-use crate::table::Layout;
-use crate::table::format::{Bucket, DataFile, Stats, binary_row};
+use crate::table::format::{Bucket, DataFile, Field, Schema, Stats, binary_row, bloom, fixed_bucket};
+use crate::table::{Layout, Placement};
 
 /// Past this many combinations of key values, hashing them costs more than it saves.
 const MOST_KEYS: usize = 10_000;
@@ -24,6 +24,18 @@ impl Condition {
         values.sort_by(|a, b| a.partial_cmp(b).unwrap_or(std::cmp::Ordering::Equal));
         values.dedup();
         Self::OneOf(values)
+    }
+
+    /// Conditions that all of these values meet: their list or, if they are more than `most`, their range.
+    pub fn covering<'a>(values: impl ExactSizeIterator<Item = Datum<'a>> + Clone, most: usize) -> Vec<Self> {
+        if values.len() <= most {
+            return vec![Self::one_of(values.map(Datum::into_owned).collect())];
+        }
+        let least = values.clone().reduce(|a, b| if b < a { b } else { a }).map(|it| Self::AtLeast(it.into_owned()));
+        least
+            .into_iter()
+            .chain(values.reduce(|a, b| if b > a { b } else { a }).map(|it| Self::AtMost(it.into_owned())))
+            .collect()
     }
 
     fn may_match(&self, min: &Datum, max: &Datum) -> bool {
@@ -50,10 +62,10 @@ impl Filter {
     }
 
     /// The only buckets that can match, if the conditions name whole keys.
-    pub(super) fn buckets(&self, layout: &Layout) -> Option<BTreeSet<Bucket>> {
-        layout.key.first()?;
+    pub(super) fn buckets(&self, layout: &Layout) -> Option<BTreeSet<i32>> {
+        let Placement::Fixed(count) = layout.placement else { return None };
         let mut keys = vec![Vec::new()];
-        for column in &layout.key {
+        for column in &layout.bucket_key {
             let values = self.0.iter().find_map(|(restricted, condition)| match condition {
                 Condition::OneOf(values) if restricted == column => Some(values),
                 _ => None,
@@ -63,7 +75,20 @@ impl Filter {
             }
             keys = keys.iter().flat_map(|key| values.iter().map(move |value| [key, &[value][..]].concat())).collect();
         }
-        Some(keys.iter().map(|key| layout.bucket_of(&mut Vec::new(), |part| key[part].clone())).collect())
+        Some(
+            keys.iter()
+                .map(|key| fixed_bucket(layout.bucket_hash(&mut Vec::new(), |part| key[part].clone()), count))
+                .collect(),
+        )
+    }
+
+    pub(super) fn may_match_partition(&self, layout: &Layout, bucket: &Bucket) -> Result<bool> {
+        let values = layout.partition_values(bucket)?;
+        Ok(layout
+            .partition
+            .iter()
+            .zip(&values)
+            .all(|(column, it)| !self.restricts(*column) || (!it.is_null() && self.may_match(*column, it, it))))
     }
 
     /// A file that fails this can be skipped by itself.
@@ -74,17 +99,49 @@ impl Filter {
 
     /// A file that fails this may still hold the newer version of a row that matches in another file.
     pub(in crate::table) fn may_match_values(&self, layout: &Layout, file: &DataFile) -> Result<bool> {
-        let stored = &layout.schema_of(file)?.fields;
-        Ok(file.value_stats_columns.is_some()
-            || self.0.iter().all(|(column, _)| {
-                let wanted = &layout.schema.fields[*column];
-                let index = stored.iter().position(|it| it.id == wanted.id && it.data_type == wanted.data_type);
-                index.is_none_or(|index| self.may_match_stats(*column, &file.value_stats, index, &wanted.data_type))
-            }))
+        let stored = layout.schema_of(file)?;
+        Ok(self.0.iter().all(|(column, _)| {
+            let field = as_stored(layout, stored, *column);
+            field
+                .and_then(|field| file.stats_index(stored, field))
+                .zip(field)
+                .is_none_or(|(index, field)| self.may_match_stats(*column, &file.value_stats, index, &field.data_type))
+        }))
+    }
+
+    /// The same, by the file's bloom filters.
+    pub(super) async fn may_match_index(&self, layout: &Layout, file: &DataFile) -> Result<bool> {
+        let stored = layout.schema_of(file)?;
+        let listed = Vec::from_iter(self.0.iter().filter_map(|(column, condition)| match condition {
+            Condition::OneOf(values) => {
+                Some((as_stored(layout, stored, *column).filter(|it| bloom::supports(&it.data_type))?, values))
+            }
+            _ => None,
+        }));
+        let index = match (&file.embedded_index, file.extra_files.iter().find(|name| name.ends_with(".index"))) {
+            _ if listed.is_empty() => return Ok(true),
+            (Some(embedded), _) => embedded.clone().into(),
+            (None, Some(name)) => layout.folder_of(file)?.read(name).await?.unwrap_or_default(),
+            (None, None) => return Ok(true),
+        };
+        Ok(listed.into_iter().all(|(field, values)| {
+            let holds = |filter| {
+                values
+                    .iter()
+                    .any(|it| bloom::hash(it, &field.data_type).is_none_or(|hash| bloom::may_hold(filter, hash)))
+            };
+            bloom::filter_in(&index, &field.name).is_none_or(holds)
+        }))
     }
 
     fn may_match_stats(&self, column: usize, stats: &Stats, index: usize, kind: &crate::changelog::DataType) -> bool {
         let bound = |row| binary_row::field(row, index, kind).unwrap_or(Datum::Null);
         self.may_match(column, &bound(&stats.min), &bound(&stats.max))
     }
+}
+
+/// A column in a file's schema, unless it has been added or widened since.
+fn as_stored<'a>(layout: &Layout, stored: &'a Schema, column: usize) -> Option<&'a Field> {
+    let wanted = &layout.schema.fields[column];
+    stored.fields.iter().find(|it| it.id == wanted.id && it.data_type == wanted.data_type)
 }

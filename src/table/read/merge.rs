@@ -1,132 +1,185 @@
-//! Merges the sorted runs of a section into one, keeping the newest version of each key.
+//! Walks through sorted runs together, and brings the versions of each key side by side.
 
 use std::sync::Arc;
 
-use arrow::array::{AsArray, BooleanArray, RecordBatch};
-use arrow::buffer::ScalarBuffer;
-use arrow::compute::{filter_record_batch, interleave_record_batch};
-use arrow::datatypes::{Int8Type, Int64Type};
+use arrow::array::RecordBatch;
 use arrow::row::{Row, Rows};
+use futures::stream::BoxStream;
+use futures::{StreamExt, TryStreamExt, stream};
 
-use super::file::FileReader;
-use super::{Projection, Section};
-use crate::changelog::RowKind;
+use super::{FileReader, Piece, Projection, Pruning, Section};
 use crate::error::Result;
 use crate::table::Layout;
-use crate::table::format::DataFile;
+use crate::table::engine::{Extent, Merger, Place, gather};
+use crate::table::format::Level;
+
+type Run = BoxStream<'static, Result<Piece>>;
 
 pub struct Merge {
-    /// Runs that need their next batch.
-    drained: Vec<Run>,
+    layout: Arc<Layout>,
+    /// Runs that need their next piece, each with whether it is only consulted.
+    drained: Vec<(Run, bool)>,
     cursors: Vec<Cursor>,
-}
-
-struct Run {
-    projection: Arc<Projection>,
-    files: std::vec::IntoIter<Arc<DataFile>>,
-    open: Option<FileReader>,
 }
 
 struct Cursor {
     run: Run,
-    batch: RecordBatch,
+    /// Its rows count only under keys that another run has.
+    consulted: bool,
+    piece: Arc<Piece>,
     keys: Rows,
-    sequences: ScalarBuffer<i64>,
     row: usize,
 }
 
+/// Keys that follow each other, with all of their versions.
+pub struct Step {
+    pub pieces: Vec<Arc<Piece>>,
+    pub batches: Vec<RecordBatch>,
+    /// The pieces from this one on are only consulted.
+    pub first_consulted: usize,
+    versions: Vec<Place>,
+    ends: Vec<usize>,
+}
+
 impl Merge {
-    pub fn new(projection: &Arc<Projection>, section: Section) -> Self {
-        let run = |files: Vec<_>| Run { projection: projection.clone(), files: files.into_iter(), open: None };
-        Self { drained: section.runs.into_iter().map(run).collect(), cursors: Vec::new() }
+    pub fn new(layout: &Arc<Layout>, runs: impl IntoIterator<Item = Run>) -> Self {
+        Self {
+            layout: layout.clone(),
+            drained: runs.into_iter().map(|run| (run, false)).collect(),
+            cursors: Vec::new(),
+        }
     }
 
-    /// The next batch in key order. Deletes are rows like any other here.
-    pub async fn next(&mut self) -> Result<Option<RecordBatch>> {
-        if let ([only], []) = (self.drained.as_mut_slice(), self.cursors.as_slice()) {
-            return only.next().await;
+    pub fn of(projection: &Arc<Projection>, section: Section) -> Self {
+        Self::new(
+            &projection.layout,
+            section.runs.into_iter().map(|files| FileReader::run(projection, files, Pruning::ByKey)),
+        )
+    }
+
+    pub fn consult(&mut self, run: Run) {
+        self.drained.push((run, true));
+    }
+
+    /// The section's rows in key order, merged by the table's engine. Deletes are rows like any other here.
+    pub fn rows(projection: &Arc<Projection>, mut section: Section) -> BoxStream<'static, Result<RecordBatch>> {
+        if let [files] = &mut section.runs[..] {
+            return FileReader::run(projection, std::mem::take(files), Pruning::ByAnyColumn)
+                .map_ok(|piece| piece.batch)
+                .boxed();
         }
-        while let Some(mut run) = self.drained.pop() {
-            if let Some(batch) = run.next().await? {
-                self.cursors.push(Cursor::new(run, batch)?);
+        let next = async |(mut merge, projection): (Self, Arc<Projection>)| {
+            let Some(step) = merge.step().await? else { return Ok(None) };
+            Ok(Some((step.merged(&projection)?, (merge, projection))))
+        };
+        stream::try_unfold((Self::of(projection, section), projection.clone()), next).boxed()
+    }
+
+    pub async fn step(&mut self) -> Result<Option<Step>> {
+        while let Some((mut run, consulted)) = self.drained.pop() {
+            if let Some(piece) = run.try_next().await? {
+                let keys = self.layout.sortable(piece.batch.columns())?;
+                self.cursors.push(Cursor { run, consulted, piece: Arc::new(piece), keys, row: 0 });
             }
         }
-        if self.cursors.is_empty() {
+        self.cursors.sort_by_key(|cursor| cursor.consulted);
+        let first_consulted = self.cursors.partition_point(|cursor| !cursor.consulted);
+        if first_consulted == 0 {
             return Ok(None);
         }
-        let winners = winners_until_a_batch_ends(&mut self.cursors);
-        let batches: Vec<&RecordBatch> = self.cursors.iter().map(|cursor| &cursor.batch).collect();
-        let merged = interleave_record_batch(&batches, &winners)?;
-        self.drained.extend(self.cursors.extract_if(.., |cursor| cursor.is_done()).map(|cursor| cursor.run));
-        Ok(Some(merged))
+        let pieces = Vec::from_iter(self.cursors.iter().map(|cursor| cursor.piece.clone()));
+        let batches = pieces.iter().map(|piece| piece.batch.clone()).collect();
+        let mut step = Step { pieces, batches, first_consulted, versions: Vec::new(), ends: Vec::new() };
+        let (leading, consulted) = self.cursors.split_at_mut(first_consulted);
+        step.fill_until_a_piece_ends(leading, consulted);
+        self.drained.extend(self.cursors.extract_if(.., |cursor| cursor.is_done()).map(|it| (it.run, it.consulted)));
+        Ok(Some(step))
     }
 }
 
-/// Returns (cursor, row) pairs. There are few runs, so a sorted list of them beats a heap.
-fn winners_until_a_batch_ends(cursors: &mut [Cursor]) -> Vec<(usize, usize)> {
-    let mut order: Vec<usize> = (0..cursors.len()).collect();
-    order.sort_by(|&a, &b| cursors[a].key().cmp(&cursors[b].key()));
-    let mut winners = Vec::new();
-    loop {
-        let key = cursors[order[0]].key();
-        let tied = 1 + order[1..].iter().take_while(|&&other| cursors[other].key() == key).count();
-        let newest = order[..tied].iter().copied().max_by_key(|&it| cursors[it].sequence()).unwrap_or(order[0]);
-        winners.push((newest, cursors[newest].row));
-
-        order[..tied].iter().for_each(|&it| cursors[it].row += 1);
-        if order[..tied].iter().any(|&it| cursors[it].is_done()) {
-            return winners;
-        }
-        for mut place in (0..tied).rev() {
-            while place + 1 < order.len() && cursors[order[place]].key() > cursors[order[place + 1]].key() {
-                order.swap(place, place + 1);
-                place += 1;
-            }
-        }
-    }
-}
-
-impl Run {
-    async fn next(&mut self) -> Result<Option<RecordBatch>> {
+impl Step {
+    /// There are few runs, so a sorted list of them beats a heap.
+    fn fill_until_a_piece_ends(&mut self, cursors: &mut [Cursor], consulted: &mut [Cursor]) {
+        let mut order: Vec<usize> = (0..cursors.len()).collect();
+        order.sort_by(|&a, &b| cursors[a].key().cmp(&cursors[b].key()));
         loop {
-            if let Some(reader) = &mut self.open
-                && let Some(batch) = reader.next().await?
-            {
-                return Ok(Some(batch));
+            let key = cursors[order[0]].key();
+            if !consulted.iter_mut().all(|cursor| cursor.seek(key)) {
+                return;
             }
-            self.open = None;
-            let Some(file) = self.files.next() else { return Ok(None) };
-            self.open = Some(FileReader::open(&self.projection, &file).await?);
+            let tied = 1 + order[1..].iter().take_while(|&&other| cursors[other].key() == key).count();
+            self.versions.extend(order[..tied].iter().map(|&it| (it, cursors[it].row)));
+            self.versions.extend(
+                (cursors.len()..).zip(&*consulted).filter(|(_, it)| it.key() == key).map(|(index, it)| (index, it.row)),
+            );
+            self.ends.push(self.versions.len());
+            order[..tied].iter().for_each(|&it| cursors[it].row += 1);
+            if order[..tied].iter().any(|&it| cursors[it].is_done()) {
+                return;
+            }
+            for mut place in (0..tied).rev() {
+                while place + 1 < order.len() && cursors[order[place]].key() > cursors[order[place + 1]].key() {
+                    order.swap(place, place + 1);
+                    place += 1;
+                }
+            }
         }
     }
+
+    /// Each key's versions.
+    pub fn keys(&self) -> impl Iterator<Item = &[Place]> {
+        self.ends.iter().scan(0, |start, end| Some(&self.versions[std::mem::replace(start, *end)..*end]))
+    }
+
+    pub fn level(&self, (piece, _): Place) -> Level {
+        self.pieces[piece].level
+    }
+
+    fn merged(&self, projection: &Projection) -> Result<RecordBatch> {
+        let (mut merger, mut versions) = (Merger::new(projection, &self.batches, Extent::Whole), Vec::new());
+        let (mut rows, looks_up) = (Vec::with_capacity(self.ends.len()), projection.layout.options.looks_up());
+        for key in self.keys() {
+            if let [only] = key {
+                rows.push(*only);
+                continue;
+            }
+            key.clone_into(&mut versions);
+            if looks_up {
+                keep_current(self, &mut versions);
+            }
+            rows.push(merger.merge(&mut versions)?);
+        }
+        gather(&merger.finish()?, &rows)
+    }
+}
+
+/// Where levels above 0 hold whole rows, only the newest of them counts.
+pub fn keep_current(step: &Step, versions: &mut Vec<Place>) {
+    let newest = versions.iter().map(|place| step.level(*place)).filter(|level| *level > Level::ZERO).min();
+    versions.retain(|place| newest.is_none_or(|newest| step.level(*place) <= newest));
 }
 
 impl Cursor {
-    fn new(run: Run, batch: RecordBatch) -> Result<Self> {
-        let layout = &run.projection.layout;
-        let keys = layout.sortable(&batch.columns()[..layout.key.len()])?;
-        let sequences = batch.column(layout.key.len()).as_primitive::<Int64Type>().values().clone();
-        Ok(Self { run, batch, keys, sequences, row: 0 })
-    }
-
     fn key(&self) -> Row<'_> {
         self.keys.row(self.row)
     }
 
-    fn sequence(&self) -> i64 {
-        self.sequences[self.row]
-    }
-
     fn is_done(&self) -> bool {
-        self.row == self.batch.num_rows()
+        self.row == self.keys.num_rows()
     }
-}
 
-pub fn without_deletes(layout: &Layout, batch: RecordBatch) -> Result<RecordBatch> {
-    if !layout.has_key() {
-        return Ok(batch);
+    /// Moves to the first row that is not below `key`, in strides that double. Returns whether the piece has one.
+    fn seek(&mut self, key: Row) -> bool {
+        let is_below = |row: usize| row < self.keys.num_rows() && self.keys.row(row) < key;
+        let mut row = self.row;
+        while is_below(row) {
+            let mut stride = 1;
+            while is_below(row + stride) {
+                (row, stride) = (row + stride, stride * 2);
+            }
+            row += 1;
+        }
+        self.row = row;
+        !self.is_done()
     }
-    let kinds = batch.column(layout.key.len() + 1).as_primitive::<Int8Type>();
-    let kept = BooleanArray::from_unary(kinds, |kind| !RowKind::retracts(kind));
-    Ok(if kept.false_count() == 0 { batch } else { filter_record_batch(&batch, &kept)? })
 }

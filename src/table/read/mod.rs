@@ -1,37 +1,74 @@
 //! Merge-on-read: plans which files a scan needs, and merges their sorted runs by key.
 
+mod conform;
 mod file;
 mod filter;
 mod merge;
+mod orc;
+mod parquet;
 mod scan;
 mod sections;
 
-pub(super) use file::FileReader;
+use std::sync::Arc;
+
+pub(super) use self::parquet::stored_checksum;
+use arrow::array::{AsArray, BooleanArray, RecordBatch};
+use arrow::compute::filter_record_batch;
+use arrow::datatypes::{Int8Type, SchemaRef};
+pub(super) use file::{FileReader, Piece, Pruning};
 pub use filter::{Condition, Filter};
-pub(super) use merge::{Merge, without_deletes};
+pub(super) use merge::{Merge, Step, keep_current};
 pub use scan::Scan;
 pub(super) use sections::{Section, sections};
 
-use std::sync::Arc;
-
-use arrow::datatypes::SchemaRef;
-
 use super::Layout;
+use crate::changelog::RowKind;
+use crate::error::Result;
 
 /// What to read from each file.
-pub(super) struct Projection {
-    layout: Arc<Layout>,
-    columns: Vec<usize>,
+pub struct Projection {
+    pub layout: Arc<Layout>,
+    /// Those that were asked for, and then any that only the merge needs.
+    pub columns: Vec<usize>,
     filter: Filter,
-    run_schema: SchemaRef,
+    /// Whether the other columns may be left NULL.
+    only_keys: bool,
+    pub run_schema: SchemaRef,
 }
 
 impl Projection {
-    pub fn new(layout: &Arc<Layout>, columns: Vec<usize>, filter: Filter) -> Arc<Self> {
-        Arc::new(Self { layout: layout.clone(), run_schema: layout.run_schema(&columns), columns, filter })
+    pub fn new(layout: &Arc<Layout>, mut columns: Vec<usize>, filter: Filter) -> Self {
+        for column in layout.engine.steering_columns() {
+            if !columns.contains(&column) {
+                columns.push(column);
+            }
+        }
+        Self { layout: layout.clone(), run_schema: layout.run_schema(&columns), columns, filter, only_keys: false }
     }
 
     pub fn everything(layout: &Arc<Layout>) -> Arc<Self> {
-        Self::new(layout, layout.all_columns(), Filter::default())
+        Arc::new(Self::new(layout, layout.all_columns(), Filter::default()))
     }
+
+    pub fn with_only_keys(self, only_keys: bool) -> Self {
+        Self { only_keys, ..self }
+    }
+
+    /// Where a run's batch has a table column.
+    pub fn place_of(&self, column: usize) -> Option<usize> {
+        self.columns.iter().position(|it| *it == column).map(|place| self.layout.first_value() + place)
+    }
+}
+
+/// Of a run's batch.
+pub(super) fn kinds<'a>(layout: &Layout, batch: &'a RecordBatch) -> &'a [i8] {
+    batch.column(layout.key.len() + 1).as_primitive::<Int8Type>().values()
+}
+
+pub(super) fn without_deletes(layout: &Layout, batch: RecordBatch) -> Result<RecordBatch> {
+    if !layout.has_key() || !kinds(layout, &batch).iter().any(|kind| RowKind::retracts(*kind)) {
+        return Ok(batch);
+    }
+    let kept: BooleanArray = kinds(layout, &batch).iter().map(|kind| !RowKind::retracts(*kind)).collect();
+    Ok(filter_record_batch(&batch, &kept)?)
 }

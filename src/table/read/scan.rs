@@ -6,72 +6,123 @@ use arrow::array::RecordBatch;
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt, future, stream};
 
-use super::{Filter, Merge, Projection, Section, sections, without_deletes};
-use crate::error::Result;
+use super::{Filter, Merge, Projection, Section, kinds, sections, without_deletes};
+use crate::changelog::{ChangeBatch, RowKind};
+use crate::error::{Error, Result};
+use crate::table::format::{Bucket, Level};
 use crate::table::{Layout, Tree};
 
 /// Yields every row that matches the filter, and maybe others.
 #[derive(Clone)]
 pub struct Scan {
     projection: Arc<Projection>,
-    sections: Vec<Section>,
+    /// How many columns were asked for.
+    width: usize,
+    sections: Vec<(Bucket, Section)>,
 }
 
 impl Scan {
     /// `columns` are indexes into the layout's schema.
     pub fn plan(layout: &Arc<Layout>, tree: &Tree, columns: Vec<usize>, filter: Filter) -> Result<Self> {
-        let buckets = filter.buckets(layout);
+        let numbers = filter.buckets(layout);
         let mut planned = Vec::new();
         for (bucket, files) in tree.buckets() {
-            let elsewhere = buckets.as_ref().is_some_and(|buckets| !buckets.contains(&bucket));
+            if !filter.may_match_partition(layout, bucket)? {
+                continue;
+            }
+            let elsewhere = numbers.as_ref().is_some_and(|numbers| !numbers.contains(&bucket.number));
             let candidates = files.iter().filter(|file| {
                 !(elsewhere && file.total_buckets == layout.options.buckets) && filter.may_match_keys(layout, file)
             });
-            for section in sections(layout, candidates)? {
-                let matches = section.files().map(|file| filter.may_match_values(layout, file));
-                if matches.collect::<Result<Vec<_>>>()?.contains(&true) {
-                    planned.push(section);
+            let is_masked =
+                layout.has_key() && layout.options.deletion_vectors && files.iter().all(|it| it.level > Level::ZERO);
+            for section in if is_masked { candidates.map(Section::of).collect() } else { sections(layout, candidates)? }
+            {
+                let matches =
+                    section.files().map(|file| filter.may_match_values(layout, file)).collect::<Result<Vec<_>>>()?;
+                if !shows_its_values(layout, &section) || matches.contains(&true) {
+                    planned.push((bucket.clone(), section));
                 }
             }
         }
-        Ok(Self { projection: Projection::new(layout, columns, filter), sections: planned })
+        Ok(Self {
+            width: columns.len(),
+            projection: Arc::new(Projection::new(layout, columns, filter)),
+            sections: planned,
+        })
+    }
+
+    pub fn everything(layout: &Arc<Layout>, tree: &Tree) -> Result<Self> {
+        Self::plan(layout, tree, layout.all_columns(), Filter::default())
     }
 
     pub fn file_count(&self) -> usize {
-        self.sections.iter().flat_map(Section::files).count()
+        self.sections.iter().flat_map(|(_, section)| section.files()).count()
     }
 
     /// Deals the sections out over at most `parts` scans, and at least one.
     pub fn split(self, parts: usize) -> Vec<Scan> {
         let parts = parts.min(self.sections.len()).max(1);
         let share = |part| self.sections.iter().skip(part).step_by(parts).cloned().collect();
-        (0..parts).map(|part| Scan { projection: self.projection.clone(), sections: share(part) }).collect()
+        (0..parts)
+            .map(|part| Scan { projection: self.projection.clone(), width: self.width, sections: share(part) })
+            .collect()
     }
 
     /// The rows, with the columns that were asked for.
     pub fn rows(self) -> BoxStream<'static, Result<RecordBatch>> {
-        let first = self.projection.layout.first_value();
-        let columns: Vec<usize> = (first..first + self.projection.columns.len()).collect();
-        self.keyed_rows().and_then(move |batch| future::ready(batch.project(&columns).map_err(Into::into))).boxed()
-    }
-
-    /// The rows as a run's batches, which start with the key.
-    pub(in crate::table) fn keyed_rows(self) -> BoxStream<'static, Result<RecordBatch>> {
         let layout = self.projection.layout.clone();
-        self.last_changes()
-            .and_then(move |batch| future::ready(without_deletes(&layout, batch)))
-            .try_filter(|batch| future::ready(batch.num_rows() > 0))
-            .boxed()
+        let columns = Vec::from_iter((layout.first_value()..).take(self.width));
+        let live = self.located().map(move |batch| Ok(without_deletes(&layout, batch?.1)?.project(&columns)?));
+        live.try_filter(|batch| future::ready(batch.num_rows() > 0)).boxed()
     }
 
-    /// The same, with the deletes.
-    pub(in crate::table) fn last_changes(self) -> BoxStream<'static, Result<RecordBatch>> {
-        let Self { projection, sections } = self;
-        let merges = stream::iter(sections).map(move |section| Merge::new(&projection, section));
-        merges
-            .flat_map(|merge| {
-                stream::try_unfold(merge, |mut merge| async { Ok(merge.next().await?.map(|batch| (batch, merge))) })
-            })
-            .boxed()
+    pub fn inserts(self) -> BoxStream<'static, Result<ChangeBatch>> {
+        let inserts = |batch: RecordBatch| ChangeBatch {
+            kinds: vec![RowKind::Insert; batch.num_rows()],
+            columns: batch.into_parts().1,
+            absent: Vec::new(),
+        };
+        self.rows().map_ok(inserts).boxed()
+    }
+
+    /// The last change of each key, with those deletes that compaction has not dropped yet.
+    pub fn last_changes(self) -> BoxStream<'static, Result<ChangeBatch>> {
+        let (layout, width) = (self.projection.layout.clone(), self.width);
+        self.located().map_ok(move |(_, batch)| layout.changes_in(&batch, width)).boxed()
+    }
+
+    /// The same as a run's batches, each with its bucket.
+    pub(in crate::table) fn located(self) -> BoxStream<'static, Result<(Bucket, RecordBatch)>> {
+        let Self { projection, sections, .. } = self;
+        let read = move |(bucket, section): (Bucket, Section)| {
+            let projection = projection.clone();
+            async move {
+                let (layout, filter) = (&projection.layout, &projection.filter);
+                let mut may_match = !shows_its_values(layout, &section);
+                for file in section.files() {
+                    may_match = may_match || filter.may_match_index(layout, file).await?;
+                }
+                let rows = if may_match { Merge::rows(&projection, section) } else { stream::empty().boxed() };
+                Ok::<_, Error>(rows.map_ok(move |batch| (bucket.clone(), batch)))
+            }
+        };
+        stream::iter(sections).then(read).try_flatten().boxed()
+    }
+}
+
+/// Whether each of the section's rows is in one of its files as it is.
+fn shows_its_values(layout: &Layout, section: &Section) -> bool {
+    section.runs.len() == 1 || !layout.engine.kind.combines()
+}
+
+impl Layout {
+    /// The first `width` table columns of a run's batch.
+    pub(in crate::table) fn changes_in(&self, batch: &RecordBatch, width: usize) -> ChangeBatch {
+        let kinds = match self.has_key() {
+            true => kinds(self, batch).iter().map(|kind| RowKind::of_stored(*kind)).collect(),
+            false => vec![RowKind::Insert; batch.num_rows()],
+        };
+        ChangeBatch { columns: batch.columns()[self.first_value()..][..width].to_vec(), kinds, absent: Vec::new() }
     }
 }

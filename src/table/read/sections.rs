@@ -15,15 +15,21 @@ pub struct Section {
 }
 
 impl Section {
+    pub fn of(file: &Arc<DataFile>) -> Self {
+        Self { runs: vec![vec![file.clone()]] }
+    }
+
     pub fn files(&self) -> impl Iterator<Item = &Arc<DataFile>> {
         self.runs.iter().flatten()
     }
 }
 
-/// The sections of one bucket, in key order.
+/// The sections of one bucket, in key order. Without a key each file is one, the oldest first.
 pub fn sections<'a>(layout: &Layout, files: impl IntoIterator<Item = &'a Arc<DataFile>>) -> Result<Vec<Section>> {
     if !layout.has_key() {
-        return Ok(files.into_iter().map(|file| Section { runs: vec![vec![file.clone()]] }).collect());
+        let mut files = Vec::from_iter(files);
+        files.sort_by_key(|file| file.min_sequence);
+        return Ok(files.into_iter().map(Section::of).collect());
     }
     let ranged = files.into_iter().map(|file| Ok((layout.key_range(file)?, file)));
     let mut ranged = ranged.collect::<Result<Vec<_>>>()?;

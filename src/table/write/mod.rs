@@ -1,10 +1,75 @@
 //! From changes in log order to sorted Parquet files.
 
 mod absent;
+mod admit;
 mod buffer;
+mod cross_partition;
+mod dynamic;
+mod file;
+mod lookup;
+mod place;
+mod removals;
 mod run;
+mod sort;
 mod statistics;
 
-pub use absent::Earlier;
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, Int8Array, Int64Array, RecordBatch};
 pub use buffer::Buffer;
+pub(super) use file::CHECKSUM_KEY;
 pub(super) use run::RunWriter;
+
+use super::format::DataFile;
+use super::{Layout, Tree};
+use crate::error::Result;
+
+/// What a flush has to know of the table beside its buffer.
+#[derive(Default)]
+pub struct Context {
+    /// The files of all changes before the buffer's, if the flush [looks back](Buffer::looks_back).
+    pub earlier: Tree,
+    pub input: Input,
+    pub row_group_bytes: usize,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum Input {
+    #[default]
+    Changes,
+    /// Changes during a copy, which lacks the rows that were deleted while it ran.
+    ChangesBesideCopy,
+    /// A source's rows, each key once.
+    Copy,
+    /// The table's own rows, each key once.
+    Stored,
+}
+
+/// What a flush has written.
+#[derive(Default)]
+pub struct Flushed {
+    pub files: Tree,
+    pub changelog: Vec<Arc<DataFile>>,
+}
+
+/// Changes on their way into files.
+#[derive(Clone)]
+pub(super) struct Records {
+    pub columns: Vec<ArrayRef>,
+    pub kinds: Int8Array,
+    pub sequences: Int64Array,
+}
+
+impl Records {
+    pub fn rows(&self) -> usize {
+        self.kinds.len()
+    }
+
+    /// With the columns of a run, though not yet in its order.
+    pub fn as_run(&self, layout: &Layout) -> Result<RecordBatch> {
+        let system: [ArrayRef; 2] = [Arc::new(self.sequences.clone()), Arc::new(self.kinds.clone())];
+        let front =
+            layout.key.iter().map(|column| self.columns[*column].clone()).chain(system).take(layout.first_value());
+        Ok(RecordBatch::try_new(layout.run_schema(&layout.all_columns()), front.chain(self.columns.clone()).collect())?)
+    }
+}

@@ -1,174 +1,188 @@
-//! Writes a sorted run of one bucket, or rows of a table without a key, as Parquet files.
+//! Writes a sorted run of one bucket, its changelog, or rows of a table without a key, as files with their entries.
 
-use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray, RecordBatch, UInt32Array};
-use arrow::compute::take;
-use arrow::datatypes::{DataType as Arrow, Field, Int8Type, Int64Type, Schema};
-use arrow::row::{RowConverter, SortField};
-use object_store::buffered::BufWriter;
-use parquet::arrow::arrow_writer::ArrowWriterOptions;
-use parquet::arrow::{ArrowSchemaConverter, AsyncArrowWriter, PARQUET_FIELD_ID_META_KEY};
-use parquet::errors::Result as ParquetResult;
-use parquet::file::properties::{EnabledStatistics, WriterProperties};
+use arrow::array::{AsArray, RecordBatch};
+use arrow::datatypes::Int64Type;
 
+use super::file::ParquetFile;
 use super::statistics::column_stats;
 use crate::changelog::{Datum, RowKind};
-use crate::error::Result;
+use crate::error::{Error, Result};
+use crate::storage::Folder;
 use crate::table::Layout;
-use crate::table::format::{Bucket, DataFile, Level, Sequence, binary_row};
+use crate::table::format::{Bucket, DataFile, Level, Sequence, binary_row, bloom};
+use crate::table::read::kinds;
 
-const KEY_FIELD_IDS: i32 = i32::MAX / 2;
-const NESTED_FIELD_IDS: i32 = i32::MAX / 4;
-const DICTIONARY_SAMPLE: usize = 2048;
+const FALSE_POSITIVES: f64 = 0.1;
 
 pub struct RunWriter {
     layout: Arc<Layout>,
     bucket: Bucket,
     level: Level,
     row_group_bytes: usize,
-    open: Option<OpenFile>,
+    is_changelog: bool,
+    /// Without a key, rows carry no numbers, and count up from here.
+    next_sequence: Sequence,
+    open: Option<Box<OpenFile>>,
     files: Vec<Arc<DataFile>>,
 }
 
 struct OpenFile {
+    folder: Folder,
     name: String,
-    writer: AsyncArrowWriter<BufWriter>,
+    parquet: ParquetFile,
     min_key: Vec<u8>,
     max_key: Vec<u8>,
     sequences: (i64, i64),
     deletes: i64,
+    /// For each column that has a bloom filter, the hashes of its values.
+    hashes: Vec<(usize, Vec<i64>)>,
 }
 
 impl RunWriter {
     pub fn new(layout: &Arc<Layout>, bucket: Bucket, level: Level, row_group_bytes: usize) -> Self {
-        Self { layout: layout.clone(), bucket, level, row_group_bytes, open: None, files: Vec::new() }
+        let (layout, next_sequence) = (layout.clone(), Sequence::COPIED);
+        Self {
+            layout,
+            bucket,
+            level,
+            row_group_bytes,
+            is_changelog: false,
+            next_sequence,
+            open: None,
+            files: Vec::new(),
+        }
+    }
+
+    pub fn of_changelog(self) -> Self {
+        Self { is_changelog: true, ..self }
+    }
+
+    pub fn numbering_from(self, next_sequence: Sequence) -> Self {
+        Self { next_sequence, ..self }
     }
 
     /// Takes a run's batch with all columns, whose keys follow those written so far.
     pub async fn write(&mut self, batch: &RecordBatch) -> Result<()> {
         let Some(last) = batch.num_rows().checked_sub(1) else { return Ok(()) };
-        let layout = &self.layout;
-        let key_at = |row| binary_row::serialize(&layout.key_types, |part| Datum::at(batch.column(part), row));
         let mut file = match self.open.take() {
             Some(file) => file,
-            None => {
-                let name = format!("data-{}-0.parquet", layout.folder.host.uuid());
-                let writer = self.start(&name, batch).map_err(|error| self.failure(&name, &error))?;
-                OpenFile {
-                    name,
-                    writer,
-                    min_key: key_at(0),
-                    max_key: Vec::new(),
-                    sequences: if layout.has_key() { (i64::MAX, i64::MIN) } else { (0, 0) },
-                    deletes: 0,
-                }
-            }
+            None => Box::new(self.start(batch)?),
         };
-        file.max_key = key_at(last);
+        let (layout, widened) = (&self.layout, |(min, max): (i64, i64), it: &i64| (min.min(*it), max.max(*it)));
+        file.max_key = self.key_at(batch, last);
         if layout.has_key() {
-            let sequences = batch.column(layout.key.len()).as_primitive::<Int64Type>().values();
-            file.sequences = sequences.iter().fold(file.sequences, |(min, max), &it| (min.min(it), max.max(it)));
-            let kinds = batch.column(layout.key.len() + 1).as_primitive::<Int8Type>().values();
-            file.deletes += kinds.iter().filter(|&&kind| RowKind::retracts(kind)).count() as i64;
+            file.sequences = batch
+                .column(layout.key.len())
+                .as_primitive::<Int64Type>()
+                .values()
+                .iter()
+                .fold(file.sequences, widened);
+            file.deletes += kinds(layout, batch).iter().filter(|&&kind| RowKind::retracts(kind)).count() as i64;
+        } else {
+            file.sequences =
+                [self.next_sequence.0, self.next_sequence.0 + last as i64].iter().fold(file.sequences, widened);
+            self.next_sequence.0 += batch.num_rows() as i64;
         }
-        file.writer.write(batch).await.map_err(|error| self.failure(&file.name, &error))?;
-
+        for (column, hashes) in &mut file.hashes {
+            let (values, data_type) =
+                (batch.column(layout.first_value() + *column), &layout.schema.fields[*column].data_type);
+            hashes.extend((0..=last).filter_map(|row| bloom::hash(&Datum::at(values, row), data_type)));
+        }
+        file.parquet.write(batch).await.map_err(|error| file.folder.failure("write", &file.name, &error))?;
         // Each file of level 0 counts as a run, so splitting one there would only call for more compaction.
-        let size = (file.writer.bytes_written() + file.writer.in_progress_size()) as u64;
-        let full = (self.level > Level::ZERO || !layout.has_key()) && size >= layout.options.target_file_size;
+        let splits = self.level > Level::ZERO || !layout.has_key() || self.is_changelog;
+        let full = splits && file.parquet.size() >= layout.options.target_file_size;
         self.open = Some(file);
         if full { self.end_file().await } else { Ok(()) }
     }
 
+    fn key_at(&self, batch: &RecordBatch, row: usize) -> Vec<u8> {
+        binary_row::serialize(&self.layout.key_types, |part| Datum::at(batch.column(part), row))
+    }
+
+    fn start(&self, first: &RecordBatch) -> Result<OpenFile> {
+        let layout = &self.layout;
+        let folder = layout.bucket_folder(&layout.schema, &self.bucket)?;
+        let name = format!("{}.parquet", layout.folder.new_name(if self.is_changelog { "changelog" } else { "data" }));
+        let parquet = ParquetFile::start(layout, folder.upload(&name), first, self.row_group_bytes);
+        let indexed = layout
+            .options
+            .bloom_columns
+            .iter()
+            .filter(|_| !self.is_changelog)
+            .filter_map(|it| layout.schema.position(it));
+        Ok(OpenFile {
+            parquet: parquet.map_err(|error| folder.failure("write", &name, &error))?,
+            folder,
+            name,
+            min_key: self.key_at(first, 0),
+            max_key: Vec::new(),
+            sequences: (i64::MAX, i64::MIN),
+            deletes: 0,
+            hashes: indexed.map(|column| (column, Vec::new())).collect(),
+        })
+    }
+
     /// Makes the next batch start a new file.
     pub async fn end_file(&mut self) -> Result<()> {
-        let Some(mut file) = self.open.take() else { return Ok(()) };
+        let Some(file) = self.open.take() else { return Ok(()) };
+        let OpenFile { folder, name, parquet, min_key, max_key, sequences, deletes, hashes } = *file;
         let layout = &self.layout;
-        let metadata = file.writer.finish().await.map_err(|error| self.failure(&file.name, &error))?;
+        let (metadata, size) = parquet.finish().await.map_err(|error| folder.failure("write", &name, &error))?;
+        let (mut embedded_index, mut extra_files) = (self.index(hashes), Vec::new());
+        if let Some(index) = embedded_index.take_if(|index| index.len() > layout.options.largest_embedded_index) {
+            folder.write(extra_files.push_mut(format!("{name}.index")), index).await?;
+        }
         let schema = layout.run_schema(&layout.all_columns());
         let value_types: Vec<_> = layout.schema.fields.iter().map(|field| field.data_type.clone()).collect();
-        let stats =
-            |first, types| column_stats(&metadata, &schema, first, types).map_err(crate::error::Error::internal);
+        let stats = |first, types| column_stats(&metadata, &schema, first, types).map_err(Error::internal);
         self.files.push(Arc::new(DataFile {
-            bucket: self.bucket,
+            bucket: self.bucket.clone(),
             total_buckets: layout.options.buckets,
             level: self.level,
-            size: file.writer.bytes_written() as u64,
             rows: metadata.file_metadata().num_rows(),
-            deletes: Some(file.deletes),
+            deletes: Some(deletes),
             key_stats: stats(0, &layout.key_types)?,
             value_stats: stats(layout.first_value(), &value_types)?,
             value_stats_columns: None,
-            min_sequence: Sequence(file.sequences.0),
-            max_sequence: Sequence(file.sequences.1),
+            min_sequence: Sequence(sequences.0),
+            max_sequence: Sequence(sequences.1),
             schema_id: layout.schema.id,
             created: layout.folder.host.now(),
             compacted: self.level > Level::ZERO,
             vector: None,
-            name: file.name,
-            min_key: file.min_key,
-            max_key: file.max_key,
+            name,
+            size,
+            min_key,
+            max_key,
+            extra_files,
+            embedded_index,
         }));
         Ok(())
+    }
+
+    fn index(&self, hashes: Vec<(usize, Vec<i64>)>) -> Option<Vec<u8>> {
+        let filters = Vec::from_iter(hashes.into_iter().map(|(column, mut hashes)| {
+            let name = self.layout.schema.fields[column].name.as_str();
+            let own = self.layout.options.columns.get(name).cloned().unwrap_or_default();
+            hashes.sort_unstable();
+            hashes.dedup();
+            (
+                name,
+                bloom::filter(
+                    &hashes,
+                    own.bloom_items.unwrap_or(hashes.len()),
+                    own.bloom_false_positives.unwrap_or(FALSE_POSITIVES),
+                ),
+            )
+        }));
+        (!filters.is_empty()).then(|| bloom::index(&filters))
     }
 
     pub async fn finish(mut self) -> Result<Vec<Arc<DataFile>>> {
         self.end_file().await?;
         Ok(self.files)
     }
-
-    fn start(&self, name: &str, first: &RecordBatch) -> ParquetResult<AsyncArrowWriter<BufWriter>> {
-        let layout = &self.layout;
-        let mut properties = WriterProperties::builder()
-            .set_compression(layout.options.compression())
-            .set_max_row_group_bytes(Some(self.row_group_bytes))
-            .set_statistics_enabled(EnabledStatistics::Chunk)
-            .set_data_page_size_limit(256 * 1024)
-            .set_dictionary_page_size_limit(256 * 1024)
-            .set_dictionary_enabled(false);
-        for (field, column) in first.schema().fields().iter().zip(first.columns()) {
-            if repeats_often(column)? {
-                properties = properties.set_column_dictionary_enabled(field.name().as_str().into(), true);
-            }
-        }
-        let field_id = |index: &usize| layout.schema.fields[*index].id;
-        let ids = (layout.key.iter().map(|index| KEY_FIELD_IDS + field_id(index)))
-            .chain([i32::MAX - 1, i32::MAX - 2])
-            .take(layout.first_value())
-            .chain(layout.schema.fields.iter().map(|field| field.id));
-        let identified: Vec<Field> = first.schema().fields().iter().zip(ids).map(|(it, id)| with_id(it, id)).collect();
-        let options = ArrowWriterOptions::new()
-            .with_properties(properties.build())
-            .with_skip_arrow_metadata(true)
-            .with_parquet_schema(ArrowSchemaConverter::new().schema_root("table").convert(&Schema::new(identified))?);
-        AsyncArrowWriter::try_new_with_options(layout.folder.bucket(self.bucket).upload(name), first.schema(), options)
-    }
-
-    fn failure(&self, name: &str, error: &dyn std::error::Error) -> crate::error::Error {
-        self.layout.folder.bucket(self.bucket).failure("write", name, error)
-    }
-}
-
-fn with_id(field: &Field, id: i32) -> Field {
-    let data_type = match field.data_type() {
-        Arrow::List(element) => Arrow::List(Arc::new(with_id(element, NESTED_FIELD_IDS + 1024 * id + 1))),
-        other => other.clone(),
-    };
-    let metadata = HashMap::from([(PARQUET_FIELD_ID_META_KEY.to_owned(), id.to_string())]);
-    field.clone().with_data_type(data_type).with_metadata(metadata)
-}
-
-/// A dictionary for a column of mostly distinct values costs time and saves nothing.
-fn repeats_often(column: &ArrayRef) -> ParquetResult<bool> {
-    if column.data_type().is_nested() {
-        return Ok(false);
-    }
-    // NULLs say nothing, and deletes bring long stretches of them.
-    let step = ((column.len() - column.null_count()) / DICTIONARY_SAMPLE).max(1);
-    let picked = (0..column.len()).step_by(step).filter(|&row| column.is_valid(row)).map(|row| row as u32);
-    let sample = take(column, &UInt32Array::from_iter_values(picked), None)?;
-    let rows = RowConverter::new(vec![SortField::new(sample.data_type().clone())])?.convert_columns(&[sample])?;
-    Ok(rows.iter().collect::<HashSet<_>>().len() * 2 < rows.num_rows())
 }

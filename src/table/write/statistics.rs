@@ -14,7 +14,7 @@ pub fn column_stats(metadata: &ParquetMetaData, schema: &Schema, first: usize, t
     let (mut min, mut max, mut null_counts) = (Vec::new(), Vec::new(), Vec::new());
     for (field, data_type) in schema.fields()[first..].iter().zip(types) {
         let (mut low, mut high, mut nulls) = (Datum::Null, Datum::Null, None);
-        if !matches!(data_type, DataType::Array(_)) {
+        if !data_type.is_nested() {
             let stats = StatisticsConverter::try_new(field.name(), schema, metadata.file_metadata().schema_descr())?;
             nulls = Some(stats.row_group_null_counts(groups)?.iter().flatten().sum::<u64>() as i64);
             // Parquet's bounds leave NaN out, and Paimon keeps none for bytes.

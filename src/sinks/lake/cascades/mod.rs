@@ -12,11 +12,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use self::child::Child;
 use super::Tables;
 use super::flushes::Flushes;
-use super::lake_table::{LakeTable, Lane};
+use super::lake_table::{LakeTable, Lane, Phase};
 use crate::changelog::{Cascade, ChangeBatch, TableId};
 use crate::error::{Error, Result};
 use crate::host::Job;
-use crate::table::Tree;
+use crate::table::{MergeEngine, Tree};
 
 /// About what a play needs for a row, which it holds value by value.
 const BYTES_PER_ROW: usize = 512;
@@ -49,6 +49,34 @@ impl Window {
         self.bytes += cascade.causes.len() * BYTES_PER_ROW;
         self.children.extend(cascade.references.iter().map(|reference| reference.child.clone()));
         self.steps.push(Step::Cascade(cascade));
+    }
+
+    /// Leaves out the actions on detached tables.
+    pub fn prune(cascade: &mut Cascade, tables: &Tables) -> Result<()> {
+        for id in cascade.reached_tables().into_iter().cloned().collect::<Vec<_>>() {
+            let Some(table) = tables.get(&id) else { continue };
+            let engine = table.rows_layout()?.engine.kind;
+            if engine != MergeEngine::Deduplicate && table.phase != Phase::Detached {
+                return Err(Error::setup(format!("a foreign key cascades to {id}, whose merge engine does not keep the source's rows to derive that from"))
+        .help("leave the table out with --exclude, or give the merge engine to other tables only"));
+            }
+            if table.phase != Phase::Detached {
+                continue;
+            }
+            let mut references = cascade.references.to_vec();
+            if references.iter().any(|it| it.parent == id && it.child != id) {
+                return Err(Error::diverged(
+                    &id,
+                    "it is detached, and other tables need the cascades that pass through it",
+                ));
+            }
+            references
+                .iter_mut()
+                .filter(|it| it.child == id)
+                .for_each(|it| (it.on_delete, it.on_update) = (None, None));
+            cascade.references = references.into();
+        }
+        Ok(())
     }
 
     pub fn bytes(&self) -> usize {
@@ -123,7 +151,7 @@ async fn children(
                 Lane::Logged => table.flushed(),
             };
             most_rows = table.lake.cascade_bytes() * 2 / BYTES_PER_ROW;
-            children.insert(reference.child.clone(), Child::new(table.layout()?, stored));
+            children.insert(reference.child.clone(), Child::new(table.rows_layout()?, stored));
         }
     }
     for reference in references {

@@ -143,12 +143,13 @@ impl<'a> Model<'a> {
             let mut new = values(&self.child.tracked, row);
             while let Some(absent) = absent.next_if(|absent| absent.row == row) {
                 let [place] = self.child.places(&[absent.column])[..] else { continue };
-                let identity = self.child.ask(0, &values(&self.child.layout.key, absent.old_key_row));
+                let identity = self.child.ask(0, &values(&self.child.layout.identity, absent.old_key_row));
                 let same_key = || self.rows.get(&identity[..]).map(|(old, _)| old);
                 let old = if absent.old_key_row == row { same_key() } else { deleted.as_ref() };
                 new[place] = old.map_or(Datum::Null, |old| old[place].clone());
             }
             match kind {
+                RowKind::Before => {}
                 RowKind::Delete => deleted = self.remove(&self.child.indexes[0].of(&new)),
                 _ => self.insert(new.into()),
             }

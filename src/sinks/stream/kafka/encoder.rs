@@ -19,7 +19,10 @@ pub struct Encoder {
 
 impl Encoder {
     pub fn new(id: &TableId, schema: &TableSchema, format: ValueFormat) -> Self {
-        let source = json!({"db": id.database, "table": id.table});
+        Self::with_source(id, schema, format, &json!({"db": id.database, "table": id.table}))
+    }
+
+    pub fn with_source(id: &TableId, schema: &TableSchema, format: ValueFormat, source: &Value) -> Self {
         let (start, end) = match format {
             ValueFormat::Debezium { with_schema: false } => ("{".into(), format!(",\"source\":{source}}}")),
             ValueFormat::Debezium { with_schema: true } => (
@@ -111,10 +114,13 @@ fn write_value(json: &mut String, value: &Datum, data_type: &DataType, typed: bo
         (Datum::List(items), DataType::Array(element)) => {
             write_separated(json, '[', items, |json, item| write_value(json, item, element, typed), ']')
         }
-        (Datum::Integer(_), DataType::Date | DataType::Timestamp) if typed => {
+        (Datum::List(_), _) if typed => write_json_string(json, &text_of(value, data_type)),
+        (Datum::Integer(_), DataType::Date | DataType::Timestamp | DataType::CoarseTimestamp { zoned: false })
+            if typed =>
+        {
             write_json(json, value, &DataType::BigInt)
         }
-        (Datum::Integer(_), DataType::Timestamp | DataType::TimestampTz) if !typed => {
+        (Datum::Integer(_), _) if !typed && data_type.is_timestamp() => {
             write_json_string(json, &text_of(value, data_type).replace('T', " "))
         }
         _ => write_json(json, value, data_type),
@@ -150,11 +156,15 @@ fn connect_type(data_type: &DataType) -> Value {
         DataType::BigInt => plain("int64"),
         DataType::Float => plain("float"),
         DataType::Double => plain("double"),
-        DataType::String => plain("string"),
+        DataType::String | DataType::Time | DataType::Map(_) | DataType::Row(_) => plain("string"),
         DataType::Bytes => plain("bytes"),
         DataType::Date => logical("int32", "io.debezium.time.Date"),
-        DataType::Timestamp => logical("int64", "io.debezium.time.MicroTimestamp"),
-        DataType::TimestampTz => logical("string", "io.debezium.time.ZonedTimestamp"),
+        DataType::Timestamp | DataType::CoarseTimestamp { zoned: false } => {
+            logical("int64", "io.debezium.time.MicroTimestamp")
+        }
+        DataType::TimestampTz | DataType::CoarseTimestamp { zoned: true } => {
+            logical("string", "io.debezium.time.ZonedTimestamp")
+        }
         DataType::Decimal { precision, scale } => {
             let mut decimal = logical("bytes", "org.apache.kafka.connect.data.Decimal");
             decimal["parameters"] =

@@ -1,7 +1,7 @@
 //! Writes records to Kafka. A checkpoint waits until the brokers have confirmed every message before it.
 
-mod config;
-mod encoder;
+pub(super) mod config;
+pub(super) mod encoder;
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicUsize, Ordering};

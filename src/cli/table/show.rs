@@ -1,40 +1,18 @@
-//! `inlet table`, and the list of tables that a finished run shows.
+//! `inlet table list` and `describe`, and the list of tables that a finished run shows.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use indicatif::HumanBytes;
 
-use super::lake::Lake;
-use super::output::{aligned, print};
 use crate::changelog::TableId;
-use crate::error::{Error, Result, closest};
+use crate::cli::lake::Lake;
+use crate::cli::output::{aligned, print};
+use crate::error::Result;
 use crate::host::Host;
 use crate::sinks::TableState;
 use crate::storage::{Folder, concurrently};
 use crate::table::format::DataFile;
-
-#[derive(clap::Subcommand)]
-pub enum Command {
-    /// List a warehouse's tables
-    List { warehouse: String },
-    /// Show a table's columns, key, options and files
-    Describe {
-        warehouse: String,
-        #[arg(value_name = "DB.TABLE")]
-        table: String,
-    },
-}
-
-pub async fn execute(command: Command, host: &Host) -> Result<()> {
-    let (Command::List { warehouse } | Command::Describe { warehouse, .. }) = &command;
-    let lake = Lake::open(&Folder::open(warehouse)?, host).await?;
-    let text = match &command {
-        Command::List { .. } => list(&lake, lake.catalog.tables.keys()).await?,
-        Command::Describe { table, .. } => describe(&lake, table).await?,
-    };
-    print(&text).map(drop)
-}
 
 /// Shows a pipeline's tables, and a query to try on them.
 pub async fn summarize(warehouse: &Folder, pipeline: &str, host: &Host) -> Result<()> {
@@ -69,9 +47,9 @@ fn totals<'a>(files: impl Iterator<Item = &'a Arc<DataFile>>) -> [String; 3] {
     [count.to_string(), rows.to_string(), HumanBytes(bytes).to_string()]
 }
 
-async fn list(lake: &Lake, ids: impl Iterator<Item = &TableId>) -> Result<String> {
+pub async fn list(lake: &Lake, ids: impl Iterator<Item = &TableId>) -> Result<String> {
     let row = async |id: &TableId| {
-        let state = lake.owners.get(id).map(|(_, state)| *state);
+        let state = lake.state(id);
         let mut row = vec![id.to_string(), state.map_or("", TableState::name).to_owned()];
         match lake.catalog.open(id).await {
             _ if state == Some(TableState::Dropped) => return Ok(None),
@@ -89,18 +67,12 @@ async fn list(lake: &Lake, ids: impl Iterator<Item = &TableId>) -> Result<String
     Ok(aligned(&["table", "state", "key", "files", "records", "size"], rows.into_iter().flatten().collect()))
 }
 
-async fn describe(lake: &Lake, name: &str) -> Result<String> {
-    let names: BTreeMap<String, &TableId> = lake.catalog.tables.keys().map(|id| (id.to_string(), id)).collect();
-    let unknown = || {
-        let guess = closest(name, names.keys().map(String::as_str)).map(|name| format!("did you mean {name}?"));
-        Error::setup(format!("there is no table {name}"))
-            .help(guess.unwrap_or("`inlet table list` shows the tables".into()))
-    };
-    let (layout, version) = lake.catalog.open(names.get(name).ok_or_else(unknown)?).await?.ok_or_else(unknown)?;
+pub async fn describe(lake: &Lake, name: &str) -> Result<String> {
+    let (layout, version) = lake.catalog.open(lake.find(name)?).await?.ok_or_else(|| lake.unknown(name))?;
     let schema = &layout.schema;
     let snapshot = version.snapshot.as_ref().map(|it| format!("{}, at {}", it.id, it.time_millis.rfc3339()));
     let columns = schema.fields.iter().map(|field| {
-        vec![field.name.clone(), format!("{}{}", field.data_type, if field.nullable { "" } else { " NOT NULL" })]
+        vec![field.name.clone(), format!("{}{}", field.data_type, if field.is_nullable() { "" } else { " NOT NULL" })]
     });
     let mut levels: BTreeMap<_, Vec<_>> = BTreeMap::new();
     version.tree.files().for_each(|file| levels.entry(file.level).or_default().push(file));
@@ -108,9 +80,10 @@ async fn describe(lake: &Lake, name: &str) -> Result<String> {
         levels.into_iter().map(|(level, files)| [&[level.to_string()][..], &totals(files.into_iter())].concat());
     let sections = [
         format!(
-            "table        {name}\nlocation     {}\nprimary key  {}\nsnapshot     {}\n",
+            "table        {name}\nlocation     {}\nprimary key  {}\npartition    {}\nsnapshot     {}\n",
             layout.folder,
             if layout.has_key() { schema.primary_keys.join(", ") } else { "none".into() },
+            if schema.partition_keys.is_empty() { "none".into() } else { schema.partition_keys.join(", ") },
             snapshot.unwrap_or("none".into())
         ),
         aligned(&["column", "type"], columns.collect()),

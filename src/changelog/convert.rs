@@ -1,0 +1,146 @@
+//! Gives a column another type, where that changes no value. Text is read as the type, and as JSON for a nested one.
+
+use arrow::array::{Array, ArrayRef, new_null_array};
+use arrow::compute::{CastOptions, cast_with_options};
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use chrono::{DateTime, FixedOffset, NaiveDate, NaiveDateTime, NaiveTime, Timelike};
+use indexmap::IndexMap;
+use serde_json::value::RawValue;
+
+use super::{ColumnBuilder, DataType, Datum, parse_scientific, text_of, texts_of};
+use crate::error::{Error, Result};
+
+/// The largest integer up to which a DOUBLE holds them all.
+const EXACT_IN_DOUBLE: u64 = 1 << 53;
+
+pub fn convert(array: &ArrayRef, from: &DataType, to: &DataType) -> Result<ArrayRef> {
+    if from == to {
+        return Ok(array.clone());
+    } else if array.null_count() == array.len() {
+        return Ok(new_null_array(&to.arrow(), array.len()));
+    } else if *to == DataType::String {
+        return Ok(texts_of(array, from));
+    } else if (from.widens_to(to) || (from.is_integer() && to.is_integer()))
+        && let Ok(cast) = cast_with_options(array, &to.arrow(), &CastOptions { safe: false, ..CastOptions::default() })
+    {
+        return Ok(cast);
+    }
+    let mut builder = ColumnBuilder::new(to, array.len(), 0);
+    for value in (0..array.len()).map(|row| Datum::with_elements(array, row)) {
+        if converted(&value, from, to).is_none_or(|converted| builder.push(&converted).is_err()) {
+            return Err(Error::data(format!("{to} cannot hold `{:.80}`", text_of(&value, from))));
+        }
+    }
+    builder.finish()
+}
+
+fn converted<'a>(value: &Datum<'a>, from: &DataType, to: &DataType) -> Option<Datum<'a>> {
+    match (value, from, to) {
+        (Datum::Null, ..) => Some(Datum::Null),
+        _ if from.is_timestamp() && to.is_timestamp() => Some(value.clone()),
+        // Debezium's dates, without their schema.
+        (_, _, DataType::Date) if from.is_integer() => Some(value.clone()),
+        (Datum::List(items), DataType::Array(from), DataType::Array(to)) => {
+            items.iter().map(|item| converted(item, from, to)).collect::<Option<_>>().map(Datum::List)
+        }
+        _ => parse(&text_of(value, from), to),
+    }
+}
+
+fn parse(text: &str, to: &DataType) -> Option<Datum<'static>> {
+    let micros =
+        |time: NaiveDateTime| time.nanosecond().is_multiple_of(1000).then(|| time.and_utc().timestamp_micros());
+    let wall_clock =
+        || text.replacen(' ', "T", 1).parse().ok().or_else(|| Some(text.parse::<NaiveDate>().ok()?.into()));
+    Some(match to {
+        DataType::Boolean => Datum::Boolean(text.parse().ok()?),
+        DataType::TinyInt | DataType::SmallInt | DataType::Int | DataType::BigInt => {
+            Datum::Integer(parse_scientific(text, 0)?.try_into().ok()?)
+        }
+        DataType::Float => Datum::float(text.parse::<f32>().ok()?),
+        DataType::Double if text.parse::<i64>().is_ok_and(|it| it.unsigned_abs() > EXACT_IN_DOUBLE) => return None,
+        DataType::Double => Datum::float(text.parse::<f64>().ok()?),
+        DataType::Decimal { precision, scale } => Datum::Decimal(
+            parse_scientific(text, *scale).filter(|it| it.unsigned_abs() < 10u128.pow((*precision).into()))?,
+        ),
+        DataType::String => Datum::text(text.to_owned()),
+        DataType::Bytes => Datum::bytes(BASE64_STANDARD.decode(text).ok()?),
+        DataType::Date => Datum::Integer(text.parse::<NaiveDate>().ok()?.to_epoch_days().into()),
+        DataType::Time => {
+            let time = text.parse::<NaiveTime>().ok().filter(|it| it.nanosecond().is_multiple_of(1_000_000))?;
+            Datum::Integer((time - NaiveTime::MIN).num_milliseconds())
+        }
+        DataType::Timestamp | DataType::CoarseTimestamp { zoned: false } => Datum::Integer(micros(wall_clock()?)?),
+        DataType::TimestampTz | DataType::CoarseTimestamp { zoned: true } => {
+            Datum::Integer(micros(text.parse::<DateTime<FixedOffset>>().ok()?.naive_utc())?)
+        }
+        DataType::Array(element) => match serde_json::from_str::<Vec<&RawValue>>(text) {
+            Ok(items) => Datum::List(items.iter().map(|item| of_json(item, element)).collect::<Option<_>>()?),
+            // What is no array counts as one of a single element, so that `collect` takes plain values.
+            Err(_) if !text.starts_with('[') => Datum::List(vec![parse(text, element)?]),
+            Err(_) => return None,
+        },
+        DataType::Map(parts) => {
+            let entry = |(key, value): (String, _)| {
+                Some(Datum::List(vec![parse(&key, &parts[0])?, of_json(value, &parts[1])?]))
+            };
+            Datum::List(members(text)?.into_iter().map(entry).collect::<Option<_>>()?)
+        }
+        DataType::Row(columns) => {
+            let mut given = members(text)?;
+            let values = columns
+                .iter()
+                .map(|it| given.swap_remove(&it.name).map_or(Some(Datum::Null), |json| of_json(json, &it.data_type)));
+            Datum::List(values.collect::<Option<_>>().filter(|_| given.is_empty())?)
+        }
+    })
+}
+
+fn members(json: &str) -> Option<IndexMap<String, &RawValue>> {
+    serde_json::from_str(json).ok()
+}
+
+fn of_json(json: &RawValue, to: &DataType) -> Option<Datum<'static>> {
+    match json.get() {
+        "null" => Some(Datum::Null),
+        quoted if quoted.starts_with('"') => parse(&serde_json::from_str::<String>(quoted).ok()?, to),
+        other => parse(other, to),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::changelog::repeated;
+
+    fn through(text: &str, to: &str) -> Option<String> {
+        let (to, array) = (to.parse().unwrap(), repeated(&Datum::text(text), &DataType::String, 1).unwrap());
+        Some(text_of(&Datum::with_elements(&convert(&array, &DataType::String, &to).ok()?, 0), &to))
+    }
+
+    #[test]
+    fn a_value_is_kept_exactly_or_refused() {
+        for (text, to) in [
+            ("-12.50", "decimal(4,2)"),
+            ("2024-02-29T01:02:03.004", "TIMESTAMP(3)"),
+            ("23:59:59.999", "TIME"),
+            (r#"{"a":[1,null],"b":null}"#, "MAP<STRING, ARRAY<INT>>"),
+            (r#"[{"n":12345678901234567890.5,"d":"2020-01-01"}]"#, "ARRAY<ROW<n DECIMAL(21, 1), d DATE>>"),
+        ] {
+            assert_eq!(through(text, to).as_deref(), Some(text));
+        }
+        for (text, to) in [
+            ("128", "TINYINT"),
+            ("1.5", "INT"),
+            ("0.125", "DECIMAL(9,2)"),
+            ("100", "DECIMAL(4,2)"),
+            ("9007199254740993", "DOUBLE"),
+            ("2024-02-29T01:02:03.0045", "TIMESTAMP(3)"),
+            (r#"{"a":1,"unknown":2}"#, "ROW<a INT>"),
+            ("[1,", "ARRAY<STRING>"),
+        ] {
+            assert_eq!(through(text, to), None, "{text} as {to}");
+        }
+    }
+}

@@ -1,0 +1,194 @@
+//! `inlet changes`. A consumer's place is saved after each snapshot is written, so a kill repeats at most one.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::TryStreamExt;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::lake::Lake;
+use super::output::print;
+use super::run::stop_on_signal;
+use crate::error::{Error, Result};
+use crate::host::Host;
+use crate::sinks::Lines;
+use crate::storage::Folder;
+use crate::table::changes::{self, Changes};
+use crate::table::consumers::is_pipeline;
+use crate::table::format::{Snapshot, SnapshotId};
+use crate::table::{Layout, Moment, TableFolder};
+
+const LOOK_EVERY: Duration = Duration::from_millis(250);
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    warehouse: String,
+    #[arg(value_name = "DB.TABLE")]
+    table: String,
+    /// Start after this snapshot or tag [default: where the consumer is, or else with the oldest rows that are kept]
+    #[arg(long, value_name = "SNAPSHOT")]
+    from: Option<String>,
+    /// End with this snapshot or tag [default: the newest]
+    #[arg(long, value_name = "SNAPSHOT", conflicts_with = "follow")]
+    to: Option<String>,
+    /// First print all rows as inserts, as they are at --from or else now
+    #[arg(long)]
+    full: bool,
+    /// Wait for more
+    #[arg(long)]
+    follow: bool,
+    /// Remember the place under this name, and keep the snapshots after it from expiry
+    #[arg(long, value_name = "ID")]
+    consumer: Option<String>,
+    /// Delete the consumer, and print nothing
+    #[arg(long, requires = "consumer", conflicts_with_all = ["from", "to", "full", "follow"])]
+    forget: bool,
+    /// Give each line Kafka Connect's schema, so that a reader gets the same types
+    #[arg(long)]
+    schemas: bool,
+}
+
+struct Reader {
+    arguments: Arguments,
+    folder: TableFolder,
+    layout: Arc<Layout>,
+}
+
+pub async fn execute(arguments: Arguments, host: &Host) -> Result<()> {
+    let lake = Lake::open(&Folder::open(&arguments.warehouse)?, host).await?;
+    let id = lake.find(&arguments.table)?;
+    let folder = lake.folder(id);
+    if let Some(name) = arguments.consumer.as_ref().filter(|name| name.is_empty() || is_pipeline(name)) {
+        return Err(Error::usage(format!("`{name}` cannot name a consumer")).help("choose another name"));
+    }
+    let Some(layout) = Layout::latest(&folder).await? else {
+        return lake.catalog.open(id).await.and(Err(lake.unknown(&arguments.table)));
+    };
+    if let Some(name) = arguments.consumer.as_ref().filter(|_| arguments.forget) {
+        folder.forget(&starting(name)).await?;
+        return folder.forget(name).await;
+    }
+    layout.check_changes_are_known()?;
+    let stop = CancellationToken::new();
+    let _signals = AbortOnDropHandle::new(tokio::spawn(stop_on_signal(stop.clone())?));
+    stop.run_until_cancelled(Reader { arguments, folder, layout }.run()).await.unwrap_or(Ok(()))
+}
+
+/// Holds the first snapshot while its rows are printed, which the consumer itself must not claim to have read.
+fn starting(consumer: &str) -> String {
+    format!("{consumer}.starting")
+}
+
+impl Reader {
+    async fn run(mut self) -> Result<()> {
+        let end = match &self.arguments.to {
+            Some(to) => Some(self.position(to).await?),
+            None if self.arguments.follow => None,
+            None => Some(self.folder.latest_snapshot().await?.map_or(SnapshotId(0), |it| it.id)),
+        };
+        let (start, with_rows) = self.start(end).await?;
+        if self.arguments.from.is_some() && end.is_some_and(|end| end < start) {
+            return Err(Error::usage(format!("--from is snapshot {start}, after the last one to read"))
+                .help("name an earlier one"));
+        }
+        let mut last = self.folder.snapshot(start).await?;
+        if let Some(snapshot) = with_rows {
+            self.hold(starting, start).await?;
+            let layout = self.layout_of(&snapshot).await?;
+            if !self.print(&snapshot, changes::rows_at(&layout, &snapshot).await?).await? {
+                return Ok(());
+            }
+        }
+        let mut next = start.next();
+        self.hold(str::to_owned, next).await?;
+        if let Some(name) = &self.arguments.consumer {
+            self.folder.forget(&starting(name)).await?;
+        }
+        while end.is_none_or(|end| next <= end) {
+            let found = self.folder.snapshot(next).await?;
+            self.check_history(last.as_ref(), next, found.is_some()).await?;
+            let Some(snapshot) = found else {
+                tokio::time::sleep(LOOK_EVERY).await;
+                continue;
+            };
+            let layout = self.layout_of(&snapshot).await?;
+            if !self.print(&snapshot, changes::of_snapshot(&layout, &snapshot).await?).await? {
+                return Ok(());
+            }
+            (last, next) = (Some(snapshot), next.next());
+            self.hold(str::to_owned, next).await?;
+        }
+        Ok(())
+    }
+
+    /// The snapshot after which changes begin, and the same in full if its rows come first.
+    async fn start(&self, end: Option<SnapshotId>) -> Result<(SnapshotId, Option<Snapshot>)> {
+        let Arguments { from, full, consumer, .. } = &self.arguments;
+        let resumed = self.folder.consumers().await?.into_iter().find(|it| Some(&it.name) == consumer.as_ref());
+        let snapshot = match (from, full, resumed, self.folder.retained().await?) {
+            (Some(from), false, ..) => return Ok((self.position(from).await?, None)),
+            (Some(from), true, ..) => self.folder.resolve(&Moment::Version(from.clone())).await?,
+            (None, false, Some(consumer), _) => return Ok((consumer.next.previous(), None)),
+            (None, true, _, Some(ids)) => {
+                self.folder.resolve(&Moment::Snapshot(end.unwrap_or(SnapshotId(*ids.end())))).await?
+            }
+            (None, _, _, Some(ids)) if *ids.start() > 1 => {
+                self.folder.resolve(&Moment::Snapshot(SnapshotId(*ids.start()))).await?
+            }
+            (None, ..) => return Ok((SnapshotId(0), None)),
+        };
+        Ok((snapshot.id, Some(snapshot)))
+    }
+
+    /// A number need not be that of a snapshot which is still there.
+    async fn position(&self, version: &str) -> Result<SnapshotId> {
+        let newest = self.folder.latest_snapshot().await?.map_or(0, |it| it.id.0);
+        match (self.folder.tag(version).await?, version.parse()) {
+            (None, Ok(number @ 0..)) if number <= newest || self.arguments.follow => Ok(SnapshotId(number)),
+            _ => Ok(self.folder.resolve(&Moment::Version(version.into())).await?.id),
+        }
+    }
+
+    /// Fails if `next` has expired, or what has been printed was rolled back.
+    async fn check_history(&self, last: Option<&Snapshot>, next: SnapshotId, is_found: bool) -> Result<()> {
+        let (id, ids) = (&self.folder.id, if is_found { None } else { self.folder.retained().await? });
+        let stored = match last {
+            Some(last) => {
+                self.folder.snapshot(last.id).await?.map(|it| it.delta_manifest_list == last.delta_manifest_list)
+            }
+            None => None,
+        };
+        let what = match ids {
+            Some(ids) if *ids.start() > next.0 => format!("snapshot {next} of {id} has expired"),
+            Some(ids) if last.is_some_and(|last| last.id.0 > *ids.end()) => format!("{id} was rolled back"),
+            _ if stored == Some(false) => format!("{id} was rolled back"),
+            _ => return Ok(()),
+        };
+        Err(Error::data(what)
+            .help("start again from all of its rows, with --full; a --consumer keeps snapshots until it has read them"))
+    }
+
+    async fn layout_of(&mut self, snapshot: &Snapshot) -> Result<Arc<Layout>> {
+        if self.layout.schema.id != snapshot.schema_id {
+            self.layout = Layout::load(&self.folder, snapshot.schema_id).await?;
+        }
+        Ok(self.layout.clone())
+    }
+
+    async fn hold(&self, name: fn(&str) -> String, snapshot: SnapshotId) -> Result<()> {
+        let Some(consumer) = &self.arguments.consumer else { return Ok(()) };
+        self.folder.hold(&name(consumer), snapshot).await
+    }
+
+    /// Returns false once the reader has gone.
+    async fn print(&self, snapshot: &Snapshot, mut changes: Changes) -> Result<bool> {
+        let mut lines = Lines::new(&self.folder.id, self.layout.schema.shape(), snapshot, self.arguments.schemas);
+        while let Some(batch) = changes.try_next().await? {
+            if !print(&lines.of(batch)?)? {
+                return Ok(false);
+            }
+        }
+        print(&lines.finish())
+    }
+}

@@ -1,0 +1,41 @@
+//! `inlet recopy`.
+
+use super::lake::Lake;
+use super::output::print;
+use crate::error::{Error, Result};
+use crate::host::Host;
+use crate::pipeline::journal::Journal;
+use crate::sinks::lake::Mark;
+use crate::sinks::{LAKE, TableState};
+use crate::sources::can_copy_again;
+use crate::storage::Folder;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    warehouse: String,
+    /// A table, or comma-separated globs such as shop.*
+    tables: String,
+}
+
+pub async fn execute(arguments: Arguments, host: &Host) -> Result<()> {
+    let lake = Lake::open(&Folder::open(&arguments.warehouse)?, host).await?;
+    let mut ids = lake.matching(Some(&arguments.tables))?;
+    ids.retain(|id| lake.state(id) != Some(TableState::Dropped));
+    let groups = lake.by_owner(ids);
+    for (owner, ids) in &groups {
+        let record = match owner {
+            Some(owner) => Journal::new(&lake.catalog.warehouse, owner).newest_record().await?,
+            None => None,
+        };
+        if !record.is_some_and(|record| can_copy_again(&record.source_type) && record.sink_type == LAKE) {
+            return Err(Error::setup(format!("no pipeline copies {} from a database into this lake", ids[0]))
+                .help("to read messages again, sync them into a new warehouse"));
+        }
+    }
+    for (owner, ids) in groups {
+        let marks = Vec::from_iter(ids.iter().map(|id| ((*id).clone(), Mark::AwaitsCopy)));
+        lake.pausing(owner, &marks, async { Ok(()) }).await?;
+        print(&String::from_iter(ids.iter().map(|id| format!("{id}: will be copied again\n"))))?;
+    }
+    Ok(())
+}

@@ -1,0 +1,156 @@
+//! `inlet table tag` and `rollback`.
+
+use std::time::Duration;
+
+use super::upkeep::check_not_copying;
+use super::{One, report};
+use crate::changelog::TableId;
+use crate::cli::lake::Lake;
+use crate::cli::sql::MomentFlags;
+use crate::error::{Error, Result};
+use crate::query::Pin;
+use crate::sinks::TableState;
+use crate::sinks::lake::Mark;
+use crate::table::format::Snapshot;
+use crate::table::{self, Moment, upkeep};
+use crate::units::parse_duration;
+
+#[derive(clap::Args)]
+pub struct Tag {
+    pub warehouse: String,
+    /// The tag's name, after a table or comma-separated globs such as shop.* [default: all tables]
+    #[arg(value_name = "[TABLES] NAME", required = true, num_args = 1..=2)]
+    tables_and_name: Vec<String>,
+    /// Only the tables of this pipeline
+    #[arg(long, value_name = "NAME")]
+    pipeline: Option<String>,
+    #[command(flatten)]
+    moment: MomentFlags,
+    /// Delete the tag after this time
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    retain: Option<Duration>,
+    /// Delete the tag now, with the files that only it keeps
+    #[arg(long, conflicts_with_all = ["retain", "MomentFlags"])]
+    delete: bool,
+}
+
+#[derive(clap::Args)]
+pub struct Rollback {
+    #[command(flatten)]
+    pub one: One,
+    /// A tag's name or a snapshot's number
+    #[arg(required_unless_present = "MomentFlags", conflicts_with = "MomentFlags")]
+    to: Option<String>,
+    #[command(flatten)]
+    moment: MomentFlags,
+}
+
+impl Tag {
+    pub async fn execute(mut self, lake: &Lake) -> Result<()> {
+        let name = self.tables_and_name.pop().unwrap_or_default();
+        table::Tag::check_name(&name)?;
+        let mut ids = lake.matching(self.tables_and_name.first().map(String::as_str))?;
+        if let Some(pipeline) = &self.pipeline {
+            ids.retain(|id| lake.owner(id) == Some(pipeline));
+            if ids.is_empty() {
+                return Err(Error::setup(format!("the pipeline `{pipeline}` has no such tables"))
+                    .help("`inlet status` shows the pipelines"));
+            }
+        }
+        if self.delete {
+            return delete(lake, ids, &name).await;
+        }
+        let (moment, mut chosen) = (self.moment.moment(), Vec::new());
+        for id in ids {
+            if lake.folder(id).tag(&name).await?.is_some() {
+                return Err(taken(id, &name));
+            }
+            chosen
+                .extend(snapshot_to_tag(lake, id, moment.as_ref()).await?.map(|snapshot| (lake.folder(id), snapshot)));
+        }
+        for (nth, (folder, snapshot)) in chosen.iter().enumerate() {
+            let created = folder.create_tag(&name, snapshot, self.retain).await?;
+            // An expiry that has not seen the tag has deleted the snapshot by now. The files of another tag stay.
+            let is_kept = folder.snapshot(snapshot.id).await?.is_some() || matches!(moment, Some(Moment::Tag(_)));
+            if !created || !is_kept {
+                for (folder, _) in &chosen[..nth + usize::from(created)] {
+                    folder.unlink_tag(&name).await?;
+                }
+                let expired = Error::setup(format!("snapshot {} of {} has just expired", snapshot.id, folder.id))
+                    .help("try again");
+                return Err(if created { expired } else { taken(&folder.id, &name) });
+            }
+        }
+        chosen.iter().try_for_each(|(folder, snapshot)| {
+            report(format!("{}: tagged snapshot {} as {name}", folder.id, snapshot.id))
+        })
+    }
+}
+
+fn taken(id: &TableId, name: &str) -> Error {
+    Error::setup(format!("{id} has a tag `{name}` already"))
+        .help("choose another name, or remove that tag with --delete")
+}
+
+/// `None` for a table that has nothing to tag.
+async fn snapshot_to_tag(lake: &Lake, id: &TableId, moment: Option<&Moment>) -> Result<Option<Snapshot>> {
+    let folder = lake.folder(id);
+    match (moment, lake.catalog.tables.get(id)) {
+        (Some(moment), _) => folder.resolve(moment).await.map(Some),
+        _ if lake.state(id) == Some(TableState::Dropped) => Ok(None),
+        (None, Some(Pin::At { snapshot, .. })) => {
+            check_not_copying(lake, id)?;
+            folder.until_next_checkpoint(*snapshot).await.map(Some)
+        }
+        _ => {
+            check_not_copying(lake, id)?;
+            if lake.state(id) == Some(TableState::Detached) {
+                tracing::warn!("{id} was rolled back, so its tag is not of the same checkpoint as the others");
+            }
+            folder.latest_snapshot().await
+        }
+    }
+}
+
+async fn delete(lake: &Lake, ids: Vec<&TableId>, name: &str) -> Result<()> {
+    let mut found = false;
+    for id in ids {
+        if let Some((layout, _)) = lake.writable(id).await?
+            && upkeep::expire(&layout, None, |tag| tag.name == name).await?.tags > 0
+        {
+            found = true;
+            report(format!("{id}: deleted the tag {name}"))?;
+        }
+    }
+    if found {
+        Ok(())
+    } else {
+        Err(Error::setup(format!("there is no tag `{name}`")).help("the system table $tags lists a table's tags"))
+    }
+}
+
+impl Rollback {
+    pub async fn execute(self, lake: &Lake) -> Result<()> {
+        let id = lake.find(&self.one.table)?;
+        let moment = self.moment.moment().unwrap_or(Moment::Version(self.to.unwrap_or_default()));
+        check_not_copying(lake, id)?;
+        let (layout, _) = lake.writable(id).await?.ok_or_else(|| lake.unknown(&self.one.table))?;
+        upkeep::check_sole_history(&layout).await?;
+        layout.folder.resolve(&moment).await?;
+        let work = async {
+            let (layout, _) = lake.writable(id).await?.ok_or_else(|| lake.unknown(&self.one.table))?;
+            upkeep::roll_back(&layout, &moment).await
+        };
+        let snapshot = lake.pausing(lake.owner(id), &[(id.clone(), Mark::Rewinding)], work).await?;
+        match lake.again().await?.state(id) {
+            Some(TableState::Detached) => {
+                tracing::warn!("{id} no longer follows its source; `inlet recopy` attaches it again")
+            }
+            Some(_) => tracing::warn!(
+                "the pipeline of {id} goes on from where it is, and does not read the undone messages again"
+            ),
+            None => {}
+        }
+        report(format!("{id}: back at snapshot {snapshot}"))
+    }
+}

@@ -1,0 +1,78 @@
+//! `inlet table`.
+
+mod history;
+mod show;
+mod upkeep;
+
+pub use show::summarize;
+
+use super::lake::Lake;
+use super::output::print;
+use crate::error::Result;
+use crate::host::Host;
+use crate::storage::Folder;
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// List a warehouse's tables
+    List { warehouse: String },
+    /// Show a table's columns, key, options and files
+    Describe(One),
+    /// Merge each bucket into one run that holds nothing deleted, or sort a table without a key
+    Compact(upkeep::Compact),
+    /// Delete the snapshots, tags and partitions whose time is up, with their files
+    Expire(upkeep::Expire),
+    /// Name the present state of tables, all of a pipeline's at one checkpoint, and keep it from expiry
+    Tag(history::Tag),
+    /// Take a table back to a snapshot or a tag, and delete all that came after
+    Rollback(history::Rollback),
+    /// Rewrite a table into another number of buckets
+    Rescale(upkeep::Rescale),
+    /// Delete the files that no snapshot or tag names
+    Clean(upkeep::Clean),
+    /// Check that files hold what the manifests say: sizes, checksums, key order, buckets and statistics
+    Fsck(upkeep::Fsck),
+}
+
+#[derive(clap::Args)]
+pub struct One {
+    warehouse: String,
+    #[arg(value_name = "DB.TABLE")]
+    table: String,
+}
+
+#[derive(clap::Args)]
+pub struct Several {
+    warehouse: String,
+    /// A table, or comma-separated globs such as shop.* [default: all]
+    tables: Option<String>,
+}
+
+pub async fn execute(command: Command, host: &Host) -> Result<()> {
+    let warehouse = match &command {
+        Command::List { warehouse } | Command::Tag(history::Tag { warehouse, .. }) => warehouse,
+        Command::Describe(one)
+        | Command::Rollback(history::Rollback { one, .. })
+        | Command::Rescale(upkeep::Rescale { one, .. }) => &one.warehouse,
+        Command::Compact(upkeep::Compact { several, .. })
+        | Command::Expire(upkeep::Expire { several, .. })
+        | Command::Clean(upkeep::Clean { several, .. })
+        | Command::Fsck(upkeep::Fsck { several, .. }) => &several.warehouse,
+    };
+    let lake = &Lake::open(&Folder::open(warehouse)?, host).await?;
+    match command {
+        Command::List { .. } => print(&show::list(lake, lake.catalog.tables.keys()).await?).map(drop),
+        Command::Describe(one) => print(&show::describe(lake, &one.table).await?).map(drop),
+        Command::Compact(arguments) => arguments.execute(lake).await,
+        Command::Expire(arguments) => arguments.execute(lake).await,
+        Command::Tag(arguments) => arguments.execute(lake).await,
+        Command::Rollback(arguments) => arguments.execute(lake).await,
+        Command::Rescale(arguments) => arguments.execute(lake).await,
+        Command::Clean(arguments) => arguments.execute(lake).await,
+        Command::Fsck(arguments) => arguments.execute(lake).await,
+    }
+}
+
+fn report(line: String) -> Result<()> {
+    print(&(line + "\n")).map(drop)
+}

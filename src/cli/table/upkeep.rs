@@ -1,0 +1,267 @@
+//! `inlet table compact`, `expire`, `rescale`, `clean` and `fsck`. Each works beside a running pipeline.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use indicatif::HumanBytes;
+
+use super::{One, Several, report};
+use crate::changelog::TableId;
+use crate::cli::lake::Lake;
+use crate::cli::sql::MomentFlags;
+use crate::error::{Error, Result};
+use crate::query::Catalog;
+use crate::sinks::TableState;
+use crate::table::compact::{Depth, Ordering, Resources, cluster, settle};
+use crate::table::consumers::is_pipeline;
+use crate::table::upkeep::{self, Orphans};
+use crate::table::{Layout, Retention, Version};
+use crate::units::{parse_duration, parse_size};
+
+#[derive(clap::Args)]
+pub struct Budget {
+    /// The memory budget
+    #[arg(long, value_name = "SIZE", default_value = "512MiB", value_parser = parse_size)]
+    memory: usize,
+}
+
+#[derive(clap::Args)]
+pub struct Compact {
+    #[command(flatten)]
+    pub several: Several,
+    /// Merge everything, which is the default
+    #[arg(long, conflicts_with = "minor")]
+    full: bool,
+    /// Merge only what the table's options call for, as its pipeline would
+    #[arg(long)]
+    minor: bool,
+    /// Sort the rows by these columns
+    #[arg(long, value_name = "A,B", value_delimiter = ',', conflicts_with = "minor")]
+    order_by: Vec<String>,
+    /// Sort the rows on a Z-order curve, so that filters on any of these columns skip files
+    #[arg(long, value_name = "A,B", value_delimiter = ',', conflicts_with_all = ["minor", "order_by"])]
+    zorder: Vec<String>,
+    #[command(flatten)]
+    budget: Budget,
+}
+
+#[derive(clap::Args)]
+pub struct Expire {
+    #[command(flatten)]
+    pub several: Several,
+    /// Keep this many snapshots, in place of what the options say
+    #[arg(long, value_name = "COUNT", value_parser = clap::value_parser!(i64).range(1..))]
+    keep: Option<i64>,
+    /// Expire the snapshots that were replaced longer ago than this, in place of what the options say
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    older_than: Option<Duration>,
+}
+
+#[derive(clap::Args)]
+pub struct Rescale {
+    #[command(flatten)]
+    pub one: One,
+    /// The new number of buckets
+    #[arg(value_parser = clap::value_parser!(i32).range(1..))]
+    buckets: i32,
+    #[command(flatten)]
+    budget: Budget,
+}
+
+#[derive(clap::Args)]
+pub struct Clean {
+    #[command(flatten)]
+    pub several: Several,
+    /// Leave younger files, which another engine may be about to commit. Any age is safe beside inlet
+    #[arg(long, value_name = "DURATION", default_value = "1d", value_parser = parse_duration)]
+    older_than: Duration,
+    /// List the files, and delete nothing
+    #[arg(long)]
+    dry_run: bool,
+}
+
+#[derive(clap::Args)]
+pub struct Fsck {
+    #[command(flatten)]
+    pub several: Several,
+    #[command(flatten)]
+    moment: MomentFlags,
+    #[command(flatten)]
+    budget: Budget,
+}
+
+/// Works on each table, and pauses a pipeline once if any of its tables calls for that. The work is told
+/// whether it is clear of checkpoints.
+async fn for_each(
+    lake: &Lake,
+    tables: &Several,
+    needs_pause: impl AsyncFn(&Layout, &Version) -> Result<bool>,
+    work: impl AsyncFn(Arc<Layout>, Version, bool) -> Result<()>,
+) -> Result<()> {
+    for (owner, ids) in lake.by_owner(lake.matching(tables.tables.as_deref())?) {
+        let mut pauses = false;
+        for id in &ids {
+            if !pauses && let Some((layout, version)) = lake.writable(id).await? {
+                pauses = owner.is_some() && needs_pause(&layout, &version).await?;
+            }
+        }
+        let each = async {
+            for id in ids {
+                if let Some((layout, version)) = lake.writable(id).await? {
+                    work(layout, version, pauses || owner.is_none()).await?;
+                }
+            }
+            Ok(())
+        };
+        lake.pausing(owner.filter(|_| pauses), &[], each).await?;
+    }
+    Ok(())
+}
+
+impl Compact {
+    pub async fn execute(self, lake: &Lake) -> Result<()> {
+        let resources = Resources::of(self.budget.memory);
+        let ordering =
+            Ordering { interleaves: !self.zorder.is_empty(), columns: [self.order_by, self.zorder].concat() };
+        // Rows must not move while a checkpoint masks them.
+        let masks_rows = async |layout: &Layout, _: &Version| {
+            Ok(layout.options.deletion_vectors && (!layout.has_key() || !layout.options.write_only))
+        };
+        let compact = async |layout: Arc<Layout>, mut version: Version, _| {
+            let (id, before) = (&layout.folder.id, version.tree.files().count());
+            if ordering.columns.is_empty() {
+                settle(&layout, &mut version, if self.minor { Depth::Due } else { Depth::Full }, &resources).await?;
+            } else if !cluster(&layout, &mut version, &ordering, &resources).await? {
+                return Err(Error::setup(format!("another writer has compacted {id} while it was being sorted"))
+                    .help("try again"));
+            }
+            if !self.minor {
+                version.forget_the_past(&layout).await?;
+            }
+            if layout.options.write_only {
+                upkeep::tend(&layout, layout.options.retention).await?;
+            }
+            report(format!("{id}: {before} files are now {}", version.tree.files().count()))
+        };
+        for_each(lake, &self.several, masks_rows, compact).await
+    }
+}
+
+impl Expire {
+    pub async fn execute(self, lake: &Lake) -> Result<()> {
+        // A pipeline holds the snapshot of its last checkpoint, and only moves on with the next.
+        let is_held_back = async |layout: &Layout, version: &Version| {
+            let behind =
+                layout.folder.consumers().await?.iter().any(|it| is_pipeline(&it.name) && Some(it.next) < version.id());
+            Ok(behind || layout.options.partition_expiry.lifetime.is_some())
+        };
+        let expire = async |layout: Arc<Layout>, mut version: Version, _| {
+            let retention = match (self.keep, self.older_than) {
+                (None, None) => layout.options.retention,
+                (keep, time) => Retention { time: time.unwrap_or_default(), least: keep.unwrap_or(1), most: None },
+            };
+            let (partitions, mut snapshots, mut tags) = (upkeep::expire_partitions(&layout, &mut version).await?, 0, 0);
+            loop {
+                let expired = upkeep::tend(&layout, retention).await?;
+                (snapshots, tags) = (snapshots + expired.snapshots, tags + expired.tags);
+                if expired.snapshots == 0 {
+                    break;
+                }
+            }
+            let folder = &layout.folder;
+            let earliest = folder.retained().await?.filter(|ids| ids.start() < ids.end()).map(|ids| *ids.start());
+            for consumer in
+                folder.consumers().await?.iter().filter(|it| !is_pipeline(&it.name) && Some(it.next.0 - 1) <= earliest)
+            {
+                tracing::warn!(
+                    "the consumer `{}` holds the snapshots of {} from {} on",
+                    consumer.name,
+                    folder.id,
+                    consumer.next
+                );
+            }
+            report(format!("{}: expired {snapshots} snapshots, {tags} tags and {partitions} partitions", folder.id))
+        };
+        for_each(lake, &self.several, is_held_back, expire).await
+    }
+}
+
+impl Rescale {
+    pub async fn execute(self, lake: &Lake) -> Result<()> {
+        let id = lake.find(&self.one.table)?;
+        let work = async {
+            check_not_copying(&lake.again().await?, id)?;
+            let (layout, mut version) = lake.writable(id).await?.ok_or_else(|| lake.unknown(&self.one.table))?;
+            upkeep::rescale(&layout, &mut version, self.buckets, &Resources::of(self.budget.memory)).await
+        };
+        check_not_copying(lake, id)?;
+        lake.pausing(lake.owner(id), &[], work).await?;
+        report(format!("{id}: {} buckets", self.buckets))
+    }
+}
+
+pub fn check_not_copying(lake: &Lake, id: &TableId) -> Result<()> {
+    match lake.state(id) {
+        Some(TableState::Copying | TableState::Recopying) => Err(Error::setup(format!("a copy of {id} is unfinished"))
+            .help("let its pipeline run; `inlet status` shows how far it is")),
+        _ => Ok(()),
+    }
+}
+
+impl Clean {
+    pub async fn execute(self, lake: &Lake) -> Result<()> {
+        let has_orphans = async |layout: &Layout, _: &Version| {
+            Ok(!self.dry_run && !Orphans::find(layout, self.older_than).await?.0.is_empty())
+        };
+        let clean = async |layout: Arc<Layout>, mut version: Version, is_clear: bool| {
+            let id = &layout.folder.id;
+            let mut orphans = if is_clear || self.dry_run {
+                Orphans::find(&layout, self.older_than).await?
+            } else {
+                Orphans(Vec::new())
+            };
+            // The staged files of a copy are in no snapshot.
+            if !orphans.0.is_empty()
+                && let Err(error) = check_not_copying(&lake.again().await?, id)
+            {
+                tracing::warn!("{error}, so its files are left as they are");
+                orphans.0.clear();
+            }
+            if !self.dry_run {
+                orphans = orphans.remove(&layout, &mut version).await?;
+            }
+            for file in orphans.0.iter().filter(|_| self.dry_run) {
+                report(format!("{}/{}", file.folder, file.name))?;
+            }
+            let (count, bytes) = (orphans.0.len(), HumanBytes(orphans.0.iter().map(|file| file.size).sum()));
+            report(format!("{id}: {} {count} files, {bytes}", if self.dry_run { "would remove" } else { "removed" }))
+        };
+        for_each(lake, &self.several, has_orphans, clean).await
+    }
+}
+
+impl Fsck {
+    pub async fn execute(self, lake: &Lake) -> Result<()> {
+        let (resources, mut damaged) = (Resources::of(self.budget.memory), Vec::new());
+        let catalog = Catalog { moment: self.moment.moment(), ..lake.catalog.clone() };
+        let has_rows = |id: &&TableId| !matches!(lake.state(id), Some(TableState::Copying | TableState::Dropped));
+        for id in lake.matching(self.several.tables.as_deref())?.into_iter().filter(has_rows) {
+            let checked = async {
+                let Some((layout, version)) = catalog.open(id).await? else { return Ok((0, Vec::new())) };
+                Ok::<_, Error>((version.tree.files().count(), upkeep::fsck(&layout, &version, &resources).await?))
+            };
+            match checked.await.unwrap_or_else(|error| (0, vec![error.to_string()])) {
+                (files, faults) if faults.is_empty() => report(format!("{id}: ok, {files} files"))?,
+                (_, faults) => {
+                    faults.iter().try_for_each(|fault| report(format!("{id}: {fault}")))?;
+                    damaged.push(id.to_string());
+                }
+            }
+        }
+        match damaged.is_empty() {
+            true => Ok(()),
+            false => Err(Error::data(format!("faults in {}", damaged.join(", ")))
+                .help("restore the files from a backup, go back with `inlet table rollback`, or copy again with `inlet recopy`")),
+        }
+    }
+}

@@ -1,0 +1,69 @@
+//! `table VERSION AS OF 7` and `table TIMESTAMP AS OF '…'`, which DataFusion does not know.
+//!
+//! Each such clause is taken out of the query, and its table is looked up in a catalog of its own.
+
+use sqlparser::dialect::GenericDialect;
+use sqlparser::tokenizer::{Token, Tokenizer};
+
+use crate::error::{Error, Result};
+use crate::table::Moment;
+use crate::units::parse_time;
+
+pub fn catalog_name(index: usize) -> String {
+    format!("lake_as_of_{index}")
+}
+
+/// The query without its clauses, and the moment of each.
+pub fn extract(sql: &str) -> Result<(String, Vec<Moment>)> {
+    // What cannot be split into words is left for the parser to complain about.
+    let Ok(tokens) = Tokenizer::new(&GenericDialect, sql).with_unescape(false).tokenize() else {
+        return Ok((sql.into(), Vec::new()));
+    };
+    let mut texts = Vec::from_iter(tokens.iter().map(Token::to_string));
+    let words = Vec::from_iter(tokens.iter().enumerate().filter(|(_, token)| !matches!(token, Token::Whitespace(_))));
+    let token = |at: usize| words.get(at).map(|(_, token)| *token);
+    let is = |at: usize, keyword: &str| matches!(token(at), Some(Token::Word(it)) if it.quote_style.is_none() && it.value.eq_ignore_ascii_case(keyword));
+    let mut moments = Vec::new();
+    for at in 1..words.len() {
+        let by_time = is(at, "TIMESTAMP") || is(at, "SYSTEM_TIME");
+        let last = at + 3 + usize::from(by_time && is(at + 3, "TIMESTAMP"));
+        let (Some(Token::Number(text, _) | Token::SingleQuotedString(text)), true) =
+            (token(last), (by_time || is(at, "VERSION")) && is(at + 1, "AS") && is(at + 2, "OF"))
+        else {
+            continue;
+        };
+        let first = at - usize::from(is(at - 1, "FOR"));
+        let is_qualified = first >= 3 && token(first - 2) == Some(&Token::Period);
+        let Some(name) = first.checked_sub(if is_qualified { 3 } else { 1 }) else { continue };
+        texts[words[name].0].insert_str(
+            0,
+            &format!("{}.{}", catalog_name(moments.len()), if is_qualified { "" } else { "\"default\"." }),
+        );
+        texts[words[first].0..=words[last].0].fill(String::new());
+        moments.push(match token(last) {
+            _ if by_time => {
+                Moment::Time(parse_time(text).map_err(|cause| Error::usage(cause).help("correct the time"))?)
+            }
+            Some(Token::SingleQuotedString(_)) => Moment::Version(text.replace("''", "'")),
+            _ => Moment::Version(text.clone()),
+        });
+    }
+    Ok((if moments.is_empty() { sql.into() } else { texts.concat() }, moments))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::host::Millis;
+
+    #[test]
+    fn clauses_leave_the_query_and_nothing_else_changes() {
+        let sql = r#"SELECT 'x VERSION AS OF 1', 'it''s' FROM a."B""c" VERSION AS OF 'o''k' x JOIN t FOR SYSTEM_TIME AS OF TIMESTAMP '1970-01-01 00:00:01' y"#;
+        let (rest, moments) = extract(sql).unwrap();
+        assert_eq!(
+            rest,
+            r#"SELECT 'x VERSION AS OF 1', 'it''s' FROM lake_as_of_0.a."B""c"  x JOIN lake_as_of_1."default".t  y"#
+        );
+        assert_eq!(moments, [Moment::Version("o'k".into()), Moment::Time(Millis(1000))]);
+    }
+}

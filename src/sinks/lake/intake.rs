@@ -1,0 +1,142 @@
+//! Where a table's columns are not just those of its source: which they are, and how a batch gets them.
+//!
+//! An aggregate function or the option `inlet.type.<column>` can ask for another type. And a table that another writer
+//! has made keeps its columns, in their order and with their types, when messages are written to it.
+
+use std::sync::Arc;
+
+use arrow::array::{Array, ArrayRef, Int64Array, new_null_array};
+
+use super::lake_table::LakeTable;
+use super::options::is_adopted;
+use crate::changelog::{Absent, Alteration, ChangeBatch, Column, DataType, Datum, Origin, TableSchema, convert};
+use crate::error::{Error, Result};
+use crate::table::format::Schema;
+use crate::table::{Function, Layout, Options};
+
+impl LakeTable {
+    /// The stored schema, if its columns outrank the source's. A database's do not, since its table is a mirror.
+    fn leading_schema(&self) -> Option<&Schema> {
+        let schema = self.writing.as_ref().map(|layout| layout.schema.as_ref());
+        schema.filter(|schema| is_adopted(schema) && !self.lake.source_can_copy_again)
+    }
+
+    /// The columns and the key that the table has for these of its source, as yet without what options ask for.
+    pub fn with_own_columns(&self, source: &Alteration) -> Result<Alteration> {
+        let Some(own) = self.leading_schema() else { return Ok(source.clone()) };
+        let (mut schema, given) = (own.shape(), source.schema.key_names());
+        let same_key =
+            given.len() == own.primary_keys.len() && given.iter().all(|name| own.primary_keys.contains(name));
+        if !given.is_empty() && !same_key {
+            let (id, has) = (&self.folder.id, own.primary_keys.join(","));
+            return Err(Error::data(format!(
+                "the key of {id} is ({}), not ({})",
+                own.primary_keys.join(", "),
+                given.join(", ")
+            ))
+            .help(format!("name it with --primary-key {id}:{has}")));
+        }
+        schema.columns.extend(source.schema.columns.iter().filter(|column| own.field(&column.name).is_none()).cloned());
+        Ok(Alteration { origins: Origin::by_name(&schema, |name| own.field(name).is_some()), schema: Arc::new(schema) })
+    }
+
+    pub fn with_asked_types(&self, mut alteration: Alteration, options: &Options) -> Alteration {
+        let mut schema = TableSchema::clone(&alteration.schema);
+        for (index, (column, origin)) in schema.columns.iter_mut().zip(&mut alteration.origins).enumerate() {
+            let stored = self.writing.as_ref().and_then(|layout| layout.schema.field(&column.name));
+            let Some(asked) = asked_type(
+                column,
+                stored.map(|field| &field.data_type),
+                alteration.schema.key.contains(&index),
+                options,
+            ) else {
+                continue;
+            };
+            column.data_type = asked;
+            // To a source of messages, a column that has only had NULLs is new when it gets its type.
+            if stored.is_some() && *origin == Origin::Value(Datum::Null) && !self.lake.source_can_copy_again {
+                *origin = Origin::Column(column.name.clone());
+            }
+        }
+        Alteration { schema: Arc::new(schema), ..alteration }
+    }
+
+    /// Gives a batch of the source the table's columns.
+    pub fn take_in(&self, mut batch: ChangeBatch) -> Result<ChangeBatch> {
+        let (layout, id) = (self.layout()?, &self.folder.id);
+        let fields = &layout.schema.fields;
+        if let Some(source) = self.source.as_ref().filter(|_| self.leading_schema().is_some()) {
+            batch = by_name(batch, source, &layout);
+        } else if batch.columns.len() != fields.len() {
+            return Err(Error::diverged(id, format!("another writer has changed the columns of {id}")));
+        }
+        for (values, field) in batch.columns.iter_mut().zip(fields) {
+            if layout.options.columns.get(&field.name).is_some_and(|it| it.counts) {
+                let ones = Int64Array::from_iter_values((0..values.len()).map(|row| values.is_valid(row).into()));
+                *values = Arc::new(ones) as ArrayRef;
+            }
+            if *values.data_type() != field.data_type.arrow() {
+                let from = DataType::of(values.data_type()).unwrap_or_else(|| field.data_type.clone());
+                *values = convert(values, &from, &field.data_type).map_err(|error| {
+                    error
+                        .within(format!("{id}.{}", field.name))
+                        .help(format!("give it another type with --set {id}:inlet.type.{}=TYPE", field.name))
+                })?;
+            }
+        }
+        let is_given = |row: usize, column: usize| {
+            batch.columns[column].is_valid(row) || batch.absent.iter().any(|it| (it.row, it.column) == (row, column))
+        };
+        match layout
+            .identity
+            .iter()
+            .find(|it| batch.columns[**it].null_count() > 0 && !(0..batch.rows()).all(|row| is_given(row, **it)))
+        {
+            Some(column) => Err(Error::data(format!(
+                "a row has no value for `{}`, which is in the key of {id}",
+                fields[*column].name
+            ))
+            .help(format!("name the key with --primary-key {id}:{}", layout.schema.primary_keys.join(",")))),
+            None => Ok(batch),
+        }
+    }
+}
+
+fn by_name(batch: ChangeBatch, source: &TableSchema, layout: &Layout) -> ChangeBatch {
+    let columns =
+        layout.schema.fields.iter().map(|field| match source.columns.iter().position(|it| it.name == field.name) {
+            Some(index) => batch.columns[index].clone(),
+            None => new_null_array(&field.data_type.arrow(), batch.rows()),
+        });
+    let moved = |absent: &Absent| {
+        Some(Absent { column: layout.schema.position(&source.columns[absent.column].name)?, ..*absent })
+    };
+    ChangeBatch {
+        columns: columns.collect(),
+        absent: batch.absent.iter().filter_map(moved).collect(),
+        kinds: batch.kinds,
+    }
+}
+
+/// Messages without a schema bring arrays and objects as text, and so a column that has only had NULLs.
+fn asked_type(column: &Column, stored: Option<&DataType>, is_key: bool, options: &Options) -> Option<DataType> {
+    let (own, merging) = (options.columns.get(&column.name).cloned().unwrap_or_default(), &options.merging);
+    let orders = merging.sequence_columns.contains(&column.name)
+        || merging.groups.iter().any(|[ordering, _]| ordering.contains(&column.name));
+    let function = own.function.or(merging.default_function.filter(|_| !is_key && !orders));
+    let (given, kept) =
+        (&column.data_type, stored.filter(|it| function.is_some_and(|function| function.takes(it))).cloned());
+    match (function, given) {
+        _ if own.data_type.is_some() => own.data_type,
+        _ if own.counts => kept.or(Some(DataType::BigInt)),
+        (Some(function), _) if function.takes(given) => None,
+        (Some(Function::Sum | Function::Product), DataType::String) => kept.or(Some(DataType::BigInt)),
+        (Some(Function::BoolAnd | Function::BoolOr), DataType::String) => Some(DataType::Boolean),
+        (Some(Function::ListAgg), _) => Some(DataType::String),
+        (Some(Function::Collect), _) => Some(DataType::Array(Box::new(given.clone()))),
+        (Some(Function::MergeMap), DataType::String) => {
+            Some(DataType::Map(Box::new([DataType::String, DataType::String])))
+        }
+        _ => None,
+    }
+}

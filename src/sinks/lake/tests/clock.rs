@@ -1,0 +1,147 @@
+//! What time does to a table: tags, expiry of partitions and records, and a long life.
+
+use std::time::{Duration, Instant};
+
+use rand::rngs::StdRng;
+use rand::{RngExt, SeedableRng};
+use serde_json::json;
+
+use super::{Bench, START, row, shape};
+use crate::changelog::RowKind::{Delete, Insert};
+use crate::sinks::CatchUp;
+use crate::storage::Folder;
+use crate::table::Moment;
+use crate::units::MIB;
+
+const HOUR: Duration = Duration::from_secs(3600);
+
+async fn bench(key: &[&str], options: &str) -> Bench {
+    Bench::new(Folder::in_memory(), shape("id BIGINT, day DATE, at BIGINT", key), options, 64 * MIB).await
+}
+
+async fn ids(bench: &Bench, moment: Option<Moment>) -> Vec<i64> {
+    let mut ids = Vec::from_iter(bench.rows_at(moment).await.iter().map(|row| row["id"].as_i64().unwrap()));
+    ids.sort_unstable();
+    ids
+}
+
+#[tokio::test]
+async fn each_day_gets_a_tag_of_its_end_and_only_the_newest_stay() {
+    let options = "tag.automatic-creation=process-time tag.num-retained-max=2 sink.process-time-zone=Asia/Tokyo snapshot.num-retained.min=1";
+    let mut bench = bench(&["id"], options).await;
+    for id in 0..12 {
+        bench.write(&[(Insert, row(json!({"id": id})))]).await;
+        bench.checkpoint(CatchUp::Fully).await;
+        bench.wait(8 * HOUR);
+    }
+    // The rows came at 9, 17 and 1 o'clock in Tokyo.
+    assert_eq!(
+        Vec::from_iter(bench.folder.tags().await.unwrap().into_iter().map(|tag| tag.name)),
+        ["2100-01-03", "2100-01-04"]
+    );
+    assert_eq!(ids(&bench, Some(Moment::Tag("2100-01-03".into()))).await, Vec::from_iter(0..8));
+    assert!(bench.folder.snapshot_ids().await.unwrap().len() <= 3);
+}
+
+#[tokio::test]
+async fn partitions_expire_by_their_value_and_take_rows_again() {
+    for key in [&["day", "id"][..], &["id"], &[]] {
+        let mut bench = bench(key, "partition=day partition.expiration-time=2d bucket=-1").await;
+        let on = |id: i64, day: &str| row(json!({"id": id, "day": day}));
+        bench.write(&[(Insert, on(1, "2099-12-31")), (Insert, on(2, "2100-01-01"))]).await;
+        bench.checkpoint(CatchUp::Fully).await;
+        assert_eq!(ids(&bench, None).await, [1, 2]);
+
+        bench.wait(25 * HOUR);
+        bench.checkpoint(CatchUp::Enough).await;
+        assert_eq!(ids(&bench, None).await, [2]);
+        assert!(bench.latest().await.1.tree.hashes().count() <= 1);
+        bench.write(&[(Delete, on(1, "2099-12-31")), (Insert, on(3, "2100-01-01"))]).await;
+        bench.checkpoint(CatchUp::Fully).await;
+        assert_eq!(ids(&bench, None).await, [2, 3]);
+    }
+}
+
+#[tokio::test]
+async fn records_expire_in_a_table_that_no_one_writes() {
+    for mode in ["", "deletion-vectors.enabled=true", "changelog-producer=lookup"] {
+        let mut bench = bench(&["id"], &format!("record-level.expire-time=1d record-level.time-field=at {mode}")).await;
+        // In seconds, in milliseconds, never, and with an older version that would live longer.
+        for rows in [
+            &[(1, json!(START / 1000)), (2, json!(START + 86_400_000)), (3, json!(null)), (4, json!(START * 2))][..],
+            &[(4, json!(START))],
+        ] {
+            bench.write(&Vec::from_iter(rows.iter().map(|(id, at)| (Insert, row(json!({"id": id, "at": at})))))).await;
+            bench.checkpoint(CatchUp::Fully).await;
+        }
+        for expected in [&[1, 2, 3, 4][..], &[2, 3], &[3]] {
+            assert_eq!(ids(&bench, None).await, expected, "{mode}");
+            bench.wait(25 * HOUR);
+            bench.checkpoint(CatchUp::Fully).await;
+        }
+    }
+}
+
+#[tokio::test]
+async fn the_files_of_a_killed_process_go_within_days() {
+    let mut bench = bench(&["id"], "").await;
+    for id in 0..2 {
+        bench.write(&[(Insert, row(json!({"id": id})))]).await;
+        bench.checkpoint(CatchUp::Fully).await;
+    }
+    bench.write(&[(Insert, row(json!({"id": 9})))]).await;
+    let record = bench.record.clone();
+    bench.prepare().await;
+    bench.record = record;
+    bench.restart().await;
+
+    let data_files = async |bench: &Bench| {
+        bench.warehouse.walk().await.unwrap().iter().filter(|file| file.name.starts_with("data-")).count()
+    };
+    assert_eq!(data_files(&bench).await, 3);
+    bench.wait(25 * HOUR);
+    bench.checkpoint(CatchUp::Fully).await;
+    assert_eq!((data_files(&bench).await, ids(&bench, None).await), (2, vec![0, 1]));
+}
+
+fn resident_kib() -> f64 {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap();
+    status.lines().find_map(|line| line.strip_prefix("VmRSS:")?.trim().strip_suffix(" kB")?.parse().ok()).unwrap()
+}
+
+/// Compares the last thousand with the third, by when the first snapshots have long been expiring.
+#[tokio::test]
+#[ignore = "slow tier: 10,000 checkpoints, in a process of its own"]
+async fn files_commit_time_and_memory_level_off() {
+    let (folder, mut random) = (tempfile::tempdir().unwrap(), StdRng::seed_from_u64(0));
+    let warehouse = Folder::open(folder.path().to_str().unwrap()).unwrap();
+    let mut bench = Bench::new(warehouse, shape("id BIGINT, at BIGINT", &["id"]), "", 512 * MIB).await;
+    // Orphans are told by the files' real times, so the search must not see this clock's.
+    bench.now.store(crate::host::Host::system().now().0 - 200 * HOUR.as_millis() as i64, super::Relaxed);
+    let mut thousands = Vec::new();
+    for thousand in 1..=10 {
+        let mut times = Vec::new();
+        for _ in 0..1000 {
+            let change = |at| (Insert, row(json!({"id": random.random_range(0..20_000), "at": at})));
+            bench.write(&Vec::from_iter((0..100).map(change))).await;
+            bench.wait(Duration::from_secs(10));
+            let began = Instant::now();
+            bench.checkpoint(CatchUp::Fully).await;
+            times.push(began.elapsed());
+        }
+        times.sort();
+        let figures = [
+            bench.warehouse.walk().await.unwrap().len() as f64,
+            times[500].as_secs_f64() * 1000.0,
+            resident_kib() / 1024.0,
+        ];
+        println!(
+            "{thousand:2},000 checkpoints: {:.0} files, median commit {:.1} ms, {:.0} MiB",
+            figures[0], figures[1], figures[2]
+        );
+        thousands.push(figures);
+    }
+    for (nth, allowed) in [1.1, 2.0, 1.25].into_iter().enumerate() {
+        assert!(thousands[9][nth] <= thousands[2][nth] * allowed, "{thousands:?}");
+    }
+}

@@ -1,0 +1,347 @@
+//! Seeded histories of writes, schema changes, copies, kills, compactions, rescales and expiry, for every merge engine,
+//! table mode, changelog producer and bucket mode.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use rand::rngs::StdRng;
+use rand::{RngExt, SeedableRng};
+use serde_json::Value;
+
+use super::model::{COLUMNS, Engine, Model};
+use super::{Bench, Row, read, shape};
+use crate::changelog::{Alteration, Change, Column, DataType, Datum, Origin, RowKind, SizeEstimate};
+use crate::sinks::CatchUp;
+use crate::storage::Folder;
+use crate::table::compact::{Depth, Resources, settle};
+use crate::table::format::{CommitKind, Level, SnapshotId};
+use crate::table::read::{Condition, Filter, Scan};
+use crate::table::upkeep::{Orphans, fsck, rescale};
+use crate::table::{Layout, Placement, Producer, changes};
+
+/// So little that a checkpoint's changes take several flushes.
+const MEMORY: usize = 96 * 1024;
+const SMALL_FILES: &str =
+    "target-file-size=20kb manifest.merge-min-count=6 snapshot.num-retained.min=2 file.compression=none";
+const MERGE_ON_READ: &str = "";
+const MERGE_ON_WRITE: &str = "deletion-vectors.enabled=true";
+const COPY_ON_WRITE: &str = "full-compaction.delta-commits=1";
+const CROSS_PARTITION: (&[&str], &str) = (&["id"], "partition=part dynamic-bucket.target-row-num=8");
+const LAYOUTS: [(&[&str], &str); 5] = [
+    (&["id"], "bucket=2"),
+    (&["part", "id"], "bucket=1 partition=part"),
+    (&["id"], "bucket=-1 dynamic-bucket.target-row-num=15"),
+    (&["id", "part"], "bucket=-1 partition=part dynamic-bucket.target-row-num=8"),
+    CROSS_PARTITION,
+];
+const LAYOUTS_WITHOUT_KEY: [&str; 3] = ["", "partition=part", "bucket=2 bucket-key=id"];
+
+#[derive(Debug)]
+struct Case {
+    engine: Engine,
+    key: &'static [&'static str],
+    options: String,
+}
+
+/// All that Paimon allows.
+fn cases() -> Vec<Case> {
+    let mut cases = Vec::new();
+    for engine in Engine::WITH_KEY {
+        for mode in [MERGE_ON_READ, MERGE_ON_WRITE, COPY_ON_WRITE] {
+            for producer in ["none", "input", "lookup", "full-compaction"] {
+                for (key, layout) in LAYOUTS {
+                    let refused =
+                        matches!((mode, producer), (MERGE_ON_WRITE, "full-compaction") | (COPY_ON_WRITE, "lookup"))
+                            || (engine == Engine::FirstRow
+                                && (mode == MERGE_ON_WRITE || matches!(producer, "input" | "full-compaction")))
+                            || ((key, layout) == CROSS_PARTITION
+                                && matches!(engine, Engine::SequenceField | Engine::IgnoreDelete));
+                    let options = format!("{mode} changelog-producer={producer} {layout}");
+                    cases.extend((!refused).then_some(Case { engine, key, options }));
+                }
+            }
+        }
+    }
+    cases
+}
+
+fn cases_without_key() -> impl Iterator<Item = Case> {
+    LAYOUTS_WITHOUT_KEY.into_iter().map(|layout| Case { engine: Engine::WithoutKey, key: &[], options: layout.into() })
+}
+
+struct History {
+    bench: Bench,
+    model: Model,
+    random: StdRng,
+    /// What a reader of the changelog has made of it, and the last snapshot that it has read.
+    follower: (Vec<Row>, SnapshotId),
+    was_killed: bool,
+}
+
+/// Arrays that a function collects are in no order that is promised.
+fn in_order(rows: impl IntoIterator<Item = Row>) -> Vec<String> {
+    let text = |mut row: Row| {
+        row.values_mut().filter_map(Value::as_array_mut).for_each(|items| items.sort_by_key(Value::as_i64));
+        row.values_mut().for_each(Value::sort_all_objects);
+        serde_json::to_string(&row).unwrap()
+    };
+    let mut texts = Vec::from_iter(rows.into_iter().map(text));
+    texts.sort();
+    texts
+}
+
+#[track_caller]
+fn assert_same(what: &str, found: impl IntoIterator<Item = Row>, expected: impl IntoIterator<Item = Row>) {
+    let (found, expected) = (in_order(found), in_order(expected));
+    let only =
+        |these: &[String], those: &[String]| these.iter().find(|row| !those.contains(row)).cloned().unwrap_or_default();
+    assert!(
+        found == expected,
+        "{what}: {} rows for {}\n found: {}\nwanted: {}",
+        found.len(),
+        expected.len(),
+        only(&found, &expected),
+        only(&expected, &found)
+    );
+}
+
+impl History {
+    async fn run(case: &Case, seed: u64, steps: usize) {
+        println!("seed {seed}: {case:?}");
+        let options = format!("{SMALL_FILES} {} {}", case.engine.options(), case.options);
+        // Where a removed row was is forgotten when its delete is compacted away.
+        let stays = matches!(
+            case.engine,
+            Engine::PartialUpdateRemoving | Engine::SequenceGroupsRemoving | Engine::AggregationRemoving
+        );
+        let mut history = Self {
+            bench: Bench::new(Folder::in_memory(), shape(COLUMNS, case.key), &options, MEMORY).await,
+            model: Model::new(case.engine, case.key == ["id"] && case.options.contains("partition=") && !stays),
+            random: StdRng::seed_from_u64(seed),
+            follower: (Vec::new(), SnapshotId(0)),
+            was_killed: false,
+        };
+        history.bench.folder.hold("follower", SnapshotId(1)).await.unwrap();
+        for _ in 0..steps {
+            history.step().await;
+            history.compare(case.engine).await;
+        }
+        history.check_files().await;
+    }
+
+    async fn write(&mut self) {
+        for _ in 0..self.random.random_range(1..3) {
+            let changes =
+                Vec::from_iter((0..self.random.random_range(1..40)).flat_map(|_| self.model.change(&mut self.random)));
+            self.bench.write(&changes).await;
+        }
+    }
+
+    async fn step(&mut self) {
+        self.write().await;
+        match self.random.random_range(0..24) {
+            0 => self.add_column(None).await,
+            1 => self.add_column(Some(7)).await,
+            2 => self.widen().await,
+            3 => {
+                self.bench.apply(Change::Truncate).await;
+                self.model.clear();
+            }
+            4 => self.copy().await,
+            _ => {}
+        }
+        if self.random.random() {
+            self.write().await;
+        }
+        if self.random.random_bool(0.1) {
+            self.bench.prepare().await;
+            self.bench.restart().await;
+            self.was_killed = true;
+        }
+        self.bench.wait(Duration::from_secs(60 * self.random.random_range(0..90)));
+        self.bench.checkpoint(if self.random.random() { CatchUp::Enough } else { CatchUp::Fully }).await;
+        self.meddle().await;
+    }
+
+    /// As a command in another process would.
+    async fn meddle(&mut self) {
+        let (resources, what) = (Resources::of(MEMORY), self.random.random_range(0..16));
+        if what < 2 {
+            self.bench.checkpoint(CatchUp::Fully).await;
+        }
+        let (layout, mut version) = self.bench.latest().await;
+        match what {
+            0 if matches!(layout.placement, Placement::Fixed(_)) => {
+                rescale(&layout, &mut version, self.random.random_range(1..4), &resources).await.unwrap();
+                self.bench.restart().await;
+            }
+            1 => {
+                settle(&layout, &mut version, Depth::Full, &resources).await.unwrap();
+                self.bench.restart().await;
+            }
+            2 if !layout.options.deletion_vectors => {
+                settle(&layout, &mut version, Depth::Full, &resources).await.unwrap()
+            }
+            _ => {}
+        }
+    }
+
+    async fn alter(&mut self, origins: Vec<Origin>) {
+        self.bench.apply(Change::Alter(Alteration { schema: Arc::new(self.bench.shape.clone()), origins })).await;
+    }
+
+    async fn add_column(&mut self, default: Option<i64>) {
+        let (name, mut origins) =
+            (format!("extra{}", self.model.extras.len()), Origin::by_name(&self.bench.shape, |_| true));
+        self.model.add_column(&name, default);
+        self.bench.shape.columns.push(Column { name, data_type: DataType::BigInt });
+        origins.push(Origin::Value(default.map_or(Datum::Null, Datum::Integer)));
+        self.alter(origins).await;
+    }
+
+    async fn widen(&mut self) {
+        self.bench
+            .shape
+            .columns
+            .iter_mut()
+            .filter(|it| it.data_type == DataType::Int)
+            .for_each(|it| it.data_type = DataType::BigInt);
+        self.alter(Origin::by_name(&self.bench.shape, |_| true)).await;
+    }
+
+    /// With a kill in its middle, and a row that is deleted while it runs.
+    async fn copy(&mut self) {
+        let alteration = Alteration {
+            schema: Arc::new(self.bench.shape.clone()),
+            origins: Origin::by_name(&self.bench.shape, |_| true),
+        };
+        self.bench.apply(Change::CopyStarted { alteration, size: SizeEstimate::default() }).await;
+        self.model.clear();
+        let rows = Vec::from_iter((0..30).map(|id| (RowKind::Insert, self.model.fresh_row(id, &mut self.random))));
+        self.bench.write(&[(RowKind::Delete, rows[29].1.clone())]).await;
+        for chunk in rows.chunks(20) {
+            self.bench.apply(Change::CopiedRows(self.bench.batch(chunk))).await;
+            self.bench.prepare().await;
+            self.bench.restart().await;
+        }
+        self.was_killed = true;
+        rows[..29].iter().for_each(|(kind, row)| self.model.apply(*kind, row));
+        self.bench.apply(Change::CopiedAll).await;
+        self.bench.apply(Change::CopyFinished).await;
+    }
+
+    async fn compare(&mut self, engine: Engine) {
+        let ((layout, version), expected) = (self.bench.latest().await, self.model.expected());
+        assert_same("a scan", self.bench.rows_at(None).await, expected.clone());
+
+        let id = self.random.random_range(0..40);
+        for (column, name) in [(0, "id"), (5, "total")].map(|(column, name)| (column, name.to_owned())) {
+            let value = if column == 0 { id } else { id % 3 };
+            let filter = Filter(vec![(column, Condition::one_of(vec![Datum::Integer(value)]))]);
+            let found = read(
+                &layout.schema,
+                Scan::plan(&layout, &version.tree, layout.all_columns(), filter).unwrap().inserts(),
+            )
+            .await;
+            let matches = |row: &Row| row.get(&name).is_some_and(|it| *it == value);
+            assert_same(
+                "a filtered scan",
+                found.into_iter().map(|(_, row)| row).filter(matches),
+                expected.iter().filter(|it| matches(it)).cloned(),
+            );
+        }
+        let lowest = version.tree.files().map(|file| file.level).min().filter(|_| layout.has_key());
+        assert!(!layout.options.looks_up() || lowest != Some(Level::ZERO), "other readers miss level 0");
+        assert!(
+            layout.options.full_compaction_commits().is_none()
+                || lowest.is_none_or(|it| it == layout.options.top_level())
+        );
+
+        self.follow().await;
+        let tells_rows = matches!(layout.options.producer, Producer::Lookup | Producer::FullCompaction);
+        if tells_rows || (engine.replaces_rows() && engine != Engine::SequenceField) {
+            assert_same("the changelog", self.follower.0.clone(), expected);
+        }
+    }
+
+    /// Applies each snapshot's changes as a consumer would, and starts again where it is told to.
+    async fn follow(&mut self) {
+        let (folder, (rows, last)) = (&self.bench.folder, &mut self.follower);
+        while let Some(snapshot) = folder.snapshot(last.next()).await.unwrap() {
+            let layout = Layout::load(folder, snapshot.schema_id).await.unwrap();
+            let changes = match changes::of_snapshot(&layout, &snapshot).await {
+                Ok(changes) => changes,
+                Err(error) => {
+                    let is_unknown =
+                        snapshot.commit_kind == CommitKind::Overwrite || layout.check_changes_are_known().is_err();
+                    assert!(is_unknown && !layout.has_changelog(), "{error}");
+                    rows.clear();
+                    changes::rows_at(&layout, &snapshot).await.unwrap()
+                }
+            };
+            let knows_old_rows = matches!(layout.options.producer, Producer::Lookup | Producer::FullCompaction);
+            for (kind, row) in read(&layout.schema, changes).await {
+                let is_same = |old: &Row| {
+                    if layout.has_key() { old["id"] == row["id"] } else { *old == row && kind == RowKind::Delete }
+                };
+                let old = rows.iter().position(is_same).map(|index| rows.swap_remove(index));
+                if knows_old_rows {
+                    assert_same("an old image", RowKind::retracts(kind as i8).then(|| row.clone()), old);
+                }
+                rows.extend(Some(row).filter(|_| !RowKind::retracts(kind as i8)));
+            }
+            *last = snapshot.id;
+        }
+        folder.hold("follower", last.next()).await.unwrap();
+    }
+
+    async fn check_files(&mut self) {
+        self.bench.wait(Duration::from_secs(2 * 3600));
+        self.bench.checkpoint(CatchUp::Fully).await;
+        self.bench.checkpoint(CatchUp::Fully).await;
+        let (layout, version) = self.bench.latest().await;
+        assert_eq!(fsck(&layout, &version, &Resources::of(MEMORY)).await.unwrap(), [""; 0]);
+        let orphans = Orphans::find(&layout, Duration::ZERO).await.unwrap().0;
+        assert!(
+            self.was_killed || orphans.is_empty(),
+            "{:?}",
+            BTreeMap::from_iter(orphans.iter().map(|it| (&it.name, it.size)))
+        );
+    }
+}
+
+/// Each choice comes up many times, with others each time.
+async fn run_share(share: usize) {
+    for (nth, case) in cases().iter().enumerate().skip(6 * share).step_by(24) {
+        History::run(case, nth as u64, 12).await;
+    }
+}
+
+#[tokio::test]
+async fn tables_with_a_key_equal_their_model() {
+    run_share(0).await;
+}
+
+#[tokio::test]
+async fn more_tables_with_a_key_equal_their_model() {
+    run_share(2).await;
+}
+
+#[tokio::test]
+async fn tables_without_a_key_equal_their_model() {
+    for (seed, case) in (0..).zip(cases_without_key()) {
+        History::run(&case, seed, 25).await;
+    }
+}
+
+#[tokio::test]
+#[ignore = "slow tier: every combination, with longer histories"]
+async fn every_combination_equals_its_model() {
+    let first =
+        std::env::var("INLET_TEST_SEED").map_or_else(|_| rand::random::<u32>().into(), |seed| seed.parse().unwrap());
+    println!("INLET_TEST_SEED={first}");
+    for (seed, case) in (first..).zip(cases().into_iter().chain((0..10).flat_map(|_| cases_without_key()))) {
+        History::run(&case, seed, 40).await;
+    }
+}

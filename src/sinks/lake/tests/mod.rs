@@ -1,0 +1,181 @@
+//! The lake sink on a clock that the tests move, with tables that are compared with a plain model.
+
+mod clock;
+mod histories;
+mod model;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
+use std::time::Duration;
+
+use arrow::array::{ArrayRef, StringArray};
+use futures::TryStreamExt;
+use futures::stream::BoxStream;
+use rand::SeedableRng;
+use rand::rngs::StdRng;
+use serde_json::Value;
+
+use super::{LakeConfig, LakeSink, PROPERTIES_PREFIX, WAREHOUSE_KEY};
+use crate::changelog::{
+    Change, ChangeBatch, CheckpointId, Column, DataType, Datum, RowKind, TableId, TableSchema, convert, write_json,
+};
+use crate::error::Result;
+use crate::host::{Host, Millis};
+use crate::settings::Block;
+use crate::sinks::{CatchUp, Sink, Surroundings};
+use crate::storage::Folder;
+use crate::table::format::Schema;
+use crate::table::read::Scan;
+use crate::table::{Layout, Moment, TableFolder, Version};
+
+/// Without its NULLs.
+type Row = BTreeMap<String, Value>;
+
+/// 2100-01-01, which is after every file's real time.
+const START: i64 = 4_102_444_800_000;
+
+/// One table of one pipeline, with the calls that a session would make.
+struct Bench {
+    sink: LakeSink,
+    config: LakeConfig,
+    warehouse: Folder,
+    folder: TableFolder,
+    now: Arc<AtomicI64>,
+    memory: usize,
+    shape: TableSchema,
+    checkpoint: CheckpointId,
+    record: Option<Value>,
+}
+
+fn open_sink(config: &LakeConfig, warehouse: &Folder, host: &Host, memory: usize) -> LakeSink {
+    let around = Surroundings {
+        warehouse,
+        host,
+        pipeline: "test",
+        identity: "0123456789ab",
+        memory,
+        may_drop_columns: true,
+        source_can_copy_again: true,
+    };
+    LakeSink::new(Some(config.clone()), &around)
+}
+
+/// From `id BIGINT, name STRING`.
+fn shape(columns: &str, key: &[&str]) -> TableSchema {
+    let column = |text: &str| {
+        text.trim().split_once(' ').map(|(name, kind)| Column { name: name.into(), data_type: kind.parse().unwrap() })
+    };
+    let columns = Vec::from_iter(columns.split(',').filter_map(column));
+    TableSchema {
+        key: key.iter().map(|name| columns.iter().position(|it| it.name == *name).unwrap()).collect(),
+        columns,
+    }
+}
+
+fn row(json: Value) -> Row {
+    json.as_object().unwrap().clone().into_iter().filter(|(_, value)| !value.is_null()).collect()
+}
+
+impl Bench {
+    /// `options` are separated by spaces.
+    async fn new(warehouse: Folder, shape: TableSchema, options: &str, memory: usize) -> Self {
+        let mut block = Block::new("sink");
+        block.set(WAREHOUSE_KEY, "unused");
+        for (key, value) in options.split_whitespace().map(|option| option.split_once('=').unwrap()) {
+            block.set(format!("{PROPERTIES_PREFIX}{key}"), value);
+        }
+        let (config, now) = (LakeConfig::parse(&mut block).unwrap(), Arc::new(AtomicI64::new(START)));
+        let clock = now.clone();
+        let host = Host::new(move || Millis(clock.load(Relaxed)), StdRng::seed_from_u64(0));
+        let (sink, folder) = (
+            open_sink(&config, &warehouse, &host, memory),
+            TableFolder::new(&warehouse, &TableId::new("shop", "t"), &host),
+        );
+        let mut bench = Self {
+            sink,
+            config,
+            warehouse,
+            folder,
+            now,
+            memory,
+            shape: shape.clone(),
+            checkpoint: CheckpointId(0),
+            record: None,
+        };
+        bench.apply(Change::Schema(Arc::new(shape))).await;
+        bench
+    }
+
+    fn wait(&self, time: Duration) {
+        self.now.fetch_add(time.as_millis() as i64, Relaxed);
+    }
+
+    async fn apply(&mut self, change: Change) {
+        self.sink.apply(self.folder.id.clone(), change).await.unwrap();
+    }
+
+    fn batch(&self, changes: &[(RowKind, Row)]) -> ChangeBatch {
+        let column = |column: &Column| {
+            let text = |value: &Value| value.as_str().map_or(value.to_string(), String::from);
+            let texts: ArrayRef =
+                Arc::new(StringArray::from_iter(changes.iter().map(|(_, row)| row.get(&column.name).map(text))));
+            convert(&texts, &DataType::String, &column.data_type).unwrap()
+        };
+        ChangeBatch {
+            columns: self.shape.columns.iter().map(column).collect(),
+            kinds: changes.iter().map(|(kind, _)| *kind).collect(),
+            absent: Vec::new(),
+        }
+    }
+
+    async fn write(&mut self, changes: &[(RowKind, Row)]) {
+        self.apply(Change::Rows(self.batch(changes))).await;
+    }
+
+    async fn prepare(&mut self) {
+        self.checkpoint = self.checkpoint.next();
+        self.record = Some(self.sink.prepare(self.checkpoint).await.unwrap());
+    }
+
+    async fn checkpoint(&mut self, until: CatchUp) {
+        self.prepare().await;
+        self.sink.commit().await.unwrap();
+        self.sink.catch_up(until).await.unwrap();
+    }
+
+    /// As after a kill.
+    async fn restart(&mut self) {
+        self.sink = open_sink(&self.config, &self.warehouse, &self.folder.host, self.memory);
+        self.sink.recover(self.record.as_ref()).await.unwrap();
+        self.sink.commit().await.unwrap();
+    }
+
+    async fn latest(&self) -> (Arc<Layout>, Version) {
+        (Layout::latest(&self.folder).await.unwrap().unwrap(), Version::latest(&self.folder).await.unwrap())
+    }
+
+    async fn rows_at(&self, moment: Option<Moment>) -> Vec<Row> {
+        let (layout, mut version) = self.latest().await;
+        if let Some(moment) = moment {
+            version = Version::of(&self.folder, self.folder.resolve(&moment).await.unwrap()).await.unwrap();
+        }
+        let rows = read(&layout.schema, Scan::everything(&layout, &version.tree).unwrap().inserts()).await;
+        rows.into_iter().map(|(_, row)| row).collect()
+    }
+}
+
+async fn read(schema: &Schema, batches: BoxStream<'_, Result<ChangeBatch>>) -> Vec<(RowKind, Row)> {
+    let mut changes = Vec::new();
+    for batch in batches.try_collect::<Vec<_>>().await.unwrap() {
+        for (index, kind) in batch.kinds.iter().enumerate() {
+            let values = schema.fields.iter().zip(&batch.columns).map(|(field, values)| {
+                let mut json = String::new();
+                write_json(&mut json, &Datum::with_elements(values, index), &field.data_type);
+                (field.name.clone(), serde_json::from_str::<Value>(&json).unwrap())
+            });
+            changes.push((*kind, row(Value::Object(values.collect()))));
+        }
+    }
+    changes
+}

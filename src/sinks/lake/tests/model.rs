@@ -1,0 +1,319 @@
+//! What each merge engine should make of a stream of changes, one change at a time, and streams that suit each.
+
+use std::collections::BTreeMap;
+
+use rand::RngExt;
+use rand::rngs::StdRng;
+use serde_json::{Value, json};
+
+use super::{Row, row};
+use crate::changelog::RowKind::{self, Before, Delete, Insert, Update};
+
+pub const COLUMNS: &str = "id BIGINT, part STRING, op STRING, ts BIGINT, ts2 BIGINT, total BIGINT, factor BIGINT, seen STRING, \
+     low BIGINT, high BIGINT, first BIGINT, earliest BIGINT, last BIGINT, note INT, log STRING, every BOOLEAN, some BOOLEAN, \
+     bag ARRAY<BIGINT>, bunch ARRAY<BIGINT>, dict STRING";
+const AGGREGATES: [(&str, &str); 13] = [
+    ("total", "sum"),
+    ("factor", "product"),
+    ("seen", "count"),
+    ("last", "last_value"),
+    ("bag", "collect"),
+    ("bunch", "collect"),
+    ("dict", "merge_map"),
+    ("low", "min"),
+    ("high", "max"),
+    ("log", "listagg"),
+    ("every", "bool_and"),
+    ("some", "bool_or"),
+    ("earliest", "first_non_null_value"),
+];
+/// How many of these can take a value back.
+const RETRACTABLE: usize = 7;
+const KEYS: i64 = 40;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Engine {
+    Deduplicate,
+    IgnoreDelete,
+    SequenceField,
+    RowKindField,
+    FirstRow,
+    PartialUpdate,
+    PartialUpdateRemoving,
+    SequenceGroups,
+    SequenceGroupsRemoving,
+    Aggregation,
+    AggregationRemoving,
+    WithoutKey,
+}
+
+use Engine::*;
+
+impl Engine {
+    pub const WITH_KEY: [Self; 11] = [
+        Deduplicate,
+        IgnoreDelete,
+        SequenceField,
+        RowKindField,
+        FirstRow,
+        PartialUpdate,
+        PartialUpdateRemoving,
+        SequenceGroups,
+        SequenceGroupsRemoving,
+        Aggregation,
+        AggregationRemoving,
+    ];
+
+    pub fn options(self) -> String {
+        let groups = "merge-engine=partial-update fields.ts.sequence-group=note,total fields.total.aggregate-function=sum fields.ts2.sequence-group=last";
+        let aggregates = |count: usize| {
+            let option = |(nth, (column, function))| {
+                format!(
+                    " fields.{column}.aggregate-function={function} fields.{column}.ignore-retract={}",
+                    nth >= RETRACTABLE
+                )
+            };
+            format!(
+                "merge-engine=aggregation fields.bunch.distinct=true{}",
+                String::from_iter(AGGREGATES.into_iter().take(count).enumerate().map(option))
+            )
+        };
+        match self {
+            Deduplicate | WithoutKey => String::new(),
+            IgnoreDelete => "ignore-delete=true".into(),
+            SequenceField => "sequence.field=ts".into(),
+            RowKindField => "rowkind.field=op".into(),
+            FirstRow => "merge-engine=first-row ignore-delete=true".into(),
+            PartialUpdate => "merge-engine=partial-update ignore-delete=true".into(),
+            PartialUpdateRemoving => "merge-engine=partial-update partial-update.remove-record-on-delete=true".into(),
+            SequenceGroups => groups.into(),
+            SequenceGroupsRemoving => format!("{groups} partial-update.remove-record-on-sequence-group=ts"),
+            Aggregation => {
+                aggregates(13) + " fields.first.aggregate-function=first_value fields.first.ignore-retract=true"
+            }
+            // Paimon's readers do not start a first value afresh after a removal.
+            AggregationRemoving => aggregates(12) + " aggregation.remove-record-on-delete=true",
+        }
+    }
+
+    pub fn replaces_rows(self) -> bool {
+        matches!(self, Deduplicate | IgnoreDelete | SequenceField | RowKindField | WithoutKey)
+    }
+
+    fn function(self, column: &str) -> &'static str {
+        match (self, column) {
+            (Aggregation, "first") => "first_value",
+            (AggregationRemoving, "earliest") => "",
+            _ => AGGREGATES.iter().find(|(name, _)| *name == column).map_or("", |(_, function)| function),
+        }
+    }
+}
+
+pub struct Model {
+    engine: Engine,
+    /// Whether a key's rows may name different partitions.
+    wanders: bool,
+    pub rows: BTreeMap<i64, Row>,
+    /// For each key, the rows that the source has and may take back.
+    given: BTreeMap<i64, Vec<Row>>,
+    /// A table forgets a removed row's sequence when it compacts, so later ones stay above it.
+    floors: BTreeMap<i64, i64>,
+    /// The columns that have been added.
+    pub extras: Vec<String>,
+}
+
+fn number(row: &Row, column: &str) -> Option<i64> {
+    row.get(column).and_then(Value::as_i64)
+}
+
+impl Model {
+    pub fn new(engine: Engine, wanders: bool) -> Self {
+        Self {
+            engine,
+            wanders,
+            rows: BTreeMap::new(),
+            given: BTreeMap::new(),
+            floors: BTreeMap::new(),
+            extras: Vec::new(),
+        }
+    }
+
+    pub fn clear(&mut self) {
+        (self.rows, self.given) = Default::default();
+    }
+
+    pub fn add_column(&mut self, name: &str, default: Option<i64>) {
+        self.extras.push(name.into());
+        let sources = self.given.values_mut().flatten().filter(|_| self.engine.replaces_rows());
+        self.rows.values_mut().chain(sources).for_each(|row| row.extend(default.map(|it| (name.into(), it.into()))));
+    }
+
+    pub fn expected(&self) -> Vec<Row> {
+        if self.engine == WithoutKey {
+            self.given.values().flatten().cloned().collect()
+        } else {
+            self.rows.values().cloned().collect()
+        }
+    }
+
+    pub fn fresh_row(&self, id: i64, random: &mut StdRng) -> Row {
+        let mut small = || random.random_range(0..5i64);
+        let floor = self.floors.get(&id).copied().unwrap_or(0);
+        let mut fresh = row(json!({
+            "ts": floor + small(), "ts2": small(), "total": small() - 2, "factor": ([1, 2, 6, -1, 3][small() as usize]), "seen": "x",
+            "low": small(), "high": small(), "first": small(), "earliest": small(), "last": small(), "note": small(),
+            "log": small().to_string(), "every": small() > 0, "some": small() == 0, "bag": [small(), small()], "bunch": [small()],
+            "dict": {small().to_string(): small().to_string()},
+        }));
+        fresh.extend(self.extras.iter().map(|name| (name.clone(), small().into())));
+        let part = if self.wanders { small() } else { id } % 3;
+        fresh.retain(|name, _| small() > 0 || (name == "ts" && self.engine == SequenceField));
+        if !matches!(self.engine, Aggregation | AggregationRemoving) {
+            fresh.remove("dict");
+        }
+        // Paimon shows what a group guards in a key's only record, even without its sequence.
+        for (sequence, guarded) in [("ts", "note"), ("ts", "total"), ("ts2", "last")] {
+            if matches!(self.engine, SequenceGroups | SequenceGroupsRemoving) && !fresh.contains_key(sequence) {
+                fresh.remove(guarded);
+            }
+        }
+        fresh.extend(row(json!({"id": id, "part": format!("p/{part}"), "op": "+I"})));
+        fresh
+    }
+
+    /// One event of the source, which the model has applied.
+    pub fn change(&mut self, random: &mut StdRng) -> Vec<(RowKind, Row)> {
+        let id = random.random_range(0..KEYS);
+        let (new, mut key) = (self.fresh_row(id, random), self.fresh_row(id, random));
+        key.retain(|name, _| name == "id" || (name == "part" && !self.wanders));
+        let given = self.given.entry(id).or_default();
+        let keeps_many = matches!(self.engine, Aggregation | AggregationRemoving | SequenceGroups | WithoutKey);
+        let old = (!given.is_empty() && (!keeps_many || given.len() > 2 || random.random_bool(0.6)))
+            .then(|| given.swap_remove(random.random_range(0..given.len())));
+        let changes = match (old, random.random_range(0..4), self.engine) {
+            (None, ..) => vec![(Insert, new)],
+            (Some(_), 0, RowKindField) => vec![(Insert, new.into_iter().chain(row(json!({"op": "-D"}))).collect())],
+            (Some(_), 0, Deduplicate) => vec![(Delete, key)],
+            (Some(_), 0, SequenceField) if random.random() => vec![(Delete, key)],
+            (Some(_), 0, SequenceField) => vec![(Delete, new)],
+            (Some(_), 0, SequenceGroupsRemoving) => {
+                vec![(Delete, key.into_iter().chain(new.into_iter().filter(|(name, _)| name == "ts")).collect())]
+            }
+            (Some(old), 0, _) => vec![(Delete, old)],
+            (Some(old), _, WithoutKey) => vec![(Delete, old), (Insert, new)],
+            (Some(_), _, SequenceGroupsRemoving) => vec![(Update, new)],
+            (Some(old), ..) => vec![(Before, old), (Update, new)],
+        };
+        changes.iter().for_each(|(kind, row)| self.apply(*kind, row));
+        changes
+    }
+
+    pub fn apply(&mut self, kind: RowKind, change: &Row) {
+        let (id, engine) = (number(change, "id").unwrap(), self.engine);
+        let kind = if change.get("op").is_some_and(|op| op == "-D") { Delete } else { kind };
+        let (adds, stored) = (matches!(kind, Insert | Update), self.rows.remove(&id));
+        self.given.entry(id).or_default().extend(adds.then(|| change.clone()));
+        let is_late = |column| stored.as_ref().is_some_and(|stored| number(change, column) < number(stored, column));
+        let (late, home) = (is_late("ts"), stored.as_ref().map(|stored| stored["part"].clone()));
+        let merged = match (engine, kind) {
+            (Aggregation, _) | (AggregationRemoving, Insert | Before | Update) => {
+                Some(aggregated(engine, stored, adds, change))
+            }
+            (SequenceGroupsRemoving, Delete) if change.contains_key("ts") && !late => None,
+            (SequenceGroups | SequenceGroupsRemoving, _) => Some(grouped(stored, adds, change)),
+            (_, Before) | (IgnoreDelete | FirstRow | PartialUpdate, Delete) => stored,
+            (SequenceField, _) if late && change.contains_key("ts") => stored,
+            (_, Delete) => {
+                self.floors.insert(id, stored.and_then(|it| number(&it, "ts")).max(number(change, "ts")).unwrap_or(0));
+                None
+            }
+            (FirstRow, _) => stored.or(Some(change.clone())),
+            (PartialUpdate | PartialUpdateRemoving, _) => {
+                Some(stored.into_iter().flatten().chain(change.clone()).collect())
+            }
+            _ => Some(change.clone()),
+        };
+        match merged {
+            Some(mut merged) => {
+                merged.extend(home.filter(|_| !engine.replaces_rows()).map(|home| ("part".into(), home)));
+                self.rows.insert(id, merged);
+            }
+            None if engine == SequenceGroupsRemoving => drop(self.floors.insert(id, number(change, "ts").unwrap())),
+            None if engine == AggregationRemoving => drop(self.given.remove(&id)),
+            None => {}
+        }
+    }
+}
+
+fn grouped(stored: Option<Row>, adds: bool, change: &Row) -> Row {
+    let Some(mut merged) = stored else { return change.clone() };
+    for (sequence, guarded) in [("ts", "note"), ("ts2", "last")] {
+        if change.contains_key(sequence) && number(change, sequence) >= number(&merged, sequence) {
+            merged.insert(sequence.into(), change[sequence].clone());
+            merged.remove(guarded);
+            merged.extend(change.get(guarded).filter(|_| adds).map(|value| (guarded.into(), value.clone())));
+        }
+    }
+    if let Some(amount) = number(change, "total").filter(|_| change.contains_key("ts")) {
+        merged.insert(
+            "total".into(),
+            (number(&merged, "total").unwrap_or(0) + if adds { amount } else { -amount }).into(),
+        );
+    }
+    let is_free = |name: &String| adds && !["ts", "ts2", "note", "last", "total"].contains(&name.as_str());
+    merged.extend(change.clone().into_iter().filter(|(name, _)| is_free(name)));
+    merged
+}
+
+fn aggregated(engine: Engine, stored: Option<Row>, adds: bool, change: &Row) -> Row {
+    let (is_first, mut merged) = (stored.is_none(), stored.unwrap_or_default());
+    merged.remove("last");
+    merged.entry("seen".into()).or_insert(0.into());
+    for (column, new) in change {
+        let (old, function) = (merged.remove(column), engine.function(column));
+        let (held, given) = (old.as_ref().and_then(Value::as_i64), new.as_i64().unwrap_or(1));
+        let (mut items, mut entries) = (
+            old.iter().flat_map(Value::as_array).flatten().cloned().collect::<Vec<_>>(),
+            old.iter().flat_map(Value::as_object).next().cloned().unwrap_or_default(),
+        );
+        let value = match (function, adds, old) {
+            (_, _, _) if column == "id" => Some(new.clone()),
+            ("sum" | "count", ..) => Some((held.unwrap_or(0) + if adds { given } else { -given }).into()),
+            ("product", true, _) => Some((held.unwrap_or(1) * given).into()),
+            ("product", false, _) => held.map(|held| (held / given).into()),
+            ("collect", ..) => {
+                for item in new.as_array().unwrap() {
+                    match items.iter().position(|it| it == item) {
+                        Some(index) if !adds => drop(items.remove(index)),
+                        found if adds && (found.is_none() || column == "bag") => items.push(item.clone()),
+                        _ => {}
+                    }
+                }
+                Some(items.into())
+            }
+            ("merge_map", ..) => {
+                for (key, value) in new.as_object().unwrap() {
+                    _ = if adds { entries.insert(key.clone(), value.clone()) } else { entries.remove(key) };
+                }
+                Some(entries.into())
+            }
+            ("" | "last_value", ..) => adds.then(|| new.clone()),
+            ("first_value", _, old) => {
+                if is_first {
+                    Some(new.clone())
+                } else {
+                    old
+                }
+            }
+            (_, false, old) | ("first_non_null_value", _, old @ Some(_)) => old,
+            ("min", _, Some(_)) => held.min(Some(given)).map(Value::from),
+            ("max", _, Some(_)) => held.max(Some(given)).map(Value::from),
+            ("listagg", _, Some(old)) => Some(format!("{},{}", old.as_str().unwrap(), new.as_str().unwrap()).into()),
+            ("bool_and", _, Some(old)) => Some((old == true && *new == true).into()),
+            ("bool_or", _, Some(old)) => Some((old == true || *new == true).into()),
+            _ => Some(new.clone()),
+        };
+        merged.extend(value.map(|value| (column.clone(), value)));
+    }
+    merged
+}

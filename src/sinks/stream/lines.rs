@@ -1,0 +1,70 @@
+//! A table's stored changes as lines of Debezium JSON.
+
+use arrow::compute::concat;
+use serde_json::json;
+
+use super::kafka::config::ValueFormat;
+use super::kafka::encoder::Encoder;
+use super::records::records;
+use crate::changelog::{ChangeBatch, Datum, RowKind, TableId, TableSchema};
+use crate::error::Result;
+use crate::table::format::Snapshot;
+
+/// For the changes of one snapshot.
+pub struct Lines {
+    encoder: Encoder,
+    schema: TableSchema,
+    /// An old image at the end of a batch, whose update may open the next.
+    held: Option<ChangeBatch>,
+}
+
+impl Lines {
+    pub fn new(id: &TableId, schema: TableSchema, snapshot: &Snapshot, with_schema: bool) -> Self {
+        let source = json!({
+            "db": id.database,
+            "table": id.table,
+            "primary_key": schema.key_names(),
+            "snapshot_id": snapshot.id,
+            "ts_ms": snapshot.time_millis,
+        });
+        Self {
+            encoder: Encoder::with_source(id, &schema, ValueFormat::Debezium { with_schema }, &source),
+            schema,
+            held: None,
+        }
+    }
+
+    pub fn of(&mut self, mut batch: ChangeBatch) -> Result<String> {
+        if let Some(held) = self.held.take() {
+            let joined = held.columns.iter().zip(&batch.columns).map(|(first, rest)| concat(&[first, rest]));
+            (batch.columns, batch.kinds) = (joined.collect::<Result<_, _>>()?, [held.kinds, batch.kinds].concat());
+        }
+        if batch.kinds.pop_if(|kind| *kind == RowKind::Before).is_some() {
+            let columns = batch.columns.iter().map(|column| column.slice(batch.rows(), 1)).collect();
+            self.held = Some(ChangeBatch { columns, kinds: vec![RowKind::Before], absent: Vec::new() });
+        }
+        Ok(self.render(batch))
+    }
+
+    pub fn finish(mut self) -> String {
+        self.held.take().map(|held| self.render(held)).unwrap_or_default()
+    }
+
+    /// An old image without its update is a delete.
+    fn render(&self, mut batch: ChangeBatch) -> String {
+        for row in 0..batch.rows() {
+            let same =
+                |column: &usize| Datum::at(&batch.columns[*column], row) == Datum::at(&batch.columns[*column], row + 1);
+            let is_paired = || batch.kinds.get(row + 1) == Some(&RowKind::Update) && self.schema.key.iter().all(same);
+            if batch.kinds[row] == RowKind::Before && !is_paired() {
+                batch.kinds[row] = RowKind::Delete;
+            }
+        }
+        let mut text = String::new();
+        for record in records(&batch) {
+            self.encoder.write_value(&mut text, &self.schema, &record);
+            text.push('\n');
+        }
+        text
+    }
+}

@@ -1,0 +1,67 @@
+//! On a local disk a file is written as `name#N` and then renamed. The store does not show those that a kill leaves.
+
+use std::io::{self, ErrorKind};
+use std::path::PathBuf;
+use std::time::UNIX_EPOCH;
+
+use object_store::local::LocalFileSystem;
+
+use super::{Folder, Listed};
+use crate::error::Result;
+use crate::host::Millis;
+
+fn is_unfinished(name: &str) -> bool {
+    name.rsplit_once('#').is_some_and(|(_, number)| number.parse::<u64>().is_ok())
+}
+
+impl Folder {
+    fn on_disk(&self) -> Option<PathBuf> {
+        LocalFileSystem::new().path_to_filesystem(&self.path).ok().filter(|_| self.is_on_disk)
+    }
+
+    /// At any depth.
+    pub async fn unfinished_uploads(&self) -> Result<Vec<Listed>> {
+        let (mut found, mut unvisited) = (Vec::new(), vec![(self.clone(), Vec::new())]);
+        while let Some((folder, parents)) = unvisited.pop() {
+            let Some(path) = folder.on_disk() else { continue };
+            let visit = async {
+                let mut entries = tokio::fs::read_dir(path).await?;
+                while let Some(entry) = entries.next_entry().await? {
+                    let name = entry.file_name().to_string_lossy().into_owned();
+                    if entry.file_type().await?.is_dir() {
+                        unvisited.push((folder.child(&name), [&parents[..], &[name]].concat()));
+                    } else if is_unfinished(&name)
+                        && let Ok(metadata) = entry.metadata().await
+                    {
+                        let modified = Millis(
+                            metadata.modified()?.duration_since(UNIX_EPOCH).map_or(0, |it| it.as_millis() as i64),
+                        );
+                        found.push(Listed {
+                            folder: folder.clone(),
+                            parents: parents.clone(),
+                            name,
+                            size: metadata.len(),
+                            modified,
+                        });
+                    }
+                }
+                Ok(())
+            };
+            unless_gone(visit.await).map_err(|error| folder.failure("list", "", &error))?;
+        }
+        Ok(found)
+    }
+
+    /// Deletes a file, finished or not.
+    pub async fn delete_listed(&self, name: &str) -> Result<()> {
+        match self.on_disk().filter(|_| is_unfinished(name)) {
+            Some(path) => unless_gone(tokio::fs::remove_file(path.join(name)).await)
+                .map_err(|error| self.failure("delete", name, &error)),
+            None => self.delete(name).await,
+        }
+    }
+}
+
+fn unless_gone(outcome: io::Result<()>) -> io::Result<()> {
+    outcome.or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) })
+}

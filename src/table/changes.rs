@@ -1,0 +1,183 @@
+//! What each snapshot has changed, in the way that Paimon's stream readers see it.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+
+use arrow::array::{BooleanArray, RecordBatch};
+use arrow::compute::filter_record_batch;
+use futures::stream::BoxStream;
+use futures::{StreamExt, TryStreamExt, stream};
+
+use super::commit::PASSABLE;
+use super::format::{Bucket, CommitKind, DataFile, Entry, Level, ManifestFile, Snapshot};
+use super::read::{FileReader, Projection, Pruning, Scan, kinds};
+use super::{Layout, MergeEngine, Placement, Producer, Tree, Version};
+use crate::changelog::{ChangeBatch, RowKind};
+use crate::error::{Error, Result};
+
+pub type Changes = BoxStream<'static, Result<ChangeBatch>>;
+
+impl Layout {
+    /// Fails if the table's files hold parts of rows, or rows that lose, and nothing says what came of them.
+    pub fn check_changes_are_known(&self) -> Result<()> {
+        match self.options.producer {
+            Producer::None if self.engine.kind != MergeEngine::Deduplicate => {
+                Err(Error::setup(format!("{} merges its rows on reading, and writes no changelog", self.folder.id))
+                    .help("run its pipeline with --set changelog-producer=lookup"))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// The files whose rows the changelog has told of.
+    pub fn announced(&self, tree: &Tree) -> Tree {
+        match self.options.producer {
+            Producer::Lookup => tree.down_from(Level(1)),
+            Producer::FullCompaction => self.fully_compacted(tree),
+            Producer::None | Producer::Input => tree.clone(),
+        }
+    }
+
+    /// The files that need no merge: the rows as of each bucket's last full compaction.
+    pub fn fully_compacted(&self, tree: &Tree) -> Tree {
+        tree.down_from(if self.has_key() { self.options.top_level() } else { Level::ZERO })
+    }
+}
+
+/// The rows that the changes of later snapshots start from, as inserts.
+pub async fn rows_at(layout: &Arc<Layout>, snapshot: &Snapshot) -> Result<Changes> {
+    let tree = layout.announced(&Version::of(&layout.folder, snapshot.clone()).await?.tree);
+    Ok(Scan::everything(layout, &tree)?.inserts())
+}
+
+/// `layout` is the snapshot's own. The changes of each key are in order.
+pub async fn of_snapshot(layout: &Arc<Layout>, snapshot: &Snapshot) -> Result<Changes> {
+    let folder = &layout.folder;
+    let is_told = snapshot.property(PASSABLE).is_some() || snapshot.changelog_manifest_list.is_some();
+    let replaced = |what: &str| {
+        Error::data(format!("snapshot {} has {what} of {}", snapshot.id, folder.id))
+            .help(format!("start again from all of its rows, with --full --from {}", snapshot.id))
+    };
+    let files = match snapshot.commit_kind {
+        CommitKind::Overwrite if !is_told => {
+            return Err(replaced("replaced, with no changelog-producer to say how, the rows"));
+        }
+        _ if layout.has_changelog() => folder.changelog_of(snapshot).await?.1,
+        CommitKind::Append => {
+            layout
+                .check_changes_are_known()
+                .map_err(|error| error.help("start after that was changed, with --full"))?;
+            let entries =
+                folder.entries(&folder.read_avro::<ManifestFile>(&snapshot.delta_manifest_list).await?).await?;
+            let mut files = Vec::from_iter(entries.iter().filter_map(Entry::added).cloned());
+            files.sort_by_key(|file| (std::cmp::Reverse(file.level), file.min_sequence));
+            files
+        }
+        _ => Vec::new(),
+    };
+    // Whoever applies the changes knows rows by one key.
+    if snapshot.commit_kind == CommitKind::Overwrite {
+        let before = folder
+            .snapshot(snapshot.id.previous())
+            .await?
+            .map(|it| it.schema_id)
+            .or(files.first().map(|file| file.schema_id));
+        if layout.schemas().any(|old| Some(old.id) == before && old.primary_keys != layout.schema.primary_keys) {
+            return Err(replaced("changed the key"));
+        }
+    }
+    if layout.placement == Placement::CrossPartition {
+        return leavers_first(layout, files).await;
+    }
+    let changes = read(layout, files, |_, batch| Ok(batch));
+    if layout.has_key() || snapshot.commit_kind != CommitKind::Append {
+        return Ok(changes);
+    }
+    Ok(changes.chain(newly_masked(layout, snapshot).await?).boxed())
+}
+
+fn read(
+    layout: &Arc<Layout>,
+    files: Vec<Arc<DataFile>>,
+    choose: impl Fn(&DataFile, RecordBatch) -> Result<RecordBatch> + Send + 'static,
+) -> Changes {
+    let (pieces, layout) = (FileReader::run(&Projection::everything(layout), files, Pruning::ByKey), layout.clone());
+    let changes = pieces.map(move |piece| {
+        let piece = piece?;
+        let file = piece.origin.ok_or_else(|| Error::internal("rows are from no file"))?.0;
+        Ok(layout.changes_in(&choose(&file, piece.batch)?, layout.schema.fields.len()))
+    });
+    changes.boxed()
+}
+
+/// A row that moves is a delete in one bucket and an insert in another. So the changes of a key that ends up gone from
+/// a bucket come before all others.
+async fn leavers_first(layout: &Arc<Layout>, files: Vec<Arc<DataFile>>) -> Result<Changes> {
+    let mut gone: HashMap<Bucket, HashSet<Box<[u8]>>> = HashMap::new();
+    let with_deletes: HashSet<&Bucket> =
+        files.iter().filter(|file| file.deletes != Some(0)).map(|file| &file.bucket).collect();
+    let first = Vec::from_iter(files.iter().filter(|file| with_deletes.contains(&file.bucket)).cloned());
+    for file in &first {
+        let keys = Arc::new(Projection::new(layout, Vec::new(), Default::default()));
+        let (mut pieces, gone) =
+            (FileReader::run(&keys, vec![file.clone()], Pruning::ByKey), gone.entry(file.bucket.clone()).or_default());
+        while let Some(piece) = pieces.try_next().await? {
+            for (key, kind) in layout.sortable(piece.batch.columns())?.iter().zip(kinds(layout, &piece.batch)) {
+                _ = if RowKind::retracts(*kind) { gone.insert(key.data().into()) } else { gone.remove(key.data()) };
+            }
+        }
+    }
+    let gone = Arc::new(gone);
+    let pass = |files, wants_gone: bool| {
+        let (keyed, gone) = (layout.clone(), gone.clone());
+        read(layout, files, move |file, batch| {
+            let is_gone = |key: &[u8]| gone.get(&file.bucket).is_some_and(|gone| gone.contains(key));
+            let wanted: BooleanArray =
+                keyed.sortable(batch.columns())?.iter().map(|key| is_gone(key.data()) == wants_gone).collect();
+            Ok(filter_record_batch(&batch, &wanted)?)
+        })
+    };
+    Ok(pass(first, true).chain(pass(files, false)).boxed())
+}
+
+/// The deletes of a table without a key.
+async fn newly_masked(layout: &Arc<Layout>, snapshot: &Snapshot) -> Result<Changes> {
+    let folder = &layout.folder;
+    let before = match snapshot.id.previous() {
+        _ if snapshot.index_manifest.is_none() => return Ok(stream::empty().boxed()),
+        id if id.0 == 0 => None,
+        id => Some(folder.existing_snapshot(id).await?),
+    };
+    let old = match before {
+        Some(before) if before.index_manifest == snapshot.index_manifest => return Ok(stream::empty().boxed()),
+        Some(before) => Version::of(folder, before).await?.tree,
+        None => Tree::default(),
+    };
+    let new = Version::of(folder, snapshot.clone()).await?.tree;
+    let changed = new.files().map(|file| (old.find(file).cloned(), file.clone()));
+    let changed = Vec::from_iter(
+        changed.filter(|(old, new)| old.as_ref().and_then(|it| it.vector.as_ref()) != new.vector.as_ref()),
+    );
+    let layout = layout.clone();
+    let deletes = stream::iter(changed).then(move |(old, new)| {
+        let layout = layout.clone();
+        async move {
+            let mut reader = FileReader::open(&Projection::everything(&layout), &new, Pruning::ByKey).await?;
+            if let Some(old) = old {
+                reader.mask -= layout.folder.mask_of(&old).await?;
+            }
+            Ok::<_, Error>(stream::try_unfold((reader, layout), next_masked))
+        }
+    });
+    Ok(deletes.try_flatten().boxed())
+}
+
+type Reading = (FileReader, Arc<Layout>);
+
+async fn next_masked((mut reader, layout): Reading) -> Result<Option<(ChangeBatch, Reading)>> {
+    let Some((batch, positions)) = reader.next_with_masked_rows().await? else { return Ok(None) };
+    let masked: BooleanArray = positions.into_iter().map(|row| reader.mask.contains(row)).collect();
+    let mut deletes = layout.changes_in(&filter_record_batch(&batch, &masked)?, batch.num_columns());
+    deletes.kinds.fill(RowKind::Delete);
+    Ok(Some((deletes, (reader, layout))))
+}

@@ -1,0 +1,124 @@
+//! Changelog from two states of the same keys: within a compaction, or across a replacement of a table's rows.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, Int8Array, RecordBatch, new_null_array};
+use futures::stream::BoxStream;
+use futures::{StreamExt, TryStreamExt, future, stream};
+
+use crate::changelog::{Datum, RowKind, convert};
+use crate::error::Result;
+use crate::table::engine::{Place, gather};
+use crate::table::format::{Bucket, DataFile, Level};
+use crate::table::read::{Merge, Piece, Projection, sections, without_deletes};
+use crate::table::write::RunWriter;
+use crate::table::{Layout, Placement, Tree};
+
+const OLD: Level = Level(1);
+
+/// A key's row, where it has one.
+pub struct Transition {
+    pub before: Option<Place>,
+    pub after: Option<Place>,
+}
+
+/// `None` if there is nothing to say.
+pub fn announce(
+    layout: &Layout,
+    batches: &[RecordBatch],
+    transitions: &[Transition],
+    only_differences: bool,
+) -> Result<Option<RecordBatch>> {
+    let values = |(batch, row): Place| {
+        batches[batch].columns()[layout.first_value()..].iter().map(move |it| Datum::with_elements(it, row))
+    };
+    let mut changes = Vec::new();
+    for transition in transitions {
+        match (transition.before, transition.after) {
+            (Some(old), Some(new)) if only_differences && values(old).eq(values(new)) => {}
+            (Some(old), Some(new)) => changes.extend([(old, RowKind::Before), (new, RowKind::Update)]),
+            (Some(old), None) => changes.push((old, RowKind::Delete)),
+            (None, new) => changes.extend(new.map(|new| (new, RowKind::Insert))),
+        }
+    }
+    if changes.is_empty() {
+        return Ok(None);
+    }
+    let (schema, mut columns, _) =
+        gather(batches, &Vec::from_iter(changes.iter().map(|(place, _)| *place)))?.into_parts();
+    columns[layout.key.len() + 1] = Arc::new(Int8Array::from_iter_values(changes.iter().map(|(_, kind)| *kind as i8)));
+    Ok(Some(RecordBatch::try_new(schema, columns)?))
+}
+
+/// The changelog that leads from the old rows to the new ones. If a key may have changed its bucket, that is a delete
+/// of every old row and then an insert of every new one.
+pub async fn difference(
+    old: Option<(Arc<Layout>, Tree)>,
+    (layout, tree): (Arc<Layout>, Tree),
+    row_group_bytes: usize,
+) -> Result<Vec<Arc<DataFile>>> {
+    let (from, old_tree) = old.filter(|(from, _)| from.has_key()).unwrap_or_else(|| (layout.clone(), Tree::default()));
+    let in_first_buckets = old_tree.buckets().chain(tree.buckets()).all(|(bucket, _)| bucket.number == 0);
+    let same_count = matches!(layout.placement, Placement::Fixed(_)) && from.placement == layout.placement;
+    let nothing = Tree::default();
+    let passes = match from.has_same_keys(&layout) && (same_count || in_first_buckets) {
+        true => vec![(&from, &old_tree, &layout, &tree)],
+        false => vec![(&from, &old_tree, &from, &nothing), (&layout, &nothing, &layout, &tree)],
+    };
+    let mut files = Vec::new();
+    for (from, old, to, new) in passes {
+        // Readers cannot tell a value of a new type from the old one by comparing.
+        let retyped = to
+            .schema
+            .fields
+            .iter()
+            .any(|it| from.schema.field(&it.name).is_some_and(|old| !old.data_type.widens_to(&it.data_type)));
+        for bucket in BTreeSet::from_iter(old.buckets().chain(new.buckets()).map(|(bucket, _)| bucket)) {
+            let mut merge =
+                Merge::new(to, [rows(from, old, bucket, to, OLD)?, rows(to, new, bucket, to, Level::ZERO)?]);
+            let mut writer = RunWriter::new(to, bucket.clone(), Level::ZERO, row_group_bytes).of_changelog();
+            while let Some(step) = merge.step().await? {
+                let side = |key: &[Place], level| key.iter().copied().find(|place| step.level(*place) == level);
+                let transitions = Vec::from_iter(
+                    step.keys().map(|key| Transition { before: side(key, OLD), after: side(key, Level::ZERO) }),
+                );
+                if let Some(batch) = announce(to, &step.batches, &transitions, !retyped)? {
+                    writer.write(&batch).await?;
+                }
+            }
+            files.extend(writer.finish().await?);
+        }
+    }
+    Ok(files)
+}
+
+/// One bucket's rows in key order, with the columns of `shown`.
+fn rows(
+    layout: &Arc<Layout>,
+    tree: &Tree,
+    bucket: &Bucket,
+    shown: &Arc<Layout>,
+    level: Level,
+) -> Result<BoxStream<'static, Result<Piece>>> {
+    let (projection, layout, shown) = (Projection::everything(layout), layout.clone(), shown.clone());
+    let batches = stream::iter(sections(&layout, tree.bucket(bucket))?)
+        .flat_map(move |section| Merge::rows(&projection, section));
+    let pieces = batches.map(move |batch| {
+        let batch = without_deletes(&layout, batch?)?;
+        let (front, values) = batch.columns().split_at(layout.first_value());
+        let columns = shown.schema.fields.iter().map(|field| -> ArrayRef {
+            let fields = &layout.schema.fields;
+            let index = fields.iter().position(|it| it.id == field.id).or_else(|| layout.schema.position(&field.name));
+            let converted =
+                index.and_then(|index| convert(&values[index], &fields[index].data_type, &field.data_type).ok());
+            converted.unwrap_or_else(|| new_null_array(&field.data_type.arrow(), batch.num_rows()))
+        });
+        let batch = RecordBatch::try_new(
+            shown.run_schema(&shown.all_columns()),
+            front.iter().cloned().chain(columns).collect(),
+        )?;
+        Ok(Piece { batch, level, origin: None })
+    });
+    Ok(pieces.try_filter(|piece| future::ready(piece.batch.num_rows() > 0)).boxed())
+}

@@ -1,0 +1,166 @@
+//! Rewrites a table without a key so that each file covers a narrow range of some columns, and filters skip the others.
+//!
+//! The rows are sorted as those of a scratch table whose key is their place in the order, so memory stays bounded.
+
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, BinaryArray, RecordBatch};
+use arrow::row::RowConverter;
+use futures::TryStreamExt;
+use rand::RngExt;
+
+use super::{Outcome, Resources, flatten};
+use crate::changelog::{ChangeBatch, Column, DataType, RowKind};
+use crate::error::{Error, Result};
+use crate::table::engine::positions;
+use crate::table::format::{DataFile, Entry, Level, Schema, Sequence, Settings};
+use crate::table::layout::sort_order;
+use crate::table::read::{Filter, Scan};
+use crate::table::write::{Buffer, Context, Input, RunWriter};
+use crate::table::{Garbage, Layout, Placement, Tree, Version};
+
+const SAMPLED_VALUES: i64 = 1 << 14;
+const RANK_BITS: usize = 16;
+
+pub struct Ordering {
+    pub columns: Vec<String>,
+    /// Whether all columns count alike, on a Z-order curve, and not the first one most.
+    pub interleaves: bool,
+}
+
+/// Returns false if another writer has changed some of the files meanwhile, which then stay as they are.
+pub async fn cluster(
+    layout: &Arc<Layout>,
+    version: &mut Version,
+    ordering: &Ordering,
+    resources: &Resources,
+) -> Result<bool> {
+    let refuse = |cause: String| Error::usage(format!("cannot sort {}: {cause}", layout.folder.id));
+    if layout.placement != Placement::Unbucketed {
+        return Err(refuse("its files are in the order of its key or its buckets".into())
+            .help("only a table without either can be sorted"));
+    }
+    let columns = positions(&layout.schema, "--order-by", &ordering.columns)
+        .map_err(|cause| refuse(cause).help("name its columns"))?;
+    let (base, mut outcomes) = (version.id(), Vec::new());
+    for (_, files) in version.tree.buckets() {
+        let curve = Curve::through(layout, files, &columns, ordering.interleaves).await?;
+        outcomes.push(Outcome::from(sorted(layout, files, curve, resources).await?));
+    }
+    version.commit_compactions(layout, base, outcomes).await
+}
+
+async fn sorted(
+    layout: &Arc<Layout>,
+    files: &[Arc<DataFile>],
+    mut curve: Curve,
+    resources: &Resources,
+) -> Result<Vec<Entry>> {
+    let (scratch, mut spilled, mut buffer) = (scratch_layout(layout)?, Tree::default(), Buffer::default());
+    let mut batches = Scan::everything(layout, &files.iter().cloned().collect())?.rows();
+    let flush = |buffer: Buffer| {
+        buffer.flush(
+            scratch.clone(),
+            Context { input: Input::Stored, row_group_bytes: resources.row_group_bytes, ..Context::default() },
+        )
+    };
+    while let Some(batch) = batches.try_next().await? {
+        let (columns, kinds) =
+            ([batch.columns(), &[curve.places(&batch)?]].concat(), vec![RowKind::Insert; batch.num_rows()]);
+        buffer.push(ChangeBatch { columns, kinds, absent: Vec::new() }, Sequence::COPIED);
+        if buffer.memory() > resources.buffer_bytes {
+            spilled.join(&flush(std::mem::take(&mut buffer)).await?.files);
+        }
+    }
+    spilled.join(&flush(buffer).await?.files);
+    let mut garbage = Garbage::default();
+    flatten(&scratch, &mut spilled, resources, &mut garbage).await?;
+    garbage.add_tree(&scratch, &spilled);
+
+    let mut writer = RunWriter::new(layout, files[0].bucket.clone(), Level::ZERO, resources.row_group_bytes);
+    let mut batches = Scan::plan(&scratch, &spilled, layout.all_columns(), Filter::default())?.rows();
+    while let Some(batch) = batches.try_next().await? {
+        writer.write(&RecordBatch::try_new(layout.run_schema(&layout.all_columns()), batch.into_parts().1)?).await?;
+    }
+    garbage.delete().await?;
+    let compacted = |file| Entry::Add(Arc::new(DataFile { compacted: true, ..Arc::unwrap_or_clone(file) }));
+    Ok(files.iter().cloned().map(Entry::Delete).chain(writer.finish().await?.into_iter().map(compacted)).collect())
+}
+
+/// The table's columns, and one more as the key.
+fn scratch_layout(layout: &Layout) -> Result<Arc<Layout>> {
+    let mut shape = layout.schema.shape();
+    shape.key = vec![shape.columns.len()];
+    shape.columns.push(Column { name: layout.folder.new_name("place"), data_type: DataType::Bytes });
+    let options = Settings::from([("bucket".into(), "1".into())]);
+    Layout::after(
+        None,
+        &layout.folder,
+        Schema::after(None, &shape, &[], Vec::new(), options, layout.folder.host.now())?,
+    )
+}
+
+/// Gives each row its place in the order.
+struct Curve {
+    /// For each column: its index, its order, and for a Z-order a sorted sample of its values.
+    axes: Vec<(usize, RowConverter, Vec<Box<[u8]>>)>,
+    interleaves: bool,
+    rows: u64,
+}
+
+impl Curve {
+    /// Ranks among a sample stand for the values, so that a column of small numbers counts as much as one of long texts.
+    async fn through(
+        layout: &Arc<Layout>,
+        files: &[Arc<DataFile>],
+        columns: &[usize],
+        interleaves: bool,
+    ) -> Result<Self> {
+        let axis = |column: &usize| Ok((*column, sort_order([&layout.schema.fields[*column].data_type])?, Vec::new()));
+        let mut curve = Self { axes: columns.iter().map(axis).collect::<Result<_>>()?, interleaves, rows: 0 };
+        if !interleaves {
+            return Ok(curve);
+        }
+        let share = (SAMPLED_VALUES as f64 / files.iter().map(|file| file.live_rows()).sum::<i64>() as f64).min(1.0);
+        let mut batches =
+            Scan::plan(layout, &files.iter().cloned().collect(), columns.to_vec(), Filter::default())?.rows();
+        let mut random = layout.folder.host.random();
+        while let Some(batch) = batches.try_next().await? {
+            for ((_, order, sample), values) in curve.axes.iter_mut().zip(batch.columns()) {
+                let values = order.convert_columns(std::slice::from_ref(values))?;
+                sample.extend(values.iter().filter(|_| random.random_bool(share)).map(|value| value.data().into()));
+            }
+        }
+        curve.axes.iter_mut().for_each(|(_, _, sample)| sample.sort());
+        Ok(curve)
+    }
+
+    /// A count at the end keeps equal rows apart.
+    fn places(&mut self, batch: &RecordBatch) -> Result<ArrayRef> {
+        let encoded =
+            self.axes.iter().map(|(column, order, _)| order.convert_columns(&[batch.column(*column).clone()]));
+        let encoded = encoded.collect::<Result<Vec<_>, _>>()?;
+        let places = (self.rows..).zip(0..batch.num_rows()).map(|(count, row)| {
+            let values = encoded.iter().map(|values| values.row(row).data());
+            let rank = |(value, (_, _, sample)): (&[u8], &(_, _, Vec<Box<[u8]>>))| {
+                (sample.partition_point(|it| **it < *value) << RANK_BITS) / (sample.len() + 1)
+            };
+            let mut place = match self.interleaves {
+                true => interleaved(&Vec::from_iter(values.zip(&self.axes).map(rank))),
+                false => values.flatten().copied().collect(),
+            };
+            place.extend(count.to_be_bytes());
+            place
+        });
+        let places = BinaryArray::from_iter_values(places);
+        self.rows += batch.num_rows() as u64;
+        Ok(Arc::new(places))
+    }
+}
+
+fn interleaved(ranks: &[usize]) -> Vec<u8> {
+    let mut bytes = vec![0; ranks.len() * RANK_BITS / 8];
+    let bits = (0..RANK_BITS).rev().flat_map(|bit| ranks.iter().map(move |rank| (rank >> bit & 1) as u8));
+    bits.enumerate().for_each(|(nth, bit)| bytes[nth / 8] |= bit << (7 - nth % 8));
+    bytes
+}

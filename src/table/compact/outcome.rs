@@ -1,0 +1,137 @@
+//! What compactions have written, and its commit. One that another commit has overtaken is thrown away.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use crate::error::Result;
+use crate::table::commit::{Base, CLEANED, Commit};
+use crate::table::format::{CommitKind, DataFile, Entry, Level, ManifestFile, Settings, SnapshotId, Vectors};
+use crate::table::read::sections;
+use crate::table::{Author, Garbage, Layout, Tree, Version};
+
+#[derive(Default)]
+pub struct Outcome {
+    /// They put the result in the inputs' place.
+    pub entries: Vec<Entry>,
+    pub(super) changelog: Vec<Arc<DataFile>>,
+    pub(super) vectors: Vectors,
+    /// The files that `vectors` are for, as they were.
+    pub(super) masked: Vec<Arc<DataFile>>,
+}
+
+impl From<Vec<Entry>> for Outcome {
+    fn from(entries: Vec<Entry>) -> Self {
+        Self { entries, ..Self::default() }
+    }
+}
+
+impl Outcome {
+    fn inputs(&self) -> impl Iterator<Item = &Arc<DataFile>> {
+        self.entries.iter().filter(|entry| entry.added().is_none()).map(Entry::file)
+    }
+
+    /// Adds the files that it has written.
+    pub fn discard(&self, layout: &Layout, garbage: &mut Garbage) {
+        let is_new = |file: &&Arc<DataFile>| self.inputs().all(|input| input.name != file.name);
+        garbage.add_data(layout, self.entries.iter().filter_map(Entry::added).filter(is_new).chain(&self.changelog));
+        garbage.add_indexes(&layout.folder, self.vectors.values().map(|vector| vector.file.clone()));
+    }
+
+    /// Whether its inputs are as it found them, and its levels are still one run each.
+    fn holds_in(&self, layout: &Layout, tree: &Tree) -> bool {
+        // Masks only grow, though they may move to another file.
+        let mask = |file: &DataFile| file.vector.as_ref().map(|vector| (vector.masked_rows, vector.length));
+        let unchanged =
+            self.inputs().chain(&self.masked).all(|file| tree.find(file).is_some_and(|live| mask(live) == mask(file)));
+        let added = || self.entries.iter().filter_map(Entry::added).filter(|file| file.level > Level::ZERO);
+        unchanged
+            && BTreeSet::from_iter(added().map(|file| (&file.bucket, file.level))).into_iter().all(|(bucket, level)| {
+                let staying =
+                    tree.bucket(bucket).iter().filter(|file| self.inputs().all(|input| input.name != file.name));
+                let files = staying.chain(added()).filter(|file| file.level == level && file.bucket == *bucket);
+                sections(layout, files).is_ok_and(|sections| sections.iter().all(|section| section.runs.len() == 1))
+            })
+    }
+}
+
+impl Version {
+    /// Commits those outcomes that still hold as one snapshot, and deletes the files of the others. `base` is the
+    /// snapshot that they started from. Returns whether all did hold.
+    pub async fn commit_compactions(
+        &mut self,
+        layout: &Layout,
+        base: Option<SnapshotId>,
+        mut outcomes: Vec<Outcome>,
+    ) -> Result<bool> {
+        let mut all_held = true;
+        // A search for orphans since then has taken the new files for some.
+        let spared =
+            |inherited: &Settings| inherited.get(CLEANED).and_then(|id| id.parse().ok()) <= base.map(|id| id.0);
+        outcomes.retain(|outcome| !outcome.entries.is_empty());
+        while !outcomes.is_empty() {
+            let entries = Vec::from_iter(outcomes.iter().flat_map(|outcome| outcome.entries.clone()));
+            let changelog =
+                Vec::from_iter(outcomes.iter().flat_map(|outcome| outcome.changelog.clone()).map(Entry::Add));
+            let commit = Commit {
+                manifest: layout.write_manifest(&entries).await?,
+                changelog: layout
+                    .write_manifest(&changelog)
+                    .await?
+                    .map(|it| (it, changelog.iter().map(|it| it.file().rows).sum())),
+                vectors: outcomes.iter().flat_map(|outcome| outcome.vectors.clone()).collect(),
+                entries,
+                ..Commit::of_upkeep(CommitKind::Compact)
+            };
+            let holds = |version: &Version, inherited: &Settings| {
+                spared(inherited) && outcomes.iter().all(|it| it.holds_in(layout, &version.tree))
+            };
+            if self.commit_while(layout, &commit, holds).await? {
+                break;
+            }
+            let (mut garbage, cleaned) = (Garbage::default(), !spared(&self.inherited(&layout.folder).await?));
+            garbage.add_manifests(
+                &layout.folder,
+                commit.manifest.into_iter().chain(commit.changelog.map(|it| it.0)).map(|it| it.name),
+            );
+            outcomes
+                .extract_if(.., |it| cleaned || !it.holds_in(layout, &self.tree))
+                .for_each(|it| it.discard(layout, &mut garbage));
+            garbage.delete().await?;
+            all_held = false;
+        }
+        Ok(all_held)
+    }
+
+    /// Makes a snapshot that holds nothing of deleted rows: no statistics of their files, and no changelog.
+    pub async fn forget_the_past(&mut self, layout: &Layout) -> Result<()> {
+        let remembers = self.manifests.iter().any(|it| it.deleted > 0)
+            || self.snapshot.iter().any(|it| it.changelog_manifest_list.is_some());
+        self.commit_while(layout, &Commit { base: Base::Relisted, ..Commit::of_upkeep(CommitKind::Compact) }, |_, _| {
+            remembers
+        })
+        .await
+        .map(drop)
+    }
+
+    /// Commits a compaction that a checkpoint's record lists, unless anything has been committed since that checkpoint.
+    pub async fn commit_listed_compaction(
+        &mut self,
+        layout: &Layout,
+        author: Author<'_>,
+        manifest: &ManifestFile,
+    ) -> Result<()> {
+        if !self
+            .snapshot
+            .as_ref()
+            .is_some_and(|it| it.commit_user == author.user && it.commit_identifier == author.checkpoint.0)
+        {
+            return Ok(());
+        }
+        let (checkpoint, entries) = (self.id(), layout.folder.entries(std::slice::from_ref(manifest)).await?);
+        if entries.iter().any(|entry| entry.added().is_none() && self.tree.find(entry.file()).is_none()) {
+            return Ok(());
+        }
+        let commit = Commit { manifest: Some(manifest.clone()), entries, ..Commit::of_upkeep(CommitKind::Compact) };
+        self.commit_while(layout, &commit, |version, _| version.id() == checkpoint).await.map(drop)
+    }
+}

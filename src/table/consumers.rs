@@ -1,0 +1,66 @@
+//! Consumers: named readers, each of which keeps every engine's expiry away from the snapshots that it has yet to read.
+
+use serde::{Deserialize, Serialize};
+
+use super::TableFolder;
+use super::commit::OUR_USERS;
+use super::format::SnapshotId;
+use crate::error::{Error, Result};
+use crate::host::Millis;
+use crate::storage::{Folder, escape_name, unescape_name};
+
+const PREFIX: &str = "consumer-";
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Stored {
+    next_snapshot: SnapshotId,
+}
+
+pub struct Consumer {
+    pub name: String,
+    pub next: SnapshotId,
+    pub moved: Millis,
+}
+
+/// Whether the consumer of this name is a pipeline that holds its cut.
+pub fn is_pipeline(name: &str) -> bool {
+    name.strip_prefix(OUR_USERS).is_some_and(|rest| rest.len() == 12 && rest.bytes().all(|it| it.is_ascii_hexdigit()))
+}
+
+fn file_name(consumer: &str) -> String {
+    format!("{PREFIX}{}", escape_name(consumer))
+}
+
+impl TableFolder {
+    fn consumer_folder(&self) -> Folder {
+        self.root.child("consumer")
+    }
+
+    /// Keeps `snapshot` and those after it.
+    pub async fn hold(&self, consumer: &str, snapshot: SnapshotId) -> Result<()> {
+        let json = serde_json::to_vec(&Stored { next_snapshot: snapshot }).map_err(Error::internal)?;
+        self.consumer_folder().write(&file_name(consumer), json).await
+    }
+
+    pub async fn forget(&self, consumer: &str) -> Result<()> {
+        self.consumer_folder().delete(&file_name(consumer)).await
+    }
+
+    pub async fn consumers(&self) -> Result<Vec<Consumer>> {
+        let (folder, mut consumers) = (self.consumer_folder(), Vec::new());
+        for file in folder.walk().await? {
+            if let Some(name) = file.name.strip_prefix(PREFIX)
+                && let Some(stored) = folder.read_json::<Stored>(&file.name).await?
+            {
+                consumers.push(Consumer {
+                    name: unescape_name(name),
+                    next: stored.next_snapshot,
+                    moved: file.modified,
+                });
+            }
+        }
+        consumers.sort_by(|a, b| a.name.cmp(&b.name));
+        Ok(consumers)
+    }
+}

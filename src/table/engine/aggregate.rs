@@ -1,0 +1,323 @@
+//! Aggregate functions, with Paimon's meanings. A result that its column cannot hold is an error, and never NULL.
+
+use arrow::datatypes::i256;
+
+use crate::changelog::{DataType, Datum};
+use crate::error::{Error, Result};
+use crate::table::format::Field;
+use crate::table::format::partition_path::is_blank;
+use crate::table::options::ColumnOptions;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Function {
+    Sum,
+    Product,
+    Min,
+    Max,
+    FirstValue,
+    FirstNonNullValue,
+    LastValue,
+    LastNonNullValue,
+    ListAgg,
+    BoolAnd,
+    BoolOr,
+    Collect,
+    MergeMap,
+}
+
+impl Function {
+    pub const NAMES: &[(&str, Self)] = &[
+        ("sum", Self::Sum),
+        ("product", Self::Product),
+        ("min", Self::Min),
+        ("max", Self::Max),
+        ("first_value", Self::FirstValue),
+        ("first_non_null_value", Self::FirstNonNullValue),
+        ("first_not_null_value", Self::FirstNonNullValue),
+        ("last_value", Self::LastValue),
+        ("last_non_null_value", Self::LastNonNullValue),
+        ("listagg", Self::ListAgg),
+        ("bool_and", Self::BoolAnd),
+        ("bool_or", Self::BoolOr),
+        ("collect", Self::Collect),
+        ("merge_map", Self::MergeMap),
+    ];
+
+    fn name(self) -> &'static str {
+        Self::NAMES.iter().find(|(_, function)| *function == self).map_or("", |(name, _)| name)
+    }
+
+    pub fn takes(self, data_type: &DataType) -> bool {
+        match self {
+            Self::Sum | Self::Product => data_type.is_number(),
+            Self::Min | Self::Max => !data_type.is_nested(),
+            Self::ListAgg => *data_type == DataType::String,
+            Self::BoolAnd | Self::BoolOr => *data_type == DataType::Boolean,
+            Self::Collect => matches!(data_type, DataType::Array(_)),
+            Self::MergeMap => matches!(data_type, DataType::Map(_)),
+            Self::FirstValue | Self::FirstNonNullValue | Self::LastValue | Self::LastNonNullValue => true,
+        }
+    }
+}
+
+pub struct Aggregate {
+    function: Function,
+    column: String,
+    data_type: DataType,
+    options: ColumnOptions,
+}
+
+/// One column of a row that is being merged.
+#[derive(Clone)]
+pub struct Accumulator<'a> {
+    pub value: Datum<'a>,
+    /// What older versions have yet to give back.
+    pub owed: Datum<'a>,
+    pub has_first: bool,
+}
+
+impl Accumulator<'_> {
+    pub const EMPTY: Self = Self { value: Datum::Null, owed: Datum::Null, has_first: false };
+}
+
+#[derive(Clone, Copy)]
+enum Operation {
+    Add,
+    Subtract,
+    Multiply,
+    Divide,
+}
+
+impl Aggregate {
+    pub fn new(function: Function, field: &Field, options: ColumnOptions) -> Result<Self, String> {
+        match function.takes(&field.data_type) {
+            true => Ok(Self { function, column: field.name.clone(), data_type: field.data_type.clone(), options }),
+            false => Err(format!("{} does not take the {} column {}", function.name(), field.data_type, field.name)),
+        }
+    }
+
+    pub fn accumulates(&self) -> bool {
+        !matches!(self.function, Function::LastValue | Function::LastNonNullValue)
+    }
+
+    /// `is_older` says that the input ranks below what is there.
+    pub fn add<'a>(&self, into: &mut Accumulator<'a>, input: Datum<'a>, is_older: bool) -> Result<()> {
+        use Function::*;
+        let held = std::mem::replace(&mut into.value, Datum::Null);
+        let (old, new) = if is_older && self.function != Collect { (input, held) } else { (held, input) };
+        into.value = match (self.function, old, new) {
+            (FirstValue | FirstNonNullValue, old, _) if into.has_first => old,
+            (FirstValue | FirstNonNullValue, _, new) => {
+                into.has_first = self.function == FirstValue || !new.is_null();
+                new
+            }
+            (LastValue, _, new) => new,
+            (ListAgg, old, new) => self.joined(old, new),
+            (Collect, Datum::List(items), Datum::Null) | (Collect, Datum::Null, Datum::List(items)) => {
+                self.collected(Vec::new(), items)
+            }
+            (_, old, Datum::Null) => old,
+            (LastNonNullValue, _, new) => {
+                into.owed = Datum::Null;
+                new
+            }
+            (_, Datum::Null, new) => new,
+            (Sum, old, new) => self.compute(&old, Operation::Add, &new)?,
+            (Product, old, new) => self.compute(&old, Operation::Multiply, &new)?,
+            (Min | BoolAnd, old, new) => {
+                if new < old {
+                    new
+                } else {
+                    old
+                }
+            }
+            (Max | BoolOr, old, new) => {
+                if new > old {
+                    new
+                } else {
+                    old
+                }
+            }
+            (Collect, Datum::List(old), Datum::List(new)) => self.collected(old, new),
+            (MergeMap, Datum::List(mut entries), Datum::List(new)) => {
+                for entry in new {
+                    match entries.iter_mut().find(|old| same_key(old, &entry)) {
+                        Some(old) => *old = entry,
+                        None => entries.push(entry),
+                    }
+                }
+                Datum::List(entries)
+            }
+            (Collect | MergeMap, _, new) => new,
+        };
+        Ok(())
+    }
+
+    /// `is_whole` says that no older version exists.
+    pub fn retract<'a>(&self, from: &mut Accumulator<'a>, input: Datum<'a>, is_whole: bool) -> Result<()> {
+        self.check_retraction(&input).map_err(|[cause, help]| Error::data(cause).help(help))?;
+        match self.function {
+            _ if self.options.ignores_retractions => {}
+            Function::LastValue => from.value = Datum::Null,
+            _ if input.is_null() => {}
+            Function::LastNonNullValue => (from.value, from.owed) = (Datum::Null, input),
+            Function::Sum => from.value = self.compute(&from.value, Operation::Subtract, &input)?,
+            Function::Product => self.divide(from, input, is_whole)?,
+            _ => self.take_out(from, input.items()),
+        }
+        Ok(())
+    }
+
+    /// What an older version has brought is owed, so that no division leaves a remainder.
+    fn divide<'a>(&self, from: &mut Accumulator<'a>, factor: Datum<'a>, is_whole: bool) -> Result<()> {
+        let shared = match (&from.value, &factor) {
+            (Datum::Null, _) => None,
+            (Datum::Integer(held), Datum::Integer(factor)) if !is_whole => {
+                Some(Datum::Integer(common_divisor(*held, *factor)))
+            }
+            (held, _) => {
+                let back = self.compute(&self.compute(held, Operation::Divide, &factor)?, Operation::Multiply, &factor);
+                (is_whole || back.is_ok_and(|back| back == *held)).then(|| factor.clone())
+            }
+        };
+        let mut rest = factor;
+        if let Some(shared) = shared {
+            from.value = self.compute(&from.value, Operation::Divide, &shared)?;
+            if shared == rest {
+                return Ok(());
+            }
+            rest = self.compute(&rest, Operation::Divide, &shared)?;
+        }
+        from.owed = if from.owed.is_null() { rest } else { self.compute(&from.owed, Operation::Multiply, &rest)? };
+        Ok(())
+    }
+
+    /// Of an array or a map.
+    fn take_out<'a>(&self, from: &mut Accumulator<'a>, items: &[Datum<'a>]) {
+        let is_map = self.function == Function::MergeMap;
+        for item in items {
+            let same = |other: &Datum| if is_map { same_key(other, item) } else { other == item };
+            let found = from.value.items().iter().position(same);
+            if let (Some(index), Datum::List(held)) = (found, &mut from.value) {
+                held.remove(index);
+            }
+            // In a set or a map, the item may stand for an older one too.
+            let owes =
+                if is_map || self.options.distinct { !from.owed.items().iter().any(same) } else { found.is_none() };
+            match &mut from.owed {
+                _ if !owes => {}
+                Datum::List(owed) => owed.push(item.clone()),
+                nothing => *nothing = Datum::List(vec![item.clone()]),
+            }
+        }
+    }
+
+    pub fn check_retraction(&self, input: &Datum) -> Result<(), [String; 2]> {
+        use Function::*;
+        let is_zero =
+            matches!(input, Datum::Integer(0) | Datum::Decimal(0)) || matches!(input, Datum::Float(it) if it.0 == 0.0);
+        let what = match self.function {
+            _ if self.options.ignores_retractions => return Ok(()),
+            Product if is_zero => "a zero",
+            Sum | Product | LastValue | LastNonNullValue | Collect | MergeMap => return Ok(()),
+            Min | Max | FirstValue | FirstNonNullValue | ListAgg | BoolAnd | BoolOr => "a value",
+        };
+        let (function, column) = (self.function.name(), &self.column);
+        Err([
+            format!("{function} cannot take {what} of {column} back, as an update or a delete asks"),
+            format!("set fields.{column}.ignore-retract=true"),
+        ])
+    }
+
+    fn collected<'a>(&self, mut items: Vec<Datum<'a>>, more: Vec<Datum<'a>>) -> Datum<'a> {
+        for item in more {
+            if !self.options.distinct || !items.contains(&item) {
+                items.push(item);
+            }
+        }
+        Datum::List(items)
+    }
+
+    fn joined<'a>(&self, old: Datum<'a>, new: Datum<'a>) -> Datum<'a> {
+        let delimiter = self.options.delimiter.as_deref().unwrap_or(",");
+        let says_something = |value: &Datum| matches!(value, Datum::Text(text) if !is_blank(text));
+        match (says_something(&old), says_something(&new), old, new) {
+            (true, true, Datum::Text(mut list), Datum::Text(more)) => {
+                let distinct = self.options.distinct;
+                for item in more.splitn(if distinct { usize::MAX } else { 1 }, delimiter) {
+                    if !distinct || (!is_blank(item) && list.split(delimiter).all(|known| known != item)) {
+                        list.to_mut().extend([delimiter, item]);
+                    }
+                }
+                Datum::Text(list)
+            }
+            (_, true, _, new) => new,
+            (_, false, old, _) => old,
+        }
+    }
+
+    /// NULL on the left counts as zero.
+    fn compute(&self, left: &Datum, operation: Operation, right: &Datum) -> Result<Datum<'static>> {
+        let whole = |value: &Datum| match value {
+            Datum::Integer(number) => i256::from(*number),
+            Datum::Decimal(unscaled) => i256::from_i128(*unscaled),
+            _ => i256::ZERO,
+        };
+        let result = match (&self.data_type, right) {
+            (_, Datum::Float(right)) => {
+                let left = if let Datum::Float(left) = left { left.0 } else { 0.0 };
+                let result = match operation {
+                    Operation::Add => left + right.0,
+                    Operation::Subtract => left - right.0,
+                    Operation::Multiply => left * right.0,
+                    Operation::Divide => left / right.0,
+                };
+                Some(if self.data_type == DataType::Float { Datum::float(result as f32) } else { Datum::float(result) })
+            }
+            (DataType::Decimal { precision, scale }, _) => {
+                let result = fixed_point(whole(left), operation, whole(right), *scale, true);
+                result.filter(|it| it.unsigned_abs() < 10u128.pow((*precision).into())).map(Datum::Decimal)
+            }
+            (integer, _) => {
+                let bits = 8 * integer.arrow().primitive_width().unwrap_or(8);
+                let result = fixed_point(whole(left), operation, whole(right), 0, false);
+                result.filter(|it| matches!(it >> (bits - 1), 0 | -1)).map(|it| Datum::Integer(it as i64))
+            }
+        };
+        result.ok_or_else(|| {
+            Error::data(format!(
+                "the {} of {} does not fit its type, {}",
+                self.function.name(),
+                self.column,
+                self.data_type
+            ))
+            .help(format!("give the column a wider type with the option inlet.type.{}", self.column))
+        })
+    }
+}
+
+/// With the sign of `factor`.
+fn common_divisor(held: i64, factor: i64) -> i64 {
+    let (mut larger, mut smaller) = (held.unsigned_abs(), factor.unsigned_abs());
+    while smaller > 0 {
+        (larger, smaller) = (smaller, larger % smaller);
+    }
+    (larger as i64).wrapping_mul(factor.signum())
+}
+
+fn same_key(entry: &Datum, other: &Datum) -> bool {
+    entry.items().first() == other.items().first()
+}
+
+/// Decimals round half away from zero, and integers towards it.
+fn fixed_point(left: i256, operation: Operation, right: i256, scale: u8, rounds: bool) -> Option<i128> {
+    let one = || i256::from_i128(10i128.pow(scale.into()));
+    let (dividend, divisor) = match operation {
+        Operation::Add => return left.checked_add(right)?.to_i128(),
+        Operation::Subtract => return left.checked_sub(right)?.to_i128(),
+        Operation::Multiply => (left.checked_mul(right)?, one()),
+        Operation::Divide => (left.checked_mul(one())?, right),
+    };
+    let half = if rounds { (divisor / i256::from(2)).wrapping_abs() * dividend.signum() } else { i256::ZERO };
+    dividend.checked_add(half)?.checked_div(divisor)?.to_i128()
+}

@@ -1,0 +1,132 @@
+//! Makes one row of several versions, value by value, for the engines partial-update and aggregation.
+
+use super::aggregate::Accumulator;
+use super::{Engine, MergeEngine};
+use crate::changelog::{Datum, RowKind};
+use crate::error::Result;
+
+/// How a version stands to one sequence group of the row.
+#[derive(Clone, Copy, PartialEq)]
+enum Standing {
+    /// All of its sequence columns are NULL.
+    Silent,
+    Older,
+    Newest,
+}
+
+pub struct Fold<'a> {
+    engine: &'a Engine,
+    /// The schema's columns that versions have.
+    columns: &'a [usize],
+    /// For each group, where its sequence columns are among these.
+    sequences: Vec<Vec<usize>>,
+    standings: Vec<Standing>,
+    pub row: Vec<Accumulator<'a>>,
+    /// Whether the oldest version of the key is among those merged. Then this is exactly what Java Paimon does.
+    is_whole: bool,
+    is_empty: bool,
+    has_insert: bool,
+    is_removed: bool,
+}
+
+impl<'a> Fold<'a> {
+    pub fn new(engine: &'a Engine, columns: &'a [usize], is_whole: bool) -> Self {
+        let place = |column: &usize| columns.iter().position(|it| it == column);
+        let sequences = engine.groups.iter().map(|group| group.sequence.iter().filter_map(place).collect()).collect();
+        let row = vec![Accumulator::EMPTY; columns.len()];
+        Self {
+            engine,
+            columns,
+            sequences,
+            standings: Vec::new(),
+            row,
+            is_whole,
+            is_empty: true,
+            has_insert: false,
+            is_removed: false,
+        }
+    }
+
+    pub fn reset(&mut self) {
+        self.row.fill(Accumulator::EMPTY);
+        (self.is_empty, self.has_insert, self.is_removed) = (true, false, false);
+    }
+
+    pub fn kind(&self) -> RowKind {
+        let unborn = self.is_whole && self.engine.kind == MergeEngine::PartialUpdate && !self.has_insert;
+        if self.is_removed || unborn { RowKind::Delete } else { RowKind::Insert }
+    }
+
+    /// Takes the next version. Returns whether it has removed the row.
+    pub fn add(&mut self, kind: RowKind, value: impl Fn(usize) -> Datum<'a>) -> Result<bool> {
+        let (engine, retracts) = (self.engine, RowKind::retracts(kind as i8));
+        let partial = engine.kind == MergeEngine::PartialUpdate;
+        if std::mem::take(&mut self.is_empty) && retracts && partial && self.is_whole {
+            self.start_from(&value);
+        }
+        self.is_removed = false;
+        if retracts && partial && engine.ignores_deletes {
+            return Ok(false);
+        }
+        self.rank(&value);
+        let by_group =
+            engine.groups.iter().zip(&self.standings).any(|(it, standing)| it.removes && *standing == Standing::Newest);
+        if kind == RowKind::Delete && (engine.removes_on_delete || by_group) {
+            if self.is_whole {
+                self.start_from(&value)
+            } else {
+                self.row.fill(Accumulator::EMPTY)
+            }
+            self.is_removed = true;
+            return Ok(true);
+        }
+        self.has_insert |= !retracts;
+        for (place, held) in self.row.iter_mut().enumerate() {
+            let rule = &engine.rules[self.columns[place]];
+            let standing = rule.group.map(|group| self.standings[group]);
+            match (&rule.aggregate, standing) {
+                (_, Some(Standing::Silent)) | (None, Some(Standing::Older)) => {}
+                (_, None) if retracts && partial && !rule.locates => {}
+                // Only a whole row may lose the values that say where its records belong.
+                (Some(_), None) if retracts && rule.locates && !self.is_whole => held.value = value(place),
+                (Some(aggregate), _) if retracts => aggregate.retract(held, value(place), self.is_whole)?,
+                (Some(aggregate), _) => aggregate.add(held, value(place), standing == Some(Standing::Older))?,
+                (None, Some(Standing::Newest)) => {
+                    held.value = if retracts && !rule.locates { Datum::Null } else { value(place) }
+                }
+                (None, None) if retracts && self.is_whole && !held.value.is_null() => {}
+                (None, None) => match value(place) {
+                    Datum::Null => {}
+                    given => held.value = given,
+                },
+            }
+        }
+        Ok(false)
+    }
+
+    fn start_from(&mut self, value: &impl Fn(usize) -> Datum<'a>) {
+        self.row.iter_mut().enumerate().for_each(|(place, held)| held.value = value(place));
+    }
+
+    fn rank(&mut self, value: &impl Fn(usize) -> Datum<'a>) {
+        self.standings.clear();
+        for places in &self.sequences {
+            let given = || places.iter().map(|place| value(*place));
+            self.standings.push(match given().lt(places.iter().map(|place| self.row[*place].value.clone())) {
+                _ if given().all(|it| it.is_null()) => Standing::Silent,
+                true => Standing::Older,
+                false => Standing::Newest,
+            });
+        }
+    }
+
+    /// The values of the record that takes back what is owed, if anything is.
+    pub fn owed(&self) -> Option<impl Iterator<Item = &Datum<'a>>> {
+        let values = self
+            .row
+            .iter()
+            .zip(self.columns)
+            .map(|(held, it)| if self.engine.rules[*it].locates { &held.value } else { &held.owed });
+        (!self.is_whole && self.row.iter().any(|held| !held.owed.is_null())).then_some(values)
+    }
+}

@@ -1,0 +1,152 @@
+//! Merges the versions of key after key, which lie in batches of sorted runs.
+
+use std::cmp::Ordering;
+use std::sync::Arc;
+
+use arrow::array::{Array, ArrayRef, AsArray, RecordBatch};
+use arrow::compute::interleave;
+use arrow::datatypes::{Int8Type, Int64Type};
+
+use super::MergeEngine;
+use super::fold::Fold;
+use crate::changelog::{ColumnBuilder, DataType, Datum, RowKind};
+use crate::error::{Error, Result};
+use crate::table::read::Projection;
+
+/// A batch, and a row in it.
+pub type Place = (usize, usize);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Extent {
+    /// No older version of any key matters.
+    Whole,
+    /// Older versions may be in other files.
+    Part,
+}
+
+pub struct Merger<'a> {
+    projection: &'a Projection,
+    batches: &'a [RecordBatch],
+    sequences: Vec<&'a [i64]>,
+    /// Where the batches have the columns that order versions.
+    order: Vec<usize>,
+    fold: Fold<'a>,
+    extent: Extent,
+    /// The rows that are no stored version, which make one more batch.
+    computed: Vec<ColumnBuilder>,
+    computed_rows: usize,
+    /// The records that go below the merged ones, in key order.
+    pub owed: Vec<Place>,
+}
+
+impl<'a> Merger<'a> {
+    pub fn new(projection: &'a Projection, batches: &'a [RecordBatch], extent: Extent) -> Self {
+        let layout = &projection.layout;
+        let sequence =
+            |batch: &'a RecordBatch| batch.column(layout.key.len()).as_primitive::<Int64Type>().values().as_ref();
+        let values = projection.columns.iter().map(|column| &layout.schema.fields[*column].data_type);
+        let types = layout.key_types.iter().chain(&[DataType::BigInt, DataType::TinyInt]).chain(values);
+        Self {
+            projection,
+            batches,
+            sequences: batches.iter().map(sequence).collect(),
+            order: layout.engine.order.iter().filter_map(|column| projection.place_of(*column)).collect(),
+            fold: Fold::new(&layout.engine, &projection.columns, extent == Extent::Whole),
+            extent,
+            computed: types.filter(|_| layout.engine.kind.combines()).map(|it| ColumnBuilder::new(it, 0, 0)).collect(),
+            computed_rows: 0,
+            owed: Vec::new(),
+        }
+    }
+
+    /// Takes one key's versions, at least one, in any order. Of two that rank alike, the later is the newer.
+    #[inline]
+    pub fn merge(&mut self, versions: &mut [Place]) -> Result<Place> {
+        if let [only] = versions { Ok(*only) } else { self.merge_several(versions) }
+    }
+
+    fn merge_several(&mut self, versions: &mut [Place]) -> Result<Place> {
+        let engine = &self.projection.layout.engine;
+        versions.sort_by(|a, b| self.compare(*a, *b));
+        let counts = |place: &&Place| !engine.ignores_deletes || !RowKind::retracts(self.kind(**place) as i8);
+        let chosen = match engine.kind {
+            MergeEngine::Deduplicate => versions.iter().rfind(counts),
+            MergeEngine::FirstRow => versions.iter().find(counts),
+            MergeEngine::PartialUpdate | MergeEngine::Aggregation => {
+                return self.combine(versions).map_err(|error| error.within(&self.projection.layout.folder.id));
+            }
+        };
+        chosen.or(versions.last()).copied().ok_or_else(|| Error::internal("a key has no version"))
+    }
+
+    fn compare(&self, a: Place, b: Place) -> Ordering {
+        let values = self.order.iter().map(|column| (self.value(a, *column), self.value(b, *column)));
+        self.projection
+            .layout
+            .engine
+            .compare_order(values)
+            .then(self.sequences[a.0][a.1].cmp(&self.sequences[b.0][b.1]))
+    }
+
+    fn value(&self, (batch, row): Place, column: usize) -> Datum<'a> {
+        Datum::with_elements(self.batches[batch].column(column), row)
+    }
+
+    fn kind(&self, (batch, row): Place) -> RowKind {
+        let kinds = self.batches[batch].column(self.projection.layout.key.len() + 1);
+        RowKind::of_stored(kinds.as_primitive::<Int8Type>().value(row))
+    }
+
+    fn combine(&mut self, versions: &[Place]) -> Result<Place> {
+        let (batches, first_value) = (self.batches, self.projection.layout.first_value());
+        let (oldest, newest, mut removal) = (versions[0], versions[versions.len() - 1], None);
+        self.fold.reset();
+        for &(batch, row) in versions {
+            let value = |place| Datum::with_elements(batches[batch].column(first_value + place), row);
+            if self.fold.add(self.kind((batch, row)), value)? && self.extent == Extent::Part {
+                removal = Some((batch, row));
+            }
+        }
+        let sequences = versions.iter().map(|(batch, row)| self.sequences[*batch][*row]);
+        let (lowest, highest) = sequences.fold((i64::MAX, i64::MIN), |(low, high), it| (low.min(it), high.max(it)));
+        let key = Vec::from_iter((0..first_value - 2).map(|part| self.value(oldest, part)));
+        let (builders, count) = (&mut self.computed, &mut self.computed_rows);
+        let mut append = |sequence: i64, kind: RowKind, values: &mut dyn Iterator<Item = &Datum>| {
+            let system = [Datum::Integer(sequence), Datum::Integer(kind as i64)];
+            let (front, back) = builders.split_at_mut(first_value);
+            front.iter_mut().zip(key.iter().chain(&system)).try_for_each(|(builder, it)| builder.push(it).map(drop))?;
+            back.iter_mut().zip(values).try_for_each(|(builder, it)| builder.push(it).map(drop))?;
+            *count += 1;
+            Ok::<_, Error>((batches.len(), *count - 1))
+        };
+        match (removal, self.fold.owed()) {
+            (Some(removal), _) if removal == newest => return Ok(removal),
+            (Some(removal), _) => self.owed.push(removal),
+            (None, Some(mut values)) => self.owed.push(append(lowest, RowKind::Before, &mut values)?),
+            (None, None) => {}
+        }
+        append(highest, self.fold.kind(), &mut self.fold.row.iter().map(|held| &held.value))
+    }
+
+    /// The batches that the places refer to.
+    pub fn finish(&mut self) -> Result<Vec<RecordBatch>> {
+        let mut batches = self.batches.to_vec();
+        if self.computed_rows > 0 {
+            let columns = self.computed.iter_mut().map(ColumnBuilder::finish).collect::<Result<_>>()?;
+            batches.push(RecordBatch::try_new(self.projection.run_schema.clone(), columns)?);
+        }
+        Ok(batches)
+    }
+}
+
+/// The rows at `places`, of at least one batch. A key that shares its arrays with a table column is gathered once.
+pub fn gather(batches: &[RecordBatch], places: &[Place]) -> Result<RecordBatch> {
+    let first = batches.first().ok_or_else(|| Error::internal("there are no batches to gather from"))?;
+    let mut columns: Vec<ArrayRef> = Vec::new();
+    for column in 0..first.num_columns() {
+        let twin = (0..column).find(|other| batches.iter().all(|it| Arc::ptr_eq(it.column(*other), it.column(column))));
+        let arrays = || Vec::<&dyn Array>::from_iter(batches.iter().map(|batch| batch.column(column).as_ref()));
+        columns.push(twin.map_or_else(|| interleave(&arrays(), places), |twin| Ok(columns[twin].clone()))?);
+    }
+    Ok(RecordBatch::try_new(first.schema(), columns)?)
+}

@@ -1,0 +1,237 @@
+//! Merge engines: how the versions of one key become its row.
+//!
+//! Every reader merges the stored versions by Paimon's rules, so a merge that lacks the oldest versions must leave
+//! records that those rules still take to the right row. What its retractions could not take back, because an older
+//! version holds it, is *owed*: a second record that ranks below the merged one.
+
+mod aggregate;
+mod fold;
+mod merger;
+
+use std::borrow::Borrow;
+use std::cmp::Ordering;
+
+pub use aggregate::Function;
+pub use merger::{Extent, Merger, Place, gather};
+
+use self::aggregate::Aggregate;
+use super::Options;
+use super::format::Schema;
+use super::options::Merging;
+use crate::changelog::{DataType, Datum, RowKind};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum MergeEngine {
+    #[default]
+    Deduplicate,
+    PartialUpdate,
+    Aggregation,
+    FirstRow,
+}
+
+impl MergeEngine {
+    pub const NAMES: &[(&str, Self)] = &[
+        ("deduplicate", Self::Deduplicate),
+        ("partial-update", Self::PartialUpdate),
+        ("aggregation", Self::Aggregation),
+        ("first-row", Self::FirstRow),
+    ];
+
+    /// Whether a row is made of parts of several versions.
+    pub fn combines(self) -> bool {
+        matches!(self, Self::PartialUpdate | Self::Aggregation)
+    }
+}
+
+/// An engine with its options, for one schema. Columns are indexes into that.
+#[derive(Default)]
+pub struct Engine {
+    pub kind: MergeEngine,
+    /// What orders versions before their sequence number does.
+    pub order: Vec<usize>,
+    descending: bool,
+    pub kind_column: Option<usize>,
+    pub ignores_deletes: bool,
+    removes_on_delete: bool,
+    groups: Vec<Group>,
+    rules: Vec<Rule>,
+}
+
+struct Group {
+    sequence: Vec<usize>,
+    /// Whether a delete that is new enough for this group removes the row.
+    removes: bool,
+}
+
+#[derive(Default)]
+struct Rule {
+    /// In the key, a partition column, or one that orders versions. Every record keeps these.
+    locates: bool,
+    aggregate: Option<Aggregate>,
+    group: Option<usize>,
+}
+
+pub fn position(schema: &Schema, option: &str, name: &str) -> Result<usize, String> {
+    schema.position(name).ok_or_else(|| format!("`{option}` names the column {name}, which the table lacks"))
+}
+
+pub fn positions(schema: &Schema, option: &str, names: &[String]) -> Result<Vec<usize>, String> {
+    names.iter().map(|name| position(schema, option, name)).collect()
+}
+
+impl Engine {
+    pub fn new(schema: &Schema, options: &Options) -> Result<Self, String> {
+        let merging = &options.merging;
+        let kind_column =
+            merging.kind_column.as_ref().map(|name| position(schema, "rowkind.field", name)).transpose()?;
+        if kind_column.is_some_and(|column| schema.fields[column].data_type != DataType::String) {
+            return Err("`rowkind.field` must name a column of text".into());
+        }
+        let mut engine = Self { kind_column, ignores_deletes: merging.ignores_deletes, ..Self::default() };
+        if schema.primary_keys.is_empty() {
+            return Ok(engine);
+        }
+        (engine.kind, engine.descending) = (merging.engine, merging.descending);
+        engine.order = positions(schema, "sequence.field", &merging.sequence_columns)?;
+        engine.removes_on_delete = match engine.kind {
+            MergeEngine::Aggregation => merging.aggregation_removes,
+            kind => kind == MergeEngine::PartialUpdate && merging.partial_update_removes,
+        };
+        let locates = |name| {
+            schema.primary_keys.contains(name)
+                || schema.partition_keys.contains(name)
+                || merging.sequence_columns.contains(name)
+        };
+        engine.rules =
+            schema.fields.iter().map(|field| Rule { locates: locates(&field.name), ..Rule::default() }).collect();
+        if engine.kind == MergeEngine::PartialUpdate {
+            engine.add_groups(schema, merging)?;
+        }
+        if engine.kind.combines() {
+            engine.add_aggregates(schema, options)?;
+        }
+        Ok(engine)
+    }
+
+    fn add_groups(&mut self, schema: &Schema, merging: &Merging) -> Result<(), String> {
+        for [ordering, guarded] in &merging.groups {
+            let sequence = positions(schema, "sequence-group", ordering)?;
+            for column in positions(schema, "sequence-group", guarded)?
+                .into_iter()
+                .filter(|it| !sequence.contains(it))
+                .chain(sequence.clone())
+            {
+                let (name, rule) = (&schema.fields[column].name, &mut self.rules[column]);
+                if schema.primary_keys.contains(name) || rule.group.replace(self.groups.len()).is_some() {
+                    return Err(format!("the column {name} of a `sequence-group` is in another group or in the key"));
+                }
+                rule.locates |= sequence.contains(&column);
+            }
+            self.groups
+                .push(Group { sequence, removes: ordering.iter().any(|it| merging.removing_groups.contains(it)) });
+        }
+        match merging
+            .removing_groups
+            .iter()
+            .find(|name| merging.groups.iter().all(|[ordering, _]| !ordering.contains(name)))
+        {
+            Some(name) => Err(format!("`partial-update.remove-record-on-sequence-group`: {name} orders no group")),
+            None => Ok(()),
+        }
+    }
+
+    fn add_aggregates(&mut self, schema: &Schema, options: &Options) -> Result<(), String> {
+        for (field, rule) in schema.fields.iter().zip(&mut self.rules) {
+            let own = options.columns.get(&field.name).cloned().unwrap_or_default();
+            let orders = options.merging.sequence_columns.contains(&field.name);
+            let function = match (own.function.or(options.merging.default_function), self.kind) {
+                _ if orders && own.function.is_some() => {
+                    return Err(format!("the `sequence.field` {} cannot be aggregated", field.name));
+                }
+                (_, MergeEngine::Aggregation) if orders => Function::LastValue,
+                _ if rule.locates => continue,
+                (function, MergeEngine::Aggregation) => function.unwrap_or(Function::LastNonNullValue),
+                (Some(function), _) if rule.group.is_some() || function == Function::LastNonNullValue => function,
+                (Some(_), _) => {
+                    return Err(format!(
+                        "with partial-update, the aggregated column {} needs a `sequence-group`",
+                        field.name
+                    ));
+                }
+                (None, _) => continue,
+            };
+            rule.aggregate = Some(Aggregate::new(function, field, own)?);
+        }
+        Ok(())
+    }
+
+    /// Whether the last change of a key is its row, as in a source.
+    pub fn is_plain(&self) -> bool {
+        self.kind == MergeEngine::Deduplicate
+            && self.order.is_empty()
+            && self.kind_column.is_none()
+            && !self.ignores_deletes
+    }
+
+    /// Whether an old image takes back what it holds.
+    pub fn retracts(&self) -> bool {
+        self.kind == MergeEngine::Aggregation || !self.groups.is_empty()
+    }
+
+    /// Whether a merge of retractions can leave something owed.
+    pub fn may_owe(&self) -> bool {
+        self.retracts() || self.removes_on_delete
+    }
+
+    /// Whether the stored value of a column is more than the last one given.
+    pub fn accumulates(&self, column: usize) -> bool {
+        self.rules.get(column).and_then(|rule| rule.aggregate.as_ref()).is_some_and(Aggregate::accumulates)
+    }
+
+    /// Readers start a removed row afresh from the delete's values, so those must not be stored.
+    pub fn blanks_in_deletes(&self, column: usize) -> bool {
+        let rule = &self.rules[column];
+        let by_group = self.groups.iter().any(|group| group.removes) && rule.aggregate.is_none();
+        !rule.locates && (self.removes_on_delete || by_group)
+    }
+
+    /// The sequence columns of each group through which a delete can remove the row.
+    pub fn removing_sequences(&self) -> impl Iterator<Item = &[usize]> {
+        self.groups.iter().filter(|group| group.removes).map(|group| &group.sequence[..])
+    }
+
+    /// Takes two versions' values in each of the columns that order them. NULL is the oldest in either direction.
+    pub fn compare_order<'a, T: Borrow<Datum<'a>>>(&self, pairs: impl Iterator<Item = (T, T)>) -> Ordering {
+        let by_column = pairs.map(|(a, b)| {
+            let (a, b) = (a.borrow(), b.borrow());
+            let ascending = a.partial_cmp(b).unwrap_or(Ordering::Equal);
+            if self.descending && !a.is_null() && !b.is_null() { ascending.reverse() } else { ascending }
+        });
+        by_column.fold(Ordering::Equal, Ordering::then)
+    }
+
+    /// The columns that a merge looks at, whichever are read.
+    pub fn steering_columns(&self) -> impl Iterator<Item = usize> {
+        self.order.iter().chain(self.groups.iter().flat_map(|group| &group.sequence)).copied()
+    }
+
+    /// Refuses a retraction on which every later read would fail, with the cause and the remedy.
+    pub fn check_retraction<'a>(&self, kind: RowKind, value: impl Fn(usize) -> Datum<'a>) -> Result<(), [String; 2]> {
+        let refuse =
+            |engine: &str, help: &str| Err([format!("the merge engine {engine} takes no deletes"), help.to_owned()]);
+        match self.kind {
+            _ if self.removes_on_delete && kind == RowKind::Delete => Ok(()),
+            MergeEngine::Deduplicate => Ok(()),
+            MergeEngine::FirstRow => refuse("first-row", "make the table with ignore-delete=true"),
+            MergeEngine::PartialUpdate if !self.may_owe() => refuse(
+                "partial-update",
+                "set partial-update.remove-record-on-delete=true, or make the table with ignore-delete=true",
+            ),
+            _ => self.rules.iter().enumerate().try_for_each(|(column, rule)| {
+                let skipped =
+                    rule.group.is_some_and(|group| self.groups[group].sequence.iter().all(|it| value(*it).is_null()));
+                rule.aggregate.iter().filter(|_| !skipped).try_for_each(|it| it.check_retraction(&value(column)))
+            }),
+        }
+    }
+}

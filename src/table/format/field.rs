@@ -1,0 +1,119 @@
+//! A column in a schema file, and its type as JSON.
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, json};
+
+use crate::changelog::{Column, DataType};
+
+const NOT_NULL: &str = " NOT NULL";
+
+/// Stored values belong to the id, not to the name.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(into = "Stored", try_from = "Stored")]
+pub struct Field {
+    pub id: i32,
+    pub name: String,
+    pub data_type: DataType,
+    /// The type as the file has it, which also tells lengths, nullability and the ids of a row's members.
+    pub declared: Value,
+    /// Such as another writer's description.
+    pub other: Map<String, Value>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Stored {
+    id: i32,
+    name: String,
+    r#type: Value,
+    #[serde(flatten)]
+    other: Map<String, Value>,
+}
+
+impl Field {
+    /// Takes the ids that it needs from above `highest_id`.
+    pub(super) fn new(column: &Column, highest_id: &mut i32) -> Self {
+        *highest_id += 1;
+        let (id, declared) = (*highest_id, type_to_json(&column.data_type, highest_id));
+        Self { id, name: column.name.clone(), data_type: column.data_type.clone(), declared, other: Map::new() }
+    }
+
+    /// The same field under the column's name and type, to which its own must widen.
+    pub(super) fn changed_to(&self, column: &Column) -> Self {
+        let same = self.data_type == column.data_type;
+        let declared = if same { self.declared.clone() } else { column.data_type.to_string().into() };
+        Self { name: column.name.clone(), data_type: column.data_type.clone(), declared, ..self.clone() }
+    }
+
+    pub fn is_nullable(&self) -> bool {
+        !type_name(&self.declared).ends_with(NOT_NULL)
+    }
+
+    pub(super) fn with_nullable(mut self, nullable: bool) -> Self {
+        let name =
+            format!("{}{}", type_name(&self.declared).trim_end_matches(NOT_NULL), if nullable { "" } else { NOT_NULL });
+        *(if self.declared.is_object() { &mut self.declared["type"] } else { &mut self.declared }) = name.into();
+        self
+    }
+}
+
+impl From<Field> for Stored {
+    fn from(field: Field) -> Self {
+        Self { id: field.id, name: field.name, r#type: field.declared, other: field.other }
+    }
+}
+
+impl TryFrom<Stored> for Field {
+    type Error = String;
+
+    fn try_from(Stored { id, name, r#type: declared, other }: Stored) -> Result<Self, String> {
+        let data_type = type_from_json(&declared).map_err(|cause| format!("column {name}: {cause}"))?;
+        Ok(Self { id, name, data_type, declared, other })
+    }
+}
+
+fn type_name(json: &Value) -> &str {
+    json.as_str().or(json["type"].as_str()).unwrap_or_default()
+}
+
+/// An array's element, a map's key and value, or a row's members with their ids.
+pub fn inner_types(declared: &Value) -> Vec<(Option<i64>, &Value)> {
+    match declared["fields"].as_array() {
+        Some(members) => members.iter().map(|member| (member["id"].as_i64(), &member["type"])).collect(),
+        None => ["element", "key", "value"].iter().filter_map(|part| Some((None, declared.get(part)?))).collect(),
+    }
+}
+
+fn type_to_json(data_type: &DataType, highest_id: &mut i32) -> Value {
+    match data_type {
+        DataType::Array(element) => json!({"type": "ARRAY", "element": type_to_json(element, highest_id)}),
+        DataType::Map(parts) => {
+            let [key, value] = parts.each_ref().map(|part| type_to_json(part, highest_id));
+            json!({"type": "MAP", "key": key, "value": value})
+        }
+        DataType::Row(members) => {
+            json!({"type": "ROW", "fields": Vec::from_iter(members.iter().map(|it| Field::new(it, highest_id)))})
+        }
+        plain => plain.to_string().into(),
+    }
+}
+
+fn type_from_json(json: &Value) -> Result<DataType, String> {
+    let member = |member: &Value| {
+        Ok(Column {
+            name: member["name"].as_str().unwrap_or_default().into(),
+            data_type: type_from_json(&member["type"])?,
+        })
+    };
+    match type_name(json).trim_end_matches(NOT_NULL) {
+        "ARRAY" => Ok(DataType::Array(Box::new(type_from_json(&json["element"])?))),
+        "MAP" => Ok(DataType::Map(Box::new([type_from_json(&json["key"])?, type_from_json(&json["value"])?]))),
+        "ROW" => json["fields"]
+            .as_array()
+            .into_iter()
+            .flatten()
+            .map(member)
+            .collect::<Result<_, String>>()
+            .map(DataType::Row),
+        plain => plain.parse(),
+    }
+}

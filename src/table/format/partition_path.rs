@@ -1,0 +1,68 @@
+//! The names of partition folders. Readers work them out from the values, so they must equal Java's to the letter.
+
+use chrono::{DateTime, Datelike, NaiveDateTime, Timelike};
+use serde_json::Value;
+
+use super::Field;
+use crate::changelog::{DataType, Datum, text_of};
+
+pub struct Naming<'a> {
+    /// For NULL and blank values.
+    pub default_name: &'a str,
+    /// Whether values are spelled as Java holds them, with a date as its number, and not as SQL would cast them.
+    pub legacy: bool,
+}
+
+impl Naming<'_> {
+    pub fn supports(data_type: &DataType) -> bool {
+        !data_type.is_nested() && !matches!(data_type, DataType::Float | DataType::Double | DataType::Bytes)
+    }
+
+    pub fn folder(&self, field: &Field, value: &Datum) -> String {
+        let text = Some(value).filter(|it| !it.is_null()).map(|it| self.text(field, it)).filter(|it| !is_blank(it));
+        format!("{}={}", escaped(&field.name), escaped(text.as_deref().unwrap_or(self.default_name)))
+    }
+
+    fn text(&self, field: &Field, value: &Datum) -> String {
+        match (value, &field.data_type) {
+            (Datum::Integer(number), DataType::Date | DataType::Time) if self.legacy => number.to_string(),
+            (Datum::Integer(micros), kind)
+                if kind.is_timestamp()
+                    && let Some(time) = DateTime::from_timestamp_micros(*micros) =>
+            {
+                if self.legacy {
+                    java_time(time.naive_utc())
+                } else {
+                    sql_time(time.naive_utc(), &field.declared)
+                }
+            }
+            (_, kind) => text_of(value, kind),
+        }
+    }
+}
+
+/// By Java's idea of white space, which leaves out the spaces that do not break a line.
+pub fn is_blank(text: &str) -> bool {
+    let joins = |it| matches!(it, '\u{85}' | '\u{a0}' | '\u{2007}' | '\u{202f}');
+    text.chars().all(|it| (it.is_whitespace() && !joins(it)) || ('\u{1c}'..='\u{1f}').contains(&it))
+}
+
+fn java_time(time: NaiveDateTime) -> String {
+    let ending = match (time.second(), time.nanosecond()) {
+        (0, 0) => "",
+        _ => ":%S%.f",
+    };
+    format!("{}T{}{}", time.date(), time.format("%H:%M"), time.format(ending))
+}
+
+fn sql_time(time: NaiveDateTime, declared: &Value) -> String {
+    let precision = declared.as_str().and_then(|it| it.chars().find_map(|it| it.to_digit(10))).unwrap_or(6);
+    let fraction = format!(".{:09}", time.nanosecond());
+    let fraction = fraction.get(..=precision as usize).filter(|_| precision > 0).unwrap_or_default();
+    format!("{:04}-{}{fraction}", time.year(), time.format("%m-%d %H:%M:%S"))
+}
+
+fn escaped(text: &str) -> String {
+    let special = |it: char| it.is_ascii_control() || "\"#%'*/:=?\\{}[]^".contains(it);
+    text.chars().map(|it| if special(it) { format!("%{:02X}", u32::from(it)) } else { it.into() }).collect()
+}

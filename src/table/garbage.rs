@@ -1,0 +1,59 @@
+//! Files that are to be deleted.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use super::format::{DataFile, Entry};
+use super::{Layout, TableFolder, Tree, Version};
+use crate::error::Result;
+use crate::storage::{Folder, concurrently};
+
+/// By name, since no two files of a table have the same.
+#[derive(Default)]
+pub struct Garbage(HashMap<String, Folder>);
+
+impl Garbage {
+    pub fn add_data<'a>(&mut self, layout: &Layout, files: impl IntoIterator<Item = &'a Arc<DataFile>>) {
+        // A file whose schema is gone cannot be found from here, and is left to the search for orphans.
+        for (file, folder) in files.into_iter().filter_map(|file| Some((file, layout.folder_of(file).ok()?))) {
+            self.0.extend(file.names().map(|name| (name.clone(), folder.clone())));
+        }
+    }
+
+    pub fn add_indexes(&mut self, table: &TableFolder, names: impl IntoIterator<Item = String>) {
+        self.0.extend(names.into_iter().map(|name| (name, table.indexes())));
+    }
+
+    pub fn add_manifests(&mut self, table: &TableFolder, names: impl IntoIterator<Item = String>) {
+        self.0.extend(names.into_iter().map(|name| (name, table.manifests())));
+    }
+
+    pub fn add_tree(&mut self, layout: &Layout, tree: &Tree) {
+        self.add_data(layout, tree.files());
+        self.add_indexes(&layout.folder, tree.index_files().into_iter().map(|file| file.name));
+    }
+
+    /// The files that the entries remove, and do not only move to another level.
+    pub fn add_replaced(&mut self, layout: &Layout, entries: &[Entry]) {
+        self.add_data(layout, entries.iter().filter(|entry| entry.added().is_none()).map(Entry::file));
+        self.spare_names(entries.iter().filter_map(Entry::added).flat_map(|file| file.names()));
+    }
+
+    pub(super) fn add_version(&mut self, layout: &Layout, version: &Version) {
+        self.add_tree(layout, &version.tree);
+        self.add_manifests(&layout.folder, version.metadata_files().cloned());
+    }
+
+    pub(super) fn spare(&mut self, version: &Version) {
+        self.spare_names(version.tree.files().flat_map(|file| file.names()).chain(version.metadata_files()));
+        self.spare_names(version.tree.index_files().iter().map(|file| &file.name));
+    }
+
+    pub(super) fn spare_names<'a>(&mut self, names: impl IntoIterator<Item = &'a String>) {
+        names.into_iter().for_each(|name| drop(self.0.remove(name)));
+    }
+
+    pub async fn delete(self) -> Result<()> {
+        concurrently(self.0.iter().map(|(name, folder)| folder.delete(name)).collect()).await.map(drop)
+    }
+}

@@ -1,0 +1,246 @@
+//! Every option that inlet implements: its name, how long it holds, its default, and how its text is read.
+
+use std::time::Duration;
+
+use parquet::basic::ZstdLevel;
+
+use self::Scope::{Fixed, Lasting, Tuning};
+use super::{Codec, ColumnOptions, Options, Producer};
+use crate::settings::{choice, comma_separated, one_of};
+use crate::table::engine::{Function, MergeEngine};
+use crate::units::{parse_count, parse_duration, parse_flag, parse_size};
+
+/// Before the name of a column whose `sum` stands for `count`.
+pub const COUNTS: &str = "inlet.counts.";
+const HOUR: Duration = Duration::from_secs(3600);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Scope {
+    /// Follows each run of the pipeline.
+    Tuning,
+    /// Stays until it is given another value.
+    Lasting,
+    /// Stored rows would mean something else if it changed.
+    Fixed,
+}
+
+/// Takes what the `*` of the key stands for, and the value.
+type Setter = fn(&mut Options, &str, &str) -> Result<(), String>;
+
+pub struct Known {
+    key: &'static str,
+    pub scope: Scope,
+    pub default: Option<&'static str>,
+    pub set: Setter,
+}
+
+/// Each line is a key, its scope, its default if it has one, and the field that takes the parsed value.
+macro_rules! options {
+    ($($key:literal, $scope:ident $(= $default:literal)?, |$options:ident, $name:pat_param| $field:expr => $parse:expr;)*) => {
+        const KNOWN: &[Known] = &[$(Known {
+            key: $key,
+            scope: $scope,
+            default: [$(Some($default),)? None][0],
+            set: |$options, $name, text| Ok($field = $parse(text)?),
+        }),*];
+    };
+}
+
+options! {
+    "bucket", Lasting = "-1", |it, _| it.buckets => buckets;
+    "bucket-key", Fixed, |it, _| it.bucket_key => names;
+    "partition", Fixed, |_it, _| _ => names;
+    "partition.default-name", Fixed = "__DEFAULT_PARTITION__", |it, _| it.default_partition => text;
+    "partition.legacy-name", Fixed = "true", |it, _| it.legacy_partition_names => parse_flag;
+    "dynamic-bucket.target-row-num", Lasting = "2000000", |it, _| it.bucket_target_rows => positive;
+    "dynamic-bucket.initial-buckets", Lasting = "1", |it, _| it.initial_buckets => positive;
+    "dynamic-bucket.max-buckets", Lasting, |it, _| it.most_buckets => |it| buckets(it).map(|most| Some(most).filter(|it| *it > 0));
+    "inlet.target-bucket-size", Tuning = "1GiB", |it, _| it.bucket_target_size => size;
+
+    "merge-engine", Fixed = "deduplicate", |it, _| it.merging.engine => choice(MergeEngine::NAMES);
+    "sequence.field", Fixed, |it, _| it.merging.sequence_columns => names;
+    "sequence.field.sort-order", Fixed = "ascending", |it, _| it.merging.descending => choice(&[("ascending", false), ("descending", true)]);
+    "rowkind.field", Lasting, |it, _| it.merging.kind_column => some(text);
+    "ignore-delete", Fixed = "false", |it, _| it.merging.ignores_deletes => parse_flag;
+    "ignore-update-before", Lasting, |it, _| it.merging.ignores_old_images => parse_flag;
+    "aggregation.remove-record-on-delete", Lasting, |it, _| it.merging.aggregation_removes => parse_flag;
+    "partial-update.remove-record-on-delete", Lasting, |it, _| it.merging.partial_update_removes => parse_flag;
+    "partial-update.remove-record-on-sequence-group", Lasting, |it, _| it.merging.removing_groups => names;
+    "fields.default-aggregate-function", Lasting, |it, _| it.merging.default_function => some(choice(Function::NAMES));
+    "fields.*.sequence-group", Lasting, |it, name| *group(it, name) => names;
+    "fields.*.aggregate-function", Lasting, |it, name| column(it, name).function => some(choice(Function::NAMES));
+    "fields.*.ignore-retract", Lasting, |it, name| column(it, name).ignores_retractions => parse_flag;
+    "fields.*.distinct", Lasting, |it, name| column(it, name).distinct => parse_flag;
+    "fields.*.list-agg-delimiter", Lasting, |it, name| column(it, name).delimiter => |it: &str| Ok::<_, String>(Some(it.to_owned()));
+    "inlet.counts.*", Lasting, |it, name| column(it, name).counts => parse_flag;
+    "inlet.type.*", Lasting, |it, name| column(it, name).data_type => some(str::parse);
+
+    "changelog-producer", Lasting = "none", |it, _| it.producer => choice(PRODUCERS);
+    "changelog-producer.row-deduplicate", Lasting, |it, _| it.announces_only_differences => parse_flag;
+    "deletion-vectors.enabled", Lasting = "false", |it, _| it.deletion_vectors => parse_flag;
+    "deletion-vectors.bitmap64", Lasting, |it, _| it.wide_vectors => parse_flag;
+    "force-lookup", Lasting, |it, _| it.force_lookup => parse_flag;
+    "full-compaction.delta-commits", Lasting, |it, _| it.full_compaction_commits => some(positive);
+    "num-levels", Lasting, |it, _| it.levels => |it| parse_count(it, 2).map(|levels| Some(levels.min(1000) as i32));
+
+    "file.format", Tuning, |_it, _| _ => one_of(&["parquet"]);
+    "file.compression", Tuning, |it, _| it.codec => choice(CODECS);
+    "file.compression.zstd-level", Tuning, |it, _| it.zstd_level => zstd_level;
+    "target-file-size", Tuning = "128MiB", |it, _| it.target_file_size => size;
+    "file-index.bloom-filter.columns", Tuning, |it, _| it.bloom_columns => names;
+    "file-index.bloom-filter.*.items", Tuning, |it, name| column(it, name).bloom_items => some(positive);
+    "file-index.bloom-filter.*.fpp", Tuning, |it, name| column(it, name).bloom_false_positives => some(probability);
+    "file-index.in-manifest-threshold", Tuning = "500", |it, _| it.largest_embedded_index => parse_size;
+
+    "write-only", Tuning, |it, _| it.write_only => parse_flag;
+    "num-sorted-run.compaction-trigger", Tuning = "5", |it, _| it.compaction_trigger => |it| positive(it).map(|runs: usize| runs.min(1000));
+    "num-sorted-run.stop-trigger", Tuning, |it, _| it.stop_trigger => some(positive);
+    "compaction.max-size-amplification-percent", Tuning = "200", |it, _| it.max_size_amplification_percent => percent;
+    "compaction.size-ratio", Tuning = "1", |it, _| it.size_ratio_percent => percent;
+    "compaction.min.file-num", Tuning, |it, _| it.least_files_joined => some(positive);
+    "compaction.optimization-interval", Tuning, |it, _| it.optimization_interval => some(parse_duration);
+    "manifest.merge-min-count", Tuning = "30", |it, _| it.manifest_merge_min_count => positive;
+
+    "snapshot.time-retained", Tuning = "1h", |it, _| it.retention.time => parse_duration;
+    "snapshot.num-retained.min", Tuning = "10", |it, _| it.retention.least => positive;
+    "snapshot.num-retained.max", Tuning, |it, _| it.retention.most => some(positive);
+    "consumer.expiration-time", Tuning, |it, _| it.consumer_lifetime => some(parse_duration);
+    "record-level.expire-time", Tuning, |it, _| it.record_lifetime => some(parse_duration);
+    "record-level.time-field", Tuning, |it, _| it.record_time_column => some(text);
+    "partition.expiration-time", Tuning, |it, _| it.partition_expiry.lifetime => some(parse_duration);
+    "partition.expiration-check-interval", Tuning = "1h", |it, _| it.partition_expiry.check_interval => parse_duration;
+    "partition.expiration-strategy", Tuning, |it, _| it.partition_expiry.by_update_time => choice(&[("values-time", false), ("update-time", true)]);
+    "partition.timestamp-pattern", Tuning, |it, _| it.partition_expiry.pattern => some(text);
+    "partition.timestamp-formatter", Tuning, |it, _| it.partition_expiry.format => some(time_format);
+
+    "tag.automatic-creation", Tuning, |it, _| it.tagging.automatic => choice(&[("none", false), ("process-time", true)]);
+    "tag.creation-period", Tuning = "daily", |it, _| it.tagging.period => choice(&[("daily", 24 * HOUR), ("hourly", HOUR), ("two-hours", 2 * HOUR)]);
+    "tag.creation-period-duration", Tuning, |it, _| it.tagging.own_period => some(whole_minutes);
+    "tag.creation-delay", Tuning, |it, _| it.tagging.delay => parse_duration;
+    "tag.period-formatter", Tuning = "with_dashes", |it, _| it.tagging.separators => choice(TAG_SEPARATORS);
+    "tag.num-retained-max", Tuning, |it, _| it.tagging.most => some(positive);
+    "tag.default-time-retained", Tuning, |it, _| it.tagging.lifetime => some(parse_duration);
+    "sink.process-time-zone", Tuning, |it, _| it.tagging.zone => zone;
+}
+
+const PRODUCERS: &[(&str, Producer)] = &[
+    ("none", Producer::None),
+    ("input", Producer::Input),
+    ("lookup", Producer::Lookup),
+    ("full-compaction", Producer::FullCompaction),
+];
+const CODECS: &[(&str, Codec)] = &[
+    ("zstd", Codec::Zstd),
+    ("snappy", Codec::Snappy),
+    ("gzip", Codec::Gzip),
+    ("none", Codec::None),
+    ("uncompressed", Codec::None),
+];
+const TAG_SEPARATORS: &[(&str, [&str; 2])] =
+    &[("with_dashes", ["-", " "]), ("without_dashes", ["", " "]), ("without_dashes_and_spaces", ["", ""])];
+
+pub fn keys() -> impl Iterator<Item = &'static str> {
+    KNOWN.iter().map(|known| known.key).filter(|key| !key.starts_with(COUNTS))
+}
+
+/// Also returns what the option's `*` stands for.
+pub fn find(key: &str) -> Option<(&'static Known, &str)> {
+    KNOWN.iter().find_map(|known| match known.key.split_once('*') {
+        Some((start, end)) => Some((known, key.strip_prefix(start)?.strip_suffix(end).filter(|it| !it.is_empty())?)),
+        None => (known.key == key).then_some((known, "")),
+    })
+}
+
+pub fn defaults() -> Result<Options, String> {
+    let mut options = Options::default();
+    KNOWN.iter().try_for_each(|known| known.default.map_or(Ok(()), |text| (known.set)(&mut options, "", text)))?;
+    Ok(options)
+}
+
+pub fn counted_column<'a>(key: &'a str, value: &str) -> Option<&'a str> {
+    key.strip_prefix("fields.")?.strip_suffix(".aggregate-function").filter(|_| value.eq_ignore_ascii_case("count"))
+}
+
+fn column<'a>(options: &'a mut Options, name: &str) -> &'a mut ColumnOptions {
+    options.columns.entry(name.to_owned()).or_default()
+}
+
+fn group<'a>(options: &'a mut Options, sequence_columns: &str) -> &'a mut Vec<String> {
+    &mut options.merging.groups.push_mut([comma_separated(sequence_columns), Vec::new()])[1]
+}
+
+fn some<T>(parse: impl Fn(&str) -> Result<T, String>) -> impl Fn(&str) -> Result<Option<T>, String> {
+    move |text| parse(text).map(Some)
+}
+
+fn text(text: &str) -> Result<String, String> {
+    if text.is_empty() { Err("the value is empty".into()) } else { Ok(text.to_owned()) }
+}
+
+fn names(list: &str) -> Result<Vec<String>, String> {
+    Ok(comma_separated(list))
+}
+
+fn positive<T: TryFrom<u32>>(text: &str) -> Result<T, String> {
+    T::try_from(parse_count(text, 1)?).map_err(|_| format!("`{text}` is too large"))
+}
+
+fn percent(text: &str) -> Result<u64, String> {
+    parse_count(text, 0).map(u64::from)
+}
+
+fn size(text: &str) -> Result<u64, String> {
+    parse_size(text).map(|size| size.max(1) as u64)
+}
+
+fn buckets(text: &str) -> Result<i32, String> {
+    match text.trim() {
+        "-1" => Ok(-1),
+        "-2" => Err("postponed buckets (-2) are not implemented".into()),
+        count => positive(count),
+    }
+}
+
+fn probability(text: &str) -> Result<f64, String> {
+    text.parse().ok().filter(|it| *it > 0.0 && *it < 1.0).ok_or(format!("`{text}` is not between 0 and 1"))
+}
+
+fn zstd_level(text: &str) -> Result<ZstdLevel, String> {
+    ZstdLevel::try_new(positive(text)?).map_err(|_| format!("`{text}` is not between 1 and 22"))
+}
+
+fn whole_minutes(text: &str) -> Result<Duration, String> {
+    let whole = |period: &Duration| !period.is_zero() && period.as_millis().is_multiple_of(60_000);
+    Some(parse_duration(text)?).filter(whole).ok_or(format!("`{text}` is not a whole number of minutes"))
+}
+
+fn zone(text: &str) -> Result<chrono_tz::Tz, String> {
+    text.parse().map_err(|_| format!("`{text}` is not a time zone such as Europe/Paris"))
+}
+
+/// From Java's notation.
+fn time_format(pattern: &str) -> Result<String, String> {
+    const PARTS: [(&str, &str); 7] =
+        [("yyyy", "%Y"), ("uuuu", "%Y"), ("MM", "%m"), ("dd", "%d"), ("HH", "%H"), ("mm", "%M"), ("ss", "%S")];
+    let mut format = String::new();
+    for (nth, part) in pattern.replace('%', "%%").split('\'').enumerate() {
+        let quoted = nth % 2 == 1;
+        if !quoted
+            && PARTS
+                .iter()
+                .fold(part.to_owned(), |rest, (java, _)| rest.replace(java, ""))
+                .contains(|it: char| it.is_ascii_alphabetic())
+        {
+            return Err(format!("of `{pattern}`, only yyyy, MM, dd, HH, mm and ss are implemented"));
+        }
+        let mut rest = part;
+        while let Some(first) = rest.chars().next() {
+            let literal = &rest[..first.len_utf8()];
+            let (java, ours) =
+                PARTS.into_iter().find(|(java, _)| !quoted && rest.starts_with(java)).unwrap_or((literal, literal));
+            format.push_str(ours);
+            rest = &rest[java.len()..];
+        }
+    }
+    Ok(format)
+}

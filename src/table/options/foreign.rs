@@ -1,0 +1,65 @@
+//! Options that other writers set and inlet does not implement, and what each of them rules out.
+
+use crate::table::format::Settings;
+
+/// They change where rows are, or what they mean.
+const UNREADABLE: &[&str] = &[
+    "type",
+    "branch",
+    "bucket-function.type",
+    "chain-table.enabled",
+    "data-evolution.enabled",
+    "data-file.external-paths",
+    "data-file.path-directory",
+    "index-file-in-data-file-dir",
+    ".map.storage-layout",
+    "pk-clustering-override",
+    "primary-key.nullable",
+    "scan.fallback-branch",
+    "scan.primary-branch",
+    "sequence.snapshot-ordering",
+];
+
+/// They ask something of every writer.
+const UNWRITABLE: &[&str] = &[
+    "changelog-producer.row-deduplicate-ignore-fields",
+    "changelog.num-retained.max",
+    "changelog.num-retained.min",
+    "changelog.time-retained",
+    "clustering.incremental",
+    "commit.callbacks",
+    "cross-partition-upsert.index-ttl",
+    ".index.columns",
+    "metadata.iceberg.storage",
+    "metastore.partitioned-table",
+    "row-tracking.enabled",
+    "tag.automatic-completion",
+    "tag.callbacks",
+];
+
+/// The values with which each of them is off.
+const HARMLESS: &[&str] = &["", "false", "default", "disabled", "main", "table"];
+
+/// Fails if the table cannot be read, and returns the reason if it cannot be written.
+pub fn check(settings: &Settings) -> Result<Option<String>, String> {
+    let first_of = |names: &[&str]| {
+        let mut set = settings.iter().filter(|(_, value)| !HARMLESS.iter().any(|off| value.eq_ignore_ascii_case(off)));
+        let found =
+            set.find(|(key, _)| names.iter().any(|name| key == name || (name.starts_with('.') && key.ends_with(name))));
+        found.map(|(key, _)| format!("the table option `{key}` is not implemented"))
+    };
+    first_of(UNREADABLE).map_or_else(|| Ok(first_of(UNWRITABLE)), Err)
+}
+
+/// Readers tell these from each file, so inlet can add files of its own kind beside the others.
+pub fn is_only_for_new_files(key: &str) -> bool {
+    key.starts_with("file.")
+}
+
+pub fn current_name(key: &str) -> &str {
+    match key {
+        "first-row.ignore-delete" | "deduplicate.ignore-delete" | "partial-update.ignore-delete" => "ignore-delete",
+        "write.compaction-skip" => "write-only",
+        key => key,
+    }
+}

@@ -1,0 +1,250 @@
+//! Table options, under Paimon's names and with its defaults.
+
+mod catalog;
+mod foreign;
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+pub use catalog::Scope;
+use parquet::basic::{Compression, GzipLevel, ZstdLevel};
+
+use super::engine::{Function, MergeEngine};
+use super::format::partition_path::Naming;
+use super::format::{Level, Settings};
+use crate::changelog::DataType;
+use crate::error::{Error, Result, closest};
+
+#[derive(Clone, Debug, Default)]
+pub struct Options {
+    /// -1 for dynamic buckets or, without a key, for none.
+    pub buckets: i32,
+    pub bucket_key: Vec<String>,
+    pub bucket_target_rows: u64,
+    pub bucket_target_size: u64,
+    pub initial_buckets: i32,
+    pub most_buckets: Option<i32>,
+    default_partition: String,
+    legacy_partition_names: bool,
+    pub merging: Merging,
+    pub columns: BTreeMap<String, ColumnOptions>,
+    pub producer: Producer,
+    pub announces_only_differences: bool,
+    pub deletion_vectors: bool,
+    pub wide_vectors: bool,
+    force_lookup: bool,
+    full_compaction_commits: Option<u32>,
+    pub optimization_interval: Option<Duration>,
+    codec: Codec,
+    zstd_level: ZstdLevel,
+    pub target_file_size: u64,
+    pub bloom_columns: Vec<String>,
+    pub largest_embedded_index: usize,
+    pub compaction_trigger: usize,
+    stop_trigger: Option<usize>,
+    levels: Option<i32>,
+    least_files_joined: Option<usize>,
+    pub max_size_amplification_percent: u64,
+    pub size_ratio_percent: u64,
+    pub write_only: bool,
+    pub manifest_merge_min_count: usize,
+    pub retention: Retention,
+    pub consumer_lifetime: Option<Duration>,
+    pub record_lifetime: Option<Duration>,
+    pub record_time_column: Option<String>,
+    pub partition_expiry: PartitionExpiry,
+    pub tagging: Tagging,
+    /// Why this table, which another writer has set up, can only be read.
+    pub read_only: Option<String>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Merging {
+    pub engine: MergeEngine,
+    pub sequence_columns: Vec<String>,
+    pub descending: bool,
+    pub kind_column: Option<String>,
+    pub ignores_deletes: bool,
+    pub ignores_old_images: bool,
+    pub aggregation_removes: bool,
+    pub partial_update_removes: bool,
+    pub removing_groups: Vec<String>,
+    /// Each group's sequence columns, and those that they guard.
+    pub groups: Vec<[Vec<String>; 2]>,
+    pub default_function: Option<Function>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct ColumnOptions {
+    pub function: Option<Function>,
+    pub ignores_retractions: bool,
+    pub distinct: bool,
+    pub delimiter: Option<String>,
+    /// Whether each value stands for 1, to be summed.
+    pub counts: bool,
+    pub data_type: Option<DataType>,
+    pub bloom_items: Option<usize>,
+    pub bloom_false_positives: Option<f64>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Producer {
+    #[default]
+    None,
+    Input,
+    Lookup,
+    FullCompaction,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+enum Codec {
+    #[default]
+    Zstd,
+    Snappy,
+    Gzip,
+    None,
+}
+
+/// Which snapshots stay.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Retention {
+    pub time: Duration,
+    pub least: i64,
+    pub most: Option<i64>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct PartitionExpiry {
+    pub lifetime: Option<Duration>,
+    pub check_interval: Duration,
+    pub by_update_time: bool,
+    pub pattern: Option<String>,
+    /// In the notation of `strftime`.
+    pub format: Option<String>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Tagging {
+    pub automatic: bool,
+    pub period: Duration,
+    pub own_period: Option<Duration>,
+    pub delay: Duration,
+    /// What stands between the parts of a date, and before the hour.
+    pub separators: [&'static str; 2],
+    pub most: Option<usize>,
+    pub lifetime: Option<Duration>,
+    pub zone: chrono_tz::Tz,
+}
+
+impl Options {
+    /// Checks an option that a user asks for.
+    pub fn check(key: &str, value: &str) -> Result<()> {
+        let Some((known, name)) = catalog::find(key).filter(|_| !key.starts_with(catalog::COUNTS)) else {
+            let help = closest(key, catalog::keys()).map(|name| format!("did you mean `{name}`?"));
+            let help =
+                help.unwrap_or_else(|| format!("the table options are {}", Vec::from_iter(catalog::keys()).join(", ")));
+            return Err(Error::usage(format!("the table option `{key}` is not implemented")).help(help));
+        };
+        let value = if catalog::counted_column(key, value).is_some() { "sum" } else { value };
+        (known.set)(&mut Self::default(), name, value.trim()).map_err(|cause| {
+            Error::usage(format!("table option `{key}`: {cause}")).help("correct or remove the option")
+        })
+    }
+
+    /// `None` for an option that means nothing to inlet.
+    pub fn scope(key: &str) -> Option<Scope> {
+        catalog::find(key).map(|(known, _)| known.scope)
+    }
+
+    /// What holds if the option is not set, where that can be spelled.
+    pub fn default_of(key: &str) -> Option<&'static str> {
+        catalog::find(key)?.0.default
+    }
+
+    /// The column that an option is about, or with commas the columns.
+    pub fn column_in(key: &str) -> Option<&str> {
+        catalog::find(key).map(|(_, name)| name).filter(|name| !name.is_empty())
+    }
+
+    /// Spells what users ask for so that Java Paimon opens the table. It has no `count` any more, and refuses a table
+    /// that is to keep more snapshots at least than at most, even by default.
+    pub fn reconcile(settings: &mut Settings) {
+        let count = |key: &str| settings.get(key).map(String::as_str).or(Self::default_of(key))?.parse::<i64>().ok();
+        if let Some(most) =
+            count("snapshot.num-retained.max").filter(|most| Some(*most) < count("snapshot.num-retained.min"))
+        {
+            settings.insert("snapshot.num-retained.min".into(), most.to_string());
+        }
+        for (key, value) in settings.clone() {
+            if let Some(column) = catalog::counted_column(&key, &value) {
+                settings.extend([(format!("{}{column}", catalog::COUNTS), "true".into()), (key, "sum".into())]);
+            }
+        }
+    }
+
+    /// The options of a schema. Those that only tune other engines are passed over.
+    pub fn stored(settings: &Settings) -> Result<Self, String> {
+        let mut options = catalog::defaults()?;
+        options.read_only = foreign::check(settings)?;
+        for (key, value) in settings {
+            let Some((known, name)) = catalog::find(foreign::current_name(key)) else { continue };
+            let Err(cause) = (known.set)(&mut options, name, value) else { continue };
+            let cause = format!("table option `{key}`: {cause}");
+            match known.scope {
+                _ if foreign::is_only_for_new_files(key) => {}
+                Scope::Tuning => options.read_only = Some(cause),
+                Scope::Lasting | Scope::Fixed => return Err(cause),
+            }
+        }
+        Ok(options)
+    }
+
+    pub fn compression(&self) -> Compression {
+        match self.codec {
+            Codec::Zstd => Compression::ZSTD(self.zstd_level),
+            Codec::Snappy => Compression::SNAPPY,
+            Codec::Gzip => Compression::GZIP(GzipLevel::default()),
+            Codec::None => Compression::UNCOMPRESSED,
+        }
+    }
+
+    pub fn partition_naming(&self) -> Naming<'_> {
+        Naming { default_name: &self.default_partition, legacy: self.legacy_partition_names }
+    }
+
+    /// Writing waits for compaction while a bucket has more sorted runs than this.
+    pub fn stop_trigger(&self) -> usize {
+        self.stop_trigger.unwrap_or(self.compaction_trigger + 3).max(self.compaction_trigger)
+    }
+
+    pub fn top_level(&self) -> Level {
+        Level(self.levels.map_or(self.compaction_trigger as i32, |levels| levels - 1))
+    }
+
+    /// Of a table without a key.
+    pub fn least_files_joined(&self) -> usize {
+        self.least_files_joined.unwrap_or(self.compaction_trigger).max(2)
+    }
+
+    /// Whether a row that leaves level 0 is merged with its stored version, so that each higher level holds whole rows.
+    pub fn looks_up(&self) -> bool {
+        self.deletion_vectors
+            || self.producer == Producer::Lookup
+            || self.merging.engine == MergeEngine::FirstRow
+            || self.force_lookup
+    }
+
+    /// Whether updates and deletes should bring the row as it was.
+    pub fn wants_old_images(&self) -> bool {
+        let merging = &self.merging;
+        merging.engine == MergeEngine::Aggregation
+            || !merging.groups.is_empty()
+            || !merging.sequence_columns.is_empty()
+            || self.producer == Producer::Input
+    }
+
+    /// After how many checkpoints a table is compacted fully.
+    pub fn full_compaction_commits(&self) -> Option<u32> {
+        self.full_compaction_commits.or((self.producer == Producer::FullCompaction).then_some(1))
+    }
+}

@@ -1,0 +1,119 @@
+//! Deletes old snapshots and tags, and the files that only they need.
+//!
+//! Everything is read before anything is deleted, so a manifest that cannot be read costs no file.
+
+use std::collections::HashSet;
+
+use super::check_sole_history;
+use crate::error::Result;
+use crate::table::consumers::is_pipeline;
+use crate::table::format::{CommitKind, Entry, IndexFile, ManifestFile, Snapshot, SnapshotId};
+use crate::table::{Garbage, Layout, Retention, Tag, Version};
+
+/// Bounds one pass, so that a long backlog does not hold up checkpoints.
+const MOST_AT_ONCE: i64 = 500;
+
+#[derive(Default)]
+pub struct Expired {
+    pub snapshots: usize,
+    pub tags: usize,
+}
+
+/// Without a retention, only the doomed tags go.
+pub async fn expire(
+    layout: &Layout,
+    retention: Option<Retention>,
+    is_doomed: impl Fn(&Tag) -> bool,
+) -> Result<Expired> {
+    let folder = &layout.folder;
+    let mut snapshots = expirable_and_next(layout, retention).await?;
+    let (doomed, tags): (Vec<_>, Vec<_>) = folder.tags().await?.into_iter().partition(is_doomed);
+    let Some(first) = snapshots.first().map(|it| it.id).filter(|_| snapshots.len() > 1 || !doomed.is_empty()) else {
+        return Ok(Expired::default());
+    };
+    check_sole_history(layout).await?;
+
+    let mut garbage = Garbage::default();
+    for pair in snapshots.windows(2) {
+        add_step(&mut garbage, layout, &pair[0], &pair[1]).await?;
+    }
+    let Some(earliest) = snapshots.pop() else { return Ok(Expired::default()) };
+    let earliest_id = earliest.id;
+    for tag in doomed.iter().filter(|tag| tag.snapshot.id < earliest_id) {
+        garbage.add_version(layout, &Version::of(folder, tag.snapshot.clone()).await?);
+    }
+    // A file is live in one unbroken range of snapshots, so the nearest that stays on each side stands for the others.
+    let oldest = doomed.iter().map(|tag| tag.snapshot.id).fold(first, SnapshotId::min);
+    let nearest_before = tags.iter().map(|tag| tag.snapshot.id).filter(|id| *id < oldest).max().unwrap_or(oldest);
+    garbage.spare(&Version::of(folder, earliest).await?);
+    for tag in tags.iter().filter(|tag| (nearest_before..earliest_id).contains(&tag.snapshot.id)) {
+        garbage.spare(&Version::of(folder, tag.snapshot.clone()).await?);
+    }
+
+    // Snapshots and tags go first: an interruption then leaves spare files, and never a snapshot with holes.
+    for snapshot in &snapshots {
+        folder.snapshots().delete(&format!("snapshot-{}", snapshot.id)).await?;
+    }
+    folder.snapshots().write("EARLIEST", earliest_id.to_string()).await?;
+    for tag in &doomed {
+        folder.unlink_tag(&tag.name).await?;
+    }
+    // Whoever makes a tag looks afterwards whether its snapshot is still there, so one of the two sees the other.
+    let known: HashSet<_> = tags.into_iter().map(|tag| (tag.name, tag.snapshot.id)).collect();
+    for tag in folder.tags().await?.into_iter().filter(|tag| !known.contains(&(tag.name.clone(), tag.snapshot.id))) {
+        garbage.spare(&Version::of(folder, tag.snapshot).await?);
+    }
+    garbage.delete().await?;
+    Ok(Expired { snapshots: snapshots.len(), tags: doomed.len() })
+}
+
+/// Adds what `snapshot` needs and `next` may no longer need.
+async fn add_step(garbage: &mut Garbage, layout: &Layout, snapshot: &Snapshot, next: &Snapshot) -> Result<()> {
+    let folder = &layout.folder;
+    let (manifests, changelog) = folder.changelog_of(snapshot).await?;
+    garbage.add_manifests(folder, manifests);
+    garbage.add_data(layout, &changelog);
+    if next.commit_kind == CommitKind::Overwrite {
+        garbage.add_version(layout, &Version::of(folder, snapshot.clone()).await?);
+        return Ok(());
+    }
+    for list in [&snapshot.base_manifest_list, &snapshot.delta_manifest_list] {
+        let listed = folder.read_avro::<ManifestFile>(list).await?;
+        garbage.add_manifests(folder, listed.into_iter().map(|it| it.name).chain([list.clone()]));
+    }
+    if let Some(name) = snapshot.index_manifest.as_ref().filter(|_| snapshot.index_manifest != next.index_manifest) {
+        garbage.add_indexes(folder, folder.read_avro::<IndexFile>(name).await?.into_iter().map(|file| file.name));
+        garbage.add_manifests(folder, [name.clone()]);
+    }
+    let mut delta: Vec<ManifestFile> = folder.read_avro(&next.delta_manifest_list).await?;
+    delta.retain(|manifest| manifest.deleted > 0);
+    garbage.add_data(
+        layout,
+        folder.entries(&delta).await?.iter().filter(|entry| entry.added().is_none()).map(Entry::file),
+    );
+    Ok(())
+}
+
+/// The snapshots that may go, oldest first, followed by the first that must stay.
+async fn expirable_and_next(layout: &Layout, retention: Option<Retention>) -> Result<Vec<Snapshot>> {
+    let folder = &layout.folder;
+    let ids = folder.snapshot_ids().await?;
+    let (Some(&first), Some(&latest)) = (ids.first(), ids.last()) else { return Ok(Vec::new()) };
+    let Some(retention) = retention else { return Ok(Vec::from_iter(folder.snapshot(SnapshotId(first)).await?)) };
+    let most = retention.most.unwrap_or(i64::MAX);
+    // Without a key, a snapshot's deletes are told from the one before it.
+    let before = |name: &str| i64::from(!layout.has_key() && layout.options.deletion_vectors && !is_pipeline(name));
+    let held = folder.consumers().await?.iter().map(|it| it.next.0 - before(&it.name)).min().unwrap_or(latest);
+    let must_stay = (latest - retention.least.min(most).max(1) + 1).min(held).min(first + MOST_AT_ONCE).max(first);
+    let mut snapshots = Vec::new();
+    for id in first..=must_stay {
+        let Some(snapshot) = folder.snapshot(SnapshotId(id)).await? else { break };
+        // A snapshot is in use until the next one is made, so its age counts from then.
+        let recent = folder.host.now().since(snapshot.time_millis) < retention.time;
+        if id > first && recent && latest - id + 2 <= most {
+            break;
+        }
+        snapshots.push(snapshot);
+    }
+    Ok(snapshots)
+}

@@ -1,0 +1,50 @@
+//! Looking after a table: expiry, tags by the clock, orphans, rollback, rescaling, and the check of its files.
+
+mod expire;
+mod fsck;
+mod orphans;
+mod partitions;
+mod periods;
+mod rescale;
+mod rollback;
+
+pub use expire::{Expired, expire};
+pub use fsck::fsck;
+pub use orphans::{GRACE, Orphans};
+pub use partitions::expire_partitions;
+pub use periods::period_of;
+pub use rescale::{RESCALED, rescale};
+pub use rollback::roll_back;
+
+use super::consumers::is_pipeline;
+use super::{Layout, Retention};
+use crate::error::{Error, Result};
+
+/// What the clock calls for and no row depends on. Tags come first, since they keep files.
+pub async fn tend(layout: &Layout, retention: Retention) -> Result<Expired> {
+    let (folder, now) = (&layout.folder, layout.folder.host.now());
+    let surplus = periods::tag_last_period(layout).await?;
+    if let Some(lifetime) = layout.options.consumer_lifetime {
+        for consumer in
+            folder.consumers().await?.iter().filter(|it| !is_pipeline(&it.name) && now.since(it.moved) > lifetime)
+        {
+            folder.forget(&consumer.name).await?;
+        }
+    }
+    expire(layout, Some(retention), |tag| tag.is_expired(now) || surplus.contains(&tag.name)).await
+}
+
+/// Branches, and changelogs that outlive their snapshots, use the table's files in ways that inlet does not follow.
+pub async fn check_sole_history(layout: &Layout) -> Result<()> {
+    let root = &layout.folder.root;
+    for (name, what) in [("branch", "branches"), ("changelog", "changelogs that outlive their snapshots")] {
+        if !root.child(name).walk().await?.is_empty() {
+            return Err(Error::setup(format!(
+                "{} has {what}, which are not implemented, so no file of it is deleted",
+                layout.folder.id
+            ))
+            .help("leave that to Flink or Spark"));
+        }
+    }
+    Ok(())
+}

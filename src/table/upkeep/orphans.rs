@@ -1,0 +1,100 @@
+//! Files that no snapshot or tag names, as killed processes leave them.
+
+use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::time::Duration;
+
+use super::check_sole_history;
+use crate::error::Result;
+use crate::storage::{Listed, concurrently};
+use crate::table::commit::{CLEANED, Commit};
+use crate::table::format::{CommitKind, Entry, IndexFile, ManifestFile, SnapshotId};
+use crate::table::{Layout, Version};
+
+/// Younger files may be those of a writer that has yet to commit.
+pub const GRACE: Duration = Duration::from_secs(24 * 3600);
+
+pub struct Orphans(pub Vec<Listed>);
+
+impl Orphans {
+    pub async fn find(layout: &Layout, older_than: Duration) -> Result<Self> {
+        check_sole_history(layout).await?;
+        let (now, mut files) = (layout.folder.host.now(), layout.folder.root.walk().await?);
+        files.extend(layout.folder.root.unfinished_uploads().await?);
+        files.retain(|file| {
+            let is_paimons = match &file.parents[..] {
+                [only] if only == "manifest" || only == "index" => true,
+                [partitions @ .., bucket] => {
+                    bucket.starts_with("bucket-") && partitions.iter().all(|it| it.contains('='))
+                }
+                [] => false,
+            };
+            is_paimons && now.since(file.modified) >= older_than
+        });
+        Self(files).unnamed(layout).await
+    }
+
+    async fn unnamed(mut self, layout: &Layout) -> Result<Self> {
+        if !self.0.is_empty() {
+            let named = named_files(layout).await?;
+            self.0.retain(|file| !named.contains(&file.name));
+        }
+        Ok(self)
+    }
+
+    /// No checkpoint may be under way. A compaction may: a snapshot marks the search, and one from before it is void.
+    pub async fn remove(self, layout: &Layout, version: &mut Version) -> Result<Self> {
+        if self.0.is_empty() {
+            return Ok(self);
+        }
+        while let Some(base) = version.id() {
+            let mut commit = Commit::of_upkeep(CommitKind::Compact);
+            commit.properties.insert(CLEANED.into(), base.next().to_string());
+            if version.commit_while(layout, &commit, |version, _| version.id() == Some(base)).await? {
+                break;
+            }
+        }
+        let orphans = self.unnamed(layout).await?;
+        concurrently(orphans.0.iter().map(|file| file.folder.delete_listed(&file.name)).collect()).await?;
+        Ok(orphans)
+    }
+}
+
+/// Every file that the manifests of a snapshot or a tag add. An expiry that gets in the way starts this again.
+async fn named_files(layout: &Layout) -> Result<HashSet<String>> {
+    loop {
+        let ids = layout.folder.snapshot_ids().await?;
+        match named_by(layout, &ids).await {
+            Err(_) if layout.folder.snapshot_ids().await?.first() != ids.first() => {}
+            outcome => return outcome,
+        }
+    }
+}
+
+async fn named_by(layout: &Layout, ids: &[i64]) -> Result<HashSet<String>> {
+    let (folder, mut named) = (&layout.folder, HashSet::new());
+    let mut snapshots = concurrently(ids.iter().map(|id| folder.existing_snapshot(SnapshotId(*id))).collect()).await?;
+    for (manifests, files) in concurrently(snapshots.iter().map(|it| folder.changelog_of(it)).collect()).await? {
+        named.extend(manifests.into_iter().chain(files.iter().flat_map(|file| file.names().cloned())));
+    }
+    snapshots.extend(folder.tags().await?.into_iter().map(|tag| tag.snapshot));
+
+    let lists = BTreeSet::from_iter(snapshots.iter().flat_map(|it| [&it.base_manifest_list, &it.delta_manifest_list]));
+    let indexes = BTreeSet::from_iter(snapshots.iter().flat_map(|it| &it.index_manifest));
+    let listed = concurrently(lists.iter().map(|list| folder.read_avro::<ManifestFile>(list)).collect()).await?;
+    let manifests = BTreeMap::from_iter(listed.into_iter().flatten().map(|it| (it.name.clone(), it)));
+    for manifest in manifests.values() {
+        named.extend(
+            folder
+                .entries(std::slice::from_ref(manifest))
+                .await?
+                .iter()
+                .filter_map(Entry::added)
+                .flat_map(|file| file.names().cloned()),
+        );
+    }
+    for files in concurrently(indexes.iter().map(|name| folder.read_avro::<IndexFile>(name)).collect()).await? {
+        named.extend(files.into_iter().map(|file| file.name));
+    }
+    named.extend(lists.into_iter().chain(indexes).chain(manifests.keys()).cloned());
+    Ok(named)
+}

@@ -1,0 +1,74 @@
+//! Drops the partitions that have outlived `partition.expiration-time`.
+
+use std::cmp::Reverse;
+use std::sync::Arc;
+
+use chrono::NaiveDateTime;
+
+use super::periods::parse_time;
+use crate::changelog::text_of;
+use crate::error::Result;
+use crate::host::Millis;
+use crate::table::commit::Commit;
+use crate::table::format::{CommitKind, DataFile, Entry};
+use crate::table::{Garbage, Layout, Version};
+
+const USUAL_FORMATS: [&str; 3] = ["%Y-%m-%d", "%Y-%m-%d %H:%M:%S%.f", "%Y-%m-%dT%H:%M:%S%.f"];
+
+/// Returns how many have gone. Readers of changes are not told, as in Paimon.
+pub async fn expire_partitions(layout: &Layout, version: &mut Version) -> Result<usize> {
+    let Some(lifetime) = layout.options.partition_expiry.lifetime else { return Ok(0) };
+    let (mut commit, mut unreadable) = (Commit::of_upkeep(CommitKind::Overwrite).passable(), None);
+    for files in version.tree.partitions() {
+        match time_of(layout, &files)? {
+            Ok(time) if layout.folder.host.now().since(time) > lifetime => {
+                commit.dropped_partitions.insert(files[0].bucket.partition.clone());
+                commit.entries.extend(files.into_iter().cloned().map(Entry::Delete));
+            }
+            Ok(_) => {}
+            Err(text) => unreadable = Some(text),
+        }
+    }
+    if let Some(text) = unreadable {
+        let id = &layout.folder.id;
+        tracing::warn!(
+            "partitions of {id} such as `{text}` never expire: see partition.timestamp-pattern and -formatter"
+        );
+    }
+    commit.manifest = layout.write_manifest(&commit.entries).await?;
+    let Some(manifest) = commit.manifest.clone() else { return Ok(0) };
+    let untouched = |version: &Version, _: &_| {
+        let present = version.tree.files().filter(|file| commit.dropped_partitions.contains(&file.bucket.partition));
+        present.count() == commit.entries.len()
+            && commit.entries.iter().all(|entry| version.tree.find(entry.file()).is_some())
+    };
+    if version.commit_while(layout, &commit, untouched).await? {
+        tracing::info!("{} partitions of {} have expired", commit.dropped_partitions.len(), layout.folder.id);
+        return Ok(commit.dropped_partitions.len());
+    }
+    let mut garbage = Garbage::default();
+    garbage.add_manifests(&layout.folder, [manifest.name]);
+    garbage.delete().await.map(|()| 0)
+}
+
+/// Of one partition's files. The inner error is the text that is no time.
+fn time_of(layout: &Layout, files: &[&Arc<DataFile>]) -> Result<Result<Millis, String>> {
+    let expiry = &layout.options.partition_expiry;
+    if expiry.by_update_time {
+        return Ok(Ok(files.iter().map(|file| file.created).max().unwrap_or_default()));
+    }
+    let values = layout.partition_values(&files[0].bucket)?;
+    let texts = values.iter().zip(&layout.partition_types).map(|(value, data_type)| text_of(value, data_type));
+    let mut named = Vec::from_iter(layout.schema.partition_keys.iter().zip(texts));
+    let text = match &expiry.pattern {
+        None => named.swap_remove(0).1,
+        Some(pattern) => {
+            // `$day` is not to be taken for the start of `$day_part`.
+            named.sort_by_key(|(name, _)| Reverse(name.len()));
+            named.iter().fold(pattern.clone(), |text, (name, value)| text.replace(&format!("${name}"), value))
+        }
+    };
+    let parse = |format: &str| parse_time(text.trim_end_matches('Z'), format);
+    let time = expiry.format.as_deref().map_or_else(|| USUAL_FORMATS.into_iter().find_map(parse), parse);
+    Ok(time.map(|time: NaiveDateTime| Millis(time.and_utc().timestamp_millis())).ok_or(text))
+}

@@ -1,0 +1,79 @@
+//! Tags that the clock makes: one for each period, of the table as it was when that period ended.
+
+use chrono::{DateTime, NaiveDate, NaiveDateTime, NaiveTime};
+
+use crate::error::Result;
+use crate::host::Millis;
+use crate::table::Layout;
+use crate::table::format::SnapshotId;
+use crate::table::options::Tagging;
+
+const DAY_MILLIS: i64 = 86_400_000;
+
+impl Tagging {
+    fn length(&self) -> i64 {
+        self.own_period.unwrap_or(self.period).as_millis() as i64
+    }
+
+    /// The wall clock, less the delay.
+    fn local(&self, time: Millis) -> i64 {
+        time.date_time().with_timezone(&self.zone).naive_local().and_utc().timestamp_millis()
+            - self.delay.as_millis() as i64
+    }
+
+    fn format(&self) -> String {
+        // Java has one spelling for periods of two hours.
+        let [dash, space] = if self.length() == DAY_MILLIS / 12 { ["-", " "] } else { self.separators };
+        match self.own_period {
+            Some(_) => "%Y%m%d%H%M".into(),
+            None if self.length() == DAY_MILLIS => format!("%Y{dash}%m{dash}%d"),
+            None => format!("%Y{dash}%m{dash}%d{space}%H"),
+        }
+    }
+
+    fn name(&self, period: i64) -> String {
+        DateTime::from_timestamp_millis(period * self.length()).unwrap_or_default().format(&self.format()).to_string()
+    }
+
+    /// `None` for a tag that the clock has not made.
+    fn period_named(&self, name: &str) -> Option<i64> {
+        let period = parse_time(name, &self.format())?.and_utc().timestamp_millis().div_euclid(self.length());
+        (self.name(period) == name).then_some(period)
+    }
+}
+
+/// The parts that the format lacks are those of the start of the period.
+pub(super) fn parse_time(text: &str, format: &str) -> Option<NaiveDateTime> {
+    let mut parsed = chrono::format::Parsed::new();
+    chrono::format::parse(&mut parsed, text, chrono::format::StrftimeItems::new(format)).ok()?;
+    let hour = parsed.hour_div_12().unwrap_or(0) * 12 + parsed.hour_mod_12().unwrap_or(0);
+    let time = NaiveTime::from_hms_opt(hour, parsed.minute().unwrap_or(0), parsed.second().unwrap_or(0))?;
+    Some(NaiveDate::from_ymd_opt(parsed.year()?, parsed.month()?, parsed.day()?)?.and_time(time))
+}
+
+/// Counts the periods, for a table that is tagged by them.
+pub fn period_of(layout: &Layout, time: Millis) -> Option<i64> {
+    let tagging = &layout.options.tagging;
+    tagging.automatic.then(|| tagging.local(time).div_euclid(tagging.length()))
+}
+
+/// Returns the names of the periodic tags that are now too many.
+pub(super) async fn tag_last_period(layout: &Layout) -> Result<Vec<String>> {
+    let (folder, tagging, now) = (&layout.folder, &layout.options.tagging, layout.folder.host.now());
+    let Some(last) = period_of(layout, now).map(|current| current - 1) else { return Ok(Vec::new()) };
+    let mut periods = Vec::from_iter(folder.tags().await?.iter().filter_map(|tag| tagging.period_named(&tag.name)));
+    periods.sort_unstable();
+    let ended = Millis(now.0 - tagging.local(now).rem_euclid(tagging.length()));
+    if periods.last() < Some(&last) {
+        let snapshot = match (folder.snapshot_at(ended).await?, folder.retained().await?) {
+            (None, Some(ids)) => folder.snapshot(SnapshotId(*ids.start())).await?,
+            (snapshot, _) => snapshot,
+        };
+        if let Some(snapshot) = snapshot {
+            folder.create_tag(&tagging.name(last), &folder.with_compactions(snapshot).await?, tagging.lifetime).await?;
+            periods.push(last);
+        }
+    }
+    periods.truncate(periods.len().saturating_sub(tagging.most.unwrap_or(usize::MAX)));
+    Ok(periods.into_iter().map(|period| tagging.name(period)).collect())
+}

@@ -1,0 +1,70 @@
+//! Rewrites a table into another number of buckets.
+
+use std::sync::Arc;
+
+use crate::error::{Error, Result};
+use crate::table::commit::{Base, Commit};
+use crate::table::compact::{Conversion, Depth, Resources, flatten, settle};
+use crate::table::format::CommitKind;
+use crate::table::write::Input;
+use crate::table::{Garbage, Layout, Placement, Producer, Version};
+
+/// An option which says that the table's number of buckets outranks the one that its pipeline asks for.
+pub const RESCALED: &str = "inlet.rescaled";
+
+/// No checkpoint may be under way. Also finishes a rescale that has only changed the schema.
+pub async fn rescale(from: &Arc<Layout>, version: &mut Version, buckets: i32, resources: &Resources) -> Result<()> {
+    let folder = &from.folder;
+    if from.placement == Placement::Unbucketed {
+        return Err(Error::usage(format!("{} has no key and no `bucket-key`, and so no buckets", folder.id))
+            .help("it needs no rescaling"));
+    }
+    let mut to = from.clone();
+    if buckets != from.options.buckets {
+        let mut schema = from.schema.repeated_after(&from.schema, folder.host.now());
+        schema.options.extend([("bucket".into(), buckets.to_string()), (RESCALED.into(), "true".into())]);
+        to = Layout::after(Some(from), folder, schema)?;
+    } else if !version.needs_rescaling(from) {
+        return Ok(());
+    }
+    // The new files have no changelog, so that has to be complete first.
+    match from.options.producer {
+        Producer::Lookup => settle(from, version, Depth::Due, resources).await?,
+        Producer::FullCompaction => settle(from, version, Depth::Full, resources).await?,
+        Producer::None | Producer::Input => {}
+    }
+
+    let (start, mut garbage) = (version.snapshot.clone(), Garbage::default());
+    let mut tree = resources
+        .run(Conversion::between(from, &to).run(version.tree.clone(), Input::Stored, resources.clone()))
+        .await?;
+    if to.has_key() {
+        flatten(&to, &mut tree, resources, &mut garbage).await?;
+    }
+    let commit = Commit {
+        base: Base::Void,
+        manifest: to.write_manifest(&tree.entries()).await?,
+        entries: tree.entries(),
+        ..Commit::of_upkeep(CommitKind::Overwrite).passable()
+    };
+    loop {
+        version.refresh(folder).await?;
+        let same_rows = match start.clone() {
+            Some(start) => Some(folder.with_compactions(start).await?.id),
+            None => None,
+        };
+        if same_rows < version.id() {
+            garbage.add_tree(&to, &tree);
+            garbage.add_manifests(folder, commit.manifest.map(|manifest| manifest.name));
+            garbage.delete().await?;
+            return Err(Error::setup(format!("another writer has changed {} during its rescale", folder.id))
+                .help("stop that writer, and try again"));
+        }
+        if to.schema.id != from.schema.id {
+            folder.create_schema(&to.schema).await?;
+        }
+        if version.commit_while(&to, &commit, |version, _| version.id() == same_rows).await? {
+            return garbage.delete().await;
+        }
+    }
+}

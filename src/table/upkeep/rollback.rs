@@ -1,0 +1,70 @@
+//! Takes a table back to an earlier snapshot. The later ones go, with their tags and their files.
+
+use super::check_sole_history;
+use crate::error::Result;
+use crate::table::format::{Entry, IndexFile, ManifestFile, Snapshot, SnapshotId};
+use crate::table::{Garbage, Layout, Moment, Version};
+
+/// Returns the snapshot that is now the newest. Running this again finishes one that was interrupted.
+pub async fn roll_back(layout: &Layout, moment: &Moment) -> Result<SnapshotId> {
+    let folder = &layout.folder;
+    let mut target = folder.resolve(moment).await?;
+    check_sole_history(layout).await?;
+    let later = Vec::from_iter(folder.snapshot_ids().await?.into_iter().map(SnapshotId).filter(|id| *id > target.id));
+    let tags = Vec::from_iter(folder.tags().await?.into_iter().filter(|tag| tag.snapshot.id > target.id));
+    let mut garbage = Garbage::default();
+    for (nth, id) in later.iter().enumerate() {
+        let snapshot = folder.existing_snapshot(*id).await?;
+        add_own_files(&mut garbage, layout, &snapshot).await?;
+        if nth == 0 {
+            garbage.add_version(layout, &Version::of(folder, snapshot).await?);
+        }
+    }
+    for tag in &tags {
+        garbage.add_version(layout, &Version::of(folder, tag.snapshot.clone()).await?);
+    }
+    // A file that an earlier snapshot shares with a later one is in the target too.
+    garbage.spare(&Version::of(folder, target.clone()).await?);
+
+    if folder.snapshot(target.id).await?.is_none() {
+        // Its changelog has expired with it.
+        (target.changelog_manifest_list, target.changelog_record_count) = (None, None);
+        folder.snapshots().create_json(&format!("snapshot-{}", target.id), &target).await?;
+        folder.snapshots().write("EARLIEST", target.id.to_string()).await?;
+    }
+    folder.snapshots().write("LATEST", target.id.to_string()).await?;
+    for id in later.iter().rev() {
+        folder.snapshots().delete(&format!("snapshot-{id}")).await?;
+    }
+    for tag in &tags {
+        folder.unlink_tag(&tag.name).await?;
+    }
+    // The numbers will be used again, and a reader that is past them would skip those.
+    for consumer in folder.consumers().await?.iter().filter(|consumer| consumer.next > target.id) {
+        folder.hold(&consumer.name, target.id.next()).await?;
+    }
+    let then = folder.schema(target.schema_id).await?;
+    if !then.describes_same(&layout.schema) {
+        folder.create_schema(&then.repeated_after(&layout.schema, folder.host.now())).await?;
+    }
+    garbage.delete().await.map(|()| target.id)
+}
+
+/// What a snapshot may have that the one before it lacks.
+async fn add_own_files(garbage: &mut Garbage, layout: &Layout, snapshot: &Snapshot) -> Result<()> {
+    let folder = &layout.folder;
+    let (changelog_manifests, changelog) = folder.changelog_of(snapshot).await?;
+    let base: Vec<ManifestFile> = folder.read_avro(&snapshot.base_manifest_list).await?;
+    let delta: Vec<ManifestFile> = folder.read_avro(&snapshot.delta_manifest_list).await?;
+    garbage.add_data(layout, folder.entries(&delta).await?.iter().filter_map(Entry::added).chain(&changelog));
+    if let Some(name) = &snapshot.index_manifest {
+        garbage.add_indexes(folder, folder.read_avro::<IndexFile>(name).await?.into_iter().map(|file| file.name));
+    }
+    let lists = [&snapshot.base_manifest_list, &snapshot.delta_manifest_list]
+        .into_iter()
+        .chain(&snapshot.index_manifest)
+        .cloned();
+    garbage
+        .add_manifests(folder, base.into_iter().chain(delta).map(|it| it.name).chain(lists).chain(changelog_manifests));
+    Ok(())
+}

@@ -1,0 +1,127 @@
+//! Which options go together, and with which columns. Java Paimon refuses most of the same.
+
+use super::engine::{MergeEngine, position};
+use super::format::bloom;
+use super::format::partition_path::Naming;
+use super::{Layout, Placement, Producer};
+use crate::changelog::DataType;
+
+fn first_broken<const N: usize>(rules: [(bool, &str); N]) -> Result<(), String> {
+    rules.into_iter().find(|(broken, _)| *broken).map_or(Ok(()), |(_, rule)| Err(rule.into()))
+}
+
+pub fn readable(layout: &Layout) -> Result<(), String> {
+    let field = |column: &usize| &layout.schema.fields[*column];
+    if let Some(field) = layout.partition.iter().map(field).find(|field| !Naming::supports(&field.data_type)) {
+        return Err(format!("a `partition` by the {} column {} is not implemented", field.data_type, field.name));
+    }
+    let sorted = layout.key.iter().chain(&layout.bucket_key).copied().chain(layout.engine.steering_columns());
+    match sorted.map(|column| field(&column)).find(|field| field.data_type.is_nested()) {
+        Some(field) => Err(format!("the {} column {} can be no key or sequence", field.data_type, field.name)),
+        None => first_broken([(
+            layout.has_key() && layout.key.is_empty(),
+            "`partition` must leave a column of the key out",
+        )]),
+    }
+}
+
+pub fn writable(layout: &Layout) -> Result<(), String> {
+    let (schema, options) = (&layout.schema, &layout.options);
+    options.read_only.clone().map_or(Ok(()), Err)?;
+    if let Some(field) =
+        schema.fields.iter().find(|field| field.other.get("defaultValue").is_some_and(|it| !it.is_null()))
+    {
+        return Err(format!("the `defaultValue` of the column {} is not implemented", field.name));
+    }
+    for name in &options.bloom_columns {
+        let data_type = &schema.fields[position(schema, "file-index.bloom-filter.columns", name)?].data_type;
+        first_broken([(
+            !bloom::supports(data_type),
+            &format!("a bloom filter cannot index the {data_type} column {name}"),
+        )])?;
+    }
+    if let Some(name) = &options.record_time_column {
+        let data_type = &schema.fields[position(schema, "record-level.time-field", name)?].data_type;
+        let is_time = data_type.is_timestamp() || matches!(data_type, DataType::Int | DataType::BigInt);
+        first_broken([(
+            !is_time,
+            &format!("`record-level.time-field` needs an INT, BIGINT or TIMESTAMP, and {name} is {data_type}"),
+        )])?;
+    }
+    first_broken([
+        (!options.bucket_key.is_empty() && options.buckets < 1, "`bucket-key` needs a fixed number of buckets"),
+        (
+            options.partition_expiry.lifetime.is_some() && layout.partition.is_empty(),
+            "`partition.expiration-time` needs `partition`",
+        ),
+        (
+            options.record_lifetime.is_some() && options.record_time_column.is_none(),
+            "`record-level.expire-time` needs `record-level.time-field`",
+        ),
+    ])?;
+    if layout.has_key() { with_key(layout) } else { without_key(layout) }
+}
+
+fn without_key(layout: &Layout) -> Result<(), String> {
+    let options = &layout.options;
+    first_broken([
+        (options.merging.engine != MergeEngine::Deduplicate, "`merge-engine` needs a primary key"),
+        (!options.merging.sequence_columns.is_empty(), "`sequence.field` needs a primary key"),
+        (options.record_lifetime.is_some(), "`record-level.expire-time` needs a primary key"),
+        (layout.has_changelog(), "`changelog-producer` needs a primary key"),
+    ])
+}
+
+fn with_key(layout: &Layout) -> Result<(), String> {
+    let (options, merging) = (&layout.options, &layout.options.merging);
+    let first_row = merging.engine == MergeEngine::FirstRow;
+    let crosses = layout.partition.iter().any(|column| !layout.identity.contains(column));
+    let removes = merging.partial_update_removes || !merging.removing_groups.is_empty();
+    let aggregates = merging.default_function.is_some() || options.columns.values().any(|it| it.function.is_some());
+    let full_compaction = options.producer == Producer::FullCompaction;
+    first_broken([
+        (
+            layout.bucket_key.iter().any(|column| !layout.key.contains(column)),
+            "`bucket-key` must be part of the key, and no partition column",
+        ),
+        (
+            crosses && layout.placement != Placement::CrossPartition,
+            "a key that lacks a `partition` column needs bucket=-1",
+        ),
+        (
+            crosses && !merging.sequence_columns.is_empty(),
+            "`sequence.field` needs a key that has all partition columns",
+        ),
+        (
+            crosses && merging.ignores_deletes && merging.engine == MergeEngine::Deduplicate,
+            "`ignore-delete` would keep rows that move to another partition",
+        ),
+        (
+            aggregates && !merging.engine.combines(),
+            "an `aggregate-function` needs merge-engine=aggregation or partial-update",
+        ),
+        (
+            !merging.groups.is_empty() && merging.engine != MergeEngine::PartialUpdate,
+            "a `sequence-group` needs merge-engine=partial-update",
+        ),
+        (removes && merging.ignores_deletes, "`ignore-delete` contradicts `partial-update.remove-record-on-…`"),
+        (
+            merging.partial_update_removes && !merging.groups.is_empty(),
+            "with a `sequence-group`, use `partial-update.remove-record-on-sequence-group`",
+        ),
+        (first_row && !merging.sequence_columns.is_empty(), "first-row takes no `sequence.field`"),
+        (first_row && options.deletion_vectors, "first-row needs no `deletion-vectors.enabled`"),
+        (
+            first_row && !matches!(options.producer, Producer::None | Producer::Lookup),
+            "first-row takes only the `changelog-producer` lookup",
+        ),
+        (
+            full_compaction && options.looks_up(),
+            "the `changelog-producer` full-compaction rules out `deletion-vectors.enabled` and `force-lookup`",
+        ),
+        (
+            options.producer == Producer::Lookup && options.full_compaction_commits().is_some(),
+            "the `changelog-producer` lookup rules out `full-compaction.delta-commits`",
+        ),
+    ])
+}

@@ -1,0 +1,67 @@
+//! Which changes a table takes, and as which kind.
+
+use arrow::array::{BooleanArray, Int8Array};
+use arrow::compute::filter;
+
+use super::Records;
+use crate::changelog::{DataType, Datum, RowKind, text_of};
+use crate::error::{Error, Result};
+use crate::table::{Layout, MergeEngine, Producer};
+
+pub fn admit(layout: &Layout, records: Records) -> Result<Records> {
+    let (engine, id) = (&layout.engine, &layout.folder.id);
+    let takes_deletes =
+        if layout.has_key() { engine.kind == MergeEngine::Deduplicate } else { layout.options.deletion_vectors };
+    if takes_deletes && engine.is_plain() && !records.kinds.values().contains(&(RowKind::Before as i8)) {
+        return Ok(records);
+    }
+    let announces_old_images = layout.options.producer == Producer::Input;
+    let (mut kinds, mut kept) = (Vec::with_capacity(records.rows()), Vec::with_capacity(records.rows()));
+    for (row, given) in records.kinds.values().iter().map(|kind| RowKind::of_stored(*kind)).enumerate() {
+        let value = |column: usize| Datum::at(&records.columns[column], row);
+        let (kind, is_old_image) = match (given, engine.kind_column) {
+            (RowKind::Insert | RowKind::Update, Some(column)) => (named_kind(layout, column, &value(column))?, false),
+            _ => (given, given == RowKind::Before),
+        };
+        let keeps = match kind {
+            RowKind::Insert | RowKind::Update => true,
+            _ if engine.ignores_deletes => false,
+            RowKind::Before if layout.options.merging.ignores_old_images => false,
+            RowKind::Before if is_old_image && engine.kind_column.is_some() => false,
+            RowKind::Before if layout.has_key() && !is_stored(layout, kind) => announces_old_images,
+            _ if !layout.has_key() && !takes_deletes => {
+                return Err(Error::data(format!("{id} only takes new rows, and got an update or a delete"))
+                    .help("set deletion-vectors.enabled=true, or make the table with ignore-delete=true"));
+            }
+            _ => engine
+                .check_retraction(kind, value)
+                .map(|()| true)
+                .map_err(|[cause, help]| Error::data(cause).within(id).help(help))?,
+        };
+        kinds.extend(keeps.then_some(kind as i8));
+        kept.push(keeps);
+    }
+    let kept = BooleanArray::from(kept);
+    Ok(Records {
+        columns: records.columns.iter().map(|column| filter(column, &kept)).collect::<Result<_, _>>()?,
+        sequences: kept.values().set_indices().map(|row| records.sequences.value(row)).collect(),
+        kinds: Int8Array::from(kinds),
+    })
+}
+
+/// An old image that takes nothing back is only for the changelog, since its update follows.
+pub fn is_stored(layout: &Layout, kind: RowKind) -> bool {
+    let engine = &layout.engine;
+    kind != RowKind::Before
+        || engine.retracts()
+        || (engine.kind_column.is_some() && engine.kind == MergeEngine::Deduplicate)
+}
+
+fn named_kind(layout: &Layout, column: usize, value: &Datum) -> Result<RowKind> {
+    let text = text_of(value, &DataType::String);
+    RowKind::ALL.into_iter().find(|kind| kind.short_name().eq_ignore_ascii_case(&text)).ok_or_else(|| {
+        let (id, name) = (&layout.folder.id, &layout.schema.fields[column].name);
+        Error::data(format!("{id}: the `rowkind.field` {name} holds `{text:.40}`"))
+            .help("have it hold +I, -U, +U or -D")
+    })
+}

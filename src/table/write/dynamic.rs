@@ -1,0 +1,68 @@
+//! Dynamic buckets: a key stays in the bucket whose index has its hash, and a new one goes where there is room.
+//!
+//! The indexes are read at each flush and not kept, so that memory does not grow with the table.
+
+use std::collections::{BTreeMap, HashMap};
+
+use super::place::{Fill, Placed, Spot};
+use crate::error::Result;
+use crate::table::format::IndexFile;
+use crate::table::{Layout, TableFolder, Tree};
+
+/// The spots come with each key's hash in place of its bucket. Returns the indexes that have grown.
+pub async fn assign(layout: &Layout, earlier: &Tree, placed: &mut Placed) -> Result<Vec<IndexFile>> {
+    let mut homes: Vec<HashMap<i32, Option<i32>>> = vec![HashMap::new(); placed.partitions.len()];
+    placed.spots.iter().flatten().for_each(|spot| _ = homes[spot.partition as usize].insert(spot.number, None));
+    let mut fills = Vec::new();
+    for (partition, homes) in placed.partitions.iter().zip(&mut homes) {
+        let indexes = Vec::from_iter(earlier.hashes().filter(|index| index.bucket.partition == *partition));
+        let mut unknown = homes.len();
+        // Recent keys are the likeliest to change.
+        for index in indexes.iter().rev() {
+            if unknown == 0 {
+                break;
+            }
+            for hash in layout.folder.read_hashes(index).await? {
+                if let Some(home @ None) = homes.get_mut(&hash) {
+                    (*home, unknown) = (Some(index.bucket.number), unknown - 1);
+                }
+            }
+        }
+        fills.push(Fill(indexes.iter().map(|index| (index.bucket.number, index.hash_count())).collect()));
+    }
+
+    let mut added: BTreeMap<Spot, Vec<i32>> = BTreeMap::new();
+    for spot in placed.spots.iter_mut().flatten() {
+        let (partition, hash) = (spot.partition, spot.number);
+        spot.number = *homes[partition as usize].entry(hash).or_default().get_or_insert_with(|| {
+            let number = fills[partition as usize].admit(layout, hash);
+            added.entry(Spot { partition, number }).or_default().push(hash);
+            number
+        });
+    }
+    let mut grown = Vec::new();
+    for (spot, hashes) in added {
+        let (bucket, name) = (placed.bucket(spot), layout.folder.new_name("index"));
+        let known = match earlier.hashes().find(|index| index.bucket == bucket) {
+            Some(index) => layout.folder.read_hashes(index).await?,
+            None => Vec::new(),
+        };
+        let bytes = Vec::from_iter(known.into_iter().chain(hashes).flat_map(i32::to_be_bytes));
+        let size = bytes.len() as u64;
+        layout.folder.indexes().write(&name, bytes).await?;
+        grown.push(IndexFile { name, size, bucket, vectors: None });
+    }
+    Ok(grown)
+}
+
+impl TableFolder {
+    pub(in crate::table) async fn read_hashes(&self, index: &IndexFile) -> Result<Vec<i32>> {
+        match self.indexes().read(&index.name).await? {
+            Some(bytes) if bytes.len() as u64 == index.size => {
+                Ok(bytes.as_chunks().0.iter().copied().map(i32::from_be_bytes).collect())
+            }
+            Some(_) => Err(self.indexes().damaged(&index.name, "it is not of the size that its manifest has")),
+            None => Err(self.indexes().missing(&index.name)),
+        }
+    }
+}

@@ -1,0 +1,147 @@
+//! One Parquet file on its way into the store.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+
+use arrow::array::{Array, ArrayRef, RecordBatch, UInt32Array};
+use arrow::compute::take;
+use arrow::datatypes::{DataType as Arrow, Field, Schema};
+use arrow::row::{RowConverter, SortField};
+use object_store::buffered::BufWriter;
+use parquet::arrow::arrow_writer::ArrowWriterOptions;
+use parquet::arrow::{ArrowSchemaConverter, ArrowWriter, PARQUET_FIELD_ID_META_KEY};
+use parquet::errors::{ParquetError, Result};
+use parquet::file::metadata::{KeyValue, ParquetMetaData};
+use parquet::file::properties::{EnabledStatistics, WriterProperties};
+use serde_json::Value;
+use tokio::io::AsyncWriteExt;
+
+use crate::changelog::children;
+use crate::table::Layout;
+use crate::table::format::inner_types;
+
+/// In the footer: how many bytes the row groups end at, and their CRC-32. Parquet's own writer sums no pages.
+pub const CHECKSUM_KEY: &str = "inlet.crc32";
+const KEY_FIELD_IDS: i32 = i32::MAX / 2;
+const NESTED_FIELD_IDS: i32 = i32::MAX / 4;
+const DICTIONARY_SAMPLE: usize = 2048;
+
+pub struct ParquetFile {
+    encoder: ArrowWriter<Vec<u8>>,
+    upload: BufWriter,
+    checksum: crc32fast::Hasher,
+    uploaded: u64,
+}
+
+impl ParquetFile {
+    /// The first batch tells which columns are worth a dictionary.
+    pub fn start(layout: &Layout, upload: BufWriter, first: &RecordBatch, row_group_bytes: usize) -> Result<Self> {
+        let mut properties = WriterProperties::builder()
+            .set_compression(layout.options.compression())
+            .set_max_row_group_bytes(Some(row_group_bytes))
+            .set_statistics_enabled(EnabledStatistics::Chunk)
+            .set_data_page_size_limit(256 * 1024)
+            .set_dictionary_page_size_limit(256 * 1024)
+            .set_dictionary_enabled(false);
+        for (field, column) in first.schema().fields().iter().zip(first.columns()) {
+            if repeats_often(column)? {
+                properties = properties.set_column_dictionary_enabled(field.name().as_str().into(), true);
+            }
+        }
+        // With these, a search by key reads only the pages that can hold it.
+        for name in layout.key.iter().map(|column| layout.schema.fields[*column].name.as_str()) {
+            properties = properties.set_column_statistics_enabled(name.into(), EnabledStatistics::Page);
+        }
+
+        let fields = &layout.schema.fields;
+        let system =
+            layout.key.iter().map(|index| KEY_FIELD_IDS + fields[*index].id).chain([i32::MAX - 1, i32::MAX - 2]);
+        let ids = system
+            .take(layout.first_value())
+            .map(|id| (id, &Value::Null))
+            .chain(fields.iter().map(|it| (it.id, &it.declared)));
+        let identified = Vec::from_iter(
+            first.schema().fields().iter().zip(ids).map(|(it, (id, declared))| with_ids(it, declared, id, id, 1)),
+        );
+        let options = ArrowWriterOptions::new()
+            .with_properties(properties.build())
+            .with_skip_arrow_metadata(true)
+            .with_parquet_schema(ArrowSchemaConverter::new().schema_root("table").convert(&Schema::new(identified))?);
+        let encoder = ArrowWriter::try_new_with_options(Vec::new(), first.schema(), options)?;
+        Ok(Self { encoder, upload, checksum: crc32fast::Hasher::new(), uploaded: 0 })
+    }
+
+    pub async fn write(&mut self, batch: &RecordBatch) -> Result<()> {
+        self.encoder.write(batch)?;
+        self.drain().await
+    }
+
+    pub fn size(&self) -> u64 {
+        (self.encoder.bytes_written() + self.encoder.in_progress_size()) as u64
+    }
+
+    /// Also returns the file's size.
+    pub async fn finish(mut self) -> Result<(ParquetMetaData, u64)> {
+        self.encoder.flush()?;
+        self.encoder.sync()?;
+        self.drain().await?;
+        let noted = format!("{} {}", self.uploaded, self.checksum.clone().finalize());
+        self.encoder.append_key_value_metadata(KeyValue::new(CHECKSUM_KEY.into(), noted));
+        let metadata = self.encoder.finish()?;
+        self.drain().await?;
+        self.upload.shutdown().await?;
+        Ok((metadata, self.uploaded))
+    }
+
+    async fn drain(&mut self) -> Result<()> {
+        let bytes = std::mem::take(self.encoder.inner_mut());
+        if bytes.is_empty() {
+            return Ok(());
+        }
+        self.checksum.update(&bytes);
+        self.uploaded += bytes.len() as u64;
+        self.upload.put(bytes.into()).await.map_err(|error| ParquetError::External(error.into()))
+    }
+}
+
+/// Elements, keys and values take their ids from the field that owns them, and from how deep they lie in it.
+fn with_ids(field: &Field, declared: &Value, id: i32, owner: i32, depth: i32) -> Field {
+    let (inside, offset) = (inner_types(declared), owner.wrapping_mul(1024).wrapping_add(depth));
+    let part = |field: &Field, index: usize, sign: i32| match inside.get(index) {
+        Some((Some(member), declared)) => with_ids(field, declared, *member as i32, *member as i32, 1),
+        Some((None, declared)) => {
+            with_ids(field, declared, NESTED_FIELD_IDS.wrapping_add(sign * offset), owner, depth + 1)
+        }
+        None => field.clone(),
+    };
+    let data_type = match field.data_type() {
+        Arrow::List(element) => Arrow::List(Arc::new(part(element, 0, 1))),
+        Arrow::Map(entry, sorted) => {
+            let parts = children(entry.data_type());
+            let entry = Field::clone(entry)
+                .with_data_type(Arrow::Struct(vec![part(&parts[0], 0, -1), part(&parts[1], 1, 1)].into()));
+            Arrow::Map(Arc::new(entry), *sorted)
+        }
+        Arrow::Struct(members) => {
+            Arrow::Struct(members.iter().enumerate().map(|(index, it)| part(it, index, 1)).collect())
+        }
+        other => other.clone(),
+    };
+    field
+        .clone()
+        .with_data_type(data_type)
+        .with_metadata(HashMap::from([(PARQUET_FIELD_ID_META_KEY.to_owned(), id.to_string())]))
+}
+
+/// A dictionary for a column of mostly distinct values costs time and saves nothing.
+fn repeats_often(column: &ArrayRef) -> Result<bool> {
+    if column.data_type().is_nested() {
+        return Ok(false);
+    }
+    // NULLs say nothing, and deletes bring long stretches of them.
+    let step = ((column.len() - column.null_count()) / DICTIONARY_SAMPLE).max(1);
+    let picked = (0..column.len()).step_by(step).filter(|&row| column.is_valid(row)).map(|row| row as u32);
+    let sample = take(column, &UInt32Array::from_iter_values(picked), None)?;
+    let rows = RowConverter::new(vec![SortField::new(sample.data_type().clone())])?.convert_columns(&[sample])?;
+    Ok(rows.iter().collect::<HashSet<_>>().len() * 2 < rows.num_rows())
+}

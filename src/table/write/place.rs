@@ -1,0 +1,114 @@
+//! Finds each row's partition and bucket.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
+use super::{Context, Records, cross_partition, dynamic};
+use crate::changelog::Datum;
+use crate::error::Result;
+use crate::table::engine::Place;
+use crate::table::format::{Bucket, Partition, binary_row, fixed_bucket};
+use crate::table::{Layout, Placement, Tree};
+
+/// A bucket, in little room.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Spot {
+    /// An index into [`Placed::partitions`].
+    pub partition: u32,
+    pub number: i32,
+}
+
+#[derive(Default)]
+pub struct Placed {
+    pub partitions: Vec<Partition>,
+    numbers: HashMap<Arc<[u8]>, u32>,
+    /// For each row of each batch.
+    pub spots: Vec<Vec<Spot>>,
+}
+
+/// May change the records, and add hash indexes to `written`.
+pub async fn place(
+    layout: &Arc<Layout>,
+    context: &Context,
+    records: &mut [Records],
+    written: &mut Tree,
+) -> Result<Placed> {
+    let (mut placed, mut scratch) = (Placed::default(), Vec::new());
+    for batch in &*records {
+        let partitions = placed.partitions_of(layout, batch);
+        let mut hash =
+            |row| layout.bucket_hash(&mut scratch, |part| Datum::at(&batch.columns[layout.bucket_key[part]], row));
+        let spots = partitions.into_iter().enumerate().map(|(row, partition)| match layout.placement {
+            Placement::Fixed(count @ 2..) => Spot { partition, number: fixed_bucket(hash(row), count) },
+            Placement::Dynamic => Spot { partition, number: hash(row) },
+            _ => Spot { partition, number: 0 },
+        });
+        placed.spots.push(spots.collect());
+    }
+    match layout.placement {
+        Placement::Dynamic => drop(written.index(dynamic::assign(layout, &context.earlier, &mut placed).await?)),
+        Placement::CrossPartition => cross_partition::assign(layout, context, records, &mut placed).await?,
+        Placement::Fixed(_) | Placement::Unbucketed => {}
+    }
+    Ok(placed)
+}
+
+impl Placed {
+    fn partitions_of(&mut self, layout: &Layout, batch: &Records) -> Vec<u32> {
+        if layout.partition.is_empty() {
+            return vec![self.number_of(&Partition::default().0); batch.rows()];
+        }
+        let (mut row_bytes, mut serialized) = (Vec::new(), (layout.partition.len() as u32).to_be_bytes().to_vec());
+        let mut last = None;
+        let number = |row| {
+            binary_row::write(&mut row_bytes, &layout.partition_types, |part| {
+                Datum::at(&batch.columns[layout.partition[part]], row)
+            });
+            if last.is_none() || serialized[4..] != row_bytes {
+                serialized.splice(4.., row_bytes.iter().copied());
+                last = Some(self.number_of(&serialized));
+            }
+            last.unwrap_or_default()
+        };
+        (0..batch.rows()).map(number).collect()
+    }
+
+    pub fn number_of(&mut self, partition: &[u8]) -> u32 {
+        self.numbers.get(partition).copied().unwrap_or_else(|| {
+            let (partition, number) = (Arc::<[u8]>::from(partition), self.partitions.len() as u32);
+            self.partitions.push(Partition(partition.clone()));
+            self.numbers.insert(partition, number);
+            number
+        })
+    }
+
+    pub fn bucket(&self, spot: Spot) -> Bucket {
+        Bucket { partition: self.partitions[spot.partition as usize].clone(), number: spot.number }
+    }
+
+    /// Each bucket's rows, in log order.
+    pub fn by_bucket(&self) -> Vec<(Bucket, Vec<Place>)> {
+        let mut buckets: BTreeMap<Spot, Vec<Place>> = BTreeMap::new();
+        for (batch, spots) in self.spots.iter().enumerate() {
+            spots.iter().enumerate().for_each(|(row, spot)| buckets.entry(*spot).or_default().push((batch, row)));
+        }
+        buckets.into_iter().map(|(spot, places)| (self.bucket(spot), places)).collect()
+    }
+}
+
+/// How many keys the buckets of one partition hold, for the choice of a new key's.
+#[derive(Default)]
+pub struct Fill(pub BTreeMap<i32, u64>);
+
+impl Fill {
+    /// The first bucket with room. `hash` spreads keys over the initial buckets, and over all once there are no more.
+    pub fn admit(&mut self, layout: &Layout, hash: i32) -> i32 {
+        let options = &layout.options;
+        let most = options.most_buckets.unwrap_or(i32::MAX);
+        let mut candidates = std::iter::once(fixed_bucket(hash, options.initial_buckets.min(most))).chain(0..most);
+        let has_room = |number: &i32| self.0.get(number).is_none_or(|keys| *keys < options.bucket_target_rows);
+        let number = candidates.find(has_room).unwrap_or_else(|| fixed_bucket(hash, most));
+        *self.0.entry(number).or_default() += 1;
+        number
+    }
+}

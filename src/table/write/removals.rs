@@ -1,0 +1,91 @@
+//! Settles at the flush whether a delete removes its row, where that depends on the row's sequence columns.
+//!
+//! Under `sequence.field`, a delete that brings only its key takes the row's values, or it would rank below the row.
+//! One that is too old for the sequence groups that remove rows becomes an old image, so that every stored delete is
+//! known to void what came before it.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use arrow::array::Array;
+
+use super::Context;
+use super::lookup::Identities;
+use crate::changelog::{ChangeBatch, ColumnBuilder, Datum, RowKind};
+use crate::error::Result;
+use crate::table::Layout;
+
+type Values = Vec<Datum<'static>>;
+
+/// The deletes of a batch that cannot be judged by themselves.
+pub fn in_doubt(layout: &Layout, batch: &ChangeBatch) -> impl Iterator<Item = usize> {
+    let (engine, by_group) = (&layout.engine, layout.engine.removing_sequences().next().is_some());
+    let is_unordered =
+        |row: usize| !engine.order.is_empty() && engine.order.iter().all(|column| batch.columns[*column].is_null(row));
+    let rows = if by_group || !engine.order.is_empty() { 0..batch.rows() } else { 0..0 };
+    rows.filter(move |row| batch.kinds[*row] == RowKind::Delete && (by_group || is_unordered(*row)))
+}
+
+pub async fn settle(layout: &Arc<Layout>, context: &Context, batches: &mut [ChangeBatch]) -> Result<()> {
+    let doubted =
+        batches.iter().enumerate().flat_map(|(index, batch)| in_doubt(layout, batch).map(move |row| (index, row)));
+    let doubted = Vec::from_iter(doubted);
+    if doubted.is_empty() {
+        return Ok(());
+    }
+    let (engine, keys) = (&layout.engine, Identities::new(layout, batches.iter().map(|batch| &batch.columns[..]))?);
+    // The order comes first, and then each group.
+    let sequences = Vec::from_iter(std::iter::once(&engine.order[..]).chain(engine.removing_sequences()));
+    let stored = keys.look_up(&context.earlier, &doubted, &layout.all_columns(), true).await?;
+    let values = |columns: &[Arc<dyn Array>], row| -> Vec<Values> {
+        sequences
+            .iter()
+            .map(|it| it.iter().map(|column| Datum::at(&columns[*column], row).into_owned()).collect())
+            .collect()
+    };
+    let mut newest: HashMap<&[u8], Option<Vec<Values>>> = doubted.iter().map(|place| (keys.at(*place), None)).collect();
+    for (key, (batch, row)) in &stored.places {
+        newest.insert(key, Some(values(stored.batches[*batch].1.columns(), *row)));
+    }
+
+    for (index, batch) in batches.iter_mut().enumerate() {
+        let mut orders = Vec::from_iter(
+            engine.order.iter().map(|it| ColumnBuilder::new(&layout.schema.fields[*it].data_type, 0, 0)),
+        );
+        for row in 0..batch.rows() {
+            let mut given = values(&batch.columns, row);
+            if let Some(known) = newest.get_mut(keys.at((index, row))) {
+                let known = known.get_or_insert_with(|| given.clone());
+                batch.kinds[row] = judge(layout, batch.kinds[row], &mut given, known);
+            }
+            orders.iter_mut().zip(&given[0]).try_for_each(|(builder, value)| builder.push(value).map(drop))?;
+        }
+        for (column, builder) in engine.order.iter().zip(&mut orders) {
+            batch.columns[*column] = builder.finish()?;
+        }
+    }
+    Ok(())
+}
+
+/// Moves `known` on past one change, and returns the kind that this is to have.
+fn judge(layout: &Layout, kind: RowKind, given: &mut [Values], known: &mut [Values]) -> RowKind {
+    let is_silent = |values: &Values| values.iter().all(Datum::is_null);
+    if kind == RowKind::Delete && is_silent(&given[0]) {
+        given[0] = known[0].clone();
+    }
+    if layout.engine.compare_order(given[0].iter().zip(&known[0])).is_ge() {
+        known[0] = given[0].clone();
+    }
+    let mut removes = false;
+    for (given, known) in
+        given.iter().zip(&mut *known).skip(1).filter(|(given, known)| !is_silent(given) && **given >= **known)
+    {
+        (*known, removes) = (given.clone(), true);
+    }
+    match kind {
+        RowKind::Delete if removes => known[1..].clone_from_slice(&given[1..]),
+        RowKind::Delete if given.len() > 1 => return RowKind::Before,
+        _ => {}
+    }
+    kind
+}
