@@ -10,7 +10,7 @@ use crate::changelog::{ColumnBuilder, DataType, Datum, text_of};
 use crate::error::{Error, Result};
 use crate::host::Millis;
 use crate::storage::concurrently;
-use crate::table::format::{DataFile, Snapshot, SnapshotId};
+use crate::table::format::{DataFile, Snapshot, SnapshotId, binary_row};
 use crate::table::{Layout, Tag, Version};
 
 type Value = Datum<'static>;
@@ -97,6 +97,11 @@ fn files(layout: &Layout, version: &Version) -> Result<RecordBatch> {
             ("file_size_in_bytes", BigInt, &|it| number(it.size as i64)),
             ("min_key", Text, &|it| key(layout.key_range(it).ok().map(|range| range.0))),
             ("max_key", Text, &|it| key(layout.key_range(it).ok().map(|range| range.1))),
+            ("null_value_counts", Text, &|it| {
+                stats(layout, it, |index, _| it.value_stats.null_counts.get(index)?.map(|count| count.to_string()))
+            }),
+            ("min_value_stats", Text, &|it| stats(layout, it, |index, kind| bound(&it.value_stats.min, index, kind))),
+            ("max_value_stats", Text, &|it| stats(layout, it, |index, kind| bound(&it.value_stats.max, index, kind))),
             ("min_sequence_number", BigInt, &|it| number(it.min_sequence.0)),
             ("max_sequence_number", BigInt, &|it| number(it.max_sequence.0)),
             ("creation_time", TimestampTz, &|it| time(it.created)),
@@ -143,6 +148,23 @@ fn table<T>(rows: impl IntoIterator<Item = T>, columns: Columns<T>) -> Result<Re
         Ok::<_, Error>((name, builder.finish()?, true))
     });
     Ok(RecordBatch::try_from_iter_with_nullable(arrays.collect::<Result<Vec<_>>>()?)?)
+}
+
+/// Such as `{id=1, name=a}`, with what `value` finds at each column's place in the file's statistics.
+fn stats(layout: &Layout, file: &DataFile, value: impl Fn(usize, &DataType) -> Option<String>) -> Value {
+    let Some(stored) = layout.schemas().find(|schema| schema.id == file.schema_id) else { return Datum::Null };
+    let named = stored.fields.iter().map(|field| {
+        format!(
+            "{}={}",
+            field.name,
+            file.stats_index(stored, field).and_then(|index| value(index, &field.data_type)).unwrap_or("null".into())
+        )
+    });
+    text(format!("{{{}}}", Vec::from_iter(named).join(", ")))
+}
+
+fn bound(row: &[u8], index: usize, data_type: &DataType) -> Option<String> {
+    binary_row::field(row, index, data_type).map(|value| text_of(&value, data_type))
 }
 
 fn partition(layout: &Layout, file: &Arc<DataFile>) -> Value {

@@ -3,9 +3,11 @@ import java.io.InputStreamReader;
 import java.nio.charset.StandardCharsets;
 import java.util.HexFormat;
 import java.util.StringJoiner;
+import java.util.TreeSet;
 import org.apache.paimon.data.DataGetters;
 import org.apache.paimon.data.Decimal;
 import org.apache.paimon.data.InternalArray;
+import org.apache.paimon.data.InternalMap;
 import org.apache.paimon.data.InternalRow;
 import org.apache.paimon.data.Timestamp;
 import org.apache.paimon.fs.Path;
@@ -14,6 +16,8 @@ import org.apache.paimon.predicate.PredicateBuilder;
 import org.apache.paimon.table.FileStoreTableFactory;
 import org.apache.paimon.types.ArrayType;
 import org.apache.paimon.types.DataType;
+import org.apache.paimon.types.MapType;
+import org.apache.paimon.types.RowType;
 import org.apache.paimon.utils.InternalRowUtils;
 import org.apache.paimon.utils.TypeUtils;
 
@@ -37,20 +41,34 @@ public class ReadTables {
             builder = builder.withFilter(new PredicateBuilder(type).equal(column, value));
         }
         var rows = new StringJoiner(",", "[", "]");
-        builder.newRead().executeFilter().createReader(builder.newScan().plan()).forEachRemaining((InternalRow row) -> {
-            var values = new StringJoiner(",", "[", "]");
-            for (int column = 0; column < type.getFieldCount(); column++) {
-                values.add(json(row, column, type.getTypeAt(column)));
-            }
-            rows.add(values.toString());
-        });
+        var reader = builder.newRead().executeFilter().createReader(builder.newScan().plan());
+        reader.forEachRemaining(row -> rows.add(json(row, type)));
         return rows.toString();
+    }
+
+    static String json(InternalRow row, RowType type) {
+        var values = new StringJoiner(",", "[", "]");
+        for (int column = 0; column < type.getFieldCount(); column++) {
+            values.add(json(row, column, type.getTypeAt(column)));
+        }
+        return values.toString();
     }
 
     static String json(DataGetters holder, int index, DataType type) {
         var value = InternalRowUtils.get(holder, index, type);
         if (value == null) {
             return "null";
+        }
+        if (value instanceof InternalRow row) {
+            return json(row, (RowType) type);
+        }
+        if (value instanceof InternalMap map && type instanceof MapType parts) {
+            var entries = new TreeSet<String>();
+            for (int entry = 0; entry < map.size(); entry++) {
+                var key = json(map.keyArray(), entry, parts.getKeyType());
+                entries.add(key + ":" + json(map.valueArray(), entry, parts.getValueType()));
+            }
+            return "{" + String.join(",", entries) + "}";
         }
         if (value instanceof InternalArray array) {
             var items = new StringJoiner(",", "[", "]");

@@ -113,6 +113,24 @@ impl Lake {
         fs::write(path, text).unwrap();
     }
 
+    /// Runs `inlet table VERB WAREHOUSE …`, from words with spaces between them.
+    pub fn try_table(&self, words: &str) -> Outcome {
+        let mut words = Vec::from_iter(words.split(' '));
+        words.splice(..1, ["table", words[0], &self.warehouse]);
+        self.run(&words)
+    }
+
+    #[track_caller]
+    pub fn table(&self, words: &str) -> String {
+        self.try_table(words).succeeded().stdout
+    }
+
+    /// Adds lines to a file that pipelines read.
+    pub fn append(&self, name: &str, lines: impl IntoIterator<Item = Value>) {
+        let old = fs::read_to_string(self.folder.path().join(name)).unwrap_or_default();
+        self.write(name, &(old + &String::from_iter(lines.into_iter().map(|line| format!("{line}\n")))));
+    }
+
     pub fn try_sql(&self, query: &str, format: &str) -> Outcome {
         self.run(&["sql", &self.warehouse, query, "--format", format])
     }

@@ -23,7 +23,9 @@ pub use mongo::{Mongo, MongoDatabase};
 pub use processes::free_port;
 pub use proxy::Proxy;
 pub use pulsar::{Pulsar, token_signed_with};
-pub use readers::{Reader, assert_filtered_equal, assert_mirrors, assert_never_diverged, assert_rows, recopies};
+pub use readers::{
+    Reader, assert_filtered_equal, assert_mirrors, assert_never_diverged, assert_rows, java_paimon, recopies,
+};
 pub use servers::{Engine, Server, start_minio};
 
 pub const PASSWORD: &str = "hunter2-Zq";

@@ -18,16 +18,32 @@ pub enum Reader {
 /// A table, and maybe a column with the value that it must have.
 type Request<'a> = (&'a str, Option<(&'a str, &'a str)>);
 
-/// The class path of the Java reader, compiled once.
+/// The class path of the Java programs, compiled once.
 static JAVA_CLASSES: LazyLock<String> = LazyLock::new(|| {
     let (folder, jars) = (concat!(env!("CARGO_TARGET_TMPDIR"), "/java"), tool("paimon/*"));
     let mut javac = Command::new("javac");
     output_of(
-        javac.args(["-proc:none", "-d", folder, "-cp"]).arg(&jars).arg(project("tests/readers/ReadTables.java")),
+        javac
+            .args(["-proc:none", "-d", folder, "-cp"])
+            .arg(&jars)
+            .args(["ReadTables", "WorkOnTables"].map(|name| project(&format!("tests/readers/{name}.java")))),
         "",
     );
     format!("{folder}:{}", jars.display())
 });
+
+fn java(class: &str) -> Command {
+    let mut command = Command::new("java");
+    command.args(["-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-Duser.timezone=UTC", "-cp", &JAVA_CLASSES, class]);
+    command
+}
+
+/// Has Java Paimon carry out the steps that `WorkOnTables.java` describes, and returns the rows of those that read.
+pub fn java_paimon(steps: &[Value]) -> Vec<Vec<Value>> {
+    let answers =
+        output_of(&mut java("WorkOnTables"), &String::from_iter(steps.iter().map(|step| format!("{step}\n"))));
+    answers.lines().map(|rows| serde_json::from_str(rows).unwrap()).collect()
+}
 
 impl Reader {
     pub const ALL: [Reader; 4] = [Reader::Inlet, Reader::Python, Reader::Rust, Reader::Java];
@@ -40,8 +56,8 @@ impl Reader {
             Self::Python => command.arg(project("tests/readers/read_tables.py")).arg("pypaimon"),
             Self::Rust => command.arg(project("tests/readers/read_tables.py")).arg("pypaimon-rust"),
             Self::Java => {
-                command = Command::new("java");
-                command.args(["-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-cp", &JAVA_CLASSES, "ReadTables"])
+                command = java("ReadTables");
+                &mut command
             }
         };
         let line = |(table, filter): &Request| {

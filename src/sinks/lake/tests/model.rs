@@ -167,7 +167,9 @@ impl Model {
         }));
         fresh.extend(self.extras.iter().map(|name| (name.clone(), small().into())));
         let part = if self.wanders { small() } else { id } % 3;
-        fresh.retain(|name, _| small() > 0 || (name == "ts" && self.engine == SequenceField));
+        fresh.retain(|name, _| {
+            small() > 0 || (name == "ts" && (self.engine == SequenceField || self.floors.contains_key(&id)))
+        });
         if !matches!(self.engine, Aggregation | AggregationRemoving) {
             fresh.remove("dict");
         }
