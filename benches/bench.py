@@ -7,6 +7,7 @@ from functools import partial
 
 import databases
 import documents
+import lookups
 import messages
 from measure import HEADER, LINE
 
@@ -15,13 +16,14 @@ SOURCES: dict[str, Callable[[str, int, int], bool]] = {
     "mysql": partial(databases.run, "mysql"),
     "mongodb": documents.run,
     "kafka": messages.run,
+    "lookup": lookups.run,
 }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--inlet", required=True, help="the binary to measure")
-    parser.add_argument("--source", choices=SOURCES, help="only this server")
+    parser.add_argument("--source", choices=SOURCES, help="only this server, or only the lookups")
     parser.add_argument("--rows", type=int, default=4_000_000)
     parser.add_argument("--changes", type=int, default=2_000_000)
     arguments = parser.parse_args()

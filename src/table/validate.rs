@@ -78,6 +78,12 @@ fn with_key(layout: &Layout) -> Result<(), String> {
     let crosses = layout.partition.iter().any(|column| !layout.identity.contains(column));
     let removes = merging.partial_update_removes || !merging.removing_groups.is_empty();
     let aggregates = merging.default_function.is_some() || options.columns.values().any(|it| it.function.is_some());
+    let counts_a_key = layout
+        .schema
+        .primary_keys
+        .iter()
+        .chain(&layout.schema.partition_keys)
+        .any(|name| options.columns.get(name).is_some_and(|it| it.counts));
     let full_compaction = options.producer == Producer::FullCompaction;
     first_broken([
         (
@@ -96,6 +102,7 @@ fn with_key(layout: &Layout) -> Result<(), String> {
             crosses && merging.ignores_deletes && merging.engine == MergeEngine::Deduplicate,
             "`ignore-delete` would keep rows that move to another partition",
         ),
+        (counts_a_key, "`count` cannot take a column of the key or of `partition`"),
         (
             aggregates && !merging.engine.combines(),
             "an `aggregate-function` needs merge-engine=aggregation or partial-update",

@@ -50,7 +50,12 @@ const CASES: &[(&str, &str, [&str; 2], Feed)] = &[
     ("crossing", "id", ["bucket=-1 dynamic-bucket.target-row-num=6", "partition=part"], Upserts),
     ("staying", "id", ["bucket=-1 partition=part", "merge-engine=partial-update"], Inserts),
     ("totals", "id", ["bucket=1", AGGREGATES], WithOldImages),
-    ("announced_totals", "id", ["bucket=1 changelog-producer=lookup", AGGREGATES], WithOldImages),
+    (
+        "announced_totals",
+        "id",
+        ["bucket=1 changelog-producer=lookup deletion-vectors.enabled=false", AGGREGATES],
+        WithOldImages,
+    ),
     ("other_totals", "id", ["bucket=1", OTHER_AGGREGATES], Inserts),
     ("groups", "id", ["bucket=2 changelog-producer=lookup", GROUPS], Inserts),
     (

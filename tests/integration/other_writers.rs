@@ -2,6 +2,7 @@
 
 use serde_json::{Value, json};
 
+use crate::changes::upsert;
 use crate::support::{Lake, java_paimon};
 
 fn step(lake: &Lake, table: &str, what: &str, mut more: Value) -> Value {
@@ -111,6 +112,18 @@ fn every_type_is_read_from_orc_and_parquet_and_written_beside_them() {
         &[&keys.each_ref().map(String::as_str)[..], &["--set=shop.orc:inlet.type.small=INT"]].concat(),
     );
     assert_eq!(lake.sql("SELECT sum(small) FROM shop.orc"), "118");
+}
+
+#[test]
+fn a_column_that_another_writer_adds_stays() {
+    let lake = Lake::new();
+    upsert(&lake, &[(1, "a")], &[]);
+    java_paimon(&[
+        step(&lake, "t", "add", json!({"column": ["note"]})),
+        step(&lake, "t", "write", json!({"rows": [["+I", {"id": 2, "note": "theirs"}]]})),
+    ]);
+    upsert(&lake, &[(3, "c")], &[]);
+    assert_eq!(lake.sql("SELECT * FROM shop.t ORDER BY id"), "1,a, 2,,theirs 3,c,");
 }
 
 #[test]

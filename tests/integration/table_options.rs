@@ -67,6 +67,15 @@ fn a_table_changes_its_mode_but_not_its_meaning() {
     assert_rows(&lake, "shop.t", &[Reader::Inlet, Reader::Rust], &[json!(["1", "d"]), json!(["2", "c"])]);
     assert_eq!(lake.sql("SELECT min(level) > 0 FROM shop.t$files"), "true");
 
+    // The stored delete must not be ignored with those to come.
+    let other = Lake::new();
+    upsert(&other, &[(1, "a"), (2, "a")], &[]);
+    for (id, flags) in [(1, &[][..]), (2, &["--set=ignore-delete=true"])] {
+        other.append("in.jsonl", [event("d", json!({"id": id}), Value::Null)]);
+        upsert(&other, &[], flags);
+    }
+    assert_eq!(other.sql("SELECT id FROM shop.t"), "2");
+
     for (option, cause, remedy) in [
         ("merge-engine=first-row", "has merge-engine=deduplicate", "leave the option out"),
         ("partition=value", "has no `partition`", "leave the option out"),

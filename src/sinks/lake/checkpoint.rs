@@ -209,4 +209,20 @@ mod tests {
         assert_eq!(Vec::from_iter(pending.vectors.values().map(|vector| vector.masked_rows)), [Some(3)]);
         assert!(pending.compaction.is_some() && tables[1].staged.is_some());
     }
+
+    #[test]
+    fn a_stored_checkpoint_of_version_1_keeps_its_changelog_and_hash_indexes() {
+        let tables = Vec::<SavedTable>::deserialize(&crate::stored_record("1/partitioned.json")["sink"]).unwrap();
+        let pending = tables[0].pending.as_ref().unwrap();
+        assert_eq!(
+            Vec::from_iter(pending.hashes.iter().map(|index| (index.bucket.number, index.hash_count()))),
+            [(0, 1), (0, 1)]
+        );
+        assert!(
+            pending
+                .changelog
+                .as_ref()
+                .is_some_and(|manifest| manifest.added == 2 && manifest.partition_stats.is_some())
+        );
+    }
 }

@@ -9,8 +9,8 @@ use crate::table::upkeep::RESCALED;
 use crate::table::{Layout, Options, Scope};
 
 pub const OWNER: &str = "inlet.pipeline";
-/// Marks a table that another writer has made.
-const ADOPTED: &str = "inlet.adopted";
+/// Marks a table that another writer has made, or has added a column to.
+pub const ADOPTED: &str = "inlet.adopted";
 const BUCKET: &str = "bucket";
 const VECTORS: &str = "deletion-vectors.enabled";
 /// A schema keeps these columns apart from its options.
@@ -45,13 +45,19 @@ impl LakeTable {
             // Its files are its changelog.
             settings.retain(|key, _| !key.starts_with("changelog-producer") && !key.starts_with("full-compaction."));
             let is_queue = settings.contains_key("bucket-key");
-            if !is_adopted && !(is_queue && settings.contains_key(VECTORS)) {
+            let is_chosen = is_adopted || (is_queue && settings.contains_key(VECTORS));
+            if !is_chosen {
                 settings.insert(VECTORS.into(), "true".into());
             }
             if !is_queue {
                 settings.insert(BUCKET.into(), "-1".into());
                 return Ok(settings);
             }
+        }
+        // Without vectors, the Python readers would merge the whole rows of each level into one another.
+        let options = Options::stored(&settings).map_err(Error::usage)?;
+        if options.merging.engine.combines() && options.looks_up() && !is_adopted {
+            settings.entry(VECTORS.into()).or_insert("true".into());
         }
         let buckets = self.buckets(shape, &settings, asked_buckets, had_buckets, copied_bytes)?;
         settings.insert(BUCKET.into(), buckets);

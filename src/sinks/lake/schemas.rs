@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::Lake;
 use super::lake_table::{LakeTable, Phase};
-use super::options::{OWNER, PARTITION};
+use super::options::{ADOPTED, OWNER, PARTITION, is_adopted};
 use crate::changelog::{Alteration, Origin, SizeEstimate, TableSchema};
 use crate::error::{Error, Kind, Result};
 use crate::host::Job;
@@ -34,6 +34,7 @@ impl LakeTable {
 
     /// Matches columns by name, and keeps the key. The buffers must have been flushed.
     pub async fn evolve(&mut self, schema: Arc<TableSchema>) -> Result<()> {
+        self.keep_foreign_columns(&schema)?;
         let before = self.writing.as_ref().map(|layout| layout.schema.shape());
         let alteration = Alteration {
             origins: Origin::by_name(&schema, |name| before.as_ref().is_some_and(|it| it.column(name).is_some())),
@@ -51,6 +52,21 @@ impl LakeTable {
             }
         }
         self.alter(alteration).await
+    }
+
+    /// Messages never take a column away, so one that they lack is another writer's.
+    fn keep_foreign_columns(&mut self, source: &TableSchema) -> Result<()> {
+        let Some(layout) =
+            self.writing.as_ref().filter(|it| !self.lake.source_can_copy_again && !is_adopted(&it.schema))
+        else {
+            return Ok(());
+        };
+        if layout.schema.fields.iter().all(|field| source.column(&field.name).is_some()) {
+            return Ok(());
+        }
+        let mut schema = layout.schema.repeated_after(&layout.schema, self.lake.host.now());
+        schema.options.insert(ADOPTED.into(), "true".into());
+        self.add_schema(schema)
     }
 
     /// The buffers must have been flushed.

@@ -100,10 +100,22 @@ fn scratch_layout(layout: &Layout) -> Result<Arc<Layout>> {
     )
 }
 
+struct Axis {
+    column: usize,
+    order: RowConverter,
+    /// For a Z-order, some of the column's values, sorted.
+    sample: Vec<Box<[u8]>>,
+}
+
+impl Axis {
+    fn rank(&self, value: &[u8]) -> usize {
+        (self.sample.partition_point(|it| **it < *value) << RANK_BITS) / (self.sample.len() + 1)
+    }
+}
+
 /// Gives each row its place in the order.
 struct Curve {
-    /// For each column: its index, its order, and for a Z-order a sorted sample of its values.
-    axes: Vec<(usize, RowConverter, Vec<Box<[u8]>>)>,
+    axes: Vec<Axis>,
     interleaves: bool,
     rows: u64,
 }
@@ -116,7 +128,13 @@ impl Curve {
         columns: &[usize],
         interleaves: bool,
     ) -> Result<Self> {
-        let axis = |column: &usize| Ok((*column, sort_order([&layout.schema.fields[*column].data_type])?, Vec::new()));
+        let axis = |column: &usize| {
+            Ok(Axis {
+                column: *column,
+                order: sort_order([&layout.schema.fields[*column].data_type])?,
+                sample: Vec::new(),
+            })
+        };
         let mut curve = Self { axes: columns.iter().map(axis).collect::<Result<_>>()?, interleaves, rows: 0 };
         if !interleaves {
             return Ok(curve);
@@ -126,27 +144,23 @@ impl Curve {
             Scan::plan(layout, &files.iter().cloned().collect(), columns.to_vec(), Filter::default())?.rows();
         let mut random = layout.folder.host.random();
         while let Some(batch) = batches.try_next().await? {
-            for ((_, order, sample), values) in curve.axes.iter_mut().zip(batch.columns()) {
+            for (Axis { order, sample, .. }, values) in curve.axes.iter_mut().zip(batch.columns()) {
                 let values = order.convert_columns(std::slice::from_ref(values))?;
                 sample.extend(values.iter().filter(|_| random.random_bool(share)).map(|value| value.data().into()));
             }
         }
-        curve.axes.iter_mut().for_each(|(_, _, sample)| sample.sort());
+        curve.axes.iter_mut().for_each(|axis| axis.sample.sort());
         Ok(curve)
     }
 
     /// A count at the end keeps equal rows apart.
     fn places(&mut self, batch: &RecordBatch) -> Result<ArrayRef> {
-        let encoded =
-            self.axes.iter().map(|(column, order, _)| order.convert_columns(&[batch.column(*column).clone()]));
+        let encoded = self.axes.iter().map(|axis| axis.order.convert_columns(&[batch.column(axis.column).clone()]));
         let encoded = encoded.collect::<Result<Vec<_>, _>>()?;
         let places = (self.rows..).zip(0..batch.num_rows()).map(|(count, row)| {
             let values = encoded.iter().map(|values| values.row(row).data());
-            let rank = |(value, (_, _, sample)): (&[u8], &(_, _, Vec<Box<[u8]>>))| {
-                (sample.partition_point(|it| **it < *value) << RANK_BITS) / (sample.len() + 1)
-            };
             let mut place = match self.interleaves {
-                true => interleaved(&Vec::from_iter(values.zip(&self.axes).map(rank))),
+                true => interleaved(&Vec::from_iter(values.zip(&self.axes).map(|(value, axis)| axis.rank(value)))),
                 false => values.flatten().copied().collect(),
             };
             place.extend(count.to_be_bytes());

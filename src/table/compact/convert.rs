@@ -42,7 +42,7 @@ impl Conversion {
     }
 
     /// Readers find a column by its id, widen a few types, and show NULL where a file lacks the column. What the levels
-    /// above 0 mean to them depends on the table's mode.
+    /// above 0 mean to them depends on the table's mode, and what a stored version means on its engine's options.
     pub fn is_needed(&self) -> bool {
         let mode = |layout: &Layout| {
             let options = &layout.options;
@@ -54,7 +54,14 @@ impl Conversion {
             Origin::Column(name) => self.from.schema.field(name).is_none_or(|field| field.id != id),
             Origin::Value(value) => !value.is_null(),
         };
+        let stored = |(index, field): (usize, &Field)| {
+            Some((self.from.schema.fields.iter().position(|it| it.id == field.id)?, index))
+        };
         !self.from.has_same_keys(&self.to)
+            || !self
+                .from
+                .engine
+                .reads_like(&self.to.engine, self.to.schema.fields.iter().enumerate().filter_map(stored))
             || mode(&self.from) != mode(&self.to)
             || self.origins.iter().zip(self.to.schema.fields.iter().map(|field| field.id)).any(lacks_values)
     }

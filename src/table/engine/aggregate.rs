@@ -96,6 +96,10 @@ impl Aggregate {
         }
     }
 
+    pub fn meaning(&self) -> (Function, bool) {
+        (self.function, self.options.ignores_retractions)
+    }
+
     pub fn accumulates(&self) -> bool {
         !matches!(self.function, Function::LastValue | Function::LastNonNullValue)
     }

@@ -165,6 +165,20 @@ impl Engine {
         Ok(())
     }
 
+    /// Whether the same stored versions make the same rows under both. `columns` pairs those that both have.
+    pub fn reads_like(&self, other: &Engine, mut columns: impl Iterator<Item = (usize, usize)>) -> bool {
+        let deletes =
+            |engine: &Engine| (engine.ignores_deletes, engine.removes_on_delete, engine.removing_sequences().count());
+        deletes(self) == deletes(other)
+            && columns.all(|(own, others)| match self.rules.get(own).zip(other.rules.get(others)) {
+                Some((a, b)) => {
+                    a.group.is_some() == b.group.is_some()
+                        && a.aggregate.as_ref().map(Aggregate::meaning) == b.aggregate.as_ref().map(Aggregate::meaning)
+                }
+                None => true,
+            })
+    }
+
     /// Whether the last change of a key is its row, as in a source.
     pub fn is_plain(&self) -> bool {
         self.kind == MergeEngine::Deduplicate
@@ -222,11 +236,10 @@ impl Engine {
         match self.kind {
             _ if self.removes_on_delete && kind == RowKind::Delete => Ok(()),
             MergeEngine::Deduplicate => Ok(()),
-            MergeEngine::FirstRow => refuse("first-row", "make the table with ignore-delete=true"),
-            MergeEngine::PartialUpdate if !self.may_owe() => refuse(
-                "partial-update",
-                "set partial-update.remove-record-on-delete=true, or make the table with ignore-delete=true",
-            ),
+            MergeEngine::FirstRow => refuse("first-row", "set ignore-delete=true"),
+            MergeEngine::PartialUpdate if !self.may_owe() => {
+                refuse("partial-update", "set partial-update.remove-record-on-delete=true, or ignore-delete=true")
+            }
             _ => self.rules.iter().enumerate().try_for_each(|(column, rule)| {
                 let skipped =
                     rule.group.is_some_and(|group| self.groups[group].sequence.iter().all(|it| value(*it).is_null()));

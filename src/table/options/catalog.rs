@@ -61,7 +61,7 @@ options! {
     "sequence.field", Fixed, |it, _| it.merging.sequence_columns => names;
     "sequence.field.sort-order", Fixed = "ascending", |it, _| it.merging.descending => choice(&[("ascending", false), ("descending", true)]);
     "rowkind.field", Lasting, |it, _| it.merging.kind_column => some(text);
-    "ignore-delete", Fixed = "false", |it, _| it.merging.ignores_deletes => parse_flag;
+    "ignore-delete", Lasting, |it, _| it.merging.ignores_deletes => parse_flag;
     "ignore-update-before", Lasting, |it, _| it.merging.ignores_old_images => parse_flag;
     "aggregation.remove-record-on-delete", Lasting, |it, _| it.merging.aggregation_removes => parse_flag;
     "partial-update.remove-record-on-delete", Lasting, |it, _| it.merging.partial_update_removes => parse_flag;

@@ -31,7 +31,7 @@ pub fn admit(layout: &Layout, records: Records) -> Result<Records> {
             RowKind::Before if layout.has_key() && !is_stored(layout, kind) => announces_old_images,
             _ if !layout.has_key() && !takes_deletes => {
                 return Err(Error::data(format!("{id} only takes new rows, and got an update or a delete"))
-                    .help("set deletion-vectors.enabled=true, or make the table with ignore-delete=true"));
+                    .help("set deletion-vectors.enabled=true, or ignore-delete=true"));
             }
             _ => engine
                 .check_retraction(kind, value)

@@ -16,14 +16,16 @@ pub async fn assign(layout: &Layout, earlier: &Tree, placed: &mut Placed) -> Res
     let mut fills = Vec::new();
     for (partition, homes) in placed.partitions.iter().zip(&mut homes) {
         let indexes = Vec::from_iter(earlier.hashes().filter(|index| index.bucket.partition == *partition));
-        let mut unknown = homes.len();
+        let (mut unknown, sieve) = (homes.len(), Sieve::of(homes));
         // Recent keys are the likeliest to change.
         for index in indexes.iter().rev() {
             if unknown == 0 {
                 break;
             }
             for hash in layout.folder.read_hashes(index).await? {
-                if let Some(home @ None) = homes.get_mut(&hash) {
+                if sieve.may_hold(hash)
+                    && let Some(home @ None) = homes.get_mut(&hash)
+                {
                     (*home, unknown) = (Some(index.bucket.number), unknown - 1);
                 }
             }
@@ -53,6 +55,22 @@ pub async fn assign(layout: &Layout, earlier: &Tree, placed: &mut Placed) -> Res
         grown.push(IndexFile { name, size, bucket, vectors: None });
     }
     Ok(grown)
+}
+
+/// Spares the map nearly all of the stored hashes, which are many times those of a flush.
+struct Sieve(Vec<bool>);
+
+impl Sieve {
+    fn of<T>(hashes: &HashMap<i32, T>) -> Self {
+        let mut slots = vec![false; (16 * hashes.len()).next_power_of_two()];
+        let mask = slots.len() - 1;
+        hashes.keys().for_each(|hash| slots[*hash as usize & mask] = true);
+        Self(slots)
+    }
+
+    fn may_hold(&self, hash: i32) -> bool {
+        self.0[hash as usize & (self.0.len() - 1)]
+    }
 }
 
 impl TableFolder {

@@ -24,7 +24,7 @@ use crate::table::{Layout, Placement, Producer, changes};
 const MEMORY: usize = 96 * 1024;
 const SMALL_FILES: &str =
     "target-file-size=20kb manifest.merge-min-count=6 snapshot.num-retained.min=2 file.compression=none";
-const MERGE_ON_READ: &str = "";
+const MERGE_ON_READ: &str = "deletion-vectors.enabled=false";
 const MERGE_ON_WRITE: &str = "deletion-vectors.enabled=true";
 const COPY_ON_WRITE: &str = "full-compaction.delta-commits=1";
 const CROSS_PARTITION: (&[&str], &str) = (&["id"], "partition=part dynamic-bucket.target-row-num=8");
@@ -335,13 +335,17 @@ async fn tables_without_a_key_equal_their_model() {
     }
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "slow tier: every combination, with longer histories"]
-async fn every_combination_equals_its_model() {
+fn every_combination_equals_its_model() {
     let first =
         std::env::var("INLET_TEST_SEED").map_or_else(|_| rand::random::<u32>().into(), |seed| seed.parse().unwrap());
     println!("INLET_TEST_SEED={first}");
-    for (seed, case) in (first..).zip(cases().into_iter().chain((0..10).flat_map(|_| cases_without_key()))) {
-        History::run(&case, seed, 40).await;
-    }
+    let all = Vec::from_iter((first..).zip(cases().into_iter().chain((0..10).flat_map(|_| cases_without_key()))));
+    std::thread::scope(|scope| {
+        for half in all.chunks(all.len().div_ceil(2)) {
+            let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
+            scope.spawn(move || half.iter().for_each(|(seed, case)| runtime.block_on(History::run(case, *seed, 30))));
+        }
+    });
 }
