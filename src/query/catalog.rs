@@ -79,7 +79,7 @@ impl Catalog {
         Ok(Some(match view {
    None => Arc::new(LakeTable::new(layout, version.tree, false)),
    Some("audit_log") => Arc::new(LakeTable::new(layout, version.tree, true)),
-   Some("ro") => Arc::new(LakeTable::new(layout.clone(), layout.fully_compacted(&version.tree), false)),
+   Some("ro") => Arc::new(LakeTable::new(layout.clone(), layout.read_optimized(&version.tree), false)),
    Some(view) => match system::read(view, &layout, &version).await? {
       Some(batch) => Arc::new(MemTable::try_new(batch.schema(), vec![vec![batch]]).map_err(Error::internal)?),
       None => return Err(Error::data(format!("the system table ${view} is not implemented"))

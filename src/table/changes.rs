@@ -33,14 +33,18 @@ impl Layout {
     pub fn announced(&self, tree: &Tree) -> Tree {
         match self.options.producer {
             Producer::Lookup => tree.down_from(Level(1)),
-            Producer::FullCompaction => self.fully_compacted(tree),
+            Producer::FullCompaction => self.read_optimized(tree),
             Producer::None | Producer::Input => tree.clone(),
         }
     }
 
-    /// The files that need no merge: the rows as of each bucket's last full compaction.
-    pub fn fully_compacted(&self, tree: &Tree) -> Tree {
-        tree.down_from(if self.has_key() { self.options.top_level() } else { Level::ZERO })
+    /// The files that need no merge. Without vectors, these hold the rows as of each bucket's last full compaction.
+    pub fn read_optimized(&self, tree: &Tree) -> Tree {
+        tree.down_from(match (self.has_key(), self.options.deletion_vectors) {
+            (false, _) => Level::ZERO,
+            (true, true) => Level(1),
+            (true, false) => self.options.top_level(),
+        })
     }
 }
 

@@ -9,7 +9,6 @@ use arrow::row::{RowConverter, Rows, SortField};
 
 use super::engine::{Engine, positions};
 use super::format::{Bucket, DataFile, Schema, SchemaId, binary_row, hash};
-use super::options::Scope;
 use super::{Options, TableFolder, validate};
 use crate::changelog::{DataType, Datum};
 use crate::error::{Error, Result};
@@ -115,13 +114,8 @@ impl Layout {
             history,
         };
         validate::readable(&layout)?;
-        let is_mirror = layout.adopts_copies()
-            && !layout.settles()
-            && !layout.has_changelog()
-            && layout.options.record_lifetime.is_none();
-        if layout.has_key() && !is_mirror {
-            let history = layout.history.iter().map(|(id, it)| (*id, Arc::new(layout.for_staging(it)))).collect();
-            layout.staging = Some(Self::build(folder, layout.for_staging(&layout.schema), history)?);
+        if layout.stages_apart() {
+            layout.staging = Some(Self::build(folder, layout.staging_schema(), layout.history.clone())?);
         }
         Ok(Arc::new(layout))
     }
@@ -129,27 +123,6 @@ impl Layout {
     /// The layout in which a copy and the changes during it are put together: each key has its last change.
     pub fn staging(self: &Arc<Self>) -> &Arc<Self> {
         self.staging.as_ref().unwrap_or(self)
-    }
-
-    /// Whether the staged files of a copy can be the table's own.
-    pub fn adopts_copies(&self) -> bool {
-        !self.has_key() || (self.engine.is_plain() && matches!(self.placement, Placement::Fixed(_)))
-    }
-
-    fn for_staging(&self, schema: &Schema) -> Schema {
-        let mut staged = schema.clone();
-        let places = |key: &str| {
-            ["bucket", "bucket-key", "partition.default-name", "partition.legacy-name", "num-levels"].contains(&key)
-        };
-        staged.options.retain(|key, _| match Options::scope(key) {
-            Some(Scope::Tuning) => !key.starts_with("record-level.") && !key.starts_with("partition."),
-            _ => places(key) && self.adopts_copies(),
-        });
-        if !self.adopts_copies() {
-            staged.partition_keys.clear();
-            staged.options.insert("bucket".into(), self.options.buckets.max(1).to_string());
-        }
-        staged
     }
 
     /// Fails if another writer has asked for something that inlet would not do.

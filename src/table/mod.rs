@@ -18,6 +18,7 @@ mod layout;
 mod manifests;
 mod options;
 pub mod read;
+mod staging;
 mod tags;
 #[cfg(test)]
 mod tests;

@@ -21,6 +21,7 @@ fn postgres() {
 }
 
 #[test]
+#[ignore = "slow tier: scripts/test --slow"]
 fn mysql_by_file_and_offset() {
     survives_kills(Database::mysql());
 }

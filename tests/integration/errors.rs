@@ -149,7 +149,7 @@ fn a_fault_in_a_pipeline_file_names_its_line() {
         ("parallelism", "paralelism", "line 11: the pipeline key `paralelism`", "`parallelism`"),
         ("pipeline:", "pipline:", "line 10: the block `pipline`", "`pipeline`"),
         ("bucket", "buckets", "line 9: the table option `buckets`", "`bucket`"),
-        ("bucket: 2", "merge-engine: first-row", "line 9: table option `merge-engine`", "remove"),
+        ("bucket: 2", "merge-engine: last-row", "line 9: table option `merge-engine`", "remove"),
         ("paimon", "doris", "line 7: `type`: `doris` is not supported", "correct"),
         ("pipeline:\n", "route:\n  - source-table: a.b\npipeline:\n", "line 10: `route`", "blocks"),
         ("  username", "\tusername", "line 4", "indent with spaces"),

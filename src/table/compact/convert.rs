@@ -46,9 +46,12 @@ impl Conversion {
     pub fn is_needed(&self) -> bool {
         let mode = |layout: &Layout| {
             let options = &layout.options;
-            let announcing =
-                Some(options.producer).filter(|it| matches!(it, Producer::Lookup | Producer::FullCompaction));
-            (layout.placement, options.looks_up(), options.deletion_vectors, announcing)
+            let announced_from = match options.producer {
+                Producer::None | Producer::Input => Level::ZERO,
+                Producer::Lookup => Level(1),
+                Producer::FullCompaction => options.top_level(),
+            };
+            (layout.placement, options.looks_up(), options.deletion_vectors, announced_from)
         };
         let lacks_values = |(origin, id): (&Origin, i32)| match origin {
             Origin::Column(name) => self.from.schema.field(name).is_none_or(|field| field.id != id),

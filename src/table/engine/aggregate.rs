@@ -1,7 +1,6 @@
 //! Aggregate functions, with Paimon's meanings. A result that its column cannot hold is an error, and never NULL.
 
-use arrow::datatypes::i256;
-
+use super::arithmetic::{self, Operation, common_divisor};
 use crate::changelog::{DataType, Datum};
 use crate::error::{Error, Result};
 use crate::table::format::Field;
@@ -78,14 +77,6 @@ pub struct Accumulator<'a> {
 
 impl Accumulator<'_> {
     pub const EMPTY: Self = Self { value: Datum::Null, owed: Datum::Null, has_first: false };
-}
-
-#[derive(Clone, Copy)]
-enum Operation {
-    Add,
-    Subtract,
-    Multiply,
-    Divide,
 }
 
 impl Aggregate {
@@ -260,35 +251,8 @@ impl Aggregate {
         }
     }
 
-    /// NULL on the left counts as zero.
     fn compute(&self, left: &Datum, operation: Operation, right: &Datum) -> Result<Datum<'static>> {
-        let whole = |value: &Datum| match value {
-            Datum::Integer(number) => i256::from(*number),
-            Datum::Decimal(unscaled) => i256::from_i128(*unscaled),
-            _ => i256::ZERO,
-        };
-        let result = match (&self.data_type, right) {
-            (_, Datum::Float(right)) => {
-                let left = if let Datum::Float(left) = left { left.0 } else { 0.0 };
-                let result = match operation {
-                    Operation::Add => left + right.0,
-                    Operation::Subtract => left - right.0,
-                    Operation::Multiply => left * right.0,
-                    Operation::Divide => left / right.0,
-                };
-                Some(if self.data_type == DataType::Float { Datum::float(result as f32) } else { Datum::float(result) })
-            }
-            (DataType::Decimal { precision, scale }, _) => {
-                let result = fixed_point(whole(left), operation, whole(right), *scale, true);
-                result.filter(|it| it.unsigned_abs() < 10u128.pow((*precision).into())).map(Datum::Decimal)
-            }
-            (integer, _) => {
-                let bits = 8 * integer.arrow().primitive_width().unwrap_or(8);
-                let result = fixed_point(whole(left), operation, whole(right), 0, false);
-                result.filter(|it| matches!(it >> (bits - 1), 0 | -1)).map(|it| Datum::Integer(it as i64))
-            }
-        };
-        result.ok_or_else(|| {
+        arithmetic::compute(&self.data_type, left, operation, right).ok_or_else(|| {
             Error::data(format!(
                 "the {} of {} does not fit its type, {}",
                 self.function.name(),
@@ -300,28 +264,6 @@ impl Aggregate {
     }
 }
 
-/// With the sign of `factor`.
-fn common_divisor(held: i64, factor: i64) -> i64 {
-    let (mut larger, mut smaller) = (held.unsigned_abs(), factor.unsigned_abs());
-    while smaller > 0 {
-        (larger, smaller) = (smaller, larger % smaller);
-    }
-    (larger as i64).wrapping_mul(factor.signum())
-}
-
 fn same_key(entry: &Datum, other: &Datum) -> bool {
     entry.items().first() == other.items().first()
-}
-
-/// Decimals round half away from zero, and integers towards it.
-fn fixed_point(left: i256, operation: Operation, right: i256, scale: u8, rounds: bool) -> Option<i128> {
-    let one = || i256::from_i128(10i128.pow(scale.into()));
-    let (dividend, divisor) = match operation {
-        Operation::Add => return left.checked_add(right)?.to_i128(),
-        Operation::Subtract => return left.checked_sub(right)?.to_i128(),
-        Operation::Multiply => (left.checked_mul(right)?, one()),
-        Operation::Divide => (left.checked_mul(one())?, right),
-    };
-    let half = if rounds { (divisor / i256::from(2)).wrapping_abs() * dividend.signum() } else { i256::ZERO };
-    dividend.checked_add(half)?.checked_div(divisor)?.to_i128()
 }

@@ -5,6 +5,7 @@
 //! version holds it, is *owed*: a second record that ranks below the merged one.
 
 mod aggregate;
+mod arithmetic;
 mod fold;
 mod merger;
 

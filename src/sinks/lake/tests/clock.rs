@@ -104,6 +104,48 @@ async fn the_files_of_a_killed_process_go_within_days() {
     assert_eq!((data_files(&bench).await, ids(&bench, None).await), (2, vec![0, 1]));
 }
 
+#[tokio::test]
+async fn partitions_expire_by_a_pattern_or_by_their_last_change() {
+    let by_pattern = "partition.timestamp-pattern=$id/$at partition.timestamp-formatter=yyyyMMdd/HH";
+    for (strategy, left) in [(by_pattern, &[23][..]), ("partition.expiration-strategy=update-time", &[10, 23])] {
+        let mut bench = bench(&[], &format!("partition=at,id partition.expiration-time=5h {strategy}")).await;
+        bench.write(&[10, 23].map(|hour| (Insert, row(json!({"id": 20991231, "at": hour}))))).await;
+        for expected in [left, &[]] {
+            bench.checkpoint(CatchUp::Fully).await;
+            assert_eq!(
+                Vec::from_iter(bench.rows_at(None).await.iter().map(|row| row["at"].as_i64().unwrap())),
+                expected
+            );
+            bench.wait(6 * HOUR);
+        }
+    }
+}
+
+#[tokio::test]
+async fn idle_consumers_and_tags_go_and_an_idle_table_is_compacted() {
+    let mut bench = bench(&["id"], "consumer.expiration-time=1d compaction.optimization-interval=2h sequence.field=at sequence.field.sort-order=descending").await;
+    bench.write(&[1, 2].map(|at| (Insert, row(json!({"id": 1, "at": at}))))).await;
+    bench.checkpoint(CatchUp::Fully).await;
+    let snapshot = bench.folder.latest_snapshot().await.unwrap().unwrap();
+    bench.folder.create_tag("brief", &snapshot, Some(2 * HOUR)).await.unwrap();
+    bench.folder.hold("idle", snapshot.id).await.unwrap();
+
+    for (tags, optimized) in [(1, false), (0, true)] {
+        bench.wait(HOUR * 3 / 2);
+        bench.checkpoint(CatchUp::Fully).await;
+        let (layout, version) = bench.latest().await;
+        assert_eq!(
+            (bench.folder.tags().await.unwrap().len(), !layout.read_optimized(&version.tree).is_empty()),
+            (tags, optimized)
+        );
+    }
+    assert_eq!(
+        Vec::from_iter(bench.folder.consumers().await.unwrap().into_iter().map(|it| it.name)),
+        ["inlet-0123456789ab"]
+    );
+    assert_eq!(bench.rows_at(None).await, [row(json!({"id": 1, "at": 1}))]);
+}
+
 fn resident_kib() -> f64 {
     let status = std::fs::read_to_string("/proc/self/status").unwrap();
     status.lines().find_map(|line| line.strip_prefix("VmRSS:")?.trim().strip_suffix(" kB")?.parse().ok()).unwrap()

@@ -1,94 +1,21 @@
-//! A pipeline's own files under `_inlet/<pipeline>/`: checkpoint records and cuts.
-//!
-//! Creating record N is the commit point of checkpoint N, and succeeds for one process only. Cut N follows once every
-//! table has committed. Old files are deleted oldest first and the newest never is.
+//! Appends records and cuts, and finds out when another process has taken over or borrowed the pipeline.
 
 use std::time::Duration;
 
-use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
-
-use super::Report;
-use crate::changelog::{CheckpointId, Position, SourceState};
+use super::{CUT, Cut, FORMAT_VERSION, Journal, Loan, RECORD, Record};
+use crate::changelog::CheckpointId;
 use crate::error::{Error, Kind, Result};
-use crate::host::{Host, Millis};
-use crate::sinks::{LAKE, TableCut};
-use crate::storage::{Folder, escape_name, unescape_name};
+use crate::host::Host;
+use crate::pipeline::Report;
+use crate::sinks::TableCut;
 
-const FORMAT_VERSION: u64 = 1;
-const RECORD: &str = "checkpoint-";
-const CUT: &str = "cut-";
 /// More than one, so that a reader who has just listed the folder still finds its file.
 const KEPT: i64 = 3;
 /// A loan whose record is older than this is that of a command that has died.
-pub(super) const LEASE: Duration = Duration::from_secs(20);
+pub const LEASE: Duration = Duration::from_secs(20);
 const LOOK_AT_LOAN_EVERY: Duration = Duration::from_millis(250);
 
-#[derive(Clone, Serialize, Deserialize)]
-pub struct Record {
-    version: u64,
-    pub id: CheckpointId,
-    pub time: Millis,
-    /// Chosen at the pipeline's first start. Slots, server ids and commit users derive from it.
-    pub identity: String,
-    /// Chosen at each start of a process.
-    writer: String,
-    pub source_type: String,
-    #[serde(default = "lake")]
-    pub sink_type: String,
-    pub source: Option<SourceState>,
-    pub sink: Option<serde_json::Value>,
-    pub report: Report,
-    /// On the records of a command that has [borrowed](super::borrowing) the pipeline from `writer`.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub loan: Option<Loan>,
-    /// Whether the writer would lose what it has read since this record if it had to start again from it.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub reads_once: bool,
-}
-
-#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Loan {
-    Open,
-    Returned,
-}
-
-fn lake() -> String {
-    LAKE.into()
-}
-
-/// All of a pipeline's tables at one position of its source.
-#[derive(Serialize, Deserialize)]
-pub struct Cut {
-    version: u64,
-    pub id: CheckpointId,
-    pub position: Option<Position>,
-    pub tables: Vec<TableCut>,
-}
-
-/// The reading side, open to anyone.
-#[derive(Clone)]
-pub struct Journal {
-    pub name: String,
-    folder: Folder,
-}
-
 impl Journal {
-    pub fn new(warehouse: &Folder, name: &str) -> Self {
-        Self { name: name.to_owned(), folder: warehouse.child("_inlet").child(&escape_name(name)) }
-    }
-
-    pub async fn all(warehouse: &Folder) -> Result<Vec<Journal>> {
-        let mut names = warehouse.child("_inlet").folder_names().await?;
-        names.sort();
-        Ok(names.iter().map(|name| Self::new(warehouse, &unescape_name(name))).collect())
-    }
-
-    pub async fn newest_record(&self) -> Result<Option<Record>> {
-        self.newest(RECORD).await
-    }
-
     /// Waits until no command has the pipeline.
     async fn unlent_record(&self, host: &Host) -> Result<Option<Record>> {
         let mut has_waited = false;
@@ -104,31 +31,10 @@ impl Journal {
             }
         }
     }
-
-    pub async fn newest_cut(&self) -> Result<Option<Cut>> {
-        self.newest(CUT).await
-    }
-
-    async fn newest<T: DeserializeOwned>(&self, prefix: &str) -> Result<Option<T>> {
-        let mut missed = None;
-        while let Some(number) = self.folder.numbered(prefix).await?.pop() {
-            let name = format!("{prefix}{number}");
-            match self.folder.read_json::<serde_json::Value>(&name).await? {
-                Some(json) if json["version"].as_u64() > Some(FORMAT_VERSION) => {
-                    let message = format!("{}/{name} has format version {}", self.folder, json["version"]);
-                    return Err(Error::setup(message).help("a newer inlet wrote it: upgrade this one"));
-                }
-                Some(json) => return serde_json::from_value(json).map_err(|error| self.folder.damaged(&name, error)),
-                None if missed.replace(number) == Some(number) => return Err(self.folder.missing(&name)),
-                None => {}
-            }
-        }
-        Ok(None)
-    }
 }
 
-/// The writing side. Having one means that this process wrote the newest record, when it last looked.
-pub(super) struct Writer {
+/// Having one means that this process wrote the newest record, when it last looked.
+pub struct Writer {
     journal: Journal,
     host: Host,
     pub newest: Record,
@@ -285,6 +191,8 @@ impl Writer {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::sinks::LAKE;
+    use crate::storage::Folder;
 
     #[tokio::test]
     async fn a_writer_that_slept_through_its_successors_clean_up_is_still_fenced() {

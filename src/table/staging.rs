@@ -1,0 +1,36 @@
+//! How a copy is staged: merge engines, changelog producers and expiry see only the finished copy.
+
+use super::format::Schema;
+use super::{Layout, Options, Placement, Scope};
+
+impl Layout {
+    /// Whether the table does more to its rows than keep the last of each key in a fixed bucket.
+    pub(super) fn stages_apart(&self) -> bool {
+        self.has_key()
+            && (!self.adopts_copies()
+                || self.settles()
+                || self.has_changelog()
+                || self.options.record_lifetime.is_some())
+    }
+
+    /// Whether the staged files of a copy can be the table's own.
+    pub fn adopts_copies(&self) -> bool {
+        !self.has_key() || (self.engine.is_plain() && matches!(self.placement, Placement::Fixed(_)))
+    }
+
+    pub(super) fn staging_schema(&self) -> Schema {
+        let mut staged = Schema::clone(&self.schema);
+        let places = |key: &str| {
+            ["bucket", "bucket-key", "partition.default-name", "partition.legacy-name", "num-levels"].contains(&key)
+        };
+        staged.options.retain(|key, _| match Options::scope(key) {
+            Some(Scope::Tuning) => !key.starts_with("record-level.") && !key.starts_with("partition."),
+            _ => places(key) && self.adopts_copies(),
+        });
+        if !self.adopts_copies() {
+            staged.partition_keys.clear();
+            staged.options.insert("bucket".into(), self.options.buckets.max(1).to_string());
+        }
+        staged
+    }
+}
