@@ -39,7 +39,7 @@ enum Command {
     Sql(sql::Arguments),
     /// Print a table's changes as lines of Debezium JSON
     Changes(changes::Arguments),
-    /// Look at tables, and after them
+    /// Inspect and maintain tables
     #[command(subcommand)]
     Table(table::Command),
     /// Have a pipeline copy tables again, now or at its next start

@@ -115,9 +115,10 @@ impl History {
             case.engine,
             Engine::PartialUpdateRemoving | Engine::SequenceGroupsRemoving | Engine::AggregationRemoving
         );
+        let is_partitioned = case.options.contains("partition=");
         let mut history = Self {
             bench: Bench::new(Folder::in_memory(), shape(COLUMNS, case.key), &options, MEMORY).await,
-            model: Model::new(case.engine, case.key == ["id"] && case.options.contains("partition=") && !stays),
+            model: Model::new(case.engine, is_partitioned, case.key == ["id"] && is_partitioned && !stays),
             random: StdRng::seed_from_u64(seed),
             follower: (Vec::new(), SnapshotId(0)),
             was_killed: false,

@@ -113,6 +113,7 @@ pub struct Model {
     engine: Engine,
     /// Whether a key's rows may name different partitions.
     wanders: bool,
+    is_partitioned: bool,
     pub rows: BTreeMap<i64, Row>,
     /// For each key, the rows that the source has and may take back.
     given: BTreeMap<i64, Vec<Row>>,
@@ -127,10 +128,11 @@ fn number(row: &Row, column: &str) -> Option<i64> {
 }
 
 impl Model {
-    pub fn new(engine: Engine, wanders: bool) -> Self {
+    pub fn new(engine: Engine, is_partitioned: bool, wanders: bool) -> Self {
         Self {
             engine,
             wanders,
+            is_partitioned,
             rows: BTreeMap::new(),
             given: BTreeMap::new(),
             floors: BTreeMap::new(),
@@ -216,7 +218,8 @@ impl Model {
         let (adds, stored) = (matches!(kind, Insert | Update), self.rows.remove(&id));
         self.given.entry(id).or_default().extend(adds.then(|| change.clone()));
         let is_late = |column| stored.as_ref().is_some_and(|stored| number(change, column) < number(stored, column));
-        let (late, home) = (is_late("ts"), stored.as_ref().map(|stored| stored["part"].clone()));
+        let (late, home) =
+            (is_late("ts"), stored.as_ref().filter(|_| self.is_partitioned).map(|stored| stored["part"].clone()));
         let merged = match (engine, kind) {
             (Aggregation, _) | (AggregationRemoving, Insert | Before | Update) => {
                 Some(aggregated(engine, stored, adds, change))
