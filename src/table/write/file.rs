@@ -24,6 +24,8 @@ use crate::table::format::inner_types;
 pub const CHECKSUM_KEY: &str = "inlet.crc32";
 const KEY_FIELD_IDS: i32 = i32::MAX / 2;
 const NESTED_FIELD_IDS: i32 = i32::MAX / 4;
+/// A search by key decodes one page of each column in each run.
+const ROWS_PER_PAGE: usize = 4096;
 const DICTIONARY_SAMPLE: usize = 2048;
 
 pub struct ParquetFile {
@@ -41,6 +43,7 @@ impl ParquetFile {
             .set_max_row_group_bytes(Some(row_group_bytes))
             .set_statistics_enabled(EnabledStatistics::Chunk)
             .set_data_page_size_limit(256 * 1024)
+            .set_data_page_row_count_limit(ROWS_PER_PAGE)
             .set_dictionary_page_size_limit(256 * 1024)
             .set_dictionary_enabled(false);
         for (field, column) in first.schema().fields().iter().zip(first.columns()) {
