@@ -99,7 +99,8 @@ impl Conversion {
                 next.0 += batch.rows() as i64;
             }
             if batch.is_none() || buffer.memory() > resources.buffer_bytes {
-                let context = Context { earlier: converted.clone(), input, row_group_bytes: resources.row_group_bytes };
+                let Resources { row_group_bytes, threads, .. } = *resources;
+                let context = Context { earlier: converted.clone(), input, row_group_bytes, threads };
                 let (written, mut garbage) =
                     (std::mem::take(&mut buffer).flush(self.to.clone(), context).await?.files, Garbage::default());
                 garbage.add_indexes(&self.to.folder, converted.join(&written).into_iter().map(|index| index.name));

@@ -8,7 +8,7 @@ use super::{Context, Flushed, Input, Records, absent, admit, place, removals, so
 use crate::changelog::ChangeBatch;
 use crate::error::Result;
 use crate::table::format::Sequence;
-use crate::table::{Layout, Placement, Producer, append};
+use crate::table::{Layout, Placement, append};
 
 #[derive(Default)]
 pub struct Buffer {
@@ -69,12 +69,7 @@ impl Buffer {
             flushed.files.add(append::flush(&layout, &records, &placed.by_bucket(), context.row_group_bytes).await?);
             return Ok(flushed);
         }
-        let announces = layout.options.producer == Producer::Input && context.input == Input::Changes;
-        let sorted = sort::Sorted::new(&layout, &records, placed, rows_per_batch, context.row_group_bytes)?;
-        if announces {
-            flushed.changelog = sorted.write_changelog().await?;
-        }
-        flushed.files.add(sorted.write_runs().await?);
+        sort::write_sorted(&layout, &context, records, placed, rows_per_batch, &mut flushed).await?;
         Ok(flushed)
     }
 }

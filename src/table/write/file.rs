@@ -1,6 +1,6 @@
 //! One Parquet file on its way into the store.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, RecordBatch, UInt32Array};
@@ -15,6 +15,7 @@ use parquet::file::metadata::{KeyValue, ParquetMetaData};
 use parquet::file::properties::{EnabledStatistics, WriterProperties};
 use serde_json::Value;
 use tokio::io::AsyncWriteExt;
+use twox_hash::XxHash64;
 
 use crate::changelog::children;
 use crate::table::Layout;
@@ -135,5 +136,8 @@ fn repeats_often(column: &ArrayRef) -> Result<bool> {
     let picked = (0..column.len()).step_by(step).filter(|&row| column.is_valid(row)).map(|row| row as u32);
     let sample = take(column, &UInt32Array::from_iter_values(picked), None)?;
     let rows = RowConverter::new(vec![SortField::new(sample.data_type().clone())])?.convert_columns(&[sample])?;
-    Ok(rows.iter().collect::<HashSet<_>>().len() * 2 < rows.num_rows())
+    let mut hashes = Vec::from_iter(rows.iter().map(|row| XxHash64::oneshot(0, row.data())));
+    hashes.sort_unstable();
+    hashes.dedup();
+    Ok(hashes.len() * 2 < rows.num_rows())
 }

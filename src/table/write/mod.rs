@@ -31,6 +31,8 @@ pub struct Context {
     pub earlier: Tree,
     pub input: Input,
     pub row_group_bytes: usize,
+    /// How many buckets may be written at once. Zero counts as one.
+    pub threads: usize,
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]

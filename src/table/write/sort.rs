@@ -1,126 +1,150 @@
-//! Sorts a buffer's rows by bucket and key, and writes them: merged as a run, and as they came for the changelog.
+//! Deals a buffer's rows out to their buckets, and writes each bucket in key order: merged as a run, and as the rows
+//! came for the changelog.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use arrow::array::{BooleanArray, RecordBatch};
 use arrow::compute::nullif;
+use arrow::row::Rows;
+use futures::{StreamExt, TryStreamExt, stream};
 
 use super::place::{Placed, Spot};
-use super::{Records, RunWriter, admit};
+use super::{Context, Flushed, Input, Records, RunWriter, admit};
 use crate::changelog::RowKind;
 use crate::error::Result;
-use crate::table::Layout;
+use crate::host::Job;
 use crate::table::engine::{Extent, Merger, Place, gather};
-use crate::table::format::{DataFile, Level};
+use crate::table::format::{Bucket, DataFile, Level};
 use crate::table::read::Projection;
+use crate::table::{Layout, Producer};
 
 /// What a flush needs for each row, beside the row itself: its slot, its spot, its number and kind, and its key.
 pub const BYTES_PER_ROW: usize = size_of::<Slot>() + size_of::<Spot>() + 9 + 24;
+const PREFIX_BYTES: usize = 16;
 
 /// A row's place in the sort. Most keys differ within the prefix, which spares a visit to the key itself.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct Slot {
-    /// Once the slots are sorted, this counts the keys.
-    prefix: u128,
-    spot: Spot,
+    /// Once the slots are sorted, equal prefixes side by side mean equal keys.
+    prefix: (u64, u64),
     batch: u32,
     row: u32,
 }
 
 impl Slot {
+    fn new(key: &[u8], batch: usize, row: usize) -> Self {
+        let (mut prefix, length) = ([0; PREFIX_BYTES], key.len().min(PREFIX_BYTES));
+        prefix[..length].copy_from_slice(&key[..length]);
+        let prefix = u128::from_be_bytes(prefix);
+        Self { prefix: ((prefix >> 64) as u64, prefix as u64), batch: batch as u32, row: row as u32 }
+    }
+
     fn place(&self) -> Place {
         (self.batch as usize, self.row as usize)
     }
 }
 
-pub struct Sorted<'a> {
-    layout: &'a Arc<Layout>,
-    records: &'a [Records],
-    placed: Placed,
-    /// The versions of a key are in log order.
-    slots: Vec<Slot>,
+/// What the writers of all buckets read.
+struct Shared {
+    layout: Arc<Layout>,
+    records: Vec<Records>,
+    stored: Vec<RecordBatch>,
+    /// `None` without a changelog.
+    announced: Option<Vec<RecordBatch>>,
+    /// `None` if every key fits its prefix.
+    long_keys: Option<Vec<Rows>>,
     rows_per_batch: usize,
     row_group_bytes: usize,
 }
 
-impl<'a> Sorted<'a> {
-    pub fn new(
-        layout: &'a Arc<Layout>,
-        records: &'a [Records],
-        mut placed: Placed,
-        rows_per_batch: usize,
-        row_group_bytes: usize,
-    ) -> Result<Self> {
-        let keys =
-            records.iter().map(|batch| layout.sortable(batch.as_run(layout)?.columns())).collect::<Result<Vec<_>>>()?;
-        let mut slots = Vec::with_capacity(records.iter().map(Records::rows).sum());
-        for (batch, (keys, spots)) in keys.iter().zip(std::mem::take(&mut placed.spots)).enumerate() {
-            for (row, (key, spot)) in keys.iter().zip(spots).enumerate() {
-                let mut prefix = [0; 16];
-                let length = key.data().len().min(16);
-                prefix[..length].copy_from_slice(&key.data()[..length]);
-                slots.push(Slot { prefix: u128::from_be_bytes(prefix), spot, batch: batch as u32, row: row as u32 });
-            }
+pub async fn write_sorted(
+    layout: &Arc<Layout>,
+    context: &Context,
+    records: Vec<Records>,
+    mut placed: Placed,
+    rows_per_batch: usize,
+    flushed: &mut Flushed,
+) -> Result<()> {
+    let batches = records.iter().map(|batch| batch.as_run(layout)).collect::<Result<Vec<_>>>()?;
+    let keys = batches.iter().map(|batch| layout.sortable(batch.columns())).collect::<Result<Vec<_>>>()?;
+    let buckets = deal(&keys, &std::mem::take(&mut placed.spots));
+    let shared = Arc::new(Shared {
+        layout: layout.clone(),
+        stored: records.iter().map(|batch| as_stored(layout, batch)).collect::<Result<_>>()?,
+        records,
+        announced: (layout.options.producer == Producer::Input && context.input == Input::Changes).then_some(batches),
+        long_keys: Some(keys).filter(|keys| keys.iter().flatten().any(|key| key.data().len() > PREFIX_BYTES)),
+        rows_per_batch,
+        row_group_bytes: context.row_group_bytes,
+    });
+    let threads = context.threads.clamp(1, buckets.len().max(1));
+    let writes = Vec::from_iter(buckets.into_iter().map(|(spot, slots)| {
+        let write = shared.clone().write(placed.bucket(spot), slots);
+        async move { if threads > 1 { Job::spawn(write).await } else { write.await } }
+    }));
+    let (mut written, mut all_runs) = (stream::iter(writes).buffer_unordered(threads), Vec::new());
+    while let Some([changelog, runs]) = written.try_next().await? {
+        flushed.changelog.extend(changelog);
+        all_runs.extend(runs);
+    }
+    flushed.files.add(all_runs);
+    Ok(())
+}
+
+fn deal(keys: &[Rows], spots: &[Vec<Spot>]) -> BTreeMap<Spot, Vec<Slot>> {
+    let mut counts = BTreeMap::<Spot, usize>::new();
+    spots.iter().flatten().for_each(|spot| *counts.entry(*spot).or_default() += 1);
+    let mut buckets = BTreeMap::from_iter(counts.into_iter().map(|(spot, count)| (spot, Vec::with_capacity(count))));
+    for (batch, (keys, spots)) in keys.iter().zip(spots).enumerate() {
+        for (row, (key, spot)) in keys.iter().zip(spots).enumerate() {
+            buckets.entry(*spot).or_default().push(Slot::new(key.data(), batch, row));
         }
-        let key = |slot: &Slot| keys[slot.batch as usize].row(slot.row as usize);
-        slots.sort_unstable_by(|a, b| {
-            let by_key = (a.spot, a.prefix).cmp(&(b.spot, b.prefix)).then_with(|| key(a).cmp(&key(b)));
-            by_key.then_with(|| a.place().cmp(&b.place()))
-        });
-        for (nth, versions) in slots.chunk_by_mut(|a, b| a.prefix == b.prefix && key(a) == key(b)).enumerate() {
-            versions.iter_mut().for_each(|slot| slot.prefix = nth as u128);
-        }
-        Ok(Self { layout, records, placed, slots, rows_per_batch, row_group_bytes })
     }
+    buckets
+}
 
-    fn buckets(&self) -> Vec<&[Slot]> {
-        self.slots.chunk_by(|a, b| a.spot == b.spot).collect()
-    }
-
-    fn writer(&self, bucket: &[Slot]) -> RunWriter {
-        RunWriter::new(self.layout, self.placed.bucket(bucket[0].spot), Level::ZERO, self.row_group_bytes)
-    }
-
-    pub async fn write_changelog(&self) -> Result<Vec<Arc<DataFile>>> {
-        let batches = self.records.iter().map(|batch| batch.as_run(self.layout)).collect::<Result<Vec<_>>>()?;
-        let mut files = Vec::new();
-        for slots in self.buckets() {
-            let mut writer = self.writer(slots).of_changelog();
+impl Shared {
+    /// Returns the bucket's changelog and its runs.
+    async fn write(self: Arc<Self>, bucket: Bucket, mut slots: Vec<Slot>) -> Result<[Vec<Arc<DataFile>>; 2]> {
+        self.sort(&mut slots);
+        let writer = || RunWriter::new(&self.layout, bucket.clone(), Level::ZERO, self.row_group_bytes);
+        let mut changelog = writer().of_changelog();
+        if let Some(batches) = &self.announced {
             for slots in slots.chunks(self.rows_per_batch) {
-                writer.write(&gather(&batches, &Vec::from_iter(slots.iter().map(Slot::place)))?).await?;
+                changelog.write(&gather(batches, &Vec::from_iter(slots.iter().map(Slot::place)))?).await?;
             }
-            files.extend(writer.finish().await?);
         }
-        Ok(files)
+        let changelog = changelog.finish().await?;
+
+        let (projection, mut slots) = (Projection::everything(&self.layout), &slots[..]);
+        let (mut merged, mut owed) = (writer(), writer());
+        while !slots.is_empty() {
+            let (rows, owed_rows) = self.merge_some(&projection, &mut slots)?;
+            merged.write(&rows).await?;
+            owed.write(&owed_rows).await?;
+        }
+        Ok([changelog, [owed.finish().await?, merged.finish().await?].concat()])
     }
 
-    pub async fn write_runs(&self) -> Result<Vec<Arc<DataFile>>> {
-        let batches = self.records.iter().map(|batch| self.as_stored(batch)).collect::<Result<Vec<_>>>()?;
-        let (projection, mut files) = (Projection::everything(self.layout), Vec::new());
-        for mut slots in self.buckets() {
-            let (mut merged, mut owed) = (self.writer(slots), self.writer(slots));
-            while !slots.is_empty() {
-                let (rows, owed_rows) = self.merge_some(&projection, &batches, &mut slots)?;
-                merged.write(&rows).await?;
-                owed.write(&owed_rows).await?;
-            }
-            files.extend(owed.finish().await?.into_iter().chain(merged.finish().await?));
+    /// Leaves the versions of a key in log order.
+    fn sort(&self, slots: &mut [Slot]) {
+        let Some(keys) = &self.long_keys else { return slots.sort_unstable() };
+        let key = |slot: &Slot| keys[slot.batch as usize].row(slot.row as usize);
+        slots.sort_unstable_by(|a, b| a.prefix.cmp(&b.prefix).then_with(|| (key(a), a).cmp(&(key(b), b))));
+        for (nth, versions) in (0..).zip(slots.chunk_by_mut(|a, b| a.prefix == b.prefix && key(a) == key(b))) {
+            versions.iter_mut().for_each(|slot| slot.prefix = (0, nth));
         }
-        Ok(files)
     }
 
     /// Takes as many keys off the front of `slots` as make a batch.
-    fn merge_some(
-        &self,
-        projection: &Projection,
-        batches: &[RecordBatch],
-        slots: &mut &[Slot],
-    ) -> Result<(RecordBatch, RecordBatch)> {
+    fn merge_some(&self, projection: &Projection, slots: &mut &[Slot]) -> Result<(RecordBatch, RecordBatch)> {
         let (mut merger, mut versions, mut rows) =
-            (Merger::new(projection, batches, Extent::Part), Vec::new(), Vec::new());
+            (Merger::new(projection, &self.stored, Extent::Part), Vec::new(), Vec::new());
         let is_stored = |(batch, row): &Place| {
-            admit::is_stored(self.layout, RowKind::of_stored(self.records[*batch].kinds.value(*row)))
+            admit::is_stored(&self.layout, RowKind::of_stored(self.records[*batch].kinds.value(*row)))
         };
-        let skips_some = self.layout.has_changelog() && !admit::is_stored(self.layout, RowKind::Before);
+        let skips_some = self.layout.has_changelog() && !admit::is_stored(&self.layout, RowKind::Before);
         for key in slots.chunk_by(|a, b| a.prefix == b.prefix).take(self.rows_per_batch) {
             *slots = &slots[key.len()..];
             versions.clear();
@@ -132,13 +156,13 @@ impl<'a> Sorted<'a> {
         let batches = merger.finish()?;
         Ok((gather(&batches, &rows)?, gather(&batches, &merger.owed)?))
     }
+}
 
-    fn as_stored(&self, batch: &Records) -> Result<RecordBatch> {
-        let mut batch = batch.clone();
-        for column in self.layout.all_columns().into_iter().filter(|it| self.layout.engine.blanks_in_deletes(*it)) {
-            let deletes = BooleanArray::from_unary(&batch.kinds, |kind| kind == RowKind::Delete as i8);
-            batch.columns[column] = nullif(&batch.columns[column], &deletes)?;
-        }
-        batch.as_run(self.layout)
+fn as_stored(layout: &Layout, batch: &Records) -> Result<RecordBatch> {
+    let mut batch = batch.clone();
+    for column in layout.all_columns().into_iter().filter(|it| layout.engine.blanks_in_deletes(*it)) {
+        let deletes = BooleanArray::from_unary(&batch.kinds, |kind| kind == RowKind::Delete as i8);
+        batch.columns[column] = nullif(&batch.columns[column], &deletes)?;
     }
+    batch.as_run(layout)
 }
