@@ -64,7 +64,8 @@ pub async fn execute(command: Command, host: &Host) -> Result<()> {
 }
 
 pub async fn execute_on(lake: Lake, command: Command) -> Result<()> {
-    let lake = &lake.with_claims().await?;
+    let only_shows = matches!(command, Command::List { .. } | Command::Describe(_));
+    let lake = &if only_shows { lake } else { lake.with_claims().await? };
     match command {
         Command::List { .. } => print(&show::list(lake, lake.catalog.tables.keys()).await?).map(drop),
         Command::Describe(one) => print(&show::describe(lake, &one.table).await?).map(drop),

@@ -15,10 +15,6 @@ use crate::table::upkeep::rescale;
 use crate::table::write::Input;
 use crate::table::{Layout, Options};
 
-/// Staged files do not depend on these. Other options wait for the first run after the copy.
-const CHANGE_DURING_A_COPY: [&str; 4] =
-    ["file.compression", "file.compression.zstd-level", "inlet.max-partitions-per-write", "target-file-size"];
-
 impl Lake {
     pub(super) fn check_ownership(&self, layout: &Layout) -> Result<()> {
         let table = &layout.folder.id;
@@ -103,7 +99,7 @@ impl LakeTable {
         let Some(layout) = self.writing.clone() else { return Ok(()) };
         let mut schema = layout.schema.repeated_after(&layout.schema, self.lake.host.now());
         let asked = self.lake.options_of(&self.folder.id);
-        schema.options.extend(asked.into_iter().filter(|(key, _)| CHANGE_DURING_A_COPY.contains(&key.as_str())));
+        schema.options.extend(asked.into_iter().filter(|(key, _)| Options::may_change_during_a_copy(key)));
         if schema.options == layout.schema.options { Ok(()) } else { self.add_schema(schema) }
     }
 

@@ -14,6 +14,9 @@ use crate::units::{parse_count, parse_duration, parse_flag, parse_size};
 
 /// Before the name of a column whose `sum` stands for `count`.
 pub const COUNTS: &str = "inlet.counts.";
+/// The options that the staged files of a copy do not depend on.
+pub const FREE_OF_STAGED_FILES: [&str; 4] =
+    ["file.compression", "file.compression.zstd-level", "inlet.max-partitions-per-write", "target-file-size"];
 const HOUR: Duration = Duration::from_secs(3600);
 
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -159,6 +159,11 @@ impl Options {
         catalog::find(key).map(|(known, _)| known.scope)
     }
 
+    /// Other options wait for the first run after the copy.
+    pub fn may_change_during_a_copy(key: &str) -> bool {
+        catalog::FREE_OF_STAGED_FILES.contains(&key)
+    }
+
     /// What holds if the option is not set, where that can be spelled.
     pub fn default_of(key: &str) -> Option<&'static str> {
         catalog::find(key)?.0.default
