@@ -1,5 +1,8 @@
 //! The command line. Results go to stdout, and progress, logs and errors to stderr.
 
+mod allocator;
+#[cfg(feature = "bench")]
+mod bench;
 mod changes;
 mod check;
 mod definition;
@@ -81,6 +84,9 @@ enum Command {
     /// Print the JSON Schema of pipeline files, for editors
     #[command(after_help = examples::SCHEMA)]
     Schema(schema::Arguments),
+    #[cfg(feature = "bench")]
+    #[command(subcommand, hide = true)]
+    Bench(bench::Command),
 }
 
 /// Runs the `inlet` command with this process's arguments. The code is 0 when done, 1 on failure, and 2 for a wrong
@@ -140,6 +146,8 @@ fn execute(command: Command, log_format: Format, host: &Host) -> Result<()> {
             Command::Serve(arguments) => serve::execute(arguments, host).await,
             Command::Schema(arguments) => schema::execute(arguments),
             Command::Table(command) => table::execute(command, host).await,
+            #[cfg(feature = "bench")]
+            Command::Bench(command) => bench::execute(command, host).await,
         }
     });
     // The runtime ends with the process. Dropping it would wait for a read of standard input, and shutting it down

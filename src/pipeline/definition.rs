@@ -29,7 +29,7 @@ pub struct Definition {
     pub listen: Option<Address>,
     pub token: Option<String>,
     pub(super) checkpoint_interval: Duration,
-    pub(super) memory: usize,
+    pub memory: usize,
     pub(super) limits: Limits,
 }
 

@@ -24,6 +24,7 @@ mod location;
 
 pub use location::{escape_name, unescape_name};
 
+pub const CALLS_AT_ONCE: usize = 8;
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);
 /// In S3, GCS and Azure alike.
 const LONGEST_KEY: usize = 1024;
@@ -60,6 +61,11 @@ impl Folder {
         String::from_iter(
             [self.origin.to_string()].into_iter().chain(self.path.parts().map(|it| format!("/{}", it.as_ref()))),
         )
+    }
+
+    /// Whether each call waits for a network.
+    pub fn is_remote(&self) -> bool {
+        !self.is_on_disk
     }
 
     fn path_of(&self, name: &str) -> Path {
@@ -135,7 +141,9 @@ impl Folder {
 
     /// Starts a large file, which appears when the writer is shut down.
     pub fn upload(&self, name: &str) -> BufWriter {
-        BufWriter::with_capacity(self.store.clone(), self.path_of(name), 6 * MIB).with_max_concurrency(2)
+        // S3 takes no part below 5 MiB.
+        let part = if self.is_on_disk { MIB } else { 6 * MIB };
+        BufWriter::with_capacity(self.store.clone(), self.path_of(name), part).with_max_concurrency(2)
     }
 
     pub async fn delete(&self, name: &str) -> Result<()> {
@@ -223,5 +231,9 @@ impl Display for Folder {
 
 /// Runs storage calls a few at a time, and returns their results in order.
 pub async fn concurrently<T>(calls: Vec<impl Future<Output = Result<T>>>) -> Result<Vec<T>> {
-    stream::iter(calls).buffered(8).try_collect().await
+    at_once(CALLS_AT_ONCE, calls).await
+}
+
+pub async fn at_once<T>(most: usize, calls: Vec<impl Future<Output = Result<T>>>) -> Result<Vec<T>> {
+    stream::iter(calls).buffered(most).try_collect().await
 }

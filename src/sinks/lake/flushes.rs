@@ -14,9 +14,6 @@ use crate::host::Job;
 use crate::table::write::{self, Context, Input};
 use crate::table::{Layout, Tree};
 
-/// Enough to hide an object store's latency when many small tables flush.
-const MOST_AT_ONCE: usize = 8;
-
 pub struct Flushes {
     lake: Arc<Lake>,
     running: FuturesUnordered<BoxFuture<'static, Flushed>>,
@@ -85,7 +82,7 @@ impl Flushes {
         let layout = table.rows_layout()?;
         // What it looks for is found in files, so all earlier rows of the table have to be in one.
         let looks_back = table.lane(lane).buffer.looks_back(&layout);
-        while self.running.len() >= MOST_AT_ONCE || (looks_back && self.flushing.contains(&id)) {
+        while self.running.len() >= self.lake.tables_at_once() || (looks_back && self.flushing.contains(&id)) {
             self.finish_one(tables).await?;
         }
         let Some(table) = tables.get_mut(&id) else { return Ok(()) };
@@ -95,6 +92,8 @@ impl Flushes {
             earlier: if looks_back { table.flushed() } else { Tree::default() },
             input: if table.phase == Phase::Copying { Input::ChangesBesideCopy } else { Input::Changes },
             row_group_bytes: self.lake.resources.row_group_bytes,
+            // Flushes share the threads as they share the memory.
+            threads: (self.lake.resources.threads * bytes).div_ceil(self.lake.buffer_bytes().max(bytes)),
         };
         let job = Job::spawn(buffer.flush(layout.clone(), context));
         self.flushing.push(id.clone());

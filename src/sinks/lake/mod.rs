@@ -35,11 +35,17 @@ use super::{CatchUp, Known, Reach, Role, STAGING, Sink, Surroundings, TableCut};
 use crate::changelog::{Change, ChangeBatch, CheckpointId, TableId};
 use crate::error::{Error, Result};
 use crate::host::Host;
-use crate::storage::{Folder, concurrently, escape_name};
+use crate::storage::{CALLS_AT_ONCE, Folder, at_once, concurrently, escape_name};
 use crate::table::compact::Resources;
 use crate::table::format::Settings;
 use crate::table::read::Scan;
 use crate::table::{MergeEngine, OUR_USERS, Options, TableFolder, list_tables};
+use crate::units::MIB;
+
+/// The program, batches in transit, and the least that a flush and a compaction need.
+const FIXED_MEMORY: usize = 80 * MIB;
+const MEMORY_PER_BUSY_TABLE: usize = 4 * MIB;
+const MOST_BUSY_TABLES: usize = 128;
 
 /// What all tables of one pipeline share.
 struct Lake {
@@ -78,12 +84,20 @@ impl Lake {
 
     /// The rest is for batches in transit, Parquet encoders, compaction and what the allocator holds back.
     fn buffer_bytes(&self) -> usize {
-        self.memory * 3 / 8
+        (self.memory.saturating_sub(FIXED_MEMORY) / 2).clamp(self.memory / 8, self.memory * 3 / 8)
+    }
+
+    /// A table's part of a checkpoint is a chain of nine requests, so on an object store many have to overlap.
+    fn tables_at_once(&self) -> usize {
+        match self.warehouse.is_remote() {
+            true => (self.memory / MEMORY_PER_BUSY_TABLE).clamp(CALLS_AT_ONCE, MOST_BUSY_TABLES),
+            false => CALLS_AT_ONCE,
+        }
     }
 
     /// Taken from the buffers' share while cascades wait.
     fn cascade_bytes(&self) -> usize {
-        self.memory / 8
+        self.buffer_bytes() / 3
     }
 }
 
@@ -236,12 +250,14 @@ impl Sink for LakeSink {
     async fn prepare(&mut self, checkpoint: CheckpointId) -> Result<serde_json::Value> {
         self.cascades.resolve(&mut self.tables, &mut self.flushes).await?;
         self.flushes.flush_all(&mut self.tables).await?;
-        let saved = concurrently(self.tables.values_mut().map(|table| table.prepare(checkpoint)).collect()).await?;
+        let prepares = self.tables.values_mut().map(|table| table.prepare(checkpoint));
+        let saved = at_once(self.lake.tables_at_once(), prepares.collect()).await?;
         serde_json::to_value(Vec::from_iter(saved.into_iter().flatten())).map_err(Error::internal)
     }
 
     async fn commit(&mut self) -> Result<Vec<TableCut>> {
-        let cuts = concurrently(self.tables.values_mut().map(LakeTable::commit).collect()).await?;
+        let cuts =
+            at_once(self.lake.tables_at_once(), self.tables.values_mut().map(LakeTable::commit).collect()).await?;
         let released = Vec::from_iter(self.tables.extract_if(.., |_, table| table.phase == Phase::Released));
         for (_, table) in released.iter().filter(|(id, _)| id.database == STAGING) {
             table.folder.remove().await?;
@@ -251,7 +267,7 @@ impl Sink for LakeSink {
 
     async fn renumber(&mut self, checkpoint: CheckpointId, refresh: bool) -> Result<(serde_json::Value, Reach)> {
         if refresh {
-            concurrently(self.tables.values_mut().map(LakeTable::refresh).collect()).await?;
+            at_once(self.lake.tables_at_once(), self.tables.values_mut().map(LakeTable::refresh).collect()).await?;
         }
         let reach = self.tables.values_mut().map(|table| table.renumber(checkpoint)).max().unwrap_or(Reach::Nothing);
         let saved = Vec::from_iter(self.tables.values().filter_map(|table| table.saved(None)));

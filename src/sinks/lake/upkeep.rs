@@ -1,11 +1,11 @@
 //! Compaction and expiry in the background. Either may be abandoned.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::BoxFuture;
-use futures::stream::FuturesUnordered;
+use futures::stream::{self, FuturesUnordered};
 use futures::{FutureExt, StreamExt};
 
 use super::lake_table::{LakeTable, Lane, Phase};
@@ -14,6 +14,7 @@ use crate::changelog::TableId;
 use crate::error::Result;
 use crate::host::Job;
 use crate::sinks::{CatchUp, Role};
+use crate::storage::{CALLS_AT_ONCE, at_once};
 use crate::table::compact::{self, Depth, Outcome};
 use crate::table::format::{Bucket, SnapshotId};
 use crate::table::{Layout, Tree, upkeep};
@@ -46,7 +47,8 @@ pub struct Upkeep {
     lake: Arc<Lake>,
     running: FuturesUnordered<BoxFuture<'static, Done>>,
     done: Vec<Done>,
-    compacting: HashSet<Target>,
+    /// Each with the shares that it takes.
+    compacting: HashMap<Target, u32>,
     expiring: bool,
 }
 
@@ -56,7 +58,7 @@ impl Upkeep {
             lake: lake.clone(),
             running: FuturesUnordered::new(),
             done: Vec::new(),
-            compacting: HashSet::new(),
+            compacting: HashMap::new(),
             expiring: false,
         }
     }
@@ -69,13 +71,15 @@ impl Upkeep {
     }
 
     pub async fn tend(&mut self, tables: &mut Tables) -> Result<()> {
+        while let Some(Some(done)) = self.running.next().now_or_never() {
+            self.done.push(done);
+        }
+        let mut finished = BTreeMap::<TableId, Vec<Compacted>>::new();
         while let Some(done) = self.done.pop() {
             match done {
                 Done::Compaction(compacted) => {
                     self.compacting.remove(&compacted.target);
-                    if let Some(table) = tables.get_mut(&compacted.target.table) {
-                        take_in(table, *compacted).await?;
-                    }
+                    finished.entry(compacted.target.table.clone()).or_default().push(*compacted);
                 }
                 Done::Expiry(result) => {
                     self.expiring = false;
@@ -83,6 +87,8 @@ impl Upkeep {
                 }
             }
         }
+        let commits = tables.iter_mut().filter_map(|(id, table)| Some(take_in_all(table, finished.remove(id)?)));
+        at_once(self.lake.tables_at_once(), commits.collect()).await?;
         tables
             .values_mut()
             .filter(|table| table.may_need_compaction)
@@ -109,27 +115,20 @@ impl Upkeep {
         let (mut aging, mut is_full) = (std::mem::take(&mut table.schedule.aging), false);
         for (lane, layout, tree) in trees(table) {
             for (bucket, files) in tree.buckets() {
-                is_full = self.compacting.len() >= self.lake.resources.threads;
+                is_full = self.compacting.values().sum::<u32>() as usize >= self.lake.resources.shares;
                 let target = Target { table: table.folder.id.clone(), lane, bucket: bucket.clone() };
                 if is_full {
                     break;
-                } else if self.compacting.contains(&target) {
+                } else if self.compacting.contains_key(&target) {
                     continue;
                 }
-                let stale = if aging.remove(bucket) && lane.is_none() {
-                    compact::pick(layout, bucket, files, Depth::Stale)?
-                } else {
-                    None
-                };
-                let Some(picked) =
-                    stale.map_or_else(|| compact::pick(layout, bucket, files, Depth::Due), |it| Ok(Some(it)))?
-                else {
-                    continue;
-                };
+                let pick = |depth| compact::pick(layout, bucket, files, depth, &self.lake.resources);
+                let stale = if aging.remove(bucket) && lane.is_none() { pick(Depth::Stale)? } else { None };
+                let Some(picked) = stale.map_or_else(|| pick(Depth::Due), |it| Ok(Some(it)))? else { continue };
                 let picked = if lane.is_some() { picked.keeping_deletes() } else { picked };
+                self.compacting.insert(target.clone(), picked.shares(layout));
                 let job = Job::spawn(picked.run(layout.clone(), self.lake.resources.row_group_bytes));
                 let (layout, began) = (layout.clone(), (table.epoch, table.version.id()));
-                self.compacting.insert(target.clone());
                 self.running.push(
                     job.map(move |outcome| Done::Compaction(Box::new(Compacted { target, layout, began, outcome })))
                         .boxed(),
@@ -163,12 +162,13 @@ impl Upkeep {
 }
 
 async fn expire_all(tables: Vec<Arc<Layout>>) -> Result<()> {
-    for layout in tables {
+    let expire = async |layout: Arc<Layout>| {
         // Old files that stay cost only space, which is no reason to stop the pipeline.
         if let Err(error) = upkeep::tend(&layout, layout.options.retention).await {
             tracing::warn!("cannot expire old snapshots of {}: {error}", layout.folder.id);
         }
-    }
+    };
+    stream::iter(tables).for_each_concurrent(CALLS_AT_ONCE, expire).await;
     Ok(())
 }
 
@@ -193,6 +193,13 @@ fn trees(table: &LakeTable) -> Vec<(Option<Lane>, &Arc<Layout>, &Tree)> {
 fn is_clogged(table: &LakeTable) -> bool {
     let is_clogged = |layout: &Layout, files| compact::run_count(files) > layout.options.stop_trigger();
     trees(table).into_iter().any(|(_, layout, tree)| tree.buckets().any(|(_, files)| is_clogged(layout, files)))
+}
+
+async fn take_in_all(table: &mut LakeTable, finished: Vec<Compacted>) -> Result<()> {
+    for compacted in finished {
+        take_in(table, compacted).await?;
+    }
+    Ok(())
 }
 
 async fn take_in(

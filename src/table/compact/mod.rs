@@ -21,12 +21,17 @@ pub use pick::{pick, run_count};
 pub use settle::{flatten, settle};
 use tokio::sync::Semaphore;
 
+use super::Layout;
 use super::format::{Bucket, DataFile, Level};
 use crate::error::{Error, Result};
 use crate::host::Job;
 use crate::units::MIB;
 
 const MEMORY_PER_COMPACTION: usize = 256 * MIB;
+const MEMORY_PER_RUN: usize = 20 * MIB;
+/// A compaction that reads less than this from an object store mostly waits, so several share one thread's place.
+const SMALL_BYTES: u64 = MIB as u64;
+const SHARES_PER_THREAD: u32 = 8;
 
 /// How far to compact.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -57,6 +62,13 @@ impl Compaction {
     pub fn keeping_deletes(self) -> Self {
         Self { is_whole: false, ..self }
     }
+
+    /// How many of the [`Resources::shares`] it takes.
+    pub fn shares(&self, layout: &Layout) -> u32 {
+        let consulted = self.older.iter().filter(|_| layout.options.looks_up());
+        let bytes: u64 = self.inputs.iter().chain(consulted).map(|file| file.size).sum();
+        if bytes < SMALL_BYTES && layout.folder.root.is_remote() { 1 } else { SHARES_PER_THREAD }
+    }
 }
 
 /// The memory and the threads that rewrites share.
@@ -66,8 +78,12 @@ pub struct Resources {
     pub buffer_bytes: usize,
     /// A merge holds one row group for each of its runs.
     pub row_group_bytes: usize,
+    /// Of one merge.
+    most_runs: usize,
     pub threads: usize,
-    slots: Arc<Semaphore>,
+    /// The threads, in the parts that small compactions take.
+    pub shares: usize,
+    free: Arc<Semaphore>,
 }
 
 impl Resources {
@@ -76,12 +92,29 @@ impl Resources {
         let threads =
             (memory / MEMORY_PER_COMPACTION).clamp(1, std::thread::available_parallelism().map_or(1, usize::from));
         let row_group_bytes = (memory / 128).clamp(MIB / 2, 64 * MIB);
-        Self { buffer_bytes: memory / 8, row_group_bytes, threads, slots: Arc::new(Semaphore::new(threads)) }
+        let shares = threads * SHARES_PER_THREAD as usize;
+        let most_runs = (memory / MEMORY_PER_RUN).clamp(6, 12);
+        Self {
+            buffer_bytes: memory / 8,
+            row_group_bytes,
+            most_runs,
+            threads,
+            shares,
+            free: Arc::new(Semaphore::new(shares)),
+        }
     }
 
     /// Waits for a thread to be free.
     pub async fn run<T: Send + 'static>(&self, work: impl Future<Output = Result<T>> + Send + 'static) -> Result<T> {
-        let _slot = self.slots.acquire().await.map_err(Error::internal)?;
+        self.run_on(SHARES_PER_THREAD, work).await
+    }
+
+    async fn run_on<T: Send + 'static>(
+        &self,
+        shares: u32,
+        work: impl Future<Output = Result<T>> + Send + 'static,
+    ) -> Result<T> {
+        let _held = self.free.acquire_many(shares).await.map_err(Error::internal)?;
         Job::spawn(work).await
     }
 }

@@ -4,14 +4,11 @@ use std::cmp::Reverse;
 use std::sync::Arc;
 
 use super::lifetime::Lifetime;
-use super::{Compaction, Depth};
+use super::{Compaction, Depth, Resources};
 use crate::error::Result;
 use crate::table::format::{Bucket, DataFile, Level};
 use crate::table::read::sections;
 use crate::table::{Layout, Options};
-
-/// A merge holds a row group of each run in memory, so this bounds its size.
-const MOST_RUNS_AT_ONCE: usize = 12;
 
 struct Run {
     level: Level,
@@ -33,7 +30,13 @@ pub fn run_count(files: &[Arc<DataFile>]) -> usize {
 }
 
 /// The next compaction that one bucket's files call for, if any.
-pub fn pick(layout: &Layout, bucket: &Bucket, files: &[Arc<DataFile>], depth: Depth) -> Result<Option<Compaction>> {
+pub fn pick(
+    layout: &Layout,
+    bucket: &Bucket,
+    files: &[Arc<DataFile>],
+    depth: Depth,
+    resources: &Resources,
+) -> Result<Option<Compaction>> {
     let (runs, options) = (runs(files), &layout.options);
     let fresh = &runs[..runs.partition_point(|run| run.level == Level::ZERO)];
     let top = runs.iter().map(|run| run.level).fold(options.top_level(), Level::max);
@@ -64,8 +67,8 @@ pub fn pick(layout: &Layout, bucket: &Bucket, files: &[Arc<DataFile>], depth: De
     let (bucket, inputs, announces) = (bucket.clone(), files_of(&runs[..count]), true);
 
     // A huge transaction leaves more overlapping runs than fit in memory: thin them out first.
-    if fresh.len() > 2 && sections(layout, &inputs)?.iter().any(|section| section.runs.len() > MOST_RUNS_AT_ONCE) {
-        let windows = fresh.windows(fresh.len().min(MOST_RUNS_AT_ONCE));
+    if fresh.len() > 2 && sections(layout, &inputs)?.iter().any(|section| section.runs.len() > resources.most_runs) {
+        let windows = fresh.windows(fresh.len().min(resources.most_runs));
         let inputs = windows
             .min_by_key(|window| window.iter().map(|run| run.size).sum::<u64>())
             .map(files_of)

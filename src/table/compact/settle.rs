@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use futures::{StreamExt, TryStreamExt, stream};
 
-use super::{Compaction, Depth, Outcome, Resources, pick};
+use super::{Compaction, Depth, Outcome, Resources, SHARES_PER_THREAD, pick};
 use crate::error::{Error, Result};
 use crate::table::format::Bucket;
 use crate::table::{Garbage, Layout, Tree, Version, append};
@@ -74,18 +74,19 @@ async fn round(
 ) -> Result<(Vec<Outcome>, Vec<Bucket>)> {
     let (mut jobs, mut finished, row_group_bytes) = (Vec::new(), Vec::new(), resources.row_group_bytes);
     for (bucket, files) in tree.buckets().filter(|(bucket, _)| !done.contains(bucket)) {
-        let picked = if layout.has_key() { pick(layout, bucket, files, depth)? } else { None };
+        let picked = if layout.has_key() { pick(layout, bucket, files, depth, resources)? } else { None };
         if picked.is_none() && (layout.has_key() || !append::has_work(layout, files, depth)) {
             continue;
         }
         finished.extend(picked.as_ref().is_none_or(|picked| picked.is_whole).then(|| bucket.clone()));
         let (layout, files) = (layout.clone(), files.to_vec());
-        jobs.push(resources.run(async move {
+        let shares = picked.as_ref().map_or(SHARES_PER_THREAD, |picked| picked.shares(&layout));
+        jobs.push(resources.run_on(shares, async move {
             match picked {
                 Some(picked) => Compaction { announces, ..picked }.run(layout, row_group_bytes).await,
                 None => append::compact(layout, files, depth, row_group_bytes).await.map(Outcome::from),
             }
         }));
     }
-    Ok((stream::iter(jobs).buffered(2 * resources.threads).try_collect().await?, finished))
+    Ok((stream::iter(jobs).buffered(2 * resources.shares).try_collect().await?, finished))
 }

@@ -107,7 +107,8 @@ fn matching_rows(
     Ok(std::iter::from_fn(|| numbers.next_range().map(|range| *range.start()..range.end() + 1)).collect())
 }
 
-/// As many rows as take about a megabyte in memory, in the file's widest row group.
+/// As many rows as take about a megabyte in memory, in the file's widest row group. Small row groups come from a small
+/// budget, and get smaller batches.
 fn batch_rows(metadata: &ParquetMetaData) -> usize {
     let widths = metadata.row_groups().iter().map(|group| {
         let columns = group.columns().iter();
@@ -115,7 +116,8 @@ fn batch_rows(metadata: &ParquetMetaData) -> usize {
             columns.map(|it| it.unencoded_byte_array_data_bytes().unwrap_or(0).max(it.uncompressed_size())).sum();
         bytes / group.num_rows().max(1) + 4 * group.num_columns() as i64
     });
-    (MIB / widths.max().unwrap_or(1).max(1) as usize).clamp(1, 8192)
+    let largest = metadata.row_groups().iter().map(|group| group.compressed_size()).max().unwrap_or(0) as usize;
+    ((largest / 4).clamp(MIB / 4, MIB) / widths.max().unwrap_or(1).max(1) as usize).clamp(1, 8192)
 }
 
 /// The length and the CRC-32 of all row groups, if the file's writer has noted them.

@@ -1,0 +1,105 @@
+//! `inlet bench`, in a build with the feature `bench`: the table writer and reader without a source, for
+//! `benches/upserts.py` to time beside Java Paimon's.
+
+mod orders;
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use futures::{FutureExt, TryStreamExt};
+
+use super::output::print;
+use crate::changelog::{Change, CheckpointId, TableId};
+use crate::error::{Error, Result};
+use crate::host::Host;
+use crate::settings::Block;
+use crate::sinks::lake::{LakeConfig, LakeSink, PROPERTIES_PREFIX, WAREHOUSE_KEY};
+use crate::sinks::{CatchUp, Role, Sink, Surroundings};
+use crate::storage::Folder;
+use crate::table::read::Scan;
+use crate::table::{Layout, TableFolder, Version};
+use crate::units::parse_size;
+
+const COMMITS: u64 = 10;
+const VERSIONS_PER_KEY: u64 = 5;
+const ROWS_PER_BATCH: u64 = 8192;
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Write orders under random keys in ten commits, and print the seconds that each tenth took
+    Write(Write),
+    /// Read all columns of all orders, and print their number
+    Read { warehouse: String },
+}
+
+#[derive(clap::Args)]
+pub struct Write {
+    warehouse: String,
+    #[arg(value_parser = clap::value_parser!(u64).range(COMMITS..))]
+    rows: u64,
+    /// Table options. With bucket=-1 the table has no key
+    #[arg(value_name = "KEY=VALUE")]
+    options: Vec<String>,
+    #[arg(long, value_name = "SIZE", value_parser = parse_size, default_value = "512MiB")]
+    memory: usize,
+}
+
+pub async fn execute(command: Command, host: &Host) -> Result<()> {
+    let table = TableId::new("bench", "orders");
+    match command {
+        Command::Write(arguments) => arguments.write(table, host).await,
+        Command::Read { warehouse } => read(TableFolder::new(&Folder::open(&warehouse)?, &table, host)).await,
+    }
+}
+
+impl Write {
+    async fn write(self, table: TableId, host: &Host) -> Result<()> {
+        super::allocator::fit_to(self.memory);
+        let mut sink = self.open(host)?;
+        let has_key = !self.options.iter().any(|option| option == "bucket=-1");
+        sink.recover(None).await?;
+        sink.apply(table.clone(), Change::Schema(Arc::new(orders::schema(has_key)))).await?;
+        for commit in 1..=COMMITS {
+            let (began, end) = (Instant::now(), self.rows * commit / COMMITS);
+            for start in (self.rows * (commit - 1) / COMMITS..end).step_by(ROWS_PER_BATCH as usize) {
+                let batch = orders::batch(start..end.min(start + ROWS_PER_BATCH), self.rows / VERSIONS_PER_KEY)?;
+                sink.apply(table.clone(), Change::Rows(batch)).await?;
+                if sink.needs_tending().now_or_never().is_some() {
+                    sink.tend().await?;
+                }
+            }
+            sink.prepare(CheckpointId(commit as i64)).await?;
+            sink.commit().await?;
+            sink.catch_up(if commit == COMMITS { CatchUp::Fully } else { CatchUp::Enough }).await?;
+            print(&format!("{}\n", began.elapsed().as_secs_f64()))?;
+        }
+        Ok(())
+    }
+
+    fn open(&self, host: &Host) -> Result<LakeSink> {
+        let mut block = Block::new("sink");
+        block.set(WAREHOUSE_KEY, &self.warehouse);
+        for option in &self.options {
+            let (key, value) =
+                option.split_once('=').ok_or_else(|| Error::usage(format!("`{option}` is not KEY=VALUE")))?;
+            block.set(format!("{PROPERTIES_PREFIX}{key}"), value);
+        }
+        let around = Surroundings {
+            warehouse: &Folder::open(&self.warehouse)?,
+            host,
+            pipeline: "bench",
+            identity: "000000000000",
+            memory: self.memory,
+            source_can_copy_again: false,
+            role: Role::Alone,
+        };
+        Ok(LakeSink::new(Some(LakeConfig::parse(&mut block)?), &around))
+    }
+}
+
+async fn read(folder: TableFolder) -> Result<()> {
+    let layout = Layout::latest(&folder).await?.ok_or_else(|| Error::setup(format!("{folder} has no table")))?;
+    let batches = Scan::everything(&layout, &Version::latest(&folder).await?.tree)?.rows();
+    let rows = batches.try_fold(0, async |rows, batch| Ok(rows + batch.num_rows())).await?;
+    print(&format!("{rows}\n")).map(drop)
+}
