@@ -1,4 +1,4 @@
-"""Times inlet's copy and catch-up beside the server's own client, which downloads the same data and discards it."""
+"""Times inlet beside its peers, checks each table that it writes, and fails if a target is missed."""
 
 import argparse
 import sys
@@ -6,11 +6,16 @@ from collections.abc import Callable
 from functools import partial
 
 import databases
+import distant_store
 import documents
+import freshness
 import growth
+import long_history
 import lookups
+import memory
 import messages
 import transforms
+import upserts
 import verification
 import views
 from measure import HEADER, LINE
@@ -20,6 +25,13 @@ SOURCES: dict[str, Callable[[str, int, int], bool]] = {
     "mysql": partial(databases.run, "mysql"),
     "mongodb": documents.run,
     "kafka": messages.run,
+    "upserts": upserts.run,
+    "freshness": freshness.run,
+    "tenfold": memory.tenfold,
+    "tables": memory.many_tables,
+    "idle": memory.idle,
+    "s3": distant_store.run,
+    "snapshots": long_history.run,
     "transform": transforms.run,
     "views": views.run,
     "verify": verification.run,
@@ -31,12 +43,14 @@ SOURCES: dict[str, Callable[[str, int, int], bool]] = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--inlet", required=True, help="the binary to measure")
-    parser.add_argument("--source", choices=SOURCES, help="only this server, or only this feature")
+    parser.add_argument(
+        "--source", choices=SOURCES, action="append", help="only this server or feature; may be repeated"
+    )
     parser.add_argument("--rows", type=int, default=4_000_000)
     parser.add_argument("--changes", type=int, default=2_000_000)
     arguments = parser.parse_args()
     print(LINE.format(*HEADER), flush=True)
-    sources = [arguments.source] if arguments.source else list(SOURCES)
+    sources = arguments.source or list(SOURCES)
     met = [SOURCES[source](arguments.inlet, arguments.rows, arguments.changes) for source in sources]
     print(f"targets: {'met' if all(met) else 'MISSED'}")
     sys.exit(not all(met))

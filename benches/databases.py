@@ -1,17 +1,15 @@
-"""Postgres and MySQL: the copy of the orders, and the catch-up on their changes."""
+"""Postgres and MySQL: the copy of the orders, and the catch-up on their changes, beside Flink and the own clients."""
 
-import re
-import tempfile
 from collections.abc import Callable
-from pathlib import Path
 
+import flink
 import servers
-from measure import Peer, check, compare
-from orders import CHANGES_PER_TRANSACTION, CHECKSUM
+from measure import Peer
+from orders import fill, run_changes, sums
 from servers import TOOLS, Server
+from trials import Target, trials
 
-LEAST_ROWS_PER_CPU_SECOND = 250_000
-WORKLOADS = Path(__file__).parent / "workloads"
+COPY = Target(700_000, 1.5)
 
 
 def postgres_copy(server: Server) -> Peer:
@@ -39,24 +37,18 @@ def mysql_log(server: Server, churn: Callable[[], object]) -> Peer:
     return Peer("mysqlbinlog -R", [TOOLS / "mysql/bin/mysqlbinlog", *server.connection, *options])
 
 
-SOURCES = {"postgres": (servers.postgres, postgres_copy, postgres_log), "mysql": (servers.mysql, mysql_copy, mysql_log)}
+SOURCES = {
+    "postgres": (servers.postgres, postgres_copy, postgres_log, Target(500_000, 1)),
+    "mysql": (lambda: servers.mysql(), mysql_copy, mysql_log, Target(500_000, 3)),
+}
 
 
 def run(source: str, inlet: str, rows: int, changes: int) -> bool:
-    start, copy_peer, log_peer = SOURCES[source]
-    transactions = changes // CHANGES_PER_TRANSACTION
-    with start() as server, tempfile.TemporaryDirectory(prefix="inlet-bench-") as lake:
-
-        def sync(work: str, count: int, peer: Peer) -> bool:
-            met = compare(
-                f"{source} {work}", count, peer, [inlet, "sync", server.url, lake, "--once"], LEAST_ROWS_PER_CPU_SECOND
-            )
-            query = CHECKSUM.format(table=server.table, id="id", price="price")
-            check(inlet, lake, query, re.split(r"[|\t]", server.execute(query)))
-            return met
-
-        server.execute((WORKLOADS / f"{source}.sql").read_text() + f"CALL fill({rows});")
-        server.execute("VACUUM ANALYZE orders" if source == "postgres" else "ANALYZE TABLE orders")
-        copied = sync("copy", rows, copy_peer(server))
-        peer = log_peer(server, lambda: server.execute(f"CALL churn({rows}, {transactions});"))
-        return sync("catch-up", transactions * CHANGES_PER_TRANSACTION, peer) and copied
+    start, copy_peer, log_peer, catch_up = SOURCES[source]
+    with start() as server, trials(inlet, server.url) as lakes:
+        fill(server, rows)
+        copied = lakes.sync(f"{source} copy", rows, sums(server), copy_peer(server), COPY)
+        peer = log_peer(server, lambda: run_changes(server, rows, changes))
+        caught_up = lakes.sync(f"{source} catch-up", changes, sums(server), peer, catch_up)
+    flink.run(source, inlet, rows, changes)
+    return copied and caught_up

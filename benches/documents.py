@@ -1,16 +1,16 @@
 """MongoDB: the copy of the orders, and the catch-up on their changes. Run by itself, it is the peer."""
 
 import sys
-import tempfile
 from decimal import Decimal
 from typing import Any
 
 import servers
 from bson import DatetimeMS, Decimal128, Timestamp
 from bson.raw_bson import RawBSONDocument
-from measure import Peer, check, compare
+from measure import Peer
 from orders import CHECKSUM, churn, order
 from pymongo import MongoClient
+from trials import Target, trials
 
 Document = dict[str, Any]
 
@@ -37,17 +37,14 @@ def document(i: int) -> Document:
 
 
 def run(inlet: str, rows: int, changes: int) -> bool:
-    with servers.mongodb() as url, tempfile.TemporaryDirectory(prefix="inlet-bench-") as lake:
+    with servers.mongodb() as url, trials(inlet, url) as lakes:
         database = MongoClient[Document](url).bench
         orders = database.orders
 
         def sync(work: str, count: int, peer: Peer) -> bool:
-            met = compare(f"mongodb {work}", count, peer, [inlet, "sync", url, lake, "--once"])
             query = CHECKSUM.format(table="bench.orders", id="_id", price="CAST(price AS DECIMAL(12, 2))")
-            check(
-                inlet, lake, query, [str(value) for value in orders.aggregate([{"$group": SUMS}]).next().values()][1:]
-            )
-            return met
+            expected = [str(value) for value in orders.aggregate([{"$group": SUMS}]).next().values()][1:]
+            return lakes.sync(f"mongodb {work}", count, (query, expected), peer, Target(300_000))
 
         for first in range(1, rows + 1, 10_000):
             orders.insert_many(document(i) for i in range(first, min(first + 10_000, rows + 1)))

@@ -51,7 +51,7 @@ def run(inlet: str, _rows: int, _changes: int) -> bool:
     met = True
     for name, shape, size, flags in SHAPES:
         (few, small), (many, large) = (sync(inlet, shape(count), flags) for count in (size, 10 * size))
-        print_line(f"{size:,} {name}", few, small, "", small)
+        print_line(f"{size:,} {name}", few, small)
         print_line(f"{10 * size:,} {name}", many, large, "a tenth", small)
         met &= large.seconds < MOST_RATIO * small.seconds and large.peak_mebibytes < MOST_MEBIBYTES
     return met

@@ -2,8 +2,13 @@
 
 import os
 import shutil
+import statistics
 import subprocess
+import tempfile
+import threading
 import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,8 +16,9 @@ from servers import Command
 
 MOST_MEBIBYTES = 512
 ROUNDS = 5
-HEADER = ("work", "rows", "seconds", "rows/s", "CPU-s", "rows/CPU-s", "peak MiB", "own client", "seconds", "ratio")
-LINE = "{:<26} {:>10} {:>8} {:>10} {:>6} {:>11} {:>9}  {:<15} {:>7} {:>6}"
+HEADER = ("work", "rows", "seconds", "CPU-s", "rows/CPU-s", "peak MiB", "MiB out", "serial", "peer", "seconds", "ratio")
+LINE = "{:<38} {:>10} {:>8} {:>6} {:>11} {:>9} {:>8} {:>7}  {:<15} {:>7} {:>6}"
+QUIET = {"INLET_LOG": "warn"}
 
 
 @dataclass
@@ -20,6 +26,10 @@ class Usage:
     seconds: float
     cpu_seconds: float
     peak_mebibytes: float
+    written_mebibytes: float = 0
+    serial_share: float | None = None
+    """The busiest thread's share of the CPU time, which more cores cannot shorten."""
+    output: str = ""
 
 
 @dataclass
@@ -28,13 +38,61 @@ class Peer:
     command: Command
 
 
-def measure(command: Command) -> Usage:
-    start = time.monotonic()
-    process = subprocess.Popen(command, stdout=subprocess.DEVNULL, env={**os.environ, "INLET_LOG": "warn"})
-    _, status, usage = os.wait4(process.pid, 0)
-    if status != 0:
-        raise RuntimeError(f"{command[0]} failed")
-    return Usage(time.monotonic() - start, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024)
+def cpu_seconds(task: Path) -> float:
+    """Of a process's or a thread's folder in /proc."""
+    user, system = (task / "stat").read_text().rsplit(")", 1)[1].split()[11:13]
+    return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
+
+
+def reading(process: int, file: str, name: str) -> int:
+    """The number after `name:` in a file of /proc."""
+    return int(Path(f"/proc/{process}/{file}").read_text().split(f"\n{name}:")[1].split()[0])
+
+
+def measure(command: Command, keeps_output: bool = False) -> Usage:
+    ended, busiest = threading.Event(), [0.0]
+
+    def watch_threads() -> None:
+        while not ended.wait(0.1):
+            with suppress(OSError):
+                busiest[0] = max(busiest + [cpu_seconds(it) for it in Path(f"/proc/{process.pid}/task").iterdir()])
+
+    with tempfile.TemporaryFile("w+") as output:
+        start = time.monotonic()
+        process = subprocess.Popen(
+            command, stdout=output if keeps_output else subprocess.DEVNULL, env=os.environ | QUIET
+        )
+        threading.Thread(target=watch_threads, daemon=True).start()
+        _, status, usage = os.wait4(process.pid, 0)
+        seconds, cpu = time.monotonic() - start, usage.ru_utime + usage.ru_stime
+        ended.set()
+        if status != 0:
+            raise RuntimeError(f"{command[0]} failed")
+        output.seek(0)
+        return Usage(seconds, cpu, usage.ru_maxrss / 1024, usage.ru_oublock / 2048, busiest[0] / cpu, output.read())
+
+
+@contextmanager
+def following(command: Command, environment: Mapping[str, str] = {}) -> Iterator[subprocess.Popen[bytes]]:
+    """Runs a pipeline for the time being, which must then stop well."""
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, env={**os.environ, **QUIET, **environment}) as pipeline:
+        try:
+            yield pipeline
+        finally:
+            pipeline.terminate()
+    if pipeline.returncode != 0:
+        raise RuntimeError(f"the pipeline has ended with {pipeline.returncode}")
+
+
+def median(runs: list[Usage]) -> Usage:
+    """But with the highest peak."""
+    return Usage(
+        statistics.median(it.seconds for it in runs),
+        statistics.median(it.cpu_seconds for it in runs),
+        max(it.peak_mebibytes for it in runs),
+        statistics.median(it.written_mebibytes for it in runs),
+        statistics.median(it.serial_share or 0 for it in runs),
+    )
 
 
 def fastest(commands: list[list[str]], lakes: list[Path], starts: list[Path] | None) -> list[Usage]:
@@ -49,21 +107,27 @@ def fastest(commands: list[list[str]], lakes: list[Path], starts: list[Path] | N
     return [min(runs, key=lambda usage: usage.seconds) for runs in usages]
 
 
-def print_line(work: str, rows: int, ours: Usage, peer: str, theirs: Usage) -> None:
-    seconds, cpu = ours.seconds, ours.cpu_seconds
-    rates = f"{seconds:.1f}", f"{rows / seconds:,.0f}", f"{cpu:.1f}", f"{rows / cpu:,.0f}"
-    against = peer, f"{theirs.seconds:.1f}", f"{seconds / theirs.seconds:.2f}"
-    print(LINE.format(work, f"{rows:,}", *rates, f"{ours.peak_mebibytes:.0f}", *against), flush=True)
+def print_line(work: str, rows: int, ours: Usage, peer: str = "", theirs: Usage | None = None) -> None:
+    times = f"{ours.seconds:.1f}", f"{ours.cpu_seconds:.1f}", f"{rows / ours.cpu_seconds:,.0f}"
+    serial = "" if ours.serial_share is None else f"{ours.serial_share:.0%}"
+    sizes = f"{ours.peak_mebibytes:.0f}", f"{ours.written_mebibytes:.0f}"
+    against = (f"{theirs.seconds:.1f}", f"{ours.seconds / theirs.seconds:.2f}") if theirs else ("", "")
+    print(LINE.format(work, f"{rows:,}", *times, *sizes, serial, peer, *against).rstrip(), flush=True)
 
 
-def compare(work: str, rows: int, peer: Peer, command: Command, least: int = 0) -> bool:
-    """Returns whether it does `least` rows in a CPU-second, and stays within its memory."""
-    theirs, ours = measure(peer.command), measure(command)
-    print_line(work, rows, ours, peer.name, theirs)
-    return rows / ours.cpu_seconds >= least and ours.peak_mebibytes < MOST_MEBIBYTES
+def meets(targets: Mapping[str, bool]) -> bool:
+    """Takes whether each target holds, and names those that do not."""
+    for target in (target for target, holds in targets.items() if not holds):
+        print(f"  missed: {target}", flush=True)
+    return all(targets.values())
 
 
-def check(inlet: str, lake: str, query: str, expected: list[str]) -> None:
-    found = subprocess.check_output([inlet, "sql", lake, query, "--format=csv"], text=True).splitlines()[1]
-    if found.split(",") != expected:
+def answer(inlet: str, lake: str | Path, query: str, environment: Mapping[str, str] = {}) -> list[str]:
+    """The first row."""
+    command = [inlet, "sql", str(lake), query, "--format=csv"]
+    return subprocess.check_output(command, text=True, env={**os.environ, **environment}).splitlines()[1].split(",")
+
+
+def check(inlet: str, lake: str | Path, query: str, expected: list[str], environment: Mapping[str, str] = {}) -> None:
+    if (found := answer(inlet, lake, query, environment)) != expected:
         raise RuntimeError(f"the lake has {found}, and the source {expected}")

@@ -9,10 +9,11 @@ from pathlib import Path
 
 import servers
 from confluent_kafka import OFFSET_BEGINNING, Consumer, Producer, TopicPartition
-from measure import Peer, check, compare
+from measure import MOST_MEBIBYTES, Peer, measure
 from orders import CHECKSUM, Order, churn, order
+from trials import Target, judge, trials
 
-LEAST_DECODED_PER_CPU_SECOND = 300_000
+TARGET = Target(300_000)
 # A message with its schema is five times as long.
 SHARE_WITH_SCHEMA = 4
 COLUMNS = (
@@ -84,26 +85,26 @@ def produce(address: str, file: Path, rows: int, changes: int, with_schema: bool
 
 def replay(inlet: str, address: str, folder: Path, rows: int, changes: int, with_schema: bool) -> bool:
     topic, shown = ("typed", ", schemas") if with_schema else ("plain", "")
-    file, lake = folder / f"{topic}.jsonl", str(folder / topic)
+    file = folder / f"{topic}.jsonl"
     # Apart, since a child's peak memory starts at its parent's.
     with ProcessPoolExecutor(1) as apart:
         count, sums = apart.submit(produce, address, file, rows, changes, with_schema).result()
 
-    def discard(source: dict[str, str]) -> list[str]:
+    def decode(source: dict[str, str], peer: Peer, target: Target) -> bool:
         pipeline = folder / f"{topic}-{source['type']}.yaml"
         pipeline.write_text(json.dumps({"source": source, "sink": {"type": "values", "print.enabled": False}}))
-        return [inlet, "run", str(pipeline), "--once"]
+        runs = {MOST_MEBIBYTES: [measure([inlet, "run", pipeline, "--once"]) for _ in range(3)]}
+        return judge(f"{source['type']} decode{shown}", count, runs, peer.name, measure(peer.command), target)
 
-    from_file = discard({"type": "file", "path": str(file), "primary-key": "id"})
-    from_kafka = discard({"type": "kafka", "properties.bootstrap.servers": address, "topic": topic})
-    peer = Peer("librdkafka", [sys.executable, __file__, address, topic, str(count)])
-    least = 0 if with_schema else LEAST_DECODED_PER_CPU_SECOND
-    met = [
-        compare(f"file decode{shown}", count, Peer("wc -l", ["wc", "-l", file]), from_file, least),
-        compare(f"kafka decode{shown}", count, peer, from_kafka),
-        compare(f"kafka catch-up{shown}", count, peer, [inlet, "sync", f"kafka://{address}/{topic}", lake, "--once"]),
-    ]
-    check(inlet, lake, CHECKSUM.format(table="bench.orders", id="id", price="CAST(price AS DECIMAL(12, 2))"), sums)
+    client = Peer("librdkafka", [sys.executable, __file__, address, topic, str(count)])
+    query = CHECKSUM.format(table="bench.orders", id="id", price="CAST(price AS DECIMAL(12, 2))")
+    target = Target() if with_schema else TARGET
+    with trials(inlet, f"kafka://{address}/{topic}") as lakes:
+        met = [
+            decode({"type": "file", "path": str(file), "primary-key": "id"}, Peer("wc -l", ["wc", "-l", file]), target),
+            decode({"type": "kafka", "properties.bootstrap.servers": address, "topic": topic}, client, Target()),
+            lakes.sync(f"kafka catch-up{shown}", count, (query, sums), client, target),
+        ]
     return all(met)
 
 

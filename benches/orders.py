@@ -1,8 +1,12 @@
-"""The rows and changes of `workloads/`, for the sources that have no SQL to make them."""
+"""The table of `workloads/`: how it is filled and checked, and its rows and changes for sources without SQL."""
 
 import hashlib
+import re
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Literal, NamedTuple
+
+from servers import Server
 
 CHANGES_PER_TRANSACTION = 100
 CHECKSUM = (
@@ -11,6 +15,35 @@ CHECKSUM = (
 STATUSES = ("new", "paid", "packed", "shipped", "returned")
 FIRST_DAY = 20454
 MICROS_PER_DAY = 86_400_000_000
+
+
+def fill(server: Server, rows: int) -> None:
+    server.execute((Path(__file__).parent / f"workloads/{server.kind}.sql").read_text() + f"CALL fill({rows});")
+    server.execute("VACUUM ANALYZE orders" if server.kind == "postgres" else "ANALYZE TABLE orders")
+
+
+def run_changes(server: Server, rows: int, changes: int) -> None:
+    server.execute(f"CALL churn({rows}, {changes // CHANGES_PER_TRANSACTION});")
+
+
+def split(server: Server, rows: int, tables: int) -> str:
+    """Has Postgres hold the rows in that many tables instead. Returns SQL for all of them together."""
+    fill(server, rows)
+    each = rows // tables
+    made = "CREATE TABLE {table} (LIKE orders INCLUDING ALL); INSERT INTO {table} SELECT * FROM orders"
+    server.execute(in_each(tables, f"{made} WHERE id > {{nth}} * {each} AND id <= ({{nth}} + 1) * {each};"))
+    server.execute("DROP TABLE orders; ANALYZE;")
+    return f"({in_each(tables, 'SELECT * FROM {table}', ' UNION ALL ')}) AS orders"
+
+
+def in_each(tables: int, sql: str, between: str = "") -> str:
+    return between.join(sql.format(table=f"public.orders_{nth}", nth=nth) for nth in range(tables))
+
+
+def sums(server: Server, table: str = "") -> tuple[str, list[str]]:
+    """A query for the lake, and the source's answer to it."""
+    query = CHECKSUM.format(table=table or server.table, id="id", price="price")
+    return query, re.split(r"[|\t]", server.execute(query))
 
 
 class Order(NamedTuple):

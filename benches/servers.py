@@ -29,6 +29,10 @@ class Server:
     connection: Command
     """The arguments that point the server's own programs at it."""
 
+    @property
+    def kind(self) -> str:
+        return self.url.split(":")[0]
+
     def execute(self, sql: str) -> str:
         return subprocess.run(self.client, input=sql, stdout=subprocess.PIPE, text=True, check=True).stdout.strip()
 
@@ -94,11 +98,11 @@ def postgres() -> Iterator[Server]:
 
 
 @contextmanager
-def mysql() -> Iterator[Server]:
+def mysql(package: str = "mysql") -> Iterator[Server]:
     programs, port = TOOLS / "mysql/bin", free_port()
     connection = ["--no-defaults", "--host=127.0.0.1", f"--port={port}", "--user=root"]
     client: Command = [programs / "mysql", *connection, "--batch", "--skip-column-names"]
-    mysqld: Command = [programs / "mysqld", "--no-defaults", "--datadir={}/data"]
+    mysqld: Command = [TOOLS / package / "bin/mysqld", "--no-defaults", "--datadir={}/data"]
     settings = [f"--port={port}", "--bind-address=127.0.0.1", "--socket={}/socket", "--mysqlx=OFF"]
     serve = [*mysqld, *settings, "--secure-file-priv=NULL"]
     with running([*mysqld, "--initialize-insecure"], serve, answers(client), signal.SIGKILL):

@@ -6,9 +6,8 @@ import tempfile
 from pathlib import Path
 
 import servers
-from databases import WORKLOADS
 from measure import Usage, check, fastest, print_line
-from orders import CHANGES_PER_TRANSACTION
+from orders import fill, run_changes
 
 MOST_COST = 0.15
 # It keeps every column and nearly every row, so that writing less cannot pay for it.
@@ -27,17 +26,16 @@ def report(work: str, rows: int, plain: Usage, ours: Usage) -> bool:
 
 
 def run(inlet: str, rows: int, changes: int) -> bool:
-    transactions = changes // CHANGES_PER_TRANSACTION
     with servers.mysql() as server, tempfile.TemporaryDirectory(prefix="inlet-bench-") as name:
         lakes = [Path(name) / "plain", Path(name) / "transformed"]
         for lake, rules in zip(lakes, ["", TRANSFORM], strict=True):
             pipeline = subprocess.check_output([inlet, "sync", server.url, lake, "--print-pipeline"], text=True)
             lake.with_suffix(".yaml").write_text(pipeline + rules)
         commands = [[inlet, "run", str(lake.with_suffix(".yaml")), "--once"] for lake in lakes]
-        server.execute((WORKLOADS / "mysql.sql").read_text() + f"CALL fill({rows}); ANALYZE TABLE orders;")
+        fill(server, rows)
         copied = report("transformed copy", rows, *fastest(commands, lakes, None))
         starts = [lake.rename(lake.with_suffix(".copied")) for lake in lakes]
-        server.execute(f"CALL churn({rows}, {transactions});")
+        run_changes(server, rows, changes)
         caught_up = report("transformed catch-up", changes, *fastest(commands, lakes, starts))
         expected = server.execute(f"SELECT count(*), sum(price * quantity) FROM orders WHERE {FILTER}")
         check(inlet, str(lakes[1]), f"SELECT count(*), sum(total) FROM {server.table}", re.split(r"\t", expected))

@@ -1,7 +1,5 @@
 """`inlet verify` on MySQL: beside the first copy, many times under writes, and after one change behind the log."""
 
-import os
-import statistics
 import subprocess
 import tempfile
 import threading
@@ -9,8 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import servers
-from databases import WORKLOADS
-from measure import MOST_MEBIBYTES, Usage, measure, print_line
+from measure import MOST_MEBIBYTES, following, measure, median, print_line
+from orders import fill
 from servers import Server
 
 PASSES = 50
@@ -54,25 +52,15 @@ def expect(command: list[str], code: int, *parts: str) -> None:
 
 def run(inlet: str, rows: int, _changes: int) -> bool:
     with servers.mysql() as server, tempfile.TemporaryDirectory(prefix="inlet-bench-") as lake:
-        server.execute((WORKLOADS / "mysql.sql").read_text() + f"CALL fill({rows}); ANALYZE TABLE orders;")
+        fill(server, rows)
         sync, verify = ([inlet, command, server.url, lake] for command in ("sync", "verify"))
         copy = measure([*sync, "--once"])
         quiet = measure(verify)
         print_line("verify, at rest", rows, quiet, "first copy", copy)
-        with subprocess.Popen(sync, env={**os.environ, "INLET_LOG": "warn"}) as pipeline, writing(server, rows):
-            try:
-                passes = [measure(verify) for _ in range(PASSES)]
-                busy = Usage(
-                    statistics.median(it.seconds for it in passes),
-                    statistics.median(it.cpu_seconds for it in passes),
-                    max(it.peak_mebibytes for it in passes),
-                )
-                print_line(f"verify, median of {PASSES} busy", rows, busy, "first copy", copy)
-                server.execute(f"SET sql_log_bin = 0; UPDATE orders SET quantity = -1 WHERE id = {rows // 3}")
-                expect(verify, 1, "differs in 1 row\n", f"id={rows // 3}: differs in quantity\n")
-                expect([*verify, "--repair"], 0, "repaired 1 row\n", "equal")
-                if pipeline.poll() is not None:
-                    raise RuntimeError("the pipeline has stopped")
-            finally:
-                pipeline.terminate()
+        with following(sync), writing(server, rows):
+            busy = median([measure(verify) for _ in range(PASSES)])
+            print_line(f"verify, median of {PASSES} busy", rows, busy, "first copy", copy)
+            server.execute(f"SET sql_log_bin = 0; UPDATE orders SET quantity = -1 WHERE id = {rows // 3}")
+            expect(verify, 1, "differs in 1 row\n", f"id={rows // 3}: differs in quantity\n")
+            expect([*verify, "--repair"], 0, "repaired 1 row\n", "equal")
         return quiet.seconds <= copy.seconds and busy.peak_mebibytes < MOST_MEBIBYTES

@@ -1,17 +1,14 @@
 """What Iceberg and Delta views cost: of MySQL's catch-up, and for one small change to a small and to a large table."""
 
 import json
-import os
-import re
 import subprocess
 import tempfile
 import time
 from pathlib import Path
 
 import servers
-from databases import WORKLOADS
-from measure import MOST_MEBIBYTES, check, fastest, print_line
-from orders import CHANGES_PER_TRANSACTION, CHECKSUM
+from measure import MOST_MEBIBYTES, check, fastest, following, print_line
+from orders import fill, run_changes, sums
 
 VIEWS = "--views=iceberg,delta"
 VIEW_FOLDERS = ("metadata", "_delta_log", "_delta_vectors")
@@ -31,15 +28,14 @@ def catch_up(inlet: str, rows: int, changes: int, folder: Path) -> bool:
             [inlet, "sync", server.url, str(lake), "--once", *flags]
             for lake, flags in zip(lakes, [[], [VIEWS]], strict=True)
         ]
-        server.execute((WORKLOADS / "mysql.sql").read_text() + f"CALL fill({rows}); ANALYZE TABLE orders;")
+        fill(server, rows)
         for command in commands:
             subprocess.run(command, check=True, capture_output=True)
         starts = [lake.rename(lake.with_suffix(".copied")) for lake in lakes]
-        server.execute(f"CALL churn({rows}, {changes // CHANGES_PER_TRANSACTION});")
+        run_changes(server, rows, changes)
         plain, ours = fastest(commands, lakes, starts)
         print_line("catch-up with views", changes, ours, "merge on read", plain)
-        query = CHECKSUM.format(table=server.table, id="id", price="price")
-        check(inlet, str(lakes[1]), query, re.split(r"\t", server.execute(query)))
+        check(inlet, lakes[1], *sums(server))
         return plain.seconds / ours.seconds >= LEAST_SHARE_OF_RATE and ours.peak_mebibytes < MOST_MEBIBYTES
 
 
@@ -51,8 +47,7 @@ def publish(inlet: str, buckets: int, folder: Path) -> float:
     subprocess.run([*command, "--once"], check=True, capture_output=True)
     table = lake / "default.db" / "t"
     before, hint = set(table.rglob("*")), table / "metadata" / "version-hint.text"
-    environment = {**os.environ, "INLET_LOG": "warn"}
-    with subprocess.Popen([*command, "--checkpoint-interval=10ms"], env=environment) as pipeline:
+    with following([*command, "--checkpoint-interval=10ms"]) as pipeline:
         for checkpoint in range(CHECKPOINTS):
             version = hint.read_text()
             keys = [(checkpoint * UPDATES_PER_CHECKPOINT + k) * 104729 % rows for k in range(UPDATES_PER_CHECKPOINT)]
@@ -62,7 +57,6 @@ def publish(inlet: str, buckets: int, folder: Path) -> float:
                 if pipeline.poll() is not None:
                     raise RuntimeError("the pipeline has stopped")
                 time.sleep(0.005)
-        pipeline.terminate()
     check(inlet, str(lake), 'SELECT sum(n) FROM "default".t', [str(CHECKPOINTS * UPDATES_PER_CHECKPOINT)])
     written = [path for path in table.rglob("*") if path.is_file() and path not in before]
     of_views = [path for path in written if path.parent.name in VIEW_FOLDERS]

@@ -4,7 +4,8 @@ import org.apache.flink.table.api.TableEnvironment;
 
 /**
  * Runs Flink SQL on a cluster inside this JVM. Its arguments are the runtime mode and the statements. Each row of the
- * last one is printed as it comes: its kind and its values, with commas between them.
+ * last one is printed as it comes: its kind and its values, with commas between them. A system property
+ * flink.KEY sets that option.
  */
 public class RunFlinkSql {
     public static void main(String[] arguments) throws Exception {
@@ -15,6 +16,11 @@ public class RunFlinkSql {
         for (var server : new String[] {"rest.bind-address", "jobmanager.bind-host", "taskmanager.bind-host"}) {
             options.setString(server, "127.0.0.1");
         }
+        System.getProperties().forEach((key, value) -> {
+            if (key instanceof String name && name.startsWith("flink.")) {
+                options.setString(name.replaceFirst("flink.", ""), value.toString());
+            }
+        });
         var flink = TableEnvironment.create(options);
         for (int index = 1; index < arguments.length - 1; index++) {
             flink.executeSql(arguments[index]);
