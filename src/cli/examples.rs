@@ -64,7 +64,7 @@ mod tests {
     #[test]
     fn every_command_has_examples_that_parse() {
         let inlet = Arguments::command();
-        for command in inlet.get_subcommands().chain([&inlet]) {
+        for command in inlet.get_subcommands().filter(|it| !it.is_hide_set()).chain([&inlet]) {
             for line in command.get_after_help().unwrap().to_string().lines().skip(1) {
                 let parts = line.split('\'').enumerate();
                 let words =

@@ -84,7 +84,7 @@ impl Lake {
 
     /// The rest is for batches in transit, Parquet encoders, compaction and what the allocator holds back.
     fn buffer_bytes(&self) -> usize {
-        (self.memory.saturating_sub(FIXED_MEMORY) / 2).clamp(self.memory / 8, self.memory * 3 / 8)
+        (self.memory.saturating_sub(FIXED_MEMORY) / 2).clamp(self.memory * 3 / 16, self.memory * 3 / 8)
     }
 
     /// A table's part of a checkpoint is a chain of nine requests, so on an object store many have to overlap.
@@ -97,7 +97,7 @@ impl Lake {
 
     /// Taken from the buffers' share while cascades wait.
     fn cascade_bytes(&self) -> usize {
-        self.buffer_bytes() / 3
+        self.memory / 8
     }
 }
 
