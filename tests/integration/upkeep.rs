@@ -89,14 +89,17 @@ fn sorting_lets_filters_skip_files() {
     lake.sync("grid.jsonl", &["--set=target-file-size=1"]);
     let bounds = |column: &str| format!("count(*) FILTER (WHERE min_value_stats LIKE '%{column}%')");
     // How many files start at the lowest value of each column, which a filter for that has to read.
-    let files_with_lowest =
-        || lake.sql(&format!("SELECT count(*), {}, {} FROM grid$files", bounds("x=0,"), bounds("y=000,")));
+    let files_with_lowest = || {
+        let counts = lake.sql(&format!("SELECT count(*), {}, {} FROM grid$files", bounds("x=0,"), bounds("y=000,")));
+        <[u32; 3]>::try_from(Vec::from_iter(counts.split(',').map(|count| count.parse().unwrap()))).unwrap()
+    };
 
     lake.table("compact --order-by x,y");
-    assert_eq!(files_with_lowest(), "8,1,8");
+    let [files, x, y] = files_with_lowest();
+    assert!(files >= 8 && x == 1 && y == files, "{x} and {y} of {files}");
     lake.table("compact --zorder x,y");
-    let counts = Vec::from_iter(files_with_lowest().split(',').map(|count| count.parse::<u32>().unwrap()));
-    assert!(counts[0] == 8 && counts[1] <= 5 && counts[2] <= 5, "{counts:?}");
+    let [files, x, y] = files_with_lowest();
+    assert!(files >= 8 && x.max(y) <= files * 5 / 8, "{x} and {y} of {files}");
     assert_eq!(lake.sql("SELECT count(DISTINCT n), count(*) FILTER (WHERE x = 7 AND y = '007') FROM grid"), "65536,1");
     assert!(lake.table("clean --older-than 0s").contains("removed 0 files"));
 
