@@ -1,6 +1,7 @@
 //! What the Kafka source and the Kafka sink share: librdkafka's properties, and the meaning of its errors.
 
 use std::collections::BTreeMap;
+use std::ffi::CStr;
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
@@ -15,7 +16,7 @@ use crate::settings::Block;
 pub const PASSWORD_VARIABLE: &str = "KAFKA_PASSWORD";
 pub const SERVERS_KEY: &str = "properties.bootstrap.servers";
 /// The header in which the sink counts how often it has emptied a table, as `<pipeline's identity>:<number>`.
-pub const GENERATION_HEADER: &str = "inlet.generation";
+pub const GENERATION_HEADER: &CStr = c"inlet.generation";
 /// In milliseconds. The first ones are short, so that a refused log-in is reported at once.
 const WAITS: [u64; 5] = [500, 1500, 3000, 5000, 5000];
 

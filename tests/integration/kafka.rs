@@ -6,6 +6,7 @@ use std::net::TcpListener;
 use apache_avro::types::Value as Avro;
 use apache_avro::writer::datum::GenericDatumWriter;
 use rdkafka::Offset;
+use rdkafka::message::{Header, OwnedHeaders};
 use rdkafka::producer::{BaseRecord, Producer};
 use serde_json::json;
 
@@ -288,4 +289,22 @@ fn avro_is_read_with_the_registrys_schemas_as_they_evolve() {
         &[Reader::Inlet, Reader::Rust],
         &[json!(["1", "-1.50", "-1", null]), json!(["3", null, "0", ["0.1"]])],
     );
+}
+
+#[test]
+#[expect(unsafe_code, reason = "the client takes only text as a name")]
+fn headers_that_are_no_text_or_have_no_value_are_passed_over() {
+    let (kafka, lake) = (Kafka::shared(), Lake::new());
+    kafka.create("headers", 1);
+    // SAFETY: the client copies the bytes, and nothing reads them as text.
+    let latin1 = unsafe { String::from_utf8_unchecked(b"caf\xe9".to_vec()) };
+    let headers = [(&*latin1, Some(&b"1"[..])), ("inlet.generation", None), ("inlet.generation", Some(&b"\xff"[..]))];
+    let sender = kafka.sender();
+    for ((key, value), row) in headers.into_iter().zip(rows(0..3)) {
+        let headers = OwnedHeaders::new().insert(Header { key, value });
+        sender.0.send(BaseRecord::<(), _>::to("headers").payload(&row).headers(headers)).unwrap();
+    }
+    sender.flush();
+    lake.sync(&kafka.url("headers"), &[]);
+    assert_eq!(numbers(&lake, "headers"), "0 1 2");
 }

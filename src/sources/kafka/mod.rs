@@ -4,6 +4,7 @@
 
 mod admin;
 mod brokers;
+mod header;
 mod member;
 mod reader;
 mod starts;

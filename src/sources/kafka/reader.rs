@@ -7,10 +7,11 @@ use std::time::Duration;
 use async_trait::async_trait;
 use rdkafka::consumer::{CommitMode, Consumer};
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
-use rdkafka::message::{BorrowedMessage, Headers};
+use rdkafka::message::BorrowedMessage;
 use rdkafka::{Message as _, Offset};
 
 use super::brokers::{Brokers, list};
+use super::header;
 use super::member::Share;
 use super::starts::{self, Cursor, Landmark, Partition};
 use crate::error::Result;
@@ -180,9 +181,8 @@ impl Queue for KafkaQueue {
 }
 
 fn message<'a>(polled: &'a BorrowedMessage, topic: &'a str, landmark: Landmark, totally_ordered: bool) -> Message<'a> {
-    let generation = polled.headers().and_then(|headers| {
-        let header = headers.iter().find(|header| header.key == GENERATION_HEADER)?;
-        let (writer, number) = str::from_utf8(header.value?).ok()?.split_once(':')?;
+    let generation = header::value(polled, GENERATION_HEADER).and_then(|value| {
+        let (writer, number) = str::from_utf8(value).ok()?.split_once(':')?;
         Some((writer, number.parse().ok()?))
     });
     Message {

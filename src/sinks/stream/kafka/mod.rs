@@ -104,7 +104,8 @@ impl KafkaOutput {
             headers.extend(names.map(|(key, value)| (key.into(), value.into())));
         }
         if self.config.hashes_keys {
-            headers.push((GENERATION_HEADER.into(), format!("{}:{}", self.identity, table.generation)));
+            let generation = format!("{}:{}", self.identity, table.generation);
+            headers.push((GENERATION_HEADER.to_string_lossy().into(), generation));
         }
         headers
     }
