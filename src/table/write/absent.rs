@@ -1,6 +1,6 @@
 //! Fills in the values that the log left out, from the row's previous version in the buffer or in the lake.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, BooleanArray};
@@ -12,6 +12,8 @@ use crate::changelog::{ChangeBatch, RowKind};
 use crate::error::{Error, Result};
 use crate::table::engine::Place;
 use crate::table::{Layout, MergeEngine};
+
+const WHOLE_ROWS: &str = "have the source log whole rows (in Postgres, REPLICA IDENTITY FULL)";
 
 #[derive(Clone, Copy)]
 enum Origin {
@@ -36,7 +38,7 @@ pub async fn fill(layout: &Arc<Layout>, context: &Context, batches: &mut [Change
     let wanted = Vec::from_iter(origins.values().flat_map(BTreeMap::values).filter_map(in_lake));
     let stored = keys.look_up(&context.earlier, &wanted, &Vec::from_iter(origins.keys().copied()), false).await?;
     let options = &layout.options;
-    let may_lack_rows = context.input == Input::ChangesBesideCopy || layout.engine.kind != MergeEngine::Deduplicate;
+    let mut left_null = BTreeSet::new();
     let buffered = batches.len();
     for (nth, (&column, origins)) in origins.iter().enumerate() {
         let from_lake = stored.batches.iter().map(|(_, batch)| batch.column(nth).clone());
@@ -51,7 +53,12 @@ pub async fn fill(layout: &Arc<Layout>, context: &Context, batches: &mut [Change
                     Origin::Lake(old) if let Some((batch, row)) = stored.places.get(keys.at(old)) => {
                         (buffered + batch, *row)
                     }
-                    _ if may_lack_rows => (index, row),
+                    _ if context.input == Input::ChangesBesideCopy => (index, row),
+                    // A new copy would lose what the engine has merged.
+                    _ if layout.engine.kind != MergeEngine::Deduplicate => {
+                        left_null.insert(column);
+                        (index, row)
+                    }
                     _ => {
                         let may_have_expired = options.record_lifetime.or(options.partition_expiry.lifetime).is_some();
                         return Err(no_earlier_row(layout, column, may_have_expired));
@@ -60,6 +67,9 @@ pub async fn fill(layout: &Arc<Layout>, context: &Context, batches: &mut [Change
             }
             batch.columns[column] = interleave(&arrays, &places)?;
         }
+    }
+    for column in left_null {
+        tracing::warn!("{}, so the value is NULL; {WHOLE_ROWS}", lack(layout, column));
     }
     Ok(())
 }
@@ -109,12 +119,13 @@ fn trace(batches: &[ChangeBatch], keys: &Identities, deletes_remove: bool) -> Or
     origins
 }
 
-fn no_earlier_row(layout: &Layout, column: usize, may_have_expired: bool) -> Error {
+fn lack(layout: &Layout, column: usize) -> String {
     let (table, column) = (&layout.folder.id, &layout.schema.fields[column].name);
+    format!("an update of {table} leaves out the column {column}, and the lake has no earlier version of its row")
+}
+
+fn no_earlier_row(layout: &Layout, column: usize, may_have_expired: bool) -> Error {
     let why = if may_have_expired { ", which may have expired" } else { "" };
-    let cause = format!(
-        "an update of {table} leaves out the column {column}, and the lake has no earlier version of its row{why}"
-    );
-    Error::diverged(table, cause)
-        .help("have the source log whole rows (in Postgres, REPLICA IDENTITY FULL), and sync into a new warehouse")
+    Error::diverged(&layout.folder.id, format!("{}{why}", lack(layout, column)))
+        .help(format!("{WHOLE_ROWS}, and sync into a new warehouse"))
 }
