@@ -68,6 +68,7 @@ public class Upserts {
         catalog.createTable(TABLE, schema.build(), false);
     }
 
+    @SuppressWarnings("try") // Paimon declares that any exception can come from close().
     static void write(Table table, long rows, String scratch) throws Exception {
         var builder = table.newStreamWriteBuilder();
         try (var writer = builder.newWrite(); var committer = builder.newCommit()) {
