@@ -1,6 +1,7 @@
 """Times `inlet sql` on a table with 100,000 snapshots, from the start of the process to its end."""
 
 import json
+import os
 import statistics
 import tempfile
 from datetime import datetime, timezone
@@ -23,6 +24,8 @@ def lengthen(folder: Path) -> None:
         repeated = (small if id <= LAST_SMALL else large) | {"id": id, "timeMillis": (FIRST_SECOND + id) * 1000}
         (folder / f"snapshot-{id}").write_text(json.dumps(repeated))
     (folder / "LATEST").write_text(str(SNAPSHOTS))
+    # Or the kernel would write them back beside the queries.
+    os.sync()
 
 
 def at(snapshot: int) -> list[str]:
