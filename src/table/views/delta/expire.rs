@@ -14,9 +14,8 @@ pub async fn expire(table: &TableFolder, earliest: Option<SnapshotId>) -> Result
     if is_headless(table, &listing).await? {
         return Ok(());
     }
-    let is_whole = listing.first_version() == Some(0);
     let start = match earliest {
-        Some(_) => listing.checkpoints().next().filter(|_| !is_whole),
+        Some(_) => listing.oldest_start(),
         None => listing.checkpoints().next_back(),
     };
     let is_retained = |mark: &Mark| earliest.is_some_and(|earliest| mark.snapshot >= earliest);

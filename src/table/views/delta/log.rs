@@ -55,6 +55,13 @@ impl Listing {
         self.versions(CHECKPOINT).filter(move |version| Some(*version) >= first)
     }
 
+    /// The checkpoint from which the oldest versions are replayed, if not from the first commit. One that has come
+    /// before it was due is an expiry's, and the commits below it may be late ones of a replaced process.
+    pub fn oldest_start(&self) -> Option<i64> {
+        let first_due = COMMITS_PER_CHECKPOINT[0] as i64 - 1;
+        self.checkpoints().next().filter(|version| *version < first_due || self.first_version() != Some(0))
+    }
+
     pub fn commits(&self) -> impl DoubleEndedIterator<Item = i64> {
         self.versions(COMMIT)
     }
