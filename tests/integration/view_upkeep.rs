@@ -1,5 +1,6 @@
 //! Views through what happens to a table as a whole: kills, expiry, rollback, new copies, and other modes and writers.
 
+use std::collections::HashSet;
 use std::fs;
 use std::time::Duration;
 
@@ -73,7 +74,8 @@ fn views_are_added_rolled_back_copied_again_and_removed() {
     };
     let duckdb = readers(&ViewReader::DUCKDB);
     after(
-        "CREATE TABLE t (id INT PRIMARY KEY, n INT); INSERT INTO t VALUES (1, 0), (2, 0), (3, 0); CREATE TABLE u (LIKE t INCLUDING ALL);",
+        "CREATE TABLE t (id INT PRIMARY KEY, n INT); INSERT INTO t VALUES (1, 0), (2, 0), (3, 0); \
+         CREATE TABLE u (LIKE t INCLUDING ALL); INSERT INTO u VALUES (9, 9);",
         &[],
     );
     after("DELETE FROM t WHERE id = 3", &[]);
@@ -83,15 +85,20 @@ fn views_are_added_rolled_back_copied_again_and_removed() {
     after("UPDATE t SET n = 1 WHERE id = 1", &[]);
     let before_its_compaction = lake.status()["tables"][0]["snapshot"].as_i64().unwrap() - 1;
     after("DELETE FROM t; INSERT INTO t VALUES (7, 7); ALTER TABLE t ADD later INT; DROP TABLE u;", &[]);
-    assert_eq!(view_files(&lake, "public.u"), 0);
+    assert_eq!(lake.file_names("public.u", "metadata"), [""; 0]);
+    assert_rows(&lake, "public.u", &readers(&[ViewReader::DuckDelta]), &[]);
     lake.table(&format!("rollback public.t {before_its_compaction}"));
     assert_rows(&lake, "public.t", &duckdb, &[json!(["1", "1"]), json!(["2", "0"])]);
     let states = Reader::View(ViewReader::History).read(&lake, "public", &[("t", None)]).remove(0);
     assert_eq!(json!(states), json!([["iceberg", "2"], ["delta", "2"]]));
 
     lake.run(&["recopy", &lake.warehouse, "public.t"]).succeeded();
-    after("", &[]);
+    after("CREATE TABLE u (name TEXT PRIMARY KEY, id DATE); INSERT INTO u VALUES ('new', '2001-02-03');", &[]);
     assert_mirrors(&lake, &database, &duckdb);
+    assert_mirrors(&lake, &database, &readers(&[ViewReader::DeltaLake]));
+    let ids =
+        HashSet::<_>::from_iter(lake.delta_actions("public.u", "metaData").into_iter().map(|it| it["id"].clone()));
+    assert_eq!(ids.len(), 1);
     after("", &["--views=none"]);
     assert_eq!((view_files(&lake, "public.t"), &lake.status()["tables"][0]["views"]), (0, &Value::Null));
 }

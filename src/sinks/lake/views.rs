@@ -28,19 +28,15 @@ impl LakeTable {
     /// Returns the oldest snapshot that a view shows, if that may be an earlier one than the table's.
     pub async fn publish_views(&mut self) -> Result<Option<SnapshotId>> {
         let Some(layout) = self.committed.clone() else { return Ok(None) };
-        if self.phase == Phase::Dropped {
-            if self.publisher.take().is_some() {
-                views::remove(&layout).await?;
-            }
-            return Ok(None);
-        }
+        let asked = &layout.options.views;
+        let views = if self.phase == Phase::Dropped { asked.after_drop() } else { asked.clone() };
         // A view that cannot be published must not stop the run that turns it off.
-        let is_changing = self.writing.as_ref().is_some_and(|next| next.options.views != layout.options.views);
-        if is_changing || self.publisher.as_ref().is_some_and(|publisher| publisher.is_idle(&layout, &self.version)) {
+        let is_changing = self.writing.as_ref().is_some_and(|next| next.options.views != *asked);
+        if is_changing || self.publisher.as_ref().is_some_and(|it| it.is_idle(&views, &layout, &self.version)) {
             return Ok(None);
         }
         let (mut publisher, version) = (self.publisher.take().unwrap_or_default(), self.version.clone());
-        let job = Job::spawn(async move { Ok((publisher.publish(&layout, &version).await?, publisher)) });
+        let job = Job::spawn(async move { Ok((publisher.publish(&views, &layout, &version).await?, publisher)) });
         let (shown, publisher) = job.await?;
         self.publisher = Some(publisher);
         Ok(shown)

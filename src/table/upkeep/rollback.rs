@@ -65,7 +65,7 @@ async fn take_views_back(folder: &TableFolder) -> Result<()> {
     if layout.options.views.is_on() && layout.settles() && Freshness::of(&layout) == Freshness::Checkpoint {
         settle(&layout, &mut version, Depth::Due, &Resources::of(SETTLING_MEMORY)).await?;
     }
-    Publisher::default().publish(&layout, &version).await.map(drop)
+    Publisher::default().publish(&layout.options.views, &layout, &version).await.map(drop)
 }
 
 /// What a snapshot may have that the one before it lacks.

@@ -12,7 +12,6 @@ mod shown;
 mod statistics;
 
 use std::fmt::Display;
-use std::sync::Arc;
 
 pub use fit::{needs_rewrite, storable};
 use serde::{Deserialize, Serialize};
@@ -71,6 +70,12 @@ impl Viewing {
         !self.formats.is_empty()
     }
 
+    /// What stays of a dropped table, whose Iceberg view a catalog would go on listing. Its Delta log goes on, with no
+    /// files: if a new table of that name counted from zero, a late commit to the old log could land in the new.
+    pub fn after_drop(&self) -> Self {
+        Self { formats: Vec::from_iter(self.has_delta().then_some(Format::Delta)), ..self.clone() }
+    }
+
     fn has_delta(&self) -> bool {
         self.formats.contains(&Format::Delta)
     }
@@ -93,8 +98,7 @@ pub struct Publisher {
 
 impl Publisher {
     /// Whether `publish` would have nothing to do.
-    pub fn is_idle(&self, layout: &Layout, version: &Version) -> bool {
-        let views = &layout.options.views;
+    pub fn is_idle(&self, views: &Viewing, layout: &Layout, version: &Version) -> bool {
         self.tidied.as_ref() == Some(views) && (!views.is_on() || self.published == Mark::of(layout, version))
     }
 
@@ -104,8 +108,7 @@ impl Publisher {
     }
 
     /// Returns the oldest snapshot that a view shows now, which is an earlier one if this one cannot be shown.
-    pub async fn publish(&mut self, layout: &Arc<Layout>, version: &Version) -> Result<Option<SnapshotId>> {
-        let views = &layout.options.views;
+    pub async fn publish(&mut self, views: &Viewing, layout: &Layout, version: &Version) -> Result<Option<SnapshotId>> {
         if self.tidied.as_ref() != Some(views) {
             remove_all_but(layout, views).await?;
             *self = Self { tidied: Some(views.clone()), ..Self::default() };
@@ -151,10 +154,6 @@ pub async fn expire(layout: &Layout, earliest: SnapshotId) -> Result<()> {
         iceberg::expire(&iceberg::Home::of(folder, place), Some(earliest)).await?;
     }
     if views.has_delta() { delta::expire(folder, Some(earliest)).await } else { Ok(()) }
-}
-
-pub async fn remove(layout: &Layout) -> Result<()> {
-    remove_all_but(layout, &Viewing::default()).await
 }
 
 /// Only where a schema has asked for a view, since folders of these names may be another writer's.
