@@ -26,8 +26,8 @@ Lake = dict[str, Table]
 def read(warehouse: Path) -> Lake:
     folders = sorted(schemas.parent for schemas in warehouse.glob("*.db/*/schema"))
     names = [(folder.parent.stem, folder.name) for folder in folders]
-    java = ["java", "-XX:TieredStopAtLevel=1", "-cp", f"{TOOLS}/paimon/*", str(READER), str(warehouse)]
-    requests = "".join(f"{database}\t{table}\n" for database, table in names)
+    java = ["java", "-XX:TieredStopAtLevel=1", "-cp", f"{TOOLS}/paimon/*", str(READER)]
+    requests = f"{warehouse}\n" + "".join(f"{database}\t{table}\n" for database, table in names)
     reader = subprocess.run(java, input=requests, capture_output=True, encoding="utf-8")
     if reader.returncode != 0:
         raise CaseFailed(f"Java Paimon cannot read the tables:\n{reader.stderr}")

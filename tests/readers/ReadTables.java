@@ -21,12 +21,17 @@ import org.apache.paimon.types.RowType;
 import org.apache.paimon.utils.InternalRowUtils;
 import org.apache.paimon.utils.TypeUtils;
 
-/** Reads tables with Java Paimon. Its argument is the warehouse; requests and answers are those of answers.py. */
+/** Reads tables with Java Paimon. Requests and answers are those of answers.py. */
 public class ReadTables {
     public static void main(String[] arguments) throws Exception {
         var requests = new BufferedReader(new InputStreamReader(System.in, StandardCharsets.UTF_8));
+        var warehouse = "";
         for (var request = requests.readLine(); request != null; request = requests.readLine()) {
-            System.out.println(read(arguments[0], request.split("\t")));
+            if (request.contains("\t")) {
+                System.out.println(read(warehouse, request.split("\t")));
+            } else {
+                warehouse = request;
+            }
         }
     }
 

@@ -1,6 +1,7 @@
 """The requests that the reading programs take, and their answers.
 
 A request is a line of stdin: a database, a table and, for a filtered read, a column and its value, separated by tabs.
+A line without a tab names the warehouse for the requests after it.
 Each answer is a line of JSON: the rows, with every value as text.
 """
 
@@ -12,7 +13,7 @@ from decimal import Decimal
 import pyarrow as pa
 
 Equality = tuple[str, int | str]
-Read = Callable[[str, str, Equality | None], Iterable[pa.RecordBatch]]
+Read = Callable[[str, str, str, Equality | None], Iterable[pa.RecordBatch]]
 
 
 def as_numbers(kind: pa.DataType) -> pa.DataType:
@@ -44,13 +45,16 @@ def as_text(value: object) -> object:
             return str(value)
 
 
-def answer_requests(read: Read) -> None:
+def answer_requests(read: Read, warehouse: str = "") -> None:
     for request in sys.stdin:
+        if "\t" not in request:
+            warehouse = request.rstrip("\n")
+            continue
         database, table, *condition = request.rstrip("\n").split("\t")
         equality = (condition[0], int(condition[1]) if condition[1].isdigit() else condition[1]) if condition else None
         rows: list[tuple[object, ...]] = []
-        for batch in read(database, table, equality):
+        for batch in read(warehouse, database, table, equality):
             rows.extend(
                 zip(*(column.cast(as_numbers(column.type)).to_pylist() for column in batch.columns), strict=True)
             )
-        print(json.dumps(as_text(rows)))
+        print(json.dumps(as_text(rows)), flush=True)

@@ -1,8 +1,7 @@
-"""Reads tables with one of Apache Paimon's Python readers: read_tables.py pypaimon|pypaimon-rust WAREHOUSE."""
+"""Reads tables with one of Apache Paimon's Python readers: read_tables.py pypaimon|pypaimon-rust."""
 
 import sys
 from collections.abc import Iterable
-from functools import partial
 
 import pyarrow as pa
 from answers import Equality, answer_requests
@@ -27,4 +26,4 @@ def read_rust(warehouse: str, database: str, table: str, equality: Equality | No
 
 
 if __name__ == "__main__":
-    answer_requests(partial({"pypaimon": read_python, "pypaimon-rust": read_rust}[sys.argv[1]], sys.argv[2]))
+    answer_requests({"pypaimon": read_python, "pypaimon-rust": read_rust}[sys.argv[1]])

@@ -7,7 +7,7 @@ catalog's token, are in the environment.
 import os
 import sys
 from collections.abc import Iterable
-from functools import cache, partial
+from functools import cache
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -159,4 +159,4 @@ READERS = {
 }
 
 if __name__ == "__main__":
-    answer_requests(partial(READERS[sys.argv[1]], sys.argv[2]))
+    answer_requests(READERS[sys.argv[1]], sys.argv[2])

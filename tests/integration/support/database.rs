@@ -13,6 +13,9 @@ use super::{Engine, PASSWORD, Server, output_of, run_with_input};
 const SPATIAL_COLUMNS: &str = "SELECT column_name FROM information_schema.columns
     WHERE data_type REGEXP '^geom|point$|linestring|polygon' AND table_schema = DATABASE() AND table_name =";
 
+/// The usual 4,096 rounds take a debug build longer than most commands do. Postgres 14 has no such setting.
+const CHEAP_PASSWORDS: &str = "SELECT set_config(name, '16', false) FROM pg_settings WHERE name = 'scram_iterations';";
+
 pub struct Database {
     pub server: Arc<Server>,
     /// Also the user's name.
@@ -36,7 +39,9 @@ impl Database {
         static COUNT: AtomicU32 = AtomicU32::new(0);
         let name = format!("shop{}", COUNT.fetch_add(1, Ordering::Relaxed));
         let sql = match server.engine {
-            Engine::Postgres => format!("CREATE ROLE {name} LOGIN REPLICATION PASSWORD '{PASSWORD}'; CREATE DATABASE {name} OWNER {name};"),
+            Engine::Postgres => format!(
+                "{CHEAP_PASSWORDS} CREATE ROLE {name} LOGIN REPLICATION PASSWORD '{PASSWORD}'; CREATE DATABASE {name} OWNER {name};"
+            ),
             Engine::MySql | Engine::MariaDb => format!(
                 "CREATE DATABASE {name}; CREATE USER {name} IDENTIFIED BY '{PASSWORD}'; GRANT SELECT ON {name}.* TO {name};
                  GRANT SHOW DATABASES, REPLICATION SLAVE, REPLICATION CLIENT ON *.* TO {name};"

@@ -12,6 +12,7 @@ mod processes;
 mod proxy;
 mod pulsar;
 mod readers;
+mod resident;
 mod servers;
 
 use std::io::Write;

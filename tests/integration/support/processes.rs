@@ -63,8 +63,8 @@ pub fn certify(folder: &Path) {
              -addext subjectAltName=DNS:localhost -addext basicConstraints=CA:FALSE",
         "-subj /CN=client -keyout client.key -out client.crt -CA ca.pem -CAkey ca.key -addext basicConstraints=CA:FALSE",
     ] {
-        let request = "req -x509 -newkey rsa:2048 -nodes -days 2".split(' ').chain(files.split_whitespace());
-        output_of(as_owner(folder, tool("postgres/bin/openssl")).args(request), "");
+        let request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2".split(' ');
+        output_of(as_owner(folder, tool("postgres/bin/openssl")).args(request).args(files.split_whitespace()), "");
     }
 }
 

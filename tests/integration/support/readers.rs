@@ -5,6 +5,7 @@ use std::sync::LazyLock;
 
 use serde_json::Value;
 
+use super::resident::Residents;
 use super::{Database, Lake, ViewReader, output_of, project, tool};
 
 #[derive(Clone, Copy, Debug)]
@@ -39,6 +40,12 @@ fn java(class: &str) -> Command {
     command
 }
 
+fn python(library: &str) -> Command {
+    let mut command = Command::new(tool("python/bin/python"));
+    command.arg(project("tests/readers/read_tables.py")).arg(library);
+    command
+}
+
 /// Has Java Paimon carry out the steps that `WorkOnTables.java` describes, and returns the rows of those that read.
 pub fn java_paimon(steps: &[Value]) -> Vec<Vec<Value>> {
     let answers =
@@ -55,20 +62,16 @@ impl Reader {
             let filter = filter.map(|(column, value)| format!("\t{column}\t{value}")).unwrap_or_default();
             format!("{database}\t{table}{filter}\n")
         };
-        let parsed = |answers: String| answers.lines().map(|rows| serde_json::from_str(rows).unwrap()).collect();
-        let (mut command, lines) =
-            (Command::new(tool("python/bin/python")), String::from_iter(requests.iter().map(line)));
-        match self {
-            Self::View(reader) => return parsed(reader.answer(lake, &lines)),
+        static RESIDENTS: [Residents; 3] = [const { Residents::new() }; 3];
+        let ([pypaimon, rust, jvm], lines) = (&RESIDENTS, String::from_iter(requests.iter().map(line)));
+        let answers = match self {
             Self::Inlet => return requests.iter().map(|request| query(lake, database, *request)).collect(),
-            Self::Python => command.arg(project("tests/readers/read_tables.py")).arg("pypaimon"),
-            Self::Rust => command.arg(project("tests/readers/read_tables.py")).arg("pypaimon-rust"),
-            Self::Java => {
-                command = java("ReadTables");
-                &mut command
-            }
+            Self::View(reader) => reader.answer(lake, &lines),
+            Self::Python => pypaimon.answer(|| python("pypaimon"), &lake.warehouse, &lines),
+            Self::Rust => rust.answer(|| python("pypaimon-rust"), &lake.warehouse, &lines),
+            Self::Java => jvm.answer(|| java("ReadTables"), &lake.warehouse, &lines),
         };
-        parsed(output_of(command.arg(&lake.warehouse), &lines))
+        answers.lines().map(|rows| serde_json::from_str(rows).unwrap()).collect()
     }
 }
 

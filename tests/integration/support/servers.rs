@@ -1,9 +1,9 @@
 //! Real database servers, and MinIO, on free loopback ports.
 
 use std::net::TcpStream;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::sync::{Arc, LazyLock};
+use std::sync::{Arc, LazyLock, OnceLock};
 
 use super::processes::{Process, as_owner, certify, new_folder, server_program, supervise};
 use super::{PASSWORD, free_port, output_of, run_with_input, tool, wait_until};
@@ -68,11 +68,22 @@ impl Server {
     }
 
     pub fn mysql(options: &[&str]) -> Arc<Server> {
+        let first = |folder: &Path| ["--no-defaults".to_owned(), format!("--datadir={}/data", folder.display())];
+        // A copy takes a fraction of the time. The process is there to remove the folder at the end.
+        static INITIALIZED: OnceLock<Process> = OnceLock::new();
+        let initialized = INITIALIZED.get_or_init(|| {
+            let folder = new_folder();
+            let mut mysqld = as_owner(&folder, server_program("mysql", "mysqld"));
+            output_of(mysqld.args(first(&folder)).arg("--initialize-insecure"), "");
+            // It holds the server's UUID.
+            std::fs::remove_file(folder.join("data/auto.cnf")).unwrap();
+            supervise(folder, "KILL", "sleep".into(), |command| command.arg("infinity"))
+        });
         let (folder, port) = (new_folder(), free_port());
-        let first = ["--no-defaults".to_owned(), format!("--datadir={}/data", folder.display())];
-        output_of(as_owner(&folder, server_program("mysql", "mysqld")).args(&first).arg("--initialize-insecure"), "");
+        output_of(as_owner(&folder, "cp").arg("-a").arg(initialized.folder.join("data")).arg("."), "");
         certify(&folder);
 
+        let first = first(&folder);
         let process = supervise(folder, "KILL", server_program("mysql", "mysqld"), |command| {
             command
                 .args(first)
@@ -139,13 +150,15 @@ impl Server {
     pub fn client(&self, database: Option<&str>) -> Command {
         let (program, arguments, default) = match self.engine {
             Engine::Postgres => ("postgres/bin/psql", "-XAtq -v ON_ERROR_STOP=1 -U admin -h 127.0.0.1", "postgres"),
-            Engine::MySql | Engine::MariaDb => {
-                ("mysql/bin/mysql", "--no-defaults -BNrn --default-character-set=utf8mb4 -u root -h 127.0.0.1", "mysql")
-            }
+            Engine::MySql | Engine::MariaDb => (
+                "mysql/bin/mysql",
+                "--no-defaults -BNrn --default-character-set=utf8mb4 --ssl-mode=DISABLED -u root -h 127.0.0.1",
+                "mysql",
+            ),
         };
         let mut client = Command::new(tool(program));
         client.args(arguments.split(' ')).arg(format!("--port={}", self.port)).arg(database.unwrap_or(default));
-        client.env("PGCLIENTENCODING", "UTF8");
+        client.env("PGCLIENTENCODING", "UTF8").env("PGSSLMODE", "disable").env("PGGSSENCMODE", "disable");
         client
     }
 }

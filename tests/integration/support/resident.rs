@@ -1,0 +1,49 @@
+//! Programs that answer one test after another, because starting them costs more than their work.
+
+use std::fs::File;
+use std::io::{BufRead, BufReader, Seek, Write};
+use std::process::{Child, ChildStdout, Command, Stdio};
+use std::sync::Mutex;
+
+struct Resident {
+    child: Child,
+    answers: BufReader<ChildStdout>,
+    log: File,
+}
+
+/// The idle copies of one program. Each ends when its input closes, with the test process.
+pub struct Residents(Mutex<Vec<Resident>>);
+
+impl Residents {
+    pub const fn new() -> Self {
+        Self(Mutex::new(Vec::new()))
+    }
+
+    /// Takes and returns lines, as `tests/readers/answers.py` describes them.
+    #[track_caller]
+    pub fn answer(&self, command: impl FnOnce() -> Command, warehouse: &str, requests: &str) -> String {
+        let idle = self.0.lock().unwrap().pop();
+        let (mut resident, mut answers) = (idle.unwrap_or_else(|| Resident::start(command())), String::new());
+        for request in requests.lines() {
+            let is_answered = writeln!(resident.child.stdin.as_ref().unwrap(), "{warehouse}\n{request}").is_ok()
+                && resident.answers.read_line(&mut answers).unwrap() > 0;
+            assert!(is_answered, "cannot read {request}: {}", resident.log());
+        }
+        self.0.lock().unwrap().push(resident);
+        answers
+    }
+}
+
+impl Resident {
+    fn start(mut command: Command) -> Self {
+        let log = tempfile::tempfile().unwrap();
+        let mut child =
+            command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(log.try_clone().unwrap()).spawn().unwrap();
+        Self { answers: BufReader::new(child.stdout.take().unwrap()), child, log }
+    }
+
+    fn log(&mut self) -> String {
+        self.log.rewind().unwrap();
+        std::io::read_to_string(&self.log).unwrap()
+    }
+}
