@@ -31,7 +31,7 @@ SETTINGS = {
 PREPARATIONS = {
     "postgres": "ALTER TABLE orders REPLICA IDENTITY FULL;"
     "ALTER SYSTEM SET wal_sender_timeout = 0; SELECT pg_reload_conf();",
-    "mysql": "SET GLOBAL net_write_timeout = 7200",
+    "mysql": "SET GLOBAL net_write_timeout = 7200, GLOBAL net_read_timeout = 7200, GLOBAL connect_timeout = 7200",
 }
 COLUMNS = """id BIGINT, customer_id INT, status STRING, quantity SMALLINT, price DECIMAL(12, 2), weight DOUBLE,
     gift {gift}, ship_on DATE, created_at TIMESTAMP(6), email STRING, token STRING, note STRING,

@@ -91,9 +91,11 @@ def replay(inlet: str, address: str, folder: Path, rows: int, changes: int, with
         count, sums = apart.submit(produce, address, file, rows, changes, with_schema).result()
 
     def decode(source: dict[str, str], peer: Peer, target: Target) -> bool:
-        pipeline = folder / f"{topic}-{source['type']}.yaml"
-        pipeline.write_text(json.dumps({"source": source, "sink": {"type": "values", "print.enabled": False}}))
-        runs = {MOST_MEBIBYTES: [measure([inlet, "run", pipeline, "--once"]) for _ in range(3)]}
+        # A file for each run, since a pipeline resumes where it has stopped.
+        pipelines = [folder / f"{topic}-{source['type']}-{nth}.yaml" for nth in range(3)]
+        for pipeline in pipelines:
+            pipeline.write_text(json.dumps({"source": source, "sink": {"type": "values", "print.enabled": False}}))
+        runs = {MOST_MEBIBYTES: [measure([inlet, "run", pipeline, "--once"]) for pipeline in pipelines]}
         return judge(f"{source['type']} decode{shown}", count, runs, peer.name, measure(peer.command), target)
 
     client = Peer("librdkafka", [sys.executable, __file__, address, topic, str(count)])
