@@ -36,7 +36,8 @@ impl Rows {
     pub fn put(&mut self, column: usize, value: Decoded) -> Result<()> {
         match value {
             Ok(Datum::Null) if self.schema.key.contains(&column) => Err(self.fault(column, "has no value in the key")),
-            Ok(value) => self.builder.push(column, &value),
+            // By reference, since a move would load in wide words what was just stored in narrow ones, which stalls.
+            Ok(ref value) => self.builder.push(column, value),
             Err(bad) => self.put_bad(column, bad),
         }
     }
