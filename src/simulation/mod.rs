@@ -88,7 +88,7 @@ fn every_promise_holds_for_many_seeds() {
 #[test]
 fn seeds_that_have_found_faults_pass() {
     assert_eq!(
-        [236, 248, 291, 351, 373, 482, 641, 700, 1403, 2633, 3292, 8177, 8927].into_iter().find_map(failure_of),
+        [236, 248, 291, 351, 373, 482, 641, 700, 1403, 2633, 3292, 8177, 8484, 8927].into_iter().find_map(failure_of),
         None
     );
 }

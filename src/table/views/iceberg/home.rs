@@ -88,13 +88,17 @@ impl Home {
         Ok(Some((newest.0, serde_json::from_slice(&newest.1).map_err(unreadable)?)))
     }
 
+    async fn table_uuid(&self, number: i64) -> Result<Option<String>> {
+        Ok(self.folder.read_json::<Metadata>(&version_name(number)).await?.map(|metadata| metadata.table_uuid))
+    }
+
     /// Returns false if another commit came first.
     pub(super) async fn commit(&self, number: i64, metadata: &Metadata) -> Result<bool> {
         if !self.folder.create_json(&version_name(number), metadata).await? {
             return Ok(false);
         }
-        // For a process that has slept, the number is also free if others have used and deleted it since.
-        if number > 1 && !self.folder.has(&version_name(number - 1)).await? {
+        // For a process that has slept, the number is also free if others have since deleted it, or made the view anew.
+        if number > 1 && self.table_uuid(number - 1).await?.as_ref() != Some(&metadata.table_uuid) {
             return self.folder.delete(&version_name(number)).await.map(|()| false);
         }
         if number > MOST_VERSIONS {

@@ -19,7 +19,7 @@ const MOST_SNAPSHOTS: usize = 100;
 #[serde(default, rename_all = "kebab-case")]
 pub struct Metadata {
     format_version: u8,
-    table_uuid: String,
+    pub table_uuid: String,
     location: String,
     last_sequence_number: i64,
     last_updated_ms: Millis,
