@@ -2,6 +2,7 @@
 //!
 //! The supported interface is the command line, which [`main`] runs. `docs/architecture.md` maps the modules.
 
+mod allocator;
 mod changelog;
 mod cli;
 mod error;

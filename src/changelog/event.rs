@@ -77,8 +77,8 @@ pub struct Position(pub String);
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct SourceState {
     pub position: Position,
-    /// Schemas at that position and copy progress. Only the source reads it.
-    pub details: serde_json::Value,
+    /// Schemas at that position and copy progress. Only the source reads it. Shared, since each table takes 30 KiB of it.
+    pub details: Arc<serde_json::Value>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]

@@ -1,6 +1,5 @@
 //! The command line. Results go to stdout, and progress, logs and errors to stderr.
 
-mod allocator;
 #[cfg(feature = "bench")]
 mod bench;
 mod changes;

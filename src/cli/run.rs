@@ -130,7 +130,7 @@ pub async fn execute(arguments: Arguments, host: &Host, bars: &MultiProgress) ->
 }
 
 pub async fn start(definition: &Definition, host: &Host, bars: &MultiProgress) -> Result<()> {
-    super::allocator::fit_to(definition.memory);
+    crate::allocator::fit_to(definition.memory);
     let warehouse = Folder::open(&definition.home)?;
     let (progress, stop) = (Progress::default(), CancellationToken::new());
     let _signals = AbortOnDropHandle::new(tokio::spawn(stop_on_signal(stop.clone())?));

@@ -89,14 +89,15 @@ impl Seat {
             let voids = merged.knows_more || reach >= Reach::Schema || own.routing != newest.routing;
             let turn = old.turn.clone().filter(|holder| keeps_turn && *holder == self.process);
             // The leader's records move the cut on to its compactions, which lets the snapshots before them expire.
-            let has_tended = self.role == Role::Leader && Some(&prepared) != newest.sink.as_ref();
+            let has_tended = self.role == Role::Leader && Some(&prepared) != newest.sink.as_deref();
             let has_read = Some(&own.state) != self.base.as_ref() || reach > Reach::Nothing;
             if !(has_read || has_tended || voids || turn != old.turn) {
                 return Ok(false);
             }
             let mut record = newest.clone();
             record.group = Some(Group { generation: old.generation + u64::from(voids), turn, name: old.name.clone() });
-            (record.source, record.routing, record.sink) = (Some(merged.state), own.routing.clone(), Some(prepared));
+            (record.source, record.routing, record.sink) =
+                (Some(merged.state), own.routing.clone(), Some(prepared.into()));
             record.report = own.report.added_to(&newest.report, &self.counted);
             if journal.try_append(record).await? {
                 (self.base, self.counted) = (Some(own.state), own.report);

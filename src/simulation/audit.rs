@@ -195,7 +195,7 @@ impl Audit<'_> {
         })?;
         let record = self.records.get(&checkpoint).ok_or_else(|| Error::data("its checkpoint was never the newest"))?;
         let is_dropped = |table: &Value| table["table"] == *id.table && table["phase"] == "dropped";
-        let expected = match record.sink.iter().filter_map(Value::as_array).flatten().any(is_dropped) {
+        let expected = match record.sink.as_deref().and_then(Value::as_array).into_iter().flatten().any(is_dropped) {
             true => Some(Rows::new()),
             false => rows_in_source(self.world, id, position_of(record).unwrap()),
         };

@@ -54,7 +54,7 @@ pub async fn execute(command: Command, host: &Host) -> Result<()> {
 
 impl Write {
     async fn write(self, table: TableId, host: &Host) -> Result<()> {
-        super::allocator::fit_to(self.memory);
+        crate::allocator::fit_to(self.memory);
         let mut sink = self.open(host)?;
         let has_key = !self.options.iter().any(|option| option == "bucket=-1");
         sink.recover(None).await?;

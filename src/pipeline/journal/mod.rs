@@ -7,6 +7,8 @@ mod group;
 mod pulse;
 mod writer;
 
+use std::sync::Arc;
+
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -42,7 +44,7 @@ pub struct Record {
     /// The sink's tables that are more than one source table as it is.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub routing: Option<serde_json::Value>,
-    pub sink: Option<serde_json::Value>,
+    pub sink: Option<Arc<serde_json::Value>>,
     pub report: Report,
     /// On the records of a command that has [borrowed](super::borrowing) the pipeline from `writer`.
     #[serde(default, skip_serializing_if = "Option::is_none")]

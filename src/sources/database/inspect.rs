@@ -86,7 +86,7 @@ pub fn inspect<L: Log>(
     limits: CopyLimits,
     copy: impl Fn(Arc<L::Shape>, CopyJob<L>) -> BoxFuture<'static, Result<()>> + Clone + Send + Sync + 'static,
 ) -> Result<Inspection> {
-    let saved = Saved::<L::Shape>::deserialize(&state.details).map_err(Error::internal)?;
+    let saved = Saved::<L::Shape>::deserialize(&*state.details).map_err(Error::internal)?;
     let (mut tables, throttle) = (BTreeMap::new(), limits.throttle());
     for SavedTable { id, shape, .. } in saved.tables {
         let (plan, listed) = (Arc::new(shape.plan(&id, &saved.mapping)), catalog.remove(&id));

@@ -38,7 +38,7 @@ impl<L: Log> Tables<L> {
     /// Tells the pipeline of the tables that the run resumes with.
     pub async fn open(outlet: Outlet, start: &Start, mapping: TypeMapping) -> Result<Self> {
         let Some(state) = &start.resume else { return Ok(Self::new(outlet, start, mapping)) };
-        let saved = Saved::<L::Shape>::deserialize(&state.details).map_err(Error::internal)?;
+        let saved = Saved::<L::Shape>::deserialize(&*state.details).map_err(Error::internal)?;
         let mut tables = Self::new(outlet, start, mapping.after(&saved.mapping));
         for SavedTable { id, shape, copy } in saved.tables {
             let before = shape.plan(&id, &saved.mapping);
@@ -59,6 +59,9 @@ impl<L: Log> Tables<L> {
             copy: self.copies.get(id).map(Copy::saved),
         });
         let saved = Saved { memo: log.memo(), tables: tables.collect(), mapping: self.mapping.clone() };
-        Ok(SourceState { position: log.position(), details: serde_json::to_value(saved).map_err(Error::internal)? })
+        Ok(SourceState {
+            position: log.position(),
+            details: serde_json::to_value(saved).map_err(Error::internal)?.into(),
+        })
     }
 }

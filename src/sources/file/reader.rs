@@ -36,7 +36,7 @@ pub struct Reader {
 
 impl Reader {
     pub async fn open(link: Link, format: FormatConfig) -> Result<Self> {
-        let saved = link.start.resume.as_ref().map(|state| Saved::deserialize(&state.details)).transpose();
+        let saved = link.start.resume.as_ref().map(|state| Saved::deserialize(&*state.details)).transpose();
         let Saved { bookmarks, messages, decoder } = saved.map_err(Error::internal)?.unwrap_or_default();
         let decoder = Decoder::new(format, decoder, &link.start.pipeline);
         decoder.announce_tables(&link.outlet).await?;
@@ -153,7 +153,7 @@ impl Reader {
         }
         let decoder = self.decoder.settle(&self.link.outlet).await?;
         let saved = Saved { bookmarks: self.bookmarks.clone(), messages: self.messages, decoder };
-        let details = serde_json::to_value(saved).map_err(Error::internal)?;
+        let details = serde_json::to_value(saved).map_err(Error::internal)?.into();
         let position = Position(format!("{} messages", self.messages));
         self.link.outlet.barrier(SourceState { position, details }, self.stopped).await
     }

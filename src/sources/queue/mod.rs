@@ -49,7 +49,7 @@ struct Saved<C> {
 }
 
 pub async fn follow<Q: Queue>(mut queue: Q, config: &QueueConfig, mut link: Link) -> Result<()> {
-    let saved = link.start.resume.as_ref().map(|state| Saved::deserialize(&state.details)).transpose();
+    let saved = link.start.resume.as_ref().map(|state| Saved::deserialize(&*state.details)).transpose();
     // What appears later is read from its beginning, wherever the pipeline began.
     let (mut cursors, decoder, startup) = match saved.map_err(Error::internal)? {
         Some(Saved { cursors, decoder }) => (cursors, decoder, &Startup::Earliest),
@@ -72,7 +72,7 @@ pub async fn follow<Q: Queue>(mut queue: Q, config: &QueueConfig, mut link: Link
                 cursors.entry(topic).or_default().insert(partition, cursor);
             }
             let saved = Saved { cursors: cursors.clone(), decoder: decoder.settle(&link.outlet).await? };
-            let details = serde_json::to_value(saved).map_err(Error::internal)?;
+            let details = serde_json::to_value(saved).map_err(Error::internal)?.into();
             link.outlet.barrier(SourceState { position: position(&cursors), details }, last).await?;
             if link.acknowledged.changed().await.is_err() {
                 return Ok(());
@@ -121,10 +121,10 @@ pub fn merge<C: PartialEq + Display + Serialize + DeserializeOwned>(
             }
         }
     }
-    let mut details = own.details.clone();
+    let mut details = (*own.details).clone();
     details["cursors"] = serde_json::to_value(&cursors).map_err(Error::internal)?;
     let knows_more = base.is_none_or(|base| base.details["decoder"] != details["decoder"]);
-    Ok(Some(Merged { state: SourceState { position: position(&cursors), details }, knows_more }))
+    Ok(Some(Merged { state: SourceState { position: position(&cursors), details: details.into() }, knows_more }))
 }
 
 fn position<C: Display>(cursors: &Cursors<C>) -> Position {
@@ -141,7 +141,7 @@ fn position<C: Display>(cursors: &Cursors<C>) -> Position {
 
 #[cfg(any(test, fuzzing))]
 pub fn restore<C: DeserializeOwned>(state: &SourceState) -> Option<()> {
-    Saved::<C>::deserialize(&state.details).ok().map(drop)
+    Saved::<C>::deserialize(&*state.details).ok().map(drop)
 }
 
 /// Opens the source's part of a record in `tests/stored`, and returns its position.

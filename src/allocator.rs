@@ -2,7 +2,7 @@
 
 use std::ffi::c_long;
 
-use libmimalloc_sys::{mi_option_get, mi_option_set, mi_option_t};
+use libmimalloc_sys::{mi_collect, mi_option_get, mi_option_set, mi_option_t};
 
 use crate::units::MIB;
 
@@ -21,4 +21,11 @@ pub fn fit_to(budget: usize) {
             mi_option_set(PURGE_DELAY, 0);
         }
     }
+}
+
+/// A thread keeps its empty pages for itself, which adds up over a pool of a hundred that take turns.
+#[expect(unsafe_code, reason = "the call has no safe binding")]
+pub fn release_pages_of_this_thread() {
+    // SAFETY: it has no preconditions, and touches no block that is in use.
+    unsafe { mi_collect(false) }
 }
