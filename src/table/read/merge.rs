@@ -1,5 +1,6 @@
 //! Walks through sorted runs together, and brings the versions of each key side by side.
 
+use std::cmp::Ordering;
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
@@ -29,6 +30,8 @@ struct Cursor {
     piece: Arc<Piece>,
     keys: Rows,
     row: usize,
+    /// The start of the row's key as a number, which settles most comparisons.
+    prefix: u128,
 }
 
 /// Keys that follow each other, with all of their versions.
@@ -79,7 +82,9 @@ impl Merge {
         while let Some((mut run, consulted)) = self.drained.pop() {
             if let Some(piece) = run.try_next().await? {
                 let keys = self.layout.sortable(piece.batch.columns())?;
-                self.cursors.push(Cursor { run, consulted, piece: Arc::new(piece), keys, row: 0 });
+                let mut cursor = Cursor { run, consulted, piece: Arc::new(piece), keys, row: 0, prefix: 0 };
+                cursor.advance(0);
+                self.cursors.push(cursor);
             }
         }
         self.cursors.sort_by_key(|cursor| cursor.consulted);
@@ -98,29 +103,34 @@ impl Merge {
 }
 
 impl Step {
-    /// There are few runs, so a sorted list of them beats a heap.
+    /// In a sorted list of the runs, unlike in a heap, those with the same key are neighbours.
     fn fill_until_a_piece_ends(&mut self, cursors: &mut [Cursor], consulted: &mut [Cursor]) {
         let mut order: Vec<usize> = (0..cursors.len()).collect();
-        order.sort_by(|&a, &b| cursors[a].key().cmp(&cursors[b].key()));
+        order.sort_by(|&a, &b| cursors[a].compare(&cursors[b]));
         loop {
-            let key = cursors[order[0]].key();
+            let first = &cursors[order[0]];
+            let key = first.key();
             if !consulted.iter_mut().all(|cursor| cursor.seek(key)) {
                 return;
             }
-            let tied = 1 + order[1..].iter().take_while(|&&other| cursors[other].key() == key).count();
+            let tied = 1 + order[1..].iter().take_while(|&&other| cursors[other].compare(first).is_eq()).count();
             self.versions.extend(order[..tied].iter().map(|&it| (it, cursors[it].row)));
             self.versions.extend(
                 (cursors.len()..).zip(&*consulted).filter(|(_, it)| it.key() == key).map(|(index, it)| (index, it.row)),
             );
             self.ends.push(self.versions.len());
-            order[..tied].iter().for_each(|&it| cursors[it].row += 1);
+            order[..tied].iter().for_each(|&it| cursors[it].advance(1));
             if order[..tied].iter().any(|&it| cursors[it].is_done()) {
                 return;
             }
-            for mut place in (0..tied).rev() {
-                while place + 1 < order.len() && cursors[order[place]].key() > cursors[order[place + 1]].key() {
-                    order.swap(place, place + 1);
-                    place += 1;
+            for place in (0..tied).rev() {
+                let moved = order[place];
+                let is_below = |other: &usize| cursors[*other].compare(&cursors[moved]).is_lt();
+                // Most rows of a large run follow each other.
+                if order.get(place + 1).is_some_and(is_below) {
+                    let end = place + 1 + order[place + 2..].partition_point(is_below);
+                    order.copy_within(place + 1..=end, place);
+                    order[end] = moved;
                 }
             }
         }
@@ -164,6 +174,19 @@ impl Cursor {
         self.keys.row(self.row)
     }
 
+    #[inline]
+    fn advance(&mut self, rows: usize) {
+        self.row += rows;
+        if !self.is_done() {
+            self.prefix = prefix_of(self.key().data());
+        }
+    }
+
+    #[inline(always)]
+    fn compare(&self, other: &Self) -> Ordering {
+        self.prefix.cmp(&other.prefix).then_with(|| self.key().cmp(&other.key()))
+    }
+
     fn is_done(&self) -> bool {
         self.row == self.keys.num_rows()
     }
@@ -179,7 +202,27 @@ impl Cursor {
             }
             row += 1;
         }
-        self.row = row;
+        self.advance(row - self.row);
         !self.is_done()
+    }
+}
+
+/// Never orders two keys otherwise than their bytes do.
+#[inline]
+pub fn prefix_of(key: &[u8]) -> u128 {
+    let start = &key[..key.len().min(size_of::<u128>())];
+    let number = start.iter().fold(0u128, |number, byte| number << 8 | u128::from(*byte));
+    number.unbounded_shl(u128::BITS - 8 * start.len() as u32)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn prefixes_keep_the_order_of_keys_of_any_length() {
+        let keys: [&[u8]; 8] = [&[], &[0, 255], &[1], &[1, 0, 1], &[1; 15], &[1; 16], &[2; 40], &[255]];
+        assert!(keys.is_sorted() && keys.map(prefix_of).is_sorted_by(|a, b| a < b));
+        assert_eq!(prefix_of(&[1; 16]), prefix_of(&[1; 17]));
     }
 }

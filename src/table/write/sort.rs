@@ -16,12 +16,12 @@ use crate::error::Result;
 use crate::host::Job;
 use crate::table::engine::{Extent, Merger, Place, gather};
 use crate::table::format::{Bucket, DataFile, Level};
-use crate::table::read::Projection;
+use crate::table::read::{Projection, prefix_of};
 use crate::table::{Layout, Producer};
 
 /// What a flush needs for each row, beside the row itself: its slot, its spot, its number and kind, and its key.
 pub const BYTES_PER_ROW: usize = size_of::<Slot>() + size_of::<Spot>() + 9 + 24;
-const PREFIX_BYTES: usize = 16;
+const PREFIX_BYTES: usize = size_of::<u128>();
 
 /// A row's place in the sort. Most keys differ within the prefix, which spares a visit to the key itself.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
@@ -34,9 +34,7 @@ struct Slot {
 
 impl Slot {
     fn new(key: &[u8], batch: usize, row: usize) -> Self {
-        let (mut prefix, length) = ([0; PREFIX_BYTES], key.len().min(PREFIX_BYTES));
-        prefix[..length].copy_from_slice(&key[..length]);
-        let prefix = u128::from_be_bytes(prefix);
+        let prefix = prefix_of(key);
         Self { prefix: ((prefix >> 64) as u64, prefix as u64), batch: batch as u32, row: row as u32 }
     }
 
