@@ -77,7 +77,7 @@ pub struct Position(pub String);
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct SourceState {
     pub position: Position,
-    /// Schemas at that position and copy progress. Only the source reads it. Shared, since each table takes 30 KiB of it.
+    /// Schemas at that position and copy progress. Only the source reads it. Shared, since many tables make it large.
     pub details: Arc<serde_json::Value>,
 }
 
