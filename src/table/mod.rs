@@ -14,6 +14,7 @@ mod folder;
 pub mod format;
 mod garbage;
 mod history;
+mod key_prefix;
 mod layout;
 mod manifests;
 mod options;

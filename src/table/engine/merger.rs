@@ -1,20 +1,15 @@
 //! Merges the versions of key after key, which lie in batches of sorted runs.
 
 use std::cmp::Ordering;
-use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray, RecordBatch};
-use arrow::compute::interleave;
+use arrow::array::{AsArray, RecordBatch};
 use arrow::datatypes::{Int8Type, Int64Type};
 
-use super::MergeEngine;
 use super::fold::Fold;
+use super::{MergeEngine, Place};
 use crate::changelog::{ColumnBuilder, DataType, Datum, RowKind};
 use crate::error::{Error, Result};
 use crate::table::read::Projection;
-
-/// A batch, and a row in it.
-pub type Place = (usize, usize);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Extent {
@@ -137,16 +132,4 @@ impl<'a> Merger<'a> {
         }
         Ok(batches)
     }
-}
-
-/// The rows at `places`, of at least one batch. A key that shares its arrays with a table column is gathered once.
-pub fn gather(batches: &[RecordBatch], places: &[Place]) -> Result<RecordBatch> {
-    let first = batches.first().ok_or_else(|| Error::internal("there are no batches to gather from"))?;
-    let mut columns: Vec<ArrayRef> = Vec::new();
-    for column in 0..first.num_columns() {
-        let twin = (0..column).find(|other| batches.iter().all(|it| Arc::ptr_eq(it.column(*other), it.column(column))));
-        let arrays = || Vec::<&dyn Array>::from_iter(batches.iter().map(|batch| batch.column(column).as_ref()));
-        columns.push(twin.map_or_else(|| interleave(&arrays(), places), |twin| Ok(columns[twin].clone()))?);
-    }
-    Ok(RecordBatch::try_new(first.schema(), columns)?)
 }

@@ -7,13 +7,15 @@
 mod aggregate;
 mod arithmetic;
 mod fold;
+mod gather;
 mod merger;
 
 use std::borrow::Borrow;
 use std::cmp::Ordering;
 
 pub use aggregate::Function;
-pub use merger::{Extent, Merger, Place, gather};
+pub use gather::{Place, gather};
+pub use merger::{Extent, Merger};
 
 use self::aggregate::Aggregate;
 use super::Options;

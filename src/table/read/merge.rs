@@ -13,6 +13,7 @@ use crate::error::Result;
 use crate::table::Layout;
 use crate::table::engine::{Extent, Merger, Place, gather};
 use crate::table::format::Level;
+use crate::table::key_prefix::prefix_of;
 
 type Run = BoxStream<'static, Result<Piece>>;
 
@@ -204,25 +205,5 @@ impl Cursor {
         }
         self.advance(row - self.row);
         !self.is_done()
-    }
-}
-
-/// Never orders two keys otherwise than their bytes do.
-#[inline]
-pub fn prefix_of(key: &[u8]) -> u128 {
-    let start = &key[..key.len().min(size_of::<u128>())];
-    let number = start.iter().fold(0u128, |number, byte| number << 8 | u128::from(*byte));
-    number.unbounded_shl(u128::BITS - 8 * start.len() as u32)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn prefixes_keep_the_order_of_keys_of_any_length() {
-        let keys: [&[u8]; 8] = [&[], &[0, 255], &[1], &[1, 0, 1], &[1; 15], &[1; 16], &[2; 40], &[255]];
-        assert!(keys.is_sorted() && keys.map(prefix_of).is_sorted_by(|a, b| a < b));
-        assert_eq!(prefix_of(&[1; 16]), prefix_of(&[1; 17]));
     }
 }

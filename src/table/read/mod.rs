@@ -17,7 +17,7 @@ use arrow::compute::filter_record_batch;
 use arrow::datatypes::{Int8Type, SchemaRef};
 pub(super) use file::{FileReader, Piece, Pruning};
 pub use filter::{Condition, Filter};
-pub(super) use merge::{Merge, Step, keep_current, prefix_of};
+pub(super) use merge::{Merge, Step, keep_current};
 pub use scan::Scan;
 pub(super) use sections::{Section, sections};
 

@@ -6,6 +6,7 @@ mod buffer;
 mod cross_partition;
 mod dynamic;
 mod file;
+mod locality;
 mod lookup;
 mod place;
 mod removals;

@@ -10,18 +10,18 @@ use arrow::row::Rows;
 use futures::{StreamExt, TryStreamExt, stream};
 
 use super::place::{Placed, Spot};
-use super::{Context, Flushed, Input, Records, RunWriter, admit};
+use super::{Context, Flushed, Input, Records, RunWriter, admit, locality};
 use crate::changelog::RowKind;
 use crate::error::Result;
 use crate::host::Job;
 use crate::table::engine::{Extent, Merger, Place, gather};
 use crate::table::format::{Bucket, DataFile, Level};
-use crate::table::read::{Projection, prefix_of};
+use crate::table::key_prefix::{PREFIX_BYTES, prefix_of};
+use crate::table::read::Projection;
 use crate::table::{Layout, Producer};
 
 /// What a flush needs for each row, beside the row itself: its slot, its spot, its number and kind, and its key.
 pub const BYTES_PER_ROW: usize = size_of::<Slot>() + size_of::<Spot>() + 9 + 24;
-const PREFIX_BYTES: usize = size_of::<u128>();
 
 /// A row's place in the sort. Most keys differ within the prefix, which spares a visit to the key itself.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
@@ -59,11 +59,14 @@ struct Shared {
 pub async fn write_sorted(
     layout: &Arc<Layout>,
     context: &Context,
-    records: Vec<Records>,
+    mut records: Vec<Records>,
     mut placed: Placed,
     rows_per_batch: usize,
     flushed: &mut Flushed,
 ) -> Result<()> {
+    for (batch, spots) in records.iter_mut().zip(&mut placed.spots) {
+        locality::group_by_bucket(batch, spots)?;
+    }
     let batches = records.iter().map(|batch| batch.as_run(layout)).collect::<Result<Vec<_>>>()?;
     let keys = batches.iter().map(|batch| layout.sortable(batch.columns())).collect::<Result<Vec<_>>>()?;
     let buckets = deal(&keys, &std::mem::take(&mut placed.spots));
@@ -92,11 +95,14 @@ pub async fn write_sorted(
 
 fn deal(keys: &[Rows], spots: &[Vec<Spot>]) -> BTreeMap<Spot, Vec<Slot>> {
     let mut counts = BTreeMap::<Spot, usize>::new();
-    spots.iter().flatten().for_each(|spot| *counts.entry(*spot).or_default() += 1);
+    for stretch in spots.iter().flat_map(|spots| spots.chunk_by(Spot::eq)) {
+        *counts.entry(stretch[0]).or_default() += stretch.len();
+    }
     let mut buckets = BTreeMap::from_iter(counts.into_iter().map(|(spot, count)| (spot, Vec::with_capacity(count))));
     for (batch, (keys, spots)) in keys.iter().zip(spots).enumerate() {
-        for (row, (key, spot)) in keys.iter().zip(spots).enumerate() {
-            buckets.entry(*spot).or_default().push(Slot::new(key.data(), batch, row));
+        let mut slots = keys.iter().enumerate().map(|(row, key)| Slot::new(key.data(), batch, row));
+        for stretch in spots.chunk_by(Spot::eq) {
+            buckets.entry(stretch[0]).or_default().extend(slots.by_ref().take(stretch.len()));
         }
     }
     buckets

@@ -1,0 +1,92 @@
+//! Copies scattered rows of several batches into one.
+
+use std::sync::Arc;
+
+use arrow::array::{Array, ArrayRef, AsArray, GenericByteArray, RecordBatch};
+use arrow::buffer::{BooleanBuffer, OffsetBuffer};
+use arrow::compute::interleave;
+use arrow::datatypes::{BinaryType, ByteArrayType, DataType, Utf8Type};
+use arrow::error::ArrowError;
+
+use crate::error::{Error, Result};
+
+/// A batch, and a row in it.
+pub type Place = (usize, usize);
+
+/// A value of up to this length is copied together with what follows it, which the next value then overwrites.
+const SHORT_BYTES: usize = 32;
+
+/// The rows at `places`, of at least one batch. A key that shares its arrays with a table column is gathered once.
+pub fn gather(batches: &[RecordBatch], places: &[Place]) -> Result<RecordBatch> {
+    let first = batches.first().ok_or_else(|| Error::internal("there are no batches to gather from"))?;
+    let mut columns: Vec<ArrayRef> = Vec::new();
+    for column in 0..first.num_columns() {
+        let twin = (0..column).find(|other| batches.iter().all(|it| Arc::ptr_eq(it.column(*other), it.column(column))));
+        let arrays = Vec::<&dyn Array>::from_iter(batches.iter().map(|batch| batch.column(column).as_ref()));
+        let all_are = |data_type| arrays.iter().all(|array| *array.data_type() == data_type);
+        columns.push(match twin {
+            Some(twin) => columns[twin].clone(),
+            None if all_are(DataType::Utf8) => gather_bytes::<Utf8Type>(&arrays, places)?,
+            None if all_are(DataType::Binary) => gather_bytes::<BinaryType>(&arrays, places)?,
+            None => interleave(&arrays, places)?,
+        });
+    }
+    Ok(RecordBatch::try_new(first.schema(), columns)?)
+}
+
+/// Arrow's `interleave` branches on each value's length just after it has missed the cache for it, so its misses follow
+/// each other. Here all lengths are known before the copying starts, and the misses overlap.
+fn gather_bytes<T: ByteArrayType<Offset = i32>>(arrays: &[&dyn Array], places: &[Place]) -> Result<ArrayRef> {
+    let arrays = Vec::from_iter(arrays.iter().map(|array| array.as_bytes::<T>()));
+    let sources = Vec::from_iter(arrays.iter().map(|array| (array.value_offsets(), array.value_data())));
+    let (mut offsets, mut total) = (vec![0; places.len() + 1], 0);
+    let tails = Vec::from_iter(places.iter().zip(&mut offsets[1..]).map(|(&(batch, row), end)| {
+        let (bounds, bytes) = sources[batch];
+        total += (bounds[row + 1] - bounds[row]) as usize;
+        *end = total as i32;
+        &bytes[bounds[row] as usize..]
+    }));
+    i32::try_from(total).map_err(|_| ArrowError::OffsetOverflowError(total))?;
+
+    let mut bytes = vec![0; total + SHORT_BYTES];
+    for (tail, bounds) in tails.iter().zip(offsets.windows(2)) {
+        let (start, length) = (bounds[0] as usize, (bounds[1] - bounds[0]) as usize);
+        match (tail.first_chunk::<SHORT_BYTES>(), bytes[start..].first_chunk_mut()) {
+            (Some(from), Some(to)) if length <= SHORT_BYTES => *to = *from,
+            _ => bytes[start..start + length].copy_from_slice(&tail[..length]),
+        }
+    }
+    bytes.truncate(total);
+
+    let is_valid = |nth: usize| arrays[places[nth].0].is_valid(places[nth].1);
+    let has_nulls = arrays.iter().any(|array| array.null_count() > 0);
+    let nulls = has_nulls.then(|| BooleanBuffer::collect_bool(places.len(), is_valid).into());
+    Ok(Arc::new(GenericByteArray::<T>::try_new(OffsetBuffer::new(offsets.into()), bytes.into(), nulls)?))
+}
+
+#[cfg(test)]
+mod tests {
+    use arrow::array::{BinaryArray, StringArray};
+
+    use super::*;
+
+    #[test]
+    fn text_and_bytes_of_every_length_are_gathered_as_arrow_does() {
+        let batch = |letter: &str| {
+            let texts = || (0..80).chain((0..80).rev()).map(|length| (length % 7 != 3).then(|| letter.repeat(length)));
+            let columns: [(_, ArrayRef); 2] = [
+                ("text", Arc::new(StringArray::from_iter(texts()))),
+                ("bytes", Arc::new(BinaryArray::from_iter(texts()))),
+            ];
+            RecordBatch::try_from_iter(columns).unwrap()
+        };
+        let batches = [batch("a").slice(0, 150), batch("é").slice(10, 150)];
+        for count in [0, 1, 300] {
+            let places = Vec::from_iter((0..count).map(|nth| (nth % 2, nth / 2 * 77 % 150)));
+            for (column, gathered) in gather(&batches, &places).unwrap().columns().iter().enumerate() {
+                let arrays = batches.each_ref().map(|batch| batch.column(column).as_ref());
+                assert_eq!(gathered, &interleave(&arrays, &places).unwrap());
+            }
+        }
+    }
+}

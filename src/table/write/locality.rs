@@ -1,0 +1,37 @@
+//! Puts the rows of each bucket side by side within their batch.
+//!
+//! A bucket is written in key order, which is any order in memory. If its rows lie among those of many other buckets,
+//! nearly every value misses the cache. Moving them first is cheap, since one batch fits the cache.
+
+use arrow::array::{AsArray, UInt32Array};
+use arrow::compute::{take, take_arrays};
+
+use super::Records;
+use super::place::Spot;
+use crate::error::Result;
+
+/// With fewer buckets, each fills its cache lines well enough as it is.
+const LEAST_BUCKETS: usize = 4;
+/// With fewer rows in each, they fill none either way.
+const LEAST_ROWS_PER_BUCKET: usize = 8;
+
+/// The rows of one bucket stay in log order.
+pub fn group_by_bucket(batch: &mut Records, spots: &mut Vec<Spot>) -> Result<()> {
+    if spots.is_sorted() {
+        return Ok(());
+    }
+    let mut order = Vec::from_iter(spots.iter().copied().zip(0u32..));
+    order.sort_by_key(|(spot, _)| *spot);
+    let buckets = order.chunk_by(|a, b| a.0 == b.0).count();
+    if !(LEAST_BUCKETS..=batch.rows() / LEAST_ROWS_PER_BUCKET).contains(&buckets) {
+        return Ok(());
+    }
+    let rows = UInt32Array::from_iter_values(order.iter().map(|(_, row)| *row));
+    *batch = Records {
+        columns: take_arrays(&batch.columns, &rows, None)?,
+        kinds: take(&batch.kinds, &rows, None)?.as_primitive().clone(),
+        sequences: take(&batch.sequences, &rows, None)?.as_primitive().clone(),
+    };
+    *spots = order.iter().map(|(spot, _)| *spot).collect();
+    Ok(())
+}
