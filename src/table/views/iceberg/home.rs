@@ -89,7 +89,12 @@ impl Home {
     }
 
     async fn table_uuid(&self, number: i64) -> Result<Option<String>> {
-        Ok(self.folder.read_json::<Metadata>(&version_name(number)).await?.map(|metadata| metadata.table_uuid))
+        #[derive(serde::Deserialize)]
+        #[serde(rename_all = "kebab-case")]
+        struct Identity {
+            table_uuid: String,
+        }
+        Ok(self.folder.read_json::<Identity>(&version_name(number)).await?.map(|identity| identity.table_uuid))
     }
 
     /// Returns false if another commit came first.
