@@ -113,11 +113,7 @@ impl<T: Send + 'static> Job<T> {
     fn start(run: impl FnOnce(CancellationToken) -> Option<Result<T>> + Send + 'static) -> Self {
         let stop = CancellationToken::new();
         let stopped = stop.clone();
-        let thread = tokio::task::spawn_blocking(move || {
-            let outcome = run(stopped);
-            crate::allocator::release_pages_of_this_thread();
-            outcome
-        });
+        let thread = tokio::task::spawn_blocking(move || run(stopped));
         Self { thread, _stop: stop.drop_guard() }
     }
 }

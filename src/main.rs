@@ -1,6 +1,18 @@
-// Batches are allocated on one thread and freed on another, which fragments the system allocator.
+use std::ffi::{CStr, c_char};
+
+// Column buffers come in every size, and are freed on another thread than made them. An allocator that keeps pages for
+// each thread and size, such as mimalloc or glibc's, then holds up to four times the memory that is in use.
 #[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+static ALLOCATOR: tikv_jemallocator::Jemalloc = tikv_jemallocator::Jemalloc;
+
+/// With one arena, every thread can use what another has freed. `MALLOC_CONF` has the last word.
+const OPTIONS: &CStr = c"narenas:1,oversize_threshold:0,dirty_decay_ms:2000";
+
+#[expect(unsafe_code, reason = "jemalloc reads this symbol before `main`")]
+#[cfg_attr(not(target_vendor = "apple"), unsafe(export_name = "malloc_conf"))]
+#[cfg_attr(target_vendor = "apple", unsafe(export_name = "_rjem_malloc_conf"))]
+// SAFETY: the pointer is to the start of a static C string.
+static MALLOC_CONF: &c_char = unsafe { &*OPTIONS.as_ptr() };
 
 fn main() -> std::process::ExitCode {
     inlet::main()
