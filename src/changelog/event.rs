@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Cascade, ChangeBatch, Datum, TableSchema};
+use super::{Cascade, ChangeBatch, Datum, SavedState, TableSchema};
 
 /// One step in a table's history. Steps apply in order.
 #[derive(Debug)]
@@ -77,8 +77,8 @@ pub struct Position(pub String);
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct SourceState {
     pub position: Position,
-    /// Schemas at that position and copy progress. Only the source reads it. Shared, since many tables make it large.
-    pub details: Arc<serde_json::Value>,
+    /// Schemas at that position and copy progress.
+    pub details: SavedState,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]

@@ -9,6 +9,7 @@ mod data_type;
 mod datum;
 mod digits;
 mod event;
+mod saved_state;
 mod schema;
 mod text;
 
@@ -21,5 +22,6 @@ pub use data_type::DataType;
 pub use datum::{Datum, shortest_width, signed_big_endian};
 pub use digits::{parse_decimal, parse_digits, parse_scientific};
 pub use event::{Alteration, Change, CheckpointId, Origin, Position, SizeEstimate, SourceState};
+pub use saved_state::SavedState;
 pub use schema::{Column, DEAD_LETTERS, Size, TableId, TableSchema, is_reserved_name};
 pub use text::{text_of, texts_of, write_json, write_json_string, write_separated};

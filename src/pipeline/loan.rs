@@ -91,14 +91,14 @@ pub(super) async fn rolled_forward(
     let (identity, source_can_copy_again) = (&record.identity, can_copy_again(&record.source_type));
     let around = Surroundings { warehouse, host, pipeline, identity, memory: MEMORY, source_can_copy_again, role };
     let mut sink = LakeSink::new(None, &around);
-    sink.recover(record.sink.as_deref()).await?;
+    sink.recover(record.sink.as_ref()).await?;
     let tables = sink.commit().await?;
     Ok((sink, tables))
 }
 
 async fn store(writer: &mut Writer, sink: &mut LakeSink, loan: Loan) -> Result<()> {
     let mut record = writer.newest.clone();
-    (record.sink, record.loan) = (Some(sink.prepare(record.id.next()).await?.into()), Some(loan));
+    (record.sink, record.loan) = (Some(sink.prepare(record.id.next()).await?), Some(loan));
     writer.append(record).await?;
     writer.cut(sink.commit().await?).await.map(drop)
 }

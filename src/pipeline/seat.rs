@@ -6,13 +6,12 @@
 
 use std::time::Duration;
 
-use serde_json::Value;
 use tokio::time::sleep;
 
 use super::Report;
 use super::journal::{Group, Writer};
 use super::loan::rolled_forward;
-use crate::changelog::SourceState;
+use crate::changelog::{SavedState, SourceState};
 use crate::error::{Error, Kind, Result};
 use crate::host::Host;
 use crate::sinks::{Reach, Role, Sink};
@@ -41,7 +40,7 @@ pub struct Seat {
 /// What a member brings to a checkpoint, besides its sink's files.
 pub struct Own {
     pub state: SourceState,
-    pub routing: Option<Value>,
+    pub routing: Option<SavedState>,
     pub report: Report,
 }
 
@@ -89,15 +88,14 @@ impl Seat {
             let voids = merged.knows_more || reach >= Reach::Schema || own.routing != newest.routing;
             let turn = old.turn.clone().filter(|holder| keeps_turn && *holder == self.process);
             // The leader's records move the cut on to its compactions, which lets the snapshots before them expire.
-            let has_tended = self.role == Role::Leader && Some(&prepared) != newest.sink.as_deref();
+            let has_tended = self.role == Role::Leader && Some(&prepared) != newest.sink.as_ref();
             let has_read = Some(&own.state) != self.base.as_ref() || reach > Reach::Nothing;
             if !(has_read || has_tended || voids || turn != old.turn) {
                 return Ok(false);
             }
             let mut record = newest.clone();
             record.group = Some(Group { generation: old.generation + u64::from(voids), turn, name: old.name.clone() });
-            (record.source, record.routing, record.sink) =
-                (Some(merged.state), own.routing.clone(), Some(prepared.into()));
+            (record.source, record.routing, record.sink) = (Some(merged.state), own.routing.clone(), Some(prepared));
             record.report = own.report.added_to(&newest.report, &self.counted);
             if journal.try_append(record).await? {
                 (self.base, self.counted) = (Some(own.state), own.report);

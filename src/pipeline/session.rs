@@ -117,7 +117,7 @@ impl Session<'_> {
         })?;
         self.router
             .recover(record.routing.as_ref(), &mut Way { rules: &self.run.definition.rules, sink: sink.as_mut() })?;
-        sink.recover(record.sink.as_deref()).await?;
+        sink.recover(record.sink.as_ref()).await?;
         self.commit(sink.as_mut()).await?;
         Ok(sink)
     }
@@ -210,7 +210,7 @@ impl Session<'_> {
 
     async fn checkpoint(&mut self, sink: &mut dyn Sink, state: SourceState) -> Result<()> {
         let routing = self.router.prepare(&mut Way { rules: &self.run.definition.rules, sink }).await?;
-        let prepared = Some(sink.prepare(self.journal.newest.id.next()).await?.into());
+        let prepared = Some(sink.prepare(self.journal.newest.id.next()).await?);
         let report = self.run.progress.report().unwrap_or_default();
         if let Some(seat) = &mut self.seat {
             return match seat.store(self.journal, sink, Own { state, routing, report }).await? {

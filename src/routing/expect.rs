@@ -4,14 +4,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use arrow::array::ArrayRef;
-use serde::Deserialize;
 
 use super::Rules;
 use super::fingerprint::{edited, fingerprint};
 use super::fit::Fit;
 use super::program::Program;
 use super::target::{Feed, Phase, Target};
-use crate::changelog::{ChangeBatch, TableId, TableSchema};
+use crate::changelog::{ChangeBatch, SavedState, TableId, TableSchema};
 use crate::error::{Error, Result};
 
 pub struct Expected {
@@ -26,10 +25,10 @@ pub struct Expected {
 /// `stored` is the router's part of the checkpoint that `sources` are from. Fails unless that was made by these rules.
 pub fn expectations(
     rules: &Rules,
-    stored: Option<&serde_json::Value>,
+    stored: Option<&SavedState>,
     sources: &BTreeMap<TableId, Arc<TableSchema>>,
 ) -> Result<Vec<Expected>> {
-    let mut targets = stored.map(Vec::<Target>::deserialize).transpose().map_err(Error::internal)?.unwrap_or_default();
+    let mut targets: Vec<Target> = SavedState::read_or_default(stored)?;
     for (id, schema) in sources {
         let is_stored = |to: &TableId| targets.iter().any(|it| it.id == *to && it.position(id).is_some());
         let wanted = rules.targets(id);

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 
 use super::{Router, Rules, Way};
-use crate::changelog::{Alteration, Change, CheckpointId, Origin, TableId, TableSchema};
+use crate::changelog::{Alteration, Change, CheckpointId, Origin, SavedState, TableId, TableSchema};
 use crate::error::{Error, Result};
 use crate::host::Host;
 use crate::sinks::{Sink, TableCut};
@@ -67,7 +67,7 @@ struct Nowhere;
 
 #[async_trait]
 impl Sink for Nowhere {
-    async fn recover(&mut self, _: Option<&serde_json::Value>) -> Result<()> {
+    async fn recover(&mut self, _: Option<&SavedState>) -> Result<()> {
         Ok(())
     }
 
@@ -75,8 +75,8 @@ impl Sink for Nowhere {
         Ok(())
     }
 
-    async fn prepare(&mut self, _: CheckpointId) -> Result<serde_json::Value> {
-        Ok(serde_json::Value::Null)
+    async fn prepare(&mut self, _: CheckpointId) -> Result<SavedState> {
+        SavedState::of(&())
     }
 
     async fn commit(&mut self) -> Result<Vec<TableCut>> {

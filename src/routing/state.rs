@@ -2,18 +2,16 @@
 
 use std::collections::BTreeMap;
 
-use serde::Deserialize;
-
 use super::target::{Phase, Target};
 use super::{Router, Way};
-use crate::changelog::TableId;
-use crate::error::{Error, Result};
+use crate::changelog::{SavedState, TableId};
+use crate::error::Result;
 use crate::sinks::{TableCut, TableState};
 
 impl Router {
     /// Comes before the sink recovers, which needs its tables' options.
-    pub fn recover(&mut self, state: Option<&serde_json::Value>, way: &mut Way<'_>) -> Result<()> {
-        for target in state.map(Vec::<Target>::deserialize).transpose().map_err(Error::internal)?.unwrap_or_default() {
+    pub fn recover(&mut self, state: Option<&SavedState>, way: &mut Way<'_>) -> Result<()> {
+        for target in SavedState::read_or_default::<Vec<Target>>(state)? {
             for feed in &target.feeds {
                 way.sink.ask_for_options(&target.id, way.rules.options(&feed.source));
                 self.tables.entry(feed.source.clone()).or_default().targets.push(target.id.clone());
@@ -24,7 +22,7 @@ impl Router {
     }
 
     /// `None` if every target is just its source table. Comes before the sink prepares.
-    pub async fn prepare(&mut self, way: &mut Way<'_>) -> Result<Option<serde_json::Value>> {
+    pub async fn prepare(&mut self, way: &mut Way<'_>) -> Result<Option<SavedState>> {
         self.resume(way).await?;
         let mut feeds = self.targets.values_mut().flat_map(|target| &mut target.feeds);
         if let Some(refusal) = feeds.find_map(|feed| feed.refusal.take()) {
@@ -32,7 +30,7 @@ impl Router {
         }
         let is_stored = |target: &&Target| !target.is_plain() || !way.rules.options(&target.id).is_empty();
         let stored = Vec::from_iter(self.targets.values().filter(is_stored));
-        (!stored.is_empty()).then(|| serde_json::to_value(stored)).transpose().map_err(Error::internal)
+        (!stored.is_empty()).then(|| SavedState::of(&stored)).transpose()
     }
 
     /// Says of a target that awaits a copy that it is not current.

@@ -9,7 +9,7 @@ use serde_json::Value;
 use super::database::FIXED;
 use super::store::{Files, Store};
 use super::world::{Effect, Event, World};
-use crate::changelog::{Datum, TableId};
+use crate::changelog::{Datum, SavedState, TableId};
 use crate::error::{Error, Result};
 use crate::host::Host;
 use crate::pipeline::journal::{Cut, Record};
@@ -195,7 +195,7 @@ impl Audit<'_> {
         })?;
         let record = self.records.get(&checkpoint).ok_or_else(|| Error::data("its checkpoint was never the newest"))?;
         let is_dropped = |table: &Value| table["table"] == *id.table && table["phase"] == "dropped";
-        let expected = match record.sink.as_deref().and_then(Value::as_array).into_iter().flatten().any(is_dropped) {
+        let expected = match SavedState::read_or_default::<Vec<Value>>(record.sink.as_ref())?.iter().any(is_dropped) {
             true => Some(Rows::new()),
             false => rows_in_source(self.world, id, position_of(record).unwrap()),
         };

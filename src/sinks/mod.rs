@@ -12,7 +12,7 @@ use futures::stream::BoxStream;
 use serde::{Deserialize, Serialize};
 pub use stream::lines::Lines;
 
-use crate::changelog::{Change, ChangeBatch, CheckpointId, TableId, TableSchema};
+use crate::changelog::{Change, ChangeBatch, CheckpointId, SavedState, TableId, TableSchema};
 use crate::error::{Error, Result};
 use crate::host::Millis;
 use crate::table::format::{SchemaId, Settings, SnapshotId};
@@ -28,20 +28,20 @@ use crate::table::views::{Format, Freshness};
 #[async_trait]
 pub trait Sink: Send {
     /// Comes first, with the newest stored state if there is one, and is followed by a `commit`.
-    async fn recover(&mut self, state: Option<&serde_json::Value>) -> Result<()>;
+    async fn recover(&mut self, state: Option<&SavedState>) -> Result<()>;
 
     /// May wait, to keep memory in bounds.
     async fn apply(&mut self, table: TableId, change: Change) -> Result<()>;
 
     /// Makes all applied changes durable. If the state equals the stored one, no `commit` follows.
-    async fn prepare(&mut self, checkpoint: CheckpointId) -> Result<serde_json::Value>;
+    async fn prepare(&mut self, checkpoint: CheckpointId) -> Result<SavedState>;
 
     /// Makes the prepared changes visible, and returns every table as of this checkpoint.
     async fn commit(&mut self) -> Result<Vec<TableCut>>;
 
     /// In a group, between `prepare` and `commit`: takes in what the others have committed, if `refresh` says so, and
     /// returns the prepared state under another number.
-    async fn renumber(&mut self, _checkpoint: CheckpointId, _refresh: bool) -> Result<(serde_json::Value, Reach)> {
+    async fn renumber(&mut self, _checkpoint: CheckpointId, _refresh: bool) -> Result<(SavedState, Reach)> {
         Err(Error::internal("only a lake can be written by a group"))
     }
 

@@ -23,7 +23,7 @@ pub const CHECKPOINT_RECORDS: Target = Target {
     parse: |json| {
         let record: Record = serde_json::from_slice(json).ok()?;
         if record.sink_type == LAKE {
-            lake::parse_saved((*record.sink?).clone())?;
+            lake::parse_saved(&record.sink?)?;
         }
         let state = record.source?;
         match record.source_type.as_str() {

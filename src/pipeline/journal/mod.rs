@@ -7,8 +7,6 @@ mod group;
 mod pulse;
 mod writer;
 
-use std::sync::Arc;
-
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -16,7 +14,7 @@ pub use pulse::Pulse;
 pub(super) use writer::{LEASE, Writer};
 
 use super::Report;
-use crate::changelog::{CheckpointId, Position, SourceState};
+use crate::changelog::{CheckpointId, Position, SavedState, SourceState};
 use crate::error::{Error, Result};
 use crate::host::{Host, Millis};
 use crate::sinks::{LAKE, TableCut};
@@ -43,8 +41,8 @@ pub struct Record {
     pub source: Option<SourceState>,
     /// The sink's tables that are more than one source table as it is.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub routing: Option<serde_json::Value>,
-    pub sink: Option<Arc<serde_json::Value>>,
+    pub routing: Option<SavedState>,
+    pub sink: Option<SavedState>,
     pub report: Report,
     /// On the records of a command that has [borrowed](super::borrowing) the pipeline from `writer`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -136,16 +134,26 @@ impl Journal {
         let mut missed = None;
         while let Some(number) = self.folder.numbered(prefix).await?.pop() {
             let name = format!("{prefix}{number}");
-            match self.folder.read_json::<serde_json::Value>(&name).await? {
-                Some(json) if json["version"].as_u64() > Some(FORMAT_VERSION) => {
-                    let message = format!("{}/{name} has format version {}", self.folder, json["version"]);
-                    return Err(Error::setup(message).help("a newer inlet wrote it: upgrade this one"));
-                }
-                Some(json) => return serde_json::from_value(json).map_err(|error| self.folder.damaged(&name, error)),
+            match self.folder.read(&name).await? {
+                Some(json) => return self.parse(&name, &json).map(Some),
                 None if missed.replace(number) == Some(number) => return Err(self.folder.missing(&name)),
                 None => {}
             }
         }
         Ok(None)
+    }
+
+    fn parse<T: DeserializeOwned>(&self, name: &str, json: &[u8]) -> Result<T> {
+        #[derive(Deserialize)]
+        struct Versioned {
+            version: u64,
+        }
+        let damaged = |error| self.folder.damaged(name, error);
+        let Versioned { version } = serde_json::from_slice(json).map_err(damaged)?;
+        if version > FORMAT_VERSION {
+            let message = format!("{}/{name} has format version {version}", self.folder);
+            return Err(Error::setup(message).help("a newer inlet wrote it: upgrade this one"));
+        }
+        serde_json::from_slice(json).map_err(damaged)
     }
 }

@@ -32,7 +32,7 @@ use self::flushes::Flushes;
 use self::lake_table::{LakeTable, Lane, Phase};
 use self::upkeep::Upkeep;
 use super::{CatchUp, Known, Reach, Role, STAGING, Sink, Surroundings, TableCut};
-use crate::changelog::{Change, ChangeBatch, CheckpointId, TableId};
+use crate::changelog::{Change, ChangeBatch, CheckpointId, SavedState, TableId};
 use crate::error::{Error, Result};
 use crate::host::Host;
 use crate::storage::{CALLS_AT_ONCE, Folder, at_once, concurrently, escape_name};
@@ -183,11 +183,8 @@ impl LakeSink {
 
 #[async_trait]
 impl Sink for LakeSink {
-    async fn recover(&mut self, state: Option<&serde_json::Value>) -> Result<()> {
-        let saved: Vec<SavedTable> = match state {
-            Some(state) => serde_json::from_value(state.clone()).map_err(Error::internal)?,
-            None => Vec::new(),
-        };
+    async fn recover(&mut self, state: Option<&SavedState>) -> Result<()> {
+        let saved: Vec<SavedTable> = SavedState::read_or_default(state)?;
         let restored = concurrently(saved.into_iter().map(|table| table.restore(&self.lake)).collect()).await?;
         self.tables = restored.into_iter().map(|table| (table.folder.id.clone(), table)).collect();
         self.wants_old_images = self.wants_old_images
@@ -247,12 +244,12 @@ impl Sink for LakeSink {
             .await
     }
 
-    async fn prepare(&mut self, checkpoint: CheckpointId) -> Result<serde_json::Value> {
+    async fn prepare(&mut self, checkpoint: CheckpointId) -> Result<SavedState> {
         self.cascades.resolve(&mut self.tables, &mut self.flushes).await?;
         self.flushes.flush_all(&mut self.tables).await?;
         let prepares = self.tables.values_mut().map(|table| table.prepare(checkpoint));
         let saved = at_once(self.lake.tables_at_once(), prepares.collect()).await?;
-        serde_json::to_value(Vec::from_iter(saved.into_iter().flatten())).map_err(Error::internal)
+        SavedState::of(&Vec::from_iter(saved.into_iter().flatten()))
     }
 
     async fn commit(&mut self) -> Result<Vec<TableCut>> {
@@ -265,13 +262,13 @@ impl Sink for LakeSink {
         Ok(cuts.into_iter().flatten().filter(|cut| cut.id.database != STAGING).collect())
     }
 
-    async fn renumber(&mut self, checkpoint: CheckpointId, refresh: bool) -> Result<(serde_json::Value, Reach)> {
+    async fn renumber(&mut self, checkpoint: CheckpointId, refresh: bool) -> Result<(SavedState, Reach)> {
         if refresh {
             at_once(self.lake.tables_at_once(), self.tables.values_mut().map(LakeTable::refresh).collect()).await?;
         }
         let reach = self.tables.values_mut().map(|table| table.renumber(checkpoint)).max().unwrap_or(Reach::Nothing);
         let saved = Vec::from_iter(self.tables.values().filter_map(|table| table.saved(None)));
-        Ok((serde_json::to_value(saved).map_err(Error::internal)?, reach))
+        Ok((SavedState::of(&saved)?, reach))
     }
 
     fn ask_for_options(&mut self, id: &TableId, options: Settings) {
@@ -339,6 +336,6 @@ impl Sink for LakeSink {
 }
 
 #[cfg(any(test, fuzzing))]
-pub fn parse_saved(state: serde_json::Value) -> Option<()> {
-    serde_json::from_value::<Vec<SavedTable>>(state).ok().map(drop)
+pub fn parse_saved(state: &SavedState) -> Option<()> {
+    state.read::<Vec<SavedTable>>().ok().map(drop)
 }

@@ -14,13 +14,12 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use serde::Deserialize;
 
 use self::overtaken::Overtaken;
 use self::records::{Record, records};
 use self::table::Table;
 use super::{Sink, TableCut};
-use crate::changelog::{Change, ChangeBatch, CheckpointId, TableId, TableSchema};
+use crate::changelog::{Change, ChangeBatch, CheckpointId, SavedState, TableId, TableSchema};
 use crate::error::{Error, Result};
 use crate::host::Host;
 
@@ -137,11 +136,10 @@ impl StreamSink {
 
 #[async_trait]
 impl Sink for StreamSink {
-    async fn recover(&mut self, state: Option<&serde_json::Value>) -> Result<()> {
+    async fn recover(&mut self, state: Option<&SavedState>) -> Result<()> {
         self.output.open().await?;
         self.follows_a_run = state.is_some();
-        for mut table in state.map(Vec::<Table>::deserialize).transpose().map_err(Error::internal)?.unwrap_or_default()
-        {
+        for mut table in SavedState::read_or_default::<Vec<Table>>(state)? {
             // Whatever a copy reads from now on is newer than all that was sent before.
             table.overtaken =
                 (table.is_copying && !table.schema.key.is_empty()).then(|| Overtaken::new(self.host.now()));
@@ -198,10 +196,10 @@ impl Sink for StreamSink {
         Ok(())
     }
 
-    async fn prepare(&mut self, _: CheckpointId) -> Result<serde_json::Value> {
+    async fn prepare(&mut self, _: CheckpointId) -> Result<SavedState> {
         self.output.flush().await?;
         self.follows_a_run = false;
-        serde_json::to_value(Vec::from_iter(self.tables.values())).map_err(Error::internal)
+        SavedState::of(&Vec::from_iter(self.tables.values()))
     }
 
     async fn commit(&mut self) -> Result<Vec<TableCut>> {

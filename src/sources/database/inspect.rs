@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use futures::future::BoxFuture;
-use serde::Deserialize;
 use tokio::sync::mpsc;
 
 use super::copier::{News, Note};
@@ -86,7 +85,7 @@ pub fn inspect<L: Log>(
     limits: CopyLimits,
     copy: impl Fn(Arc<L::Shape>, CopyJob<L>) -> BoxFuture<'static, Result<()>> + Clone + Send + Sync + 'static,
 ) -> Result<Inspection> {
-    let saved = Saved::<L::Shape>::deserialize(&*state.details).map_err(Error::internal)?;
+    let saved: Saved<L::Shape> = state.details.read()?;
     let (mut tables, throttle) = (BTreeMap::new(), limits.throttle());
     for SavedTable { id, shape, .. } in saved.tables {
         let (plan, listed) = (Arc::new(shape.plan(&id, &saved.mapping)), catalog.remove(&id));

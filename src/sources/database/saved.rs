@@ -7,8 +7,8 @@ use serde::{Deserialize, Serialize};
 
 use super::copy::{Chunks, Copy};
 use super::{Log, Shape, Tables};
-use crate::changelog::{SourceState, TableId};
-use crate::error::{Error, Result};
+use crate::changelog::{SavedState, SourceState, TableId};
+use crate::error::Result;
 use crate::sources::Start;
 use crate::sources::link::Outlet;
 use crate::sources::mapping::TypeMapping;
@@ -31,14 +31,18 @@ pub(super) struct SavedTable<S> {
 
 /// What [`Log::memo`] returned at the barrier that this state is from.
 pub fn saved_memo<T: DeserializeOwned>(state: &SourceState) -> Result<T> {
-    T::deserialize(&state.details["memo"]).map_err(Error::internal)
+    #[derive(Deserialize)]
+    struct OnlyMemo<T> {
+        memo: T,
+    }
+    Ok(state.details.read::<OnlyMemo<T>>()?.memo)
 }
 
 impl<L: Log> Tables<L> {
     /// Tells the pipeline of the tables that the run resumes with.
     pub async fn open(outlet: Outlet, start: &Start, mapping: TypeMapping) -> Result<Self> {
         let Some(state) = &start.resume else { return Ok(Self::new(outlet, start, mapping)) };
-        let saved = Saved::<L::Shape>::deserialize(&*state.details).map_err(Error::internal)?;
+        let saved: Saved<L::Shape> = state.details.read()?;
         let mut tables = Self::new(outlet, start, mapping.after(&saved.mapping));
         for SavedTable { id, shape, copy } in saved.tables {
             let before = shape.plan(&id, &saved.mapping);
@@ -59,9 +63,6 @@ impl<L: Log> Tables<L> {
             copy: self.copies.get(id).map(Copy::saved),
         });
         let saved = Saved { memo: log.memo(), tables: tables.collect(), mapping: self.mapping.clone() };
-        Ok(SourceState {
-            position: log.position(),
-            details: serde_json::to_value(saved).map_err(Error::internal)?.into(),
-        })
+        Ok(SourceState { position: log.position(), details: SavedState::of(&saved)? })
     }
 }

@@ -11,7 +11,7 @@ use tokio::io::{AsyncBufReadExt, AsyncRead, BufReader};
 use super::resume::{Bookmark, Messages};
 use super::split::{Context, Ending, Splitter};
 use super::{files, name, stem, unreadable};
-use crate::changelog::{Position, SourceState};
+use crate::changelog::{Position, SavedState, SourceState};
 use crate::error::{Error, Result};
 use crate::sources::formats::{Decoder, FormatConfig, Message, Place, SavedDecoder};
 use crate::sources::{Link, Request};
@@ -36,8 +36,8 @@ pub struct Reader {
 
 impl Reader {
     pub async fn open(link: Link, format: FormatConfig) -> Result<Self> {
-        let saved = link.start.resume.as_ref().map(|state| Saved::deserialize(&*state.details)).transpose();
-        let Saved { bookmarks, messages, decoder } = saved.map_err(Error::internal)?.unwrap_or_default();
+        let saved = link.start.resume.as_ref().map(|state| &state.details);
+        let Saved { bookmarks, messages, decoder } = SavedState::read_or_default(saved)?;
         let decoder = Decoder::new(format, decoder, &link.start.pipeline);
         decoder.announce_tables(&link.outlet).await?;
         Ok(Self { decoder, link, bookmarks, messages, stopped: false })
@@ -153,7 +153,7 @@ impl Reader {
         }
         let decoder = self.decoder.settle(&self.link.outlet).await?;
         let saved = Saved { bookmarks: self.bookmarks.clone(), messages: self.messages, decoder };
-        let details = serde_json::to_value(saved).map_err(Error::internal)?.into();
+        let details = SavedState::of(&saved)?;
         let position = Position(format!("{} messages", self.messages));
         self.link.outlet.barrier(SourceState { position, details }, self.stopped).await
     }

@@ -7,14 +7,14 @@ use std::fmt::Display;
 
 use async_trait::async_trait;
 pub use config::{QueueConfig, Startup};
-use serde::de::DeserializeOwned;
+use serde::de::{DeserializeOwned, IgnoredAny};
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
 use super::formats::{Decoder, SavedDecoder};
 use super::{Link, Request};
-use crate::changelog::{Position, SourceState};
-use crate::error::{Error, Result};
+use crate::changelog::{Position, SavedState, SourceState};
+use crate::error::Result;
 
 /// More would drown the rest of `inlet status`.
 const MOST_PARTITIONS_SHOWN: usize = 16;
@@ -43,15 +43,15 @@ pub trait Queue: Send {
 }
 
 #[derive(Serialize, Deserialize)]
-struct Saved<C> {
+struct Saved<C, D = SavedDecoder> {
     cursors: Cursors<C>,
-    decoder: SavedDecoder,
+    decoder: D,
 }
 
 pub async fn follow<Q: Queue>(mut queue: Q, config: &QueueConfig, mut link: Link) -> Result<()> {
-    let saved = link.start.resume.as_ref().map(|state| Saved::deserialize(&*state.details)).transpose();
+    let saved = link.start.resume.as_ref().map(|state| state.details.read()).transpose()?;
     // What appears later is read from its beginning, wherever the pipeline began.
-    let (mut cursors, decoder, startup) = match saved.map_err(Error::internal)? {
+    let (mut cursors, decoder, startup) = match saved {
         Some(Saved { cursors, decoder }) => (cursors, decoder, &Startup::Earliest),
         None => (Cursors::new(), SavedDecoder::default(), &config.startup),
     };
@@ -72,7 +72,7 @@ pub async fn follow<Q: Queue>(mut queue: Q, config: &QueueConfig, mut link: Link
                 cursors.entry(topic).or_default().insert(partition, cursor);
             }
             let saved = Saved { cursors: cursors.clone(), decoder: decoder.settle(&link.outlet).await? };
-            let details = serde_json::to_value(saved).map_err(Error::internal)?.into();
+            let details = SavedState::of(&saved)?;
             link.outlet.barrier(SourceState { position: position(&cursors), details }, last).await?;
             if link.acknowledged.changed().await.is_err() {
                 return Ok(());
@@ -101,7 +101,7 @@ pub struct Merged {
 }
 
 pub fn cursors_of<C: DeserializeOwned>(state: Option<&SourceState>) -> Result<Cursors<C>> {
-    state.map_or(Ok(Cursors::new()), |it| Cursors::deserialize(&it.details["cursors"]).map_err(Error::internal))
+    state.map_or(Ok(Cursors::new()), |it| Ok(it.details.read::<Saved<C, IgnoredAny>>()?.cursors))
 }
 
 /// `None` if a cursor that has moved from `base` to `own` is not at `base` in `newest`.
@@ -121,10 +121,11 @@ pub fn merge<C: PartialEq + Display + Serialize + DeserializeOwned>(
             }
         }
     }
-    let mut details = (*own.details).clone();
-    details["cursors"] = serde_json::to_value(&cursors).map_err(Error::internal)?;
-    let knows_more = base.is_none_or(|base| base.details["decoder"] != details["decoder"]);
-    Ok(Some(Merged { state: SourceState { position: position(&cursors), details: details.into() }, knows_more }))
+    let decoder_of = |state: &SourceState| state.details.read::<Saved<C, SavedState>>().map(|saved| saved.decoder);
+    let decoder = decoder_of(own)?;
+    let knows_more = base.map(decoder_of).transpose()?.as_ref() != Some(&decoder);
+    let state = SourceState { position: position(&cursors), details: SavedState::of(&Saved { cursors, decoder })? };
+    Ok(Some(Merged { state, knows_more }))
 }
 
 fn position<C: Display>(cursors: &Cursors<C>) -> Position {
@@ -141,14 +142,14 @@ fn position<C: Display>(cursors: &Cursors<C>) -> Position {
 
 #[cfg(any(test, fuzzing))]
 pub fn restore<C: DeserializeOwned>(state: &SourceState) -> Option<()> {
-    Saved::<C>::deserialize(&*state.details).ok().map(drop)
+    state.details.read::<Saved<C>>().ok().map(drop)
 }
 
 /// Opens the source's part of a record in `tests/stored`, and returns its position.
 #[cfg(test)]
 pub fn restore_stored<C: Display + Serialize + DeserializeOwned>(record: &str) -> String {
     let details = &crate::stored_record(record)["source"]["details"];
-    let saved = Saved::<C>::deserialize(details).unwrap();
+    let saved: Saved<C> = SavedState::of(details).unwrap().read().unwrap();
     assert_eq!(serde_json::to_value(&saved).unwrap(), *details);
     position(&saved.cursors).0
 }

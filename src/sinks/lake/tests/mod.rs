@@ -19,7 +19,8 @@ use serde_json::Value;
 
 use super::{LakeConfig, LakeSink, PROPERTIES_PREFIX, WAREHOUSE_KEY};
 use crate::changelog::{
-    Change, ChangeBatch, CheckpointId, Column, DataType, Datum, RowKind, TableId, TableSchema, convert, write_json,
+    Change, ChangeBatch, CheckpointId, Column, DataType, Datum, RowKind, SavedState, TableId, TableSchema, convert,
+    write_json,
 };
 use crate::error::Result;
 use crate::host::{Host, Millis};
@@ -46,7 +47,7 @@ struct Bench {
     memory: usize,
     shape: TableSchema,
     checkpoint: CheckpointId,
-    record: Option<Value>,
+    record: Option<SavedState>,
 }
 
 fn open_sink(config: &LakeConfig, warehouse: &Folder, host: &Host, memory: usize) -> LakeSink {
