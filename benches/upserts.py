@@ -7,7 +7,7 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
-from measure import MOST_MEBIBYTES, Usage, check, measure, median, meets, print_line
+from measure import MOST_MEBIBYTES, Usage, check, measure, meets, print_line
 from servers import TOOLS
 from trials import BUDGETS, Target, judge
 
@@ -68,20 +68,19 @@ def compare(inlet: str, work: str, rows: int, options: list[str], lake: str) -> 
         writes.setdefault(budget, []).append(write)
         reads.setdefault(budget, []).append(read)
 
-    target, kept = Target(int(TIMES_THE_WRITER * rows / their_write.cpu_seconds)), int(sums[0])
-    written = judge(work, rows, writes, "Java Paimon", their_write, target)
-    print_line(f"{work}, Java", rows, their_write)
-    read = median(reads[MOST_MEBIBYTES])
-    print_line(f"{work}, read", kept, read, "Java Paimon", their_read)
-    print_line(f"{work}, read, Java", kept, their_read)
+    def beside_java(work: str, rows: int, runs: dict[int, list[Usage]], theirs: Usage, times: int) -> bool:
+        met = judge(work, rows, runs, "Java Paimon", theirs, Target(int(times * rows / theirs.cpu_seconds)))
+        print_line(f"{work}, Java", rows, theirs)
+        return met
+
+    met = [
+        beside_java(work, rows, writes, their_write, TIMES_THE_WRITER),
+        beside_java(f"{work}, read", int(sums[0]), reads, their_read, TIMES_THE_READER),
+    ]
     tenths = [[float(line) for line in write.output.split()] for write in writes[MOST_MEBIBYTES]]
     pace = statistics.median(seconds[0] / seconds[-1] for seconds in tenths)
     print(f"{work}: the last tenth is {pace:.0%} as fast as the first", flush=True)
-    targets = {
-        f"{TIMES_THE_READER} times Java's reader": read.cpu_seconds * TIMES_THE_READER <= their_read.cpu_seconds,
-        f"a last tenth of {LEAST_PACE_AT_THE_END:.0%}": pace >= LEAST_PACE_AT_THE_END,
-    }
-    return meets(targets) and written
+    return meets({f"a last tenth of {LEAST_PACE_AT_THE_END:.0%}": pace >= LEAST_PACE_AT_THE_END}) and all(met)
 
 
 def run(inlet: str, source_rows: int, _changes: int) -> bool:
