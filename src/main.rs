@@ -5,8 +5,9 @@ use std::ffi::{CStr, c_char};
 #[global_allocator]
 static ALLOCATOR: tikv_jemallocator::Jemalloc = tikv_jemallocator::Jemalloc;
 
-/// With one arena, every thread can use what another has freed. `MALLOC_CONF` has the last word.
-const OPTIONS: &CStr = c"narenas:1,oversize_threshold:0,dirty_decay_ms:2000";
+/// With one arena, every thread can use what another has freed. A thread caches only small blocks, because a checkpoint
+/// of many tables has a hundred threads for file calls, which would keep 2 MiB each. `MALLOC_CONF` has the last word.
+const OPTIONS: &CStr = c"narenas:1,oversize_threshold:0,tcache_max:1024,dirty_decay_ms:2000";
 
 #[expect(unsafe_code, reason = "jemalloc reads this symbol before `main`")]
 #[cfg_attr(not(target_vendor = "apple"), unsafe(export_name = "malloc_conf"))]
