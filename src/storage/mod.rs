@@ -1,8 +1,10 @@
 //! Folders on a local disk or an object store, with the few operations that the lake needs.
 //!
-//! A file appears whole or not at all, and is durable when the call returns.
+//! A file appears whole or not at all, and is durable when the call returns. Other programs promise less: on a disk,
+//! Java Paimon empties a hint, a consumer or a tag, and then writes it again.
 
 use std::fmt::{self, Display};
+use std::io::Read;
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,7 +13,7 @@ use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
 use object_store::buffered::BufWriter;
 use object_store::path::{Path, PathPart};
-use object_store::{ListResult, ObjectStore, ObjectStoreExt, PutMode};
+use object_store::{GetResult, GetResultPayload, ListResult, ObjectStore, ObjectStoreExt, PutMode};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -26,6 +28,8 @@ pub use location::{escape_name, unescape_name};
 
 pub const CALLS_AT_ONCE: usize = 8;
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);
+const PAUSE_FOR_A_REWRITE: Duration = Duration::from_millis(50);
+const MOST_PAUSES_FOR_A_REWRITE: usize = 10;
 /// In S3, GCS and Azure alike.
 const LONGEST_KEY: usize = 1024;
 
@@ -73,7 +77,7 @@ impl Folder {
     }
 
     pub async fn read(&self, name: &str) -> Result<Option<Bytes>> {
-        match async { self.store.get(&self.path_of(name)).await?.bytes().await }.await {
+        match async { contents(self.store.get(&self.path_of(name)).await?).await }.await {
             Ok(bytes) => Ok(Some(bytes)),
             Err(object_store::Error::NotFound { .. }) => Ok(None),
             Err(error) => Err(self.failure("read", name, &error)),
@@ -89,8 +93,14 @@ impl Folder {
     }
 
     pub async fn read_json<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>> {
-        let parse = |bytes: Bytes| serde_json::from_slice(&bytes).map_err(|error| self.damaged(name, error));
-        self.read(name).await?.map(parse).transpose()
+        let mut pauses = if self.is_on_disk { MOST_PAUSES_FOR_A_REWRITE } else { 0 };
+        loop {
+            match self.read(name).await?.map(|bytes| serde_json::from_slice(&bytes)).transpose() {
+                Err(error) if error.is_eof() && pauses > 0 => pauses -= 1,
+                parsed => return parsed.map_err(|error| self.damaged(name, error)),
+            }
+            tokio::time::sleep(PAUSE_FOR_A_REWRITE).await;
+        }
     }
 
     pub async fn read_ranges(&self, name: &str, ranges: &[Range<u64>]) -> Result<Vec<Bytes>> {
@@ -229,6 +239,16 @@ impl Display for Folder {
     }
 }
 
+/// Reads a file on a disk to its end, which need not be where it was when the file was opened.
+async fn contents(opened: GetResult) -> object_store::Result<Bytes> {
+    let GetResultPayload::File(mut file, _) = opened.payload else { return opened.bytes().await };
+    let read = tokio::task::spawn_blocking(move || {
+        let mut bytes = Vec::new();
+        file.read_to_end(&mut bytes).map(|_| bytes.into())
+    });
+    read.await?.map_err(|error| object_store::Error::Generic { store: "LocalFileSystem", source: error.into() })
+}
+
 /// Runs storage calls a few at a time, and returns their results in order.
 pub async fn concurrently<T>(calls: Vec<impl Future<Output = Result<T>>>) -> Result<Vec<T>> {
     at_once(CALLS_AT_ONCE, calls).await
@@ -236,4 +256,41 @@ pub async fn concurrently<T>(calls: Vec<impl Future<Output = Result<T>>>) -> Res
 
 pub async fn at_once<T>(most: usize, calls: Vec<impl Future<Output = Result<T>>>) -> Result<Vec<T>> {
     stream::iter(calls).buffered(most).try_collect().await
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn on_disk() -> (tempfile::TempDir, Folder) {
+        let directory = tempfile::tempdir().unwrap();
+        let folder = Folder::open(directory.path().to_str().unwrap()).unwrap();
+        (directory, folder)
+    }
+
+    #[tokio::test]
+    async fn a_file_may_change_its_length_once_it_is_open() {
+        let (directory, folder) = on_disk();
+        for rewritten in ["", "1", "100"] {
+            folder.write("LATEST", "99").await.unwrap();
+            let opened = folder.store.get(&folder.path_of("LATEST")).await.unwrap();
+            std::fs::write(directory.path().join("LATEST"), rewritten).unwrap();
+            assert_eq!(contents(opened).await.unwrap(), rewritten);
+        }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn json_that_breaks_off_is_damaged_only_if_it_stays_so() {
+        let (directory, folder) = on_disk();
+        folder.write("consumer", "").await.unwrap();
+        let error = folder.read_json::<Vec<i64>>("consumer").await.unwrap_err();
+        assert!(error.to_string().contains("consumer: EOF"), "{error}");
+
+        let finish = async {
+            tokio::time::sleep(2 * PAUSE_FOR_A_REWRITE).await;
+            std::fs::write(directory.path().join("consumer"), "[7]").unwrap();
+        };
+        let (read, ()) = tokio::join!(folder.read_json::<Vec<i64>>("consumer"), finish);
+        assert_eq!(read.unwrap(), Some(vec![7]));
+    }
 }
