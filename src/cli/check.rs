@@ -21,11 +21,14 @@ pub struct Arguments {
     /// Not these tables
     #[arg(long, value_name = "GLOBS")]
     exclude: Vec<String>,
+    /// Check for a run that is given --take-over
+    #[arg(long)]
+    take_over: bool,
 }
 
-pub async fn execute(Arguments { pipeline, tables, exclude }: Arguments, host: &Host) -> Result<()> {
+pub async fn execute(Arguments { pipeline, tables, exclude, take_over }: Arguments, host: &Host) -> Result<()> {
     let mut flags = Flags::default();
-    (flags.tables, flags.exclude) = (tables, exclude);
+    (flags.tables, flags.exclude, flags.take_over) = (tables, exclude, take_over);
     let (definition, mut findings) = (pipeline.definition(Some("."), flags)?, Findings::default());
     if let Err(error) = examine_source(&definition, &mut findings, host).await {
         findings.problem(error);

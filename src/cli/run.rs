@@ -79,6 +79,9 @@ pub struct Flags {
     /// If a table's transform was edited: stop, recopy the table, or keep its rows as they are [default: stop]
     #[arg(long, value_name = "stop|recopy|keep")]
     on_edit: Option<String>,
+    /// Allow the run to replace the rows of a table, or to drop a replication slot, that this pipeline did not create
+    #[arg(long)]
+    pub take_over: bool,
     /// The pipeline's identity in the warehouse [default: the source's database, topics or file]
     #[arg(long)]
     pub name: Option<String>,
@@ -115,6 +118,7 @@ impl Flags {
         set("pipeline", "listen", self.listen.as_deref());
         set("pipeline", "name", self.name.as_deref());
         set("pipeline", "on-edit", self.on_edit.as_deref());
+        set("pipeline", "take-over", self.take_over.then_some("true"));
         set("pipeline", "once", self.once.then_some("true"));
         set("pipeline", "checkpoint-interval", self.checkpoint_interval.as_deref());
         set("pipeline", "memory", self.memory.as_deref());

@@ -25,6 +25,8 @@ pub struct Definition {
     /// The warehouse, or where a pipeline that has none keeps its checkpoints.
     pub home: String,
     pub once: bool,
+    /// Whether the user allows it to replace a table, or to drop a replication slot, that it did not create.
+    pub take_over: bool,
     pub group: Option<String>,
     pub listen: Option<Address>,
     pub token: Option<String>,
@@ -55,6 +57,7 @@ impl Definition {
             interval => Ok(interval),
         })?;
         let (name, once) = (block.text("name"), block.optional("once", parse_flag)?.unwrap_or(false));
+        let take_over = block.optional("take-over", parse_flag)?.unwrap_or(false);
         let (state, limits) = (block.text("state"), Limits::parse(&mut block)?);
         let batch = block.optional("execution.runtime-mode", one_of(&["STREAMING", "BATCH"]))? == Some("BATCH");
 
@@ -92,6 +95,7 @@ impl Definition {
         Ok(Self {
             name: name.unwrap_or_else(|| source.default_name()),
             once: once || batch || source.is_bounded(),
+            take_over,
             source,
             rules,
             sink,

@@ -70,6 +70,7 @@ impl Session<'_> {
             pipeline: self.run.definition.name.clone(),
             resume: record.source.clone(),
             once: self.run.definition.once,
+            take_over: self.run.definition.take_over,
             diverged: self.router.stale_sources(self.diverged.clone().into_iter().chain(sink.stale_tables()).collect()),
             old_images: self.run.definition.sink.wants_old_images()
                 || sink.wants_old_images()

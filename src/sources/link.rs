@@ -42,6 +42,8 @@ pub struct Start {
     pub resume: Option<SourceState>,
     /// Whether to end where the source ends now.
     pub once: bool,
+    /// Whether the user allows the source to drop a replication slot that the pipeline did not create.
+    pub take_over: bool,
     /// Tables to copy again, each with the reason.
     pub diverged: BTreeMap<TableId, String>,
     /// Whether updates are to bring the old row, and deletes the whole row, where the log has them.
@@ -61,6 +63,7 @@ impl Start {
             pipeline: "test".into(),
             resume,
             once: true,
+            take_over: false,
             diverged: BTreeMap::new(),
             old_images: false,
             follows_removals: true,
