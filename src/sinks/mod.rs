@@ -89,6 +89,12 @@ pub trait Sink: Send {
     /// Has the rows that the table's next truncate, drop or copy takes away kept for ever, if the sink has a history.
     fn keep_replaced_rows(&mut self, _table: &TableId) {}
 
+    /// Says that the source may have gone back in time, as after a restore from a backup. A sink with a history keeps
+    /// the committed rows of all its tables for ever, since it may have the only copy of the newer ones.
+    async fn rescue_rows(&mut self) -> Result<()> {
+        Ok(())
+    }
+
     /// The tables that only a new copy can set right, each with the reason.
     fn stale_tables(&self) -> BTreeMap<TableId, String> {
         BTreeMap::new()
