@@ -135,6 +135,27 @@ impl Server {
         output_of(&mut self.client(None), sql)
     }
 
+    /// Runs the real pt-online-schema-change to its end, as an administrator. Only the slow tier has the tool.
+    #[track_caller]
+    pub fn alter_online(&self, database: &str, table: &str, alteration: &str, options: &[&str]) {
+        // Debian names these folders after the architecture, and after Perl's version.
+        let folders = |parent: PathBuf| std::fs::read_dir(parent).into_iter().flatten().map(|it| it.unwrap().path());
+        let native = folders(tool("percona/usr/lib")).find(|folder| folder.join("perl5").exists());
+        let native = native.expect("run scripts/fetch-tools --slow");
+        let modules = folders(native.join("perl5")).chain([tool("percona/usr/share/perl5")]);
+        let mut perl = Command::new("perl");
+        perl.env("PERL5LIB", std::env::join_paths(modules).unwrap())
+            .env("LD_LIBRARY_PATH", tool("percona/libraries"))
+            .env("MARIADB_PLUGIN_DIR", native.join("libmariadb3/plugin"))
+            .arg(tool("percona/usr/bin/pt-online-schema-change"))
+            // With these two, it connects to nothing but this server.
+            .args(["--no-version-check", "--recursion-method=none"])
+            .args(["--execute", "--alter", alteration])
+            .args(options)
+            .arg(format!("h=127.0.0.1,P={},u=root,D={database},t={table}", self.port));
+        output_of(&mut perl, "");
+    }
+
     fn ready(engine: Engine, port: u16, process: Process) -> Arc<Server> {
         let server = Server { engine, port, process };
         server.await_ready();
