@@ -1,4 +1,5 @@
-# One demo for each source: `docker compose --profile NAME up`, and then http://127.0.0.1:8181. See docs/demos.md.
+# One demo for each source: `docker compose --profile NAME up`, and then
+# http://127.0.0.1:8181/#token=inlet-demo. See docs/demos.md.
 name: inlet
 
 x-patience: &patience
@@ -12,7 +13,9 @@ x-healthy: &healthy
 x-finished: &finished
   condition: service_completed_successfully
 
-x-storage: &storage
+x-environment: &environment
+  # inlet listens on all addresses of its container, for which it needs a token.
+  INLET_TOKEN: inlet-demo
   AWS_ENDPOINT_URL: http://s3:9000
   AWS_ACCESS_KEY_ID: inlet
   AWS_SECRET_ACCESS_KEY: inlet-demo
@@ -83,7 +86,7 @@ services:
     profiles: *postgres
     command: [/pipelines/postgres.yaml]
     environment:
-      <<: *storage
+      <<: *environment
       WAREHOUSE: s3://lake/postgres
       PGHOST: postgres
       PGPASSWORD: inlet-demo
@@ -117,7 +120,7 @@ services:
     profiles: [mysql]
     command: [/pipelines/mysql.yaml]
     environment:
-      <<: *storage
+      <<: *environment
       WAREHOUSE: s3://lake/mysql
       MYSQL_HOST: mysql
       MYSQL_PWD: inlet-demo
@@ -150,7 +153,7 @@ services:
     profiles: [mongodb]
     command: [/pipelines/mongodb.yaml]
     environment:
-      <<: *storage
+      <<: *environment
       WAREHOUSE: s3://lake/mongodb
       MONGODB_HOSTS: mongodb:27017
       MONGODB_PASSWORD: inlet-demo
@@ -189,7 +192,7 @@ services:
     profiles: [kafka]
     command: [/pipelines/kafka.yaml]
     environment:
-      <<: *storage
+      <<: *environment
       WAREHOUSE: s3://lake/kafka
       KAFKA_SERVERS: kafka:9092
     depends_on: { s3: *healthy, kafka-seed: *finished }
@@ -225,7 +228,7 @@ services:
     profiles: [redpanda]
     command: [/pipelines/kafka.yaml]
     environment:
-      <<: *storage
+      <<: *environment
       WAREHOUSE: s3://lake/redpanda
       KAFKA_SERVERS: redpanda:9092
     depends_on: { s3: *healthy, redpanda-seed: *finished }
@@ -265,7 +268,7 @@ services:
     profiles: [pulsar]
     command: [/pipelines/pulsar.yaml]
     environment:
-      <<: *storage
+      <<: *environment
       WAREHOUSE: s3://lake/pulsar
       PULSAR_URL: pulsar://pulsar:6650
     depends_on: { s3: *healthy, pulsar-seed: *finished }

@@ -19,6 +19,7 @@ pub const SERVERS_KEY: &str = "properties.bootstrap.servers";
 pub const GENERATION_HEADER: &CStr = c"inlet.generation";
 /// The member of a message key by which the sink tells the rows of a table without a key apart. It is no column.
 pub const MESSAGE_ID: &str = "inlet.message";
+const PROTOCOL_PROPERTY: &str = "security.protocol";
 /// In milliseconds. The first ones are short, so that a refused log-in is reported at once.
 const WAITS: [u64; 5] = [500, 1500, 3000, 5000, 5000];
 
@@ -27,6 +28,8 @@ const WAITS: [u64; 5] = [500, 1500, 3000, 5000, 5000];
 pub struct Properties {
     pub servers: String,
     values: BTreeMap<String, String>,
+    /// How to turn TLS off, if it is on without the user having named a `security.protocol`.
+    without_tls: Option<&'static str>,
 }
 
 impl Properties {
@@ -37,10 +40,21 @@ impl Properties {
             BTreeMap::from_iter(defaults.iter().chain(fixed).map(|(key, value)| ((*key).into(), (*value).into())));
         values.extend([("bootstrap.servers".into(), servers.clone()), ("client.id".into(), "inlet".into())]);
         let given = block.prefixed("properties.");
-        if let Some(username) = block.text("username") {
-            let encrypted = given.iter().any(|setting| setting.key.starts_with("ssl."));
+        let username = block.text("username");
+        // The brokers say which addresses to connect to next, so not even loopback is exempt.
+        let (protocol, without_tls) = match &username {
+            Some(_) => ("sasl_ssl", Some("SASL_PLAINTEXT, which sends the password unencrypted")),
+            None if given.iter().any(|setting| setting.key.starts_with("ssl.")) => ("ssl", Some("PLAINTEXT")),
+            None => ("plaintext", None),
+        };
+        values.insert(PROTOCOL_PROPERTY.into(), protocol.into());
+        let without_tls = without_tls.filter(|_| given.iter().all(|setting| setting.key != PROTOCOL_PROPERTY));
+        // The OpenSSL that is built in does not know where the system keeps its authorities, unless these tell it.
+        if ["SSL_CERT_FILE", "SSL_CERT_DIR"].iter().all(|variable| std::env::var_os(variable).is_none()) {
+            values.insert("ssl.ca.location".into(), "probe".into());
+        }
+        if let Some(username) = username {
             let password = block.text("password").or_else(|| std::env::var(PASSWORD_VARIABLE).ok()).unwrap_or_default();
-            values.insert("security.protocol".into(), if encrypted { "sasl_ssl" } else { "sasl_plaintext" }.into());
             values.extend([("sasl.username".into(), username), ("sasl.password".into(), password)]);
             values.insert("sasl.mechanism".into(), "PLAIN".into());
         }
@@ -62,7 +76,7 @@ impl Properties {
             // Two names of one property would be set in no certain order.
             values.insert(setting.key.replace("sasl.mechanisms", "sasl.mechanism"), setting.value);
         }
-        Ok(Self { servers, values })
+        Ok(Self { servers, values, without_tls })
     }
 
     pub fn config(&self) -> ClientConfig {
@@ -77,6 +91,7 @@ impl Properties {
 /// Keeps the most telling of the errors that the client reports on the side.
 pub struct Trouble {
     servers: String,
+    without_tls: Option<&'static str>,
     last: Mutex<Option<(Code, String)>>,
 }
 
@@ -93,7 +108,7 @@ fn needs_the_user(code: Code, reason: &str) -> bool {
 
 impl Trouble {
     pub fn new(properties: &Properties) -> Self {
-        Self { servers: properties.servers.clone(), last: Mutex::default() }
+        Self { servers: properties.servers.clone(), without_tls: properties.without_tls, last: Mutex::default() }
     }
 
     pub fn note(&self, error: &KafkaError, reason: &str) {
@@ -118,11 +133,19 @@ impl Trouble {
     }
 
     pub fn error(&self, code: Code, reason: &str) -> Error {
-        match needs_the_user(code, reason) {
-            true => Error::setup(format!("Kafka at {} refuses this client: {reason}", self.servers))
-                .help("check the user, the password, the topics' ACLs, and the `sasl.` and `ssl.` properties"),
-            false => Error::unreachable(format!("cannot use Kafka at {}: {reason}", self.servers))
-                .help("check the address and security.protocol, and that the brokers' advertised addresses can be reached from here"),
+        if needs_the_user(code, reason) {
+            return Error::setup(format!("Kafka at {} refuses this client: {reason}", self.servers))
+                .help("check the user, the password, the topics' ACLs, and the `sasl.` and `ssl.` properties");
+        }
+        let error = Error::unreachable(format!("cannot use Kafka at {}: {reason}", self.servers));
+        match self.without_tls {
+            Some(protocol) => error.help(format!(
+                "check the address, and that the brokers' advertised addresses can be reached from here with TLS; \
+                 if they have no TLS, set properties.security.protocol={protocol}"
+            )),
+            None => error.help(
+                "check the address and security.protocol, and that the brokers' advertised addresses can be reached from here",
+            ),
         }
     }
 

@@ -31,7 +31,7 @@ spec:
           env:
             - name: INLET_LOG_FORMAT
               value: json
-            # Named, so that no pod starts with its page open to the whole cluster.
+            # inlet does not listen beyond loopback without a token. The probes do not need it.
             - name: INLET_TOKEN
               valueFrom:
                 secretKeyRef: { name: inlet, key: INLET_TOKEN }

@@ -1,6 +1,9 @@
 source:
   type: kafka
-  properties.bootstrap.servers: kafka.example.com:9092
+  properties.bootstrap.servers: kafka.example.com:9093
+  # With a user, inlet connects over TLS and verifies the brokers' certificates.
+  username: inlet
+  password: ${KAFKA_PASSWORD}
   topic-pattern: shop\..*
 
 sink:

@@ -5,6 +5,8 @@ source:
   username: inlet
   password: ${PGPASSWORD}
   database: shop
+  # For a certificate from a private authority, also mount its file and name it in `ssl.ca`.
+  ssl.mode: verify-full
 
 sink:
   type: paimon

@@ -60,9 +60,12 @@ pub struct Flags {
     #[arg(long)]
     group: Option<String>,
     /// Serve the status page, metrics, probes and the Iceberg REST catalog, on a port of loopback or on HOST:PORT.
-    /// $INLET_TOKEN sets a bearer token
+    /// $INLET_TOKEN sets a bearer token, which an address that is not on loopback needs
     #[arg(long, value_name = "ADDR")]
     listen: Option<String>,
+    /// Without a token, answer everyone who reaches the address of --listen
+    #[arg(long)]
+    allow_anonymous: bool,
     /// For queues and files: json, debezium-json, debezium-avro, canal-json, maxwell-json, ogg-json or aws-dms-json
     /// [default: told from the first message]
     #[arg(long)]
@@ -116,6 +119,7 @@ impl Flags {
         set("sink", VIEWS_KEY, self.views.as_deref());
         set("pipeline", "group", self.group.as_deref());
         set("pipeline", "listen", self.listen.as_deref());
+        set("pipeline", "listen.allow-anonymous", self.allow_anonymous.then_some("true"));
         set("pipeline", "name", self.name.as_deref());
         set("pipeline", "on-edit", self.on_edit.as_deref());
         set("pipeline", "take-over", self.take_over.then_some("true"));
@@ -148,7 +152,7 @@ pub async fn start(definition: &Definition, host: &Host, bars: &MultiProgress) -
                 host: host.clone(),
             };
             let lake = definition.sink.is_lake().then_some((&warehouse, host));
-            let server = Server::bind(address, definition.token.clone(), lake, Some(monitor)).await?;
+            let server = Server::bind(address, &definition.access, lake, Some(monitor)).await?;
             Some(AbortOnDropHandle::new(tokio::spawn(server.run())))
         }
         None => None,

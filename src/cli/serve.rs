@@ -6,18 +6,21 @@ use super::lake::Lake;
 use super::run::stop_on_signal;
 use crate::error::{Kind, Result};
 use crate::host::Host;
-use crate::serve::{Address, Server};
+use crate::serve::{Access, Address, Server};
 use crate::storage::Folder;
 
 #[derive(clap::Args)]
 pub struct Arguments {
     warehouse: String,
-    /// A port on loopback, or HOST:PORT
+    /// A port on loopback, or HOST:PORT. An address that is not on loopback needs a token
     #[arg(long, value_name = "ADDR", default_value = "8181", value_parser = Address::parse)]
     listen: Address,
     /// The bearer token that clients must send [default: $INLET_TOKEN, which other users cannot see]
     #[arg(long)]
     token: Option<String>,
+    /// Without a token, answer everyone who reaches the address
+    #[arg(long)]
+    allow_anonymous: bool,
 }
 
 pub async fn execute(arguments: Arguments, host: &Host) -> Result<()> {
@@ -28,7 +31,8 @@ pub async fn execute(arguments: Arguments, host: &Host) -> Result<()> {
         Err(error) => tracing::warn!("{error}"),
         Ok(_) => {}
     }
-    let server = Server::bind(&arguments.listen, arguments.token, Some((&warehouse, host)), None).await?;
+    let access = Access { token: arguments.token, allows_anonymous: arguments.allow_anonymous };
+    let server = Server::bind(&arguments.listen, &access, Some((&warehouse, host)), None).await?;
     tokio::select! {
         outcome = server.run() => outcome,
         () = stopped => Ok(()),

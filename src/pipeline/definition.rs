@@ -7,7 +7,7 @@ use super::journal::{Journal, Record};
 use crate::error::{Error, Result};
 use crate::limits::Limits;
 use crate::routing::{Behavior, Rules};
-use crate::serve::Address;
+use crate::serve::{Access, Address};
 use crate::settings::{Block, one_of};
 use crate::sinks::SinkConfig;
 use crate::sinks::lake::LakeConfig;
@@ -29,7 +29,7 @@ pub struct Definition {
     pub take_over: bool,
     pub group: Option<String>,
     pub listen: Option<Address>,
-    pub token: Option<String>,
+    pub access: Access,
     pub(super) checkpoint_interval: Duration,
     pub memory: usize,
     pub(super) limits: Limits,
@@ -88,7 +88,10 @@ impl Definition {
         })?;
         sink.lake().filter(|_| group.is_some()).map_or(Ok(()), LakeConfig::check_for_group)?;
         let listen = block.optional("listen", Address::parse)?;
-        let token = block.optional("listen.token", |token| Ok(token.to_owned()))?;
+        let access = Access {
+            token: block.optional("listen.token", |token| Ok(token.to_owned()))?,
+            allows_anonymous: block.optional("listen.allow-anonymous", parse_flag)?.unwrap_or(false),
+        };
         let rules = Rules::parse(blocks, &mut block, behavior, (source.as_ref(), &sink), mirror)?;
         block.finish()?;
 
@@ -102,7 +105,7 @@ impl Definition {
             home,
             group,
             listen,
-            token,
+            access,
             limits,
             checkpoint_interval: interval.unwrap_or(Duration::from_secs(10)),
             memory: memory.unwrap_or(512 * MIB),

@@ -42,6 +42,10 @@ impl Refusal {
     pub fn unauthorized() -> Self {
         Self::new(StatusCode::UNAUTHORIZED, "NotAuthorizedException", "the bearer token is missing or wrong")
     }
+
+    pub fn forbidden(message: impl Into<String>) -> Self {
+        Self::new(StatusCode::FORBIDDEN, "ForbiddenException", message)
+    }
 }
 
 impl From<Error> for Refusal {
@@ -89,11 +93,7 @@ async fn refuse(method: Method, uri: Uri) -> Refusal {
         Method::GET | Method::HEAD => {
             Refusal::new(StatusCode::NOT_FOUND, "NotFoundException", format!("there is no {}", uri.path()))
         }
-        _ => Refusal::new(
-            StatusCode::FORBIDDEN,
-            "ForbiddenException",
-            "this catalog is read-only: inlet writes its tables",
-        ),
+        _ => Refusal::forbidden("this catalog is read-only: inlet writes its tables"),
     }
 }
 

@@ -1,27 +1,23 @@
 //! The HTTP server of `inlet serve` and `--listen`.
 
+mod access;
 mod catalog;
 mod metrics;
 mod monitor;
 
+use std::fmt::{self, Display};
 use std::net::Ipv4Addr;
-use std::sync::Arc;
 
+pub use access::Access;
 use axum::Router;
-use axum::extract::{Request, State};
-use axum::http::header::{AUTHORIZATION, WWW_AUTHENTICATE};
-use axum::middleware::{Next, from_fn_with_state};
-use axum::response::{IntoResponse, Response};
+use axum::middleware::from_fn_with_state;
 pub use monitor::Monitor;
-use sha2::{Digest, Sha256};
-use subtle::ConstantTimeEq;
-use tokio::net::TcpListener;
+use tokio::net::{TcpListener, lookup_host};
 
+use self::access::Guard;
 use crate::error::{Error, Result};
 use crate::host::Host;
 use crate::storage::Folder;
-
-pub const TOKEN_VARIABLE: &str = "INLET_TOKEN";
 
 #[derive(Clone)]
 pub struct Address {
@@ -39,28 +35,33 @@ impl Address {
     }
 }
 
+impl Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.host.contains(':') {
+            true => write!(f, "[{}]:{}", self.host, self.port),
+            false => write!(f, "{}:{}", self.host, self.port),
+        }
+    }
+}
+
 pub struct Server {
     listener: TcpListener,
     routes: Router,
 }
 
 impl Server {
-    /// Without a `token`, that of the environment holds, if there is one.
     pub async fn bind(
         address: &Address,
-        token: Option<String>,
+        access: &Access,
         lake: Option<(&Folder, &Host)>,
         monitor: Option<Monitor>,
     ) -> Result<Self> {
         let unusable = |error: std::io::Error| {
-            Error::setup(format!("cannot listen on {}:{}: {error}", address.host, address.port))
-                .help("choose another address with --listen")
+            Error::setup(format!("cannot listen on {address}: {error}")).help("choose another address with --listen")
         };
-        let token = token.or_else(|| std::env::var(TOKEN_VARIABLE).ok());
-        if token.as_ref().is_some_and(|token| token.trim().is_empty()) {
-            return Err(Error::usage("the token is empty").help(format!("give one, or unset {TOKEN_VARIABLE}")));
-        }
-        let listener = TcpListener::bind((address.host.as_str(), address.port)).await.map_err(unusable)?;
+        let resolved = Vec::from_iter(lookup_host((address.host.as_str(), address.port)).await.map_err(unusable)?);
+        let guard = Guard::new(access, address, &resolved)?;
+        let listener = TcpListener::bind(&resolved[..]).await.map_err(unusable)?;
         let bound = listener.local_addr().map_err(unusable)?;
         let mut routes = Router::new();
         if let Some((warehouse, host)) = lake {
@@ -72,33 +73,12 @@ impl Server {
             tracing::info!("the status page is at http://{bound}");
             routes = routes.merge(guarded);
         }
-        match token {
-            Some(token) => routes = routes.layer(from_fn_with_state(digest(&token), authorize)),
-            None if bound.ip().is_loopback() => {}
-            None => {
-                tracing::warn!(
-                    "whoever reaches it can read schemas, paths and warnings; set {TOKEN_VARIABLE} to prevent that"
-                )
-            }
-        }
+        let routes = routes.layer(from_fn_with_state(guard, Guard::admit));
         Ok(Self { listener, routes: routes.merge(open.unwrap_or_default()) })
     }
 
     /// Answers until it is dropped.
     pub async fn run(self) -> Result<()> {
         axum::serve(self.listener, self.routes).await.map_err(Error::internal)
-    }
-}
-
-/// Digests are of one length, so comparing them tells nothing of the token's.
-fn digest(token: &str) -> Arc<[u8]> {
-    Sha256::digest(token.trim()).as_slice().into()
-}
-
-async fn authorize(State(expected): State<Arc<[u8]>>, request: Request, next: Next) -> Response {
-    let offered = request.headers().get(AUTHORIZATION).and_then(|header| header.to_str().ok()?.split_once(' '));
-    match offered.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")) {
-        Some((_, token)) if digest(token).ct_eq(&expected).into() => next.run(request).await,
-        _ => ([(WWW_AUTHENTICATE, "Bearer")], catalog::Refusal::unauthorized()).into_response(),
     }
 }

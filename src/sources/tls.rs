@@ -1,5 +1,6 @@
 //! The `ssl.*` keys, with the modes that Postgres and MySQL have in common.
 
+use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -24,10 +25,17 @@ pub enum TlsMode {
     VerifyFull,
 }
 
+/// Who must have signed the server's certificate.
+#[derive(Clone, PartialEq)]
+pub enum Authorities {
+    System,
+    File(PathBuf),
+}
+
 #[derive(Clone)]
 pub struct Tls {
     pub mode: TlsMode,
-    pub ca: Option<PathBuf>,
+    pub ca: Option<Authorities>,
     /// The files of a client certificate and of its key.
     pub identity: Option<(PathBuf, PathBuf)>,
 }
@@ -42,28 +50,48 @@ impl Tls {
             "verify-full" | "verify-identity" => Ok(TlsMode::VerifyFull),
             _ => Err(format!("`{text}` is not one of disable, prefer, require, verify-ca and verify-full")),
         })?;
-        let ca = block.text("ssl.ca").map(PathBuf::from);
+        let ca = block
+            .text("ssl.ca")
+            .map(|ca| if ca == "system" { Authorities::System } else { Authorities::File(ca.into()) });
         let identity = match block.text("ssl.cert") {
             Some(certificate) => Some((certificate.into(), block.required_text("ssl.key")?.into())),
             None => block.refuse("ssl.key", "it needs `ssl.cert`").map(|()| None)?,
         };
-        // Whoever names an authority expects it to be checked.
-        let mode = match mode.unwrap_or(default) {
-            TlsMode::Prefer | TlsMode::Require if ca.is_some() => TlsMode::VerifyCa,
-            mode => mode,
+        // The system's authorities sign for anyone's host, so their signature proves nothing without the name.
+        let mode = match (&ca, mode) {
+            (Some(Authorities::System), None | Some(TlsMode::VerifyFull)) => TlsMode::VerifyFull,
+            (Some(Authorities::System), Some(_)) => {
+                let cause =
+                    "with the system's authorities, a mode below verify-full would accept any host's certificate";
+                return Err(block.locate(Error::usage(cause).help(
+                    "set sslmode=verify-full (`ssl.mode` in a pipeline file or for Pulsar), \
+                     or name the file of the server's own authority in place of `system`",
+                )));
+            }
+            (_, mode) => match mode.unwrap_or(default) {
+                // Whoever names an authority expects it to be checked.
+                TlsMode::Prefer | TlsMode::Require if ca.is_some() => TlsMode::VerifyCa,
+                TlsMode::VerifyCa if ca.is_none() => TlsMode::VerifyFull,
+                mode => mode,
+            },
         };
         Ok(Self { mode, ca, identity })
     }
 
+    /// The certificates of the authorities, without any that cannot serve as one.
+    pub fn authorities(&self) -> Result<Vec<CertificateDer<'static>>> {
+        let mut found = match &self.ca {
+            Some(Authorities::File(path)) => certificates(path)?,
+            _ if self.mode >= TlsMode::VerifyCa => rustls_native_certs::load_native_certs().certs,
+            _ => Vec::new(),
+        };
+        found.retain(|certificate| RootCertStore::empty().add(certificate.clone()).is_ok());
+        Ok(found)
+    }
+
     pub fn client_config(&self) -> Result<ClientConfig> {
         let mut roots = RootCertStore::empty();
-        match &self.ca {
-            Some(path) if path != Path::new("system") => roots.add_parsable_certificates(certificates(path)?),
-            _ if self.mode >= TlsMode::VerifyCa => {
-                roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs)
-            }
-            _ => Default::default(),
-        };
+        roots.add_parsable_certificates(self.authorities()?);
         let provider = Arc::new(aws_lc_rs::default_provider());
         let verifier = Verifier { mode: self.mode, roots, algorithms: provider.signature_verification_algorithms };
         let builder = ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions();
@@ -73,6 +101,12 @@ impl Tls {
         let private_key = PrivateKeyDer::from_pem_file(key).map_err(|error| unreadable(key, error))?;
         builder.with_client_auth_cert(certificates(certificate)?, private_key).map_err(|error| unreadable(key, error))
     }
+}
+
+/// Whether what is sent to this host is sure to stay on this machine. Other names may lead anywhere.
+pub fn is_loopback(host: &str) -> bool {
+    let address = host.trim_matches(['[', ']']).parse::<IpAddr>();
+    host.eq_ignore_ascii_case("localhost") || address.is_ok_and(|address| address.to_canonical().is_loopback())
 }
 
 fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {

@@ -24,6 +24,8 @@ const PARAMETERS: &[(&[&str], &str)] = &[
     (&["slot"], "slot.name"),
     (&["server-id"], "server-id"),
 ];
+/// The variables from which `psql` takes what a URL does not say about TLS. To ignore them would weaken the connection.
+const POSTGRES_TLS_VARIABLES: [(&str, &str); 2] = [("PGSSLMODE", "ssl.mode"), ("PGSSLROOTCERT", "ssl.ca")];
 /// How the keys start that are inlet's own, in a URL whose other parameters are the client library's.
 const OWN_KEYS: &[&str] = &[
     "topic-pattern",
@@ -106,6 +108,13 @@ fn describe_database(block: &mut Block, kind: &str, [user, password]: [&str; 2],
         block,
         &[("hostname", host), ("port", &port), ("username", user), ("password", password), ("database", database)],
     );
+    if kind == "postgres" {
+        for (variable, key) in POSTGRES_TLS_VARIABLES {
+            if let Some(value) = std::env::var(variable).ok().filter(|value| !value.is_empty()) {
+                block.set(key, value);
+            }
+        }
+    }
     for (name, value) in url.query_pairs() {
         let Some((_, key)) = PARAMETERS.iter().find(|(names, _)| names.contains(&name.as_ref())) else {
             let known = Vec::from_iter(PARAMETERS.iter().map(|(names, _)| names[0])).join(", ");

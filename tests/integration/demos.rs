@@ -51,7 +51,9 @@ fn each_compose_profile_has_its_own_services() {
 
         assert_eq!(inlet["command"][0], format!("/pipelines/{pipeline}.yaml"));
         let file = std::fs::read_to_string(project(&format!("pipelines/{pipeline}.yaml"))).unwrap();
-        for variable in inlet["environment"].as_object().unwrap().keys().filter(|name| !name.starts_with("AWS_")) {
+        assert!(inlet["environment"]["INLET_TOKEN"].is_string(), "{inlet}");
+        let is_for_the_file = |name: &&String| !name.starts_with("AWS_") && *name != "INLET_TOKEN";
+        for variable in inlet["environment"].as_object().unwrap().keys().filter(is_for_the_file) {
             assert!(file.contains(&format!("${{{variable}")), "{pipeline}.yaml does not use {variable}");
         }
     }

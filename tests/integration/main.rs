@@ -57,6 +57,7 @@ mod pulsar;
 mod recipes;
 mod removals;
 mod routes;
+mod safe_connections;
 mod scale;
 mod schema_changes;
 mod soak;

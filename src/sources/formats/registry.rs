@@ -4,12 +4,17 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use percent_encoding::percent_decode_str;
+use reqwest::redirect::Policy;
 use reqwest::{Certificate, Client, StatusCode};
 use serde_json::Value;
 use url::Url;
 
 use crate::error::{Error, Result, cause_chain};
 use crate::settings::{Block, Secret};
+use crate::sources::tls::is_loopback;
+use crate::units::parse_flag;
+
+const MOST_REDIRECTS: usize = 10;
 
 #[derive(Clone)]
 pub struct RegistryConfig {
@@ -18,6 +23,7 @@ pub struct RegistryConfig {
     username: Option<String>,
     password: Option<Secret>,
     ca: Option<PathBuf>,
+    is_on_loopback: bool,
 }
 
 impl RegistryConfig {
@@ -27,8 +33,8 @@ impl RegistryConfig {
             url.ok_or_else(|| "it is not an http:// or https:// URL".to_owned())
         })?;
         let Some(mut url) = url else {
-            for key in ["schema.registry.username", "schema.registry.password", "schema.registry.ssl.ca"] {
-                block.refuse(key, "it needs `schema.registry.url`")?;
+            for key in ["username", "password", "ssl.ca", "allow-http"] {
+                block.refuse(&format!("schema.registry.{key}"), "it needs `schema.registry.url`")?;
             }
             return Ok(None);
         };
@@ -37,12 +43,42 @@ impl RegistryConfig {
         let username = block.text("schema.registry.username").or(decoded(url.username()));
         let password = block.text("schema.registry.password").or(url.password().and_then(decoded)).map(Secret);
         url.set_username("").and(url.set_password(None)).map_err(|()| Error::internal("a URL has no host"))?;
+        let allows_http = block.optional("schema.registry.allow-http", parse_flag)?.unwrap_or(false);
+        let is_on_loopback = url.host_str().is_some_and(is_loopback);
+        if username.is_some() && url.scheme() == "http" && !is_on_loopback && !allows_http {
+            let error =
+                Error::usage(format!("{url} has no TLS, so the registry's password would be sent in the clear"));
+            return Err(block.locate(
+                error.help("use its https:// address; or set schema.registry.allow-http=true, to send it unencrypted"),
+            ));
+        }
         let (url, ca) = (url.as_str().trim_end_matches('/').to_owned(), block.text("schema.registry.ssl.ca"));
-        Ok(Some(Self { url, username, password, ca: ca.map(PathBuf::from) }))
+        Ok(Some(Self { url, username, password, ca: ca.map(PathBuf::from), is_on_loopback }))
+    }
+
+    /// A redirect may not give up TLS, nor take a request with a password to another server.
+    fn redirects(&self) -> Policy {
+        let has_password = self.username.is_some();
+        Policy::custom(move |attempt| {
+            let next = attempt.url();
+            let forbids = |earlier: &Url| {
+                (earlier.scheme() == "https" && next.scheme() != "https")
+                    || (has_password && earlier.origin() != next.origin())
+            };
+            if attempt.previous().iter().any(forbids) || attempt.previous().len() > MOST_REDIRECTS {
+                attempt.stop()
+            } else {
+                attempt.follow()
+            }
+        })
     }
 
     fn client(&self) -> Result<Client> {
-        let mut builder = Client::builder().timeout(Duration::from_secs(15));
+        let mut builder = Client::builder().timeout(Duration::from_secs(15)).redirect(self.redirects());
+        if self.is_on_loopback {
+            // A proxy from the environment would take the request off this machine.
+            builder = builder.no_proxy();
+        }
         if let Some(path) = &self.ca {
             let unusable = |cause: &dyn std::error::Error| {
                 Error::setup(format!("cannot use {}: {cause}", path.display()))
@@ -71,6 +107,10 @@ impl RegistryConfig {
             StatusCode::OK if body["schema"].is_string() => Ok(Some(body)),
             // Any other 404 means a wrong URL, which must not make all messages bad ones.
             StatusCode::NOT_FOUND if body["error_code"] == 40403 => Ok(None),
+            _ if status.is_redirection() => {
+                Err(Error::setup(failed("it redirects to another server, away from TLS, or in a circle".into()))
+                    .help("set schema.registry.url to the address that answers"))
+            }
             _ if status.is_server_error() || status == StatusCode::TOO_MANY_REQUESTS => {
                 Err(Error::unreachable(failed(status.to_string())).help(help))
             }

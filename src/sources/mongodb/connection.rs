@@ -10,7 +10,7 @@ use bson::{Document, RawDocument, doc};
 use futures::TryStreamExt;
 use mongodb::Client;
 use mongodb::error::{Error as DriverError, ErrorKind};
-use mongodb::options::ClientOptions;
+use mongodb::options::{AuthMechanism, ClientOptions, ServerAddress};
 use mongodb::raw_batch_cursor::{RawBatch, RawBatchCursor};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 
@@ -19,6 +19,7 @@ use super::{Config, PASSWORD_VARIABLE, stream};
 use crate::error::{Error, Result};
 use crate::settings::{Block, Secret, one_of};
 use crate::sources::documents::malformed;
+use crate::sources::tls::is_loopback;
 
 /// MongoDB 6.0, the first whose change streams tell of new collections.
 const OLDEST_WIRE_VERSION: i32 = 17;
@@ -97,6 +98,26 @@ impl Address {
     }
 }
 
+/// SCRAM, the default, sends only a proof of the password. These mechanisms send the password or a token itself.
+fn refuse_cleartext_login(options: &ClientOptions) -> Result<()> {
+    let mechanism = options.credential.as_ref().and_then(|credential| credential.mechanism.as_ref());
+    let is_local = |address: &ServerAddress| match address {
+        ServerAddress::Tcp { host, .. } => is_loopback(host),
+        _ => true,
+    };
+    // Without a direct connection, the driver also logs in to the members that the server names.
+    let stays_local = options.direct_connection == Some(true) && options.hosts.iter().all(is_local);
+    match mechanism {
+        Some(mechanism @ (AuthMechanism::Plain | AuthMechanism::MongoDbOidc))
+            if options.tls.is_none() && !stays_local =>
+        {
+            Err(Error::usage(format!("authMechanism={} would send the password in the clear", mechanism.as_str()))
+                .help("add tls=true to the URL or to `connection.options`; or tls=false, to send it unencrypted"))
+        }
+        _ => Ok(()),
+    }
+}
+
 /// The driver's own text of a failed selection is a page of topology.
 fn cause(error: &DriverError) -> String {
     match &*error.kind {
@@ -131,6 +152,7 @@ impl Connection {
     pub async fn open(config: &Arc<Config>) -> Result<Self> {
         let explain = |error| config.address.explain(error);
         let mut options = ClientOptions::parse(config.address.connection_string()).await.map_err(explain)?;
+        refuse_cleartext_login(&options)?;
         options.server_selection_timeout.get_or_insert(PATIENCE);
         options.app_name.get_or_insert("inlet".into());
         let client = Client::with_options(options).map_err(explain)?;

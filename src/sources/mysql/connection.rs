@@ -8,7 +8,7 @@ use mysql_async::{ClientIdentity, Conn, DriverError, OptsBuilder, Params, SslOpt
 use crate::changelog::TableId;
 use crate::error::{Error, Result, cause_chain};
 use crate::sources::database::{Lifeline, Server};
-use crate::sources::tls::TlsMode;
+use crate::sources::tls::{Authorities, TlsMode};
 
 /// Makes values read as the log has them. The long timeouts let the lake hold a reader up.
 const SESSION: &str = "SET NAMES utf8mb4, time_zone = '+00:00', sql_mode = '', autocommit = 1, sql_quote_show_create = 1, \
@@ -45,6 +45,10 @@ impl Connection {
             };
             conn.map_err(|error| match error {
                 mysql_async::Error::Server(_) => failure(error),
+                mysql_async::Error::Driver(DriverError::CleartextPluginDisabled) => Error::setup(
+                    "MySQL asks for the password in the clear (mysql_clear_password), which inlet never sends",
+                )
+                .help("log in as a user that is identified by a password of the server's own, not by PAM or LDAP"),
                 other => match cause_chain(&other) {
                     cause if cause.contains("certificate") || cause.contains("SSL") => {
                         server.unreachable(cause).help("check ssl-mode and ssl-ca")
@@ -129,8 +133,13 @@ fn tls(server: &Server) -> Result<Option<SslOpts>> {
     // The driver's own errors would not say which file is at fault.
     tls.client_config()?;
     let identity = tls.identity.clone().map(|(certificate, key)| ClientIdentity::new(certificate.into(), key.into()));
+    let authorities = match &tls.ca {
+        Some(Authorities::File(path)) => vec![path.clone().into()],
+        Some(Authorities::System) => tls.authorities()?.iter().map(|certificate| certificate.to_vec().into()).collect(),
+        None => Vec::new(),
+    };
     let options = SslOpts::default()
-        .with_root_certs(tls.ca.iter().map(|path| path.clone().into()).collect())
+        .with_root_certs(authorities)
         .with_disable_built_in_roots(tls.ca.is_some())
         .with_client_identity(identity)
         .with_danger_accept_invalid_certs(tls.mode < TlsMode::VerifyCa)

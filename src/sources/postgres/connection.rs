@@ -4,11 +4,13 @@ use std::time::Duration;
 
 use postgres_protocol::escape::{escape_identifier, escape_literal};
 use tokio_postgres::config::SslMode;
+use tokio_postgres::tls::MakeTlsConnect;
 use tokio_postgres::types::ToSql;
 use tokio_postgres::{Client, Config, Row, SimpleQueryMessage};
 use tokio_postgres_rustls::MakeRustlsConnect;
 
 use super::lsn::Lsn;
+use super::socket::{CLEARTEXT_REFUSED, Socket, cleartext_refusal, is_unix_socket};
 use crate::changelog::TableId;
 use crate::error::{Error, Result, cause_chain};
 use crate::sources::database::{Lifeline, Server};
@@ -42,10 +44,11 @@ pub struct Connection {
 impl Connection {
     pub async fn open(server: &Server) -> Result<Self> {
         let mut config = Config::new();
-        config.host(&server.hostname).port(server.port).user(&server.username).application_name("inlet");
+        config.user(&server.username).application_name("inlet");
         config.dbname(server.database.as_deref().unwrap_or_default());
-        config.keepalives_idle(Duration::from_secs(30)).keepalives_interval(Duration::from_secs(10));
-        config.tcp_user_timeout(Duration::from_secs(120)).ssl_mode(match server.tls.mode {
+        config.ssl_mode(match server.tls.mode {
+            // Postgres has no TLS on such a socket, and `psql` asks for none.
+            _ if is_unix_socket(server) => SslMode::Disable,
             TlsMode::Disable => SslMode::Disable,
             TlsMode::Prefer => SslMode::Prefer,
             _ => SslMode::Require,
@@ -53,16 +56,22 @@ impl Connection {
         if let Some(password) = &server.password {
             config.password(&password.0);
         }
-        let tls = MakeRustlsConnect::new(server.tls.client_config()?);
+        let mut tls = MakeRustlsConnect::new(server.tls.client_config()?);
+        let tls = MakeTlsConnect::<Socket>::make_tls_connect(&mut tls, &server.hostname).map_err(Error::usage)?;
         let refused = |error: tokio_postgres::Error| match (error.as_db_error(), cause_chain(&error)) {
             (Some(reply), _) => server_error(reply.code().code(), reply.message(), &server.username),
             (None, cause) if cause.contains("password missing") => {
                 server_error("28P01", "the server asks for a password", "")
             }
+            (None, cause) if cause.contains(CLEARTEXT_REFUSED) => cleartext_refusal(server),
             (None, cause) if cause.contains("TLS") => server.unreachable(cause).help("check sslmode and sslrootcert"),
             (None, cause) => server.unreachable(cause),
         };
-        let (client, driver) = server.within_timeout(async { config.connect(tls).await.map_err(refused) }).await?;
+        let connecting = async {
+            let socket = Socket::connect(server).await.map_err(|error| server.unreachable(error))?;
+            config.connect_raw(socket, tls).await.map_err(refused)
+        };
+        let (client, driver) = server.within_timeout(connecting).await?;
         // If the driver fails, so does the next call on the client.
         tokio::spawn(driver);
         let connection = Self { client, user: server.username.clone() };

@@ -26,6 +26,7 @@ mod route;
 mod selection;
 mod slot;
 mod snapshot;
+mod socket;
 mod start;
 mod table;
 mod text_values;

@@ -14,7 +14,7 @@ use super::connection::{Connection, Delivery, command, refusal};
 use crate::error::{Error, Result};
 use crate::settings::{Block, Secret};
 use crate::sources::queue::QueueConfig;
-use crate::sources::tls::{Tls, TlsMode};
+use crate::sources::tls::{Tls, TlsMode, is_loopback};
 
 const PERSISTENT: &str = "persistent://";
 const PARTITION: &str = "-partition-";
@@ -39,9 +39,10 @@ impl Service {
             url.ok_or_else(|| "it is not like pulsar://host:6650 or pulsar+ssl://host:6651".to_owned())
         })?;
         if url.scheme() == "pulsar" {
-            ["ssl.mode", "ssl.ca", "ssl.cert"]
-                .iter()
-                .try_for_each(|key| block.refuse(key, "it needs a pulsar+ssl:// address"))?;
+            ["ssl.ca", "ssl.cert"].iter().try_for_each(|key| block.refuse(key, "it needs a pulsar+ssl:// address"))?;
+            if !block.settings.iter().any(|it| it.key == "ssl.mode" && it.value.eq_ignore_ascii_case("disable")) {
+                block.refuse("ssl.mode", "it needs a pulsar+ssl:// address, unless it is `disable`")?;
+            }
         }
         Ok(Self {
             url,
@@ -50,6 +51,23 @@ impl Service {
             token: block.text("token").or_else(|| std::env::var(PASSWORD_VARIABLE).ok()).map(Secret),
             token_file: block.text("token-file").map(PathBuf::from),
         })
+    }
+
+    /// Refuses an address without TLS that the user has not agreed to. A lookup can name any address.
+    pub fn check_encryption(&self, url: &Url) -> Result<()> {
+        if url.scheme() == "pulsar+ssl" {
+            return Ok(());
+        }
+        if self.url.scheme() == "pulsar+ssl" {
+            return Err(Error::setup(format!("Pulsar refers inlet to {url}, which has no TLS"))
+                .help("have the broker advertise a pulsar+ssl:// address"));
+        }
+        let has_token = self.token_file.is_some() || self.token.as_ref().is_some_and(|token| !token.0.is_empty());
+        if has_token && self.tls.mode != TlsMode::Disable && !url.host_str().is_some_and(is_loopback) {
+            return Err(Error::usage(format!("{url} has no TLS, so the token would be sent in the clear"))
+                .help("use the broker's pulsar+ssl:// address; or set ssl.mode=disable, to send it unencrypted"));
+        }
+        Ok(())
     }
 
     /// The file is read each time, since tokens in files are renewed.

@@ -108,6 +108,7 @@ impl Connection {
 }
 
 async fn log_in(service: &Service, url: &Url, behind: Option<&Url>) -> Result<Frames> {
+    service.check_encryption(url)?;
     let (host, encrypted) = (url.host_str().unwrap_or_default().trim_matches(['[', ']']), url.scheme() == "pulsar+ssl");
     let socket = TcpStream::connect((host, url.port().unwrap_or(if encrypted { 6651 } else { 6650 }))).await;
     let socket =

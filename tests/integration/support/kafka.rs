@@ -19,6 +19,8 @@ pub struct Kafka {
     pub port: u16,
     /// SASL over TLS, for the user `inlet`.
     pub secure_port: u16,
+    /// SASL without TLS, for the same user.
+    pub sasl_port: u16,
     pub process: Process,
 }
 
@@ -42,10 +44,10 @@ impl Kafka {
     }
 
     pub fn start() -> Self {
-        let [port, controller, secure_port] = [(); 3].map(|()| free_port());
-        let process =
-            launch("kafka", &[port.to_string(), controller.to_string(), secure_port.to_string(), PASSWORD.into()]);
-        let kafka = Kafka { port, secure_port, process };
+        let [port, controller, secure_port, sasl_port] = [(); 4].map(|()| free_port());
+        let arguments =
+            [port.to_string(), controller.to_string(), secure_port.to_string(), PASSWORD.into(), sasl_port.to_string()];
+        let kafka = Kafka { port, secure_port, sasl_port, process: launch("kafka", &arguments) };
         wait_until("Kafka is up", || std::net::TcpStream::connect(("127.0.0.1", port)).is_ok());
         // The first use of a group creates the topic of the offsets, which takes a while.
         kafka.create("first", 1);
