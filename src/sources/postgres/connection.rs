@@ -17,7 +17,7 @@ use crate::sources::database::{Lifeline, Server};
 use crate::sources::tls::TlsMode;
 
 /// Makes values read the same on every server, and makes row security fail a copy that it would otherwise thin out.
-pub const SESSION_SETTINGS: [(&str, &str); 12] = [
+pub const SESSION_SETTINGS: [(&str, &str); 13] = [
     ("DateStyle", "ISO,YMD"),
     ("IntervalStyle", "postgres"),
     ("TimeZone", "UTC"),
@@ -29,6 +29,8 @@ pub const SESSION_SETTINGS: [(&str, &str); 12] = [
     ("idle_in_transaction_session_timeout", "0"),
     ("lock_timeout", "0"),
     ("jit", "off"),
+    // inlet's own statements must not wait for a synchronous standby, which may be down.
+    ("synchronous_commit", "local"),
     // While it passes over a long transaction, the server answers only after half of this.
     ("wal_sender_timeout", "60s"),
 ];
@@ -111,8 +113,7 @@ impl Connection {
         // The stream carries only flushed log. If there is more, an empty message's commit has it flushed.
         let sql =
             "SELECT CASE WHEN pg_current_wal_flush_lsn() >= pg_current_wal_insert_lsn() THEN pg_current_wal_flush_lsn()
-                               ELSE pg_logical_emit_message(true, 'inlet', '') END::text,
-                          set_config('synchronous_commit', 'local', true)";
+                               ELSE pg_logical_emit_message(true, 'inlet', '') END::text";
         self.one(sql, &[]).await?.get::<_, &str>(0).parse()
     }
 
