@@ -128,6 +128,11 @@ impl TableSchema {
     }
 }
 
+/// Underscores are added to the name where the source has a column of its own that is called so.
+pub fn is_unfit(column: &Column) -> bool {
+    column.data_type == DataType::String && column.name.trim_end_matches('_') == UNFIT
+}
+
 /// Whether Paimon keeps this name for a column of its own.
 pub fn is_reserved_name(name: &str) -> bool {
     name.starts_with("_KEY_") || name == "_SEQUENCE_NUMBER" || name == "_VALUE_KIND"

@@ -52,7 +52,7 @@ async fn examine_source(definition: &Definition, findings: &mut Findings, host: 
         && definition.rules.depend_on_tables()
         && let Some(tables) = definition.source.survey().await?
     {
-        plan(&tables, &definition.rules, true, host).await?;
+        plan(&tables, &definition.rules, (true, None), host).await?;
         findings.fine("the transforms, checks and routes fit the tables");
     }
     Ok(())

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use super::run::Flags;
+use super::run::{ColumnFlags, Flags};
 use crate::error::{Error, Result};
 use crate::pipeline::Definition;
 use crate::settings::{Block, parse_yaml};
@@ -20,6 +20,8 @@ pub struct Named {
     /// The pipeline's identity in the warehouse [default: the source's database, topics or file]
     #[arg(long)]
     name: Option<String>,
+    #[command(flatten)]
+    columns: ColumnFlags,
 }
 
 impl Named {
@@ -33,6 +35,7 @@ impl Named {
     /// `warehouse` stands in where a URL comes without one.
     pub fn definition(&self, warehouse: Option<&str>, mut flags: Flags) -> Result<Definition> {
         flags.name.clone_from(&self.name);
+        flags.columns = self.columns.clone();
         match (self.is_file(), self.warehouse.as_deref()) {
             (true, None) => of_file(Path::new(&self.source), flags),
             (true, Some(_)) => {

@@ -11,7 +11,7 @@ pub async fn execute(definition: &Definition, host: &Host) -> Result<()> {
     let text = match definition.source.survey().await? {
         Some(tables) if tables.is_empty() => "no table is selected\n".into(),
         Some(tables) => {
-            Vec::from_iter(plan(&tables, &definition.rules, true, host).await?.iter().map(describe)).join("\n")
+            Vec::from_iter(plan(&tables, &definition.rules, (true, None), host).await?.iter().map(describe)).join("\n")
         }
         None => format!(
             "the file is valid; the tables of {} are known only once it is read\n",

@@ -38,6 +38,8 @@ pub struct Flags {
     /// Not these tables
     #[arg(long, value_name = "GLOBS")]
     pub exclude: Vec<String>,
+    #[command(flatten)]
+    pub columns: ColumnFlags,
     /// How often changes become visible [default: 10s]
     #[arg(long, value_name = "DURATION")]
     checkpoint_interval: Option<String>,
@@ -90,8 +92,34 @@ pub struct Flags {
     pub name: Option<String>,
 }
 
+/// The flags that hide columns, which the commands that look at a pipeline take too.
+#[derive(clap::Args, Clone, Default)]
+pub struct ColumnFlags {
+    /// Leave these columns out, and never ask the source for them: comma-separated globs, such as password, users.ssn
+    /// or public.users.*_token
+    #[arg(long, value_name = "GLOBS")]
+    exclude_columns: Vec<String>,
+    /// Store these columns as their keyed hash. $INLET_HASH_KEY is the key
+    #[arg(long, value_name = "GLOBS")]
+    hash_columns: Vec<String>,
+    /// Store these columns as they are, even if those globs match them, or they have the name of a hidden column
+    #[arg(long, value_name = "GLOBS")]
+    reveal_columns: Vec<String>,
+    /// Accept a glob of columns, or a transform, that matches nothing yet
+    #[arg(long)]
+    allow_unmatched_rules: bool,
+}
+
 impl Flags {
     pub fn apply(self, mut blocks: Vec<Block>) -> Result<Vec<Block>> {
+        // These add to a file's globs, so that a flag never lifts a mask.
+        let ColumnFlags { exclude_columns, hash_columns, reveal_columns, .. } = &self.columns;
+        let lists =
+            [("columns.exclude", exclude_columns), ("columns.hash", hash_columns), ("columns.reveal", reveal_columns)];
+        let hidden = lists.map(|(key, globs)| {
+            let in_file = blocks.iter().filter(|block| block.name == "source").filter_map(|it| it.clone().text(key));
+            (key, (!globs.is_empty()).then(|| Vec::from_iter(in_file.chain(globs.clone())).join(",")))
+        });
         let mut set = |name: &str, key: &str, value: Option<&str>| {
             let Some(value) = value else { return };
             if blocks.iter().all(|block| block.name != name) {
@@ -102,6 +130,10 @@ impl Flags {
         let joined = |globs: &[String]| (!globs.is_empty()).then(|| globs.join(","));
         set("source", "tables.glob", joined(&self.tables).as_deref());
         set("source", "tables.exclude.glob", joined(&self.exclude).as_deref());
+        for (key, globs) in hidden {
+            set("source", key, globs.as_deref());
+        }
+        set("pipeline", "allow-unmatched-rules", self.columns.allow_unmatched_rules.then_some("true"));
         set("source", "format", self.format.as_deref());
         set("source", "metadata.list", self.metadata_columns.as_deref());
         set("source", "bad-messages", self.dead_letters.then_some("dead-letter"));

@@ -47,7 +47,7 @@ impl Syntax {
             term = declared(term, binder.context.widest_decimal, reads_microseconds);
         }
         let read = inputs.iter().map(|&index| columns[index].clone()).collect();
-        Ok(Expression { syntax: self.clone(), term, inputs, read, needs: binder.needs })
+        Ok(Expression { syntax: self.clone(), term, inputs, read, needs: binder.needs, concealed: None })
     }
 }
 

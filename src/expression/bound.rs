@@ -19,6 +19,8 @@ pub struct Expression {
     /// The columns at `inputs`.
     pub(super) read: Vec<Column>,
     pub(super) needs: Needs,
+    /// If it reads a hidden column: the columns by which an error names the row, in place of the values that it read.
+    pub(super) concealed: Option<Vec<(usize, Column)>>,
 }
 
 impl Expression {
@@ -29,6 +31,16 @@ impl Expression {
     /// For a filter or a check, which take a TINYINT as MySQL does.
     pub fn into_condition(self) -> Self {
         Self { term: as_condition(self.term), ..self }
+    }
+
+    /// Keeps the values that it reads out of its errors, which name the row by `key`.
+    pub fn concealing(self, key: Vec<(usize, Column)>) -> Self {
+        Self { concealed: Some(key), ..self }
+    }
+
+    /// Whether it is the `HASH` of a column.
+    pub fn is_hash_of_column(&self) -> bool {
+        self.syntax.as_hashed_column().is_some()
     }
 
     pub fn data_type(&self) -> &DataType {
@@ -86,11 +98,11 @@ impl Expression {
         };
         let arrays = [clock].into_iter().chain(self.inputs.iter().map(|index| columns[*index].clone()));
         let batch = RecordBatch::try_from_iter_with_nullable(arrays.map(|array| ("", array, true)))?;
-        self.term.evaluate(&batch).map_err(|error| self.explain(error, &batch))
+        self.term.evaluate(&batch).map_err(|error| self.explain(error, &batch, columns))
     }
 
     /// Kernels do not say in which row they failed, so this halves the batch until one row is left.
-    fn explain(&self, error: Error, batch: &RecordBatch) -> Error {
+    fn explain(&self, error: Error, batch: &RecordBatch, columns: &[ArrayRef]) -> Error {
         let failure = |start: usize, end: usize| self.term.evaluate(&batch.slice(start, end - start)).err();
         let (mut start, mut end) = (0, batch.num_rows());
         while end - start > 1 {
@@ -101,15 +113,29 @@ impl Expression {
             let text = text_of(&Datum::with_elements(array, start), &column.data_type);
             format!("{} is {}", column.name, quoted(&text))
         };
-        let expression = format!("cannot compute {}", self.syntax.0.quoted());
-        let error = match failure(start, end) {
-            // What is hashed is to stay out of the logs too.
-            Some(error) if !self.inputs.is_empty() && !self.uses_hash_key() => {
-                let values = Vec::from_iter(batch.columns()[1..].iter().zip(&self.read).map(value));
-                error.within(format!("{expression} where {}", values.join(" and ")))
+        let (shown, error) = match (&self.concealed, failure(start, end)) {
+            (Some(key), failed) => {
+                let key = key.iter().filter_map(|(index, column)| Some(value((columns.get(*index)?, column))));
+                (Vec::from_iter(key), without_values(&failed.unwrap_or(error)))
             }
-            _ => error.within(expression),
+            // What is hashed is to stay out of the logs too.
+            (None, Some(error)) if !self.uses_hash_key() => {
+                (Vec::from_iter(batch.columns()[1..].iter().zip(&self.read).map(value)), error)
+            }
+            (None, _) => (Vec::new(), error),
         };
+        let row = if shown.is_empty() { String::new() } else { format!(" where {}", shown.join(" and ")) };
+        let error = error.within(format!("cannot compute {}{row}", self.syntax.0.quoted()));
         error.or_help("guard the expression with CASE or IF, or correct the row")
     }
+}
+
+/// The error up to where it starts to quote something or to give a number.
+fn without_values(error: &Error) -> Error {
+    let text = error.to_string();
+    let cut = match text.split_once(|it: char| "`'\"".contains(it) || it.is_numeric()) {
+        Some((start, _)) => Error::new(error.kind(), format!("{start}(a hidden value)")),
+        None => Error::new(error.kind(), text),
+    };
+    error.remedy().into_iter().fold(cut, Error::help)
 }

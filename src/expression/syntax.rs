@@ -4,6 +4,7 @@ use std::fmt::{self, Display};
 
 use super::functions::{Function, Misfit};
 use crate::changelog::{DataType, Size};
+use crate::error::Result;
 
 /// Its `Display` is stored as a fingerprint, so it must not change between releases.
 #[derive(Clone, Debug)]
@@ -22,6 +23,28 @@ pub(super) enum Node {
 }
 
 impl Syntax {
+    pub fn column(name: &str) -> Self {
+        Self(Node::Column(name.to_owned()))
+    }
+
+    pub fn null() -> Self {
+        Self(Node::Null)
+    }
+
+    pub fn hashed(self) -> Result<Self> {
+        Ok(Self(Node::Call(Function::find("HASH", 1)?, vec![self.0])))
+    }
+
+    /// The column of which it is the `HASH`.
+    pub fn as_hashed_column(&self) -> Option<&str> {
+        let Node::Call(function, arguments) = &self.0 else { return None };
+        if let ("HASH", [Node::Column(name)]) = (function.name, &arguments[..]) { Some(name) } else { None }
+    }
+
+    pub fn replacing_columns(&self, replacement: &impl Fn(&str) -> Result<Self>) -> Result<Self> {
+        self.0.replacing_columns(replacement).map(Self)
+    }
+
     pub fn as_column(&self) -> Option<&str> {
         if let Node::Column(name) = &self.0 { Some(name) } else { None }
     }
@@ -38,6 +61,18 @@ impl Syntax {
 }
 
 impl Node {
+    fn replacing_columns(&self, replacement: &impl Fn(&str) -> Result<Syntax>) -> Result<Self> {
+        let replaced = |node: &Self| node.replacing_columns(replacement);
+        Ok(match self {
+            Self::Column(name) => replacement(name)?.0,
+            Self::Cast(operand, to, size, misfit) => Self::Cast(replaced(operand)?.into(), to.clone(), *size, *misfit),
+            Self::Call(function, arguments) => {
+                Self::Call(function, arguments.iter().map(replaced).collect::<Result<_>>()?)
+            }
+            constant => constant.clone(),
+        })
+    }
+
     pub fn visit(&self, visitor: &mut impl FnMut(&Node)) {
         visitor(self);
         match self {

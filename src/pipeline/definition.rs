@@ -11,6 +11,7 @@ use crate::serve::{Access, Address};
 use crate::settings::{Block, one_of};
 use crate::sinks::SinkConfig;
 use crate::sinks::lake::LakeConfig;
+use crate::sources::masks::ColumnRules;
 use crate::sources::{self, Defaults, Source};
 use crate::storage::Folder;
 use crate::units::{MIB, parse_count, parse_duration, parse_flag, parse_size};
@@ -62,6 +63,7 @@ impl Definition {
         let batch = block.optional("execution.runtime-mode", one_of(&["STREAMING", "BATCH"]))? == Some("BATCH");
 
         let source = sources::parse(&mut source_block, Defaults { mirror, batch, copy_connections, copy_rate })?;
+        let columns = ColumnRules::parse(&mut source_block)?;
         source_block.text("name");
         source_block.finish()?;
 
@@ -92,7 +94,7 @@ impl Definition {
             token: block.optional("listen.token", |token| Ok(token.to_owned()))?,
             allows_anonymous: block.optional("listen.allow-anonymous", parse_flag)?.unwrap_or(false),
         };
-        let rules = Rules::parse(blocks, &mut block, behavior, (source.as_ref(), &sink), mirror)?;
+        let rules = Rules::parse(blocks, &mut block, (behavior, columns), (source.as_ref(), &sink), mirror)?;
         block.finish()?;
 
         Ok(Self {

@@ -37,7 +37,9 @@ pub async fn run(
         if definition.rules.depend_on_tables()
             && let Some(tables) = definition.source.survey().await?
         {
-            plan(&tables, &definition.rules, journal.newest_record().await?.is_none(), host).await?;
+            let record = journal.newest_record().await?;
+            let stored = record.as_ref().and_then(|record| record.routing.as_ref());
+            plan(&tables, &definition.rules, (record.is_none(), stored), host).await?;
         }
         journal.probe(host).await?;
         let (kinds, reads_once) = ([definition.source.kind(), definition.sink.kind()], !definition.source.can_replay());

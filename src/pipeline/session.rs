@@ -12,7 +12,7 @@ use super::{Definition, Progress};
 use crate::changelog::{SourceState, TableId};
 use crate::error::{Error, Result};
 use crate::host::{Host, Job};
-use crate::routing::{Router, Way};
+use crate::routing::{Router, Rules, Way};
 use crate::sinks::{CatchUp, Role, Sink, Surroundings};
 use crate::sources::{Control, Link, Message, Request, Start};
 use crate::storage::Folder;
@@ -63,8 +63,8 @@ impl Session<'_> {
             },
             None => None,
         };
-        let mut sink = self.recover().await?;
-        let (record, rules) = (&self.journal.newest, &self.run.definition.rules);
+        let (mut sink, mut rules) = self.recover().await?;
+        let record = &self.journal.newest;
         let (link, mut control) = Link::new(Start {
             identity: record.identity.clone(),
             pipeline: self.run.definition.name.clone(),
@@ -76,6 +76,7 @@ impl Session<'_> {
                 || sink.wants_old_images()
                 || rules.want_old_images(),
             follows_removals: rules.follows_removals(),
+            masks: rules.open_masks(),
             limits: self.run.definition.limits,
             host: self.run.host.clone(),
             gauges: self.run.progress.gauges.clone(),
@@ -85,7 +86,7 @@ impl Session<'_> {
             Some((seat, share)) => Job::spawn_reader(seat.member.read(share, link)),
             None => Job::spawn_reader(async move { source.run(link).await }),
         };
-        let Some((last, end)) = self.follow(sink.as_mut(), &mut control, &mut reading).await? else {
+        let Some((last, end)) = self.follow(sink.as_mut(), &mut rules, &mut control, &mut reading).await? else {
             tracing::warn!("stopped without a last checkpoint; the next run carries on from the one before");
             return Ok(End::Done);
         };
@@ -97,13 +98,13 @@ impl Session<'_> {
         }
         if self.catch_up(sink.as_mut(), CatchUp::Fully).await? {
             // Moves the cut on to the compacted snapshots, which lets those before them expire.
-            self.checkpoint(sink.as_mut(), last).await?;
+            self.checkpoint(sink.as_mut(), &rules, last).await?;
             self.catch_up(sink.as_mut(), CatchUp::Fully).await?;
         }
         Ok(End::Done)
     }
 
-    async fn recover(&mut self) -> Result<Box<dyn Sink>> {
+    async fn recover(&mut self) -> Result<(Box<dyn Sink>, Rules)> {
         self.journal.look_for_successor().await?;
         let record = &self.journal.newest;
         self.run.progress.resume_from(record.report.clone());
@@ -116,17 +117,17 @@ impl Session<'_> {
             source_can_copy_again: self.run.definition.source.can_copy_again(),
             role: self.seat.as_ref().map_or(Role::Alone, |seat| seat.role),
         })?;
-        self.router
-            .recover(record.routing.as_ref(), &mut Way { rules: &self.run.definition.rules, sink: sink.as_mut() })?;
+        let rules = self.router.recover(record.routing.as_ref(), &self.run.definition.rules, sink.as_mut())?;
         sink.recover(record.sink.as_ref()).await?;
         self.commit(sink.as_mut()).await?;
-        Ok(sink)
+        Ok((sink, rules))
     }
 
     /// Returns the state of the source's last barrier, or `None` if a stop could not wait for one.
     async fn follow(
         &mut self,
         sink: &mut dyn Sink,
+        rules: &mut Rules,
         control: &mut Control,
         reading: &mut Job<()>,
     ) -> Result<Option<(SourceState, End)>> {
@@ -170,22 +171,28 @@ impl Session<'_> {
                 () = &mut patience, if stopping => return Ok(None),
                 () = sink.needs_tending() => sink.tend().await?,
                 message = control.next() => match message {
-                    Some(Message::Resumed(table, schema)) => {
+                    Some(Message::Resumed(table, schema, masks)) => {
+                        rules.update_masks(masks);
                         tables.insert(table.clone());
                         self.router.note_resumed(table, schema);
                     }
+                    Some(Message::Masks(changed)) => {
+                        self.router.resume(&mut Way { rules, sink }).await?;
+                        rules.update_masks(changed);
+                    }
                     Some(Message::Change(table, change)) => {
                         self.run.definition.limits.admit(&mut tables, &table, &change)?;
-                        self.run.progress.observe(&table, &change);
-                        self.router.apply(table, change, &mut Way { rules: &self.run.definition.rules, sink }).await?;
+                        if !rules.withholds(&table) {
+                            self.run.progress.observe(&table, &change);
+                        }
+                        self.router.apply(table, change, &mut Way { rules, sink }).await?;
                     }
                     Some(Message::Widened(table, alteration)) => {
-                        let mut way = Way { rules: &self.run.definition.rules, sink };
-                        self.router.widen(table, alteration, &mut way).await?;
+                        self.router.widen(table, alteration, &mut Way { rules, sink }).await?;
                     }
                     Some(Message::Barrier { state, last }) => {
                         let began = Instant::now();
-                        self.checkpoint(sink, state.clone()).await?;
+                        self.checkpoint(sink, rules, state.clone()).await?;
                         let took = began.elapsed();
                         self.run.progress.note_checkpoint(self.run.host.now(), took);
                         control.acknowledge(&state.position);
@@ -213,8 +220,8 @@ impl Session<'_> {
         !self.router.stale_sources(sink.stale_tables()).is_empty()
     }
 
-    async fn checkpoint(&mut self, sink: &mut dyn Sink, state: SourceState) -> Result<()> {
-        let routing = self.router.prepare(&mut Way { rules: &self.run.definition.rules, sink }).await?;
+    async fn checkpoint(&mut self, sink: &mut dyn Sink, rules: &Rules, state: SourceState) -> Result<()> {
+        let routing = self.router.prepare(&mut Way { rules, sink }).await?;
         let prepared = Some(sink.prepare(self.journal.newest.id.next()).await?);
         let report = self.run.progress.report().unwrap_or_default();
         if let Some(seat) = &mut self.seat {

@@ -26,6 +26,12 @@ impl Target {
         way: &mut Way<'_>,
     ) -> Result<()> {
         let (feed, fit) = (self.join(&program.id), self.fit(program, way.rules)?);
+        // A copy that starts for another reason, such as a lost position, is no consent to an edit of the rules.
+        if !way.sink.stale_tables().contains_key(&self.id)
+            && let Some(refusal) = self.feeds.iter_mut().find_map(|feed| feed.refusal.take())
+        {
+            return Err(refusal);
+        }
         let own = &self.feeds[feed];
         let old = own.fit.as_ref().filter(|_| own.has_rows || own.phase != Phase::Void).map(|fit| &*fit.schema);
         let new = Alteration { schema: fit.schema.clone(), origins: lineage.origins.clone() };

@@ -4,8 +4,7 @@ use std::sync::Arc;
 
 use super::behavior::{Behavior, Event, Mode};
 use super::merge::merged;
-use super::unfit::is_unfit;
-use crate::changelog::{Alteration, Column, Datum, Origin, TableId, TableSchema};
+use crate::changelog::{Alteration, Column, Datum, Origin, TableId, TableSchema, is_unfit};
 use crate::error::{Error, Result};
 
 pub struct Step<'a> {

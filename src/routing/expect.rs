@@ -12,6 +12,7 @@ use super::program::Program;
 use super::target::{Feed, Phase, Target};
 use crate::changelog::{ChangeBatch, SavedState, TableId, TableSchema};
 use crate::error::{Error, Result};
+use crate::sources::Inspection;
 
 pub struct Expected {
     pub id: TableId,
@@ -22,13 +23,15 @@ pub struct Expected {
     fits: Vec<Fit>,
 }
 
-/// `stored` is the router's part of the checkpoint that `sources` are from. Fails unless that was made by these rules.
-pub fn expectations(
-    rules: &Rules,
-    stored: Option<&SavedState>,
-    sources: &BTreeMap<TableId, Arc<TableSchema>>,
-) -> Result<Vec<Expected>> {
-    let mut targets: Vec<Target> = SavedState::read_or_default(stored)?;
+/// `stored` is the router's part of the checkpoint that `inspection` is from, which gets its masks here. Fails unless
+/// that checkpoint was made by these rules.
+pub fn expectations(rules: &Rules, stored: Option<&SavedState>, inspection: &mut Inspection) -> Result<Vec<Expected>> {
+    let (mut rules, mut targets) = rules.resumed(stored)?;
+    let masks = rules.open_masks();
+    inspection.mask(&masks)?;
+    rules.update_masks(masks.take_changes());
+    let sources = inspection.tables.iter().map(|(id, table)| (id.clone(), table.schema.clone()));
+    let (rules, sources) = (&rules, &BTreeMap::from_iter(sources));
     for (id, schema) in sources {
         let is_stored = |to: &TableId| targets.iter().any(|it| it.id == *to && it.position(id).is_some());
         let wanted = rules.targets(id);
@@ -72,7 +75,7 @@ fn expect(target: &Target, rules: &Rules, sources: &BTreeMap<TableId, Arc<TableS
 }
 
 fn other_rules(cause: String) -> Error {
-    Error::usage(cause).help("name the pipeline file that the pipeline runs from")
+    Error::usage(cause).help("name the file that the pipeline runs from, or give the flags that it runs with")
 }
 
 impl Expected {

@@ -10,6 +10,7 @@ use super::merge::merged;
 use super::program::Output;
 use crate::changelog::{Column, TableSchema};
 use crate::expression::{Expression, Item};
+use crate::sources::masks::TableMask;
 
 /// A digest for each part that is in use, since expressions may hold secrets.
 pub type Fingerprint = BTreeMap<String, String>;
@@ -34,7 +35,12 @@ pub fn fingerprint(fit: &Fit, target: &TableSchema, rules: &Rules) -> Fingerprin
         rules.checks(&program.id).filter(|check| check.diverts).map(|it| format!("{};", it.condition.value));
     let holds =
         |column: &Column| target.column(&column.name).is_some_and(|own| merged(own, column).data_type == own.data_type);
+    // MongoDB is not asked for an excluded field, so such a field is missing from the rows without ever being seen.
+    let counts = |name: &str| program.source.column(name).is_some() || (rules.can_copy_again && !rules.knows_columns);
+    let enforced = rules.mask(&program.id).into_iter().flat_map(TableMask::enforced).filter(|(name, _)| counts(name));
+    let enforced = String::from_iter(enforced.map(|(name, hidden)| format!("{name:?} {};", hidden.treatment)));
     let parts = [
+        (MASK, Some(enforced).filter(|it| !it.is_empty())),
         ("projection", items.filter(|items| items != "*")),
         ("filter", transform.and_then(|it| it.filter.as_ref()).map(|it| it.value.to_string())),
         ("primary-keys", transform.and_then(|it| it.key.as_ref()).map(|it| it.value.join(","))),
@@ -53,6 +59,7 @@ pub fn fingerprint(fit: &Fit, target: &TableSchema, rules: &Rules) -> Fingerprin
 }
 
 const BEHAVIOR: &str = "schema.change.behavior";
+const MASK: &str = "hidden columns";
 const ZONE: &str = "local-time-zone";
 
 /// The keys of the pipeline file in which the two differ.
@@ -65,5 +72,5 @@ pub fn edited(old: &Fingerprint, new: &Fingerprint) -> Vec<String> {
     if parts.len() > 1 {
         parts.retain(|part| *part != BEHAVIOR);
     }
-    parts.into_iter().map(|part| format!("`{part}`")).collect()
+    parts.into_iter().map(|part| if part == MASK { format!("the {MASK}") } else { format!("`{part}`") }).collect()
 }

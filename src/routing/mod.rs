@@ -13,6 +13,7 @@ mod expect;
 mod fingerprint;
 mod fit;
 mod letters;
+mod masked;
 mod merge;
 mod origins;
 mod plan;
@@ -96,6 +97,7 @@ impl Router {
         self.resume(way).await?;
         match change {
             change if id == self.bad_messages => way.sink.apply(id, change).await?,
+            _ if way.rules.withholds(&id) => drop(self.tables.remove(&id)),
             Change::Rows(batch) => self.rows(&id, batch, false, way).await?,
             Change::CopiedRows(batch) => self.rows(&id, batch, true, way).await?,
             Change::Cascade(cascade) => self.cascade(id, cascade, way).await?,
@@ -135,7 +137,7 @@ impl Router {
     /// A column takes a wider type, or the table gains `_unfit`, because of a value. Every behaviour follows that.
     pub async fn widen(&mut self, id: TableId, alteration: Alteration, way: &mut Way<'_>) -> Result<()> {
         self.resume(way).await?;
-        self.alter(&id, alteration, Cause::Value, way).await
+        if way.rules.withholds(&id) { Ok(()) } else { self.alter(&id, alteration, Cause::Value, way).await }
     }
 
     async fn rows(&mut self, id: &TableId, batch: ChangeBatch, is_copied: bool, way: &mut Way<'_>) -> Result<()> {

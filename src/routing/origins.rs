@@ -33,6 +33,9 @@ pub fn trace(old: &Program, new: &Program, origins: &[Origin]) -> Lineage {
                 old.passed_as(name, &column.name).map(|name| Origin::Numbers(name, *spelling))
             }
             (Output::Passed(_), Some(value)) => Some(value.clone()),
+            (Output::Computed(hash), Some(origin)) if hash.is_hash_of_column() => {
+                old.hash_origin(origin, &new.scope.columns[hash.inputs()[0]], &column.name)
+            }
             _ => output.inputs().iter().all(is_unchanged).then(|| Origin::Column(column.name.clone())),
         };
         known.filter(|it| it.column().is_none_or(|name| old.schema.column(name).is_some())).unwrap_or_else(|| {
@@ -54,6 +57,21 @@ impl Program {
     /// For a table that has had no other columns.
     pub fn own_lineage(&self) -> Lineage {
         Lineage { origins: Origin::by_name(&self.schema, |_| true), doubt: None }
+    }
+
+    /// Where the old rows have the hash of a source column, which is `column` now. A hash depends only on the value's
+    /// text, which an integer keeps when its column becomes text.
+    fn hash_origin(&self, origin: &Origin, column: &Column, preferred: &str) -> Option<Origin> {
+        let Some(name) = origin.column() else {
+            return (*origin == Origin::Value(Datum::Null)).then(|| origin.clone());
+        };
+        let input = self.source.columns.iter().position(|column| column.name == name)?;
+        let (was, is) = (&self.source.columns[input].data_type, &column.data_type);
+        let is_hash =
+            |output: &Output| output.expression().is_some_and(|it| it.is_hash_of_column() && it.inputs() == [input]);
+        let names = self.outputs.iter().zip(&self.schema.columns).filter(|(it, _)| is_hash(it)).map(|(_, it)| &it.name);
+        let name = names.max_by_key(|name| *name == preferred)?;
+        (computes_alike(was, is) || (was.is_integer() && *is == DataType::String)).then(|| Origin::Column(name.clone()))
     }
 
     /// The name of an output that is this source column: `preferred`, if there are several.

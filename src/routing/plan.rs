@@ -18,10 +18,17 @@ pub struct Planned {
     pub partition: Vec<String>,
 }
 
-/// Fails for whatever is wrong with the rules for these tables. After a first run, a table may have kept its key apart
-/// from `partition.key`.
-pub async fn plan(tables: &[Surveyed], rules: &Rules, is_first_run: bool, host: &Host) -> Result<Vec<Planned>> {
-    let (mut router, mut sink) = (Router::new("", host, Arc::default()), Nowhere);
+/// Fails for whatever is wrong with the rules for these tables. `stored` is the router's part of the newest checkpoint.
+/// After a first run, a table may have kept its key apart from `partition.key`.
+pub async fn plan(
+    tables: &[Surveyed],
+    rules: &Rules,
+    (is_first_run, stored): (bool, Option<&SavedState>),
+    host: &Host,
+) -> Result<Vec<Planned>> {
+    let (mut rules, _) = rules.resumed(stored)?;
+    rules.update_masks(rules.open_masks().survey(tables)?);
+    let (rules, mut router, mut sink) = (&rules, Router::new("", host, Arc::default()), Nowhere);
     for Surveyed { id, schema, size, .. } in tables {
         let alteration = Alteration { schema: schema.clone(), origins: Origin::by_name(schema, |_| true) };
         let start = Change::CopyStarted { alteration, size: *size };

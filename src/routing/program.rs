@@ -5,12 +5,14 @@ use std::sync::Arc;
 use arrow::array::ArrayRef;
 
 use super::Rules;
+use super::masked::{Masked, Shown};
 use super::scope::Scope;
 use super::transform::{Transform, Written};
 use super::unfit::Unfit;
 use crate::changelog::{Column, DataType, TableId, TableSchema};
 use crate::error::{Error, Result, closest};
 use crate::expression::{Expression, Item, Syntax};
+use crate::sources::masks::TableMask;
 
 /// A column of the result.
 pub enum Output {
@@ -90,21 +92,25 @@ impl Program {
     fn bind_in(scope: Scope, rules: &Rules, id: &TableId, source: &Arc<TableSchema>) -> Result<Self> {
         let transform = rules.transform(id);
         let projection = transform.and_then(|it| it.projection.as_ref());
+        let unmasked = TableMask::default();
+        let masked = Masked { id, source, mask: rules.mask(id).unwrap_or(&unmasked) };
         let mut outputs = match projection {
-            Some(items) => project(&items.value, &scope, rules).map_err(|error| items.blame(id, error))?,
-            None => project(&[Item::Wildcard], &scope, rules)?,
+            Some(items) => project(&items.value, &scope, &masked, rules).map_err(|error| items.blame(id, error))?,
+            None => project(&[Item::Wildcard], &scope, &masked, rules).map_err(|error| error.within(id))?,
         };
-        let unfit =
-            (projection.is_some() && rules.knows_columns).then(|| Unfit::project(source, &mut outputs)).flatten();
+        let may_hide = projection.is_some() || !masked.mask.hidden.is_empty();
+        let unfit = (may_hide && rules.knows_columns).then(|| Unfit::project(source, &mut outputs)).flatten();
         let (columns, outputs): (Vec<_>, Vec<_>) = outputs.into_iter().unzip();
-        let key = match transform {
-            Some(transform) => key(transform, id, source, &columns, &outputs)?,
-            None => source.key.clone(),
-        };
+        let key = key(transform, id, source, &columns, &outputs)?;
         let gate = |written: &Written<Syntax>, check: Option<&String>, stops: bool| {
             let visible = [&columns[..], &scope.columns].concat();
-            let condition = written.value.bind(&visible, &rules.context).map_err(|error| written.blame(id, error))?;
-            let condition = condition.into_condition();
+            let syntax = masked.rewrite(&written.value, |name| columns.iter().any(|column| column.name == name));
+            let condition = syntax.and_then(|syntax| syntax.bind(&visible, &rules.context));
+            let mut condition = condition.map_err(|error| written.blame(id, error))?.into_condition();
+            if condition.inputs().iter().filter_map(|input| input.checked_sub(outputs.len())).any(|it| masked.hides(it))
+            {
+                condition = condition.concealing(Vec::new());
+            }
             if *condition.data_type() != DataType::Boolean {
                 let error =
                     Error::usage(format!("`{}` gives {}, not true or false", written.value, condition.data_type()));
@@ -168,24 +174,39 @@ fn referred_columns(rules: &Rules, id: &TableId) -> Vec<String> {
     projected.chain(conditions.map(|it| &it.value)).flat_map(Syntax::columns).collect()
 }
 
-/// A later item of a name takes the place of the earlier one.
-fn project(items: &[Item], scope: &Scope, rules: &Rules) -> Result<Vec<(Column, Output)>> {
+/// A later item of a name takes the place of the earlier one, but a `*` never takes that of a named item.
+fn project(items: &[Item], scope: &Scope, masked: &Masked, rules: &Rules) -> Result<Vec<(Column, Output)>> {
+    let bind = |name: &str, syntax: &Syntax| -> Result<(Column, Output)> {
+        let mut expression = syntax.bind(&scope.columns, &rules.context)?;
+        if expression.inputs().iter().any(|input| masked.hides(*input)) {
+            if expression.passthrough().is_some() {
+                return Err(Error::internal(format!("`{name}` would show a hidden column")));
+            }
+            let key = masked.source.key.iter().filter(|index| !masked.hides(**index));
+            expression = expression.concealing(key.map(|index| (*index, scope.columns[*index].clone())).collect());
+        }
+        Ok((expression.column(name), expression.passthrough().map_or(Output::Computed(expression), Output::Passed)))
+    };
     let mut outputs = indexmap::IndexMap::new();
     for item in items {
-        let Item::Named(name, syntax) = item else {
-            let own = scope.columns[..scope.width].iter().enumerate();
-            outputs.extend(own.map(|(index, column)| (&column.name, (column.clone(), Output::Passed(index)))));
+        if let Item::Named(name, syntax) = item {
+            outputs.insert(name.clone(), bind(name, &masked.rewrite(syntax, |_| false)?)?);
             continue;
-        };
-        let expression = syntax.bind(&scope.columns, &rules.context)?;
-        let column = expression.column(name);
-        outputs.insert(name, (column, expression.passthrough().map_or(Output::Computed(expression), Output::Passed)));
+        }
+        for (index, column) in scope.columns[..scope.width].iter().enumerate() {
+            let output = match masked.under_wildcard(&column.name)? {
+                Shown::AsItIs => (column.clone(), Output::Passed(index)),
+                Shown::As(name, syntax) => bind(&name, &syntax)?,
+                Shown::Not => continue,
+            };
+            outputs.entry(output.0.name.clone()).or_insert(output);
+        }
     }
     Ok(outputs.into_values().collect())
 }
 
 fn key(
-    transform: &Transform,
+    transform: Option<&Transform>,
     id: &TableId,
     source: &TableSchema,
     columns: &[Column],
@@ -195,8 +216,8 @@ fn key(
         let found = names.value.iter().map(|name| position(columns, name)).collect::<Result<indexmap::IndexSet<_>>>();
         found.map(Vec::from_iter).map_err(|error| names.blame(id, error))
     };
-    transform.partition.as_ref().map(positions).transpose()?;
-    if let Some(names) = &transform.key {
+    transform.and_then(|it| it.partition.as_ref()).map(positions).transpose()?;
+    if let Some(names) = transform.and_then(|it| it.key.as_ref()) {
         return positions(names);
     }
     let kept = |&input: &usize| {
@@ -205,9 +226,9 @@ fn key(
         named.or(outputs.iter().position(|output| output.tells_apart(input))).ok_or_else(|| {
             let error = Error::usage(format!("it leaves out `{name}`, which is in the key"))
                 .help("add the column, or name another key with `primary-keys`");
-            match &transform.projection {
+            match transform.and_then(|it| it.projection.as_ref()) {
                 Some(projection) => projection.blame(id, error),
-                None => error,
+                None => error.within(id),
             }
         })
     };

@@ -13,7 +13,8 @@ use crate::changelog::{Alteration, Origin, TableId, TableSchema};
 use crate::error::{Error, Result};
 
 impl Router {
-    pub(super) async fn resume(&mut self, way: &mut Way<'_>) -> Result<()> {
+    /// Comes before all that follows the resumed tables, and does nothing after its first call.
+    pub async fn resume(&mut self, way: &mut Way<'_>) -> Result<()> {
         let resumed = std::mem::take(&mut self.resumed);
         for (id, schema) in resumed.iter().filter(|(id, _)| !self.tables.contains_key(id)).collect::<Vec<_>>() {
             let target = self.targets.entry(id.clone()).or_insert_with(|| Target::new(id, schema.clone()));
@@ -21,6 +22,10 @@ impl Router {
             self.tables.insert(id.clone(), Table { program: None, targets: vec![id.clone()] });
         }
         for (id, schema) in resumed {
+            if way.rules.withholds(&id) && self.targets_of(&id).is_empty() {
+                self.tables.remove(&id);
+                continue;
+            }
             let program = Program::bind(way.rules, &id, schema.clone()).map(Arc::new);
             let (had, wanted) = (self.targets_of(&id), way.rules.targets(&id));
             for gone in had.iter().filter(|target| !wanted.contains(target)) {

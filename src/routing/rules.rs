@@ -1,20 +1,26 @@
 //! All that a pipeline file says about the way from the source's tables to the sink's.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use super::behavior::{Behavior, Event, Mode};
+use super::masked::summarize;
 use super::route::Route;
 use super::scope::EVENT_TYPE;
 use super::transform::{Check, Transform};
 use crate::changelog::TableId;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::expression::{Context, parse_zone, system_zone};
 use crate::settings::{Block, Secret, Setting, choice};
 use crate::sinks::SinkConfig;
 use crate::sinks::lake::PARTITION;
+use crate::sources::masks::{ColumnRules, MaskRules, Masks, TableMask, TableMasks, TransformRule};
 use crate::sources::{Naming, Patterns, Source};
 use crate::table::Options;
 use crate::table::format::Settings;
+use crate::units::parse_flag;
+
+const HASH_KEY_VARIABLE: &str = "INLET_HASH_KEY";
 
 /// What to do if a table's rules are not those that its rows were written by.
 #[derive(Clone, Copy, PartialEq)]
@@ -24,10 +30,14 @@ pub enum OnEdit {
     Keep,
 }
 
+#[derive(Clone)]
 pub struct Rules {
-    transforms: Vec<Transform>,
-    checks: Vec<Check>,
-    routes: Vec<Route>,
+    transforms: Arc<[Transform]>,
+    checks: Arc<[Check]>,
+    routes: Arc<[Route]>,
+    mask_rules: Arc<MaskRules>,
+    /// What has become of those rules so far. A pipeline's definition has none, and each session has its own.
+    pub(super) masks: TableMasks,
     takes_first_route: bool,
     pub(super) behavior: Behavior,
     pub(super) on_edit: OnEdit,
@@ -50,7 +60,7 @@ impl Rules {
     pub fn parse(
         lists: Vec<Block>,
         pipeline: &mut Block,
-        mut behavior: Behavior,
+        (mut behavior, columns): (Behavior, ColumnRules),
         (source, sink): (&dyn Source, &SinkConfig),
         mirror: bool,
     ) -> Result<Self> {
@@ -61,21 +71,42 @@ impl Rules {
         let edits = [("stop", OnEdit::Stop), ("recopy", OnEdit::Recopy), ("keep", OnEdit::Keep)];
         let precisions = [("UP_TO_19", 19), ("UP_TO_38", 38)];
         let (knows_columns, lake) = (["mysql", "postgres"].contains(&source.kind()), sink.lake());
+        let transforms: Arc<[_]> =
+            of("transform").map(|it| Transform::parse(it, lake.is_some())).collect::<Result<_>>()?;
+        let on_edit = pipeline.optional("on-edit", choice(&edits))?.unwrap_or(OnEdit::Stop);
+        let hash_key = pipeline.text("hash-key").or(std::env::var(HASH_KEY_VARIABLE).ok()).filter(|it| !it.is_empty());
+        if columns.hash_anything() && hash_key.is_none() {
+            return Err(Error::usage("hashing columns needs a key").help(format!(
+                "set {HASH_KEY_VARIABLE} to a long random text, such as `openssl rand -hex 32` prints, and keep it"
+            )));
+        }
+        let mask_rules = MaskRules {
+            columns,
+            transforms: transforms.iter().map(as_mask_rule).collect(),
+            naming: source.naming(),
+            has_catalog: knows_columns,
+            can_copy_again: source.can_copy_again(),
+            has_hash_key: hash_key.is_some(),
+            accepts_edits: on_edit != OnEdit::Stop,
+            allows_unmatched: pipeline.optional("allow-unmatched-rules", parse_flag)?.unwrap_or(false),
+        };
         Ok(Self {
-            transforms: of("transform").map(|it| Transform::parse(it, lake.is_some())).collect::<Result<_>>()?,
+            transforms,
+            mask_rules: Arc::new(mask_rules),
+            masks: TableMasks::new(),
             checks: of("check").map(Check::parse).collect::<Result<_>>()?,
             routes: of("route").map(|it| Route::parse(it, lake.is_some())).collect::<Result<_>>()?,
             takes_first_route: pipeline
                 .optional("route-mode", choice(&[("ALL_MATCH", false), ("FIRST_MATCH", true)]))?
                 .unwrap_or(false),
             behavior,
-            on_edit: pipeline.optional("on-edit", choice(&edits))?.unwrap_or(OnEdit::Stop),
+            on_edit,
             context: Context {
                 zone: pipeline.optional("local-time-zone", parse_zone)?.unwrap_or_else(system_zone),
                 widest_decimal: pipeline
                     .optional("transform.decimal.precision.mode", choice(&precisions))?
                     .unwrap_or(19),
-                hash_key: pipeline.text("hash-key").map(Secret),
+                hash_key: hash_key.map(Secret),
             },
             naming: source.naming(),
             hidden_columns: source.hidden_columns().to_vec(),
@@ -90,7 +121,26 @@ impl Rules {
 
     /// Whether there is anything that could be wrong for a table's columns.
     pub fn depend_on_tables(&self) -> bool {
-        !(self.transforms.is_empty() && self.checks.is_empty() && self.routes.is_empty() && self.partitions.is_empty())
+        let has_no_lists = self.transforms.is_empty() && self.checks.is_empty() && self.routes.is_empty();
+        !(has_no_lists && self.partitions.is_empty() && self.mask_rules.is_empty())
+    }
+
+    /// The source's side of the masks, as they are now.
+    pub fn open_masks(&self) -> Masks {
+        Masks::new(self.mask_rules.clone(), &self.masks)
+    }
+
+    pub fn update_masks(&mut self, changed: TableMasks) {
+        self.masks.extend(changed);
+    }
+
+    pub(super) fn mask(&self, source: &TableId) -> Option<&TableMask> {
+        self.masks.get(source).map(AsRef::as_ref)
+    }
+
+    /// Whether a table goes nowhere, because its key would give a hidden column away.
+    pub fn withholds(&self, source: &TableId) -> bool {
+        self.mask(source).is_some_and(|mask| mask.is_withheld)
     }
 
     pub fn follows_removals(&self) -> bool {
@@ -116,8 +166,10 @@ impl Rules {
             || conditions.any(|it| must_be_exact || it.value.columns().iter().any(|name| name == EVENT_TYPE))
     }
 
+    /// A table without a transform of its own may have inherited one.
     pub(super) fn transform(&self, source: &TableId) -> Option<&Transform> {
-        self.transforms.iter().find(|transform| self.matches(&transform.tables.value, source))
+        let of = |id| self.transforms.iter().find(|transform| self.matches(&transform.tables.value, id));
+        of(source).or_else(|| of(self.mask(source)?.transform_of.as_ref()?))
     }
 
     pub(super) fn checks(&self, source: &TableId) -> impl Iterator<Item = &Check> {
@@ -130,7 +182,7 @@ impl Rules {
     }
 
     fn matches(&self, patterns: &Patterns, source: &TableId) -> bool {
-        self.catalog().map_or_else(|| patterns.matches(source), |catalog| patterns.matches_in(catalog, source))
+        patterns.matches_as(&self.naming, source)
     }
 
     fn name<'a>(&'a self, source: &'a TableId) -> Vec<&'a str> {
@@ -138,6 +190,9 @@ impl Rules {
     }
 
     pub(super) fn targets(&self, source: &TableId) -> Vec<TableId> {
+        if self.withholds(source) {
+            return Vec::new();
+        }
         let name = self.name(source);
         let most = if self.takes_first_route { 1 } else { usize::MAX };
         let mut names = Vec::from_iter(self.routes.iter().filter_map(|route| route.target(&name)).take(most));
@@ -174,5 +229,14 @@ impl Rules {
         let routes = self.routes.iter().filter(|route| tables.iter().all(|id| route.target(&self.name(id)).is_none()));
         let patterns = patterns.filter(|it| tables.iter().all(|id| !self.matches(&it.value, id)));
         patterns.map(|it| it.setting()).chain(routes.map(|route| &route.tables))
+    }
+}
+
+fn as_mask_rule(Transform { tables, projection, filter, .. }: &Transform) -> TransformRule {
+    let (items, filter) = (projection.as_ref().map(|it| &it.value[..]), filter.as_ref().map(|it| &it.value));
+    TransformRule {
+        tables: tables.value.clone(),
+        setting: tables.setting().clone(),
+        projection: summarize(items, filter),
     }
 }

@@ -1,24 +1,59 @@
 //! The router's part in checkpoints, and in deciding which tables are copied again.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
 
 use super::target::{Phase, Target};
-use super::{Router, Way};
+use super::{Router, Rules, Way};
 use crate::changelog::{SavedState, TableId};
 use crate::error::Result;
-use crate::sinks::{TableCut, TableState};
+use crate::sinks::{Sink, TableCut, TableState};
+use crate::sources::masks::{TableMask, TableMasks};
+
+/// The router's part of a checkpoint record.
+#[derive(Serialize, Deserialize)]
+#[serde(untagged)]
+enum Stored<T> {
+    Unmasked(Vec<T>),
+    Masked { targets: Vec<T>, masks: TableMasksAsList },
+}
+
+/// JSON has no keys but text.
+type TableMasksAsList = Vec<(TableId, Arc<TableMask>)>;
+
+impl Rules {
+    /// These rules with a checkpoint's masks, and its targets.
+    pub(super) fn resumed(&self, state: Option<&SavedState>) -> Result<(Self, Vec<Target>)> {
+        let mut rules = self.clone();
+        let targets = match state.map(SavedState::read).transpose()? {
+            None => Vec::new(),
+            Some(Stored::Unmasked(targets)) => targets,
+            Some(Stored::Masked { targets, masks }) => {
+                rules.update_masks(TableMasks::from_iter(masks));
+                targets
+            }
+        };
+        Ok((rules, targets))
+    }
+}
 
 impl Router {
-    /// Comes before the sink recovers, which needs its tables' options.
-    pub fn recover(&mut self, state: Option<&SavedState>, way: &mut Way<'_>) -> Result<()> {
-        for target in SavedState::read_or_default::<Vec<Target>>(state)? {
+    /// Returns the session's rules. Comes before the sink recovers, which needs its tables' options.
+    pub fn recover(&mut self, state: Option<&SavedState>, rules: &Rules, sink: &mut dyn Sink) -> Result<Rules> {
+        let (rules, targets) = rules.resumed(state)?;
+        for target in targets {
             for feed in &target.feeds {
-                way.sink.ask_for_options(&target.id, way.rules.options(&feed.source));
+                sink.ask_for_options(&target.id, rules.options(&feed.source));
                 self.tables.entry(feed.source.clone()).or_default().targets.push(target.id.clone());
             }
             self.targets.insert(target.id.clone(), target);
         }
-        Ok(())
+        for id in rules.masks.keys().filter(|id| rules.withholds(id)) {
+            self.tables.entry(id.clone()).or_default();
+        }
+        Ok(rules)
     }
 
     /// `None` if every target is just its source table. Comes before the sink prepares.
@@ -29,8 +64,11 @@ impl Router {
             return Err(refusal);
         }
         let is_stored = |target: &&Target| !target.is_plain() || !way.rules.options(&target.id).is_empty();
-        let stored = Vec::from_iter(self.targets.values().filter(is_stored));
-        (!stored.is_empty()).then(|| SavedState::of(&stored)).transpose()
+        let targets = Vec::from_iter(self.targets.values().filter(is_stored));
+        match Vec::from_iter(way.rules.masks.clone()) {
+            masks if !masks.is_empty() => SavedState::of(&Stored::Masked { targets, masks }).map(Some),
+            _ => (!targets.is_empty()).then(|| SavedState::of(&Stored::Unmasked(targets))).transpose(),
+        }
     }
 
     /// Says of a target that awaits a copy that it is not current.

@@ -40,7 +40,7 @@ pub struct Feed {
     pub rules: Fingerprint,
     #[serde(skip)]
     pub fit: Option<Fit>,
-    /// Ends the run before its first checkpoint, unless the table is copied again or let go before that.
+    /// Ends the run before its first checkpoint, unless the table is let go or `inlet recopy` has asked for its copy.
     #[serde(skip)]
     pub refusal: Option<Error>,
 }

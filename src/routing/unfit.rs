@@ -10,12 +10,7 @@ use arrow::array::{Array, ArrayRef, AsArray, StringArray};
 use serde_json::{Map, Value};
 
 use super::program::Output;
-use crate::changelog::{Column, DataType, TableSchema, UNFIT};
-
-/// Underscores are added to the name where the source has a column of its own that is called so.
-pub fn is_unfit(column: &Column) -> bool {
-    column.data_type == DataType::String && column.name.trim_end_matches('_') == UNFIT
-}
+use crate::changelog::{Column, TableSchema, is_unfit};
 
 pub struct Unfit {
     /// Its place among the source's columns.

@@ -60,7 +60,9 @@ impl Key {
 
     /// Whether YAML's lists may stand for its comma-separated values.
     pub fn takes_list(name: &str) -> bool {
-        name.ends_with(".schema.changes") || ["primary-keys", "partition-keys", "views"].contains(&name)
+        name.ends_with(".schema.changes")
+            || ["primary-keys", "partition-keys", "views", "columns.exclude", "columns.hash", "columns.reveal"]
+                .contains(&name)
     }
 }
 

@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use tokio::sync::{mpsc, watch};
 
+use super::masks::{Masks, Sighting, TableMasks};
 use crate::changelog::{Alteration, BatchBuilder, Change, Position, SourceState, TableId, TableSchema};
 use crate::error::{Error, Result};
 use crate::host::{Host, Millis};
@@ -14,8 +15,11 @@ use crate::limits::Limits;
 const BATCHES_IN_TRANSIT: usize = 4;
 
 pub enum Message {
-    /// The columns and key of a table at the position that a run resumes from. These come before all else.
-    Resumed(TableId, Arc<TableSchema>),
+    /// The columns and key of a table at the position that a run resumes from, with the masks that today's rules
+    /// have changed. These come before all else.
+    Resumed(TableId, Arc<TableSchema>, TableMasks),
+    /// The masks that have changed. They come before the schema that they are for.
+    Masks(TableMasks),
     Change(TableId, Change),
     /// A value has widened a column, or has given the table `_unfit`. The source's own schema is as it was, so
     /// `schema.change.behavior` has no say in it.
@@ -50,6 +54,7 @@ pub struct Start {
     pub old_images: bool,
     /// Whether truncates reach the sink.
     pub follows_removals: bool,
+    pub masks: Masks,
     pub limits: Limits,
     pub host: Host,
     pub gauges: Arc<Gauges>,
@@ -67,6 +72,7 @@ impl Start {
             diverged: BTreeMap::new(),
             old_images: false,
             follows_removals: true,
+            masks: Masks::default(),
             limits: Limits::default(),
             host: Host::system(),
             gauges: Arc::default(),
@@ -92,10 +98,11 @@ pub struct Control {
 
 impl Link {
     pub fn new(start: Start) -> (Link, Control) {
-        let (outlet, messages) = mpsc::channel(BATCHES_IN_TRANSIT);
+        let (sender, messages) = mpsc::channel(BATCHES_IN_TRANSIT);
+        let outlet = Outlet { sender, masks: start.masks.clone(), once: start.once };
         let (requests, asked) = watch::channel(Request::Checkpoint);
         let (acknowledged, told) = watch::channel(start.resume.as_ref().map(|state| state.position.clone()));
-        let link = Link { start, outlet: Outlet(outlet), requests: Requests(asked), acknowledged: told };
+        let link = Link { start, outlet, requests: Requests(asked), acknowledged: told };
         (link, Control { messages, requests, acknowledged })
     }
 }
@@ -128,18 +135,38 @@ impl Requests {
     }
 }
 
-pub struct Outlet(mpsc::Sender<Message>);
+/// Every schema passes the masks here, so that no source can send a column unjudged.
+pub struct Outlet {
+    sender: mpsc::Sender<Message>,
+    masks: Masks,
+    once: bool,
+}
 
 impl Outlet {
+    pub fn masks(&self) -> &Masks {
+        &self.masks
+    }
+
     pub async fn resumed(&self, table: &TableId, schema: Arc<TableSchema>) -> Result<()> {
-        self.send(Message::Resumed(table.clone(), schema)).await
+        self.masks.observe(table, &schema, Sighting::Resumed)?;
+        self.send(Message::Resumed(table.clone(), schema, self.masks.take_changes())).await
     }
 
     pub async fn change(&self, table: &TableId, change: Change) -> Result<()> {
+        match &change {
+            Change::Schema(schema) | Change::CopyStarted { alteration: Alteration { schema, .. }, .. } => {
+                self.observe(table, schema, Sighting::Found).await?;
+            }
+            Change::Alter(Alteration { schema, origins }) => {
+                self.observe(table, schema, Sighting::Altered(origins)).await?;
+            }
+            _ => {}
+        }
         self.send(Message::Change(table.clone(), change)).await
     }
 
     pub async fn widened(&self, table: &TableId, alteration: Alteration) -> Result<()> {
+        self.observe(table, &alteration.schema, Sighting::Altered(&alteration.origins)).await?;
         self.send(Message::Widened(table.clone(), alteration)).await
     }
 
@@ -152,11 +179,23 @@ impl Outlet {
     }
 
     pub async fn barrier(&self, state: SourceState, last: bool) -> Result<()> {
+        self.masks.note_barrier(last && self.once)?;
+        self.send_masks().await?;
         self.send(Message::Barrier { state, last }).await
     }
 
+    async fn observe(&self, table: &TableId, schema: &Arc<TableSchema>, sighting: Sighting<'_>) -> Result<()> {
+        self.masks.observe(table, schema, sighting)?;
+        self.send_masks().await
+    }
+
+    async fn send_masks(&self) -> Result<()> {
+        let changed = self.masks.take_changes();
+        if changed.is_empty() { Ok(()) } else { self.send(Message::Masks(changed)).await }
+    }
+
     async fn send(&self, message: Message) -> Result<()> {
-        self.0.send(message).await.map_err(|_| Error::internal("the pipeline has ended"))
+        self.sender.send(message).await.map_err(|_| Error::internal("the pipeline has ended"))
     }
 }
 

@@ -10,6 +10,7 @@ pub mod fuzz;
 mod kafka;
 mod link;
 mod mapping;
+pub mod masks;
 #[cfg(test)]
 mod model;
 mod mongodb;
@@ -142,6 +143,8 @@ pub struct Surveyed {
     pub size: SizeEstimate,
     /// If its log will lack whole old rows: what would make it have them.
     pub old_rows_remedy: Option<String>,
+    /// Whether the catalog may keep some of its columns from this user.
+    pub has_unseen_columns: bool,
 }
 
 #[derive(Clone, Default)]

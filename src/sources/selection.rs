@@ -4,6 +4,8 @@ use fancy_regex::Regex;
 use globset::{GlobBuilder, GlobMatcher};
 use serde::{Deserialize, Serialize};
 
+use super::Naming;
+use super::masks::ColumnRules;
 use crate::changelog::TableId;
 use crate::error::{Error, Result};
 use crate::settings::Block;
@@ -52,10 +54,15 @@ impl TryFrom<String> for Globs {
 
 /// Comma-separated alternatives of dot-separated regular expressions, in which `\.` stands for any character.
 #[derive(Clone)]
-pub struct Patterns(Vec<Pattern>);
+pub struct Patterns {
+    alternatives: Vec<Pattern>,
+    /// The alternatives that have no dot, and so match nothing.
+    idle: Vec<String>,
+}
 
 #[derive(Clone)]
 struct Pattern {
+    text: String,
     /// The first of three parts, as in Postgres's `database.schema.table`. Also as it was written.
     catalog: Option<(Regex, String)>,
     database: Regex,
@@ -71,29 +78,41 @@ impl Patterns {
                 [database, table] => (None, database, table),
                 [catalog, database, table] => (Some((whole_part(catalog)?, catalog.to_owned())), database, table),
                 [_] => {
-                    idle.push(alternative);
+                    idle.push(alternative.to_owned());
                     continue;
                 }
                 _ => return Err(misshapen(alternative)),
             };
-            patterns.push(Pattern { catalog, database: whole_part(database)?, table: whole_part(table)? });
+            let text = alternative.to_owned();
+            patterns.push(Pattern { text, catalog, database: whole_part(database)?, table: whole_part(table)? });
         }
         if patterns.is_empty() {
             return Err(misshapen(text));
         }
         idle.iter()
             .for_each(|alternative| tracing::warn!("`{alternative}` is not like db.table, and matches no table"));
-        Ok(Self(patterns))
+        Ok(Self { alternatives: patterns, idle })
     }
 
     /// Three parts match by their last two.
     pub fn matches(&self, id: &TableId) -> bool {
-        self.0.iter().any(|pattern| pattern.matches(id))
+        self.alternatives.iter().any(|pattern| pattern.matches(id))
     }
 
-    /// For a name of three parts, which only three parts match.
-    pub fn matches_in(&self, catalog: &str, id: &TableId) -> bool {
-        self.0.iter().any(|it| it.catalog.as_ref().is_some_and(|(own, _)| is_match(own, catalog)) && it.matches(id))
+    /// Where names have three parts, only three parts match.
+    pub fn matches_as(&self, naming: &Naming, id: &TableId) -> bool {
+        let Some(catalog) = naming.database.as_deref().filter(|_| naming.includes_database) else {
+            return self.matches(id);
+        };
+        let has_catalog = |it: &Pattern| it.catalog.as_ref().is_some_and(|(own, _)| is_match(own, catalog));
+        self.alternatives.iter().any(|pattern| has_catalog(pattern) && pattern.matches(id))
+    }
+
+    /// Each alternative by itself, with its text.
+    pub fn alternatives(&self) -> impl Iterator<Item = (&str, Self)> {
+        let of = |alternatives| Self { alternatives, idle: Vec::new() };
+        let idle = self.idle.iter().map(move |text| (text.as_str(), of(Vec::new())));
+        self.alternatives.iter().map(move |pattern| (pattern.text.as_str(), of(vec![pattern.clone()]))).chain(idle)
     }
 }
 
@@ -115,7 +134,7 @@ fn is_match(expression: &Regex, name: &str) -> bool {
 }
 
 /// Splits at separators that are neither escaped nor inside brackets.
-fn split_outside_brackets(text: &str, separator: char) -> Vec<&str> {
+pub(super) fn split_outside_brackets(text: &str, separator: char) -> Vec<&str> {
     let (mut depth, mut escaped) = (0, false);
     let splits_here = |c: char| {
         let literal = escaped;
@@ -132,6 +151,8 @@ pub struct Selection {
     excluded_patterns: Option<Patterns>,
     globs: Option<Globs>,
     excluded_globs: Globs,
+    /// The globs alone, for where there is no checkpoint to say which columns are hidden.
+    pub columns: ColumnRules,
 }
 
 impl Selection {
@@ -141,13 +162,15 @@ impl Selection {
             excluded_patterns: block.optional("tables.exclude", Patterns::parse)?,
             globs: block.optional("tables.glob", Globs::parse)?,
             excluded_globs: block.optional("tables.exclude.glob", Globs::parse)?.unwrap_or_default(),
+            // The pipeline takes these keys.
+            columns: ColumnRules::parse(&mut block.clone())?,
         })
     }
 
     /// The Postgres database that `tables` names.
     pub fn catalog(&self) -> Result<Option<&str>> {
         let mut names =
-            self.patterns.iter().flat_map(|it| &it.0).filter_map(|it| Some(it.catalog.as_ref()?.1.as_str()));
+            self.patterns.iter().flat_map(|it| &it.alternatives).filter_map(|it| Some(it.catalog.as_ref()?.1.as_str()));
         let first = names.next();
         match names.all(|name| Some(name) == first) {
             true => Ok(first),

@@ -105,9 +105,8 @@ impl<'a> Verifier<'a> {
         let (mut report, mut again) = (Report::default(), None::<BTreeMap<TableId, u32>>);
         while again.as_ref().is_none_or(|again| !again.is_empty()) {
             let record = self.definition.record_in(self.warehouse).await?;
-            let inspection = self.definition.source.inspect(record.source.as_ref().ok_or_else(unstarted)?).await?;
-            let sources = inspection.tables.iter().map(|(id, table)| (id.clone(), table.schema.clone())).collect();
-            let mut tables = expectations(&self.definition.rules, record.routing.as_ref(), &sources)?;
+            let mut inspection = self.definition.source.inspect(record.source.as_ref().ok_or_else(unstarted)?).await?;
+            let mut tables = expectations(&self.definition.rules, record.routing.as_ref(), &mut inspection)?;
             tables.retain(|it| again.as_ref().map_or(is_wanted(&it.id), |again| again.contains_key(&it.id)));
             let (tried, mut next) = (again.take().unwrap_or_default(), BTreeMap::new());
             // One that the pipeline has dropped meanwhile is gone from both sides.

@@ -31,7 +31,7 @@ fn hex(bytes: &[u8]) -> String {
 }
 
 fn keyed(call: &mut Call) -> Result<Term> {
-    let missing = || Error::usage("HASH needs a key").help("set `hash-key` in the pipeline block");
+    let missing = || Error::usage("HASH needs a key").help("set `hash-key` in the pipeline block, or INLET_HASH_KEY");
     let key = call.context.hash_key.as_ref().filter(|key| !key.0.is_empty()).ok_or_else(missing)?;
     let mac = Hmac::<Sha256>::new_from_slice(key.0.as_bytes()).map_err(Error::internal)?;
     call.needs.hash_key = true;

@@ -1,6 +1,6 @@
 //! Runs the copies of a few tables at a time, each on its own connection and thread.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
@@ -14,6 +14,7 @@ use crate::error::{Error, Kind, Result};
 use crate::host::Job;
 use crate::settings::Block;
 use crate::sources::Defaults;
+use crate::sources::masks::Masks;
 use crate::sources::rows::{DecodedRows, Rows};
 use crate::units::parse_count;
 
@@ -106,6 +107,9 @@ pub struct CopyJob<L: Log> {
     /// If only some chunks are wanted: the keys after which the further ones start.
     pub(super) further: Option<VecDeque<Bound>>,
     pub rows: Rows,
+    /// The columns that the server must not be asked for. The rows hold NULL in them.
+    pub excluded: BTreeSet<String>,
+    pub masks: Masks,
     /// How many copies of this table have been given up since it was last whole.
     pub restarts: u32,
     sender: Sender<L>,
@@ -117,12 +121,14 @@ impl<L: Log> CopyJob<L> {
     pub(super) fn apart(
         table: &TableId,
         rows: Rows,
+        masks: Masks,
         chunk_rows: u32,
         throttle: Option<Arc<Throttle>>,
     ) -> (Self, mpsc::Receiver<Note<L>>) {
         let (notes, received) = mpsc::channel(1);
         let (sender, table) = (Sender { table: table.clone(), generation: 0, notes }, table.clone());
-        (Self { table, after: None, chunk_rows, further: None, rows, restarts: 0, sender, throttle }, received)
+        let (excluded, after, further) = (masks.excluded(&table), None, None);
+        (Self { table, after, chunk_rows, further, rows, excluded, masks, restarts: 0, sender, throttle }, received)
     }
 
     pub async fn send_rows(&mut self) -> Result<()> {
@@ -192,6 +198,8 @@ impl<L: Log> Copier<L> {
                 chunk_rows: self.limits.chunk_rows,
                 further: None,
                 rows: Rows::new(table, &followed.rows.schema),
+                excluded: followed.excluded.clone(),
+                masks: tables.masks().clone(),
                 restarts: copy.restarts,
                 sender: sender(),
                 throttle: self.throttle.clone(),

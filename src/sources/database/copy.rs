@@ -53,7 +53,13 @@ impl<L: Log> Copy<L> {
         }
     }
 
-    pub fn saved(&self) -> Chunks {
-        if self.exact || (self.cascaded && self.chunks != Chunks::Done) { Chunks::Void } else { self.chunks.clone() }
+    /// A chunk's bound is a value of the key, which must not be stored if that is hidden.
+    pub fn saved(&self, is_key_hidden: bool) -> Chunks {
+        match self.chunks {
+            _ if self.exact => Chunks::Void,
+            Chunks::After(_) if self.cascaded => Chunks::Void,
+            Chunks::After(Some(_)) if is_key_hidden => Chunks::Void,
+            _ => self.chunks.clone(),
+        }
     }
 }

@@ -14,6 +14,7 @@ use crate::changelog::{ChangeBatch, SourceState, TableId, TableSchema};
 use crate::error::{Error, Result};
 use crate::host::Job;
 use crate::sources::mapping::Plan;
+use crate::sources::masks::{Masks, Sighting};
 use crate::sources::rows::Rows;
 
 /// Small ranges make it cheap to read a few rows again. Their bounds are all kept, so a huge table has larger ones.
@@ -42,7 +43,8 @@ pub struct Inspected {
     pub takes_cascades: bool,
     /// See [`Shape::is_polled`].
     pub is_polled: bool,
-    reader: Box<dyn Fn(Starts) -> Reading + Send + Sync>,
+    masks: Masks,
+    reader: Box<dyn Fn(Starts, Masks) -> Reading + Send + Sync>,
 }
 
 /// A table as the catalog has it now.
@@ -74,10 +76,21 @@ impl Reading {
     }
 }
 
+impl Inspection {
+    /// Keeps the readings from asking for what these masks exclude.
+    pub fn mask(&mut self, masks: &Masks) -> Result<()> {
+        for (id, table) in &mut self.tables {
+            masks.observe(id, &table.schema, Sighting::Resumed)?;
+            table.masks = masks.clone();
+        }
+        Ok(())
+    }
+}
+
 impl Inspected {
     /// All ranges, or those that start after these keys, in key order. The latter may reach into the next range.
     pub fn read(&self, starts: Starts) -> Reading {
-        (self.reader)(starts)
+        (self.reader)(starts, self.masks.clone())
     }
 }
 
@@ -97,9 +110,9 @@ pub fn inspect<L: Log>(
             (listed.as_ref().map_or(0, |it| it.estimated_rows), drift(&id, &plan.decoded, listed));
         let range_rows = (estimated_rows / MOST_RANGES).clamp(LEAST_ROWS_IN_A_RANGE, 1 << 30) as u32;
         let (copy, throttle, table) = (copy.clone(), throttle.clone(), id.clone());
-        let reader = move |starts: Starts| {
+        let reader = move |starts: Starts, masks: Masks| {
             let rows = Rows::new(&table, &plan.decoded);
-            let (mut job, notes) = CopyJob::apart(&table, rows, range_rows, throttle.clone());
+            let (mut job, notes) = CopyJob::apart(&table, rows, masks, range_rows, throttle.clone());
             if let Some(mut starts) = starts.map(Vec::into_iter) {
                 // Rows that were inserted since push the others on.
                 job.chunk_rows *= 2;
@@ -109,8 +122,8 @@ pub fn inspect<L: Log>(
             let (copying, forwarding) = (copy(shape.clone(), job), forward(table.clone(), notes, plan.clone(), sender));
             Reading { pieces, job: Job::spawn_reader(async move { futures::try_join!(copying, forwarding).map(drop) }) }
         };
-        let reader = Box::new(reader);
-        tables.insert(id, Inspected { schema, estimated_rows, drift, takes_cascades, is_polled, reader });
+        let (reader, masks) = (Box::new(reader), Masks::default());
+        tables.insert(id, Inspected { schema, estimated_rows, drift, takes_cascades, is_polled, masks, reader });
     }
     Ok(Inspection { tables, unfollowed: catalog.into_keys().collect(), connections: limits.connections })
 }

@@ -35,6 +35,7 @@ pub use server::{Dialect, Server};
 pub use tables::Tables;
 
 use super::mapping::{Declared, Plan, TypeMapping};
+use super::masks::Identity;
 use crate::changelog::{Origin, Position, TableId, TableSchema};
 use crate::error::Result;
 
@@ -59,6 +60,10 @@ pub trait Shape: Clone + Serialize + DeserializeOwned + Send + Sync + 'static {
     /// when it has changed. Such a table is read in one snapshot, even if it has a key.
     fn is_polled(&self) -> bool {
         false
+    }
+
+    fn identity(&self) -> Option<Identity> {
+        None
     }
 
     fn plan(&self, id: &TableId, mapping: &TypeMapping) -> Plan {

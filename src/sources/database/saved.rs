@@ -56,7 +56,6 @@ impl<L: Log> Tables<L> {
         for table in saved.tables {
             let before = table.plan(&saved.mapping);
             let SavedTable { id, shape, copy, .. } = table;
-            tables.outlet.resumed(&id, before.schema.clone()).await?;
             let plan = shape.plan(&id, &tables.mapping).after(&before, &Origin::by_name(&before.decoded, |_| true));
             if plan.maps_like(&before) {
                 tables.copies.extend(copy.map(|chunks| (id.clone(), Copy::new(0, chunks, false))));
@@ -65,6 +64,8 @@ impl<L: Log> Tables<L> {
                 tables.copies.insert(id.clone(), Copy { retyped, ..Copy::new(0, Chunks::Void, false) });
             }
             tables.follow(&id, shape, plan);
+            tables.outlet.resumed(&id, before.schema.clone()).await?;
+            tables.note_excluded(&id);
         }
         Ok(tables)
     }
@@ -73,7 +74,7 @@ impl<L: Log> Tables<L> {
         let tables = self.followed.iter().map(|(id, table)| SavedTable {
             id: id.clone(),
             shape: table.shape.clone(),
-            copy: self.copies.get(id).map(Copy::saved),
+            copy: self.copies.get(id).map(|copy| copy.saved(self.masks().hides_key(id))),
             learned: Some(table.plan.learned()).filter(|learned| *learned != Learned::default()),
         });
         let saved = Saved { memo: log.memo(), tables: tables.collect(), mapping: self.mapping.clone() };

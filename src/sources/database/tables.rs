@@ -9,12 +9,15 @@ use crate::changelog::{Alteration, Change, Origin, SizeEstimate, TableId};
 use crate::error::Result;
 use crate::sources::link::Outlet;
 use crate::sources::mapping::{Outgrown, Plan, TypeMapping};
+use crate::sources::masks::Masks;
 use crate::sources::rows::Rows;
 use crate::sources::{Gauges, Start};
 
 pub struct Followed<S> {
     pub shape: Arc<S>,
     pub rows: Rows,
+    /// The columns that the server must not be asked for.
+    pub excluded: BTreeSet<String>,
     pub(super) plan: Plan,
 }
 
@@ -65,6 +68,15 @@ impl<L: Log> Tables<L> {
 
     pub fn get_mut(&mut self, id: &TableId) -> Option<&mut Followed<L::Shape>> {
         self.followed.get_mut(id)
+    }
+
+    pub fn masks(&self) -> &Masks {
+        self.outlet.masks()
+    }
+
+    /// The columns that would be excluded if the table took this shape.
+    pub fn excluded_of(&self, id: &TableId, shape: &L::Shape) -> BTreeSet<String> {
+        self.masks().would_exclude(id, &shape.schema(), shape.identity().as_ref())
     }
 
     pub fn is_copying(&self, id: &TableId) -> bool {
@@ -139,7 +151,24 @@ impl<L: Log> Tables<L> {
         self.revision += 1;
         let mut rows = Rows::new(id, &plan.decoded);
         rows.old_images = self.old_images;
-        self.followed.insert(id.clone(), Followed { shape, rows, plan });
+        if let Some(identity) = shape.identity() {
+            self.masks().note_identity(id, identity);
+        }
+        let excluded = self.masks().excluded(id);
+        self.followed.insert(id.clone(), Followed { shape, rows, excluded, plan });
+    }
+
+    /// Sends a followed table's new schema, which decides what is excluded of it.
+    async fn send_schema(&mut self, id: &TableId, change: Change) -> Result<()> {
+        self.outlet.change(id, change).await?;
+        self.note_excluded(id);
+        Ok(())
+    }
+
+    pub(super) fn note_excluded(&mut self, id: &TableId) {
+        if let Some(table) = self.followed.get_mut(id) {
+            table.excluded = self.outlet.masks().excluded(id);
+        }
     }
 
     /// The plan for a table's next shape, with what the values so far have called for.
@@ -157,7 +186,7 @@ impl<L: Log> Tables<L> {
         let plan = shape.plan(id, &self.mapping);
         let schema = plan.schema.clone();
         self.follow(id, Arc::new(shape), plan);
-        self.outlet.change(id, Change::Schema(schema)).await
+        self.send_schema(id, Change::Schema(schema)).await
     }
 
     /// Starts a table's copy, or starts it over. From now on the source must pass over the log before the copy's start.
@@ -175,7 +204,7 @@ impl<L: Log> Tables<L> {
         self.follow(id, Arc::new(shape), plan);
         self.outgrown.remove(id);
         self.restart(id, Chunks::After(None), is_polled || schema.key.is_empty());
-        self.outlet.change(id, Change::CopyStarted { alteration: Alteration { schema, origins }, size }).await
+        self.send_schema(id, Change::CopyStarted { alteration: Alteration { schema, origins }, size }).await
     }
 
     /// Whether origins that are true of the decoded columns also are of the lake's.
@@ -214,7 +243,7 @@ impl<L: Log> Tables<L> {
         tracing::info!("the columns of {id} have changed");
         let schema = plan.schema.clone();
         self.follow(id, Arc::new(shape), plan);
-        self.outlet.change(id, Change::Alter(Alteration { schema, origins })).await
+        self.send_schema(id, Change::Alter(Alteration { schema, origins })).await
     }
 
     /// Takes a shape that holds all that the old one did. A copy goes on in it, from the end of its last chunk.

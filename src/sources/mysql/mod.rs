@@ -106,7 +106,13 @@ impl Source for MySqlSource {
         for (id, found) in catalog::read(&mut connection, &self.0, None).await? {
             let table = found.supported(&id, &self.0, &charsets, Executed::Before(FilePosition::default()))?;
             let schema = table.plan(&id, &self.0.server.mapping).schema;
-            tables.push(Surveyed { id, schema, size: found.size, old_rows_remedy: old_rows_remedy.clone() });
+            tables.push(Surveyed {
+                id,
+                schema,
+                size: found.size,
+                old_rows_remedy: old_rows_remedy.clone(),
+                has_unseen_columns: false,
+            });
         }
         connection.close().await.map(|()| Some(tables))
     }

@@ -105,7 +105,13 @@ impl Source for PostgresSource {
     async fn survey(&self) -> Result<Option<Vec<Surveyed>>> {
         let survey = |(id, Selected { found, table, .. }): (TableId, Selected)| {
             let schema = table.plan(&id, &self.config.server.mapping).schema;
-            Surveyed { id, schema, size: found.size, old_rows_remedy: found.old_rows_remedy() }
+            Surveyed {
+                id,
+                schema,
+                size: found.size,
+                old_rows_remedy: found.old_rows_remedy(),
+                has_unseen_columns: false,
+            }
         };
         let connection = Connection::open(&self.config.server).await?;
         Ok(Some(self.first_selection(&connection).await?.selected.into_iter().map(survey).collect()))

@@ -1,0 +1,80 @@
+//! Applies a table's mask to its transform.
+//!
+//! The transform's expressions are rewritten so that they see a hashed column only as its hash, and a renamed one under
+//! the name that they know. All else follows from that, as it does for a projection that the user has written.
+
+use crate::changelog::{TableId, TableSchema};
+use crate::error::{Error, Result};
+use crate::expression::{Item, Syntax};
+use crate::sources::masks::{Projection, TableMask, Treatment};
+
+pub struct Masked<'a> {
+    pub id: &'a TableId,
+    pub source: &'a TableSchema,
+    pub mask: &'a TableMask,
+}
+
+/// What `*` makes of one of the source's columns.
+pub enum Shown {
+    AsItIs,
+    /// An item under the column's own name or its earlier one.
+    As(String, Syntax),
+    Not,
+}
+
+impl Masked<'_> {
+    pub fn hides(&self, column: usize) -> bool {
+        self.source.columns.get(column).is_some_and(|column| self.mask.hidden.contains_key(&column.name))
+    }
+
+    pub fn under_wildcard(&self, name: &str) -> Result<Shown> {
+        let Some(hidden) = self.mask.hidden.get(name) else { return Ok(Shown::AsItIs) };
+        Ok(match (&hidden.known_as, hidden.treatment) {
+            // This only keeps the place for a later item.
+            (Some(known_as), _) => Shown::As(known_as.clone(), Syntax::null()),
+            (None, Treatment::Hash) => Shown::As(name.to_owned(), Syntax::column(name).hashed()?),
+            (None, Treatment::Exclude) => Shown::Not,
+        })
+    }
+
+    /// Names for which `is_output` holds are not the source's, and stay as they are.
+    pub fn rewrite(&self, syntax: &Syntax, is_output: impl Fn(&str) -> bool) -> Result<Syntax> {
+        syntax.replacing_columns(&|name| if is_output(name) { Ok(Syntax::column(name)) } else { self.reference(name) })
+    }
+
+    fn reference(&self, name: &str) -> Result<Syntax> {
+        let mut present = self.mask.hidden.iter().filter(|(column, _)| self.source.column(column).is_some());
+        if let Some((column, _)) = present.clone().find(|(_, hidden)| hidden.known_as.as_deref() == Some(name)) {
+            return Ok(Syntax::column(column));
+        }
+        match present.find(|(column, _)| *column == name).map(|(_, hidden)| hidden) {
+            None => Ok(Syntax::column(name)),
+            Some(hidden) if hidden.treatment == Treatment::Hash => Syntax::column(name).hashed(),
+            Some(hidden) => {
+                let (id, table, column) = (self.id, &hidden.rule.table, &hidden.rule.column);
+                Err(Error::usage(format!("`{name}` is left out, because a rule hides or has hidden {table}.{column}"))
+                    .help(format!(
+                        "`--on-edit recopy` lifts a mask whose rule is gone; with `--reveal-columns '{id}.{name}'` too, \
+                         it lifts any"
+                    )))
+            }
+        }
+    }
+}
+
+/// Sums a projection and a filter up. `None` if together they pass all rows and columns as they are.
+pub fn summarize(items: Option<&[Item]>, filter: Option<&Syntax>) -> Option<Projection> {
+    let items = items.unwrap_or(&[Item::Wildcard]);
+    let named = items.iter().filter_map(|item| if let Item::Named(name, it) = item { Some((name, it)) } else { None });
+    // A later item of a name takes the place of the earlier one.
+    let outputs = std::collections::BTreeMap::from_iter(named.clone());
+    let filtered = filter.iter().flat_map(|filter| filter.columns()).filter(|name| !outputs.contains_key(name));
+    let others = outputs.iter().filter(|(name, syntax)| syntax.as_column() != Some(name));
+    (filter.is_some() || !outputs.is_empty()).then(|| Projection {
+        is_list: !items.iter().any(|item| matches!(item, Item::Wildcard)),
+        passed: outputs.values().filter_map(|syntax| syntax.as_column()).map(String::from).collect(),
+        replaced: others.map(|(name, _)| (*name).clone()).collect(),
+        hashed: outputs.values().filter_map(|syntax| syntax.as_hashed_column()).map(String::from).collect(),
+        read: named.flat_map(|(_, syntax)| syntax.columns()).chain(filtered).collect(),
+    })
+}

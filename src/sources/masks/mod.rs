@@ -1,0 +1,198 @@
+//! Decides which columns are hidden, and keeps them hidden.
+//!
+//! The user's rules name tables and columns, but a mask belongs to the column itself. So [`Masks`] sees every schema on
+//! its way out of a source, traces each column back through renames and copies, and gives the table a [`TableMask`].
+//! The router hashes or drops the columns that this names, and stores it in each checkpoint. The decision is made on
+//! the source's side, because a source must know at once which columns it may not ask for.
+
+mod decide;
+mod lineage;
+mod rules;
+mod table_mask;
+#[cfg(test)]
+mod tests;
+mod unmatched;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use globset::Glob;
+pub use rules::{ColumnRules, MaskRules, Projection, TransformRule};
+pub use table_mask::{Identity, TableMask, TableMasks, Treatment};
+use tracing::subscriber::NoSubscriber;
+
+use self::decide::Decision;
+use super::Surveyed;
+use crate::changelog::{Origin, TableId, TableSchema};
+use crate::error::Result;
+
+/// How a source has come by a table's schema.
+#[derive(Clone, Copy)]
+pub enum Sighting<'a> {
+    /// The table is as it was at the checkpoint.
+    Resumed,
+    /// The table has been altered, and these are the origins of its columns.
+    Altered(&'a [Origin]),
+    /// The source knows only how the table is now.
+    Found,
+}
+
+/// The masks of one session. All clones share them.
+#[derive(Clone, Default)]
+pub struct Masks {
+    rules: Arc<MaskRules>,
+    state: Arc<Mutex<State>>,
+}
+
+#[derive(Default)]
+struct State {
+    masks: TableMasks,
+    /// The tables whose masks the router has yet to be told of.
+    changed: BTreeSet<TableId>,
+    /// The last schema of each table of this session. Dropped tables stay, since a swap looks like a drop.
+    schemas: BTreeMap<TableId, Arc<TableSchema>>,
+    identities: BTreeMap<TableId, Identity>,
+    /// Whether the tables that the user has written the rules for are all known. Those that come later inherit masks.
+    has_first_tables: bool,
+    /// Whether the rules have been held against `schemas` as they are now.
+    is_checked: bool,
+}
+
+impl Masks {
+    /// Carries on from a checkpoint's masks. One whose rule is gone stays in force, unless the user accepts edits.
+    pub fn new(rules: Arc<MaskRules>, stored: &TableMasks) -> Self {
+        let mut state = State { masks: stored.clone(), ..State::default() };
+        for (id, mask) in state.masks.iter_mut().filter(|_| rules.accepts_edits) {
+            let lifted = mask.retaining(&|hidden| rules.states(&hidden.rule));
+            if lifted != **mask {
+                *mask = Arc::new(lifted);
+                state.changed.insert(id.clone());
+            }
+        }
+        Self { rules, state: Arc::new(Mutex::new(state)) }
+    }
+
+    /// Whether anything at all may be hidden in this pipeline.
+    pub fn is_active(&self) -> bool {
+        self.rules.hide_anything() || self.state().masks.values().any(|mask| !mask.hidden.is_empty())
+    }
+
+    /// Whether a value of this column must stay out of logs and dead letters. Without a table, any table counts.
+    pub fn hides(&self, table: Option<&TableId>, column: &str) -> bool {
+        let state = self.state();
+        match table.filter(|id| state.schemas.contains_key(id)) {
+            Some(id) => {
+                let mask = state.masks.get(id);
+                self.rules.hide(mask.and_then(|mask| mask.transform_of.as_ref()).unwrap_or(id), column)
+                    || mask.is_some_and(|mask| mask.hidden_as(column).is_some())
+            }
+            None => {
+                table.map_or_else(|| self.rules.hide_anywhere(column), |id| self.rules.hide(id, column))
+                    || state.masks.values().any(|mask| mask.hidden_as(column).is_some())
+            }
+        }
+    }
+
+    /// The columns of a table's last schema that the source must not be asked for.
+    pub fn excluded(&self, id: &TableId) -> BTreeSet<String> {
+        let state = self.state();
+        let known = state.masks.get(id).zip(state.schemas.get(id));
+        known.map(|(mask, schema)| mask.excluded_among(schema)).unwrap_or_default()
+    }
+
+    /// The same for a schema that the table is yet to get.
+    pub fn would_exclude(&self, id: &TableId, schema: &TableSchema, identity: Option<&Identity>) -> BTreeSet<String> {
+        let state = self.state();
+        let decision = Decision { rules: &self.rules, state: &state, id, schema, identity, sighting: Sighting::Found };
+        decision.mask().excluded_among(schema)
+    }
+
+    /// The same for a table whose fields are not known ahead.
+    pub fn excluded_patterns(&self, id: &TableId) -> Vec<Glob> {
+        let Some(mask) = self.state().masks.get(id).cloned() else { return Vec::new() };
+        // A pattern would also keep out the fields that are revealed.
+        let has_exceptions = self.rules.columns.may_reveal_in(id);
+        let excluded = mask.enforced().filter(|(_, hidden)| hidden.treatment == Treatment::Exclude);
+        excluded
+            .filter(|(_, hidden)| !(hidden.is_pattern && has_exceptions))
+            .filter_map(|(name, hidden)| hidden.glob(name))
+            .collect()
+    }
+
+    /// Whether the key of a table's last schema has a hidden column.
+    pub fn hides_key(&self, id: &TableId) -> bool {
+        let state = self.state();
+        let known = state.masks.get(id).zip(state.schemas.get(id));
+        known.is_some_and(|(mask, schema)| schema.key_names().iter().any(|name| mask.hidden.contains_key(name)))
+    }
+
+    /// Comes before the schema that it is the identity of.
+    pub fn note_identity(&self, id: &TableId, identity: Identity) {
+        self.state().identities.insert(id.clone(), identity);
+    }
+
+    /// The table `to` has been renamed from `from`, or made in its likeness. This comes before its next schema.
+    pub fn note_descent(&self, from: &TableId, to: &TableId) {
+        let mut state = self.state();
+        let Some(parent) = state.masks.get(from).filter(|_| from != to).cloned() else { return };
+        Arc::make_mut(state.masks.entry(to.clone()).or_default()).descend_from(&parent);
+        state.changed.insert(to.clone());
+    }
+
+    /// Gives a table the mask for its new schema. Fails if the rules cannot be applied to it.
+    pub fn observe(&self, id: &TableId, schema: &Arc<TableSchema>, sighting: Sighting) -> Result<()> {
+        let state = &mut *self.state();
+        if (self.rules.is_empty() && state.masks.is_empty()) || self.rules.is_exempt(id) {
+            return Ok(());
+        }
+        let identity = state.identities.get(id);
+        let mask = Decision { rules: &self.rules, state, id, schema, identity, sighting }.checked_mask()?;
+        let had = state.masks.get(id);
+        if had.map_or(mask.is_worth_storing(), |had| **had != mask) {
+            state.masks.insert(id.clone(), Arc::new(mask));
+            state.changed.insert(id.clone());
+        }
+        state.schemas.insert(id.clone(), schema.clone());
+        state.has_first_tables |= matches!(sighting, Sighting::Resumed);
+        state.is_checked = false;
+        Ok(())
+    }
+
+    /// Comes before each checkpoint. `has_read_all` says that no more messages will come.
+    pub fn note_barrier(&self, has_read_all: bool) -> Result<()> {
+        let state = &mut *self.state();
+        state.has_first_tables |= !state.schemas.is_empty();
+        // A catalog is held against the rules before the run starts.
+        if !self.rules.has_catalog && state.has_first_tables && (has_read_all || !state.is_checked) {
+            let knows_columns = has_read_all && !self.rules.can_copy_again;
+            let knows_tables = knows_columns || self.rules.can_copy_again;
+            unmatched::Survey { rules: &self.rules, state, knows_tables, knows_columns, partly_seen: &[] }.check()?;
+            state.is_checked = true;
+        }
+        Ok(())
+    }
+
+    /// The masks that a catalog's tables would get. Fails for a rule that cannot be applied or matches nothing.
+    pub fn survey(self, tables: &[Surveyed]) -> Result<TableMasks> {
+        // The run that follows says all that there is to say.
+        tracing::subscriber::with_default(NoSubscriber::new(), || {
+            tables.iter().try_for_each(|table| self.observe(&table.id, &table.schema, Sighting::Found))
+        })?;
+        let partly_seen = Vec::from_iter(tables.iter().filter(|it| it.has_unseen_columns).map(|table| &table.id));
+        let (rules, state) = (&*self.rules, &*self.state());
+        unmatched::Survey { rules, state, knows_tables: true, knows_columns: true, partly_seen: &partly_seen }
+            .check()?;
+        Ok(state.masks.clone())
+    }
+
+    /// The masks that have changed since the last call.
+    pub fn take_changes(&self) -> TableMasks {
+        let state = &mut *self.state();
+        let changed = std::mem::take(&mut state.changed).into_iter();
+        changed.filter_map(|id| Some((id.clone(), state.masks.get(&id)?.clone()))).collect()
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}

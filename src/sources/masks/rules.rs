@@ -1,0 +1,192 @@
+//! What the user has said about hiding columns: three lists of globs, and the transforms' projections.
+
+use std::collections::BTreeSet;
+
+use globset::{Glob, GlobBuilder, GlobMatcher};
+
+use super::table_mask::{RuleMatch, Treatment};
+use crate::changelog::{DEAD_LETTERS, TableId};
+use crate::error::Result;
+use crate::settings::{Block, Setting};
+use crate::sources::selection::split_outside_brackets;
+use crate::sources::{Naming, Patterns};
+
+pub(super) fn glob_ignoring_case(text: &str) -> Result<Glob, globset::Error> {
+    GlobBuilder::new(text).backslash_escape(true).case_insensitive(true).build()
+}
+
+/// `column`, `table.column` or `database.table.column`.
+#[derive(Clone)]
+pub(super) struct ColumnGlob {
+    pub text: String,
+    pub table: Vec<GlobMatcher>,
+    pub column: GlobMatcher,
+}
+
+impl ColumnGlob {
+    fn parse_list(list: &str) -> Result<Vec<Self>, String> {
+        split_outside_brackets(list, ',').into_iter().map(|text| Self::parse(text.trim())).collect()
+    }
+
+    fn parse(text: &str) -> Result<Self, String> {
+        let compile = |part: &&str| Ok(glob_ignoring_case(part).map_err(|error| error.to_string())?.compile_matcher());
+        let parts = split_outside_brackets(text, '.');
+        match parts.split_last().filter(|_| parts.len() <= 3 && !parts.contains(&"")) {
+            Some((column, table)) => {
+                let table = table.iter().map(compile).collect::<Result<_, String>>()?;
+                Ok(Self { text: text.to_owned(), table, column: compile(column)? })
+            }
+            None => Err(format!("`{text}` is not like password, users.ssn or public.users.*_token")),
+        }
+    }
+
+    pub fn matches_table(&self, id: &TableId) -> bool {
+        self.table.iter().rev().zip([&id.table, &id.database]).all(|(glob, part)| glob.is_match(part))
+    }
+
+    /// The glob's last part counts as a name too, since it stands for the fields that are yet to come.
+    pub fn matches(&self, id: &TableId, column: &str) -> bool {
+        self.matches_table(id) && (self.column.is_match(column) || self.column_text() == column)
+    }
+
+    pub fn column_text(&self) -> &str {
+        self.column.glob().glob()
+    }
+}
+
+/// `--exclude-columns`, `--hash-columns` and `--reveal-columns`.
+#[derive(Clone, Default)]
+pub struct ColumnRules {
+    exclude: Vec<ColumnGlob>,
+    hash: Vec<ColumnGlob>,
+    reveal: Vec<ColumnGlob>,
+}
+
+impl ColumnRules {
+    pub fn parse(source: &mut Block) -> Result<Self> {
+        let mut list = |key| source.optional(key, ColumnGlob::parse_list).map(Option::unwrap_or_default);
+        Ok(Self { exclude: list("columns.exclude")?, hash: list("columns.hash")?, reveal: list("columns.reveal")? })
+    }
+
+    pub fn excludes(&self, id: &TableId, column: &str) -> bool {
+        self.treatment(id, column) == Some(Treatment::Exclude)
+    }
+
+    pub fn may_exclude_in(&self, id: &TableId) -> bool {
+        self.exclude.iter().any(|glob| glob.matches_table(id))
+    }
+
+    pub fn hash_anything(&self) -> bool {
+        !self.hash.is_empty()
+    }
+
+    /// The exclusions come first.
+    pub(super) fn hiding(&self) -> impl Iterator<Item = (&ColumnGlob, Treatment)> {
+        let excluding = self.exclude.iter().map(|glob| (glob, Treatment::Exclude));
+        excluding.chain(self.hash.iter().map(|glob| (glob, Treatment::Hash)))
+    }
+
+    pub(super) fn treatment(&self, id: &TableId, column: &str) -> Option<Treatment> {
+        let (_, treatment) = self.hiding().find(|(glob, _)| glob.matches(id, column))?;
+        Some(treatment).filter(|_| !self.reveals(id, column))
+    }
+
+    pub(super) fn reveals(&self, id: &TableId, column: &str) -> bool {
+        self.reveal.iter().any(|glob| glob.matches(id, column))
+    }
+
+    pub(super) fn may_reveal_in(&self, id: &TableId) -> bool {
+        self.reveal.iter().any(|glob| glob.matches_table(id))
+    }
+}
+
+/// What a transform does with a source table's columns, by their names.
+#[derive(Clone, Default)]
+pub struct Projection {
+    /// Whether it lists its columns, and has no `*`.
+    pub is_list: bool,
+    /// The columns that it names, and passes on as they are.
+    pub passed: BTreeSet<String>,
+    /// The names under which it gives something else than the column of that name.
+    pub replaced: BTreeSet<String>,
+    pub hashed: BTreeSet<String>,
+    /// The columns that its projection or its filter refers to.
+    pub read: BTreeSet<String>,
+}
+
+impl Projection {
+    /// A column that it only computes others from counts as left out.
+    pub(super) fn treatment(&self, column: &str) -> Option<Treatment> {
+        let is_hidden = !self.passed.contains(column) && (self.is_list || self.replaced.contains(column));
+        is_hidden.then(|| if self.hashed.contains(column) { Treatment::Hash } else { Treatment::Exclude })
+    }
+}
+
+#[derive(Clone)]
+pub struct TransformRule {
+    pub tables: Patterns,
+    /// Where `tables` is written.
+    pub setting: Setting,
+    /// `None` if it passes all rows and columns as they are.
+    pub projection: Option<Projection>,
+}
+
+#[derive(Default)]
+pub struct MaskRules {
+    pub columns: ColumnRules,
+    /// In the file's order. The first that matches a table applies.
+    pub transforms: Vec<TransformRule>,
+    pub naming: Naming,
+    /// Whether the source lists its tables' columns. Otherwise a column appears with its first value.
+    pub has_catalog: bool,
+    pub can_copy_again: bool,
+    pub has_hash_key: bool,
+    /// Whether `on-edit` says that the user means to change the rules.
+    pub accepts_edits: bool,
+    pub allows_unmatched: bool,
+}
+
+impl MaskRules {
+    pub fn is_empty(&self) -> bool {
+        self.columns.hiding().next().is_none() && self.projections().next().is_none()
+    }
+
+    /// No rule applies to a source's own dead letters.
+    pub(super) fn is_exempt(&self, id: &TableId) -> bool {
+        !self.can_copy_again && id.database == DEAD_LETTERS
+    }
+
+    pub(super) fn transforms_for(&self, id: &TableId) -> impl Iterator<Item = &TransformRule> {
+        self.transforms.iter().filter(|rule| rule.tables.matches_as(&self.naming, id))
+    }
+
+    pub(super) fn projection(&self, id: &TableId) -> Option<&Projection> {
+        self.transforms_for(id).next()?.projection.as_ref()
+    }
+
+    fn projections(&self) -> impl Iterator<Item = &Projection> {
+        self.transforms.iter().filter_map(|rule| rule.projection.as_ref())
+    }
+
+    /// Whether a rule hides the column by these names.
+    pub(super) fn hide(&self, id: &TableId, column: &str) -> bool {
+        let by_transform = || self.projection(id)?.treatment(column);
+        self.columns.treatment(id, column).or_else(by_transform).is_some()
+    }
+
+    /// Whether the rule that made this match is still there.
+    pub(super) fn states(&self, rule: &RuleMatch) -> bool {
+        self.hide(&rule.table, &rule.column)
+    }
+
+    pub(super) fn hide_anywhere(&self, column: &str) -> bool {
+        self.columns.hiding().any(|(glob, _)| glob.column.is_match(column))
+            || self.projections().any(|projection| projection.treatment(column).is_some())
+    }
+
+    /// A computed column beside a `*` may have a name of its own, and then hides nothing.
+    pub(super) fn hide_anything(&self) -> bool {
+        self.columns.hiding().next().is_some()
+            || self.projections().any(|projection| projection.is_list || !projection.replaced.is_empty())
+    }
+}

@@ -1,0 +1,132 @@
+//! What checkpoints remember of a table's hidden columns.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt::{self, Display};
+use std::sync::Arc;
+
+use globset::Glob;
+use serde::{Deserialize, Serialize};
+
+use super::rules::glob_ignoring_case;
+use crate::changelog::{TableId, TableSchema};
+
+/// By source table. A table that is gone keeps its entry, since its columns may turn up in another.
+pub type TableMasks = BTreeMap<TableId, Arc<TableMask>>;
+
+/// In order of how much it hides.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Treatment {
+    Hash,
+    Exclude,
+}
+
+impl Display for Treatment {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(if *self == Self::Hash { "hashed" } else { "left out" })
+    }
+}
+
+/// The numbers by which a server knows a table and its columns, whatever their names.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Identity {
+    pub table: u32,
+    pub columns: Vec<i16>,
+}
+
+/// The column that one of the user's rules has matched.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct RuleMatch {
+    #[serde(flatten)]
+    pub table: TableId,
+    pub column: String,
+    /// Whether the rule is a projection, and not a glob.
+    pub is_transform: bool,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Hidden {
+    pub treatment: Treatment,
+    pub rule: RuleMatch,
+    /// If the table's transform hides the column itself: the name by which the transform knows it. Otherwise the
+    /// treatment is enforced before the transform sees the column.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub known_as: Option<String>,
+    /// Whether it has only its name in common with the column that the rule has matched.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_namesake: bool,
+    /// Whether its name is a glob, for the fields of messages and documents that are yet to come.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_pattern: bool,
+}
+
+impl Hidden {
+    /// Matches the columns that an entry of this name stands for.
+    pub(super) fn glob(&self, name: &str) -> Option<Glob> {
+        glob_ignoring_case(&if self.is_pattern { name.to_owned() } else { globset::escape(name) }).ok()
+    }
+}
+
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct TableMask {
+    /// The names in the table's last schema.
+    pub(super) columns: Vec<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) identity: Option<Identity>,
+    /// By name. A name stays when its column goes, so that it is hidden if it comes back.
+    pub hidden: BTreeMap<String, Hidden>,
+    /// The table whose transform applies: this one, or one that it has been renamed or copied from.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub transform_of: Option<TableId>,
+    /// Whether the table is not mirrored at all, because it has inherited an exclusion for a column of its key.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_withheld: bool,
+    /// The masked tables that the log has shown it to descend from, until its next schema is known.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(super) ancestors: Vec<TableMask>,
+}
+
+impl TableMask {
+    pub(super) fn hidden_as(&self, column: &str) -> Option<&Hidden> {
+        let lowercase = column.to_lowercase();
+        let stands_for_it = |(name, hidden): &(&String, &Hidden)| match hidden.is_pattern {
+            true => hidden.glob(name).is_some_and(|glob| glob.compile_matcher().is_match(column)),
+            false => name.to_lowercase() == lowercase,
+        };
+        self.hidden.get(column).or_else(|| self.hidden.iter().find(stands_for_it).map(|(_, hidden)| hidden))
+    }
+
+    /// The hidden columns that the table's transform does not take care of.
+    pub fn enforced(&self) -> impl Iterator<Item = (&String, &Hidden)> {
+        self.hidden.iter().filter(|(_, hidden)| hidden.known_as.is_none())
+    }
+
+    /// A source cannot follow a table without its key, so that is read even for a table that is withheld.
+    pub(super) fn excluded_among(&self, schema: &TableSchema) -> BTreeSet<String> {
+        let key = schema.key_names();
+        let excluded = self.enforced().filter(|(_, hidden)| hidden.treatment == Treatment::Exclude);
+        let names = excluded.map(|(name, _)| name);
+        names.filter(|name| schema.column(name).is_some() && !key.contains(name)).cloned().collect()
+    }
+
+    pub(super) fn is_worth_storing(&self) -> bool {
+        !self.hidden.is_empty() || self.transform_of.is_some()
+    }
+
+    /// A copy with only those hidden columns, its ancestors' too, that pass the test.
+    pub(super) fn retaining(&self, test: &impl Fn(&Hidden) -> bool) -> Self {
+        let mut mask = self.clone();
+        mask.hidden.retain(|_, hidden| test(hidden));
+        mask.ancestors = self.ancestors.iter().map(|ancestor| ancestor.retaining(test)).collect();
+        mask
+    }
+
+    pub(super) fn descend_from(&mut self, parent: &Self) {
+        let own = Self { ancestors: Vec::new(), ..parent.clone() };
+        for ancestor in parent.ancestors.iter().cloned().chain([own]).filter(Self::is_worth_storing) {
+            if !self.ancestors.contains(&ancestor) {
+                self.ancestors.push(ancestor);
+            }
+        }
+    }
+}
