@@ -190,6 +190,7 @@ impl Session<'_> {
                     Some(Message::Widened(table, alteration)) => {
                         self.router.widen(table, alteration, &mut Way { rules, sink }).await?;
                     }
+                    Some(Message::PositionLost) => sink.rescue_rows().await?,
                     Some(Message::Barrier { state, last }) => {
                         let began = Instant::now();
                         self.checkpoint(sink, rules, state.clone()).await?;

@@ -24,6 +24,9 @@ pub enum Message {
     /// A value has widened a column, or has given the table `_unfit`. The source's own schema is as it was, so
     /// `schema.change.behavior` has no say in it.
     Widened(TableId, Alteration),
+    /// The log does not continue from the checkpoint, so the source may have been restored from an older backup. This
+    /// comes before the copies and drops that follow from it.
+    PositionLost,
     /// A checkpoint may be cut here.
     Barrier {
         state: SourceState,
@@ -168,6 +171,10 @@ impl Outlet {
     pub async fn widened(&self, table: &TableId, alteration: Alteration) -> Result<()> {
         self.observe(table, &alteration.schema, Sighting::Altered(&alteration.origins)).await?;
         self.send(Message::Widened(table.clone(), alteration)).await
+    }
+
+    pub async fn position_lost(&self) -> Result<()> {
+        self.send(Message::PositionLost).await
     }
 
     /// Sends a builder's rows, if it has any.

@@ -272,6 +272,11 @@ impl<L: Log> Tables<L> {
         self.outlet.change(id, change).await
     }
 
+    /// Has the lake keep its present rows, which a restored source lacks. It must come before any copy or drop.
+    pub async fn note_lost_position(&self) -> Result<()> {
+        self.outlet.position_lost().await
+    }
+
     pub async fn drop_table(&mut self, id: &TableId) -> Result<()> {
         tracing::info!("{id} is gone from the source");
         self.forget(id, Change::Drop).await
