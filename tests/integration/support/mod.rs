@@ -13,6 +13,7 @@ mod proxy;
 mod pulsar;
 mod readers;
 mod resident;
+mod secrets;
 mod servers;
 
 use std::io::Write;
@@ -35,6 +36,7 @@ pub use pulsar::{Pulsar, token_signed_with};
 pub use readers::{
     Reader, assert_filtered_equal, assert_mirrors, assert_never_diverged, assert_rows, java_paimon, recopies,
 };
+pub use secrets::{assert_no_secrets, files_below, find_secrets};
 pub use servers::{Engine, Server, start_minio};
 
 pub const PASSWORD: &str = "hunter2-Zq";
