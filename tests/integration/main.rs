@@ -51,6 +51,8 @@ mod other_writers;
 mod partial_rows;
 mod pipeline_files;
 mod postgres;
+mod postgres_guard;
+mod postgres_migrations;
 mod postgres_polling;
 mod postgres_publications;
 mod pulsar;

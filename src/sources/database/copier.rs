@@ -39,6 +39,8 @@ pub(super) enum News<L: Log> {
     },
     /// The job has met a row that only this shape holds, and has ended.
     Outgrown(L::Shape),
+    /// The job has given its snapshot up for this reason, and has ended.
+    Abandoned(&'static str),
     Failed(Error),
 }
 
@@ -53,8 +55,12 @@ fn ended<T>(_: T) -> Error {
 }
 
 impl<L: Log> Sender<L> {
+    fn note(&self, news: News<L>) -> Note<L> {
+        Note { table: self.table.clone(), generation: self.generation, news }
+    }
+
     async fn send(&self, news: News<L>) -> Result<()> {
-        self.notes.send(Note { table: self.table.clone(), generation: self.generation, news }).await.map_err(ended)
+        self.notes.send(self.note(news)).await.map_err(ended)
     }
 }
 
@@ -114,6 +120,8 @@ pub struct CopyJob<L: Log> {
     pub restarts: u32,
     sender: Sender<L>,
     throttle: Option<Arc<Throttle>>,
+    /// Rows that `send_rows` has taken, and the time from which the throttle lets them pass.
+    unsent: Option<(DecodedRows, Option<Instant>)>,
 }
 
 impl<L: Log> CopyJob<L> {
@@ -128,15 +136,41 @@ impl<L: Log> CopyJob<L> {
         let (notes, received) = mpsc::channel(1);
         let (sender, table) = (Sender { table: table.clone(), generation: 0, notes }, table.clone());
         let (excluded, after, further) = (masks.excluded(&table), None, None);
-        (Self { table, after, chunk_rows, further, rows, excluded, masks, restarts: 0, sender, throttle }, received)
+        let job = Self {
+            table,
+            after,
+            chunk_rows,
+            further,
+            rows,
+            excluded,
+            masks,
+            restarts: 0,
+            sender,
+            throttle,
+            unsent: None,
+        };
+        (job, received)
     }
 
+    /// Cancelling this loses no rows: the next call sends them.
     pub async fn send_rows(&mut self) -> Result<()> {
+        self.send_unsent().await?;
         let Some(rows) = self.rows.finish()? else { return Ok(()) };
-        if let Some(throttle) = &self.throttle {
-            tokio::time::sleep_until(throttle.spend(rows.batch.rows())).await;
+        let due = self.throttle.as_ref().map(|throttle| throttle.spend(rows.batch.rows()));
+        self.unsent = Some((rows, due));
+        self.send_unsent().await
+    }
+
+    async fn send_unsent(&mut self) -> Result<()> {
+        let Some(&(_, due)) = self.unsent.as_ref() else { return Ok(()) };
+        if let Some(due) = due {
+            tokio::time::sleep_until(due).await;
         }
-        self.sender.send(News::Rows(rows)).await
+        let place = self.sender.notes.reserve().await.map_err(ended)?;
+        if let Some((rows, _)) = self.unsent.take() {
+            place.send(self.sender.note(News::Rows(rows)));
+        }
+        Ok(())
     }
 
     /// Ends the chunk that reaches up to `upper`, or to the table's end. Returns whether another follows.
@@ -154,6 +188,11 @@ impl<L: Log> CopyJob<L> {
     /// Asks for a new job in a larger shape, from the end of the last chunk.
     pub async fn outgrow(self, shape: L::Shape) -> Result<()> {
         self.sender.send(News::Outgrown(shape)).await
+    }
+
+    /// Has the copy start over, which does not count as a failure.
+    pub async fn abandon(self, reason: &'static str) -> Result<()> {
+        self.sender.send(News::Abandoned(reason)).await
     }
 
     /// For a table without a key. `take` runs once all of the log that has been read is visible, and no more of it is
@@ -203,6 +242,7 @@ impl<L: Log> Copier<L> {
                 restarts: copy.restarts,
                 sender: sender(),
                 throttle: self.throttle.clone(),
+                unsent: None,
             };
             let (copying, sender) = (log.copy(followed.shape.clone(), job), sender());
             let job = Job::spawn(async move {
@@ -239,6 +279,7 @@ impl<L: Log> Note<L> {
                 }
             }
             News::Outgrown(shape) => tables.grow(&table, shape).await?,
+            News::Abandoned(reason) => log.copy_again(tables, &table, reason).await?,
             News::Failed(error) => retry(&table, generation, error, log, tables).await?,
         }
         Ok(())

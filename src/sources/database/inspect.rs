@@ -166,6 +166,10 @@ async fn forward<L: Log>(
                     format!("{id} has a field or a type that the pipeline does not know"),
                 ));
             }
+            News::Abandoned(reason) => {
+                let error = Error::unreachable(format!("cannot read {id} to its end: {reason}"));
+                return Err(error.help("run the command again"));
+            }
             News::Failed(error) => return Err(error),
         }
     }

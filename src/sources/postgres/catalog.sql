@@ -65,7 +65,7 @@ CROSS JOIN LATERAL (
             'identity', ARRAY(
                 SELECT a.attname FROM pg_index i
                 JOIN pg_attribute a ON a.attrelid = l.oid AND a.attnum = ANY ((i.indkey::int2[])[0:i.indnkeyatts - 1])
-                WHERE i.indrelid = l.oid AND i.indimmediate
+                WHERE i.indrelid = l.oid AND i.indimmediate AND i.indisvalid
                   AND (l.relreplident = 'd' AND i.indisprimary OR l.relreplident = 'i' AND i.indisreplident))
         ) ORDER BY l.oid) AS list,
         sum(greatest(l.reltuples, pg_stat_get_live_tuples(l.oid)))::int8 AS rows,

@@ -238,9 +238,8 @@ impl PostgresLog {
         if !self.reviewer.read_at.sees(transaction) {
             wait_until_visible(connection, &[transaction.xid]).await?;
         }
-        connection
-            .first_as_text(&format!("SELECT {columns} FROM {relation} WHERE ({}) = ({key})", table.key_list()))
-            .await
+        let sql = format!("SELECT {columns} FROM {relation} WHERE ({}) = ({key})", table.key_list());
+        self.reviewer.watch.retry(connection, || connection.first_as_text(&sql)).await
     }
 }
 

@@ -4,7 +4,7 @@ use super::config::Startup;
 use super::connection::{Connection, identifier, qualified};
 use super::publication::Publication;
 use super::selection::Selected;
-use super::{PostgresSource, replication, start};
+use super::{PostgresSource, guard, replication, start};
 use crate::changelog::TableId;
 use crate::error::{Error, Result};
 use crate::findings::Findings;
@@ -93,6 +93,9 @@ impl PostgresSource {
             findings.fine(format!("each table has a key that its log carries ({} in all)", tables.len()));
         }
         advise_on_types(findings, &plans);
+        if !is_given {
+            guard::advise(connection, findings).await?;
+        }
         Ok(())
     }
 

@@ -74,7 +74,7 @@ pub fn row_hash(table: &Table) -> String {
 pub async fn scan(connection: &Connection, id: &TableId, table: &Table) -> Result<Scan> {
     let relation = table.relation(id);
     // The lock is taken apart, so that a wait for it does not count as the cost of the scan.
-    connection.execute(&format!("LOCK {relation} IN ACCESS SHARE MODE")).await?;
+    connection.execute(&table.locking_query(id)).await?;
     let sql = format!(
         "SELECT coalesce(sum({}), 0)::text, extract(epoch FROM clock_timestamp() - statement_timestamp())::float8
          FROM {relation}",

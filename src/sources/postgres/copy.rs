@@ -1,58 +1,32 @@
 //! Copies a table in chunks of its key. Each chunk is a statement of its own, so no snapshot is held for long.
-//! A table without a key is one chunk, and so is a polled one, whose checksum must be that of the copied rows.
+//! A chunk that has given way to a migration carries on after its last row.
 
 use std::sync::Arc;
 
-use bytes::Buf;
-use futures::TryStreamExt;
-use tokio::time::Instant;
-
-use super::checksum::{Checksum, Scan, row_hash};
-use super::connection::{Connection, identifier, literal, output_text};
+use super::connection::{Connection, literal};
+use super::copy_reader::{CopyReader, select_list};
 use super::log::PostgresLog;
 use super::polling::CopyResult;
-use super::snapshot::Snapshot;
+use super::snapshot_copy;
 use super::table::Table;
-use super::{binary_values, text_values};
-use crate::changelog::{Datum, RowKind};
-use crate::error::{Error, Result};
-use crate::sources::database::{Bound, CopyJob, Server};
-use crate::sources::rows::Rows;
-
-const SIGNATURE: &[u8] = b"PGCOPY\n\xff\r\n\0\0\0\0\0\0\0\0\0";
+use super::watch::Watcher;
+use crate::error::Result;
+use crate::sources::database::{Bound, CopyJob};
 
 /// With a `result`, it also computes the table's checksum.
 pub async fn copy(
-    server: Arc<Server>,
+    watcher: Watcher,
     table: Arc<Table>,
     mut job: CopyJob<PostgresLog>,
     result: Option<CopyResult>,
 ) -> Result<()> {
-    let connection = Connection::open(&server).await?;
+    let connection = Connection::open(watcher.server()).await?;
     wait_for_writers(&connection, &table, &job).await?;
-    let (relation, key) = (table.relation(&job.table), table.key_list());
-    let columns = table.columns.iter().map(|column| match (identifier(&column.name), column.mapping.copied_as_text) {
-        (name, true) => output_text(&name),
-        (name, false) => name,
-    });
-    // Aliases keep ORDER BY on the key itself, even where the key is selected as text.
-    let columns =
-        Vec::from_iter(columns.enumerate().map(|(index, column)| format!("{column} AS \" {index}\""))).join(", ");
     if table.key.is_empty() || result.is_some() {
-        // A rewrite would show an older snapshot an empty table, so the lock comes first. It blocks no write.
-        connection
-            .execute(&format!("BEGIN ISOLATION LEVEL REPEATABLE READ; LOCK {relation} IN ACCESS SHARE MODE"))
-            .await?;
-        job.take_snapshot(Snapshot::of(&connection)).await?;
-        let hash = if result.is_some() { format!(", {}", row_hash(&table)) } else { String::new() };
-        let began = Instant::now();
-        let checksum = read(&connection, &format!("SELECT {columns}{hash} FROM {relation}"), &table, &mut job).await?;
-        if let Some(result) = result {
-            result.get_or_init(|| Scan { checksum, took: began.elapsed(), ended: Instant::now() });
-        }
-        return job.end_chunk(None).await.map(drop);
+        return snapshot_copy::copy(&connection, &watcher, &table, job, result).await;
     }
-    let casts = key_casts(&connection, &table).await?;
+    let (relation, key, columns) = (table.relation(&job.table), table.key_list(), select_list(&table));
+    let (watch, casts) = (watcher.watch(), key_casts(&connection, &table).await?);
     let compare = |operator: &str, bound: &Option<Bound>| match bound {
         Some(parts) => {
             let values = Vec::from_iter(parts.iter().zip(&casts).map(|(part, cast)| literal(part) + cast));
@@ -61,13 +35,20 @@ pub async fn copy(
         None => "true".to_owned(),
     };
     loop {
-        let above = compare(">", &job.after);
+        let mut above = compare(">", &job.after);
         let last_key =
             format!("SELECT {key} FROM {relation} WHERE {above} ORDER BY {key} OFFSET {} LIMIT 1", job.chunk_rows - 1);
-        let upper = connection.first_as_text(&last_key).await?.map(|parts| parts.into_iter().flatten().collect());
-        let below = compare("<=", &upper);
-        let query = format!("SELECT {columns} FROM {relation} WHERE {above} AND {below} ORDER BY {key}");
-        read(&connection, &query, &table, &mut job).await?;
+        let upper = watch.retry(&connection, || connection.first_as_text(&last_key)).await?;
+        let upper = upper.map(|parts| parts.into_iter().flatten().collect());
+        let (below, mut reader) = (compare("<=", &upper), CopyReader::new(&connection, &table));
+        loop {
+            let query = format!("SELECT {columns} FROM {relation} WHERE {above} AND {below} ORDER BY {key}");
+            if watch.run(&connection, reader.read(&query, &mut job)).await?.is_ok() {
+                break;
+            } else if let last_read @ Some(_) = reader.last_key().await? {
+                above = compare(">", &last_read);
+            }
+        }
         if !job.end_chunk(upper).await? {
             return Ok(());
         }
@@ -82,20 +63,6 @@ async fn key_casts(connection: &Connection, table: &Table) -> Result<Vec<String>
     Ok(connection.all(sql, &[&types]).await?.iter().map(|row| row.get(0)).collect())
 }
 
-/// If the query has each row's hash after the table's columns, this returns their sum.
-async fn read(connection: &Connection, query: &str, table: &Table, job: &mut CopyJob<PostgresLog>) -> Result<Checksum> {
-    let mut checksum = Checksum::default();
-    let messages = connection.client.copy_out(&format!("COPY ({query}) TO STDOUT (FORMAT binary)")).await;
-    let mut messages = std::pin::pin!(messages.map_err(|error| connection.failure(error))?);
-    while let Some(message) = messages.try_next().await.map_err(|error| connection.failure(error))? {
-        checksum = checksum + read_row(table, message.strip_prefix(SIGNATURE).unwrap_or(&message), &mut job.rows)?;
-        if job.rows.builder.is_full() {
-            job.send_rows().await?;
-        }
-    }
-    Ok(checksum)
-}
-
 /// A transaction that wrote to the table before it was published, or whose commit is logged but not yet visible, would
 /// be in neither the log nor the copy. Such a transaction still holds its lock.
 async fn wait_for_writers(connection: &Connection, table: &Table, job: &CopyJob<PostgresLog>) -> Result<()> {
@@ -108,31 +75,4 @@ async fn wait_for_writers(connection: &Connection, table: &Table, job: &CopyJob<
     connection
         .wait_while(&still_running, &[&oids, &running], &format!("transactions that write to {}", job.table))
         .await
-}
-
-/// The server sends each row as one message, and the trailer as another. Returns the row's hash, if it has one.
-fn read_row(table: &Table, mut row: &[u8], rows: &mut Rows) -> Result<Checksum> {
-    let malformed = || Error::internal("the server sent a COPY row of an unexpected form");
-    let has_hash = match row.try_get_i16() {
-        Ok(-1) => return Ok(Checksum::default()),
-        Ok(count) if count as usize == table.columns.len() => false,
-        Ok(count) if count as usize == table.columns.len() + 1 => true,
-        _ => return Err(malformed()),
-    };
-    for (index, column) in table.columns.iter().enumerate() {
-        let value = match usize::try_from(row.try_get_i32().map_err(|_| malformed())?) {
-            Err(_) => Ok(Datum::Null),
-            Ok(length) => {
-                let decode = if column.mapping.copied_as_text { text_values::decode } else { binary_values::decode };
-                decode(&column.mapping.lake, row.split_off(..length).ok_or_else(malformed)?)
-            }
-        };
-        rows.put(index, value)?;
-    }
-    rows.builder.end_row(RowKind::Insert);
-    match (has_hash, row) {
-        (false, []) => Ok(Checksum::default()),
-        (true, [0, 0, 0, 8, hash @ ..]) => Ok(Checksum(u64::from_be_bytes(hash.try_into().map_err(|_| malformed())?))),
-        _ => Err(malformed()),
-    }
 }

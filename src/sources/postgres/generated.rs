@@ -9,9 +9,10 @@ use std::sync::Arc;
 use tokio_postgres::types::ToSql;
 
 use super::changes::RowChange;
-use super::connection::{Connection, identifier, output_text};
+use super::connection::{identifier, output_text};
 use super::log::PostgresLog;
 use super::pgoutput::{Cell, Tuple};
+use super::review::Reviewer;
 use super::snapshot::{Transaction, wait_until_visible};
 use super::table::{Generation, Table, TableColumn};
 use crate::changelog::TableId;
@@ -154,7 +155,7 @@ impl PostgresLog {
                 }
             }
             let stored_in = reads_stored.then_some(id);
-            compute(&self.reviewer.connection, table, (index, column, generation), stored_in, rows).await?;
+            compute(&self.reviewer, table, (index, column, generation), stored_in, rows).await?;
         }
         // The log lacks large values that an update has not touched. If it has touched no other input either, the lake
         // has the result. Otherwise the source has it, or a later one that a later change will bring again.
@@ -178,7 +179,7 @@ impl PostgresLog {
 
 /// With `stored_in`, a row gets the value that this table has under its key, provided that the inputs are the same.
 async fn compute(
-    connection: &Connection,
+    Reviewer { connection, watch, .. }: &Reviewer,
     table: &Table,
     (index, column, generation): (usize, &TableColumn, &Generation),
     stored_in: Option<&TableId>,
@@ -228,11 +229,15 @@ async fn compute(
         named.join(", ")
     );
     let parameters = Vec::from_iter(arrays.iter().map(|array| array as &(dyn ToSql + Sync)));
-    // The expression is the table owner's code, run under this user.
-    connection.execute("BEGIN READ ONLY").await?;
-    let values = connection.all(&sql, &parameters).await;
-    connection.execute("ROLLBACK").await?;
-    for (row, value) in rows.into_iter().zip(values?) {
+    let query = || async {
+        // The expression is the table owner's code, run under this user.
+        connection.execute("BEGIN READ ONLY").await?;
+        let values = connection.all(&sql, &parameters).await;
+        connection.execute("ROLLBACK").await?;
+        values
+    };
+    let values = watch.retry(connection, query).await?;
+    for (row, value) in rows.into_iter().zip(values) {
         row[index] = Kept::Value(value.get(0));
     }
     Ok(())

@@ -226,7 +226,7 @@ impl Log for PostgresLog {
 
     fn copy(&self, table: Arc<Table>, job: CopyJob<Self>) -> BoxFuture<'static, Result<()>> {
         let result = table.polled.then(|| self.reviewer.poller.copy_result(table.oid));
-        copy::copy(self.reviewer.server.clone(), table, job, result).boxed()
+        copy::copy(self.reviewer.watcher.clone(), table, job, result).boxed()
     }
 
     fn position(&self) -> Position {

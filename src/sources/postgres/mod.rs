@@ -8,10 +8,12 @@ mod checksum;
 mod config;
 mod connection;
 mod copy;
+mod copy_reader;
 mod difference;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 mod generated;
+mod guard;
 mod labels;
 mod landmark;
 mod log;
@@ -26,11 +28,13 @@ mod route;
 mod selection;
 mod slot;
 mod snapshot;
+mod snapshot_copy;
 mod socket;
 mod start;
 mod table;
 mod text_values;
 mod types;
+mod watch;
 
 use std::collections::BTreeSet;
 use std::sync::OnceLock;
@@ -147,7 +151,8 @@ impl Source for PostgresSource {
         let slot = Slot { connection: &connection, name: &name };
         slot.free().await?;
         slot.remove().await?;
-        Publication { name, ours: true }.destroy(&connection).await
+        Publication { name, ours: true }.destroy(&connection).await?;
+        guard::remove_if_unused(&connection).await.map(drop)
     }
 
     async fn tear_down(&self, identity: &str, state: Option<&SourceState>) -> Result<Vec<String>> {
@@ -167,6 +172,7 @@ impl Source for PostgresSource {
         own_publication.destroy(&connection).await?;
         let dropped = own_publication.names().into_iter().filter(|name| !missing.contains(name));
         lines.extend(dropped.map(|name| format!("dropped the publication {name}")));
+        lines.extend(guard::remove_if_unused(&connection).await?);
         let given = saved.map(|memo| memo.publication).filter(|publication| !publication.ours);
         lines.extend(given.map(|it| format!("left the publication {}, which inlet did not create", it.name)));
         Ok(lines)
@@ -183,7 +189,8 @@ impl Source for PostgresSource {
             (id.clone(), Listed { columns: Some(found.column_names()), estimated_rows: found.size.rows })
         };
         let (catalog, limits) = (selected.iter().map(listed).collect(), server.copy);
-        let read = move |table, job| copy::copy(server.clone(), table, job, None).boxed();
+        let watcher = watch::Watcher::new(server);
+        let read = move |table, job| copy::copy(watcher.clone(), table, job, None).boxed();
         let mut inspection = database::inspect(state, catalog, limits, read)?;
         // A table is read without its children until the pipeline knows of them.
         for (id, inspected) in &mut inspection.tables {

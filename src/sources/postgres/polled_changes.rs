@@ -81,6 +81,6 @@ impl PostgresLog {
         }
         self.wait_until_all_is_visible().await?;
         let reviewer = &mut self.reviewer;
-        reviewer.poller.start_round(&reviewer.server, &reviewer.connection, due).await
+        reviewer.poller.start_round(&reviewer.watcher, &reviewer.connection, due).await
     }
 }

@@ -20,9 +20,9 @@ use super::connection::Connection;
 use super::lsn::Lsn;
 use super::snapshot::{Snapshot, Transaction};
 use super::table::Table;
+use super::watch::{Waiter, Watch, Watcher};
 use crate::changelog::TableId;
 use crate::error::{Kind, Result};
-use crate::sources::database::Server;
 
 /// After a copy or a check, a table that keeps changing is left alone for this many times as long as that took.
 const BUSY_PAUSE: u32 = 4;
@@ -31,6 +31,10 @@ const QUIET_PAUSE: u32 = 100;
 /// With many quiet tables, the pause grows by this for each, so that all checks together take a tenth of the time.
 const QUIET_PAUSE_FOR_EACH_TABLE: u32 = 10;
 const LEAST_PAUSE_BETWEEN_COPIES: Duration = Duration::from_secs(1);
+/// After this many checks in a row have given way to migrations, the table is copied, since a copy can carry on.
+const MOST_INTERRUPTIONS: u32 = 3;
+/// Releases a table's lock, and keeps the snapshot.
+const UNLOCK: &str = "ROLLBACK TO unlocked";
 
 /// Where a copy leaves its result.
 pub type CopyResult = Arc<OnceLock<Scan>>;
@@ -46,6 +50,8 @@ struct Polled {
     /// Whether the source is known to have changed in a way that the lake lacks.
     is_stale: bool,
     last_check: Option<Scan>,
+    /// How many checks have given way to a migration since the last one that ended.
+    interruptions: u32,
     /// A number that changes when the statistics show a change that the log lacks, and its value at the last check.
     activity: u64,
     checked_activity: u64,
@@ -82,8 +88,16 @@ struct Round {
     _task: AbortOnDropHandle<()>,
 }
 
-/// A table's oid, with its scan unless the query failed.
-type CheckResult = Result<(u32, Option<Scan>)>;
+/// A table's oid, with the end of its check.
+type CheckResult = Result<(u32, Check)>;
+
+enum Check {
+    Scanned(Scan),
+    /// The table has been altered or dropped, or may not be read. Its copy will find out which.
+    Failed,
+    /// It has given way to a migration.
+    Interrupted,
+}
 
 pub struct Poller {
     /// By oid.
@@ -206,13 +220,13 @@ impl Poller {
     /// All of the log that has been read must be visible to queries, and no more may be read until this returns.
     pub async fn start_round(
         &mut self,
-        server: &Server,
+        watcher: &Watcher,
         main: &Connection,
         due: Vec<(Arc<TableId>, Arc<Table>)>,
     ) -> Result<()> {
         let connection = match &self.connection {
             Some(connection) => connection.clone(),
-            None => self.connection.insert(Arc::new(Connection::open(server).await?)).clone(),
+            None => self.connection.insert(Arc::new(Connection::open(watcher.server()).await?)).clone(),
         };
         // The pauses are meant for a scan that uses one process.
         connection
@@ -227,8 +241,9 @@ impl Poller {
             }
         }
         let (end, (sender, results)) = (main.log_end().await?, mpsc::unbounded_channel());
+        let watch = watcher.watch();
         let task = tokio::spawn(async move {
-            if let Err(error) = check(&connection, &due, &sender).await {
+            if let Err(error) = check(&connection, &watch, &due, &sender).await {
                 // If nobody listens, the run has ended.
                 let _ = sender.send(Err(error));
             }
@@ -273,10 +288,18 @@ impl Poller {
         let Some(mut round) = self.round.take() else { return Ok(false) };
         let mut wants_copy = false;
         for result in round.received.drain(..) {
-            let (oid, scan) = result?;
+            let (oid, check) = result?;
             if let Some((expected, table)) = round.expected.remove(&oid).zip(self.tables.get_mut(&oid)) {
-                table.is_stale |= scan.is_none_or(|scan| scan.checksum != expected);
-                table.last_check = scan;
+                (table.last_check, table.interruptions) = match check {
+                    Check::Scanned(scan) => (Some(scan), 0),
+                    Check::Failed | Check::Interrupted => (None, table.interruptions + 1),
+                };
+                table.is_stale |= match check {
+                    Check::Scanned(scan) => scan.checksum != expected,
+                    Check::Failed => true,
+                    // A run that is to end has no further round.
+                    Check::Interrupted => self.once.is_some() || table.interruptions >= MOST_INTERRUPTIONS,
+                };
                 wants_copy |= self.is_due_for_copy(oid);
             }
         }
@@ -287,20 +310,34 @@ impl Poller {
 
 async fn check(
     connection: &Connection,
-    tables: &[(Arc<TableId>, Arc<Table>)],
+    watch: &Watch,
+    mut tables: &[(Arc<TableId>, Arc<Table>)],
     results: &mpsc::UnboundedSender<CheckResult>,
 ) -> Result<()> {
+    // If nobody listens, the run has ended.
+    let report = |table: &Table, check| drop(results.send(Ok((table.oid, check))));
     connection.execute("SAVEPOINT unlocked").await?;
-    for (id, table) in tables {
-        let scan = match checksum::scan(connection, id, table).await {
-            Ok(scan) => Some(scan),
-            Err(error) if error.kind() == Kind::Unreachable => return Err(error),
-            // The table has been altered or dropped, or may not be read. Its copy will find out which.
-            Err(_) => None,
+    while !tables.is_empty() {
+        let scan_all = async {
+            while let [(id, table), rest @ ..] = tables {
+                let check = match checksum::scan(connection, id, table).await {
+                    Ok(scan) => Check::Scanned(scan),
+                    Err(error) if error.kind() == Kind::Unreachable => return Err(error),
+                    Err(_) => Check::Failed,
+                };
+                report(table, check);
+                tables = rest;
+                connection.execute(UNLOCK).await?;
+            }
+            Ok(())
         };
-        // This releases the table's lock, and keeps the snapshot.
-        connection.execute("ROLLBACK TO unlocked").await?;
-        let _ = results.send(Ok((table.oid, scan)));
+        let interrupted = match watch.run(connection, scan_all).await? {
+            Ok(()) => break,
+            Err(Waiter::ForLock) => tables.split_off(..1),
+            Err(Waiter::ForTransaction) => Some(std::mem::take(&mut tables)),
+        };
+        connection.execute(UNLOCK).await?;
+        interrupted.into_iter().flatten().for_each(|(_, table)| report(table, Check::Interrupted));
     }
     connection.execute("ROLLBACK").await
 }

@@ -6,8 +6,10 @@
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
+use tokio_postgres::types::ToSql;
 
 use super::connection::{Connection, identifier};
+use super::watch::Watch;
 use crate::changelog::TableId;
 use crate::error::{Error, Kind, Result};
 
@@ -34,17 +36,8 @@ const SCHEMA_ENTRIES: &str = "
     FROM pg_publication_namespace s JOIN pg_publication p ON p.oid = s.pnpubid
     JOIN pg_depend d ON d.refclassid = 'pg_namespace'::regclass AND d.refobjid = s.pnnspid AND d.classid = 'pg_class'::regclass
     WHERE p.pubname = $1";
-const LACKS_IDENTITY: &str = "
-    WITH RECURSIVE published (oid) AS (
-        SELECT r.prrelid FROM pg_publication_rel r JOIN pg_publication p ON p.oid = r.prpubid WHERE p.pubname = $1
-        UNION ALL
-        SELECT c.oid FROM published JOIN pg_inherits i ON i.inhparent = published.oid
-        JOIN pg_class c ON c.oid = i.inhrelid AND c.relispartition)
-    SELECT FROM published JOIN pg_class c USING (oid)
-    WHERE c.relkind = 'r' AND c.relreplident <> 'f' AND NOT EXISTS (
-        SELECT FROM pg_index i WHERE i.indrelid = c.oid AND i.indimmediate
-        AND (c.relreplident = 'd' AND i.indisprimary OR c.relreplident = 'i' AND i.indisreplident))
-    LIMIT 1";
+/// A condition on the row `c` of `pg_class`.
+pub const LACKS_IDENTITY: &str = include_str!("lacks_identity.sql");
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Publication {
@@ -142,7 +135,8 @@ impl Publication {
 
     /// Whether inlet's own publication has a table that has lost its replica identity, and so cannot be updated.
     pub async fn blocks_writes(&self, connection: &Connection) -> Result<bool> {
-        Ok(self.ours && !connection.all(LACKS_IDENTITY, &[&self.name]).await?.is_empty())
+        let listed = "SELECT r.prrelid FROM pg_publication_rel r JOIN pg_publication p ON p.oid = r.prpubid WHERE p.pubname = $1";
+        Ok(self.ours && !connection.all(&without_identity(listed), &[&self.name]).await?.is_empty())
     }
 
     pub fn require_existing(&self, contents: &Contents) -> Result<()> {
@@ -186,33 +180,27 @@ impl Publication {
         connection.execute(&format!("DROP PUBLICATION IF EXISTS {names}")).await
     }
 
-    pub async fn add(&self, connection: &Connection, table: u32, published: Published) -> Result<()> {
+    /// Publishing all changes does nothing if the table has lost its replica identity by now.
+    pub async fn add(&self, connection: &Connection, watch: &Watch, table: u32, published: Published) -> Result<()> {
         let remedy = "make this user the table's owner or a member of the owning role (`GRANT owner TO user`)";
-        self.alter(connection, table, published, true).await.map_err(|error| denied(error, remedy))
+        self.alter(connection, watch, table, published, true).await.map_err(|error| denied(error, remedy))
     }
 
-    pub async fn remove(&self, connection: &Connection, table: u32, published: Published) -> Result<()> {
-        self.alter(connection, table, published, false).await
+    pub async fn remove(&self, connection: &Connection, watch: &Watch, table: u32, published: Published) -> Result<()> {
+        self.alter(connection, watch, table, published, false).await
     }
 
     /// Adds or removes the table with this oid, whatever its name is by now. Does nothing if it has been dropped.
-    async fn alter(&self, connection: &Connection, table: u32, published: Published, add: bool) -> Result<()> {
-        let publication = self.name_for(published);
-        // Returns the table's name as long as the change is yet to be made.
-        let pending = "SELECT format('%s.%I', relnamespace::regnamespace, relname) FROM pg_class c
-                       WHERE oid = $1 AND relpersistence = 'p' AND $3 <> EXISTS (
-                           SELECT FROM pg_publication_rel r JOIN pg_publication p ON p.oid = r.prpubid
-                           WHERE p.pubname = $2 AND r.prrelid = c.oid)";
-        let pending = async || connection.all(pending, &[&table, &publication, &add]).await;
-        let (verb, mut attempts) = (if add { "ADD" } else { "DROP" }, 1..ATTEMPTS);
-        while let Some(row) = pending().await?.first() {
-            let name: &str = row.get(0);
-            let sql = format!("BEGIN; ALTER PUBLICATION {} {verb} TABLE ONLY {name}", identifier(&publication));
-            let error = match connection.execute(&sql).await {
-                Ok(()) if pending().await?.is_empty() => return connection.execute("COMMIT").await,
-                Ok(()) => Error::data(format!("another table has taken the name {name}")).help("run inlet again"),
-                Err(error) => error,
-            };
+    async fn alter(
+        &self,
+        connection: &Connection,
+        watch: &Watch,
+        table: u32,
+        published: Published,
+        add: bool,
+    ) -> Result<()> {
+        let mut attempts = 1..ATTEMPTS;
+        while let Err(error) = watch.retry(connection, || self.alter_once(connection, table, published, add)).await {
             connection.execute("ROLLBACK").await?;
             if error.kind() != Kind::Data || attempts.next().is_none() {
                 return Err(error);
@@ -220,6 +208,53 @@ impl Publication {
         }
         Ok(())
     }
+
+    /// Altering a publication locks it, and the guard needs that lock within a migration. So the table is locked first,
+    /// and the publication only for one round trip.
+    async fn alter_once(&self, connection: &Connection, table: u32, published: Published, add: bool) -> Result<()> {
+        let (publication, needs_identity) = (self.name_for(published), add && published == Published::AllChanges);
+        // Returns the table's name as long as the change is yet to be made, and whether this user may lock the table.
+        let pending = format!(
+            "SELECT format('%s.%I', relnamespace::regnamespace, relname), has_table_privilege(oid, 'UPDATE') IS TRUE
+             FROM pg_class t
+             WHERE oid = $1 AND relpersistence = 'p' AND NOT ($4 AND EXISTS ({})) AND $3 <> EXISTS (
+                 SELECT FROM pg_publication_rel r JOIN pg_publication p ON p.oid = r.prpubid
+                 WHERE p.pubname = $2 AND r.prrelid = t.oid)",
+            without_identity("SELECT $1::oid")
+        );
+        let parameters: [&(dyn ToSql + Sync); 4] = [&table, &publication, &add, &needs_identity];
+        let Some(row) = connection.all(&pending, &parameters).await?.pop() else { return Ok(()) };
+        let name: &str = row.get(0);
+        let mut begin = "BEGIN ISOLATION LEVEL READ COMMITTED;".to_owned();
+        if row.get(1) {
+            begin += &format!("LOCK ONLY {name} IN SHARE UPDATE EXCLUSIVE MODE;");
+            if needs_identity {
+                // This keeps the identities of its partitions as they are.
+                begin += &format!("LOCK {name} IN ACCESS SHARE MODE");
+            }
+        }
+        connection.execute(&begin).await?;
+        match connection.all(&pending, &parameters).await?.pop() {
+            None => connection.execute("ROLLBACK").await,
+            Some(locked) if locked.get::<_, &str>(0) == name => {
+                let (publication, verb) = (identifier(&publication), if add { "ADD" } else { "DROP" });
+                connection.execute(&format!("ALTER PUBLICATION {publication} {verb} TABLE ONLY {name}; COMMIT")).await
+            }
+            Some(_) => Err(Error::data(format!("another table has taken the name {name}")).help("run inlet again")),
+        }
+    }
+}
+
+/// A query that has a row if one of the tables whose oids `tables` selects, or a partition of one, has no identity.
+fn without_identity(tables: &str) -> String {
+    format!(
+        "WITH RECURSIVE tree (oid) AS (
+             {tables}
+             UNION ALL
+             SELECT p.oid FROM tree JOIN pg_inherits i ON i.inhparent = tree.oid
+             JOIN pg_class p ON p.oid = i.inhrelid AND p.relispartition)
+         SELECT FROM tree JOIN pg_class c USING (oid) WHERE {LACKS_IDENTITY} LIMIT 1"
+    )
 }
 
 fn denied(error: Error, remedy: &str) -> Error {

@@ -3,8 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use tokio::sync::OnceCell;
+
 use super::connection::Connection;
 use super::difference::derive;
+use super::guard;
 use super::log::PostgresLog;
 use super::lsn::Lsn;
 use super::polling::Poller;
@@ -13,6 +16,7 @@ use super::selection::{self, Selected, Selection};
 use super::slot::Slot;
 use super::snapshot::Snapshot;
 use super::table::Table;
+use super::watch::{Watch, Watcher};
 use crate::changelog::{Change, TableId};
 use crate::error::{Error, Result};
 use crate::sources::database::{Server, Tables};
@@ -20,6 +24,11 @@ use crate::sources::database::{Server, Tables};
 pub struct Reviewer {
     pub server: Arc<Server>,
     pub connection: Connection,
+    /// For the statements on that connection that lock a table.
+    pub watch: Watch,
+    pub watcher: Watcher,
+    /// Set once this run has installed the guard, or has found that it need not or may not.
+    guard: OnceCell<()>,
     publication: Publication,
     /// The version of the publication that the slot has been read under.
     publication_version: String,
@@ -46,9 +55,13 @@ impl Reviewer {
         publication_version: String,
         poller: Poller,
     ) -> Self {
+        let watcher = Watcher::new(server.clone());
         Self {
             server,
             connection,
+            watch: watcher.watch(),
+            watcher,
+            guard: OnceCell::new(),
             publication,
             publication_version,
             names: BTreeMap::new(),
@@ -197,7 +210,9 @@ impl Reviewer {
         }
         // A partition or a child that has no page and was never truncated has brought no rows.
         for added in table.storage.iter().filter(|it| known.storage.iter().all(|known| known.oid != it.oid)) {
-            let empty = self.connection.one("SELECT pg_relation_size($1::oid) = 0 IS TRUE", &[&added.oid]).await?;
+            let is_empty =
+                || async { self.connection.one("SELECT pg_relation_size($1::oid) = 0 IS TRUE", &[&added.oid]).await };
+            let empty = self.watch.retry(&self.connection, is_empty).await?;
             if added.file != added.oid || !empty.get::<_, bool>(0) {
                 return Ok(Some("a partition or a child table was added, and may have brought rows"));
             }
@@ -251,12 +266,16 @@ impl Reviewer {
 
     /// Reads the catalog, and brings inlet's own publications into line with it.
     async fn select(&self, tables: &Tables<PostgresLog>) -> Result<Selection> {
-        let Self { connection, server, publication, .. } = self;
+        let Self { connection, watch, server, publication, .. } = self;
         let followed = BTreeSet::from_iter(tables.ids());
-        let mut selection = selection::read(connection, server, publication, &followed).await?;
+        let read = || selection::read(connection, server, publication, &followed);
+        let mut selection = watch.retry(connection, read).await?;
         self.require_same_publication(&selection.publication.version)?;
-        if publication.ours && selection.publish(connection, server, publication).await? {
-            selection = selection::read(connection, server, publication, &followed).await?;
+        if publication.ours {
+            self.guard.get_or_try_init(|| guard::install(connection)).await?;
+            if selection.publish(connection, watch, server, publication).await? {
+                selection = watch.retry(connection, read).await?;
+            }
         }
         match selection.refusals.pop() {
             Some(refusal) => Err(refusal),

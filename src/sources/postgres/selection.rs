@@ -7,6 +7,7 @@ use super::connection::{Connection, identifier, qualified};
 use super::publication::{Contents, Publication, Published};
 use super::snapshot::Snapshot;
 use super::table::Table;
+use super::watch::Watch;
 use crate::changelog::TableId;
 use crate::error::{Error, Result};
 use crate::sources::database::Server;
@@ -181,7 +182,13 @@ impl Selection {
 
     /// Gives inlet's own publications the entries that the selected tables need, and no others. Returns whether they
     /// had to be changed.
-    pub async fn publish(&self, connection: &Connection, server: &Server, publication: &Publication) -> Result<bool> {
+    pub async fn publish(
+        &self,
+        connection: &Connection,
+        watch: &Watch,
+        server: &Server,
+        publication: &Publication,
+    ) -> Result<bool> {
         // A child is wanted by its parent too, and goes where more of it is published.
         let mut wanted = BTreeMap::new();
         for (id, selected) in &self.selected {
@@ -195,14 +202,14 @@ impl Selection {
         // and that has lost its identity.
         for (&(oid, published), entry) in &self.publication.entries {
             if entry.is_filtered || wanted.get(&oid).is_none_or(|wanted| wanted.0 != published) {
-                publication.remove(connection, oid, published).await?;
+                publication.remove(connection, watch, oid, published).await?;
                 has_changed = true;
             }
         }
         for (oid, (published, id, selected)) in wanted {
             if self.publication.entries.get(&(oid, published)).is_none_or(|entry| entry.is_filtered) {
                 selected.require_readable(id, server)?;
-                let added = publication.add(connection, oid, published).await;
+                let added = publication.add(connection, watch, oid, published).await;
                 added.map_err(|error| error.within(format!("cannot publish {id}")))?;
                 has_changed = true;
             }

@@ -109,6 +109,11 @@ impl Table {
         format!("{}{}", if self.partitioned || self.has_children { "" } else { "ONLY " }, qualified(id))
     }
 
+    /// Takes the locks that reading the table needs. Unlike `LOCK`, it needs only a grant on some column.
+    pub fn locking_query(&self, id: &TableId) -> String {
+        format!("SELECT FROM {} LIMIT 0", self.relation(id))
+    }
+
     /// For a polled table: whether updates and deletes are taken from the log all the same.
     pub fn follows_whole_rows(&self) -> bool {
         let mut generations = self.columns.iter().filter_map(|column| column.generation.as_ref());

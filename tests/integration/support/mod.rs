@@ -15,6 +15,7 @@ mod readers;
 mod resident;
 mod secrets;
 mod servers;
+mod session;
 
 use std::io::Write;
 use std::path::PathBuf;
@@ -38,6 +39,7 @@ pub use readers::{
 };
 pub use secrets::{assert_no_secrets, files_below, find_secrets};
 pub use servers::{Engine, Server, start_minio};
+pub use session::Session;
 
 pub const PASSWORD: &str = "hunter2-Zq";
 

@@ -1,0 +1,137 @@
+//! Reads the rows of a query with binary `COPY`, and remembers how far it has got.
+
+use bytes::{Buf, Bytes, BytesMut};
+use futures::TryStreamExt;
+use tokio_postgres::types::{IsNull, Kind, ToSql, Type, to_sql_checked};
+
+use super::checksum::Checksum;
+use super::connection::{Connection, identifier, output_text};
+use super::log::PostgresLog;
+use super::table::Table;
+use super::{binary_values, text_values};
+use crate::changelog::{Datum, RowKind};
+use crate::error::{Error, Result};
+use crate::sources::database::{Bound, CopyJob};
+use crate::sources::rows::Rows;
+
+const SIGNATURE: &[u8] = b"PGCOPY\n\xff\r\n\0\0\0\0\0\0\0\0\0";
+const TRAILER: &[u8] = b"\xff\xff";
+
+/// The table's columns, each in the form that the reader decodes.
+pub fn select_list(table: &Table) -> String {
+    let columns = table.columns.iter().map(|column| match (identifier(&column.name), column.mapping.copied_as_text) {
+        (name, true) => output_text(&name),
+        (name, false) => name,
+    });
+    // Aliases keep ORDER BY on the key itself, even where the key is selected as text.
+    Vec::from_iter(columns.enumerate().map(|(index, column)| format!("{column} AS \" {index}\""))).join(", ")
+}
+
+pub struct CopyReader<'a> {
+    connection: &'a Connection,
+    table: &'a Table,
+    /// How many rows it has read, over all queries.
+    pub rows: u64,
+    /// The sum of their hashes, if the queries have each row's hash after the table's columns.
+    pub checksum: Checksum,
+    last_row: Option<Bytes>,
+}
+
+impl<'a> CopyReader<'a> {
+    pub fn new(connection: &'a Connection, table: &'a Table) -> Self {
+        Self { connection, table, rows: 0, checksum: Checksum::default(), last_row: None }
+    }
+
+    /// If this is cancelled, the job has exactly the rows that are counted here.
+    pub async fn read(&mut self, query: &str, job: &mut CopyJob<PostgresLog>) -> Result<()> {
+        let connection = self.connection;
+        let messages = connection.client.copy_out(&format!("COPY ({query}) TO STDOUT (FORMAT binary)")).await;
+        let mut messages = std::pin::pin!(messages.map_err(|error| connection.failure(error))?);
+        // The server sends each row as one message, and the trailer as another.
+        while let Some(mut message) = messages.try_next().await.map_err(|error| connection.failure(error))? {
+            if message.starts_with(SIGNATURE) {
+                message.advance(SIGNATURE.len());
+            }
+            if message == TRAILER {
+                continue;
+            }
+            self.checksum = self.checksum + read_row(self.table, &message, &mut job.rows)?;
+            self.rows += 1;
+            self.last_row = Some(message);
+            if job.rows.builder.is_full() {
+                job.send_rows().await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The key of the last row, as the server spells it.
+    pub async fn last_key(&self) -> Result<Option<Bound>> {
+        let Some(row) = &self.last_row else { return Ok(None) };
+        let mut row = row.get(size_of::<i16>()..).ok_or_else(malformed)?;
+        let values = self.table.columns.iter().map(|_| next_value(&mut row)).collect::<Result<Vec<_>>>()?;
+        let mut key = Vec::new();
+        for &index in &self.table.key {
+            let (column, value) = (&self.table.columns[index], values[index].ok_or_else(malformed)?);
+            let type_oid = if column.mapping.copied_as_text { Type::TEXT.oid() } else { column.type_oid };
+            let kind = Type::new(String::new(), type_oid, Kind::Simple, String::new());
+            let rows = self.connection.client.query_typed("SELECT format('%s', $1)", &[(&Binary(value), kind)]).await;
+            let rows = rows.map_err(|error| self.connection.failure(error))?;
+            key.push(rows.first().ok_or_else(malformed)?.get(0));
+        }
+        Ok(Some(key))
+    }
+}
+
+/// A value of any type, as the server has sent it.
+#[derive(Debug)]
+struct Binary<'a>(&'a [u8]);
+
+impl ToSql for Binary<'_> {
+    fn to_sql(&self, _: &Type, out: &mut BytesMut) -> Result<IsNull, Box<dyn std::error::Error + Sync + Send>> {
+        out.extend_from_slice(self.0);
+        Ok(IsNull::No)
+    }
+
+    fn accepts(_: &Type) -> bool {
+        true
+    }
+
+    to_sql_checked!();
+}
+
+fn malformed() -> Error {
+    Error::internal("the server sent a COPY row of an unexpected form")
+}
+
+/// `None` is NULL.
+#[inline(always)]
+fn next_value<'a>(row: &mut &'a [u8]) -> Result<Option<&'a [u8]>> {
+    match usize::try_from(row.try_get_i32().map_err(|_| malformed())?) {
+        Ok(length) => row.split_off(..length).map(Some).ok_or_else(malformed),
+        Err(_) => Ok(None),
+    }
+}
+
+/// Returns the row's hash, if it has one.
+fn read_row(table: &Table, mut row: &[u8], rows: &mut Rows) -> Result<Checksum> {
+    let has_hash = match row.try_get_i16() {
+        Ok(count) if count as usize == table.columns.len() => false,
+        Ok(count) if count as usize == table.columns.len() + 1 => true,
+        _ => return Err(malformed()),
+    };
+    for (index, column) in table.columns.iter().enumerate() {
+        let decode = if column.mapping.copied_as_text { text_values::decode } else { binary_values::decode };
+        let value = match next_value(&mut row)? {
+            Some(value) => decode(&column.mapping.lake, value),
+            None => Ok(Datum::Null),
+        };
+        rows.put(index, value)?;
+    }
+    rows.builder.end_row(RowKind::Insert);
+    match (has_hash, row) {
+        (false, []) => Ok(Checksum::default()),
+        (true, [0, 0, 0, 8, hash @ ..]) => Ok(Checksum(u64::from_be_bytes(hash.try_into().map_err(|_| malformed())?))),
+        _ => Err(malformed()),
+    }
+}

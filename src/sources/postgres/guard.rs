@@ -1,0 +1,111 @@
+//! The guard: an event trigger that keeps inlet's own publications from failing the application's statements.
+//!
+//! Postgres refuses to update a published table that has no replica identity. When a migration takes one away, the guard
+//! takes the table out of the publication, in the migration's own transaction. The pipeline then finds the table's
+//! entry gone before its next checkpoint, and copies the table again.
+//!
+//! A database has one guard, for all of its pipelines. It depends on no publication, table or role of theirs.
+
+use std::time::Duration;
+
+use super::connection::Connection;
+use super::publication::LACKS_IDENTITY;
+use crate::error::{Kind, Result};
+use crate::findings::Findings;
+
+const INSTALL: &str = include_str!("guard.sql");
+const DROP_TRIGGERS: &str = "DROP EVENT TRIGGER IF EXISTS inlet_guard, inlet_guard_unlogged";
+const DROP_FUNCTION: &str = "DROP FUNCTION inlet_guard.keep_tables_writable(); DROP SCHEMA inlet_guard";
+/// A statement that has just looked the triggers up would fail if their function were gone.
+const PAUSE_BETWEEN_DROPS: Duration = Duration::from_secs(1);
+/// Hosted servers have no superusers, but let the members of one role create event triggers.
+const STATE: &str = "
+    SELECT (SELECT evtenabled <> 'D' FROM pg_event_trigger WHERE evtname = 'inlet_guard'),
+           current_setting('is_superuser')::bool OR EXISTS (
+               SELECT FROM pg_roles WHERE pg_has_role(oid, 'USAGE')
+               AND rolname IN ('rds_superuser', 'cloudsqlsuperuser', 'alloydbsuperuser', 'azure_pg_admin', 'neon_superuser'))";
+/// If the function exists and no pipeline has publications, this says whether the user may drop it.
+const UNUSED: &str = "
+    SELECT pg_has_role(f.proowner, 'USAGE') FROM pg_proc f JOIN pg_namespace n ON n.oid = f.pronamespace
+    WHERE n.nspname = 'inlet_guard' AND f.proname = 'keep_tables_writable' AND NOT EXISTS (
+        SELECT FROM pg_publication main JOIN pg_publication inserts ON inserts.pubname = main.pubname || '_inserts'
+        WHERE starts_with(main.pubname, 'inlet_'))";
+const RISK: &str = "a migration that takes a table's replica identity away can make the application's updates fail";
+
+enum State {
+    Enabled,
+    Disabled,
+    Installable,
+    NeedsAdministrator,
+}
+
+async fn state(connection: &Connection) -> Result<State> {
+    let row = connection.one(STATE, &[]).await?;
+    Ok(match (row.get(0), row.get(1)) {
+        (Some(true), _) => State::Enabled,
+        (Some(false), _) => State::Disabled,
+        (None, true) => State::Installable,
+        (None, false) => State::NeedsAdministrator,
+    })
+}
+
+/// The statements that install the guard, on one line.
+fn script() -> String {
+    let sql = INSTALL.replace("LACKS_IDENTITY", &format!("\n{LACKS_IDENTITY}"));
+    Vec::from_iter(sql.lines().map(str::trim).filter(|line| !line.is_empty() && !line.starts_with("--"))).join(" ")
+}
+
+/// Installs the guard if the database has none and the user may. A pipeline runs without it too.
+pub async fn install(connection: &Connection) -> Result<()> {
+    match state(connection).await? {
+        State::Enabled | State::Disabled => {}
+        State::NeedsAdministrator => tracing::info!("{RISK}; `inlet check` prints an event trigger that prevents this"),
+        State::Installable => match connection.execute(&script()).await {
+            Ok(()) => tracing::info!("installed the event trigger inlet_guard"),
+            Err(error) if error.kind() == Kind::Unreachable => return Err(error),
+            Err(error) => {
+                connection.execute("ROLLBACK").await?;
+                // Another pipeline may have installed it at the same moment.
+                if !matches!(state(connection).await?, State::Enabled) {
+                    tracing::warn!("cannot install the event trigger inlet_guard, so {RISK}: {error}");
+                }
+            }
+        },
+    }
+    Ok(())
+}
+
+pub async fn advise(connection: &Connection, findings: &mut Findings) -> Result<()> {
+    match state(connection).await? {
+        State::Enabled => findings.fine("the event trigger inlet_guard keeps migrations from failing updates"),
+        State::Installable => findings.fine("the user may install the event trigger inlet_guard"),
+        State::Disabled => findings.warn(
+            format!("the event trigger inlet_guard is disabled, so {RISK}"),
+            "have a superuser run `ALTER EVENT TRIGGER inlet_guard ENABLE ALWAYS`",
+        ),
+        State::NeedsAdministrator => findings.warn(
+            format!("the user may not install the event trigger inlet_guard, so {RISK}"),
+            format!("in this database, have a superuser run `{}`", script()),
+        ),
+    }
+    Ok(())
+}
+
+/// Removes the guard once the last pipeline's publications are gone. Returns what the user should know of that.
+pub async fn remove_if_unused(connection: &Connection) -> Result<Option<String>> {
+    let Some(unused) = connection.all(UNUSED, &[]).await?.pop() else { return Ok(None) };
+    if !unused.get::<_, bool>(0) {
+        return Ok(Some(format!(
+            "left the event trigger inlet_guard, which another role installed and no pipeline needs; \
+             to remove it, have a superuser run `{DROP_TRIGGERS}; {DROP_FUNCTION}`"
+        )));
+    }
+    connection.execute(DROP_TRIGGERS).await?;
+    tokio::time::sleep(PAUSE_BETWEEN_DROPS).await;
+    // A pipeline that has started meanwhile has installed the guard anew.
+    if connection.all(UNUSED, &[]).await?.is_empty() {
+        return Ok(None);
+    }
+    connection.execute(DROP_FUNCTION).await?;
+    Ok(Some("dropped the event trigger inlet_guard".into()))
+}

@@ -1,0 +1,130 @@
+//! Copies a table in one snapshot. A table without a key needs that, and so does a polled one, whose checksum must be
+//! that of the copied rows.
+//!
+//! When a migration waits for the table, the copy gives up its lock and keeps its snapshot. In one snapshot, a scan of
+//! the same files returns the same rows in the same order. So the copy then passes over as many rows as it has read,
+//! unless the migration has changed the table's files or columns.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use tokio::time::Instant;
+
+use super::checksum::{Scan, row_hash};
+use super::connection::{Connection, identifier, qualified};
+use super::copy_reader::{CopyReader, select_list};
+use super::log::PostgresLog;
+use super::polling::CopyResult;
+use super::snapshot::Snapshot;
+use super::table::Table;
+use super::watch::{Waiter, Watcher};
+use crate::changelog::TableId;
+use crate::error::Result;
+use crate::sources::database::CopyJob;
+
+/// The settings make each scan start at the table's first page. Rolling back to the savepoint releases the table's lock.
+const BEGIN: &str = "
+    BEGIN ISOLATION LEVEL REPEATABLE READ;
+    SET LOCAL synchronize_seqscans = off; SET LOCAL max_parallel_workers_per_gather = 0;
+    SET LOCAL enable_seqscan = on; SET LOCAL enable_indexonlyscan = off;
+    SAVEPOINT unlocked;";
+/// For the table with this name and each that holds rows of it: its oid, whether it is foreign, and facts about it.
+const LAYOUT: &str = "
+    WITH RECURSIVE tree (oid, attached) AS (
+        SELECT to_regclass($1)::oid, ''
+        UNION
+        SELECT i.inhrelid, concat(i.xmin, i.inhdetachpending) FROM pg_inherits i JOIN tree ON i.inhparent = tree.oid)
+    SELECT c.oid, c.relkind = 'f', array_agg(concat('file ', c.relfilenode, ' attached ', tree.attached)) || ARRAY(
+        SELECT concat('column ', attnum, ' type ', atttypid, ' name ', attname) FROM pg_attribute
+        WHERE attrelid = c.oid AND attnum > 0 AND attname = ANY ($2::text[]) AND c.oid = to_regclass($1))
+    FROM tree JOIN pg_class c USING (oid) GROUP BY c.oid, c.relkind";
+
+/// With a `result`, it also computes the table's checksum.
+pub async fn copy(
+    connection: &Connection,
+    watcher: &Watcher,
+    table: &Table,
+    mut job: CopyJob<PostgresLog>,
+    result: Option<CopyResult>,
+) -> Result<()> {
+    let (id, watch) = (job.table.clone(), watcher.watch());
+    let relation = table.relation(&id);
+    // A rewrite would show an older snapshot an empty table, so the lock comes first. It blocks no write. A user with
+    // grants on single columns can take it only by a query, and so has to look for a rewrite afterwards.
+    let may_lock = "SELECT has_table_privilege($1::oid, 'SELECT') IS TRUE";
+    let mut is_locked: bool = connection.one(may_lock, &[&table.oid]).await?.get(0);
+    let begin = match is_locked {
+        true => format!("{BEGIN} LOCK {relation} IN ACCESS SHARE MODE"),
+        false => format!("BEGIN; {}; COMMIT; {BEGIN}", table.locking_query(&id)),
+    };
+    let layout = loop {
+        let start = async {
+            connection.execute(&begin).await?;
+            job.take_snapshot(Snapshot::of(connection)).await
+        };
+        match watch.run(connection, start).await? {
+            Ok(()) => break Layout::read(connection, &id, table).await?,
+            Err(_) => connection.execute("ROLLBACK").await?,
+        }
+    };
+
+    let names = Vec::from_iter(table.columns.iter().map(|column| identifier(&column.name))).join(", ");
+    let columns = select_list(table) + &result.as_ref().map(|_| format!(", {}", row_hash(table))).unwrap_or_default();
+    let (began, mut reader) = (Instant::now(), CopyReader::new(connection, table));
+    let obstacle = loop {
+        let read_rest = async {
+            if !is_locked {
+                connection.execute(&table.locking_query(&id)).await?;
+                let now = Layout::read(watcher.connection().await?, &id, table).await?;
+                if !layout.has_same_rows_as(&now, connection).await? {
+                    return Ok(Some("a migration changed it during its copy"));
+                }
+            }
+            let rest = match reader.rows {
+                0 => relation.clone(),
+                _ if layout.has_foreign_table => return Ok(Some("its copy gave way to a migration")),
+                read => format!("(SELECT {names} FROM {relation} OFFSET {read}) rest"),
+            };
+            reader.read(&format!("SELECT {columns} FROM {rest}"), &mut job).await.map(|()| None)
+        };
+        match watch.run(connection, read_rest).await? {
+            Ok(obstacle) => break obstacle,
+            Err(Waiter::ForTransaction) => break Some("its copy gave way to a migration that waited for its snapshot"),
+            Err(Waiter::ForLock) => connection.execute("ROLLBACK TO unlocked").await?,
+        }
+        is_locked = false;
+    };
+    // The lake can keep the last rows waiting.
+    connection.execute("ROLLBACK").await?;
+    if let Some(reason) = obstacle {
+        return job.abandon(reason).await;
+    }
+    if let Some(result) = result {
+        result.get_or_init(|| Scan { checksum: reader.checksum, took: began.elapsed(), ended: Instant::now() });
+    }
+    job.end_chunk(None).await.map(drop)
+}
+
+/// What the rows of a scan and their order depend on, beside its snapshot.
+struct Layout {
+    /// By the oid of the table, and of each partition or child.
+    facts: BTreeMap<u32, BTreeSet<String>>,
+    /// A foreign table need not return its rows in the same order again.
+    has_foreign_table: bool,
+}
+
+impl Layout {
+    async fn read(connection: &Connection, id: &TableId, table: &Table) -> Result<Self> {
+        let names = Vec::from_iter(table.columns.iter().map(|column| column.name.as_str()));
+        let rows = connection.all(LAYOUT, &[&qualified(id), &names]).await?;
+        let facts = rows.iter().map(|row| (row.get(0), BTreeSet::from_iter(row.get::<_, Vec<String>>(2)))).collect();
+        Ok(Self { facts, has_foreign_table: rows.iter().any(|row| row.get(1)) })
+    }
+
+    /// A partition or a child that was created after the snapshot has no rows in it.
+    async fn has_same_rows_as(&self, now: &Self, in_snapshot: &Connection) -> Result<bool> {
+        let added = Vec::from_iter(now.facts.keys().filter(|oid| !self.facts.contains_key(oid)));
+        let older = in_snapshot.all("SELECT FROM pg_class WHERE oid = ANY ($1)", &[&added]).await?;
+        let is_kept = |(oid, facts)| now.facts.get(oid) == Some(facts);
+        Ok(!self.facts.is_empty() && older.is_empty() && self.facts.iter().all(is_kept))
+    }
+}

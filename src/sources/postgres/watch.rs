@@ -1,0 +1,122 @@
+//! Has inlet's statements give way to the application's.
+//!
+//! Even a reader's lock holds up a migration, and every statement on the table then queues behind the migration. So while
+//! one of inlet's statements lasts, another connection keeps asking whether a session waits for it, and cancels it if so.
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::runtime::Handle;
+use tokio::sync::OnceCell;
+
+use super::connection::Connection;
+use crate::error::{Error, Result};
+use crate::sources::database::Server;
+
+/// This is well below the default `deadlock_timeout`, so a migration does not become the victim of a deadlock either.
+const LOOK_EVERY: Duration = Duration::from_millis(150);
+/// NULL if nobody waits. Two of inlet's own sessions would only keep giving way to each other.
+const WAITERS: &str = "
+    SELECT bool_or(locktype = 'virtualxid') FROM pg_locks l
+    WHERE CASE WHEN NOT granted AND locktype IN ('relation', 'object', 'virtualxid') THEN $1 = ANY (pg_blocking_pids(pid)) END
+      AND NOT EXISTS (SELECT FROM pg_stat_activity a WHERE a.pid = l.pid AND a.application_name = 'inlet')";
+
+/// What another session waits for.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Waiter {
+    ForLock,
+    /// `CREATE INDEX CONCURRENTLY` and its like wait until older transactions have ended, whatever those have locked.
+    ForTransaction,
+}
+
+/// The connection that watches the others of a run. It is opened when a statement first lasts long enough to need it.
+#[derive(Clone)]
+pub struct Watcher {
+    server: Arc<Server>,
+    /// A connection lasts only as long as the runtime that has opened it, and each copy has a runtime of its own.
+    runtime: Handle,
+    connection: Arc<OnceCell<Connection>>,
+}
+
+impl Watcher {
+    pub fn new(server: Arc<Server>) -> Self {
+        Self { server, runtime: Handle::current(), connection: Arc::default() }
+    }
+
+    pub fn server(&self) -> &Server {
+        &self.server
+    }
+
+    pub fn watch(&self) -> Watch {
+        Watch { watcher: self.clone(), pid: OnceCell::new() }
+    }
+
+    /// It is never in a transaction. Only queries that cannot wait for a lock may run on it.
+    pub async fn connection(&self) -> Result<&Connection> {
+        if let Some(connection) = self.connection.get() {
+            return Ok(connection);
+        }
+        let Self { server, connection, .. } = self.clone();
+        let open = async move { connection.get_or_try_init(|| Connection::open(&server)).await.map(drop) };
+        self.runtime.spawn(open).await.map_err(Error::internal)??;
+        self.connection.get().ok_or_else(|| Error::internal("the watcher has no connection"))
+    }
+}
+
+/// Watches one connection, which must be the same in all calls.
+pub struct Watch {
+    watcher: Watcher,
+    pid: OnceCell<i32>,
+}
+
+impl Watch {
+    /// Runs `work` until it ends, or until a session waits for the connection. In that case `work` is dropped and its
+    /// statement is cancelled. If a transaction is open, the caller has to roll it back, at least to a savepoint.
+    pub async fn run<T>(
+        &self,
+        connection: &Connection,
+        work: impl Future<Output = Result<T>>,
+    ) -> Result<Result<T, Waiter>> {
+        let own_pid = || async { connection.one("SELECT pg_backend_pid()", &[]).await.map(|row| row.get(0)) };
+        let pid = *self.pid.get_or_try_init(own_pid).await?;
+        let waiter = tokio::select! {
+            biased;
+            outcome = work => return outcome.map(Ok),
+            waiter = self.next_waiter(pid) => waiter?,
+        };
+        // The empty query is answered once the statement has ended. A signal is lost if the statement has yet to begin.
+        let mut idle = pin!(connection.execute(""));
+        loop {
+            self.watcher.connection().await?.one("SELECT pg_cancel_backend($1)", &[&pid]).await?;
+            // The signal can also hit the empty query. A lost connection fails the caller's next statement.
+            if tokio::time::timeout(LOOK_EVERY, &mut idle).await.is_ok() {
+                return Ok(Err(waiter));
+            }
+        }
+    }
+
+    /// Runs `work`, and starts it over each time that it has given way. No transaction may be open before it.
+    pub async fn retry<T, Work>(&self, connection: &Connection, work: impl Fn() -> Work) -> Result<T>
+    where
+        Work: Future<Output = Result<T>>,
+    {
+        loop {
+            match self.run(connection, work()).await? {
+                Ok(result) => return Ok(result),
+                Err(_) => connection.execute("ROLLBACK").await?,
+            }
+        }
+    }
+
+    async fn next_waiter(&self, pid: i32) -> Result<Waiter> {
+        loop {
+            tokio::time::sleep(LOOK_EVERY).await;
+            match self.watcher.connection().await?.one(WAITERS, &[&pid]).await?.get(0) {
+                Some(true) => return Ok(Waiter::ForTransaction),
+                Some(false) => return Ok(Waiter::ForLock),
+                None => {}
+            }
+        }
+    }
+}
