@@ -8,6 +8,7 @@ use super::types::Mapping;
 use crate::changelog::{Column, Datum, Origin, TableId, TableSchema};
 use crate::sources::database::Shape;
 use crate::sources::mapping::Declared;
+use crate::sources::masks::Identity;
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Table {
@@ -141,6 +142,10 @@ impl Shape for Table {
 
     fn is_polled(&self) -> bool {
         self.polled
+    }
+
+    fn identity(&self) -> Option<Identity> {
+        Some(Identity { table: self.oid, columns: self.columns.iter().map(|column| column.number).collect() })
     }
 
     fn origins(&self, before: &Self) -> Vec<Origin> {
