@@ -9,7 +9,9 @@ use crate::error::Result;
 use crate::host::{Host, Millis};
 use crate::pipeline::journal::{Cut, Journal, Pulse, Record};
 use crate::pipeline::{Activity, Report};
+use crate::routing::MaskReport;
 use crate::sinks::{TableCut, TableSize, TableState, ViewsCut};
+use crate::sources::masks::Treatment;
 use crate::table::format::SnapshotId;
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
@@ -42,6 +44,8 @@ pub struct Pipeline {
     pub changes_per_second: u64,
     pub dead_letters: u64,
     pub nulled_values: BTreeMap<String, u64>,
+    /// Whether each is hashed or excluded, by the source's `db.table.column`.
+    pub hidden_columns: BTreeMap<String, Treatment>,
     pub warnings: Vec<String>,
     pub tables: Vec<Table>,
 }
@@ -83,6 +87,8 @@ impl Pipeline {
         let is_torn_down = alive.is_empty() && last_word.is_some_and(|pulse| pulse.activity == Activity::TornDown);
         let held = alive.iter().filter_map(|pulse| pulse.held_log_bytes).max().or(report.held_log_bytes);
         let tables = Vec::from_iter(cut.iter().flat_map(|cut| &cut.tables).map(|table| Table::new(table, report)));
+        // A record that this release cannot read stops the pipeline, which then says so.
+        let masks = MaskReport::of(record.routing.as_ref()).unwrap_or_default();
         Self {
             name: name.to_owned(),
             source: record.source_type.clone(),
@@ -105,7 +111,8 @@ impl Pipeline {
             changes_per_second: alive.iter().map(|pulse| pulse.changes_per_second).sum(),
             dead_letters: report.dead_letters,
             nulled_values: report.nulled_values.clone(),
-            warnings: warnings(name, report, &tables),
+            hidden_columns: masks.columns,
+            warnings: [warnings(name, report, &tables), masks.warnings].concat(),
             tables,
         }
     }

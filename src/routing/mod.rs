@@ -13,6 +13,7 @@ mod expect;
 mod fingerprint;
 mod fit;
 mod letters;
+mod mask_report;
 mod masked;
 mod merge;
 mod origins;
@@ -35,6 +36,7 @@ use std::sync::Arc;
 
 pub use behavior::Behavior;
 pub use expect::{Expected, expectations};
+pub use mask_report::MaskReport;
 pub use plan::{Planned, plan};
 pub use rules::Rules;
 

@@ -26,17 +26,18 @@ type TableMasksAsList = Vec<(TableId, Arc<TableMask>)>;
 impl Rules {
     /// These rules with a checkpoint's masks, and its targets.
     pub(super) fn resumed(&self, state: Option<&SavedState>) -> Result<(Self, Vec<Target>)> {
-        let mut rules = self.clone();
-        let targets = match state.map(SavedState::read).transpose()? {
-            None => Vec::new(),
-            Some(Stored::Unmasked(targets)) => targets,
-            Some(Stored::Masked { targets, masks }) => {
-                rules.update_masks(TableMasks::from_iter(masks));
-                targets
-            }
-        };
+        let ((targets, masks), mut rules) = (read(state)?, self.clone());
+        rules.update_masks(masks);
         Ok((rules, targets))
     }
+}
+
+pub(super) fn read(state: Option<&SavedState>) -> Result<(Vec<Target>, TableMasks)> {
+    Ok(match state.map(SavedState::read).transpose()? {
+        None => Default::default(),
+        Some(Stored::Unmasked(targets)) => (targets, TableMasks::new()),
+        Some(Stored::Masked { targets, masks }) => (targets, TableMasks::from_iter(masks)),
+    })
 }
 
 impl Router {

@@ -163,6 +163,7 @@ impl Outlet {
             Change::Alter(Alteration { schema, origins }) => {
                 self.observe(table, schema, Sighting::Altered(origins)).await?;
             }
+            Change::Drop | Change::Release => self.masks.note_gone(table),
             _ => {}
         }
         self.send(Message::Change(table.clone(), change)).await

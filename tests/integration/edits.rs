@@ -33,6 +33,9 @@ fn an_edit_that_old_rows_would_not_follow_stops_until_a_choice_is_made() {
     piped.define("").try_run(&[]).failed(2, "`filter` and `projection` changed", "--on-edit");
     piped.lake.run(&["recopy", "lake", "public.t"]).succeeded();
     piped.after("");
+    // Only `--on-edit` lifts a mask.
+    assert_eq!(piped.rows("DB.t"), "1,1 2,20 3,3");
+    piped.try_run(&["--on-edit", "recopy"]).succeeded();
     assert_eq!(piped.rows("DB.t"), "1,1,a 2,20,b 3,3,c");
 }
 

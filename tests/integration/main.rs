@@ -38,6 +38,8 @@ mod keyless;
 mod large_values;
 mod ledger;
 mod limits;
+mod masks;
+mod masks_at_random;
 mod message_cases;
 mod mongodb;
 mod mongodb_sharded;

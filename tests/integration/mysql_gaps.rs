@@ -13,14 +13,6 @@ fn all_ids(database: &Database, table: &str) -> String {
     format!("SELECT id FROM {} ORDER BY id", database.lake_table(table))
 }
 
-fn purge_log(database: &Database) {
-    let files = database.execute("FLUSH BINARY LOGS; SHOW BINARY LOGS");
-    let newest = files.lines().last().unwrap().split('\t').next().unwrap();
-    wait_until("the log is purged", || {
-        database.execute(&format!("PURGE BINARY LOGS TO '{newest}'; SHOW BINARY LOGS")).lines().count() == 1
-    });
-}
-
 /// Leaves the user with these tables only.
 fn grant_only(database: &Database, tables: &[&str]) {
     let user = &database.name;
@@ -80,7 +72,7 @@ fn a_table_that_the_user_may_no_longer_see_is_not_taken_for_dropped() {
         for _ in 0..2 {
             lake.try_sync(&url, &[]).failed(1, "nor tell whether it still exists", "GRANT SELECT ON");
             assert_eq!(ids(&lake, &database, "t"), "1");
-            purge_log(&database);
+            database.purge_log();
         }
         assert!(recopies(&lake, &database, &format!("GRANT SELECT ON t TO {user}")));
     }
@@ -271,7 +263,7 @@ fn a_start_at_a_time_whose_log_is_purged_copies_the_tables() {
     let (database, lake) = (Database::new(Server::mariadb(&[])), Lake::new());
     let time =
         database.execute("CREATE TABLE t (id INT PRIMARY KEY); SELECT UNIX_TIMESTAMP(); INSERT INTO t VALUES (1);");
-    purge_log(&database);
+    database.purge_log();
     flink_types::run(
         &lake,
         &database,

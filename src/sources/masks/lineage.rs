@@ -40,13 +40,16 @@ pub fn hidden_origin<'a>(
 }
 
 /// A rename leaves a column in its place. So a column that stands where a hidden one stood may be that one, if the
-/// table has as many columns as before, or if the new name has the old one in it, as `old_ssn` has.
+/// table has as many columns as before, if the old name is gone, or if the new name has it in it, as `old_ssn` has.
 fn displaced<'a>(earlier: &'a TableMask, schema: &TableSchema, index: usize) -> Option<&'a Hidden> {
     let (was, is) = (earlier.columns.get(index)?, &schema.columns[index].name);
     let has_moved_up = earlier.columns.get(index + 1) == Some(is) && schema.column(was).is_none();
     let may_be_renamed = match schema.columns.len() == earlier.columns.len() {
         true => !has_moved_up,
-        false => !earlier.columns.contains(is) && is.to_lowercase().contains(&was.to_lowercase()),
+        false => {
+            let has_old_name_in_it = is.to_lowercase().contains(&was.to_lowercase());
+            !earlier.columns.contains(is) && (has_old_name_in_it || schema.column(was).is_none())
+        }
     };
     earlier.hidden.get(was).filter(|_| may_be_renamed)
 }

@@ -9,8 +9,6 @@ mod decide;
 mod lineage;
 mod rules;
 mod table_mask;
-#[cfg(test)]
-mod tests;
 mod unmatched;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -18,7 +16,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use globset::Glob;
 pub use rules::{ColumnRules, MaskRules, Projection, TransformRule};
-pub use table_mask::{Identity, TableMask, TableMasks, Treatment};
+pub use table_mask::{Hidden, Identity, TableMask, TableMasks, Treatment};
 use tracing::subscriber::NoSubscriber;
 
 use self::decide::Decision;
@@ -137,6 +135,22 @@ impl Masks {
         let Some(parent) = state.masks.get(from).filter(|_| from != to).cloned() else { return };
         Arc::make_mut(state.masks.entry(to.clone()).or_default()).descend_from(&parent);
         state.changed.insert(to.clone());
+    }
+
+    pub fn note_gone(&self, id: &TableId) {
+        let state = &mut *self.state();
+        if let Some(mask) = state.masks.get_mut(id) {
+            Arc::make_mut(mask).is_gone = true;
+            state.changed.insert(id.clone());
+        }
+    }
+
+    /// Whether a table is known to have hidden columns, under this name or another. Of the tables that a source finds
+    /// at one time it must send these first, because the others may be copies that have their columns' new names.
+    pub fn has_masked(&self, id: &TableId, identity: Option<&Identity>) -> bool {
+        let (state, number) = (self.state(), identity.map(|identity| identity.table));
+        let has_number = |mask: &Arc<TableMask>| mask.identity.as_ref().is_some_and(|it| Some(it.table) == number);
+        state.masks.contains_key(id) || state.masks.values().any(has_number)
     }
 
     /// Gives a table the mask for its new schema. Fails if the rules cannot be applied to it.

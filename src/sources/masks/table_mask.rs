@@ -81,6 +81,9 @@ pub struct TableMask {
     /// Whether the table is not mirrored at all, because it has inherited an exclusion for a column of its key.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_withheld: bool,
+    /// Whether the table has been dropped, or is no longer selected.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(super) is_gone: bool,
     /// The masked tables that the log has shown it to descend from, until its next schema is known.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(super) ancestors: Vec<TableMask>,
@@ -99,6 +102,11 @@ impl TableMask {
     /// The hidden columns that the table's transform does not take care of.
     pub fn enforced(&self) -> impl Iterator<Item = (&String, &Hidden)> {
         self.hidden.iter().filter(|(_, hidden)| hidden.known_as.is_none())
+    }
+
+    /// The hidden columns that the table has now.
+    pub fn present(&self) -> impl Iterator<Item = (&String, &Hidden)> {
+        self.hidden.iter().filter(|(name, _)| !self.is_gone && self.columns.contains(name))
     }
 
     /// A source cannot follow a table without its key, so that is read even for a table that is withheld.

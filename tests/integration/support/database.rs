@@ -9,7 +9,7 @@ use std::thread::JoinHandle;
 
 use serde_json::Value;
 
-use super::{Engine, PASSWORD, Server, output_of, run_with_input};
+use super::{Engine, PASSWORD, Server, output_of, run_with_input, wait_until};
 
 const SPATIAL_COLUMNS: &str = "SELECT column_name FROM information_schema.columns
     WHERE data_type REGEXP '^geom|point$|linestring|polygon' AND table_schema = DATABASE() AND table_name =";
@@ -147,6 +147,15 @@ impl Database {
             self.name,
             set('p')
         ));
+    }
+
+    /// Has MySQL forget all of its log so far, for every database.
+    pub fn purge_log(&self) {
+        let files = self.execute("FLUSH BINARY LOGS; SHOW BINARY LOGS");
+        let newest = files.lines().last().unwrap().split('\t').next().unwrap();
+        wait_until("the log is purged", || {
+            self.execute(&format!("PURGE BINARY LOGS TO '{newest}'; SHOW BINARY LOGS")).lines().count() == 1
+        });
     }
 
     pub fn tables(&self) -> Vec<String> {

@@ -1,0 +1,280 @@
+//! Columns that flags or a transform hide, and what becomes of them when the source or the rules change.
+
+use hmac::{Hmac, KeyInit, Mac};
+use mongodb::bson::doc;
+use serde_json::json;
+
+use crate::support::{Database, Lake, MongoDatabase, Piped, assert_no_secrets};
+
+pub const KEY: &str = "pepper";
+const FLAGS: [&str; 4] = ["--hash-columns", "users.ssn", "--exclude-columns", "password,*_token"];
+const USERS: &str = "
+    CREATE TABLE users (id int PRIMARY KEY, name varchar(20), ssn varchar(20), password varchar(20), api_token text);
+    INSERT INTO users VALUES (1, 'ann', 'SECRET-1', 'SECRET-2', 'SECRET-3'), (2, 'bob', NULL, NULL, NULL);";
+const PROJECTION: &str = "transform: [{source-table: DB.users, projection: 'id, name, HASH(ssn) AS ssn'}]";
+
+pub fn hash(text: &str) -> String {
+    let mac = Hmac::<sha2::Sha256>::new_from_slice(KEY.as_bytes()).unwrap().chain_update(text).finalize();
+    mac.into_bytes().iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+fn keyed_lake() -> Lake {
+    let mut lake = Lake::new();
+    lake.environment.push(("INLET_HASH_KEY", KEY.into()));
+    lake
+}
+
+pub fn keyed(database: Database, sql: &str) -> Piped {
+    let mut piped = Piped::new(database, sql);
+    piped.lake.environment.push(("INLET_HASH_KEY", KEY.into()));
+    piped
+}
+
+#[track_caller]
+fn sync(piped: &Piped, sql: &str, flags: &[&str]) {
+    piped.database.execute(sql);
+    let log = piped.lake.sync(&piped.database.url(), flags);
+    assert!(!log.contains("SECRET"), "{log}");
+}
+
+fn flags_hide_columns_while_others_come_and_go(database: Database) {
+    let piped = keyed(database, &format!("{USERS} CREATE TABLE forms (id int PRIMARY KEY, ssn varchar(20));"));
+    let (lake, url) = (&piped.lake, piped.database.url());
+    sync(&piped, "INSERT INTO forms VALUES (1, 'blank');", &FLAGS);
+    assert_eq!(piped.rows("DB.users"), format!("1,ann,{} 2,bob,", hash("SECRET-1")));
+    assert_eq!(piped.rows("DB.forms"), "1,blank");
+
+    let changes = "ALTER TABLE users ADD city varchar(20), ADD reset_token text, DROP name;
+                   UPDATE users SET ssn = 'SECRET-4', city = 'Oslo', reset_token = 'SECRET-5' WHERE id = 2;";
+    sync(&piped, changes, &FLAGS);
+    let rows = format!("1,{}, 2,{},Oslo", hash("SECRET-1"), hash("SECRET-4"));
+    assert_eq!(piped.rows("DB.users"), rows);
+    assert_eq!(lake.status()["hidden_columns"][piped.database.lake_table("users.ssn")], "hash");
+
+    // The lake remembers the masks, so neither a run nor a comparison needs the flags again.
+    sync(&piped, "ALTER TABLE users RENAME COLUMN password TO pw; UPDATE users SET pw = 'SECRET-6';", &[]);
+    assert_eq!(piped.rows("DB.users"), rows);
+    lake.verify(&url, &[]).succeeded();
+    piped.database.behind_the_log("UPDATE users SET ssn = 'SECRET-7', pw = 'SECRET-8' WHERE id = 1;");
+    let differing = lake.verify(&url, &FLAGS);
+    assert!(differing.code == Some(1) && differing.stdout.contains("differs in ssn\n"), "{}", differing.stdout);
+    lake.verify(&url, &[&FLAGS[..], &["--repair"]].concat()).succeeded();
+    assert!(piped.rows("DB.users").contains(&hash("SECRET-7")));
+    assert_no_secrets(&lake.warehouse, &["SECRET", KEY]);
+}
+
+#[test]
+fn postgres_flags_hide_columns_while_others_come_and_go() {
+    flags_hide_columns_while_others_come_and_go(Database::postgres());
+}
+
+#[test]
+fn mysql_flags_hide_columns_while_others_come_and_go() {
+    flags_hide_columns_while_others_come_and_go(Database::mysql());
+}
+
+#[test]
+fn a_rule_that_would_hide_nothing_is_refused_before_anything_is_written() {
+    let piped = keyed(Database::postgres(), USERS);
+    let (lake, url) = (&piped.lake, piped.database.url());
+    let hashing = r"projection: '\*, HASH(ssn) AS ssn'";
+    for (rules, cause, remedy) in [
+        (format!("{{source-table: DB.user, {hashing}}}"), "`public.user` matches none", "`public.users`?"),
+        (
+            format!("{{source-table: 'DB.users, DB.x', {hashing}}}"),
+            "`public.x` matches none",
+            "--allow-unmatched-rules",
+        ),
+        ("{source-table: DB.user, filter: id > 1}".into(), "matches none", "did you mean"),
+        (
+            format!(r"{{source-table: DB.\.*, filter: id > 0}}, {{source-table: DB.users, {hashing}}}"),
+            "would hide",
+            "first",
+        ),
+        (
+            format!("{{source-table: DB.users, projection: 'id, ssn'}}, {{source-table: DB.users, {hashing}}}"),
+            "never",
+            "before",
+        ),
+    ] {
+        piped.define(&format!("transform: [{rules}]")).try_run(&[]).failed(2, cause, remedy);
+    }
+    lake.try_sync(&url, &["--exclude-columns", "pasword"]).failed(2, "`pasword` is to be left out", "`password`?");
+    lake.try_sync(&url, &["--hash-columns", "user.ssn"]).failed(2, "none of the source's tables", "users.ssn");
+    lake.try_sync(&url, &["--exclude-columns", ""]).failed(2, "is not like password", "correct");
+    lake.try_sync(&url, &["--exclude-columns", "id"]).failed(2, "is in the key", "--hash-columns");
+    Lake::new().try_sync(&url, &FLAGS).failed(2, "needs a key", "INLET_HASH_KEY");
+    assert!(!std::path::Path::new(&lake.warehouse).exists());
+
+    let flags = ["--hash-columns", "id,SSN", "--exclude-columns", "password,*token,cvv", "--allow-unmatched-rules"];
+    sync(&piped, "", &flags);
+    sync(&piped, "ALTER TABLE users ADD cvv text DEFAULT 'SECRET-4'; DELETE FROM users WHERE id = 2;", &flags);
+    assert_eq!(piped.rows("DB.users"), format!("{},ann,{}", hash("1"), hash("SECRET-1")));
+}
+
+#[test]
+fn a_wildcard_does_not_undo_an_earlier_mask() {
+    let piped = keyed(Database::postgres(), "CREATE TABLE t (id int PRIMARY KEY, ssn text);");
+    piped.define(r"transform: [{source-table: DB.t, projection: 'HASH(ssn) AS ssn, \*'}]");
+    piped.after("INSERT INTO t VALUES (1, 'SECRET-1');");
+    assert_eq!(piped.rows("DB.t"), format!("{},1", hash("SECRET-1")));
+}
+
+fn a_transform_outlasts_renames(database: Database) {
+    let piped = keyed(database, USERS);
+    piped.define(PROJECTION).after("");
+    piped.after("ALTER TABLE users RENAME COLUMN ssn TO tax_id; UPDATE users SET tax_id = 'SECRET-4' WHERE id = 2;");
+    let rows = format!("1,ann,{} 2,bob,{}", hash("SECRET-1"), hash("SECRET-4"));
+    assert_eq!(piped.rows("DB.users"), rows);
+    piped.after("ALTER TABLE users RENAME TO people; ALTER TABLE people RENAME COLUMN tax_id TO tin;");
+    piped.after("ALTER TABLE people ADD pin text; UPDATE people SET pin = 'SECRET-5';");
+    assert_eq!(piped.rows("DB.people"), rows);
+    piped.lake.run(&["verify", "p.yaml"]).succeeded();
+
+    // The user brings the file up to date, which changes no row.
+    piped.define(&PROJECTION.replace("users", "people")).after("DELETE FROM people WHERE id = 2;");
+    assert_eq!(piped.rows("DB.people"), format!("1,ann,{}", hash("SECRET-1")));
+    assert_no_secrets(&piped.lake.warehouse, &["SECRET"]);
+}
+
+#[test]
+fn postgres_transform_outlasts_renames() {
+    a_transform_outlasts_renames(Database::postgres());
+}
+
+#[test]
+fn mysql_transform_outlasts_renames() {
+    a_transform_outlasts_renames(Database::mysql());
+}
+
+#[test]
+fn a_lost_slot_is_no_reason_to_run_without_the_file() {
+    let piped = keyed(Database::postgres(), USERS);
+    piped.define(PROJECTION).after("");
+    piped.database.execute(
+        "SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots WHERE database = current_database()",
+    );
+    piped.lake.try_sync(&piped.database.url(), &[]).failed(2, "`projection`", "--on-edit");
+    piped.after("INSERT INTO users (id, name, password) VALUES (3, 'cy', 'SECRET-4');");
+    assert_eq!(piped.rows("DB.users"), format!("1,ann,{} 2,bob, 3,cy,", hash("SECRET-1")));
+    assert_no_secrets(&piped.lake.warehouse, &["SECRET"]);
+}
+
+#[test]
+fn a_later_table_with_a_hidden_name_gets_the_mask_until_the_user_decides() {
+    let piped = keyed(Database::postgres(), USERS);
+    let flags = ["--hash-columns", "users.ssn", "--exclude-columns", "users.password,users.api_token"];
+    sync(&piped, "", &flags);
+    let later = "CREATE TABLE backup AS SELECT id, ssn, password FROM users WHERE id = 1;
+                 CREATE TABLE weak (password text PRIMARY KEY, uses int); INSERT INTO weak VALUES ('qwerty', 9);
+                 CREATE TABLE plain (id int PRIMARY KEY, name text, note text); INSERT INTO plain VALUES (1, 'a', 'b');";
+    sync(&piped, later, &flags);
+    sync(&piped, "INSERT INTO weak VALUES ('letmein', 8);", &flags);
+    assert_eq!([piped.rows("DB.backup"), piped.rows("DB.plain")], [format!("1,{}", hash("SECRET-1")), "1,a,b".into()]);
+    assert_no_secrets(&piped.lake.warehouse, &["SECRET", "qwerty", "letmein"]);
+    piped.lake.verify(&piped.database.url(), &[]).succeeded();
+
+    let remedy = "`--reveal-columns 'public.weak.password' --on-edit recopy`";
+    assert!(piped.lake.status()["warnings"].to_string().contains(remedy));
+    sync(&piped, "", &[&flags[..], &["--reveal-columns", "public.weak.password", "--on-edit", "recopy"]].concat());
+    assert_eq!(piped.rows("DB.weak"), "letmein,8 qwerty,9");
+    assert_no_secrets(&piped.lake.warehouse, &["SECRET"]);
+}
+
+#[test]
+fn the_online_change_of_an_unrelated_table_leaves_its_columns_alone() {
+    let piped = keyed(Database::mysql(), &format!("{USERS} CREATE TABLE forms (id int PRIMARY KEY, ssn text);"));
+    sync(&piped, "INSERT INTO forms VALUES (1, 'blank');", &FLAGS);
+    sync(&piped, "CREATE TABLE _forms_new LIKE forms; INSERT INTO _forms_new SELECT * FROM forms;", &FLAGS);
+    sync(&piped, "RENAME TABLE forms TO _forms_old, _forms_new TO forms; DROP TABLE _forms_old;", &FLAGS);
+    assert_eq!(piped.rows("DB.forms"), "1,blank");
+}
+
+#[test]
+fn starting_to_hide_a_column_is_an_edit() {
+    let piped = keyed(Database::postgres(), USERS);
+    sync(&piped, "", &[]);
+    piped.lake.try_sync(&piped.database.url(), &FLAGS).failed(2, "the hidden columns", "--on-edit recopy");
+    sync(&piped, "", &[&FLAGS[..], &["--on-edit", "recopy"]].concat());
+    assert_eq!(piped.rows("DB.users"), format!("1,ann,{} 2,bob,", hash("SECRET-1")));
+    let mut other_key = piped.lake.command(&["sync", &piped.database.url(), "lake", "--once"]);
+    crate::support::Outcome::of(other_key.env("INLET_HASH_KEY", "salt"), "").failed(2, "`hash-key`", "--on-edit");
+}
+
+#[test]
+fn an_error_names_the_row_and_not_its_hidden_value() {
+    let piped = keyed(Database::postgres(), USERS);
+    let outcome =
+        piped.define("transform: [{source-table: DB.users, projection: 'id, CAST(ssn AS INT) AS n'}]").try_run(&[]);
+    assert!(!outcome.stderr.contains("SECRET"), "{}", outcome.stderr);
+    outcome.failed(1, "where id is `1`", "CAST");
+    assert_no_secrets(piped.lake.folder.path(), &["SECRET"]);
+}
+
+#[test]
+fn hidden_values_of_any_type_stay_out_of_the_unfit_column() {
+    let piped = keyed(
+        Database::postgres(),
+        "CREATE TABLE t (id int PRIMARY KEY, n numeric(5, 2), salary numeric(5, 2), born date, tags text[], pin bytea);
+         INSERT INTO t VALUES (1, 'NaN', 'NaN', '1990-02-03', '{SECRET}', 'SECRET');",
+    );
+    sync(&piped, "", &["--exclude-columns", "salary", "--hash-columns", "born,tags,pin"]);
+    let row = piped.lake.try_sql("SELECT born, pin, _unfit FROM public.t", "json").succeeded().stdout;
+    assert!(row.contains(&hash("1990-02-03")) && row.contains(&hash("SECRET")), "{row}");
+    assert!(row.contains("NaN") && !row.contains("salary"), "{row}");
+    assert_no_secrets(&piped.lake.warehouse, &["SECRET"]);
+}
+
+#[test]
+fn fields_of_messages_are_hidden_whenever_they_first_come() {
+    let lake = keyed_lake();
+    let flags = ["--primary-key", "id", "--hash-columns", "ssn", "--exclude-columns", "*_token"];
+    lake.append("in.jsonl", [json!({"id": 1, "ssn": 123456789, "api_token": "SECRET-1"})]);
+    lake.try_sync("in.jsonl", &["--hash-columns", "snn"]).failed(2, "`snn` is to be hashed", "`ssn`?");
+    lake.sync("in.jsonl", &flags);
+    lake.append("in.jsonl", [json!({"id": 2, "ssn": "SECRET-2", "Reset_Token": "SECRET-3", "city": "Oslo"})]);
+    lake.sync("in.jsonl", &flags[..2]);
+    let rows = format!("1,{}, 2,{},Oslo", hash("123456789"), hash("SECRET-2"));
+    assert_eq!(lake.sql("SELECT * FROM default.in ORDER BY id"), rows);
+    assert_no_secrets(&lake.warehouse, &["SECRET", "123456789"]);
+}
+
+#[test]
+fn a_renamed_collection_keeps_its_masks() {
+    let (database, lake) = (MongoDatabase::shared(), keyed_lake());
+    let flags = ["--hash-columns", "users.ssn", "--exclude-columns", "users.pass*"];
+    database.insert("users", [doc! {"_id": 1, "ssn": "SECRET-1", "password": "SECRET-2"}]);
+    lake.sync(&database.url(), &flags);
+    database.server.run("admin", doc! {"renameCollection": database.table("users"), "to": database.table("people")});
+    database.insert("people", [doc! {"_id": 2, "ssn": "SECRET-3", "passphrase": "SECRET-4"}]);
+    lake.sync(&database.url(), &flags);
+    let rows = lake.sql(&format!("SELECT * FROM {} ORDER BY _id", database.table("people")));
+    assert_eq!(rows, format!("1,{} 2,{}", hash("SECRET-1"), hash("SECRET-3")));
+    lake.verify(&database.url(), &flags).succeeded();
+    assert_no_secrets(&lake.warehouse, &["SECRET"]);
+}
+
+#[test]
+#[ignore = "slow tier: scripts/test --slow"]
+fn pt_online_schema_change_leaks_nothing() {
+    let flags = "  columns.hash: users.ssn\n  columns.exclude: users.password, users.api_token";
+    for rules in [PROJECTION, flags] {
+        let piped = keyed(Database::mysql(), USERS);
+        let (database, lake) = (&piped.database, &piped.lake);
+        piped.define(rules).after("");
+        let running = lake.start(&["run", "p.yaml", "--checkpoint-interval", "100ms"]);
+        let load = database.load(|n| {
+            format!("REPLACE INTO users (id, password) VALUES ({}, 'SECRET-{n}'); DO SLEEP(0.02);", n % 50 + 3)
+        });
+        let alter = |change, options| database.server.alter_online(&database.name, "users", change, options);
+        alter("ADD INDEX (name)", &["--chunk-size=1", "--sleep=0.3"]);
+        alter("CHANGE ssn tax_id varchar(30)", &["--no-check-alter", "--no-drop-old-table", "--sleep=0.3"]);
+        drop(load);
+        database.execute("UPDATE users SET tax_id = 'SECRET-9' WHERE id = 2;");
+        let query = format!("SELECT * FROM {} WHERE id = 2", database.lake_table("users"));
+        lake.wait_for(&query, &format!("2,bob,{}", hash("SECRET-9")));
+        assert!(!running.stop().contains("SECRET"));
+        lake.run(&["verify", "p.yaml"]).succeeded();
+        assert_no_secrets(&lake.warehouse, &["SECRET"]);
+    }
+}

@@ -1,0 +1,269 @@
+//! Random renames, swaps, copies, lost positions and edits of the file, after which no secret may be found anywhere.
+
+use rand::rngs::StdRng;
+use rand::seq::IndexedRandom;
+use rand::{RngExt, SeedableRng};
+
+use crate::masks::{hash, keyed};
+use crate::support::{
+    Database, Piped, Running, Server, assert_no_secrets, catalog_url, fetch, find_secrets, seed, wait_until,
+};
+
+/// Each way to hash `ssn` and to leave `card` out.
+const RULES: [&str; 3] = [
+    "transform: [{source-table: DB.people, projection: 'id, nick, HASH(ssn) AS ssn'}]",
+    r"transform: [{source-table: DB.people, projection: '\*, HASH(ssn) AS ssn, CHAR_LENGTH(card) AS card'}]",
+    "  columns.hash: people.ssn\n  columns.exclude: people.card",
+];
+/// Every fifth row becomes a dead letter.
+const CHECK: &str = r"check: [{name: c, source-table: DB.\.*, condition: id % 5 <> 0, on-failure: dead-letter}]";
+
+struct History {
+    piped: Piped,
+    rules: String,
+    random: StdRng,
+    running: Option<Running>,
+    /// All that inlet has printed or served.
+    output: String,
+    table: String,
+    /// The present names of `nick`, `ssn` and `card`.
+    columns: [String; 3],
+    /// Makes names and keys unique.
+    count: u32,
+    /// Whether a column has a name that inlet may not have seen. A copy that has only such a name tells it nothing.
+    has_unseen_name: bool,
+}
+
+impl History {
+    fn new(database: Database, rules: &str, seed: u64) -> Self {
+        let piped = keyed(
+            database,
+            "CREATE TABLE people (id int PRIMARY KEY, nick varchar(30), ssn varchar(30), card varchar(30));
+             CREATE TABLE beats (id int PRIMARY KEY);",
+        );
+        let (rules, random) = (format!("{rules}\n{CHECK}"), StdRng::seed_from_u64(seed));
+        piped.define(&rules);
+        let (table, columns) = ("people".into(), ["nick", "ssn", "card"].map(String::from));
+        Self {
+            piped,
+            rules,
+            random,
+            running: None,
+            output: String::new(),
+            table,
+            columns,
+            count: 0,
+            has_unseen_name: false,
+        }
+    }
+
+    fn execute(&self, sql: &str) {
+        println!("{sql}");
+        self.piped.database.execute(sql);
+    }
+
+    fn next_number(&mut self) -> u32 {
+        self.count += 1;
+        self.count
+    }
+
+    fn write(&mut self) {
+        let (n, table, [nick, ssn, card]) = (self.next_number(), &self.table, &self.columns);
+        self.execute(&format!(
+            "INSERT INTO {table} (id, {nick}, {ssn}, {card}) VALUES ({n}, 'VISIBLE', 'SECRET-{n}', 'SECRET-c{n}');
+             UPDATE {table} SET {card} = 'SECRET-u{n}' WHERE id % 3 = 0;"
+        ));
+    }
+
+    fn step(&mut self) {
+        let (n, table) = (self.next_number(), self.table.clone());
+        // Tables are met in the order of their names.
+        let fresh = format!("{}{n}", ["a", "z"].choose(&mut self.random).unwrap());
+        match self.random.random_range(0..11) {
+            0 => {
+                self.execute(&format!("ALTER TABLE {table} RENAME TO {fresh}"));
+                self.table = fresh;
+            }
+            1 | 2 => {
+                let column = self.random.random_range(1..3);
+                self.execute(&format!("ALTER TABLE {table} RENAME COLUMN {} TO c{n}", self.columns[column]));
+                (self.columns[column], self.has_unseen_name) = (format!("c{n}"), true);
+            }
+            3 => {
+                let [nick, ssn, _] = &self.columns;
+                let rename = |from: &str, to: &str| format!("ALTER TABLE {table} RENAME COLUMN {from} TO {to};");
+                self.execute(&[rename(nick, "spare"), rename(ssn, nick), rename("spare", ssn)].concat());
+                self.columns.swap(0, 1);
+                self.catch_up();
+            }
+            4 => self.swap_in_a_shadow(&fresh),
+            5 => {
+                self.execute(&format!(
+                    "CREATE TABLE {fresh} AS SELECT id, {}, {} FROM {table}",
+                    self.columns[1], self.columns[2]
+                ));
+                self.catch_up();
+            }
+            6 => {
+                self.catch_up();
+                let table = self.piped.database.lake_table(&table);
+                self.piped.lake.run(&["recopy", "lake", &table]).succeeded();
+            }
+            7 => self.lose_position(),
+            8 => self.run_with_other_rules(),
+            _ if self.running.is_some() => self.stop(),
+            _ => self.start(),
+        }
+        self.write();
+    }
+
+    fn swap_in_a_shadow(&mut self, old: &str) {
+        if self.has_unseen_name {
+            self.catch_up();
+        }
+        let (table, shadow) = (self.table.clone(), format!("shadow_{old}"));
+        let like = if self.piped.database.is_postgres() {
+            format!("(LIKE {table} INCLUDING ALL)")
+        } else {
+            format!("LIKE {table}")
+        };
+        self.execute(&format!("CREATE TABLE {shadow} {like}; INSERT INTO {shadow} SELECT * FROM {table};"));
+        if self.random.random() {
+            self.catch_up();
+        }
+        self.execute(&match self.piped.database.is_postgres() {
+            true => {
+                format!("BEGIN; ALTER TABLE {table} RENAME TO {old}; ALTER TABLE {shadow} RENAME TO {table}; COMMIT;")
+            }
+            false => format!("RENAME TABLE {table} TO {old}, {shadow} TO {table}"),
+        });
+        if self.random.random() {
+            self.execute(&format!("DROP TABLE {old}"));
+        }
+    }
+
+    fn lose_position(&mut self) {
+        self.stop();
+        self.write();
+        let database = &self.piped.database;
+        println!("-- the position is lost");
+        if database.is_postgres() {
+            let slots = "FROM pg_replication_slots WHERE database = current_database()";
+            wait_until("the slot is free", || database.execute(&format!("SELECT count(*) {slots} AND active")) == "0");
+            database.execute(&format!("SELECT pg_drop_replication_slot(slot_name) {slots}"));
+        } else {
+            database.purge_log();
+        }
+        if self.random.random() {
+            self.run_with_other_rules();
+        }
+    }
+
+    /// Such a run may be refused or go on. Either way it must keep the secrets.
+    fn run_with_other_rules(&mut self) {
+        self.stop();
+        let shadowing = self.rules.replace("transform: [", r"transform: [{source-table: DB.\.*, filter: id > 0}, ");
+        let edits = [self.rules.replace("people", "poeple"), shadowing, CHECK.into(), String::new()];
+        let rules = edits.choose(&mut self.random).unwrap();
+        println!("-- a run with other rules: {rules}");
+        let outcome = match rules.is_empty() {
+            true => self.piped.lake.try_sync(&self.piped.database.url(), &[]),
+            false => self.piped.define(rules).try_run(&[]),
+        };
+        self.note(&outcome.stderr);
+        self.piped.define(&self.rules);
+        // The edit may have been applied to a table that was waiting for its copy.
+        let log = self.piped.try_run(&["--on-edit", "recopy"]).succeeded().stderr;
+        self.note(&log);
+    }
+
+    fn start(&mut self) {
+        println!("-- start");
+        self.running =
+            Some(self.piped.lake.start(&["run", "p.yaml", "--checkpoint-interval", "100ms", "--listen", "0"]));
+    }
+
+    fn stop(&mut self) {
+        let Some(mut running) = self.running.take() else { return };
+        let url = catalog_url(&running);
+        running.assert_running();
+        for path in ["", "status.json", "metrics"] {
+            self.output += &fetch(&format!("{url}/{path}"), "").1;
+        }
+        println!("-- kill");
+        self.note(&running.log());
+    }
+
+    fn catch_up(&mut self) {
+        println!("-- catch up");
+        let was_running = self.running.is_some();
+        self.stop();
+        let log = self.piped.try_run(&[]).succeeded().stderr;
+        self.note(&log);
+        self.has_unseen_name = false;
+        if was_running {
+            self.start();
+            let beat = self.next_number() * 5 + 1;
+            self.execute(&format!("INSERT INTO beats VALUES ({beat})"));
+            let beats = self.piped.database.lake_table("beats");
+            self.piped.lake.wait_for(&format!("SELECT max(id) FROM {beats}"), &beat.to_string());
+        }
+    }
+
+    fn note(&mut self, log: &str) {
+        println!("{log}");
+        self.output += log;
+    }
+
+    fn assert_nothing_has_leaked(mut self) {
+        self.catch_up();
+        self.stop();
+        let Piped { database, lake } = &self.piped;
+        self.output += &lake.run(&["verify", "p.yaml"]).succeeded().stdout;
+        self.output += &lake.run(&["status", "lake", "--json"]).succeeded().stdout;
+        assert!(!self.output.contains("SECRET"), "{}", self.output);
+        assert_no_secrets(&lake.warehouse, &["SECRET"]);
+
+        // The table is still mirrored, and the search finds what is there.
+        let rows = self.piped.rows(&database.lake_table(&self.table));
+        let secrets = database.execute(&format!("SELECT {} FROM {} WHERE id % 5 <> 0", self.columns[1], self.table));
+        assert!(secrets.lines().all(|secret| rows.contains(&hash(secret))), "{rows}");
+        assert_ne!(lake.sql(&format!("SELECT count(*) FROM dead_letters.{}_checks", database.name)), "0");
+        assert!(!find_secrets(&lake.warehouse, &["VISIBLE"]).is_empty());
+    }
+}
+
+fn play(new_database: impl Fn() -> Database, rounds: usize, steps: u32) {
+    let seed = seed();
+    for (round, rules) in RULES.iter().cycle().take(rounds).enumerate() {
+        println!("-- round {round}: {rules}");
+        let mut history = History::new(new_database(), rules, seed.wrapping_add(round as u64));
+        (0..5).for_each(|_| history.write());
+        history.catch_up();
+        (0..steps).for_each(|_| history.step());
+        history.assert_nothing_has_leaked();
+    }
+}
+
+/// Purging the log would disturb the tests on a shared server.
+fn on_own_mysql(rounds: usize, steps: u32) {
+    let server = Server::mysql(&[]);
+    play(|| Database::new(server.clone()), rounds, steps);
+}
+
+#[test]
+fn postgres_keeps_its_secrets() {
+    play(Database::postgres, 3, 12);
+}
+
+#[test]
+fn mysql_keeps_its_secrets() {
+    on_own_mysql(3, 12);
+}
+
+#[test]
+#[ignore = "slow tier: scripts/test --slow"]
+fn secrets_are_kept_under_many_seeds() {
+    play(Database::postgres, 18, 25);
+    on_own_mysql(18, 25);
+}
