@@ -35,6 +35,20 @@ impl Syntax {
         Ok(Self(Node::Call(Function::find("HASH", 1)?, vec![self.0])))
     }
 
+    /// The column whose values can be read off it, since it only casts or tidies them.
+    pub fn as_shown_column(&self) -> Option<&str> {
+        const TIDYING: [&str; 5] = ["UPPER", "LOWER", "TRIM", "COALESCE", "IFNULL"];
+        let mut node = &self.0;
+        loop {
+            node = match node {
+                Node::Column(name) => return Some(name),
+                Node::Cast(operand, ..) => operand,
+                Node::Call(function, arguments) if TIDYING.contains(&function.name) => arguments.first()?,
+                _ => return None,
+            };
+        }
+    }
+
     /// The column of which it is the `HASH`.
     pub fn as_hashed_column(&self) -> Option<&str> {
         let Node::Call(function, arguments) = &self.0 else { return None };

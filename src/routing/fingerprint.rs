@@ -68,9 +68,12 @@ pub fn edited(old: &Fingerprint, new: &Fingerprint) -> Vec<String> {
     let mut parts = Vec::from_iter(parts.into_iter().filter(|part| old.get(*part) != new.get(*part)));
     // A zone that no expression depends on any more is no edit.
     parts.retain(|part| *part != ZONE || new.contains_key(ZONE));
-    // New columns are lacking because of the other edits.
+    // New columns are lacking, and a mask has lost its rule, because of the other edits.
     if parts.len() > 1 {
         parts.retain(|part| *part != BEHAVIOR);
+    }
+    if parts.iter().any(|part| *part == "projection") {
+        parts.retain(|part| *part != MASK);
     }
     parts.into_iter().map(|part| if part == MASK { format!("the {MASK}") } else { format!("`{part}`") }).collect()
 }

@@ -94,7 +94,8 @@ impl Target {
                 return Err(Error::usage(cause).help(help));
             }
             OnEdit::Stop if !is_unseen => {
-                let help = "`--on-edit recopy` copies the table again; `--on-edit keep` leaves its rows as they are";
+                let help = "run the pipeline with the file or the flags that it had, or accept the edit: `--on-edit recopy` \
+                            copies the table again, and `--on-edit keep` leaves its rows as they are";
                 own.refusal = Some(Error::usage(&cause).help(help));
             }
             _ => {}

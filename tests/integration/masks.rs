@@ -205,7 +205,7 @@ fn starting_to_hide_a_column_is_an_edit() {
 fn an_error_names_the_row_and_not_its_hidden_value() {
     let piped = keyed(Database::postgres(), USERS);
     let outcome =
-        piped.define("transform: [{source-table: DB.users, projection: 'id, CAST(ssn AS INT) AS n'}]").try_run(&[]);
+        piped.define("transform: [{source-table: DB.users, projection: 'id, CAST(SUBSTR(ssn, 1) AS INT) AS n'}]").try_run(&[]);
     assert!(!outcome.stderr.contains("SECRET"), "{}", outcome.stderr);
     outcome.failed(1, "where id is `1`", "CAST");
     assert_no_secrets(piped.lake.folder.path(), &["SECRET"]);
@@ -219,7 +219,7 @@ fn hidden_values_of_any_type_stay_out_of_the_unfit_column() {
          INSERT INTO t VALUES (1, 'NaN', 'NaN', '1990-02-03', '{SECRET}', 'SECRET');",
     );
     sync(&piped, "", &["--exclude-columns", "salary", "--hash-columns", "born,tags,pin"]);
-    let row = piped.lake.try_sql("SELECT born, pin, _unfit FROM public.t", "json").succeeded().stdout;
+    let row = piped.lake.try_sql("SELECT born, pin, _unfit FROM public.t", "jsonl").succeeded().stdout;
     assert!(row.contains(&hash("1990-02-03")) && row.contains(&hash("SECRET")), "{row}");
     assert!(row.contains("NaN") && !row.contains("salary"), "{row}");
     assert_no_secrets(&piped.lake.warehouse, &["SECRET"]);

@@ -47,7 +47,13 @@ impl<'a> Decision<'a> {
                 return Err(Error::usage(format!("{id}.{name} is hashed, and this run has no key for that"))
                     .help("set INLET_HASH_KEY, or run the pipeline from the file that has its `hash-key`"));
             } else if is_news && self.rules.columns.treatment(id, name).is_none() {
-                tracing::warn!("{id}.{name} is {treatment} because of the rule for {table}.{column}; {reveal}");
+                match self.rules.states(&hidden.rule) {
+                    true => tracing::warn!("{id}.{name} is {treatment} because {table}.{column} is; {reveal}"),
+                    false => tracing::warn!(
+                        "{id}.{name} stays {treatment}, although this run has no rule for {table}.{column}; \
+                         `--on-edit recopy` lifts such a mask"
+                    ),
+                }
             }
         }
         let was = self.own().and_then(|own| own.transform_of.as_ref());
