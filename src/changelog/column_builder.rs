@@ -212,5 +212,5 @@ pub fn children(nested: &Arrow) -> Fields {
 }
 
 fn narrow<T: TryFrom<i64>>(value: i64) -> Result<T> {
-    T::try_from(value).map_err(|_| Error::data(format!("{value} is out of its column's range")))
+    T::try_from(value).map_err(|_| Error::data("a value is out of its column's range"))
 }

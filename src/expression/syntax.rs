@@ -31,8 +31,9 @@ impl Syntax {
         Self(Node::Null)
     }
 
-    pub fn hashed(self) -> Result<Self> {
-        Ok(Self(Node::Call(Function::find("HASH", 1)?, vec![self.0])))
+    /// A call of the function of this name, with this as its one argument.
+    pub fn passed_to(self, function: &str) -> Result<Self> {
+        Ok(Self(Node::Call(Function::find(function, 1)?, vec![self.0])))
     }
 
     /// The column whose values can be read off it, since it only casts or tidies them.

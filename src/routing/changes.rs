@@ -47,7 +47,7 @@ impl Target {
         self.keeps_rows |= findings.soft_deleted;
         let change = if is_copied { Change::CopiedRows } else { Change::Rows };
         if phase == Phase::Staged {
-            way.sink.apply(self.staging_id(feed), change(fit.to_stage(batch.clone(), &rows.source_key))).await?;
+            way.sink.apply(self.staging_id(feed), change(fit.to_stage(batch.clone(), &rows.scope)?)).await?;
             if is_copied || !self.feeds[feed].has_rows {
                 return Ok(());
             }

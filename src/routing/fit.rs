@@ -147,7 +147,10 @@ impl Fit {
         for nth in self.hidden_key() {
             let name = format!("source key {nth}");
             schema.key.push(schema.columns.len());
-            schema.columns.push(Column::new(&name, source.columns[source.key[nth]].data_type.clone()));
+            let digest = self.program.staged_key[nth].expression().map(|digest| digest.data_type());
+            schema
+                .columns
+                .push(Column::new(&name, digest.unwrap_or(&source.columns[source.key[nth]].data_type).clone()));
             origins.push(Origin::Column(name));
         }
         if source.key.is_empty() && !combines {
@@ -156,8 +159,11 @@ impl Fit {
         Alteration { schema: Arc::new(schema), origins }
     }
 
-    pub fn to_stage(&self, mut batch: ChangeBatch, source_key: &[ArrayRef]) -> ChangeBatch {
-        batch.columns.extend(self.hidden_key().map(|nth| source_key[nth].clone()));
-        batch
+    /// `scope` has the source's key for the same rows.
+    pub fn to_stage(&self, mut batch: ChangeBatch, scope: &[ArrayRef]) -> Result<ChangeBatch> {
+        for nth in self.hidden_key() {
+            batch.columns.push(self.program.staged_key[nth].evaluate(scope, batch.rows(), 0)?);
+        }
+        Ok(batch)
     }
 }

@@ -32,7 +32,7 @@ impl Masked<'_> {
         Ok(match (&hidden.known_as, hidden.treatment) {
             // This only keeps the place for a later item.
             (Some(known_as), _) => Shown::As(known_as.clone(), Syntax::null()),
-            (None, Treatment::Hash) => Shown::As(name.to_owned(), Syntax::column(name).hashed()?),
+            (None, Treatment::Hash) => Shown::As(name.to_owned(), Syntax::column(name).passed_to("HASH")?),
             (None, Treatment::Exclude) => Shown::Not,
         })
     }
@@ -49,7 +49,7 @@ impl Masked<'_> {
         }
         match present.find(|(column, _)| *column == name).map(|(_, hidden)| hidden) {
             None => Ok(Syntax::column(name)),
-            Some(hidden) if hidden.treatment == Treatment::Hash => Syntax::column(name).hashed(),
+            Some(hidden) if hidden.treatment == Treatment::Hash => Syntax::column(name).passed_to("HASH"),
             Some(hidden) => {
                 let (id, table, column) = (self.id, &hidden.rule.table, &hidden.rule.column);
                 Err(Error::usage(format!("`{name}` is left out, because a rule hides or has hidden {table}.{column}"))

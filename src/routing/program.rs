@@ -65,6 +65,8 @@ pub struct Program {
     pub outputs: Vec<Output>,
     /// Of the outputs.
     pub schema: Arc<TableSchema>,
+    /// What stands for each column of the source's key in a staged copy, unless an output does.
+    pub staged_key: Vec<Output>,
     pub gates: Vec<Gate>,
     /// `None` without a projection.
     pub unfit: Option<Unfit>,
@@ -129,6 +131,15 @@ impl Program {
         let (diverting, stopping): (Vec<_>, Vec<_>) = rules.checks(id).partition(|check| check.diverts);
         let checks = diverting.iter().chain(&stopping).map(|it| gate(&it.condition, Some(&it.name), !it.diverts));
         let gates = filter.into_iter().chain(checks).collect::<Result<_>>()?;
+        let staged = |&input: &usize| {
+            let column = &source.columns[input];
+            if !masked.mask.guards_key_column(column) || outputs.iter().any(|output| output.tells_apart(input)) {
+                return Ok(Output::Passed(input));
+            }
+            let digest = if rules.context.hash_key.is_some() { "HASH" } else { "SHA256" };
+            Syntax::column(&column.name).passed_to(digest)?.bind(&scope.columns, &rules.context).map(Output::Computed)
+        };
+        let staged_key = source.key.iter().map(staged).collect::<Result<_>>()?;
         let schema = TableSchema { columns, key };
         Ok(Self {
             id: id.clone(),
@@ -136,6 +147,7 @@ impl Program {
             source: source.clone(),
             scope,
             outputs,
+            staged_key,
             gates,
             unfit,
             soft_deletes: transform.is_some_and(|it| it.soft_deletes),

@@ -25,8 +25,8 @@ pub struct Findings {
 
 pub struct Projected {
     pub batch: ChangeBatch,
-    /// The source's key columns, for the same rows.
-    pub source_key: Vec<ArrayRef>,
+    /// The same rows before the projection. Only the source's key and what the outputs read are sure to be there.
+    pub scope: Vec<ArrayRef>,
     pub findings: Findings,
 }
 
@@ -60,7 +60,7 @@ impl Program {
         if has_whole_old_rows && !findings.deletes_blindly {
             batch.logged.old_rows = OldRows::Whole;
         }
-        Ok(Projected { batch, source_key: self.source.key.iter().map(|it| scope[*it].clone()).collect(), findings })
+        Ok(Projected { batch, scope, findings })
     }
 
     /// Messages do not say whether a delete has more than its key. After the projection, that can no longer be seen.

@@ -4,7 +4,7 @@ use hmac::{Hmac, KeyInit, Mac};
 use mongodb::bson::doc;
 use serde_json::json;
 
-use crate::support::{Database, Lake, MongoDatabase, Piped, assert_no_secrets};
+use crate::support::{Database, Lake, MongoDatabase, Piped, assert_no_secrets, wait_until};
 
 pub const KEY: &str = "pepper";
 const FLAGS: [&str; 4] = ["--hash-columns", "users.ssn", "--exclude-columns", "password,*_token"];
@@ -204,11 +204,35 @@ fn starting_to_hide_a_column_is_an_edit() {
 #[test]
 fn an_error_names_the_row_and_not_its_hidden_value() {
     let piped = keyed(Database::postgres(), USERS);
-    let outcome =
-        piped.define("transform: [{source-table: DB.users, projection: 'id, CAST(SUBSTR(ssn, 1) AS INT) AS n'}]").try_run(&[]);
+    let outcome = piped
+        .define("transform: [{source-table: DB.users, projection: 'id, CAST(SUBSTR(ssn, 1) AS INT) AS n'}]")
+        .try_run(&[]);
     assert!(!outcome.stderr.contains("SECRET"), "{}", outcome.stderr);
     outcome.failed(1, "where id is `1`", "CAST");
     assert_no_secrets(piped.lake.folder.path(), &["SECRET"]);
+}
+
+#[test]
+fn a_hidden_key_stays_out_of_checkpoints_and_staged_copies() {
+    let piped = keyed(
+        Database::postgres(),
+        "CREATE TABLE t (ssn text PRIMARY KEY, city int, n int);
+         INSERT INTO t SELECT 'SECRET-' || n, n % 2, 1 FROM generate_series(1, 400) n;",
+    );
+    piped.define(
+        "transform:
+           - {source-table: DB.t, projection: 'city, n', primary-keys: city,
+              table-options: 'merge-engine=aggregation,fields.n.aggregate-function=sum'}",
+    );
+    piped.database.execute("ALTER TABLE t REPLICA IDENTITY FULL");
+    let running = piped.lake.start(&["run", "p.yaml", "--copy-rate", "20", "--checkpoint-interval", "100ms"]);
+    wait_until("a checkpoint has part of the copy", || {
+        piped.lake.status()["tables"][0]["copied_rows"].as_u64() > Some(20)
+    });
+    running.stop();
+    assert_no_secrets(&piped.lake.warehouse, &["SECRET"]);
+    piped.after("");
+    assert_eq!(piped.rows("DB.t"), "0,200 1,200");
 }
 
 #[test]

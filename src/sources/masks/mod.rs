@@ -121,7 +121,9 @@ impl Masks {
     pub fn hides_key(&self, id: &TableId) -> bool {
         let state = self.state();
         let known = state.masks.get(id).zip(state.schemas.get(id));
-        known.is_some_and(|(mask, schema)| schema.key_names().iter().any(|name| mask.hidden.contains_key(name)))
+        known.is_some_and(|(mask, schema)| {
+            schema.key.iter().any(|index| mask.guards_key_column(&schema.columns[*index]))
+        })
     }
 
     /// Comes before the schema that it is the identity of.

@@ -8,7 +8,7 @@ use globset::Glob;
 use serde::{Deserialize, Serialize};
 
 use super::rules::glob_ignoring_case;
-use crate::changelog::{TableId, TableSchema};
+use crate::changelog::{Column, TableId, TableSchema};
 
 /// By source table. A table that is gone keeps its entry, since its columns may turn up in another.
 pub type TableMasks = BTreeMap<TableId, Arc<TableMask>>;
@@ -107,6 +107,13 @@ impl TableMask {
     /// The hidden columns that the table has now.
     pub fn present(&self) -> impl Iterator<Item = (&String, &Hidden)> {
         self.hidden.iter().filter(|(name, _)| !self.is_gone && self.columns.contains(name))
+    }
+
+    /// Whether a column of the key must stay out of inlet's own files too. An integer that a projection omits, as one
+    /// for totals does, is taken for a serial number, so that such a table's copy can be resumed.
+    pub fn guards_key_column(&self, column: &Column) -> bool {
+        let is_omitted = |hidden: &Hidden| hidden.known_as.is_some() && hidden.treatment == Treatment::Exclude;
+        self.hidden.get(&column.name).is_some_and(|hidden| !(is_omitted(hidden) && column.data_type.is_integer()))
     }
 
     /// A source cannot follow a table without its key, so that is read even for a table that is withheld.
