@@ -122,7 +122,8 @@ impl Table {
     fn new(table: &TableCut, report: &Report) -> Self {
         let name = table.id.to_string();
         let (copy, remedy) = (report.copies.get(&name), report.inserts_only.get(&name).cloned());
-        let is_stale = table.state == TableState::Current && report.stale_tables.contains(&name);
+        let is_followed = !matches!(table.state, TableState::Dropped | TableState::Detached);
+        let is_stale = is_followed && report.stale_tables.contains(&name);
         Self {
             name,
             state: if is_stale { "stale" } else { table.state.name() },

@@ -46,6 +46,30 @@ pub struct Cascade {
 }
 
 impl Cascade {
+    /// Changes nothing. It tells a sink, ahead of a table's copied rows, that cascades can reach that table.
+    pub fn notice() -> Self {
+        Self { references: [].into(), causes: Vec::new() }
+    }
+
+    pub fn is_notice(&self) -> bool {
+        self.references.is_empty()
+    }
+
+    /// Says that rows of a table may have changed, and has no columns by which to find them.
+    pub fn untraceable(child: TableId) -> Self {
+        let reference = Reference {
+            child,
+            columns: Vec::new(),
+            parent: TableId::new("", ""),
+            parent_columns: Vec::new(),
+            collations: Vec::new(),
+            on_delete: Some(Action::Cascade),
+            on_update: None,
+            awaits_copied_rows: false,
+        };
+        Self { references: [reference].into(), causes: vec![Cause { reference: 0, old: Vec::new(), new: None }] }
+    }
+
     /// The tables whose rows the causes may change, at any depth.
     pub fn reached_tables(&self) -> BTreeSet<&TableId> {
         let acts = |cause: &Cause| {

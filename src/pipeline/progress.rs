@@ -12,7 +12,7 @@ use crate::changelog::{Change, RowKind, TableId};
 use crate::error::Error;
 use crate::host::Millis;
 use crate::logging::without_passwords;
-use crate::sources::Gauges;
+use crate::sources::{Backoff, Gauges};
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Report {
@@ -63,6 +63,7 @@ pub struct Progress {
     report: Arc<Mutex<Option<Report>>>,
     vitals: Arc<Mutex<Vitals>>,
     pub(super) gauges: Arc<Gauges>,
+    pub(super) backoff: Backoff,
 }
 
 impl Progress {
@@ -74,6 +75,7 @@ impl Progress {
         report.dead_letters += self.gauges.dead_letters();
         report.inserts_only = self.gauges.inserts_only();
         report.stale_tables = self.gauges.stale_tables();
+        report.stale_tables.extend(self.backoff.waiting_tables().iter().map(TableId::to_string));
         for (column, count) in self.gauges.nulled_values() {
             *report.nulled_values.entry(column).or_default() += count;
         }

@@ -105,7 +105,11 @@ async fn run_sessions(run: Run<'_>, journal: &mut Writer, seat: &mut Option<Seat
                 continue;
             }
             Err(lent) if lent.kind() == Kind::Lent => match stop.run_until_cancelled(journal.reclaim()).await {
-                Some(Ok(())) => continue,
+                Some(Ok(())) => {
+                    // The command may have been `inlet recopy`, whose copies are not to wait.
+                    progress.backoff.clear();
+                    continue;
+                }
                 Some(Err(trouble)) => error = trouble,
                 None => return Ok(()),
             },

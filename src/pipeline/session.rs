@@ -80,6 +80,7 @@ impl Session<'_> {
             limits: self.run.definition.limits,
             host: self.run.host.clone(),
             gauges: self.run.progress.gauges.clone(),
+            backoff: self.run.progress.backoff.clone(),
         });
         let source = self.run.definition.source.clone();
         let mut reading = match self.seat.as_ref().zip(share) {
@@ -147,7 +148,7 @@ impl Session<'_> {
                 biased;
                 _ = checkpoints.tick(), if !stopping => {
                     // Before its first barrier, the source has yet to start the copies that it was asked for.
-                    if has_checkpoint && self.has_stale_tables(sink) {
+                    if has_checkpoint && self.is_copy_due(sink) {
                         end = End::Again;
                     }
                     control.request(if end == End::Done { Request::Checkpoint } else { Request::Stop });
@@ -219,6 +220,12 @@ impl Session<'_> {
 
     fn has_stale_tables(&self, sink: &dyn Sink) -> bool {
         !self.router.stale_sources(sink.stale_tables()).is_empty()
+    }
+
+    /// Whether a stale table has had its pause. The others take the log's changes while they wait.
+    fn is_copy_due(&self, sink: &dyn Sink) -> bool {
+        let stale = self.router.stale_sources(sink.stale_tables());
+        stale.keys().filter(|table| self.run.progress.backoff.defers(table)).count() < stale.len()
     }
 
     async fn checkpoint(&mut self, sink: &mut dyn Sink, rules: &Rules, state: SourceState) -> Result<()> {

@@ -1,4 +1,4 @@
-//! Points cascades at the sink's tables. The lake derives their changes from the rows that it has, so a child table whose
+//! Points cascades at the sink's tables. A sink derives their changes from the rows that it has, so a child table whose
 //! transform has hidden what that takes is copied again.
 
 use std::collections::BTreeSet;
@@ -19,6 +19,13 @@ struct Own<'a> {
 
 impl Router {
     pub(super) async fn cascade(&mut self, id: TableId, cascade: Cascade, way: &mut Way<'_>) -> Result<()> {
+        if cascade.is_notice() {
+            // A lake has the rows of every table anyway.
+            return match self.own_table(&id).filter(|_| !way.sink.can_stage()) {
+                Some(own) => way.sink.apply(own.id, Change::Cascade(cascade)).await,
+                None => Ok(()),
+            };
+        }
         let children = BTreeSet::from_iter(cascade.references.iter().map(|reference| &reference.child));
         let is_untouched = |id: &&TableId| {
             self.own_table(id).is_some_and(|Own { id: own, schema, fit }| {
@@ -29,8 +36,6 @@ impl Router {
         };
         if children.iter().all(is_untouched) {
             return way.sink.apply(id, Change::Cascade(cascade)).await;
-        } else if !way.sink.can_stage() {
-            return self.tell_stream(&cascade, way).await;
         }
         let placed = Vec::from_iter(cascade.references.iter().map(|it| self.placed(it, children.contains(&it.parent))));
         let pairs = || cascade.references.iter().zip(&placed);
@@ -41,7 +46,10 @@ impl Router {
             lost.insert(&next.child);
         }
         for child in cascade.reached_tables().intersection(&lost) {
-            self.copy_child_again(child, &cascade, way)?;
+            match way.sink.can_stage() {
+                true => self.copy_child_again(child, &cascade, way)?,
+                false => self.tell_stream(child, way).await?,
+            }
         }
         let kept = Vec::from_iter((0..placed.len()).filter(|nth| !lost.contains(&cascade.references[*nth].child)));
         let moved =
@@ -118,18 +126,10 @@ impl Router {
         Ok(())
     }
 
-    /// A stream only asks which of its tables are reached.
-    async fn tell_stream(&self, cascade: &Cascade, way: &mut Way<'_>) -> Result<()> {
-        for child in cascade.reached_tables().into_iter().flat_map(|child| self.targets_of(child)) {
-            let parent = TableId::new("", "");
-            let reference = Reference {
-                child: child.clone(),
-                parent,
-                on_delete: Some(Action::Cascade),
-                ..cascade.references[0].clone()
-            };
-            let causes = vec![Cause { reference: 0, old: Vec::new(), new: None }];
-            way.sink.apply(child, Change::Cascade(Cascade { references: [reference].into(), causes })).await?;
+    /// A stream decides for itself whether such a table is sent again.
+    async fn tell_stream(&self, child: &TableId, way: &mut Way<'_>) -> Result<()> {
+        for target in self.targets_of(child) {
+            way.sink.apply(target.clone(), Change::Cascade(Cascade::untraceable(target))).await?;
         }
         Ok(())
     }

@@ -91,21 +91,17 @@ impl SinkConfig {
     }
 
     pub fn open(&self, around: Surroundings) -> Result<Box<dyn Sink>> {
-        let Surroundings { host, identity, memory, source_can_copy_again, .. } = around;
+        let Surroundings { host, identity, source_can_copy_again, .. } = around;
         Ok(match self {
             Self::Lake(config) => Box::new(LakeSink::new(Some(config.clone()), &around)),
             Self::Kafka { config, resends } => Box::new(StreamSink::new(
                 Box::new(KafkaOutput::new(config, identity, host)?),
                 *resends && source_can_copy_again,
-                memory,
-                host.clone(),
+                &around,
             )),
-            Self::Values { config, resends } => Box::new(StreamSink::new(
-                Box::new(config.clone()),
-                *resends && source_can_copy_again,
-                memory,
-                host.clone(),
-            )),
+            Self::Values { config, resends } => {
+                Box::new(StreamSink::new(Box::new(config.clone()), *resends && source_can_copy_again, &around))
+            }
         })
     }
 }

@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use tokio::sync::{mpsc, watch};
 
+use super::Backoff;
 use super::masks::{Masks, Sighting, TableMasks};
 use crate::changelog::{Alteration, BatchBuilder, Change, Position, SourceState, TableId, TableSchema};
 use crate::error::{Error, Result};
@@ -61,6 +62,7 @@ pub struct Start {
     pub limits: Limits,
     pub host: Host,
     pub gauges: Arc<Gauges>,
+    pub backoff: Backoff,
 }
 
 impl Start {
@@ -79,6 +81,7 @@ impl Start {
             limits: Limits::default(),
             host: Host::system(),
             gauges: Arc::default(),
+            backoff: Backoff::default(),
         }
     }
 }

@@ -28,7 +28,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 pub use columns::common_type;
-pub use database::{Bound, Inspected, Inspection, LogEnd, Piece};
+pub use database::{Backoff, Bound, Inspected, Inspection, LogEnd, Piece};
 pub use formats::UNAVAILABLE;
 pub use kafka::{Member, Share};
 pub use link::{Control, Gauges, Link, Message, Request, Start};

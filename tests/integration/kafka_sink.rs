@@ -83,6 +83,112 @@ fn mysql_reaches_the_lake_through_kafka_under_writes_and_kills() {
 }
 
 #[test]
+fn a_cascade_sends_only_the_rows_that_it_changes() {
+    let (database, lake, kafka) = (Database::mariadb(), Lake::new(), Kafka::shared());
+    database.execute(
+        "CREATE TABLE parents (id INT PRIMARY KEY, code VARCHAR(9) UNIQUE); INSERT INTO parents SELECT seq, CONCAT('c', seq) FROM seq_1_to_1000;
+         CREATE TABLE children (id INT PRIMARY KEY, parent INT, price DECIMAL(9, 2), note TEXT,
+           FOREIGN KEY (parent) REFERENCES parents (id) ON DELETE CASCADE ON UPDATE CASCADE);
+         CREATE TABLE toys (id INT PRIMARY KEY, child INT, FOREIGN KEY (child) REFERENCES children (id) ON DELETE SET NULL);
+         CREATE TABLE tags (code VARCHAR(9), FOREIGN KEY (code) REFERENCES parents (code) ON DELETE CASCADE);
+         INSERT INTO children SELECT id, id, id / 4, 'é' FROM parents; INSERT INTO toys VALUES (1, 2), (2, 9);
+         INSERT INTO tags VALUES ('C3'), ('C3'), ('c9');",
+    );
+    let sender = to_kafka(&database, "mirror", 2, &["partition.strategy: hash-by-key"]);
+    let messages_for = |sql: &str| {
+        let before = kafka.messages(&database.name, 2).len();
+        database.execute(sql);
+        println!("{}", once(&sender).stderr);
+        lake.sync(&kafka.url(&database.name), &[]);
+        assert_mirrors(&lake, &database, &[Reader::Inlet]);
+        kafka.messages(&database.name, 2).len() - before
+    };
+    assert_eq!(messages_for(""), 2005);
+    for (sql, expected) in [
+        ("DELETE FROM parents WHERE id = 1", 2),
+        ("DELETE FROM parents WHERE id IN (2, 3)", 7),
+        (
+            "SET binlog_row_image = MINIMAL; UPDATE children SET parent = 4 WHERE id = 5; SET binlog_row_image = FULL;
+          UPDATE parents SET id = 2000 WHERE id = 4;",
+            5,
+        ),
+        (
+            "ALTER TABLE children ADD extra INT; DELETE FROM parents WHERE id = 2000; INSERT INTO children (id, parent) VALUES (4, 6);",
+            4,
+        ),
+    ] {
+        assert_eq!(messages_for(sql), expected, "{sql}");
+    }
+    // Without the rows that it has kept, the sink can only send the tables again.
+    std::fs::remove_dir_all(format!(
+        "{}/_inlet/{}/child-rows",
+        sender.warehouse,
+        sender.status()["name"].as_str().unwrap()
+    ))
+    .unwrap();
+    assert!(messages_for("DELETE FROM parents WHERE id = 6") > 900);
+    assert_eq!(messages_for("DELETE FROM parents WHERE id = 7"), 2);
+}
+
+#[test]
+fn cascades_reach_the_topic_during_copies_and_kills() {
+    let (database, lake) = (Database::mariadb(), Lake::new());
+    database.execute(
+        "CREATE TABLE a (id INT PRIMARY KEY); INSERT INTO a SELECT seq FROM seq_0_to_1499;
+         CREATE TABLE b (id INT PRIMARY KEY, a INT, FOREIGN KEY (a) REFERENCES a (id) ON DELETE CASCADE);
+         CREATE TABLE c (id INT PRIMARY KEY, a INT, FOREIGN KEY (a) REFERENCES a (id) ON DELETE SET NULL);
+         INSERT INTO b SELECT id, id * 7 % 1500 FROM a; INSERT INTO c SELECT id, id * 13 % 1500 FROM a;",
+    );
+    let sender = to_kafka(&database, "mirror", 1, &[]);
+    let load = database.load(|round| {
+        let id = round * 17 % 1500;
+        format!(
+            "DELETE FROM a WHERE id = {id}; INSERT INTO a VALUES ({id}); INSERT INTO b VALUES (1500 + {round}, {id});
+             UPDATE c SET a = {id} WHERE id = {round} % 1500; DO SLEEP(0.02);"
+        )
+    });
+    for _ in 0..3 {
+        let running = sender.start(&["run", "pipeline.yaml", "--copy-rate", "700"]);
+        let first = sender.status()["checkpoint"].as_i64().unwrap_or(0);
+        wait_until("the copies have ended", || {
+            let status = sender.status();
+            let is_current =
+                |tables: &Vec<Value>| tables.len() == 3 && tables.iter().all(|it| it["state"] == "current");
+            status["checkpoint"].as_i64() > Some(first + 8) && status["tables"].as_array().is_some_and(is_current)
+        });
+        drop(running);
+    }
+    drop(load);
+    once(&sender);
+    let messages = Kafka::shared().messages(&database.name, 1);
+    let truncates =
+        messages.iter().filter(|it| serde_json::from_slice::<Value>(it.payload().unwrap()).unwrap()["op"] == "t");
+    assert_eq!(truncates.count(), 0);
+    lake.sync(&Kafka::shared().url(&database.name), &[]);
+    assert_mirrors(&lake, &database, &[Reader::Inlet]);
+}
+
+#[test]
+fn a_table_that_waits_to_be_sent_again_keeps_its_rows_in_the_topic() {
+    let (database, lake, kafka) = (Database::postgres(), Lake::new(), Kafka::shared());
+    database.execute("CREATE TABLE t (id INT PRIMARY KEY); INSERT INTO t VALUES (1), (2)");
+    let sender = to_kafka(&database, "mirror", 1, &[]);
+    let running = sender.start(&["run", "pipeline.yaml"]);
+    // The rows that were sent lack each new column's default.
+    let load = database.load(|round| format!("ALTER TABLE t ADD c{round} INT DEFAULT 1; SELECT pg_sleep(0.5);"));
+    wait_until("the table waits", || sender.status()["tables"][0]["state"] == "stale");
+    drop(load);
+    running.stop();
+    assert!(
+        String::from_utf8_lossy(kafka.messages(&database.name, 1).last().unwrap().payload().unwrap())
+            .contains(r#""op":"c""#)
+    );
+    once(&sender);
+    lake.sync(&kafka.url(&database.name), &[]);
+    assert_mirrors(&lake, &database, &[Reader::Inlet]);
+}
+
+#[test]
 fn postgres_reaches_the_lake_with_its_arrays_and_unchanged_values() {
     let (database, lake) = (Database::postgres(), Lake::new());
     database.execute(

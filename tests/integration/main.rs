@@ -4,6 +4,7 @@
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
 mod alterations;
+mod backoff;
 mod bank;
 mod cascades;
 mod cases;
@@ -45,7 +46,10 @@ mod mongodb;
 mod mongodb_sharded;
 mod monitor;
 mod mysql;
+mod mysql_columns;
 mod mysql_gaps;
+mod mysql_harm;
+mod mysql_statements;
 mod names;
 mod object_store;
 mod old_rows;

@@ -168,7 +168,7 @@ fn tables_that_a_restart_empties_or_another_server_keeps_end_equal() {
 }
 
 /// Has `replica` follow `source` from where its log ends now.
-fn replicate(replica: &Server, source: &Server) {
+pub fn replicate(replica: &Server, source: &Server) {
     let files = source.execute("SHOW BINARY LOGS");
     let [file, offset, ..] = Vec::from_iter(files.lines().last().unwrap().split('\t'))[..] else { panic!("{files}") };
     let (statement, word) = match replica.engine {

@@ -14,9 +14,8 @@ fn check(url: &str) -> String {
 
 #[test]
 fn a_damaged_binlog_event_stops_the_pipeline_until_it_is_purged() {
-    let (database, lake) = (Database::new(Server::mysql(&["--binlog-ignore-db=other"])), Lake::new());
+    let (database, lake) = (Database::new(Server::mysql(&[])), Lake::new());
     recopies(&lake, &database, "CREATE TABLE t (id INT PRIMARY KEY, note TEXT);");
-    assert!(check(&database.url()).contains("the server filters its log"));
     let file = database.execute("SHOW BINARY LOG STATUS").split('\t').next().unwrap().to_owned();
     database.execute("INSERT INTO t VALUES (1, 'intact'); FLUSH BINARY LOGS;");
     let path = database.server.file(&format!("data/{file}"));

@@ -1,8 +1,10 @@
 //! Sinks that pass each change on as a message, at least once, with each key's changes in order.
 //!
 //! A stream cannot rank a copied row below a later change, nor rewrite what it has sent. So a copied row that a change
-//! has overtaken is left out, and a table whose rows change without row events is emptied and sent again.
+//! has overtaken is left out, and a table whose rows change without row events is emptied and sent again. The
+//! exception is a foreign key's action, which [`cascades`] turns into changes of single rows.
 
+mod cascades;
 pub mod kafka;
 pub mod lines;
 mod overtaken;
@@ -16,11 +18,12 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 
+use self::cascades::{ChildRows, Store};
 use self::overtaken::Overtaken;
 use self::partitioning::Partitioning;
 use self::records::{Record, records};
 use self::table::Table;
-use super::{Sink, TableCut};
+use super::{Sink, Surroundings, TableCut};
 use crate::changelog::{Change, ChangeBatch, CheckpointId, SavedState, TableId, TableSchema};
 use crate::error::{Error, Result};
 use crate::host::Host;
@@ -67,8 +70,9 @@ pub struct StreamSink {
     output: Box<dyn Output>,
     tables: BTreeMap<TableId, Table>,
     resends: bool,
-    /// For what all copies have to remember.
+    /// A quarter of it is for what all copies have to remember, and half for the rows that cascades can reach.
     memory: usize,
+    child_store: Store,
     /// Whether an earlier run may have sent rows of tables that no checkpoint knows.
     follows_a_run: bool,
     warned: Vec<TableId>,
@@ -76,15 +80,16 @@ pub struct StreamSink {
 }
 
 impl StreamSink {
-    pub fn new(output: Box<dyn Output>, resends: bool, memory: usize, host: Host) -> Self {
+    pub fn new(output: Box<dyn Output>, resends: bool, around: &Surroundings) -> Self {
         Self {
             output,
             tables: BTreeMap::new(),
             resends,
-            memory: memory / 4,
+            memory: around.memory,
+            child_store: Store::new(around),
             follows_a_run: false,
             warned: Vec::new(),
-            host,
+            host: around.host.clone(),
         }
     }
 
@@ -92,6 +97,7 @@ impl StreamSink {
         let old = self.tables.get(id).map(|table| table.schema.clone());
         let new = || Table::new(id.clone(), schema.clone(), self.output.destination(id));
         let table = self.tables.entry(id.clone()).or_insert_with(new);
+        table.child_rows = table.child_rows.take().and_then(|rows| rows.reshaped(&schema));
         table.schema = schema;
         table.note_activity();
         if old.as_ref() != Some(&table.schema) {
@@ -102,14 +108,31 @@ impl StreamSink {
 
     async fn empty(&mut self, id: &TableId, record: Record<'_>) -> Result<()> {
         let Some(table) = self.tables.get_mut(id) else { return Ok(()) };
-        (table.generation, table.is_empty, table.stale) = (self.host.now().0.max(table.generation + 1), true, None);
+        (table.generation, table.is_empty) = (self.host.now().0.max(table.generation + 1), true);
+        // A truncate that was owed belongs to the start of the copy, and what has been noted since then still holds.
+        if !std::mem::take(&mut table.owes_truncate) {
+            table.stale = None;
+            table.child_rows = table.child_rows.as_ref().map(|_| ChildRows::new(table.schema.clone()));
+        }
         self.output.write(table, &[record]).await
     }
 
-    async fn rows(&mut self, id: &TableId, batch: ChangeBatch, is_copied: bool) -> Result<()> {
+    async fn send_owed_truncate(&mut self, id: &TableId) -> Result<()> {
+        match self.tables.get(id).filter(|table| table.owes_truncate) {
+            Some(_) => self.empty(id, Record::Truncate).await,
+            None => Ok(()),
+        }
+    }
+
+    async fn rows(&mut self, id: &TableId, mut batch: ChangeBatch, is_copied: bool) -> Result<()> {
+        self.send_owed_truncate(id).await?;
         let table =
             self.tables.get_mut(id).ok_or_else(|| Error::internal(format!("{id} got rows before its schema")))?;
         table.note_activity();
+        if let Some(rows) = table.child_rows.as_ref().filter(|_| is_copied) {
+            let Some(current) = rows.apply_missed_actions(batch)? else { return Ok(()) };
+            batch = current;
+        }
         let mut records = records(&batch);
         match &mut table.overtaken {
             Some(overtaken) if is_copied => overtaken.filter(&table.schema, &mut records),
@@ -121,22 +144,25 @@ impl StreamSink {
             None => {}
         }
         table.is_empty &= records.is_empty();
+        table.child_rows.take_if(|rows| !rows.follow(&records));
         self.output.write(table, &records).await?;
         let is_spread = table.partitioning.is_some_and(|partitioning| partitioning.partitions() > 1);
         if is_spread && !batch.absent.is_empty() && records.iter().any(Record::changes_key) {
             self.spoil(id, "a row has changed its key, and its unchanged values may be in another partition");
         }
         if self.tables.values().filter_map(|table| table.overtaken.as_ref()).map(Overtaken::bytes).sum::<usize>()
-            > self.memory
+            > self.memory / 4
         {
             return Err(Error::setup(format!("more rows of {id} changed during its copy than fit in memory"))
                 .help("raise --memory, or copy fewer tables at a time, or at a quieter time"));
         }
+        self.limit_child_rows();
         Ok(())
     }
 
     fn spoil(&mut self, id: &TableId, cause: &str) {
         let Some(table) = self.tables.get_mut(id).filter(|table| !table.is_empty || table.is_copying) else { return };
+        table.child_rows = None;
         if self.resends {
             table.stale.get_or_insert_with(|| format!("{cause} (see {RESEND_KEY})"));
         } else if !self.warned.contains(id) {
@@ -171,6 +197,9 @@ impl StreamSink {
             );
         }
         table.partitioning = table.partitioning.or(wanted);
+        if self.resends && table.stale.is_none() {
+            table.child_rows = self.child_store.load(&table).await?;
+        }
         table.destination = destination;
         self.output.describe(&table, true).await?;
 
@@ -188,11 +217,11 @@ impl StreamSink {
 
     async fn start_copy(&mut self, id: &TableId, schema: Arc<TableSchema>) -> Result<()> {
         let may_have_rows = self.tables.get(id).map_or(self.follows_a_run, |table| !table.is_empty);
+        self.tables.get_mut(id).into_iter().for_each(|table| table.child_rows = None);
         self.describe(id, schema).await?;
-        if may_have_rows {
-            self.empty(id, Record::Truncate).await?;
-        }
         if let Some(table) = self.tables.get_mut(id) {
+            table.owes_truncate |= may_have_rows;
+            table.is_empty = true;
             (table.is_copying, table.overtaken, table.stale) = (true, Some(Overtaken::new(self.host.now())), None);
         }
         Ok(())
@@ -207,7 +236,8 @@ impl Sink for StreamSink {
         for table in SavedState::read_or_default::<Vec<Table>>(state)? {
             self.resume(table).await?;
         }
-        Ok(())
+        self.limit_child_rows();
+        self.child_store.delete_orphans(self.tables.values()).await
     }
 
     async fn apply(&mut self, id: TableId, change: Change) -> Result<()> {
@@ -221,17 +251,21 @@ impl Sink for StreamSink {
             }
             (Change::Rows(batch), _) => self.rows(&id, batch, false).await?,
             (Change::CopiedRows(batch), _) => self.rows(&id, batch, true).await?,
-            (Change::Cascade(cascade), _) => {
-                for child in cascade.reached_tables() {
-                    self.spoil(child, "a foreign key may have changed its rows, for which the source logs no rows");
+            (Change::Cascade(cascade), Some(table)) if cascade.is_notice() => {
+                if self.resends && table.is_empty {
+                    table.child_rows = Some(ChildRows::new(table.schema.clone()));
                 }
             }
+            (Change::Cascade(cascade), _) => self.cascade(&cascade).await?,
             (Change::CopyStarted { alteration, .. }, _) => self.start_copy(&id, alteration.schema).await?,
             (Change::CopiedChunk, Some(Table { overtaken: Some(overtaken), .. })) => {
                 overtaken.end_chunk(self.host.now())
             }
             (Change::CopiedAll, Some(table)) => {
-                for batch in table.overtaken.take().map_or_else(Vec::new, Overtaken::into_held) {
+                table.child_rows.iter_mut().for_each(ChildRows::forget_missed_actions);
+                let held = table.overtaken.take().map_or_else(Vec::new, Overtaken::into_held);
+                self.send_owed_truncate(&id).await?;
+                for batch in held {
                     self.rows(&id, batch, false).await?;
                 }
             }
@@ -253,6 +287,7 @@ impl Sink for StreamSink {
         self.follows_a_run = false;
         for table in self.tables.values_mut() {
             table.partitioning = table.partitioning.or_else(|| self.output.partitioning(&table.destination));
+            self.child_store.save(table).await?;
             if table.end_offset.is_some() {
                 table.end_offset = self.output.end_offset(table).await?;
             }
@@ -261,6 +296,7 @@ impl Sink for StreamSink {
     }
 
     async fn commit(&mut self) -> Result<Vec<TableCut>> {
+        self.child_store.delete_obsolete().await?;
         Ok(self.tables.values().map(Table::cut).collect())
     }
 

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use super::cascades::ChildRows;
 use super::overtaken::Overtaken;
 use super::partitioning::Partitioning;
 use crate::changelog::{Alteration, Column, Origin, TableId, TableSchema};
@@ -29,6 +30,16 @@ pub struct Table {
     pub has_ended: bool,
     /// Why it has to be sent again.
     pub stale: Option<String>,
+    /// Whether its copy has begun, and the truncate that comes before the copy's rows is yet to be sent. So readers keep
+    /// the earlier rows while the copy waits.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub owes_truncate: bool,
+    /// The files that hold `child_rows` as of the checkpoint.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub child_files: Option<Vec<String>>,
+    /// Its rows, if cascades can reach it and they fit in memory.
+    #[serde(skip)]
+    pub child_rows: Option<ChildRows>,
     /// Whether it is certain that no row has been sent since it was emptied.
     #[serde(skip)]
     pub is_empty: bool,
@@ -49,6 +60,9 @@ impl Table {
             is_copying: false,
             has_ended: false,
             stale: None,
+            owes_truncate: false,
+            child_files: None,
+            child_rows: None,
             is_empty: true,
             overtaken: None,
         }
@@ -65,10 +79,15 @@ impl Table {
         self.has_ended = true;
         self.end_offset = None;
         self.stale = None;
+        self.owes_truncate = false;
+        self.child_rows = None;
     }
 
     pub fn end_copy(&mut self) {
         (self.is_copying, self.overtaken) = (false, None);
+        if let Some(rows) = &mut self.child_rows {
+            rows.may_be_incomplete = false;
+        }
     }
 
     /// Whether the rows that were sent stay right: columns are only added, empty, or widened, and the key is the same.

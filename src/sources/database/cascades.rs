@@ -1,6 +1,6 @@
 //! Cascades, whose causes must be in the lake's types, as the rows that they are to find are.
 
-use super::{Log, Tables};
+use super::{Log, Shape, Tables};
 use crate::changelog::{Cascade, Change, Reference, TableId};
 use crate::error::{Error, Result};
 
@@ -15,6 +15,14 @@ impl<L: Log> Tables<L> {
             let same_type = child.schema.columns[ours].data_type == parent.schema.columns[theirs].data_type;
             same_type && child.is_exact(ours) && parent.is_exact(theirs)
         })
+    }
+
+    /// To be called at the start of a copy. If cascades can reach the table, the sink is told ahead of its rows.
+    pub async fn warn_of_cascades(&self, id: &TableId) -> Result<()> {
+        match self.shape(id).is_some_and(|shape| shape.takes_cascades()) {
+            true => self.announce(id, Change::Cascade(Cascade::notice())).await,
+            false => Ok(()),
+        }
     }
 
     /// Takes causes in decoded values. It may overtake the parent's rows.

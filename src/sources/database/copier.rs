@@ -19,6 +19,8 @@ use crate::sources::rows::{DecodedRows, Rows};
 use crate::units::parse_count;
 
 const ATTEMPTS: u32 = 4;
+/// A chunk is halved after each interruption, at most this often, so that it can end between two of them.
+const MOST_HALVINGS: u32 = 8;
 
 /// A key as the server spells it, part by part. Only the server compares these.
 pub type Bound = Vec<String>;
@@ -26,6 +28,7 @@ pub type Bound = Vec<String>;
 pub(super) struct Note<L: Log> {
     table: TableId,
     generation: u64,
+    job_began: Instant,
     pub news: News<L>,
 }
 
@@ -39,7 +42,7 @@ pub(super) enum News<L: Log> {
     },
     /// The job has met a row that only this shape holds, and has ended.
     Outgrown(L::Shape),
-    /// The job has given its snapshot up for this reason, and has ended.
+    /// The job has given its chunk up for this reason, and has ended.
     Abandoned(&'static str),
     Failed(Error),
 }
@@ -47,6 +50,7 @@ pub(super) enum News<L: Log> {
 struct Sender<L: Log> {
     table: TableId,
     generation: u64,
+    job_began: Instant,
     notes: mpsc::Sender<Note<L>>,
 }
 
@@ -56,7 +60,7 @@ fn ended<T>(_: T) -> Error {
 
 impl<L: Log> Sender<L> {
     fn note(&self, news: News<L>) -> Note<L> {
-        Note { table: self.table.clone(), generation: self.generation, news }
+        Note { table: self.table.clone(), generation: self.generation, job_began: self.job_began, news }
     }
 
     async fn send(&self, news: News<L>) -> Result<()> {
@@ -134,7 +138,8 @@ impl<L: Log> CopyJob<L> {
         throttle: Option<Arc<Throttle>>,
     ) -> (Self, mpsc::Receiver<Note<L>>) {
         let (notes, received) = mpsc::channel(1);
-        let (sender, table) = (Sender { table: table.clone(), generation: 0, notes }, table.clone());
+        let (sender, table) =
+            (Sender { table: table.clone(), generation: 0, job_began: Instant::now(), notes }, table.clone());
         let (excluded, after, further) = (masks.excluded(&table), None, None);
         let job = Self {
             table,
@@ -190,7 +195,7 @@ impl<L: Log> CopyJob<L> {
         self.sender.send(News::Outgrown(shape)).await
     }
 
-    /// Has the copy start over, which does not count as a failure.
+    /// Has a new job read the chunk again, which in one snapshot is the whole table. This does not count as a failure.
     pub async fn abandon(self, reason: &'static str) -> Result<()> {
         self.sender.send(News::Abandoned(reason)).await
     }
@@ -227,14 +232,22 @@ impl<L: Log> Copier<L> {
         });
         for (table, copy) in &tables.copies {
             let (Chunks::After(after), Some(followed)) = (&copy.chunks, tables.get(table)) else { continue };
-            if self.running.len() >= self.limits.connections || self.running.contains_key(table) {
+            if self.running.len() >= self.limits.connections
+                || self.running.contains_key(table)
+                || copy.deferred.is_some()
+            {
                 continue;
             }
-            let sender = || Sender { table: table.clone(), generation: copy.generation, notes: self.sender.clone() };
+            let sender = || Sender {
+                table: table.clone(),
+                generation: copy.generation,
+                job_began: Instant::now(),
+                notes: self.sender.clone(),
+            };
             let job = CopyJob {
                 table: table.clone(),
                 after: after.clone(),
-                chunk_rows: self.limits.chunk_rows,
+                chunk_rows: (self.limits.chunk_rows >> copy.interruptions.min(MOST_HALVINGS)).max(1),
                 further: None,
                 rows: Rows::new(table, &followed.rows.schema),
                 excluded: followed.excluded.clone(),
@@ -256,10 +269,11 @@ impl<L: Log> Copier<L> {
 
 impl<L: Log> Note<L> {
     pub async fn apply(self, log: &mut L, tables: &mut Tables<L>) -> Result<()> {
-        let Self { table, generation, news } = self;
+        let Self { table, generation, job_began, news } = self;
         let Some(copy) = tables.copies.get_mut(&table).filter(|copy| copy.generation == generation) else {
             return Ok(());
         };
+        tables.backoff.note_reading(&table, job_began);
         match news {
             News::Rows(rows) => tables.send_decoded(&table, rows, true).await?,
             News::Progress(chunks) => {
@@ -279,7 +293,11 @@ impl<L: Log> Note<L> {
                 }
             }
             News::Outgrown(shape) => tables.grow(&table, shape).await?,
-            News::Abandoned(reason) => log.copy_again(tables, &table, reason).await?,
+            News::Abandoned(reason) if copy.exact => log.copy_again(tables, &table, reason).await?,
+            News::Abandoned(_) => {
+                copy.interruptions += 1;
+                tables.renew_job(&table);
+            }
             News::Failed(error) => retry(&table, generation, error, log, tables).await?,
         }
         Ok(())

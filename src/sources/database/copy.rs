@@ -23,6 +23,11 @@ pub(super) struct Copy<L: Log> {
     /// How often its job has failed since the last whole chunk.
     pub failures: u32,
     pub restarts: u32,
+    /// How often its job has given way to a statement that needed the table's lock.
+    pub interruptions: u32,
+    /// Why the table needs the copy, if that waits for the end of a pause. It starts over then, and until then it
+    /// reads nothing and takes nothing from the log.
+    pub deferred: Option<String>,
     /// Whether it is read in one snapshot.
     pub exact: bool,
     pub snapshot: Option<L::Snapshot>,
@@ -44,6 +49,8 @@ impl<L: Log> Copy<L> {
             handover: None,
             failures: 0,
             restarts: 0,
+            interruptions: 0,
+            deferred: None,
             exact,
             snapshot: None,
             cascaded: false,
@@ -56,7 +63,7 @@ impl<L: Log> Copy<L> {
     /// A chunk's bound is a value of the key, which must not be stored if that is hidden.
     pub fn saved(&self, is_key_hidden: bool) -> Chunks {
         match self.chunks {
-            _ if self.exact => Chunks::Void,
+            _ if self.exact || self.deferred.is_some() => Chunks::Void,
             Chunks::After(_) if self.cascaded => Chunks::Void,
             Chunks::After(Some(_)) if is_key_hidden => Chunks::Void,
             _ => self.chunks.clone(),

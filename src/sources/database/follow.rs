@@ -1,5 +1,7 @@
 //! The loop of a database source: log, copied chunks and barriers, one at a time.
 
+use tokio::time::{Instant, sleep_until};
+
 use super::copier::Copier;
 use super::copy::Chunks;
 use super::{CopyLimits, Log, Tables};
@@ -29,7 +31,7 @@ pub async fn follow<L: Log>(
     let mut copier = Copier::new(limits);
     // The first barrier stores where the log and the copies start.
     let mut request = Some(Request::Checkpoint);
-    let (mut last_handover, mut is_copies_turn) = (None, false);
+    let (mut last_handover, mut next_pause_end, mut is_copies_turn) = (None, None, false);
     loop {
         while let Some(id) = tables.outgrown.pop_first() {
             let reason = tables.why_void(&id);
@@ -38,11 +40,13 @@ pub async fn follow<L: Log>(
         if std::mem::take(&mut tables.copies_changed) {
             copier.schedule(&log, &tables);
             last_handover = plan_handovers(&mut log, &mut tables).await?;
+            next_pause_end = first_pause_end(&tables);
         }
         if !log.in_transaction() {
             let copies_can_end = last_handover.as_ref().is_some_and(|mark| log.reached() >= mark);
             let at_goal = goal.as_ref().is_some_and(|goal| log.reached() >= goal) && !log.is_checking();
             if request.is_some() || copies_can_end || (at_goal && tables.copies.is_empty()) {
+                start_deferred_copies(&mut log, &mut tables).await?;
                 log.review(&mut tables).await?;
                 tables.send_all_rows().await?;
                 if !tables.outgrown.is_empty() {
@@ -50,7 +54,7 @@ pub async fn follow<L: Log>(
                 }
                 finish_copies(&log, &mut tables).await?;
                 if !tables.void_copies().is_empty() {
-                    // They may have been waiting for those.
+                    // A source can hold a copy back until those that have just ended are through.
                     log.review(&mut tables).await?;
                 }
                 let last = request.take() == Some(Request::Stop) || (at_goal && tables.copies.is_empty());
@@ -73,6 +77,7 @@ pub async fn follow<L: Log>(
         tokio::select! {
             biased;
             asked = requests.next(), if request != Some(Request::Stop) => request = Some(asked),
+            () = until(next_pause_end), if request.is_none() => request = Some(Request::Checkpoint),
             received = log.receive() => {
                 received?;
                 is_copies_turn = true;
@@ -93,13 +98,34 @@ pub async fn truncate<L: Log>(log: &mut L, tables: &mut Tables<L>, id: &TableId)
     }
 }
 
+async fn until(time: Option<Instant>) {
+    match time {
+        Some(time) => sleep_until(time).await,
+        None => std::future::pending().await,
+    }
+}
+
+/// When the first of the copies that wait may start.
+fn first_pause_end<L: Log>(tables: &Tables<L>) -> Option<Instant> {
+    let waiting = tables.copies.keys().filter(|id| tables.is_waiting(id));
+    waiting.map(|id| tables.backoff.pause_end(id).unwrap_or_else(Instant::now)).min()
+}
+
+async fn start_deferred_copies<L: Log>(log: &mut L, tables: &mut Tables<L>) -> Result<()> {
+    let waiting = tables.copies.iter().filter_map(|(id, copy)| Some((id.clone(), copy.deferred.clone()?)));
+    for (id, reason) in Vec::from_iter(waiting.filter(|(id, _)| tables.backoff.pause_end(id).is_none())) {
+        log.copy_again(tables, &id, &reason).await?;
+    }
+    Ok(())
+}
+
 /// Gives each copy whose chunks are done its handover. Returns the last of these once every copy has one.
 async fn plan_handovers<L: Log>(log: &mut L, tables: &mut Tables<L>) -> Result<Option<L::Mark>> {
     for copy in tables.copies.values_mut().filter(|copy| copy.chunks == Chunks::Done && copy.handover.is_none()) {
         copy.handover = Some(log.end().await?);
     }
-    let handovers: Option<Vec<L::Mark>> =
-        tables.copies.values().filter(|copy| copy.chunks != Chunks::Void).map(|copy| copy.handover.clone()).collect();
+    let under_way = tables.copies.values().filter(|copy| copy.chunks != Chunks::Void && copy.deferred.is_none());
+    let handovers: Option<Vec<L::Mark>> = under_way.map(|copy| copy.handover.clone()).collect();
     Ok(handovers.and_then(|marks| marks.into_iter().max()))
 }
 

@@ -8,6 +8,7 @@
 //! transactions that this does not see.
 
 mod advice;
+mod backoff;
 mod cascades;
 mod copier;
 mod copy;
@@ -23,6 +24,7 @@ use std::sync::Arc;
 
 pub use advice::advise_on_types;
 use async_trait::async_trait;
+pub use backoff::Backoff;
 pub use copier::{Bound, CopyJob, CopyLimits};
 pub use follow::{follow, truncate};
 use futures::future::BoxFuture;
@@ -32,7 +34,7 @@ pub use saved::saved_memo;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 pub use server::{Dialect, Server};
-pub use tables::Tables;
+pub use tables::{Followed, Tables};
 
 use super::mapping::{Declared, Plan, TypeMapping};
 use super::masks::Identity;

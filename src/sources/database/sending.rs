@@ -42,7 +42,8 @@ impl<L: Log> Tables<L> {
     }
 
     pub(super) async fn send_decoded(&mut self, id: &TableId, rows: DecodedRows, is_copied: bool) -> Result<()> {
-        let Some(table) = self.followed.get_mut(id).filter(|_| !self.outgrown.contains(id)) else { return Ok(()) };
+        let is_passed_over = self.outgrown.contains(id) || self.is_waiting(id);
+        let Some(table) = self.followed.get_mut(id).filter(|_| !is_passed_over) else { return Ok(()) };
         let before = table.plan.schema.clone();
         let fitted = table.plan.fit(&rows, is_copied, &self.gauges)?;
         let schema = table.plan.schema.clone();

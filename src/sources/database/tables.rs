@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use super::copy::{Chunks, Copy};
-use super::{Log, Shape};
+use super::{Backoff, Log, Shape};
 use crate::changelog::{Alteration, Change, Origin, SizeEstimate, TableId};
 use crate::error::Result;
 use crate::sources::link::Outlet;
@@ -30,6 +30,7 @@ pub struct Tables<L: Log> {
     pub(super) outgrown: BTreeSet<TableId>,
     pub(super) outlet: Outlet,
     pub gauges: Arc<Gauges>,
+    pub backoff: Backoff,
     pub old_images: bool,
     generations: u64,
     /// Changes whenever a shape does.
@@ -47,6 +48,7 @@ impl<L: Log> Tables<L> {
             outgrown: BTreeSet::new(),
             outlet,
             gauges: start.gauges.clone(),
+            backoff: start.backoff.clone(),
             old_images: start.old_images,
             generations: 0,
             revision: 0,
@@ -90,7 +92,13 @@ impl<L: Log> Tables<L> {
 
     /// Whether its copy will start later than all of the log that is being read.
     pub fn awaits_start(&self, id: &TableId) -> bool {
-        self.copies.get(id).is_some_and(|copy| copy.chunks == Chunks::Void || (copy.exact && copy.snapshot.is_none()))
+        let awaits = |copy: &Copy<L>| copy.chunks == Chunks::Void || (copy.exact && copy.snapshot.is_none());
+        self.is_waiting(id) || self.copies.get(id).is_some_and(awaits)
+    }
+
+    /// Whether its copy waits for the end of a pause. See [`Backoff`].
+    pub fn is_waiting(&self, id: &TableId) -> bool {
+        self.copies.get(id).is_some_and(|copy| copy.deferred.is_some())
     }
 
     pub fn snapshot(&self, id: &TableId) -> Option<&L::Snapshot> {
@@ -143,8 +151,13 @@ impl<L: Log> Tables<L> {
 
     fn restart(&mut self, id: &TableId, chunks: Chunks, exact: bool) {
         (self.generations, self.copies_changed) = (self.generations + 1, true);
-        let restarts = self.copies.get(id).map_or(0, |copy| copy.restarts + 1);
-        self.copies.insert(id.clone(), Copy { restarts, ..Copy::new(self.generations, chunks, exact) });
+        // A copy that has only waited was no attempt.
+        let (restarts, failures) = match self.copies.get(id) {
+            Some(copy) if copy.deferred.is_some() => (copy.restarts, copy.failures),
+            Some(copy) => (copy.restarts + 1, 0),
+            None => (0, 0),
+        };
+        self.copies.insert(id.clone(), Copy { restarts, failures, ..Copy::new(self.generations, chunks, exact) });
     }
 
     pub(super) fn follow(&mut self, id: &TableId, shape: Arc<L::Shape>, plan: Plan) {
@@ -191,8 +204,10 @@ impl<L: Log> Tables<L> {
 
     /// Starts a table's copy, or starts it over. From now on the source must pass over the log before the copy's start.
     pub async fn copy(&mut self, id: &TableId, shape: L::Shape, size: SizeEstimate, reason: &str) -> Result<()> {
-        let is_polled = shape.is_polled();
+        let (is_polled, must_wait) = (shape.is_polled(), self.backoff.defers(id));
         match self.shape(id) {
+            _ if must_wait && self.is_waiting(id) => {}
+            _ if must_wait => tracing::warn!("{id} needs one copy after another, so the next waits a while: {reason}"),
             Some(known) if is_polled && known.is_polled() => tracing::info!("copying {id} again: {reason}"),
             Some(_) => tracing::warn!("copying {id} again: {reason}"),
             None => tracing::info!("copying {id}"),
@@ -204,6 +219,10 @@ impl<L: Log> Tables<L> {
         self.follow(id, Arc::new(shape), plan);
         self.outgrown.remove(id);
         self.restart(id, Chunks::After(None), is_polled || schema.key.is_empty());
+        match self.copies.get_mut(id).filter(|_| must_wait) {
+            Some(copy) => copy.deferred = Some(reason.to_owned()),
+            None => self.backoff.note_start(id),
+        }
         self.send_schema(id, Change::CopyStarted { alteration: Alteration { schema, origins }, size }).await
     }
 
@@ -292,6 +311,7 @@ impl<L: Log> Tables<L> {
         self.followed.remove(id);
         self.outgrown.remove(id);
         self.mapping.forget(id);
+        self.backoff.forget(id);
         self.revision += 1;
         self.copies_changed |= self.copies.remove(id).is_some();
         self.outlet.change(id, last_change).await

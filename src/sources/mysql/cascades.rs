@@ -29,7 +29,18 @@ impl MySqlLog {
     ) -> Result<()> {
         let descendants = self.graph(tables).descendants(&ids);
         ids.extend(descendants);
+        self.copy_changed_rows(tables, ids, reason).await
+    }
+
+    /// For tables whose rows have changed, and whose definitions have not. A copy that waits will see the change.
+    pub(super) async fn copy_changed_rows(
+        &mut self,
+        tables: &mut Tables<Self>,
+        mut ids: BTreeSet<TableId>,
+        reason: &str,
+    ) -> Result<()> {
         ids.iter().for_each(|id| self.mark_merges_stale(tables, id));
+        ids.retain(|id| !tables.is_waiting(id));
         self.copy_each_again(tables, ids, reason).await
     }
 

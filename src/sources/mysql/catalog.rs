@@ -9,7 +9,7 @@ use super::position::Executed;
 use super::sql::{Literal, Mode, TableDefinition, tokens};
 use super::table::{PRIMARY, Table, TableColumn};
 use super::types::{Capacity, Encoding, Kind};
-use super::{Config, labels};
+use super::{Config, column_grants, labels};
 use crate::changelog::{SizeEstimate, TableId};
 use crate::error::{self, Error, Result};
 use crate::sources::database::Server;
@@ -24,10 +24,17 @@ pub struct CatalogTable {
     /// By name.
     unique_indexes: BTreeMap<String, Index>,
     pub definition: TableDefinition,
+    /// Whether the user has grants on single columns, and none on the table.
+    has_column_grants: bool,
+    /// Whether those leave a column out.
+    pub lacks_columns: bool,
+    pub has_unseen_keys: bool,
 }
 
 struct CatalogColumn {
     name: String,
+    /// Among all of the table's columns, from 0.
+    place: usize,
     column_type: String,
     kind: Option<Kind>,
     charset: Option<String>,
@@ -77,11 +84,11 @@ pub async fn read(
     }
     tables.retain(|id, _| config.selects(id));
 
-    type ColumnRow = (String, String, String, String, Option<String>, Option<String>, bool, bool, bool);
+    type ColumnRow = (String, String, String, String, Option<String>, Option<String>, bool, bool, bool, usize);
     let columns = "COLUMN_NAME, COLUMN_TYPE, CHARACTER_SET_NAME, COLLATION_NAME, IS_NULLABLE = 'YES', \
-                   COALESCE(GENERATION_EXPRESSION, '') <> '', EXTRA LIKE '%VIRTUAL%'";
+                   COALESCE(GENERATION_EXPRESSION, '') <> '', EXTRA LIKE '%VIRTUAL%', ORDINAL_POSITION - 1";
     let sql = select(columns, "COLUMNS", "ORDER BY ORDINAL_POSITION");
-    for (database, table, name, column_type, charset, collation, nullable, generated, is_virtual) in
+    for (database, table, name, column_type, charset, collation, nullable, generated, is_virtual, place) in
         connection.all::<ColumnRow>(&sql, names.clone()).await?
     {
         if let Some(table) = tables.get_mut(&TableId::new(database, table)) {
@@ -90,7 +97,16 @@ pub async fn read(
             let kind = Kind::parse(&tokens(&column_type, Mode::default()), encoding)
                 .filter(|_| !column_type.ends_with("5.3 */"));
             let changes_unseen = is_virtual && connection.mariadb;
-            table.columns.push(CatalogColumn { name, column_type, kind, charset, nullable, generated, changes_unseen });
+            table.columns.push(CatalogColumn {
+                name,
+                place,
+                column_type,
+                kind,
+                charset,
+                nullable,
+                generated,
+                changes_unseen,
+            });
         }
     }
     // A copy cannot go along an invisible index.
@@ -110,8 +126,7 @@ pub async fn read(
     let mut complete = BTreeMap::new();
     for (id, mut table) in tables {
         // Otherwise it was dropped between the queries.
-        if let Some(definition) = definition(connection, &id).await?.filter(|_| !table.columns.is_empty()) {
-            table.definition = definition;
+        if !table.columns.is_empty() && table.read_definition(connection, &id).await? {
             complete.insert(id, table);
         }
     }
@@ -144,17 +159,52 @@ pub async fn confirm_gone(server: &Server, ids: &[TableId]) -> Result<()> {
 
 /// `None` if there is no such table.
 pub async fn definition(connection: &mut Connection, id: &TableId) -> Result<Option<TableDefinition>> {
-    let sql = match connection.one::<mysql_async::Row>(&format!("SHOW CREATE TABLE {}", qualified(id)), ()).await {
-        Err(_) if connection.found_no_table() => return Ok(None),
-        shown => shown?.get_opt::<Vec<u8>, _>(1).and_then(Result::ok).unwrap_or_default(),
-    };
+    show_create(connection, id).await?.map(|sql| parse_definition(&sql, id)).transpose()
+}
+
+async fn show_create(connection: &mut Connection, id: &TableId) -> Result<Option<Vec<u8>>> {
+    match connection.one::<mysql_async::Row>(&format!("SHOW CREATE TABLE {}", qualified(id)), ()).await {
+        Err(_) if connection.found_no_table() => Ok(None),
+        shown => Ok(Some(shown?.get_opt(1).and_then(Result::ok).unwrap_or_default())),
+    }
+}
+
+fn parse_definition(sql: &[u8], id: &TableId) -> Result<TableDefinition> {
     let unreadable = || {
         Error::setup(format!("cannot read the definition of {id}")).help("leave it out with --exclude, and report this")
     };
-    TableDefinition::parse(&String::from_utf8_lossy(&sql), &id.database).ok_or_else(unreadable).map(Some)
+    TableDefinition::parse(&String::from_utf8_lossy(sql), &id.database).ok_or_else(unreadable)
 }
 
 impl CatalogTable {
+    /// Returns false if there is no such table.
+    async fn read_definition(&mut self, connection: &mut Connection, id: &TableId) -> Result<bool> {
+        let is_refused = match show_create(connection, id).await {
+            Ok(None) => return Ok(false),
+            Ok(Some(sql)) => {
+                self.definition = parse_definition(&sql, id)?;
+                false
+            }
+            Err(error) if error.kind() == error::Kind::Setup => true,
+            Err(error) => return Err(error),
+        };
+        if is_refused || self.definition.column_count > self.columns.len() {
+            self.lacks_columns = !column_grants::may_read_all_columns(connection, id).await?;
+            self.has_column_grants = is_refused || self.lacks_columns;
+        }
+        if is_refused && connection.mariadb {
+            self.has_unseen_keys = self.engine == Engine::InnoDb;
+        } else if is_refused {
+            self.definition.foreign_keys = column_grants::foreign_keys(connection, id).await?;
+        }
+        Ok(true)
+    }
+
+    fn unseen_places(&self) -> Vec<usize> {
+        let last = self.columns.last().map_or(0, |column| column.place);
+        (0..last).filter(|place| self.columns.iter().all(|column| column.place != *place)).collect()
+    }
+
     pub fn column_names(&self) -> Vec<String> {
         self.columns.iter().map(|column| column.name.clone()).collect()
     }
@@ -179,6 +229,10 @@ impl CatalogTable {
         };
         if self.versioned {
             return Err(refuse("system-versioned tables are not implemented", "drop its versioning"));
+        }
+        if self.lacks_columns && !config.server.selection.columns.may_exclude_in(id) {
+            let remedy = format!("grant SELECT on {}, or name the other columns in --exclude-columns", qualified(id));
+            return Err(refuse("the user may read only some of its columns", &remedy));
         }
         let column = |column: &CatalogColumn| {
             let unknown = format!("the type {} of {} is not implemented", column.column_type, column.name);
@@ -211,6 +265,8 @@ impl CatalogTable {
         Ok(Table {
             columns: self.columns.iter().map(column).collect::<Result<_>>()?,
             hidden_columns: self.unique_indexes.values().filter(|index| index.hashed && innodb).count(),
+            unseen_places: self.has_column_grants.then(|| self.unseen_places()),
+            has_unseen_keys: self.has_unseen_keys,
             key: key.unwrap_or_default(),
             key_index,
             foreign_keys: self.definition.foreign_keys.clone(),

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use super::decoder::{Images, RowDecoder};
-use super::events::{Cell, RowsEvent, Stored, TableMap, table_number};
+use super::decoder::{Images, RowDecoder, remove_places};
+use super::events::{Cell, RowsEvent, TableMap, table_number};
 use super::log::MySqlLog;
 use super::table::Table;
 use super::types::Kind;
@@ -164,7 +164,7 @@ impl MySqlLog {
             for image in [old, new].into_iter().filter(|image| !image.is_empty()) {
                 decoder.append_old(&mut followed.rows, image, RowKind::Delete)?;
             }
-            copy::read_again(&mut self.connection, id, &decoder.table, &key, &mut followed.rows).await?;
+            copy::read_again(&mut self.connection, id, &key, followed).await?;
         }
         Ok(())
     }
@@ -175,11 +175,18 @@ impl MySqlLog {
         if route.decoder.as_ref().is_some_and(|decoder| Arc::ptr_eq(&decoder.table, table)) {
             return Ok(route.decoder.clone());
         }
-        let fits = |stored: &Vec<Stored>| {
-            stored.len() == table.columns.len() + table.hidden_columns
-                && stored.iter().zip(&table.columns).all(|(stored, column)| stored.fits(&column.kind))
+        let Some(logged) = route.map.columns.clone() else { return Ok(None) };
+        let mut stored = logged.clone();
+        let has_all_columns = match &table.unseen_places {
+            Some(places) => {
+                remove_places(&mut stored, places);
+                stored.len() >= table.columns.len()
+            }
+            None => stored.len() == table.columns.len() + table.hidden_columns,
         };
-        let Some(stored) = route.map.columns.clone().filter(fits) else { return Ok(None) };
+        if !has_all_columns || !stored.iter().zip(&table.columns).all(|(stored, column)| stored.fits(&column.kind)) {
+            return Ok(None);
+        }
         let mut charsets = Vec::new();
         for column in &table.columns {
             charsets.push(match &column.kind {
@@ -187,7 +194,8 @@ impl MySqlLog {
                 _ => None,
             });
         }
-        route.decoder = Some(Arc::new(RowDecoder { table: table.clone(), stored, charsets, key: table.schema().key }));
+        route.decoder =
+            Some(Arc::new(RowDecoder { table: table.clone(), logged, stored, charsets, key: table.schema().key }));
         Ok(route.decoder.clone())
     }
 

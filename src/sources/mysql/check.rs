@@ -1,6 +1,6 @@
-//! What the server and its tables have to be like, and what they had better be like.
+//! What the server and its tables have to be like, and what they had better be like. `inlet check` prints all of it,
+//! and a run stops at the first problem.
 
-use std::collections::BTreeSet;
 use std::time::Duration;
 
 use super::charset::Charsets;
@@ -21,7 +21,13 @@ fn scope(connection: &Connection) -> &'static str {
     if connection.mariadb { "GLOBAL" } else { "PERSIST" }
 }
 
-pub async fn find_obstacles(connection: &mut Connection, findings: &mut Findings) -> Result<()> {
+pub async fn examine(connection: &mut Connection, config: &Config, findings: &mut Findings) -> Result<()> {
+    find_obstacles(connection, findings).await?;
+    advise_on_server(connection, findings).await?;
+    examine_tables(connection, config, findings).await
+}
+
+async fn find_obstacles(connection: &mut Connection, findings: &mut Findings) -> Result<()> {
     let (version, logging, format): (String, bool, String) =
         connection.one("SELECT @@version, @@log_bin, @@global.binlog_format", ()).await?;
     let numbers = Vec::from_iter(version.split(['.', '-']).map_while(|part| part.parse::<u16>().ok()));
@@ -58,6 +64,7 @@ pub async fn find_obstacles(connection: &mut Connection, findings: &mut Findings
         return Ok(());
     }
     findings.fine("the user may read the log");
+    findings.require("the server logs every database", start::require_whole_log(connection).await);
     if !replication::logs_what_it_replicates(connection).await? && replication::is_running(connection).await? {
         findings.problem(replication::refusal(connection, error::Kind::Setup));
     }
@@ -66,12 +73,11 @@ pub async fn find_obstacles(connection: &mut Connection, findings: &mut Findings
 
 async fn check_access(connection: &mut Connection) -> Result<()> {
     start::log_end(connection).await?;
-    // This needs the privilege that reading the log needs. MariaDB has no such statement.
-    let replicas = if replication::word(connection) == "replica" { "SHOW REPLICAS" } else { "SHOW SLAVE HOSTS" };
-    if connection.mariadb { Ok(()) } else { connection.execute(replicas).await }
+    // This needs the privilege that reading the log needs. On MariaDB it needs another.
+    if connection.mariadb { Ok(()) } else { connection.execute(replication::show_replicas(connection)).await }
 }
 
-pub async fn advise_on_server(connection: &mut Connection, findings: &mut Findings) -> Result<()> {
+async fn advise_on_server(connection: &mut Connection, findings: &mut Findings) -> Result<()> {
     let seconds = if connection.mariadb { "expire_logs_days * 86400" } else { "binlog_expire_logs_seconds" };
     let kept = Duration::from_secs(connection.one(&format!("SELECT CAST(@@global.{seconds} AS UNSIGNED)"), ()).await?);
     let week = if connection.mariadb { "expire_logs_days = 7" } else { "binlog_expire_logs_seconds = 604800" };
@@ -83,12 +89,6 @@ pub async fn advise_on_server(connection: &mut Connection, findings: &mut Findin
             format!("{text}; after a longer stop, every table is copied again"),
             format!("run `SET {} {week}`", scope(connection)),
         ),
-    }
-    if start::filters_its_log(connection).await {
-        findings.warn(
-            "the server filters its log, which hides a TRUNCATE or an ALTER whose session uses a database that is left out",
-            "restart it without binlog-do-db and binlog-ignore-db",
-        );
     }
     match start::old_rows_remedy(connection).await? {
         Some(remedy) => findings.warn(
@@ -112,22 +112,32 @@ pub async fn advise_on_server(connection: &mut Connection, findings: &mut Findin
     Ok(())
 }
 
-pub async fn advise_on_tables(connection: &mut Connection, config: &Config, findings: &mut Findings) -> Result<()> {
+async fn examine_tables(connection: &mut Connection, config: &Config, findings: &mut Findings) -> Result<()> {
     let (charsets, account) = (Charsets::read(connection).await?, connection.account().await?);
     let grant = |what: &str| format!("run `GRANT SELECT ON {what} TO {account}`");
     let everything = grant(&format!("{}.*", config.server.database.as_deref().map_or("*".into(), identifier)));
     let tables = catalog::read(connection, config, None).await;
     let tables = tables.map_err(|it| if it.kind() == error::Kind::Setup { it.help(&everything) } else { it })?;
-    if start::log_end(connection).await.is_ok() {
-        for database in BTreeSet::from_iter(tables.keys().map(|id| &id.database)) {
-            findings
-                .require(format!("the database {database} is logged"), start::check_logged(connection, database).await);
-        }
-    }
+    // A table that is locked for long is not to hold up the start.
+    connection.execute("SET lock_wait_timeout = 1").await?;
     let (mut plans, before) = (Vec::new(), findings.0.len());
     for (id, found) in &tables {
-        if let Err(error) = connection.execute(&format!("SELECT * FROM {} LIMIT 0", qualified(id))).await {
-            findings.problem(error.within(format!("cannot read {id}")).help(grant(&qualified(id))));
+        let wanted =
+            found.column_names().into_iter().filter(|name| !config.server.selection.columns.excludes(id, name));
+        let columns = Vec::from_iter(wanted.map(|name| identifier(&name))).join(", ");
+        let sql = format!("SELECT {} FROM {} LIMIT 0", if columns.is_empty() { "1" } else { &columns }, qualified(id));
+        match connection.all::<mysql_async::Row>(&sql, ()).await {
+            Err(error) if error.kind() == error::Kind::Setup => {
+                let help = match config.server.selection.columns.may_exclude_in(id) {
+                    true => format!("run `GRANT SELECT ({columns}) ON {} TO {account}`", qualified(id)),
+                    false => grant(&qualified(id)),
+                };
+                findings.problem(error.within(format!("cannot read {id}")).help(help))
+            }
+            Err(error) if error.kind() == error::Kind::Data && !connection.found_no_table() => {
+                findings.problem(error.within(format!("cannot read {id}")))
+            }
+            _ => {}
         }
         match found.supported(id, config, &charsets, Executed::Before(FilePosition::default())) {
             Ok(table) => {
@@ -137,6 +147,14 @@ pub async fn advise_on_tables(connection: &mut Connection, config: &Config, find
                         format!("the log does not tell the rows of {id}, so it is copied again for every change"),
                         format!("mirror the tables that hold its rows, and leave it out with --exclude '{id}'"),
                     ),
+                }
+                if found.has_unseen_keys {
+                    findings.warn(
+                        format!(
+                            "the user may not see the foreign keys of {id}, so any cascade into it has it copied again"
+                        ),
+                        format!("run `GRANT SHOW VIEW ON {} TO {account}`", qualified(id)),
+                    );
                 }
                 plans.push((id.clone(), table.plan(id, &config.server.mapping)));
             }

@@ -1,6 +1,7 @@
-//! Copies a table in chunks of its key. Each chunk is a statement of its own, and takes no lock that blocks a write.
-//! A table without a key is one chunk.
+//! Copies a table in chunks of its key. Each chunk is a transaction of its own, takes no lock that blocks a write,
+//! and gives way to a migration. A table without a key is one chunk.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use mysql_async::Value;
@@ -10,6 +11,7 @@ use super::Config;
 use super::connection::{Connection, failure, identifier, qualified};
 use super::decoder::RowDecoder;
 use super::events::Cell;
+use super::lock_watch::YieldingReader;
 use super::log::MySqlLog;
 use super::snapshot;
 use super::table::{Table, TableColumn};
@@ -18,7 +20,7 @@ use super::values::{self, Moment};
 use crate::changelog::parse_decimal;
 use crate::changelog::{DataType, Datum, RowKind, TableId};
 use crate::error::{Error, Result};
-use crate::sources::database::{Bound, CopyJob};
+use crate::sources::database::{Bound, CopyJob, Followed};
 use crate::sources::rows::Rows;
 use crate::sources::values::{BadValue, Decoded, hex, utf8};
 
@@ -26,42 +28,69 @@ use crate::sources::values::{BadValue, Decoded, hex, utf8};
 const RESTARTS_BEFORE_LOCK: u32 = 2;
 
 pub async fn copy(config: Arc<Config>, table: Arc<Table>, mut job: CopyJob<MySqlLog>) -> Result<()> {
-    let mut connection = Connection::open(&config.server).await?;
-    let Some(index) = &table.key_index else {
-        let (id, may_lock) = (job.table.clone(), job.restarts >= RESTARTS_BEFORE_LOCK && !connection.mariadb);
-        let take = async {
-            match table.innodb {
-                true if may_lock
-                    && let Some(it) = snapshot::take_under_lock(&mut connection, &config.server, &id).await? =>
-                {
-                    Ok(it)
-                }
-                true => snapshot::take(&mut connection).await,
-                false => snapshot::none(&mut connection).await,
+    let mut reader = YieldingReader::open(&config.server, &job.table).await?;
+    loop {
+        let chunk = match &table.key_index {
+            Some(index) => {
+                reader.begin().await?;
+                reader.read(async |connection| read_chunk(connection, &table, index, &mut job).await).await?
+            }
+            None => {
+                take_snapshot(&mut reader.connection, &config, &table, &mut job).await?;
+                let sql = select(&job.table, &table, &job.excluded);
+                reader.read(async |connection| read(connection, sql, &table, &mut job).await.map(|()| None)).await?
             }
         };
-        job.take_snapshot(take).await?;
-        read(&mut connection, select(&id, &table), &table, &mut job).await?;
-        job.end_chunk(None).await?;
-        return connection.close().await;
-    };
-    let by_index = format!("FORCE INDEX ({})", identifier(index));
-    let (order, bound_parts) = (list(table.key_columns().map(name)), list(table.key_columns().map(bound_part)));
-    loop {
-        let above = job.after.as_ref().map_or(Ok("TRUE".into()), |bound| compare(&table, bound, ">", ">"))?;
-        let (relation, skipped) = (qualified(&job.table), job.chunk_rows - 1);
-        let last_key = format!(
-            "SELECT {bound_parts} FROM {relation} t {by_index} WHERE {above} ORDER BY {order} LIMIT {skipped}, 1"
-        );
-        let upper = connection.all::<mysql_async::Row>(&last_key, ()).await?.pop();
-        let upper: Option<Bound> = upper.map(|row| (0..row.len()).filter_map(|part| row.get_opt(part)?.ok()).collect());
-        let below = upper.as_ref().map_or(Ok("TRUE".into()), |bound| compare(&table, bound, "<", "<="))?;
-        let sql = format!("{} {by_index} WHERE ({above}) AND ({below}) ORDER BY {order}", select(&job.table, &table));
-        read(&mut connection, sql, &table, &mut job).await?;
+        let Some(upper) = chunk else {
+            reader.close().await?;
+            return job.abandon("the reading gave way to a statement that needed the table's lock").await;
+        };
         if !job.end_chunk(upper).await? {
-            return connection.close().await;
+            return reader.close().await;
         }
     }
+}
+
+async fn take_snapshot(
+    connection: &mut Connection,
+    config: &Config,
+    table: &Table,
+    job: &mut CopyJob<MySqlLog>,
+) -> Result<()> {
+    let (id, may_lock) = (job.table.clone(), job.restarts >= RESTARTS_BEFORE_LOCK && !connection.mariadb);
+    let take = async {
+        match table.innodb {
+            true if may_lock && let Some(it) = snapshot::take_under_lock(connection, &config.server, &id).await? => {
+                Ok(it)
+            }
+            true => snapshot::take(connection).await,
+            false => snapshot::none(connection).await,
+        }
+    };
+    job.take_snapshot(take).await
+}
+
+/// Returns the chunk's last key, unless it reaches the end of the table.
+async fn read_chunk(
+    connection: &mut Connection,
+    table: &Table,
+    index: &str,
+    job: &mut CopyJob<MySqlLog>,
+) -> Result<Option<Bound>> {
+    let by_index = format!("FORCE INDEX ({})", identifier(index));
+    let (order, bound_parts) = (list(table.key_columns().map(name)), list(table.key_columns().map(bound_part)));
+    let above = job.after.as_ref().map_or(Ok("TRUE".into()), |bound| compare(table, bound, ">", ">"))?;
+    let (relation, skipped) = (qualified(&job.table), job.chunk_rows - 1);
+    let last_key =
+        format!("SELECT {bound_parts} FROM {relation} t {by_index} WHERE {above} ORDER BY {order} LIMIT {skipped}, 1");
+    let upper = connection.all::<mysql_async::Row>(&last_key, ()).await?.pop();
+    let upper: Option<Bound> = upper.map(|row| (0..row.len()).filter_map(|part| row.get_opt(part)?.ok()).collect());
+    let below = upper.as_ref().map_or(Ok("TRUE".into()), |bound| compare(table, bound, "<", "<="))?;
+    let sql = format!(
+        "{} {by_index} WHERE ({above}) AND ({below}) ORDER BY {order}",
+        select(&job.table, table, &job.excluded)
+    );
+    read(connection, sql, table, job).await.map(|()| upper)
 }
 
 /// A prepared statement gets its rows in binary, which is exact for floats.
@@ -80,12 +109,12 @@ async fn read(connection: &mut Connection, sql: String, table: &Table, job: &mut
 pub async fn read_again(
     connection: &mut Connection,
     id: &TableId,
-    table: &Table,
     key: &str,
-    rows: &mut Rows,
+    table: &mut Followed<Table>,
 ) -> Result<()> {
-    let found = connection.conn.exec_first(format!("{} WHERE {key}", select(id, table)), ()).await.map_err(failure)?;
-    found.map_or(Ok(()), |row| append(table, &row, rows))
+    let sql = format!("{} WHERE {key}", select(id, &table.shape, &table.excluded));
+    let found = connection.conn.exec_first(sql, ()).await.map_err(failure)?;
+    found.map_or(Ok(()), |row| append(&table.shape, &row, &mut table.rows))
 }
 
 /// SQL that finds the row with this image's key. `None` if the image lacks the key.
@@ -124,8 +153,10 @@ fn list(items: impl Iterator<Item = String>) -> String {
     Vec::from_iter(items).join(", ")
 }
 
-fn select(id: &TableId, table: &Table) -> String {
-    format!("SELECT {} FROM {} t", list(table.columns.iter().map(selected)), qualified(id))
+/// The source is not asked for the `excluded` columns, which are NULL.
+fn select(id: &TableId, table: &Table, excluded: &BTreeSet<String>) -> String {
+    let value = |column: &TableColumn| if excluded.contains(&column.name) { "NULL".into() } else { selected(column) };
+    format!("SELECT {} FROM {} t", list(table.columns.iter().map(value)), qualified(id))
 }
 
 fn name(column: &TableColumn) -> String {

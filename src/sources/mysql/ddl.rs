@@ -8,8 +8,10 @@ use mysql_async::binlog::events::{QueryEvent, StatusVarVal};
 use super::charset::Charsets;
 use super::connection::Connection;
 use super::log::MySqlLog;
+use super::programs::folded;
 use super::replay::Replay;
 use super::sql::{Clause, Mode, Statement, classify};
+use super::statement_writes::used_databases;
 use super::table::same_name;
 use super::xa::Held;
 use crate::changelog::TableId;
@@ -59,7 +61,13 @@ impl MySqlLog {
         transaction.begun |= matches!(statement, Statement::Begin | Statement::XaStart);
         let ends = !transaction.begun || matches!(statement, Statement::Commit | Statement::Rollback { wholly: true });
         if !transaction.changes_nothing {
-            self.follow_statement(tables, statement, mode).await?;
+            self.review_earlier_writes(tables, &statement).await?;
+            match statement {
+                Statement::Write(writes) => {
+                    self.follow_write(tables, &writes, used_databases(event.status_vars_raw())).await?
+                }
+                statement => self.follow_statement(tables, statement, mode).await?,
+            }
         }
         if ends {
             self.end_transaction(tables);
@@ -70,7 +78,11 @@ impl MySqlLog {
     async fn follow_statement(&mut self, tables: &mut Tables<Self>, statement: Statement, mode: Mode) -> Result<()> {
         let transaction = self.transaction.get_or_insert_default();
         match statement {
-            Statement::Begin | Statement::Commit | Statement::Unrelated => {}
+            Statement::Begin
+            | Statement::Commit
+            | Statement::Write(_)
+            | Statement::DropProgram
+            | Statement::Unrelated => {}
             Statement::XaStart => transaction.held = Some(Held::default()),
             Statement::XaEnd(xid) => transaction.xid = xid,
             Statement::XaVerdict { xid, committed } => self.end_xa(tables, &xid, committed).await?,
@@ -81,17 +93,6 @@ impl MySqlLog {
                     self.copy_with_descendants(tables, touched, "a transaction undid rows that it had logged").await?;
                 }
             },
-            Statement::Write(names) => {
-                // Triggers and views can reach any table, also from one followed database into another.
-                let is_followed = tables.ids().iter().any(|id| names.contains(&id.database.to_lowercase()));
-                let reached = if is_followed { BTreeSet::from_iter(tables.ids()) } else { BTreeSet::new() };
-                if let Some(held) = &mut transaction.held {
-                    held.lost.extend(reached);
-                } else {
-                    let reason = "a session logged a statement and not its rows (see binlog_format)";
-                    self.copy_with_descendants(tables, reached, reason).await?;
-                }
-            }
             Statement::Unknown(names) => {
                 let named = tables.ids().into_iter().filter(|id| names.contains(&id.table.to_lowercase())).collect();
                 self.copy_with_descendants(tables, named, "a statement that inlet does not know names it").await?;
@@ -102,21 +103,33 @@ impl MySqlLog {
                 self.drop_tables(tables, tables.ids().into_iter().filter(inside).collect()).await?;
             }
             Statement::Drop(names) => self.drop_tables(tables, names).await?,
-            Statement::Create(name) => {
-                let id = self.stored(tables, name);
+            Statement::Grant => self.review_column_grants(tables).await?,
+            Statement::Create { table, like } => {
+                let id = self.stored(tables, table);
+                if let Some(model) = like {
+                    tables.masks().note_descent(&self.stored(tables, model), &id);
+                }
                 if tables.shape(&id).is_none() {
                     self.redefine(tables, id, false).await?;
                 }
             }
-            Statement::Alter(name, clauses) => self.alter(tables, self.stored(tables, name), &clauses, mode).await?,
+            Statement::Alter(name, clauses) => {
+                let id = self.stored(tables, name);
+                self.alter(tables, id.clone(), &clauses, mode).await?;
+                self.warn_of_ungranted_columns(tables, &id, &clauses);
+            }
             Statement::Redefine { tables: names, renames } => {
-                for id in BTreeSet::from_iter(names.into_iter().map(|name| self.stored(tables, name))) {
+                let ids = Vec::from_iter(names.into_iter().map(|name| self.stored(tables, name)));
+                for [from, to] in ids.as_chunks().0.iter().filter(|_| renames) {
+                    tables.masks().note_descent(from, to);
+                }
+                for id in BTreeSet::from_iter(ids) {
                     self.redefine(tables, id, renames).await?;
                 }
             }
             Statement::Truncate(name) => {
                 let id = self.stored(tables, name);
-                self.mark_stale_after_truncate(tables, &id).await?;
+                self.mark_stale_after_statement(tables, &id).await?;
                 if self.follows(tables, &id).is_some() {
                     truncate(self, tables, &id).await?;
                 }
@@ -127,7 +140,6 @@ impl MySqlLog {
 
     /// A name from a statement, as the server stores it.
     pub(super) fn stored(&self, tables: &Tables<Self>, written: TableId) -> TableId {
-        let folded = |id: &TableId| TableId::new(id.database.to_lowercase(), id.table.to_lowercase());
         match self.folds_names {
             true => tables.ids().into_iter().find(|id| folded(id) == folded(&written)).unwrap_or(folded(&written)),
             false => written,
@@ -168,6 +180,8 @@ impl MySqlLog {
         // A copy's shape may have been read after this statement.
         let before = self.follows(tables, &id).filter(|_| !tables.is_copying(&id));
         let before = before.filter(|_| !self.memo.unlogged.is_only_copied(&id));
+        // The statement does not say what it does to the places of columns that the user cannot see.
+        let before = before.filter(|table| table.unseen_places.is_none());
         // So may that of a new parent, whose own foreign keys at this point are then unknown.
         let is_ahead = |parent: &TableId| self.config.selects(parent) && self.follows(tables, parent).is_none();
         let before = before

@@ -22,7 +22,9 @@ pub struct ValueChange {
 
 pub struct RowDecoder {
     pub table: Arc<Table>,
-    /// Also of the hidden columns, which come last.
+    /// Of all columns that the log's rows have.
+    pub logged: Vec<Stored>,
+    /// Of the table's columns. More may follow those.
     pub stored: Vec<Stored>,
     pub charsets: Vec<Option<Arc<Charset>>>,
     pub key: Vec<usize>,
@@ -35,6 +37,12 @@ pub struct Images<'a> {
     pub new: Vec<Cell<'a>>,
 }
 
+/// `places` are in rising order.
+pub fn remove_places<T>(items: &mut Vec<T>, places: &[usize]) {
+    let mut all_places = 0..;
+    items.retain(|_| all_places.next().is_some_and(|place| places.binary_search(&place).is_err()));
+}
+
 impl RowDecoder {
     /// Returns false at the end of the event. What the new image leaves out is taken from the old one, if that has it.
     pub fn next<'a>(&self, event: &mut RowsEvent<'a>, images: &mut Images<'a>) -> Result<bool> {
@@ -42,10 +50,16 @@ impl RowDecoder {
             return Ok(false);
         }
         if event.operation != Operation::Insert {
-            event.next_image(false, &self.stored, &mut images.old).ok_or_else(malformed)?;
+            event.next_image(false, &self.logged, &mut images.old).ok_or_else(malformed)?;
         }
         if event.operation != Operation::Delete {
-            event.next_image(true, &self.stored, &mut images.new).ok_or_else(malformed)?;
+            event.next_image(true, &self.logged, &mut images.new).ok_or_else(malformed)?;
+        }
+        if let Some(places) = &self.table.unseen_places {
+            remove_places(&mut images.old, places);
+            remove_places(&mut images.new, places);
+            // An unseen column at the end must not make the old row seem partial.
+            images.old.truncate(self.table.columns.len());
         }
         if !event.whole_rows {
             for ((new, old), column) in images.new.iter_mut().zip(&images.old).zip(&self.table.columns) {

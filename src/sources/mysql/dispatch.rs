@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::collections::BTreeSet;
 
 use mysql_async::binlog::BinlogChecksumAlg;
-use mysql_async::binlog::events::{self, Event, EventData, QueryEvent};
+use mysql_async::binlog::events::{self, Event, EventData, ExecuteLoadQueryEvent, QueryEvent};
 
 use super::connection::lost;
 use super::log::MySqlLog;
@@ -29,7 +29,7 @@ pub struct Transaction {
     pub held: Option<Held>,
     pub xid: String,
     pub touched: BTreeSet<TableId>,
-    committed: Option<Millis>,
+    pub committed: Option<Millis>,
 }
 
 impl MySqlLog {
@@ -86,7 +86,11 @@ impl MySqlLog {
             }
             16 => self.end_transaction(tables),
             27 => tables.gauges.caught_up(),
-            18 => self.copy_all_again(tables, "the server logged a LOAD DATA without its rows").await?,
+            18 => {
+                let load: ExecuteLoadQueryEvent = event.read_event().map_err(|error| unreadable(event, error))?;
+                let query = QueryEvent::new(load.status_vars_raw(), load.schema_raw());
+                self.statement(tables, &query, load.query_raw()).await?;
+            }
             26 => {
                 self.copy_all_again(tables, "the server reports that changes are missing from its log").await?;
                 // MySQL gives it a GTID, and no commit.

@@ -79,6 +79,7 @@ pub const DDL: Target = Target {
             "/*!40000 ALTER TABLE d.t MODIFY e ENUM('a','b') CHARACTER SET latin1 NOT NULL DEFAULT _utf8'a' FIRST */",
             "ALTER TABLE t ADD CONSTRAINT f FOREIGN KEY (a) REFERENCES p (id) ON DELETE CASCADE, CHANGE a b BIT(3) DEFAULT b'1'",
             "CREATE TABLE t (id INT NOT NULL, at TIMESTAMP(3) DEFAULT CURRENT_TIMESTAMP(3), PRIMARY KEY (id)) ENGINE=InnoDB",
+            "UPDATE (a x JOIN b USING (id)), o.c SET n = f((SELECT 1 FROM v))",
             "-- why\nRENAME TABLE t TO old.t, n TO t",
             "SET STATEMENT lock_wait_timeout = 1 FOR ALTER TABLE t EXCHANGE PARTITION p WITH TABLE n",
         ])

@@ -4,6 +4,7 @@
 use super::connection::{identifier, qualified};
 use super::decoder::{Images, RowDecoder};
 use super::events::{Cell, RowsEvent};
+use super::lock_watch::YieldingReader;
 use super::log::MySqlLog;
 use super::table::TableColumn;
 use super::types::Kind;
@@ -49,10 +50,11 @@ impl MySqlLog {
         mut event: RowsEvent<'_>,
     ) -> Result<()> {
         let (mut table, mut images) = ((*decoder.table).clone(), Images::default());
+        let excluded = tables.get(id).map(|followed| followed.excluded.clone()).unwrap_or_default();
         while decoder.next(&mut event, &mut images)? {
             for (index, cell) in images.old.iter().enumerate().chain(images.new.iter().enumerate()) {
                 let (Some(column), Cell::Value(bytes)) = (table.columns.get_mut(index), cell) else { continue };
-                let used = if column.labels_in_doubt.is_empty() {
+                let used = if column.labels_in_doubt.is_empty() || excluded.contains(&column.name) {
                     Vec::new()
                 } else {
                     column.doubtful_labels_of(little_endian(bytes)).collect()
@@ -76,7 +78,11 @@ impl MySqlLog {
         let has_label = if is_set { format!("{name} & {bit}") } else { format!("{name} + 0 = {}", label + 1) };
         let sql = format!("SELECT {name}, CAST({name} AS UNSIGNED) FROM {} WHERE {has_label} LIMIT 1", qualified(id));
         self.wait_until_visible().await?;
-        let (text, number): (String, u64) = match self.connection.all(&sql, ()).await.map(|mut rows| rows.pop()) {
+        let mut reader = YieldingReader::open(&self.config.server, id).await?;
+        reader.begin().await?;
+        let rows = reader.read(async |connection| connection.all::<(String, u64)>(&sql, ()).await).await;
+        reader.close().await?;
+        let (text, number) = match rows.map(|rows| rows?.pop()) {
             Ok(Some(found)) => found,
             Err(error) if error.kind() != ErrorKind::Data => return Err(error),
             _ => return Ok(false),

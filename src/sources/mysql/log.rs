@@ -20,12 +20,14 @@ use super::foreign_keys::{Edge, Graph};
 use super::landmark::Landmark;
 use super::past::Scanner;
 use super::position::{Executed, FilePosition};
+use super::programs::Programs;
 use super::replication::{self, Trace, UNLOGGED_CHANGES};
 use super::review::Expected;
 use super::snapshot::Snapshot;
+use super::statement_writes::{CatalogLead, UpdateTimes};
 use super::table::Table;
 use super::unlogged::Unlogged;
-use super::xa::Held;
+use super::xa::{Held, store_prepared};
 use super::{Config, catalog, copy, start};
 use crate::changelog::{Collation, Position, TableId};
 use crate::error::{Kind, Result};
@@ -54,6 +56,7 @@ pub struct Memo {
     /// The foreign keys of tables that a cascade can come through, and that are not followed.
     pub unfollowed_keys: BTreeSet<Edge>,
     /// XA transactions that await their verdict.
+    #[serde(serialize_with = "store_prepared")]
     pub prepared: BTreeMap<String, Held>,
     landmark: Option<Landmark>,
     /// What the server had replicated when its tables were last copied, if it does not log what it replicates.
@@ -61,6 +64,8 @@ pub struct Memo {
     pub replicated: Option<Trace>,
     #[serde(default)]
     pub unlogged: Unlogged,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub catalog_lead: Option<CatalogLead>,
 }
 
 pub struct MySqlLog {
@@ -80,6 +85,8 @@ pub struct MySqlLog {
     /// By name. `None` for those that cannot be imitated.
     pub(super) collations: HashMap<String, Option<Arc<Collation>>>,
     pub(super) expected: BTreeMap<TableId, Expected>,
+    /// New tables of the catalog, each with the place in the log that is to be reached before its copy.
+    pub(super) postponed: BTreeMap<TableId, FilePosition>,
     /// Transactions that queries are known to see.
     pub(super) visible: Option<Executed>,
     stream: BinlogStream,
@@ -95,6 +102,9 @@ pub struct MySqlLog {
     pub(super) once: bool,
     /// The tables that foreign keys refer to, and whose own keys the user may not read.
     pub(super) unreadable_parents: BTreeSet<TableId>,
+    /// Both are read when a write in statement format needs them.
+    pub(super) programs: Option<Programs>,
+    pub(super) update_times: Option<UpdateTimes>,
 }
 
 impl MySqlLog {
@@ -104,9 +114,10 @@ impl MySqlLog {
         let server = start::server_name(&mut connection).await?;
         let has_gtids = connection.mariadb || connection.one("SELECT @@gtid_mode = 'ON'", ()).await?;
         let folds_names = connection.one("SELECT @@lower_case_table_names > 0", ()).await?;
-        // Far above the ids that people give their servers.
-        let own_id = u32::from_str_radix(start.identity.get(..8).unwrap_or_default(), 16).unwrap_or(0) | 1 << 30;
-        let (server_id, mut charsets) = (config.server_id.unwrap_or(own_id), Charsets::read(&mut connection).await?);
+        let server_id = start::reader_id(&mut connection, config.server_id, &start.host).await?;
+        let mut charsets = Charsets::read(&mut connection).await?;
+        // The server may have been restarted with a filter since the run began.
+        start::require_whole_log(&mut connection).await?;
         let logs_all = replication::logs_what_it_replicates(&mut connection).await?;
         if !logs_all && replication::is_running(&mut connection).await? {
             return Err(replication::refusal(&connection, Kind::Unreachable));
@@ -143,9 +154,13 @@ impl MySqlLog {
                 landmark: None,
                 replicated,
                 unlogged: Unlogged::default(),
+                catalog_lead: None,
             },
         };
         let mut tables = Tables::open(outlet, start, config.server.mapping.clone()).await?;
+        if gap.as_deref().is_some_and(|gap| gap != UNLOGGED_CHANGES) && !config.bounded {
+            tables.note_lost_position().await?;
+        }
         if let Some(from) = config.log_start.as_ref().filter(|_| start.resume.is_none()) {
             let scanner = Scanner { config, connection: &mut connection, charsets: &mut charsets, server_id };
             memo.executed = scanner.start(from, has_gtids, &mut tables).await?;
@@ -166,6 +181,7 @@ impl MySqlLog {
             graph: Graph::default(),
             collations: HashMap::new(),
             expected: BTreeMap::new(),
+            postponed: BTreeMap::new(),
             visible: None,
             stream,
             received: None,
@@ -177,6 +193,8 @@ impl MySqlLog {
             host: start.host.clone(),
             once: start.once,
             unreadable_parents: BTreeSet::new(),
+            programs: None,
+            update_times: None,
         };
         log.select_tables(&mut tables, gap.as_deref()).await?;
         Ok((log, tables))
@@ -253,6 +271,7 @@ impl Log for MySqlLog {
             self.memo.landmark = Some(Landmark { place: self.reached.clone(), opened });
         }
         self.check_expected(tables).await?;
+        self.copy_postponed_tables(tables).await?;
         self.copy_stale_tables(tables).await?;
         self.start_held_copies(tables).await
     }

@@ -6,6 +6,7 @@ mod changes;
 mod charset;
 mod check;
 mod collation;
+mod column_grants;
 mod config;
 mod connection;
 mod copy;
@@ -23,10 +24,12 @@ mod json;
 mod json_diff;
 mod labels;
 mod landmark;
+mod lock_watch;
 mod log;
 mod mariadb;
 mod past;
 mod position;
+mod programs;
 mod replay;
 mod replication;
 mod review;
@@ -34,6 +37,7 @@ mod snapshot;
 pub(super) mod sql;
 mod start;
 mod startup;
+mod statement_writes;
 mod table;
 mod types;
 mod unlogged;
@@ -85,15 +89,13 @@ impl Source for MySqlSource {
 
     async fn check(&self) -> Result<()> {
         let mut findings = Findings::default();
-        let outcome = check::find_obstacles(&mut Connection::open(&self.0.server).await?, &mut findings).await;
+        let outcome = self.examine(&mut findings).await;
         findings.first_problem().and(outcome)
     }
 
     async fn examine(&self, findings: &mut Findings) -> Result<()> {
         let mut connection = Connection::open(&self.0.server).await?;
-        check::find_obstacles(&mut connection, findings).await?;
-        check::advise_on_server(&mut connection, findings).await?;
-        check::advise_on_tables(&mut connection, &self.0, findings).await?;
+        check::examine(&mut connection, &self.0, findings).await?;
         connection.close().await
     }
 
@@ -111,7 +113,7 @@ impl Source for MySqlSource {
                 schema,
                 size: found.size,
                 old_rows_remedy: old_rows_remedy.clone(),
-                has_unseen_columns: false,
+                has_unseen_columns: table.unseen_places.is_some(),
             });
         }
         connection.close().await.map(|()| Some(tables))

@@ -53,6 +53,11 @@ pub fn word(connection: &Connection) -> &'static str {
     if !connection.mariadb && connection.conn.server_version() >= (8, 0, 26) { "replica" } else { "slave" }
 }
 
+/// The statement that lists the server's replicas, each with its id first.
+pub fn show_replicas(connection: &Connection) -> &'static str {
+    if word(connection) == "replica" { "SHOW REPLICAS" } else { "SHOW SLAVE HOSTS" }
+}
+
 /// A server cannot change this while it runs.
 pub async fn logs_what_it_replicates(connection: &mut Connection) -> Result<bool> {
     connection.one(&format!("SELECT @@log_{}_updates", word(connection)), ()).await

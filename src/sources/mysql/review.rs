@@ -1,6 +1,6 @@
 //! Takes tables from the catalog: at the start, when the log cannot say what has become of them, and to check a replay.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::slice;
 
 use super::catalog::{self, CatalogTable};
@@ -24,21 +24,25 @@ impl MySqlLog {
     pub(super) async fn select_tables(&mut self, tables: &mut Tables<Self>, gap: Option<&str>) -> Result<()> {
         let copied = self.start_of_copy().await?;
         let found = catalog::read(&mut self.connection, &self.config, None).await?;
-        for database in BTreeSet::from_iter(found.keys().map(|id| &id.database).chain(&self.config.server.database)) {
-            start::check_logged(&mut self.connection, database).await?;
-        }
         for id in tables.ids().iter().filter(|id| !self.config.selects(id)) {
             tables.release(id).await?;
         }
         let missing = Vec::from_iter(tables.ids().into_iter().filter(|id| gap.is_some() && !found.contains_key(id)));
         catalog::confirm_gone(&self.config.server, &missing).await?;
         for id in &missing {
+            note_possible_renames(tables, id, &found);
             tables.drop_table(id).await?;
         }
         if found.is_empty() && tables.ids().is_empty() {
             tracing::info!("no table that this user can see is selected; tables are copied as they are created");
         }
-        for (id, found) in &found {
+        // The log may yet show that a new table is a renamed one with hidden columns.
+        let must_wait = gap.is_none() && tables.masks().is_active() && !tables.ids().is_empty();
+        let end = self.end().await?;
+        // A table is judged by the names that the hidden columns of the others have now.
+        let mut in_order = Vec::from_iter(&found);
+        in_order.sort_by_key(|(id, _)| !tables.masks().has_masked(id, None));
+        for (id, found) in in_order {
             let remapped =
                 |known: &Table| known.columns.iter().any(|it| it.lake != self.config.lake_type(id, &it.name, &it.kind));
             let reason = match tables.shape(id) {
@@ -46,17 +50,30 @@ impl MySqlLog {
                     gap.or(Some("the log does not tell its rows"))
                 }
                 Some(known) => gap.or(remapped(known).then_some("its types are mapped differently now")),
+                None if must_wait => {
+                    self.postponed.insert(id.clone(), end.clone());
+                    None
+                }
                 None => Some("it is new"),
             };
             if let Some(reason) = reason {
-                tables
-                    .copy(id, found.supported(id, &self.config, &self.charsets, copied.clone())?, found.size, reason)
-                    .await?;
-                self.memo.unlogged.note_copy(id, found);
+                let table = found.supported(id, &self.config, &self.charsets, copied.clone())?;
+                self.start_copy(tables, id, (table, found), reason).await?;
             }
         }
         self.memo.unfollowed_keys.retain(|(child, _)| tables.shape(child).is_none());
         self.learn_unfollowed_keys(tables).await
+    }
+
+    pub(super) async fn copy_postponed_tables(&mut self, tables: &mut Tables<Self>) -> Result<()> {
+        let reached = self.reached().clone();
+        for (id, _) in Vec::from_iter(self.postponed.extract_if(.., |_, place| *place <= reached)) {
+            if tables.shape(&id).is_none() {
+                self.copy_table_again(tables, &id, "it is new").await?;
+                self.learn_unfollowed_keys(tables).await?;
+            }
+        }
+        Ok(())
     }
 
     pub(super) async fn copy_all_again(&mut self, tables: &mut Tables<Self>, reason: &str) -> Result<()> {
@@ -101,10 +118,7 @@ impl MySqlLog {
                 );
             }
             match now {
-                Some((table, found)) => {
-                    tables.copy(&id, table, found.size, reason).await?;
-                    self.memo.unlogged.note_copy(&id, &found);
-                }
+                Some((table, found)) => self.start_copy(tables, &id, (table, &found), reason).await?,
                 None if before.is_some() => {
                     catalog::confirm_gone(&self.config.server, slice::from_ref(&id)).await?;
                     tables.drop_table(&id).await?;
@@ -113,6 +127,18 @@ impl MySqlLog {
             }
         }
         Ok(())
+    }
+
+    async fn start_copy(
+        &mut self,
+        tables: &mut Tables<Self>,
+        id: &TableId,
+        (table, found): (Table, &CatalogTable),
+        reason: &str,
+    ) -> Result<()> {
+        tables.copy(id, table, found.size, reason).await?;
+        self.memo.unlogged.note_copy(id, found);
+        tables.warn_of_cascades(id).await
     }
 
     pub(super) async fn copy_again_if_changed(&mut self, tables: &mut Tables<Self>, id: &TableId) -> Result<()> {
@@ -175,7 +201,7 @@ impl MySqlLog {
     }
 
     /// Covers everything that has been read from the log, the current transaction included, and only what is visible.
-    async fn start_of_copy(&mut self) -> Result<Executed> {
+    pub(super) async fn start_of_copy(&mut self) -> Result<Executed> {
         let mut read = self.memo.executed.clone();
         self.transaction.iter().filter_map(|transaction| transaction.gtid.clone()).for_each(|gtid| read.add(gtid));
         let connection = &mut self.connection;
@@ -193,5 +219,16 @@ impl MySqlLog {
             }
         };
         Ok(self.visible.insert(visible).clone())
+    }
+}
+
+/// A table that has vanished in a gap of the log may have been renamed to any new one. If a new table has all of its
+/// columns, their names tell which are hidden.
+fn note_possible_renames(tables: &Tables<MySqlLog>, vanished: &TableId, found: &BTreeMap<TableId, CatalogTable>) {
+    let Some(old) = tables.shape(vanished) else { return };
+    let new = Vec::from_iter(found.iter().filter(|(id, _)| tables.shape(id).is_none()));
+    let has_all_columns = |names: Vec<String>| old.columns.iter().all(|column| names.contains(&column.name));
+    if !new.iter().any(|(_, table)| has_all_columns(table.column_names())) {
+        new.iter().for_each(|(id, _)| tables.masks().note_descent(vanished, id));
     }
 }

@@ -2,19 +2,21 @@
 
 use std::time::Duration;
 
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::connection::{Connection, qualified};
 use super::position::FilePosition;
 use super::start::log_end;
 use crate::changelog::TableId;
-use crate::error::{Kind, Result};
+use crate::error::Result;
 use crate::sources::database::Server;
 
 /// On a server that always has a commit under way, one that was logged this long ago is taken to be visible.
 const GRACE: Duration = Duration::from_secs(3);
 /// How long to look for a moment at which no commit at all is under way.
 const PATIENCE: Duration = Duration::from_secs(1);
+/// Writers queue behind a request for a table's lock, so the request is withdrawn after this long.
+const LOCK_PATIENCE: Duration = Duration::from_millis(200);
 
 /// A snapshot sees the transactions before `sees_all`, and none after `sees_none`.
 pub struct Snapshot {
@@ -89,7 +91,8 @@ async fn snapshot_position(connection: &mut Connection) -> Result<FilePosition> 
 
 /// For a table whose engine has no snapshots. Whatever is logged during its copy is in doubt.
 pub async fn none(connection: &mut Connection) -> Result<Snapshot> {
-    Ok(Snapshot { sees_all: visible_end(connection).await?, sees_none: None })
+    let sees_all = visible_end(connection).await?;
+    begin(connection).await.map(|()| Snapshot { sees_all, sees_none: None })
 }
 
 /// Starts a transaction on the connection. MySQL does not say where its snapshot is in the log, so this tries until
@@ -121,13 +124,21 @@ pub async fn take_under_lock(
     table: &TableId,
 ) -> Result<Option<Snapshot>> {
     let mut locker = Connection::open(server).await?;
-    let snapshot =
-        match locker.execute(&format!("SET lock_wait_timeout = 1; LOCK TABLES {} READ", qualified(table))).await {
-            Ok(()) => Some(begin(connection).await.and(log_end(connection).await).map(Snapshot::at)?),
-            Err(error) if error.kind() == Kind::Internal => return Err(error),
-            Err(_) => None,
-        };
-    locker.close().await.map(|()| snapshot)
+    // Should this process stall while it has the lock, the server ends the session.
+    locker.execute("SET lock_wait_timeout = 1, wait_timeout = 1").await?;
+    let (id, lock) = (locker.conn.id(), format!("LOCK TABLES {} READ", qualified(table)));
+    let snapshot = match timeout(LOCK_PATIENCE, locker.execute(&lock)).await {
+        Ok(Ok(())) => Some(begin(connection).await.and(log_end(connection).await).map(Snapshot::at)?),
+        Ok(Err(_)) => None,
+        Err(_) => {
+            // This fails only if the session has ended already.
+            let _ = connection.execute(&format!("KILL CONNECTION {id}")).await;
+            return Ok(None);
+        }
+    };
+    // Only a session that still answers has held its lock all the time.
+    let was_held = locker.execute("UNLOCK TABLES").await.is_ok() && locker.close().await.is_ok();
+    Ok(snapshot.filter(|_| was_held))
 }
 
 async fn begin(connection: &mut Connection) -> Result<()> {

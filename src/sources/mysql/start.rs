@@ -6,8 +6,10 @@ use mysql_async::{BinlogStream, BinlogStreamRequest, Row};
 use super::connection::{Connection, failure};
 use super::mariadb::Domains;
 use super::position::{Executed, FilePosition};
+use super::replication;
 use super::startup::FIRST_OFFSET;
-use crate::error::{Error, Result};
+use crate::error::{Error, Kind, Result};
+use crate::host::Host;
 use crate::sources::database::Server;
 
 const HEARTBEAT_NANOSECONDS: u64 = 250_000_000;
@@ -32,26 +34,38 @@ pub async fn log_end(connection: &mut Connection) -> Result<FilePosition> {
         .ok_or_else(|| Error::internal("the server did not say where its log ends"))
 }
 
-/// The lists of `binlog-do-db` and `binlog-ignore-db`.
-async fn filters(connection: &mut Connection) -> Result<[String; 2]> {
+/// Fails if the server has `binlog-do-db` or `binlog-ignore-db`. For a TRUNCATE or an ALTER, these go by the database
+/// that the session uses and not by that of the table, so any filter can hide a change of any table.
+pub async fn require_whole_log(connection: &mut Connection) -> Result<()> {
     let row = status(connection).await?;
-    Ok([2, 3].map(|index| row.get_opt::<String, _>(index).and_then(Result::ok).unwrap_or_default()))
-}
-
-/// False if the user may not see that, which is a finding of its own.
-pub async fn filters_its_log(connection: &mut Connection) -> bool {
-    filters(connection).await.is_ok_and(|lists| lists != ["", ""])
-}
-
-/// Fails if the server is told to leave a database out of its log.
-pub async fn check_logged(connection: &mut Connection, database: &str) -> Result<()> {
-    let [only, ignored] = filters(connection).await?;
-    let names = |list: &str| list.split(',').any(|name| name == database);
-    if if only.is_empty() { names(&ignored) } else { !names(&only) } {
-        return Err(Error::setup(format!("the server does not log the database {database}"))
-            .help("restart it without binlog-do-db and binlog-ignore-db"));
+    for (column, option) in [(2, "binlog-do-db"), (3, "binlog-ignore-db")] {
+        let databases = row.get_opt::<String, _>(column).and_then(Result::ok).unwrap_or_default();
+        if !databases.is_empty() {
+            return Err(Error::setup(format!(
+                "the server filters its log ({option} = {databases}), which can hide changes of any table"
+            ))
+            .help("restart it without binlog-do-db and binlog-ignore-db, and run `inlet recopy` for the tables that the lake has already"));
+        }
     }
     Ok(())
+}
+
+/// The id to read the log under. A server ends the connection of a replica when another reader comes with its id, so
+/// the `configured` one is used only if it is known to be free.
+pub async fn reader_id(connection: &mut Connection, configured: Option<u32>, host: &Host) -> Result<u32> {
+    if let Some(id) = configured {
+        let own: u32 = connection.one("SELECT @@server_id", ()).await?;
+        let has_it = |replica: &Row| replica.get_opt(0).and_then(Result::ok) == Some(id);
+        let obstacle = match connection.all::<Row>(replication::show_replicas(connection), ()).await {
+            Ok(replicas) if id != own && !replicas.iter().any(has_it) => return Ok(id),
+            Ok(_) => "the server or one of its replicas has it",
+            Err(error) if error.kind() == Kind::Unreachable => return Err(error),
+            Err(_) => "the user may not see whether a replica has it",
+        };
+        tracing::warn!("`server-id: {id}` is not used, because {obstacle}; inlet reads the log under a random id");
+    }
+    // Far above the ids that people give their servers.
+    Ok(host.uuid().as_fields().0 | 1 << 30)
 }
 
 pub async fn old_rows_remedy(connection: &mut Connection) -> Result<Option<String>> {
@@ -127,6 +141,10 @@ pub async fn stream(server: &Server, server_id: u32, position: &Executed, waits:
         .await?;
     if connection.mariadb {
         connection.execute("SET @mariadb_slave_capability = 4").await?;
+    } else {
+        // MySQL takes a reader without a UUID for the successor of any other that has its id.
+        let uuid = uuid::Uuid::from_u128(server_id.into());
+        connection.execute(&format!("SET @slave_uuid = '{uuid}', @replica_uuid = '{uuid}'")).await?;
     }
     let request = BinlogStreamRequest::new(server_id);
     let request = if waits { request } else { request.with_non_blocking() };

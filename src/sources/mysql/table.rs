@@ -17,6 +17,13 @@ pub struct Table {
     pub columns: Vec<TableColumn>,
     /// How many more columns the log has, for the hashes of MariaDB's long unique keys.
     pub hidden_columns: usize,
+    /// If the user has grants on single columns: the places in the log's rows of the columns that the catalog does not
+    /// show. Any number of those may also follow the last column that it shows.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub unseen_places: Option<Vec<usize>>,
+    /// Whether the user may not see the table's foreign keys.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_unseen_keys: bool,
     /// Names, in key order.
     pub key: Vec<String>,
     /// The primary key, or the unique index that stands in for it.
@@ -72,7 +79,8 @@ impl Table {
     /// Whether the rows of both are decoded alike.
     pub fn same_columns(&self, other: &Table) -> bool {
         let same_kinds = self.columns.iter().zip(&other.columns).all(|(a, b)| look_alike(&a.kind, &b.kind));
-        same_kinds && (self.schema(), self.hidden_columns) == (other.schema(), other.hidden_columns)
+        let same_places = (self.hidden_columns, &self.unseen_places) == (other.hidden_columns, &other.unseen_places);
+        same_kinds && same_places && self.schema() == other.schema()
     }
 
     pub fn key_columns(&self) -> impl Iterator<Item = &TableColumn> {
@@ -91,7 +99,7 @@ impl Shape for Table {
     }
 
     fn takes_cascades(&self) -> bool {
-        self.foreign_keys.iter().any(|key| key.on_delete.is_some() || key.on_update.is_some())
+        self.has_unseen_keys || self.foreign_keys.iter().any(|key| key.on_delete.is_some() || key.on_update.is_some())
     }
 
     fn declared(&self, column: usize) -> Option<Declared> {

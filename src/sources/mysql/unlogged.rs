@@ -2,7 +2,7 @@
 //! that are kept on another server, and those behind foreign keys that the user may not read.
 //!
 //! Such a table is marked as stale when it may have changed, and is then copied again. It can go stale with every
-//! statement, so such a copy runs to its end, and a pause follows it.
+//! statement, so such a copy runs to its end, and the table takes the log's rows while it waits for the next.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -19,8 +19,6 @@ use crate::changelog::TableId;
 use crate::error::{Kind, Result};
 use crate::sources::database::Tables;
 
-/// The pause after a copy is this many times as long as the copy.
-const PAUSE_FACTOR: u32 = 4;
 /// Nothing tells when a remote table has changed, so it is always stale.
 const SHORTEST_PAUSE_OF_REMOTE_TABLE: Duration = Duration::from_secs(30);
 
@@ -36,14 +34,9 @@ pub struct Unlogged {
     /// The tables that a cascade can reach through a table whose own foreign keys are unknown.
     #[serde(skip)]
     pub behind_unknown_keys: BTreeSet<TableId>,
+    /// When each stale or remote table was last seen being copied in this run.
     #[serde(skip)]
-    last_copies: BTreeMap<TableId, LastCopy>,
-}
-
-#[derive(Clone, Copy)]
-enum LastCopy {
-    BeganAt(Instant),
-    PausesUntil(Instant),
+    last_copies: BTreeMap<TableId, Instant>,
 }
 
 impl Unlogged {
@@ -74,7 +67,7 @@ impl Unlogged {
         self.members.retain(|(merge, _)| merge != id || found.engine == Engine::Merge);
         self.members.extend(found.definition.members.iter().map(|member| (id.clone(), member.clone())));
         if self.stale.remove(id) || found.engine == Engine::Remote {
-            self.last_copies.insert(id.clone(), LastCopy::BeganAt(Instant::now()));
+            self.last_copies.insert(id.clone(), Instant::now());
         }
     }
 
@@ -85,17 +78,14 @@ impl Unlogged {
             set.retain(is_followed);
         }
         self.members.retain(|(merge, _)| is_followed(merge));
-        for (id, copy) in &mut self.last_copies {
-            if let LastCopy::BeganAt(began) = *copy
-                && !tables.is_copying(id)
-            {
-                let shortest = if self.remote.contains(id) { SHORTEST_PAUSE_OF_REMOTE_TABLE } else { Duration::ZERO };
-                *copy = LastCopy::PausesUntil(now + shortest.max((now - began) * PAUSE_FACTOR));
-            }
-        }
-        self.last_copies.retain(|_, copy| once || !matches!(copy, LastCopy::PausesUntil(end) if *end <= now));
-        // Such a run cannot wait for another copy to end, because it would end with it.
-        let is_due = |id: &&TableId| (once || !tables.is_copying(id)) && !self.last_copies.contains_key(id);
+        self.last_copies.retain(|id, _| is_followed(id));
+        self.last_copies.iter_mut().filter(|(id, _)| tables.is_copying(id)).for_each(|(_, last)| *last = now);
+        let is_due = |id: &&TableId| match self.last_copies.get(id) {
+            // Such a run cannot wait for another copy to end, because it would end with it.
+            last if once => last.is_none(),
+            Some(last) if self.remote.contains(id) && now < *last + SHORTEST_PAUSE_OF_REMOTE_TABLE => false,
+            _ => !tables.is_copying(id) && tables.backoff.pause_end(id).is_none(),
+        };
         self.stale.union(&self.remote).filter(is_due).cloned().collect()
     }
 }
@@ -105,7 +95,9 @@ impl MySqlLog {
         for id in self.memo.unlogged.due(tables, self.once) {
             self.copy_table_again(tables, &id, "it may have changed in a way that the log does not tell").await?;
         }
-        tables.gauges.set_stale_tables(self.memo.unlogged.stale.iter().map(TableId::to_string).collect());
+        tables.gauges.set_stale_tables(
+            self.memo.unlogged.stale.iter().filter(|id| !tables.is_copying(id)).map(TableId::to_string).collect(),
+        );
         Ok(())
     }
 
@@ -130,15 +122,45 @@ impl MySqlLog {
             }
         }
         if event.operation != Operation::Insert && event.hides_cascades {
-            let unlogged = &self.memo.unlogged;
-            for id in Vec::from_iter(unlogged.behind_unknown_keys.difference(&unlogged.stale).cloned()) {
-                self.mark_stale(tables, &id);
+            self.mark_stale_behind_unknown_keys(tables);
+            let reached = self.mapped_tables_with_unseen_keys(tables, &written.table);
+            self.mark_stale_with_descendants(tables, reached);
+        }
+    }
+
+    /// The followed tables whose foreign keys the user may not see, and that the current statement may cascade to. Only
+    /// MariaDB hides the keys, and it maps every table that a cascade can reach, once more if that is the written one.
+    pub(super) fn mapped_tables_with_unseen_keys(&self, tables: &Tables<Self>, written: &TableId) -> BTreeSet<TableId> {
+        if self.statement_maps.len() < 2 {
+            return BTreeSet::new();
+        }
+        let mapped = || self.statement_maps.iter().filter_map(|number| Some(&self.routes.get(number)?.map.table));
+        let is_reached = |id: &&TableId| *id != written || mapped().filter(|other| other == id).count() > 1;
+        mapped()
+            .filter(|id| tables.shape(id).is_some_and(|table| table.has_unseen_keys))
+            .filter(is_reached)
+            .cloned()
+            .collect()
+    }
+
+    pub(super) fn mark_stale_with_descendants(&mut self, tables: &Tables<Self>, ids: BTreeSet<TableId>) {
+        if !ids.is_empty() {
+            for id in self.graph(tables).descendants(&ids).union(&ids) {
+                self.mark_stale(tables, id);
             }
         }
     }
 
-    /// Truncating a MERGE table empties its members, and truncating a member changes its MERGE tables.
-    pub(super) async fn mark_stale_after_truncate(&mut self, tables: &Tables<Self>, id: &TableId) -> Result<()> {
+    /// For any update or delete on the server.
+    pub(super) fn mark_stale_behind_unknown_keys(&mut self, tables: &Tables<Self>) {
+        let unlogged = &self.memo.unlogged;
+        for id in Vec::from_iter(unlogged.behind_unknown_keys.difference(&unlogged.stale).cloned()) {
+            self.mark_stale(tables, &id);
+        }
+    }
+
+    /// A statement that truncates or writes a MERGE table changes its members, and one on a member its MERGE tables.
+    pub(super) async fn mark_stale_after_statement(&mut self, tables: &Tables<Self>, id: &TableId) -> Result<()> {
         self.mark_merges_stale(tables, id);
         let known = self.memo.unlogged.members.iter().filter(|(merge, _)| merge == id);
         let mut members = Vec::from_iter(known.map(|(_, member)| member.clone()));
@@ -166,7 +188,7 @@ impl MySqlLog {
 
     /// Passes over tables that are not followed, and those whose copy holds the current transaction.
     fn mark_stale(&mut self, tables: &Tables<Self>, id: &TableId) {
-        if self.follows(tables, id).is_some() {
+        if self.follows(tables, id).is_some() && !tables.is_waiting(id) {
             self.memo.unlogged.stale.insert(id.clone());
         }
     }

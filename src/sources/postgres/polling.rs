@@ -24,13 +24,12 @@ use super::watch::{Waiter, Watch, Watcher};
 use crate::changelog::TableId;
 use crate::error::{Kind, Result};
 
-/// After a copy or a check, a table that keeps changing is left alone for this many times as long as that took.
+/// After its check, or the copies for a merged table, a busy table is left alone for this many times as long as that took.
 const BUSY_PAUSE: u32 = 4;
 /// The same for a table that has not changed according to the statistics.
 const QUIET_PAUSE: u32 = 100;
 /// With many quiet tables, the pause grows by this for each, so that all checks together take a tenth of the time.
 const QUIET_PAUSE_FOR_EACH_TABLE: u32 = 10;
-const LEAST_PAUSE_BETWEEN_COPIES: Duration = Duration::from_secs(1);
 /// After this many checks in a row have given way to migrations, the table is copied, since a copy can carry on.
 const MOST_INTERRUPTIONS: u32 = 3;
 /// Releases a table's lock, and keeps the snapshot.
@@ -64,8 +63,7 @@ impl Polled {
     }
 
     fn has_rested(&self) -> bool {
-        let is_over = |copy: &Scan| copy.ended.elapsed() >= (copy.took * BUSY_PAUSE).max(LEAST_PAUSE_BETWEEN_COPIES);
-        self.copy.get().is_some_and(is_over) && self.rests_until.is_none_or(|end| end <= Instant::now())
+        self.copy.get().is_some() && self.rests_until.is_none_or(|end| end <= Instant::now())
     }
 
     fn is_due_for_check(&self, quiet_pause: u32) -> bool {
@@ -201,7 +199,7 @@ impl Poller {
         self.tables.get(&oid).is_some_and(|table| table.is_stale)
     }
 
-    /// Whether the table is stale, and has had its pause since the last copy.
+    /// Whether the table is stale, and waits for nothing but the pause that all repeated copies have.
     pub fn is_due_for_copy(&self, oid: u32) -> bool {
         let is_due = |table: &Polled| !table.was_copied_in_this_run || (!self.is_once() && table.has_rested());
         let may_copy = self.is_once() || self.recopying_since.is_none();

@@ -126,12 +126,13 @@ impl Reviewer {
             let is_due = may_poll
                 && self.poller.is_due_for_copy(selected.table.oid)
                 && !tables.is_copying(&id)
+                && (self.poller.is_once() || tables.backoff.pause_end(&id).is_none())
                 && tables.shape(&id).is_some_and(|table| !self.poller.is_done_with(table));
             if let Some(reason) = reason.or(is_due.then_some("it has changed in a way that the log does not show")) {
                 self.copy(tables, &id, selected, reason).await?;
             }
         }
-        let stale = self.names.iter().filter(|(oid, _)| self.poller.is_stale(**oid));
+        let stale = self.names.iter().filter(|(oid, id)| self.poller.is_stale(**oid) && !tables.is_copying(id));
         tables.gauges.set_stale_tables(stale.map(|(_, id)| id.to_string()).collect());
         Ok(())
     }

@@ -46,6 +46,7 @@ pub struct ForeignKey {
 pub struct TableDefinition {
     /// Those that were understood.
     pub columns: Vec<ColumnDefinition>,
+    pub column_count: usize,
     pub foreign_keys: Vec<ForeignKey>,
     /// The tables whose rows a MERGE table shows.
     pub members: Vec<TableId>,
@@ -62,6 +63,7 @@ impl TableDefinition {
             if part.eat("foreign key") {
                 table.foreign_keys.extend(foreign_key(part, name)?);
             } else if let [Token::Quoted(_), ..] = part.tokens {
+                table.column_count += 1;
                 table.columns.extend(column(&mut part).filter(|_| part.is_done()));
             }
         }

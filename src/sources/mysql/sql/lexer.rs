@@ -18,6 +18,14 @@ pub enum Token {
 pub struct Mode(pub u64);
 
 impl Mode {
+    /// The mode with these comma-separated names, as far as it bears on tokens. `None` for MariaDB's ORACLE, whose
+    /// stored programs are in another language.
+    pub fn named(names: &str) -> Option<Self> {
+        let has = |name: &str| names.split(',').any(|it| it == name);
+        (!has("ORACLE"))
+            .then(|| Self(u64::from(has("ANSI_QUOTES")) << 2 | u64::from(has("NO_BACKSLASH_ESCAPES")) << 20))
+    }
+
     fn has_ansi_quotes(self) -> bool {
         self.0 & 1 << 2 != 0
     }

@@ -5,8 +5,10 @@ mod cursor;
 mod definition;
 mod lexer;
 mod statement;
+mod writes;
 
 pub use alter::{Clause, Place};
 pub use definition::{ColumnDefinition, ForeignKey, Literal, TableDefinition};
 pub use lexer::{Mode, Token, tokens};
 pub use statement::{Statement, classify};
+pub use writes::{RoutineKind, Verb, Writes};

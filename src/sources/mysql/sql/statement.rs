@@ -4,6 +4,7 @@
 use super::alter::{self, Clause};
 use super::cursor::Cursor;
 use super::lexer::{Mode, Token, tokens};
+use super::writes::Writes;
 use crate::changelog::TableId;
 
 #[derive(Debug, PartialEq)]
@@ -20,37 +21,33 @@ pub enum Statement {
         xid: String,
         committed: bool,
     },
-    Create(TableId),
+    Create {
+        table: TableId,
+        like: Option<TableId>,
+    },
     Drop(Vec<TableId>),
     DropDatabase(String),
     Truncate(TableId),
     Alter(TableId, Vec<Clause>),
     /// May have done anything to these tables. `renames` says that this may include new names for them or their columns.
+    /// A table that is renamed is followed by its new name.
     Redefine {
         tables: Vec<TableId>,
         renames: bool,
     },
-    /// Changes rows without logging them. These are all the names in it, and the session's database.
-    Write(Vec<String>),
+    /// Changes rows without logging them.
+    Write(Writes),
+    /// Drops or replaces a trigger, a view or a routine.
+    DropProgram,
+    Grant,
     /// These are all the names in it.
     Unknown(Vec<String>),
     Unrelated,
 }
 
 const WRITES: &[&str] = &["insert", "replace", "update", "delete", "with", "select", "do", "call", "load", "import"];
-const UNRELATED: &[&str] = &[
-    "grant",
-    "revoke",
-    "flush",
-    "analyze",
-    "optimize",
-    "savepoint",
-    "release",
-    "set",
-    "install",
-    "uninstall",
-    "rename user",
-];
+const UNRELATED: &[&str] =
+    &["revoke", "flush", "analyze", "optimize", "savepoint", "release", "set", "install", "uninstall", "rename user"];
 /// What CREATE, ALTER and DROP can be about without changing a table's rows or columns.
 const OTHER_OBJECTS: &[&str] = &[
     "user",
@@ -83,7 +80,7 @@ pub fn classify(sql: &str, database: &str, mode: Mode) -> Statement {
     }
     let names = || tokens.iter().filter_map(Token::name).map(str::to_lowercase);
     match cursor.sees_any(WRITES) {
-        true => Statement::Write(names().chain([database.to_lowercase()]).collect()),
+        true => Statement::Write(Writes::of(cursor)),
         false => read(cursor).unwrap_or_else(|| Statement::Unknown(names().collect())),
     }
 }
@@ -92,6 +89,7 @@ fn read(mut cursor: Cursor) -> Option<Statement> {
     let xid = |cursor: Cursor| format!("{:?}", cursor.tokens);
     Some(match () {
         () if cursor.is_done() || cursor.sees_any(UNRELATED) => Statement::Unrelated,
+        () if cursor.eat("grant") => Statement::Grant,
         () if cursor.eat("begin") => Statement::Begin,
         () if cursor.eat("commit") => Statement::Commit,
         () if cursor.eat("rollback") => Statement::Rollback { wholly: cursor.is_done() },
@@ -99,7 +97,10 @@ fn read(mut cursor: Cursor) -> Option<Statement> {
         () if cursor.eat("xa end") => Statement::XaEnd(xid(cursor)),
         () if cursor.eat("xa commit") => Statement::XaVerdict { xid: xid(cursor), committed: true },
         () if cursor.eat("xa rollback") => Statement::XaVerdict { xid: xid(cursor), committed: false },
-        () if cursor.eat_any(&["create table if not exists", "create table"]) => Statement::Create(cursor.table()?),
+        () if cursor.eat_any(&["create table if not exists", "create table"]) => {
+            let table = cursor.table()?;
+            Statement::Create { table, like: cursor.eat_any(&["like", "( like"]).then(|| cursor.table()).flatten() }
+        }
         () if cursor.eat_any(&["truncate table", "truncate"]) => Statement::Truncate(cursor.table()?),
         () if cursor.eat_any(&["drop table", "drop tables"]) => {
             cursor.eat("if exists");
@@ -130,9 +131,14 @@ fn read(mut cursor: Cursor) -> Option<Statement> {
             let index = cursor.name().filter(|_| cursor.eat("on"))?;
             Statement::Alter(cursor.table()?, vec![Clause::DropIndex(index)])
         }
-        () if cursor.eat_any(&["create", "alter", "drop"]) => {
+        () if cursor.sees_any(&["create", "alter", "drop"]) => {
+            let removes = cursor.sees_any(&["create or replace", "alter", "drop"]);
+            cursor.token();
             let is_object = |token: &&Token| token.is("table") || OTHER_OBJECTS.iter().any(|object| token.is(object));
             let object = cursor.tokens.iter().find(is_object)?;
+            if removes && ["view", "trigger", "procedure", "function", "package"].iter().any(|kind| object.is(kind)) {
+                return Some(Statement::DropProgram);
+            }
             let replaces_index = object.is("index") && cursor.eat("or replace");
             (!object.is("table") && !replaces_index).then_some(Statement::Unrelated)?
         }
@@ -210,12 +216,12 @@ mod tests {
             ),
             ("-- why\n/*!40000 TRUNCATE t */", Statement::Truncate(table("t"))),
             ("SET STATEMENT lock_wait_timeout = 1 FOR TRUNCATE t NOWAIT", Statement::Truncate(table("t"))),
-            ("DELETE FROM Old.t", Statement::Write(names("delete from old t shop"))),
+            ("DROP TRIGGER IF EXISTS t", Statement::DropProgram),
             ("FROBNICATE `T`", Statement::Unknown(names("frobnicate t"))),
             ("CREATE MAGIC TABLE t", Statement::Unknown(names("create magic table t"))),
             ("DROP /*!40005 TEMPORARY */ TABLE t", Statement::Unrelated),
             ("CREATE DEFINER=x PROCEDURE p() TRUNCATE TABLE t", Statement::Unrelated),
-            ("GRANT 'unclosed", Statement::Unrelated),
+            ("GRANT 'unclosed", Statement::Grant),
         ] {
             assert_eq!(classify(sql), expected, "{sql}");
         }

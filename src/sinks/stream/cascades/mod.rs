@@ -1,0 +1,96 @@
+//! Turns a foreign key's action into changes of single rows.
+//!
+//! The source logs only the parent's change, and by then it has lost the children. So the sink keeps the rows that it
+//! has sent of each table that cascades can reach, in memory and in the pipeline's state. A table whose rows it does not
+//! have is sent again as a whole.
+
+mod encoding;
+mod rows;
+mod store;
+
+pub use rows::ChildRows;
+pub use store::Store;
+
+use super::StreamSink;
+use crate::changelog::{Action, BatchBuilder, Cascade, Cause, Datum, RowKind, TableId};
+use crate::error::Result;
+
+impl StreamSink {
+    /// Goes depth first, as the server does.
+    pub(super) async fn cascade(&mut self, cascade: &Cascade) -> Result<()> {
+        let mut causes = Vec::from_iter(cascade.causes.iter().rev().cloned());
+        while let Some(cause) = causes.pop() {
+            let reference = &cascade.references[cause.reference];
+            let action = if cause.new.is_some() { reference.on_update } else { reference.on_delete };
+            let Some(action) = action.filter(|_| !cause.old.iter().any(Datum::is_null)) else { continue };
+            let Some(table) = self.tables.get_mut(&reference.child) else { continue };
+            let Some(children) = table.child_rows.as_mut().and_then(|rows| rows.children(reference, &cause)) else {
+                let rest = Cascade { references: cascade.references.clone(), causes: vec![cause] };
+                for child in rest.reached_tables() {
+                    self.spoil(child, "a foreign key may have changed its rows, for which the source logs no rows");
+                }
+                continue;
+            };
+            let values = match action {
+                Action::Cascade => cause.new,
+                Action::SetNull => Some(vec![Datum::Null; cause.old.len()]),
+            };
+            let schema = table.schema.clone();
+            let mut changes = BatchBuilder::new(&schema);
+            for (nth, child) in children.iter().enumerate() {
+                let old = encoding::decode(child)?;
+                let new = values.as_ref().map(|values| {
+                    let mut new = old.clone();
+                    reference.columns.iter().zip(values).for_each(|(column, value)| new[*column] = value.clone());
+                    new
+                });
+                add_change(&mut changes, &schema.key, &old, new.as_deref())?;
+                causes.extend(onward_causes(cascade, &reference.child, &old, new.as_deref()));
+                if (changes.is_full() || nth + 1 == children.len())
+                    && let Some(batch) = changes.finish()?
+                {
+                    self.rows(&reference.child, batch, false).await?;
+                }
+            }
+        }
+        self.limit_child_rows();
+        Ok(())
+    }
+
+    /// Gives up the largest tables until the rest fit in memory.
+    pub(super) fn limit_child_rows(&mut self) {
+        let bytes = |table: &super::Table| table.child_rows.as_ref().map_or(0, ChildRows::bytes);
+        while self.tables.values().map(bytes).sum::<usize>() > self.memory / 2
+            && let Some(largest) = self.tables.values_mut().max_by_key(|table| bytes(table))
+        {
+            largest.child_rows = None;
+            tracing::warn!(
+                "the rows of {} do not fit in memory, so a foreign key's action has it sent as a whole; raise --memory",
+                largest.id
+            );
+        }
+    }
+}
+
+fn add_row(builder: &mut BatchBuilder, row: &[Datum], kind: RowKind) -> Result<()> {
+    row.iter().enumerate().try_for_each(|(column, value)| builder.push(column, value))?;
+    builder.end_row(kind);
+    Ok(())
+}
+
+fn add_change(builder: &mut BatchBuilder, key: &[usize], old: &[Datum], new: Option<&[Datum]>) -> Result<()> {
+    let keeps_key = !key.is_empty() && new.is_some_and(|new| key.iter().all(|column| old[*column] == new[*column]));
+    add_row(builder, old, if keeps_key { RowKind::Before } else { RowKind::Delete })?;
+    new.map_or(Ok(()), |new| add_row(builder, new, if keeps_key { RowKind::Update } else { RowKind::Insert }))
+}
+
+/// What the change of one row of `table` means for the keys that refer to that table.
+fn onward_causes(cascade: &Cascade, table: &TableId, old: &[Datum], new: Option<&[Datum]>) -> Vec<Cause> {
+    let references = cascade.references.iter().enumerate().filter(|(_, reference)| reference.parent == *table);
+    let causes = references.map(|(nth, reference)| {
+        let values =
+            |row: &[Datum]| Vec::from_iter(reference.parent_columns.iter().map(|it| row[*it].clone().into_owned()));
+        Cause { reference: nth, old: values(old), new: new.map(values) }
+    });
+    causes.filter(|cause| cause.new.as_ref() != Some(&cause.old)).collect()
+}

@@ -1,0 +1,270 @@
+//! The rows that have been sent of one table, found by their key and by the columns of its foreign keys.
+
+use std::collections::{BTreeSet, HashSet};
+use std::sync::Arc;
+
+use twox_hash::XxHash64;
+
+use super::add_row;
+use super::encoding::{decode, encode, encode_row};
+use crate::changelog::{
+    Action, BatchBuilder, Cause, ChangeBatch, Collation, DataType, Datum, Reference, RowKind, TableSchema,
+};
+use crate::error::Result;
+use crate::sinks::stream::records::{Record, Row};
+
+/// What a row or a noted value takes besides its bytes: its slot, its allocation, and its entries in two indexes.
+const OVERHEAD: usize = 96;
+
+pub type EncodedRow = Arc<[u8]>;
+
+pub enum Edit {
+    Added(EncodedRow),
+    Removed(EncodedRow),
+}
+
+pub struct ChildRows {
+    schema: Arc<TableSchema>,
+    slots: Vec<Option<EncodedRow>>,
+    free_slots: Vec<usize>,
+    /// The first is on the key, or on all columns if there is none. The others are made when a cascade needs them.
+    indexes: Vec<Index>,
+    bytes: usize,
+    /// What has happened since the last checkpoint. `None` if the stored files are to be replaced.
+    pub(super) edits: Option<Vec<Edit>>,
+    /// How many edits the stored files have.
+    pub(super) stored_edits: usize,
+    /// Whether an earlier run may have sent copied rows after its last checkpoint. That ends with the copy.
+    pub may_be_incomplete: bool,
+}
+
+struct Index {
+    columns: Vec<usize>,
+    collations: Vec<Option<Arc<Collation>>>,
+    /// The hash of each row's values, with its slot.
+    entries: BTreeSet<(u64, usize)>,
+    /// The values of parents that were deleted during the copy. Rows that were read before that may be yet to come.
+    deleted_parents: HashSet<Vec<u8>>,
+    on_delete: Option<Action>,
+}
+
+impl Index {
+    fn new(columns: Vec<usize>, collations: Vec<Option<Arc<Collation>>>) -> Self {
+        Self { columns, collations, entries: BTreeSet::new(), deleted_parents: HashSet::new(), on_delete: None }
+    }
+
+    /// Bytes that are the same for all values that the source takes as equal.
+    fn comparable<'a>(&self, values: impl Iterator<Item = &'a Datum<'a>>) -> Vec<u8> {
+        let mut bytes = Vec::new();
+        for (nth, value) in values.enumerate() {
+            match (value, self.collations.get(nth)) {
+                (Datum::Text(text), Some(Some(collation))) => {
+                    let mut weights = Vec::new();
+                    collation.weigh(text, &mut weights);
+                    encode(&Datum::bytes(weights), &mut bytes);
+                }
+                _ => encode(value, &mut bytes),
+            }
+        }
+        bytes
+    }
+
+    fn value_of(&self, row: &[Datum]) -> Vec<u8> {
+        self.comparable(self.columns.iter().map(|column| &row[*column]))
+    }
+
+    fn entry(&self, row: &[Datum], slot: usize) -> (u64, usize) {
+        (XxHash64::oneshot(0, &self.value_of(row)), slot)
+    }
+}
+
+impl ChildRows {
+    pub fn new(schema: Arc<TableSchema>) -> Self {
+        let identity = if schema.key.is_empty() { (0..schema.columns.len()).collect() } else { schema.key.clone() };
+        Self {
+            schema,
+            slots: Vec::new(),
+            free_slots: Vec::new(),
+            indexes: vec![Index::new(identity, Vec::new())],
+            bytes: 0,
+            edits: None,
+            stored_edits: 0,
+            may_be_incomplete: false,
+        }
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    pub(super) fn count(&self) -> usize {
+        self.slots.len() - self.free_slots.len()
+    }
+
+    pub(super) fn all(&self) -> impl Iterator<Item = &EncodedRow> {
+        self.slots.iter().flatten()
+    }
+
+    /// Takes the records that are sent. Returns false if one leaves out values of a row that is not here.
+    pub fn follow(&mut self, records: &[Record]) -> bool {
+        let width = self.schema.columns.len();
+        records.iter().all(|record| {
+            let (old, new) = match *record {
+                Record::Insert(row) => (None, Some(row)),
+                Record::Update(old, new) => (old.or(Some(new)), Some(new)),
+                Record::Delete(row) => (Some(row), None),
+                Record::Truncate | Record::Drop => (None, None),
+            };
+            let removed = old.and_then(|old| self.remove(&values(old, width)));
+            let Some(new) = new else { return true };
+            let earlier = removed.as_deref().and_then(|row| decode(row).ok());
+            let value = |column| new.value(column).or_else(|| earlier.as_ref()?.get(column).cloned());
+            (0..width).map(value).collect::<Option<Vec<_>>>().map(|row| self.add(&row)).is_some()
+        })
+    }
+
+    /// A row with a key takes the place of the one that had it.
+    pub(super) fn add(&mut self, row: &[Datum]) {
+        if !self.schema.key.is_empty() {
+            self.remove(row);
+        }
+        let encoded = EncodedRow::from(encode_row(row));
+        let slot = self.free_slots.pop().unwrap_or_else(|| {
+            self.slots.push(None);
+            self.slots.len() - 1
+        });
+        for index in &mut self.indexes {
+            index.entries.insert(index.entry(row, slot));
+        }
+        self.bytes += encoded.len() + OVERHEAD;
+        self.slots[slot] = Some(encoded.clone());
+        self.note(Edit::Added(encoded));
+    }
+
+    /// Removes the row with this one's key, or one that equals it if there is no key.
+    pub(super) fn remove(&mut self, row: &[Datum]) -> Option<EncodedRow> {
+        let slot = self.find(0, &self.indexes[0].value_of(row)).next()?;
+        let encoded = self.slots[slot].take()?;
+        let stored = decode(&encoded).ok()?;
+        for index in &mut self.indexes {
+            index.entries.remove(&index.entry(&stored, slot));
+        }
+        self.free_slots.push(slot);
+        self.bytes -= encoded.len() + OVERHEAD;
+        self.note(Edit::Removed(encoded.clone()));
+        Some(encoded)
+    }
+
+    fn note(&mut self, edit: Edit) {
+        // Past this, writing all rows is cheaper, and removed ones need not stay in memory.
+        let most = self.count() + 1000;
+        self.edits.take_if(|edits| self.stored_edits + edits.len() > 2 * most || edits.len() > most);
+        if let Some(edits) = &mut self.edits {
+            edits.push(edit);
+        }
+    }
+
+    /// The slots of the rows that have this value in an index.
+    fn find(&self, index: usize, value: &[u8]) -> impl Iterator<Item = usize> {
+        let (index, hash) = (&self.indexes[index], XxHash64::oneshot(0, value));
+        let has_value = move |slot: &usize| {
+            self.slots[*slot]
+                .as_deref()
+                .and_then(|row| decode(row).ok())
+                .is_some_and(|row| index.value_of(&row) == value)
+        };
+        index.entries.range((hash, 0)..=(hash, usize::MAX)).map(|(_, slot)| *slot).filter(has_value)
+    }
+
+    /// The rows that refer to the cause's parent. `None` if that cannot be told.
+    pub(super) fn children(&mut self, reference: &Reference, cause: &Cause) -> Option<Vec<EncodedRow>> {
+        if self.may_be_incomplete
+            || reference.columns.is_empty()
+            || (reference.awaits_copied_rows && cause.new.is_some())
+        {
+            return None;
+        }
+        let nth = self.index_for(reference)?;
+        let index = &mut self.indexes[nth];
+        let value = index.comparable(cause.old.iter());
+        if reference.awaits_copied_rows && index.deleted_parents.insert(value.clone()) {
+            index.on_delete = reference.on_delete;
+            self.bytes += value.len() + OVERHEAD;
+        }
+        Some(self.find(nth, &value).filter_map(|slot| self.slots[slot].clone()).collect())
+    }
+
+    fn index_for(&mut self, reference: &Reference) -> Option<usize> {
+        let address = |collation: &Option<Arc<Collation>>| collation.as_ref().map(Arc::as_ptr);
+        let fits = |index: &Index| {
+            index.columns == reference.columns
+                && index.collations.iter().map(address).eq(reference.collations.iter().map(address))
+        };
+        if let Some(nth) = self.indexes.iter().position(fits) {
+            return Some(nth);
+        }
+        let mut index = Index::new(reference.columns.clone(), reference.collations.clone());
+        for (slot, row) in self.slots.iter().enumerate() {
+            if let Some(row) = row {
+                index.entries.insert(index.entry(&decode(row).ok()?, slot));
+            }
+        }
+        self.indexes.push(index);
+        Some(self.indexes.len() - 1)
+    }
+
+    /// Does to copied rows what the deletes of their parents did after they were read. `None` if no row is left.
+    pub fn apply_missed_actions(&self, copied: ChangeBatch) -> Result<Option<ChangeBatch>> {
+        if self.indexes.iter().all(|index| index.deleted_parents.is_empty()) {
+            return Ok(Some(copied));
+        }
+        let mut current = BatchBuilder::new(&self.schema);
+        for mut row in Row::all(&copied).map(|row| values(row, self.schema.columns.len())) {
+            let missed =
+                Vec::from_iter(self.indexes.iter().filter(|it| it.deleted_parents.contains(&it.value_of(&row))));
+            // If the row is here, the log has brought it, and it may refer to a new parent with the old one's value.
+            let is_here = !missed.is_empty() && self.find(0, &self.indexes[0].value_of(&row)).next().is_some();
+            if !is_here && missed.iter().all(|index| index.on_delete == Some(Action::SetNull)) {
+                missed.iter().flat_map(|index| &index.columns).for_each(|column| row[*column] = Datum::Null);
+                add_row(&mut current, &row, RowKind::Insert)?;
+            }
+        }
+        current.finish()
+    }
+
+    /// For when the last copied row has come.
+    pub fn forget_missed_actions(&mut self) {
+        for value in self.indexes.iter_mut().flat_map(|index| index.deleted_parents.drain()) {
+            self.bytes -= value.len() + OVERHEAD;
+        }
+    }
+
+    /// The same rows with other columns, of which new ones are NULL. `None` if a value would have to be converted.
+    pub fn reshaped(self, schema: &Arc<TableSchema>) -> Option<Self> {
+        if self.schema == *schema {
+            return Some(self);
+        } else if self.indexes.iter().any(|index| !index.deleted_parents.is_empty()) {
+            return None;
+        }
+        let is_integer =
+            |it: &DataType| matches!(it, DataType::TinyInt | DataType::SmallInt | DataType::Int | DataType::BigInt);
+        let mut origins = Vec::new();
+        for new in &schema.columns {
+            let origin = self.schema.columns.iter().position(|old| old.name == new.name);
+            let old = origin.map_or(&new.data_type, |column| &self.schema.columns[column].data_type);
+            (*old == new.data_type || (is_integer(old) && is_integer(&new.data_type))).then(|| origins.push(origin))?;
+        }
+        let mut reshaped = Self { may_be_incomplete: self.may_be_incomplete, ..Self::new(schema.clone()) };
+        for encoded in self.slots.into_iter().flatten() {
+            let row = decode(&encoded).ok()?;
+            reshaped
+                .add(&Vec::from_iter(origins.iter().map(|it| it.map_or(Datum::Null, |column| row[column].clone()))));
+        }
+        Some(reshaped)
+    }
+}
+
+/// Values that the log left out are NULL.
+fn values(row: Row<'_>, width: usize) -> Vec<Datum<'_>> {
+    (0..width).map(|column| row.value(column).unwrap_or(Datum::Null)).collect()
+}

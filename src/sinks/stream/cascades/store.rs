@@ -1,0 +1,139 @@
+//! Keeps the rows of child tables in the pipeline's state, so that they outlast a restart.
+//!
+//! A table has a list of files, which its checkpoints name. Each file is a series of Zstandard frames with checksums,
+//! whose content is a series of added and removed rows. A checkpoint adds one file with what has changed, or replaces
+//! them all once most of their rows are outdated.
+
+use std::collections::BTreeSet;
+use std::io::Write;
+
+use super::encoding::{decode, put_counted, take_counted};
+use super::rows::{ChildRows, Edit, EncodedRow};
+use crate::error::{Error, Result};
+use crate::host::Host;
+use crate::sinks::Surroundings;
+use crate::sinks::stream::Table;
+use crate::storage::{Folder, escape_name};
+
+const ADDED: u8 = b'+';
+const REMOVED: u8 = b'-';
+/// At this many, all but a table's first file are joined into one.
+const MOST_FILES: usize = 32;
+
+pub struct Store {
+    folder: Folder,
+    /// The files that the next checkpoint does not name.
+    obsolete: Vec<String>,
+    host: Host,
+}
+
+impl Store {
+    pub fn new(around: &Surroundings) -> Self {
+        let folder = around.warehouse.child("_inlet").child(&escape_name(around.pipeline)).child("child-rows");
+        Self { folder, obsolete: Vec::new(), host: around.host.clone() }
+    }
+
+    /// `None` if the table has no files, or one is missing or damaged. The next cascade then has it sent again.
+    pub async fn load(&self, table: &Table) -> Result<Option<ChildRows>> {
+        let Some(files) = &table.child_files else { return Ok(None) };
+        let mut rows = ChildRows::new(table.schema.clone());
+        for name in files {
+            let file = self.folder.read(name).await?;
+            if file.and_then(|file| replay(&file, table.schema.columns.len(), &mut rows)).is_none() {
+                tracing::warn!(
+                    "{name} in {} is missing or damaged, so a cascade has {} sent as a whole",
+                    self.folder,
+                    table.id
+                );
+                return Ok(None);
+            }
+        }
+        rows.edits = Some(Vec::new());
+        rows.may_be_incomplete = table.is_copying;
+        Ok(Some(rows))
+    }
+
+    /// Writes what has changed, and gives the table its new list of files.
+    pub async fn save(&mut self, table: &mut Table) -> Result<()> {
+        let mut files = table.child_files.take().unwrap_or_default();
+        let Some(rows) = &mut table.child_rows else {
+            self.obsolete.append(&mut files);
+            return Ok(());
+        };
+        match rows.edits.replace(Vec::new()) {
+            Some(edits) if edits.is_empty() => {}
+            Some(edits) => {
+                let mut content = Vec::new();
+                if files.len() >= MOST_FILES {
+                    for name in files.split_off(1) {
+                        content.extend(self.folder.read(&name).await?.ok_or_else(|| self.folder.missing(&name))?);
+                        self.obsolete.push(name);
+                    }
+                }
+                content.extend(compress(edits.iter().map(|edit| match edit {
+                    Edit::Added(row) => (ADDED, row),
+                    Edit::Removed(row) => (REMOVED, row),
+                }))?);
+                files.push(self.write(content).await?);
+                rows.stored_edits += edits.len();
+            }
+            None => {
+                let content = compress(rows.all().map(|row| (ADDED, row)))?;
+                self.obsolete.append(&mut files);
+                files.push(self.write(content).await?);
+                rows.stored_edits = rows.count();
+            }
+        }
+        table.child_files = Some(files);
+        Ok(())
+    }
+
+    async fn write(&self, content: Vec<u8>) -> Result<String> {
+        let name = format!("{}.zst", self.host.uuid().simple());
+        self.folder.write(&name, content).await.map(|()| name)
+    }
+
+    /// For after a checkpoint.
+    pub async fn delete_obsolete(&mut self) -> Result<()> {
+        while let Some(name) = self.obsolete.pop() {
+            self.folder.delete(&name).await?;
+        }
+        Ok(())
+    }
+
+    /// Deletes what an earlier run wrote after its last checkpoint, or had no time to delete.
+    pub async fn delete_orphans(&mut self, tables: impl Iterator<Item = &Table>) -> Result<()> {
+        let named = BTreeSet::from_iter(tables.flat_map(|table| table.child_files.iter().flatten()));
+        self.obsolete.extend(self.folder.file_names().await?.into_iter().filter(|name| !named.contains(name)));
+        self.delete_obsolete().await
+    }
+}
+
+fn compress<'a>(edits: impl Iterator<Item = (u8, &'a EncodedRow)>) -> Result<Vec<u8>> {
+    let write = || {
+        let (mut encoder, mut entry) = (zstd::Encoder::new(Vec::new(), 1)?, Vec::new());
+        encoder.include_checksum(true)?;
+        for (tag, row) in edits {
+            entry.clear();
+            put_counted(tag, row, &mut entry);
+            encoder.write_all(&entry)?;
+        }
+        encoder.finish()
+    };
+    write().map_err(Error::internal)
+}
+
+/// `None` if the file is damaged.
+fn replay(file: &[u8], width: usize, rows: &mut ChildRows) -> Option<()> {
+    let content = zstd::decode_all(file).ok().filter(|_| !file.is_empty())?;
+    let mut input = &content[..];
+    while let Some(tag) = input.split_off_first() {
+        let row = decode(take_counted(&mut input)?).ok().filter(|row| row.len() == width)?;
+        match *tag {
+            ADDED => rows.add(&row),
+            _ => drop(rows.remove(&row)?),
+        }
+        rows.stored_edits += 1;
+    }
+    Some(())
+}

@@ -1,0 +1,85 @@
+//! Tables of which the user may read only some columns. The log has all of their columns, the catalog shows only the
+//! granted ones, and `SHOW CREATE TABLE` is refused.
+
+use mysql_async::Row;
+
+use super::connection::{Connection, identifier, qualified};
+use super::log::MySqlLog;
+use super::sql::{Clause, ForeignKey};
+use crate::changelog::{Action, TableId};
+use crate::error::{Kind, Result};
+use crate::sources::database::Tables;
+
+/// Stands for the columns of a foreign key of which the user cannot see all. No table has such a column, so an action of
+/// that key is never derived, and has its table copied again.
+const UNSEEN_COLUMN: &str = "";
+
+pub async fn may_read_all_columns(connection: &mut Connection, id: &TableId) -> Result<bool> {
+    match connection.all::<Row>(&format!("SELECT * FROM {} LIMIT 0", qualified(id)), ()).await {
+        Err(error) if error.kind() == Kind::Unreachable => Err(error),
+        outcome => Ok(!outcome.is_err_and(|error| error.kind() == Kind::Setup)),
+    }
+}
+
+/// The foreign keys that change the table's rows, from `information_schema`. Only MySQL shows them to such a user.
+pub async fn foreign_keys(connection: &mut Connection, id: &TableId) -> Result<Vec<ForeignKey>> {
+    let sql = "SELECT CONSTRAINT_NAME, UNIQUE_CONSTRAINT_SCHEMA, REFERENCED_TABLE_NAME, DELETE_RULE, UPDATE_RULE, UNIQUE_CONSTRAINT_NAME \
+               FROM information_schema.REFERENTIAL_CONSTRAINTS WHERE CONSTRAINT_SCHEMA = ? AND TABLE_NAME = ? ORDER BY 1";
+    type KeyRow = (String, String, String, String, String, Option<String>);
+    let action = |rule: &str| match rule {
+        "CASCADE" => Some(Action::Cascade),
+        "SET NULL" => Some(Action::SetNull),
+        _ => None,
+    };
+    let mut keys = Vec::new();
+    for (name, database, table, on_delete, on_update, index) in
+        connection.all::<KeyRow>(sql, (&id.database, &id.table)).await?
+    {
+        let (on_delete, on_update) = (action(&on_delete), action(&on_update));
+        if on_delete.or(on_update).is_none() {
+            continue;
+        }
+        let sql = "SELECT COLUMN_NAME, REFERENCED_COLUMN_NAME FROM information_schema.KEY_COLUMN_USAGE WHERE TABLE_SCHEMA = ? \
+                   AND TABLE_NAME = ? AND CONSTRAINT_NAME = ? AND REFERENCED_COLUMN_NAME IS NOT NULL ORDER BY ORDINAL_POSITION";
+        let mut pairs: Vec<(String, String)> = connection.all(sql, (&id.database, &id.table, &name)).await?;
+        // Only the parent's index tells whether those are all of the key's columns.
+        let sql = "SELECT count(*) FROM information_schema.STATISTICS WHERE TABLE_SCHEMA = ? AND TABLE_NAME = ? AND INDEX_NAME = ?";
+        if pairs.is_empty() || connection.one::<usize>(sql, (&database, &table, index)).await? != pairs.len() {
+            pairs = vec![(UNSEEN_COLUMN.into(), UNSEEN_COLUMN.into())];
+        }
+        let (columns, parent_columns) = pairs.into_iter().unzip();
+        let parent = TableId::new(database, table);
+        keys.push(ForeignKey { name: Some(name), columns, parent, parent_columns, on_delete, on_update });
+    }
+    Ok(keys)
+}
+
+impl MySqlLog {
+    /// For after a GRANT, which may have let the user see more columns.
+    pub(super) async fn review_column_grants(&mut self, tables: &mut Tables<Self>) -> Result<()> {
+        for id in tables.ids() {
+            if self.follows(tables, &id).is_some_and(|table| table.unseen_places.is_some()) {
+                self.copy_again_if_changed(tables, &id).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// For after an ALTER TABLE. Grants of single columns do not cover the columns that it adds.
+    pub(super) fn warn_of_ungranted_columns(&self, tables: &Tables<Self>, id: &TableId, clauses: &[Clause]) {
+        let Some(table) = tables.shape(id).filter(|table| table.unseen_places.is_some()) else { return };
+        for clause in clauses {
+            if let Clause::Add(column, _) = clause
+                && table.position_of(&column.name).is_none()
+                && !self.config.server.selection.columns.excludes(id, &column.name)
+            {
+                tracing::warn!(
+                    "the new column {} of {id} is not mirrored until the user has `GRANT SELECT ({}) ON {}`",
+                    column.name,
+                    identifier(&column.name),
+                    qualified(id)
+                );
+            }
+        }
+    }
+}

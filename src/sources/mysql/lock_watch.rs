@@ -1,0 +1,153 @@
+//! Keeps a long read from holding up the application.
+//!
+//! A query holds a shared metadata lock on its table. An `ALTER TABLE` waits for that lock, and every later statement
+//! on the table waits behind the `ALTER TABLE`. So while inlet reads a table, a second connection keeps trying a query
+//! that reads nothing. If that has to wait, someone wants the table, and the reading connection is ended.
+
+use std::time::Duration;
+
+use mysql_async::prelude::Queryable;
+use tokio::sync::watch;
+use tokio::time::sleep;
+use tokio_util::sync::CancellationToken;
+
+use super::connection::{Connection, failure, qualified};
+use crate::changelog::TableId;
+use crate::error::Result;
+use crate::host::Job;
+use crate::sources::database::Server;
+
+const PROBE_EVERY: Duration = Duration::from_millis(100);
+/// MySQL cannot wait for a lock for less than a second, so its probe has a time limit instead.
+const PROBE_MILLISECONDS: u32 = 120;
+const LOCK_WAIT_TIMEOUT: u16 = 1205;
+const TIME_LIMIT_EXCEEDED: u16 = 3024;
+
+/// A connection that reads one table, and gives way to statements that need the table for themselves.
+pub struct YieldingReader {
+    pub connection: Connection,
+    probe: String,
+    reads: u64,
+    /// The number of the read that holds the table's lock.
+    holder: watch::Sender<Option<u64>>,
+    is_wanted: CancellationToken,
+    /// It has a thread of its own, so that decoding rows does not delay it.
+    watcher: Job<()>,
+}
+
+impl YieldingReader {
+    pub async fn open(server: &Server, table: &TableId) -> Result<Self> {
+        let (connection, is_wanted) = (Connection::open(server).await?, CancellationToken::new());
+        let (holder, held) = watch::channel(None);
+        let watcher = Watcher {
+            server: server.clone(),
+            table: table.clone(),
+            reader: connection.conn.id(),
+            held,
+            is_wanted: is_wanted.clone(),
+        };
+        let (probe, watcher) =
+            (format!("SELECT 1 FROM {} LIMIT 0", qualified(table)), Job::spawn_reader(watcher.run()));
+        Ok(Self { connection, probe, reads: 0, holder, is_wanted, watcher })
+    }
+
+    /// Starts the transaction for a [`Self::read`] that needs no particular snapshot.
+    pub async fn begin(&mut self) -> Result<()> {
+        self.connection.execute("START TRANSACTION READ ONLY").await
+    }
+
+    /// Runs `work` in the open transaction, and ends that. `None` if it had to give way, after which the reader can
+    /// only be closed.
+    pub async fn read<T>(&mut self, work: impl AsyncFnOnce(&mut Connection) -> Result<T>) -> Result<Option<T>> {
+        // Nobody waits for a reader that itself waits for the lock, so the watch begins once it has it.
+        self.connection.execute(&self.probe).await?;
+        self.reads += 1;
+        self.holder.send_replace(Some(self.reads));
+        let connection = &mut self.connection;
+        let reading = async {
+            let result = work(connection).await?;
+            connection.execute("COMMIT").await.map(|()| result)
+        };
+        let outcome = self.is_wanted.run_until_cancelled(reading).await;
+        // From here on, the watcher cannot decide to end the connection.
+        self.holder.send_replace(None);
+        outcome.filter(|_| !self.is_wanted.is_cancelled()).transpose()
+    }
+
+    pub async fn close(self) -> Result<()> {
+        drop(self.holder);
+        self.watcher.await?;
+        if self.is_wanted.is_cancelled() { Ok(()) } else { self.connection.close().await }
+    }
+}
+
+struct Watcher {
+    server: Server,
+    table: TableId,
+    /// The id of the reader's connection.
+    reader: u32,
+    held: watch::Receiver<Option<u64>>,
+    is_wanted: CancellationToken,
+}
+
+impl Watcher {
+    /// The reading goes on if this fails, as it does where the user may have no further connection.
+    async fn run(mut self) -> Result<()> {
+        if let Err(error) = self.watch().await {
+            tracing::warn!("a migration of {} may have to wait for inlet's read of it: {error}", self.table);
+        }
+        Ok(())
+    }
+
+    async fn watch(&mut self) -> Result<()> {
+        // A small table is read before the first probe is due, and needs no second connection.
+        let Some(mut read) = self.next_probe().await else { return Ok(()) };
+        let mut connection = Connection::open(&self.server).await?;
+        loop {
+            // A busy server can make one probe slow.
+            if self.has_to_wait(&mut connection).await? && self.has_to_wait(&mut connection).await? && self.stop(read) {
+                // KILL QUERY would not reach a query that waits for its client to take more rows.
+                connection.execute(&format!("KILL CONNECTION {}", self.reader)).await?;
+                break;
+            }
+            let Some(next) = self.next_probe().await else { break };
+            read = next;
+        }
+        connection.close().await
+    }
+
+    /// Waits until a probe is due during a read, and returns the number of that read. `None` once the reader is closed.
+    async fn next_probe(&mut self) -> Option<u64> {
+        loop {
+            let closed = async { while self.held.changed().await.is_ok() {} };
+            tokio::select! {
+                () = closed => return None,
+                () = sleep(PROBE_EVERY) => {}
+            }
+            if let Some(read) = *self.held.borrow() {
+                return Some(read);
+            }
+        }
+    }
+
+    /// Tells the reader to give way, unless that read has ended. The borrow keeps it from ending meanwhile.
+    fn stop(&self, read: u64) -> bool {
+        let holder = self.held.borrow();
+        if *holder == Some(read) {
+            self.is_wanted.cancel();
+        }
+        self.is_wanted.is_cancelled()
+    }
+
+    async fn has_to_wait(&self, connection: &mut Connection) -> Result<bool> {
+        let select = match connection.mariadb {
+            true => "SET STATEMENT lock_wait_timeout = 0 FOR SELECT".to_owned(),
+            false => format!("SELECT /*+ MAX_EXECUTION_TIME({PROBE_MILLISECONDS}) */"),
+        };
+        match connection.conn.query_drop(format!("{select} 1 FROM {} LIMIT 0", qualified(&self.table))).await {
+            Ok(()) => Ok(false),
+            Err(mysql_async::Error::Server(reply)) => Ok(matches!(reply.code, LOCK_WAIT_TIMEOUT | TIME_LIMIT_EXCEEDED)),
+            Err(error) => Err(failure(error)),
+        }
+    }
+}

@@ -1,0 +1,181 @@
+//! Follows a statement through the triggers, views and stored routines that it can run, as far as the user may see them.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use mysql_async::Row;
+
+use super::connection::{Connection, qualified};
+use super::sql::{Mode, RoutineKind, Verb, Writes};
+use crate::changelog::TableId;
+use crate::error::{Kind, Result};
+
+/// What a statement can change, apart from the actions of foreign keys.
+#[derive(Default)]
+pub struct Reach {
+    pub written: BTreeSet<(TableId, Verb)>,
+    /// Why there may be more.
+    pub unknown: Option<String>,
+}
+
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+enum Program {
+    Trigger(TableId),
+    View(TableId),
+    Routine(RoutineKind, TableId),
+}
+
+/// The catalog's stored programs. It is good until the log has a statement that may change one.
+pub struct Programs {
+    /// By [`folded`] table name and event.
+    triggers: BTreeMap<(TableId, Verb), Vec<TableId>>,
+    /// By [`folded`] name.
+    views: BTreeMap<TableId, TableId>,
+    /// The databases and tables whose triggers the user sees. An empty name stands for all.
+    trigger_grants: BTreeSet<TableId>,
+    /// The [`folded`] names of all routines, if the user sees them all.
+    routines: Option<BTreeSet<TableId>>,
+    /// `None` for one that the user may not read.
+    bodies: BTreeMap<Program, Option<Writes>>,
+    /// Whether the catalog has been read since this was last reset.
+    pub has_read_catalog: bool,
+}
+
+/// Whether names ignore case depends on the server. Taking two for one only makes a statement seem to reach further.
+pub fn folded(id: &TableId) -> TableId {
+    TableId::new(id.database.to_lowercase(), id.table.to_lowercase())
+}
+
+impl Programs {
+    pub async fn read(connection: &mut Connection) -> Result<Self> {
+        let mut triggers = BTreeMap::<_, Vec<_>>::new();
+        let sql = "SELECT TRIGGER_SCHEMA, TRIGGER_NAME, EVENT_OBJECT_TABLE, EVENT_MANIPULATION FROM information_schema.TRIGGERS";
+        for (database, name, table, events) in connection.all::<(String, String, String, String)>(sql, ()).await? {
+            for (event, verb) in [("INSERT", Verb::Insert), ("UPDATE", Verb::Update), ("DELETE", Verb::Delete)] {
+                if events.contains(event) {
+                    let table = folded(&TableId::new(&database, &table));
+                    triggers.entry((table, verb)).or_default().push(TableId::new(&database, &name));
+                }
+            }
+        }
+        let views = names(connection, "SELECT TABLE_SCHEMA, TABLE_NAME FROM information_schema.VIEWS").await?;
+        let routines = match grants(connection, "SELECT").await?.contains(&TableId::new("", "")) {
+            true => {
+                Some(names(connection, "SELECT ROUTINE_SCHEMA, ROUTINE_NAME FROM information_schema.ROUTINES").await?)
+            }
+            false => None,
+        };
+        Ok(Self {
+            triggers,
+            views: views.into_iter().map(|view| (folded(&view), view)).collect(),
+            trigger_grants: grants(connection, "TRIGGER").await?,
+            routines: routines.map(|routines| routines.iter().map(folded).collect()),
+            bodies: BTreeMap::new(),
+            has_read_catalog: true,
+        })
+    }
+
+    pub async fn reach(&mut self, connection: &mut Connection, statement: &Writes) -> Result<Reach> {
+        let (mut reach, mut pending, mut seen) = (Reach::default(), vec![statement.clone()], BTreeSet::new());
+        while let Some(writes) = pending.pop() {
+            // Each with what is done to its rows, if it is a view that is written.
+            let mut programs = Vec::new();
+            for (target, verb) in writes.targets {
+                let name = folded(&target);
+                match self.views.get(&name) {
+                    Some(view) => programs.push((Program::View(view.clone()), Some(verb))),
+                    None if self.sees_triggers_of(&name) => {
+                        let triggers = self.triggers.get(&(name, verb)).into_iter().flatten();
+                        programs.extend(triggers.map(|trigger| (Program::Trigger(trigger.clone()), None)));
+                    }
+                    None => reach.unknown = Some(format!("the user may not see the triggers of {target}")),
+                }
+                reach.written.insert((target, verb));
+            }
+            // A view that is only read can call a function.
+            let views = writes.sources.iter().filter_map(|source| self.views.get(&folded(source)));
+            programs.extend(views.map(|view| (Program::View(view.clone()), None)));
+            for (kind, name) in writes.calls {
+                // A procedure that is not there is part of a package, and a function is built in.
+                let is_absent = self.routines.as_ref().is_some_and(|all| !all.contains(&folded(&name)));
+                if kind == RoutineKind::Procedure || !is_absent {
+                    programs.push((Program::Routine(kind, name), None));
+                }
+            }
+            for (program, verb) in programs {
+                if !seen.insert((program.clone(), verb)) {
+                    continue;
+                }
+                let Some(mut body) = self.body(connection, &program).await? else {
+                    reach.unknown = Some(format!("the user may not see what {} does", program.parts().1));
+                    continue;
+                };
+                body.targets
+                    .extend(verb.into_iter().flat_map(|verb| body.sources.iter().map(move |it| (it.clone(), verb))));
+                pending.push(body);
+            }
+        }
+        Ok(reach)
+    }
+
+    fn sees_triggers_of(&self, table: &TableId) -> bool {
+        [TableId::new("", ""), TableId::new(&table.database, ""), table.clone()]
+            .iter()
+            .any(|it| self.trigger_grants.contains(it))
+    }
+
+    /// The text in `information_schema` has lost its escapes, so this takes `SHOW CREATE`.
+    async fn body(&mut self, connection: &mut Connection, program: &Program) -> Result<Option<Writes>> {
+        if let Some(body) = self.bodies.get(program) {
+            return Ok(body.clone());
+        }
+        let (kind, name) = program.parts();
+        let shown = match connection.one::<Row>(&format!("SHOW CREATE {kind} {}", qualified(name)), ()).await {
+            Err(error) if error.kind() == Kind::Unreachable => return Err(error),
+            shown => shown.ok(),
+        };
+        let text = |column: usize| shown.as_ref()?.get_opt::<String, _>(column)?.ok();
+        let definition = match program {
+            Program::View(_) => text(1).zip(Some(Mode::default())),
+            _ => text(2).zip(text(1).and_then(|names| Mode::named(&names))),
+        };
+        let body = definition.map(|(sql, mode)| Writes::parse(&sql, &name.database, mode));
+        self.bodies.insert(program.clone(), body.clone());
+        self.has_read_catalog = true;
+        Ok(body)
+    }
+}
+
+impl Program {
+    fn parts(&self) -> (&'static str, &TableId) {
+        match self {
+            Self::Trigger(name) => ("TRIGGER", name),
+            Self::View(name) => ("VIEW", name),
+            Self::Routine(RoutineKind::Function, name) => ("FUNCTION", name),
+            Self::Routine(RoutineKind::Procedure, name) => ("PROCEDURE", name),
+        }
+    }
+}
+
+async fn names(connection: &mut Connection, sql: &str) -> Result<Vec<TableId>> {
+    let rows = connection.all::<(String, String)>(sql, ()).await?;
+    Ok(rows.into_iter().map(|(database, name)| TableId::new(database, name)).collect())
+}
+
+/// Where the account itself has a privilege, by [`folded`] names, of which an empty one stands for all. What it has
+/// through a role or a pattern is left out, and so is a global grant that can have exceptions.
+async fn grants(connection: &mut Connection, privilege: &str) -> Result<BTreeSet<TableId>> {
+    let (account, mut granted) = (connection.account().await?, BTreeSet::new());
+    let has_exceptions = connection.all::<(String, String)>("SHOW GLOBAL VARIABLES LIKE 'partial_revokes'", ()).await?;
+    let has_exceptions = has_exceptions.iter().any(|(_, value)| value == "ON");
+    for (columns, view) in [("'', ''", "USER"), ("TABLE_SCHEMA, ''", "SCHEMA"), ("TABLE_SCHEMA, TABLE_NAME", "TABLE")] {
+        let sql = format!(
+            "SELECT {columns} FROM information_schema.{view}_PRIVILEGES WHERE GRANTEE = ? AND PRIVILEGE_TYPE = ?"
+        );
+        for (database, table) in connection.all::<(String, String)>(&sql, (&account, privilege)).await? {
+            if !(database.is_empty() && has_exceptions) {
+                granted.insert(folded(&TableId::new(database.replace("\\_", "_"), table)));
+            }
+        }
+    }
+    Ok(granted)
+}

@@ -1,0 +1,175 @@
+//! What a statement, or the body of a trigger, a routine or a view, may write and call. It may name too much, such as
+//! an alias or a table that is only joined, but never too little.
+
+use std::collections::BTreeSet;
+
+use super::cursor::Cursor;
+use super::lexer::{Mode, Token, tokens};
+use crate::changelog::TableId;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Verb {
+    Insert,
+    Update,
+    Delete,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum RoutineKind {
+    Function,
+    Procedure,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Writes {
+    /// Tables or views, each with what is done to its rows.
+    pub targets: BTreeSet<(TableId, Verb)>,
+    /// Tables or views that follow a `FROM`.
+    pub sources: BTreeSet<TableId>,
+    /// Whatever may be a stored routine.
+    pub calls: BTreeSet<(RoutineKind, TableId)>,
+}
+
+const MODIFIERS: &[&str] = &["low_priority", "high_priority", "delayed", "quick", "ignore", "into"];
+/// After these, no further table of a list can come.
+const ENDS_OF_TABLES: &[&str] = &["where", "set", "select", "update", "delete", "returning", "limit", "group by"];
+const MOST_NESTED_JOINS: usize = 64;
+/// Keywords, types and common built-in functions that a parenthesis follows. A stored function with such a name has to
+/// be called with its database.
+const BUILT_IN: &str = "abs all and any as avg between bigint binary by case cast ceil char char_length coalesce concat \
+    concat_ws convert count curdate current_date current_timestamp current_user curtime date date_add date_format \
+    date_sub datediff datetime day decimal distinct else elseif exists floor from from_unixtime greatest group_concat \
+    having hex if ifnull in index insert int interval is join json_array json_extract json_object json_remove \
+    json_replace json_set json_unquote key last_insert_id least left length like lower lpad max md5 min mod month not \
+    now nullif on or over partition rand recursive repeat replace return right round row row_number rpad select set \
+    sha1 sha2 substr substring sum sysdate then timestamp timestampdiff tinyint trim unhex union unix_timestamp update \
+    upper user using utc_timestamp uuid uuid_to_bin value values varbinary varchar when where while year";
+
+impl Writes {
+    /// Names without a database are in `database`.
+    pub fn parse(sql: &str, database: &str, mode: Mode) -> Self {
+        Self::of(Cursor { tokens: &tokens(sql, mode), database })
+    }
+
+    pub(super) fn of(mut cursor: Cursor) -> Self {
+        let mut writes = Self::default();
+        let mut inserted = None;
+        while !cursor.is_done() {
+            // These words also have uses that write nothing: in functions, locking reads and a trigger's heading.
+            if cursor.eat_any(&["insert (", "replace (", "for update", "insert on", "update on", "delete on"]) {
+                continue;
+            } else if cursor.eat("on duplicate key update") {
+                writes.add(inserted.clone(), &[Verb::Update]);
+            } else if cursor.eat("into table") {
+                writes.add(cursor.table(), &[Verb::Insert, Verb::Update, Verb::Delete]);
+            } else if cursor.sees_any(&["insert", "replace"]) && !cursor.sees_any(&["replace into table"]) {
+                let replaces = cursor.token().is_some_and(|word| word.is("replace"));
+                while cursor.eat_any(MODIFIERS) {}
+                inserted = cursor.table();
+                let verbs = [Verb::Insert, Verb::Update, Verb::Delete];
+                writes.add(inserted.clone(), if replaces { &verbs } else { &verbs[..1] });
+            } else if cursor.sees_any(&["update", "delete"]) {
+                let verb =
+                    if cursor.token().is_some_and(|word| word.is("update")) { Verb::Update } else { Verb::Delete };
+                while cursor.eat_any(MODIFIERS) {}
+                writes.add(table_list(cursor, 0), &[verb]);
+            } else if cursor.eat("from") {
+                writes.sources.extend(table_list(cursor, 0));
+            } else if cursor.eat("procedure") {
+                // The heading of a procedure is no call.
+                cursor.table();
+            } else if cursor.eat("call") {
+                writes.calls.extend(cursor.table().map(|name| (RoutineKind::Procedure, name)));
+            } else {
+                writes.calls.extend(take_name_or_call(&mut cursor).map(|name| (RoutineKind::Function, name)));
+            }
+        }
+        writes
+    }
+
+    fn add(&mut self, tables: impl IntoIterator<Item = TableId>, verbs: &[Verb]) {
+        for table in tables {
+            self.targets.extend(verbs.iter().map(|verb| (table.clone(), *verb)));
+        }
+    }
+
+    /// Whether it names anything in a database for which `is_wanted` holds.
+    pub fn names_database(&self, is_wanted: impl Fn(&str) -> bool) -> bool {
+        let (targets, calls) = (self.targets.iter().map(|it| &it.0), self.calls.iter().map(|it| &it.1));
+        targets.chain(calls).chain(&self.sources).any(|id| is_wanted(&id.database))
+    }
+}
+
+/// Takes at least one token. Returns the name of a function that may be a stored one.
+fn take_name_or_call(cursor: &mut Cursor) -> Option<TableId> {
+    let first = cursor.token()?;
+    let name = first.name()?;
+    if cursor.eat(".") {
+        let second = cursor.name()?;
+        return cursor.sees_any(&["("]).then(|| TableId::new(name, second));
+    }
+    let is_stored = cursor.sees_any(&["("]) && !BUILT_IN.split(' ').any(|word| first.is(word));
+    is_stored.then(|| TableId::new(cursor.database, name))
+}
+
+/// The tables of a list with commas and joins, such as an UPDATE has. Those of subqueries are not among them.
+fn table_list(mut cursor: Cursor, depth: usize) -> Vec<TableId> {
+    let (mut tables, mut expects_table) = (Vec::new(), true);
+    while !cursor.is_done() && !cursor.sees_any(ENDS_OF_TABLES) && !cursor.sees_any(&[")"]) {
+        if cursor.sees_any(&["("]) {
+            let Some(group) = cursor.group() else { break };
+            // The server joins no more tables than that.
+            if std::mem::take(&mut expects_table) && depth < MOST_NESTED_JOINS {
+                tables.extend(table_list(group, depth + 1));
+            }
+        } else if cursor.eat_any(&[",", "join", "straight_join", "from", "{ oj"]) {
+            expects_table = true;
+        } else if cursor.eat("using") {
+            expects_table = !cursor.sees_any(&["("]);
+        } else if std::mem::take(&mut expects_table) {
+            tables.extend(cursor.table());
+        } else if cursor.token() == Some(&Token::Symbol('.')) {
+            // After a dot, a keyword is a column's name.
+            cursor.token();
+        }
+    }
+    tables
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn describe(sql: &str) -> String {
+        let writes = Writes::parse(sql, "d", Mode::default());
+        let targets = writes.targets.iter().map(|(table, verb)| format!("{verb:?} {table}"));
+        Vec::from_iter(targets.chain(writes.calls.iter().map(|(kind, name)| format!("{kind:?} {name}")))).join(", ")
+    }
+
+    #[test]
+    fn what_is_written_is_told_from_what_is_read() {
+        for (sql, expected) in [
+            ("INSERT IGNORE INTO t(a) SELECT REPLACE(b, 'update x', '') FROM big FOR UPDATE", "Insert d.t"),
+            ("insert o.`t` values (now()) on duplicate key update a = f(1)", "Insert o.t, Update o.t, Function d.f"),
+            ("REPLACE t SET a = 1", "Insert d.t, Update d.t, Delete d.t"),
+            ("UPDATE t SET a = 1, b = (SELECT max(b) FROM big)", "Update d.t"),
+            (
+                "UPDATE (a x JOIN b USING (id)) JOIN c ON x.set = c.id, o.e SET x.n = 1",
+                "Update d.a, Update d.b, Update d.c, Update o.e",
+            ),
+            ("UPDATE a JOIN (SELECT id FROM big) s ON (a.id, 1) = (s.id, 1) SET n = 1", "Update d.a"),
+            ("DELETE FROM t WHERE id IN (SELECT id FROM big)", "Delete d.t"),
+            ("DELETE x.* FROM t x, u", "Delete d.t, Delete d.u"),
+            ("DELETE FROM x.* USING t x JOIN u", "Delete d.t, Delete d.u"),
+            ("LOAD DATA INFILE 'f' REPLACE INTO TABLE `t` (a)", "Insert d.t, Update d.t, Delete d.t"),
+            ("CREATE PROCEDURE `p`() UPDATE t SET a = 1", "Update d.t"),
+            ("SELECT `o`.`f`(1)", "Function o.f"),
+            (
+                "CREATE TRIGGER g AFTER UPDATE ON t FOR EACH ROW BEGIN DELETE FROM a; CALL p; INSERT b VALUES (NEW.id); END",
+                "Delete d.a, Insert d.b, Procedure d.p",
+            ),
+        ] {
+            assert_eq!(describe(sql), expected, "{sql}");
+        }
+    }
+}
