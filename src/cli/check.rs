@@ -7,8 +7,7 @@ use crate::error::{Error, Result};
 use crate::findings::{Finding, Findings};
 use crate::host::Host;
 use crate::logging::without_passwords;
-use crate::pipeline::Definition;
-use crate::routing::plan;
+use crate::pipeline::{Definition, admit, orphans};
 use crate::storage::Folder;
 
 #[derive(clap::Args)]
@@ -30,11 +29,11 @@ pub async fn execute(Arguments { pipeline, tables, exclude, take_over }: Argumen
     let mut flags = Flags::default();
     (flags.tables, flags.exclude, flags.take_over) = (tables, exclude, take_over);
     let (definition, mut findings) = (pipeline.definition(Some("."), flags)?, Findings::default());
-    if let Err(error) = examine_source(&definition, &mut findings, host).await {
+    let (home, has_warehouse) = (Folder::open(&definition.home)?, pipeline.is_file() || pipeline.warehouse.is_some());
+    if let Err(error) = examine_source(&definition, (&home, has_warehouse), &mut findings, host).await {
         findings.problem(error);
     }
-    if pipeline.is_file() || pipeline.warehouse.is_some() {
-        let home = Folder::open(&definition.home)?;
+    if has_warehouse {
         let outcome = home.probe(&format!("_inlet-probe-{}", host.uuid())).await;
         findings.require(format!("{home} can be written, and honours conditional writes"), outcome);
     }
@@ -46,13 +45,28 @@ pub async fn execute(Arguments { pipeline, tables, exclude, take_over }: Argumen
     }
 }
 
-async fn examine_source(definition: &Definition, findings: &mut Findings, host: &Host) -> Result<()> {
+async fn examine_source(
+    definition: &Definition,
+    (home, has_warehouse): (&Folder, bool),
+    findings: &mut Findings,
+    host: &Host,
+) -> Result<()> {
     definition.source.examine(findings).await?;
-    if findings.problems() == 0
-        && definition.rules.depend_on_tables()
-        && let Some(tables) = definition.source.survey().await?
-    {
-        plan(&tables, &definition.rules, (true, None), host).await?;
+    // Orphans may be the cause of a problem, since they use up the server's slots.
+    for (cause, remedy) in orphans::find(definition, home).await?.iter().filter_map(|it| it.advice(definition, home)) {
+        findings.warn(cause, remedy);
+    }
+    if findings.problems() > 0 {
+        return Ok(());
+    }
+    let admission = admit(definition, has_warehouse.then_some(home), host).await?;
+    if let Some(original) = admission.original {
+        findings.warn(
+            format!("{home} is a copy of {original}, so it would go on as a pipeline of its own"),
+            "if it replaces that warehouse, run once with --take-over",
+        );
+    }
+    if admission.has_tried_rules {
         findings.fine("the transforms, checks and routes fit the tables");
     }
     Ok(())

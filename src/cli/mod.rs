@@ -76,7 +76,7 @@ enum Command {
     Serve(serve::Arguments),
     /// Release the slot, publication, subscription or consumer group of a stopped pipeline, and keep its tables
     #[command(after_help = examples::TEARDOWN)]
-    Teardown(definition::Named),
+    Teardown(teardown::Arguments),
     /// Print the script that completes inlet's commands in a shell
     #[command(after_help = examples::COMPLETIONS)]
     Completions { shell: clap_complete::Shell },
@@ -132,7 +132,7 @@ fn execute(command: Command, log_format: Format, host: &Host) -> Result<()> {
             Command::Run(arguments) => run::execute(arguments, host, &bars).await,
             Command::Check(arguments) => check::execute(arguments, host).await,
             Command::Verify(arguments) => verify::execute(arguments, host).await,
-            Command::Teardown(pipeline) => teardown::execute(pipeline, host).await,
+            Command::Teardown(arguments) => teardown::execute(arguments, host).await,
             Command::Completions { shell } => {
                 let mut script = Vec::new();
                 clap_complete::generate(shell, &mut Arguments::command(), "inlet", &mut script);

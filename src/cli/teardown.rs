@@ -1,19 +1,36 @@
 //! `inlet teardown`.
 
 use super::definition::Named;
-use super::output::print;
+use super::output::{print, printable};
 use super::run::Flags;
 use crate::error::Result;
 use crate::host::Host;
 use crate::pipeline::tear_down;
 use crate::storage::Folder;
 
-pub async fn execute(pipeline: Named, host: &Host) -> Result<()> {
-    let definition = pipeline.definition(None, Flags::default())?;
-    let mut lines = tear_down(&definition, &Folder::open(&definition.home)?, host).await?;
+#[derive(clap::Args)]
+pub struct Arguments {
+    #[command(flatten)]
+    pipeline: Named,
+    /// Leave the warehouse's pipelines alone, and remove only the slots and publications of those that were deleted from it
+    #[arg(long)]
+    orphans: bool,
+    /// Also remove the slot or the subscription that the source's settings name, although the pipeline did not create it
+    #[arg(long)]
+    take_over: bool,
+}
+
+pub async fn execute(Arguments { pipeline, orphans, take_over }: Arguments, host: &Host) -> Result<()> {
+    let mut flags = Flags::default();
+    flags.take_over = take_over;
+    let definition = pipeline.definition(None, flags)?;
+    let mut lines = tear_down(&definition, &Folder::open(&definition.home)?, orphans, host).await?;
     if lines.is_empty() {
-        lines.push(format!("the source keeps nothing for the pipeline `{}`", definition.name));
+        lines.push(match orphans {
+            true => "nothing was removed".into(),
+            false => format!("the source keeps nothing for the pipeline `{}`", definition.name),
+        });
     }
     lines.extend(definition.sink.is_lake().then(|| "the tables stay as they are".into()));
-    print(&(lines.join("\n") + "\n")).map(drop)
+    print(&String::from_iter(lines.iter().map(|line| printable(line) + "\n"))).map(drop)
 }

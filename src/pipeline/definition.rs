@@ -1,5 +1,6 @@
 //! A pipeline, checked and ready to run.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -17,10 +18,23 @@ use crate::storage::Folder;
 use crate::units::{MIB, parse_count, parse_duration, parse_flag, parse_size};
 
 const LEAST_MEMORY: usize = 32 * MIB;
+/// The keys of a source that say which of its server's tables or topics are read.
+const SELECTION_KEYS: [&str; 8] = [
+    "database",
+    "tables",
+    "tables.exclude",
+    "tables.glob",
+    "tables.exclude.glob",
+    "publication.name",
+    "topic",
+    "topic-pattern",
+];
 
 pub struct Definition {
     pub name: String,
     pub source: Arc<dyn Source>,
+    /// Those of the [`SELECTION_KEYS`] that are set, with their values.
+    pub(super) selection: BTreeMap<String, String>,
     pub rules: Rules,
     pub sink: SinkConfig,
     /// The warehouse, or where a pipeline that has none keeps its checkpoints.
@@ -62,6 +76,8 @@ impl Definition {
         let (state, limits) = (block.text("state"), Limits::parse(&mut block)?);
         let batch = block.optional("execution.runtime-mode", one_of(&["STREAMING", "BATCH"]))? == Some("BATCH");
 
+        let selecting = source_block.settings.iter().filter(|setting| SELECTION_KEYS.contains(&setting.key.as_str()));
+        let selection = selecting.map(|setting| (setting.key.clone(), setting.value.clone())).collect();
         let source = sources::parse(&mut source_block, Defaults { mirror, batch, copy_connections, copy_rate })?;
         let columns = ColumnRules::parse(&mut source_block)?;
         source_block.text("name");
@@ -102,6 +118,7 @@ impl Definition {
             once: once || batch || source.is_bounded(),
             take_over,
             source,
+            selection,
             rules,
             sink,
             home,

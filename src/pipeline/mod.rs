@@ -1,9 +1,12 @@
 //! The engine: moves changes from one source to one sink, and cuts checkpoints that survive any crash.
 
+mod admission;
+mod copies;
 mod definition;
 mod heart;
 pub mod journal;
 mod loan;
+pub mod orphans;
 mod progress;
 mod run;
 mod seat;
@@ -11,6 +14,7 @@ mod session;
 mod teardown;
 mod vitals;
 
+pub use admission::admit;
 pub use definition::Definition;
 pub use loan::{borrowing, mending};
 pub use progress::{Progress, Report};

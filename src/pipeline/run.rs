@@ -6,14 +6,16 @@ use std::time::Duration;
 
 use tokio_util::sync::CancellationToken;
 
+use super::admission::{Admission, admit};
 use super::heart::Heart;
 use super::journal::{Journal, Writer};
 use super::seat::Seat;
 use super::session::{End, Run, Session};
+use super::teardown::clean_up;
 use super::{Activity, Definition, Progress};
-use crate::error::{Kind, Result};
+use crate::error::{Error, Kind, Result};
 use crate::host::Host;
-use crate::routing::{Router, plan};
+use crate::routing::Router;
 use crate::storage::Folder;
 
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
@@ -33,19 +35,29 @@ pub async fn run(
     let start = async {
         // A process that cannot reach the source must not fence one that can.
         definition.source.check().await?;
-        let journal = Journal::new(warehouse, &definition.name);
-        if definition.rules.depend_on_tables()
-            && let Some(tables) = definition.source.survey().await?
-        {
-            let record = journal.newest_record().await?;
-            let stored = record.as_ref().and_then(|record| record.routing.as_ref());
-            plan(&tables, &definition.rules, (record.is_none(), stored), host).await?;
+        let (admission, journal) =
+            (admit(definition, Some(warehouse), host).await, Journal::new(warehouse, &definition.name));
+        // An unfit store may be why the run was refused. On a disk, the probe would leave folders behind.
+        if admission.is_ok() || warehouse.is_remote() {
+            journal.probe(host).await?;
         }
-        journal.probe(host).await?;
+        let admission = admission?;
         let (kinds, reads_once) = ([definition.source.kind(), definition.sink.kind()], !definition.source.can_replay());
-        Writer::take_over(journal, kinds, reads_once, definition.group.as_deref(), host).await
+        let writer = Writer::take_over(journal, kinds, reads_once, definition.group.as_deref(), host).await?;
+        Ok::<_, Error>((writer, admission))
     };
-    let Some(mut journal) = stop.run_until_cancelled(start).await.transpose()? else { return Ok(()) };
+    let Some((mut journal, Admission { mut binding, original, .. })) =
+        stop.run_until_cancelled(start).await.transpose()?
+    else {
+        return Ok(());
+    };
+    if definition.source.footprint().is_some() {
+        journal.journal.bind(&mut binding, warehouse).await?;
+    }
+    if let Some(original) = original {
+        tracing::warn!("{warehouse} is a copy of {original}, and goes on as a pipeline of its own");
+    }
+    let owner = binding.owner(&journal.journal, Some(&journal.newest));
     tracing::info!(
         "pipeline `{}`: {} into {}",
         definition.name,
@@ -60,16 +72,19 @@ pub async fn run(
         None => None,
     };
     let heart = Heart::start(&journal, &process, progress, host).await?;
-    let outcome = run_sessions(Run { definition, warehouse, host, progress, stop }, &mut journal, &mut seat).await;
-    if let Some(seat) = seat {
-        seat.member.leave().await;
+    let has_set_up = journal.newest.source.is_none() || definition.source.is_bounded();
+    let run = Run { definition, warehouse, owner: &owner, host, progress, stop };
+    let outcome = run_sessions(run, &mut journal, &mut seat).await;
+    match seat {
+        Some(seat) => seat.member.leave().await,
+        None => clean_up(definition, &mut journal, &owner, has_set_up, outcome.as_ref().err()).await,
     }
     heart.stop(outcome.as_ref().err()).await;
     outcome
 }
 
 async fn run_sessions(run: Run<'_>, journal: &mut Writer, seat: &mut Option<Seat>) -> Result<()> {
-    let Run { definition, host, progress, stop, .. } = run;
+    let Run { definition, owner, host, progress, stop, .. } = run;
     let (mut failures, mut diverged) = (0, BTreeMap::new());
     loop {
         let before = journal.newest.id;
@@ -84,8 +99,10 @@ async fn run_sessions(run: Run<'_>, journal: &mut Writer, seat: &mut Option<Seat
                 continue;
             }
             Ok(End::Done) => {
-                if definition.source.is_bounded() && !stop.is_cancelled() {
-                    definition.source.finish(&journal.newest.identity, &definition.name).await?;
+                if let Some(footprint) = definition.source.footprint().filter(|_| definition.source.is_bounded())
+                    && !stop.is_cancelled()
+                {
+                    footprint.tear_down(owner, journal.newest.source.as_ref(), false).await?;
                 }
                 return journal.end().await;
             }

@@ -14,7 +14,7 @@ use crate::error::{Error, Result};
 use crate::host::{Host, Job};
 use crate::routing::{Router, Rules, Way};
 use crate::sinks::{CatchUp, Role, Sink, Surroundings};
-use crate::sources::{Control, Link, Message, Request, Start};
+use crate::sources::{Control, Link, Message, Owner, Request, Start};
 use crate::storage::Folder;
 
 const LOOK_FOR_SUCCESSOR_EVERY: Duration = Duration::from_secs(2);
@@ -35,6 +35,7 @@ pub(super) enum End {
 pub(super) struct Run<'a> {
     pub definition: &'a Definition,
     pub warehouse: &'a Folder,
+    pub owner: &'a Owner,
     pub host: &'a Host,
     pub progress: &'a Progress,
     pub stop: &'a CancellationToken,
@@ -66,7 +67,7 @@ impl Session<'_> {
         let (mut sink, mut rules) = self.recover().await?;
         let record = &self.journal.newest;
         let (link, mut control) = Link::new(Start {
-            identity: record.identity.clone(),
+            owner: self.run.owner.clone(),
             pipeline: self.run.definition.name.clone(),
             resume: record.source.clone(),
             once: self.run.definition.once,

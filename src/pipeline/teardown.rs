@@ -1,37 +1,115 @@
-//! Releases what a source keeps for a pipeline that is to run no more.
+//! Releases what a source keeps for a pipeline that is to run no more, or that has failed to start.
 
 use std::time::Duration;
 
-use super::journal::{Journal, Pulse};
-use super::{Activity, Definition};
-use crate::error::{Error, Result};
+use super::copies::{self, Relation};
+use super::journal::{Journal, Pulse, Record, Writer};
+use super::{Activity, Definition, orphans};
+use crate::error::{Error, Kind, Result};
 use crate::host::Host;
+use crate::sources::{Footprint, Owner};
 use crate::storage::Folder;
 
-const LOOK_EVERY: Duration = Duration::from_millis(500);
+/// The source may be the reason why the run has failed.
+const CLEAN_UP_PATIENCE: Duration = Duration::from_secs(20);
 
-/// The records stay, so that queries keep their cut, and a later run knows that it has a gap. Returns what was done.
-pub async fn tear_down(definition: &Definition, warehouse: &Folder, host: &Host) -> Result<Vec<String>> {
-    let journal = Journal::new(warehouse, &definition.name);
-    let record = definition.record_in(warehouse).await?;
-    let (began, mut has_waited) = (journal.pulses().await?, false);
-    // A process that was killed a moment ago looks alive until its pulse lapses.
-    loop {
-        let mut pulses = journal.pulses().await?;
-        pulses.retain(|pulse| pulse.is_alive(&record, host.now()));
-        let is_renewed =
-            |pulse: &Pulse| began.iter().all(|old| (&old.process, old.time) != (&pulse.process, pulse.time));
-        if pulses.iter().any(is_renewed) {
-            return Err(Error::setup(format!("the pipeline `{}` is running", definition.name))
-                .help("stop it first; it would only set everything up again"));
-        } else if pulses.is_empty() {
-            break;
-        } else if !std::mem::replace(&mut has_waited, true) {
-            tracing::info!("waiting to see whether the pipeline still runs");
+/// Tears down the pipeline, unless `only_orphans` is set, and the pipelines that were deleted from its warehouse.
+/// Returns what was done, and what was left.
+pub async fn tear_down(
+    definition: &Definition,
+    warehouse: &Folder,
+    only_orphans: bool,
+    host: &Host,
+) -> Result<Vec<String>> {
+    let (mut lines, mut no_pipeline) = (Vec::new(), None);
+    if !only_orphans {
+        match definition.record_in(warehouse).await {
+            Ok(record) => lines = tear_down_pipeline(definition, &record, warehouse, host).await?,
+            Err(error) if error.kind() == Kind::Setup => no_pipeline = Some(error),
+            Err(error) => return Err(error),
         }
-        tokio::time::sleep(LOOK_EVERY).await;
     }
-    let done = definition.source.tear_down(&record.identity, record.source.as_ref()).await?;
+    let (removable, others): (Vec<_>, Vec<_>) = (orphans::find(definition, warehouse).await?.into_iter())
+        .partition(|orphan| orphan.may_be_removed(warehouse, definition.take_over));
+    for (cause, remedy) in others.iter().filter_map(|orphan| orphan.advice(definition, warehouse)) {
+        tracing::warn!("{cause}; {remedy}");
+    }
+    if let Some(error) = no_pipeline.filter(|_| removable.is_empty()) {
+        return Err(error);
+    }
+    if let Some(footprint) = definition.source.footprint() {
+        for orphan in &removable {
+            lines.extend(footprint.remove(&orphan.holding).await?);
+        }
+    }
+    Ok(lines)
+}
+
+/// The records stay, so that queries keep their cut, and a later run knows that it has a gap.
+async fn tear_down_pipeline(
+    definition: &Definition,
+    record: &Record,
+    warehouse: &Folder,
+    host: &Host,
+) -> Result<Vec<String>> {
+    let (journal, mut lines) = (Journal::new(warehouse, &definition.name), Vec::new());
+    if !journal.running_processes(record, host).await?.is_empty() {
+        return Err(Error::setup(format!("the pipeline `{}` is running", definition.name))
+            .help("stop it first; it would only set everything up again. To remove only what deleted pipelines have left, add --orphans"));
+    }
+    if let Some(footprint) = definition.source.footprint() {
+        let mut binding = journal.binding().await?;
+        if let Relation::Copy(original) | Relation::CopyOrMove(original) =
+            copies::relate((&journal, record), &mut binding, warehouse, footprint, host).await?
+            && !definition.take_over
+        {
+            copies::separate(&mut binding, record, warehouse);
+            lines.push(format!(
+                "separated this copy from {original}, and left what the source keeps for that warehouse"
+            ));
+        }
+        journal.bind(&mut binding, warehouse).await?;
+        let owner = binding.owner(&journal, Some(record));
+        lines.extend(footprint.tear_down(&owner, record.source.as_ref(), definition.take_over).await?);
+    }
     journal.write_pulse(&Pulse::new("teardown", &record.writer, Activity::TornDown, host.now())).await?;
-    Ok(done)
+    Ok(lines)
+}
+
+/// After a run that has failed or was stopped, removes what it has set up on the source and no later run can use.
+/// `has_set_up` says that the run began with nothing on the source.
+pub(super) async fn clean_up(
+    definition: &Definition,
+    journal: &mut Writer,
+    owner: &Owner,
+    has_set_up: bool,
+    failure: Option<&Error>,
+) {
+    let Some(footprint) = definition.source.footprint() else { return };
+    let is_refusal = failure.is_some_and(|error| matches!(error.kind(), Kind::Usage | Kind::Setup | Kind::Data));
+    if journal.newest.source.is_some() && !is_refusal {
+        return;
+    }
+    let work = async {
+        // Another process that has the pipeline also has its slot.
+        if journal.look_for_successor().await.is_err()
+            || is_of_use(footprint, &journal.newest, owner, has_set_up).await?
+        {
+            return Ok(Vec::new());
+        }
+        footprint.tear_down(owner, journal.newest.source.as_ref(), false).await
+    };
+    let silent = |_| Err(Error::unreachable("it does not answer"));
+    match tokio::time::timeout(CLEAN_UP_PATIENCE, work).await.unwrap_or_else(silent) {
+        Ok(lines) => lines.iter().for_each(|line| tracing::info!("{line}")),
+        Err(error) => tracing::warn!("cannot clean up the source: {error}; `inlet teardown` does that"),
+    }
+}
+
+/// Whether a later run would gain anything from what the source keeps.
+async fn is_of_use(footprint: &dyn Footprint, record: &Record, owner: &Owner, has_set_up: bool) -> Result<bool> {
+    let (Some(state), report) = (&record.source, &record.report) else { return Ok(false) };
+    let has_only_begun_copies =
+        report.changes == 0 && !report.copies.is_empty() && report.copies.values().all(|copy| copy.rows == 0);
+    Ok(!(has_set_up && has_only_begun_copies) && footprint.can_resume(owner, state).await?)
 }

@@ -6,8 +6,8 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use tokio::sync::{mpsc, watch};
 
-use super::Backoff;
 use super::masks::{Masks, Sighting, TableMasks};
+use super::{Backoff, Owner};
 use crate::changelog::{Alteration, BatchBuilder, Change, Position, SourceState, TableId, TableSchema};
 use crate::error::{Error, Result};
 use crate::host::{Host, Millis};
@@ -44,8 +44,7 @@ pub enum Request {
 }
 
 pub struct Start {
-    /// Unique to the pipeline and its warehouse, and the same in every run.
-    pub identity: String,
+    pub owner: Owner,
     pub pipeline: String,
     pub resume: Option<SourceState>,
     /// Whether to end where the source ends now.
@@ -69,7 +68,12 @@ impl Start {
     #[cfg(any(test, fuzzing))]
     pub fn of_test(resume: Option<SourceState>) -> Self {
         Self {
-            identity: String::new(),
+            owner: Owner {
+                identity: String::new(),
+                had_another_identity: false,
+                home: super::Home::default(),
+                folder: crate::storage::Folder::in_memory(),
+            },
             pipeline: "test".into(),
             resume,
             once: true,

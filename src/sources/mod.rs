@@ -4,6 +4,7 @@ mod columns;
 mod database;
 mod documents;
 mod file;
+mod footprint;
 mod formats;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
@@ -29,6 +30,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 pub use columns::common_type;
 pub use database::{Backoff, Bound, Inspected, Inspection, LogEnd, Piece};
+pub use footprint::{Footprint, Holding, Home, Owner, Whereabouts};
 pub use formats::UNAVAILABLE;
 pub use kafka::{Member, Share};
 pub use link::{Control, Gauges, Link, Message, Request, Start};
@@ -83,6 +85,11 @@ pub trait Source: Send + Sync {
         Ok(None)
     }
 
+    /// False if it is a database, and a first run would find no table to follow.
+    async fn selects_a_table(&self) -> Result<bool> {
+        Ok(self.survey().await?.is_none_or(|tables| !tables.is_empty()))
+    }
+
     /// Whether it ends by itself, once the tables are copied.
     fn is_bounded(&self) -> bool {
         false
@@ -106,14 +113,9 @@ pub trait Source: Send + Sync {
     /// Sends changes until it has sent a barrier marked as the last. Runs on a thread of its own.
     async fn run(&self, link: Link) -> Result<()>;
 
-    /// Releases what the server keeps for a bounded pipeline that has ended well. It can still be run again.
-    async fn finish(&self, _identity: &str, _pipeline: &str) -> Result<()> {
-        Ok(())
-    }
-
-    /// Releases what the server keeps for a pipeline that is to run no more. Returns a line for each thing.
-    async fn tear_down(&self, _identity: &str, _state: Option<&SourceState>) -> Result<Vec<String>> {
-        Ok(Vec::new())
+    /// `None` for a source without a server.
+    fn footprint(&self) -> Option<&dyn Footprint> {
+        None
     }
 
     /// The tables that a checkpoint follows, to be read beside the pipeline. It changes nothing.

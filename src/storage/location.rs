@@ -54,12 +54,12 @@ impl Folder {
         Ok(Folder { store, path, shown: shown.into(), origin: origin.into(), is_on_disk: false })
     }
 
-    #[cfg(test)]
+    #[cfg(any(test, fuzzing))]
     pub fn in_memory() -> Folder {
         Self::of_store(object_store::memory::InMemory::new())
     }
 
-    #[cfg(test)]
+    #[cfg(any(test, fuzzing))]
     pub fn of_store(store: impl ObjectStore) -> Folder {
         let store = shared(store);
         Folder { store, path: Path::default(), shown: "memory".into(), origin: "memory://".into(), is_on_disk: false }

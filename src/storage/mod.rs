@@ -23,8 +23,10 @@ use crate::units::MIB;
 
 mod leftovers;
 mod location;
+mod place;
 
 pub use location::{escape_name, unescape_name};
+pub use place::{Place, digest};
 
 pub const CALLS_AT_ONCE: usize = 8;
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);

@@ -38,7 +38,7 @@ fn mariadb_follows_a_failover() {
 
 #[test]
 fn a_client_certificate_is_presented() {
-    for database in [Database::postgres(), Database::mysql(), Database::mariadb()] {
+    for database in [Database::postgres(), Database::mysql(), Database::mariadb()].map(Database::with_one_row) {
         let (lake, file) = (Lake::new(), |name| database.server.file(name).display().to_string());
         let url = match database.is_postgres() {
             true => {

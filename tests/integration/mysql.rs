@@ -116,7 +116,7 @@ fn a_cut_connection_is_opened_again() {
 
 #[test]
 fn tls_is_verified_as_far_as_the_url_asks() {
-    let (database, lake) = (Database::mysql(), Lake::new());
+    let (database, lake) = (Database::mysql().with_one_row(), Lake::new());
     let (url, authority) = (database.url(), database.server.file("ca.pem"));
     let checked = |url: &str| format!("{url}?ssl-mode=VERIFY_IDENTITY&ssl-ca={}", authority.display());
     lake.sync(&format!("{url}?ssl-mode=DISABLED"), &[]);

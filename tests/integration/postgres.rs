@@ -172,7 +172,7 @@ fn a_cut_connection_is_opened_again() {
 
 #[test]
 fn tls_is_verified_as_far_as_the_url_asks() {
-    let (database, lake) = (Database::postgres(), Lake::new());
+    let (database, lake) = (Database::postgres().with_one_row(), Lake::new());
     let (url, authority) = (database.url(), database.server.file("ca.pem"));
     let checked = |url: &str, mode| format!("{url}?sslmode={mode}&sslrootcert={}", authority.display());
     lake.sync(&format!("{url}?sslmode=disable"), &[]);

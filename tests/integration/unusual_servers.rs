@@ -109,14 +109,6 @@ fn whole_old_rows_with_a_generated_column_never_fail_the_applications_updates() 
 }
 
 #[test]
-fn a_synchronous_standby_that_could_be_inlet_is_warned_of() {
-    let options = ["--wal_level=logical", "--synchronous_standby_names=*", "--synchronous_commit=local"];
-    assert!(
-        check(&Database::new(Server::postgres(&options)).url()).contains("synchronous_standby_names matches inlet")
-    );
-}
-
-#[test]
 fn a_mongodb_id_stays_one_row_when_a_replacement_changes_its_type() {
     let (database, lake) = (MongoDatabase::shared(), Lake::new());
     database.insert("t", [doc! {"_id": 1.0, "n": 1}]);

@@ -3,6 +3,7 @@
 //! Creating record N is the commit point of checkpoint N, and succeeds for one process only. Cut N follows once every
 //! table has committed. Old files are deleted oldest first and the newest never is.
 
+mod binding;
 mod group;
 mod pulse;
 mod writer;
@@ -10,6 +11,7 @@ mod writer;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+pub use binding::{Binding, BoundSource};
 pub use pulse::Pulse;
 pub(super) use writer::{LEASE, Writer};
 
@@ -31,7 +33,8 @@ pub struct Record {
     version: u64,
     pub id: CheckpointId,
     pub time: Millis,
-    /// Chosen at the pipeline's first start. Slots, server ids and commit users derive from it.
+    /// Chosen at the pipeline's first start. Commit users derive from it, and so do the names of slots, consumer groups
+    /// and subscriptions unless the [`Binding`] has another.
     pub identity: String,
     /// Chosen at each start of a process. The members of a group share one.
     pub writer: String,
@@ -52,6 +55,18 @@ pub struct Record {
     pub reads_once: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub group: Option<Group>,
+}
+
+impl Record {
+    /// Fails unless the pipeline `name` has these types of source and sink.
+    pub fn require_kinds(&self, name: &str, kinds: [&str; 2]) -> Result<()> {
+        let Self { source_type, sink_type, .. } = self;
+        if [source_type, sink_type] == kinds {
+            return Ok(());
+        }
+        Err(Error::setup(format!("the pipeline `{name}` in this warehouse reads {source_type} into {sink_type}"))
+            .help("give this one a name of its own with --name"))
+    }
 }
 
 #[derive(Clone, Serialize, Deserialize)]

@@ -6,12 +6,13 @@ use serde::{Deserialize, Serialize};
 
 use super::{FORMAT_VERSION, Journal, Record};
 use crate::error::Result;
-use crate::host::Millis;
+use crate::host::{Host, Millis};
 use crate::pipeline::Activity;
 use crate::storage::{Folder, concurrently};
 
 /// Several beats, so that a slow write or a clock that is a little off does not count as death.
 const LIFETIME: Duration = Duration::from_secs(15);
+const LOOK_EVERY: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Pulse {
@@ -58,6 +59,24 @@ impl Journal {
             Vec::from_iter(files.iter().flatten().filter_map(|it| serde_json::from_slice::<Pulse>(it).ok()));
         pulses.sort_by_key(|pulse| pulse.time);
         Ok(pulses)
+    }
+
+    /// The processes that are seen to renew their pulses. One that was killed a moment ago looks alive until its pulse
+    /// lapses, so this can take that long.
+    pub async fn running_processes(&self, newest: &Record, host: &Host) -> Result<Vec<Pulse>> {
+        let (before, mut has_waited) = (self.pulses().await?, false);
+        loop {
+            let mut pulses = self.pulses().await?;
+            pulses.retain(|pulse| pulse.is_alive(newest, host.now()));
+            let are_all_dead = pulses.is_empty();
+            pulses.retain(|pulse| before.iter().all(|old| (&old.process, old.time) != (&pulse.process, pulse.time)));
+            if are_all_dead || !pulses.is_empty() {
+                return Ok(pulses);
+            } else if !std::mem::replace(&mut has_waited, true) {
+                tracing::info!("waiting to see whether the pipeline still runs");
+            }
+            tokio::time::sleep(LOOK_EVERY).await;
+        }
     }
 
     pub async fn write_pulse(&self, pulse: &Pulse) -> Result<()> {

@@ -68,13 +68,11 @@ impl Writer {
                 reads_once,
                 group: None,
             });
-            if [record.source_type.as_str(), &record.sink_type] != [source_type, sink_type] {
-                let message = format!(
-                    "the pipeline `{}` in this warehouse reads {} into {}",
-                    journal.name, record.source_type, record.sink_type
-                );
-                return Err(Error::setup(message).help("give this one a name of its own with --name"));
+            // A pipeline that never came to a checkpoint does not hold on to its name.
+            if record.source.is_some() {
+                record.require_kinds(&journal.name, [source_type, sink_type])?;
             }
+            (record.source_type, record.sink_type) = (source_type.to_owned(), sink_type.to_owned());
             if group.is_some() && record.group.as_ref().map(|it| it.name.as_str()) == group {
                 return Ok(Self { journal, host: host.clone(), newest: Record { loan: None, ..record } });
             }

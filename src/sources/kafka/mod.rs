@@ -4,6 +4,7 @@
 
 mod admin;
 mod brokers;
+mod footprint;
 mod header;
 mod member;
 mod reader;
@@ -19,8 +20,7 @@ pub use member::{Member, Share};
 use self::brokers::Brokers;
 use self::reader::KafkaQueue;
 use super::queue::{self, QueueConfig};
-use super::{Link, Source};
-use crate::changelog::SourceState;
+use super::{Footprint, Link, Source};
 use crate::error::Result;
 use crate::findings::Findings;
 use crate::host::Job;
@@ -86,17 +86,14 @@ impl Source for KafkaSource {
     async fn run(&self, link: Link) -> Result<()> {
         let mut client = self.properties.config();
         if client.get("group.id").is_none() {
-            client.set("group.id", own_group(&link.start.identity));
+            client.set("group.id", own_group(&link.start.owner.identity));
         }
         let brokers = Brokers::connect(client, &self.properties)?;
         queue::follow(KafkaQueue::new(brokers, self.clone(), link.start.once, None), &self.config, link).await
     }
 
-    async fn tear_down(&self, identity: &str, _: Option<&SourceState>) -> Result<Vec<String>> {
-        self.check().await?;
-        let group = own_group(identity);
-        let was_there = admin::delete_group(&self.properties, &group).await?;
-        Ok(Vec::from_iter(was_there.then(|| format!("deleted the consumer group {group}"))))
+    fn footprint(&self) -> Option<&dyn Footprint> {
+        Some(self)
     }
 
     async fn join(&self, group: &str, once: bool) -> Result<Member> {

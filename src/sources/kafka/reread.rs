@@ -27,7 +27,7 @@ pub async fn reread(
 ) -> Result<()> {
     let mut client = properties.config();
     if client.get("group.id").is_none() {
-        client.set("group.id", own_group(&link.start.identity));
+        client.set("group.id", own_group(&link.start.owner.identity));
     }
     client.set("enable.partition.eof", "true");
     let brokers = Brokers::connect(client, properties)?;

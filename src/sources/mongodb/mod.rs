@@ -6,6 +6,7 @@ mod collection;
 mod connection;
 mod copy;
 mod events;
+mod footprint;
 mod log;
 mod lookups;
 mod sharded;
@@ -23,7 +24,7 @@ use self::log::MongoLog;
 use self::stream::Resume;
 use super::database::{self, CopyLimits, Inspection, Listed, LogEnd, saved_memo};
 use super::selection::Selection;
-use super::{Defaults, Link, Source};
+use super::{Defaults, Footprint, Link, Source};
 use crate::changelog::SourceState;
 use crate::error::Result;
 use crate::findings::Findings;
@@ -76,6 +77,14 @@ impl Source for MongoSource {
 
     async fn examine(&self, findings: &mut Findings) -> Result<()> {
         check::examine(&Connection::open(&self.0).await?, findings).await
+    }
+
+    async fn selects_a_table(&self) -> Result<bool> {
+        Ok(!catalog::list(&Connection::open(&self.0).await?).await?.is_empty())
+    }
+
+    fn footprint(&self) -> Option<&dyn Footprint> {
+        Some(self)
     }
 
     async fn run(&self, link: Link) -> Result<()> {

@@ -16,6 +16,7 @@ mod defaults;
 mod dispatch;
 mod engine;
 mod events;
+mod footprint;
 mod foreign_keys;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
@@ -59,7 +60,7 @@ use self::connection::Connection;
 use self::log::{Memo, MySqlLog};
 use self::position::{Executed, FilePosition};
 use super::database::{self, Inspection, Listed, LogEnd, Shape, saved_memo};
-use super::{Defaults, Link, Source, Surveyed};
+use super::{Defaults, Footprint, Link, Source, Surveyed};
 use crate::changelog::{SourceState, TableId};
 use crate::error::Result;
 use crate::findings::Findings;
@@ -129,6 +130,10 @@ impl Source for MySqlSource {
 
     fn reports_schema_changes(&self) -> bool {
         self.0.server.reports_schema_changes
+    }
+
+    fn footprint(&self) -> Option<&dyn Footprint> {
+        Some(self)
     }
 
     async fn run(&self, link: Link) -> Result<()> {

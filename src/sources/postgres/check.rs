@@ -4,7 +4,7 @@ use super::config::Startup;
 use super::connection::{Connection, identifier, qualified};
 use super::publication::Publication;
 use super::selection::Selected;
-use super::{PostgresSource, guard, replication, start};
+use super::{PostgresSource, guard, replication, start, stream};
 use crate::changelog::TableId;
 use crate::error::{Error, Result};
 use crate::findings::Findings;
@@ -161,9 +161,7 @@ impl PostgresSource {
 }
 
 async fn advise_on_hazards(connection: &Connection, findings: &mut Findings) -> Result<()> {
-    let sql = r"SELECT current_setting('server_version_num')::int, current_setting('synchronous_standby_names') ~* '\*|\minlet\M'";
-    let row = connection.one(sql, &[]).await?;
-    let release: i32 = row.get(0);
+    let release: i32 = connection.one("SELECT current_setting('server_version_num')::int", &[]).await?.get(0);
     if let Some(sound) =
         FIRST_SOUND_RELEASES.iter().find(|sound| *sound / 10_000 == release / 10_000 && release < **sound)
     {
@@ -172,11 +170,8 @@ async fn advise_on_hazards(connection: &Connection, findings: &mut Findings) -> 
             format!("upgrade to {}.{} or a later minor release", sound / 10_000, sound % 10_000),
         );
     }
-    if row.get(1) {
-        findings.warn(
-            "synchronous_standby_names matches inlet, so commits may wait for a checkpoint that waits for them",
-            "list the standbys by name in that setting",
-        );
+    if stream::could_be_synchronous(connection).await? {
+        findings.fine("synchronous_standby_names matches inlet, which reads so that it never counts as a standby");
     }
     Ok(())
 }

@@ -17,12 +17,12 @@ use super::generated::Queue;
 use super::landmark::Landmark;
 use super::lsn::Lsn;
 use super::pgoutput::{self, Message};
-use super::replication::Stream;
 use super::review::Reviewer;
 use super::route::Route;
 use super::slot::Slot;
 use super::snapshot::{Snapshot, Transaction, wait_until_visible};
 use super::start::{self, Memo};
+use super::stream::Stream;
 use super::table::Table;
 use crate::changelog::{Position, TableId};
 use crate::error::{Error, Kind, Result};
@@ -166,6 +166,7 @@ impl Log for PostgresLog {
             }
             return Err(error);
         }
+        self.stream.confirm(&self.reviewer.connection, self.position, self.transaction.is_some()).await?;
         // An idle stream gets here too, since the server answers a report every second.
         if self.looked_for_lost_identities.elapsed() >= LOOK_FOR_LOST_IDENTITIES_EVERY {
             if self.memo.publication.blocks_writes(&self.reviewer.connection).await? {
@@ -238,7 +239,7 @@ impl Log for PostgresLog {
     }
 
     async fn close(self) -> Result<()> {
-        self.stream.close().await
+        self.stream.close(&self.reviewer.connection).await
     }
 }
 

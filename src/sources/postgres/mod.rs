@@ -10,14 +10,18 @@ mod connection;
 mod copy;
 mod copy_reader;
 mod difference;
+mod footprint;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 mod generated;
 mod guard;
+mod holdings;
 mod labels;
 mod landmark;
 mod log;
 mod lsn;
+mod names;
+mod ownership;
 mod pgoutput;
 mod polled_changes;
 mod polling;
@@ -31,6 +35,7 @@ mod snapshot;
 mod snapshot_copy;
 mod socket;
 mod start;
+mod stream;
 mod table;
 mod text_values;
 mod types;
@@ -49,10 +54,9 @@ use self::log::PostgresLog;
 use self::lsn::Lsn;
 use self::publication::Publication;
 use self::selection::{Selected, Selection};
-use self::slot::Slot;
 use self::start::Memo;
 use super::database::{self, Inspection, Listed, LogEnd, Shape, saved_memo};
-use super::{Defaults, Link, Naming, Source, Surveyed};
+use super::{Defaults, Footprint, Link, Naming, Source, Surveyed};
 use crate::changelog::{SourceState, TableId};
 use crate::error::Result;
 use crate::findings::Findings;
@@ -121,6 +125,12 @@ impl Source for PostgresSource {
         Ok(Some(self.first_selection(&connection).await?.selected.into_iter().map(survey).collect()))
     }
 
+    async fn selects_a_table(&self) -> Result<bool> {
+        let selection = self.first_selection(&Connection::open(&self.config.server).await?).await?;
+        // The run has more to say of a table that it refuses, or that has no columns.
+        Ok(!selection.selected.is_empty() || !selection.refusals.is_empty() || !selection.without_columns.is_empty())
+    }
+
     fn is_bounded(&self) -> bool {
         self.config.startup == Startup::Snapshot
     }
@@ -146,36 +156,8 @@ impl Source for PostgresSource {
         database::with_lifeline(&mut Connection::open(&self.config.server).await?, work).await
     }
 
-    async fn finish(&self, identity: &str, _pipeline: &str) -> Result<()> {
-        let (connection, name) = (Connection::open(&self.config.server).await?, start::own_name(identity));
-        let slot = Slot { connection: &connection, name: &name };
-        slot.free().await?;
-        slot.remove().await?;
-        Publication { name, ours: true }.destroy(&connection).await?;
-        guard::remove_if_unused(&connection).await.map(drop)
-    }
-
-    async fn tear_down(&self, identity: &str, state: Option<&SourceState>) -> Result<Vec<String>> {
-        let connection = Connection::open(&self.config.server).await?;
-        let saved: Option<Memo> = state.map(saved_memo).transpose()?;
-        start::system(&self.config, saved.as_ref(), &connection).await?;
-        let (own, mut lines) = (start::own_name(identity), Vec::new());
-        let own_publication = Publication { name: own.clone(), ours: true };
-        // A first run that failed before its first checkpoint has left no memo.
-        let slots = [Some(own), saved.as_ref().map(|memo| memo.slot.clone()).or(self.config.slot.clone())];
-        for name in slots.iter().flatten() {
-            let slot = Slot { connection: &connection, name };
-            slot.free().await?;
-            lines.extend(slot.remove().await?.then(|| format!("dropped the replication slot {name}")));
-        }
-        let missing = own_publication.missing(&connection).await?;
-        own_publication.destroy(&connection).await?;
-        let dropped = own_publication.names().into_iter().filter(|name| !missing.contains(name));
-        lines.extend(dropped.map(|name| format!("dropped the publication {name}")));
-        lines.extend(guard::remove_if_unused(&connection).await?);
-        let given = saved.map(|memo| memo.publication).filter(|publication| !publication.ours);
-        lines.extend(given.map(|it| format!("left the publication {}, which inlet did not create", it.name)));
-        Ok(lines)
+    fn footprint(&self) -> Option<&dyn Footprint> {
+        Some(self)
     }
 
     async fn inspect(&self, state: &SourceState) -> Result<Inspection> {

@@ -1,22 +1,20 @@
-//! The replication connection, which `tokio-postgres` does not offer: log-in, the stream, and feedback to the server.
+//! The replication connection, which `tokio-postgres` does not offer: log-in, and the messages of the stream.
 
 use std::task::Poll;
 use std::time::Duration;
 
-use bytes::{Buf, BufMut, Bytes, BytesMut};
+use bytes::{Buf, Bytes, BytesMut};
 use postgres_protocol::authentication::md5_hash;
 use postgres_protocol::authentication::sasl::{ChannelBinding, SCRAM_SHA_256, ScramSha256};
 use postgres_protocol::message::frontend;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadHalf, WriteHalf};
 use tokio::net::TcpStream;
-use tokio::sync::watch;
 use tokio_postgres::tls::{MakeTlsConnect, TlsConnect};
 use tokio_postgres_rustls::MakeRustlsConnect;
-use tokio_util::task::AbortOnDropHandle;
 
 use super::connection::{NO_TRANSACTION_TIMEOUT, SESSION_SETTINGS, identifier, lost, server_error};
 use super::lsn::Lsn;
-use crate::changelog::Position;
+use super::socket::{allows_cleartext_password, cleartext_refusal};
 use crate::error::{Error, Result};
 use crate::sources::database::Server;
 use crate::sources::tls::TlsMode;
@@ -27,9 +25,8 @@ const LARGEST_MESSAGE: usize = (1 << 30) + 1024;
 /// Each report asks for a reply, so this much silence means a dead link.
 const LONGEST_SILENCE: Duration = Duration::from_secs(120);
 const GATHER_PACKETS: Duration = Duration::from_millis(10);
-const REPORT_EVERY: Duration = Duration::from_secs(1);
 
-trait Socket: AsyncRead + AsyncWrite + Unpin + Send + Sync {}
+pub trait Socket: AsyncRead + AsyncWrite + Unpin + Send + Sync {}
 impl<T: AsyncRead + AsyncWrite + Unpin + Send + Sync> Socket for T {}
 
 /// The server's messages, as they arrive.
@@ -42,10 +39,7 @@ pub struct Inbox {
     user: String,
 }
 
-pub struct Stream {
-    pub inbox: Inbox,
-    feedback: AbortOnDropHandle<std::io::Result<()>>,
-}
+pub type Outbox = WriteHalf<Box<dyn Socket>>;
 
 impl Inbox {
     fn missing_bytes(&self) -> usize {
@@ -97,6 +91,11 @@ impl Inbox {
         Err(server_error(&text(b'C'), &text(b'M'), &self.user))
     }
 
+    /// Reads on until the server closes the connection.
+    pub async fn discard_all(&mut self) {
+        let _ = tokio::io::copy(&mut self.socket, &mut tokio::io::sink()).await;
+    }
+
     async fn next(&mut self) -> Result<(u8, Bytes)> {
         self.fill().await?;
         self.take()?.ok_or_else(|| Error::internal("a whole message was expected"))
@@ -105,12 +104,13 @@ impl Inbox {
 
 struct Session {
     inbox: Inbox,
-    socket: WriteHalf<Box<dyn Socket>>,
+    socket: Outbox,
 }
 
 impl Session {
     async fn open(server: &Server) -> Result<Self> {
-        let (reading, socket) = tokio::io::split(dial(server).await?);
+        let (socket, is_encrypted) = dial(server).await?;
+        let (reading, socket) = tokio::io::split(socket);
         let inbox = Inbox {
             socket: reading,
             buffer: BytesMut::new(),
@@ -127,14 +127,14 @@ impl Session {
             ("client_encoding", "UTF8"),
         ];
         session.send(|out| frontend::startup_message(parameters.into_iter().chain(SESSION_SETTINGS), out)).await?;
-        session.log_in(server).await?;
+        session.log_in(server, is_encrypted).await?;
         while session.inbox.next().await?.0 != b'Z' {}
         session.send(|out| frontend::query(NO_TRANSACTION_TIMEOUT, out)).await?;
         while session.inbox.next().await?.0 != b'Z' {}
         Ok(session)
     }
 
-    async fn log_in(&mut self, server: &Server) -> Result<()> {
+    async fn log_in(&mut self, server: &Server, is_encrypted: bool) -> Result<()> {
         let password = server.password.as_ref().map_or(&[][..], |password| password.0.as_bytes());
         let mut scram = ScramSha256::new(password, ChannelBinding::unsupported());
         let unproven = |cause| Error::setup(format!("cannot log in to Postgres: {cause}")).help("check the password");
@@ -142,6 +142,7 @@ impl Session {
             let (_, mut body) = self.inbox.next().await?;
             match body.try_get_u32().map_err(lost)? {
                 0 => return Ok(()),
+                3 if !is_encrypted && !allows_cleartext_password(server) => return Err(cleartext_refusal(server)),
                 3 => self.send(|out| frontend::password_message(password, out)).await?,
                 5 => {
                     let hash =
@@ -170,17 +171,18 @@ impl Session {
     }
 }
 
-async fn dial(server: &Server) -> Result<Box<dyn Socket>> {
+/// Also returns whether the connection is encrypted.
+async fn dial(server: &Server) -> Result<(Box<dyn Socket>, bool)> {
     let unreachable = |error| server.unreachable(error);
     #[cfg(unix)]
     if server.hostname.starts_with('/') {
         let path = format!("{}/.s.PGSQL.{}", server.hostname, server.port);
-        return Ok(Box::new(tokio::net::UnixStream::connect(path).await.map_err(unreachable)?));
+        return Ok((Box::new(tokio::net::UnixStream::connect(path).await.map_err(unreachable)?), false));
     }
     let mut tcp = TcpStream::connect((server.hostname.as_str(), server.port)).await.map_err(unreachable)?;
     tcp.set_nodelay(true).map_err(unreachable)?;
     if server.tls.mode == TlsMode::Disable {
-        return Ok(Box::new(tcp));
+        return Ok((Box::new(tcp), false));
     }
     let mut request = BytesMut::new();
     frontend::ssl_request(&mut request);
@@ -190,9 +192,9 @@ async fn dial(server: &Server) -> Result<Box<dyn Socket>> {
             let mut tls = MakeRustlsConnect::new(server.tls.client_config()?);
             let tls =
                 MakeTlsConnect::<TcpStream>::make_tls_connect(&mut tls, &server.hostname).map_err(Error::usage)?;
-            Ok(Box::new(tls.connect(tcp).await.map_err(unreachable)?))
+            Ok((Box::new(tls.connect(tcp).await.map_err(unreachable)?), true))
         }
-        _ if server.tls.mode == TlsMode::Prefer => Ok(Box::new(tcp)),
+        _ if server.tls.mode == TlsMode::Prefer => Ok((Box::new(tcp), false)),
         _ => Err(server.unreachable("the server offers no TLS")),
     }
 }
@@ -208,7 +210,7 @@ pub async fn check_access(server: &Server) -> Result<()> {
     session.socket.write_all(TERMINATE).await.map_err(lost)
 }
 
-const TERMINATE: &[u8] = b"X\0\0\0\x04";
+pub const TERMINATE: &[u8] = b"X\0\0\0\x04";
 
 /// Replication commands have a grammar of their own, in which a backslash is never special.
 fn quoted(name: &str) -> String {
@@ -220,53 +222,13 @@ pub fn name_list(names: &[String]) -> String {
     Vec::from_iter(names.iter().map(|name| quoted(name))).join(",")
 }
 
-impl Stream {
-    /// Streams the transactions that commit at or after `from`.
-    pub async fn start(
-        server: &Server,
-        slot: &str,
-        publications: &[String],
-        from: Lsn,
-        acknowledged: watch::Receiver<Option<Position>>,
-    ) -> Result<Self> {
-        let mut session = server.within_timeout(Session::open(server)).await?;
-        let (slot, names) = (quoted(slot), name_list(publications).replace('\'', "''"));
-        let command =
-            format!("START_REPLICATION SLOT {slot} LOGICAL {from} (proto_version '1', publication_names '{names}')");
-        session.send(|out| frontend::query(&command, out)).await?;
-        while session.inbox.next().await?.0 != b'W' {}
-        // On a task of its own, so that the server hears from us even while the lake holds the stream up.
-        let feedback = AbortOnDropHandle::new(tokio::spawn(report(session.socket, from, acknowledged)));
-        Ok(Self { inbox: session.inbox, feedback })
-    }
-
-    /// Waits until the server has read the last report. Closing a socket with unread input could discard that.
-    pub async fn close(mut self) -> Result<()> {
-        let _ = tokio::io::copy(&mut self.inbox.socket, &mut tokio::io::sink()).await;
-        self.feedback.await.map_err(Error::internal)?.map_err(lost)
-    }
-}
-
-/// Tells the server how much of its log the lake holds, until the pipeline ends.
-async fn report(
-    mut socket: WriteHalf<Box<dyn Socket>>,
-    from: Lsn,
-    mut acknowledged: watch::Receiver<Option<Position>>,
-) -> std::io::Result<()> {
-    loop {
-        let ended = matches!(tokio::time::timeout(REPORT_EVERY, acknowledged.changed()).await, Ok(Err(_)));
-        let safe = acknowledged.borrow_and_update().as_ref().and_then(|it| it.0.parse::<Lsn>().ok());
-        // A position from before a new slot must not move that slot back, which would hide the gap.
-        let safe = safe.filter(|safe| *safe >= from).unwrap_or_default();
-        let mut message = b"d\0\0\0\x26r".to_vec();
-        // Written, flushed, applied, and the client's clock, which the server only displays.
-        [safe.0, safe.0, safe.0, 0].into_iter().for_each(|field| message.put_u64(field));
-        message.put_u8(1);
-        message.extend_from_slice(if ended { TERMINATE } else { &[] });
-        socket.write_all(&message).await?;
-        socket.flush().await?;
-        if ended {
-            return Ok(());
-        }
-    }
+/// Has the server send the transactions that commit at or after `from`.
+pub async fn start(server: &Server, slot: &str, publications: &[String], from: Lsn) -> Result<(Inbox, Outbox)> {
+    let mut session = server.within_timeout(Session::open(server)).await?;
+    let (slot, names) = (quoted(slot), name_list(publications).replace('\'', "''"));
+    let command =
+        format!("START_REPLICATION SLOT {slot} LOGICAL {from} (proto_version '1', publication_names '{names}')");
+    session.send(|out| frontend::query(&command, out)).await?;
+    while session.inbox.next().await?.0 != b'W' {}
+    Ok((session.inbox, session.socket))
 }

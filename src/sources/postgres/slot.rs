@@ -13,14 +13,71 @@ pub struct Slot<'a> {
     pub name: &'a str,
 }
 
+pub struct SlotState {
+    /// False for a physical slot too.
+    pub is_in_this_database: bool,
+    pub uses_pgoutput: bool,
+    pub is_active: bool,
+    /// Whether the server has discarded log that the slot needs.
+    pub is_lost: bool,
+    /// Whether standbys keep a copy of it, as they can from Postgres 17 on.
+    pub fails_over: bool,
+    /// Where its last reader has left it. `None` while it is being created.
+    pub confirmed: Option<Lsn>,
+    /// How much log the server keeps for it.
+    pub held_bytes: Option<u64>,
+}
+
+const STATES: &str = "
+    SELECT slot_name::text, database IS NOT DISTINCT FROM current_database(), plugin IS NOT DISTINCT FROM 'pgoutput',
+           active, wal_status IS NOT DISTINCT FROM 'lost', to_jsonb(s) ->> 'failover' IS NOT DISTINCT FROM 'true',
+           confirmed_flush_lsn::text, pg_wal_lsn_diff(pg_current_wal_lsn(), restart_lsn)::int8
+    FROM pg_replication_slots s WHERE slot_name = $1 OR ($1 IS NULL AND database = current_database())";
+
+/// The slot of this name, or all slots of the connection's database.
+async fn states(connection: &Connection, name: Option<&str>) -> Result<Vec<(String, SlotState)>> {
+    let state = |row: &tokio_postgres::Row| {
+        let state = SlotState {
+            is_in_this_database: row.get(1),
+            uses_pgoutput: row.get(2),
+            is_active: row.get(3),
+            is_lost: row.get(4),
+            fails_over: row.get(5),
+            confirmed: row.get::<_, Option<&str>>(6).map(str::parse).transpose()?,
+            held_bytes: row.get::<_, Option<i64>>(7).map(|bytes| bytes.max(0).unsigned_abs()),
+        };
+        Ok((row.get(0), state))
+    };
+    connection.all(STATES, &[&name]).await?.iter().map(state).collect()
+}
+
+pub async fn in_this_database(connection: &Connection) -> Result<Vec<(String, SlotState)>> {
+    states(connection, None).await
+}
+
 impl Slot<'_> {
-    /// Ends the session that holds the slot, which is that of a process that has died or that this one has fenced.
+    /// `None` if the server has no such slot.
+    pub async fn state(&self) -> Result<Option<SlotState>> {
+        Ok(states(self.connection, Some(self.name)).await?.pop().map(|(_, state)| state))
+    }
+
+    /// Ends the session that holds the pipeline's slot, which is that of a process that has died or that this one has
+    /// fenced. The session of another program is never ended.
     pub async fn free(&self) -> Result<()> {
-        let sql = "SELECT CASE WHEN a.application_name = 'inlet' AND a.usename = current_user AND a.datname = current_database()
-                               THEN pg_terminate_backend(a.pid) END
+        self.wait_for_reader(true).await
+    }
+
+    /// Gives the slot's reader a few seconds to leave.
+    pub async fn wait_until_free(&self) -> Result<()> {
+        self.wait_for_reader(false).await
+    }
+
+    async fn wait_for_reader(&self, ends_session: bool) -> Result<()> {
+        let sql = "SELECT CASE WHEN $2 AND a.application_name = 'inlet' AND a.usename = current_user
+                                AND a.datname = current_database() THEN pg_terminate_backend(a.pid) END
                    FROM pg_replication_slots s JOIN pg_stat_activity a ON a.pid = s.active_pid WHERE s.slot_name = $1";
         for _ in 0..ATTEMPTS_TO_FREE {
-            if self.connection.all(sql, &[&self.name]).await?.is_empty() {
+            if self.connection.all(sql, &[&self.name, &ends_session]).await?.is_empty() {
                 return Ok(());
             }
             tokio::time::sleep(Duration::from_millis(50)).await;
@@ -38,13 +95,11 @@ impl Slot<'_> {
 
     /// Where its last reader has left it.
     pub async fn confirmed(&self) -> Result<Lsn> {
-        let sql = "SELECT confirmed_flush_lsn::text, plugin = 'pgoutput', wal_status = 'lost' FROM pg_replication_slots
-                   WHERE slot_name = $1 AND database = current_database() AND confirmed_flush_lsn IS NOT NULL";
-        let cause = match self.connection.all(sql, &[&self.name]).await?.first() {
-            None => "this database has no such slot",
-            Some(slot) if !slot.get::<_, bool>(1) => "its plugin is not pgoutput",
-            Some(slot) if slot.get::<_, Option<bool>>(2) == Some(true) => "the server has discarded its log",
-            Some(slot) => return slot.get::<_, &str>(0).parse(),
+        let cause = match self.state().await?.filter(|slot| slot.is_in_this_database) {
+            Some(slot) if !slot.uses_pgoutput => "its plugin is not pgoutput",
+            Some(slot) if slot.is_lost => "the server has discarded its log",
+            Some(SlotState { confirmed: Some(position), .. }) => return Ok(position),
+            _ => "this database has no such slot",
         };
         Err(Error::setup(format!("cannot carry on from the replication slot {}: {cause}", self.name))
             .help("correct `slot.name`, or remove `scan.startup.mode` to copy the tables"))
@@ -64,26 +119,46 @@ impl Slot<'_> {
 
     /// How much log the server keeps for it.
     pub async fn held_bytes(&self) -> Result<Option<u64>> {
-        let sql = "SELECT pg_wal_lsn_diff(pg_current_wal_lsn(), restart_lsn)::int8 FROM pg_replication_slots WHERE slot_name = $1";
-        let slots = self.connection.all(sql, &[&self.name]).await?;
-        Ok(slots.first().and_then(|slot| slot.get::<_, Option<i64>>(0)).map(|bytes| bytes.max(0) as u64))
+        Ok(self.state().await?.and_then(|slot| slot.held_bytes))
+    }
+
+    /// Lets the server forget its log before `position`. Nobody may be reading the slot.
+    pub async fn advance(&self, position: Lsn) -> Result<()> {
+        let sql = "SELECT pg_replication_slot_advance(slot_name, $2::text::pg_lsn) IS NULL FROM pg_replication_slots
+                   WHERE slot_name = $1 AND wal_status <> 'lost' AND confirmed_flush_lsn <= $2::text::pg_lsn";
+        if self.connection.all(sql, &[&self.name, &position.to_string()]).await?.is_empty() {
+            return Err(Error::unreachable(format!("the replication slot {} was lost or moved on", self.name))
+                .help("run inlet again, which copies the tables again"));
+        }
+        Ok(())
+    }
+
+    /// Gives the slot another name, by way of a copy. That takes a free slot for a moment.
+    pub async fn rename(&self, name: &str) -> Result<()> {
+        let copy = "SELECT pg_copy_logical_replication_slot(slot_name, $2) IS NULL FROM pg_replication_slots
+                    WHERE slot_name = $1 AND wal_status <> 'lost'
+                    AND NOT EXISTS (SELECT FROM pg_replication_slots WHERE slot_name = $2)";
+        let copied = self.connection.all(copy, &[&self.name, &name]).await;
+        copied.map_err(|error| error.within(format!("cannot rename the replication slot {}", self.name)))?;
+        self.remove().await.map(drop)
     }
 
     /// Returns whether it was there.
     pub async fn remove(&self) -> Result<bool> {
         let sql = "SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots
-                    WHERE slot_name = $1 AND database = current_database() AND plugin = 'pgoutput'";
+                    WHERE slot_name = $1 AND database = current_database()";
         self.connection.all(sql, &[&self.name]).await.map(|slots| !slots.is_empty())
     }
 
     /// Returns where the slot starts.
-    pub async fn create(&self) -> Result<Lsn> {
+    pub async fn create(&self, fails_over: bool) -> Result<Lsn> {
         tracing::info!(
             "creating the replication slot {}, once the transactions that are running have ended",
             self.name
         );
-        let create = "SELECT lsn::text FROM pg_create_logical_replication_slot($1, 'pgoutput')";
-        let created = self.connection.one(create, &[&self.name]).await;
+        let failover = if fails_over { ", failover => true" } else { "" };
+        let create = format!("SELECT lsn::text FROM pg_create_logical_replication_slot($1, 'pgoutput'{failover})");
+        let created = self.connection.one(&create, &[&self.name]).await;
         created.map_err(|error| error.within("cannot create a replication slot"))?.get::<_, &str>(0).parse()
     }
 }

@@ -8,13 +8,16 @@ use serde::{Deserialize, Serialize};
 use super::checksum::Checksum;
 use super::config::{Config, Startup};
 use super::connection::Connection;
+use super::holdings;
 use super::landmark::{Landmark, is_restored};
 use super::log::PostgresLog;
 use super::lsn::Lsn;
+use super::names::{OwnName, is_own_name, own_name, placed_name};
+use super::ownership::{Ownership, Standing};
 use super::polling::Poller;
 use super::publication::{self, Publication};
 use super::review::Reviewer;
-use super::slot::Slot;
+use super::slot::{self, Slot};
 use super::table::Table;
 use crate::changelog::{SourceState, TableId};
 use crate::error::{Error, Result};
@@ -25,7 +28,13 @@ use crate::sources::database::{RESTORED, Tables, saved_memo};
 pub struct Memo {
     /// Log positions mean nothing on another cluster.
     pub system: String,
+    /// The identity of the pipeline whose slot and publications these are. A copy of a warehouse has another.
+    #[serde(default)]
+    pub identity: Option<String>,
     pub slot: String,
+    /// Whether another program has created the slot. If this is missing, the start-up mode tells.
+    #[serde(default)]
+    pub slot_is_adopted: Option<bool>,
     pub publication: Publication,
     /// Under another version, the publication may have left changes out for a while.
     #[serde(default)]
@@ -51,11 +60,6 @@ pub fn followed(state: &SourceState) -> Result<BTreeMap<TableId, Table>> {
     Ok(state.details.read::<Saved>()?.tables.into_iter().map(|table| (table.id, table.shape)).collect())
 }
 
-/// Of the slot and the publication that a pipeline makes for itself.
-pub fn own_name(identity: &str) -> String {
-    format!("inlet_{identity}")
-}
-
 pub async fn prepare(
     config: &Config,
     start: &Start,
@@ -64,10 +68,20 @@ pub async fn prepare(
 ) -> Result<(Reviewer, Memo, Lsn)> {
     let connection = Connection::open(&config.server).await?;
     let saved: Option<Memo> = start.resume.as_ref().map(saved_memo).transpose()?;
-    let mut memo = memo(config, start, saved.as_ref(), &connection).await?;
+    let ownership = Ownership::new(config, &start.owner, start.resume.as_ref(), start.take_over)?;
+    let mut memo = memo(config, &ownership, saved.as_ref(), &connection).await?;
     let slot = Slot { connection: &connection, name: &memo.slot };
-    slot.free().await?;
-    let version = ready_publication(&memo.publication, &slot, saved.is_none()).await?;
+    let has_its_slot = follow_move(&ownership, &slot).await?;
+    let standing = ownership.require_usable(&slot).await?;
+    if has_its_slot || ownership.may_drop(standing) {
+        slot.free().await?;
+    } else {
+        slot.wait_until_free().await?;
+    }
+    // An administrator may have made the slot so that it outlasts a failover.
+    let fails_over = slot.state().await?.is_some_and(|state| state.fails_over);
+    let version = ready_publication(&memo.publication, (&slot, standing), saved.is_none()).await?;
+    holdings::sign(&connection, &start.owner, &memo.slot).await?;
     let is_altered =
         saved.as_ref().and_then(|saved| saved.publication_version.as_ref()).is_some_and(|it| *it != version);
     memo.publication_version = Some(version.clone());
@@ -77,8 +91,11 @@ pub async fn prepare(
     let poller = Poller::new(&memo.checksums, once, !start.diverged.is_empty());
     let mut reviewer = Reviewer::new(config.server.clone(), connection, memo.publication.clone(), version, poller);
     let slot = Slot { connection: &reviewer.connection, name: &memo.slot };
-    let resume: Option<Lsn> = start.resume.as_ref().map(|state| state.position.0.parse()).transpose()?;
-    let is_same = saved.is_some_and(|saved| saved.slot == memo.slot && saved.publication == memo.publication);
+    let resume = ownership.position;
+    let is_same = has_its_slot
+        && matches!(standing, Standing::Own | Standing::Adopted)
+        && ownership.memo.as_ref().is_some_and(|saved| saved.publication == memo.publication);
+    memo.slot_is_adopted = Some(standing == Standing::Adopted);
     let (kept, restored) = match resume {
         Some(position) if is_same && !is_altered && slot.reaches_back_to(position).await? => {
             (true, is_restored(&slot, &memo.publication.names(), position, memo.landmark).await?)
@@ -96,13 +113,19 @@ pub async fn prepare(
             (position, None)
         }
         _ => {
-            // Whatever can be refused is refused first, so that a failed start leaves no slot to fill the disk.
+            // Whatever can be refused is refused before a slot is dropped or created.
+            ownership.require_droppable(&slot, standing)?;
             reviewer.publish_selected(tables).await?;
+            if resume.is_some() && config.startup != Startup::Snapshot {
+                tables.note_lost_position().await?;
+            }
             slot.remove().await?;
-            let position = slot.create().await?;
+            let position = ownership.create(&slot, fails_over).await?;
+            memo.slot_is_adopted = Some(false);
             let gap = match config.startup {
                 Startup::Latest if resume.is_none() => reviewer.follow_uncopied(tables, None).await.map(|()| None)?,
                 Startup::Snapshot => Some("each run of a bounded pipeline does"),
+                _ if resume.is_some() && ownership.memo.is_none() => Some("the slot belongs to another warehouse"),
                 _ if restored => Some(RESTORED),
                 _ if is_altered => Some("the publication was altered or replaced, so the log may have a gap"),
                 _ => Some("the replication slot or its publication was lost, so the log has a gap"),
@@ -115,13 +138,19 @@ pub async fn prepare(
 }
 
 /// Returns its version. Inlet's own publications are created anew unless they are as it made them.
-async fn ready_publication(publication: &Publication, slot: &Slot<'_>, is_first_run: bool) -> Result<String> {
+async fn ready_publication(
+    publication: &Publication,
+    (slot, standing): (&Slot<'_>, Standing),
+    is_first_run: bool,
+) -> Result<String> {
     let contents = publication.read(slot.connection).await?;
     match publication.ours {
         true if contents.is_as_created => {}
         true => {
             // A slot cannot decode the log from before its publication.
-            slot.remove().await?;
+            if standing == Standing::Own {
+                slot.remove().await?;
+            }
             publication.destroy(slot.connection).await?;
             publication.create(slot.connection).await?;
             return Ok(publication.read(slot.connection).await?.version);
@@ -138,26 +167,68 @@ pub async fn system(config: &Config, saved: Option<&Memo>, connection: &Connecti
     let system = format!("{system}/{}", config.server.database.as_deref().unwrap_or_default());
     if saved.is_some_and(|saved| saved.system != system) {
         return Err(Error::setup("this pipeline was started on another Postgres server or database")
-            .help("check the source's address; to mirror this one, use another warehouse"));
+            .help("check the source's address; to mirror this one too, use another warehouse"));
     }
     Ok(system)
 }
 
-async fn memo(config: &Config, start: &Start, saved: Option<&Memo>, connection: &Connection) -> Result<Memo> {
-    let (system, own_name) = (system(config, saved, connection).await?, own_name(&start.identity));
-    let slot = config.slot.clone().or(saved.map(|saved| saved.slot.clone())).unwrap_or(own_name.clone());
-    if let Some(saved) = saved.filter(|saved| saved.slot != slot) {
-        tracing::warn!(
-            "the slot {0} is no longer used; release its log with `SELECT pg_drop_replication_slot('{0}')`",
-            saved.slot
-        );
-    }
+async fn memo(
+    config: &Config,
+    ownership: &Ownership<'_>,
+    saved: Option<&Memo>,
+    connection: &Connection,
+) -> Result<Memo> {
+    let (system, identity) = (system(config, saved, connection).await?, &ownership.owner.identity);
     let checksums = saved.map(|saved| saved.checksums.clone()).unwrap_or_default();
     let (landmark, saved) = (saved.and_then(|saved| saved.landmark), saved.map(|saved| &saved.publication));
     let given = given_publication(config, saved, connection).await?;
-    let publication = given.map(|name| Publication { ours: name == own_name, name }).or(saved.cloned());
-    let publication = publication.unwrap_or(Publication { name: own_name, ours: true });
-    Ok(Memo { system, slot, publication, publication_version: None, landmark, checksums })
+    let name = given.or(saved.filter(|it| !it.ours).map(|it| it.name.clone())).unwrap_or_else(|| own_name(identity));
+    let publication = Publication { ours: name == own_name(identity), name };
+    let slot = match named_slot(config, ownership) {
+        Some(name) => name,
+        None => own_slot(ownership, &publication, connection).await?,
+    };
+    let (identity, slot_is_adopted) = (Some(identity.clone()), None);
+    Ok(Memo { system, identity, slot, slot_is_adopted, publication, publication_version: None, landmark, checksums })
+}
+
+/// The slot's name, if a user has chosen it, for this run or an earlier one. A bounded run never uses such a slot.
+pub fn named_slot(config: &Config, ownership: &Ownership<'_>) -> Option<String> {
+    let is_named = |slot: &String| OwnName::parse(slot).is_none_or(|name| name.identity != ownership.owner.identity);
+    let earlier = ownership.memo.as_ref().map(|memo| memo.slot.clone()).filter(is_named);
+    config.slot.clone().or(earlier).filter(|_| config.startup != Startup::Snapshot)
+}
+
+async fn own_slot(ownership: &Ownership<'_>, publication: &Publication, connection: &Connection) -> Result<String> {
+    let owner = ownership.owner;
+    let existing = slot::in_this_database(connection).await?.into_iter().map(|(name, _)| name);
+    let mut known = existing.chain(ownership.memo.as_ref().map(|memo| memo.slot.clone()));
+    let new = || if publication.ours { own_name(&owner.identity) } else { placed_name(owner) };
+    Ok(known.find(|name| is_own_name(name, owner)).unwrap_or_else(new))
+}
+
+/// Renames the checkpoint's slot if its name tells of a place that the warehouse has left. Returns whether `slot` is
+/// the checkpoint's slot.
+async fn follow_move(ownership: &Ownership<'_>, slot: &Slot<'_>) -> Result<bool> {
+    let Some(memo) = &ownership.memo else { return Ok(false) };
+    let (earlier, owner) = (Slot { connection: slot.connection, name: &memo.slot }, ownership.owner);
+    if earlier.name == slot.name {
+        return Ok(true);
+    }
+    let has_moved =
+        OwnName::parse(earlier.name).is_some_and(|name| name.identity == owner.identity && !name.is_of(owner));
+    if has_moved && is_own_name(slot.name, owner) {
+        earlier.free().await?;
+        earlier.rename(slot.name).await?;
+        return Ok(true);
+    }
+    if earlier.state().await?.is_some() {
+        tracing::warn!(
+            "the slot {0} is no longer used; release its log with `SELECT pg_drop_replication_slot('{0}')`",
+            earlier.name
+        );
+    }
+    Ok(false)
 }
 
 pub async fn given_publication(

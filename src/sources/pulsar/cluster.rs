@@ -151,6 +151,13 @@ impl Cluster {
         Ok(topics)
     }
 
+    /// The address that a broker of this topic gives itself.
+    pub async fn advertised_broker(&mut self, address: &str) -> Result<Option<String>> {
+        let look_up = |request_id| command!(Lookup, lookup_topic: CommandLookupTopic { topic: address.into(), request_id, ..Default::default() });
+        let answer = self.connection(self.service.url.clone(), None).await?.ask(look_up).await?;
+        Ok(answer.lookup_topic_response.and_then(|it| it.broker_service_url.or(it.broker_service_url_tls)))
+    }
+
     pub async fn broker_of(&mut self, address: &str) -> Result<Arc<Connection>> {
         let (mut connection, mut authoritative) = (self.connection(self.service.url.clone(), None).await?, None);
         for _ in 0..MOST_REDIRECTS {

@@ -6,6 +6,7 @@
 mod cluster;
 mod connection;
 mod entries;
+mod footprint;
 mod partition;
 mod reader;
 
@@ -16,8 +17,7 @@ use async_trait::async_trait;
 use self::cluster::{Cluster, Service, address};
 use self::reader::PulsarQueue;
 use super::queue::{self, QueueConfig, Startup};
-use super::{Link, Source};
-use crate::changelog::SourceState;
+use super::{Footprint, Link, Source};
 use crate::error::{Error, Result};
 use crate::findings::Findings;
 use crate::settings::Block;
@@ -79,21 +79,12 @@ impl Source for PulsarSource {
         Ok(())
     }
 
-    async fn tear_down(&self, identity: &str, _: Option<&SourceState>) -> Result<Vec<String>> {
-        let ((mut cluster, _deliveries), subscription) =
-            (Cluster::new(self.service.clone()), self.subscription(identity));
-        let mut lines = Vec::new();
-        for (topic, numbers) in cluster.topics(&self.config).await? {
-            for number in numbers {
-                partition::unsubscribe(&mut cluster, address(&topic, number), &subscription).await?;
-            }
-            lines.push(format!("removed the subscription {subscription} from {topic}"));
-        }
-        Ok(lines)
+    fn footprint(&self) -> Option<&dyn Footprint> {
+        Some(self)
     }
 
     async fn run(&self, link: Link) -> Result<()> {
-        let subscription = self.subscription(&link.start.identity);
+        let subscription = self.subscription(&link.start.owner.identity);
         let queue = PulsarQueue::new(self.service.clone(), subscription, self.config.clone(), link.start.once);
         queue::follow(queue, &self.config, link).await
     }

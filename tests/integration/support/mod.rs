@@ -16,6 +16,7 @@ mod resident;
 mod secrets;
 mod servers;
 mod session;
+mod slots;
 
 use std::io::Write;
 use std::path::PathBuf;

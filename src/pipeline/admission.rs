@@ -1,0 +1,198 @@
+//! Decides whether a run may start, before it fences another process or creates anything. `inlet check` asks the same.
+
+use std::collections::BTreeSet;
+
+use super::copies::{self, Relation};
+use super::journal::{Binding, BoundSource, Journal, Record};
+use super::{Activity, Definition};
+use crate::error::{Error, Result};
+use crate::host::Host;
+use crate::routing::plan;
+use crate::sources::Footprint;
+use crate::storage::Folder;
+
+pub struct Admission {
+    /// What the run is to store once it has the pipeline.
+    pub(super) binding: Binding,
+    /// The warehouse of which this one is a copy, if the run is the first in it.
+    pub original: Option<String>,
+    /// Whether the transforms, checks and routes were tried on the source's tables.
+    pub has_tried_rules: bool,
+}
+
+/// Changes nothing. Without a `warehouse`, it checks what does not depend on one.
+pub async fn admit(definition: &Definition, warehouse: Option<&Folder>, host: &Host) -> Result<Admission> {
+    let mut admission = Admission { binding: Binding::default(), original: None, has_tried_rules: false };
+    let (mut record, mut has_new_selection) = (None, false);
+    if let Some(warehouse) = warehouse {
+        let journal = Journal::new(warehouse, &definition.name);
+        record = journal.newest_record().await?;
+        let applicant = Applicant { definition, warehouse, host, journal, record: record.as_ref() };
+        applicant.require_same_kinds().await?;
+        if let Some(footprint) = definition.source.footprint() {
+            if record.is_some() {
+                admission.binding = applicant.journal.binding().await?;
+            }
+            let binding = &mut admission.binding;
+            has_new_selection = binding.source.as_ref().is_some_and(|it| it.selection != definition.selection);
+            admission.original = applicant.bind(binding, footprint).await?;
+        }
+    }
+    let checkpoint = record.as_ref().filter(|record| record.source.is_some());
+    require_a_table(definition, checkpoint.is_none(), has_new_selection).await?;
+    // A checkpoint remembers hidden columns, which a run without any rules has to respect too.
+    let routing = checkpoint.and_then(|record| record.routing.as_ref());
+    if (definition.rules.depend_on_tables() || routing.is_some())
+        && let Some(tables) = definition.source.survey().await?
+    {
+        plan(&tables, &definition.rules, (checkpoint.is_none(), routing), host).await?;
+        admission.has_tried_rules = true;
+    }
+    Ok(admission)
+}
+
+/// Two kinds of run may go without a table. A new pipeline without patterns waits for the first table of an empty
+/// database, and a pipeline that has run goes on when its tables are dropped or excluded.
+async fn require_a_table(definition: &Definition, is_first_run: bool, has_new_selection: bool) -> Result<()> {
+    let mut keys = definition.selection.keys();
+    let needs_one = match is_first_run {
+        true => definition.once || keys.any(|key| key != "database"),
+        false => has_new_selection && keys.any(|key| key == "tables" || key == "tables.glob"),
+    };
+    if needs_one && definition.source.can_copy_again() && !definition.source.selects_a_table().await? {
+        return Err(Error::setup(format!("no table of {} is selected", definition.source.describe())).help(
+            "check the database's name, --tables and --exclude, the publication if one is given, and that the user may \
+             see the tables",
+        ));
+    }
+    Ok(())
+}
+
+/// A run that is about to start, and what the warehouse has under its pipeline's name.
+struct Applicant<'a> {
+    definition: &'a Definition,
+    warehouse: &'a Folder,
+    host: &'a Host,
+    journal: Journal,
+    record: Option<&'a Record>,
+}
+
+impl Applicant<'_> {
+    async fn require_same_kinds(&self) -> Result<()> {
+        let (Some(record), Definition { name, source, sink, .. }) = (self.record, self.definition) else {
+            return Ok(());
+        };
+        match record.require_kinds(name, [source.kind(), sink.kind()]) {
+            Err(refusal) if record.source.is_some() || self.is_healthy(record).await? => Err(refusal),
+            _ => Ok(()),
+        }
+    }
+
+    /// Whether a process runs the pipeline, and reaches its source.
+    async fn is_healthy(&self, record: &Record) -> Result<bool> {
+        let running = self.journal.running_processes(record, self.host).await?;
+        Ok(running.iter().any(|pulse| pulse.activity != Activity::Retrying))
+    }
+
+    /// Brings the binding up to date with this run. Returns the place of the original, if the warehouse is a new copy.
+    async fn bind(&self, binding: &mut Binding, footprint: &dyn Footprint) -> Result<Option<String>> {
+        let Definition { source, selection, group, take_over, .. } = self.definition;
+        let group = group.as_ref().map(|group| format!("the consumer group {group}"));
+        let given = BoundSource {
+            address: source.describe(),
+            server_id: footprint.server_id().await?,
+            selection: selection.clone(),
+            names: footprint.named_by_user().into_iter().chain(group).collect(),
+        };
+        let mut original = None;
+        if let Some(record) = self.record {
+            self.require_same_source(record, binding, &given, footprint).await?;
+            original = self.separate_if_copied(record, binding, &given.names, footprint).await?;
+        }
+        if *take_over {
+            binding.originals_names.retain(|name| !given.names.contains(name));
+        } else if let Some(name) = binding.originals_names.intersection(&given.names).next() {
+            return Err(Error::setup(format!("{} is a copy of a warehouse that uses {name}", self.warehouse)).help(
+                "give the copy another name for that; or, if it replaces the original, run once with --take-over",
+            ));
+        }
+        binding.source = Some(given);
+        self.require_ownership(binding, footprint).await.map(|()| original)
+    }
+
+    async fn require_same_source(
+        &self,
+        record: &Record,
+        binding: &mut Binding,
+        given: &BoundSource,
+        footprint: &dyn Footprint,
+    ) -> Result<()> {
+        let Definition { name, source, take_over, group, .. } = self.definition;
+        let is_recognized = match &record.source {
+            Some(state) => footprint.recognizes(state).await?,
+            None => false,
+        };
+        let Some(bound) = binding.source.as_ref().filter(|_| !take_over) else { return Ok(()) };
+        let joins_group = group.is_some() && record.group.as_ref().map(|it| &it.name) == group.as_ref();
+        if bound.is_same_server(given) {
+            if bound.selection != given.selection && !joins_group && self.is_healthy(record).await? {
+                return Err(Error::setup(format!("the pipeline `{name}` is running with another selection of tables"))
+                    .help("to change its selection, stop it first; to run a second pipeline beside it, add --name"));
+            }
+            return Ok(());
+        }
+        let other = format!("another {}, {}", footprint.kind_of_server(), bound.address);
+        // A queue's pipeline that has read no message has nothing that another cluster could be mixed up with.
+        let has_rows = record.report.changes > 0 || (record.source.is_some() && source.can_copy_again());
+        if has_rows && !is_recognized {
+            return Err(Error::setup(format!("the pipeline `{name}` was started on {other}")).help(
+                "check the source's address; to mirror this one too, use another warehouse; if it is the same source \
+                 at a new address, run once with --take-over",
+            ));
+        } else if self.is_healthy(record).await? {
+            // This server may be a clone or a replica of that one.
+            return Err(Error::setup(format!("the pipeline `{name}` is running on {other}"))
+                .help("to mirror this one too, use another warehouse; after a failover, stop that process first"));
+        } else if record.source.is_none() {
+            // What an interrupted start has left on the other server becomes an orphan, which `check` finds.
+            binding.change_identity(record, &given.server_id);
+        }
+        Ok(())
+    }
+
+    async fn separate_if_copied(
+        &self,
+        record: &Record,
+        binding: &mut Binding,
+        names: &BTreeSet<String>,
+        footprint: &dyn Footprint,
+    ) -> Result<Option<String>> {
+        let original =
+            match copies::relate((&self.journal, record), binding, self.warehouse, footprint, self.host).await? {
+                _ if self.definition.take_over => return Ok(None),
+                Relation::Same => return Ok(None),
+                // Taking a move for a copy would leave the source holding its log for nobody.
+                Relation::CopyOrMove(place) if footprint.holds_log() || !names.is_empty() => {
+                    return Err(Error::setup(format!("{} was copied or moved from {place}", self.warehouse)).help(
+                    "if it replaces that warehouse, run once with --take-over; if it is a copy, run `inlet teardown` \
+                     on it first, which separates it from the original",
+                ));
+                }
+                Relation::Copy(place) | Relation::CopyOrMove(place) => place,
+            };
+        copies::separate(binding, record, self.warehouse);
+        Ok(Some(original))
+    }
+
+    async fn require_ownership(&self, binding: &Binding, footprint: &dyn Footprint) -> Result<()> {
+        let state = self.record.and_then(|record| record.source.as_ref());
+        let owner = binding.owner(&self.journal, self.record);
+        let Err(refusal) = footprint.require_ownership(&owner, state, self.definition.take_over).await else {
+            return Ok(());
+        };
+        // A process that runs the pipeline may have moved its slot since the record was read. The source asks again
+        // before it uses the slot.
+        let newest = self.journal.newest_record().await?.and_then(|record| record.source);
+        if newest.as_ref() == state { Err(refusal) } else { Ok(()) }
+    }
+}

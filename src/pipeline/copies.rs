@@ -1,0 +1,63 @@
+//! Tells a warehouse that was moved, or is mounted under another path, from a copy of one. A copy holds the checkpoints
+//! of the original, but must leave the original's slot, consumer group and subscription alone.
+
+use super::journal::{Binding, Journal, Record};
+use crate::error::Result;
+use crate::host::Host;
+use crate::sources::{Footprint, Whereabouts};
+use crate::storage::Folder;
+
+/// How a warehouse relates to the one in which its pipeline last ran. The last two describe that one's place.
+pub enum Relation {
+    Same,
+    /// The original is still there.
+    Copy(String),
+    /// The files were copied, and the original cannot be seen from here. It may have been deleted since.
+    CopyOrMove(String),
+}
+
+/// The source may know of a later home than `binding` does, which then takes it up.
+pub async fn relate(
+    (journal, record): (&Journal, &Record),
+    binding: &mut Binding,
+    warehouse: &Folder,
+    footprint: &dyn Footprint,
+    host: &Host,
+) -> Result<Relation> {
+    let identity = binding.identity(record).to_owned();
+    for holding in footprint.holdings().await?.into_iter().filter(|it| it.identity.as_ref() == Some(&identity)) {
+        if let Whereabouts::Known(home) = holding.whereabouts
+            && binding.home.as_ref().is_none_or(|own| own.moves <= home.moves)
+        {
+            binding.home = Some(home);
+        }
+    }
+    // Without a home to compare, only the slot can show that the pipeline has gone on in another warehouse. The record
+    // is read again, since a process that runs in this one moves the slot too.
+    if let Some(state) = record.source.as_ref().filter(|_| binding.home.is_none())
+        && footprint.was_read_past(&identity, state).await?
+        && journal.newest_record().await?.is_some_and(|newest| newest.id == record.id)
+    {
+        return Ok(Relation::Copy("a warehouse that has read on in its slot".into()));
+    }
+    let Some(home) = binding.home.as_ref().filter(|home| home.place != warehouse.place()) else {
+        return Ok(Relation::Same);
+    };
+    if let Some(there) = home.place.open_beside(warehouse).map(|folder| Journal::new(&folder, &journal.name))
+        && there.identity().await.is_ok_and(|found| found == Some(identity))
+    {
+        let is_same = journal.is_same_folder(&there, host).await?;
+        return Ok(if is_same { Relation::Same } else { Relation::Copy(home.place.to_string()) });
+    }
+    // An object keeps nothing through a move, and its copy can have the same stamp.
+    let can_be_same = !warehouse.is_remote() || home.place.location == warehouse.place().location;
+    let is_same = can_be_same && home.stamp.is_some() && home.stamp == journal.stamp().await?;
+    Ok(if is_same { Relation::Same } else { Relation::CopyOrMove(home.place.to_string()) })
+}
+
+/// Makes the pipeline of a copy one of its own, which has nothing on the source yet.
+pub fn separate(binding: &mut Binding, record: &Record, warehouse: &Folder) {
+    let moves = binding.home.as_ref().map_or(0, |home| home.moves);
+    binding.change_identity(record, &format!("{} {moves}", warehouse.place()));
+    binding.originals_names.extend(binding.source.iter().flat_map(|source| source.names.clone()));
+}

@@ -1,0 +1,109 @@
+//! The file that ties a pipeline to one source and to one warehouse, so that neither is mistaken for another.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+
+use super::{FORMAT_VERSION, Journal, Record};
+use crate::error::Result;
+use crate::host::Host;
+use crate::sources::{Home, Owner};
+use crate::storage::{Folder, digest};
+
+const BINDING: &str = "binding";
+/// A file that is never written again, so that its stamp tells the folder from a copy of it.
+const MARKER: &str = "marker";
+const IDENTITY_BYTES: usize = 6;
+
+/// The default is for a pipeline that has none yet.
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Binding {
+    version: u64,
+    /// The pipeline's identity on the source, if that is not the one in its records.
+    identity: Option<String>,
+    pub home: Option<Home>,
+    pub source: Option<BoundSource>,
+    /// In a copy of a warehouse: what the settings of the original name on the source.
+    pub originals_names: BTreeSet<String>,
+}
+
+/// The source as the newest run was given it.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct BoundSource {
+    pub address: String,
+    pub server_id: String,
+    /// The keys that select tables or topics, with their values.
+    pub selection: BTreeMap<String, String>,
+    /// What the settings name on the source, such as "the consumer group x".
+    pub names: BTreeSet<String>,
+}
+
+impl BoundSource {
+    pub fn is_same_server(&self, other: &Self) -> bool {
+        self.address == other.address || self.server_id == other.server_id
+    }
+}
+
+impl Binding {
+    pub fn identity<'a>(&'a self, record: &'a Record) -> &'a str {
+        self.identity.as_ref().unwrap_or(&record.identity)
+    }
+
+    /// Gives up whatever the source keeps under the present identity. Processes that do this at once for the same
+    /// `reason` come to the same new identity.
+    pub fn change_identity(&mut self, record: &Record, reason: &str) {
+        self.identity = Some(digest(&format!("{} {reason}", self.identity(record)), IDENTITY_BYTES));
+    }
+
+    /// Without a `record`, the pipeline has never run and owns nothing.
+    pub fn owner(&self, journal: &Journal, record: Option<&Record>) -> Owner {
+        Owner {
+            identity: record.map(|record| self.identity(record).to_owned()).unwrap_or_default(),
+            had_another_identity: self.identity.is_some(),
+            home: self.home.clone().unwrap_or_default(),
+            folder: journal.folder.clone(),
+        }
+    }
+}
+
+impl Journal {
+    pub async fn binding(&self) -> Result<Binding> {
+        let json = self.folder.read(BINDING).await?;
+        json.map_or_else(|| Ok(Binding::default()), |json| self.parse(BINDING, &json))
+    }
+
+    /// The pipeline's identity on its source, if it has ever run.
+    pub async fn identity(&self) -> Result<Option<String>> {
+        let Some(record) = self.newest_record().await? else { return Ok(None) };
+        Ok(Some(self.binding().await?.identity(&record).to_owned()))
+    }
+
+    pub async fn stamp(&self) -> Result<Option<String>> {
+        self.folder.stamp(MARKER).await
+    }
+
+    /// Stores the binding, with `warehouse` as its home.
+    pub async fn bind(&self, binding: &mut Binding, warehouse: &Folder) -> Result<()> {
+        if !self.folder.has(MARKER).await? {
+            self.folder.create(MARKER, "").await?;
+        }
+        let moves = binding.home.as_ref().map_or(0, |home| home.moves);
+        let home = Home { place: warehouse.place(), stamp: self.stamp().await?, moves };
+        if binding.home.as_ref() != Some(&home) {
+            binding.home = Some(Home { moves: moves + 1, ..home });
+        }
+        binding.version = FORMAT_VERSION;
+        if *binding == self.binding().await? {
+            return Ok(());
+        }
+        self.folder.write(BINDING, serde_json::json!(binding).to_string()).await
+    }
+
+    /// Whether `other` is this very folder under another name: a file that is written here appears there.
+    pub async fn is_same_folder(&self, other: &Self, host: &Host) -> Result<bool> {
+        let name = format!("probe-{}", host.uuid());
+        self.folder.write(&name, "").await?;
+        let appears = other.folder.has(&name).await;
+        self.folder.delete(&name).await.and(appears)
+    }
+}

@@ -1,0 +1,107 @@
+//! Finds the slots and publications that a source keeps for pipelines that no longer exist.
+
+use std::collections::BTreeSet;
+
+use super::Definition;
+use super::journal::Journal;
+use crate::error::Result;
+use crate::sources::{Holding, Whereabouts};
+use crate::storage::{Folder, Place};
+
+/// A holding that nobody reads, and whose pipeline was not found.
+pub struct Orphan {
+    pub holding: Holding,
+    verdict: Verdict,
+}
+
+enum Verdict {
+    /// Its warehouse was looked at, and does not have the pipeline.
+    Gone(Place),
+    /// Its warehouse is on another machine or in another store, or cannot be read.
+    OutOfSight(Place),
+    /// The source does not say which warehouse it is for.
+    Untraceable,
+}
+
+pub async fn find(definition: &Definition, warehouse: &Folder) -> Result<Vec<Orphan>> {
+    let Some(footprint) = definition.source.footprint() else { return Ok(Vec::new()) };
+    // A pipeline stores its identity before it creates anything, so the warehouses are read after the source.
+    let mut holdings = footprint.holdings().await?;
+    holdings.retain(|holding| !holding.is_being_read);
+    if holdings.is_empty() {
+        return Ok(Vec::new());
+    }
+    let (own, mut orphans) = (identities(warehouse).await?, Vec::new());
+    for holding in holdings {
+        let is_among =
+            |identities: &BTreeSet<String>| holding.identity.as_ref().is_some_and(|it| identities.contains(it));
+        let verdict = match &holding.whereabouts {
+            _ if is_among(&own) => continue,
+            Whereabouts::Known(home) => match identities_at(&home.place, warehouse).await {
+                Some(there) if is_among(&there) => continue,
+                Some(_) => Verdict::Gone(home.place.clone()),
+                None => Verdict::OutOfSight(home.place.clone()),
+            },
+            Whereabouts::Digests(digests) if *digests == warehouse.place().digests() => {
+                Verdict::Gone(warehouse.place())
+            }
+            Whereabouts::Digests(_) | Whereabouts::Unknown => Verdict::Untraceable,
+        };
+        orphans.push(Orphan { holding, verdict });
+    }
+    Ok(orphans)
+}
+
+async fn identities(warehouse: &Folder) -> Result<BTreeSet<String>> {
+    let mut identities = BTreeSet::new();
+    for journal in Journal::all(warehouse).await? {
+        identities.extend(journal.identity().await?);
+    }
+    Ok(identities)
+}
+
+async fn identities_at(place: &Place, given: &Folder) -> Option<BTreeSet<String>> {
+    identities(&place.open_beside(given)?).await.ok()
+}
+
+impl Orphan {
+    /// A warehouse that is not there may only be unmounted or renamed. So the user has to name it, or to insist on the
+    /// slot by its name.
+    pub(super) fn may_be_removed(&self, warehouse: &Folder, take_over: bool) -> bool {
+        let Holding { is_asked_for, is_named_by_user, .. } = self.holding;
+        let is_gone_from_here = matches!(&self.verdict, Verdict::Gone(place) if *place == warehouse.place());
+        (is_gone_from_here && (is_asked_for || !is_named_by_user)) || (is_asked_for && take_over)
+    }
+
+    /// What is known of it, and how to remove it. `None` for a slot that may be any other program's.
+    pub fn advice(&self, definition: &Definition, warehouse: &Folder) -> Option<(String, String)> {
+        let Holding { identity, slot, is_named_by_user, description, .. } = &self.holding;
+        identity.as_ref()?;
+        let (url, here) = (definition.source.describe(), shell_word(&warehouse.place().location));
+        let with_slot = shell_word(&format!("{url}?slot={slot}"));
+        let insist = format!(
+            "if that pipeline will never run again, run `inlet teardown {with_slot} {here} --orphans --take-over`"
+        );
+        Some(match &self.verdict {
+            Verdict::Gone(place) => {
+                let source = if *is_named_by_user { with_slot } else { shell_word(&url) };
+                let command = format!("inlet teardown {source} {} --orphans", shell_word(&place.location));
+                (
+                    format!("{description}, is for a pipeline that {} no longer has", place.location),
+                    format!("if that warehouse was deleted, and not moved or unmounted, run `{command}`"),
+                )
+            }
+            Verdict::OutOfSight(place) => {
+                (format!("{description}, is for a pipeline in {place}, which is stopped or gone"), insist)
+            }
+            Verdict::Untraceable => {
+                (format!("{description}, is for a pipeline of another warehouse, which is stopped or gone"), insist)
+            }
+        })
+    }
+}
+
+fn shell_word(text: &str) -> String {
+    let is_plain = text.chars().all(|c| c.is_ascii_alphanumeric() || "/:@._-".contains(c));
+    if is_plain { text.to_owned() } else { format!("'{}'", text.replace('\'', r"'\''")) }
+}

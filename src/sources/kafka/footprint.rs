@@ -1,0 +1,45 @@
+//! Which cluster this is, and the consumer group that a pipeline has in it.
+
+use std::time::Duration;
+
+use async_trait::async_trait;
+use rdkafka::consumer::Consumer;
+
+use super::brokers::Brokers;
+use super::{KafkaSource, admin, own_group};
+use crate::changelog::SourceState;
+use crate::error::Result;
+use crate::host::Job;
+use crate::sources::{Footprint, Owner};
+
+const PATIENCE: Duration = Duration::from_secs(5);
+
+#[async_trait]
+impl Footprint for KafkaSource {
+    fn kind_of_server(&self) -> &'static str {
+        "Kafka cluster"
+    }
+
+    async fn server_id(&self) -> Result<String> {
+        let Self { properties, config } = self.clone();
+        Job::spawn(async move {
+            let brokers = Brokers::connect(properties.config(), &properties)?;
+            // The cluster's id comes with the first answer.
+            brokers.topics(&config)?;
+            Ok(brokers.consumer.client().fetch_cluster_id(PATIENCE).unwrap_or_else(|| properties.servers.clone()))
+        })
+        .await
+    }
+
+    fn named_by_user(&self) -> Option<String> {
+        self.properties.config().get("group.id").map(|group| format!("the consumer group {group}"))
+    }
+
+    /// A group that the user has named holds no messages, and so always stays.
+    async fn tear_down(&self, owner: &Owner, _: Option<&SourceState>, _: bool) -> Result<Vec<String>> {
+        self.topics().await?;
+        let group = own_group(&owner.identity);
+        let was_there = admin::delete_group(&self.properties, &group).await?;
+        Ok(Vec::from_iter(was_there.then(|| format!("deleted the consumer group {group}"))))
+    }
+}

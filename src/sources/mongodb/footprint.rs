@@ -1,0 +1,44 @@
+//! Which deployment this is. It keeps nothing for a pipeline.
+
+use async_trait::async_trait;
+use bson::doc;
+use serde::Deserialize;
+
+use super::collection::Collection;
+use super::connection::Connection;
+use super::{MongoSource, catalog};
+use crate::changelog::SourceState;
+use crate::error::Result;
+use crate::sources::Footprint;
+
+#[derive(Deserialize)]
+struct Saved {
+    tables: Vec<SavedCollection>,
+}
+
+#[derive(Deserialize)]
+struct SavedCollection {
+    shape: Collection,
+}
+
+#[async_trait]
+impl Footprint for MongoSource {
+    fn kind_of_server(&self) -> &'static str {
+        "MongoDB deployment"
+    }
+
+    /// The members of a replica set, or the process of a router.
+    async fn server_id(&self) -> Result<String> {
+        let hello = Connection::open(&self.0).await?.command("admin", doc! {"hello": 1}).await?;
+        let process = || hello.get_document("topologyVersion").ok()?.get("processId");
+        Ok(hello.get("hosts").or_else(process).map_or_else(|| self.0.address.to_string(), ToString::to_string))
+    }
+
+    /// A collection keeps its UUID through a failover and a restore of the files. If none is left, they may all have
+    /// been dropped, which only the change stream can show.
+    async fn recognizes(&self, state: &SourceState) -> Result<bool> {
+        let saved: Saved = state.details.read()?;
+        let listing = catalog::list(&Connection::open(&self.0).await?).await?;
+        Ok(saved.tables.iter().any(|table| listing.values().any(|uuid| *uuid == table.shape.uuid)))
+    }
+}

@@ -1,0 +1,70 @@
+//! Which server this is. It keeps nothing for a pipeline.
+
+use async_trait::async_trait;
+use serde::Deserialize;
+
+use super::connection::Connection;
+use super::landmark::Landmark;
+use super::position::Executed;
+use super::{MySqlSource, start};
+use crate::changelog::SourceState;
+use crate::error::Result;
+use crate::sources::Footprint;
+use crate::sources::database::saved_memo;
+
+/// The server ends no other reader's stream for this id.
+const NO_SERVER_ID: u32 = 0;
+
+/// The part of a checkpoint that says whose log was read.
+#[derive(Deserialize)]
+struct Saved {
+    server: String,
+    executed: Executed,
+    landmark: Option<Landmark>,
+}
+
+#[async_trait]
+impl Footprint for MySqlSource {
+    fn kind_of_server(&self) -> &'static str {
+        "MySQL server"
+    }
+
+    async fn server_id(&self) -> Result<String> {
+        let mut connection = Connection::open(&self.0.server).await?;
+        let name = start::server_name(&mut connection).await?;
+        // Unrelated MariaDB servers often have the same name.
+        let installation: String = connection.one("SELECT CONCAT_WS(':', @@hostname, @@port, @@datadir)", ()).await?;
+        connection.close().await.map(|()| format!("{name} {installation}"))
+    }
+
+    async fn recognizes(&self, state: &SourceState) -> Result<bool> {
+        let (saved, mut connection) = (saved_memo::<Saved>(state)?, Connection::open(&self.0.server).await?);
+        let has_same_name = saved.server == start::server_name(&mut connection).await?;
+        start::reaches_back_to(&mut connection, &saved.executed, has_same_name).await?;
+        let position = saved.executed.to_string();
+        let is_recognized = match (connection.mariadb, has_same_name) {
+            (false, true) => true,
+            // Every server has all of an empty set of transactions.
+            (_, false) if position.is_empty() => false,
+            (false, false) => true,
+            (true, true) => match &saved.landmark {
+                Some(landmark) => {
+                    start::has_place(&mut connection, &landmark.place).await?
+                        && !landmark.is_gone(&mut connection, &self.0.server, NO_SERVER_ID).await?
+                }
+                None => false,
+            },
+            (true, false) => has_replicated(&mut connection, &position).await?,
+        };
+        connection.close().await.map(|()| is_recognized)
+    }
+}
+
+/// Whether a MariaDB server has transactions of each server that the position names. Their numbers alone say nothing,
+/// since every server counts from 1.
+async fn has_replicated(connection: &mut Connection, position: &str) -> Result<bool> {
+    let sql = "SELECT CONCAT(@@global.gtid_binlog_state, ',', @@global.gtid_slave_pos)";
+    let known: String = connection.one(sql, ()).await?;
+    let origin = |gtid: &str| gtid.trim().rsplit_once('-').map(|(domain_and_server, _)| domain_and_server.to_owned());
+    Ok(position.split(',').all(|gtid| known.split(',').any(|own| origin(own) == origin(gtid))))
+}

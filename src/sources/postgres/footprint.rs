@@ -1,0 +1,132 @@
+//! Which server this is, and the removal of a pipeline's slot and publications.
+
+use std::collections::BTreeSet;
+
+use async_trait::async_trait;
+
+use super::config::Startup;
+use super::connection::Connection;
+use super::names::{is_own_name, own_name};
+use super::ownership::{Ownership, Standing};
+use super::publication::Publication;
+use super::slot::{self, Slot};
+use super::start::{self, Memo};
+use super::{PostgresSource, guard, holdings};
+use crate::changelog::SourceState;
+use crate::error::Result;
+use crate::sources::database::saved_memo;
+use crate::sources::{Footprint, Holding, Owner};
+
+#[async_trait]
+impl Footprint for PostgresSource {
+    fn kind_of_server(&self) -> &'static str {
+        "Postgres server or database"
+    }
+
+    /// A clone of a server has the same system identifier, so the time of its start is added.
+    async fn server_id(&self) -> Result<String> {
+        let connection = Connection::open(&self.config.server).await?;
+        let started: String = connection.one("SELECT pg_postmaster_start_time()::text", &[]).await?.get(0);
+        Ok(format!("{} {started}", start::system(&self.config, None, &connection).await?))
+    }
+
+    async fn recognizes(&self, state: &SourceState) -> Result<bool> {
+        let connection = Connection::open(&self.config.server).await?;
+        start::system(&self.config, Some(&saved_memo(state)?), &connection).await.map(|_| true)
+    }
+
+    async fn require_ownership(&self, owner: &Owner, state: Option<&SourceState>, take_over: bool) -> Result<()> {
+        let ownership = Ownership::new(&self.config, owner, state, take_over)?;
+        let Some(name) = start::named_slot(&self.config, &ownership) else { return Ok(()) };
+        let connection = Connection::open(&self.config.server).await?;
+        ownership.require_usable(&Slot { connection: &connection, name: &name }).await.map(drop)
+    }
+
+    async fn holdings(&self) -> Result<Vec<Holding>> {
+        holdings::list(&Connection::open(&self.config.server).await?, &self.config).await
+    }
+
+    async fn was_read_past(&self, identity: &str, state: &SourceState) -> Result<bool> {
+        let (connection, checkpoint) = (Connection::open(&self.config.server).await?, state.position.0.parse()?);
+        let slot = Slot { connection: &connection, name: &own_name(identity) }.state().await?;
+        Ok(slot.is_some_and(|slot| !slot.is_lost && slot.confirmed > Some(checkpoint)))
+    }
+
+    fn holds_log(&self) -> bool {
+        self.config.startup != Startup::Snapshot
+    }
+
+    async fn can_resume(&self, owner: &Owner, state: &SourceState) -> Result<bool> {
+        let ownership = Ownership::new(&self.config, owner, Some(state), false)?;
+        let (Some(memo), Some(position)) = (&ownership.memo, ownership.position) else { return Ok(false) };
+        let connection = Connection::open(&self.config.server).await?;
+        for name in own_slots(&connection, owner).await?.iter().chain([&memo.slot]) {
+            if (Slot { connection: &connection, name }).reaches_back_to(position).await? {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    async fn tear_down(&self, owner: &Owner, state: Option<&SourceState>, take_over: bool) -> Result<Vec<String>> {
+        let connection = Connection::open(&self.config.server).await?;
+        let saved: Option<Memo> = state.map(saved_memo).transpose()?;
+        start::system(&self.config, saved.as_ref(), &connection).await?;
+        let ownership = Ownership::new(&self.config, owner, state, take_over)?;
+        let mut names = own_slots(&connection, owner).await?;
+        names.extend(ownership.announced_slot().await?);
+        names.extend(ownership.memo.as_ref().map(|memo| memo.slot.clone()));
+        names.extend(self.config.slot.clone());
+        let mut lines = Vec::new();
+        for name in &names {
+            let slot = Slot { connection: &connection, name };
+            match ownership.standing(&slot).await? {
+                Standing::Absent | Standing::Elsewhere => {}
+                standing if ownership.may_drop(standing) => {
+                    if standing == Standing::Own {
+                        slot.free().await?;
+                    }
+                    lines.extend(drop_slot(&slot).await?);
+                }
+                _ => lines.push(format!(
+                    "left the replication slot {name}, which this pipeline did not create; \
+                     `inlet teardown --take-over` drops it"
+                )),
+            }
+        }
+        ownership.forget_intent().await?;
+        lines.extend(drop_publications(&connection, &owner.identity).await?);
+        let given = saved.map(|memo| memo.publication).filter(|publication| !publication.ours);
+        lines.extend(given.map(|it| format!("left the publication {}, which inlet did not create", it.name)));
+        Ok(lines)
+    }
+
+    async fn remove(&self, holding: &Holding) -> Result<Vec<String>> {
+        let connection = Connection::open(&self.config.server).await?;
+        // This fails if the slot is being read by now.
+        let mut lines = Vec::from_iter(drop_slot(&Slot { connection: &connection, name: &holding.slot }).await?);
+        if let Some(identity) = &holding.identity {
+            lines.extend(drop_publications(&connection, identity).await?);
+        }
+        Ok(lines)
+    }
+}
+
+/// The slots that are named after the pipeline.
+async fn own_slots(connection: &Connection, owner: &Owner) -> Result<BTreeSet<String>> {
+    let names = slot::in_this_database(connection).await?.into_iter().map(|(name, _)| name);
+    Ok(names.filter(|name| is_own_name(name, owner)).collect())
+}
+
+async fn drop_slot(slot: &Slot<'_>) -> Result<Option<String>> {
+    Ok(slot.remove().await?.then(|| format!("dropped the replication slot {}", slot.name)))
+}
+
+async fn drop_publications(connection: &Connection, identity: &str) -> Result<Vec<String>> {
+    let publication = Publication { name: own_name(identity), ours: true };
+    let missing = publication.missing(connection).await?;
+    publication.destroy(connection).await?;
+    let dropped = publication.names().into_iter().filter(|name| !missing.contains(name));
+    let lines = dropped.map(|name| format!("dropped the publication {name}"));
+    Ok(lines.chain(guard::remove_if_unused(connection).await?).collect())
+}

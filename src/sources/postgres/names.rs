@@ -1,0 +1,50 @@
+//! The names of the slot and the publications that a pipeline makes for itself.
+//!
+//! A pipeline with its own publications notes its warehouse in a comment on them. One with a given publication may
+//! create nothing but a slot, so that slot's name ends in the digests of the warehouse's place.
+
+use crate::sources::Owner;
+
+const PREFIX: &str = "inlet_";
+const IDENTITY_DIGITS: usize = 12;
+const DIGEST_DIGITS: usize = 8;
+
+/// The name of a pipeline's first publication, and of the slot that goes with it.
+pub fn own_name(identity: &str) -> String {
+    format!("{PREFIX}{identity}")
+}
+
+/// The name of the slot that goes with a given publication.
+pub fn placed_name(owner: &Owner) -> String {
+    format!("{}_{}", own_name(&owner.identity), owner.home.place.digests().concat())
+}
+
+/// A name that one of the two functions above has made.
+pub struct OwnName<'a> {
+    pub identity: &'a str,
+    pub digests: Option<[&'a str; 2]>,
+}
+
+impl<'a> OwnName<'a> {
+    pub fn parse(name: &'a str) -> Option<Self> {
+        let is_hex = |text: &str, digits| text.len() == digits && text.bytes().all(|it| it.is_ascii_hexdigit());
+        let name = name.strip_prefix(PREFIX)?;
+        let (identity, digests) = match name.split_once('_') {
+            Some((identity, place)) if is_hex(place, 2 * DIGEST_DIGITS) => {
+                (identity, Some(place.split_at(DIGEST_DIGITS).into()))
+            }
+            _ => (name, None),
+        };
+        is_hex(identity, IDENTITY_DIGITS).then_some(Self { identity, digests })
+    }
+
+    /// The host is not compared, since a container has a new one at each start.
+    pub fn is_of(&self, owner: &Owner) -> bool {
+        let [location, _] = owner.home.place.digests();
+        self.identity == owner.identity && self.digests.is_none_or(|[own, _]| own == location)
+    }
+}
+
+pub fn is_own_name(name: &str, owner: &Owner) -> bool {
+    OwnName::parse(name).is_some_and(|name| name.is_of(owner))
+}

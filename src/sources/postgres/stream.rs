@@ -1,0 +1,192 @@
+//! Reads a slot, and tells the server how much of its log the lake has, without ever being a synchronous standby.
+//!
+//! The server takes a reader for a synchronous standby if `synchronous_standby_names` matches its name, as `*` does,
+//! and its last report had a flush position. Commits then wait for that reader, and count as replicated once it has
+//! reported them. But only a flush position moves the slot on. So:
+//!
+//! - The regular reports have no flush position.
+//! - If the setting does not match inlet, a checkpoint is reported as flushed, and the next report follows at once.
+//! - If it does, the stream is closed, the slot is advanced by a query, and the stream is opened again.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use bytes::BufMut;
+use tokio::io::AsyncWriteExt;
+use tokio::sync::{mpsc, watch};
+use tokio::time::{Instant, timeout};
+use tokio_util::task::AbortOnDropHandle;
+
+use super::connection::{Connection, lost};
+use super::lsn::Lsn;
+use super::replication::{self, Inbox, Outbox, TERMINATE};
+use super::slot::Slot;
+use crate::changelog::Position;
+use crate::error::{Error, Result};
+use crate::sources::database::Server;
+
+const REPORT_EVERY: Duration = Duration::from_secs(1);
+/// A server that is sending a long transaction may not read the request to end the stream before it is done.
+const HANG_UP_PATIENCE: Duration = Duration::from_secs(1);
+/// Advancing the slot and opening the stream both have the server read its log again, back to the start of its oldest
+/// running transaction. The pause between two such times is this many times as long as the last one took.
+const PAUSE_FACTOR: u32 = 20;
+const SHORTEST_PAUSE: Duration = Duration::from_secs(5);
+
+/// Whether `synchronous_standby_names` may match inlet. A name such as `inlet-standby` counts too, which does no harm.
+pub async fn could_be_synchronous(connection: &Connection) -> Result<bool> {
+    let sql = r"SELECT current_setting('synchronous_standby_names') ~* '\*|\minlet\M'";
+    Ok(connection.one(sql, &[]).await?.get(0))
+}
+
+pub struct Stream {
+    pub inbox: Inbox,
+    reporter: Reporter,
+    server: Arc<Server>,
+    slot: String,
+    publications: Vec<String>,
+    acknowledged: watch::Receiver<Option<Position>>,
+    /// Where the stream first started. An earlier checkpoint is from before a new slot, and says nothing of this one.
+    first: Lsn,
+    /// The last checkpoint that the server has been told of.
+    confirmed: Option<Lsn>,
+    /// While `synchronous_standby_names` matches inlet: when the slot may next be advanced.
+    next_advance: Option<Instant>,
+}
+
+impl Stream {
+    /// Streams the transactions that commit at or after `from`.
+    pub async fn start(
+        server: &Arc<Server>,
+        slot: &str,
+        publications: &[String],
+        from: Lsn,
+        acknowledged: watch::Receiver<Option<Position>>,
+    ) -> Result<Self> {
+        let (inbox, outbox) = replication::start(server, slot, publications, from).await?;
+        Ok(Self {
+            inbox,
+            reporter: Reporter::start(outbox),
+            server: server.clone(),
+            slot: slot.to_owned(),
+            publications: publications.to_vec(),
+            acknowledged,
+            first: from,
+            confirmed: None,
+            next_advance: None,
+        })
+    }
+
+    /// Tells the server of the newest checkpoint, if that is due. The log has been decoded up to `decoded`. Unless that
+    /// is `in_transaction`, the stream may be opened again from there, and then describes its tables again.
+    pub async fn confirm(&mut self, connection: &Connection, decoded: Lsn, in_transaction: bool) -> Result<()> {
+        self.reporter.received.store(decoded.0, Ordering::Relaxed);
+        let has_to_wait = self.next_advance.is_some_and(|due| in_transaction || Instant::now() < due);
+        if has_to_wait || !self.acknowledged.has_changed().unwrap_or(false) {
+            return Ok(());
+        }
+        let Some(checkpoint) = self.unconfirmed_checkpoint() else { return Ok(()) };
+        if !could_be_synchronous(connection).await? {
+            self.next_advance = None;
+            self.reporter.confirm(checkpoint);
+        } else if in_transaction {
+            self.next_advance = Some(Instant::now());
+            self.acknowledged.mark_changed();
+            return Ok(());
+        } else {
+            let began = Instant::now();
+            self.advance(connection, checkpoint).await?;
+            let (inbox, outbox) = replication::start(&self.server, &self.slot, &self.publications, decoded).await?;
+            (self.inbox, self.reporter) = (inbox, Reporter::start(outbox));
+            self.next_advance = Some(Instant::now() + (began.elapsed() * PAUSE_FACTOR).max(SHORTEST_PAUSE));
+        }
+        self.confirmed = Some(checkpoint);
+        Ok(())
+    }
+
+    /// Waits for the pipeline to end, and tells the server of its last checkpoint.
+    pub async fn close(mut self, connection: &Connection) -> Result<()> {
+        while self.acknowledged.changed().await.is_ok() {}
+        match self.unconfirmed_checkpoint() {
+            Some(checkpoint) if could_be_synchronous(connection).await? => {
+                return self.advance(connection, checkpoint).await;
+            }
+            Some(checkpoint) => self.reporter.confirm(checkpoint),
+            None => {}
+        }
+        self.hang_up().await
+    }
+
+    fn unconfirmed_checkpoint(&mut self) -> Option<Lsn> {
+        let checkpoint: Lsn = self.acknowledged.borrow_and_update().as_ref()?.0.parse().ok()?;
+        (checkpoint >= self.first && self.confirmed != Some(checkpoint)).then_some(checkpoint)
+    }
+
+    /// Ends the stream, since the server lets only one session use a slot.
+    async fn advance(&mut self, connection: &Connection, checkpoint: Lsn) -> Result<()> {
+        let slot = Slot { connection, name: &self.slot.clone() };
+        match timeout(HANG_UP_PATIENCE, self.hang_up()).await {
+            Ok(outcome) => outcome.and(slot.wait_until_free().await)?,
+            Err(_) => slot.free().await?,
+        }
+        slot.advance(checkpoint).await
+    }
+
+    /// Waits until the server has read the last report. Closing a socket with unread input could discard that.
+    async fn hang_up(&mut self) -> Result<()> {
+        self.reporter.checkpoints.take();
+        self.inbox.discard_all().await;
+        (&mut self.reporter.task).await.map_err(Error::internal)?.map_err(lost)
+    }
+}
+
+/// Reports on a task of its own, so that the server hears from inlet even while the lake holds the stream up.
+struct Reporter {
+    /// A server that is shutting down waits until its reader reports to have received all of the log.
+    received: Arc<AtomicU64>,
+    /// Dropping this ends the stream.
+    checkpoints: Option<mpsc::UnboundedSender<Lsn>>,
+    task: AbortOnDropHandle<std::io::Result<()>>,
+}
+
+impl Reporter {
+    fn start(outbox: Outbox) -> Self {
+        let (received, (checkpoints, to_confirm)) = (Arc::<AtomicU64>::default(), mpsc::unbounded_channel());
+        let task = AbortOnDropHandle::new(tokio::spawn(report(outbox, received.clone(), to_confirm)));
+        Self { received, checkpoints: Some(checkpoints), task }
+    }
+
+    fn confirm(&self, checkpoint: Lsn) {
+        if let Some(checkpoints) = &self.checkpoints {
+            // If the task has failed, so has the connection, which the inbox notices.
+            let _ = checkpoints.send(checkpoint);
+        }
+    }
+}
+
+async fn report(
+    mut outbox: Outbox,
+    received: Arc<AtomicU64>,
+    mut checkpoints: mpsc::UnboundedReceiver<Lsn>,
+) -> std::io::Result<()> {
+    loop {
+        let flushed = match timeout(REPORT_EVERY, checkpoints.recv()).await {
+            Ok(Some(checkpoint)) => Some(checkpoint),
+            Ok(None) => break,
+            Err(_) => None,
+        };
+        let (written, mut messages) = (received.load(Ordering::Relaxed), Vec::new());
+        for flushed in flushed.into_iter().chain([Lsn::default()]) {
+            messages.extend_from_slice(b"d\0\0\0\x26r");
+            // Written, flushed, applied, and the client's clock, which the server only displays.
+            [written, flushed.0, flushed.0, 0].into_iter().for_each(|field| messages.put_u64(field));
+            // Asks for a reply.
+            messages.put_u8(1);
+        }
+        outbox.write_all(&messages).await?;
+        outbox.flush().await?;
+    }
+    outbox.write_all(TERMINATE).await?;
+    outbox.flush().await
+}

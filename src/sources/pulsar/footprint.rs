@@ -1,0 +1,53 @@
+//! Which cluster this is, and the subscription that a pipeline has in it.
+
+use async_trait::async_trait;
+
+use super::cluster::{Cluster, address};
+use super::{PulsarSource, partition};
+use crate::changelog::SourceState;
+use crate::error::Result;
+use crate::sources::{Footprint, Owner};
+
+#[async_trait]
+impl Footprint for PulsarSource {
+    fn kind_of_server(&self) -> &'static str {
+        "Pulsar cluster"
+    }
+
+    /// The protocol has no id for a cluster, so this is the address that the broker of the first topic gives itself.
+    async fn server_id(&self) -> Result<String> {
+        let (mut cluster, _deliveries) = Cluster::new(self.service.clone());
+        let topics = cluster.topics(&self.config).await?;
+        let broker = match topics.iter().find_map(|(topic, numbers)| Some(address(topic, *numbers.first()?))) {
+            Some(first) => cluster.advertised_broker(&first).await?,
+            None => None,
+        };
+        Ok(broker.unwrap_or_else(|| self.service.url.to_string()))
+    }
+
+    fn holds_log(&self) -> bool {
+        true
+    }
+
+    fn named_by_user(&self) -> Option<String> {
+        self.subscription.as_ref().map(|name| format!("the subscription {name}"))
+    }
+
+    async fn tear_down(&self, owner: &Owner, _: Option<&SourceState>, take_over: bool) -> Result<Vec<String>> {
+        // A broker does not tell whether a subscription was there before.
+        if let Some(name) = self.subscription.as_ref().filter(|_| !take_over) {
+            return Ok(vec![format!(
+                "left the subscription {name}, which inlet may not have created; `inlet teardown --take-over` removes it"
+            )]);
+        }
+        let (mut cluster, _deliveries) = Cluster::new(self.service.clone());
+        let (subscription, mut lines) = (self.subscription(&owner.identity), Vec::new());
+        for (topic, numbers) in cluster.topics(&self.config).await? {
+            for number in numbers {
+                partition::unsubscribe(&mut cluster, address(&topic, number), &subscription).await?;
+            }
+            lines.push(format!("removed the subscription {subscription} from {topic}"));
+        }
+        Ok(lines)
+    }
+}

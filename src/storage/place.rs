@@ -1,0 +1,94 @@
+//! Where a warehouse is, in a form that another machine can compare.
+
+use std::fmt::{self, Display};
+use std::path::{Path, PathBuf};
+
+use object_store::ObjectStoreExt;
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+
+use super::Folder;
+use crate::error::Result;
+
+/// The variables that point a client at another store than its cloud's own.
+const ENDPOINT_VARIABLES: [(&str, &[&str]); 3] = [
+    ("s3", &["AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"]),
+    ("az", &["AZURE_STORAGE_ENDPOINT", "AZURE_ENDPOINT", "AZURE_STORAGE_ACCOUNT_NAME"]),
+    ("gs", &["GOOGLE_BASE_URL"]),
+];
+
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Place {
+    /// An absolute path without symbolic links, or the URL of a folder in an object store.
+    pub location: String,
+    /// The machine that the path is on, or the store that the URL is in.
+    pub host: String,
+}
+
+impl Place {
+    /// Opens the place if this process can tell what is there: it is a path on this machine, or it is in the same store
+    /// as the `given` warehouse. A stored place never makes the process contact a store that the user has not named.
+    pub fn open_beside(&self, given: &Folder) -> Option<Folder> {
+        let is_local = !self.location.contains("://");
+        let host = if is_local { machine() } else { given.place().host };
+        if self.host == host { Folder::open(&self.location).ok() } else { None }
+    }
+
+    /// Eight hexadecimal digits each for the location and for the host.
+    pub fn digests(&self) -> [String; 2] {
+        [&self.location, &self.host].map(|text| digest(text, 4))
+    }
+}
+
+impl Display for Place {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} on {}", self.location, self.host)
+    }
+}
+
+impl Folder {
+    /// The folder need not exist.
+    pub fn place(&self) -> Place {
+        if self.is_on_disk {
+            let path = PathBuf::from(self.url().trim_start_matches("file://"));
+            return Place { location: without_links(&path).display().to_string(), host: machine() };
+        }
+        let scheme = self.origin.get(..2).unwrap_or_default();
+        let variables = ENDPOINT_VARIABLES.iter().filter(|(of, _)| *of == scheme).flat_map(|(_, names)| *names);
+        let endpoint = variables.into_iter().find_map(|name| std::env::var(name).ok()).unwrap_or_default();
+        // An endpoint's URL may hold credentials.
+        let endpoint = endpoint.rsplit(['@', '/']).find(|part| !part.is_empty()).unwrap_or("the cloud");
+        Place { location: self.shown.to_string(), host: format!("{endpoint} ({scheme})") }
+    }
+
+    /// A text that a file keeps when its folder is renamed or mounted elsewhere, and that a copy of the file does not
+    /// have. On a disk it includes the inode's number.
+    pub async fn stamp(&self, name: &str) -> Result<Option<String>> {
+        match self.store.head(&self.path_of(name)).await {
+            Ok(file) => {
+                let tag = file.e_tag.unwrap_or_default();
+                Ok(Some(format!("{}/{}", tag.trim_matches('"'), file.last_modified.timestamp_millis())))
+            }
+            Err(object_store::Error::NotFound { .. }) => Ok(None),
+            Err(error) => Err(self.failure("read", name, &error)),
+        }
+    }
+}
+
+/// The first `bytes` of the text's SHA-256, in hexadecimal.
+pub fn digest(text: &str, bytes: usize) -> String {
+    Sha256::digest(text).iter().take(bytes).map(|byte| format!("{byte:02x}")).collect()
+}
+
+fn machine() -> String {
+    whoami::hostname().unwrap_or_else(|_| "localhost".into())
+}
+
+/// Resolves the part of the path that exists.
+fn without_links(path: &Path) -> PathBuf {
+    match (path.canonicalize(), path.parent(), path.file_name()) {
+        (Ok(resolved), ..) => resolved,
+        (Err(_), Some(parent), Some(name)) => without_links(parent).join(name),
+        _ => path.to_owned(),
+    }
+}
