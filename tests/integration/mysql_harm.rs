@@ -24,7 +24,7 @@ const MIGRATIONS: &[&str] = &[
 /// Whether a session of inlet has been in one query on the table for a while, as the slow copy is.
 fn is_being_read(database: &Database, table: &str) -> bool {
     let sql = format!(
-        "SELECT count(*) FROM information_schema.processlist WHERE user = '{}' AND command = 'Execute'
+        "SELECT count(*) FROM information_schema.processlist WHERE user = '{}' AND command = 'Execute' AND time >= 2
            AND state RLIKE '^(Sending to client|Writing to net)' AND info LIKE '%`{table}` t%'",
         database.name
     );
@@ -78,11 +78,15 @@ fn migrations_on_mariadb_never_wait_for_a_copy() {
 #[test]
 fn a_chunk_gives_way_to_a_migration_and_is_read_again() {
     let (database, lake) = (Database::mariadb(), Lake::new());
-    database.execute("CREATE TABLE t (id INT PRIMARY KEY, body LONGTEXT); INSERT INTO t SELECT seq, REPEAT('x', 1000000) FROM seq_1_to_60;");
-    let running = lake.follow(&database.url(), &[]);
+    // The rows of `bare` use up the rate for 15 seconds, for which a chunk of `t` stands still.
+    database.execute(
+        "CREATE TABLE bare SELECT seq FROM seq_1_to_300;
+         CREATE TABLE t (id INT PRIMARY KEY, body LONGTEXT); INSERT INTO t SELECT seq, REPEAT('x', 2000000) FROM seq_1_to_40;",
+    );
+    let running = lake.follow(&database.url(), &["--copy-rate", "20"]);
     wait_until("the copy holds the table", || is_being_read(&database, "t"));
     database.execute(&format!("{IMPATIENT} ALTER TABLE t COMMENT 'migrated'"));
-    lake.wait_for(&format!("SELECT count(*), sum(length(body)) FROM {}.t", database.name), "60,60000000");
+    lake.wait_for(&format!("SELECT count(*), sum(length(body)) FROM {}.t", database.name), "40,80000000");
     running.stop();
 }
 

@@ -3,6 +3,7 @@
 
 use std::time::Duration;
 
+use super::catalog::CatalogTable;
 use super::charset::Charsets;
 use super::connection::{Connection, identifier, qualified};
 use super::position::{Executed, FilePosition};
@@ -114,30 +115,16 @@ async fn advise_on_server(connection: &mut Connection, findings: &mut Findings) 
 
 async fn examine_tables(connection: &mut Connection, config: &Config, findings: &mut Findings) -> Result<()> {
     let (charsets, account) = (Charsets::read(connection).await?, connection.account().await?);
-    let grant = |what: &str| format!("run `GRANT SELECT ON {what} TO {account}`");
-    let everything = grant(&format!("{}.*", config.server.database.as_deref().map_or("*".into(), identifier)));
+    let databases = config.server.database.as_deref().map_or("*".into(), identifier);
+    let everything = format!("run `GRANT SELECT ON {databases}.* TO {account}`");
     let tables = catalog::read(connection, config, None).await;
     let tables = tables.map_err(|it| if it.kind() == error::Kind::Setup { it.help(&everything) } else { it })?;
     // A table that is locked for long is not to hold up the start.
     connection.execute("SET lock_wait_timeout = 1").await?;
     let (mut plans, before) = (Vec::new(), findings.0.len());
     for (id, found) in &tables {
-        let wanted =
-            found.column_names().into_iter().filter(|name| !config.server.selection.columns.excludes(id, name));
-        let columns = Vec::from_iter(wanted.map(|name| identifier(&name))).join(", ");
-        let sql = format!("SELECT {} FROM {} LIMIT 0", if columns.is_empty() { "1" } else { &columns }, qualified(id));
-        match connection.all::<mysql_async::Row>(&sql, ()).await {
-            Err(error) if error.kind() == error::Kind::Setup => {
-                let help = match config.server.selection.columns.may_exclude_in(id) {
-                    true => format!("run `GRANT SELECT ({columns}) ON {} TO {account}`", qualified(id)),
-                    false => grant(&qualified(id)),
-                };
-                findings.problem(error.within(format!("cannot read {id}")).help(help))
-            }
-            Err(error) if error.kind() == error::Kind::Data && !connection.found_no_table() => {
-                findings.problem(error.within(format!("cannot read {id}")))
-            }
-            _ => {}
+        if let Err(problem) = check_readable(connection, config, (id, found), &account).await {
+            findings.problem(problem);
         }
         match found.supported(id, config, &charsets, Executed::Before(FilePosition::default())) {
             Ok(table) => {
@@ -168,6 +155,34 @@ async fn examine_tables(connection: &mut Connection, config: &Config, findings: 
     }
     advise_on_types(findings, &plans);
     Ok(())
+}
+
+/// Passes a table that is locked, or that has been altered or dropped since the catalog was read.
+async fn check_readable(
+    connection: &mut Connection,
+    config: &Config,
+    (id, found): (&TableId, &CatalogTable),
+    account: &str,
+) -> Result<()> {
+    let (rules, table) = (&config.server.selection.columns, qualified(id));
+    let wanted = found.column_names().into_iter().filter(|name| !rules.excludes(id, name));
+    let columns = Vec::from_iter(wanted.map(|name| identifier(&name))).join(", ");
+    let (selected, privilege) = match rules.may_exclude_in(id) {
+        true if columns.is_empty() => return Ok(()),
+        true => (columns.as_str(), format!("SELECT ({columns})")),
+        false => ("*", "SELECT".to_owned()),
+    };
+    let Err(error) = connection.all::<mysql_async::Row>(&format!("SELECT {selected} FROM {table} LIMIT 0"), ()).await
+    else {
+        return Ok(());
+    };
+    let error = error.within(format!("cannot read {id}"));
+    match error.kind() {
+        _ if connection.found_no_table() => Ok(()),
+        error::Kind::Setup => Err(error.help(format!("run `GRANT {privilege} ON {table} TO {account}`"))),
+        error::Kind::Data if selected == "*" => Err(error),
+        _ => Ok(()),
+    }
 }
 
 fn advise_on_table(id: &TableId, table: &Table, findings: &mut Findings) {
