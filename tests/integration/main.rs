@@ -57,6 +57,7 @@ mod other_writers;
 mod partial_rows;
 mod pipeline_files;
 mod postgres;
+mod postgres_columns;
 mod postgres_guard;
 mod postgres_migrations;
 mod postgres_polling;

@@ -203,3 +203,14 @@ fn a_disabled_guard_is_reported_and_stays_disabled() {
     install_guard(&database, &lake);
     recopies(&lake, &database, &swap_key("t"));
 }
+
+#[test]
+fn a_guard_whose_owner_has_lost_its_rights_fails_no_migration() {
+    let (database, lake) = guarded(&["t"]);
+    let former = format!("former_{}", database.name);
+    database.as_administrator(&format!(
+        "CREATE ROLE {former}; ALTER FUNCTION inlet_guard.keep_tables_writable() OWNER TO {former}"
+    ));
+    recopies(&lake, &database, "ALTER TABLE t DROP CONSTRAINT t_pkey; INSERT INTO t VALUES (3, 3, 0)");
+    assert_eq!(identities(&database), "d");
+}

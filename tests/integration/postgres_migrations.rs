@@ -29,7 +29,8 @@ fn copy_through(definition: &str, migrations: &[&str]) -> (Vec<usize>, usize) {
     let piped =
         Piped::new(Database::postgres(), &format!("{definition}; ALTER TABLE t ALTER pad SET STORAGE PLAIN; {fill}"));
     piped.define("sink: {type: values}");
-    let mut run = piped.lake.command(&["run", "p.yaml", "--once"]).stdout(Stdio::piped()).spawn().unwrap();
+    let mut run =
+        piped.lake.command(&["run", "p.yaml", "--once"]).stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
     let (mut lines, session) = (BufReader::new(run.stdout.take().unwrap()).lines(), Session::open(&piped.database));
     let mut events = Vec::new();
     for migration in migrations {

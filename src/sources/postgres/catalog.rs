@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Deserialize;
 
-use super::connection::Connection;
+use super::connection::{Connection, identifier};
 use super::lsn::Lsn;
 use super::publication::{Contents, Publication};
 use super::snapshot::Snapshot;
@@ -46,6 +46,7 @@ pub struct CatalogTable {
     /// Its partitions, or the table itself and all that inherit from it.
     pub members: Vec<Member>,
     pub size: SizeEstimate,
+    /// Whether the user may read any of its columns.
     pub readable: bool,
     /// The transaction that last altered, truncated or rewrote it.
     pub revision: u32,
@@ -88,6 +89,7 @@ struct CatalogColumn {
     modifier: i32,
     dimensions: i32,
     revision: String,
+    readable: bool,
     required: bool,
     cast: String,
     generation: Option<Generation>,
@@ -95,6 +97,10 @@ struct CatalogColumn {
     old_rows_show: Vec<Option<String>>,
     #[serde(skip)]
     mapped: Option<(Mapping, Vec<String>)>,
+    #[serde(skip)]
+    excluded: bool,
+    #[serde(skip)]
+    unlisted: bool,
 }
 
 pub async fn read(connection: &Connection, server: &Server, publication: &Publication) -> Result<Catalog> {
@@ -136,6 +142,36 @@ pub async fn read(connection: &Connection, server: &Server, publication: &Public
 impl CatalogTable {
     pub fn column_names(&self) -> Vec<String> {
         self.columns.iter().map(|column| column.name.clone()).collect()
+    }
+
+    /// The names of the columns outside the key, which are those that can be excluded, with their numbers.
+    pub fn excludable_columns(&self) -> impl Iterator<Item = (i16, &str)> {
+        let key = self.key().map_or(&[][..], |key| &key.columns);
+        self.columns.iter().filter(|it| !key.contains(&it.number)).map(|column| (column.number, column.name.as_str()))
+    }
+
+    pub fn exclude(&mut self, names: &BTreeSet<String>) {
+        self.columns.iter_mut().for_each(|column| column.excluded = names.contains(&column.name));
+    }
+
+    /// Notes which columns a publication lists. Returns whether the log then has the columns that the pipeline expects:
+    /// all that are not excluded, and none that is generated.
+    pub fn take_column_list(&mut self, listed: &[i16]) -> bool {
+        self.columns.iter_mut().for_each(|column| column.unlisted = !listed.contains(&column.number));
+        let fits = |it: &CatalogColumn| if it.generation.is_some() { it.unlisted } else { it.excluded || !it.unlisted };
+        self.columns.iter().all(fits)
+    }
+
+    /// The column list that a publication should have, if its present one keeps an excluded column out of the log.
+    pub fn needed_column_list(&self) -> Option<String> {
+        let needed = self.columns.iter().filter(|it| it.generation.is_none() && !(it.excluded && it.unlisted));
+        let list = Vec::from_iter(needed.map(|column| identifier(&column.name))).join(", ");
+        self.columns.iter().any(|column| column.excluded && column.unlisted).then_some(list)
+    }
+
+    /// The columns that the pipeline needs, and that the user may not read.
+    pub fn unreadable_columns(&self) -> Vec<&str> {
+        self.columns.iter().filter(|it| !it.excluded && !it.readable).map(|column| column.name.as_str()).collect()
     }
 
     pub fn has_columns(&self) -> bool {
@@ -187,8 +223,14 @@ impl CatalogTable {
     /// What keeps changes of the table out of the log, whatever is published.
     pub fn limitation(&self) -> Option<Limitation> {
         let unlogged = || self.members.iter().filter(|member| !member.logged);
-        let is_replaceable = |column: &CatalogColumn| column.generation.as_ref().is_some_and(|it| it.replaceable);
-        let has_plain_key = self.key().is_some_and(|key| !self.columns_of(key).any(is_replaceable));
+        let is_replaceable =
+            |column: &CatalogColumn| !column.excluded && column.generation.as_ref().is_some_and(|it| it.replaceable);
+        let has_excluded_input = |column: &CatalogColumn| {
+            let is_excluded = |input: &i16| self.columns.iter().any(|it| it.excluded && it.number == *input);
+            !column.excluded && column.generation.as_ref().is_some_and(|it| it.inputs.iter().any(is_excluded))
+        };
+        let is_computable = |column: &CatalogColumn| !is_replaceable(column) && !has_excluded_input(column);
+        let has_plain_key = self.key().is_some_and(|key| self.columns_of(key).all(is_computable));
         let (cause, remedy) = if self.members.iter().any(|member| member.foreign) {
             ("has rows in a foreign table", None)
         } else if unlogged().next().is_some() {
@@ -199,6 +241,8 @@ impl CatalogTable {
             ("has no replica identity", Some(remedy))
         } else if !has_plain_key && self.columns.iter().any(is_replaceable) {
             ("has a column that a user's function generates, and no other key to find its stored values by", None)
+        } else if !has_plain_key && self.columns.iter().any(has_excluded_input) {
+            ("has a column that is generated from an excluded one, and no other key to find its stored values by", None)
         } else {
             return None;
         };
@@ -255,10 +299,22 @@ impl CatalogTable {
         let generates = self.has_generated_columns();
         let columns = self.columns.iter().map(|column| {
             let (mapping, type_facts) = column.mapped.clone().unwrap_or((Mapping::text(), Vec::new()));
-            let CatalogColumn { number, type_oid, modifier, .. } = *column;
+            let CatalogColumn { number, type_oid, modifier, excluded, unlisted, .. } = *column;
             let (name, revision) = (column.name.clone(), column.revision.clone());
             let (generation, cast) = (column.generation.clone(), generates.then(|| column.cast.clone()));
-            TableColumn { number, name, type_oid, modifier, revision, mapping, type_facts, generation, cast }
+            TableColumn {
+                number,
+                name,
+                type_oid,
+                modifier,
+                revision,
+                mapping,
+                type_facts,
+                generation,
+                cast,
+                excluded,
+                unlisted,
+            }
         });
         let position = |number: &i16| self.columns.iter().position(|column| column.number == *number);
         let mut seen = BTreeSet::new();

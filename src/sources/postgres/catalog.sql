@@ -6,7 +6,7 @@ SELECT n.nspname::text, c.relname::text, json_build_object(
     'members', coalesce(members.list, '[]'),
     'size', json_build_object('rows', coalesce(members.rows, 0), 'bytes', coalesce(members.bytes, 0)),
     'revision', c.xmin::text::int8,
-    'readable', (has_schema_privilege(n.oid, 'USAGE') AND has_table_privilege(c.oid, 'SELECT')) IS NOT FALSE,
+    'readable', (has_schema_privilege(n.oid, 'USAGE') AND has_any_column_privilege(c.oid, 'SELECT')) IS NOT FALSE,
     'columns_ever', c.relnatts,
     'server', current_setting('server_version_num')::int / 10000,
     'keys', (
@@ -24,6 +24,7 @@ SELECT n.nspname::text, c.relname::text, json_build_object(
         SELECT coalesce(json_agg(json_build_object(
             'number', a.attnum, 'name', a.attname, 'type_oid', a.atttypid::int8, 'modifier', a.atttypmod,
             'dimensions', a.attndims, 'revision', a.xmin::text,
+            'readable', has_column_privilege(c.oid, a.attnum, 'SELECT') IS NOT FALSE,
             'required', a.attnotnull AND NOT EXISTS (
                 SELECT FROM pg_constraint k WHERE k.conrelid = c.oid AND k.contype = 'n' AND NOT k.convalidated AND k.conkey = ARRAY[a.attnum]),
             'cast', format_type(a.atttypid, a.atttypmod) || coalesce(' COLLATE ' || nullif(a.attcollation, 0)::regcollation, ''),

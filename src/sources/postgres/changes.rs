@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use super::connection::{identifier, literal};
+use super::connection::literal;
 use super::log::PostgresLog;
 use super::pgoutput::{Cell, Tuple};
 use super::route::Fit;
@@ -228,7 +228,7 @@ impl PostgresLog {
         row: &[Cell<'_>],
         columns: impl Iterator<Item = &TableColumn>,
     ) -> Result<Option<Vec<Option<String>>>> {
-        let columns = Vec::from_iter(columns.map(|column| identifier(&column.name))).join(", ");
+        let columns = Vec::from_iter(columns.map(TableColumn::sql)).join(", ");
         let key = table.key.iter().map(|&index| match row.get(index) {
             Some(Cell::Text(text)) => literal(&String::from_utf8_lossy(text)),
             _ => "NULL".to_owned(),

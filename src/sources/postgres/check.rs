@@ -44,7 +44,7 @@ impl PostgresSource {
 
     async fn check_readable(&self, connection: &Connection, findings: &mut Findings) -> Result<()> {
         for (id, selected) in &self.first_selection(connection).await?.selected {
-            if let Err(refusal) = selected.require_readable(id, &self.config.server) {
+            if let Err(refusal) = selected.require_access(id, &self.config.server) {
                 findings.problem(refusal);
             }
         }
@@ -71,6 +71,11 @@ impl PostgresSource {
         }
         for (id, selected) in &tables {
             self.advise_on_access(connection, (id, selected), is_given, findings).await?;
+            if selected.found.readable
+                && let Err(refusal) = selected.require_readable(id, &self.config.server)
+            {
+                findings.problem(refusal);
+            }
             let table = &selected.table;
             if let Some(limitation) = &selected.limitation {
                 let help = match &limitation.remedy {

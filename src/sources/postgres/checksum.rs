@@ -10,9 +10,9 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use tokio::time::Instant;
 
-use super::connection::{Connection, identifier};
+use super::connection::Connection;
 use super::pgoutput::Cell;
-use super::table::Table;
+use super::table::{Table, TableColumn};
 use crate::changelog::TableId;
 use crate::error::{Error, Result};
 
@@ -66,7 +66,7 @@ impl Sub for Checksum {
 
 /// SQL for [`Checksum::of_row`], as a `bigint`.
 pub fn row_hash(table: &Table) -> String {
-    let columns = Vec::from_iter(table.columns.iter().map(|column| identifier(&column.name))).join(", ");
+    let columns = Vec::from_iter(table.columns.iter().map(TableColumn::sql)).join(", ");
     format!("('x' || encode(substr(sha256(convert_to(ROW({columns})::text, 'UTF8')), 1, 8), 'hex'))::bit(64)::int8")
 }
 

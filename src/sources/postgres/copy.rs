@@ -16,10 +16,13 @@ use crate::sources::database::{Bound, CopyJob};
 /// With a `result`, it also computes the table's checksum.
 pub async fn copy(
     watcher: Watcher,
-    table: Arc<Table>,
+    mut table: Arc<Table>,
     mut job: CopyJob<PostgresLog>,
     result: Option<CopyResult>,
 ) -> Result<()> {
+    for column in Arc::make_mut(&mut table).columns.iter_mut() {
+        column.excluded |= job.excluded.contains(&column.name);
+    }
     let connection = Connection::open(watcher.server()).await?;
     wait_for_writers(&connection, &table, &job).await?;
     if table.key.is_empty() || result.is_some() {

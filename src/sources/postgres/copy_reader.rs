@@ -2,15 +2,15 @@
 
 use bytes::{Buf, Bytes, BytesMut};
 use futures::TryStreamExt;
-use tokio_postgres::types::{IsNull, Kind, ToSql, Type, to_sql_checked};
+use tokio_postgres::types::{self, IsNull, ToSql, Type, to_sql_checked};
 
 use super::checksum::Checksum;
-use super::connection::{Connection, identifier, output_text};
+use super::connection::{Connection, output_text};
 use super::log::PostgresLog;
 use super::table::Table;
 use super::{binary_values, text_values};
 use crate::changelog::{Datum, RowKind};
-use crate::error::{Error, Result};
+use crate::error::{Error, Kind, Result};
 use crate::sources::database::{Bound, CopyJob};
 use crate::sources::rows::Rows;
 
@@ -19,7 +19,7 @@ const TRAILER: &[u8] = b"\xff\xff";
 
 /// The table's columns, each in the form that the reader decodes.
 pub fn select_list(table: &Table) -> String {
-    let columns = table.columns.iter().map(|column| match (identifier(&column.name), column.mapping.copied_as_text) {
+    let columns = table.columns.iter().map(|column| match (column.sql(), column.mapping.copied_as_text) {
         (name, true) => output_text(&name),
         (name, false) => name,
     });
@@ -44,11 +44,12 @@ impl<'a> CopyReader<'a> {
 
     /// If this is cancelled, the job has exactly the rows that are counted here.
     pub async fn read(&mut self, query: &str, job: &mut CopyJob<PostgresLog>) -> Result<()> {
-        let connection = self.connection;
+        let (connection, may_hide) = (self.connection, job.masks.is_active());
+        let failure = |error| failure_without_values(connection, error, may_hide);
         let messages = connection.client.copy_out(&format!("COPY ({query}) TO STDOUT (FORMAT binary)")).await;
-        let mut messages = std::pin::pin!(messages.map_err(|error| connection.failure(error))?);
+        let mut messages = std::pin::pin!(messages.map_err(failure)?);
         // The server sends each row as one message, and the trailer as another.
-        while let Some(mut message) = messages.try_next().await.map_err(|error| connection.failure(error))? {
+        while let Some(mut message) = messages.try_next().await.map_err(failure)? {
             if message.starts_with(SIGNATURE) {
                 message.advance(SIGNATURE.len());
             }
@@ -74,12 +75,25 @@ impl<'a> CopyReader<'a> {
         for &index in &self.table.key {
             let (column, value) = (&self.table.columns[index], values[index].ok_or_else(malformed)?);
             let type_oid = if column.mapping.copied_as_text { Type::TEXT.oid() } else { column.type_oid };
-            let kind = Type::new(String::new(), type_oid, Kind::Simple, String::new());
+            let kind = Type::new(String::new(), type_oid, types::Kind::Simple, String::new());
             let rows = self.connection.client.query_typed("SELECT format('%s', $1)", &[(&Binary(value), kind)]).await;
-            let rows = rows.map_err(|error| self.connection.failure(error))?;
+            let rows = rows.map_err(|error| failure_without_values(self.connection, error, true))?;
             key.push(rows.first().ok_or_else(malformed)?.get(0));
         }
         Ok(Some(key))
+    }
+}
+
+/// The server's message for a fault in the data can quote a value. With `may_hide`, only its code is passed on.
+fn failure_without_values(connection: &Connection, error: tokio_postgres::Error, may_hide: bool) -> Error {
+    // Errors of this class are about names and rights.
+    let code = error.code().map(|state| state.code().to_owned()).filter(|code| may_hide && !code.starts_with("42"));
+    match (connection.failure(error), code) {
+        (error, Some(code)) if error.kind() == Kind::Data => {
+            Error::data(format!("Postgres reports the error {code}, whose message may quote a hidden value"))
+                .help("check the server's log")
+        }
+        (error, _) => error,
     }
 }
 

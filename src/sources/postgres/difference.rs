@@ -53,8 +53,10 @@ pub fn derive(
             past.labels.push(fact.clone());
         }
         match known.column(column.number) {
+            Some(old) if old.excluded && !column.excluded => return Err("a column is no longer excluded"),
             Some(old) if keeps_values(old, column, rewritten) => {}
             Some(_) => return Err("a column has changed in a way that may have changed its values"),
+            None if column.excluded => past.added.push((column.number, None)),
             None => {
                 // A rewrite stores a default in the rows, and the catalog forgets it.
                 let shown = found.old_rows_show(column.number).filter(|_| !rewritten && column.generation.is_none());

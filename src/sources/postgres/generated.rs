@@ -79,16 +79,18 @@ impl Waiting {
 }
 
 fn generated(table: &Table) -> impl Iterator<Item = (usize, &TableColumn, &Generation)> {
-    table.columns.iter().enumerate().filter_map(|(index, column)| Some((index, column, column.generation.as_ref()?)))
+    table.columns.iter().enumerate().filter_map(|(index, column)| Some((index, column, column.needed_generation()?)))
 }
 
 fn inputs<'a>(table: &'a Table, generation: &'a Generation) -> impl Iterator<Item = (usize, &'a TableColumn)> {
     table.columns.iter().enumerate().filter(|(_, column)| generation.inputs.contains(&column.number))
 }
 
-/// Whether the expression may not be what computed the stored values. A partition can have one of its own.
+/// Whether the expression cannot be computed, or may not be what computed the stored values. A partition can have one
+/// of its own.
 fn reads_stored(table: &Table, generation: &Generation) -> bool {
-    (generation.replaceable || table.partitioned) && !table.polled && !table.key.is_empty()
+    let may_differ = generation.replaceable || table.partitioned || table.excludes_input_of(generation);
+    may_differ && !table.polled && !table.key.is_empty()
 }
 
 impl PostgresLog {
@@ -115,7 +117,9 @@ impl PostgresLog {
             let Some(table) = tables.shape(&id).cloned() else { continue };
             match self.complete(&id, &table, &mut changes, tables.old_images).await {
                 Err(error) if error.kind() == Kind::Data => {
-                    let reason = format!("its generated columns cannot be computed ({error})");
+                    // The server's message can quote an input.
+                    let cause = if tables.masks().is_active() { String::new() } else { format!(" ({error})") };
+                    let reason = format!("its generated columns cannot be computed{cause}");
                     self.reviewer.copy_again(tables, &id, &reason).await?;
                 }
                 outcome => outcome?,
@@ -146,8 +150,13 @@ impl PostgresLog {
             let reads_stored = reads_stored(table, generation) && !table.key.contains(&index);
             let mut rows = Vec::new();
             let identifies = table.key.is_empty() || table.key.contains(&index);
+            let is_computable = !table.excludes_input_of(generation);
             for (nth, waiting) in changes.iter_mut().enumerate() {
-                rows.extend(waiting.old.as_mut().filter(|_| identifies || (old_images && waiting.old_is_whole)));
+                match waiting.old.as_mut().filter(|_| identifies || (old_images && waiting.old_is_whole)) {
+                    Some(old) if is_computable => rows.push(old),
+                    Some(old) => old[index] = Kept::Unchanged,
+                    None => {}
+                }
                 let Some(new) = &mut waiting.new else { continue };
                 match inputs(table, generation).filter(|(input, _)| new[*input] == Kept::Unchanged).count() {
                     0 => rows.push(new),
@@ -178,6 +187,7 @@ impl PostgresLog {
 }
 
 /// With `stored_in`, a row gets the value that this table has under its key, provided that the inputs are the same.
+/// If an input is excluded, it gets the stored value in any case, and NULL if the row is gone by now.
 async fn compute(
     Reviewer { connection, watch, .. }: &Reviewer,
     table: &Table,
@@ -192,9 +202,10 @@ async fn compute(
     // The first array only gives the number of rows, for an expression without inputs.
     let mut arrays: Vec<Vec<Option<&str>>> = vec![vec![None; rows.len()]];
     let mut named = vec!["\" n\"".to_owned()];
-    let mut conditions = Vec::new();
+    let (mut conditions, is_computable) = (Vec::new(), !table.excludes_input_of(generation));
     for (place, column) in table.columns.iter().enumerate() {
-        let (is_input, is_key) = (generation.inputs.contains(&column.number), table.key.contains(&place));
+        let (is_input, is_key) =
+            (is_computable && generation.inputs.contains(&column.number), table.key.contains(&place));
         if !(is_input || (is_key && stored_in.is_some())) {
             continue;
         }
@@ -210,7 +221,7 @@ async fn compute(
             false => format!("{} IS NOT DISTINCT FROM {}", text_in("t"), text_in("r")),
         });
     }
-    let mut value = cast(&generation.expression, column);
+    let mut value = if is_computable { cast(&generation.expression, column) } else { "NULL::text".to_owned() };
     if let Some(id) = stored_in {
         // The array tells a stored NULL from a row that is not there.
         let (stored, relation) = (output_text(&format!("t.{}", identifier(&column.name))), table.relation(id));

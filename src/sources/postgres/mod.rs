@@ -80,7 +80,9 @@ impl PostgresSource {
         let given = start::given_publication(&self.config, None, connection)
             .await?
             .map(|name| Publication { name, ours: false });
-        selection::read(connection, &self.config.server, &given.unwrap_or(own), &BTreeSet::new()).await
+        let server = &self.config.server;
+        let excluded = |id: &_, found: &_| selection::excluded_by_globs(server, id, found);
+        selection::read(connection, server, &given.unwrap_or(own), &BTreeSet::new(), &excluded).await
     }
 }
 
@@ -122,7 +124,8 @@ impl Source for PostgresSource {
             }
         };
         let connection = Connection::open(&self.config.server).await?;
-        Ok(Some(self.first_selection(&connection).await?.selected.into_iter().map(survey).collect()))
+        let Selection { selected, filtered, .. } = self.first_selection(&connection).await?;
+        Ok(Some(selected.into_iter().chain(filtered).map(survey).collect()))
     }
 
     async fn selects_a_table(&self) -> Result<bool> {
@@ -166,7 +169,8 @@ impl Source for PostgresSource {
         start::system(&self.config, Some(&memo), &connection).await?;
         let followed = start::followed(state)?;
         let names = followed.keys().cloned().collect();
-        let selected = selection::read(&connection, &server, &memo.publication, &names).await?.selected;
+        let excluded = |id: &_, found: &_| selection::excluded_by_globs(&server, id, found);
+        let selected = selection::read(&connection, &server, &memo.publication, &names, &excluded).await?.selected;
         let listed = |(id, Selected { found, .. }): (&TableId, &Selected)| {
             (id.clone(), Listed { columns: Some(found.column_names()), estimated_rows: found.size.rows })
         };

@@ -25,8 +25,10 @@ const SETTINGS: &str = "
            to_regclass('pg_catalog.pg_publication_namespace') IS NOT NULL
     FROM pg_publication p WHERE pubname = ANY ($1) ORDER BY pubname";
 const ENTRIES: &str = "
-    SELECT r.prrelid, p.pubname::text, r.oid, coalesce(to_jsonb(r) ->> 'prqual', to_jsonb(r) ->> 'prattrs') IS NOT NULL,
-           n.nspname::text, c.relname::text, CASE WHEN c.relispartition THEN pg_partition_root(c.oid)::oid END
+    SELECT r.prrelid, p.pubname::text, r.oid, to_jsonb(r) ->> 'prqual' IS NOT NULL,
+           n.nspname::text, c.relname::text, CASE WHEN c.relispartition THEN pg_partition_root(c.oid)::oid END,
+           CASE WHEN to_jsonb(r) ->> 'prattrs' IS NOT NULL THEN ARRAY(
+               SELECT number[1]::int2 FROM regexp_matches(to_jsonb(r) ->> 'prattrs', '[0-9]+', 'g') number) END
     FROM pg_publication_rel r JOIN pg_publication p ON p.oid = r.prpubid
     JOIN pg_class c ON c.oid = r.prrelid JOIN pg_namespace n ON n.oid = c.relnamespace
     WHERE p.pubname = ANY ($1)";
@@ -74,10 +76,17 @@ pub struct Contents {
 pub struct Entry {
     pub oid: u32,
     pub table: TableId,
-    /// Whether it has a row filter or a list of columns.
-    pub is_filtered: bool,
+    pub has_row_filter: bool,
+    /// The numbers of the columns that it publishes, if it has a list of them.
+    pub columns: Option<Vec<i16>>,
     /// The oid of the partitioned table, if this is a partition.
     pub root: Option<u32>,
+}
+
+impl Entry {
+    pub fn is_filtered(&self) -> bool {
+        self.has_row_filter || self.columns.is_some()
+    }
 }
 
 impl Publication {
@@ -123,7 +132,8 @@ impl Publication {
         for row in connection.all(ENTRIES, &[&names]).await? {
             let published = if row.get::<_, &str>(1) == self.name { Published::AllChanges } else { Published::Inserts };
             let table = TableId::new(row.get::<_, &str>(4), row.get::<_, &str>(5));
-            let entry = Entry { oid: row.get(2), table, is_filtered: row.get(3), root: row.get(6) };
+            let entry =
+                Entry { oid: row.get(2), table, has_row_filter: row.get(3), root: row.get(6), columns: row.get(7) };
             contents.entries.insert((row.get(0), published), entry);
         }
         if !self.ours && first.get(8) {

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use tokio::sync::OnceCell;
 
+use super::catalog::CatalogTable;
 use super::connection::Connection;
 use super::difference::derive;
 use super::guard;
@@ -15,11 +16,11 @@ use super::publication::Publication;
 use super::selection::{self, Selected, Selection};
 use super::slot::Slot;
 use super::snapshot::Snapshot;
-use super::table::Table;
+use super::table::{Table, TableColumn};
 use super::watch::{Watch, Watcher};
-use crate::changelog::{Change, TableId};
+use crate::changelog::{Change, Datum, Origin, TableId};
 use crate::error::{Error, Result};
-use crate::sources::database::{Server, Tables};
+use crate::sources::database::{Server, Shape, Tables};
 
 pub struct Reviewer {
     pub server: Arc<Server>,
@@ -103,7 +104,21 @@ impl Reviewer {
     }
 
     /// With a `gap`, every table is copied again for that reason.
-    pub async fn review(&mut self, tables: &mut Tables<PostgresLog>, gap: Option<&str>) -> Result<()> {
+    pub async fn review(&mut self, tables: &mut Tables<PostgresLog>, mut gap: Option<&str>) -> Result<()> {
+        // What is excluded of a new table or column is a forecast until the pipeline has seen it.
+        loop {
+            self.review_once(tables, gap.take()).await?;
+            let was_right = |id: &TableId| {
+                tables.get(id).is_none_or(|it| it.excluded == it.shape.excluded_names())
+                    || tables.void_copies().contains(id)
+            };
+            if self.names.values().all(|id| was_right(id)) {
+                return Ok(());
+            }
+        }
+    }
+
+    async fn review_once(&mut self, tables: &mut Tables<PostgresLog>, gap: Option<&str>) -> Result<()> {
         let selection = self.select(tables).await?;
         self.report(tables, &selection, gap.is_some());
         let Selection { selected, excluded, read_at, .. } = selection;
@@ -113,6 +128,9 @@ impl Reviewer {
         self.index(&selected);
         self.read_at = read_at;
         let may_poll = self.may_poll(tables);
+        // A backup copy of a table inherits its hidden columns, so their new names must be known first.
+        let mut selected = Vec::from_iter(selected);
+        selected.sort_by_cached_key(|(id, it)| !tables.masks().has_masked(id, it.table.identity().as_ref()));
         for (id, selected) in selected {
             if selected.awaits_entry {
                 // It has changed while it was being published. The next review publishes and copies it.
@@ -170,6 +188,10 @@ impl Reviewer {
             None => limitation.describe(id),
         }));
         notices.extend(without_columns.iter().map(|id| format!("{id} is left out until it has a column")));
+        let followed = selected.iter().filter(|(id, _)| tables.shape(id).is_some());
+        notices.extend(followed.filter_map(|(id, it)| it.require_readable(id, &self.server).err()).map(|refusal| {
+            format!("{refusal}, so the table's next copy will fail; {}", refusal.remedy().unwrap_or_default())
+        }));
         let name = &self.publication.name;
         let asked_for = unpublished.iter().filter(|_| self.server.selection.has_patterns());
         notices
@@ -198,6 +220,12 @@ impl Reviewer {
             Ok(derived) => derived,
             Err(reason) => return Ok(Some(reason)),
         };
+        // A checkpoint would keep such a default as it is.
+        let is_hidden = |column: &TableColumn| tables.masks().hides(Some(id), &column.name);
+        let has_default = |origin: &Origin| matches!(origin, Origin::Value(value) if *value != Datum::Null);
+        if table.columns.iter().zip(&origins).any(|(column, origin)| has_default(origin) && is_hidden(column)) {
+            return Ok(Some("a hidden column was added with a default"));
+        }
         if tables.is_copying(id) && (table.columns_ever != known.columns_ever || !tables.keeps_columns(id, &table)) {
             return Ok(Some("its columns changed during its copy"));
         }
@@ -269,7 +297,8 @@ impl Reviewer {
     async fn select(&self, tables: &Tables<PostgresLog>) -> Result<Selection> {
         let Self { connection, watch, server, publication, .. } = self;
         let followed = BTreeSet::from_iter(tables.ids());
-        let read = || selection::read(connection, server, publication, &followed);
+        let excluded = |id: &TableId, found: &CatalogTable| excluded_columns(tables, id, found);
+        let read = || selection::read(connection, server, publication, &followed, &excluded);
         let mut selection = watch.retry(connection, read).await?;
         self.require_same_publication(&selection.publication.version)?;
         if publication.ours {
@@ -297,4 +326,17 @@ impl Reviewer {
                 .help("run inlet again, which copies the tables again")),
         }
     }
+}
+
+/// The columns that the pipeline has seen under their present names are decided. For the others, this is a forecast.
+fn excluded_columns(tables: &Tables<PostgresLog>, id: &TableId, found: &CatalogTable) -> BTreeSet<String> {
+    if !tables.masks().is_active() {
+        return BTreeSet::new();
+    }
+    let (known, forecast) = (tables.get(id).filter(|known| known.shape.oid == found.oid), std::cell::OnceCell::new());
+    let is_excluded = |&(number, name): &(i16, &str)| match known {
+        Some(known) if known.shape.column(number).is_some_and(|it| it.name == name) => known.excluded.contains(name),
+        _ => forecast.get_or_init(|| tables.excluded_of(id, &found.table())).contains(name),
+    };
+    found.excludable_columns().filter(is_excluded).map(|(_, name)| name.to_owned()).collect()
 }

@@ -36,7 +36,7 @@ pub struct Fit {
 
 enum Place {
     At(usize),
-    /// The row is older than the column, or the column is generated.
+    /// The row is older than the column, or the column is generated or excluded.
     Missing(Option<String>),
 }
 
@@ -79,9 +79,14 @@ impl Route {
         let (described, nothing) = (&self.relation.columns, Past::default());
         let past = table.past.as_ref().filter(|past| transaction.commit < past.until).unwrap_or(&nothing);
         self.numbers = self.numbers.take().or_else(|| only_match(described, &slots(table, past)));
+        let numbers = self.numbers.as_ref()?;
         let (mut places, mut labels) = (Vec::new(), Vec::new());
         for (index, column) in table.columns.iter().enumerate() {
-            let found = self.numbers.as_ref()?.iter().position(|number| *number == Some(column.number));
+            if column.excluded {
+                places.push(Place::Missing(None));
+                continue;
+            }
+            let found = numbers.iter().position(|number| *number == Some(column.number));
             labels.extend(found.zip(Labels::of(column, past)));
             // Partitions log by their own identities, which the description does not have.
             let identifies =
@@ -112,9 +117,9 @@ impl Route {
             let is_same = |it: &RelationColumn| {
                 (&it.name, it.type_oid, it.modifier) == (&column.name, column.type_oid, column.modifier)
             };
-            match column.generation {
-                Some(_) => Some(Place::Missing(None)),
-                None => described.iter().position(is_same).map(Place::At),
+            match column.generation.is_some() || column.excluded {
+                true => Some(Place::Missing(None)),
+                false => described.iter().position(is_same).map(Place::At),
             }
         };
         let fit = Arc::new(Fit {
@@ -156,12 +161,17 @@ struct Slot {
 }
 
 fn slots(table: &Table, past: &Past) -> Vec<Slot> {
-    let present = table.columns.iter().filter(|column| column.generation.is_none()).map(|column| Slot {
-        number: column.number,
-        life: if past.added.iter().any(|(number, _)| *number == column.number) { Life::Added } else { Life::Lasting },
-        type_oid: Some(column.type_oid),
-        scale: matches!(column.mapping.lake, DataType::Decimal { .. }).then_some(column.modifier as i16),
-    });
+    let present =
+        table.columns.iter().filter(|column| column.generation.is_none() && !column.unlisted).map(|column| Slot {
+            number: column.number,
+            life: if past.added.iter().any(|(number, _)| *number == column.number) {
+                Life::Added
+            } else {
+                Life::Lasting
+            },
+            type_oid: Some(column.type_oid),
+            scale: matches!(column.mapping.lake, DataType::Decimal { .. }).then_some(column.modifier as i16),
+        });
     let dropped =
         past.dropped.iter().map(|&(number, type_oid)| Slot { number, life: Life::Dropped, type_oid, scale: None });
     let mut slots = Vec::from_iter(present.chain(dropped));

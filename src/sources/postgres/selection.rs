@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::catalog::{self, Catalog, CatalogTable, Limitation};
 use super::connection::{Connection, identifier, qualified};
-use super::publication::{Contents, Publication, Published};
+use super::publication::{Contents, Entry, Publication, Published};
 use super::snapshot::Snapshot;
-use super::table::Table;
+use super::table::{Table, TableColumn};
 use super::watch::Watch;
 use crate::changelog::TableId;
 use crate::error::{Error, Result};
@@ -32,8 +32,19 @@ pub struct Selection {
     pub without_columns: BTreeSet<TableId>,
     /// Tables that a given publication has only in part, which leaves open what the lake is meant to hold.
     pub refusals: Vec<Error>,
+    /// Those of them that are filtered. The user's rules for their columns still match something.
+    pub filtered: BTreeMap<TableId, Selected>,
     pub publication: Contents,
     pub read_at: Snapshot,
+}
+
+/// Names the columns of a table that the server must not be asked for.
+pub type Excluded<'a> = &'a (dyn Fn(&TableId, &CatalogTable) -> BTreeSet<String> + Sync);
+
+/// What the user's globs exclude. Only a checkpoint knows of columns that have been renamed since.
+pub fn excluded_by_globs(server: &Server, id: &TableId, found: &CatalogTable) -> BTreeSet<String> {
+    let names = found.excludable_columns().map(|(_, name)| name);
+    names.filter(|name| server.selection.columns.excludes(id, name)).map(String::from).collect()
 }
 
 /// A table that is `followed` stays selected whatever a given publication has of it.
@@ -42,6 +53,7 @@ pub async fn read(
     server: &Server,
     publication: &Publication,
     followed: &BTreeSet<TableId>,
+    excluded: Excluded<'_>,
 ) -> Result<Selection> {
     let Catalog { tables, publication: contents, read_at } = catalog::read(connection, server, publication).await?;
     let mut selection = Selection {
@@ -50,13 +62,17 @@ pub async fn read(
         unpublished: BTreeSet::new(),
         without_columns: BTreeSet::new(),
         refusals: Vec::new(),
+        filtered: BTreeMap::new(),
         publication: contents,
         read_at,
     };
-    for (id, found) in tables {
+    for (id, mut found) in tables {
         if !server.selection.includes(&id) {
             selection.excluded.insert(id);
-        } else if !found.has_columns() {
+            continue;
+        }
+        found.exclude(&excluded(&id, &found));
+        if !found.has_columns() {
             selection.without_columns.insert(id);
         } else if publication.ours {
             selection.selected.insert(id, in_own_publication(found, &selection.publication));
@@ -73,19 +89,49 @@ pub async fn read(
 
 impl Selected {
     fn new(found: CatalogTable, limitation: Option<Limitation>) -> Self {
-        let table = Table { polled: limitation.is_some(), ..found.table() };
+        let mut table = Table { polled: limitation.is_some(), ..found.table() };
+        // A polled table's logged rows need their generated values computed, for the checksum.
+        let mut generations = table.columns.iter().filter_map(TableColumn::needed_generation);
+        table.ignores_log = table.polled && generations.any(|generation| table.excludes_input_of(generation));
         Self { found, table, limitation, awaits_entry: false }
     }
 
-    pub fn require_readable(&self, id: &TableId, server: &Server) -> Result<()> {
+    /// Fails if the user may read nothing of the table.
+    pub fn require_access(&self, id: &TableId, server: &Server) -> Result<()> {
         if self.found.readable {
             return Ok(());
         }
         let (schema, user) = (identifier(&id.database), identifier(&server.username));
         Err(Error::setup(format!("permission denied: {user} may not read {id}")).help(format!(
-            "run `GRANT USAGE ON SCHEMA {schema} TO {user}; GRANT SELECT ON {} TO {user}`, or leave the table out with --exclude",
-            qualified(id)
+            "run `GRANT USAGE ON SCHEMA {schema} TO {user}; {}`, or leave the table out with --exclude",
+            self.grant(id, server)
         )))
+    }
+
+    /// Fails unless the user may read every column that is not excluded.
+    pub fn require_readable(&self, id: &TableId, server: &Server) -> Result<()> {
+        self.require_access(id, server)?;
+        let unreadable = self.found.unreadable_columns();
+        if unreadable.is_empty() {
+            return Ok(());
+        }
+        let user = identifier(&server.username);
+        let names = Vec::from_iter(unreadable.iter().map(|name| format!("{id}.{name}")));
+        Err(Error::setup(format!("permission denied: {user} may not read {}", names.join(", "))).help(format!(
+            "run `{}`, or add `--exclude-columns '{}'`",
+            self.grant(id, server),
+            names.join(",")
+        )))
+    }
+
+    /// The statement that lets the user read the table, but for its excluded columns.
+    fn grant(&self, id: &TableId, server: &Server) -> String {
+        let unreadable = self.found.unreadable_columns();
+        let columns = match unreadable.is_empty() || unreadable.len() == self.table.columns.len() {
+            true => String::new(),
+            false => format!(" ({})", Vec::from_iter(unreadable.into_iter().map(identifier)).join(", ")),
+        };
+        format!("GRANT SELECT{columns} ON {} TO {}", qualified(id), identifier(&server.username))
     }
 
     /// The oids that inlet's own publications should have for this table. Updates and deletes are published only for
@@ -113,7 +159,8 @@ fn in_own_publication(found: CatalogTable, contents: &Contents) -> Selected {
     let limitation = found.limitation().or_else(|| found.unowned_partition());
     let mut selected = Selected::new(found, limitation);
     if !selected.table.polled {
-        let listing = |key: &(u32, Published)| contents.entries.get(key).filter(|it| !it.is_filtered).map(|it| it.oid);
+        let listing =
+            |key: &(u32, Published)| contents.entries.get(key).filter(|it| !it.is_filtered()).map(|it| it.oid);
         let listings = BTreeMap::from_iter(selected.wanted_entries().iter().map(|key| (key.0, listing(key))));
         let table = &mut selected.table;
         selected.awaits_entry = listings.values().any(Option::is_none);
@@ -126,29 +173,38 @@ fn in_own_publication(found: CatalogTable, contents: &Contents) -> Selected {
 }
 
 impl Selection {
-    fn add_from_given(&mut self, publication: &Publication, id: TableId, found: CatalogTable, is_followed: bool) {
+    fn add_from_given(&mut self, publication: &Publication, id: TableId, mut found: CatalogTable, is_followed: bool) {
         let (contents, name, table) = (&self.publication, identifier(&publication.name), qualified(&id));
         let entry = contents.entries.get(&(found.oid, Published::AllChanges));
         let schema_entry = contents.schema_entries.get(&found.oid);
         let is_published =
             entry.is_some() || (found.is_publishable() && (contents.has_all_tables || schema_entry.is_some()));
-        let is_filtered = entry.is_some_and(|entry| entry.is_filtered);
+        let listed = entry.and_then(|entry| entry.columns.as_deref());
+        let has_needed_columns = listed.is_none_or(|listed| found.take_column_list(listed));
+        let is_filtered = !has_needed_columns || entry.is_some_and(|entry| entry.has_row_filter);
+        let alter = |change: &str| format!("ALTER PUBLICATION {name} {change}");
+        let unfilter = || {
+            let list = found.needed_column_list().map(|list| format!(" ({list})")).unwrap_or_default();
+            alter(&format!("DROP TABLE ONLY {table}; ")) + &alter(&format!("ADD TABLE ONLY {table}{list}"))
+        };
         if !is_followed && !is_published {
             self.unpublished.insert(id);
             return;
         } else if !is_followed && is_filtered {
             let refusal = Error::setup(format!("the publication {name} filters the rows or columns of {id}"));
-            self.refusals.push(refusal.help("publish the whole table, or leave it out with --exclude"));
+            self.refusals.push(refusal.help(format!(
+                "run `{}`, which publishes the whole table but for what --exclude-columns names, or leave it out with --exclude",
+                unfilter()
+            )));
+            self.filtered.insert(id, Selected::new(found, None));
             return;
         }
-        let alter = |change: &str| format!("ALTER PUBLICATION {name} {change}");
         let narrowing = if !found.is_publishable() {
             None
         } else if !is_published {
             Some(("has left the publication", alter(&format!("ADD TABLE {table}"))))
         } else if is_filtered {
-            let remedy = alter(&format!("DROP TABLE ONLY {table}; ")) + &alter(&format!("ADD TABLE ONLY {table}"));
-            Some(("is published with only some of its rows or columns", remedy))
+            Some(("is published with only some of its rows or columns", unfilter()))
         } else if !contents.has_all_changes {
             Some(("is published with only some kinds of change", publication.statement_for_all_changes()))
         } else if found.partitioned && !contents.sends_partitions_as_root {
@@ -162,7 +218,7 @@ impl Selection {
         let limitation = narrowing.map(|(cause, remedy)| Limitation { cause, remedy: Some(remedy) });
         let limitation = limitation.or_else(|| found.limitation());
         let mut selected = Selected::new(found, limitation);
-        selected.table.ignores_log = ignores_log;
+        selected.table.ignores_log |= ignores_log;
         selected.table.listing = entry.map(|entry| entry.oid);
         selected.table.schema_listing = schema_entry.filter(|_| entry.is_none()).cloned();
         self.selected.insert(id, selected);
@@ -201,13 +257,13 @@ impl Selection {
         // Removals come before whatever may fail, because the source cannot update a table whose updates are published
         // and that has lost its identity.
         for (&(oid, published), entry) in &self.publication.entries {
-            if entry.is_filtered || wanted.get(&oid).is_none_or(|wanted| wanted.0 != published) {
+            if entry.is_filtered() || wanted.get(&oid).is_none_or(|wanted| wanted.0 != published) {
                 publication.remove(connection, watch, oid, published).await?;
                 has_changed = true;
             }
         }
         for (oid, (published, id, selected)) in wanted {
-            if self.publication.entries.get(&(oid, published)).is_none_or(|entry| entry.is_filtered) {
+            if self.publication.entries.get(&(oid, published)).is_none_or(Entry::is_filtered) {
                 selected.require_readable(id, server)?;
                 let added = publication.add(connection, watch, oid, published).await;
                 added.map_err(|error| error.within(format!("cannot publish {id}")))?;

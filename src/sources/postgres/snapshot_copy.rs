@@ -67,7 +67,8 @@ pub async fn copy(
         }
     };
 
-    let names = Vec::from_iter(table.columns.iter().map(|column| identifier(&column.name))).join(", ");
+    let needed = table.columns.iter().filter(|column| !column.excluded);
+    let names = Vec::from_iter(needed.map(|column| identifier(&column.name))).join(", ");
     let columns = select_list(table) + &result.as_ref().map(|_| format!(", {}", row_hash(table))).unwrap_or_default();
     let (began, mut reader) = (Instant::now(), CopyReader::new(connection, table));
     let obstacle = loop {

@@ -1,5 +1,7 @@
 //! What checkpoints remember of a table.
 
+use std::collections::BTreeSet;
+
 use serde::{Deserialize, Serialize};
 
 use super::connection::{identifier, qualified};
@@ -74,6 +76,24 @@ pub struct TableColumn {
     /// Its type and collation in SQL, if the table has generated columns.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub cast: Option<String>,
+    /// Whether the server must not be asked for it. The rows hold NULL in its place.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub excluded: bool,
+    /// Whether the column list of a given publication leaves it out of the log.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub unlisted: bool,
+}
+
+impl TableColumn {
+    /// What a query selects for it.
+    pub fn sql(&self) -> String {
+        if self.excluded { "NULL::text".to_owned() } else { identifier(&self.name) }
+    }
+
+    /// How its values are computed, if they are generated and the pipeline needs them.
+    pub fn needed_generation(&self) -> Option<&Generation> {
+        self.generation.as_ref().filter(|_| !self.excluded)
+    }
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -117,8 +137,17 @@ impl Table {
 
     /// For a polled table: whether updates and deletes are taken from the log all the same.
     pub fn follows_whole_rows(&self) -> bool {
-        let mut generations = self.columns.iter().filter_map(|column| column.generation.as_ref());
+        let mut generations = self.columns.iter().filter_map(TableColumn::needed_generation);
         self.has_children && self.logs_whole_rows && !generations.any(|generation| generation.replaceable)
+    }
+
+    pub fn excluded_names(&self) -> BTreeSet<String> {
+        self.columns.iter().filter(|column| column.excluded).map(|column| column.name.clone()).collect()
+    }
+
+    /// Whether an expression reads an excluded column, so that only the server's stored value can be had.
+    pub fn excludes_input_of(&self, generation: &Generation) -> bool {
+        generation.inputs.iter().any(|&number| self.column(number).is_some_and(|input| input.excluded))
     }
 
     pub fn key_list(&self) -> String {
