@@ -86,7 +86,7 @@ impl Rules {
             naming: source.naming(),
             has_catalog: knows_columns,
             can_copy_again: source.can_copy_again(),
-            has_hash_key: hash_key.is_some(),
+            hash_key: hash_key.clone().map(Secret),
             accepts_edits: on_edit != OnEdit::Stop,
             allows_unmatched: pipeline.optional("allow-unmatched-rules", parse_flag)?.unwrap_or(false),
         };

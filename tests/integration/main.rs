@@ -29,6 +29,7 @@ mod flink_reads;
 mod flink_types;
 mod formats;
 mod group;
+mod hidden_fields;
 mod histories;
 mod history;
 mod install;

@@ -7,6 +7,7 @@ use std::sync::{LazyLock, Mutex, PoisonError};
 use bson::{Document, doc};
 use serde_json::json;
 
+use crate::hidden_fields::{SECRET, recorded};
 use crate::support::{Lake, MongoCluster, MongoDatabase, Reader, assert_rows, block_on, wait_until};
 
 fn shared_cluster() -> &'static MongoCluster {
@@ -227,4 +228,23 @@ fn a_transaction_that_one_shard_is_slow_to_commit_is_waited_for() {
     assert_eq!(sums, "0,0");
     lake.wait_for(&query, "0,1");
     running.stop();
+}
+
+#[test]
+fn no_shard_sends_an_excluded_field() {
+    let (database, lake) = (monitored_database_in(shared_cluster()), Lake::new());
+    let (recorder, url) = recorded(&database);
+    let document = |id: i32, region: &str| doc! {"_id": id, "region": region, "n": id, "password": SECRET};
+    shard_by_region(&database, "t");
+    database.insert("t", [document(1, "a"), document(1, "z")]);
+    database.insert("unsharded", [document(1, "a")]);
+    lake.sync(&url, &["--exclude-columns=password"]);
+    database.insert("t", [document(2, "z")]);
+    database.insert("unsharded", [document(2, "z")]);
+    database.update("t", doc! {"region": "a"}, doc! {"$set": {"n": 7}});
+    lake.sync(&url, &["--exclude-columns=password"]);
+    assert_eq!(lake.sql(&rows_of(&database)), "1,a,7 1,z,1 2,z,2");
+    assert_eq!(lake.sql(&format!("SELECT * FROM {} ORDER BY 1", database.table("unsharded"))), "1,a,1 2,z,2");
+    lake.verify(&url, &[]).succeeded();
+    assert!(recorder.has_seen("region") && !recorder.has_seen(SECRET));
 }

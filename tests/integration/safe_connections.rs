@@ -1,56 +1,17 @@
 //! No password travels in the clear, no certificate of another host is accepted, and nothing is served to strangers,
 //! unless the user asks for that by name.
 
-use std::io::{BufRead, BufReader, Read, Write};
+use std::io::{BufRead, BufReader, Write};
 use std::net::{TcpListener, TcpStream};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex};
 
 use serde_json::json;
 
-use crate::support::{Database, Kafka, Lake, MongoDatabase, PASSWORD, Pulsar, Server, catalog_url};
+use crate::support::{Database, Kafka, Lake, MongoDatabase, PASSWORD, Pulsar, Recorder, Server, catalog_url};
 
 /// It leads to 127.0.0.1. inlet does not know this spelling as loopback, and so treats it as another machine.
 const SEEMINGLY_REMOTE: &str = "127.1";
-
-/// Passes connections on to a server, and records what its clients send.
-struct Recorder {
-    port: u16,
-    sent: Arc<Mutex<Vec<u8>>>,
-}
-
-impl Recorder {
-    fn before(target: u16) -> Self {
-        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let recorder = Self { port: listener.local_addr().unwrap().port(), sent: Arc::default() };
-        let sent = recorder.sent.clone();
-        std::thread::spawn(move || {
-            for client in listener.incoming().flatten() {
-                let server = TcpStream::connect(("127.0.0.1", target)).unwrap();
-                Self::pass_on(server.try_clone().unwrap(), client.try_clone().unwrap(), Arc::default());
-                Self::pass_on(client, server, sent.clone());
-            }
-        });
-        recorder
-    }
-
-    fn pass_on(mut from: TcpStream, mut to: TcpStream, record: Arc<Mutex<Vec<u8>>>) {
-        std::thread::spawn(move || {
-            let mut buffer = [0; 1 << 14];
-            while let Ok(length @ 1..) = from.read(&mut buffer) {
-                record.lock().unwrap().extend(&buffer[..length]);
-                if to.write_all(&buffer[..length]).is_err() {
-                    break;
-                }
-            }
-            drop(to.shutdown(std::net::Shutdown::Both));
-        });
-    }
-
-    fn has_seen(&self, secret: &str) -> bool {
-        memchr::memmem::find(&self.sent.lock().unwrap(), secret.as_bytes()).is_some()
-    }
-}
 
 #[test]
 fn a_kafka_password_goes_over_tls_unless_plain_text_is_named() {

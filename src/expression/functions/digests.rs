@@ -13,6 +13,7 @@ use crate::changelog::{DataType, Datum};
 use crate::error::{Error, Result};
 use crate::expression::call::Call;
 use crate::expression::term::{Term, Values};
+use crate::settings::Secret;
 
 pub const FUNCTIONS: &[Function] = &[
     function("HASH", 1..=1, keyed),
@@ -30,14 +31,25 @@ fn hex(bytes: &[u8]) -> String {
     bytes.iter().flat_map(|byte| [digit(byte >> 4), digit(byte & 15)]).collect()
 }
 
+/// What the function `HASH` computes: HMAC-SHA256, in hexadecimal digits.
+pub struct KeyedHash(Hmac<Sha256>);
+
+impl KeyedHash {
+    pub fn new(key: &Secret) -> Result<Self> {
+        Hmac::new_from_slice(key.0.as_bytes()).map(Self).map_err(Error::internal)
+    }
+
+    pub fn of(&self, bytes: &[u8]) -> String {
+        hex(&self.0.clone().chain_update(bytes).finalize().into_bytes())
+    }
+}
+
 fn keyed(call: &mut Call) -> Result<Term> {
     let missing = || Error::usage("HASH needs a key").help("set `hash-key` in the pipeline block, or INLET_HASH_KEY");
     let key = call.context.hash_key.as_ref().filter(|key| !key.0.is_empty()).ok_or_else(missing)?;
-    let mac = Hmac::<Sha256>::new_from_slice(key.0.as_bytes()).map_err(Error::internal)?;
+    let hash = KeyedHash::new(key)?;
     call.needs.hash_key = true;
-    Ok(Term::by_row(vec![call.text_or_bytes(0)?], DataType::String, move |row| {
-        Ok(Datum::text(hex(&mac.clone().chain_update(row.bytes(0)).finalize().into_bytes())))
-    }))
+    Ok(Term::by_row(vec![call.text_or_bytes(0)?], DataType::String, move |row| Ok(Datum::text(hash.of(row.bytes(0))))))
 }
 
 fn random_uuid(call: &mut Call) -> Term {

@@ -63,8 +63,9 @@ pub fn parse_document(text: &str) -> Result<RawDocumentBuf> {
     let invalid = |cause: &dyn std::fmt::Display| Error::data(format!("a document is not Extended JSON: {cause}"));
     let mut value: Value = serde_json::from_str(text).map_err(|error| invalid(&error))?;
     modernize(&mut value);
-    match Bson::try_from(value).map_err(|error| invalid(&error))? {
-        Bson::Document(document) => RawDocumentBuf::try_from(&document).map_err(|error| invalid(&error)),
+    // The library's errors repeat the value, which may be hidden.
+    match Bson::try_from(value).map_err(|_| invalid(&"a member such as $date or $oid has a value of the wrong form"))? {
+        Bson::Document(document) => RawDocumentBuf::try_from(&document).map_err(|_| invalid(&"BSON cannot hold it")),
         _ => Err(invalid(&"it is not an object")),
     }
 }

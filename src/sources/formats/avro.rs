@@ -52,7 +52,9 @@ impl AvroDecoder {
             |cause: &dyn std::fmt::Display| Error::data(format!("it cannot be read with schema {id}: {cause}"));
         let registered = registered.as_ref().map_err(|cause| unusable(cause))?;
         let (reader, mut rest) = (GenericDatumReader::builder(&registered.schema).build(), datum);
-        let value = reader.and_then(|reader| reader.read_value(&mut rest)).map_err(|error| unusable(&error))?;
+        let reader = reader.map_err(|error| unusable(&error))?;
+        // The library's error can repeat what it has read, which may be hidden.
+        let value = reader.read_value(&mut rest).map_err(|_| unusable(&"its bytes do not fit the schema"))?;
         // A message that was sent from a file may end in a line break.
         if !rest.trim_ascii().is_empty() {
             return Err(unusable(&"bytes are left over"));

@@ -1,4 +1,4 @@
-//! The append table that keeps bad messages whole, each with its place and its fault.
+//! The append table that keeps bad messages, each with its place and its fault.
 
 use std::sync::Arc;
 
@@ -33,13 +33,16 @@ impl DeadLetters {
         let offset_type = offset.as_ref().map_or(DataType::BigInt, |cell| cell.data_type.clone());
         let [topic, partition, offset, time] =
             [topic, partition, offset, time].map(|it| it.map_or(Datum::Null, |it| it.value));
+        // Nothing tells where a bad message has its hidden values. Its place lets the user find it at the source.
+        let content = [message.key, message.value].map(|bytes| bytes.filter(|_| !context.start.masks.is_active()));
+        let [key, value] = content.map(|bytes| bytes.map_or(Datum::Null, Datum::bytes));
         let row = [
             ("topic", DataType::String, topic),
             ("partition", DataType::Int, partition),
             ("offset", offset_type, offset),
             ("timestamp", DataType::TimestampTz, time),
-            ("key", DataType::Bytes, message.key.map_or(Datum::Null, Datum::bytes)),
-            ("value", DataType::Bytes, message.value.map_or(Datum::Null, Datum::bytes)),
+            ("key", DataType::Bytes, key),
+            ("value", DataType::Bytes, value),
             ("error", DataType::String, Datum::text(fault.to_string())),
         ];
         let builder = match &mut self.unsent {

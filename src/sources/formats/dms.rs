@@ -2,7 +2,7 @@
 
 use serde::Deserialize;
 
-use super::event::{Action, Event, LeftOut, RowChange, unapplied_ddl};
+use super::event::{Action, Event, Image, LeftOut, RowChange, unapplied_ddl};
 use super::object::{self, Object, Text, name, names};
 use crate::error::{Error, Result};
 
@@ -69,4 +69,15 @@ fn split_old_values(data: Object<'_>) -> (Object<'_>, Option<Object<'_>>) {
         }
     }
     (row, Some(old).filter(|old| !old.0.is_empty()))
+}
+
+/// Where DMS has left out a column that is NULL, its old value looks like a column of its own. That of a hidden
+/// column is dropped.
+pub fn drop_hidden_old_values(action: &mut Action, is_hidden: impl Fn(&str) -> bool) {
+    let Action::Rows(changes) = action else { return };
+    for image in changes.iter_mut().flat_map(|change| [&mut change.before, &mut change.after]) {
+        if let Some(Image::Json(row)) = image {
+            row.0.retain(|(name, _)| !name.strip_prefix(OLD_VALUE).is_some_and(&is_hidden));
+        }
+    }
 }

@@ -159,6 +159,9 @@ pub fn unapplied_ddl<'a>(statement: &str) -> Action<'a> {
     Action::Warn(unapplied_ddl_warning(statement))
 }
 
+/// It quotes the statement up to its first string or condition, where values start that may be hidden.
 pub fn unapplied_ddl_warning(statement: &str) -> String {
+    let cut = statement.split_once(['\'', '"', '=']).map(|(start, _)| format!("{start}…"));
+    let statement = cut.as_deref().unwrap_or(statement);
     format!("`{statement:.200}` ran at the source, and no message tells whether it changed old rows")
 }

@@ -31,8 +31,18 @@ pub fn parse<'a, T: Deserialize<'a>>(json: &'a str, what: &str) -> Result<T> {
         // Its own "line 1" would only confuse.
         let text = error.to_string();
         let cause = text.rsplit_once(" at line ").map_or(text.as_str(), |(cause, _)| cause);
-        Error::data(format!("not a valid {what}: {cause:.200} (column {})", error.column()))
+        Error::data(format!("not a valid {what}: {:.200} (column {})", without_value(cause), error.column()))
     })
+}
+
+/// The library quotes a value of the wrong type, which may be a hidden one: `invalid type: string "…", expected …`.
+fn without_value(cause: &str) -> String {
+    match cause.rsplit_once(", expected ") {
+        Some((found, expected)) => {
+            format!("{}, expected {expected}", found.split(['"', '`']).next().unwrap_or_default().trim_end())
+        }
+        None => cause.to_owned(),
+    }
 }
 
 impl<'a> Object<'a> {

@@ -14,6 +14,7 @@ use crate::error::{Error, Result};
 use crate::limits::Limits;
 use crate::sources::columns::{Cell, Columns, Inferred, find};
 use crate::sources::documents::{self, ID, IdKind};
+use crate::sources::masks::Masks;
 
 #[derive(Clone, PartialEq)]
 pub enum Slot<'a> {
@@ -40,6 +41,7 @@ pub struct Stage<'t, 'a> {
     pub metadata: &'t [(String, Metadata)],
     pub old_images: bool,
     pub limits: Limits,
+    pub masks: &'t Masks,
     /// Whether a column has grown since the rows were begun, which makes them void.
     pub grew: bool,
 }
@@ -193,10 +195,15 @@ impl<'a> Stage<'_, 'a> {
             _ if is_unavailable(json) && !(self.event.is_plain && self.columns.key.is_empty()) => Slot::Unchanged,
             None if self.columns.columns[index].had_numbers && self.is_number_in_quotes_in_key(index, json) => {
                 return Err(Error::data(format!(
-                    "the key column {name} has had numbers, and as text {json} cannot be told from the number"
+                    "the key column {name} has had numbers, and as text this value cannot be told from the number"
                 )));
             }
             None if let Some(value) = in_own_type(json, &self.columns.columns[index]) => Slot::Value(value),
+            // Hashes cannot be widened as numbers can, so a hashed column is text from its first value on.
+            None if self.columns.columns[index].data_type.is_none() && self.masks.hashes(self.id, name) => {
+                self.grow().columns[index].grow_to(&DataType::String);
+                return Ok(());
+            }
             _ => match declared.map_or_else(|| declared::inferred(json), |declared| declared.field(json)) {
                 Some(Field::Cell(cell)) => {
                     self.put(row, index, Some(cell));

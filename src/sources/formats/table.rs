@@ -8,7 +8,8 @@ use std::sync::Arc;
 use super::config::FormatConfig;
 use super::ddl::ColumnChanges;
 use super::declared::Shared;
-use super::event::{Action, Event, Image, Name, RowChange, unapplied_ddl_warning};
+use super::dms;
+use super::event::{Action, Event, Image, LeftOut, Name, RowChange, unapplied_ddl_warning};
 use super::message::{Message, OtherPartitions};
 use super::message_key::{KEY_COLUMN, MessageKey};
 use super::order::{Removal, Reread};
@@ -20,6 +21,10 @@ use crate::error::{Error, Result};
 use crate::sources::Start;
 use crate::sources::columns::Columns;
 use crate::sources::link::Outlet;
+use crate::sources::masks::FieldMask;
+
+/// A shorter hidden value is found in a message key by chance too often.
+const SHORTEST_TELLING_VALUE: usize = 4;
 
 /// What all tables of a pipeline share.
 pub struct Context<'a> {
@@ -39,6 +44,8 @@ pub struct Table {
     declared: Shared,
     /// `None` until the sink has been told of the columns in this run.
     unsent: Option<BatchBuilder>,
+    /// As of the columns that the sink was last told of.
+    hidden_fields: Option<Arc<FieldMask>>,
     warnings: BTreeSet<String>,
 }
 
@@ -54,6 +61,7 @@ impl Table {
             key_is_given: given.is_some(),
             declared: None,
             unsent: None,
+            hidden_fields: None,
             warnings: BTreeSet::new(),
         }
     }
@@ -123,6 +131,9 @@ impl Table {
             Action::Patch(change) => event.action = Action::Rows(vec![change?]),
             Action::Incomplete(fault) => return Err(fault),
             action => event.action = action,
+        }
+        if event.left_out == LeftOut::UnchangedOrNull {
+            dms::drop_hidden_old_values(&mut event.action, |column| context.start.masks.hides(Some(&self.id), column));
         }
         if let Some(members) = key.and_then(|key| key.members.as_ref()) {
             event.complete_keys(key_columns, members);
@@ -206,11 +217,12 @@ impl Table {
         let own = &self.state.columns;
         let columns = new_key.map_or(Cow::Borrowed(own), |key| Cow::Owned(Columns { key, ..Columns::default() }));
         let (metadata, old_images, limits) = (&context.config.metadata, context.start.old_images, context.start.limits);
-        let mut stage = Stage { id: &self.id, columns, event, message, metadata, old_images, limits, grew: false };
+        let (id, masks) = (&self.id, &context.start.masks);
+        let mut stage = Stage { id, columns, event, message, metadata, old_images, limits, masks, grew: false };
         let declared =
             event.declared.as_ref().filter(|new| self.declared.as_ref().is_none_or(|old| !Arc::ptr_eq(old, new)));
         declared.map_or(Ok(()), |declared| stage.declare(declared))?;
-        let rows = stage.rows(changes)?;
+        let mut rows = stage.rows(changes)?;
         let grown = if let Cow::Owned(grown) = stage.columns { Some(grown) } else { None };
         if let Some(grown) = grown {
             self.check_key_types(&grown)?;
@@ -222,6 +234,9 @@ impl Table {
         }
         if declared.is_some() {
             self.declared = declared.cloned();
+        }
+        if let Some(mask) = &self.hidden_fields {
+            rows.iter_mut().try_for_each(|row| self.conceal(row, mask))?;
         }
         self.push(rows, context.start)?;
         if self.unsent.as_ref().is_some_and(BatchBuilder::is_full) {
@@ -245,7 +260,26 @@ impl Table {
             self.state.columns = columns;
         }
         self.unsent = Some(BatchBuilder::new(&self.state.columns.schema()));
+        self.hidden_fields = outlet.masks().fields(&self.id);
         Ok(())
+    }
+
+    /// Hides the fields within a row's values, and refuses a message key that would store a hidden value.
+    fn conceal(&self, row: &mut Row, mask: &FieldMask) -> Result<()> {
+        let columns = &self.state.columns.columns;
+        let message_key = match columns.get_index_of(KEY_COLUMN).and_then(|index| row.slots.get(index)) {
+            Some(Slot::Value(Datum::Text(key))) if !mask.hides_column(KEY_COLUMN) => key.to_string(),
+            _ => String::new(),
+        };
+        let mut key_tells = false;
+        let mut note =
+            |hidden: &str| key_tells |= hidden.len() >= SHORTEST_TELLING_VALUE && message_key.contains(hidden);
+        for (name, slot) in columns.keys().zip(&mut row.slots) {
+            if let Slot::Value(value) = slot {
+                mask.conceal(name, value, &mut note)?;
+            }
+        }
+        if key_tells { Err(mask.hidden_value_in_key(KEY_COLUMN)) } else { Ok(()) }
     }
 
     /// A key that is a date or bytes would be spelled anew as text, and later messages might spell it otherwise.

@@ -107,6 +107,7 @@ impl Tables {
         let mut index_of = |id: &TableId| self.index_of(Named(&id.database, &id.table), &event.producer, context);
         let indexes = match &event.action {
             Action::RenameTables(renames) => {
+                renames.iter().for_each(|[old, new]| context.start.masks.note_descent(old, new));
                 let indexes = renames.iter().map(|[old, _]| index_of(old)).collect::<Result<Vec<_>>>()?;
                 let mut renamed = indexes.into_iter().zip(renames);
                 return renamed.try_for_each(|(index, [_, new])| self.by_id[index].check_rename(new, message, context));

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use super::fields::paths_after_renames;
 use super::lineage::{Evidence, hidden_origin};
 use super::rules::{MaskRules, Projection};
 use super::table_mask::{Hidden, Identity, RuleMatch, TableMask, Treatment};
@@ -43,7 +44,7 @@ impl<'a> Decision<'a> {
                     tracing::warn!("{id} is not mirrored: {cause} as {table}.{column} is; {help}");
                 }
                 is_withheld = true;
-            } else if *treatment == Treatment::Hash && !self.rules.has_hash_key {
+            } else if *treatment == Treatment::Hash && self.rules.hash_key.is_none() {
                 return Err(Error::usage(format!("{id}.{name} is hashed, and this run has no key for that"))
                     .help("set INLET_HASH_KEY, or run the pipeline from the file that has its `hash-key`"));
             } else if is_news && self.rules.columns.treatment(id, name).is_none() {
@@ -95,6 +96,7 @@ impl<'a> Decision<'a> {
             identity: self.identity.cloned(),
             transform_of,
             ancestors: self.own().filter(|_| self.is_resumed()).map(|own| own.ancestors.clone()).unwrap_or_default(),
+            found_nested: self.own().map(|own| own.found_nested.clone()).unwrap_or_default(),
             ..TableMask::default()
         };
         let mut names = BTreeMap::from_iter(inherited.iter().map(|(name, hidden)| (name.as_str(), hidden.is_pattern)));
@@ -103,6 +105,8 @@ impl<'a> Decision<'a> {
         names.extend(
             globs.map(|(glob, _)| glob.column_text()).map(|text| (text, text.contains(['*', '?', '[', '{', '\\']))),
         );
+        let paths = self.rules.columns.hiding().filter(|_| !self.rules.has_catalog);
+        names.extend(paths.flat_map(|(glob, _)| glob.paths_in(self.id)).map(|path| (path, true)));
         names.extend(self.names().map(|name| (name, false)));
         for (name, is_pattern) in names {
             let hidden = self.column(name, &inherited, mask.transform_of.as_ref());
@@ -175,6 +179,9 @@ impl<'a> Decision<'a> {
         }
         // The names that are hidden, and that no column has now.
         let mut absent = Vec::from_iter(self.own().iter().flat_map(|own| own.hidden.clone()));
+        if let (Some(own), Sighting::Altered(origins)) = (self.own(), self.sighting) {
+            absent.extend(paths_after_renames(own, self.schema, origins));
+        }
         if !self.rules.has_catalog {
             absent.extend(predecessors.iter().flat_map(|(earlier, _)| earlier.hidden.clone()));
             let others = self.namesakes().filter(|_| self.is_late()).flat_map(|mask| &mask.hidden);

@@ -6,6 +6,8 @@
 //! the source's side, because a source must know at once which columns it may not ask for.
 
 mod decide;
+mod fields;
+mod json_members;
 mod lineage;
 mod rules;
 mod table_mask;
@@ -14,6 +16,7 @@ mod unmatched;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+pub use fields::FieldMask;
 use globset::Glob;
 pub use rules::{ColumnRules, MaskRules, Projection, TransformRule};
 pub use table_mask::{Hidden, Identity, TableMask, TableMasks, Treatment};
@@ -50,10 +53,25 @@ struct State {
     /// The last schema of each table of this session. Dropped tables stay, since a swap looks like a drop.
     schemas: BTreeMap<TableId, Arc<TableSchema>>,
     identities: BTreeMap<TableId, Identity>,
+    /// For the tables of messages and documents that have a mask.
+    fields: BTreeMap<TableId, Arc<FieldMask>>,
     /// Whether the tables that the user has written the rules for are all known. Those that come later inherit masks.
     has_first_tables: bool,
     /// Whether the rules have been held against `schemas` as they are now.
     is_checked: bool,
+}
+
+impl State {
+    /// Has a table's mask remember which of its names have matched a nested field.
+    fn note_found_fields(&mut self, id: &TableId) {
+        let Some((fields, mask)) = self.fields.get(id).zip(self.masks.get_mut(id)) else { return };
+        for name in fields.found() {
+            if !mask.found_nested.contains(name) {
+                Arc::make_mut(mask).found_nested.insert(name.clone());
+                self.changed.insert(id.clone());
+            }
+        }
+    }
 }
 
 impl Masks {
@@ -117,6 +135,20 @@ impl Masks {
             .collect()
     }
 
+    /// Whether a column, which may be yet to come, is hashed before any transform sees it.
+    pub fn hashes(&self, id: &TableId, column: &str) -> bool {
+        let remembered = || {
+            let mask = self.state().masks.get(id)?.clone();
+            mask.hidden_as(column).filter(|hidden| hidden.known_as.is_none()).map(|hidden| hidden.treatment)
+        };
+        self.rules.columns.treatment(id, column).or_else(remembered) == Some(Treatment::Hash)
+    }
+
+    /// What is hidden within the values of a table of messages or documents, as of its last schema.
+    pub fn fields(&self, id: &TableId) -> Option<Arc<FieldMask>> {
+        self.state().fields.get(id).cloned()
+    }
+
     /// Whether the key of a table's last schema has a hidden column.
     pub fn hides_key(&self, id: &TableId) -> bool {
         let state = self.state();
@@ -161,8 +193,14 @@ impl Masks {
         if (self.rules.is_empty() && state.masks.is_empty()) || self.rules.is_exempt(id) {
             return Ok(());
         }
+        state.note_found_fields(id);
         let identity = state.identities.get(id);
         let mask = Decision { rules: &self.rules, state, id, schema, identity, sighting }.checked_mask()?;
+        if self.rules.has_catalog || mask.hidden.is_empty() {
+            state.fields.remove(id);
+        } else {
+            state.fields.insert(id.clone(), Arc::new(FieldMask::new(id, schema, &mask, &self.rules)?));
+        }
         let had = state.masks.get(id);
         if had.map_or(mask.is_worth_storing(), |had| **had != mask) {
             state.masks.insert(id.clone(), Arc::new(mask));
@@ -178,6 +216,9 @@ impl Masks {
     pub fn note_barrier(&self, has_read_all: bool) -> Result<()> {
         let state = &mut *self.state();
         state.has_first_tables |= !state.schemas.is_empty();
+        for id in Vec::from_iter(state.fields.keys().cloned()) {
+            state.note_found_fields(&id);
+        }
         // A catalog is held against the rules before the run starts.
         if !self.rules.has_catalog && state.has_first_tables && (has_read_all || !state.is_checked) {
             let knows_columns = has_read_all && !self.rules.can_copy_again;

@@ -7,7 +7,7 @@ use globset::{Glob, GlobBuilder, GlobMatcher};
 use super::table_mask::{RuleMatch, Treatment};
 use crate::changelog::{DEAD_LETTERS, TableId};
 use crate::error::Result;
-use crate::settings::{Block, Setting};
+use crate::settings::{Block, Secret, Setting};
 use crate::sources::selection::split_outside_brackets;
 use crate::sources::{Naming, Patterns};
 
@@ -15,7 +15,7 @@ pub(super) fn glob_ignoring_case(text: &str) -> Result<Glob, globset::Error> {
     GlobBuilder::new(text).backslash_escape(true).case_insensitive(true).build()
 }
 
-/// `column`, `table.column` or `database.table.column`.
+/// `column`, `table.column` or `database.table.column`. In messages and documents, the names of nested fields may follow.
 #[derive(Clone)]
 pub(super) struct ColumnGlob {
     pub text: String,
@@ -31,7 +31,7 @@ impl ColumnGlob {
     fn parse(text: &str) -> Result<Self, String> {
         let compile = |part: &&str| Ok(glob_ignoring_case(part).map_err(|error| error.to_string())?.compile_matcher());
         let parts = split_outside_brackets(text, '.');
-        match parts.split_last().filter(|_| parts.len() <= 3 && !parts.contains(&"")) {
+        match parts.split_last().filter(|_| !parts.contains(&"")) {
             Some((column, table)) => {
                 let table = table.iter().map(compile).collect::<Result<_, String>>()?;
                 Ok(Self { text: text.to_owned(), table, column: compile(column)? })
@@ -41,17 +41,28 @@ impl ColumnGlob {
     }
 
     pub fn matches_table(&self, id: &TableId) -> bool {
-        self.table.iter().rev().zip([&id.table, &id.database]).all(|(glob, part)| glob.is_match(part))
+        self.table.len() <= 2 && is_match(&self.table, id)
+    }
+
+    /// The nested fields that it can stand for in this table, as `users.profile.ssn` does for `profile.ssn`.
+    pub fn paths_in(&self, id: &TableId) -> impl Iterator<Item = &str> {
+        let lengths = (1..self.table.len().min(3)).filter(|length| is_match(&self.table[..*length], id));
+        lengths.map(|length| &self.text[self.table[..length].iter().map(|it| it.glob().glob().len() + 1).sum()..])
     }
 
     /// The glob's last part counts as a name too, since it stands for the fields that are yet to come.
     pub fn matches(&self, id: &TableId, column: &str) -> bool {
-        self.matches_table(id) && (self.column.is_match(column) || self.column_text() == column)
+        (self.matches_table(id) && (self.column.is_match(column) || self.column_text() == column))
+            || self.paths_in(id).any(|path| path.eq_ignore_ascii_case(column))
     }
 
     pub fn column_text(&self) -> &str {
         self.column.glob().glob()
     }
+}
+
+fn is_match(table: &[GlobMatcher], id: &TableId) -> bool {
+    table.iter().rev().zip([&id.table, &id.database]).all(|(glob, part)| glob.is_match(part))
 }
 
 /// `--exclude-columns`, `--hash-columns` and `--reveal-columns`.
@@ -140,7 +151,7 @@ pub struct MaskRules {
     /// Whether the source lists its tables' columns. Otherwise a column appears with its first value.
     pub has_catalog: bool,
     pub can_copy_again: bool,
-    pub has_hash_key: bool,
+    pub hash_key: Option<Secret>,
     /// Whether `on-edit` says that the user means to change the rules.
     pub accepts_edits: bool,
     pub allows_unmatched: bool,

@@ -75,6 +75,9 @@ pub struct TableMask {
     pub(super) identity: Option<Identity>,
     /// By name. A name stays when its column goes, so that it is hidden if it comes back.
     pub hidden: BTreeMap<String, Hidden>,
+    /// Those of these names that have matched a field within a value.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub(super) found_nested: BTreeSet<String>,
     /// The table whose transform applies: this one, or one that it has been renamed or copied from.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub transform_of: Option<TableId>,

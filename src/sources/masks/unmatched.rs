@@ -81,14 +81,19 @@ impl Survey<'_> {
 
     fn check_glob(&self, glob: &ColumnGlob, treatment: Treatment) -> Result<()> {
         let has_matched = self.state.masks.iter().any(|(id, mask)| {
-            let was_seen = |name: &&String| self.rules.has_catalog || mask.columns.contains(name);
+            let was_seen = |name: &&String| {
+                self.rules.has_catalog || mask.columns.contains(name) || mask.found_nested.contains(*name)
+            };
             mask.hidden.keys().filter(was_seen).any(|name| glob.matches(id, name))
         });
         let is_unseen = treatment == Treatment::Exclude && self.partly_seen.iter().any(|id| glob.matches_table(id));
         if has_matched || is_unseen || self.columns().any(|(id, name)| glob.matches(id, name)) {
             return Ok(());
         }
-        let has_table = self.tables().iter().any(|id| glob.matches_table(id));
+        let has_table = self
+            .tables()
+            .iter()
+            .any(|id| glob.matches_table(id) || (!self.rules.has_catalog && glob.paths_in(id).next().is_some()));
         let in_table = self.columns().filter(|(id, _)| glob.matches_table(id) || !has_table);
         let near = closest(glob.column_text(), in_table.map(|(_, name)| name));
         // MongoDB is never asked for an excluded field, so that is not seen even if the glob is right.

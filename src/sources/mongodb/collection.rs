@@ -9,6 +9,7 @@ use crate::error::Result;
 use crate::sources::columns::{Cell, Columns, find};
 use crate::sources::database::Shape;
 use crate::sources::documents::{self, ID, IdKind, malformed};
+use crate::sources::masks::FieldMask;
 
 const DOCUMENT: &str = "document";
 const ORDINAL: &str = "_id_ordinal";
@@ -87,6 +88,7 @@ impl Collection {
         document: &RawDocument,
         ordinal: usize,
         kind: RowKind,
+        hidden_fields: Option<&FieldMask>,
         builder: &mut BatchBuilder,
     ) -> Result<bool> {
         let (mut row, mut fits, mut next) =
@@ -101,6 +103,10 @@ impl Collection {
             }
         })?;
         if fits {
+            if let Some(mask) = hidden_fields {
+                let mut values = self.columns.columns.keys().zip(&mut row);
+                values.try_for_each(|(name, value)| mask.conceal(name, value, &mut |_| {}))?;
+            }
             row.iter().enumerate().try_for_each(|(index, value)| builder.push(index, value))?;
             builder.end_row(kind);
         }

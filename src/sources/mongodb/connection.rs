@@ -14,6 +14,7 @@ use mongodb::options::{AuthMechanism, ClientOptions, ServerAddress};
 use mongodb::raw_batch_cursor::{RawBatch, RawBatchCursor};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 
+use super::projection::no_document;
 use super::time::ClusterTime;
 use super::{Config, PASSWORD_VARIABLE, stream};
 use crate::error::{Error, Result};
@@ -189,7 +190,7 @@ impl Connection {
     /// A router does not know the time of what other routers have written. Opening a change stream is the cheapest way
     /// for a reader to make it hear from every shard and from the config server.
     async fn ask_all_shards(&self, after: Option<ClusterTime>) -> Result<ClusterTime> {
-        let first_batch = async { stream::watch(self, Document::new(), after).await?.try_next().await };
+        let first_batch = async { stream::watch(self, Document::new(), no_document(), after).await?.try_next().await };
         let answer = first_batch.await.map_err(|error| self.explain(error))?.ok_or_else(not_ready)?;
         let clock = answer.as_raw_document().get_document("$clusterTime").map_err(|_| not_ready())?;
         clock.get_timestamp("clusterTime").map(Into::into).map_err(|_| not_ready())

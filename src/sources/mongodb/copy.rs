@@ -7,8 +7,9 @@ use bson::{Document, RawDocument, RawDocumentBuf, cstr, doc};
 use futures::TryStreamExt;
 
 use super::collection::{Collection, id_of};
-use super::connection::{Connection, documents, from_base64, to_base64};
+use super::connection::{Connection, from_base64, to_base64};
 use super::log::MongoLog;
+use super::projection::Projection;
 use super::sharded;
 use crate::changelog::RowKind;
 use crate::error::Result;
@@ -21,7 +22,12 @@ pub fn bound_at(document: &RawDocument) -> Result<Bound> {
     Ok(vec![to_base64(&key)])
 }
 
-pub fn chunk_query(shape: &Collection, job: &CopyJob<MongoLog>, limit: i64) -> Result<Document> {
+pub fn chunk_query(
+    shape: &Collection,
+    job: &CopyJob<MongoLog>,
+    projection: &Projection,
+    limit: i64,
+) -> Result<Document> {
     let mut query = doc! {
         "find": &job.table.table, "hint": {ID: 1}, "sort": {ID: 1}, "limit": limit,
         "readConcern": {"level": "majority", "afterClusterTime": shape.copied_from},
@@ -29,6 +35,7 @@ pub fn chunk_query(shape: &Collection, job: &CopyJob<MongoLog>, limit: i64) -> R
     if let Some(bound) = &job.after {
         query.insert("min", from_base64(&bound.concat())?);
     }
+    projection.apply_to(&mut query);
     Ok(query)
 }
 
@@ -39,18 +46,21 @@ pub async fn copy(connection: Connection, shape: Arc<Collection>, mut job: CopyJ
     // A chunk starts with the last document of the one before, unless that is gone.
     let limit = i64::from(job.chunk_rows) + 1;
     let explain = |error| connection.explain(error);
+    let (projection, hidden_fields) = (Projection::of(&job.table, &job.masks), job.masks.fields(&job.table));
     loop {
-        let mut batches =
-            connection.cursor(&job.table.database, chunk_query(&shape, &job, limit)?).await.map_err(explain)?;
+        let mut batches = connection
+            .cursor(&job.table.database, chunk_query(&shape, &job, &projection, limit)?)
+            .await
+            .map_err(explain)?;
         let (mut count, mut upper) = (0, job.after.clone());
         while let Some(batch) = batches.try_next().await.map_err(explain)? {
-            let (mut documents, mut last, mut misfit) = (documents(&batch)?, None, None);
+            let (mut documents, mut last, mut misfit) = (projection.documents(&batch)?, None, None);
             while let Some(document) = documents.next().transpose()? {
                 count += 1;
                 if count == 1 && Some(bound_at(document)?) == job.after {
                     continue;
                 }
-                if !shape.append(document, 0, RowKind::Insert, &mut job.rows.builder)? {
+                if !shape.append(document, 0, RowKind::Insert, hidden_fields.as_deref(), &mut job.rows.builder)? {
                     misfit = Some(document);
                     break;
                 }

@@ -56,10 +56,11 @@ pub async fn write(
     kind: RowKind,
 ) -> Result<()> {
     for _ in 0..2 {
+        let hidden_fields = tables.masks().fields(id);
         let Some(table) = tables.get_mut(id) else { return Ok(()) };
         if table
             .shape
-            .append(document, ordinal, kind, &mut table.rows.builder)
+            .append(document, ordinal, kind, hidden_fields.as_deref(), &mut table.rows.builder)
             .map_err(|error| unreadable(id, error))?
         {
             return tables.send_if_due(id).await;
@@ -85,8 +86,14 @@ impl MongoLog {
         for event in &stretch.events {
             let event = Event::parse(event)?;
             newest = Some(event.time);
+            if !self.event_count.is_new(event.time) {
+                continue;
+            }
             if event.namespace != namespace {
                 (namespace, id) = (event.namespace, table_id(event.namespace));
+            }
+            if let Some((from, to)) = id.as_ref().zip(table_id(event.renamed_to)) {
+                tables.masks().note_descent(from, &to);
             }
             if let Some(id) = id.as_ref().filter(|id| self.is_news(id, event.time, tables)) {
                 self.change(id, &event, tables).await?;

@@ -10,17 +10,20 @@ use futures::future::BoxFuture;
 use super::catalog::{self, Listing};
 use super::collection::{Collection, first_columns};
 use super::connection::Connection;
-use super::copy;
+use super::event_count::EventCount;
 use super::lookups::Lookups;
 use super::stream::{Fault, Resume, Stream, Stretch, lacks_event_at};
 use super::time::ClusterTime;
+use super::{copy, projection};
 use crate::changelog::{Position, TableId};
 use crate::error::{Error, Result};
 use crate::host::Host;
 use crate::sources::Start;
 use crate::sources::database::{CopyJob, Log, RESTORED, Tables, saved_memo};
+use crate::sources::documents::ID;
 use crate::sources::link::Outlet;
 use crate::sources::mapping::TypeMapping;
+use crate::sources::masks::Masks;
 
 pub struct MongoLog {
     pub(super) connection: Connection,
@@ -29,6 +32,8 @@ pub struct MongoLog {
     pub(super) must_list: bool,
     /// The collections in which several documents may have the same `_id`.
     pub(super) sharded: BTreeSet<TableId>,
+    pub(super) event_count: EventCount,
+    masks: Masks,
     stream: Stream,
     received: Option<Result<Stretch, String>>,
     resume: Resume,
@@ -50,11 +55,17 @@ impl MongoLog {
         let listing = catalog::list(&connection).await?;
         let now = connection.now().await?;
         let resume = start.resume.as_ref().map(saved_memo).transpose()?.unwrap_or(Resume::at(now));
+        let mut tables = Tables::open(outlet, start, TypeMapping::default()).await?;
+        for id in tables.ids().iter().filter(|id| !catalog::is_selected(&connection, id)) {
+            tables.release(id).await?;
+        }
         let mut log = Self {
             lookups: Lookups::default(),
             must_list: true,
             sharded: BTreeSet::new(),
-            stream: Stream::open(&connection, resume.clone()),
+            event_count: EventCount::starting_at(&resume),
+            masks: start.masks.clone(),
+            stream: Stream::open(&connection, resume.clone(), projection::of_events(&tables.ids(), &start.masks)),
             received: None,
             reached: resume.time.previous(),
             resume,
@@ -64,10 +75,6 @@ impl MongoLog {
             host: start.host.clone(),
             connection,
         };
-        let mut tables = Tables::open(outlet, start, TypeMapping::default()).await?;
-        for id in tables.ids().iter().filter(|id| !catalog::is_selected(&log.connection, id)) {
-            tables.release(id).await?;
-        }
         if log.is_restored(now).await? {
             log.start_over(&mut tables, RESTORED).await?;
         } else if log.knows_no_collection(&tables) {
@@ -81,6 +88,22 @@ impl MongoLog {
             }
         }
         Ok((log, tables))
+    }
+
+    /// An excluded field never becomes a column, so only this tells the user that a collection has inherited a rule.
+    fn log_excluded_fields(&self, id: &TableId) {
+        let names = Vec::from_iter(self.masks.excluded_patterns(id).iter().map(ToString::to_string));
+        if !names.is_empty() {
+            tracing::info!("these fields of {id} are left out: {}", names.join(", "));
+        }
+    }
+
+    /// Opens the stream again if it is to ask for other fields, as it is after a new collection.
+    fn update_projection(&mut self, tables: &Tables<Self>) {
+        let full_document = projection::of_events(&tables.ids(), &self.masks);
+        if full_document != self.stream.full_document {
+            self.stream = Stream::open(&self.connection, self.resume.clone(), full_document);
+        }
     }
 
     async fn note_sharding(&mut self, tables: &Tables<Self>, id: &TableId) {
@@ -117,10 +140,12 @@ impl MongoLog {
         if self.knows_no_collection(tables) {
             return Err(another_deployment());
         }
+        tables.note_lost_position().await?;
         let now = self.connection.now().await?;
         (self.resume, self.reached, self.in_transaction, self.must_list) =
             (Resume::at(now), now.previous(), false, true);
-        self.stream = Stream::open(&self.connection, self.resume.clone());
+        self.event_count = EventCount::starting_at(&self.resume);
+        self.stream = Stream::open(&self.connection, self.resume.clone(), self.stream.full_document.clone());
         for id in tables.ids() {
             self.copy_again(tables, &id, reason).await?;
         }
@@ -180,7 +205,11 @@ impl Log for MongoLog {
             if self.knows_no_collection(tables) {
                 return Err(another_deployment());
             }
-            for id in self.strangers(tables) {
+            let strangers = self.strangers(tables);
+            if !strangers.is_empty() {
+                tables.note_lost_position().await?;
+            }
+            for id in strangers {
                 self.copy_again(tables, &id, "it is another collection now, and the oplog does not say how").await?;
             }
             self.at_start = None;
@@ -195,6 +224,7 @@ impl Log for MongoLog {
                 }
             }
         }
+        self.update_projection(tables);
         Ok(())
     }
 
@@ -219,6 +249,7 @@ impl Log for MongoLog {
         let ordinals = kept.and_then(|old| old.ordinals.clone());
         let size = catalog::size_of(&self.connection, id).await;
         tables.copy(id, Collection { uuid, copied_from, whole_documents, columns, ordinals }, size, reason).await?;
+        self.log_excluded_fields(id);
         self.lookups.forget_all(id);
         self.note_sharding(tables, id).await;
         Ok(())
@@ -237,7 +268,10 @@ impl Log for MongoLog {
     }
 
     fn memo(&self) -> serde_json::Value {
-        serde_json::json!(self.resume)
+        match self.masks.hides(None, ID) {
+            true => serde_json::json!(self.resume.without_token(&self.event_count)),
+            false => serde_json::json!(self.resume),
+        }
     }
 
     async fn close(self) -> Result<()> {

@@ -12,9 +12,10 @@ use mongodb::raw_batch_cursor::RawBatchCursor;
 
 use super::catalog;
 use super::collection::{id_of, lake_key};
-use super::connection::{Connection, documents};
+use super::connection::Connection;
 use super::events::write;
 use super::log::MongoLog;
+use super::projection::Projection;
 use super::sharded::groups::Groups;
 use super::time::ClusterTime;
 use crate::changelog::{RowKind, TableId};
@@ -131,15 +132,17 @@ async fn read(
     let Some(shape) = tables.shape(id) else { return Ok(()) };
     let ids = wanted.iter().map(|(key, _)| Bson::try_from(id_of(key_document(key)?)?).map_err(malformed));
     // Without the UUID, a collection that is gone would look like one whose documents were deleted.
-    let query = doc! {
+    let mut query = doc! {
         "find": &id.table, "collectionUUID": bson::Uuid::parse_str(&shape.uuid).map_err(Error::internal)?,
         "filter": {ID: {"$in": ids.collect::<Result<Vec<_>>>()?}}, "sort": {ID: 1},
         "batchSize": i32::MAX, "readConcern": read_concern,
     };
+    let projection = Projection::of(id, tables.masks());
+    projection.apply_to(&mut query);
     let batches = connection.cursor(&id.database, query).await.map_err(|error| connection.explain(error))?;
     match connection.is_sharded {
-        true => replace_rows_of_ids(id, wanted, Groups::new(batches), connection, tables).await,
-        false => write_updates(id, batches, connection, tables).await,
+        true => replace_rows_of_ids(id, wanted, Groups::new(batches, projection), connection, tables).await,
+        false => write_updates(id, batches, &projection, connection, tables).await,
     }
 }
 
@@ -147,11 +150,12 @@ async fn read(
 async fn write_updates(
     id: &TableId,
     mut batches: RawBatchCursor,
+    projection: &Projection,
     connection: &Connection,
     tables: &mut Tables<MongoLog>,
 ) -> Result<()> {
     while let Some(batch) = batches.try_next().await.map_err(|error| connection.explain(error))? {
-        for document in documents(&batch)? {
+        for document in projection.documents(&batch)? {
             write(tables, id, document?, 0, RowKind::Update).await?;
         }
     }

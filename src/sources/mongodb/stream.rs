@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use bson::{Document, RawDocument, RawDocumentBuf, doc};
+use bson::{Bson, Document, RawDocument, RawDocumentBuf, doc};
 use futures::TryStreamExt;
 use mongodb::error::Error as DriverError;
 use mongodb::options::CursorType;
@@ -12,6 +12,8 @@ use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::connection::{Connection, code, documents, from_base64, to_base64};
+use super::event_count::EventCount;
+use super::projection::no_document;
 use super::sharded::rounds;
 use super::time::ClusterTime;
 use crate::error::{Error, Result};
@@ -33,18 +35,27 @@ pub struct Resume {
     pub time: ClusterTime,
     /// Its BSON in base64. `None` until the server has sent one.
     token: Option<String>,
+    /// In place of a token that must not be stored: how many of the events at `time` are before it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub applied_events: Option<usize>,
     /// The time of the last event. The token of an idle stream is a bare time, which a restored server would accept.
     pub landmark: Option<ClusterTime>,
 }
 
 impl Resume {
     pub fn at(time: ClusterTime) -> Self {
-        Self { time, token: None, landmark: None }
+        Self { time, token: None, applied_events: None, landmark: None }
     }
 
     /// Whether the events up to this time are before it. Without a token, those at its own time are still to come.
     pub fn has_reached(&self, time: ClusterTime) -> bool {
-        if self.token.is_some() { self.time >= time } else { self.time > time }
+        if self.token.is_some() || self.applied_events.is_some() { self.time >= time } else { self.time > time }
+    }
+
+    /// The same place, told without the token.
+    pub fn without_token(&self, count: &EventCount) -> Self {
+        let applied_events = self.token.as_ref().map(|_| count.applied_at(self.time)).or(self.applied_events);
+        Self { token: None, applied_events, ..*self }
     }
 
     pub fn stage(&self) -> Result<Document> {
@@ -56,7 +67,7 @@ impl Resume {
 
     pub fn after(token: &RawDocument) -> Result<Self> {
         let time = ClusterTime::of_token(token).ok_or_else(|| Error::internal("a resume token has an unknown form"))?;
-        Ok(Self { time, token: Some(to_base64(token)), landmark: None })
+        Ok(Self { time, token: Some(to_base64(token)), applied_events: None, landmark: None })
     }
 }
 
@@ -82,7 +93,11 @@ pub enum Fault {
 impl Fault {
     pub fn of(connection: &Connection, error: DriverError) -> Self {
         match code(&error) {
-            Some(code) if CANNOT_GO_ON.contains(&code) => Self::PositionLost(connection.explain(error).to_string()),
+            Some(code) if CANNOT_GO_ON.contains(&code) => {
+                // The server goes on to quote the token, which can hold a hidden `_id`.
+                let reason = connection.explain(error).to_string();
+                Self::PositionLost(reason.split('{').next().unwrap_or_default().trim_end().to_owned())
+            }
             _ => Self::Other(connection.explain(error)),
         }
     }
@@ -96,35 +111,38 @@ impl From<Error> for Fault {
 
 pub struct Stream {
     pub stretches: mpsc::Receiver<Result<Stretch, Fault>>,
+    /// What it asks for as the document of an event.
+    pub full_document: Bson,
     _reader: AbortOnDropHandle<()>,
 }
 
 impl Stream {
-    pub fn open(connection: &Connection, from: Resume) -> Self {
+    pub fn open(connection: &Connection, from: Resume, full_document: Bson) -> Self {
+        let asked = full_document.clone();
         let ((sender, stretches), connection) = (mpsc::channel(1), connection.clone());
         let reader = tokio::spawn(async move {
             let outcome = match connection.is_sharded {
-                true => rounds::read(&connection, from, &sender).await,
-                false => read(&connection, from, &sender).await,
+                true => rounds::read(&connection, from, &asked, &sender).await,
+                false => read(&connection, from, &asked, &sender).await,
             };
             if let Err(fault) = outcome {
                 // If nobody listens, the source has ended.
                 let _ = sender.send(Err(fault)).await;
             }
         });
-        Self { stretches, _reader: AbortOnDropHandle::new(reader) }
+        Self { stretches, full_document, _reader: AbortOnDropHandle::new(reader) }
     }
 }
 
 pub async fn check_access(connection: &Connection) -> Result<()> {
-    watch(connection, Document::new(), None).await.map(drop).map_err(|error| connection.explain(error))
+    watch(connection, Document::new(), no_document(), None).await.map(drop).map_err(|error| connection.explain(error))
 }
 
 /// Whether the oplog covers this time, and has no event at it.
 pub async fn lacks_event_at(connection: &Connection, time: ClusterTime) -> Result<bool> {
     let explain = |error| Fault::of(connection, error);
     let search = async {
-        let mut batches = watch(connection, Resume::at(time).stage()?, None).await.map_err(explain)?;
+        let mut batches = watch(connection, Resume::at(time).stage()?, no_document(), None).await.map_err(explain)?;
         while let Some(batch) = batches.try_next().await.map_err(explain)? {
             if let Some(first) = documents(&batch)?.next() {
                 return Ok(Resume::after(token_of(first?)?)?.time != time);
@@ -146,6 +164,7 @@ pub async fn lacks_event_at(connection: &Connection, time: ClusterTime) -> Resul
 pub async fn watch(
     connection: &Connection,
     mut stage: Document,
+    full_document: Bson,
     oplogs_at: Option<ClusterTime>,
 ) -> Result<RawBatchCursor, DriverError> {
     stage.extend(doc! {"fullDocument": "whenAvailable", "showExpandedEvents": true});
@@ -154,7 +173,11 @@ pub async fn watch(
         stage.insert("allChangesForCluster", true);
     }
     // Without the description of an update, an event holds one document at most, and so stays within the limit.
-    let fields = doc! {"operationType": 1, "clusterTime": 1, "ns": 1, "to": 1, "documentKey": 1, "fullDocument": 1, "txnNumber": 1};
+    // The rest of `documentKey` is the shard key, whose fields may be excluded.
+    let fields = doc! {
+        "operationType": 1, "clusterTime": 1, "ns": 1, "to": 1, "documentKey._id": 1, "fullDocument": full_document,
+        "txnNumber": 1,
+    };
     let mut command = doc! {"aggregate": 1, "pipeline": [{"$changeStream": stage}, {"$project": fields}], "cursor": {}};
     if let Some(time) = oplogs_at {
         command.insert("readConcern", doc! {"level": "majority", "afterClusterTime": time});
@@ -179,13 +202,15 @@ pub async fn next_batch(connection: &Connection, batches: &mut RawBatchCursor) -
 async fn read(
     connection: &Connection,
     mut from: Resume,
+    full_document: &Bson,
     sender: &mpsc::Sender<Result<Stretch, Fault>>,
 ) -> Result<(), Fault> {
     let explain = |error| Fault::of(connection, error);
     let mut held = Vec::new();
     // Dropping the database ends a stream, and another carries on after that.
     loop {
-        let (mut batches, mut is_first) = (watch(connection, from.stage()?, None).await.map_err(explain)?, true);
+        let (mut batches, mut is_first) =
+            (watch(connection, from.stage()?, full_document.clone(), None).await.map_err(explain)?, true);
         while let Some(batch) = next_batch(connection, &mut batches).await? {
             let Some(stretch) = cut(&batch, std::mem::take(&mut is_first), &mut held)? else { continue };
             from = stretch.end.clone();

@@ -12,6 +12,7 @@ mod processes;
 mod proxy;
 mod pulsar;
 mod readers;
+mod recorder;
 mod resident;
 mod secrets;
 mod servers;
@@ -38,6 +39,7 @@ pub use pulsar::{Pulsar, token_signed_with};
 pub use readers::{
     Reader, assert_filtered_equal, assert_mirrors, assert_never_diverged, assert_rows, java_paimon, recopies,
 };
+pub use recorder::Recorder;
 pub use secrets::{assert_no_secrets, files_below, find_secrets};
 pub use servers::{Engine, Server, start_minio};
 pub use session::Session;

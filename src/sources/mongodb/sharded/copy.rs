@@ -13,17 +13,19 @@ use crate::sources::mongodb::collection::{Collection, id_of};
 use crate::sources::mongodb::connection::{Connection, from_base64};
 use crate::sources::mongodb::copy::{bound_at, chunk_query};
 use crate::sources::mongodb::log::MongoLog;
+use crate::sources::mongodb::projection::Projection;
 
 /// Growing for this many more ids too spares the copy a new start for each of their fields.
 const IDS_TO_GROW_FOR: usize = 1000;
 
 pub async fn copy(connection: Connection, shape: Arc<Collection>, mut job: CopyJob<MongoLog>) -> Result<()> {
+    let hidden_fields = job.masks.fields(&job.table);
     loop {
         let mut chunk = Chunk::open(&connection, &shape, &job).await?;
         let mut last_key = None;
         while let Some(group) = chunk.next().await? {
             for (ordinal, document) in group.documents.iter().enumerate() {
-                if !shape.append(document, ordinal, RowKind::Insert, &mut job.rows.builder)? {
+                if !shape.append(document, ordinal, RowKind::Insert, hidden_fields.as_deref(), &mut job.rows.builder)? {
                     let grown = chunk.grow_for(&group).await?;
                     grown.columns.log_widening(&job.table, &shape.columns);
                     if let Some(key) = last_key.as_deref() {
@@ -48,6 +50,7 @@ struct Chunk<'a> {
     connection: &'a Connection,
     shape: &'a Collection,
     table: TableId,
+    projection: Projection,
     groups: Groups,
     /// The answer to a second query for one id, which takes the place of that id's group.
     read_again: Option<Groups>,
@@ -58,7 +61,8 @@ struct Chunk<'a> {
 
 impl<'a> Chunk<'a> {
     async fn open(connection: &'a Connection, shape: &'a Collection, job: &CopyJob<MongoLog>) -> Result<Self> {
-        let mut query = chunk_query(shape, job, job.chunk_rows.into())?;
+        let projection = Projection::of(&job.table, &job.masks);
+        let mut query = chunk_query(shape, job, &projection, job.chunk_rows.into())?;
         if let Some(bound) = &job.after {
             query.insert("filter", doc! {ID: {"$ne": from_base64(&bound.concat())?.remove(ID)}});
         }
@@ -67,7 +71,8 @@ impl<'a> Chunk<'a> {
             connection,
             shape,
             table: job.table.clone(),
-            groups: Groups::new(batches),
+            groups: Groups::new(batches, projection.clone()),
+            projection,
             read_again: None,
             documents_left: job.chunk_rows as usize,
             cut_at: None,
@@ -96,12 +101,14 @@ impl<'a> Chunk<'a> {
     }
 
     async fn read_in_one_snapshot(&mut self, key: &RawDocument) -> Result<()> {
-        let query = doc! {
+        let mut query = doc! {
             "find": &self.table.table, "filter": {ID: {"$eq": Bson::try_from(id_of(key)?).map_err(malformed)?}},
             "readConcern": {"level": "snapshot", "afterClusterTime": self.shape.copied_from},
         };
+        self.projection.apply_to(&mut query);
         let batches = self.connection.cursor(&self.table.database, query).await;
-        self.read_again = Some(Groups::new(batches.map_err(|error| self.connection.explain(error))?));
+        let batches = batches.map_err(|error| self.connection.explain(error))?;
+        self.read_again = Some(Groups::new(batches, self.projection.clone()));
         Ok(())
     }
 

@@ -8,7 +8,8 @@ use mongodb::raw_batch_cursor::RawBatchCursor;
 
 use crate::error::Result;
 use crate::sources::mongodb::collection::lake_key;
-use crate::sources::mongodb::connection::{Connection, documents};
+use crate::sources::mongodb::connection::Connection;
+use crate::sources::mongodb::projection::Projection;
 
 pub struct Group {
     /// See [`lake_key`].
@@ -19,15 +20,16 @@ pub struct Group {
 
 pub struct Groups {
     batches: RawBatchCursor,
+    projection: Projection,
     /// The last of these may go on in the next batch.
     received: VecDeque<Group>,
     is_exhausted: bool,
 }
 
 impl Groups {
-    /// The query must sort by `_id`.
-    pub fn new(batches: RawBatchCursor) -> Self {
-        Self { batches, received: VecDeque::new(), is_exhausted: false }
+    /// The query must sort by `_id`, and have this projection.
+    pub fn new(batches: RawBatchCursor, projection: Projection) -> Self {
+        Self { batches, projection, received: VecDeque::new(), is_exhausted: false }
     }
 
     pub async fn next(&mut self, connection: &Connection) -> Result<Option<Group>> {
@@ -36,7 +38,7 @@ impl Groups {
                 self.is_exhausted = true;
                 break;
             };
-            for document in documents(&batch)? {
+            for document in self.projection.documents(&batch)? {
                 let document = document?.to_owned();
                 let key = lake_key(&document)?;
                 match self.received.back_mut().filter(|group| group.key == key) {

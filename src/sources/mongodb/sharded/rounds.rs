@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use bson::{RawDocument, RawDocumentBuf, rawdoc};
+use bson::{Bson, RawDocument, RawDocumentBuf, rawdoc};
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, sleep_until};
 
@@ -22,6 +22,7 @@ const SHORTEST_ROUND: Duration = Duration::from_millis(500);
 pub async fn read(
     connection: &Connection,
     mut from: Resume,
+    full_document: &Bson,
     sender: &mpsc::Sender<Result<Stretch, Fault>>,
 ) -> Result<(), Fault> {
     let sees_commits = commits::are_visible(connection).await?;
@@ -36,7 +37,7 @@ pub async fn read(
         let past_horizon = connection.advance_oplogs_to(round.horizon).await?;
         // Dropping the database ends a stream, and another carries on after that.
         while from.time <= round.horizon {
-            let watching = stream::watch(connection, from.stage()?, Some(past_horizon)).await;
+            let watching = stream::watch(connection, from.stage()?, full_document.clone(), Some(past_horizon)).await;
             let mut batches = watching.map_err(|error| Fault::of(connection, error))?;
             while from.time <= round.horizon
                 && let Some(batch) = stream::next_batch(connection, &mut batches).await?

@@ -1,0 +1,161 @@
+//! Hides the fields inside the values of messages and documents, which the lake stores as JSON text.
+//!
+//! The router hides whole columns. A hidden name is also hidden at any depth within the table's other columns, and a
+//! glob such as `users.profile.ssn` names a nested field by its path.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use globset::GlobMatcher;
+
+use super::json_members::{Edit, Editor, edit_members, unquoted};
+use super::rules::{MaskRules, glob_ignoring_case};
+use super::table_mask::{Hidden, TableMask, Treatment};
+use crate::changelog::{Datum, Origin, TableId, TableSchema};
+use crate::error::{Error, Result};
+use crate::expression::KeyedHash;
+use crate::sources::selection::split_outside_brackets;
+
+/// What is hidden within the rows of one table.
+pub struct FieldMask {
+    id: TableId,
+    rules: Arc<MaskRules>,
+    /// The exclusions come first.
+    fields: Vec<HiddenField>,
+    /// The columns of the table that are hidden as a whole.
+    columns: BTreeMap<String, Hidden>,
+    key: Vec<String>,
+}
+
+struct HiddenField {
+    /// Its name in the table's mask.
+    name: String,
+    /// These match the last names of a field's path.
+    path: Vec<GlobMatcher>,
+    /// Without a hash, the field is left out.
+    hash: Option<KeyedHash>,
+    was_found: AtomicBool,
+}
+
+impl FieldMask {
+    pub(super) fn new(id: &TableId, schema: &TableSchema, mask: &TableMask, rules: &Arc<MaskRules>) -> Result<Self> {
+        let mut fields = Vec::new();
+        // A projection says what becomes of whole columns only.
+        for (name, hidden) in mask.enforced().filter(|(_, hidden)| !hidden.rule.is_transform) {
+            let hash = match (hidden.treatment, &rules.hash_key) {
+                (Treatment::Exclude, _) => None,
+                (Treatment::Hash, Some(key)) => Some(KeyedHash::new(key)?),
+                (Treatment::Hash, None) => {
+                    return Err(Error::usage(format!("{id}.{name} is hashed, and this run has no key for that"))
+                        .help("set INLET_HASH_KEY, or run the pipeline from the file that has its `hash-key`"));
+                }
+            };
+            let glob = if hidden.is_pattern { name.clone() } else { globset::escape(name) };
+            let compile = |part| glob_ignoring_case(part).map(|glob| glob.compile_matcher()).map_err(Error::internal);
+            let path = split_outside_brackets(&glob, '.').into_iter().map(compile).collect::<Result<_>>()?;
+            fields.push(HiddenField { name: name.clone(), path, hash, was_found: AtomicBool::new(false) });
+        }
+        fields.sort_by_key(|field| field.hash.is_some());
+        let columns = mask.hidden.iter().filter(|(name, _)| schema.column(name).is_some());
+        let columns = columns.map(|(name, hidden)| (name.clone(), hidden.clone())).collect();
+        Ok(Self { id: id.clone(), rules: rules.clone(), fields, columns, key: schema.key_names() })
+    }
+
+    /// Hides the fields within a column's value. `note` gets the text of each hidden value, also the column's own.
+    pub fn conceal(&self, column: &str, value: &mut Datum, note: &mut dyn FnMut(&str)) -> Result<()> {
+        let hidden = self.columns.get(column);
+        // A projection that lists other columns does not say that this one is secret.
+        let is_secret = hidden.is_some_and(|it| !it.rule.is_transform || it.treatment == Treatment::Hash);
+        match value {
+            Datum::List(items) => items.iter_mut().try_for_each(|item| self.conceal(column, item, note))?,
+            Datum::Integer(number) if is_secret => note(&number.to_string()),
+            Datum::Text(text) if is_secret => note(text),
+            _ => {}
+        }
+        let Datum::Text(text) = value else { return Ok(()) };
+        if self.fields.is_empty() {
+            return Ok(());
+        }
+        let Some(concealed) = edit_members(text, column, &mut Concealer { mask: self, note }) else { return Ok(()) };
+        if !self.key.iter().any(|key| key == column) {
+            *text = concealed.into();
+        } else if hidden.is_none() {
+            // Without that field, two rows could have the same key.
+            return Err(self.hidden_value_in_key(column));
+        }
+        Ok(())
+    }
+
+    pub fn hides_column(&self, column: &str) -> bool {
+        self.columns.contains_key(column)
+    }
+
+    pub fn hidden_value_in_key(&self, column: &str) -> Error {
+        Error::setup(format!("{}.{column} is the table's key, and holds a value that is hidden", self.id))
+            .help(format!("hash the whole key, with `--hash-columns '{}.{column}'`", self.id))
+    }
+
+    /// The names of the mask that have matched a nested field.
+    pub(super) fn found(&self) -> impl Iterator<Item = &String> {
+        self.fields.iter().filter(|field| field.was_found.load(Ordering::Relaxed)).map(|field| &field.name)
+    }
+}
+
+struct Concealer<'a> {
+    mask: &'a FieldMask,
+    note: &'a mut dyn FnMut(&str),
+}
+
+impl<'a> Editor for Concealer<'a> {
+    type Choice = &'a HiddenField;
+
+    fn choose(&mut self, path: &[String]) -> Option<&'a HiddenField> {
+        let FieldMask { id, rules, fields, .. } = self.mask;
+        let mut first = None;
+        for field in fields.iter().filter(|field| field.path.len() <= path.len()) {
+            if field.path.iter().rev().zip(path.iter().rev()).all(|(glob, name)| glob.is_match(name)) {
+                field.was_found.store(true, Ordering::Relaxed);
+                first = first.or(Some(field));
+            }
+        }
+        let is_revealed = || (0..path.len()).any(|start| rules.columns.reveals(id, &path[start..].join(".")));
+        first.filter(|_| !(rules.columns.may_reveal_in(id) && is_revealed()))
+    }
+
+    /// A string gets the hash that it would get as a column.
+    fn edit(&mut self, field: &HiddenField, json: &str) -> Edit {
+        let text = unquoted(json);
+        if json != "null" {
+            (self.note)(&text);
+        }
+        match &field.hash {
+            None => Edit::Remove,
+            Some(_) if json == "null" => Edit::Replace(json.into()),
+            Some(hash) => Edit::Replace(format!("\"{}\"", hash.of(text.as_bytes()))),
+        }
+    }
+}
+
+/// The hidden paths of `earlier` under the new names of the columns that they start at.
+pub(super) fn paths_after_renames(
+    earlier: &TableMask,
+    schema: &TableSchema,
+    origins: &[Origin],
+) -> Vec<(String, Hidden)> {
+    let renames = schema.columns.iter().zip(origins).filter_map(|(new, origin)| {
+        origin.column().filter(|old| *old != new.name).map(|old| (old, globset::escape(&new.name)))
+    });
+    let mut paths = Vec::new();
+    for (old, new) in renames {
+        for (path, hidden) in earlier.hidden.iter().filter(|(_, hidden)| hidden.is_pattern) {
+            if let [first, rest @ ..] = &split_outside_brackets(path, '.')[..]
+                && !rest.is_empty()
+                && glob_ignoring_case(first).is_ok_and(|glob| glob.compile_matcher().is_match(old))
+            {
+                paths.push((format!("{new}.{}", rest.join(".")), hidden.clone()));
+            }
+        }
+    }
+    paths
+}

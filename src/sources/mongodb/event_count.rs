@@ -1,0 +1,37 @@
+//! Counts the events of the latest cluster time.
+//!
+//! A resume token holds the `_id` of its event's document. Where that is hidden, a checkpoint keeps the time and this
+//! count instead, and the next run starts at that time and passes over as many events.
+
+use super::stream::Resume;
+use super::time::ClusterTime;
+
+pub struct EventCount {
+    time: ClusterTime,
+    applied: usize,
+    to_pass_over: usize,
+}
+
+impl EventCount {
+    pub fn starting_at(resume: &Resume) -> Self {
+        let applied = resume.applied_events.unwrap_or(0);
+        Self { time: resume.time, applied, to_pass_over: applied }
+    }
+
+    /// Counts an event. Returns false for one that an earlier run has applied.
+    pub fn is_new(&mut self, time: ClusterTime) -> bool {
+        if time != self.time {
+            *self = Self { time, applied: 0, to_pass_over: 0 };
+        }
+        let is_new = self.to_pass_over == 0;
+        match is_new {
+            true => self.applied += 1,
+            false => self.to_pass_over -= 1,
+        }
+        is_new
+    }
+
+    pub fn applied_at(&self, time: ClusterTime) -> usize {
+        if time == self.time { self.applied } else { 0 }
+    }
+}
