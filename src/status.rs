@@ -11,6 +11,7 @@ use crate::pipeline::journal::{Cut, Journal, Pulse, Record};
 use crate::pipeline::{Activity, Report};
 use crate::routing::MaskReport;
 use crate::sinks::{TableCut, TableSize, TableState, ViewsCut};
+use crate::sources::can_copy_again;
 use crate::sources::masks::Treatment;
 use crate::table::format::SnapshotId;
 
@@ -88,7 +89,7 @@ impl Pipeline {
         let held = alive.iter().filter_map(|pulse| pulse.held_log_bytes).max().or(report.held_log_bytes);
         let tables = Vec::from_iter(cut.iter().flat_map(|cut| &cut.tables).map(|table| Table::new(table, report)));
         // A record that this release cannot read stops the pipeline, which then says so.
-        let masks = MaskReport::of(record.routing.as_ref()).unwrap_or_default();
+        let masks = MaskReport::of(record.routing.as_ref(), can_copy_again(&record.source_type)).unwrap_or_default();
         Self {
             name: name.to_owned(),
             source: record.source_type.clone(),

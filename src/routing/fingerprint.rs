@@ -31,6 +31,12 @@ pub fn fingerprint(fit: &Fit, target: &TableSchema, rules: &Rules) -> Fingerprin
     };
     let items =
         transform.and_then(|it| it.projection.as_ref()).map(|it| Vec::from_iter(it.value.iter().map(item)).join(", "));
+    // Release 0.1.0 let a `*` undo the items before it, so its rows for the same text are others.
+    let written = transform.and_then(|it| it.projection.as_ref()).map_or(&[][..], |it| &it.value);
+    let before_wildcard = &written[..written.iter().rposition(|item| matches!(item, Item::Wildcard)).unwrap_or(0)];
+    let replaces = |item: &Item| matches!(item, Item::Named(name, syntax) if syntax.as_column() != Some(name) && program.source.column(name).is_some());
+    let items =
+        items.map(|items| if before_wildcard.iter().any(replaces) { format!("{items} in place") } else { items });
     let diverting =
         rules.checks(&program.id).filter(|check| check.diverts).map(|it| format!("{};", it.condition.value));
     let holds =

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::state::read;
 use crate::changelog::SavedState;
 use crate::error::Result;
-use crate::sources::masks::{Hidden, Treatment};
+use crate::sources::masks::{Hidden, RuleMatch, Treatment, how_to_reveal};
 
 #[derive(Default)]
 pub struct MaskReport {
@@ -16,18 +16,20 @@ pub struct MaskReport {
 }
 
 impl MaskReport {
-    pub fn of(state: Option<&SavedState>) -> Result<Self> {
+    pub fn of(state: Option<&SavedState>, can_copy_again: bool) -> Result<Self> {
         let mut report = Self::default();
         for (id, mask) in read(state)?.1 {
-            for (name, Hidden { treatment, rule, known_as, .. }) in mask.present() {
+            let inherited = mask.inherited_transform(&id);
+            report
+                .warnings
+                .extend(inherited.map(|table| format!("{id} has the transform of {table}, until it has its own")));
+            for (name, Hidden { treatment, rule: RuleMatch { table, column, .. }, known_as, .. }) in mask.present() {
                 report.columns.insert(format!("{id}.{name}"), *treatment);
-                if known_as.is_none() && (&rule.table, &rule.column) != (&id, name) {
+                if known_as.is_none() && (table, column) != (&id, name) {
                     let outcome = if mask.is_withheld { ", and the table is not mirrored" } else { "" };
-                    report.warnings.push(format!(
-                        "{id}.{name} is {treatment} because of the rule for {}.{}{outcome}; \
-                         `--reveal-columns '{id}.{name}' --on-edit recopy` stores it as it is",
-                        rule.table, rule.column
-                    ));
+                    let remedy = how_to_reveal(&id, name, can_copy_again);
+                    let cause = format!("since a rule has hidden {table}.{column}");
+                    report.warnings.push(format!("{id}.{name} is {treatment}, {cause}{outcome}; {remedy}"));
                 }
             }
         }

@@ -6,12 +6,13 @@
 use crate::changelog::{TableId, TableSchema};
 use crate::error::{Error, Result};
 use crate::expression::{Item, Syntax};
-use crate::sources::masks::{Projection, TableMask, Treatment};
+use crate::sources::masks::{Projection, TableMask, Treatment, how_to_reveal};
 
 pub struct Masked<'a> {
     pub id: &'a TableId,
     pub source: &'a TableSchema,
     pub mask: &'a TableMask,
+    pub can_copy_again: bool,
 }
 
 /// What `*` makes of one of the source's columns.
@@ -52,11 +53,8 @@ impl Masked<'_> {
             Some(hidden) if hidden.treatment == Treatment::Hash => Syntax::column(name).passed_to("HASH"),
             Some(hidden) => {
                 let (id, table, column) = (self.id, &hidden.rule.table, &hidden.rule.column);
-                Err(Error::usage(format!("`{name}` is left out, because a rule hides or has hidden {table}.{column}"))
-                    .help(format!(
-                        "`--on-edit recopy` lifts a mask whose rule is gone; with `--reveal-columns '{id}.{name}'` too, \
-                         it lifts any"
-                    )))
+                Err(Error::usage(format!("`{name}` is left out, since a rule has hidden {table}.{column}"))
+                    .help(how_to_reveal(id, name, self.can_copy_again)))
             }
         }
     }

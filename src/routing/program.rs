@@ -95,7 +95,8 @@ impl Program {
         let transform = rules.transform(id);
         let projection = transform.and_then(|it| it.projection.as_ref());
         let unmasked = TableMask::default();
-        let masked = Masked { id, source, mask: rules.mask(id).unwrap_or(&unmasked) };
+        let masked =
+            Masked { id, source, mask: rules.mask(id).unwrap_or(&unmasked), can_copy_again: rules.can_copy_again };
         let mut outputs = match projection {
             Some(items) => project(&items.value, &scope, &masked, rules).map_err(|error| items.blame(id, error))?,
             None => project(&[Item::Wildcard], &scope, &masked, rules).map_err(|error| error.within(id))?,

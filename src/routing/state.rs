@@ -10,7 +10,7 @@ use super::{Router, Rules, Way};
 use crate::changelog::{SavedState, TableId};
 use crate::error::Result;
 use crate::sinks::{Sink, TableCut, TableState};
-use crate::sources::masks::{TableMask, TableMasks};
+use crate::sources::masks::{TableMask, TableMasks, prune};
 
 /// The router's part of a checkpoint record.
 #[derive(Serialize, Deserialize)]
@@ -26,7 +26,8 @@ type TableMasksAsList = Vec<(TableId, Arc<TableMask>)>;
 impl Rules {
     /// These rules with a checkpoint's masks, and its targets.
     pub(super) fn resumed(&self, state: Option<&SavedState>) -> Result<(Self, Vec<Target>)> {
-        let ((targets, masks), mut rules) = (read(state)?, self.clone());
+        let ((targets, mut masks), mut rules) = (read(state)?, self.clone());
+        prune(&mut masks);
         rules.update_masks(masks);
         Ok((rules, targets))
     }

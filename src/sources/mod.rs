@@ -145,6 +145,7 @@ pub struct Surveyed {
     pub size: SizeEstimate,
     /// If its log will lack whole old rows: what would make it have them.
     pub old_rows_remedy: Option<String>,
+    pub identity: Option<masks::Identity>,
     /// Whether the catalog may keep some of its columns from this user.
     pub has_unseen_columns: bool,
 }

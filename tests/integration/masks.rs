@@ -176,7 +176,8 @@ fn a_later_table_with_a_hidden_name_gets_the_mask_until_the_user_decides() {
 
     let remedy = "`--reveal-columns 'public.weak.password' --on-edit recopy`";
     assert!(piped.lake.status()["warnings"].to_string().contains(remedy));
-    sync(&piped, "", &[&flags[..], &["--reveal-columns", "public.weak.password", "--on-edit", "recopy"]].concat());
+    // That lifts no other mask, even if the run lacks their flags.
+    sync(&piped, "", &["--reveal-columns", "public.weak.password", "--on-edit", "recopy"]);
     assert_eq!(piped.rows("DB.weak"), "letmein,8 qwerty,9");
     assert_no_secrets(&piped.lake.warehouse, &["SECRET"]);
 }
@@ -188,6 +189,61 @@ fn the_online_change_of_an_unrelated_table_leaves_its_columns_alone() {
     sync(&piped, "CREATE TABLE _forms_new LIKE forms; INSERT INTO _forms_new SELECT * FROM forms;", &FLAGS);
     sync(&piped, "RENAME TABLE forms TO _forms_old, _forms_new TO forms; DROP TABLE _forms_old;", &FLAGS);
     assert_eq!(piped.rows("DB.forms"), "1,blank");
+}
+
+#[test]
+fn the_helper_tables_that_a_pipeline_starts_with_have_the_masks_of_their_original() {
+    for rules in [PROJECTION, "  columns.hash: users.ssn\n  columns.exclude: users.password, users.api_token"] {
+        let piped = keyed(Database::mysql(), &format!("{USERS} CREATE TABLE _users_old AS SELECT * FROM users;"));
+        piped.define(rules).after("");
+        piped.after("UPDATE _users_old SET ssn = 'SECRET-4' WHERE id = 2;");
+        assert_eq!(piped.rows("DB._users_old"), format!("1,ann,{} 2,bob,{}", hash("SECRET-1"), hash("SECRET-4")));
+        assert_no_secrets(&piped.lake.warehouse, &["SECRET"]);
+    }
+}
+
+#[test]
+fn unrelated_tables_and_shifted_columns_take_no_mask() {
+    let piped = keyed(
+        Database::mysql(),
+        "CREATE TABLE tags (id int PRIMARY KEY, a int, name text, b int); INSERT INTO tags VALUES (1, 1, 'SECRET', 2);
+         CREATE TABLE sales (n int PRIMARY KEY, city int NOT NULL);",
+    );
+    piped.define(
+        "transform: [{source-table: DB.tags, projection: 'id, b', filter: id < 5},
+                     {source-table: DB.sales, projection: city, primary-keys: city}]",
+    );
+    piped.after("");
+    piped.after(
+        "ALTER TABLE tags DROP a, ADD z timestamp DEFAULT now();
+         CREATE TABLE products (n int PRIMARY KEY, id int, b int, price int); INSERT INTO products VALUES (9, 9, 1, 5);",
+    );
+    assert_eq!([piped.rows("DB.tags"), piped.rows("DB.products")], ["1,2", "9,9,1,5"]);
+}
+
+#[test]
+fn a_renamed_table_does_not_shed_its_filter_with_a_column() {
+    let piped = keyed(Database::postgres(), USERS);
+    piped.define("transform: [{source-table: DB.users, projection: 'id, name', filter: id > 1}]").after("");
+    piped.after("ALTER TABLE users RENAME TO people");
+    assert!(piped.lake.status()["warnings"].to_string().contains("public.people has the transform of public.users"));
+    piped.database.execute("ALTER TABLE people DROP name");
+    piped.try_run(&[]).failed(2, "no column `name`", "");
+    assert_eq!(piped.rows("DB.people"), "2,bob");
+}
+
+#[test]
+fn a_later_table_of_messages_inherits_only_if_it_may_be_a_copy() {
+    let (lake, flags) = (keyed_lake(), ["--exclude-columns", "users.name"]);
+    lake.write("in/users.jsonl", r#"{"id": 1, "name": "SECRET-1", "city": "Oslo"}"#);
+    lake.sync("in", &flags);
+    lake.write("in/products.jsonl", r#"{"id": 2, "name": "tea", "price": 3}"#);
+    lake.write("in/backup.jsonl", r#"{"id": 1, "name": "SECRET-1"}"#);
+    lake.sync("in", &flags);
+    assert_eq!(
+        ["products", "backup"].map(|table| lake.sql(&format!("SELECT * FROM default.{table}"))),
+        ["2,tea,3", "1"]
+    );
 }
 
 #[test]

@@ -90,6 +90,7 @@ impl History {
                 (self.columns[column], self.has_unseen_name) = (format!("c{n}"), true);
             }
             3 => {
+                self.catch_up();
                 let [nick, ssn, _] = &self.columns;
                 let rename = |from: &str, to: &str| format!("ALTER TABLE {table} RENAME COLUMN {from} TO {to};");
                 self.execute(&[rename(nick, "spare"), rename(ssn, nick), rename("spare", ssn)].concat());

@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use globset::GlobMatcher;
 
 use super::json_members::{Edit, Editor, edit_members, unquoted};
-use super::rules::{MaskRules, glob_ignoring_case};
+use super::rules::{MaskRules, glob_ignoring_case, missing_hash_key};
 use super::table_mask::{Hidden, TableMask, Treatment};
 use crate::changelog::{Datum, Origin, TableId, TableSchema};
 use crate::error::{Error, Result};
@@ -46,10 +46,7 @@ impl FieldMask {
             let hash = match (hidden.treatment, &rules.hash_key) {
                 (Treatment::Exclude, _) => None,
                 (Treatment::Hash, Some(key)) => Some(KeyedHash::new(key)?),
-                (Treatment::Hash, None) => {
-                    return Err(Error::usage(format!("{id}.{name} is hashed, and this run has no key for that"))
-                        .help("set INLET_HASH_KEY, or run the pipeline from the file that has its `hash-key`"));
-                }
+                (Treatment::Hash, None) => return Err(missing_hash_key(id, name)),
             };
             let glob = if hidden.is_pattern { name.clone() } else { globset::escape(name) };
             let compile = |part| glob_ignoring_case(part).map(|glob| glob.compile_matcher()).map_err(Error::internal);

@@ -7,10 +7,12 @@
 
 mod decide;
 mod fields;
+mod inherit;
 mod json_members;
-mod lineage;
+mod review;
 mod rules;
 mod table_mask;
+mod trace;
 mod unmatched;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -18,11 +20,14 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 pub use fields::FieldMask;
 use globset::Glob;
+pub use review::how_to_reveal;
 pub use rules::{ColumnRules, MaskRules, Projection, TransformRule};
-pub use table_mask::{Hidden, Identity, TableMask, TableMasks, Treatment};
+pub use table_mask::{Hidden, Identity, RuleMatch, TableMask, TableMasks, Treatment, prune};
 use tracing::subscriber::NoSubscriber;
 
 use self::decide::Decision;
+use self::review::reviewed;
+use self::unmatched::KnownTables;
 use super::Surveyed;
 use crate::changelog::{Origin, TableId, TableSchema};
 use crate::error::Result;
@@ -56,7 +61,7 @@ struct State {
     /// For the tables of messages and documents that have a mask.
     fields: BTreeMap<TableId, Arc<FieldMask>>,
     /// Whether the tables that the user has written the rules for are all known. Those that come later inherit masks.
-    has_first_tables: bool,
+    has_initial_tables: bool,
     /// Whether the rules have been held against `schemas` as they are now.
     is_checked: bool,
 }
@@ -75,13 +80,15 @@ impl State {
 }
 
 impl Masks {
-    /// Carries on from a checkpoint's masks. One whose rule is gone stays in force, unless the user accepts edits.
+    /// Carries on from a checkpoint's masks, which stay in force without their rules. The one exception is an edit of a
+    /// table's own transform that the user accepts.
     pub fn new(rules: Arc<MaskRules>, stored: &TableMasks) -> Self {
         let mut state = State { masks: stored.clone(), ..State::default() };
         for (id, mask) in state.masks.iter_mut().filter(|_| rules.accepts_edits) {
-            let lifted = mask.retaining(&|hidden| rules.states(&hidden.rule));
-            if lifted != **mask {
-                *mask = Arc::new(lifted);
+            let is_lifted =
+                |Hidden { rule, .. }: &Hidden| rule.is_transform && rule.table == *id && !rules.hide(id, &rule.column);
+            if mask.hidden.values().any(is_lifted) {
+                Arc::make_mut(mask).hidden.retain(|_, hidden| !is_lifted(hidden));
                 state.changed.insert(id.clone());
             }
         }
@@ -195,7 +202,7 @@ impl Masks {
         }
         state.note_found_fields(id);
         let identity = state.identities.get(id);
-        let mask = Decision { rules: &self.rules, state, id, schema, identity, sighting }.checked_mask()?;
+        let mask = reviewed(&Decision { rules: &self.rules, state, id, schema, identity, sighting })?;
         if self.rules.has_catalog || mask.hidden.is_empty() {
             state.fields.remove(id);
         } else {
@@ -207,7 +214,7 @@ impl Masks {
             state.changed.insert(id.clone());
         }
         state.schemas.insert(id.clone(), schema.clone());
-        state.has_first_tables |= matches!(sighting, Sighting::Resumed);
+        state.has_initial_tables |= matches!(sighting, Sighting::Resumed);
         state.is_checked = false;
         Ok(())
     }
@@ -215,15 +222,15 @@ impl Masks {
     /// Comes before each checkpoint. `has_read_all` says that no more messages will come.
     pub fn note_barrier(&self, has_read_all: bool) -> Result<()> {
         let state = &mut *self.state();
-        state.has_first_tables |= !state.schemas.is_empty();
+        state.has_initial_tables |= !state.schemas.is_empty();
         for id in Vec::from_iter(state.fields.keys().cloned()) {
             state.note_found_fields(&id);
         }
         // A catalog is held against the rules before the run starts.
-        if !self.rules.has_catalog && state.has_first_tables && (has_read_all || !state.is_checked) {
-            let knows_columns = has_read_all && !self.rules.can_copy_again;
-            let knows_tables = knows_columns || self.rules.can_copy_again;
-            unmatched::Survey { rules: &self.rules, state, knows_tables, knows_columns, partly_seen: &[] }.check()?;
+        if !self.rules.has_catalog && state.has_initial_tables && (has_read_all || !state.is_checked) {
+            let has_all_columns = has_read_all && !self.rules.can_copy_again;
+            let has_all_tables = has_all_columns || self.rules.can_copy_again;
+            KnownTables { rules: &self.rules, state, has_all_tables, has_all_columns, partly_seen: &[] }.check()?;
             state.is_checked = true;
         }
         Ok(())
@@ -233,12 +240,14 @@ impl Masks {
     pub fn survey(self, tables: &[Surveyed]) -> Result<TableMasks> {
         // The run that follows says all that there is to say.
         tracing::subscriber::with_default(NoSubscriber::new(), || {
-            tables.iter().try_for_each(|table| self.observe(&table.id, &table.schema, Sighting::Found))
+            tables.iter().try_for_each(|Surveyed { id, schema, identity, .. }| {
+                identity.iter().for_each(|identity| self.note_identity(id, identity.clone()));
+                self.observe(id, schema, Sighting::Found)
+            })
         })?;
         let partly_seen = Vec::from_iter(tables.iter().filter(|it| it.has_unseen_columns).map(|table| &table.id));
         let (rules, state) = (&*self.rules, &*self.state());
-        unmatched::Survey { rules, state, knows_tables: true, knows_columns: true, partly_seen: &partly_seen }
-            .check()?;
+        KnownTables { rules, state, has_all_tables: true, has_all_columns: true, partly_seen: &partly_seen }.check()?;
         Ok(state.masks.clone())
     }
 

@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 
 use globset::{Glob, GlobBuilder, GlobMatcher};
 
-use super::table_mask::{RuleMatch, Treatment};
+use super::table_mask::{Hidden, RuleMatch, Treatment};
 use crate::changelog::{DEAD_LETTERS, TableId};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::settings::{Block, Secret, Setting};
 use crate::sources::selection::split_outside_brackets;
 use crate::sources::{Naming, Patterns};
@@ -179,15 +179,18 @@ impl MaskRules {
         self.transforms.iter().filter_map(|rule| rule.projection.as_ref())
     }
 
+    pub(super) fn matched_by_glob(&self, id: &TableId, column: &str) -> Option<Hidden> {
+        Some(matched(self.columns.treatment(id, column)?, id, column, false))
+    }
+
+    pub(super) fn matched_by_transform(&self, id: &TableId, column: &str) -> Option<Hidden> {
+        Some(matched(self.projection(id)?.treatment(column)?, id, column, true))
+    }
+
     /// Whether a rule hides the column by these names.
     pub(super) fn hide(&self, id: &TableId, column: &str) -> bool {
         let by_transform = || self.projection(id)?.treatment(column);
         self.columns.treatment(id, column).or_else(by_transform).is_some()
-    }
-
-    /// Whether the rule that made this match is still there.
-    pub(super) fn states(&self, rule: &RuleMatch) -> bool {
-        self.hide(&rule.table, &rule.column)
     }
 
     pub(super) fn hide_anywhere(&self, column: &str) -> bool {
@@ -200,4 +203,14 @@ impl MaskRules {
         self.columns.hiding().next().is_some()
             || self.projections().any(|projection| projection.is_list || !projection.replaced.is_empty())
     }
+}
+
+fn matched(treatment: Treatment, table: &TableId, column: &str, is_transform: bool) -> Hidden {
+    let rule = RuleMatch { table: table.clone(), column: column.to_owned(), is_transform };
+    Hidden { treatment, rule, known_as: is_transform.then(|| column.to_owned()), is_namesake: false, is_pattern: false }
+}
+
+pub(super) fn missing_hash_key(id: &TableId, column: &str) -> Error {
+    Error::usage(format!("{id}.{column} is hashed, and this run has no key for that"))
+        .help("set INLET_HASH_KEY, or run the pipeline from the file that has its `hash-key`")
 }

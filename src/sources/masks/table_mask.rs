@@ -61,6 +61,10 @@ pub struct Hidden {
 }
 
 impl Hidden {
+    pub(super) fn for_namesake(&self) -> Self {
+        Self { is_namesake: true, ..self.clone() }
+    }
+
     /// Matches the columns that an entry of this name stands for.
     pub(super) fn glob(&self, name: &str) -> Option<Glob> {
         glob_ignoring_case(&if self.is_pattern { name.to_owned() } else { globset::escape(name) }).ok()
@@ -93,7 +97,11 @@ pub struct TableMask {
 }
 
 impl TableMask {
+    /// A name that the table has not had may match a pattern, or a hidden name in another case.
     pub(super) fn hidden_as(&self, column: &str) -> Option<&Hidden> {
+        if self.columns.iter().any(|name| name == column) {
+            return self.hidden.get(column);
+        }
         let lowercase = column.to_lowercase();
         let stands_for_it = |(name, hidden): &(&String, &Hidden)| match hidden.is_pattern {
             true => hidden.glob(name).is_some_and(|glob| glob.compile_matcher().is_match(column)),
@@ -105,6 +113,11 @@ impl TableMask {
     /// The hidden columns that the table's transform does not take care of.
     pub fn enforced(&self) -> impl Iterator<Item = (&String, &Hidden)> {
         self.hidden.iter().filter(|(_, hidden)| hidden.known_as.is_none())
+    }
+
+    /// The other table whose transform this one has now, under the name `id`.
+    pub fn inherited_transform(&self, id: &TableId) -> Option<&TableId> {
+        self.transform_of.as_ref().filter(|table| *table != id && !self.is_gone)
     }
 
     /// The hidden columns that the table has now.
@@ -131,14 +144,6 @@ impl TableMask {
         !self.hidden.is_empty() || self.transform_of.is_some()
     }
 
-    /// A copy with only those hidden columns, its ancestors' too, that pass the test.
-    pub(super) fn retaining(&self, test: &impl Fn(&Hidden) -> bool) -> Self {
-        let mut mask = self.clone();
-        mask.hidden.retain(|_, hidden| test(hidden));
-        mask.ancestors = self.ancestors.iter().map(|ancestor| ancestor.retaining(test)).collect();
-        mask
-    }
-
     pub(super) fn descend_from(&mut self, parent: &Self) {
         let own = Self { ancestors: Vec::new(), ..parent.clone() };
         for ancestor in parent.ancestors.iter().cloned().chain([own]).filter(Self::is_worth_storing) {
@@ -147,4 +152,16 @@ impl TableMask {
             }
         }
     }
+}
+
+/// Forgets the tables that are gone and have nothing to pass on: no rule has matched them, and tables that are still
+/// there hide all of their hidden names.
+pub fn prune(masks: &mut TableMasks) {
+    let present = masks.values().filter(|mask| !mask.is_gone);
+    let names = BTreeSet::from_iter(present.flat_map(|mask| mask.hidden.keys().cloned()));
+    masks.retain(|id, mask| {
+        let is_needed = |(name, hidden): (&String, &Hidden)| hidden.rule.table == *id || !names.contains(name);
+        let has_rule = mask.transform_of.as_ref() == Some(id);
+        !mask.is_gone || has_rule || !mask.ancestors.is_empty() || mask.hidden.iter().any(is_needed)
+    });
 }

@@ -14,15 +14,15 @@ use crate::sources::Patterns;
 const ALLOW: &str = "if it is meant for one that is yet to come, add `--allow-unmatched-rules`";
 
 /// The tables so far. Where more may come, a rule is refused only if one of these looks like what it is meant for.
-pub struct Survey<'a> {
+pub struct KnownTables<'a> {
     pub rules: &'a MaskRules,
     pub state: &'a State,
-    pub knows_tables: bool,
-    pub knows_columns: bool,
+    pub has_all_tables: bool,
+    pub has_all_columns: bool,
     pub partly_seen: &'a [&'a TableId],
 }
 
-impl Survey<'_> {
+impl KnownTables<'_> {
     pub fn check(&self) -> Result<()> {
         for rule in &self.rules.transforms {
             if let Some(projection) = &rule.projection {
@@ -47,7 +47,7 @@ impl Survey<'_> {
         };
         let winners =
             Vec::from_iter(matching(&rule.tables).into_iter().flat_map(|id| self.rules.transforms_for(id).next()));
-        if let Some(earlier) = winners.first().filter(|_| self.knows_tables)
+        if let Some(earlier) = winners.first().filter(|_| self.has_all_tables)
             && !winners.iter().any(|winner| std::ptr::eq(*winner, rule))
         {
             let (own, earlier) = (&rule.setting.value, &earlier.setting.value);
@@ -59,7 +59,7 @@ impl Survey<'_> {
         let names = Vec::from_iter(self.tables().into_iter().map(TableId::to_string));
         for (text, patterns) in rule.tables.alternatives().filter(|_| !self.rules.allows_unmatched) {
             let near = closest(text, names.iter().map(String::as_str));
-            let is_suspect = || self.knows_tables || near.is_some() || self.has_unruled_table_for(projection);
+            let is_suspect = || self.has_all_tables || near.is_some() || self.has_unruled_table_for(projection);
             if matching(&patterns).is_empty() && is_suspect() {
                 let help = near.map_or("correct the name".into(), |name| format!("did you mean `{name}`?"));
                 return Err(Error::usage(format!("`{text}` matches none of the source's tables"))
@@ -98,9 +98,9 @@ impl Survey<'_> {
         let near = closest(glob.column_text(), in_table.map(|(_, name)| name));
         // MongoDB is never asked for an excluded field, so that is not seen even if the glob is right.
         let is_unread = self.rules.can_copy_again && treatment == Treatment::Exclude;
-        let is_suspect = self.knows_columns
+        let is_suspect = self.has_all_columns
             || (near.is_some() && !is_unread)
-            || (!has_table && (self.knows_tables || self.names_a_column(glob)));
+            || (!has_table && (self.has_all_tables || self.names_a_column(glob)));
         if !is_suspect {
             return Ok(());
         }

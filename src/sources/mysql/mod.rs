@@ -114,6 +114,7 @@ impl Source for MySqlSource {
                 schema,
                 size: found.size,
                 old_rows_remedy: old_rows_remedy.clone(),
+                identity: None,
                 has_unseen_columns: table.unseen_places.is_some(),
             });
         }

@@ -120,6 +120,7 @@ impl Source for PostgresSource {
                 schema,
                 size: found.size,
                 old_rows_remedy: found.old_rows_remedy(),
+                identity: table.identity(),
                 has_unseen_columns: false,
             }
         };

@@ -1,0 +1,204 @@
+//! Finds what a table inherits: from its own past, from the tables that it descends from, and from its namesakes.
+
+use std::collections::BTreeMap;
+
+use super::Sighting;
+use super::decide::Decision;
+use super::fields::paths_after_renames;
+use super::rules::Projection;
+use super::table_mask::{Hidden, TableMask, Treatment};
+use super::trace::{Evidence, hidden_origin};
+use crate::changelog::{Column, TableId, UNFIT};
+
+/// Hidden columns by their present names.
+pub type Inherited = BTreeMap<String, Hidden>;
+
+/// An earlier masked table that the present one is, or may have come from.
+#[derive(Clone, Copy)]
+struct Predecessor<'a> {
+    mask: &'a TableMask,
+    evidence: Evidence<'a>,
+    relation: Relation,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Relation {
+    /// The table of the same name, as it was last seen.
+    Itself,
+    /// The log, the server's numbers or the table's name say that it comes from that one.
+    Ancestor,
+    /// It merely has the same columns.
+    LookAlike,
+}
+
+impl<'a> Decision<'a> {
+    /// The columns that are hidden because of an earlier table, which may be this one.
+    pub(super) fn inherited(&self) -> Inherited {
+        let predecessors = self.predecessors();
+        let hidden = |(index, column): (usize, &Column)| {
+            let hidden = self.traced(index, &predecessors).or_else(|| self.by_name(column, index))?;
+            Some((column.name.clone(), hidden))
+        };
+        let mut inherited = Inherited::from_iter(self.columns().iter().enumerate().filter_map(hidden));
+        for (name, hidden) in self.absent_names(&predecessors) {
+            if self.schema.column(&name).is_none() {
+                inherited.entry(name).or_insert(hidden);
+            }
+        }
+        inherited
+    }
+
+    /// The strictest mask of the earlier columns that this one may be.
+    fn traced(&self, index: usize, predecessors: &[Predecessor]) -> Option<Hidden> {
+        let was_visible = self.was_visible(&self.schema.columns[index].name);
+        let origin = |Predecessor { mask, evidence, relation }: &Predecessor| {
+            let mut hidden = hidden_origin(mask, self.schema, index, *evidence)?;
+            hidden.is_namesake |= *relation == Relation::LookAlike;
+            // The shadow of an unrelated table `forms` may have inherited a mask for `ssn` by that name alone. When it
+            // is swapped in, `forms.ssn` is to stay as it was.
+            (!(hidden.is_namesake && was_visible && *relation != Relation::Itself)).then_some(hidden)
+        };
+        predecessors.iter().rev().filter_map(origin).max_by_key(|hidden| hidden.treatment)
+    }
+
+    /// For a column that has only its name in common with a hidden one.
+    fn by_name(&self, column: &Column, index: usize) -> Option<Hidden> {
+        let name = &column.name;
+        if let Some(hidden) = self.own().and_then(|own| own.hidden_as(name)) {
+            return Some(Hidden { is_namesake: hidden.is_namesake || self.rules.has_catalog, ..hidden.clone() });
+        } else if let Some(hidden) = self.ruled_in_original(name) {
+            return Some(hidden);
+        }
+        // A table that is found anew may have been swapped for another.
+        let is_found_anew = self.rules.has_catalog && matches!(self.sighting, Sighting::Found);
+        if !self.state.has_initial_tables || !(self.is_late() || is_found_anew) || self.was_visible(name) {
+            return None;
+        }
+        // A projection for totals omits the serial number, which is no reason to withhold every table that has one.
+        let is_serial = column.data_type.is_integer() && self.schema.key.contains(&index);
+        let is_omitted = |hidden: &Hidden| hidden.rule.is_transform && hidden.treatment == Treatment::Exclude;
+        let mut namesakes = self.lenders().filter_map(|mask| mask.hidden_as(name));
+        namesakes.find(|hidden| !(is_serial && is_omitted(hidden))).map(Hidden::for_namesake)
+    }
+
+    /// A helper table of an online schema change has the rules of its original, even if the pipeline starts with it.
+    fn ruled_in_original(&self, name: &str) -> Option<Hidden> {
+        let original = original_of(self.id).filter(|_| !self.is_resumed() && !self.was_visible(name))?;
+        self.rules.matched_by_glob(&original, name).or_else(|| self.rules.matched_by_transform(&original, name))
+    }
+
+    /// The names that stay hidden although no column has them now.
+    fn absent_names(&self, predecessors: &[Predecessor]) -> Vec<(String, Hidden)> {
+        let mut names = Vec::from_iter(self.own().iter().flat_map(|own| own.hidden.clone()));
+        if let (Some(own), Sighting::Altered(origins)) = (self.own(), self.sighting) {
+            names.extend(paths_after_renames(own, self.schema, origins));
+        }
+        // Without a catalog, a table's first schema may lack fields that it has.
+        if !self.rules.has_catalog {
+            let ancestors = predecessors.iter().filter(|predecessor| predecessor.relation == Relation::Ancestor);
+            names.extend(ancestors.flat_map(|ancestor| ancestor.mask.hidden.clone()));
+            if self.is_late() {
+                let lent = self.lenders().flat_map(|mask| &mask.hidden);
+                names.extend(lent.map(|(name, hidden)| (name.clone(), hidden.for_namesake())));
+            }
+        }
+        names
+    }
+
+    fn predecessors(&self) -> Vec<Predecessor<'a>> {
+        let by_numbers = |earlier: &TableMask| {
+            let identity =
+                self.identity.filter(|now| earlier.identity.as_ref().is_some_and(|it| it.table == now.table));
+            identity.map(Evidence::Numbers)
+        };
+        let itself = self.own().map(|mask| {
+            let evidence = match self.sighting {
+                Sighting::Altered(origins) if self.rules.has_catalog => Evidence::Origins(origins),
+                Sighting::Altered(origins) => Evidence::PartialOrigins(origins),
+                Sighting::Resumed | Sighting::Found => by_numbers(mask).unwrap_or(Evidence::Names),
+            };
+            Predecessor { mask, evidence, relation: Relation::Itself }
+        });
+        let mut all = Vec::from_iter(itself);
+        if self.is_resumed() {
+            return all;
+        }
+        let ancestor = |mask, evidence| Predecessor { mask, evidence, relation: Relation::Ancestor };
+        if matches!(self.sighting, Sighting::Found) {
+            all.extend(self.other_masks().filter_map(|mask| Some(ancestor(mask, by_numbers(mask)?))));
+            let original = original_of(self.id).filter(|_| self.is_late()).and_then(|id| self.state.masks.get(&id));
+            all.extend(original.map(|mask| ancestor(mask, Evidence::Names)));
+        }
+        all.extend(self.own().iter().flat_map(|own| &own.ancestors).map(|mask| ancestor(mask, Evidence::Names)));
+        if self.is_late() && all.iter().all(|predecessor| predecessor.relation != Relation::Ancestor) {
+            let is_masked = |mask: &&TableMask| mask.columns.iter().any(|name| mask.hidden.contains_key(name));
+            let alike = self.other_masks().filter(|mask| self.has_all_of(mask) && self.is_part_of(mask));
+            let alike = alike.filter(is_masked);
+            all.extend(alike.map(|mask| Predecessor {
+                mask,
+                evidence: Evidence::Names,
+                relation: Relation::LookAlike,
+            }));
+        }
+        all
+    }
+
+    /// The table whose transform applies to this one.
+    pub(super) fn transform_of(&self, inherited: &Inherited) -> Option<TableId> {
+        if let Some(rule) = self.rules.transforms_for(self.id).next() {
+            return rule.projection.as_ref().map(|_| self.id.clone());
+        }
+        let fits = |projection: &Projection| {
+            let is_known_as =
+                |name: &str, read: &str| name == read || self.alias(name, inherited, projection) == Some(read);
+            let has = |read: &String| self.columns().iter().any(|column| is_known_as(&column.name, read));
+            !self.rules.has_catalog || projection.read.iter().all(has)
+        };
+        let is_first_seen = !self.is_resumed() && !self.state.schemas.contains_key(self.id);
+        let of_predecessor = |Predecessor { mask, evidence, relation }: Predecessor| {
+            let table = mask.transform_of.clone()?;
+            let projection = self.rules.projection(&table)?;
+            // A table must not shed its filter by losing a column. The transform fails instead, as its own would.
+            let is_same_table =
+                relation == Relation::Itself || (is_first_seen && matches!(evidence, Evidence::Numbers(_)));
+            (is_same_table || (is_first_seen && fits(projection))).then_some(table)
+        };
+        let original =
+            || original_of(self.id).filter(|id| is_first_seen && self.rules.projection(id).is_some_and(fits));
+        self.predecessors().into_iter().find_map(of_predecessor).or_else(original)
+    }
+
+    /// The masked tables whose hidden names this one inherits. Messages cannot be read again, so a table of messages
+    /// loses a column only to one that it may be a copy of.
+    fn lenders(&self) -> impl Iterator<Item = &'a TableMask> {
+        let may_be_original = |mask: &TableMask| {
+            mask.hidden.values().any(|hidden| !hidden.is_namesake) && (self.has_all_of(mask) || self.is_part_of(mask))
+        };
+        self.other_masks().filter(move |mask| self.rules.can_copy_again || may_be_original(mask))
+    }
+
+    fn other_masks(&self) -> impl Iterator<Item = &'a TableMask> {
+        self.state.masks.iter().filter(|(other, _)| *other != self.id).map(|(_, mask)| &**mask)
+    }
+
+    fn has_all_of(&self, other: &TableMask) -> bool {
+        other.columns.iter().all(|name| self.schema.column(name).is_some() || name == UNFIT)
+    }
+
+    fn is_part_of(&self, other: &TableMask) -> bool {
+        self.columns().iter().all(|column| other.columns.contains(&column.name))
+    }
+
+    /// Whether this session has seen the column, and has not hidden it.
+    fn was_visible(&self, name: &str) -> bool {
+        self.state.schemas.get(self.id).is_some_and(|schema| schema.column(name).is_some())
+            && self.own().is_none_or(|own| !own.hidden.contains_key(name))
+    }
+}
+
+/// The table that pt-online-schema-change or gh-ost would keep a copy of under this name.
+fn original_of(helper: &TableId) -> Option<TableId> {
+    let inner = helper.table.strip_prefix('_')?.trim_start_matches('_');
+    let name = ["_new", "_old", "_gho", "_del"].iter().find_map(|suffix| inner.strip_suffix(suffix))?;
+    Some(TableId::new(&helper.database, name))
+}

@@ -1,0 +1,76 @@
+//! Refuses a mask that cannot be applied, and tells the user of one that no rule asks for.
+
+use super::Sighting;
+use super::decide::Decision;
+use super::rules::missing_hash_key;
+use super::table_mask::{Hidden, RuleMatch, TableMask, Treatment};
+use crate::changelog::TableId;
+use crate::error::{Error, Result};
+
+/// What to add to the command line so that a hidden column is stored in the clear.
+pub fn how_to_reveal(id: &TableId, column: &str, can_copy_again: bool) -> String {
+    let escape = |name: &str| globset::escape(&name.replace('\\', r"\\")).replace('.', r"\.").replace(',', r"\,");
+    let glob = [&id.database, &id.table, column].map(escape).join(".").replace('\'', r"'\''");
+    format!(
+        "`--reveal-columns '{glob}' --on-edit {}` stores it as it is",
+        if can_copy_again { "recopy" } else { "keep" }
+    )
+}
+
+/// The table's mask, if the run can go on with it.
+pub fn reviewed(decision: &Decision) -> Result<TableMask> {
+    refuse_shadowed_rules(decision)?;
+    let (Decision { rules, id, schema, .. }, own) = (decision, decision.own());
+    let (mut mask, key) = (decision.mask(), schema.key_names());
+    let was_withheld = own.is_some_and(|own| own.is_withheld);
+    // Only a new copy can bring the rows that were passed over.
+    let mut is_withheld = was_withheld && matches!(decision.sighting, Sighting::Altered(_));
+    for (name, hidden) in mask.enforced().filter(|(name, _)| schema.column(name).is_some()) {
+        let Hidden { treatment, rule: RuleMatch { table, column, .. }, .. } = hidden;
+        let reveal = || how_to_reveal(id, name, rules.can_copy_again);
+        let should_warn = decision.is_resumed() || own.is_none_or(|own| !own.columns.contains(name));
+        if *treatment == Treatment::Exclude && key.contains(name) {
+            let cause = format!("{id}.{name} is in the key, so it cannot be left out");
+            let help = format!("name it in `--hash-columns` instead, or exclude the table; {}", reveal());
+            if !rules.can_copy_again || !(was_withheld || decision.is_late()) {
+                return Err(Error::usage(cause).help(help));
+            } else if should_warn {
+                tracing::warn!("{id} is not mirrored: {cause} as {table}.{column} is; {help}");
+            }
+            is_withheld = true;
+        } else if *treatment == Treatment::Hash && rules.hash_key.is_none() {
+            return Err(missing_hash_key(id, name));
+        } else if should_warn && rules.columns.treatment(id, name).is_none() {
+            tracing::warn!("{id}.{name} is {treatment}, since a rule has hidden {table}.{column}; {}", reveal());
+        }
+    }
+    let was = own.and_then(|own| own.transform_of.as_ref());
+    if let Some(table) = mask.transform_of.as_ref().filter(|table| table != id && was != Some(table)) {
+        tracing::warn!("{id} gets the transform of {table}, which it seems to come from, until it has its own");
+    }
+    mask.is_withheld = is_withheld;
+    Ok(mask)
+}
+
+/// A rule that would hide a column must not lose to an earlier one that lets the column through without naming it.
+fn refuse_shadowed_rules(decision: &Decision) -> Result<()> {
+    let Decision { rules, id, .. } = decision;
+    let mut matching = rules.transforms_for(id);
+    let Some(first) = matching.next() else { return Ok(()) };
+    let is_let_through = |name: &str| {
+        let is_named = first.projection.as_ref().is_some_and(|projection| projection.passed.contains(name));
+        !is_named && !rules.hide(id, name) && !rules.columns.reveals(id, name)
+    };
+    for later in matching {
+        let would_hide = |name: &str| later.projection.as_ref().is_some_and(|it| it.treatment(name).is_some());
+        let mut names = decision.columns().iter().map(|column| &column.name);
+        if let Some(name) = names.find(|name| would_hide(name) && is_let_through(name)) {
+            let earlier = &first.setting.value;
+            let cause = format!("this rule would hide {id}.{name}, but the earlier rule for `{earlier}` comes first");
+            let help =
+                format!("only a table's first rule applies, so say in that one's projection what `{name}` becomes");
+            return Err(later.setting.locate(Error::usage(cause).help(help)));
+        }
+    }
+    Ok(())
+}
