@@ -10,7 +10,7 @@ use rand::{RngExt, SeedableRng};
 
 use crate::postgres_guard::install_guard;
 use crate::support::{
-    Database, Lake, Piped, Reader, Session, assert_mirrors, assert_never_diverged, recopies, seed, wait_until,
+    Database, Lake, Piped, Reader, Server, Session, assert_mirrors, assert_never_diverged, recopies, seed, wait_until,
 };
 
 const ROWS: usize = 30_000;
@@ -22,15 +22,20 @@ fn is_being_copied(database: &Database) -> bool {
     database.as_administrator(sql) != "0"
 }
 
-/// Runs each migration while a copy of `t` is stuck behind a reader of its rows, which then reads some more. Returns the
-/// numbers in `id` since the last truncate, and how often the copy has started over.
-fn copy_through(definition: &str, migrations: &[&str]) -> (Vec<usize>, usize) {
+/// Runs each migration while a copy of `t` is stuck behind a reader of its rows, which then reads some more. Returns what
+/// the `values` sink has printed.
+fn events_through(definition: &str, flags: &[&str], migrations: &[&str]) -> Vec<String> {
     let fill = format!("INSERT INTO t (id, pad) SELECT n, repeat('x', 2000) FROM generate_series(1, {ROWS}) n");
     let piped =
         Piped::new(Database::postgres(), &format!("{definition}; ALTER TABLE t ALTER pad SET STORAGE PLAIN; {fill}"));
     piped.define("sink: {type: values}");
-    let mut run =
-        piped.lake.command(&["run", "p.yaml", "--once"]).stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
+    let mut run = piped
+        .lake
+        .command(&[&["run", "p.yaml", "--once"], flags].concat())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::null())
+        .spawn()
+        .unwrap();
     let (mut lines, session) = (BufReader::new(run.stdout.take().unwrap()).lines(), Session::open(&piped.database));
     let mut events = Vec::new();
     for migration in migrations {
@@ -40,6 +45,12 @@ fn copy_through(definition: &str, migrations: &[&str]) -> (Vec<usize>, usize) {
     }
     events.extend(lines.map(Result::unwrap));
     assert!(run.wait().unwrap().success());
+    events
+}
+
+/// Returns the numbers in `id` since the last truncate, and how often the copy has started over.
+fn copy_through(definition: &str, migrations: &[&str]) -> (Vec<usize>, usize) {
+    let events = events_through(definition, &[], migrations);
     let copies = Vec::from_iter(events.split(|event| event.starts_with("Truncate")));
     let id = |event: &String| event.split_once("after=[")?.1.split_once(',')?.0.parse().ok();
     let mut ids = Vec::from_iter(copies.last().unwrap().iter().filter_map(id));
@@ -82,6 +93,18 @@ fn a_copy_without_a_key_starts_over_if_it_loses_its_rows_or_its_snapshot() {
     }
 }
 
+#[test]
+fn a_hidden_column_that_takes_anothers_name_during_a_copy_is_not_read() {
+    let definition =
+        "CREATE TABLE t (id INT PRIMARY KEY, pad TEXT, nick TEXT DEFAULT 'shown', ssn TEXT DEFAULT 'SECRET')";
+    let swap =
+        "ALTER TABLE t RENAME ssn TO spare; ALTER TABLE t RENAME nick TO other; ALTER TABLE t RENAME spare TO nick";
+    let events = events_through(definition, &["--exclude-columns", "ssn"], &[swap]);
+    assert!(!events.iter().any(|event| event.contains("SECRET")));
+    let last_copy = events.rsplit(|event| event.starts_with("Truncate")).next().unwrap();
+    assert_eq!(last_copy.iter().filter(|event| event.contains("shown")).count(), ROWS);
+}
+
 /// The migration has one partition locked, and then wants the table, which a query of inlet's has locked.
 #[test]
 fn a_query_that_waits_for_a_partition_lets_the_migration_finish() {
@@ -104,6 +127,21 @@ fn a_query_that_waits_for_a_partition_lets_the_migration_finish() {
         lake.wait_for("SELECT n FROM public.t", "2");
         running.stop();
     }
+}
+
+#[test]
+fn an_index_build_does_not_wait_for_the_creation_of_the_slot() {
+    // On a shared server, the slot could be waiting for another test's transaction.
+    let (database, lake) = (Database::new(Server::postgres(&["--wal_level=logical"])), Lake::new());
+    database.execute("CREATE TABLE t (id INT PRIMARY KEY); INSERT INTO t VALUES (1)");
+    let long = Session::open(&database);
+    long.execute("BEGIN; SELECT pg_current_xact_id()");
+    let running = lake.follow(&database.url(), &[]);
+    long.wait_until_it_blocks(&database, "pg_create_logical_replication_slot");
+    Session::open(&database).execute("CREATE INDEX CONCURRENTLY ON t (id)");
+    long.execute("COMMIT");
+    lake.wait_for("SELECT * FROM public.t", "1");
+    running.stop();
 }
 
 const PLAIN: [&str; 3] = ["keyed", "bag", "bare"];

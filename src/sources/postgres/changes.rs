@@ -238,7 +238,8 @@ impl PostgresLog {
         if !self.reviewer.read_at.sees(transaction) {
             wait_until_visible(connection, &[transaction.xid]).await?;
         }
-        let sql = format!("SELECT {columns} FROM {relation} WHERE ({}) = ({key})", table.key_list());
+        let names = table.names_condition(id, self.reviewer.has_masks);
+        let sql = format!("SELECT {columns} FROM {relation} WHERE {names} AND ({}) = ({key})", table.key_list());
         self.reviewer.watch.retry(connection, || connection.first_as_text(&sql)).await
     }
 }

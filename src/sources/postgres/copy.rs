@@ -28,7 +28,9 @@ pub async fn copy(
     if table.key.is_empty() || result.is_some() {
         return snapshot_copy::copy(&connection, &watcher, &table, job, result).await;
     }
-    let (relation, key, columns) = (table.relation(&job.table), table.key_list(), select_list(&table));
+    let (key, columns) = (table.key_list(), select_list(&table));
+    let names = table.names_condition(&job.table, job.masks.is_active());
+    let rows = format!("FROM {} WHERE {names}", table.relation(&job.table));
     let (watch, casts) = (watcher.watch(), key_casts(&connection, &table).await?);
     let compare = |operator: &str, bound: &Option<Bound>| match bound {
         Some(parts) => {
@@ -39,13 +41,12 @@ pub async fn copy(
     };
     loop {
         let mut above = compare(">", &job.after);
-        let last_key =
-            format!("SELECT {key} FROM {relation} WHERE {above} ORDER BY {key} OFFSET {} LIMIT 1", job.chunk_rows - 1);
+        let last_key = format!("SELECT {key} {rows} AND {above} ORDER BY {key} OFFSET {} LIMIT 1", job.chunk_rows - 1);
         let upper = watch.retry(&connection, || connection.first_as_text(&last_key)).await?;
         let upper = upper.map(|parts| parts.into_iter().flatten().collect());
         let (below, mut reader) = (compare("<=", &upper), CopyReader::new(&connection, &table));
         loop {
-            let query = format!("SELECT {columns} FROM {relation} WHERE {above} AND {below} ORDER BY {key}");
+            let query = format!("SELECT {columns} {rows} AND {above} AND {below} ORDER BY {key}");
             if watch.run(&connection, reader.read(&query, &mut job)).await?.is_ok() {
                 break;
             } else if let last_read @ Some(_) = reader.last_key().await? {

@@ -189,7 +189,7 @@ impl PostgresLog {
 /// With `stored_in`, a row gets the value that this table has under its key, provided that the inputs are the same.
 /// If an input is excluded, it gets the stored value in any case, and NULL if the row is gone by now.
 async fn compute(
-    Reviewer { connection, watch, .. }: &Reviewer,
+    Reviewer { connection, watch, has_masks, .. }: &Reviewer,
     table: &Table,
     (index, column, generation): (usize, &TableColumn, &Generation),
     stored_in: Option<&TableId>,
@@ -223,6 +223,7 @@ async fn compute(
     }
     let mut value = if is_computable { cast(&generation.expression, column) } else { "NULL::text".to_owned() };
     if let Some(id) = stored_in {
+        conditions.push(table.names_condition(id, *has_masks));
         // The array tells a stored NULL from a row that is not there.
         let (stored, relation) = (output_text(&format!("t.{}", identifier(&column.name))), table.relation(id));
         value = format!(

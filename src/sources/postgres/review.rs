@@ -28,6 +28,8 @@ pub struct Reviewer {
     /// For the statements on that connection that lock a table.
     pub watch: Watch,
     pub watcher: Watcher,
+    /// Whether the pipeline may hide any column.
+    pub has_masks: bool,
     /// Set once this run has installed the guard, or has found that it need not or may not.
     guard: OnceCell<()>,
     publication: Publication,
@@ -62,6 +64,7 @@ impl Reviewer {
             connection,
             watch: watcher.watch(),
             watcher,
+            has_masks: false,
             guard: OnceCell::new(),
             publication,
             publication_version,
@@ -127,6 +130,7 @@ impl Reviewer {
         }
         self.index(&selected);
         self.read_at = read_at;
+        self.has_masks = tables.masks().is_active();
         let may_poll = self.may_poll(tables);
         // A backup copy of a table inherits its hidden columns, so their new names must be known first.
         let mut selected = Vec::from_iter(selected);

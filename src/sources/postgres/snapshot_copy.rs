@@ -70,6 +70,7 @@ pub async fn copy(
     let needed = table.columns.iter().filter(|column| !column.excluded);
     let names = Vec::from_iter(needed.map(|column| identifier(&column.name))).join(", ");
     let columns = select_list(table) + &result.as_ref().map(|_| format!(", {}", row_hash(table))).unwrap_or_default();
+    let condition = table.names_condition(&id, job.masks.is_active());
     let (began, mut reader) = (Instant::now(), CopyReader::new(connection, table));
     let obstacle = loop {
         let read_rest = async {
@@ -85,7 +86,7 @@ pub async fn copy(
                 _ if layout.has_foreign_table => return Ok(Some("its copy gave way to a migration")),
                 read => format!("(SELECT {names} FROM {relation} OFFSET {read}) rest"),
             };
-            reader.read(&format!("SELECT {columns} FROM {rest}"), &mut job).await.map(|()| None)
+            reader.read(&format!("SELECT {columns} FROM {rest} WHERE {condition}"), &mut job).await.map(|()| None)
         };
         match watch.run(connection, read_rest).await? {
             Ok(obstacle) => break obstacle,

@@ -119,8 +119,12 @@ pub async fn prepare(
             if resume.is_some() && config.startup != Startup::Snapshot {
                 tables.note_lost_position().await?;
             }
-            slot.remove().await?;
-            let position = ownership.create(&slot, fails_over).await?;
+            let create = || async {
+                slot.remove().await?;
+                ownership.create(&slot, fails_over).await
+            };
+            // The statement waits for running transactions, and a concurrent index build would wait for its snapshot.
+            let position = reviewer.watch.retry(&reviewer.connection, create).await?;
             memo.slot_is_adopted = Some(false);
             let gap = match config.startup {
                 Startup::Latest if resume.is_none() => reviewer.follow_uncopied(tables, None).await.map(|()| None)?,

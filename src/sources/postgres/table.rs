@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
-use super::connection::{identifier, qualified};
+use super::connection::{identifier, literal, qualified};
 use super::lsn::Lsn;
 use super::types::Mapping;
 use crate::changelog::{Column, Datum, Origin, TableId, TableSchema};
@@ -133,6 +133,26 @@ impl Table {
     /// Takes the locks that reading the table needs. Unlike `LOCK`, it needs only a grant on some column.
     pub fn locking_query(&self, id: &TableId) -> String {
         format!("SELECT FROM {} LIMIT 0", self.relation(id))
+    }
+
+    /// A condition for a query of the table's values. Queries go by names, and a migration can give a hidden column the
+    /// name of another. So in a pipeline that `has_masks`, this fails the query unless the names mean what they did.
+    pub fn names_condition(&self, id: &TableId, has_masks: bool) -> String {
+        if !has_masks {
+            return "true".to_owned();
+        }
+        let needed = self.columns.iter().filter(|column| !column.excluded);
+        let columns = Vec::from_iter(needed.map(|column| format!("({}, {})", column.number, literal(&column.name))));
+        // These functions look past the snapshot, once the query has its lock. The cast is what fails.
+        format!(
+            "(SELECT CASE WHEN to_regclass({table})::oid = {oid} AND bool_and(name IS NOT DISTINCT FROM
+                              (pg_identify_object_as_address('pg_class'::regclass, {oid}, number)).object_names[3])
+                     THEN 'true' ELSE 'a migration has changed the names' END::bool
+              FROM (VALUES {columns}) known (number, name))",
+            table = literal(&qualified(id)),
+            oid = format_args!("{}::oid", self.oid),
+            columns = columns.join(", ")
+        )
     }
 
     /// For a polled table: whether updates and deletes are taken from the log all the same.
