@@ -1,6 +1,6 @@
 //! What `inlet status` and the status page say of a pipeline.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Serialize;
 
@@ -10,6 +10,7 @@ use crate::host::{Host, Millis};
 use crate::pipeline::journal::{Cut, Journal, Pulse, Record};
 use crate::pipeline::{Activity, Report};
 use crate::routing::MaskReport;
+use crate::sinks::lake::rescue_tags;
 use crate::sinks::{TableCut, TableSize, TableState, ViewsCut};
 use crate::sources::can_copy_again;
 use crate::sources::masks::Treatment;
@@ -68,6 +69,8 @@ pub struct Table {
     pub views: Option<ViewsCut>,
     pub size: Option<TableSize>,
     pub schema_changed: Option<String>,
+    /// The tags that keep its rows from before a lost position, which a restored source lacks.
+    pub rescue_tags: BTreeSet<String>,
 }
 
 impl Pipeline {
@@ -87,9 +90,11 @@ impl Pipeline {
         };
         let is_torn_down = alive.is_empty() && last_word.is_some_and(|pulse| pulse.activity == Activity::TornDown);
         let held = alive.iter().filter_map(|pulse| pulse.held_log_bytes).max().or(report.held_log_bytes);
-        let tables = Vec::from_iter(cut.iter().flat_map(|cut| &cut.tables).map(|table| Table::new(table, report)));
         // A record that this release cannot read stops the pipeline, which then says so.
         let masks = MaskReport::of(record.routing.as_ref(), can_copy_again(&record.source_type)).unwrap_or_default();
+        let mut tags = rescue_tags(record.sink.as_ref());
+        let table = |table: &TableCut| Table::new(table, report, tags.remove(&table.id).unwrap_or_default());
+        let tables = Vec::from_iter(cut.iter().flat_map(|cut| &cut.tables).map(table));
         Self {
             name: name.to_owned(),
             source: record.source_type.clone(),
@@ -120,7 +125,7 @@ impl Pipeline {
 }
 
 impl Table {
-    fn new(table: &TableCut, report: &Report) -> Self {
+    fn new(table: &TableCut, report: &Report, rescue_tags: BTreeSet<String>) -> Self {
         let name = table.id.to_string();
         let (copy, remedy) = (report.copies.get(&name), report.inserts_only.get(&name).cloned());
         let is_followed = !matches!(table.state, TableState::Dropped | TableState::Detached);
@@ -137,6 +142,7 @@ impl Table {
             views: table.views.clone(),
             size: table.size.clone(),
             schema_changed: table.schema_changed.map(Millis::rfc3339),
+            rescue_tags,
         }
     }
 }
@@ -146,7 +152,14 @@ fn warnings(pipeline: &str, report: &Report, tables: &[Table]) -> Vec<String> {
     let mut all =
         Vec::from_iter((letters > 0).then(|| format!("{letters} bad messages are in dead_letters.{pipeline}")));
     all.extend(report.nulled_values.iter().map(|(column, count)| format!("{count} values of {column} became NULL")));
-    for Table { name, state, remedy, suggested_buckets, views, .. } in tables {
+    for Table { name, state, remedy, suggested_buckets, views, rescue_tags, .. } in tables {
+        all.extend(rescue_tags.iter().map(|tag| {
+            format!(
+                "the tag {tag} keeps the rows that {name} had when the position in the source was lost, and does not \
+                 expire; if the source was restored from a backup, the newer rows are only there, and if not, run \
+                 `inlet table tag WAREHOUSE {name} {tag} --delete`"
+            )
+        }));
         all.extend(remedy.iter().map(|remedy| {
             format!(
                 "{name} misses updates and deletes until it is polled and copied anew; to avoid that, run `{remedy}`"

@@ -7,7 +7,7 @@ use crate::error::{Error, Result};
 use crate::findings::{Finding, Findings};
 use crate::host::Host;
 use crate::logging::without_passwords;
-use crate::pipeline::{Definition, admit, orphans};
+use crate::pipeline::{Definition, admit, examine_ownership, orphans};
 use crate::storage::Folder;
 
 #[derive(clap::Args)]
@@ -69,7 +69,7 @@ async fn examine_source(
     if admission.has_tried_rules {
         findings.fine("the transforms, checks and routes fit the tables");
     }
-    Ok(())
+    if has_warehouse { examine_ownership(definition, home, host, findings).await } else { Ok(()) }
 }
 
 fn render(finding: &Finding) -> String {

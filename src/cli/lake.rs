@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use crate::changelog::TableId;
+use crate::changelog::{SavedState, TableId};
 use crate::error::{Error, Kind, Result, closest};
 use crate::host::Host;
 use crate::pipeline::borrowing;
@@ -117,6 +117,11 @@ impl Lake {
         layout.check_writable().map(|()| Some((layout, version)))
     }
 
+    /// The sink's part of a pipeline's newest checkpoint.
+    pub async fn sink_state(&self, pipeline: &str) -> Result<Option<SavedState>> {
+        Ok(Journal::new(&self.catalog.warehouse, pipeline).newest_record().await?.and_then(|record| record.sink))
+    }
+
     /// Under the pipeline that owns them, if one does.
     pub fn by_owner<'a>(&self, ids: Vec<&'a TableId>) -> BTreeMap<Option<&str>, Vec<&'a TableId>> {
         let mut groups: BTreeMap<_, Vec<_>> = BTreeMap::new();
@@ -132,7 +137,10 @@ impl Lake {
         work: impl Future<Output = Result<T>>,
     ) -> Result<T> {
         match pipeline {
-            Some(pipeline) => borrowing(&self.catalog.warehouse, pipeline, &self.catalog.host, marks, work).await,
+            // The future is large, and each caller's would hold it on the stack.
+            Some(pipeline) => {
+                Box::pin(borrowing(&self.catalog.warehouse, pipeline, &self.catalog.host, marks, work)).await
+            }
             None => work.await,
         }
     }

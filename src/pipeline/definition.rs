@@ -83,7 +83,7 @@ impl Definition {
         source_block.text("name");
         source_block.finish()?;
 
-        let sink = SinkConfig::parse(&mut sink_block, mirror)?;
+        let sink = SinkConfig::parse(&mut sink_block, mirror, take_over)?;
         let home = match (&sink, state) {
             (SinkConfig::Lake(lake), None) => lake.warehouse.clone(),
             (SinkConfig::Lake(_), Some(_)) => {

@@ -12,7 +12,7 @@ use super::journal::{Journal, Writer};
 use super::seat::Seat;
 use super::session::{End, Run, Session};
 use super::teardown::clean_up;
-use super::{Activity, Definition, Progress};
+use super::{Activity, Definition, Progress, check_ownership};
 use crate::error::{Error, Kind, Result};
 use crate::host::Host;
 use crate::routing::Router;
@@ -35,8 +35,11 @@ pub async fn run(
     let start = async {
         // A process that cannot reach the source must not fence one that can.
         definition.source.check().await?;
-        let (admission, journal) =
-            (admit(definition, Some(warehouse), host).await, Journal::new(warehouse, &definition.name));
+        let admission = async {
+            let admission = admit(definition, Some(warehouse), host).await?;
+            Box::pin(check_ownership(definition, warehouse, host)).await.map(|()| admission)
+        };
+        let (admission, journal) = (admission.await, Journal::new(warehouse, &definition.name));
         // An unfit store may be why the run was refused. On a disk, the probe would leave folders behind.
         if admission.is_ok() || warehouse.is_remote() {
             journal.probe(host).await?;

@@ -41,12 +41,11 @@ pub enum Role {
 }
 
 impl SinkConfig {
-    pub fn parse(block: &mut Block, mirror: bool) -> Result<Self> {
+    pub fn parse(block: &mut Block, mirror: bool, take_over: bool) -> Result<Self> {
         let kind = block.required("type", one_of(&[LAKE, "iceberg", "kafka", "values"]))?;
-        if kind == LAKE {
-            return LakeConfig::parse(block).map(Self::Lake);
-        } else if kind == "iceberg" {
-            return LakeConfig::parse_iceberg(block).map(Self::Lake);
+        if kind == LAKE || kind == "iceberg" {
+            let config = if kind == LAKE { LakeConfig::parse(block)? } else { LakeConfig::parse_iceberg(block)? };
+            return Ok(Self::Lake(config.with_take_over(take_over)));
         }
         let resends = block.optional(RESEND_KEY, parse_flag)?.unwrap_or(true);
         Ok(match kind {

@@ -1,5 +1,7 @@
-//! On a local disk a file is written as `name#N` and then renamed. The store does not show those that a kill leaves.
+//! On a local disk a file is written as `name#N` and then renamed. The store does not show those that a kill leaves,
+//! nor the folders that have lost their last file.
 
+use std::fs::Metadata;
 use std::io::{self, ErrorKind};
 use std::path::PathBuf;
 use std::time::UNIX_EPOCH;
@@ -39,9 +41,7 @@ impl Folder {
                     } else if is_unfinished(&name)
                         && let Ok(metadata) = entry.metadata().await
                     {
-                        let modified = Millis(
-                            metadata.modified()?.duration_since(UNIX_EPOCH).map_or(0, |it| it.as_millis() as i64),
-                        );
+                        let modified = modified(&metadata)?;
                         found.push(Listed {
                             folder: folder.clone(),
                             parents: parents.clone(),
@@ -58,6 +58,35 @@ impl Folder {
         Ok(found)
     }
 
+    /// Removes the folders below this one that hold no file at any depth. `may_go` is asked about each folder on the
+    /// way, with the names that lead to it and the time of its last change.
+    pub async fn remove_empty_folders(&self, may_go: impl Fn(&[String], Millis) -> bool) -> Result<()> {
+        let Some(root) = self.on_disk() else { return Ok(()) };
+        let (mut found, mut unvisited) = (Vec::new(), vec![(root, Vec::new())]);
+        while let Some((path, parents)) = unvisited.pop() {
+            let visit = async {
+                let mut entries = tokio::fs::read_dir(path).await?;
+                while let Some(entry) = entries.next_entry().await? {
+                    let names = [&parents[..], &[entry.file_name().to_string_lossy().into_owned()]].concat();
+                    if entry.file_type().await?.is_dir() && may_go(&names, modified(&entry.metadata().await?)?) {
+                        found.push(entry.path());
+                        unvisited.push((entry.path(), names));
+                    }
+                }
+                Ok(())
+            };
+            unless_gone(visit.await).map_err(|error| self.failure("list", "", &error))?;
+        }
+        // A folder was found before those in it, so this order removes it after them.
+        for path in found.into_iter().rev() {
+            match tokio::fs::remove_dir(path).await {
+                Err(error) if error.kind() == ErrorKind::DirectoryNotEmpty => {}
+                outcome => unless_gone(outcome).map_err(|error| self.failure("delete", "", &error))?,
+            }
+        }
+        Ok(())
+    }
+
     /// Deletes a file, finished or not.
     pub async fn delete_listed(&self, name: &str) -> Result<()> {
         match self.on_disk().filter(|_| is_unfinished(name)) {
@@ -66,6 +95,10 @@ impl Folder {
             None => self.delete(name).await,
         }
     }
+}
+
+fn modified(metadata: &Metadata) -> io::Result<Millis> {
+    Ok(Millis(metadata.modified()?.duration_since(UNIX_EPOCH).map_or(0, |it| it.as_millis() as i64)))
 }
 
 fn unless_gone(outcome: io::Result<()>) -> io::Result<()> {

@@ -15,6 +15,8 @@ pub const OUR_USERS: &str = "inlet-";
 const CHECKPOINT: &str = "checkpoint.";
 /// The last snapshot from which on no orphans have been removed.
 pub(super) const CLEANED: &str = "inlet.cleaned";
+/// The last snapshot that has listed its files afresh. See [`super::purge`].
+pub(super) const PURGED: &str = "inlet.purged";
 /// On an overwrite that takes nothing from a reader of changes.
 pub(super) const PASSABLE: &str = "inlet.changes-are-complete";
 
@@ -135,6 +137,11 @@ impl Version {
         Err(contended(folder))
     }
 
+    /// Whether this user has committed a checkpoint to the table.
+    pub async fn has_checkpoint_of(&self, folder: &TableFolder, user: &str) -> Result<bool> {
+        Ok(self.inherited(folder).await?.contains_key(&format!("{CHECKPOINT}{user}")))
+    }
+
     /// Whether files were written for another number of buckets.
     pub fn needs_rescaling(&self, layout: &Layout) -> bool {
         layout.options.buckets > 0 && self.tree.files().any(|file| file.total_buckets != layout.options.buckets)
@@ -164,7 +171,8 @@ impl Version {
         while let Some(snapshot) = candidate {
             if snapshot.commit_user.starts_with(OUR_USERS) {
                 let all = snapshot.properties.into_iter().flatten();
-                return Ok(all.filter(|(name, _)| name.starts_with(CHECKPOINT) || name == CLEANED).collect());
+                let is_inherited = |name: &str| name.starts_with(CHECKPOINT) || [CLEANED, PURGED].contains(&name);
+                return Ok(all.filter(|(name, _)| is_inherited(name)).collect());
             }
             candidate = folder.snapshot(snapshot.id.previous()).await?;
         }
@@ -220,9 +228,13 @@ impl Version {
         manifests.extend(commit.manifest.clone());
 
         let watermark = self.snapshot.iter().flat_map(|it| it.other.get_key_value("watermark"));
+        let id = self.id().map_or(SnapshotId(1), SnapshotId::next);
+        let mut properties = self.inherited(folder).await?;
+        properties.extend(commit.properties.clone());
+        properties.extend((commit.base == Base::Relisted).then(|| (PURGED.into(), id.to_string())));
         let snapshot = Snapshot {
             version: 3,
-            id: self.id().map_or(SnapshotId(1), SnapshotId::next),
+            id,
             schema_id: self.snapshot.as_ref().map_or(layout.schema.id, |it| it.schema_id.max(layout.schema.id)),
             base_manifest_list,
             delta_manifest_list,
@@ -236,7 +248,7 @@ impl Version {
             time_millis: self.snapshot.iter().map(|it| it.time_millis).fold(folder.host.now(), Ord::max),
             total_record_count: Some(rows(&tree)),
             delta_record_count: Some(rows(&tree) - rows(&self.tree)),
-            properties: Some(self.inherited(folder).await?.into_iter().chain(commit.properties.clone()).collect()),
+            properties: Some(properties),
             other: watermark.map(|(name, value)| (name.clone(), value.clone())).collect(),
         };
         if !self.publish(folder, &snapshot).await? {
@@ -246,7 +258,6 @@ impl Version {
             *self = Self::latest(folder).await?;
             return Ok(false);
         }
-        let id = snapshot.id;
         folder.take_back_if_stray(id).await?;
         *self = Self { snapshot: Some(snapshot), tree, manifests };
         if id == SnapshotId(1) {

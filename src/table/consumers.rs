@@ -60,6 +60,14 @@ impl TableFolder {
         self.consumer_folder().delete(&file_name(consumer)).await
     }
 
+    /// For a table that no pipeline follows, whose snapshots these consumers would hold for ever.
+    pub async fn forget_pipelines(&self) -> Result<()> {
+        for consumer in self.consumers().await?.iter().filter(|consumer| is_pipeline(&consumer.name)) {
+            self.forget(&consumer.name).await?;
+        }
+        Ok(())
+    }
+
     pub async fn consumers(&self) -> Result<Vec<Consumer>> {
         let (folder, mut consumers) = (self.consumer_folder(), Vec::new());
         for file in folder.walk().await? {

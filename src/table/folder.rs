@@ -132,22 +132,6 @@ impl TableFolder {
         let Some(known) = known else { return Ok(None) };
         self.followed_while(known, |_| true).await.map(Some)
     }
-
-    /// Deletes the table. In this order, an interruption leaves an empty table, which can be removed or used again.
-    pub async fn remove(&self) -> Result<()> {
-        self.root.child("tag").clear().await?;
-        for id in self.snapshot_ids().await? {
-            self.snapshots().delete(&format!("snapshot-{id}")).await?;
-        }
-        for name in self.root.folder_names().await?.iter().filter(|name| *name != "schema") {
-            self.root.child(name).clear().await?;
-        }
-        let schemas = self.root.child("schema");
-        for id in schemas.numbered("schema-").await?.into_iter().rev() {
-            schemas.delete(&format!("schema-{id}")).await?;
-        }
-        self.root.clear().await
-    }
 }
 
 impl Display for TableFolder {

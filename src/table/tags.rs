@@ -50,6 +50,11 @@ impl Tag {
         self.name.starts_with(REPLACED)
     }
 
+    /// Whether inlet has made it as a precaution, which ends by itself.
+    pub(super) fn is_temporary(&self) -> bool {
+        self.is_of_replaced_rows() && self.retained.is_some()
+    }
+
     /// Other engines put the name into a path as it is.
     pub fn check_name(name: &str) -> Result<()> {
         match name.trim().is_empty() || escape_name(name) != name {
@@ -111,13 +116,22 @@ impl TableFolder {
 }
 
 impl Version {
+    /// Keeps these rows in a tag that does not expire, and returns its name. `None` if there are no rows.
+    pub async fn tag_for_ever(&self, folder: &TableFolder) -> Result<Option<String>> {
+        let Some(snapshot) = self.snapshot.as_ref().filter(|_| !self.tree.is_empty()) else { return Ok(None) };
+        let name = format!("{REPLACED}{}", snapshot.id);
+        if folder.tag(&name).await?.is_some_and(|tag| tag.is_temporary()) {
+            folder.unlink_tag(&name).await?;
+        }
+        folder.create_tag_in_time(&name, snapshot, None).await?;
+        Ok(Some(name))
+    }
+
     pub(super) async fn tag_before_replacement(&self, folder: &TableFolder, keep: Keep) -> Result<()> {
         let Some(snapshot) = &self.snapshot else { return Ok(()) };
         if keep == Keep::AWeekUnlessFrequent {
             let now = folder.host.now();
-            let is_recent = |tag: &Tag| {
-                tag.is_of_replaced_rows() && tag.retained.is_some() && tag.created.is_some_and(|it| now.since(it) < DAY)
-            };
+            let is_recent = |tag: &Tag| tag.is_temporary() && tag.created.is_some_and(|it| now.since(it) < DAY);
             if folder.tags().await?.into_iter().filter(is_recent).count() >= MOST_TAGS_FOR_COPIES {
                 return Ok(());
             }

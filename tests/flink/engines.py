@@ -36,7 +36,7 @@ class Inlet:
     @contextmanager
     def run(self, pipeline: Path, database: Database, warehouse: Path) -> Iterator[CatchUp]:
         def catch_up() -> None:
-            command = [str(self.program), "run", str(pipeline), "--once"]
+            command = [str(self.program), "run", str(pipeline), "--once", "--take-over"]
             try:
                 result = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE_SECONDS)
             except subprocess.TimeoutExpired:

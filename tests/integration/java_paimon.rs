@@ -264,7 +264,7 @@ fn both_give_the_same_rows_and_changelogs_and_carry_on_each_others_tables() {
     sync(&ours, &rounds[3], &[]);
     theirs.table("fsck");
     theirs.table("compact");
-    sync(&theirs, &rounds[2], &[]);
+    sync(&theirs, &rounds[2], &["--take-over".into()]);
     assert_same("inlet has carried on", &read_by_inlet(&theirs), three);
 
     let announcing = ["plain", "input", "vectors", "copy_on_write", "announced_totals", "groups", "first"];

@@ -43,7 +43,7 @@ fn a_table_of_orc_files_and_other_types_is_rewritten_for_its_views() {
     let mut ours = row(1);
     ours["instant"] = "2024-06-01T12:00:00.250Z".into();
     lake.append("in.jsonl", [event("c", Value::Null, ours)]);
-    lake.sync("in.jsonl", &["--views=iceberg,delta", "--primary-key=shop.t:"]);
+    lake.sync("in.jsonl", &["--views=iceberg,delta", "--primary-key=shop.t:", "--take-over"]);
     for reader in readers(&ViewReader::DUCKDB) {
         let rows = reader.read(&lake, "shop", &[("t", None)]).remove(0);
         assert_eq!((rows.len(), &rows[0]), (2, &rows[1]));
@@ -97,7 +97,7 @@ fn every_type_is_read_from_orc_and_parquet_and_written_beside_them() {
         );
     }
     let keys = tables.map(|(table, key, _)| format!("--primary-key=shop.{table}:{}", key.join(",")));
-    assert!(lake.sync("in.jsonl", &keys.each_ref().map(String::as_str)).contains("taking over the table shop.orc"));
+    lake.sync("in.jsonl", &[&keys.each_ref().map(String::as_str)[..], &["--take-over"]].concat());
     lake.table("compact shop.orc,shop.thin");
     lake.table("fsck");
     assert_eq!(lake.sql("SELECT count(*), sum(file_count) FROM shop.parted$partitions"), "2,4");

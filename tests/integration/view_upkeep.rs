@@ -119,7 +119,7 @@ fn without_vectors_views_show_the_last_full_compaction_and_status_says_so() {
 }
 
 #[test]
-fn tables_that_cannot_have_vectors_get_none_and_no_table_feature() {
+fn tables_that_cannot_have_vectors_get_none_and_no_reader_feature() {
     for (option, value, as_of) in
         [("merge-engine=first-row", "a", "checkpoint"), ("changelog-producer=full-compaction", "b", "full compaction")]
     {
@@ -128,7 +128,8 @@ fn tables_that_cannot_have_vectors_get_none_and_no_table_feature() {
         upsert(&lake, &[(1, "b"), (2, "b")], &flags);
         assert_shown(&lake, &[(1, value), (2, "b")]);
         assert_eq!(lake.status()["tables"][0]["views"]["as_of"], as_of);
-        assert_eq!(lake.delta_actions("shop.t", "protocol"), [json!({"minReaderVersion": 1, "minWriterVersion": 2})]);
+        let protocol = json!({"minReaderVersion": 1, "minWriterVersion": 7, "writerFeatures": ["inletReadOnly"]});
+        assert_eq!(lake.delta_actions("shop.t", "protocol"), [protocol]);
     }
 }
 

@@ -10,7 +10,7 @@ use crate::cli::sql::MomentFlags;
 use crate::error::{Error, Result};
 use crate::query::Pin;
 use crate::sinks::TableState;
-use crate::sinks::lake::Mark;
+use crate::sinks::lake::{Mark, rescue_tags};
 use crate::table::format::Snapshot;
 use crate::table::{self, Moment, upkeep};
 use crate::units::parse_duration;
@@ -114,12 +114,20 @@ async fn snapshot_to_tag(lake: &Lake, id: &TableId, moment: Option<&Moment>) -> 
 
 async fn delete(lake: &Lake, ids: Vec<&TableId>, name: &str) -> Result<()> {
     let mut found = false;
+    let owners = lake.by_owner(ids.clone());
     for id in ids {
         if let Some((layout, _)) = lake.writable(id).await?
             && upkeep::expire(&layout, None, |tag| tag.name == name).await?.tags > 0
         {
             found = true;
             report(format!("{id}: deleted the tag {name}"))?;
+        }
+    }
+    // `status` names the rescue tags of the newest checkpoint, so a pause has to write another.
+    for (owner, ids) in owners.into_iter().filter_map(|(owner, ids)| Some((owner?, ids))) {
+        let tags = rescue_tags(lake.sink_state(owner).await?.as_ref());
+        if ids.iter().any(|id| tags.get(id).is_some_and(|tags| tags.contains(name))) {
+            lake.pausing(Some(owner), &[], async { Ok(()) }).await?;
         }
     }
     if found {

@@ -1,5 +1,6 @@
 //! `inlet table`.
 
+mod erasure;
 mod history;
 mod show;
 mod upkeep;
@@ -18,7 +19,7 @@ pub enum Command {
     List { warehouse: String },
     /// Show a table's columns, key, options and files
     Describe(One),
-    /// Merge each bucket into one run that holds nothing deleted, or sort a table without a key
+    /// Merge each bucket into one run that holds no deleted row or dropped column, or sort a table without a key
     Compact(upkeep::Compact),
     /// Delete the snapshots, tags and partitions whose time is up, with their files
     Expire(upkeep::Expire),

@@ -1,10 +1,12 @@
 //! `inlet table compact`, `expire`, `rescale`, `clean` and `fsck`. Each works beside a running pipeline.
 
+use std::fmt::Display;
 use std::sync::Arc;
 use std::time::Duration;
 
 use indicatif::HumanBytes;
 
+use super::erasure::{clean_staged_copies, name_holders, stop_holding_back};
 use super::{One, Several, report};
 use crate::changelog::TableId;
 use crate::cli::lake::Lake;
@@ -12,10 +14,11 @@ use crate::cli::sql::MomentFlags;
 use crate::error::{Error, Result};
 use crate::query::Catalog;
 use crate::sinks::TableState;
+use crate::storage::Listed;
 use crate::table::compact::{Depth, Ordering, Resources, cluster, settle};
 use crate::table::consumers::is_pipeline;
 use crate::table::upkeep::{self, Orphans};
-use crate::table::{Layout, Retention, Version};
+use crate::table::{Layout, Retention, Tag, Version};
 use crate::units::{parse_duration, parse_size};
 
 #[derive(clap::Args)]
@@ -108,7 +111,7 @@ async fn for_each(
         let each = async {
             for id in ids {
                 if let Some((layout, version)) = lake.writable(id).await? {
-                    work(layout, version, pauses || owner.is_none()).await?;
+                    Box::pin(work(layout, version, pauses || owner.is_none())).await?;
                 }
             }
             Ok(())
@@ -137,7 +140,7 @@ impl Compact {
                     .help("try again"));
             }
             if !self.minor {
-                version.forget_the_past(&layout).await?;
+                version.purge(&layout).await?;
             }
             if layout.options.write_only {
                 upkeep::tend(&layout, layout.options.retention).await?;
@@ -156,7 +159,11 @@ impl Expire {
                 layout.folder.consumers().await?.iter().any(|it| is_pipeline(&it.name) && Some(it.next) < version.id());
             Ok(behind || layout.options.partition_expiry.lifetime.is_some())
         };
-        let expire = async |layout: Arc<Layout>, mut version: Version, _| {
+        let has_own_retention = self.keep.is_some() || self.older_than.is_some();
+        let expire = async |layout: Arc<Layout>, mut version: Version, is_clear: bool| {
+            if is_clear {
+                stop_holding_back(lake, &layout, &version).await?;
+            }
             let retention = match (self.keep, self.older_than) {
                 (None, None) => layout.options.retention,
                 (keep, time) => Retention { time: time.unwrap_or_default(), least: keep.unwrap_or(1), most: None },
@@ -170,6 +177,12 @@ impl Expire {
                 }
             }
             let folder = &layout.folder;
+            if has_own_retention {
+                let oldest = folder.retained().await?.map(|ids| *ids.start());
+                let is_doomed = |tag: &Tag| version.has_purged(tag) && Some(tag.snapshot.id.0) < oldest;
+                tags += upkeep::expire(&layout, None, is_doomed).await?.tags;
+                name_holders(lake, &layout).await?;
+            }
             let earliest = folder.retained().await?.filter(|ids| ids.start() < ids.end()).map(|ids| *ids.start());
             for consumer in
                 folder.consumers().await?.iter().filter(|it| !is_pipeline(&it.name) && Some(it.next.0 - 1) <= earliest)
@@ -183,7 +196,24 @@ impl Expire {
             }
             report(format!("{}: expired {snapshots} snapshots, {tags} tags and {partitions} partitions", folder.id))
         };
-        for_each(lake, &self.several, is_held_back, expire).await
+        for_each(lake, &self.several, is_held_back, expire).await?;
+        if has_own_retention { self.replace_records(lake).await } else { Ok(()) }
+    }
+
+    /// A checkpoint's record names the partitions that it has changed. A pause starts by repeating the newest record,
+    /// so only a second pause leaves none that does.
+    async fn replace_records(&self, lake: &Lake) -> Result<()> {
+        for (owner, ids) in lake.by_owner(lake.matching(self.several.tables.as_deref())?) {
+            let mut is_needed = false;
+            for id in ids {
+                let table = lake.writable(id).await?;
+                is_needed |= table.is_some_and(|(layout, version)| {
+                    !layout.schema.partition_keys.is_empty() && version.last_purge().is_some()
+                });
+            }
+            lake.pausing(owner.filter(|_| is_needed), &[], async { Ok(()) }).await?;
+        }
+        Ok(())
     }
 }
 
@@ -230,14 +260,26 @@ impl Clean {
             }
             if !self.dry_run {
                 orphans = orphans.remove(&layout, &mut version).await?;
+                layout.folder.remove_empty_partitions(self.older_than).await?;
             }
-            for file in orphans.0.iter().filter(|_| self.dry_run) {
-                report(format!("{}/{}", file.folder, file.name))?;
-            }
-            let (count, bytes) = (orphans.0.len(), HumanBytes(orphans.0.iter().map(|file| file.size).sum()));
-            report(format!("{id}: {} {count} files, {bytes}", if self.dry_run { "would remove" } else { "removed" }))
+            self.report(id, &orphans.0)
         };
-        for_each(lake, &self.several, has_orphans, clean).await
+        for_each(lake, &self.several, has_orphans, clean).await?;
+        for pipeline in lake.by_owner(lake.matching(self.several.tables.as_deref())?).into_keys().flatten() {
+            let files = clean_staged_copies(lake, pipeline, self.older_than, self.dry_run).await?;
+            if !files.is_empty() {
+                self.report(format!("the staged copies of `{pipeline}`"), &files)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn report(&self, place: impl Display, files: &[Listed]) -> Result<()> {
+        for file in files.iter().filter(|_| self.dry_run) {
+            report(format!("{}/{}", file.folder, file.name))?;
+        }
+        let (count, bytes) = (files.len(), HumanBytes(files.iter().map(|file| file.size).sum()));
+        report(format!("{place}: {} {count} files, {bytes}", if self.dry_run { "would remove" } else { "removed" }))
     }
 }
 

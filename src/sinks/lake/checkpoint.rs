@@ -1,5 +1,6 @@
 //! A table's part of a checkpoint: what goes into the record, and how that is committed or restored.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -34,6 +35,8 @@ pub struct SavedTable {
     keep: Keep,
     #[serde(default, skip_serializing_if = "is_default")]
     has_distinct_keys: bool,
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    rescue_tags: BTreeSet<String>,
 }
 
 fn is_default<T: Default + PartialEq>(value: &T) -> bool {
@@ -67,15 +70,25 @@ pub struct Staged {
 }
 
 impl SavedTable {
-    pub async fn restore(self, lake: &Arc<Lake>) -> Result<LakeTable> {
+    /// `None` if the table is not the pipeline's any more.
+    pub async fn restore(self, lake: &Arc<Lake>) -> Result<Option<LakeTable>> {
         let mut table = LakeTable::open(lake, &self.id).await?;
         if table.version.id() < self.snapshot && self.phase != Phase::Dropped {
             let lost = format!("{} has lost snapshots that this pipeline committed", self.id);
             return Err(Error::data(lost).help(format!("restore {}, or sync into a new warehouse", table.folder)));
         }
+        // The folder of a dropped table may have been deleted, and used for someone else's table since.
+        if self.phase == Phase::Dropped
+            && self.pending.is_none()
+            && let Some(layout) = &table.committed
+            && !lake.has_created(layout, &table.version).await?
+        {
+            return Ok(None);
+        }
         (table.phase, table.pending, table.awaits_copy) = (self.phase, self.pending, self.awaits_copy);
         (table.superseded.commits, table.keep) = (self.superseded, self.keep);
         table.commit_pending().await?;
+        table.restore_rescue_tags(self.rescue_tags).await?;
         table.writing = table.committed.clone();
         table.has_distinct_keys = lake.role == Role::Alone && (self.has_distinct_keys || table.version.tree.is_empty());
         if let Some(staged) = self.staged {
@@ -89,7 +102,7 @@ impl SavedTable {
         }
         table.number_above_stored_rows();
         table.apply_options().await?;
-        Ok(table)
+        Ok(Some(table))
     }
 }
 
@@ -152,6 +165,7 @@ impl LakeTable {
             superseded,
             keep: self.keep,
             has_distinct_keys,
+            rescue_tags: self.rescue_tags.clone(),
         })
     }
 
@@ -260,6 +274,7 @@ impl LakeTable {
         if let Some(manifest) = &pending.compaction {
             self.version.commit_listed_compaction(&layout, author, manifest).await?;
         }
+        self.keeps_given_columns = false;
         self.note_commit();
         Ok(layout)
     }

@@ -24,6 +24,8 @@ pub struct LakeConfig {
     pub partitions: BTreeMap<String, Vec<String>>,
     /// Whether the block's type is `iceberg`.
     pub is_iceberg: bool,
+    /// Whether the pipeline may write tables that it did not create. The key is in the `pipeline` block.
+    pub(super) take_over: bool,
 }
 
 impl LakeConfig {
@@ -53,7 +55,12 @@ impl LakeConfig {
             let value = parse_table_option(key, &setting.value).map_err(|error| setting.locate(error))?;
             properties.push((table.map(String::from), key.to_owned(), value));
         }
-        Ok(Self { warehouse: block.required_text(WAREHOUSE_KEY)?, properties, partitions, is_iceberg: false })
+        let warehouse = block.required_text(WAREHOUSE_KEY)?;
+        Ok(Self { warehouse, properties, partitions, is_iceberg: false, take_over: false })
+    }
+
+    pub fn with_take_over(self, take_over: bool) -> Self {
+        Self { take_over, ..self }
     }
 
     pub fn sets(&self, option: &str) -> bool {

@@ -1,6 +1,6 @@
 //! One table between two checkpoints: what is committed, and what has happened to it since.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -8,7 +8,6 @@ use serde::{Deserialize, Serialize};
 use super::Lake;
 use super::checkpoint::Pending;
 use super::chores::Schedule;
-use super::options::OWNER;
 use super::superseded::Superseded;
 use crate::changelog::{Alteration, Cascade, ChangeBatch, SizeEstimate, TableId, TableSchema};
 use crate::error::{Error, Result};
@@ -65,6 +64,10 @@ pub struct LakeTable {
     pub replaces: bool,
     /// What becomes of the committed rows when they are next replaced.
     pub keep: Keep,
+    /// The tags that hold its rows from before a lost position. See [`super::rescue`].
+    pub rescue_tags: BTreeSet<String>,
+    /// Whether someone else has made it ahead, and its first commit must leave them their columns and key.
+    pub keeps_given_columns: bool,
     pub superseded: Superseded,
     /// Whether each key is known to stand for one row of the source, so that a stored row is that row's old image.
     pub has_distinct_keys: bool,
@@ -98,7 +101,9 @@ impl LakeTable {
     pub async fn open(lake: &Arc<Lake>, id: &TableId) -> Result<Self> {
         let folder = lake.folder(id).await?;
         let committed = Layout::latest(&folder).await?;
-        committed.as_ref().map_or(Ok(()), |layout| lake.check_ownership(layout))?;
+        if let Some(layout) = &committed {
+            lake.check_writable(layout).await?;
+        }
         let version = Version::latest(&folder).await?;
         let mut table = Self {
             lake: lake.clone(),
@@ -113,6 +118,8 @@ impl LakeTable {
             new_schemas: Vec::new(),
             replaces: false,
             keep: Keep::default(),
+            rescue_tags: BTreeSet::new(),
+            keeps_given_columns: false,
             superseded: Superseded::default(),
             logged: Uncommitted::default(),
             copied: Uncommitted::default(),
@@ -228,10 +235,6 @@ impl LakeTable {
     pub fn start_copy(&mut self, alteration: &Alteration, size: SizeEstimate) -> Result<()> {
         self.void_uncommitted_rows();
         (self.phase, self.replaces, self.awaits_copy) = (Phase::Copying, false, false);
-        // Another writer's rows may be ones that no source has any more.
-        if self.committed.as_ref().is_some_and(|layout| !layout.schema.options.contains_key(OWNER)) {
-            self.keep = Keep::Forever;
-        }
         self.choose_schema_for_copy(alteration, size)
     }
 

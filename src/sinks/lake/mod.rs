@@ -10,7 +10,11 @@ mod iceberg_sink;
 mod intake;
 mod keyless;
 mod lake_table;
+mod leftovers;
 mod options;
+mod ownership;
+mod rehearsal;
+mod rescue;
 mod schemas;
 mod size;
 mod superseded;
@@ -19,13 +23,16 @@ mod tests;
 mod upkeep;
 mod views;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use async_trait::async_trait;
 pub use config::{LakeConfig, PROPERTIES_PREFIX, VIEWS_KEY, WAREHOUSE_KEY, parse_table_option};
 use futures::stream::BoxStream;
+pub use leftovers::leftovers;
 pub use options::{OWNER, PARTITION};
+pub use rehearsal::Rehearsal;
+pub use rescue::rescue_tags;
 
 use self::cascades::Window;
 use self::checkpoint::SavedTable;
@@ -67,10 +74,36 @@ struct Lake {
     pub searches: keyless::Searches,
 }
 
+/// Where a pipeline has its checkpoints and its staged copies.
+fn state_folder(warehouse: &Folder, pipeline: &str) -> Folder {
+    warehouse.child("_inlet").child(&escape_name(pipeline))
+}
+
+/// The tables in a lake's part of a checkpoint.
+pub fn saved_tables(state: Option<&SavedState>) -> Result<BTreeSet<TableId>> {
+    Ok(SavedState::read_or_default::<Vec<TableId>>(state)?.into_iter().collect())
+}
+
 impl Lake {
+    fn new(config: Option<LakeConfig>, around: &Surroundings) -> Arc<Self> {
+        Arc::new(Self {
+            config,
+            warehouse: around.warehouse.clone(),
+            host: around.host.clone(),
+            pipeline: around.pipeline.to_owned(),
+            commit_user: format!("{OUR_USERS}{}", around.identity),
+            memory: around.memory,
+            asked_options: Mutex::default(),
+            source_can_copy_again: around.source_can_copy_again,
+            role: around.role,
+            resources: Resources::of(around.memory),
+            searches: Default::default(),
+        })
+    }
+
     async fn folder(&self, id: &TableId) -> Result<TableFolder> {
         let parent = match id.database == STAGING {
-            true => self.warehouse.child("_inlet").child(&escape_name(&self.pipeline)),
+            true => state_folder(&self.warehouse, &self.pipeline),
             false => self.warehouse.clone(),
         };
         TableFolder::open(&parent, id, &self.host).await
@@ -122,19 +155,7 @@ pub enum Mark {
 
 impl LakeSink {
     pub fn new(config: Option<LakeConfig>, around: &Surroundings) -> Self {
-        let lake = Arc::new(Lake {
-            config,
-            warehouse: around.warehouse.clone(),
-            host: around.host.clone(),
-            pipeline: around.pipeline.to_owned(),
-            commit_user: format!("{OUR_USERS}{}", around.identity),
-            memory: around.memory,
-            asked_options: Mutex::default(),
-            source_can_copy_again: around.source_can_copy_again,
-            role: around.role,
-            resources: Resources::of(around.memory),
-            searches: Default::default(),
-        });
+        let lake = Lake::new(config, around);
         Self {
             wants_old_images: lake.config.as_ref().is_some_and(LakeConfig::wants_old_images),
             cascades: Window::default(),
@@ -184,6 +205,7 @@ impl LakeSink {
     async fn table(&mut self, id: &TableId) -> Result<&mut LakeTable> {
         if !self.tables.contains_key(id) {
             let mut table = LakeTable::open(&self.lake, id).await?;
+            Box::pin(table.claim()).await?;
             table.apply_options().await?;
             self.tables.insert(id.clone(), table);
         }
@@ -196,9 +218,12 @@ impl Sink for LakeSink {
     async fn recover(&mut self, state: Option<&SavedState>) -> Result<()> {
         let saved: Vec<SavedTable> = SavedState::read_or_default(state)?;
         let restored = concurrently(saved.into_iter().map(|table| table.restore(&self.lake)).collect()).await?;
-        self.tables = restored.into_iter().map(|table| (table.folder.id.clone(), table)).collect();
+        self.tables = restored.into_iter().flatten().map(|table| (table.folder.id.clone(), table)).collect();
         self.wants_old_images = self.wants_old_images
             || (self.lake.config.is_some() && Self::any_table_wants_old_images(&self.lake, &self.tables).await?);
+        if self.lake.config.is_some() && self.lake.role != Role::Follower {
+            views::guard_former_tables(&self.lake, &self.tables).await?;
+        }
         Ok(())
     }
 
@@ -327,6 +352,11 @@ impl Sink for LakeSink {
         if let Some(table) = self.tables.get_mut(id) {
             table.keep = Keep::Forever;
         }
+    }
+
+    async fn rescue_rows(&mut self) -> Result<()> {
+        at_once(self.lake.tables_at_once(), self.tables.values_mut().map(LakeTable::rescue_rows).collect()).await?;
+        Ok(())
     }
 
     fn stale_tables(&self) -> BTreeMap<TableId, String> {

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use super::Lake;
 use super::lake_table::{LakeTable, Phase};
-use super::options::{ADOPTED, OWNER, PARTITION, is_adopted};
+use super::options::{ADOPTED, PARTITION, is_adopted};
+use super::ownership::check_nothing_is_lost;
 use crate::changelog::{Alteration, Origin, SizeEstimate, TableSchema};
 use crate::error::{Error, Kind, Result};
 use crate::host::Job;
@@ -14,17 +14,6 @@ use crate::table::format::Schema;
 use crate::table::upkeep::rescale;
 use crate::table::write::Input;
 use crate::table::{Layout, Options};
-
-impl Lake {
-    pub(super) fn check_ownership(&self, layout: &Layout) -> Result<()> {
-        let table = &layout.folder.id;
-        match layout.schema.options.get(OWNER).filter(|owner| **owner != self.pipeline) {
-            Some(owner) => Err(Error::setup(format!("the table {table} belongs to the pipeline `{owner}`"))
-                .help(format!("carry that pipeline on with --name '{owner}', or use another warehouse"))),
-            None => layout.check_writable(),
-        }
-    }
-}
 
 impl LakeTable {
     /// A copy replaces all rows, so it may change anything, the key and the number of buckets included.
@@ -153,8 +142,8 @@ impl LakeTable {
         let schema =
             Schema::after(previous, &wanted.schema, &wanted.origins, partition, settings, self.lake.host.now());
         let schema = schema.map_err(|error| error.within(format!("cannot mirror {}", self.folder.id)))?;
-        if previous.is_some_and(|previous| !previous.options.contains_key(OWNER)) {
-            tracing::info!("taking over the table {}, which another writer has made", self.folder.id);
+        if let Some(given) = self.committed.as_ref().filter(|_| self.keeps_given_columns) {
+            check_nothing_is_lost(&self.folder.id, &given.schema.shape(), &wanted.schema)?;
         }
         if previous.is_none_or(|previous| !previous.describes_same(&schema)) {
             self.add_schema(schema)?;

@@ -1,11 +1,15 @@
 //! What a checkpoint does for a table's Iceberg and Delta views.
 
 use super::lake_table::{LakeTable, Phase};
+use super::{Lake, OWNER, Tables};
+use crate::changelog::TableId;
 use crate::error::Result;
 use crate::host::Job;
 use crate::sinks::ViewsCut;
+use crate::storage::concurrently;
 use crate::table::compact::{Conversion, flatten};
-use crate::table::format::SnapshotId;
+use crate::table::format::{Schema, SnapshotId};
+use crate::table::list_tables;
 use crate::table::views::{self, Freshness, Publisher};
 
 impl LakeTable {
@@ -50,4 +54,18 @@ impl LakeTable {
             obstacle: self.publisher.as_ref().and_then(Publisher::obstacle),
         })
     }
+}
+
+/// A table that has left the pipeline keeps its Delta view, which release 0.1 has left open to `VACUUM`.
+pub async fn guard_former_tables(lake: &Lake, followed: &Tables) -> Result<()> {
+    let guard = async |id: TableId| {
+        let folder = lake.folder(&id).await?;
+        let Some(newest) = folder.latest_schema_id().await? else { return Ok(()) };
+        let is_former = |schema: Schema| {
+            schema.options.get(OWNER) == Some(&lake.pipeline) && schema.options.contains_key(views::VIEWS)
+        };
+        if folder.schema(newest).await.is_ok_and(is_former) { views::guard(&folder).await } else { Ok(()) }
+    };
+    let others = list_tables(&lake.warehouse).await?.into_iter().filter(|id| !followed.contains_key(id));
+    concurrently(others.map(guard).collect()).await.map(drop)
 }

@@ -40,7 +40,7 @@ pub enum Depth {
     Due,
     /// Fully, but only buckets that have expired records, or have not been for `compaction.optimization-interval`.
     Stale,
-    /// Until each bucket is one run that holds nothing deleted.
+    /// Until each bucket is one run that holds no deleted row and no dropped column.
     Full,
 }
 

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use crate::error::Result;
-use crate::table::commit::{Base, CLEANED, Commit};
+use crate::table::commit::{CLEANED, Commit};
 use crate::table::format::{CommitKind, DataFile, Entry, Level, ManifestFile, Settings, SnapshotId, Vectors};
 use crate::table::read::sections;
 use crate::table::{Author, Garbage, Layout, Tree, Version};
@@ -98,17 +98,6 @@ impl Version {
             all_held = false;
         }
         Ok(all_held)
-    }
-
-    /// Makes a snapshot that holds nothing of deleted rows: no statistics of their files, and no changelog.
-    pub async fn forget_the_past(&mut self, layout: &Layout) -> Result<()> {
-        let remembers = self.manifests.iter().any(|it| it.deleted > 0)
-            || self.snapshot.iter().any(|it| it.changelog_manifest_list.is_some());
-        self.commit_while(layout, &Commit { base: Base::Relisted, ..Commit::of_upkeep(CommitKind::Compact) }, |_, _| {
-            remembers
-        })
-        .await
-        .map(drop)
     }
 
     /// Commits a compaction that a checkpoint's record lists, unless anything has been committed since that checkpoint.

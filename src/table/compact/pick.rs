@@ -45,8 +45,10 @@ pub fn pick(
     let is_overdue = |file: &Arc<DataFile>| {
         file.level < top && options.optimization_interval.is_some_and(|it| now.since(file.created) >= it)
     };
-    let is_untidy =
-        |file: &Arc<DataFile>| file.level < top || file.vector.is_some() || file.deletes.is_some_and(|it| it > 0);
+    let is_untidy = |file: &Arc<DataFile>| {
+        let has_deletes = file.vector.is_some() || file.deletes.is_some_and(|it| it > 0);
+        file.level < top || has_deletes || layout.has_dropped_values(file)
+    };
     let wanted = match depth {
         Depth::Due => {
             newest_to_merge(options, &runs).max((options.looks_up() && !fresh.is_empty()).then_some(fresh.len()))

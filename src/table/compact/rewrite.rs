@@ -113,7 +113,8 @@ impl Rewrite {
     fn movable<'a>(&self, section: &'a Section) -> Option<&'a Arc<DataFile>> {
         let file = section.files().next().filter(|_| section.files().count() == 1)?;
         let expires = self.lifetime.as_ref().is_some_and(|lifetime| lifetime.ends_in(&self.layout, file));
-        let is_tidy = file.deletes == Some(0) && file.vector.is_none() && !expires;
+        let is_tidy =
+            file.deletes == Some(0) && file.vector.is_none() && !expires && !self.layout.has_dropped_values(file);
         (file.size >= WORTH_KEEPING.min(self.layout.options.target_file_size / 2) && (is_tidy || !self.drops_deletes))
             .then_some(file)
     }

@@ -7,6 +7,7 @@ use super::check_sole_history;
 use crate::error::{Kind, Result};
 use crate::storage::{Listed, concurrently};
 use crate::table::commit::{CLEANED, Commit};
+use crate::table::files::is_content;
 use crate::table::format::{CommitKind, Entry, IndexFile, ManifestFile, SnapshotId};
 use crate::table::views::is_view_folder;
 use crate::table::{Layout, Version};
@@ -19,16 +20,11 @@ pub struct Orphans(pub Vec<Listed>);
 impl Orphans {
     pub async fn find(layout: &Layout, older_than: Duration) -> Result<Self> {
         check_sole_history(layout).await?;
-        let (now, mut files) = (layout.folder.host.now(), layout.folder.root.walk().await?);
-        files.extend(layout.folder.root.unfinished_uploads().await?);
+        let (now, mut files) = (layout.folder.host.now(), layout.folder.files().await?);
         files.retain(|file| {
             let is_ours = match &file.parents[..] {
-                [only] if only == "manifest" || only == "index" => true,
                 [only] if is_view_folder(only) => file.is_unfinished(),
-                [partitions @ .., bucket] => {
-                    bucket.starts_with("bucket-") && partitions.iter().all(|it| it.contains('='))
-                }
-                [] => false,
+                _ => is_content(file),
             };
             is_ours && now.since(file.modified) >= older_than
         });

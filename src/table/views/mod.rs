@@ -24,7 +24,7 @@ pub use shown::Freshness;
 use self::shown::{Mark, Shown};
 use self::steps::Target;
 use super::format::SnapshotId;
-use super::{Layout, Options, Version};
+use super::{Layout, Options, TableFolder, Version};
 use crate::error::{Error, Result};
 use crate::settings::{choice, comma_separated};
 use crate::storage::Folder;
@@ -123,7 +123,9 @@ impl Publisher {
     ) -> Result<Option<SnapshotId>> {
         if self.tidied.as_ref() != Some(views) {
             remove_all_but(layout, views).await?;
-            *self = Self { tidied: Some(views.clone()), ..Self::default() };
+            // This comes first, since a view that cannot be brought up to date needs its guard too.
+            let delta = if views.has_delta() { delta::guard_stored_log(&layout.folder).await? } else { None };
+            *self = Self { tidied: Some(views.clone()), delta, ..Self::default() };
         }
         let Some(shown) = views.is_on().then(|| Shown::of(layout, version)).flatten() else {
             return oldest_shown(layout).await;
@@ -186,6 +188,40 @@ async fn remove_all_but(layout: &Layout, wanted: &Viewing) -> Result<()> {
         delta::remove(&layout.folder).await?;
     }
     if !wanted.is_on() && ever.iter().any(Viewing::is_on) { inserted::remove(&layout.folder).await } else { Ok(()) }
+}
+
+/// Deletes whatever views the table has, and no other writer's files.
+pub(super) async fn remove_all(folder: &TableFolder) -> Result<()> {
+    iceberg::Home::of(folder, iceberg::Place::Table).remove().await?;
+    delta::remove(folder).await?;
+    inserted::remove(folder).await
+}
+
+/// Guards the Delta view of a table to which nothing is published any more.
+pub async fn guard(folder: &TableFolder) -> Result<()> {
+    delta::guard_stored_log(folder).await.map(drop)
+}
+
+/// Fails if another writer's table is where one of these views would go.
+pub async fn check_places(folder: &TableFolder, views: &Viewing) -> Result<()> {
+    if let Some(home) = views.iceberg().map(|place| iceberg::Home::of(folder, place))
+        && home.is_foreign().await?
+    {
+        return Err(foreign(home, "an Iceberg"));
+    }
+    if views.has_delta() && delta::is_foreign(folder).await? {
+        return Err(foreign(folder, "a Delta"));
+    }
+    Ok(())
+}
+
+/// Whether the files in this folder of the table's are those of a view.
+pub(super) async fn holds_view(table: &TableFolder, folder_name: &str) -> Result<bool> {
+    Ok(match folder_name {
+        iceberg::FOLDER => !iceberg::Home::of(table, iceberg::Place::Table).is_foreign().await?,
+        delta::LOG_FOLDER => !delta::is_foreign(table).await?,
+        other => is_view_folder(other),
+    })
 }
 
 /// Whether a folder of this name in a table's own holds a view's files.

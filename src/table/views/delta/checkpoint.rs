@@ -1,6 +1,6 @@
 //! A checkpoint: the actions that make up one version, as a Parquet file.
 //!
-//! It has no tombstones. They serve only `VACUUM`, which must never run on a view.
+//! It has no tombstones. They serve only `VACUUM`, which the [guard](super::guard) keeps away from a view.
 
 use std::sync::Arc;
 

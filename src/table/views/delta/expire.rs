@@ -1,6 +1,6 @@
 //! Cuts the Delta log off at a checkpoint, or removes it.
 
-use super::log::{HINT, Listing, Log, folder_of, is_headless};
+use super::log::{HINT, Listing, Log, folder_of, is_foreign, is_headless};
 use super::vectors;
 use crate::error::Result;
 use crate::table::TableFolder;
@@ -31,7 +31,7 @@ pub async fn expire(table: &TableFolder, earliest: Option<SnapshotId>) -> Result
 
 /// Newest first, so that what an interruption leaves is an earlier version.
 pub async fn remove(table: &TableFolder) -> Result<()> {
-    if Log::newest(table).await.is_ok_and(|log| !log.is_ours()) {
+    if is_foreign(table).await? {
         return Ok(());
     }
     let folder = folder_of(table);

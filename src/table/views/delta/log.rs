@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::actions::{Action, Add, Metadata, Protocol};
 use super::checkpoint;
-use crate::error::{Error, Result};
+use crate::error::{Error, Kind, Result};
 use crate::storage::Folder;
 use crate::table::TableFolder;
 use crate::table::views::shown::Mark;
@@ -98,6 +98,21 @@ pub(super) async fn is_headless(table: &TableFolder, listing: &Listing) -> Resul
         _ => false,
     };
     Ok(is_our_rest && Listing::of(&folder).await? == *listing)
+}
+
+/// Whether the table's folder has the log of another writer. One that cannot be read is ours only if it shows that.
+pub async fn is_foreign(table: &TableFolder) -> Result<bool> {
+    let is_ours = match Log::newest(table).await {
+        Err(error) if error.kind() == Kind::Data => {
+            let listing = Listing::of(&folder_of(table)).await?;
+            async { Ok(newest_mark(table).await?.is_some() || is_headless(table, &listing).await?) }.await
+        }
+        outcome => outcome.map(|log| log.is_ours()),
+    };
+    match is_ours {
+        Err(error) if error.kind() == Kind::Data => Ok(true),
+        is_ours => is_ours.map(|is_ours| !is_ours),
+    }
 }
 
 async fn read_actions(folder: &Folder, version: i64, ending: &str) -> Result<Vec<Action>> {

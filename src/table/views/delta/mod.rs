@@ -3,6 +3,7 @@
 mod actions;
 mod checkpoint;
 mod expire;
+mod guard;
 mod log;
 mod names;
 mod schema;
@@ -12,7 +13,8 @@ mod vectors;
 use std::collections::BTreeMap;
 
 pub use expire::{expire, remove};
-pub use log::{LOG_FOLDER, Log, newest_mark};
+pub use guard::guard_stored_log;
+pub use log::{LOG_FOLDER, Log, is_foreign, newest_mark};
 pub use names::of_columns as column_names;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 pub use vectors::VECTOR_FOLDER;

@@ -89,6 +89,7 @@ pub fn metadata(layout: &Layout, before: Option<&Metadata>, is_partitioned: bool
         created_time: before.map_or(Some(host.now()), |metadata| metadata.created_time),
         configuration,
     }
+    .guarded()
 }
 
 /// A feature stays once it is there, since earlier versions need it.
@@ -103,4 +104,5 @@ pub fn protocol(layout: &Layout, before: Option<&Protocol>) -> Protocol {
     let features = Some(Vec::from_iter(features.map(|(name, _)| name.to_owned()))).filter(|it| !it.is_empty());
     let (min_reader_version, min_writer_version) = if features.is_some() { (3, 7) } else { (1, 2) };
     Protocol { min_reader_version, min_writer_version, reader_features: features.clone(), writer_features: features }
+        .guarded()
 }

@@ -30,7 +30,7 @@ pub async fn expire(home: &Home, earliest: Option<SnapshotId>) -> Result<()> {
     Err(contended(home))
 }
 
-fn sequence_in(name: &str) -> Option<i64> {
+pub(super) fn sequence_in(name: &str) -> Option<i64> {
     let mut parts = name.split('-');
     parts.next().filter(|prefix| ["list", "manifest", "deletes", "vectors"].contains(prefix))?;
     parts.next()?.parse().ok()

@@ -4,8 +4,9 @@ use std::fmt::{self, Display};
 
 use serde::de::DeserializeOwned;
 
+use super::expire::sequence_in;
 use super::metadata::Metadata;
-use crate::error::Result;
+use crate::error::{Kind, Result};
 use crate::storage::{Folder, concurrently};
 use crate::table::TableFolder;
 use crate::table::views::damaged;
@@ -41,6 +42,11 @@ pub(super) fn version_number(name: &str) -> Option<i64> {
     name.strip_prefix('v')?.strip_suffix(".metadata.json")?.parse().ok()
 }
 
+/// Whether a view gives this name to one of its files.
+fn is_own_file(name: &str) -> bool {
+    name == HINT || version_number(name).is_some() || sequence_in(name).is_some()
+}
+
 impl Home {
     pub fn of(table: &TableFolder, place: Place) -> Self {
         let root = if place == Place::Table { &table.root } else { &table.catalog_root };
@@ -56,9 +62,14 @@ impl Home {
         Ok(self.hinted().await?.is_some())
     }
 
-    /// The URL and the whole text of the newest version.
+    /// The URL and the whole text of the newest version, for a catalog to serve.
+    ///
+    /// Some engines delete the files below a table's `location` that its manifests do not name, whatever `gc.enabled`
+    /// says, and they need no commit for that. So this has the `metadata` folder as the location. All paths are whole.
     pub async fn document(&self) -> Result<Option<(String, serde_json::Value)>> {
-        Ok(self.read_newest().await?.map(|(number, document)| (self.url(&version_name(number)), document)))
+        let Some((number, mut document)) = self.read_newest::<serde_json::Map<_, _>>().await? else { return Ok(None) };
+        document.insert("location".into(), self.folder.url().into());
+        Ok(Some((self.url(&version_name(number)), document.into())))
     }
 
     pub(in crate::table::views) async fn newest(&self) -> Result<Option<(i64, Metadata)>> {
@@ -123,16 +134,32 @@ impl Home {
         }
     }
 
+    /// Whether another writer's table is here. Catalogs give the versions of theirs other names than ours have.
+    pub(in crate::table::views) async fn is_foreign(&self) -> Result<bool> {
+        match self.newest().await {
+            Ok(Some((_, metadata))) => Ok(!metadata.is_ours()),
+            Ok(None) => {
+                let is_foreign_version = |name: &String| name.contains(".metadata.json") && !is_own_file(name);
+                Ok(self.folder.file_names().await?.iter().any(is_foreign_version))
+            }
+            Err(error) if error.kind() == Kind::Data => Ok(true),
+            Err(error) => Err(error),
+        }
+    }
+
     /// The versions go first, so that an interrupted removal leaves none with holes.
     pub(in crate::table::views) async fn remove(&self) -> Result<()> {
-        if self.newest().await?.is_some_and(|(_, metadata)| !metadata.is_ours()) {
+        if self.is_foreign().await? {
             return Ok(());
         }
         self.folder.delete(HINT).await?;
         let names = self.folder.file_names().await?;
-        let versions = names.iter().filter(|name| version_number(name).is_some());
-        concurrently(versions.map(|name| self.folder.delete(name)).collect()).await?;
-        self.folder.clear().await
+        let own_files = names.iter().filter(|name| is_own_file(name));
+        let (versions, others): (Vec<_>, Vec<_>) = own_files.partition(|name| version_number(name).is_some());
+        for names in [versions, others] {
+            concurrently(names.into_iter().map(|name| self.folder.delete(name)).collect()).await?;
+        }
+        Ok(())
     }
 }
 

@@ -98,6 +98,10 @@ impl Manifest {
         Fields(&self.listed).long("content") != Ok(0)
     }
 
+    pub fn has_deleted_entries(&self) -> bool {
+        Fields(&self.listed).long("deleted_files_count") != Ok(0)
+    }
+
     pub async fn read_all(home: &Home, list: &str) -> Result<Vec<Self>> {
         let read = async |listed: Value| {
             let url = Fields(&listed).string("manifest_path").map_err(|cause| damaged(&home.folder, list, cause))?;

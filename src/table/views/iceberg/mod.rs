@@ -50,6 +50,7 @@ pub async fn publish(home: &Home, target: &Target<'_>, known: &mut Option<Conten
         let (number, mut metadata) = match home.newest().await? {
             Some((_, metadata)) if !metadata.is_ours() => return Err(foreign(home, "an Iceberg")),
             Some(newest) => newest,
+            None if home.is_foreign().await? => return Err(foreign(home, "an Iceberg")),
             None => (0, Metadata::new(&shown.layout.folder.host)),
         };
         let standing = shown.standing(metadata.mark().as_ref()).await?;
@@ -74,7 +75,10 @@ pub async fn publish(home: &Home, target: &Target<'_>, known: &mut Option<Conten
         // All steps become visible with one version of the metadata, so only the last is ever the table's present state.
         let mut files = steps.listed().clone();
         while let Some(step) = steps.next().await? {
-            (metadata, contents) = write_snapshot(home, &step, metadata, contents, &files).await?;
+            let shown_before = metadata.mark().map(|mark| mark.snapshot);
+            let purged = target.version.last_purge();
+            let purges = shown_before < purged && purged <= Some(step.shown.mark.snapshot);
+            (metadata, contents) = write_snapshot(home, &step, metadata, contents, &files, purges).await?;
             files = step.shown.files;
         }
         if home.commit(number + 1, &metadata).await? {
@@ -92,13 +96,15 @@ impl Contents {
     }
 }
 
-/// `files_before` are those that the manifests of `before` name.
+/// `files_before` are those that the manifests of `before` name. A snapshot that `purges` keeps no manifest with an
+/// entry for a file that has gone, since that tells the file's partition.
 async fn write_snapshot(
     home: &Home,
     step: &Step<'_>,
     metadata: Metadata,
     before: Contents,
     files_before: &Files,
+    purges: bool,
 ) -> Result<(Metadata, Contents)> {
     let (shown, layout) = (&step.shown, step.shown.layout);
     let stamp = metadata.next_stamp(&layout.folder.host);
@@ -111,7 +117,7 @@ async fn write_snapshot(
     let is_gone = |entry: &Entry| !shown.files.contains_key(&entry.data) || replaced.contains(&entry.identity());
     let (mut manifests, mut groups) = (Vec::new(), Vec::new());
     for (old, added) in [(data, added), (deletes, new_deletes)] {
-        groups.extend(regroup(old, is_gone, added, &mut manifests));
+        groups.extend(regroup(old, is_gone, purges, added, &mut manifests));
     }
     let chunks = groups.iter().flat_map(|group| group.chunks(MOST_ENTRIES));
     manifests.extend(concurrently(chunks.map(|entries| draft.write_manifest(entries)).collect()).await?);
@@ -159,6 +165,7 @@ impl Draft<'_> {
 fn regroup(
     manifests: Vec<Manifest>,
     is_gone: impl Fn(&Entry) -> bool,
+    purges: bool,
     added: Vec<Entry>,
     kept: &mut Vec<Manifest>,
 ) -> Vec<Vec<Entry>> {
@@ -166,8 +173,9 @@ fn regroup(
         let status = |entry: &Entry| if is_gone(entry) { Status::Deleted } else { Status::Existing };
         Vec::from_iter(manifest.live.into_iter().map(|entry| Entry { status: status(&entry), ..entry }))
     };
+    let is_touched = |it: &Manifest| it.live.iter().any(&is_gone) || (purges && it.has_deleted_entries());
     let (touched, mut untouched): (Vec<_>, Vec<_>) =
-        manifests.into_iter().filter(|it| !it.live.is_empty()).partition(|it| it.live.iter().any(&is_gone));
+        manifests.into_iter().filter(|it| !it.live.is_empty()).partition(is_touched);
     let (mut groups, small): (Vec<_>, Vec<_>) =
         touched.into_iter().map(carried).partition(|entries| entries.len() > FEW_ENTRIES);
     let mut joined = [added, small.concat()].concat();

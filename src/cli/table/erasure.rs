@@ -1,0 +1,83 @@
+//! What `expire` and `clean` do beyond a table's snapshots, so that deleted rows and dropped columns leave every file.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::upkeep::check_not_copying;
+use crate::cli::lake::Lake;
+use crate::error::{Error, Result};
+use crate::sinks::lake::{OWNER, leftovers, saved_tables};
+use crate::storage::{Listed, concurrently};
+use crate::table::views::{self, Publisher};
+use crate::table::{Layout, Version};
+
+/// A table that has left its pipeline gets no more checkpoints, which would move its views and the pipeline's consumer
+/// on. If `lake` knows the table's pipeline, that must be paused.
+pub async fn stop_holding_back(lake: &Lake, layout: &Arc<Layout>, version: &Version) -> Result<()> {
+    let (folder, id) = (&layout.folder, &layout.folder.id);
+    let Some(pipeline) = layout.schema.options.get(OWNER).filter(|_| lake.state(id).is_none()) else { return Ok(()) };
+    // The pipeline may have created the table since this command began.
+    let has_left = match lake.sink_state(pipeline).await? {
+        Some(state) => lake.owner(id).is_some() && !saved_tables(Some(&state))?.contains(id),
+        None => true,
+    };
+    if has_left {
+        Publisher::default().publish(&layout.options.views, layout, version).await?;
+        folder.forget_pipelines().await?;
+    }
+    Ok(())
+}
+
+/// Warns of all that still keeps files from before the table's oldest snapshot, or holds that snapshot back.
+pub async fn name_holders(lake: &Lake, layout: &Layout) -> Result<()> {
+    let (folder, id) = (&layout.folder, &layout.folder.id);
+    let Some(retained) = folder.retained().await? else { return Ok(()) };
+    let mut tags = folder.tags().await?;
+    tags.retain(|tag| tag.snapshot.id.0 < *retained.start());
+    if !tags.is_empty() {
+        let names = Vec::from_iter(tags.iter().map(|tag| format!("`{}`", tag.name))).join(", ");
+        tracing::warn!(
+            "older rows and columns of {id} stay in its tags {names}; `inlet table tag WAREHOUSE {id} NAME --delete` \
+             deletes a tag with its files"
+        );
+    }
+    if views::oldest_shown(layout).await?.is_some_and(|shown| shown.0 == *retained.start() && shown.0 < *retained.end())
+    {
+        tracing::warn!("the views of {id} hold its snapshots from {} on; `inlet status` says why", retained.start());
+    }
+    if layout.schema.options.contains_key(OWNER)
+        && let Some(file) = folder.foreign_file().await?
+    {
+        tracing::warn!("the folder of {id} has files that inlet did not write and does not delete, such as {file}");
+    }
+    if let Err(error) = check_not_copying(lake, id) {
+        tracing::warn!("{error}, and its staged files keep the rows that it has read");
+    }
+    Ok(())
+}
+
+/// Finds the staged copies that killed processes of a pipeline have left, and deletes them unless this is a dry run.
+pub async fn clean_staged_copies(
+    lake: &Lake,
+    pipeline: &str,
+    older_than: Duration,
+    is_dry_run: bool,
+) -> Result<Vec<Listed>> {
+    let (warehouse, host) = (&lake.catalog.warehouse, &lake.catalog.host);
+    let find = async || {
+        let mut files = leftovers(warehouse, pipeline, lake.sink_state(pipeline).await?.as_ref(), host).await?;
+        files.retain(|file| host.now().since(file.modified) >= older_than);
+        Ok::<_, Error>(files)
+    };
+    let files = find().await?;
+    if is_dry_run || files.is_empty() {
+        return Ok(files);
+    }
+    // The next checkpoint may be about to list them.
+    let remove = async {
+        let files = find().await?;
+        concurrently(files.iter().map(|file| file.folder.delete_listed(&file.name)).collect()).await?;
+        Ok(files)
+    };
+    lake.pausing(Some(pipeline), &[], remove).await
+}

@@ -1,0 +1,80 @@
+//! Finds out, before anything is written, whether a run would meet tables that its pipeline did not create.
+
+use std::sync::Arc;
+
+use super::Definition;
+use super::journal::Journal;
+use crate::changelog::{Alteration, Change, Origin};
+use crate::error::Result;
+use crate::findings::Findings;
+use crate::host::Host;
+use crate::routing::{Router, Way};
+use crate::sinks::lake::Rehearsal;
+use crate::sinks::{Role, Sink, Surroundings};
+use crate::storage::Folder;
+use crate::table::list_tables;
+
+const MOST_NAMES: usize = 10;
+
+/// Refuses a first run that would be refused a table. The sink does the same for each table that it meets later.
+pub async fn check_ownership(definition: &Definition, warehouse: &Folder, host: &Host) -> Result<()> {
+    let record = Journal::new(warehouse, &definition.name).newest_record().await?;
+    let mut findings = Findings::default();
+    if record.is_none_or(|record| record.source.is_none()) {
+        examine_ownership(definition, warehouse, host, &mut findings).await?;
+    }
+    findings.first_problem()
+}
+
+/// Notes a problem for each table that a run would be refused.
+pub async fn examine_ownership(
+    definition: &Definition,
+    warehouse: &Folder,
+    host: &Host,
+    findings: &mut Findings,
+) -> Result<()> {
+    let Some(config) = definition.sink.lake() else { return Ok(()) };
+    if warehouse.folder_names().await?.iter().all(|name| name == "_inlet") {
+        return Ok(());
+    }
+    let record = Journal::new(warehouse, &definition.name).newest_record().await?;
+    let around = Surroundings {
+        warehouse,
+        host,
+        pipeline: &definition.name,
+        identity: record.as_ref().map_or("", |record| &record.identity),
+        memory: definition.memory,
+        source_can_copy_again: definition.source.can_copy_again(),
+        role: Role::Alone,
+    };
+    let mut sink = Rehearsal::new(config, &around);
+    sink.recover(record.as_ref().and_then(|record| record.sink.as_ref())).await?;
+    if let Some(tables) = definition.source.survey().await? {
+        // Only the checkpoint's masks are wanted. The tables are routed afresh, as for a first copy.
+        let new_router = || Router::new(&definition.name, host, Arc::default());
+        let routing = record.as_ref().and_then(|record| record.routing.as_ref());
+        let mut rules = new_router().recover(routing, &definition.rules, &mut sink)?;
+        rules.update_masks(rules.open_masks().survey(&tables)?);
+        let mut router = new_router();
+        for table in tables {
+            let alteration = Alteration { origins: Origin::by_name(&table.schema, |_| true), schema: table.schema };
+            let start = Change::CopyStarted { alteration, size: table.size };
+            router.apply(table.id, start, &mut Way { rules: &rules, sink: &mut sink }).await?;
+        }
+        sink.refusals.into_values().for_each(|error| findings.problem(error));
+        return Ok(());
+    }
+    // This source does not list its tables ahead, so any that is in the warehouse may be among them.
+    for id in list_tables(warehouse).await? {
+        sink.inspect(&id, Default::default()).await?;
+    }
+    if !sink.refusals.is_empty() {
+        let mut names = Vec::from_iter(sink.refusals.keys().take(MOST_NAMES).map(ToString::to_string));
+        names.extend((sink.refusals.len() > MOST_NAMES).then(|| "others".into()));
+        findings.warn(
+            format!("the pipeline would stop at a change for a table that it did not create: {}", names.join(", ")),
+            "if the source has such changes, use another warehouse, or let inlet have the table with --take-over",
+        );
+    }
+    Ok(())
+}

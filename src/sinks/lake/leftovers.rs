@@ -1,0 +1,26 @@
+//! The staged copies under `_inlet/<pipeline>/` that a killed process has left.
+
+use super::{saved_tables, state_folder};
+use crate::changelog::SavedState;
+use crate::error::Result;
+use crate::host::Host;
+use crate::sinks::STAGING;
+use crate::storage::{Folder, Listed};
+use crate::table::{TableFolder, list_tables_of};
+
+/// The files of staged copies that the newest checkpoint, whose `state` this is, does not list.
+pub async fn leftovers(
+    warehouse: &Folder,
+    pipeline: &str,
+    state: Option<&SavedState>,
+    host: &Host,
+) -> Result<Vec<Listed>> {
+    let (home, mut files) = (state_folder(warehouse, pipeline), Vec::new());
+    // Only a lake stages copies, so the state of another kind of sink is never read here.
+    for id in list_tables_of(&home, STAGING).await? {
+        if !saved_tables(state)?.contains(&id) {
+            files.extend(TableFolder::open(&home, &id, host).await?.files().await?);
+        }
+    }
+    Ok(files)
+}

@@ -1,0 +1,79 @@
+//! A sink that writes nothing, and only finds out which of a lake's tables a run would be refused.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use async_trait::async_trait;
+
+use super::ownership::{Occupant, check_nothing_is_lost};
+use super::{Lake, LakeConfig, saved_tables};
+use crate::changelog::{Change, CheckpointId, SavedState, TableId, TableSchema};
+use crate::error::{Error, Kind, Result};
+use crate::sinks::{Known, Sink, Surroundings, TableCut};
+use crate::table::format::Settings;
+use crate::table::{Layout, Version};
+
+pub struct Rehearsal {
+    lake: Arc<Lake>,
+    /// The tables that the pipeline's last checkpoint lists.
+    own: BTreeSet<TableId>,
+    /// The columns of the empty tables that someone has made ahead.
+    given: BTreeMap<TableId, TableSchema>,
+    pub refusals: BTreeMap<TableId, Error>,
+}
+
+impl Rehearsal {
+    pub fn new(config: &LakeConfig, around: &Surroundings) -> Self {
+        let lake = Lake::new(Some(config.clone()), around);
+        Self { lake, own: BTreeSet::new(), given: BTreeMap::new(), refusals: BTreeMap::new() }
+    }
+
+    /// Returns the table's columns if they are to be kept.
+    async fn admit(&self, id: &TableId) -> Result<Option<TableSchema>> {
+        let folder = self.lake.folder(id).await?;
+        let layout = Layout::latest(&folder).await?;
+        if let Some(layout) = &layout {
+            self.lake.check_writable(layout).await?;
+        }
+        let occupant = self.lake.admit(&folder, layout.as_deref(), &Version::latest(&folder).await?).await?;
+        let is_kept = matches!(occupant, Occupant::EmptyTable) && !self.lake.may_take_over();
+        Ok(layout.filter(|_| is_kept).map(|layout| layout.schema.shape()))
+    }
+}
+
+#[async_trait]
+impl Sink for Rehearsal {
+    async fn recover(&mut self, state: Option<&SavedState>) -> Result<()> {
+        self.own = saved_tables(state)?;
+        Ok(())
+    }
+
+    async fn inspect(&mut self, id: &TableId, _: Settings) -> Result<Known> {
+        if !self.own.contains(id) {
+            match self.admit(id).await {
+                Ok(given) => self.given.extend(given.map(|schema| (id.clone(), schema))),
+                Err(error) if error.kind() == Kind::Unreachable => return Err(error),
+                Err(error) => drop(self.refusals.insert(id.clone(), error)),
+            }
+        }
+        Ok(Known { schema: self.given.get(id).cloned(), combines: false })
+    }
+
+    async fn apply(&mut self, id: TableId, change: Change) -> Result<()> {
+        if let Change::CopyStarted { alteration, .. } = change
+            && let Some(given) = self.given.get(&id)
+            && let Err(error) = check_nothing_is_lost(&id, given, &alteration.schema)
+        {
+            self.refusals.insert(id, error);
+        }
+        Ok(())
+    }
+
+    async fn prepare(&mut self, _: CheckpointId) -> Result<SavedState> {
+        SavedState::of(&())
+    }
+
+    async fn commit(&mut self) -> Result<Vec<TableCut>> {
+        Ok(Vec::new())
+    }
+}
