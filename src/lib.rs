@@ -5,14 +5,13 @@
 mod allocator;
 mod changelog;
 mod cli;
+mod connector;
+mod environment;
 mod error;
 mod expression;
-mod findings;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
-mod host;
 mod kafka_client;
-mod limits;
 mod logging;
 mod pipeline;
 mod query;

@@ -14,7 +14,7 @@ use tracing_subscriber::layer::Context;
 use tracing_subscriber::prelude::*;
 use tracing_subscriber::{Layer, fmt};
 
-use crate::host::{Host, Millis};
+use crate::environment::{Environment, Millis};
 
 const MOST_WARNINGS_KEPT: usize = 20;
 /// As global as the logger that fills it.
@@ -44,7 +44,7 @@ pub fn warnings() -> Warnings {
 }
 
 /// `INLET_LOG` sets the level. Libraries stay silent, because their messages can hold queries and addresses.
-pub fn start(format: Format, host: &Host) -> MultiProgress {
+pub fn start(format: Format, env: &Environment) -> MultiProgress {
     let bars = MultiProgress::new();
     let level = std::env::var("INLET_LOG").ok().and_then(|level| level.parse().ok()).unwrap_or(Level::INFO);
     let above = bars.clone();
@@ -52,7 +52,7 @@ pub fn start(format: Format, host: &Host) -> MultiProgress {
     if format == Format::Json {
         bars.set_draw_target(ProgressDrawTarget::hidden());
     }
-    let messages = Messages { format, host: host.clone() };
+    let messages = Messages { format, env: env.clone() };
     let layers = tracing_subscriber::registry().with((format == Format::Text).then_some(text)).with(messages);
     // A program that embeds inlet may have set up its own logging, which then stays.
     let _ = layers.with(Targets::new().with_target("inlet", level)).try_init();
@@ -70,12 +70,12 @@ pub fn json_line(time: Millis, level: Level, message: &str, help: Option<&str>) 
 /// Keeps the warnings, and writes JSON if that is asked for. inlet's events have a message and no other field.
 struct Messages {
     format: Format,
-    host: Host,
+    env: Environment,
 }
 
 impl<S: Subscriber> Layer<S> for Messages {
     fn on_event(&self, event: &Event<'_>, _: Context<'_, S>) {
-        let (time, level, mut text) = (self.host.now(), *event.metadata().level(), String::new());
+        let (time, level, mut text) = (self.env.now(), *event.metadata().level(), String::new());
         event.record(&mut |_: &Field, value: &dyn std::fmt::Debug| text += &format!("{value:?}"));
         if self.format == Format::Json {
             // A closed stderr is no reason to stop a pipeline.

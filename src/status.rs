@@ -5,15 +5,15 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::Serialize;
 
 use crate::changelog::CheckpointId;
+use crate::connector::masks::Treatment;
+use crate::connector::{TableSize, TableSnapshot, TableState, ViewsStatus};
+use crate::environment::{Environment, Millis};
 use crate::error::Result;
-use crate::host::{Host, Millis};
 use crate::pipeline::journal::{Cut, Journal, Pulse, Record};
 use crate::pipeline::{Activity, Report};
 use crate::routing::MaskReport;
 use crate::sinks::lake::rescue_tags;
-use crate::sinks::{TableCut, TableSize, TableState, ViewsCut};
 use crate::sources::can_copy_again;
-use crate::sources::masks::Treatment;
 use crate::table::format::SnapshotId;
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
@@ -66,7 +66,7 @@ pub struct Table {
     pub remedy: Option<String>,
     /// If its buckets have outgrown their target.
     pub suggested_buckets: Option<u64>,
-    pub views: Option<ViewsCut>,
+    pub views: Option<ViewsStatus>,
     pub size: Option<TableSize>,
     pub schema_changed: Option<String>,
     /// The tags that keep its rows from before a lost position, which a restored source lacks.
@@ -74,10 +74,10 @@ pub struct Table {
 }
 
 impl Pipeline {
-    pub async fn read(journal: &Journal, host: &Host) -> Result<Option<Self>> {
+    pub async fn read(journal: &Journal, env: &Environment) -> Result<Option<Self>> {
         let (cut, pulses) = (journal.newest_cut().await?, journal.pulses().await?);
         let Some(record) = journal.newest_record().await? else { return Ok(None) };
-        Ok(Some(Self::new(&journal.name, &record, cut.as_ref(), &record.report, &pulses, host.now())))
+        Ok(Some(Self::new(&journal.name, &record, cut.as_ref(), &record.report, &pulses, env.now())))
     }
 
     pub fn new(name: &str, record: &Record, cut: Option<&Cut>, report: &Report, pulses: &[Pulse], now: Millis) -> Self {
@@ -93,7 +93,7 @@ impl Pipeline {
         // A record that this release cannot read stops the pipeline, which then says so.
         let masks = MaskReport::of(record.routing.as_ref(), can_copy_again(&record.source_type)).unwrap_or_default();
         let mut tags = rescue_tags(record.sink.as_ref());
-        let table = |table: &TableCut| Table::new(table, report, tags.remove(&table.id).unwrap_or_default());
+        let table = |table: &TableSnapshot| Table::new(table, report, tags.remove(&table.id).unwrap_or_default());
         let tables = Vec::from_iter(cut.iter().flat_map(|cut| &cut.tables).map(table));
         Self {
             name: name.to_owned(),
@@ -125,7 +125,7 @@ impl Pipeline {
 }
 
 impl Table {
-    fn new(table: &TableCut, report: &Report, rescue_tags: BTreeSet<String>) -> Self {
+    fn new(table: &TableSnapshot, report: &Report, rescue_tags: BTreeSet<String>) -> Self {
         let name = table.id.to_string();
         let (copy, remedy) = (report.copies.get(&name), report.inserts_only.get(&name).cloned());
         let is_followed = !matches!(table.state, TableState::Dropped | TableState::Detached);

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use chrono::{DateTime, FixedOffset, NaiveDate, NaiveDateTime};
 
-use crate::host::Millis;
+use crate::environment::Millis;
 
 pub const MIB: usize = 1 << 20;
 

@@ -3,9 +3,9 @@
 use super::definition::Named;
 use super::output::{print, printable};
 use super::run::Flags;
+use crate::connector::{Finding, Findings};
+use crate::environment::Environment;
 use crate::error::{Error, Result};
-use crate::findings::{Finding, Findings};
-use crate::host::Host;
 use crate::logging::without_passwords;
 use crate::pipeline::{Definition, admit, examine_ownership, orphans};
 use crate::storage::Folder;
@@ -25,16 +25,16 @@ pub struct Arguments {
     take_over: bool,
 }
 
-pub async fn execute(Arguments { pipeline, tables, exclude, take_over }: Arguments, host: &Host) -> Result<()> {
+pub async fn execute(Arguments { pipeline, tables, exclude, take_over }: Arguments, env: &Environment) -> Result<()> {
     let mut flags = Flags::default();
     (flags.tables, flags.exclude, flags.take_over) = (tables, exclude, take_over);
     let (definition, mut findings) = (pipeline.definition(Some("."), flags)?, Findings::default());
     let (home, has_warehouse) = (Folder::open(&definition.home)?, pipeline.is_file() || pipeline.warehouse.is_some());
-    if let Err(error) = examine_source(&definition, (&home, has_warehouse), &mut findings, host).await {
+    if let Err(error) = examine_source(&definition, (&home, has_warehouse), &mut findings, env).await {
         findings.problem(error);
     }
     if has_warehouse {
-        let outcome = home.probe(&format!("_inlet-probe-{}", host.uuid())).await;
+        let outcome = home.probe(&format!("_inlet-probe-{}", env.uuid())).await;
         findings.require(format!("{home} can be written, and honours conditional writes"), outcome);
     }
     print(&without_passwords(&String::from_iter(findings.0.iter().map(render))))?;
@@ -49,7 +49,7 @@ async fn examine_source(
     definition: &Definition,
     (home, has_warehouse): (&Folder, bool),
     findings: &mut Findings,
-    host: &Host,
+    env: &Environment,
 ) -> Result<()> {
     definition.source.examine(findings).await?;
     // Orphans may be the cause of a problem, since they use up the server's slots.
@@ -59,7 +59,7 @@ async fn examine_source(
     if findings.problems() > 0 {
         return Ok(());
     }
-    let admission = admit(definition, has_warehouse.then_some(home), host).await?;
+    let admission = admit(definition, has_warehouse.then_some(home), env).await?;
     if let Some(original) = admission.original {
         findings.warn(
             format!("{home} is a copy of {original}, so it would go on as a pipeline of its own"),
@@ -69,7 +69,7 @@ async fn examine_source(
     if admission.has_tried_rules {
         findings.fine("the transforms, checks and routes fit the tables");
     }
-    if has_warehouse { examine_ownership(definition, home, host, findings).await } else { Ok(()) }
+    if has_warehouse { examine_ownership(definition, home, env, findings).await } else { Ok(()) }
 }
 
 fn render(finding: &Finding) -> String {

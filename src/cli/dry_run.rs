@@ -1,17 +1,17 @@
 //! `--dry-run`: where each table would go, and with which columns.
 
 use super::output::print;
+use crate::environment::Environment;
 use crate::error::Result;
-use crate::host::Host;
 use crate::pipeline::Definition;
 use crate::routing::{Planned, plan};
 
-pub async fn execute(definition: &Definition, host: &Host) -> Result<()> {
+pub async fn execute(definition: &Definition, env: &Environment) -> Result<()> {
     definition.source.check().await?;
     let text = match definition.source.survey().await? {
         Some(tables) if tables.is_empty() => "no table is selected\n".into(),
         Some(tables) => {
-            Vec::from_iter(plan(&tables, &definition.rules, (true, None), host).await?.iter().map(describe)).join("\n")
+            Vec::from_iter(plan(&tables, &definition.rules, (true, None), env).await?.iter().map(describe)).join("\n")
         }
         None => format!(
             "the file is valid; the tables of {} are known only once it is read\n",

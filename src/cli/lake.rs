@@ -4,14 +4,13 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use crate::changelog::{SavedState, TableId};
+use crate::connector::{Globs, TableSnapshot, TableState};
+use crate::environment::Environment;
 use crate::error::{Error, Kind, Result, closest};
-use crate::host::Host;
 use crate::pipeline::borrowing;
 use crate::pipeline::journal::Journal;
 use crate::query::{Catalog, Pin};
 use crate::sinks::lake::{Mark, OWNER};
-use crate::sinks::{TableCut, TableState};
-use crate::sources::Globs;
 use crate::storage::Folder;
 use crate::table::{Layout, TableFolder, Version, list_tables};
 
@@ -24,7 +23,7 @@ pub struct Lake {
 }
 
 impl Lake {
-    pub async fn open(warehouse: &Folder, host: &Host) -> Result<Self> {
+    pub async fn open(warehouse: &Folder, env: &Environment) -> Result<Self> {
         // Listed before the cuts are read, so that a table that is being published is not seen ahead of its cut.
         let mut tables: BTreeMap<_, _> =
             list_tables(warehouse).await?.into_iter().map(|id| (id, Pin::Latest { warning: None })).collect();
@@ -40,12 +39,7 @@ impl Lake {
             }
         }
         Ok(Self {
-            catalog: Catalog {
-                warehouse: warehouse.clone(),
-                host: host.clone(),
-                tables: Arc::new(tables),
-                moment: None,
-            },
+            catalog: Catalog { warehouse: warehouse.clone(), env: env.clone(), tables: Arc::new(tables), moment: None },
             owners,
             claims: BTreeMap::new(),
         })
@@ -71,7 +65,7 @@ impl Lake {
 
     /// As it is now.
     pub async fn again(&self) -> Result<Self> {
-        Self::open(&self.catalog.warehouse, &self.catalog.host).await
+        Self::open(&self.catalog.warehouse, &self.catalog.env).await
     }
 
     pub async fn folder(&self, id: &TableId) -> Result<TableFolder> {
@@ -139,7 +133,7 @@ impl Lake {
         match pipeline {
             // The future is large, and each caller's would hold it on the stack.
             Some(pipeline) => {
-                Box::pin(borrowing(&self.catalog.warehouse, pipeline, &self.catalog.host, marks, work)).await
+                Box::pin(borrowing(&self.catalog.warehouse, pipeline, &self.catalog.env, marks, work)).await
             }
             None => work.await,
         }
@@ -151,7 +145,7 @@ pub fn no_lake(warehouse: &Folder) -> Error {
         .help("check the location; `inlet sync` creates a warehouse")
 }
 
-fn pin(table: &TableCut, pipeline: &str) -> Pin {
+fn pin(table: &TableSnapshot, pipeline: &str) -> Pin {
     let id = &table.id;
     match (table.state, table.snapshot.zip(table.schema)) {
         (TableState::Dropped, _) => Pin::Unreadable {

@@ -28,8 +28,8 @@ use clap::{CommandFactory, Parser, Subcommand};
 #[cfg(test)]
 pub use lake::Lake;
 
+use crate::environment::Environment;
 use crate::error::{Error, Kind, Result};
-use crate::host::Host;
 use crate::logging::{self, Format};
 
 #[derive(Parser)]
@@ -98,8 +98,8 @@ pub fn main() -> ExitCode {
         }
         Err(help) => return help.print().map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS),
     };
-    let host = Host::system();
-    let Err(error) = execute(command, log_format, &host) else { return ExitCode::SUCCESS };
+    let env = Environment::system();
+    let Err(error) = execute(command, log_format, &env) else { return ExitCode::SUCCESS };
     let text = match log_format {
         Format::Text => {
             let help = error.remedy().map(|help| format!("  help: {help}\n")).unwrap_or_default();
@@ -108,7 +108,7 @@ pub fn main() -> ExitCode {
         Format::Json => {
             let (message, help) =
                 (logging::without_passwords(&error.to_string()), error.remedy().map(logging::without_passwords));
-            logging::json_line(host.now(), tracing::Level::ERROR, &message, help.as_deref())
+            logging::json_line(env.now(), tracing::Level::ERROR, &message, help.as_deref())
         }
     };
     complain(&text, if error.kind() == Kind::Usage { 2 } else { 1 })
@@ -120,33 +120,33 @@ fn complain(text: &str, code: u8) -> ExitCode {
     ExitCode::from(code)
 }
 
-fn execute(command: Command, log_format: Format, host: &Host) -> Result<()> {
-    let bars = logging::start(log_format, host);
+fn execute(command: Command, log_format: Format, env: &Environment) -> Result<()> {
+    let bars = logging::start(log_format, env);
     // Libraries that bring a second provider would otherwise find no default. One that is installed is as good.
     let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
     let runtime =
         tokio::runtime::Runtime::new().map_err(|error| Error::setup(format!("cannot start threads: {error}")))?;
     let outcome = runtime.block_on(async {
         match command {
-            Command::Sync(arguments) => sync::execute(arguments, host, &bars).await,
-            Command::Run(arguments) => run::execute(arguments, host, &bars).await,
-            Command::Check(arguments) => check::execute(arguments, host).await,
-            Command::Verify(arguments) => verify::execute(arguments, host).await,
-            Command::Teardown(arguments) => teardown::execute(arguments, host).await,
+            Command::Sync(arguments) => sync::execute(arguments, env, &bars).await,
+            Command::Run(arguments) => run::execute(arguments, env, &bars).await,
+            Command::Check(arguments) => check::execute(arguments, env).await,
+            Command::Verify(arguments) => verify::execute(arguments, env).await,
+            Command::Teardown(arguments) => teardown::execute(arguments, env).await,
             Command::Completions { shell } => {
                 let mut script = Vec::new();
                 clap_complete::generate(shell, &mut Arguments::command(), "inlet", &mut script);
                 output::print(&String::from_utf8_lossy(&script)).map(drop)
             }
-            Command::Status(arguments) => status::execute(arguments, host).await,
-            Command::Sql(arguments) => sql::execute(arguments, host).await,
-            Command::Changes(arguments) => changes::execute(arguments, host).await,
-            Command::Recopy(arguments) => recopy::execute(arguments, host).await,
-            Command::Serve(arguments) => serve::execute(arguments, host).await,
+            Command::Status(arguments) => status::execute(arguments, env).await,
+            Command::Sql(arguments) => sql::execute(arguments, env).await,
+            Command::Changes(arguments) => changes::execute(arguments, env).await,
+            Command::Recopy(arguments) => recopy::execute(arguments, env).await,
+            Command::Serve(arguments) => serve::execute(arguments, env).await,
             Command::Schema(arguments) => schema::execute(arguments),
-            Command::Table(command) => table::execute(command, host).await,
+            Command::Table(command) => table::execute(command, env).await,
             #[cfg(feature = "bench")]
-            Command::Bench(command) => bench::execute(command, host).await,
+            Command::Bench(command) => bench::execute(command, env).await,
         }
     });
     // The runtime ends with the process. Dropping it would wait for a read of standard input, and shutting it down

@@ -2,11 +2,12 @@
 
 use super::lake::Lake;
 use super::output::print;
+use crate::connector::TableState;
+use crate::environment::Environment;
 use crate::error::{Error, Result};
-use crate::host::Host;
 use crate::pipeline::journal::Journal;
+use crate::sinks::LAKE;
 use crate::sinks::lake::Mark;
-use crate::sinks::{LAKE, TableState};
 use crate::sources::can_copy_again;
 use crate::storage::Folder;
 
@@ -17,8 +18,8 @@ pub struct Arguments {
     tables: String,
 }
 
-pub async fn execute(arguments: Arguments, host: &Host) -> Result<()> {
-    execute_on(&Lake::open(&Folder::open(&arguments.warehouse)?, host).await?, arguments).await
+pub async fn execute(arguments: Arguments, env: &Environment) -> Result<()> {
+    execute_on(&Lake::open(&Folder::open(&arguments.warehouse)?, env).await?, arguments).await
 }
 
 pub async fn execute_on(lake: &Lake, arguments: Arguments) -> Result<()> {

@@ -7,8 +7,8 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{definition, dry_run, progress, table};
+use crate::environment::Environment;
 use crate::error::{Error, Result};
-use crate::host::Host;
 use crate::pipeline::{self, Definition, Progress};
 use crate::serve::{Monitor, Server};
 use crate::settings::Block;
@@ -164,12 +164,12 @@ impl Flags {
     }
 }
 
-pub async fn execute(arguments: Arguments, host: &Host, bars: &MultiProgress) -> Result<()> {
+pub async fn execute(arguments: Arguments, env: &Environment, bars: &MultiProgress) -> Result<()> {
     let definition = definition::of_file(&arguments.pipeline, arguments.flags)?;
-    if arguments.dry_run { dry_run::execute(&definition, host).await } else { start(&definition, host, bars).await }
+    if arguments.dry_run { dry_run::execute(&definition, env).await } else { start(&definition, env, bars).await }
 }
 
-pub async fn start(definition: &Definition, host: &Host, bars: &MultiProgress) -> Result<()> {
+pub async fn start(definition: &Definition, env: &Environment, bars: &MultiProgress) -> Result<()> {
     crate::allocator::fit_to(definition.memory);
     let warehouse = Folder::open(&definition.home)?;
     let (progress, stop) = (Progress::default(), CancellationToken::new());
@@ -181,23 +181,23 @@ pub async fn start(definition: &Definition, host: &Host, bars: &MultiProgress) -
                 source: definition.source.describe(),
                 sink: definition.sink.describe(&warehouse),
                 progress: progress.clone(),
-                host: host.clone(),
+                env: env.clone(),
             };
-            let lake = definition.sink.is_lake().then_some((&warehouse, host));
+            let lake = definition.sink.is_lake().then_some((&warehouse, env));
             let server = Server::bind(address, &definition.access, lake, Some(monitor)).await?;
             Some(AbortOnDropHandle::new(tokio::spawn(server.run())))
         }
         None => None,
     };
     tokio::select! {
-        outcome = pipeline::run(definition, &warehouse, host, &progress, &stop) => outcome?,
+        outcome = pipeline::run(definition, &warehouse, env, &progress, &stop) => outcome?,
         never = progress::show(&progress, bars) => match never {},
     }
     if stop.is_cancelled() {
         tracing::info!("stopped; the same command carries on from here");
         return Ok(());
     }
-    if definition.sink.is_lake() { table::summarize(&warehouse, &definition.name, host).await } else { Ok(()) }
+    if definition.sink.is_lake() { table::summarize(&warehouse, &definition.name, env).await } else { Ok(()) }
 }
 
 #[cfg(unix)]

@@ -4,8 +4,8 @@ use tokio_util::sync::CancellationToken;
 
 use super::lake::Lake;
 use super::run::stop_on_signal;
+use crate::environment::Environment;
 use crate::error::{Kind, Result};
-use crate::host::Host;
 use crate::serve::{Access, Address, Server};
 use crate::storage::Folder;
 
@@ -23,16 +23,16 @@ pub struct Arguments {
     allow_anonymous: bool,
 }
 
-pub async fn execute(arguments: Arguments, host: &Host) -> Result<()> {
+pub async fn execute(arguments: Arguments, env: &Environment) -> Result<()> {
     let (warehouse, stopped) = (Folder::open(&arguments.warehouse)?, stop_on_signal(CancellationToken::new())?);
     // Its pipeline may be about to start, and a mistyped path deserves a word all the same.
-    match Lake::open(&warehouse, host).await {
+    match Lake::open(&warehouse, env).await {
         Err(error) if error.kind() == Kind::Unreachable => return Err(error),
         Err(error) => tracing::warn!("{error}"),
         Ok(_) => {}
     }
     let access = Access { token: arguments.token, allows_anonymous: arguments.allow_anonymous };
-    let server = Server::bind(&arguments.listen, &access, Some((&warehouse, host)), None).await?;
+    let server = Server::bind(&arguments.listen, &access, Some((&warehouse, env)), None).await?;
     tokio::select! {
         outcome = server.run() => outcome,
         () = stopped => Ok(()),

@@ -7,8 +7,8 @@ use futures::TryStreamExt;
 
 use super::lake::Lake;
 use super::output::{aligned, print};
+use crate::environment::{Environment, Millis};
 use crate::error::Result;
-use crate::host::{Host, Millis};
 use crate::query::{self, Catalog};
 use crate::storage::Folder;
 use crate::table::Moment;
@@ -58,8 +58,8 @@ enum Format {
     Jsonl,
 }
 
-pub async fn execute(arguments: Arguments, host: &Host) -> Result<()> {
-    let lake = Lake::open(&Folder::open(&arguments.warehouse)?, host).await?;
+pub async fn execute(arguments: Arguments, env: &Environment) -> Result<()> {
+    let lake = Lake::open(&Folder::open(&arguments.warehouse)?, env).await?;
     let mut batches =
         query::execute(Catalog { moment: arguments.moment.moment(), ..lake.catalog }, &arguments.query).await?;
     let schema = batches.schema();

@@ -8,10 +8,10 @@ use serde::Serialize;
 use super::lake::no_lake;
 use super::output::{aligned, print, print_json, printable};
 use super::progress::lag_text;
+use crate::connector::{TableSize, ViewsStatus};
+use crate::environment::Environment;
 use crate::error::Result;
-use crate::host::Host;
 use crate::pipeline::journal::Journal;
-use crate::sinks::{TableSize, ViewsCut};
 use crate::status::{Pipeline, State, Table};
 use crate::storage::Folder;
 use crate::table::list_tables;
@@ -30,11 +30,11 @@ struct Status {
     pipelines: Vec<Pipeline>,
 }
 
-pub async fn execute(arguments: Arguments, host: &Host) -> Result<()> {
+pub async fn execute(arguments: Arguments, env: &Environment) -> Result<()> {
     let warehouse = Folder::open(&arguments.warehouse)?;
     let mut pipelines = Vec::new();
     for journal in Journal::all(&warehouse).await? {
-        pipelines.extend(Pipeline::read(&journal, host).await?);
+        pipelines.extend(Pipeline::read(&journal, env).await?);
     }
     if pipelines.is_empty() && list_tables(&warehouse).await?.is_empty() {
         return Err(no_lake(&warehouse));
@@ -92,7 +92,7 @@ fn row(table: &Table) -> [String; 9] {
     ]
 }
 
-fn views_text(views: &ViewsCut) -> String {
+fn views_text(views: &ViewsStatus) -> String {
     let as_of = match views.as_of {
         Freshness::Checkpoint => "",
         Freshness::Compaction => ", as of the last compaction",

@@ -5,8 +5,8 @@ use indicatif::MultiProgress;
 use super::definition::of_mirror;
 use super::output;
 use super::run::{self, Flags};
+use crate::environment::Environment;
 use crate::error::Result;
-use crate::host::Host;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -22,7 +22,7 @@ pub struct Arguments {
     print_pipeline: bool,
 }
 
-pub async fn execute(arguments: Arguments, host: &Host, bars: &MultiProgress) -> Result<()> {
+pub async fn execute(arguments: Arguments, env: &Environment, bars: &MultiProgress) -> Result<()> {
     let (blocks, password_variable) = of_mirror(&arguments.source, &arguments.warehouse)?;
     let blocks = arguments.flags.apply(blocks)?;
     let definition = crate::pipeline::Definition::parse(blocks.clone(), "")?;
@@ -30,5 +30,5 @@ pub async fn execute(arguments: Arguments, host: &Host, bars: &MultiProgress) ->
         crate::storage::Folder::open(&definition.home)?;
         return output::print(&crate::settings::render_yaml(&blocks, password_variable)).map(drop);
     }
-    run::start(&definition, host, bars).await
+    run::start(&definition, env, bars).await
 }

@@ -3,8 +3,8 @@
 use super::definition::Named;
 use super::output::{print, printable};
 use super::run::Flags;
+use crate::environment::Environment;
 use crate::error::Result;
-use crate::host::Host;
 use crate::pipeline::tear_down;
 use crate::storage::Folder;
 
@@ -20,11 +20,11 @@ pub struct Arguments {
     take_over: bool,
 }
 
-pub async fn execute(Arguments { pipeline, orphans, take_over }: Arguments, host: &Host) -> Result<()> {
+pub async fn execute(Arguments { pipeline, orphans, take_over }: Arguments, env: &Environment) -> Result<()> {
     let mut flags = Flags::default();
     flags.take_over = take_over;
     let definition = pipeline.definition(None, flags)?;
-    let mut lines = tear_down(&definition, &Folder::open(&definition.home)?, orphans, host).await?;
+    let mut lines = tear_down(&definition, &Folder::open(&definition.home)?, orphans, env).await?;
     if lines.is_empty() {
         lines.push(match orphans {
             true => "nothing was removed".into(),

@@ -7,9 +7,10 @@ use super::definition::Named;
 use super::output::{print, printable};
 use super::run::{Flags, stop_on_signal};
 use crate::changelog::TableId;
+use crate::connector::Globs;
+use crate::environment::Environment;
 use crate::error::{Error, Result};
-use crate::host::Host;
-use crate::sources::{Globs, not_a_database};
+use crate::sources::not_a_database;
 use crate::storage::Folder;
 use crate::verify::{Counts, Difference, Fault, Outcome, Repair, Report, Verdict, Verifier};
 
@@ -34,7 +35,7 @@ pub struct Arguments {
     copy_rate: Option<String>,
 }
 
-pub async fn execute(arguments: Arguments, host: &Host) -> Result<()> {
+pub async fn execute(arguments: Arguments, env: &Environment) -> Result<()> {
     let Arguments { pipeline, repair, tables, exclude, copy_connections, copy_rate } = arguments;
     let mut flags = Flags::default();
     (flags.copy_connections, flags.copy_rate) = (copy_connections, copy_rate);
@@ -49,7 +50,7 @@ pub async fn execute(arguments: Arguments, host: &Host) -> Result<()> {
         (tables.is_empty() || tables.iter().any(matches)) && !exclude.iter().any(matches)
     };
     let (warehouse, stopped) = (Folder::open(&definition.home)?, stop_on_signal(CancellationToken::new())?);
-    let verifier = Verifier::new(&definition, &warehouse, host);
+    let verifier = Verifier::new(&definition, &warehouse, env);
     let report = tokio::select! {
         report = verifier.run(is_wanted, repair) => report,
         () = stopped => Err(Error::setup("stopped before all tables were compared").help("run it again")),

@@ -5,10 +5,10 @@ use std::collections::BTreeSet;
 use super::copies::{self, Relation};
 use super::journal::{Binding, BoundSource, Journal, Record};
 use super::{Activity, Definition};
+use crate::connector::Footprint;
+use crate::environment::Environment;
 use crate::error::{Error, Result};
-use crate::host::Host;
 use crate::routing::plan;
-use crate::sources::Footprint;
 use crate::storage::Folder;
 
 pub struct Admission {
@@ -21,13 +21,13 @@ pub struct Admission {
 }
 
 /// Changes nothing. Without a `warehouse`, it checks what does not depend on one.
-pub async fn admit(definition: &Definition, warehouse: Option<&Folder>, host: &Host) -> Result<Admission> {
+pub async fn admit(definition: &Definition, warehouse: Option<&Folder>, env: &Environment) -> Result<Admission> {
     let mut admission = Admission { binding: Binding::default(), original: None, has_tried_rules: false };
     let (mut record, mut has_new_selection) = (None, false);
     if let Some(warehouse) = warehouse {
         let journal = Journal::new(warehouse, &definition.name);
         record = journal.newest_record().await?;
-        let applicant = Applicant { definition, warehouse, host, journal, record: record.as_ref() };
+        let applicant = Applicant { definition, warehouse, env, journal, record: record.as_ref() };
         applicant.require_same_kinds().await?;
         if let Some(footprint) = definition.source.footprint() {
             if record.is_some() {
@@ -45,7 +45,7 @@ pub async fn admit(definition: &Definition, warehouse: Option<&Folder>, host: &H
     if (definition.rules.depend_on_tables() || routing.is_some())
         && let Some(tables) = definition.source.survey().await?
     {
-        plan(&tables, &definition.rules, (checkpoint.is_none(), routing), host).await?;
+        plan(&tables, &definition.rules, (checkpoint.is_none(), routing), env).await?;
         admission.has_tried_rules = true;
     }
     Ok(admission)
@@ -72,7 +72,7 @@ async fn require_a_table(definition: &Definition, is_first_run: bool, has_new_se
 struct Applicant<'a> {
     definition: &'a Definition,
     warehouse: &'a Folder,
-    host: &'a Host,
+    env: &'a Environment,
     journal: Journal,
     record: Option<&'a Record>,
 }
@@ -90,7 +90,7 @@ impl Applicant<'_> {
 
     /// Whether a process runs the pipeline, and reaches its source.
     async fn is_healthy(&self, record: &Record) -> Result<bool> {
-        let running = self.journal.running_processes(record, self.host).await?;
+        let running = self.journal.running_processes(record, self.env).await?;
         Ok(running.iter().any(|pulse| pulse.activity != Activity::Retrying))
     }
 
@@ -168,7 +168,7 @@ impl Applicant<'_> {
         footprint: &dyn Footprint,
     ) -> Result<Option<String>> {
         let original =
-            match copies::relate((&self.journal, record), binding, self.warehouse, footprint, self.host).await? {
+            match copies::relate((&self.journal, record), binding, self.warehouse, footprint, self.env).await? {
                 _ if self.definition.take_over => return Ok(None),
                 Relation::Same => return Ok(None),
                 // Taking a move for a copy would leave the source holding its log for nobody.

@@ -2,9 +2,9 @@
 //! of the original, but must leave the original's slot, consumer group and subscription alone.
 
 use super::journal::{Binding, Journal, Record};
+use crate::connector::{Footprint, Whereabouts};
+use crate::environment::Environment;
 use crate::error::Result;
-use crate::host::Host;
-use crate::sources::{Footprint, Whereabouts};
 use crate::storage::Folder;
 
 /// How a warehouse relates to the one in which its pipeline last ran. The last two describe that one's place.
@@ -22,7 +22,7 @@ pub async fn relate(
     binding: &mut Binding,
     warehouse: &Folder,
     footprint: &dyn Footprint,
-    host: &Host,
+    env: &Environment,
 ) -> Result<Relation> {
     let identity = binding.identity(record).to_owned();
     for holding in footprint.holdings().await?.into_iter().filter(|it| it.identity.as_ref() == Some(&identity)) {
@@ -46,7 +46,7 @@ pub async fn relate(
     if let Some(there) = home.place.open_beside(warehouse).map(|folder| Journal::new(&folder, &journal.name))
         && there.identity().await.is_ok_and(|found| found == Some(identity))
     {
-        let is_same = journal.is_same_folder(&there, host).await?;
+        let is_same = journal.is_same_folder(&there, env).await?;
         return Ok(if is_same { Relation::Same } else { Relation::Copy(home.place.to_string()) });
     }
     // An object keeps nothing through a move, and its copy can have the same stamp.

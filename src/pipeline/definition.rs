@@ -5,15 +5,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::journal::{Journal, Record};
+use crate::connector::masks::ColumnRules;
+use crate::connector::{Defaults, Limits, Source};
 use crate::error::{Error, Result};
-use crate::limits::Limits;
 use crate::routing::{Behavior, Rules};
 use crate::serve::{Access, Address};
 use crate::settings::{Block, one_of};
 use crate::sinks::SinkConfig;
 use crate::sinks::lake::LakeConfig;
-use crate::sources::masks::ColumnRules;
-use crate::sources::{self, Defaults, Source};
+use crate::sources;
 use crate::storage::Folder;
 use crate::units::{MIB, parse_count, parse_duration, parse_flag, parse_size};
 

@@ -9,8 +9,8 @@ use tokio_util::task::AbortOnDropHandle;
 use super::journal::{Journal, Pulse, Writer};
 use super::vitals::SAMPLE_EVERY;
 use super::{Activity, Progress};
+use crate::environment::Environment;
 use crate::error::{Error, Kind, Result};
-use crate::host::Host;
 
 const BEAT_EVERY: Duration = Duration::from_secs(4);
 const FAREWELL_PATIENCE: Duration = Duration::from_secs(3);
@@ -21,12 +21,12 @@ struct Beat {
     process: String,
     writer: String,
     progress: Progress,
-    host: Host,
+    env: Environment,
 }
 
 impl Beat {
     async fn write(&self) -> Result<()> {
-        self.journal.write_pulse(&self.progress.pulse(&self.process, &self.writer, self.host.now())).await
+        self.journal.write_pulse(&self.progress.pulse(&self.process, &self.writer, self.env.now())).await
     }
 }
 
@@ -38,20 +38,20 @@ pub struct Heart {
 }
 
 impl Heart {
-    pub async fn start(writer: &Writer, process: &str, progress: &Progress, host: &Host) -> Result<Self> {
+    pub async fn start(writer: &Writer, process: &str, progress: &Progress, env: &Environment) -> Result<Self> {
         let (journal, newest) = (writer.journal.clone(), &writer.newest);
         let dead: Vec<Pulse> =
-            journal.pulses().await?.into_iter().filter(|it| !it.is_alive(newest, host.now())).collect();
-        let (process, progress, host) = (process.to_owned(), progress.clone(), host.clone());
-        let beat = Beat { journal, process, writer: newest.writer.clone(), progress, host };
+            journal.pulses().await?.into_iter().filter(|it| !it.is_alive(newest, env.now())).collect();
+        let (process, progress, env) = (process.to_owned(), progress.clone(), env.clone());
+        let beat = Beat { journal, process, writer: newest.writer.clone(), progress, env };
         beat.write().await?;
         for pulse in dead {
             beat.journal.delete_pulse(&pulse.process).await?;
         }
-        let (stop, Beat { progress, host, .. }) = (CancellationToken::new(), beat.clone());
+        let (stop, Beat { progress, env, .. }) = (CancellationToken::new(), beat.clone());
         let sampling = tokio::spawn(async move {
             loop {
-                progress.sample(host.now());
+                progress.sample(env.now());
                 sleep(SAMPLE_EVERY).await;
             }
         });

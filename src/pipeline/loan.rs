@@ -9,10 +9,10 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::journal::{Journal, LEASE, Loan, Writer};
 use crate::changelog::TableId;
+use crate::connector::{Role, Sink, SinkContext, TableSnapshot};
+use crate::environment::Environment;
 use crate::error::{Error, Result};
-use crate::host::Host;
 use crate::sinks::lake::{LakeSink, Mark};
-use crate::sinks::{Role, Sink, Surroundings, TableCut};
 use crate::sources::can_copy_again;
 use crate::storage::Folder;
 use crate::table::compact::{Depth, Resources, settle};
@@ -26,11 +26,11 @@ const MEMORY: usize = 64 * MIB;
 pub async fn borrowing<T>(
     warehouse: &Folder,
     pipeline: &str,
-    host: &Host,
+    env: &Environment,
     marks: &[(TableId, Mark)],
     work: impl Future<Output = Result<T>>,
 ) -> Result<T> {
-    let lent = Lent { warehouse, host };
+    let lent = Lent { warehouse, env };
     let (mut writer, outcome) = renewing(lent.begin(pipeline, marks).await?, work).await?;
     let returned = lent.checkpoint(&mut writer, &[], Loan::Returned).await;
     outcome.and_then(|outcome| returned.map(|()| outcome))
@@ -43,9 +43,9 @@ pub async fn mending(
     pipeline: &str,
     work: impl AsyncFnOnce(&mut dyn Sink) -> Result<()>,
 ) -> Result<()> {
-    let lent = Lent { warehouse, host: &table.host };
+    let lent = Lent { warehouse, env: &table.env };
     let writer = lent.begin(pipeline, &[]).await?;
-    let (mut sink, _) = rolled_forward(&writer, warehouse, lent.host, Role::Alone).await?;
+    let (mut sink, _) = rolled_forward(&writer, warehouse, lent.env, Role::Alone).await?;
     let (mut writer, mut outcome) = renewing(writer, work(&mut sink)).await?;
     if outcome.is_ok() {
         store(&mut writer, &mut sink, Loan::Open).await?;
@@ -84,13 +84,13 @@ async fn renewing<T>(mut writer: Writer, work: impl Future<Output = Result<T>>) 
 pub(super) async fn rolled_forward(
     writer: &Writer,
     warehouse: &Folder,
-    host: &Host,
+    env: &Environment,
     role: Role,
-) -> Result<(LakeSink, Vec<TableCut>)> {
+) -> Result<(LakeSink, Vec<TableSnapshot>)> {
     let (record, pipeline) = (&writer.newest, &writer.journal.name);
     let (identity, source_can_copy_again) = (&record.identity, can_copy_again(&record.source_type));
-    let around = Surroundings { warehouse, host, pipeline, identity, memory: MEMORY, source_can_copy_again, role };
-    let mut sink = LakeSink::new(None, &around);
+    let context = SinkContext { warehouse, env, pipeline, identity, memory: MEMORY, source_can_copy_again, role };
+    let mut sink = LakeSink::new(None, &context);
     sink.recover(record.sink.as_ref()).await?;
     let tables = sink.commit().await?;
     Ok((sink, tables))
@@ -105,18 +105,18 @@ async fn store(writer: &mut Writer, sink: &mut LakeSink, loan: Loan) -> Result<(
 
 struct Lent<'a> {
     warehouse: &'a Folder,
-    host: &'a Host,
+    env: &'a Environment,
 }
 
 impl Lent<'_> {
     async fn begin(&self, pipeline: &str, marks: &[(TableId, Mark)]) -> Result<Writer> {
-        let mut writer = Writer::borrow(Journal::new(self.warehouse, pipeline), self.host).await?;
+        let mut writer = Writer::borrow(Journal::new(self.warehouse, pipeline), self.env).await?;
         self.checkpoint(&mut writer, marks, Loan::Open).await.map(|()| writer)
     }
 
     /// Rolls the newest record forward, and follows it with one that has nothing left to do.
     async fn checkpoint(&self, writer: &mut Writer, marks: &[(TableId, Mark)], loan: Loan) -> Result<()> {
-        let (mut sink, _) = rolled_forward(writer, self.warehouse, self.host, Role::Alone).await?;
+        let (mut sink, _) = rolled_forward(writer, self.warehouse, self.env, Role::Alone).await?;
         marks.iter().for_each(|(id, mark)| sink.mark(id, *mark));
         store(writer, &mut sink, loan).await
     }

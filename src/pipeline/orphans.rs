@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 
 use super::Definition;
 use super::journal::Journal;
+use crate::connector::{Holding, Whereabouts};
 use crate::error::Result;
-use crate::sources::{Holding, Whereabouts};
 use crate::storage::{Folder, Place};
 
 /// A holding that nobody reads, and whose pipeline was not found.

@@ -5,23 +5,22 @@ use std::sync::Arc;
 use super::Definition;
 use super::journal::Journal;
 use crate::changelog::{Alteration, Change, Origin};
+use crate::connector::{Findings, Role, Sink, SinkContext};
+use crate::environment::Environment;
 use crate::error::Result;
-use crate::findings::Findings;
-use crate::host::Host;
 use crate::routing::{Router, Way};
 use crate::sinks::lake::Rehearsal;
-use crate::sinks::{Role, Sink, Surroundings};
 use crate::storage::Folder;
 use crate::table::list_tables;
 
 const MOST_NAMES: usize = 10;
 
 /// Refuses a first run that would be refused a table. The sink does the same for each table that it meets later.
-pub async fn check_ownership(definition: &Definition, warehouse: &Folder, host: &Host) -> Result<()> {
+pub async fn check_ownership(definition: &Definition, warehouse: &Folder, env: &Environment) -> Result<()> {
     let record = Journal::new(warehouse, &definition.name).newest_record().await?;
     let mut findings = Findings::default();
     if record.is_none_or(|record| record.source.is_none()) {
-        examine_ownership(definition, warehouse, host, &mut findings).await?;
+        examine_ownership(definition, warehouse, env, &mut findings).await?;
     }
     findings.first_problem()
 }
@@ -30,7 +29,7 @@ pub async fn check_ownership(definition: &Definition, warehouse: &Folder, host: 
 pub async fn examine_ownership(
     definition: &Definition,
     warehouse: &Folder,
-    host: &Host,
+    env: &Environment,
     findings: &mut Findings,
 ) -> Result<()> {
     let Some(config) = definition.sink.lake() else { return Ok(()) };
@@ -38,20 +37,20 @@ pub async fn examine_ownership(
         return Ok(());
     }
     let record = Journal::new(warehouse, &definition.name).newest_record().await?;
-    let around = Surroundings {
+    let context = SinkContext {
         warehouse,
-        host,
+        env,
         pipeline: &definition.name,
         identity: record.as_ref().map_or("", |record| &record.identity),
         memory: definition.memory,
         source_can_copy_again: definition.source.can_copy_again(),
         role: Role::Alone,
     };
-    let mut sink = Rehearsal::new(config, &around);
+    let mut sink = Rehearsal::new(config, &context);
     sink.recover(record.as_ref().and_then(|record| record.sink.as_ref())).await?;
     if let Some(tables) = definition.source.survey().await? {
         // Only the checkpoint's masks are wanted. The tables are routed afresh, as for a first copy.
-        let new_router = || Router::new(&definition.name, host, Arc::default());
+        let new_router = || Router::new(&definition.name, env, Arc::default());
         let routing = record.as_ref().and_then(|record| record.routing.as_ref());
         let mut rules = new_router().recover(routing, &definition.rules, &mut sink)?;
         rules.update_masks(rules.open_masks().survey(&tables)?);

@@ -9,10 +9,10 @@ use serde::{Deserialize, Serialize};
 use super::journal::{Cut, Pulse, Record};
 use super::{Activity, Vitals};
 use crate::changelog::{Change, RowKind, TableId};
+use crate::connector::{Backoff, Gauges};
+use crate::environment::Millis;
 use crate::error::Error;
-use crate::host::Millis;
 use crate::logging::without_passwords;
-use crate::sources::{Backoff, Gauges};
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Report {

@@ -13,8 +13,8 @@ use super::seat::Seat;
 use super::session::{End, Run, Session};
 use super::teardown::clean_up;
 use super::{Activity, Definition, Progress, check_ownership};
+use crate::environment::Environment;
 use crate::error::{Error, Kind, Result};
-use crate::host::Host;
 use crate::routing::Router;
 use crate::storage::Folder;
 
@@ -28,7 +28,7 @@ const LOOK_AT_GROUP_EVERY: Duration = Duration::from_millis(500);
 pub async fn run(
     definition: &Definition,
     warehouse: &Folder,
-    host: &Host,
+    env: &Environment,
     progress: &Progress,
     stop: &CancellationToken,
 ) -> Result<()> {
@@ -36,17 +36,17 @@ pub async fn run(
         // A process that cannot reach the source must not fence one that can.
         definition.source.check().await?;
         let admission = async {
-            let admission = admit(definition, Some(warehouse), host).await?;
-            Box::pin(check_ownership(definition, warehouse, host)).await.map(|()| admission)
+            let admission = admit(definition, Some(warehouse), env).await?;
+            Box::pin(check_ownership(definition, warehouse, env)).await.map(|()| admission)
         };
         let (admission, journal) = (admission.await, Journal::new(warehouse, &definition.name));
         // An unfit store may be why the run was refused. On a disk, the probe would leave folders behind.
         if admission.is_ok() || warehouse.is_remote() {
-            journal.probe(host).await?;
+            journal.probe(env).await?;
         }
         let admission = admission?;
         let (kinds, reads_once) = ([definition.source.kind(), definition.sink.kind()], !definition.source.can_replay());
-        let writer = Writer::take_over(journal, kinds, reads_once, definition.group.as_deref(), host).await?;
+        let writer = Writer::take_over(journal, kinds, reads_once, definition.group.as_deref(), env).await?;
         Ok::<_, Error>((writer, admission))
     };
     let Some((mut journal, Admission { mut binding, original, .. })) =
@@ -67,16 +67,14 @@ pub async fn run(
         definition.source.describe(),
         definition.sink.describe(warehouse)
     );
-    let process = host.uuid().simple().to_string();
+    let process = env.uuid().simple().to_string();
     let mut seat = match &definition.group {
-        Some(group) => {
-            Some(Seat::new(definition.source.join(group, definition.once).await?, &process, warehouse, host))
-        }
+        Some(group) => Some(Seat::new(definition.source.join(group, definition.once).await?, &process, warehouse, env)),
         None => None,
     };
-    let heart = Heart::start(&journal, &process, progress, host).await?;
+    let heart = Heart::start(&journal, &process, progress, env).await?;
     let has_set_up = journal.newest.source.is_none() || definition.source.is_bounded();
-    let run = Run { definition, warehouse, owner: &owner, host, progress, stop };
+    let run = Run { definition, warehouse, owner: &owner, env, progress, stop };
     let outcome = run_sessions(run, &mut journal, &mut seat).await;
     match seat {
         Some(seat) => seat.member.leave().await,
@@ -87,11 +85,11 @@ pub async fn run(
 }
 
 async fn run_sessions(run: Run<'_>, journal: &mut Writer, seat: &mut Option<Seat>) -> Result<()> {
-    let Run { definition, owner, host, progress, stop, .. } = run;
+    let Run { definition, owner, env, progress, stop, .. } = run;
     let (mut failures, mut diverged) = (0, BTreeMap::new());
     loop {
         let before = journal.newest.id;
-        let router = Router::new(&definition.name, host, progress.gauges.clone());
+        let router = Router::new(&definition.name, env, progress.gauges.clone());
         let session = Session { run, journal, seat: seat.as_mut(), diverged: &diverged, router };
         let mut error = match session.run().await {
             Ok(End::Done)

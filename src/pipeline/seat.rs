@@ -12,9 +12,9 @@ use super::Report;
 use super::journal::{Group, Writer};
 use super::loan::rolled_forward;
 use crate::changelog::{SavedState, SourceState};
+use crate::connector::{Reach, Role, Sink};
+use crate::environment::Environment;
 use crate::error::{Error, Kind, Result};
-use crate::host::Host;
-use crate::sinks::{Reach, Role, Sink};
 use crate::sources::{Member, Share};
 use crate::storage::Folder;
 
@@ -27,7 +27,7 @@ pub struct Seat {
     pub role: Role,
     process: String,
     warehouse: Folder,
-    host: Host,
+    env: Environment,
     /// This process's own view at its last checkpoint.
     base: Option<SourceState>,
     counted: Report,
@@ -45,10 +45,10 @@ pub struct Own {
 }
 
 impl Seat {
-    pub fn new(member: Member, process: &str, warehouse: &Folder, host: &Host) -> Self {
+    pub fn new(member: Member, process: &str, warehouse: &Folder, env: &Environment) -> Self {
         let (base, counted, wants_turn, keeps_turn) = Default::default();
-        let (process, warehouse, host) = (process.to_owned(), warehouse.clone(), host.clone());
-        Self { member, role: Role::Follower, process, warehouse, host, base, counted, wants_turn, keeps_turn }
+        let (process, warehouse, env) = (process.to_owned(), warehouse.clone(), env.clone());
+        Self { member, role: Role::Follower, process, warehouse, env, base, counted, wants_turn, keeps_turn }
     }
 
     /// Comes before each session, and leaves the journal at the record that it starts from.
@@ -112,7 +112,7 @@ impl Seat {
             }
             sleep(LOOK_AT_CUT_EVERY).await;
         }
-        let (_, tables) = rolled_forward(journal, &self.warehouse, &self.host, Role::Follower).await?;
+        let (_, tables) = rolled_forward(journal, &self.warehouse, &self.env, Role::Follower).await?;
         journal.cut(tables).await.map(drop)
     }
 }

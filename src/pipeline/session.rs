@@ -10,11 +10,10 @@ use super::journal::{Record, Writer};
 use super::seat::{Own, Seat};
 use super::{Definition, Progress};
 use crate::changelog::{SourceState, TableId};
+use crate::connector::{CatchUp, Control, Link, Message, Owner, Request, Role, Sink, SinkContext, Start};
+use crate::environment::{Environment, Job};
 use crate::error::{Error, Result};
-use crate::host::{Host, Job};
 use crate::routing::{Router, Rules, Way};
-use crate::sinks::{CatchUp, Role, Sink, Surroundings};
-use crate::sources::{Control, Link, Message, Owner, Request, Start};
 use crate::storage::Folder;
 
 const LOOK_FOR_SUCCESSOR_EVERY: Duration = Duration::from_secs(2);
@@ -36,7 +35,7 @@ pub(super) struct Run<'a> {
     pub definition: &'a Definition,
     pub warehouse: &'a Folder,
     pub owner: &'a Owner,
-    pub host: &'a Host,
+    pub env: &'a Environment,
     pub progress: &'a Progress,
     pub stop: &'a CancellationToken,
 }
@@ -79,7 +78,7 @@ impl Session<'_> {
             follows_removals: rules.follows_removals(),
             masks: rules.open_masks(),
             limits: self.run.definition.limits,
-            host: self.run.host.clone(),
+            env: self.run.env.clone(),
             gauges: self.run.progress.gauges.clone(),
             backoff: self.run.progress.backoff.clone(),
         });
@@ -110,9 +109,9 @@ impl Session<'_> {
         self.journal.look_for_successor().await?;
         let record = &self.journal.newest;
         self.run.progress.resume_from(record.report.clone());
-        let mut sink = self.run.definition.sink.open(Surroundings {
+        let mut sink = self.run.definition.sink.open(SinkContext {
             warehouse: self.run.warehouse,
-            host: self.run.host,
+            env: self.run.env,
             pipeline: &self.run.definition.name,
             identity: &record.identity,
             memory: self.run.definition.memory,
@@ -197,7 +196,7 @@ impl Session<'_> {
                         let began = Instant::now();
                         self.checkpoint(sink, rules, state.clone()).await?;
                         let took = began.elapsed();
-                        self.run.progress.note_checkpoint(self.run.host.now(), took);
+                        self.run.progress.note_checkpoint(self.run.env.now(), took);
                         control.acknowledge(&state.position);
                         if last {
                             return Ok(Some((state, if self.has_stale_tables(sink) { End::Again } else { end })));

@@ -5,9 +5,9 @@ use std::time::Duration;
 use super::copies::{self, Relation};
 use super::journal::{Journal, Pulse, Record, Writer};
 use super::{Activity, Definition, orphans};
+use crate::connector::{Footprint, Owner};
+use crate::environment::Environment;
 use crate::error::{Error, Kind, Result};
-use crate::host::Host;
-use crate::sources::{Footprint, Owner};
 use crate::storage::Folder;
 
 /// The source may be the reason why the run has failed.
@@ -19,12 +19,12 @@ pub async fn tear_down(
     definition: &Definition,
     warehouse: &Folder,
     only_orphans: bool,
-    host: &Host,
+    env: &Environment,
 ) -> Result<Vec<String>> {
     let (mut lines, mut no_pipeline) = (Vec::new(), None);
     if !only_orphans {
         match definition.record_in(warehouse).await {
-            Ok(record) => lines = tear_down_pipeline(definition, &record, warehouse, host).await?,
+            Ok(record) => lines = tear_down_pipeline(definition, &record, warehouse, env).await?,
             Err(error) if error.kind() == Kind::Setup => no_pipeline = Some(error),
             Err(error) => return Err(error),
         }
@@ -50,17 +50,17 @@ async fn tear_down_pipeline(
     definition: &Definition,
     record: &Record,
     warehouse: &Folder,
-    host: &Host,
+    env: &Environment,
 ) -> Result<Vec<String>> {
     let (journal, mut lines) = (Journal::new(warehouse, &definition.name), Vec::new());
-    if !journal.running_processes(record, host).await?.is_empty() {
+    if !journal.running_processes(record, env).await?.is_empty() {
         return Err(Error::setup(format!("the pipeline `{}` is running", definition.name))
             .help("stop it first; it would only set everything up again. To remove only what deleted pipelines have left, add --orphans"));
     }
     if let Some(footprint) = definition.source.footprint() {
         let mut binding = journal.binding().await?;
         if let Relation::Copy(original) | Relation::CopyOrMove(original) =
-            copies::relate((&journal, record), &mut binding, warehouse, footprint, host).await?
+            copies::relate((&journal, record), &mut binding, warehouse, footprint, env).await?
             && !definition.take_over
         {
             copies::separate(&mut binding, record, warehouse);
@@ -72,7 +72,7 @@ async fn tear_down_pipeline(
         let owner = binding.owner(&journal, Some(record));
         lines.extend(footprint.tear_down(&owner, record.source.as_ref(), definition.take_over).await?);
     }
-    journal.write_pulse(&Pulse::new("teardown", &record.writer, Activity::TornDown, host.now())).await?;
+    journal.write_pulse(&Pulse::new("teardown", &record.writer, Activity::TornDown, env.now())).await?;
     Ok(lines)
 }
 

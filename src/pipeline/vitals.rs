@@ -7,7 +7,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::journal::{Cut, Record};
-use crate::host::Millis;
+use crate::environment::Millis;
 
 pub const SAMPLE_EVERY: Duration = Duration::from_secs(2);
 /// A quarter of an hour.

@@ -10,8 +10,8 @@ use datafusion::catalog::{CatalogProvider, MemTable, SchemaProvider, TableProvid
 use super::provider::LakeTable;
 use super::{external, system};
 use crate::changelog::TableId;
+use crate::environment::Environment;
 use crate::error::{Error, Result};
-use crate::host::Host;
 use crate::storage::Folder;
 use crate::table::format::{SchemaId, SnapshotId};
 use crate::table::{Layout, Moment, TableFolder, Version};
@@ -37,7 +37,7 @@ pub enum Pin {
 #[derive(Clone)]
 pub struct Catalog {
     pub warehouse: Folder,
-    pub host: Host,
+    pub env: Environment,
     pub tables: Arc<BTreeMap<TableId, Pin>>,
     /// Outranks the pins.
     pub moment: Option<Moment>,
@@ -45,7 +45,7 @@ pub struct Catalog {
 
 impl Catalog {
     pub async fn folder(&self, id: &TableId) -> Result<TableFolder> {
-        TableFolder::open(&self.warehouse, id, &self.host).await
+        TableFolder::open(&self.warehouse, id, &self.env).await
     }
 
     /// `None` if there is no such table.

@@ -7,8 +7,8 @@ use serde::Serialize;
 
 use crate::changelog::DataType::{BigInt, Int, String as Text, TimestampTz};
 use crate::changelog::{ColumnBuilder, DataType, Datum, text_of};
+use crate::environment::Millis;
 use crate::error::{Error, Result};
-use crate::host::Millis;
 use crate::storage::concurrently;
 use crate::table::format::{DataFile, Snapshot, SnapshotId, binary_row};
 use crate::table::{Layout, Tag, Version};

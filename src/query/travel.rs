@@ -54,7 +54,7 @@ pub fn extract(sql: &str) -> Result<(String, Vec<Moment>)> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::host::Millis;
+    use crate::environment::Millis;
 
     #[test]
     fn clauses_leave_the_query_and_nothing_else_changes() {

@@ -11,8 +11,8 @@ use super::fit::Fit;
 use super::program::Program;
 use super::target::{Feed, Phase, Target};
 use crate::changelog::{ChangeBatch, SavedState, TableId, TableSchema};
+use crate::connector::Inspection;
 use crate::error::{Error, Result};
-use crate::sources::Inspection;
 
 pub struct Expected {
     pub id: TableId,

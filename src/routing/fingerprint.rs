@@ -9,8 +9,8 @@ use super::fit::Fit;
 use super::merge::merged;
 use super::program::Output;
 use crate::changelog::{Column, TableSchema};
+use crate::connector::masks::TableMask;
 use crate::expression::{Expression, Item};
-use crate::sources::masks::TableMask;
 
 /// A digest for each part that is in use, since expressions may hold secrets.
 pub type Fingerprint = BTreeMap<String, String>;

@@ -8,9 +8,9 @@ use super::program::Program;
 use crate::changelog::{
     BatchBuilder, Change, Column, DEAD_LETTERS, DataType, Datum, RowKind, TableId, TableSchema, write_json,
 };
+use crate::connector::Sink;
+use crate::environment::Millis;
 use crate::error::Result;
-use crate::host::Millis;
-use crate::sinks::Sink;
 
 pub struct Letters {
     pub id: TableId,

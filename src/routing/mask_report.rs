@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use super::state::read;
 use crate::changelog::SavedState;
+use crate::connector::masks::{Hidden, RuleMatch, Treatment, how_to_reveal};
 use crate::error::Result;
-use crate::sources::masks::{Hidden, RuleMatch, Treatment, how_to_reveal};
 
 #[derive(Default)]
 pub struct MaskReport {

@@ -4,9 +4,9 @@
 //! the name that they know. All else follows from that, as it does for a projection that the user has written.
 
 use crate::changelog::{TableId, TableSchema};
+use crate::connector::masks::{Projection, TableMask, Treatment, how_to_reveal};
 use crate::error::{Error, Result};
 use crate::expression::{Item, Syntax};
-use crate::sources::masks::{Projection, TableMask, Treatment, how_to_reveal};
 
 pub struct Masked<'a> {
     pub id: &'a TableId,

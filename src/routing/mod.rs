@@ -46,10 +46,9 @@ use self::origins::{Lineage, trace};
 use self::program::Program;
 use self::target::{Phase, Target};
 use crate::changelog::{Alteration, Change, ChangeBatch, DEAD_LETTERS, Origin, TableId, TableSchema};
+use crate::connector::{Gauges, Sink};
+use crate::environment::Environment;
 use crate::error::{Error, Result};
-use crate::host::Host;
-use crate::sinks::Sink;
-use crate::sources::Gauges;
 
 /// What every step needs.
 pub struct Way<'a> {
@@ -73,12 +72,12 @@ pub struct Router {
     bad_messages: TableId,
     letters: Letters,
     warned: BTreeSet<TableId>,
-    host: Host,
+    env: Environment,
     gauges: Arc<Gauges>,
 }
 
 impl Router {
-    pub fn new(pipeline: &str, host: &Host, gauges: Arc<Gauges>) -> Self {
+    pub fn new(pipeline: &str, env: &Environment, gauges: Arc<Gauges>) -> Self {
         Self {
             tables: BTreeMap::new(),
             targets: BTreeMap::new(),
@@ -86,7 +85,7 @@ impl Router {
             bad_messages: TableId::new(DEAD_LETTERS, pipeline),
             letters: Letters::new(pipeline),
             warned: BTreeSet::new(),
-            host: host.clone(),
+            env: env.clone(),
             gauges,
         }
     }
@@ -150,7 +149,7 @@ impl Router {
                 .map(drop)
                 .ok_or_else(|| Error::internal(format!("{id} got rows before its schema")));
         };
-        let now = self.host.now();
+        let now = self.env.now();
         let rows = program.run(batch, now.0)?;
         for diverted in &rows.findings.diverted {
             for _ in 0..self.letters.send(&program, diverted, now, way.sink).await? {

@@ -6,10 +6,9 @@ use async_trait::async_trait;
 
 use super::{Router, Rules, Way};
 use crate::changelog::{Alteration, Change, CheckpointId, Origin, SavedState, TableId, TableSchema};
+use crate::connector::{Sink, Surveyed, TableSnapshot};
+use crate::environment::Environment;
 use crate::error::{Error, Result};
-use crate::host::Host;
-use crate::sinks::{Sink, TableCut};
-use crate::sources::Surveyed;
 
 pub struct Planned {
     pub id: TableId,
@@ -24,11 +23,11 @@ pub async fn plan(
     tables: &[Surveyed],
     rules: &Rules,
     (is_first_run, stored): (bool, Option<&SavedState>),
-    host: &Host,
+    env: &Environment,
 ) -> Result<Vec<Planned>> {
     let (mut rules, _) = rules.resumed(stored)?;
     rules.update_masks(rules.open_masks().survey(tables)?);
-    let (rules, mut router, mut sink) = (&rules, Router::new("", host, Arc::default()), Nowhere);
+    let (rules, mut router, mut sink) = (&rules, Router::new("", env, Arc::default()), Nowhere);
     for Surveyed { id, schema, size, .. } in tables {
         let alteration = Alteration { schema: schema.clone(), origins: Origin::by_name(schema, |_| true) };
         let start = Change::CopyStarted { alteration, size: *size };
@@ -86,7 +85,7 @@ impl Sink for Nowhere {
         SavedState::of(&())
     }
 
-    async fn commit(&mut self) -> Result<Vec<TableCut>> {
+    async fn commit(&mut self) -> Result<Vec<TableSnapshot>> {
         Ok(Vec::new())
     }
 }

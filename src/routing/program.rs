@@ -10,9 +10,9 @@ use super::scope::Scope;
 use super::transform::{Transform, Written};
 use super::unfit::Unfit;
 use crate::changelog::{Column, DataType, TableId, TableSchema};
+use crate::connector::masks::TableMask;
 use crate::error::{Error, Result, closest};
 use crate::expression::{Expression, Item, Syntax};
-use crate::sources::masks::TableMask;
 
 /// A column of the result.
 pub enum Output {

@@ -8,9 +8,9 @@ use serde::{Deserialize, Serialize};
 use super::target::{Phase, Target};
 use super::{Router, Rules, Way};
 use crate::changelog::{SavedState, TableId};
+use crate::connector::masks::{TableMask, TableMasks, prune};
+use crate::connector::{Sink, TableSnapshot, TableState};
 use crate::error::Result;
-use crate::sinks::{Sink, TableCut, TableState};
-use crate::sources::masks::{TableMask, TableMasks, prune};
 
 /// The router's part of a checkpoint record.
 #[derive(Serialize, Deserialize)]
@@ -74,7 +74,7 @@ impl Router {
     }
 
     /// Says of a target that awaits a copy that it is not current.
-    pub fn annotate(&self, mut cuts: Vec<TableCut>) -> Vec<TableCut> {
+    pub fn annotate(&self, mut cuts: Vec<TableSnapshot>) -> Vec<TableSnapshot> {
         for cut in cuts.iter_mut().filter(|cut| cut.state == TableState::Current) {
             let mut feeds = self.targets.get(&cut.id).into_iter().flat_map(|target| &target.feeds);
             if feeds.any(|feed| feed.phase != Phase::Live || feed.stale.is_some()) {

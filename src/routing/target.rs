@@ -11,8 +11,8 @@ use super::fit::Fit;
 use super::program::Program;
 use super::{Rules, Way};
 use crate::changelog::{Change, SizeEstimate, TableId, TableSchema};
+use crate::connector::{Known, STAGING};
 use crate::error::{Error, Result};
-use crate::sinks::{Known, STAGING};
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]

@@ -1,10 +1,10 @@
 //! A rule of the `transform` list, and one of the `check` list, as written: not yet tied to a table's columns.
 
+use crate::connector::Patterns;
 use crate::error::{Error, Result};
 use crate::expression::{Item, Syntax, parse_projection};
 use crate::settings::{Block, Setting, choice, comma_separated, one_of};
 use crate::sinks::lake::parse_table_option;
-use crate::sources::Patterns;
 use crate::table::format::Settings;
 
 /// A parsed value with its line, for the faults that only a table's columns show.

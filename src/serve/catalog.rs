@@ -10,8 +10,8 @@ use axum::{Json, Router};
 use serde_json::{Value, json};
 
 use crate::changelog::TableId;
+use crate::environment::Environment;
 use crate::error::{Error, Kind, Result};
-use crate::host::Host;
 use crate::storage::{Folder, concurrently};
 use crate::table::views::iceberg::{Home, Place};
 use crate::table::{TableFolder, list_databases, list_tables_of};
@@ -67,7 +67,7 @@ impl IntoResponse for Refusal {
     }
 }
 
-pub fn routes(warehouse: &Folder, host: &Host) -> Router {
+pub fn routes(warehouse: &Folder, env: &Environment) -> Router {
     let exists = StatusCode::NO_CONTENT;
     let namespace_exists = async move |lake, name| namespace(lake, name).await.map(|_| exists);
     let table_exists = async move |lake, names| table(lake, names).await.map(|_| exists);
@@ -85,7 +85,7 @@ pub fn routes(warehouse: &Folder, host: &Host) -> Router {
         .route("/v1/namespaces/{namespace}/views/{view}", get(view))
         .fallback(refuse)
         .method_not_allowed_fallback(refuse)
-        .with_state(Lake { warehouse: warehouse.clone(), host: host.clone() })
+        .with_state(Lake { warehouse: warehouse.clone(), env: env.clone() })
 }
 
 async fn refuse(method: Method, uri: Uri) -> Refusal {
@@ -100,12 +100,12 @@ async fn refuse(method: Method, uri: Uri) -> Refusal {
 #[derive(Clone)]
 struct Lake {
     warehouse: Folder,
-    host: Host,
+    env: Environment,
 }
 
 impl Lake {
     async fn home(&self, id: &TableId) -> Result<Option<Home>> {
-        let folder = TableFolder::open(&self.warehouse, id, &self.host).await?;
+        let folder = TableFolder::open(&self.warehouse, id, &self.env).await?;
         for home in Place::ALL.map(|place| Home::of(&folder, place)) {
             if home.exists().await? {
                 return Ok(Some(home));

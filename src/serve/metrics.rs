@@ -1,7 +1,7 @@
 //! A pipeline's figures in Prometheus's text format. A figure that is not known is left out.
 
+use crate::connector::{TableSize, TableState};
 use crate::pipeline::{Activity, Report, Vitals};
-use crate::sinks::{TableSize, TableState};
 
 struct Sheet {
     pipeline: String,

@@ -15,8 +15,8 @@ pub use monitor::Monitor;
 use tokio::net::{TcpListener, lookup_host};
 
 use self::access::Guard;
+use crate::environment::Environment;
 use crate::error::{Error, Result};
-use crate::host::Host;
 use crate::storage::Folder;
 
 #[derive(Clone)]
@@ -53,7 +53,7 @@ impl Server {
     pub async fn bind(
         address: &Address,
         access: &Access,
-        lake: Option<(&Folder, &Host)>,
+        lake: Option<(&Folder, &Environment)>,
         monitor: Option<Monitor>,
     ) -> Result<Self> {
         let unusable = |error: std::io::Error| {
@@ -64,9 +64,9 @@ impl Server {
         let listener = TcpListener::bind(&resolved[..]).await.map_err(unusable)?;
         let bound = listener.local_addr().map_err(unusable)?;
         let mut routes = Router::new();
-        if let Some((warehouse, host)) = lake {
+        if let Some((warehouse, env)) = lake {
             tracing::info!("the Iceberg REST catalog of {warehouse} is at http://{bound}");
-            routes = catalog::routes(warehouse, host);
+            routes = catalog::routes(warehouse, env);
         }
         let (guarded, open) = monitor.map(Monitor::routes).unzip();
         if let Some(guarded) = guarded {

@@ -12,7 +12,7 @@ use axum::{Json, Router};
 use serde::Serialize;
 
 use super::metrics;
-use crate::host::{Host, Millis};
+use crate::environment::{Environment, Millis};
 use crate::logging::{self, Warning};
 use crate::pipeline::{Activity, Progress, Report, Sample, Vitals};
 use crate::status::Pipeline;
@@ -32,7 +32,7 @@ pub struct Monitor {
     pub source: String,
     pub sink: String,
     pub progress: Progress,
-    pub host: Host,
+    pub env: Environment,
 }
 
 #[derive(Serialize)]
@@ -70,7 +70,7 @@ impl Monitor {
     }
 
     fn status(&self, vitals: &Vitals, report: &Report) -> Option<Pipeline> {
-        let ((record, cut), now) = (vitals.newest.as_deref()?, self.host.now());
+        let ((record, cut), now) = (vitals.newest.as_deref()?, self.env.now());
         Some(Pipeline::new(&self.name, record, Some(cut), report, &[self.progress.pulse("", &record.writer, now)], now))
     }
 }
@@ -82,7 +82,7 @@ async fn page(State(monitor): State<Arc<Monitor>>) -> Json<Page> {
         source: monitor.source.clone(),
         sink: monitor.sink.clone(),
         version: env!("CARGO_PKG_VERSION"),
-        now: monitor.host.now(),
+        now: monitor.env.now(),
         pipeline: monitor.status(&vitals, &report),
         activity: vitals.activity,
         checked: vitals.last_checkpoint.map(|(time, _)| time),

@@ -13,10 +13,10 @@ use super::database::{KEYED, KEYLESS};
 use super::process::Process;
 use super::world::{Effect, World};
 use crate::cli::{Lake, execute_on};
+use crate::connector::TableState;
 use crate::error::{Error, Kind, Result};
 use crate::pipeline::{self, Definition, Progress};
 use crate::settings::Block;
-use crate::sinks::TableState;
 use crate::sinks::lake::{PROPERTIES_PREFIX, WAREHOUSE_KEY};
 use crate::sources::ModelSource;
 
@@ -105,7 +105,7 @@ async fn run_pipeline(process: &Process, options: &Options, once: bool, stop: &C
     }
     let mut definition = Definition::parse(vec![source, sink, block], "").unwrap();
     (definition.source, definition.once) = (Arc::new(ModelSource(process.clone())), once);
-    pipeline::run(&definition, &process.warehouse(), &process.host, &Progress::default(), stop).await
+    pipeline::run(&definition, &process.warehouse(), &process.env, &Progress::default(), stop).await
 }
 
 /// Starts a process whenever one ends, and mostly also when one stands still, which makes that a zombie.
@@ -143,7 +143,7 @@ async fn supervise(world: &Arc<World>, options: &Options, is_over: &Cancellation
 
 async fn command(process: &Process, line: &str) -> Result<()> {
     process.record(Effect::Note(line.into()));
-    execute_on(Lake::open(&process.warehouse(), &process.host).await?, &format!("inlet {line}")).await
+    execute_on(Lake::open(&process.warehouse(), &process.env).await?, &format!("inlet {line}")).await
 }
 
 /// A command may fail for any reason but a fault of inlet's. Several can run at once.
@@ -169,7 +169,7 @@ async fn read(world: &Arc<World>, is_over: &CancellationToken) {
     while is_over.run_until_cancelled(sleep(world.millis(0..15_000))).await.is_some() {
         let process = Process::new(world, "reader".into());
         let query = async {
-            let (lake, mut found) = (Lake::open(&process.warehouse(), &process.host).await?, Vec::new());
+            let (lake, mut found) = (Lake::open(&process.warehouse(), &process.env).await?, Vec::new());
             for id in lake.owners.keys().filter(|id| lake.state(id) == Some(TableState::Current)) {
                 let Some((layout, version)) = lake.catalog.open(id).await? else { continue };
                 found.push((id, rows_in_lake(&layout, &version).await?));
@@ -188,7 +188,7 @@ async fn finish(world: &Arc<World>, options: &Options) -> Result<()> {
     let process = Process::new(world, "last pipeline".into());
     run_pipeline(&process, options, true, &CancellationToken::new()).await?;
     let (source, lake) =
-        (world.database.at(world.database.end()), Lake::open(&process.warehouse(), &process.host).await?);
+        (world.database.at(world.database.end()), Lake::open(&process.warehouse(), &process.env).await?);
     let current = lake.owners.keys().filter(|id| lake.state(id) != Some(TableState::Dropped));
     if !current.eq(source.state.keys()) || source.state.keys().any(|id| lake.state(id) != Some(TableState::Current)) {
         return Err(Error::data(format!("the tables end as {:?}", lake.owners)));

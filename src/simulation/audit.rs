@@ -10,10 +10,10 @@ use super::database::FIXED;
 use super::store::{Files, Store};
 use super::world::{Effect, Event, World};
 use crate::changelog::{Datum, SavedState, TableId};
+use crate::connector::TableState;
+use crate::environment::Environment;
 use crate::error::{Error, Result};
-use crate::host::Host;
 use crate::pipeline::journal::{Cut, Record};
-use crate::sinks::TableState;
 use crate::storage::Folder;
 use crate::table::format::{CommitKind, SchemaId, Snapshot};
 use crate::table::read::Scan;
@@ -62,7 +62,7 @@ struct Audit<'a> {
     world: &'a World,
     files: Files,
     warehouse: Folder,
-    host: Host,
+    env: Environment,
     /// Those that were the newest when they were created, which is what commits one.
     records: BTreeMap<i64, Record>,
     fenced: BTreeSet<String>,
@@ -78,8 +78,8 @@ struct Audit<'a> {
 
 pub async fn check(world: &World, history: &[Event]) -> Result<(), String> {
     let (files, records, fenced, needs, contents, committed, rows) = Default::default();
-    let (warehouse, host) = (Folder::of_store(Store::faultless(&files)), world.host());
-    let mut audit = Audit { world, files, warehouse, host, records, fenced, needs, contents, committed, rows };
+    let (warehouse, env) = (Folder::of_store(Store::faultless(&files)), world.env());
+    let mut audit = Audit { world, files, warehouse, env, records, fenced, needs, contents, committed, rows };
     for event in history {
         audit.take(event).await.map_err(|fault| format!("{event}: {fault}"))?;
     }
@@ -137,7 +137,7 @@ impl Audit<'_> {
     }
 
     fn folder(&self, table: &str) -> TableFolder {
-        TableFolder::new(&self.warehouse, &TableId::new("shop", table), &self.host)
+        TableFolder::new(&self.warehouse, &TableId::new("shop", table), &self.env)
     }
 
     fn take_record(&mut self, record: Record) -> Result<()> {

@@ -8,8 +8,8 @@ use tokio_util::sync::CancellationToken;
 use super::database::Database;
 use super::store::Store;
 use super::world::{Effect, World};
+use crate::environment::Environment;
 use crate::error::{Error, Result};
-use crate::host::Host;
 use crate::storage::Folder;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -33,7 +33,7 @@ const FAULTS: [Fault; 8] = [Refusal, LostReply, LateEffect, Stall, CrashBefore, 
 #[derive(Clone)]
 pub struct Process {
     pub(super) world: Arc<World>,
-    pub(super) host: Host,
+    pub(super) env: Environment,
     pub(super) has_frozen: CancellationToken,
     name: Arc<str>,
     crashed: CancellationToken,
@@ -44,7 +44,7 @@ impl Process {
     pub(super) fn new(world: &Arc<World>, name: String) -> Self {
         let (has_frozen, crashed) = Default::default();
         let thaws = Arc::new(Mutex::new(Instant::now()));
-        Self { world: world.clone(), host: world.host(), has_frozen, name: name.into(), crashed, thaws }
+        Self { world: world.clone(), env: world.env(), has_frozen, name: name.into(), crashed, thaws }
     }
 
     pub fn database(&self) -> &Database {

@@ -16,7 +16,7 @@ use object_store::{
 
 use super::process::Process;
 use super::world::Effect;
-use crate::host::Millis;
+use crate::environment::Millis;
 
 /// Commits are few among all calls, and the ones that matter.
 const WEIGHT_OF_CREATING: u32 = 6;

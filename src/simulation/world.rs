@@ -14,7 +14,7 @@ use tokio::time::Instant;
 
 use super::database::Database;
 use super::store::Files;
-use crate::host::{Host, Millis};
+use crate::environment::{Environment, Millis};
 
 /// 2100-01-01.
 const START: i64 = 4_102_444_800_000;
@@ -86,9 +86,12 @@ impl World {
     }
 
     /// A machine whose clock is a little off.
-    pub fn host(&self) -> Host {
+    pub fn env(&self) -> Environment {
         let (began, start) = (self.began, START - 500 + self.below(1000) as i64);
-        Host::new(move || Millis(start + began.elapsed().as_millis() as i64), StdRng::from_rng(&mut *self.random()))
+        Environment::new(
+            move || Millis(start + began.elapsed().as_millis() as i64),
+            StdRng::from_rng(&mut *self.random()),
+        )
     }
 
     pub fn set_trouble(&self, of_10_000: u32) {

@@ -1,12 +1,11 @@
 //! The `sink` block, and the sink that it stands for.
 
-use super::Sink;
 use super::lake::{LakeConfig, LakeSink};
 use super::stream::kafka::{KafkaConfig, KafkaOutput};
 use super::stream::values::Values;
 use super::stream::{RESEND_KEY, StreamSink};
+use crate::connector::{Sink, SinkContext};
 use crate::error::Result;
-use crate::host::Host;
 use crate::settings::{Block, one_of};
 use crate::storage::Folder;
 use crate::units::parse_flag;
@@ -17,27 +16,6 @@ pub enum SinkConfig {
     Lake(LakeConfig),
     Kafka { config: Box<KafkaConfig>, resends: bool },
     Values { config: Values, resends: bool },
-}
-
-/// What a pipeline tells its sink.
-pub struct Surroundings<'a> {
-    pub warehouse: &'a Folder,
-    pub host: &'a Host,
-    pub pipeline: &'a str,
-    /// Unique to the pipeline and its warehouse, and the same in every run.
-    pub identity: &'a str,
-    pub memory: usize,
-    pub source_can_copy_again: bool,
-    pub role: Role,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Role {
-    Alone,
-    /// Does the upkeep of a group's tables, and publishes their views.
-    Leader,
-    /// Only adds files.
-    Follower,
 }
 
 impl SinkConfig {
@@ -89,17 +67,17 @@ impl SinkConfig {
         }
     }
 
-    pub fn open(&self, around: Surroundings) -> Result<Box<dyn Sink>> {
-        let Surroundings { host, identity, source_can_copy_again, .. } = around;
+    pub fn open(&self, context: SinkContext) -> Result<Box<dyn Sink>> {
+        let SinkContext { env, identity, source_can_copy_again, .. } = context;
         Ok(match self {
-            Self::Lake(config) => Box::new(LakeSink::new(Some(config.clone()), &around)),
+            Self::Lake(config) => Box::new(LakeSink::new(Some(config.clone()), &context)),
             Self::Kafka { config, resends } => Box::new(StreamSink::new(
-                Box::new(KafkaOutput::new(config, identity, host)?),
+                Box::new(KafkaOutput::new(config, identity, env)?),
                 *resends && source_can_copy_again,
-                &around,
+                &context,
             )),
             Self::Values { config, resends } => {
-                Box::new(StreamSink::new(Box::new(config.clone()), *resends && source_can_copy_again, &around))
+                Box::new(StreamSink::new(Box::new(config.clone()), *resends && source_can_copy_again, &context))
             }
         })
     }

@@ -10,8 +10,8 @@ use serde_json::Value;
 use super::database::{CopyJob, CopyLimits, Log, Shape, Tables, follow, truncate};
 use super::mapping::TypeMapping;
 use super::rows::Rows;
-use super::{Defaults, Link, Source};
 use crate::changelog::{Datum, OldRows, Origin, Position, RowKind, SizeEstimate, TableId, TableSchema};
+use crate::connector::{Defaults, Link, Source};
 use crate::error::{Error, Result};
 use crate::settings::Block;
 use crate::simulation::Process;
@@ -38,7 +38,7 @@ impl Source for ModelSource {
         self.0.call(1, |_| ()).await
     }
 
-    async fn run(&self, Link { start, outlet, requests, mut acknowledged }: Link) -> Result<()> {
+    async fn run(&self, Link { start, output, requests, mut acknowledged }: Link) -> Result<()> {
         let (process, mut block) = (self.0.clone(), Block::new("source"));
         // A new copy would hide what a fault has done to the lake.
         for (id, reason) in start.diverged.iter().filter(|(_, reason)| !reason.contains("inlet recopy")) {
@@ -47,7 +47,7 @@ impl Source for ModelSource {
         block.set("scan.incremental.snapshot.chunk.size", "3");
         let defaults = Defaults { mirror: true, batch: false, copy_connections: 2, copy_rate: None };
         let (limits, mapping) = (CopyLimits::parse(&mut block, defaults)?, TypeMapping::parse(&mut block, true)?);
-        let mut tables = Tables::open(outlet, &start, mapping).await?;
+        let mut tables = Tables::open(output, &start, mapping).await?;
         let resumed = start.resume.as_ref().map(|state| state.position.0.parse().unwrap());
         let mut log = ModelLog { reached: resumed.unwrap_or(process.database().end()), process, step: 0 };
         for id in self.0.database().at(log.reached).state.keys().filter(|_| resumed.is_none()) {

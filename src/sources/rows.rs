@@ -9,7 +9,7 @@ use crate::error::{Error, Result};
 pub struct Rows {
     pub builder: BatchBuilder,
     pub schema: Arc<TableSchema>,
-    /// See [`super::Start::old_images`].
+    /// See [`crate::connector::Start::old_images`].
     pub old_images: bool,
     table: TableId,
     misfits: Vec<MisfitAt>,

@@ -9,8 +9,8 @@ use std::time::UNIX_EPOCH;
 use object_store::local::LocalFileSystem;
 
 use super::{Folder, Listed};
+use crate::environment::Millis;
 use crate::error::Result;
-use crate::host::Millis;
 
 fn is_unfinished(name: &str) -> bool {
     name.rsplit_once('#').is_some_and(|(_, number)| number.parse::<u64>().is_ok())

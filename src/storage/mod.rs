@@ -17,8 +17,8 @@ use object_store::{GetResult, GetResultPayload, ListResult, ObjectStore, ObjectS
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use crate::environment::Millis;
 use crate::error::{Error, Kind, Result, cause_chain};
-use crate::host::Millis;
 use crate::units::MIB;
 
 mod leftovers;

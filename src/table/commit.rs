@@ -245,7 +245,7 @@ impl Version {
             commit_identifier: commit.identifier.unwrap_or(self.id().map_or(0, |id| id.0)),
             commit_kind: commit.kind,
             // Travel by time searches the snapshots by halves, so a clock that steps back must not show.
-            time_millis: self.snapshot.iter().map(|it| it.time_millis).fold(folder.host.now(), Ord::max),
+            time_millis: self.snapshot.iter().map(|it| it.time_millis).fold(folder.env.now(), Ord::max),
             total_record_count: Some(rows(&tree)),
             delta_record_count: Some(rows(&tree) - rows(&self.tree)),
             properties: Some(properties),

@@ -7,8 +7,8 @@ use serde::{Deserialize, Serialize};
 use super::TableFolder;
 use super::commit::OUR_USERS;
 use super::format::SnapshotId;
+use crate::environment::Millis;
 use crate::error::{Error, Result};
-use crate::host::Millis;
 use crate::storage::{Folder, escape_name, unescape_name};
 
 const PREFIX: &str = "consumer-";

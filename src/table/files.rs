@@ -74,7 +74,7 @@ impl TableFolder {
 
     /// On a disk, a partition's folder outlasts its files, and its name is one of their values.
     pub async fn remove_empty_partitions(&self, older_than: Duration) -> Result<()> {
-        let now = self.host.now();
+        let now = self.env.now();
         let may_go = |path: &[String], modified| {
             let is_in_partition = is_partition_path(path) || (path.len() > 1 && is_bucket_path(path));
             is_in_partition && now.since(modified) >= older_than

@@ -6,14 +6,14 @@ use std::fmt::{self, Display};
 use super::folder_name;
 use super::format::{Schema, SchemaId, Snapshot, SnapshotId};
 use crate::changelog::TableId;
+use crate::environment::Environment;
 use crate::error::{Error, Result};
-use crate::host::Host;
 use crate::storage::{Folder, escape_name};
 
 #[derive(Clone)]
 pub struct TableFolder {
     pub id: TableId,
-    pub host: Host,
+    pub env: Environment,
     pub(super) root: Folder,
     /// The folder that Iceberg's Hadoop catalog has for a table of this name.
     pub(super) catalog_root: Folder,
@@ -49,8 +49,8 @@ fn database_folder(warehouse: &Folder, spelling: &str) -> Folder {
 
 impl TableFolder {
     /// The folder that a table of this name has, or will get. See [`folder_name`] for the two that it can be.
-    pub async fn open(warehouse: &Folder, id: &TableId, host: &Host) -> Result<Self> {
-        let mut folder = Self::new(warehouse, id, host);
+    pub async fn open(warehouse: &Folder, id: &TableId, env: &Environment) -> Result<Self> {
+        let mut folder = Self::new(warehouse, id, env);
         let percent_encoded = database_folder(warehouse, &escape_name(&id.database)).child(&escape_name(&id.table));
         if percent_encoded.url() != folder.root.url() && !percent_encoded.folder_names().await?.is_empty() {
             folder.root = percent_encoded;
@@ -59,15 +59,15 @@ impl TableFolder {
     }
 
     /// The folder that a new table gets. Whoever may meet a stored one needs [`open`](Self::open).
-    pub fn new(warehouse: &Folder, id: &TableId, host: &Host) -> Self {
+    pub fn new(warehouse: &Folder, id: &TableId, env: &Environment) -> Self {
         let database = database_folder(warehouse, &folder_name::of_database(&id.database));
         let root = database.child(&folder_name::of_table(&id.table));
         let catalog_root = warehouse.child(&escape_name(&id.database)).child(&escape_name(&id.table));
-        Self { id: id.clone(), host: host.clone(), root, catalog_root }
+        Self { id: id.clone(), env: env.clone(), root, catalog_root }
     }
 
     pub(super) fn new_name(&self, prefix: &str) -> String {
-        format!("{prefix}-{}-0", self.host.uuid())
+        format!("{prefix}-{}-0", self.env.uuid())
     }
 
     pub(super) fn manifests(&self) -> Folder {

@@ -6,8 +6,8 @@ use std::ops::RangeInclusive;
 use super::TableFolder;
 use super::commit::is_checkpoint;
 use super::format::{CommitKind, Snapshot, SnapshotId};
+use crate::environment::Millis;
 use crate::error::{Error, Result};
-use crate::host::Millis;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Moment {

@@ -8,8 +8,8 @@ use serde_json::{Value, json};
 
 use super::format::Snapshot;
 use super::{TableFolder, Version};
+use crate::environment::Millis;
 use crate::error::{Error, Result};
-use crate::host::Millis;
 use crate::storage::{Folder, concurrently, escape_name};
 
 const PREFIX: &str = "tag-";
@@ -96,12 +96,12 @@ impl TableFolder {
     }
 
     pub async fn has_live_tags(&self) -> Result<bool> {
-        Ok(self.tags().await?.iter().any(|tag| !tag.is_expired(self.host.now())))
+        Ok(self.tags().await?.iter().any(|tag| !tag.is_expired(self.env.now())))
     }
 
     /// Returns false if the name is taken.
     pub async fn create_tag(&self, name: &str, snapshot: &Snapshot, retained: Option<Duration>) -> Result<bool> {
-        let (mut stored, now) = (snapshot.clone(), self.host.now().date_time());
+        let (mut stored, now) = (snapshot.clone(), self.env.now().date_time());
         let created =
             json!([now.year(), now.month(), now.day(), now.hour(), now.minute(), now.second(), now.nanosecond()]);
         stored.other.insert(CREATED.into(), created);
@@ -130,7 +130,7 @@ impl Version {
     pub(super) async fn tag_before_replacement(&self, folder: &TableFolder, keep: Keep) -> Result<()> {
         let Some(snapshot) = &self.snapshot else { return Ok(()) };
         if keep == Keep::AWeekUnlessFrequent {
-            let now = folder.host.now();
+            let now = folder.env.now();
             let is_recent = |tag: &Tag| tag.is_temporary() && tag.created.is_some_and(|it| now.since(it) < DAY);
             if folder.tags().await?.into_iter().filter(is_recent).count() >= MOST_TAGS_FOR_COPIES {
                 return Ok(());

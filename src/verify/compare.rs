@@ -8,8 +8,8 @@ use super::judge::{Fault, Suspect, judge};
 use super::spool::{Side, Sighting, Spool};
 use super::subject::{Digested, Subject};
 use crate::changelog::RowKind;
+use crate::connector::TableState;
 use crate::error::{Error, Result};
-use crate::sinks::TableState;
 use crate::table::Version;
 use crate::table::format::SnapshotId;
 

@@ -26,13 +26,12 @@ use tokio::sync::{Mutex, Semaphore};
 use self::subject::Subject;
 use self::watch::{Watch, unstarted};
 use crate::changelog::TableId;
+use crate::connector::{Inspection, TableState};
+use crate::environment::Environment;
 use crate::error::{Error, Kind, Result};
-use crate::host::Host;
 use crate::pipeline::{Definition, borrowing};
 use crate::routing::{Expected, expectations};
-use crate::sinks::TableState;
 use crate::sinks::lake::Mark;
-use crate::sources::Inspection;
 use crate::storage::Folder;
 use crate::table::consumers::PASSING;
 use crate::table::read::{Filter, Scan};
@@ -86,7 +85,7 @@ pub struct Report {
 pub struct Verifier<'a> {
     definition: &'a Definition,
     warehouse: &'a Folder,
-    host: &'a Host,
+    env: &'a Environment,
     watch: Watch<'a>,
     /// The consumer that keeps the snapshots which are being read.
     consumer: String,
@@ -95,10 +94,10 @@ pub struct Verifier<'a> {
 }
 
 impl<'a> Verifier<'a> {
-    pub fn new(definition: &'a Definition, warehouse: &'a Folder, host: &'a Host) -> Self {
-        let consumer = format!("{PASSING}{}", host.uuid().simple());
-        let watch = Watch::new(definition, warehouse, host);
-        Self { definition, warehouse, host, watch, consumer, held: Default::default(), repairing: Mutex::new(()) }
+    pub fn new(definition: &'a Definition, warehouse: &'a Folder, env: &'a Environment) -> Self {
+        let consumer = format!("{PASSING}{}", env.uuid().simple());
+        let watch = Watch::new(definition, warehouse, env);
+        Self { definition, warehouse, env, watch, consumer, held: Default::default(), repairing: Mutex::new(()) }
     }
 
     pub async fn run(&self, is_wanted: impl Fn(&TableId) -> bool, repairs: bool) -> Result<Report> {
@@ -211,12 +210,12 @@ impl<'a> Verifier<'a> {
     }
 
     async fn folder(&self, id: &TableId) -> Result<TableFolder> {
-        TableFolder::open(self.warehouse, id, self.host).await
+        TableFolder::open(self.warehouse, id, self.env).await
     }
 
     async fn ask_for_copy(&self, id: &TableId) -> Result<Repair> {
         let (_alone, marks) = (self.repairing.lock().await, [(id.clone(), Mark::AwaitsCopy)]);
-        borrowing(self.warehouse, &self.definition.name, self.host, &marks, async { Ok(Repair::Copy) }).await
+        borrowing(self.warehouse, &self.definition.name, self.env, &marks, async { Ok(Repair::Copy) }).await
     }
 
     async fn release(&self, id: &TableId) {

@@ -13,9 +13,9 @@ use super::compare::Found;
 use super::judge::{Fault, Suspect};
 use super::subject::{Digested, Subject};
 use crate::changelog::{Absent, Change, ChangeBatch, RowKind};
+use crate::connector::Sink;
 use crate::error::{Error, Result};
 use crate::pipeline::mending;
-use crate::sinks::Sink;
 
 /// A pipeline that is behind applies its log on top of rows that already have it. That is harmless only for whole rows
 /// under a key. Mended rows would not be in the checksum by which a polled table is watched.

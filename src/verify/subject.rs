@@ -13,9 +13,9 @@ use super::digest::digests;
 use super::judge::{Leeway, Suspect};
 use super::spool::{Side, Sighting};
 use crate::changelog::{ChangeBatch, Datum, RowKind, convert};
+use crate::connector::{Bound, Inspected, Piece};
 use crate::error::{Error, Result};
 use crate::routing::Expected;
-use crate::sources::{Bound, Inspected, Piece};
 use crate::table::format::{CommitKind, SnapshotId};
 use crate::table::read::{Condition, Filter, Scan};
 use crate::table::{Layout, Tree, changes};
@@ -113,7 +113,7 @@ impl<'a> Subject<'a> {
     }
 
     fn of_source(&self, feed: usize, batch: ChangeBatch, range: u32) -> Result<Digested> {
-        let made = self.expected.make(feed, batch, self.layout.folder.host.now().0)?;
+        let made = self.expected.make(feed, batch, self.layout.folder.env.now().0)?;
         let rows = made.first().map_or(0, |column| column.len());
         let columns = self.places.iter().zip(&self.layout.schema.fields).map(|(place, field)| match *place {
             Some(place) => convert(&made[place], &self.expected.schema.columns[place].data_type, &field.data_type),

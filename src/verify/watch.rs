@@ -8,11 +8,11 @@ use tokio::sync::Mutex;
 use tokio::time::{Instant, sleep};
 
 use crate::changelog::{CheckpointId, SourceState, TableId};
+use crate::connector::TableSnapshot;
+use crate::environment::Environment;
 use crate::error::{Error, Result};
-use crate::host::Host;
 use crate::pipeline::journal::{Cut, Journal};
 use crate::pipeline::{Activity, Definition};
-use crate::sinks::TableCut;
 use crate::storage::Folder;
 
 const LOOK_EVERY: Duration = Duration::from_millis(100);
@@ -39,16 +39,16 @@ pub struct Waited {
 pub struct Watch<'a> {
     definition: &'a Definition,
     journal: Journal,
-    host: &'a Host,
+    env: &'a Environment,
     seen: Mutex<Option<Rc<Seen>>>,
     asked: Cell<Option<Instant>>,
     has_lagged: Cell<bool>,
 }
 
 impl<'a> Watch<'a> {
-    pub fn new(definition: &'a Definition, warehouse: &Folder, host: &'a Host) -> Self {
+    pub fn new(definition: &'a Definition, warehouse: &Folder, env: &'a Environment) -> Self {
         let (seen, asked, has_lagged) = Default::default();
-        Self { definition, journal: Journal::new(warehouse, &definition.name), host, seen, asked, has_lagged }
+        Self { definition, journal: Journal::new(warehouse, &definition.name), env, seen, asked, has_lagged }
     }
 
     async fn look(&self) -> Result<Rc<Seen>> {
@@ -58,7 +58,7 @@ impl<'a> Watch<'a> {
         }
         let (record, pulses) = (self.journal.newest_record().await?, self.journal.pulses().await?);
         let (Some(record), Some(cut)) = (record, self.journal.newest_cut().await?) else { return Err(unstarted()) };
-        let pulse = pulses.into_iter().rfind(|pulse| pulse.is_alive(&record, self.host.now()));
+        let pulse = pulses.into_iter().rfind(|pulse| pulse.is_alive(&record, self.env.now()));
         let (is_running, trouble) =
             (pulse.is_some(), pulse.filter(|it| it.activity == Activity::Retrying).and_then(|it| it.trouble));
         let state = record.source.ok_or_else(unstarted)?;
@@ -68,7 +68,7 @@ impl<'a> Watch<'a> {
     }
 
     /// In the newest cut.
-    pub async fn table(&self, id: &TableId) -> Result<Option<TableCut>> {
+    pub async fn table(&self, id: &TableId) -> Result<Option<TableSnapshot>> {
         Ok(self.look().await?.cut.tables.iter().find(|table| table.id == *id).cloned())
     }
 

@@ -10,11 +10,11 @@ use futures::{FutureExt, TryStreamExt};
 
 use super::output::print;
 use crate::changelog::{Change, CheckpointId, TableId};
+use crate::connector::{CatchUp, Role, Sink, SinkContext};
+use crate::environment::Environment;
 use crate::error::{Error, Result};
-use crate::host::Host;
 use crate::settings::Block;
 use crate::sinks::lake::{LakeConfig, LakeSink, PROPERTIES_PREFIX, WAREHOUSE_KEY};
-use crate::sinks::{CatchUp, Role, Sink, Surroundings};
 use crate::storage::Folder;
 use crate::table::read::Scan;
 use crate::table::{Layout, TableFolder, Version};
@@ -44,18 +44,18 @@ pub struct Write {
     memory: usize,
 }
 
-pub async fn execute(command: Command, host: &Host) -> Result<()> {
+pub async fn execute(command: Command, env: &Environment) -> Result<()> {
     let table = TableId::new("bench", "orders");
     match command {
-        Command::Write(arguments) => arguments.write(table, host).await,
-        Command::Read { warehouse } => read(TableFolder::new(&Folder::open(&warehouse)?, &table, host)).await,
+        Command::Write(arguments) => arguments.write(table, env).await,
+        Command::Read { warehouse } => read(TableFolder::new(&Folder::open(&warehouse)?, &table, env)).await,
     }
 }
 
 impl Write {
-    async fn write(self, table: TableId, host: &Host) -> Result<()> {
+    async fn write(self, table: TableId, env: &Environment) -> Result<()> {
         crate::allocator::fit_to(self.memory);
-        let mut sink = self.open(host)?;
+        let mut sink = self.open(env)?;
         let has_key = !self.options.iter().any(|option| option == "bucket=-1");
         sink.recover(None).await?;
         sink.apply(table.clone(), Change::Schema(Arc::new(orders::schema(has_key)))).await?;
@@ -76,7 +76,7 @@ impl Write {
         Ok(())
     }
 
-    fn open(&self, host: &Host) -> Result<LakeSink> {
+    fn open(&self, env: &Environment) -> Result<LakeSink> {
         let mut block = Block::new("sink");
         block.set(WAREHOUSE_KEY, &self.warehouse);
         for option in &self.options {
@@ -84,16 +84,16 @@ impl Write {
                 option.split_once('=').ok_or_else(|| Error::usage(format!("`{option}` is not KEY=VALUE")))?;
             block.set(format!("{PROPERTIES_PREFIX}{key}"), value);
         }
-        let around = Surroundings {
+        let context = SinkContext {
             warehouse: &Folder::open(&self.warehouse)?,
-            host,
+            env,
             pipeline: "bench",
             identity: "000000000000",
             memory: self.memory,
             source_can_copy_again: false,
             role: Role::Alone,
         };
-        Ok(LakeSink::new(Some(LakeConfig::parse(&mut block)?), &around))
+        Ok(LakeSink::new(Some(LakeConfig::parse(&mut block)?), &context))
     }
 }
 

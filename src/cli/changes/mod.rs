@@ -14,8 +14,8 @@ use self::consumer::Consumer;
 use super::lake::Lake;
 use super::output::print;
 use super::run::stop_on_signal;
+use crate::environment::Environment;
 use crate::error::{Error, Result};
-use crate::host::Host;
 use crate::sinks::Lines;
 use crate::storage::Folder;
 use crate::table::changes::{self, Changes};
@@ -60,8 +60,8 @@ struct Reader {
     consumer: Option<Consumer>,
 }
 
-pub async fn execute(arguments: Arguments, host: &Host) -> Result<()> {
-    let lake = Lake::open(&Folder::open(&arguments.warehouse)?, host).await?;
+pub async fn execute(arguments: Arguments, env: &Environment) -> Result<()> {
+    let lake = Lake::open(&Folder::open(&arguments.warehouse)?, env).await?;
     let id = lake.find(&arguments.table)?;
     let folder = lake.folder(id).await?;
     if let Some(name) = arguments.consumer.as_ref().filter(|name| name.is_empty() || is_pipeline(name)) {

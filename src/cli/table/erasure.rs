@@ -63,10 +63,10 @@ pub async fn clean_staged_copies(
     older_than: Duration,
     is_dry_run: bool,
 ) -> Result<Vec<Listed>> {
-    let (warehouse, host) = (&lake.catalog.warehouse, &lake.catalog.host);
+    let (warehouse, env) = (&lake.catalog.warehouse, &lake.catalog.env);
     let find = async || {
-        let mut files = leftovers(warehouse, pipeline, lake.sink_state(pipeline).await?.as_ref(), host).await?;
-        files.retain(|file| host.now().since(file.modified) >= older_than);
+        let mut files = leftovers(warehouse, pipeline, lake.sink_state(pipeline).await?.as_ref(), env).await?;
+        files.retain(|file| env.now().since(file.modified) >= older_than);
         Ok::<_, Error>(files)
     };
     let files = find().await?;

@@ -9,8 +9,8 @@ pub use show::summarize;
 
 use super::lake::Lake;
 use super::output::print;
+use crate::environment::Environment;
 use crate::error::Result;
-use crate::host::Host;
 use crate::storage::Folder;
 
 #[derive(clap::Subcommand)]
@@ -49,7 +49,7 @@ pub struct Several {
     tables: Option<String>,
 }
 
-pub async fn execute(command: Command, host: &Host) -> Result<()> {
+pub async fn execute(command: Command, env: &Environment) -> Result<()> {
     let warehouse = match &command {
         Command::List { warehouse } | Command::Tag(history::Tag { warehouse, .. }) => warehouse,
         Command::Describe(one)
@@ -60,7 +60,7 @@ pub async fn execute(command: Command, host: &Host) -> Result<()> {
         | Command::Clean(upkeep::Clean { several, .. })
         | Command::Fsck(upkeep::Fsck { several, .. }) => &several.warehouse,
     };
-    let lake = Lake::open(&Folder::open(warehouse)?, host).await?;
+    let lake = Lake::open(&Folder::open(warehouse)?, env).await?;
     execute_on(lake, command).await
 }
 

@@ -8,15 +8,15 @@ use indicatif::HumanBytes;
 use crate::changelog::TableId;
 use crate::cli::lake::Lake;
 use crate::cli::output::{aligned, print};
+use crate::connector::TableState;
+use crate::environment::Environment;
 use crate::error::Result;
-use crate::host::Host;
-use crate::sinks::TableState;
 use crate::storage::{Folder, concurrently};
 use crate::table::format::DataFile;
 
 /// Shows a pipeline's tables, and a query to try on them.
-pub async fn summarize(warehouse: &Folder, pipeline: &str, host: &Host) -> Result<()> {
-    let lake = Lake::open(warehouse, host).await?;
+pub async fn summarize(warehouse: &Folder, pipeline: &str, env: &Environment) -> Result<()> {
+    let lake = Lake::open(warehouse, env).await?;
     let own = || {
         lake.owners
             .iter()

@@ -5,9 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 
 use super::{FORMAT_VERSION, Journal, Record};
+use crate::connector::{Home, Owner};
+use crate::environment::Environment;
 use crate::error::Result;
-use crate::host::Host;
-use crate::sources::{Home, Owner};
 use crate::storage::{Folder, digest};
 
 const BINDING: &str = "binding";
@@ -100,8 +100,8 @@ impl Journal {
     }
 
     /// Whether `other` is this very folder under another name: a file that is written here appears there.
-    pub async fn is_same_folder(&self, other: &Self, host: &Host) -> Result<bool> {
-        let name = format!("probe-{}", host.uuid());
+    pub async fn is_same_folder(&self, other: &Self, env: &Environment) -> Result<bool> {
+        let name = format!("probe-{}", env.uuid());
         self.folder.write(&name, "").await?;
         let appears = other.folder.has(&name).await;
         self.folder.delete(&name).await.and(appears)

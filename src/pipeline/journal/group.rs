@@ -7,7 +7,7 @@ use crate::error::{Error, Kind, Result};
 impl Writer {
     /// Moves to the newest record, whatever has happened. No work from before may follow it.
     pub async fn rejoin(&mut self) -> Result<()> {
-        let record = self.journal.unlent_record(&self.host).await?.filter(|it| it.writer == self.newest.writer);
+        let record = self.journal.unlent_record(&self.env).await?.filter(|it| it.writer == self.newest.writer);
         self.newest = Record { loan: None, ..record.ok_or_else(|| self.fenced())? };
         Ok(())
     }
@@ -22,7 +22,7 @@ impl Writer {
             let holder = self.newest.group.as_ref().and_then(|group| group.turn.as_ref()).filter(|it| *it != process);
             let Some(holder) = holder else { break };
             let pulses = self.journal.pulses().await?;
-            if !pulses.iter().any(|pulse| pulse.process == *holder && pulse.is_alive(&self.newest, self.host.now())) {
+            if !pulses.iter().any(|pulse| pulse.process == *holder && pulse.is_alive(&self.newest, self.env.now())) {
                 break;
             }
             tokio::time::sleep(LOOK_AT_LOAN_EVERY).await;

@@ -17,9 +17,10 @@ pub(super) use writer::{LEASE, Writer};
 
 use super::Report;
 use crate::changelog::{CheckpointId, Position, SavedState, SourceState};
+use crate::connector::TableSnapshot;
+use crate::environment::{Environment, Millis};
 use crate::error::{Error, Result};
-use crate::host::{Host, Millis};
-use crate::sinks::{LAKE, TableCut};
+use crate::sinks::LAKE;
 use crate::storage::{Folder, escape_name, unescape_name};
 
 const FORMAT_VERSION: u64 = 1;
@@ -95,7 +96,7 @@ pub struct Cut {
     version: u64,
     pub id: CheckpointId,
     pub position: Option<Position>,
-    pub tables: Vec<TableCut>,
+    pub tables: Vec<TableSnapshot>,
 }
 
 /// The reading side, open to anyone.
@@ -141,8 +142,8 @@ impl Journal {
     }
 
     /// Fails unless the store refuses to create a file twice, on which every commit rests.
-    pub async fn probe(&self, host: &Host) -> Result<()> {
-        self.folder.probe(&format!("probe-{}", host.uuid())).await
+    pub async fn probe(&self, env: &Environment) -> Result<()> {
+        self.folder.probe(&format!("probe-{}", env.uuid())).await
     }
 
     async fn newest<T: DeserializeOwned>(&self, prefix: &str) -> Result<Option<T>> {

@@ -5,8 +5,8 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::{FORMAT_VERSION, Journal, Record};
+use crate::environment::{Environment, Millis};
 use crate::error::Result;
-use crate::host::{Host, Millis};
 use crate::pipeline::Activity;
 use crate::storage::{Folder, concurrently};
 
@@ -63,11 +63,11 @@ impl Journal {
 
     /// The processes that are seen to renew their pulses. One that was killed a moment ago looks alive until its pulse
     /// lapses, so this can take that long.
-    pub async fn running_processes(&self, newest: &Record, host: &Host) -> Result<Vec<Pulse>> {
+    pub async fn running_processes(&self, newest: &Record, env: &Environment) -> Result<Vec<Pulse>> {
         let (before, mut has_waited) = (self.pulses().await?, false);
         loop {
             let mut pulses = self.pulses().await?;
-            pulses.retain(|pulse| pulse.is_alive(newest, host.now()));
+            pulses.retain(|pulse| pulse.is_alive(newest, env.now()));
             let are_all_dead = pulses.is_empty();
             pulses.retain(|pulse| before.iter().all(|old| (&old.process, old.time) != (&pulse.process, pulse.time)));
             if are_all_dead || !pulses.is_empty() {

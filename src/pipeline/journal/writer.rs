@@ -4,10 +4,10 @@ use std::time::Duration;
 
 use super::{CUT, Cut, FORMAT_VERSION, Group, Journal, Loan, RECORD, Record};
 use crate::changelog::CheckpointId;
+use crate::connector::TableSnapshot;
+use crate::environment::Environment;
 use crate::error::{Error, Kind, Result};
-use crate::host::Host;
 use crate::pipeline::Report;
-use crate::sinks::TableCut;
 
 /// More than one, so that a reader who has just listed the folder still finds its file.
 const KEPT: i64 = 3;
@@ -17,11 +17,11 @@ pub(super) const LOOK_AT_LOAN_EVERY: Duration = Duration::from_millis(250);
 
 impl Journal {
     /// Waits until no command has the pipeline.
-    pub(super) async fn unlent_record(&self, host: &Host) -> Result<Option<Record>> {
+    pub(super) async fn unlent_record(&self, env: &Environment) -> Result<Option<Record>> {
         let mut has_waited = false;
         loop {
             match self.newest_record().await? {
-                Some(record) if record.loan == Some(Loan::Open) && host.now().since(record.time) < LEASE => {
+                Some(record) if record.loan == Some(Loan::Open) && env.now().since(record.time) < LEASE => {
                     if !std::mem::replace(&mut has_waited, true) {
                         tracing::info!("waiting for a command that works on the tables of `{}`", self.name);
                     }
@@ -36,7 +36,7 @@ impl Journal {
 /// Having one means that this process wrote the newest record, when it last looked, or is in the group that did.
 pub struct Writer {
     pub journal: Journal,
-    pub(super) host: Host,
+    pub(super) env: Environment,
     pub newest: Record,
 }
 
@@ -48,14 +48,14 @@ impl Writer {
         [source_type, sink_type]: [&str; 2],
         reads_once: bool,
         group: Option<&str>,
-        host: &Host,
+        env: &Environment,
     ) -> Result<Self> {
-        let token = || host.uuid().simple().to_string()[..12].to_owned();
+        let token = || env.uuid().simple().to_string()[..12].to_owned();
         loop {
-            let mut record = journal.unlent_record(host).await?.unwrap_or_else(|| Record {
+            let mut record = journal.unlent_record(env).await?.unwrap_or_else(|| Record {
                 version: FORMAT_VERSION,
                 id: CheckpointId(0),
-                time: host.now(),
+                time: env.now(),
                 identity: token(),
                 writer: String::new(),
                 source_type: source_type.to_owned(),
@@ -74,20 +74,20 @@ impl Writer {
             }
             (record.source_type, record.sink_type) = (source_type.to_owned(), sink_type.to_owned());
             if group.is_some() && record.group.as_ref().map(|it| it.name.as_str()) == group {
-                return Ok(Self { journal, host: host.clone(), newest: Record { loan: None, ..record } });
+                return Ok(Self { journal, env: env.clone(), newest: Record { loan: None, ..record } });
             }
             record.group = group.map(|name| Group { name: name.to_owned(), generation: 0, turn: None });
             (record.writer, record.loan, record.reads_once) = (token(), None, reads_once);
-            if let Some(writer) = Self::following(&journal, record, host).await? {
+            if let Some(writer) = Self::following(&journal, record, env).await? {
                 return Ok(writer);
             }
         }
     }
 
     /// Fences the pipeline's process for the time being.
-    pub async fn borrow(journal: Journal, host: &Host) -> Result<Self> {
+    pub async fn borrow(journal: Journal, env: &Environment) -> Result<Self> {
         loop {
-            let mut record = journal.unlent_record(host).await?.ok_or_else(|| journal.folder.missing(RECORD))?;
+            let mut record = journal.unlent_record(env).await?.ok_or_else(|| journal.folder.missing(RECORD))?;
             if record.reads_once {
                 return Err(Error::setup(format!(
                     "the pipeline `{}` reads a pipe, and cannot be interrupted",
@@ -97,7 +97,7 @@ impl Writer {
             }
             record.loan = Some(Loan::Open);
             record.group = record.group.map(|it| Group { generation: it.generation + 1, turn: None, ..it });
-            if let Some(writer) = Self::following(&journal, record, host).await? {
+            if let Some(writer) = Self::following(&journal, record, env).await? {
                 return Ok(writer);
             }
         }
@@ -108,12 +108,12 @@ impl Writer {
         loop {
             let mut record = self
                 .journal
-                .unlent_record(&self.host)
+                .unlent_record(&self.env)
                 .await?
                 .filter(|it| it.writer == self.newest.writer)
                 .ok_or_else(|| self.fenced())?;
             record.loan = None;
-            if let Some(writer) = Self::following(&self.journal, record, &self.host).await? {
+            if let Some(writer) = Self::following(&self.journal, record, &self.env).await? {
                 *self = writer;
                 return Ok(());
             }
@@ -121,8 +121,8 @@ impl Writer {
     }
 
     /// Repeats `record` under the next number. `None` if another process has taken that.
-    async fn following(journal: &Journal, record: Record, host: &Host) -> Result<Option<Self>> {
-        let mut writer = Self { journal: journal.clone(), host: host.clone(), newest: record.clone() };
+    async fn following(journal: &Journal, record: Record, env: &Environment) -> Result<Option<Self>> {
+        let mut writer = Self { journal: journal.clone(), env: env.clone(), newest: record.clone() };
         match writer.append(record).await {
             Err(error) if error.kind() == Kind::Fenced => Ok(None),
             outcome => outcome.map(|()| Some(writer)),
@@ -131,7 +131,7 @@ impl Writer {
 
     /// Commits `record` as the next checkpoint.
     pub async fn append(&mut self, mut record: Record) -> Result<()> {
-        (record.id, record.time) = (self.newest.id.next(), self.host.now());
+        (record.id, record.time) = (self.newest.id.next(), self.env.now());
         if !self.journal.folder.create_json(&format!("{RECORD}{}", record.id), &record).await? {
             return Err(self.fenced());
         }
@@ -179,7 +179,7 @@ impl Writer {
     }
 
     /// Publishes the cut of the newest record, and deletes what that makes old.
-    pub async fn cut(&self, tables: Vec<TableCut>) -> Result<Cut> {
+    pub async fn cut(&self, tables: Vec<TableSnapshot>) -> Result<Cut> {
         let (folder, id) = (&self.journal.folder, self.newest.id);
         let position = self.newest.source.as_ref().map(|source| source.position.clone());
         let cut = Cut { version: FORMAT_VERSION, id, position, tables };
@@ -214,9 +214,9 @@ mod tests {
 
     #[tokio::test]
     async fn a_writer_that_slept_through_its_successors_clean_up_is_still_fenced() {
-        let (journal, host) = (Journal::new(&Folder::in_memory(), "shop"), Host::system());
-        let mut sleeper = Writer::take_over(journal.clone(), ["mysql", LAKE], false, None, &host).await.unwrap();
-        let mut successor = Writer::take_over(journal.clone(), ["mysql", LAKE], false, None, &host).await.unwrap();
+        let (journal, env) = (Journal::new(&Folder::in_memory(), "shop"), Environment::system());
+        let mut sleeper = Writer::take_over(journal.clone(), ["mysql", LAKE], false, None, &env).await.unwrap();
+        let mut successor = Writer::take_over(journal.clone(), ["mysql", LAKE], false, None, &env).await.unwrap();
         assert_eq!(successor.newest.identity, sleeper.newest.identity);
         for _ in 0..10 {
             successor.append(successor.newest.clone()).await.unwrap();

@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 use super::Lake;
 use super::lake_table::{LakeTable, Lane, Phase};
 use crate::changelog::{CheckpointId, TableId};
+use crate::connector::{Reach, Role, TableSnapshot, TableState};
 use crate::error::{Error, Result};
-use crate::sinks::{Reach, Role, TableCut, TableState};
 use crate::table::compact::{difference, flatten};
 use crate::table::format::{Entry, IndexFile, ManifestFile, Schema, SnapshotId, Vectors};
 use crate::table::{Author, Delta, Keep, Layout, Tree};
@@ -208,7 +208,7 @@ impl LakeTable {
         Ok(manifest)
     }
 
-    pub async fn commit(&mut self) -> Result<Option<TableCut>> {
+    pub async fn commit(&mut self) -> Result<Option<TableSnapshot>> {
         self.commit_pending().await?;
         std::mem::take(&mut self.obsolete).delete().await?;
         self.settle(false).await?;
@@ -230,7 +230,7 @@ impl LakeTable {
             Phase::Released => return Ok(None),
         };
         let schema = self.committed.as_ref().map(|layout| layout.schema.id);
-        Ok(Some(TableCut {
+        Ok(Some(TableSnapshot {
             id: self.folder.id.clone(),
             state,
             snapshot,

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::lake_table::{LakeTable, Phase};
+use crate::connector::{CatchUp, Role};
+use crate::environment::Millis;
 use crate::error::Result;
-use crate::host::Millis;
-use crate::sinks::{CatchUp, Role};
 use crate::table::compact::{Depth, settle};
 use crate::table::format::{Bucket, SnapshotId};
 use crate::table::upkeep::{GRACE, Orphans, expire_partitions, period_of};
@@ -70,7 +70,7 @@ impl LakeTable {
 
     pub async fn do_chores(&mut self, until: CatchUp) -> Result<()> {
         let Some(layout) = self.tended_layout().filter(|_| self.phase == Phase::Live) else { return Ok(()) };
-        let (now, is_last) = (self.lake.host.now(), until == CatchUp::Fully);
+        let (now, is_last) = (self.lake.env.now(), until == CatchUp::Fully);
         self.settle(is_last).await?;
 
         let options = &layout.options;
@@ -109,7 +109,7 @@ impl LakeTable {
 
     /// The table's layout if it is time to tag and to expire, which this then notes.
     pub fn expiry_if_due(&mut self) -> Option<Arc<Layout>> {
-        let (layout, now) = (self.tended_layout().filter(|_| self.phase != Phase::Detached)?, self.lake.host.now());
+        let (layout, now) = (self.tended_layout().filter(|_| self.phase != Phase::Detached)?, self.lake.env.now());
         let ((then, held), retention) = (self.schedule.expired, layout.options.retention);
         let every = match held == self.held {
             _ if period_of(&layout, then) != period_of(&layout, now) => Duration::ZERO,

@@ -10,8 +10,8 @@ use tokio::sync::Mutex;
 use super::lake_table::{Lane, Phase};
 use super::{Lake, Tables};
 use crate::changelog::TableId;
+use crate::environment::Job;
 use crate::error::Result;
-use crate::host::Job;
 use crate::table::write::{self, Completion, Context, Input};
 use crate::table::{Layout, Tree};
 

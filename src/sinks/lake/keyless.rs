@@ -3,9 +3,9 @@
 use tokio::sync::Semaphore;
 
 use super::lake_table::LakeTable;
+use crate::connector::Role;
+use crate::environment::Job;
 use crate::error::{Error, Result};
-use crate::host::Job;
-use crate::sinks::Role;
 use crate::table::append;
 use crate::table::compact::Depth;
 use crate::table::format::ManifestFile;

@@ -10,9 +10,9 @@ use super::checkpoint::Pending;
 use super::chores::Schedule;
 use super::superseded::Superseded;
 use crate::changelog::{Alteration, Cascade, ChangeBatch, SizeEstimate, TableId, TableSchema};
+use crate::connector::Role;
+use crate::environment::Job;
 use crate::error::{Error, Result};
-use crate::host::Job;
-use crate::sinks::Role;
 use crate::table::compact::{Conversion, adopt};
 use crate::table::format::{DataFile, ManifestFile, Schema, Sequence, SnapshotId, Vectors};
 use crate::table::views::Publisher;
@@ -112,7 +112,7 @@ impl LakeTable {
             writing: committed.clone(),
             committed,
             source: None,
-            schedule: Schedule::after(version.snapshot.as_ref().map_or(lake.host.now(), |it| it.time_millis)),
+            schedule: Schedule::after(version.snapshot.as_ref().map_or(lake.env.now(), |it| it.time_millis)),
             has_distinct_keys: lake.role == Role::Alone && version.tree.is_empty(),
             version,
             new_schemas: Vec::new(),
@@ -127,7 +127,7 @@ impl LakeTable {
             owed_cascades: Vec::new(),
             owed_causes: 0,
             pending: None,
-            epoch: lake.host.uuid(),
+            epoch: lake.env.uuid(),
             obsolete: Garbage::default(),
             held: None,
             publisher: Some(Publisher::default()),
@@ -268,7 +268,7 @@ impl LakeTable {
     }
 
     pub fn void_uncommitted_rows(&mut self) {
-        self.epoch = self.lake.host.uuid();
+        self.epoch = self.lake.env.uuid();
         self.obsolete
             .add_indexes(&self.folder, std::mem::take(&mut self.vectors).into_values().map(|vector| vector.file));
         (self.owed_cascades, self.owed_causes) = (Vec::new(), 0);

@@ -2,9 +2,9 @@
 
 use super::{saved_tables, state_folder};
 use crate::changelog::SavedState;
+use crate::connector::STAGING;
+use crate::environment::Environment;
 use crate::error::Result;
-use crate::host::Host;
-use crate::sinks::STAGING;
 use crate::storage::{Folder, Listed};
 use crate::table::{TableFolder, list_tables_of};
 
@@ -13,13 +13,13 @@ pub async fn leftovers(
     warehouse: &Folder,
     pipeline: &str,
     state: Option<&SavedState>,
-    host: &Host,
+    env: &Environment,
 ) -> Result<Vec<Listed>> {
     let (home, mut files) = (state_folder(warehouse, pipeline), Vec::new());
     // Only a lake stages copies, so the state of another kind of sink is never read here.
     for id in list_tables_of(&home, STAGING).await? {
         if !saved_tables(state)?.contains(&id) {
-            files.extend(TableFolder::open(&home, &id, host).await?.files().await?);
+            files.extend(TableFolder::open(&home, &id, env).await?.files().await?);
         }
     }
     Ok(files)

@@ -39,10 +39,10 @@ use self::checkpoint::SavedTable;
 use self::flushes::Flushes;
 use self::lake_table::{LakeTable, Lane, Phase};
 use self::upkeep::Upkeep;
-use super::{CatchUp, Known, Reach, Role, STAGING, Sink, Surroundings, TableCut};
 use crate::changelog::{Change, ChangeBatch, CheckpointId, SavedState, TableId};
+use crate::connector::{CatchUp, Known, Reach, Role, STAGING, Sink, SinkContext, TableSnapshot};
+use crate::environment::Environment;
 use crate::error::{Error, Result};
-use crate::host::Host;
 use crate::storage::{CALLS_AT_ONCE, Folder, at_once, concurrently, escape_name};
 use crate::table::compact::Resources;
 use crate::table::format::Settings;
@@ -62,7 +62,7 @@ struct Lake {
     /// What transforms ask for.
     asked_options: Mutex<BTreeMap<TableId, Settings>>,
     pub warehouse: Folder,
-    pub host: Host,
+    pub env: Environment,
     pub pipeline: String,
     /// Unique to the pipeline in this warehouse, and the same in every run.
     pub commit_user: String,
@@ -85,18 +85,18 @@ pub fn saved_tables(state: Option<&SavedState>) -> Result<BTreeSet<TableId>> {
 }
 
 impl Lake {
-    fn new(config: Option<LakeConfig>, around: &Surroundings) -> Arc<Self> {
+    fn new(config: Option<LakeConfig>, context: &SinkContext) -> Arc<Self> {
         Arc::new(Self {
             config,
-            warehouse: around.warehouse.clone(),
-            host: around.host.clone(),
-            pipeline: around.pipeline.to_owned(),
-            commit_user: format!("{OUR_USERS}{}", around.identity),
-            memory: around.memory,
+            warehouse: context.warehouse.clone(),
+            env: context.env.clone(),
+            pipeline: context.pipeline.to_owned(),
+            commit_user: format!("{OUR_USERS}{}", context.identity),
+            memory: context.memory,
             asked_options: Mutex::default(),
-            source_can_copy_again: around.source_can_copy_again,
-            role: around.role,
-            resources: Resources::of(around.memory),
+            source_can_copy_again: context.source_can_copy_again,
+            role: context.role,
+            resources: Resources::of(context.memory),
             searches: Default::default(),
         })
     }
@@ -106,7 +106,7 @@ impl Lake {
             true => state_folder(&self.warehouse, &self.pipeline),
             false => self.warehouse.clone(),
         };
-        TableFolder::open(&parent, id, &self.host).await
+        TableFolder::open(&parent, id, &self.env).await
     }
 
     fn options_of(&self, id: &TableId) -> Settings {
@@ -154,8 +154,8 @@ pub enum Mark {
 }
 
 impl LakeSink {
-    pub fn new(config: Option<LakeConfig>, around: &Surroundings) -> Self {
-        let lake = Lake::new(config, around);
+    pub fn new(config: Option<LakeConfig>, context: &SinkContext) -> Self {
+        let lake = Lake::new(config, context);
         Self {
             wants_old_images: lake.config.as_ref().is_some_and(LakeConfig::wants_old_images),
             cascades: Window::default(),
@@ -287,7 +287,7 @@ impl Sink for LakeSink {
         SavedState::of(&Vec::from_iter(saved.into_iter().flatten()))
     }
 
-    async fn commit(&mut self) -> Result<Vec<TableCut>> {
+    async fn commit(&mut self) -> Result<Vec<TableSnapshot>> {
         let cuts =
             at_once(self.lake.tables_at_once(), self.tables.values_mut().map(LakeTable::commit).collect()).await?;
         let released = Vec::from_iter(self.tables.extract_if(.., |_, table| table.phase == Phase::Released));

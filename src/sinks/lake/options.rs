@@ -3,9 +3,9 @@
 use super::group::refuse_single_writer;
 use super::lake_table::LakeTable;
 use crate::changelog::TableSchema;
+use crate::connector::Role;
 use crate::error::{Error, Result};
 use crate::settings::comma_separated;
-use crate::sinks::Role;
 use crate::table::format::{Schema, Settings};
 use crate::table::upkeep::RESCALED;
 use crate::table::views::VIEWS;

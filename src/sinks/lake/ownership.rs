@@ -9,8 +9,8 @@ use super::Lake;
 use super::lake_table::LakeTable;
 use super::options::OWNER;
 use crate::changelog::{DEAD_LETTERS, TableId, TableSchema};
+use crate::connector::STAGING;
 use crate::error::{Error, Result};
-use crate::sinks::STAGING;
 use crate::table::{Keep, Layout, Options, TableFolder, Version, views};
 
 /// What a pipeline finds under the name of one of its tables.

@@ -8,8 +8,8 @@ use async_trait::async_trait;
 use super::ownership::{Occupant, check_nothing_is_lost};
 use super::{Lake, LakeConfig, saved_tables};
 use crate::changelog::{Change, CheckpointId, SavedState, TableId, TableSchema};
+use crate::connector::{Known, Sink, SinkContext, TableSnapshot};
 use crate::error::{Error, Kind, Result};
-use crate::sinks::{Known, Sink, Surroundings, TableCut};
 use crate::table::format::Settings;
 use crate::table::{Layout, Version};
 
@@ -23,8 +23,8 @@ pub struct Rehearsal {
 }
 
 impl Rehearsal {
-    pub fn new(config: &LakeConfig, around: &Surroundings) -> Self {
-        let lake = Lake::new(Some(config.clone()), around);
+    pub fn new(config: &LakeConfig, context: &SinkContext) -> Self {
+        let lake = Lake::new(Some(config.clone()), context);
         Self { lake, own: BTreeSet::new(), given: BTreeMap::new(), refusals: BTreeMap::new() }
     }
 
@@ -73,7 +73,7 @@ impl Sink for Rehearsal {
         SavedState::of(&())
     }
 
-    async fn commit(&mut self) -> Result<Vec<TableCut>> {
+    async fn commit(&mut self) -> Result<Vec<TableSnapshot>> {
         Ok(Vec::new())
     }
 }

@@ -6,8 +6,8 @@ use super::lake_table::{LakeTable, Phase};
 use super::options::{ADOPTED, PARTITION, is_adopted};
 use super::ownership::check_nothing_is_lost;
 use crate::changelog::{Alteration, Origin, SizeEstimate, TableSchema};
+use crate::environment::Job;
 use crate::error::{Error, Kind, Result};
-use crate::host::Job;
 use crate::settings::comma_separated;
 use crate::table::compact::Conversion;
 use crate::table::format::Schema;
@@ -53,7 +53,7 @@ impl LakeTable {
         if layout.schema.fields.iter().all(|field| source.column(&field.name).is_some()) {
             return Ok(());
         }
-        let mut schema = layout.schema.repeated_after(&layout.schema, self.lake.host.now());
+        let mut schema = layout.schema.repeated_after(&layout.schema, self.lake.env.now());
         schema.options.insert(ADOPTED.into(), "true".into());
         self.add_schema(schema)
     }
@@ -86,7 +86,7 @@ impl LakeTable {
 
     fn apply_options_of_copy(&mut self) -> Result<()> {
         let Some(layout) = self.writing.clone() else { return Ok(()) };
-        let mut schema = layout.schema.repeated_after(&layout.schema, self.lake.host.now());
+        let mut schema = layout.schema.repeated_after(&layout.schema, self.lake.env.now());
         let asked = self.lake.options_of(&self.folder.id);
         schema.options.extend(asked.into_iter().filter(|(key, _)| Options::may_change_during_a_copy(key)));
         if schema.options == layout.schema.options { Ok(()) } else { self.add_schema(schema) }
@@ -139,8 +139,7 @@ impl LakeTable {
         let wanted = self.with_asked_types(wanted, &Options::stored(&settings).map_err(Error::usage)?)?;
         let partition = comma_separated(&settings.remove(PARTITION).unwrap_or_default());
         let previous = self.writing.as_ref().map(|layout| layout.schema.as_ref());
-        let schema =
-            Schema::after(previous, &wanted.schema, &wanted.origins, partition, settings, self.lake.host.now());
+        let schema = Schema::after(previous, &wanted.schema, &wanted.origins, partition, settings, self.lake.env.now());
         let schema = schema.map_err(|error| error.within(format!("cannot mirror {}", self.folder.id)))?;
         if let Some(given) = self.committed.as_ref().filter(|_| self.keeps_given_columns) {
             check_nothing_is_lost(&self.folder.id, &given.schema.shape(), &wanted.schema)?;

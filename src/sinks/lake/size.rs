@@ -1,7 +1,7 @@
 //! How large a table is, as far as its manifests tell.
 
 use super::lake_table::LakeTable;
-use crate::sinks::TableSize;
+use crate::connector::TableSize;
 use crate::table::compact::run_count;
 use crate::table::format::Level;
 

@@ -11,9 +11,9 @@ use futures::{FutureExt, StreamExt};
 use super::lake_table::{LakeTable, Lane, Phase};
 use super::{Lake, Tables};
 use crate::changelog::TableId;
+use crate::connector::{CatchUp, Role};
+use crate::environment::Job;
 use crate::error::Result;
-use crate::host::Job;
-use crate::sinks::{CatchUp, Role};
 use crate::storage::{CALLS_AT_ONCE, at_once};
 use crate::table::compact::{self, Depth, Outcome};
 use crate::table::format::{Bucket, SnapshotId};
@@ -144,7 +144,7 @@ impl Upkeep {
         for table in tables.values_mut() {
             let Some(layout) = table.expiry_if_due() else { continue };
             let is_recent =
-                table.version.snapshot.iter().any(|it| self.lake.host.now().since(it.time_millis) < DROP_GRACE);
+                table.version.snapshot.iter().any(|it| self.lake.env.now().since(it.time_millis) < DROP_GRACE);
             if table.phase == Phase::Dropped && !is_recent && !table.folder.has_live_tags().await? {
                 table.folder.remove().await?;
                 (table.phase, table.committed, table.writing) = (Phase::Released, None, None);

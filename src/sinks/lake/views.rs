@@ -3,9 +3,9 @@
 use super::lake_table::{LakeTable, Phase};
 use super::{Lake, OWNER, Tables};
 use crate::changelog::TableId;
+use crate::connector::ViewsStatus;
+use crate::environment::Job;
 use crate::error::Result;
-use crate::host::Job;
-use crate::sinks::ViewsCut;
 use crate::storage::concurrently;
 use crate::table::compact::{Conversion, flatten};
 use crate::table::format::{Schema, SnapshotId};
@@ -46,9 +46,9 @@ impl LakeTable {
         Ok(shown)
     }
 
-    pub fn views_cut(&self) -> Option<ViewsCut> {
+    pub fn views_cut(&self) -> Option<ViewsStatus> {
         let layout = self.committed.as_ref().filter(|it| it.options.views.is_on() && self.phase != Phase::Dropped)?;
-        Some(ViewsCut {
+        Some(ViewsStatus {
             formats: layout.options.views.formats.clone(),
             as_of: Freshness::of(layout),
             obstacle: self.publisher.as_ref().and_then(Publisher::obstacle),

@@ -23,10 +23,10 @@ use self::overtaken::Overtaken;
 use self::partitioning::Partitioning;
 use self::records::{Record, records};
 use self::table::Table;
-use super::{Sink, Surroundings, TableCut};
 use crate::changelog::{Change, ChangeBatch, CheckpointId, SavedState, TableId, TableSchema};
+use crate::connector::{Sink, SinkContext, TableSnapshot};
+use crate::environment::Environment;
 use crate::error::{Error, Result};
-use crate::host::Host;
 
 pub const RESEND_KEY: &str = "sink.resend.enabled";
 
@@ -76,20 +76,20 @@ pub struct StreamSink {
     /// Whether an earlier run may have sent rows of tables that no checkpoint knows.
     follows_a_run: bool,
     warned: Vec<TableId>,
-    host: Host,
+    env: Environment,
 }
 
 impl StreamSink {
-    pub fn new(output: Box<dyn Output>, resends: bool, around: &Surroundings) -> Self {
+    pub fn new(output: Box<dyn Output>, resends: bool, context: &SinkContext) -> Self {
         Self {
             output,
             tables: BTreeMap::new(),
             resends,
-            memory: around.memory,
-            child_store: Store::new(around),
+            memory: context.memory,
+            child_store: Store::new(context),
             follows_a_run: false,
             warned: Vec::new(),
-            host: around.host.clone(),
+            env: context.env.clone(),
         }
     }
 
@@ -108,7 +108,7 @@ impl StreamSink {
 
     async fn empty(&mut self, id: &TableId, record: Record<'_>) -> Result<()> {
         let Some(table) = self.tables.get_mut(id) else { return Ok(()) };
-        (table.generation, table.is_empty) = (self.host.now().0.max(table.generation + 1), true);
+        (table.generation, table.is_empty) = (self.env.now().0.max(table.generation + 1), true);
         // A truncate that was owed belongs to the start of the copy, and what has been noted since then still holds.
         if !std::mem::take(&mut table.owes_truncate) {
             table.stale = None;
@@ -174,7 +174,7 @@ impl StreamSink {
     /// Takes up a table of the last checkpoint.
     async fn resume(&mut self, mut table: Table) -> Result<()> {
         // Whatever a copy reads from now on is newer than all that was sent before.
-        table.overtaken = (table.is_copying && !table.schema.key.is_empty()).then(|| Overtaken::new(self.host.now()));
+        table.overtaken = (table.is_copying && !table.schema.key.is_empty()).then(|| Overtaken::new(self.env.now()));
         let (id, destination) = (table.id.clone(), self.output.destination(&table.id));
         let partitions = table.partitioning.map(Partitioning::partitions).zip(self.output.partitions(&destination));
         let new_start = if destination != table.destination {
@@ -222,7 +222,7 @@ impl StreamSink {
         if let Some(table) = self.tables.get_mut(id) {
             table.owes_truncate |= may_have_rows;
             table.is_empty = true;
-            (table.is_copying, table.overtaken, table.stale) = (true, Some(Overtaken::new(self.host.now())), None);
+            (table.is_copying, table.overtaken, table.stale) = (true, Some(Overtaken::new(self.env.now())), None);
         }
         Ok(())
     }
@@ -259,7 +259,7 @@ impl Sink for StreamSink {
             (Change::Cascade(cascade), _) => self.cascade(&cascade).await?,
             (Change::CopyStarted { alteration, .. }, _) => self.start_copy(&id, alteration.schema).await?,
             (Change::CopiedChunk, Some(Table { overtaken: Some(overtaken), .. })) => {
-                overtaken.end_chunk(self.host.now())
+                overtaken.end_chunk(self.env.now())
             }
             (Change::CopiedAll, Some(table)) => {
                 table.child_rows.iter_mut().for_each(ChildRows::forget_missed_actions);
@@ -295,7 +295,7 @@ impl Sink for StreamSink {
         SavedState::of(&Vec::from_iter(self.tables.values()))
     }
 
-    async fn commit(&mut self) -> Result<Vec<TableCut>> {
+    async fn commit(&mut self) -> Result<Vec<TableSnapshot>> {
         self.child_store.delete_obsolete().await?;
         Ok(self.tables.values().map(Table::cut).collect())
     }
@@ -303,7 +303,7 @@ impl Sink for StreamSink {
     fn extend_copy(&mut self, id: &TableId) {
         if let Some(table) = self.tables.get_mut(id) {
             table.is_copying = true;
-            table.overtaken.get_or_insert_with(|| Overtaken::new(self.host.now()));
+            table.overtaken.get_or_insert_with(|| Overtaken::new(self.env.now()));
         }
     }
 

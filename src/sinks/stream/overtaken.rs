@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::records::{Record, Row};
 use crate::changelog::{ChangeBatch, TableSchema, text_of};
-use crate::host::Millis;
+use crate::environment::Millis;
 
 /// Far longer than a commit takes to become visible.
 const SHORTEST_AGE: Duration = Duration::from_secs(30);

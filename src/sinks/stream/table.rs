@@ -8,7 +8,7 @@ use super::cascades::ChildRows;
 use super::overtaken::Overtaken;
 use super::partitioning::Partitioning;
 use crate::changelog::{Alteration, Column, Origin, TableId, TableSchema};
-use crate::sinks::{TableCut, TableState};
+use crate::connector::{TableSnapshot, TableState};
 
 #[derive(Serialize, Deserialize)]
 pub struct Table {
@@ -101,13 +101,13 @@ impl Table {
         self.is_empty || (keeps_key && keeps_columns && *origins == Origin::by_name(new, |name| has(old, name)))
     }
 
-    pub fn cut(&self) -> TableCut {
+    pub fn cut(&self) -> TableSnapshot {
         let state = match (self.is_copying, &self.stale) {
             (true, _) => TableState::Copying,
             (false, Some(_)) => TableState::Recopying,
             (false, None) => TableState::Current,
         };
-        TableCut {
+        TableSnapshot {
             id: self.id.clone(),
             state,
             snapshot: None,

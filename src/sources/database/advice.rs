@@ -1,7 +1,7 @@
 //! What `inlet check` says of the types of any database's tables.
 
 use crate::changelog::TableId;
-use crate::findings::Findings;
+use crate::connector::Findings;
 use crate::sources::mapping::Plan;
 
 /// Only a mapping that the user has asked for loses anything.

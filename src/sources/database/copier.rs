@@ -10,20 +10,17 @@ use tokio::time::Instant;
 use super::copy::Chunks;
 use super::{Log, Tables};
 use crate::changelog::{Change, TableId};
+use crate::connector::masks::Masks;
+use crate::connector::{Bound, Defaults};
+use crate::environment::Job;
 use crate::error::{Error, Kind, Result};
-use crate::host::Job;
 use crate::settings::Block;
-use crate::sources::Defaults;
-use crate::sources::masks::Masks;
 use crate::sources::rows::{DecodedRows, Rows};
 use crate::units::parse_count;
 
 const ATTEMPTS: u32 = 4;
 /// A chunk is halved after each interruption, at most this often, so that it can end between two of them.
 const MOST_HALVINGS: u32 = 8;
-
-/// A key as the server spells it, part by part. Only the server compares these.
-pub type Bound = Vec<String>;
 
 pub(super) struct Note<L: Log> {
     table: TableId,

@@ -6,9 +6,8 @@ use super::copier::Copier;
 use super::copy::Chunks;
 use super::{CopyLimits, Log, Tables};
 use crate::changelog::{Change, TableId};
+use crate::connector::{Request, Requests, Start};
 use crate::error::Result;
-use crate::sources::link::Requests;
-use crate::sources::{Request, Start};
 
 /// Runs until the pipeline asks to stop or, with `once`, until the log's present end is reached and no copy is left.
 pub async fn follow<L: Log>(
@@ -59,7 +58,7 @@ pub async fn follow<L: Log>(
                 }
                 let last = request.take() == Some(Request::Stop) || (at_goal && tables.copies.is_empty());
                 let state = tables.state(&log)?;
-                tables.outlet.barrier(state, last).await?;
+                tables.output.barrier(state, last).await?;
                 if last {
                     drop(copier);
                     return log.close().await;
@@ -134,7 +133,7 @@ async fn finish_copies<L: Log>(log: &L, tables: &mut Tables<L>) -> Result<()> {
         tables.copies.extract_if(.., |_, copy| copy.handover.as_ref().is_some_and(|mark| log.reached() >= mark));
     for id in Vec::from_iter(passed.map(|(id, _)| id)) {
         tables.copies_changed = true;
-        tables.outlet.change(&id, Change::CopyFinished).await?;
+        tables.output.change(&id, Change::CopyFinished).await?;
     }
     Ok(())
 }

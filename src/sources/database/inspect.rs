@@ -9,12 +9,13 @@ use tokio::sync::mpsc;
 use super::copier::{News, Note};
 use super::copy::Chunks;
 use super::saved::{Saved, SavedTable};
-use super::{Bound, CopyJob, CopyLimits, Log, Shape};
-use crate::changelog::{ChangeBatch, SourceState, TableId, TableSchema};
+use super::{CopyJob, CopyLimits, Log, Shape};
+use crate::changelog::{SourceState, TableId, TableSchema};
+use crate::connector::masks::Masks;
+use crate::connector::{Inspected, Inspection, Piece, Reading, Starts};
+use crate::environment::Job;
 use crate::error::{Error, Result};
-use crate::host::Job;
 use crate::sources::mapping::Plan;
-use crate::sources::masks::{Masks, Sighting};
 use crate::sources::rows::Rows;
 
 /// Small ranges make it cheap to read a few rows again. Their bounds are all kept, so a huge table has larger ones.
@@ -23,75 +24,11 @@ const MOST_RANGES: u64 = 1 << 16;
 /// Keeps the server busy while the other end decodes a row group of the lake.
 const PIECES_IN_TRANSIT: usize = 16;
 
-/// Tells whether a checkpoint has all that the log held when this was made.
-pub type LogEnd = Box<dyn Fn(&SourceState) -> Result<bool> + Send + Sync>;
-type Starts = Option<Vec<Option<Bound>>>;
-
-pub struct Inspection {
-    pub tables: BTreeMap<TableId, Inspected>,
-    /// Selected tables that the checkpoint does not follow.
-    pub unfollowed: Vec<TableId>,
-    /// How many tables may be read at once.
-    pub connections: usize,
-}
-
-pub struct Inspected {
-    pub schema: Arc<TableSchema>,
-    pub estimated_rows: u64,
-    /// How the catalog differs from what the checkpoint knows.
-    pub drift: Option<String>,
-    pub takes_cascades: bool,
-    /// See [`Shape::is_polled`].
-    pub is_polled: bool,
-    masks: Masks,
-    reader: Box<dyn Fn(Starts, Masks) -> Reading + Send + Sync>,
-}
-
 /// A table as the catalog has it now.
 pub struct Listed {
     /// `None` where the values decide them.
     pub columns: Option<Vec<String>>,
     pub estimated_rows: u64,
-}
-
-pub enum Piece {
-    Rows(ChangeBatch),
-    /// The rows before this once more, as the log would spell them.
-    Respelled(ChangeBatch),
-    /// The next range starts after this key.
-    Next(Bound),
-}
-
-pub struct Reading {
-    pieces: mpsc::Receiver<Piece>,
-    job: Job<()>,
-}
-
-impl Reading {
-    pub async fn next(&mut self) -> Result<Option<Piece>> {
-        match self.pieces.recv().await {
-            Some(piece) => Ok(Some(piece)),
-            None => (&mut self.job).await.map(|()| None),
-        }
-    }
-}
-
-impl Inspection {
-    /// Keeps the readings from asking for what these masks exclude.
-    pub fn mask(&mut self, masks: &Masks) -> Result<()> {
-        for (id, table) in &mut self.tables {
-            masks.observe(id, &table.schema, Sighting::Resumed)?;
-            table.masks = masks.clone();
-        }
-        Ok(())
-    }
-}
-
-impl Inspected {
-    /// All ranges, or those that start after these keys, in key order. The latter may reach into the next range.
-    pub fn read(&self, starts: Starts) -> Reading {
-        (self.reader)(starts, self.masks.clone())
-    }
 }
 
 pub fn inspect<L: Log>(

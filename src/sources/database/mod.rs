@@ -8,7 +8,6 @@
 //! transactions that this does not see.
 
 mod advice;
-mod backoff;
 mod cascades;
 mod copier;
 mod copy;
@@ -24,11 +23,10 @@ use std::sync::Arc;
 
 pub use advice::advise_on_types;
 use async_trait::async_trait;
-pub use backoff::Backoff;
-pub use copier::{Bound, CopyJob, CopyLimits};
+pub use copier::{CopyJob, CopyLimits};
 pub use follow::{follow, truncate};
 use futures::future::BoxFuture;
-pub use inspect::{Inspected, Inspection, Listed, LogEnd, Piece, inspect};
+pub use inspect::{Listed, inspect};
 pub use lifeline::{Lifeline, with_lifeline};
 pub use saved::saved_memo;
 use serde::Serialize;
@@ -37,8 +35,8 @@ pub use server::{Dialect, Server};
 pub use tables::{Followed, Tables};
 
 use super::mapping::{Declared, Plan, TypeMapping};
-use super::masks::Identity;
 use crate::changelog::{Origin, Position, TableId, TableSchema};
+use crate::connector::masks::Identity;
 use crate::error::Result;
 
 /// A reason to copy every table again.
@@ -133,9 +131,9 @@ pub trait Log: Send + Sized + 'static {
 #[cfg(any(test, fuzzing))]
 pub fn restore<L: Log, Memo: DeserializeOwned>(state: crate::changelog::SourceState) -> Option<(Tables<L>, Memo)> {
     let memo = saved_memo(&state).ok()?;
-    let (link, _control) = super::Link::new(super::Start::of_test(Some(state)));
+    let (link, _control) = crate::connector::Link::new(crate::connector::Start::of_test(Some(state)));
     let flink = TypeMapping::parse(&mut crate::settings::Block::new("source"), false).ok()?;
-    Some((futures::FutureExt::now_or_never(Tables::open(link.outlet, &link.start, flink))?.ok()?, memo))
+    Some((futures::FutureExt::now_or_never(Tables::open(link.output, &link.start, flink))?.ok()?, memo))
 }
 
 /// Opens the source's part of a record in `tests/stored`.

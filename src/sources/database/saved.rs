@@ -8,9 +8,8 @@ use serde::{Deserialize, Serialize};
 use super::copy::{Chunks, Copy};
 use super::{Log, Shape, Tables};
 use crate::changelog::{Origin, SavedState, SourceState, TableId};
+use crate::connector::{ChangeSender, Start};
 use crate::error::Result;
-use crate::sources::Start;
-use crate::sources::link::Outlet;
 use crate::sources::mapping::{Learned, Plan, TypeMapping};
 
 #[derive(Serialize, Deserialize)]
@@ -49,10 +48,10 @@ pub fn saved_memo<T: DeserializeOwned>(state: &SourceState) -> Result<T> {
 
 impl<L: Log> Tables<L> {
     /// Tells the pipeline of the tables that the run resumes with.
-    pub async fn open(outlet: Outlet, start: &Start, mapping: TypeMapping) -> Result<Self> {
-        let Some(state) = &start.resume else { return Ok(Self::new(outlet, start, mapping)) };
+    pub async fn open(output: ChangeSender, start: &Start, mapping: TypeMapping) -> Result<Self> {
+        let Some(state) = &start.resume else { return Ok(Self::new(output, start, mapping)) };
         let saved: Saved<L::Shape> = state.details.read()?;
-        let mut tables = Self::new(outlet, start, mapping.after(&saved.mapping));
+        let mut tables = Self::new(output, start, mapping.after(&saved.mapping));
         for table in saved.tables {
             let before = table.plan(&saved.mapping);
             let SavedTable { id, shape, copy, .. } = table;
@@ -64,7 +63,7 @@ impl<L: Log> Tables<L> {
                 tables.copies.insert(id.clone(), Copy { retyped, ..Copy::new(0, Chunks::Void, false) });
             }
             tables.follow(&id, shape, plan);
-            tables.outlet.resumed(&id, before.schema.clone()).await?;
+            tables.output.resumed(&id, before.schema.clone()).await?;
             tables.note_excluded(&id);
         }
         Ok(tables)

@@ -61,7 +61,7 @@ impl<L: Log> Tables<L> {
         if let Some(copy) = self.copies.get_mut(id) {
             copy.has_sent_rows = true;
         }
-        self.outlet.change(id, if is_copied { Change::CopiedRows(batch) } else { Change::Rows(batch) }).await
+        self.output.change(id, if is_copied { Change::CopiedRows(batch) } else { Change::Rows(batch) }).await
     }
 
     /// A new type has the sink rewrite its files. Those of an unfinished copy can be rewritten only by key, and only if
@@ -77,7 +77,7 @@ impl<L: Log> Tables<L> {
         }
         self.revision += 1;
         let origins = Origin::by_name(&schema, |name| before.column(name).is_some());
-        self.outlet.widened(id, Alteration { schema, origins }).await
+        self.output.widened(id, Alteration { schema, origins }).await
     }
 
     /// Stops sending the table's rows. The source's loop starts its new copy before the next barrier.

@@ -3,11 +3,10 @@
 use std::time::Duration;
 
 use super::CopyLimits;
+use crate::connector::{Defaults, Selection};
 use crate::error::{Error, Result};
 use crate::settings::{Block, Secret, comma_separated, one_of};
-use crate::sources::Defaults;
 use crate::sources::mapping::TypeMapping;
-use crate::sources::selection::Selection;
 use crate::sources::tls::{Tls, TlsMode};
 use crate::units::{parse_duration, parse_flag};
 

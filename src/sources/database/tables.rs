@@ -4,14 +4,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use super::copy::{Chunks, Copy};
-use super::{Backoff, Log, Shape};
+use super::{Log, Shape};
 use crate::changelog::{Alteration, Change, Origin, SizeEstimate, TableId};
+use crate::connector::masks::Masks;
+use crate::connector::{Backoff, ChangeSender, Gauges, Start};
 use crate::error::Result;
-use crate::sources::link::Outlet;
 use crate::sources::mapping::{Outgrown, Plan, TypeMapping};
-use crate::sources::masks::Masks;
 use crate::sources::rows::Rows;
-use crate::sources::{Gauges, Start};
 
 pub struct Followed<S> {
     pub shape: Arc<S>,
@@ -28,7 +27,7 @@ pub struct Tables<L: Log> {
     pub(super) copies_changed: bool,
     /// The tables whose values have outgrown their types, and whose new copy is yet to start.
     pub(super) outgrown: BTreeSet<TableId>,
-    pub(super) outlet: Outlet,
+    pub(super) output: ChangeSender,
     pub gauges: Arc<Gauges>,
     pub backoff: Backoff,
     pub old_images: bool,
@@ -39,14 +38,14 @@ pub struct Tables<L: Log> {
 }
 
 impl<L: Log> Tables<L> {
-    pub(super) fn new(outlet: Outlet, start: &Start, mapping: TypeMapping) -> Self {
+    pub(super) fn new(output: ChangeSender, start: &Start, mapping: TypeMapping) -> Self {
         Self {
             mapping,
             followed: BTreeMap::new(),
             copies: BTreeMap::new(),
             copies_changed: true,
             outgrown: BTreeSet::new(),
-            outlet,
+            output,
             gauges: start.gauges.clone(),
             backoff: start.backoff.clone(),
             old_images: start.old_images,
@@ -73,7 +72,7 @@ impl<L: Log> Tables<L> {
     }
 
     pub fn masks(&self) -> &Masks {
-        self.outlet.masks()
+        self.output.masks()
     }
 
     /// The columns that would be excluded if the table took this shape.
@@ -173,14 +172,14 @@ impl<L: Log> Tables<L> {
 
     /// Sends a followed table's new schema, which decides what is excluded of it.
     async fn send_schema(&mut self, id: &TableId, change: Change) -> Result<()> {
-        self.outlet.change(id, change).await?;
+        self.output.change(id, change).await?;
         self.note_excluded(id);
         Ok(())
     }
 
     pub(super) fn note_excluded(&mut self, id: &TableId) {
         if let Some(table) = self.followed.get_mut(id) {
-            table.excluded = self.outlet.masks().excluded(id);
+            table.excluded = self.output.masks().excluded(id);
         }
     }
 
@@ -288,12 +287,12 @@ impl<L: Log> Tables<L> {
 
     /// Sends a change that may overtake the table's rows.
     pub async fn announce(&self, id: &TableId, change: Change) -> Result<()> {
-        self.outlet.change(id, change).await
+        self.output.change(id, change).await
     }
 
     /// Has the lake keep its present rows, which a restored source lacks. It must come before any copy or drop.
     pub async fn note_lost_position(&self) -> Result<()> {
-        self.outlet.position_lost().await
+        self.output.position_lost().await
     }
 
     pub async fn drop_table(&mut self, id: &TableId) -> Result<()> {
@@ -314,6 +313,6 @@ impl<L: Log> Tables<L> {
         self.backoff.forget(id);
         self.revision += 1;
         self.copies_changed |= self.copies.remove(id).is_some();
-        self.outlet.change(id, last_change).await
+        self.output.change(id, last_change).await
     }
 }

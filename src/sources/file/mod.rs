@@ -10,7 +10,7 @@ use async_trait::async_trait;
 
 use self::reader::Reader;
 use super::formats::FormatConfig;
-use super::{Link, Source};
+use crate::connector::{Link, Source};
 use crate::error::{Error, Result};
 use crate::settings::Block;
 

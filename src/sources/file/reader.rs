@@ -12,9 +12,9 @@ use super::resume::{Bookmark, Messages};
 use super::split::{Context, Ending, Splitter};
 use super::{files, name, stem, unreadable};
 use crate::changelog::{Position, SavedState, SourceState};
+use crate::connector::{Link, Request};
 use crate::error::{Error, Result};
 use crate::sources::formats::{Decoder, FormatConfig, Message, OtherPartitions, Place, SavedDecoder};
-use crate::sources::{Link, Request};
 
 const LOOK_FOR_GROWTH_EVERY: Duration = Duration::from_millis(200);
 
@@ -39,7 +39,7 @@ impl Reader {
         let saved = link.start.resume.as_ref().map(|state| &state.details);
         let Saved { bookmarks, messages, decoder } = SavedState::read_or_default(saved)?;
         let decoder = Decoder::new(format, decoder, &link.start.pipeline);
-        decoder.announce_tables(&link.outlet).await?;
+        decoder.announce_tables(&link.output).await?;
         Ok(Self { decoder, link, bookmarks, messages, stopped: false })
     }
 
@@ -153,11 +153,11 @@ impl Reader {
             self.stopped = true;
             return Ok(());
         }
-        let decoder = self.decoder.settle(&self.link.outlet).await?;
+        let decoder = self.decoder.settle(&self.link.output).await?;
         let saved = Saved { bookmarks: self.bookmarks.clone(), messages: self.messages, decoder };
         let details = SavedState::of(&saved)?;
         let position = Position(format!("{} messages", self.messages));
-        self.link.outlet.barrier(SourceState { position, details }, self.stopped).await
+        self.link.output.barrier(SourceState { position, details }, self.stopped).await
     }
 }
 

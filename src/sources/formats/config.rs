@@ -6,9 +6,9 @@ use super::format::Format;
 use super::message::Metadata;
 use super::registry::RegistryConfig;
 use crate::changelog::TableId;
+use crate::connector::Selection;
 use crate::error::Result;
 use crate::settings::{Block, comma_separated, one_of};
-use crate::sources::selection::Selection;
 
 #[derive(Clone)]
 pub struct FormatConfig {

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use super::message::{Message, Metadata};
 use super::table::Context;
 use crate::changelog::{BatchBuilder, Change, Column, DataType, Datum, RowKind, TableId, TableSchema};
+use crate::connector::ChangeSender;
 use crate::error::{Error, Result};
-use crate::sources::link::Outlet;
 
 pub struct DeadLetters {
     id: TableId,
@@ -50,16 +50,16 @@ impl DeadLetters {
             None => {
                 let columns = row.iter().map(|(name, data_type, _)| Column::new(*name, data_type.clone()));
                 let schema = Arc::new(TableSchema { columns: columns.collect(), key: Vec::new() });
-                context.outlet.change(&self.id, Change::Schema(schema.clone())).await?;
+                context.output.change(&self.id, Change::Schema(schema.clone())).await?;
                 self.unsent.insert(BatchBuilder::new(&schema))
             }
         };
         row.iter().enumerate().try_for_each(|(index, (.., value))| builder.push(index, value))?;
         builder.end_row(RowKind::Insert);
-        if builder.is_full() { self.send_rows(context.outlet).await } else { Ok(()) }
+        if builder.is_full() { self.send_rows(context.output).await } else { Ok(()) }
     }
 
-    pub async fn send_rows(&mut self, outlet: &Outlet) -> Result<()> {
-        outlet.rows(&self.id, self.unsent.as_mut()).await
+    pub async fn send_rows(&mut self, output: &ChangeSender) -> Result<()> {
+        output.rows(&self.id, self.unsent.as_mut()).await
     }
 }

@@ -18,8 +18,8 @@ use super::state::TableState;
 use super::table::Context;
 use super::tables::{DroppedDatabase, Tables};
 use crate::changelog::TableId;
+use crate::connector::{ChangeSender, Link};
 use crate::error::{Error, Kind, Result};
-use crate::sources::link::{Link, Outlet};
 use crate::units::MIB;
 
 /// The most that the unsent rows of all tables may take.
@@ -60,18 +60,18 @@ impl Decoder {
     }
 
     /// Tells the pipeline of the tables that the run resumes with.
-    pub async fn announce_tables(&self, outlet: &Outlet) -> Result<()> {
+    pub async fn announce_tables(&self, output: &ChangeSender) -> Result<()> {
         for table in self.tables.iter() {
             if table.is_selected && table.has_columns() {
-                outlet.resumed(&table.id, table.state.columns.schema().into()).await?;
+                output.resumed(&table.id, table.state.columns.schema().into()).await?;
             }
         }
         Ok(())
     }
 
     /// Sends all rows so far, and returns what a decoder needs to carry on from here.
-    pub async fn settle(&mut self, outlet: &Outlet) -> Result<SavedDecoder> {
-        self.send_rows(outlet).await?;
+    pub async fn settle(&mut self, output: &ChangeSender) -> Result<SavedDecoder> {
+        self.send_rows(output).await?;
         let known = self.tables.iter().filter(|table| table.state != TableState::default());
         Ok(SavedDecoder {
             format: self.config.format,
@@ -81,9 +81,9 @@ impl Decoder {
         })
     }
 
-    async fn send_rows(&mut self, outlet: &Outlet) -> Result<()> {
-        self.tables.send_rows(outlet).await?;
-        self.dead_letters.send_rows(outlet).await
+    async fn send_rows(&mut self, output: &ChangeSender) -> Result<()> {
+        self.tables.send_rows(output).await?;
+        self.dead_letters.send_rows(output).await
     }
 
     /// After a message that can be read again, [`Self::take_reread`] must be asked.
@@ -111,7 +111,7 @@ impl Decoder {
     /// Stops at a message, or keeps it as a dead letter if the fault is its own.
     pub async fn reject(&mut self, message: &Message<'_>, fault: Error, link: &Link) -> Result<()> {
         if fault.kind() == Kind::Data && self.config.keeps_bad_messages {
-            let context = Context { config: &self.config, start: &link.start, outlet: &link.outlet, reread: None };
+            let context = Context { config: &self.config, start: &link.start, output: &link.output, reread: None };
             return self.dead_letters.keep(message, &fault, &context).await;
         }
         let remedy = match message.place {
@@ -159,7 +159,7 @@ impl Decoder {
             None => Some(plain::event(None, members, None)),
         };
         if let Some(event) = event {
-            let context = Context { config: &self.config, start: &link.start, outlet: &link.outlet, reread };
+            let context = Context { config: &self.config, start: &link.start, output: &link.output, reread };
             self.tables.apply(event, key.as_ref(), message, &context).await?;
         }
         if known.is_none() {
@@ -167,7 +167,7 @@ impl Decoder {
             self.formats.insert(message.origin.to_owned(), format);
         }
         if self.tables.unsent_bytes() > UNSENT_BYTES {
-            Box::pin(self.send_rows(&link.outlet)).await?;
+            Box::pin(self.send_rows(&link.output)).await?;
         }
         Ok(())
     }

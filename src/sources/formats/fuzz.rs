@@ -3,10 +3,10 @@
 use futures::FutureExt;
 
 use super::*;
+use crate::connector::{Link, Start};
 use crate::error::Kind;
 use crate::fuzz::{Target, owned};
 use crate::settings::Block;
-use crate::sources::{Link, Start};
 
 const SAMPLES: [&str; 7] = [
     r#"{"id": 1, "n": -1.5e3, "text": "a\"\u00e9\ud83d\ude00", "list": [1, {"b": null}], "yes": true}"#,
@@ -47,7 +47,7 @@ fn decode(value: &[u8]) -> Option<()> {
     };
     let mut work = Box::pin(async {
         decoder.decode(&message, &link).await?;
-        decoder.settle(&link.outlet).await
+        decoder.settle(&link.output).await
     });
     loop {
         if let Some(outcome) = work.as_mut().now_or_never() {

@@ -3,8 +3,8 @@
 use std::fmt::{self, Display};
 
 use crate::changelog::{DataType, Datum};
+use crate::environment::Millis;
 use crate::error::{Error, Result};
-use crate::host::Millis;
 use crate::settings::choice;
 use crate::sources::columns::Cell;
 

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::message::Message;
 use crate::changelog::TableId;
-use crate::host::Millis;
+use crate::environment::Millis;
 
 /// The message that has truncated or dropped a table.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]

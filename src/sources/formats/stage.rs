@@ -10,11 +10,11 @@ use super::object::string;
 use super::placeholder::is_unavailable;
 use super::plain::OPERATION;
 use crate::changelog::{DataType, Datum, Numeral, RowKind, TableId, is_reserved_name, parse_digits};
+use crate::connector::Limits;
+use crate::connector::masks::Masks;
 use crate::error::{Error, Result};
-use crate::limits::Limits;
 use crate::sources::columns::{Cell, Columns, Inferred, find};
 use crate::sources::documents::{self, ID, IdKind};
-use crate::sources::masks::Masks;
 
 #[derive(Clone, PartialEq)]
 pub enum Slot<'a> {

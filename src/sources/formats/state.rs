@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::message_key::KeyForm;
 use super::order::Removal;
 use super::producer::Producer;
-use crate::host::Millis;
+use crate::environment::Millis;
 use crate::sources::columns::Columns;
 
 /// The members of a consumer group start again whenever this changes, so nothing in it may change with each message.

@@ -17,11 +17,10 @@ use super::plain::{self, Reading};
 use super::stage::{Row, Slot, Stage};
 use super::state::TableState;
 use crate::changelog::{Alteration, BatchBuilder, Change, DataType, Datum, OldRows, Origin, TableId};
+use crate::connector::masks::FieldMask;
+use crate::connector::{ChangeSender, Start};
 use crate::error::{Error, Result};
-use crate::sources::Start;
 use crate::sources::columns::Columns;
-use crate::sources::link::Outlet;
-use crate::sources::masks::FieldMask;
 
 /// A shorter hidden value is found in a message key by chance too often.
 const SHORTEST_TELLING_VALUE: usize = 4;
@@ -30,7 +29,7 @@ const SHORTEST_TELLING_VALUE: usize = 4;
 pub struct Context<'a> {
     pub config: &'a FormatConfig,
     pub start: &'a Start,
-    pub outlet: &'a Outlet,
+    pub output: &'a ChangeSender,
     /// Why the message is read a second time, if it is.
     pub reread: Option<&'a Reread>,
 }
@@ -228,9 +227,9 @@ impl Table {
             self.check_key_types(&grown)?;
             grown.log_widening(&self.id, own);
             let origins = grown.origins(own);
-            Box::pin(self.send_columns(Some((grown, origins)), context.outlet)).await?;
+            Box::pin(self.send_columns(Some((grown, origins)), context.output)).await?;
         } else if self.unsent.is_none() {
-            Box::pin(self.send_columns(None, context.outlet)).await?;
+            Box::pin(self.send_columns(None, context.output)).await?;
         }
         if declared.is_some() {
             self.declared = declared.cloned();
@@ -240,27 +239,27 @@ impl Table {
         }
         self.push(rows, context.start)?;
         if self.unsent.as_ref().is_some_and(BatchBuilder::is_full) {
-            self.send_rows(context.outlet).await?;
+            self.send_rows(context.output).await?;
         }
         Ok(())
     }
 
     /// Tells the sink of the present columns if it has not heard of them, and then of the new ones.
-    async fn send_columns(&mut self, new: Option<(Columns, Vec<Origin>)>, outlet: &Outlet) -> Result<()> {
-        self.send_rows(outlet).await?;
+    async fn send_columns(&mut self, new: Option<(Columns, Vec<Origin>)>, output: &ChangeSender) -> Result<()> {
+        self.send_rows(output).await?;
         let old = Arc::new(self.state.columns.schema());
         if self.unsent.is_none() && !old.columns.is_empty() {
-            outlet.change(&self.id, Change::Schema(old.clone())).await?;
+            output.change(&self.id, Change::Schema(old.clone())).await?;
         }
         if let Some((columns, origins)) = new {
             let schema = Arc::new(columns.schema());
             if schema != old || origins != columns.origins(&self.state.columns) {
-                outlet.change(&self.id, Change::Alter(Alteration { schema, origins })).await?;
+                output.change(&self.id, Change::Alter(Alteration { schema, origins })).await?;
             }
             self.state.columns = columns;
         }
         self.unsent = Some(BatchBuilder::new(&self.state.columns.schema()));
-        self.hidden_fields = outlet.masks().fields(&self.id);
+        self.hidden_fields = output.masks().fields(&self.id);
         Ok(())
     }
 
@@ -343,7 +342,7 @@ impl Table {
         let Some(altered) = altered else { return Ok(()) };
         context.start.limits.check_columns(&self.id, altered.columns.columns.len())?;
         self.declared = None;
-        self.send_columns(Some((altered.columns, altered.origins)), context.outlet).await
+        self.send_columns(Some((altered.columns, altered.origins)), context.output).await
     }
 
     /// Rows cannot move to another table of the lake, and the messages do not bring them again.
@@ -399,8 +398,8 @@ impl Table {
         if !self.has_columns() && matches!(change, Change::Truncate) {
             return Ok(());
         }
-        self.send_rows(context.outlet).await?;
-        context.outlet.change(&self.id, change).await?;
+        self.send_rows(context.output).await?;
+        context.output.change(&self.id, change).await?;
         (self.unsent, self.declared) = (None, None);
         if context.start.follows_removals {
             self.state.columns = Columns { key: std::mem::take(&mut self.state.columns.key), ..Columns::default() };
@@ -415,7 +414,7 @@ impl Table {
         }
     }
 
-    pub async fn send_rows(&mut self, outlet: &Outlet) -> Result<()> {
-        outlet.rows(&self.id, self.unsent.as_mut()).await
+    pub async fn send_rows(&mut self, output: &ChangeSender) -> Result<()> {
+        output.rows(&self.id, self.unsent.as_mut()).await
     }
 }

@@ -12,8 +12,8 @@ use super::producer::Producer;
 use super::state::TableState;
 use super::table::{Context, Table};
 use crate::changelog::{Change, TableId};
+use crate::connector::ChangeSender;
 use crate::error::{Error, Result};
-use crate::sources::link::Outlet;
 
 pub const UNNAMED_DATABASE: &str = "default";
 
@@ -57,10 +57,10 @@ impl Tables {
         self.unsent_bytes
     }
 
-    pub async fn send_rows(&mut self, outlet: &Outlet) -> Result<()> {
+    pub async fn send_rows(&mut self, output: &ChangeSender) -> Result<()> {
         self.unsent_bytes = 0;
         for table in self.by_id.values_mut() {
-            table.send_rows(outlet).await?;
+            table.send_rows(output).await?;
         }
         Ok(())
     }

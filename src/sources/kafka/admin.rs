@@ -6,8 +6,8 @@ use rdkafka::admin::{AdminClient, AdminOptions, OwnedResourceSpecifier, Resource
 use rdkafka::client::DefaultClientContext;
 use rdkafka::error::RDKafkaErrorCode as Code;
 
+use crate::connector::Findings;
 use crate::error::Result;
-use crate::findings::Findings;
 use crate::kafka_client::{Properties, Trouble};
 
 const PATIENCE: Duration = Duration::from_secs(15);

@@ -8,9 +8,9 @@ use rdkafka::consumer::Consumer;
 use super::brokers::Brokers;
 use super::{KafkaSource, admin, own_group};
 use crate::changelog::SourceState;
+use crate::connector::{Footprint, Owner};
+use crate::environment::Job;
 use crate::error::Result;
-use crate::host::Job;
-use crate::sources::{Footprint, Owner};
 
 const PATIENCE: Duration = Duration::from_secs(5);
 

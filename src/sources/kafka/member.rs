@@ -16,9 +16,9 @@ use super::brokers::{Brokers, PartitionId};
 use super::reader::KafkaQueue;
 use super::starts::Cursor;
 use crate::changelog::SourceState;
+use crate::connector::Link;
+use crate::environment::Job;
 use crate::error::{Error, Result};
-use crate::host::Job;
-use crate::sources::Link;
 use crate::sources::queue::{self, Merged, QueueConfig};
 
 const DEFAULTS: [(&str, &str); 3] = [
@@ -108,7 +108,7 @@ impl Member {
         let _ = self.shares.changed().await;
     }
 
-    /// As [`Source::run`](crate::sources::Source::run), for some of the partitions.
+    /// As [`Source::run`](crate::connector::Source::run), for some of the partitions.
     pub fn read(&self, share: Share, link: Link) -> impl Future<Output = Result<()>> + Send + use<> {
         let (source, mut client) = (self.source.clone(), self.source.properties.config());
         client.set("group.id", &self.group);

@@ -20,10 +20,9 @@ pub use member::{Member, Share};
 use self::brokers::Brokers;
 use self::reader::KafkaQueue;
 use super::queue::{self, QueueConfig};
-use super::{Footprint, Link, Source};
+use crate::connector::{Findings, Footprint, Link, Source};
+use crate::environment::Job;
 use crate::error::Result;
-use crate::findings::Findings;
-use crate::host::Job;
 use crate::kafka_client::Properties;
 use crate::settings::Block;
 

@@ -15,10 +15,10 @@ use super::member::Share;
 use super::reread::reread;
 use super::starts::{self, Cursor, Landmark, Partition};
 use super::{KafkaSource, admin, header};
+use crate::connector::Link;
+use crate::environment::Millis;
 use crate::error::Result;
-use crate::host::Millis;
 use crate::kafka_client::{GENERATION_HEADER, Properties};
-use crate::sources::Link;
 use crate::sources::formats::{Decoder, Message, OtherPartitions, Place, Reread};
 use crate::sources::queue::{Cursors, Queue, QueueConfig, Startup};
 
@@ -189,7 +189,7 @@ impl Queue for KafkaQueue {
                 .map_err(|it| self.brokers.explain(it))?;
         }
         match newest {
-            Some(time) => link.start.gauges.read_commit_of(Millis(time), link.start.host.now()),
+            Some(time) => link.start.gauges.read_commit_of(Millis(time), link.start.env.now()),
             None => link.start.gauges.caught_up(),
         }
         Ok(())

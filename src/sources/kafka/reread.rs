@@ -10,9 +10,9 @@ use super::brokers::{Brokers, PartitionId, list};
 use super::own_group;
 use super::reader::{Topic, message};
 use super::starts::Landmark;
+use crate::connector::Link;
 use crate::error::Result;
 use crate::kafka_client::Properties;
-use crate::sources::Link;
 use crate::sources::formats::{Decoder, OtherPartitions, Reread};
 
 const WAIT: Duration = Duration::from_millis(50);

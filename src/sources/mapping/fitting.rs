@@ -16,8 +16,8 @@ use super::Plan;
 use super::recast::Recast;
 use super::unfit::unfit_column;
 use crate::changelog::{ChangeBatch, ColumnBuilder, DataType, Datum, RowKind};
+use crate::connector::Gauges;
 use crate::error::Result;
-use crate::sources::Gauges;
 use crate::sources::rows::{DecodedRows, MisfitAt, malformed};
 use crate::sources::values::{BadValue, Misfit, is_calendar_end};
 

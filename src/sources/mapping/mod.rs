@@ -20,8 +20,8 @@ pub use fitting::Outgrown;
 pub use plan::{Learned, Plan};
 use serde::{Deserialize, Serialize};
 
-use super::Globs;
 use crate::changelog::TableId;
+use crate::connector::Globs;
 use crate::error::Result;
 use crate::settings::{Block, choice, comma_separated};
 

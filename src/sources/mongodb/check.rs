@@ -9,8 +9,8 @@ use super::sharded::commits;
 use super::time::ClusterTime;
 use super::{catalog, stream};
 use crate::changelog::TableId;
+use crate::connector::Findings;
 use crate::error::Result;
-use crate::findings::Findings;
 
 const LEAST_WINDOW: Duration = Duration::from_secs(86_400);
 

@@ -5,11 +5,11 @@ use serde::{Deserialize, Serialize};
 
 use super::time::ClusterTime;
 use crate::changelog::{BatchBuilder, DataType, Datum, Origin, RowKind, TableSchema};
+use crate::connector::masks::FieldMask;
 use crate::error::Result;
 use crate::sources::columns::{Cell, Columns, find};
 use crate::sources::database::Shape;
 use crate::sources::documents::{self, ID, IdKind, malformed};
-use crate::sources::masks::FieldMask;
 
 const DOCUMENT: &str = "document";
 const ORDINAL: &str = "_id_ordinal";

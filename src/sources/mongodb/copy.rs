@@ -12,8 +12,9 @@ use super::log::MongoLog;
 use super::projection::Projection;
 use super::sharded;
 use crate::changelog::RowKind;
+use crate::connector::Bound;
 use crate::error::Result;
-use crate::sources::database::{Bound, CopyJob};
+use crate::sources::database::CopyJob;
 use crate::sources::documents::ID;
 
 pub fn bound_at(document: &RawDocument) -> Result<Bound> {

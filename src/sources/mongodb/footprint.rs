@@ -8,8 +8,8 @@ use super::collection::Collection;
 use super::connection::Connection;
 use super::{MongoSource, catalog};
 use crate::changelog::SourceState;
+use crate::connector::Footprint;
 use crate::error::Result;
-use crate::sources::Footprint;
 
 #[derive(Deserialize)]
 struct Saved {

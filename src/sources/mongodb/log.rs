@@ -16,14 +16,13 @@ use super::stream::{Fault, Resume, Stream, Stretch, lacks_event_at};
 use super::time::ClusterTime;
 use super::{copy, projection};
 use crate::changelog::{Position, TableId};
+use crate::connector::masks::Masks;
+use crate::connector::{ChangeSender, Start};
+use crate::environment::Environment;
 use crate::error::{Error, Result};
-use crate::host::Host;
-use crate::sources::Start;
 use crate::sources::database::{CopyJob, Log, RESTORED, Tables, saved_memo};
 use crate::sources::documents::ID;
-use crate::sources::link::Outlet;
 use crate::sources::mapping::TypeMapping;
-use crate::sources::masks::Masks;
 
 pub struct MongoLog {
     pub(super) connection: Connection,
@@ -42,7 +41,7 @@ pub struct MongoLog {
     /// The collections when this run began, until the stream has come that far.
     at_start: Option<(ClusterTime, Listing)>,
     follows_removals: bool,
-    host: Host,
+    env: Environment,
 }
 
 fn another_deployment() -> Error {
@@ -51,11 +50,11 @@ fn another_deployment() -> Error {
 }
 
 impl MongoLog {
-    pub async fn open(connection: Connection, start: &Start, outlet: Outlet) -> Result<(Self, Tables<Self>)> {
+    pub async fn open(connection: Connection, start: &Start, output: ChangeSender) -> Result<(Self, Tables<Self>)> {
         let listing = catalog::list(&connection).await?;
         let now = connection.now().await?;
         let resume = start.resume.as_ref().map(saved_memo).transpose()?.unwrap_or(Resume::at(now));
-        let mut tables = Tables::open(outlet, start, TypeMapping::default()).await?;
+        let mut tables = Tables::open(output, start, TypeMapping::default()).await?;
         for id in tables.ids().iter().filter(|id| !catalog::is_selected(&connection, id)) {
             tables.release(id).await?;
         }
@@ -72,7 +71,7 @@ impl MongoLog {
             in_transaction: false,
             at_start: Some((now, listing)),
             follows_removals: start.follows_removals,
-            host: start.host.clone(),
+            env: start.env.clone(),
             connection,
         };
         if log.is_restored(now).await? {
@@ -178,7 +177,7 @@ impl Log for MongoLog {
         };
         let newest = self.apply(&stretch, tables).await?;
         match newest {
-            Some(newest) => tables.gauges.read_commit_of(newest.millis(), self.host.now()),
+            Some(newest) => tables.gauges.read_commit_of(newest.millis(), self.env.now()),
             None => tables.gauges.caught_up(),
         }
         let landmark = newest.or(self.resume.landmark);

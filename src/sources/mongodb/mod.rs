@@ -24,12 +24,10 @@ use futures::FutureExt;
 use self::connection::{Address, Connection};
 use self::log::MongoLog;
 use self::stream::Resume;
-use super::database::{self, CopyLimits, Inspection, Listed, LogEnd, saved_memo};
-use super::selection::Selection;
-use super::{Defaults, Footprint, Link, Source};
+use super::database::{self, CopyLimits, Listed, saved_memo};
 use crate::changelog::SourceState;
+use crate::connector::{Defaults, Findings, Footprint, Inspection, Link, LogEnd, Selection, Source};
 use crate::error::Result;
-use crate::findings::Findings;
 use crate::settings::{Block, one_of};
 
 pub const PASSWORD_VARIABLE: &str = "MONGODB_PASSWORD";
@@ -90,8 +88,8 @@ impl Source for MongoSource {
     }
 
     async fn run(&self, link: Link) -> Result<()> {
-        let Link { start, outlet, requests, .. } = link;
-        let (log, tables) = MongoLog::open(Connection::open(&self.0).await?, &start, outlet).await?;
+        let Link { start, output, requests, .. } = link;
+        let (log, tables) = MongoLog::open(Connection::open(&self.0).await?, &start, output).await?;
         database::follow(log, tables, requests, &start, self.0.copy).await
     }
 

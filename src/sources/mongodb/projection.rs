@@ -12,9 +12,9 @@ use percent_encoding::percent_decode_str;
 
 use super::connection::documents;
 use crate::changelog::TableId;
+use crate::connector::masks::Masks;
 use crate::error::Result;
 use crate::sources::documents::{ID, malformed};
-use crate::sources::masks::Masks;
 
 /// A query cannot replace its documents, so it returns each filtered one in this field.
 const FILTERED: &str = "filtered";

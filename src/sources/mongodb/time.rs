@@ -5,7 +5,7 @@ use std::fmt::{self, Display};
 use bson::{Bson, RawDocument, Timestamp};
 use serde::{Deserialize, Serialize};
 
-use crate::host::Millis;
+use crate::environment::Millis;
 
 /// Seconds in the upper half, and a counter in the lower.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]

@@ -10,8 +10,8 @@ use super::position::{Executed, FilePosition};
 use super::table::Table;
 use super::{Config, catalog, replication, start};
 use crate::changelog::TableId;
+use crate::connector::Findings;
 use crate::error::{self, Error, Result};
-use crate::findings::Findings;
 use crate::sources::database::{Shape, advise_on_types};
 
 /// A pipeline that stops on a Friday should find its position on Monday.

@@ -3,9 +3,9 @@
 use super::startup::{self, LogStart};
 use super::types::Kind;
 use crate::changelog::{DataType, TableId};
+use crate::connector::Defaults;
 use crate::error::Result;
 use crate::settings::{Block, one_of};
-use crate::sources::Defaults;
 use crate::sources::database::{Dialect, Server};
 use crate::sources::mapping::Rule;
 use crate::sources::tls::TlsMode;

@@ -7,20 +7,19 @@ use std::sync::Arc;
 use mysql_async::Value;
 use mysql_async::prelude::Queryable;
 
-use super::Config;
 use super::connection::{Connection, failure, identifier, qualified};
 use super::decoder::RowDecoder;
 use super::events::Cell;
 use super::lock_watch::YieldingReader;
 use super::log::MySqlLog;
-use super::snapshot;
 use super::table::{Table, TableColumn};
 use super::types::{Encoding, Kind};
 use super::values::{self, Moment};
-use crate::changelog::parse_decimal;
-use crate::changelog::{DataType, Datum, RowKind, TableId};
+use super::{Config, snapshot};
+use crate::changelog::{DataType, Datum, RowKind, TableId, parse_decimal};
+use crate::connector::Bound;
 use crate::error::{Error, Result};
-use crate::sources::database::{Bound, CopyJob, Followed};
+use crate::sources::database::{CopyJob, Followed};
 use crate::sources::rows::Rows;
 use crate::sources::values::{BadValue, Decoded, hex, utf8};
 

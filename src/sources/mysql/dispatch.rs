@@ -13,8 +13,8 @@ use super::position::{AnyGtid, Executed, FilePosition, Gtid};
 use super::values::little_endian;
 use super::xa::Held;
 use crate::changelog::TableId;
+use crate::environment::Millis;
 use crate::error::{Error, Result};
-use crate::host::Millis;
 use crate::sources::database::Tables;
 
 const IGNORABLE: u16 = 0x80;
@@ -51,7 +51,7 @@ impl MySqlLog {
         let Some(transaction) = self.transaction.take() else { return };
         self.forget_old_routes();
         self.statement_maps.clear();
-        transaction.committed.inspect(|committed| tables.gauges.read_commit_of(*committed, self.host.now()));
+        transaction.committed.inspect(|committed| tables.gauges.read_commit_of(*committed, self.env.now()));
         transaction.gtid.into_iter().for_each(|gtid| self.memo.executed.add(gtid));
     }
 

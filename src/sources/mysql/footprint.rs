@@ -8,8 +8,8 @@ use super::landmark::Landmark;
 use super::position::Executed;
 use super::{MySqlSource, start};
 use crate::changelog::SourceState;
+use crate::connector::Footprint;
 use crate::error::Result;
-use crate::sources::Footprint;
 use crate::sources::database::saved_memo;
 
 /// The server ends no other reader's stream for this id.

@@ -13,8 +13,8 @@ use tokio_util::sync::CancellationToken;
 
 use super::connection::{Connection, failure, qualified};
 use crate::changelog::TableId;
+use crate::environment::Job;
 use crate::error::Result;
-use crate::host::Job;
 use crate::sources::database::Server;
 
 const PROBE_EVERY: Duration = Duration::from_millis(100);

@@ -30,11 +30,10 @@ use super::unlogged::Unlogged;
 use super::xa::{Held, store_prepared};
 use super::{Config, catalog, copy, start};
 use crate::changelog::{Collation, Position, TableId};
+use crate::connector::{ChangeSender, Start};
+use crate::environment::{Environment, Millis};
 use crate::error::{Kind, Result};
-use crate::host::{Host, Millis};
-use crate::sources::Start;
 use crate::sources::database::{CopyJob, Log, RESTORED, Tables, saved_memo};
-use crate::sources::link::Outlet;
 
 /// The server sends heartbeats several times a second, so this much silence means a dead link.
 const LONGEST_SILENCE: Duration = Duration::from_secs(120);
@@ -97,7 +96,7 @@ pub struct MySqlLog {
     pub(super) offset: u64,
     pub(super) file_opened: Option<i64>,
     pub(super) event_time: Millis,
-    pub(super) host: Host,
+    pub(super) env: Environment,
     /// Whether the run ends where the log ended at its start.
     pub(super) once: bool,
     /// The tables that foreign keys refer to, and whose own keys the user may not read.
@@ -108,13 +107,13 @@ pub struct MySqlLog {
 }
 
 impl MySqlLog {
-    pub async fn open(config: &Arc<Config>, start: &Start, outlet: Outlet) -> Result<(Self, Tables<Self>)> {
+    pub async fn open(config: &Arc<Config>, start: &Start, output: ChangeSender) -> Result<(Self, Tables<Self>)> {
         let mut connection = Connection::open(&config.server).await?;
         catalog::want_fresh_sizes(&mut connection).await?;
         let server = start::server_name(&mut connection).await?;
         let has_gtids = connection.mariadb || connection.one("SELECT @@gtid_mode = 'ON'", ()).await?;
         let folds_names = connection.one("SELECT @@lower_case_table_names > 0", ()).await?;
-        let server_id = start::reader_id(&mut connection, config.server_id, &start.host).await?;
+        let server_id = start::reader_id(&mut connection, config.server_id, &start.env).await?;
         let mut charsets = Charsets::read(&mut connection).await?;
         // The server may have been restarted with a filter since the run began.
         start::require_whole_log(&mut connection).await?;
@@ -157,7 +156,7 @@ impl MySqlLog {
                 catalog_lead: None,
             },
         };
-        let mut tables = Tables::open(outlet, start, config.server.mapping.clone()).await?;
+        let mut tables = Tables::open(output, start, config.server.mapping.clone()).await?;
         if gap.as_deref().is_some_and(|gap| gap != UNLOGGED_CHANGES) && !config.bounded {
             tables.note_lost_position().await?;
         }
@@ -190,7 +189,7 @@ impl MySqlLog {
             reached,
             file_opened: None,
             event_time: Millis(0),
-            host: start.host.clone(),
+            env: start.env.clone(),
             once: start.once,
             unreadable_parents: BTreeSet::new(),
             programs: None,

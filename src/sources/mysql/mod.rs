@@ -59,11 +59,10 @@ use self::config::Config;
 use self::connection::Connection;
 use self::log::{Memo, MySqlLog};
 use self::position::{Executed, FilePosition};
-use super::database::{self, Inspection, Listed, LogEnd, Shape, saved_memo};
-use super::{Defaults, Footprint, Link, Source, Surveyed};
+use super::database::{self, Listed, Shape, saved_memo};
 use crate::changelog::{SourceState, TableId};
+use crate::connector::{Defaults, Findings, Footprint, Inspection, Link, LogEnd, Source, Surveyed};
 use crate::error::Result;
-use crate::findings::Findings;
 use crate::settings::Block;
 
 pub struct MySqlSource(Arc<Config>);
@@ -138,9 +137,9 @@ impl Source for MySqlSource {
     }
 
     async fn run(&self, link: Link) -> Result<()> {
-        let Link { start, outlet, requests, .. } = link;
+        let Link { start, output, requests, .. } = link;
         let work = async {
-            let (log, tables) = MySqlLog::open(&self.0, &start, outlet).await?;
+            let (log, tables) = MySqlLog::open(&self.0, &start, output).await?;
             database::follow(log, tables, requests, &start, self.0.server.copy).await
         };
         let mut line = Connection::open(&self.0.server).await?;

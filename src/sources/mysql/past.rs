@@ -15,8 +15,8 @@ use super::startup::{FIRST_OFFSET, LogStart};
 use super::table::{Table, same_name};
 use super::{Config, catalog, start};
 use crate::changelog::TableId;
+use crate::environment::Millis;
 use crate::error::{Error, Kind, Result};
-use crate::host::Millis;
 use crate::sources::database::Tables;
 
 pub struct Scanner<'a> {

@@ -8,8 +8,8 @@ use super::mariadb::Domains;
 use super::position::{Executed, FilePosition};
 use super::replication;
 use super::startup::FIRST_OFFSET;
+use crate::environment::Environment;
 use crate::error::{Error, Kind, Result};
-use crate::host::Host;
 use crate::sources::database::Server;
 
 const HEARTBEAT_NANOSECONDS: u64 = 250_000_000;
@@ -52,7 +52,7 @@ pub async fn require_whole_log(connection: &mut Connection) -> Result<()> {
 
 /// The id to read the log under. A server ends the connection of a replica when another reader comes with its id, so
 /// the `configured` one is used only if it is known to be free.
-pub async fn reader_id(connection: &mut Connection, configured: Option<u32>, host: &Host) -> Result<u32> {
+pub async fn reader_id(connection: &mut Connection, configured: Option<u32>, env: &Environment) -> Result<u32> {
     if let Some(id) = configured {
         let own: u32 = connection.one("SELECT @@server_id", ()).await?;
         let has_it = |replica: &Row| replica.get_opt(0).and_then(Result::ok) == Some(id);
@@ -65,7 +65,7 @@ pub async fn reader_id(connection: &mut Connection, configured: Option<u32>, hos
         tracing::warn!("`server-id: {id}` is not used, because {obstacle}; inlet reads the log under a random id");
     }
     // Far above the ids that people give their servers.
-    Ok(host.uuid().as_fields().0 | 1 << 30)
+    Ok(env.uuid().as_fields().0 | 1 << 30)
 }
 
 pub async fn old_rows_remedy(connection: &mut Connection) -> Result<Option<String>> {

@@ -1,8 +1,8 @@
 //! `scan.startup.mode`: where a pipeline without a checkpoint starts in the log, if it does not copy its tables.
 
 use super::position::{Executed, FilePosition};
+use crate::environment::Millis;
 use crate::error::{Error, Result};
-use crate::host::Millis;
 use crate::settings::{Block, one_of};
 use crate::units::parse_time;
 

@@ -6,8 +6,8 @@ use super::publication::Publication;
 use super::selection::Selected;
 use super::{PostgresSource, guard, replication, start, stream};
 use crate::changelog::TableId;
+use crate::connector::Findings;
 use crate::error::{Error, Result};
-use crate::findings::Findings;
 use crate::sources::database::{Shape, advise_on_types};
 
 const OLDEST_VERSION: i32 = 14;

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
+use crate::connector::Defaults;
 use crate::error::{Error, Result};
 use crate::settings::{Block, choice, one_of};
-use crate::sources::Defaults;
 use crate::sources::database::{Dialect, Server};
 use crate::sources::mapping::{Rule, TypeMapping};
 use crate::sources::tls::TlsMode;

@@ -10,8 +10,9 @@ use super::polling::CopyResult;
 use super::snapshot_copy;
 use super::table::Table;
 use super::watch::Watcher;
+use crate::connector::Bound;
 use crate::error::Result;
-use crate::sources::database::{Bound, CopyJob};
+use crate::sources::database::CopyJob;
 
 /// With a `result`, it also computes the table's checksum.
 pub async fn copy(

@@ -10,8 +10,9 @@ use super::log::PostgresLog;
 use super::table::Table;
 use super::{binary_values, text_values};
 use crate::changelog::{Datum, RowKind};
+use crate::connector::Bound;
 use crate::error::{Error, Kind, Result};
-use crate::sources::database::{Bound, CopyJob};
+use crate::sources::database::CopyJob;
 use crate::sources::rows::Rows;
 
 const SIGNATURE: &[u8] = b"PGCOPY\n\xff\r\n\0\0\0\0\0\0\0\0\0";

@@ -13,9 +13,9 @@ use super::slot::{self, Slot};
 use super::start::{self, Memo};
 use super::{PostgresSource, guard, holdings};
 use crate::changelog::SourceState;
+use crate::connector::{Footprint, Holding, Owner};
 use crate::error::Result;
 use crate::sources::database::saved_memo;
-use crate::sources::{Footprint, Holding, Owner};
 
 #[async_trait]
 impl Footprint for PostgresSource {

@@ -10,8 +10,8 @@ use std::time::Duration;
 
 use super::connection::Connection;
 use super::publication::LACKS_IDENTITY;
+use crate::connector::Findings;
 use crate::error::{Kind, Result};
-use crate::findings::Findings;
 
 const INSTALL: &str = include_str!("guard.sql");
 const DROP_TRIGGERS: &str = "DROP EVENT TRIGGER IF EXISTS inlet_guard, inlet_guard_unlogged";

@@ -9,8 +9,8 @@ use super::config::Config;
 use super::connection::{Connection, identifier, literal};
 use super::names::{OwnName, own_name};
 use super::slot::{self, SlotState};
+use crate::connector::{Holding, Home, Owner, Whereabouts};
 use crate::error::{Kind, Result};
-use crate::sources::{Holding, Home, Owner, Whereabouts};
 
 /// Oldest first.
 const COMMENTS: &str = "

@@ -7,8 +7,8 @@ use super::lsn::Lsn;
 use super::pgoutput::{self, Message};
 use super::replication::name_list;
 use super::slot::Slot;
+use crate::environment::Millis;
 use crate::error::Result;
-use crate::host::Millis;
 
 /// The last commit that the stream has sent. The default stands for none.
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]

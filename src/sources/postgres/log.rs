@@ -25,11 +25,10 @@ use super::start::{self, Memo};
 use super::stream::Stream;
 use super::table::Table;
 use crate::changelog::{Position, TableId};
+use crate::connector::{ChangeSender, Start};
+use crate::environment::Environment;
 use crate::error::{Error, Kind, Result};
-use crate::host::Host;
-use crate::sources::Start;
 use crate::sources::database::{CopyJob, Log, Tables};
-use crate::sources::link::Outlet;
 
 /// Copied rows get their turn even inside a huge transaction.
 const MESSAGES_AT_ONCE: usize = 1024;
@@ -49,7 +48,7 @@ pub struct PostgresLog {
     transaction: Option<Transaction>,
     position: Lsn,
     memo: Memo,
-    host: Host,
+    env: Environment,
     looked_for_lost_identities: Instant,
 }
 
@@ -58,10 +57,10 @@ impl PostgresLog {
         config: &Config,
         start: &Start,
         began: &OnceLock<Lsn>,
-        outlet: Outlet,
+        output: ChangeSender,
         acknowledged: watch::Receiver<Option<Position>>,
     ) -> Result<(Self, Tables<Self>)> {
-        let mut tables = Tables::open(outlet, start, config.server.mapping.clone()).await?;
+        let mut tables = Tables::open(output, start, config.server.mapping.clone()).await?;
         let (reviewer, memo, position) = start::prepare(config, start, began, &mut tables).await?;
         let stream =
             Stream::start(&config.server, &memo.slot, &memo.publication.names(), position, acknowledged).await?;
@@ -75,7 +74,7 @@ impl PostgresLog {
             transaction: None,
             position,
             memo,
-            host: start.host.clone(),
+            env: start.env.clone(),
             looked_for_lost_identities: Instant::now(),
         };
         log.start_checks(&tables).await?;
@@ -124,7 +123,7 @@ impl PostgresLog {
                 Message::Commit { end, time } => {
                     (self.transaction, self.position) = (None, self.position.max(end));
                     self.memo.landmark = Some(Landmark { end, time });
-                    tables.gauges.read_commit_of(time, self.host.now());
+                    tables.gauges.read_commit_of(time, self.env.now());
                     break;
                 }
                 Message::Keepalive(sent) if self.transaction.is_none() => {

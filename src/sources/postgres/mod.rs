@@ -55,11 +55,10 @@ use self::lsn::Lsn;
 use self::publication::Publication;
 use self::selection::{Selected, Selection};
 use self::start::Memo;
-use super::database::{self, Inspection, Listed, LogEnd, Shape, saved_memo};
-use super::{Defaults, Footprint, Link, Naming, Source, Surveyed};
+use super::database::{self, Listed, Shape, saved_memo};
 use crate::changelog::{SourceState, TableId};
+use crate::connector::{Defaults, Findings, Footprint, Inspection, Link, LogEnd, Naming, Source, Surveyed};
 use crate::error::Result;
-use crate::findings::Findings;
 use crate::settings::Block;
 
 pub struct PostgresSource {
@@ -152,9 +151,9 @@ impl Source for PostgresSource {
     }
 
     async fn run(&self, link: Link) -> Result<()> {
-        let Link { start, outlet, requests, acknowledged } = link;
+        let Link { start, output, requests, acknowledged } = link;
         let work = async {
-            let (log, tables) = PostgresLog::open(&self.config, &start, &self.began, outlet, acknowledged).await?;
+            let (log, tables) = PostgresLog::open(&self.config, &start, &self.began, output, acknowledged).await?;
             database::follow(log, tables, requests, &start, self.config.server.copy).await
         };
         database::with_lifeline(&mut Connection::open(&self.config.server).await?, work).await

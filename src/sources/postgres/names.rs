@@ -3,7 +3,7 @@
 //! A pipeline with its own publications notes its warehouse in a comment on them. One with a given publication may
 //! create nothing but a slot, so that slot's name ends in the digests of the warehouse's place.
 
-use crate::sources::Owner;
+use crate::connector::Owner;
 
 const PREFIX: &str = "inlet_";
 const IDENTITY_DIGITS: usize = 12;

@@ -8,8 +8,8 @@ use super::names::is_own_name;
 use super::slot::{Slot, SlotState};
 use super::start::Memo;
 use crate::changelog::SourceState;
+use crate::connector::Owner;
 use crate::error::{Error, Kind, Result};
-use crate::sources::Owner;
 use crate::sources::database::saved_memo;
 
 /// The file beside the checkpoints that holds an [`Intent`].

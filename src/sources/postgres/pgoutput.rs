@@ -4,7 +4,7 @@ use bytes::Buf;
 
 use super::lsn::Lsn;
 use super::snapshot::Transaction;
-use crate::host::Millis;
+use crate::environment::Millis;
 
 /// Postgres counts time from 2000.
 pub const EPOCH_MICROS: i64 = 946_684_800_000_000;

@@ -2,8 +2,8 @@
 
 use super::connection::Connection;
 use super::lsn::Lsn;
+use crate::environment::Millis;
 use crate::error::Result;
-use crate::host::Millis;
 
 const SNAPSHOT: &str = "
     SELECT pg_snapshot_xmax(s)::text::int8, ARRAY(SELECT pg_snapshot_xip(s)::text::int8), pg_current_wal_insert_lsn()::text

@@ -20,8 +20,8 @@ use super::review::Reviewer;
 use super::slot::{self, Slot};
 use super::table::Table;
 use crate::changelog::{SourceState, TableId};
+use crate::connector::Start;
 use crate::error::{Error, Result};
-use crate::sources::Start;
 use crate::sources::database::{RESTORED, Tables, saved_memo};
 
 #[derive(Clone, Serialize, Deserialize)]

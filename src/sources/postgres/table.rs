@@ -8,9 +8,9 @@ use super::connection::{identifier, literal, qualified};
 use super::lsn::Lsn;
 use super::types::Mapping;
 use crate::changelog::{Column, Datum, Origin, TableId, TableSchema};
+use crate::connector::masks::Identity;
 use crate::sources::database::Shape;
 use crate::sources::mapping::Declared;
-use crate::sources::masks::Identity;
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Table {

@@ -9,8 +9,8 @@ use prost::Message as _;
 use pulsar::Payload;
 use pulsar::message::proto::{CompressionType, SingleMessageMetadata};
 
+use crate::connector::Limits;
 use crate::error::{Error, Result};
-use crate::limits::Limits;
 
 pub struct Single<'a> {
     /// Within the batch.

@@ -5,8 +5,8 @@ use async_trait::async_trait;
 use super::cluster::{Cluster, address};
 use super::{PulsarSource, partition};
 use crate::changelog::SourceState;
+use crate::connector::{Footprint, Owner};
 use crate::error::Result;
-use crate::sources::{Footprint, Owner};
 
 #[async_trait]
 impl Footprint for PulsarSource {

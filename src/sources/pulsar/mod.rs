@@ -17,9 +17,8 @@ use async_trait::async_trait;
 use self::cluster::{Cluster, Service, address};
 use self::reader::PulsarQueue;
 use super::queue::{self, QueueConfig, Startup};
-use super::{Footprint, Link, Source};
+use crate::connector::{Findings, Footprint, Link, Source};
 use crate::error::{Error, Result};
-use crate::findings::Findings;
 use crate::settings::Block;
 
 pub const PASSWORD_VARIABLE: &str = "PULSAR_TOKEN";

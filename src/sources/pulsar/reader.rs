@@ -13,9 +13,9 @@ use super::cluster::{Cluster, Service, local_name};
 use super::connection::Delivery;
 use super::entries;
 use super::partition::{EntryId, Partition};
+use crate::connector::Link;
+use crate::environment::Millis;
 use crate::error::{Error, Result};
-use crate::host::Millis;
-use crate::sources::Link;
 use crate::sources::formats::{Decoder, Message, OtherPartitions, Place};
 use crate::sources::queue::{Cursors, Queue, QueueConfig, Startup};
 
@@ -71,7 +71,7 @@ impl PulsarQueue {
             other_partitions: OtherPartitions::ReadOnce,
             generation: None,
         };
-        link.start.gauges.read_commit_of(time, link.start.host.now());
+        link.start.gauges.read_commit_of(time, link.start.env.now());
         let plain = match entries::decompress(&payload, link.start.limits) {
             Ok(plain) => plain,
             Err(fault) => return decoder.reject(&message(0, None, Some(&payload.data)), fault, link).await,

@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use regex::Regex;
 
+use crate::connector::Findings;
+use crate::environment::Millis;
 use crate::error::{Error, Result};
-use crate::findings::Findings;
-use crate::host::Millis;
 use crate::settings::{Block, comma_separated, one_of};
 use crate::sources::formats::FormatConfig;
 use crate::units::parse_duration;

@@ -12,8 +12,8 @@ use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
 use super::formats::{Decoder, SavedDecoder};
-use super::{Link, Request};
 use crate::changelog::{Position, SavedState, SourceState};
+use crate::connector::{Link, Request};
 use crate::error::Result;
 
 /// More would drown the rest of `inlet status`.
@@ -56,7 +56,7 @@ pub async fn follow<Q: Queue>(mut queue: Q, config: &QueueConfig, mut link: Link
         None => (Cursors::new(), SavedDecoder::default(), &config.startup),
     };
     let mut decoder = Decoder::new(config.format.clone(), decoder, &link.start.pipeline);
-    decoder.announce_tables(&link.outlet).await?;
+    decoder.announce_tables(&link.output).await?;
     queue.discover(&cursors, startup).await?;
     let mut discovered = Instant::now();
     // The first barrier stores where the reading starts.
@@ -71,9 +71,9 @@ pub async fn follow<Q: Queue>(mut queue: Q, config: &QueueConfig, mut link: Link
             for (topic, partition, cursor) in queue.cursors()? {
                 cursors.entry(topic).or_default().insert(partition, cursor);
             }
-            let saved = Saved { cursors: cursors.clone(), decoder: decoder.settle(&link.outlet).await? };
+            let saved = Saved { cursors: cursors.clone(), decoder: decoder.settle(&link.output).await? };
             let details = SavedState::of(&saved)?;
-            link.outlet.barrier(SourceState { position: position(&cursors), details }, last).await?;
+            link.output.barrier(SourceState { position: position(&cursors), details }, last).await?;
             if link.acknowledged.changed().await.is_err() {
                 return Ok(());
             }

@@ -93,11 +93,7 @@ fn scratch_layout(layout: &Layout) -> Result<Arc<Layout>> {
     shape.key = vec![shape.columns.len()];
     shape.columns.push(Column::new(layout.folder.new_name("place"), DataType::Bytes));
     let options = Settings::from([("bucket".into(), "1".into())]);
-    Layout::after(
-        None,
-        &layout.folder,
-        Schema::after(None, &shape, &[], Vec::new(), options, layout.folder.host.now())?,
-    )
+    Layout::after(None, &layout.folder, Schema::after(None, &shape, &[], Vec::new(), options, layout.folder.env.now())?)
 }
 
 struct Axis {
@@ -142,7 +138,7 @@ impl Curve {
         let share = (SAMPLED_VALUES as f64 / files.iter().map(|file| file.live_rows()).sum::<i64>() as f64).min(1.0);
         let mut batches =
             Scan::plan(layout, &files.iter().cloned().collect(), columns.to_vec(), Filter::default())?.rows();
-        let mut random = layout.folder.host.random();
+        let mut random = layout.folder.env.random();
         while let Some(batch) = batches.try_next().await? {
             for (Axis { order, sample, .. }, values) in curve.axes.iter_mut().zip(batch.columns()) {
                 let values = order.convert_columns(std::slice::from_ref(values))?;

@@ -17,7 +17,7 @@ pub struct Lifetime {
 
 impl Lifetime {
     pub fn of(layout: &Layout) -> Option<Self> {
-        let limit = layout.folder.host.now().0 / 1000 - layout.options.record_lifetime?.as_secs() as i64;
+        let limit = layout.folder.env.now().0 / 1000 - layout.options.record_lifetime?.as_secs() as i64;
         Some(Self { column: layout.schema.position(layout.options.record_time_column.as_ref()?)?, limit })
     }
 

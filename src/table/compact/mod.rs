@@ -23,8 +23,8 @@ use tokio::sync::Semaphore;
 
 use super::Layout;
 use super::format::{Bucket, DataFile, Level};
+use crate::environment::Job;
 use crate::error::{Error, Result};
-use crate::host::Job;
 use crate::units::MIB;
 
 const MEMORY_PER_COMPACTION: usize = 256 * MIB;

@@ -40,7 +40,7 @@ pub fn pick(
     let (runs, options) = (runs(files), &layout.options);
     let fresh = &runs[..runs.partition_point(|run| run.level == Level::ZERO)];
     let top = runs.iter().map(|run| run.level).fold(options.top_level(), Level::max);
-    let (lifetime, now) = (Lifetime::of(layout), layout.folder.host.now());
+    let (lifetime, now) = (Lifetime::of(layout), layout.folder.env.now());
     let has_expired = || files.iter().any(|file| lifetime.as_ref().is_some_and(|it| it.ends_in(layout, file)));
     let is_overdue = |file: &Arc<DataFile>| {
         file.level < top && options.optimization_interval.is_some_and(|it| now.since(file.created) >= it)

@@ -9,7 +9,7 @@ use serde_json::json;
 use super::avro::{AvroRecord, Fields, optional, optional_field, record, record_schema, required_field};
 use super::binary_row::empty_row;
 use super::{Bucket, Field, Level, Partition, Schema, SchemaId, Sequence, Vector};
-use crate::host::Millis;
+use crate::environment::Millis;
 
 /// One file of rows. If the table has a key, the file is sorted, and unless it is changelog has one row for each.
 #[derive(Clone, Debug, PartialEq)]

@@ -6,8 +6,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{Field, SchemaId};
 use crate::changelog::{Column, Origin, TableSchema, is_reserved_name};
+use crate::environment::Millis;
 use crate::error::{Error, Result};
-use crate::host::Millis;
 
 const VERSION: i32 = 3;
 

@@ -129,7 +129,7 @@ async fn expirable_and_next(layout: &Layout, retention: Option<Retention>) -> Re
     for id in first..=must_stay {
         let Some(snapshot) = folder.snapshot(SnapshotId(id)).await? else { break };
         // A snapshot is in use until the next one is made, so its age counts from then.
-        let recent = folder.host.now().since(snapshot.time_millis) < retention.time;
+        let recent = folder.env.now().since(snapshot.time_millis) < retention.time;
         if id > first && recent && latest - id + 2 <= most {
             break;
         }

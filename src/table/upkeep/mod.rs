@@ -21,7 +21,7 @@ use crate::error::{Error, Result};
 
 /// What the clock calls for and no row depends on. Tags come first, since they keep files.
 pub async fn tend(layout: &Layout, retention: Retention) -> Result<Expired> {
-    let (folder, now) = (&layout.folder, layout.folder.host.now());
+    let (folder, now) = (&layout.folder, layout.folder.env.now());
     let surplus = periods::tag_last_period(layout).await?;
     for consumer in folder.consumers().await?.iter().filter(|it| it.has_lapsed(layout.options.consumer_lifetime, now)) {
         folder.forget(&consumer.name).await?;

@@ -20,7 +20,7 @@ pub struct Orphans(pub Vec<Listed>);
 impl Orphans {
     pub async fn find(layout: &Layout, older_than: Duration) -> Result<Self> {
         check_sole_history(layout).await?;
-        let (now, mut files) = (layout.folder.host.now(), layout.folder.files().await?);
+        let (now, mut files) = (layout.folder.env.now(), layout.folder.files().await?);
         files.retain(|file| {
             let is_ours = match &file.parents[..] {
                 [only] if is_view_folder(only) => file.is_unfinished(),

@@ -7,8 +7,8 @@ use chrono::NaiveDateTime;
 
 use super::periods::parse_time;
 use crate::changelog::text_of;
+use crate::environment::Millis;
 use crate::error::Result;
-use crate::host::Millis;
 use crate::table::commit::Commit;
 use crate::table::format::{CommitKind, DataFile, Entry};
 use crate::table::{Garbage, Layout, Version};
@@ -21,7 +21,7 @@ pub async fn expire_partitions(layout: &Layout, version: &mut Version) -> Result
     let (mut commit, mut unreadable) = (Commit::of_upkeep(CommitKind::Overwrite).passable(), None);
     for files in version.tree.partitions() {
         match time_of(layout, &files)? {
-            Ok(time) if layout.folder.host.now().since(time) > lifetime => {
+            Ok(time) if layout.folder.env.now().since(time) > lifetime => {
                 commit.dropped_partitions.insert(files[0].bucket.partition.clone());
                 commit.entries.extend(files.into_iter().cloned().map(Entry::Delete));
             }

@@ -2,8 +2,8 @@
 
 use chrono::{DateTime, NaiveDate, NaiveDateTime, NaiveTime};
 
+use crate::environment::Millis;
 use crate::error::Result;
-use crate::host::Millis;
 use crate::table::Layout;
 use crate::table::format::SnapshotId;
 use crate::table::options::Tagging;
@@ -59,7 +59,7 @@ pub fn period_of(layout: &Layout, time: Millis) -> Option<i64> {
 
 /// Returns the names of the periodic tags that are now too many.
 pub(super) async fn tag_last_period(layout: &Layout) -> Result<Vec<String>> {
-    let (folder, tagging, now) = (&layout.folder, &layout.options.tagging, layout.folder.host.now());
+    let (folder, tagging, now) = (&layout.folder, &layout.options.tagging, layout.folder.env.now());
     let Some(last) = period_of(layout, now).map(|current| current - 1) else { return Ok(Vec::new()) };
     let mut periods = Vec::from_iter(folder.tags().await?.iter().filter_map(|tag| tagging.period_named(&tag.name)));
     periods.sort_unstable();

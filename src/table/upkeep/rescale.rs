@@ -21,7 +21,7 @@ pub async fn rescale(from: &Arc<Layout>, version: &mut Version, buckets: i32, re
     }
     let mut to = from.clone();
     if buckets != from.options.buckets {
-        let mut schema = from.schema.repeated_after(&from.schema, folder.host.now());
+        let mut schema = from.schema.repeated_after(&from.schema, folder.env.now());
         schema.options.extend([("bucket".into(), buckets.to_string()), (RESCALED.into(), "true".into())]);
         to = Layout::after(Some(from), folder, schema)?;
     } else if !version.needs_rescaling(from) {

@@ -51,7 +51,7 @@ pub async fn roll_back(layout: &Layout, moment: &Moment) -> Result<SnapshotId> {
     }
     let then = folder.schema(target.schema_id).await?;
     if !then.describes_same(&layout.schema) {
-        folder.create_schema(&then.repeated_after(&layout.schema, folder.host.now())).await?;
+        folder.create_schema(&then.repeated_after(&layout.schema, folder.env.now())).await?;
     }
     take_views_back(folder).await?;
     garbage.delete().await.map(|()| target.id)

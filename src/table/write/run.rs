@@ -161,7 +161,7 @@ impl RunWriter {
             min_sequence: Sequence(sequences.0),
             max_sequence: Sequence(sequences.1),
             schema_id: layout.schema.id,
-            created: layout.folder.host.now(),
+            created: layout.folder.env.now(),
             compacted: self.level > Level::ZERO,
             vector: None,
             name,

@@ -14,8 +14,8 @@ use super::Tables;
 use super::flushes::Flushes;
 use super::lake_table::{LakeTable, Lane, Phase};
 use crate::changelog::{Cascade, ChangeBatch, DataType, Datum, TableId};
+use crate::environment::Job;
 use crate::error::{Error, Result};
-use crate::host::Job;
 use crate::table::{Layout, MergeEngine, Tree};
 
 /// About what a play needs for a row, which it holds value by value.

@@ -8,7 +8,7 @@ use serde_json::json;
 
 use super::{Bench, START, row, shape};
 use crate::changelog::RowKind::{Delete, Insert};
-use crate::sinks::CatchUp;
+use crate::connector::CatchUp;
 use crate::storage::Folder;
 use crate::table::Moment;
 use crate::units::MIB;
@@ -159,7 +159,7 @@ async fn files_commit_time_and_memory_level_off() {
     let warehouse = Folder::open(folder.path().to_str().unwrap()).unwrap();
     let mut bench = Bench::new(warehouse, shape("id BIGINT, at BIGINT", &["id"]), "", 512 * MIB).await;
     // Orphans are told by the files' real times, so the search must not see this clock's.
-    bench.now.store(crate::host::Host::system().now().0 - 200 * HOUR.as_millis() as i64, super::Relaxed);
+    bench.now.store(crate::environment::Environment::system().now().0 - 200 * HOUR.as_millis() as i64, super::Relaxed);
     let mut thousands = Vec::new();
     for thousand in 1..=10 {
         let mut times = Vec::new();

@@ -12,7 +12,7 @@ use serde_json::Value;
 use super::model::{COLUMNS, Engine, Model};
 use super::{Bench, Row, read, shape};
 use crate::changelog::{Alteration, Change, Column, DataType, Datum, Origin, RowKind, SizeEstimate};
-use crate::sinks::CatchUp;
+use crate::connector::CatchUp;
 use crate::storage::Folder;
 use crate::table::compact::{Depth, Resources, settle};
 use crate::table::format::{CommitKind, Level, SnapshotId};

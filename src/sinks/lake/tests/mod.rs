@@ -22,10 +22,10 @@ use crate::changelog::{
     Change, ChangeBatch, CheckpointId, Column, DataType, Datum, OldRows, RowKind, SavedState, TableId, TableSchema,
     convert, write_json,
 };
+use crate::connector::{CatchUp, Sink, SinkContext};
+use crate::environment::{Environment, Millis};
 use crate::error::Result;
-use crate::host::{Host, Millis};
 use crate::settings::Block;
-use crate::sinks::{CatchUp, Sink, Surroundings};
 use crate::storage::Folder;
 use crate::table::format::Schema;
 use crate::table::read::Scan;
@@ -50,17 +50,17 @@ struct Bench {
     record: Option<SavedState>,
 }
 
-fn open_sink(config: &LakeConfig, warehouse: &Folder, host: &Host, memory: usize) -> LakeSink {
-    let around = Surroundings {
+fn open_sink(config: &LakeConfig, warehouse: &Folder, env: &Environment, memory: usize) -> LakeSink {
+    let context = SinkContext {
         warehouse,
-        host,
+        env,
         pipeline: "test",
         identity: "0123456789ab",
         memory,
         source_can_copy_again: true,
-        role: crate::sinks::Role::Alone,
+        role: crate::connector::Role::Alone,
     };
-    LakeSink::new(Some(config.clone()), &around)
+    LakeSink::new(Some(config.clone()), &context)
 }
 
 /// From `id BIGINT, name STRING`.
@@ -87,10 +87,10 @@ impl Bench {
         }
         let (config, now) = (LakeConfig::parse(&mut block).unwrap(), Arc::new(AtomicI64::new(START)));
         let clock = now.clone();
-        let host = Host::new(move || Millis(clock.load(Relaxed)), StdRng::seed_from_u64(0));
+        let env = Environment::new(move || Millis(clock.load(Relaxed)), StdRng::seed_from_u64(0));
         let (sink, folder) = (
-            open_sink(&config, &warehouse, &host, memory),
-            TableFolder::new(&warehouse, &TableId::new("shop", "t"), &host),
+            open_sink(&config, &warehouse, &env, memory),
+            TableFolder::new(&warehouse, &TableId::new("shop", "t"), &env),
         );
         let mut bench = Self {
             sink,
@@ -145,7 +145,7 @@ impl Bench {
 
     /// As after a kill.
     async fn restart(&mut self) {
-        self.sink = open_sink(&self.config, &self.warehouse, &self.folder.host, self.memory);
+        self.sink = open_sink(&self.config, &self.warehouse, &self.folder.env, self.memory);
         self.sink.recover(self.record.as_ref()).await.unwrap();
         self.sink.commit().await.unwrap();
     }

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::{Bench, row, shape};
 use crate::changelog::RowKind;
-use crate::sinks::CatchUp;
+use crate::connector::CatchUp;
 use crate::storage::Folder;
 use crate::units::MIB;
 

@@ -9,9 +9,9 @@ use std::io::Write;
 
 use super::encoding::{decode, put_counted, take_counted};
 use super::rows::{ChildRows, Edit, EncodedRow};
+use crate::connector::SinkContext;
+use crate::environment::Environment;
 use crate::error::{Error, Result};
-use crate::host::Host;
-use crate::sinks::Surroundings;
 use crate::sinks::stream::Table;
 use crate::storage::{Folder, escape_name};
 
@@ -24,13 +24,13 @@ pub struct Store {
     folder: Folder,
     /// The files that the next checkpoint does not name.
     obsolete: Vec<String>,
-    host: Host,
+    env: Environment,
 }
 
 impl Store {
-    pub fn new(around: &Surroundings) -> Self {
-        let folder = around.warehouse.child("_inlet").child(&escape_name(around.pipeline)).child("child-rows");
-        Self { folder, obsolete: Vec::new(), host: around.host.clone() }
+    pub fn new(context: &SinkContext) -> Self {
+        let folder = context.warehouse.child("_inlet").child(&escape_name(context.pipeline)).child("child-rows");
+        Self { folder, obsolete: Vec::new(), env: context.env.clone() }
     }
 
     /// `None` if the table has no files, or one is missing or damaged. The next cascade then has it sent again.
@@ -89,7 +89,7 @@ impl Store {
     }
 
     async fn write(&self, content: Vec<u8>) -> Result<String> {
-        let name = format!("{}.zst", self.host.uuid().simple());
+        let name = format!("{}.zst", self.env.uuid().simple());
         self.folder.write(&name, content).await.map(|()| name)
     }
 

@@ -1,11 +1,11 @@
 //! The `sink` block of type `kafka`, under Flink CDC's names.
 
 use crate::changelog::TableId;
+use crate::connector::Patterns;
 use crate::error::{Error, Result};
 use crate::kafka_client::Properties;
 use crate::settings::{Block, choice, one_of};
 use crate::sinks::stream::partitioning::{Hash, Partitioning};
-use crate::sources::Patterns;
 use crate::units::parse_flag;
 
 const PARTITIONER_KEY: &str = "partitioner";

@@ -23,8 +23,8 @@ use super::partitioning::Partitioning;
 use super::records::Record;
 use super::{Output, Table};
 use crate::changelog::TableId;
+use crate::environment::Environment;
 use crate::error::{Error, Result};
-use crate::host::Host;
 use crate::kafka_client::{GENERATION_HEADER, Properties, Trouble};
 
 const PAUSE: Duration = Duration::from_millis(2);
@@ -91,7 +91,7 @@ pub struct KafkaOutput {
 }
 
 impl KafkaOutput {
-    pub fn new(config: &KafkaConfig, identity: &str, host: &Host) -> Result<Self> {
+    pub fn new(config: &KafkaConfig, identity: &str, env: &Environment) -> Result<Self> {
         let deliveries = Deliveries {
             trouble: Trouble::new(&config.properties),
             unconfirmed: AtomicUsize::new(0),
@@ -105,7 +105,7 @@ impl KafkaOutput {
             topics: Topics::new(&producer),
             producer,
             encoders: BTreeMap::new(),
-            run: host.uuid(),
+            run: env.uuid(),
             keyless_messages: 0,
         })
     }

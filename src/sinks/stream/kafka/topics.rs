@@ -9,8 +9,8 @@ use rdkafka::metadata::Metadata;
 use rdkafka::producer::{Producer, ThreadedProducer};
 
 use super::Deliveries;
+use crate::environment::Job;
 use crate::error::Result;
-use crate::host::Job;
 
 const LONGEST_WAIT: Duration = Duration::from_secs(30);
 /// The brokers create a topic in the background when it is first asked for, if they may.

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use crate::host::Millis;
+use crate::environment::Millis;
 use crate::table::format::Settings;
 use crate::table::views::shown::Mark;
 use crate::table::views::steps::Effect;

@@ -48,7 +48,7 @@ pub async fn guard_stored_log(table: &TableFolder) -> Result<Option<Log>> {
         if protocol.clone().guarded() == protocol {
             return Ok(Some(log));
         }
-        let info = log.mark.as_ref().map(|mark| Action::commit_info(table.host.now(), mark, Effect::Append));
+        let info = log.mark.as_ref().map(|mark| Action::commit_info(table.env.now(), mark, Effect::Append));
         // New metadata also makes the commit of an engine fail that has opened the table earlier.
         let guards = [Action::of_protocol(protocol.guarded()), Action::of_metadata(metadata.guarded())];
         if log.commit(info.into_iter().chain(guards).collect()).await? {

@@ -87,7 +87,7 @@ async fn open(table: &TableFolder) -> Result<Log> {
 
 async fn actions_after(log: &Log, step: &Step<'_>, is_astray: bool) -> Result<Vec<Action>> {
     let (shown, layout) = (&step.shown, step.shown.layout);
-    let now = layout.folder.host.now();
+    let now = layout.folder.env.now();
     let is_partitioned = values::has_all_partitions(shown)?;
     let metadata = schema::metadata(layout, log.metadata.as_ref(), is_partitioned);
     let protocol = schema::protocol(layout, log.protocol.as_ref());

@@ -71,7 +71,7 @@ fn has_wall_clock(data_type: &DataType) -> bool {
 }
 
 pub fn metadata(layout: &Layout, before: Option<&Metadata>, is_partitioned: bool) -> Metadata {
-    let (schema, host) = (&layout.schema, &layout.folder.host);
+    let (schema, env) = (&layout.schema, &layout.folder.env);
     let mut configuration = Settings::from([(OURS.into(), "true".into())]);
     configuration
         .extend(layout.options.deletion_vectors.then(|| ("delta.enableDeletionVectors".into(), "true".into())));
@@ -82,11 +82,11 @@ pub fn metadata(layout: &Layout, before: Option<&Metadata>, is_partitioned: bool
     let names = names::of_columns(schema);
     let partition_columns = layout.partition.iter().filter(|_| is_partitioned).map(|column| names[*column].clone());
     Metadata {
-        id: before.map_or_else(|| host.uuid().to_string(), |metadata| metadata.id.clone()),
+        id: before.map_or_else(|| env.uuid().to_string(), |metadata| metadata.id.clone()),
         format: FileFormat { provider: "parquet".into(), options: Settings::new() },
         schema_string: columns(layout),
         partition_columns: partition_columns.collect(),
-        created_time: before.map_or(Some(host.now()), |metadata| metadata.created_time),
+        created_time: before.map_or(Some(env.now()), |metadata| metadata.created_time),
         configuration,
     }
     .guarded()

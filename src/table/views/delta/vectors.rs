@@ -28,7 +28,7 @@ pub async fn write(shown: &Shown<'_>, version: i64, files: &[&DataFile]) -> Resu
     let table = &shown.layout.folder;
     let write = async |files: Vec<&DataFile>| {
         let (vectors, bytes) = shown.wide_vectors(&files).await?;
-        let mut id = table.host.uuid().into_bytes();
+        let mut id = table.env.uuid().into_bytes();
         id[..VERSION_BYTES].copy_from_slice(&version.to_be_bytes()[8 - VERSION_BYTES..]);
         let id = Uuid::from_bytes(id);
         folder_of(table).write(&format!("deletion_vector_{id}.bin"), bytes).await?;

@@ -126,7 +126,7 @@ impl Draft<'_> {
 
     /// Expiry goes by the sequence number in it.
     pub fn new_name(&self, prefix: &str, extension: &str) -> String {
-        format!("{prefix}-{}-{}.{extension}", self.stamp.sequence, self.shown.layout.folder.host.uuid())
+        format!("{prefix}-{}-{}.{extension}", self.stamp.sequence, self.shown.layout.folder.env.uuid())
     }
 
     pub fn url_of(&self, file: &DataFile) -> Result<String> {
@@ -149,7 +149,7 @@ impl Draft<'_> {
     ) -> Result<i64> {
         let layout = self.shown.layout;
         properties.push(("format-version", layout.options.views.iceberg_version.to_string()));
-        let bytes = avro::encode(schema, properties, records, layout.folder.host.uuid().into_bytes());
+        let bytes = avro::encode(schema, properties, records, layout.folder.env.uuid().into_bytes());
         let bytes = bytes.map_err(Error::internal)?;
         let size = bytes.len() as i64;
         self.home.folder.write(name, bytes).await.map(|()| size)

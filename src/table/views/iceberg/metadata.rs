@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::manifest::Stamp;
 use super::{Draft, Home, schema};
-use crate::host::{Host, Millis};
+use crate::environment::{Environment, Millis};
 use crate::table::Layout;
 use crate::table::format::{Field, Settings, SnapshotId};
 use crate::table::views::shown::Mark;
@@ -80,8 +80,8 @@ impl Snapshot {
 }
 
 impl Metadata {
-    pub(super) fn new(host: &Host) -> Self {
-        Self { table_uuid: host.uuid().to_string(), ..Self::default() }
+    pub(super) fn new(env: &Environment) -> Self {
+        Self { table_uuid: env.uuid().to_string(), ..Self::default() }
     }
 
     pub(super) fn is_ours(&self) -> bool {
@@ -116,9 +116,9 @@ impl Metadata {
         self.next_row_id.unwrap_or(0)
     }
 
-    pub(super) fn next_stamp(&self, host: &Host) -> Stamp {
+    pub(super) fn next_stamp(&self, env: &Environment) -> Stamp {
         // Within what a JSON reader that has only floats keeps exactly.
-        Stamp { snapshot: host.random().random_range(1..1 << 53), sequence: self.last_sequence_number + 1 }
+        Stamp { snapshot: env.random().random_range(1..1 << 53), sequence: self.last_sequence_number + 1 }
     }
 
     /// Whether the manifests hold for this layout too. They have whole paths, and bounds and partitions in their types.
@@ -145,7 +145,7 @@ impl Metadata {
         added_rows: i64,
     ) -> Self {
         let (layout, Stamp { snapshot, sequence }) = (draft.shown.layout, draft.stamp);
-        let (now, schema_id) = (layout.folder.host.now().max(Millis(self.last_updated_ms.0 + 1)), layout.schema.id.0);
+        let (now, schema_id) = (layout.folder.env.now().max(Millis(self.last_updated_ms.0 + 1)), layout.schema.id.0);
         if parent.is_none() {
             self.snapshots.clear();
         }

@@ -51,7 +51,7 @@ pub async fn publish(home: &Home, target: &Target<'_>, known: &mut Option<Conten
             Some((_, metadata)) if !metadata.is_ours() => return Err(foreign(home, "an Iceberg")),
             Some(newest) => newest,
             None if home.is_foreign().await? => return Err(foreign(home, "an Iceberg")),
-            None => (0, Metadata::new(&shown.layout.folder.host)),
+            None => (0, Metadata::new(&shown.layout.folder.env)),
         };
         let standing = shown.standing(metadata.mark().as_ref()).await?;
         let continues = metadata.can_continue(home, shown.layout);
@@ -107,7 +107,7 @@ async fn write_snapshot(
     purges: bool,
 ) -> Result<(Metadata, Contents)> {
     let (shown, layout) = (&step.shown, step.shown.layout);
-    let stamp = metadata.next_stamp(&layout.folder.host);
+    let stamp = metadata.next_stamp(&layout.folder.env);
     let first_row_id = (layout.options.views.iceberg_version > 2).then(|| metadata.next_row_id());
     let draft = Draft { home, shown, before: files_before, stamp, first_row_id };
     let (deletes, data): (Vec<_>, Vec<_>) = before.manifests.into_iter().partition(Manifest::is_of_deletes);

@@ -7,11 +7,10 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use tokio::sync::{mpsc, watch};
 
 use super::masks::{Masks, Sighting, TableMasks};
-use super::{Backoff, Owner};
+use super::{Backoff, Limits, Owner};
 use crate::changelog::{Alteration, BatchBuilder, Change, Position, SourceState, TableId, TableSchema};
+use crate::environment::{Environment, Millis};
 use crate::error::{Error, Result};
-use crate::host::{Host, Millis};
-use crate::limits::Limits;
 
 const BATCHES_IN_TRANSIT: usize = 4;
 
@@ -59,7 +58,7 @@ pub struct Start {
     pub follows_removals: bool,
     pub masks: Masks,
     pub limits: Limits,
-    pub host: Host,
+    pub env: Environment,
     pub gauges: Arc<Gauges>,
     pub backoff: Backoff,
 }
@@ -83,7 +82,7 @@ impl Start {
             follows_removals: true,
             masks: Masks::default(),
             limits: Limits::default(),
-            host: Host::system(),
+            env: Environment::system(),
             gauges: Arc::default(),
             backoff: Backoff::default(),
         }
@@ -93,7 +92,7 @@ impl Start {
 /// The source's end.
 pub struct Link {
     pub start: Start,
-    pub outlet: Outlet,
+    pub output: ChangeSender,
     pub requests: Requests,
     /// The position of the newest checkpoint. It closes when the pipeline ends.
     pub acknowledged: watch::Receiver<Option<Position>>,
@@ -109,10 +108,10 @@ pub struct Control {
 impl Link {
     pub fn new(start: Start) -> (Link, Control) {
         let (sender, messages) = mpsc::channel(BATCHES_IN_TRANSIT);
-        let outlet = Outlet { sender, masks: start.masks.clone(), once: start.once };
+        let output = ChangeSender { sender, masks: start.masks.clone(), once: start.once };
         let (requests, asked) = watch::channel(Request::Checkpoint);
         let (acknowledged, told) = watch::channel(start.resume.as_ref().map(|state| state.position.clone()));
-        let link = Link { start, outlet, requests: Requests(asked), acknowledged: told };
+        let link = Link { start, output, requests: Requests(asked), acknowledged: told };
         (link, Control { messages, requests, acknowledged })
     }
 }
@@ -146,13 +145,13 @@ impl Requests {
 }
 
 /// Every schema passes the masks here, so that no source can send a column unjudged.
-pub struct Outlet {
+pub struct ChangeSender {
     sender: mpsc::Sender<Message>,
     masks: Masks,
     once: bool,
 }
 
-impl Outlet {
+impl ChangeSender {
     pub fn masks(&self) -> &Masks {
         &self.masks
     }

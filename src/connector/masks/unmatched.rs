@@ -8,8 +8,8 @@ use super::State;
 use super::rules::{ColumnGlob, MaskRules, Projection, TransformRule};
 use super::table_mask::Treatment;
 use crate::changelog::TableId;
+use crate::connector::Patterns;
 use crate::error::{Error, Result, closest};
-use crate::sources::Patterns;
 
 const ALLOW: &str = "if it is meant for one that is yet to come, add `--allow-unmatched-rules`";
 

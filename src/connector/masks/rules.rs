@@ -6,10 +6,10 @@ use globset::{Glob, GlobBuilder, GlobMatcher};
 
 use super::table_mask::{Hidden, RuleMatch, Treatment};
 use crate::changelog::{DEAD_LETTERS, TableId};
+use crate::connector::selection::split_outside_brackets;
+use crate::connector::{Naming, Patterns};
 use crate::error::{Error, Result};
 use crate::settings::{Block, Secret, Setting};
-use crate::sources::selection::split_outside_brackets;
-use crate::sources::{Naming, Patterns};
 
 pub(super) fn glob_ignoring_case(text: &str) -> Result<Glob, globset::Error> {
     GlobBuilder::new(text).backslash_escape(true).case_insensitive(true).build()

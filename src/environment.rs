@@ -1,6 +1,6 @@
 //! What the engine takes from the machine: the time, randomness and threads.
 //!
-//! Time and randomness are passed in as a [`Host`], so that a test can fix both.
+//! Time and randomness are passed in as a [`Environment`], so that a test can fix both.
 
 use std::future::Future;
 use std::pin::Pin;
@@ -37,12 +37,12 @@ impl Millis {
 }
 
 #[derive(Clone)]
-pub struct Host {
+pub struct Environment {
     clock: Arc<dyn Fn() -> Millis + Send + Sync>,
     random: Arc<Mutex<StdRng>>,
 }
 
-impl Host {
+impl Environment {
     pub fn new(clock: impl Fn() -> Millis + Send + Sync + 'static, random: StdRng) -> Self {
         Self { clock: Arc::new(clock), random: Arc::new(Mutex::new(random)) }
     }

@@ -78,11 +78,11 @@ impl Backoff {
         self.histories().clear();
     }
 
-    pub(super) fn forget(&self, table: &TableId) {
+    pub fn forget(&self, table: &TableId) {
         self.histories().remove(table);
     }
 
-    pub(super) fn note_start(&self, table: &TableId) {
+    pub fn note_start(&self, table: &TableId) {
         let mut histories = self.histories();
         let earlier = histories.get(table).filter(|history| !history.has_settled()).map_or(0, |history| history.copies);
         let history =
@@ -91,7 +91,7 @@ impl Backoff {
     }
 
     /// Notes that the table's copy has been reading the source from `since` until now.
-    pub(super) fn note_reading(&self, table: &TableId, since: Instant) {
+    pub fn note_reading(&self, table: &TableId, since: Instant) {
         if let Some(history) = self.histories().get_mut(table) {
             history.read_for += since.max(history.last_read).elapsed().min(LONGEST_SILENT_READ);
             history.last_read = Instant::now();

@@ -13,9 +13,9 @@ use super::json_members::{Edit, Editor, edit_members, unquoted};
 use super::rules::{MaskRules, glob_ignoring_case, missing_hash_key};
 use super::table_mask::{Hidden, TableMask, Treatment};
 use crate::changelog::{Datum, Origin, TableId, TableSchema};
+use crate::connector::selection::split_outside_brackets;
 use crate::error::{Error, Result};
 use crate::expression::KeyedHash;
-use crate::sources::selection::split_outside_brackets;
 
 /// What is hidden within the rows of one table.
 pub struct FieldMask {
