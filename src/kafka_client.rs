@@ -19,6 +19,8 @@ pub const SERVERS_KEY: &str = "properties.bootstrap.servers";
 pub const GENERATION_HEADER: &CStr = c"inlet.generation";
 /// The member of a message key by which the sink tells the rows of a table without a key apart. It is no column.
 pub const MESSAGE_ID: &str = "inlet.message";
+/// Debezium's placeholder for a large value that an update has left out because it did not change.
+pub const UNAVAILABLE: &str = "__debezium_unavailable_value";
 const PROTOCOL_PROPERTY: &str = "security.protocol";
 /// In milliseconds. The first ones are short, so that a refused log-in is reported at once.
 const WAITS: [u64; 5] = [500, 1500, 3000, 5000, 5000];

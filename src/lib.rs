@@ -15,6 +15,7 @@ mod kafka_client;
 mod logging;
 mod pipeline;
 mod query;
+mod registry;
 mod routing;
 mod serve;
 mod settings;

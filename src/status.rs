@@ -11,10 +11,9 @@ use crate::environment::{Environment, Millis};
 use crate::error::Result;
 use crate::pipeline::journal::{Cut, Journal, Pulse, Record};
 use crate::pipeline::{Activity, Report};
+use crate::registry::REGISTRY;
 use crate::routing::MaskReport;
 use crate::sinks::lake::rescue_tags;
-use crate::sources::can_copy_again;
-use crate::table::format::SnapshotId;
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -57,7 +56,7 @@ pub struct Table {
     pub name: String,
     /// The name of its [`TableState`], or `stale`.
     pub state: &'static str,
-    pub snapshot: Option<SnapshotId>,
+    pub snapshot: Option<i64>,
     pub copied_rows: Option<u64>,
     pub estimated_rows: Option<u64>,
     /// Whether it is polled for a reason that `remedy` would lift.
@@ -91,7 +90,8 @@ impl Pipeline {
         let is_torn_down = alive.is_empty() && last_word.is_some_and(|pulse| pulse.activity == Activity::TornDown);
         let held = alive.iter().filter_map(|pulse| pulse.held_log_bytes).max().or(report.held_log_bytes);
         // A record that this release cannot read stops the pipeline, which then says so.
-        let masks = MaskReport::of(record.routing.as_ref(), can_copy_again(&record.source_type)).unwrap_or_default();
+        let masks =
+            MaskReport::of(record.routing.as_ref(), REGISTRY.can_copy_again(&record.source_type)).unwrap_or_default();
         let mut tags = rescue_tags(record.sink.as_ref());
         let table = |table: &TableSnapshot| Table::new(table, report, tags.remove(&table.id).unwrap_or_default());
         let tables = Vec::from_iter(cut.iter().flat_map(|cut| &cut.tables).map(table));

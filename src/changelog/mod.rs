@@ -26,4 +26,4 @@ pub use event::{Alteration, Change, CheckpointId, Origin, Position, SizeEstimate
 pub use numeral::{Numeral, Spelling};
 pub use saved_state::SavedState;
 pub use schema::{Column, DEAD_LETTERS, Size, TableId, TableSchema, UNFIT, is_reserved_name, is_unfit};
-pub use text::{text_of, texts_of, write_json, write_json_string, write_separated};
+pub use text::{hex, text_of, texts_of, write_json, write_json_string, write_separated};

@@ -119,3 +119,9 @@ pub fn write_separated<T>(
     }
     json.push(close);
 }
+
+/// Two lowercase hexadecimal digits for each byte.
+pub fn hex(bytes: &[u8]) -> String {
+    let digit = |nibble: u8| char::from(b"0123456789abcdef"[usize::from(nibble)]);
+    bytes.iter().flat_map(|byte| [digit(byte >> 4), digit(byte & 15)]).collect()
+}

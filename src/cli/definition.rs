@@ -5,9 +5,9 @@ use std::path::Path;
 use super::run::{ColumnFlags, Flags};
 use crate::error::{Error, Result};
 use crate::pipeline::Definition;
+use crate::registry::REGISTRY;
 use crate::settings::{Block, parse_yaml};
-use crate::sinks::lake::WAREHOUSE_KEY;
-use crate::sources::describe_location;
+use crate::sinks::lake::{LAKE, WAREHOUSE_KEY};
 
 /// For the commands that work on a pipeline, and do not run it.
 #[derive(clap::Args)]
@@ -47,6 +47,7 @@ impl Named {
                 Definition::parse(
                     flags.apply(of_mirror(&self.source, given.or(warehouse).ok_or_else(lacking)?)?.0)?,
                     "",
+                    &REGISTRY,
                 )
             }
         }
@@ -66,15 +67,15 @@ pub fn of_file(path: &Path, flags: Flags) -> Result<Definition> {
     } else if let Some((before, _)) = text.split_once(char::REPLACEMENT_CHARACTER).filter(|_| malformed) {
         return Err(unreadable(&format!("it is not UTF-8 in line {}", before.matches('\n').count() + 1)));
     }
-    let blocks = parse_yaml(&file, &text, &|name| std::env::var(name).ok())?;
-    Definition::parse(flags.apply(blocks)?, &format!("{file}.state"))
+    let blocks = parse_yaml(&file, &text, &REGISTRY.key_catalog(), &|name| std::env::var(name).ok())?;
+    Definition::parse(flags.apply(blocks)?, &format!("{file}.state"), &REGISTRY)
 }
 
 /// The blocks that `sync` stands for, and the variable in which the source's own tools look for a password.
 pub fn of_mirror(source: &str, warehouse: &str) -> Result<(Vec<Block>, &'static str)> {
-    let (source, password_variable) = describe_location(source)?;
+    let (source, password_variable) = REGISTRY.source_at(source)?;
     let (mut sink, mut pipeline) = (Block::new("sink"), Block::new("pipeline"));
-    sink.set("type", "paimon");
+    sink.set("type", LAKE);
     sink.set(WAREHOUSE_KEY, warehouse);
     pipeline.set("mode", "mirror");
     Ok((vec![source, sink, pipeline], password_variable))

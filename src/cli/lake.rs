@@ -4,14 +4,16 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use crate::changelog::{SavedState, TableId};
-use crate::connector::{Globs, TableSnapshot, TableState};
+use crate::connector::{Globs, Mark, TableSnapshot, TableState};
 use crate::environment::Environment;
 use crate::error::{Error, Kind, Result, closest};
 use crate::pipeline::borrowing;
 use crate::pipeline::journal::Journal;
 use crate::query::{Catalog, Pin};
-use crate::sinks::lake::{Mark, OWNER};
+use crate::registry::REGISTRY;
+use crate::sinks::lake::OWNER;
 use crate::storage::Folder;
+use crate::table::format::{SchemaId, SnapshotId};
 use crate::table::{Layout, TableFolder, Version, list_tables};
 
 pub struct Lake {
@@ -133,7 +135,7 @@ impl Lake {
         match pipeline {
             // The future is large, and each caller's would hold it on the stack.
             Some(pipeline) => {
-                Box::pin(borrowing(&self.catalog.warehouse, pipeline, &self.catalog.env, marks, work)).await
+                Box::pin(borrowing(&self.catalog.warehouse, pipeline, &self.catalog.env, &REGISTRY, marks, work)).await
             }
             None => work.await,
         }
@@ -147,7 +149,7 @@ pub fn no_lake(warehouse: &Folder) -> Error {
 
 fn pin(table: &TableSnapshot, pipeline: &str) -> Pin {
     let id = &table.id;
-    match (table.state, table.snapshot.zip(table.schema)) {
+    match (table.state, table.snapshot.map(SnapshotId).zip(table.schema.map(SchemaId))) {
         (TableState::Dropped, _) => Pin::Unreadable {
             cause: format!("{id} was dropped at the source"),
             help: "for seven days a tag holds its last rows: look in its $tags, and query it with --tag".into(),

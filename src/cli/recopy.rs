@@ -2,13 +2,12 @@
 
 use super::lake::Lake;
 use super::output::print;
-use crate::connector::TableState;
+use crate::connector::{Mark, TableState};
 use crate::environment::Environment;
 use crate::error::{Error, Result};
 use crate::pipeline::journal::Journal;
-use crate::sinks::LAKE;
-use crate::sinks::lake::Mark;
-use crate::sources::can_copy_again;
+use crate::registry::REGISTRY;
+use crate::sinks::lake::LAKE;
 use crate::storage::Folder;
 
 #[derive(clap::Args)]
@@ -31,7 +30,7 @@ pub async fn execute_on(lake: &Lake, arguments: Arguments) -> Result<()> {
             Some(owner) => Journal::new(&lake.catalog.warehouse, owner).newest_record().await?,
             None => None,
         };
-        if !record.is_some_and(|record| can_copy_again(&record.source_type) && record.sink_type == LAKE) {
+        if !record.is_some_and(|record| REGISTRY.can_copy_again(&record.source_type) && record.sink_type == LAKE) {
             return Err(Error::setup(format!("no pipeline copies {} from a database into this lake", ids[0]))
                 .help("to read messages again, sync them into a new warehouse"));
         }

@@ -11,7 +11,7 @@ use crate::environment::Environment;
 use crate::error::{Error, Result};
 use crate::pipeline::{self, Definition, Progress};
 use crate::serve::{Monitor, Server};
-use crate::settings::Block;
+use crate::settings::{Block, PIPELINE_KEYS};
 use crate::sinks::lake::{PROPERTIES_PREFIX, VIEWS_KEY};
 use crate::storage::Folder;
 
@@ -40,17 +40,13 @@ pub struct Flags {
     pub exclude: Vec<String>,
     #[command(flatten)]
     pub columns: ColumnFlags,
-    /// How often changes become visible [default: 10s]
-    #[arg(long, value_name = "DURATION")]
+    #[arg(long, value_name = "DURATION", help = with_default("How often changes become visible", "checkpoint-interval"))]
     checkpoint_interval: Option<String>,
-    /// The memory budget of the whole process [default: 512MiB]
-    #[arg(long, value_name = "SIZE")]
+    #[arg(long, value_name = "SIZE", help = with_default("The memory budget of the whole process", "memory"))]
     memory: Option<String>,
-    /// How many connections copy tables at once [default: 2]
-    #[arg(long, value_name = "COUNT")]
+    #[arg(long, value_name = "COUNT", help = with_default("How many connections copy tables at once", "parallelism"))]
     pub copy_connections: Option<String>,
-    /// The most rows that all copies together read in a second [default: no limit]
-    #[arg(long, value_name = "ROWS")]
+    #[arg(long, value_name = "ROWS", help = with_default("The most rows that all copies together read in a second", "copy-rate"))]
     pub copy_rate: Option<String>,
     /// A table option under its Paimon name, for every table or for one
     #[arg(long, value_name = "[DB.TABLE:]KEY=VALUE")]
@@ -81,8 +77,7 @@ pub struct Flags {
     /// For queues and files: keep bad messages in the table dead_letters.<pipeline>, and go on
     #[arg(long)]
     dead_letters: bool,
-    /// If a table's transform was edited: stop, recopy the table, or keep its rows as they are [default: stop]
-    #[arg(long, value_name = "stop|recopy|keep")]
+    #[arg(long, value_name = "stop|recopy|keep", help = with_default("If a table's transform was edited: stop, recopy the table, or keep its rows as they are", "on-edit"))]
     on_edit: Option<String>,
     /// Allow the run to replace the rows of a table, or to drop a replication slot, that this pipeline did not create
     #[arg(long)]
@@ -108,6 +103,11 @@ pub struct ColumnFlags {
     /// Accept a glob of columns, or a transform, that matches nothing yet
     #[arg(long)]
     allow_unmatched_rules: bool,
+}
+
+/// The help of a flag that sets this key of the `pipeline` block.
+pub fn with_default(help: &str, key: &str) -> String {
+    format!("{help} [default: {}]", PIPELINE_KEYS.default_of(key))
 }
 
 impl Flags {

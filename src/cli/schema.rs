@@ -2,6 +2,7 @@
 
 use super::output::print;
 use crate::error::Result;
+use crate::registry::REGISTRY;
 use crate::settings::{json_schema, reference_page};
 
 #[derive(clap::Args)]
@@ -12,5 +13,7 @@ pub struct Arguments {
 }
 
 pub fn execute(arguments: Arguments) -> Result<()> {
-    print(&if arguments.markdown { reference_page() } else { format!("{:#}\n", json_schema()) }).map(drop)
+    let catalog = REGISTRY.key_catalog();
+    print(&if arguments.markdown { reference_page(&catalog) } else { format!("{:#}\n", json_schema(&catalog)) })
+        .map(drop)
 }

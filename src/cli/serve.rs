@@ -6,7 +6,8 @@ use super::lake::Lake;
 use super::run::stop_on_signal;
 use crate::environment::Environment;
 use crate::error::{Kind, Result};
-use crate::serve::{Access, Address, Server};
+use crate::serve::Server;
+use crate::settings::{Access, Address};
 use crate::storage::Folder;
 
 #[derive(clap::Args)]

@@ -15,7 +15,6 @@ use crate::pipeline::journal::Journal;
 use crate::status::{Pipeline, State, Table};
 use crate::storage::Folder;
 use crate::table::list_tables;
-use crate::table::views::Freshness;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -93,10 +92,8 @@ fn row(table: &Table) -> [String; 9] {
 }
 
 fn views_text(views: &ViewsStatus) -> String {
-    let as_of = match views.as_of {
-        Freshness::Checkpoint => "",
-        Freshness::Compaction => ", as of the last compaction",
-        Freshness::FullCompaction => ", as of the last full compaction",
-    };
-    Vec::from_iter(views.formats.iter().map(|format| format.name())).join(", ") + as_of
+    match views.as_of.as_str() {
+        "checkpoint" => views.formats.join(", "),
+        event => format!("{}, as of the last {event}", views.formats.join(", ")),
+    }
 }

@@ -7,11 +7,11 @@ use super::output;
 use super::run::{self, Flags};
 use crate::environment::Environment;
 use crate::error::Result;
+use crate::registry::REGISTRY;
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// postgres://user:password@host:5432/db, mysql://…, mongodb://host/db, kafka://host:9092/topic,
-    /// pulsar://host:6650/topic, a file or folder of JSON lines, or -
+    #[arg(help = REGISTRY.url_examples())]
     source: String,
     /// A path, or a file://, s3://, gs:// or az:// URL
     warehouse: String,
@@ -25,7 +25,7 @@ pub struct Arguments {
 pub async fn execute(arguments: Arguments, env: &Environment, bars: &MultiProgress) -> Result<()> {
     let (blocks, password_variable) = of_mirror(&arguments.source, &arguments.warehouse)?;
     let blocks = arguments.flags.apply(blocks)?;
-    let definition = crate::pipeline::Definition::parse(blocks.clone(), "")?;
+    let definition = crate::pipeline::Definition::parse(blocks.clone(), "", &REGISTRY)?;
     if arguments.print_pipeline {
         crate::storage::Folder::open(&definition.home)?;
         return output::print(&crate::settings::render_yaml(&blocks, password_variable)).map(drop);

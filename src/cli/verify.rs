@@ -5,14 +5,13 @@ use tokio_util::sync::CancellationToken;
 
 use super::definition::Named;
 use super::output::{print, printable};
-use super::run::{Flags, stop_on_signal};
+use super::run::{Flags, stop_on_signal, with_default};
 use crate::changelog::TableId;
 use crate::connector::Globs;
 use crate::environment::Environment;
 use crate::error::{Error, Result};
-use crate::sources::not_a_database;
 use crate::storage::Folder;
-use crate::verify::{Counts, Difference, Fault, Outcome, Repair, Report, Verdict, Verifier};
+use crate::verify::{Counts, Difference, Fault, Outcome, Repair, Report, Verdict, Verifier, inspector_of};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -27,11 +26,9 @@ pub struct Arguments {
     /// Not these tables
     #[arg(long, value_name = "GLOBS", value_parser = Globs::parse)]
     exclude: Vec<Globs>,
-    /// How many connections read tables at once [default: 2]
-    #[arg(long, value_name = "COUNT")]
+    #[arg(long, value_name = "COUNT", help = with_default("How many connections read tables at once", "parallelism"))]
     copy_connections: Option<String>,
-    /// The most rows that they read in a second [default: no limit]
-    #[arg(long, value_name = "ROWS")]
+    #[arg(long, value_name = "ROWS", help = with_default("The most rows that they read in a second", "copy-rate"))]
     copy_rate: Option<String>,
 }
 
@@ -40,9 +37,8 @@ pub async fn execute(arguments: Arguments, env: &Environment) -> Result<()> {
     let mut flags = Flags::default();
     (flags.copy_connections, flags.copy_rate) = (copy_connections, copy_rate);
     let definition = pipeline.definition(None, flags)?;
-    if !definition.source.can_copy_again() {
-        return Err(not_a_database(definition.source.kind()));
-    } else if !definition.sink.is_lake() {
+    inspector_of(&definition)?;
+    if !definition.sink.is_lake() {
         return Err(Error::usage("this pipeline writes no lake").help("`inlet verify` compares a lake with its source"));
     }
     let is_wanted = |id: &TableId| {

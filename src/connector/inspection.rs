@@ -3,12 +3,26 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use async_trait::async_trait;
 use tokio::sync::mpsc;
 
 use super::masks::{Masks, Sighting};
 use crate::changelog::{ChangeBatch, SourceState, TableId, TableSchema};
 use crate::environment::Job;
 use crate::error::Result;
+
+/// The capability of a database to answer queries about its tables. No method changes anything.
+#[async_trait]
+pub trait Inspector: Send + Sync {
+    /// Whether a first run would find a table to follow.
+    async fn selects_a_table(&self) -> Result<bool>;
+
+    /// Returns the tables that a checkpoint follows, ready to be read.
+    async fn inspect(&self, state: &SourceState) -> Result<Inspection>;
+
+    /// Notes where the log ends now, in the terms of the pipeline that `state` is from.
+    async fn log_end(&self, state: &SourceState) -> Result<LogEnd>;
+}
 
 /// A key as the server spells it, part by part. Only the server compares these.
 pub type Bound = Vec<String>;

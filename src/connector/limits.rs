@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 
 use crate::changelog::{Alteration, Change, TableId};
 use crate::error::{Error, Result};
-use crate::settings::Block;
-use crate::units::{MIB, parse_count, parse_size};
+use crate::settings::{Block, PIPELINE_KEYS};
+use crate::units::{parse_count, parse_size};
 
 const MESSAGE_SIZE: &str = "limit.message-size";
 const COLUMNS: &str = "limit.columns";
@@ -18,9 +18,10 @@ pub struct Limits {
     tables: usize,
 }
 
+#[cfg(any(test, fuzzing))]
 impl Default for Limits {
     fn default() -> Self {
-        Self { message_bytes: 512 * MIB, columns: 10_000, tables: 100_000 }
+        Self::parse(&mut Block::new("pipeline")).unwrap()
     }
 }
 
@@ -33,11 +34,11 @@ fn check(found: usize, most: usize, key: &str, cause: impl FnOnce() -> String) -
 
 impl Limits {
     pub fn parse(block: &mut Block) -> Result<Self> {
-        let (usual, count) = (Self::default(), |text: &str| parse_count(text, 1).map(|count| count as usize));
+        let count = |text: &str| parse_count(text, 1).map(|count| count as usize);
         Ok(Self {
-            message_bytes: block.optional(MESSAGE_SIZE, parse_size)?.unwrap_or(usual.message_bytes),
-            columns: block.optional(COLUMNS, count)?.unwrap_or(usual.columns),
-            tables: block.optional(TABLES, count)?.unwrap_or(usual.tables),
+            message_bytes: PIPELINE_KEYS.read(block, MESSAGE_SIZE, parse_size)?,
+            columns: PIPELINE_KEYS.read(block, COLUMNS, count)?,
+            tables: PIPELINE_KEYS.read(block, TABLES, count)?,
         })
     }
 

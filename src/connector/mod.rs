@@ -1,24 +1,39 @@
 //! The contracts through which the pipeline drives sources and sinks, with the types that they name.
+//!
+//! A connector has a [descriptor](SourceDescriptor), keeps the contract of [`Source`] or [`Sink`], and may have further
+//! capabilities, each of which is a trait of its own. `docs/extending.md` shows how to add a connector.
 
 mod backoff;
+mod descriptor;
 mod findings;
 mod footprint;
+mod group;
 mod inspection;
 mod limits;
 mod link;
 pub mod masks;
+mod registry;
 mod selection;
 mod sink;
+mod sink_capabilities;
 mod source;
 mod table_snapshot;
+mod warehouse;
 
 pub use backoff::Backoff;
+pub use descriptor::{Defaults, SinkDescriptor, SourceDescriptor, UrlForm};
 pub use findings::{Finding, Findings};
 pub use footprint::{Footprint, Holding, Home, Owner, Whereabouts};
-pub use inspection::{Bound, Inspected, Inspection, LogEnd, Piece, Reading, Starts};
+pub use group::{Assignment, ConsumerGroups, GroupCommits, Member, Merged, Reach, Role};
+pub use inspection::{Bound, Inspected, Inspection, Inspector, LogEnd, Piece, Reading, Starts};
 pub use limits::Limits;
 pub use link::{ChangeSender, Control, Gauges, Link, Message, Request, Requests, Start};
+pub use registry::Registry;
 pub use selection::{Globs, Patterns, Selection};
-pub use sink::{CatchUp, Known, Reach, Role, STAGING, Sink, SinkContext};
-pub use source::{Defaults, Naming, Source, Surveyed};
+pub use sink::{Sink, SinkConfig, SinkContext};
+pub use sink_capabilities::{
+    CatchUp, History, Known, Maintenance, PARTITION, STAGING, SinkCatalog, Staging, TableOptions,
+};
+pub use source::{Naming, Source, SourceCatalog, SourceProperties, Surveyed};
 pub use table_snapshot::{TableSize, TableSnapshot, TableState, ViewsStatus};
+pub use warehouse::{DryRun, Mark, ReopenedSink, TableRules, Warehouse};

@@ -4,16 +4,15 @@ use serde::{Deserialize, Serialize};
 
 use crate::changelog::TableId;
 use crate::environment::Millis;
-use crate::table::format::{SchemaId, SnapshotId};
-use crate::table::views::{Format, Freshness};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct TableSnapshot {
     #[serde(flatten)]
     pub id: TableId,
     pub state: TableState,
-    pub snapshot: Option<SnapshotId>,
-    pub schema: Option<SchemaId>,
+    /// The numbers of the table's snapshot and schema, in a sink that numbers them.
+    pub snapshot: Option<i64>,
+    pub schema: Option<i64>,
     /// If its buckets have outgrown their target.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub suggested_buckets: Option<u64>,
@@ -24,6 +23,22 @@ pub struct TableSnapshot {
     /// When its newest schema took the place of another.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub schema_changed: Option<Millis>,
+}
+
+impl TableSnapshot {
+    /// For a sink that has nothing to say of a table but its state.
+    pub fn new(id: TableId, state: TableState) -> Self {
+        Self {
+            id,
+            state,
+            snapshot: None,
+            schema: None,
+            suggested_buckets: None,
+            views: None,
+            size: None,
+            schema_changed: None,
+        }
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -39,8 +54,9 @@ pub struct TableSize {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ViewsStatus {
-    pub formats: Vec<Format>,
-    pub as_of: Freshness,
+    pub formats: Vec<String>,
+    /// The event as of which the views show the rows: `checkpoint`, `compaction` or `full compaction`.
+    pub as_of: String,
     /// Why they are stuck at an earlier snapshot.
     pub obstacle: Option<String>,
 }

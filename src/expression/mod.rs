@@ -22,7 +22,6 @@ mod tests;
 mod zone;
 
 pub use bound::Expression;
-pub use functions::KeyedHash;
 pub use parse::{Item, parse_projection};
 pub use syntax::Syntax;
 pub use zone::{Zone, parse_zone, system_zone};

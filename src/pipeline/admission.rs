@@ -59,7 +59,9 @@ async fn require_a_table(definition: &Definition, is_first_run: bool, has_new_se
         true => definition.once || keys.any(|key| key != "database"),
         false => has_new_selection && keys.any(|key| key == "tables" || key == "tables.glob"),
     };
-    if needs_one && definition.source.can_copy_again() && !definition.source.selects_a_table().await? {
+    if let Some(database) = definition.source.inspector().filter(|_| needs_one)
+        && !database.selects_a_table().await?
+    {
         return Err(Error::setup(format!("no table of {} is selected", definition.source.describe())).help(
             "check the database's name, --tables and --exclude, the publication if one is given, and that the user may \
              see the tables",

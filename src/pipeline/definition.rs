@@ -6,37 +6,25 @@ use std::time::Duration;
 
 use super::journal::{Journal, Record};
 use crate::connector::masks::ColumnRules;
-use crate::connector::{Defaults, Limits, Source};
+use crate::connector::{Defaults, Limits, Registry, SinkConfig, Source};
 use crate::error::{Error, Result};
 use crate::routing::{Behavior, Rules};
-use crate::serve::{Access, Address};
-use crate::settings::{Block, one_of};
-use crate::sinks::SinkConfig;
-use crate::sinks::lake::LakeConfig;
-use crate::sources;
+use crate::settings::{Access, Address, Block, PIPELINE_KEYS, one_of};
 use crate::storage::Folder;
 use crate::units::{MIB, parse_count, parse_duration, parse_flag, parse_size};
 
 const LEAST_MEMORY: usize = 32 * MIB;
-/// The keys of a source that say which of its server's tables or topics are read.
-const SELECTION_KEYS: [&str; 8] = [
-    "database",
-    "tables",
-    "tables.exclude",
-    "tables.glob",
-    "tables.exclude.glob",
-    "publication.name",
-    "topic",
-    "topic-pattern",
-];
+/// The keys by which any source chooses tables. Its descriptor may name more.
+const SELECTION_KEYS: [&str; 4] = ["tables", "tables.exclude", "tables.glob", "tables.exclude.glob"];
 
 pub struct Definition {
     pub name: String,
     pub source: Arc<dyn Source>,
-    /// Those of the [`SELECTION_KEYS`] that are set, with their values.
+    /// The source's keys that choose tables or topics, with their values.
     pub(super) selection: BTreeMap<String, String>,
     pub rules: Rules,
-    pub sink: SinkConfig,
+    pub sink: Box<dyn SinkConfig>,
+    pub(super) registry: &'static Registry,
     /// The warehouse, or where a pipeline that has none keeps its checkpoints.
     pub home: String,
     pub once: bool,
@@ -52,49 +40,54 @@ pub struct Definition {
 
 impl Definition {
     /// `default_state` is for a sink that cannot hold the checkpoints.
-    pub fn parse(mut blocks: Vec<Block>, default_state: &str) -> Result<Self> {
-        blocks.iter_mut().try_for_each(Block::screen)?;
+    pub fn parse(mut blocks: Vec<Block>, default_state: &str, registry: &'static Registry) -> Result<Self> {
+        let catalog = registry.key_catalog();
+        blocks.iter_mut().try_for_each(|block| block.validate_keys(&catalog))?;
         let [mut source_block, mut sink_block, mut block] = ["source", "sink", "pipeline"].map(|name| {
             let found = blocks.iter().position(|block| block.name == name);
             found.map_or_else(|| Block::new(name), |index| blocks.remove(index))
         });
 
-        let mirror = block.optional("mode", one_of(&["flink", "mirror"]))? == Some("mirror");
-        let copy_connections = block.optional("parallelism", |text| parse_count(text, 1))?.unwrap_or(2) as usize;
+        let mirror = PIPELINE_KEYS.read(&mut block, "mode", one_of(&["flink", "mirror"]))? == "mirror";
+        let copy_connections = PIPELINE_KEYS.read(&mut block, "parallelism", |text| parse_count(text, 1))? as usize;
         let copy_rate = block.optional("copy-rate", |text| parse_count(text, 1))?;
         let behavior = Behavior::parse(&mut block, &mut sink_block, mirror)?;
-        let memory = block.optional("memory", |text| match parse_size(text)? {
+        let memory = PIPELINE_KEYS.read(&mut block, "memory", |text| match parse_size(text)? {
             ..LEAST_MEMORY => Err(format!("`{text}` is less than the 32MiB that inlet needs")),
             enough => Ok(enough),
         })?;
-        let interval = block.optional("checkpoint-interval", |text| match parse_duration(text)? {
+        let interval = PIPELINE_KEYS.read(&mut block, "checkpoint-interval", |text| match parse_duration(text)? {
             Duration::ZERO => Err("it must be longer than zero".into()),
             interval => Ok(interval),
         })?;
-        let (name, once) = (block.text("name"), block.optional("once", parse_flag)?.unwrap_or(false));
-        let take_over = block.optional("take-over", parse_flag)?.unwrap_or(false);
+        let (name, once) = (block.text("name"), PIPELINE_KEYS.read(&mut block, "once", parse_flag)?);
+        let take_over = PIPELINE_KEYS.read(&mut block, "take-over", parse_flag)?;
         let (state, limits) = (block.text("state"), Limits::parse(&mut block)?);
-        let batch = block.optional("execution.runtime-mode", one_of(&["STREAMING", "BATCH"]))? == Some("BATCH");
+        let batch =
+            PIPELINE_KEYS.read(&mut block, "execution.runtime-mode", one_of(&["STREAMING", "BATCH"]))? == "BATCH";
+        let defaults = Defaults { mirror, batch, copy_connections, copy_rate, take_over };
 
-        let selecting = source_block.settings.iter().filter(|setting| SELECTION_KEYS.contains(&setting.key.as_str()));
+        let source_type = registry.source_of(&mut source_block)?;
+        let selects = |key: &str| SELECTION_KEYS.contains(&key) || source_type.selection_keys.contains(&key);
+        let selecting = source_block.settings.iter().filter(|setting| selects(&setting.key));
         let selection = selecting.map(|setting| (setting.key.clone(), setting.value.clone())).collect();
-        let source = sources::parse(&mut source_block, Defaults { mirror, batch, copy_connections, copy_rate })?;
+        let source = (source_type.build)(&mut source_block, defaults)?;
         let columns = ColumnRules::parse(&mut source_block)?;
         source_block.text("name");
         source_block.finish()?;
 
-        let sink = SinkConfig::parse(&mut sink_block, mirror, take_over)?;
-        let home = match (&sink, state) {
-            (SinkConfig::Lake(lake), None) => lake.warehouse.clone(),
-            (SinkConfig::Lake(_), Some(_)) => {
+        let sink = (registry.sink_of(&mut sink_block)?.build)(&mut sink_block, defaults)?;
+        let home = match (sink.warehouse(), state) {
+            (Some(warehouse), None) => warehouse.location().to_owned(),
+            (Some(_), Some(_)) => {
                 return Err(Error::usage("`state`: a lake holds its own checkpoints").help("remove it"));
             }
-            (_, state) => state.unwrap_or(default_state.into()),
+            (None, state) => state.unwrap_or(default_state.into()),
         };
         sink_block.text("name");
         sink_block.finish()?;
 
-        if source.kind() != "kafka" || !sink.is_lake() {
+        if source.consumer_groups().is_none() || !sink.is_lake() {
             block.refuse(
                 "group",
                 "only a pipeline from Kafka into a lake can be shared; split a database with --tables",
@@ -104,30 +97,31 @@ impl Definition {
             "" => Err("it names no group".into()),
             name => Ok(name.to_owned()),
         })?;
-        sink.lake().filter(|_| group.is_some()).map_or(Ok(()), LakeConfig::check_for_group)?;
+        sink.warehouse().filter(|_| group.is_some()).map_or(Ok(()), |warehouse| warehouse.check_for_group())?;
         let listen = block.optional("listen", Address::parse)?;
         let access = Access {
             token: block.optional("listen.token", |token| Ok(token.to_owned()))?,
-            allows_anonymous: block.optional("listen.allow-anonymous", parse_flag)?.unwrap_or(false),
+            allows_anonymous: PIPELINE_KEYS.read(&mut block, "listen.allow-anonymous", parse_flag)?,
         };
-        let rules = Rules::parse(blocks, &mut block, (behavior, columns), (source.as_ref(), &sink), mirror)?;
+        let rules = Rules::parse(blocks, &mut block, (behavior, columns), (source.as_ref(), sink.as_ref()), mirror)?;
         block.finish()?;
 
         Ok(Self {
             name: name.unwrap_or_else(|| source.default_name()),
-            once: once || batch || source.is_bounded(),
+            once: once || batch || source.properties().is_bounded,
             take_over,
             source,
             selection,
             rules,
             sink,
+            registry,
             home,
             group,
             listen,
             access,
             limits,
-            checkpoint_interval: interval.unwrap_or(Duration::from_secs(10)),
-            memory: memory.unwrap_or(512 * MIB),
+            checkpoint_interval: interval,
+            memory,
         })
     }
 

@@ -9,14 +9,10 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::journal::{Journal, LEASE, Loan, Writer};
 use crate::changelog::TableId;
-use crate::connector::{Role, Sink, SinkContext, TableSnapshot};
+use crate::connector::{Mark, Registry, ReopenedSink, Role, Sink, SinkContext, TableSnapshot};
 use crate::environment::Environment;
 use crate::error::{Error, Result};
-use crate::sinks::lake::{LakeSink, Mark};
-use crate::sources::can_copy_again;
 use crate::storage::Folder;
-use crate::table::compact::{Depth, Resources, settle};
-use crate::table::{Layout, TableFolder, Version};
 use crate::units::MIB;
 
 /// A command adds few rows, if any.
@@ -27,38 +23,35 @@ pub async fn borrowing<T>(
     warehouse: &Folder,
     pipeline: &str,
     env: &Environment,
+    registry: &Registry,
     marks: &[(TableId, Mark)],
     work: impl Future<Output = Result<T>>,
 ) -> Result<T> {
-    let lent = Lent { warehouse, env };
+    let lent = Lent { warehouse, env, registry };
     let (mut writer, outcome) = renewing(lent.begin(pipeline, marks).await?, work).await?;
     let returned = lent.checkpoint(&mut writer, &[], Loan::Returned).await;
     outcome.and_then(|outcome| returned.map(|()| outcome))
 }
 
-/// What `work` applies to the `table` becomes a checkpoint of the pipeline's, at the position of its last one.
+/// What `work` applies to the sink becomes a checkpoint of the pipeline's, at the position of its last one. `afterwards`
+/// runs once that is committed, and before the pipeline goes on.
 pub async fn mending(
-    table: &TableFolder,
     warehouse: &Folder,
     pipeline: &str,
+    env: &Environment,
+    registry: &Registry,
     work: impl AsyncFnOnce(&mut dyn Sink) -> Result<()>,
+    afterwards: impl Future<Output = Result<()>>,
 ) -> Result<()> {
-    let lent = Lent { warehouse, env: &table.env };
+    let lent = Lent { warehouse, env, registry };
     let writer = lent.begin(pipeline, &[]).await?;
-    let (mut sink, _) = rolled_forward(&writer, warehouse, lent.env, Role::Alone).await?;
-    let (mut writer, mut outcome) = renewing(writer, work(&mut sink)).await?;
+    let (mut sink, _) = rolled_forward(&writer, warehouse, env, registry, Role::Alone).await?;
+    let (mut writer, mut outcome) = renewing(writer, work(sink.as_mut())).await?;
     if outcome.is_ok() {
-        store(&mut writer, &mut sink, Loan::Open).await?;
-        (writer, outcome) = renewing(writer, show_to_all_readers(table)).await?;
+        store(&mut writer, sink.as_mut(), Loan::Open).await?;
+        (writer, outcome) = renewing(writer, afterwards).await?;
     }
     outcome.and(lent.checkpoint(&mut writer, &[], Loan::Returned).await)
-}
-
-async fn show_to_all_readers(table: &TableFolder) -> Result<()> {
-    let layout = Layout::latest(table).await?.filter(|layout| layout.settles() && !layout.options.write_only);
-    let Some(layout) = layout else { return Ok(()) };
-    let depth = if layout.options.looks_up() { Depth::Due } else { Depth::Full };
-    settle(&layout, &mut Version::latest(table).await?, depth, &Resources::of(MEMORY)).await
 }
 
 /// The outer error says that the loan was lost.
@@ -85,18 +78,22 @@ pub(super) async fn rolled_forward(
     writer: &Writer,
     warehouse: &Folder,
     env: &Environment,
+    registry: &Registry,
     role: Role,
-) -> Result<(LakeSink, Vec<TableSnapshot>)> {
+) -> Result<(Box<dyn ReopenedSink>, Vec<TableSnapshot>)> {
     let (record, pipeline) = (&writer.newest, &writer.journal.name);
-    let (identity, source_can_copy_again) = (&record.identity, can_copy_again(&record.source_type));
+    let (identity, source_can_copy_again) = (&record.identity, registry.can_copy_again(&record.source_type));
     let context = SinkContext { warehouse, env, pipeline, identity, memory: MEMORY, source_can_copy_again, role };
-    let mut sink = LakeSink::new(None, &context);
+    let reopen = registry.sink(&record.sink_type).and_then(|sink| sink.reopen).ok_or_else(|| {
+        Error::setup(format!("the pipeline `{pipeline}` writes no lake")).help("name the warehouse of one that does")
+    })?;
+    let mut sink = reopen(&context);
     sink.recover(record.sink.as_ref()).await?;
     let tables = sink.commit().await?;
     Ok((sink, tables))
 }
 
-async fn store(writer: &mut Writer, sink: &mut LakeSink, loan: Loan) -> Result<()> {
+async fn store(writer: &mut Writer, sink: &mut dyn Sink, loan: Loan) -> Result<()> {
     let mut record = writer.newest.clone();
     (record.sink, record.loan) = (Some(sink.prepare(record.id.next()).await?), Some(loan));
     writer.append(record).await?;
@@ -106,6 +103,7 @@ async fn store(writer: &mut Writer, sink: &mut LakeSink, loan: Loan) -> Result<(
 struct Lent<'a> {
     warehouse: &'a Folder,
     env: &'a Environment,
+    registry: &'a Registry,
 }
 
 impl Lent<'_> {
@@ -116,8 +114,8 @@ impl Lent<'_> {
 
     /// Rolls the newest record forward, and follows it with one that has nothing left to do.
     async fn checkpoint(&self, writer: &mut Writer, marks: &[(TableId, Mark)], loan: Loan) -> Result<()> {
-        let (mut sink, _) = rolled_forward(writer, self.warehouse, self.env, Role::Alone).await?;
+        let (mut sink, _) = rolled_forward(writer, self.warehouse, self.env, self.registry, Role::Alone).await?;
         marks.iter().for_each(|(id, mark)| sink.mark(id, *mark));
-        store(writer, &mut sink, loan).await
+        store(writer, sink.as_mut(), loan).await
     }
 }

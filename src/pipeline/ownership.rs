@@ -5,13 +5,11 @@ use std::sync::Arc;
 use super::Definition;
 use super::journal::Journal;
 use crate::changelog::{Alteration, Change, Origin};
-use crate::connector::{Findings, Role, Sink, SinkContext};
+use crate::connector::{Findings, Role, SinkContext};
 use crate::environment::Environment;
 use crate::error::Result;
 use crate::routing::{Router, Way};
-use crate::sinks::lake::Rehearsal;
 use crate::storage::Folder;
-use crate::table::list_tables;
 
 const MOST_NAMES: usize = 10;
 
@@ -32,7 +30,7 @@ pub async fn examine_ownership(
     env: &Environment,
     findings: &mut Findings,
 ) -> Result<()> {
-    let Some(config) = definition.sink.lake() else { return Ok(()) };
+    let Some(lake) = definition.sink.warehouse() else { return Ok(()) };
     if warehouse.folder_names().await?.iter().all(|name| name == "_inlet") {
         return Ok(());
     }
@@ -46,30 +44,29 @@ pub async fn examine_ownership(
         source_can_copy_again: definition.source.can_copy_again(),
         role: Role::Alone,
     };
-    let mut sink = Rehearsal::new(config, &context);
+    let mut sink = lake.dry_run(&context);
     sink.recover(record.as_ref().and_then(|record| record.sink.as_ref())).await?;
     if let Some(tables) = definition.source.survey().await? {
         // Only the checkpoint's masks are wanted. The tables are routed afresh, as for a first copy.
         let new_router = || Router::new(&definition.name, env, Arc::default());
         let routing = record.as_ref().and_then(|record| record.routing.as_ref());
-        let mut rules = new_router().recover(routing, &definition.rules, &mut sink)?;
+        let mut rules = new_router().recover(routing, &definition.rules, sink.as_mut())?;
         rules.update_masks(rules.open_masks().survey(&tables)?);
         let mut router = new_router();
         for table in tables {
             let alteration = Alteration { origins: Origin::by_name(&table.schema, |_| true), schema: table.schema };
             let start = Change::CopyStarted { alteration, size: table.size };
-            router.apply(table.id, start, &mut Way { rules: &rules, sink: &mut sink }).await?;
+            router.apply(table.id, start, &mut Way { rules: &rules, sink: sink.as_mut() }).await?;
         }
-        sink.refusals.into_values().for_each(|error| findings.problem(error));
+        sink.into_refusals().into_values().for_each(|error| findings.problem(error));
         return Ok(());
     }
     // This source does not list its tables ahead, so any that is in the warehouse may be among them.
-    for id in list_tables(warehouse).await? {
-        sink.inspect(&id, Default::default()).await?;
-    }
-    if !sink.refusals.is_empty() {
-        let mut names = Vec::from_iter(sink.refusals.keys().take(MOST_NAMES).map(ToString::to_string));
-        names.extend((sink.refusals.len() > MOST_NAMES).then(|| "others".into()));
+    sink.try_existing_tables().await?;
+    let refusals = sink.into_refusals();
+    if !refusals.is_empty() {
+        let mut names = Vec::from_iter(refusals.keys().take(MOST_NAMES).map(ToString::to_string));
+        names.extend((refusals.len() > MOST_NAMES).then(|| "others".into()));
         findings.warn(
             format!("the pipeline would stop at a change for a table that it did not create: {}", names.join(", ")),
             "if the source has such changes, use another warehouse, or let inlet have the table with --take-over",

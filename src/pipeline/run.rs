@@ -45,7 +45,8 @@ pub async fn run(
             journal.probe(env).await?;
         }
         let admission = admission?;
-        let (kinds, reads_once) = ([definition.source.kind(), definition.sink.kind()], !definition.source.can_replay());
+        let (kinds, reads_once) =
+            ([definition.source.kind(), definition.sink.kind()], !definition.source.properties().can_replay);
         let writer = Writer::take_over(journal, kinds, reads_once, definition.group.as_deref(), env).await?;
         Ok::<_, Error>((writer, admission))
     };
@@ -69,11 +70,15 @@ pub async fn run(
     );
     let process = env.uuid().simple().to_string();
     let mut seat = match &definition.group {
-        Some(group) => Some(Seat::new(definition.source.join(group, definition.once).await?, &process, warehouse, env)),
+        Some(group) => {
+            let groups =
+                definition.source.consumer_groups().ok_or_else(|| Error::internal("the source has no groups"))?;
+            Some(Seat::new(groups.join(group, definition.once).await?, &process, warehouse, env, definition.registry))
+        }
         None => None,
     };
     let heart = Heart::start(&journal, &process, progress, env).await?;
-    let has_set_up = journal.newest.source.is_none() || definition.source.is_bounded();
+    let has_set_up = journal.newest.source.is_none() || definition.source.properties().is_bounded;
     let run = Run { definition, warehouse, owner: &owner, env, progress, stop };
     let outcome = run_sessions(run, &mut journal, &mut seat).await;
     match seat {
@@ -100,7 +105,8 @@ async fn run_sessions(run: Run<'_>, journal: &mut Writer, seat: &mut Option<Seat
                 continue;
             }
             Ok(End::Done) => {
-                if let Some(footprint) = definition.source.footprint().filter(|_| definition.source.is_bounded())
+                if let Some(footprint) =
+                    definition.source.footprint().filter(|_| definition.source.properties().is_bounded)
                     && !stop.is_cancelled()
                 {
                     footprint.tear_down(owner, journal.newest.source.as_ref(), false).await?;
@@ -144,7 +150,8 @@ async fn run_sessions(run: Run<'_>, journal: &mut Writer, seat: &mut Option<Seat
             continue;
         }
         failures += 1;
-        let hopeless = !definition.source.can_replay() || (definition.once && failures > FAILURES_ALLOWED_ONCE);
+        let hopeless =
+            !definition.source.properties().can_replay || (definition.once && failures > FAILURES_ALLOWED_ONCE);
         if error.kind() != Kind::Unreachable || hopeless {
             // The error that ends the run says more than one that follows from it.
             let _ = journal.end().await;

@@ -12,10 +12,9 @@ use super::Report;
 use super::journal::{Group, Writer};
 use super::loan::rolled_forward;
 use crate::changelog::{SavedState, SourceState};
-use crate::connector::{Reach, Role, Sink};
+use crate::connector::{Assignment, Member, Reach, Registry, Role, Sink};
 use crate::environment::Environment;
 use crate::error::{Error, Kind, Result};
-use crate::sources::{Member, Share};
 use crate::storage::Folder;
 
 /// A member that takes longer than this many looks to finish its checkpoint is helped with it.
@@ -23,11 +22,12 @@ const LOOKS_AT_CUT: u32 = 100;
 const LOOK_AT_CUT_EVERY: Duration = Duration::from_millis(20);
 
 pub struct Seat {
-    pub member: Member,
+    pub member: Box<dyn Member>,
     pub role: Role,
     process: String,
     warehouse: Folder,
     env: Environment,
+    registry: &'static Registry,
     /// This process's own view at its last checkpoint.
     base: Option<SourceState>,
     counted: Report,
@@ -45,15 +45,21 @@ pub struct Own {
 }
 
 impl Seat {
-    pub fn new(member: Member, process: &str, warehouse: &Folder, env: &Environment) -> Self {
+    pub fn new(
+        member: Box<dyn Member>,
+        process: &str,
+        warehouse: &Folder,
+        env: &Environment,
+        registry: &'static Registry,
+    ) -> Self {
         let (base, counted, wants_turn, keeps_turn) = Default::default();
         let (process, warehouse, env) = (process.to_owned(), warehouse.clone(), env.clone());
-        Self { member, role: Role::Follower, process, warehouse, env, base, counted, wants_turn, keeps_turn }
+        Self { member, role: Role::Follower, process, warehouse, env, registry, base, counted, wants_turn, keeps_turn }
     }
 
     /// Comes before each session, and leaves the journal at the record that it starts from.
-    pub async fn take(&mut self, journal: &mut Writer) -> Result<Share> {
-        let share = self.member.share().await?;
+    pub async fn take(&mut self, journal: &mut Writer) -> Result<Assignment> {
+        let share = self.member.assignment().await?;
         journal.rejoin().await?;
         self.keeps_turn = self.wants_turn;
         while self.wants_turn {
@@ -81,7 +87,7 @@ impl Seat {
                 self.wants_turn = true;
                 return Err(Error::new(Kind::Lent, "a table has to be rewritten, and others have added to it"));
             }
-            let Some(merged) = Member::merge(self.base.as_ref(), &own.state, newest.source.as_ref())? else {
+            let Some(merged) = self.member.merge(self.base.as_ref(), &own.state, newest.source.as_ref())? else {
                 return Err(Error::new(Kind::Lent, "another process has read on in one of these partitions"));
             };
             let old = newest.group.as_ref().ok_or_else(|| Error::internal("a group's record names no group"))?;
@@ -112,7 +118,7 @@ impl Seat {
             }
             sleep(LOOK_AT_CUT_EVERY).await;
         }
-        let (_, tables) = rolled_forward(journal, &self.warehouse, &self.env, Role::Follower).await?;
+        let (_, tables) = rolled_forward(journal, &self.warehouse, &self.env, self.registry, Role::Follower).await?;
         journal.cut(tables).await.map(drop)
     }
 }

@@ -72,9 +72,7 @@ impl Session<'_> {
             once: self.run.definition.once,
             take_over: self.run.definition.take_over,
             diverged: self.router.stale_sources(self.diverged.clone().into_iter().chain(sink.stale_tables()).collect()),
-            old_images: self.run.definition.sink.wants_old_images()
-                || sink.wants_old_images()
-                || rules.want_old_images(),
+            old_images: sink.wants_old_images() || rules.want_old_images(),
             follows_removals: rules.follows_removals(),
             masks: rules.open_masks(),
             limits: self.run.definition.limits,
@@ -83,8 +81,8 @@ impl Session<'_> {
             backoff: self.run.progress.backoff.clone(),
         });
         let source = self.run.definition.source.clone();
-        let mut reading = match self.seat.as_ref().zip(share) {
-            Some((seat, share)) => Job::spawn_reader(seat.member.read(share, link)),
+        let mut reading = match share {
+            Some(share) => Job::spawn_reader((share.read)(link)),
             None => Job::spawn_reader(async move { source.run(link).await }),
         };
         let Some((last, end)) = self.follow(sink.as_mut(), &mut rules, &mut control, &mut reading).await? else {
@@ -109,7 +107,7 @@ impl Session<'_> {
         self.journal.look_for_successor().await?;
         let record = &self.journal.newest;
         self.run.progress.resume_from(record.report.clone());
-        let mut sink = self.run.definition.sink.open(SinkContext {
+        let mut sink = self.run.definition.sink.open(&SinkContext {
             warehouse: self.run.warehouse,
             env: self.run.env,
             pipeline: &self.run.definition.name,
@@ -170,7 +168,7 @@ impl Session<'_> {
                     patience.as_mut().reset(Instant::now() + STOP_PATIENCE);
                 }
                 () = &mut patience, if stopping => return Ok(None),
-                () = sink.needs_tending() => sink.tend().await?,
+                () = sink.needs_maintenance() => sink.maintain().await?,
                 message = control.next() => match message {
                     Some(Message::Resumed(table, schema, masks)) => {
                         rules.update_masks(masks);

@@ -106,7 +106,7 @@ impl Target {
     }
 
     /// If so, and if they can be carried over by key, the copy is staged.
-    fn would_lose_kept_columns(&self, fit: &Fit, step: &Step, way: &Way) -> bool {
+    fn would_lose_kept_columns(&self, fit: &Fit, step: &Step, way: &mut Way) -> bool {
         let has_values =
             !self.is_new && !self.is_copying && way.sink.can_stage() && self.feeds.iter().any(|it| it.has_rows);
         let evolved =

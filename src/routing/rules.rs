@@ -10,14 +10,10 @@ use super::scope::EVENT_TYPE;
 use super::transform::{Check, Transform};
 use crate::changelog::TableId;
 use crate::connector::masks::{ColumnRules, MaskRules, Masks, TableMask, TableMasks, TransformRule};
-use crate::connector::{Naming, Patterns, Source};
+use crate::connector::{Naming, PARTITION, Patterns, SinkConfig, Source, SourceProperties, TableOptions};
 use crate::error::{Error, Result};
 use crate::expression::{Context, parse_zone, system_zone};
-use crate::settings::{Block, Secret, Setting, choice};
-use crate::sinks::SinkConfig;
-use crate::sinks::lake::PARTITION;
-use crate::table::Options;
-use crate::table::format::Settings;
+use crate::settings::{Block, PIPELINE_KEYS, Secret, Setting, choice};
 use crate::units::parse_flag;
 
 const HASH_KEY_VARIABLE: &str = "INLET_HASH_KEY";
@@ -52,7 +48,10 @@ pub struct Rules {
     is_for_lake: bool,
     /// The sink's `partition.key`, by `db.table`.
     partitions: BTreeMap<String, Vec<String>>,
-    sink_has_merge_engine: bool,
+    /// Whether the sink's block or a transform says how the rows of a key are combined.
+    may_combine_rows: bool,
+    /// Whether a transform sets a table option that needs old rows.
+    options_need_old_images: bool,
 }
 
 impl Rules {
@@ -61,19 +60,19 @@ impl Rules {
         lists: Vec<Block>,
         pipeline: &mut Block,
         (mut behavior, columns): (Behavior, ColumnRules),
-        (source, sink): (&dyn Source, &SinkConfig),
+        (source, sink): (&dyn Source, &dyn SinkConfig),
         mirror: bool,
     ) -> Result<Self> {
         let of = |name: &'static str| lists.iter().filter(move |block| block.name == name).cloned();
-        if !source.reports_schema_changes() {
+        let SourceProperties { naming, metadata_columns, reports_schema_changes, .. } = source.properties();
+        if !reports_schema_changes {
             behavior.mode = Mode::Ignore;
         }
         let edits = [("stop", OnEdit::Stop), ("recopy", OnEdit::Recopy), ("keep", OnEdit::Keep)];
         let precisions = [("UP_TO_19", 19), ("UP_TO_38", 38)];
-        let (knows_columns, lake) = (["mysql", "postgres"].contains(&source.kind()), sink.lake());
-        let transforms: Arc<[_]> =
-            of("transform").map(|it| Transform::parse(it, lake.is_some())).collect::<Result<_>>()?;
-        let on_edit = pipeline.optional("on-edit", choice(&edits))?.unwrap_or(OnEdit::Stop);
+        let (knows_columns, lake) = (source.catalog().is_some(), sink.table_rules());
+        let transforms: Arc<[_]> = of("transform").map(|block| Transform::parse(block, lake)).collect::<Result<_>>()?;
+        let on_edit = PIPELINE_KEYS.read(pipeline, "on-edit", choice(&edits))?;
         let hash_key = pipeline.text("hash-key").or(std::env::var(HASH_KEY_VARIABLE).ok()).filter(|it| !it.is_empty());
         if columns.hash_anything() && hash_key.is_none() {
             return Err(Error::usage("hashing columns needs a key").help(format!(
@@ -83,39 +82,49 @@ impl Rules {
         let mask_rules = MaskRules {
             columns,
             transforms: transforms.iter().map(as_mask_rule).collect(),
-            naming: source.naming(),
+            naming: naming.clone(),
             has_catalog: knows_columns,
             can_copy_again: source.can_copy_again(),
             hash_key: hash_key.clone().map(Secret),
             accepts_edits: on_edit != OnEdit::Stop,
-            allows_unmatched: pipeline.optional("allow-unmatched-rules", parse_flag)?.unwrap_or(false),
+            allows_unmatched: PIPELINE_KEYS.read(pipeline, "allow-unmatched-rules", parse_flag)?,
         };
+        let options = || transforms.iter().map(|transform| &transform.options);
+        let may_combine_rows = lake.is_some_and(|lake| {
+            lake.may_combine_rows(&TableOptions::new()) || options().any(|options| lake.may_combine_rows(options))
+        });
+        let options_need_old_images = lake.is_some_and(|lake| options().any(|options| lake.needs_old_images(options)));
         Ok(Self {
             transforms,
             mask_rules: Arc::new(mask_rules),
             masks: TableMasks::new(),
             checks: of("check").map(Check::parse).collect::<Result<_>>()?,
             routes: of("route").map(|it| Route::parse(it, lake.is_some())).collect::<Result<_>>()?,
-            takes_first_route: pipeline
-                .optional("route-mode", choice(&[("ALL_MATCH", false), ("FIRST_MATCH", true)]))?
-                .unwrap_or(false),
+            takes_first_route: PIPELINE_KEYS.read(
+                pipeline,
+                "route-mode",
+                choice(&[("ALL_MATCH", false), ("FIRST_MATCH", true)]),
+            )?,
             behavior,
             on_edit,
             context: Context {
                 zone: pipeline.optional("local-time-zone", parse_zone)?.unwrap_or_else(system_zone),
-                widest_decimal: pipeline
-                    .optional("transform.decimal.precision.mode", choice(&precisions))?
-                    .unwrap_or(19),
+                widest_decimal: PIPELINE_KEYS.read(
+                    pipeline,
+                    "transform.decimal.precision.mode",
+                    choice(&precisions),
+                )?,
                 hash_key: hash_key.map(Secret),
             },
-            naming: source.naming(),
-            hidden_columns: source.hidden_columns().to_vec(),
+            naming,
+            hidden_columns: metadata_columns,
             can_copy_again: source.can_copy_again(),
             knows_columns,
-            keys_by_partition: knows_columns && !mirror && lake.is_some_and(|lake| !lake.is_iceberg),
+            keys_by_partition: knows_columns && !mirror && lake.is_some_and(|lake| lake.keys_by_partition()),
             is_for_lake: lake.is_some(),
-            partitions: lake.map(|lake| lake.partitions.clone()).unwrap_or_default(),
-            sink_has_merge_engine: lake.is_some_and(|lake| lake.sets("merge-engine")),
+            partitions: lake.map(|lake| lake.partitions().clone()).unwrap_or_default(),
+            may_combine_rows,
+            options_need_old_images,
         })
     }
 
@@ -152,16 +161,10 @@ impl Rules {
     pub fn want_old_images(&self) -> bool {
         let conditions = self.transforms.iter().filter_map(|it| it.filter.as_ref());
         let mut conditions = conditions.chain(self.checks.iter().filter(|it| it.diverts).map(|it| &it.condition));
-        let must_be_exact = !self.routes.is_empty()
-            || self.sink_has_merge_engine
-            || self.transforms.iter().any(|it| it.options.contains_key("merge-engine"));
-        let wants = |it: &Transform| {
-            it.key.is_some()
-                || it.partition.is_some()
-                || it.soft_deletes
-                || Options::stored(&it.options).is_ok_and(|options| options.wants_old_images())
-        };
+        let must_be_exact = !self.routes.is_empty() || self.may_combine_rows;
+        let wants = |it: &Transform| it.key.is_some() || it.partition.is_some() || it.soft_deletes;
         self.transforms.iter().any(wants)
+            || self.options_need_old_images
             || (self.keys_by_partition && !self.partitions.is_empty())
             || conditions.any(|it| must_be_exact || it.value.columns().iter().any(|name| name == EVENT_TYPE))
     }
@@ -217,8 +220,8 @@ impl Rules {
     }
 
     /// The table options that a source table's transform asks for.
-    pub(super) fn options(&self, source: &TableId) -> Settings {
-        let Some(transform) = self.transform(source) else { return Settings::new() };
+    pub(super) fn options(&self, source: &TableId) -> TableOptions {
+        let Some(transform) = self.transform(source) else { return TableOptions::new() };
         let partition = transform.partition.as_ref().map(|columns| (PARTITION.to_owned(), columns.value.join(",")));
         transform.options.clone().into_iter().chain(partition).collect()
     }

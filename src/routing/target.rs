@@ -102,7 +102,7 @@ impl Target {
     }
 
     /// A table that the sink already has keeps its rows if it is not copied, and its columns unless told to evolve.
-    pub fn open(id: &TableId, program: &Arc<Program>, known: Known, is_copied: bool, way: &Way) -> Result<Self> {
+    pub fn open(id: &TableId, program: &Arc<Program>, known: Known, is_copied: bool, way: &mut Way) -> Result<Self> {
         let mut target = Self { combines: known.combines, is_new: true, ..Self::new(id, Arc::default()) };
         let Some(stored) = known.schema else {
             return match way.sink.can_stage() && !way.rules.behavior.admits(Event::CreateTable) {

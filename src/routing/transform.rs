@@ -1,11 +1,9 @@
 //! A rule of the `transform` list, and one of the `check` list, as written: not yet tied to a table's columns.
 
-use crate::connector::Patterns;
+use crate::connector::{Patterns, TableOptions, TableRules};
 use crate::error::{Error, Result};
 use crate::expression::{Item, Syntax, parse_projection};
-use crate::settings::{Block, Setting, choice, comma_separated, one_of};
-use crate::sinks::lake::parse_table_option;
-use crate::table::format::Settings;
+use crate::settings::{Block, CHECK_KEYS, Setting, TRANSFORM_KEYS, choice, comma_separated, one_of};
 
 /// A parsed value with its line, for the faults that only a table's columns show.
 pub struct Written<T> {
@@ -40,18 +38,18 @@ pub struct Transform {
     pub filter: Option<Written<Syntax>>,
     pub key: Option<Written<Vec<String>>>,
     pub partition: Option<Written<Vec<String>>>,
-    pub options: Settings,
+    pub options: TableOptions,
     pub soft_deletes: bool,
 }
 
 impl Transform {
     /// Other sinks than a lake have no use for table options, so any will do there.
-    pub fn parse(mut block: Block, is_for_lake: bool) -> Result<Self> {
+    pub fn parse(mut block: Block, lake: Option<&dyn TableRules>) -> Result<Self> {
         let names = |list: &str| Ok(comma_separated(list).iter().map(|name| name.trim_matches('`').into()).collect());
-        let delimiter = block.text("table-options.delimiter").unwrap_or(",".into());
-        let options = Written::optional(&mut block, "table-options", |list| match is_for_lake {
-            true => table_options(list, &delimiter),
-            false => Ok(Settings::new()),
+        let delimiter = TRANSFORM_KEYS.text(&mut block, "table-options.delimiter");
+        let options = Written::optional(&mut block, "table-options", |list| match lake {
+            Some(lake) => table_options(list, &delimiter, lake),
+            None => Ok(TableOptions::new()),
         })?;
         let transform = Self {
             tables: Written::required(&mut block, "source-table", patterns)?,
@@ -81,7 +79,7 @@ impl Check {
             name: block.required_text("name")?,
             tables: Written::required(&mut block, "source-table", patterns)?,
             condition: Written::required(&mut block, "condition", Syntax::parse)?,
-            diverts: block.optional("on-failure", choice(&[("fail", false), ("dead-letter", true)]))?.unwrap_or(false),
+            diverts: CHECK_KEYS.read(&mut block, "on-failure", choice(&[("fail", false), ("dead-letter", true)]))?,
         };
         block.text("description");
         block.finish().map(|()| check)
@@ -93,7 +91,7 @@ fn patterns(text: &str) -> Result<Patterns> {
 }
 
 /// A piece without `=` continues the value before it, so that `sequence.field=a,b` needs no other delimiter.
-fn table_options(list: &str, delimiter: &str) -> Result<Settings> {
+fn table_options(list: &str, delimiter: &str, lake: &dyn TableRules) -> Result<TableOptions> {
     let mut pairs: Vec<(&str, String)> = Vec::new();
     for piece in list.split(delimiter).filter(|piece| !piece.trim().is_empty()) {
         match (piece.split_once('='), pairs.last_mut()) {
@@ -102,5 +100,5 @@ fn table_options(list: &str, delimiter: &str) -> Result<Settings> {
             (None, None) => return Err(Error::usage(format!("`{piece}` has no value")).help("write key=value")),
         }
     }
-    pairs.iter().map(|(key, value)| Ok(((*key).to_owned(), parse_table_option(key, value)?))).collect()
+    pairs.iter().map(|(key, value)| Ok(((*key).to_owned(), lake.parse_option(key, value)?))).collect()
 }

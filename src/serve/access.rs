@@ -11,20 +11,11 @@ use axum::response::{IntoResponse, Response};
 use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
 
-use super::Address;
 use super::catalog::Refusal;
 use crate::error::{Error, Result};
+use crate::settings::{Access, Address};
 
 const TOKEN_VARIABLE: &str = "INLET_TOKEN";
-
-/// What the user has said about it.
-#[derive(Clone)]
-pub struct Access {
-    /// Without one, that of the environment holds, if there is one.
-    pub token: Option<String>,
-    /// Whether to answer everyone if there is no token.
-    pub allows_anonymous: bool,
-}
 
 /// What a request has to show.
 #[derive(Clone)]

@@ -5,10 +5,6 @@ mod catalog;
 mod metrics;
 mod monitor;
 
-use std::fmt::{self, Display};
-use std::net::Ipv4Addr;
-
-pub use access::Access;
 use axum::Router;
 use axum::middleware::from_fn_with_state;
 pub use monitor::Monitor;
@@ -17,32 +13,8 @@ use tokio::net::{TcpListener, lookup_host};
 use self::access::Guard;
 use crate::environment::Environment;
 use crate::error::{Error, Result};
+use crate::settings::{Access, Address};
 use crate::storage::Folder;
-
-#[derive(Clone)]
-pub struct Address {
-    host: String,
-    port: u16,
-}
-
-impl Address {
-    /// A port alone is on loopback.
-    pub fn parse(text: &str) -> Result<Self, String> {
-        let (host, port) = text.trim().rsplit_once(':').unwrap_or(("", text.trim()));
-        let port = port.parse().map_err(|_| format!("`{text}` is neither a port nor HOST:PORT"))?;
-        let host = Some(host.trim_matches(['[', ']'])).filter(|host| !host.is_empty());
-        Ok(Self { host: host.map_or(Ipv4Addr::LOCALHOST.to_string(), String::from), port })
-    }
-}
-
-impl Display for Address {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.host.contains(':') {
-            true => write!(f, "[{}]:{}", self.host, self.port),
-            false => write!(f, "{}:{}", self.host, self.port),
-        }
-    }
-}
 
 pub struct Server {
     listener: TcpListener,

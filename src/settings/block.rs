@@ -1,6 +1,6 @@
 //! One block of settings. Its reader takes the keys that it knows, and whatever is left is refused.
 
-use super::keys::{self, Treatment};
+use super::keys::{KeyCatalog, Treatment};
 use crate::error::{Error, Result, closest};
 
 #[derive(Clone)]
@@ -48,35 +48,28 @@ impl Block {
         locate(self.place.as_deref(), error)
     }
 
-    /// Holds the block against the catalog: refuses what that lacks or refuses, and takes out what it ignores.
-    pub fn screen(&mut self) -> Result<()> {
-        let kind = match keys::types_of(&self.name) {
+    /// Refuses the keys that the catalog lacks or refuses, and takes out those that it ignores.
+    pub fn validate_keys(&mut self, catalog: &KeyCatalog) -> Result<()> {
+        let kind = match catalog.types_of(&self.name) {
             types if types.is_empty() => "",
-            types => self.clone().required("type", choice(&Vec::from_iter(types.iter().map(|it| (*it, *it)))))?,
+            types => self.clone().required("type", one_of(&types))?,
         };
-        for setting in self.settings.clone().iter().filter(|it| kind.is_empty() || it.key != "type") {
-            let Some(key) = keys::find(&self.name, kind, &setting.key) else {
-                let usable = keys::keys_of(&self.name, kind).filter(|key| key.treatment != Treatment::Refused);
-                return Err(self.unknown_among(setting, &Vec::from_iter(usable.map(|key| key.name))));
+        let usable = catalog.keys_of(&self.name, kind).filter(|key| key.treatment != Treatment::Refused);
+        let usable = Vec::from_iter(usable.map(|key| key.name));
+        for setting in self.settings.clone().iter().filter(|setting| kind.is_empty() || setting.key != "type") {
+            let Some(key) = catalog.find(&self.name, kind, &setting.key) else {
+                return Err(self.unknown_among(setting, &usable));
             };
             match key.treatment {
-                Treatment::Refused => return Err(self.refusal(setting, kind, key.meaning)),
+                Treatment::Refused => return Err(refusal(setting, key.meaning, &usable)),
                 Treatment::Ignored => {
                     tracing::info!("`{}` has no effect in inlet. {}", setting.key, key.meaning);
-                    self.settings.retain(|it| it.key != setting.key);
+                    self.settings.retain(|other| other.key != setting.key);
                 }
                 Treatment::Required | Treatment::Optional => {}
             }
         }
         Ok(())
-    }
-
-    /// A misspelt key may fall under a prefix that is refused.
-    fn refusal(&self, setting: &Setting, kind: &str, reason: &str) -> Error {
-        let usable = keys::keys_of(&self.name, kind).filter(|key| key.treatment != Treatment::Refused);
-        let near = usable.map(|key| key.name).find(|name| strsim::damerau_levenshtein(name, &setting.key) <= 2);
-        let help = near.map_or("remove it".into(), |key| format!("did you mean `{key}`?"));
-        setting.locate(Error::usage(format!("`{}` is not supported. {reason}", setting.key)).help(help))
     }
 
     /// For a value that is parsed later, when its faults still have to name its line.
@@ -149,8 +142,15 @@ impl Block {
     }
 }
 
+/// A misspelt key may fall under a prefix that is refused, so the remedy names a usable key that is close to it.
+fn refusal(setting: &Setting, reason: &str, usable: &[&str]) -> Error {
+    let near = usable.iter().find(|name| strsim::damerau_levenshtein(name, &setting.key) <= 2);
+    let help = near.map_or("remove it".into(), |key| format!("did you mean `{key}`?"));
+    setting.locate(Error::usage(format!("`{}` is not supported. {reason}", setting.key)).help(help))
+}
+
 /// A parser that accepts the given words, in any case.
-pub fn one_of(words: &'static [&'static str]) -> impl Fn(&str) -> Result<&'static str, String> {
+pub fn one_of(words: &[&'static str]) -> impl Fn(&str) -> Result<&'static str, String> {
     move |text| choice(&Vec::from_iter(words.iter().map(|word| (*word, *word))))(text)
 }
 

@@ -1,48 +1,78 @@
-//! The catalog of a pipeline file's keys. The parser admits only these, and the reference page and the JSON Schema
-//! are made from them.
-//!
-//! A line of a catalog is `key | default | meaning | words`, under a heading `[block type…]`. In place of a default
-//! may stand `required`, `ignored` or `refused`. A key that ends in `*` stands for all that start alike.
+//! The keys that a pipeline file may have. The parser admits only these and takes their defaults from here. The
+//! reference page and the JSON Schema are made from them too.
 
-use std::sync::LazyLock;
+use super::Block;
+use crate::error::{Error, Result};
+use crate::units::parse_flag;
 
-const CATALOGS: [&str; 2] = [include_str!("../sources/keys.txt"), include_str!("keys.txt")];
+pub const TRANSFORM_KEYS: Keys = Keys(include_str!("transform_keys.txt"));
+pub const CHECK_KEYS: Keys = Keys(include_str!("check_keys.txt"));
+pub const ROUTE_KEYS: Keys = Keys(include_str!("route_keys.txt"));
+pub const PIPELINE_KEYS: Keys = Keys(include_str!("pipeline_keys.txt"));
+
+/// A set of keys, with a line `key | default | meaning | words` for each.
+///
+/// In place of a default may stand `required`, `ignored` or `refused`. The words are the values that the key takes, if
+/// they are few. A key that ends in `*` stands for all keys that start alike.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Keys(pub &'static str);
+
+impl Keys {
+    pub(super) fn iter(self) -> impl Iterator<Item = Key> {
+        self.0.lines().filter(|line| !line.is_empty()).map(Key::parse)
+    }
+
+    /// Takes a key out of the block and parses its value. If the block lacks the key, its default is parsed.
+    pub fn read<T>(self, block: &mut Block, key: &str, parse: impl Fn(&str) -> Result<T, String>) -> Result<T> {
+        match block.optional(key, &parse)? {
+            Some(value) => Ok(value),
+            None => parse(self.default_of(key)).map_err(|cause| bad_default(key, &cause)),
+        }
+    }
+
+    /// Takes a key out of the block. An empty value counts as none, and gives the default.
+    pub fn text(self, block: &mut Block, key: &str) -> String {
+        block.text(key).unwrap_or_else(|| self.default_of(key).to_owned())
+    }
+
+    /// Parses a default that is written like `true; false in mirror mode`.
+    pub fn default_flag(self, key: &str, mirror: bool) -> Result<bool> {
+        let both = self.default_of(key).strip_suffix(" in mirror mode").and_then(|both| both.split_once("; "));
+        let (usual, in_mirror_mode) = both.ok_or_else(|| bad_default(key, "it does not depend on the mode"))?;
+        parse_flag(if mirror { in_mirror_mode } else { usual }).map_err(|cause| bad_default(key, &cause))
+    }
+
+    /// The default as the key's line has it, without backticks. It is empty if the key has none.
+    pub fn default_of(self, name: &str) -> &'static str {
+        self.iter().find(|key| key.name == name).map_or("", |key| key.default.trim_matches('`'))
+    }
+}
+
+fn bad_default(key: &str, cause: &str) -> Error {
+    Error::internal(format!("the default of `{key}` is wrong: {cause}"))
+}
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Treatment {
     Required,
     Optional,
-    /// Accepted with a notice.
+    /// The key is accepted with a notice.
     Ignored,
     Refused,
 }
 
 pub struct Key {
-    pub block: &'static str,
-    /// The values of the block's `type` that have the key. Empty for a block without types.
-    pub types: Vec<&'static str>,
     pub name: &'static str,
     pub treatment: Treatment,
     pub default: &'static str,
     pub meaning: &'static str,
-    /// The values that it takes, if they are few.
+    /// The values that the key takes, if they are few.
     pub words: Vec<&'static str>,
 }
 
-pub static KEYS: LazyLock<Vec<Key>> = LazyLock::new(|| {
-    let (mut keys, mut heading) = (Vec::new(), "");
-    for line in CATALOGS.iter().flat_map(|text| text.lines()).filter(|it| !it.is_empty() && !it.starts_with('#')) {
-        match line.strip_prefix('[') {
-            Some(rest) => heading = rest.trim_end_matches(']'),
-            None => keys.push(Key::parse(heading, line)),
-        }
-    }
-    keys
-});
-
 impl Key {
-    fn parse(heading: &'static str, line: &'static str) -> Self {
-        let (mut heading, mut fields) = (heading.split(' '), line.split('|').map(str::trim));
+    fn parse(line: &'static str) -> Self {
+        let mut fields = line.split('|').map(str::trim);
         let [name, default, meaning, words] = std::array::from_fn(|_| fields.next().unwrap_or_default());
         let (treatment, default) = match default {
             "required" => (Treatment::Required, ""),
@@ -50,15 +80,14 @@ impl Key {
             "refused" => (Treatment::Refused, ""),
             default => (Treatment::Optional, default),
         };
-        let (block, words) = (heading.next().unwrap_or_default(), words.split_whitespace().collect());
-        Self { block, types: heading.collect(), name, treatment, default, meaning, words }
+        Self { name, treatment, default, meaning, words: words.split_whitespace().collect() }
     }
 
     pub fn prefix(&self) -> Option<&'static str> {
         self.name.strip_suffix('*')
     }
 
-    /// Whether YAML's lists may stand for its comma-separated values.
+    /// Whether a YAML list may stand for the key's comma-separated values.
     pub fn takes_list(name: &str) -> bool {
         name.ends_with(".schema.changes")
             || ["primary-keys", "partition-keys", "views", "columns.exclude", "columns.hash", "columns.reveal"]
@@ -66,18 +95,66 @@ impl Key {
     }
 }
 
-/// `kind` is the block's `type`, or empty.
-pub fn keys_of(block: &str, kind: &str) -> impl Iterator<Item = &'static Key> {
-    KEYS.iter().filter(move |key| key.block == block && (key.types.is_empty() || key.types.contains(&kind)))
+/// The keys of one block, or of one `type` of a source or sink block.
+pub struct BlockKeys {
+    pub block: &'static str,
+    /// The value of `type`. It is empty for a block that has no types.
+    pub kind: &'static str,
+    pub sets: Vec<Keys>,
 }
 
-/// The key of that name, or else the longest prefix of it.
-pub fn find(block: &str, kind: &str, name: &str) -> Option<&'static Key> {
-    let by_prefix = keys_of(block, kind).filter(|key| key.prefix().is_some_and(|prefix| name.starts_with(prefix)));
-    keys_of(block, kind).find(|key| key.name == name).or(by_prefix.max_by_key(|key| key.name.len()))
+/// The keys of all blocks.
+pub struct KeyCatalog(Vec<BlockKeys>);
+
+impl KeyCatalog {
+    /// Adds the blocks that every pipeline has to the types of sources and sinks.
+    pub fn new(connectors: impl IntoIterator<Item = BlockKeys>) -> Self {
+        let untyped =
+            [("transform", TRANSFORM_KEYS), ("check", CHECK_KEYS), ("route", ROUTE_KEYS), ("pipeline", PIPELINE_KEYS)];
+        let untyped = untyped.map(|(block, keys)| BlockKeys { block, kind: "", sets: vec![keys] });
+        Self(connectors.into_iter().chain(untyped).collect())
+    }
+
+    /// One entry for each type of the block, or a single one if the block has no types.
+    pub(super) fn variants_of(&self, block: &str) -> impl Iterator<Item = &BlockKeys> {
+        self.0.iter().filter(move |variant| variant.block == block)
+    }
+
+    pub(super) fn types_of(&self, block: &str) -> Vec<&'static str> {
+        self.variants_of(block).map(|variant| variant.kind).filter(|kind| !kind.is_empty()).collect()
+    }
+
+    /// `kind` is the block's `type`, or empty.
+    pub(super) fn keys_of(&self, block: &str, kind: &str) -> impl Iterator<Item = Key> {
+        let variant = self.variants_of(block).find(|variant| variant.kind == kind);
+        variant.into_iter().flat_map(|variant| &variant.sets).flat_map(|set| set.iter())
+    }
+
+    /// The key of that name, or else the key with the longest prefix of it.
+    pub(super) fn find(&self, block: &str, kind: &str, name: &str) -> Option<Key> {
+        let has_prefix = |key: &Key| key.prefix().is_some_and(|prefix| name.starts_with(prefix));
+        let by_prefix = || self.keys_of(block, kind).filter(has_prefix).max_by_key(|key| key.name.len());
+        self.keys_of(block, kind).find(|key| key.name == name).or_else(by_prefix)
+    }
+
+    /// Whether any block has a key of this name.
+    pub(super) fn has(&self, name: &str) -> bool {
+        self.0.iter().flat_map(|variant| &variant.sets).flat_map(|set| set.iter()).any(|key| key.name == name)
+    }
 }
 
-pub fn types_of(block: &str) -> Vec<&'static str> {
-    let all = KEYS.iter().filter(|key| key.block == block).flat_map(|key| key.types.iter().copied());
-    indexmap::IndexSet::<_>::from_iter(all).into_iter().collect()
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_key_that_is_not_set_gets_the_default_of_its_line() {
+        let keys = Keys("on | true | A flag\nmark | `,` | A text\nstrict | true; false in mirror mode | A flag");
+        let mut block = Block::new("source");
+        assert!(keys.read(&mut block, "on", parse_flag).unwrap());
+        block.set("on", "false");
+        assert!(!keys.read(&mut block, "on", parse_flag).unwrap());
+        assert_eq!(keys.text(&mut block, "mark"), ",");
+        assert_eq!([false, true].map(|mirror| keys.default_flag("strict", mirror).unwrap()), [true, false]);
+    }
 }

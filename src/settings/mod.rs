@@ -2,10 +2,13 @@
 
 mod block;
 mod keys;
+mod listen;
 mod reference;
 mod yaml;
 
 pub use block::{Block, Setting, choice, comma_separated, one_of};
+pub use keys::{BlockKeys, CHECK_KEYS, KeyCatalog, Keys, PIPELINE_KEYS, TRANSFORM_KEYS};
+pub use listen::{Access, Address};
 pub use reference::{json_schema, reference_page};
 pub use yaml::{parse_yaml, render_yaml};
 

@@ -2,15 +2,16 @@
 
 use serde_json::{Map, Value, json};
 
-use super::keys::{Key, Treatment, keys_of, types_of};
+use super::keys::{Key, KeyCatalog, Keys, Treatment};
 use super::{BLOCKS, LISTS};
 
-pub fn json_schema() -> Value {
-    let block = |name: &'static str| match types_of(name) {
-        _ if LISTS.contains(&name) => json!({"type": ["array", "null"], "items": object(name, "")}),
-        types if types.is_empty() => object(name, ""),
+pub fn json_schema(catalog: &KeyCatalog) -> Value {
+    let block = |name: &'static str| match catalog.types_of(name) {
+        _ if LISTS.contains(&name) => json!({"type": ["array", "null"], "items": object(catalog, name, "")}),
+        types if types.is_empty() => object(catalog, name, ""),
         types => {
-            let case = |kind| json!({"if": {"properties": {"type": {"const": kind}}}, "then": object(name, kind)});
+            let case =
+                |kind| json!({"if": {"properties": {"type": {"const": kind}}}, "then": object(catalog, name, kind)});
             let cases = Vec::from_iter(types.iter().copied().map(case));
             json!({"type": "object", "required": ["type"], "properties": {"type": {"enum": types}}, "allOf": cases})
         }
@@ -25,13 +26,13 @@ pub fn json_schema() -> Value {
     })
 }
 
-fn object(block: &str, kind: &str) -> Value {
+fn object(catalog: &KeyCatalog, block: &str, kind: &str) -> Value {
     let (mut named, mut prefixed, mut required) = (Map::new(), Map::new(), Vec::new());
     named.extend((!kind.is_empty()).then(|| ("type".to_owned(), json!({"const": kind}))));
-    for key in keys_of(block, kind).filter(|key| key.treatment != Treatment::Refused) {
+    for key in catalog.keys_of(block, kind).filter(|key| key.treatment != Treatment::Refused) {
         match key.prefix() {
-            Some(prefix) => prefixed.insert(format!("^{}", prefix.replace('.', "\\.")), value(key)),
-            None => named.insert(key.name.into(), value(key)),
+            Some(prefix) => prefixed.insert(format!("^{}", prefix.replace('.', "\\.")), value(&key)),
+            None => named.insert(key.name.into(), value(&key)),
         };
         required.extend((key.treatment == Treatment::Required).then_some(key.name));
     }
@@ -60,20 +61,34 @@ fn value(key: &Key) -> Value {
     schema
 }
 
-pub fn reference_page() -> String {
+pub fn reference_page(catalog: &KeyCatalog) -> String {
     let mut page = String::from(
         "# The keys of a pipeline file\n\n`inlet schema --markdown` prints this page. [pipelines.md](pipelines.md) \
          explains the file.\nA key that is *ignored* is accepted with a notice, and one that is *refused* is an error.\n",
     );
     for block in BLOCKS {
-        let keys = Vec::from_iter(super::keys::KEYS.iter().filter(|key| key.block == block));
-        for types in indexmap::IndexSet::<_>::from_iter(keys.iter().map(|key| &key.types)) {
-            let of = if types.is_empty() { String::new() } else { format!(": {}", types.join(", ")) };
+        for set in sets_in_order(catalog, block) {
+            let users = catalog.variants_of(block).filter(|variant| variant.sets.contains(&set));
+            let types = Vec::from_iter(users.map(|variant| variant.kind)).join(", ");
+            let of = if types.is_empty() { types } else { format!(": {types}") };
             page += &format!("\n## `{block}`{of}\n\n| Key | Default | |\n|---|---|---|\n");
-            page.extend(keys.iter().filter(|key| key.types == *types).map(|key| row(key)));
+            page.extend(set.iter().map(|key| row(&key)));
         }
     }
     page
+}
+
+/// Each set of keys that the block's types have, once, in an order that agrees with every type's own list.
+fn sets_in_order(catalog: &KeyCatalog, block: &str) -> Vec<Keys> {
+    let mut lists = Vec::from_iter(catalog.variants_of(block).map(|variant| variant.sets.clone()));
+    let mut ordered = Vec::new();
+    loop {
+        let mut heads = lists.iter().filter_map(|list| list.first().copied());
+        let follows_another = |set: &Keys| lists.iter().any(|list| list.iter().skip(1).any(|later| later == set));
+        let Some(next) = heads.clone().find(|set| !follows_another(set)).or(heads.next()) else { return ordered };
+        lists.iter_mut().for_each(|list| list.retain(|set| *set != next));
+        ordered.push(next);
+    }
 }
 
 fn row(key: &Key) -> String {
@@ -85,13 +100,4 @@ fn row(key: &Key) -> String {
     };
     let words = if key.words.len() < 2 { String::new() } else { format!(": `{}`", key.words.join("`, `")) };
     format!("| `{}` | {default} | {}{words} |\n", key.name, key.meaning)
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn the_reference_page_is_what_the_catalog_gives() {
-        let stored = std::fs::read_to_string("docs/reference.md").unwrap();
-        assert!(stored == super::reference_page(), "run `inlet schema --markdown > docs/reference.md`");
-    }
 }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use saphyr_parser::{Event, Parser, ScalarStyle};
 
-use super::keys::{self, Key};
+use super::keys::{Key, KeyCatalog, Treatment};
 use super::{BLOCKS, Block, LISTS, Setting};
 use crate::error::{Error, Result, closest};
 
@@ -12,7 +12,12 @@ const SHAPE: &str = "the blocks source, sink and pipeline have `key: value` line
     are lists of such, each item starting with `- `";
 
 /// `variable` gives the value of a `${NAME}`.
-pub fn parse_yaml(file: &str, text: &str, variable: &dyn Fn(&str) -> Option<String>) -> Result<Vec<Block>> {
+pub fn parse_yaml(
+    file: &str,
+    text: &str,
+    catalog: &KeyCatalog,
+    variable: &dyn Fn(&str) -> Option<String>,
+) -> Result<Vec<Block>> {
     let mut events = Vec::new();
     for event in Parser::new_from_str(text) {
         let (event, span) = event.map_err(|error| {
@@ -30,7 +35,7 @@ pub fn parse_yaml(file: &str, text: &str, variable: &dyn Fn(&str) -> Option<Stri
                 ))
                 .help("replace it with a plain space");
             }
-            let shown = text.lines().nth(line.saturating_sub(1)).map(excerpt).unwrap_or_default();
+            let shown = text.lines().nth(line.saturating_sub(1)).map(|line| excerpt(line, catalog)).unwrap_or_default();
             Error::usage(format!("{file}, line {line}: {}{shown}", error.info()))
                 .help("correct the YAML; indent with spaces, and quote values that hold `: ` or start with a symbol")
         })?;
@@ -38,7 +43,7 @@ pub fn parse_yaml(file: &str, text: &str, variable: &dyn Fn(&str) -> Option<Stri
             events.push((event, format!("{file}, line {}", span.start.line())));
         }
     }
-    let mut reader = Reader { events: events.into_iter(), anchors: HashMap::new(), variable };
+    let mut reader = Reader { events: events.into_iter(), anchors: HashMap::new(), catalog, variable };
     if !matches!(reader.events.next(), Some((Event::MappingStart(..), _))) {
         return Err(Error::usage(format!("{file} holds no pipeline")).help(SHAPE));
     }
@@ -62,9 +67,9 @@ pub fn parse_yaml(file: &str, text: &str, variable: &dyn Fn(&str) -> Option<Stri
 }
 
 /// A line for an error to show, as far as it cannot hold a secret.
-fn excerpt(line: &str) -> String {
+fn excerpt(line: &str, catalog: &KeyCatalog) -> String {
     let is_plain = |key: &str| {
-        (key == "type" || keys::KEYS.iter().any(|it| it.name == key))
+        (key == "type" || catalog.has(key))
             && !holds_secret(key, line)
             && !["token", "listen.token", "hash-key"].contains(&key)
     };
@@ -84,6 +89,7 @@ fn is_null(plain: &str) -> bool {
 struct Reader<'a> {
     events: std::vec::IntoIter<(Event<'a>, String)>,
     anchors: HashMap<usize, String>,
+    catalog: &'a KeyCatalog,
     variable: &'a dyn Fn(&str) -> Option<String>,
 }
 
@@ -130,10 +136,14 @@ impl Reader<'_> {
             }
             let value = self.value(Key::takes_list(&key)).map_err(|error| error.within(&place))?;
             let Some(value) = value else {
-                return Err(match keys::find(name, "", &key).filter(|it| it.treatment == keys::Treatment::Refused) {
-                    Some(refused) => fault(&format!("is not supported. {}", refused.meaning)).help("remove it"),
-                    None => fault("takes a single value").help("write nested keys with dots, and lists with commas"),
-                });
+                return Err(
+                    match self.catalog.find(name, "", &key).filter(|known| known.treatment == Treatment::Refused) {
+                        Some(refused) => fault(&format!("is not supported. {}", refused.meaning)).help("remove it"),
+                        None => {
+                            fault("takes a single value").help("write nested keys with dots, and lists with commas")
+                        }
+                    },
+                );
             };
             block.settings.push(Setting { key, value, place: Some(place) });
         }
@@ -225,7 +235,9 @@ mod tests {
     use super::*;
 
     fn parse(text: &str) -> Result<Vec<Block>> {
-        parse_yaml("p.yaml", text, &|name| (name == "SET").then(|| "a: #b".into()))
+        parse_yaml("p.yaml", text, &crate::registry::REGISTRY.key_catalog(), &|name| {
+            (name == "SET").then(|| "a: #b".into())
+        })
     }
 
     #[test]

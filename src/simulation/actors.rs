@@ -16,6 +16,7 @@ use crate::cli::{Lake, execute_on};
 use crate::connector::TableState;
 use crate::error::{Error, Kind, Result};
 use crate::pipeline::{self, Definition, Progress};
+use crate::registry::REGISTRY;
 use crate::settings::Block;
 use crate::sinks::lake::{PROPERTIES_PREFIX, WAREHOUSE_KEY};
 use crate::sources::ModelSource;
@@ -103,7 +104,7 @@ async fn run_pipeline(process: &Process, options: &Options, once: bool, stop: &C
     for (key, value) in [("name", "shop"), ("mode", "mirror"), ("checkpoint-interval", "1s"), ("memory", "64MiB")] {
         block.set(key, value);
     }
-    let mut definition = Definition::parse(vec![source, sink, block], "").unwrap();
+    let mut definition = Definition::parse(vec![source, sink, block], "", &REGISTRY).unwrap();
     (definition.source, definition.once) = (Arc::new(ModelSource(process.clone())), once);
     pipeline::run(&definition, &process.warehouse(), &process.env, &Progress::default(), stop).await
 }

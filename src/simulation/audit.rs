@@ -15,7 +15,7 @@ use crate::environment::Environment;
 use crate::error::{Error, Result};
 use crate::pipeline::journal::{Cut, Record};
 use crate::storage::Folder;
-use crate::table::format::{CommitKind, SchemaId, Snapshot};
+use crate::table::format::{CommitKind, SchemaId, Snapshot, SnapshotId};
 use crate::table::read::Scan;
 use crate::table::{Layout, TableFolder, Version, views};
 
@@ -155,8 +155,8 @@ impl Audit<'_> {
         for table in cut.tables.iter().filter(|table| table.state == TableState::Current) {
             let (id, position) = (&table.id, cut.position.as_ref().unwrap().0.parse().unwrap());
             let folder = self.folder(&id.table);
-            let snapshot = folder.until_next_checkpoint(table.snapshot.unwrap()).await?;
-            let schema = table.schema.unwrap().max(snapshot.schema_id);
+            let snapshot = folder.until_next_checkpoint(SnapshotId(table.snapshot.unwrap())).await?;
+            let schema = SchemaId(table.schema.unwrap()).max(snapshot.schema_id);
             let (found, expected) =
                 (self.rows(&folder, snapshot, schema).await?, rows_in_source(self.world, id, position));
             require(Some(&found) == expected.as_ref(), || {

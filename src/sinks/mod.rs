@@ -1,8 +1,13 @@
-//! Where changes go. A sink takes part in checkpoints as one side of a two-phase commit.
+//! Where changes go. `stream` is what the sinks that send messages share, and each other folder is a sink.
 
-mod config;
+mod kafka;
 pub mod lake;
 mod stream;
+mod values;
 
-pub use config::{LAKE, SinkConfig};
 pub use stream::lines::Lines;
+
+use crate::connector::SinkDescriptor;
+
+/// Every type of sink, in the order of the reference page.
+pub static ALL: &[&SinkDescriptor] = &[&lake::PAIMON, &lake::ICEBERG, &kafka::DESCRIPTOR, &values::DESCRIPTOR];

@@ -6,7 +6,8 @@ pub use super::postgres::fuzz::PGOUTPUT;
 use super::{mongodb, mysql, postgres, queue};
 use crate::fuzz::{Target, owned};
 use crate::pipeline::journal::Record;
-use crate::sinks::{LAKE, lake};
+use crate::sinks::lake;
+use crate::sinks::lake::LAKE;
 
 pub const CHECKPOINT_RECORDS: Target = Target {
     samples: || {

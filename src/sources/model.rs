@@ -11,7 +11,7 @@ use super::database::{CopyJob, CopyLimits, Log, Shape, Tables, follow, truncate}
 use super::mapping::TypeMapping;
 use super::rows::Rows;
 use crate::changelog::{Datum, OldRows, Origin, Position, RowKind, SizeEstimate, TableId, TableSchema};
-use crate::connector::{Defaults, Link, Source};
+use crate::connector::{Defaults, Link, Source, SourceDescriptor};
 use crate::error::{Error, Result};
 use crate::settings::Block;
 use crate::simulation::Process;
@@ -22,8 +22,8 @@ pub struct ModelSource(pub Process);
 #[async_trait]
 impl Source for ModelSource {
     /// Commands tell by this whether a source can copy again.
-    fn kind(&self) -> &'static str {
-        "mysql"
+    fn descriptor(&self) -> &'static SourceDescriptor {
+        &super::mysql::DESCRIPTOR
     }
 
     fn describe(&self) -> String {
@@ -45,7 +45,7 @@ impl Source for ModelSource {
             process.report_broken(format!("{id} has to be copied again: {reason}"));
         }
         block.set("scan.incremental.snapshot.chunk.size", "3");
-        let defaults = Defaults { mirror: true, batch: false, copy_connections: 2, copy_rate: None };
+        let defaults = Defaults { mirror: true, batch: false, copy_connections: 2, copy_rate: None, take_over: false };
         let (limits, mapping) = (CopyLimits::parse(&mut block, defaults)?, TypeMapping::parse(&mut block, true)?);
         let mut tables = Tables::open(output, &start, mapping).await?;
         let resumed = start.resume.as_ref().map(|state| state.position.0.parse().unwrap());

@@ -13,7 +13,9 @@ use rustls::server::ParsedCertificate;
 use rustls::{ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme};
 
 use crate::error::{Error, Result};
-use crate::settings::Block;
+use crate::settings::{Block, Keys};
+
+pub const TLS_KEYS: Keys = Keys(include_str!("tls_keys.txt"));
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum TlsMode {

@@ -96,11 +96,6 @@ pub fn array_of<'a>(elements: impl Iterator<Item = Decoded<'a>>, text: impl FnOn
     }
 }
 
-pub fn hex(bytes: &[u8]) -> String {
-    let digits = bytes.iter().flat_map(|byte| [byte >> 4, byte & 15]);
-    digits.filter_map(|digit| char::from_digit(digit.into(), 16)).collect()
-}
-
 #[inline]
 pub fn utf8(bytes: &[u8]) -> Result<&str, BadValue> {
     str::from_utf8(bytes).map_err(|_| BadValue::Malformed)

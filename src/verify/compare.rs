@@ -124,8 +124,10 @@ async fn round(
 async fn held_version(subject: &Subject<'_>, verifier: &Verifier<'_>) -> Result<Version> {
     let folder = &subject.layout.folder;
     let cut = verifier.watch.table(&folder.id).await?;
-    let cut = cut.filter(|cut| cut.state == TableState::Current && cut.schema == Some(subject.layout.schema.id));
-    let snapshot = cut.and_then(|cut| cut.snapshot).ok_or_else(|| Error::data("it was altered while it was read"))?;
+    let cut = cut.filter(|cut| cut.state == TableState::Current && cut.schema == Some(subject.layout.schema.id.0));
+    let snapshot = cut
+        .and_then(|cut| cut.snapshot.map(SnapshotId))
+        .ok_or_else(|| Error::data("it was altered while it was read"))?;
     let is_first = verifier.held.borrow_mut().insert(folder.id.clone());
     if is_first {
         // Who may only read the lake relies on its retention instead.

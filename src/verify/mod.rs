@@ -26,14 +26,15 @@ use tokio::sync::{Mutex, Semaphore};
 use self::subject::Subject;
 use self::watch::{Watch, unstarted};
 use crate::changelog::TableId;
-use crate::connector::{Inspection, TableState};
+use crate::connector::{Inspection, Inspector, Mark, TableState};
 use crate::environment::Environment;
 use crate::error::{Error, Kind, Result};
 use crate::pipeline::{Definition, borrowing};
+use crate::registry::REGISTRY;
 use crate::routing::{Expected, expectations};
-use crate::sinks::lake::Mark;
 use crate::storage::Folder;
 use crate::table::consumers::PASSING;
+use crate::table::format::SchemaId;
 use crate::table::read::{Filter, Scan};
 use crate::table::{Layout, TableFolder, Version};
 
@@ -104,7 +105,8 @@ impl<'a> Verifier<'a> {
         let (mut report, mut again) = (Report::default(), None::<BTreeMap<TableId, u32>>);
         while again.as_ref().is_none_or(|again| !again.is_empty()) {
             let record = self.definition.record_in(self.warehouse).await?;
-            let mut inspection = self.definition.source.inspect(record.source.as_ref().ok_or_else(unstarted)?).await?;
+            let mut inspection =
+                inspector_of(self.definition)?.inspect(record.source.as_ref().ok_or_else(unstarted)?).await?;
             let mut tables = expectations(&self.definition.rules, record.routing.as_ref(), &mut inspection)?;
             tables.retain(|it| again.as_ref().map_or(is_wanted(&it.id), |again| again.contains_key(&it.id)));
             let (tried, mut next) = (again.take().unwrap_or_default(), BTreeMap::new());
@@ -193,7 +195,7 @@ impl<'a> Verifier<'a> {
             return Ok(Err(Verdict::Drifted(drift)));
         }
         match self.watch.table(&expected.id).await? {
-            Some(cut) if let (TableState::Current, Some(schema)) = (cut.state, cut.schema) => {
+            Some(cut) if let (TableState::Current, Some(schema)) = (cut.state, cut.schema.map(SchemaId)) => {
                 let layout = Layout::load(&self.folder(&expected.id).await?, schema).await?;
                 Ok(Subject::new(expected, feeds, layout, readers)?.map_err(Verdict::Skipped))
             }
@@ -233,4 +235,19 @@ impl<'a> Verifier<'a> {
             self.release(&id).await;
         }
     }
+}
+
+/// Fails unless the pipeline's source is a database, whose rows can be read beside the pipeline.
+pub fn inspector_of(definition: &Definition) -> Result<&dyn Inspector> {
+    definition.source.inspector().ok_or_else(|| {
+        let databases = REGISTRY.sources.iter().filter(|source| source.can_copy_again);
+        let mut titles = Vec::from_iter(databases.map(|source| source.title));
+        let last = titles.pop().unwrap_or_default();
+        Error::usage(format!("a {} source has no rows to compare with the lake", definition.source.kind())).help(
+            format!(
+                "`inlet verify` is for {} and {last}; `inlet table fsck` checks any table's files",
+                titles.join(", ")
+            ),
+        )
+    })
 }

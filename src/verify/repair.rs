@@ -16,6 +16,13 @@ use crate::changelog::{Absent, Change, ChangeBatch, RowKind};
 use crate::connector::Sink;
 use crate::error::{Error, Result};
 use crate::pipeline::mending;
+use crate::registry::REGISTRY;
+use crate::table::compact::{Depth, Resources, settle};
+use crate::table::{Layout, TableFolder, Version};
+use crate::units::MIB;
+
+/// A repair adds few rows.
+const COMPACTION_MEMORY: usize = 64 * MIB;
 
 /// A pipeline that is behind applies its log on top of rows that already have it. That is harmless only for whole rows
 /// under a key. Mended rows would not be in the checksum by which a polled table is watched.
@@ -50,9 +57,19 @@ pub async fn repair(subject: &Subject<'_>, found: Found, verifier: &Verifier<'_>
         }
         subject.read_source(Some(&found.confirmed), async |rows| write(rows, false).await).await.map(drop)
     };
-    mending(&subject.layout.folder, verifier.warehouse, &verifier.definition.name, work).await?;
+    let table = &subject.layout.folder;
+    mending(verifier.warehouse, &verifier.definition.name, &table.env, &REGISTRY, work, show_to_all_readers(table))
+        .await?;
     verifier.watch.forget().await;
     Ok(count)
+}
+
+/// Compacts the table if its readers see new rows only after that.
+async fn show_to_all_readers(table: &TableFolder) -> Result<()> {
+    let layout = Layout::latest(table).await?.filter(|layout| layout.settles() && !layout.options.write_only);
+    let Some(layout) = layout else { return Ok(()) };
+    let depth = if layout.options.looks_up() { Depth::Due } else { Depth::Full };
+    settle(&layout, &mut Version::latest(table).await?, depth, &Resources::of(COMPACTION_MEMORY)).await
 }
 
 /// The changes that these rows call for, which are then no longer `due`.

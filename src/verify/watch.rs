@@ -7,6 +7,7 @@ use std::time::Duration;
 use tokio::sync::Mutex;
 use tokio::time::{Instant, sleep};
 
+use super::inspector_of;
 use crate::changelog::{CheckpointId, SourceState, TableId};
 use crate::connector::TableSnapshot;
 use crate::environment::Environment;
@@ -74,7 +75,7 @@ impl<'a> Watch<'a> {
 
     /// Waits until the lake has all that the source's log has now, or the pipeline turns out not to run.
     pub async fn catch_up(&self) -> Result<Waited> {
-        let is_past_end = self.definition.source.log_end(&self.look().await?.state).await?;
+        let is_past_end = inspector_of(self.definition)?.log_end(&self.look().await?.state).await?;
         let (mut first_past, mut said) = (None, Instant::now());
         loop {
             let seen = self.look().await?;

@@ -107,3 +107,10 @@ fn the_parser_takes_every_key_that_the_json_schema_offers() {
     }
     assert!(tried > 150, "only {tried} files were read to their end");
 }
+
+#[test]
+fn the_reference_page_is_what_the_binary_prints() {
+    let printed = Lake::new().run(&["schema", "--markdown"]).succeeded().stdout;
+    let stored = std::fs::read_to_string("docs/reference.md").unwrap();
+    assert!(stored == printed, "run `inlet schema --markdown > docs/reference.md`");
+}

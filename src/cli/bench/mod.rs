@@ -10,7 +10,7 @@ use futures::{FutureExt, TryStreamExt};
 
 use super::output::print;
 use crate::changelog::{Change, CheckpointId, TableId};
-use crate::connector::{CatchUp, Role, Sink, SinkContext};
+use crate::connector::{CatchUp, Maintenance, Role, Sink, SinkContext};
 use crate::environment::Environment;
 use crate::error::{Error, Result};
 use crate::settings::Block;
@@ -64,8 +64,8 @@ impl Write {
             for start in (self.rows * (commit - 1) / COMMITS..end).step_by(ROWS_PER_BATCH as usize) {
                 let batch = orders::batch(start..end.min(start + ROWS_PER_BATCH), self.rows / VERSIONS_PER_KEY)?;
                 sink.apply(table.clone(), Change::Rows(batch)).await?;
-                if sink.needs_tending().now_or_never().is_some() {
-                    sink.tend().await?;
+                if sink.needs_maintenance().now_or_never().is_some() {
+                    sink.maintain().await?;
                 }
             }
             sink.prepare(CheckpointId(commit as i64)).await?;

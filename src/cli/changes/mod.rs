@@ -194,7 +194,12 @@ impl Reader {
 
     /// Returns false once the reader has gone.
     async fn print(&mut self, snapshot: &Snapshot, mut changes: Changes) -> Result<bool> {
-        let mut lines = Lines::new(&self.folder.id, self.layout.schema.shape(), snapshot, self.arguments.schemas);
+        let mut lines = Lines::new(
+            &self.folder.id,
+            self.layout.schema.shape(),
+            (snapshot.id.0, snapshot.time_millis),
+            self.arguments.schemas,
+        );
         while let Some(batch) = changes.try_next().await? {
             if !self.print_lines(&lines.of(batch)?).await? {
                 return Ok(false);

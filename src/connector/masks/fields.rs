@@ -9,13 +9,13 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use globset::GlobMatcher;
 
+use super::KeyedHash;
 use super::json_members::{Edit, Editor, edit_members, unquoted};
 use super::rules::{MaskRules, glob_ignoring_case, missing_hash_key};
 use super::table_mask::{Hidden, TableMask, Treatment};
 use crate::changelog::{Datum, Origin, TableId, TableSchema};
 use crate::connector::selection::split_outside_brackets;
 use crate::error::{Error, Result};
-use crate::expression::KeyedHash;
 
 /// What is hidden within the rows of one table.
 pub struct FieldMask {

@@ -9,6 +9,7 @@ mod decide;
 mod fields;
 mod inherit;
 mod json_members;
+mod keyed_hash;
 mod review;
 mod rules;
 mod table_mask;
@@ -20,6 +21,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 pub use fields::FieldMask;
 use globset::Glob;
+pub use keyed_hash::KeyedHash;
 pub use review::how_to_reveal;
 pub use rules::{ColumnRules, MaskRules, Projection, TransformRule};
 pub use table_mask::{Hidden, Identity, RuleMatch, TableMask, TableMasks, Treatment, prune};

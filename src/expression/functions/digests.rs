@@ -3,17 +3,16 @@
 use std::sync::Arc;
 
 use arrow::array::StringArray;
-use hmac::{Hmac, KeyInit, Mac};
 use md5::Md5;
 use sha2::{Digest, Sha256};
 
 use super::text::of_texts;
 use super::{Function, function};
-use crate::changelog::{DataType, Datum};
+use crate::changelog::{DataType, Datum, hex};
+use crate::connector::masks::KeyedHash;
 use crate::error::{Error, Result};
 use crate::expression::call::Call;
 use crate::expression::term::{Term, Values};
-use crate::settings::Secret;
 
 pub const FUNCTIONS: &[Function] = &[
     function("HASH", 1..=1, keyed),
@@ -25,24 +24,6 @@ pub const FUNCTIONS: &[Function] = &[
     }),
     function("UUID", 0..=1, |call| if call.count() == 0 { Ok(random_uuid(call)) } else { named_uuid(call) }),
 ];
-
-fn hex(bytes: &[u8]) -> String {
-    let digit = |nibble: u8| char::from(b"0123456789abcdef"[usize::from(nibble)]);
-    bytes.iter().flat_map(|byte| [digit(byte >> 4), digit(byte & 15)]).collect()
-}
-
-/// What the function `HASH` computes: HMAC-SHA256, in hexadecimal digits.
-pub struct KeyedHash(Hmac<Sha256>);
-
-impl KeyedHash {
-    pub fn new(key: &Secret) -> Result<Self> {
-        Hmac::new_from_slice(key.0.as_bytes()).map(Self).map_err(Error::internal)
-    }
-
-    pub fn of(&self, bytes: &[u8]) -> String {
-        hex(&self.0.clone().chain_update(bytes).finalize().into_bytes())
-    }
-}
 
 fn keyed(call: &mut Call) -> Result<Term> {
     let missing = || Error::usage("HASH needs a key").help("set `hash-key` in the pipeline block, or INLET_HASH_KEY");

@@ -18,8 +18,6 @@ mod rounding;
 mod text;
 mod times;
 
-pub use digests::KeyedHash;
-
 use std::ops::RangeInclusive;
 
 pub use cast::{Misfit, as_condition, cast, cast_with, decimal_to_float, declared, has_microseconds};

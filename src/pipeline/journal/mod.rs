@@ -20,7 +20,6 @@ use crate::changelog::{CheckpointId, Position, SavedState, SourceState};
 use crate::connector::TableSnapshot;
 use crate::environment::{Environment, Millis};
 use crate::error::{Error, Result};
-use crate::sinks::LAKE;
 use crate::storage::{Folder, escape_name, unescape_name};
 
 const FORMAT_VERSION: u64 = 1;
@@ -86,8 +85,9 @@ pub enum Loan {
     Returned,
 }
 
+/// The oldest records name no sink, because a Paimon lake was the only one.
 fn lake() -> String {
-    LAKE.into()
+    "paimon".into()
 }
 
 /// All of a pipeline's tables at one position of its source.

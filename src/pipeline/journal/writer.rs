@@ -209,14 +209,13 @@ impl Writer {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::sinks::LAKE;
     use crate::storage::Folder;
 
     #[tokio::test]
     async fn a_writer_that_slept_through_its_successors_clean_up_is_still_fenced() {
         let (journal, env) = (Journal::new(&Folder::in_memory(), "shop"), Environment::system());
-        let mut sleeper = Writer::take_over(journal.clone(), ["mysql", LAKE], false, None, &env).await.unwrap();
-        let mut successor = Writer::take_over(journal.clone(), ["mysql", LAKE], false, None, &env).await.unwrap();
+        let mut sleeper = Writer::take_over(journal.clone(), ["mysql", "paimon"], false, None, &env).await.unwrap();
+        let mut successor = Writer::take_over(journal.clone(), ["mysql", "paimon"], false, None, &env).await.unwrap();
         assert_eq!(successor.newest.identity, sleeper.newest.identity);
         for _ in 0..10 {
             successor.append(successor.newest.clone()).await.unwrap();

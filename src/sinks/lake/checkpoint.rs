@@ -233,8 +233,8 @@ impl LakeTable {
         Ok(Some(TableSnapshot {
             id: self.folder.id.clone(),
             state,
-            snapshot,
-            schema,
+            snapshot: snapshot.map(|id| id.0),
+            schema: schema.map(|id| id.0),
             suggested_buckets: self.suggested_buckets(),
             views: self.views_cut(),
             size: self.size(),

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use super::group::refuse_single_writer;
-use super::options::PARTITION;
 use crate::changelog::{DEAD_LETTERS, TableId};
+use crate::connector::PARTITION;
 use crate::error::{Error, Result};
 use crate::settings::{Block, comma_separated, one_of};
 use crate::table::format::Settings;
@@ -85,7 +85,7 @@ impl LakeConfig {
     }
 
     /// Refuses what can be told before there is a table.
-    pub fn check_for_group(&self) -> Result<()> {
+    pub fn refuse_single_writer_options(&self) -> Result<()> {
         self.properties.iter().try_for_each(|(_, key, value)| {
             let options = Options::stored(&[(key.clone(), value.clone())].into());
             options.map_or(Ok(()), |options| refuse_single_writer(&options, key == "bucket" && value.starts_with('-')))

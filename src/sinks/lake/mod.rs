@@ -4,6 +4,7 @@ mod cascades;
 mod checkpoint;
 mod chores;
 mod config;
+mod descriptor;
 mod flushes;
 mod group;
 mod iceberg_sink;
@@ -27,11 +28,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use async_trait::async_trait;
-pub use config::{LakeConfig, PROPERTIES_PREFIX, VIEWS_KEY, WAREHOUSE_KEY, parse_table_option};
+pub use config::{LakeConfig, PROPERTIES_PREFIX, VIEWS_KEY, WAREHOUSE_KEY};
+pub use descriptor::{ICEBERG, LAKE, PAIMON};
 use futures::stream::BoxStream;
 pub use leftovers::leftovers;
-pub use options::{OWNER, PARTITION};
-pub use rehearsal::Rehearsal;
+pub use options::OWNER;
 pub use rescue::rescue_tags;
 
 use self::cascades::Window;
@@ -40,7 +41,10 @@ use self::flushes::Flushes;
 use self::lake_table::{LakeTable, Lane, Phase};
 use self::upkeep::Upkeep;
 use crate::changelog::{Change, ChangeBatch, CheckpointId, SavedState, TableId};
-use crate::connector::{CatchUp, Known, Reach, Role, STAGING, Sink, SinkContext, TableSnapshot};
+use crate::connector::{
+    CatchUp, GroupCommits, History, Known, Maintenance, Mark, Reach, ReopenedSink, Role, STAGING, Sink, SinkCatalog,
+    SinkContext, Staging, TableSnapshot,
+};
 use crate::environment::Environment;
 use crate::error::{Error, Result};
 use crate::storage::{CALLS_AT_ONCE, Folder, at_once, concurrently, escape_name};
@@ -145,14 +149,6 @@ pub struct LakeSink {
     wants_old_images: bool,
 }
 
-/// What a command that has borrowed a pipeline says about one of its tables.
-#[derive(Clone, Copy)]
-pub enum Mark {
-    /// It is about to be rolled back. Unless its source cannot copy, it then takes no changes until it is copied again.
-    Rewinding,
-    AwaitsCopy,
-}
-
 impl LakeSink {
     pub fn new(config: Option<LakeConfig>, context: &SinkContext) -> Self {
         let lake = Lake::new(config, context);
@@ -163,15 +159,6 @@ impl LakeSink {
             upkeep: Upkeep::new(&lake),
             tables: Tables::new(),
             lake,
-        }
-    }
-
-    pub fn mark(&mut self, id: &TableId, mark: Mark) {
-        let Some(table) = self.tables.get_mut(id) else { return };
-        match mark {
-            Mark::AwaitsCopy => table.awaits_copy = table.phase != Phase::Dropped,
-            Mark::Rewinding if self.lake.source_can_copy_again => table.phase = Phase::Detached,
-            Mark::Rewinding => (table.may_rewind, table.has_distinct_keys) = (true, false),
         }
     }
 
@@ -297,15 +284,38 @@ impl Sink for LakeSink {
         Ok(cuts.into_iter().flatten().filter(|cut| cut.id.database != STAGING).collect())
     }
 
-    async fn renumber(&mut self, checkpoint: CheckpointId, refresh: bool) -> Result<(SavedState, Reach)> {
-        if refresh {
-            at_once(self.lake.tables_at_once(), self.tables.values_mut().map(LakeTable::refresh).collect()).await?;
-        }
-        let reach = self.tables.values_mut().map(|table| table.renumber(checkpoint)).max().unwrap_or(Reach::Nothing);
-        let saved = Vec::from_iter(self.tables.values().filter_map(|table| table.saved(None)));
-        Ok((SavedState::of(&saved)?, reach))
+    fn stale_tables(&self) -> BTreeMap<TableId, String> {
+        let asked = self.tables.iter().filter(|(_, table)| table.awaits_copy);
+        asked.map(|(id, _)| (id.clone(), "`inlet recopy` has asked for that".into())).collect()
     }
 
+    fn wants_old_images(&self) -> bool {
+        self.wants_old_images
+    }
+
+    fn catalog(&mut self) -> Option<&mut dyn SinkCatalog> {
+        Some(self)
+    }
+
+    fn staging(&mut self) -> Option<&mut dyn Staging> {
+        Some(self)
+    }
+
+    fn history(&mut self) -> Option<&mut dyn History> {
+        Some(self)
+    }
+
+    fn maintenance(&mut self) -> Option<&mut dyn Maintenance> {
+        Some(self)
+    }
+
+    fn group_commits(&mut self) -> Option<&mut dyn GroupCommits> {
+        Some(self)
+    }
+}
+
+#[async_trait]
+impl SinkCatalog for LakeSink {
     fn ask_for_options(&mut self, id: &TableId, options: Settings) {
         if !options.is_empty() {
             let mut asked = self.lake.asked_options.lock().unwrap_or_else(PoisonError::into_inner);
@@ -335,11 +345,10 @@ impl Sink for LakeSink {
                 .any(|it| it != MergeEngine::Deduplicate),
         })
     }
+}
 
-    fn can_stage(&self) -> bool {
-        true
-    }
-
+#[async_trait]
+impl Staging for LakeSink {
     async fn staged_rows(&mut self, id: &TableId) -> Result<BoxStream<'static, Result<ChangeBatch>>> {
         self.cascades.resolve(&mut self.tables, &mut self.flushes).await?;
         self.flushes.flush_table(&mut self.tables, id).await?;
@@ -347,7 +356,10 @@ impl Sink for LakeSink {
         table.mask_retracted_rows().await?;
         Ok(Scan::everything(&table.rows_layout()?, &table.flushed())?.inserts())
     }
+}
 
+#[async_trait]
+impl History for LakeSink {
     fn keep_replaced_rows(&mut self, id: &TableId) {
         if let Some(table) = self.tables.get_mut(id) {
             table.keep = Keep::Forever;
@@ -358,26 +370,43 @@ impl Sink for LakeSink {
         at_once(self.lake.tables_at_once(), self.tables.values_mut().map(LakeTable::rescue_rows).collect()).await?;
         Ok(())
     }
+}
 
-    fn stale_tables(&self) -> BTreeMap<TableId, String> {
-        let asked = self.tables.iter().filter(|(_, table)| table.awaits_copy);
-        asked.map(|(id, _)| (id.clone(), "`inlet recopy` has asked for that".into())).collect()
-    }
-
-    fn wants_old_images(&self) -> bool {
-        self.wants_old_images
-    }
-
-    async fn needs_tending(&mut self) {
+#[async_trait]
+impl Maintenance for LakeSink {
+    async fn needs_maintenance(&mut self) {
         self.upkeep.wait().await;
     }
 
-    async fn tend(&mut self) -> Result<()> {
+    async fn maintain(&mut self) -> Result<()> {
         self.upkeep.tend(&mut self.tables).await
     }
 
     async fn catch_up(&mut self, until: CatchUp) -> Result<()> {
         self.upkeep.catch_up(&mut self.tables, until).await
+    }
+}
+
+#[async_trait]
+impl GroupCommits for LakeSink {
+    async fn renumber(&mut self, checkpoint: CheckpointId, refresh: bool) -> Result<(SavedState, Reach)> {
+        if refresh {
+            at_once(self.lake.tables_at_once(), self.tables.values_mut().map(LakeTable::refresh).collect()).await?;
+        }
+        let reach = self.tables.values_mut().map(|table| table.renumber(checkpoint)).max().unwrap_or(Reach::Nothing);
+        let saved = Vec::from_iter(self.tables.values().filter_map(|table| table.saved(None)));
+        Ok((SavedState::of(&saved)?, reach))
+    }
+}
+
+impl ReopenedSink for LakeSink {
+    fn mark(&mut self, id: &TableId, mark: Mark) {
+        let Some(table) = self.tables.get_mut(id) else { return };
+        match mark {
+            Mark::AwaitsCopy => table.awaits_copy = table.phase != Phase::Dropped,
+            Mark::Rewinding if self.lake.source_can_copy_again => table.phase = Phase::Detached,
+            Mark::Rewinding => (table.may_rewind, table.has_distinct_keys) = (true, false),
+        }
     }
 }
 

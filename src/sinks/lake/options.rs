@@ -3,7 +3,7 @@
 use super::group::refuse_single_writer;
 use super::lake_table::LakeTable;
 use crate::changelog::TableSchema;
-use crate::connector::Role;
+use crate::connector::{PARTITION, Role};
 use crate::error::{Error, Result};
 use crate::settings::comma_separated;
 use crate::table::format::{Schema, Settings};
@@ -17,8 +17,6 @@ pub const OWNER: &str = "inlet.pipeline";
 pub const ADOPTED: &str = "inlet.adopted";
 const BUCKET: &str = "bucket";
 const VECTORS: &str = "deletion-vectors.enabled";
-/// A schema keeps these columns apart from its options.
-pub const PARTITION: &str = "partition";
 
 pub fn is_adopted(schema: &Schema) -> bool {
     schema.options.contains_key(ADOPTED) || !schema.options.contains_key(OWNER)

@@ -8,10 +8,10 @@ use async_trait::async_trait;
 use super::ownership::{Occupant, check_nothing_is_lost};
 use super::{Lake, LakeConfig, saved_tables};
 use crate::changelog::{Change, CheckpointId, SavedState, TableId, TableSchema};
-use crate::connector::{Known, Sink, SinkContext, TableSnapshot};
+use crate::connector::{DryRun, Known, Sink, SinkCatalog, SinkContext, TableSnapshot};
 use crate::error::{Error, Kind, Result};
 use crate::table::format::Settings;
-use crate::table::{Layout, Version};
+use crate::table::{Layout, Version, list_tables};
 
 pub struct Rehearsal {
     lake: Arc<Lake>,
@@ -19,7 +19,7 @@ pub struct Rehearsal {
     own: BTreeSet<TableId>,
     /// The columns of the empty tables that someone has made ahead.
     given: BTreeMap<TableId, TableSchema>,
-    pub refusals: BTreeMap<TableId, Error>,
+    refusals: BTreeMap<TableId, Error>,
 }
 
 impl Rehearsal {
@@ -48,17 +48,6 @@ impl Sink for Rehearsal {
         Ok(())
     }
 
-    async fn inspect(&mut self, id: &TableId, _: Settings) -> Result<Known> {
-        if !self.own.contains(id) {
-            match self.admit(id).await {
-                Ok(given) => self.given.extend(given.map(|schema| (id.clone(), schema))),
-                Err(error) if error.kind() == Kind::Unreachable => return Err(error),
-                Err(error) => drop(self.refusals.insert(id.clone(), error)),
-            }
-        }
-        Ok(Known { schema: self.given.get(id).cloned(), combines: false })
-    }
-
     async fn apply(&mut self, id: TableId, change: Change) -> Result<()> {
         if let Change::CopyStarted { alteration, .. } = change
             && let Some(given) = self.given.get(&id)
@@ -75,5 +64,39 @@ impl Sink for Rehearsal {
 
     async fn commit(&mut self) -> Result<Vec<TableSnapshot>> {
         Ok(Vec::new())
+    }
+
+    fn catalog(&mut self) -> Option<&mut dyn SinkCatalog> {
+        Some(self)
+    }
+}
+
+#[async_trait]
+impl SinkCatalog for Rehearsal {
+    fn ask_for_options(&mut self, _: &TableId, _: Settings) {}
+
+    async fn inspect(&mut self, id: &TableId, _: Settings) -> Result<Known> {
+        if !self.own.contains(id) {
+            match self.admit(id).await {
+                Ok(given) => self.given.extend(given.map(|schema| (id.clone(), schema))),
+                Err(error) if error.kind() == Kind::Unreachable => return Err(error),
+                Err(error) => drop(self.refusals.insert(id.clone(), error)),
+            }
+        }
+        Ok(Known { schema: self.given.get(id).cloned(), combines: false })
+    }
+}
+
+#[async_trait]
+impl DryRun for Rehearsal {
+    async fn try_existing_tables(&mut self) -> Result<()> {
+        for id in list_tables(&self.lake.warehouse).await? {
+            self.inspect(&id, Settings::new()).await?;
+        }
+        Ok(())
+    }
+
+    fn into_refusals(self: Box<Self>) -> BTreeMap<TableId, Error> {
+        self.refusals
     }
 }

@@ -3,9 +3,10 @@
 use std::sync::Arc;
 
 use super::lake_table::{LakeTable, Phase};
-use super::options::{ADOPTED, PARTITION, is_adopted};
+use super::options::{ADOPTED, is_adopted};
 use super::ownership::check_nothing_is_lost;
 use crate::changelog::{Alteration, Origin, SizeEstimate, TableSchema};
+use crate::connector::PARTITION;
 use crate::environment::Job;
 use crate::error::{Error, Kind, Result};
 use crate::settings::comma_separated;

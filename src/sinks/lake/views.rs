@@ -49,8 +49,8 @@ impl LakeTable {
     pub fn views_cut(&self) -> Option<ViewsStatus> {
         let layout = self.committed.as_ref().filter(|it| it.options.views.is_on() && self.phase != Phase::Dropped)?;
         Some(ViewsStatus {
-            formats: layout.options.views.formats.clone(),
-            as_of: Freshness::of(layout),
+            formats: layout.options.views.formats.iter().map(|format| format.name().to_owned()).collect(),
+            as_of: Freshness::of(layout).name().to_owned(),
             obstacle: self.publisher.as_ref().and_then(Publisher::obstacle),
         })
     }

@@ -3,12 +3,11 @@
 use arrow::compute::concat;
 use serde_json::json;
 
-use super::kafka::config::ValueFormat;
-use super::kafka::encoder::Encoder;
+use super::encoder::{Encoder, ValueFormat};
 use super::records::records;
 use crate::changelog::{ChangeBatch, Datum, RowKind, TableId, TableSchema};
+use crate::environment::Millis;
 use crate::error::Result;
-use crate::table::format::Snapshot;
 
 /// For the changes of one snapshot.
 pub struct Lines {
@@ -19,13 +18,13 @@ pub struct Lines {
 }
 
 impl Lines {
-    pub fn new(id: &TableId, schema: TableSchema, snapshot: &Snapshot, with_schema: bool) -> Self {
+    pub fn new(id: &TableId, schema: TableSchema, (snapshot_id, time): (i64, Millis), with_schema: bool) -> Self {
         let source = json!({
             "db": id.database,
             "table": id.table,
             "primary_key": schema.key_names(),
-            "snapshot_id": snapshot.id,
-            "ts_ms": snapshot.time_millis,
+            "snapshot_id": snapshot_id,
+            "ts_ms": time,
         });
         Self {
             encoder: Encoder::with_source(id, &schema, ValueFormat::Debezium { with_schema }, &source),

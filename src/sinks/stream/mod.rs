@@ -5,36 +5,48 @@
 //! exception is a foreign key's action, which [`cascades`] turns into changes of single rows.
 
 mod cascades;
-pub mod kafka;
+pub mod encoder;
 pub mod lines;
 mod overtaken;
-mod partitioning;
-mod records;
+pub mod partitioning;
+pub mod records;
 mod table;
-pub mod values;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use async_trait::async_trait;
+pub use table::Table;
 
 use self::cascades::{ChildRows, Store};
 use self::overtaken::Overtaken;
 use self::partitioning::Partitioning;
 use self::records::{Record, records};
-use self::table::Table;
 use crate::changelog::{Change, ChangeBatch, CheckpointId, SavedState, TableId, TableSchema};
 use crate::connector::{Sink, SinkContext, TableSnapshot};
 use crate::environment::Environment;
 use crate::error::{Error, Result};
+use crate::settings::{Block, Keys};
+use crate::units::parse_flag;
 
-pub const RESEND_KEY: &str = "sink.resend.enabled";
+pub const STREAM_KEYS: Keys = Keys(include_str!("keys.txt"));
+const RESEND_KEY: &str = "sink.resend.enabled";
+
+/// Whether the block allows a table to be sent again when its rows have changed without row events.
+pub fn parse_resends(block: &mut Block) -> Result<bool> {
+    STREAM_KEYS.read(block, RESEND_KEY, parse_flag)
+}
 
 /// Where the messages go, and in what form.
 #[async_trait]
 pub trait Output: Send {
     /// Comes first.
     async fn open(&mut self) -> Result<()>;
+
+    /// Whether its messages show the old row of an update, and the whole row of a delete.
+    fn wants_old_images(&self) -> bool {
+        true
+    }
 
     /// Such as a topic. A table whose destination changes is sent there from its beginning.
     fn destination(&self, table: &TableId) -> String;
@@ -84,7 +96,7 @@ impl StreamSink {
         Self {
             output,
             tables: BTreeMap::new(),
-            resends,
+            resends: resends && context.source_can_copy_again,
             memory: context.memory,
             child_store: Store::new(context),
             follows_a_run: false,
@@ -298,6 +310,10 @@ impl Sink for StreamSink {
     async fn commit(&mut self) -> Result<Vec<TableSnapshot>> {
         self.child_store.delete_obsolete().await?;
         Ok(self.tables.values().map(Table::cut).collect())
+    }
+
+    fn wants_old_images(&self) -> bool {
+        self.output.wants_old_images()
     }
 
     fn extend_copy(&mut self, id: &TableId) {

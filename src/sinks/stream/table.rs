@@ -107,16 +107,7 @@ impl Table {
             (false, Some(_)) => TableState::Recopying,
             (false, None) => TableState::Current,
         };
-        TableSnapshot {
-            id: self.id.clone(),
-            state,
-            snapshot: None,
-            schema: None,
-            suggested_buckets: None,
-            views: None,
-            size: None,
-            schema_changed: None,
-        }
+        TableSnapshot::new(self.id.clone(), state)
     }
 }
 

@@ -14,7 +14,7 @@ use crate::connector::masks::Masks;
 use crate::connector::{Bound, Defaults};
 use crate::environment::Job;
 use crate::error::{Error, Kind, Result};
-use crate::settings::Block;
+use crate::settings::{Block, Keys};
 use crate::sources::rows::{DecodedRows, Rows};
 use crate::units::parse_count;
 
@@ -65,6 +65,8 @@ impl<L: Log> Sender<L> {
     }
 }
 
+pub const COPY_KEYS: Keys = Keys(include_str!("copy_keys.txt"));
+
 /// How hard the copies may work the server.
 #[derive(Clone, Copy)]
 pub struct CopyLimits {
@@ -75,10 +77,10 @@ pub struct CopyLimits {
 
 impl CopyLimits {
     pub fn parse(block: &mut Block, defaults: Defaults) -> Result<Self> {
-        let chunk_rows = block.optional("scan.incremental.snapshot.chunk.size", |text| parse_count(text, 1))?;
+        let chunk_rows = COPY_KEYS.read(block, "scan.incremental.snapshot.chunk.size", |text| parse_count(text, 1))?;
         Ok(Self {
             // Under a limit, the waiting is done between statements.
-            chunk_rows: chunk_rows.unwrap_or(100_000).min(defaults.copy_rate.unwrap_or(u32::MAX)),
+            chunk_rows: chunk_rows.min(defaults.copy_rate.unwrap_or(u32::MAX)),
             connections: defaults.copy_connections,
             rate: defaults.copy_rate,
         })

@@ -23,7 +23,7 @@ use std::sync::Arc;
 
 pub use advice::advise_on_types;
 use async_trait::async_trait;
-pub use copier::{CopyJob, CopyLimits};
+pub use copier::{COPY_KEYS, CopyJob, CopyLimits};
 pub use follow::{follow, truncate};
 use futures::future::BoxFuture;
 pub use inspect::{Listed, inspect};
@@ -31,7 +31,7 @@ pub use lifeline::{Lifeline, with_lifeline};
 pub use saved::saved_memo;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-pub use server::{Dialect, Server};
+pub use server::{Dialect, SERVER_KEYS, Server};
 pub use tables::{Followed, Tables};
 
 use super::mapping::{Declared, Plan, TypeMapping};

@@ -5,10 +5,12 @@ use std::time::Duration;
 use super::CopyLimits;
 use crate::connector::{Defaults, Selection};
 use crate::error::{Error, Result};
-use crate::settings::{Block, Secret, comma_separated, one_of};
+use crate::settings::{Block, Keys, Secret, comma_separated, one_of};
 use crate::sources::mapping::TypeMapping;
 use crate::sources::tls::{Tls, TlsMode};
 use crate::units::{parse_duration, parse_flag};
+
+pub const SERVER_KEYS: Keys = Keys(include_str!("server_keys.txt"));
 
 /// How the blocks of two kinds of server differ in those keys.
 pub struct Dialect {
@@ -62,12 +64,12 @@ impl Server {
             password: block.text("password").or_else(|| std::env::var(dialect.password_variable).ok()).map(Secret),
             database: block.text("database"),
             tls: Tls::parse(block, tls_mode)?,
-            connect_timeout: block.optional("connect.timeout", flink_duration)?.unwrap_or(Duration::from_secs(15)),
+            connect_timeout: SERVER_KEYS.read(block, "connect.timeout", flink_duration)?,
             selection: Selection::parse(block)?,
             copy: CopyLimits::parse(block, defaults)?,
             mapping: TypeMapping::parse(block, defaults.mirror)?,
             metadata: dialect.metadata.iter().filter(is_listed).map(ToString::to_string).collect(),
-            reports_schema_changes: block.optional("schema-change.enabled", parse_flag)?.unwrap_or(true),
+            reports_schema_changes: SERVER_KEYS.read(block, "schema-change.enabled", parse_flag)?,
         })
     }
 

@@ -1,5 +1,6 @@
 //! JSON lines from a file, a folder or standard input: the source that needs no server.
 
+mod descriptor;
 mod reader;
 mod resume;
 mod split;
@@ -7,10 +8,11 @@ mod split;
 use std::path::{Path, PathBuf};
 
 use async_trait::async_trait;
+pub use descriptor::DESCRIPTOR;
 
 use self::reader::Reader;
 use super::formats::FormatConfig;
-use crate::connector::{Link, Source};
+use crate::connector::{Link, Source, SourceDescriptor, SourceProperties};
 use crate::error::{Error, Result};
 use crate::settings::Block;
 
@@ -36,8 +38,8 @@ impl FileSource {
 
 #[async_trait]
 impl Source for FileSource {
-    fn kind(&self) -> &'static str {
-        "file"
+    fn descriptor(&self) -> &'static SourceDescriptor {
+        &DESCRIPTOR
     }
 
     fn describe(&self) -> String {
@@ -48,8 +50,9 @@ impl Source for FileSource {
         self.path.as_ref().map_or("stdin".into(), |path| stem(&std::path::absolute(path).unwrap_or(path.clone())))
     }
 
-    fn can_replay(&self) -> bool {
-        self.path.as_ref().is_some_and(|path| !is_pipe(path))
+    fn properties(&self) -> SourceProperties {
+        let can_replay = self.path.as_ref().is_some_and(|path| !is_pipe(path));
+        SourceProperties { can_replay, ..SourceProperties::default() }
     }
 
     async fn check(&self) -> Result<()> {

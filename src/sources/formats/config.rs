@@ -8,7 +8,9 @@ use super::registry::RegistryConfig;
 use crate::changelog::TableId;
 use crate::connector::Selection;
 use crate::error::Result;
-use crate::settings::{Block, comma_separated, one_of};
+use crate::settings::{Block, Keys, comma_separated, one_of};
+
+pub const FORMAT_KEYS: Keys = Keys(include_str!("keys.txt"));
 
 #[derive(Clone)]
 pub struct FormatConfig {
@@ -29,12 +31,12 @@ impl FormatConfig {
         let of_all = block.text("primary-key").map(|columns| (String::new(), columns));
         let of_one = block.prefixed("primary-key.").into_iter().map(|setting| (setting.key, setting.value));
         let keys = of_one.chain(of_all).map(|(table, columns)| (table, comma_separated(&columns))).collect();
-        let prefix = block.text("metadata.prefix").unwrap_or("_".into());
+        let prefix = FORMAT_KEYS.text(block, "metadata.prefix");
         let metadata = block.optional("metadata.list", |list| {
             comma_separated(list).iter().map(|name| Ok((format!("{prefix}{name}"), Metadata::parse(name)?))).collect()
         })?;
         let keeps_bad_messages =
-            block.optional("bad-messages", one_of(&["stop", "dead-letter"]))? == Some("dead-letter");
+            FORMAT_KEYS.read(block, "bad-messages", one_of(&["stop", "dead-letter"]))? == "dead-letter";
         Ok(Self {
             format,
             keys,

@@ -6,9 +6,8 @@ use serde::{Deserialize, Serialize};
 
 use super::message::text;
 use super::object::{Object, string};
-use crate::changelog::{DataType, Numeral};
+use crate::changelog::{DataType, Numeral, hex};
 use crate::sources::columns::Inferred;
-use crate::sources::values::hex;
 
 /// A table of plain rows may have this column as its key. It holds the message key, whatever that is.
 pub const KEY_COLUMN: &str = "_key";

@@ -32,8 +32,7 @@ mod state;
 mod table;
 mod tables;
 
-pub use config::FormatConfig;
+pub use config::{FORMAT_KEYS, FormatConfig};
 pub use decoder::{Decoder, SavedDecoder};
 pub use message::{Message, OtherPartitions, Place};
 pub use order::Reread;
-pub use placeholder::UNAVAILABLE;

@@ -6,8 +6,8 @@ use serde_json::value::RawValue;
 use super::declared::base64;
 use super::object::Object;
 use crate::changelog::{Numeral, signed_big_endian};
+use crate::kafka_client::UNAVAILABLE;
 
-pub const UNAVAILABLE: &str = "__debezium_unavailable_value";
 /// The element of an array of UUIDs.
 const AS_UUID: &str = "\"b68a35a7-17ad-35b3-af2a-ae46edb4545a\"";
 /// No form is longer, with any usual scale and spacing.

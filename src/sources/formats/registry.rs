@@ -9,6 +9,7 @@ use reqwest::{Certificate, Client, StatusCode};
 use serde_json::Value;
 use url::Url;
 
+use super::FORMAT_KEYS;
 use crate::error::{Error, Result, cause_chain};
 use crate::settings::{Block, Secret};
 use crate::sources::tls::is_loopback;
@@ -43,7 +44,7 @@ impl RegistryConfig {
         let username = block.text("schema.registry.username").or(decoded(url.username()));
         let password = block.text("schema.registry.password").or(url.password().and_then(decoded)).map(Secret);
         url.set_username("").and(url.set_password(None)).map_err(|()| Error::internal("a URL has no host"))?;
-        let allows_http = block.optional("schema.registry.allow-http", parse_flag)?.unwrap_or(false);
+        let allows_http = FORMAT_KEYS.read(block, "schema.registry.allow-http", parse_flag)?;
         let is_on_loopback = url.host_str().is_some_and(is_loopback);
         if username.is_some() && url.scheme() == "http" && !is_on_loopback && !allows_http {
             let error =

@@ -6,6 +6,7 @@
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
+use async_trait::async_trait;
 use rdkafka::Offset;
 use rdkafka::consumer::{CommitMode, Consumer};
 use rdkafka::error::RDKafkaErrorCode as Code;
@@ -16,10 +17,10 @@ use super::brokers::{Brokers, PartitionId};
 use super::reader::KafkaQueue;
 use super::starts::Cursor;
 use crate::changelog::SourceState;
-use crate::connector::Link;
+use crate::connector::{Assignment, Link, Member, Merged};
 use crate::environment::Job;
 use crate::error::{Error, Result};
-use crate::sources::queue::{self, Merged, QueueConfig};
+use crate::sources::queue::{self, QueueConfig};
 
 const DEFAULTS: [(&str, &str); 3] = [
     ("session.timeout.ms", "10000"),
@@ -44,7 +45,7 @@ type Offsets = Vec<(PartitionId, i64)>;
 pub struct Share {
     partitions: BTreeSet<PartitionId>,
     /// Whether the first partition is among them.
-    pub leads: bool,
+    leads: bool,
     commits: mpsc::WeakUnboundedSender<Offsets>,
 }
 
@@ -60,7 +61,7 @@ impl Share {
     }
 }
 
-pub struct Member {
+pub struct KafkaMember {
     source: KafkaSource,
     group: String,
     /// For a run that is to end: where each partition ended when it began.
@@ -71,7 +72,7 @@ pub struct Member {
     attendance: Job<()>,
 }
 
-impl Member {
+impl KafkaMember {
     pub(super) async fn join(source: KafkaSource, group: String, once: bool) -> Result<Self> {
         let mut client = source.properties.config();
         client.set("group.id", &group).set("auto.offset.reset", "latest");
@@ -92,35 +93,26 @@ impl Member {
         let attendance = Job::spawn(async move { attend(&brokers, &config, nothing, tell, to_commit) });
         Ok(Self { source, group, goals, shares, commits, attendance })
     }
+}
 
-    /// The present one, once there is one.
-    pub async fn share(&mut self) -> Result<Share> {
+#[async_trait]
+impl Member for KafkaMember {
+    async fn assignment(&mut self) -> Result<Assignment> {
         let share = self.shares.wait_for(Option::is_some).await.ok().and_then(|share| share.clone());
-        match share.filter(|_| self.shares.has_changed().is_ok()) {
-            Some(share) => Ok(share),
-            None => (&mut self.attendance).await.and(Err(Error::internal("a member left its group unasked"))),
-        }
+        let Some(share) = share.filter(|_| self.shares.has_changed().is_ok()) else {
+            return (&mut self.attendance).await.and(Err(Error::internal("a member left its group unasked")));
+        };
+        let (source, group) = (self.source.clone(), self.group.clone());
+        Ok(Assignment { leads: share.leads, read: Box::new(move |link| Box::pin(read(source, group, share, link))) })
     }
 
-    /// Waits until the last share is out of date. Cancelling the wait loses nothing.
-    pub async fn reassigned(&mut self) {
-        // A failure is for `share` to tell.
+    async fn reassigned(&mut self) {
+        // A failure is for `assignment` to tell.
         let _ = self.shares.changed().await;
     }
 
-    /// As [`Source::run`](crate::connector::Source::run), for some of the partitions.
-    pub fn read(&self, share: Share, link: Link) -> impl Future<Output = Result<()>> + Send + use<> {
-        let (source, mut client) = (self.source.clone(), self.source.properties.config());
-        client.set("group.id", &self.group);
-        async move {
-            let (brokers, config) = (Brokers::connect(client, &source.properties)?, source.config.clone());
-            queue::follow(KafkaQueue::new(brokers, source, link.start.once, Some(share)), &config, link).await
-        }
-    }
-
-    /// Adds what this process has read since `base` to the group's `newest` state. `None` if another process has read
-    /// any of that too, which is how each message comes to be applied once.
-    pub fn merge(
+    fn merge(
+        &self,
         base: Option<&SourceState>,
         own: &SourceState,
         newest: Option<&SourceState>,
@@ -128,21 +120,26 @@ impl Member {
         queue::merge::<Cursor>(base, own, newest)
     }
 
-    /// Whether the group as a whole has read all that was there when this process began.
-    pub fn has_reached_goals(&self, state: Option<&SourceState>) -> Result<bool> {
+    fn has_reached_goals(&self, state: Option<&SourceState>) -> Result<bool> {
         let cursors = queue::cursors_of::<Cursor>(state)?;
         Ok(self.goals.iter().all(|((topic, number), end)| {
             cursors.get(topic).and_then(|it| it.get(number)).is_some_and(|cursor| cursor.next >= *end)
         }))
     }
 
-    /// Spares the others the wait for this member's timeout.
-    pub async fn leave(self) {
+    async fn leave(self: Box<Self>) {
         drop(self.commits);
         if self.shares.has_changed().is_ok() {
             let _ = tokio::time::timeout(FAREWELL_PATIENCE, self.attendance).await;
         }
     }
+}
+
+async fn read(source: KafkaSource, group: String, share: Share, link: Link) -> Result<()> {
+    let mut client = source.properties.config();
+    client.set("group.id", group);
+    let (brokers, config) = (Brokers::connect(client, &source.properties)?, source.config.clone());
+    queue::follow(KafkaQueue::new(brokers, source, link.start.once, Some(share)), &config, link).await
 }
 
 fn ends(brokers: &Brokers, config: &QueueConfig) -> Result<Offsets> {

@@ -4,6 +4,7 @@
 
 mod admin;
 mod brokers;
+mod descriptor;
 mod footprint;
 mod header;
 mod member;
@@ -15,12 +16,13 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-pub use member::{Member, Share};
+pub use descriptor::DESCRIPTOR;
 
 use self::brokers::Brokers;
+use self::member::KafkaMember;
 use self::reader::KafkaQueue;
 use super::queue::{self, QueueConfig};
-use crate::connector::{Findings, Footprint, Link, Source};
+use crate::connector::{ConsumerGroups, Findings, Footprint, Link, Member, Source, SourceDescriptor};
 use crate::environment::Job;
 use crate::error::Result;
 use crate::kafka_client::Properties;
@@ -47,7 +49,7 @@ impl KafkaSource {
         })?;
         Ok(Self {
             properties: Properties::parse(block, DEFAULTS, FIXED)?,
-            config: Arc::new(QueueConfig::parse(block)?),
+            config: Arc::new(QueueConfig::parse(block, descriptor::KEYS)?),
         })
     }
 
@@ -59,8 +61,8 @@ impl KafkaSource {
 
 #[async_trait]
 impl Source for KafkaSource {
-    fn kind(&self) -> &'static str {
-        "kafka"
+    fn descriptor(&self) -> &'static SourceDescriptor {
+        &DESCRIPTOR
     }
 
     fn describe(&self) -> String {
@@ -95,8 +97,15 @@ impl Source for KafkaSource {
         Some(self)
     }
 
-    async fn join(&self, group: &str, once: bool) -> Result<Member> {
-        Member::join(self.clone(), group.to_owned(), once).await
+    fn consumer_groups(&self) -> Option<&dyn ConsumerGroups> {
+        Some(self)
+    }
+}
+
+#[async_trait]
+impl ConsumerGroups for KafkaSource {
+    async fn join(&self, group: &str, once: bool) -> Result<Box<dyn Member>> {
+        Ok(Box::new(KafkaMember::join(self.clone(), group.to_owned(), once).await?))
     }
 }
 

@@ -23,7 +23,7 @@ use serde::{Deserialize, Serialize};
 use crate::changelog::TableId;
 use crate::connector::Globs;
 use crate::error::Result;
-use crate::settings::{Block, choice, comma_separated};
+use crate::settings::{Block, Keys, choice, comma_separated};
 
 /// One departure from the types of `inlet sync`.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -86,8 +86,8 @@ impl TypeMapping {
     }
 
     /// Takes a key each of whose values stands for a rule, or for none.
-    pub fn take(&mut self, block: &mut Block, key: &str, values: &[(&str, Option<Rule>)]) -> Result<()> {
-        self.rules.extend(block.optional(key, choice(values))?.flatten());
+    pub fn take(&mut self, keys: Keys, block: &mut Block, key: &str, values: &[(&str, Option<Rule>)]) -> Result<()> {
+        self.rules.extend(keys.read(block, key, choice(values))?);
         Ok(())
     }
 

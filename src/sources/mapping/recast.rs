@@ -1,8 +1,8 @@
 //! Turns a decoded value into one of its column's lake type.
 
 use super::{digits, postgres_text, spatial};
-use crate::changelog::{DataType, Datum, parse_decimal, parse_digits, text_of};
-use crate::sources::values::{BadValue, Decoded, MICROS_PER_DAY, Misfit, array_of, hex, nearest};
+use crate::changelog::{DataType, Datum, hex, parse_decimal, parse_digits, text_of};
+use crate::sources::values::{BadValue, Decoded, MICROS_PER_DAY, Misfit, array_of, nearest};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Recast {

@@ -14,6 +14,7 @@ use mongodb::options::{AuthMechanism, ClientOptions, ServerAddress};
 use mongodb::raw_batch_cursor::{RawBatch, RawBatchCursor};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 
+use super::descriptor::KEYS;
 use super::projection::no_document;
 use super::time::ClusterTime;
 use super::{Config, PASSWORD_VARIABLE, stream};
@@ -54,7 +55,7 @@ pub struct Address {
 impl Address {
     pub fn parse(block: &mut Block) -> Result<Self> {
         Ok(Self {
-            scheme: block.optional("scheme", one_of(&["mongodb", "mongodb+srv"]))?.unwrap_or("mongodb"),
+            scheme: KEYS.read(block, "scheme", one_of(&["mongodb", "mongodb+srv"]))?,
             hosts: block.required("hosts", |hosts| match hosts.is_empty() || hosts.contains(['@', '/', '?']) {
                 true => Err("write host:port, or several with commas".into()),
                 false => Ok(hosts.to_owned()),

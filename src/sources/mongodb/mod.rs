@@ -5,6 +5,7 @@ mod check;
 mod collection;
 mod connection;
 mod copy;
+mod descriptor;
 mod event_count;
 mod events;
 mod footprint;
@@ -19,6 +20,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use async_trait::async_trait;
+pub use descriptor::DESCRIPTOR;
 use futures::FutureExt;
 
 use self::connection::{Address, Connection};
@@ -26,7 +28,9 @@ use self::log::MongoLog;
 use self::stream::Resume;
 use super::database::{self, CopyLimits, Listed, saved_memo};
 use crate::changelog::SourceState;
-use crate::connector::{Defaults, Findings, Footprint, Inspection, Link, LogEnd, Selection, Source};
+use crate::connector::{
+    Defaults, Findings, Footprint, Inspection, Inspector, Link, LogEnd, Selection, Source, SourceDescriptor,
+};
 use crate::error::Result;
 use crate::settings::{Block, one_of};
 
@@ -49,15 +53,15 @@ impl MongoSource {
             address: Address::parse(block)?,
             selection: Selection::parse(block)?,
             copy: CopyLimits::parse(block, defaults)?,
-            whole_documents: block.optional("documents", one_of(&["columns", "whole"]))? == Some("whole"),
+            whole_documents: descriptor::KEYS.read(block, "documents", one_of(&["columns", "whole"]))? == "whole",
         })))
     }
 }
 
 #[async_trait]
 impl Source for MongoSource {
-    fn kind(&self) -> &'static str {
-        "mongodb"
+    fn descriptor(&self) -> &'static SourceDescriptor {
+        &DESCRIPTOR
     }
 
     fn describe(&self) -> String {
@@ -79,10 +83,6 @@ impl Source for MongoSource {
         check::examine(&Connection::open(&self.0).await?, findings).await
     }
 
-    async fn selects_a_table(&self) -> Result<bool> {
-        Ok(!catalog::list(&Connection::open(&self.0).await?).await?.is_empty())
-    }
-
     fn footprint(&self) -> Option<&dyn Footprint> {
         Some(self)
     }
@@ -91,6 +91,17 @@ impl Source for MongoSource {
         let Link { start, output, requests, .. } = link;
         let (log, tables) = MongoLog::open(Connection::open(&self.0).await?, &start, output).await?;
         database::follow(log, tables, requests, &start, self.0.copy).await
+    }
+
+    fn inspector(&self) -> Option<&dyn Inspector> {
+        Some(self)
+    }
+}
+
+#[async_trait]
+impl Inspector for MongoSource {
+    async fn selects_a_table(&self) -> Result<bool> {
+        Ok(!catalog::list(&Connection::open(&self.0).await?).await?.is_empty())
     }
 
     async fn inspect(&self, state: &SourceState) -> Result<Inspection> {

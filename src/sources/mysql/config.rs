@@ -1,5 +1,6 @@
 //! The `mysql` source block.
 
+use super::descriptor::KEYS;
 use super::startup::{self, LogStart};
 use super::types::Kind;
 use crate::changelog::{DataType, TableId};
@@ -35,10 +36,16 @@ impl Config {
             block.optional("server-id", |range| parse_count(range.split('-').next().unwrap_or(range), 1))?;
         let as_boolean = block.optional("treat-tinyint1-as-boolean.enabled", parse_flag)?;
         let as_bit = block.optional("jdbc.properties.tinyInt1isBit", parse_flag)?;
+        let by_default = KEYS.default_flag("treat-tinyint1-as-boolean.enabled", defaults.mirror)?;
         let (mode, log_start) = startup::parse(block)?;
         let tls_mode = older_tls_mode(block)?;
         let mut server = Server::parse(block, defaults, &DIALECT, tls_mode)?;
-        server.mapping.take(block, "use.legacy.json.format", &[("true", None), ("false", Some(Rule::SpacedJson))])?;
+        server.mapping.take(
+            KEYS,
+            block,
+            "use.legacy.json.format",
+            &[("true", None), ("false", Some(Rule::SpacedJson))],
+        )?;
         block.optional("debezium.decimal.handling.mode", one_of(&["precise"]))?;
         block.optional("debezium.bigint.unsigned.handling.mode", one_of(&["precise"]))?;
         block.optional("debezium.binary.handling.mode", one_of(&["bytes"]))?;
@@ -48,7 +55,7 @@ impl Config {
             server_id,
             log_start: log_start.filter(|_| !defaults.batch),
             bounded: defaults.batch || mode == "snapshot",
-            tinyint1_is_boolean: as_boolean.or(as_bit).unwrap_or(!defaults.mirror) && !keeps_numbers,
+            tinyint1_is_boolean: as_boolean.or(as_bit).unwrap_or(by_default) && !keeps_numbers,
         })
     }
 
@@ -67,13 +74,13 @@ impl Config {
 
 /// What Connector/J makes of the three flags that `sslMode` has replaced.
 fn older_tls_mode(block: &mut Block) -> Result<TlsMode> {
-    let used = block.optional("jdbc.properties.useSSL", parse_flag)?;
-    let required = block.optional("jdbc.properties.requireSSL", parse_flag)?;
-    let verified = block.optional("jdbc.properties.verifyServerCertificate", parse_flag)?;
+    let used = KEYS.read(block, "jdbc.properties.useSSL", parse_flag)?;
+    let required = KEYS.read(block, "jdbc.properties.requireSSL", parse_flag)?;
+    let verified = KEYS.read(block, "jdbc.properties.verifyServerCertificate", parse_flag)?;
     Ok(match (used, required, verified) {
-        (Some(false), ..) => TlsMode::Disable,
-        (_, _, Some(true)) => TlsMode::VerifyCa,
-        (_, Some(true), _) => TlsMode::Require,
+        (false, ..) => TlsMode::Disable,
+        (_, _, true) => TlsMode::VerifyCa,
+        (_, true, _) => TlsMode::Require,
         _ => TlsMode::Prefer,
     })
 }

@@ -16,12 +16,12 @@ use super::table::{Table, TableColumn};
 use super::types::{Encoding, Kind};
 use super::values::{self, Moment};
 use super::{Config, snapshot};
-use crate::changelog::{DataType, Datum, RowKind, TableId, parse_decimal};
+use crate::changelog::{DataType, Datum, RowKind, TableId, hex, parse_decimal};
 use crate::connector::Bound;
 use crate::error::{Error, Result};
 use crate::sources::database::{CopyJob, Followed};
 use crate::sources::rows::Rows;
-use crate::sources::values::{BadValue, Decoded, hex, utf8};
+use crate::sources::values::{BadValue, Decoded, utf8};
 
 /// After this many copies of a table without a key were in doubt, the next takes a lock if it may.
 const RESTARTS_BEFORE_LOCK: u32 = 2;

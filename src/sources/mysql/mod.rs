@@ -13,6 +13,7 @@ mod copy;
 mod ddl;
 mod decoder;
 mod defaults;
+mod descriptor;
 mod dispatch;
 mod engine;
 mod events;
@@ -48,7 +49,7 @@ mod xa;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-pub use config::PASSWORD_VARIABLE;
+pub use descriptor::DESCRIPTOR;
 use futures::FutureExt;
 pub use geometry::to_text as spatial_text;
 pub use types::Kind;
@@ -61,7 +62,10 @@ use self::log::{Memo, MySqlLog};
 use self::position::{Executed, FilePosition};
 use super::database::{self, Listed, Shape, saved_memo};
 use crate::changelog::{SourceState, TableId};
-use crate::connector::{Defaults, Findings, Footprint, Inspection, Link, LogEnd, Source, Surveyed};
+use crate::connector::{
+    Defaults, Findings, Footprint, Inspection, Inspector, Link, LogEnd, Source, SourceCatalog, SourceDescriptor,
+    SourceProperties, Surveyed,
+};
 use crate::error::Result;
 use crate::settings::Block;
 
@@ -75,8 +79,8 @@ impl MySqlSource {
 
 #[async_trait]
 impl Source for MySqlSource {
-    fn kind(&self) -> &'static str {
-        "mysql"
+    fn descriptor(&self) -> &'static SourceDescriptor {
+        &DESCRIPTOR
     }
 
     fn describe(&self) -> String {
@@ -99,7 +103,43 @@ impl Source for MySqlSource {
         connection.close().await
     }
 
-    async fn survey(&self) -> Result<Option<Vec<Surveyed>>> {
+    fn footprint(&self) -> Option<&dyn Footprint> {
+        Some(self)
+    }
+
+    async fn run(&self, link: Link) -> Result<()> {
+        let Link { start, output, requests, .. } = link;
+        let work = async {
+            let (log, tables) = MySqlLog::open(&self.0, &start, output).await?;
+            database::follow(log, tables, requests, &start, self.0.server.copy).await
+        };
+        let mut line = Connection::open(&self.0.server).await?;
+        database::with_lifeline(&mut line, work).await?;
+        // The work is done, even if a ping that was cut short spoils the goodbye.
+        line.close().await.or(Ok(()))
+    }
+
+    fn properties(&self) -> SourceProperties {
+        SourceProperties {
+            is_bounded: self.0.bounded,
+            metadata_columns: self.0.server.metadata.clone(),
+            reports_schema_changes: self.0.server.reports_schema_changes,
+            ..SourceProperties::default()
+        }
+    }
+
+    fn catalog(&self) -> Option<&dyn SourceCatalog> {
+        Some(self)
+    }
+
+    fn inspector(&self) -> Option<&dyn Inspector> {
+        Some(self)
+    }
+}
+
+#[async_trait]
+impl SourceCatalog for MySqlSource {
+    async fn survey(&self) -> Result<Vec<Surveyed>> {
         let mut connection = Connection::open(&self.0.server).await?;
         catalog::want_fresh_sizes(&mut connection).await?;
         let (charsets, old_rows_remedy) =
@@ -117,35 +157,14 @@ impl Source for MySqlSource {
                 has_unseen_columns: table.unseen_places.is_some(),
             });
         }
-        connection.close().await.map(|()| Some(tables))
+        connection.close().await.map(|()| tables)
     }
+}
 
-    fn is_bounded(&self) -> bool {
-        self.0.bounded
-    }
-
-    fn hidden_columns(&self) -> &[String] {
-        &self.0.server.metadata
-    }
-
-    fn reports_schema_changes(&self) -> bool {
-        self.0.server.reports_schema_changes
-    }
-
-    fn footprint(&self) -> Option<&dyn Footprint> {
-        Some(self)
-    }
-
-    async fn run(&self, link: Link) -> Result<()> {
-        let Link { start, output, requests, .. } = link;
-        let work = async {
-            let (log, tables) = MySqlLog::open(&self.0, &start, output).await?;
-            database::follow(log, tables, requests, &start, self.0.server.copy).await
-        };
-        let mut line = Connection::open(&self.0.server).await?;
-        database::with_lifeline(&mut line, work).await?;
-        // The work is done, even if a ping that was cut short spoils the goodbye.
-        line.close().await.or(Ok(()))
+#[async_trait]
+impl Inspector for MySqlSource {
+    async fn selects_a_table(&self) -> Result<bool> {
+        Ok(!self.survey().await?.is_empty())
     }
 
     async fn inspect(&self, state: &SourceState) -> Result<Inspection> {

@@ -1,5 +1,6 @@
 //! `scan.startup.mode`: where a pipeline without a checkpoint starts in the log, if it does not copy its tables.
 
+use super::descriptor::KEYS;
 use super::position::{Executed, FilePosition};
 use crate::environment::Millis;
 use crate::error::{Error, Result};
@@ -20,7 +21,7 @@ pub enum LogStart {
 
 /// Returns the mode's name too. As in Flink CDC, the keys of other modes may be there.
 pub fn parse(block: &mut Block) -> Result<(&'static str, Option<LogStart>)> {
-    let mode = block.optional("scan.startup.mode", one_of(&MODES))?.unwrap_or("initial");
+    let mode = KEYS.read(block, "scan.startup.mode", one_of(&MODES))?;
     let time = block.optional("scan.startup.timestamp-millis", parse_time)?;
     let offset = specific_offset(block)?;
     let lacks = |keys: &str| {

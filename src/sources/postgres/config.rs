@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::descriptor::KEYS;
 use crate::connector::Defaults;
 use crate::error::{Error, Result};
 use crate::settings::{Block, choice, one_of};
@@ -50,13 +51,13 @@ pub struct Config {
 
 impl Config {
     pub fn parse(block: &mut Block, defaults: Defaults) -> Result<Self> {
-        let encrypts = block.optional("jdbc.properties.ssl", parse_flag)? == Some(true);
+        let encrypts = KEYS.read(block, "jdbc.properties.ssl", parse_flag)?;
         let tls_mode = if encrypts { TlsMode::VerifyFull } else { TlsMode::Prefer };
         let mut server = Server::parse(block, defaults, &DIALECT, tls_mode)?;
         let named = server.selection.catalog().map_err(|error| block.locate(error))?.map(String::from);
         server.database = Some(server.database.take().or(named).map_or_else(|| block.required_text("database"), Ok)?);
         handling_modes(block, &mut server.mapping)?;
-        if block.optional("decoding.plugin.name", one_of(&["pgoutput", "decoderbufs"]))? == Some("decoderbufs") {
+        if KEYS.read(block, "decoding.plugin.name", one_of(&["pgoutput", "decoderbufs"]))? == "decoderbufs" {
             tracing::info!("`decoding.plugin.name` has no effect in inlet, which reads with pgoutput");
         }
         let modes = [
@@ -65,7 +66,7 @@ impl Config {
             ("latest-offset", Startup::Latest),
             ("committed-offset", Startup::Committed),
         ];
-        let startup = block.optional("scan.startup.mode", choice(&modes))?.unwrap_or(Startup::Initial);
+        let startup = KEYS.read(block, "scan.startup.mode", choice(&modes))?;
         let startup = if defaults.batch { Startup::Snapshot } else { startup };
         let slot = block.optional("slot.name", slot_name)?;
         if startup == Startup::Committed && slot.is_none() {
@@ -74,7 +75,7 @@ impl Config {
         }
         let (own, debeziums) = (block.text("publication.name"), block.text("debezium.publication.name"));
         let creation = one_of(&["all_tables", "filtered", "disabled"]);
-        let must_exist = block.optional("debezium.publication.autocreate.mode", creation)? == Some("disabled");
+        let must_exist = KEYS.read(block, "debezium.publication.autocreate.mode", creation)? == "disabled";
         Ok(Self {
             server: Arc::new(server),
             startup,
@@ -82,7 +83,7 @@ impl Config {
             slot: slot.filter(|_| startup != Startup::Snapshot),
             publication_is_optional: own.is_none() && !must_exist && startup != Startup::Committed,
             publication: own.or(debeziums).or(must_exist.then(|| super::publication::DEBEZIUMS.into())),
-            ids_include_database: block.optional("table-id.include-database", parse_flag)?.unwrap_or(false),
+            ids_include_database: KEYS.read(block, "table-id.include-database", parse_flag)?,
         })
     }
 }
@@ -97,9 +98,9 @@ fn handling_modes(block: &mut Block, mapping: &mut TypeMapping) -> Result<()> {
         [("precise", None), ("double", Some(Rule::DecimalToDouble)), ("string", Some(Rule::DecimalToString))];
     let binaries = [("bytes", None), ("base64", Some(Rule::BinaryToBase64)), ("hex", Some(Rule::BinaryToHex))];
     let intervals = [("numeric", None), ("string", Some(Rule::IntervalToString))];
-    mapping.take(block, "debezium.decimal.handling.mode", &decimals)?;
-    mapping.take(block, "debezium.binary.handling.mode", &binaries)?;
-    mapping.take(block, "debezium.interval.handling.mode", &intervals)?;
-    mapping.take(block, "debezium.hstore.handling.mode", &[("json", None), ("map", Some(Rule::HstoreToMap))])?;
-    mapping.take(block, "debezium.money.fraction.digits", &[("2", None)])
+    mapping.take(KEYS, block, "debezium.decimal.handling.mode", &decimals)?;
+    mapping.take(KEYS, block, "debezium.binary.handling.mode", &binaries)?;
+    mapping.take(KEYS, block, "debezium.interval.handling.mode", &intervals)?;
+    mapping.take(KEYS, block, "debezium.hstore.handling.mode", &[("json", None), ("map", Some(Rule::HstoreToMap))])?;
+    mapping.take(KEYS, block, "debezium.money.fraction.digits", &[("2", None)])
 }

@@ -9,6 +9,7 @@ mod config;
 mod connection;
 mod copy;
 mod copy_reader;
+mod descriptor;
 mod difference;
 mod footprint;
 #[cfg(any(test, fuzzing))]
@@ -45,7 +46,7 @@ use std::collections::BTreeSet;
 use std::sync::OnceLock;
 
 use async_trait::async_trait;
-pub use config::PASSWORD_VARIABLE;
+pub use descriptor::DESCRIPTOR;
 use futures::FutureExt;
 
 use self::config::{Config, Startup};
@@ -57,7 +58,10 @@ use self::selection::{Selected, Selection};
 use self::start::Memo;
 use super::database::{self, Listed, Shape, saved_memo};
 use crate::changelog::{SourceState, TableId};
-use crate::connector::{Defaults, Findings, Footprint, Inspection, Link, LogEnd, Naming, Source, Surveyed};
+use crate::connector::{
+    Defaults, Findings, Footprint, Inspection, Inspector, Link, LogEnd, Naming, Source, SourceCatalog,
+    SourceDescriptor, SourceProperties, Surveyed,
+};
 use crate::error::Result;
 use crate::settings::Block;
 
@@ -87,8 +91,8 @@ impl PostgresSource {
 
 #[async_trait]
 impl Source for PostgresSource {
-    fn kind(&self) -> &'static str {
-        "postgres"
+    fn descriptor(&self) -> &'static SourceDescriptor {
+        &DESCRIPTOR
     }
 
     fn describe(&self) -> String {
@@ -111,7 +115,44 @@ impl Source for PostgresSource {
         self.advise(&connection, findings).await
     }
 
-    async fn survey(&self) -> Result<Option<Vec<Surveyed>>> {
+    async fn run(&self, link: Link) -> Result<()> {
+        let Link { start, output, requests, acknowledged } = link;
+        let work = async {
+            let (log, tables) = PostgresLog::open(&self.config, &start, &self.began, output, acknowledged).await?;
+            database::follow(log, tables, requests, &start, self.config.server.copy).await
+        };
+        database::with_lifeline(&mut Connection::open(&self.config.server).await?, work).await
+    }
+
+    fn footprint(&self) -> Option<&dyn Footprint> {
+        Some(self)
+    }
+
+    fn properties(&self) -> SourceProperties {
+        SourceProperties {
+            is_bounded: self.config.startup == Startup::Snapshot,
+            metadata_columns: self.config.server.metadata.clone(),
+            naming: Naming {
+                database: self.config.server.database.clone(),
+                includes_database: self.config.ids_include_database,
+            },
+            reports_schema_changes: self.config.server.reports_schema_changes,
+            ..SourceProperties::default()
+        }
+    }
+
+    fn catalog(&self) -> Option<&dyn SourceCatalog> {
+        Some(self)
+    }
+
+    fn inspector(&self) -> Option<&dyn Inspector> {
+        Some(self)
+    }
+}
+
+#[async_trait]
+impl SourceCatalog for PostgresSource {
+    async fn survey(&self) -> Result<Vec<Surveyed>> {
         let survey = |(id, Selected { found, table, .. }): (TableId, Selected)| {
             let schema = table.plan(&id, &self.config.server.mapping).schema;
             Surveyed {
@@ -125,42 +166,16 @@ impl Source for PostgresSource {
         };
         let connection = Connection::open(&self.config.server).await?;
         let Selection { selected, filtered, .. } = self.first_selection(&connection).await?;
-        Ok(Some(selected.into_iter().chain(filtered).map(survey).collect()))
+        Ok(selected.into_iter().chain(filtered).map(survey).collect())
     }
+}
 
+#[async_trait]
+impl Inspector for PostgresSource {
     async fn selects_a_table(&self) -> Result<bool> {
         let selection = self.first_selection(&Connection::open(&self.config.server).await?).await?;
         // The run has more to say of a table that it refuses, or that has no columns.
         Ok(!selection.selected.is_empty() || !selection.refusals.is_empty() || !selection.without_columns.is_empty())
-    }
-
-    fn is_bounded(&self) -> bool {
-        self.config.startup == Startup::Snapshot
-    }
-
-    fn hidden_columns(&self) -> &[String] {
-        &self.config.server.metadata
-    }
-
-    fn naming(&self) -> Naming {
-        Naming { database: self.config.server.database.clone(), includes_database: self.config.ids_include_database }
-    }
-
-    fn reports_schema_changes(&self) -> bool {
-        self.config.server.reports_schema_changes
-    }
-
-    async fn run(&self, link: Link) -> Result<()> {
-        let Link { start, output, requests, acknowledged } = link;
-        let work = async {
-            let (log, tables) = PostgresLog::open(&self.config, &start, &self.began, output, acknowledged).await?;
-            database::follow(log, tables, requests, &start, self.config.server.copy).await
-        };
-        database::with_lifeline(&mut Connection::open(&self.config.server).await?, work).await
-    }
-
-    fn footprint(&self) -> Option<&dyn Footprint> {
-        Some(self)
     }
 
     async fn inspect(&self, state: &SourceState) -> Result<Inspection> {

@@ -11,6 +11,7 @@ use url::Url;
 
 use super::PASSWORD_VARIABLE;
 use super::connection::{Connection, Delivery, command, refusal};
+use super::descriptor::KEYS;
 use crate::error::{Error, Result};
 use crate::settings::{Block, Secret};
 use crate::sources::queue::QueueConfig;
@@ -47,7 +48,7 @@ impl Service {
         Ok(Self {
             url,
             tls: Tls::parse(block, TlsMode::VerifyFull)?,
-            namespace: block.text("namespace").unwrap_or("public/default".into()),
+            namespace: KEYS.text(block, "namespace"),
             token: block.text("token").or_else(|| std::env::var(PASSWORD_VARIABLE).ok()).map(Secret),
             token_file: block.text("token-file").map(PathBuf::from),
         })

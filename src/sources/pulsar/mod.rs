@@ -5,6 +5,7 @@
 
 mod cluster;
 mod connection;
+mod descriptor;
 mod entries;
 mod footprint;
 mod partition;
@@ -13,11 +14,12 @@ mod reader;
 use std::sync::Arc;
 
 use async_trait::async_trait;
+pub use descriptor::DESCRIPTOR;
 
 use self::cluster::{Cluster, Service, address};
 use self::reader::PulsarQueue;
 use super::queue::{self, QueueConfig, Startup};
-use crate::connector::{Findings, Footprint, Link, Source};
+use crate::connector::{Findings, Footprint, Link, Source, SourceDescriptor};
 use crate::error::{Error, Result};
 use crate::settings::Block;
 
@@ -31,7 +33,7 @@ pub struct PulsarSource {
 
 impl PulsarSource {
     pub fn parse(block: &mut Block) -> Result<Self> {
-        let (service, config) = (Service::parse(block)?, QueueConfig::parse(block)?);
+        let (service, config) = (Service::parse(block)?, QueueConfig::parse(block, descriptor::KEYS)?);
         if matches!(config.startup, Startup::Offsets(_) | Startup::Group) {
             let error = Error::usage("`scan.startup.mode`: Pulsar has neither offsets nor groups");
             return Err(block.locate(
@@ -49,8 +51,8 @@ impl PulsarSource {
 
 #[async_trait]
 impl Source for PulsarSource {
-    fn kind(&self) -> &'static str {
-        "pulsar"
+    fn descriptor(&self) -> &'static SourceDescriptor {
+        &DESCRIPTOR
     }
 
     fn describe(&self) -> String {

@@ -7,7 +7,7 @@ use regex::Regex;
 use crate::connector::Findings;
 use crate::environment::Millis;
 use crate::error::{Error, Result};
-use crate::settings::{Block, comma_separated, one_of};
+use crate::settings::{Block, Keys, comma_separated, one_of};
 use crate::sources::formats::FormatConfig;
 use crate::units::parse_duration;
 
@@ -15,6 +15,8 @@ use crate::units::parse_duration;
 const LONGEST_NAME: usize = 80;
 const MODES: &[&str] =
     &["earliest-offset", "latest-offset", "timestamp", "specific-offsets", "group-offsets", "earliest", "latest"];
+
+pub const QUEUE_KEYS: Keys = Keys(include_str!("keys.txt"));
 
 pub struct QueueConfig {
     /// Sorted. Empty if there is a pattern.
@@ -44,7 +46,8 @@ pub struct GivenOffset {
 }
 
 impl QueueConfig {
-    pub fn parse(block: &mut Block) -> Result<Self> {
+    /// `own_keys` are those of the one queue, whose `scan.startup.mode` has words of its own.
+    pub fn parse(block: &mut Block, own_keys: Keys) -> Result<Self> {
         let pattern = block.optional("topic-pattern", |text| match Regex::new(&format!("^(?:{text})$")) {
             Ok(whole) => Ok((text.to_owned(), whole)),
             Err(_) => Err(format!("`{text}` is not a regular expression")),
@@ -61,26 +64,24 @@ impl QueueConfig {
         }
         topics.sort();
         topics.dedup();
-        let startup = match block.optional("scan.startup.mode", one_of(MODES))? {
-            Some("latest-offset" | "latest") => Startup::Latest,
-            Some("timestamp") => Startup::Time(block.required("scan.startup.timestamp-millis", parse_time)?),
-            Some("specific-offsets") => {
-                Startup::Offsets(block.required("scan.startup.specific-offsets", parse_offsets)?)
-            }
-            Some("group-offsets") => Startup::Group,
+        let startup = match own_keys.read(block, "scan.startup.mode", one_of(MODES))? {
+            "latest-offset" | "latest" => Startup::Latest,
+            "timestamp" => Startup::Time(block.required("scan.startup.timestamp-millis", parse_time)?),
+            "specific-offsets" => Startup::Offsets(block.required("scan.startup.specific-offsets", parse_offsets)?),
+            "group-offsets" => Startup::Group,
             _ => Startup::Earliest,
         };
         for key in ["scan.startup.timestamp-millis", "scan.startup.specific-offsets"] {
             block.refuse(key, "it is for another `scan.startup.mode`")?;
         }
-        let interval = block.optional("scan.topic-partition-discovery.interval", parse_duration)?;
+        let interval = QUEUE_KEYS.read(block, "scan.topic-partition-discovery.interval", parse_duration)?;
         Ok(Self {
             topics,
             pattern,
             startup,
-            discovery_interval: interval.unwrap_or(Duration::from_secs(5)).max(Duration::from_millis(100)),
-            goes_on_after_loss: block.optional("scan.lost-position", one_of(&["stop", "earliest"]))?
-                == Some("earliest"),
+            discovery_interval: interval.max(Duration::from_millis(100)),
+            goes_on_after_loss: QUEUE_KEYS.read(block, "scan.lost-position", one_of(&["stop", "earliest"]))?
+                == "earliest",
             format: FormatConfig::parse(block)?,
         })
     }

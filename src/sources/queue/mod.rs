@@ -6,14 +6,14 @@ use std::collections::BTreeMap;
 use std::fmt::Display;
 
 use async_trait::async_trait;
-pub use config::{QueueConfig, Startup};
+pub use config::{QUEUE_KEYS, QueueConfig, Startup};
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
 use super::formats::{Decoder, SavedDecoder};
 use crate::changelog::{Position, SavedState, SourceState};
-use crate::connector::{Link, Request};
+use crate::connector::{Link, Merged, Request};
 use crate::error::Result;
 
 /// More would drown the rest of `inlet status`.
@@ -91,13 +91,6 @@ pub async fn follow<Q: Queue>(mut queue: Q, config: &QueueConfig, mut link: Link
         tokio::task::yield_now().await;
         request = link.requests.waiting();
     }
-}
-
-/// One member's progress on top of its group's.
-pub struct Merged {
-    pub state: SourceState,
-    /// Whether the member has learnt something of the tables, which the others' rows do not take into account.
-    pub knows_more: bool,
 }
 
 pub fn cursors_of<C: DeserializeOwned>(state: Option<&SourceState>) -> Result<Cursors<C>> {

@@ -3,8 +3,6 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
-
 use super::inserted;
 use crate::error::{Error, Result};
 use crate::table::format::{DataFile, Level, Masks, SchemaId, Settings, Snapshot, SnapshotId, Vector, Vectors};
@@ -17,17 +15,22 @@ const MARK_KEYS: [&str; 4] = ["inlet.version", "inlet.snapshot", "inlet.schema",
 pub type Files = BTreeMap<String, Arc<DataFile>>;
 
 /// As of when a table's views show its rows.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Freshness {
-    #[serde(rename = "checkpoint")]
     Checkpoint,
-    #[serde(rename = "compaction")]
     Compaction,
-    #[serde(rename = "full compaction")]
     FullCompaction,
 }
 
 impl Freshness {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Checkpoint => "checkpoint",
+            Self::Compaction => "compaction",
+            Self::FullCompaction => "full compaction",
+        }
+    }
+
     pub fn of(layout: &Layout) -> Self {
         match layout.options.deletion_vectors || layout.engine.kind == MergeEngine::FirstRow {
             _ if !layout.has_key() => Self::Checkpoint,

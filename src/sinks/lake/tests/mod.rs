@@ -22,7 +22,7 @@ use crate::changelog::{
     Change, ChangeBatch, CheckpointId, Column, DataType, Datum, OldRows, RowKind, SavedState, TableId, TableSchema,
     convert, write_json,
 };
-use crate::connector::{CatchUp, Sink, SinkContext};
+use crate::connector::{CatchUp, Maintenance, Sink, SinkContext};
 use crate::environment::{Environment, Millis};
 use crate::error::Result;
 use crate::settings::Block;

@@ -1,7 +1,6 @@
 //! Writes records to Kafka. A checkpoint waits until the brokers have confirmed every message before it.
 
-pub(super) mod config;
-pub(super) mod encoder;
+mod config;
 mod topics;
 
 use std::collections::BTreeMap;
@@ -10,18 +9,19 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use async_trait::async_trait;
-pub use config::KafkaConfig;
+pub use config::DESCRIPTOR;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 use rdkafka::message::{DeliveryResult, Header, OwnedHeaders};
 use rdkafka::producer::{BaseRecord, Producer, ProducerContext, ThreadedProducer};
 use rdkafka::{ClientContext, Message};
 use uuid::Uuid;
 
-use self::encoder::{Encoder, add_message_id};
+use self::config::KafkaConfig;
 use self::topics::Topics;
-use super::partitioning::Partitioning;
-use super::records::Record;
-use super::{Output, Table};
+use super::stream::encoder::{Encoder, add_message_id};
+use super::stream::partitioning::Partitioning;
+use super::stream::records::Record;
+use super::stream::{Output, Table};
 use crate::changelog::TableId;
 use crate::environment::Environment;
 use crate::error::{Error, Result};

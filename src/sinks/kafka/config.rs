@@ -1,13 +1,26 @@
 //! The `sink` block of type `kafka`, under Flink CDC's names.
 
+use super::KafkaOutput;
 use crate::changelog::TableId;
-use crate::connector::Patterns;
+use crate::connector::{Patterns, Sink, SinkConfig, SinkContext, SinkDescriptor};
 use crate::error::{Error, Result};
 use crate::kafka_client::Properties;
-use crate::settings::{Block, choice, one_of};
+use crate::settings::{Block, Keys, choice, one_of};
+use crate::sinks::stream::encoder::ValueFormat;
 use crate::sinks::stream::partitioning::{Hash, Partitioning};
+use crate::sinks::stream::{STREAM_KEYS, StreamSink, parse_resends};
+use crate::storage::Folder;
 use crate::units::parse_flag;
 
+pub static DESCRIPTOR: SinkDescriptor = SinkDescriptor {
+    kind: "kafka",
+    keys: &[KEYS, STREAM_KEYS],
+    build: |block, defaults| Ok(Box::new(KafkaConfig::parse(block, defaults.mirror)?)),
+    reopen: None,
+};
+
+const KEYS: Keys = Keys(include_str!("keys.txt"));
+const SCHEMA_KEY: &str = "debezium-json.include-schema.enabled";
 const PARTITIONER_KEY: &str = "partitioner";
 const QUEUE_KEY: &str = "queue.buffering.max.kbytes";
 /// The partitioner is the one of Java's client, and the brokers alone limit a message's size.
@@ -22,15 +35,10 @@ const DEFAULTS: &[(&str, &str)] = &[
 /// Without it, a retry could put a key's changes out of order.
 const FIXED: &[(&str, &str)] = &[("enable.idempotence", "true")];
 
-#[derive(Clone, Copy, PartialEq)]
-pub enum ValueFormat {
-    Debezium { with_schema: bool },
-    Canal,
-}
-
 #[derive(Clone)]
 pub struct KafkaConfig {
     pub(super) properties: Properties,
+    resends: bool,
     topic: Option<String>,
     topics: Vec<(Patterns, String)>,
     pub(super) format: ValueFormat,
@@ -43,31 +51,31 @@ pub struct KafkaConfig {
 
 impl KafkaConfig {
     pub fn parse(block: &mut Block, mirror: bool) -> Result<Self> {
+        let resends = parse_resends(block)?;
         block.optional("sink.delivery-guarantee", one_of(&["at-least-once", "none"]))?;
-        let with_schema = block.optional("debezium-json.include-schema.enabled", parse_flag)?.unwrap_or(mirror);
+        let with_schema = block.optional(SCHEMA_KEY, parse_flag)?.unwrap_or(KEYS.default_flag(SCHEMA_KEY, mirror)?);
         let debezium = ValueFormat::Debezium { with_schema };
         let topics = block.optional("sink.tableId-to-topic.mapping", |text| {
             pairs(text, &[';'])?.into_iter().map(|(tables, topic)| Ok((Patterns::parse(&tables)?, topic))).collect()
         })?;
         let properties = Properties::parse(block, DEFAULTS, FIXED)?;
-        let strategy = block.optional("partition.strategy", one_of(&["all-to-zero", "hash-by-key"]))?;
+        let strategy = KEYS.read(block, "partition.strategy", one_of(&["all-to-zero", "hash-by-key"]))?;
         Ok(Self {
-            hash: (strategy == Some("hash-by-key")).then(|| hash_of(&properties)).transpose()?,
+            hash: (strategy == "hash-by-key").then(|| hash_of(&properties)).transpose()?,
             properties,
+            resends,
             topic: block.text("topic"),
             topics: topics.unwrap_or_default(),
-            format: block
-                .optional("value.format", choice(&[("debezium-json", debezium), ("canal-json", ValueFormat::Canal)]))?
-                .unwrap_or(debezium),
-            csv_keys: block.optional("key.format", one_of(&["json", "csv"]))? == Some("csv"),
+            format: KEYS.read(
+                block,
+                "value.format",
+                choice(&[("debezium-json", debezium), ("canal-json", ValueFormat::Canal)]),
+            )?,
+            csv_keys: KEYS.read(block, "key.format", one_of(&["json", "csv"]))? == "csv",
             // Flink CDC's docs separate them with commas, and its code with semicolons.
             headers: block.optional("sink.custom-header", |text| pairs(text, &[',', ';']))?.unwrap_or_default(),
-            names_table_in_headers: block.optional("sink.add-tableId-to-header-enabled", parse_flag)?.unwrap_or(false),
+            names_table_in_headers: KEYS.read(block, "sink.add-tableId-to-header-enabled", parse_flag)?,
         })
-    }
-
-    pub fn describe(&self) -> String {
-        format!("kafka://{}/{}", self.properties.servers, self.topic.as_deref().unwrap_or_default())
     }
 
     /// No larger message can ever be sent.
@@ -85,6 +93,22 @@ impl KafkaConfig {
         let mapped = self.topics.iter().find(|(tables, _)| tables.matches(id)).map(|(_, topic)| topic);
         let illegal = |it: char| !it.is_ascii_alphanumeric() && !"._-".contains(it);
         self.topic.as_ref().or(mapped).cloned().unwrap_or_else(|| id.to_string().replace(illegal, "_"))
+    }
+}
+
+impl SinkConfig for KafkaConfig {
+    fn kind(&self) -> &'static str {
+        DESCRIPTOR.kind
+    }
+
+    fn describe(&self, home: &Folder) -> String {
+        let topic = self.topic.as_deref().unwrap_or_default();
+        format!("kafka://{}/{topic}, with its checkpoints in {home}", self.properties.servers)
+    }
+
+    fn open(&self, context: &SinkContext) -> Result<Box<dyn Sink>> {
+        let output = KafkaOutput::new(self, context.identity, context.env)?;
+        Ok(Box::new(StreamSink::new(Box::new(output), self.resends, context)))
     }
 }
 

@@ -4,22 +4,35 @@ use std::io::Write;
 
 use async_trait::async_trait;
 
-use super::records::{Record, Row};
-use super::{Output, Table};
+use super::stream::records::{Record, Row};
+use super::stream::{Output, STREAM_KEYS, StreamSink, Table, parse_resends};
 use crate::changelog::{TableId, text_of};
+use crate::connector::{Sink, SinkConfig, SinkContext, SinkDescriptor};
 use crate::error::{Error, Result};
-use crate::settings::{Block, one_of};
+use crate::settings::{Block, Keys, one_of};
+use crate::storage::Folder;
 use crate::units::parse_flag;
 
+pub static DESCRIPTOR: SinkDescriptor = SinkDescriptor {
+    kind: "values",
+    keys: &[STREAM_KEYS, KEYS],
+    build: |block, _| Ok(Box::new(Values::parse(block)?)),
+    reopen: None,
+};
+
+const KEYS: Keys = Keys(include_str!("keys.txt"));
+
 #[derive(Clone)]
-pub struct Values {
-    pub prints: bool,
+struct Values {
+    prints: bool,
+    resends: bool,
 }
 
 impl Values {
-    pub fn parse(block: &mut Block) -> Result<Self> {
+    fn parse(block: &mut Block) -> Result<Self> {
+        let resends = parse_resends(block)?;
         block.optional("error.on.schema.change", one_of(&["false"]))?;
-        Ok(Self { prints: block.optional("print.enabled", parse_flag)?.unwrap_or(true) })
+        Ok(Self { prints: KEYS.read(block, "print.enabled", parse_flag)?, resends })
     }
 
     /// Control characters are escaped, so that an event is one line and no value can steer the terminal.
@@ -36,6 +49,20 @@ impl Values {
     }
 }
 
+impl SinkConfig for Values {
+    fn kind(&self) -> &'static str {
+        DESCRIPTOR.kind
+    }
+
+    fn describe(&self, home: &Folder) -> String {
+        format!("stdout, with its checkpoints in {home}")
+    }
+
+    fn open(&self, context: &SinkContext) -> Result<Box<dyn Sink>> {
+        Ok(Box::new(StreamSink::new(Box::new(self.clone()), self.resends, context)))
+    }
+}
+
 fn unwritable(error: std::io::Error) -> Error {
     Error::setup(format!("cannot print the events: {error}")).help("check where stdout leads")
 }
@@ -44,6 +71,10 @@ fn unwritable(error: std::io::Error) -> Error {
 impl Output for Values {
     async fn open(&mut self) -> Result<()> {
         Ok(())
+    }
+
+    fn wants_old_images(&self) -> bool {
+        self.prints
     }
 
     fn destination(&self, _: &TableId) -> String {

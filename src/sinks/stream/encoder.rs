@@ -5,13 +5,17 @@ use std::fmt::Write;
 use serde_json::{Value, json};
 use uuid::Uuid;
 
-use super::config::ValueFormat;
+use super::records::{Record, Row};
 use crate::changelog::{
     DataType, Datum, TableId, TableSchema, text_of, write_json, write_json_string, write_separated,
 };
-use crate::kafka_client::MESSAGE_ID;
-use crate::sinks::stream::records::{Record, Row};
-use crate::sources::UNAVAILABLE;
+use crate::kafka_client::{MESSAGE_ID, UNAVAILABLE};
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum ValueFormat {
+    Debezium { with_schema: bool },
+    Canal,
+}
 
 pub struct Encoder {
     format: ValueFormat,

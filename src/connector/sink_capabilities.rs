@@ -1,0 +1,131 @@
+//! What an open sink may be able to do beyond its contract, and what happens instead where it cannot.
+
+use std::collections::BTreeMap;
+
+use async_trait::async_trait;
+use futures::stream::BoxStream;
+
+use super::{Reach, Sink};
+use crate::changelog::{ChangeBatch, CheckpointId, SavedState, TableId, TableSchema};
+use crate::error::{Error, Result};
+
+/// Options of a sink's table, by their names.
+pub type TableOptions = BTreeMap<String, String>;
+
+/// The option that names a table's partition columns, with commas between them.
+pub const PARTITION: &str = "partition";
+
+/// The database that staged copies are written to. No reader sees it.
+pub const STAGING: &str = "staged copies";
+
+/// The capability to keep tables that have options, and that may exist before the pipeline writes to them.
+#[async_trait]
+pub trait SinkCatalog: Send {
+    /// Gives a table options besides those of the sink's block. This may come before `recover`.
+    fn ask_for_options(&mut self, table: &TableId, options: TableOptions);
+
+    /// Gives the table these options too, and says what the sink has under that name.
+    async fn inspect(&mut self, table: &TableId, options: TableOptions) -> Result<Known>;
+}
+
+/// What a sink knows of a table.
+#[derive(Default)]
+pub struct Known {
+    /// `None` if there is no such table yet.
+    pub schema: Option<TableSchema>,
+    /// Whether the table combines the rows of a key in any other way than by keeping the last.
+    pub combines: bool,
+}
+
+/// The capability to hold a copy in the database [`STAGING`], and to read it back. A staged copy is never published. It
+/// is released once its rows have been merged into their target table.
+#[async_trait]
+pub trait Staging: Send {
+    /// The rows that a staged copy, or any other table, has now, as inserts.
+    async fn staged_rows(&mut self, table: &TableId) -> Result<BoxStream<'static, Result<ChangeBatch>>>;
+}
+
+/// The capability to keep rows that a table no longer has.
+#[async_trait]
+pub trait History: Send {
+    /// Keeps for ever the rows that the table's next truncate, drop or copy takes away.
+    fn keep_replaced_rows(&mut self, table: &TableId);
+
+    /// Keeps for ever the committed rows of all tables. The source may have gone back in time, as after a restore from
+    /// a backup, so the sink may have the only copy of the newer rows.
+    async fn rescue_rows(&mut self) -> Result<()>;
+}
+
+/// The capability to work in the background between checkpoints, as compaction does.
+#[async_trait]
+pub trait Maintenance: Send {
+    /// Waits until `maintain` has something to do. Cancelling the wait loses nothing.
+    async fn needs_maintenance(&mut self);
+
+    /// Takes in finished background work, and starts more.
+    async fn maintain(&mut self) -> Result<()>;
+
+    /// Waits for background work, as far as `until` says.
+    async fn catch_up(&mut self, until: CatchUp) -> Result<()>;
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum CatchUp {
+    /// Until more changes can be taken without making reads slow.
+    Enough,
+    /// Until nothing is left to do.
+    Fully,
+}
+
+/// Each of these calls the capability's method of the same name, if the sink has that capability.
+impl dyn Sink + '_ {
+    pub fn ask_for_options(&mut self, table: &TableId, options: TableOptions) {
+        if let Some(catalog) = self.catalog() {
+            catalog.ask_for_options(table, options);
+        }
+    }
+
+    pub async fn inspect(&mut self, table: &TableId, options: TableOptions) -> Result<Known> {
+        let Some(catalog) = self.catalog() else { return Ok(Known::default()) };
+        catalog.inspect(table, options).await
+    }
+
+    pub fn can_stage(&mut self) -> bool {
+        self.staging().is_some()
+    }
+
+    pub async fn staged_rows(&mut self, table: &TableId) -> Result<BoxStream<'static, Result<ChangeBatch>>> {
+        self.staging().ok_or_else(|| Error::internal(format!("{table} is not staged")))?.staged_rows(table).await
+    }
+
+    pub fn keep_replaced_rows(&mut self, table: &TableId) {
+        if let Some(history) = self.history() {
+            history.keep_replaced_rows(table);
+        }
+    }
+
+    pub async fn rescue_rows(&mut self) -> Result<()> {
+        let Some(history) = self.history() else { return Ok(()) };
+        history.rescue_rows().await
+    }
+
+    pub async fn needs_maintenance(&mut self) {
+        let Some(maintenance) = self.maintenance() else { return std::future::pending().await };
+        maintenance.needs_maintenance().await;
+    }
+
+    pub async fn maintain(&mut self) -> Result<()> {
+        let Some(maintenance) = self.maintenance() else { return Ok(()) };
+        maintenance.maintain().await
+    }
+
+    pub async fn catch_up(&mut self, until: CatchUp) -> Result<()> {
+        let Some(maintenance) = self.maintenance() else { return Ok(()) };
+        maintenance.catch_up(until).await
+    }
+
+    pub async fn renumber(&mut self, checkpoint: CheckpointId, refresh: bool) -> Result<(SavedState, Reach)> {
+        let commits = self.group_commits().ok_or_else(|| Error::internal("this sink cannot be written by a group"))?;
+        commits.renumber(checkpoint, refresh).await
+    }
+}

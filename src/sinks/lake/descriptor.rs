@@ -1,0 +1,90 @@
+//! The two types of `sink` block that stand for a lake, and what a pipeline can ask of them.
+
+use std::collections::BTreeMap;
+
+use super::config::parse_table_option;
+use super::rehearsal::Rehearsal;
+use super::{LakeConfig, LakeSink};
+use crate::connector::{DryRun, Sink, SinkConfig, SinkContext, SinkDescriptor, TableOptions, TableRules, Warehouse};
+use crate::error::Result;
+use crate::settings::Keys;
+use crate::storage::Folder;
+use crate::table::Options;
+
+/// What checkpoints call a lake of either type.
+pub const LAKE: &str = "paimon";
+const KEYS: Keys = Keys(include_str!("keys.txt"));
+const MERGE_ENGINE: &str = "merge-engine";
+
+pub static PAIMON: SinkDescriptor = SinkDescriptor {
+    kind: LAKE,
+    keys: &[KEYS, Keys(include_str!("paimon_keys.txt"))],
+    build: |block, defaults| Ok(Box::new(LakeConfig::parse(block)?.with_take_over(defaults.take_over))),
+    reopen: Some(|context| Box::new(LakeSink::new(None, context))),
+};
+
+pub static ICEBERG: SinkDescriptor = SinkDescriptor {
+    kind: "iceberg",
+    keys: &[KEYS, Keys(include_str!("iceberg_keys.txt"))],
+    build: |block, defaults| Ok(Box::new(LakeConfig::parse_iceberg(block)?.with_take_over(defaults.take_over))),
+    // Checkpoints never name this type.
+    reopen: None,
+};
+
+impl SinkConfig for LakeConfig {
+    fn kind(&self) -> &'static str {
+        LAKE
+    }
+
+    fn describe(&self, home: &Folder) -> String {
+        home.to_string()
+    }
+
+    fn open(&self, context: &SinkContext) -> Result<Box<dyn Sink>> {
+        Ok(Box::new(LakeSink::new(Some(self.clone()), context)))
+    }
+
+    fn warehouse(&self) -> Option<&dyn Warehouse> {
+        Some(self)
+    }
+
+    fn table_rules(&self) -> Option<&dyn TableRules> {
+        Some(self)
+    }
+}
+
+impl Warehouse for LakeConfig {
+    fn location(&self) -> &str {
+        &self.warehouse
+    }
+
+    fn check_for_group(&self) -> Result<()> {
+        self.refuse_single_writer_options()
+    }
+
+    fn dry_run(&self, context: &SinkContext) -> Box<dyn DryRun> {
+        Box::new(Rehearsal::new(self, context))
+    }
+}
+
+impl TableRules for LakeConfig {
+    fn parse_option(&self, key: &str, text: &str) -> Result<String> {
+        parse_table_option(key, text)
+    }
+
+    fn partitions(&self) -> &BTreeMap<String, Vec<String>> {
+        &self.partitions
+    }
+
+    fn keys_by_partition(&self) -> bool {
+        !self.is_iceberg
+    }
+
+    fn may_combine_rows(&self, options: &TableOptions) -> bool {
+        self.sets(MERGE_ENGINE) || options.contains_key(MERGE_ENGINE)
+    }
+
+    fn needs_old_images(&self, options: &TableOptions) -> bool {
+        Options::stored(options).is_ok_and(|options| options.wants_old_images())
+    }
+}

@@ -1,0 +1,32 @@
+//! The keys and the URLs of the `file` source.
+
+use std::sync::Arc;
+
+use super::FileSource;
+use crate::connector::{SourceDescriptor, UrlForm};
+use crate::error::Result;
+use crate::settings::{Block, Keys};
+use crate::sources::formats::FORMAT_KEYS;
+use crate::sources::url::decode;
+
+pub const KEYS: Keys = Keys(include_str!("keys.txt"));
+
+pub static DESCRIPTOR: SourceDescriptor = SourceDescriptor {
+    kind: "file",
+    title: "files",
+    url: UrlForm {
+        schemes: &["", "file"],
+        example: "a file or folder of JSON lines, or - for standard input",
+        password_variable: "",
+        set_keys,
+    },
+    keys: &[KEYS, FORMAT_KEYS],
+    selection_keys: &[],
+    can_copy_again: false,
+    build: |block, _| Ok(Arc::new(FileSource::parse(block)?)),
+};
+
+fn set_keys(block: &mut Block, scheme: &str, rest: &str) -> Result<()> {
+    block.set("path", if scheme.is_empty() { rest.to_owned() } else { decode(rest) });
+    Ok(())
+}

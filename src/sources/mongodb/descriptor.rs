@@ -1,0 +1,42 @@
+//! The keys and the URLs of the `mongodb` source.
+
+use std::sync::Arc;
+
+use super::{MongoSource, PASSWORD_VARIABLE};
+use crate::connector::{SourceDescriptor, UrlForm};
+use crate::error::Result;
+use crate::settings::{Block, Keys};
+use crate::sources::database::COPY_KEYS;
+use crate::sources::url::{ClusterAddress, UrlParts, is_own_key, set_decoded};
+
+pub const KEYS: Keys = Keys(include_str!("keys.txt"));
+
+pub static DESCRIPTOR: SourceDescriptor = SourceDescriptor {
+    kind: "mongodb",
+    title: "MongoDB",
+    url: UrlForm {
+        schemes: &["mongodb", "mongodb+srv"],
+        example: "mongodb://host/db",
+        password_variable: PASSWORD_VARIABLE,
+        set_keys,
+    },
+    keys: &[COPY_KEYS, KEYS],
+    selection_keys: &["database"],
+    can_copy_again: true,
+    build: |block, defaults| Ok(Arc::new(MongoSource::parse(block, defaults)?)),
+};
+
+fn set_keys(block: &mut Block, scheme: &str, rest: &str) -> Result<()> {
+    let url = UrlParts::split(rest);
+    let ClusterAddress { hosts, path, parameters } = url.cluster()?;
+    url.set_credentials(block);
+    let scheme = if scheme == KEYS.default_of("scheme") { "" } else { scheme };
+    set_decoded(block, &[("scheme", scheme), ("hosts", hosts), ("database", path)]);
+    let (own, for_driver): (Vec<_>, Vec<_>) = parameters.into_iter().partition(|(name, _)| is_own_key(name));
+    set_decoded(block, &own);
+    if !for_driver.is_empty() {
+        let options = Vec::from_iter(for_driver.iter().map(|(name, value)| format!("{name}={value}")));
+        block.set("connection.options", options.join("&"));
+    }
+    Ok(())
+}
