@@ -44,10 +44,7 @@ impl Registry {
     pub fn source_at(&self, location: &str) -> Result<(Block, &'static str)> {
         let (scheme, rest) = location.split_once("://").unwrap_or(("", location));
         let scheme = scheme.to_ascii_lowercase();
-        let with_examples = |error: Error| match error.remedy() {
-            Some(_) => error,
-            None => error.help(format!("a source is {}", self.url_examples())),
-        };
+        let with_examples = |error: Error| error.or_help(format!("a source is {}", self.url_examples()));
         let Some(source) = self.sources.iter().find(|source| source.url.schemes.contains(&scheme.as_str())) else {
             return Err(with_examples(Error::usage(format!("{scheme}:// sources are not supported"))));
         };

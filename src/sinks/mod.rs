@@ -3,6 +3,8 @@
 mod kafka;
 pub mod lake;
 mod stream;
+#[cfg(test)]
+mod toy;
 mod values;
 
 pub use stream::lines::Lines;
@@ -10,4 +12,11 @@ pub use stream::lines::Lines;
 use crate::connector::SinkDescriptor;
 
 /// Every type of sink, in the order of the reference page.
-pub static ALL: &[&SinkDescriptor] = &[&lake::PAIMON, &lake::ICEBERG, &kafka::DESCRIPTOR, &values::DESCRIPTOR];
+pub static ALL: &[&SinkDescriptor] = &[
+    &lake::PAIMON,
+    &lake::ICEBERG,
+    &kafka::DESCRIPTOR,
+    &values::DESCRIPTOR,
+    #[cfg(test)]
+    &toy::DESCRIPTOR,
+];

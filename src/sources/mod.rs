@@ -18,6 +18,8 @@ mod pulsar;
 mod queue;
 mod rows;
 mod tls;
+#[cfg(test)]
+mod toy;
 mod url;
 mod values;
 
@@ -35,4 +37,6 @@ pub static ALL: &[&SourceDescriptor] = &[
     &kafka::DESCRIPTOR,
     &pulsar::DESCRIPTOR,
     &file::DESCRIPTOR,
+    #[cfg(test)]
+    &toy::DESCRIPTOR,
 ];
