@@ -24,7 +24,7 @@ impl Listed {
 
 impl Folder {
     fn on_disk(&self) -> Option<PathBuf> {
-        LocalFileSystem::new().path_to_filesystem(&self.path).ok().filter(|_| self.is_on_disk)
+        LocalFileSystem::new().path_to_filesystem(&self.path).ok().filter(|_| self.store.is_on_disk)
     }
 
     /// At any depth.

@@ -13,14 +13,22 @@ use object_store::{ObjectStore, RetryConfig};
 use percent_encoding::percent_decode_str;
 use url::Url;
 
-use super::Folder;
 use crate::error::{Error, Result, cause_chain};
 
 const FORMS: &str = "a warehouse is a path, or a file://, s3://, gs:// or az:// URL";
 
-impl Folder {
-    /// Opens a warehouse location. Nothing is read or written yet.
-    pub fn open(location: &str) -> Result<Folder> {
+/// A local disk or a bucket.
+#[derive(Clone)]
+pub(super) struct Store {
+    pub objects: Arc<dyn ObjectStore>,
+    /// What comes before the path in a URL.
+    pub origin: Arc<str>,
+    pub is_on_disk: bool,
+}
+
+impl Store {
+    /// Returns the store that a warehouse location is in, and the location's path there.
+    pub fn of_location(location: &str) -> Result<(Self, Path)> {
         let shown = location.trim_end_matches('/');
         if location.is_empty() {
             return Err(Error::usage("the warehouse location is empty").help(FORMS));
@@ -50,19 +58,8 @@ impl Folder {
             other => return Err(Error::usage(format!("{other}:// warehouses are not supported")).help(FORMS)),
         };
         let path = Path::from_url_path(url.path()).map_err(|error| unusable(&error))?;
-        let (store, origin) = (store.map_err(|error| unusable(&error))?, &url[..url::Position::BeforePath]);
-        Ok(Folder { store, path, shown: shown.into(), origin: origin.into(), is_on_disk: false })
-    }
-
-    #[cfg(any(test, fuzzing))]
-    pub fn in_memory() -> Folder {
-        Self::of_store(object_store::memory::InMemory::new())
-    }
-
-    #[cfg(any(test, fuzzing))]
-    pub fn of_store(store: impl ObjectStore) -> Folder {
-        let store = shared(store);
-        Folder { store, path: Path::default(), shown: "memory".into(), origin: "memory://".into(), is_on_disk: false }
+        let (objects, origin) = (store.map_err(|error| unusable(&error))?, &url[..url::Position::BeforePath]);
+        Ok((Self { objects, origin: origin.into(), is_on_disk: false }, path))
     }
 }
 
@@ -79,7 +76,7 @@ fn s3() -> AmazonS3Builder {
     if plain { builder.with_allow_http(true) } else { builder }
 }
 
-fn local(path: PathBuf, shown: &str) -> Result<Folder> {
+fn local(path: PathBuf, shown: &str) -> Result<(Store, Path)> {
     let unusable = |error: &dyn std::error::Error| {
         Error::setup(format!("cannot use the warehouse {shown}: {error}")).help("choose another folder")
     };
@@ -94,8 +91,8 @@ fn local(path: PathBuf, shown: &str) -> Result<Folder> {
         }
     }
     let path = Path::from_absolute_path(resolved).map_err(|error| unusable(&error))?;
-    let store = shared(LocalFileSystem::new().with_fsync(true));
-    Ok(Folder { store, path, shown: shown.into(), origin: "file://".into(), is_on_disk: true })
+    let objects = shared(LocalFileSystem::new().with_fsync(true));
+    Ok((Store { objects, origin: "file://".into(), is_on_disk: true }, path))
 }
 
 /// Percent-encodes what would make a name more, or less, than one path segment.

@@ -17,6 +17,7 @@ use object_store::{GetResult, GetResultPayload, ListResult, ObjectStore, ObjectS
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use self::location::Store;
 use crate::environment::Millis;
 use crate::error::{Error, Kind, Result, cause_chain};
 use crate::units::MIB;
@@ -37,13 +38,10 @@ const LONGEST_KEY: usize = 1024;
 
 #[derive(Clone)]
 pub struct Folder {
-    store: Arc<dyn ObjectStore>,
+    store: Store,
     path: Path,
     /// The location as the user wrote it, for messages.
     shown: Arc<str>,
-    /// What comes before the path in a URL.
-    origin: Arc<str>,
-    is_on_disk: bool,
 }
 
 /// A file somewhere below a folder.
@@ -57,6 +55,23 @@ pub struct Listed {
 }
 
 impl Folder {
+    /// Opens a warehouse location. Nothing is read or written yet.
+    pub fn open(location: &str) -> Result<Folder> {
+        let (store, path) = Store::of_location(location)?;
+        Ok(Folder { store, path, shown: location.trim_end_matches('/').into() })
+    }
+
+    #[cfg(any(test, fuzzing))]
+    pub fn in_memory() -> Folder {
+        Self::of_store(object_store::memory::InMemory::new())
+    }
+
+    #[cfg(any(test, fuzzing))]
+    pub fn of_store(objects: impl ObjectStore) -> Folder {
+        let store = Store { objects: Arc::new(objects), origin: "memory://".into(), is_on_disk: false };
+        Folder { store, path: Path::default(), shown: "memory".into() }
+    }
+
     /// The folder of that name inside this one. Pass names that users chose through [`escape_name`].
     pub fn child(&self, name: &str) -> Folder {
         Folder { path: self.path_of(name), shown: format!("{self}/{name}").into(), ..self.clone() }
@@ -65,13 +80,21 @@ impl Folder {
     /// Where other programs find it from anywhere. Like Hadoop's paths, this has each name as it is, not encoded again.
     pub fn url(&self) -> String {
         String::from_iter(
-            [self.origin.to_string()].into_iter().chain(self.path.parts().map(|it| format!("/{}", it.as_ref()))),
+            [self.store.origin.to_string()].into_iter().chain(self.path.parts().map(|it| format!("/{}", it.as_ref()))),
         )
+    }
+
+    /// Where the folder is, in a form that another machine can compare. The folder need not exist.
+    pub fn place(&self) -> Place {
+        match self.store.is_on_disk {
+            true => Place::on_disk(self.url().trim_start_matches("file://").as_ref()),
+            false => Place::in_store(&self.shown, &self.store.origin),
+        }
     }
 
     /// Whether each call waits for a network.
     pub fn is_remote(&self) -> bool {
-        !self.is_on_disk
+        !self.store.is_on_disk
     }
 
     fn path_of(&self, name: &str) -> Path {
@@ -79,7 +102,7 @@ impl Folder {
     }
 
     pub async fn read(&self, name: &str) -> Result<Option<Bytes>> {
-        match async { contents(self.store.get(&self.path_of(name)).await?).await }.await {
+        match async { contents(self.store.objects.get(&self.path_of(name)).await?).await }.await {
             Ok(bytes) => Ok(Some(bytes)),
             Err(object_store::Error::NotFound { .. }) => Ok(None),
             Err(error) => Err(self.failure("read", name, &error)),
@@ -87,15 +110,28 @@ impl Folder {
     }
 
     pub async fn has(&self, name: &str) -> Result<bool> {
-        match self.store.head(&self.path_of(name)).await {
+        match self.store.objects.head(&self.path_of(name)).await {
             Ok(_) => Ok(true),
             Err(object_store::Error::NotFound { .. }) => Ok(false),
             Err(error) => Err(self.failure("read", name, &error)),
         }
     }
 
+    /// A text that a file keeps when its folder is renamed or mounted elsewhere, and that a copy of the file does not
+    /// have. On a disk it includes the inode's number.
+    pub async fn stamp(&self, name: &str) -> Result<Option<String>> {
+        match self.store.objects.head(&self.path_of(name)).await {
+            Ok(file) => {
+                let tag = file.e_tag.unwrap_or_default();
+                Ok(Some(format!("{}/{}", tag.trim_matches('"'), file.last_modified.timestamp_millis())))
+            }
+            Err(object_store::Error::NotFound { .. }) => Ok(None),
+            Err(error) => Err(self.failure("read", name, &error)),
+        }
+    }
+
     pub async fn read_json<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>> {
-        let mut pauses = if self.is_on_disk { MOST_PAUSES_FOR_A_REWRITE } else { 0 };
+        let mut pauses = if self.store.is_on_disk { MOST_PAUSES_FOR_A_REWRITE } else { 0 };
         loop {
             match self.read(name).await?.map(|bytes| serde_json::from_slice(&bytes)).transpose() {
                 Err(error) if error.is_eof() && pauses > 0 => pauses -= 1,
@@ -106,14 +142,14 @@ impl Folder {
     }
 
     pub async fn read_ranges(&self, name: &str, ranges: &[Range<u64>]) -> Result<Vec<Bytes>> {
-        self.store.get_ranges(&self.path_of(name), ranges).await.map_err(|error| match error {
+        self.store.objects.get_ranges(&self.path_of(name), ranges).await.map_err(|error| match error {
             object_store::Error::NotFound { .. } => self.missing(name),
             error => self.failure("read", name, &error),
         })
     }
 
     pub async fn write(&self, name: &str, bytes: impl Into<Bytes>) -> Result<()> {
-        let written = self.store.put(&self.path_of(name), bytes.into().into()).await;
+        let written = self.store.objects.put(&self.path_of(name), bytes.into().into()).await;
         written.map(drop).map_err(|error| self.failure("write", name, &error))
     }
 
@@ -126,7 +162,8 @@ impl Folder {
         let bytes: Bytes = bytes.into();
         let mut pause = Duration::from_millis(50);
         loop {
-            let put = self.store.put_opts(&self.path_of(name), bytes.clone().into(), PutMode::Create.into()).await;
+            let put =
+                self.store.objects.put_opts(&self.path_of(name), bytes.clone().into(), PutMode::Create.into()).await;
             let Err(error) = put else { return Ok(true) };
             // The write may have landed and its reply been lost, so only the contents can tell.
             match self.read(name).await {
@@ -154,12 +191,12 @@ impl Folder {
     /// Starts a large file, which appears when the writer is shut down.
     pub fn upload(&self, name: &str) -> BufWriter {
         // S3 takes no part below 5 MiB.
-        let part = if self.is_on_disk { MIB } else { 6 * MIB };
-        BufWriter::with_capacity(self.store.clone(), self.path_of(name), part).with_max_concurrency(2)
+        let part = if self.store.is_on_disk { MIB } else { 6 * MIB };
+        BufWriter::with_capacity(self.store.objects.clone(), self.path_of(name), part).with_max_concurrency(2)
     }
 
     pub async fn delete(&self, name: &str) -> Result<()> {
-        match self.store.delete(&self.path_of(name)).await {
+        match self.store.objects.delete(&self.path_of(name)).await {
             Ok(()) | Err(object_store::Error::NotFound { .. }) => Ok(()),
             Err(error) => Err(self.failure("delete", name, &error)),
         }
@@ -167,8 +204,8 @@ impl Folder {
 
     /// Deletes everything in the folder, at any depth.
     pub async fn clear(&self) -> Result<()> {
-        let paths = self.store.list(Some(&self.path)).map_ok(|file| file.location).boxed();
-        let deleted = self.store.delete_stream(paths).try_for_each(|_| async { Ok(()) }).await;
+        let paths = self.store.objects.list(Some(&self.path)).map_ok(|file| file.location).boxed();
+        let deleted = self.store.objects.delete_stream(paths).try_for_each(|_| async { Ok(()) }).await;
         deleted.map_err(|error| self.failure("delete", "", &error))
     }
 
@@ -186,8 +223,13 @@ impl Folder {
                 modified: Millis(file.last_modified.timestamp_millis()),
             })
         };
-        let files: Vec<_> =
-            self.store.list(Some(&self.path)).try_collect().await.map_err(|error| self.failure("list", "", &error))?;
+        let files: Vec<_> = self
+            .store
+            .objects
+            .list(Some(&self.path))
+            .try_collect()
+            .await
+            .map_err(|error| self.failure("list", "", &error))?;
         Ok(files.into_iter().filter_map(listed).collect())
     }
 
@@ -208,11 +250,11 @@ impl Folder {
     }
 
     async fn list(&self) -> Result<ListResult> {
-        self.store.list_with_delimiter(Some(&self.path)).await.map_err(|error| self.failure("list", "", &error))
+        self.store.objects.list_with_delimiter(Some(&self.path)).await.map_err(|error| self.failure("list", "", &error))
     }
 
     pub fn failure(&self, action: &str, name: &str, error: &dyn std::error::Error) -> Error {
-        let (kind, help) = match !self.is_on_disk {
+        let (kind, help) = match self.is_remote() {
             true if self.path_of(name).as_ref().len() > LONGEST_KEY => (
                 Kind::Setup,
                 "a store takes paths of up to 1024 bytes: partition by shorter values, or use shorter names",
@@ -275,7 +317,7 @@ mod tests {
         let (directory, folder) = on_disk();
         for rewritten in ["", "1", "100"] {
             folder.write("LATEST", "99").await.unwrap();
-            let opened = folder.store.get(&folder.path_of("LATEST")).await.unwrap();
+            let opened = folder.store.objects.get(&folder.path_of("LATEST")).await.unwrap();
             std::fs::write(directory.path().join("LATEST"), rewritten).unwrap();
             assert_eq!(contents(opened).await.unwrap(), rewritten);
         }

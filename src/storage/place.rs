@@ -3,7 +3,6 @@
 use std::fmt::{self, Display};
 use std::path::{Path, PathBuf};
 
-use object_store::ObjectStoreExt;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
@@ -26,6 +25,21 @@ pub struct Place {
 }
 
 impl Place {
+    /// The place of a folder on this machine, which need not exist.
+    pub(super) fn on_disk(path: &Path) -> Self {
+        Self { location: without_links(path).display().to_string(), host: machine() }
+    }
+
+    /// The place of a folder in an object store. `origin` is the URL's scheme and bucket.
+    pub(super) fn in_store(url: &str, origin: &str) -> Self {
+        let scheme = origin.get(..2).unwrap_or_default();
+        let variables = ENDPOINT_VARIABLES.iter().filter(|(of, _)| *of == scheme).flat_map(|(_, names)| *names);
+        let endpoint = variables.into_iter().find_map(|name| std::env::var(name).ok()).unwrap_or_default();
+        // An endpoint's URL may hold credentials.
+        let endpoint = endpoint.rsplit(['@', '/']).find(|part| !part.is_empty()).unwrap_or("the cloud");
+        Self { location: url.to_owned(), host: format!("{endpoint} ({scheme})") }
+    }
+
     /// Opens the place if this process can tell what is there: it is a path on this machine, or it is in the same store
     /// as the `given` warehouse. A stored place never makes the process contact a store that the user has not named.
     pub fn open_beside(&self, given: &Folder) -> Option<Folder> {
@@ -43,35 +57,6 @@ impl Place {
 impl Display for Place {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} on {}", self.location, self.host)
-    }
-}
-
-impl Folder {
-    /// The folder need not exist.
-    pub fn place(&self) -> Place {
-        if self.is_on_disk {
-            let path = PathBuf::from(self.url().trim_start_matches("file://"));
-            return Place { location: without_links(&path).display().to_string(), host: machine() };
-        }
-        let scheme = self.origin.get(..2).unwrap_or_default();
-        let variables = ENDPOINT_VARIABLES.iter().filter(|(of, _)| *of == scheme).flat_map(|(_, names)| *names);
-        let endpoint = variables.into_iter().find_map(|name| std::env::var(name).ok()).unwrap_or_default();
-        // An endpoint's URL may hold credentials.
-        let endpoint = endpoint.rsplit(['@', '/']).find(|part| !part.is_empty()).unwrap_or("the cloud");
-        Place { location: self.shown.to_string(), host: format!("{endpoint} ({scheme})") }
-    }
-
-    /// A text that a file keeps when its folder is renamed or mounted elsewhere, and that a copy of the file does not
-    /// have. On a disk it includes the inode's number.
-    pub async fn stamp(&self, name: &str) -> Result<Option<String>> {
-        match self.store.head(&self.path_of(name)).await {
-            Ok(file) => {
-                let tag = file.e_tag.unwrap_or_default();
-                Ok(Some(format!("{}/{}", tag.trim_matches('"'), file.last_modified.timestamp_millis())))
-            }
-            Err(object_store::Error::NotFound { .. }) => Ok(None),
-            Err(error) => Err(self.failure("read", name, &error)),
-        }
     }
 }
 
