@@ -1,6 +1,6 @@
-//! What the engine takes from the machine: the time, randomness and threads.
+//! The clock, randomness and threads.
 //!
-//! Time and randomness are passed in as a [`Environment`], so that a test can fix both.
+//! Code takes the time and random numbers from an [`Environment`] that is passed in, so that a test can fix both.
 
 use std::future::Future;
 use std::pin::Pin;
@@ -36,6 +36,7 @@ impl Millis {
     }
 }
 
+/// A clock and a source of random numbers.
 #[derive(Clone)]
 pub struct Environment {
     clock: Arc<dyn Fn() -> Millis + Send + Sync>,
@@ -56,7 +57,7 @@ impl Environment {
         (self.clock)()
     }
 
-    /// For many draws in a row.
+    /// Returns a generator of its own, for a caller that draws many numbers in a row.
     pub fn random(&self) -> StdRng {
         StdRng::from_rng(&mut *self.random.lock().unwrap_or_else(PoisonError::into_inner))
     }

@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Display};
 
-use crate::changelog::TableId;
+use crate::table_id::TableId;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 

@@ -26,6 +26,7 @@ mod sources;
 mod status;
 mod storage;
 mod table;
+mod table_id;
 mod units;
 mod verify;
 

@@ -79,7 +79,12 @@ impl Cascade {
         let (mut reached, mut next) = (BTreeSet::new(), Vec::from_iter(self.causes.iter().filter_map(acts)));
         while let Some(table) = next.pop() {
             if reached.insert(table) {
-                next.extend(self.references.iter().filter(|it| it.parent == *table).map(|it| &it.child));
+                next.extend(
+                    self.references
+                        .iter()
+                        .filter(|reference| reference.parent == *table)
+                        .map(|reference| &reference.child),
+                );
             }
         }
         reached

@@ -69,7 +69,9 @@ impl ColumnBuilder {
             DataType::Map(parts) => {
                 Self::list(data_type, Self::row(children(children(&data_type.arrow())[0].data_type()), parts.iter()))
             }
-            DataType::Row(members) => Self::row(children(&data_type.arrow()), members.iter().map(|it| &it.data_type)),
+            DataType::Row(members) => {
+                Self::row(children(&data_type.arrow()), members.iter().map(|member| &member.data_type))
+            }
         }
     }
 
@@ -85,7 +87,11 @@ impl ColumnBuilder {
     }
 
     fn row<'a>(fields: Fields, types: impl Iterator<Item = &'a DataType>) -> Self {
-        Self::Row { fields, members: types.map(|it| Self::new(it, 0, 0)).collect(), present: NullBufferBuilder::new(0) }
+        Self::Row {
+            fields,
+            members: types.map(|data_type| Self::new(data_type, 0, 0)).collect(),
+            present: NullBufferBuilder::new(0),
+        }
     }
 
     /// Returns about how many bytes the value takes.

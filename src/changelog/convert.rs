@@ -65,16 +65,19 @@ fn parse(text: &str, to: &DataType) -> Option<Datum<'static>> {
             Datum::Integer(parse_scientific(text, 0)?.try_into().ok()?)
         }
         DataType::Float => Datum::float(text.parse::<f32>().ok()?),
-        DataType::Double if text.parse::<i64>().is_ok_and(|it| it.unsigned_abs() > EXACT_IN_DOUBLE) => return None,
+        DataType::Double if text.parse::<i64>().is_ok_and(|number| number.unsigned_abs() > EXACT_IN_DOUBLE) => {
+            return None;
+        }
         DataType::Double => Datum::float(text.parse::<f64>().ok()?),
         DataType::Decimal { precision, scale } => Datum::Decimal(
-            parse_scientific(text, *scale).filter(|it| it.unsigned_abs() < 10u128.pow((*precision).into()))?,
+            parse_scientific(text, *scale)
+                .filter(|unscaled| unscaled.unsigned_abs() < 10u128.pow((*precision).into()))?,
         ),
         DataType::String => Datum::text(text.to_owned()),
         DataType::Bytes => Datum::bytes(BASE64_STANDARD.decode(text).ok()?),
         DataType::Date => Datum::Integer(text.parse::<NaiveDate>().ok()?.to_epoch_days().into()),
         DataType::Time => {
-            let time = text.parse::<NaiveTime>().ok().filter(|it| it.nanosecond().is_multiple_of(1_000_000))?;
+            let time = text.parse::<NaiveTime>().ok().filter(|time| time.nanosecond().is_multiple_of(1_000_000))?;
             Datum::Integer((time - NaiveTime::MIN).num_milliseconds())
         }
         DataType::Timestamp | DataType::CoarseTimestamp { zoned: false } => Datum::Integer(micros(wall_clock()?)?),
@@ -95,9 +98,9 @@ fn parse(text: &str, to: &DataType) -> Option<Datum<'static>> {
         }
         DataType::Row(columns) => {
             let mut given = members(text)?;
-            let values = columns
-                .iter()
-                .map(|it| given.swap_remove(&it.name).map_or(Some(Datum::Null), |json| of_json(json, &it.data_type)));
+            let values = columns.iter().map(|column| {
+                given.swap_remove(&column.name).map_or(Some(Datum::Null), |json| of_json(json, &column.data_type))
+            });
             Datum::List(values.collect::<Option<_>>().filter(|_| given.is_empty())?)
         }
     })

@@ -98,9 +98,9 @@ impl DataType {
                 let entry = [Field::new("key", parts[0].arrow(), false), Field::new("value", parts[1].arrow(), true)];
                 Arrow::Map(Arc::new(Field::new_struct("key_value", entry.to_vec(), false)), false)
             }
-            Self::Row(members) => {
-                Arrow::Struct(members.iter().map(|it| Field::new(&it.name, it.data_type.arrow(), true)).collect())
-            }
+            Self::Row(members) => Arrow::Struct(
+                members.iter().map(|member| Field::new(&member.name, member.data_type.arrow(), true)).collect(),
+            ),
         }
     }
 
@@ -155,7 +155,8 @@ impl Display for DataType {
             Self::Array(element) => return write!(f, "ARRAY<{element}>"),
             Self::Map(parts) => return write!(f, "MAP<{}, {}>", parts[0], parts[1]),
             Self::Row(members) => {
-                let members = Vec::from_iter(members.iter().map(|it| format!("{} {}", it.name, it.data_type)));
+                let members =
+                    Vec::from_iter(members.iter().map(|member| format!("{} {}", member.name, member.data_type)));
                 return write!(f, "ROW<{}>", members.join(", "));
             }
         })
@@ -174,7 +175,9 @@ fn parse(text: &str, depth: usize) -> Option<DataType> {
     use DataType::*;
     const DEEPEST: usize = 32;
     let text = text.trim();
-    if let Some((name, inside)) = text.strip_suffix('>').filter(|_| depth < DEEPEST).and_then(|it| it.split_once('<')) {
+    if let Some((name, inside)) =
+        text.strip_suffix('>').filter(|_| depth < DEEPEST).and_then(|text| text.split_once('<'))
+    {
         let inner = |text| parse(text, depth + 1);
         let member = |text: &str| {
             let (name, data_type) = text.trim().split_once(' ')?;
@@ -183,14 +186,16 @@ fn parse(text: &str, depth: usize) -> Option<DataType> {
         return match (name.trim().to_ascii_uppercase().as_str(), &parts(inside)[..]) {
             ("ARRAY", [element]) => Some(Array(Box::new(inner(element)?))),
             ("MAP", [key, value]) => Some(Map(Box::new([inner(key)?, inner(value)?]))),
-            ("ROW", members) => members.iter().map(|it| member(it)).collect::<Option<_>>().map(Row),
+            ("ROW", members) => members.iter().map(|text| member(text)).collect::<Option<_>>().map(Row),
             _ => None,
         };
     }
     let upper = text.to_ascii_uppercase();
     let (plain, zoned) = upper.strip_suffix(" WITH LOCAL TIME ZONE").map_or((&*upper, false), |plain| (plain, true));
-    let (name, numbers) = match plain.strip_suffix(')').and_then(|it| it.split_once('(')) {
-        Some((name, list)) => (name, list.split(',').map(|it| it.trim().parse().ok()).collect::<Option<Vec<u32>>>()?),
+    let (name, numbers) = match plain.strip_suffix(')').and_then(|text| text.split_once('(')) {
+        Some((name, list)) => {
+            (name, list.split(',').map(|number| number.trim().parse().ok()).collect::<Option<Vec<u32>>>()?)
+        }
         None => (plain, Vec::new()),
     };
     match (name, &numbers[..]) {
@@ -201,7 +206,7 @@ fn parse(text: &str, depth: usize) -> Option<DataType> {
         ("DECIMAL", [precision @ ..=38, scale @ ..=38]) => DataType::decimal(*precision as i32, *scale as i32),
         ("CHAR" | "VARCHAR", [_]) => Some(String),
         ("BINARY" | "VARBINARY", [_]) => Some(Bytes),
-        (_, []) => PLAIN.into_iter().find(|it| it.to_string() == name),
+        (_, []) => PLAIN.into_iter().find(|plain| plain.to_string() == name),
         _ => None,
     }
 }

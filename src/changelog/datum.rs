@@ -93,7 +93,7 @@ impl<'a> Datum<'a> {
             Arrow::List(_) => items(array.as_list::<i32>().value_offsets(), array.as_list::<i32>().values()),
             Arrow::Map(..) => items(array.as_map().value_offsets(), array.as_map().entries()),
             Arrow::Struct(_) => {
-                Self::List(array.as_struct().columns().iter().map(|it| Self::with_elements(it, row)).collect())
+                Self::List(array.as_struct().columns().iter().map(|member| Self::with_elements(member, row)).collect())
             }
             _ => Self::at(array, row),
         }

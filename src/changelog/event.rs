@@ -22,14 +22,14 @@ pub enum Change {
     Release,
     /// Starts the table afresh, out of readers' sight. Changes that no checkpoint has committed yet are void.
     CopyStarted {
-        /// Its origins only let columns keep their identity.
+        /// The new schema. Its origins move no values here, and only say which columns are the same as before.
         alteration: Alteration,
         size: SizeEstimate,
     },
     /// Copied rows. They rank below all `Rows` since `CopyStarted`, whichever came first, and may repeat.
     /// Without a key, they are exactly the rows that those `Rows` start from.
     CopiedRows(ChangeBatch),
-    /// The copy's next query has not begun before the end of the chunk before this one.
+    /// A chunk of the copy has ended. The copy's next query did not begin before the previous chunk had ended.
     CopiedChunk,
     /// No more copied rows follow. Only from here on may values be absent from rows that the copy has.
     CopiedAll,
@@ -79,7 +79,7 @@ pub struct Position(pub String);
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct SourceState {
     pub position: Position,
-    /// Schemas at that position and copy progress.
+    /// Whatever else the source needs, such as the schemas at that position and the progress of its copies.
     pub details: SavedState,
 }
 

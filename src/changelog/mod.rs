@@ -25,5 +25,7 @@ pub use digits::{parse_decimal, parse_digits, parse_scientific};
 pub use event::{Alteration, Change, CheckpointId, Origin, Position, SizeEstimate, SourceState};
 pub use numeral::{Numeral, Spelling};
 pub use saved_state::SavedState;
-pub use schema::{Column, DEAD_LETTERS, Size, TableId, TableSchema, UNFIT, is_reserved_name, is_unfit};
-pub use text::{hex, text_of, texts_of, write_json, write_json_string, write_separated};
+pub use schema::{Column, DEAD_LETTERS, Size, TableSchema, UNFIT, is_reserved_name, is_unfit};
+pub use text::{hex, printable, text_of, texts_of, write_json, write_json_string, write_separated};
+
+pub use crate::table_id::TableId;

@@ -113,7 +113,8 @@ impl Numeral {
 
     /// Whether the text is this number, however it is spelled.
     pub fn is_value_of(&self, text: &str) -> bool {
-        let value = |it: &Self| (it.is_negative && it.coefficient != 0, it.coefficient, it.exponent);
+        let value =
+            |numeral: &Self| (numeral.is_negative && numeral.coefficient != 0, numeral.coefficient, numeral.exponent);
         Self::parse(text).is_some_and(|other| value(&other) == value(self))
     }
 
@@ -170,7 +171,7 @@ impl Spelling {
 
     pub fn text_of(self, value: &Datum, data_type: &DataType) -> String {
         let usual = text_of(value, data_type);
-        let numeral = Numeral::parse(&usual).filter(|it| it.written_places.is_some() || !self.has_exponents);
+        let numeral = Numeral::parse(&usual).filter(|numeral| numeral.written_places.is_some() || !self.has_exponents);
         let respelled = numeral.and_then(|numeral| {
             let places = if numeral.places() == 0 { self.whole_places } else { self.fraction_places };
             Some(numeral.plain_text(places?.into()))
@@ -201,7 +202,7 @@ mod tests {
         for _ in 0..20_000 {
             let any = f64::from_bits(random.random());
             let short = f64::from(random.random::<i32>()) / 1000.0;
-            for value in [any, short, random.random::<f32>().into()].into_iter().filter(|it| it.is_finite()) {
+            for value in [any, short, random.random::<f32>().into()].into_iter().filter(|value| value.is_finite()) {
                 for text in [format!("{value:?}"), format!("{value:E}"), serde_json::to_string(&value).unwrap()] {
                     assert_eq!(double(&text).map(f64::to_bits), Some(value.to_bits()), "{text}");
                 }

@@ -1,6 +1,4 @@
-//! A table's name and shape.
-
-use std::fmt::{self, Display};
+//! A table's columns and key.
 
 use serde::{Deserialize, Serialize};
 
@@ -10,25 +8,6 @@ use super::DataType;
 pub const DEAD_LETTERS: &str = "dead_letters";
 /// The column that holds the source's text of those values of a row that their own columns do not hold.
 pub const UNFIT: &str = "_unfit";
-
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct TableId {
-    pub database: String,
-    pub table: String,
-}
-
-impl TableId {
-    pub fn new(database: impl Into<String>, table: impl Into<String>) -> Self {
-        Self { database: database.into(), table: table.into() }
-    }
-}
-
-impl Display for TableId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        // A route may name a topic alone.
-        write!(f, "{}{}{}", self.database, if self.database.is_empty() { "" } else { "." }, self.table)
-    }
-}
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Column {

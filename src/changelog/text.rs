@@ -75,7 +75,7 @@ pub fn write_json(json: &mut String, value: &Datum, data_type: &DataType) {
             json,
             '{',
             values.iter().zip(members),
-            |json, (value, it)| write_member(json, &it.name, value, &it.data_type),
+            |json, (value, member)| write_member(json, &member.name, value, &member.data_type),
             '}',
         ),
         (Datum::Float(number), _) if !number.0.is_finite() => {
@@ -124,4 +124,12 @@ pub fn write_separated<T>(
 pub fn hex(bytes: &[u8]) -> String {
     let digit = |nibble: u8| char::from(b"0123456789abcdef"[usize::from(nibble)]);
     bytes.iter().flat_map(|byte| [digit(byte >> 4), digit(byte & 15)]).collect()
+}
+
+/// Escapes control characters, so that no value can steer the terminal.
+pub fn printable(text: &str) -> String {
+    if !text.contains(char::is_control) {
+        return text.to_owned();
+    }
+    text.chars().map(|c| if c.is_control() { c.escape_default().to_string() } else { c.to_string() }).collect()
 }

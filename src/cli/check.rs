@@ -1,8 +1,9 @@
 //! `inlet check`.
 
 use super::definition::Named;
-use super::output::{print, printable};
+use super::output::print;
 use super::run::Flags;
+use crate::changelog::printable;
 use crate::connector::{Finding, Findings};
 use crate::environment::Environment;
 use crate::error::{Error, Result};
@@ -53,7 +54,9 @@ async fn examine_source(
 ) -> Result<()> {
     definition.source.examine(findings).await?;
     // Orphans may be the cause of a problem, since they use up the server's slots.
-    for (cause, remedy) in orphans::find(definition, home).await?.iter().filter_map(|it| it.advice(definition, home)) {
+    for (cause, remedy) in
+        orphans::find(definition, home).await?.iter().filter_map(|orphan| orphan.advice(definition, home))
+    {
         findings.warn(cause, remedy);
     }
     if findings.problems() > 0 {

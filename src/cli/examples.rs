@@ -64,11 +64,11 @@ mod tests {
     #[test]
     fn every_command_has_examples_that_parse() {
         let inlet = Arguments::command();
-        for command in inlet.get_subcommands().filter(|it| !it.is_hide_set()).chain([&inlet]) {
+        for command in inlet.get_subcommands().filter(|command| !command.is_hide_set()).chain([&inlet]) {
             for line in command.get_after_help().unwrap().to_string().lines().skip(1) {
                 let parts = line.split('\'').enumerate();
-                let words =
-                    parts.flat_map(|(nth, it)| if nth % 2 == 1 { vec![it] } else { it.split_whitespace().collect() });
+                let words = parts
+                    .flat_map(|(nth, part)| if nth % 2 == 1 { vec![part] } else { part.split_whitespace().collect() });
                 assert!(Arguments::try_parse_from(words).is_ok(), "{line}");
             }
         }

@@ -2,6 +2,7 @@
 
 use std::io::{ErrorKind, Write};
 
+use crate::changelog::printable;
 use crate::error::{Error, Result};
 
 /// Returns false once the reader has gone, as `head` does, which is no failure.
@@ -20,11 +21,6 @@ pub fn print(text: &str) -> Result<bool> {
 
 pub fn print_json(value: &impl serde::Serialize) -> Result<()> {
     print(&(serde_json::to_string_pretty(value).map_err(Error::internal)? + "\n")).map(drop)
-}
-
-/// Escapes control characters, so that no value can steer the terminal.
-pub fn printable(text: &str) -> String {
-    text.chars().map(|c| if c.is_control() { c.escape_default().to_string() } else { c.to_string() }).collect()
 }
 
 /// Lines up rows under a header.

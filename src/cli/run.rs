@@ -117,7 +117,8 @@ impl Flags {
         let lists =
             [("columns.exclude", exclude_columns), ("columns.hash", hash_columns), ("columns.reveal", reveal_columns)];
         let hidden = lists.map(|(key, globs)| {
-            let in_file = blocks.iter().filter(|block| block.name == "source").filter_map(|it| it.clone().text(key));
+            let in_file =
+                blocks.iter().filter(|block| block.name == "source").filter_map(|block| block.clone().text(key));
             (key, (!globs.is_empty()).then(|| Vec::from_iter(in_file.chain(globs.clone())).join(",")))
         });
         let mut set = |name: &str, key: &str, value: Option<&str>| {

@@ -26,7 +26,7 @@ pub struct Arguments {
 
 pub async fn execute(arguments: Arguments, env: &Environment) -> Result<()> {
     let (warehouse, stopped) = (Folder::open(&arguments.warehouse)?, stop_on_signal(CancellationToken::new())?);
-    // Its pipeline may be about to start, and a mistyped path deserves a word all the same.
+    // An empty warehouse only gets a warning: its path may be mistyped, but its pipeline may also be about to start.
     match Lake::open(&warehouse, env).await {
         Err(error) if error.kind() == Kind::Unreachable => return Err(error),
         Err(error) => tracing::warn!("{error}"),

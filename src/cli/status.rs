@@ -6,8 +6,9 @@ use indicatif::HumanBytes;
 use serde::Serialize;
 
 use super::lake::no_lake;
-use super::output::{aligned, print, print_json, printable};
+use super::output::{aligned, print, print_json};
 use super::progress::lag_text;
+use crate::changelog::printable;
 use crate::connector::{TableSize, ViewsStatus};
 use crate::environment::Environment;
 use crate::error::Result;

@@ -1,8 +1,9 @@
 //! `inlet teardown`.
 
 use super::definition::Named;
-use super::output::{print, printable};
+use super::output::print;
 use super::run::Flags;
+use crate::changelog::printable;
 use crate::environment::Environment;
 use crate::error::Result;
 use crate::pipeline::tear_down;

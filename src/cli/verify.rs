@@ -4,9 +4,9 @@ use indicatif::HumanCount;
 use tokio_util::sync::CancellationToken;
 
 use super::definition::Named;
-use super::output::{print, printable};
+use super::output::print;
 use super::run::{Flags, stop_on_signal, with_default};
-use crate::changelog::TableId;
+use crate::changelog::{TableId, printable};
 use crate::connector::Globs;
 use crate::environment::Environment;
 use crate::error::{Error, Result};
@@ -113,12 +113,12 @@ fn example(Difference { fault, key, columns }: &Difference) -> String {
 fn conclude(report: &Report, repairs: bool) -> Result<()> {
     let count = |test: fn(&Outcome) -> bool| report.tables.values().filter(|outcome| test(outcome)).count();
     let (right, differing) = (
-        count(|it| matches!(it.verdict, Verdict::Right(_))),
-        count(|it| matches!(it.verdict, Verdict::Differs { .. } | Verdict::Drifted(_))),
+        count(|outcome| matches!(outcome.verdict, Verdict::Right(_))),
+        count(|outcome| matches!(outcome.verdict, Verdict::Differs { .. } | Verdict::Drifted(_))),
     );
     if differing > 0 {
         let help = match repairs {
-            true if count(|it| matches!(it.repair, Some(Repair::Copy))) > 0 => {
+            true if count(|outcome| matches!(outcome.repair, Some(Repair::Copy))) > 0 => {
                 "the pipeline copies those tables again, now or at its next start; verify them after that"
             }
             true => "something changes them outside the log; `inlet recopy` replaces a whole table",
@@ -129,7 +129,7 @@ fn conclude(report: &Report, repairs: bool) -> Result<()> {
         };
         Err(Error::data(format!("the lake differs from the source in {differing} of {} tables", report.tables.len()))
             .help(help))
-    } else if count(|it| matches!(it.verdict, Verdict::Failed(_))) > 0 {
+    } else if count(|outcome| matches!(outcome.verdict, Verdict::Failed(_))) > 0 {
         Err(Error::data("some tables cannot be compared now").help("see above, and run it again"))
     } else if right == 0 {
         Err(Error::setup("no table was compared").help("`inlet status` shows the pipeline's tables"))

@@ -43,6 +43,8 @@ impl Findings {
     }
 
     pub fn first_problem(self) -> Result<()> {
-        self.0.into_iter().try_for_each(|it| if let Finding::Problem(error) = it { Err(error) } else { Ok(()) })
+        self.0
+            .into_iter()
+            .try_for_each(|finding| if let Finding::Problem(error) = finding { Err(error) } else { Ok(()) })
     }
 }

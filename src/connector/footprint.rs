@@ -14,7 +14,7 @@ pub struct Home {
     pub place: Place,
     /// The [stamp](Folder::stamp) of a file beside the checkpoints.
     pub stamp: Option<String>,
-    /// How often the other two have changed. Of two homes of one pipeline, the one with more moves is the later.
+    /// How often the place or the stamp has changed. Of two homes of one pipeline, the one with more moves is the later.
     pub moves: u64,
 }
 
@@ -31,8 +31,9 @@ pub struct Owner {
     pub folder: Folder,
 }
 
-/// What some pipeline keeps on the server, which may be one of another warehouse.
+/// A slot or publications that some pipeline keeps on the server. That pipeline may belong to another warehouse.
 pub struct Holding {
+    /// The identity of the pipeline that created it.
     /// `None` for a slot that the source's settings name, and that no pipeline is known to have created.
     pub identity: Option<String>,
     pub whereabouts: Whereabouts,
@@ -50,16 +51,16 @@ pub struct Holding {
 /// What the server knows of the warehouse of a [`Holding`].
 pub enum Whereabouts {
     Known(Home),
-    /// Only the [digests](Place::digests) of its place.
+    /// The server has only the [digests](Place::digests) of the warehouse's place.
     Digests([String; 2]),
     Unknown,
 }
 
-/// The part of a source that deals with its server's identity and with what the server keeps. Only `tear_down`
-/// and `remove` change anything, or can disturb a pipeline that is running.
+/// The capability to tell a source's server from others, and to manage what that server keeps for pipelines. Only
+/// `tear_down` and `remove` change anything, or can disturb a pipeline that is running.
 #[async_trait]
 pub trait Footprint: Send + Sync {
-    /// Such as "MySQL server".
+    /// What errors call the server, such as "MySQL server".
     fn kind_of_server(&self) -> &'static str;
 
     /// A text that is the same under all of the server's addresses. A failover or a restart may change it.
@@ -91,7 +92,7 @@ pub trait Footprint: Send + Sync {
         false
     }
 
-    /// What the settings have a run move or occupy, whoever created it, such as "the consumer group x".
+    /// What the user has named in the settings and a run would use, whoever created it, such as "the consumer group x".
     fn named_by_user(&self) -> Option<String> {
         None
     }

@@ -24,9 +24,9 @@ pub trait Inspector: Send + Sync {
     async fn log_end(&self, state: &SourceState) -> Result<LogEnd>;
 }
 
-/// A key as the server spells it, part by part. Only the server compares these.
+/// The key at which a range of rows ends, with each column as the server spells it. Only the server compares these.
 pub type Bound = Vec<String>;
-/// Tells whether a checkpoint has all that the log held when this was made.
+/// Tells whether a checkpoint has all that the log held when [`Inspector::log_end`] was called.
 pub type LogEnd = Box<dyn Fn(&SourceState) -> Result<bool> + Send + Sync>;
 
 /// The keys after which the wanted ranges start, or `None` for all ranges.
@@ -54,7 +54,7 @@ pub struct Inspected {
 
 pub enum Piece {
     Rows(ChangeBatch),
-    /// The rows before this once more, as the log would spell them.
+    /// The rows of the previous piece again, with their values spelled as the log would spell them.
     Respelled(ChangeBatch),
     /// The next range starts after this key.
     Next(Bound),
@@ -75,7 +75,7 @@ impl Reading {
 }
 
 impl Inspection {
-    /// Keeps the readings from asking for what these masks exclude.
+    /// Keeps later reads from asking the server for the columns that these masks exclude.
     pub fn mask(&mut self, masks: &Masks) -> Result<()> {
         for (id, table) in &mut self.tables {
             masks.observe(id, &table.schema, Sighting::Resumed)?;
@@ -86,7 +86,7 @@ impl Inspection {
 }
 
 impl Inspected {
-    /// All ranges, or those that start after these keys, in key order. The latter may reach into the next range.
+    /// Reads all ranges in key order, or only those that start after these keys. A chosen range may reach into the next.
     pub fn read(&self, starts: Starts) -> Reading {
         (self.reader)(starts, self.masks.clone())
     }

@@ -63,7 +63,7 @@ pub struct Patterns {
 #[derive(Clone)]
 struct Pattern {
     text: String,
-    /// The first of three parts, as in Postgres's `database.schema.table`. Also as it was written.
+    /// The first of three parts, as in Postgres's `database.schema.table`, both compiled and as it was written.
     catalog: Option<(Regex, String)>,
     database: Regex,
     table: Regex,
@@ -73,7 +73,8 @@ impl Patterns {
     pub fn parse(text: &str) -> Result<Self, String> {
         let misshapen = |text: &str| format!("`{text}` is not like db.table; write `\\.*` for any name");
         let (mut patterns, mut idle) = (Vec::new(), Vec::new());
-        for alternative in split_outside_brackets(text, ',').into_iter().map(str::trim).filter(|it| !it.is_empty()) {
+        for alternative in split_outside_brackets(text, ',').into_iter().map(str::trim).filter(|text| !text.is_empty())
+        {
             let (catalog, database, table) = match split_outside_brackets(alternative, '.')[..] {
                 [database, table] => (None, database, table),
                 [catalog, database, table] => (Some((whole_part(catalog)?, catalog.to_owned())), database, table),
@@ -94,17 +95,17 @@ impl Patterns {
         Ok(Self { alternatives: patterns, idle })
     }
 
-    /// Three parts match by their last two.
+    /// A pattern of three parts matches by its last two.
     pub fn matches(&self, id: &TableId) -> bool {
         self.alternatives.iter().any(|pattern| pattern.matches(id))
     }
 
-    /// Where names have three parts, only three parts match.
+    /// If `naming` gives names three parts, only a pattern of three parts can match.
     pub fn matches_as(&self, naming: &Naming, id: &TableId) -> bool {
         let Some(catalog) = naming.database.as_deref().filter(|_| naming.includes_database) else {
             return self.matches(id);
         };
-        let has_catalog = |it: &Pattern| it.catalog.as_ref().is_some_and(|(own, _)| is_match(own, catalog));
+        let has_catalog = |pattern: &Pattern| pattern.catalog.as_ref().is_some_and(|(own, _)| is_match(own, catalog));
         self.alternatives.iter().any(|pattern| has_catalog(pattern) && pattern.matches(id))
     }
 
@@ -151,7 +152,7 @@ pub struct Selection {
     excluded_patterns: Option<Patterns>,
     globs: Option<Globs>,
     excluded_globs: Globs,
-    /// The globs alone, for where there is no checkpoint to say which columns are hidden.
+    /// The globs that hide columns. They are used where no checkpoint says which columns are hidden.
     pub columns: ColumnRules,
 }
 
@@ -162,15 +163,18 @@ impl Selection {
             excluded_patterns: block.optional("tables.exclude", Patterns::parse)?,
             globs: block.optional("tables.glob", Globs::parse)?,
             excluded_globs: block.optional("tables.exclude.glob", Globs::parse)?.unwrap_or_default(),
-            // The pipeline takes these keys.
+            // The pipeline reads these keys too, so they stay in the block.
             columns: ColumnRules::parse(&mut block.clone())?,
         })
     }
 
     /// The Postgres database that `tables` names.
     pub fn catalog(&self) -> Result<Option<&str>> {
-        let mut names =
-            self.patterns.iter().flat_map(|it| &it.alternatives).filter_map(|it| Some(it.catalog.as_ref()?.1.as_str()));
+        let mut names = self
+            .patterns
+            .iter()
+            .flat_map(|patterns| &patterns.alternatives)
+            .filter_map(|pattern| Some(pattern.catalog.as_ref()?.1.as_str()));
         let first = names.next();
         match names.all(|name| Some(name) == first) {
             true => Ok(first),

@@ -13,14 +13,14 @@ pub struct TableSnapshot {
     /// The numbers of the table's snapshot and schema, in a sink that numbers them.
     pub snapshot: Option<i64>,
     pub schema: Option<i64>,
-    /// If its buckets have outgrown their target.
+    /// A better number of buckets, if the table's buckets have outgrown their target size.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub suggested_buckets: Option<u64>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub views: Option<ViewsStatus>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub size: Option<TableSize>,
-    /// When its newest schema took the place of another.
+    /// When the table's newest schema took the place of another.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub schema_changed: Option<Millis>,
 }
@@ -57,7 +57,7 @@ pub struct ViewsStatus {
     pub formats: Vec<String>,
     /// The event as of which the views show the rows: `checkpoint`, `compaction` or `full compaction`.
     pub as_of: String,
-    /// Why they are stuck at an earlier snapshot.
+    /// Why the views are stuck at an earlier snapshot.
     pub obstacle: Option<String>,
 }
 

@@ -29,6 +29,7 @@ pub struct Block {
     pub name: String,
     pub place: Option<String>,
     pub settings: Vec<Setting>,
+    /// The keys that have been asked for, from which errors suggest a correction.
     known: Vec<String>,
 }
 
@@ -72,7 +73,7 @@ impl Block {
         Ok(())
     }
 
-    /// For a value that is parsed later, when its faults still have to name its line.
+    /// Takes a key with its line, so that an error can name that line when the value is parsed later.
     pub fn setting(&mut self, key: &str) -> Option<Setting> {
         self.take(key).filter(|setting| !setting.value.trim().is_empty())
     }
@@ -115,6 +116,7 @@ impl Block {
         taken.map(|setting| Setting { key: setting.key[prefix.len()..].to_owned(), ..setting }).collect()
     }
 
+    /// Fails with this reason if the block has the key.
     pub fn refuse(&mut self, key: &str, reason: &str) -> Result<()> {
         match self.settings.iter().find(|setting| setting.key == key) {
             Some(setting) => Err(setting.locate(Error::usage(format!("`{key}`: {reason}")).help("remove it"))),
@@ -122,6 +124,7 @@ impl Block {
         }
     }
 
+    /// Fails if the block has a key that nobody has taken.
     pub fn finish(self) -> Result<()> {
         self.settings.first().map_or(Ok(()), |setting| Err(self.unknown(setting)))
     }

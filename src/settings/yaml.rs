@@ -248,7 +248,8 @@ mod tests {
         block.set("password", "secret");
         let text = render_yaml(&[block], "SET");
         assert!(!text.contains("secret"));
-        let parsed: Vec<String> = parse(&text).unwrap().remove(0).settings.into_iter().map(|it| it.value).collect();
+        let parsed: Vec<String> =
+            parse(&text).unwrap().remove(0).settings.into_iter().map(|setting| setting.value).collect();
         assert_eq!(parsed, [&values[..], &["a: #b"]].concat());
     }
 

@@ -98,7 +98,7 @@ impl Folder {
 }
 
 fn modified(metadata: &Metadata) -> io::Result<Millis> {
-    Ok(Millis(metadata.modified()?.duration_since(UNIX_EPOCH).map_or(0, |it| it.as_millis() as i64)))
+    Ok(Millis(metadata.modified()?.duration_since(UNIX_EPOCH).map_or(0, |age| age.as_millis() as i64)))
 }
 
 fn unless_gone(outcome: io::Result<()>) -> io::Result<()> {

@@ -80,7 +80,9 @@ impl Folder {
     /// Where other programs find it from anywhere. Like Hadoop's paths, this has each name as it is, not encoded again.
     pub fn url(&self) -> String {
         String::from_iter(
-            [self.store.origin.to_string()].into_iter().chain(self.path.parts().map(|it| format!("/{}", it.as_ref()))),
+            [self.store.origin.to_string()]
+                .into_iter()
+                .chain(self.path.parts().map(|part| format!("/{}", part.as_ref()))),
         )
     }
 

@@ -25,7 +25,8 @@ pub struct Consumer {
     has_saved: bool,
 }
 
-/// Holds the first snapshot while its rows are printed, which the consumer itself must not claim to have read.
+/// The name of a second consumer, which keeps the first snapshot from expiry while its rows are printed. The real
+/// consumer must not claim to have read those rows yet.
 fn starting(name: &str) -> String {
     format!("{name}.starting")
 }
@@ -84,7 +85,7 @@ impl Consumer {
         self.save(next).await.map(|()| true)
     }
 
-    /// For when there are no more lines, for now or for good.
+    /// Saves the place after the last lines if the reader is still there. It is called when no more lines are waiting.
     pub async fn confirm(&mut self) -> Result<()> {
         let (Stdout::Pipe(pipe), Some(place)) = (&self.stdout, self.unconfirmed) else { return Ok(()) };
         if pipe.has_reader() {

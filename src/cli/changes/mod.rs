@@ -87,7 +87,7 @@ impl Reader {
         let end = match &self.arguments.to {
             Some(to) => Some(self.position(to).await?),
             None if self.arguments.follow => None,
-            None => Some(self.folder.latest_snapshot().await?.map_or(SnapshotId(0), |it| it.id)),
+            None => Some(self.folder.latest_snapshot().await?.map_or(SnapshotId(0), |newest| newest.id)),
         };
         let (start, with_rows) = self.start(end).await?;
         if self.arguments.from.is_some() && end.is_some_and(|end| end < start) {
@@ -127,10 +127,10 @@ impl Reader {
         Ok(())
     }
 
-    /// The snapshot after which changes begin, and the same in full if its rows come first.
+    /// Returns the id of the snapshot after which changes begin, and that snapshot itself if its rows are printed first.
     async fn start(&self, end: Option<SnapshotId>) -> Result<(SnapshotId, Option<Snapshot>)> {
         let Arguments { from, full, consumer, .. } = &self.arguments;
-        let resumed = self.folder.consumers().await?.into_iter().find(|it| Some(&it.name) == consumer.as_ref());
+        let resumed = self.folder.consumers().await?.into_iter().find(|known| Some(&known.name) == consumer.as_ref());
         let snapshot = match (from, full, resumed, self.folder.retained().await?) {
             (Some(from), false, ..) => return Ok((self.position(from).await?, None)),
             (Some(from), true, ..) => self.folder.resolve(&Moment::Version(from.clone())).await?,
@@ -146,9 +146,9 @@ impl Reader {
         Ok((snapshot.id, Some(snapshot)))
     }
 
-    /// A number need not be that of a snapshot which is still there.
+    /// Resolves a tag or a snapshot's number. A snapshot that is given by its number may have expired.
     async fn position(&self, version: &str) -> Result<SnapshotId> {
-        let newest = self.folder.latest_snapshot().await?.map_or(0, |it| it.id.0);
+        let newest = self.folder.latest_snapshot().await?.map_or(0, |newest| newest.id.0);
         match (self.folder.tag(version).await?, version.parse()) {
             (None, Ok(number @ 0..)) if number <= newest || self.arguments.follow => Ok(SnapshotId(number)),
             _ => Ok(self.folder.resolve(&Moment::Version(version.into())).await?.id),
@@ -159,9 +159,11 @@ impl Reader {
     async fn check_history(&self, last: Option<&Snapshot>, next: SnapshotId, is_found: bool) -> Result<()> {
         let (id, ids) = (&self.folder.id, if is_found { None } else { self.folder.retained().await? });
         let stored = match last {
-            Some(last) => {
-                self.folder.snapshot(last.id).await?.map(|it| it.delta_manifest_list == last.delta_manifest_list)
-            }
+            Some(last) => self
+                .folder
+                .snapshot(last.id)
+                .await?
+                .map(|stored| stored.delta_manifest_list == last.delta_manifest_list),
             None => None,
         };
         let what = match ids {

@@ -70,7 +70,8 @@ pub async fn list(lake: &Lake, ids: impl Iterator<Item = &TableId>) -> Result<St
 pub async fn describe(lake: &Lake, name: &str) -> Result<String> {
     let (layout, version) = lake.catalog.open(lake.find(name)?).await?.ok_or_else(|| lake.unknown(name))?;
     let schema = &layout.schema;
-    let snapshot = version.snapshot.as_ref().map(|it| format!("{}, at {}", it.id, it.time_millis.rfc3339()));
+    let snapshot =
+        version.snapshot.as_ref().map(|snapshot| format!("{}, at {}", snapshot.id, snapshot.time_millis.rfc3339()));
     let columns = schema.fields.iter().map(|field| {
         vec![field.name.clone(), format!("{}{}", field.data_type, if field.is_nullable() { "" } else { " NOT NULL" })]
     });

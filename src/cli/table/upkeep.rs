@@ -155,8 +155,12 @@ impl Expire {
     pub async fn execute(self, lake: &Lake) -> Result<()> {
         // A pipeline holds the snapshot of its last checkpoint, and only moves on with the next.
         let is_held_back = async |layout: &Layout, version: &Version| {
-            let behind =
-                layout.folder.consumers().await?.iter().any(|it| is_pipeline(&it.name) && Some(it.next) < version.id());
+            let behind = layout
+                .folder
+                .consumers()
+                .await?
+                .iter()
+                .any(|consumer| is_pipeline(&consumer.name) && Some(consumer.next) < version.id());
             Ok(behind || layout.options.partition_expiry.lifetime.is_some())
         };
         let has_own_retention = self.keep.is_some() || self.older_than.is_some();
@@ -184,8 +188,11 @@ impl Expire {
                 name_holders(lake, &layout).await?;
             }
             let earliest = folder.retained().await?.filter(|ids| ids.start() < ids.end()).map(|ids| *ids.start());
-            for consumer in
-                folder.consumers().await?.iter().filter(|it| !is_pipeline(&it.name) && Some(it.next.0 - 1) <= earliest)
+            for consumer in folder
+                .consumers()
+                .await?
+                .iter()
+                .filter(|consumer| !is_pipeline(&consumer.name) && Some(consumer.next.0 - 1) <= earliest)
             {
                 tracing::warn!(
                     "the consumer `{}` holds the snapshots of {} from {} on",

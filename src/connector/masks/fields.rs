@@ -63,7 +63,7 @@ impl FieldMask {
     pub fn conceal(&self, column: &str, value: &mut Datum, note: &mut dyn FnMut(&str)) -> Result<()> {
         let hidden = self.columns.get(column);
         // A projection that lists other columns does not say that this one is secret.
-        let is_secret = hidden.is_some_and(|it| !it.rule.is_transform || it.treatment == Treatment::Hash);
+        let is_secret = hidden.is_some_and(|hidden| !hidden.rule.is_transform || hidden.treatment == Treatment::Hash);
         match value {
             Datum::List(items) => items.iter_mut().try_for_each(|item| self.conceal(column, item, note))?,
             Datum::Integer(number) if is_secret => note(&number.to_string()),

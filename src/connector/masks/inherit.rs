@@ -108,7 +108,7 @@ impl<'a> Decision<'a> {
     fn predecessors(&self) -> Vec<Predecessor<'a>> {
         let by_numbers = |earlier: &TableMask| {
             let identity =
-                self.identity.filter(|now| earlier.identity.as_ref().is_some_and(|it| it.table == now.table));
+                self.identity.filter(|now| earlier.identity.as_ref().is_some_and(|before| before.table == now.table));
             identity.map(Evidence::Numbers)
         };
         let itself = self.own().map(|mask| {

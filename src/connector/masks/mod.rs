@@ -192,7 +192,7 @@ impl Masks {
     /// at one time it must send these first, because the others may be copies that have their columns' new names.
     pub fn has_masked(&self, id: &TableId, identity: Option<&Identity>) -> bool {
         let (state, number) = (self.state(), identity.map(|identity| identity.table));
-        let has_number = |mask: &Arc<TableMask>| mask.identity.as_ref().is_some_and(|it| Some(it.table) == number);
+        let has_number = |mask: &Arc<TableMask>| mask.identity.as_ref().is_some_and(|own| Some(own.table) == number);
         state.masks.contains_key(id) || state.masks.values().any(has_number)
     }
 
@@ -247,7 +247,7 @@ impl Masks {
                 self.observe(id, schema, Sighting::Found)
             })
         })?;
-        let partly_seen = Vec::from_iter(tables.iter().filter(|it| it.has_unseen_columns).map(|table| &table.id));
+        let partly_seen = Vec::from_iter(tables.iter().filter(|table| table.has_unseen_columns).map(|table| &table.id));
         let (rules, state) = (&*self.rules, &*self.state());
         KnownTables { rules, state, has_all_tables: true, has_all_columns: true, partly_seen: &partly_seen }.check()?;
         Ok(state.masks.clone())

@@ -62,7 +62,8 @@ fn refuse_shadowed_rules(decision: &Decision) -> Result<()> {
         !is_named && !rules.hide(id, name) && !rules.columns.reveals(id, name)
     };
     for later in matching {
-        let would_hide = |name: &str| later.projection.as_ref().is_some_and(|it| it.treatment(name).is_some());
+        let would_hide =
+            |name: &str| later.projection.as_ref().is_some_and(|projection| projection.treatment(name).is_some());
         let mut names = decision.columns().iter().map(|column| &column.name);
         if let Some(name) = names.find(|name| would_hide(name) && is_let_through(name)) {
             let earlier = &first.setting.value;

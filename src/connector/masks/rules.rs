@@ -47,7 +47,7 @@ impl ColumnGlob {
     /// The nested fields that it can stand for in this table, as `users.profile.ssn` does for `profile.ssn`.
     pub fn paths_in(&self, id: &TableId) -> impl Iterator<Item = &str> {
         let lengths = (1..self.table.len().min(3)).filter(|length| is_match(&self.table[..*length], id));
-        lengths.map(|length| &self.text[self.table[..length].iter().map(|it| it.glob().glob().len() + 1).sum()..])
+        lengths.map(|length| &self.text[self.table[..length].iter().map(|part| part.glob().glob().len() + 1).sum()..])
     }
 
     /// The glob's last part counts as a name too, since it stands for the fields that are yet to come.

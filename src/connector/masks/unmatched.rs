@@ -38,7 +38,10 @@ impl KnownTables<'_> {
     }
 
     fn columns(&self) -> impl Iterator<Item = (&TableId, &str)> {
-        self.state.schemas.iter().flat_map(|(id, it)| it.columns.iter().map(move |column| (id, column.name.as_str())))
+        self.state
+            .schemas
+            .iter()
+            .flat_map(|(id, schema)| schema.columns.iter().map(move |column| (id, column.name.as_str())))
     }
 
     fn check_transform(&self, rule: &TransformRule, projection: &Projection) -> Result<()> {

@@ -91,7 +91,7 @@ impl KafkaConfig {
 
     pub(super) fn topic_of(&self, id: &TableId) -> String {
         let mapped = self.topics.iter().find(|(tables, _)| tables.matches(id)).map(|(_, topic)| topic);
-        let illegal = |it: char| !it.is_ascii_alphanumeric() && !"._-".contains(it);
+        let illegal = |character: char| !character.is_ascii_alphanumeric() && !"._-".contains(character);
         self.topic.as_ref().or(mapped).cloned().unwrap_or_else(|| id.to_string().replace(illegal, "_"))
     }
 }

@@ -32,7 +32,7 @@ const PAUSE: Duration = Duration::from_millis(2);
 struct Deliveries {
     trouble: Trouble,
     unconfirmed: AtomicUsize,
-    /// The first, with its topic.
+    /// The first failed delivery, with its topic.
     failure: Mutex<Option<(String, KafkaError)>>,
 }
 
@@ -128,7 +128,7 @@ impl KafkaOutput {
     }
 
     /// Writes the table's name and the key's columns into `key`, and returns the partition that they lead to.
-    fn place(&self, key: &mut String, encoder: &Encoder, table: &Table, record: &Record) -> i32 {
+    fn partition_of(&self, key: &mut String, encoder: &Encoder, table: &Table, record: &Record) -> i32 {
         encoder.write_key(key, &table.schema, record, self.config.csv_keys);
         match table.partitioning {
             Some(Partitioning::HashByKey { hash, csv_keys, partitions }) if csv_keys == self.config.csv_keys => {
@@ -183,7 +183,7 @@ impl Output for KafkaOutput {
         for (number, record) in (first_number..).zip(records) {
             key.clear();
             value.clear();
-            let partition = self.place(&mut key, encoder, table, record);
+            let partition = self.partition_of(&mut key, encoder, table, record);
             if table.schema.key.is_empty() && record.keyed_row().is_some() {
                 add_message_id(&mut key, self.run, number, self.config.csv_keys);
             }
@@ -221,7 +221,7 @@ impl Output for KafkaOutput {
         if self.topics.partitions(&table.destination).is_none() {
             return Ok(Some(0));
         }
-        let partition = self.place(&mut String::new(), self.encoder(table)?, table, &Record::Truncate);
+        let partition = self.partition_of(&mut String::new(), self.encoder(table)?, table, &Record::Truncate);
         self.topics.end(&table.destination, partition).await.map(Some)
     }
 }

@@ -52,7 +52,7 @@ impl Topics {
                 tokio::time::sleep(PAUSE_BETWEEN_LOOKS).await;
             }
             let metadata = self.fetch(Some(topic.to_owned())).await?;
-            code = metadata.topics().iter().find_map(|it| it.error()).map_or(code, Code::from);
+            code = metadata.topics().iter().find_map(|topic| topic.error()).map_or(code, Code::from);
         }
         Err(self.producer.context().explain(topic, &KafkaError::MetadataFetch(code)))
     }

@@ -7,15 +7,17 @@ use super::records::{Record, Row};
 use crate::changelog::{ChangeBatch, TableSchema, text_of};
 use crate::environment::Millis;
 
-/// Far longer than a commit takes to become visible.
-const SHORTEST_AGE: Duration = Duration::from_secs(30);
+/// A period is far longer than a commit takes to become visible.
+const SHORTEST_PERIOD: Duration = Duration::from_secs(30);
 const BYTES_PER_KEY: usize = 48;
 
 pub struct Overtaken {
-    /// The changed keys of this age and of the one before. Chunks that are read now have seen all earlier changes.
+    /// The keys that have changed in the current period and in the one before. A chunk that is read now sees all earlier
+    /// changes, so their keys are forgotten.
     keys: [HashSet<Box<str>>; 2],
-    age_began: Millis,
-    /// Without a key, a delete has to wait for the row that it removes. Such a copy starts over after a restart.
+    period_began: Millis,
+    /// The log's rows of a table without a key, where a delete has to wait for the copied row that it removes. Such a
+    /// copy starts over after a restart.
     held: Vec<ChangeBatch>,
     bytes: [usize; 2],
 }
@@ -28,7 +30,7 @@ fn key_of(schema: &TableSchema, row: Row) -> Box<str> {
 
 impl Overtaken {
     pub fn new(now: Millis) -> Self {
-        Self { keys: Default::default(), age_began: now, held: Vec::new(), bytes: [0; 2] }
+        Self { keys: Default::default(), period_began: now, held: Vec::new(), bytes: [0; 2] }
     }
 
     pub fn bytes(&self) -> usize {
@@ -60,9 +62,9 @@ impl Overtaken {
     }
 
     pub fn end_chunk(&mut self, now: Millis) {
-        if now.since(self.age_began) >= SHORTEST_AGE {
+        if now.since(self.period_began) >= SHORTEST_PERIOD {
             self.keys = [HashSet::new(), std::mem::take(&mut self.keys[0])];
-            (self.bytes, self.age_began) = ([0, self.bytes[0]], now);
+            (self.bytes, self.period_began) = ([0, self.bytes[0]], now);
         }
     }
 }

@@ -24,7 +24,7 @@ impl<'a> Row<'a> {
         let mut rest = &batch.absent[..];
         (0..batch.rows()).map(move |index| {
             let absent;
-            (absent, rest) = rest.split_at(rest.iter().take_while(|it| it.row == index).count());
+            (absent, rest) = rest.split_at(rest.iter().take_while(|absent| absent.row == index).count());
             Self { batch, index, absent }
         })
     }
@@ -59,7 +59,9 @@ pub fn records(batch: &ChangeBatch) -> Vec<Record<'_>> {
         match (kind, records.last().copied()) {
             (RowKind::Before, _) => before = Some(row),
             (RowKind::Delete, _) => records.push(Record::Delete(row)),
-            (RowKind::Insert, Some(Record::Delete(old))) if row.absent.iter().any(|it| it.old_key_row == old.index) => {
+            (RowKind::Insert, Some(Record::Delete(old)))
+                if row.absent.iter().any(|absent| absent.old_key_row == old.index) =>
+            {
                 records.pop();
                 records.push(Record::Update(Some(old), row));
             }

@@ -6,7 +6,7 @@ use async_trait::async_trait;
 
 use super::stream::records::{Record, Row};
 use super::stream::{Output, STREAM_KEYS, StreamSink, Table, parse_resends};
-use crate::changelog::{TableId, text_of};
+use crate::changelog::{TableId, printable, text_of};
 use crate::connector::{Sink, SinkConfig, SinkContext, SinkDescriptor};
 use crate::error::{Error, Result};
 use crate::settings::{Block, Keys, one_of};
@@ -37,14 +37,7 @@ impl Values {
 
     /// Control characters are escaped, so that an event is one line and no value can steer the terminal.
     fn print(&self, lines: impl Iterator<Item = String>) -> Result<()> {
-        let printable = |line: String| match line.contains(char::is_control) {
-            true => line
-                .chars()
-                .map(|it| if it.is_control() { it.escape_default().to_string() } else { it.into() })
-                .collect(),
-            false => line,
-        };
-        let text = if self.prints { lines.map(|line| printable(line) + "\n").collect() } else { String::new() };
+        let text = if self.prints { lines.map(|line| printable(&line) + "\n").collect() } else { String::new() };
         std::io::stdout().lock().write_all(text.as_bytes()).map_err(unwritable)
     }
 }
@@ -100,10 +93,11 @@ impl Output for Values {
 
     async fn write(&mut self, Table { id, schema, .. }: &mut Table, records: &[Record<'_>]) -> Result<()> {
         let values = |row: Option<Row>| {
-            let columns =
-                row.iter().flat_map(|row| schema.columns.iter().enumerate().map(|(index, it)| (row.value(index), it)));
-            let texts =
-                columns.map(|(value, column)| value.map_or("(unchanged)".into(), |it| text_of(&it, &column.data_type)));
+            let columns = row
+                .iter()
+                .flat_map(|row| schema.columns.iter().enumerate().map(|(index, column)| (row.value(index), column)));
+            let texts = columns
+                .map(|(value, column)| value.map_or("(unchanged)".into(), |value| text_of(&value, &column.data_type)));
             Vec::from_iter(texts).join(", ")
         };
         self.print(records.iter().map(|record| {

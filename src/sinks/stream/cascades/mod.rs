@@ -88,8 +88,9 @@ fn add_change(builder: &mut BatchBuilder, key: &[usize], old: &[Datum], new: Opt
 fn onward_causes(cascade: &Cascade, table: &TableId, old: &[Datum], new: Option<&[Datum]>) -> Vec<Cause> {
     let references = cascade.references.iter().enumerate().filter(|(_, reference)| reference.parent == *table);
     let causes = references.map(|(nth, reference)| {
-        let values =
-            |row: &[Datum]| Vec::from_iter(reference.parent_columns.iter().map(|it| row[*it].clone().into_owned()));
+        let values = |row: &[Datum]| {
+            Vec::from_iter(reference.parent_columns.iter().map(|column| row[*column].clone().into_owned()))
+        };
         Cause { reference: nth, old: values(old), new: new.map(values) }
     });
     causes.filter(|cause| cause.new.as_ref() != Some(&cause.old)).collect()

@@ -7,9 +7,7 @@ use twox_hash::XxHash64;
 
 use super::add_row;
 use super::encoding::{decode, encode, encode_row};
-use crate::changelog::{
-    Action, BatchBuilder, Cause, ChangeBatch, Collation, DataType, Datum, Reference, RowKind, TableSchema,
-};
+use crate::changelog::{Action, BatchBuilder, Cause, ChangeBatch, Collation, Datum, Reference, RowKind, TableSchema};
 use crate::error::Result;
 use crate::sinks::stream::records::{Record, Row};
 
@@ -220,8 +218,9 @@ impl ChildRows {
         }
         let mut current = BatchBuilder::new(&self.schema);
         for mut row in Row::all(&copied).map(|row| values(row, self.schema.columns.len())) {
-            let missed =
-                Vec::from_iter(self.indexes.iter().filter(|it| it.deleted_parents.contains(&it.value_of(&row))));
+            let missed = Vec::from_iter(
+                self.indexes.iter().filter(|index| index.deleted_parents.contains(&index.value_of(&row))),
+            );
             // If the row is here, the log has brought it, and it may refer to a new parent with the old one's value.
             let is_here = !missed.is_empty() && self.find(0, &self.indexes[0].value_of(&row)).next().is_some();
             if !is_here && missed.iter().all(|index| index.on_delete == Some(Action::SetNull)) {
@@ -246,19 +245,19 @@ impl ChildRows {
         } else if self.indexes.iter().any(|index| !index.deleted_parents.is_empty()) {
             return None;
         }
-        let is_integer =
-            |it: &DataType| matches!(it, DataType::TinyInt | DataType::SmallInt | DataType::Int | DataType::BigInt);
         let mut origins = Vec::new();
         for new in &schema.columns {
             let origin = self.schema.columns.iter().position(|old| old.name == new.name);
             let old = origin.map_or(&new.data_type, |column| &self.schema.columns[column].data_type);
-            (*old == new.data_type || (is_integer(old) && is_integer(&new.data_type))).then(|| origins.push(origin))?;
+            (*old == new.data_type || (old.is_integer() && new.data_type.is_integer()))
+                .then(|| origins.push(origin))?;
         }
         let mut reshaped = Self { may_be_incomplete: self.may_be_incomplete, ..Self::new(schema.clone()) };
         for encoded in self.slots.into_iter().flatten() {
             let row = decode(&encoded).ok()?;
-            reshaped
-                .add(&Vec::from_iter(origins.iter().map(|it| it.map_or(Datum::Null, |column| row[column].clone()))));
+            reshaped.add(&Vec::from_iter(
+                origins.iter().map(|origin| origin.map_or(Datum::Null, |column| row[column].clone())),
+            ));
         }
         Some(reshaped)
     }
