@@ -7,7 +7,6 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use super::Folder;
-use crate::error::Result;
 
 /// The variables that point a client at another store than its cloud's own.
 const ENDPOINT_VARIABLES: [(&str, &[&str]); 3] = [

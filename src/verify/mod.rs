@@ -217,7 +217,7 @@ impl<'a> Verifier<'a> {
 
     async fn ask_for_copy(&self, id: &TableId) -> Result<Repair> {
         let (_alone, marks) = (self.repairing.lock().await, [(id.clone(), Mark::AwaitsCopy)]);
-        borrowing(self.warehouse, &self.definition.name, self.env, &marks, async { Ok(Repair::Copy) }).await
+        borrowing(self.warehouse, &self.definition.name, self.env, &REGISTRY, &marks, async { Ok(Repair::Copy) }).await
     }
 
     async fn release(&self, id: &TableId) {
