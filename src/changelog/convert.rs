@@ -8,11 +8,8 @@ use chrono::{DateTime, FixedOffset, NaiveDate, NaiveDateTime, NaiveTime, Timelik
 use indexmap::IndexMap;
 use serde_json::value::RawValue;
 
-use super::{ColumnBuilder, DataType, Datum, parse_scientific, text_of, texts_of};
+use super::{ColumnBuilder, DataType, Datum, EXACT_IN_DOUBLE, parse_scientific, text_of, texts_of};
 use crate::error::{Error, Result};
-
-/// The largest integer up to which a DOUBLE holds them all.
-const EXACT_IN_DOUBLE: u64 = 1 << 53;
 
 pub fn convert(array: &ArrayRef, from: &DataType, to: &DataType) -> Result<ArrayRef> {
     if from == to {

@@ -120,6 +120,26 @@ impl DataType {
         matches!(self, Self::Timestamp | Self::TimestampTz | Self::CoarseTimestamp { .. })
     }
 
+    pub fn is_instant(&self) -> bool {
+        matches!(self, Self::TimestampTz | Self::CoarseTimestamp { zoned: true })
+    }
+
+    pub fn has_date(&self) -> bool {
+        self.is_timestamp() || *self == Self::Date
+    }
+
+    /// The precision and the scale of a decimal, or of the decimal that holds every value of an integer type.
+    pub fn precision_and_scale(&self) -> Option<(u8, u8)> {
+        match self {
+            Self::TinyInt => Some((3, 0)),
+            Self::SmallInt => Some((5, 0)),
+            Self::Int => Some((10, 0)),
+            Self::BigInt => Some((19, 0)),
+            Self::Decimal { precision, scale } => Some((*precision, *scale)),
+            _ => None,
+        }
+    }
+
     /// Whether every Paimon reader converts stored values of this type to `wider` by itself, exactly.
     pub fn widens_to(&self, wider: &DataType) -> bool {
         use DataType::*;

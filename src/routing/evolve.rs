@@ -3,8 +3,7 @@
 use std::sync::Arc;
 
 use super::behavior::{Behavior, Event, Mode};
-use super::merge::merged;
-use crate::changelog::{Alteration, Column, Datum, Origin, TableId, TableSchema, is_unfit};
+use crate::changelog::{Alteration, Column, Datum, Origin, TableId, TableSchema, is_unfit, merged_column};
 use crate::error::{Error, Result};
 
 pub struct Step<'a> {
@@ -121,7 +120,7 @@ impl Draft<'_> {
         let holds_only_these = !self.step.is_shared
             && own_origin.column() == origin.column()
             && before.is_some_and(|it| same_type(it, own));
-        let wanted = if holds_only_these { new.clone() } else { merged(own, new) };
+        let wanted = if holds_only_these { new.clone() } else { merged_column(own, new) };
         if !same_type(&wanted, own)
             && self.follows(Event::AlterType, format!("has `{}` as {}", new.name, new.declared_type()))?
         {

@@ -6,9 +6,8 @@ use sha2::{Digest, Sha256};
 
 use super::Rules;
 use super::fit::Fit;
-use super::merge::merged;
 use super::program::Output;
-use crate::changelog::{Column, TableSchema};
+use crate::changelog::{Column, TableSchema, merged_column};
 use crate::connector::masks::TableMask;
 use crate::expression::{Expression, Item};
 
@@ -39,8 +38,9 @@ pub fn fingerprint(fit: &Fit, target: &TableSchema, rules: &Rules) -> Fingerprin
         items.map(|items| if before_wildcard.iter().any(replaces) { format!("{items} in place") } else { items });
     let diverting =
         rules.checks(&program.id).filter(|check| check.diverts).map(|it| format!("{};", it.condition.value));
-    let holds =
-        |column: &Column| target.column(&column.name).is_some_and(|own| merged(own, column).data_type == own.data_type);
+    let holds = |column: &Column| {
+        target.column(&column.name).is_some_and(|own| merged_column(own, column).data_type == own.data_type)
+    };
     // MongoDB is not asked for an excluded field, so such a field is missing from the rows without ever being seen.
     let counts = |name: &str| program.source.column(name).is_some() || (rules.can_copy_again && !rules.knows_columns);
     let enforced = rules.mask(&program.id).into_iter().flat_map(TableMask::enforced).filter(|(name, _)| counts(name));

@@ -15,7 +15,6 @@ mod fit;
 mod letters;
 mod mask_report;
 mod masked;
-mod merge;
 mod origins;
 mod plan;
 mod pour;

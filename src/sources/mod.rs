@@ -13,6 +13,7 @@ mod mapping;
 mod model;
 mod mongodb;
 mod mysql;
+mod mysql_dialect;
 mod postgres;
 mod pulsar;
 mod queue;
@@ -23,7 +24,6 @@ mod toy;
 mod url;
 mod values;
 
-pub use columns::common_type;
 #[cfg(test)]
 pub use model::ModelSource;
 

@@ -52,17 +52,21 @@ pub fn nearest(text: impl Into<String>, value: Datum<'static>) -> BadValue {
 }
 
 /// `infinity` and `-infinity` mean the ends of the years 1 to 9999, which every reader has.
-pub fn infinity(is_negative: bool, data_type: &DataType) -> BadValue {
-    let end = match (is_negative, *data_type == DataType::Date) {
+pub fn calendar_end(is_negative: bool, data_type: &DataType) -> Datum<'static> {
+    Datum::Integer(match (is_negative, *data_type == DataType::Date) {
         (true, true) => FIRST_DAY,
         (false, true) => LAST_DAY,
         (true, false) => FIRST_DAY * MICROS_PER_DAY,
         (false, false) => (LAST_DAY + 1) * MICROS_PER_DAY - 1,
-    };
-    Misfit::Means(Datum::Integer(end)).into()
+    })
 }
 
-/// Whether a date or a timestamp is what [`infinity`] gives in its type.
+/// What a database's decoder returns for `infinity` or `-infinity`.
+pub fn infinity(is_negative: bool, data_type: &DataType) -> BadValue {
+    Misfit::Means(calendar_end(is_negative, data_type)).into()
+}
+
+/// Whether a date or a timestamp is what [`calendar_end`] gives in its type.
 pub fn is_calendar_end(value: &Datum, data_type: &DataType) -> bool {
     let ends = match data_type {
         DataType::Date => [FIRST_DAY, LAST_DAY],

@@ -12,7 +12,7 @@ use super::{Function, function};
 use crate::changelog::{DataType, Datum};
 use crate::error::{Error, Result};
 use crate::expression::call::Call;
-use crate::expression::coerce::{common_type, digits_of, widen_number};
+use crate::expression::coerce::{common_type, widen_number};
 use crate::expression::exact::{Exact, Rounding, power_of_ten};
 use crate::expression::term::{Term, Values};
 
@@ -120,7 +120,7 @@ fn result_digits(operator: Operator, left: (u8, u8), right: (u8, u8), widest: u8
 }
 
 fn of_decimals(operands: Vec<Term>, operator: Operator, widest: u8) -> Term {
-    let digits = [0, 1].map(|nth| digits_of(&operands[nth].data_type).unwrap_or_default());
+    let digits = [0, 1].map(|nth| operands[nth].data_type.precision_and_scale().unwrap_or_default());
     let (precision, scale) = result_digits(operator, digits[0], digits[1], widest);
     let data_type = DataType::Decimal { precision, scale };
     let as_decimal = |(term, (precision, scale))| widen_number(term, &DataType::Decimal { precision, scale });

@@ -8,7 +8,6 @@ use super::{Function, function};
 use crate::changelog::{DataType, Datum};
 use crate::error::{Error, Result};
 use crate::expression::call::Call;
-use crate::expression::coerce::{has_date, is_instant};
 use crate::expression::term::Term;
 
 pub const FUNCTIONS: &[Function] = &[
@@ -65,7 +64,7 @@ pub fn of_epoch(call: &Call, nth: usize) -> Result<Option<Term>> {
 }
 
 fn dated(call: &Call, nth: usize) -> Result<Term> {
-    call.typed(nth, "a date or a timestamp", DataType::Timestamp, |it| has_date(it) || *it == DataType::String)
+    call.typed(nth, "a date or a timestamp", DataType::Timestamp, |it| it.has_date() || *it == DataType::String)
 }
 
 fn field(call: &mut Call, pick: fn(NaiveDateTime) -> i64) -> Result<Term> {
@@ -120,7 +119,7 @@ fn unit(call: &Call) -> Result<Unit> {
 /// A timestamp without a zone knows no daylight saving.
 fn add(call: &mut Call) -> Result<Term> {
     let (unit, count, time) = (unit(call)?, call.integer(1)?, dated(call, 2)?);
-    let (time, data_type) = match is_instant(&time.data_type) {
+    let (time, data_type) = match time.data_type.is_instant() {
         true => (time, DataType::TimestampTz),
         false => (to_wall_clock(time, call), DataType::Timestamp),
     };
@@ -141,7 +140,7 @@ fn add(call: &mut Call) -> Result<Term> {
 /// Counts whole units. Where either side is an instant, months and years are those of UTC.
 fn difference(call: &mut Call) -> Result<Term> {
     let (unit, from, to) = (unit(call)?, dated(call, 1)?, dated(call, 2)?);
-    let has_instant = is_instant(&from.data_type) || is_instant(&to.data_type);
+    let has_instant = from.data_type.is_instant() || to.data_type.is_instant();
     let mut operand = |time| if has_instant { to_instant(time, call) } else { Ok(to_wall_clock(time, call)) };
     Ok(Term::by_row(vec![operand(from)?, operand(to)?], DataType::Int, move |row| {
         let (from, to) = (time_of(row.integer(0))?, time_of(row.integer(1))?);

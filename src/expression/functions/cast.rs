@@ -11,7 +11,7 @@ use super::times::{read_iso, to_date, to_wall_clock};
 use crate::changelog::{DataType, Datum, Size, text_of};
 use crate::error::{Error, Result};
 use crate::expression::call::Call;
-use crate::expression::coerce::{has_date, is_instant, widen_number};
+use crate::expression::coerce::widen_number;
 use crate::expression::exact::{Exact, Rounding, fits};
 use crate::expression::syntax::quoted;
 use crate::expression::term::Term;
@@ -37,7 +37,7 @@ pub fn cast(term: Term, to: &DataType, call: &mut Call) -> Result<Term> {
 pub fn cast_with(term: Term, (to, size): (&DataType, Option<Size>), misfit: Misfit, call: &mut Call) -> Result<Term> {
     let (from, target) = (term.data_type.clone(), to.clone());
     let is_scalar = from.is_number() || matches!(from, DataType::String | DataType::Boolean);
-    let is_time = has_date(&from) || from == DataType::String;
+    let is_time = from.has_date() || from == DataType::String;
     let term = match to {
         _ if term.is_untyped => Term::null(target),
         DataType::String => return Ok(limited(as_text(term, misfit), size, misfit)),
@@ -161,7 +161,7 @@ pub fn declared(term: Term, widest: u8, reads_microseconds: bool) -> Term {
         DataType::Decimal { precision, scale } if precision > widest => narrowed(term, scale, widest),
         from if has_microseconds(&from) && wants_microseconds => term.sized(None),
         from if from.is_timestamp() => {
-            let coarse = Term::by_row(vec![term], DataType::CoarseTimestamp { zoned: is_instant(&from) }, |row| {
+            let coarse = Term::by_row(vec![term], DataType::CoarseTimestamp { zoned: from.is_instant() }, |row| {
                 Ok(Datum::Integer(row.integer(0).div_euclid(1000).saturating_mul(1000)))
             });
             coarse.sized(Some(Size::Digits(digits)))

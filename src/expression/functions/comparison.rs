@@ -13,7 +13,7 @@ use super::{Function, MANY, function};
 use crate::changelog::DataType;
 use crate::error::{Error, Result};
 use crate::expression::call::Call;
-use crate::expression::coerce::{common_type, digits_of};
+use crate::expression::coerce::common_type;
 use crate::expression::term::{Term, Values};
 
 pub const OPERATORS: &[Function] = &[
@@ -59,7 +59,8 @@ fn any(terms: Vec<Term>, kernel: Kernel, call: &mut Call) -> Result<Term> {
         }
         other => other,
     };
-    let overflows = |term: &Term, scale: u8| digits_of(&term.data_type).is_some_and(|it| it.0 - it.1 + scale > 38);
+    let overflows =
+        |term: &Term, scale: u8| term.data_type.precision_and_scale().is_some_and(|it| it.0 - it.1 + scale > 38);
     let (terms, wide) = match common {
         DataType::Decimal { scale, .. } if terms.iter().any(|term| overflows(term, scale)) => {
             (terms, Some(Arrow::Decimal256(76, scale as i8)))

@@ -8,7 +8,6 @@ use super::{Function, Misfit, function};
 use crate::changelog::{DataType, Datum};
 use crate::error::{Error, Result};
 use crate::expression::call::{Call, Prepared};
-use crate::expression::coerce::{has_date, is_instant};
 use crate::expression::date_pattern::DatePattern;
 use crate::expression::syntax::quoted;
 use crate::expression::term::{Row, Term};
@@ -51,7 +50,7 @@ fn in_utc(wall: NaiveDateTime, zone: Zone) -> Result<NaiveDateTime> {
 
 /// Of a timestamp and a pattern.
 fn written(arguments: Vec<Term>, compile: Compile, zone: Zone) -> Result<Term> {
-    let (pattern, is_utc) = (Prepared::new(&arguments[1], compile)?, is_instant(&arguments[0].data_type));
+    let (pattern, is_utc) = (Prepared::new(&arguments[1], compile)?, arguments[0].data_type.is_instant());
     Ok(Term::by_row(arguments, DataType::String, move |row| write(row, &pattern, is_utc, zone)))
 }
 
@@ -62,7 +61,7 @@ fn write(row: Row, pattern: &Prepared<DatePattern>, is_utc: bool, zone: Zone) ->
 }
 
 fn date_format(call: &mut Call) -> Result<Term> {
-    let fits = |it: &DataType| has_date(it) || it.is_integer() || matches!(it, DataType::Time | DataType::String);
+    let fits = |it: &DataType| it.has_date() || it.is_integer() || matches!(it, DataType::Time | DataType::String);
     let (time, pattern) = (call.typed(0, "a date or a time", DataType::Timestamp, fits)?, call.text(1)?);
     if let Some(time) = of_epoch(call, 2)? {
         return written(vec![time, pattern], DatePattern::strict, Zone::UTC);
@@ -70,7 +69,7 @@ fn date_format(call: &mut Call) -> Result<Term> {
     match &time.data_type {
         DataType::Date => written(vec![to_wall_clock(time, call), pattern], DatePattern::strict, Zone::UTC),
         DataType::Time => written(vec![instant_of_epoch(time, Epoch::MILLIS), pattern], DatePattern::strict, Zone::UTC),
-        instant if is_instant(instant) => written(vec![time, pattern], DatePattern::lenient, call.zone()),
+        instant if instant.is_instant() => written(vec![time, pattern], DatePattern::lenient, call.zone()),
         _ => {
             let zone = zone_for(&pattern, call).unwrap_or(Zone::UTC);
             written(vec![to_wall_clock(time, call), pattern], DatePattern::lenient, zone)
@@ -84,7 +83,7 @@ fn date_format_tz(call: &mut Call) -> Result<Term> {
     let arguments = vec![time, pattern, call.text(call.count() - 1)?];
     let (pattern, zone) =
         (Prepared::new(&arguments[1], DatePattern::strict)?, Prepared::new(&arguments[2], zone_named)?);
-    let is_utc = is_instant(&arguments[0].data_type);
+    let is_utc = arguments[0].data_type.is_instant();
     Ok(Term::by_row(arguments, DataType::String, move |row| write(row, &pattern, is_utc, *zone.get(row.text(2))?)))
 }
 
@@ -137,7 +136,7 @@ fn unix_timestamp(call: &mut Call) -> Result<Term> {
     };
     match &call.arguments[..] {
         [] => return super::clock::now(call).map(seconds),
-        [time] if has_date(&time.data_type) => return super::to_instant(time.clone(), call).map(seconds),
+        [time] if time.data_type.has_date() => return super::to_instant(time.clone(), call).map(seconds),
         _ => {}
     }
     let arguments = vec![call.text(0)?, call.text_or(1, DATE_AND_TIME)?];

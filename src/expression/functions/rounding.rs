@@ -6,7 +6,6 @@ use super::{Function, function};
 use crate::changelog::{DataType, Datum};
 use crate::error::{Error, Result};
 use crate::expression::call::Call;
-use crate::expression::coerce::digits_of;
 use crate::expression::exact::{Exact, Rounding, fits};
 use crate::expression::term::{Row, Term};
 
@@ -71,7 +70,7 @@ fn round(call: &mut Call) -> Result<Term> {
         }
         _ => from.clone(),
     };
-    let scale = digits_of(&to).map_or(0, |(_, scale)| scale);
+    let scale = to.precision_and_scale().map_or(0, |(_, scale)| scale);
     checked(vec![number, places], to, move |row| {
         let places = row.integer(1).clamp(-1000, 1000) as i32;
         let rounded = Exact::of(&row.0[0], &from).map(|exact| exact.rounded(places, Rounding::HalfUp));
@@ -85,7 +84,7 @@ fn round(call: &mut Call) -> Result<Term> {
 
 /// As Paimon's: the first characters of text, or the multiple of the width at or below a number.
 fn truncate(call: &mut Call) -> Result<Term> {
-    let fits = |it: &DataType| *it == DataType::String || digits_of(it).is_some();
+    let fits = |it: &DataType| *it == DataType::String || it.precision_and_scale().is_some();
     let (value, width) =
         (call.typed(0, "text, an integer or a decimal", DataType::Int, fits)?, call.constant_integer(1)?);
     if width < 1 {

@@ -6,7 +6,6 @@ use crate::changelog::{DataType, Datum};
 use crate::error::{Error, Result};
 use crate::expression::Zone;
 use crate::expression::call::Call;
-use crate::expression::coerce::is_instant;
 use crate::expression::syntax::quoted;
 use crate::expression::term::Term;
 use crate::expression::zone::parse_offset;
@@ -44,7 +43,7 @@ pub fn to_wall_clock(term: Term, call: &mut Call) -> Term {
                 }
             })
         }
-        from if is_instant(from) => {
+        from if from.is_instant() => {
             let zone = call.zone();
             Term::by_row(vec![term], to, move |row| {
                 in_calendar(zone.wall_clock(time_of(row.integer(0))?)).map(timestamp)
@@ -60,7 +59,7 @@ pub fn to_instant(term: Term, call: &mut Call) -> Result<Term> {
     let to = DataType::TimestampTz;
     if term.data_type == to {
         return Ok(term);
-    } else if is_instant(&term.data_type) {
+    } else if term.data_type.is_instant() {
         return Ok(Term::by_row(vec![term], to, |row| Ok(Datum::Integer(row.integer(0)))));
     } else if let Some(Datum::Text(text)) = term.as_constant()
         && let (wall, Some(offset)) = read_iso(&text)?

@@ -2,11 +2,7 @@
 
 use std::borrow::Cow;
 
-use super::widening::Digits;
-use crate::changelog::{DataType, Datum, Numeral, text_of};
-
-/// Up to here a DOUBLE holds every integer.
-pub(super) const EXACT_IN_DOUBLE: u64 = 1 << 53;
+use crate::changelog::{DataType, Datum, Digits, EXACT_IN_DOUBLE, Numeral, text_of};
 
 /// A value that is not NULL, with the type that it has by itself.
 #[derive(Clone)]

@@ -4,9 +4,8 @@ use std::ops::Not;
 
 use serde::{Deserialize, Serialize};
 
-use super::cell::{Cell, EXACT_IN_DOUBLE};
-use super::widening::{Digits, common_type};
-use crate::changelog::{DataType, Datum, Numeral, Spelling};
+use super::cell::Cell;
+use crate::changelog::{DataType, Datum, Digits, EXACT_IN_DOUBLE, MergeRules, Numeral, Spelling, common_type};
 
 /// Those of an integer up to 2⁵³.
 const DIGITS_UNLESS_HUGE: Digits = Digits { whole: 16, places: 0 };
@@ -93,7 +92,12 @@ impl Inferred {
 
     /// Whether it holds all values of the other type.
     pub fn takes(&self, other: &DataType) -> bool {
-        self.data_type.as_ref().is_some_and(|own| common_type(own, other, self.has_huge_integers) == *own)
+        self.data_type.as_ref().is_some_and(|own| self.type_for_both(own, other) == *own)
+    }
+
+    fn type_for_both(&self, own: &DataType, other: &DataType) -> DataType {
+        let rules = MergeRules::InferredColumn { has_huge_integers: self.has_huge_integers };
+        common_type(own, other, rules).unwrap_or(DataType::String)
     }
 
     /// Afterwards the column holds the cell.
@@ -119,7 +123,7 @@ impl Inferred {
             Some(old) => (Some(old), self.digits_of_values().zip(new_digits).map(|(old, new)| old.with(new))),
             None => (None, new_digits),
         };
-        let wider = match (common_type(old.unwrap_or(new), new, self.has_huge_integers), digits) {
+        let wider = match (self.type_for_both(old.unwrap_or(new), new), digits) {
             (DataType::Decimal { .. } | DataType::String, Some(digits)) => {
                 round_up(digits).decimal().cloned().unwrap_or(DataType::String)
             }

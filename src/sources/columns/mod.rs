@@ -3,15 +3,12 @@
 
 mod cell;
 mod inferred;
-mod widening;
 
 use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 
 pub use self::cell::Cell;
 pub use self::inferred::Inferred;
-pub use self::widening::common_type;
-use super::documents::IdKind;
 use crate::changelog::{Column, DataType, Datum, Origin, TableId, TableSchema};
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -21,6 +18,17 @@ pub struct Columns {
     /// For documents: the kind of the first `_id`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub plain_ids: Option<IdKind>,
+}
+
+/// The type of a document's `_id`. The ids of one collection can be of several types.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum IdKind {
+    Integer,
+    ObjectId,
+    String,
+    Uuid,
+    Other,
 }
 
 /// Looks at `guess` first, since rows tend to list their members in one order.

@@ -6,10 +6,9 @@ use std::borrow::Cow;
 
 use bson::spec::BinarySubtype;
 use bson::{Bson, Decimal128, RawBsonRef};
-use serde::{Deserialize, Serialize};
 
 pub use self::json::{parse_document, relaxed_json};
-use super::columns::Cell;
+use super::columns::{Cell, IdKind};
 use crate::changelog::{DataType, Datum, is_reserved_name};
 use crate::error::{Error, Result};
 
@@ -71,25 +70,13 @@ pub fn column_name(field: &str) -> Cow<'_, str> {
     if taken { format!("_{field}").into() } else { field.into() }
 }
 
-#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum IdKind {
-    Integer,
-    ObjectId,
-    String,
-    Uuid,
-    Other,
-}
-
-impl IdKind {
-    pub fn of(id: RawBsonRef) -> Self {
-        match as_the_server_compares(id) {
-            RawBsonRef::Int32(_) | RawBsonRef::Int64(_) => Self::Integer,
-            RawBsonRef::ObjectId(_) => Self::ObjectId,
-            RawBsonRef::String(_) => Self::String,
-            _ if uuid(id).is_some() => Self::Uuid,
-            _ => Self::Other,
-        }
+pub fn id_kind(id: RawBsonRef) -> IdKind {
+    match as_the_server_compares(id) {
+        RawBsonRef::Int32(_) | RawBsonRef::Int64(_) => IdKind::Integer,
+        RawBsonRef::ObjectId(_) => IdKind::ObjectId,
+        RawBsonRef::String(_) => IdKind::String,
+        _ if uuid(id).is_some() => IdKind::Uuid,
+        _ => IdKind::Other,
     }
 }
 
@@ -106,7 +93,7 @@ fn as_the_server_compares(id: RawBsonRef<'_>) -> RawBsonRef<'_> {
 /// `{` or `"`, which no plain one does, so different ids stay different.
 #[inline]
 pub fn id_cell(id: RawBsonRef<'_>, plain: Option<IdKind>) -> Result<Cell<'_>> {
-    let (id, kind) = (as_the_server_compares(id), IdKind::of(id));
+    let (id, kind) = (as_the_server_compares(id), id_kind(id));
     let looks_marked = id.as_str().is_some_and(|text| text.starts_with(['{', '"']));
     if kind != IdKind::Other
         && kind == plain.unwrap_or(kind)
@@ -140,7 +127,7 @@ mod tests {
         );
         let ids = Vec::from_iter(ids.as_ref().unwrap().iter().map(|field| field.unwrap().1));
         for first in &ids {
-            let cells = ids.iter().map(|id| id_cell(*id, Some(IdKind::of(*first))).unwrap());
+            let cells = ids.iter().map(|id| id_cell(*id, Some(id_kind(*first))).unwrap());
             assert_eq!(BTreeSet::from_iter(cells.map(|cell| text_of(&cell.value, cell.data_type))).len(), ids.len());
         }
     }

@@ -11,7 +11,7 @@ use super::object::{self, Object, Text, name, names, string};
 use crate::changelog::{DataType, Datum};
 use crate::error::{Error, Result};
 use crate::sources::columns::Cell;
-use crate::sources::mysql::{Kind, spatial_text};
+use crate::sources::mysql_dialect::{ColumnType, spatial_text};
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase", bound(deserialize = "'de: 'a"))]
@@ -99,56 +99,61 @@ fn declared(spelled: &str) -> Option<Declared> {
     let word = match word.to_ascii_lowercase().as_str() {
         // TiCDC leaves the digits out.
         "decimal" | "numeric" | "fixed" | "dec" if !rest.starts_with('(') => {
-            return Some(Declared { lake: ANY_DECIMAL, encoding: Encoding::Canal(Kind::of_spelling("decimal")?) });
+            return Some(Declared {
+                lake: ANY_DECIMAL,
+                encoding: Encoding::Canal(ColumnType::of_spelling("decimal")?),
+            });
         }
         "fixed" | "dec" => "decimal",
         "real" => "double",
         "serial" => "bigint unsigned",
         _ => word,
     };
-    Kind::of_spelling(&format!("{word}{rest}")).map(declared_as)
+    ColumnType::of_spelling(&format!("{word}{rest}")).map(declared_as)
 }
 
-pub fn declared_as(kind: Kind) -> Declared {
+pub fn declared_as(kind: ColumnType) -> Declared {
     let lake = match kind {
         // Canal does not say in which zone it has written an instant.
-        Kind::Timestamp { .. } => DataType::Timestamp,
+        ColumnType::Timestamp { .. } => DataType::Timestamp,
         _ => kind.lake_type(false, false),
     };
     Declared { lake, encoding: Encoding::Canal(kind) }
 }
 
 /// Canal's types come from a catalog that can be out of date, so a value that is not of its type stays text.
-pub fn field<'a>(kind: &Kind, lake: &'a DataType, json: &'a str) -> Option<Field<'a>> {
+pub fn field<'a>(kind: &ColumnType, lake: &'a DataType, json: &'a str) -> Option<Field<'a>> {
     typed(kind, lake, json).or_else(|| declared::inferred(json))
 }
 
-fn typed<'a>(kind: &Kind, lake: &'a DataType, json: &'a str) -> Option<Field<'a>> {
+fn typed<'a>(kind: &ColumnType, lake: &'a DataType, json: &'a str) -> Option<Field<'a>> {
     let Some(text) = string(json) else { return declared::plain(json, lake) };
     // Canal reads bytes as ISO 8859-1.
     let bytes = || text.chars().map(|character| u8::try_from(character).ok()).collect::<Option<Vec<u8>>>();
     let is_zero = || text.starts_with("0000-00-00") && !text.contains(|it| matches!(it, '1'..='9'));
     let no_date = || is_zero().then_some(Field::ZeroDate);
     let value = match (kind, text.parse::<u64>()) {
-        (Kind::Bit { width: 1 }, Ok(bit)) => Datum::Boolean(bit != 0),
-        (Kind::Bit { width }, Ok(bits)) => {
+        (ColumnType::Bit { width: 1 }, Ok(bit)) => Datum::Boolean(bit != 0),
+        (ColumnType::Bit { width }, Ok(bits)) => {
             Datum::bytes(bits.to_be_bytes()[8 - usize::from(width.div_ceil(8).min(8))..].to_vec())
         }
-        (Kind::Enum(_) | Kind::Set(_), Ok(number)) => Datum::text(kind.labelled(number)?.into_owned()),
-        (Kind::Bytes { padded_to }, _) => {
+        (ColumnType::Enum(_) | ColumnType::Set(_), Ok(number)) => Datum::text(kind.labelled(number)?.into_owned()),
+        (ColumnType::Bytes { padded_to }, _) => {
             let mut bytes = bytes()?;
             bytes.resize(bytes.len().max((*padded_to).into()), 0);
             Datum::bytes(bytes)
         }
-        (Kind::Geometry, _) => Datum::text(bytes().and_then(|bytes| spatial_text(&bytes))?),
-        (Kind::Date, _) => match text.parse::<NaiveDate>() {
+        (ColumnType::Geometry, _) => Datum::text(bytes().and_then(|bytes| spatial_text(&bytes))?),
+        (ColumnType::Date, _) => match text.parse::<NaiveDate>() {
             Ok(date) => Datum::Integer(date.to_epoch_days().into()),
             Err(_) => return no_date(),
         },
-        (Kind::DateTime { .. } | Kind::Timestamp { .. }, _) => match NaiveDateTime::parse_from_str(&text, "%F %T%.f") {
-            Ok(time) => Datum::Integer(time.and_utc().timestamp_micros()),
-            Err(_) => return no_date(),
-        },
+        (ColumnType::DateTime { .. } | ColumnType::Timestamp { .. }, _) => {
+            match NaiveDateTime::parse_from_str(&text, "%F %T%.f") {
+                Ok(time) => Datum::Integer(time.and_utc().timestamp_micros()),
+                Err(_) => return no_date(),
+            }
+        }
         _ if *lake == DataType::String => Datum::Text(text),
         _ if *lake == ANY_DECIMAL => return Some(Field::Cell(Cell::decimal(text))),
         _ => return declared::plain(json.trim_matches('"'), lake),

@@ -11,7 +11,7 @@ use super::object::{self, Object, string};
 use crate::changelog::{DataType, Datum, signed_big_endian, text_of};
 use crate::error::Result;
 use crate::sources::columns::Cell;
-use crate::sources::values::{self, BadValue};
+use crate::sources::values::calendar_end;
 
 const NANOS_PER_SECOND: i64 = 1_000_000_000;
 /// Debezium has several numbers for Postgres's `infinity` and `-infinity`, none of them nearer to zero than this.
@@ -135,12 +135,14 @@ impl Logical {
                 decimal(&base64(parts.get("value")?)?, parts.get("scale")?.parse().ok()?, lake)?
             }
             Self::Date => match json.parse::<i32>().ok()? {
-                NEGATIVE_INFINITY_DAYS => infinity(false, lake)?,
-                days if days > LAST_POSTGRES_DAY || days == OVERFLOWED_INFINITY_DAYS => infinity(true, lake)?,
+                NEGATIVE_INFINITY_DAYS => Cell::new(calendar_end(true, lake), lake),
+                days if days > LAST_POSTGRES_DAY || days == OVERFLOWED_INFINITY_DAYS => {
+                    Cell::new(calendar_end(false, lake), lake)
+                }
                 days => Cell::new(Datum::Integer(days.into()), lake),
             },
             Self::Timestamp { micros_per_unit } => match json.parse::<i64>().ok()? {
-                endless if endless.unsigned_abs() >= ENDLESS => infinity(endless > 0, lake)?,
+                endless if endless.unsigned_abs() >= ENDLESS => Cell::new(calendar_end(endless < 0, lake), lake),
                 units => Cell::new(Datum::Integer(units.checked_mul(*micros_per_unit)?), lake),
             },
             Self::NanoTimestamp => {
@@ -159,11 +161,6 @@ impl Logical {
             Self::Array(element) => array(element, lake, json)?,
         }))
     }
-}
-
-fn infinity(is_positive: bool, lake: &DataType) -> Option<Cell<'_>> {
-    let BadValue::Misfit(meaning) = values::infinity(!is_positive, lake) else { return None };
-    Some(Cell::new(meaning.stand_in().clone(), lake))
 }
 
 /// A decimal that is not of its column's declared type. It brings a type of its own, unless that one is text.
@@ -199,7 +196,7 @@ pub fn iso_8601<'a>(json: &'a str, lake: &'a DataType) -> Option<Field<'a>> {
         (|it: NaiveDateTime| (it.and_utc().timestamp_micros(), it.nanosecond() % 1000), text.trim_end_matches('Z'));
     let (value, beyond) = match lake {
         _ if text.trim_start_matches(['+', '-']) == "infinity" => {
-            return infinity(!text.starts_with('-'), lake).map(Field::Cell);
+            return Some(Field::Cell(Cell::new(calendar_end(text.starts_with('-'), lake), lake)));
         }
         DataType::Date => (local.parse::<NaiveDate>().ok()?.to_epoch_days().into(), 0),
         DataType::Timestamp => time(local.parse().ok()?),

@@ -6,8 +6,8 @@ use super::event::{Action, Event, Name, unapplied_ddl};
 use super::tables::UNNAMED_DATABASE;
 use crate::changelog::{DataType, Datum, Numeral, Origin, TableId};
 use crate::sources::columns::{Columns, Inferred};
-use crate::sources::mysql::Kind;
-use crate::sources::mysql::sql::{Clause, ColumnDefinition, Literal, Mode, Statement, classify, tokens};
+use crate::sources::mysql_dialect::ColumnType;
+use crate::sources::mysql_dialect::sql::{Clause, ColumnDefinition, Literal, Mode, Statement, classify, tokens};
 
 /// Who has sent the statement, which decides the type that a new column's values will have.
 #[derive(Clone, Copy, PartialEq)]
@@ -104,20 +104,20 @@ fn with_default(column: ColumnDefinition, sender: Sender) -> Option<ColumnChange
         Some(_) => return None,
     };
     let text = |text: &str| Some((Declared::plain(DataType::String), serde_json::Value::from(text).to_string()));
-    let (declared, value) = match (Kind::parse(&column.data_type, None), written) {
+    let (declared, value) = match (ColumnType::parse(&column.data_type, None), written) {
         (None, written) if word == "char" => text(written.unwrap_or_default().trim_end_matches(' ')),
         (None, written) if word == "varchar" || word.ends_with("text") => text(&written.unwrap_or_default()),
-        (Some(Kind::Enum(labels)), written) => {
+        (Some(ColumnType::Enum(labels)), written) => {
             text(labels.iter().find(|label| written.as_ref().is_none_or(|it| it == *label))?)
         }
-        (Some(Kind::Decimal { .. }), _) if sender == Sender::Debezium => None,
-        (Some(kind @ (Kind::Integer { .. } | Kind::Decimal { .. } | Kind::Double)), written) => {
+        (Some(ColumnType::Decimal { .. }), _) if sender == Sender::Debezium => None,
+        (Some(kind @ (ColumnType::Integer { .. } | ColumnType::Decimal { .. } | ColumnType::Double)), written) => {
             let (lake, number) = (canal::declared_as(kind).lake, written.unwrap_or("0".into()));
             let scale = if let DataType::Decimal { scale, .. } = lake { scale } else { 0 };
             let needs_no_rounding = Numeral::parse(&number)?.places() <= scale.into() || lake == DataType::Double;
             needs_no_rounding.then(|| (Declared::plain(lake), number))
         }
-        (Some(kind @ (Kind::Date | Kind::DateTime { .. })), Some(written)) if sender == Sender::Canal => {
+        (Some(kind @ (ColumnType::Date | ColumnType::DateTime { .. })), Some(written)) if sender == Sender::Canal => {
             Some((canal::declared_as(kind), text(&written)?.1)).filter(|(declared, json)| {
                 matches!(declared.field(json), Some(Field::Cell(cell)) if *cell.data_type == declared.lake)
             })

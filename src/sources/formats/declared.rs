@@ -11,7 +11,7 @@ use super::{canal, connect};
 use crate::changelog::{DataType, Datum, Numeral, parse_scientific};
 use crate::error::Result;
 use crate::sources::columns::Cell;
-use crate::sources::mysql::Kind;
+use crate::sources::mysql_dialect::ColumnType;
 
 /// More than the tables of most pipelines.
 const MOST_SCHEMAS: usize = 2048;
@@ -35,7 +35,7 @@ pub enum Encoding {
     /// As JSON would have it. Dates are days, timestamps microseconds, and bytes base64.
     Plain,
     Connect(connect::Logical),
-    Canal(Kind),
+    Canal(ColumnType),
 }
 
 pub struct Declarations {

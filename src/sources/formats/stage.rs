@@ -14,7 +14,7 @@ use crate::connector::Limits;
 use crate::connector::masks::Masks;
 use crate::error::{Error, Result};
 use crate::sources::columns::{Cell, Columns, Inferred, find};
-use crate::sources::documents::{self, ID, IdKind};
+use crate::sources::documents::{self, ID};
 
 #[derive(Clone, PartialEq)]
 pub enum Slot<'a> {
@@ -169,7 +169,7 @@ impl<'a> Stage<'_, 'a> {
                     let cell = match name.as_str() {
                         ID => {
                             if self.columns.plain_ids.is_none() {
-                                self.grow().plain_ids = Some(IdKind::of(value));
+                                self.grow().plain_ids = Some(documents::id_kind(value));
                             }
                             Some(documents::id_cell(value, self.columns.plain_ids)?)
                         }

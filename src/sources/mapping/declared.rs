@@ -2,8 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::digits::Digits;
 use super::recast::Recast;
+use super::wide_decimal::ScaleChooser;
 use super::{Rule, TypeMapping};
 use crate::changelog::{DataType, Size};
 
@@ -79,8 +79,8 @@ impl TypeMapping {
             Declared::UnsignedBigInt if self.has(Rule::BigintUnsignedToBigint) => (BigInt, Recast::Signed),
             Declared::Numeric if self.has(Rule::DecimalToDouble) => (Double, Recast::Double),
             Declared::Numeric if self.has(Rule::DecimalToString) => (String, Recast::Text),
-            Declared::Numeric if *decoded == String => (Digits::default().data_type(), Recast::Decimal),
-            Declared::WideDecimal if !self.has(Rule::Flink) => (Digits::default().data_type(), Recast::Decimal),
+            Declared::Numeric if *decoded == String => (ScaleChooser::default().data_type(), Recast::Decimal),
+            Declared::WideDecimal if !self.has(Rule::Flink) => (ScaleChooser::default().data_type(), Recast::Decimal),
             Declared::Money if self.has(Rule::DecimalToDouble) => (Double, Recast::Money),
             Declared::Money if self.has(Rule::DecimalToString) => (String, Recast::Money),
             Declared::Interval if self.has(Rule::IntervalToString) => (String, Recast::Interval),

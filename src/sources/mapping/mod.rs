@@ -4,13 +4,13 @@
 //! a value is the same whether it came from the copy, the log or a default.
 
 mod declared;
-mod digits;
 mod fitting;
 mod plan;
 mod postgres_text;
 mod recast;
 mod spatial;
 mod unfit;
+mod wide_decimal;
 
 use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};

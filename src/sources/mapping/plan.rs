@@ -6,8 +6,8 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::declared::Choice;
-use super::digits::Digits;
 use super::recast::Recast;
+use super::wide_decimal::ScaleChooser;
 use super::{Declared, TypeMapping};
 use crate::changelog::{Column, DataType, Datum, Origin, TableId, TableSchema, UNFIT};
 
@@ -44,7 +44,7 @@ pub struct Learned {
 pub(super) struct LearnedColumn {
     /// For a number of more than 38 declared digits. Without them, such a column is text.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub digits: Option<Digits>,
+    pub digits: Option<ScaleChooser>,
     /// Whether a BOOLEAN has become a TINYINT, or a BIGINT a DECIMAL.
     pub is_widened: bool,
     /// Whether `_unfit` may name this column in some row.
@@ -70,7 +70,7 @@ impl TypeMapping {
                 false => !(choice.data_type.is_nested() && decoded.key.contains(&index)),
             };
             let declared = choice.filter(fits).unwrap_or(Choice::kept(data_type, None));
-            let digits = (declared.recast == Some(Recast::Decimal)).then(Digits::default);
+            let digits = (declared.recast == Some(Recast::Decimal)).then(ScaleChooser::default);
             PlannedColumn { declared, learned: LearnedColumn { digits, ..LearnedColumn::default() }, recast: None }
         };
         let columns = decoded.columns.iter().enumerate().map(plan).collect();
@@ -165,7 +165,7 @@ impl Plan {
     pub fn for_new_copy(mut self) -> Self {
         for PlannedColumn { learned, .. } in &mut self.columns {
             *learned = LearnedColumn { digits: learned.digits, is_widened: learned.is_widened, ..Default::default() };
-            learned.digits.iter_mut().for_each(Digits::restart_count);
+            learned.digits.iter_mut().for_each(ScaleChooser::restart_count);
         }
         self
     }

@@ -1,8 +1,8 @@
 //! Turns a decoded value into one of its column's lake type.
 
-use super::{digits, postgres_text, spatial};
 use crate::changelog::{DataType, Datum, hex, parse_decimal, parse_digits, text_of};
 use crate::sources::values::{BadValue, Decoded, MICROS_PER_DAY, Misfit, array_of, nearest};
+use super::{postgres_text, spatial, wide_decimal};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Recast {
@@ -53,7 +53,7 @@ impl Recast {
             }
             (Self::Number, Datum::Boolean(flag), ..) => Datum::Integer((*flag).into()),
             (Self::Decimal, Datum::Text(text), _, DataType::Decimal { scale, .. }) => {
-                return digits::decimal(text, *scale);
+                return wide_decimal::decimal(text, *scale);
             }
             (Self::Double, Datum::Float(number), ..) => Datum::Float(*number),
             (Self::Double, ..) => return double(&text_of(value, from)),

@@ -7,9 +7,9 @@ use super::time::ClusterTime;
 use crate::changelog::{BatchBuilder, DataType, Datum, Origin, RowKind, TableSchema};
 use crate::connector::masks::FieldMask;
 use crate::error::Result;
-use crate::sources::columns::{Cell, Columns, find};
+use crate::sources::columns::{Cell, Columns, IdKind, find};
 use crate::sources::database::Shape;
-use crate::sources::documents::{self, ID, IdKind, malformed};
+use crate::sources::documents::{self, ID, malformed};
 
 const DOCUMENT: &str = "document";
 const ORDINAL: &str = "_id_ordinal";
@@ -67,7 +67,9 @@ pub fn id_of(document: &RawDocument) -> Result<RawBsonRef<'_>> {
 pub fn lake_key(document: &RawDocument) -> Result<RawDocumentBuf> {
     let id = match id_of(document)? {
         RawBsonRef::Int32(number) => RawBsonRef::Int64(number.into()),
-        id @ RawBsonRef::Double(number) if IdKind::of(id) == IdKind::Integer => RawBsonRef::Int64(number as i64),
+        id @ RawBsonRef::Double(number) if documents::id_kind(id) == IdKind::Integer => {
+            RawBsonRef::Int64(number as i64)
+        }
         id => id,
     };
     let mut key = RawDocumentBuf::new();
@@ -118,7 +120,7 @@ impl Collection {
             let column = self.ordinals.take().map_or_else(|| self.extend_key(), |ordinals| ordinals.column);
             self.ordinals = Some(Ordinals { column, count: ordinal + 1 });
         }
-        self.columns.plain_ids.get_or_insert(IdKind::of(id_of(document)?));
+        self.columns.plain_ids.get_or_insert(documents::id_kind(id_of(document)?));
         let mut cells = Vec::new();
         self.each_cell(document, ordinal, kind, |name, cell| cells.push((name.to_owned(), cell)))?;
         for (name, cell) in cells {

@@ -9,12 +9,12 @@ use super::decoder::ValueChange;
 use super::events::RowsEvent;
 use super::foreign_keys::{Edge, Hit};
 use super::log::MySqlLog;
-use super::sql::ForeignKey;
 use super::table::Table;
-use super::types::{Capacity, Kind};
 use crate::changelog::{Cascade, Cause, Reference, TableId};
 use crate::error::Result;
 use crate::sources::database::Tables;
+use crate::sources::mysql_dialect::sql::ForeignKey;
+use crate::sources::mysql_dialect::{Capacity, ColumnType};
 
 /// The tables for which a cascade cannot be derived, each with the cause.
 type Lost = BTreeMap<TableId, String>;
@@ -220,7 +220,7 @@ impl MySqlLog {
             {
                 return Ok(None);
             }
-            let Kind::Text(encoding) = &ours.kind else {
+            let ColumnType::Text(encoding) = &ours.kind else {
                 collations.push(None);
                 continue;
             };

@@ -6,13 +6,13 @@ use super::charset::Charsets;
 use super::connection::{Connection, qualified};
 use super::engine::Engine;
 use super::position::Executed;
-use super::sql::{Literal, Mode, TableDefinition, tokens};
 use super::table::{PRIMARY, Table, TableColumn};
-use super::types::{Capacity, Encoding, Kind};
 use super::{Config, column_grants, labels};
 use crate::changelog::{SizeEstimate, TableId};
 use crate::error::{self, Error, Result};
 use crate::sources::database::Server;
+use crate::sources::mysql_dialect::sql::{Literal, Mode, TableDefinition, tokens};
+use crate::sources::mysql_dialect::{Capacity, ColumnType, Encoding};
 
 #[derive(Default)]
 pub struct CatalogTable {
@@ -36,7 +36,7 @@ struct CatalogColumn {
     /// Among all of the table's columns, from 0.
     place: usize,
     column_type: String,
-    kind: Option<Kind>,
+    kind: Option<ColumnType>,
     charset: Option<String>,
     nullable: bool,
     generated: bool,
@@ -94,7 +94,7 @@ pub async fn read(
         if let Some(table) = tables.get_mut(&TableId::new(database, table)) {
             let encoding = charset.clone().zip(collation).map(|(charset, collation)| Encoding { charset, collation });
             // MariaDB marks times that it stores as it did before 10.1.
-            let kind = Kind::parse(&tokens(&column_type, Mode::default()), encoding)
+            let kind = ColumnType::parse(&tokens(&column_type, Mode::default()), encoding)
                 .filter(|_| !column_type.ends_with("5.3 */"));
             let changes_unseen = is_virtual && connection.mariadb;
             table.columns.push(CatalogColumn {
@@ -241,7 +241,7 @@ impl CatalogTable {
             // The server shows a FLOAT rounded, and `?` for what utf8mb3 lacks.
             let default = match definition.map_or(Some(Literal::Unknown), |it| it.default.clone()) {
                 Some(Literal::Text(text) | Literal::Number(text))
-                    if text.contains('?') || (kind == Kind::Float && text != "0") =>
+                    if text.contains('?') || (kind == ColumnType::Float && text != "0") =>
                 {
                     Some(Literal::Unknown)
                 }

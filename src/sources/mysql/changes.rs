@@ -6,11 +6,11 @@ use super::decoder::{Images, RowDecoder, remove_places};
 use super::events::{Cell, RowsEvent, TableMap, table_number};
 use super::log::MySqlLog;
 use super::table::Table;
-use super::types::Kind;
 use super::{copy, mariadb};
 use crate::changelog::{RowKind, TableId};
 use crate::error::{Error, Kind as ErrorKind, Result};
 use crate::sources::database::{Shape, Tables};
+use crate::sources::mysql_dialect::ColumnType;
 
 /// The server numbers a table afresh whenever it reopens it, so old routes pile up.
 const MOST_ROUTES: usize = 10_000;
@@ -190,7 +190,7 @@ impl MySqlLog {
         let mut charsets = Vec::new();
         for column in &table.columns {
             charsets.push(match &column.kind {
-                Kind::Text(encoding) => Some(self.charsets.get(&mut self.connection, &encoding.charset).await?),
+                ColumnType::Text(encoding) => Some(self.charsets.get(&mut self.connection, &encoding.charset).await?),
                 _ => None,
             });
         }

@@ -6,8 +6,8 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use super::connection::{Connection, identifier};
-use super::types::Encoding;
 use crate::error::Result;
+use crate::sources::mysql_dialect::Encoding;
 
 /// Defines `byte`, with the numbers from 0 to 255.
 pub const BYTES: &str = "WITH RECURSIVE byte (n) AS (SELECT 0 UNION ALL SELECT n + 1 FROM byte WHERE n < 255)";

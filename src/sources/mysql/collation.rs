@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use super::charset::BYTES;
 use super::connection::{Connection, identifier};
-use super::types::Encoding;
 use crate::changelog::Collation;
 use crate::error::Result;
+use crate::sources::mysql_dialect::Encoding;
 
 /// Those whose texts weigh what their characters weigh, one by one. The rules of a language can join characters, and
 /// a collation that tells accents or case apart compares in several passes.

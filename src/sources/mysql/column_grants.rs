@@ -5,10 +5,10 @@ use mysql_async::Row;
 
 use super::connection::{Connection, identifier, qualified};
 use super::log::MySqlLog;
-use super::sql::{Clause, ForeignKey};
 use crate::changelog::{Action, TableId};
 use crate::error::{Kind, Result};
 use crate::sources::database::Tables;
+use crate::sources::mysql_dialect::sql::{Clause, ForeignKey};
 
 /// Stands for the columns of a foreign key of which the user cannot see all. No table has such a column, so an action of
 /// that key is never derived, and has its table copied again.

@@ -2,13 +2,13 @@
 
 use super::descriptor::KEYS;
 use super::startup::{self, LogStart};
-use super::types::Kind;
 use crate::changelog::{DataType, TableId};
 use crate::connector::Defaults;
 use crate::error::Result;
 use crate::settings::{Block, one_of};
 use crate::sources::database::{Dialect, Server};
 use crate::sources::mapping::Rule;
+use crate::sources::mysql_dialect::ColumnType;
 use crate::sources::tls::TlsMode;
 use crate::units::{parse_count, parse_flag};
 
@@ -59,7 +59,7 @@ impl Config {
         })
     }
 
-    pub fn lake_type(&self, table: &TableId, column: &str, kind: &Kind) -> DataType {
+    pub fn lake_type(&self, table: &TableId, column: &str, kind: &ColumnType) -> DataType {
         kind.lake_type(self.server.mapping.wants_text(table, column), self.tinyint1_is_boolean)
     }
 

@@ -13,13 +13,13 @@ use super::events::Cell;
 use super::lock_watch::YieldingReader;
 use super::log::MySqlLog;
 use super::table::{Table, TableColumn};
-use super::types::{Encoding, Kind};
 use super::values::{self, Moment};
 use super::{Config, snapshot};
 use crate::changelog::{DataType, Datum, RowKind, TableId, hex, parse_decimal};
 use crate::connector::Bound;
 use crate::error::{Error, Result};
 use crate::sources::database::{CopyJob, Followed};
+use crate::sources::mysql_dialect::{ColumnType, Encoding};
 use crate::sources::rows::Rows;
 use crate::sources::values::{BadValue, Decoded, utf8};
 
@@ -122,9 +122,9 @@ pub fn key_condition(decoder: &RowDecoder, image: &[Cell]) -> Option<String> {
         let (column, Cell::Value(bytes)) = (&decoder.table.columns[index], *image.get(index)?) else { return None };
         let as_text = TableColumn { lake: DataType::String, ..column.clone() };
         let part = match (&column.kind, values::decode_rarely(&as_text, None, bytes)) {
-            (Kind::Text(_) | Kind::Geometry, _) => hex(bytes),
-            (Kind::Bit { .. }, _) => (values::big_endian(bytes) as u64).to_string(),
-            (Kind::Enum(_) | Kind::Set(_) | Kind::Integer { unsigned: true, .. }, _) => {
+            (ColumnType::Text(_) | ColumnType::Geometry, _) => hex(bytes),
+            (ColumnType::Bit { .. }, _) => (values::big_endian(bytes) as u64).to_string(),
+            (ColumnType::Enum(_) | ColumnType::Set(_) | ColumnType::Integer { unsigned: true, .. }, _) => {
                 values::little_endian(bytes).to_string()
             }
             (_, Ok(Datum::Bytes(bytes))) => hex(&bytes),
@@ -165,10 +165,10 @@ fn name(column: &TableColumn) -> String {
 fn selected(column: &TableColumn) -> String {
     match column.kind {
         // As numbers, these get the same labels as they do from the log.
-        Kind::Enum(_) | Kind::Set(_) if column.labels_in_doubt.is_empty() => {
+        ColumnType::Enum(_) | ColumnType::Set(_) if column.labels_in_doubt.is_empty() => {
             format!("CAST({} AS UNSIGNED)", name(column))
         }
-        Kind::Time { .. } => format!("CAST({} AS CHAR)", name(column)),
+        ColumnType::Time { .. } => format!("CAST({} AS CHAR)", name(column)),
         _ => name(column),
     }
 }
@@ -177,9 +177,11 @@ fn selected(column: &TableColumn) -> String {
 fn bound_part(column: &TableColumn) -> String {
     let name = name(column);
     match column.kind {
-        Kind::Text(_) | Kind::Bytes { .. } | Kind::Geometry => format!("HEX({name})"),
-        Kind::Enum(_) | Kind::Set(_) | Kind::Bit { .. } | Kind::Year => format!("CAST({name} AS UNSIGNED)"),
-        Kind::Float | Kind::Double => format!("CAST({name} AS DOUBLE)"),
+        ColumnType::Text(_) | ColumnType::Bytes { .. } | ColumnType::Geometry => format!("HEX({name})"),
+        ColumnType::Enum(_) | ColumnType::Set(_) | ColumnType::Bit { .. } | ColumnType::Year => {
+            format!("CAST({name} AS UNSIGNED)")
+        }
+        ColumnType::Float | ColumnType::Double => format!("CAST({name} AS DOUBLE)"),
         _ => name,
     }
 }
@@ -189,13 +191,15 @@ fn literal(column: &TableColumn, part: &str) -> Result<String> {
         return Err(Error::internal(format!("`{part}` is not a chunk bound")));
     }
     Ok(match &column.kind {
-        Kind::Text(Encoding { charset, collation }) => {
+        ColumnType::Text(Encoding { charset, collation }) => {
             format!("CONVERT(X'{part}' USING {}) COLLATE {}", identifier(charset), identifier(collation))
         }
-        Kind::Bytes { .. } | Kind::Geometry => format!("X'{part}'"),
-        Kind::Uuid | Kind::Inet4 | Kind::Inet6 => format!("'{part}'"),
-        Kind::Date | Kind::DateTime { .. } | Kind::Timestamp { .. } | Kind::Time { .. } => format!("'{part}'"),
-        Kind::Float | Kind::Double if !part.contains('e') => format!("{part}e0"),
+        ColumnType::Bytes { .. } | ColumnType::Geometry => format!("X'{part}'"),
+        ColumnType::Uuid | ColumnType::Inet4 | ColumnType::Inet6 => format!("'{part}'"),
+        ColumnType::Date | ColumnType::DateTime { .. } | ColumnType::Timestamp { .. } | ColumnType::Time { .. } => {
+            format!("'{part}'")
+        }
+        ColumnType::Float | ColumnType::Double if !part.contains('e') => format!("{part}e0"),
         _ => part.to_owned(),
     })
 }
@@ -226,8 +230,8 @@ fn decode<'a>(column: &'a TableColumn, value: &'a Value) -> Decoded<'a> {
         (Value::Bytes(text), _, DataType::Decimal { scale, .. }) => {
             parse_decimal(text, *scale).map(Datum::Decimal).ok_or(BadValue::Malformed)
         }
-        (Value::Bytes(text), Kind::Decimal { .. }, _) => Ok(Datum::text(values::without_zero_fill(utf8(text)?))),
-        (Value::Bytes(bytes), Kind::Geometry, _) => values::decode_rarely(column, None, bytes),
+        (Value::Bytes(text), ColumnType::Decimal { .. }, _) => Ok(Datum::text(values::without_zero_fill(utf8(text)?))),
+        (Value::Bytes(bytes), ColumnType::Geometry, _) => values::decode_rarely(column, None, bytes),
         (Value::Bytes(bytes), _, DataType::Boolean) => Ok(Datum::Boolean(bytes != &[0])),
         (Value::Bytes(bytes), _, DataType::Bytes) => Ok(Datum::bytes(bytes)),
         (Value::Bytes(text), _, DataType::String) => Ok(Datum::text(utf8(text)?)),

@@ -10,13 +10,13 @@ use super::connection::Connection;
 use super::log::MySqlLog;
 use super::programs::folded;
 use super::replay::Replay;
-use super::sql::{Clause, Mode, Statement, classify};
 use super::statement_writes::used_databases;
 use super::table::same_name;
 use super::xa::Held;
 use crate::changelog::TableId;
 use crate::error::Result;
 use crate::sources::database::{Tables, truncate};
+use crate::sources::mysql_dialect::sql::{Clause, Mode, Statement, classify};
 
 /// `sql` is in the character set of the client that sent it.
 pub async fn read_statement(

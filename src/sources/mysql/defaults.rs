@@ -1,23 +1,24 @@
 //! The value that a column has where none was given. Only plain cases are worked out: the server rounds, cuts and
 //! converts others in too many ways.
 
-use super::sql::Literal;
 use super::table::TableColumn;
-use super::types::{Capacity, Kind};
 use super::values::{self, Moment};
-use crate::changelog::{DataType, Datum};
-use crate::changelog::{parse_decimal, parse_digits};
+use crate::changelog::{DataType, Datum, parse_decimal, parse_digits};
+use crate::sources::mysql_dialect::sql::Literal;
+use crate::sources::mysql_dialect::{Capacity, ColumnType};
 
 /// `None` if it is not certain.
 pub fn value(column: &TableColumn) -> Option<Datum<'static>> {
     let implicit = match &column.kind {
         _ if column.auto_increment || column.generated => return None,
         _ if column.nullable => Literal::Null,
-        Kind::Integer { .. } | Kind::Decimal { .. } | Kind::Float | Kind::Double | Kind::Bit { .. } => {
-            Literal::Number("0".into())
-        }
-        Kind::Text(_) | Kind::Bytes { .. } | Kind::Set(_) => Literal::Text(String::new()),
-        Kind::Enum(labels) if !column.labels_in_doubt.contains(&0) => Literal::Text(labels.first()?.clone()),
+        ColumnType::Integer { .. }
+        | ColumnType::Decimal { .. }
+        | ColumnType::Float
+        | ColumnType::Double
+        | ColumnType::Bit { .. } => Literal::Number("0".into()),
+        ColumnType::Text(_) | ColumnType::Bytes { .. } | ColumnType::Set(_) => Literal::Text(String::new()),
+        ColumnType::Enum(labels) if !column.labels_in_doubt.contains(&0) => Literal::Text(labels.first()?.clone()),
         _ => Literal::Unknown,
     };
     evaluate(column, column.default.as_ref().unwrap_or(&implicit))
@@ -28,31 +29,31 @@ fn evaluate(column: &TableColumn, literal: &Literal) -> Option<Datum<'static>> {
     let fits = |length: usize| column.capacity.is_some_and(|capacity| length as u64 <= capacity.length());
     Some(match (&column.kind, literal) {
         (_, Null) if column.nullable => Datum::Null,
-        (Kind::Integer { .. }, Number(text) | Text(text)) => {
+        (ColumnType::Integer { .. }, Number(text) | Text(text)) => {
             values::number(column, text.parse().ok()?).ok()?.into_owned()
         }
-        (Kind::Decimal { scale, .. }, Number(text) | Text(text)) if column.lake != DataType::String => {
+        (ColumnType::Decimal { scale, .. }, Number(text) | Text(text)) if column.lake != DataType::String => {
             Datum::Decimal(parse_decimal(text.as_bytes(), *scale)?)
         }
-        (Kind::Float | Kind::Double, Number(text) | Text(text)) if column.capacity.is_none() => {
+        (ColumnType::Float | ColumnType::Double, Number(text) | Text(text)) if column.capacity.is_none() => {
             let number = text.parse::<f64>().ok().filter(|it| it.is_normal() || it.to_bits() == 0)?;
-            if column.kind == Kind::Float { Datum::float(number as f32) } else { Datum::float(number) }
+            if column.kind == ColumnType::Float { Datum::float(number as f32) } else { Datum::float(number) }
         }
-        (Kind::Bit { width }, Number(text)) => bits(text.parse().ok()?, *width),
-        (Kind::Bit { width }, Bytes(bytes)) if bytes.len() <= 8 => bits(values::big_endian(bytes) as u64, *width),
-        (Kind::Text(encoding), Text(text)) if encoding.holds(text) && fits(text.chars().count()) => {
+        (ColumnType::Bit { width }, Number(text)) => bits(text.parse().ok()?, *width),
+        (ColumnType::Bit { width }, Bytes(bytes)) if bytes.len() <= 8 => bits(values::big_endian(bytes) as u64, *width),
+        (ColumnType::Text(encoding), Text(text)) if encoding.holds(text) && fits(text.chars().count()) => {
             let padded = matches!(column.capacity, Some(Capacity::Padded(_)));
             Datum::text(if padded { text.trim_end_matches(' ') } else { text }.to_owned())
         }
-        (Kind::Bytes { .. }, Text(text)) if text.is_ascii() => {
+        (ColumnType::Bytes { .. }, Text(text)) if text.is_ascii() => {
             return evaluate(column, &Bytes(text.clone().into_bytes()));
         }
-        (Kind::Bytes { .. }, Bytes(bytes)) if fits(bytes.len()) => {
+        (ColumnType::Bytes { .. }, Bytes(bytes)) if fits(bytes.len()) => {
             values::decode_rarely(column, None, bytes).ok()?.into_owned()
         }
-        (Kind::Enum(labels), Text(text)) if labels.contains(text) => Datum::text(text.clone()),
-        (Kind::Set(labels), Text(text)) if text.is_empty() || labels.contains(text) => Datum::text(text.clone()),
-        (Kind::Date | Kind::DateTime { .. }, Text(text)) => moment(text)?.decode(column).ok()?,
+        (ColumnType::Enum(labels), Text(text)) if labels.contains(text) => Datum::text(text.clone()),
+        (ColumnType::Set(labels), Text(text)) if text.is_empty() || labels.contains(text) => Datum::text(text.clone()),
+        (ColumnType::Date | ColumnType::DateTime { .. }, Text(text)) => moment(text)?.decode(column).ok()?,
         _ => return None,
     })
 }

@@ -1,9 +1,9 @@
 //! The binlog's table maps and row events. The driver's own decoder loses signedness and builds a tree for each row.
 
 use super::changes::Operation;
-use super::types::Kind;
 use super::values::{decimal_size, little_endian};
 use crate::changelog::TableId;
+use crate::sources::mysql_dialect::ColumnType;
 
 const JSON: u8 = 245;
 
@@ -98,18 +98,18 @@ impl Stored {
     }
 
     /// Whether a column of that kind is stored like this.
-    pub fn fits(&self, kind: &Kind) -> bool {
+    pub fn fits(&self, kind: &ColumnType) -> bool {
         match (kind, self.code) {
-            (Kind::Integer { bytes, .. }, 1 | 2 | 3 | 8 | 9) => self.width == Width::Fixed((*bytes).into()),
-            (Kind::Decimal { precision, scale }, 246) => self.detail == [*precision, *scale],
-            (Kind::Bit { width }, 16) => self.detail == [width % 8, width / 8],
-            (Kind::Timestamp { digits }, 17) | (Kind::DateTime { digits }, 18) | (Kind::Time { digits }, 19) => {
-                self.detail[0] == *digits
-            }
-            (Kind::Text(_) | Kind::Bytes { .. }, code) => matches!(code, 15 | 140 | 141 | 252 | 254),
-            (Kind::Geometry, 255) | (Kind::Uuid | Kind::Inet4 | Kind::Inet6, 254) => true,
-            (Kind::Float, 4) | (Kind::Double, 5) | (Kind::Date, 10) | (Kind::Year, 13) => true,
-            (Kind::Json, JSON) | (Kind::Enum(_), 247) | (Kind::Set(_), 248) => true,
+            (ColumnType::Integer { bytes, .. }, 1 | 2 | 3 | 8 | 9) => self.width == Width::Fixed((*bytes).into()),
+            (ColumnType::Decimal { precision, scale }, 246) => self.detail == [*precision, *scale],
+            (ColumnType::Bit { width }, 16) => self.detail == [width % 8, width / 8],
+            (ColumnType::Timestamp { digits }, 17)
+            | (ColumnType::DateTime { digits }, 18)
+            | (ColumnType::Time { digits }, 19) => self.detail[0] == *digits,
+            (ColumnType::Text(_) | ColumnType::Bytes { .. }, code) => matches!(code, 15 | 140 | 141 | 252 | 254),
+            (ColumnType::Geometry, 255) | (ColumnType::Uuid | ColumnType::Inet4 | ColumnType::Inet6, 254) => true,
+            (ColumnType::Float, 4) | (ColumnType::Double, 5) | (ColumnType::Date, 10) | (ColumnType::Year, 13) => true,
+            (ColumnType::Json, JSON) | (ColumnType::Enum(_), 247) | (ColumnType::Set(_), 248) => true,
             _ => false,
         }
     }

@@ -4,11 +4,11 @@ use std::collections::{BTreeSet, HashMap};
 
 use super::catalog;
 use super::log::MySqlLog;
-use super::sql::ForeignKey;
 use super::table::same_name;
 use crate::changelog::{Action, TableId};
 use crate::error::{Kind as ErrorKind, Result};
 use crate::sources::database::Tables;
+use crate::sources::mysql_dialect::sql::ForeignKey;
 
 /// A child, and one of its keys.
 pub type Edge = (TableId, ForeignKey);

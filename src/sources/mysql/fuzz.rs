@@ -4,12 +4,12 @@ use std::sync::LazyLock;
 
 use super::events::{Cell, RowsEvent, Stored, TableMap};
 use super::log::{Memo, MySqlLog};
-use super::sql::{Mode, Statement, TableDefinition, classify};
 use super::table::TableColumn;
-use super::types::Kind;
 use super::{json, json_diff, values};
 use crate::changelog::SourceState;
 use crate::fuzz::{Target, owned, tagged};
+use crate::sources::mysql_dialect::ColumnType;
+use crate::sources::mysql_dialect::sql::{Mode, Statement, TableDefinition, classify};
 
 const UPDATE_ROWS: u8 = 31;
 const PARTIAL_UPDATE_ROWS: u8 = 39;
@@ -58,11 +58,11 @@ fn decode_as_all_that_fits(cell: &Cell, stored: &Stored) {
         decimal(65,30);bit(1);bit(9);binary(4);blob;enum('a','b');set('a','b');json;year;date;datetime;datetime(2);\
         datetime(6);timestamp;timestamp(3);time;time(1);time(4);time(6);geometry;uuid;inet4;inet6";
     static COLUMNS: LazyLock<Vec<TableColumn>> = LazyLock::new(|| {
-        let column = |kind: &Kind, as_text| {
+        let column = |kind: &ColumnType, as_text| {
             let lake = kind.lake_type(as_text, true);
             serde_json::from_value(serde_json::json!({"name": "c", "kind": kind, "lake": lake, "nullable": true})).ok()
         };
-        let kinds = TYPES.split(';').filter_map(Kind::of_spelling);
+        let kinds = TYPES.split(';').filter_map(ColumnType::of_spelling);
         let columns = Vec::from_iter(kinds.flat_map(|kind| [false, true].map(|it| column(&kind, it))).flatten());
         assert_eq!(columns.len(), 2 * TYPES.split(';').count());
         columns

@@ -4,6 +4,7 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 
 use super::values::{Moment, decimal_text, little_endian, time_text};
+use crate::sources::mysql_dialect::double_text;
 
 /// The server nests no deeper.
 pub const DEEPEST: usize = 101;
@@ -52,7 +53,7 @@ impl<'a> Value<'a> {
             8 => number(4)?.to_string(),
             9 => (number(8)? as i64).to_string(),
             10 => number(8)?.to_string(),
-            11 => double(f64::from_bits(number(8)?))?,
+            11 => double_text(f64::from_bits(number(8)?))?,
             12 => quoted(counted(value)?)?,
             15 => opaque(*value.first()?, counted(value.get(1..)?)?)?,
             _ => return None,
@@ -108,23 +109,6 @@ fn counted(bytes: &[u8]) -> Option<&[u8]> {
 
 fn quoted(bytes: &[u8]) -> Option<String> {
     serde_json::to_string(str::from_utf8(bytes).ok()?).ok()
-}
-
-/// The shortest digits that give the number back, without an exponent if it is of everyday size.
-pub fn double(number: f64) -> Option<String> {
-    let shortest = format!("{number:e}");
-    let (mantissa, exponent) = shortest.split_once('e')?;
-    let (exponent, digits) =
-        (exponent.parse::<i32>().ok()?, mantissa.bytes().filter(u8::is_ascii_digit).count() as i32);
-    // Between two equally short spellings the server takes the even one, as Rust does only for a given precision.
-    let even = |rounded: String, shortest: String| if rounded.parse() == Ok(number) { rounded } else { shortest };
-    Some(match digits - 1 - exponent {
-        decimals if exponent < -15 || (exponent >= 15 && decimals <= 0) => {
-            even(format!("{number:.*e}", digits as usize - 1), shortest)
-        }
-        ..=0 => format!("{number}.0"),
-        decimals => even(format!("{number:.*}", decimals as usize), number.to_string()),
-    })
 }
 
 /// A value of an SQL type, by that type's code.

@@ -7,25 +7,27 @@ use super::events::{Cell, RowsEvent};
 use super::lock_watch::YieldingReader;
 use super::log::MySqlLog;
 use super::table::TableColumn;
-use super::types::Kind;
 use super::values::little_endian;
 use crate::changelog::{Origin, TableId};
 use crate::error::{Kind as ErrorKind, Result};
 use crate::sources::database::{Shape, Tables};
+use crate::sources::mysql_dialect::ColumnType;
 
 const WIDE_CHARSETS: [&str; 5] = ["utf8mb4", "utf16", "utf16le", "utf32", "gb18030"];
 
 /// The indexes of the labels that the catalog may have misspelled.
-pub fn in_doubt(kind: &Kind, charset: Option<&str>) -> Vec<usize> {
+pub fn in_doubt(kind: &ColumnType, charset: Option<&str>) -> Vec<usize> {
     let wide = charset.is_some_and(|charset| WIDE_CHARSETS.contains(&charset));
     (0..).zip(kind.labels()).filter(|(_, label)| wide && label.contains('?')).map(|(index, _)| index).collect()
 }
 
 /// Whether the catalog would show the same for both.
-pub fn look_alike(a: &Kind, b: &Kind) -> bool {
+pub fn look_alike(a: &ColumnType, b: &ColumnType) -> bool {
     let shown = |label: &String| label.replace(|c: char| c.len_utf8() == 4, "?");
     match (a, b) {
-        (Kind::Enum(a), Kind::Enum(b)) | (Kind::Set(a), Kind::Set(b)) => a.iter().map(shown).eq(b.iter().map(shown)),
+        (ColumnType::Enum(a), ColumnType::Enum(b)) | (ColumnType::Set(a), ColumnType::Set(b)) => {
+            a.iter().map(shown).eq(b.iter().map(shown))
+        }
         _ => a == b,
     }
 }
@@ -33,7 +35,7 @@ pub fn look_alike(a: &Kind, b: &Kind) -> bool {
 impl TableColumn {
     /// Those of the labels in doubt that a stored number has.
     pub fn doubtful_labels_of(&self, number: u64) -> impl Iterator<Item = usize> {
-        let is_set = matches!(self.kind, Kind::Set(_));
+        let is_set = matches!(self.kind, ColumnType::Set(_));
         let has =
             move |label: &usize| if is_set { number >> (label % 64) & 1 == 1 } else { number == *label as u64 + 1 };
         self.labels_in_doubt.iter().copied().filter(has)
@@ -73,7 +75,7 @@ impl MySqlLog {
     }
 
     async fn spell(&mut self, id: &TableId, column: &mut TableColumn, label: usize) -> Result<bool> {
-        let (name, is_set) = (identifier(&column.name), matches!(column.kind, Kind::Set(_)));
+        let (name, is_set) = (identifier(&column.name), matches!(column.kind, ColumnType::Set(_)));
         let bit = 1u64 << (label % 64);
         let has_label = if is_set { format!("{name} & {bit}") } else { format!("{name} + 0 = {}", label + 1) };
         let sql = format!("SELECT {name}, CAST({name} AS UNSIGNED) FROM {} WHERE {has_label} LIMIT 1", qualified(id));
@@ -89,7 +91,7 @@ impl MySqlLog {
         };
         let spelled =
             if is_set { text.split(',').nth((number & (bit - 1)).count_ones() as usize) } else { Some(&*text) };
-        let (Some(spelled), Kind::Enum(labels) | Kind::Set(labels)) = (spelled, &mut column.kind) else {
+        let (Some(spelled), ColumnType::Enum(labels) | ColumnType::Set(labels)) = (spelled, &mut column.kind) else {
             return Ok(false);
         };
         labels[label] = spelled.to_owned();

@@ -10,7 +10,6 @@ use super::ddl::read_statement;
 use super::dispatch::{gtid_of, next_file, statement_text, unreadable};
 use super::log::MySqlLog;
 use super::position::{Executed, FilePosition, GtidSet};
-use super::sql::Statement;
 use super::startup::{FIRST_OFFSET, LogStart};
 use super::table::{Table, same_name};
 use super::{Config, catalog, start};
@@ -18,6 +17,7 @@ use crate::changelog::TableId;
 use crate::environment::Millis;
 use crate::error::{Error, Kind, Result};
 use crate::sources::database::Tables;
+use crate::sources::mysql_dialect::sql::Statement;
 
 pub struct Scanner<'a> {
     pub config: &'a Config,

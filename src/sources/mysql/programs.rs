@@ -5,9 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use mysql_async::Row;
 
 use super::connection::{Connection, qualified};
-use super::sql::{Mode, RoutineKind, Verb, Writes};
 use crate::changelog::TableId;
 use crate::error::{Kind, Result};
+use crate::sources::mysql_dialect::sql::{Mode, RoutineKind, Verb, Writes};
 
 /// What a statement can change, apart from the actions of foreign keys.
 #[derive(Default)]

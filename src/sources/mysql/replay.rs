@@ -1,11 +1,11 @@
 //! Works out what an ALTER TABLE has made of a table and its rows. Every doubt ends in `None`, and so in a new copy.
 
 use super::charset::Charsets;
-use super::sql::{Clause, ColumnDefinition, Literal, Place, Token};
 use super::table::{PRIMARY, Table, TableColumn, same_name};
-use super::types::{Capacity, Encoding, Kind};
 use super::{Config, defaults};
 use crate::changelog::{DataType, Datum, Origin, TableId};
+use crate::sources::mysql_dialect::sql::{Clause, ColumnDefinition, Literal, Place, Token};
+use crate::sources::mysql_dialect::{Capacity, ColumnType, Encoding};
 
 pub struct Replay<'a> {
     pub id: &'a TableId,
@@ -134,7 +134,8 @@ impl Replay<'_> {
         for index in key {
             let column = &mut table.columns[index];
             // A primary key makes its columns NOT NULL. The lake may have NULL for a zero date.
-            let dated = matches!(column.kind, Kind::Date | Kind::DateTime { .. } | Kind::Timestamp { .. });
+            let dated =
+                matches!(column.kind, ColumnType::Date | ColumnType::DateTime { .. } | ColumnType::Timestamp { .. });
             let is_new = !was_key.contains(&column.name);
             let stays_null =
                 column.nullable && (table.key_index.as_deref() != Some(PRIMARY) || (is_new && !self.strict));
@@ -155,12 +156,14 @@ impl Replay<'_> {
             (None, None) => (&definition.data_type[..], table_encoding?.clone()),
             (charset, collation) => (&definition.data_type[..], self.charsets.encoding(charset, collation)?),
         };
-        let kind = Kind::parse(data_type, Some(encoding.clone()))?;
+        let kind = ColumnType::parse(data_type, Some(encoding.clone()))?;
         let plain = match &kind {
-            Kind::Text(encoding) => encoding.charset != "binary",
-            Kind::Enum(labels) | Kind::Set(labels) => labels.iter().all(|it| encoding.holds(it) && !it.ends_with(' ')),
+            ColumnType::Text(encoding) => encoding.charset != "binary",
+            ColumnType::Enum(labels) | ColumnType::Set(labels) => {
+                labels.iter().all(|it| encoding.holds(it) && !it.ends_with(' '))
+            }
             // What else it would be depends on explicit_defaults_for_timestamp.
-            Kind::Timestamp { .. } => {
+            ColumnType::Timestamp { .. } => {
                 definition.nullable == Some(true) || definition.default.is_some() && definition.nullable.is_some()
             }
             _ => true,
@@ -180,9 +183,9 @@ impl Replay<'_> {
     }
 
     /// Outside strict mode, MySQL takes a default for TEXT and BLOB, and ignores it.
-    fn default(&self, written: &Option<Literal>, kind: &Kind, capacity: Option<Capacity>) -> Option<Literal> {
-        let is_blob =
-            matches!(kind, Kind::Text(_) | Kind::Bytes { .. }) && matches!(capacity, None | Some(Capacity::Bytes(_)));
+    fn default(&self, written: &Option<Literal>, kind: &ColumnType, capacity: Option<Capacity>) -> Option<Literal> {
+        let is_blob = matches!(kind, ColumnType::Text(_) | ColumnType::Bytes { .. })
+            && matches!(capacity, None | Some(Capacity::Bytes(_)));
         written.clone().map(|it| if is_blob && !self.mariadb && it != Literal::Null { Literal::Unknown } else { it })
     }
 
@@ -190,34 +193,38 @@ impl Replay<'_> {
         let same_lake = old.lake == new.lake;
         let roomy = || old.capacity.zip(new.capacity).is_some_and(|(old, new)| new.holds(old));
         let holds = match (&old.kind, &new.kind) {
-            (&Kind::Integer { bytes, unsigned, .. }, &Kind::Integer { bytes: wider, unsigned: to_unsigned, .. }) => {
+            (
+                &ColumnType::Integer { bytes, unsigned, .. },
+                &ColumnType::Integer { bytes: wider, unsigned: to_unsigned, .. },
+            ) => {
                 let is_flag = |column: &TableColumn| column.lake == DataType::Boolean;
                 let is_wider = if unsigned == to_unsigned { wider >= bytes } else { unsigned && wider > bytes };
                 (is_wider || self.strict) && is_flag(old) == is_flag(new)
             }
-            (&Kind::Decimal { precision, scale }, &Kind::Decimal { precision: more, scale: finer }) => {
+            (&ColumnType::Decimal { precision, scale }, &ColumnType::Decimal { precision: more, scale: finer }) => {
                 let unsigned = new.capacity.is_some() && old.capacity.is_none();
                 let as_text = old.lake == DataType::String || new.lake == DataType::String;
                 finer >= scale && more - finer >= precision - scale && !unsigned && (!as_text || old.kind == new.kind)
             }
-            (Kind::Float, Kind::Float) | (Kind::Double, Kind::Double) => {
+            (ColumnType::Float, ColumnType::Float) | (ColumnType::Double, ColumnType::Double) => {
                 old.capacity.is_none() && new.capacity.is_none()
             }
-            (Kind::Text(from), Kind::Text(to)) => {
+            (ColumnType::Text(from), ColumnType::Text(to)) => {
                 let counts_characters = !matches!(new.capacity, Some(Capacity::Bytes(_)));
                 roomy() && (from.charset == to.charset || (to.charset == "utf8mb4" && counts_characters))
             }
-            (Kind::Bytes { .. }, Kind::Bytes { .. }) => old.kind == new.kind && roomy(),
-            (Kind::Enum(labels), Kind::Enum(more)) | (Kind::Set(labels), Kind::Set(more)) => {
+            (ColumnType::Bytes { .. }, ColumnType::Bytes { .. }) => old.kind == new.kind && roomy(),
+            (ColumnType::Enum(labels), ColumnType::Enum(more)) | (ColumnType::Set(labels), ColumnType::Set(more)) => {
                 more.starts_with(labels) && old.labels_in_doubt.is_empty()
             }
-            (Kind::DateTime { digits }, Kind::DateTime { digits: more })
-            | (Kind::Timestamp { digits }, Kind::Timestamp { digits: more }) => {
+            (ColumnType::DateTime { digits }, ColumnType::DateTime { digits: more })
+            | (ColumnType::Timestamp { digits }, ColumnType::Timestamp { digits: more }) => {
                 same_lake && (more == digits || (more > digits && new.lake != DataType::String))
             }
             (from, to) => from == to && same_lake,
         };
-        let keeps_nulls = new.nullable || !old.nullable || (self.strict && !matches!(new.kind, Kind::Timestamp { .. }));
+        let keeps_nulls =
+            new.nullable || !old.nullable || (self.strict && !matches!(new.kind, ColumnType::Timestamp { .. }));
         // Zeros get numbers when a column starts to count.
         holds && keeps_nulls && !old.generated && (old.auto_increment || !new.auto_increment)
     }

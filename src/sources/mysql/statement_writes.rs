@@ -11,11 +11,11 @@ use serde::{Deserialize, Serialize};
 use super::log::MySqlLog;
 use super::position::Executed;
 use super::programs::{Programs, Reach, folded};
-use super::sql::{Statement, Verb, Writes};
 use super::start;
 use crate::changelog::TableId;
 use crate::error::Result;
 use crate::sources::database::Tables;
+use crate::sources::mysql_dialect::sql::{Statement, Verb, Writes};
 
 const REASON: &str = "a session logged a statement and not its rows (see binlog_format)";
 /// The clock that a table's time of update is from can lag behind that of the log by a few milliseconds.

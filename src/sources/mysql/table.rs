@@ -4,11 +4,11 @@ use serde::{Deserialize, Serialize};
 
 use super::labels::look_alike;
 use super::position::Executed;
-use super::sql::{ForeignKey, Literal};
-use super::types::{Capacity, Encoding, Kind};
 use crate::changelog::{Column, DataType, Size, TableSchema};
 use crate::sources::database::Shape;
 use crate::sources::mapping::Declared;
+use crate::sources::mysql_dialect::sql::{ForeignKey, Literal};
+use crate::sources::mysql_dialect::{Capacity, ColumnType, Encoding};
 
 pub const PRIMARY: &str = "PRIMARY";
 
@@ -44,7 +44,7 @@ pub struct Table {
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct TableColumn {
     pub name: String,
-    pub kind: Kind,
+    pub kind: ColumnType,
     pub lake: DataType,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub capacity: Option<Capacity>,
@@ -110,20 +110,20 @@ impl Shape for Table {
             _ => None,
         };
         Some(match column.kind {
-            Kind::Integer { bytes: 8, unsigned: true, .. } => Declared::UnsignedBigInt,
-            Kind::Decimal { .. } if column.lake == DataType::String => Declared::WideDecimal,
-            Kind::Float if column.capacity == Some(Capacity::Rounded) => Declared::RoundedFloat,
-            Kind::Bit { width: width @ 2.. } => Declared::BitField(width),
-            Kind::Text(_) if column.capacity == Some(Capacity::Bytes(u32::MAX.into())) => Declared::LongText,
-            Kind::Text(_) => Declared::Text(size?),
-            Kind::Bytes { .. } => Declared::Binary(size?),
-            Kind::Set(_) => Declared::Set,
-            Kind::Json => Declared::Json,
-            Kind::DateTime { digits } | Kind::Timestamp { digits } if column.lake.is_timestamp() => {
+            ColumnType::Integer { bytes: 8, unsigned: true, .. } => Declared::UnsignedBigInt,
+            ColumnType::Decimal { .. } if column.lake == DataType::String => Declared::WideDecimal,
+            ColumnType::Float if column.capacity == Some(Capacity::Rounded) => Declared::RoundedFloat,
+            ColumnType::Bit { width: width @ 2.. } => Declared::BitField(width),
+            ColumnType::Text(_) if column.capacity == Some(Capacity::Bytes(u32::MAX.into())) => Declared::LongText,
+            ColumnType::Text(_) => Declared::Text(size?),
+            ColumnType::Bytes { .. } => Declared::Binary(size?),
+            ColumnType::Set(_) => Declared::Set,
+            ColumnType::Json => Declared::Json,
+            ColumnType::DateTime { digits } | ColumnType::Timestamp { digits } if column.lake.is_timestamp() => {
                 Declared::Timestamp(digits)
             }
-            Kind::Time { digits } => Declared::Time(digits),
-            Kind::Geometry => Declared::Spatial,
+            ColumnType::Time { digits } => Declared::Time(digits),
+            ColumnType::Geometry => Declared::Spatial,
             _ => return None,
         })
     }

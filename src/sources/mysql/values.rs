@@ -4,10 +4,9 @@ use chrono::{DateTime, Datelike, Timelike};
 
 use super::charset::Charset;
 use super::table::TableColumn;
-use super::types::Kind;
-use super::{geometry, json, mariadb};
-use crate::changelog::parse_decimal;
-use crate::changelog::{DataType, Datum};
+use super::{json, mariadb};
+use crate::changelog::{DataType, Datum, parse_decimal};
+use crate::sources::mysql_dialect::{ColumnType, spatial_text};
 use crate::sources::values::{BadValue, Decoded, MICROS_PER_DAY, Misfit, days_since_epoch, nearest};
 
 /// The bytes that up to nine decimal digits take.
@@ -30,38 +29,44 @@ pub fn big_endian(bytes: &[u8]) -> i64 {
 #[inline(always)]
 pub fn decode<'a>(column: &'a TableColumn, charset: Option<&Charset>, bytes: &'a [u8]) -> Decoded<'a> {
     Ok(match column.kind {
-        Kind::Integer { unsigned: false, bytes: width, .. } => {
+        ColumnType::Integer { unsigned: false, bytes: width, .. } => {
             let unused = 64 - 8 * u32::from(width);
             number(column, ((little_endian(bytes) << unused) as i64 >> unused).into())?
         }
-        Kind::Integer { .. } | Kind::Enum(_) | Kind::Set(_) => number(column, little_endian(bytes).into())?,
-        Kind::Year => Datum::Integer(Some(big_endian(bytes)).filter(|year| *year > 0).map_or(0, |year| 1900 + year)),
-        Kind::Float => Datum::float(f32::from_bits(little_endian(bytes) as u32)),
-        Kind::Double => Datum::float(f64::from_bits(little_endian(bytes))),
-        Kind::Decimal { precision, scale } if column.lake == DataType::String => {
+        ColumnType::Integer { .. } | ColumnType::Enum(_) | ColumnType::Set(_) => {
+            number(column, little_endian(bytes).into())?
+        }
+        ColumnType::Year => {
+            Datum::Integer(Some(big_endian(bytes)).filter(|year| *year > 0).map_or(0, |year| 1900 + year))
+        }
+        ColumnType::Float => Datum::float(f32::from_bits(little_endian(bytes) as u32)),
+        ColumnType::Double => Datum::float(f64::from_bits(little_endian(bytes))),
+        ColumnType::Decimal { precision, scale } if column.lake == DataType::String => {
             Datum::text(decimal_text(bytes, precision, scale).ok_or(BadValue::Malformed)?)
         }
-        Kind::Decimal { precision, scale } => {
+        ColumnType::Decimal { precision, scale } => {
             Datum::Decimal(unscaled(bytes, precision, scale).ok_or(BadValue::Malformed)?)
         }
-        Kind::Bit { width: 1 } => Datum::Boolean(bytes != [0]),
-        Kind::Bytes { padded_to } if bytes.len() < padded_to.into() => {
+        ColumnType::Bit { width: 1 } => Datum::Boolean(bytes != [0]),
+        ColumnType::Bytes { padded_to } if bytes.len() < padded_to.into() => {
             Datum::bytes([bytes, &vec![0; usize::from(padded_to) - bytes.len()]].concat())
         }
-        Kind::Bit { .. } | Kind::Bytes { .. } => Datum::bytes(bytes),
-        Kind::Text(_) => Datum::Text(charset.and_then(|charset| charset.decode(bytes)).ok_or(BadValue::Malformed)?),
-        Kind::Json => Datum::text(json::to_text(bytes).ok_or(BadValue::Malformed)?),
-        Kind::Geometry => Datum::text(geometry::to_text(bytes).ok_or(BadValue::Malformed)?),
-        Kind::Uuid => Datum::text(uuid::Uuid::from_bytes(padded(bytes)?).to_string()),
-        Kind::Inet4 => Datum::text(std::net::Ipv4Addr::from(padded::<4>(bytes)?).to_string()),
-        Kind::Inet6 => Datum::text(mariadb::inet6_text(padded(bytes)?)),
-        Kind::Date => {
+        ColumnType::Bit { .. } | ColumnType::Bytes { .. } => Datum::bytes(bytes),
+        ColumnType::Text(_) => {
+            Datum::Text(charset.and_then(|charset| charset.decode(bytes)).ok_or(BadValue::Malformed)?)
+        }
+        ColumnType::Json => Datum::text(json::to_text(bytes).ok_or(BadValue::Malformed)?),
+        ColumnType::Geometry => Datum::text(spatial_text(bytes).ok_or(BadValue::Malformed)?),
+        ColumnType::Uuid => Datum::text(uuid::Uuid::from_bytes(padded(bytes)?).to_string()),
+        ColumnType::Inet4 => Datum::text(std::net::Ipv4Addr::from(padded::<4>(bytes)?).to_string()),
+        ColumnType::Inet6 => Datum::text(mariadb::inet6_text(padded(bytes)?)),
+        ColumnType::Date => {
             let packed = little_endian(bytes) as i64;
             Moment { date: [packed >> 9, packed >> 5 & 15, packed & 31], ..Moment::default() }.decode(column)?
         }
-        Kind::DateTime { .. } => Moment::unpack(packed(bytes, 5)?).decode(column)?,
-        Kind::Timestamp { .. } => timestamp(column, bytes)?,
-        Kind::Time { digits } => Datum::text(time_text(packed(bytes, 3)?, digits)),
+        ColumnType::DateTime { .. } => Moment::unpack(packed(bytes, 5)?).decode(column)?,
+        ColumnType::Timestamp { .. } => timestamp(column, bytes)?,
+        ColumnType::Time { digits } => Datum::text(time_text(packed(bytes, 3)?, digits)),
     })
 }
 
@@ -82,10 +87,10 @@ fn padded<const N: usize>(bytes: &[u8]) -> Result<[u8; N], BadValue> {
 #[inline(always)]
 pub fn number(column: &TableColumn, value: i128) -> Decoded<'_> {
     Ok(match (&column.kind, &column.lake) {
-        (Kind::Enum(_) | Kind::Set(_), _) if column.doubtful_labels_of(value as u64).next().is_some() => {
+        (ColumnType::Enum(_) | ColumnType::Set(_), _) if column.doubtful_labels_of(value as u64).next().is_some() => {
             return Err(BadValue::Malformed);
         }
-        (Kind::Enum(_) | Kind::Set(_), _) => {
+        (ColumnType::Enum(_) | ColumnType::Set(_), _) => {
             Datum::Text(column.kind.labelled(value as u64).ok_or(BadValue::Malformed)?)
         }
         (_, DataType::Boolean) if !matches!(value, 0 | 1) => {
@@ -208,7 +213,7 @@ impl Moment {
     #[inline(always)]
     pub fn decode(&self, column: &TableColumn) -> Decoded<'static> {
         let digits = match column.kind {
-            Kind::DateTime { digits } | Kind::Timestamp { digits } => Some(digits),
+            ColumnType::DateTime { digits } | ColumnType::Timestamp { digits } => Some(digits),
             _ => None,
         };
         if column.lake == DataType::String {

@@ -4,12 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Deserialize;
 
+use super::array_text;
 use super::connection::{Connection, identifier};
 use super::lsn::Lsn;
 use super::publication::{Contents, Publication};
 use super::snapshot::Snapshot;
 use super::table::{Generation, Storage, Table, TableColumn};
-use super::text_values;
 use super::types::{Mapping, Types};
 use crate::changelog::{DataType, SizeEstimate, TableId};
 use crate::error::{Error, Kind, Result};
@@ -289,7 +289,7 @@ impl CatalogTable {
     pub fn old_rows_show(&self, number: i16) -> Option<Option<String>> {
         match &self.columns.iter().find(|column| column.number == number)?.old_rows_show[..] {
             [] | [None] => Some(None),
-            [Some(array)] => text_values::only_item(array),
+            [Some(array)] => array_text::only_item(array),
             _ => None,
         }
     }

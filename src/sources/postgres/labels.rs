@@ -4,6 +4,7 @@
 //! label was renamed only if inlet has seen it under its earlier name. For one that is added, used and renamed between
 //! two readings of the catalog, the logged row is the only evidence.
 
+use super::array_text;
 use super::snapshot::{Transaction, precedes};
 use super::table::{Past, TableColumn};
 
@@ -43,29 +44,8 @@ impl Labels {
     pub fn are_current(&self, value: &[u8], transaction: Transaction) -> bool {
         match self.0.binary_search_by(|label| label.name.as_slice().cmp(value)) {
             Ok(index) => self.0[index].named_by.is_none_or(|xid| !precedes(transaction.xid, xid)),
-            Err(_) => array_items(value).is_some_and(|all| all.iter().all(|item| self.are_current(item, transaction))),
+            Err(_) => array_text::all_items(value)
+                .is_some_and(|all| all.iter().all(|item| self.are_current(item, transaction))),
         }
     }
-}
-
-/// The items of an array's text that are not NULL, from all of its dimensions.
-fn array_items(text: &[u8]) -> Option<Vec<Vec<u8>>> {
-    let start = memchr::memchr(b'{', text).filter(|_| text.ends_with(b"}"))?;
-    let (mut bytes, mut items, mut item) = (text[start..].iter().copied(), Vec::new(), Vec::new());
-    while let Some(byte) = bytes.next() {
-        match byte {
-            b'"' => {
-                while let Some(byte) = bytes.next().filter(|byte| *byte != b'"') {
-                    item.push(if byte == b'\\' { bytes.next()? } else { byte });
-                }
-                items.push(std::mem::take(&mut item));
-            }
-            b'{' | b',' | b'}' => {
-                let unquoted = std::mem::take(&mut item);
-                items.extend((!unquoted.is_empty() && unquoted != b"NULL").then_some(unquoted));
-            }
-            _ => item.push(byte),
-        }
-    }
-    Some(items)
 }

@@ -1,5 +1,6 @@
 //! Postgres: binary COPY in chunks, and logical replication with `pgoutput`.
 
+mod array_text;
 mod binary_values;
 mod catalog;
 mod changes;

@@ -1,7 +1,6 @@
 //! Values in Postgres's text form, under the session settings that inlet chooses.
 
-use std::borrow::Cow;
-
+use super::array_text;
 use crate::changelog::{DataType, Datum, parse_decimal, parse_digits};
 use crate::sources::values::{
     BadValue, Decoded, MICROS_PER_DAY, Misfit, array_of, days_since_epoch, infinity, nearest, utf8,
@@ -70,39 +69,10 @@ fn array(element: &DataType, text: &[u8]) -> Decoded<'static> {
     }
     let mut rest = text.strip_prefix(b"{").and_then(|text| text.strip_suffix(b"}")).ok_or(BadValue::Malformed)?;
     let elements = std::iter::from_fn(|| {
-        (!rest.is_empty()).then(|| match array_item(&mut rest).ok_or(BadValue::Malformed)? {
+        (!rest.is_empty()).then(|| match array_text::next_item(&mut rest).ok_or(BadValue::Malformed)? {
             Some(item) => decode(element, &item).map(Datum::into_owned),
             None => Ok(Datum::Null),
         })
     });
     array_of(elements, || String::from_utf8_lossy(text).into_owned())
-}
-
-/// The item of an array that has one, of any type. The inner `None` is NULL.
-pub fn only_item(array: &str) -> Option<Option<String>> {
-    let item = array.strip_prefix('{')?.strip_suffix('}')?;
-    match item {
-        "NULL" => Some(None),
-        _ if item.starts_with('"') => String::from_utf8(array_item(&mut item.as_bytes())??.into_owned()).ok().map(Some),
-        _ => Some(Some(item.to_owned())),
-    }
-}
-
-/// Takes one item and its comma. The inner `None` is NULL.
-fn array_item<'a>(rest: &mut &'a [u8]) -> Option<Option<Cow<'a, [u8]>>> {
-    let item = if rest.starts_with(b"\"") {
-        rest.split_off_first();
-        let mut unescaped = Vec::new();
-        loop {
-            match *rest.split_off_first()? {
-                b'"' => break Some(Cow::Owned(unescaped)),
-                b'\\' => unescaped.push(*rest.split_off_first()?),
-                byte => unescaped.push(byte),
-            }
-        }
-    } else {
-        let plain = rest.split_off(..memchr::memchr(b',', rest).unwrap_or(rest.len()))?;
-        (plain != b"NULL").then_some(Cow::Borrowed(plain))
-    };
-    matches!(rest.split_off_first(), None | Some(b',')).then_some(item)
 }

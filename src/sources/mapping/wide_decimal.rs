@@ -4,32 +4,31 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::changelog::{DataType, Datum, parse_decimal};
+use crate::changelog::{DataType, Datum, Digits, MAX_PRECISION, parse_decimal};
 use crate::sources::values::{BadValue, Decoded, nearest};
 
-const PRECISION: usize = 38;
-const LARGEST: i128 = 10i128.pow(PRECISION as u32) - 1;
+const LARGEST: i128 = 10i128.pow(MAX_PRECISION) - 1;
 /// Up to this many digits before the point always get room, at the cost of the scale if need be. Rounding the 19th
 /// decimal place bends a sum far less than capping a large number does.
-const ASSURED_WHOLE_DIGITS: usize = 20;
+const ASSURED_WHOLE_DIGITS: u32 = 20;
 
 /// What the values of such a column have needed.
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
-pub struct Digits {
-    whole: usize,
-    scale: usize,
+pub struct ScaleChooser {
+    whole: u32,
+    scale: u32,
     /// How many numbers were inserted since the table's copy began, and how many of them had more than 38 digits.
     numbers: u64,
     too_long: u64,
 }
 
-impl Digits {
+impl ScaleChooser {
     pub fn data_type(self) -> DataType {
-        DataType::Decimal { precision: PRECISION as u8, scale: self.scale() }
+        DataType::Decimal { precision: MAX_PRECISION as u8, scale: self.scale() }
     }
 
     pub fn scale(self) -> u8 {
-        self.scale.min(PRECISION) as u8
+        self.scale.min(MAX_PRECISION) as u8
     }
 
     /// Whether text serves the column better than a DECIMAL that most of its values do not fit.
@@ -45,27 +44,31 @@ impl Digits {
     pub fn learn<'a>(&mut self, values: impl Iterator<Item = (&'a str, bool)>) {
         let mut larger = Vec::new();
         for (text, is_inserted) in values {
-            let Some((whole, scale)) = measure(text) else { continue };
+            let Some(digits) = measure(text) else { continue };
             self.numbers += u64::from(is_inserted);
-            self.too_long += u64::from(is_inserted && whole + scale > PRECISION);
-            if whole > self.whole || scale > self.scale {
-                larger.push((whole, scale));
+            self.too_long += u64::from(is_inserted && digits.whole + digits.places > MAX_PRECISION);
+            if digits.whole > self.whole || digits.places > self.scale {
+                larger.push(digits);
             }
         }
-        let wholes = || larger.iter().map(|(whole, _)| *whole);
-        self.whole = wholes().filter(|whole| *whole <= ASSURED_WHOLE_DIGITS).fold(self.whole, usize::max);
-        let scales = larger.iter().filter(|(whole, scale)| self.whole.max(*whole) + scale <= PRECISION);
-        let room = PRECISION.saturating_sub(self.whole);
-        self.scale = scales.map(|(_, scale)| *scale).fold(self.scale.min(room), usize::max);
-        self.whole = wholes().filter(|whole| whole + self.scale <= PRECISION).fold(self.whole, usize::max);
+        let wholes = || larger.iter().map(|digits| digits.whole);
+        self.whole = wholes().filter(|whole| *whole <= ASSURED_WHOLE_DIGITS).fold(self.whole, u32::max);
+        let fitting = larger.iter().filter(|digits| self.whole.max(digits.whole) + digits.places <= MAX_PRECISION);
+        let room = MAX_PRECISION.saturating_sub(self.whole);
+        self.scale = fitting.map(|digits| digits.places).fold(self.scale.min(room), u32::max);
+        self.whole = wholes().filter(|whole| whole + self.scale <= MAX_PRECISION).fold(self.whole, u32::max);
     }
 }
 
 /// How many digits `-012.340` needs before the point and after it. `None` for NaN and the infinities.
-fn measure(text: &str) -> Option<(usize, usize)> {
+/// A `Numeral` cannot tell this, because these numbers can have any length.
+fn measure(text: &str) -> Option<Digits> {
     let (whole, fraction) = text.split_once('.').unwrap_or((text, ""));
     let is_number = whole.ends_with(|last: char| last.is_ascii_digit());
-    is_number.then(|| (whole.trim_start_matches(['-', '0']).len(), fraction.trim_end_matches('0').len()))
+    is_number.then(|| Digits {
+        whole: whole.trim_start_matches(['-', '0']).len() as u32,
+        places: fraction.trim_end_matches('0').len() as u32,
+    })
 }
 
 /// A number's text as a DECIMAL(38, `scale`).
@@ -89,8 +92,8 @@ pub fn decimal(text: &str, scale: u8) -> Decoded<'static> {
 mod tests {
     use super::*;
 
-    fn learned(batches: &[&[&str]]) -> Digits {
-        let mut digits = Digits::default();
+    fn learned(batches: &[&[&str]]) -> ScaleChooser {
+        let mut digits = ScaleChooser::default();
         batches.iter().for_each(|batch| digits.learn(batch.iter().map(|text| (*text, true))));
         digits
     }

@@ -2,14 +2,14 @@
 
 use bytes::Buf;
 
-use super::json::double;
+use super::double_text;
 
 const NAMES: [&str; 7] =
     ["POINT", "LINESTRING", "POLYGON", "MULTIPOINT", "MULTILINESTRING", "MULTIPOLYGON", "GEOMETRYCOLLECTION"];
 const DEEPEST: usize = 100;
 
 /// The server stores the SRID, and then the well-known binary form in little-endian.
-pub fn to_text(mut stored: &[u8]) -> Option<String> {
+pub fn spatial_text(mut stored: &[u8]) -> Option<String> {
     // What old rows hold when a NOT NULL column is added.
     if stored.is_empty() {
         return Some(String::new());
@@ -56,7 +56,7 @@ fn items(
 fn point(input: &mut &[u8], text: &mut String) -> Option<()> {
     for separator in ["", " "] {
         let number = input.try_get_f64_le().ok()?;
-        let spelled = double(number).unwrap_or_else(|| number.to_string());
+        let spelled = double_text(number).unwrap_or_else(|| number.to_string());
         text.push_str(separator);
         text.push_str(spelled.strip_suffix(".0").unwrap_or(&spelled));
     }

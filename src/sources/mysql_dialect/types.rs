@@ -10,7 +10,7 @@ use crate::changelog::DataType;
 /// All that decoding a column's values depends on.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Kind {
+pub enum ColumnType {
     /// `flag` marks `TINYINT(1)`.
     Integer {
         bytes: u8,
@@ -57,7 +57,7 @@ pub struct Encoding {
     pub collation: String,
 }
 
-/// The limit that a type puts on values, beyond its [`Kind`].
+/// The limit that a type puts on values, beyond its [`ColumnType`].
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Capacity {
@@ -129,7 +129,7 @@ impl Capacity {
     }
 }
 
-impl Kind {
+impl ColumnType {
     /// Parses a type as the catalog or a statement spells it. `None` if it is not implemented.
     pub fn parse(tokens: &[Token], encoding: Option<Encoding>) -> Option<Self> {
         let number = |nth| arguments(tokens).nth(nth)?.word()?.parse::<u8>().ok();

@@ -1,0 +1,149 @@
+//! Finds the type in which the values of two types meet.
+
+use super::{Column, DataType, Digits, MAX_PRECISION, Size};
+
+/// What two types are merged for. The purposes differ in which changes of a value they accept.
+#[derive(Clone, Copy, PartialEq)]
+pub enum MergeRules {
+    /// A column whose type is inferred from messages or documents. Every value must stay exactly as it is.
+    InferredColumn {
+        /// Whether the column has had an integer that no DOUBLE holds. If not, a BIGINT can become a DOUBLE.
+        has_huge_integers: bool,
+    },
+    /// A column of a target table, which takes the values of several source columns or of an altered one.
+    /// A boolean may become an integer, and a date a timestamp without a zone.
+    TargetColumn,
+    /// The operands of an expression, by the rules of Flink SQL. A number may be rounded, and a local time may be taken
+    /// for an instant.
+    Expression,
+}
+
+/// The narrowest type that holds the values of both types. `None` if the rules leave nothing but text.
+pub fn common_type(one: &DataType, other: &DataType, rules: MergeRules) -> Option<DataType> {
+    match (one, other) {
+        (narrow, wide) | (wide, narrow) if narrow.widens_to(wide) => Some(wide.clone()),
+        (DataType::Boolean, number) | (number, DataType::Boolean) => {
+            holds_booleans(number, rules).then(|| number.clone())
+        }
+        (float @ (DataType::Float | DataType::Double), number)
+        | (number, float @ (DataType::Float | DataType::Double)) => common_float(float, number, rules),
+        _ if one.has_date() && other.has_date() => common_timestamp(one, other, rules),
+        _ => common_decimal(one, other, rules),
+    }
+}
+
+/// MySQL's BOOLEAN is a TINYINT, and becomes one in the lake with its first value above 1.
+fn holds_booleans(number: &DataType, rules: MergeRules) -> bool {
+    match rules {
+        MergeRules::InferredColumn { .. } => false,
+        MergeRules::TargetColumn => number.is_integer(),
+        MergeRules::Expression => *number == DataType::TinyInt,
+    }
+}
+
+fn common_float(float: &DataType, other: &DataType, rules: MergeRules) -> Option<DataType> {
+    match (rules, other) {
+        (MergeRules::Expression, _) if other.is_integer() => Some(float.clone()),
+        (MergeRules::Expression, DataType::Decimal { .. })
+        | (MergeRules::InferredColumn { has_huge_integers: false }, DataType::BigInt)
+        | (_, DataType::TinyInt | DataType::SmallInt | DataType::Int) => Some(DataType::Double),
+        _ => None,
+    }
+}
+
+/// The two types differ, and each is a date or a timestamp.
+fn common_timestamp(one: &DataType, other: &DataType, rules: MergeRules) -> Option<DataType> {
+    let finest = if one.is_instant() || other.is_instant() { DataType::TimestampTz } else { DataType::Timestamp };
+    match (rules, one, other) {
+        (MergeRules::InferredColumn { .. }, ..) => None,
+        (MergeRules::Expression, ..) => Some(finest),
+        (MergeRules::TargetColumn, ..) if one.is_instant() != other.is_instant() => None,
+        (MergeRules::TargetColumn, DataType::Date, timestamp)
+        | (MergeRules::TargetColumn, timestamp, DataType::Date) => Some(timestamp.clone()),
+        (MergeRules::TargetColumn, ..) => Some(finest),
+    }
+}
+
+fn common_decimal(one: &DataType, other: &DataType, rules: MergeRules) -> Option<DataType> {
+    let mut digits = Digits::of_type(one)?.with(Digits::of_type(other)?);
+    let may_give_up_whole_digits = match (rules, one, other) {
+        (MergeRules::Expression, ..) => true,
+        // A `numeric` without a precision has all 38 digits, and the scale of its values. As text it would sum wrongly.
+        (
+            MergeRules::TargetColumn,
+            DataType::Decimal { precision: one, .. },
+            DataType::Decimal { precision: other, .. },
+        ) => u32::from(*one.max(other)) == MAX_PRECISION,
+        _ => false,
+    };
+    if may_give_up_whole_digits {
+        digits.whole = digits.whole.min(MAX_PRECISION.saturating_sub(digits.places));
+    }
+    digits.decimal().cloned()
+}
+
+/// The column of a target table that holds the values of both columns. It has the name of the first.
+pub fn merged_column(own: &Column, other: &Column) -> Column {
+    let data_type = common_type(&own.data_type, &other.data_type, MergeRules::TargetColumn).unwrap_or(DataType::String);
+    let sizes = [own, other].into_iter().filter(|column| column.data_type == data_type).map(|column| column.size);
+    let size = match Vec::from_iter(sizes)[..] {
+        [Some(Size::Digits(one)), Some(Size::Digits(other))] => Some(Size::Digits(one.max(other))),
+        [one, other] if one == other => one,
+        [only] if data_type.is_timestamp() => only,
+        _ => None,
+    };
+    Column { name: own.name.clone(), data_type, size }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_merged_type_holds_both_exactly() {
+        for (one, other, both) in [
+            ("INT", "BIGINT", "BIGINT"),
+            ("INT", "DECIMAL(5, 2)", "DECIMAL(12, 2)"),
+            ("DECIMAL(38, 2)", "DECIMAL(38, 4)", "DECIMAL(38, 4)"),
+            ("BOOLEAN", "TINYINT", "TINYINT"),
+            ("INT", "FLOAT", "DOUBLE"),
+            ("BIGINT", "DOUBLE", "STRING"),
+            ("VARCHAR(5)", "VARCHAR(5)", "VARCHAR(5)"),
+            ("VARCHAR(5)", "INT", "STRING"),
+            ("DATE", "TIMESTAMP(0)", "TIMESTAMP(0)"),
+            ("TIMESTAMP(0)", "TIMESTAMP(2)", "TIMESTAMP(2)"),
+            ("TIMESTAMP(3)", "TIMESTAMP(5)", "TIMESTAMP(5)"),
+            ("TIMESTAMP(6)", "TIMESTAMP(6) WITH LOCAL TIME ZONE", "STRING"),
+        ] {
+            let [one, other] = [one, other]
+                .map(|declared| Column { size: Size::in_type(declared), ..Column::new("", declared.parse().unwrap()) });
+            assert_eq!(
+                [merged_column(&one, &other).declared_type(), merged_column(&other, &one).declared_type()],
+                [both; 2]
+            );
+        }
+    }
+
+    #[test]
+    fn the_rules_differ_in_what_they_accept() {
+        let all_rules =
+            [MergeRules::InferredColumn { has_huge_integers: false }, MergeRules::TargetColumn, MergeRules::Expression];
+        let instant = "TIMESTAMP(6) WITH LOCAL TIME ZONE";
+        for (one, other, expected) in [
+            ("BIGINT", "FLOAT", ["DOUBLE", "none", "FLOAT"]),
+            ("DECIMAL(5, 2)", "FLOAT", ["none", "none", "DOUBLE"]),
+            ("BOOLEAN", "INT", ["none", "INT", "none"]),
+            ("DATE", "TIMESTAMP(3)", ["none", "TIMESTAMP(3)", "TIMESTAMP(6)"]),
+            ("DATE", instant, ["none", "none", instant]),
+            ("DECIMAL(38, 0)", "DECIMAL(5, 2)", ["none", "DECIMAL(38, 2)", "DECIMAL(38, 2)"]),
+            ("BIGINT", "DECIMAL(38, 30)", ["none", "none", "DECIMAL(38, 30)"]),
+        ] {
+            let types: [DataType; 2] = [one, other].map(|name| name.parse().unwrap());
+            for (first, second) in [(&types[0], &types[1]), (&types[1], &types[0])] {
+                let merged = all_rules.map(|rules| common_type(first, second, rules));
+                let names = merged.map(|common| common.map_or("none".into(), |common| common.to_string()));
+                assert_eq!(names, expected, "{first} and {second}");
+            }
+        }
+    }
+}
