@@ -3,11 +3,11 @@
 
 use mysql_async::Row;
 
+use super::Config;
 use super::connection::{Connection, identifier, qualified};
-use super::log::MySqlLog;
+use super::table::Table;
 use crate::changelog::{Action, TableId};
 use crate::error::{Kind, Result};
-use crate::sources::database::Tables;
 use crate::sources::mysql_dialect::sql::{Clause, ForeignKey};
 
 /// Stands for the columns of a foreign key of which the user cannot see all. No table has such a column, so an action of
@@ -54,32 +54,19 @@ pub async fn foreign_keys(connection: &mut Connection, id: &TableId) -> Result<V
     Ok(keys)
 }
 
-impl MySqlLog {
-    /// For after a GRANT, which may have let the user see more columns.
-    pub(super) async fn review_column_grants(&mut self, tables: &mut Tables<Self>) -> Result<()> {
-        for id in tables.ids() {
-            if self.follows(tables, &id).is_some_and(|table| table.unseen_places.is_some()) {
-                self.copy_again_if_changed(tables, &id).await?;
-            }
-        }
-        Ok(())
-    }
-
-    /// For after an ALTER TABLE. Grants of single columns do not cover the columns that it adds.
-    pub(super) fn warn_of_ungranted_columns(&self, tables: &Tables<Self>, id: &TableId, clauses: &[Clause]) {
-        let Some(table) = tables.shape(id).filter(|table| table.unseen_places.is_some()) else { return };
-        for clause in clauses {
-            if let Clause::Add(column, _) = clause
-                && table.position_of(&column.name).is_none()
-                && !self.config.server.selection.columns.excludes(id, &column.name)
-            {
-                tracing::warn!(
-                    "the new column {} of {id} is not mirrored until the user has `GRANT SELECT ({}) ON {}`",
-                    column.name,
-                    identifier(&column.name),
-                    qualified(id)
-                );
-            }
+/// Warns of the columns that an ALTER TABLE has added to `table`, since grants on single columns do not cover them.
+pub fn warn_of_ungranted_columns(config: &Config, id: &TableId, table: &Table, clauses: &[Clause]) {
+    for clause in clauses.iter().filter(|_| table.unseen_places.is_some()) {
+        if let Clause::Add(column, _) = clause
+            && table.position_of(&column.name).is_none()
+            && !config.server.selection.columns.excludes(id, &column.name)
+        {
+            tracing::warn!(
+                "the new column {} of {id} is not mirrored until the user has `GRANT SELECT ({}) ON {}`",
+                column.name,
+                identifier(&column.name),
+                qualified(id)
+            );
         }
     }
 }

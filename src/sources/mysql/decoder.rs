@@ -2,9 +2,8 @@
 
 use std::sync::Arc;
 
-use super::changes::{Operation, malformed};
 use super::charset::Charset;
-use super::events::{Cell, RowsEvent, Stored};
+use super::events::{Cell, Operation, RowsEvent, Stored, malformed};
 use super::table::Table;
 use super::{defaults, json_diff, mariadb, values};
 use crate::changelog::{Datum, OldRows, RowKind};

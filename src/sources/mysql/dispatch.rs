@@ -1,110 +1,87 @@
-//! Tells the binlog's events apart, and keeps track of the transaction that they belong to.
+//! Hands each of the binlog's events to the part of the reader that it concerns.
 
-use std::borrow::Cow;
-use std::collections::BTreeSet;
+use mysql_async::binlog::events::{Event, EventData, ExecuteLoadQueryEvent, QueryEvent};
 
-use mysql_async::binlog::BinlogChecksumAlg;
-use mysql_async::binlog::events::{self, Event, EventData, ExecuteLoadQueryEvent, QueryEvent};
-
-use super::connection::lost;
-use super::log::MySqlLog;
+use super::cascades;
+use super::ddl::DdlApplier;
+use super::event_fields::{gtid_of, is_damaged, next_file, read_statement, statement_text, unreadable, used_databases};
+use super::events::{RowsEvent, TABLE_MAP, malformed, table_number};
+use super::log::{MySqlLog, MySqlTables};
 use super::mariadb::{self, GtidEvent};
-use super::position::{AnyGtid, Executed, FilePosition, Gtid};
-use super::values::little_endian;
+use super::position::AnyGtid;
+use super::replication::{SequenceFault, UNLOGGED_CHANGES};
+use super::tracker::TableTracker;
 use super::xa::Held;
 use crate::changelog::TableId;
 use crate::environment::Millis;
 use crate::error::{Error, Result};
-use crate::sources::database::Tables;
+use crate::sources::database::truncate;
+use crate::sources::mysql_dialect::sql::{Mode, Statement};
 
+/// The flag of an event that a reader may skip if it does not know the event's type.
 const IGNORABLE: u16 = 0x80;
 
-#[derive(Default)]
-pub struct Transaction {
-    pub gtid: Option<AnyGtid>,
-    /// Whether it has had a BEGIN. If not, it is a single statement.
-    pub begun: bool,
-    pub changes_nothing: bool,
-    /// For an XA transaction.
-    pub held: Option<Held>,
-    pub xid: String,
-    pub touched: BTreeSet<TableId>,
-    pub committed: Option<Millis>,
-}
+// The type codes of events.
+const QUERY: u8 = 2;
+const ROTATE: u8 = 4;
+const FORMAT_DESCRIPTION: u8 = 15;
+const COMMIT: u8 = 16;
+const EXECUTE_LOAD_QUERY: u8 = 18;
+const INCIDENT: u8 = 26;
+const HEARTBEAT: u8 = 27;
+const XA_PREPARE: u8 = 38;
+const MARIADB_GTID: u8 = 162;
+const COMPRESSED_QUERY: u8 = 165;
 
 impl MySqlLog {
-    fn begin(&mut self, gtid: Option<AnyGtid>, commit_micros: u64) -> Result<&mut Transaction> {
-        if self.transaction.is_some() {
-            return Err(Error::data(
-                "a transaction in the log has no end, or is compressed in a way that cannot be read",
-            )
-            .help("sync into a new warehouse, and report this"));
-        }
-        if gtid.is_none() && matches!(self.memo.executed, Executed::Gtids(_)) {
-            return Err(lost("the server has stopped assigning GTIDs"));
-        }
-        let committed = (commit_micros > 0).then_some(Millis((commit_micros / 1000) as i64));
-        Ok(self.transaction.insert(Transaction { gtid, committed, ..Transaction::default() }))
-    }
-
-    pub(super) fn end_transaction(&mut self, tables: &Tables<Self>) {
-        let Some(transaction) = self.transaction.take() else { return };
-        self.forget_old_routes();
-        self.statement_maps.clear();
-        transaction.committed.inspect(|committed| tables.gauges.read_commit_of(*committed, self.env.now()));
-        transaction.gtid.into_iter().for_each(|gtid| self.memo.executed.add(gtid));
-    }
-
-    pub(super) async fn apply(&mut self, event: &Event, tables: &mut Tables<Self>) -> Result<()> {
+    pub(super) async fn dispatch(&mut self, event: &Event, tables: &mut MySqlTables) -> Result<()> {
         let code = event.header().event_type_raw();
         if is_damaged(event) {
             return Err(Error::data(format!("an event of type {code} fails its checksum")).help(
                 "if a new run finds the same, the server's file is damaged: purge it, and the tables are copied again",
             ));
         }
-        self.event_time = Millis(i64::from(event.header().timestamp()) * 1000);
+        self.position.event_time = Millis(i64::from(event.header().timestamp()) * 1000);
         match code {
-            19 | 23..=25 | 30..=32 | 39 | 166..=171 => self.row_event(tables, code, event.data()).await?,
-            2 | 165 => {
+            // The other codes are inserts, updates and deletes, in their several versions.
+            TABLE_MAP | 23..=25 | 30..=32 | 39 | 166..=171 => self.row_event(tables, code, event.data()).await?,
+            QUERY | COMPRESSED_QUERY => {
                 let query: QueryEvent = event.read_event().map_err(|error| unreadable(event, error))?;
-                self.statement(tables, &query, &statement_text(event, &query)?).await?;
+                self.query_event(tables, &query, &statement_text(event, &query)?).await?;
             }
-            4 => {
-                self.reached = next_file(event)?;
-                (self.offset, self.file_opened) = (self.reached.offset, None);
-            }
-            15 => self.file_opened = Some(event.header().timestamp().into()),
-            162 => {
-                let header = event.header();
-                let start = GtidEvent::parse(event.data(), header.server_id())
-                    .ok_or_else(|| unreadable(event, "it is too short"))?;
-                let transaction =
-                    self.begin(Some(AnyGtid::MariaDb(start.gtid)), u64::from(header.timestamp()) * 1_000_000)?;
-                (transaction.begun, transaction.changes_nothing) = (!start.standalone, start.changes_nothing);
-                transaction.held = start.prepares_xa.then(Held::default);
-                self.check_sequence(tables, start.gtid).await?;
-            }
-            16 => self.end_transaction(tables),
-            27 => tables.gauges.caught_up(),
-            18 => {
+            ROTATE => self.position.enter_file(next_file(event)?),
+            FORMAT_DESCRIPTION => self.position.file_opened = Some(event.header().timestamp().into()),
+            MARIADB_GTID => self.begin_mariadb_transaction(tables, event).await?,
+            COMMIT => self.end_transaction(tables),
+            HEARTBEAT => tables.gauges.caught_up(),
+            EXECUTE_LOAD_QUERY => {
                 let load: ExecuteLoadQueryEvent = event.read_event().map_err(|error| unreadable(event, error))?;
                 let query = QueryEvent::new(load.status_vars_raw(), load.schema_raw());
-                self.statement(tables, &query, load.query_raw()).await?;
+                self.query_event(tables, &query, load.query_raw()).await?;
             }
-            26 => {
-                self.copy_all_again(tables, "the server reports that changes are missing from its log").await?;
-                // MySQL gives it a GTID, and no commit.
+            INCIDENT => {
+                let reason = "the server reports that changes are missing from its log";
+                self.tracker.copy_all_again(tables, &self.position, reason).await?;
+                // MySQL gives an incident a GTID, but no commit.
                 self.end_transaction(tables);
             }
-            38 => self.prepare_xa(tables, event.data().first() == Some(&1)).await?,
+            XA_PREPARE => {
+                self.position.transaction.get_or_insert_default();
+                let also_commits = event.data().first() == Some(&1);
+                if let Some(held) = self.xa.prepare(also_commits) {
+                    self.commit_xa(tables, held).await?;
+                }
+                self.end_transaction(tables);
+            }
             // Framing, the context of statements, and the wrapper whose contents the driver yields next.
             3 | 5 | 9 | 11 | 13 | 14 | 17 | 28 | 29 | 35 | 36 | 37 | 40 | 160 | 161 | 163 | 164 => {}
             _ => match event.read_data().map_err(|error| unreadable(event, error))? {
                 Some(EventData::GtidEvent(event)) => {
-                    self.begin(Some(AnyGtid::MySql(gtid_of(&event))), event.immediate_commit_timestamp())?;
+                    let gtid = AnyGtid::MySql(gtid_of(&event));
+                    self.position.begin_transaction(Some(gtid), event.immediate_commit_timestamp())?;
                 }
                 Some(EventData::AnonymousGtidEvent(event)) => {
-                    self.begin(None, event.0.immediate_commit_timestamp())?;
+                    self.position.begin_transaction(None, event.0.immediate_commit_timestamp())?;
                 }
                 _ if event.header().flags_raw() & IGNORABLE != 0 => {}
                 _ => return Err(unreadable(event, "the type is unknown")),
@@ -112,52 +89,157 @@ impl MySqlLog {
         }
         Ok(())
     }
-}
 
-/// Neither the server nor the driver compares checksums. This does, for the events that hold rows and statements.
-fn is_damaged(event: &Event) -> bool {
-    const HEADER_AND_CHECKSUM: usize = 19 + 4;
-    matches!(event.header().event_type_raw(), 2 | 19 | 23..=25 | 30..=32 | 39 | 40 | 165..=171)
-        // Those inside a compressed transaction have none.
-        && event.header().event_size() as usize == event.data().len() + HEADER_AND_CHECKSUM
-        && event.checksum() != Some(event.calc_checksum(BinlogChecksumAlg::BINLOG_CHECKSUM_ALG_CRC32).to_le_bytes())
-}
-
-pub fn unreadable(event: &Event, cause: impl std::fmt::Display) -> Error {
-    Error::data(format!(
-        "the log has an event of type {} that cannot be read: {cause}",
-        event.header().event_type_raw()
-    ))
-    .help("sync into a new warehouse, and report this")
-}
-
-pub fn gtid_of(event: &events::GtidEvent) -> Gtid {
-    let tag = event.tag().map(|tag| tag.to_string()).unwrap_or_default();
-    Gtid { origin: (uuid::Uuid::from_bytes(event.sid()), tag), number: event.gno() }
-}
-
-pub fn statement_text<'a>(event: &Event, query: &'a QueryEvent) -> Result<Cow<'a, [u8]>> {
-    match event.header().event_type_raw() {
-        165 => mariadb::inflate(query.query_raw()).map(Cow::Owned).ok_or_else(|| unreadable(event, "it is damaged")),
-        _ => Ok(query.query_raw().into()),
+    async fn begin_mariadb_transaction(&mut self, tables: &mut MySqlTables, event: &Event) -> Result<()> {
+        let header = event.header();
+        let start =
+            GtidEvent::parse(event.data(), header.server_id()).ok_or_else(|| unreadable(event, "it is too short"))?;
+        let commit_micros = u64::from(header.timestamp()) * 1_000_000;
+        let transaction = self.position.begin_transaction(Some(AnyGtid::MariaDb(start.gtid)), commit_micros)?;
+        transaction.begun = !start.standalone;
+        transaction.changes_nothing = start.changes_nothing;
+        if start.prepares_xa {
+            self.xa.start();
+        }
+        let position = &self.position;
+        match self.replication.check_sequence(&position.executed, start.gtid) {
+            None => {}
+            // A copy goes by the numbers of the transactions to tell which of them it holds.
+            Some(SequenceFault::OutOfOrder) => {
+                for id in Vec::from_iter(tables.ids().into_iter().filter(|id| tables.is_copying(id))) {
+                    let reason = "the GTIDs are out of order, which gtid_strict_mode prevents";
+                    self.tracker.copy_again(tables, position, &id, reason).await?;
+                }
+            }
+            Some(SequenceFault::Gap) => {
+                self.tracker.copy_all_again(tables, position, UNLOGGED_CHANGES).await?;
+                // Tables may have been created in the gap too.
+                self.tracker.select_tables(tables, position, None).await?;
+            }
+        }
+        Ok(())
     }
-}
 
-/// Where a rotate event says that the log goes on.
-pub fn next_file(event: &Event) -> Result<FilePosition> {
-    let parts = without_checksum(event).split_at_checked(8);
-    let (offset, name) = parts.ok_or_else(|| unreadable(event, "it is too short"))?;
-    Ok(FilePosition::new(String::from_utf8_lossy(name).into_owned(), little_endian(offset)))
-}
+    fn end_transaction(&mut self, tables: &MySqlTables) {
+        let Some(transaction) = self.position.end_transaction() else { return };
+        self.rows.maps.end_transaction();
+        self.xa.end_transaction();
+        if let Some(committed) = transaction.committed {
+            tables.gauges.read_commit_of(committed, self.env.now());
+        }
+    }
 
-/// MariaDB names the first file before it says that events have checksums, so the driver leaves that one on.
-fn without_checksum(event: &Event) -> &[u8] {
-    let Some((body, checksum)) = event.data().split_last_chunk() else { return event.data() };
-    let (header, mut crc) = (event.header(), flate2::Crc::new());
-    crc.update(&header.timestamp().to_le_bytes());
-    crc.update(&[header.event_type_raw()]);
-    [header.server_id(), header.event_size(), header.log_pos()].iter().for_each(|it| crc.update(&it.to_le_bytes()));
-    crc.update(&header.flags_raw().to_le_bytes());
-    crc.update(body);
-    if crc.sum().to_le_bytes() == *checksum { body } else { event.data() }
+    /// Takes a table map, or any kind of event with rows.
+    async fn row_event(&mut self, tables: &mut MySqlTables, code: u8, body: &[u8]) -> Result<()> {
+        if code == TABLE_MAP {
+            return self.rows.maps.add(table_number(body).ok_or_else(malformed)?, body);
+        }
+        let mut event = RowsEvent::parse(code, body).ok_or_else(malformed)?;
+        if event.images.is_empty() || self.xa.hold(tables, &self.rows.maps, code, body)? {
+            return Ok(());
+        }
+        let inflated;
+        if event.compressed {
+            inflated = mariadb::inflate(event.images).ok_or_else(malformed)?;
+            event.images = &inflated;
+        }
+        let map = self.rows.maps.of_event(body)?.map.clone();
+        let touched = &mut self.position.transaction.get_or_insert_default().touched;
+        if !touched.contains(&map.table) {
+            touched.insert(map.table.clone());
+        }
+        let (tracker, position) = (&mut self.tracker, &self.position);
+        tracker.unlogged.mark_after_rows(tables, position, &mut tracker.foreign_keys, &self.rows.maps, &map, event);
+        if event.ends_statement {
+            self.rows.maps.end_statement();
+        }
+        self.rows.apply(tracker, tables, position, &map.table, event).await?;
+        cascades::follow(tracker, tables, position, &mut self.rows.maps, &map.table, event).await
+    }
+
+    async fn query_event(&mut self, tables: &mut MySqlTables, event: &QueryEvent<'_>, sql: &[u8]) -> Result<()> {
+        let session = &mut self.tracker.session;
+        let (statement, mode) = read_statement(&mut session.connection, &mut session.charsets, event, sql).await?;
+        let transaction = self.position.transaction.get_or_insert_default();
+        transaction.begun |= matches!(statement, Statement::Begin | Statement::XaStart);
+        let ends = !transaction.begun || matches!(statement, Statement::Commit | Statement::Rollback { wholly: true });
+        if !transaction.changes_nothing {
+            self.statement_writes.recheck_earlier_writes(&mut self.tracker, tables, &self.position, &statement).await?;
+            self.statement(tables, event, statement, mode).await?;
+        }
+        if ends {
+            self.end_transaction(tables);
+        }
+        Ok(())
+    }
+
+    async fn statement(
+        &mut self,
+        tables: &mut MySqlTables,
+        event: &QueryEvent<'_>,
+        statement: Statement,
+        mode: Mode,
+    ) -> Result<()> {
+        match statement {
+            Statement::Begin | Statement::Commit | Statement::DropProgram | Statement::Unrelated => {}
+            Statement::Rollback { .. } => self.roll_back(tables).await?,
+            Statement::XaStart => self.xa.start(),
+            Statement::XaEnd(xid) => self.xa.set_xid(xid),
+            Statement::XaVerdict { xid, committed } => match self.xa.take_prepared(&xid) {
+                Some(held) if committed => self.commit_xa(tables, held).await?,
+                None if committed => {
+                    let reason = "an XA transaction from before the pipeline committed";
+                    self.tracker.copy_all_again(tables, &self.position, reason).await?;
+                }
+                _ => {}
+            },
+            Statement::Write(writes) => {
+                let (databases, held) = (used_databases(event.status_vars_raw()), self.xa.current());
+                self.statement_writes
+                    .follow(&mut self.tracker, tables, &self.position, &writes, databases, held)
+                    .await?;
+            }
+            Statement::Truncate(name) => self.truncate(tables, name).await?,
+            Statement::Create { table, like } => self.ddl(tables).create(table, like).await?,
+            Statement::Alter(name, clauses) => self.ddl(tables).alter(name, &clauses, mode).await?,
+            Statement::Redefine { tables: names, renames } => self.ddl(tables).redefine(names, renames).await?,
+            Statement::Drop(names) => self.ddl(tables).drop_tables(names).await?,
+            Statement::DropDatabase(name) => self.ddl(tables).drop_database(&name).await?,
+            Statement::Grant => self.ddl(tables).grant().await?,
+            Statement::Unknown(names) => self.ddl(tables).unknown(&names).await?,
+        }
+        Ok(())
+    }
+
+    fn ddl<'a>(&'a mut self, tables: &'a mut MySqlTables) -> DdlApplier<'a> {
+        DdlApplier { tracker: &mut self.tracker, tables, position: &self.position }
+    }
+
+    async fn truncate(&mut self, tables: &mut MySqlTables, name: TableId) -> Result<()> {
+        let TableTracker { session, name_case, unlogged, .. } = &mut self.tracker;
+        let id = name_case.stored(tables, name);
+        unlogged.mark_after_statement(&mut session.connection, tables, &self.position, &id).await?;
+        if self.position.schema_of(tables, &id).is_some() { truncate(self, tables, &id).await } else { Ok(()) }
+    }
+
+    /// The log does not say which of the transaction's rows a ROLLBACK undoes.
+    async fn roll_back(&mut self, tables: &mut MySqlTables) -> Result<()> {
+        if let Some(held) = self.xa.current() {
+            held.give_up();
+            return Ok(());
+        }
+        let touched = self.position.transaction.get_or_insert_default().touched.clone();
+        let reason = "a transaction undid rows that it had logged";
+        self.tracker.copy_with_descendants(tables, &self.position, touched, reason).await
+    }
+
+    async fn commit_xa(&mut self, tables: &mut MySqlTables, mut held: Held) -> Result<()> {
+        let reason = "an XA transaction changed it, whose rows could not be held";
+        self.tracker.copy_with_descendants(tables, &self.position, std::mem::take(&mut held.lost), reason).await?;
+        for event in held.into_events() {
+            let (code, body) = event?;
+            self.row_event(tables, code, &body).await?;
+        }
+        Ok(())
+    }
 }

@@ -1,11 +1,25 @@
 //! The binlog's table maps and row events. The driver's own decoder loses signedness and builds a tree for each row.
 
-use super::changes::Operation;
 use super::values::{decimal_size, little_endian};
 use crate::changelog::TableId;
+use crate::error::Error;
 use crate::sources::mysql_dialect::ColumnType;
 
+/// The type code of a table map event.
+pub const TABLE_MAP: u8 = 19;
+/// The type code of a JSON column.
 const JSON: u8 = 245;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Operation {
+    Insert,
+    Update,
+    Delete,
+}
+
+pub fn malformed() -> Error {
+    Error::data("the log has a row event that cannot be read").help("sync into a new warehouse, and report this")
+}
 
 /// How one column's values are stored, as a table map says.
 #[derive(Clone, Copy, PartialEq)]
@@ -127,6 +141,8 @@ pub enum Cell<'a> {
 
 #[derive(Clone, Copy)]
 pub struct RowsEvent<'a> {
+    /// The number of the table map that describes the rows.
+    pub map_number: u64,
     pub operation: Operation,
     pub hides_cascades: bool,
     /// Whether it is the last row event of its statement.
@@ -160,6 +176,7 @@ impl<'a> RowsEvent<'a> {
         let present = [first, if operation == Operation::Update { input.split_off(..first.len())? } else { first }];
         let has_differences = code == 39;
         Some(Self {
+            map_number: table_number(event)?,
             operation,
             // Checks were off, or the server logs what the keys do by itself, as MySQL does from 9.6 on.
             hides_cascades: flags & (2 | 16) == 0,

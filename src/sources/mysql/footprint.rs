@@ -4,7 +4,7 @@ use async_trait::async_trait;
 use serde::Deserialize;
 
 use super::connection::Connection;
-use super::landmark::Landmark;
+use super::marker::Landmark;
 use super::position::Executed;
 use super::{MySqlSource, start};
 use crate::changelog::SourceState;

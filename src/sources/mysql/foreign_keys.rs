@@ -3,11 +3,11 @@
 use std::collections::{BTreeSet, HashMap};
 
 use super::catalog;
-use super::log::MySqlLog;
-use super::table::same_name;
+use super::connection::Connection;
+use super::log::MySqlTables;
+use super::names::{NameCase, same_name};
 use crate::changelog::{Action, TableId};
 use crate::error::{Kind as ErrorKind, Result};
-use crate::sources::database::Tables;
 use crate::sources::mysql_dialect::sql::ForeignKey;
 
 /// A child, and one of its keys.
@@ -73,18 +73,48 @@ impl Graph {
     }
 }
 
-impl MySqlLog {
-    pub(super) fn graph(&mut self, tables: &Tables<Self>) -> &Graph {
+/// The foreign keys that can change the rows of followed tables.
+pub struct ForeignKeys {
+    name_case: NameCase,
+    graph: Graph,
+    /// The keys of tables that are not followed, and that a cascade can pass through.
+    unfollowed_keys: BTreeSet<Edge>,
+    /// The tables that foreign keys refer to, and whose own keys the user may not read.
+    unreadable_parents: BTreeSet<TableId>,
+    /// The tables that a cascade can reach through one of the unreadable parents.
+    behind_unknown_keys: BTreeSet<TableId>,
+}
+
+impl ForeignKeys {
+    pub fn new(name_case: NameCase, unfollowed_keys: BTreeSet<Edge>) -> Self {
+        Self {
+            name_case,
+            graph: Graph::default(),
+            unfollowed_keys,
+            unreadable_parents: BTreeSet::new(),
+            behind_unknown_keys: BTreeSet::new(),
+        }
+    }
+
+    pub fn unfollowed_keys(&self) -> &BTreeSet<Edge> {
+        &self.unfollowed_keys
+    }
+
+    pub fn behind_unknown_keys(&self) -> &BTreeSet<TableId> {
+        &self.behind_unknown_keys
+    }
+
+    /// The graph is built again whenever the schema of a table has changed.
+    pub fn graph(&mut self, tables: &MySqlTables) -> &Graph {
         if self.graph.revision != Some(tables.revision) {
             let keys = |id: TableId| {
-                Vec::from_iter(
-                    tables.shape(&id).iter().flat_map(|it| &it.foreign_keys).map(|key| (id.clone(), key.clone())),
-                )
+                let keys = tables.shape(&id).into_iter().flat_map(|table| &table.foreign_keys);
+                Vec::from_iter(keys.map(|key| (id.clone(), key.clone())))
             };
             let mut by_parent = HashMap::<_, Vec<_>>::new();
-            let unfollowed = self.memo.unfollowed_keys.iter().filter(|(child, _)| tables.shape(child).is_none());
+            let unfollowed = self.unfollowed_keys.iter().filter(|(child, _)| tables.shape(child).is_none());
             for (child, mut key) in tables.ids().into_iter().flat_map(keys).chain(unfollowed.cloned()) {
-                key.parent = self.stored(tables, key.parent);
+                key.parent = self.name_case.stored(tables, key.parent);
                 by_parent.entry(key.parent.clone()).or_default().push((child, key));
             }
             self.graph = Graph { revision: Some(tables.revision), by_parent };
@@ -92,21 +122,26 @@ impl MySqlLog {
         &self.graph
     }
 
-    /// The tables with a key to this one that acts.
-    pub(super) fn children(&mut self, tables: &Tables<Self>, parent: &TableId) -> Vec<Edge> {
+    /// The foreign keys that refer to `parent` and have an action, each with its own table.
+    pub fn children(&mut self, tables: &MySqlTables, parent: &TableId) -> Vec<Edge> {
         self.graph(tables).by_parent.get(parent).cloned().unwrap_or_default()
     }
 
-    /// Learns the keys of the tables that are not followed, but that a cascade can come through. Known ones stay,
-    /// because the log may be from before their removal.
-    pub(super) async fn learn_unfollowed_keys(&mut self, tables: &Tables<Self>) -> Result<()> {
-        let (mut pending, mut seen) = (Vec::from_iter(self.graph(tables).by_parent.keys().cloned()), BTreeSet::new());
-        let mut unreadable = BTreeSet::new();
+    /// Forgets the keys of tables that are followed by now, since their schemas have them.
+    pub fn forget_followed(&mut self, tables: &MySqlTables) {
+        self.unfollowed_keys.retain(|(child, _)| tables.shape(child).is_none());
+    }
+
+    /// Reads the keys of the tables that are not followed, but that a cascade can pass through. Keys that are already
+    /// known stay, because the log may still be at a point before their removal.
+    pub async fn learn_unfollowed(&mut self, connection: &mut Connection, tables: &MySqlTables) -> Result<()> {
+        let mut pending = Vec::from_iter(self.graph(tables).by_parent.keys().cloned());
+        let (mut seen, mut unreadable) = (BTreeSet::new(), BTreeSet::new());
         while let Some(id) = pending.pop() {
             if tables.shape(&id).is_some() || !seen.insert(id.clone()) {
                 continue;
             }
-            let definition = match catalog::definition(&mut self.connection, &id).await {
+            let definition = match catalog::definition(connection, &id).await {
                 Err(error) if error.kind() == ErrorKind::Setup => {
                     unreadable.insert(id.clone());
                     None
@@ -115,7 +150,7 @@ impl MySqlLog {
             };
             for key in definition.into_iter().flat_map(|definition| definition.foreign_keys) {
                 pending.push(key.parent.clone());
-                self.memo.unfollowed_keys.insert((id.clone(), key));
+                self.unfollowed_keys.insert((id.clone(), key));
             }
         }
         for id in unreadable.difference(&self.unreadable_parents) {
@@ -125,7 +160,7 @@ impl MySqlLog {
             );
         }
         self.graph.revision = None;
-        self.memo.unlogged.behind_unknown_keys = self.graph(tables).descendants(&unreadable);
+        self.behind_unknown_keys = self.graph(tables).descendants(&unreadable);
         self.unreadable_parents = unreadable;
         Ok(())
     }

@@ -3,7 +3,8 @@
 use std::sync::LazyLock;
 
 use super::events::{Cell, RowsEvent, Stored, TableMap};
-use super::log::{Memo, MySqlLog};
+use super::log::MySqlLog;
+use super::saved::Memo;
 use super::table::TableColumn;
 use super::{json, json_diff, values};
 use crate::changelog::SourceState;

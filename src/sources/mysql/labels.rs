@@ -1,16 +1,18 @@
 //! The catalog spells the labels of ENUM and SET in utf8mb3, with `?` for emoji and the like. Only a row can tell what
 //! such a label is, so it is looked up when the log first uses it.
 
+use std::collections::BTreeSet;
+
 use super::connection::{identifier, qualified};
 use super::decoder::{Images, RowDecoder};
 use super::events::{Cell, RowsEvent};
 use super::lock_watch::YieldingReader;
-use super::log::MySqlLog;
-use super::table::TableColumn;
+use super::read_position::ReadPosition;
+use super::session::Session;
+use super::table::{Table, TableColumn};
 use super::values::little_endian;
-use crate::changelog::{Origin, TableId};
+use crate::changelog::TableId;
 use crate::error::{Kind as ErrorKind, Result};
-use crate::sources::database::{Shape, Tables};
 use crate::sources::mysql_dialect::ColumnType;
 
 const WIDE_CHARSETS: [&str; 5] = ["utf8mb4", "utf16", "utf16le", "utf32", "gb18030"];
@@ -42,60 +44,60 @@ impl TableColumn {
     }
 }
 
-impl MySqlLog {
-    /// Settles the labels that the event uses. If no row has one of them any more, the table is copied again.
-    pub(super) async fn spell_labels(
-        &mut self,
-        tables: &mut Tables<Self>,
-        id: &TableId,
-        decoder: &RowDecoder,
-        mut event: RowsEvent<'_>,
-    ) -> Result<()> {
-        let (mut table, mut images) = ((*decoder.table).clone(), Images::default());
-        let excluded = tables.get(id).map(|followed| followed.excluded.clone()).unwrap_or_default();
-        while decoder.next(&mut event, &mut images)? {
-            for (index, cell) in images.old.iter().enumerate().chain(images.new.iter().enumerate()) {
-                let (Some(column), Cell::Value(bytes)) = (table.columns.get_mut(index), cell) else { continue };
-                let used = if column.labels_in_doubt.is_empty() || excluded.contains(&column.name) {
-                    Vec::new()
-                } else {
-                    column.doubtful_labels_of(little_endian(bytes)).collect()
-                };
-                for label in used {
-                    if !self.spell(id, column, label).await? {
-                        return self
-                            .copy_table_again(tables, id, "no row tells any more how a label in the log is spelled")
-                            .await;
-                    }
+/// Returns the decoder's table with the true spelling of each uncertain label that the event uses. `None` if no row has
+/// one of those labels any more. The `excluded` columns are never read from the server.
+pub async fn resolve(
+    session: &mut Session,
+    position: &ReadPosition,
+    id: &TableId,
+    excluded: &BTreeSet<String>,
+    decoder: &RowDecoder,
+    mut event: RowsEvent<'_>,
+) -> Result<Option<Table>> {
+    let (mut table, mut images) = ((*decoder.table).clone(), Images::default());
+    while decoder.next(&mut event, &mut images)? {
+        for (index, cell) in images.old.iter().enumerate().chain(images.new.iter().enumerate()) {
+            let (Some(column), Cell::Value(bytes)) = (table.columns.get_mut(index), cell) else { continue };
+            if column.labels_in_doubt.is_empty() || excluded.contains(&column.name) {
+                continue;
+            }
+            for label in Vec::from_iter(column.doubtful_labels_of(little_endian(bytes))) {
+                if !look_up(session, position, id, column, label).await? {
+                    return Ok(None);
                 }
             }
         }
-        let origins = Origin::by_name(&table.schema(), |_| true);
-        if table == *decoder.table { Ok(()) } else { tables.reshape(id, table, origins).await }
     }
+    Ok(Some(table))
+}
 
-    async fn spell(&mut self, id: &TableId, column: &mut TableColumn, label: usize) -> Result<bool> {
-        let (name, is_set) = (identifier(&column.name), matches!(column.kind, ColumnType::Set(_)));
-        let bit = 1u64 << (label % 64);
-        let has_label = if is_set { format!("{name} & {bit}") } else { format!("{name} + 0 = {}", label + 1) };
-        let sql = format!("SELECT {name}, CAST({name} AS UNSIGNED) FROM {} WHERE {has_label} LIMIT 1", qualified(id));
-        self.wait_until_visible().await?;
-        let mut reader = YieldingReader::open(&self.config.server, id).await?;
-        reader.begin().await?;
-        let rows = reader.read(async |connection| connection.all::<(String, u64)>(&sql, ()).await).await;
-        reader.close().await?;
-        let (text, number) = match rows.map(|rows| rows?.pop()) {
-            Ok(Some(found)) => found,
-            Err(error) if error.kind() != ErrorKind::Data => return Err(error),
-            _ => return Ok(false),
-        };
-        let spelled =
-            if is_set { text.split(',').nth((number & (bit - 1)).count_ones() as usize) } else { Some(&*text) };
-        let (Some(spelled), ColumnType::Enum(labels) | ColumnType::Set(labels)) = (spelled, &mut column.kind) else {
-            return Ok(false);
-        };
-        labels[label] = spelled.to_owned();
-        column.labels_in_doubt.retain(|other| *other != label);
-        Ok(true)
-    }
+/// Reads the spelling of one label from a row that has it. Returns false if there is no such row.
+async fn look_up(
+    session: &mut Session,
+    position: &ReadPosition,
+    id: &TableId,
+    column: &mut TableColumn,
+    label: usize,
+) -> Result<bool> {
+    let (name, is_set) = (identifier(&column.name), matches!(column.kind, ColumnType::Set(_)));
+    let bit = 1u64 << (label % 64);
+    let has_label = if is_set { format!("{name} & {bit}") } else { format!("{name} + 0 = {}", label + 1) };
+    let sql = format!("SELECT {name}, CAST({name} AS UNSIGNED) FROM {} WHERE {has_label} LIMIT 1", qualified(id));
+    session.wait_until_visible(position).await?;
+    let mut reader = YieldingReader::open(&session.config.server, id).await?;
+    reader.begin().await?;
+    let rows = reader.read(async |connection| connection.all::<(String, u64)>(&sql, ()).await).await;
+    reader.close().await?;
+    let (text, number) = match rows.map(|rows| rows?.pop()) {
+        Ok(Some(found)) => found,
+        Err(error) if error.kind() != ErrorKind::Data => return Err(error),
+        _ => return Ok(false),
+    };
+    let spelled = if is_set { text.split(',').nth((number & (bit - 1)).count_ones() as usize) } else { Some(&*text) };
+    let (Some(spelled), ColumnType::Enum(labels) | ColumnType::Set(labels)) = (spelled, &mut column.kind) else {
+        return Ok(false);
+    };
+    labels[label] = spelled.to_owned();
+    column.labels_in_doubt.retain(|other| *other != label);
+    Ok(true)
 }

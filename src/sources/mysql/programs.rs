@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use mysql_async::Row;
 
 use super::connection::{Connection, qualified};
+use super::names::folded;
 use crate::changelog::TableId;
 use crate::error::{Kind, Result};
 use crate::sources::mysql_dialect::sql::{Mode, RoutineKind, Verb, Writes};
@@ -38,11 +39,6 @@ pub struct Programs {
     bodies: BTreeMap<Program, Option<Writes>>,
     /// Whether the catalog has been read since this was last reset.
     pub has_read_catalog: bool,
-}
-
-/// Whether names ignore case depends on the server. Taking two for one only makes a statement seem to reach further.
-pub fn folded(id: &TableId) -> TableId {
-    TableId::new(id.database.to_lowercase(), id.table.to_lowercase())
 }
 
 impl Programs {

@@ -1,7 +1,8 @@
 //! Works out what an ALTER TABLE has made of a table and its rows. Every doubt ends in `None`, and so in a new copy.
 
 use super::charset::Charsets;
-use super::table::{PRIMARY, Table, TableColumn, same_name};
+use super::names::same_name;
+use super::table::{PRIMARY, Table, TableColumn};
 use super::{Config, defaults};
 use crate::changelog::{DataType, Datum, Origin, TableId};
 use crate::sources::mysql_dialect::sql::{Clause, ColumnDefinition, Literal, Place, Token};

@@ -5,17 +5,15 @@ use mysql_async::Row;
 use serde::{Deserialize, Serialize};
 
 use super::connection::Connection;
-use super::log::MySqlLog;
 use super::mariadb::{DomainGtid, Domains};
 use super::position::Executed;
 use crate::error::{Error, Kind, Result};
-use crate::sources::database::Tables;
 
 /// A reason to copy every table again.
 pub const UNLOGGED_CHANGES: &str = "the server has replicated changes from another one without logging them";
 
 /// What replication leaves behind on a server, and a user of the log may read.
-#[derive(PartialEq, Serialize, Deserialize)]
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Trace {
     /// On MariaDB, the last transactions that it has replicated.
@@ -81,11 +79,26 @@ pub fn refusal(connection: &Connection, kind: Kind) -> Error {
         .help(format!("restart it with log_{}_updates = ON, or sync from its source", word(connection)))
 }
 
-impl MySqlLog {
-    /// Ends the session before a checkpoint can pass over a gap. The next session then deals with the gap.
-    pub(super) async fn check_replication(&mut self) -> Result<()> {
-        let Some(earlier) = &self.memo.replicated else { return Ok(()) };
-        let connection = &mut self.connection;
+/// Watches, while the log is read, for transactions that the server has applied and not logged.
+pub struct ReplicationCheck {
+    /// The name of the server whose log is read.
+    pub server: String,
+    /// What the server had replicated when its tables were last copied, if it does not log what it replicates.
+    pub replicated: Option<Trace>,
+}
+
+/// What is wrong with the number of a MariaDB transaction.
+pub enum SequenceFault {
+    /// The number is not above that of the transaction before it.
+    OutOfOrder,
+    /// The transactions before it are missing from the log.
+    Gap,
+}
+
+impl ReplicationCheck {
+    /// Fails before a checkpoint can skip a gap. The pipeline then starts again, and that start deals with the gap.
+    pub async fn require_no_unlogged_changes(&self, connection: &mut Connection) -> Result<()> {
+        let Some(earlier) = &self.replicated else { return Ok(()) };
         match is_running(connection).await? || Trace::read(connection).await?.has_moved_since(earlier) {
             true => Err(refusal(connection, Kind::Unreachable)),
             false => Ok(()),
@@ -93,29 +106,16 @@ impl MySqlLog {
     }
 
     /// MariaDB numbers the transactions of a domain one by one. `gtid` is that of the transaction that has just begun.
-    pub(super) async fn check_sequence(&mut self, tables: &mut Tables<Self>, gtid: DomainGtid) -> Result<()> {
-        let Executed::Domains(executed) = &self.memo.executed else { return Ok(()) };
-        let Some(last) = executed.last_number(gtid.domain).filter(|last| last.checked_add(1) != Some(gtid.number))
-        else {
-            return Ok(());
-        };
+    pub fn check_sequence(&self, executed: &Executed, gtid: DomainGtid) -> Option<SequenceFault> {
+        let Executed::Domains(executed) = executed else { return None };
+        let last = executed.last_number(gtid.domain).filter(|last| last.checked_add(1) != Some(gtid.number))?;
         if gtid.number <= last {
-            // A copy tells the transactions that it holds by their numbers.
-            for id in Vec::from_iter(tables.ids().into_iter().filter(|id| tables.is_copying(id))) {
-                self.copy_table_again(tables, &id, "the GTIDs are out of order, which gtid_strict_mode prevents")
-                    .await?;
-            }
-            return Ok(());
+            return Some(SequenceFault::OutOfOrder);
         }
         // A replica's filters leave numbers out too, but only between the transactions of other servers.
-        let is_own = self.memo.server == gtid.server_name();
-        let is_copied = matches!(&self.memo.replicated, Some(Trace::Applied(applied))
+        let is_own = self.server == gtid.server_name();
+        let is_copied = matches!(&self.replicated, Some(Trace::Applied(applied))
             if applied.last_number(gtid.domain) == Some(gtid.number - 1));
-        if is_own && !is_copied {
-            self.copy_all_again(tables, UNLOGGED_CHANGES).await?;
-            // Tables may have been created in the gap too.
-            self.select_tables(tables, None).await?;
-        }
-        Ok(())
+        (is_own && !is_copied).then_some(SequenceFault::Gap)
     }
 }

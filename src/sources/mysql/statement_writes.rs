@@ -8,13 +8,18 @@ use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
-use super::log::MySqlLog;
+use super::connection::Connection;
+use super::log::MySqlTables;
+use super::names::folded;
 use super::position::Executed;
-use super::programs::{Programs, Reach, folded};
+use super::programs::{Programs, Reach};
+use super::read_position::ReadPosition;
+use super::session::Session;
 use super::start;
+use super::tracker::TableTracker;
+use super::xa::Held;
 use crate::changelog::TableId;
 use crate::error::Result;
-use crate::sources::database::Tables;
 use crate::sources::mysql_dialect::sql::{Statement, Verb, Writes};
 
 const REASON: &str = "a session logged a statement and not its rows (see binlog_format)";
@@ -22,7 +27,7 @@ const REASON: &str = "a session logged a statement and not its rows (see binlog_
 const CLOCK_LAG_MILLISECONDS: i64 = 50;
 
 /// Statements have been judged by a catalog that is ahead of the log, and that lacks whatever was dropped in between.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct CatalogLead {
     /// The transactions that the catalog had seen.
     until: Executed,
@@ -31,88 +36,99 @@ pub struct CatalogLead {
 }
 
 /// When InnoDB's tables were last written, in seconds, as far as the server remembers.
-pub struct UpdateTimes {
+struct UpdateTimes {
     covers: Executed,
     times: Vec<(TableId, i64)>,
 }
 
-impl MySqlLog {
-    /// `databases` are all that the statement has used, if its event says.
-    pub(super) async fn follow_write(
+pub struct StatementWrites {
+    /// The server's triggers, views and routines. They are read when a write first needs them.
+    programs: Option<Programs>,
+    update_times: Option<UpdateTimes>,
+    catalog_lead: Option<CatalogLead>,
+}
+
+impl StatementWrites {
+    pub fn new(catalog_lead: Option<CatalogLead>) -> Self {
+        Self { programs: None, update_times: None, catalog_lead }
+    }
+
+    pub fn catalog_lead(&self) -> Option<&CatalogLead> {
+        self.catalog_lead.as_ref()
+    }
+
+    /// Copies the tables again that a statement may have written. In an XA transaction, they are noted in `held` for the
+    /// commit instead. `databases` are all that the statement has used, if its event says.
+    pub async fn follow(
         &mut self,
-        tables: &mut Tables<Self>,
+        tracker: &mut TableTracker,
+        tables: &mut MySqlTables,
+        position: &ReadPosition,
         writes: &Writes,
         databases: Option<Vec<String>>,
+        held: Option<&mut Held>,
     ) -> Result<()> {
         let followed = tables.ids();
         let is_followed =
             |database: &str| followed.iter().any(|id| id.database.to_lowercase() == database.to_lowercase());
         let programs = match &mut self.programs {
             Some(programs) => programs,
-            empty => empty.insert(Programs::read(&mut self.connection).await?),
+            empty => empty.insert(Programs::read(&mut tracker.session.connection).await?),
         };
-        let reach = programs.reach(&mut self.connection, writes).await?;
-        let mut changed = self.written_with_cascades(tables, &reach).await?;
+        let reach = programs.reach(&mut tracker.session.connection, writes).await?;
+        let mut changed = written_with_cascades(tracker, tables, position, &reach).await?;
         let concerns_pipeline = !changed.is_empty()
             || writes.names_database(is_followed)
             || databases.iter().flatten().any(|database| is_followed(database));
         if !concerns_pipeline {
             return Ok(());
         }
-        self.note_catalog_lead(&reach).await?;
+        self.note_catalog_lead(&mut tracker.session.connection, position, &reach).await?;
         let mut in_doubt = BTreeSet::new();
         if reach.unknown.is_some() {
             let is_used =
                 |id: &&TableId| databases.as_ref().is_none_or(|used| used.contains(&id.database.to_lowercase()));
             in_doubt.extend(followed.iter().filter(is_used).cloned());
-            let descendants = self.graph(tables).descendants(&in_doubt);
+            let descendants = tracker.foreign_keys.graph(tables).descendants(&in_doubt);
             in_doubt.extend(descendants);
         }
-        if let Some(held) = self.transaction.as_mut().and_then(|transaction| transaction.held.as_mut()) {
+        if let Some(held) = held {
             changed.append(&mut in_doubt);
             held.lost.extend(changed);
             return Ok(());
         }
-        self.copy_changed_rows(tables, changed, REASON).await?;
-        in_doubt.retain(|id| self.follows(tables, id).is_some() && !tables.is_waiting(id));
-        self.rule_out_unwritten(&mut in_doubt).await?;
-        self.copy_changed_rows(tables, in_doubt, &format!("{REASON}, and {}", reach.unknown.unwrap_or_default())).await
-    }
-
-    /// The followed tables among those that are written, and among those that their foreign keys act on.
-    async fn written_with_cascades(&mut self, tables: &Tables<Self>, reach: &Reach) -> Result<BTreeSet<TableId>> {
-        let (mut changed, mut hits) = (BTreeSet::new(), Vec::new());
-        for (name, verb) in &reach.written {
-            let id = self.stored(tables, name.clone());
-            self.mark_stale_after_statement(tables, &id).await?;
-            if *verb != Verb::Insert {
-                hits.extend(self.graph(tables).hits(&id, *verb == Verb::Delete));
-                self.mark_stale_behind_unknown_keys(tables);
-                let has_unseen_keys = |id: &TableId| tables.shape(id).is_some_and(|table| table.has_unseen_keys);
-                self.mark_stale_with_descendants(tables, tables.ids().into_iter().filter(has_unseen_keys).collect());
-            }
-            changed.insert(id);
-        }
-        self.graph(tables).spread(&mut hits);
-        changed.extend(hits.into_iter().map(|hit| hit.edge.0));
-        changed.retain(|id| tables.shape(id).is_some());
-        Ok(changed)
+        tracker.copy_changed_rows(tables, position, changed, REASON).await?;
+        in_doubt.retain(|id| position.schema_of(tables, id).is_some() && !tables.is_waiting(id));
+        self.rule_out_unwritten(&mut tracker.session, position, &mut in_doubt).await?;
+        tracker
+            .copy_changed_rows(
+                tables,
+                position,
+                in_doubt,
+                &format!("{REASON}, and {}", reach.unknown.unwrap_or_default()),
+            )
+            .await
     }
 
     /// Takes out the tables that were last written before the current transaction committed. MariaDB's times cannot
     /// show that, because they say when the last writer began.
-    async fn rule_out_unwritten(&mut self, in_doubt: &mut BTreeSet<TableId>) -> Result<()> {
-        let committed = self.transaction.as_ref().and_then(|transaction| transaction.committed);
-        let Some(committed) = committed.filter(|_| !self.connection.mariadb && !in_doubt.is_empty()) else {
+    async fn rule_out_unwritten(
+        &mut self,
+        session: &mut Session,
+        position: &ReadPosition,
+        in_doubt: &mut BTreeSet<TableId>,
+    ) -> Result<()> {
+        let committed = position.transaction.as_ref().and_then(|transaction| transaction.committed);
+        let Some(committed) = committed.filter(|_| !session.connection.mariadb && !in_doubt.is_empty()) else {
             return Ok(());
         };
-        if !self.update_times.as_ref().is_some_and(|known| self.is_part_of(&known.covers)) {
-            let covers = self.start_of_copy().await?;
+        if !self.update_times.as_ref().is_some_and(|known| position.is_part_of(&known.covers)) {
+            let covers = session.start_of_copy(position).await?;
             // The server forgets a time when it closes a table, and can forget that of one partition alone.
             let sql = "SELECT TABLE_SCHEMA, TABLE_NAME, CAST(UNIX_TIMESTAMP(UPDATE_TIME) AS SIGNED) FROM information_schema.TABLES \
                        WHERE TABLE_SCHEMA = COALESCE(DATABASE(), TABLE_SCHEMA) AND ENGINE = 'InnoDB' \
                        AND UPDATE_TIME IS NOT NULL AND CREATE_OPTIONS NOT LIKE '%partitioned%'";
-            let rows = self.connection.all::<(String, String, i64)>(sql, ()).await?;
+            let rows = session.connection.all::<(String, String, i64)>(sql, ()).await?;
             let times = rows.into_iter().map(|(database, table, time)| (TableId::new(database, table), time)).collect();
             self.update_times = Some(UpdateTimes { covers, times });
         }
@@ -123,14 +139,19 @@ impl MySqlLog {
         Ok(())
     }
 
-    async fn note_catalog_lead(&mut self, reach: &Reach) -> Result<()> {
+    async fn note_catalog_lead(
+        &mut self,
+        connection: &mut Connection,
+        position: &ReadPosition,
+        reach: &Reach,
+    ) -> Result<()> {
         if self.programs.as_mut().is_some_and(|programs| std::mem::take(&mut programs.has_read_catalog)) {
-            let by_gtid = !matches!(self.memo.executed, Executed::Before(_));
-            let until = start::executed(&mut self.connection, by_gtid).await?;
-            let written = self.memo.catalog_lead.take().map(|lead| lead.written).unwrap_or_default();
-            self.memo.catalog_lead = Some(CatalogLead { until, written });
+            let by_gtid = !matches!(position.executed, Executed::Before(_));
+            let until = start::executed(connection, by_gtid).await?;
+            let written = self.catalog_lead.take().map(|lead| lead.written).unwrap_or_default();
+            self.catalog_lead = Some(CatalogLead { until, written });
         }
-        if let Some(lead) = self.memo.catalog_lead.as_mut().filter(|_| reach.unknown.is_none()) {
+        if let Some(lead) = self.catalog_lead.as_mut().filter(|_| reach.unknown.is_none()) {
             lead.written.extend(reach.written.iter().map(|(name, _)| folded(name)));
         }
         Ok(())
@@ -138,16 +159,18 @@ impl MySqlLog {
 
     /// For every statement that is no write. One that takes a trigger, a view or a routine away may show that an
     /// earlier write was judged without it.
-    pub(super) async fn review_earlier_writes(
+    pub async fn recheck_earlier_writes(
         &mut self,
-        tables: &mut Tables<Self>,
+        tracker: &mut TableTracker,
+        tables: &mut MySqlTables,
+        position: &ReadPosition,
         statement: &Statement,
     ) -> Result<()> {
         if matches!(statement, Statement::Begin | Statement::Commit | Statement::Write(_)) {
             return Ok(());
         }
         self.programs = None;
-        let Some(lead) = self.memo.catalog_lead.take().filter(|lead| self.is_part_of(&lead.until)) else {
+        let Some(lead) = self.catalog_lead.take().filter(|lead| position.is_part_of(&lead.until)) else {
             return Ok(());
         };
         let may_have_been_used = match statement {
@@ -159,35 +182,37 @@ impl MySqlLog {
             _ => false,
         };
         if may_have_been_used {
-            return self.copy_all_again(tables, &format!("{REASON}, and may have run a trigger that is gone")).await;
+            return tracker
+                .copy_all_again(tables, position, &format!("{REASON}, and may have run a trigger that is gone"))
+                .await;
         }
-        self.memo.catalog_lead = Some(lead);
+        self.catalog_lead = Some(lead);
         Ok(())
     }
 }
 
-/// The databases that a statement has used, through triggers and routines too, in lower case. MySQL lists up to 16 of
-/// them among the variables of its event. The driver misreads that list.
-pub fn used_databases(mut variables: &[u8]) -> Option<Vec<String>> {
-    const DATABASES: u8 = 12;
-    const TOO_MANY: u8 = 254;
-    loop {
-        let key = *variables.split_off_first()?;
-        let text = |from: usize| variables.get(from).map(|length| 1 + usize::from(*length));
-        let length = match key {
-            7 | 8 => 2,
-            0 | 3 | 10 => 4,
-            4 => 6,
-            1 | 9 => 8,
-            5 | 6 => text(0)?,
-            11 => text(0)? + text(text(0)?)?,
-            DATABASES => {
-                let (count, names) = variables.split_first().filter(|(count, _)| **count != TOO_MANY)?;
-                let names = names.split(|byte| *byte == 0).take((*count).into());
-                return Some(names.map(|name| String::from_utf8_lossy(name).to_lowercase()).collect());
-            }
-            _ => return None,
-        };
-        variables.split_off(..length)?;
+/// The followed tables among those that a statement writes, and among those that their foreign keys act on.
+async fn written_with_cascades(
+    tracker: &mut TableTracker,
+    tables: &MySqlTables,
+    position: &ReadPosition,
+    reach: &Reach,
+) -> Result<BTreeSet<TableId>> {
+    let TableTracker { session, name_case, foreign_keys, unlogged, .. } = tracker;
+    let (mut changed, mut hits) = (BTreeSet::new(), Vec::new());
+    for (name, verb) in &reach.written {
+        let id = name_case.stored(tables, name.clone());
+        unlogged.mark_after_statement(&mut session.connection, tables, position, &id).await?;
+        if *verb != Verb::Insert {
+            hits.extend(foreign_keys.graph(tables).hits(&id, *verb == Verb::Delete));
+            let has_unseen_keys = |id: &TableId| tables.shape(id).is_some_and(|table| table.has_unseen_keys);
+            let reached = tables.ids().into_iter().filter(has_unseen_keys).collect();
+            unlogged.mark_after_cascades(tables, position, foreign_keys, reached);
+        }
+        changed.insert(id);
     }
+    foreign_keys.graph(tables).spread(&mut hits);
+    changed.extend(hits.into_iter().map(|hit| hit.edge.0));
+    changed.retain(|id| tables.shape(id).is_some());
+    Ok(changed)
 }

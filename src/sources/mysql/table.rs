@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::labels::look_alike;
+use super::names::same_name;
 use super::position::Executed;
 use crate::changelog::{Column, DataType, Size, TableSchema};
 use crate::sources::database::Shape;
@@ -60,11 +61,6 @@ pub struct TableColumn {
     /// Whether a partial image can leave it out although it has changed, as MariaDB's do with virtual columns.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub changes_unseen: bool,
-}
-
-/// The names of columns, indexes and constraints ignore case.
-pub fn same_name(a: &str, b: &str) -> bool {
-    a == b || a.to_lowercase() == b.to_lowercase()
 }
 
 impl Table {

@@ -5,24 +5,28 @@
 //! statement, so such a copy runs to its end, and the table takes the log's rows while it waits for the next.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
 use super::catalog::{self, CatalogTable};
-use super::changes::Operation;
+use super::connection::Connection;
 use super::engine::Engine;
-use super::events::{RowsEvent, TableMap};
-use super::log::MySqlLog;
+use super::events::{Operation, RowsEvent, TableMap};
+use super::foreign_keys::ForeignKeys;
+use super::log::MySqlTables;
+use super::read_position::ReadPosition;
+use super::table::Table;
+use super::table_maps::TableMaps;
 use crate::changelog::TableId;
 use crate::error::{Kind, Result};
-use crate::sources::database::Tables;
 
 /// Nothing tells when a remote table has changed, so it is always stale.
 const SHORTEST_PAUSE_OF_REMOTE_TABLE: Duration = Duration::from_secs(30);
 
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Unlogged {
     /// The followed tables whose row events do not say what they hold, and are passed over.
     only_copied: BTreeSet<TableId>,
@@ -31,9 +35,7 @@ pub struct Unlogged {
     stale: BTreeSet<TableId>,
     #[serde(skip)]
     remote: BTreeSet<TableId>,
-    /// The tables that a cascade can reach through a table whose own foreign keys are unknown.
-    #[serde(skip)]
-    pub behind_unknown_keys: BTreeSet<TableId>,
+
     /// When each stale or remote table was last seen being copied in this run.
     #[serde(skip)]
     last_copies: BTreeMap<TableId, Instant>,
@@ -72,7 +74,7 @@ impl Unlogged {
     }
 
     /// The stale tables whose next copy may start. A run that ends by itself copies each of them `once`.
-    fn due(&mut self, tables: &Tables<MySqlLog>, once: bool) -> Vec<TableId> {
+    pub fn due(&mut self, tables: &MySqlTables, once: bool) -> Vec<TableId> {
         let (now, is_followed) = (Instant::now(), |id: &TableId| tables.shape(id).is_some());
         for set in [&mut self.only_copied, &mut self.stale, &mut self.remote] {
             set.retain(is_followed);
@@ -88,108 +90,107 @@ impl Unlogged {
         };
         self.stale.union(&self.remote).filter(is_due).cloned().collect()
     }
-}
 
-impl MySqlLog {
-    pub(super) async fn copy_stale_tables(&mut self, tables: &mut Tables<Self>) -> Result<()> {
-        for id in self.memo.unlogged.due(tables, self.once) {
-            self.copy_table_again(tables, &id, "it may have changed in a way that the log does not tell").await?;
-        }
-        tables.gauges.set_stale_tables(
-            self.memo.unlogged.stale.iter().filter(|id| !tables.is_copying(id)).map(TableId::to_string).collect(),
-        );
-        Ok(())
+    pub fn stale(&self) -> &BTreeSet<TableId> {
+        &self.stale
     }
 
-    /// Marks the tables that a row event of `written` may have changed.
-    pub(super) fn mark_stale_after_rows(&mut self, tables: &Tables<Self>, written: &TableMap, event: RowsEvent) {
-        if self.memo.unlogged.members.iter().any(|(merge, _)| *merge == written.table) {
-            self.mark_stale(tables, &written.table);
+    /// The schema with which a table takes the rows of the current transaction. `None` if the table is not followed,
+    /// if its copy holds those rows, or if its row events do not say what the table holds.
+    pub fn schema_for_rows(&self, tables: &MySqlTables, position: &ReadPosition, id: &TableId) -> Option<Arc<Table>> {
+        let is_in_copy = tables.awaits_start(id)
+            || tables.snapshot(id).is_some_and(|snapshot| position.is_before(&snapshot.sees_all));
+        position.schema_of(tables, id).filter(|_| !is_in_copy && !self.is_only_copied(id))
+    }
+
+    /// Marks the tables that a row event of the `written` table may have changed.
+    pub fn mark_after_rows(
+        &mut self,
+        tables: &MySqlTables,
+        position: &ReadPosition,
+        keys: &mut ForeignKeys,
+        maps: &TableMaps,
+        written: &TableMap,
+        event: RowsEvent,
+    ) {
+        if self.members.iter().any(|(merge, _)| *merge == written.table) {
+            self.mark(tables, position, &written.table);
         }
-        self.mark_merges_stale(tables, &written.table);
-        // A statement on a MERGE table maps the members too. That tells them even if the user cannot see the table, or
-        // it is gone by now.
-        if self.statement_maps.len() > 1 && self.target(tables, &written.table).is_none() {
-            let maps = self.statement_maps.iter().filter_map(|number| self.routes.get(number)).map(|route| &route.map);
-            let is_member = |map: &TableMap| {
+        self.mark_merges(tables, position, &written.table);
+        // A statement on a MERGE table maps its members too. That reveals the members even if the user cannot see the
+        // MERGE table, or if it is gone by now.
+        if maps.statement_has_several() && self.schema_for_rows(tables, position, &written.table).is_none() {
+            let is_member = |map: &&TableMap| {
                 let is_alike = map.table != written.table && map.columns == written.columns;
                 is_alike && tables.shape(&map.table).is_none_or(|table| !table.innodb)
             };
-            let members = maps.filter(|map| is_member(map)).map(|map| map.table.clone());
-            for member in Vec::from_iter(members) {
-                self.mark_stale(tables, &member);
-                self.mark_merges_stale(tables, &member);
+            for member in maps.of_statement().filter(is_member) {
+                self.mark(tables, position, &member.table);
+                self.mark_merges(tables, position, &member.table);
             }
         }
         if event.operation != Operation::Insert && event.hides_cascades {
-            self.mark_stale_behind_unknown_keys(tables);
-            let reached = self.mapped_tables_with_unseen_keys(tables, &written.table);
-            self.mark_stale_with_descendants(tables, reached);
+            self.mark_after_cascades(tables, position, keys, maps.reached_by_unseen_keys(tables, &written.table));
         }
     }
 
-    /// The followed tables whose foreign keys the user may not see, and that the current statement may cascade to. Only
-    /// MariaDB hides the keys, and it maps every table that a cascade can reach, once more if that is the written one.
-    pub(super) fn mapped_tables_with_unseen_keys(&self, tables: &Tables<Self>, written: &TableId) -> BTreeSet<TableId> {
-        if self.statement_maps.len() < 2 {
-            return BTreeSet::new();
+    /// Marks the tables that an update or a delete may have changed through foreign keys that the user cannot see.
+    /// `reached` are the followed tables with such keys of their own that the change may have cascaded to.
+    pub fn mark_after_cascades(
+        &mut self,
+        tables: &MySqlTables,
+        position: &ReadPosition,
+        keys: &mut ForeignKeys,
+        reached: BTreeSet<TableId>,
+    ) {
+        for id in Vec::from_iter(keys.behind_unknown_keys().difference(&self.stale).cloned()) {
+            self.mark(tables, position, &id);
         }
-        let mapped = || self.statement_maps.iter().filter_map(|number| Some(&self.routes.get(number)?.map.table));
-        let is_reached = |id: &&TableId| *id != written || mapped().filter(|other| other == id).count() > 1;
-        mapped()
-            .filter(|id| tables.shape(id).is_some_and(|table| table.has_unseen_keys))
-            .filter(is_reached)
-            .cloned()
-            .collect()
-    }
-
-    pub(super) fn mark_stale_with_descendants(&mut self, tables: &Tables<Self>, ids: BTreeSet<TableId>) {
-        if !ids.is_empty() {
-            for id in self.graph(tables).descendants(&ids).union(&ids) {
-                self.mark_stale(tables, id);
+        if !reached.is_empty() {
+            for id in keys.graph(tables).descendants(&reached).union(&reached) {
+                self.mark(tables, position, id);
             }
         }
     }
 
-    /// For any update or delete on the server.
-    pub(super) fn mark_stale_behind_unknown_keys(&mut self, tables: &Tables<Self>) {
-        let unlogged = &self.memo.unlogged;
-        for id in Vec::from_iter(unlogged.behind_unknown_keys.difference(&unlogged.stale).cloned()) {
-            self.mark_stale(tables, &id);
-        }
-    }
-
-    /// A statement that truncates or writes a MERGE table changes its members, and one on a member its MERGE tables.
-    pub(super) async fn mark_stale_after_statement(&mut self, tables: &Tables<Self>, id: &TableId) -> Result<()> {
-        self.mark_merges_stale(tables, id);
-        let known = self.memo.unlogged.members.iter().filter(|(merge, _)| merge == id);
+    /// Marks the tables that a statement has changed by truncating or writing the table `id`: its members if it is a
+    /// MERGE table, and the MERGE tables that it is a member of.
+    pub async fn mark_after_statement(
+        &mut self,
+        connection: &mut Connection,
+        tables: &MySqlTables,
+        position: &ReadPosition,
+        id: &TableId,
+    ) -> Result<()> {
+        self.mark_merges(tables, position, id);
+        let known = self.members.iter().filter(|(merge, _)| merge == id);
         let mut members = Vec::from_iter(known.map(|(_, member)| member.clone()));
         let could_be_affected = |id: &TableId| tables.shape(id).is_some_and(|table| !table.innodb);
         if tables.shape(id).is_none() && tables.ids().iter().any(could_be_affected) {
-            match catalog::definition(&mut self.connection, id).await {
+            match catalog::definition(connection, id).await {
                 Err(error) if error.kind() == Kind::Unreachable => return Err(error),
-                definition => members.extend(definition.into_iter().flatten().flat_map(|it| it.members)),
+                definition => members.extend(definition.into_iter().flatten().flat_map(|table| table.members)),
             }
         }
         for member in members {
-            self.mark_stale(tables, &member);
-            self.mark_merges_stale(tables, &member);
+            self.mark(tables, position, &member);
+            self.mark_merges(tables, position, &member);
         }
         Ok(())
     }
 
-    /// Marks the MERGE tables that have this member.
-    pub(super) fn mark_merges_stale(&mut self, tables: &Tables<Self>, changed: &TableId) {
-        let merges = self.memo.unlogged.members.iter().filter(|(_, member)| member == changed);
+    /// Marks the MERGE tables that have the `changed` table as a member.
+    pub fn mark_merges(&mut self, tables: &MySqlTables, position: &ReadPosition, changed: &TableId) {
+        let merges = self.members.iter().filter(|(_, member)| member == changed);
         for merge in Vec::from_iter(merges.map(|(merge, _)| merge.clone())) {
-            self.mark_stale(tables, &merge);
+            self.mark(tables, position, &merge);
         }
     }
 
-    /// Passes over tables that are not followed, and those whose copy holds the current transaction.
-    fn mark_stale(&mut self, tables: &Tables<Self>, id: &TableId) {
-        if self.follows(tables, id).is_some() && !tables.is_waiting(id) {
-            self.memo.unlogged.stale.insert(id.clone());
+    /// Marks a table as stale, unless it is not followed or its copy holds the current transaction.
+    fn mark(&mut self, tables: &MySqlTables, position: &ReadPosition, id: &TableId) {
+        if position.schema_of(tables, id).is_some() && !tables.is_waiting(id) {
+            self.stale.insert(id.clone());
         }
     }
 }

@@ -5,13 +5,13 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use serde::{Deserialize, Serialize, Serializer};
+use serde::{Deserialize, Serialize};
 
-use super::changes::{TABLE_MAP, malformed};
-use super::log::MySqlLog;
+use super::events::{TABLE_MAP, malformed};
+use super::log::MySqlTables;
+use super::table_maps::TableMaps;
 use crate::changelog::TableId;
 use crate::error::Result;
-use crate::sources::database::Tables;
 use crate::units::MIB;
 
 /// For all waiting transactions together.
@@ -36,30 +36,53 @@ impl Held {
         (self.events, self.bytes) = (Vec::new(), 0);
         self.lost.append(&mut self.kept);
     }
+
+    /// The type code and the body of each event, in the order of the log.
+    pub fn into_events(self) -> impl Iterator<Item = Result<(u8, Vec<u8>)>> {
+        self.events.into_iter().map(|(code, body)| Ok((code, BASE64_STANDARD.decode(body).map_err(|_| malformed())?)))
+    }
 }
 
-/// Stores a transaction with hidden values as one whose tables have to be copied again.
-pub fn store_prepared<S: Serializer>(prepared: &BTreeMap<String, Held>, serializer: S) -> Result<S::Ok, S::Error> {
-    serializer.collect_map(prepared.iter().map(|(xid, held)| {
-        let mut stored = held.clone();
-        if held.has_hidden_values {
-            stored.give_up();
-        }
-        (xid, stored)
-    }))
+pub struct XaTransactions {
+    /// The transactions that are neither committed nor rolled back yet, by their id.
+    prepared: BTreeMap<String, Held>,
+    /// The events of the transaction that is being read, if it is an XA transaction.
+    current: Option<Held>,
+    /// The id of that transaction, once its `XA END` has been read.
+    current_xid: String,
 }
 
-impl MySqlLog {
+impl XaTransactions {
+    pub fn new(prepared: BTreeMap<String, Held>) -> Self {
+        Self { prepared, current: None, current_xid: String::new() }
+    }
+
+    /// What a checkpoint keeps. A transaction with hidden values is stored as one whose tables have to be copied again.
+    pub fn saved(&self) -> BTreeMap<String, Held> {
+        let mut saved = self.prepared.clone();
+        saved.values_mut().filter(|held| held.has_hidden_values).for_each(Held::give_up);
+        saved
+    }
+
+    pub fn start(&mut self) {
+        self.current = Some(Held::default());
+    }
+
+    pub fn current(&mut self) -> Option<&mut Held> {
+        self.current.as_mut()
+    }
+
+    pub fn set_xid(&mut self, xid: String) {
+        self.current_xid = xid;
+    }
+
     /// Keeps a row event for later, if it is part of an XA transaction. Returns whether it is.
-    pub(super) fn hold(&mut self, tables: &Tables<Self>, code: u8, event: &[u8]) -> Result<bool> {
-        if self.transaction.as_ref().is_none_or(|transaction| transaction.held.is_none()) {
-            return Ok(false);
-        }
-        let (map, table) = self.route(event).map(|route| (route.event.clone(), route.map.table.clone()))?;
-        let others: usize = self.memo.prepared.values().map(|held| held.bytes).sum();
-        let cascades_to = self.mapped_tables_with_unseen_keys(tables, &table);
-        let Some(held) = self.transaction.as_mut().and_then(|it| it.held.as_mut()) else { return Ok(false) };
-        held.lost.extend(cascades_to);
+    pub fn hold(&mut self, tables: &MySqlTables, maps: &TableMaps, code: u8, event: &[u8]) -> Result<bool> {
+        let Some(held) = &mut self.current else { return Ok(false) };
+        let known = maps.of_event(event)?;
+        let (map, table) = (&known.event, known.map.table.clone());
+        let others: usize = self.prepared.values().map(|held| held.bytes).sum();
+        held.lost.extend(maps.reached_by_unseen_keys(tables, &table));
         // Rows of tables that are not followed must not reach the lake, not even in a checkpoint.
         let bytes = map.len() + event.len();
         if tables.shape(&table).is_none() || held.lost.contains(&table) || others + held.bytes + bytes > MOST_BYTES {
@@ -73,38 +96,28 @@ impl MySqlLog {
         Ok(true)
     }
 
-    pub(super) async fn prepare_xa(&mut self, tables: &mut Tables<Self>, also_committed: bool) -> Result<()> {
-        let transaction = self.transaction.get_or_insert_default();
-        let (xid, held) = (std::mem::take(&mut transaction.xid), transaction.held.take().unwrap_or_default());
-        match also_committed {
-            true => self.release(tables, held).await?,
-            false => drop(self.memo.prepared.insert(xid, held)),
+    /// Keeps the current transaction until its commit or rollback, or returns it if the same event `also_commits` it.
+    pub fn prepare(&mut self, also_commits: bool) -> Option<Held> {
+        let (xid, held) = (std::mem::take(&mut self.current_xid), self.current.take().unwrap_or_default());
+        if also_commits {
+            return Some(held);
         }
-        self.end_transaction(tables);
-        Ok(())
+        self.prepared.insert(xid, held);
+        None
     }
 
-    pub(super) async fn end_xa(&mut self, tables: &mut Tables<Self>, xid: &str, committed: bool) -> Result<()> {
-        match self.memo.prepared.remove(xid) {
-            Some(held) if committed => self.release(tables, held).await,
-            None if committed => {
-                self.copy_all_again(tables, "an XA transaction from before the pipeline committed").await
-            }
-            _ => Ok(()),
-        }
+    /// Returns `None` for a transaction that was prepared before the pipeline began.
+    pub fn take_prepared(&mut self, xid: &str) -> Option<Held> {
+        self.prepared.remove(xid)
     }
 
-    async fn release(&mut self, tables: &mut Tables<Self>, held: Held) -> Result<()> {
-        self.copy_with_descendants(tables, held.lost, "an XA transaction changed it, whose rows could not be held")
-            .await?;
-        for (code, body) in held.events {
-            self.row_event(tables, code, &BASE64_STANDARD.decode(body).map_err(|_| malformed())?).await?;
-        }
-        Ok(())
+    pub fn end_transaction(&mut self) {
+        self.current = None;
+        self.current_xid.clear();
     }
 }
 
-fn has_hidden_columns(tables: &Tables<MySqlLog>, id: &TableId) -> bool {
+fn has_hidden_columns(tables: &MySqlTables, id: &TableId) -> bool {
     tables.shape(id).is_some_and(|table| {
         table.unseen_places.is_some() || table.columns.iter().any(|column| tables.masks().hides(Some(id), &column.name))
     })

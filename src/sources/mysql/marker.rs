@@ -10,7 +10,7 @@ use crate::error::Result;
 use crate::sources::database::Server;
 
 /// How far the log has been read.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Landmark {
     pub place: FilePosition,
     /// When the server opened that file, in seconds.

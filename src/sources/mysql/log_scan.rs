@@ -6,12 +6,12 @@ use mysql_async::binlog::events::{Event, EventData, QueryEvent};
 
 use super::charset::Charsets;
 use super::connection::{Connection, failure};
-use super::ddl::read_statement;
-use super::dispatch::{gtid_of, next_file, statement_text, unreadable};
+use super::event_fields::{gtid_of, next_file, read_statement, statement_text, unreadable};
 use super::log::MySqlLog;
+use super::names::same_name;
 use super::position::{Executed, FilePosition, GtidSet};
 use super::startup::{FIRST_OFFSET, LogStart};
-use super::table::{Table, same_name};
+use super::table::Table;
 use super::{Config, catalog, start};
 use crate::changelog::TableId;
 use crate::environment::Millis;

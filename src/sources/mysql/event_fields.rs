@@ -1,0 +1,119 @@
+//! Reads the fields of binlog events that the driver leaves raw or gets wrong. `events.rs` reads the events with rows.
+
+use std::borrow::Cow;
+
+use mysql_async::binlog::events::{self, Event, QueryEvent, StatusVarVal};
+use mysql_async::binlog::{BinlogChecksumAlg, StatusVarKey};
+
+use super::charset::Charsets;
+use super::connection::Connection;
+use super::mariadb;
+use super::position::{FilePosition, Gtid};
+use super::values::little_endian;
+use crate::error::{Error, Result};
+use crate::sources::mysql_dialect::sql::{Mode, Statement, classify};
+
+/// Neither the server nor the driver compares checksums. This does, for the events that hold rows and statements.
+pub fn is_damaged(event: &Event) -> bool {
+    const HEADER_AND_CHECKSUM: usize = 19 + 4;
+    matches!(event.header().event_type_raw(), 2 | 19 | 23..=25 | 30..=32 | 39 | 40 | 165..=171)
+        // Those inside a compressed transaction have none.
+        && event.header().event_size() as usize == event.data().len() + HEADER_AND_CHECKSUM
+        && event.checksum() != Some(event.calc_checksum(BinlogChecksumAlg::BINLOG_CHECKSUM_ALG_CRC32).to_le_bytes())
+}
+
+pub fn unreadable(event: &Event, cause: impl std::fmt::Display) -> Error {
+    Error::data(format!(
+        "the log has an event of type {} that cannot be read: {cause}",
+        event.header().event_type_raw()
+    ))
+    .help("sync into a new warehouse, and report this")
+}
+
+pub fn gtid_of(event: &events::GtidEvent) -> Gtid {
+    let tag = event.tag().map(|tag| tag.to_string()).unwrap_or_default();
+    Gtid { origin: (uuid::Uuid::from_bytes(event.sid()), tag), number: event.gno() }
+}
+
+pub fn statement_text<'a>(event: &Event, query: &'a QueryEvent) -> Result<Cow<'a, [u8]>> {
+    match event.header().event_type_raw() {
+        165 => mariadb::inflate(query.query_raw()).map(Cow::Owned).ok_or_else(|| unreadable(event, "it is damaged")),
+        _ => Ok(query.query_raw().into()),
+    }
+}
+
+/// `sql` is in the character set of the client that sent it.
+pub async fn read_statement(
+    connection: &mut Connection,
+    charsets: &mut Charsets,
+    event: &QueryEvent<'_>,
+    sql: &[u8],
+) -> Result<(Statement, Mode)> {
+    let (mut mode, mut charset) = (Mode::default(), None);
+    for key in [StatusVarKey::SqlMode, StatusVarKey::Charset] {
+        match event.status_vars().get_status_var(key).as_ref().map(|variable| variable.get_value()) {
+            Some(Ok(StatusVarVal::SqlMode(bits))) => mode = Mode(bits.0),
+            Some(Ok(StatusVarVal::Charset { charset_client, .. })) if !sql.is_ascii() => {
+                charset = charsets.name_of(charset_client)
+            }
+            _ => {}
+        }
+    }
+    let charset = charsets.get(connection, charset.as_deref().unwrap_or("utf8mb4")).await?;
+    let text = charset.decode(sql);
+    let statement = classify(&text.clone().unwrap_or_else(|| String::from_utf8_lossy(sql)), &event.schema(), mode);
+    // A statement that failed on the way is logged if it has changed something all the same.
+    let statement = match statement {
+        Statement::Alter(table, _) if text.is_none() || event.error_code() != 0 || mode.bends_values() => {
+            Statement::Redefine { tables: vec![table], renames: true }
+        }
+        Statement::Drop(tables) if event.error_code() != 0 => Statement::Redefine { tables, renames: false },
+        statement => statement,
+    };
+    Ok((statement, mode))
+}
+
+/// The databases that a statement has used, through triggers and routines too, in lower case. MySQL lists up to 16 of
+/// them among the variables of its event. The driver misreads that list.
+pub fn used_databases(mut variables: &[u8]) -> Option<Vec<String>> {
+    const DATABASES: u8 = 12;
+    const TOO_MANY: u8 = 254;
+    loop {
+        let key = *variables.split_off_first()?;
+        let text = |from: usize| variables.get(from).map(|length| 1 + usize::from(*length));
+        let length = match key {
+            7 | 8 => 2,
+            0 | 3 | 10 => 4,
+            4 => 6,
+            1 | 9 => 8,
+            5 | 6 => text(0)?,
+            11 => text(0)? + text(text(0)?)?,
+            DATABASES => {
+                let (count, names) = variables.split_first().filter(|(count, _)| **count != TOO_MANY)?;
+                let names = names.split(|byte| *byte == 0).take((*count).into());
+                return Some(names.map(|name| String::from_utf8_lossy(name).to_lowercase()).collect());
+            }
+            _ => return None,
+        };
+        variables.split_off(..length)?;
+    }
+}
+
+/// Where a rotate event says that the log goes on.
+pub fn next_file(event: &Event) -> Result<FilePosition> {
+    let parts = without_checksum(event).split_at_checked(8);
+    let (offset, name) = parts.ok_or_else(|| unreadable(event, "it is too short"))?;
+    Ok(FilePosition::new(String::from_utf8_lossy(name).into_owned(), little_endian(offset)))
+}
+
+/// MariaDB names the first file before it says that events have checksums, so the driver leaves that one on.
+fn without_checksum(event: &Event) -> &[u8] {
+    let Some((body, checksum)) = event.data().split_last_chunk() else { return event.data() };
+    let (header, mut crc) = (event.header(), flate2::Crc::new());
+    crc.update(&header.timestamp().to_le_bytes());
+    crc.update(&[header.event_type_raw()]);
+    [header.server_id(), header.event_size(), header.log_pos()].iter().for_each(|it| crc.update(&it.to_le_bytes()));
+    crc.update(&header.flags_raw().to_le_bytes());
+    crc.update(body);
+    if crc.sum().to_le_bytes() == *checksum { body } else { event.data() }
+}

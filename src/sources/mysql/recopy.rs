@@ -1,0 +1,155 @@
+//! The ways to copy tables again when the log cannot express what has happened to them.
+
+use std::collections::BTreeSet;
+use std::slice;
+
+use super::catalog::{self, CatalogTable};
+use super::log::MySqlTables;
+use super::read_position::ReadPosition;
+use super::table::Table;
+use super::tracker::TableTracker;
+use crate::changelog::TableId;
+use crate::error::Result;
+
+impl TableTracker {
+    /// Starts a table's copy from the current position, or drops the table if it is gone.
+    pub async fn copy_again(
+        &mut self,
+        tables: &mut MySqlTables,
+        position: &ReadPosition,
+        id: &TableId,
+        reason: &str,
+    ) -> Result<()> {
+        let mut pending = vec![(id.clone(), reason)];
+        while let Some((id, reason)) = pending.pop() {
+            self.forget_expected(&id);
+            let (before, now) = (tables.shape(&id).cloned(), self.session.look_up(position, &id).await?);
+            // The log may still bring a cascade through a key that is gone by now.
+            let is_gone = |key| now.as_ref().is_none_or(|(now, _)| !now.foreign_keys.contains(key));
+            if before.iter().flat_map(|before| &before.foreign_keys).any(is_gone) {
+                let children = self.foreign_keys.children(tables, &id).into_iter().map(|(child, _)| child);
+                let behind = children.filter(|child| *child != id && position.schema_of(tables, child).is_some());
+                let reason = "a table that it refers to has lost a foreign key";
+                pending.extend(BTreeSet::from_iter(behind).into_iter().map(|child| (child, reason)));
+            }
+            match now {
+                Some((table, found)) => self.start_copy(tables, &id, (table, &found), reason).await?,
+                None if before.is_some() => {
+                    catalog::confirm_gone(&self.session.config.server, slice::from_ref(&id)).await?;
+                    tables.drop_table(&id).await?;
+                }
+                None => {}
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) async fn start_copy(
+        &mut self,
+        tables: &mut MySqlTables,
+        id: &TableId,
+        (table, found): (Table, &CatalogTable),
+        reason: &str,
+    ) -> Result<()> {
+        tables.copy(id, table, found.size, reason).await?;
+        self.unlogged.note_copy(id, found);
+        tables.warn_of_cascades(id).await
+    }
+
+    pub async fn copy_again_if_changed(
+        &mut self,
+        tables: &mut MySqlTables,
+        position: &ReadPosition,
+        id: &TableId,
+    ) -> Result<()> {
+        let now = self.session.look_up(position, id).await?;
+        let is_unchanged = now
+            .zip(tables.shape(id))
+            .is_some_and(|((now, _), known)| now.same_columns(known) && now.key_index == known.key_index);
+        if is_unchanged { Ok(()) } else { self.copy_again(tables, position, id, "its definition has changed").await }
+    }
+
+    /// Skips the tables that are not followed, and those whose copy holds the current transaction.
+    pub async fn copy_each_again(
+        &mut self,
+        tables: &mut MySqlTables,
+        position: &ReadPosition,
+        ids: BTreeSet<TableId>,
+        reason: &str,
+    ) -> Result<()> {
+        for id in ids {
+            if position.schema_of(tables, &id).is_some() {
+                self.copy_again(tables, position, &id, reason).await?;
+            }
+        }
+        Ok(())
+    }
+
+    pub async fn copy_all_again(
+        &mut self,
+        tables: &mut MySqlTables,
+        position: &ReadPosition,
+        reason: &str,
+    ) -> Result<()> {
+        self.copy_each_again(tables, position, tables.ids().into_iter().collect(), reason).await
+    }
+
+    /// Copies tables again whose rows have changed, but whose definitions have not. A copy that is still waiting to
+    /// start is left alone, because it will see the change.
+    pub async fn copy_changed_rows(
+        &mut self,
+        tables: &mut MySqlTables,
+        position: &ReadPosition,
+        mut ids: BTreeSet<TableId>,
+        reason: &str,
+    ) -> Result<()> {
+        ids.iter().for_each(|id| self.unlogged.mark_merges(tables, position, id));
+        ids.retain(|id| !tables.is_waiting(id));
+        self.copy_each_again(tables, position, ids, reason).await
+    }
+
+    /// Copies tables again whose rows have changed in an unknown way, and all tables that this can have cascaded to.
+    pub async fn copy_with_descendants(
+        &mut self,
+        tables: &mut MySqlTables,
+        position: &ReadPosition,
+        mut ids: BTreeSet<TableId>,
+        reason: &str,
+    ) -> Result<()> {
+        let descendants = self.foreign_keys.graph(tables).descendants(&ids);
+        ids.extend(descendants);
+        self.copy_changed_rows(tables, position, ids, reason).await
+    }
+
+    /// Copies the stale tables whose turn has come. `once` says that the run ends by itself.
+    pub async fn copy_stale_tables(
+        &mut self,
+        tables: &mut MySqlTables,
+        position: &ReadPosition,
+        once: bool,
+    ) -> Result<()> {
+        for id in self.unlogged.due(tables, once) {
+            self.copy_again(tables, position, &id, "it may have changed in a way that the log does not tell").await?;
+        }
+        let stale = self.unlogged.stale().iter().filter(|id| !tables.is_copying(id));
+        tables.gauges.set_stale_tables(stale.map(TableId::to_string).collect());
+        Ok(())
+    }
+
+    /// Starts the copies that were held back until no cascade could reach them through a table that is being copied.
+    pub async fn start_held_copies(&mut self, tables: &mut MySqlTables, position: &ReadPosition) -> Result<()> {
+        let held = tables.void_copies();
+        let may_pass_on = |id: &TableId| {
+            tables.is_copying(id)
+                && !held.contains(id)
+                && tables.shape(id).is_some_and(|table| !table.foreign_keys.is_empty())
+        };
+        let is_free = |id: &&TableId| {
+            tables.shape(id).is_some_and(|table| !table.foreign_keys.iter().any(|key| may_pass_on(&key.parent)))
+        };
+        for id in Vec::from_iter(held.iter().filter(is_free)) {
+            self.copy_again(tables, position, id, "it has waited for the tables that it refers to").await?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,175 @@
+//! Turns row events into changes of the followed tables.
+
+use std::collections::HashMap;
+
+use super::decoder::{Images, RowDecoder};
+use super::events::{Cell, RowsEvent};
+use super::log::MySqlTables;
+use super::read_position::ReadPosition;
+use super::table_maps::TableMaps;
+use super::tracker::TableTracker;
+use super::{copy, labels};
+use crate::changelog::{Origin, RowKind, TableId};
+use crate::error::{Error, Kind as ErrorKind, Result};
+use crate::sources::database::Shape;
+
+/// How many new copies in a row may fail to explain why a table's rows do not match its schema.
+const MISMATCHES_ALLOWED: u32 = 3;
+
+#[derive(Default)]
+pub struct RowApplier {
+    pub maps: TableMaps,
+    /// How often in a row each table's rows did not match a schema that had just been read from the catalog.
+    mismatches: HashMap<TableId, u32>,
+}
+
+impl RowApplier {
+    /// Adds the rows of an event to their table, or has the table copied again if they cannot be decoded.
+    pub async fn apply(
+        &mut self,
+        tracker: &mut TableTracker,
+        tables: &mut MySqlTables,
+        position: &ReadPosition,
+        id: &TableId,
+        event: RowsEvent<'_>,
+    ) -> Result<()> {
+        if let Some(table) = tracker.unlogged.schema_for_rows(tables, position, id)
+            && table.columns.iter().any(|column| !column.labels_in_doubt.is_empty())
+            && let Some(decoder) = self.maps.decoder(&mut tracker.session, event.map_number, &table).await?
+        {
+            resolve_labels(tracker, tables, position, id, &decoder, event).await?;
+        }
+        let Some(table) = tracker.unlogged.schema_for_rows(tables, position, id) else { return Ok(()) };
+        if let Some(snapshot) = tables.snapshot(id)
+            && snapshot.sees_none.as_ref().is_none_or(|end| position.is_before(end))
+        {
+            let reason = "it has no key, and was written just as its copy began; a key, or the privilege LOCK TABLES, prevents this";
+            return tracker.copy_again(tables, position, id, reason).await;
+        }
+        let Some(decoder) = self.maps.decoder(&mut tracker.session, event.map_number, &table).await? else {
+            return self.copy_after_mismatch(tracker, tables, position, id).await;
+        };
+        if let Some(followed) = tables.get_mut(id) {
+            let wants_time = tracker.session.config.server.wants_commit_times();
+            followed.rows.builder.commit_millis = wants_time.then_some(position.event_time.0);
+        }
+        let outcome = match event.whole_rows {
+            true => whole_rows(tables, id, &decoder, event),
+            false => partial_rows(tracker, tables, position, id, &decoder, event).await,
+        };
+        match outcome {
+            // The schema of a copy can be ahead of the log in ways that a table map does not show, such as ENUM labels.
+            Err(error) if error.kind() == ErrorKind::Data && tables.is_copying(id) => {
+                self.copy_after_mismatch(tracker, tables, position, id).await.map_err(|_| error)
+            }
+            outcome => {
+                outcome?;
+                tables.send_if_due(id).await
+            }
+        }
+    }
+
+    async fn copy_after_mismatch(
+        &mut self,
+        tracker: &mut TableTracker,
+        tables: &mut MySqlTables,
+        position: &ReadPosition,
+        id: &TableId,
+    ) -> Result<()> {
+        let before = tables.shape(id).cloned();
+        tracker.copy_again(tables, position, id, "the log has its rows in another shape than expected").await?;
+        let unexplained = before.zip(tables.shape(id)).is_some_and(|(before, now)| before.same_columns(now));
+        let count = self.mismatches.entry(id.clone()).or_default();
+        *count = if unexplained { *count + 1 } else { 0 };
+        if *count > MISMATCHES_ALLOWED {
+            return Err(Error::data(format!("the log's rows of {id} do not match its columns in the catalog"))
+                .help("grant SELECT on all of its columns, or leave it out with --exclude"));
+        }
+        Ok(())
+    }
+}
+
+/// Looks up the uncertain labels that the event uses. If no row has one of them any more, the table is copied again.
+async fn resolve_labels(
+    tracker: &mut TableTracker,
+    tables: &mut MySqlTables,
+    position: &ReadPosition,
+    id: &TableId,
+    decoder: &RowDecoder,
+    event: RowsEvent<'_>,
+) -> Result<()> {
+    let excluded = tables.get(id).map(|followed| followed.excluded.clone()).unwrap_or_default();
+    match labels::resolve(&mut tracker.session, position, id, &excluded, decoder, event).await? {
+        None => {
+            tracker.copy_again(tables, position, id, "no row tells any more how a label in the log is spelled").await
+        }
+        Some(table) if table == *decoder.table => Ok(()),
+        Some(table) => {
+            let origins = Origin::by_name(&table.schema(), |_| true);
+            tables.reshape(id, table, origins).await
+        }
+    }
+}
+
+fn whole_rows(tables: &mut MySqlTables, id: &TableId, decoder: &RowDecoder, mut event: RowsEvent) -> Result<()> {
+    let (Some(followed), mut images) = (tables.get_mut(id), Images::default()) else { return Ok(()) };
+    while decoder.next(&mut event, &mut images)? {
+        decoder.append(&mut followed.rows, &images)?;
+    }
+    Ok(())
+}
+
+/// Values that an update leaves out come from the lake. During a copy it may not have them yet, and the source is
+/// asked for the row as it is now.
+async fn partial_rows(
+    tracker: &mut TableTracker,
+    tables: &mut MySqlTables,
+    position: &ReadPosition,
+    id: &TableId,
+    decoder: &RowDecoder,
+    mut event: RowsEvent<'_>,
+) -> Result<()> {
+    let mut images = Images::default();
+    while decoder.next(&mut event, &mut images)? {
+        let Images { old, new } = &images;
+        let columns = 0..decoder.table.columns.len();
+        let identified = |index: usize| old.get(index) != Some(&Cell::Absent);
+        let identified = if decoder.key.is_empty() {
+            columns.clone().all(identified)
+        } else {
+            decoder.key.iter().copied().all(identified)
+        };
+        let is_unknown = |index: usize| match new.get(index) {
+            Some(Cell::Absent) if !old.is_empty() => decoder.table.columns[index].changes_unseen,
+            Some(cell @ (Cell::Absent | Cell::Differences(_))) => decoder.value(index, *cell, old.get(index)).is_err(),
+            _ => false,
+        };
+        let unknown = columns.clone().any(is_unknown);
+        let needs_lake = !old.is_empty() && columns.clone().any(|index| new.get(index) == Some(&Cell::Absent));
+        if (unknown || needs_lake) && !tables.note_partial_row(id) {
+            return tracker
+                .copy_again(tables, position, id, "both a cascade and a partial row came during its copy")
+                .await;
+        }
+        let may_read_again = identified && (unknown || needs_lake) && tables.is_copying(id);
+        let key = if may_read_again { copy::key_condition(decoder, new) } else { None };
+        // A value that the lake cannot supply either is read like those of a row that has moved.
+        let key = key.filter(|_| tables.must_read_again(id, unknown || decoder.changes_key(&images)));
+        if key.is_some() {
+            tracker.session.wait_until_visible(position).await?;
+        } else if unknown || !identified {
+            let reason = "a session logged too little of its rows (see binlog_row_image and binlog_row_value_options)";
+            return tracker.copy_again(tables, position, id, reason).await;
+        }
+        let Some(followed) = tables.get_mut(id) else { return Ok(()) };
+        let Some(key) = key else {
+            decoder.append(&mut followed.rows, &images)?;
+            continue;
+        };
+        for image in [old, new].into_iter().filter(|image| !image.is_empty()) {
+            decoder.append_old(&mut followed.rows, image, RowKind::Delete)?;
+        }
+        copy::read_again(&mut tracker.session.connection, id, &key, followed).await?;
+    }
+    Ok(())
+}

@@ -1,0 +1,91 @@
+//! The connection on which the log reader queries the server, with the answers that it can reuse.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use super::catalog::{self, CatalogTable};
+use super::charset::{Charset, Charsets};
+use super::connection::{Connection, qualified};
+use super::position::{Executed, FilePosition};
+use super::read_position::ReadPosition;
+use super::table::Table;
+use super::{Config, collation, snapshot, start};
+use crate::changelog::{Collation, TableId};
+use crate::error::{Kind, Result};
+use crate::sources::mysql_dialect::Encoding;
+
+pub struct Session {
+    pub config: Arc<Config>,
+    pub connection: Connection,
+    pub charsets: Charsets,
+    /// The collations that have been read, by name. `None` for one that inlet cannot imitate.
+    collations: HashMap<String, Option<Arc<Collation>>>,
+    /// The transactions that queries are known to see.
+    visible: Option<Executed>,
+}
+
+impl Session {
+    pub fn new(config: Arc<Config>, connection: Connection, charsets: Charsets) -> Self {
+        Self { config, connection, charsets, collations: HashMap::new(), visible: None }
+    }
+
+    pub async fn log_end(&mut self) -> Result<FilePosition> {
+        start::log_end(&mut self.connection).await
+    }
+
+    pub async fn charset(&mut self, name: &str) -> Result<Arc<Charset>> {
+        self.charsets.get(&mut self.connection, name).await
+    }
+
+    /// Returns `None` if only the server can tell whether two texts are equal under the collation.
+    pub async fn collation(&mut self, encoding: &Encoding) -> Result<Option<Arc<Collation>>> {
+        if !self.collations.contains_key(&encoding.collation) {
+            let read = collation::read(&mut self.connection, encoding).await?;
+            self.collations.insert(encoding.collation.clone(), read);
+        }
+        Ok(self.collations[&encoding.collation].clone())
+    }
+
+    /// Reads a table from the catalog, as it is at the point where a copy would start, or later.
+    pub async fn look_up(&mut self, position: &ReadPosition, id: &TableId) -> Result<Option<(Table, CatalogTable)>> {
+        let copied = self.start_of_copy(position).await?;
+        // DDL is logged before the catalog shows it, but holds its lock on the table's name until then.
+        if let Err(error) = self.connection.execute(&format!("SELECT 1 FROM {} LIMIT 0", qualified(id))).await
+            && error.kind() == Kind::Unreachable
+        {
+            return Err(error);
+        }
+        let Some(found) = catalog::read(&mut self.connection, &self.config, Some(id)).await?.remove(id) else {
+            return Ok(None);
+        };
+        Ok(Some((found.supported(id, &self.config, &self.charsets, copied)?, found)))
+    }
+
+    /// Waits until queries see the current transaction.
+    pub async fn wait_until_visible(&mut self, position: &ReadPosition) -> Result<()> {
+        if !self.visible.as_ref().is_some_and(|visible| position.is_part_of(visible)) {
+            self.start_of_copy(position).await?;
+        }
+        Ok(())
+    }
+
+    /// Returns the transactions that a copy holds if it starts now. Queries see all of them, and they include all that
+    /// has been read from the log, the current transaction too.
+    pub async fn start_of_copy(&mut self, position: &ReadPosition) -> Result<Executed> {
+        let connection = &mut self.connection;
+        let visible = match position.executed_with_current() {
+            Executed::Before(_) => Executed::Before(snapshot::visible_end(connection).await?),
+            Executed::Domains(_) => {
+                let logged = start::executed(connection, true).await?;
+                snapshot::visible_end(connection).await.and(Ok(logged))?
+            }
+            Executed::Gtids(read) => {
+                while connection.one("SELECT WAIT_FOR_EXECUTED_GTID_SET(?, 10)", (read.to_string(),)).await? {
+                    tracing::info!("waiting for a logged transaction to become visible");
+                }
+                start::executed(connection, true).await?
+            }
+        };
+        Ok(self.visible.insert(visible).clone())
+    }
+}
