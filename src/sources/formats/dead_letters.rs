@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
+use super::context::Context;
 use super::message::{Message, Metadata};
-use super::table::Context;
 use crate::changelog::{BatchBuilder, Change, Column, DataType, Datum, RowKind, TableId, TableSchema};
 use crate::connector::ChangeSender;
 use crate::error::{Error, Result};

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::avro::{self, AvroDecoder};
 use super::config::FormatConfig;
+use super::context::Context;
 use super::dead_letters::DeadLetters;
 use super::declared::Schemas;
 use super::format::Format;
@@ -15,8 +16,7 @@ use super::message_key::MessageKey;
 use super::order::Reread;
 use super::plain;
 use super::state::TableState;
-use super::table::Context;
-use super::tables::{DroppedDatabase, Tables};
+use super::tables::{DroppedDatabase, MessageTables};
 use crate::changelog::TableId;
 use crate::connector::{ChangeSender, Link};
 use crate::error::{Error, Kind, Result};
@@ -42,7 +42,7 @@ pub struct Decoder {
     formats: BTreeMap<String, Format>,
     schemas: Schemas,
     avro: AvroDecoder,
-    tables: Tables,
+    tables: MessageTables,
     dead_letters: DeadLetters,
 }
 
@@ -50,7 +50,7 @@ impl Decoder {
     pub fn new(mut config: FormatConfig, saved: SavedDecoder, pipeline: &str) -> Self {
         config.format = config.format.or(saved.format);
         Self {
-            tables: Tables::new(saved.tables, saved.dropped_databases, &config),
+            tables: MessageTables::new(saved.tables, saved.dropped_databases, &config),
             config,
             formats: saved.formats,
             schemas: Schemas::default(),

@@ -5,6 +5,7 @@ mod avro;
 mod canal;
 mod config;
 mod connect;
+mod context;
 mod ddl;
 mod dead_letters;
 mod debezium;
@@ -30,6 +31,9 @@ mod scanner;
 mod stage;
 mod state;
 mod table;
+mod table_key;
+mod table_output;
+mod table_removals;
 mod tables;
 
 pub use config::{FORMAT_KEYS, FormatConfig};

@@ -4,13 +4,14 @@ use indexmap::{Equivalent, IndexMap};
 use serde::{Deserialize, Serialize};
 
 use super::FormatConfig;
+use super::context::Context;
 use super::event::{Action, Event};
 use super::message::{Message, Place};
 use super::message_key::MessageKey;
 use super::order::{Removal, Reread};
 use super::producer::Producer;
 use super::state::TableState;
-use super::table::{Context, Table};
+use super::table::MessageTable;
 use crate::changelog::{Change, TableId};
 use crate::connector::ChangeSender;
 use crate::error::{Error, Result};
@@ -25,8 +26,8 @@ pub struct DroppedDatabase {
     removal: Removal,
 }
 
-pub struct Tables {
-    by_id: IndexMap<TableId, Table>,
+pub struct MessageTables {
+    by_id: IndexMap<TableId, MessageTable>,
     pub dropped_databases: Vec<DroppedDatabase>,
     /// What the last message needs to be read again.
     pub reread: Option<Reread>,
@@ -43,13 +44,13 @@ impl Equivalent<TableId> for Named<'_> {
     }
 }
 
-impl Tables {
+impl MessageTables {
     pub fn new(saved: Vec<(TableId, TableState)>, dropped: Vec<DroppedDatabase>, config: &FormatConfig) -> Self {
-        let by_id = saved.into_iter().map(|(id, state)| (id.clone(), Table::new(id, state, config))).collect();
+        let by_id = saved.into_iter().map(|(id, state)| (id.clone(), MessageTable::new(id, state, config))).collect();
         Self { by_id, dropped_databases: dropped, reread: None, unsent_bytes: 0 }
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = &Table> {
+    pub fn iter(&self) -> impl Iterator<Item = &MessageTable> {
         self.by_id.values()
     }
 
@@ -140,7 +141,7 @@ impl Tables {
             self.dropped_databases.push(DroppedDatabase { name: name.to_owned(), producer, removal });
         }
         let is_in_it =
-            |table: &Table| table.named_database() == name && table.state.producer.agrees_with(&event.producer);
+            |table: &MessageTable| table.named_database() == name && table.state.producer.agrees_with(&event.producer);
         self.iter().enumerate().filter(|(_, table)| is_in_it(table)).map(|(index, _)| index).collect()
     }
 
@@ -199,7 +200,7 @@ impl Tables {
             ..TableState::default()
         };
         state.producer.complete_from(producer);
-        Ok(self.by_id.insert_full(id.clone(), Table::new(id, state, context.config)).0)
+        Ok(self.by_id.insert_full(id.clone(), MessageTable::new(id, state, context.config)).0)
     }
 }
 

@@ -8,6 +8,7 @@ mod fitting;
 mod plan;
 mod postgres_text;
 mod recast;
+mod rules;
 mod spatial;
 mod unfit;
 mod wide_decimal;
@@ -18,32 +19,14 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 pub use declared::Declared;
 pub use fitting::Outgrown;
 pub use plan::{Learned, Plan};
+pub use rules::Rule;
+use rules::Rules;
 use serde::{Deserialize, Serialize};
 
 use crate::changelog::TableId;
 use crate::connector::Globs;
 use crate::error::Result;
 use crate::settings::{Block, Keys, choice, comma_separated};
-
-/// One departure from the types of `inlet sync`.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum Rule {
-    Flink,
-    ToString,
-    CharToString,
-    #[serde(rename = "tinyint1-not-bool")]
-    Tinyint1NotBool,
-    LongtextToBytes,
-    BigintUnsignedToBigint,
-    SpacedJson,
-    DecimalToDouble,
-    DecimalToString,
-    IntervalToString,
-    BinaryToBase64,
-    BinaryToHex,
-    HstoreToMap,
-}
 
 /// The words of `type-mapping`. Those without a rule ask for what inlet does anyway.
 const WORDS: [(&str, Option<Rule>); 8] = [
@@ -59,7 +42,7 @@ const WORDS: [(&str, Option<Rule>); 8] = [
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct TypeMapping {
-    rules: BTreeSet<Rule>,
+    rules: Rules,
     text_columns: Globs,
     /// The columns that a value has turned into text. All clones share them, because the decoded type of a column is
     /// chosen where the catalog is read, and the value is met elsewhere.
@@ -79,7 +62,7 @@ impl TypeMapping {
         let given = block.optional("type-mapping", |list| comma_separated(list).iter().map(rule).collect())?;
         let given: Vec<Option<Rule>> = given.unwrap_or_default();
         Ok(Self {
-            rules: given.into_iter().flatten().chain((!mirror).then_some(Rule::Flink)).collect(),
+            rules: Rules(given.into_iter().flatten().chain((!mirror).then_some(Rule::Flink)).collect()),
             text_columns: block.optional("columns.as-text", Globs::parse)?.unwrap_or_default(),
             turned_to_text: Arc::default(),
         })
@@ -87,12 +70,12 @@ impl TypeMapping {
 
     /// Takes a key each of whose values stands for a rule, or for none.
     pub fn take(&mut self, keys: Keys, block: &mut Block, key: &str, values: &[(&str, Option<Rule>)]) -> Result<()> {
-        self.rules.extend(keys.read(block, key, choice(values))?);
+        self.rules.0.extend(keys.read(block, key, choice(values))?);
         Ok(())
     }
 
     pub fn has(&self, rule: Rule) -> bool {
-        self.rules.contains(&rule)
+        self.rules.has(rule)
     }
 
     pub fn wants_text(&self, table: &TableId, column: &str) -> bool {
@@ -113,7 +96,7 @@ impl TypeMapping {
 
     /// Carries on from a checkpoint. A pipeline that began without Flink CDC's types goes on without them.
     pub fn after(mut self, saved: &Self) -> Self {
-        self.rules.retain(|rule| *rule != Rule::Flink || saved.has(Rule::Flink));
+        self.rules.0.retain(|rule| *rule != Rule::Flink || saved.has(Rule::Flink));
         let turned_to_text = saved.turned_to_text().clone();
         *self.turned_to_text() = turned_to_text;
         self

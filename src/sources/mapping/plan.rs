@@ -60,9 +60,9 @@ impl TypeMapping {
     pub fn plan(&self, id: &TableId, decoded: TableSchema, declared: impl Fn(usize) -> Option<Declared>) -> Plan {
         let plan = |(index, Column { name, data_type, .. }): (usize, &Column)| {
             let choice = match self.wants_text(id, name) {
-                true => (!self.rules.is_empty() && *data_type != DataType::String)
+                true => (!self.rules.0.is_empty() && *data_type != DataType::String)
                     .then(|| Choice::recast(DataType::String, Recast::Text)),
-                false => declared(index).and_then(|declared| self.choose(declared, data_type)),
+                false => declared(index).and_then(|declared| self.rules.choose(declared, data_type)),
             };
             let fits = |choice: &Choice| match decoded.key.is_empty() {
                 // A delete finds its row by all values, so the copy and the log must spell them alike.

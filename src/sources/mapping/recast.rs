@@ -1,8 +1,8 @@
 //! Turns a decoded value into one of its column's lake type.
 
+use super::{postgres_text, spatial, wide_decimal};
 use crate::changelog::{DataType, Datum, hex, parse_decimal, parse_digits, text_of};
 use crate::sources::values::{BadValue, Decoded, MICROS_PER_DAY, Misfit, array_of, nearest};
-use super::{postgres_text, spatial, wide_decimal};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Recast {

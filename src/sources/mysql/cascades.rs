@@ -10,7 +10,7 @@ use super::foreign_keys::{Edge, Hit};
 use super::log::MySqlTables;
 use super::read_position::ReadPosition;
 use super::session::Session;
-use super::table::Table;
+use super::table::MySqlTable;
 use super::table_maps::TableMaps;
 use super::tracker::TableTracker;
 use super::unlogged::Unlogged;
@@ -126,7 +126,7 @@ impl CascadePlan {
     }
 
     /// Why the action of a hit cannot be derived for its `child` table, if it cannot.
-    fn obstacle(&self, tables: &MySqlTables, hit: &Hit, child: &Table) -> Option<&'static str> {
+    fn obstacle(&self, tables: &MySqlTables, hit: &Hit, child: &MySqlTable) -> Option<&'static str> {
         let id = &hit.edge.0;
         if tables.is_copying(id) && (!hit.deleted || child.key.is_empty() || tables.has_partial_rows(id)) {
             Some("it came during the copy")
@@ -171,8 +171,8 @@ impl CascadePlan {
 async fn reference(
     session: &mut Session,
     (id, key): &Edge,
-    child: &Table,
-    parent: &Table,
+    child: &MySqlTable,
+    parent: &MySqlTable,
     awaits_copied_rows: bool,
 ) -> Result<Option<Reference>> {
     let Some((columns, parent_columns)) =

@@ -6,7 +6,7 @@ use super::charset::Charsets;
 use super::connection::{Connection, qualified};
 use super::engine::Engine;
 use super::position::Executed;
-use super::table::{PRIMARY, Table, TableColumn};
+use super::table::{MySqlTable, PRIMARY, TableColumn};
 use super::{Config, column_grants, labels};
 use crate::changelog::{SizeEstimate, TableId};
 use crate::error::{self, Error, Result};
@@ -222,7 +222,13 @@ impl CatalogTable {
         keys.min_by_key(|(name, columns)| (name != PRIMARY, columns.len()))
     }
 
-    pub fn supported(&self, id: &TableId, config: &Config, charsets: &Charsets, copied: Executed) -> Result<Table> {
+    pub fn supported(
+        &self,
+        id: &TableId,
+        config: &Config,
+        charsets: &Charsets,
+        copied: Executed,
+    ) -> Result<MySqlTable> {
         let refuse = |cause: &str, remedy: &str| {
             Error::setup(format!("cannot mirror {id}: {cause}"))
                 .help(format!("{remedy}, or leave it out with --exclude '{id}'"))
@@ -262,7 +268,7 @@ impl CatalogTable {
         };
         let (key_index, key) = self.key().filter(|_| self.engine.enforces_keys()).unzip();
         let innodb = self.engine == Engine::InnoDb;
-        Ok(Table {
+        Ok(MySqlTable {
             columns: self.columns.iter().map(column).collect::<Result<_>>()?,
             hidden_columns: self.unique_indexes.values().filter(|index| index.hashed && innodb).count(),
             unseen_places: self.has_column_grants.then(|| self.unseen_places()),

@@ -18,7 +18,7 @@ pub enum Charset {
     Utf8,
     Utf16(&'static encoding_rs::Encoding),
     Utf32,
-    Table(Codes),
+    MySqlTable(Codes),
 }
 
 /// Each code is its bytes as one big-endian number.
@@ -72,7 +72,7 @@ impl Charsets {
             "ucs2" | "utf16" => Charset::Utf16(encoding_rs::UTF_16BE),
             "utf16le" => Charset::Utf16(encoding_rs::UTF_16LE),
             "utf32" => Charset::Utf32,
-            _ => Charset::Table(Codes::read(connection, name).await?),
+            _ => Charset::MySqlTable(Codes::read(connection, name).await?),
         });
         self.loaded.insert(name.to_owned(), charset.clone());
         Ok(charset)
@@ -136,7 +136,7 @@ impl Charset {
             Self::Utf8 => str::from_utf8(bytes).ok().map(Cow::Borrowed),
             Self::Utf16(order) => order.decode_without_bom_handling_and_without_replacement(bytes),
             Self::Utf32 => bytes.as_chunks().0.iter().map(|unit| char::from_u32(u32::from_be_bytes(*unit))).collect(),
-            Self::Table(codes) => {
+            Self::MySqlTable(codes) => {
                 let mut text = String::with_capacity(bytes.len());
                 while !bytes.is_empty() {
                     let (character, length) = codes.first(bytes)?;

@@ -7,7 +7,7 @@ use super::catalog::CatalogTable;
 use super::charset::Charsets;
 use super::connection::{Connection, identifier, qualified};
 use super::position::{Executed, FilePosition};
-use super::table::Table;
+use super::table::MySqlTable;
 use super::{Config, catalog, replication, start};
 use crate::changelog::TableId;
 use crate::connector::Findings;
@@ -185,7 +185,7 @@ async fn check_readable(
     }
 }
 
-fn advise_on_table(id: &TableId, table: &Table, findings: &mut Findings) {
+fn advise_on_table(id: &TableId, table: &MySqlTable, findings: &mut Findings) {
     if table.key.is_empty() {
         let key = "ADD COLUMN row_id BIGINT AUTO_INCREMENT PRIMARY KEY INVISIBLE";
         findings.warn(

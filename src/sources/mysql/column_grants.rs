@@ -5,7 +5,7 @@ use mysql_async::Row;
 
 use super::Config;
 use super::connection::{Connection, identifier, qualified};
-use super::table::Table;
+use super::table::MySqlTable;
 use crate::changelog::{Action, TableId};
 use crate::error::{Kind, Result};
 use crate::sources::mysql_dialect::sql::{Clause, ForeignKey};
@@ -55,7 +55,7 @@ pub async fn foreign_keys(connection: &mut Connection, id: &TableId) -> Result<V
 }
 
 /// Warns of the columns that an ALTER TABLE has added to `table`, since grants on single columns do not cover them.
-pub fn warn_of_ungranted_columns(config: &Config, id: &TableId, table: &Table, clauses: &[Clause]) {
+pub fn warn_of_ungranted_columns(config: &Config, id: &TableId, table: &MySqlTable, clauses: &[Clause]) {
     for clause in clauses.iter().filter(|_| table.unseen_places.is_some()) {
         if let Clause::Add(column, _) = clause
             && table.position_of(&column.name).is_none()

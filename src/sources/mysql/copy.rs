@@ -12,7 +12,7 @@ use super::decoder::RowDecoder;
 use super::events::Cell;
 use super::lock_watch::YieldingReader;
 use super::log::MySqlLog;
-use super::table::{Table, TableColumn};
+use super::table::{MySqlTable, TableColumn};
 use super::values::{self, Moment};
 use super::{Config, snapshot};
 use crate::changelog::{DataType, Datum, RowKind, TableId, hex, parse_decimal};
@@ -26,7 +26,7 @@ use crate::sources::values::{BadValue, Decoded, utf8};
 /// After this many copies of a table without a key were in doubt, the next takes a lock if it may.
 const RESTARTS_BEFORE_LOCK: u32 = 2;
 
-pub async fn copy(config: Arc<Config>, table: Arc<Table>, mut job: CopyJob<MySqlLog>) -> Result<()> {
+pub async fn copy(config: Arc<Config>, table: Arc<MySqlTable>, mut job: CopyJob<MySqlLog>) -> Result<()> {
     let mut reader = YieldingReader::open(&config.server, &job.table).await?;
     loop {
         let chunk = match &table.key_index {
@@ -53,7 +53,7 @@ pub async fn copy(config: Arc<Config>, table: Arc<Table>, mut job: CopyJob<MySql
 async fn take_snapshot(
     connection: &mut Connection,
     config: &Config,
-    table: &Table,
+    table: &MySqlTable,
     job: &mut CopyJob<MySqlLog>,
 ) -> Result<()> {
     let (id, may_lock) = (job.table.clone(), job.restarts >= RESTARTS_BEFORE_LOCK && !connection.mariadb);
@@ -72,7 +72,7 @@ async fn take_snapshot(
 /// Returns the chunk's last key, unless it reaches the end of the table.
 async fn read_chunk(
     connection: &mut Connection,
-    table: &Table,
+    table: &MySqlTable,
     index: &str,
     job: &mut CopyJob<MySqlLog>,
 ) -> Result<Option<Bound>> {
@@ -93,7 +93,7 @@ async fn read_chunk(
 }
 
 /// A prepared statement gets its rows in binary, which is exact for floats.
-async fn read(connection: &mut Connection, sql: String, table: &Table, job: &mut CopyJob<MySqlLog>) -> Result<()> {
+async fn read(connection: &mut Connection, sql: String, table: &MySqlTable, job: &mut CopyJob<MySqlLog>) -> Result<()> {
     let mut result = connection.conn.exec_iter(sql, ()).await.map_err(failure)?;
     while let Some(row) = result.next().await.map_err(failure)? {
         append(table, &row, &mut job.rows)?;
@@ -109,7 +109,7 @@ pub async fn read_again(
     connection: &mut Connection,
     id: &TableId,
     key: &str,
-    table: &mut Followed<Table>,
+    table: &mut Followed<MySqlTable>,
 ) -> Result<()> {
     let sql = format!("{} WHERE {key}", select(id, &table.shape, &table.excluded));
     let found = connection.conn.exec_first(sql, ()).await.map_err(failure)?;
@@ -140,7 +140,7 @@ pub fn key_condition(decoder: &RowDecoder, image: &[Cell]) -> Option<String> {
 }
 
 #[inline(always)]
-fn append(table: &Table, row: &mysql_async::Row, rows: &mut Rows) -> Result<()> {
+fn append(table: &MySqlTable, row: &mysql_async::Row, rows: &mut Rows) -> Result<()> {
     for (index, column) in table.columns.iter().enumerate() {
         rows.put(index, row.as_ref(index).map_or(Err(BadValue::Malformed), |value| decode(column, value)))?;
     }
@@ -153,7 +153,7 @@ fn list(items: impl Iterator<Item = String>) -> String {
 }
 
 /// The source is not asked for the `excluded` columns, which are NULL.
-fn select(id: &TableId, table: &Table, excluded: &BTreeSet<String>) -> String {
+fn select(id: &TableId, table: &MySqlTable, excluded: &BTreeSet<String>) -> String {
     let value = |column: &TableColumn| if excluded.contains(&column.name) { "NULL".into() } else { selected(column) };
     format!("SELECT {} FROM {} t", list(table.columns.iter().map(value)), qualified(id))
 }
@@ -205,7 +205,7 @@ fn literal(column: &TableColumn, part: &str) -> Result<String> {
 }
 
 /// Compares the key with a bound, column by column, because MySQL uses no index range for a comparison of rows.
-fn compare(table: &Table, bound: &Bound, strictly: &str, last: &str) -> Result<String> {
+fn compare(table: &MySqlTable, bound: &Bound, strictly: &str, last: &str) -> Result<String> {
     let parts = table.key_columns().zip(bound).map(|(column, part)| Ok((name(column), literal(column, part)?)));
     let mut parts = parts.collect::<Result<Vec<_>>>()?;
     let (name, value) =

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::charset::Charset;
 use super::events::{Cell, Operation, RowsEvent, Stored, malformed};
-use super::table::Table;
+use super::table::MySqlTable;
 use super::{defaults, json_diff, mariadb, values};
 use crate::changelog::{Datum, OldRows, RowKind};
 use crate::error::Result;
@@ -20,7 +20,7 @@ pub struct ValueChange {
 }
 
 pub struct RowDecoder {
-    pub table: Arc<Table>,
+    pub table: Arc<MySqlTable>,
     /// Of all columns that the log's rows have.
     pub logged: Vec<Stored>,
     /// Of the table's columns. More may follow those.

@@ -9,7 +9,7 @@ use super::events::{Cell, RowsEvent};
 use super::lock_watch::YieldingReader;
 use super::read_position::ReadPosition;
 use super::session::Session;
-use super::table::{Table, TableColumn};
+use super::table::{MySqlTable, TableColumn};
 use super::values::little_endian;
 use crate::changelog::TableId;
 use crate::error::{Kind as ErrorKind, Result};
@@ -53,7 +53,7 @@ pub async fn resolve(
     excluded: &BTreeSet<String>,
     decoder: &RowDecoder,
     mut event: RowsEvent<'_>,
-) -> Result<Option<Table>> {
+) -> Result<Option<MySqlTable>> {
     let (mut table, mut images) = ((*decoder.table).clone(), Images::default());
     while decoder.next(&mut event, &mut images)? {
         for (index, cell) in images.old.iter().enumerate().chain(images.new.iter().enumerate()) {

@@ -19,7 +19,7 @@ use super::saved::{LogSource, Memo};
 use super::session::Session;
 use super::snapshot::Snapshot;
 use super::statement_writes::StatementWrites;
-use super::table::Table;
+use super::table::MySqlTable;
 use super::tracker::TableTracker;
 use super::xa::XaTransactions;
 use super::{Config, catalog, copy, start};
@@ -90,7 +90,7 @@ impl MySqlLog {
 #[async_trait]
 impl Log for MySqlLog {
     type Mark = FilePosition;
-    type Shape = Table;
+    type Shape = MySqlTable;
     type Snapshot = Snapshot;
 
     async fn receive(&mut self) -> Result<()> {
@@ -139,7 +139,7 @@ impl Log for MySqlLog {
         self.tracker.copy_again_if_changed(tables, &self.position, id).await
     }
 
-    fn copy(&self, table: Arc<Table>, job: CopyJob<Self>) -> BoxFuture<'static, Result<()>> {
+    fn copy(&self, table: Arc<MySqlTable>, job: CopyJob<Self>) -> BoxFuture<'static, Result<()>> {
         copy::copy(self.tracker.session.config.clone(), table, job).boxed()
     }
 

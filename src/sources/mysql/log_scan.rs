@@ -11,7 +11,7 @@ use super::log::MySqlLog;
 use super::names::same_name;
 use super::position::{Executed, FilePosition, GtidSet};
 use super::startup::{FIRST_OFFSET, LogStart};
-use super::table::Table;
+use super::table::MySqlTable;
 use super::{Config, catalog, start};
 use crate::changelog::TableId;
 use crate::environment::Millis;
@@ -68,7 +68,7 @@ impl Scanner<'_> {
                 true => tracing::warn!("{id} is copied, because its definition has changed since the start in the log"),
                 false => {
                     let table = found.supported(&id, self.config, self.charsets, before.clone())?;
-                    tables.follow_uncopied(&id, Table { lacks_old_rows: true, ..table }).await?
+                    tables.follow_uncopied(&id, MySqlTable { lacks_old_rows: true, ..table }).await?
                 }
             }
         }

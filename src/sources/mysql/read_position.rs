@@ -7,7 +7,7 @@ use super::connection::lost;
 use super::log::MySqlTables;
 use super::marker::Landmark;
 use super::position::{AnyGtid, Executed, FilePosition};
-use super::table::Table;
+use super::table::MySqlTable;
 use crate::changelog::TableId;
 use crate::environment::Millis;
 use crate::error::{Error, Result};
@@ -131,7 +131,7 @@ impl ReadPosition {
 
     /// The schema that a followed table has at this position. `None` if the table's copy has read its schema after the
     /// current transaction, which then has no effect on the table.
-    pub fn schema_of(&self, tables: &MySqlTables, id: &TableId) -> Option<Arc<Table>> {
+    pub fn schema_of(&self, tables: &MySqlTables, id: &TableId) -> Option<Arc<MySqlTable>> {
         tables.shape(id).filter(|table| !tables.is_copying(id) || !self.is_part_of(&table.copied)).cloned()
     }
 }

@@ -6,7 +6,7 @@ use std::slice;
 use super::catalog::{self, CatalogTable};
 use super::log::MySqlTables;
 use super::read_position::ReadPosition;
-use super::table::Table;
+use super::table::MySqlTable;
 use super::tracker::TableTracker;
 use crate::changelog::TableId;
 use crate::error::Result;
@@ -48,7 +48,7 @@ impl TableTracker {
         &mut self,
         tables: &mut MySqlTables,
         id: &TableId,
-        (table, found): (Table, &CatalogTable),
+        (table, found): (MySqlTable, &CatalogTable),
         reason: &str,
     ) -> Result<()> {
         tables.copy(id, table, found.size, reason).await?;

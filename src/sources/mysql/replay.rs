@@ -2,7 +2,7 @@
 
 use super::charset::Charsets;
 use super::names::same_name;
-use super::table::{PRIMARY, Table, TableColumn};
+use super::table::{MySqlTable, PRIMARY, TableColumn};
 use super::{Config, defaults};
 use crate::changelog::{DataType, Datum, Origin, TableId};
 use crate::sources::mysql_dialect::sql::{Clause, ColumnDefinition, Literal, Place, Token};
@@ -19,7 +19,7 @@ pub struct Replay<'a> {
 
 impl Replay<'_> {
     /// The table after the statement, and where its old rows' values come from.
-    pub fn apply(&self, before: &Table, clauses: &[Clause]) -> Option<(Table, Vec<Origin>)> {
+    pub fn apply(&self, before: &MySqlTable, clauses: &[Clause]) -> Option<(MySqlTable, Vec<Origin>)> {
         let mut table = before.clone();
         for clause in clauses {
             match clause {
@@ -53,7 +53,7 @@ impl Replay<'_> {
     /// As the server goes about it: all clauses name old columns by their old names, and places come last.
     fn columns(
         &self,
-        before: &Table,
+        before: &MySqlTable,
         encoding: Option<&Encoding>,
         clauses: &[Clause],
     ) -> Option<Vec<(TableColumn, Origin)>> {
@@ -110,7 +110,7 @@ impl Replay<'_> {
     }
 
     /// `kept` is the old key under its columns' new names, unless one of them is gone.
-    fn keys(&self, table: &mut Table, mut kept: Option<Vec<String>>, clauses: &[Clause]) -> Option<()> {
+    fn keys(&self, table: &mut MySqlTable, mut kept: Option<Vec<String>>, clauses: &[Clause]) -> Option<()> {
         for clause in clauses {
             match clause {
                 Clause::DropIndex(name) if table.key_index.take_if(|index| same_name(index, name)).is_some() => {

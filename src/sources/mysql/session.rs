@@ -8,7 +8,7 @@ use super::charset::{Charset, Charsets};
 use super::connection::{Connection, qualified};
 use super::position::{Executed, FilePosition};
 use super::read_position::ReadPosition;
-use super::table::Table;
+use super::table::MySqlTable;
 use super::{Config, collation, snapshot, start};
 use crate::changelog::{Collation, TableId};
 use crate::error::{Kind, Result};
@@ -47,7 +47,11 @@ impl Session {
     }
 
     /// Reads a table from the catalog, as it is at the point where a copy would start, or later.
-    pub async fn look_up(&mut self, position: &ReadPosition, id: &TableId) -> Result<Option<(Table, CatalogTable)>> {
+    pub async fn look_up(
+        &mut self,
+        position: &ReadPosition,
+        id: &TableId,
+    ) -> Result<Option<(MySqlTable, CatalogTable)>> {
         let copied = self.start_of_copy(position).await?;
         // DDL is logged before the catalog shows it, but holds its lock on the table's name until then.
         if let Err(error) = self.connection.execute(&format!("SELECT 1 FROM {} LIMIT 0", qualified(id))).await

@@ -14,7 +14,7 @@ use crate::sources::mysql_dialect::{Capacity, ColumnType, Encoding};
 pub const PRIMARY: &str = "PRIMARY";
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
-pub struct Table {
+pub struct MySqlTable {
     pub columns: Vec<TableColumn>,
     /// How many more columns the log has, for the hashes of MariaDB's long unique keys.
     pub hidden_columns: usize,
@@ -63,7 +63,7 @@ pub struct TableColumn {
     pub changes_unseen: bool,
 }
 
-impl Table {
+impl MySqlTable {
     pub fn position_of(&self, name: &str) -> Option<usize> {
         self.columns.iter().position(|column| same_name(&column.name, name))
     }
@@ -73,7 +73,7 @@ impl Table {
     }
 
     /// Whether the rows of both are decoded alike.
-    pub fn same_columns(&self, other: &Table) -> bool {
+    pub fn same_columns(&self, other: &MySqlTable) -> bool {
         let same_kinds = self.columns.iter().zip(&other.columns).all(|(a, b)| look_alike(&a.kind, &b.kind));
         let same_places = (self.hidden_columns, &self.unseen_places) == (other.hidden_columns, &other.unseen_places);
         same_kinds && same_places && self.schema() == other.schema()
@@ -88,7 +88,7 @@ impl Table {
     }
 }
 
-impl Shape for Table {
+impl Shape for MySqlTable {
     fn schema(&self) -> TableSchema {
         let columns = self.columns.iter().map(|it| Column::new(it.name.clone(), it.lake.clone()));
         TableSchema { columns: columns.collect(), key: self.positions_of(&self.key).unwrap_or_default() }

@@ -7,7 +7,7 @@ use super::decoder::{RowDecoder, remove_places};
 use super::events::{TableMap, malformed, table_number};
 use super::log::MySqlTables;
 use super::session::Session;
-use super::table::Table;
+use super::table::MySqlTable;
 use crate::changelog::TableId;
 use crate::error::Result;
 use crate::sources::database::Shape;
@@ -88,7 +88,7 @@ impl TableMaps {
         &mut self,
         session: &mut Session,
         number: u64,
-        table: &Arc<Table>,
+        table: &Arc<MySqlTable>,
     ) -> Result<Option<Arc<RowDecoder>>> {
         let known = self.by_number.get_mut(&number).ok_or_else(malformed)?;
         if known.decoder.as_ref().is_some_and(|decoder| Arc::ptr_eq(&decoder.table, table)) {

@@ -9,14 +9,14 @@ use super::names::NameCase;
 use super::position::FilePosition;
 use super::read_position::ReadPosition;
 use super::session::Session;
-use super::table::Table;
+use super::table::MySqlTable;
 use super::unlogged::Unlogged;
 use crate::changelog::TableId;
 use crate::error::Result;
 
 /// The schema that a table must have once the log has been read up to `at`, unless a statement before that changes it.
 struct Expected {
-    table: Table,
+    table: MySqlTable,
     at: FilePosition,
 }
 
@@ -67,7 +67,7 @@ impl TableTracker {
         let mut in_order = Vec::from_iter(&found);
         in_order.sort_by_key(|(id, _)| !tables.masks().has_masked(id, None));
         for (id, found) in in_order {
-            let remapped = |known: &Table| {
+            let remapped = |known: &MySqlTable| {
                 known.columns.iter().any(|column| column.lake != config.lake_type(id, &column.name, &column.kind))
             };
             let reason = match tables.shape(id) {

@@ -18,7 +18,7 @@ use super::events::{Operation, RowsEvent, TableMap};
 use super::foreign_keys::ForeignKeys;
 use super::log::MySqlTables;
 use super::read_position::ReadPosition;
-use super::table::Table;
+use super::table::MySqlTable;
 use super::table_maps::TableMaps;
 use crate::changelog::TableId;
 use crate::error::{Kind, Result};
@@ -97,7 +97,12 @@ impl Unlogged {
 
     /// The schema with which a table takes the rows of the current transaction. `None` if the table is not followed,
     /// if its copy holds those rows, or if its row events do not say what the table holds.
-    pub fn schema_for_rows(&self, tables: &MySqlTables, position: &ReadPosition, id: &TableId) -> Option<Arc<Table>> {
+    pub fn schema_for_rows(
+        &self,
+        tables: &MySqlTables,
+        position: &ReadPosition,
+        id: &TableId,
+    ) -> Option<Arc<MySqlTable>> {
         let is_in_copy = tables.awaits_start(id)
             || tables.snapshot(id).is_some_and(|snapshot| position.is_before(&snapshot.sees_all));
         position.schema_of(tables, id).filter(|_| !is_in_copy && !self.is_only_copied(id))

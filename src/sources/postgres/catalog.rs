@@ -9,7 +9,7 @@ use super::connection::{Connection, identifier};
 use super::lsn::Lsn;
 use super::publication::{Contents, Publication};
 use super::snapshot::Snapshot;
-use super::table::{Generation, Storage, Table, TableColumn};
+use super::table::{Generation, PostgresTable, Storage, TableColumn};
 use super::types::{Mapping, Types};
 use crate::changelog::{DataType, SizeEstimate, TableId};
 use crate::error::{Error, Kind, Result};
@@ -268,7 +268,7 @@ impl CatalogTable {
     }
 
     /// A number that changes when the catalog or the statistics show a change which the log does not bring to `table`.
-    pub fn activity(&self, table: &Table) -> u64 {
+    pub fn activity(&self, table: &PostgresTable) -> u64 {
         let of_member = |member: &Member| {
             let is_followed = member.logged && !table.ignores_log;
             let inserted = if is_followed { 0 } else { member.inserted };
@@ -295,7 +295,7 @@ impl CatalogTable {
     }
 
     /// It is not yet published or copied.
-    pub fn table(&self) -> Table {
+    pub fn table(&self) -> PostgresTable {
         let generates = self.has_generated_columns();
         let columns = self.columns.iter().map(|column| {
             let (mapping, type_facts) = column.mapped.clone().unwrap_or((Mapping::text(), Vec::new()));
@@ -325,7 +325,7 @@ impl CatalogTable {
             .filter(|it| seen.insert(**it))
             .filter_map(position)
             .collect();
-        Table {
+        PostgresTable {
             oid: self.oid,
             partitioned: self.partitioned,
             has_children: self.has_children(),

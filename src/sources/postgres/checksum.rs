@@ -12,7 +12,7 @@ use tokio::time::Instant;
 
 use super::connection::Connection;
 use super::pgoutput::Cell;
-use super::table::{Table, TableColumn};
+use super::table::{PostgresTable, TableColumn};
 use crate::changelog::TableId;
 use crate::error::{Error, Result};
 
@@ -65,13 +65,13 @@ impl Sub for Checksum {
 }
 
 /// SQL for [`Checksum::of_row`], as a `bigint`.
-pub fn row_hash(table: &Table) -> String {
+pub fn row_hash(table: &PostgresTable) -> String {
     let columns = Vec::from_iter(table.columns.iter().map(TableColumn::sql)).join(", ");
     format!("('x' || encode(substr(sha256(convert_to(ROW({columns})::text, 'UTF8')), 1, 8), 'hex'))::bit(64)::int8")
 }
 
 /// Has the server read the table, in the transaction that is open on the connection.
-pub async fn scan(connection: &Connection, id: &TableId, table: &Table) -> Result<Scan> {
+pub async fn scan(connection: &Connection, id: &TableId, table: &PostgresTable) -> Result<Scan> {
     let relation = table.relation(id);
     // The lock is taken apart, so that a wait for it does not count as the cost of the scan.
     connection.execute(&table.locking_query(id)).await?;

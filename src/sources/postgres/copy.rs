@@ -6,9 +6,9 @@ use std::sync::Arc;
 use super::connection::{Connection, literal};
 use super::copy_reader::{CopyReader, select_list};
 use super::log::PostgresLog;
-use super::polling::CopyResult;
+use super::polled_table::CopyResult;
 use super::snapshot_copy;
-use super::table::Table;
+use super::table::PostgresTable;
 use super::watch::Watcher;
 use crate::connector::Bound;
 use crate::error::Result;
@@ -17,7 +17,7 @@ use crate::sources::database::CopyJob;
 /// With a `result`, it also computes the table's checksum.
 pub async fn copy(
     watcher: Watcher,
-    mut table: Arc<Table>,
+    mut table: Arc<PostgresTable>,
     mut job: CopyJob<PostgresLog>,
     result: Option<CopyResult>,
 ) -> Result<()> {
@@ -61,7 +61,7 @@ pub async fn copy(
 }
 
 /// The server cannot infer the type of a composite's literal. Other types get no cast, which could cut a value short.
-async fn key_casts(connection: &Connection, table: &Table) -> Result<Vec<String>> {
+async fn key_casts(connection: &Connection, table: &PostgresTable) -> Result<Vec<String>> {
     let types = Vec::from_iter(table.key.iter().map(|column| table.columns[*column].type_oid));
     let sql = "SELECT CASE typcategory WHEN 'C' THEN '::' || format_type(oid, NULL) ELSE '' END
                FROM unnest($1::oid[]) WITH ORDINALITY key (oid, place) LEFT JOIN pg_type USING (oid) ORDER BY place";
@@ -70,7 +70,7 @@ async fn key_casts(connection: &Connection, table: &Table) -> Result<Vec<String>
 
 /// A transaction that wrote to the table before it was published, or whose commit is logged but not yet visible, would
 /// be in neither the log nor the copy. Such a transaction still holds its lock.
-async fn wait_for_writers(connection: &Connection, table: &Table, job: &CopyJob<PostgresLog>) -> Result<()> {
+async fn wait_for_writers(connection: &Connection, table: &PostgresTable, job: &CopyJob<PostgresLog>) -> Result<()> {
     let writers = "SELECT virtualtransaction FROM pg_locks WHERE relation = ANY ($1) AND granted
                    AND database = (SELECT oid FROM pg_database WHERE datname = current_database())
                    AND mode NOT IN ('AccessShareLock', 'RowShareLock', 'ShareUpdateExclusiveLock', 'SIReadLock')";

@@ -7,7 +7,7 @@ use tokio_postgres::types::{self, IsNull, ToSql, Type, to_sql_checked};
 use super::checksum::Checksum;
 use super::connection::{Connection, output_text};
 use super::log::PostgresLog;
-use super::table::Table;
+use super::table::PostgresTable;
 use super::{binary_values, text_values};
 use crate::changelog::{Datum, RowKind};
 use crate::connector::Bound;
@@ -19,7 +19,7 @@ const SIGNATURE: &[u8] = b"PGCOPY\n\xff\r\n\0\0\0\0\0\0\0\0\0";
 const TRAILER: &[u8] = b"\xff\xff";
 
 /// The table's columns, each in the form that the reader decodes.
-pub fn select_list(table: &Table) -> String {
+pub fn select_list(table: &PostgresTable) -> String {
     let columns = table.columns.iter().map(|column| match (column.sql(), column.mapping.copied_as_text) {
         (name, true) => output_text(&name),
         (name, false) => name,
@@ -30,7 +30,7 @@ pub fn select_list(table: &Table) -> String {
 
 pub struct CopyReader<'a> {
     connection: &'a Connection,
-    table: &'a Table,
+    table: &'a PostgresTable,
     /// How many rows it has read, over all queries.
     pub rows: u64,
     /// The sum of their hashes, if the queries have each row's hash after the table's columns.
@@ -39,7 +39,7 @@ pub struct CopyReader<'a> {
 }
 
 impl<'a> CopyReader<'a> {
-    pub fn new(connection: &'a Connection, table: &'a Table) -> Self {
+    pub fn new(connection: &'a Connection, table: &'a PostgresTable) -> Self {
         Self { connection, table, rows: 0, checksum: Checksum::default(), last_row: None }
     }
 
@@ -129,7 +129,7 @@ fn next_value<'a>(row: &mut &'a [u8]) -> Result<Option<&'a [u8]>> {
 }
 
 /// Returns the row's hash, if it has one.
-fn read_row(table: &Table, mut row: &[u8], rows: &mut Rows) -> Result<Checksum> {
+fn read_row(table: &PostgresTable, mut row: &[u8], rows: &mut Rows) -> Result<Checksum> {
     let has_hash = match row.try_get_i16() {
         Ok(count) if count as usize == table.columns.len() => false,
         Ok(count) if count as usize == table.columns.len() + 1 => true,

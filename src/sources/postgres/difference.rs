@@ -3,7 +3,7 @@
 use super::catalog::CatalogTable;
 use super::labels;
 use super::lsn::Lsn;
-use super::table::{Storage, Table, TableColumn};
+use super::table::{PostgresTable, Storage, TableColumn};
 use super::text_values;
 use super::types::same_text;
 use crate::changelog::{Datum, Origin};
@@ -12,17 +12,17 @@ use crate::sources::database::Shape;
 /// Returns the table with what it has to remember of its past, and where its old rows' values come from. The error says
 /// why the rows that the lake has may no longer be the table's rows. `read_at` is past the newer reading.
 pub fn derive(
-    known: &Table,
-    now: &Table,
+    known: &PostgresTable,
+    now: &PostgresTable,
     found: &CatalogTable,
     read_at: Lsn,
-) -> Result<(Table, Vec<Origin>), &'static str> {
+) -> Result<(PostgresTable, Vec<Origin>), &'static str> {
     let has_lost = |same: fn(&Storage, &Storage) -> bool| {
         known.storage.iter().any(|old| !now.storage.iter().any(|new| old.oid == new.oid && same(old, new)))
     };
     let rewritten = has_lost(|old, new| old.file == new.file);
-    let numbers = |table: &Table| Vec::from_iter(table.columns.iter().map(|column| column.number));
-    let key = |table: &Table| Vec::from_iter(table.key.iter().map(|&index| table.columns[index].number));
+    let numbers = |table: &PostgresTable| Vec::from_iter(table.columns.iter().map(|column| column.number));
+    let key = |table: &PostgresTable| Vec::from_iter(table.key.iter().map(|&index| table.columns[index].number));
     let was_unpublished = known.listing != now.listing
         || (known.schema_listing.is_some() && known.schema_listing != now.schema_listing)
         || has_lost(|old, new| old.listing == new.listing);
@@ -80,7 +80,7 @@ pub fn derive(
     let changed = past != known.past.clone().unwrap_or_default();
     past.until = if changed { read_at } else { past.until };
     let past = if changed { Some(past) } else { known.past.clone() };
-    Ok((Table { copied_from: known.copied_from, past, ..now.clone() }, origins))
+    Ok((PostgresTable { copied_from: known.copied_from, past, ..now.clone() }, origins))
 }
 
 /// A change of type that rewrites the table can have had any USING clause.

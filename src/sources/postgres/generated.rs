@@ -8,13 +8,14 @@ use std::sync::Arc;
 
 use tokio_postgres::types::ToSql;
 
-use super::changes::RowChange;
 use super::connection::{identifier, output_text};
 use super::log::PostgresLog;
 use super::pgoutput::{Cell, Tuple};
 use super::review::Reviewer;
+use super::row_change::{self, RowChange};
+use super::session::Session;
 use super::snapshot::{Transaction, wait_until_visible};
-use super::table::{Generation, Table, TableColumn};
+use super::table::{Generation, PostgresTable, TableColumn};
 use crate::changelog::TableId;
 use crate::error::{Kind, Result};
 use crate::sources::database::Tables;
@@ -45,6 +46,39 @@ pub struct Queue {
 }
 
 impl Queue {
+    pub fn push(&mut self, id: Arc<TableId>, change: &RowChange) {
+        let (old, new) = (self.keep(&change.old), self.keep(&change.new));
+        let RowChange { transaction, is_update, old_is_whole, .. } = *change;
+        self.changes.entry(id).or_default().push(Waiting { transaction, is_update, old, old_is_whole, new });
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.bytes > MOST_BYTES
+    }
+
+    /// Completes and writes the waiting changes.
+    pub async fn flush(&mut self, reviewer: &mut Reviewer, tables: &mut Tables<PostgresLog>) -> Result<()> {
+        for (id, mut changes) in std::mem::take(self).changes {
+            let Some(table) = tables.shape(&id).cloned() else { continue };
+            match complete(&reviewer.session, &id, &table, &mut changes, tables.old_images).await {
+                Err(error) if error.kind() == Kind::Data => {
+                    // The server's message can quote an input.
+                    let cause = if tables.masks().is_active() { String::new() } else { format!(" ({error})") };
+                    let reason = format!("its generated columns cannot be computed{cause}");
+                    reviewer.copy_again(tables, &id, &reason).await?;
+                }
+                outcome => outcome?,
+            }
+            for waiting in &changes {
+                // Under a new shape, the table is being copied from a later place.
+                if tables.shape(&id).is_some_and(|now| Arc::ptr_eq(now, &table)) {
+                    row_change::write(reviewer, tables, &id, &table, waiting.change()).await?;
+                }
+            }
+        }
+        Ok(())
+    }
+
     fn keep(&mut self, row: &Option<Tuple>) -> Option<Vec<Kept>> {
         let keep = |cell: &Cell| {
             self.bytes += size_of::<Kept>() + if let Cell::Text(text) = cell { text.len() } else { 0 };
@@ -78,119 +112,83 @@ impl Waiting {
     }
 }
 
-fn generated(table: &Table) -> impl Iterator<Item = (usize, &TableColumn, &Generation)> {
+fn generated(table: &PostgresTable) -> impl Iterator<Item = (usize, &TableColumn, &Generation)> {
     table.columns.iter().enumerate().filter_map(|(index, column)| Some((index, column, column.needed_generation()?)))
 }
 
-fn inputs<'a>(table: &'a Table, generation: &'a Generation) -> impl Iterator<Item = (usize, &'a TableColumn)> {
+fn inputs<'a>(table: &'a PostgresTable, generation: &'a Generation) -> impl Iterator<Item = (usize, &'a TableColumn)> {
     table.columns.iter().enumerate().filter(|(_, column)| generation.inputs.contains(&column.number))
 }
 
 /// Whether the expression cannot be computed, or may not be what computed the stored values. A partition can have one
 /// of its own.
-fn reads_stored(table: &Table, generation: &Generation) -> bool {
+fn reads_stored(table: &PostgresTable, generation: &Generation) -> bool {
     let may_differ = generation.replaceable || table.partitioned || table.excludes_input_of(generation);
     may_differ && !table.polled && !table.key.is_empty()
 }
 
-impl PostgresLog {
-    pub(super) async fn generate_later(
-        &mut self,
-        tables: &mut Tables<Self>,
-        id: Arc<TableId>,
-        change: &RowChange<'_>,
-    ) -> Result<()> {
-        let (old, new) = (self.queue.keep(&change.old), self.queue.keep(&change.new));
-        self.queue.changes.entry(id).or_default().push(Waiting {
-            transaction: change.transaction,
-            is_update: change.is_update,
-            old,
-            old_is_whole: change.old_is_whole,
-            new,
-        });
-        if self.queue.bytes > MOST_BYTES { self.generate(tables).await } else { Ok(()) }
+/// Fills in the generated values of the waiting changes.
+async fn complete(
+    session: &Session,
+    id: &TableId,
+    table: &PostgresTable,
+    changes: &mut [Waiting],
+    old_images: bool,
+) -> Result<()> {
+    if generated(table).any(|(_, _, generation)| reads_stored(table, generation)) {
+        let transactions = changes.iter().map(|waiting| waiting.transaction);
+        let mut unseen = Vec::from_iter(transactions.filter(|it| !session.read_at.sees(*it)).map(|it| it.xid));
+        unseen.dedup();
+        wait_until_visible(&session.connection, &unseen).await?;
     }
-
-    /// Completes and writes the waiting changes.
-    pub(super) async fn generate(&mut self, tables: &mut Tables<Self>) -> Result<()> {
-        for (id, mut changes) in std::mem::take(&mut self.queue).changes {
-            let Some(table) = tables.shape(&id).cloned() else { continue };
-            match self.complete(&id, &table, &mut changes, tables.old_images).await {
-                Err(error) if error.kind() == Kind::Data => {
-                    // The server's message can quote an input.
-                    let cause = if tables.masks().is_active() { String::new() } else { format!(" ({error})") };
-                    let reason = format!("its generated columns cannot be computed{cause}");
-                    self.reviewer.copy_again(tables, &id, &reason).await?;
-                }
-                outcome => outcome?,
+    let mut untouched = Vec::new();
+    // The key comes first, since the stored values of the others are found by it.
+    let mut columns = Vec::from_iter(generated(table));
+    columns.sort_by_key(|(index, ..)| !table.key.contains(index));
+    for (index, column, generation) in columns {
+        let reads_stored = reads_stored(table, generation) && !table.key.contains(&index);
+        let mut rows = Vec::new();
+        let identifies = table.key.is_empty() || table.key.contains(&index);
+        let is_computable = !table.excludes_input_of(generation);
+        for (nth, waiting) in changes.iter_mut().enumerate() {
+            match waiting.old.as_mut().filter(|_| identifies || (old_images && waiting.old_is_whole)) {
+                Some(old) if is_computable => rows.push(old),
+                Some(old) => old[index] = Kept::Unchanged,
+                None => {}
             }
-            for waiting in &changes {
-                // Under a new shape, the table is being copied from a later place.
-                if tables.shape(&id).is_some_and(|now| Arc::ptr_eq(now, &table)) {
-                    self.write(tables, &id, &table, waiting.change()).await?;
-                }
+            let Some(new) = &mut waiting.new else { continue };
+            match inputs(table, generation).filter(|(input, _)| new[*input] == Kept::Unchanged).count() {
+                0 => rows.push(new),
+                count => untouched.push((nth, index, count == generation.inputs.len() && !reads_stored)),
             }
         }
-        Ok(())
+        let stored_in = reads_stored.then_some(id);
+        compute(session, table, (index, column, generation), stored_in, rows).await?;
     }
-
-    async fn complete(&self, id: &TableId, table: &Table, changes: &mut [Waiting], old_images: bool) -> Result<()> {
-        if generated(table).any(|(_, _, generation)| reads_stored(table, generation)) {
-            let transactions = changes.iter().map(|waiting| waiting.transaction);
-            let mut unseen =
-                Vec::from_iter(transactions.filter(|it| !self.reviewer.read_at.sees(*it)).map(|it| it.xid));
-            unseen.dedup();
-            wait_until_visible(&self.reviewer.connection, &unseen).await?;
-        }
-        let mut untouched = Vec::new();
-        // The key comes first, since the stored values of the others are found by it.
-        let mut columns = Vec::from_iter(generated(table));
-        columns.sort_by_key(|(index, ..)| !table.key.contains(index));
-        for (index, column, generation) in columns {
-            let reads_stored = reads_stored(table, generation) && !table.key.contains(&index);
-            let mut rows = Vec::new();
-            let identifies = table.key.is_empty() || table.key.contains(&index);
-            let is_computable = !table.excludes_input_of(generation);
-            for (nth, waiting) in changes.iter_mut().enumerate() {
-                match waiting.old.as_mut().filter(|_| identifies || (old_images && waiting.old_is_whole)) {
-                    Some(old) if is_computable => rows.push(old),
-                    Some(old) => old[index] = Kept::Unchanged,
-                    None => {}
-                }
-                let Some(new) = &mut waiting.new else { continue };
-                match inputs(table, generation).filter(|(input, _)| new[*input] == Kept::Unchanged).count() {
-                    0 => rows.push(new),
-                    count => untouched.push((nth, index, count == generation.inputs.len() && !reads_stored)),
-                }
+    // The log lacks large values that an update has not touched. If it has touched no other input either, the lake
+    // has the result. Otherwise the source has it, or a later one that a later change will bring again.
+    for (nth, index, wholly) in untouched {
+        let change = changes[nth].change();
+        let value = match change.new.as_ref().filter(|_| !wholly || change.changes_key(table)) {
+            Some(new) => {
+                let column = std::iter::once(&table.columns[index]);
+                let found = session.read_by_key(change.transaction, id, table, new, column).await?;
+                Kept::Value(found.and_then(|mut values| values.pop()?))
             }
-            let stored_in = reads_stored.then_some(id);
-            compute(&self.reviewer, table, (index, column, generation), stored_in, rows).await?;
+            None => Kept::Unchanged,
+        };
+        if let Some(new) = &mut changes[nth].new {
+            new[index] = value;
         }
-        // The log lacks large values that an update has not touched. If it has touched no other input either, the lake
-        // has the result. Otherwise the source has it, or a later one that a later change will bring again.
-        for (nth, index, wholly) in untouched {
-            let change = changes[nth].change();
-            let value = match change.new.as_ref().filter(|_| !wholly || change.changes_key(table)) {
-                Some(new) => {
-                    let column = std::iter::once(&table.columns[index]);
-                    let found = self.read_by_key(change.transaction, id, table, new, column).await?;
-                    Kept::Value(found.and_then(|mut values| values.pop()?))
-                }
-                None => Kept::Unchanged,
-            };
-            if let Some(new) = &mut changes[nth].new {
-                new[index] = value;
-            }
-        }
-        Ok(())
     }
+    Ok(())
 }
 
 /// With `stored_in`, a row gets the value that this table has under its key, provided that the inputs are the same.
 /// If an input is excluded, it gets the stored value in any case, and NULL if the row is gone by now.
 async fn compute(
-    Reviewer { connection, watch, has_masks, .. }: &Reviewer,
-    table: &Table,
+    Session { connection, watch, has_masks, .. }: &Session,
+    table: &PostgresTable,
     (index, column, generation): (usize, &TableColumn, &Generation),
     stored_in: Option<&TableId>,
     rows: Vec<&mut Vec<Kept>>,

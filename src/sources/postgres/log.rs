@@ -1,6 +1,5 @@
 //! Opens the slot's stream where the last checkpoint left it, and keeps track of transactions.
 
-use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -9,26 +8,25 @@ use futures::FutureExt;
 use futures::future::BoxFuture;
 use tokio::sync::watch;
 
-use super::changes::RowChange;
+use super::changes::ChangeApplier;
 use super::config::Config;
 use super::connection::lost;
 use super::copy;
-use super::generated::Queue;
 use super::landmark::Landmark;
 use super::lsn::Lsn;
 use super::pgoutput::{self, Message};
 use super::review::Reviewer;
-use super::route::Route;
+use super::row_change::RowChange;
 use super::slot::Slot;
-use super::snapshot::{Snapshot, Transaction, wait_until_visible};
+use super::snapshot::{Snapshot, Transaction};
 use super::start::{self, Memo};
 use super::stream::Stream;
-use super::table::Table;
-use crate::changelog::{Position, TableId};
+use super::table::PostgresTable;
+use crate::changelog::{Change, Position, TableId};
 use crate::connector::{ChangeSender, Start};
 use crate::environment::Environment;
 use crate::error::{Error, Kind, Result};
-use crate::sources::database::{CopyJob, Log, Tables};
+use crate::sources::database::{CopyJob, Log, Tables, truncate};
 
 /// Copied rows get their turn even inside a huge transaction.
 const MESSAGES_AT_ONCE: usize = 1024;
@@ -36,14 +34,8 @@ const MESSAGES_AT_ONCE: usize = 1024;
 const LOOK_FOR_LOST_IDENTITIES_EVERY: Duration = Duration::from_millis(800);
 
 pub struct PostgresLog {
-    pub(super) reviewer: Reviewer,
-    /// How the stream last described each table, by oid.
-    pub(super) routes: BTreeMap<u32, Route>,
-    /// The oid of the last description, if no change has followed it.
-    pub(super) described: Option<u32>,
-    pub(super) queue: Queue,
-    /// Transactions that the next snapshot of a copy or of a check has to see.
-    pub(super) unconfirmed: Vec<u32>,
+    reviewer: Reviewer,
+    changes: ChangeApplier,
     stream: Stream,
     transaction: Option<Transaction>,
     position: Lsn,
@@ -66,10 +58,7 @@ impl PostgresLog {
             Stream::start(&config.server, &memo.slot, &memo.publication.names(), position, acknowledged).await?;
         let mut log = Self {
             reviewer,
-            routes: BTreeMap::new(),
-            described: None,
-            queue: Queue::default(),
-            unconfirmed: Vec::new(),
+            changes: ChangeApplier::default(),
             stream,
             transaction: None,
             position,
@@ -82,10 +71,34 @@ impl PostgresLog {
     }
 
     /// Brings the tables into line with the catalog, and copies those that are stale and due.
-    pub(super) async fn review_catalog(&mut self, tables: &mut Tables<Self>) -> Result<()> {
-        self.generate(tables).await?;
-        self.reviewer.position = self.position;
-        self.reviewer.review(tables, None).await
+    async fn review_catalog(&mut self, tables: &mut Tables<Self>) -> Result<()> {
+        self.changes.flush(&mut self.reviewer, tables).await?;
+        self.reviewer.review(tables, self.position, None).await
+    }
+
+    /// Starts to check the polled tables that are due. No change may be waiting for its generated values.
+    async fn start_checks(&mut self, tables: &Tables<Self>) -> Result<()> {
+        let due = self.reviewer.tables_due_for_check(tables);
+        if due.is_empty() {
+            return Ok(());
+        }
+        self.wait_until_all_is_visible().await?;
+        self.reviewer.poller.start_round(&self.reviewer.session, due).await
+    }
+
+    async fn truncate(&mut self, tables: &mut Tables<Self>, oids: &[u32]) -> Result<()> {
+        let transaction = self.transaction()?;
+        for oid in self.changes.begin_truncate(&mut self.reviewer, tables, transaction, oids).await? {
+            let Some((id, table)) = self.changes.target(&self.reviewer, tables, transaction, oid).await? else {
+                continue;
+            };
+            if !table.polled {
+                truncate(self, tables, &id).await?;
+            } else if self.reviewer.poller.admit_truncate(&table, transaction, oids, tables.is_copying(&id)) {
+                tables.send(&id, Change::Truncate).await?;
+            }
+        }
+        Ok(())
     }
 
     async fn decode_messages(&mut self, tables: &mut Tables<Self>) -> Result<()> {
@@ -108,17 +121,11 @@ impl PostgresLog {
             {
                 Message::Row { relation, is_update, old, new } => {
                     let transaction = self.transaction()?;
-                    self.row(tables, relation, RowChange { transaction, is_update, old, old_is_whole: false, new })
-                        .await?
+                    let change = RowChange { transaction, is_update, old, old_is_whole: false, new };
+                    self.changes.row(&mut self.reviewer, tables, self.position, relation, change).await?
                 }
-                Message::Truncate(relations) => {
-                    self.described = None;
-                    self.truncate(tables, self.transaction()?, &relations).await?
-                }
-                Message::Relation(relation) => {
-                    self.described = Some(relation.oid);
-                    self.routes.insert(relation.oid, Route::new(relation));
-                }
+                Message::Truncate(relations) => self.truncate(tables, &relations).await?,
+                Message::Relation(relation) => self.changes.describe(relation),
                 Message::Begin(transaction) => self.transaction = Some(transaction),
                 Message::Commit { end, time } => {
                     (self.transaction, self.position) = (None, self.position.max(end));
@@ -147,7 +154,7 @@ impl PostgresLog {
 #[async_trait]
 impl Log for PostgresLog {
     type Mark = Lsn;
-    type Shape = Table;
+    type Shape = PostgresTable;
     type Snapshot = Snapshot;
 
     async fn receive(&mut self) -> Result<()> {
@@ -165,16 +172,16 @@ impl Log for PostgresLog {
             }
             return Err(error);
         }
-        self.stream.confirm(&self.reviewer.connection, self.position, self.transaction.is_some()).await?;
+        self.stream.confirm(&self.reviewer.session.connection, self.position, self.transaction.is_some()).await?;
         // An idle stream gets here too, since the server answers a report every second.
         if self.looked_for_lost_identities.elapsed() >= LOOK_FOR_LOST_IDENTITIES_EVERY {
-            if self.memo.publication.blocks_writes(&self.reviewer.connection).await? {
+            if self.memo.publication.blocks_writes(&self.reviewer.session.connection).await? {
                 self.review_catalog(tables).await?;
             }
             self.looked_for_lost_identities = Instant::now();
         }
         if self.transaction.is_none() && self.reviewer.poller.has_results(self.position) {
-            self.generate(tables).await?;
+            self.changes.flush(&mut self.reviewer, tables).await?;
             if self.reviewer.poller.compare()? {
                 self.review_catalog(tables).await?;
             }
@@ -195,11 +202,11 @@ impl Log for PostgresLog {
     }
 
     async fn end(&mut self) -> Result<Lsn> {
-        self.reviewer.connection.log_end().await
+        self.reviewer.session.connection.log_end().await
     }
 
     async fn review(&mut self, tables: &mut Tables<Self>) -> Result<()> {
-        let slot = Slot { connection: &self.reviewer.connection, name: &self.memo.slot };
+        let slot = Slot { connection: &self.reviewer.session.connection, name: &self.memo.slot };
         tables.gauges.set_held_log_bytes(slot.held_bytes().await?);
         if !self.reviewer.names.values().any(|id| tables.is_copying(id)) {
             self.reviewer.poller.note_end_of_copies();
@@ -212,21 +219,21 @@ impl Log for PostgresLog {
     }
 
     async fn copy_again(&mut self, tables: &mut Tables<Self>, id: &TableId, reason: &str) -> Result<()> {
-        self.generate(tables).await?;
+        self.changes.flush(&mut self.reviewer, tables).await?;
         self.reviewer.copy_again(tables, id, reason).await
     }
 
     async fn wait_until_all_is_visible(&mut self) -> Result<()> {
-        wait_until_visible(&self.reviewer.connection, &std::mem::take(&mut self.unconfirmed)).await
+        self.changes.wait_until_all_is_visible(&self.reviewer.session.connection).await
     }
 
     async fn review_table(&mut self, _: &TableId, tables: &mut Tables<Self>) -> Result<()> {
         self.review_catalog(tables).await
     }
 
-    fn copy(&self, table: Arc<Table>, job: CopyJob<Self>) -> BoxFuture<'static, Result<()>> {
+    fn copy(&self, table: Arc<PostgresTable>, job: CopyJob<Self>) -> BoxFuture<'static, Result<()>> {
         let result = table.polled.then(|| self.reviewer.poller.copy_result(table.oid));
-        copy::copy(self.reviewer.watcher.clone(), table, job, result).boxed()
+        copy::copy(self.reviewer.session.watcher.clone(), table, job, result).boxed()
     }
 
     fn position(&self) -> Position {
@@ -238,7 +245,7 @@ impl Log for PostgresLog {
     }
 
     async fn close(self) -> Result<()> {
-        self.stream.close(&self.reviewer.connection).await
+        self.stream.close(&self.reviewer.session.connection).await
     }
 }
 

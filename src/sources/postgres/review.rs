@@ -6,7 +6,6 @@ use std::sync::Arc;
 use tokio::sync::OnceCell;
 
 use super::catalog::CatalogTable;
-use super::connection::Connection;
 use super::difference::derive;
 use super::guard;
 use super::log::PostgresLog;
@@ -14,22 +13,15 @@ use super::lsn::Lsn;
 use super::polling::Poller;
 use super::publication::Publication;
 use super::selection::{self, Selected, Selection};
+use super::session::Session;
 use super::slot::Slot;
-use super::snapshot::Snapshot;
-use super::table::{Table, TableColumn};
-use super::watch::{Watch, Watcher};
+use super::table::{PostgresTable, TableColumn};
 use crate::changelog::{Change, Datum, Origin, TableId};
 use crate::error::{Error, Result};
-use crate::sources::database::{Server, Shape, Tables};
+use crate::sources::database::{Shape, Tables};
 
 pub struct Reviewer {
-    pub server: Arc<Server>,
-    pub connection: Connection,
-    /// For the statements on that connection that lock a table.
-    pub watch: Watch,
-    pub watcher: Watcher,
-    /// Whether the pipeline may hide any column.
-    pub has_masks: bool,
+    pub session: Session,
     /// Set once this run has installed the guard, or has found that it need not or may not.
     guard: OnceCell<()>,
     publication: Publication,
@@ -42,29 +34,15 @@ pub struct Reviewer {
     /// The last transaction that the log has shown to truncate each table, by oid.
     pub truncated_by: BTreeMap<u32, u32>,
     pub poller: Poller,
-    /// The moment of the catalog that all of them have been brought into line with.
-    pub read_at: Snapshot,
-    /// How far the log has been decoded.
-    pub position: Lsn,
+
     /// What the last review had to say of single tables, which the next one does not repeat.
     notices: BTreeSet<String>,
 }
 
 impl Reviewer {
-    pub fn new(
-        server: Arc<Server>,
-        connection: Connection,
-        publication: Publication,
-        publication_version: String,
-        poller: Poller,
-    ) -> Self {
-        let watcher = Watcher::new(server.clone());
+    pub fn new(session: Session, publication: Publication, publication_version: String, poller: Poller) -> Self {
         Self {
-            server,
-            connection,
-            watch: watcher.watch(),
-            watcher,
-            has_masks: false,
+            session,
             guard: OnceCell::new(),
             publication,
             publication_version,
@@ -72,8 +50,7 @@ impl Reviewer {
             ancestors: BTreeMap::new(),
             truncated_by: BTreeMap::new(),
             poller,
-            read_at: Snapshot::default(),
-            position: Lsn::default(),
+
             notices: BTreeSet::new(),
         }
     }
@@ -81,7 +58,7 @@ impl Reviewer {
     /// Fails if a selected table cannot be published or read.
     pub async fn publish_selected(&self, tables: &Tables<PostgresLog>) -> Result<()> {
         let selected = self.select(tables).await?.selected;
-        selected.iter().try_for_each(|(id, selected)| selected.require_readable(id, &self.server))
+        selected.iter().try_for_each(|(id, selected)| selected.require_readable(id, &self.session.server))
     }
 
     /// Follows the tables from now on, or from a slot's position. Those that it leaves out are for a review to copy.
@@ -93,24 +70,30 @@ impl Reviewer {
         let selected = self.select(tables).await?.selected;
         let (copied_from, redefined) = match from {
             Some((slot, position)) => (position, slot.redefined_tables(&self.publication.name).await?),
-            None => (self.connection.log_position().await?, Vec::new()),
+            None => (self.session.connection.log_position().await?, Vec::new()),
         };
         // Only a copy can tell what has become of a polled table.
         for (id, Selected { table, .. }) in selected.into_iter().filter(|(_, it)| !it.table.polled && !it.awaits_entry)
         {
             match redefined.contains(&table.oid) {
                 true => tracing::warn!("{id} is copied, because it may have been altered since the slot's position"),
-                false => tables.follow_uncopied(&id, Table { copied_from, ..table }).await?,
+                false => tables.follow_uncopied(&id, PostgresTable { copied_from, ..table }).await?,
             }
         }
         Ok(())
     }
 
-    /// With a `gap`, every table is copied again for that reason.
-    pub async fn review(&mut self, tables: &mut Tables<PostgresLog>, mut gap: Option<&str>) -> Result<()> {
+    /// Brings the tables into line with the catalog. The log has been decoded up to `decoded`. With a `gap`, every table
+    /// is copied again for that reason.
+    pub async fn review(
+        &mut self,
+        tables: &mut Tables<PostgresLog>,
+        decoded: Lsn,
+        mut gap: Option<&str>,
+    ) -> Result<()> {
         // What is excluded of a new table or column is a forecast until the pipeline has seen it.
         loop {
-            self.review_once(tables, gap.take()).await?;
+            self.review_once(tables, decoded, gap.take()).await?;
             let was_right = |id: &TableId| {
                 tables.get(id).is_none_or(|it| it.excluded == it.shape.excluded_names())
                     || tables.void_copies().contains(id)
@@ -121,7 +104,7 @@ impl Reviewer {
         }
     }
 
-    async fn review_once(&mut self, tables: &mut Tables<PostgresLog>, gap: Option<&str>) -> Result<()> {
+    async fn review_once(&mut self, tables: &mut Tables<PostgresLog>, decoded: Lsn, gap: Option<&str>) -> Result<()> {
         let selection = self.select(tables).await?;
         self.report(tables, &selection, gap.is_some());
         let Selection { selected, excluded, read_at, .. } = selection;
@@ -129,8 +112,8 @@ impl Reviewer {
             if excluded.contains(id) { tables.release(id).await? } else { tables.drop_table(id).await? }
         }
         self.index(&selected);
-        self.read_at = read_at;
-        self.has_masks = tables.masks().is_active();
+        self.session.read_at = read_at;
+        self.session.has_masks = tables.masks().is_active();
         let may_poll = self.may_poll(tables);
         // A backup copy of a table inherits its hidden columns, so their new names must be known first.
         let mut selected = Vec::from_iter(selected);
@@ -142,7 +125,7 @@ impl Reviewer {
                 continue;
             }
             let reason = match (tables.shape(&id).cloned(), gap) {
-                (Some(known), None) => self.follow(tables, &id, &known, &selected).await?,
+                (Some(known), None) => self.follow(tables, &id, &known, &selected, decoded).await?,
                 _ => gap.or(Some("it is new")),
             };
             let is_due = may_poll
@@ -165,6 +148,15 @@ impl Reviewer {
         let is_polled = |id: &TableId| tables.shape(id).is_some_and(|table| table.polled);
         let is_ending = |id: &TableId| tables.is_copying(id) && !tables.awaits_rows(id) && is_polled(id);
         self.poller.is_once() || !self.names.values().any(|id| is_ending(id))
+    }
+
+    pub fn tables_due_for_check(&self, tables: &Tables<PostgresLog>) -> Vec<(Arc<TableId>, Arc<PostgresTable>)> {
+        let followed = |oid: u32| {
+            let id = self.names.get(&oid).filter(|id| !tables.is_copying(id))?;
+            let table = tables.shape(id).filter(|table| !self.poller.is_done_with(table))?;
+            Some((id.clone(), table.clone()))
+        };
+        self.poller.due_for_check().into_iter().filter_map(followed).collect()
     }
 
     fn index(&mut self, selected: &BTreeMap<TableId, Selected>) {
@@ -193,11 +185,13 @@ impl Reviewer {
         }));
         notices.extend(without_columns.iter().map(|id| format!("{id} is left out until it has a column")));
         let followed = selected.iter().filter(|(id, _)| tables.shape(id).is_some());
-        notices.extend(followed.filter_map(|(id, it)| it.require_readable(id, &self.server).err()).map(|refusal| {
-            format!("{refusal}, so the table's next copy will fail; {}", refusal.remedy().unwrap_or_default())
-        }));
+        notices.extend(followed.filter_map(|(id, it)| it.require_readable(id, &self.session.server).err()).map(
+            |refusal| {
+                format!("{refusal}, so the table's next copy will fail; {}", refusal.remedy().unwrap_or_default())
+            },
+        ));
         let name = &self.publication.name;
-        let asked_for = unpublished.iter().filter(|_| self.server.selection.has_patterns());
+        let asked_for = unpublished.iter().filter(|_| self.session.server.selection.has_patterns());
         notices
             .extend(asked_for.map(|id| format!("{id} is left out, because the publication {name} does not have it")));
         notices.difference(&self.notices).for_each(|notice| tracing::warn!("{notice}"));
@@ -214,13 +208,14 @@ impl Reviewer {
         &self,
         tables: &mut Tables<PostgresLog>,
         id: &TableId,
-        known: &Table,
+        known: &PostgresTable,
         now: &Selected,
+        decoded: Lsn,
     ) -> Result<Option<&'static str>> {
         if tables.void_copies().contains(id) {
             return Ok(Some(tables.why_void(id)));
         }
-        let (mut table, origins) = match derive(known, &now.table, &now.found, self.read_at.taken) {
+        let (mut table, origins) = match derive(known, &now.table, &now.found, self.session.read_at.taken) {
             Ok(derived) => derived,
             Err(reason) => return Ok(Some(reason)),
         };
@@ -234,7 +229,7 @@ impl Reviewer {
             return Ok(Some("its columns changed during its copy"));
         }
         // The log is passed over up to the snapshot of such a copy, so it would not show a label's earlier name.
-        let facts = |table: &Table| table.columns.iter().map(|column| column.type_facts.len()).sum::<usize>();
+        let facts = |table: &PostgresTable| table.columns.iter().map(|column| column.type_facts.len()).sum::<usize>();
         if tables.is_copying(id) && table.key.is_empty() && facts(&table) != facts(known) {
             return Ok(Some("an enum gained a label during its copy"));
         }
@@ -243,9 +238,10 @@ impl Reviewer {
         }
         // A partition or a child that has no page and was never truncated has brought no rows.
         for added in table.storage.iter().filter(|it| known.storage.iter().all(|known| known.oid != it.oid)) {
-            let is_empty =
-                || async { self.connection.one("SELECT pg_relation_size($1::oid) = 0 IS TRUE", &[&added.oid]).await };
-            let empty = self.watch.retry(&self.connection, is_empty).await?;
+            let is_empty = || async {
+                self.session.connection.one("SELECT pg_relation_size($1::oid) = 0 IS TRUE", &[&added.oid]).await
+            };
+            let empty = self.session.watch.retry(&self.session.connection, is_empty).await?;
             if added.file != added.oid || !empty.get::<_, bool>(0) {
                 return Ok(Some("a partition or a child table was added, and may have brought rows"));
             }
@@ -253,7 +249,7 @@ impl Reviewer {
         if let Some(past) = &mut table.past {
             past.rewritten_by.take_if(|xid| self.truncated_by.get(&table.oid) == Some(xid));
         }
-        if table.past.take_if(|past| past.until <= self.position).is_some_and(|past| past.rewritten_by.is_some()) {
+        if table.past.take_if(|past| past.until <= decoded).is_some_and(|past| past.rewritten_by.is_some()) {
             return Ok(Some("it was rewritten, and may have been unlogged for a while"));
         }
         if table != *known {
@@ -282,10 +278,10 @@ impl Reviewer {
         selected: Selected,
         reason: &str,
     ) -> Result<()> {
-        selected.require_readable(id, &self.server)?;
+        selected.require_readable(id, &self.session.server)?;
         // The pipeline decides what becomes of the rows of a dropped table, also if another has taken its name.
         if let Some(known) = tables.shape(id).map(|known| known.oid).filter(|oid| *oid != selected.table.oid)
-            && self.connection.all("SELECT FROM pg_class WHERE oid = $1", &[&known]).await?.is_empty()
+            && self.session.connection.all("SELECT FROM pg_class WHERE oid = $1", &[&known]).await?.is_empty()
         {
             tables.send(id, Change::Drop).await?;
         }
@@ -293,13 +289,13 @@ impl Reviewer {
             self.poller.note_copy(selected.table.oid);
         }
         // Taken after the catalog was read, so that no later transaction has an older shape.
-        let copied_from = self.connection.log_position().await?;
-        tables.copy(id, Table { copied_from, ..selected.table }, selected.found.size, reason).await
+        let copied_from = self.session.connection.log_position().await?;
+        tables.copy(id, PostgresTable { copied_from, ..selected.table }, selected.found.size, reason).await
     }
 
     /// Reads the catalog, and brings inlet's own publications into line with it.
     async fn select(&self, tables: &Tables<PostgresLog>) -> Result<Selection> {
-        let Self { connection, watch, server, publication, .. } = self;
+        let (Session { connection, watch, server, .. }, publication) = (&self.session, &self.publication);
         let followed = BTreeSet::from_iter(tables.ids());
         let excluded = |id: &TableId, found: &CatalogTable| excluded_columns(tables, id, found);
         let read = || selection::read(connection, server, publication, &followed, &excluded);
@@ -319,7 +315,7 @@ impl Reviewer {
 
     /// The stream fails at changes from a time when the publication did not exist. This finds that cause.
     pub async fn check_publication(&self) -> Result<()> {
-        self.require_same_publication(&self.publication.read(&self.connection).await?.version)
+        self.require_same_publication(&self.publication.read(&self.session.connection).await?.version)
     }
 
     /// The error has the pipeline start again from its last checkpoint, and that start closes the gap.

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use super::labels::Labels;
 use super::pgoutput::{Cell, Relation, RelationColumn, Tuple};
 use super::snapshot::Transaction;
-use super::table::{Past, Table, TableColumn};
+use super::table::{Past, PostgresTable, TableColumn};
 use super::types::same_text;
 use crate::changelog::DataType;
 
@@ -26,7 +26,7 @@ pub struct Route {
 
 /// Where a described row has each of a table's columns.
 pub struct Fit {
-    pub table: Arc<Table>,
+    pub table: Arc<PostgresTable>,
     pub has_whole_old_rows: bool,
     /// `None` if that is at the same place for all.
     places: Option<Vec<Place>>,
@@ -72,7 +72,7 @@ impl Route {
     }
 
     /// `None` if the description cannot be of this table, or can be in several ways.
-    pub fn fit(&mut self, table: &Arc<Table>, transaction: Transaction) -> Option<Arc<Fit>> {
+    pub fn fit(&mut self, table: &Arc<PostgresTable>, transaction: Transaction) -> Option<Arc<Fit>> {
         if let Some(fit) = self.fitted.as_ref().filter(|fit| Arc::ptr_eq(&fit.table, table)) {
             return Some(fit.clone());
         }
@@ -108,7 +108,7 @@ impl Route {
 
     /// Matches the columns with those of a table that this one inherits from, where they have other numbers. Names
     /// prove nothing here either, but that table is polled, and its checksum would show a wrong match.
-    pub fn fit_ancestor(&mut self, ancestor: &Arc<Table>) -> Option<Arc<Fit>> {
+    pub fn fit_ancestor(&mut self, ancestor: &Arc<PostgresTable>) -> Option<Arc<Fit>> {
         if let Some(fit) = self.fitted_to_ancestors.iter().find(|fit| Arc::ptr_eq(&fit.table, ancestor)) {
             return Some(fit.clone());
         }
@@ -134,7 +134,7 @@ impl Route {
     }
 
     /// Whether one of the table's partitions, as it is described, logs what identifies a row in the lake.
-    pub fn is_identified_in(&self, partition: &Self, table: &Table) -> bool {
+    pub fn is_identified_in(&self, partition: &Self, table: &PostgresTable) -> bool {
         let is_key = |number: &i16| table.key.iter().any(|&index| table.columns[index].number == *number);
         let columns = self.relation.columns.iter().zip(self.numbers.iter().flatten());
         let mut identifying =
@@ -160,7 +160,7 @@ struct Slot {
     scale: Option<i16>,
 }
 
-fn slots(table: &Table, past: &Past) -> Vec<Slot> {
+fn slots(table: &PostgresTable, past: &Past) -> Vec<Slot> {
     let present =
         table.columns.iter().filter(|column| column.generation.is_none() && !column.unlisted).map(|column| Slot {
             number: column.number,

@@ -6,7 +6,7 @@ use super::catalog::{self, Catalog, CatalogTable, Limitation};
 use super::connection::{Connection, identifier, qualified};
 use super::publication::{Contents, Entry, Publication, Published};
 use super::snapshot::Snapshot;
-use super::table::{Table, TableColumn};
+use super::table::{PostgresTable, TableColumn};
 use super::watch::Watch;
 use crate::changelog::TableId;
 use crate::error::{Error, Result};
@@ -14,7 +14,7 @@ use crate::sources::database::Server;
 
 pub struct Selected {
     pub found: CatalogTable,
-    pub table: Table,
+    pub table: PostgresTable,
     /// Why the table is polled, if it is.
     pub limitation: Option<Limitation>,
     /// Whether inlet's own publications are yet to get an entry without which the log would miss its changes.
@@ -89,7 +89,7 @@ pub async fn read(
 
 impl Selected {
     fn new(found: CatalogTable, limitation: Option<Limitation>) -> Self {
-        let mut table = Table { polled: limitation.is_some(), ..found.table() };
+        let mut table = PostgresTable { polled: limitation.is_some(), ..found.table() };
         // A polled table's logged rows need their generated values computed, for the checksum.
         let mut generations = table.columns.iter().filter_map(TableColumn::needed_generation);
         table.ignores_log = table.polled && generations.any(|generation| table.excludes_input_of(generation));

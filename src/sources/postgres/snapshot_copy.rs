@@ -13,9 +13,9 @@ use super::checksum::{Scan, row_hash};
 use super::connection::{Connection, identifier, qualified};
 use super::copy_reader::{CopyReader, select_list};
 use super::log::PostgresLog;
-use super::polling::CopyResult;
+use super::polled_table::CopyResult;
 use super::snapshot::Snapshot;
-use super::table::Table;
+use super::table::PostgresTable;
 use super::watch::{Waiter, Watcher};
 use crate::changelog::TableId;
 use crate::error::Result;
@@ -42,7 +42,7 @@ const LAYOUT: &str = "
 pub async fn copy(
     connection: &Connection,
     watcher: &Watcher,
-    table: &Table,
+    table: &PostgresTable,
     mut job: CopyJob<PostgresLog>,
     result: Option<CopyResult>,
 ) -> Result<()> {
@@ -115,7 +115,7 @@ struct Layout {
 }
 
 impl Layout {
-    async fn read(connection: &Connection, id: &TableId, table: &Table) -> Result<Self> {
+    async fn read(connection: &Connection, id: &TableId, table: &PostgresTable) -> Result<Self> {
         let names = Vec::from_iter(table.columns.iter().map(|column| column.name.as_str()));
         let rows = connection.all(LAYOUT, &[&qualified(id), &names]).await?;
         let facts = rows.iter().map(|row| (row.get(0), BTreeSet::from_iter(row.get::<_, Vec<String>>(2)))).collect();

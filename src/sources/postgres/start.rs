@@ -17,8 +17,9 @@ use super::ownership::{Ownership, Standing};
 use super::polling::Poller;
 use super::publication::{self, Publication};
 use super::review::Reviewer;
+use super::session::Session;
 use super::slot::{self, Slot};
-use super::table::Table;
+use super::table::PostgresTable;
 use crate::changelog::{SourceState, TableId};
 use crate::connector::Start;
 use crate::error::{Error, Result};
@@ -46,7 +47,7 @@ pub struct Memo {
 }
 
 /// The tables that a checkpoint follows.
-pub fn followed(state: &SourceState) -> Result<BTreeMap<TableId, Table>> {
+pub fn followed(state: &SourceState) -> Result<BTreeMap<TableId, PostgresTable>> {
     #[derive(Deserialize)]
     struct Saved {
         tables: Vec<SavedTable>,
@@ -55,7 +56,7 @@ pub fn followed(state: &SourceState) -> Result<BTreeMap<TableId, Table>> {
     struct SavedTable {
         #[serde(flatten)]
         id: TableId,
-        shape: Table,
+        shape: PostgresTable,
     }
     Ok(state.details.read::<Saved>()?.tables.into_iter().map(|table| (table.id, table.shape)).collect())
 }
@@ -89,8 +90,9 @@ pub async fn prepare(
     let now = connection.log_position().await?;
     let once = start.once.then(|| *began.get_or_init(|| now));
     let poller = Poller::new(&memo.checksums, once, !start.diverged.is_empty());
-    let mut reviewer = Reviewer::new(config.server.clone(), connection, memo.publication.clone(), version, poller);
-    let slot = Slot { connection: &reviewer.connection, name: &memo.slot };
+    let mut reviewer =
+        Reviewer::new(Session::new(config.server.clone(), connection), memo.publication.clone(), version, poller);
+    let slot = Slot { connection: &reviewer.session.connection, name: &memo.slot };
     let resume = ownership.position;
     let is_same = has_its_slot
         && matches!(standing, Standing::Own | Standing::Adopted)
@@ -124,7 +126,7 @@ pub async fn prepare(
                 ownership.create(&slot, fails_over).await
             };
             // The statement waits for running transactions, and a concurrent index build would wait for its snapshot.
-            let position = reviewer.watch.retry(&reviewer.connection, create).await?;
+            let position = reviewer.session.watch.retry(&reviewer.session.connection, create).await?;
             memo.slot_is_adopted = Some(false);
             let gap = match config.startup {
                 Startup::Latest if resume.is_none() => reviewer.follow_uncopied(tables, None).await.map(|()| None)?,
@@ -137,7 +139,7 @@ pub async fn prepare(
             (position, gap)
         }
     };
-    reviewer.review(tables, gap).await?;
+    reviewer.review(tables, Lsn::default(), gap).await?;
     Ok((reviewer, memo, position))
 }
 

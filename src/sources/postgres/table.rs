@@ -13,7 +13,7 @@ use crate::sources::database::Shape;
 use crate::sources::mapping::Declared;
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
-pub struct Table {
+pub struct PostgresTable {
     pub oid: u32,
     pub partitioned: bool,
     /// Whether other tables inherit from it. It then has their rows too, no key, and is polled.
@@ -124,7 +124,7 @@ pub struct Past {
     pub rewritten_by: Option<u32>,
 }
 
-impl Table {
+impl PostgresTable {
     /// The table as a FROM clause names it. A child that the pipeline does not know of yet could repeat a key.
     pub fn relation(&self, id: &TableId) -> String {
         format!("{}{}", if self.partitioned || self.has_children { "" } else { "ONLY " }, qualified(id))
@@ -179,7 +179,7 @@ impl Table {
     }
 }
 
-impl Shape for Table {
+impl Shape for PostgresTable {
     fn schema(&self) -> TableSchema {
         let columns = self.columns.iter().map(|it| Column::new(it.name.clone(), it.mapping.lake.clone()));
         TableSchema { columns: columns.collect(), key: self.key.clone() }

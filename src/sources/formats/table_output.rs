@@ -1,0 +1,121 @@
+//! What one table sends to the pipeline: first its columns, and then batches of rows without their hidden fields.
+
+use std::sync::Arc;
+
+use super::message_key::KEY_COLUMN;
+use super::stage::{Row, Slot};
+use crate::changelog::{Alteration, BatchBuilder, Change, Datum, OldRows, Origin, TableId};
+use crate::connector::masks::FieldMask;
+use crate::connector::{ChangeSender, Start};
+use crate::error::{Error, Result};
+use crate::sources::columns::Columns;
+
+/// A shorter hidden value is found in a message key by chance too often.
+const SHORTEST_TELLING_VALUE: usize = 4;
+
+#[derive(Default)]
+pub struct TableOutput {
+    /// The rows that are not sent yet. `None` until the sink has been told of the columns in this run.
+    builder: Option<BatchBuilder>,
+    /// The fields to hide, for the columns that the sink was last told of.
+    hidden_fields: Option<Arc<FieldMask>>,
+}
+
+impl TableOutput {
+    pub fn has_sent_columns(&self) -> bool {
+        self.builder.is_some()
+    }
+
+    pub fn unsent_bytes(&self) -> usize {
+        self.builder.as_ref().map_or(0, BatchBuilder::bytes)
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.builder.as_ref().is_some_and(BatchBuilder::is_full)
+    }
+
+    /// Tells the sink of the table's `columns` if it has not heard of them. The `new` ones, if any, are sent next and
+    /// take their place.
+    pub async fn send_columns(
+        &mut self,
+        id: &TableId,
+        columns: &mut Columns,
+        new: Option<(Columns, Vec<Origin>)>,
+        output: &ChangeSender,
+    ) -> Result<()> {
+        self.send_rows(id, output).await?;
+        let old = Arc::new(columns.schema());
+        if !self.has_sent_columns() && !old.columns.is_empty() {
+            output.change(id, Change::Schema(old.clone())).await?;
+        }
+        if let Some((new, origins)) = new {
+            let schema = Arc::new(new.schema());
+            if schema != old || origins != new.origins(columns) {
+                output.change(id, Change::Alter(Alteration { schema, origins })).await?;
+            }
+            *columns = new;
+        }
+        self.builder = Some(BatchBuilder::new(&columns.schema()));
+        self.hidden_fields = output.masks().fields(id);
+        Ok(())
+    }
+
+    pub fn push(&mut self, id: &TableId, columns: &Columns, mut rows: Vec<Row>, start: &Start) -> Result<()> {
+        if let Some(mask) = &self.hidden_fields {
+            rows.iter_mut().try_for_each(|row| conceal(columns, row, mask))?;
+        }
+        let builder = self.builder.as_mut().ok_or_else(|| Error::internal("rows came before their columns"))?;
+        let old_rows = match (columns.key.is_empty(), start.old_images) {
+            (true, _) => OldRows::Whole,
+            (false, true) => OldRows::Unknown,
+            (false, false) => OldRows::Partial,
+        };
+        for row in rows {
+            for (index, slot) in row.slots.iter().enumerate() {
+                match slot {
+                    Slot::Value(value) => builder.push(index, value)?,
+                    Slot::Missing => builder.push(index, &Datum::Null)?,
+                    Slot::Unchanged => builder.push_absent(index, row.key_changed)?,
+                    Slot::ZeroDate => {
+                        let name = columns.columns.get_index(index).map_or("", |(name, _)| name);
+                        if start.gauges.count_nulled(format!("{id}.{name}")) {
+                            tracing::warn!("{id}.{name} holds a zero date, which is NULL in the lake");
+                        }
+                        builder.push(index, &Datum::Null)?
+                    }
+                }
+            }
+            builder.end_row_as(row.kind, old_rows);
+        }
+        Ok(())
+    }
+
+    pub async fn send_rows(&mut self, id: &TableId, output: &ChangeSender) -> Result<()> {
+        output.rows(id, self.builder.as_mut()).await
+    }
+
+    /// Sends a truncate or a drop, after the rows so far. The columns have to be sent again before the next row.
+    pub async fn send_removal(&mut self, id: &TableId, change: Change, output: &ChangeSender) -> Result<()> {
+        self.send_rows(id, output).await?;
+        output.change(id, change).await?;
+        self.builder = None;
+        Ok(())
+    }
+}
+
+/// Hides the fields within a row's values, and refuses a message key that would store a hidden value.
+fn conceal(columns: &Columns, row: &mut Row, mask: &FieldMask) -> Result<()> {
+    let columns = &columns.columns;
+    let message_key = match columns.get_index_of(KEY_COLUMN).and_then(|index| row.slots.get(index)) {
+        Some(Slot::Value(Datum::Text(key))) if !mask.hides_column(KEY_COLUMN) => key.to_string(),
+        _ => String::new(),
+    };
+    let mut key_tells = false;
+    let mut note = |hidden: &str| key_tells |= hidden.len() >= SHORTEST_TELLING_VALUE && message_key.contains(hidden);
+    for (name, slot) in columns.keys().zip(&mut row.slots) {
+        if let Slot::Value(value) = slot {
+            mask.conceal(name, value, &mut note)?;
+        }
+    }
+    if key_tells { Err(mask.hidden_value_in_key(KEY_COLUMN)) } else { Ok(()) }
+}

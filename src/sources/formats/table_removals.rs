@@ -1,0 +1,92 @@
+//! What a truncate, a drop or a rename does to one table, and which messages are too old to be applied after it.
+
+use std::cmp::Ordering;
+
+use super::context::Context;
+use super::message::{Message, OtherPartitions};
+use super::order::Removal;
+use super::table::MessageTable;
+use crate::changelog::{Change, TableId};
+use crate::error::{Error, Result};
+
+impl MessageTable {
+    /// Whether a message for this table is to be applied.
+    #[inline]
+    pub fn takes(&mut self, message: &Message, context: &Context) -> bool {
+        if !self.is_selected || context.reread.is_some_and(|reread| !reread.tables.contains(&self.id)) {
+            return false;
+        }
+        let place = self.state.last_removal.as_ref().map_or(Ordering::Greater, |removal| removal.place_of(message));
+        if place == Ordering::Equal {
+            self.warn(format!(
+                "a message in {} has the same millisecond as the truncate or drop in another partition, \
+                 and is taken to be the later one",
+                message.origin
+            ));
+        }
+        place != Ordering::Less
+    }
+
+    /// Orders a truncate across partitions. Returns false for a message from before the last one.
+    pub(super) async fn enter(&mut self, (writer, number): (&str, i64), context: &Context<'_>) -> Result<bool> {
+        let current = self.state.generations.get(writer).copied().unwrap_or_default();
+        if number > current {
+            self.empty(Change::Truncate, context).await?;
+            self.state.generations.insert(writer.to_owned(), number);
+        }
+        Ok(number >= current)
+    }
+
+    /// Whether all of its rows have come in one order with this message.
+    pub(super) fn is_in_order_with(&self, message: &Message) -> bool {
+        message.totally_ordered && self.state.topics.iter().all(|topic| topic == message.origin)
+    }
+
+    /// Rows cannot move to another table of the lake, and the messages do not bring them again.
+    pub fn check_rename(&mut self, new: &TableId, message: &Message, context: &Context) -> Result<()> {
+        if !self.takes(message, context) || !self.has_columns() {
+            return Ok(());
+        }
+        let old = format!("{}.{}", self.named_database(), self.id.table);
+        Err(Error::data(format!("{old} was renamed to {new}, and no message brings its rows under the new name"))
+            .help(format!("go on with --exclude {old}, and have the producer send all rows of {new} again")))
+    }
+
+    /// Truncates or drops it. Returns the removal if rows from other partitions, which may be newer, went with it.
+    pub async fn remove_rows(
+        &mut self,
+        change: Change,
+        message: &Message<'_>,
+        context: &Context<'_>,
+    ) -> Result<Option<Removal>> {
+        if let Some(generation) = message.generation
+            && (!self.enter(generation, context).await? || matches!(change, Change::Truncate))
+        {
+            return Ok(None);
+        }
+        let removal = Removal::of(message).filter(|_| context.start.follows_removals);
+        let loses_others = self.has_columns() && removal.is_some() && !self.is_in_order_with(message);
+        if loses_others {
+            self.check_removal(message)?;
+        }
+        self.empty(change, context).await?;
+        self.state.last_removal = removal.clone();
+        Ok(removal.filter(|_| loses_others && message.other_partitions == OtherPartitions::Rereadable))
+    }
+
+    /// Refuses a truncate or a drop that may take newer rows with it, if those cannot be read again.
+    fn check_removal(&self, message: &Message) -> Result<()> {
+        let id = &self.id;
+        match message.other_partitions {
+            OtherPartitions::Shared => Err(Error::setup(format!(
+                "{id} is truncated or dropped, and a group cannot tell which of its rows are older"
+            ))
+            .help("stop the members, and run one process without --group until it is past this message")),
+            OtherPartitions::ReadOnce if self.state.newest_row > message.time => {
+                Err(Error::data(format!("{id} is truncated or dropped, and has newer rows from other partitions"))
+                    .help("keep all rows, with `exclude.schema.changes: [truncate.table, drop.table]` in the sink"))
+            }
+            OtherPartitions::ReadOnce | OtherPartitions::Rereadable => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,154 @@
+//! Has the server compute the checksums of some polled tables in one snapshot, while the log is being read.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use tokio::sync::mpsc;
+use tokio::sync::mpsc::error::TryRecvError;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::checksum::{self, Checksum, Scan};
+use super::connection::Connection;
+use super::lsn::Lsn;
+use super::session::Session;
+use super::snapshot::{Snapshot, Transaction};
+use super::table::PostgresTable;
+use super::watch::{Waiter, Watch};
+use crate::changelog::TableId;
+use crate::error::{Kind, Result};
+
+/// Releases a table's lock, and keeps the snapshot.
+const UNLOCK: &str = "ROLLBACK TO unlocked";
+
+/// A table's oid, with the end of its check.
+type CheckResult = Result<(u32, Check)>;
+
+pub enum Check {
+    Scanned(Scan),
+    /// The table has been altered or dropped, or may not be read. Its copy will find out which.
+    Failed,
+    /// It has given way to a migration.
+    Interrupted,
+}
+
+pub struct Round {
+    snapshot: Snapshot,
+    /// All transactions that the snapshot sees are in the log before this position.
+    end: Lsn,
+    /// What each table's checksum should be in the snapshot, by oid. It is final once the log is past `end`.
+    expected: BTreeMap<u32, Checksum>,
+    results: mpsc::UnboundedReceiver<CheckResult>,
+    received: Vec<CheckResult>,
+    has_all_results: bool,
+    _task: AbortOnDropHandle<()>,
+}
+
+impl Round {
+    /// Starts the checks on `connection`. `expected` has the tables' checksums as far as the log has been read.
+    pub async fn start(
+        session: &Session,
+        connection: Arc<Connection>,
+        tables: Vec<(Arc<TableId>, Arc<PostgresTable>)>,
+        expected: BTreeMap<u32, Checksum>,
+    ) -> Result<Self> {
+        // The pauses between checks are meant for a scan that uses one process.
+        connection
+            .execute("BEGIN ISOLATION LEVEL REPEATABLE READ; SET LOCAL max_parallel_workers_per_gather = 0")
+            .await?;
+        let snapshot = Snapshot::of(&connection).await?;
+        let end = session.connection.log_end().await?;
+        let (sender, results) = mpsc::unbounded_channel();
+        let watch = session.watcher.watch();
+        let task = tokio::spawn(async move {
+            if let Err(error) = check(&connection, &watch, &tables, &sender).await {
+                // If nobody listens, the run has ended.
+                let _ = sender.send(Err(error));
+            }
+        });
+        let _task = AbortOnDropHandle::new(task);
+        Ok(Self { snapshot, end, expected, results, received: Vec::new(), has_all_results: false, _task })
+    }
+
+    /// The checksum that the table's check should find, for a logged transaction to adjust. `None` if the table is not
+    /// being checked, or if the snapshot does not see the transaction.
+    pub fn expected_after(&mut self, oid: u32, transaction: Transaction) -> Option<&mut Checksum> {
+        if self.snapshot.sees(transaction) { self.expected.get_mut(&oid) } else { None }
+    }
+
+    /// Has the result of the table's check ignored.
+    pub fn forget(&mut self, oid: u32) {
+        self.expected.remove(&oid);
+    }
+
+    pub fn has_all_results(&self) -> bool {
+        self.has_all_results
+    }
+
+    /// Waits until a check has ended. Cancelling the wait loses nothing.
+    pub async fn receive(&mut self) {
+        match self.results.recv().await {
+            Some(result) => self.received.push(result),
+            None => self.has_all_results = true,
+        }
+    }
+
+    /// Whether there are results to take, or the round has ended, once the log has been read up to `position`.
+    pub fn has_results(&mut self, position: Lsn) -> bool {
+        if position < self.end {
+            return false;
+        }
+        loop {
+            match self.results.try_recv() {
+                Ok(result) => self.received.push(result),
+                Err(reason) => {
+                    self.has_all_results = reason == TryRecvError::Disconnected;
+                    return self.has_all_results || !self.received.is_empty();
+                }
+            }
+        }
+    }
+
+    /// Takes the checks that have ended, each with its table's oid and the checksum that it should have found.
+    pub fn take_results(&mut self) -> Result<Vec<(u32, Check, Checksum)>> {
+        let mut results = Vec::new();
+        for result in self.received.drain(..) {
+            let (oid, check) = result?;
+            results.extend(self.expected.remove(&oid).map(|expected| (oid, check, expected)));
+        }
+        Ok(results)
+    }
+}
+
+async fn check(
+    connection: &Connection,
+    watch: &Watch,
+    mut tables: &[(Arc<TableId>, Arc<PostgresTable>)],
+    results: &mpsc::UnboundedSender<CheckResult>,
+) -> Result<()> {
+    // If nobody listens, the run has ended.
+    let report = |table: &PostgresTable, check| drop(results.send(Ok((table.oid, check))));
+    connection.execute("SAVEPOINT unlocked").await?;
+    while !tables.is_empty() {
+        let scan_all = async {
+            while let [(id, table), rest @ ..] = tables {
+                let check = match checksum::scan(connection, id, table).await {
+                    Ok(scan) => Check::Scanned(scan),
+                    Err(error) if error.kind() == Kind::Unreachable => return Err(error),
+                    Err(_) => Check::Failed,
+                };
+                report(table, check);
+                tables = rest;
+                connection.execute(UNLOCK).await?;
+            }
+            Ok(())
+        };
+        let interrupted = match watch.run(connection, scan_all).await? {
+            Ok(()) => break,
+            Err(Waiter::ForLock) => tables.split_off(..1),
+            Err(Waiter::ForTransaction) => Some(std::mem::take(&mut tables)),
+        };
+        connection.execute(UNLOCK).await?;
+        interrupted.into_iter().flatten().for_each(|(_, table)| report(table, Check::Interrupted));
+    }
+    connection.execute("ROLLBACK").await
+}

@@ -1,0 +1,115 @@
+//! One logged change of a row, and how it becomes rows of the changelog.
+
+use super::log::PostgresLog;
+use super::pgoutput::{Cell, Tuple};
+use super::review::Reviewer;
+use super::snapshot::Transaction;
+use super::table::PostgresTable;
+use super::text_values;
+use crate::changelog::{Datum, OldRows, RowKind, TableId};
+use crate::error::{Kind, Result};
+use crate::sources::database::Tables;
+use crate::sources::rows::Rows;
+
+/// A change of one row, with a cell for each of the table's columns.
+#[derive(Clone)]
+pub struct RowChange<'a> {
+    pub transaction: Transaction,
+    pub is_update: bool,
+    pub old: Option<Tuple<'a>>,
+    /// Otherwise the old row has NULL outside its identity.
+    pub old_is_whole: bool,
+    pub new: Option<Tuple<'a>>,
+}
+
+impl RowChange<'_> {
+    pub fn changes_key(&self, table: &PostgresTable) -> bool {
+        let differ = |(old, new): (&Tuple, &Tuple)| table.key.iter().any(|&index| old.get(index) != new.get(index));
+        self.old.as_ref().zip(self.new.as_ref()).is_some_and(|rows| table.key.is_empty() || differ(rows))
+    }
+}
+
+/// Adds a change, which has all of its generated values by now, to the rows of its table.
+pub async fn write(
+    reviewer: &mut Reviewer,
+    tables: &mut Tables<PostgresLog>,
+    id: &TableId,
+    table: &PostgresTable,
+    change: RowChange<'_>,
+) -> Result<()> {
+    if table.polled {
+        reviewer.poller.add_to_checksum(table, &change);
+    }
+    let key_changed = change.changes_key(table);
+    let mut found = None;
+    if let Some(new) = change.new.as_ref().filter(|new| new.contains(&Cell::Unchanged))
+        && tables.must_read_again(id, key_changed)
+    {
+        found = match reviewer.session.read_by_key(change.transaction, id, table, new, table.columns.iter()).await {
+            Err(error) if error.kind() == Kind::Data => {
+                return reviewer.copy_again(tables, id, "it changed while it was being read").await;
+            }
+            outcome => Some(outcome?),
+        };
+    }
+    let Some(followed) = tables.get_mut(id) else { return Ok(()) };
+    let rows = &mut followed.rows;
+    rows.builder.commit_millis = reviewer.session.server.wants_commit_times().then_some(change.transaction.time.0);
+    let old_row = if change.old_is_whole { OldRows::Whole } else { OldRows::Partial };
+    if let Some(old) = change.old.as_ref().filter(|_| key_changed || change.new.is_none()) {
+        append_old(rows, table, old, RowKind::Delete, old_row)?;
+    }
+    match (&change.new, found) {
+        (Some(new), None) => {
+            let kind = if change.is_update && !key_changed { RowKind::Update } else { RowKind::Insert };
+            if let Some(old) = change.old.as_ref().filter(|_| kind == RowKind::Update && rows.old_images) {
+                append_old(rows, table, old, RowKind::Before, old_row)?;
+            }
+            append(rows, table, new, kind, key_changed)?;
+        }
+        (Some(new), Some(found)) => {
+            append_old(rows, table, new, RowKind::Delete, OldRows::Partial)?;
+            if let Some(found) = found {
+                append(rows, table, &Vec::from_iter(found.iter().map(Cell::from)), RowKind::Insert, false)?;
+            }
+        }
+        (None, _) => {}
+    }
+    tables.send_if_due(id).await
+}
+
+fn append(rows: &mut Rows, table: &PostgresTable, cells: &[Cell], kind: RowKind, key_changed: bool) -> Result<()> {
+    for (index, column) in table.columns.iter().enumerate() {
+        match cells.get(index) {
+            Some(Cell::Text(text)) => rows.put(index, text_values::decode(&column.mapping.lake, text))?,
+            Some(Cell::Unchanged) => rows.put_absent(index, key_changed)?,
+            _ => rows.put(index, Ok(Datum::Null))?,
+        }
+    }
+    rows.builder.end_row(kind);
+    Ok(())
+}
+
+/// `logged` says whether the cells are the whole row.
+fn append_old(
+    rows: &mut Rows,
+    table: &PostgresTable,
+    cells: &[Cell],
+    kind: RowKind,
+    mut logged: OldRows,
+) -> Result<()> {
+    for (index, column) in table.columns.iter().enumerate() {
+        let identifies = table.key.is_empty() || table.key.contains(&index);
+        match cells.get(index).filter(|_| identifies || rows.old_images) {
+            Some(Cell::Text(text)) => rows.put(index, text_values::decode(&column.mapping.lake, text))?,
+            Some(Cell::Null) => rows.put(index, Ok(Datum::Null))?,
+            Some(Cell::Unchanged) if identifies || kind == RowKind::Before => rows.put_absent(index, false)?,
+            _ => {
+                logged = OldRows::Partial;
+                rows.put(index, Ok(Datum::Null))?
+            }
+        }
+    }
+    rows.builder.end_row_as(kind, logged);
+    Ok(())
+}

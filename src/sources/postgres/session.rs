@@ -1,0 +1,55 @@
+//! The connection on which the log reader queries the server, and what its queries are known to see.
+
+use std::sync::Arc;
+
+use super::connection::{Connection, literal};
+use super::pgoutput::Cell;
+use super::snapshot::{Snapshot, Transaction, wait_until_visible};
+use super::table::{PostgresTable, TableColumn};
+use super::watch::{Watch, Watcher};
+use crate::changelog::TableId;
+use crate::error::Result;
+use crate::sources::database::Server;
+
+pub struct Session {
+    pub server: Arc<Server>,
+    pub connection: Connection,
+    /// Watches the statements on that connection that lock a table.
+    pub watch: Watch,
+    pub watcher: Watcher,
+    /// Whether the pipeline may hide any column.
+    pub has_masks: bool,
+    /// The snapshot in which the last review has read the catalog. Every later query sees at least as much.
+    pub read_at: Snapshot,
+}
+
+impl Session {
+    pub fn new(server: Arc<Server>, connection: Connection) -> Self {
+        let watcher = Watcher::new(server.clone());
+        Self { server, connection, watch: watcher.watch(), watcher, has_masks: false, read_at: Snapshot::default() }
+    }
+
+    /// Reads the `columns` of the row that has the key of `row` now. The result is no older than the transaction.
+    pub async fn read_by_key(
+        &self,
+        transaction: Transaction,
+        id: &TableId,
+        table: &PostgresTable,
+        row: &[Cell<'_>],
+        columns: impl Iterator<Item = &TableColumn>,
+    ) -> Result<Option<Vec<Option<String>>>> {
+        let columns = Vec::from_iter(columns.map(TableColumn::sql)).join(", ");
+        let key = table.key.iter().map(|&index| match row.get(index) {
+            Some(Cell::Text(text)) => literal(&String::from_utf8_lossy(text)),
+            _ => "NULL".to_owned(),
+        });
+        let (relation, key) = (table.relation(id), Vec::from_iter(key).join(", "));
+        let connection = &self.connection;
+        if !self.read_at.sees(transaction) {
+            wait_until_visible(connection, &[transaction.xid]).await?;
+        }
+        let names = table.names_condition(id, self.has_masks);
+        let sql = format!("SELECT {columns} FROM {relation} WHERE {names} AND ({}) = ({key})", table.key_list());
+        self.watch.retry(connection, || connection.first_as_text(&sql)).await
+    }
+}
