@@ -18,7 +18,7 @@ pub struct Rows {
 /// Rows in the types that the decoders produce. A [`super::mapping::Plan`] turns them into the lake's.
 #[derive(Clone)]
 pub struct DecodedRows {
-    /// Holds each misfit's stand-in.
+    /// The rows, with a stand-in for each value that does not fit.
     pub batch: ChangeBatch,
     pub misfits: Vec<MisfitAt>,
 }
@@ -46,8 +46,8 @@ impl Rows {
         }
     }
 
-    /// For a value that the log left out because it did not change. `key_changed` says that the last row was the delete
-    /// of the old key.
+    /// Notes a value that the log left out because it did not change. `key_changed` says that the last row was the
+    /// delete of the old key.
     pub fn put_absent(&mut self, column: usize, key_changed: bool) -> Result<()> {
         if self.schema.key.is_empty() || self.schema.key.contains(&column) {
             return Err(Error::diverged(

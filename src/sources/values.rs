@@ -20,7 +20,7 @@ pub enum BadValue {
 /// What is to become of a value that its column's type does not hold.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Misfit {
-    /// It has a fixed meaning, as `infinity` and MySQL's zero date have.
+    /// The value has a fixed meaning, as `infinity` and MySQL's zero date have.
     Means(Datum<'static>),
     /// A wider type of the same kind holds it, as this value.
     Wider(Datum<'static>),
@@ -31,7 +31,7 @@ pub enum Misfit {
 }
 
 impl Misfit {
-    /// What takes its place in a column of the present type.
+    /// What takes the value's place in a column of the present type.
     pub fn stand_in(&self) -> &Datum<'static> {
         match self {
             Self::Means(value) | Self::Nearest { value, .. } => value,

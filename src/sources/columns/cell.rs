@@ -48,7 +48,7 @@ impl<'a> Cell<'a> {
         }
     }
 
-    /// `None` if no DECIMAL holds it.
+    /// A number from its unscaled value and its scale. `None` if no DECIMAL holds it.
     #[inline]
     pub fn unscaled(unscaled: i128, scale: u8) -> Option<Self> {
         let precision = unscaled.unsigned_abs().checked_ilog10().map_or(0, |last| last + 1);
@@ -56,7 +56,7 @@ impl<'a> Cell<'a> {
         Some(Self::new(Datum::Decimal(unscaled), digits.decimal()?))
     }
 
-    /// `None` unless it is a number with exact decimal digits.
+    /// Returns `None` unless the value is a number with exact decimal digits.
     #[inline]
     pub(super) fn numeral(&self) -> Option<Numeral> {
         match (&self.written, &self.value, self.data_type) {

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::cell::Cell;
 use crate::changelog::{DataType, Datum, Digits, EXACT_IN_DOUBLE, MergeRules, Numeral, Spelling, common_type};
 
-/// Those of an integer up to 2⁵³.
+/// The digits of an integer up to 2⁵³.
 const DIGITS_UNLESS_HUGE: Digits = Digits { whole: 16, places: 0 };
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -19,10 +19,10 @@ pub struct Inferred {
     /// What a DECIMAL would need to hold the values of a DOUBLE. `None` unless all came as decimal digits.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     digits: Option<Digits>,
-    /// Of the values of a DOUBLE or a DECIMAL.
+    /// How the values of a DOUBLE or a DECIMAL were spelled.
     #[serde(default, skip_serializing_if = "Spelling::is_unknown")]
     spelling: Spelling,
-    /// Whether it is text that began as numbers.
+    /// Whether the column is text that began as numbers.
     #[serde(default, skip_serializing_if = "Not::not")]
     pub had_numbers: bool,
 }
@@ -73,7 +73,7 @@ impl Inferred {
         self.unscaled(numeral).filter(|_| self.has_noted(numeral)).map(Datum::Decimal)
     }
 
-    /// `None` unless the column is a DECIMAL with enough digits for the number.
+    /// Returns `None` unless the column is a DECIMAL with enough digits for the number.
     #[inline]
     fn unscaled(&self, numeral: &Numeral) -> Option<i128> {
         let Some(DataType::Decimal { precision, scale }) = self.data_type else { return None };
@@ -90,7 +90,7 @@ impl Inferred {
         has_digits && self.spelling.with(numeral) == self.spelling
     }
 
-    /// Whether it holds all values of the other type.
+    /// Whether the column holds all values of the other type.
     pub fn takes(&self, other: &DataType) -> bool {
         self.data_type.as_ref().is_some_and(|own| self.type_for_both(own, other) == *own)
     }
@@ -100,7 +100,7 @@ impl Inferred {
         common_type(own, other, rules).unwrap_or(DataType::String)
     }
 
-    /// Afterwards the column holds the cell.
+    /// Widens the column until it holds the cell.
     pub fn grow_for(&mut self, cell: &Cell) {
         let numeral = cell.numeral();
         self.has_huge_integers |= cell.is_huge_integer();
@@ -112,12 +112,13 @@ impl Inferred {
         }
     }
 
-    /// For a type that a message declares.
+    /// Widens the column until it holds a type that a message declares.
     pub fn grow_to(&mut self, new: &DataType) {
         self.widen(new, Digits::of_type(new), |digits| digits);
     }
 
-    /// `new_digits` are those of the new values, and `round_up` chooses those of a DECIMAL that must have so many.
+    /// Widens the column for values of the type `new`, which have `new_digits`. If the result is a DECIMAL, `round_up`
+    /// chooses its digits from those that it needs.
     fn widen(&mut self, new: &DataType, new_digits: Option<Digits>, round_up: fn(Digits) -> Digits) {
         let (old, digits) = match &self.data_type {
             Some(old) => (Some(old), self.digits_of_values().zip(new_digits).map(|(old, new)| old.with(new))),
@@ -152,7 +153,7 @@ impl Inferred {
         matches!(self.data_type, Some(DataType::Double | DataType::Decimal { .. }))
     }
 
-    /// `None` where the values have only one spelling, or theirs is not known.
+    /// How the column's numbers were spelled. `None` where the values have only one spelling, or theirs is not known.
     pub(super) fn spelling(&self) -> Option<Spelling> {
         let mut spelling = Some(self.spelling).filter(|spelling| !spelling.is_unknown())?;
         spelling.has_exponents |= self.data_type == Some(DataType::Double) && self.digits.is_none();

@@ -31,7 +31,7 @@ pub enum IdKind {
     Other,
 }
 
-/// Looks at `guess` first, since rows tend to list their members in one order.
+/// Finds an entry by its name. Looks at the index `guess` first, since rows tend to list their members in one order.
 #[inline(always)]
 pub fn find<'a, T>(named: &'a IndexMap<String, T>, guess: usize, name: &str) -> Option<(usize, &'a T)> {
     match named.get_index(guess) {
@@ -53,7 +53,8 @@ impl Columns {
         TableSchema { columns: self.columns.iter().map(column).collect(), key }
     }
 
-    /// A column that has had only nulls starts afresh when it gets a type, which spares a rewrite.
+    /// Where each column's old values come from. A column that has had only nulls starts afresh when it gets a type,
+    /// which spares a rewrite.
     pub fn origins(&self, before: &Columns) -> Vec<Origin> {
         let origin = |(name, new): (&String, &Inferred)| match before.columns.get(name) {
             Some(old) if let Some(spelling) = old.spelling().filter(|_| new.data_type == Some(DataType::String)) => {

@@ -8,7 +8,7 @@ use super::malformed;
 use crate::changelog::{DataType, Datum, write_json, write_json_string};
 use crate::error::{Error, Result};
 
-/// The server's own limit is 200 at most.
+/// The deepest nesting that is accepted. The server's own limit is 200 at most.
 const DEEPEST: usize = 256;
 
 pub fn relaxed_json(value: RawBsonRef) -> Result<String> {
@@ -58,7 +58,7 @@ fn write_relaxed(json: &mut String, value: RawBsonRef, depth: usize) -> Result<(
     Ok(())
 }
 
-/// Takes both versions of Extended JSON.
+/// Parses both versions of Extended JSON.
 pub fn parse_document(text: &str) -> Result<RawDocumentBuf> {
     let invalid = |cause: &dyn std::fmt::Display| Error::data(format!("a document is not Extended JSON: {cause}"));
     let mut value: Value = serde_json::from_str(text).map_err(|error| invalid(&error))?;

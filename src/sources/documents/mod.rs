@@ -18,7 +18,7 @@ pub fn malformed(cause: impl std::fmt::Display) -> Error {
     Error::data(format!("a document is not valid BSON: {cause}"))
 }
 
-/// `None` for null.
+/// Decodes one field of a document. Returns `None` for null.
 #[inline]
 pub fn cell(value: RawBsonRef<'_>) -> Result<Option<Cell<'_>>> {
     Ok(Some(match value {
@@ -61,7 +61,8 @@ fn uuid(value: RawBsonRef) -> Option<uuid::Uuid> {
     uuid::Uuid::from_slice(value.as_binary().filter(|binary| binary.subtype == BinarySubtype::Uuid)?.bytes).ok()
 }
 
-/// A name that Paimon cannot take gets an underscore in front, and so does one that this could be confused with.
+/// The column for a field. A name that Paimon cannot take gets an underscore in front, and so does one that this could
+/// be confused with.
 #[inline]
 pub fn column_name(field: &str) -> Cow<'_, str> {
     let word = field.trim_start_matches('_');
@@ -89,8 +90,8 @@ fn as_the_server_compares(id: RawBsonRef<'_>) -> RawBsonRef<'_> {
     }
 }
 
-/// Ids of the `plain` kind are written as any other value. All others are canonical Extended JSON that starts with
-/// `{` or `"`, which no plain one does, so different ids stay different.
+/// Decodes an `_id`. Ids of the `plain` kind are written as any other value. All others are canonical Extended JSON
+/// that starts with `{` or `"`, which no plain one does, so different ids stay different.
 #[inline]
 pub fn id_cell(id: RawBsonRef<'_>, plain: Option<IdKind>) -> Result<Cell<'_>> {
     let (id, kind) = (as_the_server_compares(id), id_kind(id));

@@ -20,7 +20,7 @@ const LOOK_FOR_GROWTH_EVERY: Duration = Duration::from_millis(200);
 
 #[derive(Default, Serialize, Deserialize)]
 struct Saved {
-    /// By file name, so that the folder may move.
+    /// How far each file has been read. They go by file name, so that the folder may move.
     bookmarks: BTreeMap<String, Bookmark>,
     messages: u64,
     decoder: SavedDecoder,

@@ -17,7 +17,7 @@ const FINGERPRINT_BYTES: u64 = 4096;
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Bookmark {
     offset: u64,
-    /// Line ends, that is.
+    /// How many line ends have been read.
     pub lines: u64,
     /// A checksum of the first bytes that were read, which tells a replaced file from one that has grown.
     fingerprint: u32,
@@ -33,7 +33,7 @@ pub struct Messages {
 }
 
 impl Messages {
-    /// `None` if the file is not the one that the bookmark was made in.
+    /// Returns `None` if the file is not the one that the bookmark was made in.
     pub fn open(path: &Path, bookmark: &Bookmark, longest: usize) -> io::Result<Option<Self>> {
         let mut file = BufReader::with_capacity(MIB / 4, File::open(path)?);
         let mut head = Vec::new();

@@ -1,7 +1,8 @@
 //! Cuts bytes into messages, in whatever pieces they arrive.
 //!
-//! A message is a line, so that a broken one spoils no other. Two forms end at their closing bracket instead: an object
-//! whose first line is a lone `{`, and the elements of an array with which the input starts. These lose their indentation.
+//! A message is a line, so that a broken one affects no other. Two forms end at their closing bracket instead: an
+//! object whose first line is a lone `{`, and the elements of an array with which the input starts. These lose their
+//! indentation.
 
 use std::io;
 
@@ -35,7 +36,7 @@ enum State {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Ending {
     Clean,
-    /// In a message that lacks only its line end.
+    /// The input ends in a message that lacks only its line end.
     Whole,
     InMessage,
     InArray,
@@ -43,9 +44,9 @@ pub enum Ending {
 
 pub struct Splitter {
     pub context: Context,
-    /// Line ends so far.
+    /// How many line ends have been read.
     pub lines: u64,
-    /// Where the latest message starts.
+    /// The line on which the latest message starts.
     pub first_line: u64,
     longest: usize,
     message: Vec<u8>,
@@ -152,7 +153,7 @@ impl Splitter {
         io::Error::new(io::ErrorKind::InvalidData, message)
     }
 
-    /// To be called where the bytes end, for now or for good.
+    /// Must be called where the bytes end, for now or for good.
     pub fn end(&mut self) -> Ending {
         let is_cut_short = |line| serde_json::from_slice::<IgnoredAny>(line).is_err_and(|error| error.is_eof());
         match self.state {

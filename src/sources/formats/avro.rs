@@ -24,7 +24,7 @@ struct Registered {
 
 #[derive(Default)]
 pub struct AvroDecoder {
-    /// By id. Why a schema is of no use is remembered too.
+    /// The registry's schemas, by id. For a schema that cannot be used, the reason is kept.
     schemas: HashMap<u32, Result<Registered, String>>,
 }
 
@@ -33,7 +33,7 @@ pub fn recognises(message: &[u8]) -> bool {
 }
 
 impl AvroDecoder {
-    /// The message as JSON, and the columns that its schema declares.
+    /// Returns the message as JSON, and the columns that its schema declares.
     pub async fn decode(&mut self, message: &[u8], registry: Option<&RegistryConfig>) -> Result<(String, Shared)> {
         let &[0, a, b, c, d, ref datum @ ..] = message else {
             return Err(Error::data("it does not start with a zero and a schema id, as Confluent's Avro does"));
@@ -79,7 +79,8 @@ fn register(answer: &Value) -> Result<Registered, String> {
     Ok(Registered { schema: Schema::parse(schema).map_err(|error| error.to_string())?, declared })
 }
 
-/// Values are to arrive as their underlying types. Defaults play no part, and Debezium writes some that are invalid.
+/// Removes the logical types, so that values arrive as their underlying types. Defaults are removed too, since they
+/// play no part and Debezium writes some that are invalid.
 fn keep_only_encoding(schema: &mut Value) {
     match schema {
         Value::Object(members) => {
@@ -91,7 +92,8 @@ fn keep_only_encoding(schema: &mut Value) {
     }
 }
 
-/// `named` holds the types that have been defined so far, without their namespaces.
+/// Translates an Avro schema to Kafka Connect's. `named` holds the types that have been defined so far, without their
+/// namespaces.
 fn connect_schema(avro: &Value, named: &mut HashMap<String, Value>) -> Value {
     let short = |name: &str| name.rsplit('.').next().unwrap_or_default().to_owned();
     if let Value::Array(branches) = avro {
@@ -126,7 +128,7 @@ fn connect_schema(avro: &Value, named: &mut HashMap<String, Value>) -> Value {
         }
         parameters => parameters.clone(),
     };
-    // Types that each use the one before twice would double at every step. So large a type is left undeclared.
+    // Types that each use the one before twice would double at every step. A type of such a size is left undeclared.
     let name = avro["name"].as_str().filter(|_| schema.to_string().len() < MIB);
     named.extend(name.map(|name| (short(name), schema.clone())));
     schema

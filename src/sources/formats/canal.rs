@@ -93,7 +93,7 @@ fn declarations(types: &str) -> Result<Option<Declarations>> {
     Ok(Some(Declarations { columns: Object::parse(types)?.0.into_iter().map(declare).collect(), is_plain_row: false }))
 }
 
-/// `None` for text.
+/// Parses a MySQL type as Canal spells it. Returns `None` for a type whose values are kept as text.
 fn declared(spelled: &str) -> Option<Declared> {
     let (word, rest) = spelled.split_at(spelled.find(['(', ' ']).unwrap_or(spelled.len()));
     let word = match word.to_ascii_lowercase().as_str() {

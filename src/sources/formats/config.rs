@@ -14,11 +14,12 @@ pub const FORMAT_KEYS: Keys = Keys(include_str!("keys.txt"));
 
 #[derive(Clone)]
 pub struct FormatConfig {
-    /// Told from each topic's first message if it is not given.
+    /// The format, if the user has given it. Otherwise it is detected from each topic's first message.
     pub(super) format: Option<Format>,
-    /// By `db.table`, and under the empty name for all other tables. An empty list says that there is no key.
+    /// The keys that the user has given: by `db.table`, and under the empty name for all other tables. An empty list
+    /// says that there is no key.
     keys: BTreeMap<String, Vec<String>>,
-    /// Each with its column's name.
+    /// The metadata to store, each with the name of its column.
     pub(super) metadata: Vec<(String, Metadata)>,
     pub(super) keeps_bad_messages: bool,
     pub(super) selection: Selection,

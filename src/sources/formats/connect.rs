@@ -16,19 +16,20 @@ use crate::sources::values::calendar_end;
 const NANOS_PER_SECOND: i64 = 1_000_000_000;
 /// Debezium has several numbers for Postgres's `infinity` and `-infinity`, none of them nearer to zero than this.
 const ENDLESS: u64 = 9_223_372_036_825_200_000;
-/// Its days for a date's `infinity` are past Postgres's last day, or in older releases this overflowed number.
+/// For a date's `infinity`, Debezium sends a day past Postgres's last one. Older releases send an overflowed number.
 const LAST_POSTGRES_DAY: i32 = 2_145_042_905;
 const OVERFLOWED_INFINITY_DAYS: i32 = -2_147_472_692;
 const NEGATIVE_INFINITY_DAYS: i32 = -2_147_472_691;
-/// Postgres's largest.
+/// The largest scale that Postgres allows.
 const LARGEST_SCALE: u32 = 16_383;
 
+/// The logical types whose values are not written as plain JSON.
 pub enum Logical {
     /// The unscaled value's bytes, or a number.
     Decimal {
         scale: i32,
     },
-    /// An object with both.
+    /// An object with the unscaled value and its scale.
     VariableScaleDecimal,
     Date,
     Timestamp {
@@ -40,14 +41,14 @@ pub enum Logical {
         nanos_per_unit: i64,
     },
     Iso8601,
-    /// Little-endian, and without the zeros at the end.
+    /// Bits as little-endian bytes, without the zeros at the end.
     Bits {
         length: usize,
     },
     Array(Box<Declared>),
 }
 
-/// What a schema declares, which is read only if no recent message had the same.
+/// Returns what a schema declares. The schema is parsed only if no recent message had the same one.
 pub fn read_schema(json: &str, schemas: &mut Schemas) -> Result<Shared> {
     schemas.get(json, |json| Ok(declarations(&object::parse(json, "schema")?)))
 }
@@ -67,7 +68,7 @@ pub fn declarations(schema: &Value) -> Option<Declarations> {
     Some(Declarations { columns, is_plain_row: !is_envelope })
 }
 
-/// A logical type that is not known keeps the value as its underlying type has it.
+/// The type of one field. A logical type that is not known keeps the value as its underlying type has it.
 fn declared(field: &Value) -> Declared {
     let name = field["name"].as_str().and_then(|name| name.rsplit('.').next()).unwrap_or_default();
     let parameter = |name: &str| {
@@ -181,7 +182,7 @@ fn decimal_text(unscaled: &[u8], scale: i32) -> Option<String> {
     Some(format!("{sign}{whole}.{fraction}"))
 }
 
-/// MySQL's times can be negative, and longer than a day.
+/// Spells a time of day. MySQL's times can be negative, and longer than a day.
 fn time_text(nanos: i64) -> String {
     let (seconds, fraction) = ((nanos / NANOS_PER_SECOND).abs(), (nanos % NANOS_PER_SECOND).abs());
     let sign = if nanos < 0 { "-" } else { "" };
@@ -189,7 +190,7 @@ fn time_text(nanos: i64) -> String {
     text.trim_end_matches('0').trim_end_matches('.').to_owned()
 }
 
-/// A time with digits beyond the microsecond stays text.
+/// Parses a date or a timestamp. One with digits beyond the microsecond stays text.
 pub fn iso_8601<'a>(json: &'a str, lake: &'a DataType) -> Option<Field<'a>> {
     let text = string(json)?;
     let (time, local) =

@@ -24,7 +24,7 @@ pub struct ColumnChanges {
 }
 
 enum ColumnChange {
-    /// Old rows get the value, which is JSON.
+    /// A new column. Old rows get the value, which is JSON.
     Add {
         name: String,
         declared: Declared,
@@ -39,7 +39,8 @@ enum ColumnChange {
     Drop(String),
 }
 
-/// `None` for a statement that changes no rows. `database` and `table` are what the message names.
+/// Turns a statement into an event. Returns `None` for one that changes no rows. `database` and `table` are what the
+/// message names.
 pub fn read<'a>(sql: &str, database: Option<Name>, table: Option<Name>, sender: Sender) -> Option<Event<'a>> {
     // The server may ignore case, and then the message has the names as its rows have them.
     let as_named = |written: String, named: &Option<Name>| {
@@ -72,8 +73,8 @@ pub fn read<'a>(sql: &str, database: Option<Name>, table: Option<Name>, sender: 
     })
 }
 
-/// The old and the new names. `None` if a table takes the place of another, as at the end of an online schema change,
-/// after which the name stands for the same rows as before.
+/// The old and the new name of each renamed table. `None` if a table takes the place of another, as at the end of an
+/// online schema change, after which the name stands for the same rows as before.
 fn renames_of(sql: &str, tables: &[TableId]) -> Option<Vec<[TableId; 2]>> {
     let (pairs, []) = tables.as_chunks::<2>() else { return None };
     let is_swap = pairs.iter().any(|[_, new]| pairs.iter().any(|[old, _]| old == new));
@@ -94,7 +95,8 @@ fn column_changes(clause: Clause, sender: Sender) -> Vec<ColumnChange> {
     }
 }
 
-/// `None` unless the value is certain, and the sender is known to write such values in the same way.
+/// The change that adds a column with its default. `None` unless that value is certain, and the sender is known to
+/// write such values in the same way.
 fn with_default(column: ColumnDefinition, sender: Sender) -> Option<ColumnChange> {
     let word = column.data_type.first()?.word()?.to_ascii_lowercase();
     let written = match column.default {

@@ -10,7 +10,7 @@ use crate::error::{Error, Result};
 
 pub struct DeadLetters {
     id: TableId,
-    /// `None` until the sink has been told of the columns in this run.
+    /// The rows that are not sent yet. `None` until the sink has been told of the columns in this run.
     unsent: Option<BatchBuilder>,
 }
 

@@ -20,9 +20,9 @@ struct Envelope<'a> {
     before: Option<Side<'a>>,
     after: Option<Side<'a>>,
     source: Source<'a>,
-    /// Kafka Connect's, as JSON.
+    /// Kafka Connect's schema, as JSON.
     schema: Option<&'a str>,
-    /// What the connector for MongoDB once sent in place of the document.
+    /// Whether the event has a `patch`, which the connector for MongoDB once sent in place of the document.
     has_patch: bool,
     /// The fields that an update of a document has changed, as JSON.
     update_description: Option<&'a str>,
@@ -30,7 +30,7 @@ struct Envelope<'a> {
 
 #[derive(Default)]
 struct Source<'a> {
-    /// The connector's.
+    /// The name of the connector.
     name: Option<Name<'a>>,
     db: Option<Name<'a>>,
     schema: Option<Name<'a>>,
@@ -42,7 +42,7 @@ struct Source<'a> {
 
 enum Side<'a> {
     Row(Object<'a>),
-    /// As Extended JSON.
+    /// A MongoDB document, as Extended JSON.
     Document(Cow<'a, str>),
 }
 
@@ -92,7 +92,7 @@ impl<'a> Source<'a> {
     }
 }
 
-/// A plain row may have some of the same members, so their values count too.
+/// Whether a message is Debezium's. A plain row may have some of the same members, so their values count too.
 pub fn recognises(message: &Object) -> bool {
     if !message.is_wrapper() {
         return is_envelope(message) || is_transaction_marker(message) || is_schema_change(message);
@@ -134,7 +134,7 @@ fn is_schema_change(event: &Object) -> bool {
     event.has("ddl") && event.has_only(&members) && event.object("source").is_some_and(names_sender)
 }
 
-/// `registered` is what the schema of an Avro message declares.
+/// Reads one message. `registered` is what the schema of an Avro message declares.
 pub fn read<'a>(
     json: &'a str,
     key: Option<&Object<'a>>,
@@ -215,13 +215,14 @@ fn change<'a>(
     Ok(Some(Event { database, producer, key: columns, declared, left_out, ..Event::new(table.or(collection), action) }))
 }
 
-/// The schema is most of a message, and the same in nearly all, so it is compared and not parsed.
+/// Returns the payload of a message that starts with a known schema. The schema is most of a message and the same in
+/// nearly all, so it is compared and not parsed.
 fn without_known_schema<'a>(json: &'a str, schemas: &mut Schemas) -> Option<(&'a str, Shared)> {
     let (declared, rest) = schemas.strip(json.strip_prefix("{\"schema\":")?)?;
     Some((rest.strip_prefix(",\"payload\":")?.strip_suffix('}')?, declared))
 }
 
-/// A message about something other than a row, a flattened row, or a tombstone in Connect's wrapper.
+/// Reads a message about something other than a row, a flattened row, or a tombstone in Connect's wrapper.
 fn without_envelope<'a>(
     payload: Option<Object<'a>>,
     key: Option<&Object<'a>>,
@@ -242,7 +243,8 @@ fn without_envelope<'a>(
     }
 }
 
-/// Only MySQL's statements are understood. Those of a snapshot only describe the tables, though they begin with drops.
+/// Only MySQL's statements are understood. The statements of a snapshot only describe the tables, though they begin
+/// with drops.
 fn schema_change<'a>(record: &Object<'a>) -> Option<Event<'a>> {
     let source = record.object("source")?;
     let is_mysql = source.string("connector").is_none_or(|it| it == "mysql" || it == "mariadb");

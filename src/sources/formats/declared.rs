@@ -1,4 +1,4 @@
-//! The value of one JSON member: by the type that its message declares, or else by its looks.
+//! Decodes the value of one JSON member: by the type that its message declares, or else by how it is written.
 
 use std::sync::Arc;
 
@@ -13,7 +13,7 @@ use crate::error::Result;
 use crate::sources::columns::Cell;
 use crate::sources::mysql_dialect::ColumnType;
 
-/// More than the tables of most pipelines.
+/// How many schemas are remembered. This is more than the tables of most pipelines.
 const MOST_SCHEMAS: usize = 2048;
 
 /// Declares a decimal whose digits are not told. The column widens from here with its values.
@@ -26,13 +26,14 @@ pub enum Field<'a> {
     Cell(Cell<'a>),
 }
 
+/// The type that a message declares for a column, and how its values are written.
 pub struct Declared {
     pub lake: DataType,
     pub encoding: Encoding,
 }
 
 pub enum Encoding {
-    /// As JSON would have it. Dates are days, timestamps microseconds, and bytes base64.
+    /// The value is ordinary JSON. Dates are days, timestamps are microseconds, and bytes are base64.
     Plain,
     Connect(connect::Logical),
     Canal(ColumnType),
@@ -44,6 +45,7 @@ pub struct Declarations {
     pub is_plain_row: bool,
 }
 
+/// What a schema declares, if anything. All messages with that schema share it.
 pub type Shared = Option<Arc<Declarations>>;
 
 impl Declared {
@@ -51,7 +53,7 @@ impl Declared {
         Self { lake, encoding: Encoding::Plain }
     }
 
-    /// `None` if the JSON is no value of this type.
+    /// Returns `None` if the JSON is no value of this type.
     #[inline]
     pub fn field<'a>(&'a self, json: &'a str) -> Option<Field<'a>> {
         match &self.encoding {
@@ -63,7 +65,7 @@ impl Declared {
     }
 }
 
-/// `None` for a string with half of a surrogate pair.
+/// Decodes a value that has no declared type. Returns `None` for a string with half of a surrogate pair.
 #[inline]
 pub fn inferred(json: &str) -> Option<Field<'_>> {
     Some(Field::Cell(match json.as_bytes() {
@@ -75,7 +77,8 @@ pub fn inferred(json: &str) -> Option<Field<'_>> {
     }))
 }
 
-/// A number that exceeds its declared type brings a type of its own, and widens the column.
+/// Decodes ordinary JSON as a declared type. A number that exceeds its declared type brings a type of its own, and
+/// widens the column.
 #[inline]
 pub fn plain<'a>(json: &'a str, lake: &'a DataType) -> Option<Field<'a>> {
     let integer = |bits: u32| match json.parse::<i64>() {
@@ -108,7 +111,7 @@ pub fn plain<'a>(json: &'a str, lake: &'a DataType) -> Option<Field<'a>> {
     cell.map(Field::Cell)
 }
 
-/// `None` if it has more digits than the type.
+/// Returns `None` if the number has more digits than the type.
 pub fn decimal(unscaled: i128, lake: &DataType) -> Option<Cell<'_>> {
     let DataType::Decimal { precision, .. } = lake else { return None };
     (unscaled.unsigned_abs() < 10u128.pow((*precision).into())).then(|| Cell::new(Datum::Decimal(unscaled), lake))

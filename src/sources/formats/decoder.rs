@@ -27,9 +27,9 @@ const UNSENT_BYTES: usize = 8 * MIB;
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct SavedDecoder {
-    /// Of all origins.
+    /// The format of all topics or files, if one was given.
     format: Option<Format>,
-    /// By origin, as recognised.
+    /// The format that was detected for each topic or file.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     formats: BTreeMap<String, Format>,
     tables: Vec<(TableId, TableState)>,
@@ -86,7 +86,7 @@ impl Decoder {
         self.dead_letters.send_rows(output).await
     }
 
-    /// After a message that can be read again, [`Self::take_reread`] must be asked.
+    /// Decodes one message. A reader that can deliver messages again must call [`Self::take_reread`] after each.
     pub async fn decode(&mut self, message: &Message<'_>, link: &Link) -> Result<()> {
         match self.try_decode(message, None, link).await {
             Ok(()) => Ok(()),
@@ -101,7 +101,7 @@ impl Decoder {
 
     pub async fn decode_again(&mut self, message: &Message<'_>, reread: &Reread, link: &Link) -> Result<()> {
         match self.try_decode(message, Some(reread), link).await {
-            // It became a dead letter the first time.
+            // The message became a dead letter the first time.
             Err(fault) if fault.kind() == Kind::Data && self.config.keeps_bad_messages => Ok(()),
             Err(fault) => self.reject(message, fault, link).await,
             Ok(()) => Ok(()),

@@ -1,4 +1,4 @@
-//! What a message says, in the terms that all formats share.
+//! What a message says, in terms that all formats share.
 
 use std::borrow::Cow;
 use std::sync::Arc;
@@ -52,7 +52,7 @@ pub enum Action<'a> {
     Patch(Result<RowChange<'a>>),
     /// A change whose values the message does not hold. It is a bad message, unless its table is not followed.
     Incomplete(Error),
-    /// Only tells the key.
+    /// The creation of a table, which only tells its key.
     Create,
     Alter(ColumnChanges),
     /// Something happened that the lake cannot follow, and the user is to hear of it.
@@ -61,7 +61,7 @@ pub enum Action<'a> {
     Drop,
     DropTables(Vec<TableId>),
     DropDatabase,
-    /// Each with its old name and its new one.
+    /// Renames tables, each from its old name to its new one.
     RenameTables(Vec<[TableId; 2]>),
 }
 
@@ -78,8 +78,9 @@ pub struct RowChange<'a> {
     pub after: Option<Image<'a>>,
 }
 
+/// The values of a row before or after a change.
 pub enum Image<'a> {
-    /// Of two members with one name, the later counts.
+    /// A row as a JSON object. Of two members with one name, the later one counts.
     Json(Object<'a>),
     Document(RawDocumentBuf),
 }
@@ -139,12 +140,12 @@ impl<'a> RowChange<'a> {
         Self { is_update: true, before: before.map(Image::Json), after: Some(Image::Json(after)) }
     }
 
-    /// `old` has only the columns that changed.
+    /// An update in which `old` has only the columns that changed.
     pub fn update_from(old: Option<Object<'a>>, after: Object<'a>) -> Self {
         Self::update(old.map(|old| after.overlaid(old)), after)
     }
 
-    /// The same for [`LeftOut::UnchangedOrNull`].
+    /// Like [`Self::update_from`], for [`LeftOut::UnchangedOrNull`].
     pub fn update_without_nulls(old: Option<Object<'a>>, mut after: Object<'a>) -> Self {
         for (name, _) in old.iter().flat_map(|old| &old.0) {
             if !after.has(name) {
@@ -159,7 +160,7 @@ pub fn unapplied_ddl<'a>(statement: &str) -> Action<'a> {
     Action::Warn(unapplied_ddl_warning(statement))
 }
 
-/// It quotes the statement up to its first string or condition, where values start that may be hidden.
+/// The warning quotes the statement up to its first string or condition, where values start that may be hidden.
 pub fn unapplied_ddl_warning(statement: &str) -> String {
     let cut = statement.split_once(['\'', '"', '=']).map(|(start, _)| format!("{start}…"));
     let statement = cut.as_deref().unwrap_or(statement);

@@ -1,4 +1,4 @@
-//! The formats, and how each is told from a message.
+//! The formats, and how each is detected from a message.
 
 use serde::{Deserialize, Serialize};
 
@@ -46,7 +46,8 @@ impl Format {
         NAMES.iter().find(|(_, format)| *format == self).map_or("", |(name, _)| name)
     }
 
-    /// `None` for a heartbeat, which comes among envelopes and among flattened rows alike.
+    /// Detects the format of a message. Returns `None` for a heartbeat, which comes among envelopes and among flattened
+    /// rows alike.
     pub fn recognise(value: &[u8], message: &Message, config: &FormatConfig) -> Result<Option<Self>> {
         if avro::recognises(value) && !matches!(message.place, Place::Line(_)) {
             return Ok(Some(Self::DebeziumAvro));
@@ -62,8 +63,8 @@ impl Format {
         }))
     }
 
-    /// `None` for a message that changes no table. Avro has been turned into JSON by now, and `registered` is what
-    /// its schema declares.
+    /// Returns `None` for a message that changes no table. Avro has been turned into JSON by now, and `registered` is
+    /// what its schema declares.
     pub fn read<'a>(
         self,
         json: &'a str,
@@ -82,7 +83,8 @@ impl Format {
     }
 }
 
-/// A heartbeat is only a time, so what is around it must tell it from a row with one column.
+/// Whether an apparent heartbeat may be a row with one column. A heartbeat is only a time, so its key and its topic
+/// have to decide.
 fn can_be_a_row(heartbeat: &Object, message: &Message, config: &FormatConfig) -> bool {
     let key = message.key.and_then(MessageKey::parse).and_then(|key| key.members);
     let given = config.key_of(&[&TableId::new(UNNAMED_DATABASE, message.table)]);

@@ -24,7 +24,7 @@ const SAMPLES: [&str; 7] = [
     r#"{"data": {"id": 1}, "metadata": {"record-type": "data", "operation": "insert", "schema-name": "d", "table-name": "t"}}"#,
 ];
 
-/// No message may be taken for a fault of ours either.
+/// Besides not panicking, no message may cause an internal error.
 pub const MESSAGES: Target = Target { samples: || owned(&SAMPLES), parse: decode };
 
 fn decode(value: &[u8]) -> Option<()> {

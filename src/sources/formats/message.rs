@@ -16,23 +16,24 @@ pub struct Message<'a> {
     pub place: Place,
     pub time: Option<Millis>,
     pub key: Option<&'a [u8]>,
-    /// `None` in a tombstone.
+    /// The message's body. A tombstone has none.
     pub value: Option<&'a [u8]>,
     /// Whether all messages of its origin come in one order, as they do not in a topic of several partitions.
     pub totally_ordered: bool,
     /// Whether its topic keeps only the last message of each key.
     pub is_compacted: bool,
     pub other_partitions: OtherPartitions,
-    /// From inlet's own sink: who wrote it, and a number that rises whenever that writer empties the table.
+    /// For a message from inlet's own sink: who wrote it, and a number that rises whenever that writer empties the
+    /// table.
     pub generation: Option<(&'a str, i64)>,
 }
 
 /// What a message's reader can do about the partitions that the message is not in.
 #[derive(Clone, Copy, PartialEq)]
 pub enum OtherPartitions {
-    /// It reads them all, and can deliver their messages again.
+    /// The reader reads them all, and can deliver their messages again.
     Rereadable,
-    /// It reads them all, once.
+    /// The reader reads them all, but only once.
     ReadOnce,
     /// Other members of its group may read them.
     Shared,
@@ -45,7 +46,7 @@ pub enum Place {
         partition: i32,
         offset: i64,
     },
-    /// `index` counts within a batch.
+    /// A message of Pulsar. `index` counts within a batch.
     Entry {
         partition: i32,
         ledger: i64,
@@ -55,7 +56,7 @@ pub enum Place {
 }
 
 impl Place {
-    /// `None` in a file.
+    /// Returns `None` for a line of a file.
     #[inline]
     pub fn partition(self) -> Option<i32> {
         match self {
@@ -97,7 +98,7 @@ impl Metadata {
         choice(Self::ALL)(name)
     }
 
-    /// `None` where the source has no such thing.
+    /// Returns `None` where the source has no such thing.
     pub fn of<'a>(self, message: &Message<'a>) -> Option<Cell<'a>> {
         let integer = |value, data_type| Cell::new(Datum::Integer(value), data_type);
         Some(match (self, message.place) {
@@ -113,7 +114,7 @@ impl Metadata {
     }
 }
 
-/// Without a byte-order mark and the space around it.
+/// The message as text, without a byte-order mark and the space around it.
 pub fn text(bytes: &[u8]) -> Result<&str> {
     let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes).trim_ascii();
     simdutf8::basic::from_utf8(bytes).map_err(|_| {

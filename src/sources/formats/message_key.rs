@@ -13,7 +13,7 @@ use crate::sources::columns::Inferred;
 pub const KEY_COLUMN: &str = "_key";
 
 pub struct MessageKey<'a> {
-    /// Without Kafka Connect's wrapper.
+    /// The key without Kafka Connect's wrapper.
     bytes: &'a [u8],
     /// `None` unless the key is a JSON object with members.
     pub members: Option<Object<'a>>,
@@ -34,7 +34,7 @@ pub enum KeyForm {
 }
 
 impl<'a> MessageKey<'a> {
-    /// `None` for a key that says that there is none.
+    /// Returns `None` for an empty object or a null payload, which both say that there is no key.
     pub fn parse(bytes: &'a [u8]) -> Option<Self> {
         let object = text(bytes).ok().filter(|text| text.starts_with('{')).and_then(|text| Object::parse(text).ok());
         let (bytes, members) = match object {
@@ -47,14 +47,14 @@ impl<'a> MessageKey<'a> {
         members.as_ref().is_none_or(|members| !members.0.is_empty()).then_some(Self { bytes, members })
     }
 
-    /// The JSON of its value in [`KEY_COLUMN`]. Bytes that are no text are `\x` and hexadecimal digits, and so is text
-    /// that starts that way, so different keys stay different.
+    /// The JSON of the key's value in [`KEY_COLUMN`]. Bytes that are no text are `\x` and hexadecimal digits, and so is
+    /// text that starts that way, so different keys stay different.
     pub fn as_column(&self) -> String {
         let text = self.printable().filter(|text| !text.starts_with("\\x"));
         quoted(&text.map_or_else(|| format!("\\x{}", hex(self.bytes)).into(), Cow::from))
     }
 
-    /// The form of all keys so far, after this one, whose row has `json` in the key column.
+    /// The form that fits this key and all earlier ones. `json` is what this key's row has in the key column.
     pub fn form_beside(&self, json: &str, so_far: Option<KeyForm>) -> KeyForm {
         let fits = |form: &KeyForm| match form {
             KeyForm::Text => string(json).unwrap_or(json.into()).as_bytes() == self.bytes,
@@ -66,8 +66,8 @@ impl<'a> MessageKey<'a> {
         forms.filter(|form| so_far.is_none_or(|known| known == *form)).find(fits).unwrap_or(KeyForm::Unrelated)
     }
 
-    /// The JSON of its value in the key column. `None` if it is no such value. Where no row has shown the form yet, it
-    /// is told from the key itself.
+    /// The JSON of the key's value in the key column. `None` if the key is no such value. Where no row has shown the
+    /// form yet, the form is guessed from the key itself.
     pub fn as_value_of(&self, column: &Inferred, form: Option<KeyForm>) -> Option<String> {
         let takes_numbers = column.had_numbers || column.data_type.as_ref().is_some_and(DataType::is_number);
         let by_looks = || match self.printable() {

@@ -25,10 +25,10 @@ pub fn names(texts: Option<Vec<Text<'_>>>) -> Option<Vec<Cow<'_, str>>> {
     texts.map(|texts| texts.into_iter().map(|text| text.0).collect())
 }
 
-/// `what` is what the JSON should be.
+/// Parses JSON. `what` names the expected thing in the error.
 pub fn parse<'a, T: Deserialize<'a>>(json: &'a str, what: &str) -> Result<T> {
     serde_json::from_str(json).map_err(|error| {
-        // Its own "line 1" would only confuse.
+        // The library's own "line 1" would only confuse.
         let text = error.to_string();
         let cause = text.rsplit_once(" at line ").map_or(text.as_str(), |(cause, _)| cause);
         Error::data(format!("not a valid {what}: {:.200} (column {})", without_value(cause), error.column()))
@@ -47,7 +47,7 @@ fn without_value(cause: &str) -> String {
 
 impl<'a> Object<'a> {
     pub fn parse(json: &'a str) -> Result<Self> {
-        // The library says what is wrong.
+        // If the scanner refuses the JSON, `serde_json` parses it again to say what is wrong.
         Scanner::whole(json, Self::scan).map_or_else(|| parse(json, "JSON object"), Ok)
     }
 
@@ -87,11 +87,12 @@ impl<'a> Object<'a> {
         string(self.get(name)?)
     }
 
+    /// This object's members, followed by those of `top`, which override them.
     pub fn overlaid(&self, top: Object<'a>) -> Self {
         Self(self.0.iter().cloned().chain(top.0).collect())
     }
 
-    /// Whether it is Kafka Connect's envelope.
+    /// Whether the object is Kafka Connect's wrapper, with `schema` and `payload`.
     pub fn is_wrapper(&self) -> bool {
         self.has("payload") && self.has_only(&["schema", "payload"])
     }

@@ -1,7 +1,7 @@
-//! The place of a truncate or a drop among the messages of other partitions, which only their times can tell.
+//! Orders a truncate or a drop among the messages of other partitions, which only their times allow.
 //!
-//! A table remembers its last removal, and passes over older messages that are read after it. Newer messages that were
-//! read before it are read once more.
+//! A table remembers its last removal, and skips older messages that are read after it. Newer messages that were read
+//! before it are read once more.
 
 use std::cmp::Ordering;
 use std::collections::BTreeSet;
@@ -23,14 +23,14 @@ pub struct Removal {
 /// Asks a queue for the messages that it has already delivered from other partitions, from the time of a removal on.
 pub struct Reread {
     pub removal: Removal,
-    /// Those that have lost rows. The messages of other tables must not be applied again.
+    /// The tables that have lost rows. The messages of other tables must not be applied again.
     pub tables: BTreeSet<TableId>,
-    /// Where their rows have come from. `None` if that is not known.
+    /// The topics that those tables' rows have come from. `None` if that is not known.
     pub topics: Option<BTreeSet<String>>,
 }
 
 impl Removal {
-    /// `None` for a file, whose lines are in order, and for inlet's own messages, which have generations.
+    /// Returns `None` for a file, whose lines are in order, and for inlet's own messages, which have generations.
     pub fn of(message: &Message) -> Option<Self> {
         let time = message.time.filter(|_| message.generation.is_none())?;
         Some(Self { topic: message.origin.to_owned(), partition: message.place.partition()?, time })

@@ -8,9 +8,9 @@ use super::object::Object;
 use crate::changelog::{Numeral, signed_big_endian};
 use crate::kafka_client::UNAVAILABLE;
 
-/// The element of an array of UUIDs.
+/// The placeholder as the element of an array of UUIDs.
 const AS_UUID: &str = "\"b68a35a7-17ad-35b3-af2a-ae46edb4545a\"";
-/// No form is longer, with any usual scale and spacing.
+/// No form of the placeholder is longer, with any usual scale and spacing.
 const LONGEST: usize = 4096;
 
 #[inline]
@@ -24,7 +24,7 @@ pub fn is_unavailable(json: &str) -> bool {
         }
 }
 
-/// Text, bytes in base64 and in hexadecimal, and an `hstore` as JSON.
+/// Whether a string is the placeholder: as text, as bytes in base64 and in hexadecimal, and an `hstore` as JSON.
 #[inline]
 fn is_string_form(json: &str) -> bool {
     matches!(
@@ -36,7 +36,7 @@ fn is_string_form(json: &str) -> bool {
     )
 }
 
-/// An `hstore` as a map, which has the placeholder as its only key and value.
+/// Whether an object is an `hstore` as a map, which has the placeholder as its only key and value.
 fn is_map_form(json: &str) -> bool {
     let starts_so = json[1..].trim_ascii_start().strip_prefix('"').is_some_and(|it| it.starts_with(UNAVAILABLE));
     starts_so && Object::parse(json).is_ok_and(|map| matches!(&map.0[..], [(_, value)] if is_string_form(value)))
@@ -56,7 +56,7 @@ fn is_array_form(json: &str) -> bool {
             .is_ok_and(|elements| elements.iter().zip(UNAVAILABLE.bytes()).all(|(it, byte)| is_byte(it.get(), byte)))
 }
 
-/// A decimal's scale is not at hand here, so any will do.
+/// Whether an element is this byte as a number. A decimal's scale is not at hand here, so any scale is accepted.
 fn is_byte(json: &str, byte: u8) -> bool {
     let is_scaled_byte = |unscaled: i128| {
         std::iter::successors(Some(i128::from(byte)), |it| it.checked_mul(10)).any(|scaled| scaled == unscaled)

@@ -26,7 +26,7 @@ pub fn read<'a>(json: &'a str, key: Option<&Object<'a>>, schemas: &mut Schemas) 
     Ok(event(Some(row), key, None))
 }
 
-/// Without a row, it is a tombstone.
+/// The event of a plain message. Without a row, it is a tombstone.
 pub fn event<'a>(row: Option<Object<'a>>, key: Option<&Object<'a>>, declared: Shared) -> Event<'a> {
     Event { key: key.map(Object::names), declared, is_plain: true, ..Event::new(None, Action::Plain(row)) }
 }
@@ -36,7 +36,7 @@ pub fn is_flattened(row: &Object) -> bool {
         || matches!(row.get(OPERATION), Some("\"c\"" | "\"r\"" | "\"u\"" | "\"d\""))
 }
 
-/// What a plain message means for one table.
+/// Works out what a plain message means for one table.
 pub struct Reading<'t> {
     pub id: &'t TableId,
     pub state: &'t TableState,
@@ -77,7 +77,7 @@ impl<'t> Reading<'t> {
         Some((column.to_owned().into(), json))
     }
 
-    /// `None` for a tombstone that changes nothing.
+    /// Returns `None` for a tombstone that changes nothing.
     pub fn change<'a>(
         &self,
         row: Option<Object<'a>>,
@@ -107,7 +107,7 @@ impl<'t> Reading<'t> {
             (_, []) if self.key_is_given => Ok(None),
             (_, []) => Err(Error::data(format!("it is a tombstone, and {id} has no key by which to delete a row"))
                 .help(format!("{remedy}; `--primary-key {id}:` keeps all rows and passes over tombstones"))),
-            // It follows a row that was marked as deleted.
+            // The tombstone follows a row that was marked as deleted.
             (None, _) if columns.contains_key(DELETED) => Ok(None),
             (None, _) => Err(Error::data("it is empty, and has no key that names a row to delete")),
             (Some(message_key), _) if key.is_some() || message_key.members.is_some() => {

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::event::Name;
 
-/// A part that is `None` was not told, and agrees with any.
+/// The sender of a table's messages. A part that is `None` is unknown, and agrees with any other.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Producer<'a> {
     /// Debezium's name for the connector, or the tenant and the namespace of a Pulsar topic.
@@ -35,7 +35,8 @@ impl Producer<'_> {
         }
     }
 
-    /// Names for its lake database, the best first, where `first` has taken the one that the messages give.
+    /// Other names for this producer's lake database, the best first. They are needed when the `first` producer has
+    /// taken the name that the messages give.
     pub fn databases_apart_from(&self, first: &Producer, database: &str) -> Vec<String> {
         let catalog = self.catalog.as_deref().filter(|_| !agree(&self.catalog, &first.catalog));
         let both = self.connector.as_ref().zip(self.catalog.as_ref()).map(|(one, other)| format!("{one}_{other}"));

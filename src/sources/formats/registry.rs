@@ -19,7 +19,7 @@ const MOST_REDIRECTS: usize = 10;
 
 #[derive(Clone)]
 pub struct RegistryConfig {
-    /// Without credentials.
+    /// The registry's address, without credentials.
     url: String,
     username: Option<String>,
     password: Option<Secret>,
@@ -91,7 +91,7 @@ impl RegistryConfig {
         builder.build().map_err(|error| Error::setup(cause_chain(&error)).help("check the system's certificates"))
     }
 
-    /// `None` if the registry does not know the id.
+    /// Returns `None` if the registry does not know the id.
     pub async fn fetch(&self, id: u32) -> Result<Option<Value>> {
         let help = "check schema.registry.url, and schema.registry.username and .password";
         let failed = |cause: String| format!("cannot get schema {id} from {}: {cause}", self.url);

@@ -1,7 +1,7 @@
 //! Walks the members of JSON objects without building anything, at about twice the speed of `serde_json`.
 //!
-//! It checks the plain cases itself, and leaves escapes and nested values to `serde_json`. `None` says that the JSON
-//! is invalid, or not of the expected shape.
+//! It checks the plain cases itself, and leaves escapes and nested values to `serde_json`. `None` says that the JSON is
+//! invalid, or not of the expected form.
 
 use std::borrow::Cow;
 
@@ -15,7 +15,7 @@ pub struct Scanner<'a> {
 }
 
 impl<'a> Scanner<'a> {
-    /// `read` must take all of the JSON.
+    /// Runs `read` on the JSON, all of which it must take.
     #[inline]
     pub fn whole<T>(json: &'a str, read: impl FnOnce(&mut Self) -> Option<T>) -> Option<T> {
         let mut scanner = Self { json, at: 0 };
@@ -41,7 +41,7 @@ impl<'a> Scanner<'a> {
         found
     }
 
-    /// `each` gets a member's name, and must take its value.
+    /// Walks an object. `each` gets a member's name, and must take its value.
     #[inline(always)]
     pub fn members(&mut self, mut each: impl FnMut(&mut Self, Cow<'a, str>) -> Option<()>) -> Option<()> {
         self.take(b'{').then_some(())?;
@@ -77,7 +77,7 @@ impl<'a> Scanner<'a> {
         }
     }
 
-    /// The JSON of any value.
+    /// Takes any value, and returns its JSON.
     #[inline(always)]
     pub fn value(&mut self) -> Option<&'a str> {
         let (first, start) = (self.peek()?, self.at);

@@ -16,12 +16,13 @@ use crate::error::{Error, Result};
 use crate::sources::columns::{Cell, Columns, Inferred, find};
 use crate::sources::documents::{self, ID};
 
+/// What a row has for one column.
 #[derive(Clone, PartialEq)]
 pub enum Slot<'a> {
     Missing,
     Value(Datum<'a>),
     Unchanged,
-    /// It is NULL, and is counted.
+    /// MySQL's zero date, which becomes NULL and is counted.
     ZeroDate,
 }
 
@@ -34,7 +35,7 @@ pub struct Row<'a> {
 
 pub struct Stage<'t, 'a> {
     pub id: &'t TableId,
-    /// Owned once the event has needed more than the table has.
+    /// The table's columns. They are owned once the event has needed more than the table has.
     pub columns: Cow<'t, Columns>,
     pub event: &'a Event<'a>,
     pub message: &'a Message<'a>,
@@ -42,7 +43,7 @@ pub struct Stage<'t, 'a> {
     pub old_images: bool,
     pub limits: Limits,
     pub masks: &'t Masks,
-    /// Whether a column has grown since the rows were begun, which makes them void.
+    /// Whether a column has grown since the rows were begun. They then have to be converted again.
     pub grew: bool,
 }
 
@@ -116,7 +117,7 @@ impl<'a> Stage<'_, 'a> {
             .help("give the source table REPLICA IDENTITY FULL, and have Debezium snapshot it again"))
     }
 
-    /// Whether the old key is gone. Where one image of an update lacks the key, it is that of the other.
+    /// Returns whether the old key is gone. Where one image of an update lacks the key, it gets that of the other.
     fn compare_keys(
         &self,
         mut before: Option<&mut Vec<Slot<'a>>>,
@@ -251,7 +252,8 @@ impl<'a> Stage<'_, 'a> {
         }
     }
 
-    /// `is_sibling` tells the other names in the same row, none of which can be another spelling of this one.
+    /// The index of the named column, which is added if need be. `is_sibling` tells the other names in the same row,
+    /// none of which can be another spelling of this one.
     #[inline(always)]
     fn index(&mut self, guess: usize, name: &str, is_sibling: impl Fn(&str) -> bool) -> Result<usize> {
         match find(&self.columns.columns, guess, name) {
@@ -285,7 +287,7 @@ impl<'a> Stage<'_, 'a> {
     }
 }
 
-/// An undeclared value that plainly fits its column, as nearly all do.
+/// Decodes an undeclared value that plainly fits its column, as nearly all do.
 #[inline(always)]
 fn in_own_type<'a>(json: &'a str, column: &Inferred) -> Option<Datum<'a>> {
     match column.data_type.as_ref()? {

@@ -1,4 +1,4 @@
-//! What a checkpoint keeps of one table that messages feed.
+//! What a checkpoint keeps of one table that is built from messages.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Not;
@@ -14,10 +14,10 @@ use crate::sources::columns::Columns;
 /// The members of a consumer group start again whenever this changes, so nothing in it may change with each message.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct TableState {
-    /// Without columns, nothing of the table has been seen since it was last emptied.
+    /// The table's columns. If there are none, nothing of the table has been seen since it was last emptied.
     #[serde(flatten)]
     pub columns: Columns,
-    /// By writer. See [`super::Message::generation`].
+    /// The latest generation of each writer. See [`super::Message::generation`].
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub generations: BTreeMap<String, i64>,
     #[serde(default, skip_serializing_if = "Producer::is_unknown")]
@@ -25,7 +25,7 @@ pub struct TableState {
     /// The database that its messages name, if another producer's table has that name in the lake.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub named_database: Option<String>,
-    /// Those that its rows have come from.
+    /// The topics that the table's rows have come from.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub topics: BTreeSet<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -33,7 +33,7 @@ pub struct TableState {
     /// The time of its newest row. Only a reader that cannot read again, and so is in no group, keeps this.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub newest_row: Option<Millis>,
-    /// Whether it has had plain rows, which tombstones delete.
+    /// Whether the table has had plain rows, which tombstones delete.
     #[serde(default, skip_serializing_if = "Not::not")]
     pub has_plain_rows: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]

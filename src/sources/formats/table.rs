@@ -1,4 +1,4 @@
-//! One table that messages feed: its key, its columns so far, and its unsent rows.
+//! One table that is built from messages. It applies their events, and grows its columns as they need.
 
 use std::borrow::Cow;
 use std::collections::BTreeSet;
@@ -27,7 +27,7 @@ pub struct MessageTable {
     pub state: TableState,
     pub is_selected: bool,
     key_is_given: bool,
-    /// The declarations that the columns have been fitted to.
+    /// The declarations that the columns have already grown for.
     declared: Shared,
     output: TableOutput,
     warnings: BTreeSet<String>,
@@ -193,7 +193,8 @@ impl MessageTable {
             .await
     }
 
-    /// The rows that follow may be those of another table under the same name, so they bring their own columns.
+    /// Sends a truncate or a drop. The rows that follow may be those of another table under the same name, so they
+    /// bring their own columns.
     pub(super) async fn empty(&mut self, change: Change, context: &Context<'_>) -> Result<()> {
         if !self.has_columns() && matches!(change, Change::Truncate) {
             return Ok(());

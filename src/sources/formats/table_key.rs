@@ -34,7 +34,8 @@ pub fn check_key(id: &TableId, columns: &Columns, key_is_given: bool, event: &Ev
     }
 }
 
-/// A key that is a date or bytes would be spelled anew as text, and later messages might spell it otherwise.
+/// Refuses new types that a key cannot have. A key that is a date or bytes would be spelled anew as text, and later
+/// messages might spell it otherwise.
 pub fn check_key_types(before: &Columns, grown: &Columns) -> Result<()> {
     for name in grown.key.iter().filter(|_| grown.plain_ids.is_none()) {
         match [before, grown].map(|columns| columns.columns.get(name)?.data_type.as_ref()) {

@@ -27,7 +27,8 @@ impl MessageTable {
         place != Ordering::Less
     }
 
-    /// Orders a truncate across partitions. Returns false for a message from before the last one.
+    /// Truncates the table if the message starts a new generation of its writer. Returns false for a message from
+    /// before the last truncate.
     pub(super) async fn enter(&mut self, (writer, number): (&str, i64), context: &Context<'_>) -> Result<bool> {
         let current = self.state.generations.get(writer).copied().unwrap_or_default();
         if number > current {
@@ -37,12 +38,13 @@ impl MessageTable {
         Ok(number >= current)
     }
 
-    /// Whether all of its rows have come in one order with this message.
+    /// Whether all of the table's rows have come in one order with this message.
     pub(super) fn is_in_order_with(&self, message: &Message) -> bool {
         message.totally_ordered && self.state.topics.iter().all(|topic| topic == message.origin)
     }
 
-    /// Rows cannot move to another table of the lake, and the messages do not bring them again.
+    /// Refuses the rename of a table with rows. They cannot move to another table of the lake, and the messages do not
+    /// bring them again.
     pub fn check_rename(&mut self, new: &TableId, message: &Message, context: &Context) -> Result<()> {
         if !self.takes(message, context) || !self.has_columns() {
             return Ok(());
@@ -52,7 +54,8 @@ impl MessageTable {
             .help(format!("go on with --exclude {old}, and have the producer send all rows of {new} again")))
     }
 
-    /// Truncates or drops it. Returns the removal if rows from other partitions, which may be newer, went with it.
+    /// Truncates or drops the table. Returns the removal if rows from other partitions, which may be newer, went with
+    /// it.
     pub async fn remove_rows(
         &mut self,
         change: Change,

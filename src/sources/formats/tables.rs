@@ -1,4 +1,4 @@
-//! All tables that a pipeline's messages feed, and which of them a message is meant for.
+//! All tables that are built from a pipeline's messages, and which of them a message is meant for.
 
 use indexmap::{Equivalent, IndexMap};
 use serde::{Deserialize, Serialize};
@@ -18,7 +18,8 @@ use crate::error::{Error, Result};
 
 pub const UNNAMED_DATABASE: &str = "default";
 
-/// It is remembered for the tables whose older messages, in other partitions, have not been read yet.
+/// A dropped database. It is remembered for the tables whose older messages, in other partitions, have not been read
+/// yet.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct DroppedDatabase {
     name: String,
@@ -29,12 +30,12 @@ pub struct DroppedDatabase {
 pub struct MessageTables {
     by_id: IndexMap<TableId, MessageTable>,
     pub dropped_databases: Vec<DroppedDatabase>,
-    /// What the last message needs to be read again.
+    /// The messages that have to be read again because of the last message.
     pub reread: Option<Reread>,
     unsent_bytes: usize,
 }
 
-/// Hashes as a [`TableId`] does.
+/// A borrowed database and table name, which hashes as a [`TableId`] does.
 #[derive(Clone, Copy, Hash)]
 struct Named<'a>(&'a str, &'a str);
 
@@ -101,7 +102,7 @@ impl MessageTables {
         message: &Message<'_>,
         context: &Context<'_>,
     ) -> Result<()> {
-        // It has taken effect when it was first read.
+        // The message has taken effect when it was first read.
         if context.reread.is_some() {
             return Ok(());
         }
@@ -130,7 +131,7 @@ impl MessageTables {
         Ok(())
     }
 
-    /// Returns the indexes of its tables.
+    /// Notes that a database is dropped, and returns the indexes of its tables.
     fn note_dropped_database(&mut self, event: &Event, message: &Message, context: &Context) -> Vec<usize> {
         let name = event.database.as_deref().unwrap_or_default();
         if let Some(removal) = Removal::of(message).filter(|_| context.start.follows_removals) {

@@ -19,7 +19,7 @@ fn connect(properties: &Properties) -> Result<(AdminClient<DefaultClientContext>
     Ok((client, AdminOptions::new().request_timeout(Some(PATIENCE))))
 }
 
-/// Says nothing of a topic whose settings the user may not see.
+/// Advises on how long the topics keep their messages. Says nothing of a topic whose settings the user may not see.
 pub async fn advise_on_retention(
     properties: &Properties,
     topics: impl Iterator<Item = &String>,
@@ -53,7 +53,7 @@ pub async fn advise_on_retention(
     Ok(())
 }
 
-/// False for a topic whose settings the user may not see.
+/// Returns false for a topic whose settings the user may not see.
 pub async fn is_compacted(properties: &Properties, topic: &str) -> Result<bool> {
     let (client, options) = connect(properties)?;
     let described = client.describe_configs(&[ResourceSpecifier::Topic(topic)], &options).await;
@@ -62,7 +62,7 @@ pub async fn is_compacted(properties: &Properties, topic: &str) -> Result<bool> 
     Ok(policies.any(|policy| policy.contains("compact")))
 }
 
-/// Returns whether it was there.
+/// Deletes a consumer group, and returns whether it was there.
 pub async fn delete_group(properties: &Properties, group: &str) -> Result<bool> {
     let ((client, options), trouble) = (connect(properties)?, Trouble::new(properties));
     match client.delete_groups(&[group], &options).await.map_err(|error| trouble.explain(&error))?.pop() {

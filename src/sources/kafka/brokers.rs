@@ -14,7 +14,7 @@ use crate::error::{Error, Result};
 use crate::kafka_client::{Properties, Trouble};
 use crate::sources::queue::QueueConfig;
 
-/// The list of all topics can be long, but takes one round trip.
+/// With more named topics than this, all topics are listed. That list can be long, but takes one round trip.
 const MOST_ASKED_SINGLY: usize = 8;
 const PATIENCE: Duration = Duration::from_secs(15);
 
@@ -44,7 +44,7 @@ impl ConsumerContext for Context {
     /// Only a member's consumer subscribes, and that is not the one that reads.
     fn post_rebalance(&self, consumer: &BaseConsumer<Self>, rebalance: &Rebalance<'_>) {
         let (Rebalance::Assign(_), Ok(all)) = (rebalance, consumer.assignment()) else { return };
-        // What it fetches all the same is passed over.
+        // Whatever this consumer fetches despite the pause is ignored.
         let _ = consumer.pause(&all);
         let ids = all.elements().iter().map(|it| (it.topic().to_owned(), it.partition())).collect();
         *self.assigned.lock().unwrap_or_else(PoisonError::into_inner) = Some(ids);
@@ -63,7 +63,7 @@ impl ConsumerContext for Context {
 
 pub struct Brokers {
     pub consumer: BaseConsumer<Context>,
-    /// Polling for errors would then lose messages.
+    /// Whether the consumer has partitions. If it has, polling it for errors would lose messages.
     pub is_assigned: bool,
 }
 
@@ -78,7 +78,7 @@ impl Brokers {
         self.consumer.context().trouble.explain(&error)
     }
 
-    /// The client mends a broken connection by itself, and needs no group to read.
+    /// Whether an error can be ignored. The client repairs a broken connection by itself, and needs no group to read.
     pub fn mends_itself(error: &KafkaError) -> bool {
         matches!(
             error.rdkafka_error_code(),
@@ -123,7 +123,7 @@ impl Brokers {
         self.numbers(partitions, self.consumer.offsets_for_times(asked, PATIENCE))
     }
 
-    /// Tells the consumer's group, which only lag monitors ask.
+    /// Commits offsets to the consumer's group. Only lag monitors read them.
     pub fn commit(&self, offsets: &[(PartitionId, i64)], mode: CommitMode) -> Result<()> {
         let offsets = list(offsets.iter().map(|((topic, number), next)| (&**topic, *number, Offset::Offset(*next))))?;
         if offsets.count() > 0 {

@@ -1,4 +1,4 @@
-//! Which cluster this is, and the consumer group that a pipeline has in it.
+//! Identifies the cluster that a pipeline reads, and removes the pipeline's consumer group.
 
 use std::time::Duration;
 

@@ -30,11 +30,12 @@ pub struct KafkaQueue {
     properties: Properties,
     config: Arc<QueueConfig>,
     once: bool,
-    /// In a group. The other partitions have cursors too, which stay where they were found.
+    /// This process's partitions, if it is in a group. The other partitions have cursors too, which stay where they
+    /// were found.
     share: Option<Share>,
     /// Each topic's partitions, by number.
     topics: BTreeMap<String, Vec<Partition>>,
-    /// By topic. It is asked when the first message comes whose key is no JSON object.
+    /// Whether each topic is compacted. The brokers are asked when the first message comes whose key is no JSON object.
     is_compacted: BTreeMap<String, bool>,
     reported_missing: BTreeSet<String>,
 }
@@ -58,7 +59,7 @@ impl KafkaQueue {
         self.share.as_ref().is_none_or(|share| share.has(topic, number))
     }
 
-    /// The consumer passes over the markers of transactions, and over aborted messages, without showing them.
+    /// The consumer skips the markers of transactions, and over aborted messages, without showing them.
     fn note_positions(&mut self) -> Result<()> {
         if !self.brokers.is_assigned {
             return Ok(());
@@ -87,8 +88,8 @@ impl KafkaQueue {
         if ends.is_empty() { Ok(()) } else { reread(&self.properties, ends, wanted, decoder, link).await }
     }
 
-    /// After an error that the client does not mend it may skip messages, so the run starts again from its checkpoint,
-    /// which also finds a lost position.
+    /// After an error that the client does not recover from, it may skip messages, so the run starts again from its
+    /// checkpoint, which also finds a lost position.
     fn tolerate(&self, error: KafkaError) -> Result<()> {
         match error.rdkafka_error_code() {
             _ if matches!(error, KafkaError::PartitionEOF(_)) || Brokers::mends_itself(&error) => Ok(()),

@@ -1,4 +1,4 @@
-//! Reads a stretch of some partitions a second time, with a consumer of its own.
+//! Reads a range of some partitions a second time, with a consumer of its own.
 
 use std::time::Duration;
 

@@ -12,10 +12,12 @@ use crate::sources::queue::{Cursors, QueueConfig, Startup};
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct Cursor {
     pub next: i64,
-    /// It is read once more after a restart, which tells a topic that was made anew from one that has grown.
+    /// The last message that was read. It is read once more after a restart, which tells a topic that was made anew
+    /// from one that has grown.
     pub last_message: Option<Landmark>,
 }
 
+/// Identifies a message well enough to notice when another has taken its offset.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct Landmark {
     pub offset: i64,
@@ -36,7 +38,7 @@ pub struct Partition {
     pub goal: i64,
 }
 
-/// One for each of `ids`.
+/// Finds where the reading starts, for each of the partitions `ids`.
 pub fn find(
     brokers: &Brokers,
     ids: &[PartitionId],

@@ -1,30 +1,30 @@
-//! What a column's declaration says beyond its decoded type, and which lake type the rules make of that.
+//! What a column's declaration says beyond its decoded type, and the lake type that is chosen for it.
 
 use serde::{Deserialize, Serialize};
 
 use super::recast::Recast;
 use crate::changelog::{DataType, Size};
 
-/// Of an array, this describes the elements.
+/// A declared type that the mapping treats specially. For an array, this describes the elements.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Declared {
     Text(Size),
     Binary(Size),
-    /// With its digits of a second, as is the next.
+    /// A timestamp with its digits of a second. A time has its digits too.
     Timestamp(u8),
     Time(u8),
-    // MySQL's.
+    // MySQL's types.
     LongText,
     UnsignedBigInt,
-    /// Of more than 38 digits.
+    /// A decimal of more than 38 digits.
     WideDecimal,
     RoundedFloat,
     Set,
     Json,
     BitField(u8),
     Spatial,
-    // Postgres's.
+    // Postgres's types.
     Numeric,
     Bytea,
     Oid,
@@ -35,6 +35,7 @@ pub enum Declared {
     Point,
 }
 
+/// A column's lake type, and how its decoded values get there.
 #[derive(Clone, PartialEq)]
 pub struct Choice {
     pub data_type: DataType,

@@ -67,7 +67,8 @@ impl Plan {
         Ok(self.with_unfit_column(recast))
     }
 
-    /// Like [`Plan::fit`], for a reader beside the pipeline. `None` if the rows need more than the plan has learned.
+    /// Like [`Plan::convert`], for a reader beside the pipeline. `None` if the rows need more than the plan has
+    /// learned.
     pub fn fit_unchanged(&self, rows: &DecodedRows, copied: bool) -> Result<Option<ChangeBatch>> {
         let recast = self.recast(rows, copied)?;
         let is_known = |it: &MisfitAt| match *it.misfit {
@@ -113,7 +114,7 @@ impl Plan {
         has_widened
     }
 
-    /// A stand-in could make two keys one.
+    /// Whether a value that does not fit turns its column into text. In a key, a stand-in could make two keys one.
     fn needs_text(&self, MisfitAt { column, misfit, .. }: &MisfitAt) -> bool {
         match **misfit {
             Misfit::Text => true,

@@ -68,7 +68,7 @@ impl TypeMapping {
         })
     }
 
-    /// Takes a key each of whose values stands for a rule, or for none.
+    /// Reads a key each of whose values stands for a rule, or for none.
     pub fn take(&mut self, keys: Keys, block: &mut Block, key: &str, values: &[(&str, Option<Rule>)]) -> Result<()> {
         self.rules.0.extend(keys.read(block, key, choice(values))?);
         Ok(())
@@ -89,7 +89,7 @@ impl TypeMapping {
         self.turned_to_text().insert((table.clone(), column));
     }
 
-    /// For a table that is no longer followed.
+    /// Forgets the text columns of a table that is no longer followed.
     pub fn forget(&self, table: &TableId) {
         self.turned_to_text().retain(|(id, _)| id != table);
     }

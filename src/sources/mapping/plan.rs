@@ -26,7 +26,7 @@ pub(super) struct PlannedColumn {
     /// What the mapping makes of the column's declaration.
     declared: Choice,
     pub learned: LearnedColumn,
-    /// Follows from the two above.
+    /// How decoded values are converted. This follows from `declared` and `learned`.
     pub recast: Option<Recast>,
 }
 
@@ -34,7 +34,7 @@ pub(super) struct PlannedColumn {
 #[derive(Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Learned {
-    /// By name, and only those that differ from the default.
+    /// What was learned of each column, by name. Columns of which nothing was learned are left out.
     columns: BTreeMap<String, LearnedColumn>,
     has_unfit_column: bool,
 }
@@ -42,7 +42,7 @@ pub struct Learned {
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub(super) struct LearnedColumn {
-    /// For a number of more than 38 declared digits. Without them, such a column is text.
+    /// Chooses the scale of a number with more than 38 declared digits. Without this, such a column is text.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub digits: Option<ScaleChooser>,
     /// Whether a BOOLEAN has become a TINYINT, or a BIGINT a DECIMAL.
@@ -51,7 +51,7 @@ pub(super) struct LearnedColumn {
     pub has_unfit_values: bool,
     /// For a date or a timestamp in the key: whether it has held `infinity` or `-infinity`.
     pub has_infinities: bool,
-    /// The same for the real values that those two become.
+    /// Whether such a column has held the real values that those two become.
     pub has_calendar_ends: bool,
 }
 
@@ -188,7 +188,7 @@ impl Plan {
         (&self.decoded.columns[index].data_type, &self.schema.columns[index].data_type)
     }
 
-    /// `None` if the lake type does not hold it exactly.
+    /// Converts one decoded value of a column. `None` if the lake type does not hold it exactly.
     pub fn value(&self, index: usize, value: &Datum<'static>) -> Option<Datum<'static>> {
         let (from, to) = self.types(index);
         self.columns[index].recast.map_or(Some(value.clone()), |recast| recast.apply(value, from, to).ok())

@@ -4,10 +4,10 @@ use super::recast::{clock_micros, double};
 use crate::changelog::{DataType, Datum, text_of, write_json_string, write_separated};
 use crate::sources::values::{BadValue, Decoded, MICROS_PER_DAY, Misfit, nearest};
 
-/// A twelfth of 365.25 days.
+/// A month counts as a twelfth of 365.25 days.
 const MICROS_PER_MONTH: i128 = 2_629_800_000_000;
 
-/// From `1 year 2 mons -3 days +04:05:06`, to microseconds or to ISO 8601.
+/// Converts an interval from `1 year 2 mons -3 days +04:05:06`, to microseconds or to ISO 8601.
 pub fn interval(text: &str, to: &DataType) -> Option<Decoded<'static>> {
     if text.ends_with("infinity") {
         let end = if text.starts_with('-') { i64::MIN } else { i64::MAX };
@@ -38,8 +38,8 @@ pub fn interval(text: &str, to: &DataType) -> Option<Decoded<'static>> {
     })
 }
 
-/// The server's locale chooses the symbol, the separators and the form of the sign. Only two decimal places can be told
-/// from a group of thousands, so any other amount needs text.
+/// Parses an amount of money. The server's locale chooses the symbol, the separators and the form of the sign. Only two
+/// decimal places can be told from a group of thousands, so any other amount needs text.
 pub fn money(text: &str, to: &DataType) -> Decoded<'static> {
     let groups = Vec::from_iter(text.split(|it: char| !it.is_ascii_digit()).filter(|group| !group.is_empty()));
     if groups.len() < 2 || groups.last().is_some_and(|fraction| fraction.len() != 2) {
@@ -77,7 +77,7 @@ pub fn array(items: &[Datum], element: &DataType) -> String {
     text
 }
 
-/// From `"a"=>"1", "b"=>NULL`, to a map or to a JSON object.
+/// Converts an `hstore` from `"a"=>"1", "b"=>NULL`, to a map or to a JSON object.
 pub fn hstore(mut text: &str, to: &DataType) -> Option<Datum<'static>> {
     let mut pairs = Vec::new();
     while !text.is_empty() {
@@ -114,7 +114,7 @@ pub fn hstore(mut text: &str, to: &DataType) -> Option<Datum<'static>> {
     Some(Datum::text(json))
 }
 
-/// What orders the keys in a Java `HashMap`, and so in Flink CDC's JSON.
+/// The hash that orders the keys in a Java `HashMap`, and so in Flink CDC's JSON.
 fn spread_hash(key: &str) -> usize {
     let hash = key.encode_utf16().fold(0u32, |hash, unit| hash.wrapping_mul(31).wrapping_add(unit.into()));
     (hash ^ hash >> 16) as usize

@@ -4,6 +4,7 @@ use super::{postgres_text, spatial, wide_decimal};
 use crate::changelog::{DataType, Datum, hex, parse_decimal, parse_digits, text_of};
 use crate::sources::values::{BadValue, Decoded, MICROS_PER_DAY, Misfit, array_of, nearest};
 
+/// A conversion from a column's decoded type to its lake type.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Recast {
     Text,
@@ -63,7 +64,7 @@ impl Recast {
         })
     }
 
-    /// `None` if the text is not of the expected form.
+    /// Returns `None` if the text is not of the expected form.
     fn of_text(self, text: &str, to: &DataType) -> Option<Decoded<'static>> {
         Some(Ok(match self {
             Self::Utf8 => Datum::bytes(text.as_bytes().to_vec()),

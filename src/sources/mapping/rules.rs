@@ -38,7 +38,7 @@ impl Rules {
         self.0.contains(&rule)
     }
 
-    /// `None` leaves the column as it is decoded.
+    /// Chooses the lake type for a declared type. `None` leaves the column as it is decoded.
     pub fn choose(&self, declared: Declared, decoded: &DataType) -> Option<Choice> {
         if let DataType::Array(element) = decoded {
             let choice = self.choose(declared, element)?;

@@ -3,7 +3,7 @@
 const TYPES: [&str; 7] =
     ["Point", "LineString", "Polygon", "MultiPoint", "MultiLineString", "MultiPolygon", "GeometryCollection"];
 
-/// From the text that the MySQL source decodes, such as `SRID=4326;POINT(1 2)`.
+/// Converts the text that the MySQL source decodes, such as `SRID=4326;POINT(1 2)`.
 pub fn of_well_known_text(text: &str) -> Option<String> {
     if text.is_empty() {
         return Some(String::new());
@@ -13,7 +13,7 @@ pub fn of_well_known_text(text: &str) -> Option<String> {
     text.is_empty().then(|| format!(r#"{{{member},"type":"{name}","srid":{srid}}}"#))
 }
 
-/// From Postgres's `(1,2)`. Flink CDC puts these coordinates in a string.
+/// Converts Postgres's `(1,2)`. Flink CDC puts these coordinates in a string.
 pub fn of_point(text: &str) -> Option<String> {
     let (x, y) = text.strip_prefix('(')?.strip_suffix(')')?.split_once(',')?;
     let (x, y) = (x.parse::<f64>().ok()?, y.parse::<f64>().ok()?);

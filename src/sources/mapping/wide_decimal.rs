@@ -9,10 +9,10 @@ use crate::sources::values::{BadValue, Decoded, nearest};
 
 const LARGEST: i128 = 10i128.pow(MAX_PRECISION) - 1;
 /// Up to this many digits before the point always get room, at the cost of the scale if need be. Rounding the 19th
-/// decimal place bends a sum far less than capping a large number does.
+/// decimal place distorts a sum far less than capping a large number does.
 const ASSURED_WHOLE_DIGITS: u32 = 20;
 
-/// What the values of such a column have needed.
+/// Remembers the digits that a column's values have needed, and chooses the scale from them.
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 pub struct ScaleChooser {
     whole: u32,

@@ -11,7 +11,7 @@ use crate::error::{Error, Result};
 
 const SERVERS_OWN: [&str; 3] = ["admin", "config", "local"];
 
-/// Each with its UUID, which a rename keeps and a new collection does not.
+/// Collections, each with its UUID, which a rename keeps and a new collection does not.
 pub type Listing = BTreeMap<TableId, String>;
 
 pub fn is_selected(connection: &Connection, id: &TableId) -> bool {
@@ -21,7 +21,7 @@ pub fn is_selected(connection: &Connection, id: &TableId) -> bool {
     in_scope && !id.table.starts_with("system.") && config.selection.includes(id)
 }
 
-/// All that are selected.
+/// Lists the selected collections.
 pub async fn list(connection: &Connection) -> Result<Listing> {
     let databases = match &connection.config.address.database {
         Some(database) => vec![database.clone()],
@@ -76,7 +76,7 @@ pub async fn is_capped(connection: &Connection, id: &TableId) -> bool {
     statistics(connection, id).await.is_ok_and(|it| it.get_bool("capped").unwrap_or(false))
 }
 
-/// Zero if the user may not ask.
+/// The collection's size, or zero if the user may not ask.
 pub async fn size_of(connection: &Connection, id: &TableId) -> SizeEstimate {
     let statistics = statistics(connection, id).await.unwrap_or_default();
     let number = |name| {

@@ -1,4 +1,4 @@
-//! What the deployment and its collections have to be like, and what they had better be like.
+//! Checks the requirements on the deployment and its collections, and gives advice beyond them.
 
 use std::time::Duration;
 

@@ -17,7 +17,7 @@ const ORDINAL: &str = "_id_ordinal";
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Collection {
     pub uuid: String,
-    /// Its copy holds all changes up to here.
+    /// The collection's copy holds all changes up to this time.
     pub copied_from: ClusterTime,
     pub whole_documents: bool,
     pub columns: Columns,
@@ -83,8 +83,8 @@ impl Collection {
         self.ordinals.as_ref().map_or(1, |ordinals| ordinals.count)
     }
 
-    /// Returns false, and appends nothing, if the columns have to grow first. Of a delete, only the id is taken.
-    /// `ordinal` is the document's place among those with its id.
+    /// Appends a document as a row. Returns false, and appends nothing, if the columns have to grow first. Of a delete,
+    /// only the id is taken. `ordinal` is the document's place among those with its id.
     pub fn append(
         &self,
         document: &RawDocument,

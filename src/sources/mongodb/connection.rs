@@ -26,16 +26,17 @@ use crate::sources::tls::is_loopback;
 /// MongoDB 6.0, the first whose change streams tell of new collections.
 const OLDEST_WIRE_VERSION: i32 = 17;
 const UNAUTHORIZED: i32 = 13;
-/// A rename or a drop has ended a query, or has come before one that names the collection's UUID.
+/// The error codes for when a rename or a drop has ended a query, or has come before one that names the collection's
+/// UUID.
 const COLLECTION_CHANGED: [i32; 3] = [26, 175, 361];
-/// A failover, a shutdown, a time limit, an overload, a lost cursor or stale routing.
+/// The error codes of a failover, a shutdown, a time limit, an overload, a lost cursor or stale routing.
 const TRANSIENT: &[i32] = &[
     6, 7, 24, 43, 50, 63, 89, 91, 133, 134, 150, 189, 202, 234, 237, 262, 365, 402, 407, 433, 449, 450, 453, 462, 9001,
     10107, 11600, 11601, 11602, 13388, 13435, 13436, 46841, 91331, 10045600,
 ];
 const PATIENCE: Duration = Duration::from_secs(15);
 
-/// A member answers before it has loaded its replica set's configuration.
+/// The error for a member that answers before it has loaded its replica set's configuration.
 fn not_ready() -> Error {
     Error::unreachable("the server has not joined its replica set yet")
         .help("wait until it has started; if the set is new, run `rs.initiate()`")
@@ -100,7 +101,7 @@ impl Address {
     }
 }
 
-/// SCRAM, the default, sends only a proof of the password. These mechanisms send the password or a token itself.
+/// SCRAM, the default, sends only a proof of the password. PLAIN and OIDC send the password or a token itself.
 fn refuse_cleartext_login(options: &ClientOptions) -> Result<()> {
     let mechanism = options.credential.as_ref().and_then(|credential| credential.mechanism.as_ref());
     let is_local = |address: &ServerAddress| match address {
@@ -174,7 +175,7 @@ impl Connection {
         self.client.database(database).run_cursor_command(command).batch().await
     }
 
-    /// Of the newest write, which the change stream will get to without another.
+    /// The time of the newest write, which the change stream will get to without another.
     pub async fn now(&self) -> Result<ClusterTime> {
         if self.is_sharded {
             return self.ask_all_shards(None).await;

@@ -1,7 +1,7 @@
 //! Counts the events of the latest cluster time.
 //!
 //! A resume token holds the `_id` of its event's document. Where that is hidden, a checkpoint keeps the time and this
-//! count instead, and the next run starts at that time and passes over as many events.
+//! count instead, and the next run starts at that time and skips as many events.
 
 use super::stream::Resume;
 use super::time::ClusterTime;

@@ -80,7 +80,7 @@ fn unreadable(id: &TableId, error: Error) -> Error {
 }
 
 impl MongoLog {
-    /// Returns the time of the last event.
+    /// Applies the events of a segment, and returns the time of the last one.
     pub(super) async fn apply(&mut self, stretch: &Stretch, tables: &mut Tables<Self>) -> Result<Option<ClusterTime>> {
         let (mut newest, mut namespace, mut id) = (None, None, None);
         for event in &stretch.events {

@@ -1,4 +1,4 @@
-//! Which deployment this is. It keeps nothing for a pipeline.
+//! Identifies the deployment that a pipeline reads. A pipeline leaves nothing behind on it.
 
 use async_trait::async_trait;
 use bson::doc;

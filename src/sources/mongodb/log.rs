@@ -1,4 +1,4 @@
-//! The change stream as a log, and the upkeep of the list of collections.
+//! Reads the change stream as a log, and keeps the list of followed collections up to date.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -77,7 +77,7 @@ impl MongoLog {
         if log.is_restored(now).await? {
             log.start_over(&mut tables, RESTORED).await?;
         } else if log.knows_no_collection(&tables) {
-            // No checkpoint, until the stream has shown whether they were all dropped.
+            // No checkpoint may be taken until the stream has shown whether the collections were all dropped.
             log.lookups.exact_from = now;
         }
         for id in tables.ids() {

@@ -2,7 +2,7 @@
 //! of the ids that have changed on a sharded cluster.
 //!
 //! The server's own `updateLookup` takes a query for each update, and returns a later version, which would tear
-//! transactions. Here the updates of a stretch share their queries, which read a snapshot at the stretch's end.
+//! transactions. Here the updates of a segment share their queries, which read a snapshot at the segment's end.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
@@ -32,7 +32,7 @@ type Wanted = (Vec<u8>, RowKind);
 #[derive(Default)]
 pub struct Lookups {
     wanted: BTreeMap<TableId, HashMap<Vec<u8>, RowKind>>,
-    /// Documents newer than the stream have been read, and it is past them from here on.
+    /// Documents newer than the stream have been read. The lake is exact again once the stream has reached this time.
     pub exact_from: ClusterTime,
     /// The collections that were gone or replaced when their documents were looked up.
     pub vanished: BTreeSet<TableId>,
@@ -40,13 +40,13 @@ pub struct Lookups {
 }
 
 impl Lookups {
-    /// `kind` is `Insert` only if the lake cannot have the id yet.
+    /// Notes a document to look up. `kind` is `Insert` only if the lake cannot have the id yet.
     pub fn want(&mut self, id: &TableId, key: &RawDocument, kind: RowKind) -> Result<()> {
         self.wanted.entry(id.clone()).or_default().entry(lake_key(key)?.into_bytes()).or_insert(kind);
         Ok(())
     }
 
-    /// For a document that an event has brought or deleted, after which an earlier update needs no lookup.
+    /// Cancels the lookup of a document that a later event has brought or deleted.
     pub fn forget(&mut self, id: &TableId, document: &RawDocument) -> Result<()> {
         if let Some(keys) = self.wanted.get_mut(id) {
             keys.remove(lake_key(document)?.as_bytes());

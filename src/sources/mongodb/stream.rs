@@ -1,4 +1,4 @@
-//! Reads the change stream ahead, in stretches that end between transactions wherever they can.
+//! Reads the change stream ahead, in segments that end between transactions wherever they can.
 
 use std::time::Duration;
 
@@ -26,14 +26,15 @@ const WAIT: Duration = Duration::from_millis(100);
 /// An answer that takes longer comes over a connection that has gone silent.
 const PATIENCE: Duration = Duration::from_secs(300);
 pub const MOST_HELD_BYTES: usize = 8 * MIB;
-/// The oplog no longer has the position, or never had it, or the next event is too large to be sent.
+/// The error codes for when the oplog no longer has the position, or never had it, or the next event is too large to be
+/// sent.
 const CANNOT_GO_ON: [i32; 4] = [136, 280, 286, 10334];
 
 /// Where a stream carries on.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Resume {
     pub time: ClusterTime,
-    /// Its BSON in base64. `None` until the server has sent one.
+    /// The resume token's BSON in base64. `None` until the server has sent one.
     token: Option<String>,
     /// In place of a token that must not be stored: how many of the events at `time` are before it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -47,12 +48,13 @@ impl Resume {
         Self { time, token: None, applied_events: None, landmark: None }
     }
 
-    /// Whether the events up to this time are before it. Without a token, those at its own time are still to come.
+    /// Whether the events up to this time are before this point. Without a token, those at its own time are still to
+    /// come.
     pub fn has_reached(&self, time: ClusterTime) -> bool {
         if self.token.is_some() || self.applied_events.is_some() { self.time >= time } else { self.time > time }
     }
 
-    /// The same place, told without the token.
+    /// The same point, described without the token.
     pub fn without_token(&self, count: &EventCount) -> Self {
         let applied_events = self.token.as_ref().map(|_| count.applied_at(self.time)).or(self.applied_events);
         Self { token: None, applied_events, ..*self }
@@ -71,6 +73,7 @@ impl Resume {
     }
 }
 
+/// A run of events that are applied together.
 pub struct Stretch {
     pub events: Vec<RawDocumentBuf>,
     /// On a sharded cluster: the namespaces and keys of later events whose transactions the snapshot may hold.
@@ -78,14 +81,14 @@ pub struct Stretch {
     /// The time at which documents are looked up, if it is not that of the last event.
     pub snapshot: Option<ClusterTime>,
     pub end: Resume,
-    /// All events up to here are in it, or came before.
+    /// All events up to this time are in the segment, or came before it.
     pub reached: ClusterTime,
-    /// Only in one that is too large to hold back.
+    /// A segment ends inside a transaction only if that is too large to hold back.
     pub ends_in_transaction: bool,
 }
 
 pub enum Fault {
-    /// With the server's reason.
+    /// The stream cannot carry on from its position, for the reason that the server gives.
     PositionLost(String),
     Other(Error),
 }
@@ -111,7 +114,7 @@ impl From<Error> for Fault {
 
 pub struct Stream {
     pub stretches: mpsc::Receiver<Result<Stretch, Fault>>,
-    /// What it asks for as the document of an event.
+    /// What the stream asks for as the document of an event.
     pub full_document: Bson,
     _reader: AbortOnDropHandle<()>,
 }
@@ -160,7 +163,7 @@ pub async fn lacks_event_at(connection: &Connection, time: ClusterTime) -> Resul
     }
 }
 
-/// `stage` says where to start. With `oplogs_at`, every oplog is first brought to that time.
+/// Opens a change stream. `stage` says where to start. With `oplogs_at`, every oplog is first brought to that time.
 pub async fn watch(
     connection: &Connection,
     mut stage: Document,
@@ -235,7 +238,8 @@ pub fn end_token(batch: &RawBatch) -> Result<Option<&RawDocument>> {
     Ok(cursor.get_document("postBatchResumeToken").ok())
 }
 
-/// No event says that it is the last of its transaction, so those of the latest are `held` until something follows.
+/// Makes a segment of a batch. No event says that it is the last of its transaction, so those of the latest are `held`
+/// until something follows.
 fn cut(batch: &RawBatch, is_first: bool, held: &mut Vec<RawDocumentBuf>) -> Result<Option<Stretch>> {
     let mut events = std::mem::take(held);
     let before = events.len();

@@ -12,7 +12,8 @@ use crate::environment::Millis;
 pub struct ClusterTime(u64);
 
 impl ClusterTime {
-    /// A token has no other way to tell how far an idle stream has come. It starts with a type byte and the time.
+    /// The time in a resume token, which starts with a type byte and the time. Nothing else tells how far an idle
+    /// stream has come.
     pub fn of_token(token: &RawDocument) -> Option<Self> {
         u64::from_str_radix(token.get_str("_data").ok()?.strip_prefix("82")?.get(..16)?, 16).ok().map(Self)
     }

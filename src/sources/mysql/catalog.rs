@@ -14,6 +14,7 @@ use crate::sources::database::Server;
 use crate::sources::mysql_dialect::sql::{Literal, Mode, TableDefinition, tokens};
 use crate::sources::mysql_dialect::{Capacity, ColumnType, Encoding};
 
+/// One table as `information_schema` and `SHOW CREATE TABLE` describe it.
 #[derive(Default)]
 pub struct CatalogTable {
     pub size: SizeEstimate,
@@ -21,19 +22,19 @@ pub struct CatalogTable {
     pub engine: Engine,
     collation: Option<String>,
     columns: Vec<CatalogColumn>,
-    /// By name.
+    /// The unique indexes, by name.
     unique_indexes: BTreeMap<String, Index>,
     pub definition: TableDefinition,
     /// Whether the user has grants on single columns, and none on the table.
     has_column_grants: bool,
-    /// Whether those leave a column out.
+    /// Whether those grants leave a column out.
     pub lacks_columns: bool,
     pub has_unseen_keys: bool,
 }
 
 struct CatalogColumn {
     name: String,
-    /// Among all of the table's columns, from 0.
+    /// The column's position among all of the table's columns, from 0.
     place: usize,
     column_type: String,
     kind: Option<ColumnType>,
@@ -45,17 +46,17 @@ struct CatalogColumn {
 
 #[derive(Default)]
 struct Index {
-    /// `None` stands for an expression.
+    /// The names of the index's columns. `None` stands for an expression.
     columns: Vec<Option<String>>,
     hashed: bool,
 }
 
-/// MySQL otherwise answers with sizes that are up to a day old.
+/// Turns off MySQL's cache of table sizes, whose answers can be up to a day old.
 pub async fn want_fresh_sizes(connection: &mut Connection) -> Result<()> {
     if connection.mariadb { Ok(()) } else { connection.execute("SET information_schema_stats_expiry = 0").await }
 }
 
-/// The selected tables, or only the one named.
+/// Reads the selected tables, or `only` the one that is named.
 pub async fn read(
     connection: &mut Connection,
     config: &Config,
@@ -125,7 +126,7 @@ pub async fn read(
     }
     let mut complete = BTreeMap::new();
     for (id, mut table) in tables {
-        // Otherwise it was dropped between the queries.
+        // A table without columns or a definition was dropped between the queries.
         if !table.columns.is_empty() && table.read_definition(connection, &id).await? {
             complete.insert(id, table);
         }
@@ -133,8 +134,9 @@ pub async fn read(
     Ok(complete)
 }
 
-/// The catalog also leaves out the tables that the user may not see. This fails unless the server says of each table
-/// that it does not exist, or lets the user read the view that has taken its name.
+/// Confirms that tables which the catalog lacks are really gone, since the catalog also leaves out the tables that the
+/// user may not see. Fails unless the server says of each table that it does not exist, or lets the user read the view
+/// that has taken its name.
 pub async fn confirm_gone(server: &Server, ids: &[TableId]) -> Result<()> {
     if ids.is_empty() {
         return Ok(());
@@ -157,7 +159,7 @@ pub async fn confirm_gone(server: &Server, ids: &[TableId]) -> Result<()> {
     connection.close().await
 }
 
-/// `None` if there is no such table.
+/// Returns `None` if there is no such table.
 pub async fn definition(connection: &mut Connection, id: &TableId) -> Result<Option<TableDefinition>> {
     show_create(connection, id).await?.map(|sql| parse_definition(&sql, id)).transpose()
 }
@@ -222,6 +224,8 @@ impl CatalogTable {
         keys.min_by_key(|(name, columns)| (name != PRIMARY, columns.len()))
     }
 
+    /// Returns the schema to follow the table with, or an error if inlet cannot mirror it. `copied` are the
+    /// transactions that the schema reflects.
     pub fn supported(
         &self,
         id: &TableId,

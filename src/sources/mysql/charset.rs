@@ -9,7 +9,7 @@ use super::connection::{Connection, identifier};
 use crate::error::Result;
 use crate::sources::mysql_dialect::Encoding;
 
-/// Defines `byte`, with the numbers from 0 to 255.
+/// SQL that defines the table `byte`, with the numbers from 0 to 255.
 pub const BYTES: &str = "WITH RECURSIVE byte (n) AS (SELECT 0 UNION ALL SELECT n + 1 FROM byte WHERE n < 255)";
 /// Where GB18030's codes of four bytes start to follow Unicode from U+10000 on, counted from its first such code.
 const GB18030_LINEAR: u32 = 189_000;
@@ -21,16 +21,16 @@ pub enum Charset {
     MySqlTable(Codes),
 }
 
-/// Each code is its bytes as one big-endian number.
+/// The characters of a legacy character set, by their codes. A code is its bytes as one big-endian number.
 pub struct Codes {
-    /// Of one or two bytes.
+    /// The characters whose codes have one or two bytes.
     short: Vec<Option<char>>,
     long: HashMap<u32, char>,
     longest: usize,
 }
 
 pub struct Charsets {
-    /// Each with its number, and whether it is its character set's default.
+    /// The server's collations, each with its number and whether it is its character set's default.
     collations: Vec<(Encoding, Option<u16>, bool)>,
     loaded: HashMap<String, Arc<Charset>>,
 }
@@ -49,7 +49,7 @@ impl Charsets {
         Ok(Self { collations: collations.collect(), loaded: HashMap::new() })
     }
 
-    /// What a statement means that names one or both.
+    /// The encoding that a statement means when it names a character set, a collation or both.
     pub fn encoding(&self, charset: Option<&str>, collation: Option<&str>) -> Option<Encoding> {
         let same = |a: &str, b: &str| a.replace("utf8mb3", "utf8") == b.replace("utf8mb3", "utf8");
         let found = self.collations.iter().find(|(known, _, default)| match collation {
@@ -110,7 +110,7 @@ impl Codes {
         Ok(codes)
     }
 
-    /// The first character, and its length.
+    /// Decodes the first character, and returns it with its length in bytes.
     fn first(&self, bytes: &[u8]) -> Option<(char, usize)> {
         let long = |code: [u8; 4]| self.long.get(&u32::from_be_bytes(code)).copied();
         match *bytes {

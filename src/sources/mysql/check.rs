@@ -1,5 +1,5 @@
-//! What the server and its tables have to be like, and what they had better be like. `inlet check` prints all of it,
-//! and a run stops at the first problem.
+//! Checks the requirements on the server and its tables, and gives advice beyond them. `inlet check` prints all
+//! findings, and a run stops at the first problem.
 
 use std::time::Duration;
 
@@ -17,7 +17,7 @@ use crate::sources::database::{Shape, advise_on_types};
 /// A pipeline that stops on a Friday should find its position on Monday.
 const LEAST_RETENTION: Duration = Duration::from_secs(3 * 86_400);
 
-/// Of a SET that outlasts a restart, where there is one.
+/// The scope of a SET statement that outlasts a restart. MariaDB has none, so it gets GLOBAL.
 fn scope(connection: &Connection) -> &'static str {
     if connection.mariadb { "GLOBAL" } else { "PERSIST" }
 }
@@ -74,7 +74,7 @@ async fn find_obstacles(connection: &mut Connection, findings: &mut Findings) ->
 
 async fn check_access(connection: &mut Connection) -> Result<()> {
     start::log_end(connection).await?;
-    // This needs the privilege that reading the log needs. On MariaDB it needs another.
+    // On MySQL, listing the replicas needs the same privilege as reading the log. On MariaDB it needs another.
     if connection.mariadb { Ok(()) } else { connection.execute(replication::show_replicas(connection)).await }
 }
 
@@ -119,7 +119,7 @@ async fn examine_tables(connection: &mut Connection, config: &Config, findings: 
     let everything = format!("run `GRANT SELECT ON {databases}.* TO {account}`");
     let tables = catalog::read(connection, config, None).await;
     let tables = tables.map_err(|it| if it.kind() == error::Kind::Setup { it.help(&everything) } else { it })?;
-    // A table that is locked for long is not to hold up the start.
+    // A table that is locked for a long time must not hold up the start.
     connection.execute("SET lock_wait_timeout = 1").await?;
     let (mut plans, before) = (Vec::new(), findings.0.len());
     for (id, found) in &tables {
@@ -157,7 +157,8 @@ async fn examine_tables(connection: &mut Connection, config: &Config, findings: 
     Ok(())
 }
 
-/// Passes a table that is locked, or that has been altered or dropped since the catalog was read.
+/// Fails if the user may not read the table. A table that is locked, or that has been altered or dropped since the
+/// catalog was read, passes.
 async fn check_readable(
     connection: &mut Connection,
     config: &Config,

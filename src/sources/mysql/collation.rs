@@ -1,4 +1,5 @@
-//! Asks the server for the weights of a collation's characters, by which a foreign key finds its rows.
+//! Asks the server for the weights of a collation's characters. The lake compares texts by them to find the rows that a
+//! foreign key acts on.
 
 use std::sync::Arc;
 
@@ -8,8 +9,8 @@ use crate::changelog::Collation;
 use crate::error::Result;
 use crate::sources::mysql_dialect::Encoding;
 
-/// Those whose texts weigh what their characters weigh, one by one. The rules of a language can join characters, and
-/// a collation that tells accents or case apart compares in several passes.
+/// The collations in which the weight of a text is just the weights of its characters, one by one. In other collations,
+/// the rules of a language can join characters, or accents and case are compared in further passes.
 const SIMPLE: &[&str] = &[
     "general_ci",
     "general_cs",
@@ -20,10 +21,10 @@ const SIMPLE: &[&str] = &[
     "chinese_ci",
     "japanese_ci",
 ];
-/// Later planes hold only ideographs and private characters.
+/// How many Unicode planes are asked for. Later planes hold only ideographs and private characters.
 const WEIGHED_PLANES: u32 = 2;
 
-/// `None` if equality under it cannot be told outside the server.
+/// Returns `None` if only the server can tell whether two texts are equal under the collation.
 pub async fn read(
     connection: &mut Connection,
     Encoding { charset, collation }: &Encoding,

@@ -42,7 +42,7 @@ pub async fn foreign_keys(connection: &mut Connection, id: &TableId) -> Result<V
         let sql = "SELECT COLUMN_NAME, REFERENCED_COLUMN_NAME FROM information_schema.KEY_COLUMN_USAGE WHERE TABLE_SCHEMA = ? \
                    AND TABLE_NAME = ? AND CONSTRAINT_NAME = ? AND REFERENCED_COLUMN_NAME IS NOT NULL ORDER BY ORDINAL_POSITION";
         let mut pairs: Vec<(String, String)> = connection.all(sql, (&id.database, &id.table, &name)).await?;
-        // Only the parent's index tells whether those are all of the key's columns.
+        // Only the parent's index tells whether the visible columns are all of the key's columns.
         let sql = "SELECT count(*) FROM information_schema.STATISTICS WHERE TABLE_SCHEMA = ? AND TABLE_NAME = ? AND INDEX_NAME = ?";
         if pairs.is_empty() || connection.one::<usize>(sql, (&database, &table, index)).await? != pairs.len() {
             pairs = vec![(UNSEEN_COLUMN.into(), UNSEEN_COLUMN.into())];

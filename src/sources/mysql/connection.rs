@@ -10,7 +10,8 @@ use crate::error::{Error, Result, cause_chain};
 use crate::sources::database::{Lifeline, Server};
 use crate::sources::tls::{Authorities, TlsMode};
 
-/// Makes values read as the log has them. The long timeouts let the lake hold a reader up.
+/// The session's settings make a query return values as the log has them. The long timeouts let a slow lake hold a
+/// reader up.
 const SESSION: &str = "SET NAMES utf8mb4, time_zone = '+00:00', sql_mode = '', autocommit = 1, sql_quote_show_create = 1, \
                        sql_select_limit = 18446744073709551615, sql_auto_is_null = 0, net_write_timeout = 86400, wait_timeout = 2147483";
 const LARGEST_PACKET: usize = 1 << 30;
@@ -18,7 +19,7 @@ const LARGEST_PACKET: usize = 1 << 30;
 pub struct Connection {
     pub conn: Conn,
     pub mariadb: bool,
-    /// That of the last query for rows, if the server refused it.
+    /// The error code of the last query for rows, if the server refused it.
     error_code: Option<u16>,
 }
 
@@ -94,8 +95,8 @@ impl Connection {
             .ok_or_else(|| Error::internal(format!("the server gave no answer to `{sql}`")))
     }
 
-    /// The largest of these numeric status variables, which are one variable's names in several versions. Zero if the
-    /// server has none of them.
+    /// Reads a numeric status variable that has different `names` in different versions. Returns zero if the server has
+    /// none of them.
     pub async fn status(&mut self, names: &[&'static str]) -> Result<u64> {
         let sql = format!("SHOW GLOBAL STATUS WHERE Variable_name IN ('{}')", names.join("', '"));
         Ok(self.all::<(String, u64)>(&sql, ()).await?.into_iter().map(|(_, value)| value).max().unwrap_or(0))
@@ -113,7 +114,7 @@ impl Connection {
         matches!(self.error_code, Some(1049 | 1146))
     }
 
-    /// Says goodbye, which spares the server's log a warning.
+    /// Disconnects in good order, which spares the server's log a warning.
     pub async fn close(self) -> Result<()> {
         self.conn.disconnect().await.map_err(failure)
     }
@@ -180,7 +181,8 @@ pub fn failure(error: mysql_async::Error) -> Error {
     }
 }
 
-/// Too little memory, too many connections or statements, a shutdown or offline mode, lock waits, killed or idle sessions.
+/// The codes of errors that pass by themselves: too little memory, too many connections or statements, a shutdown or
+/// offline mode, lock waits, and killed or idle sessions.
 const PASSING: [u16; 17] =
     [1040, 1041, 1047, 1053, 1080, 1135, 1203, 1205, 1213, 1226, 1317, 1461, 1615, 1927, 3032, 3169, 4031];
 const REPLICATION_GRANT: &str = "run `GRANT REPLICATION SLAVE, REPLICATION CLIENT ON *.* TO user`";

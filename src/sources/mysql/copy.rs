@@ -23,7 +23,7 @@ use crate::sources::mysql_dialect::{ColumnType, Encoding};
 use crate::sources::rows::Rows;
 use crate::sources::values::{BadValue, Decoded, utf8};
 
-/// After this many copies of a table without a key were in doubt, the next takes a lock if it may.
+/// After the copy of a table without a key has started over this many times, the next one takes a lock if it may.
 const RESTARTS_BEFORE_LOCK: u32 = 2;
 
 pub async fn copy(config: Arc<Config>, table: Arc<MySqlTable>, mut job: CopyJob<MySqlLog>) -> Result<()> {
@@ -164,7 +164,7 @@ fn name(column: &TableColumn) -> String {
 
 fn selected(column: &TableColumn) -> String {
     match column.kind {
-        // As numbers, these get the same labels as they do from the log.
+        // Read as numbers, ENUM and SET values get the same labels as they do from the log.
         ColumnType::Enum(_) | ColumnType::Set(_) if column.labels_in_doubt.is_empty() => {
             format!("CAST({} AS UNSIGNED)", name(column))
         }

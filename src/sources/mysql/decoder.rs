@@ -1,4 +1,4 @@
-//! Decodes the row images of one table map, for one shape of its table.
+//! Decodes the row images of one table map, for one schema of its table.
 
 use std::sync::Arc;
 
@@ -21,9 +21,9 @@ pub struct ValueChange {
 
 pub struct RowDecoder {
     pub table: Arc<MySqlTable>,
-    /// Of all columns that the log's rows have.
+    /// How the log stores each column of its rows.
     pub logged: Vec<Stored>,
-    /// Of the table's columns. More may follow those.
+    /// The same without the columns that the user cannot see. MariaDB's hidden columns may follow those of the table.
     pub stored: Vec<Stored>,
     pub charsets: Vec<Option<Arc<Charset>>>,
     pub key: Vec<usize>,
@@ -36,14 +36,15 @@ pub struct Images<'a> {
     pub new: Vec<Cell<'a>>,
 }
 
-/// `places` are in rising order.
+/// Removes the items at these positions, which must be in rising order.
 pub fn remove_places<T>(items: &mut Vec<T>, places: &[usize]) {
     let mut all_places = 0..;
     items.retain(|_| all_places.next().is_some_and(|place| places.binary_search(&place).is_err()));
 }
 
 impl RowDecoder {
-    /// Returns false at the end of the event. What the new image leaves out is taken from the old one, if that has it.
+    /// Reads the next row's images. Returns false at the end of the event. What the new image leaves out is taken from
+    /// the old one, if that has it.
     pub fn next<'a>(&self, event: &mut RowsEvent<'a>, images: &mut Images<'a>) -> Result<bool> {
         if event.images.is_empty() {
             return Ok(false);
@@ -68,7 +69,7 @@ impl RowDecoder {
         Ok(true)
     }
 
-    /// Without a key, every update counts as that.
+    /// Whether an update changes the row's key. In a table without a key, every update does.
     pub fn changes_key(&self, Images { old, new }: &Images) -> bool {
         let differs = self.key.is_empty() || self.key.iter().any(|&index| old.get(index) != new.get(index));
         differs && !old.is_empty() && !new.is_empty()
@@ -110,7 +111,7 @@ impl RowDecoder {
         Ok(())
     }
 
-    /// A column that an insert leaves out has its default.
+    /// Decodes the value of one cell. A column that an insert leaves out has its default.
     #[inline(always)]
     pub fn value<'a>(&'a self, index: usize, cell: Cell<'a>, old: Option<&Cell>) -> Decoded<'a> {
         let (column, charset) = (&self.table.columns[index], self.charsets[index].as_deref());
@@ -129,7 +130,7 @@ impl RowDecoder {
         }
     }
 
-    /// How the event's rows change these columns, where they do. `None` if it does not say.
+    /// How the event's rows change the named columns, for the rows that do. `None` if the event lacks those values.
     pub fn changes_of(&self, names: &[String], mut event: RowsEvent) -> Option<Vec<ValueChange>> {
         let columns = self.table.positions_of(names)?;
         let values = |image: &[Cell]| {

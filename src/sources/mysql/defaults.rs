@@ -7,7 +7,7 @@ use crate::changelog::{DataType, Datum, parse_decimal, parse_digits};
 use crate::sources::mysql_dialect::sql::Literal;
 use crate::sources::mysql_dialect::{Capacity, ColumnType};
 
-/// `None` if it is not certain.
+/// The column's default value. `None` if that is not certain.
 pub fn value(column: &TableColumn) -> Option<Datum<'static>> {
     let implicit = match &column.kind {
         _ if column.auto_increment || column.generated => return None,
@@ -65,7 +65,7 @@ fn bits(value: u64, width: u8) -> Datum<'static> {
     }
 }
 
-/// `2024-02-29`, or `2024-02-29 23:59:59` with no fraction but zeros.
+/// Parses `2024-02-29`, or `2024-02-29 23:59:59` with no fraction but zeros.
 fn moment(text: &str) -> Option<Moment> {
     let text = text.trim_end_matches('0').strip_suffix('.').unwrap_or(text);
     let whole = format!("{text}{}", if text.len() == 10 { " 00:00:00" } else { "" });

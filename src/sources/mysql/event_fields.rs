@@ -17,7 +17,7 @@ use crate::sources::mysql_dialect::sql::{Mode, Statement, classify};
 pub fn is_damaged(event: &Event) -> bool {
     const HEADER_AND_CHECKSUM: usize = 19 + 4;
     matches!(event.header().event_type_raw(), 2 | 19 | 23..=25 | 30..=32 | 39 | 40 | 165..=171)
-        // Those inside a compressed transaction have none.
+        // Events inside a compressed transaction have no checksum.
         && event.header().event_size() as usize == event.data().len() + HEADER_AND_CHECKSUM
         && event.checksum() != Some(event.calc_checksum(BinlogChecksumAlg::BINLOG_CHECKSUM_ALG_CRC32).to_le_bytes())
 }
@@ -42,7 +42,7 @@ pub fn statement_text<'a>(event: &Event, query: &'a QueryEvent) -> Result<Cow<'a
     }
 }
 
-/// `sql` is in the character set of the client that sent it.
+/// Classifies the statement of a query event. `sql` is in the character set of the client that sent it.
 pub async fn read_statement(
     connection: &mut Connection,
     charsets: &mut Charsets,
@@ -106,7 +106,8 @@ pub fn next_file(event: &Event) -> Result<FilePosition> {
     Ok(FilePosition::new(String::from_utf8_lossy(name).into_owned(), little_endian(offset)))
 }
 
-/// MariaDB names the first file before it says that events have checksums, so the driver leaves that one on.
+/// The event's body without a checksum. MariaDB names the first file before it says that events have checksums, so the
+/// driver leaves the checksum on that event.
 fn without_checksum(event: &Event) -> &[u8] {
     let Some((body, checksum)) = event.data().split_last_chunk() else { return event.data() };
     let (header, mut crc) = (event.header(), flate2::Crc::new());

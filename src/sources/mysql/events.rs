@@ -106,7 +106,7 @@ impl Stored {
         Some(Self { code, detail, width })
     }
 
-    /// MariaDB's COMPRESSED columns.
+    /// Whether this is one of MariaDB's COMPRESSED columns.
     pub fn is_compressed(&self) -> bool {
         matches!(self.code, 140 | 141)
     }
@@ -129,6 +129,7 @@ impl Stored {
     }
 }
 
+/// One column's part of a row image.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Cell<'a> {
     /// The image does not have this column.
@@ -144,6 +145,7 @@ pub struct RowsEvent<'a> {
     /// The number of the table map that describes the rows.
     pub map_number: u64,
     pub operation: Operation,
+    /// Whether foreign keys may have changed other rows without row events of their own.
     pub hides_cascades: bool,
     /// Whether it is the last row event of its statement.
     pub ends_statement: bool,
@@ -178,7 +180,8 @@ impl<'a> RowsEvent<'a> {
         Some(Self {
             map_number: table_number(event)?,
             operation,
-            // Checks were off, or the server logs what the keys do by itself, as MySQL does from 9.6 on.
+            // The log hides no cascade if foreign key checks were off, or if the server logs the actions of the keys
+            // itself, as MySQL does from 9.6 on.
             hides_cascades: flags & (2 | 16) == 0,
             ends_statement: flags & 1 != 0,
             whole_rows: !has_differences && present.iter().all(|bits| (0..count).all(|column| bit(bits, column))),

@@ -1,4 +1,4 @@
-//! Which server this is. It keeps nothing for a pipeline.
+//! Identifies the server that a pipeline reads. A pipeline leaves nothing behind on a MySQL server.
 
 use async_trait::async_trait;
 use serde::Deserialize;

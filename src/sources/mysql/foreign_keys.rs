@@ -10,17 +10,18 @@ use crate::changelog::{Action, TableId};
 use crate::error::{Kind as ErrorKind, Result};
 use crate::sources::mysql_dialect::sql::ForeignKey;
 
-/// A child, and one of its keys.
+/// A child table, and one of its foreign keys.
 pub type Edge = (TableId, ForeignKey);
 
+/// The foreign keys that have an action, by the table that they refer to.
 #[derive(Default)]
 pub struct Graph {
-    /// That of the tables which it was made from.
+    /// The revision of the followed tables that the graph was built from.
     revision: Option<u64>,
     by_parent: HashMap<TableId, Vec<Edge>>,
 }
 
-/// How an edge is reached: its parent's rows are deleted, or updated.
+/// A foreign key that a change sets off, because rows of its parent are either deleted or updated.
 #[derive(Clone, PartialEq)]
 pub struct Hit {
     pub edge: Edge,
@@ -32,7 +33,7 @@ impl Hit {
         if self.deleted { self.edge.1.on_delete } else { self.edge.1.on_update }
     }
 
-    /// Whether the result depends on which of the two the server takes first.
+    /// Whether the result depends on which of the two keys the server acts on first.
     pub fn competes_with(&self, other: &Hit) -> bool {
         let ((child, key), (other_child, other_key)) = (&self.edge, &other.edge);
         let overlap =
@@ -46,6 +47,7 @@ impl Hit {
 }
 
 impl Graph {
+    /// The keys that act when rows of `parent` are `deleted`, or else updated.
     pub fn hits(&self, parent: &TableId, deleted: bool) -> impl Iterator<Item = Hit> {
         let edges = self.by_parent.get(parent).into_iter().flatten();
         edges.map(move |edge| Hit { edge: edge.clone(), deleted }).filter(|hit| hit.action().is_some())
@@ -58,7 +60,7 @@ impl Graph {
         hits.into_iter().map(|hit| hit.edge.0).collect()
     }
 
-    /// Adds all that the given hits lead to.
+    /// Adds the hits that the actions of the given hits lead to, and so on.
     pub fn spread(&self, hits: &mut Vec<Hit>) {
         let mut next = 0;
         while let Some(hit) = hits.get(next).cloned() {

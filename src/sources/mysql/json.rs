@@ -6,9 +6,10 @@ use base64::prelude::BASE64_STANDARD;
 use super::values::{Moment, decimal_text, little_endian, time_text};
 use crate::sources::mysql_dialect::double_text;
 
-/// The server nests no deeper.
+/// The server allows no deeper nesting than this.
 pub const DEEPEST: usize = 101;
-/// No byte is spelled longer. Only a damaged document, whose members share their contents, gets further.
+/// No byte of a document takes more characters than this in its text. Only a damaged document, whose members share
+/// their contents, exceeds it.
 const MOST_GROWTH: usize = 16;
 
 /// A value, and whatever follows it in its document.
@@ -18,7 +19,7 @@ pub struct Value<'a> {
     bytes: &'a [u8],
 }
 
-/// Those of an array have no key.
+/// A member's key and value. The members of an array have no key.
 pub type Member<'a> = (Option<&'a [u8]>, Value<'a>);
 
 pub fn to_text(document: &[u8]) -> Option<String> {
@@ -111,7 +112,7 @@ fn quoted(bytes: &[u8]) -> Option<String> {
     serde_json::to_string(str::from_utf8(bytes).ok()?).ok()
 }
 
-/// A value of an SQL type, by that type's code.
+/// Spells a value of an SQL type inside a document. `code` is that of the type.
 fn opaque(code: u8, bytes: &[u8]) -> Option<String> {
     let packed = || bytes.get(..8).map(|packed| little_endian(packed) as i64);
     Some(match (code, bytes) {

@@ -23,7 +23,7 @@ pub fn in_doubt(kind: &ColumnType, charset: Option<&str>) -> Vec<usize> {
     (0..).zip(kind.labels()).filter(|(_, label)| wide && label.contains('?')).map(|(index, _)| index).collect()
 }
 
-/// Whether the catalog would show the same for both.
+/// Whether the catalog would show the two types alike.
 pub fn look_alike(a: &ColumnType, b: &ColumnType) -> bool {
     let shown = |label: &String| label.replace(|c: char| c.len_utf8() == 4, "?");
     match (a, b) {
@@ -35,7 +35,7 @@ pub fn look_alike(a: &ColumnType, b: &ColumnType) -> bool {
 }
 
 impl TableColumn {
-    /// Those of the labels in doubt that a stored number has.
+    /// The indexes of the uncertain labels that a stored ENUM or SET value has.
     pub fn doubtful_labels_of(&self, number: u64) -> impl Iterator<Item = usize> {
         let is_set = matches!(self.kind, ColumnType::Set(_));
         let has =

@@ -31,7 +31,7 @@ pub struct YieldingReader {
     /// The number of the read that holds the table's lock.
     holder: watch::Sender<Option<u64>>,
     is_wanted: CancellationToken,
-    /// It has a thread of its own, so that decoding rows does not delay it.
+    /// The watcher has a thread of its own, so that decoding rows does not delay it.
     watcher: Job<()>,
 }
 
@@ -91,7 +91,7 @@ struct Watcher {
 }
 
 impl Watcher {
-    /// The reading goes on if this fails, as it does where the user may have no further connection.
+    /// The reading goes on if the watch fails, as it does where the user may open no further connection.
     async fn run(mut self) -> Result<()> {
         if let Err(error) = self.watch().await {
             tracing::warn!("a migration of {} may have to wait for inlet's read of it: {error}", self.table);

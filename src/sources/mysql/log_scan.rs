@@ -19,6 +19,7 @@ use crate::error::{Error, Kind, Result};
 use crate::sources::database::Tables;
 use crate::sources::mysql_dialect::sql::Statement;
 
+/// Finds the place in the log that `scan.startup.mode` names.
 pub struct Scanner<'a> {
     pub config: &'a Config,
     pub connection: &'a mut Connection,
@@ -29,7 +30,7 @@ pub struct Scanner<'a> {
 /// What the log holds from the start on.
 #[derive(Default)]
 struct Past {
-    /// Where its first transaction begins, if it has one.
+    /// Where the first transaction begins, if there is one.
     first: Option<FilePosition>,
     gtids: GtidSet,
     lacks_gtids: bool,
@@ -39,7 +40,8 @@ struct Past {
 }
 
 impl Past {
-    /// Creating a table does not count: it has no rows before that.
+    /// Whether a scanned statement may have changed the table's definition. Creating the table does not count, since it
+    /// has no rows before that.
     fn may_redefine(&self, id: &TableId) -> bool {
         let is_it = |name: &TableId| same_name(&name.database, &id.database) && same_name(&name.table, &id.table);
         self.definitions.iter().any(|statement| match statement {
@@ -75,7 +77,8 @@ impl Scanner<'_> {
         Ok(before)
     }
 
-    /// `end` is where the log ended before the catalog was read.
+    /// Returns the transactions before the start, and what the log holds after it. `end` is where the log ended before
+    /// the catalog was read.
     async fn scan(&mut self, from: &LogStart, end: FilePosition, by_gtid: bool) -> Result<(Executed, Past)> {
         let (mut origin, mut not_before, mut is_cut_short) = (Executed::Before(end.clone()), 0, false);
         match from {
@@ -157,7 +160,8 @@ impl Scanner<'_> {
         Ok(Some(file))
     }
 
-    /// Passes over the transactions up to the first that is not before a second, or that is past `end`.
+    /// Reads the log from `origin` on. The transactions before the time `not_before`, in seconds, are skipped, unless
+    /// they are past `end`.
     async fn read(&mut self, origin: &Executed, not_before: i64, end: &FilePosition) -> Result<Past> {
         let mut events = start::stream(&self.config.server, self.server_id, origin, false).await?;
         let (mut past, mut place) = (Past::default(), FilePosition::default());

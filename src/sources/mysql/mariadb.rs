@@ -85,13 +85,13 @@ impl TryFrom<String> for Domains {
     }
 }
 
-/// Stands for BEGIN and XA START too.
+/// The event that starts a transaction. It takes the place of BEGIN and XA START too.
 pub struct GtidEvent {
     pub gtid: DomainGtid,
-    /// Whether it is one statement, with no commit after it.
+    /// Whether the transaction is one statement, with no commit after it.
     pub standalone: bool,
     pub prepares_xa: bool,
-    /// Whether it is the start or the rollback of an ALTER that is logged in two phases.
+    /// Whether the transaction is the start or the rollback of an ALTER that is logged in two phases.
     pub changes_nothing: bool,
 }
 

@@ -1,5 +1,5 @@
-//! Tells a server that was restored from an older backup. It gives out the file names and GTIDs that it lost a second
-//! time, but every start opens a new file, which then has another age than the lost one of that name.
+//! Detects a server that was restored from an older backup. Such a server gives out the file names and GTIDs that it
+//! lost a second time. But every start opens a new file, which then has another age than the lost file of that name.
 
 use serde::{Deserialize, Serialize};
 
@@ -9,7 +9,7 @@ use super::start;
 use crate::error::Result;
 use crate::sources::database::Server;
 
-/// How far the log has been read.
+/// How far the log has been read, with the age of that file.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Landmark {
     pub place: FilePosition,
@@ -18,7 +18,8 @@ pub struct Landmark {
 }
 
 impl Landmark {
-    /// A file that has been purged tells nothing.
+    /// Whether the server's log no longer holds the marked place as it was read. A file that has been purged is no sign
+    /// of that.
     pub async fn is_gone(&self, connection: &mut Connection, server: &Server, server_id: u32) -> Result<bool> {
         let ends = start::file_ends(connection).await?;
         Ok(match ends.iter().find(|end| end.file == self.place.file) {

@@ -29,7 +29,8 @@ impl NameCase {
     }
 }
 
-/// Whether names ignore case depends on the server. Taking two for one only makes a statement seem to reach further.
+/// A table's name in lower case. Taking two names for one on a server that tells them apart only makes a statement seem
+/// to reach further.
 pub fn folded(id: &TableId) -> TableId {
     TableId::new(id.database.to_lowercase(), id.table.to_lowercase())
 }

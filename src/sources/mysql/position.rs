@@ -20,7 +20,7 @@ pub struct FilePosition {
 }
 
 impl FilePosition {
-    /// Whether this is past the given offset of the file that `place` is in, or right at it.
+    /// Whether this position is at or past `offset` in the file that `place` is in.
     pub fn reaches(&self, place: &FilePosition, offset: u64) -> bool {
         (self.number, self.offset) >= (place.number, offset)
     }
@@ -130,7 +130,7 @@ impl TryFrom<String> for GtidSet {
     }
 }
 
-/// The transactions up to some point.
+/// The transactions up to some point: as MySQL's GTIDs, as MariaDB's, or as all before a place in a file.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Executed {
@@ -146,6 +146,7 @@ pub enum AnyGtid {
 }
 
 impl Executed {
+    /// Whether the transaction with this GTID, which begins at `start`, is among these.
     pub fn includes(&self, gtid: Option<&AnyGtid>, start: &FilePosition) -> bool {
         match (self, gtid) {
             (Self::Gtids(set), Some(AnyGtid::MySql(gtid))) => set.contains(gtid),

@@ -14,7 +14,7 @@ use crate::sources::mysql_dialect::sql::{Mode, RoutineKind, Verb, Writes};
 #[derive(Default)]
 pub struct Reach {
     pub written: BTreeSet<(TableId, Verb)>,
-    /// Why there may be more.
+    /// Why the statement may change more tables than those, if it may.
     pub unknown: Option<String>,
 }
 
@@ -25,17 +25,17 @@ enum Program {
     Routine(RoutineKind, TableId),
 }
 
-/// The catalog's stored programs. It is good until the log has a statement that may change one.
+/// The catalog's triggers, views and routines. They are valid until the log has a statement that may change one.
 pub struct Programs {
-    /// By [`folded`] table name and event.
+    /// The names of the triggers, by [`folded`] table name and event.
     triggers: BTreeMap<(TableId, Verb), Vec<TableId>>,
-    /// By [`folded`] name.
+    /// The names of the views, by their [`folded`] names.
     views: BTreeMap<TableId, TableId>,
     /// The databases and tables whose triggers the user sees. An empty name stands for all.
     trigger_grants: BTreeSet<TableId>,
     /// The [`folded`] names of all routines, if the user sees them all.
     routines: Option<BTreeSet<TableId>>,
-    /// `None` for one that the user may not read.
+    /// What each program that has been read writes and calls. `None` for a program that the user may not read.
     bodies: BTreeMap<Program, Option<Writes>>,
     /// Whether the catalog has been read since this was last reset.
     pub has_read_catalog: bool,
@@ -73,7 +73,7 @@ impl Programs {
     pub async fn reach(&mut self, connection: &mut Connection, statement: &Writes) -> Result<Reach> {
         let (mut reach, mut pending, mut seen) = (Reach::default(), vec![statement.clone()], BTreeSet::new());
         while let Some(writes) = pending.pop() {
-            // Each with what is done to its rows, if it is a view that is written.
+            // The programs to follow next. A view that is written comes with what is done to its rows.
             let mut programs = Vec::new();
             for (target, verb) in writes.targets {
                 let name = folded(&target);
@@ -119,7 +119,8 @@ impl Programs {
             .any(|it| self.trigger_grants.contains(it))
     }
 
-    /// The text in `information_schema` has lost its escapes, so this takes `SHOW CREATE`.
+    /// Reads what a program writes and calls. The text in `information_schema` has lost its escapes, so this uses `SHOW
+    /// CREATE`.
     async fn body(&mut self, connection: &mut Connection, program: &Program) -> Result<Option<Writes>> {
         if let Some(body) = self.bodies.get(program) {
             return Ok(body.clone());

@@ -136,7 +136,7 @@ impl ReadPosition {
     }
 }
 
-/// Events that the server makes up, and those inside a compressed transaction, state no end.
+/// The offset after an event. Events that the server makes up, and those inside a compressed transaction, state no end.
 fn offset_after(before: u64, stated: u32) -> u64 {
     let has_wrapped = stated > 0 && u64::from(stated) + (1 << 31) < before;
     if has_wrapped { PAST_4_GIB } else { before.max(stated.into()) }

@@ -1,4 +1,5 @@
-//! Works out what an ALTER TABLE has made of a table and its rows. Every doubt ends in `None`, and so in a new copy.
+//! Works out what an ALTER TABLE has made of a table and its rows. Whatever is not certain ends in `None`, and so in a
+//! new copy.
 
 use super::charset::Charsets;
 use super::names::same_name;
@@ -50,7 +51,8 @@ impl Replay<'_> {
         Some((table, origins))
     }
 
-    /// As the server goes about it: all clauses name old columns by their old names, and places come last.
+    /// Applies the clauses to the columns as the server does: all clauses name old columns by their old names, and
+    /// FIRST and AFTER are applied last.
     fn columns(
         &self,
         before: &MySqlTable,
@@ -109,7 +111,8 @@ impl Replay<'_> {
         Some(columns)
     }
 
-    /// `kept` is the old key under its columns' new names, unless one of them is gone.
+    /// Applies the clauses to the table's key and foreign keys. `kept` is the old key under its columns' new names,
+    /// unless one of them is gone.
     fn keys(&self, table: &mut MySqlTable, mut kept: Option<Vec<String>>, clauses: &[Clause]) -> Option<()> {
         for clause in clauses {
             match clause {
@@ -163,7 +166,7 @@ impl Replay<'_> {
             ColumnType::Enum(labels) | ColumnType::Set(labels) => {
                 labels.iter().all(|it| encoding.holds(it) && !it.ends_with(' '))
             }
-            // What else it would be depends on explicit_defaults_for_timestamp.
+            // Otherwise its default and whether it may be NULL depend on explicit_defaults_for_timestamp.
             ColumnType::Timestamp { .. } => {
                 definition.nullable == Some(true) || definition.default.is_some() && definition.nullable.is_some()
             }
@@ -190,6 +193,7 @@ impl Replay<'_> {
         written.clone().map(|it| if is_blob && !self.mariadb && it != Literal::Null { Literal::Unknown } else { it })
     }
 
+    /// Whether every value of the `old` column is sure to stay as it is in the `new` one.
     fn keeps_values(&self, old: &TableColumn, new: &TableColumn) -> bool {
         let same_lake = old.lake == new.lake;
         let roomy = || old.capacity.zip(new.capacity).is_some_and(|(old, new)| new.holds(old));
@@ -226,7 +230,7 @@ impl Replay<'_> {
         };
         let keeps_nulls =
             new.nullable || !old.nullable || (self.strict && !matches!(new.kind, ColumnType::Timestamp { .. }));
-        // Zeros get numbers when a column starts to count.
+        // When a column becomes AUTO_INCREMENT, the server gives its zeros new numbers.
         holds && keeps_nulls && !old.generated && (old.auto_increment || !new.auto_increment)
     }
 }

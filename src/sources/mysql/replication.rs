@@ -36,7 +36,7 @@ impl Trace {
         self != earlier && *self != Self::Starts(0)
     }
 
-    /// The same without an earlier trace: whether the server may have replicated more than the lake has.
+    /// For a checkpoint without a trace: whether the server may have replicated more than the `lake` has.
     pub fn may_be_past(&self, lake: &Executed) -> bool {
         match (self, lake) {
             (Self::Applied(applied), Executed::Domains(lake)) => !lake.contains_all(applied),
@@ -56,7 +56,7 @@ pub fn show_replicas(connection: &Connection) -> &'static str {
     if word(connection) == "replica" { "SHOW REPLICAS" } else { "SHOW SLAVE HOSTS" }
 }
 
-/// A server cannot change this while it runs.
+/// Whether `log_replica_updates` is on. A server cannot change this while it runs.
 pub async fn logs_what_it_replicates(connection: &mut Connection) -> Result<bool> {
     connection.one(&format!("SELECT @@log_{}_updates", word(connection)), ()).await
 }
@@ -73,7 +73,8 @@ pub async fn is_running(connection: &mut Connection) -> Result<bool> {
     Ok(connection.all::<Row>(&format!("SHOW {} STATUS", word(connection)), ()).await?.iter().any(applies))
 }
 
-/// A `Setup` error for a pipeline that starts. One that is running takes the server for `Unreachable`, and so waits.
+/// The error for a replica that does not log what it receives. Its `kind` is `Setup` for a pipeline that starts. For
+/// one that is running it is `Unreachable`, so that the pipeline waits.
 pub fn refusal(connection: &Connection, kind: Kind) -> Error {
     Error::new(kind, "the server is a replica that does not log the changes it receives")
         .help(format!("restart it with log_{}_updates = ON, or sync from its source", word(connection)))

@@ -89,14 +89,15 @@ async fn snapshot_position(connection: &mut Connection) -> Result<FilePosition> 
     ))
 }
 
-/// For a table whose engine has no snapshots. Whatever is logged during its copy is in doubt.
+/// Starts the transaction for a table whose engine has no snapshots. The copy may or may not see what is logged during
+/// it.
 pub async fn none(connection: &mut Connection) -> Result<Snapshot> {
     let sees_all = visible_end(connection).await?;
     begin(connection).await.map(|()| Snapshot { sees_all, sees_none: None })
 }
 
-/// Starts a transaction on the connection. MySQL does not say where its snapshot is in the log, so this tries until
-/// the log stands still around it. If it never does, what is logged meanwhile is in doubt.
+/// Starts a transaction on the connection. MySQL does not say where its snapshot is in the log, so this tries until the
+/// log stands still around it. If it never does, the snapshot may or may not see what is logged meanwhile.
 pub async fn take(connection: &mut Connection) -> Result<Snapshot> {
     let (mut sees_all, began) = (visible_end(connection).await?, Instant::now());
     if connection.mariadb {
@@ -117,7 +118,8 @@ pub async fn take(connection: &mut Connection) -> Result<Snapshot> {
     }
 }
 
-/// The same, with the table's writers held up for that moment. `None` if the user may not lock it, or it stays busy.
+/// Like [`take`], but holds the table's writers up for that moment. `None` if the user may not lock the table, or if it
+/// stays busy.
 pub async fn take_under_lock(
     connection: &mut Connection,
     server: &Server,

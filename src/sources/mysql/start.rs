@@ -1,4 +1,4 @@
-//! What is asked of the server before its log is read: where the log ends, and how far back it goes.
+//! Queries about the server's log: where it ends, how far back it goes, and the stream of its events.
 
 use futures::StreamExt;
 use mysql_async::{BinlogStream, BinlogStreamRequest, Row};
@@ -14,7 +14,7 @@ use crate::sources::database::Server;
 
 const HEARTBEAT_NANOSECONDS: u64 = 250_000_000;
 
-/// Tells this server from its replicas.
+/// A name that tells this server from its replicas.
 pub async fn server_name(connection: &mut Connection) -> Result<String> {
     let name = if connection.mariadb { "CONCAT('mariadb-', @@server_id)" } else { "@@server_uuid" };
     connection.one(&format!("SELECT {name}"), ()).await
@@ -64,17 +64,18 @@ pub async fn reader_id(connection: &mut Connection, configured: Option<u32>, env
         };
         tracing::warn!("`server-id: {id}` is not used, because {obstacle}; inlet reads the log under a random id");
     }
-    // Far above the ids that people give their servers.
+    // The random id is far above the ids that people give their servers.
     Ok(env.uuid().as_fields().0 | 1 << 30)
 }
 
+/// The statement that would make the log hold whole rows, unless it already does.
 pub async fn old_rows_remedy(connection: &mut Connection) -> Result<Option<String>> {
     let image: String = connection.one("SELECT @@global.binlog_row_image", ()).await?;
     let scope = if connection.mariadb { "GLOBAL" } else { "PERSIST" };
     Ok((!image.starts_with("FULL")).then(|| format!("SET {scope} binlog_row_image = 'FULL'")))
 }
 
-/// Of the files that the server still has, oldest first.
+/// The ends of the files that the server still has, oldest first.
 pub async fn file_ends(connection: &mut Connection) -> Result<Vec<FilePosition>> {
     Ok(connection.all::<Row>("SHOW BINARY LOGS", ()).await?.iter().filter_map(file_and_size).collect())
 }
@@ -83,7 +84,7 @@ pub async fn has_place(connection: &mut Connection, place: &FilePosition) -> Res
     Ok(file_ends(connection).await?.iter().any(|end| end.file == place.file && end.offset >= place.offset))
 }
 
-/// All transactions so far.
+/// All transactions that the server has logged so far.
 pub async fn executed(connection: &mut Connection, by_gtid: bool) -> Result<Executed> {
     Ok(match by_gtid {
         true if connection.mariadb => {

@@ -19,7 +19,7 @@ pub enum LogStart {
     After(Executed),
 }
 
-/// Returns the mode's name too. As in Flink CDC, the keys of other modes may be there.
+/// Returns the mode's name and the start in the log. As in Flink CDC, the keys of other modes may be present.
 pub fn parse(block: &mut Block) -> Result<(&'static str, Option<LogStart>)> {
     let mode = KEYS.read(block, "scan.startup.mode", one_of(&MODES))?;
     let time = block.optional("scan.startup.timestamp-millis", parse_time)?;

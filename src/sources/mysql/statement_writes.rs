@@ -2,7 +2,7 @@
 //! again.
 //!
 //! The catalog tells which tables those are, if the user may see the triggers, views and routines on the way. If not,
-//! every table is in doubt, except those of which the server can tell that they have not been written.
+//! every table may have been written, except those of which the server can tell that they have not been written.
 
 use std::collections::BTreeSet;
 
@@ -26,7 +26,8 @@ const REASON: &str = "a session logged a statement and not its rows (see binlog_
 /// The clock that a table's time of update is from can lag behind that of the log by a few milliseconds.
 const CLOCK_LAG_MILLISECONDS: i64 = 50;
 
-/// Statements have been judged by a catalog that is ahead of the log, and that lacks whatever was dropped in between.
+/// Notes that statements were judged by a catalog that is ahead of the log. That catalog lacks any trigger, view or
+/// routine that was dropped in between.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct CatalogLead {
     /// The transactions that the catalog had seen.
@@ -110,8 +111,8 @@ impl StatementWrites {
             .await
     }
 
-    /// Takes out the tables that were last written before the current transaction committed. MariaDB's times cannot
-    /// show that, because they say when the last writer began.
+    /// Removes the tables that were last written before the current transaction committed. MariaDB's times cannot show
+    /// that, because they say when the last writer began.
     async fn rule_out_unwritten(
         &mut self,
         session: &mut Session,
@@ -157,8 +158,8 @@ impl StatementWrites {
         Ok(())
     }
 
-    /// For every statement that is no write. One that takes a trigger, a view or a routine away may show that an
-    /// earlier write was judged without it.
+    /// Must be called for every statement. One that takes a trigger, a view or a routine away may show that an earlier
+    /// write was judged without that program. All tables are then copied again.
     pub async fn recheck_earlier_writes(
         &mut self,
         tracker: &mut TableTracker,

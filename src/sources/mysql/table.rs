@@ -1,4 +1,4 @@
-//! What checkpoints remember of a table.
+//! The source schema of a MySQL table, which checkpoints keep.
 
 use serde::{Deserialize, Serialize};
 
@@ -25,19 +25,19 @@ pub struct MySqlTable {
     /// Whether the user may not see the table's foreign keys.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub has_unseen_keys: bool,
-    /// Names, in key order.
+    /// The names of the key's columns, in key order.
     pub key: Vec<String>,
     /// The primary key, or the unique index that stands in for it.
     pub key_index: Option<String>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub foreign_keys: Vec<ForeignKey>,
-    /// The default for new columns.
+    /// The default encoding for new columns.
     pub encoding: Option<Encoding>,
     /// Only InnoDB has snapshots and foreign keys.
     pub innodb: bool,
-    /// The transactions that this shape, and the copy, hold.
+    /// The transactions that this schema and the table's copy reflect.
     pub copied: Executed,
-    /// Whether it was never copied, so that the lake lacks its rows from before the pipeline.
+    /// Whether the table was never copied, so that the lake lacks its rows from before the pipeline.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub lacks_old_rows: bool,
 }
@@ -46,9 +46,11 @@ pub struct MySqlTable {
 pub struct TableColumn {
     pub name: String,
     pub kind: ColumnType,
+    /// The type that the column's values are decoded to.
     pub lake: DataType,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub capacity: Option<Capacity>,
+    /// The indexes of the ENUM or SET labels that the catalog may have misspelled. See `labels.rs`.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub labels_in_doubt: Vec<usize>,
     pub nullable: bool,
@@ -58,7 +60,7 @@ pub struct TableColumn {
     pub auto_increment: bool,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub generated: bool,
-    /// Whether a partial image can leave it out although it has changed, as MariaDB's do with virtual columns.
+    /// Whether a partial image can leave the column out although it has changed, as MariaDB's do with virtual columns.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub changes_unseen: bool,
 }
@@ -72,7 +74,7 @@ impl MySqlTable {
         names.iter().map(|name| self.position_of(name)).collect()
     }
 
-    /// Whether the rows of both are decoded alike.
+    /// Whether the rows of both schemas are decoded alike.
     pub fn same_columns(&self, other: &MySqlTable) -> bool {
         let same_kinds = self.columns.iter().zip(&other.columns).all(|(a, b)| look_alike(&a.kind, &b.kind));
         let same_places = (self.hidden_columns, &self.unseen_places) == (other.hidden_columns, &other.unseen_places);

@@ -28,7 +28,7 @@ const SHORTEST_PAUSE_OF_REMOTE_TABLE: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Unlogged {
-    /// The followed tables whose row events do not say what they hold, and are passed over.
+    /// The followed tables whose row events do not say what they hold, and are skipped.
     only_copied: BTreeSet<TableId>,
     /// Each followed MERGE table with each of its members. Former members stay, since the log may be from their time.
     members: BTreeSet<(TableId, TableId)>,
@@ -46,7 +46,8 @@ impl Unlogged {
         self.only_copied.contains(id)
     }
 
-    /// For a table that the run resumes with. Returns false if its rows were taken from a log that does not tell them.
+    /// Notes the engine of a table that the run resumes with. Returns false if the table has taken its rows from row
+    /// events, although those do not say what it holds.
     pub fn resume(&mut self, id: &TableId, engine: Engine) -> bool {
         match engine {
             Engine::Remote => drop(self.remote.insert(id.clone())),
@@ -56,7 +57,7 @@ impl Unlogged {
         engine.logs_its_rows() || self.is_only_copied(id)
     }
 
-    /// For every copy that starts, whatever its reason.
+    /// Must be called for every copy that starts, whatever its reason.
     pub fn note_copy(&mut self, id: &TableId, found: &CatalogTable) {
         for (set, belongs) in
             [(&mut self.only_copied, !found.engine.logs_its_rows()), (&mut self.remote, found.engine == Engine::Remote)]
@@ -73,7 +74,7 @@ impl Unlogged {
         }
     }
 
-    /// The stale tables whose next copy may start. A run that ends by itself copies each of them `once`.
+    /// The stale tables whose next copy may start. A run that ends by itself (`once`) copies each of them only once.
     pub fn due(&mut self, tables: &MySqlTables, once: bool) -> Vec<TableId> {
         let (now, is_followed) = (Instant::now(), |id: &TableId| tables.shape(id).is_some());
         for set in [&mut self.only_copied, &mut self.stale, &mut self.remote] {

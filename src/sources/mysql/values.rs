@@ -25,7 +25,7 @@ pub fn big_endian(bytes: &[u8]) -> i64 {
     bytes.iter().fold(0, |value, byte| value << 8 | i64::from(*byte))
 }
 
-/// `bytes` is a cell of a table map's column that fits `column`, so its length is right.
+/// Decodes a cell of the log. The table map has been matched with `column`, so `bytes` has the right length.
 #[inline(always)]
 pub fn decode<'a>(column: &'a TableColumn, charset: Option<&Charset>, bytes: &'a [u8]) -> Decoded<'a> {
     Ok(match column.kind {
@@ -70,20 +70,20 @@ pub fn decode<'a>(column: &'a TableColumn, charset: Option<&Charset>, bytes: &'a
     })
 }
 
-/// The same, without a second copy of it inlined in the loop over values.
+/// Like [`decode`], for callers outside the loop over values, which should have the only inlined copy.
 #[inline(never)]
 pub fn decode_rarely<'a>(column: &'a TableColumn, charset: Option<&Charset>, bytes: &'a [u8]) -> Decoded<'a> {
     decode(column, charset, bytes)
 }
 
-/// The log leaves trailing zeros off.
+/// Restores the trailing zeros that the log leaves off.
 fn padded<const N: usize>(bytes: &[u8]) -> Result<[u8; N], BadValue> {
     let mut whole = [0; N];
     whole.get_mut(..bytes.len()).ok_or(BadValue::Malformed)?.copy_from_slice(bytes);
     Ok(whole)
 }
 
-/// An integer, or the index or the mask that stands for labels.
+/// Decodes an integer, or the index or the mask that stands for the labels of an ENUM or a SET.
 #[inline(always)]
 pub fn number(column: &TableColumn, value: i128) -> Decoded<'_> {
     Ok(match (&column.kind, &column.lake) {
@@ -203,7 +203,7 @@ impl Moment {
         Self { date: [months / 13, months % 13, fields >> 17 & 31], time, micros: packed & 0xff_ffff }
     }
 
-    /// Without `digits` it is only the date.
+    /// Spells the date, and the time too if its `digits` of a second are given.
     pub fn text(&self, digits: Option<u8>) -> String {
         let [year, month, day] = self.date;
         let time = digits.map(|digits| format!(" {}", clock_text(self.time, self.micros, digits)));
@@ -225,7 +225,7 @@ impl Moment {
         Ok(Datum::Integer(if digits.is_some() { days * MICROS_PER_DAY + time } else { days }))
     }
 
-    /// For a day that does not exist. The all-zero date is how MySQL says that there is none.
+    /// What becomes of a day that does not exist. The all-zero date is how MySQL says that there is no date.
     #[cold]
     fn misfit(&self, digits: Option<u8>) -> BadValue {
         match (self.date, self.time, self.micros) {

@@ -14,9 +14,10 @@ use crate::changelog::TableId;
 use crate::error::Result;
 use crate::units::MIB;
 
-/// For all waiting transactions together.
+/// The most bytes that are held for all waiting transactions together.
 const MOST_BYTES: usize = 16 * MIB;
 
+/// The row events of one XA transaction.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Held {
     /// Table maps and rows: each event's type, and its body in Base64.
@@ -24,7 +25,7 @@ pub struct Held {
     bytes: usize,
     /// The tables whose events are kept.
     kept: BTreeSet<TableId>,
-    /// The others, which are copied again at the commit if they are followed by then.
+    /// The tables whose events are not kept. They are copied again at the commit, if they are followed by then.
     pub lost: BTreeSet<TableId>,
     /// Whether an event has the values of a hidden column, which no checkpoint may hold.
     #[serde(skip)]
@@ -32,6 +33,7 @@ pub struct Held {
 }
 
 impl Held {
+    /// Drops the events, so that their tables are copied again at the commit.
     pub fn give_up(&mut self) {
         (self.events, self.bytes) = (Vec::new(), 0);
         self.lost.append(&mut self.kept);

@@ -10,7 +10,7 @@ const DEEPEST: usize = 100;
 
 /// The server stores the SRID, and then the well-known binary form in little-endian.
 pub fn spatial_text(mut stored: &[u8]) -> Option<String> {
-    // What old rows hold when a NOT NULL column is added.
+    // Old rows hold an empty value when a NOT NULL column is added.
     if stored.is_empty() {
         return Some(String::new());
     }

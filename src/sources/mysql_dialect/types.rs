@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::sql::{Mode, Token, tokens};
 use crate::changelog::DataType;
 
-/// All that decoding a column's values depends on.
+/// A column's MySQL type, with all that decoding its values depends on.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum ColumnType {
@@ -119,7 +119,7 @@ impl Capacity {
         }
     }
 
-    /// Padding drops trailing spaces.
+    /// Whether every value within the `old` capacity stays as it is in this one. A padded type drops trailing spaces.
     pub fn holds(self, old: Self) -> bool {
         match (old, self) {
             (Self::Bytes(old), Self::Bytes(new)) | (Self::Padded(old), Self::Padded(new)) => new >= old,
@@ -172,7 +172,7 @@ impl ColumnType {
         })
     }
 
-    /// `None` for text, whose encoding a type alone does not tell.
+    /// Parses the text of a type. Returns `None` for a text type too, since a type alone does not tell its encoding.
     pub fn of_spelling(spelled: &str) -> Option<Self> {
         Self::parse(&tokens(spelled, Mode(0)), None)
     }

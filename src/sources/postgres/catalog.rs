@@ -18,7 +18,7 @@ use crate::sources::database::Server;
 const TABLES: &str = include_str!("catalog.sql");
 const ATTEMPTS: u32 = 4;
 
-/// All of it is true of one moment.
+/// The tables and the publication, as of one moment.
 pub struct Catalog {
     pub tables: BTreeMap<TableId, CatalogTable>,
     pub publication: Contents,
@@ -27,9 +27,9 @@ pub struct Catalog {
 
 /// Why the log does not have all changes of a table.
 pub struct Limitation {
-    /// Goes after the table's name.
+    /// The cause, worded to follow the table's name.
     pub cause: &'static str,
-    /// The statements that would lift it, or would at least have the table copied less often.
+    /// The statements that would lift the limitation, or would at least have the table copied less often.
     pub remedy: Option<String>,
 }
 
@@ -43,21 +43,23 @@ impl Limitation {
 pub struct CatalogTable {
     pub oid: u32,
     pub partitioned: bool,
-    /// Its partitions, or the table itself and all that inherit from it.
+    /// The table's partitions, or the table itself and all that inherit from it.
     pub members: Vec<Member>,
     pub size: SizeEstimate,
     /// Whether the user may read any of its columns.
     pub readable: bool,
     /// The transaction that last altered, truncated or rewrote it.
     pub revision: u32,
-    /// Unique indexes, the best first.
+    /// The unique indexes, the best one for a key first.
     keys: Vec<Key>,
     columns: Vec<CatalogColumn>,
+    /// The number of columns, the dropped ones included.
     columns_ever: i16,
-    /// Its major version.
+    /// The server's major version.
     server: u32,
 }
 
+/// A table that holds rows of a catalog table: that table itself, a partition or a child.
 #[derive(Deserialize)]
 pub struct Member {
     #[serde(flatten)]
@@ -70,7 +72,7 @@ pub struct Member {
     inserted: u64,
     changed: u64,
     logs_whole_rows: bool,
-    /// Otherwise, the columns that deletes and updates log of the old row.
+    /// The columns that deletes and updates log of the old row, unless they log all.
     identity: BTreeSet<String>,
 }
 
@@ -93,7 +95,7 @@ struct CatalogColumn {
     required: bool,
     cast: String,
     generation: Option<Generation>,
-    /// For rows from before the column, each partition has an array of one value, or NULL.
+    /// What the rows from before the column show in it. Each partition has an array of one value, or NULL.
     old_rows_show: Vec<Option<String>>,
     #[serde(skip)]
     mapped: Option<(Mapping, Vec<String>)>,
@@ -208,14 +210,14 @@ impl CatalogTable {
         self.members.iter().all(|member| member.logs_whole_rows || (whole && member.identity == names))
     }
 
-    /// A key holds only within one table, and not across those that inherit from it.
+    /// The best key of the table. A table with children has none, because a key is unique only within one table.
     fn key(&self) -> Option<&Key> {
         let is_usable = |key: &&Key| !self.has_children() && self.columns_of(key).all(|column| column.required);
         let mut usable = self.keys.iter().filter(is_usable);
         usable.clone().find(|key| self.is_logged(key)).or(usable.next())
     }
 
-    /// A new partition takes over its table's primary key, but no other replica identity.
+    /// Whether new partitions get a replica identity. They take over their table's primary key, but no other identity.
     pub fn gives_partitions_an_identity(&self) -> bool {
         self.keys.iter().any(|key| key.is_primary && self.columns_of(key).all(|column| column.generation.is_none()))
     }
@@ -249,7 +251,8 @@ impl CatalogTable {
         Some(Limitation { cause, remedy })
     }
 
-    /// For inlet's own publications, which have the partitions one by one unless the table gives them an identity.
+    /// The limitation of a partition that the user does not own. inlet's own publications list the partitions one by
+    /// one, unless the table gives them an identity.
     pub fn unowned_partition(&self) -> Option<Limitation> {
         let is_needed = self.partitioned && !self.gives_partitions_an_identity();
         let remedy =
@@ -294,7 +297,7 @@ impl CatalogTable {
         }
     }
 
-    /// It is not yet published or copied.
+    /// The table's source schema, without what its publication and its copy add.
     pub fn table(&self) -> PostgresTable {
         let generates = self.has_generated_columns();
         let columns = self.columns.iter().map(|column| {
@@ -345,7 +348,7 @@ impl CatalogTable {
     }
 }
 
-/// `None` if there are no tables.
+/// Returns `None` if there are no tables.
 fn alter_each<'a>(tables: impl Iterator<Item = &'a Member>, change: &str) -> Option<String> {
     let statements = Vec::from_iter(tables.map(|table| format!("ALTER TABLE {} {change}", table.name)));
     (!statements.is_empty()).then(|| statements.join("; "))

@@ -108,8 +108,8 @@ impl ChangeApplier {
         Ok((!is_copied && !awaits_start).then(|| (id, table.clone())))
     }
 
-    /// Like [`Self::target`], but also matches the described columns with the table's. If they do not match, the catalog
-    /// is reviewed, or the table is copied again.
+    /// Like [`Self::target`], but also matches the described columns with the table's. If they do not match, the
+    /// catalog is read again, or the table is copied again.
     async fn matched_target(
         &mut self,
         reviewer: &mut Reviewer,

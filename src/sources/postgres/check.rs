@@ -1,4 +1,4 @@
-//! What the server and its tables have to be like, and what they had better be like.
+//! Checks the requirements on the server and its tables, and gives advice beyond them.
 
 use super::config::Startup;
 use super::connection::{Connection, identifier, qualified};
@@ -11,7 +11,8 @@ use crate::error::{Error, Result};
 use crate::sources::database::{Shape, advise_on_types};
 
 const OLDEST_VERSION: i32 = 14;
-/// Earlier minor releases can miss that a table was added to a publication while a transaction wrote to it.
+/// The first minor release of each major version that is sound. Earlier ones can miss that a table was added to a
+/// publication while a transaction wrote to it.
 const FIRST_SOUND_RELEASES: [i32; 4] = [140_018, 150_013, 160_009, 170_005];
 
 impl PostgresSource {

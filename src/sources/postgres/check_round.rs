@@ -20,14 +20,14 @@ use crate::error::{Kind, Result};
 /// Releases a table's lock, and keeps the snapshot.
 const UNLOCK: &str = "ROLLBACK TO unlocked";
 
-/// A table's oid, with the end of its check.
+/// A table's oid, with the outcome of its check.
 type CheckResult = Result<(u32, Check)>;
 
 pub enum Check {
     Scanned(Scan),
     /// The table has been altered or dropped, or may not be read. Its copy will find out which.
     Failed,
-    /// It has given way to a migration.
+    /// The check has given way to a migration.
     Interrupted,
 }
 

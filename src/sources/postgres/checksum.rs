@@ -70,10 +70,10 @@ pub fn row_hash(table: &PostgresTable) -> String {
     format!("('x' || encode(substr(sha256(convert_to(ROW({columns})::text, 'UTF8')), 1, 8), 'hex'))::bit(64)::int8")
 }
 
-/// Has the server read the table, in the transaction that is open on the connection.
+/// Has the server compute the table's checksum, in the transaction that is open on the connection.
 pub async fn scan(connection: &Connection, id: &TableId, table: &PostgresTable) -> Result<Scan> {
     let relation = table.relation(id);
-    // The lock is taken apart, so that a wait for it does not count as the cost of the scan.
+    // The lock is taken in a statement of its own, so that a wait for it does not count as the cost of the scan.
     connection.execute(&table.locking_query(id)).await?;
     let sql = format!(
         "SELECT coalesce(sum({}), 0)::text, extract(epoch FROM clock_timestamp() - statement_timestamp())::float8

@@ -34,7 +34,7 @@ pub enum Startup {
     Initial,
     Snapshot,
     Latest,
-    /// Where another program has left its slot.
+    /// Starts where another program has left its slot.
     Committed,
 }
 
@@ -42,7 +42,7 @@ pub struct Config {
     pub server: Arc<Server>,
     pub startup: Startup,
     pub slot: Option<String>,
-    /// A publication that someone else keeps.
+    /// The name of a publication that someone else maintains.
     pub publication: Option<String>,
     /// Whether Debezium would create that publication. If it does not exist, inlet keeps its own instead.
     pub publication_is_optional: bool,

@@ -16,7 +16,8 @@ use crate::error::{Error, Result, cause_chain};
 use crate::sources::database::{Lifeline, Server};
 use crate::sources::tls::TlsMode;
 
-/// Makes values read the same on every server, and makes row security fail a copy that it would otherwise thin out.
+/// These settings make values read the same on every server. They also make row security fail a copy that it would
+/// otherwise thin out.
 pub const SESSION_SETTINGS: [(&str, &str); 13] = [
     ("DateStyle", "ISO,YMD"),
     ("IntervalStyle", "postgres"),
@@ -31,7 +32,7 @@ pub const SESSION_SETTINGS: [(&str, &str); 13] = [
     ("jit", "off"),
     // inlet's own statements must not wait for a synchronous standby, which may be down.
     ("synchronous_commit", "local"),
-    // While it passes over a long transaction, the server answers only after half of this.
+    // While it skips a long transaction, the server answers only after half of this.
     ("wal_sender_timeout", "60s"),
 ];
 /// Servers before version 17 do not know this setting.
@@ -103,12 +104,12 @@ impl Connection {
         }))
     }
 
-    /// Every transaction that has committed so far did so before this.
+    /// The log's present position. Every transaction that has committed so far did so before it.
     pub async fn log_position(&self) -> Result<Lsn> {
         self.one("SELECT pg_current_wal_insert_lsn()::text", &[]).await?.get::<_, &str>(0).parse()
     }
 
-    /// A place past all that is visible, which a stream gets to without further writes.
+    /// A position past all that is visible, which a stream reaches without further writes.
     pub async fn log_end(&self) -> Result<Lsn> {
         // The stream carries only flushed log. If there is more, an empty message's commit has it flushed.
         let sql =

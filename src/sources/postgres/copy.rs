@@ -14,7 +14,7 @@ use crate::connector::Bound;
 use crate::error::Result;
 use crate::sources::database::CopyJob;
 
-/// With a `result`, it also computes the table's checksum.
+/// Copies a table. With a `result`, it also computes the table's checksum.
 pub async fn copy(
     watcher: Watcher,
     mut table: Arc<PostgresTable>,
@@ -60,7 +60,8 @@ pub async fn copy(
     }
 }
 
-/// The server cannot infer the type of a composite's literal. Other types get no cast, which could cut a value short.
+/// The cast for the literal of each key column. The server cannot infer the type of a composite's literal. Other types
+/// get no cast, because one could cut a value short.
 async fn key_casts(connection: &Connection, table: &PostgresTable) -> Result<Vec<String>> {
     let types = Vec::from_iter(table.key.iter().map(|column| table.columns[*column].type_oid));
     let sql = "SELECT CASE typcategory WHEN 'C' THEN '::' || format_type(oid, NULL) ELSE '' END
@@ -68,8 +69,9 @@ async fn key_casts(connection: &Connection, table: &PostgresTable) -> Result<Vec
     Ok(connection.all(sql, &[&types]).await?.iter().map(|row| row.get(0)).collect())
 }
 
-/// A transaction that wrote to the table before it was published, or whose commit is logged but not yet visible, would
-/// be in neither the log nor the copy. Such a transaction still holds its lock.
+/// Waits for the transactions that are writing to the table. A transaction that wrote to the table before it was
+/// published, or whose commit is logged but not yet visible, would be in neither the log nor the copy. Such a
+/// transaction still holds its lock.
 async fn wait_for_writers(connection: &Connection, table: &PostgresTable, job: &CopyJob<PostgresLog>) -> Result<()> {
     let writers = "SELECT virtualtransaction FROM pg_locks WHERE relation = ANY ($1) AND granted
                    AND database = (SELECT oid FROM pg_database WHERE datname = current_database())

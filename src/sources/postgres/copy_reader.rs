@@ -43,7 +43,7 @@ impl<'a> CopyReader<'a> {
         Self { connection, table, rows: 0, checksum: Checksum::default(), last_row: None }
     }
 
-    /// If this is cancelled, the job has exactly the rows that are counted here.
+    /// Adds the query's rows to the job. If this is cancelled, the job has exactly the rows that `rows` counts.
     pub async fn read(&mut self, query: &str, job: &mut CopyJob<PostgresLog>) -> Result<()> {
         let (connection, may_hide) = (self.connection, job.masks.is_active());
         let failure = |error| failure_without_values(connection, error, may_hide);
@@ -119,7 +119,7 @@ fn malformed() -> Error {
     Error::internal("the server sent a COPY row of an unexpected form")
 }
 
-/// `None` is NULL.
+/// Takes the next value of a row. `None` is NULL.
 #[inline(always)]
 fn next_value<'a>(row: &mut &'a [u8]) -> Result<Option<&'a [u8]>> {
     match usize::try_from(row.try_get_i32().map_err(|_| malformed())?) {
@@ -128,7 +128,7 @@ fn next_value<'a>(row: &mut &'a [u8]) -> Result<Option<&'a [u8]>> {
     }
 }
 
-/// Returns the row's hash, if it has one.
+/// Appends a row, and returns its hash if it has one.
 fn read_row(table: &PostgresTable, mut row: &[u8], rows: &mut Rows) -> Result<Checksum> {
     let has_hash = match row.try_get_i16() {
         Ok(count) if count as usize == table.columns.len() => false,

@@ -9,8 +9,8 @@ use super::types::same_text;
 use crate::changelog::{Datum, Origin};
 use crate::sources::database::Shape;
 
-/// Returns the table with what it has to remember of its past, and where its old rows' values come from. The error says
-/// why the rows that the lake has may no longer be the table's rows. `read_at` is past the newer reading.
+/// Returns the table with the recent changes that it has to remember, and where its old rows' values come from. The
+/// error says why the rows that the lake has may no longer be the table's rows. `read_at` is past the newer reading.
 pub fn derive(
     known: &PostgresTable,
     now: &PostgresTable,
@@ -36,7 +36,7 @@ pub fn derive(
         () if has_lost(|old, new| old.attached == new.attached) => {
             return Err("a partition or a child table was removed");
         }
-        // Its checksum covers all else, but does not tell which column a value is in.
+        // The checksum of a polled table covers all else, but does not tell which column a value is in.
         () if now.polled && numbers(known) != numbers(now) => return Err("its columns have changed"),
         () if now.polled => {}
         () if was_unpublished => return Err("it was taken out of the publication"),
@@ -83,7 +83,8 @@ pub fn derive(
     Ok((PostgresTable { copied_from: known.copied_from, past, ..now.clone() }, origins))
 }
 
-/// A change of type that rewrites the table can have had any USING clause.
+/// Whether a column's values are sure to be as they were. A change of type that rewrites the table can have had any
+/// USING clause.
 fn keeps_values(old: &TableColumn, new: &TableColumn, rewritten: bool) -> bool {
     same_text(old.type_oid, new.type_oid)
         && old.mapping.lake.widens_to(&new.mapping.lake)

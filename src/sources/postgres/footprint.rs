@@ -1,4 +1,4 @@
-//! Which server this is, and the removal of a pipeline's slot and publications.
+//! Identifies the server that a pipeline reads, and removes the pipeline's slot and publications.
 
 use std::collections::BTreeSet;
 

@@ -38,7 +38,7 @@ struct Waiting {
     new: Option<Vec<Kept>>,
 }
 
-/// Changes that wait for their generated values. Their tables' shapes must not change meanwhile.
+/// Changes that wait for their generated values. Their tables' schemas must not change meanwhile.
 #[derive(Default)]
 pub struct Queue {
     changes: BTreeMap<Arc<TableId>, Vec<Waiting>>,
@@ -70,7 +70,7 @@ impl Queue {
                 outcome => outcome?,
             }
             for waiting in &changes {
-                // Under a new shape, the table is being copied from a later place.
+                // Under a new schema, the table is being copied from a later place.
                 if tables.shape(&id).is_some_and(|now| Arc::ptr_eq(now, &table)) {
                     row_change::write(reviewer, tables, &id, &table, waiting.change()).await?;
                 }
@@ -184,8 +184,9 @@ async fn complete(
     Ok(())
 }
 
-/// With `stored_in`, a row gets the value that this table has under its key, provided that the inputs are the same.
-/// If an input is excluded, it gets the stored value in any case, and NULL if the row is gone by now.
+/// Has the server compute one generated column for the `rows`. With `stored_in`, a row gets the value that this table
+/// has under its key, provided that the inputs are the same. If an input is excluded, it gets the stored value in any
+/// case, and NULL if the row is gone by now.
 async fn compute(
     Session { connection, watch, has_masks, .. }: &Session,
     table: &PostgresTable,

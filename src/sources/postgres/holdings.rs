@@ -12,7 +12,7 @@ use super::slot::{self, SlotState};
 use crate::connector::{Holding, Home, Owner, Whereabouts};
 use crate::error::{Kind, Result};
 
-/// Oldest first.
+/// The names and comments of inlet's own publications, oldest first.
 const COMMENTS: &str = "
     SELECT pubname::text, obj_description(oid, 'pg_publication') FROM pg_publication
     WHERE starts_with(pubname, 'inlet_') ORDER BY age(xmin) DESC";

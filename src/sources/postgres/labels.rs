@@ -1,4 +1,4 @@
-//! Tells whether the enum labels in a logged row still mean what they meant when it was written.
+//! Finds out whether the enum labels in a logged row still mean what they meant when it was written.
 //!
 //! A table stores a label's oid, and the log spells the label as it was named at the time. The catalog shows that a
 //! label was renamed only if inlet has seen it under its earlier name. For one that is added, used and renamed between
@@ -29,7 +29,7 @@ pub fn is_opaque(column: &TableColumn) -> bool {
 }
 
 impl Labels {
-    /// `None` unless the column holds labels or arrays of them.
+    /// Returns `None` unless the column holds labels or arrays of them.
     pub fn of(column: &TableColumn, past: &Past) -> Option<Self> {
         let label = |fact: &String| {
             let (xid, name) = parse_fact(fact)?;

@@ -1,4 +1,4 @@
-//! Tells a server that was restored from an older backup. Its new log reuses the positions of the one that it lost,
+//! Detects a server that was restored from an older backup. Its new log reuses the positions of the one that it lost,
 //! so only what is found at a position says whether it is the same log.
 
 use serde::{Deserialize, Serialize};
@@ -17,7 +17,8 @@ pub struct Landmark {
     pub time: Millis,
 }
 
-/// Whether the log up to `position`, which the slot reaches back to, is another than the one that the lake has read.
+/// Whether the server's log up to `position` differs from the log that the lake has read. The slot must reach back to
+/// that position.
 pub async fn is_restored(
     slot: &Slot<'_>,
     publications: &[String],

@@ -28,9 +28,10 @@ use crate::environment::Environment;
 use crate::error::{Error, Kind, Result};
 use crate::sources::database::{CopyJob, Log, Tables, truncate};
 
-/// Copied rows get their turn even inside a huge transaction.
+/// How many messages are decoded at a time, so that copied rows get their turn even inside a huge transaction.
 const MESSAGES_AT_ONCE: usize = 1024;
-/// The application cannot update a published table that has lost its identity, so that must not wait for a checkpoint.
+/// The application cannot update a published table that has lost its identity, so noticing that must not wait for a
+/// checkpoint.
 const LOOK_FOR_LOST_IDENTITIES_EVERY: Duration = Duration::from_millis(800);
 
 pub struct PostgresLog {

@@ -1,4 +1,4 @@
-//! Whose a replication slot is. Postgres keeps no owner, so the pipeline goes by the slot's name and position.
+//! Decides who owns a replication slot. Postgres keeps no owner, so the pipeline goes by the slot's name and position.
 
 use serde::{Deserialize, Serialize};
 
@@ -21,27 +21,27 @@ const INTENT: &str = "new-slot";
 struct Intent {
     identity: String,
     slot: String,
-    /// The position of the newest checkpoint. The intent is void once there is a later one.
+    /// The position of the newest checkpoint. The intent no longer counts once there is a later one.
     after: Option<Lsn>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Standing {
     Absent,
-    /// The pipeline has created it.
+    /// The pipeline has created the slot.
     Own,
-    /// Another program has created it, and `committed-offset` has the pipeline read it.
+    /// Another program has created the slot, and `committed-offset` has the pipeline read it.
     Adopted,
-    /// Another program has created it, or has read it past the pipeline's checkpoint.
+    /// Another program has created the slot, or has read it past the pipeline's checkpoint.
     Foreign,
     /// It is a physical slot, or one of another database.
     Elsewhere,
 }
 
-/// A pipeline at its newest checkpoint.
+/// What a pipeline may do with slots, as of its newest checkpoint.
 pub struct Ownership<'a> {
     pub owner: &'a Owner,
-    /// The checkpoint's memo, unless the slot and the publications that it names are those of another warehouse.
+    /// The checkpoint's state, unless the slot and the publications that it names are those of another warehouse.
     pub memo: Option<Memo>,
     pub position: Option<Lsn>,
     adopts: bool,
@@ -75,7 +75,8 @@ impl<'a> Ownership<'a> {
         })
     }
 
-    /// A slot that was created again under the same name starts after the checkpoint.
+    /// Whether the slot can be the one that the checkpoint left. One that was created again under the same name starts
+    /// after the checkpoint.
     fn is_as_left(&self, state: &SlotState) -> bool {
         state.uses_pgoutput && state.confirmed.zip(self.position).is_some_and(|(slot, lake)| slot <= lake)
     }

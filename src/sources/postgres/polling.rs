@@ -1,4 +1,4 @@
-//! Keeps the tables equal whose changes the log does not all have.
+//! Keeps the polled tables equal to their source. These are the tables of which the log lacks some changes.
 //!
 //! The copy of such a table also yields its [`Checksum`], and each row that the log brings is added to that. So the
 //! pipeline always knows the checksum of what the lake has. From time to time the server computes that of the table, in
@@ -28,10 +28,10 @@ const QUIET_PAUSE: u32 = 100;
 const QUIET_PAUSE_FOR_EACH_TABLE: u32 = 10;
 
 pub struct Poller {
-    /// By oid.
+    /// The polled tables, by oid.
     tables: BTreeMap<u32, PolledTable>,
-    /// For a run that is to end, where the log ended when it began. Such a run checks every table at its start, and
-    /// copies none twice, even if it has to start over from a checkpoint.
+    /// For a run that ends by itself, where the log ended when it began. Such a run checks every table at its start,
+    /// and copies none twice, even if it has to start over from a checkpoint.
     once: Option<Lsn>,
     /// If the pipeline has started over in order to copy some tables, and they are not all copied yet: since when.
     recopying_since: Option<Instant>,
@@ -49,12 +49,12 @@ impl Poller {
         self.once.is_some()
     }
 
-    /// Whether the run is to end, and has copied the table before it started over.
+    /// Whether the run ends by itself, and has copied the table before it started over.
     pub fn is_done_with(&self, table: &PostgresTable) -> bool {
         self.once.is_some_and(|began| table.copied_from > began)
     }
 
-    /// To be called when no table is being copied.
+    /// Must be called when no table is being copied.
     ///
     /// Where routes merge several tables into one, a copy of one has the pipeline start over and copy them all. Another
     /// copy must wait for that, or the merged table would never be whole. The pause after it is measured by all of it.
@@ -99,7 +99,7 @@ impl Poller {
         }
     }
 
-    /// For a table that is not being copied.
+    /// Notes a truncate of a table that is not being copied.
     pub fn note_truncate(&mut self, oid: u32, transaction: Transaction) {
         if let Some(table) = self.tables.get_mut(&oid) {
             table.truncate();
@@ -135,7 +135,8 @@ impl Poller {
         due.into_iter().map(|(&oid, _)| oid).collect()
     }
 
-    /// All of the log that has been read must be visible to queries, and no more may be read until this returns.
+    /// Starts to check the `due` tables. All of the log that has been read must be visible to queries, and no more may
+    /// be read until this returns.
     pub async fn start_round(&mut self, session: &Session, due: Vec<(Arc<TableId>, Arc<PostgresTable>)>) -> Result<()> {
         let connection = match &self.connection {
             Some(connection) => connection.clone(),
@@ -169,7 +170,7 @@ impl Poller {
         self.round.as_mut().is_some_and(|round| round.has_results(position))
     }
 
-    /// Marks the tables stale that are not as expected. Returns whether one of them is due for a copy.
+    /// Marks the tables as stale whose checksum is not the expected one. Returns whether one of them is due for a copy.
     pub fn compare(&mut self) -> Result<bool> {
         let Some(mut round) = self.round.take() else { return Ok(false) };
         let mut wants_copy = false;

@@ -13,9 +13,10 @@ use super::watch::Watch;
 use crate::changelog::TableId;
 use crate::error::{Error, Kind, Result};
 
-/// The one that Debezium, and so Flink CDC, creates unless told otherwise.
+/// The publication that Debezium, and so Flink CDC, creates unless told otherwise.
 pub const DEBEZIUMS: &str = "dbz_publication";
-/// A table can be renamed between the look for its name and the statement that uses it.
+/// How often a change of the publication is tried. A table can be renamed between the query for its name and the
+/// statement that uses it.
 const ATTEMPTS: u32 = 5;
 
 // Settings that came after Postgres 14 are looked up in a way that it accepts.
@@ -32,13 +33,14 @@ const ENTRIES: &str = "
     FROM pg_publication_rel r JOIN pg_publication p ON p.oid = r.prpubid
     JOIN pg_class c ON c.oid = r.prrelid JOIN pg_namespace n ON n.oid = c.relnamespace
     WHERE p.pubname = ANY ($1)";
-/// A table's row in `pg_depend` is written anew when it moves to another schema.
+/// The tables that are published with their schema. A table's row in `pg_depend` is written anew when it moves to
+/// another schema.
 const SCHEMA_ENTRIES: &str = "
     SELECT d.objid, s.oid || '/' || d.xmin
     FROM pg_publication_namespace s JOIN pg_publication p ON p.oid = s.pnpubid
     JOIN pg_depend d ON d.refclassid = 'pg_namespace'::regclass AND d.refobjid = s.pnnspid AND d.classid = 'pg_class'::regclass
     WHERE p.pubname = $1";
-/// A condition on the row `c` of `pg_class`.
+/// An SQL condition on the row `c` of `pg_class`: the table has no replica identity.
 pub const LACKS_IDENTITY: &str = include_str!("lacks_identity.sql");
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -67,7 +69,7 @@ pub struct Contents {
     pub sends_generated_columns: bool,
     /// Whether both of inlet's own publications have the settings that it gave them.
     pub is_as_created: bool,
-    /// By the table's oid.
+    /// The tables that are listed, by oid and publication.
     pub entries: BTreeMap<(u32, Published), Entry>,
     /// For each table in a published schema, by oid: a text that changes if the table leaves for a while.
     pub schema_entries: BTreeMap<u32, String>,
@@ -102,7 +104,7 @@ impl Publication {
         std::iter::once(self.name.clone()).chain(second).collect()
     }
 
-    /// The names of those that do not exist.
+    /// The names of the publications that do not exist.
     pub async fn missing(&self, connection: &Connection) -> Result<Vec<String>> {
         let sql = "SELECT unnest($1::text[]) EXCEPT SELECT pubname::text FROM pg_publication";
         Ok(connection.all(sql, &[&self.names()]).await?.iter().map(|row| row.get(0)).collect())
@@ -158,7 +160,7 @@ impl Publication {
         }
     }
 
-    /// What a given publication has to be like for a new pipeline.
+    /// Fails unless a given publication exists and has every kind of change, as a new pipeline needs.
     pub fn require_all_changes(&self, contents: &Contents) -> Result<()> {
         self.require_existing(contents)?;
         match contents.has_all_changes {
@@ -190,7 +192,7 @@ impl Publication {
         connection.execute(&format!("DROP PUBLICATION IF EXISTS {names}")).await
     }
 
-    /// Publishing all changes does nothing if the table has lost its replica identity by now.
+    /// Adds a table. Publishing all changes does nothing if the table has lost its replica identity by now.
     pub async fn add(&self, connection: &Connection, watch: &Watch, table: u32, published: Published) -> Result<()> {
         let remedy = "make this user the table's owner or a member of the owning role (`GRANT owner TO user`)";
         self.alter(connection, watch, table, published, true).await.map_err(|error| denied(error, remedy))

@@ -20,7 +20,7 @@ use crate::sources::database::Server;
 use crate::sources::tls::TlsMode;
 
 const READ_AHEAD: usize = 256 * 1024;
-/// The server cannot allocate more than a gibibyte for one.
+/// The server cannot allocate more than a gibibyte for one message.
 const LARGEST_MESSAGE: usize = (1 << 30) + 1024;
 /// Each report asks for a reply, so this much silence means a dead link.
 const LONGEST_SILENCE: Duration = Duration::from_secs(120);
@@ -171,7 +171,7 @@ impl Session {
     }
 }
 
-/// Also returns whether the connection is encrypted.
+/// Connects to the server, and also returns whether the connection is encrypted.
 async fn dial(server: &Server) -> Result<(Box<dyn Socket>, bool)> {
     let unreachable = |error| server.unreachable(error);
     #[cfg(unix)]
@@ -217,7 +217,7 @@ fn quoted(name: &str) -> String {
     format!("\"{}\"", name.replace('"', "\"\""))
 }
 
-/// As the plugin takes its publications.
+/// A list of names in the form in which the plugin takes its publications.
 pub fn name_list(names: &[String]) -> String {
     Vec::from_iter(names.iter().map(|name| quoted(name))).join(",")
 }

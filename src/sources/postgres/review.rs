@@ -20,9 +20,10 @@ use crate::changelog::{Change, Datum, Origin, TableId};
 use crate::error::{Error, Result};
 use crate::sources::database::{Shape, Tables};
 
+/// Keeps the followed tables and inlet's own publications in line with the catalog.
 pub struct Reviewer {
     pub session: Session,
-    /// Set once this run has installed the guard, or has found that it need not or may not.
+    /// This is set once the run has installed the guard, or has found that it need not or may not.
     guard: OnceCell<()>,
     publication: Publication,
     /// The version of the publication that the slot has been read under.
@@ -35,7 +36,7 @@ pub struct Reviewer {
     pub truncated_by: BTreeMap<u32, u32>,
     pub poller: Poller,
 
-    /// What the last review had to say of single tables, which the next one does not repeat.
+    /// The warnings about single tables that the last reconciliation had, which the next one does not repeat.
     notices: BTreeSet<String>,
 }
 
@@ -55,13 +56,14 @@ impl Reviewer {
         }
     }
 
-    /// Fails if a selected table cannot be published or read.
+    /// Publishes the selected tables. Fails if one of them cannot be published or read.
     pub async fn publish_selected(&self, tables: &Tables<PostgresLog>) -> Result<()> {
         let selected = self.select(tables).await?.selected;
         selected.iter().try_for_each(|(id, selected)| selected.require_readable(id, &self.session.server))
     }
 
-    /// Follows the tables from now on, or from a slot's position. Those that it leaves out are for a review to copy.
+    /// Follows the tables from now on, or from a slot's position. The tables that this leaves out are copied by the
+    /// next reconciliation.
     pub async fn follow_uncopied(
         &self,
         tables: &mut Tables<PostgresLog>,
@@ -120,7 +122,7 @@ impl Reviewer {
         selected.sort_by_cached_key(|(id, it)| !tables.masks().has_masked(id, it.table.identity().as_ref()));
         for (id, selected) in selected {
             if selected.awaits_entry {
-                // It has changed while it was being published. The next review publishes and copies it.
+                // The table has changed while it was being published. The next reconciliation publishes and copies it.
                 tables.void_copy(&id);
                 continue;
             }
@@ -142,8 +144,9 @@ impl Reviewer {
         Ok(())
     }
 
-    /// The end of a copy brings a checkpoint. If that started more checks and copies, a few small and busy tables would
-    /// keep each other going without regard to the checkpoint interval.
+    /// Whether checks and copies of polled tables may start now. The end of a copy brings a checkpoint. If that started
+    /// more checks and copies, a few small and busy tables would keep each other going without regard to the checkpoint
+    /// interval.
     pub fn may_poll(&self, tables: &Tables<PostgresLog>) -> bool {
         let is_polled = |id: &TableId| tables.shape(id).is_some_and(|table| table.polled);
         let is_ending = |id: &TableId| tables.is_copying(id) && !tables.awaits_rows(id) && is_polled(id);
@@ -228,7 +231,7 @@ impl Reviewer {
         if tables.is_copying(id) && (table.columns_ever != known.columns_ever || !tables.keeps_columns(id, &table)) {
             return Ok(Some("its columns changed during its copy"));
         }
-        // The log is passed over up to the snapshot of such a copy, so it would not show a label's earlier name.
+        // The log is skipped up to the snapshot of such a copy, so it would not show a label's earlier name.
         let facts = |table: &PostgresTable| table.columns.iter().map(|column| column.type_facts.len()).sum::<usize>();
         if tables.is_copying(id) && table.key.is_empty() && facts(&table) != facts(known) {
             return Ok(Some("an enum gained a label during its copy"));
@@ -263,7 +266,7 @@ impl Reviewer {
         let same_table = |it: &Selected| tables.shape(id).is_some_and(|known| known.oid == it.table.oid);
         match self.select(tables).await?.selected.remove(id).filter(|it| same_table(it) && !it.awaits_entry) {
             Some(selected) => self.copy(tables, id, selected, reason).await,
-            // It has been dropped, renamed or altered, which the next review will see.
+            // The table has been dropped, renamed or altered, which the next reconciliation will see.
             None => {
                 tables.void_copy(id);
                 Ok(())
@@ -288,7 +291,7 @@ impl Reviewer {
         if selected.table.polled {
             self.poller.note_copy(selected.table.oid);
         }
-        // Taken after the catalog was read, so that no later transaction has an older shape.
+        // The position is taken after the catalog was read, so that no later transaction has an older schema.
         let copied_from = self.session.connection.log_position().await?;
         tables.copy(id, PostgresTable { copied_from, ..selected.table }, selected.found.size, reason).await
     }
@@ -318,7 +321,8 @@ impl Reviewer {
         self.require_same_publication(&self.publication.read(&self.session.connection).await?.version)
     }
 
-    /// The error has the pipeline start again from its last checkpoint, and that start closes the gap.
+    /// Fails if the publication has been altered. The error has the pipeline start again from its last checkpoint, and
+    /// that start closes the gap.
     fn require_same_publication(&self, version: &str) -> Result<()> {
         match version == self.publication_version {
             true => Ok(()),
@@ -328,7 +332,8 @@ impl Reviewer {
     }
 }
 
-/// The columns that the pipeline has seen under their present names are decided. For the others, this is a forecast.
+/// The table's excluded columns. Those that the pipeline has seen under their present names are decided. For the
+/// others, this is a forecast.
 fn excluded_columns(tables: &Tables<PostgresLog>, id: &TableId, found: &CatalogTable) -> BTreeSet<String> {
     if !tables.masks().is_active() {
         return BTreeSet::new();

@@ -15,20 +15,21 @@ use crate::changelog::DataType;
 /// Bounds the search, which many dropped columns would make long.
 const MOST_STEPS: usize = 100_000;
 
+/// The columns of a table as the stream's last `Relation` message has described them.
 pub struct Route {
     relation: Relation,
     /// For each described column, its number, unless it has been dropped.
     numbers: Option<Vec<Option<i16>>>,
     fitted: Option<Arc<Fit>>,
-    /// To the tables that this one inherits from.
+    /// The matches with the tables that this one inherits from.
     fitted_to_ancestors: Vec<Arc<Fit>>,
 }
 
-/// Where a described row has each of a table's columns.
+/// Where the rows of a description have each of a table's columns.
 pub struct Fit {
     pub table: Arc<PostgresTable>,
     pub has_whole_old_rows: bool,
-    /// `None` if that is at the same place for all.
+    /// The place of each of the table's columns. `None` if the rows have exactly those columns, in order.
     places: Option<Vec<Place>>,
     /// For each described column that holds enum labels, its place and the labels that it may have.
     labels: Vec<(usize, Labels)>,
@@ -49,6 +50,7 @@ impl Fit {
         })
     }
 
+    /// Puts the cells of a described row in the order of the table's columns.
     pub fn arrange<'a>(&'a self, row: Tuple<'a>) -> Tuple<'a> {
         let cell = |place: &'a Place| match place {
             Place::At(index) => row.get(*index).copied().unwrap_or(Cell::Null),
@@ -66,12 +68,13 @@ impl Route {
         Self { relation, numbers: None, fitted: None, fitted_to_ancestors: Vec::new() }
     }
 
-    /// Until then, `fit` needs a table that is at least as new as the transaction.
+    /// Whether the columns' numbers are known. Until they are, matching needs a schema that is at least as new as the
+    /// transaction.
     pub fn is_matched(&self) -> bool {
         self.numbers.is_some()
     }
 
-    /// `None` if the description cannot be of this table, or can be in several ways.
+    /// Matches the described columns with the table's. `None` if there is no way to do so, or more than one.
     pub fn fit(&mut self, table: &Arc<PostgresTable>, transaction: Transaction) -> Option<Arc<Fit>> {
         if let Some(fit) = self.fitted.as_ref().filter(|fit| Arc::ptr_eq(&fit.table, table)) {
             return Some(fit.clone());
@@ -179,8 +182,9 @@ fn slots(table: &PostgresTable, past: &Past) -> Vec<Slot> {
     slots
 }
 
+/// The number of each described column, if exactly one assignment to the candidates is possible.
 fn only_match(described: &[RelationColumn], slots: &[Slot]) -> Option<Vec<Option<i16>>> {
-    // Each holds the next slot, and the numbers of the described columns so far.
+    // Each open branch of the search holds its next candidate, and the numbers of the described columns so far.
     let (mut open, mut found) = (vec![(0, Vec::new())], None);
     for _ in 0..MOST_STEPS {
         let Some((next, mut numbers)) = open.pop() else { return found };
@@ -192,7 +196,7 @@ fn only_match(described: &[RelationColumn], slots: &[Slot]) -> Option<Vec<Option
             }
             continue;
         };
-        // A column that is still there was added before all that follow it, so only dropped ones can be passed over.
+        // A column that is still there was added before all that follow it, so only dropped ones can be skipped.
         let Some(slot) = slots.get(next) else { continue };
         if slot.life == Life::Dropped {
             open.push((next + 1, numbers.clone()));

@@ -17,7 +17,7 @@ pub struct RowChange<'a> {
     pub transaction: Transaction,
     pub is_update: bool,
     pub old: Option<Tuple<'a>>,
-    /// Otherwise the old row has NULL outside its identity.
+    /// Whether the old row has all of its values. If not, it has NULL outside the replica identity.
     pub old_is_whole: bool,
     pub new: Option<Tuple<'a>>,
 }
@@ -90,7 +90,7 @@ fn append(rows: &mut Rows, table: &PostgresTable, cells: &[Cell], kind: RowKind,
     Ok(())
 }
 
-/// `logged` says whether the cells are the whole row.
+/// Appends an old row. `logged` says whether the cells are the whole row.
 fn append_old(
     rows: &mut Rows,
     table: &PostgresTable,

@@ -12,6 +12,7 @@ use crate::changelog::TableId;
 use crate::error::{Error, Result};
 use crate::sources::database::Server;
 
+/// A table that the pipeline follows, as the catalog has it now.
 pub struct Selected {
     pub found: CatalogTable,
     pub table: PostgresTable,
@@ -32,7 +33,8 @@ pub struct Selection {
     pub without_columns: BTreeSet<TableId>,
     /// Tables that a given publication has only in part, which leaves open what the lake is meant to hold.
     pub refusals: Vec<Error>,
-    /// Those of them that are filtered. The user's rules for their columns still match something.
+    /// The refused tables that the publication filters. The user's rules for their columns still count as matching
+    /// something.
     pub filtered: BTreeMap<TableId, Selected>,
     pub publication: Contents,
     pub read_at: Snapshot,
@@ -47,7 +49,8 @@ pub fn excluded_by_globs(server: &Server, id: &TableId, found: &CatalogTable) ->
     names.filter(|name| server.selection.columns.excludes(id, name)).map(String::from).collect()
 }
 
-/// A table that is `followed` stays selected whatever a given publication has of it.
+/// Reads the catalog and sorts its tables. A table that is `followed` stays selected whatever a given publication has
+/// of it.
 pub async fn read(
     connection: &Connection,
     server: &Server,

@@ -19,7 +19,7 @@ pub struct Session {
     pub watcher: Watcher,
     /// Whether the pipeline may hide any column.
     pub has_masks: bool,
-    /// The snapshot in which the last review has read the catalog. Every later query sees at least as much.
+    /// The snapshot in which the last reconciliation has read the catalog. Every later query sees at least as much.
     pub read_at: Snapshot,
 }
 

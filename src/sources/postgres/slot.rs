@@ -14,13 +14,13 @@ pub struct Slot<'a> {
 }
 
 pub struct SlotState {
-    /// False for a physical slot too.
+    /// Whether the slot is a logical one of the connection's database.
     pub is_in_this_database: bool,
     pub uses_pgoutput: bool,
     pub is_active: bool,
     /// Whether the server has discarded log that the slot needs.
     pub is_lost: bool,
-    /// Whether standbys keep a copy of it, as they can from Postgres 17 on.
+    /// Whether standbys keep a copy of the slot, as they can from Postgres 17 on.
     pub fails_over: bool,
     /// Where its last reader has left it. `None` while it is being created.
     pub confirmed: Option<Lsn>,
@@ -56,7 +56,7 @@ pub async fn in_this_database(connection: &Connection) -> Result<Vec<(String, Sl
 }
 
 impl Slot<'_> {
-    /// `None` if the server has no such slot.
+    /// Returns `None` if the server has no such slot.
     pub async fn state(&self) -> Result<Option<SlotState>> {
         Ok(states(self.connection, Some(self.name)).await?.pop().map(|(_, state)| state))
     }
@@ -105,8 +105,8 @@ impl Slot<'_> {
             .help("correct `slot.name`, or remove `scan.startup.mode` to copy the tables"))
     }
 
-    /// The oids of the tables whose columns or publications may have changed since its position. It has no later
-    /// bound on that than the oldest catalog that it keeps, so this can include changes from shortly before.
+    /// The oids of the tables whose columns or publications may have changed since its position. The slot only tells
+    /// the oldest version of the catalog that it keeps, so this can include changes from shortly before.
     pub async fn redefined_tables(&self, publication: &str) -> Result<Vec<u32>> {
         let sql = "SELECT DISTINCT c.relation FROM pg_replication_slots s,
                        (SELECT attrelid AS relation, xmin AS written FROM pg_attribute WHERE attnum > 0
@@ -143,14 +143,14 @@ impl Slot<'_> {
         self.remove().await.map(drop)
     }
 
-    /// Returns whether it was there.
+    /// Drops the slot, and returns whether it was there.
     pub async fn remove(&self) -> Result<bool> {
         let sql = "SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots
                     WHERE slot_name = $1 AND database = current_database()";
         self.connection.all(sql, &[&self.name]).await.map(|slots| !slots.is_empty())
     }
 
-    /// Returns where the slot starts.
+    /// Creates the slot, and returns where it starts.
     pub async fn create(&self, fails_over: bool) -> Result<Lsn> {
         tracing::info!(
             "creating the replication slot {}, once the transactions that are running have ended",

@@ -16,17 +16,17 @@ pub struct Transaction {
     pub xid: u32,
 }
 
-/// The default sees nothing.
+/// A snapshot of the server. The default one sees nothing.
 #[derive(Default)]
 pub struct Snapshot {
     first_unseen: u32,
     running: Vec<u32>,
-    /// All that it sees committed before this.
+    /// Every transaction that the snapshot sees committed before this position.
     pub taken: Lsn,
 }
 
 impl Snapshot {
-    /// That of the connection's transaction, which must be REPEATABLE READ.
+    /// The snapshot of the connection's transaction, which must be REPEATABLE READ.
     pub async fn of(connection: &Connection) -> Result<Self> {
         let row = connection.one(SNAPSHOT, &[]).await?;
         // The log has only the low half of a transaction's number.
@@ -45,7 +45,8 @@ pub fn precedes(xid: u32, other: u32) -> bool {
     (xid.wrapping_sub(other) as i32) < 0
 }
 
-/// A commit is in the log a moment before queries see it, and holds its lock until then.
+/// Waits until queries see these transactions. A commit is in the log a moment before queries see it, and holds its
+/// lock until then.
 pub async fn wait_until_visible(connection: &Connection, xids: &[u32]) -> Result<()> {
     let sql = "SELECT FROM pg_locks WHERE locktype = 'transactionid' AND granted AND mode = 'ExclusiveLock'
                AND transactionid::text::oid = ANY ($1)";

@@ -2,8 +2,8 @@
 //! that of the copied rows.
 //!
 //! When a migration waits for the table, the copy gives up its lock and keeps its snapshot. In one snapshot, a scan of
-//! the same files returns the same rows in the same order. So the copy then passes over as many rows as it has read,
-//! unless the migration has changed the table's files or columns.
+//! the same files returns the same rows in the same order. So the copy then skips as many rows as it has read, unless
+//! the migration has changed the table's files or columns.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -38,7 +38,7 @@ const LAYOUT: &str = "
         WHERE attrelid = c.oid AND attnum > 0 AND attname = ANY ($2::text[]) AND c.oid = to_regclass($1))
     FROM tree JOIN pg_class c USING (oid) GROUP BY c.oid, c.relkind";
 
-/// With a `result`, it also computes the table's checksum.
+/// Copies a table. With a `result`, it also computes the table's checksum.
 pub async fn copy(
     connection: &Connection,
     watcher: &Watcher,
@@ -95,7 +95,7 @@ pub async fn copy(
         }
         is_locked = false;
     };
-    // The lake can keep the last rows waiting.
+    // The transaction ends first, because a slow lake can keep the last rows waiting.
     connection.execute("ROLLBACK").await?;
     if let Some(reason) = obstacle {
         return job.abandon(reason).await;
@@ -108,7 +108,7 @@ pub async fn copy(
 
 /// What the rows of a scan and their order depend on, beside its snapshot.
 struct Layout {
-    /// By the oid of the table, and of each partition or child.
+    /// The files and columns of the table and of each partition or child, by oid.
     facts: BTreeMap<u32, BTreeSet<String>>,
     /// A foreign table need not return its rows in the same order again.
     has_foreign_table: bool,

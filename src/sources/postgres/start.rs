@@ -25,9 +25,10 @@ use crate::connector::Start;
 use crate::error::{Error, Result};
 use crate::sources::database::{RESTORED, Tables, saved_memo};
 
+/// What a checkpoint keeps of the log reader.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Memo {
-    /// Log positions mean nothing on another cluster.
+    /// The cluster and the database that were read. Log positions mean nothing on another cluster.
     pub system: String,
     /// The identity of the pipeline whose slot and publications these are. A copy of a warehouse has another.
     #[serde(default)]
@@ -37,11 +38,11 @@ pub struct Memo {
     #[serde(default)]
     pub slot_is_adopted: Option<bool>,
     pub publication: Publication,
-    /// Under another version, the publication may have left changes out for a while.
+    /// The version of the publication. Under another version, the publication may have left changes out for a while.
     #[serde(default)]
     pub publication_version: Option<String>,
     pub landmark: Option<Landmark>,
-    /// Of the rows that the lake has of each polled table, by oid.
+    /// The checksum of the rows that the lake has of each polled table, by oid.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub checksums: BTreeMap<u32, Checksum>,
 }
@@ -61,6 +62,7 @@ pub fn followed(state: &SourceState) -> Result<BTreeMap<TableId, PostgresTable>>
     Ok(state.details.read::<Saved>()?.tables.into_iter().map(|table| (table.id, table.shape)).collect())
 }
 
+/// Makes the slot and the publication ready. Returns the position at which the stream is to start, among the rest.
 pub async fn prepare(
     config: &Config,
     start: &Start,
@@ -143,7 +145,8 @@ pub async fn prepare(
     Ok((reviewer, memo, position))
 }
 
-/// Returns its version. Inlet's own publications are created anew unless they are as it made them.
+/// Checks or creates the publication, and returns its version. inlet's own publications are created anew unless they
+/// are as it made them.
 async fn ready_publication(
     publication: &Publication,
     (slot, standing): (&Slot<'_>, Standing),
@@ -167,7 +170,7 @@ async fn ready_publication(
     Ok(contents.version)
 }
 
-/// Names the cluster and the database. Fails if they are not those of the `saved` memo.
+/// Names the cluster and the database. Fails if they are not those of the `saved` state.
 pub async fn system(config: &Config, saved: Option<&Memo>, connection: &Connection) -> Result<String> {
     let system: String = connection.one("SELECT system_identifier::text FROM pg_control_system()", &[]).await?.get(0);
     let system = format!("{system}/{}", config.server.database.as_deref().unwrap_or_default());

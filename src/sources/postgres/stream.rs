@@ -123,7 +123,7 @@ impl Stream {
         (checkpoint >= self.first && self.confirmed != Some(checkpoint)).then_some(checkpoint)
     }
 
-    /// Ends the stream, since the server lets only one session use a slot.
+    /// Advances the slot by a query. That ends the stream, since the server lets only one session use a slot.
     async fn advance(&mut self, connection: &Connection, checkpoint: Lsn) -> Result<()> {
         let slot = Slot { connection, name: &self.slot.clone() };
         match timeout(HANG_UP_PATIENCE, self.hang_up()).await {
@@ -143,7 +143,8 @@ impl Stream {
 
 /// Reports on a task of its own, so that the server hears from inlet even while the lake holds the stream up.
 struct Reporter {
-    /// A server that is shutting down waits until its reader reports to have received all of the log.
+    /// How far the log has been received. A server that is shutting down waits until its reader reports to have
+    /// received all of the log.
     received: Arc<AtomicU64>,
     /// Dropping this ends the stream.
     checkpoints: Option<mpsc::UnboundedSender<Lsn>>,

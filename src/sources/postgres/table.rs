@@ -1,4 +1,4 @@
-//! What checkpoints remember of a table.
+//! The source schema of a Postgres table, which checkpoints keep.
 
 use std::collections::BTreeSet;
 
@@ -19,10 +19,10 @@ pub struct PostgresTable {
     /// Whether other tables inherit from it. It then has their rows too, no key, and is polled.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub has_children: bool,
-    /// Of each partition, or of the table itself and of each that inherits from it.
+    /// The storage of each partition, or of the table itself and of each table that inherits from it.
     pub storage: Vec<Storage>,
     pub columns: Vec<TableColumn>,
-    /// Counts dropped columns too.
+    /// The number of columns, the dropped ones included.
     pub columns_ever: i16,
     pub key: Vec<usize>,
     /// The oid of the key's constraint or index. Under a new one, the key may not have been unique for a while.
@@ -38,7 +38,7 @@ pub struct PostgresTable {
     pub logs_whole_rows: bool,
     /// The oid of its entry in the publication. Under a new entry, changes may have gone unpublished for a while.
     pub listing: Option<u32>,
-    /// The same, for a table that is published only with its schema.
+    /// What takes the place of `listing` for a table that is published only with its schema.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub schema_listing: Option<String>,
     /// The copy holds all transactions that committed before this.
@@ -50,9 +50,9 @@ pub struct PostgresTable {
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct Storage {
     pub oid: u32,
-    /// Rewriting or truncating changes the file node.
+    /// The file node, which rewriting or truncating changes.
     pub file: u32,
-    /// Changes when a partition is detached and attached again.
+    /// A number that changes when a partition is detached and attached again.
     pub attached: u64,
     /// The oid of a partition's own entry in the publication, where it needs one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -65,10 +65,11 @@ pub struct TableColumn {
     pub name: String,
     pub type_oid: u32,
     pub modifier: i32,
-    /// Changes whenever the column is altered.
+    /// A text that changes whenever the column is altered.
     pub revision: String,
     #[serde(flatten)]
     pub mapping: Mapping,
+    /// What the text of the column's values depends on, such as the labels of an enum. See `Types::facts`.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub type_facts: Vec<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -85,7 +86,7 @@ pub struct TableColumn {
 }
 
 impl TableColumn {
-    /// What a query selects for it.
+    /// What a query selects for the column.
     pub fn sql(&self) -> String {
         if self.excluded { "NULL::text".to_owned() } else { identifier(&self.name) }
     }
@@ -96,6 +97,7 @@ impl TableColumn {
     }
 }
 
+/// The expression of a generated column.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Generation {
     pub expression: String,
@@ -106,14 +108,15 @@ pub struct Generation {
     pub replaceable: bool,
 }
 
-/// The catalog runs ahead of the log, which can still bring rows from before these changes.
+/// Changes of a table that the catalog already shows. The log is behind the catalog, and can still bring rows from
+/// before them.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Past {
     /// All of the changes committed before this.
     pub until: Lsn,
-    /// Each column's number, and the text of what older rows hold in it.
+    /// Each added column's number, and the text of what older rows hold in it.
     pub added: Vec<(i16, Option<String>)>,
-    /// Each column's number, and its type if that is known.
+    /// Each dropped column's number, and its type if that is known.
     pub dropped: Vec<(i16, Option<u32>)>,
     /// The facts about enum labels that are new to the table.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]

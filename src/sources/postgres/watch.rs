@@ -14,9 +14,11 @@ use super::connection::Connection;
 use crate::error::{Error, Result};
 use crate::sources::database::Server;
 
-/// This is well below the default `deadlock_timeout`, so a migration does not become the victim of a deadlock either.
+/// How often waiters are looked for. This is well below the default `deadlock_timeout`, so a migration does not become
+/// the victim of a deadlock either.
 const LOOK_EVERY: Duration = Duration::from_millis(150);
-/// NULL if nobody waits. Two of inlet's own sessions would only keep giving way to each other.
+/// Returns NULL if nobody waits, and true if somebody waits for the transaction. inlet's own sessions do not count,
+/// since two of them would only keep giving way to each other.
 const WAITERS: &str = "
     SELECT bool_or(locktype = 'virtualxid') FROM pg_locks l
     WHERE CASE WHEN NOT granted AND locktype IN ('relation', 'object', 'virtualxid') THEN $1 = ANY (pg_blocking_pids(pid)) END
@@ -52,7 +54,8 @@ impl Watcher {
         Watch { watcher: self.clone(), pid: OnceCell::new() }
     }
 
-    /// It is never in a transaction. Only queries that cannot wait for a lock may run on it.
+    /// The watcher's connection, which is never in a transaction. Only queries that cannot wait for a lock may run on
+    /// it.
     pub async fn connection(&self) -> Result<&Connection> {
         if let Some(connection) = self.connection.get() {
             return Ok(connection);

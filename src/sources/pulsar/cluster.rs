@@ -24,7 +24,7 @@ const MOST_REDIRECTS: usize = 20;
 pub struct Service {
     pub url: Url,
     pub tls: Tls,
-    /// Of the pattern, and of topics that name none.
+    /// The namespace of the pattern, and of topics that name none.
     namespace: String,
     token: Option<Secret>,
     token_file: Option<PathBuf>,
@@ -86,7 +86,7 @@ impl Service {
         })
     }
 
-    /// `tenant/namespace/topic`
+    /// A topic's name as `tenant/namespace/topic`.
     pub fn full_name(&self, topic: &str) -> Result<String> {
         let name = topic.strip_prefix(PERSISTENT).unwrap_or(topic);
         match name.split('/').count() {
@@ -98,7 +98,7 @@ impl Service {
     }
 }
 
-/// A topic that is not partitioned has the one partition -1.
+/// The URL of a partition. A topic that is not partitioned has the one partition -1.
 pub fn address(topic: &str, partition: i32) -> String {
     if partition < 0 { format!("{PERSISTENT}{topic}") } else { format!("{PERSISTENT}{topic}{PARTITION}{partition}") }
 }
@@ -109,7 +109,7 @@ pub fn local_name(topic: &str) -> &str {
 
 pub struct Cluster {
     service: Arc<Service>,
-    /// By address, and the broker behind it if that is a proxy's.
+    /// The open connections, by address and, if that is a proxy's, by the broker behind it.
     connections: BTreeMap<(Url, Option<Url>), Arc<Connection>>,
     deliveries: mpsc::UnboundedSender<Delivery>,
 }

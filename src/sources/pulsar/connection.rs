@@ -21,7 +21,7 @@ use url::Url;
 use super::cluster::Service;
 use crate::error::{Error, Result};
 
-/// The first with the acknowledged position in the answer about the last message.
+/// The first version with the acknowledged position in the answer about the last message.
 const PROTOCOL_VERSION: i32 = 17;
 const PATIENCE: Duration = Duration::from_secs(20);
 
@@ -97,7 +97,7 @@ impl Connection {
         self.outgoing.send((command, None)).map_err(|_| broken(&self.url, "the connection has ended"))
     }
 
-    /// `command` gets the request's id.
+    /// Sends a request and waits for its answer. `command` gets the request's id.
     pub async fn ask(&self, command: impl FnOnce(u64) -> BaseCommand) -> Result<BaseCommand> {
         let (id, (reply, answer)) =
             (self.requests.fetch_add(1, std::sync::atomic::Ordering::Relaxed), oneshot::channel());
@@ -191,7 +191,8 @@ async fn serve(
     }
 }
 
-/// Whoever has stopped waiting needs no answer.
+/// Hands a frame to the request that waits for it, or delivers it as a message. A request that has stopped waiting gets
+/// no answer.
 fn pass_on(
     frame: Message,
     awaited: &mut HashMap<u64, oneshot::Sender<Result<BaseCommand>>>,

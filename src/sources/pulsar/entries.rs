@@ -13,7 +13,7 @@ use crate::connector::Limits;
 use crate::error::{Error, Result};
 
 pub struct Single<'a> {
-    /// Within the batch.
+    /// The message's index within its batch.
     pub index: usize,
     pub key: Option<Vec<u8>>,
     pub value: Option<&'a [u8]>,

@@ -1,4 +1,4 @@
-//! Which cluster this is, and the subscription that a pipeline has in it.
+//! Identifies the cluster that a pipeline reads, and removes the pipeline's subscription.
 
 use async_trait::async_trait;
 

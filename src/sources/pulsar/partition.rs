@@ -55,7 +55,7 @@ pub struct Partition {
     pub topic: String,
     pub number: i32,
     pub read: EntryId,
-    /// The last entry when it was discovered.
+    /// The partition's last entry when it was discovered.
     goal: EntryId,
     /// Whether the first entry to arrive has yet to show that none is missing.
     in_doubt: bool,
@@ -69,7 +69,7 @@ pub struct Partition {
 }
 
 impl Partition {
-    /// Its consumers get the ids `2 * index` and the next.
+    /// Subscribes to a partition. Its consumers get the ids `2 * index` and the next.
     pub async fn subscribe(
         cluster: &mut Cluster,
         (topic, number): (&str, i32),
@@ -133,7 +133,7 @@ impl Partition {
         if goal.entry < 0 {
             partition.resolve_doubt(acknowledged, config)?;
         }
-        // Until a message shows how large they are.
+        // Messages are taken to be large until one shows their size.
         partition.spend(0, WINDOW_BYTES / 16)?;
         Ok(partition)
     }
@@ -142,7 +142,7 @@ impl Partition {
         self.goal.entry < 0 || self.read >= self.goal
     }
 
-    /// To be called with each entry that arrives.
+    /// Must be called with each entry that arrives. The first one shows whether entries are missing.
     pub fn resolve_doubt(&mut self, first: EntryId, config: &QueueConfig) -> Result<()> {
         if std::mem::take(&mut self.in_doubt) && first > (EntryId { entry: self.read.entry.max(0), ..self.read }) {
             if self.has_rolled {

@@ -11,7 +11,7 @@ use crate::settings::{Block, Keys, comma_separated, one_of};
 use crate::sources::formats::FormatConfig;
 use crate::units::parse_duration;
 
-/// A pipeline's name is a folder's, and file systems limit those.
+/// The longest default name. A pipeline's name is also that of a folder, and file systems limit those.
 const LONGEST_NAME: usize = 80;
 const MODES: &[&str] =
     &["earliest-offset", "latest-offset", "timestamp", "specific-offsets", "group-offsets", "earliest", "latest"];
@@ -19,9 +19,9 @@ const MODES: &[&str] =
 pub const QUEUE_KEYS: Keys = Keys(include_str!("keys.txt"));
 
 pub struct QueueConfig {
-    /// Sorted. Empty if there is a pattern.
+    /// The named topics, sorted. Empty if there is a pattern.
     pub topics: Vec<String>,
-    /// As given, and as it matches whole names.
+    /// The pattern as it was given, and compiled to match whole names.
     pub pattern: Option<(String, Regex)>,
     pub startup: Startup,
     pub discovery_interval: Duration,
@@ -33,7 +33,7 @@ pub enum Startup {
     Earliest,
     Latest,
     Time(Millis),
-    /// Other partitions start at their beginning.
+    /// Starts at the given offsets. Other partitions start at their beginning.
     Offsets(Vec<GivenOffset>),
     Group,
 }
@@ -101,7 +101,7 @@ impl QueueConfig {
         if whole.len() <= LONGEST_NAME { whole } else { format!("{whole:.40}-{:08x}", checksum.sum()) }
     }
 
-    /// Fails, unless the user has chosen to go on with what is left.
+    /// Reports that messages are gone. Fails, unless the user has chosen to go on with what is left.
     pub fn lose_position(&self, topic: &str, partition: i32, cause: &str) -> Result<()> {
         let loss = format!("cannot carry on in {topic}, partition {partition}: {cause}");
         if !self.goes_on_after_loss {
@@ -129,7 +129,8 @@ impl QueueConfig {
         }
     }
 
-    /// A topic may be yet to come, but a run that is meant to end would only hide a misspelling.
+    /// Reports a topic that does not exist. It may be yet to come, but in a run that ends by itself a mere warning
+    /// would hide a misspelling.
     pub fn lack_topic(topic: &str, must_exist: bool) -> Result<()> {
         if must_exist {
             return Err(Error::setup(format!("there is no topic {topic}"))

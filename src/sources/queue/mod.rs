@@ -16,7 +16,7 @@ use crate::changelog::{Position, SavedState, SourceState};
 use crate::connector::{Link, Merged, Request};
 use crate::error::Result;
 
-/// More would drown the rest of `inlet status`.
+/// Showing more partitions would drown the rest of `inlet status`.
 const MOST_PARTITIONS_SHOWN: usize = 16;
 
 /// How far each partition of each topic has been read.
@@ -35,7 +35,7 @@ pub trait Queue: Send {
     /// Whether every partition has been read up to where it ended when it was discovered.
     fn has_caught_up(&mut self) -> Result<bool>;
 
-    /// Of the partitions that are being read, as topic, partition and cursor.
+    /// The topic, the number and the cursor of each partition that is being read.
     fn cursors(&mut self) -> Result<Vec<(String, i32, Self::Cursor)>>;
 
     /// Tells the brokers that all that has been read is in a checkpoint. With `last`, waits until they know.
@@ -97,7 +97,7 @@ pub fn cursors_of<C: DeserializeOwned>(state: Option<&SourceState>) -> Result<Cu
     state.map_or(Ok(Cursors::new()), |it| Ok(it.details.read::<Saved<C, IgnoredAny>>()?.cursors))
 }
 
-/// `None` if a cursor that has moved from `base` to `own` is not at `base` in `newest`.
+/// Returns `None` if a cursor that has moved from `base` to `own` is not at `base` in `newest`.
 pub fn merge<C: PartialEq + Display + Serialize + DeserializeOwned>(
     base: Option<&SourceState>,
     own: &SourceState,

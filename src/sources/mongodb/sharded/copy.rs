@@ -112,7 +112,7 @@ impl<'a> Chunk<'a> {
         Ok(())
     }
 
-    /// A shape that holds `misfit`, and the groups that come next.
+    /// A schema that holds `misfit`, and the groups that come next.
     async fn grow_for(&mut self, misfit: &Group) -> Result<Collection> {
         let mut grown = self.shape.clone();
         let mut grow = |group: &Group| {

@@ -14,7 +14,8 @@ use crate::sources::mongodb::projection::Projection;
 pub struct Group {
     /// See [`lake_key`].
     pub key: RawDocumentBuf,
-    /// In the order of their bytes, so that the copy, the lookups and `verify` give each the same ordinal.
+    /// The documents with this key, in the order of their bytes, so that the copy, the lookups and `verify` give each
+    /// the same ordinal.
     pub documents: Vec<RawDocumentBuf>,
 }
 

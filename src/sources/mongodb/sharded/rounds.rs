@@ -87,7 +87,7 @@ impl Round {
         Ok(())
     }
 
-    /// The events so far, after which no checkpoint may be cut.
+    /// The events so far, after which no checkpoint may be taken.
     fn take_part(&mut self, end: Resume) -> Stretch {
         self.bytes = 0;
         Stretch {

@@ -13,10 +13,10 @@ pub enum Clause {
     SetDefault(String, Option<Literal>),
     AddPrimaryKey(Vec<String>),
     AddForeignKey(ForeignKey),
-    /// Or renames it.
+    /// Drops or renames the index of that name.
     DropIndex(String),
     DropForeignKey(String),
-    /// The table's default for columns to come.
+    /// Sets the table's default encoding for columns to come.
     Encoding {
         charset: Option<String>,
         collation: Option<String>,
@@ -69,7 +69,7 @@ const HARMLESS_OPTIONS: &[&str] = &[
     "max_rows",
     "min_rows",
 ];
-/// Words that start something other than a column, where one could come.
+/// Words that can stand in the place of a column's name, and start something else.
 const NO_COLUMN: &[&str] = &["if", "partition", "period", "system", "vector", "primary", "foreign", "constraint"];
 
 /// Appends what one clause does. `None` if it is not understood.

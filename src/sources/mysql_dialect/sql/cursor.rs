@@ -6,7 +6,7 @@ use crate::changelog::TableId;
 #[derive(Clone, Copy)]
 pub struct Cursor<'a> {
     pub tokens: &'a [Token],
-    /// The one that unqualified tables are in.
+    /// The database that unqualified tables are in.
     pub database: &'a str,
 }
 
@@ -41,7 +41,7 @@ impl<'a> Cursor<'a> {
         self.token()?.name().map(String::from)
     }
 
-    /// The name of a character set, a collation or an engine, which may also be written as a text.
+    /// Takes the name of a character set, a collation or an engine, which may also be written as a text.
     pub fn setting(&mut self) -> Option<String> {
         self.eat("=");
         match self.token()? {
@@ -54,7 +54,7 @@ impl<'a> Cursor<'a> {
         self.eat(".");
         let first = self.name()?;
         let table = if self.eat(".") { TableId::new(first, self.name()?) } else { TableId::new(self.database, first) };
-        // MariaDB's limits on waiting for the table's lock.
+        // Skips MariaDB's limits on waiting for the table's lock.
         if !self.eat("nowait") && self.eat("wait") {
             self.token()?;
         }

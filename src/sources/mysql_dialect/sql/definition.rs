@@ -14,14 +14,14 @@ pub enum Literal {
     Text(String),
     /// Written in hexadecimal or binary digits.
     Bytes(Vec<u8>),
-    /// An expression, or a value that is in doubt.
+    /// An expression, or a value that is uncertain.
     Unknown,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct ColumnDefinition {
     pub name: String,
-    /// With its arguments and its sign.
+    /// The tokens of the type, with its arguments and its sign.
     pub data_type: Vec<Token>,
     pub charset: Option<String>,
     pub collation: Option<String>,
@@ -30,7 +30,7 @@ pub struct ColumnDefinition {
     pub auto_increment: bool,
 }
 
-/// One that changes child rows.
+/// A foreign key that changes child rows.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct ForeignKey {
     pub name: Option<String>,
@@ -44,7 +44,7 @@ pub struct ForeignKey {
 /// What only SHOW CREATE TABLE tells a user who may do no more than read the table.
 #[derive(Default)]
 pub struct TableDefinition {
-    /// Those that were understood.
+    /// The columns whose definitions were understood.
     pub columns: Vec<ColumnDefinition>,
     pub column_count: usize,
     pub foreign_keys: Vec<ForeignKey>,
@@ -53,7 +53,7 @@ pub struct TableDefinition {
 }
 
 impl TableDefinition {
-    /// `None` if a foreign key is not understood.
+    /// Returns `None` if a foreign key is not understood.
     pub fn parse(sql: &str, database: &str) -> Option<Self> {
         let tokens = tokens(sql, Mode::default());
         let start = tokens.iter().position(|token| *token == Token::Symbol('('))?;
@@ -97,7 +97,7 @@ pub(super) fn foreign_key(mut cursor: Cursor, name: Option<String>) -> Option<Op
     Some(on_delete.or(on_update).map(|_| ForeignKey { name, columns, parent, parent_columns, on_delete, on_update }))
 }
 
-/// Reads as far as it understands. Generated columns and keys of their own are beyond that.
+/// Reads a column's definition as far as it is understood, which excludes generated columns and keys.
 pub(super) fn column(cursor: &mut Cursor) -> Option<ColumnDefinition> {
     let (name, start) = (cursor.name()?, cursor.tokens);
     cursor.token()?.word()?;

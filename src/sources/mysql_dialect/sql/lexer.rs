@@ -3,6 +3,7 @@
 use std::iter::Peekable;
 use std::str::Chars;
 
+/// Checkpoints store the `Debug` text of tokens as the id of an XA transaction, so the variants must keep their names.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Token {
     /// A keyword, a number or an unquoted name.

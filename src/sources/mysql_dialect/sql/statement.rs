@@ -29,8 +29,8 @@ pub enum Statement {
     DropDatabase(String),
     Truncate(TableId),
     Alter(TableId, Vec<Clause>),
-    /// May have done anything to these tables. `renames` says that this may include new names for them or their columns.
-    /// A table that is renamed is followed by its new name.
+    /// May have done anything to these tables. `renames` says that this may include new names for them or their
+    /// columns. In `tables`, the old name of a renamed table is followed by its new one.
     Redefine {
         tables: Vec<TableId>,
         renames: bool,
@@ -40,7 +40,7 @@ pub enum Statement {
     /// Drops or replaces a trigger, a view or a routine.
     DropProgram,
     Grant,
-    /// These are all the names in it.
+    /// A statement that is not understood, with all the names in it in lower case.
     Unknown(Vec<String>),
     Unrelated,
 }
@@ -71,7 +71,7 @@ const OTHER_OBJECTS: &[&str] = &[
     "logfile",
 ];
 
-/// `database` is the session's current one.
+/// Tells what a statement does. `database` is the session's current one.
 pub fn classify(sql: &str, database: &str, mode: Mode) -> Statement {
     let tokens = tokens(sql, mode);
     let mut cursor = Cursor { tokens: &tokens, database };
@@ -124,7 +124,7 @@ fn read(mut cursor: Cursor) -> Option<Statement> {
             Statement::Redefine { tables: cursor.tables()?, renames: false }
         }
         () if cursor.eat_any(&["alter table", "alter online table"]) => alter(cursor, true)?,
-        // This deletes the rows that would fail it.
+        // With IGNORE, the server deletes the rows that would fail the statement.
         () if cursor.eat_any(&["alter ignore table", "alter online ignore table"]) => alter(cursor, false)?,
         () if cursor.eat("drop index") => {
             cursor.eat("if exists");

@@ -31,7 +31,7 @@ pub struct Writes {
 }
 
 const MODIFIERS: &[&str] = &["low_priority", "high_priority", "delayed", "quick", "ignore", "into"];
-/// After these, no further table of a list can come.
+/// After these words, no further table of a list can come.
 const ENDS_OF_TABLES: &[&str] = &["where", "set", "select", "update", "delete", "returning", "limit", "group by"];
 const MOST_NESTED_JOINS: usize = 64;
 /// Keywords, types and common built-in functions that a parenthesis follows. A stored function with such a name has to
@@ -46,7 +46,7 @@ const BUILT_IN: &str = "abs all and any as avg between bigint binary by case cas
     upper user using utc_timestamp uuid uuid_to_bin value values varbinary varchar when where while year";
 
 impl Writes {
-    /// Names without a database are in `database`.
+    /// Parses a statement or a body. Names without a database are in `database`.
     pub fn parse(sql: &str, database: &str, mode: Mode) -> Self {
         Self::of(Cursor { tokens: &tokens(sql, mode), database })
     }
@@ -93,7 +93,7 @@ impl Writes {
         }
     }
 
-    /// Whether it names anything in a database for which `is_wanted` holds.
+    /// Whether the statement names anything in a database for which `is_wanted` holds.
     pub fn names_database(&self, is_wanted: impl Fn(&str) -> bool) -> bool {
         let (targets, calls) = (self.targets.iter().map(|it| &it.0), self.calls.iter().map(|it| &it.1));
         targets.chain(calls).chain(&self.sources).any(|id| is_wanted(&id.database))
@@ -118,7 +118,7 @@ fn table_list(mut cursor: Cursor, depth: usize) -> Vec<TableId> {
     while !cursor.is_done() && !cursor.sees_any(ENDS_OF_TABLES) && !cursor.sees_any(&[")"]) {
         if cursor.sees_any(&["("]) {
             let Some(group) = cursor.group() else { break };
-            // The server joins no more tables than that.
+            // The server joins no more tables than this limit.
             if std::mem::take(&mut expects_table) && depth < MOST_NESTED_JOINS {
                 tables.extend(table_list(group, depth + 1));
             }
