@@ -26,7 +26,7 @@ impl<'a> Cell<'a> {
 
     /// A JSON number, in the first of BIGINT, DOUBLE, DECIMAL and text that gives it back unchanged.
     pub fn number(json: &'a str) -> Self {
-        let double = || Numeral::parse(json).filter(|it| it.written_places != Some(0))?.double(json);
+        let double = || Numeral::parse(json).filter(|numeral| numeral.written_places != Some(0))?.double(json);
         let (value, data_type) = match json.parse() {
             Ok(integer) => (Datum::Integer(integer), &DataType::BigInt),
             Err(_) if let Some(double) = double() => (Datum::float(double), &DataType::Double),
@@ -69,7 +69,7 @@ impl<'a> Cell<'a> {
 
     #[inline]
     pub(super) fn is_huge_integer(&self) -> bool {
-        matches!((&self.value, self.data_type), (Datum::Integer(it), DataType::BigInt) if it.unsigned_abs() > EXACT_IN_DOUBLE)
+        matches!((&self.value, self.data_type), (Datum::Integer(value), DataType::BigInt) if value.unsigned_abs() > EXACT_IN_DOUBLE)
     }
 
     pub fn into_text(self) -> Datum<'a> {

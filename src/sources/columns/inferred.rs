@@ -36,7 +36,7 @@ impl Inferred {
             Some(own) if own == cell.data_type && cell.written.is_none() && self.digits.is_none() => Ok(cell.value),
             Some(DataType::String) => Ok(cell.into_text()),
             Some(DataType::Double) => self.in_double(&cell).map(Datum::float).ok_or(cell),
-            Some(DataType::Decimal { .. }) => cell.numeral().and_then(|it| self.in_decimal(&it)).ok_or(cell),
+            Some(DataType::Decimal { .. }) => cell.numeral().and_then(|numeral| self.in_decimal(&numeral)).ok_or(cell),
             Some(own) if cell.data_type.widens_to(own) => Ok(cell.value),
             _ => Err(cell),
         }

@@ -47,8 +47,9 @@ impl Columns {
     }
 
     pub fn schema(&self) -> TableSchema {
-        let column =
-            |(name, it): (&String, &Inferred)| Column::new(name, it.data_type.clone().unwrap_or(DataType::String));
+        let column = |(name, column): (&String, &Inferred)| {
+            Column::new(name, column.data_type.clone().unwrap_or(DataType::String))
+        };
         let key = self.key.iter().filter_map(|name| self.columns.get_index_of(name)).collect();
         TableSchema { columns: self.columns.iter().map(column).collect(), key }
     }

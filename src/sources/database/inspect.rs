@@ -86,9 +86,9 @@ async fn forward<L: Log>(
             News::Rows(rows) => {
                 let unknown =
                     || Error::diverged(&id, format!("{id} has a value that its columns in the lake do not hold"));
-                send(Piece::Rows(plan.fit_unchanged(&rows, true)?.ok_or_else(unknown)?)).await?;
+                send(Piece::Rows(plan.convert_unchanged(&rows, true)?.ok_or_else(unknown)?)).await?;
                 if plan.spells_copies_apart() {
-                    send(Piece::Respelled(plan.fit_unchanged(&rows, false)?.ok_or_else(unknown)?)).await?;
+                    send(Piece::Respelled(plan.convert_unchanged(&rows, false)?.ok_or_else(unknown)?)).await?;
                 }
             }
             News::Progress(Chunks::After(Some(bound))) => send(Piece::Next(bound)).await?,

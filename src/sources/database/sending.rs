@@ -45,7 +45,7 @@ impl<L: Log> Tables<L> {
         let is_passed_over = self.outgrown.contains(id) || self.is_waiting(id);
         let Some(table) = self.followed.get_mut(id).filter(|_| !is_passed_over) else { return Ok(()) };
         let before = table.plan.schema.clone();
-        let fitted = table.plan.fit(&rows, is_copied, &self.gauges)?;
+        let fitted = table.plan.convert(&rows, is_copied, &self.gauges)?;
         let schema = table.plan.schema.clone();
         let batch = match fitted {
             Ok(batch) if Arc::ptr_eq(&before, &schema) => batch,

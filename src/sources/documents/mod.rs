@@ -85,7 +85,9 @@ pub fn id_kind(id: RawBsonRef) -> IdKind {
 #[inline]
 fn as_the_server_compares(id: RawBsonRef<'_>) -> RawBsonRef<'_> {
     match id {
-        RawBsonRef::Double(it) if it.fract() == 0.0 && it.abs() < i64::MAX as f64 => RawBsonRef::Int64(it as i64),
+        RawBsonRef::Double(double) if double.fract() == 0.0 && double.abs() < i64::MAX as f64 => {
+            RawBsonRef::Int64(double as i64)
+        }
         _ => id,
     }
 }

@@ -39,7 +39,7 @@ impl Reader {
         let saved = link.start.resume.as_ref().map(|state| &state.details);
         let Saved { bookmarks, messages, decoder } = SavedState::read_or_default(saved)?;
         let decoder = Decoder::new(format, decoder, &link.start.pipeline);
-        decoder.announce_tables(&link.output).await?;
+        decoder.send_resumed_tables(&link.output).await?;
         Ok(Self { decoder, link, bookmarks, messages, stopped: false })
     }
 
@@ -49,7 +49,7 @@ impl Reader {
             for file in files(path)? {
                 let state = file
                     .metadata()
-                    .and_then(|it| Ok((it.len(), it.modified()?)))
+                    .and_then(|metadata| Ok((metadata.len(), metadata.modified()?)))
                     .map_err(|error| unreadable(&file, error))?;
                 if seen.insert(file.clone(), state) != Some(state) && !self.stopped {
                     self.read_file(&file).await?;
@@ -80,8 +80,10 @@ impl Reader {
         while !self.stopped {
             let ending = messages.next(&mut bookmark).map_err(|error| failure(path, error))?;
             if ending != Ending::Whole {
-                if let Some(cut) = cut_of(ending, &messages.splitter).filter(|_| self.link.start.once) {
-                    tracing::warn!("{}, {cut}, which is left for the next run", path.display());
+                if let Some(incomplete) =
+                    describe_incomplete_end(ending, &messages.splitter).filter(|_| self.link.start.once)
+                {
+                    tracing::warn!("{}, {incomplete}, which is left for the next run", path.display());
                 }
                 break;
             }
@@ -153,7 +155,7 @@ impl Reader {
             self.stopped = true;
             return Ok(());
         }
-        let decoder = self.decoder.settle(&self.link.output).await?;
+        let decoder = self.decoder.flush_and_save(&self.link.output).await?;
         let saved = Saved { bookmarks: self.bookmarks.clone(), messages: self.messages, decoder };
         let details = SavedState::of(&saved)?;
         let position = Position(format!("{} messages", self.messages));
@@ -161,7 +163,7 @@ impl Reader {
     }
 }
 
-fn cut_of(ending: Ending, splitter: &Splitter) -> Option<String> {
+fn describe_incomplete_end(ending: Ending, splitter: &Splitter) -> Option<String> {
     match ending {
         Ending::Clean | Ending::Whole => None,
         Ending::InArray => Some(format!("line {}: the file ends inside its array", splitter.lines + 1)),

@@ -141,7 +141,9 @@ impl Splitter {
             _ => {}
         }
         // `1 2` must not become `12`.
-        if std::mem::take(&mut self.follows_space) && ![last, byte].iter().any(|it| b"{}[],:".contains(it)) {
+        if std::mem::take(&mut self.follows_space)
+            && ![last, byte].iter().any(|neighbour| b"{}[],:".contains(neighbour))
+        {
             self.message.push(b' ');
         }
         self.message.push(byte);
@@ -178,7 +180,7 @@ mod tests {
     fn split_in_pieces(input: &[u8], piece: usize) -> Result<(Vec<String>, Ending), String> {
         let (mut splitter, mut rest, mut messages) = (Splitter::new(Context::Open, 0, usize::MAX), input, Vec::new());
         while !rest.is_empty() {
-            let (taken, is_whole) = splitter.take(&rest[..piece.min(rest.len())]).map_err(|it| it.to_string())?;
+            let (taken, is_whole) = splitter.take(&rest[..piece.min(rest.len())]).map_err(|error| error.to_string())?;
             rest = &rest[taken..];
             if is_whole {
                 messages.push(format!("{}:{}", splitter.first_line, String::from_utf8_lossy(splitter.message())));
@@ -189,7 +191,8 @@ mod tests {
     }
 
     fn split(input: &str) -> String {
-        split_in_pieces(input.as_bytes(), 3).map_or_else(|it| it, |(all, end)| format!("{} {end:?}", all.join(" ")))
+        split_in_pieces(input.as_bytes(), 3)
+            .map_or_else(|error| error, |(all, end)| format!("{} {end:?}", all.join(" ")))
     }
 
     #[test]

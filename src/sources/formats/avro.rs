@@ -11,7 +11,7 @@ use apache_avro::types::Value as Avro;
 use serde_json::{Value, json};
 
 use super::connect;
-use super::declared::Shared;
+use super::declared::SharedDeclarations;
 use super::registry::RegistryConfig;
 use crate::changelog::{DataType, Datum, write_json, write_json_string, write_separated};
 use crate::error::{Error, Result};
@@ -19,7 +19,7 @@ use crate::units::MIB;
 
 struct Registered {
     schema: Schema,
-    declared: Shared,
+    declared: SharedDeclarations,
 }
 
 #[derive(Default)]
@@ -34,7 +34,11 @@ pub fn recognises(message: &[u8]) -> bool {
 
 impl AvroDecoder {
     /// Returns the message as JSON, and the columns that its schema declares.
-    pub async fn decode(&mut self, message: &[u8], registry: Option<&RegistryConfig>) -> Result<(String, Shared)> {
+    pub async fn decode(
+        &mut self,
+        message: &[u8],
+        registry: Option<&RegistryConfig>,
+    ) -> Result<(String, SharedDeclarations)> {
         let &[0, a, b, c, d, ref datum @ ..] = message else {
             return Err(Error::data("it does not start with a zero and a schema id, as Confluent's Avro does"));
         };
@@ -45,7 +49,8 @@ impl AvroDecoder {
                 let unset =
                     || Error::setup("the messages are Avro, and no registry is named").help("set schema.registry.url");
                 let answer = registry.ok_or_else(unset)?.fetch(id).await?;
-                unknown.insert(answer.ok_or("the registry does not have it".into()).and_then(|it| register(&it)))
+                unknown
+                    .insert(answer.ok_or("the registry does not have it".into()).and_then(|answer| register(&answer)))
             }
         };
         let unusable =
@@ -73,7 +78,7 @@ fn register(answer: &Value) -> Result<Registered, String> {
         return Err("references to other schemas are not implemented".into());
     }
     let mut schema: Value =
-        serde_json::from_str(answer["schema"].as_str().unwrap_or_default()).map_err(|it| it.to_string())?;
+        serde_json::from_str(answer["schema"].as_str().unwrap_or_default()).map_err(|error| error.to_string())?;
     let declared = connect::declarations(&connect_schema(&schema, &mut HashMap::new())).map(Arc::new);
     keep_only_encoding(&mut schema);
     Ok(Registered { schema: Schema::parse(schema).map_err(|error| error.to_string())?, declared })
@@ -97,7 +102,9 @@ fn keep_only_encoding(schema: &mut Value) {
 fn connect_schema(avro: &Value, named: &mut HashMap<String, Value>) -> Value {
     let short = |name: &str| name.rsplit('.').next().unwrap_or_default().to_owned();
     if let Value::Array(branches) = avro {
-        let mut types = Vec::from_iter(branches.iter().filter(|it| *it != "null").map(|it| connect_schema(it, named)));
+        let mut types = Vec::from_iter(
+            branches.iter().filter(|branch| *branch != "null").map(|branch| connect_schema(branch, named)),
+        );
         return types.pop().filter(|_| types.is_empty()).unwrap_or(json!({}));
     }
     let Some(kind) = avro.as_str().or(avro["type"].as_str()) else {

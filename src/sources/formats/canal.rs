@@ -53,7 +53,7 @@ pub fn read<'a>(json: &'a str, schemas: &mut Schemas) -> Result<Option<Event<'a>
     let mut old = flat.old.unwrap_or_default().into_iter();
     let kind = flat.r#type.0.as_ref();
     let only_key =
-        flat.tidb.is_some_and(|it| it.only_handle_key == Some(true) || name(it.claim_check_location).is_some());
+        flat.tidb.is_some_and(|tidb| tidb.only_handle_key == Some(true) || name(tidb.claim_check_location).is_some());
     let (database, table, sql) = (name(flat.database), name(flat.table), name(flat.sql));
     let action = match (kind, flat.data) {
         ("INSERT" | "UPDATE", _) if only_key => Action::Incomplete(
@@ -88,7 +88,10 @@ pub fn read<'a>(json: &'a str, schemas: &mut Schemas) -> Result<Option<Event<'a>
 
 fn declarations(types: &str) -> Result<Option<Declarations>> {
     let declare = |(column, json): (std::borrow::Cow<str>, &str)| {
-        (column.into_owned(), string(json).and_then(|it| declared(&it)).unwrap_or(Declared::plain(DataType::String)))
+        (
+            column.into_owned(),
+            string(json).and_then(|spelled| declared(&spelled)).unwrap_or(Declared::plain(DataType::String)),
+        )
     };
     Ok(Some(Declarations { columns: Object::parse(types)?.0.into_iter().map(declare).collect(), is_plain_row: false }))
 }
@@ -130,7 +133,7 @@ fn typed<'a>(kind: &ColumnType, lake: &'a DataType, json: &'a str) -> Option<Fie
     let Some(text) = string(json) else { return declared::plain(json, lake) };
     // Canal reads bytes as ISO 8859-1.
     let bytes = || text.chars().map(|character| u8::try_from(character).ok()).collect::<Option<Vec<u8>>>();
-    let is_zero = || text.starts_with("0000-00-00") && !text.contains(|it| matches!(it, '1'..='9'));
+    let is_zero = || text.starts_with("0000-00-00") && !text.contains(|character| matches!(character, '1'..='9'));
     let no_date = || is_zero().then_some(Field::ZeroDate);
     let value = match (kind, text.parse::<u64>()) {
         (ColumnType::Bit { width: 1 }, Ok(bit)) => Datum::Boolean(bit != 0),

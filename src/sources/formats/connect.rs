@@ -6,7 +6,7 @@ use serde_json::Value;
 use serde_json::value::RawValue;
 
 use super::debezium::ENVELOPE_MEMBERS;
-use super::declared::{self, Declarations, Declared, Encoding, Field, Schemas, Shared, base64};
+use super::declared::{self, Declarations, Declared, Encoding, Field, Schemas, SharedDeclarations, base64};
 use super::object::{self, Object, string};
 use crate::changelog::{DataType, Datum, signed_big_endian, text_of};
 use crate::error::Result;
@@ -49,7 +49,7 @@ pub enum Logical {
 }
 
 /// Returns what a schema declares. The schema is parsed only if no recent message had the same one.
-pub fn read_schema(json: &str, schemas: &mut Schemas) -> Result<Shared> {
+pub fn read_schema(json: &str, schemas: &mut Schemas) -> Result<SharedDeclarations> {
     schemas.get(json, |json| Ok(declarations(&object::parse(json, "schema")?)))
 }
 
@@ -128,8 +128,10 @@ impl Logical {
             Self::Decimal { scale } => {
                 let bytes = base64(json)?;
                 let unscaled = signed_big_endian(&bytes)
-                    .and_then(|it| it.checked_mul(10i128.checked_pow((-scale).max(0) as u32)?));
-                unscaled.and_then(|it| declared::decimal(it, lake)).or_else(|| decimal(&bytes, *scale, lake))?
+                    .and_then(|unscaled| unscaled.checked_mul(10i128.checked_pow((-scale).max(0) as u32)?));
+                unscaled
+                    .and_then(|unscaled| declared::decimal(unscaled, lake))
+                    .or_else(|| decimal(&bytes, *scale, lake))?
             }
             Self::VariableScaleDecimal => {
                 let parts = Object::parse(json).ok()?;
@@ -193,8 +195,10 @@ fn time_text(nanos: i64) -> String {
 /// Parses a date or a timestamp. One with digits beyond the microsecond stays text.
 pub fn iso_8601<'a>(json: &'a str, lake: &'a DataType) -> Option<Field<'a>> {
     let text = string(json)?;
-    let (time, local) =
-        (|it: NaiveDateTime| (it.and_utc().timestamp_micros(), it.nanosecond() % 1000), text.trim_end_matches('Z'));
+    let (time, local) = (
+        |time: NaiveDateTime| (time.and_utc().timestamp_micros(), time.nanosecond() % 1000),
+        text.trim_end_matches('Z'),
+    );
     let (value, beyond) = match lake {
         _ if text.trim_start_matches(['+', '-']) == "infinity" => {
             return Some(Field::Cell(Cell::new(calendar_end(text.starts_with('-'), lake), lake)));
@@ -211,7 +215,7 @@ fn array<'a>(element: &'a Declared, lake: &'a DataType, json: &'a str) -> Option
     let items: Vec<&RawValue> = serde_json::from_str(json).ok()?;
     let fields = items.iter().map(|item| element.field(item.get())).collect::<Option<Vec<_>>>()?;
     let fits = |field: &Field| {
-        matches!(field, Field::Null) || matches!(field, Field::Cell(it) if *it.data_type == element.lake)
+        matches!(field, Field::Null) || matches!(field, Field::Cell(cell) if *cell.data_type == element.lake)
     };
     let all_fit = fields.iter().all(fits);
     let list = Datum::List(Vec::from_iter(fields.into_iter().map(|field| match field {

@@ -1,7 +1,7 @@
 //! What a message is applied with, beyond the state of its table.
 
 use super::config::FormatConfig;
-use super::order::Reread;
+use super::removal_order::Reread;
 use crate::connector::{ChangeSender, Start};
 
 /// What all tables of a pipeline share.

@@ -7,7 +7,7 @@ use super::tables::UNNAMED_DATABASE;
 use crate::changelog::{DataType, Datum, Numeral, Origin, TableId};
 use crate::sources::columns::{Columns, Inferred};
 use crate::sources::mysql_dialect::ColumnType;
-use crate::sources::mysql_dialect::sql::{Clause, ColumnDefinition, Literal, Mode, Statement, classify, tokens};
+use crate::sources::mysql_dialect::sql::{Clause, ColumnDefinition, Literal, SqlMode, Statement, classify, tokens};
 
 /// Who has sent the statement, which decides the type that a new column's values will have.
 #[derive(Clone, Copy, PartialEq)]
@@ -50,7 +50,7 @@ pub fn read<'a>(sql: &str, database: Option<Name>, table: Option<Name>, sender: 
         database: Some(as_named(id.database, &database)),
         ..Event::new(Some(as_named(id.table, &table)), action)
     };
-    Some(match classify(sql, database.as_deref().unwrap_or(UNNAMED_DATABASE), Mode::default()) {
+    Some(match classify(sql, database.as_deref().unwrap_or(UNNAMED_DATABASE), SqlMode::default()) {
         Statement::DropDatabase(name) => {
             Event { database: Some(as_named(name, &database)), ..Event::new(None, Action::DropDatabase) }
         }
@@ -59,7 +59,7 @@ pub fn read<'a>(sql: &str, database: Option<Name>, table: Option<Name>, sender: 
         Statement::Alter(table, clauses) => {
             let changes = Vec::from_iter(clauses.into_iter().flat_map(|clause| column_changes(clause, sender)));
             let changes = ColumnChanges { statement: sql.to_owned(), changes };
-            of_table(table, Action::Alter(Some(changes).filter(|it| !it.changes.is_empty())?))
+            of_table(table, Action::Alter(Some(changes).filter(|alter| !alter.changes.is_empty())?))
         }
         Statement::Redefine { tables, renames, .. } => match renames_of(sql, &tables).filter(|_| renames) {
             Some(renames) => Event::new(None, Action::RenameTables(renames)),
@@ -78,7 +78,7 @@ pub fn read<'a>(sql: &str, database: Option<Name>, table: Option<Name>, sender: 
 fn renames_of(sql: &str, tables: &[TableId]) -> Option<Vec<[TableId; 2]>> {
     let (pairs, []) = tables.as_chunks::<2>() else { return None };
     let is_swap = pairs.iter().any(|[_, new]| pairs.iter().any(|[old, _]| old == new));
-    let moves_partition = tokens(sql, Mode::default()).iter().any(|token| token.is("partition"));
+    let moves_partition = tokens(sql, SqlMode::default()).iter().any(|token| token.is("partition"));
     (!is_swap && !moves_partition).then(|| pairs.to_vec())
 }
 
@@ -110,7 +110,7 @@ fn with_default(column: ColumnDefinition, sender: Sender) -> Option<ColumnChange
         (None, written) if word == "char" => text(written.unwrap_or_default().trim_end_matches(' ')),
         (None, written) if word == "varchar" || word.ends_with("text") => text(&written.unwrap_or_default()),
         (Some(ColumnType::Enum(labels)), written) => {
-            text(labels.iter().find(|label| written.as_ref().is_none_or(|it| it == *label))?)
+            text(labels.iter().find(|label| written.as_ref().is_none_or(|default| default == *label))?)
         }
         (Some(ColumnType::Decimal { .. }), _) if sender == Sender::Debezium => None,
         (Some(kind @ (ColumnType::Integer { .. } | ColumnType::Decimal { .. } | ColumnType::Double)), written) => {

@@ -29,10 +29,11 @@ impl DeadLetters {
             );
         }
         let [topic, partition, offset, time] =
-            [Metadata::Topic, Metadata::Partition, Metadata::Offset, Metadata::Timestamp].map(|it| it.of(message));
+            [Metadata::Topic, Metadata::Partition, Metadata::Offset, Metadata::Timestamp]
+                .map(|metadata| metadata.of(message));
         let offset_type = offset.as_ref().map_or(DataType::BigInt, |cell| cell.data_type.clone());
         let [topic, partition, offset, time] =
-            [topic, partition, offset, time].map(|it| it.map_or(Datum::Null, |it| it.value));
+            [topic, partition, offset, time].map(|cell| cell.map_or(Datum::Null, |cell| cell.value));
         // Nothing tells where a bad message has its hidden values. Its place lets the user find it at the source.
         let content = [message.key, message.value].map(|bytes| bytes.filter(|_| !context.start.masks.is_active()));
         let [key, value] = content.map(|bytes| bytes.map_or(Datum::Null, Datum::bytes));

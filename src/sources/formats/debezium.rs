@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 
 use super::ddl::{self, Sender};
-use super::declared::{Schemas, Shared};
+use super::declared::{Schemas, SharedDeclarations};
 use super::event::{Action, Event, LeftOut, Name, RowChange, columns_of_key};
 use super::object::Object;
 use super::producer::Producer;
@@ -138,10 +138,10 @@ fn is_schema_change(event: &Object) -> bool {
 pub fn read<'a>(
     json: &'a str,
     key: Option<&Object<'a>>,
-    registered: Shared,
+    registered: SharedDeclarations,
     schemas: &mut Schemas,
 ) -> Result<Option<Event<'a>>> {
-    let is_plain_row = |declared: &Shared| declared.as_ref().is_some_and(|it| it.is_plain_row);
+    let is_plain_row = |declared: &SharedDeclarations| declared.as_ref().is_some_and(|declared| declared.is_plain_row);
     let short = match without_known_schema(json, schemas) {
         Some((payload, declared))
             if is_plain_row(&declared)
@@ -169,7 +169,8 @@ pub fn read<'a>(
     let declared = message.get("schema").map_or(Ok(None), |schema| connect::read_schema(schema, schemas))?;
     let payload = message.get("payload").map(Object::parse).transpose()?;
     let has_null_schema = message.has("schema") && message.get("schema").is_none();
-    let is_row = is_plain_row(&declared) || (has_null_schema && payload.as_ref().is_some_and(|it| !it.has("op")));
+    let is_row =
+        is_plain_row(&declared) || (has_null_schema && payload.as_ref().is_some_and(|payload| !payload.has("op")));
     without_envelope(payload, key, declared, is_row)
 }
 
@@ -177,7 +178,7 @@ fn change<'a>(
     operation: &str,
     mut envelope: Envelope<'a>,
     key: Option<&Object<'a>>,
-    declared: Shared,
+    declared: SharedDeclarations,
 ) -> Result<Option<Event<'a>>> {
     let Source { name, db, schema, table, collection, primary_key } = std::mem::take(&mut envelope.source);
     let mut columns = None;
@@ -217,7 +218,7 @@ fn change<'a>(
 
 /// Returns the payload of a message that starts with a known schema. The schema is most of a message and the same in
 /// nearly all, so it is compared and not parsed.
-fn without_known_schema<'a>(json: &'a str, schemas: &mut Schemas) -> Option<(&'a str, Shared)> {
+fn without_known_schema<'a>(json: &'a str, schemas: &mut Schemas) -> Option<(&'a str, SharedDeclarations)> {
     let (declared, rest) = schemas.strip(json.strip_prefix("{\"schema\":")?)?;
     Some((rest.strip_prefix(",\"payload\":")?.strip_suffix('}')?, declared))
 }
@@ -226,7 +227,7 @@ fn without_known_schema<'a>(json: &'a str, schemas: &mut Schemas) -> Option<(&'a
 fn without_envelope<'a>(
     payload: Option<Object<'a>>,
     key: Option<&Object<'a>>,
-    declared: Shared,
+    declared: SharedDeclarations,
     is_row: bool,
 ) -> Result<Option<Event<'a>>> {
     match payload {
@@ -247,7 +248,7 @@ fn without_envelope<'a>(
 /// with drops.
 fn schema_change<'a>(record: &Object<'a>) -> Option<Event<'a>> {
     let source = record.object("source")?;
-    let is_mysql = source.string("connector").is_none_or(|it| it == "mysql" || it == "mariadb");
+    let is_mysql = source.string("connector").is_none_or(|connector| connector == "mysql" || connector == "mariadb");
     let is_streamed = matches!(source.get("snapshot"), None | Some("false" | "\"false\""));
     let sql = record.string("ddl").filter(|_| is_mysql && is_streamed)?;
     let database = record.string("databaseName").or(source.string("db"));

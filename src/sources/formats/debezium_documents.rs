@@ -29,7 +29,11 @@ pub fn patch<'a>(description: Option<&str>, id: Option<&str>) -> Action<'a> {
         return Action::Warn("an update has no document, and does not say what has changed".into());
     };
     let fields = changed_fields(description, id).and_then(|fields| parse_document(&fields));
-    Action::Patch(fields.map(|it| RowChange { is_update: true, before: None, after: Some(Image::Document(it)) }))
+    Action::Patch(fields.map(|document| RowChange {
+        is_update: true,
+        before: None,
+        after: Some(Image::Document(document)),
+    }))
 }
 
 /// A document of the id and the fields that changed. A removed field is null.

@@ -46,7 +46,7 @@ pub struct Declarations {
 }
 
 /// What a schema declares, if anything. All messages with that schema share it.
-pub type Shared = Option<Arc<Declarations>>;
+pub type SharedDeclarations = Option<Arc<Declarations>>;
 
 impl Declared {
     pub fn plain(lake: DataType) -> Self {
@@ -104,7 +104,9 @@ pub fn plain<'a>(json: &'a str, lake: &'a DataType) -> Option<Field<'a>> {
         DataType::Bytes => cell(Datum::bytes(base64(json)?)),
         DataType::Decimal { scale, .. } => {
             let unscaled = parse_scientific(json, *scale);
-            unscaled.and_then(|it| decimal(it, lake)).or_else(|| json.parse::<f64>().ok().map(|_| Cell::decimal(json)))
+            unscaled
+                .and_then(|unscaled| decimal(unscaled, lake))
+                .or_else(|| json.parse::<f64>().ok().map(|_| Cell::decimal(json)))
         }
         _ => None,
     };
@@ -123,17 +125,21 @@ pub fn base64(json: &str) -> Option<Vec<u8>> {
 
 /// The schemas that recent messages have carried, as text and as read, the most recent first.
 #[derive(Default)]
-pub struct Schemas(Vec<(Box<str>, Shared)>);
+pub struct Schemas(Vec<(Box<str>, SharedDeclarations)>);
 
 impl Schemas {
     /// If `json` starts with a known schema: what that declares, and the rest.
-    pub fn strip<'a>(&mut self, json: &'a str) -> Option<(Shared, &'a str)> {
+    pub fn strip<'a>(&mut self, json: &'a str) -> Option<(SharedDeclarations, &'a str)> {
         let found = self.0.iter().position(|(text, _)| json.starts_with(&**text))?;
         self.0[..=found].rotate_right(1);
         self.0.first().map(|(text, declared)| (declared.clone(), &json[text.len()..]))
     }
 
-    pub fn get(&mut self, schema: &str, read: impl FnOnce(&str) -> Result<Option<Declarations>>) -> Result<Shared> {
+    pub fn get(
+        &mut self,
+        schema: &str,
+        read: impl FnOnce(&str) -> Result<Option<Declarations>>,
+    ) -> Result<SharedDeclarations> {
         if let Some((declared, "")) = self.strip(schema) {
             return Ok(declared);
         }

@@ -13,8 +13,8 @@ use super::declared::Schemas;
 use super::format::Format;
 use super::message::{Message, Place, text};
 use super::message_key::MessageKey;
-use super::order::Reread;
 use super::plain;
+use super::removal_order::Reread;
 use super::state::TableState;
 use super::tables::{DroppedDatabase, MessageTables};
 use crate::changelog::TableId;
@@ -60,7 +60,7 @@ impl Decoder {
     }
 
     /// Tells the pipeline of the tables that the run resumes with.
-    pub async fn announce_tables(&self, output: &ChangeSender) -> Result<()> {
+    pub async fn send_resumed_tables(&self, output: &ChangeSender) -> Result<()> {
         for table in self.tables.iter() {
             if table.is_selected && table.has_columns() {
                 output.resumed(&table.id, table.state.columns.schema().into()).await?;
@@ -70,7 +70,7 @@ impl Decoder {
     }
 
     /// Sends all rows so far, and returns what a decoder needs to carry on from here.
-    pub async fn settle(&mut self, output: &ChangeSender) -> Result<SavedDecoder> {
+    pub async fn flush_and_save(&mut self, output: &ChangeSender) -> Result<SavedDecoder> {
         self.send_rows(output).await?;
         let known = self.tables.iter().filter(|table| table.state != TableState::default());
         Ok(SavedDecoder {

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::declared::{Schemas, Shared};
+use super::declared::{Schemas, SharedDeclarations};
 use super::event::Event;
 use super::message::{Message, Place, text};
 use super::message_key::MessageKey;
@@ -69,7 +69,7 @@ impl Format {
         self,
         json: &'a str,
         key: Option<&Object<'a>>,
-        registered: Shared,
+        registered: SharedDeclarations,
         schemas: &mut Schemas,
     ) -> Result<Option<Event<'a>>> {
         match self {

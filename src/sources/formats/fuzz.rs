@@ -47,7 +47,7 @@ fn decode(value: &[u8]) -> Option<()> {
     };
     let mut work = Box::pin(async {
         decoder.decode(&message, &link).await?;
-        decoder.settle(&link.output).await
+        decoder.flush_and_save(&link.output).await
     });
     loop {
         if let Some(outcome) = work.as_mut().now_or_never() {

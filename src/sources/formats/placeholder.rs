@@ -38,7 +38,7 @@ fn is_string_form(json: &str) -> bool {
 
 /// Whether an object is an `hstore` as a map, which has the placeholder as its only key and value.
 fn is_map_form(json: &str) -> bool {
-    let starts_so = json[1..].trim_ascii_start().strip_prefix('"').is_some_and(|it| it.starts_with(UNAVAILABLE));
+    let starts_so = json[1..].trim_ascii_start().strip_prefix('"').is_some_and(|key| key.starts_with(UNAVAILABLE));
     starts_so && Object::parse(json).is_ok_and(|map| matches!(&map.0[..], [(_, value)] if is_string_form(value)))
 }
 
@@ -52,14 +52,15 @@ fn is_array_form(json: &str) -> bool {
     }
     // A decimal of variable scale is an object of two members, so it has a comma of its own.
     [UNAVAILABLE.len(), 2 * UNAVAILABLE.len()].contains(&(commas + 1))
-        && serde_json::from_str::<[&RawValue; UNAVAILABLE.len()]>(json)
-            .is_ok_and(|elements| elements.iter().zip(UNAVAILABLE.bytes()).all(|(it, byte)| is_byte(it.get(), byte)))
+        && serde_json::from_str::<[&RawValue; UNAVAILABLE.len()]>(json).is_ok_and(|elements| {
+            elements.iter().zip(UNAVAILABLE.bytes()).all(|(element, byte)| is_byte(element.get(), byte))
+        })
 }
 
 /// Whether an element is this byte as a number. A decimal's scale is not at hand here, so any scale is accepted.
 fn is_byte(json: &str, byte: u8) -> bool {
     let is_scaled_byte = |unscaled: i128| {
-        std::iter::successors(Some(i128::from(byte)), |it| it.checked_mul(10)).any(|scaled| scaled == unscaled)
+        std::iter::successors(Some(i128::from(byte)), |scaled| scaled.checked_mul(10)).any(|scaled| scaled == unscaled)
     };
     match json.as_bytes().first() {
         Some(b'"') => base64(json).and_then(|bytes| signed_big_endian(&bytes)).is_some_and(is_scaled_byte),

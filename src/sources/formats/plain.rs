@@ -2,7 +2,7 @@
 //! deletes that. Debezium's flattened rows are plain rows too, and may carry members that tell their operation.
 
 use super::connect;
-use super::declared::{Schemas, Shared};
+use super::declared::{Schemas, SharedDeclarations};
 use super::event::{Action, Event, Name, RowChange};
 use super::message::Message;
 use super::message_key::{KEY_COLUMN, KeyForm, MessageKey};
@@ -19,7 +19,7 @@ pub fn read<'a>(json: &'a str, key: Option<&Object<'a>>, schemas: &mut Schemas) 
     let row = Object::parse(json)?;
     if row.0.len() == 2
         && let Some(schema) = row.get("schema").filter(|schema| row.has("payload") && schema.starts_with('{'))
-        && let Some(declared) = connect::read_schema(schema, schemas)?.filter(|it| it.is_plain_row)
+        && let Some(declared) = connect::read_schema(schema, schemas)?.filter(|declared| declared.is_plain_row)
     {
         return Ok(event(row.object("payload"), key, Some(declared)));
     }
@@ -27,7 +27,7 @@ pub fn read<'a>(json: &'a str, key: Option<&Object<'a>>, schemas: &mut Schemas) 
 }
 
 /// The event of a plain message. Without a row, it is a tombstone.
-pub fn event<'a>(row: Option<Object<'a>>, key: Option<&Object<'a>>, declared: Shared) -> Event<'a> {
+pub fn event<'a>(row: Option<Object<'a>>, key: Option<&Object<'a>>, declared: SharedDeclarations) -> Event<'a> {
     Event { key: key.map(Object::names), declared, is_plain: true, ..Event::new(None, Action::Plain(row)) }
 }
 
@@ -37,7 +37,7 @@ pub fn is_flattened(row: &Object) -> bool {
 }
 
 /// Works out what a plain message means for one table.
-pub struct Reading<'t> {
+pub struct PlainRowReader<'t> {
     pub id: &'t TableId,
     pub state: &'t TableState,
     /// The table's key, or the one that it is about to get.
@@ -52,7 +52,7 @@ pub fn key_of_topic(key: Option<&MessageKey>, message: &Message) -> Option<Vec<N
     key.filter(|_| message.is_compacted).map(|_| vec![KEY_COLUMN.into()])
 }
 
-impl<'t> Reading<'t> {
+impl<'t> PlainRowReader<'t> {
     /// The only key column, and a message key that does not say by itself that it is that column's value.
     fn unnamed_key(&self) -> Option<(&'t str, &'t MessageKey<'t>)> {
         let ([column], Some(key)) = (self.key_columns, self.message_key) else { return None };

@@ -39,8 +39,9 @@ impl RegistryConfig {
             }
             return Ok(None);
         };
-        let decoded =
-            |text: &str| Some(percent_decode_str(text).decode_utf8_lossy().into_owned()).filter(|it| !it.is_empty());
+        let decoded = |text: &str| {
+            Some(percent_decode_str(text).decode_utf8_lossy().into_owned()).filter(|decoded| !decoded.is_empty())
+        };
         let username = block.text("schema.registry.username").or(decoded(url.username()));
         let password = block.text("schema.registry.password").or(url.password().and_then(decoded)).map(Secret);
         url.set_username("").and(url.set_password(None)).map_err(|()| Error::internal("a URL has no host"))?;

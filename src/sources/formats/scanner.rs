@@ -188,7 +188,7 @@ mod tests {
             let text = String::from_iter(text);
             let (ours, theirs) = (Scanner::whole(&text, Object::scan), serde_json::from_str::<Object>(&text).ok());
             valid += usize::from(ours.is_some());
-            assert_eq!(ours.map(|it| it.0), theirs.map(|it| it.0), "{text}");
+            assert_eq!(ours.map(|object| object.0), theirs.map(|object| object.0), "{text}");
         }
         assert!((10_000..25_000).contains(&valid), "{valid}");
     }

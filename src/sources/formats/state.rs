@@ -6,8 +6,8 @@ use std::ops::Not;
 use serde::{Deserialize, Serialize};
 
 use super::message_key::KeyForm;
-use super::order::Removal;
 use super::producer::Producer;
+use super::removal_order::Removal;
 use crate::environment::Millis;
 use crate::sources::columns::Columns;
 

@@ -7,13 +7,13 @@ use std::sync::Arc;
 use super::config::FormatConfig;
 use super::context::Context;
 use super::ddl::ColumnChanges;
-use super::declared::Shared;
+use super::declared::SharedDeclarations;
 use super::dms;
 use super::event::{Action, Event, Image, LeftOut, RowChange, unapplied_ddl_warning};
 use super::message::{Message, OtherPartitions};
 use super::message_key::MessageKey;
-use super::plain::{self, Reading};
-use super::stage::Stage;
+use super::plain::{self, PlainRowReader};
+use super::row_converter::RowConverter;
 use super::state::TableState;
 use super::table_key::{check_key, check_key_types};
 use super::table_output::TableOutput;
@@ -28,7 +28,7 @@ pub struct MessageTable {
     pub is_selected: bool,
     key_is_given: bool,
     /// The declarations that the columns have already grown for.
-    declared: Shared,
+    declared: SharedDeclarations,
     output: TableOutput,
     warnings: BTreeSet<String>,
 }
@@ -70,7 +70,7 @@ impl MessageTable {
         context: &Context<'_>,
     ) -> Result<()> {
         if let Some(generation) = message.generation
-            && !self.enter(generation, context).await?
+            && !self.enter_generation(generation, context).await?
         {
             return Ok(());
         }
@@ -86,11 +86,11 @@ impl MessageTable {
         match std::mem::replace(&mut event.action, Action::Create) {
             Action::Plain(row) => {
                 let (id, state, key_is_given) = (&self.id, &self.state, self.key_is_given);
-                let reading = Reading { id, state, key_columns, key_is_given, message_key: key };
-                key_form = reading.key_form(row.as_ref());
-                key_member = reading.key_member(row.as_ref());
+                let reader = PlainRowReader { id, state, key_columns, key_is_given, message_key: key };
+                key_form = reader.key_form(row.as_ref());
+                key_member = reader.key_member(row.as_ref());
                 let member = key_member.as_ref().map(|(name, json)| (name.clone(), json.as_str()));
-                event.action = Action::Rows(Vec::from_iter(reading.change(row, member)?));
+                event.action = Action::Rows(Vec::from_iter(reader.change(row, member)?));
             }
             // The connector looks documents up, so this one was deleted first, and its delete follows.
             Action::Patch(_) if self.state.has_whole_updates => return Ok(()),
@@ -145,12 +145,13 @@ impl MessageTable {
         let columns = new_key.map_or(Cow::Borrowed(own), |key| Cow::Owned(Columns { key, ..Columns::default() }));
         let (metadata, old_images, limits) = (&context.config.metadata, context.start.old_images, context.start.limits);
         let (id, masks) = (&self.id, &context.start.masks);
-        let mut stage = Stage { id, columns, event, message, metadata, old_images, limits, masks, grew: false };
+        let mut converter =
+            RowConverter { id, columns, event, message, metadata, old_images, limits, masks, grew: false };
         let declared =
             event.declared.as_ref().filter(|new| self.declared.as_ref().is_none_or(|old| !Arc::ptr_eq(old, new)));
-        declared.map_or(Ok(()), |declared| stage.declare(declared))?;
-        let rows = stage.rows(changes)?;
-        let grown = if let Cow::Owned(grown) = stage.columns { Some(grown) } else { None };
+        declared.map_or(Ok(()), |declared| converter.declare(declared))?;
+        let rows = converter.rows(changes)?;
+        let grown = if let Cow::Owned(grown) = converter.columns { Some(grown) } else { None };
         if let Some(grown) = grown {
             check_key_types(own, &grown)?;
             grown.log_widening(&self.id, own);
@@ -179,8 +180,8 @@ impl MessageTable {
         if !self.has_columns() {
             return Ok(());
         }
-        let altered = Some(changes.applied_to(&self.state.columns)).filter(|it| {
-            self.is_in_order_with(message) && (!self.key_is_given || it.columns.key == self.state.columns.key)
+        let altered = Some(changes.applied_to(&self.state.columns)).filter(|altered| {
+            self.is_in_order_with(message) && (!self.key_is_given || altered.columns.key == self.state.columns.key)
         });
         if !altered.as_ref().is_some_and(|altered| altered.is_complete) {
             self.warn(unapplied_ddl_warning(&changes.statement));
@@ -195,7 +196,7 @@ impl MessageTable {
 
     /// Sends a truncate or a drop. The rows that follow may be those of another table under the same name, so they
     /// bring their own columns.
-    pub(super) async fn empty(&mut self, change: Change, context: &Context<'_>) -> Result<()> {
+    pub(super) async fn clear(&mut self, change: Change, context: &Context<'_>) -> Result<()> {
         if !self.has_columns() && matches!(change, Change::Truncate) {
             return Ok(());
         }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::message_key::KEY_COLUMN;
-use super::stage::{Row, Slot};
+use super::row_converter::{Row, Slot};
 use crate::changelog::{Alteration, BatchBuilder, Change, Datum, OldRows, Origin, TableId};
 use crate::connector::masks::FieldMask;
 use crate::connector::{ChangeSender, Start};

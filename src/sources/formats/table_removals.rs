@@ -4,7 +4,7 @@ use std::cmp::Ordering;
 
 use super::context::Context;
 use super::message::{Message, OtherPartitions};
-use super::order::Removal;
+use super::removal_order::Removal;
 use super::table::MessageTable;
 use crate::changelog::{Change, TableId};
 use crate::error::{Error, Result};
@@ -12,7 +12,7 @@ use crate::error::{Error, Result};
 impl MessageTable {
     /// Whether a message for this table is to be applied.
     #[inline]
-    pub fn takes(&mut self, message: &Message, context: &Context) -> bool {
+    pub fn accepts(&mut self, message: &Message, context: &Context) -> bool {
         if !self.is_selected || context.reread.is_some_and(|reread| !reread.tables.contains(&self.id)) {
             return false;
         }
@@ -29,10 +29,14 @@ impl MessageTable {
 
     /// Truncates the table if the message starts a new generation of its writer. Returns false for a message from
     /// before the last truncate.
-    pub(super) async fn enter(&mut self, (writer, number): (&str, i64), context: &Context<'_>) -> Result<bool> {
+    pub(super) async fn enter_generation(
+        &mut self,
+        (writer, number): (&str, i64),
+        context: &Context<'_>,
+    ) -> Result<bool> {
         let current = self.state.generations.get(writer).copied().unwrap_or_default();
         if number > current {
-            self.empty(Change::Truncate, context).await?;
+            self.clear(Change::Truncate, context).await?;
             self.state.generations.insert(writer.to_owned(), number);
         }
         Ok(number >= current)
@@ -46,7 +50,7 @@ impl MessageTable {
     /// Refuses the rename of a table with rows. They cannot move to another table of the lake, and the messages do not
     /// bring them again.
     pub fn check_rename(&mut self, new: &TableId, message: &Message, context: &Context) -> Result<()> {
-        if !self.takes(message, context) || !self.has_columns() {
+        if !self.accepts(message, context) || !self.has_columns() {
             return Ok(());
         }
         let old = format!("{}.{}", self.named_database(), self.id.table);
@@ -63,7 +67,7 @@ impl MessageTable {
         context: &Context<'_>,
     ) -> Result<Option<Removal>> {
         if let Some(generation) = message.generation
-            && (!self.enter(generation, context).await? || matches!(change, Change::Truncate))
+            && (!self.enter_generation(generation, context).await? || matches!(change, Change::Truncate))
         {
             return Ok(None);
         }
@@ -72,7 +76,7 @@ impl MessageTable {
         if loses_others {
             self.check_removal(message)?;
         }
-        self.empty(change, context).await?;
+        self.clear(change, context).await?;
         self.state.last_removal = removal.clone();
         Ok(removal.filter(|_| loses_others && message.other_partitions == OtherPartitions::Rereadable))
     }

@@ -8,8 +8,8 @@ use super::context::Context;
 use super::event::{Action, Event};
 use super::message::{Message, Place};
 use super::message_key::MessageKey;
-use super::order::{Removal, Reread};
 use super::producer::Producer;
+use super::removal_order::{Removal, Reread};
 use super::state::TableState;
 use super::table::MessageTable;
 use crate::changelog::{Change, TableId};
@@ -37,9 +37,9 @@ pub struct MessageTables {
 
 /// A borrowed database and table name, which hashes as a [`TableId`] does.
 #[derive(Clone, Copy, Hash)]
-struct Named<'a>(&'a str, &'a str);
+struct TableName<'a>(&'a str, &'a str);
 
-impl Equivalent<TableId> for Named<'_> {
+impl Equivalent<TableId> for TableName<'_> {
     fn equivalent(&self, id: &TableId) -> bool {
         self.0 == id.database && self.1 == id.table
     }
@@ -69,7 +69,7 @@ impl MessageTables {
 
     /// Whether a topic's own table has plain rows.
     pub fn has_plain_rows(&self, message: &Message) -> bool {
-        self.by_id.get(&Named(UNNAMED_DATABASE, message.table)).is_some_and(|table| table.state.has_plain_rows)
+        self.by_id.get(&TableName(UNNAMED_DATABASE, message.table)).is_some_and(|table| table.state.has_plain_rows)
     }
 
     pub async fn apply<'a>(
@@ -88,7 +88,7 @@ impl MessageTables {
         }
         let index = self.index_of(name_of(&event, message), &event.producer, context)?;
         let table = &mut self.by_id[index];
-        if table.takes(message, context) {
+        if table.accepts(message, context) {
             let before = table.unsent_bytes();
             table.apply(event, key, message, context).await?;
             self.unsent_bytes = (self.unsent_bytes + table.unsent_bytes()).saturating_sub(before);
@@ -106,7 +106,7 @@ impl MessageTables {
         if context.reread.is_some() {
             return Ok(());
         }
-        let mut index_of = |id: &TableId| self.index_of(Named(&id.database, &id.table), &event.producer, context);
+        let mut index_of = |id: &TableId| self.index_of(TableName(&id.database, &id.table), &event.producer, context);
         let indexes = match &event.action {
             Action::RenameTables(renames) => {
                 renames.iter().for_each(|[old, new]| context.start.masks.note_descent(old, new));
@@ -120,7 +120,7 @@ impl MessageTables {
         };
         for index in indexes {
             let table = &mut self.by_id[index];
-            if !table.takes(message, context) {
+            if !table.accepts(message, context) {
                 continue;
             }
             let change = if matches!(event.action, Action::Truncate) { Change::Truncate } else { Change::Drop };
@@ -137,8 +137,9 @@ impl MessageTables {
         if let Some(removal) = Removal::of(message).filter(|_| context.start.follows_removals) {
             let mut producer = Producer::default();
             producer.complete_from(&event.producer);
-            self.dropped_databases
-                .retain(|it| it.name != name || it.producer != producer || it.removal.time > removal.time);
+            self.dropped_databases.retain(|dropped| {
+                dropped.name != name || dropped.producer != producer || dropped.removal.time > removal.time
+            });
             self.dropped_databases.push(DroppedDatabase { name: name.to_owned(), producer, removal });
         }
         let is_in_it =
@@ -147,7 +148,7 @@ impl MessageTables {
     }
 
     #[inline]
-    fn index_of(&mut self, named: Named, producer: &Producer, context: &Context) -> Result<usize> {
+    fn index_of(&mut self, named: TableName, producer: &Producer, context: &Context) -> Result<usize> {
         match self.by_id.get_full_mut(&named) {
             Some((index, _, table))
                 if table.state.named_database.is_none() && table.state.producer.agrees_with(producer) =>
@@ -165,12 +166,12 @@ impl MessageTables {
     fn index_apart_from(
         &mut self,
         first: usize,
-        named: Named,
+        named: TableName,
         producer: &Producer,
         context: &Context,
     ) -> Result<usize> {
         for database in producer.databases_apart_from(&self.by_id[first].state.producer, named.0) {
-            match self.by_id.get_full(&Named(&database, named.1)) {
+            match self.by_id.get_full(&TableName(&database, named.1)) {
                 Some((index, _, table))
                     if table.named_database() == named.0 && table.state.producer.agrees_with(producer) =>
                 {
@@ -193,11 +194,13 @@ impl MessageTables {
     #[cold]
     fn add(&mut self, id: TableId, named_database: &str, producer: &Producer, context: &Context) -> Result<usize> {
         context.start.limits.check_tables(&id, self.by_id.len() + 1)?;
-        let drops =
-            self.dropped_databases.iter().filter(|it| it.name == named_database && it.producer.agrees_with(producer));
+        let drops = self
+            .dropped_databases
+            .iter()
+            .filter(|dropped| dropped.name == named_database && dropped.producer.agrees_with(producer));
         let mut state = TableState {
             named_database: (named_database != id.database).then(|| named_database.to_owned()),
-            last_removal: drops.map(|it| &it.removal).max_by_key(|removal| removal.time).cloned(),
+            last_removal: drops.map(|dropped| &dropped.removal).max_by_key(|removal| removal.time).cloned(),
             ..TableState::default()
         };
         state.producer.complete_from(producer);
@@ -206,9 +209,9 @@ impl MessageTables {
 }
 
 #[inline]
-fn name_of<'a>(event: &'a Event, message: &'a Message) -> Named<'a> {
+fn name_of<'a>(event: &'a Event, message: &'a Message) -> TableName<'a> {
     match (&event.database, &event.table) {
-        (database, Some(table)) => Named(database.as_deref().unwrap_or(UNNAMED_DATABASE), table),
-        (_, None) => Named(UNNAMED_DATABASE, message.table),
+        (database, Some(table)) => TableName(database.as_deref().unwrap_or(UNNAMED_DATABASE), table),
+        (_, None) => TableName(UNNAMED_DATABASE, message.table),
     }
 }

@@ -10,13 +10,13 @@ use crate::connector::Findings;
 use crate::error::Result;
 use crate::kafka_client::{Properties, Trouble};
 
-const PATIENCE: Duration = Duration::from_secs(15);
+const TIMEOUT: Duration = Duration::from_secs(15);
 const LEAST_RETENTION: Duration = Duration::from_secs(3 * 86_400);
 const COMPACTION_LAG: &str = "min.compaction.lag.ms";
 
 fn connect(properties: &Properties) -> Result<(AdminClient<DefaultClientContext>, AdminOptions)> {
     let client = properties.config().create().map_err(Properties::unusable)?;
-    Ok((client, AdminOptions::new().request_timeout(Some(PATIENCE))))
+    Ok((client, AdminOptions::new().request_timeout(Some(TIMEOUT))))
 }
 
 /// Advises on how long the topics keep their messages. Says nothing of a topic whose settings the user may not see.
@@ -58,7 +58,8 @@ pub async fn is_compacted(properties: &Properties, topic: &str) -> Result<bool> 
     let (client, options) = connect(properties)?;
     let described = client.describe_configs(&[ResourceSpecifier::Topic(topic)], &options).await;
     let resources = described.map_err(|error| Trouble::new(properties).explain(&error))?;
-    let mut policies = resources.iter().flatten().filter_map(|it| it.get("cleanup.policy")?.value.as_deref());
+    let mut policies =
+        resources.iter().flatten().filter_map(|resource| resource.get("cleanup.policy")?.value.as_deref());
     Ok(policies.any(|policy| policy.contains("compact")))
 }
 

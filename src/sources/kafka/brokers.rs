@@ -16,7 +16,7 @@ use crate::sources::queue::QueueConfig;
 
 /// With more named topics than this, all topics are listed. That list can be long, but takes one round trip.
 const MOST_ASKED_SINGLY: usize = 8;
-const PATIENCE: Duration = Duration::from_secs(15);
+const TIMEOUT: Duration = Duration::from_secs(15);
 
 /// A topic and one of its partitions.
 pub type PartitionId = (String, i32);
@@ -46,7 +46,7 @@ impl ConsumerContext for Context {
         let (Rebalance::Assign(_), Ok(all)) = (rebalance, consumer.assignment()) else { return };
         // Whatever this consumer fetches despite the pause is ignored.
         let _ = consumer.pause(&all);
-        let ids = all.elements().iter().map(|it| (it.topic().to_owned(), it.partition())).collect();
+        let ids = all.elements().iter().map(|element| (element.topic().to_owned(), element.partition())).collect();
         *self.assigned.lock().unwrap_or_else(PoisonError::into_inner) = Some(ids);
     }
 
@@ -79,7 +79,7 @@ impl Brokers {
     }
 
     /// Whether an error can be ignored. The client repairs a broken connection by itself, and needs no group to read.
-    pub fn mends_itself(error: &KafkaError) -> bool {
+    pub fn is_transient(error: &KafkaError) -> bool {
         matches!(
             error.rdkafka_error_code(),
             Some(
@@ -120,7 +120,7 @@ impl Brokers {
     /// The first offset at or after `time` in each partition, in their order. `Beginning` and `End` are times too.
     pub fn offsets_at(&self, partitions: &[PartitionId], time: Offset) -> Result<Vec<Option<i64>>> {
         let asked = list(partitions.iter().map(|(topic, number)| (topic.as_str(), *number, time)))?;
-        self.numbers(partitions, self.consumer.offsets_for_times(asked, PATIENCE))
+        self.numbers(partitions, self.consumer.offsets_for_times(asked, TIMEOUT))
     }
 
     /// Commits offsets to the consumer's group. Only lag monitors read them.
@@ -134,7 +134,7 @@ impl Brokers {
 
     pub fn committed(&self, partitions: &[PartitionId]) -> Result<Vec<Option<i64>>> {
         let asked = list(partitions.iter().map(|(topic, number)| (topic.as_str(), *number, Offset::Invalid)))?;
-        self.numbers(partitions, self.consumer.committed_offsets(asked, PATIENCE))
+        self.numbers(partitions, self.consumer.committed_offsets(asked, TIMEOUT))
     }
 
     fn numbers(&self, partitions: &[PartitionId], answer: KafkaResult<TopicPartitionList>) -> Result<Vec<Option<i64>>> {

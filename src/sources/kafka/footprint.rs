@@ -12,7 +12,7 @@ use crate::connector::{Footprint, Owner};
 use crate::environment::Job;
 use crate::error::Result;
 
-const PATIENCE: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 
 #[async_trait]
 impl Footprint for KafkaSource {
@@ -26,7 +26,7 @@ impl Footprint for KafkaSource {
             let brokers = Brokers::connect(properties.config(), &properties)?;
             // The cluster's id comes with the first answer.
             brokers.topics(&config)?;
-            Ok(brokers.consumer.client().fetch_cluster_id(PATIENCE).unwrap_or_else(|| properties.servers.clone()))
+            Ok(brokers.consumer.client().fetch_cluster_id(TIMEOUT).unwrap_or_else(|| properties.servers.clone()))
         })
         .await
     }

@@ -36,7 +36,7 @@ const REFUSALS: [Code; 5] = [
     Code::Fatal,
 ];
 const WAIT: Duration = Duration::from_millis(100);
-const FAREWELL_PATIENCE: Duration = Duration::from_secs(3);
+const LEAVE_TIMEOUT: Duration = Duration::from_secs(3);
 
 type Offsets = Vec<(PartitionId, i64)>;
 
@@ -69,7 +69,7 @@ pub struct KafkaMember {
     shares: watch::Receiver<Option<Share>>,
     /// Closing it has the member leave.
     commits: mpsc::UnboundedSender<Offsets>,
-    attendance: Job<()>,
+    membership: Job<()>,
 }
 
 impl KafkaMember {
@@ -90,8 +90,8 @@ impl KafkaMember {
         .await?;
         let ((tell, shares), (commits, to_commit)) = (watch::channel(None), mpsc::unbounded_channel());
         let nothing = Share { partitions: BTreeSet::new(), leads: false, commits: commits.downgrade() };
-        let attendance = Job::spawn(async move { attend(&brokers, &config, nothing, tell, to_commit) });
-        Ok(Self { source, group, goals, shares, commits, attendance })
+        let membership = Job::spawn(async move { stay_in_group(&brokers, &config, nothing, tell, to_commit) });
+        Ok(Self { source, group, goals, shares, commits, membership })
     }
 }
 
@@ -100,7 +100,7 @@ impl Member for KafkaMember {
     async fn assignment(&mut self) -> Result<Assignment> {
         let share = self.shares.wait_for(Option::is_some).await.ok().and_then(|share| share.clone());
         let Some(share) = share.filter(|_| self.shares.has_changed().is_ok()) else {
-            return (&mut self.attendance).await.and(Err(Error::internal("a member left its group unasked")));
+            return (&mut self.membership).await.and(Err(Error::internal("a member left its group unasked")));
         };
         let (source, group) = (self.source.clone(), self.group.clone());
         Ok(Assignment { leads: share.leads, read: Box::new(move |link| Box::pin(read(source, group, share, link))) })
@@ -123,14 +123,14 @@ impl Member for KafkaMember {
     fn has_reached_goals(&self, state: Option<&SourceState>) -> Result<bool> {
         let cursors = queue::cursors_of::<Cursor>(state)?;
         Ok(self.goals.iter().all(|((topic, number), end)| {
-            cursors.get(topic).and_then(|it| it.get(number)).is_some_and(|cursor| cursor.next >= *end)
+            cursors.get(topic).and_then(|of_topic| of_topic.get(number)).is_some_and(|cursor| cursor.next >= *end)
         }))
     }
 
     async fn leave(self: Box<Self>) {
         drop(self.commits);
         if self.shares.has_changed().is_ok() {
-            let _ = tokio::time::timeout(FAREWELL_PATIENCE, self.attendance).await;
+            let _ = tokio::time::timeout(LEAVE_TIMEOUT, self.membership).await;
         }
     }
 }
@@ -152,7 +152,7 @@ fn ends(brokers: &Brokers, config: &QueueConfig) -> Result<Offsets> {
 }
 
 /// Blocks until `commits` is closed. Trouble with the brokers is the reader's to report.
-fn attend(
+fn stay_in_group(
     brokers: &Brokers,
     config: &QueueConfig,
     nothing: Share,

@@ -13,7 +13,7 @@ use rdkafka::{Message as _, Offset};
 use super::brokers::{Brokers, list};
 use super::member::Share;
 use super::reread::reread;
-use super::starts::{self, Cursor, Landmark, Partition};
+use super::starts::{self, Cursor, MessageMarker, Partition};
 use super::{KafkaSource, admin, header};
 use crate::connector::Link;
 use crate::environment::Millis;
@@ -65,8 +65,10 @@ impl KafkaQueue {
             return Ok(());
         }
         for position in self.brokers.consumer.position().map_err(|error| self.brokers.explain(error))?.elements() {
-            let partition =
-                self.topics.get_mut(position.topic()).and_then(|it| it.get_mut(position.partition() as usize));
+            let partition = self
+                .topics
+                .get_mut(position.topic())
+                .and_then(|partitions| partitions.get_mut(position.partition() as usize));
             if let (Some(partition), Offset::Offset(offset)) = (partition, position.offset()) {
                 (partition.fetched, partition.cursor.next) = (offset, partition.cursor.next.max(offset));
             }
@@ -75,16 +77,17 @@ impl KafkaQueue {
     }
 
     fn partitions(&self) -> impl Iterator<Item = (&str, i32, &Partition)> {
-        self.topics
-            .iter()
-            .flat_map(|(topic, partitions)| (0..).zip(partitions).map(move |(number, it)| (topic.as_str(), number, it)))
+        self.topics.iter().flat_map(|(topic, partitions)| {
+            (0..).zip(partitions).map(move |(number, partition)| (topic.as_str(), number, partition))
+        })
     }
 
     async fn read_again(&mut self, wanted: &Reread, decoder: &mut Decoder, link: &Link) -> Result<()> {
         let covered = self.partitions().filter(|(topic, number, _)| wanted.covers(topic, *number));
         let with_messages = covered.filter(|(.., partition)| partition.cursor.last_message.is_some());
-        let ends =
-            Vec::from_iter(with_messages.map(|(topic, number, it)| ((topic.to_owned(), number), it.cursor.next)));
+        let ends = Vec::from_iter(
+            with_messages.map(|(topic, number, partition)| ((topic.to_owned(), number), partition.cursor.next)),
+        );
         if ends.is_empty() { Ok(()) } else { reread(&self.properties, ends, wanted, decoder, link).await }
     }
 
@@ -92,7 +95,7 @@ impl KafkaQueue {
     /// checkpoint, which also finds a lost position.
     fn tolerate(&self, error: KafkaError) -> Result<()> {
         match error.rdkafka_error_code() {
-            _ if matches!(error, KafkaError::PartitionEOF(_)) || Brokers::mends_itself(&error) => Ok(()),
+            _ if matches!(error, KafkaError::PartitionEOF(_)) || Brokers::is_transient(&error) => Ok(()),
             Some(Code::AllBrokersDown) => self.brokers.topics(&self.config).map(drop),
             _ => Err(self.brokers.explain(error)),
         }
@@ -107,7 +110,7 @@ impl Queue for KafkaQueue {
         let found = self.brokers.topics(&self.config)?;
         for topic in self.config.topics.iter().filter(|topic| !found.contains_key(*topic)) {
             if self.reported_missing.insert(topic.clone()) {
-                QueueConfig::lack_topic(topic, self.once && !saved.contains_key(topic))?;
+                QueueConfig::handle_missing_topic(topic, self.once && !saved.contains_key(topic))?;
             }
         }
         let known = |topic: &String| self.topics.get(topic).map_or(0, Vec::len) as i32;
@@ -122,7 +125,7 @@ impl Queue for KafkaQueue {
             new.iter()
                 .zip(&partitions)
                 .filter(|((topic, number), _)| self.reads(topic, *number))
-                .map(|((topic, number), it)| (topic.as_str(), *number, Offset::Offset(it.fetched))),
+                .map(|((topic, number), partition)| (topic.as_str(), *number, Offset::Offset(partition.fetched))),
         )?;
         if assigned.count() > 0 {
             self.brokers.consumer.incremental_assign(&assigned).map_err(|error| self.brokers.explain(error))?;
@@ -146,8 +149,8 @@ impl Queue for KafkaQueue {
             let Some(partitions) = self.topics.get_mut(topic) else { continue };
             let totally_ordered = partitions.len() == 1;
             let Some(Partition { cursor, .. }) = partitions.get_mut(number as usize) else { continue };
-            let landmark = Landmark { offset: polled.offset(), time: polled.timestamp().to_millis() };
-            if landmark.offset >= cursor.next {
+            let marker = MessageMarker { offset: polled.offset(), time: polled.timestamp().to_millis() };
+            if marker.offset >= cursor.next {
                 let has_bare_key = polled.key().is_some_and(|key| !key.starts_with(b"{"));
                 if has_bare_key && !self.is_compacted.contains_key(topic) {
                     let is_compacted = Box::pin(admin::is_compacted(&self.properties, topic)).await?;
@@ -157,23 +160,20 @@ impl Queue for KafkaQueue {
                 let other_partitions =
                     if self.share.is_some() { OtherPartitions::Shared } else { OtherPartitions::Rereadable };
                 let facts = Topic { totally_ordered, is_compacted, other_partitions };
-                let message = message(&polled, topic, landmark, facts);
+                let message = message(&polled, topic, marker, facts);
                 decoder.decode(&message, link).await?;
-                *cursor = Cursor { next: landmark.offset + 1, last_message: Some(landmark) };
-                newest = landmark.time;
+                *cursor = Cursor { next: marker.offset + 1, last_message: Some(marker) };
+                newest = marker.time;
                 wanted_again = decoder.take_reread();
                 if wanted_again.is_some() {
                     break;
                 }
-            } else if cursor
-                .last_message
-                .is_some_and(|last| last.offset <= landmark.offset && last.time != landmark.time)
-            {
+            } else if cursor.last_message.is_some_and(|last| last.offset <= marker.offset && last.time != marker.time) {
                 let cause = format!(
                     "offset {} holds another message than it did, as if the topic was made anew",
-                    landmark.offset
+                    marker.offset
                 );
-                self.config.lose_position(topic, number, &cause)?;
+                self.config.handle_lost_position(topic, number, &cause)?;
                 *cursor = Cursor { next: 0, last_message: None };
                 replaced = Some(list([(topic, number, Offset::Beginning)].into_iter())?);
                 break;
@@ -187,7 +187,7 @@ impl Queue for KafkaQueue {
             consumer
                 .incremental_unassign(&partition)
                 .and_then(|()| consumer.incremental_assign(&partition))
-                .map_err(|it| self.brokers.explain(it))?;
+                .map_err(|error| self.brokers.explain(error))?;
         }
         match newest {
             Some(time) => link.start.gauges.read_commit_of(Millis(time), link.start.env.now()),
@@ -198,7 +198,9 @@ impl Queue for KafkaQueue {
 
     fn has_caught_up(&mut self) -> Result<bool> {
         self.note_positions()?;
-        Ok(self.partitions().all(|(topic, number, it)| it.fetched >= it.goal || !self.reads(topic, number)))
+        Ok(self
+            .partitions()
+            .all(|(topic, number, partition)| partition.fetched >= partition.goal || !self.reads(topic, number)))
     }
 
     fn cursors(&mut self) -> Result<Vec<(String, i32, Cursor)>> {
@@ -208,7 +210,8 @@ impl Queue for KafkaQueue {
 
     async fn acknowledge(&mut self, last: bool) -> Result<()> {
         let own = self.partitions().filter(|(topic, number, _)| self.reads(topic, *number));
-        let offsets = Vec::from_iter(own.map(|(topic, number, it)| ((topic.to_owned(), number), it.cursor.next)));
+        let offsets =
+            Vec::from_iter(own.map(|(topic, number, partition)| ((topic.to_owned(), number), partition.cursor.next)));
         match &self.share {
             Some(share) => share.commit(offsets),
             None => self.brokers.commit(&offsets, if last { CommitMode::Sync } else { CommitMode::Async })?,
@@ -217,7 +220,7 @@ impl Queue for KafkaQueue {
     }
 }
 
-pub fn message<'a>(polled: &'a BorrowedMessage, topic: &'a str, landmark: Landmark, facts: Topic) -> Message<'a> {
+pub fn message<'a>(polled: &'a BorrowedMessage, topic: &'a str, marker: MessageMarker, facts: Topic) -> Message<'a> {
     let Topic { totally_ordered, is_compacted, other_partitions } = facts;
     let generation = header::value(polled, GENERATION_HEADER).and_then(|value| {
         let (writer, number) = str::from_utf8(value).ok()?.split_once(':')?;
@@ -226,8 +229,8 @@ pub fn message<'a>(polled: &'a BorrowedMessage, topic: &'a str, landmark: Landma
     Message {
         origin: topic,
         table: topic,
-        place: Place::Offset { partition: polled.partition(), offset: landmark.offset },
-        time: landmark.time.map(Millis),
+        place: Place::Offset { partition: polled.partition(), offset: marker.offset },
+        time: marker.time.map(Millis),
         key: polled.key(),
         value: polled.payload(),
         totally_ordered,

@@ -9,7 +9,7 @@ use rdkafka::{Message as _, Offset};
 use super::brokers::{Brokers, PartitionId, list};
 use super::own_group;
 use super::reader::{Topic, message};
-use super::starts::Landmark;
+use super::starts::MessageMarker;
 use crate::connector::Link;
 use crate::error::Result;
 use crate::kafka_client::Properties;
@@ -41,7 +41,7 @@ pub async fn reread(
             let polled = match brokers.consumer.poll(WAIT) {
                 Some(Ok(polled)) if polled.offset() < end => polled,
                 Some(Ok(_) | Err(KafkaError::PartitionEOF(_))) => break,
-                Some(Err(error)) if Brokers::mends_itself(&error) => continue,
+                Some(Err(error)) if Brokers::is_transient(&error) => continue,
                 Some(Err(error)) => return Err(brokers.explain(error)),
                 None => {
                     // Only a wait lets the job be stopped.
@@ -51,8 +51,8 @@ pub async fn reread(
             };
             let facts =
                 Topic { totally_ordered: false, is_compacted: false, other_partitions: OtherPartitions::ReadOnce };
-            let landmark = Landmark { offset: polled.offset(), time: polled.timestamp().to_millis() };
-            decoder.decode_again(&message(&polled, &topic, landmark, facts), wanted, link).await?;
+            let marker = MessageMarker { offset: polled.offset(), time: polled.timestamp().to_millis() };
+            decoder.decode_again(&message(&polled, &topic, marker, facts), wanted, link).await?;
         }
     }
     Ok(())

@@ -14,12 +14,12 @@ pub struct Cursor {
     pub next: i64,
     /// The last message that was read. It is read once more after a restart, which tells a topic that was made anew
     /// from one that has grown.
-    pub last_message: Option<Landmark>,
+    pub last_message: Option<MessageMarker>,
 }
 
 /// Identifies a message well enough to notice when another has taken its offset.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub struct Landmark {
+pub struct MessageMarker {
     pub offset: i64,
     pub time: Option<i64>,
 }
@@ -63,13 +63,17 @@ pub fn find(
             Startup::Time(_) => looked_up[nth].map_or(end, |offset| offset.min(end)),
             Startup::Group => looked_up[nth].unwrap_or(first),
             Startup::Offsets(given) => {
-                let own =
-                    given.iter().find(|it| it.partition == *number && it.topic.as_ref().is_none_or(|it| it == topic));
+                let own = given.iter().find(|given| {
+                    given.partition == *number && given.topic.as_ref().is_none_or(|named| named == topic)
+                });
                 own.map_or(first, |given| given.offset)
             }
         };
-        let mut cursor =
-            saved.get(topic).and_then(|it| it.get(number)).copied().unwrap_or(Cursor { next, last_message: None });
+        let mut cursor = saved
+            .get(topic)
+            .and_then(|of_topic| of_topic.get(number))
+            .copied()
+            .unwrap_or(Cursor { next, last_message: None });
         let loss = match cursor.next {
             next if next < first => {
                 Some(format!("the next offset is {next}, and retention has removed all before {first}"))
@@ -80,17 +84,18 @@ pub fn find(
             _ => None,
         };
         if let Some(cause) = loss {
-            config.lose_position(topic, *number, &cause)?;
+            config.handle_lost_position(topic, *number, &cause)?;
             cursor = Cursor { next: first, last_message: None };
         }
-        let fetched = cursor.last_message.map(|it| it.offset).filter(|offset| *offset >= first).unwrap_or(cursor.next);
+        let fetched =
+            cursor.last_message.map(|last| last.offset).filter(|offset| *offset >= first).unwrap_or(cursor.next);
         partitions.push(Partition { cursor, fetched, goal: end });
     }
     if let Startup::Offsets(given) = startup {
         let exists = |topic: &Option<String>, partition| {
-            ids.iter().any(|id| id.1 == partition && topic.as_ref().is_none_or(|it| *it == id.0))
+            ids.iter().any(|id| id.1 == partition && topic.as_ref().is_none_or(|named| *named == id.0))
         };
-        if let Some(stray) = given.iter().find(|it| !exists(&it.topic, it.partition)) {
+        if let Some(stray) = given.iter().find(|given| !exists(&given.topic, given.partition)) {
             return Err(Error::setup(format!(
                 "an offset is given for a partition {} that does not exist",
                 stray.partition

@@ -3,8 +3,8 @@
 //! Decoders always produce the types of `inlet sync`. A [`Plan`] recasts a table's columns as they leave the source, so
 //! a value is the same whether it came from the copy, the log or a default.
 
+mod conversion;
 mod declared;
-mod fitting;
 mod plan;
 mod postgres_text;
 mod recast;
@@ -16,8 +16,8 @@ mod wide_decimal;
 use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+pub use conversion::Outgrown;
 pub use declared::Declared;
-pub use fitting::Outgrown;
 pub use plan::{Learned, Plan};
 pub use rules::Rule;
 use rules::Rules;

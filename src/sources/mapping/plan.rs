@@ -239,7 +239,8 @@ impl Plan {
         if old_columns.any(|(column, planned)| planned.learned.has_unfit_values && !stays(&column.name)) {
             return None;
         }
-        let unfit = before.schema.columns.get(before.columns.len()).map(|it| Some(Origin::Column(it.name.clone())));
+        let unfit =
+            before.schema.columns.get(before.columns.len()).map(|column| Some(Origin::Column(column.name.clone())));
         decoded.iter().enumerate().map(origin).chain(unfit).collect()
     }
 }

@@ -41,7 +41,8 @@ pub fn interval(text: &str, to: &DataType) -> Option<Decoded<'static>> {
 /// Parses an amount of money. The server's locale chooses the symbol, the separators and the form of the sign. Only two
 /// decimal places can be told from a group of thousands, so any other amount needs text.
 pub fn money(text: &str, to: &DataType) -> Decoded<'static> {
-    let groups = Vec::from_iter(text.split(|it: char| !it.is_ascii_digit()).filter(|group| !group.is_empty()));
+    let groups =
+        Vec::from_iter(text.split(|character: char| !character.is_ascii_digit()).filter(|group| !group.is_empty()));
     if groups.len() < 2 || groups.last().is_some_and(|fraction| fraction.len() != 2) {
         return Err(Misfit::Text.into());
     }

@@ -8,7 +8,7 @@ pub fn of_well_known_text(text: &str) -> Option<String> {
     if text.is_empty() {
         return Some(String::new());
     }
-    let (srid, mut text) = text.strip_prefix("SRID=").and_then(|it| it.split_once(';')).unwrap_or(("0", text));
+    let (srid, mut text) = text.strip_prefix("SRID=").and_then(|rest| rest.split_once(';')).unwrap_or(("0", text));
     let (name, member) = geometry(&mut text)?;
     text.is_empty().then(|| format!(r#"{{{member},"type":"{name}","srid":{srid}}}"#))
 }

@@ -22,7 +22,7 @@ pub fn unfit_column(
     let mut absent = Vec::with_capacity(batch.absent.len());
     for of_row in batch.absent.chunk_by(|one, other| one.row == other.row) {
         absent.extend_from_slice(of_row);
-        match of_row.iter().filter(|it| named.contains(&it.column)).count() {
+        match of_row.iter().filter(|value| named.contains(&value.column)).count() {
             0 => {}
             all if all == named.len() => absent.push(Absent { column: schema.columns.len(), ..of_row[0] }),
             _ => return None,
@@ -30,9 +30,9 @@ pub fn unfit_column(
     }
 
     // By name, so that an object reads the same after its columns have been moved.
-    misfits.sort_by_key(|it| (it.row, &schema.columns[it.column].name));
-    let members = Vec::from_iter(misfits.iter().filter_map(|it| match &*it.misfit {
-        Misfit::Nearest { text, .. } => Some((it.row, &schema.columns[it.column].name, text)),
+    misfits.sort_by_key(|found| (found.row, &schema.columns[found.column].name));
+    let members = Vec::from_iter(misfits.iter().filter_map(|found| match &*found.misfit {
+        Misfit::Nearest { text, .. } => Some((found.row, &schema.columns[found.column].name, text)),
         _ => None,
     }));
     let mut objects = members.chunk_by(|one, other| one.0 == other.0).peekable();

@@ -73,7 +73,8 @@ fn measure(text: &str) -> Option<Digits> {
 
 /// A number's text as a DECIMAL(38, `scale`).
 pub fn decimal(text: &str, scale: u8) -> Decoded<'static> {
-    let parse = |text: &str| parse_decimal(text.as_bytes(), scale).filter(|it| (-LARGEST..=LARGEST).contains(it));
+    let parse =
+        |text: &str| parse_decimal(text.as_bytes(), scale).filter(|unscaled| (-LARGEST..=LARGEST).contains(unscaled));
     if let Some(exact) = parse(text) {
         return Ok(Datum::Decimal(exact));
     } else if text == "NaN" {

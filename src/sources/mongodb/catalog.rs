@@ -16,8 +16,11 @@ pub type Listing = BTreeMap<TableId, String>;
 
 pub fn is_selected(connection: &Connection, id: &TableId) -> bool {
     let config = &connection.config;
-    let in_scope =
-        config.address.database.as_ref().map_or(!SERVERS_OWN.contains(&id.database.as_str()), |it| *it == id.database);
+    let in_scope = config
+        .address
+        .database
+        .as_ref()
+        .map_or(!SERVERS_OWN.contains(&id.database.as_str()), |database| *database == id.database);
     in_scope && !id.table.starts_with("system.") && config.selection.includes(id)
 }
 
@@ -69,11 +72,12 @@ async fn statistics(connection: &Connection, id: &TableId) -> Result<Document> {
 
 /// Whether the collection can have documents on several shards. True if the user may not ask.
 pub async fn may_be_sharded(connection: &Connection, id: &TableId) -> bool {
-    connection.is_sharded && statistics(connection, id).await.map_or(true, |it| it.get_bool("sharded").unwrap_or(false))
+    connection.is_sharded
+        && statistics(connection, id).await.map_or(true, |answer| answer.get_bool("sharded").unwrap_or(false))
 }
 
 pub async fn is_capped(connection: &Connection, id: &TableId) -> bool {
-    statistics(connection, id).await.is_ok_and(|it| it.get_bool("capped").unwrap_or(false))
+    statistics(connection, id).await.is_ok_and(|answer| answer.get_bool("capped").unwrap_or(false))
 }
 
 /// The collection's size, or zero if the user may not ask.
@@ -81,8 +85,11 @@ pub async fn size_of(connection: &Connection, id: &TableId) -> SizeEstimate {
     let statistics = statistics(connection, id).await.unwrap_or_default();
     let number = |name| {
         let value = statistics.get(name);
-        value.and_then(|it| it.as_i64().or(it.as_i32().map(i64::from)).or(it.as_f64().map(|it| it as i64))).unwrap_or(0)
-            as u64
+        value
+            .and_then(|value| {
+                value.as_i64().or(value.as_i32().map(i64::from)).or(value.as_f64().map(|double| double as i64))
+            })
+            .unwrap_or(0) as u64
     };
     SizeEstimate { rows: number("count"), bytes: number("size") }
 }

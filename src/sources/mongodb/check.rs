@@ -77,8 +77,9 @@ async fn oplog_window(connection: &Connection) -> Option<Duration> {
 
 async fn has_post_images(connection: &Connection, id: &TableId) -> Result<bool> {
     let answer = connection.command(&id.database, doc! {"listCollections": 1, "filter": {"name": &id.table}}).await?;
-    let images = first_of(&answer)
-        .and_then(|it| it.get_document("options").ok()?.get_document("changeStreamPreAndPostImages").ok());
+    let images = first_of(&answer).and_then(|collection| {
+        collection.get_document("options").ok()?.get_document("changeStreamPreAndPostImages").ok()
+    });
     Ok(images.is_some_and(|images| images.get_bool("enabled").unwrap_or(false)))
 }
 

@@ -34,7 +34,7 @@ const TRANSIENT: &[i32] = &[
     6, 7, 24, 43, 50, 63, 89, 91, 133, 134, 150, 189, 202, 234, 237, 262, 365, 402, 407, 433, 449, 450, 453, 462, 9001,
     10107, 11600, 11601, 11602, 13388, 13435, 13436, 46841, 91331, 10045600,
 ];
-const PATIENCE: Duration = Duration::from_secs(15);
+const TIMEOUT: Duration = Duration::from_secs(15);
 
 /// The error for a member that answers before it has loaded its replica set's configuration.
 fn not_ready() -> Error {
@@ -156,7 +156,7 @@ impl Connection {
         let explain = |error| config.address.explain(error);
         let mut options = ClientOptions::parse(config.address.connection_string()).await.map_err(explain)?;
         refuse_cleartext_login(&options)?;
-        options.server_selection_timeout.get_or_insert(PATIENCE);
+        options.server_selection_timeout.get_or_insert(TIMEOUT);
         options.app_name.get_or_insert("inlet".into());
         let client = Client::with_options(options).map_err(explain)?;
         let hello = client.database("admin").run_command(doc! {"hello": 1}).await.map_err(explain)?;

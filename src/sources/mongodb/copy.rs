@@ -76,7 +76,7 @@ pub async fn copy(connection: Connection, shape: Arc<Collection>, mut job: CopyJ
                 let mut grown = Collection::clone(&shape);
                 std::iter::once(Ok(misfit))
                     .chain(documents)
-                    .try_for_each(|it| grown.grow_for(it?, 0, RowKind::Insert))?;
+                    .try_for_each(|document| grown.grow_for(document?, 0, RowKind::Insert))?;
                 grown.columns.log_widening(&job.table, &shape.columns);
                 if upper != job.after {
                     job.end_chunk(upper).await?;

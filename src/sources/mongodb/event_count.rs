@@ -3,7 +3,7 @@
 //! A resume token holds the `_id` of its event's document. Where that is hidden, a checkpoint keeps the time and this
 //! count instead, and the next run starts at that time and skips as many events.
 
-use super::stream::Resume;
+use super::stream::ResumePoint;
 use super::time::ClusterTime;
 
 pub struct EventCount {
@@ -13,7 +13,7 @@ pub struct EventCount {
 }
 
 impl EventCount {
-    pub fn starting_at(resume: &Resume) -> Self {
+    pub fn starting_at(resume: &ResumePoint) -> Self {
         let applied = resume.applied_events.unwrap_or(0);
         Self { time: resume.time, applied, to_pass_over: applied }
     }

@@ -5,7 +5,7 @@ use bson::{RawBsonRef, RawDocument};
 use super::catalog;
 use super::collection::{Collection, id_of, lake_key};
 use super::log::MongoLog;
-use super::stream::Stretch;
+use super::stream::Segment;
 use super::time::ClusterTime;
 use crate::changelog::{RowKind, TableId};
 use crate::error::{Error, Result};
@@ -81,9 +81,9 @@ fn unreadable(id: &TableId, error: Error) -> Error {
 
 impl MongoLog {
     /// Applies the events of a segment, and returns the time of the last one.
-    pub(super) async fn apply(&mut self, stretch: &Stretch, tables: &mut Tables<Self>) -> Result<Option<ClusterTime>> {
+    pub(super) async fn apply(&mut self, segment: &Segment, tables: &mut Tables<Self>) -> Result<Option<ClusterTime>> {
         let (mut newest, mut namespace, mut id) = (None, None, None);
-        for event in &stretch.events {
+        for event in &segment.events {
             let event = Event::parse(event)?;
             newest = Some(event.time);
             if !self.event_count.is_new(event.time) {
@@ -95,18 +95,18 @@ impl MongoLog {
             if let Some((from, to)) = id.as_ref().zip(table_id(event.renamed_to)) {
                 tables.masks().note_descent(from, &to);
             }
-            if let Some(id) = id.as_ref().filter(|id| self.is_news(id, event.time, tables)) {
+            if let Some(id) = id.as_ref().filter(|id| self.needs_event(id, event.time, tables)) {
                 self.change(id, &event, tables).await?;
             }
-            if let Some(target) = table_id(event.renamed_to).filter(|id| self.is_news(id, event.time, tables)) {
+            if let Some(target) = table_id(event.renamed_to).filter(|id| self.needs_event(id, event.time, tables)) {
                 self.copy_again(tables, &target, "another collection was renamed to it").await?;
             }
         }
-        if let Some(time) = stretch.snapshot.or(newest) {
-            for event in &stretch.logged_late {
+        if let Some(time) = segment.snapshot.or(newest) {
+            for event in &segment.logged_late {
                 let event = Event::parse(event)?;
                 if let Some((id, key)) = table_id(event.namespace).zip(event.key)
-                    && self.is_news(&id, time, tables)
+                    && self.needs_event(&id, time, tables)
                 {
                     self.lookups.want(&id, key, RowKind::Update)?;
                 }
@@ -117,7 +117,7 @@ impl MongoLog {
     }
 
     /// Whether the collection is followed, and its copy does not hold what happened at this time.
-    fn is_news(&mut self, id: &TableId, time: ClusterTime, tables: &Tables<Self>) -> bool {
+    fn needs_event(&mut self, id: &TableId, time: ClusterTime, tables: &Tables<Self>) -> bool {
         let shape = tables.shape(id);
         self.must_list |= shape.is_none() && !self.must_list && catalog::is_selected(&self.connection, id);
         shape.is_some_and(|shape| time > shape.copied_from)

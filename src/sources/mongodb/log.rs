@@ -12,7 +12,7 @@ use super::collection::{Collection, first_columns};
 use super::connection::Connection;
 use super::event_count::EventCount;
 use super::lookups::Lookups;
-use super::stream::{Fault, Resume, Stream, Stretch, lacks_event_at};
+use super::stream::{Fault, ResumePoint, Segment, Stream, lacks_event_at};
 use super::time::ClusterTime;
 use super::{copy, projection};
 use crate::changelog::{Position, TableId};
@@ -34,8 +34,8 @@ pub struct MongoLog {
     pub(super) event_count: EventCount,
     masks: Masks,
     stream: Stream,
-    received: Option<Result<Stretch, String>>,
-    resume: Resume,
+    received: Option<Result<Segment, String>>,
+    resume: ResumePoint,
     reached: ClusterTime,
     in_transaction: bool,
     /// The collections when this run began, until the stream has come that far.
@@ -53,7 +53,7 @@ impl MongoLog {
     pub async fn open(connection: Connection, start: &Start, output: ChangeSender) -> Result<(Self, Tables<Self>)> {
         let listing = catalog::list(&connection).await?;
         let now = connection.now().await?;
-        let resume = start.resume.as_ref().map(saved_memo).transpose()?.unwrap_or(Resume::at(now));
+        let resume = start.resume.as_ref().map(saved_memo).transpose()?.unwrap_or(ResumePoint::at(now));
         let mut tables = Tables::open(output, start, TypeMapping::default()).await?;
         for id in tables.ids().iter().filter(|id| !catalog::is_selected(&connection, id)) {
             tables.release(id).await?;
@@ -114,25 +114,25 @@ impl MongoLog {
     }
 
     async fn is_restored(&self, now: ClusterTime) -> Result<bool> {
-        match self.resume.landmark {
+        match self.resume.last_event {
             _ if self.resume.time.previous() > now => Ok(true),
-            Some(landmark) => lacks_event_at(&self.connection, landmark).await,
+            Some(last_event) => lacks_event_at(&self.connection, last_event).await,
             None => Ok(false),
         }
     }
 
     /// The followed collections that were not there when this run began.
-    fn strangers(&self, tables: &Tables<Self>) -> Vec<TableId> {
+    fn replaced_collections(&self, tables: &Tables<Self>) -> Vec<TableId> {
         let Some((began, listing)) = &self.at_start else { return Vec::new() };
-        let is_stranger = |id: &TableId| {
-            tables.shape(id).is_some_and(|it| it.copied_from < *began && listing.get(id) != Some(&it.uuid))
+        let is_replaced = |id: &TableId| {
+            tables.shape(id).is_some_and(|known| known.copied_from < *began && listing.get(id) != Some(&known.uuid))
         };
-        tables.ids().into_iter().filter(is_stranger).collect()
+        tables.ids().into_iter().filter(is_replaced).collect()
     }
 
     fn knows_no_collection(&self, tables: &Tables<Self>) -> bool {
-        let strangers = self.strangers(tables).len();
-        strangers > 0 && strangers == tables.ids().len()
+        let replaced_collections = self.replaced_collections(tables).len();
+        replaced_collections > 0 && replaced_collections == tables.ids().len()
     }
 
     async fn start_over(&mut self, tables: &mut Tables<Self>, reason: &str) -> Result<()> {
@@ -142,7 +142,7 @@ impl MongoLog {
         tables.note_lost_position().await?;
         let now = self.connection.now().await?;
         (self.resume, self.reached, self.in_transaction, self.must_list) =
-            (Resume::at(now), now.previous(), false, true);
+            (ResumePoint::at(now), now.previous(), false, true);
         self.event_count = EventCount::starting_at(&self.resume);
         self.stream = Stream::open(&self.connection, self.resume.clone(), self.stream.full_document.clone());
         for id in tables.ids() {
@@ -160,8 +160,8 @@ impl Log for MongoLog {
     type Snapshot = ();
 
     async fn receive(&mut self) -> Result<()> {
-        self.received = Some(match self.stream.stretches.recv().await {
-            Some(Ok(stretch)) => Ok(stretch),
+        self.received = Some(match self.stream.segments.recv().await {
+            Some(Ok(segment)) => Ok(segment),
             Some(Err(Fault::PositionLost(reason))) => Err(reason),
             Some(Err(Fault::Other(error))) => return Err(error),
             None => return Err(Error::internal("the change stream has ended")),
@@ -170,20 +170,20 @@ impl Log for MongoLog {
     }
 
     async fn decode(&mut self, tables: &mut Tables<Self>) -> Result<()> {
-        let stretch = match self.received.take() {
-            Some(Ok(stretch)) => stretch,
+        let segment = match self.received.take() {
+            Some(Ok(segment)) => segment,
             Some(Err(reason)) => return self.start_over(tables, &reason).await,
             None => return Ok(()),
         };
-        let newest = self.apply(&stretch, tables).await?;
+        let newest = self.apply(&segment, tables).await?;
         match newest {
             Some(newest) => tables.gauges.read_commit_of(newest.millis(), self.env.now()),
             None => tables.gauges.caught_up(),
         }
-        let landmark = newest.or(self.resume.landmark);
-        (self.resume, self.in_transaction) = (stretch.end, stretch.ends_in_transaction);
-        self.resume.landmark = landmark;
-        self.reached = self.reached.max(stretch.reached);
+        let last_event = newest.or(self.resume.last_event);
+        (self.resume, self.in_transaction) = (segment.end, segment.ends_in_transaction);
+        self.resume.last_event = last_event;
+        self.reached = self.reached.max(segment.reached);
         Ok(())
     }
 
@@ -204,11 +204,11 @@ impl Log for MongoLog {
             if self.knows_no_collection(tables) {
                 return Err(another_deployment());
             }
-            let strangers = self.strangers(tables);
-            if !strangers.is_empty() {
+            let replaced_collections = self.replaced_collections(tables);
+            if !replaced_collections.is_empty() {
                 tables.note_lost_position().await?;
             }
-            for id in strangers {
+            for id in replaced_collections {
                 self.copy_again(tables, &id, "it is another collection now, and the oplog does not say how").await?;
             }
             self.at_start = None;
@@ -287,7 +287,7 @@ mod tests {
 
     #[test]
     fn a_stored_checkpoint_of_version_1_opens() {
-        let (tables, resume) = crate::sources::database::restore_stored::<MongoLog, Resume>("1/mongodb.json");
+        let (tables, resume) = crate::sources::database::restore_stored::<MongoLog, ResumePoint>("1/mongodb.json");
         let id = TableId::new("store0", "drift");
         assert!(tables.is_copying(&id) && tables.shape(&id).unwrap().columns.plain_ids.is_some());
         assert_eq!(resume.time.to_string(), "Timestamp(1798224551, 30)");

@@ -25,7 +25,7 @@ use futures::FutureExt;
 
 use self::connection::{Address, Connection};
 use self::log::MongoLog;
-use self::stream::Resume;
+use self::stream::ResumePoint;
 use super::database::{self, CopyLimits, Listed, saved_memo};
 use crate::changelog::SourceState;
 use crate::connector::{
@@ -110,16 +110,18 @@ impl Inspector for MongoSource {
             let estimated_rows = catalog::size_of(&connection, &id).await.rows;
             listed.insert(id, Listed { columns: None, estimated_rows });
         }
-        database::inspect(state, listed, self.0.copy, move |it, job| copy::copy(connection.clone(), it, job).boxed())
+        database::inspect(state, listed, self.0.copy, move |collection, job| {
+            copy::copy(connection.clone(), collection, job).boxed()
+        })
     }
 
     async fn log_end(&self, _: &SourceState) -> Result<LogEnd> {
         let end = Connection::open(&self.0).await?.now().await?;
-        Ok(Box::new(move |state| Ok(saved_memo::<Resume>(state)?.has_reached(end))))
+        Ok(Box::new(move |state| Ok(saved_memo::<ResumePoint>(state)?.has_reached(end))))
     }
 }
 
 #[cfg(any(test, fuzzing))]
 pub fn restore(state: crate::changelog::SourceState) -> Option<()> {
-    database::restore::<log::MongoLog, stream::Resume>(state).map(drop)
+    database::restore::<log::MongoLog, stream::ResumePoint>(state).map(drop)
 }

@@ -45,8 +45,9 @@ impl Projection {
         batch: &'a RawBatch,
     ) -> Result<impl Iterator<Item = Result<&'a RawDocument>> + use<'a>> {
         let is_filtered = self.excluded.is_some();
-        Ok(documents(batch)?
-            .map(move |it| if is_filtered { it?.get_document(FILTERED).map_err(malformed) } else { it }))
+        Ok(documents(batch)?.map(move |document| {
+            if is_filtered { document?.get_document(FILTERED).map_err(malformed) } else { document }
+        }))
     }
 
     fn expression(&self, document: &str) -> Bson {

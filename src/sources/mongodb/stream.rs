@@ -24,7 +24,7 @@ const EVENTS_IN_A_BATCH: u32 = 8192;
 /// How long the server waits for events, and so how long the end of a transaction can stay unknown.
 const WAIT: Duration = Duration::from_millis(100);
 /// An answer that takes longer comes over a connection that has gone silent.
-const PATIENCE: Duration = Duration::from_secs(300);
+const TIMEOUT: Duration = Duration::from_secs(300);
 pub const MOST_HELD_BYTES: usize = 8 * MIB;
 /// The error codes for when the oplog no longer has the position, or never had it, or the next event is too large to be
 /// sent.
@@ -32,7 +32,7 @@ const CANNOT_GO_ON: [i32; 4] = [136, 280, 286, 10334];
 
 /// Where a stream carries on.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Resume {
+pub struct ResumePoint {
     pub time: ClusterTime,
     /// The resume token's BSON in base64. `None` until the server has sent one.
     token: Option<String>,
@@ -40,12 +40,13 @@ pub struct Resume {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub applied_events: Option<usize>,
     /// The time of the last event. The token of an idle stream is a bare time, which a restored server would accept.
-    pub landmark: Option<ClusterTime>,
+    #[serde(rename = "landmark")]
+    pub last_event: Option<ClusterTime>,
 }
 
-impl Resume {
+impl ResumePoint {
     pub fn at(time: ClusterTime) -> Self {
-        Self { time, token: None, applied_events: None, landmark: None }
+        Self { time, token: None, applied_events: None, last_event: None }
     }
 
     /// Whether the events up to this time are before this point. Without a token, those at its own time are still to
@@ -69,18 +70,18 @@ impl Resume {
 
     pub fn after(token: &RawDocument) -> Result<Self> {
         let time = ClusterTime::of_token(token).ok_or_else(|| Error::internal("a resume token has an unknown form"))?;
-        Ok(Self { time, token: Some(to_base64(token)), applied_events: None, landmark: None })
+        Ok(Self { time, token: Some(to_base64(token)), applied_events: None, last_event: None })
     }
 }
 
 /// A run of events that are applied together.
-pub struct Stretch {
+pub struct Segment {
     pub events: Vec<RawDocumentBuf>,
     /// On a sharded cluster: the namespaces and keys of later events whose transactions the snapshot may hold.
     pub logged_late: Vec<RawDocumentBuf>,
     /// The time at which documents are looked up, if it is not that of the last event.
     pub snapshot: Option<ClusterTime>,
-    pub end: Resume,
+    pub end: ResumePoint,
     /// All events up to this time are in the segment, or came before it.
     pub reached: ClusterTime,
     /// A segment ends inside a transaction only if that is too large to hold back.
@@ -113,16 +114,16 @@ impl From<Error> for Fault {
 }
 
 pub struct Stream {
-    pub stretches: mpsc::Receiver<Result<Stretch, Fault>>,
+    pub segments: mpsc::Receiver<Result<Segment, Fault>>,
     /// What the stream asks for as the document of an event.
     pub full_document: Bson,
     _reader: AbortOnDropHandle<()>,
 }
 
 impl Stream {
-    pub fn open(connection: &Connection, from: Resume, full_document: Bson) -> Self {
+    pub fn open(connection: &Connection, from: ResumePoint, full_document: Bson) -> Self {
         let asked = full_document.clone();
-        let ((sender, stretches), connection) = (mpsc::channel(1), connection.clone());
+        let ((sender, segments), connection) = (mpsc::channel(1), connection.clone());
         let reader = tokio::spawn(async move {
             let outcome = match connection.is_sharded {
                 true => rounds::read(&connection, from, &asked, &sender).await,
@@ -133,7 +134,7 @@ impl Stream {
                 let _ = sender.send(Err(fault)).await;
             }
         });
-        Self { stretches, full_document, _reader: AbortOnDropHandle::new(reader) }
+        Self { segments, full_document, _reader: AbortOnDropHandle::new(reader) }
     }
 }
 
@@ -145,10 +146,11 @@ pub async fn check_access(connection: &Connection) -> Result<()> {
 pub async fn lacks_event_at(connection: &Connection, time: ClusterTime) -> Result<bool> {
     let explain = |error| Fault::of(connection, error);
     let search = async {
-        let mut batches = watch(connection, Resume::at(time).stage()?, no_document(), None).await.map_err(explain)?;
+        let mut batches =
+            watch(connection, ResumePoint::at(time).stage()?, no_document(), None).await.map_err(explain)?;
         while let Some(batch) = batches.try_next().await.map_err(explain)? {
             if let Some(first) = documents(&batch)?.next() {
-                return Ok(Resume::after(token_of(first?)?)?.time != time);
+                return Ok(ResumePoint::after(token_of(first?)?)?.time != time);
             }
             if end_token(&batch)?.and_then(ClusterTime::of_token).is_some_and(|end| end > time) {
                 break;
@@ -197,16 +199,16 @@ pub async fn watch(
 
 pub async fn next_batch(connection: &Connection, batches: &mut RawBatchCursor) -> Result<Option<RawBatch>, Fault> {
     let silent = |_| Error::unreachable("the change stream has gone silent").help("check the network");
-    let answer = tokio::time::timeout(PATIENCE, batches.try_next()).await.map_err(silent)?;
+    let answer = tokio::time::timeout(TIMEOUT, batches.try_next()).await.map_err(silent)?;
     answer.map_err(|error| Fault::of(connection, error))
 }
 
 /// Reads the stream of a replica set, in which the events of a transaction come together and have one time.
 async fn read(
     connection: &Connection,
-    mut from: Resume,
+    mut from: ResumePoint,
     full_document: &Bson,
-    sender: &mpsc::Sender<Result<Stretch, Fault>>,
+    sender: &mpsc::Sender<Result<Segment, Fault>>,
 ) -> Result<(), Fault> {
     let explain = |error| Fault::of(connection, error);
     let mut held = Vec::new();
@@ -215,9 +217,9 @@ async fn read(
         let (mut batches, mut is_first) =
             (watch(connection, from.stage()?, full_document.clone(), None).await.map_err(explain)?, true);
         while let Some(batch) = next_batch(connection, &mut batches).await? {
-            let Some(stretch) = cut(&batch, std::mem::take(&mut is_first), &mut held)? else { continue };
-            from = stretch.end.clone();
-            if sender.send(Ok(stretch)).await.is_err() {
+            let Some(segment) = take_segment(&batch, std::mem::take(&mut is_first), &mut held)? else { continue };
+            from = segment.end.clone();
+            if sender.send(Ok(segment)).await.is_err() {
                 return Ok(());
             }
         }
@@ -240,7 +242,7 @@ pub fn end_token(batch: &RawBatch) -> Result<Option<&RawDocument>> {
 
 /// Makes a segment of a batch. No event says that it is the last of its transaction, so those of the latest are `held`
 /// until something follows.
-fn cut(batch: &RawBatch, is_first: bool, held: &mut Vec<RawDocumentBuf>) -> Result<Option<Stretch>> {
+fn take_segment(batch: &RawBatch, is_first: bool, held: &mut Vec<RawDocumentBuf>) -> Result<Option<Segment>> {
     let mut events = std::mem::take(held);
     let before = events.len();
     for event in documents(batch)? {
@@ -250,7 +252,7 @@ fn cut(batch: &RawBatch, is_first: bool, held: &mut Vec<RawDocumentBuf>) -> Resu
     let drained = events.len() == before && !is_first;
     let last = events.last().map(|event| token_of(event)).transpose()?;
     let Some(token) = end_token(batch)?.or(last) else { return Ok(None) };
-    let mut end = Resume::after(token)?;
+    let mut end = ResumePoint::after(token)?;
     let may_go_on = |event: &&RawDocumentBuf| {
         let is_latest = event.get_timestamp("clusterTime").is_ok_and(|time| end.time == time.into());
         !drained && is_latest && is_in_transaction(event)
@@ -261,8 +263,8 @@ fn cut(batch: &RawBatch, is_first: bool, held: &mut Vec<RawDocumentBuf>) -> Resu
     if whole < events.len() && !ends_in_transaction {
         *held = events.split_off(whole);
         let Some(last) = events.last() else { return Ok(None) };
-        end = Resume::after(token_of(last)?)?;
+        end = ResumePoint::after(token_of(last)?)?;
     }
     let reached = if drained { end.time } else { end.time.previous() };
-    Ok(Some(Stretch { events, logged_late: Vec::new(), snapshot: None, end, reached, ends_in_transaction }))
+    Ok(Some(Segment { events, logged_late: Vec::new(), snapshot: None, end, reached, ends_in_transaction }))
 }

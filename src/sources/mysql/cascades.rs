@@ -5,15 +5,15 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::Config;
 use super::decoder::ValueChange;
-use super::events::{Operation, RowsEvent};
 use super::foreign_keys::{Edge, Hit};
 use super::log::MySqlTables;
 use super::read_position::ReadPosition;
+use super::row_events::{Operation, RowsEvent};
 use super::session::Session;
 use super::table::MySqlTable;
 use super::table_maps::TableMaps;
 use super::tracker::TableTracker;
-use super::unlogged::Unlogged;
+use super::unlogged::UnloggedChanges;
 use crate::changelog::{Cascade, Cause, Reference, TableId};
 use crate::error::Result;
 use crate::sources::mysql_dialect::sql::ForeignKey;
@@ -100,7 +100,7 @@ impl CascadePlan {
     async fn references(
         &mut self,
         session: &mut Session,
-        unlogged: &Unlogged,
+        unlogged: &UnloggedChanges,
         tables: &MySqlTables,
         position: &ReadPosition,
     ) -> Result<Vec<(Edge, Reference)>> {

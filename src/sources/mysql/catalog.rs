@@ -11,7 +11,7 @@ use super::{Config, column_grants, labels};
 use crate::changelog::{SizeEstimate, TableId};
 use crate::error::{self, Error, Result};
 use crate::sources::database::Server;
-use crate::sources::mysql_dialect::sql::{Literal, Mode, TableDefinition, tokens};
+use crate::sources::mysql_dialect::sql::{Literal, SqlMode, TableDefinition, tokens};
 use crate::sources::mysql_dialect::{Capacity, ColumnType, Encoding};
 
 /// One table as `information_schema` and `SHOW CREATE TABLE` describe it.
@@ -95,7 +95,7 @@ pub async fn read(
         if let Some(table) = tables.get_mut(&TableId::new(database, table)) {
             let encoding = charset.clone().zip(collation).map(|(charset, collation)| Encoding { charset, collation });
             // MariaDB marks times that it stores as it did before 10.1.
-            let kind = ColumnType::parse(&tokens(&column_type, Mode::default()), encoding)
+            let kind = ColumnType::parse(&tokens(&column_type, SqlMode::default()), encoding)
                 .filter(|_| !column_type.ends_with("5.3 */"));
             let changes_unseen = is_virtual && connection.mariadb;
             table.columns.push(CatalogColumn {
@@ -226,13 +226,7 @@ impl CatalogTable {
 
     /// Returns the schema to follow the table with, or an error if inlet cannot mirror it. `copied` are the
     /// transactions that the schema reflects.
-    pub fn supported(
-        &self,
-        id: &TableId,
-        config: &Config,
-        charsets: &Charsets,
-        copied: Executed,
-    ) -> Result<MySqlTable> {
+    pub fn to_table(&self, id: &TableId, config: &Config, charsets: &Charsets, copied: Executed) -> Result<MySqlTable> {
         let refuse = |cause: &str, remedy: &str| {
             Error::setup(format!("cannot mirror {id}: {cause}"))
                 .help(format!("{remedy}, or leave it out with --exclude '{id}'"))
@@ -247,9 +241,9 @@ impl CatalogTable {
         let column = |column: &CatalogColumn| {
             let unknown = format!("the type {} of {} is not implemented", column.column_type, column.name);
             let kind = column.kind.clone().ok_or_else(|| refuse(&unknown, "change the type"))?;
-            let definition = self.definition.columns.iter().find(|it| it.name == column.name);
+            let definition = self.definition.columns.iter().find(|defined| defined.name == column.name);
             // The server shows a FLOAT rounded, and `?` for what utf8mb3 lacks.
-            let default = match definition.map_or(Some(Literal::Unknown), |it| it.default.clone()) {
+            let default = match definition.map_or(Some(Literal::Unknown), |defined| defined.default.clone()) {
                 Some(Literal::Text(text) | Literal::Number(text))
                     if text.contains('?') || (kind == ColumnType::Float && text != "0") =>
                 {
@@ -260,12 +254,12 @@ impl CatalogTable {
             Ok(TableColumn {
                 name: column.name.clone(),
                 lake: config.lake_type(id, &column.name, &kind),
-                labels_in_doubt: labels::in_doubt(&kind, column.charset.as_deref()),
+                uncertain_labels: labels::uncertain(&kind, column.charset.as_deref()),
                 kind,
-                capacity: Capacity::of(&tokens(&column.column_type, Mode::default())),
+                capacity: Capacity::of(&tokens(&column.column_type, SqlMode::default())),
                 nullable: column.nullable,
                 default,
-                auto_increment: definition.is_some_and(|it| it.auto_increment),
+                auto_increment: definition.is_some_and(|defined| defined.auto_increment),
                 generated: column.generated,
                 changes_unseen: column.changes_unseen,
             })

@@ -60,7 +60,10 @@ impl Charsets {
     }
 
     pub fn name_of(&self, collation: u16) -> Option<String> {
-        self.collations.iter().find(|(_, number, _)| *number == Some(collation)).map(|(it, ..)| it.charset.clone())
+        self.collations
+            .iter()
+            .find(|(_, number, _)| *number == Some(collation))
+            .map(|(encoding, ..)| encoding.charset.clone())
     }
 
     pub async fn get(&mut self, connection: &mut Connection, name: &str) -> Result<Arc<Charset>> {

@@ -8,7 +8,7 @@ use super::charset::Charsets;
 use super::connection::{Connection, identifier, qualified};
 use super::position::{Executed, FilePosition};
 use super::table::MySqlTable;
-use super::{Config, catalog, replication, start};
+use super::{Config, catalog, replication, server_log};
 use crate::changelog::TableId;
 use crate::connector::Findings;
 use crate::error::{self, Error, Result};
@@ -47,7 +47,12 @@ async fn find_obstacles(connection: &mut Connection, findings: &mut Findings) ->
         );
     }
     let engine = "SHOW GLOBAL VARIABLES LIKE 'binlog_storage_engine'";
-    if connection.all::<(String, Option<String>)>(engine, ()).await?.iter().any(|it| it.1.as_deref() > Some("")) {
+    if connection
+        .all::<(String, Option<String>)>(engine, ())
+        .await?
+        .iter()
+        .any(|setting| setting.1.as_deref() > Some(""))
+    {
         return Err(Error::setup("the server keeps its log in a storage engine, which is not supported")
             .help("start it without --binlog-storage-engine"));
     }
@@ -65,7 +70,7 @@ async fn find_obstacles(connection: &mut Connection, findings: &mut Findings) ->
         return Ok(());
     }
     findings.fine("the user may read the log");
-    findings.require("the server logs every database", start::require_whole_log(connection).await);
+    findings.require("the server logs every database", server_log::require_whole_log(connection).await);
     if !replication::logs_what_it_replicates(connection).await? && replication::is_running(connection).await? {
         findings.problem(replication::refusal(connection, error::Kind::Setup));
     }
@@ -73,7 +78,7 @@ async fn find_obstacles(connection: &mut Connection, findings: &mut Findings) ->
 }
 
 async fn check_access(connection: &mut Connection) -> Result<()> {
-    start::log_end(connection).await?;
+    server_log::log_end(connection).await?;
     // On MySQL, listing the replicas needs the same privilege as reading the log. On MariaDB it needs another.
     if connection.mariadb { Ok(()) } else { connection.execute(replication::show_replicas(connection)).await }
 }
@@ -91,7 +96,7 @@ async fn advise_on_server(connection: &mut Connection, findings: &mut Findings) 
             format!("run `SET {} {week}`", scope(connection)),
         ),
     }
-    match start::old_rows_remedy(connection).await? {
+    match server_log::old_rows_remedy(connection).await? {
         Some(remedy) => findings.warn(
             "the log leaves unchanged columns out, which are then looked up in the lake",
             format!("run `{remedy}`"),
@@ -118,7 +123,8 @@ async fn examine_tables(connection: &mut Connection, config: &Config, findings: 
     let databases = config.server.database.as_deref().map_or("*".into(), identifier);
     let everything = format!("run `GRANT SELECT ON {databases}.* TO {account}`");
     let tables = catalog::read(connection, config, None).await;
-    let tables = tables.map_err(|it| if it.kind() == error::Kind::Setup { it.help(&everything) } else { it })?;
+    let tables =
+        tables.map_err(|error| if error.kind() == error::Kind::Setup { error.help(&everything) } else { error })?;
     // A table that is locked for a long time must not hold up the start.
     connection.execute("SET lock_wait_timeout = 1").await?;
     let (mut plans, before) = (Vec::new(), findings.0.len());
@@ -126,7 +132,7 @@ async fn examine_tables(connection: &mut Connection, config: &Config, findings: 
         if let Err(problem) = check_readable(connection, config, (id, found), &account).await {
             findings.problem(problem);
         }
-        match found.supported(id, config, &charsets, Executed::Before(FilePosition::default())) {
+        match found.to_table(id, config, &charsets, Executed::Before(FilePosition::default())) {
             Ok(table) => {
                 match found.engine.enforces_keys() {
                     true => advise_on_table(id, &table, findings),

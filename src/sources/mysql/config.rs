@@ -1,7 +1,7 @@
 //! The `mysql` source block.
 
 use super::descriptor::KEYS;
-use super::startup::{self, LogStart};
+use super::startup_mode::{self, LogStart};
 use crate::changelog::{DataType, TableId};
 use crate::connector::Defaults;
 use crate::error::Result;
@@ -37,7 +37,7 @@ impl Config {
         let as_boolean = block.optional("treat-tinyint1-as-boolean.enabled", parse_flag)?;
         let as_bit = block.optional("jdbc.properties.tinyInt1isBit", parse_flag)?;
         let by_default = KEYS.default_flag("treat-tinyint1-as-boolean.enabled", defaults.mirror)?;
-        let (mode, log_start) = startup::parse(block)?;
+        let (mode, log_start) = startup_mode::parse(block)?;
         let tls_mode = older_tls_mode(block)?;
         let mut server = Server::parse(block, defaults, &DIALECT, tls_mode)?;
         server.mapping.take(

@@ -176,14 +176,14 @@ pub fn failure(error: mysql_async::Error) -> Error {
         }
         // A proxy that has lost the server, or a broken connection.
         1152 | 1158..=1161 | 1184 | 2003 | 2006 | 2013 | 9001 => lost(message),
-        code if PASSING.contains(&code) => Error::unreachable(message).help("check the server's log"),
+        code if TRANSIENT_ERRORS.contains(&code) => Error::unreachable(message).help("check the server's log"),
         _ => Error::data(message).help("check the server's log"),
     }
 }
 
 /// The codes of errors that pass by themselves: too little memory, too many connections or statements, a shutdown or
 /// offline mode, lock waits, and killed or idle sessions.
-const PASSING: [u16; 17] =
+const TRANSIENT_ERRORS: [u16; 17] =
     [1040, 1041, 1047, 1053, 1080, 1135, 1203, 1205, 1213, 1226, 1317, 1461, 1615, 1927, 3032, 3169, 4031];
 const REPLICATION_GRANT: &str = "run `GRANT REPLICATION SLAVE, REPLICATION CLIENT ON *.* TO user`";
 

@@ -9,11 +9,11 @@ use mysql_async::prelude::Queryable;
 
 use super::connection::{Connection, failure, identifier, qualified};
 use super::decoder::RowDecoder;
-use super::events::Cell;
 use super::lock_watch::YieldingReader;
 use super::log::MySqlLog;
+use super::row_events::Cell;
 use super::table::{MySqlTable, TableColumn};
-use super::values::{self, Moment};
+use super::values::{self, CalendarTime};
 use super::{Config, snapshot};
 use crate::changelog::{DataType, Datum, RowKind, TableId, hex, parse_decimal};
 use crate::connector::Bound;
@@ -59,11 +59,13 @@ async fn take_snapshot(
     let (id, may_lock) = (job.table.clone(), job.restarts >= RESTARTS_BEFORE_LOCK && !connection.mariadb);
     let take = async {
         match table.innodb {
-            true if may_lock && let Some(it) = snapshot::take_under_lock(connection, &config.server, &id).await? => {
-                Ok(it)
+            true if may_lock
+                && let Some(taken) = snapshot::take_under_lock(connection, &config.server, &id).await? =>
+            {
+                Ok(taken)
             }
             true => snapshot::take(connection).await,
-            false => snapshot::none(connection).await,
+            false => snapshot::without_snapshot(connection).await,
         }
     };
     job.take_snapshot(take).await
@@ -165,7 +167,7 @@ fn name(column: &TableColumn) -> String {
 fn selected(column: &TableColumn) -> String {
     match column.kind {
         // Read as numbers, ENUM and SET values get the same labels as they do from the log.
-        ColumnType::Enum(_) | ColumnType::Set(_) if column.labels_in_doubt.is_empty() => {
+        ColumnType::Enum(_) | ColumnType::Set(_) if column.uncertain_labels.is_empty() => {
             format!("CAST({} AS UNSIGNED)", name(column))
         }
         ColumnType::Time { .. } => format!("CAST({} AS CHAR)", name(column)),
@@ -225,7 +227,7 @@ fn decode<'a>(column: &'a TableColumn, value: &'a Value) -> Decoded<'a> {
         (Value::Double(number), ..) => Ok(Datum::float(*number)),
         (&Value::Date(year, month, day, hour, minute, second, micros), ..) => {
             let date = [year, month.into(), day.into()].map(i64::from);
-            Moment { date, time: [hour, minute, second].map(i64::from), micros: micros.into() }.decode(column)
+            CalendarTime { date, time: [hour, minute, second].map(i64::from), micros: micros.into() }.decode(column)
         }
         (Value::Bytes(text), _, DataType::Decimal { scale, .. }) => {
             parse_decimal(text, *scale).map(Datum::Decimal).ok_or(BadValue::Malformed)

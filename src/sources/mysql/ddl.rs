@@ -7,11 +7,11 @@ use super::column_grants::warn_of_ungranted_columns;
 use super::log::MySqlTables;
 use super::names::same_name;
 use super::read_position::ReadPosition;
-use super::replay::Replay;
+use super::replay::AlterReplay;
 use super::tracker::TableTracker;
 use crate::changelog::TableId;
 use crate::error::Result;
-use crate::sources::mysql_dialect::sql::{Clause, Mode};
+use crate::sources::mysql_dialect::sql::{Clause, SqlMode};
 
 /// Applies one statement. Its methods take the names of tables as the statement has written them.
 pub struct DdlApplier<'a> {
@@ -46,7 +46,7 @@ impl DdlApplier<'_> {
         self.drop_tables(inside).await
     }
 
-    pub async fn alter(mut self, name: TableId, clauses: &[Clause], mode: Mode) -> Result<()> {
+    pub async fn alter(mut self, name: TableId, clauses: &[Clause], mode: SqlMode) -> Result<()> {
         let id = self.stored(name);
         self.derive_or_copy(id.clone(), clauses, mode).await?;
         if let Some(table) = self.tables.shape(&id) {
@@ -94,7 +94,7 @@ impl DdlApplier<'_> {
         self.position.schema_of(self.tables, id).is_some()
     }
 
-    async fn derive_or_copy(&mut self, id: TableId, clauses: &[Clause], mode: Mode) -> Result<()> {
+    async fn derive_or_copy(&mut self, id: TableId, clauses: &[Clause], mode: SqlMode) -> Result<()> {
         let key_index = self.tables.shape(&id).and_then(|table| table.key_index.as_deref()).unwrap_or_default();
         if clauses.iter().all(|clause| matches!(clause, Clause::DropIndex(name) if !same_name(name, key_index))) {
             return Ok(());
@@ -108,7 +108,7 @@ impl DdlApplier<'_> {
             _ => false,
         });
         let session = &self.tracker.session;
-        let replay = Replay {
+        let replay = AlterReplay {
             id: &id,
             config: &session.config,
             charsets: &session.charsets,

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::charset::Charset;
-use super::events::{Cell, Operation, RowsEvent, Stored, malformed};
+use super::row_events::{Cell, ColumnStorage, Operation, RowsEvent, malformed};
 use super::table::MySqlTable;
 use super::{defaults, json_diff, mariadb, values};
 use crate::changelog::{Datum, OldRows, RowKind};
@@ -22,9 +22,9 @@ pub struct ValueChange {
 pub struct RowDecoder {
     pub table: Arc<MySqlTable>,
     /// How the log stores each column of its rows.
-    pub logged: Vec<Stored>,
+    pub logged: Vec<ColumnStorage>,
     /// The same without the columns that the user cannot see. MariaDB's hidden columns may follow those of the table.
-    pub stored: Vec<Stored>,
+    pub stored: Vec<ColumnStorage>,
     pub charsets: Vec<Option<Arc<Charset>>>,
     pub key: Vec<usize>,
 }

@@ -2,7 +2,7 @@
 //! converts others in too many ways.
 
 use super::table::TableColumn;
-use super::values::{self, Moment};
+use super::values::{self, CalendarTime};
 use crate::changelog::{DataType, Datum, parse_decimal, parse_digits};
 use crate::sources::mysql_dialect::sql::Literal;
 use crate::sources::mysql_dialect::{Capacity, ColumnType};
@@ -18,7 +18,7 @@ pub fn value(column: &TableColumn) -> Option<Datum<'static>> {
         | ColumnType::Double
         | ColumnType::Bit { .. } => Literal::Number("0".into()),
         ColumnType::Text(_) | ColumnType::Bytes { .. } | ColumnType::Set(_) => Literal::Text(String::new()),
-        ColumnType::Enum(labels) if !column.labels_in_doubt.contains(&0) => Literal::Text(labels.first()?.clone()),
+        ColumnType::Enum(labels) if !column.uncertain_labels.contains(&0) => Literal::Text(labels.first()?.clone()),
         _ => Literal::Unknown,
     };
     evaluate(column, column.default.as_ref().unwrap_or(&implicit))
@@ -36,7 +36,7 @@ fn evaluate(column: &TableColumn, literal: &Literal) -> Option<Datum<'static>> {
             Datum::Decimal(parse_decimal(text.as_bytes(), *scale)?)
         }
         (ColumnType::Float | ColumnType::Double, Number(text) | Text(text)) if column.capacity.is_none() => {
-            let number = text.parse::<f64>().ok().filter(|it| it.is_normal() || it.to_bits() == 0)?;
+            let number = text.parse::<f64>().ok().filter(|number| number.is_normal() || number.to_bits() == 0)?;
             if column.kind == ColumnType::Float { Datum::float(number as f32) } else { Datum::float(number) }
         }
         (ColumnType::Bit { width }, Number(text)) => bits(text.parse().ok()?, *width),
@@ -53,7 +53,7 @@ fn evaluate(column: &TableColumn, literal: &Literal) -> Option<Datum<'static>> {
         }
         (ColumnType::Enum(labels), Text(text)) if labels.contains(text) => Datum::text(text.clone()),
         (ColumnType::Set(labels), Text(text)) if text.is_empty() || labels.contains(text) => Datum::text(text.clone()),
-        (ColumnType::Date | ColumnType::DateTime { .. }, Text(text)) => moment(text)?.decode(column).ok()?,
+        (ColumnType::Date | ColumnType::DateTime { .. }, Text(text)) => calendar_time(text)?.decode(column).ok()?,
         _ => return None,
     })
 }
@@ -66,12 +66,12 @@ fn bits(value: u64, width: u8) -> Datum<'static> {
 }
 
 /// Parses `2024-02-29`, or `2024-02-29 23:59:59` with no fraction but zeros.
-fn moment(text: &str) -> Option<Moment> {
+fn calendar_time(text: &str) -> Option<CalendarTime> {
     let text = text.trim_end_matches('0').strip_suffix('.').unwrap_or(text);
     let whole = format!("{text}{}", if text.len() == 10 { " 00:00:00" } else { "" });
     let parts: Option<Vec<i64>> = whole.split(['-', ' ', ':']).map(|part| parse_digits(part.as_bytes())).collect();
     let [year @ 1000..=9999, month, day, hour, minute, second] = parts.filter(|_| whole.len() == 19)?[..] else {
         return None;
     };
-    Some(Moment { date: [year, month, day], time: [hour, minute, second], micros: 0 })
+    Some(CalendarTime { date: [year, month, day], time: [hour, minute, second], micros: 0 })
 }

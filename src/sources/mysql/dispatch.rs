@@ -5,18 +5,18 @@ use mysql_async::binlog::events::{Event, EventData, ExecuteLoadQueryEvent, Query
 use super::cascades;
 use super::ddl::DdlApplier;
 use super::event_fields::{gtid_of, is_damaged, next_file, read_statement, statement_text, unreadable, used_databases};
-use super::events::{RowsEvent, TABLE_MAP, malformed, table_number};
 use super::log::{MySqlLog, MySqlTables};
 use super::mariadb::{self, GtidEvent};
 use super::position::AnyGtid;
 use super::replication::{SequenceFault, UNLOGGED_CHANGES};
+use super::row_events::{RowsEvent, TABLE_MAP, malformed, table_number};
 use super::tracker::TableTracker;
-use super::xa::Held;
+use super::xa::HeldEvents;
 use crate::changelog::TableId;
 use crate::environment::Millis;
 use crate::error::{Error, Result};
 use crate::sources::database::truncate;
-use crate::sources::mysql_dialect::sql::{Mode, Statement};
+use crate::sources::mysql_dialect::sql::{SqlMode, Statement};
 
 /// The flag of an event that a reader may skip if it does not know the event's type.
 const IGNORABLE: u16 = 0x80;
@@ -178,7 +178,7 @@ impl MySqlLog {
         tables: &mut MySqlTables,
         event: &QueryEvent<'_>,
         statement: Statement,
-        mode: Mode,
+        mode: SqlMode,
     ) -> Result<()> {
         match statement {
             Statement::Begin | Statement::Commit | Statement::DropProgram | Statement::Unrelated => {}
@@ -233,7 +233,7 @@ impl MySqlLog {
         self.tracker.copy_with_descendants(tables, &self.position, touched, reason).await
     }
 
-    async fn commit_xa(&mut self, tables: &mut MySqlTables, mut held: Held) -> Result<()> {
+    async fn commit_xa(&mut self, tables: &mut MySqlTables, mut held: HeldEvents) -> Result<()> {
         let reason = "an XA transaction changed it, whose rows could not be held";
         self.tracker.copy_with_descendants(tables, &self.position, std::mem::take(&mut held.lost), reason).await?;
         for event in held.into_events() {

@@ -11,7 +11,7 @@ use super::mariadb;
 use super::position::{FilePosition, Gtid};
 use super::values::little_endian;
 use crate::error::{Error, Result};
-use crate::sources::mysql_dialect::sql::{Mode, Statement, classify};
+use crate::sources::mysql_dialect::sql::{SqlMode, Statement, classify};
 
 /// Neither the server nor the driver compares checksums. This does, for the events that hold rows and statements.
 pub fn is_damaged(event: &Event) -> bool {
@@ -48,11 +48,11 @@ pub async fn read_statement(
     charsets: &mut Charsets,
     event: &QueryEvent<'_>,
     sql: &[u8],
-) -> Result<(Statement, Mode)> {
-    let (mut mode, mut charset) = (Mode::default(), None);
+) -> Result<(Statement, SqlMode)> {
+    let (mut mode, mut charset) = (SqlMode::default(), None);
     for key in [StatusVarKey::SqlMode, StatusVarKey::Charset] {
         match event.status_vars().get_status_var(key).as_ref().map(|variable| variable.get_value()) {
-            Some(Ok(StatusVarVal::SqlMode(bits))) => mode = Mode(bits.0),
+            Some(Ok(StatusVarVal::SqlMode(bits))) => mode = SqlMode(bits.0),
             Some(Ok(StatusVarVal::Charset { charset_client, .. })) if !sql.is_ascii() => {
                 charset = charsets.name_of(charset_client)
             }
@@ -64,7 +64,7 @@ pub async fn read_statement(
     let statement = classify(&text.clone().unwrap_or_else(|| String::from_utf8_lossy(sql)), &event.schema(), mode);
     // A statement that failed on the way is logged if it has changed something all the same.
     let statement = match statement {
-        Statement::Alter(table, _) if text.is_none() || event.error_code() != 0 || mode.bends_values() => {
+        Statement::Alter(table, _) if text.is_none() || event.error_code() != 0 || mode.reinterprets_values() => {
             Statement::Redefine { tables: vec![table], renames: true }
         }
         Statement::Drop(tables) if event.error_code() != 0 => Statement::Redefine { tables, renames: false },
@@ -113,7 +113,9 @@ fn without_checksum(event: &Event) -> &[u8] {
     let (header, mut crc) = (event.header(), flate2::Crc::new());
     crc.update(&header.timestamp().to_le_bytes());
     crc.update(&[header.event_type_raw()]);
-    [header.server_id(), header.event_size(), header.log_pos()].iter().for_each(|it| crc.update(&it.to_le_bytes()));
+    [header.server_id(), header.event_size(), header.log_pos()]
+        .iter()
+        .for_each(|field| crc.update(&field.to_le_bytes()));
     crc.update(&header.flags_raw().to_le_bytes());
     crc.update(body);
     if crc.sum().to_le_bytes() == *checksum { body } else { event.data() }

@@ -4,9 +4,9 @@ use async_trait::async_trait;
 use serde::Deserialize;
 
 use super::connection::Connection;
-use super::marker::Landmark;
+use super::marker::LastCommitMarker;
 use super::position::Executed;
-use super::{MySqlSource, start};
+use super::{MySqlSource, server_log};
 use crate::changelog::SourceState;
 use crate::connector::Footprint;
 use crate::error::Result;
@@ -20,7 +20,8 @@ const NO_SERVER_ID: u32 = 0;
 struct Saved {
     server: String,
     executed: Executed,
-    landmark: Option<Landmark>,
+    #[serde(rename = "landmark")]
+    marker: Option<LastCommitMarker>,
 }
 
 #[async_trait]
@@ -31,7 +32,7 @@ impl Footprint for MySqlSource {
 
     async fn server_id(&self) -> Result<String> {
         let mut connection = Connection::open(&self.0.server).await?;
-        let name = start::server_name(&mut connection).await?;
+        let name = server_log::server_name(&mut connection).await?;
         // Unrelated MariaDB servers often have the same name.
         let installation: String = connection.one("SELECT CONCAT_WS(':', @@hostname, @@port, @@datadir)", ()).await?;
         connection.close().await.map(|()| format!("{name} {installation}"))
@@ -39,18 +40,18 @@ impl Footprint for MySqlSource {
 
     async fn recognizes(&self, state: &SourceState) -> Result<bool> {
         let (saved, mut connection) = (saved_memo::<Saved>(state)?, Connection::open(&self.0.server).await?);
-        let has_same_name = saved.server == start::server_name(&mut connection).await?;
-        start::reaches_back_to(&mut connection, &saved.executed, has_same_name).await?;
+        let has_same_name = saved.server == server_log::server_name(&mut connection).await?;
+        server_log::reaches_back_to(&mut connection, &saved.executed, has_same_name).await?;
         let position = saved.executed.to_string();
         let is_recognized = match (connection.mariadb, has_same_name) {
             (false, true) => true,
             // Every server has all of an empty set of transactions.
             (_, false) if position.is_empty() => false,
             (false, false) => true,
-            (true, true) => match &saved.landmark {
-                Some(landmark) => {
-                    start::has_place(&mut connection, &landmark.place).await?
-                        && !landmark.is_gone(&mut connection, &self.0.server, NO_SERVER_ID).await?
+            (true, true) => match &saved.marker {
+                Some(marker) => {
+                    server_log::has_place(&mut connection, &marker.place).await?
+                        && !marker.is_gone(&mut connection, &self.0.server, NO_SERVER_ID).await?
                 }
                 None => false,
             },

@@ -36,8 +36,9 @@ impl Hit {
     /// Whether the result depends on which of the two keys the server acts on first.
     pub fn competes_with(&self, other: &Hit) -> bool {
         let ((child, key), (other_child, other_key)) = (&self.edge, &other.edge);
-        let overlap =
-            child == other_child && key != other_key && key.columns.iter().any(|it| other_key.columns.contains(it));
+        let overlap = child == other_child
+            && key != other_key
+            && key.columns.iter().any(|column| other_key.columns.contains(column));
         overlap && self.action() == Some(Action::SetNull)
     }
 

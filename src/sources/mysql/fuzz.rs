@@ -2,15 +2,15 @@
 
 use std::sync::LazyLock;
 
-use super::events::{Cell, RowsEvent, Stored, TableMap};
 use super::log::MySqlLog;
-use super::saved::Memo;
+use super::row_events::{Cell, ColumnStorage, RowsEvent, TableMap};
+use super::saved::LogState;
 use super::table::TableColumn;
 use super::{json, json_diff, values};
 use crate::changelog::SourceState;
 use crate::fuzz::{Target, owned, tagged};
 use crate::sources::mysql_dialect::ColumnType;
-use crate::sources::mysql_dialect::sql::{Mode, Statement, TableDefinition, classify};
+use crate::sources::mysql_dialect::sql::{SqlMode, Statement, TableDefinition, classify};
 
 const UPDATE_ROWS: u8 = 31;
 const PARTIAL_UPDATE_ROWS: u8 = 39;
@@ -54,7 +54,7 @@ fn decode(code: u8, map: &[u8], event: &[u8]) -> Option<()> {
     Some(())
 }
 
-fn decode_as_all_that_fits(cell: &Cell, stored: &Stored) {
+fn decode_as_all_that_fits(cell: &Cell, stored: &ColumnStorage) {
     const TYPES: &str = "tinyint(1);smallint;mediumint unsigned;int;bigint unsigned;float;double;decimal(4,2);decimal(38,9);\
         decimal(65,30);bit(1);bit(9);binary(4);blob;enum('a','b');set('a','b');json;year;date;datetime;datetime(2);\
         datetime(6);timestamp;timestamp(3);time;time(1);time(4);time(6);geometry;uuid;inet4;inet6";
@@ -64,12 +64,16 @@ fn decode_as_all_that_fits(cell: &Cell, stored: &Stored) {
             serde_json::from_value(serde_json::json!({"name": "c", "kind": kind, "lake": lake, "nullable": true})).ok()
         };
         let kinds = TYPES.split(';').filter_map(ColumnType::of_spelling);
-        let columns = Vec::from_iter(kinds.flat_map(|kind| [false, true].map(|it| column(&kind, it))).flatten());
+        let columns =
+            Vec::from_iter(kinds.flat_map(|kind| [false, true].map(|as_text| column(&kind, as_text))).flatten());
         assert_eq!(columns.len(), 2 * TYPES.split(';').count());
         columns
     });
     if let Cell::Value(bytes) = cell {
-        COLUMNS.iter().filter(|it| stored.fits(&it.kind)).for_each(|it| drop(values::decode_rarely(it, None, bytes)));
+        COLUMNS
+            .iter()
+            .filter(|column| stored.can_store(&column.kind))
+            .for_each(|column| drop(values::decode_rarely(column, None, bytes)));
     }
 }
 
@@ -88,10 +92,11 @@ pub const DDL: Target = Target {
     parse: |sql| {
         let sql = String::from_utf8_lossy(sql);
         let is_known = |mode| !matches!(classify(&sql, "shop", mode), Statement::Unknown(_));
-        (TableDefinition::parse(&sql, "shop").is_some() | is_known(Mode(0)) | is_known(Mode(u64::MAX))).then_some(())
+        (TableDefinition::parse(&sql, "shop").is_some() | is_known(SqlMode(0)) | is_known(SqlMode(u64::MAX)))
+            .then_some(())
     },
 };
 
 pub fn restore(state: SourceState) -> Option<()> {
-    crate::sources::database::restore::<MySqlLog, Memo>(state).map(drop)
+    crate::sources::database::restore::<MySqlLog, LogState>(state).map(drop)
 }

@@ -3,7 +3,7 @@
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 
-use super::values::{Moment, decimal_text, little_endian, time_text};
+use super::values::{CalendarTime, decimal_text, little_endian, time_text};
 use crate::sources::mysql_dialect::double_text;
 
 /// The server allows no deeper nesting than this.
@@ -117,8 +117,8 @@ fn opaque(code: u8, bytes: &[u8]) -> Option<String> {
     let packed = || bytes.get(..8).map(|packed| little_endian(packed) as i64);
     Some(match (code, bytes) {
         (246, [precision, scale, digits @ ..]) => decimal_text(digits, *precision, *scale)?,
-        (10, _) => format!("\"{}\"", Moment::unpack(packed()?).text(None)),
-        (7 | 12, _) => format!("\"{}\"", Moment::unpack(packed()?).text(Some(6))),
+        (10, _) => format!("\"{}\"", CalendarTime::unpack(packed()?).text(None)),
+        (7 | 12, _) => format!("\"{}\"", CalendarTime::unpack(packed()?).text(Some(6))),
         (11, _) => format!("\"{}\"", time_text(packed()?, 6)),
         (253, _) => quoted(bytes)?,
         _ => {

@@ -1,7 +1,7 @@
 //! Applies the differences that the log has for a JSON value under `binlog_row_value_options = PARTIAL_JSON`.
 
-use super::events::packed_integer;
 use super::json::{self, Member, Value};
+use super::row_events::packed_integer;
 
 const REPLACE: u8 = 0;
 const INSERT: u8 = 1;

@@ -5,9 +5,9 @@ use std::collections::BTreeSet;
 
 use super::connection::{identifier, qualified};
 use super::decoder::{Images, RowDecoder};
-use super::events::{Cell, RowsEvent};
 use super::lock_watch::YieldingReader;
 use super::read_position::ReadPosition;
+use super::row_events::{Cell, RowsEvent};
 use super::session::Session;
 use super::table::{MySqlTable, TableColumn};
 use super::values::little_endian;
@@ -18,7 +18,7 @@ use crate::sources::mysql_dialect::ColumnType;
 const WIDE_CHARSETS: [&str; 5] = ["utf8mb4", "utf16", "utf16le", "utf32", "gb18030"];
 
 /// The indexes of the labels that the catalog may have misspelled.
-pub fn in_doubt(kind: &ColumnType, charset: Option<&str>) -> Vec<usize> {
+pub fn uncertain(kind: &ColumnType, charset: Option<&str>) -> Vec<usize> {
     let wide = charset.is_some_and(|charset| WIDE_CHARSETS.contains(&charset));
     (0..).zip(kind.labels()).filter(|(_, label)| wide && label.contains('?')).map(|(index, _)| index).collect()
 }
@@ -36,11 +36,11 @@ pub fn look_alike(a: &ColumnType, b: &ColumnType) -> bool {
 
 impl TableColumn {
     /// The indexes of the uncertain labels that a stored ENUM or SET value has.
-    pub fn doubtful_labels_of(&self, number: u64) -> impl Iterator<Item = usize> {
+    pub fn uncertain_labels_of(&self, number: u64) -> impl Iterator<Item = usize> {
         let is_set = matches!(self.kind, ColumnType::Set(_));
         let has =
             move |label: &usize| if is_set { number >> (label % 64) & 1 == 1 } else { number == *label as u64 + 1 };
-        self.labels_in_doubt.iter().copied().filter(has)
+        self.uncertain_labels.iter().copied().filter(has)
     }
 }
 
@@ -58,10 +58,10 @@ pub async fn resolve(
     while decoder.next(&mut event, &mut images)? {
         for (index, cell) in images.old.iter().enumerate().chain(images.new.iter().enumerate()) {
             let (Some(column), Cell::Value(bytes)) = (table.columns.get_mut(index), cell) else { continue };
-            if column.labels_in_doubt.is_empty() || excluded.contains(&column.name) {
+            if column.uncertain_labels.is_empty() || excluded.contains(&column.name) {
                 continue;
             }
-            for label in Vec::from_iter(column.doubtful_labels_of(little_endian(bytes))) {
+            for label in Vec::from_iter(column.uncertain_labels_of(little_endian(bytes))) {
                 if !look_up(session, position, id, column, label).await? {
                     return Ok(None);
                 }
@@ -98,6 +98,6 @@ async fn look_up(
         return Ok(false);
     };
     labels[label] = spelled.to_owned();
-    column.labels_in_doubt.retain(|other| *other != label);
+    column.uncertain_labels.retain(|other| *other != label);
     Ok(true)
 }

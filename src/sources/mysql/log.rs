@@ -9,20 +9,20 @@ use futures::future::BoxFuture;
 use super::charset::Charsets;
 use super::connection::Connection;
 use super::event_stream::EventStream;
-use super::log_scan::Scanner;
+use super::log_scan::LogScanner;
 use super::names::NameCase;
 use super::position::FilePosition;
 use super::read_position::ReadPosition;
 use super::replication::{ReplicationCheck, UNLOGGED_CHANGES};
 use super::row_applier::RowApplier;
-use super::saved::{LogSource, Memo};
+use super::saved::{LogSource, LogState};
 use super::session::Session;
 use super::snapshot::Snapshot;
 use super::statement_writes::StatementWrites;
 use super::table::MySqlTable;
 use super::tracker::TableTracker;
 use super::xa::XaTransactions;
-use super::{Config, catalog, copy, start};
+use super::{Config, catalog, copy, server_log};
 use crate::changelog::{Position, TableId};
 use crate::connector::{ChangeSender, Start};
 use crate::environment::Environment;
@@ -50,13 +50,13 @@ impl MySqlLog {
     pub async fn open(config: &Arc<Config>, start: &Start, output: ChangeSender) -> Result<(Self, Tables<Self>)> {
         let mut connection = Connection::open(&config.server).await?;
         catalog::want_fresh_sizes(&mut connection).await?;
-        let name = start::server_name(&mut connection).await?;
+        let name = server_log::server_name(&mut connection).await?;
         let has_gtids = connection.mariadb || connection.one("SELECT @@gtid_mode = 'ON'", ()).await?;
         let name_case = NameCase::read(&mut connection).await?;
-        let reader_id = start::reader_id(&mut connection, config.server_id, &start.env).await?;
+        let reader_id = server_log::reader_id(&mut connection, config.server_id, &start.env).await?;
         let mut charsets = Charsets::read(&mut connection).await?;
 
-        let saved = start.resume.as_ref().map(saved_memo::<Memo>).transpose()?;
+        let saved = start.resume.as_ref().map(saved_memo::<LogState>).transpose()?;
         let source = LogSource { config, connection: &mut connection, name, has_gtids, reader_id };
         let (mut state, gap) = source.resume(saved).await?;
         let mut tables = Tables::open(output, start, config.server.mapping.clone()).await?;
@@ -65,11 +65,11 @@ impl MySqlLog {
         }
         if let Some(from) = config.log_start.as_ref().filter(|_| start.resume.is_none()) {
             let scanner =
-                Scanner { config, connection: &mut connection, charsets: &mut charsets, server_id: reader_id };
+                LogScanner { config, connection: &mut connection, charsets: &mut charsets, server_id: reader_id };
             state.executed = scanner.start(from, has_gtids, &mut tables).await?;
         }
 
-        let events = EventStream::new(start::stream(&config.server, reader_id, &state.executed, true).await?);
+        let events = EventStream::new(server_log::stream(&config.server, reader_id, &state.executed, true).await?);
         let session = Session::new(config.clone(), connection, charsets);
         let mut log = Self {
             events,
@@ -148,7 +148,7 @@ impl Log for MySqlLog {
     }
 
     fn memo(&self) -> serde_json::Value {
-        serde_json::json!(Memo {
+        serde_json::json!(LogState {
             server: self.replication.server.clone(),
             executed: self.position.executed.clone(),
             unfollowed_keys: self.tracker.foreign_keys.unfollowed_keys().clone(),
@@ -174,14 +174,14 @@ mod tests {
     #[test]
     fn a_stored_checkpoint_of_version_1_opens() {
         for (record, by_gtid) in [("1/mysql.json", false), ("1/mariadb.json", true)] {
-            let (tables, memo) = restore_stored::<MySqlLog, Memo>(record);
+            let (tables, state) = restore_stored::<MySqlLog, LogState>(record);
             let ids = tables.ids();
             assert_eq!(
                 Vec::from_iter(ids.iter().map(|id| (&*id.table, tables.is_copying(id)))),
                 [("bag", false), ("big", true), ("kinds", false), ("top", false)]
             );
-            assert_eq!(matches!(memo.executed, Executed::Domains(_)), by_gtid);
-            assert_eq!((memo.prepared.len(), memo.unfollowed_keys.len()), (1, 1));
+            assert_eq!(matches!(state.executed, Executed::Domains(_)), by_gtid);
+            assert_eq!((state.prepared.len(), state.unfollowed_keys.len()), (1, 1));
         }
     }
 }

@@ -10,9 +10,9 @@ use super::event_fields::{gtid_of, next_file, read_statement, statement_text, un
 use super::log::MySqlLog;
 use super::names::same_name;
 use super::position::{Executed, FilePosition, GtidSet};
-use super::startup::{FIRST_OFFSET, LogStart};
+use super::startup_mode::{FIRST_OFFSET, LogStart};
 use super::table::MySqlTable;
-use super::{Config, catalog, start};
+use super::{Config, catalog, server_log};
 use crate::changelog::TableId;
 use crate::environment::Millis;
 use crate::error::{Error, Kind, Result};
@@ -20,7 +20,7 @@ use crate::sources::database::Tables;
 use crate::sources::mysql_dialect::sql::Statement;
 
 /// Finds the place in the log that `scan.startup.mode` names.
-pub struct Scanner<'a> {
+pub struct LogScanner<'a> {
     pub config: &'a Config,
     pub connection: &'a mut Connection,
     pub charsets: &'a mut Charsets,
@@ -29,7 +29,7 @@ pub struct Scanner<'a> {
 
 /// What the log holds from the start on.
 #[derive(Default)]
-struct Past {
+struct ScannedLog {
     /// Where the first transaction begins, if there is one.
     first: Option<FilePosition>,
     gtids: GtidSet,
@@ -39,7 +39,7 @@ struct Past {
     is_cut_short: bool,
 }
 
-impl Past {
+impl ScannedLog {
     /// Whether a scanned statement may have changed the table's definition. Creating the table does not count, since it
     /// has no rows before that.
     fn may_redefine(&self, id: &TableId) -> bool {
@@ -54,22 +54,22 @@ impl Past {
     }
 }
 
-impl Scanner<'_> {
+impl LogScanner<'_> {
     /// Follows the tables that need no copy, and returns the transactions before the start.
     pub async fn start(mut self, from: &LogStart, by_gtid: bool, tables: &mut Tables<MySqlLog>) -> Result<Executed> {
-        let end = start::log_end(self.connection).await?;
+        let end = server_log::log_end(self.connection).await?;
         let found = catalog::read(self.connection, self.config, None).await?;
-        let (before, past) = self.scan(from, end, by_gtid).await?;
+        let (before, scanned) = self.scan(from, end, by_gtid).await?;
         for (id, found) in found {
-            match past.may_redefine(&id) {
-                _ if past.is_cut_short => {
+            match scanned.may_redefine(&id) {
+                _ if scanned.is_cut_short => {
                     tracing::warn!(
                         "{id} is copied, because the server has purged its log at `scan.startup.timestamp-millis`"
                     )
                 }
                 true => tracing::warn!("{id} is copied, because its definition has changed since the start in the log"),
                 false => {
-                    let table = found.supported(&id, self.config, self.charsets, before.clone())?;
+                    let table = found.to_table(&id, self.config, self.charsets, before.clone())?;
                     tables.follow_uncopied(&id, MySqlTable { lacks_old_rows: true, ..table }).await?
                 }
             }
@@ -79,7 +79,7 @@ impl Scanner<'_> {
 
     /// Returns the transactions before the start, and what the log holds after it. `end` is where the log ended before
     /// the catalog was read.
-    async fn scan(&mut self, from: &LogStart, end: FilePosition, by_gtid: bool) -> Result<(Executed, Past)> {
+    async fn scan(&mut self, from: &LogStart, end: FilePosition, by_gtid: bool) -> Result<(Executed, ScannedLog)> {
         let (mut origin, mut not_before, mut is_cut_short) = (Executed::Before(end.clone()), 0, false);
         match from {
             LogStart::Latest => {}
@@ -95,36 +95,36 @@ impl Scanner<'_> {
             }
             LogStart::After(given) => origin = self.check(given, by_gtid).await?,
         }
-        let executed = start::executed(self.connection, by_gtid).await?;
-        let past = self.read(&origin, not_before, &end).await.map_err(|error| match error.kind() {
+        let executed = server_log::executed(self.connection, by_gtid).await?;
+        let scanned = self.read(&origin, not_before, &end).await.map_err(|error| match error.kind() {
             Kind::Data => refusal(&origin, &error.to_string()),
             _ => error,
         })?;
-        let past = Past { is_cut_short, ..past };
-        let Executed::Before(given) = &origin else { return Ok((origin, past)) };
-        let first = past.first.clone().unwrap_or(end.max(given.clone()));
+        let scanned = ScannedLog { is_cut_short, ..scanned };
+        let Executed::Before(given) = &origin else { return Ok((origin, scanned)) };
+        let first = scanned.first.clone().unwrap_or(end.max(given.clone()));
         let before = match executed {
             Executed::Domains(_) => {
                 let sql = "SELECT BINLOG_GTID_POS(?, ?)";
                 let found: Option<String> = self.connection.one(sql, (&first.file, first.offset)).await?;
                 Executed::Domains(found.ok_or_else(|| refusal(&origin, "no event begins there"))?.parse()?)
             }
-            Executed::Gtids(all) if !past.lacks_gtids => {
-                let sets = (all.to_string(), past.gtids.to_string());
+            Executed::Gtids(all) if !scanned.lacks_gtids => {
+                let sets = (all.to_string(), scanned.gtids.to_string());
                 Executed::Gtids(self.connection.one::<String>("SELECT GTID_SUBTRACT(?, ?)", sets).await?.parse()?)
             }
             _ => Executed::Before(first),
         };
-        Ok((before, past))
+        Ok((before, scanned))
     }
 
     async fn check(&mut self, given: &Executed, by_gtid: bool) -> Result<Executed> {
         let kept = match given {
-            Executed::Before(place) => start::has_place(self.connection, place).await?,
+            Executed::Before(place) => server_log::has_place(self.connection, place).await?,
             _ if !by_gtid || self.connection.mariadb != matches!(given, Executed::Domains(_)) => {
                 return Err(refusal(given, "the server does not assign such GTIDs"));
             }
-            _ => start::reaches_back_to(self.connection, given, true).await?,
+            _ => server_log::reaches_back_to(self.connection, given, true).await?,
         };
         if kept {
             Ok(given.clone())
@@ -134,7 +134,7 @@ impl Scanner<'_> {
     }
 
     async fn file_starts(&mut self) -> Result<Vec<FilePosition>> {
-        let ends = start::file_ends(self.connection).await?;
+        let ends = server_log::file_ends(self.connection).await?;
         Ok(ends.into_iter().map(|end| FilePosition::new(end.file, FIRST_OFFSET)).collect())
     }
 
@@ -148,7 +148,7 @@ impl Scanner<'_> {
         let (mut older, mut newer) = (0, files.len());
         while older < newer {
             let middle = older.midpoint(newer);
-            let opened = start::opened(&self.config.server, self.server_id, &files[middle].file).await?;
+            let opened = server_log::file_open_time(&self.config.server, self.server_id, &files[middle].file).await?;
             if opened < time.0 / 1000 { older = middle + 1 } else { newer = middle }
         }
         let file = files.get(older.saturating_sub(1)).cloned().unwrap_or_default();
@@ -162,31 +162,31 @@ impl Scanner<'_> {
 
     /// Reads the log from `origin` on. The transactions before the time `not_before`, in seconds, are skipped, unless
     /// they are past `end`.
-    async fn read(&mut self, origin: &Executed, not_before: i64, end: &FilePosition) -> Result<Past> {
-        let mut events = start::stream(&self.config.server, self.server_id, origin, false).await?;
-        let (mut past, mut place) = (Past::default(), FilePosition::default());
+    async fn read(&mut self, origin: &Executed, not_before: i64, end: &FilePosition) -> Result<ScannedLog> {
+        let mut events = server_log::stream(&self.config.server, self.server_id, origin, false).await?;
+        let (mut scanned, mut place) = (ScannedLog::default(), FilePosition::default());
         while let Some(event) = events.next().await.transpose().map_err(failure)? {
             let header = event.header();
             match header.event_type_raw() {
                 4 => place = next_file(&event)?,
                 33 | 34 | 42 | 162 => {
                     place.offset = header.log_pos().saturating_sub(header.event_size()).into();
-                    if past.first.is_some() || i64::from(header.timestamp()) >= not_before || place >= *end {
-                        past.first.get_or_insert_with(|| place.clone());
+                    if scanned.first.is_some() || i64::from(header.timestamp()) >= not_before || place >= *end {
+                        scanned.first.get_or_insert_with(|| place.clone());
                         match event.read_data() {
-                            Ok(Some(EventData::GtidEvent(event))) => past.gtids.add(gtid_of(&event)),
-                            _ => past.lacks_gtids = true,
+                            Ok(Some(EventData::GtidEvent(event))) => scanned.gtids.add(gtid_of(&event)),
+                            _ => scanned.lacks_gtids = true,
                         }
                     }
                 }
-                2 | 165 if past.first.is_some() => past.definitions.extend(self.definition(&event).await?),
-                2 | 16 | 19 | 23..=25 | 30..=32 | 38..=40 | 165..=171 if past.first.is_none() && not_before == 0 => {
+                2 | 165 if scanned.first.is_some() => scanned.definitions.extend(self.definition(&event).await?),
+                2 | 16 | 19 | 23..=25 | 30..=32 | 38..=40 | 165..=171 if scanned.first.is_none() && not_before == 0 => {
                     return Err(Error::data("that is inside a transaction"));
                 }
                 _ => {}
             }
         }
-        Ok(past)
+        Ok(scanned)
     }
 
     async fn definition(&mut self, event: &Event) -> Result<Option<Statement>> {

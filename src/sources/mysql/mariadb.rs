@@ -19,7 +19,7 @@ pub struct DomainGtid {
 }
 
 impl DomainGtid {
-    /// The server that the transaction began on, as `start::server_name` spells it.
+    /// The server that the transaction began on, as `server_log::server_name` spells it.
     pub fn server_name(&self) -> String {
         format!("mariadb-{}", self.server)
     }
@@ -66,7 +66,8 @@ impl FromStr for Domains {
 impl Display for Domains {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(
-            &Vec::from_iter(self.0.values().map(|it| format!("{}-{}-{}", it.domain, it.server, it.number))).join(","),
+            &Vec::from_iter(self.0.values().map(|gtid| format!("{}-{}-{}", gtid.domain, gtid.server, gtid.number)))
+                .join(","),
         )
     }
 }

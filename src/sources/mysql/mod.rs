@@ -17,7 +17,6 @@ mod dispatch;
 mod engine;
 mod event_fields;
 mod event_stream;
-mod events;
 mod footprint;
 mod foreign_keys;
 #[cfg(any(test, fuzzing))]
@@ -38,11 +37,12 @@ mod recopy;
 mod replay;
 mod replication;
 mod row_applier;
+mod row_events;
 mod saved;
+mod server_log;
 mod session;
 mod snapshot;
-mod start;
-mod startup;
+mod startup_mode;
 mod statement_writes;
 mod table;
 mod table_maps;
@@ -63,7 +63,7 @@ use self::config::Config;
 use self::connection::Connection;
 use self::log::MySqlLog;
 use self::position::{Executed, FilePosition};
-use self::saved::Memo;
+use self::saved::LogState;
 use super::database::{self, Listed, Shape, saved_memo};
 use crate::changelog::{SourceState, TableId};
 use crate::connector::{
@@ -147,10 +147,10 @@ impl SourceCatalog for MySqlSource {
         let mut connection = Connection::open(&self.0.server).await?;
         catalog::want_fresh_sizes(&mut connection).await?;
         let (charsets, old_rows_remedy) =
-            (Charsets::read(&mut connection).await?, start::old_rows_remedy(&mut connection).await?);
+            (Charsets::read(&mut connection).await?, server_log::old_rows_remedy(&mut connection).await?);
         let mut tables = Vec::new();
         for (id, found) in catalog::read(&mut connection, &self.0, None).await? {
-            let table = found.supported(&id, &self.0, &charsets, Executed::Before(FilePosition::default()))?;
+            let table = found.to_table(&id, &self.0, &charsets, Executed::Before(FilePosition::default()))?;
             let schema = table.plan(&id, &self.0.server.mapping).schema;
             tables.push(Surveyed {
                 id,
@@ -174,8 +174,8 @@ impl Inspector for MySqlSource {
     async fn inspect(&self, state: &SourceState) -> Result<Inspection> {
         let (config, mut connection) = (self.0.clone(), Connection::open(&self.0.server).await?);
         // A replica that is behind the lake would seem to differ from it.
-        if saved_memo::<Memo>(state)?.server != start::server_name(&mut connection).await? {
-            return Err(start::another_server().help("name the server that the pipeline reads"));
+        if saved_memo::<LogState>(state)?.server != server_log::server_name(&mut connection).await? {
+            return Err(server_log::another_server().help("name the server that the pipeline reads"));
         }
         catalog::want_fresh_sizes(&mut connection).await?;
         let listed = |(id, table): (TableId, CatalogTable)| {
@@ -188,14 +188,14 @@ impl Inspector for MySqlSource {
     }
 
     async fn log_end(&self, state: &SourceState) -> Result<LogEnd> {
-        let by_gtid = !matches!(saved_memo::<Memo>(state)?.executed, Executed::Before(_));
+        let by_gtid = !matches!(saved_memo::<LogState>(state)?.executed, Executed::Before(_));
         let mut connection = Connection::open(&self.0.server).await?;
         if by_gtid && !connection.mariadb {
             // A transaction is visible a moment before the server counts it as executed.
             snapshot::visible_end(&mut connection).await?;
         }
-        let end = start::executed(&mut connection, by_gtid).await?;
+        let end = server_log::executed(&mut connection, by_gtid).await?;
         connection.close().await?;
-        Ok(Box::new(move |state| Ok(saved_memo::<Memo>(state)?.executed.includes_all(&end))))
+        Ok(Box::new(move |state| Ok(saved_memo::<LogState>(state)?.executed.includes_all(&end))))
     }
 }

@@ -19,7 +19,11 @@ impl NameCase {
     /// Turns a table's name as a statement has written it into the name that the server stores.
     pub fn stored(self, tables: &MySqlTables, written: TableId) -> TableId {
         match self.is_ignored {
-            true => tables.ids().into_iter().find(|id| folded(id) == folded(&written)).unwrap_or(folded(&written)),
+            true => tables
+                .ids()
+                .into_iter()
+                .find(|id| lowercased(id) == lowercased(&written))
+                .unwrap_or(lowercased(&written)),
             false => written,
         }
     }
@@ -31,7 +35,7 @@ impl NameCase {
 
 /// A table's name in lower case. Taking two names for one on a server that tells them apart only makes a statement seem
 /// to reach further.
-pub fn folded(id: &TableId) -> TableId {
+pub fn lowercased(id: &TableId) -> TableId {
     TableId::new(id.database.to_lowercase(), id.table.to_lowercase())
 }
 

@@ -5,14 +5,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use mysql_async::Row;
 
 use super::connection::{Connection, qualified};
-use super::names::folded;
+use super::names::lowercased;
 use crate::changelog::TableId;
 use crate::error::{Kind, Result};
-use crate::sources::mysql_dialect::sql::{Mode, RoutineKind, Verb, Writes};
+use crate::sources::mysql_dialect::sql::{RoutineKind, SqlMode, Verb, Writes};
 
 /// What a statement can change, apart from the actions of foreign keys.
 #[derive(Default)]
-pub struct Reach {
+pub struct WriteEffects {
     pub written: BTreeSet<(TableId, Verb)>,
     /// Why the statement may change more tables than those, if it may.
     pub unknown: Option<String>,
@@ -27,13 +27,13 @@ enum Program {
 
 /// The catalog's triggers, views and routines. They are valid until the log has a statement that may change one.
 pub struct Programs {
-    /// The names of the triggers, by [`folded`] table name and event.
+    /// The names of the triggers, by [`lowercased`] table name and event.
     triggers: BTreeMap<(TableId, Verb), Vec<TableId>>,
-    /// The names of the views, by their [`folded`] names.
+    /// The names of the views, by their [`lowercased`] names.
     views: BTreeMap<TableId, TableId>,
     /// The databases and tables whose triggers the user sees. An empty name stands for all.
     trigger_grants: BTreeSet<TableId>,
-    /// The [`folded`] names of all routines, if the user sees them all.
+    /// The [`lowercased`] names of all routines, if the user sees them all.
     routines: Option<BTreeSet<TableId>>,
     /// What each program that has been read writes and calls. `None` for a program that the user may not read.
     bodies: BTreeMap<Program, Option<Writes>>,
@@ -48,7 +48,7 @@ impl Programs {
         for (database, name, table, events) in connection.all::<(String, String, String, String)>(sql, ()).await? {
             for (event, verb) in [("INSERT", Verb::Insert), ("UPDATE", Verb::Update), ("DELETE", Verb::Delete)] {
                 if events.contains(event) {
-                    let table = folded(&TableId::new(&database, &table));
+                    let table = lowercased(&TableId::new(&database, &table));
                     triggers.entry((table, verb)).or_default().push(TableId::new(&database, &name));
                 }
             }
@@ -62,37 +62,37 @@ impl Programs {
         };
         Ok(Self {
             triggers,
-            views: views.into_iter().map(|view| (folded(&view), view)).collect(),
+            views: views.into_iter().map(|view| (lowercased(&view), view)).collect(),
             trigger_grants: grants(connection, "TRIGGER").await?,
-            routines: routines.map(|routines| routines.iter().map(folded).collect()),
+            routines: routines.map(|routines| routines.iter().map(lowercased).collect()),
             bodies: BTreeMap::new(),
             has_read_catalog: true,
         })
     }
 
-    pub async fn reach(&mut self, connection: &mut Connection, statement: &Writes) -> Result<Reach> {
-        let (mut reach, mut pending, mut seen) = (Reach::default(), vec![statement.clone()], BTreeSet::new());
+    pub async fn effects_of(&mut self, connection: &mut Connection, statement: &Writes) -> Result<WriteEffects> {
+        let (mut effects, mut pending, mut seen) = (WriteEffects::default(), vec![statement.clone()], BTreeSet::new());
         while let Some(writes) = pending.pop() {
             // The programs to follow next. A view that is written comes with what is done to its rows.
             let mut programs = Vec::new();
             for (target, verb) in writes.targets {
-                let name = folded(&target);
+                let name = lowercased(&target);
                 match self.views.get(&name) {
                     Some(view) => programs.push((Program::View(view.clone()), Some(verb))),
                     None if self.sees_triggers_of(&name) => {
                         let triggers = self.triggers.get(&(name, verb)).into_iter().flatten();
                         programs.extend(triggers.map(|trigger| (Program::Trigger(trigger.clone()), None)));
                     }
-                    None => reach.unknown = Some(format!("the user may not see the triggers of {target}")),
+                    None => effects.unknown = Some(format!("the user may not see the triggers of {target}")),
                 }
-                reach.written.insert((target, verb));
+                effects.written.insert((target, verb));
             }
             // A view that is only read can call a function.
-            let views = writes.sources.iter().filter_map(|source| self.views.get(&folded(source)));
+            let views = writes.sources.iter().filter_map(|source| self.views.get(&lowercased(source)));
             programs.extend(views.map(|view| (Program::View(view.clone()), None)));
             for (kind, name) in writes.calls {
                 // A procedure that is not there is part of a package, and a function is built in.
-                let is_absent = self.routines.as_ref().is_some_and(|all| !all.contains(&folded(&name)));
+                let is_absent = self.routines.as_ref().is_some_and(|all| !all.contains(&lowercased(&name)));
                 if kind == RoutineKind::Procedure || !is_absent {
                     programs.push((Program::Routine(kind, name), None));
                 }
@@ -102,21 +102,22 @@ impl Programs {
                     continue;
                 }
                 let Some(mut body) = self.body(connection, &program).await? else {
-                    reach.unknown = Some(format!("the user may not see what {} does", program.parts().1));
+                    effects.unknown = Some(format!("the user may not see what {} does", program.parts().1));
                     continue;
                 };
-                body.targets
-                    .extend(verb.into_iter().flat_map(|verb| body.sources.iter().map(move |it| (it.clone(), verb))));
+                body.targets.extend(
+                    verb.into_iter().flat_map(|verb| body.sources.iter().map(move |source| (source.clone(), verb))),
+                );
                 pending.push(body);
             }
         }
-        Ok(reach)
+        Ok(effects)
     }
 
     fn sees_triggers_of(&self, table: &TableId) -> bool {
         [TableId::new("", ""), TableId::new(&table.database, ""), table.clone()]
             .iter()
-            .any(|it| self.trigger_grants.contains(it))
+            .any(|scope| self.trigger_grants.contains(scope))
     }
 
     /// Reads what a program writes and calls. The text in `information_schema` has lost its escapes, so this uses `SHOW
@@ -132,8 +133,8 @@ impl Programs {
         };
         let text = |column: usize| shown.as_ref()?.get_opt::<String, _>(column)?.ok();
         let definition = match program {
-            Program::View(_) => text(1).zip(Some(Mode::default())),
-            _ => text(2).zip(text(1).and_then(|names| Mode::named(&names))),
+            Program::View(_) => text(1).zip(Some(SqlMode::default())),
+            _ => text(2).zip(text(1).and_then(|names| SqlMode::named(&names))),
         };
         let body = definition.map(|(sql, mode)| Writes::parse(&sql, &name.database, mode));
         self.bodies.insert(program.clone(), body.clone());
@@ -158,7 +159,7 @@ async fn names(connection: &mut Connection, sql: &str) -> Result<Vec<TableId>> {
     Ok(rows.into_iter().map(|(database, name)| TableId::new(database, name)).collect())
 }
 
-/// Where the account itself has a privilege, by [`folded`] names, of which an empty one stands for all. What it has
+/// Where the account itself has a privilege, by [`lowercased`] names, of which an empty one stands for all. What it has
 /// through a role or a pattern is left out, and so is a global grant that can have exceptions.
 async fn grants(connection: &mut Connection, privilege: &str) -> Result<BTreeSet<TableId>> {
     let (account, mut granted) = (connection.account().await?, BTreeSet::new());
@@ -170,7 +171,7 @@ async fn grants(connection: &mut Connection, privilege: &str) -> Result<BTreeSet
         );
         for (database, table) in connection.all::<(String, String)>(&sql, (&account, privilege)).await? {
             if !(database.is_empty() && has_exceptions) {
-                granted.insert(folded(&TableId::new(database.replace("\\_", "_"), table)));
+                granted.insert(lowercased(&TableId::new(database.replace("\\_", "_"), table)));
             }
         }
     }

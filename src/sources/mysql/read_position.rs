@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::connection::lost;
 use super::log::MySqlTables;
-use super::marker::Landmark;
+use super::marker::LastCommitMarker;
 use super::position::{AnyGtid, Executed, FilePosition};
 use super::table::MySqlTable;
 use crate::changelog::TableId;
@@ -36,7 +36,7 @@ pub struct ReadPosition {
     pub transaction: Option<Transaction>,
     /// The time in the header of the current event.
     pub event_time: Millis,
-    pub marker: Option<Landmark>,
+    pub marker: Option<LastCommitMarker>,
     /// When the server opened the current file, in seconds.
     pub file_opened: Option<i64>,
     /// The end of the current event in its file.
@@ -44,7 +44,7 @@ pub struct ReadPosition {
 }
 
 impl ReadPosition {
-    pub fn new(executed: Executed, marker: Option<Landmark>) -> Self {
+    pub fn new(executed: Executed, marker: Option<LastCommitMarker>) -> Self {
         let reached = if let Executed::Before(place) = &executed { place.clone() } else { FilePosition::default() };
         let offset = reached.offset;
         Self { executed, reached, transaction: None, event_time: Millis(0), marker, file_opened: None, offset }
@@ -103,7 +103,7 @@ impl ReadPosition {
         if let Some(opened) = self.file_opened
             && self.marker.as_ref().is_none_or(|marker| marker.place < self.reached)
         {
-            self.marker = Some(Landmark { place: self.reached.clone(), opened });
+            self.marker = Some(LastCommitMarker { place: self.reached.clone(), opened });
         }
     }
 

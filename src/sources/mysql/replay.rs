@@ -9,7 +9,7 @@ use crate::changelog::{DataType, Datum, Origin, TableId};
 use crate::sources::mysql_dialect::sql::{Clause, ColumnDefinition, Literal, Place, Token};
 use crate::sources::mysql_dialect::{Capacity, ColumnType, Encoding};
 
-pub struct Replay<'a> {
+pub struct AlterReplay<'a> {
     pub id: &'a TableId,
     pub config: &'a Config,
     pub charsets: &'a Charsets,
@@ -18,7 +18,7 @@ pub struct Replay<'a> {
     pub strict: bool,
 }
 
-impl Replay<'_> {
+impl AlterReplay<'_> {
     /// The table after the statement, and where its old rows' values come from.
     pub fn apply(&self, before: &MySqlTable, clauses: &[Clause]) -> Option<(MySqlTable, Vec<Origin>)> {
         let mut table = before.clone();
@@ -59,8 +59,9 @@ impl Replay<'_> {
         encoding: Option<&Encoding>,
         clauses: &[Clause],
     ) -> Option<Vec<(TableColumn, Origin)>> {
-        let mut columns =
-            Vec::from_iter(before.columns.iter().map(|it| Some((it.clone(), Origin::Column(it.name.clone())))));
+        let mut columns = Vec::from_iter(
+            before.columns.iter().map(|column| Some((column.clone(), Origin::Column(column.name.clone())))),
+        );
         let mut placed = Vec::new();
         for clause in clauses {
             match clause {
@@ -73,7 +74,7 @@ impl Replay<'_> {
                     let (column, _) = columns[before.position_of(old)?].as_mut()?;
                     (column.name, column.lake) = (
                         new.clone(),
-                        Some(self.config.lake_type(self.id, new, &column.kind)).filter(|it| *it == column.lake)?,
+                        Some(self.config.lake_type(self.id, new, &column.kind)).filter(|lake| *lake == column.lake)?,
                     );
                 }
                 Clause::Change(old, definition, place) => {
@@ -93,7 +94,7 @@ impl Replay<'_> {
         }
         let mut columns: Vec<_> = columns.into_iter().flatten().collect();
         let find = |columns: &[(TableColumn, Origin)], name: &str| {
-            columns.iter().position(|(it, _)| same_name(&it.name, name))
+            columns.iter().position(|(column, _)| same_name(&column.name, name))
         };
         for (added, name, place) in placed {
             let column = match added {
@@ -164,7 +165,7 @@ impl Replay<'_> {
         let plain = match &kind {
             ColumnType::Text(encoding) => encoding.charset != "binary",
             ColumnType::Enum(labels) | ColumnType::Set(labels) => {
-                labels.iter().all(|it| encoding.holds(it) && !it.ends_with(' '))
+                labels.iter().all(|label| encoding.holds(label) && !label.ends_with(' '))
             }
             // Otherwise its default and whether it may be NULL depend on explicit_defaults_for_timestamp.
             ColumnType::Timestamp { .. } => {
@@ -181,7 +182,7 @@ impl Replay<'_> {
             nullable: definition.nullable.unwrap_or(!definition.auto_increment),
             auto_increment: definition.auto_increment,
             generated: false,
-            labels_in_doubt: Vec::new(),
+            uncertain_labels: Vec::new(),
             changes_unseen: false,
         })
     }
@@ -190,7 +191,9 @@ impl Replay<'_> {
     fn default(&self, written: &Option<Literal>, kind: &ColumnType, capacity: Option<Capacity>) -> Option<Literal> {
         let is_blob = matches!(kind, ColumnType::Text(_) | ColumnType::Bytes { .. })
             && matches!(capacity, None | Some(Capacity::Bytes(_)));
-        written.clone().map(|it| if is_blob && !self.mariadb && it != Literal::Null { Literal::Unknown } else { it })
+        written.clone().map(|literal| {
+            if is_blob && !self.mariadb && literal != Literal::Null { Literal::Unknown } else { literal }
+        })
     }
 
     /// Whether every value of the `old` column is sure to stay as it is in the `new` one.
@@ -220,7 +223,7 @@ impl Replay<'_> {
             }
             (ColumnType::Bytes { .. }, ColumnType::Bytes { .. }) => old.kind == new.kind && roomy(),
             (ColumnType::Enum(labels), ColumnType::Enum(more)) | (ColumnType::Set(labels), ColumnType::Set(more)) => {
-                more.starts_with(labels) && old.labels_in_doubt.is_empty()
+                more.starts_with(labels) && old.uncertain_labels.is_empty()
             }
             (ColumnType::DateTime { digits }, ColumnType::DateTime { digits: more })
             | (ColumnType::Timestamp { digits }, ColumnType::Timestamp { digits: more }) => {

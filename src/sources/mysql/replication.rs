@@ -15,7 +15,7 @@ pub const UNLOGGED_CHANGES: &str = "the server has replicated changes from anoth
 /// What replication leaves behind on a server, and a user of the log may read.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Trace {
+pub enum ReplicationTrace {
     /// On MariaDB, the last transactions that it has replicated.
     Applied(Domains),
     /// On MySQL, how often replication has been started since the server was. A pipeline with GTIDs does not depend on
@@ -23,7 +23,7 @@ pub enum Trace {
     Starts(u64),
 }
 
-impl Trace {
+impl ReplicationTrace {
     pub async fn read(connection: &mut Connection) -> Result<Self> {
         Ok(match connection.mariadb {
             true => Self::Applied(connection.one::<String>("SELECT @@global.gtid_slave_pos", ()).await?.parse()?),
@@ -32,7 +32,7 @@ impl Trace {
     }
 
     /// Whether the server has replicated anything since it had the trace `earlier`.
-    pub fn has_moved_since(&self, earlier: &Trace) -> bool {
+    pub fn has_moved_since(&self, earlier: &ReplicationTrace) -> bool {
         self != earlier && *self != Self::Starts(0)
     }
 
@@ -85,7 +85,7 @@ pub struct ReplicationCheck {
     /// The name of the server whose log is read.
     pub server: String,
     /// What the server had replicated when its tables were last copied, if it does not log what it replicates.
-    pub replicated: Option<Trace>,
+    pub replicated: Option<ReplicationTrace>,
 }
 
 /// What is wrong with the number of a MariaDB transaction.
@@ -100,7 +100,7 @@ impl ReplicationCheck {
     /// Fails before a checkpoint can skip a gap. The pipeline then starts again, and that start deals with the gap.
     pub async fn require_no_unlogged_changes(&self, connection: &mut Connection) -> Result<()> {
         let Some(earlier) = &self.replicated else { return Ok(()) };
-        match is_running(connection).await? || Trace::read(connection).await?.has_moved_since(earlier) {
+        match is_running(connection).await? || ReplicationTrace::read(connection).await?.has_moved_since(earlier) {
             true => Err(refusal(connection, Kind::Unreachable)),
             false => Ok(()),
         }
@@ -115,7 +115,7 @@ impl ReplicationCheck {
         }
         // A replica's filters leave numbers out too, but only between the transactions of other servers.
         let is_own = self.server == gtid.server_name();
-        let is_copied = matches!(&self.replicated, Some(Trace::Applied(applied))
+        let is_copied = matches!(&self.replicated, Some(ReplicationTrace::Applied(applied))
             if applied.last_number(gtid.domain) == Some(gtid.number - 1));
         (is_own && !is_copied).then_some(SequenceFault::Gap)
     }

@@ -3,9 +3,9 @@
 use std::collections::HashMap;
 
 use super::decoder::{Images, RowDecoder};
-use super::events::{Cell, RowsEvent};
 use super::log::MySqlTables;
 use super::read_position::ReadPosition;
+use super::row_events::{Cell, RowsEvent};
 use super::table_maps::TableMaps;
 use super::tracker::TableTracker;
 use super::{copy, labels};
@@ -34,7 +34,7 @@ impl RowApplier {
         event: RowsEvent<'_>,
     ) -> Result<()> {
         if let Some(table) = tracker.unlogged.schema_for_rows(tables, position, id)
-            && table.columns.iter().any(|column| !column.labels_in_doubt.is_empty())
+            && table.columns.iter().any(|column| !column.uncertain_labels.is_empty())
             && let Some(decoder) = self.maps.decoder(&mut tracker.session, event.map_number, &table).await?
         {
             resolve_labels(tracker, tables, position, id, &decoder, event).await?;

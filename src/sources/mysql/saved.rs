@@ -6,32 +6,32 @@ use serde::{Deserialize, Serialize};
 
 use super::connection::Connection;
 use super::foreign_keys::Edge;
-use super::marker::Landmark;
+use super::marker::LastCommitMarker;
 use super::position::Executed;
-use super::replication::{self, Trace, UNLOGGED_CHANGES};
+use super::replication::{self, ReplicationTrace, UNLOGGED_CHANGES};
 use super::statement_writes::CatalogLead;
-use super::unlogged::Unlogged;
-use super::xa::Held;
-use super::{Config, start};
+use super::unlogged::UnloggedChanges;
+use super::xa::HeldEvents;
+use super::{Config, server_log};
 use crate::error::{Kind, Result};
 use crate::sources::database::RESTORED;
 
 #[derive(Serialize, Deserialize)]
-pub struct Memo {
-    /// The name of the server whose log was read. See [`start::server_name`].
+pub struct LogState {
+    /// The name of the server whose log was read. See [`server_log::server_name`].
     pub server: String,
     pub executed: Executed,
     /// The foreign keys of tables that are not followed, and that a cascade can pass through.
     pub unfollowed_keys: BTreeSet<Edge>,
     /// The XA transactions that are neither committed nor rolled back yet, by their id.
-    pub prepared: BTreeMap<String, Held>,
+    pub prepared: BTreeMap<String, HeldEvents>,
     #[serde(rename = "landmark")]
-    pub marker: Option<Landmark>,
+    pub marker: Option<LastCommitMarker>,
     /// What the server had replicated when its tables were last copied, if it does not log what it replicates.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub replicated: Option<Trace>,
+    pub replicated: Option<ReplicationTrace>,
     #[serde(default)]
-    pub unlogged: Unlogged,
+    pub unlogged: UnloggedChanges,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub catalog_lead: Option<CatalogLead>,
 }
@@ -49,36 +49,41 @@ pub struct LogSource<'a> {
 impl LogSource<'_> {
     /// Returns the state that the run starts with. If the log has a gap after the `saved` state, the run starts at the
     /// log's present end instead, and the second value says why every table has to be copied again.
-    pub async fn resume(mut self, mut saved: Option<Memo>) -> Result<(Memo, Option<String>)> {
+    pub async fn resume(mut self, mut saved: Option<LogState>) -> Result<(LogState, Option<String>)> {
         // The server may have been restarted with a filter since the process began.
-        start::require_whole_log(self.connection).await?;
+        server_log::require_whole_log(self.connection).await?;
         let logs_all = replication::logs_what_it_replicates(self.connection).await?;
         if !logs_all && replication::is_running(self.connection).await? {
             return Err(replication::refusal(self.connection, Kind::Unreachable));
         }
-        let trace = Trace::read(self.connection).await?;
+        let trace = ReplicationTrace::read(self.connection).await?;
         let gap = match &mut saved {
             Some(saved) => self.find_gap(saved, &trace, logs_all).await?,
             None => None,
         };
         let (server, replicated) = (self.name, (!logs_all).then_some(trace));
         let state = match saved.filter(|_| gap.is_none()) {
-            Some(saved) => Memo { server, replicated, ..saved },
-            None => Memo {
+            Some(saved) => LogState { server, replicated, ..saved },
+            None => LogState {
                 server,
-                executed: start::executed(self.connection, self.has_gtids).await?,
+                executed: server_log::executed(self.connection, self.has_gtids).await?,
                 unfollowed_keys: BTreeSet::new(),
                 prepared: BTreeMap::new(),
                 marker: None,
                 replicated,
-                unlogged: Unlogged::default(),
+                unlogged: UnloggedChanges::default(),
                 catalog_lead: None,
             },
         };
         Ok((state, gap))
     }
 
-    async fn find_gap(&mut self, saved: &mut Memo, trace: &Trace, logs_all: bool) -> Result<Option<String>> {
+    async fn find_gap(
+        &mut self,
+        saved: &mut LogState,
+        trace: &ReplicationTrace,
+        logs_all: bool,
+    ) -> Result<Option<String>> {
         let same_server = saved.server == self.name;
         // The marker names a file, and each server has files of its own.
         saved.marker.take_if(|_| !same_server);
@@ -90,7 +95,7 @@ impl LogSource<'_> {
             && marker.is_gone(self.connection, &self.config.server, self.reader_id).await?
         {
             Ok(Some(RESTORED.to_owned()))
-        } else if !start::reaches_back_to(self.connection, &saved.executed, same_server).await? {
+        } else if !server_log::reaches_back_to(self.connection, &saved.executed, same_server).await? {
             Ok(Some(format!("the server has purged its log after {}, where this pipeline stopped", saved.executed)))
         } else {
             Ok(has_unlogged_changes.then(|| UNLOGGED_CHANGES.to_owned()))

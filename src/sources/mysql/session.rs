@@ -9,7 +9,7 @@ use super::connection::{Connection, qualified};
 use super::position::{Executed, FilePosition};
 use super::read_position::ReadPosition;
 use super::table::MySqlTable;
-use super::{Config, collation, snapshot, start};
+use super::{Config, collation, server_log, snapshot};
 use crate::changelog::{Collation, TableId};
 use crate::error::{Kind, Result};
 use crate::sources::mysql_dialect::Encoding;
@@ -30,7 +30,7 @@ impl Session {
     }
 
     pub async fn log_end(&mut self) -> Result<FilePosition> {
-        start::log_end(&mut self.connection).await
+        server_log::log_end(&mut self.connection).await
     }
 
     pub async fn charset(&mut self, name: &str) -> Result<Arc<Charset>> {
@@ -62,7 +62,7 @@ impl Session {
         let Some(found) = catalog::read(&mut self.connection, &self.config, Some(id)).await?.remove(id) else {
             return Ok(None);
         };
-        Ok(Some((found.supported(id, &self.config, &self.charsets, copied)?, found)))
+        Ok(Some((found.to_table(id, &self.config, &self.charsets, copied)?, found)))
     }
 
     /// Waits until queries see the current transaction.
@@ -80,14 +80,14 @@ impl Session {
         let visible = match position.executed_with_current() {
             Executed::Before(_) => Executed::Before(snapshot::visible_end(connection).await?),
             Executed::Domains(_) => {
-                let logged = start::executed(connection, true).await?;
+                let logged = server_log::executed(connection, true).await?;
                 snapshot::visible_end(connection).await.and(Ok(logged))?
             }
             Executed::Gtids(read) => {
                 while connection.one("SELECT WAIT_FOR_EXECUTED_GTID_SET(?, 10)", (read.to_string(),)).await? {
                     tracing::info!("waiting for a logged transaction to become visible");
                 }
-                start::executed(connection, true).await?
+                server_log::executed(connection, true).await?
             }
         };
         Ok(self.visible.insert(visible).clone())

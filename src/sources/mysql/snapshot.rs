@@ -6,17 +6,17 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::connection::{Connection, qualified};
 use super::position::FilePosition;
-use super::start::log_end;
+use super::server_log::log_end;
 use crate::changelog::TableId;
 use crate::error::Result;
 use crate::sources::database::Server;
 
 /// On a server that always has a commit under way, one that was logged this long ago is taken to be visible.
-const GRACE: Duration = Duration::from_secs(3);
+const ASSUMED_VISIBLE_AFTER: Duration = Duration::from_secs(3);
 /// How long to look for a moment at which no commit at all is under way.
-const PATIENCE: Duration = Duration::from_secs(1);
+const QUIET_MOMENT_TIMEOUT: Duration = Duration::from_secs(1);
 /// Writers queue behind a request for a table's lock, so the request is withdrawn after this long.
-const LOCK_PATIENCE: Duration = Duration::from_millis(200);
+const LOCK_TIMEOUT: Duration = Duration::from_millis(200);
 
 /// A snapshot sees the transactions before `sees_all`, and none after `sees_none`.
 pub struct Snapshot {
@@ -35,7 +35,7 @@ pub async fn visible_end(connection: &mut Connection) -> Result<FilePosition> {
     let end = log_end(connection).await?;
     while !is_visible(connection, &end).await? {
         let (before, began) = (SemiSync::read(connection).await?, Instant::now());
-        while began.elapsed() < GRACE {
+        while began.elapsed() < ASSUMED_VISIBLE_AFTER {
             sleep(Duration::from_millis(1)).await;
             if is_visible(connection, &end).await? {
                 return Ok(end);
@@ -50,7 +50,7 @@ pub async fn visible_end(connection: &mut Connection) -> Result<FilePosition> {
     Ok(end)
 }
 
-/// Semi-synchronous replication keeps a logged commit out of sight until a replica has it, which can outlast [`GRACE`].
+/// Semi-synchronous replication keeps a logged commit out of sight until a replica has it, which can outlast [`ASSUMED_VISIBLE_AFTER`].
 struct SemiSync {
     waiting: u64,
     acknowledged: u64,
@@ -85,13 +85,13 @@ async fn snapshot_position(connection: &mut Connection) -> Result<FilePosition> 
     let value = |suffix| status.iter().find(|(name, _)| name.ends_with(suffix)).map(|(_, value)| value.clone());
     Ok(FilePosition::new(
         value("file").unwrap_or_default(),
-        value("position").and_then(|it| it.parse().ok()).unwrap_or(0),
+        value("position").and_then(|offset| offset.parse().ok()).unwrap_or(0),
     ))
 }
 
 /// Starts the transaction for a table whose engine has no snapshots. The copy may or may not see what is logged during
 /// it.
-pub async fn none(connection: &mut Connection) -> Result<Snapshot> {
+pub async fn without_snapshot(connection: &mut Connection) -> Result<Snapshot> {
     let sees_all = visible_end(connection).await?;
     begin(connection).await.map(|()| Snapshot { sees_all, sees_none: None })
 }
@@ -112,7 +112,7 @@ pub async fn take(connection: &mut Connection) -> Result<Snapshot> {
         if quiet {
             sees_all = before;
         }
-        if sees_all == after || began.elapsed() > PATIENCE * if quiet { 1 } else { 2 } {
+        if sees_all == after || began.elapsed() > QUIET_MOMENT_TIMEOUT * if quiet { 1 } else { 2 } {
             return Ok(Snapshot { sees_all, sees_none: Some(after) });
         }
     }
@@ -129,7 +129,7 @@ pub async fn take_under_lock(
     // Should this process stall while it has the lock, the server ends the session.
     locker.execute("SET lock_wait_timeout = 1, wait_timeout = 1").await?;
     let (id, lock) = (locker.conn.id(), format!("LOCK TABLES {} READ", qualified(table)));
-    let snapshot = match timeout(LOCK_PATIENCE, locker.execute(&lock)).await {
+    let snapshot = match timeout(LOCK_TIMEOUT, locker.execute(&lock)).await {
         Ok(Ok(())) => Some(begin(connection).await.and(log_end(connection).await).map(Snapshot::at)?),
         Ok(Err(_)) => None,
         Err(_) => {

@@ -10,14 +10,14 @@ use serde::{Deserialize, Serialize};
 
 use super::connection::Connection;
 use super::log::MySqlTables;
-use super::names::folded;
+use super::names::lowercased;
 use super::position::Executed;
-use super::programs::{Programs, Reach};
+use super::programs::{Programs, WriteEffects};
 use super::read_position::ReadPosition;
+use super::server_log;
 use super::session::Session;
-use super::start;
 use super::tracker::TableTracker;
-use super::xa::Held;
+use super::xa::HeldEvents;
 use crate::changelog::TableId;
 use crate::error::Result;
 use crate::sources::mysql_dialect::sql::{Statement, Verb, Writes};
@@ -32,7 +32,7 @@ const CLOCK_LAG_MILLISECONDS: i64 = 50;
 pub struct CatalogLead {
     /// The transactions that the catalog had seen.
     until: Executed,
-    /// What the statements were found to write, by [`folded`] name.
+    /// What the statements were found to write, by [`lowercased`] name.
     written: BTreeSet<TableId>,
 }
 
@@ -67,7 +67,7 @@ impl StatementWrites {
         position: &ReadPosition,
         writes: &Writes,
         databases: Option<Vec<String>>,
-        held: Option<&mut Held>,
+        held: Option<&mut HeldEvents>,
     ) -> Result<()> {
         let followed = tables.ids();
         let is_followed =
@@ -76,37 +76,37 @@ impl StatementWrites {
             Some(programs) => programs,
             empty => empty.insert(Programs::read(&mut tracker.session.connection).await?),
         };
-        let reach = programs.reach(&mut tracker.session.connection, writes).await?;
-        let mut changed = written_with_cascades(tracker, tables, position, &reach).await?;
+        let effects = programs.effects_of(&mut tracker.session.connection, writes).await?;
+        let mut changed = written_with_cascades(tracker, tables, position, &effects).await?;
         let concerns_pipeline = !changed.is_empty()
             || writes.names_database(is_followed)
             || databases.iter().flatten().any(|database| is_followed(database));
         if !concerns_pipeline {
             return Ok(());
         }
-        self.note_catalog_lead(&mut tracker.session.connection, position, &reach).await?;
-        let mut in_doubt = BTreeSet::new();
-        if reach.unknown.is_some() {
+        self.note_catalog_lead(&mut tracker.session.connection, position, &effects).await?;
+        let mut maybe_written = BTreeSet::new();
+        if effects.unknown.is_some() {
             let is_used =
                 |id: &&TableId| databases.as_ref().is_none_or(|used| used.contains(&id.database.to_lowercase()));
-            in_doubt.extend(followed.iter().filter(is_used).cloned());
-            let descendants = tracker.foreign_keys.graph(tables).descendants(&in_doubt);
-            in_doubt.extend(descendants);
+            maybe_written.extend(followed.iter().filter(is_used).cloned());
+            let descendants = tracker.foreign_keys.graph(tables).descendants(&maybe_written);
+            maybe_written.extend(descendants);
         }
         if let Some(held) = held {
-            changed.append(&mut in_doubt);
+            changed.append(&mut maybe_written);
             held.lost.extend(changed);
             return Ok(());
         }
         tracker.copy_changed_rows(tables, position, changed, REASON).await?;
-        in_doubt.retain(|id| position.schema_of(tables, id).is_some() && !tables.is_waiting(id));
-        self.rule_out_unwritten(&mut tracker.session, position, &mut in_doubt).await?;
+        maybe_written.retain(|id| position.schema_of(tables, id).is_some() && !tables.is_waiting(id));
+        self.rule_out_unwritten(&mut tracker.session, position, &mut maybe_written).await?;
         tracker
             .copy_changed_rows(
                 tables,
                 position,
-                in_doubt,
-                &format!("{REASON}, and {}", reach.unknown.unwrap_or_default()),
+                maybe_written,
+                &format!("{REASON}, and {}", effects.unknown.unwrap_or_default()),
             )
             .await
     }
@@ -117,10 +117,10 @@ impl StatementWrites {
         &mut self,
         session: &mut Session,
         position: &ReadPosition,
-        in_doubt: &mut BTreeSet<TableId>,
+        maybe_written: &mut BTreeSet<TableId>,
     ) -> Result<()> {
         let committed = position.transaction.as_ref().and_then(|transaction| transaction.committed);
-        let Some(committed) = committed.filter(|_| !session.connection.mariadb && !in_doubt.is_empty()) else {
+        let Some(committed) = committed.filter(|_| !session.connection.mariadb && !maybe_written.is_empty()) else {
             return Ok(());
         };
         if !self.update_times.as_ref().is_some_and(|known| position.is_part_of(&known.covers)) {
@@ -134,8 +134,10 @@ impl StatementWrites {
             self.update_times = Some(UpdateTimes { covers, times });
         }
         let earliest_write = (committed.0 - CLOCK_LAG_MILLISECONDS) / 1000;
-        for (id, _) in self.update_times.iter().flat_map(|it| &it.times).filter(|(_, time)| *time < earliest_write) {
-            in_doubt.remove(id);
+        for (id, _) in
+            self.update_times.iter().flat_map(|known| &known.times).filter(|(_, time)| *time < earliest_write)
+        {
+            maybe_written.remove(id);
         }
         Ok(())
     }
@@ -144,16 +146,16 @@ impl StatementWrites {
         &mut self,
         connection: &mut Connection,
         position: &ReadPosition,
-        reach: &Reach,
+        effects: &WriteEffects,
     ) -> Result<()> {
         if self.programs.as_mut().is_some_and(|programs| std::mem::take(&mut programs.has_read_catalog)) {
             let by_gtid = !matches!(position.executed, Executed::Before(_));
-            let until = start::executed(connection, by_gtid).await?;
+            let until = server_log::executed(connection, by_gtid).await?;
             let written = self.catalog_lead.take().map(|lead| lead.written).unwrap_or_default();
             self.catalog_lead = Some(CatalogLead { until, written });
         }
-        if let Some(lead) = self.catalog_lead.as_mut().filter(|_| reach.unknown.is_none()) {
-            lead.written.extend(reach.written.iter().map(|(name, _)| folded(name)));
+        if let Some(lead) = self.catalog_lead.as_mut().filter(|_| effects.unknown.is_none()) {
+            lead.written.extend(effects.written.iter().map(|(name, _)| lowercased(name)));
         }
         Ok(())
     }
@@ -178,7 +180,7 @@ impl StatementWrites {
             Statement::DropProgram | Statement::DropDatabase(_) | Statement::Unknown(_) => !lead.written.is_empty(),
             // A table takes its triggers with it.
             Statement::Drop(names) | Statement::Redefine { tables: names, .. } => {
-                names.iter().any(|name| lead.written.contains(&folded(name)))
+                names.iter().any(|name| lead.written.contains(&lowercased(name)))
             }
             _ => false,
         };
@@ -197,11 +199,11 @@ async fn written_with_cascades(
     tracker: &mut TableTracker,
     tables: &MySqlTables,
     position: &ReadPosition,
-    reach: &Reach,
+    effects: &WriteEffects,
 ) -> Result<BTreeSet<TableId>> {
     let TableTracker { session, name_case, foreign_keys, unlogged, .. } = tracker;
     let (mut changed, mut hits) = (BTreeSet::new(), Vec::new());
-    for (name, verb) in &reach.written {
+    for (name, verb) in &effects.written {
         let id = name_case.stored(tables, name.clone());
         unlogged.mark_after_statement(&mut session.connection, tables, position, &id).await?;
         if *verb != Verb::Insert {

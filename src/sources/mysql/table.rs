@@ -51,8 +51,8 @@ pub struct TableColumn {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub capacity: Option<Capacity>,
     /// The indexes of the ENUM or SET labels that the catalog may have misspelled. See `labels.rs`.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub labels_in_doubt: Vec<usize>,
+    #[serde(rename = "labels_in_doubt", default, skip_serializing_if = "Vec::is_empty")]
+    pub uncertain_labels: Vec<usize>,
     pub nullable: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub default: Option<Literal>,
@@ -92,7 +92,7 @@ impl MySqlTable {
 
 impl Shape for MySqlTable {
     fn schema(&self) -> TableSchema {
-        let columns = self.columns.iter().map(|it| Column::new(it.name.clone(), it.lake.clone()));
+        let columns = self.columns.iter().map(|column| Column::new(column.name.clone(), column.lake.clone()));
         TableSchema { columns: columns.collect(), key: self.positions_of(&self.key).unwrap_or_default() }
     }
 

@@ -4,8 +4,8 @@ use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
 use super::decoder::{RowDecoder, remove_places};
-use super::events::{TableMap, malformed, table_number};
 use super::log::MySqlTables;
+use super::row_events::{TableMap, malformed, table_number};
 use super::session::Session;
 use super::table::MySqlTable;
 use crate::changelog::TableId;
@@ -103,7 +103,8 @@ impl TableMaps {
             }
             None => stored.len() == table.columns.len() + table.hidden_columns,
         };
-        if !has_all_columns || !stored.iter().zip(&table.columns).all(|(stored, column)| stored.fits(&column.kind)) {
+        if !has_all_columns || !stored.iter().zip(&table.columns).all(|(stored, column)| stored.can_store(&column.kind))
+        {
             return Ok(None);
         }
         let mut charsets = Vec::new();

@@ -10,7 +10,7 @@ use super::position::FilePosition;
 use super::read_position::ReadPosition;
 use super::session::Session;
 use super::table::MySqlTable;
-use super::unlogged::Unlogged;
+use super::unlogged::UnloggedChanges;
 use crate::changelog::TableId;
 use crate::error::Result;
 
@@ -26,14 +26,19 @@ pub struct TableTracker {
     pub session: Session,
     pub name_case: NameCase,
     pub foreign_keys: ForeignKeys,
-    pub unlogged: Unlogged,
+    pub unlogged: UnloggedChanges,
     expected: BTreeMap<TableId, Expected>,
     /// New tables of the catalog, each with the place in the log that has to be reached before its copy starts.
     postponed: BTreeMap<TableId, FilePosition>,
 }
 
 impl TableTracker {
-    pub fn new(session: Session, name_case: NameCase, unfollowed_keys: BTreeSet<Edge>, unlogged: Unlogged) -> Self {
+    pub fn new(
+        session: Session,
+        name_case: NameCase,
+        unfollowed_keys: BTreeSet<Edge>,
+        unlogged: UnloggedChanges,
+    ) -> Self {
         let foreign_keys = ForeignKeys::new(name_case, unfollowed_keys);
         Self { session, name_case, foreign_keys, unlogged, expected: BTreeMap::new(), postponed: BTreeMap::new() }
     }
@@ -80,7 +85,7 @@ impl TableTracker {
                 None => Some("it is new"),
             };
             if let Some(reason) = reason {
-                let table = found.supported(id, &config, &self.session.charsets, copied.clone())?;
+                let table = found.to_table(id, &config, &self.session.charsets, copied.clone())?;
                 self.start_copy(tables, id, (table, found), reason).await?;
             }
         }

@@ -14,10 +14,10 @@ use tokio::time::Instant;
 use super::catalog::{self, CatalogTable};
 use super::connection::Connection;
 use super::engine::Engine;
-use super::events::{Operation, RowsEvent, TableMap};
 use super::foreign_keys::ForeignKeys;
 use super::log::MySqlTables;
 use super::read_position::ReadPosition;
+use super::row_events::{Operation, RowsEvent, TableMap};
 use super::table::MySqlTable;
 use super::table_maps::TableMaps;
 use crate::changelog::TableId;
@@ -27,7 +27,7 @@ use crate::error::{Kind, Result};
 const SHORTEST_PAUSE_OF_REMOTE_TABLE: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub struct Unlogged {
+pub struct UnloggedChanges {
     /// The followed tables whose row events do not say what they hold, and are skipped.
     only_copied: BTreeSet<TableId>,
     /// Each followed MERGE table with each of its members. Former members stay, since the log may be from their time.
@@ -41,7 +41,7 @@ pub struct Unlogged {
     last_copies: BTreeMap<TableId, Instant>,
 }
 
-impl Unlogged {
+impl UnloggedChanges {
     pub fn is_only_copied(&self, id: &TableId) -> bool {
         self.only_copied.contains(id)
     }

@@ -62,9 +62,10 @@ pub fn decode<'a>(column: &'a TableColumn, charset: Option<&Charset>, bytes: &'a
         ColumnType::Inet6 => Datum::text(mariadb::inet6_text(padded(bytes)?)),
         ColumnType::Date => {
             let packed = little_endian(bytes) as i64;
-            Moment { date: [packed >> 9, packed >> 5 & 15, packed & 31], ..Moment::default() }.decode(column)?
+            CalendarTime { date: [packed >> 9, packed >> 5 & 15, packed & 31], ..CalendarTime::default() }
+                .decode(column)?
         }
-        ColumnType::DateTime { .. } => Moment::unpack(packed(bytes, 5)?).decode(column)?,
+        ColumnType::DateTime { .. } => CalendarTime::unpack(packed(bytes, 5)?).decode(column)?,
         ColumnType::Timestamp { .. } => timestamp(column, bytes)?,
         ColumnType::Time { digits } => Datum::text(time_text(packed(bytes, 3)?, digits)),
     })
@@ -87,7 +88,7 @@ fn padded<const N: usize>(bytes: &[u8]) -> Result<[u8; N], BadValue> {
 #[inline(always)]
 pub fn number(column: &TableColumn, value: i128) -> Decoded<'_> {
     Ok(match (&column.kind, &column.lake) {
-        (ColumnType::Enum(_) | ColumnType::Set(_), _) if column.doubtful_labels_of(value as u64).next().is_some() => {
+        (ColumnType::Enum(_) | ColumnType::Set(_), _) if column.uncertain_labels_of(value as u64).next().is_some() => {
             return Err(BadValue::Malformed);
         }
         (ColumnType::Enum(_) | ColumnType::Set(_), _) => {
@@ -179,10 +180,10 @@ fn timestamp(column: &TableColumn, bytes: &[u8]) -> Decoded<'static> {
     let (seconds, fraction) = bytes.split_at_checked(4).ok_or(BadValue::Malformed)?;
     let (seconds, micros) = (big_endian(seconds), big_endian(fraction) * fraction_unit(fraction.len())?);
     match DateTime::from_timestamp(seconds, 0) {
-        _ if seconds == 0 && micros == 0 => Moment::default().decode(column),
+        _ if seconds == 0 && micros == 0 => CalendarTime::default().decode(column),
         Some(utc) if column.lake == DataType::String => {
             let date = [utc.year().into(), utc.month().into(), utc.day().into()];
-            Moment { date, time: [utc.hour(), utc.minute(), utc.second()].map(i64::from), micros }.decode(column)
+            CalendarTime { date, time: [utc.hour(), utc.minute(), utc.second()].map(i64::from), micros }.decode(column)
         }
         _ => Ok(Datum::Integer(seconds * 1_000_000 + micros)),
     }
@@ -190,13 +191,13 @@ fn timestamp(column: &TableColumn, bytes: &[u8]) -> Decoded<'static> {
 
 /// A date and a time of day, which MySQL does not require to exist.
 #[derive(Default)]
-pub struct Moment {
+pub struct CalendarTime {
     pub date: [i64; 3],
     pub time: [i64; 3],
     pub micros: i64,
 }
 
-impl Moment {
+impl CalendarTime {
     pub fn unpack(packed: i64) -> Self {
         let (months, fields) = (packed >> 46, packed >> 24);
         let time = [fields >> 12 & 31, fields >> 6 & 63, fields & 63];

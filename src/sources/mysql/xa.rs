@@ -7,8 +7,8 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use serde::{Deserialize, Serialize};
 
-use super::events::{TABLE_MAP, malformed};
 use super::log::MySqlTables;
+use super::row_events::{TABLE_MAP, malformed};
 use super::table_maps::TableMaps;
 use crate::changelog::TableId;
 use crate::error::Result;
@@ -19,7 +19,7 @@ const MOST_BYTES: usize = 16 * MIB;
 
 /// The row events of one XA transaction.
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub struct Held {
+pub struct HeldEvents {
     /// Table maps and rows: each event's type, and its body in Base64.
     events: Vec<(u8, String)>,
     bytes: usize,
@@ -32,7 +32,7 @@ pub struct Held {
     has_hidden_values: bool,
 }
 
-impl Held {
+impl HeldEvents {
     /// Drops the events, so that their tables are copied again at the commit.
     pub fn give_up(&mut self) {
         (self.events, self.bytes) = (Vec::new(), 0);
@@ -47,30 +47,30 @@ impl Held {
 
 pub struct XaTransactions {
     /// The transactions that are neither committed nor rolled back yet, by their id.
-    prepared: BTreeMap<String, Held>,
+    prepared: BTreeMap<String, HeldEvents>,
     /// The events of the transaction that is being read, if it is an XA transaction.
-    current: Option<Held>,
+    current: Option<HeldEvents>,
     /// The id of that transaction, once its `XA END` has been read.
     current_xid: String,
 }
 
 impl XaTransactions {
-    pub fn new(prepared: BTreeMap<String, Held>) -> Self {
+    pub fn new(prepared: BTreeMap<String, HeldEvents>) -> Self {
         Self { prepared, current: None, current_xid: String::new() }
     }
 
     /// What a checkpoint keeps. A transaction with hidden values is stored as one whose tables have to be copied again.
-    pub fn saved(&self) -> BTreeMap<String, Held> {
+    pub fn saved(&self) -> BTreeMap<String, HeldEvents> {
         let mut saved = self.prepared.clone();
-        saved.values_mut().filter(|held| held.has_hidden_values).for_each(Held::give_up);
+        saved.values_mut().filter(|held| held.has_hidden_values).for_each(HeldEvents::give_up);
         saved
     }
 
     pub fn start(&mut self) {
-        self.current = Some(Held::default());
+        self.current = Some(HeldEvents::default());
     }
 
-    pub fn current(&mut self) -> Option<&mut Held> {
+    pub fn current(&mut self) -> Option<&mut HeldEvents> {
         self.current.as_mut()
     }
 
@@ -99,7 +99,7 @@ impl XaTransactions {
     }
 
     /// Keeps the current transaction until its commit or rollback, or returns it if the same event `also_commits` it.
-    pub fn prepare(&mut self, also_commits: bool) -> Option<Held> {
+    pub fn prepare(&mut self, also_commits: bool) -> Option<HeldEvents> {
         let (xid, held) = (std::mem::take(&mut self.current_xid), self.current.take().unwrap_or_default());
         if also_commits {
             return Some(held);
@@ -109,7 +109,7 @@ impl XaTransactions {
     }
 
     /// Returns `None` for a transaction that was prepared before the pipeline began.
-    pub fn take_prepared(&mut self, xid: &str) -> Option<Held> {
+    pub fn take_prepared(&mut self, xid: &str) -> Option<HeldEvents> {
         self.prepared.remove(xid)
     }
 

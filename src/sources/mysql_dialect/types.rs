@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use serde::{Deserialize, Serialize};
 
-use super::sql::{Mode, Token, tokens};
+use super::sql::{SqlMode, Token, tokens};
 use crate::changelog::DataType;
 
 /// A column's MySQL type, with all that decoding its values depends on.
@@ -174,7 +174,7 @@ impl ColumnType {
 
     /// Parses the text of a type. Returns `None` for a text type too, since a type alone does not tell its encoding.
     pub fn of_spelling(spelled: &str) -> Option<Self> {
-        Self::parse(&tokens(spelled, Mode(0)), None)
+        Self::parse(&tokens(spelled, SqlMode(0)), None)
     }
 
     /// The text of an ENUM or a SET that is stored as this number.

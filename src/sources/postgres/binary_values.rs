@@ -14,10 +14,10 @@ pub fn decode<'a>(lake: &DataType, bytes: &'a [u8]) -> Decoded<'a> {
         DataType::Int => Datum::Integer(i32::from_be_bytes(fixed(bytes)?).into()),
         DataType::BigInt => Datum::Integer(i64::from_be_bytes(fixed(bytes)?)),
         DataType::Float => {
-            Datum::float(Some(f32::from_be_bytes(fixed(bytes)?)).filter(|it| !it.is_nan()).unwrap_or(f32::NAN))
+            Datum::float(Some(f32::from_be_bytes(fixed(bytes)?)).filter(|value| !value.is_nan()).unwrap_or(f32::NAN))
         }
         DataType::Double => {
-            Datum::float(Some(f64::from_be_bytes(fixed(bytes)?)).filter(|it| !it.is_nan()).unwrap_or(f64::NAN))
+            Datum::float(Some(f64::from_be_bytes(fixed(bytes)?)).filter(|value| !value.is_nan()).unwrap_or(f64::NAN))
         }
         DataType::Decimal { scale, .. } => numeric(bytes, *scale)?,
         DataType::String => Datum::text(utf8(bytes)?),

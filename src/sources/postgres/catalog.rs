@@ -149,7 +149,10 @@ impl CatalogTable {
     /// The names of the columns outside the key, which are those that can be excluded, with their numbers.
     pub fn excludable_columns(&self) -> impl Iterator<Item = (i16, &str)> {
         let key = self.key().map_or(&[][..], |key| &key.columns);
-        self.columns.iter().filter(|it| !key.contains(&it.number)).map(|column| (column.number, column.name.as_str()))
+        self.columns
+            .iter()
+            .filter(|column| !key.contains(&column.number))
+            .map(|column| (column.number, column.name.as_str()))
     }
 
     pub fn exclude(&mut self, names: &BTreeSet<String>) {
@@ -160,20 +163,27 @@ impl CatalogTable {
     /// all that are not excluded, and none that is generated.
     pub fn take_column_list(&mut self, listed: &[i16]) -> bool {
         self.columns.iter_mut().for_each(|column| column.unlisted = !listed.contains(&column.number));
-        let fits = |it: &CatalogColumn| if it.generation.is_some() { it.unlisted } else { it.excluded || !it.unlisted };
+        let fits = |column: &CatalogColumn| {
+            if column.generation.is_some() { column.unlisted } else { column.excluded || !column.unlisted }
+        };
         self.columns.iter().all(fits)
     }
 
     /// The column list that a publication should have, if its present one keeps an excluded column out of the log.
     pub fn needed_column_list(&self) -> Option<String> {
-        let needed = self.columns.iter().filter(|it| it.generation.is_none() && !(it.excluded && it.unlisted));
+        let needed =
+            self.columns.iter().filter(|column| column.generation.is_none() && !(column.excluded && column.unlisted));
         let list = Vec::from_iter(needed.map(|column| identifier(&column.name))).join(", ");
         self.columns.iter().any(|column| column.excluded && column.unlisted).then_some(list)
     }
 
     /// The columns that the pipeline needs, and that the user may not read.
     pub fn unreadable_columns(&self) -> Vec<&str> {
-        self.columns.iter().filter(|it| !it.excluded && !it.readable).map(|column| column.name.as_str()).collect()
+        self.columns
+            .iter()
+            .filter(|column| !column.excluded && !column.readable)
+            .map(|column| column.name.as_str())
+            .collect()
     }
 
     pub fn has_columns(&self) -> bool {
@@ -225,11 +235,13 @@ impl CatalogTable {
     /// What keeps changes of the table out of the log, whatever is published.
     pub fn limitation(&self) -> Option<Limitation> {
         let unlogged = || self.members.iter().filter(|member| !member.logged);
-        let is_replaceable =
-            |column: &CatalogColumn| !column.excluded && column.generation.as_ref().is_some_and(|it| it.replaceable);
+        let is_replaceable = |column: &CatalogColumn| {
+            !column.excluded && column.generation.as_ref().is_some_and(|generation| generation.replaceable)
+        };
         let has_excluded_input = |column: &CatalogColumn| {
-            let is_excluded = |input: &i16| self.columns.iter().any(|it| it.excluded && it.number == *input);
-            !column.excluded && column.generation.as_ref().is_some_and(|it| it.inputs.iter().any(is_excluded))
+            let is_excluded = |input: &i16| self.columns.iter().any(|other| other.excluded && other.number == *input);
+            !column.excluded
+                && column.generation.as_ref().is_some_and(|generation| generation.inputs.iter().any(is_excluded))
         };
         let is_computable = |column: &CatalogColumn| !is_replaceable(column) && !has_excluded_input(column);
         let has_plain_key = self.key().is_some_and(|key| self.columns_of(key).all(is_computable));
@@ -255,8 +267,10 @@ impl CatalogTable {
     /// one, unless the table gives them an identity.
     pub fn unowned_partition(&self) -> Option<Limitation> {
         let is_needed = self.partitioned && !self.gives_partitions_an_identity();
-        let remedy =
-            alter_each(self.members.iter().filter(|it| is_needed && !it.owned), "OWNER TO <its table's owner>")?;
+        let remedy = alter_each(
+            self.members.iter().filter(|member| is_needed && !member.owned),
+            "OWNER TO <its table's owner>",
+        )?;
         Some(Limitation { cause: "has a partition that this user may not publish", remedy: Some(remedy) })
     }
 
@@ -325,7 +339,7 @@ impl CatalogTable {
             .key()
             .iter()
             .flat_map(|key| &key.columns)
-            .filter(|it| seen.insert(**it))
+            .filter(|number| seen.insert(**number))
             .filter_map(position)
             .collect();
         PostgresTable {
@@ -343,7 +357,7 @@ impl CatalogTable {
             listing: None,
             schema_listing: None,
             copied_from: Lsn::default(),
-            past: None,
+            recent_changes: None,
         }
     }
 }

@@ -4,12 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use super::connection::Connection;
-use super::generated::Queue;
+use super::description::{ColumnMatch, TableDescription};
+use super::generated::PendingChanges;
 use super::log::PostgresLog;
 use super::lsn::Lsn;
 use super::pgoutput::{Cell, Relation};
-use super::review::Reviewer;
-use super::route::{Fit, Route};
+use super::reconcile::Reconciler;
 use super::row_change::{self, RowChange};
 use super::snapshot::{Transaction, wait_until_visible};
 use super::table::PostgresTable;
@@ -23,10 +23,10 @@ const MOST_UNCONFIRMED: usize = 4096;
 #[derive(Default)]
 pub struct ChangeApplier {
     /// How the stream last described each table, by oid.
-    descriptions: BTreeMap<u32, Route>,
+    descriptions: BTreeMap<u32, TableDescription>,
     /// The oid of the last description, if no change has followed it.
     last_described: Option<u32>,
-    generated: Queue,
+    generated: PendingChanges,
     /// The transactions that the next snapshot of a copy or of a check has to see.
     unconfirmed: Vec<u32>,
 }
@@ -34,12 +34,12 @@ pub struct ChangeApplier {
 impl ChangeApplier {
     pub fn describe(&mut self, relation: Relation) {
         self.last_described = Some(relation.oid);
-        self.descriptions.insert(relation.oid, Route::new(relation));
+        self.descriptions.insert(relation.oid, TableDescription::new(relation));
     }
 
     /// Writes the changes that wait for their generated values. This must come before any change of a table's schema.
-    pub async fn flush(&mut self, reviewer: &mut Reviewer, tables: &mut Tables<PostgresLog>) -> Result<()> {
-        self.generated.flush(reviewer, tables).await
+    pub async fn flush(&mut self, reconciler: &mut Reconciler, tables: &mut Tables<PostgresLog>) -> Result<()> {
+        self.generated.flush(reconciler, tables).await
     }
 
     /// Waits until a new snapshot sees the transactions that were skipped for a copy, or applied to a polled table.
@@ -50,18 +50,18 @@ impl ChangeApplier {
     /// Applies a change of the table with this oid. The log has been decoded up to `decoded`.
     pub async fn row(
         &mut self,
-        reviewer: &mut Reviewer,
+        reconciler: &mut Reconciler,
         tables: &mut Tables<PostgresLog>,
         decoded: Lsn,
         oid: u32,
         change: RowChange<'_>,
     ) -> Result<()> {
-        let target = self.matched_target(reviewer, tables, decoded, oid, &change).await?;
-        if reviewer.ancestors.contains_key(&oid) {
-            self.apply_to_ancestors(reviewer, tables, oid, &change).await?;
+        let target = self.matched_target(reconciler, tables, decoded, oid, &change).await?;
+        if reconciler.ancestors.contains_key(&oid) {
+            self.apply_to_ancestors(reconciler, tables, oid, &change).await?;
         }
         match target {
-            Some((id, columns)) => self.apply(reviewer, tables, id, &columns, change).await,
+            Some((id, columns)) => self.apply(reconciler, tables, id, &columns, change).await,
             None => Ok(()),
         }
     }
@@ -70,27 +70,27 @@ impl ChangeApplier {
     /// inherit from.
     pub async fn begin_truncate(
         &mut self,
-        reviewer: &mut Reviewer,
+        reconciler: &mut Reconciler,
         tables: &mut Tables<PostgresLog>,
         transaction: Transaction,
         oids: &[u32],
     ) -> Result<BTreeSet<u32>> {
         self.last_described = None;
-        self.flush(reviewer, tables).await?;
-        reviewer.truncated_by.extend(oids.iter().map(|&oid| (oid, transaction.xid)));
-        let ancestors = oids.iter().filter_map(|oid| reviewer.ancestors.get(oid)).flatten();
+        self.flush(reconciler, tables).await?;
+        reconciler.truncated_by.extend(oids.iter().map(|&oid| (oid, transaction.xid)));
+        let ancestors = oids.iter().filter_map(|oid| reconciler.ancestors.get(oid)).flatten();
         Ok(BTreeSet::from_iter(oids.iter().chain(ancestors).copied()))
     }
 
     /// The followed table with this oid, unless its copy holds the transaction.
     pub async fn target(
         &mut self,
-        reviewer: &Reviewer,
+        reconciler: &Reconciler,
         tables: &Tables<PostgresLog>,
         transaction: Transaction,
         oid: u32,
     ) -> Result<Option<(Arc<TableId>, Arc<PostgresTable>)>> {
-        let Some(id) = reviewer.names.get(&oid).cloned() else { return Ok(None) };
+        let Some(id) = reconciler.names.get(&oid).cloned() else { return Ok(None) };
         let Some(table) = tables.shape(&id).filter(|table| !table.ignores_log) else { return Ok(None) };
         let awaits_start = tables.awaits_start(&id);
         if awaits_start || table.polled {
@@ -98,7 +98,7 @@ impl ChangeApplier {
                 self.unconfirmed.push(transaction.xid);
             }
             if self.unconfirmed.len() > MOST_UNCONFIRMED {
-                self.wait_until_all_is_visible(&reviewer.session.connection).await?;
+                self.wait_until_all_is_visible(&reconciler.session.connection).await?;
             }
         }
         let is_copied = match tables.snapshot(&id) {
@@ -112,32 +112,32 @@ impl ChangeApplier {
     /// catalog is read again, or the table is copied again.
     async fn matched_target(
         &mut self,
-        reviewer: &mut Reviewer,
+        reconciler: &mut Reconciler,
         tables: &mut Tables<PostgresLog>,
         decoded: Lsn,
         oid: u32,
         change: &RowChange<'_>,
-    ) -> Result<Option<(Arc<TableId>, Arc<Fit>)>> {
+    ) -> Result<Option<(Arc<TableId>, Arc<ColumnMatch>)>> {
         let transaction = change.transaction;
         // A partition is described just before its first row, which comes under the name of its table.
         let partition = self.last_described.take().filter(|described| *described != oid);
         if let Some(partition) = partition
-            && let Some((id, _)) = self.target(reviewer, tables, transaction, partition).await?
+            && let Some((id, _)) = self.target(reconciler, tables, transaction, partition).await?
         {
-            self.flush(reviewer, tables).await?;
-            reviewer.copy_again(tables, &id, "it was a partition of another table for a while").await?;
+            self.flush(reconciler, tables).await?;
+            reconciler.copy_again(tables, &id, "it was a partition of another table for a while").await?;
         }
-        while let Some((id, table)) = self.target(reviewer, tables, transaction, oid).await? {
+        while let Some((id, table)) = self.target(reconciler, tables, transaction, oid).await? {
             let description = self
                 .descriptions
                 .get_mut(&oid)
                 .ok_or_else(|| Error::internal("a row came before its table's description"))?;
-            let is_reviewed = || reviewer.session.read_at.sees(transaction);
+            let is_reviewed = || reconciler.session.read_at.sees(transaction);
             let reason = if !description.is_matched() && !is_reviewed() {
                 None
             } else if partition.is_some_and(|oid| table.storage.iter().all(|storage| storage.oid != oid)) {
                 Some("a partition was added and removed again")
-            } else if let Some(columns) = description.fit(&table, transaction) {
+            } else if let Some(columns) = description.match_table(&table, transaction) {
                 let both =
                     partition.and_then(|partition| self.descriptions.get(&oid).zip(self.descriptions.get(&partition)));
                 if both.is_some_and(|(whole, partition)| !table.polled && !whole.is_identified_in(partition, &table)) {
@@ -151,12 +151,12 @@ impl ChangeApplier {
                 Some("the log has its rows in a shape that it no longer has")
             };
             if reason.is_none() {
-                wait_until_visible(&reviewer.session.connection, &[transaction.xid]).await?;
+                wait_until_visible(&reconciler.session.connection, &[transaction.xid]).await?;
             }
-            self.flush(reviewer, tables).await?;
+            self.flush(reconciler, tables).await?;
             match reason {
-                Some(reason) => reviewer.copy_again(tables, &id, reason).await?,
-                None => reviewer.review(tables, decoded, None).await?,
+                Some(reason) => reconciler.copy_again(tables, &id, reason).await?,
+                None => reconciler.reconcile(tables, decoded, None).await?,
             }
         }
         Ok(None)
@@ -165,18 +165,18 @@ impl ChangeApplier {
     /// Applies a change of the table `child` to the followed tables that it inherits from.
     async fn apply_to_ancestors(
         &mut self,
-        reviewer: &mut Reviewer,
+        reconciler: &mut Reconciler,
         tables: &mut Tables<PostgresLog>,
         child: u32,
         change: &RowChange<'_>,
     ) -> Result<()> {
-        for ancestor in reviewer.ancestors.get(&child).cloned().unwrap_or_default() {
-            let Some((id, table)) = self.target(reviewer, tables, change.transaction, ancestor).await? else {
+        for ancestor in reconciler.ancestors.get(&child).cloned().unwrap_or_default() {
+            let Some((id, table)) = self.target(reconciler, tables, change.transaction, ancestor).await? else {
                 continue;
             };
-            match self.descriptions.get_mut(&child).and_then(|description| description.fit_ancestor(&table)) {
-                Some(columns) => self.apply(reviewer, tables, id, &columns, change.clone()).await?,
-                None => reviewer.poller.mark_stale(ancestor),
+            match self.descriptions.get_mut(&child).and_then(|description| description.match_ancestor(&table)) {
+                Some(columns) => self.apply(reconciler, tables, id, &columns, change.clone()).await?,
+                None => reconciler.poller.mark_stale(ancestor),
             }
         }
         Ok(())
@@ -185,10 +185,10 @@ impl ChangeApplier {
     /// `change` has its cells as the stream has sent them, and `columns` puts them in the table's order.
     async fn apply(
         &mut self,
-        reviewer: &mut Reviewer,
+        reconciler: &mut Reconciler,
         tables: &mut Tables<PostgresLog>,
         id: Arc<TableId>,
-        columns: &Fit,
+        columns: &ColumnMatch,
         change: RowChange<'_>,
     ) -> Result<()> {
         let (old, mut new) = (change.old.map(|row| columns.arrange(row)), change.new.map(|row| columns.arrange(row)));
@@ -202,14 +202,14 @@ impl ChangeApplier {
         }
         let (table, change) =
             (&columns.table, RowChange { old, new, old_is_whole: columns.has_whole_old_rows, ..change });
-        if table.polled && !reviewer.poller.admit_row(table, &change) {
+        if table.polled && !reconciler.poller.admit_row(table, &change) {
             return Ok(());
         }
         let has_generated_columns = table.columns.first().is_some_and(|column| column.cast.is_some());
         if !has_generated_columns {
-            return row_change::write(reviewer, tables, &id, table, change).await;
+            return row_change::write(reconciler, tables, &id, table, change).await;
         }
         self.generated.push(id, &change);
-        if self.generated.is_full() { self.flush(reviewer, tables).await } else { Ok(()) }
+        if self.generated.is_full() { self.flush(reconciler, tables).await } else { Ok(()) }
     }
 }

@@ -99,7 +99,9 @@ impl Connection {
     pub async fn first_as_text(&self, sql: &str) -> Result<Option<Vec<Option<String>>>> {
         let replies = self.client.simple_query(sql).await.map_err(|error| self.failure(error))?;
         Ok(replies.iter().find_map(|reply| match reply {
-            SimpleQueryMessage::Row(row) => Some((0..row.len()).map(|it| row.get(it).map(String::from)).collect()),
+            SimpleQueryMessage::Row(row) => {
+                Some((0..row.len()).map(|index| row.get(index).map(String::from)).collect())
+            }
             _ => None,
         }))
     }

@@ -7,10 +7,10 @@ use async_trait::async_trait;
 use super::config::Startup;
 use super::connection::Connection;
 use super::names::{is_own_name, own_name};
-use super::ownership::{Ownership, Standing};
+use super::ownership::{Ownership, SlotOrigin};
 use super::publication::Publication;
 use super::slot::{self, Slot};
-use super::start::{self, Memo};
+use super::start::{self, LogState};
 use super::{PostgresSource, guard, holdings};
 use crate::changelog::SourceState;
 use crate::connector::{Footprint, Holding, Owner};
@@ -58,9 +58,9 @@ impl Footprint for PostgresSource {
 
     async fn can_resume(&self, owner: &Owner, state: &SourceState) -> Result<bool> {
         let ownership = Ownership::new(&self.config, owner, Some(state), false)?;
-        let (Some(memo), Some(position)) = (&ownership.memo, ownership.position) else { return Ok(false) };
+        let (Some(saved), Some(position)) = (&ownership.saved, ownership.position) else { return Ok(false) };
         let connection = Connection::open(&self.config.server).await?;
-        for name in own_slots(&connection, owner).await?.iter().chain([&memo.slot]) {
+        for name in own_slots(&connection, owner).await?.iter().chain([&saved.slot]) {
             if (Slot { connection: &connection, name }).reaches_back_to(position).await? {
                 return Ok(true);
             }
@@ -70,20 +70,20 @@ impl Footprint for PostgresSource {
 
     async fn tear_down(&self, owner: &Owner, state: Option<&SourceState>, take_over: bool) -> Result<Vec<String>> {
         let connection = Connection::open(&self.config.server).await?;
-        let saved: Option<Memo> = state.map(saved_memo).transpose()?;
+        let saved: Option<LogState> = state.map(saved_memo).transpose()?;
         start::system(&self.config, saved.as_ref(), &connection).await?;
         let ownership = Ownership::new(&self.config, owner, state, take_over)?;
         let mut names = own_slots(&connection, owner).await?;
-        names.extend(ownership.announced_slot().await?);
-        names.extend(ownership.memo.as_ref().map(|memo| memo.slot.clone()));
+        names.extend(ownership.intended_slot().await?);
+        names.extend(ownership.saved.as_ref().map(|saved| saved.slot.clone()));
         names.extend(self.config.slot.clone());
         let mut lines = Vec::new();
         for name in &names {
             let slot = Slot { connection: &connection, name };
-            match ownership.standing(&slot).await? {
-                Standing::Absent | Standing::Elsewhere => {}
-                standing if ownership.may_drop(standing) => {
-                    if standing == Standing::Own {
+            match ownership.origin(&slot).await? {
+                SlotOrigin::Absent | SlotOrigin::Elsewhere => {}
+                origin if ownership.may_drop(origin) => {
+                    if origin == SlotOrigin::Own {
                         slot.free().await?;
                     }
                     lines.extend(drop_slot(&slot).await?);
@@ -96,8 +96,10 @@ impl Footprint for PostgresSource {
         }
         ownership.forget_intent().await?;
         lines.extend(drop_publications(&connection, &owner.identity).await?);
-        let given = saved.map(|memo| memo.publication).filter(|publication| !publication.ours);
-        lines.extend(given.map(|it| format!("left the publication {}, which inlet did not create", it.name)));
+        let given = saved.map(|saved| saved.publication).filter(|publication| !publication.ours);
+        lines.extend(
+            given.map(|publication| format!("left the publication {}, which inlet did not create", publication.name)),
+        );
         Ok(lines)
     }
 

@@ -3,7 +3,7 @@
 use std::sync::LazyLock;
 
 use super::log::PostgresLog;
-use super::start::Memo;
+use super::start::LogState;
 use super::{binary_values, pgoutput, text_values};
 use crate::changelog::{DataType, SourceState};
 use crate::fuzz::{Target, tagged};
@@ -37,5 +37,5 @@ pub const PGOUTPUT: Target = Target {
 };
 
 pub fn restore(state: SourceState) -> Option<()> {
-    crate::sources::database::restore::<PostgresLog, Memo>(state).map(drop)
+    crate::sources::database::restore::<PostgresLog, LogState>(state).map(drop)
 }

@@ -11,7 +11,7 @@ use tokio_postgres::types::ToSql;
 use super::connection::{identifier, output_text};
 use super::log::PostgresLog;
 use super::pgoutput::{Cell, Tuple};
-use super::review::Reviewer;
+use super::reconcile::Reconciler;
 use super::row_change::{self, RowChange};
 use super::session::Session;
 use super::snapshot::{Transaction, wait_until_visible};
@@ -40,12 +40,12 @@ struct Waiting {
 
 /// Changes that wait for their generated values. Their tables' schemas must not change meanwhile.
 #[derive(Default)]
-pub struct Queue {
+pub struct PendingChanges {
     changes: BTreeMap<Arc<TableId>, Vec<Waiting>>,
     bytes: usize,
 }
 
-impl Queue {
+impl PendingChanges {
     pub fn push(&mut self, id: Arc<TableId>, change: &RowChange) {
         let (old, new) = (self.keep(&change.old), self.keep(&change.new));
         let RowChange { transaction, is_update, old_is_whole, .. } = *change;
@@ -57,22 +57,22 @@ impl Queue {
     }
 
     /// Completes and writes the waiting changes.
-    pub async fn flush(&mut self, reviewer: &mut Reviewer, tables: &mut Tables<PostgresLog>) -> Result<()> {
+    pub async fn flush(&mut self, reconciler: &mut Reconciler, tables: &mut Tables<PostgresLog>) -> Result<()> {
         for (id, mut changes) in std::mem::take(self).changes {
             let Some(table) = tables.shape(&id).cloned() else { continue };
-            match complete(&reviewer.session, &id, &table, &mut changes, tables.old_images).await {
+            match complete(&reconciler.session, &id, &table, &mut changes, tables.old_images).await {
                 Err(error) if error.kind() == Kind::Data => {
                     // The server's message can quote an input.
                     let cause = if tables.masks().is_active() { String::new() } else { format!(" ({error})") };
                     let reason = format!("its generated columns cannot be computed{cause}");
-                    reviewer.copy_again(tables, &id, &reason).await?;
+                    reconciler.copy_again(tables, &id, &reason).await?;
                 }
                 outcome => outcome?,
             }
             for waiting in &changes {
                 // Under a new schema, the table is being copied from a later place.
                 if tables.shape(&id).is_some_and(|now| Arc::ptr_eq(now, &table)) {
-                    row_change::write(reviewer, tables, &id, &table, waiting.change()).await?;
+                    row_change::write(reconciler, tables, &id, &table, waiting.change()).await?;
                 }
             }
         }
@@ -137,7 +137,9 @@ async fn complete(
 ) -> Result<()> {
     if generated(table).any(|(_, _, generation)| reads_stored(table, generation)) {
         let transactions = changes.iter().map(|waiting| waiting.transaction);
-        let mut unseen = Vec::from_iter(transactions.filter(|it| !session.read_at.sees(*it)).map(|it| it.xid));
+        let mut unseen = Vec::from_iter(
+            transactions.filter(|transaction| !session.read_at.sees(*transaction)).map(|transaction| transaction.xid),
+        );
         unseen.dedup();
         wait_until_visible(&session.connection, &unseen).await?;
     }

@@ -33,7 +33,7 @@ async fn own_publications(connection: &Connection) -> Result<Vec<(String, Option
 }
 
 /// Notes the warehouse and the slot on the pipeline's own publication, if it has one.
-pub async fn sign(connection: &Connection, owner: &Owner, slot: &str) -> Result<()> {
+pub async fn record_warehouse(connection: &Connection, owner: &Owner, slot: &str) -> Result<()> {
     let wanted = Comment { warehouse: owner.home.clone(), slot: slot.to_owned() };
     let publications = own_publications(connection).await?;
     if !publications.iter().any(|(identity, found)| *identity == owner.identity && found.as_ref() != Some(&wanted)) {

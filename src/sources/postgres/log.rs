@@ -12,14 +12,14 @@ use super::changes::ChangeApplier;
 use super::config::Config;
 use super::connection::lost;
 use super::copy;
-use super::landmark::Landmark;
 use super::lsn::Lsn;
+use super::marker::LastCommitMarker;
 use super::pgoutput::{self, Message};
-use super::review::Reviewer;
+use super::reconcile::Reconciler;
 use super::row_change::RowChange;
 use super::slot::Slot;
 use super::snapshot::{Snapshot, Transaction};
-use super::start::{self, Memo};
+use super::start::{self, LogState};
 use super::stream::Stream;
 use super::table::PostgresTable;
 use crate::changelog::{Change, Position, TableId};
@@ -35,12 +35,12 @@ const MESSAGES_AT_ONCE: usize = 1024;
 const LOOK_FOR_LOST_IDENTITIES_EVERY: Duration = Duration::from_millis(800);
 
 pub struct PostgresLog {
-    reviewer: Reviewer,
+    reconciler: Reconciler,
     changes: ChangeApplier,
     stream: Stream,
     transaction: Option<Transaction>,
     position: Lsn,
-    memo: Memo,
+    state: LogState,
     env: Environment,
     looked_for_lost_identities: Instant,
 }
@@ -54,16 +54,16 @@ impl PostgresLog {
         acknowledged: watch::Receiver<Option<Position>>,
     ) -> Result<(Self, Tables<Self>)> {
         let mut tables = Tables::open(output, start, config.server.mapping.clone()).await?;
-        let (reviewer, memo, position) = start::prepare(config, start, began, &mut tables).await?;
+        let (reconciler, state, position) = start::prepare(config, start, began, &mut tables).await?;
         let stream =
-            Stream::start(&config.server, &memo.slot, &memo.publication.names(), position, acknowledged).await?;
+            Stream::start(&config.server, &state.slot, &state.publication.names(), position, acknowledged).await?;
         let mut log = Self {
-            reviewer,
+            reconciler,
             changes: ChangeApplier::default(),
             stream,
             transaction: None,
             position,
-            memo,
+            state,
             env: start.env.clone(),
             looked_for_lost_identities: Instant::now(),
         };
@@ -72,30 +72,30 @@ impl PostgresLog {
     }
 
     /// Brings the tables into line with the catalog, and copies those that are stale and due.
-    async fn review_catalog(&mut self, tables: &mut Tables<Self>) -> Result<()> {
-        self.changes.flush(&mut self.reviewer, tables).await?;
-        self.reviewer.review(tables, self.position, None).await
+    async fn reconcile_catalog(&mut self, tables: &mut Tables<Self>) -> Result<()> {
+        self.changes.flush(&mut self.reconciler, tables).await?;
+        self.reconciler.reconcile(tables, self.position, None).await
     }
 
     /// Starts to check the polled tables that are due. No change may be waiting for its generated values.
     async fn start_checks(&mut self, tables: &Tables<Self>) -> Result<()> {
-        let due = self.reviewer.tables_due_for_check(tables);
+        let due = self.reconciler.tables_due_for_check(tables);
         if due.is_empty() {
             return Ok(());
         }
         self.wait_until_all_is_visible().await?;
-        self.reviewer.poller.start_round(&self.reviewer.session, due).await
+        self.reconciler.poller.start_round(&self.reconciler.session, due).await
     }
 
     async fn truncate(&mut self, tables: &mut Tables<Self>, oids: &[u32]) -> Result<()> {
         let transaction = self.transaction()?;
-        for oid in self.changes.begin_truncate(&mut self.reviewer, tables, transaction, oids).await? {
-            let Some((id, table)) = self.changes.target(&self.reviewer, tables, transaction, oid).await? else {
+        for oid in self.changes.begin_truncate(&mut self.reconciler, tables, transaction, oids).await? {
+            let Some((id, table)) = self.changes.target(&self.reconciler, tables, transaction, oid).await? else {
                 continue;
             };
             if !table.polled {
                 truncate(self, tables, &id).await?;
-            } else if self.reviewer.poller.admit_truncate(&table, transaction, oids, tables.is_copying(&id)) {
+            } else if self.reconciler.poller.admit_truncate(&table, transaction, oids, tables.is_copying(&id)) {
                 tables.send(&id, Change::Truncate).await?;
             }
         }
@@ -123,14 +123,14 @@ impl PostgresLog {
                 Message::Row { relation, is_update, old, new } => {
                     let transaction = self.transaction()?;
                     let change = RowChange { transaction, is_update, old, old_is_whole: false, new };
-                    self.changes.row(&mut self.reviewer, tables, self.position, relation, change).await?
+                    self.changes.row(&mut self.reconciler, tables, self.position, relation, change).await?
                 }
                 Message::Truncate(relations) => self.truncate(tables, &relations).await?,
                 Message::Relation(relation) => self.changes.describe(relation),
                 Message::Begin(transaction) => self.transaction = Some(transaction),
                 Message::Commit { end, time } => {
                     (self.transaction, self.position) = (None, self.position.max(end));
-                    self.memo.landmark = Some(Landmark { end, time });
+                    self.state.marker = Some(LastCommitMarker { end, time });
                     tables.gauges.read_commit_of(time, self.env.now());
                     break;
                 }
@@ -141,7 +141,7 @@ impl PostgresLog {
                     self.position = self.position.max(sent);
                     break;
                 }
-                Message::Keepalive(_) | Message::Aside => {}
+                Message::Keepalive(_) | Message::Ignored => {}
             }
         }
         Ok(())
@@ -162,29 +162,29 @@ impl Log for PostgresLog {
         tokio::select! {
             biased;
             filled = self.stream.inbox.fill() => filled,
-            () = self.reviewer.poller.receive() => Ok(()),
+            () = self.reconciler.poller.receive() => Ok(()),
         }
     }
 
     async fn decode(&mut self, tables: &mut Tables<Self>) -> Result<()> {
         if let Err(error) = self.decode_messages(tables).await {
             if error.kind() != Kind::Unreachable {
-                self.reviewer.check_publication().await?;
+                self.reconciler.check_publication().await?;
             }
             return Err(error);
         }
-        self.stream.confirm(&self.reviewer.session.connection, self.position, self.transaction.is_some()).await?;
+        self.stream.confirm(&self.reconciler.session.connection, self.position, self.transaction.is_some()).await?;
         // An idle stream gets here too, since the server answers a report every second.
         if self.looked_for_lost_identities.elapsed() >= LOOK_FOR_LOST_IDENTITIES_EVERY {
-            if self.memo.publication.blocks_writes(&self.reviewer.session.connection).await? {
-                self.review_catalog(tables).await?;
+            if self.state.publication.blocks_writes(&self.reconciler.session.connection).await? {
+                self.reconcile_catalog(tables).await?;
             }
             self.looked_for_lost_identities = Instant::now();
         }
-        if self.transaction.is_none() && self.reviewer.poller.has_results(self.position) {
-            self.changes.flush(&mut self.reviewer, tables).await?;
-            if self.reviewer.poller.compare()? {
-                self.review_catalog(tables).await?;
+        if self.transaction.is_none() && self.reconciler.poller.has_results(self.position) {
+            self.changes.flush(&mut self.reconciler, tables).await?;
+            if self.reconciler.poller.compare()? {
+                self.reconcile_catalog(tables).await?;
             }
         }
         Ok(())
@@ -195,7 +195,7 @@ impl Log for PostgresLog {
     }
 
     fn is_checking(&self) -> bool {
-        self.reviewer.poller.is_checking()
+        self.reconciler.poller.is_checking()
     }
 
     fn reached(&self) -> &Lsn {
@@ -203,38 +203,38 @@ impl Log for PostgresLog {
     }
 
     async fn end(&mut self) -> Result<Lsn> {
-        self.reviewer.session.connection.log_end().await
+        self.reconciler.session.connection.log_end().await
     }
 
     async fn review(&mut self, tables: &mut Tables<Self>) -> Result<()> {
-        let slot = Slot { connection: &self.reviewer.session.connection, name: &self.memo.slot };
+        let slot = Slot { connection: &self.reconciler.session.connection, name: &self.state.slot };
         tables.gauges.set_held_log_bytes(slot.held_bytes().await?);
-        if !self.reviewer.names.values().any(|id| tables.is_copying(id)) {
-            self.reviewer.poller.note_end_of_copies();
+        if !self.reconciler.names.values().any(|id| tables.is_copying(id)) {
+            self.reconciler.poller.note_end_of_copies();
         }
-        self.review_catalog(tables).await?;
-        if !self.reviewer.poller.is_once() && self.reviewer.may_poll(tables) {
+        self.reconcile_catalog(tables).await?;
+        if !self.reconciler.poller.is_once() && self.reconciler.may_poll(tables) {
             self.start_checks(tables).await?;
         }
         Ok(())
     }
 
     async fn copy_again(&mut self, tables: &mut Tables<Self>, id: &TableId, reason: &str) -> Result<()> {
-        self.changes.flush(&mut self.reviewer, tables).await?;
-        self.reviewer.copy_again(tables, id, reason).await
+        self.changes.flush(&mut self.reconciler, tables).await?;
+        self.reconciler.copy_again(tables, id, reason).await
     }
 
     async fn wait_until_all_is_visible(&mut self) -> Result<()> {
-        self.changes.wait_until_all_is_visible(&self.reviewer.session.connection).await
+        self.changes.wait_until_all_is_visible(&self.reconciler.session.connection).await
     }
 
     async fn review_table(&mut self, _: &TableId, tables: &mut Tables<Self>) -> Result<()> {
-        self.review_catalog(tables).await
+        self.reconcile_catalog(tables).await
     }
 
     fn copy(&self, table: Arc<PostgresTable>, job: CopyJob<Self>) -> BoxFuture<'static, Result<()>> {
-        let result = table.polled.then(|| self.reviewer.poller.copy_result(table.oid));
-        copy::copy(self.reviewer.session.watcher.clone(), table, job, result).boxed()
+        let result = table.polled.then(|| self.reconciler.poller.copy_result(table.oid));
+        copy::copy(self.reconciler.session.watcher.clone(), table, job, result).boxed()
     }
 
     fn position(&self) -> Position {
@@ -242,11 +242,11 @@ impl Log for PostgresLog {
     }
 
     fn memo(&self) -> serde_json::Value {
-        serde_json::json!(Memo { checksums: self.reviewer.poller.checksums(), ..self.memo.clone() })
+        serde_json::json!(LogState { checksums: self.reconciler.poller.checksums(), ..self.state.clone() })
     }
 
     async fn close(self) -> Result<()> {
-        self.stream.close(&self.reviewer.session.connection).await
+        self.stream.close(&self.reconciler.session.connection).await
     }
 }
 
@@ -257,12 +257,12 @@ mod tests {
 
     #[test]
     fn a_stored_checkpoint_of_version_1_opens() {
-        let (tables, memo) = restore_stored::<PostgresLog, Memo>("1/postgres.json");
+        let (tables, state) = restore_stored::<PostgresLog, LogState>("1/postgres.json");
         let ids = tables.ids();
         assert_eq!(
             Vec::from_iter(ids.iter().map(|id| (&*id.table, tables.is_copying(id)))),
             [("bag", false), ("bare", false), ("big", true), ("kinds", false)]
         );
-        assert!(memo.publication.ours && tables.shape(&ids[3]).unwrap().past.is_some());
+        assert!(state.publication.ours && tables.shape(&ids[3]).unwrap().recent_changes.is_some());
     }
 }

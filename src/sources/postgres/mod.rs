@@ -11,6 +11,7 @@ mod config;
 mod connection;
 mod copy;
 mod copy_reader;
+mod description;
 mod descriptor;
 mod difference;
 mod footprint;
@@ -20,9 +21,9 @@ mod generated;
 mod guard;
 mod holdings;
 mod labels;
-mod landmark;
 mod log;
 mod lsn;
+mod marker;
 mod names;
 mod ownership;
 mod pgoutput;
@@ -30,9 +31,8 @@ mod polled_changes;
 mod polled_table;
 mod polling;
 mod publication;
+mod reconcile;
 mod replication;
-mod review;
-mod route;
 mod row_change;
 mod selection;
 mod session;
@@ -60,7 +60,7 @@ use self::log::PostgresLog;
 use self::lsn::Lsn;
 use self::publication::Publication;
 use self::selection::{Selected, Selection};
-use self::start::Memo;
+use self::start::LogState;
 use super::database::{self, Listed, Shape, saved_memo};
 use crate::changelog::{SourceState, TableId};
 use crate::connector::{
@@ -185,12 +185,12 @@ impl Inspector for PostgresSource {
 
     async fn inspect(&self, state: &SourceState) -> Result<Inspection> {
         let (server, connection) = (self.config.server.clone(), Connection::open(&self.config.server).await?);
-        let memo: Memo = saved_memo(state)?;
-        start::system(&self.config, Some(&memo), &connection).await?;
+        let saved: LogState = saved_memo(state)?;
+        start::system(&self.config, Some(&saved), &connection).await?;
         let followed = start::followed(state)?;
         let names = followed.keys().cloned().collect();
         let excluded = |id: &_, found: &_| selection::excluded_by_globs(&server, id, found);
-        let selected = selection::read(&connection, &server, &memo.publication, &names, &excluded).await?.selected;
+        let selected = selection::read(&connection, &server, &saved.publication, &names, &excluded).await?.selected;
         let listed = |(id, Selected { found, .. }): (&TableId, &Selected)| {
             (id.clone(), Listed { columns: Some(found.column_names()), estimated_rows: found.size.rows })
         };

@@ -27,7 +27,7 @@ pub struct OwnName<'a> {
 
 impl<'a> OwnName<'a> {
     pub fn parse(name: &'a str) -> Option<Self> {
-        let is_hex = |text: &str, digits| text.len() == digits && text.bytes().all(|it| it.is_ascii_hexdigit());
+        let is_hex = |text: &str, digits| text.len() == digits && text.bytes().all(|byte| byte.is_ascii_hexdigit());
         let name = name.strip_prefix(PREFIX)?;
         let (identity, digests) = match name.split_once('_') {
             Some((identity, place)) if is_hex(place, 2 * DIGEST_DIGITS) => {

@@ -6,7 +6,7 @@ use super::config::{Config, Startup};
 use super::lsn::Lsn;
 use super::names::is_own_name;
 use super::slot::{Slot, SlotState};
-use super::start::Memo;
+use super::start::LogState;
 use crate::changelog::SourceState;
 use crate::connector::Owner;
 use crate::error::{Error, Kind, Result};
@@ -26,7 +26,7 @@ struct Intent {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Standing {
+pub enum SlotOrigin {
     Absent,
     /// The pipeline has created the slot.
     Own,
@@ -42,7 +42,7 @@ pub enum Standing {
 pub struct Ownership<'a> {
     pub owner: &'a Owner,
     /// The checkpoint's state, unless the slot and the publications that it names are those of another warehouse.
-    pub memo: Option<Memo>,
+    pub saved: Option<LogState>,
     pub position: Option<Lsn>,
     adopts: bool,
     take_over: bool,
@@ -50,28 +50,28 @@ pub struct Ownership<'a> {
 
 impl<'a> Ownership<'a> {
     pub fn new(config: &Config, owner: &'a Owner, state: Option<&SourceState>, take_over: bool) -> Result<Self> {
-        let is_own = |memo: &Memo| match &memo.identity {
+        let is_own = |saved: &LogState| match &saved.identity {
             Some(identity) => *identity == owner.identity,
             None => !owner.had_another_identity,
         };
-        let memo = state.map(saved_memo).transpose()?.filter(is_own);
+        let saved = state.map(saved_memo).transpose()?.filter(is_own);
         let position = state.map(|state| state.position.0.parse()).transpose()?;
-        Ok(Self { owner, memo, position, adopts: config.startup == Startup::Committed, take_over })
+        Ok(Self { owner, saved, position, adopts: config.startup == Startup::Committed, take_over })
     }
 
-    pub async fn standing(&self, slot: &Slot<'_>) -> Result<Standing> {
-        let Some(state) = slot.state().await? else { return Ok(Standing::Absent) };
+    pub async fn origin(&self, slot: &Slot<'_>) -> Result<SlotOrigin> {
+        let Some(state) = slot.state().await? else { return Ok(SlotOrigin::Absent) };
         if !state.is_in_this_database {
-            return Ok(Standing::Elsewhere);
-        } else if is_own_name(slot.name, self.owner) || self.has_announced(slot.name).await? {
-            return Ok(Standing::Own);
+            return Ok(SlotOrigin::Elsewhere);
+        } else if is_own_name(slot.name, self.owner) || self.intends_to_create(slot.name).await? {
+            return Ok(SlotOrigin::Own);
         }
-        Ok(match self.memo.as_ref().filter(|memo| memo.slot == slot.name && self.is_as_left(&state)) {
+        Ok(match self.saved.as_ref().filter(|saved| saved.slot == slot.name && self.is_as_left(&state)) {
             // A slot whose log is gone is of no use to anyone.
-            Some(memo) if memo.slot_is_adopted.unwrap_or(self.adopts) && !state.is_lost => Standing::Adopted,
-            Some(_) => Standing::Own,
-            None if self.adopts && self.position.is_none() => Standing::Adopted,
-            None => Standing::Foreign,
+            Some(saved) if saved.slot_is_adopted.unwrap_or(self.adopts) && !state.is_lost => SlotOrigin::Adopted,
+            Some(_) => SlotOrigin::Own,
+            None if self.adopts && self.position.is_none() => SlotOrigin::Adopted,
+            None => SlotOrigin::Foreign,
         })
     }
 
@@ -82,34 +82,34 @@ impl<'a> Ownership<'a> {
     }
 
     /// Fails unless a run may use the slot or replace it.
-    pub async fn require_usable(&self, slot: &Slot<'_>) -> Result<Standing> {
-        let standing = self.standing(slot).await?;
-        if standing != Standing::Adopted {
-            self.require_droppable(slot, standing)?;
+    pub async fn require_usable(&self, slot: &Slot<'_>) -> Result<SlotOrigin> {
+        let origin = self.origin(slot).await?;
+        if origin != SlotOrigin::Adopted {
+            self.require_droppable(slot, origin)?;
         }
-        Ok(standing)
+        Ok(origin)
     }
 
-    pub fn may_drop(&self, standing: Standing) -> bool {
-        match standing {
-            Standing::Absent | Standing::Own => true,
-            Standing::Adopted | Standing::Foreign => self.take_over,
-            Standing::Elsewhere => false,
+    pub fn may_drop(&self, origin: SlotOrigin) -> bool {
+        match origin {
+            SlotOrigin::Absent | SlotOrigin::Own => true,
+            SlotOrigin::Adopted | SlotOrigin::Foreign => self.take_over,
+            SlotOrigin::Elsewhere => false,
         }
     }
 
-    pub fn require_droppable(&self, slot: &Slot<'_>, standing: Standing) -> Result<()> {
+    pub fn require_droppable(&self, slot: &Slot<'_>, origin: SlotOrigin) -> Result<()> {
         let name = slot.name;
-        let cause = match standing {
-            _ if self.may_drop(standing) => return Ok(()),
-            Standing::Elsewhere => {
+        let cause = match origin {
+            _ if self.may_drop(origin) => return Ok(()),
+            SlotOrigin::Elsewhere => {
                 return Err(Error::setup(format!(
                     "the replication slot {name} belongs to a standby or another database"
                 ))
                 .help("choose another name with ?slot=NAME (slot.name)"));
             }
-            Standing::Adopted => "has to be created anew, and this pipeline did not create it",
-            _ if self.memo.as_ref().is_some_and(|memo| memo.slot == name) => {
+            SlotOrigin::Adopted => "has to be created anew, and this pipeline did not create it",
+            _ if self.saved.as_ref().is_some_and(|saved| saved.slot == name) => {
                 "is past this pipeline's checkpoint, so another program has read it or created it anew"
             }
             _ => "exists, and this pipeline did not create it",
@@ -139,13 +139,13 @@ impl<'a> Ownership<'a> {
     }
 
     /// The slot that the pipeline has set out to create since its checkpoint.
-    pub async fn announced_slot(&self) -> Result<Option<String>> {
+    pub async fn intended_slot(&self) -> Result<Option<String>> {
         let intent: Option<Intent> = self.owner.folder.read_json(INTENT).await?;
         Ok(intent.filter(|intent| *intent == self.intent(&intent.slot)).map(|intent| intent.slot))
     }
 
-    async fn has_announced(&self, slot: &str) -> Result<bool> {
-        Ok(self.announced_slot().await?.is_some_and(|announced| announced == slot))
+    async fn intends_to_create(&self, slot: &str) -> Result<bool> {
+        Ok(self.intended_slot().await?.is_some_and(|intended| intended == slot))
     }
 
     fn intent(&self, slot: &str) -> Intent {

@@ -27,7 +27,7 @@ pub enum Message<'a> {
     },
     Truncate(Vec<u32>),
     /// Names of types and origins, which change no row.
-    Aside,
+    Ignored,
 }
 
 pub struct Relation {
@@ -94,7 +94,7 @@ pub fn parse_output(mut input: &[u8]) -> Option<Message<'_>> {
             input.split_off(..1)?;
             Message::Truncate((0..count).map(|_| input.try_get_u32().ok()).collect::<Option<_>>()?)
         }
-        b'Y' | b'O' => Message::Aside,
+        b'Y' | b'O' => Message::Ignored,
         _ => return None,
     })
 }

@@ -102,12 +102,12 @@ impl Inbox {
     }
 }
 
-struct Session {
+struct Login {
     inbox: Inbox,
     socket: Outbox,
 }
 
-impl Session {
+impl Login {
     async fn open(server: &Server) -> Result<Self> {
         let (socket, is_encrypted) = dial(server).await?;
         let (reading, socket) = tokio::io::split(socket);
@@ -118,7 +118,7 @@ impl Session {
             flowing: false,
             user: server.username.clone(),
         };
-        let mut session = Self { inbox, socket };
+        let mut login = Self { inbox, socket };
         let parameters = [
             ("user", server.username.as_str()),
             ("database", server.database.as_deref().unwrap_or_default()),
@@ -126,12 +126,12 @@ impl Session {
             ("application_name", "inlet"),
             ("client_encoding", "UTF8"),
         ];
-        session.send(|out| frontend::startup_message(parameters.into_iter().chain(SESSION_SETTINGS), out)).await?;
-        session.log_in(server, is_encrypted).await?;
-        while session.inbox.next().await?.0 != b'Z' {}
-        session.send(|out| frontend::query(NO_TRANSACTION_TIMEOUT, out)).await?;
-        while session.inbox.next().await?.0 != b'Z' {}
-        Ok(session)
+        login.send(|out| frontend::startup_message(parameters.into_iter().chain(SESSION_SETTINGS), out)).await?;
+        login.log_in(server, is_encrypted).await?;
+        while login.inbox.next().await?.0 != b'Z' {}
+        login.send(|out| frontend::query(NO_TRANSACTION_TIMEOUT, out)).await?;
+        while login.inbox.next().await?.0 != b'Z' {}
+        Ok(login)
     }
 
     async fn log_in(&mut self, server: &Server, is_encrypted: bool) -> Result<()> {
@@ -200,14 +200,14 @@ async fn dial(server: &Server) -> Result<(Box<dyn Socket>, bool)> {
 }
 
 pub async fn check_access(server: &Server) -> Result<()> {
-    let mut session = server.within_timeout(Session::open(server)).await.map_err(|error| match error.kind() {
+    let mut login = server.within_timeout(Login::open(server)).await.map_err(|error| match error.kind() {
         crate::error::Kind::Setup => {
             let user = identifier(&server.username);
             error.help(format!("run `ALTER ROLE {user} REPLICATION` (on RDS, `GRANT rds_replication TO {user}`)"))
         }
         _ => error,
     })?;
-    session.socket.write_all(TERMINATE).await.map_err(lost)
+    login.socket.write_all(TERMINATE).await.map_err(lost)
 }
 
 pub const TERMINATE: &[u8] = b"X\0\0\0\x04";
@@ -224,11 +224,11 @@ pub fn name_list(names: &[String]) -> String {
 
 /// Has the server send the transactions that commit at or after `from`.
 pub async fn start(server: &Server, slot: &str, publications: &[String], from: Lsn) -> Result<(Inbox, Outbox)> {
-    let mut session = server.within_timeout(Session::open(server)).await?;
+    let mut login = server.within_timeout(Login::open(server)).await?;
     let (slot, names) = (quoted(slot), name_list(publications).replace('\'', "''"));
     let command =
         format!("START_REPLICATION SLOT {slot} LOGICAL {from} (proto_version '1', publication_names '{names}')");
-    session.send(|out| frontend::query(&command, out)).await?;
-    while session.inbox.next().await?.0 != b'W' {}
-    Ok((session.inbox, session.socket))
+    login.send(|out| frontend::query(&command, out)).await?;
+    while login.inbox.next().await?.0 != b'W' {}
+    Ok((login.inbox, login.socket))
 }

@@ -2,7 +2,7 @@
 
 use super::log::PostgresLog;
 use super::pgoutput::{Cell, Tuple};
-use super::review::Reviewer;
+use super::reconcile::Reconciler;
 use super::snapshot::Transaction;
 use super::table::PostgresTable;
 use super::text_values;
@@ -31,30 +31,30 @@ impl RowChange<'_> {
 
 /// Adds a change, which has all of its generated values by now, to the rows of its table.
 pub async fn write(
-    reviewer: &mut Reviewer,
+    reconciler: &mut Reconciler,
     tables: &mut Tables<PostgresLog>,
     id: &TableId,
     table: &PostgresTable,
     change: RowChange<'_>,
 ) -> Result<()> {
     if table.polled {
-        reviewer.poller.add_to_checksum(table, &change);
+        reconciler.poller.add_to_checksum(table, &change);
     }
     let key_changed = change.changes_key(table);
     let mut found = None;
     if let Some(new) = change.new.as_ref().filter(|new| new.contains(&Cell::Unchanged))
         && tables.must_read_again(id, key_changed)
     {
-        found = match reviewer.session.read_by_key(change.transaction, id, table, new, table.columns.iter()).await {
+        found = match reconciler.session.read_by_key(change.transaction, id, table, new, table.columns.iter()).await {
             Err(error) if error.kind() == Kind::Data => {
-                return reviewer.copy_again(tables, id, "it changed while it was being read").await;
+                return reconciler.copy_again(tables, id, "it changed while it was being read").await;
             }
             outcome => Some(outcome?),
         };
     }
     let Some(followed) = tables.get_mut(id) else { return Ok(()) };
     let rows = &mut followed.rows;
-    rows.builder.commit_millis = reviewer.session.server.wants_commit_times().then_some(change.transaction.time.0);
+    rows.builder.commit_millis = reconciler.session.server.wants_commit_times().then_some(change.transaction.time.0);
     let old_row = if change.old_is_whole { OldRows::Whole } else { OldRows::Partial };
     if let Some(old) = change.old.as_ref().filter(|_| key_changed || change.new.is_none()) {
         append_old(rows, table, old, RowKind::Delete, old_row)?;

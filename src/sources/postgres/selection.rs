@@ -144,7 +144,10 @@ impl Selected {
         if !table.partitioned {
             let is_whole = !table.polled || table.follows_whole_rows();
             let published = if is_whole { Published::AllChanges } else { Published::Inserts };
-            let members = found.members.iter().filter(|it| it.logged && (it.owned || it.storage.oid == table.oid));
+            let members = found
+                .members
+                .iter()
+                .filter(|member| member.logged && (member.owned || member.storage.oid == table.oid));
             members.map(|member| (member.storage.oid, published)).collect()
         } else if table.polled {
             vec![(table.oid, Published::Inserts)]
@@ -162,8 +165,9 @@ fn in_own_publication(found: CatalogTable, contents: &Contents) -> Selected {
     let limitation = found.limitation().or_else(|| found.unowned_partition());
     let mut selected = Selected::new(found, limitation);
     if !selected.table.polled {
-        let listing =
-            |key: &(u32, Published)| contents.entries.get(key).filter(|it| !it.is_filtered()).map(|it| it.oid);
+        let listing = |key: &(u32, Published)| {
+            contents.entries.get(key).filter(|entry| !entry.is_filtered()).map(|entry| entry.oid)
+        };
         let listings = BTreeMap::from_iter(selected.wanted_entries().iter().map(|key| (key.0, listing(key))));
         let table = &mut selected.table;
         selected.awaits_entry = listings.values().any(Option::is_none);

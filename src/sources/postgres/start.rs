@@ -9,14 +9,14 @@ use super::checksum::Checksum;
 use super::config::{Config, Startup};
 use super::connection::Connection;
 use super::holdings;
-use super::landmark::{Landmark, is_restored};
 use super::log::PostgresLog;
 use super::lsn::Lsn;
+use super::marker::{LastCommitMarker, is_restored};
 use super::names::{OwnName, is_own_name, own_name, placed_name};
-use super::ownership::{Ownership, Standing};
+use super::ownership::{Ownership, SlotOrigin};
 use super::polling::Poller;
 use super::publication::{self, Publication};
-use super::review::Reviewer;
+use super::reconcile::Reconciler;
 use super::session::Session;
 use super::slot::{self, Slot};
 use super::table::PostgresTable;
@@ -27,7 +27,7 @@ use crate::sources::database::{RESTORED, Tables, saved_memo};
 
 /// What a checkpoint keeps of the log reader.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Memo {
+pub struct LogState {
     /// The cluster and the database that were read. Log positions mean nothing on another cluster.
     pub system: String,
     /// The identity of the pipeline whose slot and publications these are. A copy of a warehouse has another.
@@ -41,7 +41,8 @@ pub struct Memo {
     /// The version of the publication. Under another version, the publication may have left changes out for a while.
     #[serde(default)]
     pub publication_version: Option<String>,
-    pub landmark: Option<Landmark>,
+    #[serde(rename = "landmark")]
+    pub marker: Option<LastCommitMarker>,
     /// The checksum of the rows that the lake has of each polled table, by oid.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub checksums: BTreeMap<u32, Checksum>,
@@ -68,58 +69,58 @@ pub async fn prepare(
     start: &Start,
     began: &OnceLock<Lsn>,
     tables: &mut Tables<PostgresLog>,
-) -> Result<(Reviewer, Memo, Lsn)> {
+) -> Result<(Reconciler, LogState, Lsn)> {
     let connection = Connection::open(&config.server).await?;
-    let saved: Option<Memo> = start.resume.as_ref().map(saved_memo).transpose()?;
+    let saved: Option<LogState> = start.resume.as_ref().map(saved_memo).transpose()?;
     let ownership = Ownership::new(config, &start.owner, start.resume.as_ref(), start.take_over)?;
-    let mut memo = memo(config, &ownership, saved.as_ref(), &connection).await?;
-    let slot = Slot { connection: &connection, name: &memo.slot };
+    let mut state = initial_state(config, &ownership, saved.as_ref(), &connection).await?;
+    let slot = Slot { connection: &connection, name: &state.slot };
     let has_its_slot = follow_move(&ownership, &slot).await?;
-    let standing = ownership.require_usable(&slot).await?;
-    if has_its_slot || ownership.may_drop(standing) {
+    let origin = ownership.require_usable(&slot).await?;
+    if has_its_slot || ownership.may_drop(origin) {
         slot.free().await?;
     } else {
         slot.wait_until_free().await?;
     }
     // An administrator may have made the slot so that it outlasts a failover.
     let fails_over = slot.state().await?.is_some_and(|state| state.fails_over);
-    let version = ready_publication(&memo.publication, (&slot, standing), saved.is_none()).await?;
-    holdings::sign(&connection, &start.owner, &memo.slot).await?;
+    let version = prepare_publication(&state.publication, (&slot, origin), saved.is_none()).await?;
+    holdings::record_warehouse(&connection, &start.owner, &state.slot).await?;
     let is_altered =
-        saved.as_ref().and_then(|saved| saved.publication_version.as_ref()).is_some_and(|it| *it != version);
-    memo.publication_version = Some(version.clone());
+        saved.as_ref().and_then(|saved| saved.publication_version.as_ref()).is_some_and(|saved| *saved != version);
+    state.publication_version = Some(version.clone());
 
     let now = connection.log_position().await?;
     let once = start.once.then(|| *began.get_or_init(|| now));
-    let poller = Poller::new(&memo.checksums, once, !start.diverged.is_empty());
-    let mut reviewer =
-        Reviewer::new(Session::new(config.server.clone(), connection), memo.publication.clone(), version, poller);
-    let slot = Slot { connection: &reviewer.session.connection, name: &memo.slot };
+    let poller = Poller::new(&state.checksums, once, !start.diverged.is_empty());
+    let mut reconciler =
+        Reconciler::new(Session::new(config.server.clone(), connection), state.publication.clone(), version, poller);
+    let slot = Slot { connection: &reconciler.session.connection, name: &state.slot };
     let resume = ownership.position;
     let is_same = has_its_slot
-        && matches!(standing, Standing::Own | Standing::Adopted)
-        && ownership.memo.as_ref().is_some_and(|saved| saved.publication == memo.publication);
-    memo.slot_is_adopted = Some(standing == Standing::Adopted);
+        && matches!(origin, SlotOrigin::Own | SlotOrigin::Adopted)
+        && ownership.saved.as_ref().is_some_and(|saved| saved.publication == state.publication);
+    state.slot_is_adopted = Some(origin == SlotOrigin::Adopted);
     let (kept, restored) = match resume {
         Some(position) if is_same && !is_altered && slot.reaches_back_to(position).await? => {
-            (true, is_restored(&slot, &memo.publication.names(), position, memo.landmark).await?)
+            (true, is_restored(&slot, &state.publication.names(), position, state.marker).await?)
         }
         _ => (false, false),
     };
     if !kept || restored {
-        memo.landmark = Some(Landmark::default());
+        state.marker = Some(LastCommitMarker::default());
     }
     let (position, gap) = match resume {
         Some(position) if kept && !restored => (position, None),
         None if config.startup == Startup::Committed => {
             let position = slot.confirmed().await?;
-            reviewer.follow_uncopied(tables, Some((&slot, position))).await?;
+            reconciler.follow_uncopied(tables, Some((&slot, position))).await?;
             (position, None)
         }
         _ => {
             // Whatever can be refused is refused before a slot is dropped or created.
-            ownership.require_droppable(&slot, standing)?;
-            reviewer.publish_selected(tables).await?;
+            ownership.require_droppable(&slot, origin)?;
+            reconciler.publish_selected(tables).await?;
             if resume.is_some() && config.startup != Startup::Snapshot {
                 tables.note_lost_position().await?;
             }
@@ -128,12 +129,12 @@ pub async fn prepare(
                 ownership.create(&slot, fails_over).await
             };
             // The statement waits for running transactions, and a concurrent index build would wait for its snapshot.
-            let position = reviewer.session.watch.retry(&reviewer.session.connection, create).await?;
-            memo.slot_is_adopted = Some(false);
+            let position = reconciler.session.watch.retry(&reconciler.session.connection, create).await?;
+            state.slot_is_adopted = Some(false);
             let gap = match config.startup {
-                Startup::Latest if resume.is_none() => reviewer.follow_uncopied(tables, None).await.map(|()| None)?,
+                Startup::Latest if resume.is_none() => reconciler.follow_uncopied(tables, None).await.map(|()| None)?,
                 Startup::Snapshot => Some("each run of a bounded pipeline does"),
-                _ if resume.is_some() && ownership.memo.is_none() => Some("the slot belongs to another warehouse"),
+                _ if resume.is_some() && ownership.saved.is_none() => Some("the slot belongs to another warehouse"),
                 _ if restored => Some(RESTORED),
                 _ if is_altered => Some("the publication was altered or replaced, so the log may have a gap"),
                 _ => Some("the replication slot or its publication was lost, so the log has a gap"),
@@ -141,15 +142,15 @@ pub async fn prepare(
             (position, gap)
         }
     };
-    reviewer.review(tables, Lsn::default(), gap).await?;
-    Ok((reviewer, memo, position))
+    reconciler.reconcile(tables, Lsn::default(), gap).await?;
+    Ok((reconciler, state, position))
 }
 
 /// Checks or creates the publication, and returns its version. inlet's own publications are created anew unless they
 /// are as it made them.
-async fn ready_publication(
+async fn prepare_publication(
     publication: &Publication,
-    (slot, standing): (&Slot<'_>, Standing),
+    (slot, origin): (&Slot<'_>, SlotOrigin),
     is_first_run: bool,
 ) -> Result<String> {
     let contents = publication.read(slot.connection).await?;
@@ -157,7 +158,7 @@ async fn ready_publication(
         true if contents.is_as_created => {}
         true => {
             // A slot cannot decode the log from before its publication.
-            if standing == Standing::Own {
+            if origin == SlotOrigin::Own {
                 slot.remove().await?;
             }
             publication.destroy(slot.connection).await?;
@@ -171,7 +172,7 @@ async fn ready_publication(
 }
 
 /// Names the cluster and the database. Fails if they are not those of the `saved` state.
-pub async fn system(config: &Config, saved: Option<&Memo>, connection: &Connection) -> Result<String> {
+pub async fn system(config: &Config, saved: Option<&LogState>, connection: &Connection) -> Result<String> {
     let system: String = connection.one("SELECT system_identifier::text FROM pg_control_system()", &[]).await?.get(0);
     let system = format!("{system}/{}", config.server.database.as_deref().unwrap_or_default());
     if saved.is_some_and(|saved| saved.system != system) {
@@ -181,37 +182,39 @@ pub async fn system(config: &Config, saved: Option<&Memo>, connection: &Connecti
     Ok(system)
 }
 
-async fn memo(
+async fn initial_state(
     config: &Config,
     ownership: &Ownership<'_>,
-    saved: Option<&Memo>,
+    saved: Option<&LogState>,
     connection: &Connection,
-) -> Result<Memo> {
+) -> Result<LogState> {
     let (system, identity) = (system(config, saved, connection).await?, &ownership.owner.identity);
     let checksums = saved.map(|saved| saved.checksums.clone()).unwrap_or_default();
-    let (landmark, saved) = (saved.and_then(|saved| saved.landmark), saved.map(|saved| &saved.publication));
+    let (marker, saved) = (saved.and_then(|saved| saved.marker), saved.map(|saved| &saved.publication));
     let given = given_publication(config, saved, connection).await?;
-    let name = given.or(saved.filter(|it| !it.ours).map(|it| it.name.clone())).unwrap_or_else(|| own_name(identity));
+    let name = given
+        .or(saved.filter(|saved| !saved.ours).map(|saved| saved.name.clone()))
+        .unwrap_or_else(|| own_name(identity));
     let publication = Publication { ours: name == own_name(identity), name };
     let slot = match named_slot(config, ownership) {
         Some(name) => name,
         None => own_slot(ownership, &publication, connection).await?,
     };
     let (identity, slot_is_adopted) = (Some(identity.clone()), None);
-    Ok(Memo { system, identity, slot, slot_is_adopted, publication, publication_version: None, landmark, checksums })
+    Ok(LogState { system, identity, slot, slot_is_adopted, publication, publication_version: None, marker, checksums })
 }
 
 /// The slot's name, if a user has chosen it, for this run or an earlier one. A bounded run never uses such a slot.
 pub fn named_slot(config: &Config, ownership: &Ownership<'_>) -> Option<String> {
     let is_named = |slot: &String| OwnName::parse(slot).is_none_or(|name| name.identity != ownership.owner.identity);
-    let earlier = ownership.memo.as_ref().map(|memo| memo.slot.clone()).filter(is_named);
+    let earlier = ownership.saved.as_ref().map(|state| state.slot.clone()).filter(is_named);
     config.slot.clone().or(earlier).filter(|_| config.startup != Startup::Snapshot)
 }
 
 async fn own_slot(ownership: &Ownership<'_>, publication: &Publication, connection: &Connection) -> Result<String> {
     let owner = ownership.owner;
     let existing = slot::in_this_database(connection).await?.into_iter().map(|(name, _)| name);
-    let mut known = existing.chain(ownership.memo.as_ref().map(|memo| memo.slot.clone()));
+    let mut known = existing.chain(ownership.saved.as_ref().map(|state| state.slot.clone()));
     let new = || if publication.ours { own_name(&owner.identity) } else { placed_name(owner) };
     Ok(known.find(|name| is_own_name(name, owner)).unwrap_or_else(new))
 }
@@ -219,8 +222,8 @@ async fn own_slot(ownership: &Ownership<'_>, publication: &Publication, connecti
 /// Renames the checkpoint's slot if its name tells of a place that the warehouse has left. Returns whether `slot` is
 /// the checkpoint's slot.
 async fn follow_move(ownership: &Ownership<'_>, slot: &Slot<'_>) -> Result<bool> {
-    let Some(memo) = &ownership.memo else { return Ok(false) };
-    let (earlier, owner) = (Slot { connection: slot.connection, name: &memo.slot }, ownership.owner);
+    let Some(state) = &ownership.saved else { return Ok(false) };
+    let (earlier, owner) = (Slot { connection: slot.connection, name: &state.slot }, ownership.owner);
     if earlier.name == slot.name {
         return Ok(true);
     }

@@ -28,7 +28,7 @@ use crate::sources::database::Server;
 
 const REPORT_EVERY: Duration = Duration::from_secs(1);
 /// A server that is sending a long transaction may not read the request to end the stream before it is done.
-const HANG_UP_PATIENCE: Duration = Duration::from_secs(1);
+const HANG_UP_TIMEOUT: Duration = Duration::from_secs(1);
 /// Advancing the slot and opening the stream both have the server read its log again, back to the start of its oldest
 /// running transaction. The pause between two such times is this many times as long as the last one took.
 const PAUSE_FACTOR: u32 = 20;
@@ -126,7 +126,7 @@ impl Stream {
     /// Advances the slot by a query. That ends the stream, since the server lets only one session use a slot.
     async fn advance(&mut self, connection: &Connection, checkpoint: Lsn) -> Result<()> {
         let slot = Slot { connection, name: &self.slot.clone() };
-        match timeout(HANG_UP_PATIENCE, self.hang_up()).await {
+        match timeout(HANG_UP_TIMEOUT, self.hang_up()).await {
             Ok(outcome) => outcome.and(slot.wait_until_free().await)?,
             Err(_) => slot.free().await?,
         }

@@ -43,8 +43,8 @@ pub struct PostgresTable {
     pub schema_listing: Option<String>,
     /// The copy holds all transactions that committed before this.
     pub copied_from: Lsn,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub past: Option<Past>,
+    #[serde(rename = "past", default, skip_serializing_if = "Option::is_none")]
+    pub recent_changes: Option<RecentChanges>,
 }
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -111,7 +111,7 @@ pub struct Generation {
 /// Changes of a table that the catalog already shows. The log is behind the catalog, and can still bring rows from
 /// before them.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct Past {
+pub struct RecentChanges {
     /// All of the changes committed before this.
     pub until: Lsn,
     /// Each added column's number, and the text of what older rows hold in it.
@@ -184,7 +184,7 @@ impl PostgresTable {
 
 impl Shape for PostgresTable {
     fn schema(&self) -> TableSchema {
-        let columns = self.columns.iter().map(|it| Column::new(it.name.clone(), it.mapping.lake.clone()));
+        let columns = self.columns.iter().map(|column| Column::new(column.name.clone(), column.mapping.lake.clone()));
         TableSchema { columns: columns.collect(), key: self.key.clone() }
     }
 

@@ -9,7 +9,9 @@ use crate::sources::values::{
 #[inline(always)]
 pub fn decode<'a>(lake: &DataType, text: &'a [u8]) -> Decoded<'a> {
     let value = match lake {
-        DataType::Boolean => [b"f", b"t"].iter().position(|it| *it == text).map(|index| Datum::Boolean(index == 1)),
+        DataType::Boolean => {
+            [b"f", b"t"].iter().position(|spelling| *spelling == text).map(|index| Datum::Boolean(index == 1))
+        }
         DataType::TinyInt | DataType::SmallInt | DataType::Int | DataType::BigInt => match parse_digits(text) {
             Some(value) => Some(Datum::Integer(value)),
             None => utf8(text)?.parse().ok().map(Datum::Integer),

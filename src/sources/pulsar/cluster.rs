@@ -41,7 +41,11 @@ impl Service {
         })?;
         if url.scheme() == "pulsar" {
             ["ssl.ca", "ssl.cert"].iter().try_for_each(|key| block.refuse(key, "it needs a pulsar+ssl:// address"))?;
-            if !block.settings.iter().any(|it| it.key == "ssl.mode" && it.value.eq_ignore_ascii_case("disable")) {
+            if !block
+                .settings
+                .iter()
+                .any(|setting| setting.key == "ssl.mode" && setting.value.eq_ignore_ascii_case("disable"))
+            {
                 block.refuse("ssl.mode", "it needs a pulsar+ssl:// address, unless it is `disable`")?;
             }
         }
@@ -121,13 +125,13 @@ impl Cluster {
     }
 
     async fn connection(&mut self, url: Url, behind: Option<Url>) -> Result<Arc<Connection>> {
-        let route = (url, behind);
-        if let Some(open) = self.connections.get(&route) {
+        let endpoint = (url, behind);
+        if let Some(open) = self.connections.get(&endpoint) {
             return Ok(open.clone());
         }
         let opened =
-            Arc::new(Connection::open(&self.service, &route.0, route.1.as_ref(), self.deliveries.clone()).await?);
-        self.connections.insert(route, opened.clone());
+            Arc::new(Connection::open(&self.service, &endpoint.0, endpoint.1.as_ref(), self.deliveries.clone()).await?);
+        self.connections.insert(endpoint, opened.clone());
         Ok(opened)
     }
 
@@ -140,7 +144,7 @@ impl Cluster {
         for namespace in BTreeSet::from_iter(namespaces) {
             let list = |request_id| command!(GetTopicsOfNamespace, get_topics_of_namespace: CommandGetTopicsOfNamespace { request_id, namespace, ..Default::default() });
             let answer = self.connection(self.service.url.clone(), None).await?.ask(list).await?;
-            for listed in answer.get_topics_of_namespace_response.into_iter().flat_map(|it| it.topics) {
+            for listed in answer.get_topics_of_namespace_response.into_iter().flat_map(|response| response.topics) {
                 let name = listed.trim_start_matches(PERSISTENT);
                 let parts = name.rsplit_once(PARTITION).and_then(|(topic, number)| Some((topic, number.parse().ok()?)));
                 let (topic, partition) = parts.unwrap_or((name, -1));
@@ -156,7 +160,9 @@ impl Cluster {
     pub async fn advertised_broker(&mut self, address: &str) -> Result<Option<String>> {
         let look_up = |request_id| command!(Lookup, lookup_topic: CommandLookupTopic { topic: address.into(), request_id, ..Default::default() });
         let answer = self.connection(self.service.url.clone(), None).await?.ask(look_up).await?;
-        Ok(answer.lookup_topic_response.and_then(|it| it.broker_service_url.or(it.broker_service_url_tls)))
+        Ok(answer
+            .lookup_topic_response
+            .and_then(|response| response.broker_service_url.or(response.broker_service_url_tls)))
     }
 
     pub async fn broker_of(&mut self, address: &str) -> Result<Arc<Connection>> {

@@ -23,7 +23,7 @@ use crate::error::{Error, Result};
 
 /// The first version with the acknowledged position in the answer about the last message.
 const PROTOCOL_VERSION: i32 = 17;
-const PATIENCE: Duration = Duration::from_secs(20);
+const TIMEOUT: Duration = Duration::from_secs(20);
 
 /// A message, or the reason why a connection has ended. The flow permits that were given bound their number.
 pub type Delivery = Result<(CommandMessage, Payload)>;
@@ -81,7 +81,7 @@ impl Connection {
         behind: Option<&Url>,
         deliveries: mpsc::UnboundedSender<Delivery>,
     ) -> Result<Self> {
-        let frames = timeout(PATIENCE, log_in(service, url, behind)).await.map_err(|_| broken(url, "no answer"))??;
+        let frames = timeout(TIMEOUT, log_in(service, url, behind)).await.map_err(|_| broken(url, "no answer"))??;
         let (outgoing, commands) = mpsc::unbounded_channel();
         let (service, address) = (service.clone(), url.clone());
         let task = tokio::spawn(async move {
@@ -103,7 +103,7 @@ impl Connection {
             (self.requests.fetch_add(1, std::sync::atomic::Ordering::Relaxed), oneshot::channel());
         let ended = || broken(&self.url, "the connection has ended");
         self.outgoing.send((command(id), Some((id, reply)))).map_err(|_| ended())?;
-        timeout(PATIENCE, answer).await.map_err(|_| broken(&self.url, "no answer"))?.map_err(|_| ended())?
+        timeout(TIMEOUT, answer).await.map_err(|_| broken(&self.url, "no answer"))?.map_err(|_| ended())?
     }
 }
 
@@ -155,7 +155,7 @@ async fn serve(
     url: &Url,
 ) -> Result<()> {
     let mut awaited = HashMap::new();
-    let (mut ticks, mut silent_ticks) = (tokio::time::interval(PATIENCE / 2), 0);
+    let (mut ticks, mut silent_ticks) = (tokio::time::interval(TIMEOUT / 2), 0);
     ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
     loop {
         let command = tokio::select! {
@@ -200,11 +200,11 @@ fn pass_on(
 ) {
     let command = frame.command;
     let request = match &command {
-        BaseCommand { success: Some(it), .. } => it.request_id,
-        BaseCommand { error: Some(it), .. } => it.request_id,
-        BaseCommand { lookup_topic_response: Some(it), .. } => it.request_id,
-        BaseCommand { get_last_message_id_response: Some(it), .. } => it.request_id,
-        BaseCommand { get_topics_of_namespace_response: Some(it), .. } => it.request_id,
+        BaseCommand { success: Some(response), .. } => response.request_id,
+        BaseCommand { error: Some(response), .. } => response.request_id,
+        BaseCommand { lookup_topic_response: Some(response), .. } => response.request_id,
+        BaseCommand { get_last_message_id_response: Some(response), .. } => response.request_id,
+        BaseCommand { get_topics_of_namespace_response: Some(response), .. } => response.request_id,
         _ => {
             return command
                 .message

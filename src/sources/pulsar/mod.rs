@@ -72,9 +72,9 @@ impl Source for PulsarSource {
         findings.fine("the brokers answer; a subscription will hold what the lake lacks");
         let has = |topic: &str| {
             let name = self.service.full_name(topic).unwrap_or_default();
-            found
-                .iter()
-                .any(|(it, numbers)| *it == name || numbers.iter().any(|nth| address(it, *nth).ends_with(&name)))
+            found.iter().any(|(existing, numbers)| {
+                *existing == name || numbers.iter().any(|nth| address(existing, *nth).ends_with(&name))
+            })
         };
         self.config.examine_topics(found.len(), has, findings);
         Ok(())

@@ -58,12 +58,12 @@ pub struct Partition {
     /// The partition's last entry when it was discovered.
     goal: EntryId,
     /// Whether the first entry to arrive has yet to show that none is missing.
-    in_doubt: bool,
+    may_have_gap: bool,
     /// Whether the subscription was found at the start of a later ledger.
     has_rolled: bool,
     connection: Arc<Connection>,
     /// The consumer of the subscription, and the one that reads, which is nearly always the same.
-    holder: u64,
+    subscriber: u64,
     reader: u64,
     permits: usize,
 }
@@ -79,7 +79,7 @@ impl Partition {
         startup: &Startup,
         config: &QueueConfig,
     ) -> Result<Self> {
-        let (address, holder) = (address(topic, number), 2 * index as u64);
+        let (address, subscriber) = (address(topic, number), 2 * index as u64);
         let connection = cluster.broker_of(&address).await?;
         // A subscription that has to be made again starts at the end, where it cannot be taken for intact.
         let position = if saved.is_some() || matches!(startup, Startup::Latest) {
@@ -91,17 +91,18 @@ impl Partition {
             topic: address,
             subscription: subscription.into(),
             sub_type: SubType::Exclusive.into(),
-            consumer_id: holder,
+            consumer_id: subscriber,
             consumer_name: Some("inlet".into()),
             initial_position: Some(position.into()),
             force_topic_creation: Some(false),
             ..Default::default()
         };
-        let ask = |it: CommandSubscribe| {
-            connection.ask(move |request_id| command!(Subscribe, subscribe: CommandSubscribe { request_id, ..it }))
+        let ask = |subscribe: CommandSubscribe| {
+            connection
+                .ask(move |request_id| command!(Subscribe, subscribe: CommandSubscribe { request_id, ..subscribe }))
         };
         ask(subscribe.clone()).await?;
-        let (goal, acknowledged) = ends(&connection, holder).await?;
+        let (goal, acknowledged) = ends(&connection, subscriber).await?;
         let mut read = saved.unwrap_or(acknowledged);
         let has_rolled = acknowledged > read && acknowledged.entry < 0;
         if has_rolled && goal.entry < 0 {
@@ -110,7 +111,7 @@ impl Partition {
         }
         // Messages that are not acknowledged cannot be gone. The goal leaves out the markers of transactions.
         if read.entry >= 0 && acknowledged < read && (goal.entry < 0 || goal < read) {
-            config.lose_position(topic, number, &format!("it ends before {read}, as if it was made anew"))?;
+            config.handle_lost_position(topic, number, &format!("it ends before {read}, as if it was made anew"))?;
             read = EntryId::BEGINNING;
         }
         let reads_apart = acknowledged > read;
@@ -119,22 +120,22 @@ impl Partition {
             let (subscription, start_message_id) = (format!("{subscription}-reader"), Some(read.into()));
             ask(CommandSubscribe {
                 subscription,
-                consumer_id: holder + 1,
+                consumer_id: subscriber + 1,
                 durable: Some(false),
                 start_message_id,
                 ..subscribe
             })
             .await?;
         }
-        let (topic, reader, in_doubt) =
-            (topic.to_owned(), holder + u64::from(reads_apart), reads_apart && read != EntryId::BEGINNING);
+        let (topic, reader, may_have_gap) =
+            (topic.to_owned(), subscriber + u64::from(reads_apart), reads_apart && read != EntryId::BEGINNING);
         let mut partition =
-            Self { topic, number, read, goal, in_doubt, has_rolled, connection, holder, reader, permits: 0 };
+            Self { topic, number, read, goal, may_have_gap, has_rolled, connection, subscriber, reader, permits: 0 };
         if goal.entry < 0 {
-            partition.resolve_doubt(acknowledged, config)?;
+            partition.check_for_gap(acknowledged, config)?;
         }
         // Messages are taken to be large until one shows their size.
-        partition.spend(0, WINDOW_BYTES / 16)?;
+        partition.use_permits(0, WINDOW_BYTES / 16)?;
         Ok(partition)
     }
 
@@ -143,21 +144,21 @@ impl Partition {
     }
 
     /// Must be called with each entry that arrives. The first one shows whether entries are missing.
-    pub fn resolve_doubt(&mut self, first: EntryId, config: &QueueConfig) -> Result<()> {
-        if std::mem::take(&mut self.in_doubt) && first > (EntryId { entry: self.read.entry.max(0), ..self.read }) {
+    pub fn check_for_gap(&mut self, first: EntryId, config: &QueueConfig) -> Result<()> {
+        if std::mem::take(&mut self.may_have_gap) && first > (EntryId { entry: self.read.entry.max(0), ..self.read }) {
             if self.has_rolled {
                 warn_of_roll(&address(&self.topic, self.number), self.read);
                 return Ok(());
             }
             let cause =
                 format!("its subscription has moved past {}, and the broker no longer has that message", self.read);
-            config.lose_position(&self.topic, self.number, &cause)?;
+            config.handle_lost_position(&self.topic, self.number, &cause)?;
         }
         Ok(())
     }
 
     /// Asks for more messages once half of the window has arrived.
-    pub fn spend(&mut self, messages: usize, bytes_each: usize) -> Result<()> {
+    pub fn use_permits(&mut self, messages: usize, bytes_each: usize) -> Result<()> {
         let (window, overdrawn) =
             ((WINDOW_BYTES / bytes_each.max(1)).clamp(2, MOST_PERMITS), messages.saturating_sub(self.permits));
         self.permits = self.permits.saturating_sub(messages);
@@ -169,7 +170,7 @@ impl Partition {
     }
 
     pub async fn acknowledge(&self, and_wait: bool) -> Result<()> {
-        for consumer_id in (self.holder..=self.reader).filter(|_| self.read.entry >= 0 && !self.in_doubt) {
+        for consumer_id in (self.subscriber..=self.reader).filter(|_| self.read.entry >= 0 && !self.may_have_gap) {
             let ack = CommandAck {
                 consumer_id,
                 ack_type: AckType::Cumulative.into(),
@@ -179,7 +180,7 @@ impl Partition {
             self.connection.send(command!(Ack, ack: ack))?;
         }
         // A broker takes the commands of a connection in order.
-        if and_wait { ends(&self.connection, self.holder).await.map(drop) } else { Ok(()) }
+        if and_wait { ends(&self.connection, self.subscriber).await.map(drop) } else { Ok(()) }
     }
 }
 

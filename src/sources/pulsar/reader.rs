@@ -52,8 +52,8 @@ impl PulsarQueue {
         let partition = self.partitions.get_mut(command.consumer_id as usize / 2).ok_or_else(stray)?;
         let (id, time) = (EntryId::from(&command.message_id), Millis(payload.metadata.publish_time as i64));
         let count = payload.metadata.num_messages_in_batch().max(1) as usize;
-        partition.spend(count, payload.data.len() / count)?;
-        partition.resolve_doubt(id, &self.config)?;
+        partition.use_permits(count, payload.data.len() / count)?;
+        partition.check_for_gap(id, &self.config)?;
         let is_new = id > partition.read;
         partition.read = partition.read.max(id);
         if !is_new || matches!(self.config.startup, Startup::Time(start) if time < start) {
@@ -101,19 +101,18 @@ impl Queue for PulsarQueue {
         let found = self.cluster.topics(&self.config).await?;
         for topic in &self.config.topics {
             let name = self.service.full_name(topic)?;
-            if !found
-                .keys()
-                .any(|it| name.strip_prefix(it).is_some_and(|rest| rest.is_empty() || rest.starts_with("-partition-")))
-                && self.reported_missing.insert(name.clone())
+            if !found.keys().any(|existing| {
+                name.strip_prefix(existing).is_some_and(|rest| rest.is_empty() || rest.starts_with("-partition-"))
+            }) && self.reported_missing.insert(name.clone())
             {
-                QueueConfig::lack_topic(&name, self.once && !saved.contains_key(&name))?;
+                QueueConfig::handle_missing_topic(&name, self.once && !saved.contains_key(&name))?;
             }
         }
         for (topic, numbers) in &found {
             for &number in numbers {
                 if self.topics.entry(topic.clone()).or_default().insert(number) {
                     let (index, saved) =
-                        (self.partitions.len(), saved.get(topic).and_then(|it| it.get(&number)).copied());
+                        (self.partitions.len(), saved.get(topic).and_then(|of_topic| of_topic.get(&number)).copied());
                     let subscribed = Partition::subscribe(
                         &mut self.cluster,
                         (topic, number),
@@ -147,7 +146,11 @@ impl Queue for PulsarQueue {
     }
 
     fn cursors(&mut self) -> Result<Vec<(String, i32, EntryId)>> {
-        Ok(self.partitions.iter().map(|it| (it.topic.clone(), it.number, it.read)).collect())
+        Ok(self
+            .partitions
+            .iter()
+            .map(|partition| (partition.topic.clone(), partition.number, partition.read))
+            .collect())
     }
 
     async fn acknowledge(&mut self, last: bool) -> Result<()> {

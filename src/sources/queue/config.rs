@@ -58,7 +58,7 @@ impl QueueConfig {
         } else {
             topics = block.required("topic", |list| {
                 Some(comma_separated(&list.replace(';', ",")))
-                    .filter(|it| !it.is_empty())
+                    .filter(|topics| !topics.is_empty())
                     .ok_or("it names no topic".into())
             })?;
         }
@@ -102,7 +102,7 @@ impl QueueConfig {
     }
 
     /// Reports that messages are gone. Fails, unless the user has chosen to go on with what is left.
-    pub fn lose_position(&self, topic: &str, partition: i32, cause: &str) -> Result<()> {
+    pub fn handle_lost_position(&self, topic: &str, partition: i32, cause: &str) -> Result<()> {
         let loss = format!("cannot carry on in {topic}, partition {partition}: {cause}");
         if !self.goes_on_after_loss {
             return Err(Error::data(loss).help(
@@ -119,7 +119,7 @@ impl QueueConfig {
         for topic in &self.topics {
             findings.require(
                 format!("the topic {topic} exists"),
-                if has(topic) { Ok(()) } else { Self::lack_topic(topic, true) },
+                if has(topic) { Ok(()) } else { Self::handle_missing_topic(topic, true) },
             );
         }
         match &self.pattern {
@@ -131,7 +131,7 @@ impl QueueConfig {
 
     /// Reports a topic that does not exist. It may be yet to come, but in a run that ends by itself a mere warning
     /// would hide a misspelling.
-    pub fn lack_topic(topic: &str, must_exist: bool) -> Result<()> {
+    pub fn handle_missing_topic(topic: &str, must_exist: bool) -> Result<()> {
         if must_exist {
             return Err(Error::setup(format!("there is no topic {topic}"))
                 .help("check its name; without --once, inlet waits for it"));
@@ -152,7 +152,7 @@ fn parse_offsets(text: &str) -> Result<Vec<GivenOffset>, String> {
         let parts = comma_separated(entry);
         let part = |name: &str| parts.iter().find_map(|part| Some(part.strip_prefix(name)?.strip_prefix(':')?.trim()));
         let (partition, offset) =
-            (part("partition")?.parse().ok()?, part("offset")?.parse().ok().filter(|it| *it >= 0)?);
+            (part("partition")?.parse().ok()?, part("offset")?.parse().ok().filter(|offset| *offset >= 0)?);
         let topic = part("topic").map(String::from);
         (parts.len() == 2 + usize::from(topic.is_some())).then_some(GivenOffset { topic, partition, offset })
     };

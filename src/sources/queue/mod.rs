@@ -56,7 +56,7 @@ pub async fn follow<Q: Queue>(mut queue: Q, config: &QueueConfig, mut link: Link
         None => (Cursors::new(), SavedDecoder::default(), &config.startup),
     };
     let mut decoder = Decoder::new(config.format.clone(), decoder, &link.start.pipeline);
-    decoder.announce_tables(&link.output).await?;
+    decoder.send_resumed_tables(&link.output).await?;
     queue.discover(&cursors, startup).await?;
     let mut discovered = Instant::now();
     // The first barrier stores where the reading starts.
@@ -71,7 +71,7 @@ pub async fn follow<Q: Queue>(mut queue: Q, config: &QueueConfig, mut link: Link
             for (topic, partition, cursor) in queue.cursors()? {
                 cursors.entry(topic).or_default().insert(partition, cursor);
             }
-            let saved = Saved { cursors: cursors.clone(), decoder: decoder.settle(&link.output).await? };
+            let saved = Saved { cursors: cursors.clone(), decoder: decoder.flush_and_save(&link.output).await? };
             let details = SavedState::of(&saved)?;
             link.output.barrier(SourceState { position: position(&cursors), details }, last).await?;
             if link.acknowledged.changed().await.is_err() {
@@ -94,7 +94,7 @@ pub async fn follow<Q: Queue>(mut queue: Q, config: &QueueConfig, mut link: Link
 }
 
 pub fn cursors_of<C: DeserializeOwned>(state: Option<&SourceState>) -> Result<Cursors<C>> {
-    state.map_or(Ok(Cursors::new()), |it| Ok(it.details.read::<Saved<C, IgnoredAny>>()?.cursors))
+    state.map_or(Ok(Cursors::new()), |state| Ok(state.details.read::<Saved<C, IgnoredAny>>()?.cursors))
 }
 
 /// Returns `None` if a cursor that has moved from `base` to `own` is not at `base` in `newest`.
@@ -106,7 +106,7 @@ pub fn merge<C: PartialEq + Display + Serialize + DeserializeOwned>(
     let (started, mut cursors) = (cursors_of::<C>(base)?, cursors_of::<C>(newest)?);
     for (topic, partitions) in cursors_of::<C>(Some(own))? {
         for (number, cursor) in partitions {
-            let start = started.get(&topic).and_then(|it| it.get(&number));
+            let start = started.get(&topic).and_then(|of_topic| of_topic.get(&number));
             if start != Some(&cursor)
                 && cursors.entry(topic.clone()).or_default().insert(number, cursor).as_ref() != start
             {

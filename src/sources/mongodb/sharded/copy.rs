@@ -39,7 +39,7 @@ pub async fn copy(connection: Connection, shape: Arc<Collection>, mut job: CopyJ
                 job.send_rows().await?;
             }
         }
-        let upper = chunk.cut_at.as_deref().map(bound_at).transpose()?;
+        let upper = chunk.ends_at.as_deref().map(bound_at).transpose()?;
         if !job.end_chunk(upper).await? {
             return Ok(());
         }
@@ -56,7 +56,7 @@ struct Chunk<'a> {
     read_again: Option<Groups>,
     documents_left: usize,
     /// The id at which the limit has ended the chunk, unless the collection ended first.
-    cut_at: Option<RawDocumentBuf>,
+    ends_at: Option<RawDocumentBuf>,
 }
 
 impl<'a> Chunk<'a> {
@@ -75,7 +75,7 @@ impl<'a> Chunk<'a> {
             projection,
             read_again: None,
             documents_left: job.chunk_rows as usize,
-            cut_at: None,
+            ends_at: None,
         })
     }
 
@@ -92,7 +92,7 @@ impl<'a> Chunk<'a> {
             // The limit may have cut the last group short. And the shards are read at different times, so a document
             // that moves can be met twice, which must not give the table another key.
             if self.documents_left == 0 {
-                self.cut_at = Some(group.key.clone());
+                self.ends_at = Some(group.key.clone());
             } else if group.documents.len() <= self.shape.rows_per_id() {
                 return Ok(Some(group));
             }

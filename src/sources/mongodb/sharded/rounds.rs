@@ -13,7 +13,7 @@ use super::commits;
 use crate::error::Result;
 use crate::sources::documents::malformed;
 use crate::sources::mongodb::connection::{Connection, documents};
-use crate::sources::mongodb::stream::{self, Fault, MOST_HELD_BYTES, Resume, Stretch};
+use crate::sources::mongodb::stream::{self, Fault, MOST_HELD_BYTES, ResumePoint, Segment};
 use crate::sources::mongodb::time::ClusterTime;
 
 /// Every round costs each shard a few commands, however idle the cluster is.
@@ -21,9 +21,9 @@ const SHORTEST_ROUND: Duration = Duration::from_millis(500);
 
 pub async fn read(
     connection: &Connection,
-    mut from: Resume,
+    mut from: ResumePoint,
     full_document: &Bson,
-    sender: &mpsc::Sender<Result<Stretch, Fault>>,
+    sender: &mpsc::Sender<Result<Segment, Fault>>,
 ) -> Result<(), Fault> {
     let sees_commits = commits::are_visible(connection).await?;
     loop {
@@ -43,7 +43,7 @@ pub async fn read(
                 && let Some(batch) = stream::next_batch(connection, &mut batches).await?
             {
                 documents(&batch)?.try_for_each(|event| round.add(event?))?;
-                from = stream::end_token(&batch)?.map(Resume::after).transpose()?.unwrap_or(from);
+                from = stream::end_token(&batch)?.map(ResumePoint::after).transpose()?.unwrap_or(from);
                 if round.bytes > MOST_HELD_BYTES && sender.send(Ok(round.take_part(from.clone()))).await.is_err() {
                     return Ok(());
                 }
@@ -88,9 +88,9 @@ impl Round {
     }
 
     /// The events so far, after which no checkpoint may be taken.
-    fn take_part(&mut self, end: Resume) -> Stretch {
+    fn take_part(&mut self, end: ResumePoint) -> Segment {
         self.bytes = 0;
-        Stretch {
+        Segment {
             events: std::mem::take(&mut self.events),
             logged_late: Vec::new(),
             snapshot: Some(self.snapshot),
@@ -100,12 +100,12 @@ impl Round {
         }
     }
 
-    fn finish(self) -> Stretch {
-        Stretch {
+    fn finish(self) -> Segment {
+        Segment {
             events: self.events,
             logged_late: self.logged_late,
             snapshot: Some(self.snapshot),
-            end: Resume::at(self.snapshot.next()),
+            end: ResumePoint::at(self.snapshot.next()),
             reached: self.snapshot,
             ends_in_transaction: false,
         }

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::cursor::Cursor;
-use super::lexer::{Mode, Token, tokens};
+use super::lexer::{SqlMode, Token, tokens};
 use crate::changelog::{Action, TableId};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -55,7 +55,7 @@ pub struct TableDefinition {
 impl TableDefinition {
     /// Returns `None` if a foreign key is not understood.
     pub fn parse(sql: &str, database: &str) -> Option<Self> {
-        let tokens = tokens(sql, Mode::default());
+        let tokens = tokens(sql, SqlMode::default());
         let start = tokens.iter().position(|token| *token == Token::Symbol('('))?;
         let (mut table, mut cursor) = (Self::default(), Cursor { tokens: &tokens[start..], database });
         for mut part in cursor.group()?.clauses() {

@@ -16,13 +16,13 @@ pub enum Token {
 
 /// The bits of the `sql_mode` that a statement ran under.
 #[derive(Clone, Copy, Default)]
-pub struct Mode(pub u64);
+pub struct SqlMode(pub u64);
 
-impl Mode {
+impl SqlMode {
     /// The mode with these comma-separated names, as far as it bears on tokens. `None` for MariaDB's ORACLE, whose
     /// stored programs are in another language.
     pub fn named(names: &str) -> Option<Self> {
-        let has = |name: &str| names.split(',').any(|it| it == name);
+        let has = |name: &str| names.split(',').any(|listed| listed == name);
         (!has("ORACLE"))
             .then(|| Self(u64::from(has("ANSI_QUOTES")) << 2 | u64::from(has("NO_BACKSLASH_ESCAPES")) << 20))
     }
@@ -40,7 +40,7 @@ impl Mode {
     }
 
     /// Whether types and values may mean something else: ORACLE, PAD_CHAR_TO_FULL_LENGTH or EMPTY_STRING_IS_NULL.
-    pub fn bends_values(self) -> bool {
+    pub fn reinterprets_values(self) -> bool {
         self.0 & (1 << 9 | 3 << 31) != 0
     }
 }
@@ -59,7 +59,7 @@ impl Token {
     }
 }
 
-pub fn tokens(sql: &str, mode: Mode) -> Vec<Token> {
+pub fn tokens(sql: &str, mode: SqlMode) -> Vec<Token> {
     let in_word = |c: &char| c.is_ascii_alphanumeric() || !c.is_ascii() || matches!(c, '_' | '$');
     let (mut input, mut tokens) = (sql.chars().peekable(), Vec::new());
     while let Some(c) = input.next() {

@@ -9,6 +9,6 @@ mod writes;
 
 pub use alter::{Clause, Place};
 pub use definition::{ColumnDefinition, ForeignKey, Literal, TableDefinition};
-pub use lexer::{Mode, Token, tokens};
+pub use lexer::{SqlMode, Token, tokens};
 pub use statement::{Statement, classify};
 pub use writes::{RoutineKind, Verb, Writes};

@@ -3,7 +3,7 @@
 
 use super::alter::{self, Clause};
 use super::cursor::Cursor;
-use super::lexer::{Mode, Token, tokens};
+use super::lexer::{SqlMode, Token, tokens};
 use super::writes::Writes;
 use crate::changelog::TableId;
 
@@ -72,7 +72,7 @@ const OTHER_OBJECTS: &[&str] = &[
 ];
 
 /// Tells what a statement does. `database` is the session's current one.
-pub fn classify(sql: &str, database: &str, mode: Mode) -> Statement {
+pub fn classify(sql: &str, database: &str, mode: SqlMode) -> Statement {
     let tokens = tokens(sql, mode);
     let mut cursor = Cursor { tokens: &tokens, database };
     if cursor.eat("set statement") {
@@ -176,7 +176,7 @@ mod tests {
     }
 
     fn classify(sql: &str) -> Statement {
-        super::classify(sql, "shop", Mode::default())
+        super::classify(sql, "shop", SqlMode::default())
     }
 
     #[test]

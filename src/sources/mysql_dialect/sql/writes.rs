@@ -4,7 +4,7 @@
 use std::collections::BTreeSet;
 
 use super::cursor::Cursor;
-use super::lexer::{Mode, Token, tokens};
+use super::lexer::{SqlMode, Token, tokens};
 use crate::changelog::TableId;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -47,7 +47,7 @@ const BUILT_IN: &str = "abs all and any as avg between bigint binary by case cas
 
 impl Writes {
     /// Parses a statement or a body. Names without a database are in `database`.
-    pub fn parse(sql: &str, database: &str, mode: Mode) -> Self {
+    pub fn parse(sql: &str, database: &str, mode: SqlMode) -> Self {
         Self::of(Cursor { tokens: &tokens(sql, mode), database })
     }
 
@@ -95,7 +95,7 @@ impl Writes {
 
     /// Whether the statement names anything in a database for which `is_wanted` holds.
     pub fn names_database(&self, is_wanted: impl Fn(&str) -> bool) -> bool {
-        let (targets, calls) = (self.targets.iter().map(|it| &it.0), self.calls.iter().map(|it| &it.1));
+        let (targets, calls) = (self.targets.iter().map(|target| &target.0), self.calls.iter().map(|call| &call.1));
         targets.chain(calls).chain(&self.sources).any(|id| is_wanted(&id.database))
     }
 }
@@ -141,7 +141,7 @@ mod tests {
     use super::*;
 
     fn describe(sql: &str) -> String {
-        let writes = Writes::parse(sql, "d", Mode::default());
+        let writes = Writes::parse(sql, "d", SqlMode::default());
         let targets = writes.targets.iter().map(|(table, verb)| format!("{verb:?} {table}"));
         Vec::from_iter(targets.chain(writes.calls.iter().map(|(kind, name)| format!("{kind:?} {name}")))).join(", ")
     }

@@ -23,7 +23,7 @@ pub fn malformed() -> Error {
 
 /// How one column's values are stored, as a table map says.
 #[derive(Clone, Copy, PartialEq)]
-pub struct Stored {
+pub struct ColumnStorage {
     code: u8,
     detail: [u8; 2],
     width: Width,
@@ -39,7 +39,7 @@ enum Width {
 pub struct TableMap {
     pub table: TableId,
     /// `None` if a column is of a type that is not known here.
-    pub columns: Option<Vec<Stored>>,
+    pub columns: Option<Vec<ColumnStorage>>,
 }
 
 /// The number by which row events refer to a table map. Both kinds of event start with it.
@@ -68,11 +68,11 @@ impl TableMap {
         let count = packed_integer(input)?;
         let codes = input.split_off(..count)?;
         packed_integer(input)?;
-        Some(Self { table, columns: codes.iter().map(|code| Stored::parse(*code, input)).collect() })
+        Some(Self { table, columns: codes.iter().map(|code| ColumnStorage::parse(*code, input)).collect() })
     }
 }
 
-impl Stored {
+impl ColumnStorage {
     fn parse(mut code: u8, details: &mut &[u8]) -> Option<Self> {
         let mut detail = [0; 2];
         let length = match code {
@@ -112,7 +112,7 @@ impl Stored {
     }
 
     /// Whether a column of that kind is stored like this.
-    pub fn fits(&self, kind: &ColumnType) -> bool {
+    pub fn can_store(&self, kind: &ColumnType) -> bool {
         match (kind, self.code) {
             (ColumnType::Integer { bytes, .. }, 1 | 2 | 3 | 8 | 9) => self.width == Width::Fixed((*bytes).into()),
             (ColumnType::Decimal { precision, scale }, 246) => self.detail == [*precision, *scale],
@@ -194,15 +194,15 @@ impl<'a> RowsEvent<'a> {
 
     /// Splits the next image, an old or a `new` one, into a cell for each column.
     #[inline(always)]
-    pub fn next_image(&mut self, new: bool, columns: &[Stored], cells: &mut Vec<Cell<'a>>) -> Option<()> {
+    pub fn next_image(&mut self, new: bool, columns: &[ColumnStorage], cells: &mut Vec<Cell<'a>>) -> Option<()> {
         let mut as_differences = &[][..];
         if new && self.has_differences && packed_integer(&mut self.images)? & 1 == 1 {
             as_differences =
-                self.images.split_off(..columns.iter().filter(|it| it.code == JSON).count().div_ceil(8))?;
+                self.images.split_off(..columns.iter().filter(|column| column.code == JSON).count().div_ceil(8))?;
         }
         let is_present = |column| self.whole_rows || bit(self.present[usize::from(new)], column);
         let count =
-            if self.whole_rows { columns.len() } else { (0..columns.len()).filter(|it| is_present(*it)).count() };
+            if self.whole_rows { columns.len() } else { (0..columns.len()).filter(|index| is_present(*index)).count() };
         let mut input = self.images;
         let nulls = input.split_off(..count.div_ceil(8))?;
         let (mut values, mut documents) = (0, 0);

@@ -21,7 +21,7 @@ use crate::error::{Error, Result};
 use crate::sources::database::{Shape, Tables};
 
 /// Keeps the followed tables and inlet's own publications in line with the catalog.
-pub struct Reviewer {
+pub struct Reconciler {
     pub session: Session,
     /// This is set once the run has installed the guard, or has found that it need not or may not.
     guard: OnceCell<()>,
@@ -40,7 +40,7 @@ pub struct Reviewer {
     notices: BTreeSet<String>,
 }
 
-impl Reviewer {
+impl Reconciler {
     pub fn new(session: Session, publication: Publication, publication_version: String, poller: Poller) -> Self {
         Self {
             session,
@@ -75,7 +75,8 @@ impl Reviewer {
             None => (self.session.connection.log_position().await?, Vec::new()),
         };
         // Only a copy can tell what has become of a polled table.
-        for (id, Selected { table, .. }) in selected.into_iter().filter(|(_, it)| !it.table.polled && !it.awaits_entry)
+        for (id, Selected { table, .. }) in
+            selected.into_iter().filter(|(_, selected)| !selected.table.polled && !selected.awaits_entry)
         {
             match redefined.contains(&table.oid) {
                 true => tracing::warn!("{id} is copied, because it may have been altered since the slot's position"),
@@ -87,7 +88,7 @@ impl Reviewer {
 
     /// Brings the tables into line with the catalog. The log has been decoded up to `decoded`. With a `gap`, every table
     /// is copied again for that reason.
-    pub async fn review(
+    pub async fn reconcile(
         &mut self,
         tables: &mut Tables<PostgresLog>,
         decoded: Lsn,
@@ -95,9 +96,9 @@ impl Reviewer {
     ) -> Result<()> {
         // What is excluded of a new table or column is a forecast until the pipeline has seen it.
         loop {
-            self.review_once(tables, decoded, gap.take()).await?;
+            self.reconcile_once(tables, decoded, gap.take()).await?;
             let was_right = |id: &TableId| {
-                tables.get(id).is_none_or(|it| it.excluded == it.shape.excluded_names())
+                tables.get(id).is_none_or(|followed| followed.excluded == followed.shape.excluded_names())
                     || tables.void_copies().contains(id)
             };
             if self.names.values().all(|id| was_right(id)) {
@@ -106,7 +107,12 @@ impl Reviewer {
         }
     }
 
-    async fn review_once(&mut self, tables: &mut Tables<PostgresLog>, decoded: Lsn, gap: Option<&str>) -> Result<()> {
+    async fn reconcile_once(
+        &mut self,
+        tables: &mut Tables<PostgresLog>,
+        decoded: Lsn,
+        gap: Option<&str>,
+    ) -> Result<()> {
         let selection = self.select(tables).await?;
         self.report(tables, &selection, gap.is_some());
         let Selection { selected, excluded, read_at, .. } = selection;
@@ -119,7 +125,8 @@ impl Reviewer {
         let may_poll = self.may_poll(tables);
         // A backup copy of a table inherits its hidden columns, so their new names must be known first.
         let mut selected = Vec::from_iter(selected);
-        selected.sort_by_cached_key(|(id, it)| !tables.masks().has_masked(id, it.table.identity().as_ref()));
+        selected
+            .sort_by_cached_key(|(id, selected)| !tables.masks().has_masked(id, selected.table.identity().as_ref()));
         for (id, selected) in selected {
             if selected.awaits_entry {
                 // The table has changed while it was being published. The next reconciliation publishes and copies it.
@@ -163,23 +170,25 @@ impl Reviewer {
     }
 
     fn index(&mut self, selected: &BTreeMap<TableId, Selected>) {
-        self.names = selected.iter().map(|(id, it)| (it.table.oid, Arc::new(id.clone()))).collect();
+        self.names = selected.iter().map(|(id, selected)| (selected.table.oid, Arc::new(id.clone()))).collect();
         self.truncated_by.retain(|oid, _| self.names.contains_key(oid));
         self.ancestors.clear();
-        for table in selected.values().map(|it| &it.table).filter(|table| table.has_children) {
+        for table in selected.values().map(|selected| &selected.table).filter(|table| table.has_children) {
             for child in table.storage.iter().filter(|member| member.oid != table.oid) {
                 self.ancestors.entry(child.oid).or_default().push(table.oid);
             }
         }
-        let polled = selected.values().filter(|it| it.table.polled);
-        self.poller.keep(&polled.map(|it| (it.table.oid, it.found.activity(&it.table))).collect());
+        let polled = selected.values().filter(|selected| selected.table.polled);
+        self.poller
+            .keep(&polled.map(|selected| (selected.table.oid, selected.found.activity(&selected.table))).collect());
     }
 
     /// Tells the user which tables are left out or polled, and why.
     fn report(&mut self, tables: &Tables<PostgresLog>, selection: &Selection, is_fresh_start: bool) {
         let Selection { selected, excluded, unpublished, without_columns, .. } = selection;
-        let limitations = selected.iter().filter_map(|(id, it)| Some((id, it.limitation.as_ref()?)));
-        let remedies = limitations.clone().filter_map(|(id, it)| Some((id.to_string(), it.remedy.clone()?)));
+        let limitations = selected.iter().filter_map(|(id, selected)| Some((id, selected.limitation.as_ref()?)));
+        let remedies =
+            limitations.clone().filter_map(|(id, limitation)| Some((id.to_string(), limitation.remedy.clone()?)));
         tables.gauges.set_inserts_only(remedies.collect());
 
         let mut notices = BTreeSet::from_iter(limitations.map(|(id, limitation)| match &limitation.remedy {
@@ -188,11 +197,13 @@ impl Reviewer {
         }));
         notices.extend(without_columns.iter().map(|id| format!("{id} is left out until it has a column")));
         let followed = selected.iter().filter(|(id, _)| tables.shape(id).is_some());
-        notices.extend(followed.filter_map(|(id, it)| it.require_readable(id, &self.session.server).err()).map(
-            |refusal| {
-                format!("{refusal}, so the table's next copy will fail; {}", refusal.remedy().unwrap_or_default())
-            },
-        ));
+        notices.extend(
+            followed.filter_map(|(id, selected)| selected.require_readable(id, &self.session.server).err()).map(
+                |refusal| {
+                    format!("{refusal}, so the table's next copy will fail; {}", refusal.remedy().unwrap_or_default())
+                },
+            ),
+        );
         let name = &self.publication.name;
         let asked_for = unpublished.iter().filter(|_| self.session.server.selection.has_patterns());
         notices
@@ -240,7 +251,7 @@ impl Reviewer {
             return Ok(Some("a column's lake type does not hold what its old rows have"));
         }
         // A partition or a child that has no page and was never truncated has brought no rows.
-        for added in table.storage.iter().filter(|it| known.storage.iter().all(|known| known.oid != it.oid)) {
+        for added in table.storage.iter().filter(|member| known.storage.iter().all(|known| known.oid != member.oid)) {
             let is_empty = || async {
                 self.session.connection.one("SELECT pg_relation_size($1::oid) = 0 IS TRUE", &[&added.oid]).await
             };
@@ -249,10 +260,14 @@ impl Reviewer {
                 return Ok(Some("a partition or a child table was added, and may have brought rows"));
             }
         }
-        if let Some(past) = &mut table.past {
-            past.rewritten_by.take_if(|xid| self.truncated_by.get(&table.oid) == Some(xid));
+        if let Some(recent_changes) = &mut table.recent_changes {
+            recent_changes.rewritten_by.take_if(|xid| self.truncated_by.get(&table.oid) == Some(xid));
         }
-        if table.past.take_if(|past| past.until <= decoded).is_some_and(|past| past.rewritten_by.is_some()) {
+        if table
+            .recent_changes
+            .take_if(|recent_changes| recent_changes.until <= decoded)
+            .is_some_and(|recent_changes| recent_changes.rewritten_by.is_some())
+        {
             return Ok(Some("it was rewritten, and may have been unlogged for a while"));
         }
         if table != *known {
@@ -263,8 +278,14 @@ impl Reviewer {
 
     /// Starts a table's copy over, whatever the catalog says of it.
     pub async fn copy_again(&mut self, tables: &mut Tables<PostgresLog>, id: &TableId, reason: &str) -> Result<()> {
-        let same_table = |it: &Selected| tables.shape(id).is_some_and(|known| known.oid == it.table.oid);
-        match self.select(tables).await?.selected.remove(id).filter(|it| same_table(it) && !it.awaits_entry) {
+        let same_table = |selected: &Selected| tables.shape(id).is_some_and(|known| known.oid == selected.table.oid);
+        match self
+            .select(tables)
+            .await?
+            .selected
+            .remove(id)
+            .filter(|selected| same_table(selected) && !selected.awaits_entry)
+        {
             Some(selected) => self.copy(tables, id, selected, reason).await,
             // The table has been dropped, renamed or altered, which the next reconciliation will see.
             None => {
@@ -340,7 +361,9 @@ fn excluded_columns(tables: &Tables<PostgresLog>, id: &TableId, found: &CatalogT
     }
     let (known, forecast) = (tables.get(id).filter(|known| known.shape.oid == found.oid), std::cell::OnceCell::new());
     let is_excluded = |&(number, name): &(i16, &str)| match known {
-        Some(known) if known.shape.column(number).is_some_and(|it| it.name == name) => known.excluded.contains(name),
+        Some(known) if known.shape.column(number).is_some_and(|column| column.name == name) => {
+            known.excluded.contains(name)
+        }
         _ => forecast.get_or_init(|| tables.excluded_of(id, &found.table())).contains(name),
     };
     found.excludable_columns().filter(is_excluded).map(|(_, name)| name.to_owned()).collect()

@@ -12,7 +12,7 @@ use crate::error::Result;
 
 /// The last commit that the stream has sent. The default stands for none.
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
-pub struct Landmark {
+pub struct LastCommitMarker {
     pub end: Lsn,
     pub time: Millis,
 }
@@ -23,24 +23,24 @@ pub async fn is_restored(
     slot: &Slot<'_>,
     publications: &[String],
     position: Lsn,
-    landmark: Option<Landmark>,
+    marker: Option<LastCommitMarker>,
 ) -> Result<bool> {
     if position > slot.connection.log_position().await? {
         return Ok(true);
     }
     // The backup's slot is no further than the backup's log, so whatever was lost lies between it and the position.
     let confirmed = slot.confirmed().await?;
-    let Some(landmark) = landmark.filter(|_| confirmed < position) else { return Ok(false) };
-    Ok(last_commit(slot, publications, position).await? != (landmark.end > confirmed).then_some(landmark))
+    let Some(marker) = marker.filter(|_| confirmed < position) else { return Ok(false) };
+    Ok(last_commit(slot, publications, position).await? != (marker.end > confirmed).then_some(marker))
 }
 
-async fn last_commit(slot: &Slot<'_>, publications: &[String], until: Lsn) -> Result<Option<Landmark>> {
+async fn last_commit(slot: &Slot<'_>, publications: &[String], until: Lsn) -> Result<Option<LastCommitMarker>> {
     let sql = "SELECT data FROM pg_logical_slot_peek_binary_changes(
                    $1, $2::text::pg_lsn, NULL, 'proto_version', '1', 'publication_names', $3)
                WHERE get_byte(data, 0) = ascii('C') AND lsn <= $2::text::pg_lsn ORDER BY lsn DESC LIMIT 1";
     let rows = slot.connection.all(sql, &[&slot.name, &until.to_string(), &name_list(publications)]).await?;
     Ok(match rows.first().and_then(|row| pgoutput::parse_output(row.get(0))) {
-        Some(Message::Commit { end, time }) => Some(Landmark { end, time }),
+        Some(Message::Commit { end, time }) => Some(LastCommitMarker { end, time }),
         _ => None,
     })
 }

@@ -33,7 +33,7 @@ pub struct Row<'a> {
     pub slots: Vec<Slot<'a>>,
 }
 
-pub struct Stage<'t, 'a> {
+pub struct RowConverter<'t, 'a> {
     pub id: &'t TableId,
     /// The table's columns. They are owned once the event has needed more than the table has.
     pub columns: Cow<'t, Columns>,
@@ -47,7 +47,7 @@ pub struct Stage<'t, 'a> {
     pub grew: bool,
 }
 
-impl<'a> Stage<'_, 'a> {
+impl<'a> RowConverter<'_, 'a> {
     pub fn declare(&mut self, declarations: &Declarations) -> Result<()> {
         for (nth, (name, declared)) in declarations.columns.iter().enumerate() {
             let index = self.index(nth, name, |other| declarations.columns.contains_key(other))?;
@@ -73,7 +73,8 @@ impl<'a> Stage<'_, 'a> {
     fn change(&mut self, change: &'a RowChange<'a>, rows: &mut Vec<Row<'a>>) -> Result<()> {
         let keyless = self.columns.key.is_empty();
         let mut after = change.after.as_ref().map(|image| self.image(image, false)).transpose()?;
-        let mut before = change.before.as_ref().map(|it| self.image(it, !keyless && !self.old_images)).transpose()?;
+        let mut before =
+            change.before.as_ref().map(|image| self.image(image, !keyless && !self.old_images)).transpose()?;
         if let Some(after) = &mut after {
             self.add_metadata(after)?;
         }
@@ -128,7 +129,7 @@ impl<'a> Stage<'_, 'a> {
             let lacking =
                 || Error::data(format!("the row has no value for `{name}`, which is in the key of {}", self.id));
             let (index, _) = find(&self.columns.columns, 0, name).ok_or_else(lacking)?;
-            let has_value = |row: &[Slot]| matches!(&row[index], Slot::Value(it) if !it.is_null());
+            let has_value = |row: &[Slot]| matches!(&row[index], Slot::Value(value) if !value.is_null());
             match (before.as_deref_mut(), after.as_deref_mut()) {
                 (Some(old), Some(new)) if has_value(old) && has_value(new) => moved |= old[index] != new[index],
                 (Some(old), Some(new)) if has_value(new) => old[index] = new[index].clone(),
@@ -187,8 +188,9 @@ impl<'a> Stage<'_, 'a> {
     #[inline(always)]
     fn member(&mut self, row: &mut [Slot<'a>], index: usize, nth: usize, name: &str, json: &'a str) -> Result<()> {
         let declared = self.event.declared.as_ref().map(|all| &all.columns).and_then(|all| {
-            let respelled = || all.iter().find(|(other, _)| self.event.is_same_name(other, name)).map(|(_, it)| it);
-            find(all, nth, name).map(|(_, it)| it).or_else(respelled)
+            let respelled =
+                || all.iter().find(|(other, _)| self.event.is_same_name(other, name)).map(|(_, declared)| declared);
+            find(all, nth, name).map(|(_, declared)| declared).or_else(respelled)
         });
         let slot = match declared {
             _ if json == "null" => Slot::Value(Datum::Null),

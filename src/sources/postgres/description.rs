@@ -8,7 +8,7 @@ use std::sync::Arc;
 use super::labels::Labels;
 use super::pgoutput::{Cell, Relation, RelationColumn, Tuple};
 use super::snapshot::Transaction;
-use super::table::{Past, PostgresTable, TableColumn};
+use super::table::{PostgresTable, RecentChanges, TableColumn};
 use super::types::same_text;
 use crate::changelog::DataType;
 
@@ -16,17 +16,17 @@ use crate::changelog::DataType;
 const MOST_STEPS: usize = 100_000;
 
 /// The columns of a table as the stream's last `Relation` message has described them.
-pub struct Route {
+pub struct TableDescription {
     relation: Relation,
     /// For each described column, its number, unless it has been dropped.
     numbers: Option<Vec<Option<i16>>>,
-    fitted: Option<Arc<Fit>>,
+    matched: Option<Arc<ColumnMatch>>,
     /// The matches with the tables that this one inherits from.
-    fitted_to_ancestors: Vec<Arc<Fit>>,
+    matched_to_ancestors: Vec<Arc<ColumnMatch>>,
 }
 
 /// Where the rows of a description have each of a table's columns.
-pub struct Fit {
+pub struct ColumnMatch {
     pub table: Arc<PostgresTable>,
     pub has_whole_old_rows: bool,
     /// The place of each of the table's columns. `None` if the rows have exactly those columns, in order.
@@ -41,7 +41,7 @@ enum Place {
     Missing(Option<String>),
 }
 
-impl Fit {
+impl ColumnMatch {
     /// Whether a described row spells its enum labels as the table has them.
     pub fn has_current_labels(&self, row: &[Cell], transaction: Transaction) -> bool {
         self.labels.iter().all(|(place, labels)| match row.get(*place) {
@@ -63,9 +63,9 @@ impl Fit {
     }
 }
 
-impl Route {
+impl TableDescription {
     pub fn new(relation: Relation) -> Self {
-        Self { relation, numbers: None, fitted: None, fitted_to_ancestors: Vec::new() }
+        Self { relation, numbers: None, matched: None, matched_to_ancestors: Vec::new() }
     }
 
     /// Whether the columns' numbers are known. Until they are, matching needs a schema that is at least as new as the
@@ -75,13 +75,17 @@ impl Route {
     }
 
     /// Matches the described columns with the table's. `None` if there is no way to do so, or more than one.
-    pub fn fit(&mut self, table: &Arc<PostgresTable>, transaction: Transaction) -> Option<Arc<Fit>> {
-        if let Some(fit) = self.fitted.as_ref().filter(|fit| Arc::ptr_eq(&fit.table, table)) {
-            return Some(fit.clone());
+    pub fn match_table(&mut self, table: &Arc<PostgresTable>, transaction: Transaction) -> Option<Arc<ColumnMatch>> {
+        if let Some(matched) = self.matched.as_ref().filter(|matched| Arc::ptr_eq(&matched.table, table)) {
+            return Some(matched.clone());
         }
-        let (described, nothing) = (&self.relation.columns, Past::default());
-        let past = table.past.as_ref().filter(|past| transaction.commit < past.until).unwrap_or(&nothing);
-        self.numbers = self.numbers.take().or_else(|| only_match(described, &slots(table, past)));
+        let (described, nothing) = (&self.relation.columns, RecentChanges::default());
+        let recent_changes = table
+            .recent_changes
+            .as_ref()
+            .filter(|recent_changes| transaction.commit < recent_changes.until)
+            .unwrap_or(&nothing);
+        self.numbers = self.numbers.take().or_else(|| only_match(described, &candidates(table, recent_changes)));
         let numbers = self.numbers.as_ref()?;
         let (mut places, mut labels) = (Vec::new(), Vec::new());
         for (index, column) in table.columns.iter().enumerate() {
@@ -90,7 +94,7 @@ impl Route {
                 continue;
             }
             let found = numbers.iter().position(|number| *number == Some(column.number));
-            labels.extend(found.zip(Labels::of(column, past)));
+            labels.extend(found.zip(Labels::of(column, recent_changes)));
             // Partitions log by their own identities, which the description does not have.
             let identifies =
                 (table.key.is_empty() || table.key.contains(&index)) && !table.polled && !table.partitioned;
@@ -98,42 +102,45 @@ impl Route {
                 Some(place) if identifies && !described[place].in_identity => return None,
                 Some(place) => Place::At(place),
                 None if column.generation.is_some() => Place::Missing(None),
-                None => Place::Missing(past.added.iter().find(|(number, _)| *number == column.number)?.1.clone()),
+                None => {
+                    Place::Missing(recent_changes.added.iter().find(|(number, _)| *number == column.number)?.1.clone())
+                }
             });
         }
         let in_place = places.len() == described.len() && places.iter().all(|place| matches!(place, Place::At(_)));
         let has_whole_old_rows =
             if table.partitioned { table.logs_whole_rows } else { described.iter().all(|column| column.in_identity) };
         let places = (!in_place).then_some(places);
-        self.fitted = Some(Arc::new(Fit { table: table.clone(), has_whole_old_rows, places, labels }));
-        self.fitted.clone()
+        self.matched = Some(Arc::new(ColumnMatch { table: table.clone(), has_whole_old_rows, places, labels }));
+        self.matched.clone()
     }
 
     /// Matches the columns with those of a table that this one inherits from, where they have other numbers. Names
     /// prove nothing here either, but that table is polled, and its checksum would show a wrong match.
-    pub fn fit_ancestor(&mut self, ancestor: &Arc<PostgresTable>) -> Option<Arc<Fit>> {
-        if let Some(fit) = self.fitted_to_ancestors.iter().find(|fit| Arc::ptr_eq(&fit.table, ancestor)) {
-            return Some(fit.clone());
+    pub fn match_ancestor(&mut self, ancestor: &Arc<PostgresTable>) -> Option<Arc<ColumnMatch>> {
+        if let Some(matched) = self.matched_to_ancestors.iter().find(|matched| Arc::ptr_eq(&matched.table, ancestor)) {
+            return Some(matched.clone());
         }
         let described = &self.relation.columns;
         let place = |column: &TableColumn| {
-            let is_same = |it: &RelationColumn| {
-                (&it.name, it.type_oid, it.modifier) == (&column.name, column.type_oid, column.modifier)
+            let is_same = |candidate: &RelationColumn| {
+                (&candidate.name, candidate.type_oid, candidate.modifier)
+                    == (&column.name, column.type_oid, column.modifier)
             };
             match column.generation.is_some() || column.excluded {
                 true => Some(Place::Missing(None)),
                 false => described.iter().position(is_same).map(Place::At),
             }
         };
-        let fit = Arc::new(Fit {
+        let matched = Arc::new(ColumnMatch {
             table: ancestor.clone(),
             has_whole_old_rows: described.iter().all(|column| column.in_identity),
             places: Some(ancestor.columns.iter().map(place).collect::<Option<_>>()?),
             labels: Vec::new(),
         });
-        self.fitted_to_ancestors.retain(|other| other.table.oid != ancestor.oid);
-        self.fitted_to_ancestors.push(fit.clone());
-        Some(fit)
+        self.matched_to_ancestors.retain(|other| other.table.oid != ancestor.oid);
+        self.matched_to_ancestors.push(matched.clone());
+        Some(matched)
     }
 
     /// Whether one of the table's partitions, as it is described, logs what identifies a row in the lake.
@@ -141,55 +148,60 @@ impl Route {
         let is_key = |number: &i16| table.key.iter().any(|&index| table.columns[index].number == *number);
         let columns = self.relation.columns.iter().zip(self.numbers.iter().flatten());
         let mut identifying =
-            columns.filter(|(_, number)| number.is_some_and(|it| table.key.is_empty() || is_key(&it)));
-        identifying
-            .all(|(column, _)| partition.relation.columns.iter().any(|it| it.in_identity && it.name == column.name))
+            columns.filter(|(_, number)| number.is_some_and(|number| table.key.is_empty() || is_key(&number)));
+        identifying.all(|(column, _)| {
+            partition.relation.columns.iter().any(|logged| logged.in_identity && logged.name == column.name)
+        })
     }
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Life {
+enum Presence {
     Lasting,
     Added,
     Dropped,
 }
 
 /// A column that the description may have.
-struct Slot {
+struct Candidate {
     number: i16,
-    life: Life,
+    presence: Presence,
     type_oid: Option<u32>,
     /// A decimal's text must fit its scale, which is the low half of the modifier.
     scale: Option<i16>,
 }
 
-fn slots(table: &PostgresTable, past: &Past) -> Vec<Slot> {
+fn candidates(table: &PostgresTable, recent_changes: &RecentChanges) -> Vec<Candidate> {
     let present =
-        table.columns.iter().filter(|column| column.generation.is_none() && !column.unlisted).map(|column| Slot {
+        table.columns.iter().filter(|column| column.generation.is_none() && !column.unlisted).map(|column| Candidate {
             number: column.number,
-            life: if past.added.iter().any(|(number, _)| *number == column.number) {
-                Life::Added
+            presence: if recent_changes.added.iter().any(|(number, _)| *number == column.number) {
+                Presence::Added
             } else {
-                Life::Lasting
+                Presence::Lasting
             },
             type_oid: Some(column.type_oid),
             scale: matches!(column.mapping.lake, DataType::Decimal { .. }).then_some(column.modifier as i16),
         });
-    let dropped =
-        past.dropped.iter().map(|&(number, type_oid)| Slot { number, life: Life::Dropped, type_oid, scale: None });
-    let mut slots = Vec::from_iter(present.chain(dropped));
-    slots.sort_by_key(|slot| slot.number);
-    slots
+    let dropped = recent_changes.dropped.iter().map(|&(number, type_oid)| Candidate {
+        number,
+        presence: Presence::Dropped,
+        type_oid,
+        scale: None,
+    });
+    let mut candidates = Vec::from_iter(present.chain(dropped));
+    candidates.sort_by_key(|candidate| candidate.number);
+    candidates
 }
 
 /// The number of each described column, if exactly one assignment to the candidates is possible.
-fn only_match(described: &[RelationColumn], slots: &[Slot]) -> Option<Vec<Option<i16>>> {
+fn only_match(described: &[RelationColumn], candidates: &[Candidate]) -> Option<Vec<Option<i16>>> {
     // Each open branch of the search holds its next candidate, and the numbers of the described columns so far.
     let (mut open, mut found) = (vec![(0, Vec::new())], None);
     for _ in 0..MOST_STEPS {
         let Some((next, mut numbers)) = open.pop() else { return found };
         let Some(column) = described.get(numbers.len()) else {
-            if slots[next..].iter().all(|slot| slot.life != Life::Lasting)
+            if candidates[next..].iter().all(|candidate| candidate.presence != Presence::Lasting)
                 && *found.get_or_insert(numbers.clone()) != numbers
             {
                 return None;
@@ -197,14 +209,14 @@ fn only_match(described: &[RelationColumn], slots: &[Slot]) -> Option<Vec<Option
             continue;
         };
         // A column that is still there was added before all that follow it, so only dropped ones can be skipped.
-        let Some(slot) = slots.get(next) else { continue };
-        if slot.life == Life::Dropped {
+        let Some(candidate) = candidates.get(next) else { continue };
+        if candidate.presence == Presence::Dropped {
             open.push((next + 1, numbers.clone()));
         }
-        if slot.type_oid.is_none_or(|oid| same_text(oid, column.type_oid))
-            && slot.scale.is_none_or(|it| it == column.modifier as i16)
+        if candidate.type_oid.is_none_or(|oid| same_text(oid, column.type_oid))
+            && candidate.scale.is_none_or(|scale| scale == column.modifier as i16)
         {
-            numbers.push((slot.life != Life::Dropped).then_some(slot.number));
+            numbers.push((candidate.presence != Presence::Dropped).then_some(candidate.number));
             open.push((next + 1, numbers));
         }
     }
@@ -213,13 +225,18 @@ fn only_match(described: &[RelationColumn], slots: &[Slot]) -> Option<Vec<Option
 
 #[cfg(test)]
 mod tests {
-    use super::Life::{Added, Dropped, Lasting};
+    use super::Presence::{Added, Dropped, Lasting};
     use super::*;
 
-    fn matched(slots: &[(Life, Option<u32>)], types: &[u32]) -> Option<Vec<Option<i16>>> {
-        let slots = (1..).zip(slots).map(|(number, &(life, type_oid))| Slot { number, life, type_oid, scale: None });
+    fn matched(candidates: &[(Presence, Option<u32>)], types: &[u32]) -> Option<Vec<Option<i16>>> {
+        let candidates = (1..).zip(candidates).map(|(number, &(presence, type_oid))| Candidate {
+            number,
+            presence,
+            type_oid,
+            scale: None,
+        });
         let column = |&type_oid| RelationColumn { name: String::new(), in_identity: true, type_oid, modifier: -1 };
-        only_match(&Vec::from_iter(types.iter().map(column)), &Vec::from_iter(slots))
+        only_match(&Vec::from_iter(types.iter().map(column)), &Vec::from_iter(candidates))
     }
 
     #[test]

@@ -37,7 +37,12 @@ impl Outgrown {
 impl Plan {
     /// Returns the rows in the columns of [`Plan::schema`], which this widens as the values need. `copied` says whether
     /// they come from a copy.
-    pub fn fit(&mut self, rows: &DecodedRows, copied: bool, gauges: &Gauges) -> Result<Result<ChangeBatch, Outgrown>> {
+    pub fn convert(
+        &mut self,
+        rows: &DecodedRows,
+        copied: bool,
+        gauges: &Gauges,
+    ) -> Result<Result<ChangeBatch, Outgrown>> {
         let stand_ins_are_outdated = self.learn_digits(&rows.batch);
         let mut recast = self.recast(rows, copied)?;
         if self.widen(&recast.misfits) {
@@ -69,12 +74,12 @@ impl Plan {
 
     /// Like [`Plan::convert`], for a reader beside the pipeline. `None` if the rows need more than the plan has
     /// learned.
-    pub fn fit_unchanged(&self, rows: &DecodedRows, copied: bool) -> Result<Option<ChangeBatch>> {
+    pub fn convert_unchanged(&self, rows: &DecodedRows, copied: bool) -> Result<Option<ChangeBatch>> {
         let recast = self.recast(rows, copied)?;
-        let is_known = |it: &MisfitAt| match *it.misfit {
-            Misfit::Wider(_) => self.columns[it.column].learned.is_widened,
-            Misfit::Nearest { .. } => self.columns[it.column].learned.has_unfit_values,
-            _ => !self.needs_text(it),
+        let is_known = |found: &MisfitAt| match *found.misfit {
+            Misfit::Wider(_) => self.columns[found.column].learned.is_widened,
+            Misfit::Nearest { .. } => self.columns[found.column].learned.has_unfit_values,
+            _ => !self.needs_text(found),
         };
         Ok(recast.misfits.iter().all(is_known).then(|| self.with_unfit_column(recast).ok()).flatten())
     }
@@ -86,7 +91,9 @@ impl Plan {
             let Some(digits) = &mut column.learned.digits else { continue };
             let before = digits.scale();
             match array.as_list_opt::<i32>() {
-                Some(lists) => digits.learn(lists.values().as_string::<i32>().iter().flatten().map(|it| (it, true))),
+                Some(lists) => {
+                    digits.learn(lists.values().as_string::<i32>().iter().flatten().map(|text| (text, true)))
+                }
                 None => {
                     let values = array.as_string::<i32>().iter().zip(&batch.kinds);
                     digits.learn(values.filter_map(|(text, kind)| Some((text?, *kind == RowKind::Insert))))
@@ -105,7 +112,7 @@ impl Plan {
     /// Returns whether a column has widened.
     fn widen(&mut self, misfits: &[MisfitAt]) -> bool {
         let mut has_widened = false;
-        for MisfitAt { column, .. } in misfits.iter().filter(|it| matches!(*it.misfit, Misfit::Wider(_))) {
+        for MisfitAt { column, .. } in misfits.iter().filter(|found| matches!(*found.misfit, Misfit::Wider(_))) {
             has_widened |= !std::mem::replace(&mut self.columns[*column].learned.is_widened, true);
         }
         if has_widened {
@@ -124,20 +131,22 @@ impl Plan {
     }
 
     fn columns_that_need_text(&mut self, DecodedRows { batch, misfits }: &DecodedRows) -> BTreeSet<String> {
-        let mut columns = BTreeSet::from_iter(misfits.iter().filter(|it| self.needs_text(it)).map(|it| it.column));
+        let mut columns =
+            BTreeSet::from_iter(misfits.iter().filter(|found| self.needs_text(found)).map(|found| found.column));
         // In a key, `infinity` and the real last day of the year 9999 must not meet.
         for &index in &self.decoded.key {
             let (array, data_type) = (&batch.columns[index], &self.schema.columns[index].data_type);
             if data_type.is_timestamp() || *data_type == DataType::Date {
                 let ends = (0..array.len()).filter(|row| is_calendar_end(&Datum::at(array, *row), data_type)).count();
-                let infinities = misfits.iter().filter(|it| it.column == index).count();
+                let infinities = misfits.iter().filter(|found| found.column == index).count();
                 let learned = &mut self.columns[index].learned;
                 learned.has_infinities |= infinities > 0;
                 learned.has_calendar_ends |= ends > infinities;
                 columns.extend((learned.has_infinities && learned.has_calendar_ends).then_some(index));
             }
         }
-        let is_too_long = |index: &usize| self.columns[*index].learned.digits.is_some_and(|it| it.is_mostly_too_long());
+        let is_too_long =
+            |index: &usize| self.columns[*index].learned.digits.is_some_and(|digits| digits.is_mostly_too_long());
         columns.extend((0..self.columns.len()).filter(is_too_long));
         columns.into_iter().map(|index| self.decoded.columns[index].name.clone()).collect()
     }
@@ -167,9 +176,9 @@ impl Plan {
     ) -> Result<ArrayRef> {
         let (from, to) = self.types(column);
         let (mut builder, mut found) = (ColumnBuilder::new(to, array.len(), 0), Vec::new());
-        let mut decoded_misfits = misfits.iter().filter(|it| it.column == column).peekable();
+        let mut decoded_misfits = misfits.iter().filter(|found| found.column == column).peekable();
         for row in 0..array.len() {
-            let value = match decoded_misfits.next_if(|it| it.row == row).map(|it| &*it.misfit) {
+            let value = match decoded_misfits.next_if(|found| found.row == row).map(|found| &*found.misfit) {
                 Some(Misfit::Wider(value)) if recast == Recast::Number => Ok(value.clone()),
                 _ => recast.apply(&Datum::with_elements(array, row), from, to),
             };
@@ -189,7 +198,8 @@ impl Plan {
 
     fn with_unfit_column(&self, DecodedRows { mut batch, misfits }: DecodedRows) -> Result<ChangeBatch, Outgrown> {
         if self.has_unfit_column {
-            let named = Vec::from_iter((0..self.columns.len()).filter(|it| self.columns[*it].learned.has_unfit_values));
+            let named =
+                Vec::from_iter((0..self.columns.len()).filter(|index| self.columns[*index].learned.has_unfit_values));
             let (values, absent) = unfit_column(&batch, misfits, &self.decoded, &named)
                 .ok_or(Outgrown::because("an update left out only some of the columns that have values in `_unfit`"))?;
             batch.columns.push(values);

@@ -7,7 +7,7 @@ use super::connection::{Connection, failure};
 use super::mariadb::Domains;
 use super::position::{Executed, FilePosition};
 use super::replication;
-use super::startup::FIRST_OFFSET;
+use super::startup_mode::FIRST_OFFSET;
 use crate::environment::Environment;
 use crate::error::{Error, Kind, Result};
 use crate::sources::database::Server;
@@ -123,7 +123,7 @@ pub fn another_server() -> Error {
 }
 
 /// When the server opened a file, in seconds. The event before a file's own first one has no time.
-pub async fn opened(server: &Server, server_id: u32, file: &str) -> Result<i64> {
+pub async fn file_open_time(server: &Server, server_id: u32, file: &str) -> Result<i64> {
     let start = Executed::Before(FilePosition::new(file.into(), FIRST_OFFSET));
     let mut events = stream(server, server_id, &start, false).await?;
     while let Some(event) = events.next().await.transpose().map_err(failure)? {
