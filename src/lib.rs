@@ -8,6 +8,7 @@ mod cli;
 mod connector;
 mod environment;
 mod error;
+mod events;
 mod expression;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;

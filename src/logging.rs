@@ -7,9 +7,12 @@ use std::sync::{Mutex, PoisonError};
 use indicatif::{MultiProgress, ProgressDrawTarget};
 use regex::Regex;
 use serde::Serialize;
-use tracing::field::Field;
+use serde_json::{Map, Value};
+use tracing::field::{Field, Visit};
 use tracing::{Event, Level, Subscriber};
+use tracing_subscriber::field::VisitOutput;
 use tracing_subscriber::filter::Targets;
+use tracing_subscriber::fmt::format::{DefaultVisitor, Writer, debug_fn};
 use tracing_subscriber::layer::Context;
 use tracing_subscriber::prelude::*;
 use tracing_subscriber::{Layer, fmt};
@@ -48,7 +51,10 @@ pub fn start(format: Format, env: &Environment) -> MultiProgress {
     let bars = MultiProgress::new();
     let level = std::env::var("INLET_LOG").ok().and_then(|level| level.parse().ok()).unwrap_or(Level::INFO);
     let above = bars.clone();
-    let text = fmt::layer().with_target(false).with_writer(move || Above(above.clone()));
+    let text = fmt::layer()
+        .with_target(false)
+        .fmt_fields(debug_fn(write_only_message))
+        .with_writer(move || Above(above.clone()));
     if format == Format::Json {
         bars.set_draw_target(ProgressDrawTarget::hidden());
     }
@@ -59,15 +65,31 @@ pub fn start(format: Format, env: &Environment) -> MultiProgress {
     bars
 }
 
-pub fn json_line(time: Millis, level: Level, message: &str, help: Option<&str>) -> String {
+/// A text line leaves out the fields of a typed event, because its message already says the same.
+fn write_only_message(writer: &mut Writer<'_>, field: &Field, value: &dyn std::fmt::Debug) -> std::fmt::Result {
+    let mut visitor = DefaultVisitor::new(writer.by_ref(), true);
+    if field.name() == "message" {
+        visitor.record_debug(field, value);
+    }
+    visitor.finish()
+}
+
+/// A line of the JSON log, with `members` beside the three that every line has.
+pub fn json_line(
+    time: Millis,
+    level: Level,
+    message: &str,
+    members: impl IntoIterator<Item = (String, Value)>,
+) -> String {
     let mut line = serde_json::json!({"timestamp": time.rfc3339(), "level": level.as_str(), "message": message});
-    if let Some(help) = help {
-        line["help"] = help.into();
+    for (name, value) in members {
+        line[name] = value;
     }
     format!("{line}\n")
 }
 
-/// Keeps the warnings, and writes JSON if that is asked for. inlet's events have a message and no other field.
+/// Keeps the warnings, and writes JSON if that is asked for. A line has a message, and that of a typed event
+/// also has the field `json`, with the event's name and fields as an object.
 struct Messages {
     format: Format,
     env: Environment,
@@ -76,10 +98,14 @@ struct Messages {
 impl<S: Subscriber> Layer<S> for Messages {
     fn on_event(&self, event: &Event<'_>, _: Context<'_, S>) {
         let (time, level, mut text) = (self.env.now(), *event.metadata().level(), String::new());
-        event.record(&mut |_: &Field, value: &dyn std::fmt::Debug| text += &format!("{value:?}"));
+        let mut members = Map::new();
+        event.record(&mut |field: &Field, value: &dyn std::fmt::Debug| match field.name() {
+            "json" => members = serde_json::from_str(&format!("{value:?}")).unwrap_or_default(),
+            _ => text += &format!("{value:?}"),
+        });
         if self.format == Format::Json {
             // A closed stderr is no reason to stop a pipeline.
-            let _ = io::stderr().write_all(json_line(time, level, &text, None).as_bytes());
+            let _ = io::stderr().write_all(json_line(time, level, &text, members).as_bytes());
         }
         if level == Level::WARN {
             let mut warnings = WARNINGS.lock().unwrap_or_else(PoisonError::into_inner);

@@ -108,7 +108,12 @@ pub fn main() -> ExitCode {
         Format::Json => {
             let (message, help) =
                 (logging::without_passwords(&error.to_string()), error.remedy().map(logging::without_passwords));
-            logging::json_line(env.now(), tracing::Level::ERROR, &message, help.as_deref())
+            logging::json_line(
+                env.now(),
+                tracing::Level::ERROR,
+                &message,
+                help.map(|help| ("help".into(), help.into())),
+            )
         }
     };
     complain(&text, if error.kind() == Kind::Usage { 2 } else { 1 })

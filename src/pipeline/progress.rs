@@ -12,6 +12,7 @@ use crate::changelog::{Change, RowKind, TableId};
 use crate::connector::{Backoff, Gauges};
 use crate::environment::Millis;
 use crate::error::Error;
+use crate::events::InternalEvent;
 use crate::logging::without_passwords;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -104,7 +105,7 @@ impl Progress {
             }
             Change::CopyFinished => {
                 let rows = report.copies.remove(&table.to_string()).unwrap_or_default().rows;
-                tracing::info!("copied {table}: {rows} rows");
+                InternalEvent::CopyFinished { table: table.to_string(), rows }.emit();
             }
             Change::Drop | Change::Release => drop(report.copies.remove(&table.to_string())),
             Change::Schema(_)

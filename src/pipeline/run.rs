@@ -15,6 +15,7 @@ use super::teardown::clean_up;
 use super::{Activity, Definition, Progress, check_ownership};
 use crate::environment::Environment;
 use crate::error::{Error, Kind, Result};
+use crate::events::InternalEvent;
 use crate::routing::Router;
 use crate::storage::Folder;
 
@@ -62,12 +63,8 @@ pub async fn run(
         tracing::warn!("{warehouse} is a copy of {original}, and goes on as a pipeline of its own");
     }
     let owner = binding.owner(&journal.journal, Some(&journal.newest));
-    tracing::info!(
-        "pipeline `{}`: {} into {}",
-        definition.name,
-        definition.source.describe(),
-        definition.sink.describe(warehouse)
-    );
+    let (source, sink) = (definition.source.describe(), definition.sink.describe(warehouse));
+    InternalEvent::PipelineStarted { pipeline: definition.name.clone(), source, sink }.emit();
     let process = env.uuid().simple().to_string();
     let mut seat = match &definition.group {
         Some(group) => {
@@ -125,7 +122,7 @@ async fn run_sessions(run: Run<'_>, journal: &mut Writer, seat: &mut Option<Seat
         match successor {
             Err(fenced) if fenced.kind() == Kind::Fenced => return Err(fenced),
             _ if seat.is_some() && is_overtaken => {
-                tracing::info!("{error}; reading again from the group's newest checkpoint");
+                InternalEvent::GroupOvertook { error: error.to_string() }.emit();
                 continue;
             }
             Err(lent) if lent.kind() == Kind::Lent => match stop.run_until_cancelled(journal.reclaim()).await {
@@ -147,6 +144,7 @@ async fn run_sessions(run: Run<'_>, journal: &mut Writer, seat: &mut Option<Seat
         if let Some(table) = error.table().filter(|_| definition.source.can_copy_again())
             && diverged.insert(table.clone(), error.to_string()).is_none()
         {
+            InternalEvent::TableDiverged { table: table.to_string(), cause: error.to_string() }.emit();
             continue;
         }
         failures += 1;
@@ -159,7 +157,8 @@ async fn run_sessions(run: Run<'_>, journal: &mut Writer, seat: &mut Option<Seat
         }
         progress.note_trouble(Activity::Retrying, &error);
         let pause = (Duration::from_millis(250) * 2u32.pow(failures.min(8))).min(LONGEST_PAUSE);
-        tracing::warn!("{error}; trying again from the last checkpoint in {}", humantime::format_duration(pause));
+        InternalEvent::Retrying { error: error.to_string(), pause: humantime::format_duration(pause).to_string() }
+            .emit();
         if stop.run_until_cancelled(tokio::time::sleep(pause)).await.is_none() {
             return Ok(());
         }

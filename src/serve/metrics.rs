@@ -1,6 +1,7 @@
 //! A pipeline's figures in Prometheus's text format. A figure that is not known is left out.
 
 use crate::connector::{TableSize, TableState};
+use crate::events;
 use crate::pipeline::{Activity, Report, Vitals};
 
 struct Sheet {
@@ -47,6 +48,8 @@ pub fn render(pipeline: &str, vitals: &Vitals, report: &Report, warnings: u64) -
     ] {
         sheet.single(name, help, Some(value as f64));
     }
+    let events = events::counts().into_iter().map(|(name, count)| (label("event", name), count as f64));
+    sheet.family("events_total", "How often each event has happened in this process.", events);
     let lag = report.lag_ms.filter(|_| is_ready).map(|lag| lag as f64 / 1000.0);
     sheet.single("lag_seconds", "How old the last change was when it was read.", lag);
     sheet.single("last_checkpoint_timestamp_seconds", "When it ended.", time.map(|time| time.0 as f64 / 1000.0));

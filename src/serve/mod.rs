@@ -13,6 +13,7 @@ use tokio::net::{TcpListener, lookup_host};
 use self::access::Guard;
 use crate::environment::Environment;
 use crate::error::{Error, Result};
+use crate::events::InternalEvent;
 use crate::settings::{Access, Address};
 use crate::storage::Folder;
 
@@ -34,15 +35,15 @@ impl Server {
         let resolved = Vec::from_iter(lookup_host((address.host.as_str(), address.port)).await.map_err(unusable)?);
         let guard = Guard::new(access, address, &resolved)?;
         let listener = TcpListener::bind(&resolved[..]).await.map_err(unusable)?;
-        let bound = listener.local_addr().map_err(unusable)?;
+        let url = format!("http://{}", listener.local_addr().map_err(unusable)?);
         let mut routes = Router::new();
         if let Some((warehouse, env)) = lake {
-            tracing::info!("the Iceberg REST catalog of {warehouse} is at http://{bound}");
+            InternalEvent::CatalogListening { warehouse: warehouse.to_string(), url: url.clone() }.emit();
             routes = catalog::routes(warehouse, env);
         }
         let (guarded, open) = monitor.map(Monitor::routes).unzip();
         if let Some(guarded) = guarded {
-            tracing::info!("the status page is at http://{bound}");
+            InternalEvent::StatusPageListening { url }.emit();
             routes = routes.merge(guarded);
         }
         let routes = routes.layer(from_fn_with_state(guard, Guard::admit));

@@ -10,13 +10,14 @@ use serde::Deserialize;
 use super::lake_table::LakeTable;
 use crate::changelog::{DEAD_LETTERS, SavedState, TableId};
 use crate::error::Result;
+use crate::events::InternalEvent;
 
 impl LakeTable {
     pub async fn rescue_rows(&mut self) -> Result<()> {
         if self.folder.id.database != DEAD_LETTERS
             && let Some(tag) = self.version.tag_for_ever(&self.folder).await?
         {
-            tracing::warn!("the tag {tag} keeps the rows of {}, in case its source was restored", self.folder.id);
+            InternalEvent::RowsRescued { table: self.folder.id.to_string(), tag: tag.clone() }.emit();
             self.rescue_tags.insert(tag);
         }
         Ok(())

@@ -9,6 +9,7 @@ use crate::changelog::{Alteration, Origin, SizeEstimate, TableSchema};
 use crate::connector::PARTITION;
 use crate::environment::Job;
 use crate::error::{Error, Kind, Result};
+use crate::events::InternalEvent;
 use crate::settings::comma_separated;
 use crate::table::compact::Conversion;
 use crate::table::format::Schema;
@@ -113,7 +114,7 @@ impl LakeTable {
 
     pub async fn rewrite(&mut self, conversion: Conversion) -> Result<()> {
         if !self.flushed().is_empty() {
-            tracing::info!("rewriting the files of {}", self.folder.id);
+            InternalEvent::RewriteStarted { table: self.folder.id.to_string() }.emit();
         }
         let resources = self.lake.resources.clone();
         if self.phase == Phase::Copying {

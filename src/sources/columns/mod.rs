@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 pub use self::cell::Cell;
 pub use self::inferred::Inferred;
 use crate::changelog::{Column, DataType, Datum, Origin, TableId, TableSchema};
+use crate::events::InternalEvent;
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Columns {
@@ -73,7 +74,8 @@ impl Columns {
         for ((name, old), new) in before.columns.iter().zip(self.columns.values()) {
             if let Some((old, new)) = old.data_type.as_ref().zip(new.data_type.as_ref()).filter(|(old, new)| old != new)
             {
-                tracing::info!("{table}.{name} widens from {old} to {new}");
+                let (from, to) = (old.to_string(), new.to_string());
+                InternalEvent::ColumnWidened { table: table.to_string(), column: name.clone(), from, to }.emit();
             }
         }
     }

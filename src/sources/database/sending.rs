@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::{Log, Tables};
 use crate::changelog::{Alteration, Change, Origin, TableId, TableSchema};
 use crate::error::Result;
+use crate::events::InternalEvent;
 use crate::sources::mapping::Outgrown;
 use crate::sources::rows::DecodedRows;
 use crate::units::MIB;
@@ -73,7 +74,8 @@ impl<L: Log> Tables<L> {
 
     async fn widen(&mut self, id: &TableId, before: &TableSchema, schema: Arc<TableSchema>) -> Result<()> {
         for (old, new) in before.columns.iter().zip(&schema.columns).filter(|(old, new)| old != new) {
-            tracing::info!("{id}.{} widens from {} to {}", new.name, old.data_type, new.data_type);
+            let (from, to) = (old.data_type.to_string(), new.data_type.to_string());
+            InternalEvent::ColumnWidened { table: id.to_string(), column: new.name.clone(), from, to }.emit();
         }
         self.revision += 1;
         let origins = Origin::by_name(&schema, |name| before.column(name).is_some());

@@ -9,6 +9,7 @@ use crate::changelog::{Alteration, Change, Origin, SizeEstimate, TableId};
 use crate::connector::masks::Masks;
 use crate::connector::{Backoff, ChangeSender, Gauges, Start};
 use crate::error::Result;
+use crate::events::InternalEvent;
 use crate::sources::mapping::{Outgrown, Plan, TypeMapping};
 use crate::sources::rows::Rows;
 
@@ -194,7 +195,7 @@ impl<L: Log> Tables<L> {
 
     /// Follows a table from here on, without the rows that it has. Its shape must be true of all the log to come.
     pub async fn follow_uncopied(&mut self, id: &TableId, shape: L::Shape) -> Result<()> {
-        tracing::info!("following {id} without a copy");
+        InternalEvent::CopySkipped { table: id.to_string() }.emit();
         let plan = shape.plan(id, &self.mapping);
         let schema = plan.schema.clone();
         self.follow(id, Arc::new(shape), plan);
@@ -204,12 +205,15 @@ impl<L: Log> Tables<L> {
     /// Starts a table's copy, or starts it over. From now on the source must pass over the log before the copy's start.
     pub async fn copy(&mut self, id: &TableId, shape: L::Shape, size: SizeEstimate, reason: &str) -> Result<()> {
         let (is_polled, must_wait) = (shape.is_polled(), self.backoff.defers(id));
+        let table = id.to_string();
         match self.shape(id) {
             _ if must_wait && self.is_waiting(id) => {}
-            _ if must_wait => tracing::warn!("{id} needs one copy after another, so the next waits a while: {reason}"),
-            Some(known) if is_polled && known.is_polled() => tracing::info!("copying {id} again: {reason}"),
-            Some(_) => tracing::warn!("copying {id} again: {reason}"),
-            None => tracing::info!("copying {id}"),
+            _ if must_wait => InternalEvent::RecopyDeferred { table, reason: reason.into() }.emit(),
+            Some(known) => {
+                let routine = is_polled && known.is_polled();
+                InternalEvent::RecopyStarted { table, reason: reason.into(), routine }.emit();
+            }
+            None => InternalEvent::CopyStarted { table }.emit(),
         }
         let mut origins = shape.origins(self.shape(id).map_or(&shape, AsRef::as_ref));
         let plan = self.next_plan(id, &shape, &origins).for_new_copy();

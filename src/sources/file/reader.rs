@@ -14,6 +14,7 @@ use super::{files, name, stem, unreadable};
 use crate::changelog::{Position, SavedState, SourceState};
 use crate::connector::{Link, Request};
 use crate::error::{Error, Result};
+use crate::events::InternalEvent;
 use crate::sources::formats::{Decoder, FormatConfig, Message, OtherPartitions, Place, SavedDecoder};
 
 const LOOK_FOR_GROWTH_EVERY: Duration = Duration::from_millis(200);
@@ -83,7 +84,7 @@ impl Reader {
                 if let Some(incomplete) =
                     describe_incomplete_end(ending, &messages.splitter).filter(|_| self.link.start.once)
                 {
-                    tracing::warn!("{}, {incomplete}, which is left for the next run", path.display());
+                    InternalEvent::FileIncomplete { path: path.display().to_string(), detail: incomplete }.emit();
                 }
                 break;
             }

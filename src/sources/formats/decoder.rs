@@ -20,6 +20,7 @@ use super::tables::{DroppedDatabase, MessageTables};
 use crate::changelog::TableId;
 use crate::connector::{ChangeSender, Link};
 use crate::error::{Error, Kind, Result};
+use crate::events::InternalEvent;
 use crate::units::MIB;
 
 /// The most that the unsent rows of all tables may take.
@@ -163,7 +164,7 @@ impl Decoder {
             self.tables.apply(event, key.as_ref(), message, &context).await?;
         }
         if known.is_none() {
-            tracing::info!("{} holds {}", message.origin, format.name());
+            InternalEvent::FormatDetected { origin: message.origin.to_owned(), format: format.name().into() }.emit();
             self.formats.insert(message.origin.to_owned(), format);
         }
         if self.tables.unsent_bytes() > UNSENT_BYTES {

@@ -20,6 +20,7 @@ use crate::changelog::SourceState;
 use crate::connector::{Assignment, Link, Member, Merged};
 use crate::environment::Job;
 use crate::error::{Error, Result};
+use crate::events::InternalEvent;
 use crate::sources::queue::{self, QueueConfig};
 
 const DEFAULTS: [(&str, &str); 3] = [
@@ -183,7 +184,7 @@ fn stay_in_group(
         if let Some(partitions) = brokers.consumer.context().take_assignment().or(assigned) {
             let leads = topics.iter().flatten().next().is_some_and(|first| partitions.contains(&(first.clone(), 0)));
             if shares.borrow().as_ref().is_none_or(|old| (&old.partitions, old.leads) != (&partitions, leads)) {
-                tracing::info!("the group gives this process {} of its partitions", partitions.len());
+                InternalEvent::PartitionsAssigned { count: partitions.len() }.emit();
                 shares.send_replace(Some(Share { partitions, leads, ..nothing.clone() }));
             }
         }

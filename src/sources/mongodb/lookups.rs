@@ -20,6 +20,7 @@ use super::sharded::groups::Groups;
 use super::time::ClusterTime;
 use crate::changelog::{RowKind, TableId};
 use crate::error::{Error, Kind, Result};
+use crate::events::InternalEvent;
 use crate::sources::database::Tables;
 use crate::sources::documents::{ID, malformed};
 use crate::units::MIB;
@@ -101,10 +102,9 @@ impl Lookups {
             // Older servers never read a capped collection in a snapshot, so checkpoints would wait for ever. No
             // transaction can write to one.
             Ok(()) if is_capped => return Ok(()),
-            Ok(()) if self.warned.insert(id.clone()) => tracing::warn!(
-                "the server no longer has the versions that changes of {id} made, so the next checkpoint waits until \
-                 the backlog is read; a larger minSnapshotHistoryWindowInSeconds prevents this"
-            ),
+            Ok(()) if self.warned.insert(id.clone()) => {
+                InternalEvent::DocumentVersionsExpired { table: id.to_string() }.emit()
+            }
             Ok(()) => {}
         }
         self.exact_from = connection.now().await?;

@@ -9,6 +9,7 @@ use super::position::FilePosition;
 use super::server_log::log_end;
 use crate::changelog::TableId;
 use crate::error::Result;
+use crate::events::InternalEvent;
 use crate::sources::database::Server;
 
 /// On a server that always has a commit under way, one that was logged this long ago is taken to be visible.
@@ -45,7 +46,7 @@ pub async fn visible_end(connection: &mut Connection) -> Result<FilePosition> {
         if before.waiting + after.waiting == 0 || after.acknowledged > before.acknowledged {
             break;
         }
-        tracing::info!("waiting for a replica to acknowledge a logged transaction");
+        InternalEvent::WaitingForReplica.emit();
     }
     Ok(end)
 }

@@ -13,6 +13,7 @@ use super::table::MySqlTable;
 use super::unlogged::UnloggedChanges;
 use crate::changelog::TableId;
 use crate::error::Result;
+use crate::events::InternalEvent;
 
 /// The schema that a table must have once the log has been read up to `at`, unless a statement before that changes it.
 struct Expected {
@@ -128,7 +129,9 @@ impl TableTracker {
             let reason = match tables.shape(&id) {
                 Some(derived) if derived.key != expected.table.key => "another unique index can be its key",
                 Some(derived) if !derived.same_columns(&expected.table) => {
-                    "the catalog has it otherwise than its statements led to expect"
+                    let cause = "the catalog has it otherwise than its statements led to expect";
+                    InternalEvent::TableDiverged { table: id.to_string(), cause: cause.into() }.emit();
+                    cause
                 }
                 _ => continue,
             };

@@ -8,6 +8,7 @@ use futures::TryStreamExt;
 use tokio::time::{Instant, sleep};
 
 use crate::error::{Kind, Result};
+use crate::events::InternalEvent;
 use crate::sources::mongodb::connection::Connection;
 
 /// How long a commit is taken to need at most, if the user may not see which commits are under way.
@@ -28,7 +29,7 @@ pub async fn wait_until_ended(connection: &Connection) -> Result<()> {
     let (mut waiting, mut report_at) = (under_way(connection).await?, Some(Instant::now() + REPORT_AFTER));
     while !waiting.is_empty() {
         if report_at.take_if(|time| *time <= Instant::now()).is_some() {
-            tracing::info!("waiting for a transaction to commit on all of its shards");
+            InternalEvent::WaitingForShards.emit();
         }
         sleep(ASK_EVERY).await;
         let current = under_way(connection).await?;

@@ -1,0 +1,123 @@
+//! Typed events: the things that happen to a pipeline and that people and programs watch for.
+//!
+//! Emitting an event writes its log line and adds one to its counter in the metrics. In the JSON log, the line also has
+//! the event's name and fields, so a program never has to search the wording. Advice that is only meant to be read goes
+//! to `tracing` directly.
+//!
+//! The integration tests compile this file too, to read the JSON log, so it imports nothing from the rest of the crate.
+
+use std::collections::BTreeMap;
+use std::fmt::{self, Display};
+use std::sync::{Mutex, PoisonError};
+
+use serde::Serialize;
+
+/// How often this process has emitted each event, by name.
+static COUNTS: Mutex<BTreeMap<String, u64>> = Mutex::new(BTreeMap::new());
+
+/// Users see the names of the variants and fields in the JSON log and the metrics, and `docs/monitoring.md` lists them.
+#[derive(Debug, Serialize)]
+#[cfg_attr(test, derive(serde::Deserialize))]
+#[serde(tag = "event", rename_all = "snake_case")]
+#[rustfmt::skip]
+pub enum InternalEvent {
+    PipelineStarted { pipeline: String, source: String, sink: String },
+    CatalogListening { warehouse: String, url: String },
+    StatusPageListening { url: String },
+    /// A connection has failed. After the pause, the pipeline starts again from its last checkpoint.
+    Retrying { error: String, pause: String },
+    /// Another member of the consumer group has committed first, so this one discards what it has buffered.
+    GroupOvertook { error: String },
+    PartitionsAssigned { count: usize },
+    /// The first copy of a table has started.
+    CopyStarted { table: String },
+    /// A table is followed from here on, without the rows that it already has.
+    CopySkipped { table: String },
+    /// A later copy of a table has started. It is routine for a polled table, whose changes the log does not bring.
+    RecopyStarted { table: String, reason: String, routine: bool },
+    /// A table has needed so many copies lately that the next one has to wait.
+    RecopyDeferred { table: String, reason: String },
+    CopyFinished { table: String, rows: u64 },
+    /// What inlet had derived from the log turned out wrong or incomplete, and only a new copy mends the table.
+    TableDiverged { table: String, cause: String },
+    ColumnWidened { table: String, column: String, from: String, to: String },
+    /// A change of columns needs all of a lake table's files to be written anew.
+    RewriteStarted { table: String },
+    /// The source has lost the pipeline's position, so a tag now keeps the rows that the lake table had.
+    RowsRescued { table: String, tag: String },
+    /// The format of a topic or a file was recognized from its first message.
+    FormatDetected { origin: String, format: String },
+    /// A file ends in the middle of a message or an array. `detail` names the line.
+    FileIncomplete { path: String, detail: String },
+    /// MongoDB can no longer return documents as they were at the time of a change.
+    DocumentVersionsExpired { table: String },
+    /// MySQL holds a logged transaction back until a semi-synchronous replica has it.
+    WaitingForReplica,
+    /// A MongoDB transaction has committed on only some of its shards so far.
+    WaitingForShards,
+}
+
+impl InternalEvent {
+    /// Writes the log line and counts the event. The count does not depend on the log level.
+    pub fn emit(self) {
+        let json = serde_json::to_value(&self).unwrap_or_default();
+        let name = json["event"].as_str().unwrap_or_default().to_owned();
+        *COUNTS.lock().unwrap_or_else(PoisonError::into_inner).entry(name).or_default() += 1;
+        match self {
+            // The warning about the new copy follows, and repeats the cause.
+            Self::TableDiverged { .. } => tracing::debug!(%json, "{self}"),
+            Self::Retrying { .. }
+            | Self::RecopyStarted { routine: false, .. }
+            | Self::RecopyDeferred { .. }
+            | Self::RowsRescued { .. }
+            | Self::FileIncomplete { .. }
+            | Self::DocumentVersionsExpired { .. } => tracing::warn!(%json, "{self}"),
+            _ => tracing::info!(%json, "{self}"),
+        }
+    }
+}
+
+/// How often this process has emitted each event, by name. An event that has not happened is left out.
+pub fn counts() -> BTreeMap<String, u64> {
+    COUNTS.lock().unwrap_or_else(PoisonError::into_inner).clone()
+}
+
+/// The text of the log line.
+impl Display for InternalEvent {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::PipelineStarted { pipeline, source, sink } => {
+                write!(f, "pipeline `{pipeline}`: {source} into {sink}")
+            }
+            Self::CatalogListening { warehouse, url } => {
+                write!(f, "the Iceberg REST catalog of {warehouse} is at {url}")
+            }
+            Self::StatusPageListening { url } => write!(f, "the status page is at {url}"),
+            Self::Retrying { error, pause } => write!(f, "{error}; trying again from the last checkpoint in {pause}"),
+            Self::GroupOvertook { error } => write!(f, "{error}; reading again from the group's newest checkpoint"),
+            Self::PartitionsAssigned { count } => write!(f, "the group gives this process {count} of its partitions"),
+            Self::CopyStarted { table } => write!(f, "copying {table}"),
+            Self::CopySkipped { table } => write!(f, "following {table} without a copy"),
+            Self::RecopyStarted { table, reason, .. } => write!(f, "copying {table} again: {reason}"),
+            Self::RecopyDeferred { table, reason } => {
+                write!(f, "{table} needs one copy after another, so the next waits a while: {reason}")
+            }
+            Self::CopyFinished { table, rows } => write!(f, "copied {table}: {rows} rows"),
+            Self::TableDiverged { table, cause } => write!(f, "{table} has diverged from its source: {cause}"),
+            Self::ColumnWidened { table, column, from, to } => write!(f, "{table}.{column} widens from {from} to {to}"),
+            Self::RewriteStarted { table } => write!(f, "rewriting the files of {table}"),
+            Self::RowsRescued { table, tag } => {
+                write!(f, "the tag {tag} keeps the rows of {table}, in case its source was restored")
+            }
+            Self::FormatDetected { origin, format } => write!(f, "{origin} holds {format}"),
+            Self::FileIncomplete { path, detail } => write!(f, "{path}, {detail}, which is left for the next run"),
+            Self::DocumentVersionsExpired { table } => write!(
+                f,
+                "the server no longer has the versions that changes of {table} made, so the next checkpoint waits until \
+                 the backlog is read; a larger minSnapshotHistoryWindowInSeconds prevents this"
+            ),
+            Self::WaitingForReplica => write!(f, "waiting for a replica to acknowledge a logged transaction"),
+            Self::WaitingForShards => write!(f, "waiting for a transaction to commit on all of its shards"),
+        }
+    }
+}
