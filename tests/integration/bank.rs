@@ -144,9 +144,8 @@ fn survives_kills(database: Database) {
                 thread::sleep(Duration::from_millis(random.random_range(0..1500)));
             }
             running.assert_running();
-            // A run of more than ten seconds also logs how far its copy is.
-            let starts = running.log().lines().any(|line| line.contains("copying") && !line.contains("of about"));
-            assert!(kill == 0 || !starts, "a copy started over: {}", running.log());
+            let log = running.log();
+            assert!(kill == 0 || !log.began_any_copy(), "a copy started over: {log}");
             drop(running);
             kills_during_copy += u32::from(copied().is_some());
         }

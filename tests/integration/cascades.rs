@@ -93,7 +93,7 @@ fn a_cascade_through_a_table_that_is_left_out_copies_its_children_again() {
          INSERT INTO a VALUES (1), (2); INSERT INTO b SELECT * FROM a; INSERT INTO c SELECT * FROM a;"));
     lake.sync(&database.url(), &["--tables", "c"]);
     database.execute("DELETE FROM a WHERE id = 1");
-    assert!(lake.sync(&database.url(), &["--tables", "c"]).contains("c again"));
+    assert!(lake.sync(&database.url(), &["--tables", "c"]).recopies_of("c") > 0);
     assert_eq!(lake.sql(&format!("SELECT * FROM {}.c", database.name)), "2");
 }
 
@@ -123,7 +123,7 @@ fn a_copy_ends_although_cascades_never_do() {
     drop(load);
     let log = running.stop();
     assert_never_diverged(&log);
-    assert!(!log.contains(".b again") && !log.contains(".d again"), "{log}");
+    assert_eq!((log.recopies_of("b"), log.recopies_of("d")), (0, 0), "{log}");
     assert!(!recopies(&lake, &database, ""));
 }
 
@@ -135,13 +135,13 @@ fn a_copy_that_meets_both_cascades_and_partial_rows_starts_over() {
          INSERT INTO a VALUES (1), (2), (3); INSERT INTO b SELECT seq, 1 + seq % 3, 0 FROM seq_1_to_9000;"
     ));
     let running = lake.follow(&database.url(), &["--copy-rate", "10"]);
-    wait_until("the copy starts", || running.log().contains(".b\n"));
+    wait_until("the copy starts", || running.log().copies_of("b") > 0);
     for (sql, reason) in [
         ("DELETE FROM a WHERE id = 1; UPDATE b SET n = 1 WHERE id = 1;", "both a cascade and a partial row"),
         ("UPDATE b SET n = 2 WHERE id = 1; DELETE FROM a WHERE id = 3;", "it came during the copy"),
     ] {
         database.execute(&format!("SET binlog_row_image = MINIMAL; {sql}"));
-        wait_until("the copy starts over", || running.log().contains(reason));
+        wait_until("the copy starts over", || running.log().recopied_because(reason));
     }
     running.stop();
     recopies(&lake, &database, "");
@@ -161,9 +161,8 @@ fn a_cascade_too_large_for_memory_copies_the_children_again() {
         log
     };
     sync("");
-    assert!(!sync("DELETE FROM a WHERE id = 0; DELETE FROM a WHERE id = 1;").contains("again"));
-    assert!(
-        sync("DELETE FROM a WHERE id = 2;")
-            .contains("b again: one cascade changed more of its rows than fit in memory")
-    );
+    assert!(!sync("DELETE FROM a WHERE id = 0; DELETE FROM a WHERE id = 1;").repeated_work());
+    let log = sync("DELETE FROM a WHERE id = 2;");
+    assert!(log.has_diverged("b") && log.recopies_of("b") > 0, "{log}");
+    assert!(log.recopied_because("one cascade changed more of its rows than fit in memory"), "{log}");
 }

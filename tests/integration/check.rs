@@ -49,7 +49,7 @@ fn postgres_gets_all_its_remedies_at_once() {
         assert!(second.contains(part), "{part} in {second}");
     }
     assert_eq!(database.execute("SELECT count(*) FROM pg_publication"), "0");
-    assert!(!lake.sync(&database.url(), &[]).contains("WARN"));
+    assert!(!lake.sync(&database.url(), &[]).warned());
 }
 
 #[test]

@@ -21,13 +21,11 @@ fn an_edit_that_old_rows_would_not_follow_stops_until_a_choice_is_made() {
     assert_eq!(piped.rows("DB.t"), "1,1,a 2,20,b");
     piped.try_run(&["--on-edit", "keep"]).succeeded();
     assert_eq!(piped.rows("DB.t"), "1,1,a 2,20,b");
-    assert!(
-        !piped.define("transform: [{source-table: DB.t, filter: n>10, description: x}]").after("").contains("again")
-    );
+    assert!(!piped.define("transform: [{source-table: DB.t, filter: n>10, description: x}]").after("").repeated_work());
 
     piped.define("transform: [{source-table: DB.t, filter: n > 10, projection: 'n, id'}]");
-    let log = piped.try_run(&["--on-edit", "recopy"]).succeeded().stderr;
-    assert!(log.contains("public.t again") && !log.contains("public.u again"), "{log}");
+    let log = piped.run(&["--on-edit", "recopy"]);
+    assert!(log.recopies_of("t") > 0 && log.recopies_of("u") == 0, "{log}");
     assert_eq!(piped.rows("DB.t"), "20,2");
 
     piped.define("").try_run(&[]).failed(2, "`filter` and `projection` changed", "--on-edit");

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::support::{Database, Lake, Reader, assert_mirrors, wait_until};
+use crate::support::{Database, Event, Lake, Reader, assert_mirrors, wait_until};
 
 fn with_a_row(database: Database) -> (Database, Lake, String) {
     database.execute("CREATE TABLE t (id INT PRIMARY KEY); INSERT INTO t VALUES (1);");
@@ -40,7 +40,7 @@ fn two_warehouses_follow_one_database_side_by_side() {
         lakes.iter().for_each(|lake| lake.wait_for(&count, "1"));
         database.execute("INSERT INTO t VALUES (2);");
         lakes.iter().for_each(|lake| lake.wait_for(&count, "2"));
-        running.into_iter().for_each(|it| assert!(!it.stop().contains("WARN")));
+        running.into_iter().for_each(|it| assert!(!it.stop().warned()));
         lakes[0].try_sync(&database.url(), &["--name", "rival"]).failed(1, "belongs to the pipeline", "--name");
     }
 }
@@ -71,7 +71,9 @@ fn a_signal_commits_what_has_been_read() {
         let lake = Lake::new();
         lake.write("in.jsonl", "{\"id\": 1, \"v\": 1}\n{\"id\": 2, \"v\": 0.5}\n");
         let running = lake.start(&["sync", "in.jsonl", "lake", "--primary-key", "id", "--checkpoint-interval", "1h"]);
-        wait_until("the second line is read", || running.log().contains("widens"));
+        wait_until("the second line is read", || {
+            running.log().has(|event| matches!(event, Event::ColumnWidened { .. }))
+        });
         std::thread::sleep(Duration::from_millis(100));
         assert_eq!(lake.try_sql("SELECT * FROM default.in", "csv").code, Some(1));
         running.signal(signal);

@@ -4,7 +4,7 @@ use std::io::Write;
 
 use serde_json::json;
 
-use crate::support::{Lake, Outcome, Reader};
+use crate::support::{Event, Lake, Outcome, Reader};
 
 fn append(lake: &Lake, name: &str, bytes: &[u8]) {
     let mut file = std::fs::File::options().create(true).append(true).open(lake.folder.path().join(name)).unwrap();
@@ -21,7 +21,7 @@ fn gzip(text: &str) -> Vec<u8> {
 fn a_growing_file_resumes_at_its_offset() {
     let lake = Lake::new();
     append(&lake, "in.jsonl", "\u{feff}{\"id\": 1, \"v\": \"a\"}\r\n{\"id\": 2, \"v\": ".as_bytes());
-    assert!(lake.sync("in.jsonl", &["--primary-key", "id"]).contains("line 2: the file ends inside this line"));
+    assert!(lake.sync("in.jsonl", &["--primary-key", "id"]).warned_of("line 2: the file ends inside this line"));
 
     let running = lake.follow("in.jsonl", &[]);
     append(&lake, "in.jsonl", b"\"b\"}\n{\"id\": 1, \"v\": \"c\"}");
@@ -51,7 +51,7 @@ fn indented_messages_and_arrays_read_like_lines_wherever_a_run_ends() {
         for (name, text) in &forms {
             lake.write(&format!("in/{name}.json"), &text[..text.len() * fifths / 5]);
         }
-        assert_eq!(lake.sync("in", &[]).contains("the file ends inside"), fifths < 5);
+        assert_eq!(lake.sync("in", &[]).has(|event| matches!(event, Event::FileIncomplete { .. })), fifths < 5);
     }
     let feed = |text: &str| Outcome::of(&mut lake.command(&["sync", "-", "lake"]), text);
     feed("[{\"id\": 1},").failed(1, "ends inside its array", "again");

@@ -1,9 +1,10 @@
 //! The types of a pipeline file in Flink CDC's mode, and the keys that change them.
 
-use crate::support::{Database, Lake, Outcome, PASSWORD};
+use crate::support::{Database, Lake, Log, Outcome, PASSWORD};
 
-/// Runs a file that has only Flink CDC's keys and these lines in its source block, up to the end of the log.
-pub fn try_run(lake: &Lake, database: &Database, source: &[&str]) -> Outcome {
+/// Writes a file that has only Flink CDC's keys and these lines in its source block. Returns the arguments that run it
+/// up to the end of the log.
+fn define(lake: &Lake, database: &Database, source: &[&str]) -> [&'static str; 3] {
     let (name, port, lines) = (&database.name, database.server.port, source.join("\n  "));
     let (kind, schema) = if database.is_postgres() { ("postgres", ".public") } else { ("mysql", "") };
     let yaml = format!(
@@ -13,13 +14,16 @@ pub fn try_run(lake: &Lake, database: &Database, source: &[&str]) -> Outcome {
          pipeline:\n  schema.change.behavior: evolve\n"
     );
     lake.write("flink.yaml", &yaml);
-    lake.run(&["run", "flink.yaml", "--once"])
+    ["run", "flink.yaml", "--once"]
 }
 
-/// Returns the log.
+pub fn try_run(lake: &Lake, database: &Database, source: &[&str]) -> Outcome {
+    lake.run(&define(lake, database, source))
+}
+
 #[track_caller]
-pub fn run(lake: &Lake, database: &Database, source: &[&str]) -> String {
-    try_run(lake, database, source).succeeded().stderr
+pub fn run(lake: &Lake, database: &Database, source: &[&str]) -> Log {
+    lake.log_of(&define(lake, database, source))
 }
 
 /// Each row's values with `|` between them, in the order of `id`.
@@ -48,7 +52,7 @@ fn mysqls_values_are_alike_from_the_copy_the_log_and_a_default() {
         "INSERT INTO t SELECT 2, at, clock, long_ago, tags, bits, rounded, dot, doc FROM t; DELETE FROM bag WHERE id = 1;
          ALTER TABLE t ADD more SET('x', 'y') DEFAULT 'y', ADD born DATETIME DEFAULT '2001-02-03', MODIFY at DATETIME(6);",
     );
-    assert!(!run(&lake, &database, &[]).contains("copying"));
+    assert!(!run(&lake, &database, &[]).copied_any());
     let values = r#"1969-12-31T23:59:59.500|01:02:03.004|00:00:00|["a","b"]|030a|1.25|{"coordinates":[1.5,2],"type":"Point","srid":0}|["y"]|2001-02-03T00:00:00"#;
     assert_eq!(rows(&lake, &database, "t", "at, clock, long_ago, tags, bits, rounded, dot, more, born"), [values; 2]);
     assert_eq!(rows(&lake, &database, "t", "doc"), [r#"{"a": [1, "b, c"]}"#, r#"{"a":[1,"b, c"]}"#]);
@@ -56,7 +60,8 @@ fn mysqls_values_are_alike_from_the_copy_the_log_and_a_default() {
     assert_eq!(rows(&lake, &database, "bag", "*"), ["2|[1, 2]"]);
 
     let log = run(&lake, &database, &["columns.as-text: clock, long_ago"]);
-    assert!(log.contains(".t again: its types are mapped differently") && !log.contains(".bag again"), "{log}");
+    assert!(log.recopies_of("t") > 0 && log.recopies_of("bag") == 0, "{log}");
+    assert!(log.recopied_because("its types are mapped differently"), "{log}");
     assert_eq!(rows(&lake, &database, "t", "clock, long_ago"), ["01:02:03.004500|-800:00:00"; 2]);
 }
 
@@ -71,17 +76,17 @@ fn type_mapping_reaches_keys_and_cascades() {
     let narrow = ["type-mapping: tinyint1-not-bool, longtext-to-bytes, bigint-unsigned-to-bigint, to-nullable"];
     run(&lake, &database, &narrow);
     database.execute("DELETE FROM parent WHERE id = 3");
-    assert!(!run(&lake, &database, &narrow).contains("copying"));
+    assert!(!run(&lake, &database, &narrow).copied_any());
     assert_eq!(lake.types(&database.lake_table("parent")), "id BIGINT, flag TINYINT, story BYTES");
     assert_eq!(rows(&lake, &database, "child", "*"), ["1|1", "2|2"]);
 
     database.execute("INSERT INTO parent VALUES (18446744073709551615, 1, 'D')");
-    assert!(!run(&lake, &database, &narrow).contains("copying"));
+    assert!(!run(&lake, &database, &narrow).copied_any());
     assert_eq!(lake.types(&database.lake_table("parent")), "id DECIMAL(20, 0), flag TINYINT, story BYTES");
     assert_eq!(lake.sql(&format!("SELECT max(id) FROM {}.parent", database.name)), "18446744073709551615");
     run(&lake, &database, &["type-mapping: to-string"]);
     database.execute("DELETE FROM parent WHERE id = 2");
-    assert!(!run(&lake, &database, &["type-mapping: to-string"]).contains("copying"));
+    assert!(!run(&lake, &database, &["type-mapping: to-string"]).copied_any());
     assert_eq!(lake.types(&database.lake_table("parent")), "id STRING, flag STRING, story STRING");
     assert_eq!(rows(&lake, &database, "parent", "*"), ["1|7|A", "18446744073709551615|1|D"]);
     assert_eq!(rows(&lake, &database, "child", "*"), ["1|1"]);
@@ -103,7 +108,7 @@ fn debeziums_handling_modes_choose_the_types_of_postgres() {
         "INSERT INTO t SELECT 2, span, cash, bits, clocks, at, pairs, dot, raw, exact, bare FROM t;
          ALTER TABLE t ADD wait interval DEFAULT '1 s';",
     );
-    assert!(!run(&lake, &database, &[debeziums]).contains("copying"));
+    assert!(!run(&lake, &database, &[debeziums]).copied_any());
     let values = r#"86399000000|-1234.5|030a|["01:02:03","23:59:59.999"]|2024-02-29T00:00:00.500Z|{"bb":"1","a":null}|{"coordinates":"[[0.0,1.5]]","type":"Point","srid":0}|0.125|1000000"#;
     assert_eq!(rows(&lake, &database, "t", "span, cash, bits, clocks, at, pairs, dot, bare, wait"), [values; 2]);
     assert_eq!(rows(&lake, &database, "t", "_unfit"), [r#"{"clocks":"{01:02:03,24:00:00}"}"#; 2]);
@@ -115,7 +120,7 @@ fn debeziums_handling_modes_choose_the_types_of_postgres() {
         "hstore.handling.mode: map",
     ];
     let modes = modes.map(|mode| format!("debezium.{mode}"));
-    assert!(run(&lake, &database, &modes.each_ref().map(String::as_str)).contains("mapped differently"));
+    assert!(run(&lake, &database, &modes.each_ref().map(String::as_str)).recopied_because("mapped differently"));
     let values = r#"P0Y0M1DT0H0M-1S|AP8=|3.0|0.25|{"a":null,"bb":"1"}"#;
     assert_eq!(rows(&lake, &database, "t", "span, raw, exact * 2, bare * 2, pairs"), [values; 2]);
     try_run(&lake, &database, &["debezium.time.precision.mode: connect"]).failed(
@@ -131,6 +136,6 @@ fn a_pipeline_that_began_with_other_types_keeps_them() {
     database.execute("CREATE TABLE t (id int PRIMARY KEY, span interval); INSERT INTO t VALUES (1, '1 day');");
     lake.sync(&database.url(), &[]);
     database.execute("INSERT INTO t VALUES (2, '2 days')");
-    assert!(!run(&lake, &database, &[]).contains("copying"));
+    assert!(!run(&lake, &database, &[]).copied_any());
     assert_eq!(rows(&lake, &database, "t", "span"), ["1 day", "2 days"]);
 }

@@ -2,10 +2,10 @@
 
 use serde_json::{Value, json};
 
-use crate::support::{Lake, Outcome, Reader, assert_rows};
+use crate::support::{Event, Lake, Log, Outcome, Reader, assert_rows};
 
 /// Returns the log.
-fn replay(lake: &Lake, messages: &[Value], flags: &[&str]) -> String {
+fn replay(lake: &Lake, messages: &[Value], flags: &[&str]) -> Log {
     lake.write("in.jsonl", &String::from_iter(messages.iter().map(|message| format!("{message}\n"))));
     lake.sync("in.jsonl", flags)
 }
@@ -49,7 +49,8 @@ fn canal_has_many_rows_in_a_message_and_mysqls_types() {
         ],
         &["--exclude", "unwanted"],
     );
-    assert!(log.contains("holds canal-json") && log.contains("`ALTER` ran at the source"), "{log}");
+    assert!(log.has(|event| matches!(event, Event::FormatDetected { format, .. } if format == "canal-json")), "{log}");
+    assert!(log.warned_of("`ALTER` ran at the source"), "{log}");
     assert_eq!(
         lake.types("shop.items"),
         "id INT, big DECIMAL(20, 0), price DECIMAL(6, 2), loose DECIMAL(12, 2), day DATE, at TIMESTAMP(6), raw BYTES, bits BYTES, size STRING, tags STRING, note STRING"
@@ -147,7 +148,7 @@ fn without_a_key_rows_are_appended_and_changes_ask_for_one() {
     events.push(event("u", None, Some(3)));
     assert!(
         replay(&changes, &events, &["--primary-key", "default.in:", "--dead-letters"])
-            .contains("does not hold the whole row")
+            .warned_of("does not hold the whole row")
     );
     assert_eq!(changes.sql("SELECT n FROM default.in ORDER BY n"), "1 2");
 }

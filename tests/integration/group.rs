@@ -8,7 +8,7 @@ use rand::{RngExt, SeedableRng};
 use rdkafka::Offset;
 use serde_json::{Value, json};
 
-use crate::support::{Kafka, Lake, Reader, Running, ViewReader, assert_rows, seed, start_minio, wait_until};
+use crate::support::{Event, Kafka, Lake, Reader, Running, ViewReader, assert_rows, seed, start_minio, wait_until};
 
 const PARTITIONS: i32 = 6;
 const KEYS: u64 = 50;
@@ -51,9 +51,14 @@ impl Group {
 
     /// Waits until the group has dealt the partitions out to just these.
     fn settle(&self, members: &[Running]) {
-        let share = format!("gives this process {} of", PARTITIONS as usize / members.len());
-        let has_share =
-            |it: &Running| it.log().rfind("gives this process").is_some_and(|at| it.log()[at..].starts_with(&share));
+        let has_share = |member: &Running| {
+            let log = member.log();
+            let assigned = log.events().filter_map(|event| match event {
+                Event::PartitionsAssigned { count } => Some(*count),
+                _ => None,
+            });
+            assigned.last() == Some(PARTITIONS as usize / members.len())
+        };
         wait_until("the partitions are dealt out", || members.iter().all(has_share));
     }
 }

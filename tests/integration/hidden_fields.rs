@@ -26,8 +26,8 @@ fn hash(text: &str) -> String {
 
 /// Searches the log, and every byte and decoded Parquet value of the warehouse.
 #[track_caller]
-fn assert_no_secret(lake: &Lake, log: &str) {
-    assert!(!log.contains(SECRET), "{log}");
+fn assert_no_secret(lake: &Lake, log: &impl std::fmt::Display) {
+    assert!(!log.to_string().contains(SECRET), "{log}");
     assert_no_secrets(&lake.warehouse, &[SECRET]);
 }
 
@@ -66,7 +66,7 @@ fn a_hidden_name_is_hidden_at_any_depth_and_the_rest_keeps_its_spelling() {
     // The rules stay in force when a run leaves them out, and a column gets the hash that a nested field does.
     let profile = json!({"card": {"number": SECRET}, "password": SECRET});
     lake.append("users.jsonl", [json!({"id": 99, "profile": profile, "ssn": "s3cr3t\n"})]);
-    log += &lake.sync("users.jsonl", &flags);
+    log.append(lake.sync("users.jsonl", &flags));
     assert_eq!(texts(&lake, "default.users", "profile")[10], r#"{"card":{}}"#);
     assert_eq!(texts(&lake, "default.users", "ssn")[10], hash("s3cr3t\n"));
     assert_no_secret(&lake, &log);
@@ -116,7 +116,7 @@ fn a_path_outlasts_a_rename_and_no_statement_or_old_value_tells_a_secret() {
     };
     let update = dms("update", json!({"id": 1, "n": 2, "BI_password": SECRET}));
     lake.append("dms.jsonl", [dms("insert", json!({"id": 1, "n": 1, "password": SECRET})), update]);
-    log += &lake.sync("dms.jsonl", &["--exclude-columns=password", "--primary-key=id"]);
+    log.append(lake.sync("dms.jsonl", &["--exclude-columns=password", "--primary-key=id"]));
     assert_eq!(lake.sql("SELECT * FROM crm.t"), "1,2");
     assert_no_secret(&lake, &log);
 }
@@ -142,7 +142,7 @@ fn assert_dead_letters_tell_nothing(source: &str, topic: &str) {
         run.env("PULSAR_TOKEN", &Pulsar::shared().token);
     }
     let logs = [
-        lake.sync(source, &[&flags[..], &["--exclude-columns=password"]].concat()),
+        lake.sync(source, &[&flags[..], &["--exclude-columns=password"]].concat()).to_string(),
         Outcome::of(&mut run, "").succeeded().stderr,
     ];
     for (lake, log) in [lake, transformed].iter().zip(logs) {
@@ -237,7 +237,7 @@ fn mongodb_never_sends_an_excluded_field() {
     let rename = doc! {"renameCollection": database.table("users"), "to": database.table("people")};
     database.server.run("admin", rename);
     database.insert("hints", [doc! {"_id": 2, "größe": 8}]);
-    log += &lake.sync(&url, &flags);
+    log.append(lake.sync(&url, &flags));
     for table in ["people", "imaged"].map(|name| database.table(name)) {
         assert_eq!(lake.sql(&format!("SELECT * FROM {table} ORDER BY 1")), "1,new,1,2 2,visible,1,2 3,visible,1,2");
     }
@@ -289,8 +289,8 @@ fn a_hashed_id_is_in_no_checkpoint_and_each_event_counts_once() {
     let mut log = lake.sync(&database.url(), &flags);
     for first in [2, 4] {
         database.insert("accounts", [account(first), account(first + 1)]);
-        log += &lake.sync(&database.url(), &flags);
-        log += &lake.sync(&database.url(), &flags);
+        log.append(lake.sync(&database.url(), &flags));
+        log.append(lake.sync(&database.url(), &flags));
     }
     assert_eq!(lake.sql(&format!("SELECT n FROM {} ORDER BY n", database.table("accounts"))), "1 2 3 4 5");
     assert_eq!(lake.status()["changes"], 4);

@@ -149,7 +149,7 @@ fn message_keys_name_the_rows_and_tombstones_delete_plain_ones() {
     }
     sender.flush();
     assert!(
-        lake.sync(&kafka.url(topics), &["--primary-key", "default.named:user"]).contains("an update has no document")
+        lake.sync(&kafka.url(topics), &["--primary-key", "default.named:user"]).warned_of("an update has no document")
     );
     assert_eq!(lake.sql("SELECT id, v FROM default.keyed"), "2,c");
     assert_eq!(lake.sql("SELECT * FROM default.named"), "ann");

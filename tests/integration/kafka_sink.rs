@@ -279,8 +279,8 @@ fn a_new_topic_gets_the_tables_from_their_beginning() {
     let yaml = std::fs::read_to_string(sender.folder.path().join("pipeline.yaml")).unwrap();
     sender.write("pipeline.yaml", &yaml.replace("topic: ", "topic: moved-"));
     // Checkpoints come due before the source has even connected.
-    let log = sender.run(&["run", "pipeline.yaml", "--once", "--checkpoint-interval", "1ms"]).succeeded().stderr;
-    assert!(log.contains("copying public.t again: it goes to moved-"), "{log}");
+    let log = sender.log_of(&["run", "pipeline.yaml", "--once", "--checkpoint-interval", "1ms"]);
+    assert!(log.recopies_of("t") > 0 && log.recopied_because("it goes to moved-"), "{log}");
     assert_eq!(Kafka::shared().messages(&format!("moved-{}", database.name), 1).len(), 1);
 }
 

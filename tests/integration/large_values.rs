@@ -15,7 +15,7 @@ fn catch_up(lake: &Lake, database: &Database, flags: &[&str]) -> u64 {
         peak = kibibytes.map_or(peak, |it| it.parse::<u64>().unwrap() / 1024);
         std::thread::sleep(std::time::Duration::from_millis(20));
     }
-    assert_never_diverged(&running.wait().succeeded().stderr);
+    assert_never_diverged(&running.finish());
     peak
 }
 

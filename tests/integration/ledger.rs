@@ -38,7 +38,7 @@ fn balances_through_kills(database: Database) {
         assert_eq!(lake.sql(&difference), "0");
         running.assert_running();
         assert_never_diverged(&running.log());
-        assert!(!running.log().contains("copying"), "{}", running.log());
+        assert!(!running.log().copied_any(), "{}", running.log());
     }
     drop(load);
     lake.sync(&database.url(), &[]);

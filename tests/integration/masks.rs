@@ -34,7 +34,7 @@ pub fn keyed(database: Database, sql: &str) -> Piped {
 fn sync(piped: &Piped, sql: &str, flags: &[&str]) {
     piped.database.execute(sql);
     let log = piped.lake.sync(&piped.database.url(), flags);
-    assert!(!log.contains("SECRET"), "{log}");
+    assert!(!log.mentions("SECRET"), "{log}");
 }
 
 fn flags_hide_columns_while_others_come_and_go(database: Database) {
@@ -353,7 +353,7 @@ fn pt_online_schema_change_leaks_nothing() {
         database.execute("UPDATE users SET tax_id = 'SECRET-9' WHERE id = 2;");
         let query = format!("SELECT * FROM {} WHERE id = 2", database.lake_table("users"));
         lake.wait_for(&query, &format!("2,bob,{}", hash("SECRET-9")));
-        assert!(!running.stop().contains("SECRET"));
+        assert!(!running.stop().mentions("SECRET"));
         lake.run(&["verify", "p.yaml"]).succeeded();
         assert_no_secrets(&lake.warehouse, &["SECRET"]);
     }

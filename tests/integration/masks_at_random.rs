@@ -192,7 +192,7 @@ impl History {
             self.output += &fetch(&format!("{url}/{path}"), "").1;
         }
         println!("-- kill");
-        self.note(&running.log());
+        self.note(&running.log().to_string());
     }
 
     fn catch_up(&mut self) {

@@ -9,7 +9,8 @@ use bson::{Binary, Bson, DateTime, Decimal128, Document, doc};
 use serde_json::json;
 
 use crate::support::{
-    Lake, Mongo, MongoDatabase, Outcome, PASSWORD, Reader, assert_rows, block_on, free_port, project, tool, wait_until,
+    Event, Lake, Mongo, MongoDatabase, Outcome, PASSWORD, Reader, assert_rows, block_on, free_port, project, tool,
+    wait_until,
 };
 
 const OID: &str = "0123456789abcdef01234567";
@@ -73,7 +74,7 @@ fn values_keep_their_types_and_read_the_same_from_the_copy_and_the_stream() {
 
     let whole = format!("{}?documents=whole", database.url());
     database.update("all", doc! {"_id": 1}, doc! {"only": [1]});
-    assert!(lake.sync(&whole, &[]).contains("the option `documents` has changed"));
+    assert!(lake.sync(&whole, &[]).recopied_because("the option `documents` has changed"));
     database.delete("all", doc! {"_id": {"$gt": 1}});
     database.update("all", doc! {"_id": 1}, doc! {"$push": {"only": "x"}});
     lake.sync(&whole, &[]);
@@ -95,13 +96,15 @@ fn fields_and_ids_drift_during_the_copy_and_after_it_without_losing_values() {
     database.delete("drift", doc! {"_id": {"$gte": 3}});
     wait_until("the deletes are staged", || lake.status()["changes"] == 297);
     database.update("drift", doc! {"_id": 2}, doc! {"$set": {"w": DateTime::from_millis(1)}});
-    wait_until("the staged rows are converted", || running.log().contains("rewriting"));
+    wait_until("the staged rows are converted", || {
+        running.log().has(|event| matches!(event, Event::RewriteStarted { .. }))
+    });
     drop(running);
     lake.sync(&database.url(), &["--set", "bucket=2"]);
     database.insert("drift", [doc! {"_id": {"a": 1}, "late": 0.5, "v": [1]}]);
     database.delete("drift", doc! {"_id": 0});
     database.update("drift", doc! {"_id": oid}, doc! {"$set": {"v": true}});
-    assert!(!lake.sync(&database.url(), &["--set", "bucket=2"]).contains("again"));
+    assert!(!lake.sync(&database.url(), &["--set", "bucket=2"]).repeated_work());
     assert_eq!(lake.types(&table), "_id STRING, v STRING, w STRING, late DOUBLE");
     let expected = [
         json!(["1", "1", "/w==", null]),
@@ -249,7 +252,8 @@ fn a_backlog_older_than_the_servers_snapshots_is_one_checkpoint_and_another_depl
         let old = doc! {"find": "items", "readConcern": {"level": "snapshot", "atClusterTime": updated}};
         block_on(database.server.client.database(&database.name).run_command(old)).is_err()
     });
-    assert!(lake.sync(&database.url(), &["--name", "p"]).contains("waits until the backlog is read"));
+    let log = lake.sync(&database.url(), &["--name", "p"]);
+    assert!(log.has(|event| matches!(event, Event::DocumentVersionsExpired { .. })), "{log}");
     assert_eq!(lake.sql(&format!("SELECT * FROM {} ORDER BY 1", database.table("items"))), "1,1 2,1");
 
     let elsewhere = MongoDatabase::shared().server;

@@ -8,7 +8,7 @@ use bson::{Document, doc};
 use serde_json::json;
 
 use crate::hidden_fields::{SECRET, recorded};
-use crate::support::{Lake, MongoCluster, MongoDatabase, Reader, assert_rows, block_on, wait_until};
+use crate::support::{Event, Lake, MongoCluster, MongoDatabase, Reader, assert_rows, block_on, wait_until};
 
 fn shared_cluster() -> &'static MongoCluster {
     static CLUSTER: LazyLock<MongoCluster> = LazyLock::new(MongoCluster::start);
@@ -85,7 +85,7 @@ fn a_document_that_moves_between_shards_stays_in_the_lake() {
     database.delete("t", doc! {"_id": 19});
 
     let expected = Vec::from_iter((0..19).map(|id| format!("{id},{},{id}", if id < 10 { "y" } else { "b" }))).join(" ");
-    assert!(!stopped.sync(&url, &[]).contains("again"));
+    assert!(!stopped.sync(&url, &[]).repeated_work());
     assert_eq!(stopped.sql(&rows_of(&database)), expected);
     assert_eq!(stopped.types(&database.table("t")), "_id BIGINT, region STRING, n BIGINT");
     following.wait_for(&rows_of(&database), &expected);
@@ -116,7 +116,7 @@ fn equal_ids_on_two_shards_are_two_rows_in_the_copy_the_stream_and_verify() {
     database.delete("t", doc! {"_id": 1, "region": "a"});
     database.delete("t", doc! {"_id": 2});
     database.update("t", doc! {"_id": 3, "region": "a"}, doc! {"$set": {"n": 2, "_id_ordinal": "mine"}});
-    assert!(!lake.sync(&url, &[]).contains("again"));
+    assert!(!lake.sync(&url, &[]).repeated_work());
     let expected = [
         json!(["0", "a", "0", "0", null]),
         json!(["1", "z", "1", "0", null]),
@@ -219,7 +219,7 @@ fn a_transaction_that_one_shard_is_slow_to_commit_is_waited_for() {
     hold_commits("alwaysOn");
     let sums = std::thread::scope(|scope| {
         scope.spawn(|| transfer(&database, 0));
-        let is_waiting = || running.log().contains("waiting for a transaction to commit on all of its shards");
+        let is_waiting = || running.log().has(|event| matches!(event, Event::WaitingForShards));
         wait_until("the pipeline waits or goes on", || is_waiting() || lake.sql(&query) != "0,0");
         let sums = lake.sql(&query);
         hold_commits("off");

@@ -32,6 +32,7 @@ fn the_page_and_the_metrics_show_a_pipeline_and_keep_names_as_text() {
         [1.0, 1234.0, 1.0].map(Some)
     );
     assert_eq!(metric("table_current", &format!(",table=\"public.{}\"", MARKUP.replace('"', "\\\""))), Some(1.0));
+    assert_eq!(metric("events_total", ",event=\"copy_started\""), Some(2.0));
     assert!(metric("held_log_bytes", "").is_some() && metric("lag_seconds", "").is_some());
     assert_eq!(
         ["healthz", "readyz", "", "metrics", "status.json"].map(|path| get(path, "wrong").0),
@@ -79,6 +80,23 @@ fn a_failure_is_logged_as_json_and_stays_in_the_status_until_the_next_start() {
     assert!(status.contains("state       stopped: ") && status.contains("line 2"), "{status}");
     lake.sync("in.jsonl", &["--primary-key=id", "--dead-letters"]);
     assert_eq!((&lake.status()["state"], &lake.status()["trouble"]), (&json!("stopped"), &Value::Null));
+}
+
+#[test]
+fn an_event_has_its_name_and_fields_only_in_the_json_log() {
+    let last_line = |format: &str| {
+        let lake = Lake::new();
+        lake.write("in.jsonl", "{\"id\": 1, \"v\": 1}\n{\"id\": 2, \"v\": \"a\"}\n");
+        let stderr = lake.try_sync("in.jsonl", &["--primary-key=id", "--log-format", format]).succeeded().stderr;
+        stderr.lines().rfind(|line| line.contains("default.in.v")).unwrap_or_else(|| panic!("{stderr}")).to_owned()
+    };
+    let json: Value = serde_json::from_str(&last_line("json")).unwrap();
+    assert_eq!(
+        ["level", "event", "table", "column", "to"].map(|member| json[member].as_str()),
+        ["INFO", "column_widened", "default.in", "v", "STRING"].map(Some)
+    );
+    let text = last_line("text");
+    assert_eq!(text.split_once(" INFO ").map(|(_time, message)| message), json["message"].as_str());
 }
 
 #[test]

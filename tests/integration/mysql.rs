@@ -111,7 +111,7 @@ fn a_cut_connection_is_opened_again() {
     );
     database.execute(&format!("KILL {}; INSERT INTO t VALUES (2);", database.execute(&reader)));
     lake.wait_for(&count, "2");
-    assert!(running.stop().contains("trying again"));
+    assert!(running.stop().retried());
 }
 
 #[test]

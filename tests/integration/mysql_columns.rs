@@ -1,6 +1,6 @@
 //! Excluded columns of MySQL and MariaDB are never asked for, and a user who may not read them is enough.
 
-use crate::support::{Database, Engine, Lake, Server, assert_no_secrets};
+use crate::support::{Database, Engine, Lake, Log, Server, assert_no_secrets};
 
 const SECRET: &str = "s3cret-4711";
 const EXCLUDE: [&str; 2] = ["--exclude-columns", "users.ssn,users.token"];
@@ -16,14 +16,14 @@ fn create_users(database: &Database) {
 
 /// Runs `sql`, syncs, and compares the columns that the lake should have.
 #[track_caller]
-fn sync_after(lake: &Lake, database: &Database, sql: &str, columns: &str) -> String {
+fn sync_after(lake: &Lake, database: &Database, sql: &str, columns: &str) -> Log {
     database.execute(sql);
     let log = lake.sync(&database.url(), &EXCLUDE);
     println!("{log}");
     let expected = database.execute(&format!("SELECT {columns} FROM users ORDER BY id"));
     let found = lake.sql(&format!("SELECT * FROM {}.users ORDER BY id", database.name));
     assert_eq!(found, expected.replace('\t', ",").replace('\n', " "), "{sql}");
-    assert!(!log.contains(SECRET), "{log}");
+    assert!(!log.mentions(SECRET), "{log}");
     log
 }
 
@@ -43,18 +43,18 @@ fn grants_on_the_other_columns_are_enough() {
             "INSERT INTO users VALUES (4, '{SECRET}', 'fourth', 1, NULL); UPDATE users SET name = 'new', ssn = NULL WHERE id = 2;
              SET binlog_row_image = MINIMAL; UPDATE users SET token = 'x' WHERE id = 3; DELETE FROM users WHERE id = 1;"
         );
-        assert!(!sync(&writes).contains("again"));
+        assert!(!sync(&writes).repeated_work());
         // MariaDB does not show this user the foreign key.
         let is_mariadb = database.server.engine == Engine::MariaDb;
-        assert_eq!(sync("DELETE FROM teams WHERE id = 1").contains("again"), is_mariadb);
+        assert_eq!(sync("DELETE FROM teams WHERE id = 1").repeated_work(), is_mariadb);
         if is_mariadb {
             database.execute(
                 advice.lines().find_map(|line| line.get(line.find("GRANT SHOW VIEW")?..line.len() - 1)).unwrap(),
             );
         }
         sync("ALTER TABLE users MODIFY token TEXT FIRST; UPDATE users SET name = 'moved';");
-        assert!(!sync("UPDATE users SET name = 'last'; DELETE FROM teams WHERE id = 2;").contains("again"));
-        assert!(sync("ALTER TABLE users ADD age INT DEFAULT 30").contains("GRANT SELECT (`age`)"));
+        assert!(!sync("UPDATE users SET name = 'last'; DELETE FROM teams WHERE id = 2;").repeated_work());
+        assert!(sync("ALTER TABLE users ADD age INT DEFAULT 30").warned_of("GRANT SELECT (`age`)"));
         sync_after(&lake, &database, &format!("GRANT SELECT (age) ON users TO {user}"), "id, name, team, age");
         lake.verify(&url, &EXCLUDE).succeeded();
         assert_no_secrets(&lake.warehouse, &[SECRET]);

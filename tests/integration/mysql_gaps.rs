@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::flink_types;
-use crate::support::{Database, Engine, Lake, Server, recopies, wait_until};
+use crate::support::{Database, Engine, Event, Lake, Server, recopies, wait_until};
 
 fn ids(lake: &Lake, database: &Database, table: &str) -> String {
     lake.sql(&all_ids(database, table))
@@ -48,7 +48,7 @@ fn binary_and_rare_values_in_json_are_spelled_alike_by_the_copy_and_the_log() {
          SET binlog_row_value_options = PARTIAL_JSON;
          UPDATE t SET j = JSON_REPLACE(j, '$[4]', CAST(REPEAT('x', 58) AS BINARY)) WHERE id = 3;",
     );
-    assert!(!lake.sync(&database.url(), &[]).contains("again"));
+    assert!(!lake.sync(&database.url(), &[]).repeated_work());
     let documents = flink_types::rows(&lake, &database, "t", "j").concat();
     assert_eq!(lake.sql(&format!("SELECT count(*), count(DISTINCT j) FROM {}", database.lake_table("t"))), "3,1");
     assert!(documents.contains("base64:type15:") && !documents.contains('\n'), "{documents:.900}");
@@ -250,7 +250,8 @@ fn a_copy_waits_for_a_commit_that_no_replica_acknowledges() {
         });
         let running = lake.follow(&database.url(), &[]);
         wait_until("the copy waits or ends", || {
-            running.log().contains("waiting for a replica") || lake.status()["tables"][0]["state"] == "current"
+            running.log().has(|event| matches!(event, Event::WaitingForReplica))
+                || lake.status()["tables"][0]["state"] == "current"
         });
         database.execute("SET GLOBAL rpl_semi_sync_master_enabled = OFF");
         lake.wait_for(&all_ids(&database, "t"), "1");

@@ -57,7 +57,7 @@ fn postgres_default_identity_gives_the_aggregates_of_whole_rows() {
         let all =
             |table| lake.sql(&format!("SELECT id, n, p, c, tags, note, length(body) FROM public.{table} ORDER BY id"));
         assert_eq!(all("t"), all("whole"), "{sql}");
-        assert!(!log.contains("again"), "{log}");
+        assert!(!log.repeated_work(), "{log}");
     }
 }
 
@@ -72,7 +72,7 @@ fn totals_of_several_rows_are_copied_again_for_lack_of_an_old_row() {
   table-options: 'merge-engine=aggregation,fields.n.aggregate-function=sum'}]",
     );
     piped.after("");
-    assert!(piped.after("UPDATE t SET n = 11 WHERE id = 1;").contains("lacks its old row"));
+    assert!(piped.after("UPDATE t SET n = 11 WHERE id = 1;").recopied_because("lacks its old row"));
     assert_eq!(piped.rows("DB.t"), "1,16 2,1");
     piped.after("DELETE FROM t WHERE id = 2;");
     assert_eq!(piped.rows("DB.t"), "1,11 2,1");
@@ -86,7 +86,7 @@ fn minimal_images_of_mysql_are_summed_once() {
     database.execute(
         "SET binlog_row_image = MINIMAL; UPDATE t SET m = 2; UPDATE t SET n = 11; UPDATE t SET m = 3; DELETE FROM t WHERE id = 2;",
     );
-    assert!(!lake.sync(&database.url(), &SUM).contains("again"));
+    assert!(!lake.sync(&database.url(), &SUM).repeated_work());
     assert_eq!(lake.sql(&format!("SELECT * FROM {} ORDER BY id", database.lake_table("t"))), "1,11,3 2,0,");
 }
 

@@ -76,7 +76,7 @@ fn a_refused_start_leaves_no_slot() {
 fn a_table_is_mirrored_only_while_it_has_a_column() {
     let (database, lake) = (Database::postgres(), Lake::new());
     database.execute("CREATE TABLE t (); INSERT INTO t DEFAULT VALUES;");
-    assert!(lake.sync(&database.url(), &[]).contains("public.t is left out until it has a column"));
+    assert!(lake.sync(&database.url(), &[]).warned_of("public.t is left out until it has a column"));
     recopies(&lake, &database, "ALTER TABLE t ADD n INT DEFAULT 1");
     database.execute("ALTER TABLE t DROP n");
     lake.sync(&database.url(), &[]);
@@ -132,7 +132,7 @@ fn generated_columns_keep_what_an_earlier_function_stored() {
         each("UPDATE # SET n = 1; UPDATE # SET word = word WHERE id = 4; UPDATE # SET id = 9 WHERE id = 1; INSERT INTO # VALUES (5, 'eee');"),
         function("left($1, 3)")
     ));
-    assert!(!lake.sync(&database.url(), &[]).contains("copying public.keyed"));
+    assert_eq!(lake.sync(&database.url(), &[]).copies_of("keyed"), 0);
     assert_eq!(lake.sql("SELECT id, g FROM public.keyed ORDER BY id"), "2, 3,c 4,dd 5,ee 9,a");
     assert_mirrors(&lake, &database, &[Reader::Inlet]);
 }
@@ -167,7 +167,7 @@ fn a_cut_connection_is_opened_again() {
         database.name
     ));
     lake.wait_for("SELECT count(*) FROM public.t", "2");
-    assert!(running.stop().contains("trying again"));
+    assert!(running.stop().retried());
 }
 
 #[test]

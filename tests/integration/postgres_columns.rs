@@ -33,9 +33,9 @@ impl Restricted {
         let log = self.lake.sync(&self.url, &EXCLUDE);
         println!("{sql}\n{log}");
         assert_never_diverged(&log);
-        assert!(!log.contains(SECRET));
+        assert!(!log.mentions(SECRET));
         assert_no_secrets(&self.lake.warehouse, &[SECRET]);
-        log.contains("again")
+        log.repeated_work()
     }
 
     /// The lake's table has exactly these columns, with the source's rows.
@@ -182,7 +182,7 @@ fn a_hashed_value_is_in_no_error_of_the_server_and_in_no_stored_default() {
     let sync = |sql: &str| {
         database.execute(sql);
         let log = lake.sync(&database.url(), &["--hash-columns", "ssn*"]);
-        assert!(!log.contains(SECRET), "{log}");
+        assert!(!log.mentions(SECRET), "{log}");
         assert_no_secrets(&lake.warehouse, &[SECRET]);
     };
     sync(&format!(

@@ -69,7 +69,7 @@ fn no_way_of_losing_an_identity_fails_an_update() {
         }
         database.execute(&format!("{loss}; {update} {repair}"));
         let log = lake.sync(&database.url(), &[]);
-        assert!(!log.contains("bystander"), "{log}");
+        assert!(!log.mentions("bystander"), "{log}");
         assert_mirrors(&lake, &database, &[Reader::Inlet]);
     }
     recopies(&lake, &database, &format!("BEGIN; {} COMMIT;", swap_key("t")));

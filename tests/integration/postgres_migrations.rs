@@ -244,7 +244,8 @@ fn random_migrations(count: u32) {
         outcome.unwrap();
     });
     running.assert_running();
-    assert_never_diverged(&(running.stop() + &lake.sync(&database.url(), &[])));
+    assert_never_diverged(&running.stop());
+    assert_never_diverged(&lake.sync(&database.url(), &[]));
     assert_mirrors(&lake, &database, &[Reader::Inlet]);
 }
 

@@ -15,7 +15,7 @@ fn a_table_without_a_replica_identity_ends_equal_and_the_remedy_ends_its_polling
         "CREATE TABLE bare (id INT); CREATE TABLE late (id INT PRIMARY KEY DEFERRABLE);
          CREATE TABLE lost (id INT PRIMARY KEY); CREATE TABLE mute (id INT PRIMARY KEY);",
     );
-    assert!(lake.sync(&database.url(), &[]).contains("public.bare has no replica identity"));
+    assert!(lake.sync(&database.url(), &[]).warned_of("public.bare has no replica identity"));
     recopies("ALTER TABLE lost DROP CONSTRAINT lost_pkey; ALTER TABLE mute REPLICA IDENTITY NOTHING;");
     assert!(!recopies(&each("INSERT INTO # VALUES (9); TRUNCATE #; INSERT INTO # VALUES (1), (2); VACUUM FULL #;")));
     assert!(recopies(&each("UPDATE # SET id = 3 WHERE id = 1;")));
@@ -100,14 +100,14 @@ fn steady_inserts_cost_no_copy_and_steady_updates_do_not_keep_a_run_from_ending(
     database.execute("CREATE TABLE events (n INT); CREATE TABLE counter (n INT); INSERT INTO counter VALUES (0);");
     let load = database.load(|round| format!("INSERT INTO events VALUES ({round}); UPDATE counter SET n = n + 1;"));
     let running = lake.follow(&database.url(), &[]);
-    wait_until("three rounds of checks", || running.log().matches("copying public.counter again").count() >= 3);
+    wait_until("three rounds of checks", || running.log().recopies_of("counter") >= 3);
     let log = running.stop();
-    assert!(!log.contains("copying public.events again"), "{log}");
+    assert_eq!(log.recopies_of("events"), 0, "{log}");
     for _ in 0..2 {
         let before: u32 = database.execute("SELECT n FROM counter").parse().unwrap();
         let log = lake.sync(&database.url(), &[]);
         assert!(lake.sql("SELECT n FROM public.counter").parse::<u32>().unwrap() >= before);
-        assert!(log.matches("copying public.counter").count() <= 1 && !log.contains("copying public.events"), "{log}");
+        assert!(log.copies_of("counter") <= 1 && log.copies_of("events") == 0, "{log}");
     }
     drop(load);
     recopies(&lake, &database, "");
@@ -226,7 +226,7 @@ fn children_that_are_left_out_still_reach_their_parent() {
     database.execute("CREATE TABLE t (n INT); CREATE TABLE t_1 () INHERITS (t); INSERT INTO t_1 VALUES (1);");
     let sync = |sql: &str| {
         database.execute(sql);
-        lake.sync(&database.url(), &["--exclude", "t_*"]).contains("again")
+        lake.sync(&database.url(), &["--exclude", "t_*"]).repeated_work()
     };
     sync("");
     assert!(!sync("CREATE TABLE t_2 () INHERITS (t)"));

@@ -18,7 +18,7 @@ fn ends_equal(database: &Database, lake: &Lake, url: &str, sql: &str) -> bool {
     let log = lake.sync(url, &[]);
     println!("{sql}\n{log}");
     assert_mirrors(lake, database, &[Reader::Inlet]);
-    log.contains("again")
+    log.repeated_work()
 }
 
 const NARROWINGS: [(&str, &str); 4] = [

@@ -21,11 +21,12 @@ fn truncating_dropping_or_copying_one_shard_leaves_the_others() {
     piped.after("ALTER TABLE t2 ADD d INT DEFAULT 7; ALTER TABLE t1 DROP n;");
     assert_eq!(piped.rows("m.t"), "3,0,7 4,4,7 5,,");
     let log = piped.after("CREATE TABLE t3 LIKE t2; INSERT INTO t3 VALUES (6, 6, 6);");
-    assert!(!log.contains("again"), "{log}");
+    assert!(!log.repeated_work(), "{log}");
     piped.after("DROP TABLE t2;");
     assert_eq!(piped.rows("m.t"), "5,, 6,6,6");
     piped.lake.run(&["recopy", "lake", "m.t"]).succeeded();
-    assert_eq!(piped.after("").matches("`inlet recopy` has asked").count(), 2);
+    let log = piped.after("");
+    assert_eq!(log.recopy_reasons().filter(|reason| reason.contains("`inlet recopy` has asked")).count(), 2, "{log}");
     assert_eq!(piped.rows("m.t"), "5,, 6,6,6");
     let staged = piped.lake.folder.path().join("lake/_inlet").join(&piped.database.name);
     let files =
@@ -39,7 +40,7 @@ fn lenient_keeps_a_lost_shards_rows_through_a_new_copy_of_another() {
     piped.define(&format!("{MERGE}\npipeline: {{schema.change.behavior: lenient}}")).after("");
     piped.after("DROP TABLE t1;");
     let log = piped.after("ALTER TABLE t2 MODIFY n VARCHAR(5); UPDATE t2 SET n = 'x' WHERE id = 3;");
-    assert!(log.contains("laid over"), "{log}");
+    assert!(log.warned_of("laid over"), "{log}");
     assert_eq!(piped.rows("m.t"), "1,1 2,2 3,x 4,4");
     piped.lake.run(&["recopy", "lake", "m.t"]).succeeded();
     piped.after("");

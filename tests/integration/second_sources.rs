@@ -20,10 +20,10 @@ fn assert_refused(first: &str, second: &str, table: &str, add: impl FnOnce()) {
     is_refused();
     add();
     lake.wait_for(&count, "2");
-    assert!(!running.stop().contains("WARN"));
+    assert!(!running.stop().warned());
 
     is_refused();
-    assert!(!lake.sync(first, &NAME).contains("again"));
+    assert!(!lake.sync(first, &NAME).repeated_work());
     assert_eq!(lake.sql(&count), "2");
 }
 
@@ -117,7 +117,7 @@ fn the_same_server_under_another_address_takes_over() {
         let lake = Lake::new();
         let running = lake.follow(&database.url(), &[]);
         lake.wait_for(&format!("SELECT * FROM {}", database.lake_table("t")), "1");
-        assert!(!lake.sync(&database.url().replace("127.0.0.1", "localhost"), &[]).contains("again"));
+        assert!(!lake.sync(&database.url().replace("127.0.0.1", "localhost"), &[]).repeated_work());
         running.wait().failed(1, "another process has taken over", "one process");
     }
 }

@@ -33,7 +33,7 @@ fn another_programs_slot_is_replaced_only_with_take_over() {
         lake.check(&url, &["--take-over"]).succeeded();
         lake.sync(&url, &["--take-over"]);
         database.execute("INSERT INTO t VALUES (3)");
-        assert!(!lake.sync(&url, &[]).contains("again"));
+        assert!(!lake.sync(&url, &[]).repeated_work());
         assert_mirrors(&lake, &database, &[Reader::Inlet]);
         lake.tear_down(&url, &[]).succeeded();
         assert_eq!(database.footprint(), [0, 0, 0]);
@@ -117,7 +117,7 @@ fn a_pipeline_of_the_first_release_keeps_its_slot_without_a_flag() {
         lake.strip_to_first_release(&database);
         let names = database.slot_names();
         database.execute("INSERT INTO t VALUES (2)");
-        assert!(!lake.sync(&url, &[]).contains("again"));
+        assert!(!lake.sync(&url, &[]).repeated_work());
         assert_eq!((database.slot_names(), lake.sql("SELECT count(*) FROM public.t")), (names, "2".into()));
         lake.strip_to_first_release(&database);
         lake.tear_down(&url, &[]).succeeded();
@@ -158,7 +158,7 @@ fn what_a_deleted_lake_has_left_is_found_and_removed() {
         deleted.apply_remedy(&deleted.check(&database.url(), &[]).succeeded().stdout, &orphan);
         assert!(!database.slot_names().contains(&orphan));
         for lake in [&deleted, &stopped] {
-            assert!(!lake.sync(&database.url(), &[]).contains("again"));
+            assert!(!lake.sync(&database.url(), &[]).repeated_work());
         }
     }
 }
@@ -230,7 +230,7 @@ fn a_run_that_selects_no_table_is_an_error() {
 
         lake.sync(url, &["--tables", "t"]);
         lake.try_sync(url, &["--tables", "typo"]).failed(1, "no table", "--tables");
-        assert!(!lake.sync(url, &["--tables", "t"]).contains("copying"));
+        assert!(!lake.sync(url, &["--tables", "t"]).copied_any());
         lake.tear_down(url, &[]).succeeded();
     }
 }

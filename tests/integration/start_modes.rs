@@ -1,7 +1,7 @@
 //! `scan.startup.mode`: pipelines that start somewhere in the log, without a copy.
 
 use crate::flink_types::{rows, run, try_run};
-use crate::support::{Database, Engine, Lake, Server};
+use crate::support::{Database, Engine, Event, Lake, Server};
 
 const LATEST: &str = "scan.startup.mode: latest-offset";
 
@@ -35,7 +35,8 @@ fn the_latest_offset_leaves_old_rows_out_until_one_is_needed() {
 
         let partial = if database.is_postgres() { "" } else { "SET binlog_row_image = 'MINIMAL';" };
         database.execute(&format!("{partial} UPDATE t SET a = 1 WHERE id = 3"));
-        assert!(run(&lake, &database, &[LATEST]).contains("no earlier version"));
+        let log = run(&lake, &database, &[LATEST]);
+        assert!(log.has_diverged("t") && log.recopied_because("no earlier version"), "{log}");
         assert_eq!(rows(&lake, &database, "t", "id, a, length(b)"), ["1|1|1", "2|0|1", "3|1|9000", "4|0|1"]);
     }
 }
@@ -50,12 +51,14 @@ fn a_value_that_a_merge_engine_never_had_is_copied() {
     let file = lake.pipeline_file(&database, &[LATEST]);
     let yaml = std::fs::read_to_string(lake.folder.path().join(file)).unwrap();
     lake.write(file, &yaml.replacen("sink:\n", "sink:\n  table.properties.merge-engine: partial-update\n", 1));
-    let sync = || lake.run(&["run", file, "--once"]).succeeded().stderr;
+    let sync = || lake.log_of(&["run", file, "--once"]);
     sync();
     database.execute("INSERT INTO t VALUES (2, 0, repeat('x', 9000)); UPDATE t SET a = 1 WHERE id = 2");
-    assert!(!sync().contains("again"));
+    assert!(!sync().repeated_work());
     database.execute("UPDATE t SET a = 2");
-    assert!(sync().contains("the column b, and the lake has no earlier version of its row"));
+    let log = sync();
+    assert!(log.has_diverged("t"), "{log}");
+    assert!(log.recopied_because("the column b, and the lake has no earlier version of its row"), "{log}");
     assert_eq!(lake.sql("SELECT id, a, coalesce(length(b), 0) FROM public.t ORDER BY id"), "1,2,9000 2,2,9000");
 }
 
@@ -104,7 +107,11 @@ fn a_start_in_the_past_copies_only_the_tables_that_were_altered_since() {
         for (start, expected) in starts.chain(is_mariadb.then_some(("earliest-offset", "1 2 3"))) {
             let lake = Lake::new();
             let log = run(&lake, &database, &[&format!("scan.startup.mode: {start}")]);
-            assert!(log.contains(".steady without a copy") && log.contains(".swapped is copied"), "{log}");
+            assert!(
+                log.has(|event| matches!(event, Event::CopySkipped { table } if table.ends_with(".steady"))),
+                "{log}"
+            );
+            assert!(log.copies_of("swapped") > 0 && log.warned_of(".swapped is copied"), "{log}");
             assert_eq!(rows(&lake, &database, "steady", "id").join(" "), expected, "{start}");
             assert_eq!(rows(&lake, &database, "swapped", "id, a, b"), ["1|1|2", "2|1|2"]);
             assert_eq!(lake.status()["position"].as_str().unwrap().starts_with("binlog"), gtids.is_none());
@@ -135,7 +142,7 @@ fn the_committed_offset_takes_over_another_programs_slot() {
     ));
     run(&lake, &database, &keys);
     database.execute("INSERT INTO t VALUES (3)");
-    assert!(!run(&lake, &database, &[&slot]).contains("copying"));
+    assert!(!run(&lake, &database, &[&slot]).copied_any());
     assert_eq!(rows(&lake, &database, "t", "id"), ["2", "3"]);
     assert_eq!(rows(&lake, &database, "replaced", "*"), ["1|null", "2|null"]);
 }

@@ -83,7 +83,7 @@ fn a_commit_counts_as_replicated_only_once_a_real_standby_has_it() {
     running.signal("CONT");
     database.execute("SET synchronous_commit = on; INSERT INTO t VALUES (2)");
     lake.wait_for("SELECT count(*) FROM public.t", "2");
-    assert!(!running.stop().contains("again"));
+    assert!(!running.stop().repeated_work());
 }
 
 #[test]
@@ -101,8 +101,8 @@ fn no_change_is_lost_or_doubled_while_the_setting_comes_and_goes() {
         wait_until("the slot moves on", || database.execute(&has_passed) == "t");
     }
     drop(load);
-    assert!(!running.stop().contains("again"));
-    assert!(!lake.sync(&database.url(), &[]).contains("again"));
+    assert!(!running.stop().repeated_work());
+    assert!(!lake.sync(&database.url(), &[]).repeated_work());
     assert_mirrors(&lake, &database, &[Reader::Inlet]);
     let slot = database.execute("SELECT confirmed_flush_lsn FROM pg_replication_slots");
     assert_eq!(slot, lake.status()["position"].as_str().unwrap());

@@ -36,7 +36,7 @@ fn a_stopped_pipeline_gives_up_its_slot_and_publications_and_no_one_elses() {
     assert_eq!(left(), "0|1");
 
     database.execute("INSERT INTO t VALUES (2);");
-    assert!(lake.sync(&url, &[]).contains("copying public.t again"));
+    assert!(lake.sync(&url, &[]).recopies_of("t") > 0);
     assert_mirrors(&lake, &database, &[Reader::Inlet]);
 }
 

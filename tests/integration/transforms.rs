@@ -26,13 +26,13 @@ fn values_that_the_log_leaves_out_stay_right() {
     );
     let rules = "transform: [{source-table: DB.t, projection: 'id, CHAR_LENGTH(big) AS size, n', filter: n > 0}]";
     piped.define(rules).after("");
-    assert!(!piped.after("UPDATE t SET n = 2;").contains("again"));
+    assert!(!piped.after("UPDATE t SET n = 2;").repeated_work());
     assert_eq!(piped.rows("DB.t"), "1,9000,2 2,9000,2");
     piped.after("UPDATE t SET n = 3; UPDATE t SET n = 0, big = repeat('c', 8000) WHERE id = 1; UPDATE t SET n = 4;");
     assert_eq!(piped.rows("DB.t"), "1,8000,4 2,9000,4");
 
     piped.define(&rules.replace("(big)", "(big) + n")).try_run(&["--on-edit", "recopy"]).succeeded();
-    assert!(piped.after("UPDATE t SET n = 5;").contains("an update left out `big`"));
+    assert!(piped.after("UPDATE t SET n = 5;").recopied_because("an update left out `big`"));
     assert_eq!(piped.rows("DB.t"), "1,8005,5 2,9005,5");
 }
 
@@ -45,9 +45,7 @@ fn expressions_follow_the_columns() {
     let rules = r"transform: [{source-table: DB.t, projection: '\*, a / 2 AS half'}]
 pipeline: {schema.change.behavior: evolve}";
     piped.define(rules).after("");
-    assert!(
-        !piped.after("ALTER TABLE t MODIFY a BIGINT, RENAME COLUMN b TO c, ADD d INT DEFAULT 4;").contains("again")
-    );
+    assert!(!piped.after("ALTER TABLE t MODIFY a BIGINT, RENAME COLUMN b TO c, ADD d INT DEFAULT 4;").repeated_work());
     assert_eq!(piped.types("DB.t"), "id INT, a BIGINT, c INT, d INT, half BIGINT");
     assert_eq!(piped.rows("DB.t"), "1,7,1,4,3");
     piped.after("ALTER TABLE t MODIFY a DOUBLE;");
@@ -74,7 +72,7 @@ route: [{source-table: DB.\.*, sink-table: ods.<>, replace-symbol: <>}]",
     );
     piped.after("");
     let log = piped.after("DELETE FROM p WHERE id = 1;");
-    assert!(log.contains(".b again") && !log.contains(".a again"), "{log}");
+    assert!(log.recopies_of("b") > 0 && log.recopies_of("a") == 0, "{log}");
     assert_eq!([piped.rows("ods.a"), piped.rows("ods.b")], ["2,2", "2"]);
 }
 
@@ -119,10 +117,10 @@ fn lenient_keeps_a_dropped_columns_values_through_a_new_copy() {
     let log = piped.after(
         "ALTER TABLE t DROP old, ALTER n TYPE bigint USING n * 10; DELETE FROM t WHERE id = 2; INSERT INTO t VALUES (3, 30);",
     );
-    assert!(log.contains("public.t again"), "{log}");
+    assert!(log.recopies_of("t") > 0, "{log}");
     assert_eq!(piped.rows("DB.t"), "1,10,a 3,30,");
     piped.lake.run(&["recopy", "lake", "public.t"]).succeeded();
-    assert!(piped.after("").contains("loses the values"));
+    assert!(piped.after("").warned_of("loses the values"));
     assert_eq!(piped.rows("DB.t"), "1,10, 3,30,");
 }
 

@@ -2,11 +2,11 @@
 //! `_unfit`, or turns its column into text.
 
 use crate::flink_types::{rows, run};
-use crate::support::{Database, Lake, Piped, Reader, assert_mirrors, recopies};
+use crate::support::{Database, Lake, Log, Piped, Reader, assert_mirrors, recopies};
 
-/// Applies the statements, syncs, and has `verify` confirm the result. Returns the log.
+/// Applies the statements, syncs, and has `verify` confirm the result.
 #[track_caller]
-fn follow(lake: &Lake, database: &Database, sql: &str) -> String {
+fn follow(lake: &Lake, database: &Database, sql: &str) -> Log {
     database.execute(sql);
     let log = lake.sync(&database.url(), &[]);
     lake.verify(&database.url(), &[]).succeeded();
@@ -22,7 +22,7 @@ fn infinity_is_the_end_of_the_calendar() {
         "CREATE TABLE t (id int, till timestamptz, since date, PRIMARY KEY (id, till));
          INSERT INTO t VALUES (1, 'infinity', '-infinity'), (2, '2001-01-01', '2000-01-01');",
     );
-    assert!(!follow(&lake, &database, "INSERT INTO t VALUES (3, 'infinity', '-infinity')").contains("copying"));
+    assert!(!follow(&lake, &database, "INSERT INTO t VALUES (3, 'infinity', '-infinity')").copied_any());
     assert_eq!(lake.sql("SELECT id FROM public.t WHERE till > now() AND since < '1000-01-01' ORDER BY id"), "1 3");
     assert_eq!(lake.sql("SELECT * FROM public.t WHERE id = 3"), "3,9999-12-31T23:59:59.999999Z,0001-01-01");
     assert_mirrors(&lake, &database, &Reader::ALL);
@@ -41,7 +41,7 @@ fn a_numeric_without_a_precision_takes_its_scale_from_its_values() {
         "CREATE TABLE t (id numeric PRIMARY KEY, price numeric); INSERT INTO t VALUES (9, 999.99), (10, 1199.99);
          CREATE TABLE bag (price numeric); ALTER TABLE bag REPLICA IDENTITY FULL; INSERT INTO bag VALUES (0.5), (2);",
     );
-    assert!(!log.contains("again"), "{log}");
+    assert!(!log.repeated_work(), "{log}");
     assert_eq!(lake.sql("SELECT max(id), max(price), sum(price) FROM public.t"), "10,1199.99,2199.98");
 
     let finer = "INSERT INTO t VALUES (10.5, 1 / 3::numeric); INSERT INTO bag VALUES (0.125); DELETE FROM bag WHERE price = 0.5;
@@ -61,8 +61,8 @@ fn a_scale_grows_during_a_copy() {
          CREATE TABLE bag AS SELECT * FROM t ORDER BY id; ALTER TABLE bag REPLICA IDENTITY FULL;",
     );
     let file = lake.pipeline_file(&database, &["scan.incremental.snapshot.chunk.size: 3000"]);
-    let log = lake.run(&["run", file, "--once"]).succeeded().stderr;
-    assert!(!log.contains("public.t again"), "{log}");
+    let log = lake.log_of(&["run", file, "--once"]);
+    assert_eq!(log.recopies_of("t"), 0, "{log}");
     assert_eq!([lake.types("public.t"), lake.types("public.bag")], ["id INT, n DECIMAL(38, 4)"; 2]);
     assert_mirrors(&lake, &database, &[Reader::Inlet, Reader::Rust]);
 }
@@ -83,7 +83,7 @@ fn a_number_or_time_that_no_type_holds_leaves_its_text() {
          INSERT INTO t VALUES (1, 1.25, 1, NULL), (2, 2, 2, NULL), (3, 3, 3, NULL);",
     );
     assert_eq!(lake.types("public.t"), "id INT, n DECIMAL(38, 2), fixed DECIMAL(4, 1), at TIMESTAMP(6)");
-    assert!(!follow(&lake, &database, &odd(4)).contains("copying"));
+    assert!(!follow(&lake, &database, &odd(4)).copied_any());
     let expected = [
         format!(r#"0.13|null|{{"fixed":"NaN","n":"{long}"}}"#),
         format!(r#"{}.99|1.0|{{"at":"294276-12-31 23:59:59.5","n":"Infinity"}}"#, "9".repeat(36)),
@@ -130,7 +130,7 @@ fn mysqls_zero_date_is_null_and_other_invalid_dates_leave_their_text() {
     // A minimal image leaves the invalid date out, which must stay in `_unfit`.
     let invalid = "INSERT INTO t VALUES ('2020-01-02', '2021-02-30 01:02:03', 0);
                    SET binlog_row_image = MINIMAL; UPDATE t SET n = 1;";
-    assert!(!follow(&lake, &database, &format!("{lax} {invalid}")).contains("copying"));
+    assert!(!follow(&lake, &database, &format!("{lax} {invalid}")).copied_any());
     let expected = ["2020-01-01|null|1|null", r#"2020-01-02|null|1|{"at":"2021-02-30 01:02:03"}"#];
     assert_eq!(rows(&lake, &database, "t", "*"), expected);
 
@@ -149,9 +149,9 @@ fn a_pipeline_file_keeps_flinks_types_while_the_values_fit() {
     assert_eq!(lake.types(&table), "id INT, flag BOOLEAN, took TIME(0)");
 
     database.execute("INSERT INTO t VALUES (3, 2, '30:00:00')");
-    assert!(!run(&lake, &database, &[]).contains("copying"));
+    assert!(!run(&lake, &database, &[]).copied_any());
     database.execute("INSERT INTO t VALUES (4, -7, NULL), (5, 1, NULL)");
-    assert!(!run(&lake, &database, &[]).contains("copying"));
+    assert!(!run(&lake, &database, &[]).copied_any());
     assert_eq!(lake.types(&table), "id INT, flag TINYINT, took TIME(0), _unfit STRING");
     assert_eq!(rows(&lake, &database, "t", "flag"), ["1", "0", "2", "-7", "1"]);
     assert_eq!(rows(&lake, &database, "t", "took, _unfit")[2], r#"23:59:59.999|{"took":"30:00:00"}"#);

@@ -86,7 +86,7 @@ fn a_postgres_copy_takes_composite_keys_time_limits_and_serializable_readers() {
     database.as_administrator(&format!("ALTER ROLE {} SET transaction_timeout = '900ms'", database.name));
     database.execute("CREATE TABLE slow (n INT); ALTER TABLE slow REPLICA IDENTITY FULL; INSERT INTO slow VALUES (1), (2), (3), (4);");
     let log = lake.sync(&database.url(), &["--copy-rate", "3"]);
-    assert!(!log.contains("trying again") && reader.try_wait().unwrap().is_none(), "{log}");
+    assert!(!log.retried() && reader.try_wait().unwrap().is_none(), "{log}");
     drop(reader.stdin.take());
     reader.wait().unwrap();
     assert!(!recopies(&lake, &database, ""));
@@ -104,7 +104,7 @@ fn whole_old_rows_with_a_generated_column_never_fail_the_applications_updates() 
     database.execute("UPDATE t SET n = 2");
     let remedy = "ALTER TABLE public.t REPLICA IDENTITY DEFAULT";
     let is_18 = database.execute("SELECT current_setting('server_version_num')::int >= 180000") == "t";
-    assert_eq!(log.contains(remedy), is_18, "{log}");
+    assert_eq!(log.warned_of(remedy), is_18, "{log}");
     assert_eq!(recopies(&lake, &database, remedy), is_18);
 }
 

@@ -1,6 +1,6 @@
 //! Values of every mapped type read the same from the copy, from the log and from the server itself.
 
-use crate::support::{Database, Lake, Reader, assert_mirrors, recopies, seed};
+use crate::support::{Database, Event, Lake, Reader, assert_mirrors, recopies, seed};
 
 /// A source type, its lake type, and SQL for a value in which each `?` is a fresh random number from 0 to 1.
 type Sample<'a> = (&'a str, &'a str, &'a str);
@@ -178,7 +178,7 @@ fn same_from_copy_and_log(database: Database, samples: &[Sample]) {
     insert(1);
     lake.sync(&database.url(), &[]);
     insert(1001);
-    assert!(!lake.sync(&database.url(), &[]).contains("copying"));
+    assert!(!lake.sync(&database.url(), &[]).copied_any());
 
     let lake_types = lake.columns(&format!("{}.t", database.lake_name())).into_iter().skip(1).map(|(_, kind)| kind);
     assert_eq!(Vec::from_iter(lake_types), Vec::from_iter(samples.iter().map(|(_, kind, _)| *kind)));
@@ -264,7 +264,8 @@ fn any_key_is_copied_whole(database: Database, keys: &[(&str, &str)]) {
         "--set",
         "bucket=3",
     ];
-    assert_eq!(lake.run(&run).succeeded().stderr.matches(": 60 rows").count(), keys.len());
+    let log = lake.log_of(&run);
+    assert_eq!(log.events().filter(|event| matches!(event, Event::CopyFinished { rows: 60, .. })).count(), keys.len());
     (0..keys.len()).for_each(|index| {
         drop(database.execute(&format!(
             "UPDATE k{index:02} SET n = -n WHERE n % 3 = 0; DELETE FROM k{index:02} WHERE n % 5 = 0;"

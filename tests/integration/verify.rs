@@ -77,7 +77,7 @@ fn under_writes(database: Database, flags: &[&str], readers: &[Reader], passes: 
     );
     pipeline.assert_running();
     drop(load);
-    assert!(!pipeline.stop().contains("again:"));
+    assert!(!pipeline.stop().recopied_any());
     lake.sync(&url, flags);
     assert_mirrors(&lake, &database, readers);
     assert_eq!(lake.file_names(&table, "consumer").len(), 1);
@@ -144,7 +144,7 @@ route:
         1,
         &["has a column `n` that the pipeline does not know", "will be copied again"],
     );
-    assert!(piped.after("").contains("again"));
+    assert!(piped.after("").recopied_any());
     assert_says(verify(&[]), 0, &["all.shards: equal, 3 rows"]);
 }
 

@@ -82,7 +82,7 @@ fn new_names_and_wider_types(views: &str, view_readers: &[ViewReader]) -> String
     ] {
         database.execute(sql);
         let log = lake.sync(&database.url(), &["--views", views]);
-        assert!(!log.contains("again"), "{log}");
+        assert!(!log.repeated_work(), "{log}");
     }
     assert_mirrors(&lake, &database, &readers(view_readers));
     let filters = [["t", "n", "2"], ["t", "n", "5000000000"], ["t", "a", "b"], ["t", "price", "-1.25"]];

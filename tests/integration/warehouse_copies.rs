@@ -20,7 +20,7 @@ fn copy_of(lake: &Lake) -> Lake {
 fn assert_resumes(lake: &Lake, database: &Database, url: &str, flags: &[&str]) {
     database.execute("INSERT INTO t SELECT max(id) + 1 FROM t");
     let log = lake.sync(url, flags);
-    assert!(!log.contains("again"), "{log}");
+    assert!(!log.repeated_work(), "{log}");
     assert_eq!(
         lake.sql(&format!("SELECT count(*) FROM {}", database.lake_table("t"))),
         database.execute("SELECT count(*) FROM t")
@@ -94,7 +94,7 @@ fn a_copy_runs_beside_the_original() {
             database.execute(&format!("INSERT INTO t VALUES ({id})"));
             lakes.iter().for_each(|lake| lake.wait_for(&count, id));
         }
-        assert!(!original.stop().contains("again"));
+        assert!(!original.stop().repeated_work());
     }
 }
 

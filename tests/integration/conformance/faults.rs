@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::{FIRST_ROWS, Model, Row, Subject, Write};
 use crate::support::{
-    Database, Kafka, Lake, Mongo, MongoDatabase, PASSWORD, Proxy, Pulsar, Reader, Running, Server, SmallDisk,
+    Database, Event, Kafka, Lake, Mongo, MongoDatabase, PASSWORD, Proxy, Pulsar, Reader, Running, Server, SmallDisk,
     assert_rows, run_with_input, start_minio, wait_until,
 };
 
@@ -143,7 +143,7 @@ fn outlasts_a_full_disk_and_a_restore(subject: &dyn Subject) {
         subject.restart("rm -rf backup && cp -a data backup");
         let backup = trial.model.rows.clone();
         trial.await_flow(phase, &mut running);
-        assert!(!running.stop().contains("again:"), "a restart is no restore");
+        assert!(!running.stop().recopied_any(), "a restart is no restore");
         if phase == Phase::Stream {
             trial.assert_equal(&trial.lake);
         }
@@ -157,7 +157,9 @@ fn outlasts_a_full_disk_and_a_restore(subject: &dyn Subject) {
             return running.wait().failed(1, "story.", remedy);
         }
         trial.await_flow(phase, &mut running);
-        assert!(running.stop().contains("restore"));
+        let log = running.stop();
+        let has_rescued = log.has(|event| matches!(event, Event::RowsRescued { .. }));
+        assert!(log.recopied_any() && (has_rescued || log.recopied_because("restore")), "{log}");
     }
     trial.assert_equal(&trial.lake);
     trial.lake.table(&format!("fsck {}", trial.table("items")));

@@ -13,7 +13,7 @@ use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 use serde_json::{Value, json};
 
-use crate::support::{Lake, Proxy, Reader, assert_never_diverged, assert_rows, seed, wait_until};
+use crate::support::{Event, Lake, Proxy, Reader, assert_never_diverged, assert_rows, seed, wait_until};
 
 const FIRST_ROWS: i64 = 3000;
 const KILLS: u32 = 4;
@@ -142,7 +142,7 @@ fn conforms(subject: impl Subject) {
 
     if let Some(proxy) = &proxy {
         churn();
-        wait_until("inlet is connected", || running.log().contains("pipeline `"));
+        wait_until("inlet is connected", || running.log().has(|event| matches!(event, Event::PipelineStarted { .. })));
         assert!(proxy.cut() > 0);
         churn();
         std::thread::sleep(Duration::from_millis(500));
@@ -160,7 +160,7 @@ fn conforms(subject: impl Subject) {
     await_equality();
     running.assert_running();
     let log = running.stop();
-    assert!(!log.contains("again:"), "{log}");
+    assert!(!log.recopied_any(), "{log}");
     assert_rows(&lake, &table, &[Reader::Inlet, Reader::Rust], &model().expected());
     if subject.loss().is_some() {
         assert_eq!(lake.status()["changes"], model().writes + 1, "each message counts once");
@@ -176,7 +176,7 @@ fn conforms(subject: impl Subject) {
         }
         None => {
             let log = lake.sync(&url, subject.flags());
-            assert!(log.contains(&format!("copying {table} again")), "{log}");
+            assert!(log.recopies_of("items") > 0, "{log}");
             assert_rows(&lake, &table, &[Reader::Inlet], &model().expected());
         }
     }

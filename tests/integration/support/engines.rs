@@ -3,7 +3,7 @@
 use std::process::Command;
 
 use super::lake::Running;
-use super::{Lake, PASSWORD, Reader, output_of, project, tool, wait_until};
+use super::{Event, Lake, PASSWORD, Reader, output_of, project, tool, wait_until};
 
 /// The programs in `tests/readers` and `tests/engines` know them by these names.
 #[derive(Clone, Copy, Debug)]
@@ -65,7 +65,12 @@ impl ViewReader {
 
 /// Waits until the process listens.
 pub fn catalog_url(process: &Running) -> String {
-    let url = || Some(process.log().split_once(" is at ")?.1.split_once('\n')?.0.to_owned());
+    let url = || {
+        process.log().events().find_map(|event| match event {
+            Event::CatalogListening { url, .. } | Event::StatusPageListening { url } => Some(url.clone()),
+            _ => None,
+        })
+    };
     wait_until("the catalog listens", || url().is_some());
     url().unwrap()
 }

@@ -11,7 +11,8 @@ use object_store::{ObjectStore, ObjectStoreExt};
 use serde_json::Value;
 use tempfile::{NamedTempFile, TempDir};
 
-use super::{Database, PASSWORD, block_on, run_with_input, wait_until};
+use super::log::LOG_SETTINGS;
+use super::{Database, Log, PASSWORD, block_on, run_with_input, wait_until};
 
 fn inlet() -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_inlet"));
@@ -79,14 +80,19 @@ impl Lake {
         Outcome::of(&mut self.command(arguments), "")
     }
 
+    /// Runs a command that has to succeed.
+    #[track_caller]
+    pub fn log_of(&self, arguments: &[&str]) -> Log {
+        Log::parse(&Outcome::of(self.command(arguments).envs(LOG_SETTINGS), "").succeeded().stderr)
+    }
+
     pub fn try_sync(&self, source: &str, flags: &[&str]) -> Outcome {
         self.run(&[&["sync", source, &self.warehouse, "--once"], flags].concat())
     }
 
-    /// Returns the log.
     #[track_caller]
-    pub fn sync(&self, source: &str, flags: &[&str]) -> String {
-        self.try_sync(source, flags).succeeded().stderr
+    pub fn sync(&self, source: &str, flags: &[&str]) -> Log {
+        self.log_of(&[&["sync", source, &self.warehouse, "--once"], flags].concat())
     }
 
     pub fn verify(&self, source: &str, flags: &[&str]) -> Outcome {
@@ -100,10 +106,9 @@ impl Lake {
     pub fn start(&self, arguments: &[&str]) -> Running {
         let log = NamedTempFile::new().unwrap();
         let stderr = File::create(&log).unwrap();
-        Running {
-            child: self.command(arguments).stdin(Stdio::null()).stdout(Stdio::null()).stderr(stderr).spawn().unwrap(),
-            log,
-        }
+        let mut command = self.command(arguments);
+        command.envs(LOG_SETTINGS).stdin(Stdio::null()).stdout(Stdio::null()).stderr(stderr);
+        Running { child: command.spawn().unwrap(), log }
     }
 
     /// Writes the pipeline file that `sync` stands for, with more lines in its source block, and returns its name.
@@ -239,8 +244,8 @@ pub struct Running {
 }
 
 impl Running {
-    pub fn log(&self) -> String {
-        fs::read_to_string(&self.log).unwrap()
+    pub fn log(&self) -> Log {
+        Log::parse(&String::from_utf8_lossy(&fs::read(&self.log).unwrap()))
     }
 
     pub fn proc_folder(&self) -> PathBuf {
@@ -261,16 +266,26 @@ impl Running {
         self.child.try_wait().unwrap().is_some()
     }
 
-    pub fn wait(mut self) -> Outcome {
+    fn outcome(&mut self) -> Outcome {
         wait_until("inlet exits", || self.has_ended());
-        Outcome::new(self.child.wait().unwrap().code(), String::new(), self.log())
+        Outcome::new(self.child.wait().unwrap().code(), String::new(), self.log().to_string())
     }
 
-    /// Returns the log.
+    pub fn wait(mut self) -> Outcome {
+        self.outcome()
+    }
+
+    /// Waits until the process exits, which it has to do with success.
     #[track_caller]
-    pub fn stop(self) -> String {
+    pub fn finish(mut self) -> Log {
+        self.outcome().succeeded();
+        self.log()
+    }
+
+    #[track_caller]
+    pub fn stop(self) -> Log {
         self.signal("TERM");
-        self.wait().succeeded().stderr
+        self.finish()
     }
 }
 

@@ -6,6 +6,7 @@ mod disk;
 mod engines;
 mod kafka;
 mod lake;
+mod log;
 mod mongo;
 mod piped;
 mod processes;
@@ -31,14 +32,13 @@ pub use disk::SmallDisk;
 pub use engines::{ViewReader, catalog_url, engine, readers};
 pub use kafka::{Kafka, PATIENCE, Sender};
 pub use lake::{Lake, Outcome, Running};
+pub use log::{Event, Log, assert_never_diverged};
 pub use mongo::{Mongo, MongoCluster, MongoDatabase};
 pub use piped::Piped;
 pub use processes::free_port;
 pub use proxy::Proxy;
 pub use pulsar::{Pulsar, token_signed_with};
-pub use readers::{
-    Reader, assert_filtered_equal, assert_mirrors, assert_never_diverged, assert_rows, java_paimon, recopies,
-};
+pub use readers::{Reader, assert_filtered_equal, assert_mirrors, assert_rows, java_paimon, recopies};
 pub use recorder::Recorder;
 pub use secrets::{assert_no_secrets, files_below, find_secrets};
 pub use servers::{Engine, Server, start_minio};

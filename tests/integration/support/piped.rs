@@ -1,6 +1,6 @@
 //! A database, a lake, and the pipeline file between them.
 
-use super::{Database, Lake, Outcome, PASSWORD};
+use super::{Database, Lake, Log, Outcome, PASSWORD};
 
 pub struct Piped {
     pub database: Database,
@@ -33,11 +33,16 @@ impl Piped {
         self.lake.run(&[&["run", "p.yaml", "--once"], flags].concat())
     }
 
-    /// Changes the source and catches up. Returns the log.
     #[track_caller]
-    pub fn after(&self, sql: &str) -> String {
+    pub fn run(&self, flags: &[&str]) -> Log {
+        self.lake.log_of(&[&["run", "p.yaml", "--once"], flags].concat())
+    }
+
+    /// Changes the source and catches up.
+    #[track_caller]
+    pub fn after(&self, sql: &str) -> Log {
         self.database.execute(sql);
-        let log = self.try_run(&[]).succeeded().stderr;
+        let log = self.run(&[]);
         println!("{log}");
         log
     }

@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 use serde_json::Value;
 
 use super::resident::Residents;
-use super::{Database, Lake, ViewReader, output_of, project, tool};
+use super::{Database, Lake, ViewReader, assert_never_diverged, output_of, project, tool};
 
 #[derive(Clone, Copy, Debug)]
 pub enum Reader {
@@ -201,14 +201,5 @@ pub fn recopies(lake: &Lake, database: &Database, sql: &str) -> bool {
     println!("{log}");
     assert_never_diverged(&log);
     assert_mirrors(lake, database, &[Reader::Inlet]);
-    log.contains("again")
-}
-
-/// A lake that turns out wrong is mended by a new copy, which would hide the fault from a comparison.
-#[track_caller]
-pub fn assert_never_diverged(log: &str) {
-    for symptom in ["the lake lacks", "no earlier version", "does not say which row of", "led to expect", "do not fit"]
-    {
-        assert!(!log.contains(symptom), "{log}");
-    }
+    log.repeated_work()
 }
