@@ -137,6 +137,12 @@ impl Version {
         Err(contended(folder))
     }
 
+    /// Whether `author` has made this very snapshot.
+    pub fn is_by(&self, author: Author<'_>) -> bool {
+        let snapshot = self.snapshot.as_ref();
+        snapshot.is_some_and(|own| own.commit_user == author.user && own.commit_identifier == author.checkpoint.0)
+    }
+
     /// Whether this user has committed a checkpoint to the table.
     pub async fn has_checkpoint_of(&self, folder: &TableFolder, user: &str) -> Result<bool> {
         Ok(self.inherited(folder).await?.contains_key(&format!("{CHECKPOINT}{user}")))

@@ -1,19 +1,24 @@
-//! A table's part of a checkpoint: what goes into the record, and how that is committed or restored.
+//! A table's part in a checkpoint: what it puts into the record, how it commits, and how it is restored from the record.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::Lake;
-use super::lake_table::{LakeTable, Lane, Phase};
+use super::LakeContext;
+use super::commits::{CommitQueue, PendingCommit, is_default};
+use super::lake_table::{LakeTable, Phase};
+use super::rescue::RescueTags;
+use super::uncommitted::RowSource;
 use crate::changelog::{CheckpointId, TableId};
-use crate::connector::{Reach, Role, TableSnapshot, TableState};
+use crate::connector::{Role, TableSnapshot, TableState, ViewsStatus};
 use crate::error::{Error, Result};
-use crate::table::compact::{difference, flatten};
-use crate::table::format::{Entry, IndexFile, ManifestFile, Schema, SnapshotId, Vectors};
-use crate::table::{Author, Delta, Keep, Layout, Tree};
+use crate::table::compact::Conversion;
+use crate::table::format::{ManifestFile, Schema, SnapshotId};
+use crate::table::views::{self, Freshness};
+use crate::table::{Keep, Tree};
 
+/// A table as a checkpoint's record stores it. The fields without a comment are those of [`LakeTable`] and its parts.
 #[derive(Serialize, Deserialize)]
 pub struct SavedTable {
     #[serde(flatten)]
@@ -22,15 +27,13 @@ pub struct SavedTable {
     /// The newest snapshot before this checkpoint. A table that lacks it has been tampered with.
     snapshot: Option<SnapshotId>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pending: Option<Pending>,
+    pending: Option<PendingCommit>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    staged: Option<Staged>,
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    awaits_copy: bool,
-    /// Commits that come before the pending one. See [`super::superseded`].
+    staged: Option<StagedCopy>,
+    #[serde(rename = "awaits_copy", default, skip_serializing_if = "std::ops::Not::not")]
+    needs_copy: bool,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    superseded: Vec<Pending>,
-    /// For a replacement that has yet to come, with the end of a copy.
+    superseded: Vec<PendingCommit>,
     #[serde(default, skip_serializing_if = "is_default")]
     keep: Keep,
     #[serde(default, skip_serializing_if = "is_default")]
@@ -39,188 +42,155 @@ pub struct SavedTable {
     rescue_tags: BTreeSet<String>,
 }
 
-fn is_default<T: Default + PartialEq>(value: &T) -> bool {
-    *value == T::default()
-}
-
-#[derive(Clone, Serialize, Deserialize)]
-pub struct Pending {
-    pub checkpoint: CheckpointId,
-    schemas: Vec<Schema>,
-    manifest: Option<ManifestFile>,
-    pub replaces: bool,
-    #[serde(default, skip_serializing_if = "is_default")]
-    keep: Keep,
-    #[serde(default, skip_serializing_if = "Vectors::is_empty")]
-    vectors: Vectors,
-    /// Only without a key. A compaction that committed apart could move rows that a record has masked.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    compaction: Option<ManifestFile>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    changelog: Option<ManifestFile>,
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    hashes: Vec<IndexFile>,
-}
-
+/// The schemas and the files of a running copy, from which the copy resumes after a restart.
 #[derive(Serialize, Deserialize)]
-pub struct Staged {
+pub struct StagedCopy {
     schemas: Vec<Schema>,
     logged: Option<ManifestFile>,
     copied: Option<ManifestFile>,
 }
 
 impl SavedTable {
-    /// `None` if the table is not the pipeline's any more.
-    pub async fn restore(self, lake: &Arc<Lake>) -> Result<Option<LakeTable>> {
+    /// Opens the table, and finishes the checkpoint's commits. Returns `None` if the table is no longer the pipeline's.
+    pub async fn restore(self, lake: &Arc<LakeContext>) -> Result<Option<LakeTable>> {
         let mut table = LakeTable::open(lake, &self.id).await?;
-        if table.version.id() < self.snapshot && self.phase != Phase::Dropped {
+        if table.stored.version.id() < self.snapshot && self.phase != Phase::Dropped {
             let lost = format!("{} has lost snapshots that this pipeline committed", self.id);
-            return Err(Error::data(lost).help(format!("restore {}, or sync into a new warehouse", table.folder)));
+            let help = format!("restore {}, or sync into a new warehouse", table.stored.folder);
+            return Err(Error::data(lost).help(help));
         }
         // The folder of a dropped table may have been deleted, and used for someone else's table since.
         if self.phase == Phase::Dropped
             && self.pending.is_none()
-            && let Some(layout) = &table.committed
-            && !lake.has_created(layout, &table.version).await?
+            && let Some(layout) = &table.stored.layout
+            && !lake.has_created(layout, &table.stored.version).await?
         {
             return Ok(None);
         }
-        (table.phase, table.pending, table.awaits_copy) = (self.phase, self.pending, self.awaits_copy);
-        (table.superseded.commits, table.keep) = (self.superseded, self.keep);
-        table.commit_pending().await?;
-        table.restore_rescue_tags(self.rescue_tags).await?;
-        table.writing = table.committed.clone();
-        table.has_distinct_keys = lake.role == Role::Alone && (self.has_distinct_keys || table.version.tree.is_empty());
+        table.phase = self.phase;
+        table.needs_copy = self.needs_copy;
+        table.keep = self.keep;
+        table.commits = CommitQueue::restored(self.superseded, self.pending);
+        table.commit_queued().await?;
+        table.rescue_tags = RescueTags::restore(&table.stored.folder, self.rescue_tags).await?;
+        table.schemas.current = table.stored.layout.clone();
+        table.uncommitted.has_distinct_keys =
+            lake.role == Role::Alone && (self.has_distinct_keys || table.stored.version.tree.is_empty());
         if let Some(staged) = self.staged {
-            staged.schemas.into_iter().try_for_each(|schema| table.add_schema(schema))?;
-            for (lane, manifest) in [(Lane::Logged, staged.logged), (Lane::Copied, staged.copied)] {
-                let mut files = Tree::default();
-                files.apply(table.folder.entries(manifest.as_slice()).await?);
-                table.lane(lane).saved = manifest.map(|manifest| (manifest, files.clone()));
-                table.lane(lane).files = files;
-            }
+            staged.schemas.into_iter().try_for_each(|schema| table.schemas.push(schema))?;
+            table.uncommitted.restore_staged(RowSource::Log, staged.logged).await?;
+            table.uncommitted.restore_staged(RowSource::Copy, staged.copied).await?;
         }
-        table.number_above_stored_rows();
+        table.uncommitted.number_above(&table.stored.version.tree);
         table.apply_options().await?;
         Ok(Some(table))
     }
 }
 
 impl LakeTable {
-    /// The buffers must have been flushed. `None` for a table that has left the pipeline.
+    /// Returns the table's part of the record, or `None` if the table has left the pipeline. The buffers must have been
+    /// flushed.
     pub async fn prepare(&mut self, checkpoint: CheckpointId) -> Result<Option<SavedTable>> {
         let mut staged = None;
         if self.phase == Phase::Copying {
-            let (logged, copied) = (self.save_staged(Lane::Logged).await?, self.save_staged(Lane::Copied).await?);
-            staged = Some(Staged { schemas: self.new_schemas.clone(), logged, copied });
-        } else if self.replaces
-            || !self.new_schemas.is_empty()
-            || !self.logged.files.is_empty()
-            || !self.vectors.is_empty()
+            let layout = self.rows_layout()?;
+            staged = Some(StagedCopy {
+                schemas: self.schemas.uncommitted.clone(),
+                logged: self.uncommitted.save_staged(&layout, RowSource::Log).await?,
+                copied: self.uncommitted.save_staged(&layout, RowSource::Copy).await?,
+            });
+        } else if self.uncommitted.replaces
+            || self.uncommitted.has_flushed_changes()
+            || !self.schemas.uncommitted.is_empty()
         {
-            let (pending, _) = self.take_pending(checkpoint).await?;
-            if pending.replaces {
+            let (commit, _) = self.take_commit().await?;
+            if commit.replaces {
                 self.keep = Keep::default();
             }
-            self.pending = Some(pending);
+            self.commits.pending = Some(commit);
         }
-        self.superseded.renumber(checkpoint);
+        self.commits.renumber(checkpoint);
         Ok(self.saved(staged))
     }
 
-    /// Makes one commit of all that is uncommitted. Also returns the files that it adds.
-    pub async fn take_pending(&mut self, checkpoint: CheckpointId) -> Result<(Pending, Tree)> {
-        self.mask_retracted_rows().await?;
-        self.prepare_views().await?;
-        let compaction = self.compact_without_key().await?;
-        let changelog = self.changelog().await?;
-        let files = std::mem::take(&mut self.logged.files);
-        let pending = Pending {
-            checkpoint,
-            manifest: self.layout()?.write_manifest(&files.entries()).await?,
-            hashes: files.hashes().cloned().collect(),
-            changelog,
-            schemas: std::mem::take(&mut self.new_schemas),
-            replaces: std::mem::take(&mut self.replaces),
-            keep: self.keep,
-            vectors: std::mem::take(&mut self.vectors),
-            compaction,
-        };
-        Ok((pending, files))
+    /// Queues the uncommitted rows as a [superseded commit](super::commits), just before the table is truncated or
+    /// dropped. The buffers must have been flushed.
+    pub async fn queue_superseded_commit(&mut self) -> Result<()> {
+        if !self.uncommitted.has_flushed_changes() {
+            return Ok(());
+        }
+        let (commit, added) = self.take_commit().await?;
+        let mut files = if commit.replaces { Tree::default() } else { self.stored.version.tree.clone() };
+        files.join(&added);
+        self.commits.push_superseded(commit, self.schemas.layout()?, files);
+        Ok(())
     }
 
-    pub fn saved(&self, staged: Option<Staged>) -> Option<SavedTable> {
-        let (id, phase, pending) = (self.folder.id.clone(), self.phase, self.pending.clone());
-        let superseded = self.superseded.commits.clone();
-        let remains = phase != Phase::Released || pending.is_some() || !superseded.is_empty();
-        let has_distinct_keys = self.has_distinct_keys && self.writing.as_ref().is_some_and(|it| it.needs_old_rows());
-        let snapshot = self.version.id().filter(|_| !self.may_rewind && phase != Phase::Detached);
-        remains.then_some(SavedTable {
-            id,
-            phase,
-            snapshot,
-            pending,
-            staged,
-            awaits_copy: self.awaits_copy,
-            superseded,
+    /// Moves all uncommitted changes into one commit, and also returns the files that the commit adds. The queue gives
+    /// the commit its checkpoint later.
+    async fn take_commit(&mut self) -> Result<(PendingCommit, Tree)> {
+        self.mask_deleted_rows().await?;
+        self.prepare_files_for_views().await?;
+        let layout = self.schemas.layout()?;
+        let compaction = self.uncommitted.compact_keyless(&layout, self.phase.base(&self.stored)).await?;
+        let changelog = self.uncommitted.write_changelog(&layout, self.commits.base(&self.stored)).await?;
+        let files = std::mem::take(&mut self.uncommitted.logged.files);
+        let commit = PendingCommit {
+            checkpoint: CheckpointId(0),
+            manifest: layout.write_manifest(&files.entries()).await?,
+            hashes: files.hashes().cloned().collect(),
+            changelog,
+            schemas: std::mem::take(&mut self.schemas.uncommitted),
+            replaces: std::mem::take(&mut self.uncommitted.replaces),
             keep: self.keep,
-            has_distinct_keys,
-            rescue_tags: self.rescue_tags.clone(),
+            vectors: std::mem::take(&mut self.uncommitted.vectors),
+            compaction,
+        };
+        Ok((commit, files))
+    }
+
+    /// Rewrites the files that the readers of a view would misread. Deleted rows must have been masked.
+    async fn prepare_files_for_views(&mut self) -> Result<()> {
+        let layout = self.schemas.layout()?;
+        if !layout.options.views.is_on() || self.phase != Phase::Live {
+            return Ok(());
+        }
+        if views::needs_rewrite(&layout, self.flushed().files()) {
+            self.rewrite(Conversion::between(&layout, &layout)).await?;
+        }
+        // These views show only compacted files, so they would otherwise show a part of the new rows.
+        if self.uncommitted.replaces && Freshness::of(&layout) != Freshness::Checkpoint {
+            self.uncommitted.compact_logged(&layout).await?;
+        }
+        Ok(())
+    }
+
+    /// The table's part of the record, or `None` if the table has left the pipeline.
+    pub fn saved(&self, staged: Option<StagedCopy>) -> Option<SavedTable> {
+        let needs_old_rows = self.schemas.current.as_ref().is_some_and(|layout| layout.needs_old_rows());
+        (self.phase != Phase::Released || !self.commits.is_empty()).then(|| SavedTable {
+            id: self.id().clone(),
+            phase: self.phase,
+            snapshot: self.stored.version.id().filter(|_| !self.may_rewind && self.phase != Phase::Detached),
+            pending: self.commits.pending.clone(),
+            staged,
+            needs_copy: self.needs_copy,
+            superseded: self.commits.superseded.clone(),
+            keep: self.keep,
+            has_distinct_keys: self.uncommitted.has_distinct_keys && needs_old_rows,
+            rescue_tags: self.rescue_tags.names().clone(),
         })
     }
 
-    pub fn renumber(&mut self, checkpoint: CheckpointId) -> Reach {
-        self.superseded.renumber(checkpoint);
-        let Some(pending) = &mut self.pending else { return Reach::Nothing };
-        pending.checkpoint = checkpoint;
-        match pending.replaces {
-            true => Reach::Contents,
-            false if pending.schemas.is_empty() => Reach::Rows,
-            false => Reach::Schema,
-        }
-    }
-
-    /// Stream readers skip an overwrite, so the changelog of a replacement is its difference.
-    async fn changelog(&mut self) -> Result<Option<ManifestFile>> {
-        let (layout, mut files, resources) =
-            (self.layout()?, std::mem::take(&mut self.logged.changelog), &self.lake.resources);
-        files.sort_by_key(|file| file.min_sequence);
-        if self.replaces && layout.has_changelog() {
-            self.obsolete.add_data(&layout, &files);
-            flatten(&layout, &mut self.logged.files, resources, &mut self.obsolete).await?;
-            let old = self.last_contents().map(|(old, files)| (old.clone(), old.announced(files)));
-            files = resources
-                .run(difference(old, (layout.clone(), self.logged.files.clone()), resources.row_group_bytes))
-                .await?;
-        }
-        layout.write_manifest(&Vec::from_iter(files.into_iter().map(Entry::Add))).await
-    }
-
-    async fn save_staged(&mut self, lane: Lane) -> Result<Option<ManifestFile>> {
-        let layout = self.rows_layout()?;
-        let staged = self.lane(lane);
-        if let Some((manifest, _)) = staged.saved.as_ref().filter(|(_, listed)| *listed == staged.files) {
-            return Ok(Some(manifest.clone()));
-        }
-        let manifest = layout.write_manifest(&staged.files.entries()).await?;
-        let stale = std::mem::replace(&mut staged.saved, manifest.clone().map(|it| (it, staged.files.clone())));
-        self.obsolete.add_manifests(&self.folder, stale.map(|(manifest, _)| manifest.name));
-        Ok(manifest)
-    }
-
+    /// Makes the prepared changes visible. Returns the table's part of the checkpoint's snapshot set, or `None` if the
+    /// table has left the pipeline.
     pub async fn commit(&mut self) -> Result<Option<TableSnapshot>> {
-        self.commit_pending().await?;
-        std::mem::take(&mut self.obsolete).delete().await?;
-        self.settle(false).await?;
-        let snapshot = self.version.id();
-        if self.lake.role != Role::Follower {
-            let shown = self.publish_views().await?;
-            let held = snapshot.map(|id| shown.map_or(id, |shown| id.min(shown)));
-            if let Some(id) = held.filter(|_| held != self.held) {
-                self.folder.hold(&self.lake.commit_user, id).await?;
-                self.held = held;
-            }
+        self.commit_queued().await?;
+        std::mem::take(&mut self.uncommitted.obsolete).delete().await?;
+        if self.phase == Phase::Live {
+            self.schedule.compact_for_readers(&mut self.stored, false).await?;
         }
+        let snapshot = self.stored.version.id();
         let state = match self.phase {
             Phase::Live => TableState::Current,
             Phase::Copying if snapshot.is_none() => TableState::Copying,
@@ -229,61 +199,50 @@ impl LakeTable {
             Phase::Detached => TableState::Detached,
             Phase::Released => return Ok(None),
         };
-        let schema = self.committed.as_ref().map(|layout| layout.schema.id);
+        let layout = self.stored.layout.as_ref();
+        let with_views = layout.filter(|layout| layout.options.views.is_on() && self.phase != Phase::Dropped);
         Ok(Some(TableSnapshot {
-            id: self.folder.id.clone(),
+            id: self.id().clone(),
             state,
             snapshot: snapshot.map(|id| id.0),
-            schema: schema.map(|id| id.0),
-            suggested_buckets: self.suggested_buckets(),
-            views: self.views_cut(),
-            size: self.size(),
-            schema_changed: self.committed.as_ref().filter(|it| it.schema.id.0 > 0).map(|it| it.schema.time_millis),
+            schema: layout.map(|layout| layout.schema.id.0),
+            suggested_buckets: self.stored.suggested_buckets(),
+            views: with_views.map(|layout| ViewsStatus {
+                formats: layout.options.views.formats.iter().map(|format| format.name().to_owned()).collect(),
+                as_of: Freshness::of(layout).name().to_owned(),
+                obstacle: views::obstacle(layout, &self.stored.version),
+            }),
+            size: self.stored.size(),
+            schema_changed: layout.filter(|layout| layout.schema.id.0 > 0).map(|layout| layout.schema.time_millis),
         }))
     }
 
-    /// Each step does nothing if an earlier process, or one that is being fenced, has done it.
-    async fn commit_pending(&mut self) -> Result<()> {
-        self.commit_superseded().await?;
-        let Some(pending) = self.pending.take() else { return Ok(()) };
-        let lake = self.lake.clone();
-        let author = Author { user: &lake.commit_user, checkpoint: pending.checkpoint };
-        self.writing = Some(self.commit_as(author, pending).await?);
+    /// Reads what the other members of a consumer group have committed.
+    pub async fn refresh(&mut self) -> Result<()> {
+        if self.stored.refresh().await? {
+            self.note_commits(1);
+        }
         Ok(())
     }
 
-    /// Returns the layout of the commit's snapshot.
-    pub async fn commit_as(&mut self, author: Author<'_>, pending: Pending) -> Result<Arc<Layout>> {
-        for schema in pending.schemas {
-            self.folder.create_schema(&schema).await?;
-            if self.committed.as_ref().is_none_or(|newest| newest.schema.id < schema.id) {
-                self.committed = Some(Layout::after(self.committed.as_deref(), &self.folder, schema)?);
-            }
+    async fn commit_queued(&mut self) -> Result<()> {
+        let queue = std::mem::take(&mut self.commits);
+        let has_pending = queue.pending.is_some();
+        let count = queue.commit_all(&self.lake, &mut self.stored).await?;
+        if has_pending {
+            self.schemas.current = self.stored.layout.clone();
         }
-        let no_schema = || Error::internal(format!("{} has a commit and no schema", self.folder.id));
-        let layout = self.committed.clone().ok_or_else(no_schema)?;
-        let delta = Delta {
-            manifest: pending.manifest.as_ref(),
-            changelog: pending.changelog.as_ref(),
-            vectors: &pending.vectors,
-            hashes: &pending.hashes,
-            replaces: pending.replaces,
-            keep: pending.keep,
-        };
-        self.version.commit(&layout, author, delta).await?;
-        if let Some(manifest) = &pending.compaction {
-            self.version.commit_listed_compaction(&layout, author, manifest).await?;
+        if count > 0 {
+            self.schemas.precreated = None;
+            self.note_commits(count);
         }
-        self.keeps_given_columns = false;
-        self.note_commit();
-        Ok(layout)
+        Ok(())
     }
 
-    pub fn note_commit(&mut self) {
-        // Another writer may have added rows, which later ones have to outrank.
-        self.number_above_stored_rows();
-        self.schedule.commits = self.schedule.commits.map(|commits| commits + 1);
-        (self.may_need_compaction, self.may_need_settling) = (true, true);
+    fn note_commits(&mut self, count: u32) {
+        // Another writer may have added rows, which later changes have to outrank.
+        self.uncommitted.number_above(&self.stored.version.tree);
+        self.schedule.note_commits(count);
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::group::refuse_single_writer;
+use super::options::refuse_single_writer;
 use crate::changelog::{DEAD_LETTERS, TableId};
 use crate::connector::PARTITION;
 use crate::error::{Error, Result};

@@ -7,8 +7,9 @@ use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt};
 use tokio::sync::Mutex;
 
-use super::lake_table::{Lane, Phase};
-use super::{Lake, Tables};
+use super::lake_table::Phase;
+use super::uncommitted::RowSource;
+use super::{LakeContext, Tables};
 use crate::changelog::TableId;
 use crate::environment::Job;
 use crate::error::Result;
@@ -16,17 +17,18 @@ use crate::table::write::{self, Completion, Context, Input};
 use crate::table::{Layout, Tree};
 
 pub struct Flushes {
-    lake: Arc<Lake>,
-    running: FuturesUnordered<BoxFuture<'static, Flushed>>,
+    lake: Arc<LakeContext>,
+    running: FuturesUnordered<BoxFuture<'static, FinishedFlush>>,
     running_bytes: usize,
     /// The table of each running flush.
     flushing: Vec<TableId>,
+    /// See [`Completion::large_fills`].
     large_fills: Arc<Mutex<()>>,
 }
 
-struct Flushed {
+struct FinishedFlush {
     table: TableId,
-    lane: Lane,
+    source: RowSource,
     epoch: uuid::Uuid,
     bytes: usize,
     layout: Arc<Layout>,
@@ -34,15 +36,18 @@ struct Flushed {
 }
 
 /// Every buffer that holds rows, with its size.
-fn filled(tables: &Tables) -> impl Iterator<Item = (usize, &TableId, Lane)> {
+fn filled(tables: &Tables) -> impl Iterator<Item = (usize, &TableId, RowSource)> {
     let buffers = tables.iter().flat_map(|(id, table)| {
-        [(table.logged.buffer.memory(), id, Lane::Logged), (table.copied.buffer.memory(), id, Lane::Copied)]
+        [
+            (table.uncommitted.logged.buffer.memory(), id, RowSource::Log),
+            (table.uncommitted.copied.buffer.memory(), id, RowSource::Copy),
+        ]
     });
     buffers.filter(|(bytes, ..)| *bytes > 0)
 }
 
 impl Flushes {
-    pub fn new(lake: &Arc<Lake>) -> Self {
+    pub fn new(lake: &Arc<LakeContext>) -> Self {
         Self {
             lake: lake.clone(),
             running: FuturesUnordered::new(),
@@ -52,16 +57,17 @@ impl Flushes {
         }
     }
 
-    /// A flush starts at two thirds of the budget, and the rest fills while it runs. Larger runs need less compaction.
+    /// Flushes the largest buffer once all buffers take two thirds of the budget, and waits if they exceed the budget.
+    /// Flushing this late makes larger sorted runs, which need less compaction.
     pub async fn stay_in_budget(&mut self, tables: &mut Tables, budget: usize) -> Result<()> {
         loop {
             let waiting: usize = filled(tables).map(|(bytes, ..)| bytes).sum();
             if waiting + self.running_bytes > budget && !self.running.is_empty() {
                 self.finish_one(tables).await?;
             } else if waiting > budget / 3 * 2
-                && let Some((_, id, lane)) = filled(tables).max_by_key(|(bytes, ..)| *bytes)
+                && let Some((_, id, source)) = filled(tables).max_by_key(|(bytes, ..)| *bytes)
             {
-                self.start(id.clone(), lane, tables).await?;
+                self.start(id.clone(), source, tables).await?;
             } else {
                 return Ok(());
             }
@@ -69,34 +75,34 @@ impl Flushes {
     }
 
     pub async fn flush_all(&mut self, tables: &mut Tables) -> Result<()> {
-        for (id, lane) in Vec::from_iter(filled(tables).map(|(_, id, lane)| (id.clone(), lane))) {
-            self.start(id, lane, tables).await?;
+        for (id, source) in Vec::from_iter(filled(tables).map(|(_, id, source)| (id.clone(), source))) {
+            self.start(id, source, tables).await?;
         }
         self.finish_all(tables).await
     }
 
     pub async fn flush_table(&mut self, tables: &mut Tables, id: &TableId) -> Result<()> {
-        for lane in [Lane::Copied, Lane::Logged] {
-            self.start(id.clone(), lane, tables).await?;
+        for source in [RowSource::Copy, RowSource::Log] {
+            self.start(id.clone(), source, tables).await?;
         }
         self.finish_all(tables).await
     }
 
-    async fn start(&mut self, id: TableId, lane: Lane, tables: &mut Tables) -> Result<()> {
+    async fn start(&mut self, id: TableId, source: RowSource, tables: &mut Tables) -> Result<()> {
         let Some(table) = tables.get_mut(&id) else { return Ok(()) };
-        if table.lane(lane).buffer.is_empty() {
+        if table.uncommitted.rows(source).buffer.is_empty() {
             return Ok(());
         }
         let layout = table.rows_layout()?;
-        // What it looks for is found in files, so all earlier rows of the table have to be in one.
-        let has_distinct_keys = table.has_distinct_keys;
-        let looks_back = table.lane(lane).buffer.looks_back(&layout, has_distinct_keys);
+        // A flush that looks earlier rows up finds them only in files, so it waits for the table's other flushes.
+        let has_distinct_keys = table.uncommitted.has_distinct_keys;
+        let looks_back = table.uncommitted.rows(source).buffer.looks_back(&layout, has_distinct_keys);
         while self.running.len() >= self.lake.tables_at_once() || (looks_back && self.flushing.contains(&id)) {
             self.finish_one(tables).await?;
         }
         let Some(table) = tables.get_mut(&id) else { return Ok(()) };
-        let buffer = std::mem::take(&mut table.lane(lane).buffer);
-        let (bytes, epoch) = (buffer.memory(), table.epoch);
+        let buffer = std::mem::take(&mut table.uncommitted.rows(source).buffer);
+        let (bytes, epoch) = (buffer.memory(), table.uncommitted.epoch);
         let context = Context {
             earlier: if looks_back { table.flushed() } else { Tree::default() },
             input: if table.phase == Phase::Copying { Input::ChangesBesideCopy } else { Input::Changes },
@@ -104,11 +110,14 @@ impl Flushes {
             // Flushes share the threads as they share the memory.
             threads: (self.lake.resources.threads * bytes).div_ceil(self.lake.buffer_bytes().max(bytes)),
         };
-        let completion =
-            Completion { has_distinct_keys: table.has_distinct_keys, large_fills: self.large_fills.clone() };
+        let completion = Completion {
+            has_distinct_keys: table.uncommitted.has_distinct_keys,
+            large_fills: self.large_fills.clone(),
+        };
         let job = Job::spawn(buffer.complete_and_flush(layout.clone(), context, completion));
         self.flushing.push(id.clone());
-        self.running.push(job.map(move |written| Flushed { table: id, lane, epoch, bytes, layout, written }).boxed());
+        self.running
+            .push(job.map(move |written| FinishedFlush { table: id, source, epoch, bytes, layout, written }).boxed());
         self.running_bytes += bytes;
         Ok(())
     }
@@ -127,16 +136,12 @@ impl Flushes {
             self.flushing.swap_remove(index);
         }
         let Some(table) = tables.get_mut(&flushed.table) else { return Ok(()) };
-        if table.epoch == flushed.epoch {
-            let (written, lane) = (flushed.written?, table.lane(flushed.lane));
-            lane.changelog.extend(written.changelog);
-            let replaced = lane.files.join(&written.files);
-            table.obsolete.add_indexes(&table.folder, replaced.into_iter().map(|index| index.name));
-            table.has_distinct_keys &= written.has_distinct_keys;
-            table.may_need_compaction |= table.phase == Phase::Copying;
+        if table.uncommitted.epoch == flushed.epoch {
+            table.uncommitted.add_flushed(flushed.source, flushed.written?);
+            table.schedule.may_need_compaction |= table.phase == Phase::Copying;
         } else if let Ok(written) = flushed.written {
-            table.obsolete.add_tree(&flushed.layout, &written.files);
-            table.obsolete.add_data(&flushed.layout, &written.changelog);
+            table.uncommitted.obsolete.add_tree(&flushed.layout, &written.files);
+            table.uncommitted.obsolete.add_data(&flushed.layout, &written.changelog);
         }
         Ok(())
     }

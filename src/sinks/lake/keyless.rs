@@ -1,75 +1,70 @@
-//! What a checkpoint has to do for a table without a key: mask its deleted rows, and compact it.
+//! What a checkpoint does for a table without a key: it masks the deleted rows, and compacts the files.
+
+use std::sync::Arc;
 
 use tokio::sync::Semaphore;
 
-use super::lake_table::LakeTable;
+use super::uncommitted::Uncommitted;
 use crate::connector::Role;
 use crate::environment::Job;
 use crate::error::{Error, Result};
-use crate::table::append;
 use crate::table::compact::Depth;
 use crate::table::format::ManifestFile;
+use crate::table::{Layout, Tree, append};
 
+/// A table with more deletes than this gets all of the [`SearchMemory`].
 const FEW_DELETES: i64 = 10_000;
 
-/// Shares out the memory in which tables look for their deleted rows.
-pub struct Searches(Semaphore);
+/// Shares out the memory in which tables search for their deleted rows.
+pub struct SearchMemory(Semaphore);
 
-impl Searches {
+impl SearchMemory {
     const SHARES: u32 = 8;
 }
 
-impl Default for Searches {
+impl Default for SearchMemory {
     fn default() -> Self {
         Self(Semaphore::new(Self::SHARES as usize))
     }
 }
 
-impl LakeTable {
-    /// Has the deletes of a table without a key take effect. Its buffers must have been flushed.
-    pub async fn mask_retracted_rows(&mut self) -> Result<()> {
-        let Some(layout) = self.writing.clone().filter(|layout| !layout.has_key()) else { return Ok(()) };
+impl Uncommitted {
+    /// Turns the flushed deletes into deletion vectors, which may mask rows of `base` too.
+    pub async fn mask_deleted_rows(&mut self, layout: &Arc<Layout>, base: Option<&Tree>) -> Result<()> {
         let (retractions, rows): (Vec<_>, Vec<_>) =
-            self.logged.files.files().cloned().partition(|it| append::is_retraction(it));
+            self.logged.files.files().cloned().partition(|file| append::is_retraction(file));
         if retractions.is_empty() {
             return Ok(());
         } else if self.lake.role != Role::Alone {
-            return Err(Error::data(format!(
-                "{} has no key, so its updates and deletes need a single writer",
-                self.folder.id
-            ))
-            .help("run without --group"));
+            let cause = format!("{} has no key, so its updates and deletes need a single writer", self.folder.id);
+            return Err(Error::data(cause).help("run without --group"));
         }
-        // The more deletes share a pass over the table, the better, so a large number of them gets all the memory.
-        let shares =
-            if retractions.iter().map(|file| file.rows).sum::<i64>() > FEW_DELETES { Searches::SHARES } else { 1 };
-        let lake = self.lake.clone();
-        let _held = lake.searches.0.acquire_many(shares).await.map_err(Error::internal)?;
-        let memory = lake.buffer_bytes() / 2 / Searches::SHARES as usize * shares as usize;
-        for (file, vector) in Job::spawn(append::retract(layout.clone(), self.flushed(), memory)).await? {
+        // With more memory, more deletes share one pass over the table.
+        let deletes = retractions.iter().map(|file| file.rows).sum::<i64>();
+        let shares = if deletes > FEW_DELETES { SearchMemory::SHARES } else { 1 };
+        let _permit = self.lake.search_memory.0.acquire_many(shares).await.map_err(Error::internal)?;
+        let memory = self.lake.buffer_bytes() / 2 / SearchMemory::SHARES as usize * shares as usize;
+        for (file, vector) in Job::spawn(append::retract(layout.clone(), self.applied_to(base), memory)).await? {
             self.obsolete.add_indexes(&self.folder, self.vectors.insert(file, vector).map(|replaced| replaced.file));
         }
         self.logged.files = rows.into_iter().collect();
-        self.obsolete.add_data(&layout, &retractions);
+        self.obsolete.add_data(layout, &retractions);
         Ok(())
     }
 
-    /// A group masks no rows, so its leader can compact apart from the checkpoints.
-    pub async fn compact_without_key(&self) -> Result<Option<ManifestFile>> {
-        let is_alone = self.lake.role == Role::Alone;
-        let Some(layout) = self.writing.as_ref().filter(|it| is_alone && !it.has_key() && !it.options.write_only)
-        else {
+    /// Runs the compactions that are due, and returns their manifest for the checkpoint's record.
+    ///
+    /// A consumer group masks no rows, so its leader compacts outside the checkpoints instead.
+    pub async fn compact_keyless(&self, layout: &Arc<Layout>, base: Option<&Tree>) -> Result<Option<ManifestFile>> {
+        if self.lake.role != Role::Alone || layout.has_key() || layout.options.write_only {
             return Ok(None);
-        };
-        let (resources, mut entries) = (&self.lake.resources, Vec::new());
+        }
+        let (resources, tree, mut entries) = (&self.lake.resources, self.applied_to(base), Vec::new());
         for (_, files) in
-            Vec::from_iter(self.flushed().buckets().filter(|(_, files)| append::has_work(layout, files, Depth::Due)))
+            Vec::from_iter(tree.buckets().filter(|(_, files)| append::has_work(layout, files, Depth::Due)))
         {
-            entries.extend(
-                resources
-                    .run(append::compact(layout.clone(), files.to_vec(), Depth::Due, resources.row_group_bytes))
-                    .await?,
-            );
+            let compaction = append::compact(layout.clone(), files.to_vec(), Depth::Due, resources.row_group_bytes);
+            entries.extend(resources.run(compaction).await?);
         }
         layout.write_manifest(&entries).await
     }

@@ -1,284 +1,269 @@
-//! One table between two checkpoints: what is committed, and what has happened to it since.
+//! One table of the lake sink, and what each change from the source does to it.
+//!
+//! The table's state lies in parts that do not know each other, and [`LakeTable`] only coordinates them. What the table
+//! does at a checkpoint is in [`checkpoint`](super::checkpoint).
 
-use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::Lake;
-use super::checkpoint::Pending;
-use super::chores::Schedule;
-use super::superseded::Superseded;
-use crate::changelog::{Alteration, Cascade, ChangeBatch, SizeEstimate, TableId, TableSchema};
+use super::LakeContext;
+use super::commits::CommitQueue;
+use super::options::TableFacts;
+use super::ownership::Occupant;
+use super::rescue::RescueTags;
+use super::schedule::Schedule;
+use super::schemas::Schemas;
+use super::stored::StoredTable;
+use super::uncommitted::{RowSource, Uncommitted};
+use crate::changelog::{Alteration, ChangeBatch, Origin, SizeEstimate, TableId, TableSchema};
 use crate::connector::Role;
 use crate::environment::Job;
-use crate::error::{Error, Result};
+use crate::error::{Error, Kind, Result};
+use crate::events::InternalEvent;
 use crate::table::compact::{Conversion, adopt};
-use crate::table::format::{DataFile, ManifestFile, Schema, Sequence, SnapshotId, Vectors};
-use crate::table::views::Publisher;
-use crate::table::write::{Buffer, Input, add_old_images};
-use crate::table::{Garbage, Keep, Layout, TableFolder, Tree, Version};
+use crate::table::upkeep::rescale;
+use crate::table::write::Input;
+use crate::table::{Keep, Layout, Tree};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Phase {
+    /// Each checkpoint commits the table's changes.
     Live,
-    /// Both lanes are staged: checkpoints remember their files, but do not commit them.
+    /// A copy is running. The copied rows and the logged changes are staged: checkpoints remember their files, but do
+    /// not commit them.
     Copying,
+    /// The source has dropped the table. It stays in the pipeline, empty, until its last tag has expired.
     Dropped,
-    /// Rolled back, so that no change applies to it until it is copied again.
+    /// The table was rolled back. It ignores all changes until it is copied again.
     Detached,
-    /// Leaves the pipeline after the next checkpoint.
+    /// The table leaves the pipeline after the next checkpoint.
     Released,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Lane {
-    Logged,
-    Copied,
-}
-
-/// Rows that no snapshot holds.
-#[derive(Default)]
-pub struct Uncommitted {
-    pub buffer: Buffer,
-    pub files: Tree,
-    pub changelog: Vec<Arc<DataFile>>,
-    /// The manifest that a checkpoint wrote for a staged lane, and the files that it lists.
-    pub saved: Option<(ManifestFile, Tree)>,
+impl Phase {
+    /// The committed files that uncommitted changes apply to. A copy starts from nothing.
+    pub fn base(self, stored: &StoredTable) -> Option<&Tree> {
+        (self != Self::Copying).then_some(&stored.version.tree)
+    }
 }
 
 pub struct LakeTable {
-    pub lake: Arc<Lake>,
-    pub folder: TableFolder,
+    pub lake: Arc<LakeContext>,
     pub phase: Phase,
-    /// The newest stored schema.
-    pub committed: Option<Arc<Layout>>,
-    pub version: Version,
-    /// The schema that new rows have.
-    pub writing: Option<Arc<Layout>>,
-    /// The columns of the batches that come, if the source has told them in this run.
-    pub source: Option<Arc<TableSchema>>,
-    pub new_schemas: Vec<Schema>,
-    /// Whether the committed rows are void.
-    pub replaces: bool,
-    /// What becomes of the committed rows when they are next replaced.
-    pub keep: Keep,
-    /// The tags that hold its rows from before a lost position. See [`super::rescue`].
-    pub rescue_tags: BTreeSet<String>,
-    /// Whether someone else has made it ahead, and its first commit must leave them their columns and key.
-    pub keeps_given_columns: bool,
-    pub superseded: Superseded,
-    /// Whether each key is known to stand for one row of the source, so that a stored row is that row's old image.
-    pub has_distinct_keys: bool,
-    pub logged: Uncommitted,
-    pub copied: Uncommitted,
-    /// Deletion vectors that no snapshot has, for committed files and for those of `logged`.
-    pub vectors: Vectors,
-    /// Cascades that the copied rows have yet to undergo, and how many causes they have.
-    pub owed_cascades: Vec<Cascade>,
-    owed_causes: usize,
-    pub pending: Option<Pending>,
-    /// Renewed whenever uncommitted files are voided, so that results of jobs from before are told apart.
-    pub epoch: uuid::Uuid,
-    /// The last checkpoint may name these, so they are deleted only after the next one.
-    pub obsolete: Garbage,
-    pub held: Option<SnapshotId>,
-    /// `None` once a dropped table's views are gone.
-    pub publisher: Option<Publisher>,
-    pub may_need_compaction: bool,
-    pub may_need_settling: bool,
+    pub stored: StoredTable,
+    pub schemas: Schemas,
+    pub uncommitted: Uncommitted,
+    pub commits: CommitQueue,
     pub schedule: Schedule,
-    /// Whether someone has asked for a new copy.
-    pub awaits_copy: bool,
-    /// Whether snapshots are about to be taken away on purpose.
+    pub rescue_tags: RescueTags,
+    /// How long a tag keeps the committed rows when they are next replaced.
+    pub keep: Keep,
+    /// Whether a user has asked for a new copy.
+    pub needs_copy: bool,
+    /// Whether a command is about to roll the table back, so that the loss of snapshots is no fault.
     pub may_rewind: bool,
-    warnings: HashSet<String>,
-    next_sequence: Sequence,
 }
 
 impl LakeTable {
-    pub async fn open(lake: &Arc<Lake>, id: &TableId) -> Result<Self> {
-        let folder = lake.folder(id).await?;
-        let committed = Layout::latest(&folder).await?;
-        if let Some(layout) = &committed {
-            lake.check_writable(layout).await?;
-        }
-        let version = Version::latest(&folder).await?;
-        let mut table = Self {
+    pub async fn open(lake: &Arc<LakeContext>, id: &TableId) -> Result<Self> {
+        let stored = StoredTable::open(lake, id).await?;
+        Ok(Self {
             lake: lake.clone(),
-            folder,
             phase: Phase::Live,
-            writing: committed.clone(),
-            committed,
-            source: None,
-            schedule: Schedule::after(version.snapshot.as_ref().map_or(lake.env.now(), |it| it.time_millis)),
-            has_distinct_keys: lake.role == Role::Alone && version.tree.is_empty(),
-            version,
-            new_schemas: Vec::new(),
-            replaces: false,
+            schemas: Schemas::new(lake, &stored),
+            uncommitted: Uncommitted::new(lake, &stored.folder, &stored.version.tree),
+            commits: CommitQueue::default(),
+            schedule: Schedule::new(lake, &stored.version),
+            rescue_tags: RescueTags::default(),
             keep: Keep::default(),
-            rescue_tags: BTreeSet::new(),
-            keeps_given_columns: false,
-            superseded: Superseded::default(),
-            logged: Uncommitted::default(),
-            copied: Uncommitted::default(),
-            vectors: Vectors::new(),
-            owed_cascades: Vec::new(),
-            owed_causes: 0,
-            pending: None,
-            epoch: lake.env.uuid(),
-            obsolete: Garbage::default(),
-            held: None,
-            publisher: Some(Publisher::default()),
-            may_need_compaction: true,
-            may_need_settling: true,
-            awaits_copy: false,
+            needs_copy: false,
             may_rewind: false,
-            warnings: HashSet::new(),
-            next_sequence: Sequence::FIRST_LOGGED,
-        };
-        table.number_above_stored_rows();
-        Ok(table)
+            stored,
+        })
     }
 
-    pub fn number_above_stored_rows(&mut self) {
-        let highest = self.version.tree.files().chain(self.logged.files.files()).map(|file| file.max_sequence.0).max();
-        self.next_sequence = self.next_sequence.max(Sequence(highest.unwrap_or(0) + 1));
+    pub fn id(&self) -> &TableId {
+        self.stored.id()
     }
 
-    pub fn layout(&self) -> Result<Arc<Layout>> {
-        self.writing.clone().ok_or_else(|| Error::internal(format!("{} got rows before its schema", self.folder.id)))
+    /// Makes the pipeline the owner of a table that its last checkpoint does not list. Fails if it may not have it.
+    pub async fn claim(&mut self) -> Result<()> {
+        let (id, folder) = (self.stored.id(), &self.stored.folder);
+        match self.lake.admit(&self.stored).await? {
+            Occupant::None => {}
+            Occupant::EmptyTable(_) if self.lake.may_take_over() => {}
+            Occupant::EmptyTable(columns) => self.schemas.precreated = Some(columns),
+            Occupant::Table => {
+                tracing::info!("taking over the table {id}, which another writer has made");
+                if self.lake.source_can_copy_again {
+                    // A copy will replace the table's rows, and no source may have them any more.
+                    self.keep = Keep::Forever;
+                }
+                folder.forget_pipelines().await?;
+            }
+            Occupant::Files(_) => tracing::warn!(
+                "taking over the folder {folder}; the files in it stay, and whoever maintains them may delete those of {id}"
+            ),
+        }
+        Ok(())
     }
 
-    /// The layout of the uncommitted files.
+    /// The layout in which uncommitted files are written.
     pub fn rows_layout(&self) -> Result<Arc<Layout>> {
-        let layout = self.layout()?;
+        let layout = self.schemas.layout()?;
         Ok(if self.phase == Phase::Copying { layout.staging().clone() } else { layout })
     }
 
-    pub fn warn_once(&mut self, warning: String) {
-        if !self.warnings.contains(&warning) {
-            tracing::warn!("{}: {warning}", self.folder.id);
-            self.warnings.insert(warning);
-        }
-    }
-
-    pub fn lane(&mut self, lane: Lane) -> &mut Uncommitted {
-        match lane {
-            Lane::Logged => &mut self.logged,
-            Lane::Copied => &mut self.copied,
-        }
-    }
-
-    /// The files of all changes so far that are not in a buffer.
+    /// The files that hold the table's rows after all changes that have left the buffers.
     pub fn flushed(&self) -> Tree {
-        let mut tree =
-            if self.replaces || self.phase == Phase::Copying { Tree::default() } else { self.version.tree.clone() };
-        tree.join(&self.logged.files);
-        tree.join(&self.copied.files);
-        tree.mask(&self.vectors);
-        tree
+        self.uncommitted.applied_to(self.phase.base(&self.stored))
     }
 
-    pub fn push(&mut self, lane: Lane, batch: ChangeBatch) -> Result<()> {
-        let batch = add_old_images(&*self.rows_layout()?, batch)?;
-        let mut start = Sequence::COPIED;
-        if lane == Lane::Logged {
-            start = self.next_sequence;
-            self.next_sequence.0 += batch.rows() as i64;
-        }
-        self.lane(lane).buffer.push(batch, start);
-        Ok(())
+    pub fn push(&mut self, source: RowSource, batch: ChangeBatch) -> Result<()> {
+        let layout = self.rows_layout()?;
+        self.uncommitted.push(&layout, source, batch)
     }
 
-    /// In the lane of the copy, such rows rank above the copied ones.
-    pub fn push_derived(&mut self, lane: Lane, batch: ChangeBatch) -> Result<()> {
-        if lane == Lane::Logged {
-            return self.push(lane, batch);
-        }
-        let highest = self.copied.files.files().map(|file| file.max_sequence.0).max().unwrap_or(0);
-        let start = Sequence(highest + 1 + self.copied.buffer.rows() as i64);
-        self.copied.buffer.push(batch, start);
-        Ok(())
-    }
-
-    pub fn owe(&mut self, cascade: Cascade, most_causes: usize) -> Result<()> {
-        self.owed_causes += cascade.causes.len();
-        self.owed_cascades.push(cascade);
-        match self.owed_causes > most_causes {
-            true => Err(Error::diverged(&self.folder.id, "more cascades came during its copy than fit in memory")),
-            false => Ok(()),
+    /// Makes the deletes of a table without a key take effect. The buffers must have been flushed.
+    pub async fn mask_deleted_rows(&mut self) -> Result<()> {
+        match self.schemas.current.as_ref().filter(|layout| !layout.has_key()) {
+            Some(layout) => self.uncommitted.mask_deleted_rows(layout, self.phase.base(&self.stored)).await,
+            None => Ok(()),
         }
     }
 
     pub fn truncate(&mut self) {
-        self.void_uncommitted_rows();
-        (self.replaces, self.has_distinct_keys) = (true, self.lake.role == Role::Alone);
+        self.discard_uncommitted_rows();
+        self.uncommitted.replaces = true;
+        self.uncommitted.has_distinct_keys = self.lake.role == Role::Alone;
     }
 
     pub fn drop_table(&mut self) {
-        self.return_to_committed();
-        (self.replaces, self.awaits_copy) = (self.writing.is_some(), false);
-        self.has_distinct_keys = self.lake.role == Role::Alone;
-        self.phase = if self.replaces { Phase::Dropped } else { Phase::Released };
+        self.revert_to_committed();
+        let exists = self.schemas.current.is_some();
+        self.uncommitted.replaces = exists;
+        self.uncommitted.has_distinct_keys = self.lake.role == Role::Alone;
+        self.needs_copy = false;
+        self.phase = if exists { Phase::Dropped } else { Phase::Released };
     }
 
     pub fn release(&mut self) {
         if self.phase == Phase::Copying {
-            self.return_to_committed();
+            self.revert_to_committed();
         }
         self.phase = Phase::Released;
     }
 
-    /// Schemas that are not committed yet stay, since the columns' identities lead through them.
+    /// A copy replaces all rows, so it may change anything, even the key and the number of buckets. The uncommitted
+    /// schemas stay, because the next schema takes the ids of its columns from them.
     pub fn start_copy(&mut self, alteration: &Alteration, size: SizeEstimate) -> Result<()> {
-        self.void_uncommitted_rows();
-        (self.phase, self.replaces, self.awaits_copy) = (Phase::Copying, false, false);
-        self.choose_schema_for_copy(alteration, size)
+        self.discard_uncommitted_rows();
+        self.uncommitted.replaces = false;
+        self.needs_copy = false;
+        self.phase = Phase::Copying;
+        self.schemas.follow(alteration, self.facts(Some(size.bytes))).map(drop)
     }
 
-    /// Both buffers must have been flushed.
+    /// Has the staged files replace the table's rows at the next checkpoint. The buffers must have been flushed.
     pub async fn finish_copy(&mut self) -> Result<()> {
-        let layout = self.layout()?;
+        let layout = self.schemas.layout()?;
         let files = if layout.adopts_copies() {
-            adopt(&layout, &std::mem::take(&mut self.copied.files), &std::mem::take(&mut self.logged.files))?
+            let Uncommitted { copied, logged, .. } = &mut self.uncommitted;
+            adopt(&layout, &std::mem::take(&mut copied.files), &std::mem::take(&mut logged.files))?
         } else {
-            Job::spawn(Conversion::between(layout.staging(), &layout).run(
-                self.flushed(),
-                Input::Copy,
-                self.lake.resources.clone(),
-            ))
-            .await?
+            let conversion = Conversion::between(layout.staging(), &layout);
+            Job::spawn(conversion.run(self.flushed(), Input::Copy, self.lake.resources.clone())).await?
         };
         self.truncate();
-        (self.logged.files, self.phase) = (files, Phase::Live);
+        self.uncommitted.logged.files = files;
+        self.uncommitted.number_above(&self.stored.version.tree);
+        self.phase = Phase::Live;
         if self.keep != Keep::Forever {
             self.keep = Keep::AWeekUnlessFrequent;
         }
-        self.number_above_stored_rows();
         Ok(())
     }
 
-    fn return_to_committed(&mut self) {
-        self.void_uncommitted_rows();
-        self.replaces = false;
-        self.new_schemas.clear();
-        self.writing = self.last_contents().map(|(layout, _)| layout.clone());
+    /// Follows the source to new columns, which are matched by name. The buffers must have been flushed.
+    pub async fn evolve(&mut self, schema: Arc<TableSchema>) -> Result<()> {
+        let alteration = self.schemas.match_by_name(schema)?;
+        self.alter(alteration).await
     }
 
-    pub fn void_uncommitted_rows(&mut self) {
-        self.epoch = self.lake.env.uuid();
-        self.obsolete
-            .add_indexes(&self.folder, std::mem::take(&mut self.vectors).into_values().map(|vector| vector.file));
-        (self.owed_cascades, self.owed_causes) = (Vec::new(), 0);
-        for lane in [Lane::Logged, Lane::Copied] {
-            let void = std::mem::take(self.lane(lane));
-            if let Some(layout) = &self.writing {
-                self.obsolete.add_tree(layout, &void.files);
-                self.obsolete.add_data(layout, &void.changelog);
-            }
-            self.obsolete.add_manifests(&self.folder, void.saved.map(|(manifest, _)| manifest.name));
+    /// Follows a schema change of the source. The buffers must have been flushed.
+    pub async fn alter(&mut self, alteration: Alteration) -> Result<()> {
+        if self.phase != Phase::Copying {
+            self.phase = Phase::Live;
         }
+        self.schemas.source = Some(alteration.schema.clone());
+        self.change_schema(&alteration).await
+    }
+
+    /// Applies the options that have changed since the last run, and finishes a rescale that another writer has left
+    /// half done. The table must have no uncommitted changes.
+    pub async fn apply_options(&mut self) -> Result<()> {
+        if self.lake.config.is_none() {
+            return Ok(());
+        } else if self.phase == Phase::Copying {
+            return self.schemas.apply_options_during_copy();
+        }
+        let Some(layout) = self.stored.layout.clone().filter(|_| self.phase == Phase::Live) else { return Ok(()) };
+        let schema = Arc::new(self.schemas.current.as_ref().unwrap_or(&layout).schema.shape());
+        if self.stored.version.needs_rescaling(&layout) {
+            rescale(&layout, &mut self.stored.version, layout.options.buckets, &self.lake.resources).await?;
+        }
+        self.change_schema(&Alteration { origins: Origin::by_name(&schema, |_| true), schema }).await
+    }
+
+    /// Moves on to the next schema, and rewrites the files if readers would misread them under it.
+    async fn change_schema(&mut self, alteration: &Alteration) -> Result<()> {
+        self.mask_deleted_rows().await?;
+        let from = self.rows_layout().ok();
+        let origins = self.schemas.follow(alteration, self.facts(None))?;
+        let conversion = from.zip(self.rows_layout().ok()).map(|(from, to)| Conversion { from, to, origins });
+        let Some(conversion) = conversion.filter(Conversion::is_needed) else { return Ok(()) };
+        let id = self.id().clone();
+        self.rewrite(conversion).await.map_err(|error| match error.kind() {
+            Kind::Internal => Error::diverged(&id, format!("the rows of {id} do not fit its new columns: {error}")),
+            _ => error,
+        })
+    }
+
+    /// Writes all of the table's rows anew. The buffers must have been flushed.
+    pub async fn rewrite(&mut self, conversion: Conversion) -> Result<()> {
+        let (files, resources) = (self.flushed(), self.lake.resources.clone());
+        if !files.is_empty() {
+            InternalEvent::RewriteStarted { table: self.id().to_string() }.emit();
+        }
+        if self.phase == Phase::Copying {
+            let (copied, logged) = (self.uncommitted.copied.files.clone(), self.uncommitted.logged.files.clone());
+            let converted = Job::spawn(conversion.run_staged(copied, logged, resources)).await?;
+            self.discard_uncommitted_rows();
+            [self.uncommitted.copied.files, self.uncommitted.logged.files] = converted;
+        } else {
+            let converted = Job::spawn(conversion.run(files, Input::Stored, resources)).await?;
+            self.discard_uncommitted_rows();
+            self.uncommitted.replaces = true;
+            self.uncommitted.logged.files = converted;
+        }
+        self.uncommitted.number_above(&self.stored.version.tree);
+        Ok(())
+    }
+
+    fn facts(&self, copied_bytes: Option<u64>) -> TableFacts {
+        let flushed_bytes = self.flushed().files().map(|file| file.size).sum();
+        TableFacts { is_stored: self.stored.layout.is_some(), copied_bytes, flushed_bytes }
+    }
+
+    fn revert_to_committed(&mut self) {
+        self.discard_uncommitted_rows();
+        self.uncommitted.replaces = false;
+        self.schemas.revert_to(self.commits.base(&self.stored).map(|(layout, _)| layout.clone()));
+    }
+
+    fn discard_uncommitted_rows(&mut self) {
+        self.uncommitted.discard(self.schemas.current.as_ref());
     }
 }

@@ -2,26 +2,26 @@
 
 mod cascades;
 mod checkpoint;
-mod chores;
+mod columns;
+mod commits;
 mod config;
 mod descriptor;
 mod flushes;
-mod group;
 mod iceberg_sink;
-mod intake;
 mod keyless;
 mod lake_table;
 mod leftovers;
+mod maintenance;
 mod options;
 mod ownership;
 mod rehearsal;
 mod rescue;
+mod schedule;
 mod schemas;
-mod size;
-mod superseded;
+mod stored;
 #[cfg(test)]
 mod tests;
-mod upkeep;
+mod uncommitted;
 mod views;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -35,11 +35,13 @@ pub use leftovers::leftovers;
 pub use options::OWNER;
 pub use rescue::rescue_tags;
 
-use self::cascades::Window;
+use self::cascades::CascadeQueue;
 use self::checkpoint::SavedTable;
 use self::flushes::Flushes;
-use self::lake_table::{LakeTable, Lane, Phase};
-use self::upkeep::Upkeep;
+use self::lake_table::{LakeTable, Phase};
+use self::maintenance::BackgroundJobs;
+use self::uncommitted::RowSource;
+use self::views::Publications;
 use crate::changelog::{Change, ChangeBatch, CheckpointId, SavedState, TableId};
 use crate::connector::{
     CatchUp, GroupCommits, History, Known, Maintenance, Mark, Reach, ReopenedSink, Role, STAGING, Sink, SinkCatalog,
@@ -60,7 +62,7 @@ const MEMORY_PER_BUSY_TABLE: usize = 4 * MIB;
 const MOST_BUSY_TABLES: usize = 128;
 
 /// What all tables of one pipeline share.
-struct Lake {
+struct LakeContext {
     /// `None` for a command that has borrowed the pipeline, which changes no options and does no upkeep.
     pub config: Option<LakeConfig>,
     /// What transforms ask for.
@@ -75,7 +77,7 @@ struct Lake {
     pub source_can_copy_again: bool,
     pub role: Role,
     pub resources: Resources,
-    pub searches: keyless::Searches,
+    pub search_memory: keyless::SearchMemory,
 }
 
 /// Where a pipeline has its checkpoints and its staged copies.
@@ -88,7 +90,7 @@ pub fn saved_tables(state: Option<&SavedState>) -> Result<BTreeSet<TableId>> {
     Ok(SavedState::read_or_default::<Vec<TableId>>(state)?.into_iter().collect())
 }
 
-impl Lake {
+impl LakeContext {
     fn new(config: Option<LakeConfig>, context: &SinkContext) -> Arc<Self> {
         Arc::new(Self {
             config,
@@ -101,7 +103,7 @@ impl Lake {
             source_can_copy_again: context.source_can_copy_again,
             role: context.role,
             resources: Resources::of(context.memory),
-            searches: Default::default(),
+            search_memory: Default::default(),
         })
     }
 
@@ -141,32 +143,34 @@ impl Lake {
 type Tables = BTreeMap<TableId, LakeTable>;
 
 pub struct LakeSink {
-    lake: Arc<Lake>,
+    lake: Arc<LakeContext>,
     tables: Tables,
-    cascades: Window,
+    cascades: CascadeQueue,
     flushes: Flushes,
-    upkeep: Upkeep,
+    maintenance: BackgroundJobs,
+    views: Publications,
     wants_old_images: bool,
 }
 
 impl LakeSink {
     pub fn new(config: Option<LakeConfig>, context: &SinkContext) -> Self {
-        let lake = Lake::new(config, context);
+        let lake = LakeContext::new(config, context);
         Self {
             wants_old_images: lake.config.as_ref().is_some_and(LakeConfig::wants_old_images),
-            cascades: Window::default(),
+            cascades: CascadeQueue::default(),
             flushes: Flushes::new(&lake),
-            upkeep: Upkeep::new(&lake),
+            maintenance: BackgroundJobs::new(&lake),
+            views: Publications::new(&lake),
             tables: Tables::new(),
             lake,
         }
     }
 
     /// Whether a table that the pipeline has, or may take over, needs old images.
-    async fn any_table_wants_old_images(lake: &Lake, tables: &Tables) -> Result<bool> {
+    async fn any_table_wants_old_images(lake: &LakeContext, tables: &Tables) -> Result<bool> {
         let wants = async |id: TableId| {
             if let Some(table) = tables.get(&id) {
-                return Ok(table.writing.as_ref().is_some_and(|layout| layout.options.wants_old_images()));
+                return Ok(table.schemas.current.as_ref().is_some_and(|layout| layout.options.wants_old_images()));
             }
             let folder = lake.folder(&id).await?;
             let Some(newest) = folder.latest_schema_id().await? else { return Ok(false) };
@@ -184,7 +188,7 @@ impl LakeSink {
         let table = self.table(id).await?;
         if table.keep == Keep::Forever && table.phase == Phase::Live {
             self.flushes.flush_table(&mut self.tables, id).await?;
-            self.table(id).await?.set_uncommitted_rows_aside().await?;
+            self.table(id).await?.queue_superseded_commit().await?;
         }
         self.table(id).await
     }
@@ -205,7 +209,7 @@ impl Sink for LakeSink {
     async fn recover(&mut self, state: Option<&SavedState>) -> Result<()> {
         let saved: Vec<SavedTable> = SavedState::read_or_default(state)?;
         let restored = concurrently(saved.into_iter().map(|table| table.restore(&self.lake)).collect()).await?;
-        self.tables = restored.into_iter().flatten().map(|table| (table.folder.id.clone(), table)).collect();
+        self.tables = restored.into_iter().flatten().map(|table| (table.id().clone(), table)).collect();
         self.wants_old_images = self.wants_old_images
             || (self.lake.config.is_some() && Self::any_table_wants_old_images(&self.lake, &self.tables).await?);
         if self.lake.config.is_some() && self.lake.role != Role::Follower {
@@ -218,13 +222,13 @@ impl Sink for LakeSink {
         let is_detached = self.tables.get(&id).is_some_and(|table| table.phase == Phase::Detached);
         let change = match change {
             Change::Cascade(mut cascade) => {
-                Window::prune(&mut cascade, &self.tables).map(|()| Change::Cascade(cascade))?
+                CascadeQueue::prune(&mut cascade, &self.tables).map(|()| Change::Cascade(cascade))?
             }
             Change::Drop if is_detached => Change::Release,
             Change::CopyStarted { .. } | Change::Release => change,
             _ if is_detached => return Ok(()),
-            Change::Rows(batch) => Change::Rows(self.table(&id).await?.take_in(batch)?),
-            Change::CopiedRows(batch) => Change::CopiedRows(self.table(&id).await?.take_in(batch)?),
+            Change::Rows(batch) => Change::Rows(self.table(&id).await?.schemas.conform(batch)?),
+            Change::CopiedRows(batch) => Change::CopiedRows(self.table(&id).await?.schemas.conform(batch)?),
             change => change,
         };
         if !matches!(change, Change::Rows(_) | Change::CopiedRows(_) | Change::CopiedChunk | Change::Cascade(_)) {
@@ -233,8 +237,8 @@ impl Sink for LakeSink {
         match change {
             Change::Rows(batch) if self.cascades.holds_back(&id) => self.cascades.push_rows(id, batch),
             Change::Cascade(cascade) => self.cascades.push_cascade(cascade),
-            Change::Rows(batch) => self.table(&id).await?.push(Lane::Logged, batch)?,
-            Change::CopiedRows(batch) => self.table(&id).await?.push(Lane::Copied, batch)?,
+            Change::Rows(batch) => self.table(&id).await?.push(RowSource::Log, batch)?,
+            Change::CopiedRows(batch) => self.table(&id).await?.push(RowSource::Copy, batch)?,
             Change::Schema(schema) => {
                 self.flushes.flush_table(&mut self.tables, &id).await?;
                 self.table(&id).await?.evolve(schema).await?;
@@ -277,15 +281,19 @@ impl Sink for LakeSink {
     async fn commit(&mut self) -> Result<Vec<TableSnapshot>> {
         let cuts =
             at_once(self.lake.tables_at_once(), self.tables.values_mut().map(LakeTable::commit).collect()).await?;
+        if self.lake.role != Role::Follower {
+            self.views.follow(&self.tables).await?;
+            self.views.finish().await?;
+        }
         let released = Vec::from_iter(self.tables.extract_if(.., |_, table| table.phase == Phase::Released));
         for (_, table) in released.iter().filter(|(id, _)| id.database == STAGING) {
-            table.folder.remove().await?;
+            table.stored.folder.remove().await?;
         }
         Ok(cuts.into_iter().flatten().filter(|cut| cut.id.database != STAGING).collect())
     }
 
     fn stale_tables(&self) -> BTreeMap<TableId, String> {
-        let asked = self.tables.iter().filter(|(_, table)| table.awaits_copy);
+        let asked = self.tables.iter().filter(|(_, table)| table.needs_copy);
         asked.map(|(id, _)| (id.clone(), "`inlet recopy` has asked for that".into())).collect()
     }
 
@@ -332,13 +340,14 @@ impl SinkCatalog for LakeSink {
             self.table(id).await?.apply_options().await?;
         }
         let table = self.table(id).await?;
-        let layout = table.writing.as_ref().filter(|_| table.phase != Phase::Dropped);
+        let layout = table.schemas.current.as_ref().filter(|_| table.phase != Phase::Dropped);
         Options::reconcile(&mut asked);
         let engine = Options::stored(&asked).map_err(Error::usage)?.merging.engine;
         Ok(Known {
             schema: layout.map(|layout| layout.schema.shape()),
             combines: table
-                .writing
+                .schemas
+                .current
                 .iter()
                 .map(|it| it.engine.kind)
                 .chain([engine])
@@ -353,7 +362,7 @@ impl Staging for LakeSink {
         self.cascades.resolve(&mut self.tables, &mut self.flushes).await?;
         self.flushes.flush_table(&mut self.tables, id).await?;
         let table = self.table(id).await?;
-        table.mask_retracted_rows().await?;
+        table.mask_deleted_rows().await?;
         Ok(Scan::everything(&table.rows_layout()?, &table.flushed())?.inserts())
     }
 }
@@ -367,7 +376,8 @@ impl History for LakeSink {
     }
 
     async fn rescue_rows(&mut self) -> Result<()> {
-        at_once(self.lake.tables_at_once(), self.tables.values_mut().map(LakeTable::rescue_rows).collect()).await?;
+        let rescues = self.tables.values_mut().map(|table| table.rescue_tags.add(&table.stored));
+        at_once(self.lake.tables_at_once(), rescues.collect()).await?;
         Ok(())
     }
 }
@@ -375,15 +385,15 @@ impl History for LakeSink {
 #[async_trait]
 impl Maintenance for LakeSink {
     async fn needs_maintenance(&mut self) {
-        self.upkeep.wait().await;
+        self.maintenance.wait().await;
     }
 
     async fn maintain(&mut self) -> Result<()> {
-        self.upkeep.tend(&mut self.tables).await
+        self.maintenance.advance(&mut self.tables).await
     }
 
     async fn catch_up(&mut self, until: CatchUp) -> Result<()> {
-        self.upkeep.catch_up(&mut self.tables, until).await
+        self.maintenance.catch_up(&mut self.tables, &mut self.views, until).await
     }
 }
 
@@ -393,7 +403,8 @@ impl GroupCommits for LakeSink {
         if refresh {
             at_once(self.lake.tables_at_once(), self.tables.values_mut().map(LakeTable::refresh).collect()).await?;
         }
-        let reach = self.tables.values_mut().map(|table| table.renumber(checkpoint)).max().unwrap_or(Reach::Nothing);
+        let reach =
+            self.tables.values_mut().map(|table| table.commits.renumber(checkpoint)).max().unwrap_or(Reach::Nothing);
         let saved = Vec::from_iter(self.tables.values().filter_map(|table| table.saved(None)));
         Ok((SavedState::of(&saved)?, reach))
     }
@@ -403,9 +414,12 @@ impl ReopenedSink for LakeSink {
     fn mark(&mut self, id: &TableId, mark: Mark) {
         let Some(table) = self.tables.get_mut(id) else { return };
         match mark {
-            Mark::AwaitsCopy => table.awaits_copy = table.phase != Phase::Dropped,
+            Mark::AwaitsCopy => table.needs_copy = table.phase != Phase::Dropped,
             Mark::Rewinding if self.lake.source_can_copy_again => table.phase = Phase::Detached,
-            Mark::Rewinding => (table.may_rewind, table.has_distinct_keys) = (true, false),
+            Mark::Rewinding => {
+                table.may_rewind = true;
+                table.uncommitted.has_distinct_keys = false;
+            }
         }
     }
 }

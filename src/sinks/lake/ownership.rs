@@ -5,27 +5,27 @@
 
 use std::collections::BTreeSet;
 
-use super::Lake;
-use super::lake_table::LakeTable;
+use super::LakeContext;
 use super::options::OWNER;
+use super::stored::StoredTable;
 use crate::changelog::{DEAD_LETTERS, TableId, TableSchema};
 use crate::connector::STAGING;
 use crate::error::{Error, Result};
-use crate::table::{Keep, Layout, Options, TableFolder, Version, views};
+use crate::table::{Layout, Options, Version, views};
 
 /// What a pipeline finds under the name of one of its tables.
 pub(super) enum Occupant {
     /// Nothing, or a table of its own.
     None,
-    /// A table that someone else has made, and that has never had a row.
-    EmptyTable,
+    /// A table that someone else has made, and that has never had a row. It has these columns.
+    EmptyTable(TableSchema),
     /// A table that someone else has made and filled.
     Table,
     /// No Paimon table, but this file, and maybe others.
     Files(String),
 }
 
-impl Lake {
+impl LakeContext {
     /// Fails for a table that the pipeline cannot write, whatever the user allows.
     pub(super) async fn check_writable(&self, layout: &Layout) -> Result<()> {
         if let Some(owner) = layout.schema.options.get(OWNER).filter(|owner| **owner != self.pipeline)
@@ -41,67 +41,39 @@ impl Lake {
         self.config.as_ref().is_some_and(|config| config.take_over)
     }
 
-    /// Fails unless the pipeline may have the table, and its views their places. It writes nothing.
-    pub(super) async fn admit(
-        &self,
-        folder: &TableFolder,
-        layout: Option<&Layout>,
-        version: &Version,
-    ) -> Result<Occupant> {
-        let id = &folder.id;
+    /// Fails unless the pipeline may write the table and the folders of its views. This check writes nothing.
+    pub(super) async fn admit(&self, table: &StoredTable) -> Result<Occupant> {
+        let id = table.id();
         if id.database == STAGING {
             return Ok(Occupant::None);
         }
         let asked = Options::stored(&self.options_of(id)).map(|options| options.views);
-        views::check_places(folder, &asked.unwrap_or_default()).await?;
-        let occupant = self.occupant(folder, layout, version).await?;
+        views::check_places(&table.folder, &asked.unwrap_or_default()).await?;
+        let occupant = self.occupant(table).await?;
         let cause = match &occupant {
             Occupant::Table => format!("the table {id} exists, and the pipeline `{}` did not create it", self.pipeline),
             Occupant::Files(file) => format!("the folder of the table {id} holds someone else's files, such as {file}"),
-            Occupant::None | Occupant::EmptyTable => return Ok(occupant),
+            Occupant::None | Occupant::EmptyTable(_) => return Ok(occupant),
         };
         if self.may_take_over() { Ok(occupant) } else { Err(refusal(id, cause)) }
     }
 
-    async fn occupant(&self, folder: &TableFolder, layout: Option<&Layout>, version: &Version) -> Result<Occupant> {
+    async fn occupant(&self, StoredTable { folder, layout, version }: &StoredTable) -> Result<Occupant> {
         let Some(layout) = layout else {
             return Ok(folder.foreign_file().await?.map_or(Occupant::None, Occupant::Files));
         };
         Ok(match self.has_created(layout, version).await? {
             true => Occupant::None,
-            false if version.snapshot.is_none() => Occupant::EmptyTable,
+            false if version.snapshot.is_none() => Occupant::EmptyTable(layout.schema.shape()),
             false => Occupant::Table,
         })
     }
 
-    /// Its name alone does not prove that, since the table may come from another warehouse or a deleted pipeline.
+    /// Whether this pipeline has created the table. The pipeline's name in the options does not prove that, since the
+    /// table may come from another warehouse or from a deleted pipeline of the same name.
     pub(super) async fn has_created(&self, layout: &Layout, version: &Version) -> Result<bool> {
         Ok(layout.schema.options.get(OWNER) == Some(&self.pipeline)
             && (version.snapshot.is_none() || version.has_checkpoint_of(&layout.folder, &self.commit_user).await?))
-    }
-}
-
-impl LakeTable {
-    /// Makes a table that was just opened the pipeline's, if it may have it.
-    pub async fn claim(&mut self) -> Result<()> {
-        let id = &self.folder.id;
-        match self.lake.admit(&self.folder, self.committed.as_deref(), &self.version).await? {
-            Occupant::None => {}
-            Occupant::EmptyTable => self.keeps_given_columns = !self.lake.may_take_over(),
-            Occupant::Table => {
-                tracing::info!("taking over the table {id}, which another writer has made");
-                if self.lake.source_can_copy_again {
-                    // Its rows may be ones that no source has any more.
-                    self.keep = Keep::Forever;
-                }
-                self.folder.forget_pipelines().await?;
-            }
-            Occupant::Files(_) => tracing::warn!(
-                "taking over the folder {}; the files in it stay, and whoever maintains them may delete those of {id}",
-                self.folder
-            ),
-        }
-        Ok(())
     }
 }
 

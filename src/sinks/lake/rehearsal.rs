@@ -6,15 +6,16 @@ use std::sync::Arc;
 use async_trait::async_trait;
 
 use super::ownership::{Occupant, check_nothing_is_lost};
-use super::{Lake, LakeConfig, saved_tables};
+use super::stored::StoredTable;
+use super::{LakeConfig, LakeContext, saved_tables};
 use crate::changelog::{Change, CheckpointId, SavedState, TableId, TableSchema};
 use crate::connector::{DryRun, Known, Sink, SinkCatalog, SinkContext, TableSnapshot};
 use crate::error::{Error, Kind, Result};
 use crate::table::format::Settings;
-use crate::table::{Layout, Version, list_tables};
+use crate::table::list_tables;
 
 pub struct Rehearsal {
-    lake: Arc<Lake>,
+    lake: Arc<LakeContext>,
     /// The tables that the pipeline's last checkpoint lists.
     own: BTreeSet<TableId>,
     /// The columns of the empty tables that someone has made ahead.
@@ -24,20 +25,16 @@ pub struct Rehearsal {
 
 impl Rehearsal {
     pub fn new(config: &LakeConfig, context: &SinkContext) -> Self {
-        let lake = Lake::new(Some(config.clone()), context);
+        let lake = LakeContext::new(Some(config.clone()), context);
         Self { lake, own: BTreeSet::new(), given: BTreeMap::new(), refusals: BTreeMap::new() }
     }
 
     /// Returns the table's columns if they are to be kept.
     async fn admit(&self, id: &TableId) -> Result<Option<TableSchema>> {
-        let folder = self.lake.folder(id).await?;
-        let layout = Layout::latest(&folder).await?;
-        if let Some(layout) = &layout {
-            self.lake.check_writable(layout).await?;
+        match self.lake.admit(&StoredTable::open(&self.lake, id).await?).await? {
+            Occupant::EmptyTable(columns) if !self.lake.may_take_over() => Ok(Some(columns)),
+            _ => Ok(None),
         }
-        let occupant = self.lake.admit(&folder, layout.as_deref(), &Version::latest(&folder).await?).await?;
-        let is_kept = matches!(occupant, Occupant::EmptyTable) && !self.lake.may_take_over();
-        Ok(layout.filter(|_| is_kept).map(|layout| layout.schema.shape()))
     }
 }
 

@@ -7,30 +7,41 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Deserialize;
 
-use super::lake_table::LakeTable;
+use super::stored::StoredTable;
 use crate::changelog::{DEAD_LETTERS, SavedState, TableId};
 use crate::error::Result;
 use crate::events::InternalEvent;
+use crate::table::TableFolder;
 
-impl LakeTable {
-    pub async fn rescue_rows(&mut self) -> Result<()> {
-        if self.folder.id.database != DEAD_LETTERS
-            && let Some(tag) = self.version.tag_for_ever(&self.folder).await?
+/// The names of the tags that hold a table's rows from before a lost position.
+#[derive(Default)]
+pub struct RescueTags(BTreeSet<String>);
+
+impl RescueTags {
+    /// Those of a checkpoint's rescue tags that nobody has deleted since.
+    pub async fn restore(folder: &TableFolder, names: BTreeSet<String>) -> Result<Self> {
+        let mut existing = BTreeSet::new();
+        for name in names {
+            if folder.tag(&name).await?.is_some() {
+                existing.insert(name);
+            }
+        }
+        Ok(Self(existing))
+    }
+
+    /// Tags the table's committed rows, if it has any.
+    pub async fn add(&mut self, table: &StoredTable) -> Result<()> {
+        if table.id().database != DEAD_LETTERS
+            && let Some(tag) = table.version.tag_for_ever(&table.folder).await?
         {
-            InternalEvent::RowsRescued { table: self.folder.id.to_string(), tag: tag.clone() }.emit();
-            self.rescue_tags.insert(tag);
+            InternalEvent::RowsRescued { table: table.id().to_string(), tag: tag.clone() }.emit();
+            self.0.insert(tag);
         }
         Ok(())
     }
 
-    /// Takes up those of a checkpoint's rescue tags that nobody has deleted since.
-    pub async fn restore_rescue_tags(&mut self, names: BTreeSet<String>) -> Result<()> {
-        for name in names {
-            if self.folder.tag(&name).await?.is_some() {
-                self.rescue_tags.insert(name);
-            }
-        }
-        Ok(())
+    pub fn names(&self) -> &BTreeSet<String> {
+        &self.0
     }
 }
 

@@ -1,38 +1,85 @@
-//! Gives a table the schema that the source and the pipeline call for, and rewrites its files where that takes it.
+//! The schema that a table's new rows have, and how the next one follows from the source's columns and the options.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
-use super::lake_table::{LakeTable, Phase};
-use super::options::{ADOPTED, is_adopted};
+use super::LakeContext;
+use super::columns::ColumnMapper;
+use super::options::{ADOPTED, OptionResolver, TableFacts, is_adopted, leave_out_missing_columns};
 use super::ownership::check_nothing_is_lost;
-use crate::changelog::{Alteration, Origin, SizeEstimate, TableSchema};
+use super::stored::StoredTable;
+use crate::changelog::{Alteration, ChangeBatch, Origin, TableSchema};
 use crate::connector::PARTITION;
-use crate::environment::Job;
-use crate::error::{Error, Kind, Result};
-use crate::events::InternalEvent;
+use crate::error::{Error, Result};
 use crate::settings::comma_separated;
-use crate::table::compact::Conversion;
 use crate::table::format::Schema;
-use crate::table::upkeep::rescale;
-use crate::table::write::Input;
-use crate::table::{Layout, Options};
+use crate::table::{Layout, Options, TableFolder};
 
-impl LakeTable {
-    /// A copy replaces all rows, so it may change anything, the key and the number of buckets included.
-    pub fn choose_schema_for_copy(&mut self, alteration: &Alteration, size: SizeEstimate) -> Result<()> {
-        self.write_as(alteration, Some(size.bytes)).map(drop)
+pub struct Schemas {
+    lake: Arc<LakeContext>,
+    folder: TableFolder,
+    /// The layout of the schema that new rows have. It is `None` until the table has a schema.
+    pub current: Option<Arc<Layout>>,
+    /// The schemas that no commit has taken yet, oldest first.
+    pub uncommitted: Vec<Schema>,
+    /// The columns of the source's batches, if the source has sent them in this run.
+    pub source: Option<Arc<TableSchema>>,
+    /// The columns and the key of an empty table that someone else has created. The first commit must keep them.
+    pub precreated: Option<TableSchema>,
+    /// The columns that options name and the table lacks, once a warning has said so.
+    reported_missing: HashSet<String>,
+}
+
+impl Schemas {
+    pub fn new(lake: &Arc<LakeContext>, stored: &StoredTable) -> Self {
+        Self {
+            lake: lake.clone(),
+            folder: stored.folder.clone(),
+            current: stored.layout.clone(),
+            uncommitted: Vec::new(),
+            source: None,
+            precreated: None,
+            reported_missing: HashSet::new(),
+        }
     }
 
-    /// Matches columns by name, and keeps the key. The buffers must have been flushed.
-    pub async fn evolve(&mut self, schema: Arc<TableSchema>) -> Result<()> {
-        self.keep_foreign_columns(&schema)?;
-        let before = self.writing.as_ref().map(|layout| layout.schema.shape());
-        let alteration = Alteration {
-            origins: Origin::by_name(&schema, |name| before.as_ref().is_some_and(|it| it.column(name).is_some())),
-            schema,
-        };
-        if let Some((before, layout)) = before.zip(self.writing.clone()) {
-            let wanted = self.with_asked_types(self.with_own_columns(&alteration)?, &layout.options)?.schema;
+    /// The current layout of a table that must have one by now.
+    pub fn layout(&self) -> Result<Arc<Layout>> {
+        self.current.clone().ok_or_else(|| Error::internal(format!("{} got rows before its schema", self.folder.id)))
+    }
+
+    fn columns(&self) -> ColumnMapper<'_> {
+        let is_mirror = self.lake.source_can_copy_again;
+        ColumnMapper { id: &self.folder.id, layout: self.current.as_deref(), is_mirror }
+    }
+
+    /// Gives a batch of the source the columns and the types of the current schema.
+    pub fn conform(&self, batch: ChangeBatch) -> Result<ChangeBatch> {
+        self.columns().conform(batch, self.source.as_deref())
+    }
+
+    /// Makes `schema` the current one.
+    pub fn push(&mut self, schema: Schema) -> Result<()> {
+        self.current = Some(Layout::after(self.current.as_deref(), &self.folder, schema.clone())?);
+        self.uncommitted.push(schema);
+        Ok(())
+    }
+
+    /// Forgets the uncommitted schemas, and goes back to `layout`.
+    pub fn revert_to(&mut self, layout: Option<Arc<Layout>>) {
+        self.uncommitted.clear();
+        self.current = layout;
+    }
+
+    /// The alteration that leads to the source's columns if they are matched by name. Fails if it would change the key.
+    pub fn match_by_name(&mut self, schema: Arc<TableSchema>) -> Result<Alteration> {
+        self.adopt_if_extended(&schema)?;
+        let before = self.current.as_ref().map(|layout| layout.schema.shape());
+        let existed = |name: &str| before.as_ref().is_some_and(|before| before.column(name).is_some());
+        let alteration = Alteration { origins: Origin::by_name(&schema, existed), schema };
+        if let Some((before, layout)) = before.zip(self.current.as_ref()) {
+            let columns = self.columns();
+            let wanted = columns.with_asked_types(columns.with_own_columns(&alteration)?, &layout.options)?.schema;
             let [old, new] = [&before, &*wanted].map(|schema| {
                 let parts = schema.key.iter().map(|&index| &schema.columns[index]);
                 Vec::from_iter(parts.map(|column| format!("{} {}", column.name, column.data_type))).join(", ")
@@ -42,128 +89,61 @@ impl LakeTable {
                     .help("keep the key as it was, or use another warehouse"));
             }
         }
-        self.alter(alteration).await
+        Ok(alteration)
     }
 
-    /// Messages never take a column away, so one that they lack is another writer's.
-    fn keep_foreign_columns(&mut self, source: &TableSchema) -> Result<()> {
-        let Some(layout) =
-            self.writing.as_ref().filter(|it| !self.lake.source_can_copy_again && !is_adopted(&it.schema))
-        else {
-            return Ok(());
-        };
-        if layout.schema.fields.iter().all(|field| source.column(&field.name).is_some()) {
+    /// Marks the table as adopted if another writer has added a column, so that the column stays. A source of messages
+    /// never takes a column away, so a column that the source lacks must be another writer's.
+    fn adopt_if_extended(&mut self, source: &TableSchema) -> Result<()> {
+        let Some(Layout { schema, .. }) = self.current.as_deref() else { return Ok(()) };
+        let is_extended = schema.fields.iter().any(|field| source.column(&field.name).is_none());
+        if self.lake.source_can_copy_again || is_adopted(schema) || !is_extended {
             return Ok(());
         }
-        let mut schema = layout.schema.repeated_after(&layout.schema, self.lake.env.now());
-        schema.options.insert(ADOPTED.into(), "true".into());
-        self.add_schema(schema)
+        let mut adopted = schema.repeated_after(schema, self.lake.env.now());
+        adopted.options.insert(ADOPTED.into(), "true".into());
+        self.push(adopted)
     }
 
-    /// The buffers must have been flushed.
-    pub async fn alter(&mut self, alteration: Alteration) -> Result<()> {
-        if self.phase != Phase::Copying {
-            self.phase = Phase::Live;
-        }
-        self.source = Some(alteration.schema.clone());
-        self.reshape(&alteration).await
-    }
-
-    /// Takes up options that have changed since the last run, and a number of buckets that another writer has left
-    /// half changed. Nothing may be uncommitted.
-    pub async fn apply_options(&mut self) -> Result<()> {
-        if self.phase == Phase::Copying && self.lake.config.is_some() {
-            return self.apply_options_of_copy();
-        }
-        let Some(layout) = self.committed.clone().filter(|_| self.phase == Phase::Live && self.lake.config.is_some())
-        else {
-            return Ok(());
-        };
-        let schema = Arc::new(self.writing.as_ref().unwrap_or(&layout).schema.shape());
-        if self.version.needs_rescaling(&layout) {
-            rescale(&layout, &mut self.version, layout.options.buckets, &self.lake.resources).await?;
-        }
-        self.reshape(&Alteration { origins: Origin::by_name(&schema, |_| true), schema }).await
-    }
-
-    fn apply_options_of_copy(&mut self) -> Result<()> {
-        let Some(layout) = self.writing.clone() else { return Ok(()) };
+    /// Applies those of the pipeline's options that the files of a running copy do not depend on.
+    pub fn apply_options_during_copy(&mut self) -> Result<()> {
+        let Some(layout) = self.current.clone() else { return Ok(()) };
         let mut schema = layout.schema.repeated_after(&layout.schema, self.lake.env.now());
         let asked = self.lake.options_of(&self.folder.id);
         schema.options.extend(asked.into_iter().filter(|(key, _)| Options::may_change_during_a_copy(key)));
-        if schema.options == layout.schema.options { Ok(()) } else { self.add_schema(schema) }
+        if schema.options == layout.schema.options { Ok(()) } else { self.push(schema) }
     }
 
-    async fn reshape(&mut self, alteration: &Alteration) -> Result<()> {
-        self.mask_retracted_rows().await?;
-        let from = self.rows_layout().ok();
-        let origins = self.write_as(alteration, None)?;
-        let Some(conversion) = from
-            .zip(self.rows_layout().ok())
-            .map(|(from, to)| Conversion { from, to, origins })
-            .filter(Conversion::is_needed)
-        else {
-            return Ok(());
-        };
-        let id = self.folder.id.clone();
-        self.rewrite(conversion).await.map_err(|error| match error.kind() {
-            Kind::Internal => Error::diverged(&id, format!("the rows of {id} do not fit its new columns: {error}")),
-            _ => error,
-        })
-    }
-
-    pub async fn rewrite(&mut self, conversion: Conversion) -> Result<()> {
-        if !self.flushed().is_empty() {
-            InternalEvent::RewriteStarted { table: self.folder.id.to_string() }.emit();
+    /// Moves on to the schema that the source's columns and the pipeline's options call for, unless that is the current
+    /// one. Returns where each of its columns gets its values from.
+    pub fn follow(&mut self, source: &Alteration, facts: TableFacts) -> Result<Vec<Origin>> {
+        let id = &self.folder.id;
+        let wanted = self.columns().with_own_columns(source)?;
+        let resolver = OptionResolver { lake: &self.lake, id, layout: self.current.as_deref(), facts };
+        let mut settings = resolver.settings(&wanted.schema)?;
+        for name in leave_out_missing_columns(&mut settings, &wanted.schema) {
+            if self.reported_missing.insert(name.clone()) {
+                tracing::warn!("{id}: it has no column {name}, so the options for that have no effect yet");
+            }
         }
-        let resources = self.lake.resources.clone();
-        if self.phase == Phase::Copying {
-            let converted =
-                Job::spawn(conversion.run_staged(self.copied.files.clone(), self.logged.files.clone(), resources))
-                    .await?;
-            self.void_uncommitted_rows();
-            [self.copied.files, self.logged.files] = converted;
-        } else {
-            let converted = Job::spawn(conversion.run(self.flushed(), Input::Stored, resources)).await?;
-            self.void_uncommitted_rows();
-            self.replaces = true;
-            self.logged.files = converted;
-        }
-        self.number_above_stored_rows();
-        Ok(())
-    }
-
-    /// Returns where each column of the new schema has its values from.
-    fn write_as(&mut self, source: &Alteration, copied_bytes: Option<u64>) -> Result<Vec<Origin>> {
-        let wanted = self.with_own_columns(source)?;
-        let mut settings = self.settings(&wanted.schema, copied_bytes)?;
-        self.leave_out_missing_columns(&mut settings, &wanted.schema);
-        let wanted = self.with_asked_types(wanted, &Options::stored(&settings).map_err(Error::usage)?)?;
+        let wanted = self.columns().with_asked_types(wanted, &Options::stored(&settings).map_err(Error::usage)?)?;
         let partition = comma_separated(&settings.remove(PARTITION).unwrap_or_default());
-        let previous = self.writing.as_ref().map(|layout| layout.schema.as_ref());
+        let previous = self.current.as_ref().map(|layout| layout.schema.as_ref());
         let schema = Schema::after(previous, &wanted.schema, &wanted.origins, partition, settings, self.lake.env.now());
-        let schema = schema.map_err(|error| error.within(format!("cannot mirror {}", self.folder.id)))?;
-        if let Some(given) = self.committed.as_ref().filter(|_| self.keeps_given_columns) {
-            check_nothing_is_lost(&self.folder.id, &given.schema.shape(), &wanted.schema)?;
+        let schema = schema.map_err(|error| error.within(format!("cannot mirror {id}")))?;
+        if let Some(precreated) = &self.precreated {
+            check_nothing_is_lost(id, precreated, &wanted.schema)?;
         }
         if previous.is_none_or(|previous| !previous.describes_same(&schema)) {
-            self.add_schema(schema)?;
+            self.push(schema)?;
         }
         Ok(wanted.origins)
     }
-
-    pub fn add_schema(&mut self, schema: Schema) -> Result<()> {
-        self.writing = Some(Layout::after(self.writing.as_deref(), &self.folder, schema.clone())?);
-        self.new_schemas.push(schema);
-        Ok(())
-    }
 }
 
-/// A rollback can take a key back to a narrower number than its source has.
+/// Whether each key column keeps its type or gets a wider one. That happens after a rollback has taken a key back to a
+/// narrower number than its source has.
 fn key_widens(before: &TableSchema, wanted: &TableSchema) -> bool {
-    before
-        .key
-        .iter()
-        .zip(&wanted.key)
-        .all(|(old, new)| before.columns[*old].data_type.widens_to(&wanted.columns[*new].data_type))
+    let mut pairs = before.key.iter().zip(&wanted.key);
+    pairs.all(|(old, new)| before.columns[*old].data_type.widens_to(&wanted.columns[*new].data_type))
 }

@@ -1,63 +1,213 @@
-//! What a checkpoint does for a table's Iceberg and Delta views.
+//! Publishes the tables' views in the background, and keeps expiry away from the snapshots that are still in use.
+//!
+//! Each table has a Paimon consumer, which *holds* a snapshot: no engine expires that snapshot or a later one. The held
+//! snapshot is that of the last checkpoint, or an earlier one if a view still shows that. So a table without views moves
+//! its consumer as part of each checkpoint, and a table with views moves it after each publication.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+
+use futures::future::BoxFuture;
+use futures::stream::FuturesUnordered;
+use futures::{FutureExt, StreamExt};
 
 use super::lake_table::{LakeTable, Phase};
-use super::{Lake, OWNER, Tables};
+use super::{LakeContext, OWNER, Tables};
 use crate::changelog::TableId;
-use crate::connector::ViewsStatus;
 use crate::environment::Job;
 use crate::error::Result;
-use crate::storage::concurrently;
-use crate::table::compact::{Conversion, flatten};
+use crate::storage::{at_once, concurrently};
 use crate::table::format::{Schema, SnapshotId};
-use crate::table::list_tables;
-use crate::table::views::{self, Freshness, Publisher};
+use crate::table::views::{self, Publisher, Viewing};
+use crate::table::{Layout, TableFolder, Version, list_tables};
 
-impl LakeTable {
-    /// Rewrites the files that a view's readers would get wrong. The buffers must have been flushed, and rows masked.
-    pub async fn prepare_views(&mut self) -> Result<()> {
-        let layout = self.layout()?;
-        if !layout.options.views.is_on() || self.phase != Phase::Live {
-            return Ok(());
+/// Each checkpoint gets a publication of its own, unless this many of its table are waiting. It then takes the place of
+/// the newest of them, so that slow views neither fill the memory nor fall ever further behind.
+const MOST_WAITING: usize = 4;
+
+/// A table at one checkpoint, and the views that are to show it.
+struct Publication {
+    views: Viewing,
+    layout: Arc<Layout>,
+    version: Version,
+}
+
+/// Keeps one table's views and its consumer up to date. It moves to a background job for each publication.
+struct Worker {
+    publisher: Publisher,
+    consumer: Consumer,
+}
+
+/// The pipeline's consumer of one table.
+struct Consumer {
+    folder: TableFolder,
+    name: String,
+    /// `None` until this process has written the consumer.
+    held: Option<SnapshotId>,
+}
+
+impl Consumer {
+    /// Holds the checkpoint's snapshot, or the one that a view shows if that is older.
+    async fn hold(&mut self, checkpoint: Option<SnapshotId>, shown: Option<SnapshotId>) -> Result<()> {
+        let oldest = checkpoint.map(|id| shown.map_or(id, |shown| id.min(shown)));
+        if let Some(id) = oldest.filter(|_| oldest != self.held) {
+            self.folder.hold(&self.name, id).await?;
+            self.held = oldest;
         }
-        if views::needs_rewrite(&layout, self.flushed().files()) {
-            self.rewrite(Conversion::between(&layout, &layout)).await?;
+        Ok(())
+    }
+}
+
+impl Worker {
+    async fn publish(mut self, Publication { views, layout, version }: Publication) -> Result<Self> {
+        let shown = self.publisher.publish(&views, &layout, &version).await?;
+        self.consumer.hold(version.id(), shown).await?;
+        Ok(self)
+    }
+}
+
+/// The publications of one table, which run one at a time and in order.
+struct TableQueue {
+    /// `None` while a publication is running.
+    worker: Option<Worker>,
+    waiting: VecDeque<Publication>,
+    /// What the consumer held when the worker was last here.
+    held: Option<SnapshotId>,
+}
+
+impl TableQueue {
+    fn new(lake: &LakeContext, folder: &TableFolder) -> Self {
+        let consumer = Consumer { folder: folder.clone(), name: lake.commit_user.clone(), held: None };
+        Self {
+            worker: Some(Worker { publisher: Publisher::default(), consumer }),
+            waiting: VecDeque::new(),
+            held: None,
         }
-        // Until a compaction came, the views would show a part of the new rows.
-        if self.replaces && Freshness::of(&layout) != Freshness::Checkpoint {
-            flatten(&layout, &mut self.logged.files, &self.lake.resources, &mut self.obsolete).await?;
+    }
+
+    fn is_busy(&self) -> bool {
+        self.worker.is_none() || !self.waiting.is_empty()
+    }
+
+    /// Queues a publication of what the table has just committed, or moves the consumer at once if none is needed.
+    async fn follow(&mut self, table: &LakeTable) -> Result<()> {
+        let Some(layout) = &table.stored.layout else { return Ok(()) };
+        let (asked, version) = (&layout.options.views, &table.stored.version);
+        let views = if table.phase == Phase::Dropped { asked.after_drop() } else { asked.clone() };
+        // A view that cannot be published must not stop the run that turns it off.
+        let mut is_needed = table.schemas.current.as_ref().is_none_or(|next| next.options.views == *asked);
+        if let Some(worker) = self.worker.as_mut().filter(|_| self.waiting.is_empty()) {
+            is_needed &= !worker.publisher.is_idle(&views, layout, version);
+            if !is_needed {
+                worker.consumer.hold(version.id(), None).await?;
+            } else if worker.consumer.held.is_none() {
+                // The table may have no consumer yet, and its snapshot must not expire before it is published.
+                worker.consumer.hold(version.id(), views::oldest_shown(layout).await?).await?;
+            }
+            self.held = worker.consumer.held;
+        }
+        if is_needed {
+            self.waiting.truncate(MOST_WAITING - 1);
+            self.waiting.push_back(Publication { views, layout: layout.clone(), version: version.clone() });
+        }
+        Ok(())
+    }
+}
+
+/// The publications of all tables. Those of a table that leaves the pipeline are still carried out.
+pub struct Publications {
+    lake: Arc<LakeContext>,
+    queues: BTreeMap<TableId, TableQueue>,
+    /// The tables whose next publication can start, in the order in which they came to that.
+    ready: VecDeque<TableId>,
+    running: FuturesUnordered<BoxFuture<'static, (TableId, Result<Worker>)>>,
+    finished: Vec<(TableId, Result<Worker>)>,
+}
+
+impl Publications {
+    pub fn new(lake: &Arc<LakeContext>) -> Self {
+        let (queues, ready, running, finished) = Default::default();
+        Self { lake: lake.clone(), queues, ready, running, finished }
+    }
+
+    /// Starts publishing what the tables have just committed.
+    pub async fn follow(&mut self, tables: &Tables) -> Result<()> {
+        self.advance()?;
+        for (id, table) in tables {
+            self.queues.entry(id.clone()).or_insert_with(|| TableQueue::new(&self.lake, &table.stored.folder));
+        }
+        let follows = self.queues.iter_mut().filter_map(|(id, queue)| Some((id, queue, tables.get(id)?)));
+        let follows = follows.map(|(id, queue, table)| async move {
+            let was_busy = queue.is_busy();
+            queue.follow(table).await?;
+            Ok((!was_busy && queue.is_busy()).then(|| id.clone()))
+        });
+        let newly_ready = at_once(self.lake.tables_at_once(), follows.collect()).await?;
+        self.ready.extend(newly_ready.into_iter().flatten());
+        self.queues
+            .retain(|id, queue| queue.is_busy() || tables.get(id).is_some_and(|table| table.phase != Phase::Released));
+        self.advance()
+    }
+
+    /// Waits until a publication has ended, which calls for [`advance`](Self::advance). The wait may be cancelled.
+    pub async fn wait(&mut self) {
+        match self.running.next().await {
+            Some(finished) => self.finished.push(finished),
+            None => std::future::pending().await,
+        }
+    }
+
+    /// Collects the publications that have ended, and starts the next ones. Fails if one of them has failed.
+    pub fn advance(&mut self) -> Result<()> {
+        while let Some(Some(finished)) = self.running.next().now_or_never() {
+            self.finished.push(finished);
+        }
+        for (id, worker) in std::mem::take(&mut self.finished) {
+            let (worker, Some(queue)) = (worker?, self.queues.get_mut(&id)) else { continue };
+            queue.held = worker.consumer.held;
+            queue.worker = Some(worker);
+            self.ready.extend(queue.is_busy().then_some(id));
+        }
+        while self.running.len() < self.lake.tables_at_once()
+            && let Some(id) = self.ready.pop_front()
+        {
+            if let Some(queue) = self.queues.get_mut(&id)
+                && let Some(publication) = queue.waiting.pop_front()
+                && let Some(worker) = queue.worker.take()
+            {
+                self.running.push(Job::spawn(worker.publish(publication)).map(|worker| (id, worker)).boxed());
+            }
         }
         Ok(())
     }
 
-    /// Returns the oldest snapshot that a view shows, if that may be an earlier one than the table's.
-    pub async fn publish_views(&mut self) -> Result<Option<SnapshotId>> {
-        let Some(layout) = self.committed.clone() else { return Ok(None) };
-        let asked = &layout.options.views;
-        let views = if self.phase == Phase::Dropped { asked.after_drop() } else { asked.clone() };
-        // A view that cannot be published must not stop the run that turns it off.
-        let is_changing = self.writing.as_ref().is_some_and(|next| next.options.views != *asked);
-        if is_changing || self.publisher.as_ref().is_some_and(|it| it.is_idle(&views, &layout, &self.version)) {
-            return Ok(None);
+    /// Waits until the views show the last checkpoint. The wait may be cancelled.
+    pub async fn finish(&mut self) -> Result<()> {
+        self.advance()?;
+        while !self.running.is_empty() {
+            self.wait().await;
+            self.advance()?;
         }
-        let (mut publisher, version) = (self.publisher.take().unwrap_or_default(), self.version.clone());
-        let job = Job::spawn(async move { Ok((publisher.publish(&views, &layout, &version).await?, publisher)) });
-        let (shown, publisher) = job.await?;
-        self.publisher = Some(publisher);
-        Ok(shown)
+        Ok(())
     }
 
-    pub fn views_cut(&self) -> Option<ViewsStatus> {
-        let layout = self.committed.as_ref().filter(|it| it.options.views.is_on() && self.phase != Phase::Dropped)?;
-        Some(ViewsStatus {
-            formats: layout.options.views.formats.iter().map(|format| format.name().to_owned()).collect(),
-            as_of: Freshness::of(layout).name().to_owned(),
-            obstacle: self.publisher.as_ref().and_then(Publisher::obstacle),
-        })
+    /// The oldest snapshot of the table that its consumer is known to hold.
+    pub fn held(&self, id: &TableId) -> Option<SnapshotId> {
+        self.queues.get(id)?.held
+    }
+
+    pub fn is_busy_with(&self, id: &TableId) -> bool {
+        self.queues.get(id).is_some_and(TableQueue::is_busy)
+    }
+
+    /// Forgets a table that has been deleted, so that a new table of the same name gets a consumer again.
+    pub fn forget(&mut self, id: &TableId) {
+        self.queues.remove(id);
     }
 }
 
-/// A table that has left the pipeline keeps its Delta view, which release 0.1 has left open to `VACUUM`.
-pub async fn guard_former_tables(lake: &Lake, followed: &Tables) -> Result<()> {
+/// Guards the views of the tables that have left the pipeline. Release 0.1 left their Delta logs open to `VACUUM`.
+pub async fn guard_former_tables(lake: &LakeContext, followed: &Tables) -> Result<()> {
     let guard = async |id: TableId| {
         let folder = lake.folder(&id).await?;
         let Some(newest) = folder.latest_schema_id().await? else { return Ok(()) };

@@ -107,11 +107,7 @@ impl Version {
         author: Author<'_>,
         manifest: &ManifestFile,
     ) -> Result<()> {
-        if !self
-            .snapshot
-            .as_ref()
-            .is_some_and(|it| it.commit_user == author.user && it.commit_identifier == author.checkpoint.0)
-        {
+        if !self.is_by(author) {
             return Ok(());
         }
         let (checkpoint, entries) = (self.id(), layout.folder.entries(std::slice::from_ref(manifest)).await?);

@@ -109,11 +109,6 @@ impl Publisher {
         self.tidied.as_ref() == Some(views) && (!views.is_on() || self.published == Mark::of(layout, version))
     }
 
-    /// Why the views are stuck at an earlier snapshot.
-    pub fn obstacle(&self) -> Option<String> {
-        self.obstacle.clone()
-    }
-
     /// Returns the oldest snapshot that a view shows now, which is an earlier one if this one cannot be shown.
     pub async fn publish(
         &mut self,
@@ -149,6 +144,11 @@ impl Publisher {
         self.version = Some(version.clone());
         Ok(version.id())
     }
+}
+
+/// Why the views cannot show this version of the table, and so stay at an earlier snapshot.
+pub fn obstacle(layout: &Arc<Layout>, version: &Version) -> Option<String> {
+    fit::obstacle(layout, Shown::of(layout, version)?.files.values())
 }
 
 /// The oldest snapshot that is the present state of a view.

@@ -1,24 +1,25 @@
-//! Derives the row changes that foreign keys made, in log order.
+//! Derives the row changes that the actions of foreign keys made, in log order.
 //!
-//! Finding a parent's children takes a scan of the child table, so cascades wait in a window, together with the
-//! changes that follow them, and share their scans. The window is played against the few stored rows that it can
-//! touch. Each play shows which rows it should have had, and is repeated with those until none is missing.
+//! Finding a parent's children takes a scan of the child table. So cascades wait in a queue, together with the changes
+//! that follow them, and share their scans. The queue is then replayed in memory, against the few stored rows that it
+//! can touch. Each replay shows which stored rows it has lacked, and is repeated with those until none is missing.
 
 mod child;
-mod play;
+mod replay;
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use self::child::Child;
 use super::Tables;
 use super::flushes::Flushes;
-use super::lake_table::{LakeTable, Lane, Phase};
+use super::lake_table::{LakeTable, Phase};
+use super::uncommitted::RowSource;
 use crate::changelog::{Cascade, ChangeBatch, DataType, Datum, TableId};
 use crate::environment::Job;
 use crate::error::{Error, Result};
 use crate::table::{Layout, MergeEngine, Tree};
 
-/// About what a play needs for a row, which it holds value by value.
+/// About what a replay needs for a row, which it holds value by value.
 const BYTES_PER_ROW: usize = 512;
 
 #[derive(Clone)]
@@ -28,13 +29,13 @@ enum Step {
 }
 
 #[derive(Default)]
-pub struct Window {
+pub struct CascadeQueue {
     steps: Vec<Step>,
     children: BTreeSet<TableId>,
     bytes: usize,
 }
 
-impl Window {
+impl CascadeQueue {
     /// Whether the table's changes have to wait their turn here.
     pub fn holds_back(&self, table: &TableId) -> bool {
         self.children.contains(table)
@@ -86,7 +87,7 @@ impl Window {
 
     /// Moves the waiting changes, and those that follow from them, into their tables' buffers.
     pub async fn resolve(&mut self, tables: &mut Tables, flushes: &mut Flushes) -> Result<()> {
-        resolve(std::mem::take(self).steps, Lane::Logged, tables, flushes).await
+        resolve(std::mem::take(self).steps, RowSource::Log, tables, flushes).await
     }
 }
 
@@ -110,33 +111,37 @@ fn check_comparable(cascade: &Cascade, child: &Layout) -> Result<()> {
 /// Applies to a finished copy's rows the deletes that came while they were being read. A row that the log has changed
 /// since keeps that version, and any other row was hit by them whenever it was read.
 pub async fn correct_copy(id: &TableId, tables: &mut Tables, flushes: &mut Flushes) -> Result<()> {
-    let owed = std::mem::take(&mut table(tables, id)?.owed_cascades);
-    resolve(owed.into_iter().map(Step::Cascade).collect(), Lane::Copied, tables, flushes).await
+    let deferred = table(tables, id)?.uncommitted.take_deferred_cascades();
+    resolve(deferred.into_iter().map(Step::Cascade).collect(), RowSource::Copy, tables, flushes).await
 }
 
 fn table<'a>(tables: &'a mut Tables, id: &TableId) -> Result<&'a mut LakeTable> {
     tables.get_mut(id).ok_or_else(|| Error::internal(format!("a cascade reaches the unknown table {id}")))
 }
 
-async fn resolve(steps: Vec<Step>, lane: Lane, tables: &mut Tables, flushes: &mut Flushes) -> Result<()> {
+async fn resolve(steps: Vec<Step>, source: RowSource, tables: &mut Tables, flushes: &mut Flushes) -> Result<()> {
     let mut stretches = vec![steps];
     while let Some(mut steps) = stretches.pop() {
-        let (children, most_rows) = children(&steps, lane, tables, flushes).await?;
+        let (children, most_rows) = children(&steps, source, tables, flushes).await?;
         if children.is_empty() {
             for step in steps {
                 if let Step::Rows(id, batch) = step {
-                    table(tables, &id)?.push(lane, batch)?;
+                    table(tables, &id)?.push(source, batch)?;
                 }
             }
             continue;
         }
-        match Job::spawn(play::until_complete(steps.clone(), children, most_rows)).await? {
-            Ok(played) => {
-                for (id, batch) in played.batches {
-                    table(tables, &id)?.push_derived(lane, batch)?;
+        match Job::spawn(replay::until_complete(steps.clone(), children, most_rows)).await? {
+            Ok(replayed) => {
+                for (id, batch) in replayed.batches {
+                    let table = table(tables, &id)?;
+                    match source {
+                        RowSource::Log => table.push(source, batch)?,
+                        RowSource::Copy => table.uncommitted.push_copy_corrections(batch),
+                    }
                 }
-                for (id, cascade) in played.owed {
-                    table(tables, &id)?.owe(cascade, most_rows)?;
+                for (id, cascade) in replayed.deferred {
+                    table(tables, &id)?.uncommitted.defer_cascade(cascade, most_rows)?;
                 }
             }
             Err(_) if steps.len() > 1 => stretches.extend([steps.split_off(steps.len() / 2), steps]),
@@ -149,7 +154,7 @@ async fn resolve(steps: Vec<Step>, lane: Lane, tables: &mut Tables, flushes: &mu
 /// The tables that the steps cascade to, as they are before the first step, and how many of their rows may be held.
 async fn children(
     steps: &[Step],
-    lane: Lane,
+    source: RowSource,
     tables: &mut Tables,
     flushes: &mut Flushes,
 ) -> Result<(BTreeMap<TableId, Child>, usize)> {
@@ -162,11 +167,11 @@ async fn children(
         if !children.contains_key(&reference.child) {
             flushes.flush_table(tables, &reference.child).await?;
             let table = table(tables, &reference.child)?;
-            table.mask_retracted_rows().await?;
-            let stored: Tree = match lane {
-                Lane::Copied => table.copied.files.clone(),
-                Lane::Logged if reference.awaits_copied_rows => table.logged.files.clone(),
-                Lane::Logged => table.flushed(),
+            table.mask_deleted_rows().await?;
+            let stored: Tree = match source {
+                RowSource::Copy => table.uncommitted.copied.files.clone(),
+                RowSource::Log if reference.awaits_copied_rows => table.uncommitted.logged.files.clone(),
+                RowSource::Log => table.flushed(),
             };
             most_rows = table.lake.cascade_bytes() * 2 / BYTES_PER_ROW;
             children.insert(reference.child.clone(), Child::new(table.rows_layout()?, stored));

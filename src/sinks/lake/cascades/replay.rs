@@ -1,4 +1,4 @@
-//! Plays a window's steps, in order, against the rows that its tables have loaded.
+//! Replays the queued steps, in order, against the rows that their tables have loaded.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
@@ -11,11 +11,11 @@ use crate::error::{Error, Result};
 type Identity = Arc<[u8]>;
 
 #[derive(Default)]
-pub struct Played {
+pub struct Replayed {
     /// Logged and derived changes, each table's in order.
     pub batches: Vec<(TableId, ChangeBatch)>,
     /// What has to be applied to a table's copied rows too, once they are all there.
-    pub owed: Vec<(TableId, Cascade)>,
+    pub deferred: Vec<(TableId, Cascade)>,
 }
 
 /// The inner error names a table of which more than `most_rows` would have to be held.
@@ -23,13 +23,13 @@ pub(super) async fn until_complete(
     steps: Vec<Step>,
     mut children: BTreeMap<TableId, Child>,
     most_rows: usize,
-) -> Result<Result<Played, TableId>> {
+) -> Result<Result<Replayed, TableId>> {
     loop {
-        let played = play(&steps, &mut children)?;
+        let replayed = replay(&steps, &mut children)?;
         if children.values().all(|child| !child.stale) {
-            return Ok(Ok(played));
+            return Ok(Ok(replayed));
         }
-        drop(played);
+        drop(replayed);
         let mut room = most_rows;
         for (id, child) in &mut children {
             if child.stale && !child.load(room).await? {
@@ -40,32 +40,32 @@ pub(super) async fn until_complete(
     }
 }
 
-fn play(steps: &[Step], children: &mut BTreeMap<TableId, Child>) -> Result<Played> {
+fn replay(steps: &[Step], children: &mut BTreeMap<TableId, Child>) -> Result<Replayed> {
     let mut models: BTreeMap<&TableId, Model> =
         children.iter_mut().map(|(id, child)| (id, Model::new(child))).collect();
-    let mut played = Played::default();
+    let mut replayed = Replayed::default();
     for step in steps {
         match step {
             Step::Rows(id, batch) => {
                 if let Some(model) = models.get_mut(id) {
                     model.follow(batch);
-                    played.batches.extend(model.derived.finish()?.map(|batch| (id.clone(), batch)));
+                    replayed.batches.extend(model.derived.finish()?.map(|batch| (id.clone(), batch)));
                 }
-                played.batches.push((id.clone(), batch.clone()));
+                replayed.batches.push((id.clone(), batch.clone()));
             }
-            Step::Cascade(cascade) => act(cascade, &mut models, &mut played)?,
+            Step::Cascade(cascade) => act(cascade, &mut models, &mut replayed)?,
         }
     }
     for (id, mut model) in models {
-        played.batches.extend(model.derived.finish()?.map(|batch| (id.clone(), batch)));
+        replayed.batches.extend(model.derived.finish()?.map(|batch| (id.clone(), batch)));
     }
-    Ok(played)
+    Ok(replayed)
 }
 
 /// Depth first, as the server goes.
-fn act(cascade: &Cascade, models: &mut BTreeMap<&TableId, Model>, played: &mut Played) -> Result<()> {
+fn act(cascade: &Cascade, models: &mut BTreeMap<&TableId, Model>, replayed: &mut Replayed) -> Result<()> {
     let mut causes = Vec::from_iter(cascade.causes.iter().rev().cloned());
-    let mut owed: BTreeMap<usize, Vec<Cause>> = BTreeMap::new();
+    let mut deferred: BTreeMap<usize, Vec<Cause>> = BTreeMap::new();
     while let Some(cause) = causes.pop() {
         let reference = &cascade.references[cause.reference];
         let action = if cause.new.is_some() { reference.on_update } else { reference.on_delete };
@@ -80,17 +80,17 @@ fn act(cascade: &Cascade, models: &mut BTreeMap<&TableId, Model>, played: &mut P
             }
         }
         if reference.awaits_copied_rows {
-            owed.entry(cause.reference).or_default().push(Cause { reference: 0, ..cause });
+            deferred.entry(cause.reference).or_default().push(Cause { reference: 0, ..cause });
         }
     }
-    for (reference, causes) in owed {
+    for (reference, causes) in deferred {
         let reference = Reference { awaits_copied_rows: false, ..cascade.references[reference].clone() };
-        played.owed.push((reference.child.clone(), Cascade { references: [reference].into(), causes }));
+        replayed.deferred.push((reference.child.clone(), Cascade { references: [reference].into(), causes }));
     }
     Ok(())
 }
 
-/// What is known of a table's rows at one point of the play.
+/// What is known of a table's rows at one point of the replay.
 struct Model<'a> {
     child: &'a mut Child,
     /// Each with how often it is there.

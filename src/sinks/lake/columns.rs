@@ -1,37 +1,44 @@
-//! Where a table's columns are not just those of its source: which they are, and how a batch gets them.
+//! Maps the source's columns to those of the lake table, where the two differ.
 //!
-//! An aggregate function, a view or the option `inlet.type.<column>` can ask for another type. And a table that another
-//! writer has made keeps its columns, in their order and with their types, when messages are written to it.
+//! They can differ in two ways. An aggregate function, a view or the option `inlet.type.<column>` can ask for another
+//! type. And when messages are written to a table that another writer has made, the table keeps its own columns, in
+//! their order and with their types.
 
 use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, Int64Array, new_null_array};
 
-use super::lake_table::LakeTable;
 use super::options::is_adopted;
 use crate::changelog::{
-    Absent, Alteration, ChangeBatch, Column, DataType, Datum, Origin, TableSchema, convert, repeated,
+    Absent, Alteration, ChangeBatch, Column, DataType, Datum, Origin, TableId, TableSchema, convert, repeated,
 };
 use crate::error::{Error, Result};
 use crate::table::format::Schema;
 use crate::table::views::storable;
 use crate::table::{Function, Layout, Options};
 
-impl LakeTable {
-    /// The stored schema, if its columns outrank the source's. A database's do not, since its table is a mirror.
+pub struct ColumnMapper<'a> {
+    pub id: &'a TableId,
+    /// The table's current layout, if it has a schema.
+    pub layout: Option<&'a Layout>,
+    /// Whether the table mirrors one of a database, instead of collecting messages.
+    pub is_mirror: bool,
+}
+
+impl ColumnMapper<'_> {
+    /// The table's schema, if its columns take precedence over the source's. A mirror always follows its source.
     fn leading_schema(&self) -> Option<&Schema> {
-        let schema = self.writing.as_ref().map(|layout| layout.schema.as_ref());
-        schema.filter(|schema| is_adopted(schema) && !self.lake.source_can_copy_again)
+        self.layout.map(|layout| layout.schema.as_ref()).filter(|schema| is_adopted(schema) && !self.is_mirror)
     }
 
-    /// The columns and the key that the table has for these of its source, as yet without what options ask for.
+    /// The columns and the key that the table gets for those of the source, before options change any type.
     pub fn with_own_columns(&self, source: &Alteration) -> Result<Alteration> {
         let Some(own) = self.leading_schema() else { return Ok(source.clone()) };
         let (mut schema, given) = (own.shape(), source.schema.key_names());
         let same_key =
             given.len() == own.primary_keys.len() && given.iter().all(|name| own.primary_keys.contains(name));
         if !given.is_empty() && !same_key {
-            let (id, has) = (&self.folder.id, own.primary_keys.join(","));
+            let (id, has) = (self.id, own.primary_keys.join(","));
             return Err(Error::data(format!(
                 "the key of {id} is ({}), not ({})",
                 own.primary_keys.join(", "),
@@ -43,14 +50,15 @@ impl LakeTable {
         Ok(Alteration { origins: Origin::by_name(&schema, |name| own.field(name).is_some()), schema: Arc::new(schema) })
     }
 
+    /// Gives each column the type that the options ask for, and converts its default to that type.
     pub fn with_asked_types(&self, mut alteration: Alteration, options: &Options) -> Result<Alteration> {
         let mut schema = TableSchema::clone(&alteration.schema);
         for (index, (column, origin)) in schema.columns.iter_mut().zip(&mut alteration.origins).enumerate() {
-            let stored = self.writing.as_ref().and_then(|layout| layout.schema.field(&column.name));
+            let stored = self.layout.and_then(|layout| layout.schema.field(&column.name));
             let is_key = alteration.schema.key.contains(&index);
             let asked = asked_type(column, stored.map(|field| &field.data_type), is_key, options);
             // To a source of messages, a column that has only had NULLs is new when it gets its type.
-            let is_new = *origin == Origin::Value(Datum::Null) && !self.lake.source_can_copy_again;
+            let is_new = *origin == Origin::Value(Datum::Null) && !self.is_mirror;
             if asked.is_some() && stored.is_some() && is_new {
                 *origin = Origin::Column(column.name.clone());
             }
@@ -61,19 +69,20 @@ impl LakeTable {
                 && given != column.data_type
             {
                 let converted = convert(&repeated(value, &given, 1)?, &given, &column.data_type);
-                let within = |error: Error| error.within(format!("the default of {}.{}", self.folder.id, column.name));
+                let within = |error: Error| error.within(format!("the default of {}.{}", self.id, column.name));
                 *value = Datum::with_elements(&converted.map_err(within)?, 0).into_owned();
             }
         }
         Ok(Alteration { schema: Arc::new(schema), ..alteration })
     }
 
-    /// Gives a batch of the source the table's columns.
-    pub fn take_in(&self, mut batch: ChangeBatch) -> Result<ChangeBatch> {
-        let (layout, id) = (self.layout()?, &self.folder.id);
+    /// Gives a batch with the columns of `source` those of the table. Fails if a row has no key.
+    pub fn conform(&self, mut batch: ChangeBatch, source: Option<&TableSchema>) -> Result<ChangeBatch> {
+        let id = self.id;
+        let layout = self.layout.ok_or_else(|| Error::internal(format!("{id} got rows before its schema")))?;
         let fields = &layout.schema.fields;
-        if let Some(source) = self.source.as_ref().filter(|_| self.leading_schema().is_some()) {
-            batch = by_name(batch, source, &layout);
+        if let Some(source) = source.filter(|_| self.leading_schema().is_some()) {
+            batch = by_name(batch, source, layout);
         } else if batch.columns.len() != fields.len() {
             return Err(Error::diverged(id, format!("another writer has changed the columns of {id}")));
         }
@@ -109,6 +118,7 @@ impl LakeTable {
     }
 }
 
+/// Reorders the columns of a batch to those of `layout`. A column that the source lacks is all NULL.
 fn by_name(batch: ChangeBatch, source: &TableSchema, layout: &Layout) -> ChangeBatch {
     let columns =
         layout.schema.fields.iter().map(|field| match source.columns.iter().position(|it| it.name == field.name) {
@@ -121,7 +131,8 @@ fn by_name(batch: ChangeBatch, source: &TableSchema, layout: &Layout) -> ChangeB
     ChangeBatch { columns: columns.collect(), absent: batch.absent.iter().filter_map(moved).collect(), ..batch }
 }
 
-/// Messages without a schema bring arrays and objects as text, and so a column that has only had NULLs.
+/// The type that the options ask for, if any. Messages without a schema bring arrays, objects and columns that have only
+/// had NULLs as text, so a text column may stand for any type that its aggregate function takes.
 fn asked_type(column: &Column, stored: Option<&DataType>, is_key: bool, options: &Options) -> Option<DataType> {
     let (own, merging) = (options.columns.get(&column.name).cloned().unwrap_or_default(), &options.merging);
     let orders = merging.sequence_columns.contains(&column.name)

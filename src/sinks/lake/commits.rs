@@ -1,0 +1,118 @@
+//! The commits that a table has prepared, and that take place once the checkpoint's record is stored.
+//!
+//! A checkpoint usually has one commit for a table. It has more if rows arrive and are then truncated or dropped before
+//! the checkpoint, in a table that must keep the rows that it loses. A tag can only keep what a snapshot holds, so the
+//! checkpoint first commits the table as it was just before the removal. Such a commit is called *superseded*: no
+//! snapshot set names its snapshot, and the next commit tags that snapshot as it replaces the rows.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::LakeContext;
+use super::stored::StoredTable;
+use crate::changelog::CheckpointId;
+use crate::connector::Reach;
+use crate::error::Result;
+use crate::table::compact::{Depth, settle};
+use crate::table::format::{IndexFile, ManifestFile, Schema, Vectors};
+use crate::table::{Author, Keep, Layout, Tree};
+
+/// A commit is skipped if its author has already used a number at least as high. So each checkpoint has a whole range
+/// of numbers for its superseded commits.
+const NUMBERS_PER_CHECKPOINT: i64 = 1 << 24;
+
+/// All that one snapshot adds to a table. A checkpoint's record stores it, so any process can carry it out.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct PendingCommit {
+    pub checkpoint: CheckpointId,
+    pub schemas: Vec<Schema>,
+    /// Lists the new data files.
+    pub manifest: Option<ManifestFile>,
+    /// Whether the new files replace all files of the table.
+    pub replaces: bool,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub keep: Keep,
+    #[serde(default, skip_serializing_if = "Vectors::is_empty")]
+    pub vectors: Vectors,
+    /// The compaction of a table without a key. If it committed separately, it could move rows that the deletion
+    /// vectors of a stored record point at.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub compaction: Option<ManifestFile>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub changelog: Option<ManifestFile>,
+    /// The hash indexes of dynamic buckets.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub hashes: Vec<IndexFile>,
+}
+
+pub fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
+#[derive(Default)]
+pub struct CommitQueue {
+    /// The commits that come before `pending`, oldest first.
+    pub superseded: Vec<PendingCommit>,
+    /// The table's layout and files after the last of the superseded commits.
+    after_superseded: Option<(Arc<Layout>, Tree)>,
+    /// The commit that brings the table to the checkpoint's position.
+    pub pending: Option<PendingCommit>,
+}
+
+impl CommitQueue {
+    /// The queue that a checkpoint's record has stored.
+    pub fn restored(superseded: Vec<PendingCommit>, pending: Option<PendingCommit>) -> Self {
+        Self { superseded, after_superseded: None, pending }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.pending.is_none() && self.superseded.is_empty()
+    }
+
+    /// Queues a commit whose rows are about to be removed. The table has `layout` and `files` after that commit.
+    pub fn push_superseded(&mut self, commit: PendingCommit, layout: Arc<Layout>, files: Tree) {
+        self.superseded.push(commit);
+        self.after_superseded = Some((layout, files));
+    }
+
+    /// The layout and the files that the table will have just before its next prepared commit.
+    pub fn base<'a>(&'a self, stored: &'a StoredTable) -> Option<(&'a Arc<Layout>, &'a Tree)> {
+        match &self.after_superseded {
+            Some((layout, files)) => Some((layout, files)),
+            None => stored.layout.as_ref().map(|layout| (layout, &stored.version.tree)),
+        }
+    }
+
+    /// Assigns all commits to `checkpoint`, and returns how much of the table the pending one changes.
+    pub fn renumber(&mut self, checkpoint: CheckpointId) -> Reach {
+        self.superseded.iter_mut().chain(&mut self.pending).for_each(|commit| commit.checkpoint = checkpoint);
+        match &self.pending {
+            None => Reach::Nothing,
+            Some(pending) if pending.replaces => Reach::Contents,
+            Some(pending) if pending.schemas.is_empty() => Reach::Rows,
+            Some(_) => Reach::Schema,
+        }
+    }
+
+    /// Carries the commits out, and returns how many there were.
+    pub async fn commit_all(self, lake: &LakeContext, stored: &mut StoredTable) -> Result<u32> {
+        let count = self.superseded.len() as u32 + u32::from(self.pending.is_some());
+        for (nth, commit) in (0..).zip(self.superseded) {
+            let user = format!("{}-superseded", lake.commit_user);
+            let checkpoint = CheckpointId(commit.checkpoint.0 * NUMBERS_PER_CHECKPOINT + nth);
+            let author = Author { user: &user, checkpoint };
+            let layout = stored.commit(author, commit).await?;
+            // Other engines see the new rows of some tables only after a compaction. A table with a changelog gets none
+            // here: the compaction would log inserts that the replacement's changelog does not take back.
+            if stored.version.is_by(author) && layout.settles() && !layout.has_changelog() && !layout.options.write_only
+            {
+                settle(&layout, &mut stored.version, Depth::Due, &lake.resources).await?;
+            }
+        }
+        if let Some(commit) = self.pending {
+            stored.commit(Author { user: &lake.commit_user, checkpoint: commit.checkpoint }, commit).await?;
+        }
+        Ok(count)
+    }
+}

@@ -1,0 +1,237 @@
+//! Runs compactions and snapshot expiry in the background. Both can be abandoned at any moment without harm.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::future::BoxFuture;
+use futures::stream::{self, FuturesUnordered};
+use futures::{FutureExt, StreamExt};
+
+use super::lake_table::{LakeTable, Phase};
+use super::uncommitted::RowSource;
+use super::views::Publications;
+use super::{LakeContext, Tables};
+use crate::changelog::TableId;
+use crate::connector::{CatchUp, Role};
+use crate::environment::Job;
+use crate::error::Result;
+use crate::storage::{CALLS_AT_ONCE, at_once};
+use crate::table::compact::{self, Depth, Outcome};
+use crate::table::format::{Bucket, SnapshotId};
+use crate::table::{Layout, Tree, upkeep};
+
+/// How long a dropped table stays at least. Migrations drop a table and create it again at once. Deleting a table cannot
+/// be fenced, so a replaced process could otherwise delete the new one.
+const DROP_GRACE: Duration = Duration::from_secs(3600);
+
+/// The bucket that a compaction works on.
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct Target {
+    table: TableId,
+    /// The staged rows of a copy that the bucket belongs to, or `None` for a bucket of the committed table.
+    source: Option<RowSource>,
+    bucket: Bucket,
+}
+
+struct Compacted {
+    target: Target,
+    layout: Arc<Layout>,
+    /// The table's epoch and snapshot when the compaction began.
+    began: (uuid::Uuid, Option<SnapshotId>),
+    outcome: Result<Outcome>,
+}
+
+enum FinishedJob {
+    Compaction(Box<Compacted>),
+    Expiry(Result<()>),
+}
+
+pub struct BackgroundJobs {
+    lake: Arc<LakeContext>,
+    running: FuturesUnordered<BoxFuture<'static, FinishedJob>>,
+    done: Vec<FinishedJob>,
+    /// The running compactions, each with the number of thread shares that it takes.
+    compacting: HashMap<Target, u32>,
+    expiring: bool,
+}
+
+impl BackgroundJobs {
+    pub fn new(lake: &Arc<LakeContext>) -> Self {
+        Self {
+            lake: lake.clone(),
+            running: FuturesUnordered::new(),
+            done: Vec::new(),
+            compacting: HashMap::new(),
+            expiring: false,
+        }
+    }
+
+    /// Waits until a job has ended, which calls for [`advance`](Self::advance). The wait may be cancelled.
+    pub async fn wait(&mut self) {
+        match self.running.next().await {
+            Some(done) => self.done.push(done),
+            None => std::future::pending().await,
+        }
+    }
+
+    /// Commits the compactions that have ended, and starts the next ones.
+    pub async fn advance(&mut self, tables: &mut Tables) -> Result<()> {
+        while let Some(Some(done)) = self.running.next().now_or_never() {
+            self.done.push(done);
+        }
+        let mut finished = BTreeMap::<TableId, Vec<Compacted>>::new();
+        while let Some(done) = self.done.pop() {
+            match done {
+                FinishedJob::Compaction(compacted) => {
+                    self.compacting.remove(&compacted.target);
+                    finished.entry(compacted.target.table.clone()).or_default().push(*compacted);
+                }
+                FinishedJob::Expiry(result) => {
+                    self.expiring = false;
+                    result?;
+                }
+            }
+        }
+        let commits = tables.iter_mut().filter_map(|(id, table)| Some(apply_compactions(table, finished.remove(id)?)));
+        at_once(self.lake.tables_at_once(), commits.collect()).await?;
+        tables
+            .values_mut()
+            .filter(|table| table.schedule.may_need_compaction)
+            .try_for_each(|table| self.start_compactions(table))
+    }
+
+    /// Runs the maintenance that is due, and waits for background jobs as far as `until` says. It must follow a
+    /// checkpoint, so that only running copies are uncommitted.
+    pub async fn catch_up(&mut self, tables: &mut Tables, views: &mut Publications, until: CatchUp) -> Result<()> {
+        for table in tables.values_mut().filter(|table| table.phase == Phase::Live) {
+            table.schedule.run_between_checkpoints(&mut table.stored, until == CatchUp::Fully).await?;
+        }
+        self.advance(tables).await?;
+        if !self.expiring {
+            self.start_expiry(tables, views).await?;
+        }
+        while !self.running.is_empty() && (until == CatchUp::Fully || tables.values().any(has_too_many_runs)) {
+            self.wait().await;
+            self.advance(tables).await?;
+        }
+        Ok(())
+    }
+
+    fn start_compactions(&mut self, table: &mut LakeTable) -> Result<()> {
+        let (mut unchecked, mut is_full) = (std::mem::take(&mut table.schedule.unchecked_buckets), false);
+        for (source, layout, tree) in trees(table) {
+            for (bucket, files) in tree.buckets() {
+                is_full = self.compacting.values().sum::<u32>() as usize >= self.lake.resources.shares;
+                let target = Target { table: table.id().clone(), source, bucket: bucket.clone() };
+                if is_full {
+                    break;
+                } else if self.compacting.contains_key(&target) {
+                    continue;
+                }
+                let pick = |depth| compact::pick(layout, bucket, files, depth, &self.lake.resources);
+                let stale = if unchecked.remove(bucket) && source.is_none() { pick(Depth::Stale)? } else { None };
+                let Some(picked) = stale.map_or_else(|| pick(Depth::Due), |it| Ok(Some(it)))? else { continue };
+                let picked = if source.is_some() { picked.keeping_deletes() } else { picked };
+                self.compacting.insert(target.clone(), picked.shares(layout));
+                let job = Job::spawn(picked.run(layout.clone(), self.lake.resources.row_group_bytes));
+                let (layout, began) = (layout.clone(), (table.uncommitted.epoch, table.stored.version.id()));
+                self.running.push(
+                    job.map(move |outcome| {
+                        FinishedJob::Compaction(Box::new(Compacted { target, layout, began, outcome }))
+                    })
+                    .boxed(),
+                );
+            }
+        }
+        table.schedule.unchecked_buckets = unchecked;
+        table.schedule.may_need_compaction = is_full;
+        Ok(())
+    }
+
+    async fn start_expiry(&mut self, tables: &mut Tables, views: &mut Publications) -> Result<()> {
+        let mut due = Vec::new();
+        for (id, table) in tables.iter_mut().filter(|(_, table)| table.phase != Phase::Detached) {
+            let Some(layout) = table.schedule.take_due_expiry(&table.stored, views.held(id)) else { continue };
+            let newest = table.stored.version.snapshot.as_ref();
+            let is_recent = newest.is_some_and(|snapshot| self.lake.env.now().since(snapshot.time_millis) < DROP_GRACE);
+            if table.phase == Phase::Dropped && !is_recent && !table.stored.folder.has_live_tags().await? {
+                // A publication that is still under way would write into the folder again.
+                if views.is_busy_with(id) {
+                    views.finish().await?;
+                }
+                table.stored.remove().await?;
+                table.schemas.current = None;
+                table.phase = Phase::Released;
+                views.forget(id);
+            } else {
+                due.push(layout);
+            }
+        }
+        if !due.is_empty() {
+            self.expiring = true;
+            self.running.push(Job::spawn(expire_all(due)).map(FinishedJob::Expiry).boxed());
+        }
+        Ok(())
+    }
+}
+
+async fn expire_all(tables: Vec<Arc<Layout>>) -> Result<()> {
+    let expire = async |layout: Arc<Layout>| {
+        // Old files that stay cost only space, which is no reason to stop the pipeline.
+        if let Err(error) = upkeep::tend(&layout, layout.options.retention).await {
+            tracing::warn!("cannot expire old snapshots of {}: {error}", layout.folder.id);
+        }
+    };
+    stream::iter(tables).for_each_concurrent(CALLS_AT_ONCE, expire).await;
+    Ok(())
+}
+
+/// The trees of a table that are compacted in the background.
+fn trees(table: &LakeTable) -> Vec<(Option<RowSource>, &Arc<Layout>, &Tree)> {
+    match (table.phase, &table.schemas.current, &table.stored.layout) {
+        _ if table.lake.role == Role::Follower => Vec::new(),
+        (_, Some(layout), _) if !layout.has_key() || layout.options.write_only => Vec::new(),
+        (Phase::Copying, Some(layout), _) => {
+            vec![
+                (Some(RowSource::Copy), layout.staging(), &table.uncommitted.copied.files),
+                (Some(RowSource::Log), layout.staging(), &table.uncommitted.logged.files),
+            ]
+        }
+        (Phase::Live, _, Some(layout)) if !table.uncommitted.replaces && layout.has_key() && !layout.settles() => {
+            vec![(None, layout, &table.stored.version.tree)]
+        }
+        _ => Vec::new(),
+    }
+}
+
+/// Whether a bucket has so many sorted runs that writing has to wait for compaction.
+fn has_too_many_runs(table: &LakeTable) -> bool {
+    let is_over = |layout: &Layout, files| compact::run_count(files) > layout.options.stop_trigger();
+    trees(table).into_iter().any(|(_, layout, tree)| tree.buckets().any(|(_, files)| is_over(layout, files)))
+}
+
+async fn apply_compactions(table: &mut LakeTable, finished: Vec<Compacted>) -> Result<()> {
+    for compacted in finished {
+        apply_compaction(table, compacted).await?;
+    }
+    Ok(())
+}
+
+/// Puts the output of a compaction in the place of its input, unless the input has been discarded meanwhile.
+async fn apply_compaction(
+    table: &mut LakeTable,
+    Compacted { target, layout, began: (epoch, base), outcome }: Compacted,
+) -> Result<()> {
+    table.schedule.may_need_compaction = true;
+    if table.uncommitted.epoch != epoch {
+        outcome.unwrap_or_default().discard(&layout, &mut table.uncommitted.obsolete);
+    } else if let Some(source) = target.source {
+        let entries = outcome?.entries;
+        table.uncommitted.obsolete.add_replaced(&layout, &entries);
+        table.uncommitted.rows(source).files.apply(entries);
+    } else if let Some(newest) = &table.stored.layout {
+        table.stored.version.commit_compactions(newest, base, vec![outcome?]).await?;
+    }
+    Ok(())
+}

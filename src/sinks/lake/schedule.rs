@@ -1,0 +1,154 @@
+//! Knows when each kind of maintenance is due for one table, and runs the kinds that the pipeline has to wait for.
+//!
+//! The pipeline waits for maintenance that readers need, and for maintenance that must not overlap a checkpoint. The
+//! rest runs in the [background](super::maintenance).
+
+use std::collections::HashSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::LakeContext;
+use super::stored::StoredTable;
+use crate::connector::Role;
+use crate::environment::Millis;
+use crate::error::Result;
+use crate::table::compact::{Depth, settle};
+use crate::table::format::{Bucket, SnapshotId};
+use crate::table::upkeep::{GRACE, Orphans, expire_partitions, period_of};
+use crate::table::{Layout, Version};
+
+const EXPIRE_BUSY_EVERY: Duration = Duration::from_secs(60);
+const EXPIRE_IDLE_EVERY: Duration = Duration::from_secs(3600);
+/// An expired record stays at most a tenth of its lifetime too long. More checks would rewrite a bucket more often.
+const RECORD_CHECKS_PER_LIFETIME: u32 = 10;
+
+/// When a kind of maintenance last ran, and at which snapshot.
+#[derive(Clone, Copy, Default)]
+struct LastRun {
+    time: Millis,
+    snapshot: Option<SnapshotId>,
+}
+
+pub struct Schedule {
+    lake: Arc<LakeContext>,
+    /// Its snapshot is the one that the pipeline's consumer held.
+    snapshot_expiry: LastRun,
+    /// The last look for expired partitions, expired records and overdue compactions.
+    age_check: LastRun,
+    orphan_check: Millis,
+    /// `None` until this process has run a full compaction.
+    commits_since_full_compaction: Option<u32>,
+    /// Whether there may be rows that readers see only after a compaction.
+    may_have_hidden_rows: bool,
+    /// Whether background compaction should look at the table's files again.
+    pub may_need_compaction: bool,
+    /// The buckets in which background compaction has yet to look for expired records and overdue files.
+    pub unchecked_buckets: HashSet<Bucket>,
+}
+
+impl Schedule {
+    pub fn new(lake: &Arc<LakeContext>, version: &Version) -> Self {
+        Self {
+            lake: lake.clone(),
+            snapshot_expiry: LastRun::default(),
+            age_check: LastRun::default(),
+            // Counting from the last commit gives a daily search even to a pipeline whose runs are all short.
+            orphan_check: version.snapshot.as_ref().map_or(lake.env.now(), |snapshot| snapshot.time_millis),
+            commits_since_full_compaction: None,
+            may_have_hidden_rows: true,
+            may_need_compaction: true,
+            unchecked_buckets: HashSet::new(),
+        }
+    }
+
+    pub fn note_commits(&mut self, count: u32) {
+        self.commits_since_full_compaction = self.commits_since_full_compaction.map(|commits| commits + count);
+        self.may_need_compaction = true;
+        self.may_have_hidden_rows = true;
+    }
+
+    /// The table's layout, or `None` if this process leaves the table's maintenance to others.
+    fn maintained_layout(&self, table: &StoredTable) -> Option<Arc<Layout>> {
+        let maintains = self.lake.config.is_some() && self.lake.role != Role::Follower;
+        table.layout.clone().filter(|layout| maintains && !layout.options.write_only)
+    }
+
+    /// Runs the compaction that makes a checkpoint's rows visible to every reader. After the last checkpoint of a run
+    /// (`is_last`), a full compaction does not wait for its usual number of commits.
+    pub async fn compact_for_readers(&mut self, table: &mut StoredTable, is_last: bool) -> Result<()> {
+        let Some(layout) = self.maintained_layout(table) else { return Ok(()) };
+        if !(layout.settles() || (!layout.has_key() && self.lake.role == Role::Leader)) {
+            return Ok(());
+        }
+        let commits = self.commits_since_full_compaction;
+        let is_due = |every| commits.is_none_or(|commits| commits >= every || (is_last && commits > 0));
+        let depth = match layout.options.full_compaction_commits() {
+            Some(every) if is_due(every) => Depth::Full,
+            _ if std::mem::take(&mut self.may_have_hidden_rows) => Depth::Due,
+            _ => return Ok(()),
+        };
+        settle(&layout, &mut table.version, depth, &self.lake.resources).await?;
+        if depth == Depth::Full {
+            self.commits_since_full_compaction = Some(0);
+        }
+        Ok(())
+    }
+
+    /// Runs whatever is due and must not overlap a checkpoint. `is_last` says that the run is about to end.
+    pub async fn run_between_checkpoints(&mut self, table: &mut StoredTable, is_last: bool) -> Result<()> {
+        let Some(layout) = self.maintained_layout(table) else { return Ok(()) };
+        let now = self.lake.env.now();
+        self.compact_for_readers(table, is_last).await?;
+        let version = &mut table.version;
+
+        let options = &layout.options;
+        let intervals = [
+            options.partition_expiry.lifetime.map(|_| options.partition_expiry.check_interval),
+            options.record_lifetime.map(|lifetime| lifetime / RECORD_CHECKS_PER_LIFETIME),
+            options.optimization_interval.map(|interval| interval.min(EXPIRE_BUSY_EVERY)),
+        ];
+        let last = self.age_check;
+        let is_due = |every| now.since(last.time) >= every || (is_last && last.snapshot != version.id());
+        if intervals.into_iter().flatten().any(is_due) {
+            expire_partitions(&layout, version).await?;
+            if layout.settles() {
+                settle(&layout, version, Depth::Stale, &self.lake.resources).await?;
+            } else {
+                self.unchecked_buckets = version.tree.buckets().map(|(bucket, _)| bucket.clone()).collect();
+                self.may_need_compaction = true;
+            }
+            self.age_check = LastRun { time: now, snapshot: version.id() };
+        }
+
+        let day = |time: Millis| time.date_time().date_naive();
+        if day(std::mem::replace(&mut self.orphan_check, now)) < day(now) {
+            let id = &layout.folder.id;
+            match async { Orphans::find(&layout, GRACE).await?.remove(&layout, version).await }.await {
+                Ok(Orphans(files)) if files.is_empty() => {}
+                Ok(Orphans(files)) => tracing::info!("removed {} files of {id} that nothing names", files.len()),
+                Err(error) => tracing::warn!("cannot look for orphans in {id}: {error}"),
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns the table's layout if periodic tags and snapshot expiry are due, and then counts them as done. `held` is
+    /// the oldest snapshot that the pipeline's consumer keeps.
+    pub fn take_due_expiry(&mut self, table: &StoredTable, held: Option<SnapshotId>) -> Option<Arc<Layout>> {
+        let (layout, now) = (self.maintained_layout(table)?, self.lake.env.now());
+        let (last, retention) = (self.snapshot_expiry, layout.options.retention);
+        let every = if period_of(&layout, last.time) != period_of(&layout, now) {
+            Duration::ZERO
+        } else if last.snapshot == held {
+            EXPIRE_IDLE_EVERY
+        } else if retention.most.is_some() {
+            Duration::ZERO
+        } else {
+            EXPIRE_BUSY_EVERY.min(retention.time)
+        };
+        (now.since(last.time) >= every).then(|| {
+            self.snapshot_expiry = LastRun { time: now, snapshot: held };
+            layout
+        })
+    }
+}

@@ -1,0 +1,108 @@
+//! A table as the warehouse has it: its newest schema and its newest snapshot.
+
+use std::sync::Arc;
+
+use super::LakeContext;
+use super::commits::PendingCommit;
+use crate::changelog::TableId;
+use crate::connector::TableSize;
+use crate::error::{Error, Kind, Result};
+use crate::table::compact::run_count;
+use crate::table::format::Level;
+use crate::table::{Author, Delta, Layout, Placement, TableFolder, Version};
+
+pub struct StoredTable {
+    pub folder: TableFolder,
+    /// The layout of the newest stored schema. It is `None` until the table's first commit.
+    pub layout: Option<Arc<Layout>>,
+    pub version: Version,
+}
+
+impl StoredTable {
+    /// Reads the table, which need not exist yet. Fails if the pipeline cannot write it.
+    pub async fn open(lake: &LakeContext, id: &TableId) -> Result<Self> {
+        let folder = lake.folder(id).await?;
+        let layout = Layout::latest(&folder).await?;
+        if let Some(layout) = &layout {
+            lake.check_writable(layout).await?;
+        }
+        let version = Version::latest(&folder).await?;
+        Ok(Self { folder, layout, version })
+    }
+
+    pub fn id(&self) -> &TableId {
+        &self.folder.id
+    }
+
+    /// Writes the commit's schemas and its snapshot, and returns the snapshot's layout. Each step is skipped if an
+    /// earlier process, or one that is being fenced, has done it already.
+    pub async fn commit(&mut self, author: Author<'_>, commit: PendingCommit) -> Result<Arc<Layout>> {
+        for schema in commit.schemas {
+            self.folder.create_schema(&schema).await?;
+            if self.layout.as_ref().is_none_or(|newest| newest.schema.id < schema.id) {
+                self.layout = Some(Layout::after(self.layout.as_deref(), &self.folder, schema)?);
+            }
+        }
+        let no_schema = || Error::internal(format!("{} has a commit and no schema", self.id()));
+        let layout = self.layout.clone().ok_or_else(no_schema)?;
+        let delta = Delta {
+            manifest: commit.manifest.as_ref(),
+            changelog: commit.changelog.as_ref(),
+            vectors: &commit.vectors,
+            hashes: &commit.hashes,
+            replaces: commit.replaces,
+            keep: commit.keep,
+        };
+        self.version.commit(&layout, author, delta).await?;
+        if let Some(manifest) = &commit.compaction {
+            self.version.commit_listed_compaction(&layout, author, manifest).await?;
+        }
+        Ok(layout)
+    }
+
+    /// Reads what the other members of a consumer group have committed. Returns whether there was anything.
+    pub async fn refresh(&mut self) -> Result<bool> {
+        let before = self.version.id();
+        self.version.refresh(&self.folder).await?;
+        if self.version.id() < before {
+            return Err(Error::new(Kind::Lent, format!("{} has been removed", self.id())));
+        }
+        Ok(self.version.id() > before)
+    }
+
+    /// Deletes the table from the warehouse.
+    pub async fn remove(&mut self) -> Result<()> {
+        self.folder.remove().await?;
+        self.layout = None;
+        self.version = Version::default();
+        Ok(())
+    }
+
+    /// How large the table is, as far as its manifests tell.
+    pub fn size(&self) -> Option<TableSize> {
+        let (layout, tree) = (self.layout.as_ref()?, &self.version.tree);
+        let is_masked = layout.options.deletion_vectors && tree.files().all(|file| file.level > Level::ZERO);
+        let rows_are_exact = !layout.has_key() || is_masked || tree.buckets().all(|(_, files)| run_count(files) == 1);
+        let mut size = TableSize { rows: 0, rows_are_exact, files: 0, bytes: 0, levels: Vec::new() };
+        for file in tree.files() {
+            let level = file.level.0.max(0) as usize;
+            let masked = file.vector.as_ref().and_then(|vector| vector.masked_rows);
+            size.rows += (file.rows - file.deletes.unwrap_or(0) - masked.unwrap_or(0)).max(0) as u64;
+            size.files += 1;
+            size.bytes += file.size;
+            size.levels.resize(size.levels.len().max(level + 1), 0);
+            size.levels[level] += 1;
+        }
+        Some(size)
+    }
+
+    /// A better number of buckets, if the buckets of the largest partition have outgrown their target size.
+    pub fn suggested_buckets(&self) -> Option<u64> {
+        let layout = self.layout.as_ref()?;
+        let Placement::Fixed(count) = layout.placement else { return None };
+        let largest =
+            self.version.tree.partitions().map(|files| files.iter().map(|file| file.size).sum::<u64>()).max()?;
+        let needed = largest.div_ceil(layout.options.bucket_target_size);
+        (needed > count as u64).then(|| (2 * needed).next_power_of_two())
+    }
+}
