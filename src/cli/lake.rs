@@ -52,8 +52,8 @@ impl Lake {
         let journals = Journal::all(&self.catalog.warehouse).await?;
         for id in self.catalog.tables.keys().filter(|id| !journals.is_empty() && !self.owners.contains_key(id)) {
             let folder = self.folder(id).await?;
-            let Some(newest) = folder.latest_schema_id().await? else { continue };
-            let claimant = match folder.schema(newest).await {
+            let Some(newest) = folder.schemas.latest_id().await? else { continue };
+            let claimant = match folder.schemas.get(newest).await {
                 Ok(mut schema) => schema.options.remove(OWNER),
                 Err(error) if error.kind() == Kind::Unreachable => return Err(error),
                 // Whatever needs that table says what is wrong with it.

@@ -62,7 +62,7 @@ impl Catalog {
             }
             (Some(Pin::At { snapshot, schema, warning }), _) => {
                 warning.iter().for_each(|warning| tracing::warn!("{warning}"));
-                (folder.until_next_checkpoint(*snapshot).await?, *schema)
+                (folder.snapshots.until_next_checkpoint(*snapshot).await?, *schema)
             }
             (Some(Pin::Unreadable { cause, help }), _) => return Err(Error::data(cause).help(help)),
         };

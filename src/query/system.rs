@@ -21,15 +21,15 @@ pub async fn read(name: &str, layout: &Layout, version: &Version) -> Result<Opti
     let folder = &layout.folder;
     let batch = match name {
         "snapshots" => {
-            let reads = folder.snapshot_ids().await?.into_iter().map(|id| folder.snapshot(SnapshotId(id)));
+            let reads = folder.snapshots.ids().await?.into_iter().map(|id| folder.snapshots.get(SnapshotId(id)));
             snapshots(Vec::from_iter(concurrently(reads.collect()).await?.into_iter().flatten()))
         }
         "schemas" => schemas(layout),
         "files" => files(layout, version),
         "partitions" => partitions(layout, version),
-        "tags" => tags(folder.tags().await?),
+        "tags" => tags(folder.tags.list().await?),
         "consumers" => table(
-            folder.consumers().await?,
+            folder.consumers.list().await?,
             &[("consumer_id", Text, &|it| text(&it.name)), ("next_snapshot_id", BigInt, &|it| number(it.next.0))],
         ),
         "options" => {

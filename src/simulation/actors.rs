@@ -199,7 +199,7 @@ async fn finish(world: &Arc<World>, options: &Options) -> Result<()> {
     }
     for id in source.state.keys() {
         let Some((layout, version)) = lake.writable(id).await? else { return Err(Error::data(format!("no {id}"))) };
-        let (rows, kept) = (rows_in_lake(&layout, &version).await?, layout.folder.snapshot_ids().await?);
+        let (rows, kept) = (rows_in_lake(&layout, &version).await?, layout.folder.snapshots.ids().await?);
         // Another snapshot marks the search for orphans.
         if Some(&rows) != rows_in_source(world, id, world.database.end()).as_ref() || kept.len() > 4 {
             return Err(Error::data(format!("{id} ends with the snapshots {kept:?}, and {rows:?}")));

@@ -155,7 +155,7 @@ impl Audit<'_> {
         for table in cut.tables.iter().filter(|table| table.state == TableState::Current) {
             let (id, position) = (&table.id, cut.position.as_ref().unwrap().0.parse().unwrap());
             let folder = self.folder(&id.table);
-            let snapshot = folder.until_next_checkpoint(SnapshotId(table.snapshot.unwrap())).await?;
+            let snapshot = folder.snapshots.until_next_checkpoint(SnapshotId(table.snapshot.unwrap())).await?;
             let schema = SchemaId(table.schema.unwrap()).max(snapshot.schema_id);
             let (found, expected) =
                 (self.rows(&folder, snapshot, schema).await?, rows_in_source(self.world, id, position));
@@ -164,7 +164,7 @@ impl Audit<'_> {
             })?;
 
             let (latest, highest) =
-                (folder.latest_snapshot().await?.map(|it| it.id.0), folder.snapshot_ids().await?.pop());
+                (folder.snapshots.latest().await?.map(|it| it.id.0), folder.snapshots.ids().await?.pop());
             require(latest == highest, || format!("readers take {latest:?} for the newest snapshot of {id}"))?;
             if table.views.is_some() {
                 views::audit::check(&Layout::load(&folder, schema).await?).await?;
@@ -176,7 +176,7 @@ impl Audit<'_> {
     /// Every snapshot holds what the source did at the last checkpoint that it names.
     async fn take_snapshot(&mut self, path: &Path, folder: TableFolder, snapshot: Snapshot) -> Result<()> {
         let (version, (manifests, changelog)) =
-            (Version::of(&folder, snapshot.clone()).await?, folder.changelog_of(&snapshot).await?);
+            (Version::of(&folder, snapshot.clone()).await?, folder.manifests.changelog_of(&snapshot).await?);
         let data = version.tree.files().flat_map(|file| file.names()).chain(version.metadata_files()).cloned();
         let contents = BTreeSet::from_iter(data.chain(version.tree.index_files().into_iter().map(|file| file.name)));
         let changelog = changelog.iter().flat_map(|file| file.names()).cloned().chain(manifests);

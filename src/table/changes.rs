@@ -10,43 +10,24 @@ use futures::{StreamExt, TryStreamExt, stream};
 
 use super::commit::PASSABLE;
 use super::engine::{Extent, Merger, gather};
-use super::format::{Bucket, CommitKind, DataFile, Entry, Level, Snapshot};
-use super::read::{FileReader, Merge, Projection, Pruning, Scan, filter_on_keys_of, keep_current, kinds, sorted_runs};
+use super::format::{Bucket, CommitKind, DataFile, Entry, Snapshot};
+use super::read::{
+    FileReader, Merge, Projection, Pruning, Scan, changes_in, filter_on_keys_of, keep_current, kinds, sorted_runs,
+};
 use super::{Layout, MergeEngine, Placement, Producer, Tree, Version};
 use crate::changelog::{ChangeBatch, RowKind};
 use crate::error::{Error, Result};
 
 pub type Changes = BoxStream<'static, Result<ChangeBatch>>;
 
-impl Layout {
-    /// Fails if the table's files hold parts of rows, or rows that the first one hides, and nothing says what came of them.
-    pub fn check_changes_are_known(&self) -> Result<()> {
-        match self.options.producer {
-            Producer::None if self.engine.kind != MergeEngine::Deduplicate => {
-                Err(Error::setup(format!("{} merges its rows on reading, and writes no changelog", self.folder.id))
-                    .help("run its pipeline with --set changelog-producer=lookup"))
-            }
-            _ => Ok(()),
-        }
+/// Fails for a table whose files do not tell how its rows have changed. That is so if a merge engine decides what
+/// becomes of each change, and no changelog holds the outcome.
+pub fn check_known(layout: &Layout) -> Result<()> {
+    if layout.options.producer == Producer::None && layout.engine.kind != MergeEngine::Deduplicate {
+        return Err(Error::setup(format!("{} merges its rows on reading, and writes no changelog", layout.folder.id))
+            .help("run its pipeline with --set changelog-producer=lookup"));
     }
-
-    /// The files whose rows the changelog has told of.
-    pub fn announced(&self, tree: &Tree) -> Tree {
-        match self.options.producer {
-            Producer::Lookup => tree.down_from(Level(1)),
-            Producer::FullCompaction => self.read_optimized(tree),
-            Producer::None | Producer::Input => tree.clone(),
-        }
-    }
-
-    /// The files that need no merge. Without vectors, these hold the rows as of each bucket's last full compaction.
-    pub fn read_optimized(&self, tree: &Tree) -> Tree {
-        tree.down_from(match (self.has_key(), self.options.deletion_vectors) {
-            (false, _) => Level::ZERO,
-            (true, true) => Level(1),
-            (true, false) => self.options.top_level(),
-        })
-    }
+    Ok(())
 }
 
 /// The rows that the changes of later snapshots start from, as inserts.
@@ -67,11 +48,9 @@ pub async fn of_snapshot(layout: &Arc<Layout>, snapshot: &Snapshot) -> Result<Ch
         CommitKind::Overwrite if !is_told => {
             return Err(replaced("replaced, with no changelog-producer to say how, the rows"));
         }
-        _ if layout.has_changelog() => folder.changelog_of(snapshot).await?.1,
+        _ if layout.has_changelog() => folder.manifests.changelog_of(snapshot).await?.1,
         CommitKind::Append => {
-            layout
-                .check_changes_are_known()
-                .map_err(|error| error.help("start after that was changed, with --full"))?;
+            check_known(layout).map_err(|error| error.help("start after that was changed, with --full"))?;
             added_files(layout, snapshot).await?
         }
         _ => Vec::new(),
@@ -79,7 +58,8 @@ pub async fn of_snapshot(layout: &Arc<Layout>, snapshot: &Snapshot) -> Result<Ch
     // Whoever applies the changes knows rows by one key.
     if snapshot.commit_kind == CommitKind::Overwrite {
         let before = folder
-            .snapshot(snapshot.id.previous())
+            .snapshots
+            .get(snapshot.id.previous())
             .await?
             .map(|it| it.schema_id)
             .or(files.first().map(|file| file.schema_id));
@@ -107,7 +87,7 @@ pub async fn written_by(layout: &Arc<Layout>, snapshot: &Snapshot) -> Result<Cha
 }
 
 async fn added_files(layout: &Layout, snapshot: &Snapshot) -> Result<Vec<Arc<DataFile>>> {
-    let entries = layout.folder.delta_of(snapshot).await?;
+    let entries = layout.folder.manifests.delta_of(snapshot).await?;
     let mut files = Vec::from_iter(entries.iter().filter_map(Entry::added).cloned());
     files.sort_by_key(|file| (std::cmp::Reverse(file.level), file.min_sequence));
     Ok(files)
@@ -122,7 +102,7 @@ fn read(
     let changes = pieces.map(move |piece| {
         let piece = piece?;
         let file = piece.origin.ok_or_else(|| Error::internal("rows are from no file"))?.0;
-        Ok(layout.changes_in(&choose(&file, piece.batch)?, layout.schema.fields.len()))
+        Ok(changes_in(&layout, &choose(&file, piece.batch)?, layout.schema.fields.len()))
     });
     changes.boxed()
 }
@@ -195,7 +175,7 @@ async fn next_winners((mut merge, projection): Ranking) -> Result<Option<(Change
     }
     let batches = merger.finish()?;
     let rows = if winners.is_empty() { batches[0].slice(0, 0) } else { gather(&batches, &winners)? };
-    let changes = layout.changes_in(&rows, layout.schema.fields.len());
+    let changes = changes_in(layout, &rows, layout.schema.fields.len());
     Ok(Some((changes, (merge, projection))))
 }
 
@@ -205,7 +185,7 @@ async fn newly_masked(layout: &Arc<Layout>, snapshot: &Snapshot) -> Result<Chang
     let before = match snapshot.id.previous() {
         _ if snapshot.index_manifest.is_none() => return Ok(stream::empty().boxed()),
         id if id.0 == 0 => None,
-        id => Some(folder.existing_snapshot(id).await?),
+        id => Some(folder.snapshots.existing(id).await?),
     };
     let old = match before {
         Some(before) if before.index_manifest == snapshot.index_manifest => return Ok(stream::empty().boxed()),
@@ -223,7 +203,7 @@ async fn newly_masked(layout: &Arc<Layout>, snapshot: &Snapshot) -> Result<Chang
         async move {
             let mut reader = FileReader::open(&Projection::everything(&layout), &new, Pruning::ByKey).await?;
             if let Some(old) = old {
-                reader.mask -= layout.folder.mask_of(&old).await?;
+                reader.mask -= layout.folder.indexes.mask_of(&old).await?;
             }
             Ok::<_, Error>(stream::try_unfold((reader, layout), next_masked))
         }
@@ -236,7 +216,7 @@ type Reading = (FileReader, Arc<Layout>);
 async fn next_masked((mut reader, layout): Reading) -> Result<Option<(ChangeBatch, Reading)>> {
     let Some((batch, positions)) = reader.next_with_masked_rows().await? else { return Ok(None) };
     let masked: BooleanArray = positions.into_iter().map(|row| reader.mask.contains(row)).collect();
-    let mut deletes = layout.changes_in(&filter_record_batch(&batch, &masked)?, batch.num_columns());
+    let mut deletes = changes_in(&layout, &filter_record_batch(&batch, &masked)?, batch.num_columns());
     deletes.kinds.fill(RowKind::Delete);
     Ok(Some((deletes, (reader, layout))))
 }

@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 
 use super::format::{CommitKind, Entry, IndexFile, ManifestFile, Partition, Settings, Snapshot, SnapshotId, Vectors};
+use super::snapshots::Hint;
 use super::{Garbage, Keep, Layout, TableFolder, Tree, Version};
 use crate::changelog::CheckpointId;
 use crate::error::{Error, Result};
@@ -15,7 +16,7 @@ pub const OUR_USERS: &str = "inlet-";
 const CHECKPOINT: &str = "checkpoint.";
 /// The last snapshot from which on no orphans have been removed.
 pub(super) const CLEANED: &str = "inlet.cleaned";
-/// The last snapshot that has listed its files afresh. See [`super::purge`].
+/// The last snapshot that has listed its files afresh. See [`super::upkeep::purge`].
 pub(super) const PURGED: &str = "inlet.purged";
 /// On an overwrite that takes nothing from a reader of changes.
 pub(super) const PASSABLE: &str = "inlet.changes-are-complete";
@@ -108,13 +109,13 @@ impl Version {
             }
             let replaces = delta.replaces && !self.tree.is_empty();
             if replaces {
-                self.tag_before_replacement(folder, delta.keep).await?;
+                folder.tags.keep_replaced(self, delta.keep).await?;
             } else if !delta.replaces && self.needs_rescaling(layout) {
                 return Err(Error::setup(format!("another writer has changed the number of buckets of {}", folder.id))
                     .help("roll the table back with that writer, and use `inlet table rescale`"));
             }
             let listed = async |manifest: Option<&ManifestFile>| {
-                folder.entries(manifest.map_or(&[], std::slice::from_ref)).await
+                folder.manifests.entries(manifest.map_or(&[], std::slice::from_ref)).await
             };
             let announced = listed(delta.changelog).await?.iter().map(|entry| entry.file().rows).sum();
             let commit = Commit {
@@ -180,7 +181,7 @@ impl Version {
                 let is_inherited = |name: &str| name.starts_with(CHECKPOINT) || [CLEANED, PURGED].contains(&name);
                 return Ok(all.filter(|(name, _)| is_inherited(name)).collect());
             }
-            candidate = folder.snapshot(snapshot.id.previous()).await?;
+            candidate = folder.snapshots.get(snapshot.id.previous()).await?;
         }
         Ok(Settings::new())
     }
@@ -210,8 +211,9 @@ impl Version {
             );
         }
 
-        let list =
-            async |manifests: &[ManifestFile]| Ok::<_, Error>(folder.write_avro("manifest-list", manifests).await?.0);
+        let list = async |manifests: &[ManifestFile]| {
+            Ok::<_, Error>(folder.manifests.write("manifest-list", manifests).await?.0)
+        };
         let changelog = async {
             let Some((manifest, _)) = &commit.changelog else { return Ok(None) };
             list(std::slice::from_ref(manifest)).await.map(Some)
@@ -220,7 +222,7 @@ impl Version {
             (tree.index_files(), self.snapshot.as_ref().and_then(|it| it.index_manifest.clone()));
         let reindexed = !indexes.is_empty() && indexes != self.tree.index_files();
         let index = async {
-            if reindexed { Ok(Some(folder.write_avro("index-manifest", &indexes).await?.0)) } else { Ok(None) }
+            if reindexed { Ok(Some(folder.manifests.write("index-manifest", &indexes).await?.0)) } else { Ok(None) }
         };
         let (base_manifest_list, delta_manifest_list, changelog_manifest_list, new_indexes) =
             futures::try_join!(list(&manifests), list(commit.manifest.as_slice()), changelog, index)?;
@@ -264,24 +266,26 @@ impl Version {
             *self = Self::latest(folder).await?;
             return Ok(false);
         }
-        folder.take_back_if_stray(id).await?;
+        folder.snapshots.undo_if_late(id).await?;
         *self = Self { snapshot: Some(snapshot), tree, manifests };
         if id == SnapshotId(1) {
-            folder.snapshots().write("EARLIEST", id.to_string()).await?;
+            folder.snapshots.write_hint(Hint::Earliest, id).await?;
         }
-        folder.snapshots().write("LATEST", id.to_string()).await?;
+        folder.snapshots.write_hint(Hint::Latest, id).await?;
         Ok(true)
     }
 
     async fn publish(&self, folder: &TableFolder, snapshot: &Snapshot) -> Result<bool> {
         // The number is also free if others have used it and expired it since, or rolled the table back.
         let current = match &self.snapshot {
-            Some(known) => {
-                folder.snapshot(known.id).await?.is_some_and(|it| it.delta_manifest_list == known.delta_manifest_list)
-            }
-            None => folder.latest_snapshot().await?.is_none(),
+            Some(known) => folder
+                .snapshots
+                .get(known.id)
+                .await?
+                .is_some_and(|it| it.delta_manifest_list == known.delta_manifest_list),
+            None => folder.snapshots.latest().await?.is_none(),
         };
-        Ok(current && folder.snapshots().create_json(&format!("snapshot-{}", snapshot.id), snapshot).await?)
+        Ok(current && folder.snapshots.create(snapshot).await?)
     }
 }
 

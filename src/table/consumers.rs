@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::TableFolder;
 use super::commit::OUR_USERS;
 use super::format::SnapshotId;
 use crate::environment::Millis;
@@ -45,31 +44,43 @@ fn file_name(consumer: &str) -> String {
     format!("{PREFIX}{}", escape_name(consumer))
 }
 
-impl TableFolder {
-    fn consumer_folder(&self) -> Folder {
-        self.root.child("consumer")
+/// A table's `consumer` folder.
+#[derive(Clone)]
+pub struct ConsumerStore {
+    folder: Folder,
+}
+
+impl ConsumerStore {
+    pub(super) const FOLDER: &str = "consumer";
+
+    pub(super) fn new(root: &Folder) -> Self {
+        Self { folder: root.child(Self::FOLDER) }
+    }
+
+    pub(super) async fn clear(&self) -> Result<()> {
+        self.folder.clear().await
     }
 
     /// Keeps `snapshot` and those after it.
     pub async fn hold(&self, consumer: &str, snapshot: SnapshotId) -> Result<()> {
         let json = serde_json::to_vec(&Stored { next_snapshot: snapshot }).map_err(Error::internal)?;
-        self.consumer_folder().write(&file_name(consumer), json).await
+        self.folder.write(&file_name(consumer), json).await
     }
 
-    pub async fn forget(&self, consumer: &str) -> Result<()> {
-        self.consumer_folder().delete(&file_name(consumer)).await
+    pub async fn remove(&self, consumer: &str) -> Result<()> {
+        self.folder.delete(&file_name(consumer)).await
     }
 
     /// For a table that no pipeline follows, whose snapshots these consumers would hold for ever.
-    pub async fn forget_pipelines(&self) -> Result<()> {
-        for consumer in self.consumers().await?.iter().filter(|consumer| is_pipeline(&consumer.name)) {
-            self.forget(&consumer.name).await?;
+    pub async fn remove_pipelines(&self) -> Result<()> {
+        for consumer in self.list().await?.iter().filter(|consumer| is_pipeline(&consumer.name)) {
+            self.remove(&consumer.name).await?;
         }
         Ok(())
     }
 
-    pub async fn consumers(&self) -> Result<Vec<Consumer>> {
-        let (folder, mut consumers) = (self.consumer_folder(), Vec::new());
+    pub async fn list(&self) -> Result<Vec<Consumer>> {
+        let (folder, mut consumers) = (&self.folder, Vec::new());
         for file in folder.walk().await? {
             if let Some(name) = file.name.strip_prefix(PREFIX)
                 && let Some(stored) = folder.read_json::<Stored>(&file.name).await?

@@ -3,12 +3,19 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
+use super::consumers::ConsumerStore;
+use super::indexes::IndexStore;
+use super::manifests::ManifestStore;
+use super::schemas::SchemaStore;
+use super::snapshots::SnapshotStore;
+use super::tags::TagStore;
 use super::{TableFolder, views};
 use crate::error::Result;
 use crate::storage::{Listed, concurrently};
 
 /// The folders of the files by which readers find a table's contents.
-const HISTORY_FOLDERS: [&str; 4] = ["schema", "snapshot", "tag", "consumer"];
+const HISTORY_FOLDERS: [&str; 4] =
+    [SchemaStore::FOLDER, SnapshotStore::FOLDER, TagStore::FOLDER, ConsumerStore::FOLDER];
 
 /// Whether this is the path from a table's folder to a partition's.
 fn is_partition_path(names: &[String]) -> bool {
@@ -23,8 +30,8 @@ fn is_bucket_path(names: &[String]) -> bool {
 /// Whether a file has the place and the name of a data file, a changelog file, an index or a manifest.
 pub(super) fn is_content(file: &Listed) -> bool {
     let prefixes: &[&str] = match &file.parents[..] {
-        [only] if only == "manifest" => &["manifest-", "index-manifest-"],
-        [only] if only == "index" => &["index-"],
+        [only] if only == ManifestStore::FOLDER => &["manifest-", "index-manifest-"],
+        [only] if only == IndexStore::FOLDER => &["index-"],
         path if is_bucket_path(path) => &["data-", "changelog-"],
         _ => &[],
     };
@@ -55,20 +62,14 @@ impl TableFolder {
 
     /// Deletes the table. In this order, an interruption leaves an empty table, which can be removed or used again.
     pub async fn remove(&self) -> Result<()> {
-        self.root.child("tag").clear().await?;
-        for id in self.snapshot_ids().await? {
-            self.snapshots().delete(&format!("snapshot-{id}")).await?;
-        }
-        self.snapshots().clear().await?;
-        self.root.child("consumer").clear().await?;
+        self.tags.clear().await?;
+        self.snapshots.clear().await?;
+        self.consumers.clear().await?;
         views::remove_all(self).await?;
         let files = self.files().await?;
         let contents = files.iter().filter(|file| is_content(file));
         concurrently(contents.map(|file| file.folder.delete_listed(&file.name)).collect()).await?;
-        let schemas = self.root.child("schema");
-        for id in schemas.numbered("schema-").await?.into_iter().rev() {
-            schemas.delete(&format!("schema-{id}")).await?;
-        }
+        self.schemas.clear().await?;
         self.remove_empty_partitions(Duration::ZERO).await
     }
 

@@ -1,19 +1,32 @@
-//! Where a table's files live, and its schemas and snapshots.
+//! Finds the folders of tables in a warehouse, and gives access to the metadata in one of them.
 
 use std::collections::BTreeSet;
 use std::fmt::{self, Display};
 
-use super::folder_name;
-use super::format::{Schema, SchemaId, Snapshot, SnapshotId};
+use super::consumers::ConsumerStore;
+use super::format::{Snapshot, SnapshotId};
+use super::indexes::IndexStore;
+use super::manifests::ManifestStore;
+use super::schemas::SchemaStore;
+use super::snapshots::SnapshotStore;
+use super::tags::TagStore;
+use super::{Moment, folder_name};
 use crate::changelog::TableId;
 use crate::environment::Environment;
 use crate::error::{Error, Result};
 use crate::storage::{Folder, escape_name};
 
+/// One table's folder. Each kind of metadata has a subfolder, and a store that reads and writes it.
 #[derive(Clone)]
 pub struct TableFolder {
     pub id: TableId,
     pub env: Environment,
+    pub schemas: SchemaStore,
+    pub snapshots: SnapshotStore,
+    pub tags: TagStore,
+    pub consumers: ConsumerStore,
+    pub manifests: ManifestStore,
+    pub(super) indexes: IndexStore,
     pub(super) root: Folder,
     /// The folder that Iceberg's Hadoop catalog has for a table of this name.
     pub(super) catalog_root: Folder,
@@ -50,10 +63,10 @@ fn database_folder(warehouse: &Folder, spelling: &str) -> Folder {
 impl TableFolder {
     /// The folder that a table of this name has, or will get. See [`folder_name`] for the two that it can be.
     pub async fn open(warehouse: &Folder, id: &TableId, env: &Environment) -> Result<Self> {
-        let mut folder = Self::new(warehouse, id, env);
+        let folder = Self::new(warehouse, id, env);
         let percent_encoded = database_folder(warehouse, &escape_name(&id.database)).child(&escape_name(&id.table));
         if percent_encoded.url() != folder.root.url() && !percent_encoded.folder_names().await?.is_empty() {
-            folder.root = percent_encoded;
+            return Ok(Self::at(percent_encoded, warehouse, id, env));
         }
         Ok(folder)
     }
@@ -61,77 +74,48 @@ impl TableFolder {
     /// The folder that a new table gets. Whoever may meet a stored one needs [`open`](Self::open).
     pub fn new(warehouse: &Folder, id: &TableId, env: &Environment) -> Self {
         let database = database_folder(warehouse, &folder_name::of_database(&id.database));
-        let root = database.child(&folder_name::of_table(&id.table));
-        let catalog_root = warehouse.child(&escape_name(&id.database)).child(&escape_name(&id.table));
-        Self { id: id.clone(), env: env.clone(), root, catalog_root }
+        Self::at(database.child(&folder_name::of_table(&id.table)), warehouse, id, env)
     }
 
-    pub(super) fn new_name(&self, prefix: &str) -> String {
-        format!("{prefix}-{}-0", self.env.uuid())
-    }
-
-    pub(super) fn manifests(&self) -> Folder {
-        self.root.child("manifest")
-    }
-
-    pub(super) fn indexes(&self) -> Folder {
-        self.root.child("index")
-    }
-
-    pub(super) fn snapshots(&self) -> Folder {
-        self.root.child("snapshot")
-    }
-
-    pub async fn latest_schema_id(&self) -> Result<Option<SchemaId>> {
-        Ok(self.root.child("schema").numbered("schema-").await?.pop().map(SchemaId))
-    }
-
-    pub async fn schema(&self, id: SchemaId) -> Result<Schema> {
-        let (folder, name) = (self.root.child("schema"), format!("schema-{id}"));
-        folder.read_json(&name).await?.map(Schema::with_defaults_of_its_time).ok_or_else(|| folder.missing(&name))
-    }
-
-    /// Writing the same schema again is no fault.
-    pub async fn create_schema(&self, schema: &Schema) -> Result<()> {
-        match self.root.child("schema").create_json(&format!("schema-{}", schema.id), schema).await? {
-            true => Ok(()),
-            false => Err(Error::setup(format!("another writer has changed the schema of {}", self.id)).help(format!(
-                "one pipeline owns a table: remove the other writer's {self}/schema/schema-{}",
-                schema.id
-            ))),
+    fn at(root: Folder, warehouse: &Folder, id: &TableId, env: &Environment) -> Self {
+        let snapshots = SnapshotStore::new(id, &root);
+        Self {
+            id: id.clone(),
+            env: env.clone(),
+            schemas: SchemaStore::new(id, &root),
+            tags: TagStore::new(&root, snapshots.clone(), env),
+            snapshots,
+            consumers: ConsumerStore::new(&root),
+            manifests: ManifestStore::new(&root, env),
+            indexes: IndexStore::new(&root, env),
+            catalog_root: warehouse.child(&escape_name(&id.database)).child(&escape_name(&id.table)),
+            root,
         }
     }
 
-    pub async fn snapshot(&self, id: SnapshotId) -> Result<Option<Snapshot>> {
-        self.snapshots().read_json(&format!("snapshot-{id}")).await
+    /// The snapshot that `moment` stands for. Fails if the table has none.
+    pub async fn resolve(&self, moment: &Moment) -> Result<Snapshot> {
+        let tagged = async |name| Ok::<_, Error>(self.tags.get(name).await?.map(|tag| tag.snapshot));
+        let found = match moment {
+            Moment::Snapshot(id) => self.snapshots.get(*id).await?,
+            Moment::Tag(name) => tagged(name).await?,
+            Moment::Time(time) => self.snapshots.at_time(*time).await?,
+            Moment::Version(name) => match (tagged(name).await?, name.parse()) {
+                (None, Ok(id)) => self.snapshots.get(SnapshotId(id)).await?,
+                (found, _) => found,
+            },
+        };
+        found.ok_or_else(|| {
+            let (id, database, table) = (&self.id, &self.id.database, &self.id.table);
+            Error::data(format!("{id} has no {moment}"))
+                .help(format!("it may have expired; the tables {database}.{table}$snapshots and {database}.{table}$tags show what there is"))
+        })
     }
+}
 
-    pub async fn existing_snapshot(&self, id: SnapshotId) -> Result<Snapshot> {
-        self.snapshot(id).await?.ok_or_else(|| self.snapshots().missing(&format!("snapshot-{id}")))
-    }
-
-    pub async fn snapshot_ids(&self) -> Result<Vec<i64>> {
-        self.snapshots().numbered("snapshot-").await
-    }
-
-    /// A hint may be missing, behind, or so far behind that its snapshot has expired.
-    pub(super) async fn hinted(&self, hint: &str) -> Result<Option<Snapshot>> {
-        match self.snapshots().read(hint).await?.and_then(|bytes| str::from_utf8(&bytes).ok()?.trim().parse().ok()) {
-            Some(id) => self.snapshot(SnapshotId(id)).await,
-            None => Ok(None),
-        }
-    }
-
-    pub async fn latest_snapshot(&self) -> Result<Option<Snapshot>> {
-        let mut known = self.hinted("LATEST").await?;
-        if known.is_none()
-            && let Some(id) = self.snapshot_ids().await?.pop()
-        {
-            known = self.snapshot(SnapshotId(id)).await?;
-        }
-        let Some(known) = known else { return Ok(None) };
-        self.followed_while(known, |_| true).await.map(Some)
-    }
+/// A name for a new file, in the form that Paimon gives them.
+pub(super) fn unique_name(prefix: &str, env: &Environment) -> String {
+    format!("{prefix}-{}-0", env.uuid())
 }
 
 impl Display for TableFolder {

@@ -21,11 +21,11 @@ impl Garbage {
     }
 
     pub fn add_indexes(&mut self, table: &TableFolder, names: impl IntoIterator<Item = String>) {
-        self.0.extend(names.into_iter().map(|name| (name, table.indexes())));
+        self.0.extend(names.into_iter().map(|name| (name, table.indexes.folder.clone())));
     }
 
     pub fn add_manifests(&mut self, table: &TableFolder, names: impl IntoIterator<Item = String>) {
-        self.0.extend(names.into_iter().map(|name| (name, table.manifests())));
+        self.0.extend(names.into_iter().map(|name| (name, table.manifests.folder.clone())));
     }
 
     pub fn add_tree(&mut self, layout: &Layout, tree: &Tree) {

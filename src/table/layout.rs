@@ -1,6 +1,5 @@
 //! A table under one schema: all that is needed to write its data files, and to read those of earlier schemas.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use arrow::array::ArrayRef;
@@ -8,11 +7,13 @@ use arrow::datatypes::{DataType as Arrow, Field as ArrowField, Schema as ArrowSc
 use arrow::row::{RowConverter, Rows, SortField};
 
 use super::engine::{Engine, positions};
-use super::format::{Bucket, DataFile, Schema, SchemaId, binary_row, hash};
-use super::{Options, TableFolder, validate};
+use super::format::{Bucket, DataFile, Entry, Level, ManifestFile, Schema, SchemaId, binary_row, hash};
+use super::partitioning::Partitioning;
+use super::schemas::SchemaHistory;
+use super::{Options, Producer, TableFolder, Tree, validate};
 use crate::changelog::{DataType, Datum};
 use crate::error::{Error, Result};
-use crate::storage::{Folder, concurrently};
+use crate::storage::Folder;
 
 /// In a data file, and in every batch of a sorted run, the columns are: the key, these two, then table columns.
 /// A table without a key has only its own.
@@ -20,7 +21,6 @@ pub const SEQUENCE_COLUMN: &str = "_SEQUENCE_NUMBER";
 pub const KIND_COLUMN: &str = "_VALUE_KIND";
 
 pub type Key<'a> = Vec<Datum<'a>>;
-type History = BTreeMap<SchemaId, Arc<Schema>>;
 
 /// How a row finds its bucket.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,11 +46,10 @@ pub struct Layout {
     /// The primary key less the partition columns, by which files are sorted.
     pub(super) key: Vec<usize>,
     pub(super) key_types: Vec<DataType>,
-    pub(super) partition: Vec<usize>,
-    pub(super) partition_types: Vec<DataType>,
+    pub(super) partitioning: Partitioning,
     pub(super) bucket_key: Vec<usize>,
     bucket_key_types: Vec<DataType>,
-    history: History,
+    pub(super) history: SchemaHistory,
     key_order: RowConverter,
     staging: Option<Arc<Layout>>,
 }
@@ -58,16 +57,15 @@ pub struct Layout {
 impl Layout {
     /// `None` if the table has no schema yet.
     pub async fn latest(folder: &TableFolder) -> Result<Option<Arc<Self>>> {
-        match folder.latest_schema_id().await? {
+        match folder.schemas.latest_id().await? {
             Some(id) => Self::load(folder, id).await.map(Some),
             None => Ok(None),
         }
     }
 
     pub async fn load(folder: &TableFolder, id: SchemaId) -> Result<Arc<Self>> {
-        let earlier = concurrently((0..id.0).map(|id| folder.schema(SchemaId(id))).collect()).await?;
-        let history = earlier.into_iter().map(|schema| (schema.id, Arc::new(schema))).collect();
-        Self::build(folder, folder.schema(id).await?, history).map_err(|cause| unsupported(folder, &cause))
+        let history = folder.schemas.history_before(id).await?;
+        Self::build(folder, folder.schemas.get(id).await?, history).map_err(|cause| unsupported(folder, &cause))
     }
 
     /// The layout of `schema`, which need not be stored yet.
@@ -79,7 +77,7 @@ impl Layout {
         })
     }
 
-    fn build(folder: &TableFolder, schema: Schema, mut history: History) -> Result<Arc<Self>, String> {
+    fn build(folder: &TableFolder, schema: Schema, mut history: SchemaHistory) -> Result<Arc<Self>, String> {
         let options = Options::stored(&schema.options)?;
         let identity = positions(&schema, "primary-key", &schema.primary_keys)?;
         let partition = positions(&schema, "partition", &schema.partition_keys)?;
@@ -95,7 +93,7 @@ impl Layout {
             _ => Placement::CrossPartition,
         };
         let schema = Arc::new(schema);
-        history.insert(schema.id, schema.clone());
+        history.insert(schema.clone());
         let mut layout = Self {
             folder: folder.clone(),
             engine: Engine::new(&schema, &options)?,
@@ -107,8 +105,7 @@ impl Layout {
             identity,
             key,
             key_types,
-            partition,
-            partition_types,
+            partitioning: Partitioning { columns: partition, types: partition_types },
             bucket_key,
             bucket_key_types,
             history,
@@ -131,12 +128,12 @@ impl Layout {
     }
 
     pub fn schemas(&self) -> impl Iterator<Item = &Arc<Schema>> {
-        self.history.values()
+        self.history.iter()
     }
 
     pub(super) fn schema_of(&self, file: &DataFile) -> Result<&Schema> {
         let unknown = || self.folder.root.damaged(&file.name, "its schema is unknown");
-        self.history.get(&file.schema_id).map(Arc::as_ref).ok_or_else(unknown)
+        self.history.get(file.schema_id).ok_or_else(unknown)
     }
 
     pub fn has_key(&self) -> bool {
@@ -144,7 +141,7 @@ impl Layout {
     }
 
     pub fn has_changelog(&self) -> bool {
-        self.options.producer != super::Producer::None
+        self.options.producer != Producer::None
     }
 
     /// Whether readers or the changelog need a compaction to see a checkpoint's rows.
@@ -171,6 +168,36 @@ impl Layout {
         let engine = &self.engine;
         let heeds_old_rows = engine.retracts() && !engine.ignores_deletes && engine.kind_column.is_none();
         (0..if heeds_old_rows { self.schema.fields.len() } else { 0 }).filter(|column| engine.takes_back(*column))
+    }
+
+    /// The files of `tree` whose rows have appeared in the changelog.
+    pub fn announced(&self, tree: &Tree) -> Tree {
+        match self.options.producer {
+            Producer::FullCompaction => self.read_optimized(tree),
+            _ => tree.down_from(self.options.first_level_in_changelog()),
+        }
+    }
+
+    /// The files of `tree` that can be read without a merge. In a table with a key and no deletion vectors, they hold
+    /// the rows as of each bucket's last full compaction.
+    pub fn read_optimized(&self, tree: &Tree) -> Tree {
+        tree.down_from(match (self.has_key(), self.options.deletion_vectors) {
+            (false, _) => Level::ZERO,
+            (true, true) => Level(1),
+            (true, false) => self.options.top_level(),
+        })
+    }
+
+    /// Writes a manifest of these entries, unless there are none.
+    pub async fn write_manifest(&self, entries: &[Entry]) -> Result<Option<ManifestFile>> {
+        if entries.is_empty() {
+            return Ok(None);
+        }
+        let (name, size) = self.folder.manifests.write("manifest", entries).await?;
+        let added = entries.iter().filter_map(Entry::added).count() as i64;
+        let (size, deleted) = (size as i64, entries.len() as i64 - added);
+        let partition_stats = self.partitioning.stats(entries);
+        Ok(Some(ManifestFile { name, size, added, deleted, schema_id: self.schema.id, partition_stats }))
     }
 
     pub fn all_columns(&self) -> Vec<usize> {
@@ -222,7 +249,7 @@ impl Layout {
 
     /// The values of a bucket's partition columns.
     pub(super) fn partition_values<'a>(&self, bucket: &'a Bucket) -> Result<Vec<Datum<'a>>> {
-        binary_row::fields(&bucket.partition.0, &self.partition_types).ok_or_else(|| self.bad_partition())
+        self.partitioning.values(bucket).ok_or_else(|| self.bad_partition())
     }
 
     /// The names of the folders that lead to a file's bucket.

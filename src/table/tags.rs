@@ -6,9 +6,10 @@ use chrono::{Datelike, NaiveDate, Timelike};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use super::Version;
 use super::format::Snapshot;
-use super::{TableFolder, Version};
-use crate::environment::Millis;
+use super::snapshots::SnapshotStore;
+use crate::environment::{Environment, Millis};
 use crate::error::{Error, Result};
 use crate::storage::{Folder, concurrently, escape_name};
 
@@ -68,17 +69,27 @@ fn file_name(tag: &str) -> String {
     format!("{PREFIX}{}", escape_name(tag))
 }
 
-impl TableFolder {
-    fn tag_folder(&self) -> Folder {
-        self.root.child("tag")
+/// A table's `tag` folder.
+#[derive(Clone)]
+pub struct TagStore {
+    folder: Folder,
+    snapshots: SnapshotStore,
+    env: Environment,
+}
+
+impl TagStore {
+    pub(super) const FOLDER: &str = "tag";
+
+    pub(super) fn new(root: &Folder, snapshots: SnapshotStore, env: &Environment) -> Self {
+        Self { folder: root.child(Self::FOLDER), snapshots, env: env.clone() }
     }
 
-    pub async fn tag(&self, name: &str) -> Result<Option<Tag>> {
-        self.read_tag(&file_name(name), name).await
+    pub async fn get(&self, name: &str) -> Result<Option<Tag>> {
+        self.read(&file_name(name), name).await
     }
 
-    async fn read_tag(&self, file: &str, name: &str) -> Result<Option<Tag>> {
-        Ok(self.tag_folder().read_json::<Snapshot>(file).await?.map(|mut snapshot| {
+    async fn read(&self, file: &str, name: &str) -> Result<Option<Tag>> {
+        Ok(self.folder.read_json::<Snapshot>(file).await?.map(|mut snapshot| {
             let created = snapshot.other.remove(CREATED).and_then(parse_time);
             let retained =
                 snapshot.other.remove(RETAINED).and_then(|it| Duration::try_from_secs_f64(it.as_f64()?).ok());
@@ -87,57 +98,74 @@ impl TableFolder {
     }
 
     /// Oldest snapshot first.
-    pub async fn tags(&self) -> Result<Vec<Tag>> {
-        let files = self.tag_folder().file_names().await?;
-        let reads = files.iter().filter_map(|file| Some(self.read_tag(file, file.strip_prefix(PREFIX)?)));
+    pub async fn list(&self) -> Result<Vec<Tag>> {
+        let files = self.folder.file_names().await?;
+        let reads = files.iter().filter_map(|file| Some(self.read(file, file.strip_prefix(PREFIX)?)));
         let mut tags = Vec::from_iter(concurrently(reads.collect()).await?.into_iter().flatten());
         tags.sort_by(|a, b| (a.snapshot.id, &a.name).cmp(&(b.snapshot.id, &b.name)));
         Ok(tags)
     }
 
-    pub async fn has_live_tags(&self) -> Result<bool> {
-        Ok(self.tags().await?.iter().any(|tag| !tag.is_expired(self.env.now())))
+    pub async fn any_is_live(&self) -> Result<bool> {
+        Ok(self.list().await?.iter().any(|tag| !tag.is_expired(self.env.now())))
     }
 
     /// Returns false if the name is taken.
-    pub async fn create_tag(&self, name: &str, snapshot: &Snapshot, retained: Option<Duration>) -> Result<bool> {
+    pub async fn create(&self, name: &str, snapshot: &Snapshot, retained: Option<Duration>) -> Result<bool> {
         let (mut stored, now) = (snapshot.clone(), self.env.now().date_time());
         let created =
             json!([now.year(), now.month(), now.day(), now.hour(), now.minute(), now.second(), now.nanosecond()]);
         stored.other.insert(CREATED.into(), created);
         stored.other.extend(retained.map(|retained| (RETAINED.into(), retained.as_secs_f64().into())));
-        self.tag_folder().create_json(&file_name(name), &stored).await
+        self.folder.create_json(&file_name(name), &stored).await
     }
 
     /// Leaves the tag's files where they are.
-    pub async fn unlink_tag(&self, name: &str) -> Result<()> {
-        self.tag_folder().delete(&format!("{PREFIX}{name}")).await
+    pub async fn unlink(&self, name: &str) -> Result<()> {
+        self.folder.delete(&format!("{PREFIX}{name}")).await
     }
-}
 
-impl Version {
-    /// Keeps these rows in a tag that does not expire, and returns its name. `None` if there are no rows.
-    pub async fn tag_for_ever(&self, folder: &TableFolder) -> Result<Option<String>> {
-        let Some(snapshot) = self.snapshot.as_ref().filter(|_| !self.tree.is_empty()) else { return Ok(None) };
-        let name = format!("{REPLACED}{}", snapshot.id);
-        if folder.tag(&name).await?.is_some_and(|tag| tag.is_temporary()) {
-            folder.unlink_tag(&name).await?;
+    pub(super) async fn clear(&self) -> Result<()> {
+        self.folder.clear().await
+    }
+
+    /// Creates a tag, and deletes it again if its snapshot has expired meanwhile. A tag of this name that an interrupted
+    /// attempt has left serves as well.
+    pub(super) async fn create_unless_expired(
+        &self,
+        name: &str,
+        snapshot: &Snapshot,
+        retained: Option<Duration>,
+    ) -> Result<()> {
+        if self.create(name, snapshot, retained).await? && !self.snapshots.has(snapshot.id).await? {
+            self.unlink(name).await?;
         }
-        folder.create_tag_in_time(&name, snapshot, None).await?;
+        Ok(())
+    }
+
+    /// Keeps these rows in a tag that does not expire, and returns its name. `None` if there are no rows.
+    pub async fn keep_forever(&self, version: &Version) -> Result<Option<String>> {
+        let Some(snapshot) = version.snapshot.as_ref().filter(|_| !version.tree.is_empty()) else { return Ok(None) };
+        let name = format!("{REPLACED}{}", snapshot.id);
+        if self.get(&name).await?.is_some_and(|tag| tag.is_temporary()) {
+            self.unlink(&name).await?;
+        }
+        self.create_unless_expired(&name, snapshot, None).await?;
         Ok(Some(name))
     }
 
-    pub(super) async fn tag_before_replacement(&self, folder: &TableFolder, keep: Keep) -> Result<()> {
-        let Some(snapshot) = &self.snapshot else { return Ok(()) };
+    /// Tags the rows of `version`, which a commit is about to replace.
+    pub(super) async fn keep_replaced(&self, version: &Version, keep: Keep) -> Result<()> {
+        let Some(snapshot) = &version.snapshot else { return Ok(()) };
         if keep == Keep::AWeekUnlessFrequent {
-            let now = folder.env.now();
+            let now = self.env.now();
             let is_recent = |tag: &Tag| tag.is_temporary() && tag.created.is_some_and(|it| now.since(it) < DAY);
-            if folder.tags().await?.into_iter().filter(is_recent).count() >= MOST_TAGS_FOR_COPIES {
+            if self.list().await?.into_iter().filter(is_recent).count() >= MOST_TAGS_FOR_COPIES {
                 return Ok(());
             }
         }
         let retained = (keep != Keep::Forever).then_some(REPLACED_RETAINED);
-        folder.create_tag_in_time(&format!("{REPLACED}{}", snapshot.id), snapshot, retained).await
+        self.create_unless_expired(&format!("{REPLACED}{}", snapshot.id), snapshot, retained).await
     }
 }
 

@@ -13,7 +13,8 @@ fn first_broken<const N: usize>(rules: [(bool, &str); N]) -> Result<(), String> 
 
 pub fn readable(layout: &Layout) -> Result<(), String> {
     let field = |column: &usize| &layout.schema.fields[*column];
-    if let Some(field) = layout.partition.iter().map(field).find(|field| !Naming::supports(&field.data_type)) {
+    if let Some(field) = layout.partitioning.columns.iter().map(field).find(|field| !Naming::supports(&field.data_type))
+    {
         return Err(format!("a `partition` by the {} column {} is not implemented", field.data_type, field.name));
     }
     let sorted = layout.key.iter().chain(&layout.bucket_key).copied().chain(layout.engine.steering_columns());
@@ -56,7 +57,7 @@ pub fn writable(layout: &Layout) -> Result<(), String> {
         ),
         (!options.bucket_key.is_empty() && options.buckets < 1, "`bucket-key` needs a fixed number of buckets"),
         (
-            options.partition_expiry.lifetime.is_some() && layout.partition.is_empty(),
+            options.partition_expiry.lifetime.is_some() && layout.partitioning.columns.is_empty(),
             "`partition.expiration-time` needs `partition`",
         ),
         (
@@ -80,7 +81,7 @@ fn without_key(layout: &Layout) -> Result<(), String> {
 fn with_key(layout: &Layout) -> Result<(), String> {
     let (options, merging) = (&layout.options, &layout.options.merging);
     let first_row = merging.engine == MergeEngine::FirstRow;
-    let crosses = layout.partition.iter().any(|column| !layout.identity.contains(column));
+    let crosses = layout.partitioning.columns.iter().any(|column| !layout.identity.contains(column));
     let removes = merging.partial_update_removes || !merging.removing_groups.is_empty();
     let aggregates = merging.default_function.is_some() || options.columns.values().any(|it| it.function.is_some());
     let counts_a_key = layout

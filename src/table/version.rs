@@ -1,7 +1,8 @@
 //! A table's contents at one snapshot.
 
+use super::commit::PURGED;
 use super::format::{IndexFile, ManifestFile, Snapshot, SnapshotId};
-use super::{TableFolder, Tree};
+use super::{TableFolder, Tag, Tree};
 use crate::error::Result;
 
 /// The default is a table that has no snapshot yet.
@@ -14,20 +15,20 @@ pub struct Version {
 
 impl Version {
     pub async fn latest(folder: &TableFolder) -> Result<Self> {
-        match folder.latest_snapshot().await? {
+        match folder.snapshots.latest().await? {
             Some(snapshot) => Self::of(folder, snapshot).await,
             None => Ok(Self::default()),
         }
     }
 
     pub async fn of(folder: &TableFolder, snapshot: Snapshot) -> Result<Self> {
-        let mut manifests = folder.read_avro(&snapshot.base_manifest_list).await?;
-        manifests.extend(folder.read_avro::<ManifestFile>(&snapshot.delta_manifest_list).await?);
+        let mut manifests = folder.manifests.read(&snapshot.base_manifest_list).await?;
+        manifests.extend(folder.manifests.read::<ManifestFile>(&snapshot.delta_manifest_list).await?);
         let mut tree = Tree::default();
-        tree.apply(folder.entries(&manifests).await?);
+        tree.apply(folder.manifests.entries(&manifests).await?);
         if let Some(name) = &snapshot.index_manifest {
             let (vectors, hashes): (Vec<IndexFile>, _) =
-                folder.read_avro(name).await?.into_iter().partition(|it: &IndexFile| it.vectors.is_some());
+                folder.manifests.read(name).await?.into_iter().partition(|it: &IndexFile| it.vectors.is_some());
             tree.mask(&vectors.into_iter().filter_map(|file| file.vectors).flatten().collect());
             tree.index(hashes);
         }
@@ -36,7 +37,7 @@ impl Version {
 
     /// Takes in what others have committed.
     pub async fn refresh(&mut self, folder: &TableFolder) -> Result<()> {
-        let (latest, list) = (folder.latest_snapshot().await?, |it: &Snapshot| it.delta_manifest_list.clone());
+        let (latest, list) = (folder.snapshots.latest().await?, |it: &Snapshot| it.delta_manifest_list.clone());
         if latest.as_ref().map(list) != self.snapshot.as_ref().map(list) {
             *self = Self::latest(folder).await?;
         }
@@ -45,6 +46,16 @@ impl Version {
 
     pub fn id(&self) -> Option<SnapshotId> {
         self.snapshot.as_ref().map(|snapshot| snapshot.id)
+    }
+
+    /// The newest [purge](super::upkeep::purge) up to this snapshot.
+    pub fn last_purge(&self) -> Option<SnapshotId> {
+        self.snapshot.as_ref()?.property(PURGED)?.parse().ok().map(SnapshotId)
+    }
+
+    /// Whether `tag` is one of inlet's temporary tags, and is older than the last purge.
+    pub fn has_purged(&self, tag: &Tag) -> bool {
+        tag.is_temporary() && Some(tag.snapshot.id) < self.last_purge()
     }
 
     /// The names of the manifests, of all kinds, and the manifest lists that this version needs.

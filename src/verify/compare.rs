@@ -131,7 +131,7 @@ async fn held_version(subject: &Subject<'_>, verifier: &Verifier<'_>) -> Result<
     let is_first = verifier.held.borrow_mut().insert(folder.id.clone());
     if is_first {
         // Who may only read the lake relies on its retention instead.
-        let _ = folder.hold(&verifier.consumer, snapshot).await;
+        let _ = folder.consumers.hold(&verifier.consumer, snapshot).await;
     }
-    Version::of(folder, folder.until_next_checkpoint(snapshot).await?).await
+    Version::of(folder, folder.snapshots.until_next_checkpoint(snapshot).await?).await
 }

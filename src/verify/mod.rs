@@ -224,7 +224,7 @@ impl<'a> Verifier<'a> {
         let was_held = self.held.borrow_mut().remove(id);
         if was_held && let Ok(folder) = self.folder(id).await {
             // It lapses by itself too.
-            let _ = folder.forget(&self.consumer).await;
+            let _ = folder.consumers.remove(&self.consumer).await;
         }
     }
 

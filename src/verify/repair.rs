@@ -38,7 +38,7 @@ pub async fn repair(subject: &Subject<'_>, found: Found, verifier: &Verifier<'_>
     let (_reader, mut count) = (subject.readers.acquire().await.map_err(Error::internal)?, 0);
     let work = async |sink: &mut dyn Sink| {
         let (folder, has_key) = (&subject.layout.folder, subject.layout.has_key());
-        if folder.latest_schema_id().await? != Some(subject.layout.schema.id) {
+        if folder.schemas.latest_id().await? != Some(subject.layout.schema.id) {
             return Err(Error::data("it was altered before it could be repaired"));
         }
         let forget = |rows: Digested| {

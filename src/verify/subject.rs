@@ -195,13 +195,13 @@ impl<'a> Subject<'a> {
         mut take: impl FnMut(Digested) -> Result<()>,
     ) -> Result<SnapshotId> {
         let folder = &self.layout.folder;
-        let last = folder.latest_snapshot().await?.map_or(SnapshotId(0), |snapshot| snapshot.id);
+        let last = folder.snapshots.latest().await?.map_or(SnapshotId(0), |snapshot| snapshot.id);
         let replaced = || Error::data("it was altered or replaced while it was read");
         if last < after {
             return Err(replaced());
         }
         for id in after.0 + 1..=last.0 {
-            let snapshot = folder.existing_snapshot(SnapshotId(id)).await?;
+            let snapshot = folder.snapshots.existing(SnapshotId(id)).await?;
             if snapshot.commit_kind == CommitKind::Overwrite || snapshot.schema_id > self.layout.schema.id {
                 return Err(replaced());
             } else if snapshot.commit_kind == CommitKind::Append {

@@ -32,8 +32,8 @@ fn starting(name: &str) -> String {
 }
 
 pub async fn forget(folder: &TableFolder, name: &str) -> Result<()> {
-    folder.forget(&starting(name)).await?;
-    folder.forget(name).await
+    folder.consumers.remove(&starting(name)).await?;
+    folder.consumers.remove(name).await
 }
 
 impl Consumer {
@@ -50,7 +50,7 @@ impl Consumer {
 
     /// Keeps the snapshot whose rows come first from expiry, until the consumer has a place.
     pub async fn start_with_rows_of(&self, snapshot: SnapshotId) -> Result<()> {
-        self.folder.hold(&starting(&self.name), snapshot).await
+        self.folder.consumers.hold(&starting(&self.name), snapshot).await
     }
 
     /// Returns false once the reader has gone.
@@ -95,10 +95,10 @@ impl Consumer {
     }
 
     async fn save(&mut self, next: SnapshotId) -> Result<()> {
-        self.folder.hold(&self.name, next).await?;
+        self.folder.consumers.hold(&self.name, next).await?;
         self.unconfirmed = None;
         if !self.has_saved {
-            self.folder.forget(&starting(&self.name)).await?;
+            self.folder.consumers.remove(&starting(&self.name)).await?;
             self.has_saved = true;
         }
         Ok(())

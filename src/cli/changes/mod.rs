@@ -73,7 +73,7 @@ pub async fn execute(arguments: Arguments, env: &Environment) -> Result<()> {
     if let Some(name) = arguments.consumer.as_ref().filter(|_| arguments.forget) {
         return consumer::forget(&folder, name).await;
     }
-    layout.check_changes_are_known()?;
+    changes::check_known(&layout)?;
     let stop = CancellationToken::new();
     let _signals = AbortOnDropHandle::new(tokio::spawn(stop_on_signal(stop.clone())?));
     let consumer = arguments.consumer.as_ref().map(|name| Consumer::new(&folder, name)).transpose()?;
@@ -87,14 +87,14 @@ impl Reader {
         let end = match &self.arguments.to {
             Some(to) => Some(self.position(to).await?),
             None if self.arguments.follow => None,
-            None => Some(self.folder.latest_snapshot().await?.map_or(SnapshotId(0), |newest| newest.id)),
+            None => Some(self.folder.snapshots.latest().await?.map_or(SnapshotId(0), |newest| newest.id)),
         };
         let (start, with_rows) = self.start(end).await?;
         if self.arguments.from.is_some() && end.is_some_and(|end| end < start) {
             return Err(Error::usage(format!("--from is snapshot {start}, after the last one to read"))
                 .help("name an earlier one"));
         }
-        let mut last = self.folder.snapshot(start).await?;
+        let mut last = self.folder.snapshots.get(start).await?;
         if let Some(snapshot) = with_rows {
             if let Some(consumer) = &self.consumer {
                 consumer.start_with_rows_of(start).await?;
@@ -109,7 +109,7 @@ impl Reader {
             return Ok(());
         }
         while end.is_none_or(|end| next <= end) {
-            let found = self.folder.snapshot(next).await?;
+            let found = self.folder.snapshots.get(next).await?;
             self.check_history(last.as_ref(), next, found.is_some()).await?;
             let Some(snapshot) = found else {
                 tokio::join!(self.confirm(), tokio::time::sleep(LOOK_EVERY)).0?;
@@ -130,8 +130,9 @@ impl Reader {
     /// Returns the id of the snapshot after which changes begin, and that snapshot itself if its rows are printed first.
     async fn start(&self, end: Option<SnapshotId>) -> Result<(SnapshotId, Option<Snapshot>)> {
         let Arguments { from, full, consumer, .. } = &self.arguments;
-        let resumed = self.folder.consumers().await?.into_iter().find(|known| Some(&known.name) == consumer.as_ref());
-        let snapshot = match (from, full, resumed, self.folder.retained().await?) {
+        let resumed =
+            self.folder.consumers.list().await?.into_iter().find(|known| Some(&known.name) == consumer.as_ref());
+        let snapshot = match (from, full, resumed, self.folder.snapshots.retained().await?) {
             (Some(from), false, ..) => return Ok((self.position(from).await?, None)),
             (Some(from), true, ..) => self.folder.resolve(&Moment::Version(from.clone())).await?,
             (None, false, Some(consumer), _) => return Ok((consumer.next.previous(), None)),
@@ -148,8 +149,8 @@ impl Reader {
 
     /// Resolves a tag or a snapshot's number. A snapshot that is given by its number may have expired.
     async fn position(&self, version: &str) -> Result<SnapshotId> {
-        let newest = self.folder.latest_snapshot().await?.map_or(0, |newest| newest.id.0);
-        match (self.folder.tag(version).await?, version.parse()) {
+        let newest = self.folder.snapshots.latest().await?.map_or(0, |newest| newest.id.0);
+        match (self.folder.tags.get(version).await?, version.parse()) {
             (None, Ok(number @ 0..)) if number <= newest || self.arguments.follow => Ok(SnapshotId(number)),
             _ => Ok(self.folder.resolve(&Moment::Version(version.into())).await?.id),
         }
@@ -157,11 +158,12 @@ impl Reader {
 
     /// Fails if `next` has expired, or what has been printed was rolled back.
     async fn check_history(&self, last: Option<&Snapshot>, next: SnapshotId, is_found: bool) -> Result<()> {
-        let (id, ids) = (&self.folder.id, if is_found { None } else { self.folder.retained().await? });
+        let (id, ids) = (&self.folder.id, if is_found { None } else { self.folder.snapshots.retained().await? });
         let stored = match last {
             Some(last) => self
                 .folder
-                .snapshot(last.id)
+                .snapshots
+                .get(last.id)
                 .await?
                 .map(|stored| stored.delta_manifest_list == last.delta_manifest_list),
             None => None,

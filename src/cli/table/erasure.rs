@@ -23,7 +23,7 @@ pub async fn stop_holding_back(lake: &Lake, layout: &Arc<Layout>, version: &Vers
     };
     if has_left {
         Publisher::default().publish(&layout.options.views, layout, version).await?;
-        folder.forget_pipelines().await?;
+        folder.consumers.remove_pipelines().await?;
     }
     Ok(())
 }
@@ -31,8 +31,8 @@ pub async fn stop_holding_back(lake: &Lake, layout: &Arc<Layout>, version: &Vers
 /// Warns of all that still keeps files from before the table's oldest snapshot, or holds that snapshot back.
 pub async fn name_holders(lake: &Lake, layout: &Layout) -> Result<()> {
     let (folder, id) = (&layout.folder, &layout.folder.id);
-    let Some(retained) = folder.retained().await? else { return Ok(()) };
-    let mut tags = folder.tags().await?;
+    let Some(retained) = folder.snapshots.retained().await? else { return Ok(()) };
+    let mut tags = folder.tags.list().await?;
     tags.retain(|tag| tag.snapshot.id.0 < *retained.start());
     if !tags.is_empty() {
         let names = Vec::from_iter(tags.iter().map(|tag| format!("`{}`", tag.name))).join(", ");

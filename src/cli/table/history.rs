@@ -63,18 +63,18 @@ impl Tag {
         let (moment, mut chosen) = (self.moment.moment(), Vec::new());
         for id in ids {
             let folder = lake.folder(id).await?;
-            if folder.tag(&name).await?.is_some() {
+            if folder.tags.get(&name).await?.is_some() {
                 return Err(taken(id, &name));
             }
             chosen.extend(snapshot_to_tag(lake, id, moment.as_ref()).await?.map(|snapshot| (folder, snapshot)));
         }
         for (nth, (folder, snapshot)) in chosen.iter().enumerate() {
-            let created = folder.create_tag(&name, snapshot, self.retain).await?;
+            let created = folder.tags.create(&name, snapshot, self.retain).await?;
             // An expiry that has not seen the tag has deleted the snapshot by now. The files of another tag stay.
-            let is_kept = folder.snapshot(snapshot.id).await?.is_some() || matches!(moment, Some(Moment::Tag(_)));
+            let is_kept = folder.snapshots.get(snapshot.id).await?.is_some() || matches!(moment, Some(Moment::Tag(_)));
             if !created || !is_kept {
                 for (folder, _) in &chosen[..nth + usize::from(created)] {
-                    folder.unlink_tag(&name).await?;
+                    folder.tags.unlink(&name).await?;
                 }
                 let expired = Error::setup(format!("snapshot {} of {} has just expired", snapshot.id, folder.id))
                     .help("try again");
@@ -100,14 +100,14 @@ async fn snapshot_to_tag(lake: &Lake, id: &TableId, moment: Option<&Moment>) -> 
         _ if lake.state(id) == Some(TableState::Dropped) => Ok(None),
         (None, Some(Pin::At { snapshot, .. })) => {
             check_not_copying(lake, id)?;
-            folder.until_next_checkpoint(*snapshot).await.map(Some)
+            folder.snapshots.until_next_checkpoint(*snapshot).await.map(Some)
         }
         _ => {
             check_not_copying(lake, id)?;
             if lake.state(id) == Some(TableState::Detached) {
                 tracing::warn!("{id} was rolled back, so its tag is not of the same checkpoint as the others");
             }
-            folder.latest_snapshot().await
+            folder.snapshots.latest().await
         }
     }
 }

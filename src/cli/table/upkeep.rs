@@ -140,7 +140,7 @@ impl Compact {
                     .help("try again"));
             }
             if !self.minor {
-                version.purge(&layout).await?;
+                upkeep::purge(&layout, &mut version).await?;
             }
             if layout.options.write_only {
                 upkeep::tend(&layout, layout.options.retention).await?;
@@ -157,7 +157,8 @@ impl Expire {
         let is_held_back = async |layout: &Layout, version: &Version| {
             let behind = layout
                 .folder
-                .consumers()
+                .consumers
+                .list()
                 .await?
                 .iter()
                 .any(|consumer| is_pipeline(&consumer.name) && Some(consumer.next) < version.id());
@@ -182,14 +183,16 @@ impl Expire {
             }
             let folder = &layout.folder;
             if has_own_retention {
-                let oldest = folder.retained().await?.map(|ids| *ids.start());
+                let oldest = folder.snapshots.retained().await?.map(|ids| *ids.start());
                 let is_doomed = |tag: &Tag| version.has_purged(tag) && Some(tag.snapshot.id.0) < oldest;
                 tags += upkeep::expire(&layout, None, is_doomed).await?.tags;
                 name_holders(lake, &layout).await?;
             }
-            let earliest = folder.retained().await?.filter(|ids| ids.start() < ids.end()).map(|ids| *ids.start());
+            let earliest =
+                folder.snapshots.retained().await?.filter(|ids| ids.start() < ids.end()).map(|ids| *ids.start());
             for consumer in folder
-                .consumers()
+                .consumers
+                .list()
                 .await?
                 .iter()
                 .filter(|consumer| !is_pipeline(&consumer.name) && Some(consumer.next.0 - 1) <= earliest)

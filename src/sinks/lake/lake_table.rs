@@ -101,7 +101,7 @@ impl LakeTable {
                     // A copy will replace the table's rows, and no source may have them any more.
                     self.keep = Keep::Forever;
                 }
-                folder.forget_pipelines().await?;
+                folder.consumers.remove_pipelines().await?;
             }
             Occupant::Files(_) => tracing::warn!(
                 "taking over the folder {folder}; the files in it stay, and whoever maintains them may delete those of {id}"

@@ -155,7 +155,7 @@ impl BackgroundJobs {
             let Some(layout) = table.schedule.take_due_expiry(&table.stored, views.held(id)) else { continue };
             let newest = table.stored.version.snapshot.as_ref();
             let is_recent = newest.is_some_and(|snapshot| self.lake.env.now().since(snapshot.time_millis) < DROP_GRACE);
-            if table.phase == Phase::Dropped && !is_recent && !table.stored.folder.has_live_tags().await? {
+            if table.phase == Phase::Dropped && !is_recent && !table.stored.folder.tags.any_is_live().await? {
                 // A publication that is still under way would write into the folder again.
                 if views.is_busy_with(id) {
                     views.finish().await?;
@@ -231,7 +231,7 @@ async fn apply_compaction(
         table.uncommitted.obsolete.add_replaced(&layout, &entries);
         table.uncommitted.rows(source).files.apply(entries);
     } else if let Some(newest) = &table.stored.layout {
-        table.stored.version.commit_compactions(newest, base, vec![outcome?]).await?;
+        compact::commit_outcomes(newest, &mut table.stored.version, base, vec![outcome?]).await?;
     }
     Ok(())
 }

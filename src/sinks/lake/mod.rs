@@ -173,10 +173,11 @@ impl LakeSink {
                 return Ok(table.schemas.current.as_ref().is_some_and(|layout| layout.options.wants_old_images()));
             }
             let folder = lake.folder(&id).await?;
-            let Some(newest) = folder.latest_schema_id().await? else { return Ok(false) };
+            let Some(newest) = folder.schemas.latest_id().await? else { return Ok(false) };
             // One that cannot be read is refused when a change for it comes.
             Ok(folder
-                .schema(newest)
+                .schemas
+                .get(newest)
                 .await
                 .is_ok_and(|schema| Options::stored(&schema.options).is_ok_and(|it| it.wants_old_images())))
         };

@@ -22,7 +22,7 @@ impl RescueTags {
     pub async fn restore(folder: &TableFolder, names: BTreeSet<String>) -> Result<Self> {
         let mut existing = BTreeSet::new();
         for name in names {
-            if folder.tag(&name).await?.is_some() {
+            if folder.tags.get(&name).await?.is_some() {
                 existing.insert(name);
             }
         }
@@ -32,7 +32,7 @@ impl RescueTags {
     /// Tags the table's committed rows, if it has any.
     pub async fn add(&mut self, table: &StoredTable) -> Result<()> {
         if table.id().database != DEAD_LETTERS
-            && let Some(tag) = table.version.tag_for_ever(&table.folder).await?
+            && let Some(tag) = table.folder.tags.keep_forever(&table.version).await?
         {
             InternalEvent::RowsRescued { table: table.id().to_string(), tag: tag.clone() }.emit();
             self.0.insert(tag);

@@ -7,7 +7,7 @@ use super::commits::PendingCommit;
 use crate::changelog::TableId;
 use crate::connector::TableSize;
 use crate::error::{Error, Kind, Result};
-use crate::table::compact::run_count;
+use crate::table::compact::{commit_recorded, run_count};
 use crate::table::format::Level;
 use crate::table::{Author, Delta, Layout, Placement, TableFolder, Version};
 
@@ -38,7 +38,7 @@ impl StoredTable {
     /// earlier process, or one that is being fenced, has done it already.
     pub async fn commit(&mut self, author: Author<'_>, commit: PendingCommit) -> Result<Arc<Layout>> {
         for schema in commit.schemas {
-            self.folder.create_schema(&schema).await?;
+            self.folder.schemas.create(&schema).await?;
             if self.layout.as_ref().is_none_or(|newest| newest.schema.id < schema.id) {
                 self.layout = Some(Layout::after(self.layout.as_deref(), &self.folder, schema)?);
             }
@@ -55,7 +55,7 @@ impl StoredTable {
         };
         self.version.commit(&layout, author, delta).await?;
         if let Some(manifest) = &commit.compaction {
-            self.version.commit_listed_compaction(&layout, author, manifest).await?;
+            commit_recorded(&layout, &mut self.version, author, manifest).await?;
         }
         Ok(layout)
     }

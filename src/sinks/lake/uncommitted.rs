@@ -198,7 +198,7 @@ impl Uncommitted {
     /// Reads back the files that [`save_staged`](Self::save_staged) has listed.
     pub async fn restore_staged(&mut self, source: RowSource, manifest: Option<ManifestFile>) -> Result<()> {
         let mut files = Tree::default();
-        files.apply(self.folder.entries(manifest.as_slice()).await?);
+        files.apply(self.folder.manifests.entries(manifest.as_slice()).await?);
         let rows = self.rows(source);
         rows.staged = manifest.map(|manifest| (manifest, files.clone()));
         rows.files = files;

@@ -51,7 +51,7 @@ impl Consumer {
     async fn hold(&mut self, checkpoint: Option<SnapshotId>, shown: Option<SnapshotId>) -> Result<()> {
         let oldest = checkpoint.map(|id| shown.map_or(id, |shown| id.min(shown)));
         if let Some(id) = oldest.filter(|_| oldest != self.held) {
-            self.folder.hold(&self.name, id).await?;
+            self.folder.consumers.hold(&self.name, id).await?;
             self.held = oldest;
         }
         Ok(())
@@ -210,11 +210,11 @@ impl Publications {
 pub async fn guard_former_tables(lake: &LakeContext, followed: &Tables) -> Result<()> {
     let guard = async |id: TableId| {
         let folder = lake.folder(&id).await?;
-        let Some(newest) = folder.latest_schema_id().await? else { return Ok(()) };
+        let Some(newest) = folder.schemas.latest_id().await? else { return Ok(()) };
         let is_former = |schema: Schema| {
             schema.options.get(OWNER) == Some(&lake.pipeline) && schema.options.contains_key(views::VIEWS)
         };
-        if folder.schema(newest).await.is_ok_and(is_former) { views::guard(&folder).await } else { Ok(()) }
+        if folder.schemas.get(newest).await.is_ok_and(is_former) { views::guard(&folder).await } else { Ok(()) }
     };
     let others = list_tables(&lake.warehouse).await?.into_iter().filter(|id| !followed.contains_key(id));
     concurrently(others.map(guard).collect()).await.map(drop)

@@ -49,15 +49,15 @@ pub async fn retract(layout: Arc<Layout>, tree: Tree, memory: usize) -> Result<V
         }
     }
     search.run(&files).await?;
-    let mut vectors = Vectors::new();
+    let (indexes, wide, mut vectors) = (&layout.folder.indexes, layout.options.wide_vectors, Vectors::new());
     for (_, files) in tree.buckets() {
         let masks = Masks::from_iter(files.iter().filter_map(|file| search.masks.remove_entry(&file.name)));
         if layout.placement == Placement::Unbucketed {
             for mask in masks {
-                vectors.extend(layout.write_vectors([mask].into(), std::iter::empty()).await?);
+                vectors.extend(indexes.write_vectors([mask].into(), std::iter::empty(), wide).await?);
             }
         } else if !masks.is_empty() {
-            vectors.extend(layout.write_vectors(masks, files.iter()).await?);
+            vectors.extend(indexes.write_vectors(masks, files.iter(), wide).await?);
         }
     }
     Ok(vectors)

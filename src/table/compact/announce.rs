@@ -7,6 +7,7 @@ use arrow::array::{ArrayRef, Int8Array, RecordBatch, new_null_array};
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt, future, stream};
 
+use super::convert::have_same_keys;
 use crate::changelog::{Datum, RowKind, convert};
 use crate::error::Result;
 use crate::table::engine::{Place, gather};
@@ -62,7 +63,7 @@ pub async fn difference(
     let in_first_buckets = old_tree.buckets().chain(tree.buckets()).all(|(bucket, _)| bucket.number == 0);
     let same_count = matches!(layout.placement, Placement::Fixed(_)) && from.placement == layout.placement;
     let nothing = Tree::default();
-    let passes = match from.has_same_keys(&layout) && (same_count || in_first_buckets) {
+    let passes = match have_same_keys(&from, &layout) && (same_count || in_first_buckets) {
         true => vec![(&from, &old_tree, &layout, &tree)],
         false => vec![(&from, &old_tree, &from, &nothing), (&layout, &nothing, &layout, &tree)],
     };

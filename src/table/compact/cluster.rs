@@ -9,10 +9,11 @@ use arrow::row::RowConverter;
 use futures::TryStreamExt;
 use rand::RngExt;
 
-use super::{Outcome, Resources, flatten};
+use super::{Outcome, Resources, commit_outcomes, flatten};
 use crate::changelog::{ChangeBatch, Column, DataType, RowKind};
 use crate::error::{Error, Result};
 use crate::table::engine::positions;
+use crate::table::folder::unique_name;
 use crate::table::format::{DataFile, Entry, Level, Schema, Sequence, Settings};
 use crate::table::layout::sort_order;
 use crate::table::read::{Filter, Scan};
@@ -47,7 +48,7 @@ pub async fn cluster(
         let curve = Curve::through(layout, files, &columns, ordering.interleaves).await?;
         outcomes.push(Outcome::from(sorted(layout, files, curve, resources).await?));
     }
-    version.commit_compactions(layout, base, outcomes).await
+    commit_outcomes(layout, version, base, outcomes).await
 }
 
 async fn sorted(
@@ -91,7 +92,7 @@ async fn sorted(
 fn scratch_layout(layout: &Layout) -> Result<Arc<Layout>> {
     let mut shape = layout.schema.shape();
     shape.key = vec![shape.columns.len()];
-    shape.columns.push(Column::new(layout.folder.new_name("place"), DataType::Bytes));
+    shape.columns.push(Column::new(unique_name("place", &layout.folder.env), DataType::Bytes));
     let options = Settings::from([("bucket".into(), "1".into())]);
     Layout::after(None, &layout.folder, Schema::after(None, &shape, &[], Vec::new(), options, layout.folder.env.now())?)
 }

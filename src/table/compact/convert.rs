@@ -13,7 +13,7 @@ use crate::error::{Error, Result};
 use crate::table::format::{DataFile, Field, Level, Sequence};
 use crate::table::read::{Scan, sections};
 use crate::table::write::{Buffer, Context, Input};
-use crate::table::{Garbage, Layout, Producer, Tree};
+use crate::table::{Garbage, Layout, Tree};
 
 pub struct Conversion {
     pub from: Arc<Layout>,
@@ -23,16 +23,15 @@ pub struct Conversion {
     pub origins: Vec<Origin>,
 }
 
-impl Layout {
-    /// Keys and partitions are hashed, and stored under their names.
-    pub(super) fn has_same_keys(&self, other: &Layout) -> bool {
-        let fields = |layout: &Layout| {
-            let described = |field: &Field| (field.id, field.name.clone(), field.data_type.clone());
-            [&layout.identity, &layout.partition, &layout.bucket_key]
-                .map(|it| Vec::from_iter(it.iter().map(|it| described(&layout.schema.fields[*it]))))
-        };
-        fields(self) == fields(other)
-    }
+/// Whether the primary key, the partition columns and the bucket key have the same names and types in both layouts.
+/// Their values are hashed, and are stored under their names, so readers cannot follow any change of them.
+pub(super) fn have_same_keys(one: &Layout, other: &Layout) -> bool {
+    let fields = |layout: &Layout| {
+        let described = |field: &Field| (field.id, field.name.clone(), field.data_type.clone());
+        [&layout.identity, &layout.partitioning.columns, &layout.bucket_key]
+            .map(|columns| Vec::from_iter(columns.iter().map(|column| described(&layout.schema.fields[*column]))))
+    };
+    fields(one) == fields(other)
 }
 
 impl Conversion {
@@ -46,12 +45,7 @@ impl Conversion {
     pub fn is_needed(&self) -> bool {
         let mode = |layout: &Layout| {
             let options = &layout.options;
-            let announced_from = match options.producer {
-                Producer::None | Producer::Input => Level::ZERO,
-                Producer::Lookup => Level(1),
-                Producer::FullCompaction => options.top_level(),
-            };
-            (layout.placement, options.looks_up(), options.deletion_vectors, announced_from)
+            (layout.placement, options.looks_up(), options.deletion_vectors, options.first_level_in_changelog())
         };
         let lacks_values = |(origin, id): (&Origin, i32)| match origin {
             Origin::Column(name) | Origin::Numbers(name, _) => {
@@ -62,7 +56,7 @@ impl Conversion {
         let stored = |(index, field): (usize, &Field)| {
             Some((self.from.schema.fields.iter().position(|it| it.id == field.id)?, index))
         };
-        !self.from.has_same_keys(&self.to)
+        !have_same_keys(&self.from, &self.to)
             || !self
                 .from
                 .engine

@@ -16,7 +16,7 @@ use std::sync::Arc;
 pub use announce::difference;
 pub use cluster::{Ordering, cluster};
 pub use convert::{Conversion, adopt};
-pub use outcome::Outcome;
+pub use outcome::{Outcome, commit_outcomes, commit_recorded};
 pub use pick::{pick, run_count};
 pub use settle::{flatten, settle};
 use tokio::sync::Semaphore;

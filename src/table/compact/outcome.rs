@@ -52,69 +52,65 @@ impl Outcome {
     }
 }
 
-impl Version {
-    /// Commits those outcomes that still hold as one snapshot, and deletes the files of the others. `base` is the
-    /// snapshot that they started from. Returns whether all did hold.
-    pub async fn commit_compactions(
-        &mut self,
-        layout: &Layout,
-        base: Option<SnapshotId>,
-        mut outcomes: Vec<Outcome>,
-    ) -> Result<bool> {
-        let mut all_held = true;
-        // A search for orphans since then has taken the new files for some.
-        let spared =
-            |inherited: &Settings| inherited.get(CLEANED).and_then(|id| id.parse().ok()) <= base.map(|id| id.0);
-        outcomes.retain(|outcome| !outcome.entries.is_empty());
-        while !outcomes.is_empty() {
-            let entries = Vec::from_iter(outcomes.iter().flat_map(|outcome| outcome.entries.clone()));
-            let changelog =
-                Vec::from_iter(outcomes.iter().flat_map(|outcome| outcome.changelog.clone()).map(Entry::Add));
-            let commit = Commit {
-                manifest: layout.write_manifest(&entries).await?,
-                changelog: layout
-                    .write_manifest(&changelog)
-                    .await?
-                    .map(|it| (it, changelog.iter().map(|it| it.file().rows).sum())),
-                vectors: outcomes.iter().flat_map(|outcome| outcome.vectors.clone()).collect(),
-                entries,
-                ..Commit::of_upkeep(CommitKind::Compact)
-            };
-            let holds = |version: &Version, inherited: &Settings| {
-                spared(inherited) && outcomes.iter().all(|it| it.holds_in(layout, &version.tree))
-            };
-            if self.commit_while(layout, &commit, holds).await? {
-                break;
-            }
-            let (mut garbage, cleaned) = (Garbage::default(), !spared(&self.inherited(&layout.folder).await?));
-            garbage.add_manifests(
-                &layout.folder,
-                commit.manifest.into_iter().chain(commit.changelog.map(|it| it.0)).map(|it| it.name),
-            );
-            outcomes
-                .extract_if(.., |it| cleaned || !it.holds_in(layout, &self.tree))
-                .for_each(|it| it.discard(layout, &mut garbage));
-            garbage.delete().await?;
-            all_held = false;
+/// Commits those outcomes that still hold as one snapshot, and deletes the files of the others. `base` is the
+/// snapshot that they started from. Returns whether all did hold.
+pub async fn commit_outcomes(
+    layout: &Layout,
+    version: &mut Version,
+    base: Option<SnapshotId>,
+    mut outcomes: Vec<Outcome>,
+) -> Result<bool> {
+    let mut all_held = true;
+    // A search for orphans since then has taken the new files for some.
+    let spared = |inherited: &Settings| inherited.get(CLEANED).and_then(|id| id.parse().ok()) <= base.map(|id| id.0);
+    outcomes.retain(|outcome| !outcome.entries.is_empty());
+    while !outcomes.is_empty() {
+        let entries = Vec::from_iter(outcomes.iter().flat_map(|outcome| outcome.entries.clone()));
+        let changelog = Vec::from_iter(outcomes.iter().flat_map(|outcome| outcome.changelog.clone()).map(Entry::Add));
+        let commit = Commit {
+            manifest: layout.write_manifest(&entries).await?,
+            changelog: layout
+                .write_manifest(&changelog)
+                .await?
+                .map(|it| (it, changelog.iter().map(|it| it.file().rows).sum())),
+            vectors: outcomes.iter().flat_map(|outcome| outcome.vectors.clone()).collect(),
+            entries,
+            ..Commit::of_upkeep(CommitKind::Compact)
+        };
+        let holds = |version: &Version, inherited: &Settings| {
+            spared(inherited) && outcomes.iter().all(|it| it.holds_in(layout, &version.tree))
+        };
+        if version.commit_while(layout, &commit, holds).await? {
+            break;
         }
-        Ok(all_held)
+        let (mut garbage, cleaned) = (Garbage::default(), !spared(&version.inherited(&layout.folder).await?));
+        garbage.add_manifests(
+            &layout.folder,
+            commit.manifest.into_iter().chain(commit.changelog.map(|it| it.0)).map(|it| it.name),
+        );
+        outcomes
+            .extract_if(.., |it| cleaned || !it.holds_in(layout, &version.tree))
+            .for_each(|it| it.discard(layout, &mut garbage));
+        garbage.delete().await?;
+        all_held = false;
     }
+    Ok(all_held)
+}
 
-    /// Commits a compaction that a checkpoint's record lists, unless anything has been committed since that checkpoint.
-    pub async fn commit_listed_compaction(
-        &mut self,
-        layout: &Layout,
-        author: Author<'_>,
-        manifest: &ManifestFile,
-    ) -> Result<()> {
-        if !self.is_by(author) {
-            return Ok(());
-        }
-        let (checkpoint, entries) = (self.id(), layout.folder.entries(std::slice::from_ref(manifest)).await?);
-        if entries.iter().any(|entry| entry.added().is_none() && self.tree.find(entry.file()).is_none()) {
-            return Ok(());
-        }
-        let commit = Commit { manifest: Some(manifest.clone()), entries, ..Commit::of_upkeep(CommitKind::Compact) };
-        self.commit_while(layout, &commit, |version, _| version.id() == checkpoint).await.map(drop)
+/// Commits a compaction that a checkpoint's record lists, unless anything has been committed since that checkpoint.
+pub async fn commit_recorded(
+    layout: &Layout,
+    version: &mut Version,
+    author: Author<'_>,
+    manifest: &ManifestFile,
+) -> Result<()> {
+    if !version.is_by(author) {
+        return Ok(());
     }
+    let (checkpoint, entries) = (version.id(), layout.folder.manifests.entries(std::slice::from_ref(manifest)).await?);
+    if entries.iter().any(|entry| entry.added().is_none() && version.tree.find(entry.file()).is_none()) {
+        return Ok(());
+    }
+    let commit = Commit { manifest: Some(manifest.clone()), entries, ..Commit::of_upkeep(CommitKind::Compact) };
+    version.commit_while(layout, &commit, |version, _| version.id() == checkpoint).await.map(drop)
 }

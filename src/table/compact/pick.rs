@@ -47,7 +47,7 @@ pub fn pick(
     };
     let is_untidy = |file: &Arc<DataFile>| {
         let has_deletes = file.vector.is_some() || file.deletes.is_some_and(|it| it > 0);
-        file.level < top || has_deletes || layout.has_dropped_values(file)
+        file.level < top || has_deletes || layout.history.has_dropped_values(file)
     };
     let wanted = match depth {
         Depth::Due => {

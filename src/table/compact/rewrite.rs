@@ -78,10 +78,14 @@ impl Compaction {
         if !rewrite.masks.is_empty() {
             for file in &self.older {
                 if let Some(mask) = rewrite.masks.get_mut(&file.name) {
-                    *mask |= layout.folder.mask_of(file).await?;
+                    *mask |= layout.folder.indexes.mask_of(file).await?;
                 }
             }
-            outcome.vectors = layout.write_vectors(rewrite.masks, self.older.iter()).await?;
+            outcome.vectors = layout
+                .folder
+                .indexes
+                .write_vectors(rewrite.masks, self.older.iter(), layout.options.wide_vectors)
+                .await?;
             outcome.masked = self.older;
         }
         Ok(outcome)
@@ -113,8 +117,10 @@ impl Rewrite {
     fn movable<'a>(&self, section: &'a Section) -> Option<&'a Arc<DataFile>> {
         let file = section.files().next().filter(|_| section.files().count() == 1)?;
         let expires = self.lifetime.as_ref().is_some_and(|lifetime| lifetime.ends_in(&self.layout, file));
-        let is_tidy =
-            file.deletes == Some(0) && file.vector.is_none() && !expires && !self.layout.has_dropped_values(file);
+        let is_tidy = file.deletes == Some(0)
+            && file.vector.is_none()
+            && !expires
+            && !self.layout.history.has_dropped_values(file);
         (file.size >= WORTH_KEEPING.min(self.layout.options.target_file_size / 2) && (is_tidy || !self.drops_deletes))
             .then_some(file)
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use futures::{StreamExt, TryStreamExt, stream};
 
-use super::{Compaction, Depth, Outcome, Resources, SHARES_PER_THREAD, pick};
+use super::{Compaction, Depth, Outcome, Resources, SHARES_PER_THREAD, commit_outcomes, pick};
 use crate::error::{Error, Result};
 use crate::table::format::Bucket;
 use crate::table::{Garbage, Layout, Tree, Version, append};
@@ -21,7 +21,7 @@ pub async fn settle(layout: &Arc<Layout>, version: &mut Version, depth: Depth, r
         let held = match round(layout, &version.tree, &done, depth, true, resources).await {
             Ok((outcomes, _)) if outcomes.is_empty() => return Ok(()),
             Ok((outcomes, finished)) => {
-                let held = version.commit_compactions(layout, base, outcomes).await?;
+                let held = commit_outcomes(layout, version, base, outcomes).await?;
                 done.extend(finished.into_iter().filter(|_| held && depth != Depth::Due));
                 held
             }

@@ -101,6 +101,12 @@ impl Schema {
         self.position(name).map(|index| &self.fields[index])
     }
 
+    /// The ids of all columns, and of the members, elements, keys and values inside them.
+    pub fn field_ids(&self) -> impl Iterator<Item = i32> {
+        self.fields.iter().flat_map(|field| field.inner_ids().into_iter().chain([field.id]))
+    }
+
+    /// The columns and the key, in the terms of sources and sinks.
     pub fn shape(&self) -> TableSchema {
         let columns = self.fields.iter().map(Field::column);
         TableSchema {

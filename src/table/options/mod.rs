@@ -229,6 +229,15 @@ impl Options {
         Level(self.levels.map_or(self.compaction_trigger as i32, |levels| levels - 1))
     }
 
+    /// The lowest level whose rows have appeared in the changelog. Some producers write it only when they compact.
+    pub fn first_level_in_changelog(&self) -> Level {
+        match self.producer {
+            Producer::None | Producer::Input => Level::ZERO,
+            Producer::Lookup => Level(1),
+            Producer::FullCompaction => self.top_level(),
+        }
+    }
+
     /// Of a table without a key.
     pub fn least_files_joined(&self) -> usize {
         self.least_files_joined.unwrap_or(self.compaction_trigger).max(2)

@@ -107,7 +107,7 @@ impl FileReader {
                 return Err(Error::setup(cause).help("rewrite the table as Parquet with Flink or Spark"));
             }
         };
-        let (mask, positions) = (layout.folder.mask_of(data).await?, opened.rows.into_iter().flatten());
+        let (mask, positions) = (layout.folder.indexes.mask_of(data).await?, opened.rows.into_iter().flatten());
         Ok(Self { mask, positions, projection: projection.clone(), file, batches: opened.batches, sources })
     }
 

@@ -85,7 +85,8 @@ impl Filter {
     pub(super) fn may_match_partition(&self, layout: &Layout, bucket: &Bucket) -> Result<bool> {
         let values = layout.partition_values(bucket)?;
         Ok(layout
-            .partition
+            .partitioning
+            .columns
             .iter()
             .zip(&values)
             .all(|(column, it)| !self.restricts(*column) || (!it.is_null() && self.may_match(*column, it, it))))

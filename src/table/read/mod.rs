@@ -24,7 +24,7 @@ pub use scan::Scan;
 pub(super) use sections::{Section, sections, sorted_runs};
 
 use super::Layout;
-use crate::changelog::RowKind;
+use crate::changelog::{ChangeBatch, RowKind};
 use crate::error::Result;
 
 /// What to read from each file.
@@ -73,4 +73,13 @@ pub(super) fn without_deletes(layout: &Layout, batch: RecordBatch) -> Result<Rec
     }
     let kept: BooleanArray = kinds(layout, &batch).iter().map(|kind| !RowKind::retracts(*kind)).collect();
     Ok(filter_record_batch(&batch, &kept)?)
+}
+
+/// The rows of a run's batch as changes, with the first `width` of its table columns.
+pub(super) fn changes_in(layout: &Layout, batch: &RecordBatch, width: usize) -> ChangeBatch {
+    let kinds = match layout.has_key() {
+        true => kinds(layout, batch).iter().map(|kind| RowKind::of_stored(*kind)).collect(),
+        false => vec![RowKind::Insert; batch.num_rows()],
+    };
+    ChangeBatch::new(batch.columns()[layout.first_value()..][..width].to_vec(), kinds)
 }

@@ -6,7 +6,7 @@ use arrow::array::RecordBatch;
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt, future, stream};
 
-use super::{Filter, Merge, Projection, Section, kinds, sections, without_deletes};
+use super::{Filter, Merge, Projection, Section, changes_in, sections, without_deletes};
 use crate::changelog::{ChangeBatch, RowKind};
 use crate::error::{Error, Result};
 use crate::table::format::{Bucket, Level};
@@ -88,7 +88,7 @@ impl Scan {
     /// The last change of each key, with those deletes that compaction has not dropped yet.
     pub fn last_changes(self) -> BoxStream<'static, Result<ChangeBatch>> {
         let (layout, width) = (self.projection.layout.clone(), self.width);
-        self.located().map_ok(move |(_, batch)| layout.changes_in(&batch, width)).boxed()
+        self.located().map_ok(move |(_, batch)| changes_in(&layout, &batch, width)).boxed()
     }
 
     /// The same as a run's batches, each with its bucket.
@@ -113,15 +113,4 @@ impl Scan {
 /// Whether each of the section's rows is in one of its files as it is.
 fn shows_its_values(layout: &Layout, section: &Section) -> bool {
     section.runs.len() == 1 || !layout.engine.kind.combines()
-}
-
-impl Layout {
-    /// The first `width` table columns of a run's batch.
-    pub(in crate::table) fn changes_in(&self, batch: &RecordBatch, width: usize) -> ChangeBatch {
-        let kinds = match self.has_key() {
-            true => kinds(self, batch).iter().map(|kind| RowKind::of_stored(*kind)).collect(),
-            false => vec![RowKind::Insert; batch.num_rows()],
-        };
-        ChangeBatch::new(batch.columns()[self.first_value()..][..width].to_vec(), kinds)
-    }
 }

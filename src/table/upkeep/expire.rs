@@ -4,10 +4,12 @@
 
 use std::collections::HashSet;
 
+use super::broken_tags::broken_tags;
 use super::check_sole_history;
 use crate::error::{Kind, Result};
 use crate::table::consumers::is_pipeline;
 use crate::table::format::{CommitKind, Entry, IndexFile, ManifestFile, Snapshot, SnapshotId};
+use crate::table::snapshots::Hint;
 use crate::table::{Garbage, Layout, Retention, Tag, Version, views};
 
 /// Bounds one pass, so that a long backlog does not hold up checkpoints.
@@ -29,13 +31,13 @@ pub async fn expire(
         Err(error) if error.kind() == Kind::Data => error,
         outcome => return outcome,
     };
-    let broken = layout.folder.broken_tags(&is_doomed).await?;
+    let broken = broken_tags(&layout.folder, &is_doomed).await?;
     if broken.is_empty() {
         return Err(error);
     }
     for name in &broken {
         tracing::warn!("deleting the tag {name} of {}, which cannot be read", layout.folder.id);
-        layout.folder.unlink_tag(name).await?;
+        layout.folder.tags.unlink(name).await?;
     }
     attempt(layout, retention, &is_doomed).await.map(|it| Expired { tags: it.tags + broken.len(), ..it })
 }
@@ -43,7 +45,7 @@ pub async fn expire(
 async fn attempt(layout: &Layout, retention: Option<Retention>, is_doomed: impl Fn(&Tag) -> bool) -> Result<Expired> {
     let folder = &layout.folder;
     let mut snapshots = expirable_and_next(layout, retention).await?;
-    let (doomed, tags): (Vec<_>, Vec<_>) = folder.tags().await?.into_iter().partition(is_doomed);
+    let (doomed, tags): (Vec<_>, Vec<_>) = folder.tags.list().await?.into_iter().partition(is_doomed);
     let Some(first) = snapshots.first().map(|it| it.id).filter(|_| snapshots.len() > 1 || !doomed.is_empty()) else {
         return Ok(Expired::default());
     };
@@ -71,15 +73,16 @@ async fn attempt(layout: &Layout, retention: Option<Retention>, is_doomed: impl 
     }
     // Snapshots and tags go first: an interruption then leaves spare files, and never a snapshot with holes.
     for snapshot in &snapshots {
-        folder.snapshots().delete(&format!("snapshot-{}", snapshot.id)).await?;
+        folder.snapshots.delete(snapshot.id).await?;
     }
-    folder.snapshots().write("EARLIEST", earliest_id.to_string()).await?;
+    folder.snapshots.write_hint(Hint::Earliest, earliest_id).await?;
     for tag in &doomed {
-        folder.unlink_tag(&tag.name).await?;
+        folder.tags.unlink(&tag.name).await?;
     }
     // Whoever makes a tag looks afterwards whether its snapshot is still there, so one of the two sees the other.
     let known: HashSet<_> = tags.into_iter().map(|tag| (tag.name, tag.snapshot.id)).collect();
-    for tag in folder.tags().await?.into_iter().filter(|tag| !known.contains(&(tag.name.clone(), tag.snapshot.id))) {
+    for tag in folder.tags.list().await?.into_iter().filter(|tag| !known.contains(&(tag.name.clone(), tag.snapshot.id)))
+    {
         garbage.spare(&Version::of(folder, tag.snapshot).await?);
     }
     garbage.delete().await?;
@@ -89,7 +92,7 @@ async fn attempt(layout: &Layout, retention: Option<Retention>, is_doomed: impl 
 /// Adds what `snapshot` needs and `next` may no longer need.
 async fn add_step(garbage: &mut Garbage, layout: &Layout, snapshot: &Snapshot, next: &Snapshot) -> Result<()> {
     let folder = &layout.folder;
-    let (manifests, changelog) = folder.changelog_of(snapshot).await?;
+    let (manifests, changelog) = folder.manifests.changelog_of(snapshot).await?;
     garbage.add_manifests(folder, manifests);
     garbage.add_data(layout, &changelog);
     if next.commit_kind == CommitKind::Overwrite {
@@ -97,18 +100,18 @@ async fn add_step(garbage: &mut Garbage, layout: &Layout, snapshot: &Snapshot, n
         return Ok(());
     }
     for list in [&snapshot.base_manifest_list, &snapshot.delta_manifest_list] {
-        let listed = folder.read_avro::<ManifestFile>(list).await?;
+        let listed = folder.manifests.read::<ManifestFile>(list).await?;
         garbage.add_manifests(folder, listed.into_iter().map(|it| it.name).chain([list.clone()]));
     }
     if let Some(name) = snapshot.index_manifest.as_ref().filter(|_| snapshot.index_manifest != next.index_manifest) {
-        garbage.add_indexes(folder, folder.read_avro::<IndexFile>(name).await?.into_iter().map(|file| file.name));
+        garbage.add_indexes(folder, folder.manifests.read::<IndexFile>(name).await?.into_iter().map(|file| file.name));
         garbage.add_manifests(folder, [name.clone()]);
     }
-    let mut delta: Vec<ManifestFile> = folder.read_avro(&next.delta_manifest_list).await?;
+    let mut delta: Vec<ManifestFile> = folder.manifests.read(&next.delta_manifest_list).await?;
     delta.retain(|manifest| manifest.deleted > 0);
     garbage.add_data(
         layout,
-        folder.entries(&delta).await?.iter().filter(|entry| entry.added().is_none()).map(Entry::file),
+        folder.manifests.entries(&delta).await?.iter().filter(|entry| entry.added().is_none()).map(Entry::file),
     );
     Ok(())
 }
@@ -116,18 +119,18 @@ async fn add_step(garbage: &mut Garbage, layout: &Layout, snapshot: &Snapshot, n
 /// The snapshots that may go, oldest first, followed by the first that must stay.
 async fn expirable_and_next(layout: &Layout, retention: Option<Retention>) -> Result<Vec<Snapshot>> {
     let folder = &layout.folder;
-    let ids = folder.ids_without_strays().await?;
+    let ids = folder.snapshots.delete_late_snapshots().await?;
     let (Some(&first), Some(&latest)) = (ids.first(), ids.last()) else { return Ok(Vec::new()) };
-    let Some(retention) = retention else { return Ok(Vec::from_iter(folder.snapshot(SnapshotId(first)).await?)) };
+    let Some(retention) = retention else { return Ok(Vec::from_iter(folder.snapshots.get(SnapshotId(first)).await?)) };
     let most = retention.most.unwrap_or(i64::MAX);
     // Without a key, a snapshot's deletes are told from the one before it.
     let before = |name: &str| i64::from(!layout.has_key() && layout.options.deletion_vectors && !is_pipeline(name));
-    let held = folder.consumers().await?.iter().map(|it| it.next.0 - before(&it.name)).min().unwrap_or(latest);
+    let held = folder.consumers.list().await?.iter().map(|it| it.next.0 - before(&it.name)).min().unwrap_or(latest);
     let held = views::oldest_shown(layout).await?.map_or(held, |shown| held.min(shown.0));
     let must_stay = (latest - retention.least.min(most).max(1) + 1).min(held).min(first + MOST_AT_ONCE).max(first);
     let mut snapshots = Vec::new();
     for id in first..=must_stay {
-        let Some(snapshot) = folder.snapshot(SnapshotId(id)).await? else { break };
+        let Some(snapshot) = folder.snapshots.get(SnapshotId(id)).await? else { break };
         // A snapshot is in use until the next one is made, so its age counts from then.
         let recent = folder.env.now().since(snapshot.time_millis) < retention.time;
         if id > first && recent && latest - id + 2 <= most {

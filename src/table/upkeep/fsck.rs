@@ -27,14 +27,21 @@ pub async fn fsck(layout: &Arc<Layout>, version: &Version, resources: &Resources
     faults.extend(version.manifests.iter().filter_map(|manifest| size_fault(&manifest.name, manifest.size as u64)));
     faults.extend(version.tree.index_files().iter().filter_map(|index| size_fault(&index.name, index.size)));
     if let Some(snapshot) = &version.snapshot {
-        faults
-            .extend(folder.changelog_of(snapshot).await?.1.iter().filter_map(|file| size_fault(&file.name, file.size)));
+        faults.extend(
+            folder
+                .manifests
+                .changelog_of(snapshot)
+                .await?
+                .1
+                .iter()
+                .filter_map(|file| size_fault(&file.name, file.size)),
+        );
     }
     let mut layouts = HashMap::from([(layout.schema.id, layout.clone())]);
     for (bucket, files) in version.tree.buckets() {
         let index = version.tree.hashes().find(|index| index.bucket == *bucket);
         let hashes = match index {
-            Some(index) => folder.read_hashes(index).await.unwrap_or_default(),
+            Some(index) => folder.indexes.read_hashes(index).await.unwrap_or_default(),
             None => Vec::new(),
         };
         let (hashes, before) = (Arc::new(HashSet::from_iter(hashes)), faults.len());
@@ -186,7 +193,7 @@ impl Check<'_> {
         );
         for row in 0..batch.num_rows() {
             self.expect(
-                layout.partition.iter().zip(&partition).all(|(column, it)| value(*column, row) == *it),
+                layout.partitioning.columns.iter().zip(&partition).all(|(column, it)| value(*column, row) == *it),
                 "a row is in the wrong partition",
             );
             let mut hash = || layout.bucket_hash(&mut scratch, |part| value(layout.bucket_key[part], row));

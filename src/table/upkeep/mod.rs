@@ -1,10 +1,12 @@
 //! Looking after a table: expiry, tags by the clock, orphans, rollback, rescaling, and the check of its files.
 
+mod broken_tags;
 mod expire;
 mod fsck;
 mod orphans;
 mod partitions;
 mod periods;
+mod purge;
 mod rescale;
 mod rollback;
 
@@ -13,6 +15,7 @@ pub use fsck::fsck;
 pub use orphans::{GRACE, Orphans};
 pub use partitions::expire_partitions;
 pub use periods::period_of;
+pub use purge::purge;
 pub use rescale::{RESCALED, rescale};
 pub use rollback::roll_back;
 
@@ -23,8 +26,10 @@ use crate::error::{Error, Result};
 pub async fn tend(layout: &Layout, retention: Retention) -> Result<Expired> {
     let (folder, now) = (&layout.folder, layout.folder.env.now());
     let surplus = periods::tag_last_period(layout).await?;
-    for consumer in folder.consumers().await?.iter().filter(|it| it.has_lapsed(layout.options.consumer_lifetime, now)) {
-        folder.forget(&consumer.name).await?;
+    for consumer in
+        folder.consumers.list().await?.iter().filter(|it| it.has_lapsed(layout.options.consumer_lifetime, now))
+    {
+        folder.consumers.remove(&consumer.name).await?;
     }
     expire(layout, Some(retention), |tag| tag.is_expired(now) || surplus.contains(&tag.name)).await
 }

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::time::Duration;
 
+use super::broken_tags::broken_tags;
 use super::check_sole_history;
 use crate::error::{Kind, Result};
 use crate::storage::{Listed, concurrently};
@@ -59,36 +60,39 @@ impl Orphans {
 
 /// Every file that the manifests of a snapshot or a tag add. An expiry that gets in the way starts this again.
 async fn named_files(layout: &Layout) -> Result<HashSet<String>> {
-    let mut broken_tags = None;
+    let mut broken = None;
     loop {
-        let ids = layout.folder.snapshot_ids().await?;
-        match named_by(layout, &ids, broken_tags.as_deref().unwrap_or_default()).await {
-            Err(_) if layout.folder.snapshot_ids().await?.first() != ids.first() => {}
-            Err(error) if error.kind() == Kind::Data && broken_tags.is_none() => {
-                broken_tags = Some(layout.folder.broken_tags(|_| false).await?);
+        let ids = layout.folder.snapshots.ids().await?;
+        match named_by(layout, &ids, broken.as_deref().unwrap_or_default()).await {
+            Err(_) if layout.folder.snapshots.ids().await?.first() != ids.first() => {}
+            Err(error) if error.kind() == Kind::Data && broken.is_none() => {
+                broken = Some(broken_tags(&layout.folder, |_| false).await?);
             }
             outcome => return outcome,
         }
     }
 }
 
-async fn named_by(layout: &Layout, ids: &[i64], broken_tags: &[String]) -> Result<HashSet<String>> {
+async fn named_by(layout: &Layout, ids: &[i64], broken: &[String]) -> Result<HashSet<String>> {
     let (folder, mut named) = (&layout.folder, HashSet::new());
-    let mut snapshots = concurrently(ids.iter().map(|id| folder.existing_snapshot(SnapshotId(*id))).collect()).await?;
-    for (manifests, files) in concurrently(snapshots.iter().map(|it| folder.changelog_of(it)).collect()).await? {
+    let mut snapshots = concurrently(ids.iter().map(|id| folder.snapshots.existing(SnapshotId(*id))).collect()).await?;
+    for (manifests, files) in
+        concurrently(snapshots.iter().map(|it| folder.manifests.changelog_of(it)).collect()).await?
+    {
         named.extend(manifests.into_iter().chain(files.iter().flat_map(|file| file.names().cloned())));
     }
     snapshots.extend(
-        folder.tags().await?.into_iter().filter(|tag| !broken_tags.contains(&tag.name)).map(|tag| tag.snapshot),
+        folder.tags.list().await?.into_iter().filter(|tag| !broken.contains(&tag.name)).map(|tag| tag.snapshot),
     );
 
     let lists = BTreeSet::from_iter(snapshots.iter().flat_map(|it| [&it.base_manifest_list, &it.delta_manifest_list]));
     let indexes = BTreeSet::from_iter(snapshots.iter().flat_map(|it| &it.index_manifest));
-    let listed = concurrently(lists.iter().map(|list| folder.read_avro::<ManifestFile>(list)).collect()).await?;
+    let listed = concurrently(lists.iter().map(|list| folder.manifests.read::<ManifestFile>(list)).collect()).await?;
     let manifests = BTreeMap::from_iter(listed.into_iter().flatten().map(|it| (it.name.clone(), it)));
     for manifest in manifests.values() {
         named.extend(
             folder
+                .manifests
                 .entries(std::slice::from_ref(manifest))
                 .await?
                 .iter()
@@ -96,7 +100,7 @@ async fn named_by(layout: &Layout, ids: &[i64], broken_tags: &[String]) -> Resul
                 .flat_map(|file| file.names().cloned()),
         );
     }
-    for files in concurrently(indexes.iter().map(|name| folder.read_avro::<IndexFile>(name)).collect()).await? {
+    for files in concurrently(indexes.iter().map(|name| folder.manifests.read::<IndexFile>(name)).collect()).await? {
         named.extend(files.into_iter().map(|file| file.name));
     }
     named.extend(lists.into_iter().chain(indexes).chain(manifests.keys()).cloned());

@@ -58,7 +58,7 @@ fn time_of(layout: &Layout, files: &[&Arc<DataFile>]) -> Result<Result<Millis, S
         return Ok(Ok(files.iter().map(|file| file.created).max().unwrap_or_default()));
     }
     let values = layout.partition_values(&files[0].bucket)?;
-    let texts = values.iter().zip(&layout.partition_types).map(|(value, data_type)| text_of(value, data_type));
+    let texts = values.iter().zip(&layout.partitioning.types).map(|(value, data_type)| text_of(value, data_type));
     let mut named = Vec::from_iter(layout.schema.partition_keys.iter().zip(texts));
     let text = match &expiry.pattern {
         None => named.swap_remove(0).1,

@@ -61,17 +61,23 @@ pub fn period_of(layout: &Layout, time: Millis) -> Option<i64> {
 pub(super) async fn tag_last_period(layout: &Layout) -> Result<Vec<String>> {
     let (folder, tagging, now) = (&layout.folder, &layout.options.tagging, layout.folder.env.now());
     let Some(last) = period_of(layout, now).map(|current| current - 1) else { return Ok(Vec::new()) };
-    let mut periods = Vec::from_iter(folder.tags().await?.iter().filter_map(|tag| tagging.period_named(&tag.name)));
+    let mut periods =
+        Vec::from_iter(folder.tags.list().await?.iter().filter_map(|tag| tagging.period_named(&tag.name)));
     periods.sort_unstable();
     let ended = Millis(now.0 - tagging.local(now).rem_euclid(tagging.length()));
     if periods.last() < Some(&last) {
-        let snapshot = match (folder.snapshot_at(ended).await?, folder.retained().await?) {
-            (None, Some(ids)) => folder.snapshot(SnapshotId(*ids.start())).await?,
+        let snapshot = match (folder.snapshots.at_time(ended).await?, folder.snapshots.retained().await?) {
+            (None, Some(ids)) => folder.snapshots.get(SnapshotId(*ids.start())).await?,
             (snapshot, _) => snapshot,
         };
         if let Some(snapshot) = snapshot {
             folder
-                .create_tag_in_time(&tagging.name(last), &folder.with_compactions(snapshot).await?, tagging.lifetime)
+                .tags
+                .create_unless_expired(
+                    &tagging.name(last),
+                    &folder.snapshots.with_compactions(snapshot).await?,
+                    tagging.lifetime,
+                )
                 .await?;
             periods.push(last);
         }

@@ -50,7 +50,7 @@ pub async fn rescale(from: &Arc<Layout>, version: &mut Version, buckets: i32, re
     loop {
         version.refresh(folder).await?;
         let same_rows = match start.clone() {
-            Some(start) => Some(folder.with_compactions(start).await?.id),
+            Some(start) => Some(folder.snapshots.with_compactions(start).await?.id),
             None => None,
         };
         if same_rows < version.id() {
@@ -61,7 +61,7 @@ pub async fn rescale(from: &Arc<Layout>, version: &mut Version, buckets: i32, re
                 .help("stop that writer, and try again"));
         }
         if to.schema.id != from.schema.id {
-            folder.create_schema(&to.schema).await?;
+            folder.schemas.create(&to.schema).await?;
         }
         if version.commit_while(&to, &commit, |version, _| version.id() == same_rows).await? {
             return garbage.delete().await;

@@ -4,6 +4,7 @@ use super::check_sole_history;
 use crate::error::Result;
 use crate::table::compact::{Depth, Resources, settle};
 use crate::table::format::{Entry, IndexFile, ManifestFile, Snapshot, SnapshotId};
+use crate::table::snapshots::Hint;
 use crate::table::views::{Freshness, Publisher};
 use crate::table::{Garbage, Layout, Moment, TableFolder, Version};
 use crate::units::MIB;
@@ -15,11 +16,11 @@ pub async fn roll_back(layout: &Layout, moment: &Moment) -> Result<SnapshotId> {
     let folder = &layout.folder;
     let mut target = folder.resolve(moment).await?;
     check_sole_history(layout).await?;
-    let later = Vec::from_iter(folder.snapshot_ids().await?.into_iter().map(SnapshotId).filter(|id| *id > target.id));
-    let tags = Vec::from_iter(folder.tags().await?.into_iter().filter(|tag| tag.snapshot.id > target.id));
+    let later = Vec::from_iter(folder.snapshots.ids().await?.into_iter().map(SnapshotId).filter(|id| *id > target.id));
+    let tags = Vec::from_iter(folder.tags.list().await?.into_iter().filter(|tag| tag.snapshot.id > target.id));
     let mut garbage = Garbage::default();
     for (nth, id) in later.iter().enumerate() {
-        let snapshot = folder.existing_snapshot(*id).await?;
+        let snapshot = folder.snapshots.existing(*id).await?;
         add_own_files(&mut garbage, layout, &snapshot).await?;
         if nth == 0 {
             garbage.add_version(layout, &Version::of(folder, snapshot).await?);
@@ -31,27 +32,27 @@ pub async fn roll_back(layout: &Layout, moment: &Moment) -> Result<SnapshotId> {
     // A file that an earlier snapshot shares with a later one is in the target too.
     garbage.spare(&Version::of(folder, target.clone()).await?);
 
-    if folder.snapshot(target.id).await?.is_none() {
+    if folder.snapshots.get(target.id).await?.is_none() {
         // Its changelog has expired with it.
         (target.changelog_manifest_list, target.changelog_record_count) = (None, None);
         // The hint comes first, so that no expiry takes the snapshot for a stray.
-        folder.snapshots().write("EARLIEST", target.id.to_string()).await?;
-        folder.snapshots().create_json(&format!("snapshot-{}", target.id), &target).await?;
+        folder.snapshots.write_hint(Hint::Earliest, target.id).await?;
+        folder.snapshots.create(&target).await?;
     }
-    folder.snapshots().write("LATEST", target.id.to_string()).await?;
+    folder.snapshots.write_hint(Hint::Latest, target.id).await?;
     for id in later.iter().rev() {
-        folder.snapshots().delete(&format!("snapshot-{id}")).await?;
+        folder.snapshots.delete(*id).await?;
     }
     for tag in &tags {
-        folder.unlink_tag(&tag.name).await?;
+        folder.tags.unlink(&tag.name).await?;
     }
     // The numbers will be used again, and a reader that is past them would skip those.
-    for consumer in folder.consumers().await?.iter().filter(|consumer| consumer.next > target.id) {
-        folder.hold(&consumer.name, target.id.next()).await?;
+    for consumer in folder.consumers.list().await?.iter().filter(|consumer| consumer.next > target.id) {
+        folder.consumers.hold(&consumer.name, target.id.next()).await?;
     }
-    let then = folder.schema(target.schema_id).await?;
+    let then = folder.schemas.get(target.schema_id).await?;
     if !then.describes_same(&layout.schema) {
-        folder.create_schema(&then.repeated_after(&layout.schema, folder.env.now())).await?;
+        folder.schemas.create(&then.repeated_after(&layout.schema, folder.env.now())).await?;
     }
     take_views_back(folder).await?;
     garbage.delete().await.map(|()| target.id)
@@ -71,12 +72,12 @@ async fn take_views_back(folder: &TableFolder) -> Result<()> {
 /// What a snapshot may have that the one before it lacks.
 async fn add_own_files(garbage: &mut Garbage, layout: &Layout, snapshot: &Snapshot) -> Result<()> {
     let folder = &layout.folder;
-    let (changelog_manifests, changelog) = folder.changelog_of(snapshot).await?;
-    let base: Vec<ManifestFile> = folder.read_avro(&snapshot.base_manifest_list).await?;
-    let delta: Vec<ManifestFile> = folder.read_avro(&snapshot.delta_manifest_list).await?;
-    garbage.add_data(layout, folder.entries(&delta).await?.iter().filter_map(Entry::added).chain(&changelog));
+    let (changelog_manifests, changelog) = folder.manifests.changelog_of(snapshot).await?;
+    let base: Vec<ManifestFile> = folder.manifests.read(&snapshot.base_manifest_list).await?;
+    let delta: Vec<ManifestFile> = folder.manifests.read(&snapshot.delta_manifest_list).await?;
+    garbage.add_data(layout, folder.manifests.entries(&delta).await?.iter().filter_map(Entry::added).chain(&changelog));
     if let Some(name) = &snapshot.index_manifest {
-        garbage.add_indexes(folder, folder.read_avro::<IndexFile>(name).await?.into_iter().map(|file| file.name));
+        garbage.add_indexes(folder, folder.manifests.read::<IndexFile>(name).await?.into_iter().map(|file| file.name));
     }
     let lists = [&snapshot.base_manifest_list, &snapshot.delta_manifest_list]
         .into_iter()

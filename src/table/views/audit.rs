@@ -18,7 +18,7 @@ pub async fn check(layout: &Arc<Layout>) -> Result<Vec<SnapshotId>> {
     let home = iceberg::Home::of(folder, iceberg::Place::Table);
     for (format, listed) in [("Iceberg", iceberg::listed(&home).await?), ("Delta", delta::listed(folder).await?)] {
         let Some((Mark { snapshot, .. }, mut listed)) = listed else { continue };
-        let version = Version::of(folder, folder.existing_snapshot(snapshot).await?).await?;
+        let version = Version::of(folder, folder.snapshots.existing(snapshot).await?).await?;
         let mut files = Shown::of(layout, &version).map(|it| it.files).unwrap_or_default();
         // Between the append of a compaction's new rows and the compaction itself, Delta lists files of any level.
         let appended = version.tree.files().filter(|file| format == "Delta" && listed.contains_key(&file.name));

@@ -231,7 +231,7 @@ pub fn is_view_folder(name: &str) -> bool {
 
 /// Among the ids of the table's columns and of their parts.
 fn highest_id(layout: &Layout) -> i32 {
-    layout.schema.fields.iter().flat_map(|field| field.inner_ids().into_iter().chain([field.id])).max().unwrap_or(0)
+    layout.schema.field_ids().max().unwrap_or(0)
 }
 
 fn foreign(place: impl Display, format: &str) -> Error {

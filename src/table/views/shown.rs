@@ -72,7 +72,7 @@ impl Mark {
     }
 
     async fn find(&self, folder: &TableFolder) -> Result<Option<Snapshot>> {
-        Ok(folder.snapshot(self.snapshot).await?.filter(|snapshot| snapshot.delta_manifest_list == self.list))
+        Ok(folder.snapshots.get(self.snapshot).await?.filter(|snapshot| snapshot.delta_manifest_list == self.list))
     }
 }
 
@@ -124,6 +124,11 @@ impl<'a> Shown<'a> {
         Ok(path)
     }
 
+    pub fn url_of(&self, file: &DataFile) -> Result<String> {
+        let root = self.layout.folder.root.clone();
+        Ok(self.path_of(file)?.iter().fold(root, |parent, name| parent.child(name)).url())
+    }
+
     pub async fn standing(&self, view: Option<&Mark>) -> Result<Standing> {
         let folder = &self.layout.folder;
         if let Some(view) = view
@@ -139,7 +144,7 @@ impl<'a> Shown<'a> {
     pub async fn wide_vectors(&self, files: &[&DataFile]) -> Result<(Vectors, Vec<u8>)> {
         let mut masks = Masks::new();
         for file in files {
-            masks.insert(file.name.clone(), self.layout.folder.mask_of(file).await?);
+            masks.insert(file.name.clone(), self.layout.folder.indexes.mask_of(file).await?);
         }
         Vector::encode("", masks, true).map_err(Error::internal)
     }

@@ -92,7 +92,7 @@ impl<'a> Target<'a> {
             return Ok(steps);
         }
         while next < self.shown.mark.snapshot {
-            steps.remaining.push_back(layout.folder.existing_snapshot(next).await?);
+            steps.remaining.push_back(layout.folder.snapshots.existing(next).await?);
             next = next.next();
         }
         steps.remaining.extend(self.version.snapshot.clone());
@@ -143,7 +143,7 @@ impl<'a> Steps<'a> {
         if is_target {
             self.tree = self.target.version.tree.clone();
         } else if is_append && layout.has_key() {
-            self.tree.apply(layout.folder.delta_of(&snapshot).await?);
+            self.tree.apply(layout.folder.manifests.delta_of(&snapshot).await?);
         } else {
             self.tree = Version::of(&layout.folder, snapshot.clone()).await?.tree;
         }

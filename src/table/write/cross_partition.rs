@@ -91,14 +91,15 @@ pub async fn assign(
 fn rebuilt(layout: &Layout, batch: &Records, routed: &[Routed], placed: &Placed) -> Result<Records> {
     let rows = UInt32Array::from_iter_values(routed.iter().map(|it| it.row as u32));
     let mut columns = batch.columns.iter().map(|column| take(column, &rows, None)).collect::<Result<Vec<_>, _>>()?;
-    let mut builders = Vec::from_iter(layout.partition_types.iter().map(|it| ColumnBuilder::new(it, routed.len(), 0)));
+    let mut builders =
+        Vec::from_iter(layout.partitioning.types.iter().map(|it| ColumnBuilder::new(it, routed.len(), 0)));
     for stretch in routed.chunk_by(|a, b| a.spot.partition == b.spot.partition) {
         let bucket = placed.bucket(stretch[0].spot);
         for (builder, value) in builders.iter_mut().zip(layout.partition_values(&bucket)?) {
             stretch.iter().try_for_each(|_| builder.push(&value).map(drop))?;
         }
     }
-    for (column, builder) in layout.partition.iter().zip(&mut builders) {
+    for (column, builder) in layout.partitioning.columns.iter().zip(&mut builders) {
         columns[*column] = builder.finish()?;
     }
     let sequences = take(&batch.sequences, &rows, None)?.as_primitive().clone();

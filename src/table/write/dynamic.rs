@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, HashMap};
 use super::place::{Fill, Placed, Spot};
 use crate::error::Result;
 use crate::table::format::IndexFile;
-use crate::table::{Layout, TableFolder, Tree};
+use crate::table::{Layout, Tree};
 
 /// The spots come with each key's hash in place of its bucket. Returns the indexes that have grown.
 pub async fn assign(layout: &Layout, earlier: &Tree, placed: &mut Placed) -> Result<Vec<IndexFile>> {
@@ -22,7 +22,7 @@ pub async fn assign(layout: &Layout, earlier: &Tree, placed: &mut Placed) -> Res
             if unknown == 0 {
                 break;
             }
-            for hash in layout.folder.read_hashes(index).await? {
+            for hash in layout.folder.indexes.read_hashes(index).await? {
                 if sieve.may_hold(hash)
                     && let Some(home @ None) = homes.get_mut(&hash)
                 {
@@ -44,15 +44,12 @@ pub async fn assign(layout: &Layout, earlier: &Tree, placed: &mut Placed) -> Res
     }
     let mut grown = Vec::new();
     for (spot, hashes) in added {
-        let (bucket, name) = (placed.bucket(spot), layout.folder.new_name("index"));
+        let bucket = placed.bucket(spot);
         let known = match earlier.hashes().find(|index| index.bucket == bucket) {
-            Some(index) => layout.folder.read_hashes(index).await?,
+            Some(index) => layout.folder.indexes.read_hashes(index).await?,
             None => Vec::new(),
         };
-        let bytes = Vec::from_iter(known.into_iter().chain(hashes).flat_map(i32::to_be_bytes));
-        let size = bytes.len() as u64;
-        layout.folder.indexes().write(&name, bytes).await?;
-        grown.push(IndexFile { name, size, bucket, vectors: None });
+        grown.push(layout.folder.indexes.write_hashes(bucket, known.into_iter().chain(hashes)).await?);
     }
     Ok(grown)
 }
@@ -70,17 +67,5 @@ impl Sieve {
 
     fn may_hold(&self, hash: i32) -> bool {
         self.0[hash as usize & (self.0.len() - 1)]
-    }
-}
-
-impl TableFolder {
-    pub(in crate::table) async fn read_hashes(&self, index: &IndexFile) -> Result<Vec<i32>> {
-        match self.indexes().read(&index.name).await? {
-            Some(bytes) if bytes.len() as u64 == index.size => {
-                Ok(bytes.as_chunks().0.iter().copied().map(i32::from_be_bytes).collect())
-            }
-            Some(_) => Err(self.indexes().damaged(&index.name, "it is not of the size that its manifest has")),
-            None => Err(self.indexes().missing(&index.name)),
-        }
     }
 }

@@ -63,14 +63,15 @@ pub async fn place(
 
 impl Placed {
     fn partitions_of(&mut self, layout: &Layout, batch: &Records) -> Vec<u32> {
-        if layout.partition.is_empty() {
+        if layout.partitioning.columns.is_empty() {
             return vec![self.number_of(&Partition::default().0); batch.rows()];
         }
-        let (mut row_bytes, mut serialized) = (Vec::new(), (layout.partition.len() as u32).to_be_bytes().to_vec());
+        let (mut row_bytes, mut serialized) =
+            (Vec::new(), (layout.partitioning.columns.len() as u32).to_be_bytes().to_vec());
         let mut last = None;
         let number = |row| {
-            binary_row::write(&mut row_bytes, &layout.partition_types, |part| {
-                Datum::at(&batch.columns[layout.partition[part]], row)
+            binary_row::write(&mut row_bytes, &layout.partitioning.types, |part| {
+                Datum::at(&batch.columns[layout.partitioning.columns[part]], row)
             });
             if last.is_none() || serialized[4..] != row_bytes {
                 serialized.splice(4.., row_bytes.iter().copied());

@@ -11,6 +11,7 @@ use crate::changelog::{Datum, RowKind};
 use crate::error::{Error, Result};
 use crate::storage::Folder;
 use crate::table::Layout;
+use crate::table::folder::unique_name;
 use crate::table::format::{Bucket, DataFile, Level, Sequence, binary_row, bloom};
 use crate::table::read::kinds;
 
@@ -116,7 +117,7 @@ impl RunWriter {
             Some((folder, prefix)) => (folder.clone(), prefix.as_str()),
             None => (layout.bucket_folder(&layout.schema, &self.bucket)?, own_prefix),
         };
-        let name = format!("{}.parquet", layout.folder.new_name(prefix));
+        let name = format!("{}.parquet", unique_name(prefix, &layout.folder.env));
         let parquet = ParquetFile::start(layout, folder.upload(&name), first, self.row_group_bytes);
         let indexed = layout
             .options

@@ -36,11 +36,11 @@ async fn each_day_gets_a_tag_of_its_end_and_only_the_newest_stay() {
     }
     // The rows came at 9, 17 and 1 o'clock in Tokyo.
     assert_eq!(
-        Vec::from_iter(bench.folder.tags().await.unwrap().into_iter().map(|tag| tag.name)),
+        Vec::from_iter(bench.folder.tags.list().await.unwrap().into_iter().map(|tag| tag.name)),
         ["2100-01-03", "2100-01-04"]
     );
     assert_eq!(ids(&bench, Some(Moment::Tag("2100-01-03".into()))).await, Vec::from_iter(0..8));
-    assert!(bench.folder.snapshot_ids().await.unwrap().len() <= 3);
+    assert!(bench.folder.snapshots.ids().await.unwrap().len() <= 3);
 }
 
 #[tokio::test]
@@ -126,21 +126,21 @@ async fn idle_consumers_and_tags_go_and_an_idle_table_is_compacted() {
     let mut bench = bench(&["id"], "consumer.expiration-time=1d compaction.optimization-interval=2h sequence.field=at sequence.field.sort-order=descending").await;
     bench.write(&[1, 2].map(|at| (Insert, row(json!({"id": 1, "at": at}))))).await;
     bench.checkpoint(CatchUp::Fully).await;
-    let snapshot = bench.folder.latest_snapshot().await.unwrap().unwrap();
-    bench.folder.create_tag("brief", &snapshot, Some(2 * HOUR)).await.unwrap();
-    bench.folder.hold("idle", snapshot.id).await.unwrap();
+    let snapshot = bench.folder.snapshots.latest().await.unwrap().unwrap();
+    bench.folder.tags.create("brief", &snapshot, Some(2 * HOUR)).await.unwrap();
+    bench.folder.consumers.hold("idle", snapshot.id).await.unwrap();
 
     for (tags, optimized) in [(1, false), (0, true)] {
         bench.wait(HOUR * 3 / 2);
         bench.checkpoint(CatchUp::Fully).await;
         let (layout, version) = bench.latest().await;
         assert_eq!(
-            (bench.folder.tags().await.unwrap().len(), !layout.read_optimized(&version.tree).is_empty()),
+            (bench.folder.tags.list().await.unwrap().len(), !layout.read_optimized(&version.tree).is_empty()),
             (tags, optimized)
         );
     }
     assert_eq!(
-        Vec::from_iter(bench.folder.consumers().await.unwrap().into_iter().map(|it| it.name)),
+        Vec::from_iter(bench.folder.consumers.list().await.unwrap().into_iter().map(|it| it.name)),
         ["inlet-0123456789ab"]
     );
     assert_eq!(bench.rows_at(None).await, [row(json!({"id": 1, "at": 1}))]);

@@ -123,7 +123,7 @@ impl History {
             follower: (Vec::new(), SnapshotId(0)),
             was_killed: false,
         };
-        history.bench.folder.hold("follower", SnapshotId(1)).await.unwrap();
+        history.bench.folder.consumers.hold("follower", SnapshotId(1)).await.unwrap();
         for _ in 0..steps {
             history.step().await;
             history.compare(case.engine).await;
@@ -269,13 +269,13 @@ impl History {
     /// Applies each snapshot's changes as a consumer would, and starts again where it is told to.
     async fn follow(&mut self) {
         let (folder, (rows, last)) = (&self.bench.folder, &mut self.follower);
-        while let Some(snapshot) = folder.snapshot(last.next()).await.unwrap() {
+        while let Some(snapshot) = folder.snapshots.get(last.next()).await.unwrap() {
             let layout = Layout::load(folder, snapshot.schema_id).await.unwrap();
             let changes = match changes::of_snapshot(&layout, &snapshot).await {
                 Ok(changes) => changes,
                 Err(error) => {
                     let is_unknown =
-                        snapshot.commit_kind == CommitKind::Overwrite || layout.check_changes_are_known().is_err();
+                        snapshot.commit_kind == CommitKind::Overwrite || changes::check_known(&layout).is_err();
                     assert!(is_unknown && !layout.has_changelog(), "{error}");
                     rows.clear();
                     changes::rows_at(&layout, &snapshot).await.unwrap()
@@ -294,7 +294,7 @@ impl History {
             }
             *last = snapshot.id;
         }
-        folder.hold("follower", last.next()).await.unwrap();
+        folder.consumers.hold("follower", last.next()).await.unwrap();
     }
 
     async fn check_files(&mut self) {

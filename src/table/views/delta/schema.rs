@@ -80,7 +80,8 @@ pub fn metadata(layout: &Layout, before: Option<&Metadata>, is_partitioned: bool
         configuration.insert("delta.columnMapping.maxColumnId".into(), highest_id(layout).to_string());
     }
     let names = names::of_columns(schema);
-    let partition_columns = layout.partition.iter().filter(|_| is_partitioned).map(|column| names[*column].clone());
+    let partition_columns =
+        layout.partitioning.columns.iter().filter(|_| is_partitioned).map(|column| names[*column].clone());
     Metadata {
         id: before.map_or_else(|| env.uuid().to_string(), |metadata| metadata.id.clone()),
         format: FileFormat { provider: "parquet".into(), options: Settings::new() },

@@ -22,7 +22,7 @@ const NULL_SPELLINGS: [&str; 3] = ["", "NULL", "__HIVE_DEFAULT_PARTITION__"];
 /// has no partitions, and readers skip files by their statistics.
 pub fn has_all_partitions(shown: &Shown) -> Result<bool> {
     let layout = shown.layout;
-    if layout.partition.is_empty() || layout.partition.len() == layout.schema.fields.len() {
+    if layout.partitioning.columns.is_empty() || layout.partitioning.columns.len() == layout.schema.fields.len() {
         return Ok(false);
     }
     let distinct = BTreeMap::from_iter(shown.files.values().map(|file| (&file.bucket.partition, file)));
@@ -43,7 +43,7 @@ pub fn partition(layout: &Layout, file: &DataFile) -> Result<Option<PartitionVal
         };
         NULL_SPELLINGS.iter().all(|null| !text.eq_ignore_ascii_case(null)).then_some((name, Some(text)))
     };
-    Ok(layout.partition_values(&file.bucket)?.into_iter().zip(&layout.partition).map(spelled).collect())
+    Ok(layout.partition_values(&file.bucket)?.into_iter().zip(&layout.partitioning.columns).map(spelled).collect())
 }
 
 fn has_four_digits(date: &impl Datelike) -> bool {

@@ -16,13 +16,12 @@ use parquet::file::properties::{EnabledStatistics, WriterProperties};
 use roaring::RoaringBitmap;
 use serde_json::json;
 
-use super::Draft;
-use super::manifest::{Deletes, Entry, Manifest, PATH_ID, data_names};
+use super::manifest::{Deletes, Entry, Manifest, PATH_ID, Stamp, data_names};
 use crate::error::{Error, Result};
-use crate::storage::concurrently;
+use crate::storage::{Folder, concurrently};
 use crate::table::format::DataFile;
 use crate::table::views::damaged;
-use crate::table::views::shown::by_bucket;
+use crate::table::views::shown::{Files, Shown, by_bucket};
 
 const POSITION_ID: i32 = 2_147_483_545;
 const PUFFIN_MAGIC: &[u8] = b"PFA1";
@@ -31,9 +30,20 @@ const BATCH_ROWS: usize = 8192;
 /// The [identities](Entry::identity) of the entries that new ones replace.
 type Replaced = HashSet<(String, Option<String>)>;
 
-impl Draft<'_> {
-    /// For the files whose vectors are new to the view, which has these manifests.
-    pub async fn write_deletes(&self, data: &[Manifest], deletes: &[Manifest]) -> Result<(Vec<Entry>, Replaced)> {
+/// Writes the delete files of one Iceberg snapshot.
+pub struct DeleteWriter<'a> {
+    pub folder: &'a Folder,
+    /// What the snapshot is to show.
+    pub shown: &'a Shown<'a>,
+    /// The data files of the snapshot before it.
+    pub before: &'a Files,
+    pub stamp: Stamp,
+}
+
+impl DeleteWriter<'_> {
+    /// Writes deletes for each data file whose deletion vector has grown. `data` and `deletes` are the view's present
+    /// manifests.
+    pub async fn write(&self, data: &[Manifest], deletes: &[Manifest]) -> Result<(Vec<Entry>, Replaced)> {
         let listed = data_names(data);
         let before = |file: &DataFile| self.before.get(&file.name).filter(|_| listed.contains(file.name.as_str()));
         let has_grown =
@@ -43,7 +53,7 @@ impl Draft<'_> {
         deletes.iter().flat_map(|it| &it.live).for_each(|entry| earlier.entry(&entry.data).or_default().push(entry));
         let earlier_of = |file: &DataFile| earlier.get(file.name.as_str()).cloned().unwrap_or_default();
 
-        if self.first_row_id.is_some() {
+        if self.shown.layout.options.views.iceberg_version > 2 {
             let buckets = by_bucket(grown.iter().copied());
             let added = concurrently(buckets.iter().map(|files| self.write_puffin(files)).collect()).await?;
             return Ok((added.concat(), grown.into_iter().flat_map(earlier_of).map(Entry::identity).collect()));
@@ -71,17 +81,21 @@ impl Draft<'_> {
                 "sequence-number": -1,
                 "offset": offset,
                 "length": length,
-                "properties": {"referenced-data-file": self.url_of(file)?, "cardinality": rows.to_string()},
+                "properties": {"referenced-data-file": self.shown.url_of(file)?, "cardinality": rows.to_string()},
             }));
         }
         let (footer, flags) = (json!({"blobs": blobs}).to_string(), [0; 4]);
         bytes.extend(
             [PUFFIN_MAGIC, footer.as_bytes(), &(footer.len() as u32).to_le_bytes(), &flags, PUFFIN_MAGIC].concat(),
         );
-        let (name, size) = (self.new_name("vectors", "puffin"), bytes.len() as u64);
-        self.home.folder.write(&name, bytes).await?;
+        let (name, size) =
+            (self.stamp.new_file_name("vectors", "puffin", &self.shown.layout.folder.env), bytes.len() as u64);
+        self.folder.write(&name, bytes).await?;
         let deletes = |blob, rows| Deletes { name: name.clone(), size, rows, blob: Some(blob) };
-        Ok(placed.into_iter().map(|(file, blob, rows)| self.entry(file, Some(deletes(blob, rows)))).collect())
+        Ok(placed
+            .into_iter()
+            .map(|(file, blob, rows)| Entry::added(file, Some(deletes(blob, rows)), self.stamp))
+            .collect())
     }
 
     /// Writes only the new positions, and those of the `earlier` files that are not much larger, which it returns. So a
@@ -92,9 +106,9 @@ impl Draft<'_> {
         before: Option<&DataFile>,
         mut earlier: Vec<&'a Entry>,
     ) -> Result<(Option<Entry>, Vec<&'a Entry>)> {
-        let (table, folder) = (&self.shown.layout.folder, &self.home.folder);
+        let (table, folder) = (&self.shown.layout.folder, self.folder);
         let rows = |entry: &Entry| entry.deletes.as_ref().map_or(0, |deletes| deletes.rows);
-        let mut positions = table.mask_of(file).await?;
+        let mut positions = table.indexes.mask_of(file).await?;
         let mut count = positions.len() as i64 - earlier.iter().map(|entry| rows(entry)).sum::<i64>();
         earlier.sort_by_key(|entry| Reverse(rows(entry)));
         let mut replaced = Vec::new();
@@ -103,7 +117,7 @@ impl Draft<'_> {
             replaced.push(entry);
         }
         if let Some(before) = before.filter(|_| !earlier.is_empty()) {
-            positions -= table.mask_of(before).await?;
+            positions -= table.indexes.mask_of(before).await?;
             for Deletes { name, .. } in replaced.iter().filter_map(|entry| entry.deletes.as_ref()) {
                 let bytes = folder.read(name).await?.ok_or_else(|| damaged(folder, name, "the file is missing"))?;
                 positions |= decode_positions(bytes).map_err(|cause| damaged(folder, name, cause))?;
@@ -112,11 +126,11 @@ impl Draft<'_> {
         if positions.is_empty() {
             return Ok((None, replaced));
         }
-        let bytes = encode_positions(&self.url_of(file)?, &positions).map_err(Error::internal)?;
-        let name = self.new_name("deletes", "parquet");
+        let bytes = encode_positions(&self.shown.url_of(file)?, &positions).map_err(Error::internal)?;
+        let name = self.stamp.new_file_name("deletes", "parquet", &self.shown.layout.folder.env);
         let deletes = Deletes { name, size: bytes.len() as u64, rows: positions.len() as i64, blob: None };
         folder.write(&deletes.name, bytes).await?;
-        Ok((Some(self.entry(file, Some(deletes))), replaced))
+        Ok((Some(Entry::added(file, Some(deletes), self.stamp)), replaced))
     }
 }
 

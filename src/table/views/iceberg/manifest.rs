@@ -5,13 +5,15 @@ use std::collections::HashSet;
 use apache_avro::types::Value;
 
 use super::schema::{self, single_value};
-use super::{Draft, Home, avro};
+use super::{Home, avro};
 use crate::changelog::Datum;
+use crate::environment::Environment;
 use crate::error::{Error, Result};
 use crate::storage::concurrently;
 use crate::table::format::DataFile;
 use crate::table::format::avro::{Fields, optional, read_values, record};
 use crate::table::views::damaged;
+use crate::table::views::shown::{Files, Shown};
 use crate::table::views::statistics::{Bounds, bounds};
 
 /// The id of the column of a position delete that names the data file.
@@ -22,6 +24,13 @@ pub const PATH_ID: i32 = 2_147_483_546;
 pub struct Stamp {
     pub snapshot: i64,
     pub sequence: i64,
+}
+
+impl Stamp {
+    /// A name for a new file of this snapshot. Expiry relies on the sequence number in it.
+    pub fn new_file_name(self, prefix: &str, extension: &str, env: &Environment) -> String {
+        format!("{prefix}-{}-{}.{extension}", self.sequence, env.uuid())
+    }
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -57,6 +66,10 @@ impl Deletes {
 }
 
 impl Entry {
+    pub fn added(file: &DataFile, deletes: Option<Deletes>, stamp: Stamp) -> Self {
+        Self { data: file.name.clone(), deletes, status: Status::Added, stamp, first_row_id: None }
+    }
+
     pub fn identity(&self) -> (String, Option<String>) {
         (self.data.clone(), self.deletes.as_ref().map(|deletes| deletes.name.clone()))
     }
@@ -119,19 +132,29 @@ async fn read_records(home: &Home, name: &str) -> Result<Vec<Value>> {
     read_values(&bytes).map_err(|cause| damaged(&home.folder, name, cause))
 }
 
-impl Draft<'_> {
-    pub fn entry(&self, file: &DataFile, deletes: Option<Deletes>) -> Entry {
-        Entry { data: file.name.clone(), deletes, status: Status::Added, stamp: self.stamp, first_row_id: None }
-    }
+/// Writes the manifests and the manifest list of one Iceberg snapshot.
+pub struct ManifestWriter<'a> {
+    pub home: &'a Home,
+    /// What the snapshot is to show.
+    pub shown: &'a Shown<'a>,
+    /// The data files of the snapshot before it.
+    pub before: &'a Files,
+    pub stamp: Stamp,
+    /// The id of the first new row. Only format version 3 numbers rows.
+    pub first_row_id: Option<i64>,
+}
 
-    /// Expiry goes by the sequence number in it.
-    pub fn new_name(&self, prefix: &str, extension: &str) -> String {
-        format!("{prefix}-{}-{}.{extension}", self.stamp.sequence, self.shown.layout.folder.env.uuid())
-    }
-
-    pub fn url_of(&self, file: &DataFile) -> Result<String> {
-        let root = self.shown.layout.folder.root.clone();
-        Ok(self.shown.path_of(file)?.iter().fold(root, |parent, name| parent.child(name)).url())
+impl ManifestWriter<'_> {
+    /// The entries for the data files that these manifests lack, and the number of rows in those files.
+    pub fn new_files(&self, manifests: &[Manifest]) -> (Vec<Entry>, i64) {
+        let (listed, mut rows) = (data_names(manifests), 0);
+        let new = self.shown.files.values().filter(|file| !listed.contains(file.name.as_str()));
+        let entries = Vec::from_iter(new.map(|file| {
+            let first_row_id = self.first_row_id.map(|first| first + rows);
+            rows += file.rows;
+            Entry { first_row_id, ..Entry::added(file, None, self.stamp) }
+        }));
+        (entries, rows)
     }
 
     fn file_of(&self, entry: &Entry) -> Result<&DataFile> {
@@ -156,7 +179,11 @@ impl Draft<'_> {
     }
 
     pub async fn write_list(&self, manifests: &[Manifest], parent: Option<i64>) -> Result<String> {
-        let name = self.new_name("list", &format!("{}.avro", self.shown.mark.snapshot));
+        let name = self.stamp.new_file_name(
+            "list",
+            &format!("{}.avro", self.shown.mark.snapshot),
+            &self.shown.layout.folder.env,
+        );
         let mut properties = vec![
             ("snapshot-id", self.stamp.snapshot.to_string()),
             ("parent-snapshot-id", parent.map_or("null".into(), |id| id.to_string())),
@@ -170,7 +197,8 @@ impl Draft<'_> {
 
     /// The entries are all of data files, or all of deletes.
     pub async fn write_manifest(&self, entries: &[Entry]) -> Result<Manifest> {
-        let (layout, name) = (self.shown.layout, self.new_name("manifest", "avro"));
+        let layout = self.shown.layout;
+        let name = self.stamp.new_file_name("manifest", "avro", &layout.folder.env);
         let is_of_deletes = entries.iter().any(|entry| entry.deletes.is_some());
         let properties = vec![
             ("schema", schema::schema(layout).to_string()),
@@ -188,7 +216,7 @@ impl Draft<'_> {
 
     fn entry_record(&self, entry: &Entry) -> Result<Value> {
         let (layout, file) = (self.shown.layout, self.file_of(entry)?);
-        let (data_url, deletes) = (self.url_of(file)?, entry.deletes.as_ref());
+        let (data_url, deletes) = (self.shown.url_of(file)?, entry.deletes.as_ref());
         let (url, rows, size) = match deletes {
             Some(deletes) => (self.home.url(&deletes.name), deletes.rows, deletes.size),
             None => (data_url.clone(), file.rows, file.size),

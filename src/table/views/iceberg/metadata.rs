@@ -4,8 +4,8 @@ use rand::RngExt;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::manifest::Stamp;
-use super::{Draft, Home, schema};
+use super::manifest::{ManifestWriter, Stamp};
+use super::{Home, schema};
 use crate::environment::{Environment, Millis};
 use crate::table::Layout;
 use crate::table::format::{Field, Settings, SnapshotId};
@@ -138,13 +138,13 @@ impl Metadata {
     /// Without a parent, the history starts afresh.
     pub(super) fn followed_by(
         mut self,
-        draft: &Draft,
+        writer: &ManifestWriter,
         parent: Option<i64>,
         list: &str,
         summary: Settings,
         added_rows: i64,
     ) -> Self {
-        let (layout, Stamp { snapshot, sequence }) = (draft.shown.layout, draft.stamp);
+        let (layout, Stamp { snapshot, sequence }) = (writer.shown.layout, writer.stamp);
         let (now, schema_id) = (layout.folder.env.now().max(Millis(self.last_updated_ms.0 + 1)), layout.schema.id.0);
         if parent.is_none() {
             self.snapshots.clear();
@@ -154,11 +154,11 @@ impl Metadata {
             parent_snapshot_id: parent,
             sequence_number: sequence,
             timestamp_ms: now,
-            manifest_list: draft.home.url(list),
+            manifest_list: writer.home.url(list),
             summary,
             schema_id,
-            first_row_id: draft.first_row_id,
-            added_rows: draft.first_row_id.map(|_| added_rows),
+            first_row_id: writer.first_row_id,
+            added_rows: writer.first_row_id.map(|_| added_rows),
         });
         self.forget_the_oldest();
         self.schemas.retain(|schema| schema["schema-id"] != schema_id);
@@ -167,21 +167,21 @@ impl Metadata {
         let properties = [(OURS, "true"), ("gc.enabled", "false")];
         let mut next = Self {
             format_version: layout.options.views.iceberg_version,
-            location: draft.home.location.clone(),
+            location: writer.home.location.clone(),
             last_sequence_number: sequence,
             last_updated_ms: now,
             last_column_id: self.last_column_id.max(highest_id(layout)),
             current_schema_id: schema_id,
             default_spec_id: 0,
             partition_specs: vec![schema::partition_spec(layout)],
-            last_partition_id: schema::FIRST_PARTITION_ID + layout.partition.len() as i32 - 1,
+            last_partition_id: schema::FIRST_PARTITION_ID + layout.partitioning.columns.len() as i32 - 1,
             default_sort_order_id: 0,
             sort_orders: vec![json!({"order-id": 0, "fields": []})],
             properties: properties.map(|(key, value)| (key.into(), value.into())).into(),
             current_snapshot_id: Some(snapshot),
             refs: json!({"main": {"snapshot-id": snapshot, "type": "branch"}}),
             metadata_log: Vec::new(),
-            next_row_id: draft.first_row_id.map(|first| first + added_rows),
+            next_row_id: writer.first_row_id.map(|first| first + added_rows),
             ..self
         };
         next.follow_snapshots();

@@ -14,7 +14,8 @@ use std::sync::Arc;
 pub use expire::expire;
 pub use home::{FOLDER, Home, Place};
 
-use self::manifest::{Entry, Manifest, Stamp, Status};
+use self::deletes::DeleteWriter;
+use self::manifest::{Entry, Manifest, ManifestWriter, Status};
 use self::metadata::Metadata;
 use super::shown::{Files, Shown, Standing};
 use super::steps::{Effect, Step, Target};
@@ -32,16 +33,6 @@ const FEW_ENTRIES: usize = 100;
 pub struct Contents {
     snapshot: Option<i64>,
     manifests: Vec<Manifest>,
-}
-
-/// An Iceberg snapshot in the making.
-struct Draft<'a> {
-    home: &'a Home,
-    shown: &'a Shown<'a>,
-    before: &'a Files,
-    stamp: Stamp,
-    /// Only version 3 numbers rows.
-    first_row_id: Option<i64>,
 }
 
 pub async fn publish(home: &Home, target: &Target<'_>, known: &mut Option<Contents>) -> Result<()> {
@@ -109,23 +100,24 @@ async fn write_snapshot(
     let (shown, layout) = (&step.shown, step.shown.layout);
     let stamp = metadata.next_stamp(&layout.folder.env);
     let first_row_id = (layout.options.views.iceberg_version > 2).then(|| metadata.next_row_id());
-    let draft = Draft { home, shown, before: files_before, stamp, first_row_id };
+    let writer = ManifestWriter { home, shown, before: files_before, stamp, first_row_id };
+    let delete_writer = DeleteWriter { folder: &home.folder, shown, before: files_before, stamp };
     let (deletes, data): (Vec<_>, Vec<_>) = before.manifests.into_iter().partition(Manifest::is_of_deletes);
 
-    let (added, added_rows) = draft.new_files(&data);
-    let (new_deletes, replaced) = draft.write_deletes(&data, &deletes).await?;
+    let (added, added_rows) = writer.new_files(&data);
+    let (new_deletes, replaced) = delete_writer.write(&data, &deletes).await?;
     let is_gone = |entry: &Entry| !shown.files.contains_key(&entry.data) || replaced.contains(&entry.identity());
     let (mut manifests, mut groups) = (Vec::new(), Vec::new());
     for (old, added) in [(data, added), (deletes, new_deletes)] {
         groups.extend(regroup(old, is_gone, purges, added, &mut manifests));
     }
     let chunks = groups.iter().flat_map(|group| group.chunks(MOST_ENTRIES));
-    manifests.extend(concurrently(chunks.map(|entries| draft.write_manifest(entries)).collect()).await?);
-    let list = draft.write_list(&manifests, before.snapshot).await?;
+    manifests.extend(concurrently(chunks.map(|entries| writer.write_manifest(entries)).collect()).await?);
+    let list = writer.write_list(&manifests, before.snapshot).await?;
 
     let mut summary = describe(step, files_before);
     summary.extend(totals(shown, &manifests).into_iter().chain(shown.mark.properties()));
-    let metadata = metadata.followed_by(&draft, before.snapshot, &list, summary, added_rows);
+    let metadata = metadata.followed_by(&writer, before.snapshot, &list, summary, added_rows);
     Ok((metadata, Contents { snapshot: Some(stamp.snapshot), manifests }))
 }
 
@@ -144,20 +136,6 @@ fn describe(step: &Step, before: &Files) -> Settings {
         summary.insert(format!("{verb}-records"), files.iter().map(|file| file.rows).sum::<i64>().to_string());
     }
     summary
-}
-
-impl Draft<'_> {
-    /// Also returns how many rows they have.
-    fn new_files(&self, manifests: &[Manifest]) -> (Vec<Entry>, i64) {
-        let (listed, mut rows) = (manifest::data_names(manifests), 0);
-        let new = self.shown.files.values().filter(|file| !listed.contains(file.name.as_str()));
-        let entries = Vec::from_iter(new.map(|file| {
-            let first_row_id = self.first_row_id.map(|first| first + rows);
-            rows += file.rows;
-            Entry { first_row_id, ..self.entry(file, None) }
-        }));
-        (entries, rows)
-    }
 }
 
 /// Returns the entries of the manifests to write, and adds those that stay to `kept`. A small manifest is taken in once

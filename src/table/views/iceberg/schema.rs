@@ -61,7 +61,7 @@ fn type_of(data_type: &DataType, part: &Part) -> Value {
 
 /// Each partition column with the id of its partition field.
 pub fn partition_fields(layout: &Layout) -> impl Iterator<Item = (i32, &Field)> {
-    (FIRST_PARTITION_ID..).zip(layout.partition.iter().map(|index| &layout.schema.fields[*index]))
+    (FIRST_PARTITION_ID..).zip(layout.partitioning.columns.iter().map(|index| &layout.schema.fields[*index]))
 }
 
 pub fn partition_spec(layout: &Layout) -> Value {

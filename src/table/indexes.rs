@@ -1,0 +1,67 @@
+//! A table's `index` folder: the files of deletion vectors, and the hash indexes of dynamic buckets.
+
+use std::sync::Arc;
+
+use roaring::RoaringBitmap;
+
+use super::folder::unique_name;
+use super::format::{Bucket, DataFile, IndexFile, Masks, Vector, Vectors};
+use crate::environment::Environment;
+use crate::error::{Error, Result};
+use crate::storage::Folder;
+
+#[derive(Clone)]
+pub struct IndexStore {
+    pub(super) folder: Folder,
+    env: Environment,
+}
+
+impl IndexStore {
+    pub(super) const FOLDER: &str = "index";
+
+    pub(super) fn new(root: &Folder, env: &Environment) -> Self {
+        Self { folder: root.child(Self::FOLDER), env: env.clone() }
+    }
+
+    /// The numbers of the file's deleted rows. There are none if the file has no deletion vector.
+    pub(super) async fn mask_of(&self, file: &DataFile) -> Result<RoaringBitmap> {
+        let Some(vector) = &file.vector else { return Ok(RoaringBitmap::new()) };
+        let bytes = self.folder.read_ranges(&vector.file, &[vector.range()]).await?.pop().unwrap_or_default();
+        Vector::decode(&bytes).ok_or_else(|| self.folder.damaged(&vector.file, "a deletion vector fails its checksum"))
+    }
+
+    /// Writes the complete masks of some data files as deletion vectors, with 64 bits if `wide`. Readers expect all
+    /// vectors of a bucket in one file, so those of the bucket's other files, the `neighbours`, are repeated in it.
+    pub(super) async fn write_vectors<'a>(
+        &self,
+        mut masks: Masks,
+        neighbours: impl Iterator<Item = &'a Arc<DataFile>>,
+        wide: bool,
+    ) -> Result<Vectors> {
+        for file in Vec::from_iter(neighbours.filter(|file| file.vector.is_some() && !masks.contains_key(&file.name))) {
+            masks.insert(file.name.clone(), self.mask_of(file).await?);
+        }
+        let name = unique_name("index", &self.env);
+        let (vectors, bytes) = Vector::encode(&name, masks, wide).map_err(Error::internal)?;
+        self.folder.write(&name, bytes).await?;
+        Ok(vectors)
+    }
+
+    /// The hashes of all keys in a dynamic bucket.
+    pub(super) async fn read_hashes(&self, index: &IndexFile) -> Result<Vec<i32>> {
+        match self.folder.read(&index.name).await? {
+            Some(bytes) if bytes.len() as u64 == index.size => {
+                Ok(bytes.as_chunks().0.iter().copied().map(i32::from_be_bytes).collect())
+            }
+            Some(_) => Err(self.folder.damaged(&index.name, "it is not of the size that its manifest has")),
+            None => Err(self.folder.missing(&index.name)),
+        }
+    }
+
+    pub(super) async fn write_hashes(&self, bucket: Bucket, hashes: impl Iterator<Item = i32>) -> Result<IndexFile> {
+        let bytes = Vec::from_iter(hashes.flat_map(i32::to_be_bytes));
+        let (name, size) = (unique_name("index", &self.env), bytes.len() as u64);
+        self.folder.write(&name, bytes).await?;
+        Ok(IndexFile { name, size, bucket, vectors: None })
+    }
+}

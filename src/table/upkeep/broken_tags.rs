@@ -1,0 +1,27 @@
+//! Finds tags whose files are gone.
+//!
+//! A process that tags a snapshot just as it expires deletes the tag again. If the process is killed first, the tag stays.
+
+use crate::error::{Kind, Result};
+use crate::table::{TableFolder, Tag, Version};
+
+/// The names of the unreadable tags that inlet has made, or that `should_delete` accepts. Any other unreadable tag is an
+/// error, since the user may still restore its files.
+pub(super) async fn broken_tags(folder: &TableFolder, should_delete: impl Fn(&Tag) -> bool) -> Result<Vec<String>> {
+    let mut names = Vec::new();
+    for tag in folder.tags.list().await? {
+        let Err(error) = Version::of(folder, tag.snapshot.clone()).await else { continue };
+        if error.kind() != Kind::Data {
+            return Err(error);
+        }
+        if folder.snapshots.has(tag.snapshot.id).await? || folder.tags.get(&tag.name).await?.is_none() {
+            continue;
+        }
+        if !should_delete(&tag) && !tag.is_of_replaced_rows() {
+            let broken = error.within(format!("the tag {} of {} is broken", tag.name, folder.id));
+            return Err(broken.help("restore that file, or remove the tag with `inlet table tag --delete`"));
+        }
+        names.push(tag.name);
+    }
+    Ok(names)
+}
