@@ -13,7 +13,7 @@ use crate::changelog::TableId;
 use crate::environment::Environment;
 use crate::error::{Error, Kind, Result};
 use crate::storage::{Folder, concurrently};
-use crate::table::views::iceberg::{Home, Place};
+use crate::table::views::iceberg::{Location, MetadataFolder};
 use crate::table::{TableFolder, list_databases, list_tables_of};
 
 const ENDPOINTS: [&str; 6] = [
@@ -104,9 +104,9 @@ struct Lake {
 }
 
 impl Lake {
-    async fn home(&self, id: &TableId) -> Result<Option<Home>> {
+    async fn home(&self, id: &TableId) -> Result<Option<MetadataFolder>> {
         let folder = TableFolder::open(&self.warehouse, id, &self.env).await?;
-        for home in Place::ALL.map(|place| Home::of(&folder, place)) {
+        for home in Location::ALL.map(|place| MetadataFolder::of(&folder, place)) {
             if home.exists().await? {
                 return Ok(Some(home));
             }

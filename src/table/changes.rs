@@ -8,7 +8,7 @@ use arrow::compute::filter_record_batch;
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt, stream};
 
-use super::commit::PASSABLE;
+use super::commit::CHANGES_ARE_COMPLETE;
 use super::engine::{Extent, Merger, gather};
 use super::format::{Bucket, CommitKind, DataFile, Entry, Snapshot};
 use super::read::{
@@ -32,20 +32,20 @@ pub fn check_known(layout: &Layout) -> Result<()> {
 
 /// The rows that the changes of later snapshots start from, as inserts.
 pub async fn rows_at(layout: &Arc<Layout>, snapshot: &Snapshot) -> Result<Changes> {
-    let tree = layout.announced(&Version::of(&layout.folder, snapshot.clone()).await?.tree);
+    let tree = layout.files_in_changelog(&Version::of(&layout.folder, snapshot.clone()).await?.tree);
     Ok(Scan::everything(layout, &tree)?.inserts())
 }
 
 /// `layout` is the snapshot's own. The changes of each key are in order.
 pub async fn of_snapshot(layout: &Arc<Layout>, snapshot: &Snapshot) -> Result<Changes> {
     let folder = &layout.folder;
-    let is_told = snapshot.property(PASSABLE).is_some() || snapshot.changelog_manifest_list.is_some();
+    let has_changes = snapshot.property(CHANGES_ARE_COMPLETE).is_some() || snapshot.changelog_manifest_list.is_some();
     let replaced = |what: &str| {
         Error::data(format!("snapshot {} has {what} of {}", snapshot.id, folder.id))
             .help(format!("start again from all of its rows, with --full --from {}", snapshot.id))
     };
     let files = match snapshot.commit_kind {
-        CommitKind::Overwrite if !is_told => {
+        CommitKind::Overwrite if !has_changes => {
             return Err(replaced("replaced, with no changelog-producer to say how, the rows"));
         }
         _ if layout.has_changelog() => folder.manifests.changelog_of(snapshot).await?.1,
@@ -68,7 +68,7 @@ pub async fn of_snapshot(layout: &Arc<Layout>, snapshot: &Snapshot) -> Result<Ch
         }
     }
     if layout.placement == Placement::CrossPartition {
-        return leavers_first(layout, files).await;
+        return moved_keys_first(layout, files).await;
     }
     if !layout.has_changelog() && !layout.engine.order.is_empty() && !files.is_empty() {
         return without_late_rows(layout, snapshot, files).await;
@@ -109,7 +109,7 @@ fn read(
 
 /// A row that moves is a delete in one bucket and an insert in another. So the changes of a key that ends up gone from
 /// a bucket come before all others.
-async fn leavers_first(layout: &Arc<Layout>, files: Vec<Arc<DataFile>>) -> Result<Changes> {
+async fn moved_keys_first(layout: &Arc<Layout>, files: Vec<Arc<DataFile>>) -> Result<Changes> {
     let mut gone: HashMap<Bucket, HashSet<Box<[u8]>>> = HashMap::new();
     let with_deletes: HashSet<&Bucket> =
         files.iter().filter(|file| file.deletes != Some(0)).map(|file| &file.bucket).collect();

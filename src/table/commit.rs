@@ -16,10 +16,10 @@ pub const OUR_USERS: &str = "inlet-";
 const CHECKPOINT: &str = "checkpoint.";
 /// The last snapshot from which on no orphans have been removed.
 pub(super) const CLEANED: &str = "inlet.cleaned";
-/// The last snapshot that has listed its files afresh. See [`super::upkeep::purge`].
+/// The last snapshot that has listed its files afresh. See [`super::maintenance::purge`].
 pub(super) const PURGED: &str = "inlet.purged";
 /// On an overwrite that takes nothing from a reader of changes.
-pub(super) const PASSABLE: &str = "inlet.changes-are-complete";
+pub(super) const CHANGES_ARE_COMPLETE: &str = "inlet.changes-are-complete";
 
 /// Who commits, and as part of which checkpoint.
 #[derive(Clone, Copy)]
@@ -30,7 +30,7 @@ pub struct Author<'a> {
 
 /// What a checkpoint does to a table. No other commit can make it invalid, unless it removes a file that is masked
 /// here, or changes the number of buckets.
-pub struct Delta<'a> {
+pub struct CheckpointDelta<'a> {
     /// Only adds files.
     pub manifest: Option<&'a ManifestFile>,
     pub changelog: Option<&'a ManifestFile>,
@@ -49,7 +49,7 @@ pub(super) enum Base {
     /// The same files in new manifests, which say nothing of files that have gone.
     Relisted,
     /// A replacement starts its manifests afresh: the old entries may have keys of other types.
-    Void,
+    Empty,
 }
 
 pub(super) struct Commit {
@@ -69,7 +69,7 @@ pub(super) struct Commit {
 
 impl Commit {
     /// One that changes nothing yet. Its user is not the pipeline's, whose identifiers have to rise.
-    pub fn of_upkeep(kind: CommitKind) -> Self {
+    pub fn of_maintenance(kind: CommitKind) -> Self {
         let (base, manifest, entries, changelog, vectors, hashes, dropped_partitions, properties) = Default::default();
         let user = format!("{OUR_USERS}upkeep");
         Self {
@@ -87,8 +87,8 @@ impl Commit {
         }
     }
 
-    pub fn passable(mut self) -> Self {
-        self.properties.insert(PASSABLE.into(), "true".into());
+    pub fn with_complete_changes(mut self) -> Self {
+        self.properties.insert(CHANGES_ARE_COMPLETE.into(), "true".into());
         self
     }
 }
@@ -100,7 +100,7 @@ pub fn is_checkpoint(snapshot: &Snapshot) -> bool {
 
 impl Version {
     /// Commits a checkpoint's delta, unless that has happened already.
-    pub async fn commit(&mut self, layout: &Layout, author: Author<'_>, delta: Delta<'_>) -> Result<()> {
+    pub async fn commit(&mut self, layout: &Layout, author: Author<'_>, delta: CheckpointDelta<'_>) -> Result<()> {
         let (folder, property) = (&layout.folder, format!("{CHECKPOINT}{}", author.user));
         for _ in 0..ATTEMPTS {
             if self.inherited(folder).await?.get(&property).and_then(|id| id.parse().ok()) >= Some(author.checkpoint.0)
@@ -117,20 +117,20 @@ impl Version {
             let listed = async |manifest: Option<&ManifestFile>| {
                 folder.manifests.entries(manifest.map_or(&[], std::slice::from_ref)).await
             };
-            let announced = listed(delta.changelog).await?.iter().map(|entry| entry.file().rows).sum();
+            let changelog_rows = listed(delta.changelog).await?.iter().map(|entry| entry.file().rows).sum();
             let commit = Commit {
                 user: author.user.to_owned(),
                 identifier: Some(author.checkpoint.0),
-                base: if delta.replaces { Base::Void } else { Base::Kept },
+                base: if delta.replaces { Base::Empty } else { Base::Kept },
                 manifest: delta.manifest.cloned(),
                 entries: listed(delta.manifest).await?,
-                changelog: delta.changelog.cloned().map(|manifest| (manifest, announced)),
+                changelog: delta.changelog.cloned().map(|manifest| (manifest, changelog_rows)),
                 vectors: delta.vectors.clone(),
                 hashes: delta.hashes.to_vec(),
                 properties: [(property.clone(), author.checkpoint.to_string())].into(),
-                ..Commit::of_upkeep(if replaces { CommitKind::Overwrite } else { CommitKind::Append })
+                ..Commit::of_maintenance(if replaces { CommitKind::Overwrite } else { CommitKind::Append })
             };
-            let commit = if replaces && layout.has_changelog() { commit.passable() } else { commit };
+            let commit = if replaces && layout.has_changelog() { commit.with_complete_changes() } else { commit };
             if self.try_commit(layout, &commit).await? {
                 return Ok(());
             }
@@ -154,15 +154,15 @@ impl Version {
         layout.options.buckets > 0 && self.tree.files().any(|file| file.total_buckets != layout.options.buckets)
     }
 
-    /// Commits for as long as `holds` says that other commits have left room for it. Returns whether it has.
+    /// Commits for as long as `is_valid` says that other commits have left room for it. Returns whether it has.
     pub(super) async fn commit_while(
         &mut self,
         layout: &Layout,
         commit: &Commit,
-        holds: impl Fn(&Version, &Settings) -> bool,
+        is_valid: impl Fn(&Version, &Settings) -> bool,
     ) -> Result<bool> {
         for _ in 0..ATTEMPTS {
-            if !holds(self, &self.inherited(&layout.folder).await?) {
+            if !is_valid(self, &self.inherited(&layout.folder).await?) {
                 return Ok(false);
             }
             if self.try_commit(layout, commit).await? {
@@ -190,7 +190,7 @@ impl Version {
     async fn try_commit(&mut self, layout: &Layout, commit: &Commit) -> Result<bool> {
         let folder = &layout.folder;
         let (mut tree, mut manifests) =
-            if commit.base == Base::Void { Default::default() } else { (self.tree.clone(), self.manifests.clone()) };
+            if commit.base == Base::Empty { Default::default() } else { (self.tree.clone(), self.manifests.clone()) };
         let mut written = Vec::new();
         if commit.base == Base::Relisted
             || manifests.len() >= layout.options.manifest_merge_min_count + tree.files().count() / ENTRIES_PER_MANIFEST

@@ -12,8 +12,8 @@ use crate::storage::{Folder, escape_name, unescape_name};
 
 const PREFIX: &str = "consumer-";
 /// What the name of a command's consumer starts with. One that a killed command leaves behind lapses by itself.
-pub const PASSING: &str = "inlet-command-";
-const PASSING_LIFETIME: Duration = Duration::from_secs(2 * 86_400);
+pub const COMMAND_PREFIX: &str = "inlet-command-";
+const COMMAND_LIFETIME: Duration = Duration::from_secs(2 * 86_400);
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -30,7 +30,7 @@ pub struct Consumer {
 impl Consumer {
     /// `lifetime` is that of users' consumers.
     pub fn has_lapsed(&self, lifetime: Option<Duration>, now: Millis) -> bool {
-        let lifetime = if self.name.starts_with(PASSING) { Some(PASSING_LIFETIME) } else { lifetime };
+        let lifetime = if self.name.starts_with(COMMAND_PREFIX) { Some(COMMAND_LIFETIME) } else { lifetime };
         !is_pipeline(&self.name) && lifetime.is_some_and(|lifetime| now.since(self.moved) > lifetime)
     }
 }

@@ -36,7 +36,7 @@ impl Garbage {
     /// The files that the entries remove, and do not only move to another level.
     pub fn add_replaced(&mut self, layout: &Layout, entries: &[Entry]) {
         self.add_data(layout, entries.iter().filter(|entry| entry.added().is_none()).map(Entry::file));
-        self.spare_names(entries.iter().filter_map(Entry::added).flat_map(|file| file.names()));
+        self.keep_names(entries.iter().filter_map(Entry::added).flat_map(|file| file.names()));
     }
 
     pub(super) fn add_version(&mut self, layout: &Layout, version: &Version) {
@@ -44,12 +44,12 @@ impl Garbage {
         self.add_manifests(&layout.folder, version.metadata_files().cloned());
     }
 
-    pub(super) fn spare(&mut self, version: &Version) {
-        self.spare_names(version.tree.files().flat_map(|file| file.names()).chain(version.metadata_files()));
-        self.spare_names(version.tree.index_files().iter().map(|file| &file.name));
+    pub(super) fn keep(&mut self, version: &Version) {
+        self.keep_names(version.tree.files().flat_map(|file| file.names()).chain(version.metadata_files()));
+        self.keep_names(version.tree.index_files().iter().map(|file| &file.name));
     }
 
-    pub(super) fn spare_names<'a>(&mut self, names: impl IntoIterator<Item = &'a String>) {
+    pub(super) fn keep_names<'a>(&mut self, names: impl IntoIterator<Item = &'a String>) {
         names.into_iter().for_each(|name| drop(self.0.remove(name)));
     }
 

@@ -42,7 +42,7 @@ pub struct Layout {
     pub engine: Engine,
     pub placement: Placement,
     /// The primary key.
-    pub identity: Vec<usize>,
+    pub primary_key: Vec<usize>,
     /// The primary key less the partition columns, by which files are sorted.
     pub(super) key: Vec<usize>,
     pub(super) key_types: Vec<DataType>,
@@ -79,17 +79,17 @@ impl Layout {
 
     fn build(folder: &TableFolder, schema: Schema, mut history: SchemaHistory) -> Result<Arc<Self>, String> {
         let options = Options::stored(&schema.options)?;
-        let identity = positions(&schema, "primary-key", &schema.primary_keys)?;
+        let primary_key = positions(&schema, "primary-key", &schema.primary_keys)?;
         let partition = positions(&schema, "partition", &schema.partition_keys)?;
-        let key = Vec::from_iter(identity.iter().copied().filter(|column| !partition.contains(column)));
+        let key = Vec::from_iter(primary_key.iter().copied().filter(|column| !partition.contains(column)));
         let bucket_key = Some(positions(&schema, "bucket-key", &options.bucket_key)?).filter(|it| !it.is_empty());
         let bucket_key = bucket_key.unwrap_or(key.clone());
         let types = |columns: &[usize]| Vec::from_iter(columns.iter().map(|it| schema.fields[*it].data_type.clone()));
         let (key_types, partition_types, bucket_key_types) = (types(&key), types(&partition), types(&bucket_key));
         let placement = match options.buckets {
             count @ 1.. => Placement::Fixed(count),
-            _ if identity.is_empty() => Placement::Unbucketed,
-            _ if partition.iter().all(|column| identity.contains(column)) => Placement::Dynamic,
+            _ if primary_key.is_empty() => Placement::Unbucketed,
+            _ if partition.iter().all(|column| primary_key.contains(column)) => Placement::Dynamic,
             _ => Placement::CrossPartition,
         };
         let schema = Arc::new(schema);
@@ -102,7 +102,7 @@ impl Layout {
             schema,
             options,
             placement,
-            identity,
+            primary_key,
             key,
             key_types,
             partitioning: Partitioning { columns: partition, types: partition_types },
@@ -111,7 +111,7 @@ impl Layout {
             history,
         };
         validate::readable(&layout)?;
-        if layout.stages_apart() {
+        if layout.needs_staging_layout() {
             layout.staging = Some(Self::build(folder, layout.staging_schema(), layout.history.clone())?);
         }
         Ok(Arc::new(layout))
@@ -137,7 +137,7 @@ impl Layout {
     }
 
     pub fn has_key(&self) -> bool {
-        !self.identity.is_empty()
+        !self.primary_key.is_empty()
     }
 
     pub fn has_changelog(&self) -> bool {
@@ -145,7 +145,7 @@ impl Layout {
     }
 
     /// Whether readers or the changelog need a compaction to see a checkpoint's rows.
-    pub fn settles(&self) -> bool {
+    pub fn compacts_at_checkpoints(&self) -> bool {
         self.has_key() && (self.options.looks_up() || self.options.full_compaction_commits().is_some())
     }
 
@@ -171,7 +171,7 @@ impl Layout {
     }
 
     /// The files of `tree` whose rows have appeared in the changelog.
-    pub fn announced(&self, tree: &Tree) -> Tree {
+    pub fn files_in_changelog(&self, tree: &Tree) -> Tree {
         match self.options.producer {
             Producer::FullCompaction => self.read_optimized(tree),
             _ => tree.down_from(self.options.first_level_in_changelog()),
@@ -211,7 +211,7 @@ impl Layout {
 
     pub fn arrow_field(&self, column: usize) -> ArrowField {
         let field = &self.schema.fields[column];
-        ArrowField::new(&field.name, field.data_type.arrow(), !self.identity.contains(&column))
+        ArrowField::new(&field.name, field.data_type.arrow(), !self.primary_key.contains(&column))
     }
 
     /// The schema of a run's batches that hold the given table columns.

@@ -19,6 +19,7 @@ mod indexes;
 mod key_prefix;
 mod late_commits;
 mod layout;
+pub mod maintenance;
 mod manifests;
 mod moment;
 mod options;
@@ -31,13 +32,12 @@ mod tags;
 #[cfg(test)]
 mod tests;
 mod tree;
-pub mod upkeep;
 mod validate;
 mod version;
 pub mod views;
 pub mod write;
 
-pub use commit::{Author, Delta, OUR_USERS};
+pub use commit::{Author, CheckpointDelta, OUR_USERS};
 pub use engine::{Function, MergeEngine};
 pub use folder::{TableFolder, list_databases, list_tables, list_tables_of};
 pub use garbage::Garbage;

@@ -5,16 +5,16 @@ use super::{Layout, Options, Placement, Scope};
 
 impl Layout {
     /// Whether the table does more to its rows than keep the last of each key in a fixed bucket.
-    pub(super) fn stages_apart(&self) -> bool {
+    pub(super) fn needs_staging_layout(&self) -> bool {
         self.has_key()
-            && (!self.adopts_copies()
-                || self.settles()
+            && (!self.keeps_staged_files()
+                || self.compacts_at_checkpoints()
                 || self.has_changelog()
                 || self.options.record_lifetime.is_some())
     }
 
     /// Whether the staged files of a copy can be the table's own.
-    pub fn adopts_copies(&self) -> bool {
+    pub fn keeps_staged_files(&self) -> bool {
         !self.has_key() || (self.engine.is_plain() && matches!(self.placement, Placement::Fixed(_)))
     }
 
@@ -25,9 +25,9 @@ impl Layout {
         };
         staged.options.retain(|key, _| match Options::scope(key) {
             Some(Scope::Tuning) => !key.starts_with("record-level.") && !key.starts_with("partition."),
-            _ => places(key) && self.adopts_copies(),
+            _ => places(key) && self.keeps_staged_files(),
         });
-        if !self.adopts_copies() {
+        if !self.keeps_staged_files() {
             staged.partition_keys.clear();
             staged.options.insert("bucket".into(), self.options.buckets.max(1).to_string());
         }

@@ -3,7 +3,7 @@
 use super::engine::{MergeEngine, position};
 use super::format::bloom;
 use super::format::partition_path::Naming;
-use super::views::iceberg::Place;
+use super::views::iceberg::Location;
 use super::{Layout, Placement, Producer};
 use crate::changelog::DataType;
 
@@ -17,7 +17,7 @@ pub fn readable(layout: &Layout) -> Result<(), String> {
     {
         return Err(format!("a `partition` by the {} column {} is not implemented", field.data_type, field.name));
     }
-    let sorted = layout.key.iter().chain(&layout.bucket_key).copied().chain(layout.engine.steering_columns());
+    let sorted = layout.key.iter().chain(&layout.bucket_key).copied().chain(layout.engine.ordering_columns());
     match sorted.map(|column| field(&column)).find(|field| field.data_type.is_nested()) {
         Some(field) => Err(format!("the {} column {} can be no key or sequence", field.data_type, field.name)),
         None => first_broken([(
@@ -52,7 +52,7 @@ pub fn writable(layout: &Layout) -> Result<(), String> {
     }
     first_broken([
         (
-            options.views.iceberg_place == Place::Catalog && (database.ends_with(".db") || database == "_inlet"),
+            options.views.iceberg_location == Location::Catalog && (database.ends_with(".db") || database == "_inlet"),
             "in Iceberg's catalog, the folder of this database would be one of Paimon's or inlet's",
         ),
         (!options.bucket_key.is_empty() && options.buckets < 1, "`bucket-key` needs a fixed number of buckets"),
@@ -81,7 +81,7 @@ fn without_key(layout: &Layout) -> Result<(), String> {
 fn with_key(layout: &Layout) -> Result<(), String> {
     let (options, merging) = (&layout.options, &layout.options.merging);
     let first_row = merging.engine == MergeEngine::FirstRow;
-    let crosses = layout.partitioning.columns.iter().any(|column| !layout.identity.contains(column));
+    let crosses = layout.partitioning.columns.iter().any(|column| !layout.primary_key.contains(column));
     let removes = merging.partial_update_removes || !merging.removing_groups.is_empty();
     let aggregates = merging.default_function.is_some() || options.columns.values().any(|it| it.function.is_some());
     let counts_a_key = layout

@@ -48,7 +48,7 @@ impl Version {
         self.snapshot.as_ref().map(|snapshot| snapshot.id)
     }
 
-    /// The newest [purge](super::upkeep::purge) up to this snapshot.
+    /// The newest [purge](super::maintenance::purge) up to this snapshot.
     pub fn last_purge(&self) -> Option<SnapshotId> {
         self.snapshot.as_ref()?.property(PURGED)?.parse().ok().map(SnapshotId)
     }

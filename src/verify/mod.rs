@@ -33,7 +33,7 @@ use crate::pipeline::{Definition, borrowing};
 use crate::registry::REGISTRY;
 use crate::routing::{Expected, expectations};
 use crate::storage::Folder;
-use crate::table::consumers::PASSING;
+use crate::table::consumers::COMMAND_PREFIX;
 use crate::table::format::SchemaId;
 use crate::table::read::{Filter, Scan};
 use crate::table::{Layout, TableFolder, Version};
@@ -96,7 +96,7 @@ pub struct Verifier<'a> {
 
 impl<'a> Verifier<'a> {
     pub fn new(definition: &'a Definition, warehouse: &'a Folder, env: &'a Environment) -> Self {
-        let consumer = format!("{PASSING}{}", env.uuid().simple());
+        let consumer = format!("{COMMAND_PREFIX}{}", env.uuid().simple());
         let watch = Watch::new(definition, warehouse, env);
         Self { definition, warehouse, env, watch, consumer, held: Default::default(), repairing: Mutex::new(()) }
     }

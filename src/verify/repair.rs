@@ -17,7 +17,7 @@ use crate::connector::Sink;
 use crate::error::{Error, Result};
 use crate::pipeline::mending;
 use crate::registry::REGISTRY;
-use crate::table::compact::{Depth, Resources, settle};
+use crate::table::compact::{Depth, Resources, compact_table};
 use crate::table::{Layout, TableFolder, Version};
 use crate::units::MIB;
 
@@ -66,10 +66,11 @@ pub async fn repair(subject: &Subject<'_>, found: Found, verifier: &Verifier<'_>
 
 /// Compacts the table if its readers see new rows only after that.
 async fn show_to_all_readers(table: &TableFolder) -> Result<()> {
-    let layout = Layout::latest(table).await?.filter(|layout| layout.settles() && !layout.options.write_only);
+    let layout =
+        Layout::latest(table).await?.filter(|layout| layout.compacts_at_checkpoints() && !layout.options.write_only);
     let Some(layout) = layout else { return Ok(()) };
     let depth = if layout.options.looks_up() { Depth::Due } else { Depth::Full };
-    settle(&layout, &mut Version::latest(table).await?, depth, &Resources::of(COMPACTION_MEMORY)).await
+    compact_table(&layout, &mut Version::latest(table).await?, depth, &Resources::of(COMPACTION_MEMORY)).await
 }
 
 /// The changes that these rows call for, which are then no longer `due`.

@@ -77,14 +77,14 @@ impl<'a> Subject<'a> {
             return Ok(Err("its merge engine or its options make its rows from the history of a key".into()));
         } else if !expected.has_repeatable_rows()
             || compared.is_empty()
-            || layout.identity.iter().any(|it| !compared.contains(it))
+            || layout.primary_key.iter().any(|it| !compared.contains(it))
         {
             return Ok(Err("its filter or its key depends on the time, or on the kind of change".into()));
         }
         let expires = options.record_lifetime.or(options.partition_expiry.lifetime).is_some();
         let leeway = Leeway { extra: expected.keeps_rows || options.merging.ignores_deletes, missing: expires };
         let keys = RowConverter::new(
-            layout.identity.iter().map(|it| SortField::new(fields[*it].data_type.arrow())).collect(),
+            layout.primary_key.iter().map(|it| SortField::new(fields[*it].data_type.arrow())).collect(),
         )?;
         Ok(Ok(Self { expected, feeds, layout, readers, places, compared, leeway, keys, ranges: RefCell::default() }))
     }
@@ -106,7 +106,7 @@ impl<'a> Subject<'a> {
     }
 
     fn digest(&self, columns: Vec<ArrayRef>, kinds: Vec<RowKind>, range: u32) -> Result<Digested> {
-        let key = Vec::from_iter(self.layout.identity.iter().map(|it| columns[*it].clone()));
+        let key = Vec::from_iter(self.layout.primary_key.iter().map(|it| columns[*it].clone()));
         let keys = self.layout.has_key().then(|| self.keys.convert_columns(&key)).transpose()?;
         let digests = digests(kinds.len(), self.compared.iter().map(|it| &columns[*it]));
         Ok(Digested { digests: digests.into_iter().map(u64::to_le_bytes).collect(), keys, columns, kinds, range })
@@ -174,7 +174,7 @@ impl<'a> Subject<'a> {
         mut take: impl AsyncFnMut(Digested) -> Result<()>,
     ) -> Result<()> {
         let keys = of.filter(|_| self.layout.has_key()).map(|it| self.key_columns(it)).transpose()?.unwrap_or_default();
-        let conditions = self.layout.identity.iter().zip(&keys).flat_map(|(column, values)| {
+        let conditions = self.layout.primary_key.iter().zip(&keys).flat_map(|(column, values)| {
             let values = (0..values.len()).map(|row| Datum::at(values, row));
             Condition::covering(values, MOST_KEYS_LISTED).into_iter().map(|condition| (*column, condition))
         });

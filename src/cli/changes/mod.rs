@@ -200,7 +200,7 @@ impl Reader {
     async fn print(&mut self, snapshot: &Snapshot, mut changes: Changes) -> Result<bool> {
         let mut lines = Lines::new(
             &self.folder.id,
-            self.layout.schema.shape(),
+            self.layout.schema.table_schema(),
             (snapshot.id.0, snapshot.time_millis),
             self.arguments.schemas,
         );

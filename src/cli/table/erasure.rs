@@ -41,7 +41,9 @@ pub async fn name_holders(lake: &Lake, layout: &Layout) -> Result<()> {
              deletes a tag with its files"
         );
     }
-    if views::oldest_shown(layout).await?.is_some_and(|shown| shown.0 == *retained.start() && shown.0 < *retained.end())
+    if views::oldest_published(layout)
+        .await?
+        .is_some_and(|shown| shown.0 == *retained.start() && shown.0 < *retained.end())
     {
         tracing::warn!("the views of {id} hold its snapshots from {} on; `inlet status` says why", retained.start());
     }

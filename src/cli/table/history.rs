@@ -12,7 +12,7 @@ use crate::error::{Error, Result};
 use crate::query::Pin;
 use crate::sinks::lake::rescue_tags;
 use crate::table::format::Snapshot;
-use crate::table::{self, Moment, upkeep};
+use crate::table::{self, Moment, maintenance};
 use crate::units::parse_duration;
 
 #[derive(clap::Args)]
@@ -117,7 +117,7 @@ async fn delete(lake: &Lake, ids: Vec<&TableId>, name: &str) -> Result<()> {
     let owners = lake.by_owner(ids.clone());
     for id in ids {
         if let Some((layout, _)) = lake.writable(id).await?
-            && upkeep::expire(&layout, None, |tag| tag.name == name).await?.tags > 0
+            && maintenance::expire(&layout, None, |tag| tag.name == name).await?.tags > 0
         {
             found = true;
             report(format!("{id}: deleted the tag {name}"))?;
@@ -143,11 +143,11 @@ impl Rollback {
         let moment = self.moment.moment().unwrap_or(Moment::Version(self.to.unwrap_or_default()));
         check_not_copying(lake, id)?;
         let (layout, _) = lake.writable(id).await?.ok_or_else(|| lake.unknown(&self.one.table))?;
-        upkeep::check_sole_history(&layout).await?;
+        maintenance::check_sole_history(&layout).await?;
         layout.folder.resolve(&moment).await?;
         let work = async {
             let (layout, _) = lake.writable(id).await?.ok_or_else(|| lake.unknown(&self.one.table))?;
-            upkeep::roll_back(&layout, &moment).await
+            maintenance::roll_back(&layout, &moment).await
         };
         let snapshot = lake.pausing(lake.owner(id), &[(id.clone(), Mark::Rewinding)], work).await?;
         match lake.again().await?.state(id) {

@@ -15,9 +15,9 @@ use crate::connector::TableState;
 use crate::error::{Error, Result};
 use crate::query::Catalog;
 use crate::storage::Listed;
-use crate::table::compact::{Depth, Ordering, Resources, cluster, settle};
+use crate::table::compact::{Depth, Ordering, Resources, cluster, compact_table};
 use crate::table::consumers::is_pipeline;
-use crate::table::upkeep::{self, Orphans};
+use crate::table::maintenance::{self, Orphans};
 use crate::table::{Layout, Retention, Tag, Version};
 use crate::units::{parse_duration, parse_size};
 
@@ -134,16 +134,17 @@ impl Compact {
         let compact = async |layout: Arc<Layout>, mut version: Version, _| {
             let (id, before) = (&layout.folder.id, version.tree.files().count());
             if ordering.columns.is_empty() {
-                settle(&layout, &mut version, if self.minor { Depth::Due } else { Depth::Full }, &resources).await?;
+                compact_table(&layout, &mut version, if self.minor { Depth::Due } else { Depth::Full }, &resources)
+                    .await?;
             } else if !cluster(&layout, &mut version, &ordering, &resources).await? {
                 return Err(Error::setup(format!("another writer has compacted {id} while it was being sorted"))
                     .help("try again"));
             }
             if !self.minor {
-                upkeep::purge(&layout, &mut version).await?;
+                maintenance::purge(&layout, &mut version).await?;
             }
             if layout.options.write_only {
-                upkeep::tend(&layout, layout.options.retention).await?;
+                maintenance::tag_and_expire(&layout, layout.options.retention).await?;
             }
             report(format!("{id}: {before} files are now {}", version.tree.files().count()))
         };
@@ -173,9 +174,10 @@ impl Expire {
                 (None, None) => layout.options.retention,
                 (keep, time) => Retention { time: time.unwrap_or_default(), least: keep.unwrap_or(1), most: None },
             };
-            let (partitions, mut snapshots, mut tags) = (upkeep::expire_partitions(&layout, &mut version).await?, 0, 0);
+            let (partitions, mut snapshots, mut tags) =
+                (maintenance::expire_partitions(&layout, &mut version).await?, 0, 0);
             loop {
-                let expired = upkeep::tend(&layout, retention).await?;
+                let expired = maintenance::tag_and_expire(&layout, retention).await?;
                 (snapshots, tags) = (snapshots + expired.snapshots, tags + expired.tags);
                 if expired.snapshots == 0 {
                     break;
@@ -185,7 +187,7 @@ impl Expire {
             if has_own_retention {
                 let oldest = folder.snapshots.retained().await?.map(|ids| *ids.start());
                 let is_doomed = |tag: &Tag| version.has_purged(tag) && Some(tag.snapshot.id.0) < oldest;
-                tags += upkeep::expire(&layout, None, is_doomed).await?.tags;
+                tags += maintenance::expire(&layout, None, is_doomed).await?.tags;
                 name_holders(lake, &layout).await?;
             }
             let earliest =
@@ -233,7 +235,7 @@ impl Rescale {
         let work = async {
             check_not_copying(&lake.again().await?, id)?;
             let (layout, mut version) = lake.writable(id).await?.ok_or_else(|| lake.unknown(&self.one.table))?;
-            upkeep::rescale(&layout, &mut version, self.buckets, &Resources::of(self.budget.memory)).await
+            maintenance::rescale(&layout, &mut version, self.buckets, &Resources::of(self.budget.memory)).await
         };
         check_not_copying(lake, id)?;
         lake.pausing(lake.owner(id), &[], work).await?;
@@ -301,7 +303,7 @@ impl Fsck {
         for id in lake.matching(self.several.tables.as_deref())?.into_iter().filter(has_rows) {
             let checked = async {
                 let Some((layout, version)) = catalog.open(id).await? else { return Ok((0, Vec::new())) };
-                Ok::<_, Error>((version.tree.files().count(), upkeep::fsck(&layout, &version, &resources).await?))
+                Ok::<_, Error>((version.tree.files().count(), maintenance::fsck(&layout, &version, &resources).await?))
             };
             match checked.await.unwrap_or_else(|error| (0, vec![error.to_string()])) {
                 (files, faults) if faults.is_empty() => report(format!("{id}: ok, {files} files"))?,

@@ -208,7 +208,7 @@ impl LakeTable {
             schema: layout.map(|layout| layout.schema.id.0),
             suggested_buckets: self.stored.suggested_buckets(),
             views: with_views.map(|layout| ViewsStatus {
-                formats: layout.options.views.formats.iter().map(|format| format.name().to_owned()).collect(),
+                formats: layout.options.views.formats.iter().map(|format| format.name.to_owned()).collect(),
                 as_of: Freshness::of(layout).name().to_owned(),
                 obstacle: views::obstacle(layout, &self.stored.version),
             }),

@@ -34,7 +34,7 @@ impl ColumnMapper<'_> {
     /// The columns and the key that the table gets for those of the source, before options change any type.
     pub fn with_own_columns(&self, source: &Alteration) -> Result<Alteration> {
         let Some(own) = self.leading_schema() else { return Ok(source.clone()) };
-        let (mut schema, given) = (own.shape(), source.schema.key_names());
+        let (mut schema, given) = (own.table_schema(), source.schema.key_names());
         let same_key =
             given.len() == own.primary_keys.len() && given.iter().all(|name| own.primary_keys.contains(name));
         if !given.is_empty() && !same_key {
@@ -104,7 +104,7 @@ impl ColumnMapper<'_> {
             batch.columns[column].is_valid(row) || batch.absent.iter().any(|it| (it.row, it.column) == (row, column))
         };
         match layout
-            .identity
+            .primary_key
             .iter()
             .find(|it| batch.columns[**it].null_count() > 0 && !(0..batch.rows()).all(|row| is_given(row, **it)))
         {

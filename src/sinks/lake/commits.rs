@@ -14,7 +14,7 @@ use super::stored::StoredTable;
 use crate::changelog::CheckpointId;
 use crate::connector::Reach;
 use crate::error::Result;
-use crate::table::compact::{Depth, settle};
+use crate::table::compact::{Depth, compact_table};
 use crate::table::format::{IndexFile, ManifestFile, Schema, Vectors};
 use crate::table::{Author, Keep, Layout, Tree};
 
@@ -105,9 +105,12 @@ impl CommitQueue {
             let layout = stored.commit(author, commit).await?;
             // Other engines see the new rows of some tables only after a compaction. A table with a changelog gets none
             // here: the compaction would log inserts that the replacement's changelog does not take back.
-            if stored.version.is_by(author) && layout.settles() && !layout.has_changelog() && !layout.options.write_only
+            if stored.version.is_by(author)
+                && layout.compacts_at_checkpoints()
+                && !layout.has_changelog()
+                && !layout.options.write_only
             {
-                settle(&layout, &mut stored.version, Depth::Due, &lake.resources).await?;
+                compact_table(&layout, &mut stored.version, Depth::Due, &lake.resources).await?;
             }
         }
         if let Some(commit) = self.pending {

@@ -8,7 +8,7 @@ use crate::connector::PARTITION;
 use crate::error::{Error, Result};
 use crate::settings::{Block, comma_separated, one_of};
 use crate::table::format::Settings;
-use crate::table::views::{Format, VIEWS};
+use crate::table::views::{VIEWS, parse_formats};
 use crate::table::{Options, Scope};
 
 pub const WAREHOUSE_KEY: &str = "catalog.properties.warehouse";
@@ -43,7 +43,7 @@ impl LakeConfig {
         let mut properties = Vec::from_iter(
             partitions.iter().map(|(table, it)| (Some(table.clone()), PARTITION.to_owned(), it.join(","))),
         );
-        let views = block.optional(VIEWS_KEY, |list| Format::parse_list(list).map(|_| list.replace(' ', "")))?;
+        let views = block.optional(VIEWS_KEY, |list| parse_formats(list).map(|_| list.replace(' ', "")))?;
         properties.extend(views.map(|list| (None, VIEWS.to_owned(), list)));
         for setting in block.prefixed(PROPERTIES_PREFIX) {
             let (table, key) =

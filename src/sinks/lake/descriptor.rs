@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::config::parse_table_option;
-use super::rehearsal::Rehearsal;
+use super::dry_run::LakeDryRun;
 use super::{LakeConfig, LakeSink};
 use crate::connector::{DryRun, Sink, SinkConfig, SinkContext, SinkDescriptor, TableOptions, TableRules, Warehouse};
 use crate::error::Result;
@@ -63,7 +63,7 @@ impl Warehouse for LakeConfig {
     }
 
     fn dry_run(&self, context: &SinkContext) -> Box<dyn DryRun> {
-        Box::new(Rehearsal::new(self, context))
+        Box::new(LakeDryRun::new(self, context))
     }
 }
 

@@ -21,8 +21,8 @@ use crate::connector::Role;
 use crate::environment::Job;
 use crate::error::{Error, Kind, Result};
 use crate::events::InternalEvent;
-use crate::table::compact::{Conversion, adopt};
-use crate::table::upkeep::rescale;
+use crate::table::compact::{Conversion, combine_staged};
+use crate::table::maintenance::rescale;
 use crate::table::write::Input;
 use crate::table::{Keep, Layout, Tree};
 
@@ -169,9 +169,9 @@ impl LakeTable {
     /// Has the staged files replace the table's rows at the next checkpoint. The buffers must have been flushed.
     pub async fn finish_copy(&mut self) -> Result<()> {
         let layout = self.schemas.layout()?;
-        let files = if layout.adopts_copies() {
+        let files = if layout.keeps_staged_files() {
             let Uncommitted { copied, logged, .. } = &mut self.uncommitted;
-            adopt(&layout, &std::mem::take(&mut copied.files), &std::mem::take(&mut logged.files))?
+            combine_staged(&layout, &std::mem::take(&mut copied.files), &std::mem::take(&mut logged.files))?
         } else {
             let conversion = Conversion::between(layout.staging(), &layout);
             Job::spawn(conversion.run(self.flushed(), Input::Copy, self.lake.resources.clone())).await?
@@ -210,7 +210,7 @@ impl LakeTable {
             return self.schemas.apply_options_during_copy();
         }
         let Some(layout) = self.stored.layout.clone().filter(|_| self.phase == Phase::Live) else { return Ok(()) };
-        let schema = Arc::new(self.schemas.current.as_ref().unwrap_or(&layout).schema.shape());
+        let schema = Arc::new(self.schemas.current.as_ref().unwrap_or(&layout).schema.table_schema());
         if self.stored.version.needs_rescaling(&layout) {
             rescale(&layout, &mut self.stored.version, layout.options.buckets, &self.lake.resources).await?;
         }

@@ -19,7 +19,7 @@ use crate::error::Result;
 use crate::storage::{CALLS_AT_ONCE, at_once};
 use crate::table::compact::{self, Depth, Outcome};
 use crate::table::format::{Bucket, SnapshotId};
-use crate::table::{Layout, Tree, upkeep};
+use crate::table::{Layout, Tree, maintenance};
 
 /// How long a dropped table stays at least. Migrations drop a table and create it again at once. Deleting a table cannot
 /// be fenced, so a replaced process could otherwise delete the new one.
@@ -179,7 +179,7 @@ impl BackgroundJobs {
 async fn expire_all(tables: Vec<Arc<Layout>>) -> Result<()> {
     let expire = async |layout: Arc<Layout>| {
         // Old files that stay cost only space, which is no reason to stop the pipeline.
-        if let Err(error) = upkeep::tend(&layout, layout.options.retention).await {
+        if let Err(error) = maintenance::tag_and_expire(&layout, layout.options.retention).await {
             tracing::warn!("cannot expire old snapshots of {}: {error}", layout.folder.id);
         }
     };
@@ -198,7 +198,9 @@ fn trees(table: &LakeTable) -> Vec<(Option<RowSource>, &Arc<Layout>, &Tree)> {
                 (Some(RowSource::Log), layout.staging(), &table.uncommitted.logged.files),
             ]
         }
-        (Phase::Live, _, Some(layout)) if !table.uncommitted.replaces && layout.has_key() && !layout.settles() => {
+        (Phase::Live, _, Some(layout))
+            if !table.uncommitted.replaces && layout.has_key() && !layout.compacts_at_checkpoints() =>
+        {
             vec![(None, layout, &table.stored.version.tree)]
         }
         _ => Vec::new(),

@@ -6,6 +6,7 @@ mod columns;
 mod commits;
 mod config;
 mod descriptor;
+mod dry_run;
 mod flushes;
 mod iceberg_sink;
 mod keyless;
@@ -14,7 +15,6 @@ mod leftovers;
 mod maintenance;
 mod options;
 mod ownership;
-mod rehearsal;
 mod rescue;
 mod schedule;
 mod schemas;
@@ -345,7 +345,7 @@ impl SinkCatalog for LakeSink {
         Options::reconcile(&mut asked);
         let engine = Options::stored(&asked).map_err(Error::usage)?.merging.engine;
         Ok(Known {
-            schema: layout.map(|layout| layout.schema.shape()),
+            schema: layout.map(|layout| layout.schema.table_schema()),
             combines: table
                 .schemas
                 .current

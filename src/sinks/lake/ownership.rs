@@ -48,7 +48,7 @@ impl LakeContext {
             return Ok(Occupant::None);
         }
         let asked = Options::stored(&self.options_of(id)).map(|options| options.views);
-        views::check_places(&table.folder, &asked.unwrap_or_default()).await?;
+        views::check_locations(&table.folder, &asked.unwrap_or_default()).await?;
         let occupant = self.occupant(table).await?;
         let cause = match &occupant {
             Occupant::Table => format!("the table {id} exists, and the pipeline `{}` did not create it", self.pipeline),
@@ -64,7 +64,7 @@ impl LakeContext {
         };
         Ok(match self.has_created(layout, version).await? {
             true => Occupant::None,
-            false if version.snapshot.is_none() => Occupant::EmptyTable(layout.schema.shape()),
+            false if version.snapshot.is_none() => Occupant::EmptyTable(layout.schema.table_schema()),
             false => Occupant::Table,
         })
     }

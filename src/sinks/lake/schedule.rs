@@ -12,9 +12,9 @@ use super::stored::StoredTable;
 use crate::connector::Role;
 use crate::environment::Millis;
 use crate::error::Result;
-use crate::table::compact::{Depth, settle};
+use crate::table::compact::{Depth, compact_table};
 use crate::table::format::{Bucket, SnapshotId};
-use crate::table::upkeep::{GRACE, Orphans, expire_partitions, period_of};
+use crate::table::maintenance::{ORPHAN_MIN_AGE, Orphans, expire_partitions, period_of};
 use crate::table::{Layout, Version};
 
 const EXPIRE_BUSY_EVERY: Duration = Duration::from_secs(60);
@@ -77,7 +77,7 @@ impl Schedule {
     /// (`is_last`), a full compaction does not wait for its usual number of commits.
     pub async fn compact_for_readers(&mut self, table: &mut StoredTable, is_last: bool) -> Result<()> {
         let Some(layout) = self.maintained_layout(table) else { return Ok(()) };
-        if !(layout.settles() || (!layout.has_key() && self.lake.role == Role::Leader)) {
+        if !(layout.compacts_at_checkpoints() || (!layout.has_key() && self.lake.role == Role::Leader)) {
             return Ok(());
         }
         let commits = self.commits_since_full_compaction;
@@ -87,7 +87,7 @@ impl Schedule {
             _ if std::mem::take(&mut self.may_have_hidden_rows) => Depth::Due,
             _ => return Ok(()),
         };
-        settle(&layout, &mut table.version, depth, &self.lake.resources).await?;
+        compact_table(&layout, &mut table.version, depth, &self.lake.resources).await?;
         if depth == Depth::Full {
             self.commits_since_full_compaction = Some(0);
         }
@@ -111,8 +111,8 @@ impl Schedule {
         let is_due = |every| now.since(last.time) >= every || (is_last && last.snapshot != version.id());
         if intervals.into_iter().flatten().any(is_due) {
             expire_partitions(&layout, version).await?;
-            if layout.settles() {
-                settle(&layout, version, Depth::Stale, &self.lake.resources).await?;
+            if layout.compacts_at_checkpoints() {
+                compact_table(&layout, version, Depth::Stale, &self.lake.resources).await?;
             } else {
                 self.unchecked_buckets = version.tree.buckets().map(|(bucket, _)| bucket.clone()).collect();
                 self.may_need_compaction = true;
@@ -123,7 +123,7 @@ impl Schedule {
         let day = |time: Millis| time.date_time().date_naive();
         if day(std::mem::replace(&mut self.orphan_check, now)) < day(now) {
             let id = &layout.folder.id;
-            match async { Orphans::find(&layout, GRACE).await?.remove(&layout, version).await }.await {
+            match async { Orphans::find(&layout, ORPHAN_MIN_AGE).await?.remove(&layout, version).await }.await {
                 Ok(Orphans(files)) if files.is_empty() => {}
                 Ok(Orphans(files)) => tracing::info!("removed {} files of {id} that nothing names", files.len()),
                 Err(error) => tracing::warn!("cannot look for orphans in {id}: {error}"),

@@ -74,7 +74,7 @@ impl Schemas {
     /// The alteration that leads to the source's columns if they are matched by name. Fails if it would change the key.
     pub fn match_by_name(&mut self, schema: Arc<TableSchema>) -> Result<Alteration> {
         self.adopt_if_extended(&schema)?;
-        let before = self.current.as_ref().map(|layout| layout.schema.shape());
+        let before = self.current.as_ref().map(|layout| layout.schema.table_schema());
         let existed = |name: &str| before.as_ref().is_some_and(|before| before.column(name).is_some());
         let alteration = Alteration { origins: Origin::by_name(&schema, existed), schema };
         if let Some((before, layout)) = before.zip(self.current.as_ref()) {

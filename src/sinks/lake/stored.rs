@@ -9,7 +9,7 @@ use crate::connector::TableSize;
 use crate::error::{Error, Kind, Result};
 use crate::table::compact::{commit_recorded, run_count};
 use crate::table::format::Level;
-use crate::table::{Author, Delta, Layout, Placement, TableFolder, Version};
+use crate::table::{Author, CheckpointDelta, Layout, Placement, TableFolder, Version};
 
 pub struct StoredTable {
     pub folder: TableFolder,
@@ -45,7 +45,7 @@ impl StoredTable {
         }
         let no_schema = || Error::internal(format!("{} has a commit and no schema", self.id()));
         let layout = self.layout.clone().ok_or_else(no_schema)?;
-        let delta = Delta {
+        let delta = CheckpointDelta {
             manifest: commit.manifest.as_ref(),
             changelog: commit.changelog.as_ref(),
             vectors: &commit.vectors,

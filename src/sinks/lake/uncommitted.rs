@@ -6,7 +6,7 @@ use super::LakeContext;
 use crate::changelog::{Cascade, ChangeBatch};
 use crate::connector::Role;
 use crate::error::{Error, Result};
-use crate::table::compact::{difference, flatten};
+use crate::table::compact::{compact_uncommitted, difference};
 use crate::table::format::{DataFile, Entry, ManifestFile, Sequence, Vectors};
 use crate::table::write::{Buffer, Flushed, add_old_images};
 use crate::table::{Garbage, Layout, TableFolder, Tree};
@@ -157,7 +157,7 @@ impl Uncommitted {
 
     /// Compacts the logged files into one sorted run for each bucket.
     pub async fn compact_logged(&mut self, layout: &Arc<Layout>) -> Result<()> {
-        flatten(layout, &mut self.logged.files, &self.lake.resources, &mut self.obsolete).await
+        compact_uncommitted(layout, &mut self.logged.files, &self.lake.resources, &mut self.obsolete).await
     }
 
     /// Writes the manifest of the next commit's changelog. `base` is the table just before that commit.
@@ -173,7 +173,7 @@ impl Uncommitted {
         if self.replaces && layout.has_changelog() {
             self.obsolete.add_data(layout, &files);
             self.compact_logged(layout).await?;
-            let old = base.map(|(old, files)| (old.clone(), old.announced(files)));
+            let old = base.map(|(old, files)| (old.clone(), old.files_in_changelog(files)));
             let new = (layout.clone(), self.logged.files.clone());
             let resources = &self.lake.resources;
             files = resources.run(difference(old, new, resources.row_group_bytes)).await?;

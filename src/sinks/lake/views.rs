@@ -18,7 +18,7 @@ use crate::environment::Job;
 use crate::error::Result;
 use crate::storage::{at_once, concurrently};
 use crate::table::format::{Schema, SnapshotId};
-use crate::table::views::{self, Publisher, Viewing};
+use crate::table::views::{self, Publisher, ViewOptions};
 use crate::table::{Layout, TableFolder, Version, list_tables};
 
 /// Each checkpoint gets a publication of its own, unless this many of its table are waiting. It then takes the place of
@@ -27,7 +27,7 @@ const MOST_WAITING: usize = 4;
 
 /// A table at one checkpoint, and the views that are to show it.
 struct Publication {
-    views: Viewing,
+    views: ViewOptions,
     layout: Arc<Layout>,
     version: Version,
 }
@@ -48,8 +48,8 @@ struct Consumer {
 
 impl Consumer {
     /// Holds the checkpoint's snapshot, or the one that a view shows if that is older.
-    async fn hold(&mut self, checkpoint: Option<SnapshotId>, shown: Option<SnapshotId>) -> Result<()> {
-        let oldest = checkpoint.map(|id| shown.map_or(id, |shown| id.min(shown)));
+    async fn hold(&mut self, checkpoint: Option<SnapshotId>, published: Option<SnapshotId>) -> Result<()> {
+        let oldest = checkpoint.map(|id| published.map_or(id, |published| id.min(published)));
         if let Some(id) = oldest.filter(|_| oldest != self.held) {
             self.folder.consumers.hold(&self.name, id).await?;
             self.held = oldest;
@@ -60,8 +60,8 @@ impl Consumer {
 
 impl Worker {
     async fn publish(mut self, Publication { views, layout, version }: Publication) -> Result<Self> {
-        let shown = self.publisher.publish(&views, &layout, &version).await?;
-        self.consumer.hold(version.id(), shown).await?;
+        let published = self.publisher.publish(&views, &layout, &version).await?;
+        self.consumer.hold(version.id(), published).await?;
         Ok(self)
     }
 }
@@ -102,7 +102,7 @@ impl TableQueue {
                 worker.consumer.hold(version.id(), None).await?;
             } else if worker.consumer.held.is_none() {
                 // The table may have no consumer yet, and its snapshot must not expire before it is published.
-                worker.consumer.hold(version.id(), views::oldest_shown(layout).await?).await?;
+                worker.consumer.hold(version.id(), views::oldest_published(layout).await?).await?;
             }
             self.held = worker.consumer.held;
         }

@@ -56,9 +56,9 @@ fn pick(layout: &Layout, files: &[Arc<DataFile>], depth: Depth) -> Vec<Vec<Arc<D
         Depth::Due => due(layout, files),
         Depth::Stale => Vec::new(),
         Depth::Full => {
-            let is_untidy = |file: &Arc<DataFile>| file.vector.is_some() || layout.history.has_dropped_values(file);
-            let stretches = files.split(|file| !is_untidy(file) && file.size >= target / 4 * 3);
-            stretches.filter(|it| it.len() > 1 || it.iter().any(is_untidy)).map(<[_]>::to_vec).collect()
+            let needs_rewrite = |file: &Arc<DataFile>| file.vector.is_some() || layout.history.has_dropped_values(file);
+            let stretches = files.split(|file| !needs_rewrite(file) && file.size >= target / 4 * 3);
+            stretches.filter(|it| it.len() > 1 || it.iter().any(needs_rewrite)).map(<[_]>::to_vec).collect()
         }
     }
 }

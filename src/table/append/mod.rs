@@ -13,7 +13,7 @@ pub use compact::{compact, has_work};
 pub use retract::retract;
 
 use super::Layout;
-use super::engine::{Place, gather};
+use super::engine::{RowIndex, gather};
 use super::format::{Bucket, DataFile, Level, Sequence};
 use super::write::{Records, RunWriter};
 use crate::changelog::RowKind;
@@ -26,14 +26,14 @@ pub fn is_retraction(file: &DataFile) -> bool {
 pub(super) async fn flush(
     layout: &Arc<Layout>,
     records: &[Records],
-    buckets: &[(Bucket, Vec<Place>)],
+    buckets: &[(Bucket, Vec<RowIndex>)],
     row_group_bytes: usize,
 ) -> Result<Vec<Arc<DataFile>>> {
     let batches = records.iter().map(|batch| batch.as_run(layout)).collect::<Result<Vec<_>>>()?;
     let batch_rows = records.iter().map(Records::rows).max().unwrap_or(0);
     let mut files = Vec::new();
     for (bucket, places) in buckets {
-        let (retractions, rows): (Vec<Place>, _) =
+        let (retractions, rows): (Vec<RowIndex>, _) =
             places.iter().partition(|(batch, row)| RowKind::retracts(records[*batch].kinds.value(*row)));
         for (places, deletes) in [(rows, false), (retractions, true)] {
             let Some(&(batch, row)) = places.first() else { continue };

@@ -9,7 +9,7 @@ use arrow::row::RowConverter;
 use futures::TryStreamExt;
 use rand::RngExt;
 
-use super::{Outcome, Resources, commit_outcomes, flatten};
+use super::{Outcome, Resources, commit_outcomes, compact_uncommitted};
 use crate::changelog::{ChangeBatch, Column, DataType, RowKind};
 use crate::error::{Error, Result};
 use crate::table::engine::positions;
@@ -75,7 +75,7 @@ async fn sorted(
     }
     spilled.join(&flush(buffer).await?.files);
     let mut garbage = Garbage::default();
-    flatten(&scratch, &mut spilled, resources, &mut garbage).await?;
+    compact_uncommitted(&scratch, &mut spilled, resources, &mut garbage).await?;
     garbage.add_tree(&scratch, &spilled);
 
     let mut writer = RunWriter::new(layout, files[0].bucket.clone(), Level::ZERO, resources.row_group_bytes);
@@ -90,11 +90,15 @@ async fn sorted(
 
 /// The table's columns, and one more as the key.
 fn scratch_layout(layout: &Layout) -> Result<Arc<Layout>> {
-    let mut shape = layout.schema.shape();
-    shape.key = vec![shape.columns.len()];
-    shape.columns.push(Column::new(unique_name("place", &layout.folder.env), DataType::Bytes));
+    let mut columns = layout.schema.table_schema();
+    columns.key = vec![columns.columns.len()];
+    columns.columns.push(Column::new(unique_name("place", &layout.folder.env), DataType::Bytes));
     let options = Settings::from([("bucket".into(), "1".into())]);
-    Layout::after(None, &layout.folder, Schema::after(None, &shape, &[], Vec::new(), options, layout.folder.env.now())?)
+    Layout::after(
+        None,
+        &layout.folder,
+        Schema::after(None, &columns, &[], Vec::new(), options, layout.folder.env.now())?,
+    )
 }
 
 struct Axis {

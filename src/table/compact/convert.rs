@@ -28,7 +28,7 @@ pub struct Conversion {
 pub(super) fn have_same_keys(one: &Layout, other: &Layout) -> bool {
     let fields = |layout: &Layout| {
         let described = |field: &Field| (field.id, field.name.clone(), field.data_type.clone());
-        [&layout.identity, &layout.partitioning.columns, &layout.bucket_key]
+        [&layout.primary_key, &layout.partitioning.columns, &layout.bucket_key]
             .map(|columns| Vec::from_iter(columns.iter().map(|column| described(&layout.schema.fields[*column]))))
     };
     fields(one) == fields(other)
@@ -37,7 +37,7 @@ pub(super) fn have_same_keys(one: &Layout, other: &Layout) -> bool {
 impl Conversion {
     /// Between two layouts of the same columns.
     pub fn between(from: &Arc<Layout>, to: &Arc<Layout>) -> Self {
-        Self { from: from.clone(), to: to.clone(), origins: Origin::by_name(&to.schema.shape(), |_| true) }
+        Self { from: from.clone(), to: to.clone(), origins: Origin::by_name(&to.schema.table_schema(), |_| true) }
     }
 
     /// Readers find a column by its id, widen a few types, and show NULL where a file lacks the column. What the levels
@@ -66,7 +66,7 @@ impl Conversion {
     }
 
     pub async fn run(self, tree: Tree, input: Input, resources: Resources) -> Result<Tree> {
-        adopt(&self.to, &self.write(&tree, input, None, &resources).await?, &Tree::default())
+        combine_staged(&self.to, &self.write(&tree, input, None, &resources).await?, &Tree::default())
     }
 
     /// For a copy in progress, which must have a key. Its logged changes keep their deletes, and stay above the rest.
@@ -147,7 +147,7 @@ impl Conversion {
 }
 
 /// One tree of a finished copy and the changes logged during it, without rewriting a file.
-pub fn adopt(layout: &Layout, copied: &Tree, logged: &Tree) -> Result<Tree> {
+pub fn combine_staged(layout: &Layout, copied: &Tree, logged: &Tree) -> Result<Tree> {
     let mut tree: Tree = logged.files().map(|file| at_level(file, Level::ZERO)).collect();
     for (_, files) in copied.buckets() {
         let one_run = layout.has_key() && sections(layout, files)?.iter().all(|section| section.runs.len() == 1);

@@ -1,25 +1,25 @@
 //! Turns files into other files with the same rows. Universal compaction merges a bucket's newest sorted runs when
-//! there are too many. Where the table [settles](super::Layout::settles), compaction also masks the rows that new ones
+//! there are too many. Where the table [settles](super::Layout::compacts_at_checkpoints), compaction also masks the rows that new ones
 //! replace, and writes the changelog.
 
-mod announce;
+mod changelog;
 mod cluster;
 mod convert;
 mod lifetime;
 mod outcome;
 mod pick;
 mod rewrite;
-mod settle;
+mod whole_table;
 
 use std::sync::Arc;
 
-pub use announce::difference;
+pub use changelog::difference;
 pub use cluster::{Ordering, cluster};
-pub use convert::{Conversion, adopt};
+pub use convert::{Conversion, combine_staged};
 pub use outcome::{Outcome, commit_outcomes, commit_recorded};
 pub use pick::{pick, run_count};
-pub use settle::{flatten, settle};
 use tokio::sync::Semaphore;
+pub use whole_table::{compact_table, compact_uncommitted};
 
 use super::Layout;
 use super::format::{Bucket, DataFile, Level};
@@ -54,7 +54,7 @@ pub struct Compaction {
     output: Level,
     /// Whether no other file can hold an older version of a key.
     is_whole: bool,
-    announces: bool,
+    writes_changelog: bool,
 }
 
 impl Compaction {

@@ -38,7 +38,7 @@ impl Outcome {
     }
 
     /// Whether its inputs are as it found them, and its levels are still one run each.
-    fn holds_in(&self, layout: &Layout, tree: &Tree) -> bool {
+    fn is_valid_for(&self, layout: &Layout, tree: &Tree) -> bool {
         let unchanged =
             self.inputs().chain(&self.masked).all(|file| tree.find(file).is_some_and(|live| live.is_masked_like(file)));
         let added = || self.entries.iter().filter_map(Entry::added).filter(|file| file.level > Level::ZERO);
@@ -60,9 +60,10 @@ pub async fn commit_outcomes(
     base: Option<SnapshotId>,
     mut outcomes: Vec<Outcome>,
 ) -> Result<bool> {
-    let mut all_held = true;
+    let mut all_committed = true;
     // A search for orphans since then has taken the new files for some.
-    let spared = |inherited: &Settings| inherited.get(CLEANED).and_then(|id| id.parse().ok()) <= base.map(|id| id.0);
+    let is_untouched_by_orphan_search =
+        |inherited: &Settings| inherited.get(CLEANED).and_then(|id| id.parse().ok()) <= base.map(|id| id.0);
     outcomes.retain(|outcome| !outcome.entries.is_empty());
     while !outcomes.is_empty() {
         let entries = Vec::from_iter(outcomes.iter().flat_map(|outcome| outcome.entries.clone()));
@@ -75,26 +76,27 @@ pub async fn commit_outcomes(
                 .map(|it| (it, changelog.iter().map(|it| it.file().rows).sum())),
             vectors: outcomes.iter().flat_map(|outcome| outcome.vectors.clone()).collect(),
             entries,
-            ..Commit::of_upkeep(CommitKind::Compact)
+            ..Commit::of_maintenance(CommitKind::Compact)
         };
-        let holds = |version: &Version, inherited: &Settings| {
-            spared(inherited) && outcomes.iter().all(|it| it.holds_in(layout, &version.tree))
+        let is_valid = |version: &Version, inherited: &Settings| {
+            is_untouched_by_orphan_search(inherited) && outcomes.iter().all(|it| it.is_valid_for(layout, &version.tree))
         };
-        if version.commit_while(layout, &commit, holds).await? {
+        if version.commit_while(layout, &commit, is_valid).await? {
             break;
         }
-        let (mut garbage, cleaned) = (Garbage::default(), !spared(&version.inherited(&layout.folder).await?));
+        let (mut garbage, cleaned) =
+            (Garbage::default(), !is_untouched_by_orphan_search(&version.inherited(&layout.folder).await?));
         garbage.add_manifests(
             &layout.folder,
             commit.manifest.into_iter().chain(commit.changelog.map(|it| it.0)).map(|it| it.name),
         );
         outcomes
-            .extract_if(.., |it| cleaned || !it.holds_in(layout, &version.tree))
+            .extract_if(.., |it| cleaned || !it.is_valid_for(layout, &version.tree))
             .for_each(|it| it.discard(layout, &mut garbage));
         garbage.delete().await?;
-        all_held = false;
+        all_committed = false;
     }
-    Ok(all_held)
+    Ok(all_committed)
 }
 
 /// Commits a compaction that a checkpoint's record lists, unless anything has been committed since that checkpoint.
@@ -111,6 +113,6 @@ pub async fn commit_recorded(
     if entries.iter().any(|entry| entry.added().is_none() && version.tree.find(entry.file()).is_none()) {
         return Ok(());
     }
-    let commit = Commit { manifest: Some(manifest.clone()), entries, ..Commit::of_upkeep(CommitKind::Compact) };
+    let commit = Commit { manifest: Some(manifest.clone()), entries, ..Commit::of_maintenance(CommitKind::Compact) };
     version.commit_while(layout, &commit, |version, _| version.id() == checkpoint).await.map(drop)
 }

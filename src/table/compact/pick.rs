@@ -45,7 +45,7 @@ pub fn pick(
     let is_overdue = |file: &Arc<DataFile>| {
         file.level < top && options.optimization_interval.is_some_and(|it| now.since(file.created) >= it)
     };
-    let is_untidy = |file: &Arc<DataFile>| {
+    let needs_rewrite = |file: &Arc<DataFile>| {
         let has_deletes = file.vector.is_some() || file.deletes.is_some_and(|it| it > 0);
         file.level < top || has_deletes || layout.history.has_dropped_values(file)
     };
@@ -54,19 +54,20 @@ pub fn pick(
             newest_to_merge(options, &runs).max((options.looks_up() && !fresh.is_empty()).then_some(fresh.len()))
         }
         Depth::Stale => (has_expired() || files.iter().any(is_overdue)).then_some(runs.len()),
-        Depth::Full => (has_expired() || files.iter().any(is_untidy)).then_some(runs.len()),
+        Depth::Full => (has_expired() || files.iter().any(needs_rewrite)).then_some(runs.len()),
     };
     let Some(mut count) = wanted else { return Ok(None) };
 
     // The result goes just above the next older run, and level 0 is no place for it. What it owes needs a level of its
     // own, and then only three runs or more become fewer.
-    let may_owe = layout.engine.may_owe() && !options.looks_up() && files.iter().any(|file| file.deletes != Some(0));
-    let levels = if may_owe { 2 } else { 1 };
-    while runs.get(count).is_some_and(|next| next.level <= Level(levels) || (may_owe && count < 3)) {
+    let may_leave_residual =
+        layout.engine.may_leave_residual() && !options.looks_up() && files.iter().any(|file| file.deletes != Some(0));
+    let levels = if may_leave_residual { 2 } else { 1 };
+    while runs.get(count).is_some_and(|next| next.level <= Level(levels) || (may_leave_residual && count < 3)) {
         count += 1;
     }
     let files_of = |runs: &[Run]| runs.iter().flat_map(|run| run.files.clone()).collect::<Vec<_>>();
-    let (bucket, inputs, announces) = (bucket.clone(), files_of(&runs[..count]), true);
+    let (bucket, inputs, writes_changelog) = (bucket.clone(), files_of(&runs[..count]), true);
 
     // A huge transaction leaves more overlapping runs than fit in memory: thin them out first.
     if fresh.len() > 2 && sections(layout, &inputs)?.iter().any(|section| section.runs.len() > resources.most_runs) {
@@ -81,7 +82,7 @@ pub fn pick(
             older: Vec::new(),
             output: Level::ZERO,
             is_whole: false,
-            announces,
+            writes_changelog,
         }));
     }
     let output = runs.get(count).map_or(top, |next| Level(next.level.0 - levels));
@@ -91,7 +92,7 @@ pub fn pick(
         older: files_of(&runs[count..]),
         output,
         is_whole: count == runs.len(),
-        announces,
+        writes_changelog,
     }))
 }
 

@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use arrow::array::RecordBatch;
 
-use super::announce::{Transition, announce};
+use super::changelog::{Transition, changelog_batch};
 use super::lifetime::Lifetime;
 use super::{Compaction, Outcome};
 use crate::changelog::RowKind;
 use crate::error::Result;
-use crate::table::engine::{Extent, Merger, Place, gather};
+use crate::table::engine::{Extent, Merger, RowIndex, gather};
 use crate::table::format::{DataFile, Entry, Level, Masks};
 use crate::table::read::{
     FileReader, Filter, Merge, Projection, Pruning, Section, Step, filter_on_keys_of, keep_current, kinds, sections,
@@ -30,9 +30,9 @@ struct Rewrite {
     projection: Arc<Projection>,
     /// Whether rows from level 0 meet their stored versions here.
     looks_up: bool,
-    announces: bool,
+    writes_changelog: bool,
     /// Rows on lower levels are new to the changelog.
-    first_settled: Level,
+    first_old_level: Level,
     extent: Extent,
     drops_deletes: bool,
     lifetime: Option<Lifetime>,
@@ -46,14 +46,17 @@ impl Compaction {
     pub async fn run(self, layout: Arc<Layout>, row_group_bytes: usize) -> Result<Outcome> {
         let mut rewrite = Rewrite::new(&self, &layout);
         let writer = |level| RunWriter::new(&layout, self.bucket.clone(), level, row_group_bytes);
-        let owed_level = Level(self.output.0 + i32::from(self.output > Level::ZERO));
-        let mut writers = [writer(self.output), writer(owed_level), writer(Level::ZERO).of_changelog()];
+        let residual_level = Level(self.output.0 + i32::from(self.output > Level::ZERO));
+        let mut writers = [writer(self.output), writer(residual_level), writer(Level::ZERO).of_changelog()];
         let mut outcome = Outcome::default();
         for section in sections(&layout, &self.inputs)? {
-            let has_news = section.files().any(|file| file.level < rewrite.first_settled);
-            let consulted =
-                if rewrite.looks_up && has_news { overlapping(&layout, &section, &self.older)? } else { Vec::new() };
-            let needs_rows = !consulted.is_empty() || (rewrite.announces && has_news);
+            let has_new_rows = section.files().any(|file| file.level < rewrite.first_old_level);
+            let consulted = if rewrite.looks_up && has_new_rows {
+                overlapping(&layout, &section, &self.older)?
+            } else {
+                Vec::new()
+            };
+            let needs_rows = !consulted.is_empty() || (rewrite.writes_changelog && has_new_rows);
             if let Some(file) = rewrite.movable(&section).filter(|_| !needs_rows && self.output > Level::ZERO) {
                 // The files of a level must not span the one that is moved between them.
                 writers[0].end_file().await?;
@@ -72,8 +75,8 @@ impl Compaction {
                 }
             }
         }
-        let [rows, owed, changelog] = writers;
-        outcome.entries.extend(rows.finish().await?.into_iter().chain(owed.finish().await?).map(Entry::Add));
+        let [rows, residuals, changelog] = writers;
+        outcome.entries.extend(rows.finish().await?.into_iter().chain(residuals.finish().await?).map(Entry::Add));
         outcome.changelog = changelog.finish().await?;
         if !rewrite.masks.is_empty() {
             for file in &self.older {
@@ -96,7 +99,7 @@ impl Rewrite {
     fn new(compaction: &Compaction, layout: &Arc<Layout>) -> Self {
         let options = &layout.options;
         let looks_up = options.looks_up() && compaction.output > Level::ZERO;
-        let announces = match options.producer {
+        let writes_changelog = match options.producer {
             Producer::Lookup => looks_up,
             Producer::FullCompaction => compaction.is_whole,
             Producer::None | Producer::Input => false,
@@ -105,8 +108,8 @@ impl Rewrite {
             layout: layout.clone(),
             projection: Projection::everything(layout),
             looks_up,
-            announces: announces && compaction.announces,
-            first_settled: if options.looks_up() { Level(1) } else { compaction.output },
+            writes_changelog: writes_changelog && compaction.writes_changelog,
+            first_old_level: if options.looks_up() { Level(1) } else { compaction.output },
             extent: if compaction.is_whole || looks_up { Extent::Whole } else { Extent::Part },
             drops_deletes: compaction.is_whole || (looks_up && options.deletion_vectors),
             lifetime: Lifetime::of(layout),
@@ -117,11 +120,11 @@ impl Rewrite {
     fn movable<'a>(&self, section: &'a Section) -> Option<&'a Arc<DataFile>> {
         let file = section.files().next().filter(|_| section.files().count() == 1)?;
         let expires = self.lifetime.as_ref().is_some_and(|lifetime| lifetime.ends_in(&self.layout, file));
-        let is_tidy = file.deletes == Some(0)
+        let is_clean = file.deletes == Some(0)
             && file.vector.is_none()
             && !expires
             && !self.layout.history.has_dropped_values(file);
-        (file.size >= WORTH_KEEPING.min(self.layout.options.target_file_size / 2) && (is_tidy || !self.drops_deletes))
+        (file.size >= WORTH_KEEPING.min(self.layout.options.target_file_size / 2) && (is_clean || !self.drops_deletes))
             .then_some(file)
     }
 
@@ -134,7 +137,7 @@ impl Rewrite {
         let layout = &self.layout;
         let fresh = Vec::from_iter(section.files().filter(|file| file.level == Level::ZERO).cloned());
         let filter = if consulted.is_empty() { Filter::default() } else { filter_on_keys_of(layout, fresh).await? };
-        let shows_old_rows = self.announces && layout.engine.kind != MergeEngine::FirstRow;
+        let shows_old_rows = self.writes_changelog && layout.engine.kind != MergeEngine::FirstRow;
         let projection = Projection::new(layout, layout.all_columns(), filter);
         let projection = Arc::new(projection.with_only_keys(!shows_old_rows && !self.merges_stored_versions()));
         let mut merge = Merge::of(&self.projection, section);
@@ -150,19 +153,19 @@ impl Rewrite {
         let (layout, projection) = (self.layout.clone(), self.projection.clone());
         let mut merger = Merger::new(&projection, &step.batches, self.extent);
         let (mut merged, mut versions) = (Vec::new(), Vec::new());
-        let is_consulted = |place: &Place| place.0 >= step.first_consulted;
+        let is_consulted = |place: &RowIndex| place.0 >= step.first_consulted;
         for key in step.keys() {
             key.clone_into(&mut versions);
-            if !self.looks_up && !self.announces {
+            if !self.looks_up && !self.writes_changelog {
                 merged.push((None, merger.merge(&mut versions)?, false));
                 continue;
             }
-            let is_news = key.iter().any(|place| step.level(*place) < self.first_settled);
+            let is_new = key.iter().any(|place| step.level(*place) < self.first_old_level);
             if self.looks_up {
-                versions.retain(|place| is_news || !is_consulted(place));
+                versions.retain(|place| is_new || !is_consulted(place));
                 keep_current(step, &mut versions);
             }
-            let before = versions.iter().copied().find(|place| step.level(*place) >= self.first_settled);
+            let before = versions.iter().copied().find(|place| step.level(*place) >= self.first_old_level);
             let keeps_first = layout.engine.kind == MergeEngine::FirstRow && before.is_some();
             match before.filter(is_consulted) {
                 Some(_) if keeps_first => continue,
@@ -170,34 +173,34 @@ impl Rewrite {
                 None => {}
             }
             versions.retain(|place| !is_consulted(place) || self.merges_stored_versions());
-            merged.push((before, merger.merge(&mut versions)?, is_news && !keeps_first));
+            merged.push((before, merger.merge(&mut versions)?, is_new && !keeps_first));
         }
 
         let batches = merger.finish()?;
         let all_kinds = Vec::from_iter(batches.iter().map(|batch| kinds(&layout, batch)));
-        let is_row = |(batch, row): &Place| !RowKind::retracts(all_kinds[*batch][*row]);
+        let is_row = |(batch, row): &RowIndex| !RowKind::retracts(all_kinds[*batch][*row]);
         let (mut rows, mut transitions) = (Vec::with_capacity(merged.len()), Vec::new());
-        for (before, after, is_news) in merged {
+        for (before, after, is_new) in merged {
             // While an older version may exist, an expired row has to stay to hide it.
             let expires = self.drops_deletes
                 && self.lifetime.as_ref().is_some_and(|it| it.has_ended(&layout, &batches[after.0], after.1));
             rows.extend(Some(after).filter(|after| !expires && (is_row(after) || !self.drops_deletes)));
-            if self.announces && (is_news || expires) {
+            if self.writes_changelog && (is_new || expires) {
                 transitions.push(Transition {
                     before: before.filter(is_row),
                     after: Some(after).filter(|it| is_row(it) && !expires),
                 });
             }
         }
-        let some = |places: &[Place]| (!places.is_empty()).then(|| gather(&batches, places)).transpose();
+        let some = |places: &[RowIndex]| (!places.is_empty()).then(|| gather(&batches, places)).transpose();
         Ok([
             some(&rows)?,
-            some(&merger.owed)?,
-            announce(&layout, &batches, &transitions, layout.options.announces_only_differences)?,
+            some(&merger.residuals)?,
+            changelog_batch(&layout, &batches, &transitions, layout.options.changelog_skips_unchanged)?,
         ])
     }
 
-    fn mask(&mut self, step: &Step, (piece, row): Place) {
+    fn mask(&mut self, step: &Step, (piece, row): RowIndex) {
         let Some((file, positions)) =
             step.pieces[piece].origin.as_ref().filter(|_| self.layout.options.deletion_vectors)
         else {

@@ -71,12 +71,12 @@ pub struct Aggregate {
 pub struct Accumulator<'a> {
     pub value: Datum<'a>,
     /// What older versions have yet to give back.
-    pub owed: Datum<'a>,
+    pub residual: Datum<'a>,
     pub has_first: bool,
 }
 
 impl Accumulator<'_> {
-    pub const EMPTY: Self = Self { value: Datum::Null, owed: Datum::Null, has_first: false };
+    pub const EMPTY: Self = Self { value: Datum::Null, residual: Datum::Null, has_first: false };
 }
 
 impl Aggregate {
@@ -117,7 +117,7 @@ impl Aggregate {
             }
             (_, old, Datum::Null) => old,
             (LastNonNullValue, _, new) => {
-                into.owed = Datum::Null;
+                into.residual = Datum::Null;
                 new
             }
             (_, Datum::Null, new) => new,
@@ -159,7 +159,7 @@ impl Aggregate {
             _ if self.options.ignores_retractions => {}
             Function::LastValue => from.value = Datum::Null,
             _ if input.is_null() => {}
-            Function::LastNonNullValue => (from.value, from.owed) = (Datum::Null, input),
+            Function::LastNonNullValue => (from.value, from.residual) = (Datum::Null, input),
             Function::Sum => from.value = self.compute(&from.value, Operation::Subtract, &input)?,
             Function::Product => self.divide(from, input, is_whole)?,
             _ => self.take_out(from, input.items()),
@@ -187,7 +187,8 @@ impl Aggregate {
             }
             rest = self.compute(&rest, Operation::Divide, &shared)?;
         }
-        from.owed = if from.owed.is_null() { rest } else { self.compute(&from.owed, Operation::Multiply, &rest)? };
+        from.residual =
+            if from.residual.is_null() { rest } else { self.compute(&from.residual, Operation::Multiply, &rest)? };
         Ok(())
     }
 
@@ -201,11 +202,11 @@ impl Aggregate {
                 held.remove(index);
             }
             // In a set or a map, the item may stand for an older one too.
-            let owes =
-                if is_map || self.options.distinct { !from.owed.items().iter().any(same) } else { found.is_none() };
-            match &mut from.owed {
-                _ if !owes => {}
-                Datum::List(owed) => owed.push(item.clone()),
+            let is_residual =
+                if is_map || self.options.distinct { !from.residual.items().iter().any(same) } else { found.is_none() };
+            match &mut from.residual {
+                _ if !is_residual => {}
+                Datum::List(residual) => residual.push(item.clone()),
                 nothing => *nothing = Datum::List(vec![item.clone()]),
             }
         }

@@ -7,9 +7,9 @@ use crate::error::Result;
 
 /// How a version stands to one sequence group of the row.
 #[derive(Clone, Copy, PartialEq)]
-enum Standing {
+enum Recency {
     /// All of its sequence columns are NULL.
-    Silent,
+    Unset,
     Older,
     Newest,
 }
@@ -20,7 +20,7 @@ pub struct Fold<'a> {
     columns: &'a [usize],
     /// For each group, where its sequence columns are among these.
     sequences: Vec<Vec<usize>>,
-    standings: Vec<Standing>,
+    recencies: Vec<Recency>,
     pub row: Vec<Accumulator<'a>>,
     /// Whether the oldest version of the key is among those merged. Then this is exactly what Java Paimon does.
     is_whole: bool,
@@ -38,7 +38,7 @@ impl<'a> Fold<'a> {
             engine,
             columns,
             sequences,
-            standings: Vec::new(),
+            recencies: Vec::new(),
             row,
             is_whole,
             is_empty: true,
@@ -53,8 +53,8 @@ impl<'a> Fold<'a> {
     }
 
     pub fn kind(&self) -> RowKind {
-        let unborn = self.is_whole && self.engine.kind == MergeEngine::PartialUpdate && !self.has_insert;
-        if self.is_removed || unborn { RowKind::Delete } else { RowKind::Insert }
+        let was_never_inserted = self.is_whole && self.engine.kind == MergeEngine::PartialUpdate && !self.has_insert;
+        if self.is_removed || was_never_inserted { RowKind::Delete } else { RowKind::Insert }
     }
 
     /// Takes the next version. Returns whether it has removed the row.
@@ -70,7 +70,7 @@ impl<'a> Fold<'a> {
         }
         self.rank(&value);
         let by_group =
-            engine.groups.iter().zip(&self.standings).any(|(it, standing)| it.removes && *standing == Standing::Newest);
+            engine.groups.iter().zip(&self.recencies).any(|(it, recency)| it.removes && *recency == Recency::Newest);
         if kind == RowKind::Delete && (engine.removes_on_delete || by_group) {
             if self.is_whole {
                 self.start_from(&value)
@@ -83,15 +83,15 @@ impl<'a> Fold<'a> {
         self.has_insert |= !retracts;
         for (place, held) in self.row.iter_mut().enumerate() {
             let rule = &engine.rules[self.columns[place]];
-            let standing = rule.group.map(|group| self.standings[group]);
-            match (&rule.aggregate, standing) {
-                (_, Some(Standing::Silent)) | (None, Some(Standing::Older)) => {}
+            let recency = rule.group.map(|group| self.recencies[group]);
+            match (&rule.aggregate, recency) {
+                (_, Some(Recency::Unset)) | (None, Some(Recency::Older)) => {}
                 (_, None) if retracts && partial && !rule.locates => {}
                 // Only a whole row may lose the values that say where its records belong.
                 (Some(_), None) if retracts && rule.locates && !self.is_whole => held.value = value(place),
                 (Some(aggregate), _) if retracts => aggregate.retract(held, value(place), self.is_whole)?,
-                (Some(aggregate), _) => aggregate.add(held, value(place), standing == Some(Standing::Older))?,
-                (None, Some(Standing::Newest)) => {
+                (Some(aggregate), _) => aggregate.add(held, value(place), recency == Some(Recency::Older))?,
+                (None, Some(Recency::Newest)) => {
                     held.value = if retracts && !rule.locates { Datum::Null } else { value(place) }
                 }
                 (None, None) if retracts && self.is_whole && !held.value.is_null() => {}
@@ -109,24 +109,24 @@ impl<'a> Fold<'a> {
     }
 
     fn rank(&mut self, value: &impl Fn(usize) -> Datum<'a>) {
-        self.standings.clear();
+        self.recencies.clear();
         for places in &self.sequences {
             let given = || places.iter().map(|place| value(*place));
-            self.standings.push(match given().lt(places.iter().map(|place| self.row[*place].value.clone())) {
-                _ if given().all(|it| it.is_null()) => Standing::Silent,
-                true => Standing::Older,
-                false => Standing::Newest,
+            self.recencies.push(match given().lt(places.iter().map(|place| self.row[*place].value.clone())) {
+                _ if given().all(|it| it.is_null()) => Recency::Unset,
+                true => Recency::Older,
+                false => Recency::Newest,
             });
         }
     }
 
     /// The values of the record that takes back what is owed, if anything is.
-    pub fn owed(&self) -> Option<impl Iterator<Item = &Datum<'a>>> {
+    pub fn residual(&self) -> Option<impl Iterator<Item = &Datum<'a>>> {
         let values = self
             .row
             .iter()
             .zip(self.columns)
-            .map(|(held, it)| if self.engine.rules[*it].locates { &held.value } else { &held.owed });
-        (!self.is_whole && self.row.iter().any(|held| !held.owed.is_null())).then_some(values)
+            .map(|(held, it)| if self.engine.rules[*it].locates { &held.value } else { &held.residual });
+        (!self.is_whole && self.row.iter().any(|held| !held.residual.is_null())).then_some(values)
     }
 }

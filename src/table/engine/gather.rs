@@ -11,13 +11,13 @@ use arrow::error::ArrowError;
 use crate::error::{Error, Result};
 
 /// A batch, and a row in it.
-pub type Place = (usize, usize);
+pub type RowIndex = (usize, usize);
 
 /// A value of up to this length is copied together with what follows it, which the next value then overwrites.
 const SHORT_BYTES: usize = 32;
 
 /// The rows at `places`, of at least one batch. A key that shares its arrays with a table column is gathered once.
-pub fn gather(batches: &[RecordBatch], places: &[Place]) -> Result<RecordBatch> {
+pub fn gather(batches: &[RecordBatch], places: &[RowIndex]) -> Result<RecordBatch> {
     let first = batches.first().ok_or_else(|| Error::internal("there are no batches to gather from"))?;
     let mut columns: Vec<ArrayRef> = Vec::new();
     for column in 0..first.num_columns() {
@@ -36,7 +36,7 @@ pub fn gather(batches: &[RecordBatch], places: &[Place]) -> Result<RecordBatch> 
 
 /// Arrow's `interleave` branches on each value's length just after it has missed the cache for it, so its misses follow
 /// each other. Here all lengths are known before the copying starts, and the misses overlap.
-fn gather_bytes<T: ByteArrayType<Offset = i32>>(arrays: &[&dyn Array], places: &[Place]) -> Result<ArrayRef> {
+fn gather_bytes<T: ByteArrayType<Offset = i32>>(arrays: &[&dyn Array], places: &[RowIndex]) -> Result<ArrayRef> {
     let arrays = Vec::from_iter(arrays.iter().map(|array| array.as_bytes::<T>()));
     let sources = Vec::from_iter(arrays.iter().map(|array| (array.value_offsets(), array.value_data())));
     let (mut offsets, mut total) = (vec![0; places.len() + 1], 0);

@@ -6,7 +6,7 @@ use arrow::array::{AsArray, RecordBatch};
 use arrow::datatypes::{Int8Type, Int64Type};
 
 use super::fold::Fold;
-use super::{MergeEngine, Place};
+use super::{MergeEngine, RowIndex};
 use crate::changelog::{ColumnBuilder, DataType, Datum, RowKind};
 use crate::error::{Error, Result};
 use crate::table::read::Projection;
@@ -31,7 +31,7 @@ pub struct Merger<'a> {
     computed: Vec<ColumnBuilder>,
     computed_rows: usize,
     /// The records that go below the merged ones, in key order.
-    pub owed: Vec<Place>,
+    pub residuals: Vec<RowIndex>,
 }
 
 impl<'a> Merger<'a> {
@@ -50,20 +50,20 @@ impl<'a> Merger<'a> {
             extent,
             computed: types.filter(|_| layout.engine.kind.combines()).map(|it| ColumnBuilder::new(it, 0, 0)).collect(),
             computed_rows: 0,
-            owed: Vec::new(),
+            residuals: Vec::new(),
         }
     }
 
     /// Takes one key's versions, at least one, in any order. Of two that rank alike, the later is the newer.
     #[inline]
-    pub fn merge(&mut self, versions: &mut [Place]) -> Result<Place> {
+    pub fn merge(&mut self, versions: &mut [RowIndex]) -> Result<RowIndex> {
         if let [only] = versions { Ok(*only) } else { self.merge_several(versions) }
     }
 
-    fn merge_several(&mut self, versions: &mut [Place]) -> Result<Place> {
+    fn merge_several(&mut self, versions: &mut [RowIndex]) -> Result<RowIndex> {
         let engine = &self.projection.layout.engine;
         versions.sort_by(|a, b| self.compare(*a, *b));
-        let counts = |place: &&Place| !engine.ignores_deletes || !RowKind::retracts(self.kind(**place) as i8);
+        let counts = |place: &&RowIndex| !engine.ignores_deletes || !RowKind::retracts(self.kind(**place) as i8);
         let chosen = match engine.kind {
             MergeEngine::Deduplicate => versions.iter().rfind(counts),
             MergeEngine::FirstRow => versions.iter().find(counts),
@@ -74,7 +74,7 @@ impl<'a> Merger<'a> {
         chosen.or(versions.last()).copied().ok_or_else(|| Error::internal("a key has no version"))
     }
 
-    fn compare(&self, a: Place, b: Place) -> Ordering {
+    fn compare(&self, a: RowIndex, b: RowIndex) -> Ordering {
         let values = self.order.iter().map(|column| (self.value(a, *column), self.value(b, *column)));
         self.projection
             .layout
@@ -83,16 +83,16 @@ impl<'a> Merger<'a> {
             .then(self.sequences[a.0][a.1].cmp(&self.sequences[b.0][b.1]))
     }
 
-    fn value(&self, (batch, row): Place, column: usize) -> Datum<'a> {
+    fn value(&self, (batch, row): RowIndex, column: usize) -> Datum<'a> {
         Datum::with_elements(self.batches[batch].column(column), row)
     }
 
-    fn kind(&self, (batch, row): Place) -> RowKind {
+    fn kind(&self, (batch, row): RowIndex) -> RowKind {
         let kinds = self.batches[batch].column(self.projection.layout.key.len() + 1);
         RowKind::of_stored(kinds.as_primitive::<Int8Type>().value(row))
     }
 
-    fn combine(&mut self, versions: &[Place]) -> Result<Place> {
+    fn combine(&mut self, versions: &[RowIndex]) -> Result<RowIndex> {
         let (batches, first_value) = (self.batches, self.projection.layout.first_value());
         let (oldest, newest, mut removal) = (versions[0], versions[versions.len() - 1], None);
         self.fold.reset();
@@ -114,10 +114,10 @@ impl<'a> Merger<'a> {
             *count += 1;
             Ok::<_, Error>((batches.len(), *count - 1))
         };
-        match (removal, self.fold.owed()) {
+        match (removal, self.fold.residual()) {
             (Some(removal), _) if removal == newest => return Ok(removal),
-            (Some(removal), _) => self.owed.push(removal),
-            (None, Some(mut values)) => self.owed.push(append(lowest, RowKind::Before, &mut values)?),
+            (Some(removal), _) => self.residuals.push(removal),
+            (None, Some(mut values)) => self.residuals.push(append(lowest, RowKind::Before, &mut values)?),
             (None, None) => {}
         }
         append(highest, self.fold.kind(), &mut self.fold.row.iter().map(|held| &held.value))

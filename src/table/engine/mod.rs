@@ -14,7 +14,7 @@ use std::borrow::Borrow;
 use std::cmp::Ordering;
 
 pub use aggregate::Function;
-pub use gather::{Place, gather};
+pub use gather::{RowIndex, gather};
 pub use merger::{Extent, Merger};
 
 use self::aggregate::Aggregate;
@@ -198,7 +198,7 @@ impl Engine {
     }
 
     /// Whether a merge of retractions can leave something owed.
-    pub fn may_owe(&self) -> bool {
+    pub fn may_leave_residual(&self) -> bool {
         self.retracts() || self.removes_on_delete
     }
 
@@ -248,7 +248,7 @@ impl Engine {
     }
 
     /// The columns that a merge looks at, whichever are read.
-    pub fn steering_columns(&self) -> impl Iterator<Item = usize> {
+    pub fn ordering_columns(&self) -> impl Iterator<Item = usize> {
         self.order.iter().chain(self.groups.iter().flat_map(|group| &group.sequence)).copied()
     }
 
@@ -260,7 +260,7 @@ impl Engine {
             _ if self.removes_on_delete && kind == RowKind::Delete => Ok(()),
             MergeEngine::Deduplicate => Ok(()),
             MergeEngine::FirstRow => refuse("first-row", "set ignore-delete=true"),
-            MergeEngine::PartialUpdate if !self.may_owe() => {
+            MergeEngine::PartialUpdate if !self.may_leave_residual() => {
                 refuse("partial-update", "set partial-update.remove-record-on-delete=true, or ignore-delete=true")
             }
             _ => self.rules.iter().enumerate().try_for_each(|(column, rule)| {

@@ -107,7 +107,7 @@ impl Schema {
     }
 
     /// The columns and the key, in the terms of sources and sinks.
-    pub fn shape(&self) -> TableSchema {
+    pub fn table_schema(&self) -> TableSchema {
         let columns = self.fields.iter().map(Field::column);
         TableSchema {
             columns: columns.collect(),

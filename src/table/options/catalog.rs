@@ -8,8 +8,8 @@ use self::Scope::{Fixed, Lasting, Tuning};
 use super::{Codec, ColumnOptions, Options, Producer};
 use crate::settings::{choice, comma_separated, one_of};
 use crate::table::engine::{Function, MergeEngine};
-use crate::table::views::Format;
-use crate::table::views::iceberg::Place;
+use crate::table::views::iceberg::Location;
+use crate::table::views::parse_formats;
 use crate::units::{parse_count, parse_duration, parse_flag, parse_size};
 
 /// Before the name of a column whose `sum` stands for `count`.
@@ -32,7 +32,7 @@ pub enum Scope {
 /// Takes what the `*` of the key stands for, and the value.
 type Setter = fn(&mut Options, &str, &str) -> Result<(), String>;
 
-pub struct Known {
+pub struct OptionSpec {
     key: &'static str,
     pub scope: Scope,
     pub default: Option<&'static str>,
@@ -42,7 +42,7 @@ pub struct Known {
 /// Each line is a key, its scope, its default if it has one, and the field that takes the parsed value.
 macro_rules! options {
     ($($key:literal, $scope:ident $(= $default:literal)?, |$options:ident, $name:pat_param| $field:expr => $parse:expr;)*) => {
-        const KNOWN: &[Known] = &[$(Known {
+        const SPECS: &[OptionSpec] = &[$(OptionSpec {
             key: $key,
             scope: $scope,
             default: [$(Some($default),)? None][0],
@@ -83,7 +83,7 @@ options! {
     "inlet.type.*", Lasting, |it, name| column(it, name).data_type => some(str::parse);
 
     "changelog-producer", Lasting = "none", |it, _| it.producer => choice(PRODUCERS);
-    "changelog-producer.row-deduplicate", Lasting, |it, _| it.announces_only_differences => parse_flag;
+    "changelog-producer.row-deduplicate", Lasting, |it, _| it.changelog_skips_unchanged => parse_flag;
     "deletion-vectors.enabled", Lasting = "false", |it, _| it.deletion_vectors => parse_flag;
     "deletion-vectors.bitmap64", Lasting, |it, _| it.wide_vectors => parse_flag;
     "lookup.cache", Tuning, |_it, _| _ => one_of(&["AUTO", "FULL", "MEMORY"]);
@@ -91,8 +91,8 @@ options! {
     "full-compaction.delta-commits", Lasting, |it, _| it.full_compaction_commits => some(positive);
     "num-levels", Lasting, |it, _| it.levels => |it| parse_count(it, 2).map(|levels| Some(levels.min(1000) as i32));
 
-    "inlet.views", Lasting, |it, _| it.views.formats => Format::parse_list;
-    "inlet.iceberg.location", Lasting, |it, _| it.views.iceberg_place => choice(&[("table", Place::Table), ("catalog", Place::Catalog)]);
+    "inlet.views", Lasting, |it, _| it.views.formats => parse_formats;
+    "inlet.iceberg.location", Lasting, |it, _| it.views.iceberg_location => choice(&[("table", Location::Table), ("catalog", Location::Catalog)]);
     "metadata.iceberg.format-version", Lasting = "2", |it, _| it.views.iceberg_version => choice(&[("2", 2), ("3", 3)]);
 
     "file.format", Tuning, |_it, _| _ => one_of(&["parquet"]);
@@ -152,20 +152,20 @@ const TAG_SEPARATORS: &[(&str, [&str; 2])] =
     &[("with_dashes", ["-", " "]), ("without_dashes", ["", " "]), ("without_dashes_and_spaces", ["", ""])];
 
 pub fn keys() -> impl Iterator<Item = &'static str> {
-    KNOWN.iter().map(|known| known.key).filter(|key| !key.starts_with(COUNTS))
+    SPECS.iter().map(|spec| spec.key).filter(|key| !key.starts_with(COUNTS))
 }
 
 /// Also returns what the option's `*` stands for.
-pub fn find(key: &str) -> Option<(&'static Known, &str)> {
-    KNOWN.iter().find_map(|known| match known.key.split_once('*') {
-        Some((start, end)) => Some((known, key.strip_prefix(start)?.strip_suffix(end).filter(|it| !it.is_empty())?)),
-        None => (known.key == key).then_some((known, "")),
+pub fn find(key: &str) -> Option<(&'static OptionSpec, &str)> {
+    SPECS.iter().find_map(|spec| match spec.key.split_once('*') {
+        Some((start, end)) => Some((spec, key.strip_prefix(start)?.strip_suffix(end).filter(|it| !it.is_empty())?)),
+        None => (spec.key == key).then_some((spec, "")),
     })
 }
 
 pub fn defaults() -> Result<Options, String> {
     let mut options = Options::default();
-    KNOWN.iter().try_for_each(|known| known.default.map_or(Ok(()), |text| (known.set)(&mut options, "", text)))?;
+    SPECS.iter().try_for_each(|spec| spec.default.map_or(Ok(()), |text| (spec.set)(&mut options, "", text)))?;
     Ok(options)
 }
 

@@ -12,7 +12,7 @@ use parquet::basic::{Compression, GzipLevel, ZstdLevel};
 use super::engine::{Function, MergeEngine};
 use super::format::partition_path::Naming;
 use super::format::{Level, Settings};
-use super::views::Viewing;
+use super::views::ViewOptions;
 use crate::changelog::DataType;
 use crate::error::{Error, Result, closest};
 
@@ -31,7 +31,7 @@ pub struct Options {
     pub merging: Merging,
     pub columns: BTreeMap<String, ColumnOptions>,
     pub producer: Producer,
-    pub announces_only_differences: bool,
+    pub changelog_skips_unchanged: bool,
     pub deletion_vectors: bool,
     pub wide_vectors: bool,
     force_lookup: bool,
@@ -56,7 +56,7 @@ pub struct Options {
     pub record_time_column: Option<String>,
     pub partition_expiry: PartitionExpiry,
     pub tagging: Tagging,
-    pub views: Viewing,
+    pub views: ViewOptions,
     /// Why this table, which another writer has set up, can only be read.
     pub read_only: Option<String>,
 }
@@ -142,21 +142,21 @@ pub struct Tagging {
 impl Options {
     /// Checks an option that a user asks for.
     pub fn check(key: &str, value: &str) -> Result<()> {
-        let Some((known, name)) = catalog::find(key).filter(|_| !key.starts_with(COUNTS)) else {
+        let Some((spec, name)) = catalog::find(key).filter(|_| !key.starts_with(COUNTS)) else {
             let help = closest(key, catalog::keys()).map(|name| format!("did you mean `{name}`?"));
             let help =
                 help.unwrap_or_else(|| format!("the table options are {}", Vec::from_iter(catalog::keys()).join(", ")));
             return Err(Error::usage(format!("the table option `{key}` is not implemented")).help(help));
         };
         let value = if catalog::counted_column(key, value).is_some() { "sum" } else { value };
-        (known.set)(&mut Self::default(), name, value.trim()).map_err(|cause| {
+        (spec.set)(&mut Self::default(), name, value.trim()).map_err(|cause| {
             Error::usage(format!("table option `{key}`: {cause}")).help("correct or remove the option")
         })
     }
 
     /// `None` for an option that means nothing to inlet.
     pub fn scope(key: &str) -> Option<Scope> {
-        catalog::find(key).map(|(known, _)| known.scope)
+        catalog::find(key).map(|(spec, _)| spec.scope)
     }
 
     /// Other options wait for the first run after the copy.
@@ -195,10 +195,10 @@ impl Options {
         let mut options = catalog::defaults()?;
         options.read_only = foreign::check(settings)?;
         for (key, value) in settings {
-            let Some((known, name)) = catalog::find(foreign::current_name(key)) else { continue };
-            let Err(cause) = (known.set)(&mut options, name, value) else { continue };
+            let Some((spec, name)) = catalog::find(foreign::current_name(key)) else { continue };
+            let Err(cause) = (spec.set)(&mut options, name, value) else { continue };
             let cause = format!("table option `{key}`: {cause}");
-            match known.scope {
+            match spec.scope {
                 _ if foreign::is_only_for_new_files(key) => {}
                 Scope::Tuning => options.read_only = Some(cause),
                 Scope::Lasting | Scope::Fixed => return Err(cause),

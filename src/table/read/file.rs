@@ -89,7 +89,7 @@ impl FileReader {
         let values = projection
             .columns
             .iter()
-            .map(|it| source(it).filter(|_| !projection.only_keys || layout.identity.contains(it)));
+            .map(|it| source(it).filter(|_| !projection.only_keys || layout.primary_key.contains(it)));
         let sources =
             Vec::from_iter(layout.key.iter().map(source).chain(system).take(layout.first_value()).chain(values));
         let names = Vec::from_iter(sources.iter().flatten().map(|source| source.name.as_str()));

@@ -11,7 +11,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 use super::{FileReader, Piece, Projection, Pruning, Section};
 use crate::error::Result;
 use crate::table::Layout;
-use crate::table::engine::{Extent, Merger, Place, gather};
+use crate::table::engine::{Extent, Merger, RowIndex, gather};
 use crate::table::format::Level;
 use crate::table::key_prefix::prefix_of;
 
@@ -41,7 +41,7 @@ pub struct Step {
     pub batches: Vec<RecordBatch>,
     /// The pieces from this one on are only consulted.
     pub first_consulted: usize,
-    versions: Vec<Place>,
+    versions: Vec<RowIndex>,
     ends: Vec<usize>,
 }
 
@@ -138,11 +138,11 @@ impl Step {
     }
 
     /// Each key's versions.
-    pub fn keys(&self) -> impl Iterator<Item = &[Place]> {
+    pub fn keys(&self) -> impl Iterator<Item = &[RowIndex]> {
         self.ends.iter().scan(0, |start, end| Some(&self.versions[std::mem::replace(start, *end)..*end]))
     }
 
-    pub fn level(&self, (piece, _): Place) -> Level {
+    pub fn level(&self, (piece, _): RowIndex) -> Level {
         self.pieces[piece].level
     }
 
@@ -165,7 +165,7 @@ impl Step {
 }
 
 /// Where levels above 0 hold whole rows, only the newest of them counts.
-pub fn keep_current(step: &Step, versions: &mut Vec<Place>) {
+pub fn keep_current(step: &Step, versions: &mut Vec<RowIndex>) {
     let newest = versions.iter().map(|place| step.level(*place)).filter(|level| *level > Level::ZERO).min();
     versions.retain(|place| newest.is_none_or(|newest| step.level(*place) <= newest));
 }

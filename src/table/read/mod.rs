@@ -40,7 +40,7 @@ pub struct Projection {
 
 impl Projection {
     pub fn new(layout: &Arc<Layout>, mut columns: Vec<usize>, filter: Filter) -> Self {
-        for column in layout.engine.steering_columns() {
+        for column in layout.engine.ordering_columns() {
             if !columns.contains(&column) {
                 columns.push(column);
             }

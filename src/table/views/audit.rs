@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::shown::{Mark, Shown};
-use super::{delta, iceberg, inserted};
+use super::state::{Provenance, ViewState};
+use super::{FORMATS, ViewOptions, inserted};
 use crate::error::{Error, Result};
 use crate::table::format::SnapshotId;
 use crate::table::{Layout, Version};
@@ -14,14 +14,14 @@ pub(super) type Masked = BTreeMap<String, i64>;
 
 /// Returns the snapshot of each view that there is.
 pub async fn check(layout: &Arc<Layout>) -> Result<Vec<SnapshotId>> {
-    let (folder, mut shown) = (&layout.folder, Vec::new());
-    let home = iceberg::Home::of(folder, iceberg::Place::Table);
-    for (format, listed) in [("Iceberg", iceberg::listed(&home).await?), ("Delta", delta::listed(folder).await?)] {
-        let Some((Mark { snapshot, .. }, mut listed)) = listed else { continue };
+    let (folder, mut published) = (&layout.folder, Vec::new());
+    for format in FORMATS {
+        let (listed, format) = ((format.open)(folder, &ViewOptions::default()).listed().await?, format.name);
+        let Some((Provenance { snapshot, .. }, mut listed)) = listed else { continue };
         let version = Version::of(folder, folder.snapshots.existing(snapshot).await?).await?;
-        let mut files = Shown::of(layout, &version).map(|it| it.files).unwrap_or_default();
+        let mut files = ViewState::of(layout, &version).map(|it| it.files).unwrap_or_default();
         // Between the append of a compaction's new rows and the compaction itself, Delta lists files of any level.
-        let appended = version.tree.files().filter(|file| format == "Delta" && listed.contains_key(&file.name));
+        let appended = version.tree.files().filter(|file| format == "delta" && listed.contains_key(&file.name));
         files.extend(appended.map(|file| (file.name.clone(), file.clone())));
         let masked = files.into_iter().map(|(name, file)| (name, file.vector.as_ref().and_then(|it| it.masked_rows)));
         let expected = Masked::from_iter(masked.map(|(name, rows)| (name, rows.unwrap_or(0))));
@@ -29,7 +29,7 @@ pub async fn check(layout: &Arc<Layout>) -> Result<Vec<SnapshotId>> {
         if listed != expected {
             return Err(Error::data(format!("{format} lists {listed:?}, and snapshot {snapshot} has {expected:?}")));
         }
-        shown.push(snapshot);
+        published.push(snapshot);
     }
-    Ok(shown)
+    Ok(published)
 }

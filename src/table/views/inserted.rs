@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use crate::error::Result;
 use crate::storage::{Folder, concurrently};
-use crate::table::engine::{Place, gather};
+use crate::table::engine::{RowIndex, gather};
 use crate::table::format::{Bucket, DataFile, Level, SnapshotId};
 use crate::table::read::{FileReader, Merge, Projection, Pruning, filter_on_keys_of, sorted_runs};
 use crate::table::write::RunWriter;
@@ -58,9 +58,9 @@ pub async fn copy(
         let is_new = Vec::from_iter(step.pieces.iter().map(|piece| {
             piece.origin.as_ref().is_some_and(|(origin, _)| change.new.iter().any(|file| Arc::ptr_eq(file, origin)))
         }));
-        let inserted_row = |versions: &[Place]| {
-            let mut shown = versions.iter().copied().filter(|(piece, _)| *piece >= step.first_consulted);
-            shown.next().filter(|(piece, _)| is_new[*piece] && shown.next().is_none())
+        let inserted_row = |versions: &[RowIndex]| {
+            let mut visible = versions.iter().copied().filter(|(piece, _)| *piece >= step.first_consulted);
+            visible.next().filter(|(piece, _)| is_new[*piece] && visible.next().is_none())
         };
         let inserted = Vec::from_iter(step.keys().filter_map(inserted_row));
         if !inserted.is_empty() {

@@ -7,9 +7,9 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
+use super::compatibility;
 use super::inserted::{self, BucketChange};
-use super::shown::{Files, Mark, Shown};
-use super::{Format, fit};
+use super::state::{Files, Provenance, ViewState};
 use crate::error::Result;
 use crate::table::commit::is_checkpoint;
 use crate::table::format::{Bucket, CommitKind, DataFile, Snapshot};
@@ -28,14 +28,23 @@ pub enum Effect {
     Change,
 }
 
+/// When the steps of one publication become visible to the readers of a format.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Visibility {
+    /// Each step does as it is written, so each must show a state that the table has had.
+    OneByOne,
+    /// All steps do at once, which allows a [`PartialAppend`](Effect::PartialAppend).
+    Together,
+}
+
 pub struct Step<'a> {
-    pub shown: Shown<'a>,
+    pub state: ViewState<'a>,
     pub effect: Effect,
 }
 
 /// The snapshot that is to be published.
 pub struct Target<'a> {
-    pub shown: Shown<'a>,
+    pub state: ViewState<'a>,
     pub version: &'a Version,
     /// The one that was published before. It saves reading that snapshot again.
     pub previous: Option<&'a Version>,
@@ -44,7 +53,7 @@ pub struct Target<'a> {
 /// Makes the steps one at a time, since a view can be thousands of snapshots behind.
 pub struct Steps<'a> {
     target: &'a Target<'a>,
-    format: Format,
+    visibility: Visibility,
     /// The snapshots that are still to be visited. The target's is the last.
     remaining: VecDeque<Snapshot>,
     ready: VecDeque<Step<'a>>,
@@ -55,7 +64,7 @@ pub struct Steps<'a> {
     /// The files with changes that `listed` lacks.
     unlisted: Files,
     /// The newest snapshot that has all files of `listed`. Expiry keeps those of `unlisted` at least as long.
-    base: Mark,
+    base: Provenance,
     /// Whether the snapshots since the last step have only added files.
     has_only_grown: bool,
     /// Whether one of them has put other rows in the place of the table's.
@@ -64,8 +73,8 @@ pub struct Steps<'a> {
 
 impl<'a> Target<'a> {
     /// For a view that starts afresh.
-    pub fn in_one_step(&'a self, format: Format) -> Steps<'a> {
-        let mut steps = self.no_steps(format);
+    pub fn in_one_step(&'a self, visibility: Visibility) -> Steps<'a> {
+        let mut steps = self.no_steps(visibility);
         steps.step_to_target();
         steps
     }
@@ -74,11 +83,11 @@ impl<'a> Target<'a> {
     pub async fn steps_from(
         &'a self,
         start: Snapshot,
-        format: Format,
+        visibility: Visibility,
         is_listed: impl Fn(&str) -> bool,
     ) -> Result<Steps<'a>> {
-        let (layout, mut steps) = (self.shown.layout, self.no_steps(format));
-        steps.base = Mark::of_snapshot(layout, &start);
+        let (layout, mut steps) = (self.state.layout, self.no_steps(visibility));
+        steps.base = Provenance::of_snapshot(layout, &start);
         let is_start = |snapshot: &Snapshot| snapshot.delta_manifest_list == start.delta_manifest_list;
         steps.tree = match self.previous.filter(|previous| previous.snapshot.iter().any(is_start)) {
             Some(previous) => previous.tree.clone(),
@@ -87,11 +96,11 @@ impl<'a> Target<'a> {
         (steps.listed, steps.unlisted) = by_name(steps.tree.files()).into_iter().partition(|(name, _)| is_listed(name));
 
         let mut next = start.id.next();
-        if next > self.shown.mark.snapshot || only_appends(&steps.listed, &self.shown.files) {
+        if next > self.state.provenance.snapshot || only_appends(&steps.listed, &self.state.files) {
             steps.step_to_target();
             return Ok(steps);
         }
-        while next < self.shown.mark.snapshot {
+        while next < self.state.provenance.snapshot {
             steps.remaining.push_back(layout.folder.snapshots.existing(next).await?);
             next = next.next();
         }
@@ -99,16 +108,16 @@ impl<'a> Target<'a> {
         Ok(steps)
     }
 
-    fn no_steps(&'a self, format: Format) -> Steps<'a> {
+    fn no_steps(&'a self, visibility: Visibility) -> Steps<'a> {
         Steps {
             target: self,
-            format,
+            visibility,
             remaining: VecDeque::new(),
             ready: VecDeque::new(),
             tree: Tree::default(),
             listed: Files::new(),
             unlisted: Files::new(),
-            base: self.shown.mark.clone(),
+            base: self.state.provenance.clone(),
             has_only_grown: true,
             is_replaced: false,
         }
@@ -131,13 +140,13 @@ impl<'a> Steps<'a> {
     }
 
     fn step_to_target(&mut self) {
-        let shown = self.target.shown.clone();
-        let effect = if only_appends(&self.listed, &shown.files) { Effect::Append } else { Effect::Change };
-        self.ready.push_back(Step { shown, effect });
+        let state = self.target.state.clone();
+        let effect = if only_appends(&self.listed, &state.files) { Effect::Append } else { Effect::Change };
+        self.ready.push_back(Step { state, effect });
     }
 
     async fn visit(&mut self, snapshot: Snapshot) -> Result<()> {
-        let (layout, is_target) = (self.target.shown.layout, self.remaining.is_empty());
+        let (layout, is_target) = (self.target.state.layout, self.remaining.is_empty());
         let is_append = snapshot.commit_kind == CommitKind::Append;
         let before = by_name(self.tree.files());
         if is_target {
@@ -150,21 +159,21 @@ impl<'a> Steps<'a> {
         self.has_only_grown &= is_append;
         self.is_replaced |= snapshot.commit_kind == CommitKind::Overwrite && !self.is_rescale(&snapshot);
         if self.has_only_grown {
-            self.base = Mark::of_snapshot(layout, &snapshot);
+            self.base = Provenance::of_snapshot(layout, &snapshot);
         }
         if is_append {
             self.unlisted.extend(by_name(self.tree.files().filter(|file| !before.contains_key(&file.name))));
         }
 
-        let Some(shown) = self.showable(&snapshot) else { return Ok(()) };
-        let (mark, files) = (shown.mark.clone(), shown.files.clone());
+        let Some(state) = self.publishable(&snapshot) else { return Ok(()) };
+        let (provenance, files) = (state.provenance.clone(), state.files.clone());
         if !only_appends(&self.listed, &files) {
-            self.separate(shown, snapshot.commit_kind).await?;
+            self.separate(state, snapshot.commit_kind).await?;
         } else if is_target || files.len() > self.listed.len() {
-            self.ready.push_back(Step { shown, effect: Effect::Append });
+            self.ready.push_back(Step { state, effect: Effect::Append });
         }
         self.unlisted = by_name(self.tree.files().filter(|file| !files.contains_key(&file.name)));
-        (self.listed, self.base) = (files, mark);
+        (self.listed, self.base) = (files, provenance);
         (self.has_only_grown, self.is_replaced) = (true, false);
         Ok(())
     }
@@ -177,31 +186,33 @@ impl<'a> Steps<'a> {
 
     /// `None` for a snapshot that the view has to pass over. The files from before an overwrite may have another key or
     /// other partitions than the table has now.
-    fn showable(&self, snapshot: &Snapshot) -> Option<Shown<'a>> {
-        let layout = self.target.shown.layout;
+    fn publishable(&self, snapshot: &Snapshot) -> Option<ViewState<'a>> {
+        let layout = self.target.state.layout;
         let mut later = self.remaining.iter();
         if later.any(|later| later.commit_kind == CommitKind::Overwrite && later.schema_id != snapshot.schema_id) {
             return None;
         }
-        Shown::of_tree(layout, snapshot, &self.tree).filter(|it| fit::obstacle(layout, it.files.values()).is_none())
+        ViewState::of_tree(layout, snapshot, &self.tree)
+            .filter(|it| compatibility::obstacle(layout, it.files.values()).is_none())
     }
 
     /// Makes the steps to a snapshot in which files have gone or lost rows: first the inserted rows, and then the rest.
-    async fn separate(&mut self, shown: Shown<'a>, kind: CommitKind) -> Result<()> {
+    async fn separate(&mut self, state: ViewState<'a>, kind: CommitKind) -> Result<()> {
         if self.is_replaced || kind == CommitKind::Overwrite {
             let effect = if self.is_replaced { Effect::Change } else { Effect::Compaction };
-            self.ready.push_back(Step { shown, effect });
+            self.ready.push_back(Step { state, effect });
             return Ok(());
         }
-        let layout = shown.layout;
+        let layout = state.layout;
         let keeps_first_rows = layout.engine.kind == MergeEngine::FirstRow;
         let (mut appended, mut keeps_rows) = (Vec::new(), true);
-        for (bucket, change) in self.changes_by_bucket(&shown) {
-            let gained = rows_gained(&shown, &change);
+        for (bucket, change) in self.changes_by_bucket(&state) {
+            let gained = rows_gained(&state, &change);
             let absorbed_rows = change.absorbed.iter().map(|file| file.rows).sum::<i64>();
             // A change to a row that is there, or a delete, adds no row. So if every change has added one, all were
             // inserts. Without a key, a file holds nothing but inserts anyway.
-            let are_all_inserts = gained == absorbed_rows && fit::obstacle(layout, change.absorbed.iter()).is_none();
+            let are_all_inserts =
+                gained == absorbed_rows && compatibility::obstacle(layout, change.absorbed.iter()).is_none();
             if are_all_inserts || !layout.has_key() || change.absorbed.is_empty() {
                 keeps_rows &= are_all_inserts;
                 appended.extend(change.absorbed.iter().map(|file| without_vector(file)));
@@ -210,7 +221,7 @@ impl<'a> Steps<'a> {
             let removes_rows =
                 layout.options.record_lifetime.is_some() || change.absorbed.iter().any(|file| file.deletes != Some(0));
             let may_have_inserts = gained > 0 || removes_rows;
-            let is_wanted = self.format == Format::Iceberg || keeps_first_rows;
+            let is_wanted = self.visibility == Visibility::Together || keeps_first_rows;
             let copies = match may_have_inserts && is_wanted {
                 true => inserted::copy(layout, self.base.snapshot, &bucket, &change).await?,
                 false => Vec::new(),
@@ -219,29 +230,29 @@ impl<'a> Steps<'a> {
             appended.extend(copies);
         }
 
-        if !appended.is_empty() && (keeps_rows || self.format == Format::Iceberg) {
+        if !appended.is_empty() && (keeps_rows || self.visibility == Visibility::Together) {
             let mut files = self.listed.clone();
             files.extend(by_name(appended.iter()));
-            let with_inserts = Shown { layout, mark: self.base.clone(), files };
+            let with_inserts = ViewState { layout, provenance: self.base.clone(), files };
             let effect = if keeps_rows { Effect::Append } else { Effect::PartialAppend };
-            self.ready.push_back(Step { shown: with_inserts, effect });
+            self.ready.push_back(Step { state: with_inserts, effect });
         }
-        self.ready.push_back(Step { shown, effect: if keeps_rows { Effect::Compaction } else { Effect::Change } });
+        self.ready.push_back(Step { state, effect: if keeps_rows { Effect::Compaction } else { Effect::Change } });
         Ok(())
     }
 
-    /// For the buckets of which `shown` has other files or rows than the view.
-    fn changes_by_bucket(&self, shown: &Shown) -> BTreeMap<Bucket, BucketChange> {
+    /// For the buckets of which `state` has other files or rows than the view.
+    fn changes_by_bucket(&self, state: &ViewState) -> BTreeMap<Bucket, BucketChange> {
         let mut changes = BTreeMap::<Bucket, BucketChange>::new();
-        for file in self.listed.values().filter(|file| !is_unchanged_in(file, &shown.files)) {
+        for file in self.listed.values().filter(|file| !is_unchanged_in(file, &state.files)) {
             changes.entry(file.bucket.clone()).or_default().old.push(file.clone());
         }
-        for file in shown.files.values().filter(|file| !self.listed.contains_key(&file.name)) {
+        for file in state.files.values().filter(|file| !self.listed.contains_key(&file.name)) {
             changes.entry(file.bucket.clone()).or_default().new.push(file.clone());
         }
         for file in self.unlisted.values() {
             let is_there = self.tree.bucket(&file.bucket).iter().any(|live| live.name == file.name);
-            let still_waits = is_there && !shown.files.contains_key(&file.name);
+            let still_waits = is_there && !state.files.contains_key(&file.name);
             if let Some(change) = changes.get_mut(&file.bucket).filter(|_| !still_waits) {
                 change.absorbed.push(file.clone());
             }
@@ -250,9 +261,9 @@ impl<'a> Steps<'a> {
     }
 }
 
-/// How many more rows the bucket has in `shown` than before the change.
-fn rows_gained(shown: &Shown, change: &BucketChange) -> i64 {
-    let staying = change.old.iter().filter_map(|file| shown.files.get(&file.name));
+/// How many more rows the bucket has in `state` than before the change.
+fn rows_gained(state: &ViewState, change: &BucketChange) -> i64 {
+    let staying = change.old.iter().filter_map(|file| state.files.get(&file.name));
     live_rows(staying.chain(&change.new)) - live_rows(&change.old)
 }
 

@@ -6,11 +6,11 @@ use arrow::array::{Array, ArrayRef, BooleanArray, RecordBatch, UInt32Array};
 use arrow::compute::{interleave, nullif, take};
 
 use super::Input;
-use super::lookup::{Hits, Identities};
+use super::lookup::{Hits, PrimaryKeys};
 use crate::changelog::{Absent, ChangeBatch, Datum, RowKind};
 use crate::error::{Error, Result};
 use crate::table::Layout;
-use crate::table::engine::Place;
+use crate::table::engine::RowIndex;
 
 pub const WHOLE_ROWS: &str = "have the source log whole rows (in Postgres, REPLICA IDENTITY FULL)";
 
@@ -20,7 +20,7 @@ pub type KeyNumber = usize;
 /// Where an absent value is to be found.
 #[derive(Clone, Copy)]
 enum Origin {
-    Buffer(Place),
+    Buffer(RowIndex),
     Lake(KeyNumber),
     /// The row was deleted, as by a filter, and its values have not been seen since.
     Gone,
@@ -29,7 +29,7 @@ enum Origin {
 /// One row of the buffer.
 #[derive(Clone, Copy)]
 pub struct Row {
-    pub place: Place,
+    pub place: RowIndex,
     pub key: KeyNumber,
     /// The key of the stored row that it takes values from. That is another than its own if its key has changed.
     pub needs: Option<KeyNumber>,
@@ -39,7 +39,7 @@ pub struct Row {
 #[derive(Default)]
 pub struct Stored {
     batches: Vec<RecordBatch>,
-    pub places: HashMap<KeyNumber, Place>,
+    pub places: HashMap<KeyNumber, RowIndex>,
     pub bytes: usize,
 }
 
@@ -50,7 +50,7 @@ pub struct Absences<'a> {
     batches: &'a [ChangeBatch],
     numbers: HashMap<&'a [u8], KeyNumber>,
     /// A row that has each key.
-    pub key_places: Vec<Place>,
+    pub key_places: Vec<RowIndex>,
     /// For each batch, the origin of each of its absent values.
     origins: Vec<Vec<Origin>>,
     /// The columns that have to be read from the lake, in ascending order.
@@ -60,8 +60,8 @@ pub struct Absences<'a> {
 /// What the buffer has last done to a key.
 #[derive(Clone, Copy, Default)]
 struct History {
-    written: Option<Place>,
-    deleted: Option<Place>,
+    written: Option<RowIndex>,
+    deleted: Option<RowIndex>,
 }
 
 impl<'a> Absences<'a> {
@@ -70,7 +70,7 @@ impl<'a> Absences<'a> {
         layout: &'a Layout,
         input: Input,
         batches: &'a [ChangeBatch],
-        keys: &'a Identities,
+        keys: &'a PrimaryKeys,
     ) -> (Self, Vec<Row>) {
         let (numbers, key_places, origins, stored_columns) = Default::default();
         let mut traced = Self { layout, input, batches, numbers, key_places, origins, stored_columns };
@@ -114,7 +114,7 @@ impl<'a> Absences<'a> {
     }
 
     /// Where a row that has been traced has its value of a column from.
-    fn origin_of(&self, (batch, row): Place, column: usize) -> Origin {
+    fn origin_of(&self, (batch, row): RowIndex, column: usize) -> Origin {
         let found = self.batches[batch].absent.binary_search_by_key(&(row, column), |it| (it.row, it.column));
         found.map_or(Origin::Buffer((batch, row)), |nth| self.origins[batch][nth])
     }
@@ -129,7 +129,7 @@ impl<'a> Absences<'a> {
 
     /// The columns of a row that are to be filled, each with the place of its value. The batches of `stored` count as
     /// following those of the buffer.
-    fn sources(&self, (index, row): Place, stored: &Stored) -> impl Iterator<Item = Result<(usize, Place)>> {
+    fn sources(&self, (index, row): RowIndex, stored: &Stored) -> impl Iterator<Item = Result<(usize, RowIndex)>> {
         let batch = &self.batches[index];
         let first = batch.absent.partition_point(|absent| absent.row < row);
         let own = batch.absent[first..].iter().take_while(move |absent| absent.row == row);
@@ -157,8 +157,8 @@ impl<'a> Absences<'a> {
     }
 
     /// How much a row grows when it is filled.
-    pub fn added_bytes(&self, place: Place, stored: &Stored) -> Result<usize> {
-        let bytes = |(column, (batch, row)): (usize, Place)| {
+    pub fn added_bytes(&self, place: RowIndex, stored: &Stored) -> Result<usize> {
+        let bytes = |(column, (batch, row)): (usize, RowIndex)| {
             self.array(batch, column, stored).map_or(0, |array| bytes_of(&Datum::with_elements(array, row)))
         };
         self.sources(place, stored).map(|source| source.map(bytes)).sum()
@@ -167,7 +167,7 @@ impl<'a> Absences<'a> {
     /// These rows, which are all of one batch and in log order, with their values filled in.
     pub fn filled(&self, rows: &[Row], stored: &Stored) -> Result<ChangeBatch> {
         let batch = &self.batches[rows[0].place.0];
-        let mut sources: Vec<Option<Vec<Place>>> = vec![None; batch.columns.len()];
+        let mut sources: Vec<Option<Vec<RowIndex>>> = vec![None; batch.columns.len()];
         for (nth, row) in rows.iter().enumerate() {
             for source in self.sources(row.place, stored) {
                 let (column, source) = source?;
@@ -175,7 +175,7 @@ impl<'a> Absences<'a> {
             }
         }
         let chosen = UInt32Array::from_iter_values(rows.iter().map(|it| it.place.1 as u32));
-        let fill = |(column, sources): (usize, &Option<Vec<Place>>)| -> Result<ArrayRef> {
+        let fill = |(column, sources): (usize, &Option<Vec<RowIndex>>)| -> Result<ArrayRef> {
             Ok(match sources {
                 Some(sources) => {
                     let arrays = Vec::from_iter((0..).map_while(|batch| self.array(batch, column, stored)));
@@ -198,16 +198,16 @@ fn adds_nothing(layout: &Layout, batch: &ChangeBatch, absent: &Absent) -> bool {
 }
 
 /// Where an update adds nothing to an aggregate, its old row must take nothing from it. Sorts the absent values too.
-pub fn spare_unchanged_aggregates(layout: &Layout, batch: &mut ChangeBatch) -> Result<()> {
+pub fn skip_unchanged_aggregates(layout: &Layout, batch: &mut ChangeBatch) -> Result<()> {
     batch.absent.sort_unstable_by_key(|it| (it.row, it.column));
     batch.absent.dedup_by_key(|it| (it.row, it.column));
-    let mut spared: HashMap<usize, Vec<bool>> = HashMap::new();
+    let mut skipped: HashMap<usize, Vec<bool>> = HashMap::new();
     for absent in batch.absent.iter().filter(|absent| adds_nothing(layout, batch, absent)) {
         if let Some(old) = absent.row.checked_sub(1).filter(|old| batch.kinds[*old] == RowKind::Before) {
-            spared.entry(absent.column).or_insert_with(|| vec![false; batch.rows()])[old] = true;
+            skipped.entry(absent.column).or_insert_with(|| vec![false; batch.rows()])[old] = true;
         }
     }
-    for (column, rows) in spared {
+    for (column, rows) in skipped {
         batch.absent.retain(|it| it.column != column || !rows[it.row]);
         batch.columns[column] = nullif(&batch.columns[column], &BooleanArray::from(rows))?;
     }

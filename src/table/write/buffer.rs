@@ -6,8 +6,8 @@ use std::sync::Arc;
 use arrow::array::{Int8Array, Int64Array};
 use tokio::sync::Mutex;
 
-use super::lookup::Identities;
-use super::{Context, Flushed, Input, Records, absent, admit, old_rows, parts, place, removals, sort};
+use super::lookup::PrimaryKeys;
+use super::{Context, Flushed, Input, Records, absent, assign, old_rows, parts, removals, row_kinds, sort};
 use crate::changelog::ChangeBatch;
 use crate::error::Result;
 use crate::table::format::Sequence;
@@ -57,7 +57,7 @@ impl Buffer {
             || self
                 .batches
                 .iter()
-                .any(|batch| !batch.absent.is_empty() || removals::in_doubt(layout, batch).next().is_some())
+                .any(|batch| !batch.absent.is_empty() || removals::undecided_deletes(layout, batch).next().is_some())
     }
 
     /// For rows that have all of their values.
@@ -78,19 +78,20 @@ impl Buffer {
         if !layout.has_key() || !(layout.needs_old_rows() || has_absent(&self.batches)) {
             return self.flush(layout, context).await;
         }
-        let identities = |batches: &[ChangeBatch]| Identities::new(&layout, batches.iter().map(|it| &it.columns[..]));
+        let primary_keys =
+            |batches: &[ChangeBatch]| PrimaryKeys::new(&layout, batches.iter().map(|it| &it.columns[..]));
         let mut has_distinct_keys = completion.has_distinct_keys && layout.needs_old_rows();
         if has_distinct_keys {
-            let keys = identities(&self.batches)?;
+            let keys = primary_keys(&self.batches)?;
             has_distinct_keys = old_rows::keys_stay_distinct(&layout, &context.earlier, &self.batches, &keys).await?;
         }
         for batch in &mut self.batches {
             old_rows::mark_incomplete(&layout, batch, has_distinct_keys)?;
-            absent::spare_unchanged_aggregates(&layout, batch)?;
+            absent::skip_unchanged_aggregates(&layout, batch)?;
         }
         let mut flush = self.start_flush(layout.clone(), context);
         if has_absent(&self.batches) {
-            let keys = identities(&self.batches)?;
+            let keys = primary_keys(&self.batches)?;
             parts::fill_and_write(&mut flush, &self.batches, &keys, &completion.large_fills).await?;
         } else {
             flush.write(self.batches).await?;
@@ -122,7 +123,7 @@ impl Flush {
     /// Writes one part. The changes of a key must come in log order, also from one part to the next.
     pub async fn write(&mut self, mut batches: Vec<ChangeBatch>) -> Result<()> {
         let (layout, row_group_bytes) = (self.layout.clone(), self.context.row_group_bytes);
-        removals::settle(&layout, &self.context, &mut batches).await?;
+        removals::resolve(&layout, &self.context, &mut batches).await?;
         // Rows are scattered over the buffer. The more are gathered at once, the more of them share a cache line.
         let [rows, memory] = [ChangeBatch::rows, memory_of].map(|measure| batches.iter().map(measure).sum::<usize>());
         let rows_per_batch = ((4 * row_group_bytes).saturating_mul(rows) / memory.max(1)).max(1);
@@ -133,14 +134,18 @@ impl Flush {
                 kinds: Int8Array::from_iter_values(batch.kinds.iter().map(|kind| *kind as i8)),
                 columns: batch.columns,
             };
-            records.push(if self.context.input == Input::Stored { numbered } else { admit::admit(&layout, numbered)? });
+            records.push(if self.context.input == Input::Stored {
+                numbered
+            } else {
+                row_kinds::accept(&layout, numbered)?
+            });
         }
         let mut part = Flushed::default();
-        let placed = place::place(&layout, &self.context, &mut records, &mut part.files).await?;
+        let assignments = assign::assign(&layout, &self.context, &mut records, &mut part.files).await?;
         if layout.has_key() {
-            sort::write_sorted(&layout, &self.context, records, placed, rows_per_batch, &mut part).await?;
+            sort::write_sorted(&layout, &self.context, records, assignments, rows_per_batch, &mut part).await?;
         } else {
-            part.files.add(append::flush(&layout, &records, &placed.by_bucket(), row_group_bytes).await?);
+            part.files.add(append::flush(&layout, &records, &assignments.by_bucket(), row_group_bytes).await?);
         }
         self.context.earlier.join(&part.files);
         self.flushed.changelog.extend(part.changelog);

@@ -8,8 +8,8 @@ use std::sync::Arc;
 use arrow::array::{AsArray, UInt32Array};
 use arrow::compute::take;
 
-use super::lookup::{Found, Identities};
-use super::place::{Fill, Placed, Spot};
+use super::assign::{Assignments, BucketLoads, BucketRef};
+use super::lookup::{Found, PrimaryKeys};
 use super::{Context, Input, Records};
 use crate::changelog::{ColumnBuilder, Datum, RowKind};
 use crate::error::Result;
@@ -19,7 +19,7 @@ use crate::table::{Layout, MergeEngine};
 struct Routed {
     row: usize,
     kind: RowKind,
-    spot: Spot,
+    target: BucketRef,
 }
 
 /// The spots come with the partitions that the rows name.
@@ -27,23 +27,24 @@ pub async fn assign(
     layout: &Arc<Layout>,
     context: &Context,
     records: &mut [Records],
-    placed: &mut Placed,
+    assignments: &mut Assignments,
 ) -> Result<()> {
     let moves = layout.engine.kind == MergeEngine::Deduplicate;
-    let keys = Identities::new(layout, records.iter().map(|batch| &batch.columns[..]))?;
+    let keys = PrimaryKeys::new(layout, records.iter().map(|batch| &batch.columns[..]))?;
     let all = || records.iter().enumerate().flat_map(|(index, batch)| (0..batch.rows()).map(move |row| (index, row)));
     let stored = match context.input {
         Input::Copy | Input::Stored => Found::default(),
         _ => keys.look_up(&context.earlier, &Vec::from_iter(all()), &[], !moves).await?,
     };
-    let mut homes: HashMap<&[u8], Spot> = HashMap::new();
+    let mut locations: HashMap<&[u8], BucketRef> = HashMap::new();
     for (key, (batch, _)) in &stored.places {
         let bucket = &stored.batches[*batch].0;
-        homes.insert(key, Spot { partition: placed.number_of(&bucket.partition.0), number: bucket.number });
+        locations
+            .insert(key, BucketRef { partition: assignments.number_of(&bucket.partition.0), number: bucket.number });
     }
-    let mut fills = Vec::from_iter(placed.partitions.iter().map(|partition| {
+    let mut loads = Vec::from_iter(assignments.partitions.iter().map(|partition| {
         let buckets = context.earlier.buckets().filter(|(bucket, _)| bucket.partition == *partition);
-        Fill(
+        BucketLoads(
             buckets
                 .map(|(bucket, files)| (bucket.number, files.iter().map(|it| it.live_rows() as u64).sum()))
                 .collect(),
@@ -53,48 +54,49 @@ pub async fn assign(
     let mut scratch = Vec::new();
     for (index, batch) in records.iter_mut().enumerate() {
         let mut routed: Vec<Routed> = Vec::with_capacity(batch.rows());
-        for (row, named) in placed.spots[index].iter().map(|spot| spot.partition).enumerate() {
+        for (row, named) in assignments.targets[index].iter().map(|target| target.partition).enumerate() {
             let (key, mut kind) = (keys.at((index, row)), RowKind::of_stored(batch.kinds.value(row)));
             let retracts = RowKind::retracts(kind as i8);
-            let spot = match homes.get(key).copied() {
-                Some(home) if !moves || retracts || home.partition == named => home,
+            let target = match locations.get(key).copied() {
+                Some(location) if !moves || retracts || location.partition == named => location,
                 None if moves && retracts => continue,
-                home => {
+                location => {
                     match (
-                        home,
+                        location,
                         routed.last_mut().filter(|it| it.kind == RowKind::Before && keys.at((index, it.row)) == key),
                     ) {
                         (_, Some(old_image)) => old_image.kind = RowKind::Delete,
-                        (Some(spot), None) => routed.push(Routed { row, kind: RowKind::Delete, spot }),
+                        (Some(target), None) => routed.push(Routed { row, kind: RowKind::Delete, target }),
                         (None, None) => {}
                     }
-                    kind = if home.is_some() { RowKind::Insert } else { kind };
+                    kind = if location.is_some() { RowKind::Insert } else { kind };
                     let hash =
                         layout.bucket_hash(&mut scratch, |part| Datum::at(&batch.columns[layout.key[part]], row));
-                    let spot = Spot { partition: named, number: fills[named as usize].admit(layout, hash) };
-                    homes.insert(key, spot);
-                    spot
+                    let target =
+                        BucketRef { partition: named, number: loads[named as usize].choose_bucket(layout, hash) };
+                    locations.insert(key, target);
+                    target
                 }
             };
             if moves && kind == RowKind::Delete {
-                homes.remove(key);
+                locations.remove(key);
             }
-            routed.push(Routed { row, kind, spot });
+            routed.push(Routed { row, kind, target });
         }
-        *batch = rebuilt(layout, batch, &routed, placed)?;
-        placed.spots[index] = routed.iter().map(|it| it.spot).collect();
+        *batch = rebuilt(layout, batch, &routed, assignments)?;
+        assignments.targets[index] = routed.iter().map(|it| it.target).collect();
     }
     Ok(())
 }
 
 /// Each row gets the partition values of where it goes.
-fn rebuilt(layout: &Layout, batch: &Records, routed: &[Routed], placed: &Placed) -> Result<Records> {
+fn rebuilt(layout: &Layout, batch: &Records, routed: &[Routed], assignments: &Assignments) -> Result<Records> {
     let rows = UInt32Array::from_iter_values(routed.iter().map(|it| it.row as u32));
     let mut columns = batch.columns.iter().map(|column| take(column, &rows, None)).collect::<Result<Vec<_>, _>>()?;
     let mut builders =
         Vec::from_iter(layout.partitioning.types.iter().map(|it| ColumnBuilder::new(it, routed.len(), 0)));
-    for stretch in routed.chunk_by(|a, b| a.spot.partition == b.spot.partition) {
-        let bucket = placed.bucket(stretch[0].spot);
+    for stretch in routed.chunk_by(|a, b| a.target.partition == b.target.partition) {
+        let bucket = assignments.bucket(stretch[0].target);
         for (builder, value) in builders.iter_mut().zip(layout.partition_values(&bucket)?) {
             stretch.iter().try_for_each(|_| builder.push(&value).map(drop))?;
         }

@@ -4,47 +4,51 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use super::place::{Fill, Placed, Spot};
+use super::assign::{Assignments, BucketLoads, BucketRef};
 use crate::error::Result;
 use crate::table::format::IndexFile;
 use crate::table::{Layout, Tree};
 
 /// The spots come with each key's hash in place of its bucket. Returns the indexes that have grown.
-pub async fn assign(layout: &Layout, earlier: &Tree, placed: &mut Placed) -> Result<Vec<IndexFile>> {
-    let mut homes: Vec<HashMap<i32, Option<i32>>> = vec![HashMap::new(); placed.partitions.len()];
-    placed.spots.iter().flatten().for_each(|spot| _ = homes[spot.partition as usize].insert(spot.number, None));
-    let mut fills = Vec::new();
-    for (partition, homes) in placed.partitions.iter().zip(&mut homes) {
+pub async fn assign(layout: &Layout, earlier: &Tree, assignments: &mut Assignments) -> Result<Vec<IndexFile>> {
+    let mut locations: Vec<HashMap<i32, Option<i32>>> = vec![HashMap::new(); assignments.partitions.len()];
+    assignments
+        .targets
+        .iter()
+        .flatten()
+        .for_each(|target| _ = locations[target.partition as usize].insert(target.number, None));
+    let mut loads = Vec::new();
+    for (partition, locations) in assignments.partitions.iter().zip(&mut locations) {
         let indexes = Vec::from_iter(earlier.hashes().filter(|index| index.bucket.partition == *partition));
-        let (mut unknown, sieve) = (homes.len(), Sieve::of(homes));
+        let (mut unknown, filter) = (locations.len(), HashFilter::of(locations));
         // Recent keys are the likeliest to change.
         for index in indexes.iter().rev() {
             if unknown == 0 {
                 break;
             }
             for hash in layout.folder.indexes.read_hashes(index).await? {
-                if sieve.may_hold(hash)
-                    && let Some(home @ None) = homes.get_mut(&hash)
+                if filter.may_hold(hash)
+                    && let Some(location @ None) = locations.get_mut(&hash)
                 {
-                    (*home, unknown) = (Some(index.bucket.number), unknown - 1);
+                    (*location, unknown) = (Some(index.bucket.number), unknown - 1);
                 }
             }
         }
-        fills.push(Fill(indexes.iter().map(|index| (index.bucket.number, index.hash_count())).collect()));
+        loads.push(BucketLoads(indexes.iter().map(|index| (index.bucket.number, index.hash_count())).collect()));
     }
 
-    let mut added: BTreeMap<Spot, Vec<i32>> = BTreeMap::new();
-    for spot in placed.spots.iter_mut().flatten() {
-        let (partition, hash) = (spot.partition, spot.number);
-        spot.number = *homes[partition as usize].entry(hash).or_default().get_or_insert_with(|| {
-            let number = fills[partition as usize].admit(layout, hash);
-            added.entry(Spot { partition, number }).or_default().push(hash);
+    let mut added: BTreeMap<BucketRef, Vec<i32>> = BTreeMap::new();
+    for target in assignments.targets.iter_mut().flatten() {
+        let (partition, hash) = (target.partition, target.number);
+        target.number = *locations[partition as usize].entry(hash).or_default().get_or_insert_with(|| {
+            let number = loads[partition as usize].choose_bucket(layout, hash);
+            added.entry(BucketRef { partition, number }).or_default().push(hash);
             number
         });
     }
     let mut grown = Vec::new();
-    for (spot, hashes) in added {
-        let bucket = placed.bucket(spot);
+    for (target, hashes) in added {
+        let bucket = assignments.bucket(target);
         let known = match earlier.hashes().find(|index| index.bucket == bucket) {
             Some(index) => layout.folder.indexes.read_hashes(index).await?,
             None => Vec::new(),
@@ -55,9 +59,9 @@ pub async fn assign(layout: &Layout, earlier: &Tree, placed: &mut Placed) -> Res
 }
 
 /// Spares the map nearly all of the stored hashes, which are many times those of a flush.
-struct Sieve(Vec<bool>);
+struct HashFilter(Vec<bool>);
 
-impl Sieve {
+impl HashFilter {
     fn of<T>(hashes: &HashMap<i32, T>) -> Self {
         let mut slots = vec![false; (16 * hashes.len()).next_power_of_two()];
         let mask = slots.len() - 1;

@@ -7,7 +7,7 @@ use arrow::array::{AsArray, UInt32Array};
 use arrow::compute::{take, take_arrays};
 
 use super::Records;
-use super::place::Spot;
+use super::assign::BucketRef;
 use crate::error::Result;
 
 /// With fewer buckets, each fills its cache lines well enough as it is.
@@ -16,12 +16,12 @@ const LEAST_BUCKETS: usize = 4;
 const LEAST_ROWS_PER_BUCKET: usize = 8;
 
 /// The rows of one bucket stay in log order.
-pub fn group_by_bucket(batch: &mut Records, spots: &mut Vec<Spot>) -> Result<()> {
-    if spots.is_sorted() {
+pub fn group_by_bucket(batch: &mut Records, targets: &mut Vec<BucketRef>) -> Result<()> {
+    if targets.is_sorted() {
         return Ok(());
     }
-    let mut order = Vec::from_iter(spots.iter().copied().zip(0u32..));
-    order.sort_by_key(|(spot, _)| *spot);
+    let mut order = Vec::from_iter(targets.iter().copied().zip(0u32..));
+    order.sort_by_key(|(target, _)| *target);
     let buckets = order.chunk_by(|a, b| a.0 == b.0).count();
     if !(LEAST_BUCKETS..=batch.rows() / LEAST_ROWS_PER_BUCKET).contains(&buckets) {
         return Ok(());
@@ -32,6 +32,6 @@ pub fn group_by_bucket(batch: &mut Records, spots: &mut Vec<Spot>) -> Result<()>
         kinds: take(&batch.kinds, &rows, None)?.as_primitive().clone(),
         sequences: take(&batch.sequences, &rows, None)?.as_primitive().clone(),
     };
-    *spots = order.iter().map(|(spot, _)| *spot).collect();
+    *targets = order.iter().map(|(target, _)| *target).collect();
     Ok(())
 }

@@ -11,7 +11,7 @@ use futures::stream::BoxStream;
 
 use crate::changelog::{Datum, RowKind};
 use crate::error::Result;
-use crate::table::engine::Place;
+use crate::table::engine::RowIndex;
 use crate::table::format::Bucket;
 use crate::table::layout::sort_order;
 use crate::table::read::{Condition, Filter, Scan, kinds};
@@ -21,7 +21,7 @@ use crate::table::{Layout, Tree};
 const MOST_VALUES: usize = 100_000;
 
 /// The primary keys of a buffer's batches, as bytes.
-pub struct Identities {
+pub struct PrimaryKeys {
     layout: Arc<Layout>,
     encoder: RowConverter,
     columns: Vec<Vec<ArrayRef>>,
@@ -32,12 +32,12 @@ pub struct Identities {
 pub struct Found {
     /// They hold the columns that were asked for.
     pub batches: Vec<(Bucket, RecordBatch)>,
-    pub places: HashMap<Box<[u8]>, Place>,
+    pub places: HashMap<Box<[u8]>, RowIndex>,
 }
 
 /// Reads the stored rows that have the wanted keys, bucket by bucket and in key order.
 pub struct Search<'a> {
-    identities: &'a Identities,
+    primary_keys: &'a PrimaryKeys,
     wanted: HashSet<&'a [u8]>,
     candidates: BoxStream<'static, Result<(Bucket, RecordBatch)>>,
     /// How many columns were asked for.
@@ -53,29 +53,35 @@ pub struct Hits<'a> {
     pub values: RecordBatch,
 }
 
-impl Identities {
+impl PrimaryKeys {
     pub fn new<'a>(layout: &Arc<Layout>, batches: impl Iterator<Item = &'a [ArrayRef]>) -> Result<Self> {
-        let encoder = sort_order(layout.identity.iter().map(|column| &layout.schema.fields[*column].data_type))?;
+        let encoder = sort_order(layout.primary_key.iter().map(|column| &layout.schema.fields[*column].data_type))?;
         let columns =
-            Vec::from_iter(batches.map(|all| Vec::from_iter(layout.identity.iter().map(|it| all[*it].clone()))));
+            Vec::from_iter(batches.map(|all| Vec::from_iter(layout.primary_key.iter().map(|it| all[*it].clone()))));
         let rows = columns.iter().map(|key| encoder.convert_columns(key)).collect::<Result<_, _>>()?;
         Ok(Self { layout: layout.clone(), encoder, columns, rows })
     }
 
-    pub fn at(&self, (batch, row): Place) -> &[u8] {
+    pub fn at(&self, (batch, row): RowIndex) -> &[u8] {
         self.rows[batch].row(row).data()
     }
 
     /// Starts a search for the rows in `tree` that have the keys at the `wanted` places.
-    pub fn search(&self, tree: &Tree, wanted: &[Place], columns: &[usize], with_deleted: bool) -> Result<Search<'_>> {
+    pub fn search(
+        &self,
+        tree: &Tree,
+        wanted: &[RowIndex],
+        columns: &[usize],
+        with_deleted: bool,
+    ) -> Result<Search<'_>> {
         let layout = &self.layout;
-        let conditions = layout.identity.iter().enumerate().flat_map(|(part, column)| {
+        let conditions = layout.primary_key.iter().enumerate().flat_map(|(part, column)| {
             let values = wanted.iter().map(|&(batch, row)| Datum::at(&self.columns[batch][part], row));
             Condition::covering(values, MOST_VALUES).into_iter().map(|condition| (*column, condition))
         });
-        let read = [&layout.identity, columns].concat();
+        let read = [&layout.primary_key, columns].concat();
         Ok(Search {
-            identities: self,
+            primary_keys: self,
             wanted: wanted.iter().map(|place| self.at(*place)).collect(),
             candidates: Scan::plan(layout, tree, read, Filter(conditions.collect()))?.located(),
             width: columns.len(),
@@ -84,7 +90,13 @@ impl Identities {
     }
 
     /// All that such a search finds. This is for columns of small values.
-    pub async fn look_up(&self, tree: &Tree, wanted: &[Place], columns: &[usize], with_deleted: bool) -> Result<Found> {
+    pub async fn look_up(
+        &self,
+        tree: &Tree,
+        wanted: &[RowIndex],
+        columns: &[usize],
+        with_deleted: bool,
+    ) -> Result<Found> {
         let (mut search, mut found) = (self.search(tree, wanted, columns, with_deleted)?, Found::default());
         while let Some(Hits { bucket, keys, values }) = search.next().await? {
             let batch = found.batches.len();
@@ -97,8 +109,8 @@ impl Identities {
 
 impl<'a> Search<'a> {
     pub async fn next(&mut self) -> Result<Option<Hits<'a>>> {
-        let Identities { layout, encoder, .. } = self.identities;
-        let (first, others) = (layout.first_value(), layout.first_value() + layout.identity.len());
+        let PrimaryKeys { layout, encoder, .. } = self.primary_keys;
+        let (first, others) = (layout.first_value(), layout.first_value() + layout.primary_key.len());
         while !self.wanted.is_empty()
             && let Some((bucket, batch)) = self.candidates.try_next().await?
         {

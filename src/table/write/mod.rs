@@ -1,7 +1,7 @@
 //! From changes in log order to sorted Parquet files.
 
 mod absent;
-mod admit;
+mod assign;
 mod buffer;
 mod cross_partition;
 mod dynamic;
@@ -10,8 +10,8 @@ mod locality;
 mod lookup;
 mod old_rows;
 mod parts;
-mod place;
 mod removals;
+mod row_kinds;
 mod run;
 mod sort;
 mod statistics;

@@ -10,7 +10,7 @@ use arrow::array::{Array, BooleanArray, UInt32Array};
 use arrow::compute::{nullif, take_arrays};
 
 use super::absent::WHOLE_ROWS;
-use super::lookup::Identities;
+use super::lookup::PrimaryKeys;
 use crate::changelog::{Absent, ChangeBatch, Datum, OldRows, RowKind};
 use crate::error::{Error, Result};
 use crate::table::{Function, Layout, Tree};
@@ -51,7 +51,7 @@ pub async fn keys_stay_distinct(
     layout: &Layout,
     earlier: &Tree,
     batches: &[ChangeBatch],
-    keys: &Identities,
+    keys: &PrimaryKeys,
 ) -> Result<bool> {
     let (mut has_row, mut first_inserts) = (HashMap::new(), Vec::new());
     for (index, batch) in batches.iter().enumerate() {
@@ -88,7 +88,7 @@ pub fn mark_incomplete(layout: &Layout, batch: &mut ChangeBatch, has_distinct_ke
     if batch.logged.old_rows == OldRows::Whole || !(of_updates || of_deletes) {
         return Ok(());
     }
-    let columns = Vec::from_iter(layout.all_columns().into_iter().filter(|it| !layout.identity.contains(it)));
+    let columns = Vec::from_iter(layout.all_columns().into_iter().filter(|it| !layout.primary_key.contains(it)));
     // Debezium sends zeros and empty text for the NOT NULL columns that it does not know. These may be true values, so
     // they count as unknown only where the stored row can replace them. A `count` has made a zero of each NULL.
     let is_unknown = |column: usize, row: usize| {

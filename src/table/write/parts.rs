@@ -10,7 +10,7 @@ use tokio::sync::{Mutex, MutexGuard};
 
 use super::absent::{Absences, KeyNumber, Row, Stored};
 use super::buffer::Flush;
-use super::lookup::Identities;
+use super::lookup::PrimaryKeys;
 use crate::changelog::{ChangeBatch, RowKind};
 use crate::error::Result;
 
@@ -21,7 +21,7 @@ const ROW_GROUPS_PER_PART: usize = 8;
 pub async fn fill_and_write(
     flush: &mut Flush,
     batches: &[ChangeBatch],
-    keys: &Identities,
+    keys: &PrimaryKeys,
     large_fills: &Mutex<()>,
 ) -> Result<()> {
     let (layout, earlier) = (flush.layout.clone(), flush.context.earlier.clone());

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use arrow::array::Array;
 
 use super::Context;
-use super::lookup::Identities;
+use super::lookup::PrimaryKeys;
 use crate::changelog::{ChangeBatch, ColumnBuilder, Datum, RowKind};
 use crate::error::Result;
 use crate::table::Layout;
@@ -18,7 +18,7 @@ use crate::table::Layout;
 type Values = Vec<Datum<'static>>;
 
 /// The deletes of a batch that cannot be judged by themselves.
-pub fn in_doubt(layout: &Layout, batch: &ChangeBatch) -> impl Iterator<Item = usize> {
+pub fn undecided_deletes(layout: &Layout, batch: &ChangeBatch) -> impl Iterator<Item = usize> {
     let (engine, by_group) = (&layout.engine, layout.engine.removing_sequences().next().is_some());
     let is_unordered =
         |row: usize| !engine.order.is_empty() && engine.order.iter().all(|column| batch.columns[*column].is_null(row));
@@ -26,24 +26,27 @@ pub fn in_doubt(layout: &Layout, batch: &ChangeBatch) -> impl Iterator<Item = us
     rows.filter(move |row| batch.kinds[*row] == RowKind::Delete && (by_group || is_unordered(*row)))
 }
 
-pub async fn settle(layout: &Arc<Layout>, context: &Context, batches: &mut [ChangeBatch]) -> Result<()> {
-    let doubted =
-        batches.iter().enumerate().flat_map(|(index, batch)| in_doubt(layout, batch).map(move |row| (index, row)));
-    let doubted = Vec::from_iter(doubted);
-    if doubted.is_empty() {
+pub async fn compact_table(layout: &Arc<Layout>, context: &Context, batches: &mut [ChangeBatch]) -> Result<()> {
+    let undecided = batches
+        .iter()
+        .enumerate()
+        .flat_map(|(index, batch)| undecided_deletes(layout, batch).map(move |row| (index, row)));
+    let undecided = Vec::from_iter(undecided);
+    if undecided.is_empty() {
         return Ok(());
     }
-    let (engine, keys) = (&layout.engine, Identities::new(layout, batches.iter().map(|batch| &batch.columns[..]))?);
+    let (engine, keys) = (&layout.engine, PrimaryKeys::new(layout, batches.iter().map(|batch| &batch.columns[..]))?);
     // The order comes first, and then each group.
     let sequences = Vec::from_iter(std::iter::once(&engine.order[..]).chain(engine.removing_sequences()));
-    let stored = keys.look_up(&context.earlier, &doubted, &sequences.concat(), true).await?;
+    let stored = keys.look_up(&context.earlier, &undecided, &sequences.concat(), true).await?;
     let values = |columns: &[Arc<dyn Array>], row| -> Vec<Values> {
         sequences
             .iter()
             .map(|it| it.iter().map(|column| Datum::at(&columns[*column], row).into_owned()).collect())
             .collect()
     };
-    let mut newest: HashMap<&[u8], Option<Vec<Values>>> = doubted.iter().map(|place| (keys.at(*place), None)).collect();
+    let mut newest: HashMap<&[u8], Option<Vec<Values>>> =
+        undecided.iter().map(|place| (keys.at(*place), None)).collect();
     for (key, (batch, row)) in &stored.places {
         let mut found = stored.batches[*batch].1.columns().iter().map(|it| Datum::at(it, *row).into_owned());
         newest.insert(key, Some(sequences.iter().map(|it| found.by_ref().take(it.len()).collect()).collect()));
@@ -57,7 +60,7 @@ pub async fn settle(layout: &Arc<Layout>, context: &Context, batches: &mut [Chan
             let mut given = values(&batch.columns, row);
             if let Some(known) = newest.get_mut(keys.at((index, row))) {
                 let known = known.get_or_insert_with(|| given.clone());
-                batch.kinds[row] = judge(layout, batch.kinds[row], &mut given, known);
+                batch.kinds[row] = decide(layout, batch.kinds[row], &mut given, known);
             }
             orders.iter_mut().zip(&given[0]).try_for_each(|(builder, value)| builder.push(value).map(drop))?;
         }
@@ -69,9 +72,9 @@ pub async fn settle(layout: &Arc<Layout>, context: &Context, batches: &mut [Chan
 }
 
 /// Moves `known` on past one change, and returns the kind that this is to have.
-fn judge(layout: &Layout, kind: RowKind, given: &mut [Values], known: &mut [Values]) -> RowKind {
-    let is_silent = |values: &Values| values.iter().all(Datum::is_null);
-    if kind == RowKind::Delete && is_silent(&given[0]) {
+fn decide(layout: &Layout, kind: RowKind, given: &mut [Values], known: &mut [Values]) -> RowKind {
+    let is_unset = |values: &Values| values.iter().all(Datum::is_null);
+    if kind == RowKind::Delete && is_unset(&given[0]) {
         given[0] = known[0].clone();
     }
     if layout.engine.compare_order(given[0].iter().zip(&known[0])).is_ge() {
@@ -79,7 +82,7 @@ fn judge(layout: &Layout, kind: RowKind, given: &mut [Values], known: &mut [Valu
     }
     let mut removes = false;
     for (given, known) in
-        given.iter().zip(&mut *known).skip(1).filter(|(given, known)| !is_silent(given) && **given >= **known)
+        given.iter().zip(&mut *known).skip(1).filter(|(given, known)| !is_unset(given) && **given >= **known)
     {
         (*known, removes) = (given.clone(), true);
     }

@@ -9,19 +9,19 @@ use arrow::compute::nullif;
 use arrow::row::Rows;
 use futures::{StreamExt, TryStreamExt, stream};
 
-use super::place::{Placed, Spot};
-use super::{Context, Flushed, Input, Records, RunWriter, admit, locality};
+use super::assign::{Assignments, BucketRef};
+use super::{Context, Flushed, Input, Records, RunWriter, locality, row_kinds};
 use crate::changelog::RowKind;
 use crate::environment::Job;
 use crate::error::Result;
-use crate::table::engine::{Extent, Merger, Place, gather};
+use crate::table::engine::{Extent, Merger, RowIndex, gather};
 use crate::table::format::{Bucket, DataFile, Level};
 use crate::table::key_prefix::{PREFIX_BYTES, prefix_of};
 use crate::table::read::Projection;
 use crate::table::{Layout, Producer};
 
 /// What a flush needs for each row, beside the row itself: its slot, its spot, its number and kind, and its key.
-pub const BYTES_PER_ROW: usize = size_of::<Slot>() + size_of::<Spot>() + 9 + 24;
+pub const BYTES_PER_ROW: usize = size_of::<Slot>() + size_of::<BucketRef>() + 9 + 24;
 
 /// A row's place in the sort. Most keys differ within the prefix, which spares a visit to the key itself.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
@@ -38,7 +38,7 @@ impl Slot {
         Self { prefix: ((prefix >> 64) as u64, prefix as u64), batch: batch as u32, row: row as u32 }
     }
 
-    fn place(&self) -> Place {
+    fn place(&self) -> RowIndex {
         (self.batch as usize, self.row as usize)
     }
 }
@@ -49,7 +49,7 @@ struct Shared {
     records: Vec<Records>,
     stored: Vec<RecordBatch>,
     /// `None` without a changelog.
-    announced: Option<Vec<RecordBatch>>,
+    for_changelog: Option<Vec<RecordBatch>>,
     /// `None` if every key fits its prefix.
     long_keys: Option<Vec<Rows>>,
     rows_per_batch: usize,
@@ -60,28 +60,29 @@ pub async fn write_sorted(
     layout: &Arc<Layout>,
     context: &Context,
     mut records: Vec<Records>,
-    mut placed: Placed,
+    mut assignments: Assignments,
     rows_per_batch: usize,
     flushed: &mut Flushed,
 ) -> Result<()> {
-    for (batch, spots) in records.iter_mut().zip(&mut placed.spots) {
-        locality::group_by_bucket(batch, spots)?;
+    for (batch, targets) in records.iter_mut().zip(&mut assignments.targets) {
+        locality::group_by_bucket(batch, targets)?;
     }
     let batches = records.iter().map(|batch| batch.as_run(layout)).collect::<Result<Vec<_>>>()?;
     let keys = batches.iter().map(|batch| layout.sortable(batch.columns())).collect::<Result<Vec<_>>>()?;
-    let buckets = deal(&keys, &std::mem::take(&mut placed.spots));
+    let buckets = slots_by_bucket(&keys, &std::mem::take(&mut assignments.targets));
     let shared = Arc::new(Shared {
         layout: layout.clone(),
         stored: records.iter().map(|batch| as_stored(layout, batch)).collect::<Result<_>>()?,
         records,
-        announced: (layout.options.producer == Producer::Input && context.input == Input::Changes).then_some(batches),
+        for_changelog: (layout.options.producer == Producer::Input && context.input == Input::Changes)
+            .then_some(batches),
         long_keys: Some(keys).filter(|keys| keys.iter().flatten().any(|key| key.data().len() > PREFIX_BYTES)),
         rows_per_batch,
         row_group_bytes: context.row_group_bytes,
     });
     let threads = context.threads.clamp(1, buckets.len().max(1));
-    let writes = Vec::from_iter(buckets.into_iter().map(|(spot, slots)| {
-        let write = shared.clone().write(placed.bucket(spot), slots);
+    let writes = Vec::from_iter(buckets.into_iter().map(|(target, slots)| {
+        let write = shared.clone().write(assignments.bucket(target), slots);
         async move { if threads > 1 { Job::spawn(write).await } else { write.await } }
     }));
     let (mut written, mut all_runs) = (stream::iter(writes).buffer_unordered(threads), Vec::new());
@@ -93,15 +94,16 @@ pub async fn write_sorted(
     Ok(())
 }
 
-fn deal(keys: &[Rows], spots: &[Vec<Spot>]) -> BTreeMap<Spot, Vec<Slot>> {
-    let mut counts = BTreeMap::<Spot, usize>::new();
-    for stretch in spots.iter().flat_map(|spots| spots.chunk_by(Spot::eq)) {
+fn slots_by_bucket(keys: &[Rows], targets: &[Vec<BucketRef>]) -> BTreeMap<BucketRef, Vec<Slot>> {
+    let mut counts = BTreeMap::<BucketRef, usize>::new();
+    for stretch in targets.iter().flat_map(|targets| targets.chunk_by(BucketRef::eq)) {
         *counts.entry(stretch[0]).or_default() += stretch.len();
     }
-    let mut buckets = BTreeMap::from_iter(counts.into_iter().map(|(spot, count)| (spot, Vec::with_capacity(count))));
-    for (batch, (keys, spots)) in keys.iter().zip(spots).enumerate() {
+    let mut buckets =
+        BTreeMap::from_iter(counts.into_iter().map(|(target, count)| (target, Vec::with_capacity(count))));
+    for (batch, (keys, targets)) in keys.iter().zip(targets).enumerate() {
         let mut slots = keys.iter().enumerate().map(|(row, key)| Slot::new(key.data(), batch, row));
-        for stretch in spots.chunk_by(Spot::eq) {
+        for stretch in targets.chunk_by(BucketRef::eq) {
             buckets.entry(stretch[0]).or_default().extend(slots.by_ref().take(stretch.len()));
         }
     }
@@ -114,7 +116,7 @@ impl Shared {
         self.sort(&mut slots);
         let writer = || RunWriter::new(&self.layout, bucket.clone(), Level::ZERO, self.row_group_bytes);
         let mut changelog = writer().of_changelog();
-        if let Some(batches) = &self.announced {
+        if let Some(batches) = &self.for_changelog {
             for slots in slots.chunks(self.rows_per_batch) {
                 changelog.write(&gather(batches, &Vec::from_iter(slots.iter().map(Slot::place)))?).await?;
             }
@@ -122,13 +124,13 @@ impl Shared {
         let changelog = changelog.finish().await?;
 
         let (projection, mut slots) = (Projection::everything(&self.layout), &slots[..]);
-        let (mut merged, mut owed) = (writer(), writer());
+        let (mut merged, mut residuals) = (writer(), writer());
         while !slots.is_empty() {
-            let (rows, owed_rows) = self.merge_some(&projection, &mut slots)?;
+            let (rows, residual_rows) = self.merge_some(&projection, &mut slots)?;
             merged.write(&rows).await?;
-            owed.write(&owed_rows).await?;
+            residuals.write(&residual_rows).await?;
         }
-        Ok([changelog, [owed.finish().await?, merged.finish().await?].concat()])
+        Ok([changelog, [residuals.finish().await?, merged.finish().await?].concat()])
     }
 
     /// Leaves the versions of a key in log order.
@@ -145,10 +147,10 @@ impl Shared {
     fn merge_some(&self, projection: &Projection, slots: &mut &[Slot]) -> Result<(RecordBatch, RecordBatch)> {
         let (mut merger, mut versions, mut rows) =
             (Merger::new(projection, &self.stored, Extent::Part), Vec::new(), Vec::new());
-        let is_stored = |(batch, row): &Place| {
-            admit::is_stored(&self.layout, RowKind::of_stored(self.records[*batch].kinds.value(*row)))
+        let is_stored = |(batch, row): &RowIndex| {
+            row_kinds::is_stored(&self.layout, RowKind::of_stored(self.records[*batch].kinds.value(*row)))
         };
-        let skips_some = self.layout.has_changelog() && !admit::is_stored(&self.layout, RowKind::Before);
+        let skips_some = self.layout.has_changelog() && !row_kinds::is_stored(&self.layout, RowKind::Before);
         for key in slots.chunk_by(|a, b| a.prefix == b.prefix).take(self.rows_per_batch) {
             *slots = &slots[key.len()..];
             versions.clear();
@@ -158,7 +160,7 @@ impl Shared {
             }
         }
         let batches = merger.finish()?;
-        Ok((gather(&batches, &rows)?, gather(&batches, &merger.owed)?))
+        Ok((gather(&batches, &rows)?, gather(&batches, &merger.residuals)?))
     }
 }
 

@@ -73,7 +73,7 @@ pub struct Child {
 
 impl Child {
     pub fn new(layout: Arc<Layout>, files: Tree) -> Self {
-        let identity = if layout.has_key() { layout.identity.clone() } else { layout.all_columns() };
+        let identity = if layout.has_key() { layout.primary_key.clone() } else { layout.all_columns() };
         let mut child =
             Self { layout, files, tracked: Vec::new(), indexes: Vec::new(), stored: Vec::new(), stale: false };
         child.add_index(identity, Vec::new());

@@ -102,7 +102,7 @@ struct Model<'a> {
 
 impl<'a> Model<'a> {
     fn new(child: &'a mut Child) -> Self {
-        let (stored, derived) = (child.stored.clone(), BatchBuilder::new(&child.layout.schema.shape()));
+        let (stored, derived) = (child.stored.clone(), BatchBuilder::new(&child.layout.schema.table_schema()));
         let holders = vec![HashMap::new(); child.indexes.len() - 1];
         let mut model = Self { child, rows: HashMap::new(), holders, derived };
         stored.into_iter().for_each(|row| model.insert(row));
@@ -143,7 +143,7 @@ impl<'a> Model<'a> {
             let mut new = values(&self.child.tracked, row);
             while let Some(absent) = absent.next_if(|absent| absent.row == row) {
                 let [place] = self.child.places(&[absent.column])[..] else { continue };
-                let identity = self.child.ask(0, &values(&self.child.layout.identity, absent.old_key_row));
+                let identity = self.child.ask(0, &values(&self.child.layout.primary_key, absent.old_key_row));
                 let same_key = || self.rows.get(&identity[..]).map(|(old, _)| old);
                 let old = if absent.old_key_row == row { same_key() } else { deleted.as_ref() };
                 new[place] = old.map_or(Datum::Null, |old| old[place].clone());

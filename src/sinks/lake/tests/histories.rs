@@ -14,10 +14,10 @@ use super::{Bench, Row, read, shape};
 use crate::changelog::{Alteration, Change, Column, DataType, Datum, Origin, RowKind, SizeEstimate};
 use crate::connector::CatchUp;
 use crate::storage::Folder;
-use crate::table::compact::{Depth, Resources, settle};
+use crate::table::compact::{Depth, Resources, compact_table};
 use crate::table::format::{CommitKind, Level, SnapshotId};
+use crate::table::maintenance::{Orphans, fsck, rescale};
 use crate::table::read::{Condition, Filter, Scan};
-use crate::table::upkeep::{Orphans, fsck, rescale};
 use crate::table::{Layout, Placement, Producer, changes};
 
 /// So little that a checkpoint's changes take several flushes.
@@ -178,11 +178,11 @@ impl History {
                 self.bench.restart().await;
             }
             1 => {
-                settle(&layout, &mut version, Depth::Full, &resources).await.unwrap();
+                compact_table(&layout, &mut version, Depth::Full, &resources).await.unwrap();
                 self.bench.restart().await;
             }
             2 if !layout.options.deletion_vectors => {
-                settle(&layout, &mut version, Depth::Full, &resources).await.unwrap()
+                compact_table(&layout, &mut version, Depth::Full, &resources).await.unwrap()
             }
             _ => {}
         }

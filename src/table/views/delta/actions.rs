@@ -7,7 +7,7 @@ use serde_json::{Map, Value};
 
 use crate::environment::Millis;
 use crate::table::format::Settings;
-use crate::table::views::shown::Mark;
+use crate::table::views::state::Provenance;
 use crate::table::views::steps::Effect;
 
 pub type PartitionValues = BTreeMap<String, Option<String>>;
@@ -29,9 +29,9 @@ pub struct Action {
 }
 
 impl Action {
-    pub fn commit_info(now: Millis, mark: &Mark, effect: Effect) -> Self {
+    pub fn commit_info(now: Millis, provenance: &Provenance, effect: Effect) -> Self {
         let operation = if effect == Effect::Compaction { "OPTIMIZE" } else { "STREAMING UPDATE" };
-        let mut info = Map::from_iter(mark.properties().into_iter().map(|(key, value)| (key, value.into())));
+        let mut info = Map::from_iter(provenance.properties().into_iter().map(|(key, value)| (key, value.into())));
         info.insert("timestamp".into(), now.0.into());
         info.insert("operation".into(), operation.into());
         info.insert("operationParameters".into(), Map::new().into());
@@ -55,9 +55,9 @@ impl Action {
         Self { remove: Some(remove), ..Self::default() }
     }
 
-    pub fn mark(&self) -> Option<Mark> {
+    pub fn provenance(&self) -> Option<Provenance> {
         let info = self.commit_info.as_ref()?;
-        Mark::parse(|key| info.get(key)?.as_str())
+        Provenance::parse(|key| info.get(key)?.as_str())
     }
 }
 

@@ -1,24 +1,24 @@
 //! Cuts the Delta log off at a checkpoint, or removes it.
 
-use super::log::{HINT, Listing, Log, folder_of, is_foreign, is_headless};
+use super::log::{HINT, Listing, Log, folder_of, is_foreign, lacks_start};
 use super::vectors;
 use crate::error::Result;
 use crate::table::TableFolder;
 use crate::table::format::SnapshotId;
-use crate::table::views::shown::Mark;
+use crate::table::views::state::Provenance;
 
 /// `earliest` is the oldest Paimon snapshot that stays. Without one, only the view's present state does.
 pub async fn expire(table: &TableFolder, earliest: Option<SnapshotId>) -> Result<()> {
     let folder = folder_of(table);
     let listing = Listing::of(&folder).await?;
-    if is_headless(table, &listing).await? {
+    if lacks_start(table, &listing).await? {
         return Ok(());
     }
     let start = match earliest {
         Some(_) => listing.oldest_start(),
         None => listing.checkpoints().next_back(),
     };
-    let is_retained = |mark: &Mark| earliest.is_some_and(|earliest| mark.snapshot >= earliest);
+    let is_retained = |provenance: &Provenance| earliest.is_some_and(|earliest| provenance.snapshot >= earliest);
     let mut oldest = Log::replay(&folder, &listing, start, is_retained).await?;
     let Some(version) = oldest.version.filter(|version| *version > 0 && oldest.is_ours()) else { return Ok(()) };
     oldest.write_checkpoint().await?;
@@ -26,7 +26,8 @@ pub async fn expire(table: &TableFolder, earliest: Option<SnapshotId>) -> Result
     for (_, name) in listing.0.iter().take_while(|(older, _)| *older < version) {
         folder.delete(name).await?;
     }
-    vectors::sweep(table, version, oldest.files.values().filter_map(|add| add.deletion_vector.as_ref())).await
+    vectors::delete_unneeded_files(table, version, oldest.files.values().filter_map(|add| add.deletion_vector.as_ref()))
+        .await
 }
 
 /// Newest first, so that what an interruption leaves is an earlier version.

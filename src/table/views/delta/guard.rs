@@ -48,7 +48,8 @@ pub async fn guard_stored_log(table: &TableFolder) -> Result<Option<Log>> {
         if protocol.clone().guarded() == protocol {
             return Ok(Some(log));
         }
-        let info = log.mark.as_ref().map(|mark| Action::commit_info(table.env.now(), mark, Effect::Append));
+        let info =
+            log.provenance.as_ref().map(|provenance| Action::commit_info(table.env.now(), provenance, Effect::Append));
         // New metadata also makes the commit of an engine fail that has opened the table earlier.
         let guards = [Action::of_protocol(protocol.guarded()), Action::of_metadata(metadata.guarded())];
         if log.commit(info.into_iter().chain(guards).collect()).await? {

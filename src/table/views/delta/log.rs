@@ -10,8 +10,8 @@ use super::checkpoint;
 use crate::error::{Error, Kind, Result};
 use crate::storage::Folder;
 use crate::table::TableFolder;
-use crate::table::views::shown::Mark;
-use crate::table::views::{OURS, damaged};
+use crate::table::views::state::Provenance;
+use crate::table::views::{VIEW_PROPERTY, damaged};
 
 pub const LOG_FOLDER: &str = "_delta_log";
 pub const HINT: &str = "_last_checkpoint";
@@ -71,7 +71,7 @@ pub struct Log {
     pub(super) folder: Folder,
     /// `None` before the first commit.
     pub(super) version: Option<i64>,
-    pub(super) mark: Option<Mark>,
+    pub(super) provenance: Option<Provenance>,
     pub(super) protocol: Option<Protocol>,
     pub(super) metadata: Option<Metadata>,
     /// By file name.
@@ -80,20 +80,20 @@ pub struct Log {
     actions_since_checkpoint: usize,
 }
 
-pub async fn newest_mark(table: &TableFolder) -> Result<Option<Mark>> {
+pub async fn newest_provenance(table: &TableFolder) -> Result<Option<Provenance>> {
     let folder = folder_of(table);
     let Some(version) = Listing::of(&folder).await?.commits().next_back() else { return Ok(None) };
-    Ok(read_actions(&folder, version, COMMIT).await?.iter().find_map(Action::mark))
+    Ok(read_actions(&folder, version, COMMIT).await?.iter().find_map(Action::provenance))
 }
 
 /// Whether the log is ours and has no start, as when a commit or a checkpoint has come late, after the log's removal.
-pub(super) async fn is_headless(table: &TableFolder, listing: &Listing) -> Result<bool> {
+pub(super) async fn lacks_start(table: &TableFolder, listing: &Listing) -> Result<bool> {
     let folder = folder_of(table);
     let is_our_rest = match (listing.first_version(), listing.checkpoints().next()) {
-        (Some(1..), None) => newest_mark(table).await?.is_some(),
+        (Some(1..), None) => newest_provenance(table).await?.is_some(),
         (None, Some(version)) => {
             let actions = read_actions(&folder, version, CHECKPOINT).await?;
-            actions.iter().flat_map(|action| &action.meta_data).any(|it| it.configuration.contains_key(OURS))
+            actions.iter().flat_map(|action| &action.meta_data).any(|it| it.configuration.contains_key(VIEW_PROPERTY))
         }
         _ => false,
     };
@@ -105,7 +105,7 @@ pub async fn is_foreign(table: &TableFolder) -> Result<bool> {
     let is_ours = match Log::newest(table).await {
         Err(error) if error.kind() == Kind::Data => {
             let listing = Listing::of(&folder_of(table)).await?;
-            async { Ok(newest_mark(table).await?.is_some() || is_headless(table, &listing).await?) }.await
+            async { Ok(newest_provenance(table).await?.is_some() || lacks_start(table, &listing).await?) }.await
         }
         outcome => outcome.map(|log| log.is_ours()),
     };
@@ -151,12 +151,12 @@ impl Log {
         folder: &Folder,
         listing: &Listing,
         checkpoint: Option<i64>,
-        is_far_enough: impl Fn(&Mark) -> bool,
+        is_far_enough: impl Fn(&Provenance) -> bool,
     ) -> Result<Self> {
         let mut log = Self {
             folder: folder.clone(),
             version: checkpoint,
-            mark: None,
+            provenance: None,
             protocol: None,
             metadata: None,
             files: BTreeMap::new(),
@@ -165,9 +165,9 @@ impl Log {
         };
         if let Some(version) = checkpoint {
             log.apply(read_actions(folder, version, CHECKPOINT).await?);
-            log.mark = read_actions(folder, version, COMMIT).await?.iter().find_map(Action::mark);
+            log.provenance = read_actions(folder, version, COMMIT).await?.iter().find_map(Action::provenance);
         }
-        while log.version < listing.commits().next_back() && !log.mark.as_ref().is_some_and(&is_far_enough) {
+        while log.version < listing.commits().next_back() && !log.provenance.as_ref().is_some_and(&is_far_enough) {
             log.advance(read_actions(folder, log.next_version(), COMMIT).await?);
         }
         Ok(log)
@@ -178,7 +178,7 @@ impl Log {
     }
 
     pub(super) fn is_ours(&self) -> bool {
-        self.metadata.as_ref().is_none_or(|metadata| metadata.configuration.contains_key(OURS))
+        self.metadata.as_ref().is_none_or(|metadata| metadata.configuration.contains_key(VIEW_PROPERTY))
     }
 
     /// Whether its newest commit is still there. If not, the next number may be free and yet long past, or the log may
@@ -187,11 +187,11 @@ impl Log {
         let Some(version) = self.version else { return Ok(false) };
         let Some(lines) = self.folder.read(&name_of(version, COMMIT)).await? else { return Ok(false) };
         let mut actions = serde_json::Deserializer::from_slice(&lines).into_iter::<Action>().map_while(Result::ok);
-        Ok(actions.find_map(|action| action.mark()) == self.mark)
+        Ok(actions.find_map(|action| action.provenance()) == self.provenance)
     }
 
     /// Whether the commit that was just created follows another than this one, as it can after the process has slept.
-    async fn has_strayed(&self) -> Result<bool> {
+    async fn came_too_late(&self) -> Result<bool> {
         match self.version {
             None => Ok(Listing::of(&self.folder).await?.commits().nth(1) > Some(1)),
             // An expiry leaves a checkpoint in place of what it deletes.
@@ -200,7 +200,7 @@ impl Log {
     }
 
     fn advance(&mut self, actions: Vec<Action>) {
-        (self.version, self.mark) = (Some(self.next_version()), actions.iter().find_map(Action::mark));
+        (self.version, self.provenance) = (Some(self.next_version()), actions.iter().find_map(Action::provenance));
         self.commits_since_checkpoint += 1;
         self.actions_since_checkpoint += actions.len();
         self.apply(actions);
@@ -227,7 +227,7 @@ impl Log {
         if !self.folder.create(&name_of(self.next_version(), COMMIT), lines).await? {
             return Ok(false);
         }
-        if self.has_strayed().await? {
+        if self.came_too_late().await? {
             return self.folder.delete(&name_of(self.next_version(), COMMIT)).await.map(|()| false);
         }
         self.advance(actions);

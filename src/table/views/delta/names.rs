@@ -6,7 +6,7 @@
 use std::collections::HashMap;
 
 use crate::changelog::DataType;
-use crate::table::format::Schema;
+use crate::table::format::{Field, Schema};
 
 /// The names in the view, for the columns of a table or the members of a row.
 ///
@@ -36,6 +36,20 @@ pub fn distinct<'a>(names: impl Iterator<Item = &'a String>) -> Vec<String> {
 
 pub fn of_columns(schema: &Schema) -> Vec<String> {
     distinct(schema.fields.iter().map(|field| &field.name))
+}
+
+/// The view relies on names and exact types. Delta has table features for column ids and for wider types, but common
+/// readers refuse the latter, and return NULLs for a renamed column.
+pub fn first_misread_column(schema: &Schema, stored: &Schema) -> Option<usize> {
+    let old_names = of_columns(stored);
+    let is_read = |field: &Field, name: String| match stored.fields.iter().position(|old| old.id == field.id) {
+        Some(index) => {
+            let old = &stored.fields[index];
+            old_names[index] == name && old.data_type == field.data_type && old.inner_ids() == field.inner_ids()
+        }
+        None => old_names.iter().all(|old| old.to_lowercase() != name.to_lowercase()),
+    };
+    schema.fields.iter().zip(of_columns(schema)).position(|(field, name)| !is_read(field, name))
 }
 
 /// Whether any column or member has another name in the view than in the files.

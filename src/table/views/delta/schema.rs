@@ -9,7 +9,7 @@ use super::names;
 use crate::changelog::DataType;
 use crate::table::Layout;
 use crate::table::format::{Part, Settings};
-use crate::table::views::{OURS, highest_id};
+use crate::table::views::{VIEW_PROPERTY, highest_id};
 
 /// The table's columns, as the `schemaString` of its metadata.
 pub fn columns(layout: &Layout) -> String {
@@ -72,7 +72,7 @@ fn has_wall_clock(data_type: &DataType) -> bool {
 
 pub fn metadata(layout: &Layout, before: Option<&Metadata>, is_partitioned: bool) -> Metadata {
     let (schema, env) = (&layout.schema, &layout.folder.env);
-    let mut configuration = Settings::from([(OURS.into(), "true".into())]);
+    let mut configuration = Settings::from([(VIEW_PROPERTY.into(), "true".into())]);
     configuration
         .extend(layout.options.deletion_vectors.then(|| ("delta.enableDeletionVectors".into(), "true".into())));
     if names::are_mapped(schema) {

@@ -12,7 +12,7 @@ use crate::changelog::{DataType, Datum, text_of};
 use crate::error::{Error, Result};
 use crate::table::Layout;
 use crate::table::format::DataFile;
-use crate::table::views::shown::Shown;
+use crate::table::views::state::ViewState;
 use crate::table::views::statistics::bounds;
 
 /// Texts that some reader takes for NULL.
@@ -20,12 +20,12 @@ const NULL_SPELLINGS: [&str; 3] = ["", "NULL", "__HIVE_DEFAULT_PARTITION__"];
 
 /// Readers take a partition column from the log, and not from the file. So where the log cannot spell a value, the view
 /// has no partitions, and readers skip files by their statistics.
-pub fn has_all_partitions(shown: &Shown) -> Result<bool> {
-    let layout = shown.layout;
+pub fn has_all_partitions(state: &ViewState) -> Result<bool> {
+    let layout = state.layout;
     if layout.partitioning.columns.is_empty() || layout.partitioning.columns.len() == layout.schema.fields.len() {
         return Ok(false);
     }
-    let distinct = BTreeMap::from_iter(shown.files.values().map(|file| (&file.bucket.partition, file)));
+    let distinct = BTreeMap::from_iter(state.files.values().map(|file| (&file.bucket.partition, file)));
     distinct.values().try_fold(true, |all, file| Ok(all && partition(layout, file)?.is_some()))
 }
 

@@ -9,7 +9,7 @@ use crate::error::{Error, Result};
 use crate::storage::{Folder, concurrently};
 use crate::table::TableFolder;
 use crate::table::format::{DataFile, Vector};
-use crate::table::views::shown::{Shown, by_bucket};
+use crate::table::views::state::{ViewState, by_bucket};
 
 pub const VECTOR_FOLDER: &str = "_delta_vectors";
 /// The bytes of a UUID before those that its own version takes.
@@ -24,10 +24,10 @@ fn reference(id: Uuid) -> String {
 }
 
 /// For those of the files that have a vector, by their names.
-pub async fn write(shown: &Shown<'_>, version: i64, files: &[&DataFile]) -> Result<HashMap<String, Descriptor>> {
-    let table = &shown.layout.folder;
+pub async fn write(state: &ViewState<'_>, version: i64, files: &[&DataFile]) -> Result<HashMap<String, Descriptor>> {
+    let table = &state.layout.folder;
     let write = async |files: Vec<&DataFile>| {
-        let (vectors, bytes) = shown.wide_vectors(&files).await?;
+        let (vectors, bytes) = state.wide_vectors(&files).await?;
         let mut id = table.env.uuid().into_bytes();
         id[..VERSION_BYTES].copy_from_slice(&version.to_be_bytes()[8 - VERSION_BYTES..]);
         let id = Uuid::from_bytes(id);
@@ -46,13 +46,17 @@ pub async fn write(shown: &Shown<'_>, version: i64, files: &[&DataFile]) -> Resu
 }
 
 /// Deletes the files from up to the oldest version that stays, but for those that it has `live`.
-pub async fn sweep(table: &TableFolder, oldest: i64, live: impl Iterator<Item = &Descriptor>) -> Result<()> {
+pub async fn delete_unneeded_files(
+    table: &TableFolder,
+    oldest: i64,
+    live: impl Iterator<Item = &Descriptor>,
+) -> Result<()> {
     let (folder, live) = (folder_of(table), HashSet::<_>::from_iter(live.map(|it| it.path_or_inline_dv.clone())));
-    let is_spare = |name: &&String| {
+    let is_unneeded = |name: &&String| {
         let id = name.strip_prefix("deletion_vector_").and_then(|it| Uuid::parse_str(it.strip_suffix(".bin")?).ok());
         let version = |id: Uuid| (id.as_u128() >> (8 * (16 - VERSION_BYTES))) as i64;
         id.is_some_and(|id| version(id) <= oldest && !live.contains(&reference(id)))
     };
     let names = folder.file_names().await?;
-    concurrently(names.iter().filter(is_spare).map(|name| folder.delete(name)).collect()).await.map(drop)
+    concurrently(names.iter().filter(is_unneeded).map(|name| folder.delete(name)).collect()).await.map(drop)
 }

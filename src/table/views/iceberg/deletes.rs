@@ -21,7 +21,7 @@ use crate::error::{Error, Result};
 use crate::storage::{Folder, concurrently};
 use crate::table::format::DataFile;
 use crate::table::views::damaged;
-use crate::table::views::shown::{Files, Shown, by_bucket};
+use crate::table::views::state::{Files, ViewState, by_bucket};
 
 const POSITION_ID: i32 = 2_147_483_545;
 const PUFFIN_MAGIC: &[u8] = b"PFA1";
@@ -34,7 +34,7 @@ type Replaced = HashSet<(String, Option<String>)>;
 pub struct DeleteWriter<'a> {
     pub folder: &'a Folder,
     /// What the snapshot is to show.
-    pub shown: &'a Shown<'a>,
+    pub state: &'a ViewState<'a>,
     /// The data files of the snapshot before it.
     pub before: &'a Files,
     pub stamp: Stamp,
@@ -48,12 +48,12 @@ impl DeleteWriter<'_> {
         let before = |file: &DataFile| self.before.get(&file.name).filter(|_| listed.contains(file.name.as_str()));
         let has_grown =
             |file: &&DataFile| file.vector.is_some() && before(file).is_none_or(|it| !it.is_masked_like(file));
-        let grown = Vec::from_iter(self.shown.files.values().map(AsRef::as_ref).filter(has_grown));
+        let grown = Vec::from_iter(self.state.files.values().map(AsRef::as_ref).filter(has_grown));
         let mut earlier: HashMap<&str, Vec<&Entry>> = HashMap::new();
         deletes.iter().flat_map(|it| &it.live).for_each(|entry| earlier.entry(&entry.data).or_default().push(entry));
         let earlier_of = |file: &DataFile| earlier.get(file.name.as_str()).cloned().unwrap_or_default();
 
-        if self.shown.layout.options.views.iceberg_version > 2 {
+        if self.state.layout.options.views.iceberg_version > 2 {
             let buckets = by_bucket(grown.iter().copied());
             let added = concurrently(buckets.iter().map(|files| self.write_puffin(files)).collect()).await?;
             return Ok((added.concat(), grown.into_iter().flat_map(earlier_of).map(Entry::identity).collect()));
@@ -65,7 +65,7 @@ impl DeleteWriter<'_> {
     }
 
     async fn write_puffin(&self, files: &[&DataFile]) -> Result<Vec<Entry>> {
-        let (vectors, framed) = self.shown.wide_vectors(files).await?;
+        let (vectors, framed) = self.state.wide_vectors(files).await?;
         // The magic number takes the place of the version byte.
         let (mut bytes, shift) = ([PUFFIN_MAGIC, &framed[1..]].concat(), PUFFIN_MAGIC.len() as i64 - 1);
         let placed = Vec::from_iter(files.iter().filter_map(|file| {
@@ -81,7 +81,7 @@ impl DeleteWriter<'_> {
                 "sequence-number": -1,
                 "offset": offset,
                 "length": length,
-                "properties": {"referenced-data-file": self.shown.url_of(file)?, "cardinality": rows.to_string()},
+                "properties": {"referenced-data-file": self.state.url_of(file)?, "cardinality": rows.to_string()},
             }));
         }
         let (footer, flags) = (json!({"blobs": blobs}).to_string(), [0; 4]);
@@ -89,7 +89,7 @@ impl DeleteWriter<'_> {
             [PUFFIN_MAGIC, footer.as_bytes(), &(footer.len() as u32).to_le_bytes(), &flags, PUFFIN_MAGIC].concat(),
         );
         let (name, size) =
-            (self.stamp.new_file_name("vectors", "puffin", &self.shown.layout.folder.env), bytes.len() as u64);
+            (self.stamp.new_file_name("vectors", "puffin", &self.state.layout.folder.env), bytes.len() as u64);
         self.folder.write(&name, bytes).await?;
         let deletes = |blob, rows| Deletes { name: name.clone(), size, rows, blob: Some(blob) };
         Ok(placed
@@ -106,7 +106,7 @@ impl DeleteWriter<'_> {
         before: Option<&DataFile>,
         mut earlier: Vec<&'a Entry>,
     ) -> Result<(Option<Entry>, Vec<&'a Entry>)> {
-        let (table, folder) = (&self.shown.layout.folder, self.folder);
+        let (table, folder) = (&self.state.layout.folder, self.folder);
         let rows = |entry: &Entry| entry.deletes.as_ref().map_or(0, |deletes| deletes.rows);
         let mut positions = table.indexes.mask_of(file).await?;
         let mut count = positions.len() as i64 - earlier.iter().map(|entry| rows(entry)).sum::<i64>();
@@ -126,8 +126,8 @@ impl DeleteWriter<'_> {
         if positions.is_empty() {
             return Ok((None, replaced));
         }
-        let bytes = encode_positions(&self.shown.url_of(file)?, &positions).map_err(Error::internal)?;
-        let name = self.stamp.new_file_name("deletes", "parquet", &self.shown.layout.folder.env);
+        let bytes = encode_positions(&self.state.url_of(file)?, &positions).map_err(Error::internal)?;
+        let name = self.stamp.new_file_name("deletes", "parquet", &self.state.layout.folder.env);
         let deletes = Deletes { name, size: bytes.len() as u64, rows: positions.len() as i64, blob: None };
         folder.write(&deletes.name, bytes).await?;
         Ok((Some(Entry::added(file, Some(deletes), self.stamp)), replaced))

@@ -5,8 +5,8 @@
 
 use std::collections::HashSet;
 
-use super::Home;
-use super::home::version_number;
+use super::MetadataFolder;
+use super::folder::version_number;
 use super::manifest::Manifest;
 use crate::error::Result;
 use crate::storage::concurrently;
@@ -16,18 +16,18 @@ use crate::table::views::{ATTEMPTS, contended};
 const FEWEST_VERSIONS: usize = 10;
 
 /// `earliest` is the oldest Paimon snapshot that stays. Without one, only the view's present state does.
-pub async fn expire(home: &Home, earliest: Option<SnapshotId>) -> Result<()> {
+pub async fn expire(folder: &MetadataFolder, earliest: Option<SnapshotId>) -> Result<()> {
     let earliest = earliest.unwrap_or(SnapshotId(i64::MAX));
     for _ in 0..ATTEMPTS {
-        let Some((number, mut metadata)) = home.newest().await?.filter(|(_, it)| it.mark().is_some()) else {
+        let Some((number, mut metadata)) = folder.newest().await?.filter(|(_, it)| it.provenance().is_some()) else {
             return Ok(());
         };
-        if !metadata.forget_before(earliest) || home.commit(number + 1, &metadata).await? {
+        if !metadata.forget_before(earliest) || folder.commit(number + 1, &metadata).await? {
             let first_version = number + 1 - metadata.snapshot_count().max(FEWEST_VERSIONS) as i64;
-            return sweep(home, earliest, metadata.sequence(), first_version).await;
+            return delete_unneeded_files(folder, earliest, metadata.sequence(), first_version).await;
         }
     }
-    Err(contended(home))
+    Err(contended(&folder.files))
 }
 
 pub(super) fn sequence_in(name: &str) -> Option<i64> {
@@ -41,14 +41,19 @@ fn snapshot_in(name: &str) -> Option<SnapshotId> {
     name.strip_prefix("list-")?.split('.').nth(1)?.parse().ok().map(SnapshotId)
 }
 
-async fn sweep(home: &Home, earliest: SnapshotId, newest: i64, first_version: i64) -> Result<()> {
-    let names = home.folder.file_names().await?;
+async fn delete_unneeded_files(
+    folder: &MetadataFolder,
+    earliest: SnapshotId,
+    newest: i64,
+    first_version: i64,
+) -> Result<()> {
+    let names = folder.files.file_names().await?;
     let retained = names.iter().filter(|name| snapshot_in(name).is_some_and(|id| id >= earliest));
     let oldest = retained.filter_map(|name| sequence_in(name)).fold(newest, i64::min);
     // An attempt that failed may have left a second list with that number.
     let mut needed = HashSet::new();
     for list in names.iter().filter(|name| snapshot_in(name).is_some() && sequence_in(name) == Some(oldest)) {
-        for Manifest { name, live, .. } in Manifest::read_all(home, list).await? {
+        for Manifest { name, live, .. } in Manifest::read_all(folder, list).await? {
             needed.extend(live.into_iter().filter_map(|entry| Some(entry.deletes?.name)).chain([name]));
         }
         needed.insert(list.clone());
@@ -59,13 +64,13 @@ async fn sweep(home: &Home, earliest: SnapshotId, newest: i64, first_version: i6
     let mut versions = Vec::from_iter(names.iter().filter_map(|name| Some((version_number(name)?, name))));
     versions.sort_unstable();
     for (_, name) in versions.iter().take_while(|(number, _)| *number < first_version) {
-        home.folder.delete(name).await?;
+        folder.files.delete(name).await?;
     }
-    let is_spare = |name: &&String| sequence_in(name).is_some_and(|it| it <= oldest) && !needed.contains(*name);
+    let is_unneeded = |name: &&String| sequence_in(name).is_some_and(|it| it <= oldest) && !needed.contains(*name);
     // The lists go first, so that none is left without its manifests.
-    let (lists, others): (Vec<_>, Vec<_>) = names.iter().filter(is_spare).partition(|it| snapshot_in(it).is_some());
-    for spare in [lists, others] {
-        concurrently(spare.into_iter().map(|name| home.folder.delete(name)).collect()).await?;
+    let (lists, others): (Vec<_>, Vec<_>) = names.iter().filter(is_unneeded).partition(|it| snapshot_in(it).is_some());
+    for unneeded in [lists, others] {
+        concurrently(unneeded.into_iter().map(|name| folder.files.delete(name)).collect()).await?;
     }
     Ok(())
 }

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use apache_avro::types::Value;
 
 use super::schema::{self, single_value};
-use super::{Home, avro};
+use super::{MetadataFolder, avro};
 use crate::changelog::Datum;
 use crate::environment::Environment;
 use crate::error::{Error, Result};
@@ -13,7 +13,7 @@ use crate::storage::concurrently;
 use crate::table::format::DataFile;
 use crate::table::format::avro::{Fields, optional, read_values, record};
 use crate::table::views::damaged;
-use crate::table::views::shown::{Files, Shown};
+use crate::table::views::state::{Files, ViewState};
 use crate::table::views::statistics::{Bounds, bounds};
 
 /// The id of the column of a position delete that names the data file.
@@ -115,28 +115,28 @@ impl Manifest {
         Fields(&self.listed).long("deleted_files_count") != Ok(0)
     }
 
-    pub async fn read_all(home: &Home, list: &str) -> Result<Vec<Self>> {
+    pub async fn read_all(folder: &MetadataFolder, list: &str) -> Result<Vec<Self>> {
         let read = async |listed: Value| {
-            let url = Fields(&listed).string("manifest_path").map_err(|cause| damaged(&home.folder, list, cause))?;
+            let url = Fields(&listed).string("manifest_path").map_err(|cause| damaged(&folder.files, list, cause))?;
             let name = file_name(&url).to_owned();
-            let entries = read_records(home, &name).await?;
+            let entries = read_records(folder, &name).await?;
             let live = entries.iter().filter_map(|it| Entry::parse(Fields(it)).transpose()).collect::<Result<_, _>>();
-            Ok(Self { live: live.map_err(|cause: String| damaged(&home.folder, &name, cause))?, name, listed })
+            Ok(Self { live: live.map_err(|cause: String| damaged(&folder.files, &name, cause))?, name, listed })
         };
-        concurrently(read_records(home, list).await?.into_iter().map(read).collect()).await
+        concurrently(read_records(folder, list).await?.into_iter().map(read).collect()).await
     }
 }
 
-async fn read_records(home: &Home, name: &str) -> Result<Vec<Value>> {
-    let bytes = home.folder.read(name).await?.ok_or_else(|| damaged(&home.folder, name, "the file is missing"))?;
-    read_values(&bytes).map_err(|cause| damaged(&home.folder, name, cause))
+async fn read_records(folder: &MetadataFolder, name: &str) -> Result<Vec<Value>> {
+    let bytes = folder.files.read(name).await?.ok_or_else(|| damaged(&folder.files, name, "the file is missing"))?;
+    read_values(&bytes).map_err(|cause| damaged(&folder.files, name, cause))
 }
 
 /// Writes the manifests and the manifest list of one Iceberg snapshot.
 pub struct ManifestWriter<'a> {
-    pub home: &'a Home,
+    pub folder: &'a MetadataFolder,
     /// What the snapshot is to show.
-    pub shown: &'a Shown<'a>,
+    pub state: &'a ViewState<'a>,
     /// The data files of the snapshot before it.
     pub before: &'a Files,
     pub stamp: Stamp,
@@ -148,7 +148,7 @@ impl ManifestWriter<'_> {
     /// The entries for the data files that these manifests lack, and the number of rows in those files.
     pub fn new_files(&self, manifests: &[Manifest]) -> (Vec<Entry>, i64) {
         let (listed, mut rows) = (data_names(manifests), 0);
-        let new = self.shown.files.values().filter(|file| !listed.contains(file.name.as_str()));
+        let new = self.state.files.values().filter(|file| !listed.contains(file.name.as_str()));
         let entries = Vec::from_iter(new.map(|file| {
             let first_row_id = self.first_row_id.map(|first| first + rows);
             rows += file.rows;
@@ -158,8 +158,8 @@ impl ManifestWriter<'_> {
     }
 
     fn file_of(&self, entry: &Entry) -> Result<&DataFile> {
-        let file = self.shown.files.get(&entry.data).or(self.before.get(&entry.data));
-        file.map(AsRef::as_ref).ok_or_else(|| damaged(&self.home.folder, "", format!("{} is unknown", entry.data)))
+        let file = self.state.files.get(&entry.data).or(self.before.get(&entry.data));
+        file.map(AsRef::as_ref).ok_or_else(|| damaged(&self.folder.files, "", format!("{} is unknown", entry.data)))
     }
 
     /// Returns the file's size.
@@ -170,19 +170,19 @@ impl ManifestWriter<'_> {
         mut properties: Vec<(&str, String)>,
         records: Vec<Value>,
     ) -> Result<i64> {
-        let layout = self.shown.layout;
+        let layout = self.state.layout;
         properties.push(("format-version", layout.options.views.iceberg_version.to_string()));
         let bytes = avro::encode(schema, properties, records, layout.folder.env.uuid().into_bytes());
         let bytes = bytes.map_err(Error::internal)?;
         let size = bytes.len() as i64;
-        self.home.folder.write(name, bytes).await.map(|()| size)
+        self.folder.files.write(name, bytes).await.map(|()| size)
     }
 
     pub async fn write_list(&self, manifests: &[Manifest], parent: Option<i64>) -> Result<String> {
         let name = self.stamp.new_file_name(
             "list",
-            &format!("{}.avro", self.shown.mark.snapshot),
-            &self.shown.layout.folder.env,
+            &format!("{}.avro", self.state.provenance.snapshot),
+            &self.state.layout.folder.env,
         );
         let mut properties = vec![
             ("snapshot-id", self.stamp.snapshot.to_string()),
@@ -197,7 +197,7 @@ impl ManifestWriter<'_> {
 
     /// The entries are all of data files, or all of deletes.
     pub async fn write_manifest(&self, entries: &[Entry]) -> Result<Manifest> {
-        let layout = self.shown.layout;
+        let layout = self.state.layout;
         let name = self.stamp.new_file_name("manifest", "avro", &layout.folder.env);
         let is_of_deletes = entries.iter().any(|entry| entry.deletes.is_some());
         let properties = vec![
@@ -215,10 +215,10 @@ impl ManifestWriter<'_> {
     }
 
     fn entry_record(&self, entry: &Entry) -> Result<Value> {
-        let (layout, file) = (self.shown.layout, self.file_of(entry)?);
-        let (data_url, deletes) = (self.shown.url_of(file)?, entry.deletes.as_ref());
+        let (layout, file) = (self.state.layout, self.file_of(entry)?);
+        let (data_url, deletes) = (self.state.url_of(file)?, entry.deletes.as_ref());
         let (url, rows, size) = match deletes {
-            Some(deletes) => (self.home.url(&deletes.name), deletes.rows, deletes.size),
+            Some(deletes) => (self.folder.url(&deletes.name), deletes.rows, deletes.size),
             None => (data_url.clone(), file.rows, file.size),
         };
         let blob = deletes.and_then(|deletes| deletes.blob);
@@ -262,7 +262,7 @@ impl ManifestWriter<'_> {
     }
 
     fn listing(&self, name: &str, size: i64, is_of_deletes: bool, entries: &[Entry]) -> Result<Value> {
-        let (layout, mut partitions) = (self.shown.layout, Vec::new());
+        let (layout, mut partitions) = (self.state.layout, Vec::new());
         let (mut files, mut rows) = ([0; 3], [0; 3]);
         for entry in entries {
             let file = self.file_of(entry)?;
@@ -283,7 +283,7 @@ impl ManifestWriter<'_> {
         });
         let live = entries.iter().filter(|entry| entry.status != Status::Deleted);
         let mut fields = vec![
-            ("manifest_path", Value::String(self.home.url(name))),
+            ("manifest_path", Value::String(self.folder.url(name))),
             ("manifest_length", Value::Long(size)),
             ("partition_spec_id", Value::Int(0)),
             ("content", Value::Int(is_of_deletes.into())),

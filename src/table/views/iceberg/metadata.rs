@@ -5,12 +5,12 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::manifest::{ManifestWriter, Stamp};
-use super::{Home, schema};
+use super::{MetadataFolder, schema};
 use crate::environment::{Environment, Millis};
 use crate::table::Layout;
 use crate::table::format::{Field, Settings, SnapshotId};
-use crate::table::views::shown::Mark;
-use crate::table::views::{OURS, highest_id};
+use crate::table::views::state::Provenance;
+use crate::table::views::{VIEW_PROPERTY, highest_id};
 
 /// Each version repeats the snapshots of this many checkpoints. The files of older ones stay for as long as their Paimon
 /// snapshots do.
@@ -66,8 +66,8 @@ struct Snapshot {
 }
 
 impl Snapshot {
-    fn mark(&self) -> Option<Mark> {
-        Mark::parse(|key| self.summary.get(key).map(String::as_str))
+    fn provenance(&self) -> Option<Provenance> {
+        Provenance::parse(|key| self.summary.get(key).map(String::as_str))
     }
 
     fn is_partial(&self) -> bool {
@@ -85,15 +85,15 @@ impl Metadata {
     }
 
     pub(super) fn is_ours(&self) -> bool {
-        self.properties.contains_key(OURS)
+        self.properties.contains_key(VIEW_PROPERTY)
     }
 
     fn current(&self) -> Option<&Snapshot> {
         self.snapshots.iter().find(|snapshot| Some(snapshot.snapshot_id) == self.current_snapshot_id)
     }
 
-    pub fn mark(&self) -> Option<Mark> {
-        self.current()?.mark()
+    pub fn provenance(&self) -> Option<Provenance> {
+        self.current()?.provenance()
     }
 
     pub(super) fn current_id(&self) -> Option<i64> {
@@ -122,14 +122,16 @@ impl Metadata {
     }
 
     /// Whether the manifests hold for this layout too. They have whole paths, and bounds and partitions in their types.
-    pub(super) fn can_continue(&self, home: &Home, layout: &Layout) -> bool {
-        let Some(before) = self.mark().and_then(|mark| layout.schemas().find(|it| it.id == mark.schema)) else {
+    pub(super) fn can_continue(&self, folder: &MetadataFolder, layout: &Layout) -> bool {
+        let Some(before) =
+            self.provenance().and_then(|provenance| layout.schemas().find(|it| it.id == provenance.schema))
+        else {
             return false;
         };
         let is_retyped = |old: &Field| {
             layout.schema.fields.iter().any(|field| field.id == old.id && field.data_type != old.data_type)
         };
-        self.location == home.location
+        self.location == folder.location
             && self.format_version == layout.options.views.iceberg_version
             && self.partition_specs == [schema::partition_spec(layout)]
             && !before.fields.iter().any(is_retyped)
@@ -144,7 +146,7 @@ impl Metadata {
         summary: Settings,
         added_rows: i64,
     ) -> Self {
-        let (layout, Stamp { snapshot, sequence }) = (writer.shown.layout, writer.stamp);
+        let (layout, Stamp { snapshot, sequence }) = (writer.state.layout, writer.stamp);
         let (now, schema_id) = (layout.folder.env.now().max(Millis(self.last_updated_ms.0 + 1)), layout.schema.id.0);
         if parent.is_none() {
             self.snapshots.clear();
@@ -154,7 +156,7 @@ impl Metadata {
             parent_snapshot_id: parent,
             sequence_number: sequence,
             timestamp_ms: now,
-            manifest_list: writer.home.url(list),
+            manifest_list: writer.folder.url(list),
             summary,
             schema_id,
             first_row_id: writer.first_row_id,
@@ -164,10 +166,10 @@ impl Metadata {
         self.schemas.retain(|schema| schema["schema-id"] != schema_id);
         self.schemas.push(schema::schema(layout));
         // With this, Iceberg's own procedures refuse to delete files, which are Paimon's too.
-        let properties = [(OURS, "true"), ("gc.enabled", "false")];
+        let properties = [(VIEW_PROPERTY, "true"), ("gc.enabled", "false")];
         let mut next = Self {
             format_version: layout.options.views.iceberg_version,
-            location: writer.home.location.clone(),
+            location: writer.folder.location.clone(),
             last_sequence_number: sequence,
             last_updated_ms: now,
             last_column_id: self.last_column_id.max(highest_id(layout)),
@@ -197,7 +199,8 @@ impl Metadata {
     /// Keeps the current snapshot in any case. Returns whether any has gone.
     pub(super) fn forget_before(&mut self, earliest: SnapshotId) -> bool {
         let (count, current) = (self.snapshots.len(), self.current_snapshot_id);
-        let is_retained = |snapshot: &Snapshot| snapshot.mark().is_some_and(|mark| mark.snapshot >= earliest);
+        let is_retained =
+            |snapshot: &Snapshot| snapshot.provenance().is_some_and(|provenance| provenance.snapshot >= earliest);
         self.snapshots.retain(|snapshot| Some(snapshot.snapshot_id) == current || is_retained(snapshot));
         self.follow_snapshots();
         self.snapshots.len() < count

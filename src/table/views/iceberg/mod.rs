@@ -3,7 +3,7 @@
 mod avro;
 mod deletes;
 mod expire;
-mod home;
+mod folder;
 mod manifest;
 mod metadata;
 mod schema;
@@ -11,78 +11,141 @@ mod schema;
 use std::cmp::Reverse;
 use std::sync::Arc;
 
-pub use expire::expire;
-pub use home::{FOLDER, Home, Place};
+use async_trait::async_trait;
+pub use folder::{Location, MetadataFolder};
 
 use self::deletes::DeleteWriter;
+use self::expire::expire;
 use self::manifest::{Entry, Manifest, ManifestWriter, Status};
 use self::metadata::Metadata;
-use super::shown::{Files, Shown, Standing};
-use super::steps::{Effect, Step, Target};
-use super::{ATTEMPTS, Format, contended, foreign};
+use super::state::{Files, Progress, Provenance, ViewState};
+use super::steps::{Effect, Step, Target, Visibility};
+use super::{ATTEMPTS, Format, View, contended, foreign};
 use crate::error::Result;
-use crate::storage::concurrently;
-use crate::table::format::{DataFile, Settings};
+use crate::storage::{Folder, concurrently};
+use crate::table::format::{DataFile, Settings, SnapshotId};
 
 /// A manifest is written anew when one of its files goes, so this bounds what that costs.
 const MOST_ENTRIES: usize = 500;
 const FEW_ENTRIES: usize = 100;
 
+pub static FORMAT: Format = Format {
+    name: "iceberg",
+    described: "an Iceberg",
+    metadata_folder: folder::FOLDER,
+    other_folders: &[],
+    // A catalog would go on listing the table.
+    outlives_table: false,
+    first_misread_column: schema::first_misread_column,
+    open: |table, options| {
+        Box::new(IcebergView { folder: MetadataFolder::of(table, options.iceberg_location), known: None })
+    },
+};
+
+struct IcebergView {
+    folder: MetadataFolder,
+    /// The snapshot that this process wrote last, which saves reading its manifests.
+    known: Option<Contents>,
+}
+
+#[async_trait]
+impl View for IcebergView {
+    fn location(&self) -> &Folder {
+        &self.folder.files
+    }
+
+    async fn is_foreign(&self) -> Result<bool> {
+        self.folder.is_foreign().await
+    }
+
+    async fn publish(&mut self, target: &Target<'_>) -> Result<()> {
+        publish(&self.folder, target, &mut self.known).await
+    }
+
+    async fn published(&self) -> Result<Option<Provenance>> {
+        Ok(self.folder.newest().await?.and_then(|(_, metadata)| metadata.provenance()))
+    }
+
+    async fn expire(&self, earliest: SnapshotId) -> Result<()> {
+        expire(&self.folder, Some(earliest)).await
+    }
+
+    async fn remove(&self) -> Result<()> {
+        self.folder.remove().await
+    }
+
+    #[cfg(test)]
+    async fn listed(&self) -> Result<Option<(Provenance, super::audit::Masked)>> {
+        let folder = &self.folder;
+        let Some((_, metadata)) = folder.newest().await? else { return Ok(None) };
+        let mut masked = super::audit::Masked::new();
+        for entry in Manifest::read_all(folder, metadata.current_list()).await?.into_iter().flat_map(|it| it.live) {
+            if let Some(deletes) = &entry.deletes
+                && !folder.files.has(&deletes.name).await?
+            {
+                return Err(folder.files.missing(&deletes.name));
+            }
+            *masked.entry(entry.data).or_default() += entry.deletes.map_or(0, |deletes| deletes.rows);
+        }
+        Ok(metadata.provenance().map(|provenance| (provenance, masked)))
+    }
+}
+
 /// What one Iceberg snapshot holds.
 #[derive(Default)]
-pub struct Contents {
+struct Contents {
     snapshot: Option<i64>,
     manifests: Vec<Manifest>,
 }
 
-pub async fn publish(home: &Home, target: &Target<'_>, known: &mut Option<Contents>) -> Result<()> {
-    let shown = &target.shown;
+async fn publish(folder: &MetadataFolder, target: &Target<'_>, known: &mut Option<Contents>) -> Result<()> {
+    let state = &target.state;
     for _ in 0..ATTEMPTS {
-        let (number, mut metadata) = match home.newest().await? {
-            Some((_, metadata)) if !metadata.is_ours() => return Err(foreign(home, "an Iceberg")),
+        let (number, mut metadata) = match folder.newest().await? {
+            Some((_, metadata)) if !metadata.is_ours() => return Err(foreign(&folder.files, &FORMAT)),
             Some(newest) => newest,
-            None if home.is_foreign().await? => return Err(foreign(home, "an Iceberg")),
-            None => (0, Metadata::new(&shown.layout.folder.env)),
+            None if folder.is_foreign().await? => return Err(foreign(&folder.files, &FORMAT)),
+            None => (0, Metadata::new(&state.layout.folder.env)),
         };
-        let standing = shown.standing(metadata.mark().as_ref()).await?;
-        let continues = metadata.can_continue(home, shown.layout);
-        let is_astray = number > 0 && matches!(standing, Standing::Astray);
-        let (mut contents, mut steps) = match standing {
+        let progress = state.progress(metadata.provenance().as_ref()).await?;
+        let continues = metadata.can_continue(folder, state.layout);
+        let is_unrelated = number > 0 && matches!(progress, Progress::Unrelated);
+        let (mut contents, mut steps) = match progress {
             // A crash may have come before the hint.
-            Standing::Done if continues || metadata.mark().as_ref() != Some(&shown.mark) => {
-                return if number > 0 { home.hint(number).await } else { Ok(()) };
+            Progress::UpToDate if continues || metadata.provenance().as_ref() != Some(&state.provenance) => {
+                return if number > 0 { folder.hint(number).await } else { Ok(()) };
             }
-            Standing::Behind(snapshot) if continues => {
+            Progress::Behind(snapshot) if continues => {
                 let contents = match known.take().filter(|known| known.snapshot == metadata.current_id()) {
                     Some(known) => known,
-                    None => Contents::load(home, &metadata).await?,
+                    None => Contents::load(folder, &metadata).await?,
                 };
                 let listed = manifest::data_names(&contents.manifests);
-                let steps = target.steps_from(*snapshot, Format::Iceberg, |name| listed.contains(name)).await?;
+                let steps = target.steps_from(*snapshot, Visibility::Together, |name| listed.contains(name)).await?;
                 (contents, steps)
             }
-            _ => (Contents::default(), target.in_one_step(Format::Iceberg)),
+            _ => (Contents::default(), target.in_one_step(Visibility::Together)),
         };
         // All steps become visible with one version of the metadata, so only the last is ever the table's present state.
         let mut files = steps.listed().clone();
         while let Some(step) = steps.next().await? {
-            let shown_before = metadata.mark().map(|mark| mark.snapshot);
+            let published_before = metadata.provenance().map(|provenance| provenance.snapshot);
             let purged = target.version.last_purge();
-            let purges = shown_before < purged && purged <= Some(step.shown.mark.snapshot);
-            (metadata, contents) = write_snapshot(home, &step, metadata, contents, &files, purges).await?;
-            files = step.shown.files;
+            let purges = published_before < purged && purged <= Some(step.state.provenance.snapshot);
+            (metadata, contents) = write_snapshot(folder, &step, metadata, contents, &files, purges).await?;
+            files = step.state.files;
         }
-        if home.commit(number + 1, &metadata).await? {
+        if folder.commit(number + 1, &metadata).await? {
             *known = Some(contents);
-            return if is_astray { expire(home, None).await } else { Ok(()) };
+            return if is_unrelated { expire(folder, None).await } else { Ok(()) };
         }
     }
-    Err(contended(home))
+    Err(contended(&folder.files))
 }
 
 impl Contents {
-    async fn load(home: &Home, metadata: &Metadata) -> Result<Self> {
-        let manifests = Manifest::read_all(home, metadata.current_list()).await?;
+    async fn load(folder: &MetadataFolder, metadata: &Metadata) -> Result<Self> {
+        let manifests = Manifest::read_all(folder, metadata.current_list()).await?;
         Ok(Self { snapshot: metadata.current_id(), manifests })
     }
 }
@@ -90,23 +153,23 @@ impl Contents {
 /// `files_before` are those that the manifests of `before` name. A snapshot that `purges` keeps no manifest with an
 /// entry for a file that has gone, since that tells the file's partition.
 async fn write_snapshot(
-    home: &Home,
+    folder: &MetadataFolder,
     step: &Step<'_>,
     metadata: Metadata,
     before: Contents,
     files_before: &Files,
     purges: bool,
 ) -> Result<(Metadata, Contents)> {
-    let (shown, layout) = (&step.shown, step.shown.layout);
+    let (state, layout) = (&step.state, step.state.layout);
     let stamp = metadata.next_stamp(&layout.folder.env);
     let first_row_id = (layout.options.views.iceberg_version > 2).then(|| metadata.next_row_id());
-    let writer = ManifestWriter { home, shown, before: files_before, stamp, first_row_id };
-    let delete_writer = DeleteWriter { folder: &home.folder, shown, before: files_before, stamp };
+    let writer = ManifestWriter { folder, state, before: files_before, stamp, first_row_id };
+    let delete_writer = DeleteWriter { folder: &folder.files, state, before: files_before, stamp };
     let (deletes, data): (Vec<_>, Vec<_>) = before.manifests.into_iter().partition(Manifest::is_of_deletes);
 
     let (added, added_rows) = writer.new_files(&data);
     let (new_deletes, replaced) = delete_writer.write(&data, &deletes).await?;
-    let is_gone = |entry: &Entry| !shown.files.contains_key(&entry.data) || replaced.contains(&entry.identity());
+    let is_gone = |entry: &Entry| !state.files.contains_key(&entry.data) || replaced.contains(&entry.identity());
     let (mut manifests, mut groups) = (Vec::new(), Vec::new());
     for (old, added) in [(data, added), (deletes, new_deletes)] {
         groups.extend(regroup(old, is_gone, purges, added, &mut manifests));
@@ -116,7 +179,7 @@ async fn write_snapshot(
     let list = writer.write_list(&manifests, before.snapshot).await?;
 
     let mut summary = describe(step, files_before);
-    summary.extend(totals(shown, &manifests).into_iter().chain(shown.mark.properties()));
+    summary.extend(totals(state, &manifests).into_iter().chain(state.provenance.properties()));
     let metadata = metadata.followed_by(&writer, before.snapshot, &list, summary, added_rows);
     Ok((metadata, Contents { snapshot: Some(stamp.snapshot), manifests }))
 }
@@ -130,7 +193,7 @@ fn describe(step: &Step, before: &Files) -> Settings {
     };
     let mut summary = Settings::from([("operation".into(), operation.into())]);
     summary.extend((step.effect == Effect::PartialAppend).then(|| (metadata::PARTIAL.into(), "true".into())));
-    for (verb, these, those) in [("added", &step.shown.files, before), ("deleted", before, &step.shown.files)] {
+    for (verb, these, those) in [("added", &step.state.files, before), ("deleted", before, &step.state.files)] {
         let files: Vec<&Arc<DataFile>> = these.values().filter(|file| !those.contains_key(&file.name)).collect();
         summary.insert(format!("{verb}-data-files"), files.len().to_string());
         summary.insert(format!("{verb}-records"), files.iter().map(|file| file.rows).sum::<i64>().to_string());
@@ -167,31 +230,16 @@ fn regroup(
 }
 
 /// Engines plan their joins by these.
-fn totals(shown: &Shown, manifests: &[Manifest]) -> Settings {
+fn totals(state: &ViewState, manifests: &[Manifest]) -> Settings {
     let deletes = Vec::from_iter(manifests.iter().flat_map(|it| &it.live).filter_map(|entry| entry.deletes.as_ref()));
-    let sizes = shown.files.values().map(|file| file.size).chain(deletes.iter().map(|file| file.own_size()));
+    let sizes = state.files.values().map(|file| file.size).chain(deletes.iter().map(|file| file.own_size()));
     let totals = [
-        ("records", shown.files.values().map(|file| file.rows).sum::<i64>()),
+        ("records", state.files.values().map(|file| file.rows).sum::<i64>()),
         ("files-size", sizes.sum::<u64>() as i64),
-        ("data-files", shown.files.len() as i64),
+        ("data-files", state.files.len() as i64),
         ("delete-files", deletes.len() as i64),
         ("position-deletes", deletes.iter().map(|file| file.rows).sum()),
         ("equality-deletes", 0),
     ];
     totals.into_iter().map(|(name, total)| (format!("total-{name}"), total.to_string())).collect()
-}
-
-#[cfg(test)]
-pub(super) async fn listed(home: &Home) -> Result<Option<(super::shown::Mark, super::audit::Masked)>> {
-    let Some((_, metadata)) = home.newest().await? else { return Ok(None) };
-    let mut masked = super::audit::Masked::new();
-    for entry in Manifest::read_all(home, metadata.current_list()).await?.into_iter().flat_map(|it| it.live) {
-        if let Some(deletes) = &entry.deletes
-            && !home.folder.has(&deletes.name).await?
-        {
-            return Err(home.folder.missing(&deletes.name));
-        }
-        *masked.entry(entry.data).or_default() += entry.deletes.map_or(0, |deletes| deletes.rows);
-    }
-    Ok(metadata.mark().map(|mark| (mark, masked)))
 }

@@ -4,16 +4,16 @@ use serde_json::{Value, json};
 
 use crate::changelog::{DataType, Datum, shortest_width};
 use crate::table::Layout;
-use crate::table::format::{Field, Part};
+use crate::table::format::{Field, Part, Schema};
 
 pub const FIRST_PARTITION_ID: i32 = 1000;
 
 pub fn schema(layout: &Layout) -> Value {
     let fields = &layout.schema.fields;
     let column = |(index, field): (usize, &Field)| {
-        member(&field.name, &field.data_type, &field.as_part(), layout.identity.contains(&index))
+        member(&field.name, &field.data_type, &field.as_part(), layout.primary_key.contains(&index))
     };
-    let key = || layout.identity.iter().map(|index| &fields[*index]);
+    let key = || layout.primary_key.iter().map(|index| &fields[*index]);
     // Iceberg identifies no row by a float.
     let identifies = key().all(|field| !matches!(field.data_type, DataType::Float | DataType::Double));
     json!({
@@ -83,5 +83,12 @@ pub fn single_value(value: &Datum, data_type: &DataType) -> Option<Vec<u8>> {
         (Datum::Decimal(value), _) => value.to_be_bytes()[16 - shortest_width(*value)..].into(),
         (Datum::Text(text), _) => text.as_bytes().into(),
         (Datum::Bytes(bytes), _) => bytes.to_vec(),
+    })
+}
+
+/// Iceberg's readers find a column by its id, and widen the same types as Paimon's readers do.
+pub fn first_misread_column(schema: &Schema, stored: &Schema) -> Option<usize> {
+    schema.fields.iter().position(|field| {
+        stored.fields.iter().any(|old| old.id == field.id && !old.data_type.widens_to(&field.data_type))
     })
 }

@@ -2,14 +2,14 @@
 
 use super::check_sole_history;
 use crate::error::Result;
-use crate::table::compact::{Depth, Resources, settle};
+use crate::table::compact::{Depth, Resources, compact_table};
 use crate::table::format::{Entry, IndexFile, ManifestFile, Snapshot, SnapshotId};
 use crate::table::snapshots::Hint;
 use crate::table::views::{Freshness, Publisher};
 use crate::table::{Garbage, Layout, Moment, TableFolder, Version};
 use crate::units::MIB;
 
-const SETTLING_MEMORY: usize = 256 * MIB;
+const COMPACTION_MEMORY: usize = 256 * MIB;
 
 /// Returns the snapshot that is now the newest. Running this again finishes one that was interrupted.
 pub async fn roll_back(layout: &Layout, moment: &Moment) -> Result<SnapshotId> {
@@ -30,7 +30,7 @@ pub async fn roll_back(layout: &Layout, moment: &Moment) -> Result<SnapshotId> {
         garbage.add_version(layout, &Version::of(folder, tag.snapshot.clone()).await?);
     }
     // A file that an earlier snapshot shares with a later one is in the target too.
-    garbage.spare(&Version::of(folder, target.clone()).await?);
+    garbage.keep(&Version::of(folder, target.clone()).await?);
 
     if folder.snapshots.get(target.id).await?.is_none() {
         // Its changelog has expired with it.
@@ -63,8 +63,11 @@ async fn take_views_back(folder: &TableFolder) -> Result<()> {
     let (Some(layout), mut version) = (Layout::latest(folder).await?, Version::latest(folder).await?) else {
         return Ok(());
     };
-    if layout.options.views.is_on() && layout.settles() && Freshness::of(&layout) == Freshness::Checkpoint {
-        settle(&layout, &mut version, Depth::Due, &Resources::of(SETTLING_MEMORY)).await?;
+    if layout.options.views.is_on()
+        && layout.compacts_at_checkpoints()
+        && Freshness::of(&layout) == Freshness::Checkpoint
+    {
+        compact_table(&layout, &mut version, Depth::Due, &Resources::of(COMPACTION_MEMORY)).await?;
     }
     Publisher::default().publish(&layout.options.views, &layout, &version).await.map(drop)
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use chrono::NaiveDateTime;
 
-use super::periods::parse_time;
+use super::periodic_tags::parse_time;
 use crate::changelog::text_of;
 use crate::environment::Millis;
 use crate::error::Result;
@@ -18,7 +18,7 @@ const USUAL_FORMATS: [&str; 3] = ["%Y-%m-%d", "%Y-%m-%d %H:%M:%S%.f", "%Y-%m-%dT
 /// Returns how many have gone. Readers of changes are not told, as in Paimon.
 pub async fn expire_partitions(layout: &Layout, version: &mut Version) -> Result<usize> {
     let Some(lifetime) = layout.options.partition_expiry.lifetime else { return Ok(0) };
-    let (mut commit, mut unreadable) = (Commit::of_upkeep(CommitKind::Overwrite).passable(), None);
+    let (mut commit, mut unreadable) = (Commit::of_maintenance(CommitKind::Overwrite).with_complete_changes(), None);
     for files in version.tree.partitions() {
         match time_of(layout, &files)? {
             Ok(time) if layout.folder.env.now().since(time) > lifetime => {

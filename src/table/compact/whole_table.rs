@@ -13,17 +13,22 @@ use crate::table::{Garbage, Layout, Tree, Version, append};
 const MOST_CONFLICTS: usize = 20;
 
 /// Each round is one snapshot, so that a row that has moved between buckets is announced in both at once.
-pub async fn settle(layout: &Arc<Layout>, version: &mut Version, depth: Depth, resources: &Resources) -> Result<()> {
+pub async fn compact_table(
+    layout: &Arc<Layout>,
+    version: &mut Version,
+    depth: Depth,
+    resources: &Resources,
+) -> Result<()> {
     // Beside a busy writer, a bucket is never fully compacted for long.
     let (mut done, mut conflicts) = (HashSet::new(), 0);
     loop {
         let base = version.id();
-        let held = match round(layout, &version.tree, &done, depth, true, resources).await {
+        let committed = match round(layout, &version.tree, &done, depth, true, resources).await {
             Ok((outcomes, _)) if outcomes.is_empty() => return Ok(()),
             Ok((outcomes, finished)) => {
-                let held = commit_outcomes(layout, version, base, outcomes).await?;
-                done.extend(finished.into_iter().filter(|_| held && depth != Depth::Due));
-                held
+                let committed = commit_outcomes(layout, version, base, outcomes).await?;
+                done.extend(finished.into_iter().filter(|_| committed && depth != Depth::Due));
+                committed
             }
             // The inputs may have been compacted by another, and have expired.
             Err(error) => match version.refresh(&layout.folder).await.map(|()| version.id() != base) {
@@ -31,7 +36,7 @@ pub async fn settle(layout: &Arc<Layout>, version: &mut Version, depth: Depth, r
                 _ => return Err(error),
             },
         };
-        conflicts += usize::from(!held);
+        conflicts += usize::from(!committed);
         if conflicts > MOST_CONFLICTS {
             return Err(Error::setup(format!(
                 "cannot compact {}: another writer keeps compacting the same files",
@@ -43,7 +48,7 @@ pub async fn settle(layout: &Arc<Layout>, version: &mut Version, depth: Depth, r
 }
 
 /// Compacts files that no snapshot has into one run for each bucket, without changelog.
-pub async fn flatten(
+pub async fn compact_uncommitted(
     layout: &Arc<Layout>,
     tree: &mut Tree,
     resources: &Resources,
@@ -69,7 +74,7 @@ async fn round(
     tree: &Tree,
     done: &HashSet<Bucket>,
     depth: Depth,
-    announces: bool,
+    writes_changelog: bool,
     resources: &Resources,
 ) -> Result<(Vec<Outcome>, Vec<Bucket>)> {
     let (mut jobs, mut finished, row_group_bytes) = (Vec::new(), Vec::new(), resources.row_group_bytes);
@@ -83,7 +88,7 @@ async fn round(
         let shares = picked.as_ref().map_or(SHARES_PER_THREAD, |picked| picked.shares(&layout));
         jobs.push(resources.run_on(shares, async move {
             match picked {
-                Some(picked) => Compaction { announces, ..picked }.run(layout, row_group_bytes).await,
+                Some(picked) => Compaction { writes_changelog, ..picked }.run(layout, row_group_bytes).await,
                 None => append::compact(layout, files, depth, row_group_bytes).await.map(Outcome::from),
             }
         }));

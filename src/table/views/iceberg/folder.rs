@@ -1,7 +1,5 @@
 //! The `metadata` folder: numbered versions, each created only if absent, and a hint at the newest.
 
-use std::fmt::{self, Display};
-
 use serde::de::DeserializeOwned;
 
 use super::expire::sequence_in;
@@ -17,7 +15,7 @@ const HINT: &str = "version-hint.text";
 const MOST_VERSIONS: i64 = 100;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub enum Place {
+pub enum Location {
     /// `<db>.db/<table>`, with the data.
     #[default]
     Table,
@@ -25,13 +23,13 @@ pub enum Place {
     Catalog,
 }
 
-impl Place {
-    pub const ALL: [Place; 2] = [Self::Table, Self::Catalog];
+impl Location {
+    pub const ALL: [Location; 2] = [Self::Table, Self::Catalog];
 }
 
-pub struct Home {
+pub struct MetadataFolder {
     pub(super) location: String,
-    pub(super) folder: Folder,
+    pub(super) files: Folder,
 }
 
 fn version_name(number: i64) -> String {
@@ -47,14 +45,14 @@ fn is_own_file(name: &str) -> bool {
     name == HINT || version_number(name).is_some() || sequence_in(name).is_some()
 }
 
-impl Home {
-    pub fn of(table: &TableFolder, place: Place) -> Self {
-        let root = if place == Place::Table { &table.root } else { &table.catalog_root };
-        Self { location: root.url(), folder: root.child(FOLDER) }
+impl MetadataFolder {
+    pub fn of(table: &TableFolder, location: Location) -> Self {
+        let root = if location == Location::Table { &table.root } else { &table.catalog_root };
+        Self { location: root.url(), files: root.child(FOLDER) }
     }
 
     pub(super) fn url(&self, name: &str) -> String {
-        format!("{}/{name}", self.folder.url())
+        format!("{}/{name}", self.files.url())
     }
 
     /// Whether readers find a table here.
@@ -68,34 +66,34 @@ impl Home {
     /// says, and they need no commit for that. So this has the `metadata` folder as the location. All paths are whole.
     pub async fn document(&self) -> Result<Option<(String, serde_json::Value)>> {
         let Some((number, mut document)) = self.read_newest::<serde_json::Map<_, _>>().await? else { return Ok(None) };
-        document.insert("location".into(), self.folder.url().into());
+        document.insert("location".into(), self.files.url().into());
         Ok(Some((self.url(&version_name(number)), document.into())))
     }
 
-    pub(in crate::table::views) async fn newest(&self) -> Result<Option<(i64, Metadata)>> {
+    pub(super) async fn newest(&self) -> Result<Option<(i64, Metadata)>> {
         self.read_newest().await
     }
 
     async fn hinted(&self) -> Result<Option<i64>> {
-        Ok(self.folder.read(HINT).await?.and_then(|bytes| str::from_utf8(&bytes).ok()?.trim().parse().ok()))
+        Ok(self.files.read(HINT).await?.and_then(|bytes| str::from_utf8(&bytes).ok()?.trim().parse().ok()))
     }
 
     async fn read_version(&self, number: Option<i64>) -> Result<Option<(i64, bytes::Bytes)>> {
         let Some(number) = number else { return Ok(None) };
-        Ok(self.folder.read(&version_name(number)).await?.map(|bytes| (number, bytes)))
+        Ok(self.files.read(&version_name(number)).await?.map(|bytes| (number, bytes)))
     }
 
     async fn read_newest<T: DeserializeOwned>(&self) -> Result<Option<(i64, T)>> {
         let mut found = self.read_version(self.hinted().await?).await?;
         if found.is_none() {
-            let listed = self.folder.file_names().await?.iter().filter_map(|name| version_number(name)).max();
+            let listed = self.files.file_names().await?.iter().filter_map(|name| version_number(name)).max();
             found = self.read_version(listed).await?;
         }
         let Some(mut newest) = found else { return Ok(None) };
         while let Some(next) = self.read_version(Some(newest.0 + 1)).await? {
             newest = next;
         }
-        let unreadable = |error| damaged(&self.folder, &version_name(newest.0), error);
+        let unreadable = |error| damaged(&self.files, &version_name(newest.0), error);
         Ok(Some((newest.0, serde_json::from_slice(&newest.1).map_err(unreadable)?)))
     }
 
@@ -105,20 +103,20 @@ impl Home {
         struct Identity {
             table_uuid: String,
         }
-        Ok(self.folder.read_json::<Identity>(&version_name(number)).await?.map(|identity| identity.table_uuid))
+        Ok(self.files.read_json::<Identity>(&version_name(number)).await?.map(|identity| identity.table_uuid))
     }
 
     /// Returns false if another commit came first.
     pub(super) async fn commit(&self, number: i64, metadata: &Metadata) -> Result<bool> {
-        if !self.folder.create_json(&version_name(number), metadata).await? {
+        if !self.files.create_json(&version_name(number), metadata).await? {
             return Ok(false);
         }
         // For a process that has slept, the number is also free if others have since deleted it, or made the view anew.
         if number > 1 && self.table_uuid(number - 1).await?.as_ref() != Some(&metadata.table_uuid) {
-            return self.folder.delete(&version_name(number)).await.map(|()| false);
+            return self.files.delete(&version_name(number)).await.map(|()| false);
         }
         if number > MOST_VERSIONS {
-            self.folder.delete(&version_name(number - MOST_VERSIONS)).await?;
+            self.files.delete(&version_name(number - MOST_VERSIONS)).await?;
         }
         self.hint(number).await.map(|()| true)
     }
@@ -126,21 +124,21 @@ impl Home {
     /// Some readers trust the hint, so whoever may have overwritten a newer one puts that back.
     pub(super) async fn hint(&self, mut number: i64) -> Result<()> {
         loop {
-            self.folder.write(HINT, number.to_string()).await?;
+            self.files.write(HINT, number.to_string()).await?;
             number += 1;
-            if !self.folder.has(&version_name(number)).await? {
+            if !self.files.has(&version_name(number)).await? {
                 return Ok(());
             }
         }
     }
 
     /// Whether another writer's table is here. Catalogs give the versions of theirs other names than ours have.
-    pub(in crate::table::views) async fn is_foreign(&self) -> Result<bool> {
+    pub(super) async fn is_foreign(&self) -> Result<bool> {
         match self.newest().await {
             Ok(Some((_, metadata))) => Ok(!metadata.is_ours()),
             Ok(None) => {
                 let is_foreign_version = |name: &String| name.contains(".metadata.json") && !is_own_file(name);
-                Ok(self.folder.file_names().await?.iter().any(is_foreign_version))
+                Ok(self.files.file_names().await?.iter().any(is_foreign_version))
             }
             Err(error) if error.kind() == Kind::Data => Ok(true),
             Err(error) => Err(error),
@@ -148,23 +146,17 @@ impl Home {
     }
 
     /// The versions go first, so that an interrupted removal leaves none with holes.
-    pub(in crate::table::views) async fn remove(&self) -> Result<()> {
+    pub(super) async fn remove(&self) -> Result<()> {
         if self.is_foreign().await? {
             return Ok(());
         }
-        self.folder.delete(HINT).await?;
-        let names = self.folder.file_names().await?;
+        self.files.delete(HINT).await?;
+        let names = self.files.file_names().await?;
         let own_files = names.iter().filter(|name| is_own_file(name));
         let (versions, others): (Vec<_>, Vec<_>) = own_files.partition(|name| version_number(name).is_some());
         for names in [versions, others] {
-            concurrently(names.into_iter().map(|name| self.folder.delete(name)).collect()).await?;
+            concurrently(names.into_iter().map(|name| self.files.delete(name)).collect()).await?;
         }
         Ok(())
-    }
-}
-
-impl Display for Home {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.folder.fmt(f)
     }
 }

@@ -10,7 +10,7 @@ use futures::{StreamExt, TryStreamExt, future, stream};
 use super::convert::have_same_keys;
 use crate::changelog::{Datum, RowKind, convert};
 use crate::error::Result;
-use crate::table::engine::{Place, gather};
+use crate::table::engine::{RowIndex, gather};
 use crate::table::format::{Bucket, DataFile, Level};
 use crate::table::read::{Merge, Piece, Projection, sections, without_deletes};
 use crate::table::write::RunWriter;
@@ -20,18 +20,18 @@ const OLD: Level = Level(1);
 
 /// A key's row, where it has one.
 pub struct Transition {
-    pub before: Option<Place>,
-    pub after: Option<Place>,
+    pub before: Option<RowIndex>,
+    pub after: Option<RowIndex>,
 }
 
 /// `None` if there is nothing to say.
-pub fn announce(
+pub fn changelog_batch(
     layout: &Layout,
     batches: &[RecordBatch],
     transitions: &[Transition],
     only_differences: bool,
 ) -> Result<Option<RecordBatch>> {
-    let values = |(batch, row): Place| {
+    let values = |(batch, row): RowIndex| {
         batches[batch].columns()[layout.first_value()..].iter().map(move |it| Datum::with_elements(it, row))
     };
     let mut changes = Vec::new();
@@ -80,11 +80,11 @@ pub async fn difference(
                 Merge::new(to, [rows(from, old, bucket, to, OLD)?, rows(to, new, bucket, to, Level::ZERO)?]);
             let mut writer = RunWriter::new(to, bucket.clone(), Level::ZERO, row_group_bytes).of_changelog();
             while let Some(step) = merge.step().await? {
-                let side = |key: &[Place], level| key.iter().copied().find(|place| step.level(*place) == level);
+                let side = |key: &[RowIndex], level| key.iter().copied().find(|place| step.level(*place) == level);
                 let transitions = Vec::from_iter(
                     step.keys().map(|key| Transition { before: side(key, OLD), after: side(key, Level::ZERO) }),
                 );
-                if let Some(batch) = announce(to, &step.batches, &transitions, !retyped)? {
+                if let Some(batch) = changelog_batch(to, &step.batches, &transitions, !retyped)? {
                     writer.write(&batch).await?;
                 }
             }
@@ -94,21 +94,21 @@ pub async fn difference(
     Ok(files)
 }
 
-/// One bucket's rows in key order, with the columns of `shown`.
+/// One bucket's rows in key order, with the columns of `target`.
 fn rows(
     layout: &Arc<Layout>,
     tree: &Tree,
     bucket: &Bucket,
-    shown: &Arc<Layout>,
+    target: &Arc<Layout>,
     level: Level,
 ) -> Result<BoxStream<'static, Result<Piece>>> {
-    let (projection, layout, shown) = (Projection::everything(layout), layout.clone(), shown.clone());
+    let (projection, layout, target) = (Projection::everything(layout), layout.clone(), target.clone());
     let batches = stream::iter(sections(&layout, tree.bucket(bucket))?)
         .flat_map(move |section| Merge::rows(&projection, section));
     let pieces = batches.map(move |batch| {
         let batch = without_deletes(&layout, batch?)?;
         let (front, values) = batch.columns().split_at(layout.first_value());
-        let columns = shown.schema.fields.iter().map(|field| -> ArrayRef {
+        let columns = target.schema.fields.iter().map(|field| -> ArrayRef {
             let fields = &layout.schema.fields;
             let index = fields.iter().position(|it| it.id == field.id).or_else(|| layout.schema.position(&field.name));
             let converted =
@@ -116,7 +116,7 @@ fn rows(
             converted.unwrap_or_else(|| new_null_array(&field.data_type.arrow(), batch.num_rows()))
         });
         let batch = RecordBatch::try_new(
-            shown.run_schema(&shown.all_columns()),
+            target.run_schema(&target.all_columns()),
             front.iter().cloned().chain(columns).collect(),
         )?;
         Ok(Piece { batch, level, origin: None })

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use crate::error::{Error, Result};
 use crate::table::commit::{Base, Commit};
-use crate::table::compact::{Conversion, Depth, Resources, flatten, settle};
+use crate::table::compact::{Conversion, Depth, Resources, compact_table, compact_uncommitted};
 use crate::table::format::CommitKind;
 use crate::table::write::Input;
 use crate::table::{Garbage, Layout, Placement, Producer, Version};
@@ -29,8 +29,8 @@ pub async fn rescale(from: &Arc<Layout>, version: &mut Version, buckets: i32, re
     }
     // The new files have no changelog, so that has to be complete first.
     match from.options.producer {
-        Producer::Lookup => settle(from, version, Depth::Due, resources).await?,
-        Producer::FullCompaction => settle(from, version, Depth::Full, resources).await?,
+        Producer::Lookup => compact_table(from, version, Depth::Due, resources).await?,
+        Producer::FullCompaction => compact_table(from, version, Depth::Full, resources).await?,
         Producer::None | Producer::Input => {}
     }
 
@@ -39,13 +39,13 @@ pub async fn rescale(from: &Arc<Layout>, version: &mut Version, buckets: i32, re
         .run(Conversion::between(from, &to).run(version.tree.clone(), Input::Stored, resources.clone()))
         .await?;
     if to.has_key() {
-        flatten(&to, &mut tree, resources, &mut garbage).await?;
+        compact_uncommitted(&to, &mut tree, resources, &mut garbage).await?;
     }
     let commit = Commit {
-        base: Base::Void,
+        base: Base::Empty,
         manifest: to.write_manifest(&tree.entries()).await?,
         entries: tree.entries(),
-        ..Commit::of_upkeep(CommitKind::Overwrite).passable()
+        ..Commit::of_maintenance(CommitKind::Overwrite).with_complete_changes()
     };
     loop {
         version.refresh(folder).await?;

@@ -5,16 +5,16 @@ mod expire;
 mod fsck;
 mod orphans;
 mod partitions;
-mod periods;
+mod periodic_tags;
 mod purge;
 mod rescale;
 mod rollback;
 
 pub use expire::{Expired, expire};
 pub use fsck::fsck;
-pub use orphans::{GRACE, Orphans};
+pub use orphans::{ORPHAN_MIN_AGE, Orphans};
 pub use partitions::expire_partitions;
-pub use periods::period_of;
+pub use periodic_tags::period_of;
 pub use purge::purge;
 pub use rescale::{RESCALED, rescale};
 pub use rollback::roll_back;
@@ -23,9 +23,9 @@ use super::{Layout, Retention};
 use crate::error::{Error, Result};
 
 /// What the clock calls for and no row depends on. Tags come first, since they keep files.
-pub async fn tend(layout: &Layout, retention: Retention) -> Result<Expired> {
+pub async fn tag_and_expire(layout: &Layout, retention: Retention) -> Result<Expired> {
     let (folder, now) = (&layout.folder, layout.folder.env.now());
-    let surplus = periods::tag_last_period(layout).await?;
+    let surplus = periodic_tags::tag_last_period(layout).await?;
     for consumer in
         folder.consumers.list().await?.iter().filter(|it| it.has_lapsed(layout.options.consumer_lifetime, now))
     {

@@ -8,14 +8,14 @@ use crate::changelog::{DataType, Datum, RowKind, text_of};
 use crate::error::{Error, Result};
 use crate::table::{Layout, MergeEngine, Producer};
 
-pub fn admit(layout: &Layout, records: Records) -> Result<Records> {
+pub fn accept(layout: &Layout, records: Records) -> Result<Records> {
     let (engine, id) = (&layout.engine, &layout.folder.id);
     let takes_deletes =
         if layout.has_key() { engine.kind == MergeEngine::Deduplicate } else { layout.options.deletion_vectors };
     if takes_deletes && engine.is_plain() && !records.kinds.values().contains(&(RowKind::Before as i8)) {
         return Ok(records);
     }
-    let announces_old_images = layout.options.producer == Producer::Input;
+    let logs_old_images = layout.options.producer == Producer::Input;
     let (mut kinds, mut kept) = (Vec::with_capacity(records.rows()), Vec::with_capacity(records.rows()));
     for (row, given) in records.kinds.values().iter().map(|kind| RowKind::of_stored(*kind)).enumerate() {
         let value = |column: usize| Datum::at(&records.columns[column], row);
@@ -28,7 +28,7 @@ pub fn admit(layout: &Layout, records: Records) -> Result<Records> {
             _ if engine.ignores_deletes => false,
             RowKind::Before if layout.options.merging.ignores_old_images => false,
             RowKind::Before if is_old_image && engine.kind_column.is_some() => false,
-            RowKind::Before if layout.has_key() && !is_stored(layout, kind) => announces_old_images,
+            RowKind::Before if layout.has_key() && !is_stored(layout, kind) => logs_old_images,
             _ if !layout.has_key() && !takes_deletes => {
                 return Err(Error::data(format!("{id} only takes new rows, and got an update or a delete"))
                     .help("set deletion-vectors.enabled=true, or ignore-delete=true"));

@@ -8,8 +8,8 @@ use crate::error::{Error, Result};
 use crate::table::format::{DataFile, Level, Masks, SchemaId, Settings, Snapshot, SnapshotId, Vector, Vectors};
 use crate::table::{Layout, MergeEngine, TableFolder, Tree, Version};
 
-const MARK_VERSION: &str = "1";
-const MARK_KEYS: [&str; 4] = ["inlet.version", "inlet.snapshot", "inlet.schema", "inlet.manifest-list"];
+const PROVENANCE_VERSION: &str = "1";
+const PROVENANCE_KEYS: [&str; 4] = ["inlet.version", "inlet.snapshot", "inlet.schema", "inlet.manifest-list"];
 
 /// By name.
 pub type Files = BTreeMap<String, Arc<DataFile>>;
@@ -44,13 +44,13 @@ impl Freshness {
 /// The Paimon snapshot and schema that a view's commit was made from. A rollback frees the snapshot's number, but
 /// never the name of its manifest list.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Mark {
+pub struct Provenance {
     pub snapshot: SnapshotId,
     pub schema: SchemaId,
     list: String,
 }
 
-impl Mark {
+impl Provenance {
     pub fn of(layout: &Layout, version: &Version) -> Option<Self> {
         Some(Self::of_snapshot(layout, version.snapshot.as_ref()?))
     }
@@ -61,14 +61,14 @@ impl Mark {
 
     /// `None` for a commit of another writer or of an unknown version, after which the view is made anew.
     pub fn parse<'a>(value_of: impl Fn(&str) -> Option<&'a str>) -> Option<Self> {
-        let [version, snapshot, schema, list] = MARK_KEYS.map(value_of);
+        let [version, snapshot, schema, list] = PROVENANCE_KEYS.map(value_of);
         let (snapshot, schema) = (SnapshotId(snapshot?.parse().ok()?), SchemaId(schema?.parse().ok()?));
-        (version? == MARK_VERSION).then_some(Self { snapshot, schema, list: list?.into() })
+        (version? == PROVENANCE_VERSION).then_some(Self { snapshot, schema, list: list?.into() })
     }
 
     pub fn properties(&self) -> Settings {
-        let values = [MARK_VERSION.into(), self.snapshot.to_string(), self.schema.to_string(), self.list.clone()];
-        MARK_KEYS.map(String::from).into_iter().zip(values).collect()
+        let values = [PROVENANCE_VERSION.into(), self.snapshot.to_string(), self.schema.to_string(), self.list.clone()];
+        PROVENANCE_KEYS.map(String::from).into_iter().zip(values).collect()
     }
 
     async fn find(&self, folder: &TableFolder) -> Result<Option<Snapshot>> {
@@ -77,23 +77,23 @@ impl Mark {
 }
 
 /// Where a view is, seen from the snapshot that is to be published.
-pub enum Standing {
+pub enum Progress {
     /// It is there or further, or the snapshot is gone.
-    Done,
+    UpToDate,
     /// At this earlier snapshot, since which vectors have only grown.
     Behind(Box<Snapshot>),
     /// It is new, or its snapshot was rolled back, or another writer has committed to it.
-    Astray,
+    Unrelated,
 }
 
 #[derive(Clone)]
-pub struct Shown<'a> {
+pub struct ViewState<'a> {
     pub layout: &'a Arc<Layout>,
-    pub mark: Mark,
+    pub provenance: Provenance,
     pub files: Files,
 }
 
-impl<'a> Shown<'a> {
+impl<'a> ViewState<'a> {
     /// `None` without a snapshot, and for one whose rows a compaction is about to make visible.
     pub fn of(layout: &'a Arc<Layout>, version: &Version) -> Option<Self> {
         Self::of_tree(layout, version.snapshot.as_ref()?, &version.tree)
@@ -111,7 +111,7 @@ impl<'a> Shown<'a> {
             };
             files.extend(all.iter().filter(|file| file.level >= lowest).map(|file| (file.name.clone(), file.clone())));
         }
-        Some(Self { layout, mark: Mark::of_snapshot(layout, snapshot), files })
+        Some(Self { layout, provenance: Provenance::of_snapshot(layout, snapshot), files })
     }
 
     /// The names that lead from the table's folder to a data file, its own included.
@@ -129,15 +129,15 @@ impl<'a> Shown<'a> {
         Ok(self.path_of(file)?.iter().fold(root, |parent, name| parent.child(name)).url())
     }
 
-    pub async fn standing(&self, view: Option<&Mark>) -> Result<Standing> {
+    pub async fn progress(&self, view: Option<&Provenance>) -> Result<Progress> {
         let folder = &self.layout.folder;
         if let Some(view) = view
             && let Some(snapshot) = view.find(folder).await?
         {
-            let is_behind = (view.snapshot, view.schema) < (self.mark.snapshot, self.mark.schema);
-            return Ok(if is_behind { Standing::Behind(Box::new(snapshot)) } else { Standing::Done });
+            let is_behind = (view.snapshot, view.schema) < (self.provenance.snapshot, self.provenance.schema);
+            return Ok(if is_behind { Progress::Behind(Box::new(snapshot)) } else { Progress::UpToDate });
         }
-        Ok(if self.mark.find(folder).await?.is_some() { Standing::Astray } else { Standing::Done })
+        Ok(if self.provenance.find(folder).await?.is_some() { Progress::Unrelated } else { Progress::UpToDate })
     }
 
     /// The 64-bit vectors of these files, in a file as Paimon and Delta both frame them.

@@ -14,7 +14,7 @@ use crate::table::views::is_view_folder;
 use crate::table::{Layout, Version};
 
 /// Younger files may be those of a writer that has yet to commit.
-pub const GRACE: Duration = Duration::from_secs(24 * 3600);
+pub const ORPHAN_MIN_AGE: Duration = Duration::from_secs(24 * 3600);
 
 pub struct Orphans(pub Vec<Listed>);
 
@@ -46,7 +46,7 @@ impl Orphans {
             return Ok(self);
         }
         while let Some(base) = version.id() {
-            let mut commit = Commit::of_upkeep(CommitKind::Compact);
+            let mut commit = Commit::of_maintenance(CommitKind::Compact);
             commit.properties.insert(CLEANED.into(), base.next().to_string());
             if version.commit_while(layout, &commit, |version, _| version.id() == Some(base)).await? {
                 break;

@@ -25,13 +25,13 @@ pub struct Expired {
 pub async fn expire(
     layout: &Layout,
     retention: Option<Retention>,
-    is_doomed: impl Fn(&Tag) -> bool,
+    should_delete: impl Fn(&Tag) -> bool,
 ) -> Result<Expired> {
-    let error = match attempt(layout, retention, &is_doomed).await {
+    let error = match attempt(layout, retention, &should_delete).await {
         Err(error) if error.kind() == Kind::Data => error,
         outcome => return outcome,
     };
-    let broken = broken_tags(&layout.folder, &is_doomed).await?;
+    let broken = broken_tags(&layout.folder, &should_delete).await?;
     if broken.is_empty() {
         return Err(error);
     }
@@ -39,14 +39,18 @@ pub async fn expire(
         tracing::warn!("deleting the tag {name} of {}, which cannot be read", layout.folder.id);
         layout.folder.tags.unlink(name).await?;
     }
-    attempt(layout, retention, &is_doomed).await.map(|it| Expired { tags: it.tags + broken.len(), ..it })
+    attempt(layout, retention, &should_delete).await.map(|it| Expired { tags: it.tags + broken.len(), ..it })
 }
 
-async fn attempt(layout: &Layout, retention: Option<Retention>, is_doomed: impl Fn(&Tag) -> bool) -> Result<Expired> {
+async fn attempt(
+    layout: &Layout,
+    retention: Option<Retention>,
+    should_delete: impl Fn(&Tag) -> bool,
+) -> Result<Expired> {
     let folder = &layout.folder;
     let mut snapshots = expirable_and_next(layout, retention).await?;
-    let (doomed, tags): (Vec<_>, Vec<_>) = folder.tags.list().await?.into_iter().partition(is_doomed);
-    let Some(first) = snapshots.first().map(|it| it.id).filter(|_| snapshots.len() > 1 || !doomed.is_empty()) else {
+    let (to_delete, tags): (Vec<_>, Vec<_>) = folder.tags.list().await?.into_iter().partition(should_delete);
+    let Some(first) = snapshots.first().map(|it| it.id).filter(|_| snapshots.len() > 1 || !to_delete.is_empty()) else {
         return Ok(Expired::default());
     };
     check_sole_history(layout).await?;
@@ -57,15 +61,15 @@ async fn attempt(layout: &Layout, retention: Option<Retention>, is_doomed: impl 
     }
     let Some(earliest) = snapshots.pop() else { return Ok(Expired::default()) };
     let earliest_id = earliest.id;
-    for tag in doomed.iter().filter(|tag| tag.snapshot.id < earliest_id) {
+    for tag in to_delete.iter().filter(|tag| tag.snapshot.id < earliest_id) {
         garbage.add_version(layout, &Version::of(folder, tag.snapshot.clone()).await?);
     }
     // A file is live in one unbroken range of snapshots, so the nearest that stays on each side stands for the others.
-    let oldest = doomed.iter().map(|tag| tag.snapshot.id).fold(first, SnapshotId::min);
+    let oldest = to_delete.iter().map(|tag| tag.snapshot.id).fold(first, SnapshotId::min);
     let nearest_before = tags.iter().map(|tag| tag.snapshot.id).filter(|id| *id < oldest).max().unwrap_or(oldest);
-    garbage.spare(&Version::of(folder, earliest).await?);
+    garbage.keep(&Version::of(folder, earliest).await?);
     for tag in tags.iter().filter(|tag| (nearest_before..earliest_id).contains(&tag.snapshot.id)) {
-        garbage.spare(&Version::of(folder, tag.snapshot.clone()).await?);
+        garbage.keep(&Version::of(folder, tag.snapshot.clone()).await?);
     }
 
     if !snapshots.is_empty() {
@@ -76,17 +80,17 @@ async fn attempt(layout: &Layout, retention: Option<Retention>, is_doomed: impl 
         folder.snapshots.delete(snapshot.id).await?;
     }
     folder.snapshots.write_hint(Hint::Earliest, earliest_id).await?;
-    for tag in &doomed {
+    for tag in &to_delete {
         folder.tags.unlink(&tag.name).await?;
     }
     // Whoever makes a tag looks afterwards whether its snapshot is still there, so one of the two sees the other.
     let known: HashSet<_> = tags.into_iter().map(|tag| (tag.name, tag.snapshot.id)).collect();
     for tag in folder.tags.list().await?.into_iter().filter(|tag| !known.contains(&(tag.name.clone(), tag.snapshot.id)))
     {
-        garbage.spare(&Version::of(folder, tag.snapshot).await?);
+        garbage.keep(&Version::of(folder, tag.snapshot).await?);
     }
     garbage.delete().await?;
-    Ok(Expired { snapshots: snapshots.len(), tags: doomed.len() })
+    Ok(Expired { snapshots: snapshots.len(), tags: to_delete.len() })
 }
 
 /// Adds what `snapshot` needs and `next` may no longer need.
@@ -126,7 +130,7 @@ async fn expirable_and_next(layout: &Layout, retention: Option<Retention>) -> Re
     // Without a key, a snapshot's deletes are told from the one before it.
     let before = |name: &str| i64::from(!layout.has_key() && layout.options.deletion_vectors && !is_pipeline(name));
     let held = folder.consumers.list().await?.iter().map(|it| it.next.0 - before(&it.name)).min().unwrap_or(latest);
-    let held = views::oldest_shown(layout).await?.map_or(held, |shown| held.min(shown.0));
+    let held = views::oldest_published(layout).await?.map_or(held, |shown| held.min(shown.0));
     let must_stay = (latest - retention.least.min(most).max(1) + 1).min(held).min(first + MOST_AT_ONCE).max(first);
     let mut snapshots = Vec::new();
     for id in first..=must_stay {

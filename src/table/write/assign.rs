@@ -6,38 +6,38 @@ use std::sync::Arc;
 use super::{Context, Records, cross_partition, dynamic};
 use crate::changelog::Datum;
 use crate::error::{Error, Result};
-use crate::table::engine::Place;
+use crate::table::engine::RowIndex;
 use crate::table::format::{Bucket, Partition, binary_row, fixed_bucket};
 use crate::table::{Layout, Placement, Tree};
 
 /// A bucket, in little room.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Spot {
-    /// An index into [`Placed::partitions`].
+pub struct BucketRef {
+    /// An index into [`Assignments::partitions`].
     pub partition: u32,
     pub number: i32,
 }
 
 #[derive(Default)]
-pub struct Placed {
+pub struct Assignments {
     pub partitions: Vec<Partition>,
     numbers: HashMap<Arc<[u8]>, u32>,
     /// For each row of each batch.
-    pub spots: Vec<Vec<Spot>>,
+    pub targets: Vec<Vec<BucketRef>>,
 }
 
 /// May change the records, and add hash indexes to `written`.
-pub async fn place(
+pub async fn assign(
     layout: &Arc<Layout>,
     context: &Context,
     records: &mut [Records],
     written: &mut Tree,
-) -> Result<Placed> {
-    let (mut placed, mut scratch) = (Placed::default(), Vec::new());
+) -> Result<Assignments> {
+    let (mut assignments, mut scratch) = (Assignments::default(), Vec::new());
     for batch in &*records {
-        let partitions = placed.partitions_of(layout, batch);
+        let partitions = assignments.partitions_of(layout, batch);
         let most = layout.options.most_partitions_written;
-        if placed.partitions.len() > most {
+        if assignments.partitions.len() > most {
             return Err(Error::data(format!(
                 "one write to {} would touch more than {most} partitions",
                 layout.folder.id
@@ -46,22 +46,22 @@ pub async fn place(
         }
         let mut hash =
             |row| layout.bucket_hash(&mut scratch, |part| Datum::at(&batch.columns[layout.bucket_key[part]], row));
-        let spots = partitions.into_iter().enumerate().map(|(row, partition)| match layout.placement {
-            Placement::Fixed(count @ 2..) => Spot { partition, number: fixed_bucket(hash(row), count) },
-            Placement::Dynamic => Spot { partition, number: hash(row) },
-            _ => Spot { partition, number: 0 },
+        let targets = partitions.into_iter().enumerate().map(|(row, partition)| match layout.placement {
+            Placement::Fixed(count @ 2..) => BucketRef { partition, number: fixed_bucket(hash(row), count) },
+            Placement::Dynamic => BucketRef { partition, number: hash(row) },
+            _ => BucketRef { partition, number: 0 },
         });
-        placed.spots.push(spots.collect());
+        assignments.targets.push(targets.collect());
     }
     match layout.placement {
-        Placement::Dynamic => drop(written.index(dynamic::assign(layout, &context.earlier, &mut placed).await?)),
-        Placement::CrossPartition => cross_partition::assign(layout, context, records, &mut placed).await?,
+        Placement::Dynamic => drop(written.index(dynamic::assign(layout, &context.earlier, &mut assignments).await?)),
+        Placement::CrossPartition => cross_partition::assign(layout, context, records, &mut assignments).await?,
         Placement::Fixed(_) | Placement::Unbucketed => {}
     }
-    Ok(placed)
+    Ok(assignments)
 }
 
-impl Placed {
+impl Assignments {
     fn partitions_of(&mut self, layout: &Layout, batch: &Records) -> Vec<u32> {
         if layout.partitioning.columns.is_empty() {
             return vec![self.number_of(&Partition::default().0); batch.rows()];
@@ -91,27 +91,27 @@ impl Placed {
         })
     }
 
-    pub fn bucket(&self, spot: Spot) -> Bucket {
-        Bucket { partition: self.partitions[spot.partition as usize].clone(), number: spot.number }
+    pub fn bucket(&self, target: BucketRef) -> Bucket {
+        Bucket { partition: self.partitions[target.partition as usize].clone(), number: target.number }
     }
 
     /// Each bucket's rows, in log order.
-    pub fn by_bucket(&self) -> Vec<(Bucket, Vec<Place>)> {
-        let mut buckets: BTreeMap<Spot, Vec<Place>> = BTreeMap::new();
-        for (batch, spots) in self.spots.iter().enumerate() {
-            spots.iter().enumerate().for_each(|(row, spot)| buckets.entry(*spot).or_default().push((batch, row)));
+    pub fn by_bucket(&self) -> Vec<(Bucket, Vec<RowIndex>)> {
+        let mut buckets: BTreeMap<BucketRef, Vec<RowIndex>> = BTreeMap::new();
+        for (batch, targets) in self.targets.iter().enumerate() {
+            targets.iter().enumerate().for_each(|(row, target)| buckets.entry(*target).or_default().push((batch, row)));
         }
-        buckets.into_iter().map(|(spot, places)| (self.bucket(spot), places)).collect()
+        buckets.into_iter().map(|(target, places)| (self.bucket(target), places)).collect()
     }
 }
 
 /// How many keys the buckets of one partition hold, for the choice of a new key's.
 #[derive(Default)]
-pub struct Fill(pub BTreeMap<i32, u64>);
+pub struct BucketLoads(pub BTreeMap<i32, u64>);
 
-impl Fill {
+impl BucketLoads {
     /// The first bucket with room. `hash` spreads keys over the initial buckets, and over all once there are no more.
-    pub fn admit(&mut self, layout: &Layout, hash: i32) -> i32 {
+    pub fn choose_bucket(&mut self, layout: &Layout, hash: i32) -> i32 {
         let options = &layout.options;
         let most = options.most_buckets.unwrap_or(i32::MAX);
         let mut candidates = std::iter::once(fixed_bucket(hash, options.initial_buckets.min(most))).chain(0..most);

@@ -14,7 +14,7 @@ use crate::error::{Error, Kind, Result};
 use crate::table::format::Settings;
 use crate::table::list_tables;
 
-pub struct Rehearsal {
+pub struct LakeDryRun {
     lake: Arc<LakeContext>,
     /// The tables that the pipeline's last checkpoint lists.
     own: BTreeSet<TableId>,
@@ -23,7 +23,7 @@ pub struct Rehearsal {
     refusals: BTreeMap<TableId, Error>,
 }
 
-impl Rehearsal {
+impl LakeDryRun {
     pub fn new(config: &LakeConfig, context: &SinkContext) -> Self {
         let lake = LakeContext::new(Some(config.clone()), context);
         Self { lake, own: BTreeSet::new(), given: BTreeMap::new(), refusals: BTreeMap::new() }
@@ -39,7 +39,7 @@ impl Rehearsal {
 }
 
 #[async_trait]
-impl Sink for Rehearsal {
+impl Sink for LakeDryRun {
     async fn recover(&mut self, state: Option<&SavedState>) -> Result<()> {
         self.own = saved_tables(state)?;
         Ok(())
@@ -69,7 +69,7 @@ impl Sink for Rehearsal {
 }
 
 #[async_trait]
-impl SinkCatalog for Rehearsal {
+impl SinkCatalog for LakeDryRun {
     fn ask_for_options(&mut self, _: &TableId, _: Settings) {}
 
     async fn inspect(&mut self, id: &TableId, _: Settings) -> Result<Known> {
@@ -85,7 +85,7 @@ impl SinkCatalog for Rehearsal {
 }
 
 #[async_trait]
-impl DryRun for Rehearsal {
+impl DryRun for LakeDryRun {
     async fn try_existing_tables(&mut self) -> Result<()> {
         for id in list_tables(&self.lake.warehouse).await? {
             self.inspect(&id, Settings::new()).await?;

@@ -15,6 +15,6 @@ pub async fn purge(layout: &Layout, version: &mut Version) -> Result<()> {
         // A view's last commit may name the files that it has removed.
         || (layout.options.views.is_on() && version.last_purge() != version.id())
         || layout.folder.tags.list().await?.iter().any(|tag| tag.is_temporary() && !version.has_purged(tag));
-    let commit = Commit { base: Base::Relisted, ..Commit::of_upkeep(CommitKind::Compact) };
+    let commit = Commit { base: Base::Relisted, ..Commit::of_maintenance(CommitKind::Compact) };
     version.commit_while(layout, &commit, |_, _| is_needed).await.map(drop)
 }
