@@ -61,7 +61,7 @@ pub async fn of_snapshot(layout: &Arc<Layout>, snapshot: &Snapshot) -> Result<Ch
             .snapshots
             .get(snapshot.id.previous())
             .await?
-            .map(|it| it.schema_id)
+            .map(|previous| previous.schema_id)
             .or(files.first().map(|file| file.schema_id));
         if layout.schemas().any(|old| Some(old.id) == before && old.primary_keys != layout.schema.primary_keys) {
             return Err(replaced("changed the key"));
@@ -195,7 +195,7 @@ async fn newly_masked(layout: &Arc<Layout>, snapshot: &Snapshot) -> Result<Chang
     let new = Version::of(folder, snapshot.clone()).await?.tree;
     let changed = new.files().map(|file| (old.find(file).cloned(), file.clone()));
     let changed = Vec::from_iter(
-        changed.filter(|(old, new)| old.as_ref().and_then(|it| it.vector.as_ref()) != new.vector.as_ref()),
+        changed.filter(|(old, new)| old.as_ref().and_then(|file| file.vector.as_ref()) != new.vector.as_ref()),
     );
     let layout = layout.clone();
     let deletes = stream::iter(changed).then(move |(old, new)| {

@@ -219,7 +219,7 @@ impl Version {
             list(std::slice::from_ref(manifest)).await.map(Some)
         };
         let (indexes, old_indexes) =
-            (tree.index_files(), self.snapshot.as_ref().and_then(|it| it.index_manifest.clone()));
+            (tree.index_files(), self.snapshot.as_ref().and_then(|snapshot| snapshot.index_manifest.clone()));
         let reindexed = !indexes.is_empty() && indexes != self.tree.index_files();
         let index = async {
             if reindexed { Ok(Some(folder.manifests.write("index-manifest", &indexes).await?.0)) } else { Ok(None) }
@@ -235,7 +235,7 @@ impl Version {
         );
         manifests.extend(commit.manifest.clone());
 
-        let watermark = self.snapshot.iter().flat_map(|it| it.other.get_key_value("watermark"));
+        let watermark = self.snapshot.iter().flat_map(|snapshot| snapshot.other.get_key_value("watermark"));
         let id = self.id().map_or(SnapshotId(1), SnapshotId::next);
         let mut properties = self.inherited(folder).await?;
         properties.extend(commit.properties.clone());
@@ -243,7 +243,7 @@ impl Version {
         let snapshot = Snapshot {
             version: 3,
             id,
-            schema_id: self.snapshot.as_ref().map_or(layout.schema.id, |it| it.schema_id.max(layout.schema.id)),
+            schema_id: self.snapshot.as_ref().map_or(layout.schema.id, |last| last.schema_id.max(layout.schema.id)),
             base_manifest_list,
             delta_manifest_list,
             changelog_manifest_list,
@@ -253,7 +253,7 @@ impl Version {
             commit_identifier: commit.identifier.unwrap_or(self.id().map_or(0, |id| id.0)),
             commit_kind: commit.kind,
             // Travel by time searches the snapshots by halves, so a clock that steps back must not show.
-            time_millis: self.snapshot.iter().map(|it| it.time_millis).fold(folder.env.now(), Ord::max),
+            time_millis: self.snapshot.iter().map(|last| last.time_millis).fold(folder.env.now(), Ord::max),
             total_record_count: Some(rows(&tree)),
             delta_record_count: Some(rows(&tree) - rows(&self.tree)),
             properties: Some(properties),
@@ -282,7 +282,7 @@ impl Version {
                 .snapshots
                 .get(known.id)
                 .await?
-                .is_some_and(|it| it.delta_manifest_list == known.delta_manifest_list),
+                .is_some_and(|stored| stored.delta_manifest_list == known.delta_manifest_list),
             None => folder.snapshots.latest().await?.is_none(),
         };
         Ok(current && folder.snapshots.create(snapshot).await?)

@@ -37,7 +37,8 @@ impl Consumer {
 
 /// Whether the consumer of this name is a pipeline that holds its cut.
 pub fn is_pipeline(name: &str) -> bool {
-    name.strip_prefix(OUR_USERS).is_some_and(|rest| rest.len() == 12 && rest.bytes().all(|it| it.is_ascii_hexdigit()))
+    name.strip_prefix(OUR_USERS)
+        .is_some_and(|rest| rest.len() == 12 && rest.bytes().all(|byte| byte.is_ascii_hexdigit()))
 }
 
 fn file_name(consumer: &str) -> String {

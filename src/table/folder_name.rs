@@ -59,7 +59,8 @@ pub fn decode(folder: &str) -> String {
     }
     let (mut name, mut rest) = (String::new(), folder);
     while let Some(first) = rest.chars().next() {
-        let (character, length) = escaped_at_start(rest).map_or((first, first.len_utf8()), |it| (it, ESCAPE_LENGTH));
+        let (character, length) =
+            escaped_at_start(rest).map_or((first, first.len_utf8()), |escaped| (escaped, ESCAPE_LENGTH));
         name.push(character);
         rest = &rest[length..];
     }

@@ -82,9 +82,11 @@ impl Layout {
         let primary_key = positions(&schema, "primary-key", &schema.primary_keys)?;
         let partition = positions(&schema, "partition", &schema.partition_keys)?;
         let key = Vec::from_iter(primary_key.iter().copied().filter(|column| !partition.contains(column)));
-        let bucket_key = Some(positions(&schema, "bucket-key", &options.bucket_key)?).filter(|it| !it.is_empty());
+        let bucket_key =
+            Some(positions(&schema, "bucket-key", &options.bucket_key)?).filter(|columns| !columns.is_empty());
         let bucket_key = bucket_key.unwrap_or(key.clone());
-        let types = |columns: &[usize]| Vec::from_iter(columns.iter().map(|it| schema.fields[*it].data_type.clone()));
+        let types =
+            |columns: &[usize]| Vec::from_iter(columns.iter().map(|column| schema.fields[*column].data_type.clone()));
         let (key_types, partition_types, bucket_key_types) = (types(&key), types(&partition), types(&bucket_key));
         let placement = match options.buckets {
             count @ 1.. => Placement::Fixed(count),
@@ -151,7 +153,8 @@ impl Layout {
 
     /// Whether an update would count twice without its old row.
     pub fn takes_updates_back(&self) -> bool {
-        !self.options.merging.ignores_old_images && self.columns_taken_back().any(|it| self.engine.accumulates(it))
+        !self.options.merging.ignores_old_images
+            && self.columns_taken_back().any(|column| self.engine.accumulates(column))
     }
 
     /// Whether a delete would have no effect without its old row.

@@ -92,7 +92,7 @@ impl TagStore {
         Ok(self.folder.read_json::<Snapshot>(file).await?.map(|mut snapshot| {
             let created = snapshot.other.remove(CREATED).and_then(parse_time);
             let retained =
-                snapshot.other.remove(RETAINED).and_then(|it| Duration::try_from_secs_f64(it.as_f64()?).ok());
+                snapshot.other.remove(RETAINED).and_then(|seconds| Duration::try_from_secs_f64(seconds.as_f64()?).ok());
             Tag { name: name.to_owned(), snapshot, created, retained }
         }))
     }
@@ -159,7 +159,8 @@ impl TagStore {
         let Some(snapshot) = &version.snapshot else { return Ok(()) };
         if keep == Keep::AWeekUnlessFrequent {
             let now = self.env.now();
-            let is_recent = |tag: &Tag| tag.is_temporary() && tag.created.is_some_and(|it| now.since(it) < DAY);
+            let is_recent =
+                |tag: &Tag| tag.is_temporary() && tag.created.is_some_and(|created| now.since(created) < DAY);
             if self.list().await?.into_iter().filter(is_recent).count() >= MOST_TAGS_FOR_COPIES {
                 return Ok(());
             }

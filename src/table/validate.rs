@@ -31,7 +31,7 @@ pub fn writable(layout: &Layout) -> Result<(), String> {
     let (schema, options, database) = (&layout.schema, &layout.options, &layout.folder.id.database);
     options.read_only.clone().map_or(Ok(()), Err)?;
     if let Some(field) =
-        schema.fields.iter().find(|field| field.other.get("defaultValue").is_some_and(|it| !it.is_null()))
+        schema.fields.iter().find(|field| field.other.get("defaultValue").is_some_and(|value| !value.is_null()))
     {
         return Err(format!("the `defaultValue` of the column {} is not implemented", field.name));
     }
@@ -83,13 +83,14 @@ fn with_key(layout: &Layout) -> Result<(), String> {
     let first_row = merging.engine == MergeEngine::FirstRow;
     let crosses = layout.partitioning.columns.iter().any(|column| !layout.primary_key.contains(column));
     let removes = merging.partial_update_removes || !merging.removing_groups.is_empty();
-    let aggregates = merging.default_function.is_some() || options.columns.values().any(|it| it.function.is_some());
+    let aggregates =
+        merging.default_function.is_some() || options.columns.values().any(|column| column.function.is_some());
     let counts_a_key = layout
         .schema
         .primary_keys
         .iter()
         .chain(&layout.schema.partition_keys)
-        .any(|name| options.columns.get(name).is_some_and(|it| it.counts));
+        .any(|name| options.columns.get(name).is_some_and(|column| column.counts));
     let full_compaction = options.producer == Producer::FullCompaction;
     first_broken([
         (

@@ -28,7 +28,7 @@ impl Version {
         tree.apply(folder.manifests.entries(&manifests).await?);
         if let Some(name) = &snapshot.index_manifest {
             let (vectors, hashes): (Vec<IndexFile>, _) =
-                folder.manifests.read(name).await?.into_iter().partition(|it: &IndexFile| it.vectors.is_some());
+                folder.manifests.read(name).await?.into_iter().partition(|index: &IndexFile| index.vectors.is_some());
             tree.mask(&vectors.into_iter().filter_map(|file| file.vectors).flatten().collect());
             tree.index(hashes);
         }
@@ -37,7 +37,8 @@ impl Version {
 
     /// Takes in what others have committed.
     pub async fn refresh(&mut self, folder: &TableFolder) -> Result<()> {
-        let (latest, list) = (folder.snapshots.latest().await?, |it: &Snapshot| it.delta_manifest_list.clone());
+        let (latest, list) =
+            (folder.snapshots.latest().await?, |snapshot: &Snapshot| snapshot.delta_manifest_list.clone());
         if latest.as_ref().map(list) != self.snapshot.as_ref().map(list) {
             *self = Self::latest(folder).await?;
         }
@@ -60,8 +61,9 @@ impl Version {
 
     /// The names of the manifests, of all kinds, and the manifest lists that this version needs.
     pub fn metadata_files(&self) -> impl Iterator<Item = &String> {
-        let lists = self.snapshot.iter().flat_map(|it| [&it.base_manifest_list, &it.delta_manifest_list]);
-        let index = self.snapshot.iter().flat_map(|it| &it.index_manifest);
+        let lists =
+            self.snapshot.iter().flat_map(|snapshot| [&snapshot.base_manifest_list, &snapshot.delta_manifest_list]);
+        let index = self.snapshot.iter().flat_map(|snapshot| &snapshot.index_manifest);
         lists.chain(index).chain(self.manifests.iter().map(|manifest| &manifest.name))
     }
 }

@@ -87,7 +87,7 @@ impl ColumnMapper<'_> {
             return Err(Error::diverged(id, format!("another writer has changed the columns of {id}")));
         }
         for (values, field) in batch.columns.iter_mut().zip(fields) {
-            if layout.options.columns.get(&field.name).is_some_and(|it| it.counts) {
+            if layout.options.columns.get(&field.name).is_some_and(|options| options.counts) {
                 let ones = Int64Array::from_iter_values((0..values.len()).map(|row| values.is_valid(row).into()));
                 *values = Arc::new(ones) as ArrayRef;
             }
@@ -101,13 +101,12 @@ impl ColumnMapper<'_> {
             }
         }
         let is_given = |row: usize, column: usize| {
-            batch.columns[column].is_valid(row) || batch.absent.iter().any(|it| (it.row, it.column) == (row, column))
+            batch.columns[column].is_valid(row)
+                || batch.absent.iter().any(|absent| (absent.row, absent.column) == (row, column))
         };
-        match layout
-            .primary_key
-            .iter()
-            .find(|it| batch.columns[**it].null_count() > 0 && !(0..batch.rows()).all(|row| is_given(row, **it)))
-        {
+        match layout.primary_key.iter().find(|column| {
+            batch.columns[**column].null_count() > 0 && !(0..batch.rows()).all(|row| is_given(row, **column))
+        }) {
             Some(column) => Err(Error::data(format!(
                 "a row has no value for `{}`, which is in the key of {id}",
                 fields[*column].name
@@ -120,11 +119,12 @@ impl ColumnMapper<'_> {
 
 /// Reorders the columns of a batch to those of `layout`. A column that the source lacks is all NULL.
 fn by_name(batch: ChangeBatch, source: &TableSchema, layout: &Layout) -> ChangeBatch {
-    let columns =
-        layout.schema.fields.iter().map(|field| match source.columns.iter().position(|it| it.name == field.name) {
+    let columns = layout.schema.fields.iter().map(|field| {
+        match source.columns.iter().position(|column| column.name == field.name) {
             Some(index) => batch.columns[index].clone(),
             None => new_null_array(&field.data_type.arrow(), batch.rows()),
-        });
+        }
+    });
     let moved = |absent: &Absent| {
         Some(Absent { column: layout.schema.position(&source.columns[absent.column].name)?, ..*absent })
     };
@@ -138,8 +138,10 @@ fn asked_type(column: &Column, stored: Option<&DataType>, is_key: bool, options:
     let orders = merging.sequence_columns.contains(&column.name)
         || merging.groups.iter().any(|[ordering, _]| ordering.contains(&column.name));
     let function = own.function.or(merging.default_function.filter(|_| !is_key && !orders));
-    let (given, kept) =
-        (&column.data_type, stored.filter(|it| function.is_some_and(|function| function.takes(it))).cloned());
+    let (given, kept) = (
+        &column.data_type,
+        stored.filter(|data_type| function.is_some_and(|function| function.takes(data_type))).cloned(),
+    );
     match (function, given) {
         _ if own.data_type.is_some() => own.data_type,
         _ if own.counts => kept.or(Some(DataType::BigInt)),

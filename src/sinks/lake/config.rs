@@ -41,7 +41,7 @@ impl LakeConfig {
         })?;
         let partitions: BTreeMap<_, _> = partitions.unwrap_or_default();
         let mut properties = Vec::from_iter(
-            partitions.iter().map(|(table, it)| (Some(table.clone()), PARTITION.to_owned(), it.join(","))),
+            partitions.iter().map(|(table, columns)| (Some(table.clone()), PARTITION.to_owned(), columns.join(","))),
         );
         let views = block.optional(VIEWS_KEY, |list| parse_formats(list).map(|_| list.replace(' ', "")))?;
         properties.extend(views.map(|list| (None, VIEWS.to_owned(), list)));
@@ -76,7 +76,7 @@ impl LakeConfig {
                 || key == VIEWS
                 || key.contains(".iceberg.")
                 || (Options::scope(key) == Some(Scope::Tuning)
-                    && !["record-level.", "partition.", "file-index."].iter().any(|it| key.starts_with(it)))
+                    && !["record-level.", "partition.", "file-index."].iter().any(|prefix| key.starts_with(prefix)))
         };
         let pair = |(_, key, value): &(_, String, String)| (key.clone(), value.clone());
         let general = self.properties.iter().filter(|(only, key, _)| only.is_none() && fits(key)).map(pair);
@@ -94,7 +94,7 @@ impl LakeConfig {
 
     pub(super) fn wants_old_images(&self) -> bool {
         let wants = |key: &String, value: &String| {
-            Options::stored(&[(key.clone(), value.clone())].into()).is_ok_and(|it| it.wants_old_images())
+            Options::stored(&[(key.clone(), value.clone())].into()).is_ok_and(|options| options.wants_old_images())
         };
         self.properties.iter().any(|(_, key, value)| wants(key, value))
     }

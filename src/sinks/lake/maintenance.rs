@@ -131,7 +131,7 @@ impl BackgroundJobs {
                 }
                 let pick = |depth| compact::pick(layout, bucket, files, depth, &self.lake.resources);
                 let stale = if unchecked.remove(bucket) && source.is_none() { pick(Depth::Stale)? } else { None };
-                let Some(picked) = stale.map_or_else(|| pick(Depth::Due), |it| Ok(Some(it)))? else { continue };
+                let Some(picked) = stale.map_or_else(|| pick(Depth::Due), |picked| Ok(Some(picked)))? else { continue };
                 let picked = if source.is_some() { picked.keeping_deletes() } else { picked };
                 self.compacting.insert(target.clone(), picked.shares(layout));
                 let job = Job::spawn(picked.run(layout.clone(), self.lake.resources.row_group_bytes));

@@ -168,19 +168,18 @@ impl LakeSink {
 
     /// Whether a table that the pipeline has, or may take over, needs old images.
     async fn any_table_wants_old_images(lake: &LakeContext, tables: &Tables) -> Result<bool> {
-        let wants = async |id: TableId| {
-            if let Some(table) = tables.get(&id) {
-                return Ok(table.schemas.current.as_ref().is_some_and(|layout| layout.options.wants_old_images()));
-            }
-            let folder = lake.folder(&id).await?;
-            let Some(newest) = folder.schemas.latest_id().await? else { return Ok(false) };
-            // One that cannot be read is refused when a change for it comes.
-            Ok(folder
-                .schemas
-                .get(newest)
-                .await
-                .is_ok_and(|schema| Options::stored(&schema.options).is_ok_and(|it| it.wants_old_images())))
-        };
+        let wants =
+            async |id: TableId| {
+                if let Some(table) = tables.get(&id) {
+                    return Ok(table.schemas.current.as_ref().is_some_and(|layout| layout.options.wants_old_images()));
+                }
+                let folder = lake.folder(&id).await?;
+                let Some(newest) = folder.schemas.latest_id().await? else { return Ok(false) };
+                // One that cannot be read is refused when a change for it comes.
+                Ok(folder.schemas.get(newest).await.is_ok_and(|schema| {
+                    Options::stored(&schema.options).is_ok_and(|options| options.wants_old_images())
+                }))
+            };
         Ok(concurrently(list_tables(&lake.warehouse).await?.into_iter().map(wants).collect()).await?.contains(&true))
     }
 
@@ -350,9 +349,9 @@ impl SinkCatalog for LakeSink {
                 .schemas
                 .current
                 .iter()
-                .map(|it| it.engine.kind)
+                .map(|layout| layout.engine.kind)
                 .chain([engine])
-                .any(|it| it != MergeEngine::Deduplicate),
+                .any(|kind| kind != MergeEngine::Deduplicate),
         })
     }
 }

@@ -53,9 +53,10 @@ impl OptionResolver<'_> {
         let (asked_buckets, had_buckets) = (asked.remove(BUCKET), settings.remove(BUCKET));
         // A column that was counted loses that mark when it gets another aggregate function.
         settings.retain(|key, _| {
-            key.strip_prefix(COUNTS).is_none_or(|it| !asked.contains_key(&format!("fields.{it}.aggregate-function")))
+            key.strip_prefix(COUNTS)
+                .is_none_or(|column| !asked.contains_key(&format!("fields.{column}.aggregate-function")))
         });
-        if asked.contains_key(VIEWS) && settings.get(VECTORS).is_some_and(|it| parse_flag(it) == Ok(false)) {
+        if asked.contains_key(VIEWS) && settings.get(VECTORS).is_some_and(|value| parse_flag(value) == Ok(false)) {
             settings.remove(VECTORS);
         }
         settings.extend(asked);
@@ -85,7 +86,7 @@ impl OptionResolver<'_> {
             settings.entry(VECTORS.into()).or_insert("true".into());
         }
         // The cache that Flink's lookup join takes by default ignores vectors, and so finds deleted rows.
-        if settings.get(VECTORS).is_some_and(|it| parse_flag(it) == Ok(true)) {
+        if settings.get(VECTORS).is_some_and(|value| parse_flag(value) == Ok(true)) {
             settings.entry("lookup.cache".into()).or_insert("FULL".into());
         }
         let buckets = self.buckets(columns, &settings, asked_buckets, had_buckets)?;
@@ -126,7 +127,7 @@ impl OptionResolver<'_> {
         };
         // With a new number of buckets, the changelog of a replacement would delete and insert every row.
         let is_chosen = settings.contains_key(ADOPTED)
-            || self.layout.is_some_and(|it| it.has_changelog() || it.options.buckets < 0);
+            || self.layout.is_some_and(|layout| layout.has_changelog() || layout.options.buckets < 0);
         Ok(match (asked, had, self.facts.copied_bytes) {
             (_, Some(had), _) if settings.contains_key(RESCALED) => had,
             (Some(asked), Some(had), None) if asked.parse::<i32>() != had.parse() && self.facts.is_stored => {

@@ -58,7 +58,10 @@ fn pick(layout: &Layout, files: &[Arc<DataFile>], depth: Depth) -> Vec<Vec<Arc<D
         Depth::Full => {
             let needs_rewrite = |file: &Arc<DataFile>| file.vector.is_some() || layout.history.has_dropped_values(file);
             let stretches = files.split(|file| !needs_rewrite(file) && file.size >= target / 4 * 3);
-            stretches.filter(|it| it.len() > 1 || it.iter().any(needs_rewrite)).map(<[_]>::to_vec).collect()
+            stretches
+                .filter(|stretch| stretch.len() > 1 || stretch.iter().any(needs_rewrite))
+                .map(<[_]>::to_vec)
+                .collect()
         }
     }
 }

@@ -75,7 +75,8 @@ impl Search {
         if self.wanted.is_empty() {
             use DataType::{BigInt, Date, Int, Timestamp, TimestampTz};
             let fields = self.layout.schema.fields.iter().enumerate();
-            let rising = fields.filter(|(_, it)| matches!(it.data_type, Int | BigInt | Date | Timestamp | TimestampTz));
+            let rising =
+                fields.filter(|(_, field)| matches!(field.data_type, Int | BigInt | Date | Timestamp | TimestampTz));
             self.values = rising.take(PRUNING_COLUMNS).map(|(column, _)| (column, Vec::new())).collect();
         }
         self.values.retain(|(column, _)| batch.column(*column).null_count() == 0);
@@ -93,7 +94,7 @@ impl Search {
         let conditions = self.values.drain(..).flat_map(|(column, values)| {
             Condition::covering(values.into_iter().map(Datum::Integer), MOST_VALUES)
                 .into_iter()
-                .map(move |it| (column, it))
+                .map(move |condition| (column, condition))
         });
         let filter = Filter(conditions.collect());
         let projection = Arc::new(Projection::new(&self.layout, self.layout.all_columns(), filter.clone()));

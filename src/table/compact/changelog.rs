@@ -32,7 +32,7 @@ pub fn changelog_batch(
     only_differences: bool,
 ) -> Result<Option<RecordBatch>> {
     let values = |(batch, row): RowIndex| {
-        batches[batch].columns()[layout.first_value()..].iter().map(move |it| Datum::with_elements(it, row))
+        batches[batch].columns()[layout.first_value()..].iter().map(move |column| Datum::with_elements(column, row))
     };
     let mut changes = Vec::new();
     for transition in transitions {
@@ -70,11 +70,10 @@ pub async fn difference(
     let mut files = Vec::new();
     for (from, old, to, new) in passes {
         // Readers cannot tell a value of a new type from the old one by comparing.
-        let retyped = to
-            .schema
-            .fields
-            .iter()
-            .any(|it| from.schema.field(&it.name).is_some_and(|old| !old.data_type.widens_to(&it.data_type)));
+        let retyped =
+            to.schema.fields.iter().any(|field| {
+                from.schema.field(&field.name).is_some_and(|old| !old.data_type.widens_to(&field.data_type))
+            });
         for bucket in BTreeSet::from_iter(old.buckets().chain(new.buckets()).map(|(bucket, _)| bucket)) {
             let mut merge =
                 Merge::new(to, [rows(from, old, bucket, to, OLD)?, rows(to, new, bucket, to, Level::ZERO)?]);
@@ -110,7 +109,8 @@ fn rows(
         let (front, values) = batch.columns().split_at(layout.first_value());
         let columns = target.schema.fields.iter().map(|field| -> ArrayRef {
             let fields = &layout.schema.fields;
-            let index = fields.iter().position(|it| it.id == field.id).or_else(|| layout.schema.position(&field.name));
+            let index =
+                fields.iter().position(|old| old.id == field.id).or_else(|| layout.schema.position(&field.name));
             let converted =
                 index.and_then(|index| convert(&values[index], &fields[index].data_type, &field.data_type).ok());
             converted.unwrap_or_else(|| new_null_array(&field.data_type.arrow(), batch.num_rows()))

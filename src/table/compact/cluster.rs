@@ -110,7 +110,7 @@ struct Axis {
 
 impl Axis {
     fn rank(&self, value: &[u8]) -> usize {
-        (self.sample.partition_point(|it| **it < *value) << RANK_BITS) / (self.sample.len() + 1)
+        (self.sample.partition_point(|sampled| **sampled < *value) << RANK_BITS) / (self.sample.len() + 1)
     }
 }
 

@@ -54,7 +54,7 @@ impl Conversion {
             Origin::Value(value) => !value.is_null(),
         };
         let stored = |(index, field): (usize, &Field)| {
-            Some((self.from.schema.fields.iter().position(|it| it.id == field.id)?, index))
+            Some((self.from.schema.fields.iter().position(|old| old.id == field.id)?, index))
         };
         !have_same_keys(&self.from, &self.to)
             || !self
@@ -153,7 +153,7 @@ pub fn combine_staged(layout: &Layout, copied: &Tree, logged: &Tree) -> Result<T
         let one_run = layout.has_key() && sections(layout, files)?.iter().all(|section| section.runs.len() == 1);
         // Where levels hold whole rows, neither a key twice nor a delete may be above level 0.
         let level = |file: &DataFile| match layout.options.looks_up() {
-            true if !one_run || files.iter().any(|it| it.deletes != Some(0)) => Level::ZERO,
+            true if !one_run || files.iter().any(|file| file.deletes != Some(0)) => Level::ZERO,
             _ if one_run => layout.options.top_level(),
             _ => file.level,
         };

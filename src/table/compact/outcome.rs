@@ -73,13 +73,14 @@ pub async fn commit_outcomes(
             changelog: layout
                 .write_manifest(&changelog)
                 .await?
-                .map(|it| (it, changelog.iter().map(|it| it.file().rows).sum())),
+                .map(|manifest| (manifest, changelog.iter().map(|entry| entry.file().rows).sum())),
             vectors: outcomes.iter().flat_map(|outcome| outcome.vectors.clone()).collect(),
             entries,
             ..Commit::of_maintenance(CommitKind::Compact)
         };
         let is_valid = |version: &Version, inherited: &Settings| {
-            is_untouched_by_orphan_search(inherited) && outcomes.iter().all(|it| it.is_valid_for(layout, &version.tree))
+            is_untouched_by_orphan_search(inherited)
+                && outcomes.iter().all(|outcome| outcome.is_valid_for(layout, &version.tree))
         };
         if version.commit_while(layout, &commit, is_valid).await? {
             break;
@@ -88,11 +89,15 @@ pub async fn commit_outcomes(
             (Garbage::default(), !is_untouched_by_orphan_search(&version.inherited(&layout.folder).await?));
         garbage.add_manifests(
             &layout.folder,
-            commit.manifest.into_iter().chain(commit.changelog.map(|it| it.0)).map(|it| it.name),
+            commit
+                .manifest
+                .into_iter()
+                .chain(commit.changelog.map(|changelog| changelog.0))
+                .map(|manifest| manifest.name),
         );
         outcomes
-            .extract_if(.., |it| cleaned || !it.is_valid_for(layout, &version.tree))
-            .for_each(|it| it.discard(layout, &mut garbage));
+            .extract_if(.., |outcome| cleaned || !outcome.is_valid_for(layout, &version.tree))
+            .for_each(|outcome| outcome.discard(layout, &mut garbage));
         garbage.delete().await?;
         all_committed = false;
     }

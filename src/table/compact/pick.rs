@@ -41,12 +41,13 @@ pub fn pick(
     let fresh = &runs[..runs.partition_point(|run| run.level == Level::ZERO)];
     let top = runs.iter().map(|run| run.level).fold(options.top_level(), Level::max);
     let (lifetime, now) = (Lifetime::of(layout), layout.folder.env.now());
-    let has_expired = || files.iter().any(|file| lifetime.as_ref().is_some_and(|it| it.ends_in(layout, file)));
+    let has_expired =
+        || files.iter().any(|file| lifetime.as_ref().is_some_and(|lifetime| lifetime.ends_in(layout, file)));
     let is_overdue = |file: &Arc<DataFile>| {
-        file.level < top && options.optimization_interval.is_some_and(|it| now.since(file.created) >= it)
+        file.level < top && options.optimization_interval.is_some_and(|interval| now.since(file.created) >= interval)
     };
     let needs_rewrite = |file: &Arc<DataFile>| {
-        let has_deletes = file.vector.is_some() || file.deletes.is_some_and(|it| it > 0);
+        let has_deletes = file.vector.is_some() || file.deletes.is_some_and(|count| count > 0);
         file.level < top || has_deletes || layout.history.has_dropped_values(file)
     };
     let wanted = match depth {

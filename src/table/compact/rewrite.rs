@@ -183,12 +183,15 @@ impl Rewrite {
         for (before, after, is_new) in merged {
             // While an older version may exist, an expired row has to stay to hide it.
             let expires = self.drops_deletes
-                && self.lifetime.as_ref().is_some_and(|it| it.has_ended(&layout, &batches[after.0], after.1));
+                && self
+                    .lifetime
+                    .as_ref()
+                    .is_some_and(|lifetime| lifetime.has_ended(&layout, &batches[after.0], after.1));
             rows.extend(Some(after).filter(|after| !expires && (is_row(after) || !self.drops_deletes)));
             if self.writes_changelog && (is_new || expires) {
                 transitions.push(Transition {
                     before: before.filter(is_row),
-                    after: Some(after).filter(|it| is_row(it) && !expires),
+                    after: Some(after).filter(|row| is_row(row) && !expires),
                 });
             }
         }

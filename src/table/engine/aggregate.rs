@@ -214,8 +214,8 @@ impl Aggregate {
 
     pub fn check_retraction(&self, input: &Datum) -> Result<(), [String; 2]> {
         use Function::*;
-        let is_zero =
-            matches!(input, Datum::Integer(0) | Datum::Decimal(0)) || matches!(input, Datum::Float(it) if it.0 == 0.0);
+        let is_zero = matches!(input, Datum::Integer(0) | Datum::Decimal(0))
+            || matches!(input, Datum::Float(number) if number.0 == 0.0);
         let what = match self.function {
             _ if self.options.ignores_retractions => return Ok(()),
             Product if is_zero => "a zero",

@@ -32,12 +32,12 @@ pub fn compute(data_type: &DataType, left: &Datum, operation: Operation, right: 
         }
         (DataType::Decimal { precision, scale }, _) => {
             let result = fixed_point(whole(left), operation, whole(right), *scale, true);
-            result.filter(|it| it.unsigned_abs() < 10u128.pow((*precision).into())).map(Datum::Decimal)
+            result.filter(|unscaled| unscaled.unsigned_abs() < 10u128.pow((*precision).into())).map(Datum::Decimal)
         }
         (integer, _) => {
             let bits = 8 * integer.arrow().primitive_width().unwrap_or(8);
             let result = fixed_point(whole(left), operation, whole(right), 0, false);
-            result.filter(|it| matches!(it >> (bits - 1), 0 | -1)).map(|it| Datum::Integer(it as i64))
+            result.filter(|number| matches!(number >> (bits - 1), 0 | -1)).map(|number| Datum::Integer(number as i64))
         }
     }
 }
@@ -81,7 +81,7 @@ mod tests {
         };
         assert_eq!(
             [cents(-105, Multiply, 50), cents(200, Divide, -300)],
-            [-53, -67].map(|it| Some(Datum::Decimal(it)))
+            [-53, -67].map(|unscaled| Some(Datum::Decimal(unscaled)))
         );
         assert_eq!([cents(9999, Add, 1), cents(1, Divide, 0)], [None, None]);
         let tiny = |left, operation, right| compute(&DataType::TinyInt, &left, operation, &Datum::Integer(right));

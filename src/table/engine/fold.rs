@@ -31,7 +31,7 @@ pub struct Fold<'a> {
 
 impl<'a> Fold<'a> {
     pub fn new(engine: &'a Engine, columns: &'a [usize], is_whole: bool) -> Self {
-        let place = |column: &usize| columns.iter().position(|it| it == column);
+        let place = |column: &usize| columns.iter().position(|other| other == column);
         let sequences = engine.groups.iter().map(|group| group.sequence.iter().filter_map(place).collect()).collect();
         let row = vec![Accumulator::EMPTY; columns.len()];
         Self {
@@ -69,8 +69,11 @@ impl<'a> Fold<'a> {
             return Ok(false);
         }
         self.rank(&value);
-        let by_group =
-            engine.groups.iter().zip(&self.recencies).any(|(it, recency)| it.removes && *recency == Recency::Newest);
+        let by_group = engine
+            .groups
+            .iter()
+            .zip(&self.recencies)
+            .any(|(group, recency)| group.removes && *recency == Recency::Newest);
         if kind == RowKind::Delete && (engine.removes_on_delete || by_group) {
             if self.is_whole {
                 self.start_from(&value)
@@ -113,7 +116,7 @@ impl<'a> Fold<'a> {
         for places in &self.sequences {
             let given = || places.iter().map(|place| value(*place));
             self.recencies.push(match given().lt(places.iter().map(|place| self.row[*place].value.clone())) {
-                _ if given().all(|it| it.is_null()) => Recency::Unset,
+                _ if given().all(|value| value.is_null()) => Recency::Unset,
                 true => Recency::Older,
                 false => Recency::Newest,
             });
@@ -126,7 +129,7 @@ impl<'a> Fold<'a> {
             .row
             .iter()
             .zip(self.columns)
-            .map(|(held, it)| if self.engine.rules[*it].locates { &held.value } else { &held.residual });
+            .map(|(held, column)| if self.engine.rules[*column].locates { &held.value } else { &held.residual });
         (!self.is_whole && self.row.iter().any(|held| !held.residual.is_null())).then_some(values)
     }
 }

@@ -21,7 +21,8 @@ pub fn gather(batches: &[RecordBatch], places: &[RowIndex]) -> Result<RecordBatc
     let first = batches.first().ok_or_else(|| Error::internal("there are no batches to gather from"))?;
     let mut columns: Vec<ArrayRef> = Vec::new();
     for column in 0..first.num_columns() {
-        let twin = (0..column).find(|other| batches.iter().all(|it| Arc::ptr_eq(it.column(*other), it.column(column))));
+        let twin = (0..column)
+            .find(|other| batches.iter().all(|batch| Arc::ptr_eq(batch.column(*other), batch.column(column))));
         let arrays = Vec::<&dyn Array>::from_iter(batches.iter().map(|batch| batch.column(column).as_ref()));
         let all_are = |data_type| arrays.iter().all(|array| *array.data_type() == data_type);
         columns.push(match twin {

@@ -48,7 +48,10 @@ impl<'a> Merger<'a> {
             order: layout.engine.order.iter().filter_map(|column| projection.place_of(*column)).collect(),
             fold: Fold::new(&layout.engine, &projection.columns, extent == Extent::Whole),
             extent,
-            computed: types.filter(|_| layout.engine.kind.combines()).map(|it| ColumnBuilder::new(it, 0, 0)).collect(),
+            computed: types
+                .filter(|_| layout.engine.kind.combines())
+                .map(|data_type| ColumnBuilder::new(data_type, 0, 0))
+                .collect(),
             computed_rows: 0,
             residuals: Vec::new(),
         }
@@ -103,14 +106,18 @@ impl<'a> Merger<'a> {
             }
         }
         let sequences = versions.iter().map(|(batch, row)| self.sequences[*batch][*row]);
-        let (lowest, highest) = sequences.fold((i64::MAX, i64::MIN), |(low, high), it| (low.min(it), high.max(it)));
+        let (lowest, highest) =
+            sequences.fold((i64::MAX, i64::MIN), |(low, high), sequence| (low.min(sequence), high.max(sequence)));
         let key = Vec::from_iter((0..first_value - 2).map(|part| self.value(oldest, part)));
         let (builders, count) = (&mut self.computed, &mut self.computed_rows);
         let mut append = |sequence: i64, kind: RowKind, values: &mut dyn Iterator<Item = &Datum>| {
             let system = [Datum::Integer(sequence), Datum::Integer(kind as i64)];
             let (front, back) = builders.split_at_mut(first_value);
-            front.iter_mut().zip(key.iter().chain(&system)).try_for_each(|(builder, it)| builder.push(it).map(drop))?;
-            back.iter_mut().zip(values).try_for_each(|(builder, it)| builder.push(it).map(drop))?;
+            front
+                .iter_mut()
+                .zip(key.iter().chain(&system))
+                .try_for_each(|(builder, value)| builder.push(value).map(drop))?;
+            back.iter_mut().zip(values).try_for_each(|(builder, value)| builder.push(value).map(drop))?;
             *count += 1;
             Ok::<_, Error>((batches.len(), *count - 1))
         };

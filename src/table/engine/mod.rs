@@ -121,7 +121,7 @@ impl Engine {
             let sequence = positions(schema, "sequence-group", ordering)?;
             for column in positions(schema, "sequence-group", guarded)?
                 .into_iter()
-                .filter(|it| !sequence.contains(it))
+                .filter(|column| !sequence.contains(column))
                 .chain(sequence.clone())
             {
                 let (name, rule) = (&schema.fields[column].name, &mut self.rules[column]);
@@ -131,7 +131,7 @@ impl Engine {
                 rule.locates |= sequence.contains(&column);
             }
             self.groups
-                .push(Group { sequence, removes: ordering.iter().any(|it| merging.removing_groups.contains(it)) });
+                .push(Group { sequence, removes: ordering.iter().any(|name| merging.removing_groups.contains(name)) });
         }
         match merging
             .removing_groups
@@ -264,9 +264,13 @@ impl Engine {
                 refuse("partial-update", "set partial-update.remove-record-on-delete=true, or ignore-delete=true")
             }
             _ => self.rules.iter().enumerate().try_for_each(|(column, rule)| {
-                let skipped =
-                    rule.group.is_some_and(|group| self.groups[group].sequence.iter().all(|it| value(*it).is_null()));
-                rule.aggregate.iter().filter(|_| !skipped).try_for_each(|it| it.check_retraction(&value(column)))
+                let skipped = rule
+                    .group
+                    .is_some_and(|group| self.groups[group].sequence.iter().all(|column| value(*column).is_null()));
+                rule.aggregate
+                    .iter()
+                    .filter(|_| !skipped)
+                    .try_for_each(|aggregate| aggregate.check_retraction(&value(column)))
             }),
         }
     }

@@ -116,7 +116,7 @@ mod tests {
 
     #[test]
     fn an_index_finds_what_it_holds_and_little_else_and_survives_being_cut() {
-        let hashes = Vec::from_iter((0..2000).filter_map(|it| hash(&Datum::Integer(it), &DataType::BigInt)));
+        let hashes = Vec::from_iter((0..2000).filter_map(|number| hash(&Datum::Integer(number), &DataType::BigInt)));
         let bytes = index(&[("a", filter(&[], 0, 0.1)), ("né𝄞", filter(&hashes[..1000], 1000, 0.01))]);
         let found = filter_in(&bytes, "né𝄞").unwrap();
         assert!(hashes[..1000].iter().all(|hash| may_hold(found, *hash)));

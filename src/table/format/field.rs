@@ -146,7 +146,7 @@ fn type_to_json(column: &Column, highest_id: &mut i32) -> Value {
             json!({"type": "MAP", "key": key, "value": value})
         }
         DataType::Row(members) => {
-            json!({"type": "ROW", "fields": Vec::from_iter(members.iter().map(|it| Field::new(it, highest_id)))})
+            json!({"type": "ROW", "fields": Vec::from_iter(members.iter().map(|member| Field::new(member, highest_id)))})
         }
         _ => column.declared_type().into(),
     }

@@ -67,10 +67,13 @@ impl AvroRecord for IndexFile {
             ("_INDEX_TYPE", Value::String(if self.vectors.is_some() { VECTORS } else { HASHES }.into())),
             ("_FILE_NAME", Value::String(self.name.clone())),
             ("_FILE_SIZE", Value::Long(self.size as i64)),
-            ("_ROW_COUNT", Value::Long(self.vectors.as_ref().map_or(self.hash_count() as i64, |it| it.len() as i64))),
+            (
+                "_ROW_COUNT",
+                Value::Long(self.vectors.as_ref().map_or(self.hash_count() as i64, |vectors| vectors.len() as i64)),
+            ),
             (
                 "_DELETIONS_VECTORS_RANGES",
-                optional(self.vectors.as_ref().map(|it| Value::Array(it.iter().map(range).collect()))),
+                optional(self.vectors.as_ref().map(|vectors| Value::Array(vectors.iter().map(range).collect()))),
             ),
             ("_EXTERNAL_PATH", optional(None)),
         ])

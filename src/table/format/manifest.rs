@@ -79,7 +79,7 @@ impl DataFile {
     /// For two states of one file. Masks only grow, though they may move to another index file.
     pub fn is_masked_like(&self, other: &DataFile) -> bool {
         let [own, others] =
-            [self, other].map(|it| it.vector.as_ref().map(|vector| (vector.masked_rows, vector.length)));
+            [self, other].map(|file| file.vector.as_ref().map(|vector| (vector.masked_rows, vector.length)));
         own == others
     }
 

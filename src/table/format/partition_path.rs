@@ -19,7 +19,10 @@ impl Naming<'_> {
     }
 
     pub fn folder(&self, field: &Field, value: &Datum) -> String {
-        let text = Some(value).filter(|it| !it.is_null()).map(|it| self.text(field, it)).filter(|it| !is_blank(it));
+        let text = Some(value)
+            .filter(|value| !value.is_null())
+            .map(|value| self.text(field, value))
+            .filter(|text| !is_blank(text));
         format!("{}={}", escaped(&field.name), escaped(text.as_deref().unwrap_or(self.default_name)))
     }
 
@@ -43,8 +46,9 @@ impl Naming<'_> {
 
 /// By Java's idea of white space, which leaves out the spaces that do not break a line.
 pub fn is_blank(text: &str) -> bool {
-    let joins = |it| matches!(it, '\u{85}' | '\u{a0}' | '\u{2007}' | '\u{202f}');
-    text.chars().all(|it| (it.is_whitespace() && !joins(it)) || ('\u{1c}'..='\u{1f}').contains(&it))
+    let joins = |character| matches!(character, '\u{85}' | '\u{a0}' | '\u{2007}' | '\u{202f}');
+    text.chars()
+        .all(|character| (character.is_whitespace() && !joins(character)) || ('\u{1c}'..='\u{1f}').contains(&character))
 }
 
 fn java_time(time: NaiveDateTime) -> String {
@@ -56,13 +60,16 @@ fn java_time(time: NaiveDateTime) -> String {
 }
 
 fn sql_time(time: NaiveDateTime, declared: &Value) -> String {
-    let precision = declared.as_str().and_then(|it| it.chars().find_map(|it| it.to_digit(10))).unwrap_or(6);
+    let precision =
+        declared.as_str().and_then(|name| name.chars().find_map(|character| character.to_digit(10))).unwrap_or(6);
     let fraction = format!(".{:09}", time.nanosecond());
     let fraction = fraction.get(..=precision as usize).filter(|_| precision > 0).unwrap_or_default();
     format!("{:04}-{}{fraction}", time.year(), time.format("%m-%d %H:%M:%S"))
 }
 
 fn escaped(text: &str) -> String {
-    let special = |it: char| it.is_ascii_control() || "\"#%'*/:=?\\{}[]^".contains(it);
-    text.chars().map(|it| if special(it) { format!("%{:02X}", u32::from(it)) } else { it.into() }).collect()
+    let special = |character: char| character.is_ascii_control() || "\"#%'*/:=?\\{}[]^".contains(character);
+    text.chars()
+        .map(|character| if special(character) { format!("%{:02X}", u32::from(character)) } else { character.into() })
+        .collect()
 }

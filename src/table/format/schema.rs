@@ -111,7 +111,7 @@ impl Schema {
         let columns = self.fields.iter().map(Field::column);
         TableSchema {
             columns: columns.collect(),
-            key: self.primary_keys.iter().filter_map(|it| self.position(it)).collect(),
+            key: self.primary_keys.iter().filter_map(|name| self.position(name)).collect(),
         }
     }
 

@@ -83,7 +83,7 @@ mod tests {
             let stored = |name: &str| &file[vectors[name].range().start as usize..vectors[name].range().end as usize];
             assert_eq!(
                 ["a", "b"].map(|name| Vector::decode(stored(name))),
-                ["a", "b"].map(|it| masks.get(it).cloned())
+                ["a", "b"].map(|name| masks.get(name).cloned())
             );
             for place in 0..stored("b").len() {
                 let mut damaged = stored("b").to_vec();

@@ -39,7 +39,9 @@ pub async fn expire(
         tracing::warn!("deleting the tag {name} of {}, which cannot be read", layout.folder.id);
         layout.folder.tags.unlink(name).await?;
     }
-    attempt(layout, retention, &should_delete).await.map(|it| Expired { tags: it.tags + broken.len(), ..it })
+    attempt(layout, retention, &should_delete)
+        .await
+        .map(|expired| Expired { tags: expired.tags + broken.len(), ..expired })
 }
 
 async fn attempt(
@@ -50,7 +52,9 @@ async fn attempt(
     let folder = &layout.folder;
     let mut snapshots = expirable_and_next(layout, retention).await?;
     let (to_delete, tags): (Vec<_>, Vec<_>) = folder.tags.list().await?.into_iter().partition(should_delete);
-    let Some(first) = snapshots.first().map(|it| it.id).filter(|_| snapshots.len() > 1 || !to_delete.is_empty()) else {
+    let Some(first) =
+        snapshots.first().map(|snapshot| snapshot.id).filter(|_| snapshots.len() > 1 || !to_delete.is_empty())
+    else {
         return Ok(Expired::default());
     };
     check_sole_history(layout).await?;
@@ -105,7 +109,7 @@ async fn add_step(garbage: &mut Garbage, layout: &Layout, snapshot: &Snapshot, n
     }
     for list in [&snapshot.base_manifest_list, &snapshot.delta_manifest_list] {
         let listed = folder.manifests.read::<ManifestFile>(list).await?;
-        garbage.add_manifests(folder, listed.into_iter().map(|it| it.name).chain([list.clone()]));
+        garbage.add_manifests(folder, listed.into_iter().map(|manifest| manifest.name).chain([list.clone()]));
     }
     if let Some(name) = snapshot.index_manifest.as_ref().filter(|_| snapshot.index_manifest != next.index_manifest) {
         garbage.add_indexes(folder, folder.manifests.read::<IndexFile>(name).await?.into_iter().map(|file| file.name));
@@ -129,7 +133,14 @@ async fn expirable_and_next(layout: &Layout, retention: Option<Retention>) -> Re
     let most = retention.most.unwrap_or(i64::MAX);
     // Without a key, a snapshot's deletes are told from the one before it.
     let before = |name: &str| i64::from(!layout.has_key() && layout.options.deletion_vectors && !is_pipeline(name));
-    let held = folder.consumers.list().await?.iter().map(|it| it.next.0 - before(&it.name)).min().unwrap_or(latest);
+    let held = folder
+        .consumers
+        .list()
+        .await?
+        .iter()
+        .map(|consumer| consumer.next.0 - before(&consumer.name))
+        .min()
+        .unwrap_or(latest);
     let held = views::oldest_published(layout).await?.map_or(held, |shown| held.min(shown.0));
     let must_stay = (latest - retention.least.min(most).max(1) + 1).min(held).min(first + MOST_AT_ONCE).max(first);
     let mut snapshots = Vec::new();

@@ -137,7 +137,7 @@ async fn check_file(layout: Arc<Layout>, file: Arc<DataFile>, hashes: Arc<HashSe
     let counted = file.vector.as_ref().and_then(|vector| vector.masked_rows);
     let beyond = reader.mask.max().is_some_and(|row| i64::from(row) >= file.rows);
     check.expect(
-        !beyond && counted.is_none_or(|it| it as u64 == reader.mask.len()),
+        !beyond && counted.is_none_or(|count| count as u64 == reader.mask.len()),
         "its deletion vector is not the one that the index manifest describes",
     );
     check.totals()?;
@@ -167,14 +167,14 @@ impl Check<'_> {
             schema.fields.iter().zip(&batch.columns()[self.layout.first_value()..]).enumerate()
         {
             self.nulls[column] += values.null_count() as i64;
-            let part = self.layout.key.iter().position(|it| *it == column).map(|part| (&file.key_stats, part));
+            let part = self.layout.key.iter().position(|other| *other == column).map(|part| (&file.key_stats, part));
             for (stats, index) in
                 file.stats_index(schema, field).map(|index| (&file.value_stats, index)).into_iter().chain(part)
             {
                 let [min, max] = bounds(stats, index, &field.data_type);
                 let outside = |value: Datum| {
                     !value.is_null()
-                        && !matches!(value, Datum::Float(it) if it.0.is_nan() || it.0 == 0.0)
+                        && !matches!(value, Datum::Float(number) if number.0.is_nan() || number.0 == 0.0)
                         && (value < min || (!max.is_null() && value > max))
                 };
                 self.expect(
@@ -193,7 +193,12 @@ impl Check<'_> {
         );
         for row in 0..batch.num_rows() {
             self.expect(
-                layout.partitioning.columns.iter().zip(&partition).all(|(column, it)| value(*column, row) == *it),
+                layout
+                    .partitioning
+                    .columns
+                    .iter()
+                    .zip(&partition)
+                    .all(|(column, expected)| value(*column, row) == *expected),
                 "a row is in the wrong partition",
             );
             let mut hash = || layout.bucket_hash(&mut scratch, |part| value(layout.bucket_key[part], row));
@@ -213,8 +218,9 @@ impl Check<'_> {
 
     fn keys(&mut self, batch: &RecordBatch) -> Result<()> {
         let (layout, file, rows) = (self.layout, self.file, batch.num_rows());
-        let key =
-            |row| Vec::from_iter(batch.columns()[..layout.key.len()].iter().map(|it| Datum::at(it, row).into_owned()));
+        let key = |row| {
+            Vec::from_iter(batch.columns()[..layout.key.len()].iter().map(|values| Datum::at(values, row).into_owned()))
+        };
         let keys = layout.sortable(batch.columns())?;
         self.expect(
             keys.iter().is_sorted_by(|a, b| a < b) && self.last_key < Some(key(0)),
@@ -237,7 +243,7 @@ impl Check<'_> {
     fn totals(&mut self) -> Result<()> {
         let (layout, file) = (self.layout, self.file);
         self.expect(self.rows == file.rows, &format!("it has {} rows, and its manifest says {}", self.rows, file.rows));
-        self.expect(file.deletes.is_none_or(|it| it == self.deletes), "its manifest counts its deletes wrongly");
+        self.expect(file.deletes.is_none_or(|count| count == self.deletes), "its manifest counts its deletes wrongly");
         self.expect(
             !layout.has_key() || self.last_key == Some(layout.key_range(file)?.1),
             "its last key is not the one in its manifest",

@@ -26,8 +26,12 @@ use crate::error::{Error, Result};
 pub async fn tag_and_expire(layout: &Layout, retention: Retention) -> Result<Expired> {
     let (folder, now) = (&layout.folder, layout.folder.env.now());
     let surplus = periodic_tags::tag_last_period(layout).await?;
-    for consumer in
-        folder.consumers.list().await?.iter().filter(|it| it.has_lapsed(layout.options.consumer_lifetime, now))
+    for consumer in folder
+        .consumers
+        .list()
+        .await?
+        .iter()
+        .filter(|consumer| consumer.has_lapsed(layout.options.consumer_lifetime, now))
     {
         folder.consumers.remove(&consumer.name).await?;
     }

@@ -77,7 +77,7 @@ async fn named_by(layout: &Layout, ids: &[i64], broken: &[String]) -> Result<Has
     let (folder, mut named) = (&layout.folder, HashSet::new());
     let mut snapshots = concurrently(ids.iter().map(|id| folder.snapshots.existing(SnapshotId(*id))).collect()).await?;
     for (manifests, files) in
-        concurrently(snapshots.iter().map(|it| folder.manifests.changelog_of(it)).collect()).await?
+        concurrently(snapshots.iter().map(|snapshot| folder.manifests.changelog_of(snapshot)).collect()).await?
     {
         named.extend(manifests.into_iter().chain(files.iter().flat_map(|file| file.names().cloned())));
     }
@@ -85,10 +85,12 @@ async fn named_by(layout: &Layout, ids: &[i64], broken: &[String]) -> Result<Has
         folder.tags.list().await?.into_iter().filter(|tag| !broken.contains(&tag.name)).map(|tag| tag.snapshot),
     );
 
-    let lists = BTreeSet::from_iter(snapshots.iter().flat_map(|it| [&it.base_manifest_list, &it.delta_manifest_list]));
-    let indexes = BTreeSet::from_iter(snapshots.iter().flat_map(|it| &it.index_manifest));
+    let lists = BTreeSet::from_iter(
+        snapshots.iter().flat_map(|snapshot| [&snapshot.base_manifest_list, &snapshot.delta_manifest_list]),
+    );
+    let indexes = BTreeSet::from_iter(snapshots.iter().flat_map(|snapshot| &snapshot.index_manifest));
     let listed = concurrently(lists.iter().map(|list| folder.manifests.read::<ManifestFile>(list)).collect()).await?;
-    let manifests = BTreeMap::from_iter(listed.into_iter().flatten().map(|it| (it.name.clone(), it)));
+    let manifests = BTreeMap::from_iter(listed.into_iter().flatten().map(|manifest| (manifest.name.clone(), manifest)));
     for manifest in manifests.values() {
         named.extend(
             folder

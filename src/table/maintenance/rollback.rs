@@ -86,7 +86,9 @@ async fn add_own_files(garbage: &mut Garbage, layout: &Layout, snapshot: &Snapsh
         .into_iter()
         .chain(&snapshot.index_manifest)
         .cloned();
-    garbage
-        .add_manifests(folder, base.into_iter().chain(delta).map(|it| it.name).chain(lists).chain(changelog_manifests));
+    garbage.add_manifests(
+        folder,
+        base.into_iter().chain(delta).map(|manifest| manifest.name).chain(lists).chain(changelog_manifests),
+    );
     Ok(())
 }

@@ -52,87 +52,87 @@ macro_rules! options {
 }
 
 options! {
-    "bucket", Lasting = "-1", |it, _| it.buckets => buckets;
-    "bucket-key", Fixed, |it, _| it.bucket_key => names;
-    "partition", Fixed, |_it, _| _ => names;
-    "partition.default-name", Fixed = "__DEFAULT_PARTITION__", |it, _| it.default_partition => text;
-    "partition.legacy-name", Fixed = "true", |it, _| it.legacy_partition_names => parse_flag;
-    "dynamic-bucket.target-row-num", Lasting = "2000000", |it, _| it.bucket_target_rows => positive;
-    "dynamic-bucket.initial-buckets", Lasting = "1", |it, _| it.initial_buckets => positive;
-    "dynamic-bucket.max-buckets", Lasting, |it, _| it.most_buckets => |it| buckets(it).map(|most| Some(most).filter(|it| *it > 0));
-    "comment", Lasting, |_it, _| _ => Ok::<&str, String>;
-    "inlet.target-bucket-size", Tuning = "1GiB", |it, _| it.bucket_target_size => size;
-    "inlet.max-partitions-per-write", Tuning = "100000", |it, _| it.most_partitions_written => positive;
+    "bucket", Lasting = "-1", |options, _| options.buckets => buckets;
+    "bucket-key", Fixed, |options, _| options.bucket_key => names;
+    "partition", Fixed, |_options, _| _ => names;
+    "partition.default-name", Fixed = "__DEFAULT_PARTITION__", |options, _| options.default_partition => text;
+    "partition.legacy-name", Fixed = "true", |options, _| options.legacy_partition_names => parse_flag;
+    "dynamic-bucket.target-row-num", Lasting = "2000000", |options, _| options.bucket_target_rows => positive;
+    "dynamic-bucket.initial-buckets", Lasting = "1", |options, _| options.initial_buckets => positive;
+    "dynamic-bucket.max-buckets", Lasting, |options, _| options.most_buckets => |text| buckets(text).map(|most| Some(most).filter(|most| *most > 0));
+    "comment", Lasting, |_options, _| _ => Ok::<&str, String>;
+    "inlet.target-bucket-size", Tuning = "1GiB", |options, _| options.bucket_target_size => size;
+    "inlet.max-partitions-per-write", Tuning = "100000", |options, _| options.most_partitions_written => positive;
 
-    "merge-engine", Fixed = "deduplicate", |it, _| it.merging.engine => choice(MergeEngine::NAMES);
-    "sequence.field", Fixed, |it, _| it.merging.sequence_columns => names;
-    "sequence.field.sort-order", Fixed = "ascending", |it, _| it.merging.descending => choice(&[("ascending", false), ("descending", true)]);
-    "rowkind.field", Lasting, |it, _| it.merging.kind_column => some(text);
-    "ignore-delete", Lasting, |it, _| it.merging.ignores_deletes => parse_flag;
-    "ignore-update-before", Lasting, |it, _| it.merging.ignores_old_images => parse_flag;
-    "aggregation.remove-record-on-delete", Lasting, |it, _| it.merging.aggregation_removes => parse_flag;
-    "partial-update.remove-record-on-delete", Lasting, |it, _| it.merging.partial_update_removes => parse_flag;
-    "partial-update.remove-record-on-sequence-group", Lasting, |it, _| it.merging.removing_groups => names;
-    "fields.default-aggregate-function", Lasting, |it, _| it.merging.default_function => some(choice(Function::NAMES));
-    "fields.*.sequence-group", Lasting, |it, name| *group(it, name) => names;
-    "fields.*.aggregate-function", Lasting, |it, name| column(it, name).function => some(choice(Function::NAMES));
-    "fields.*.ignore-retract", Lasting, |it, name| column(it, name).ignores_retractions => parse_flag;
-    "fields.*.distinct", Lasting, |it, name| column(it, name).distinct => parse_flag;
-    "fields.*.list-agg-delimiter", Lasting, |it, name| column(it, name).delimiter => |it: &str| Ok::<_, String>(Some(it.to_owned()));
-    "inlet.counts.*", Lasting, |it, name| column(it, name).counts => parse_flag;
-    "inlet.type.*", Lasting, |it, name| column(it, name).data_type => some(str::parse);
+    "merge-engine", Fixed = "deduplicate", |options, _| options.merging.engine => choice(MergeEngine::NAMES);
+    "sequence.field", Fixed, |options, _| options.merging.sequence_columns => names;
+    "sequence.field.sort-order", Fixed = "ascending", |options, _| options.merging.descending => choice(&[("ascending", false), ("descending", true)]);
+    "rowkind.field", Lasting, |options, _| options.merging.kind_column => some(text);
+    "ignore-delete", Lasting, |options, _| options.merging.ignores_deletes => parse_flag;
+    "ignore-update-before", Lasting, |options, _| options.merging.ignores_old_images => parse_flag;
+    "aggregation.remove-record-on-delete", Lasting, |options, _| options.merging.aggregation_removes => parse_flag;
+    "partial-update.remove-record-on-delete", Lasting, |options, _| options.merging.partial_update_removes => parse_flag;
+    "partial-update.remove-record-on-sequence-group", Lasting, |options, _| options.merging.removing_groups => names;
+    "fields.default-aggregate-function", Lasting, |options, _| options.merging.default_function => some(choice(Function::NAMES));
+    "fields.*.sequence-group", Lasting, |options, name| *group(options, name) => names;
+    "fields.*.aggregate-function", Lasting, |options, name| column(options, name).function => some(choice(Function::NAMES));
+    "fields.*.ignore-retract", Lasting, |options, name| column(options, name).ignores_retractions => parse_flag;
+    "fields.*.distinct", Lasting, |options, name| column(options, name).distinct => parse_flag;
+    "fields.*.list-agg-delimiter", Lasting, |options, name| column(options, name).delimiter => |text: &str| Ok::<_, String>(Some(text.to_owned()));
+    "inlet.counts.*", Lasting, |options, name| column(options, name).counts => parse_flag;
+    "inlet.type.*", Lasting, |options, name| column(options, name).data_type => some(str::parse);
 
-    "changelog-producer", Lasting = "none", |it, _| it.producer => choice(PRODUCERS);
-    "changelog-producer.row-deduplicate", Lasting, |it, _| it.changelog_skips_unchanged => parse_flag;
-    "deletion-vectors.enabled", Lasting = "false", |it, _| it.deletion_vectors => parse_flag;
-    "deletion-vectors.bitmap64", Lasting, |it, _| it.wide_vectors => parse_flag;
-    "lookup.cache", Tuning, |_it, _| _ => one_of(&["AUTO", "FULL", "MEMORY"]);
-    "force-lookup", Lasting, |it, _| it.force_lookup => parse_flag;
-    "full-compaction.delta-commits", Lasting, |it, _| it.full_compaction_commits => some(positive);
-    "num-levels", Lasting, |it, _| it.levels => |it| parse_count(it, 2).map(|levels| Some(levels.min(1000) as i32));
+    "changelog-producer", Lasting = "none", |options, _| options.producer => choice(PRODUCERS);
+    "changelog-producer.row-deduplicate", Lasting, |options, _| options.changelog_skips_unchanged => parse_flag;
+    "deletion-vectors.enabled", Lasting = "false", |options, _| options.deletion_vectors => parse_flag;
+    "deletion-vectors.bitmap64", Lasting, |options, _| options.wide_vectors => parse_flag;
+    "lookup.cache", Tuning, |_options, _| _ => one_of(&["AUTO", "FULL", "MEMORY"]);
+    "force-lookup", Lasting, |options, _| options.force_lookup => parse_flag;
+    "full-compaction.delta-commits", Lasting, |options, _| options.full_compaction_commits => some(positive);
+    "num-levels", Lasting, |options, _| options.levels => |text| parse_count(text, 2).map(|levels| Some(levels.min(1000) as i32));
 
-    "inlet.views", Lasting, |it, _| it.views.formats => parse_formats;
-    "inlet.iceberg.location", Lasting, |it, _| it.views.iceberg_location => choice(&[("table", Location::Table), ("catalog", Location::Catalog)]);
-    "metadata.iceberg.format-version", Lasting = "2", |it, _| it.views.iceberg_version => choice(&[("2", 2), ("3", 3)]);
+    "inlet.views", Lasting, |options, _| options.views.formats => parse_formats;
+    "inlet.iceberg.location", Lasting, |options, _| options.views.iceberg_location => choice(&[("table", Location::Table), ("catalog", Location::Catalog)]);
+    "metadata.iceberg.format-version", Lasting = "2", |options, _| options.views.iceberg_version => choice(&[("2", 2), ("3", 3)]);
 
-    "file.format", Tuning, |_it, _| _ => one_of(&["parquet"]);
-    "file.compression", Tuning, |it, _| it.codec => choice(CODECS);
-    "file.compression.zstd-level", Tuning, |it, _| it.zstd_level => zstd_level;
-    "target-file-size", Tuning = "128MiB", |it, _| it.target_file_size => size;
-    "file-index.bloom-filter.columns", Tuning, |it, _| it.bloom_columns => names;
-    "file-index.bloom-filter.*.items", Tuning, |it, name| column(it, name).bloom_items => some(positive);
-    "file-index.bloom-filter.*.fpp", Tuning, |it, name| column(it, name).bloom_false_positives => some(probability);
-    "file-index.in-manifest-threshold", Tuning = "500", |it, _| it.largest_embedded_index => parse_size;
+    "file.format", Tuning, |_options, _| _ => one_of(&["parquet"]);
+    "file.compression", Tuning, |options, _| options.codec => choice(CODECS);
+    "file.compression.zstd-level", Tuning, |options, _| options.zstd_level => zstd_level;
+    "target-file-size", Tuning = "128MiB", |options, _| options.target_file_size => size;
+    "file-index.bloom-filter.columns", Tuning, |options, _| options.bloom_columns => names;
+    "file-index.bloom-filter.*.items", Tuning, |options, name| column(options, name).bloom_items => some(positive);
+    "file-index.bloom-filter.*.fpp", Tuning, |options, name| column(options, name).bloom_false_positives => some(probability);
+    "file-index.in-manifest-threshold", Tuning = "500", |options, _| options.largest_embedded_index => parse_size;
 
-    "write-only", Tuning, |it, _| it.write_only => parse_flag;
-    "num-sorted-run.compaction-trigger", Tuning = "5", |it, _| it.compaction_trigger => |it| positive(it).map(|runs: usize| runs.min(1000));
-    "num-sorted-run.stop-trigger", Tuning, |it, _| it.stop_trigger => some(positive);
-    "compaction.max-size-amplification-percent", Tuning = "200", |it, _| it.max_size_amplification_percent => percent;
-    "compaction.size-ratio", Tuning = "1", |it, _| it.size_ratio_percent => percent;
-    "compaction.min.file-num", Tuning, |it, _| it.least_files_joined => some(positive);
-    "compaction.optimization-interval", Tuning, |it, _| it.optimization_interval => some(parse_duration);
-    "manifest.merge-min-count", Tuning = "30", |it, _| it.manifest_merge_min_count => positive;
+    "write-only", Tuning, |options, _| options.write_only => parse_flag;
+    "num-sorted-run.compaction-trigger", Tuning = "5", |options, _| options.compaction_trigger => |text| positive(text).map(|runs: usize| runs.min(1000));
+    "num-sorted-run.stop-trigger", Tuning, |options, _| options.stop_trigger => some(positive);
+    "compaction.max-size-amplification-percent", Tuning = "200", |options, _| options.max_size_amplification_percent => percent;
+    "compaction.size-ratio", Tuning = "1", |options, _| options.size_ratio_percent => percent;
+    "compaction.min.file-num", Tuning, |options, _| options.least_files_joined => some(positive);
+    "compaction.optimization-interval", Tuning, |options, _| options.optimization_interval => some(parse_duration);
+    "manifest.merge-min-count", Tuning = "30", |options, _| options.manifest_merge_min_count => positive;
 
-    "snapshot.time-retained", Tuning = "1h", |it, _| it.retention.time => parse_duration;
-    "snapshot.num-retained.min", Tuning = "10", |it, _| it.retention.least => positive;
-    "snapshot.num-retained.max", Tuning, |it, _| it.retention.most => some(positive);
-    "consumer.expiration-time", Tuning, |it, _| it.consumer_lifetime => some(parse_duration);
-    "record-level.expire-time", Tuning, |it, _| it.record_lifetime => some(parse_duration);
-    "record-level.time-field", Tuning, |it, _| it.record_time_column => some(text);
-    "partition.expiration-time", Tuning, |it, _| it.partition_expiry.lifetime => some(parse_duration);
-    "partition.expiration-check-interval", Tuning = "1h", |it, _| it.partition_expiry.check_interval => parse_duration;
-    "partition.expiration-strategy", Tuning, |it, _| it.partition_expiry.by_update_time => choice(&[("values-time", false), ("update-time", true)]);
-    "partition.timestamp-pattern", Tuning, |it, _| it.partition_expiry.pattern => some(text);
-    "partition.timestamp-formatter", Tuning, |it, _| it.partition_expiry.format => some(time_format);
+    "snapshot.time-retained", Tuning = "1h", |options, _| options.retention.time => parse_duration;
+    "snapshot.num-retained.min", Tuning = "10", |options, _| options.retention.least => positive;
+    "snapshot.num-retained.max", Tuning, |options, _| options.retention.most => some(positive);
+    "consumer.expiration-time", Tuning, |options, _| options.consumer_lifetime => some(parse_duration);
+    "record-level.expire-time", Tuning, |options, _| options.record_lifetime => some(parse_duration);
+    "record-level.time-field", Tuning, |options, _| options.record_time_column => some(text);
+    "partition.expiration-time", Tuning, |options, _| options.partition_expiry.lifetime => some(parse_duration);
+    "partition.expiration-check-interval", Tuning = "1h", |options, _| options.partition_expiry.check_interval => parse_duration;
+    "partition.expiration-strategy", Tuning, |options, _| options.partition_expiry.by_update_time => choice(&[("values-time", false), ("update-time", true)]);
+    "partition.timestamp-pattern", Tuning, |options, _| options.partition_expiry.pattern => some(text);
+    "partition.timestamp-formatter", Tuning, |options, _| options.partition_expiry.format => some(time_format);
 
-    "tag.automatic-creation", Tuning, |it, _| it.tagging.automatic => choice(&[("none", false), ("process-time", true)]);
-    "tag.creation-period", Tuning = "daily", |it, _| it.tagging.period => choice(&[("daily", 24 * HOUR), ("hourly", HOUR), ("two-hours", 2 * HOUR)]);
-    "tag.creation-period-duration", Tuning, |it, _| it.tagging.own_period => some(whole_minutes);
-    "tag.creation-delay", Tuning, |it, _| it.tagging.delay => parse_duration;
-    "tag.period-formatter", Tuning = "with_dashes", |it, _| it.tagging.separators => choice(TAG_SEPARATORS);
-    "tag.num-retained-max", Tuning, |it, _| it.tagging.most => some(positive);
-    "tag.default-time-retained", Tuning, |it, _| it.tagging.lifetime => some(parse_duration);
-    "sink.process-time-zone", Tuning, |it, _| it.tagging.zone => zone;
+    "tag.automatic-creation", Tuning, |options, _| options.tagging.automatic => choice(&[("none", false), ("process-time", true)]);
+    "tag.creation-period", Tuning = "daily", |options, _| options.tagging.period => choice(&[("daily", 24 * HOUR), ("hourly", HOUR), ("two-hours", 2 * HOUR)]);
+    "tag.creation-period-duration", Tuning, |options, _| options.tagging.own_period => some(whole_minutes);
+    "tag.creation-delay", Tuning, |options, _| options.tagging.delay => parse_duration;
+    "tag.period-formatter", Tuning = "with_dashes", |options, _| options.tagging.separators => choice(TAG_SEPARATORS);
+    "tag.num-retained-max", Tuning, |options, _| options.tagging.most => some(positive);
+    "tag.default-time-retained", Tuning, |options, _| options.tagging.lifetime => some(parse_duration);
+    "sink.process-time-zone", Tuning, |options, _| options.tagging.zone => zone;
 }
 
 const PRODUCERS: &[(&str, Producer)] = &[
@@ -158,7 +158,7 @@ pub fn keys() -> impl Iterator<Item = &'static str> {
 /// Also returns what the option's `*` stands for.
 pub fn find(key: &str) -> Option<(&'static OptionSpec, &str)> {
     SPECS.iter().find_map(|spec| match spec.key.split_once('*') {
-        Some((start, end)) => Some((spec, key.strip_prefix(start)?.strip_suffix(end).filter(|it| !it.is_empty())?)),
+        Some((start, end)) => Some((spec, key.strip_prefix(start)?.strip_suffix(end).filter(|name| !name.is_empty())?)),
         None => (spec.key == key).then_some((spec, "")),
     })
 }
@@ -214,7 +214,7 @@ fn buckets(text: &str) -> Result<i32, String> {
 }
 
 fn probability(text: &str) -> Result<f64, String> {
-    text.parse().ok().filter(|it| *it > 0.0 && *it < 1.0).ok_or(format!("`{text}` is not between 0 and 1"))
+    text.parse().ok().filter(|value| *value > 0.0 && *value < 1.0).ok_or(format!("`{text}` is not between 0 and 1"))
 }
 
 fn zstd_level(text: &str) -> Result<ZstdLevel, String> {
@@ -241,7 +241,7 @@ fn time_format(pattern: &str) -> Result<String, String> {
             && PARTS
                 .iter()
                 .fold(part.to_owned(), |rest, (java, _)| rest.replace(java, ""))
-                .contains(|it: char| it.is_ascii_alphabetic())
+                .contains(|letter: char| letter.is_ascii_alphabetic())
         {
             return Err(format!("of `{pattern}`, only yyyy, MM, dd, HH, mm and ss are implemented"));
         }

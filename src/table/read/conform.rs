@@ -31,7 +31,7 @@ pub fn conform(array: &ArrayRef, declared: [&Value; 2], to: &Arrow) -> Result<Ar
         }
         (Arrow::Map(..), Arrow::Map(entry, _)) => {
             let (maps, parts) = (array.as_map(), children(entry.data_type()));
-            let columns = (0..2).map(|it| inner(maps.entries().column(it), it, it, parts[it].data_type()));
+            let columns = (0..2).map(|part| inner(maps.entries().column(part), part, part, parts[part].data_type()));
             let entries = StructArray::try_new(parts.clone(), columns.collect::<Result<_, _>>()?, None)?;
             Arc::new(MapArray::try_new(entry.clone(), maps.offsets().clone(), entries, nulls, false)?)
         }

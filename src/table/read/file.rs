@@ -89,7 +89,7 @@ impl FileReader {
         let values = projection
             .columns
             .iter()
-            .map(|it| source(it).filter(|_| !projection.only_keys || layout.primary_key.contains(it)));
+            .map(|column| source(column).filter(|_| !projection.only_keys || layout.primary_key.contains(column)));
         let sources =
             Vec::from_iter(layout.key.iter().map(source).chain(system).take(layout.first_value()).chain(values));
         let names = Vec::from_iter(sources.iter().flatten().map(|source| source.name.as_str()));
@@ -97,7 +97,7 @@ impl FileReader {
             projection.filter.restricts(*column) && (pruning == Pruning::ByAnyColumn || layout.key.contains(column))
         };
         let restricted = Vec::from_iter(
-            layout.all_columns().into_iter().filter(prunes).filter_map(|it| Some((it, source(&it)?.name))),
+            layout.all_columns().into_iter().filter(prunes).filter_map(|column| Some((column, source(&column)?.name))),
         );
         let opened = match data.name.rsplit_once('.').map_or("", |(_, extension)| extension) {
             "parquet" => parquet::open(&file, &names, projection, &restricted).await?,
@@ -166,7 +166,7 @@ impl FileReader {
         let options = RecordBatchOptions::new().with_row_count(Some(batch.num_rows()));
         let batch = columns
             .collect::<Result<_, _>>()
-            .and_then(|it| RecordBatch::try_new_with_options(schema.clone(), it, &options));
+            .and_then(|arrays| RecordBatch::try_new_with_options(schema.clone(), arrays, &options));
         let batch = batch.map_err(|error| self.file.damaged(error))?;
         let positions = self.positions.by_ref().take(batch.num_rows()).collect();
         Ok(Some((batch, positions)))

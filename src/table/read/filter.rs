@@ -31,10 +31,11 @@ impl Condition {
         if values.len() <= most {
             return vec![Self::one_of(values.map(Datum::into_owned).collect())];
         }
-        let least = values.clone().reduce(|a, b| if b < a { b } else { a }).map(|it| Self::AtLeast(it.into_owned()));
+        let least =
+            values.clone().reduce(|a, b| if b < a { b } else { a }).map(|value| Self::AtLeast(value.into_owned()));
         least
             .into_iter()
-            .chain(values.reduce(|a, b| if b > a { b } else { a }).map(|it| Self::AtMost(it.into_owned())))
+            .chain(values.reduce(|a, b| if b > a { b } else { a }).map(|value| Self::AtMost(value.into_owned())))
             .collect()
     }
 
@@ -43,7 +44,9 @@ impl Condition {
             _ if min.is_null() || max.is_null() => true,
             Self::AtLeast(bound) => max >= bound,
             Self::AtMost(bound) => min <= bound,
-            Self::OneOf(values) => values.get(values.partition_point(|it| it < min)).is_some_and(|it| it <= max),
+            Self::OneOf(values) => {
+                values.get(values.partition_point(|value| value < min)).is_some_and(|value| value <= max)
+            }
         }
     }
 }
@@ -84,12 +87,9 @@ impl Filter {
 
     pub(super) fn may_match_partition(&self, layout: &Layout, bucket: &Bucket) -> Result<bool> {
         let values = layout.partition_values(bucket)?;
-        Ok(layout
-            .partitioning
-            .columns
-            .iter()
-            .zip(&values)
-            .all(|(column, it)| !self.restricts(*column) || (!it.is_null() && self.may_match(*column, it, it))))
+        Ok(layout.partitioning.columns.iter().zip(&values).all(|(column, value)| {
+            !self.restricts(*column) || (!value.is_null() && self.may_match(*column, value, value))
+        }))
     }
 
     /// A file that fails this can be skipped by itself.
@@ -115,7 +115,7 @@ impl Filter {
         let stored = layout.schema_of(file)?;
         let listed = Vec::from_iter(self.0.iter().filter_map(|(column, condition)| match condition {
             Condition::OneOf(values) => {
-                Some((as_stored(layout, stored, *column).filter(|it| bloom::supports(&it.data_type))?, values))
+                Some((as_stored(layout, stored, *column).filter(|field| bloom::supports(&field.data_type))?, values))
             }
             _ => None,
         }));
@@ -129,7 +129,7 @@ impl Filter {
             let holds = |filter| {
                 values
                     .iter()
-                    .any(|it| bloom::hash(it, &field.data_type).is_none_or(|hash| bloom::may_hold(filter, hash)))
+                    .any(|value| bloom::hash(value, &field.data_type).is_none_or(|hash| bloom::may_hold(filter, hash)))
             };
             bloom::filter_in(&index, &field.name).is_none_or(holds)
         }))
@@ -144,5 +144,5 @@ impl Filter {
 /// A column in a file's schema, unless it has been added or widened since.
 fn as_stored<'a>(layout: &Layout, stored: &'a Schema, column: usize) -> Option<&'a Field> {
     let wanted = &layout.schema.fields[column];
-    stored.fields.iter().find(|it| it.id == wanted.id && it.data_type == wanted.data_type)
+    stored.fields.iter().find(|field| field.id == wanted.id && field.data_type == wanted.data_type)
 }

@@ -98,7 +98,9 @@ impl Merge {
         let mut step = Step { pieces, batches, first_consulted, versions: Vec::new(), ends: Vec::new() };
         let (leading, consulted) = self.cursors.split_at_mut(first_consulted);
         step.fill_until_a_piece_ends(leading, consulted);
-        self.drained.extend(self.cursors.extract_if(.., |cursor| cursor.is_done()).map(|it| (it.run, it.consulted)));
+        self.drained.extend(
+            self.cursors.extract_if(.., |cursor| cursor.is_done()).map(|cursor| (cursor.run, cursor.consulted)),
+        );
         Ok(Some(step))
     }
 }
@@ -115,13 +117,16 @@ impl Step {
                 return;
             }
             let tied = 1 + order[1..].iter().take_while(|&&other| cursors[other].compare(first).is_eq()).count();
-            self.versions.extend(order[..tied].iter().map(|&it| (it, cursors[it].row)));
+            self.versions.extend(order[..tied].iter().map(|&run| (run, cursors[run].row)));
             self.versions.extend(
-                (cursors.len()..).zip(&*consulted).filter(|(_, it)| it.key() == key).map(|(index, it)| (index, it.row)),
+                (cursors.len()..)
+                    .zip(&*consulted)
+                    .filter(|(_, cursor)| cursor.key() == key)
+                    .map(|(index, cursor)| (index, cursor.row)),
             );
             self.ends.push(self.versions.len());
-            order[..tied].iter().for_each(|&it| cursors[it].advance(1));
-            if order[..tied].iter().any(|&it| cursors[it].is_done()) {
+            order[..tied].iter().for_each(|&run| cursors[run].advance(1));
+            if order[..tied].iter().any(|&run| cursors[run].is_done()) {
                 return;
             }
             for place in (0..tied).rev() {

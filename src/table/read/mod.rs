@@ -58,7 +58,7 @@ impl Projection {
 
     /// Where a run's batch has a table column.
     pub fn place_of(&self, column: usize) -> Option<usize> {
-        self.columns.iter().position(|it| *it == column).map(|place| self.layout.first_value() + place)
+        self.columns.iter().position(|other| *other == column).map(|place| self.layout.first_value() + place)
     }
 }
 

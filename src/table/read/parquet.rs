@@ -87,9 +87,9 @@ fn matching_rows(
             return Ok(Vec::new());
         }
         let indexed = |pages: &&Arc<dyn PageIndexProvider>| {
-            stats
-                .parquet_column_index()
-                .is_some_and(|it| pages.column_index(group, it).is_some() && pages.offset_index(group, it).is_some())
+            stats.parquet_column_index().is_some_and(|column| {
+                pages.column_index(group, column).is_some() && pages.offset_index(group, column).is_some()
+            })
         };
         let Some(pages) = builder.metadata().page_index().filter(indexed).map(Arc::as_ref) else { continue };
         let (bounds, mut start) =
@@ -112,8 +112,9 @@ fn matching_rows(
 fn batch_rows(metadata: &ParquetMetaData) -> usize {
     let widths = metadata.row_groups().iter().map(|group| {
         let columns = group.columns().iter();
-        let bytes: i64 =
-            columns.map(|it| it.unencoded_byte_array_data_bytes().unwrap_or(0).max(it.uncompressed_size())).sum();
+        let bytes: i64 = columns
+            .map(|column| column.unencoded_byte_array_data_bytes().unwrap_or(0).max(column.uncompressed_size()))
+            .sum();
         bytes / group.num_rows().max(1) + 4 * group.num_columns() as i64
     });
     let largest = metadata.row_groups().iter().map(|group| group.compressed_size()).max().unwrap_or(0) as usize;
@@ -127,9 +128,10 @@ pub async fn stored_checksum(layout: &Layout, data: &DataFile) -> Result<Option<
         return Ok(None);
     }
     let metadata = file.get_metadata(None).await.map_err(|error| failure(&file, error))?;
-    let noted = metadata.file_metadata().key_value_metadata().into_iter().flatten().find(|it| it.key == CHECKSUM_KEY);
+    let noted =
+        metadata.file_metadata().key_value_metadata().into_iter().flatten().find(|entry| entry.key == CHECKSUM_KEY);
     Ok(noted
-        .and_then(|it| it.value.as_ref()?.split_once(' '))
+        .and_then(|entry| entry.value.as_ref()?.split_once(' '))
         .and_then(|(length, sum)| length.parse().ok().zip(sum.parse().ok())))
 }
 

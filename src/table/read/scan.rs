@@ -34,8 +34,9 @@ impl Scan {
             let candidates = files.iter().filter(|file| {
                 !(elsewhere && file.total_buckets == layout.options.buckets) && filter.may_match_keys(layout, file)
             });
-            let is_masked =
-                layout.has_key() && layout.options.deletion_vectors && files.iter().all(|it| it.level > Level::ZERO);
+            let is_masked = layout.has_key()
+                && layout.options.deletion_vectors
+                && files.iter().all(|file| file.level > Level::ZERO);
             for section in if is_masked { candidates.map(Section::of).collect() } else { sections(layout, candidates)? }
             {
                 let matches =

@@ -19,11 +19,12 @@ pub async fn check(layout: &Arc<Layout>) -> Result<Vec<SnapshotId>> {
         let (listed, format) = ((format.open)(folder, &ViewOptions::default()).listed().await?, format.name);
         let Some((Provenance { snapshot, .. }, mut listed)) = listed else { continue };
         let version = Version::of(folder, folder.snapshots.existing(snapshot).await?).await?;
-        let mut files = ViewState::of(layout, &version).map(|it| it.files).unwrap_or_default();
+        let mut files = ViewState::of(layout, &version).map(|state| state.files).unwrap_or_default();
         // Between the append of a compaction's new rows and the compaction itself, Delta lists files of any level.
         let appended = version.tree.files().filter(|file| format == "delta" && listed.contains_key(&file.name));
         files.extend(appended.map(|file| (file.name.clone(), file.clone())));
-        let masked = files.into_iter().map(|(name, file)| (name, file.vector.as_ref().and_then(|it| it.masked_rows)));
+        let masked =
+            files.into_iter().map(|(name, file)| (name, file.vector.as_ref().and_then(|vector| vector.masked_rows)));
         let expected = Masked::from_iter(masked.map(|(name, rows)| (name, rows.unwrap_or(0))));
         listed.retain(|name, _| inserted::snapshot_of(name).is_none());
         if listed != expected {

@@ -17,7 +17,7 @@ pub fn storable(data_type: &DataType) -> DataType {
         DataType::Array(element) => DataType::Array(Box::new(storable(element))),
         DataType::Map(parts) => DataType::Map(Box::new(parts.each_ref().map(storable))),
         DataType::Row(members) => DataType::Row(
-            members.iter().map(|it| Column { data_type: storable(&it.data_type), ..it.clone() }).collect(),
+            members.iter().map(|member| Column { data_type: storable(&member.data_type), ..member.clone() }).collect(),
         ),
         other => other.clone(),
     }

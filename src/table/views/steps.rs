@@ -193,7 +193,7 @@ impl<'a> Steps<'a> {
             return None;
         }
         ViewState::of_tree(layout, snapshot, &self.tree)
-            .filter(|it| compatibility::obstacle(layout, it.files.values()).is_none())
+            .filter(|state| compatibility::obstacle(layout, state.files.values()).is_none())
     }
 
     /// Makes the steps to a snapshot in which files have gone or lost rows: first the inserted rows, and then the rest.

@@ -115,7 +115,8 @@ impl<'a> Absences<'a> {
 
     /// Where a row that has been traced has its value of a column from.
     fn origin_of(&self, (batch, row): RowIndex, column: usize) -> Origin {
-        let found = self.batches[batch].absent.binary_search_by_key(&(row, column), |it| (it.row, it.column));
+        let found =
+            self.batches[batch].absent.binary_search_by_key(&(row, column), |absent| (absent.row, absent.column));
         found.map_or(Origin::Buffer((batch, row)), |nth| self.origins[batch][nth])
     }
 
@@ -171,10 +172,10 @@ impl<'a> Absences<'a> {
         for (nth, row) in rows.iter().enumerate() {
             for source in self.sources(row.place, stored) {
                 let (column, source) = source?;
-                sources[column].get_or_insert_with(|| rows.iter().map(|it| it.place).collect())[nth] = source;
+                sources[column].get_or_insert_with(|| rows.iter().map(|row| row.place).collect())[nth] = source;
             }
         }
-        let chosen = UInt32Array::from_iter_values(rows.iter().map(|it| it.place.1 as u32));
+        let chosen = UInt32Array::from_iter_values(rows.iter().map(|row| row.place.1 as u32));
         let fill = |(column, sources): (usize, &Option<Vec<RowIndex>>)| -> Result<ArrayRef> {
             Ok(match sources {
                 Some(sources) => {
@@ -186,7 +187,7 @@ impl<'a> Absences<'a> {
             })
         };
         let columns = sources.iter().enumerate().map(fill).collect::<Result<_>>()?;
-        Ok(ChangeBatch::new(columns, rows.iter().map(|it| batch.kinds[it.place.1]).collect()))
+        Ok(ChangeBatch::new(columns, rows.iter().map(|row| batch.kinds[row.place.1]).collect()))
     }
 }
 
@@ -199,8 +200,8 @@ fn adds_nothing(layout: &Layout, batch: &ChangeBatch, absent: &Absent) -> bool {
 
 /// Where an update adds nothing to an aggregate, its old row must take nothing from it. Sorts the absent values too.
 pub fn skip_unchanged_aggregates(layout: &Layout, batch: &mut ChangeBatch) -> Result<()> {
-    batch.absent.sort_unstable_by_key(|it| (it.row, it.column));
-    batch.absent.dedup_by_key(|it| (it.row, it.column));
+    batch.absent.sort_unstable_by_key(|absent| (absent.row, absent.column));
+    batch.absent.dedup_by_key(|absent| (absent.row, absent.column));
     let mut skipped: HashMap<usize, Vec<bool>> = HashMap::new();
     for absent in batch.absent.iter().filter(|absent| adds_nothing(layout, batch, absent)) {
         if let Some(old) = absent.row.checked_sub(1).filter(|old| batch.kinds[*old] == RowKind::Before) {
@@ -208,7 +209,7 @@ pub fn skip_unchanged_aggregates(layout: &Layout, batch: &mut ChangeBatch) -> Re
         }
     }
     for (column, rows) in skipped {
-        batch.absent.retain(|it| it.column != column || !rows[it.row]);
+        batch.absent.retain(|absent| absent.column != column || !rows[absent.row]);
         batch.columns[column] = nullif(&batch.columns[column], &BooleanArray::from(rows))?;
     }
     Ok(())

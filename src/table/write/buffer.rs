@@ -79,7 +79,7 @@ impl Buffer {
             return self.flush(layout, context).await;
         }
         let primary_keys =
-            |batches: &[ChangeBatch]| PrimaryKeys::new(&layout, batches.iter().map(|it| &it.columns[..]));
+            |batches: &[ChangeBatch]| PrimaryKeys::new(&layout, batches.iter().map(|batch| &batch.columns[..]));
         let mut has_distinct_keys = completion.has_distinct_keys && layout.needs_old_rows();
         if has_distinct_keys {
             let keys = primary_keys(&self.batches)?;

@@ -46,7 +46,7 @@ pub async fn assign(
         let buckets = context.earlier.buckets().filter(|(bucket, _)| bucket.partition == *partition);
         BucketLoads(
             buckets
-                .map(|(bucket, files)| (bucket.number, files.iter().map(|it| it.live_rows() as u64).sum()))
+                .map(|(bucket, files)| (bucket.number, files.iter().map(|file| file.live_rows() as u64).sum()))
                 .collect(),
         )
     }));
@@ -63,7 +63,9 @@ pub async fn assign(
                 location => {
                     match (
                         location,
-                        routed.last_mut().filter(|it| it.kind == RowKind::Before && keys.at((index, it.row)) == key),
+                        routed
+                            .last_mut()
+                            .filter(|last| last.kind == RowKind::Before && keys.at((index, last.row)) == key),
                     ) {
                         (_, Some(old_image)) => old_image.kind = RowKind::Delete,
                         (Some(target), None) => routed.push(Routed { row, kind: RowKind::Delete, target }),
@@ -84,17 +86,18 @@ pub async fn assign(
             routed.push(Routed { row, kind, target });
         }
         *batch = rebuilt(layout, batch, &routed, assignments)?;
-        assignments.targets[index] = routed.iter().map(|it| it.target).collect();
+        assignments.targets[index] = routed.iter().map(|routed| routed.target).collect();
     }
     Ok(())
 }
 
 /// Each row gets the partition values of where it goes.
 fn rebuilt(layout: &Layout, batch: &Records, routed: &[Routed], assignments: &Assignments) -> Result<Records> {
-    let rows = UInt32Array::from_iter_values(routed.iter().map(|it| it.row as u32));
+    let rows = UInt32Array::from_iter_values(routed.iter().map(|routed| routed.row as u32));
     let mut columns = batch.columns.iter().map(|column| take(column, &rows, None)).collect::<Result<Vec<_>, _>>()?;
-    let mut builders =
-        Vec::from_iter(layout.partitioning.types.iter().map(|it| ColumnBuilder::new(it, routed.len(), 0)));
+    let mut builders = Vec::from_iter(
+        layout.partitioning.types.iter().map(|data_type| ColumnBuilder::new(data_type, routed.len(), 0)),
+    );
     for stretch in routed.chunk_by(|a, b| a.target.partition == b.target.partition) {
         let bucket = assignments.bucket(stretch[0].target);
         for (builder, value) in builders.iter_mut().zip(layout.partition_values(&bucket)?) {
@@ -105,5 +108,5 @@ fn rebuilt(layout: &Layout, batch: &Records, routed: &[Routed], assignments: &As
         columns[*column] = builder.finish()?;
     }
     let sequences = take(&batch.sequences, &rows, None)?.as_primitive().clone();
-    Ok(Records { columns, sequences, kinds: routed.iter().map(|it| it.kind as i8).collect() })
+    Ok(Records { columns, sequences, kinds: routed.iter().map(|routed| routed.kind as i8).collect() })
 }

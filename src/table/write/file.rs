@@ -62,7 +62,7 @@ impl ParquetFile {
         let system = system.take(layout.first_value()).map(|id| Part::member(id, &Value::Null));
         let parts = system.chain(fields.iter().map(|field| field.as_part()));
         let identified =
-            Vec::from_iter(first.schema().fields().iter().zip(parts).map(|(it, part)| with_ids(it, &part)));
+            Vec::from_iter(first.schema().fields().iter().zip(parts).map(|(field, part)| with_ids(field, &part)));
         let options = ArrowWriterOptions::new()
             .with_properties(properties.build())
             .with_skip_arrow_metadata(true)
@@ -116,7 +116,7 @@ fn with_ids(field: &Field, own: &Part) -> Field {
             Arrow::Map(Arc::new(entry), *sorted)
         }
         Arrow::Struct(members) => {
-            Arrow::Struct(members.iter().enumerate().map(|(index, it)| part(it, index)).collect())
+            Arrow::Struct(members.iter().enumerate().map(|(index, member)| part(member, index)).collect())
         }
         other => other.clone(),
     };

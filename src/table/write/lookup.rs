@@ -56,8 +56,9 @@ pub struct Hits<'a> {
 impl PrimaryKeys {
     pub fn new<'a>(layout: &Arc<Layout>, batches: impl Iterator<Item = &'a [ArrayRef]>) -> Result<Self> {
         let encoder = sort_order(layout.primary_key.iter().map(|column| &layout.schema.fields[*column].data_type))?;
-        let columns =
-            Vec::from_iter(batches.map(|all| Vec::from_iter(layout.primary_key.iter().map(|it| all[*it].clone()))));
+        let columns = Vec::from_iter(
+            batches.map(|all| Vec::from_iter(layout.primary_key.iter().map(|column| all[*column].clone()))),
+        );
         let rows = columns.iter().map(|key| encoder.convert_columns(key)).collect::<Result<_, _>>()?;
         Ok(Self { layout: layout.clone(), encoder, columns, rows })
     }

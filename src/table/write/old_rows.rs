@@ -64,7 +64,7 @@ pub async fn keys_stay_distinct(
         }
     }
     // A delete leaves a row behind, from which all values have been taken back.
-    let columns = Vec::from_iter(layout.all_columns().into_iter().filter(|it| layout.engine.takes_back(*it)));
+    let columns = Vec::from_iter(layout.all_columns().into_iter().filter(|column| layout.engine.takes_back(*column)));
     let mut search = keys.search(earlier, &first_inserts, &columns, false)?;
     while let Some(hits) = search.next().await? {
         for (column, values) in columns.iter().zip(hits.values.columns()) {
@@ -83,16 +83,20 @@ pub async fn keys_stay_distinct(
 /// Marks the values of incomplete old rows as absent, so that they are filled in like any others.
 pub fn mark_incomplete(layout: &Layout, batch: &mut ChangeBatch, has_distinct_keys: bool) -> Result<()> {
     // An aggregated value that the log itself leaves out of an old row is an unchanged one, which is not taken back.
-    batch.absent.retain(|it| !RowKind::retracts(batch.kinds[it.row] as i8) || !layout.engine.accumulates(it.column));
+    batch.absent.retain(|absent| {
+        !RowKind::retracts(batch.kinds[absent.row] as i8) || !layout.engine.accumulates(absent.column)
+    });
     let (of_updates, of_deletes) = (layout.takes_updates_back(), layout.takes_deletes_back());
     if batch.logged.old_rows == OldRows::Whole || !(of_updates || of_deletes) {
         return Ok(());
     }
-    let columns = Vec::from_iter(layout.all_columns().into_iter().filter(|it| !layout.primary_key.contains(it)));
+    let columns =
+        Vec::from_iter(layout.all_columns().into_iter().filter(|column| !layout.primary_key.contains(column)));
     // Debezium sends zeros and empty text for the NOT NULL columns that it does not know. These may be true values, so
     // they count as unknown only where the stored row can replace them. A `count` has made a zero of each NULL.
     let is_unknown = |column: usize, row: usize| {
-        let counts = layout.options.columns.get(&layout.schema.fields[column].name).is_some_and(|it| it.counts);
+        let counts =
+            layout.options.columns.get(&layout.schema.fields[column].name).is_some_and(|options| options.counts);
         let value = Datum::with_elements(&batch.columns[column], row);
         if has_distinct_keys || counts { is_blank(&value) } else { value.is_null() }
     };

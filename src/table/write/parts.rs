@@ -95,8 +95,9 @@ impl Parts<'_> {
     async fn write(&mut self, rows: &[Row], stored: &Stored) -> Result<()> {
         // Rows that are picked out of their batches are copied, while whole batches share their arrays.
         let is_copied = rows.len() < self.row_count;
-        let copied_bytes =
-            Vec::from_iter(self.batches.iter().map(|it| if is_copied { it.memory() / it.rows().max(1) } else { 0 }));
+        let copied_bytes = Vec::from_iter(
+            self.batches.iter().map(|batch| if is_copied { batch.memory() / batch.rows().max(1) } else { 0 }),
+        );
         let (mut start, mut bytes) = (0, 0);
         for (nth, Row { place, .. }) in rows.iter().enumerate() {
             bytes += copied_bytes[place.0] + self.absences.added_bytes(*place, stored)?;

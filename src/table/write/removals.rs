@@ -42,19 +42,22 @@ pub async fn compact_table(layout: &Arc<Layout>, context: &Context, batches: &mu
     let values = |columns: &[Arc<dyn Array>], row| -> Vec<Values> {
         sequences
             .iter()
-            .map(|it| it.iter().map(|column| Datum::at(&columns[*column], row).into_owned()).collect())
+            .map(|sequence| sequence.iter().map(|column| Datum::at(&columns[*column], row).into_owned()).collect())
             .collect()
     };
     let mut newest: HashMap<&[u8], Option<Vec<Values>>> =
         undecided.iter().map(|place| (keys.at(*place), None)).collect();
     for (key, (batch, row)) in &stored.places {
-        let mut found = stored.batches[*batch].1.columns().iter().map(|it| Datum::at(it, *row).into_owned());
-        newest.insert(key, Some(sequences.iter().map(|it| found.by_ref().take(it.len()).collect()).collect()));
+        let mut found = stored.batches[*batch].1.columns().iter().map(|values| Datum::at(values, *row).into_owned());
+        newest.insert(
+            key,
+            Some(sequences.iter().map(|sequence| found.by_ref().take(sequence.len()).collect()).collect()),
+        );
     }
 
     for (index, batch) in batches.iter_mut().enumerate() {
         let mut orders = Vec::from_iter(
-            engine.order.iter().map(|it| ColumnBuilder::new(&layout.schema.fields[*it].data_type, 0, 0)),
+            engine.order.iter().map(|column| ColumnBuilder::new(&layout.schema.fields[*column].data_type, 0, 0)),
         );
         for row in 0..batch.rows() {
             let mut given = values(&batch.columns, row);

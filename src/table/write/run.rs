@@ -78,7 +78,8 @@ impl RunWriter {
             Some(file) => file,
             None => Box::new(self.start(batch)?),
         };
-        let (layout, widened) = (&self.layout, |(min, max): (i64, i64), it: &i64| (min.min(*it), max.max(*it)));
+        let (layout, widened) =
+            (&self.layout, |(min, max): (i64, i64), number: &i64| (min.min(*number), max.max(*number)));
         file.max_key = self.key_at(batch, last);
         if layout.has_key() {
             file.sequences = batch
@@ -124,7 +125,7 @@ impl RunWriter {
             .bloom_columns
             .iter()
             .filter(|_| !self.is_changelog)
-            .filter_map(|it| layout.schema.position(it));
+            .filter_map(|name| layout.schema.position(name));
         Ok(OpenFile {
             parquet: parquet.map_err(|error| folder.failure("write", &name, &error))?,
             folder,

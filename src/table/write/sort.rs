@@ -166,7 +166,7 @@ impl Shared {
 
 fn as_stored(layout: &Layout, batch: &Records) -> Result<RecordBatch> {
     let mut batch = batch.clone();
-    for column in layout.all_columns().into_iter().filter(|it| layout.engine.blanks_in_deletes(*it)) {
+    for column in layout.all_columns().into_iter().filter(|column| layout.engine.blanks_in_deletes(*column)) {
         let deletes = BooleanArray::from_unary(&batch.kinds, |kind| kind == RowKind::Delete as i8);
         batch.columns[column] = nullif(&batch.columns[column], &deletes)?;
     }

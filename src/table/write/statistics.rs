@@ -21,7 +21,9 @@ pub fn column_stats(metadata: &ParquetMetaData, schema: &Schema, first: usize, t
             let has_nan = stats.row_group_nan_counts(groups)?.iter().flatten().any(|count| count > 0);
             if !has_nan && *data_type != DataType::Bytes {
                 let (lows, highs) = (stats.row_group_mins(groups)?, stats.row_group_maxes(groups)?);
-                let known = |bounds| (0..groups.len()).map(move |it| Datum::at(bounds, it)).filter(|it| !it.is_null());
+                let known = |bounds| {
+                    (0..groups.len()).map(move |group| Datum::at(bounds, group)).filter(|bound| !bound.is_null())
+                };
                 low = known(&lows).reduce(|a, b| if b < a { b } else { a }).map_or(low, Datum::into_owned);
                 high = known(&highs).reduce(|a, b| if b > a { b } else { a }).map_or(high, Datum::into_owned);
             }

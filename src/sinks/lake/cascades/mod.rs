@@ -66,7 +66,7 @@ impl CascadeQueue {
                 continue;
             }
             let mut references = cascade.references.to_vec();
-            if references.iter().any(|it| it.parent == id && it.child != id) {
+            if references.iter().any(|reference| reference.parent == id && reference.child != id) {
                 return Err(Error::diverged(
                     &id,
                     "it is detached, and other tables need the cascades that pass through it",
@@ -74,8 +74,8 @@ impl CascadeQueue {
             }
             references
                 .iter_mut()
-                .filter(|it| it.child == id)
-                .for_each(|it| (it.on_delete, it.on_update) = (None, None));
+                .filter(|reference| reference.child == id)
+                .for_each(|reference| (reference.on_delete, reference.on_update) = (None, None));
             cascade.references = references.into();
         }
         Ok(())

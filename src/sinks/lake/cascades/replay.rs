@@ -72,7 +72,9 @@ fn act(cascade: &Cascade, models: &mut BTreeMap<&TableId, Model>, replayed: &mut
         let Some(action) = action.filter(|_| !cause.old.iter().any(Datum::is_null)) else { continue };
         let model = models.get_mut(&reference.child).ok_or_else(|| Error::internal("a cascade has no table"))?;
         for (old, new) in model.change_children(reference, action, &cause)? {
-            for (next, onward) in cascade.references.iter().enumerate().filter(|(_, it)| it.parent == reference.child) {
+            for (next, onward) in
+                cascade.references.iter().enumerate().filter(|(_, onward)| onward.parent == reference.child)
+            {
                 let places = model.child.places(&onward.parent_columns);
                 let values = |row: &Row| Vec::from_iter(places.iter().map(|place| row[*place].clone()));
                 let cause = Cause { reference: next, old: values(&old), new: new.as_ref().map(values) };
@@ -177,7 +179,7 @@ impl<'a> Model<'a> {
                         .places
                         .iter()
                         .zip(values)
-                        .for_each(|(place, it)| new[*place] = it.clone());
+                        .for_each(|(place, value)| new[*place] = value.clone());
                     Row::from(new)
                 });
                 changes.push((old, new));

@@ -140,7 +140,7 @@ async fn idle_consumers_and_tags_go_and_an_idle_table_is_compacted() {
         );
     }
     assert_eq!(
-        Vec::from_iter(bench.folder.consumers.list().await.unwrap().into_iter().map(|it| it.name)),
+        Vec::from_iter(bench.folder.consumers.list().await.unwrap().into_iter().map(|consumer| consumer.name)),
         ["inlet-0123456789ab"]
     );
     assert_eq!(bench.rows_at(None).await, [row(json!({"id": 1, "at": 1}))]);

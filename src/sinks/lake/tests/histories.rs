@@ -206,8 +206,8 @@ impl History {
             .shape
             .columns
             .iter_mut()
-            .filter(|it| it.data_type == DataType::Int)
-            .for_each(|it| it.data_type = DataType::BigInt);
+            .filter(|column| column.data_type == DataType::Int)
+            .for_each(|column| column.data_type = DataType::BigInt);
         self.alter(Origin::by_name(&self.bench.shape, |_| true)).await;
     }
 
@@ -245,18 +245,18 @@ impl History {
                 Scan::plan(&layout, &version.tree, layout.all_columns(), filter).unwrap().inserts(),
             )
             .await;
-            let matches = |row: &Row| row.get(&name).is_some_and(|it| *it == value);
+            let matches = |row: &Row| row.get(&name).is_some_and(|found| *found == value);
             assert_same(
                 "a filtered scan",
                 found.into_iter().map(|(_, row)| row).filter(matches),
-                expected.iter().filter(|it| matches(it)).cloned(),
+                expected.iter().filter(|row| matches(row)).cloned(),
             );
         }
         let lowest = version.tree.files().map(|file| file.level).min().filter(|_| layout.has_key());
         assert!(!layout.options.looks_up() || lowest != Some(Level::ZERO), "other readers miss level 0");
         assert!(
             layout.options.full_compaction_commits().is_none()
-                || lowest.is_none_or(|it| it == layout.options.top_level())
+                || lowest.is_none_or(|level| level == layout.options.top_level())
         );
 
         self.follow().await;
@@ -307,7 +307,7 @@ impl History {
         assert!(
             self.was_killed || orphans.is_empty(),
             "{:?}",
-            BTreeMap::from_iter(orphans.iter().map(|it| (&it.name, it.size)))
+            BTreeMap::from_iter(orphans.iter().map(|file| (&file.name, file.size)))
         );
     }
 }

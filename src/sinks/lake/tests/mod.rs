@@ -68,7 +68,7 @@ fn shape(columns: &str, key: &[&str]) -> TableSchema {
     let column = |text: &str| text.trim().split_once(' ').map(|(name, kind)| Column::new(name, kind.parse().unwrap()));
     let columns = Vec::from_iter(columns.split(',').filter_map(column));
     TableSchema {
-        key: key.iter().map(|name| columns.iter().position(|it| it.name == *name).unwrap()).collect(),
+        key: key.iter().map(|name| columns.iter().position(|column| column.name == *name).unwrap()).collect(),
         columns,
     }
 }

@@ -147,7 +147,10 @@ impl Model {
     pub fn add_column(&mut self, name: &str, default: Option<i64>) {
         self.extras.push(name.into());
         let sources = self.given.values_mut().flatten().filter(|_| self.engine.replaces_rows());
-        self.rows.values_mut().chain(sources).for_each(|row| row.extend(default.map(|it| (name.into(), it.into()))));
+        self.rows
+            .values_mut()
+            .chain(sources)
+            .for_each(|row| row.extend(default.map(|value| (name.into(), value.into()))));
     }
 
     pub fn expected(&self) -> Vec<Row> {
@@ -229,7 +232,8 @@ impl Model {
             (_, Before) | (IgnoreDelete | FirstRow | PartialUpdate, Delete) => stored,
             (SequenceField, _) if late && change.contains_key("ts") => stored,
             (_, Delete) => {
-                self.floors.insert(id, stored.and_then(|it| number(&it, "ts")).max(number(change, "ts")).unwrap_or(0));
+                self.floors
+                    .insert(id, stored.and_then(|row| number(&row, "ts")).max(number(change, "ts")).unwrap_or(0));
                 None
             }
             (FirstRow, _) => stored.or(Some(change.clone())),
@@ -288,7 +292,7 @@ fn aggregated(engine: Engine, stored: Option<Row>, adds: bool, change: &Row) -> 
             ("product", false, _) => held.map(|held| (held / given).into()),
             ("collect", ..) => {
                 for item in new.as_array().unwrap() {
-                    match items.iter().position(|it| it == item) {
+                    match items.iter().position(|held| held == item) {
                         Some(index) if !adds => drop(items.remove(index)),
                         found if adds && (found.is_none() || column == "bag") => items.push(item.clone()),
                         _ => {}

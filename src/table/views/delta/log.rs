@@ -93,7 +93,10 @@ pub(super) async fn lacks_start(table: &TableFolder, listing: &Listing) -> Resul
         (Some(1..), None) => newest_provenance(table).await?.is_some(),
         (None, Some(version)) => {
             let actions = read_actions(&folder, version, CHECKPOINT).await?;
-            actions.iter().flat_map(|action| &action.meta_data).any(|it| it.configuration.contains_key(VIEW_PROPERTY))
+            actions
+                .iter()
+                .flat_map(|action| &action.meta_data)
+                .any(|metadata| metadata.configuration.contains_key(VIEW_PROPERTY))
         }
         _ => false,
     };
@@ -252,8 +255,11 @@ impl Log {
             }
         }
         (self.commits_since_checkpoint, self.actions_since_checkpoint) = (0, 0);
-        let hinted =
-            self.folder.read(HINT).await?.and_then(|it| serde_json::from_slice::<Value>(&it).ok()?["version"].as_i64());
+        let hinted = self
+            .folder
+            .read(HINT)
+            .await?
+            .and_then(|bytes| serde_json::from_slice::<Value>(&bytes).ok()?["version"].as_i64());
         if hinted < Some(version) {
             self.folder.write(HINT, json!({"version": version, "size": actions.len()}).to_string()).await?;
         }

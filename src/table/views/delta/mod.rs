@@ -80,7 +80,8 @@ impl View for DeltaView {
     #[cfg(test)]
     async fn listed(&self) -> Result<Option<(Provenance, super::audit::Masked)>> {
         let Log { provenance, files, .. } = Log::newest(&self.table).await?;
-        let masked = files.into_iter().map(|(name, add)| (name, add.deletion_vector.map_or(0, |it| it.cardinality)));
+        let masked =
+            files.into_iter().map(|(name, add)| (name, add.deletion_vector.map_or(0, |vector| vector.cardinality)));
         Ok(provenance.map(|provenance| (provenance, masked.collect())))
     }
 }
@@ -147,7 +148,7 @@ async fn actions_after(log: &Log, step: &Step<'_>, is_unrelated: bool) -> Result
     let is_partitioned = values::has_all_partitions(state)?;
     let metadata = schema::metadata(layout, log.metadata.as_ref(), is_partitioned);
     let protocol = schema::protocol(layout, log.protocol.as_ref());
-    let repartitions = log.metadata.as_ref().is_some_and(|it| it.partition_columns != metadata.partition_columns);
+    let repartitions = log.metadata.as_ref().is_some_and(|old| old.partition_columns != metadata.partition_columns);
 
     let mut actions = vec![Action::commit_info(now, &state.provenance, step.effect)];
     actions.extend((log.protocol.as_ref() != Some(&protocol)).then(|| Action::of_protocol(protocol)));
@@ -155,8 +156,10 @@ async fn actions_after(log: &Log, step: &Step<'_>, is_unrelated: bool) -> Result
 
     let is_listed = |file: &DataFile| {
         let masked = |add: &Add| add.deletion_vector.as_ref().map(|vector| Some(vector.cardinality));
-        let is_same =
-            log.files.get(&file.name).is_some_and(|add| masked(add) == file.vector.as_ref().map(|it| it.masked_rows));
+        let is_same = log
+            .files
+            .get(&file.name)
+            .is_some_and(|add| masked(add) == file.vector.as_ref().map(|vector| vector.masked_rows));
         is_same && !is_unrelated && !repartitions
     };
     let changed = Vec::from_iter(state.files.values().map(AsRef::as_ref).filter(|file| !is_listed(file)));

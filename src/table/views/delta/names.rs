@@ -66,7 +66,9 @@ fn any_differs_inside(data_type: &DataType) -> bool {
     match data_type {
         DataType::Array(element) => any_differs_inside(element),
         DataType::Map(parts) => parts.iter().any(any_differs_inside),
-        DataType::Row(members) => any_differs(Vec::from_iter(members.iter().map(|it| (&it.name, &it.data_type)))),
+        DataType::Row(members) => {
+            any_differs(Vec::from_iter(members.iter().map(|member| (&member.name, &member.data_type))))
+        }
         _ => false,
     }
 }

@@ -42,7 +42,8 @@ fn type_of(data_type: &DataType, part: &Part, is_mapped: bool) -> Value {
             json!({"type": "map", "keyType": key, "valueType": value, "valueContainsNull": true})
         }
         DataType::Row(members) => {
-            let members = members.iter().zip(part.inner()).map(|(it, part)| (&it.name, &it.data_type, part));
+            let members =
+                members.iter().zip(part.inner()).map(|(member, part)| (&member.name, &member.data_type, part));
             struct_of(members.collect(), is_mapped)
         }
         DataType::Decimal { precision, scale } => format!("decimal({precision},{scale})").into(),
@@ -65,7 +66,7 @@ fn has_wall_clock(data_type: &DataType) -> bool {
     match data_type {
         DataType::Array(element) => has_wall_clock(element),
         DataType::Map(parts) => parts.iter().any(has_wall_clock),
-        DataType::Row(members) => members.iter().any(|it| has_wall_clock(&it.data_type)),
+        DataType::Row(members) => members.iter().any(|member| has_wall_clock(&member.data_type)),
         other => *other == DataType::Timestamp,
     }
 }
@@ -100,9 +101,11 @@ pub fn protocol(layout: &Layout, before: Option<&Protocol>) -> Protocol {
         ("deletionVectors", layout.options.deletion_vectors),
         ("timestampNtz", layout.schema.fields.iter().any(|field| has_wall_clock(&field.data_type))),
     ];
-    let had = BTreeSet::from_iter(before.iter().flat_map(|it| it.reader_features.iter().flatten()).map(String::as_str));
+    let had = BTreeSet::from_iter(
+        before.iter().flat_map(|protocol| protocol.reader_features.iter().flatten()).map(String::as_str),
+    );
     let features = needs.into_iter().filter(|(name, is_needed)| *is_needed || had.contains(name));
-    let features = Some(Vec::from_iter(features.map(|(name, _)| name.to_owned()))).filter(|it| !it.is_empty());
+    let features = Some(Vec::from_iter(features.map(|(name, _)| name.to_owned()))).filter(|names| !names.is_empty());
     let (min_reader_version, min_writer_version) = if features.is_some() { (3, 7) } else { (1, 2) };
     Protocol { min_reader_version, min_writer_version, reader_features: features.clone(), writer_features: features }
         .guarded()

@@ -51,9 +51,11 @@ pub async fn delete_unneeded_files(
     oldest: i64,
     live: impl Iterator<Item = &Descriptor>,
 ) -> Result<()> {
-    let (folder, live) = (folder_of(table), HashSet::<_>::from_iter(live.map(|it| it.path_or_inline_dv.clone())));
+    let (folder, live) =
+        (folder_of(table), HashSet::<_>::from_iter(live.map(|vector| vector.path_or_inline_dv.clone())));
     let is_unneeded = |name: &&String| {
-        let id = name.strip_prefix("deletion_vector_").and_then(|it| Uuid::parse_str(it.strip_suffix(".bin")?).ok());
+        let id =
+            name.strip_prefix("deletion_vector_").and_then(|rest| Uuid::parse_str(rest.strip_suffix(".bin")?).ok());
         let version = |id: Uuid| (id.as_u128() >> (8 * (16 - VERSION_BYTES))) as i64;
         id.is_some_and(|id| version(id) <= oldest && !live.contains(&reference(id)))
     };

@@ -78,13 +78,15 @@ pub fn partition_record(layout: &Layout, values: &[Datum]) -> Avro {
         _ => None,
     };
     let fields = partition_fields(layout).zip(values);
-    Avro::Record(fields.map(|((id, field), it)| (partition_name(id), optional(value(it, &field.data_type)))).collect())
+    Avro::Record(
+        fields.map(|((id, field), datum)| (partition_name(id), optional(value(datum, &field.data_type)))).collect(),
+    )
 }
 
 /// With `numbers_rows`, that of version 3.
 pub fn entry_schema(layout: &Layout, numbers_rows: bool) -> Value {
-    let partition =
-        partition_fields(layout).map(|(id, it)| nullable(id, &partition_name(id), partition_type(id, &it.data_type)));
+    let partition = partition_fields(layout)
+        .map(|(id, field)| nullable(id, &partition_name(id), partition_type(id, &field.data_type)));
     let mut file = vec![
         required(134, "content", "int"),
         required(100, "file_path", "string"),

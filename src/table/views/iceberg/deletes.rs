@@ -47,10 +47,13 @@ impl DeleteWriter<'_> {
         let listed = data_names(data);
         let before = |file: &DataFile| self.before.get(&file.name).filter(|_| listed.contains(file.name.as_str()));
         let has_grown =
-            |file: &&DataFile| file.vector.is_some() && before(file).is_none_or(|it| !it.is_masked_like(file));
+            |file: &&DataFile| file.vector.is_some() && before(file).is_none_or(|old| !old.is_masked_like(file));
         let grown = Vec::from_iter(self.state.files.values().map(AsRef::as_ref).filter(has_grown));
         let mut earlier: HashMap<&str, Vec<&Entry>> = HashMap::new();
-        deletes.iter().flat_map(|it| &it.live).for_each(|entry| earlier.entry(&entry.data).or_default().push(entry));
+        deletes
+            .iter()
+            .flat_map(|manifest| &manifest.live)
+            .for_each(|entry| earlier.entry(&entry.data).or_default().push(entry));
         let earlier_of = |file: &DataFile| earlier.get(file.name.as_str()).cloned().unwrap_or_default();
 
         if self.state.layout.options.views.iceberg_version > 2 {

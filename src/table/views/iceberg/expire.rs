@@ -19,7 +19,9 @@ const FEWEST_VERSIONS: usize = 10;
 pub async fn expire(folder: &MetadataFolder, earliest: Option<SnapshotId>) -> Result<()> {
     let earliest = earliest.unwrap_or(SnapshotId(i64::MAX));
     for _ in 0..ATTEMPTS {
-        let Some((number, mut metadata)) = folder.newest().await?.filter(|(_, it)| it.provenance().is_some()) else {
+        let Some((number, mut metadata)) =
+            folder.newest().await?.filter(|(_, metadata)| metadata.provenance().is_some())
+        else {
             return Ok(());
         };
         if !metadata.forget_before(earliest) || folder.commit(number + 1, &metadata).await? {
@@ -66,9 +68,11 @@ async fn delete_unneeded_files(
     for (_, name) in versions.iter().take_while(|(number, _)| *number < first_version) {
         folder.files.delete(name).await?;
     }
-    let is_unneeded = |name: &&String| sequence_in(name).is_some_and(|it| it <= oldest) && !needed.contains(*name);
+    let is_unneeded =
+        |name: &&String| sequence_in(name).is_some_and(|sequence| sequence <= oldest) && !needed.contains(*name);
     // The lists go first, so that none is left without its manifests.
-    let (lists, others): (Vec<_>, Vec<_>) = names.iter().filter(is_unneeded).partition(|it| snapshot_in(it).is_some());
+    let (lists, others): (Vec<_>, Vec<_>) =
+        names.iter().filter(is_unneeded).partition(|name| snapshot_in(name).is_some());
     for unneeded in [lists, others] {
         concurrently(unneeded.into_iter().map(|name| folder.files.delete(name)).collect()).await?;
     }

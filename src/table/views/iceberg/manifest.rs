@@ -120,7 +120,8 @@ impl Manifest {
             let url = Fields(&listed).string("manifest_path").map_err(|cause| damaged(&folder.files, list, cause))?;
             let name = file_name(&url).to_owned();
             let entries = read_records(folder, &name).await?;
-            let live = entries.iter().filter_map(|it| Entry::parse(Fields(it)).transpose()).collect::<Result<_, _>>();
+            let live =
+                entries.iter().filter_map(|entry| Entry::parse(Fields(entry)).transpose()).collect::<Result<_, _>>();
             Ok(Self { live: live.map_err(|cause: String| damaged(&folder.files, &name, cause))?, name, listed })
         };
         concurrently(read_records(folder, list).await?.into_iter().map(read).collect()).await
@@ -272,8 +273,9 @@ impl ManifestWriter<'_> {
         }
         let summaries = schema::partition_fields(layout).enumerate().map(|(index, (_, field))| {
             let known = || partitions.iter().map(|values| &values[index]).filter(|value| !value.is_null());
-            let bound =
-                |it: Option<&Datum>| optional(it.and_then(|it| single_value(it, &field.data_type)).map(Value::Bytes));
+            let bound = |value: Option<&Datum>| {
+                optional(value.and_then(|value| single_value(value, &field.data_type)).map(Value::Bytes))
+            };
             record([
                 ("contains_null", Value::Boolean(known().count() < entries.len())),
                 ("contains_nan", optional(Some(Value::Boolean(false)))),
@@ -288,7 +290,10 @@ impl ManifestWriter<'_> {
             ("partition_spec_id", Value::Int(0)),
             ("content", Value::Int(is_of_deletes.into())),
             ("sequence_number", Value::Long(self.stamp.sequence)),
-            ("min_sequence_number", Value::Long(live.map(|it| it.stamp.sequence).fold(self.stamp.sequence, i64::min))),
+            (
+                "min_sequence_number",
+                Value::Long(live.map(|entry| entry.stamp.sequence).fold(self.stamp.sequence, i64::min)),
+            ),
             ("added_snapshot_id", Value::Long(self.stamp.snapshot)),
             ("added_files_count", Value::Int(files[Status::Added as usize])),
             ("existing_files_count", Value::Int(files[Status::Existing as usize])),

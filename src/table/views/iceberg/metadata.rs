@@ -124,7 +124,7 @@ impl Metadata {
     /// Whether the manifests hold for this layout too. They have whole paths, and bounds and partitions in their types.
     pub(super) fn can_continue(&self, folder: &MetadataFolder, layout: &Layout) -> bool {
         let Some(before) =
-            self.provenance().and_then(|provenance| layout.schemas().find(|it| it.id == provenance.schema))
+            self.provenance().and_then(|provenance| layout.schemas().find(|schema| schema.id == provenance.schema))
         else {
             return false;
         };
@@ -207,10 +207,13 @@ impl Metadata {
     }
 
     fn follow_snapshots(&mut self) {
-        let logged = |it: &Snapshot| json!({"timestamp-ms": it.timestamp_ms, "snapshot-id": it.snapshot_id});
+        let logged =
+            |snapshot: &Snapshot| json!({"timestamp-ms": snapshot.timestamp_ms, "snapshot-id": snapshot.snapshot_id});
         // Travel by time goes by this log, and must not end in the middle of a checkpoint.
-        self.snapshot_log = self.snapshots.iter().filter(|it| !it.is_partial()).map(logged).collect();
-        let is_used = |id: &Value| *id == self.current_schema_id || self.snapshots.iter().any(|it| *id == it.schema_id);
+        self.snapshot_log = self.snapshots.iter().filter(|snapshot| !snapshot.is_partial()).map(logged).collect();
+        let is_used = |id: &Value| {
+            *id == self.current_schema_id || self.snapshots.iter().any(|snapshot| *id == snapshot.schema_id)
+        };
         self.schemas.retain(|schema| is_used(&schema["schema-id"]));
     }
 }

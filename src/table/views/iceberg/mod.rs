@@ -79,7 +79,9 @@ impl View for IcebergView {
         let folder = &self.folder;
         let Some((_, metadata)) = folder.newest().await? else { return Ok(None) };
         let mut masked = super::audit::Masked::new();
-        for entry in Manifest::read_all(folder, metadata.current_list()).await?.into_iter().flat_map(|it| it.live) {
+        for entry in
+            Manifest::read_all(folder, metadata.current_list()).await?.into_iter().flat_map(|manifest| manifest.live)
+        {
             if let Some(deletes) = &entry.deletes
                 && !folder.files.has(&deletes.name).await?
             {
@@ -214,14 +216,17 @@ fn regroup(
         let status = |entry: &Entry| if is_gone(entry) { Status::Deleted } else { Status::Existing };
         Vec::from_iter(manifest.live.into_iter().map(|entry| Entry { status: status(&entry), ..entry }))
     };
-    let is_touched = |it: &Manifest| it.live.iter().any(&is_gone) || (purges && it.has_deleted_entries());
+    let is_touched =
+        |manifest: &Manifest| manifest.live.iter().any(&is_gone) || (purges && manifest.has_deleted_entries());
     let (touched, mut untouched): (Vec<_>, Vec<_>) =
-        manifests.into_iter().filter(|it| !it.live.is_empty()).partition(is_touched);
+        manifests.into_iter().filter(|manifest| !manifest.live.is_empty()).partition(is_touched);
     let (mut groups, small): (Vec<_>, Vec<_>) =
         touched.into_iter().map(carried).partition(|entries| entries.len() > FEW_ENTRIES);
     let mut joined = [added, small.concat()].concat();
     untouched.sort_by_key(|manifest| Reverse(manifest.live.len()));
-    while let Some(manifest) = untouched.pop_if(|it| it.live.len() <= (2 * joined.len()).min(MOST_ENTRIES / 2)) {
+    while let Some(manifest) =
+        untouched.pop_if(|smallest| smallest.live.len() <= (2 * joined.len()).min(MOST_ENTRIES / 2))
+    {
         joined.extend(carried(manifest));
     }
     kept.extend(untouched);
@@ -231,7 +236,8 @@ fn regroup(
 
 /// Engines plan their joins by these.
 fn totals(state: &ViewState, manifests: &[Manifest]) -> Settings {
-    let deletes = Vec::from_iter(manifests.iter().flat_map(|it| &it.live).filter_map(|entry| entry.deletes.as_ref()));
+    let deletes =
+        Vec::from_iter(manifests.iter().flat_map(|manifest| &manifest.live).filter_map(|entry| entry.deletes.as_ref()));
     let sizes = state.files.values().map(|file| file.size).chain(deletes.iter().map(|file| file.own_size()));
     let totals = [
         ("records", state.files.values().map(|file| file.rows).sum::<i64>()),

@@ -42,7 +42,8 @@ fn type_of(data_type: &DataType, part: &Part) -> Value {
             "value": type_of(&types[1], value),
         }),
         (DataType::Row(members), inner) => {
-            let members = members.iter().zip(inner).map(|(it, part)| member(&it.name, &it.data_type, part, false));
+            let members =
+                members.iter().zip(inner).map(|(column, part)| member(&column.name, &column.data_type, part, false));
             json!({"type": "struct", "fields": Vec::from_iter(members)})
         }
         (DataType::Decimal { precision, scale }, _) => format!("decimal({precision}, {scale})").into(),
