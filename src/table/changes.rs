@@ -1,4 +1,4 @@
-//! What each snapshot has changed, in the way that Paimon's stream readers see it.
+//! Reads the row changes that each snapshot has made, in the way that Paimon's stream readers see them.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -30,13 +30,13 @@ pub fn check_known(layout: &Layout) -> Result<()> {
     Ok(())
 }
 
-/// The rows that the changes of later snapshots start from, as inserts.
+/// The table's rows at `snapshot`, as inserts. The changes of later snapshots apply to these.
 pub async fn rows_at(layout: &Arc<Layout>, snapshot: &Snapshot) -> Result<Changes> {
     let tree = layout.files_in_changelog(&Version::of(&layout.folder, snapshot.clone()).await?.tree);
     Ok(Scan::everything(layout, &tree)?.inserts())
 }
 
-/// `layout` is the snapshot's own. The changes of each key are in order.
+/// The changes that `snapshot` has made, in order for each key. `layout` must be that of the snapshot's schema.
 pub async fn of_snapshot(layout: &Arc<Layout>, snapshot: &Snapshot) -> Result<Changes> {
     let folder = &layout.folder;
     let has_changes = snapshot.property(CHANGES_ARE_COMPLETE).is_some() || snapshot.changelog_manifest_list.is_some();
@@ -55,7 +55,7 @@ pub async fn of_snapshot(layout: &Arc<Layout>, snapshot: &Snapshot) -> Result<Ch
         }
         _ => Vec::new(),
     };
-    // Whoever applies the changes knows rows by one key.
+    // A reader applies the changes by key, so it cannot follow a change of the key's columns.
     if snapshot.commit_kind == CommitKind::Overwrite {
         let before = folder
             .snapshots
@@ -80,12 +80,14 @@ pub async fn of_snapshot(layout: &Arc<Layout>, snapshot: &Snapshot) -> Result<Ch
     Ok(changes.chain(newly_masked(layout, snapshot).await?).boxed())
 }
 
-/// The last change that an APPEND has for each key, whatever its changelog says. The keys are in no order.
+/// The last change that an APPEND snapshot has written for each key, read from its data files and not from its
+/// changelog. The keys come in no particular order.
 pub async fn written_by(layout: &Arc<Layout>, snapshot: &Snapshot) -> Result<Changes> {
     let written = read(layout, added_files(layout, snapshot).await?, |_, batch| Ok(batch));
     Ok(if layout.has_key() { written } else { written.chain(newly_masked(layout, snapshot).await?).boxed() })
 }
 
+/// The data files that `snapshot` adds, oldest rows first.
 async fn added_files(layout: &Layout, snapshot: &Snapshot) -> Result<Vec<Arc<DataFile>>> {
     let entries = layout.folder.manifests.delta_of(snapshot).await?;
     let mut files = Vec::from_iter(entries.iter().filter_map(Entry::added).cloned());
@@ -93,6 +95,7 @@ async fn added_files(layout: &Layout, snapshot: &Snapshot) -> Result<Vec<Arc<Dat
     Ok(files)
 }
 
+/// Reads the files as changes. `choose` picks the rows to keep from each batch.
 fn read(
     layout: &Arc<Layout>,
     files: Vec<Arc<DataFile>>,
@@ -107,8 +110,9 @@ fn read(
     changes.boxed()
 }
 
-/// A row that moves is a delete in one bucket and an insert in another. So the changes of a key that ends up gone from
-/// a bucket come before all others.
+/// Reads the changes of a table whose rows can move between partitions. A move is a delete in one bucket and an insert
+/// in another, and the delete must come first. So the changes of every key that ends up gone from a bucket come before
+/// all others.
 async fn moved_keys_first(layout: &Arc<Layout>, files: Vec<Arc<DataFile>>) -> Result<Changes> {
     let mut gone: HashMap<Bucket, HashSet<Box<[u8]>>> = HashMap::new();
     let with_deletes: HashSet<&Bucket> =
@@ -137,7 +141,8 @@ async fn moved_keys_first(layout: &Arc<Layout>, files: Vec<Arc<DataFile>>) -> Re
     Ok(pass(first, true).chain(pass(files, false)).boxed())
 }
 
-/// Under `sequence.field`, a change that ranks below a stored version of its key changes nothing.
+/// Reads the changes of a table with `sequence.field`. A change that ranks below a stored version of its key has no
+/// effect, and is left out.
 async fn without_late_rows(layout: &Arc<Layout>, snapshot: &Snapshot, files: Vec<Arc<DataFile>>) -> Result<Changes> {
     let (layout, tree) = (layout.clone(), Version::of(&layout.folder, snapshot.clone()).await?.tree);
     let added = Tree::from_iter(files);
@@ -179,7 +184,8 @@ async fn next_winners((mut merge, projection): Ranking) -> Result<Option<(Change
     Ok(Some((changes, (merge, projection))))
 }
 
-/// The deletes of a table without a key.
+/// The deletes of a table without a key: the rows that this snapshot's deletion vectors mask and the previous one's did
+/// not.
 async fn newly_masked(layout: &Arc<Layout>, snapshot: &Snapshot) -> Result<Changes> {
     let folder = &layout.folder;
     let before = match snapshot.id.previous() {

@@ -1,4 +1,5 @@
-//! Makes files visible by creating the next snapshot. Whoever loses the race for a number reloads and tries again.
+//! Makes files visible by creating the next snapshot. A writer that loses the race for a snapshot id reloads the table
+//! and tries again.
 
 use std::collections::HashSet;
 
@@ -10,15 +11,15 @@ use crate::error::{Error, Result};
 
 const ENTRIES_PER_MANIFEST: usize = 20_000;
 const ATTEMPTS: usize = 100;
-/// What the names of all of inlet's commit users start with.
+/// The names of all of inlet's commit users start with this.
 pub const OUR_USERS: &str = "inlet-";
-/// Before a user's name, for the property that holds its newest checkpoint.
+/// The snapshot property `checkpoint.<user>` holds the newest checkpoint that this user has committed.
 const CHECKPOINT: &str = "checkpoint.";
-/// The last snapshot from which on no orphans have been removed.
+/// A snapshot property: the id of the snapshot that marked the last removal of orphans.
 pub(super) const CLEANED: &str = "inlet.cleaned";
-/// The last snapshot that has listed its files afresh. See [`super::maintenance::purge`].
+/// A snapshot property: the id of the last [purge](super::maintenance::purge).
 pub(super) const PURGED: &str = "inlet.purged";
-/// On an overwrite that takes nothing from a reader of changes.
+/// A snapshot property. It marks an overwrite that a reader of changes can pass without missing a change.
 pub(super) const CHANGES_ARE_COMPLETE: &str = "inlet.changes-are-complete";
 
 /// Who commits, and as part of which checkpoint.
@@ -28,38 +29,42 @@ pub struct Author<'a> {
     pub checkpoint: CheckpointId,
 }
 
-/// What a checkpoint does to a table. No other commit can make it invalid, unless it removes a file that is masked
-/// here, or changes the number of buckets.
+/// What a checkpoint does to a table. Another writer's commit invalidates it only by removing a file that `vectors`
+/// mask, or by changing the number of buckets.
 pub struct CheckpointDelta<'a> {
-    /// Only adds files.
+    /// Lists the new data files. It deletes none.
     pub manifest: Option<&'a ManifestFile>,
     pub changelog: Option<&'a ManifestFile>,
     pub vectors: &'a Vectors,
     pub hashes: &'a [IndexFile],
     /// Whether the new files are all that the table holds from now on.
     pub replaces: bool,
-    /// What becomes of the rows that it replaces.
+    /// How long a tag keeps the rows that are replaced.
     pub keep: Keep,
 }
 
+/// What a commit takes over from the manifests of the snapshot before it.
 #[derive(Clone, Copy, Default, PartialEq)]
 pub(super) enum Base {
+    /// The same manifests.
     #[default]
     Kept,
     /// The same files in new manifests, which say nothing of files that have gone.
     Relisted,
-    /// A replacement starts its manifests afresh: the old entries may have keys of other types.
+    /// Nothing. A replacement starts its manifests afresh, because the old entries may have keys of other types.
     Empty,
 }
 
+/// All that goes into one snapshot.
 pub(super) struct Commit {
     pub kind: CommitKind,
     pub user: String,
-    /// By default the number of the snapshot before.
+    /// Paimon's commit identifier. By default it is the id of the snapshot before.
     pub identifier: Option<i64>,
     pub base: Base,
     pub manifest: Option<ManifestFile>,
     pub entries: Vec<Entry>,
+    /// The manifest of the changelog files, and the number of rows in them.
     pub changelog: Option<(ManifestFile, i64)>,
     pub vectors: Vectors,
     pub hashes: Vec<IndexFile>,
@@ -68,7 +73,8 @@ pub(super) struct Commit {
 }
 
 impl Commit {
-    /// One that changes nothing yet. Its user is not the pipeline's, whose identifiers have to rise.
+    /// A commit that changes nothing yet. It has a commit user of its own, because the identifiers of a pipeline's user
+    /// have to rise.
     pub fn of_maintenance(kind: CommitKind) -> Self {
         let (base, manifest, entries, changelog, vectors, hashes, dropped_partitions, properties) = Default::default();
         let user = format!("{OUR_USERS}upkeep");
@@ -149,12 +155,13 @@ impl Version {
         Ok(self.inherited(folder).await?.contains_key(&format!("{CHECKPOINT}{user}")))
     }
 
-    /// Whether files were written for another number of buckets.
+    /// Whether some files were written for another number of buckets than the layout has.
     pub fn needs_rescaling(&self, layout: &Layout) -> bool {
         layout.options.buckets > 0 && self.tree.files().any(|file| file.total_buckets != layout.options.buckets)
     }
 
-    /// Commits for as long as `is_valid` says that other commits have left room for it. Returns whether it has.
+    /// Tries to commit, and tries again after each lost race, for as long as `is_valid` accepts the newest version and
+    /// its inherited properties. Returns whether the commit was made.
     pub(super) async fn commit_while(
         &mut self,
         layout: &Layout,
@@ -172,7 +179,7 @@ impl Version {
         Err(contended(&layout.folder))
     }
 
-    /// The properties that each of our commits repeats, so that they outlive the snapshot that set them.
+    /// The snapshot properties that each of inlet's commits repeats, so that they outlive the snapshot that set them.
     pub(super) async fn inherited(&self, folder: &TableFolder) -> Result<Settings> {
         let mut candidate = self.snapshot.clone();
         while let Some(snapshot) = candidate {
@@ -252,7 +259,7 @@ impl Version {
             commit_user: commit.user.clone(),
             commit_identifier: commit.identifier.unwrap_or(self.id().map_or(0, |id| id.0)),
             commit_kind: commit.kind,
-            // Travel by time searches the snapshots by halves, so a clock that steps back must not show.
+            // Time travel does a binary search over the snapshots, so their times must not fall even if the clock does.
             time_millis: self.snapshot.iter().map(|last| last.time_millis).fold(folder.env.now(), Ord::max),
             total_record_count: Some(rows(&tree)),
             delta_record_count: Some(rows(&tree) - rows(&self.tree)),
@@ -275,8 +282,9 @@ impl Version {
         Ok(true)
     }
 
+    /// Creates the snapshot's file. Returns false if `self` is no longer the newest version.
     async fn publish(&self, folder: &TableFolder, snapshot: &Snapshot) -> Result<bool> {
-        // The number is also free if others have used it and expired it since, or rolled the table back.
+        // The next id is also free if others have used it and expired it since, or have rolled the table back.
         let current = match &self.snapshot {
             Some(known) => folder
                 .snapshots

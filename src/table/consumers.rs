@@ -11,7 +11,8 @@ use crate::error::{Error, Result};
 use crate::storage::{Folder, escape_name, unescape_name};
 
 const PREFIX: &str = "consumer-";
-/// What the name of a command's consumer starts with. One that a killed command leaves behind lapses by itself.
+/// The name of a consumer that a running command holds starts with this. If the command is killed, its consumer lapses
+/// by itself.
 pub const COMMAND_PREFIX: &str = "inlet-command-";
 const COMMAND_LIFETIME: Duration = Duration::from_secs(2 * 86_400);
 
@@ -23,19 +24,22 @@ struct Stored {
 
 pub struct Consumer {
     pub name: String,
+    /// The oldest snapshot that the consumer still needs.
     pub next: SnapshotId,
+    /// When the consumer was last written.
     pub moved: Millis,
 }
 
 impl Consumer {
-    /// `lifetime` is that of users' consumers.
+    /// Whether the consumer has stood still for so long that it may be deleted. `lifetime` applies to the consumers of
+    /// users. A pipeline's consumer never lapses.
     pub fn has_lapsed(&self, lifetime: Option<Duration>, now: Millis) -> bool {
         let lifetime = if self.name.starts_with(COMMAND_PREFIX) { Some(COMMAND_LIFETIME) } else { lifetime };
         !is_pipeline(&self.name) && lifetime.is_some_and(|lifetime| now.since(self.moved) > lifetime)
     }
 }
 
-/// Whether the consumer of this name is a pipeline that holds its cut.
+/// Whether the consumer of this name belongs to a pipeline, and holds the snapshot of its last checkpoint.
 pub fn is_pipeline(name: &str) -> bool {
     name.strip_prefix(OUR_USERS)
         .is_some_and(|rest| rest.len() == 12 && rest.bytes().all(|byte| byte.is_ascii_hexdigit()))
@@ -62,7 +66,7 @@ impl ConsumerStore {
         self.folder.clear().await
     }
 
-    /// Keeps `snapshot` and those after it.
+    /// Creates or moves a consumer, so that `snapshot` and all later ones do not expire.
     pub async fn hold(&self, consumer: &str, snapshot: SnapshotId) -> Result<()> {
         let json = serde_json::to_vec(&Stored { next_snapshot: snapshot }).map_err(Error::internal)?;
         self.folder.write(&file_name(consumer), json).await
@@ -72,7 +76,7 @@ impl ConsumerStore {
         self.folder.delete(&file_name(consumer)).await
     }
 
-    /// For a table that no pipeline follows, whose snapshots these consumers would hold for ever.
+    /// Removes the consumers of all pipelines. In a table that no pipeline follows, they would hold snapshots for ever.
     pub async fn remove_pipelines(&self) -> Result<()> {
         for consumer in self.list().await?.iter().filter(|consumer| is_pipeline(&consumer.name)) {
             self.remove(&consumer.name).await?;

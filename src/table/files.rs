@@ -60,7 +60,8 @@ impl TableFolder {
         Ok(files.iter().map(|file| format!("{}/{}", file.folder, file.name)).min())
     }
 
-    /// Deletes the table. In this order, an interruption leaves an empty table, which can be removed or used again.
+    /// Deletes the table. The steps are in such an order that an interruption leaves an empty table, which can be
+    /// removed or used again.
     pub async fn remove(&self) -> Result<()> {
         self.tags.clear().await?;
         self.snapshots.clear().await?;
@@ -73,7 +74,8 @@ impl TableFolder {
         self.remove_empty_partitions(Duration::ZERO).await
     }
 
-    /// On a disk, a partition's folder outlasts its files, and its name is one of their values.
+    /// Deletes the empty folders of partitions. On a disk these outlast their files, and their names reveal values of
+    /// deleted rows.
     pub async fn remove_empty_partitions(&self, older_than: Duration) -> Result<()> {
         let now = self.env.now();
         let may_go = |path: &[String], modified| {

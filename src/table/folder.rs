@@ -32,7 +32,7 @@ pub struct TableFolder {
     pub(super) catalog_root: Folder,
 }
 
-/// The folders in a warehouse that are named like tables. One without a schema is not a table yet.
+/// The folders in a warehouse that are named like tables. Those that have no schema yet are listed too.
 pub async fn list_tables(warehouse: &Folder) -> Result<Vec<TableId>> {
     let mut tables = Vec::new();
     for database in list_databases(warehouse).await? {
@@ -61,7 +61,8 @@ fn database_folder(warehouse: &Folder, spelling: &str) -> Folder {
 }
 
 impl TableFolder {
-    /// The folder that a table of this name has, or will get. See [`folder_name`] for the two that it can be.
+    /// The folder that a table of this name has, or will get. A table of release 0.1 may be in a folder of another
+    /// spelling: see [`folder_name`].
     pub async fn open(warehouse: &Folder, id: &TableId, env: &Environment) -> Result<Self> {
         let folder = Self::new(warehouse, id, env);
         let percent_encoded = database_folder(warehouse, &escape_name(&id.database)).child(&escape_name(&id.table));
@@ -71,7 +72,7 @@ impl TableFolder {
         Ok(folder)
     }
 
-    /// The folder that a new table gets. Whoever may meet a stored one needs [`open`](Self::open).
+    /// The folder that a new table gets. Use [`open`](Self::open) if the table may exist already.
     pub fn new(warehouse: &Folder, id: &TableId, env: &Environment) -> Self {
         let database = database_folder(warehouse, &folder_name::of_database(&id.database));
         Self::at(database.child(&folder_name::of_table(&id.table)), warehouse, id, env)

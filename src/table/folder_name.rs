@@ -30,7 +30,8 @@ fn escape(character: char) -> String {
     format!("_x{:02X}_", u32::from(character))
 }
 
-/// Works from the end, because an underscore needs an escape if it looks like one with what is written after it.
+/// Encodes from the last character to the first, because an underscore needs an escape if it looks like the start of
+/// one together with the encoded text after it.
 fn encode(name: &str) -> String {
     let is_only_dots = name.chars().all(|character| character == '.');
     let mut encoded = String::new();
@@ -47,7 +48,7 @@ pub fn of_table(name: &str) -> String {
     encode(name)
 }
 
-/// Without the `.db` that follows it.
+/// The name of a database's folder, without the `.db` that follows it.
 pub fn of_database(name: &str) -> String {
     if name == PAIMONS_DATABASE { escape('s') + "ys" } else { encode(name) }
 }

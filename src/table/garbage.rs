@@ -8,7 +8,7 @@ use super::{Layout, TableFolder, Tree, Version};
 use crate::error::Result;
 use crate::storage::{Folder, concurrently};
 
-/// By name, since no two files of a table have the same.
+/// The folder of each file, by the file's name. No two files of a table have the same name.
 #[derive(Default)]
 pub struct Garbage(BTreeMap<String, Folder>);
 
@@ -33,7 +33,7 @@ impl Garbage {
         self.add_indexes(&layout.folder, tree.index_files().into_iter().map(|file| file.name));
     }
 
-    /// The files that the entries remove, and do not only move to another level.
+    /// Adds the files that the entries remove, except for those that only move to another level.
     pub fn add_replaced(&mut self, layout: &Layout, entries: &[Entry]) {
         self.add_data(layout, entries.iter().filter(|entry| entry.added().is_none()).map(Entry::file));
         self.keep_names(entries.iter().filter_map(Entry::added).flat_map(|file| file.names()));
@@ -44,6 +44,7 @@ impl Garbage {
         self.add_manifests(&layout.folder, version.metadata_files().cloned());
     }
 
+    /// Takes out every file that `version` needs.
     pub(super) fn keep(&mut self, version: &Version) {
         self.keep_names(version.tree.files().flat_map(|file| file.names()).chain(version.metadata_files()));
         self.keep_names(version.tree.index_files().iter().map(|file| &file.name));

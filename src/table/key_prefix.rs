@@ -1,8 +1,9 @@
-//! The start of a [sortable](super::Layout::sortable) key as a number, which settles most comparisons.
+//! The start of a [sortable](super::Layout::sortable) key as a number. Comparing these numbers decides most comparisons
+//! of keys.
 
 pub const PREFIX_BYTES: usize = size_of::<u128>();
 
-/// Never orders two keys otherwise than their bytes do.
+/// If the prefixes of two keys differ, they are in the same order as the keys.
 #[inline]
 pub fn prefix_of(key: &[u8]) -> u128 {
     // Two loads that overlap cover the most common key, one `BIGINT`, without a loop.

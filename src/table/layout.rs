@@ -15,8 +15,8 @@ use crate::changelog::{DataType, Datum};
 use crate::error::{Error, Result};
 use crate::storage::Folder;
 
-/// In a data file, and in every batch of a sorted run, the columns are: the key, these two, then table columns.
-/// A table without a key has only its own.
+/// A data file, and every batch of a sorted run, has these columns: the key, the sequence number, the row kind, and
+/// then the table's columns. A table without a key has only its own columns.
 pub const SEQUENCE_COLUMN: &str = "_SEQUENCE_NUMBER";
 pub const KIND_COLUMN: &str = "_VALUE_KIND";
 
@@ -25,16 +25,18 @@ pub type Key<'a> = Vec<Datum<'a>>;
 /// How a row finds its bucket.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Placement {
+    /// By the hash of its bucket key, among this many buckets.
     Fixed(i32),
     /// By an index of the keys' hashes.
     Dynamic,
     /// By where its key is stored, which may be in another partition.
     CrossPartition,
-    /// A table without a key needs none.
+    /// All rows of a partition are in one bucket. Only a table without a key can be like this.
     Unbucketed,
 }
 
-/// Columns are indexes into the schema's fields.
+/// A schema with its parsed options, and all that follows from the two. Every `usize` here is an index into the
+/// schema's fields.
 pub struct Layout {
     pub folder: TableFolder,
     pub schema: Arc<Schema>,
@@ -43,7 +45,7 @@ pub struct Layout {
     pub placement: Placement,
     /// The primary key.
     pub primary_key: Vec<usize>,
-    /// The primary key less the partition columns, by which files are sorted.
+    /// The primary key without the partition columns. Files are sorted by these columns.
     pub(super) key: Vec<usize>,
     pub(super) key_types: Vec<DataType>,
     pub(super) partitioning: Partitioning,
@@ -51,11 +53,12 @@ pub struct Layout {
     bucket_key_types: Vec<DataType>,
     pub(super) history: SchemaHistory,
     key_order: RowConverter,
+    /// `None` if a copy is staged in this very layout.
     staging: Option<Arc<Layout>>,
 }
 
 impl Layout {
-    /// `None` if the table has no schema yet.
+    /// The layout of the table's newest schema, or `None` if it has no schema yet.
     pub async fn latest(folder: &TableFolder) -> Result<Option<Arc<Self>>> {
         match folder.schemas.latest_id().await? {
             Some(id) => Self::load(folder, id).await.map(Some),
@@ -119,7 +122,8 @@ impl Layout {
         Ok(Arc::new(layout))
     }
 
-    /// The layout in which a copy and the changes during it are put together: each key has its last change.
+    /// The layout in which a copy, and the changes that come during it, are staged. It only keeps the last change of
+    /// each key.
     pub fn staging(self: &Arc<Self>) -> &Arc<Self> {
         self.staging.as_ref().unwrap_or(self)
     }
@@ -129,6 +133,7 @@ impl Layout {
         validate::writable(self).map_err(|cause| unsupported(&self.folder, &cause))
     }
 
+    /// This layout's schema and all earlier ones, oldest first.
     pub fn schemas(&self) -> impl Iterator<Item = &Arc<Schema>> {
         self.history.iter()
     }
@@ -146,18 +151,20 @@ impl Layout {
         self.options.producer != Producer::None
     }
 
-    /// Whether readers or the changelog need a compaction to see a checkpoint's rows.
+    /// Whether each checkpoint has to be followed by a compaction, because readers or the changelog see its rows only
+    /// then.
     pub fn compacts_at_checkpoints(&self) -> bool {
         self.has_key() && (self.options.looks_up() || self.options.full_compaction_commits().is_some())
     }
 
-    /// Whether an update would count twice without its old row.
+    /// Whether the merge engine has to retract the old row of an update. Without that, an aggregate would count the row
+    /// twice.
     pub fn takes_updates_back(&self) -> bool {
         !self.options.merging.ignores_old_images
             && self.columns_taken_back().any(|column| self.engine.accumulates(column))
     }
 
-    /// Whether a delete would have no effect without its old row.
+    /// Whether the merge engine has to retract the old row of a delete. Without that, the delete would have no effect.
     pub fn takes_deletes_back(&self) -> bool {
         !self.engine.removes_on_delete && self.columns_taken_back().next().is_some()
     }
@@ -166,7 +173,8 @@ impl Layout {
         self.takes_updates_back() || self.takes_deletes_back()
     }
 
-    /// Under `rowkind.field`, the rows say themselves what is to be taken back.
+    /// The columns whose old values are retracted. With `rowkind.field` there are none, since the rows themselves say
+    /// what is to be retracted.
     fn columns_taken_back(&self) -> impl Iterator<Item = usize> {
         let engine = &self.engine;
         let heeds_old_rows = engine.retracts() && !engine.ignores_deletes && engine.kind_column.is_none();
@@ -234,7 +242,8 @@ impl Layout {
         Ok(self.key_order.convert_columns(&columns[..self.key.len()])?)
     }
 
-    /// `value` gives the parts of the bucket key, and `scratch` saves an allocation for each row.
+    /// The hash by which a row finds its bucket. `value` gives the parts of the bucket key, and `scratch` saves an
+    /// allocation for each row.
     pub(super) fn bucket_hash<'a>(&self, scratch: &mut Vec<u8>, value: impl FnMut(usize) -> Datum<'a>) -> i32 {
         binary_row::write(scratch, &self.bucket_key_types, value);
         hash(scratch)

@@ -1,4 +1,5 @@
-//! How a copy is staged: merge engines, changelog producers and expiry see only the finished copy.
+//! The simpler layout in which a copy is staged. Merge engines, changelog producers and the expiry of records see only
+//! the finished copy.
 
 use super::format::Schema;
 use super::{Layout, Options, Placement, Scope};
@@ -13,11 +14,13 @@ impl Layout {
                 || self.options.record_lifetime.is_some())
     }
 
-    /// Whether the staged files of a copy can be the table's own.
+    /// Whether the staged files of a finished copy can become the table's files as they are. Otherwise their rows are
+    /// written again.
     pub fn keeps_staged_files(&self) -> bool {
         !self.has_key() || (self.engine.is_plain() && matches!(self.placement, Placement::Fixed(_)))
     }
 
+    /// The table's schema without the options that would change or drop staged rows.
     pub(super) fn staging_schema(&self) -> Schema {
         let mut staged = Schema::clone(&self.schema);
         let places = |key: &str| {

@@ -19,7 +19,7 @@ const REPLACED_RETAINED: Duration = Duration::from_secs(7 * 24 * 3600);
 /// A table that is copied again and again gets no more tags than this in a day.
 const MOST_TAGS_FOR_COPIES: usize = 3;
 const DAY: Duration = Duration::from_secs(24 * 3600);
-/// Both are in the forms that Java Paimon's JSON library gives them.
+/// The two fields that a tag has beyond its snapshot, in the forms that Java Paimon's JSON library gives them.
 const CREATED: &str = "tagCreateTime";
 const RETAINED: &str = "tagTimeRetained";
 
@@ -29,7 +29,8 @@ const RETAINED: &str = "tagTimeRetained";
 pub enum Keep {
     #[default]
     AWeek,
-    /// For a new copy, which may come at every checkpoint: there is no tag if the last day has left enough of them.
+    /// A week, unless the table has got [`MOST_TAGS_FOR_COPIES`] such tags in the last day. This is for new copies,
+    /// which may come at every checkpoint.
     AWeekUnlessFrequent,
     Forever,
 }
@@ -39,6 +40,7 @@ pub struct Tag {
     pub name: String,
     pub snapshot: Snapshot,
     pub created: Option<Millis>,
+    /// How long after its creation the tag expires. `None` means never.
     pub retained: Option<Duration>,
 }
 
@@ -51,12 +53,12 @@ impl Tag {
         self.name.starts_with(REPLACED)
     }
 
-    /// Whether inlet has made it as a precaution, which ends by itself.
+    /// Whether inlet has made the tag as a precaution, and has given it a time to expire.
     pub(super) fn is_temporary(&self) -> bool {
         self.is_of_replaced_rows() && self.retained.is_some()
     }
 
-    /// Other engines put the name into a path as it is.
+    /// Fails for a name that would need escaping, because other engines put a tag's name into a path as it is.
     pub fn check_name(name: &str) -> Result<()> {
         match name.trim().is_empty() || escape_name(name) != name {
             true => Err(Error::usage(format!("{name:?} cannot name a tag")).help("leave out /, \\, % and #")),
@@ -97,7 +99,7 @@ impl TagStore {
         }))
     }
 
-    /// Oldest snapshot first.
+    /// All tags, those of the oldest snapshot first.
     pub async fn list(&self) -> Result<Vec<Tag>> {
         let files = self.folder.file_names().await?;
         let reads = files.iter().filter_map(|file| Some(self.read(file, file.strip_prefix(PREFIX)?)));
@@ -110,7 +112,7 @@ impl TagStore {
         Ok(self.list().await?.iter().any(|tag| !tag.is_expired(self.env.now())))
     }
 
-    /// Returns false if the name is taken.
+    /// Creates a tag, which expires after `retained` if that is given. Returns false if the name is taken.
     pub async fn create(&self, name: &str, snapshot: &Snapshot, retained: Option<Duration>) -> Result<bool> {
         let (mut stored, now) = (snapshot.clone(), self.env.now().date_time());
         let created =
@@ -120,7 +122,7 @@ impl TagStore {
         self.folder.create_json(&file_name(name), &stored).await
     }
 
-    /// Leaves the tag's files where they are.
+    /// Deletes the tag's own file, and none of the files that it lists.
     pub async fn unlink(&self, name: &str) -> Result<()> {
         self.folder.delete(&format!("{PREFIX}{name}")).await
     }
@@ -143,7 +145,8 @@ impl TagStore {
         Ok(())
     }
 
-    /// Keeps these rows in a tag that does not expire, and returns its name. `None` if there are no rows.
+    /// Keeps the rows of `version` in a tag that does not expire, and returns its name. Makes no tag if there are no
+    /// rows.
     pub async fn keep_forever(&self, version: &Version) -> Result<Option<String>> {
         let Some(snapshot) = version.snapshot.as_ref().filter(|_| !version.tree.is_empty()) else { return Ok(None) };
         let name = format!("{REPLACED}{}", snapshot.id);
@@ -170,7 +173,7 @@ impl TagStore {
     }
 }
 
-/// Java leaves out the seconds and their fraction where these are zero.
+/// Parses a time from Java's array of its parts, which leaves out the seconds and their fraction where these are zero.
 fn parse_time(parts: Value) -> Option<Millis> {
     let parts: Vec<u32> = serde_json::from_value(parts).ok()?;
     let [year, month, day, hour, minute, second, nanos] =

@@ -12,6 +12,7 @@ pub struct Tree {
 }
 
 impl Tree {
+    /// Adds and deletes files as the entries of a manifest say.
     pub fn apply(&mut self, entries: impl IntoIterator<Item = Entry>) {
         for entry in entries {
             let (file, live) = (entry.file(), self.files.entry(entry.file().bucket.clone()).or_default());
@@ -27,13 +28,13 @@ impl Tree {
         self.apply(files.into_iter().map(Entry::Add));
     }
 
-    /// Adds the other's files. Returns the hash indexes that those of the other replace.
+    /// Adds the files and the hash indexes of `other`. Returns the hash indexes that are replaced by that.
     pub fn join(&mut self, other: &Tree) -> Vec<IndexFile> {
         self.add(other.files().cloned());
         self.index(other.hashes().cloned())
     }
 
-    /// Replaces the vectors of the named files. Returns whether all of these are here.
+    /// Gives the named files these deletion vectors. Returns whether the tree has all of those files.
     pub fn mask(&mut self, vectors: &Vectors) -> bool {
         let mut found = 0;
         for file in self.files.values_mut().flatten() {
@@ -78,7 +79,7 @@ impl Tree {
         files.into_values().chain(self.hashes().cloned()).collect()
     }
 
-    /// This tree's own state of a file.
+    /// The same file as this tree has it, which may be with another deletion vector.
     pub(super) fn find(&self, file: &DataFile) -> Option<&Arc<DataFile>> {
         self.bucket(&file.bucket).iter().find(|live| same(live, file))
     }
@@ -101,7 +102,7 @@ impl Tree {
         self.files.values().flatten()
     }
 
-    /// Without the newer levels.
+    /// The files of `level` and of the higher levels, which hold the older rows.
     pub fn down_from(&self, level: Level) -> Tree {
         self.files().filter(|file| file.level >= level).cloned().collect()
     }

@@ -1,4 +1,4 @@
-//! Which options go together, and with which columns. Java Paimon refuses most of the same.
+//! Checks that a table's options go together, and suit its columns. Java Paimon refuses most of the same combinations.
 
 use super::engine::{MergeEngine, position};
 use super::format::bloom;
@@ -7,6 +7,7 @@ use super::views::iceberg::Location;
 use super::{Layout, Placement, Producer};
 use crate::changelog::DataType;
 
+/// Each rule is whether it is broken, and the message for that case.
 fn first_broken<const N: usize>(rules: [(bool, &str); N]) -> Result<(), String> {
     rules.into_iter().find(|(broken, _)| *broken).map_or(Ok(()), |(_, rule)| Err(rule.into()))
 }

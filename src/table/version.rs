@@ -35,7 +35,7 @@ impl Version {
         Ok(Self { snapshot: Some(snapshot), tree, manifests })
     }
 
-    /// Takes in what others have committed.
+    /// Moves on to the table's newest snapshot, if that is another one.
     pub async fn refresh(&mut self, folder: &TableFolder) -> Result<()> {
         let (latest, list) =
             (folder.snapshots.latest().await?, |snapshot: &Snapshot| snapshot.delta_manifest_list.clone());

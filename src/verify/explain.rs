@@ -45,7 +45,9 @@ pub async fn explain(subject: &Subject<'_>, found: &Found) -> Result<Vec<Differe
         let (source, lake) = (of_source.get(&nth), of_lake.get(&nth));
         let parts: Vec<String> = match source.or(lake).filter(|_| !layout.has_key()) {
             Some(row) => subject.compared.iter().map(|column| part(*column, &row[*column])).collect(),
-            None => layout.identity.iter().zip(&keys).map(|(column, it)| part(*column, &Datum::at(it, nth))).collect(),
+            None => {
+                layout.primary_key.iter().zip(&keys).map(|(column, it)| part(*column, &Datum::at(it, nth))).collect()
+            }
         };
         let differs =
             |column: &&usize| source.zip(lake).is_some_and(|(source, lake)| source[**column] != lake[**column]);

@@ -57,7 +57,8 @@ impl ColumnMapper<'_> {
             let stored = self.layout.and_then(|layout| layout.schema.field(&column.name));
             let is_key = alteration.schema.key.contains(&index);
             let asked = asked_type(column, stored.map(|field| &field.data_type), is_key, options);
-            // To a source of messages, a column that has only had NULLs is new when it gets its type.
+            // A source of messages reports a column that has only had NULLs as new when it gets its type. The table may
+            // have that column already.
             let is_new = *origin == Origin::Value(Datum::Null) && !self.is_mirror;
             if asked.is_some() && stored.is_some() && is_new {
                 *origin = Origin::Column(column.name.clone());

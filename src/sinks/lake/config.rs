@@ -18,9 +18,9 @@ pub const PROPERTIES_PREFIX: &str = "table.properties.";
 #[derive(Clone)]
 pub struct LakeConfig {
     pub warehouse: String,
-    /// Each is for the table named `db.table`, or for all.
+    /// The table options, each as its table, key and value. An option without a table is for all tables.
     properties: Vec<(Option<String>, String, String)>,
-    /// Of `partition.key`, by `db.table`.
+    /// The partition columns that `partition.key` names, by `db.table`.
     pub partitions: BTreeMap<String, Vec<String>>,
     /// Whether the block's type is `iceberg`.
     pub is_iceberg: bool,
@@ -67,10 +67,11 @@ impl LakeConfig {
         self.properties.iter().any(|(_, key, _)| key == option)
     }
 
-    /// Those that name the table win over those of its `transform`, and these over the ones for all tables.
+    /// The options for one table. Those that name the table win over those of its `transform`, and these win over the
+    /// options for all tables.
     pub(super) fn options_of(&self, table: &TableId, transform: Settings) -> Settings {
         let name = table.to_string();
-        // Options that are about the source's columns would not fit those of bad messages.
+        // The table of dead letters has columns of its own, so it gets no option that is about the source's columns.
         let fits = |key: &str| {
             table.database != DEAD_LETTERS
                 || key == VIEWS
@@ -84,7 +85,7 @@ impl LakeConfig {
         general.chain(transform).chain(own).collect()
     }
 
-    /// Refuses what can be told before there is a table.
+    /// Fails for the options that a consumer group cannot have, as far as that can be told before there is a table.
     pub fn refuse_single_writer_options(&self) -> Result<()> {
         self.properties.iter().try_for_each(|(_, key, value)| {
             let options = Options::stored(&[(key.clone(), value.clone())].into());

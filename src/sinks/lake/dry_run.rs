@@ -1,4 +1,4 @@
-//! A sink that writes nothing, and only finds out which of a lake's tables a run would be refused.
+//! A sink that writes nothing, and only finds out which of a lake's tables a run would not be allowed to write.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -18,7 +18,7 @@ pub struct LakeDryRun {
     lake: Arc<LakeContext>,
     /// The tables that the pipeline's last checkpoint lists.
     own: BTreeSet<TableId>,
-    /// The columns of the empty tables that someone has made ahead.
+    /// The columns of the empty tables that someone else has created.
     given: BTreeMap<TableId, TableSchema>,
     refusals: BTreeMap<TableId, Error>,
 }
@@ -29,7 +29,7 @@ impl LakeDryRun {
         Self { lake, own: BTreeSet::new(), given: BTreeMap::new(), refusals: BTreeMap::new() }
     }
 
-    /// Returns the table's columns if they are to be kept.
+    /// Fails if the pipeline may not write the table. Returns the table's columns if a run would have to keep them.
     async fn admit(&self, id: &TableId) -> Result<Option<TableSchema>> {
         match self.lake.admit(&StoredTable::open(&self.lake, id).await?).await? {
             Occupant::EmptyTable(columns) if !self.lake.may_take_over() => Ok(Some(columns)),

@@ -1,4 +1,4 @@
-//! The staged copies under `_inlet/<pipeline>/` that a killed process has left.
+//! Finds the staged copies under `_inlet/<pipeline>/` that a killed process has left.
 
 use super::{saved_tables, state_folder};
 use crate::changelog::SavedState;
@@ -8,7 +8,8 @@ use crate::error::Result;
 use crate::storage::{Folder, Listed};
 use crate::table::{TableFolder, list_tables_of};
 
-/// The files of staged copies that the newest checkpoint, whose `state` this is, does not list.
+/// The files of the staged copies that the newest checkpoint does not list. `state` is the sink's part of that
+/// checkpoint.
 pub async fn leftovers(
     warehouse: &Folder,
     pipeline: &str,

@@ -1,4 +1,7 @@
 //! The lake sink: keeps one Paimon table for each source table, under one memory budget.
+//!
+//! [`LakeSink`] passes each change to its [`LakeTable`]. It also owns the work that spans tables: flushes, cascades of
+//! foreign keys, background maintenance, and the publishing of views.
 
 mod cascades;
 mod checkpoint;
@@ -56,23 +59,24 @@ use crate::table::read::Scan;
 use crate::table::{Keep, MergeEngine, OUR_USERS, Options, TableFolder, list_tables};
 use crate::units::MIB;
 
-/// The program, batches in transit, and the least that a flush and a compaction need.
+/// The memory for the program, for batches in transit, and for the least that a flush and a compaction need.
 const FIXED_MEMORY: usize = 80 * MIB;
 const MEMORY_PER_BUSY_TABLE: usize = 4 * MIB;
 const MOST_BUSY_TABLES: usize = 128;
 
 /// What all tables of one pipeline share.
 struct LakeContext {
-    /// `None` for a command that has borrowed the pipeline, which changes no options and does no upkeep.
+    /// `None` if a command has opened the sink under a maintenance lease. The sink then changes no options and does no
+    /// maintenance.
     pub config: Option<LakeConfig>,
-    /// What transforms ask for.
+    /// The table options that transforms ask for.
     asked_options: Mutex<BTreeMap<TableId, Settings>>,
     pub warehouse: Folder,
     pub env: Environment,
     pub pipeline: String,
     /// Unique to the pipeline in this warehouse, and the same in every run.
     pub commit_user: String,
-    /// The budget of the whole process.
+    /// The memory budget of the whole process.
     pub memory: usize,
     pub source_can_copy_again: bool,
     pub role: Role,
@@ -121,12 +125,14 @@ impl LakeContext {
         config.map(|config| config.options_of(id, asked.unwrap_or_default())).unwrap_or_default()
     }
 
-    /// The rest is for batches in transit, Parquet encoders, compaction and what the allocator holds back.
+    /// The memory for the write buffers of all tables. The rest of the budget is for batches in transit, Parquet
+    /// encoders, compaction, and what the allocator holds back.
     fn buffer_bytes(&self) -> usize {
         (self.memory.saturating_sub(FIXED_MEMORY) / 2).clamp(self.memory * 3 / 16, self.memory * 3 / 8)
     }
 
-    /// A table's part of a checkpoint is a chain of nine requests, so on an object store many have to overlap.
+    /// How many tables flush or commit at a time. A table's part of a checkpoint is a chain of nine requests, so on an
+    /// object store many have to overlap.
     fn tables_at_once(&self) -> usize {
         match self.warehouse.is_remote() {
             true => (self.memory / MEMORY_PER_BUSY_TABLE).clamp(CALLS_AT_ONCE, MOST_BUSY_TABLES),
@@ -134,7 +140,7 @@ impl LakeContext {
         }
     }
 
-    /// Taken from the buffers' share while cascades wait.
+    /// The memory for cascades that wait. It is taken from that of the buffers.
     fn cascade_bytes(&self) -> usize {
         self.memory / 8
     }
@@ -175,7 +181,7 @@ impl LakeSink {
                 }
                 let folder = lake.folder(&id).await?;
                 let Some(newest) = folder.schemas.latest_id().await? else { return Ok(false) };
-                // One that cannot be read is refused when a change for it comes.
+                // A table that cannot be read is refused later, when a change for it comes.
                 Ok(folder.schemas.get(newest).await.is_ok_and(|schema| {
                     Options::stored(&schema.options).is_ok_and(|options| options.wants_old_images())
                 }))
@@ -183,7 +189,8 @@ impl LakeSink {
         Ok(concurrently(list_tables(&lake.warehouse).await?.into_iter().map(wants).collect()).await?.contains(&true))
     }
 
-    /// The table, ready to lose its rows. If they are to be kept, those since the last checkpoint are set aside first.
+    /// Returns a table that is about to be truncated or dropped. If a tag has to keep its rows, those since the last
+    /// checkpoint are first queued as a commit of their own.
     async fn before_removal(&mut self, id: &TableId) -> Result<&mut LakeTable> {
         let table = self.table(id).await?;
         if table.keep == Keep::Forever && table.phase == Phase::Live {
@@ -193,6 +200,7 @@ impl LakeSink {
         self.table(id).await
     }
 
+    /// Returns the table, after opening and claiming it if it is new to the pipeline.
     async fn table(&mut self, id: &TableId) -> Result<&mut LakeTable> {
         if !self.tables.contains_key(id) {
             let mut table = LakeTable::open(&self.lake, id).await?;

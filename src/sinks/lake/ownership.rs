@@ -1,7 +1,8 @@
 //! Decides whether a pipeline may write a table that its last checkpoint does not list.
 //!
-//! It may if it has created the table, if the folder is free, or if someone has made the table ahead and loses nothing
-//! of it. Anything else takes `--take-over`. A table of another pipeline in the warehouse is refused even then.
+//! The pipeline may write a table that it has created, a folder that is free, or an empty table that someone has
+//! created for it, if that keeps its columns and its key. Anything else takes `--take-over`. A table of another
+//! pipeline in the warehouse is refused even then.
 
 use std::collections::BTreeSet;
 
@@ -15,7 +16,7 @@ use crate::table::{Layout, Options, Version, views};
 
 /// What a pipeline finds under the name of one of its tables.
 pub(super) enum Occupant {
-    /// Nothing, or a table of its own.
+    /// Nothing, or a table that the pipeline has created.
     None,
     /// A table that someone else has made, and that has never had a row. It has these columns.
     EmptyTable(TableSchema),
@@ -77,7 +78,7 @@ impl LakeContext {
     }
 }
 
-/// Fails if an empty table that someone has made ahead would lose a column or its key.
+/// Fails if an empty table that someone else has created would lose a column or its key.
 pub(super) fn check_nothing_is_lost(id: &TableId, given: &TableSchema, wanted: &TableSchema) -> Result<()> {
     let [given_key, wanted_key] = [given, wanted].map(|schema| BTreeSet::from_iter(schema.key_names()));
     let lost = match given.columns.iter().find(|column| wanted.column(&column.name).is_none()) {

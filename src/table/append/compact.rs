@@ -16,8 +16,8 @@ pub fn has_work(layout: &Layout, files: &[Arc<DataFile>], depth: Depth) -> bool 
     !pick(layout, files, depth).is_empty()
 }
 
-/// Returns the entries that put the result in the place of some of one bucket's files. They hold only while no further
-/// row of these is masked.
+/// Compacts some of one bucket's files, and returns the entries that put the result in their place. The entries become
+/// invalid if another row of those files is masked before they are committed.
 pub async fn compact(
     layout: Arc<Layout>,
     files: Vec<Arc<DataFile>>,
@@ -66,10 +66,12 @@ fn pick(layout: &Layout, files: &[Arc<DataFile>], depth: Depth) -> Vec<Vec<Arc<D
     }
 }
 
-/// At most about one target file's worth, since a checkpoint waits for it.
+/// The sets of files that are due for compaction. Together they make at most about one file of the target size, since a
+/// checkpoint waits for the compaction.
 fn due(layout: &Layout, mut files: Vec<Arc<DataFile>>) -> Vec<Vec<Arc<DataFile>>> {
     let target = layout.options.target_file_size;
-    // The first files, as far as the last of them is no larger than the rest: a row's file then doubles with each rewrite.
+    // Joins the first files, up to the last one that is no larger than those before it together. The file that holds a
+    // row then at least doubles with each rewrite, so no row is rewritten often.
     let (mut joined, mut total) = (0, 0);
     for (index, size) in files.iter().map(|file| live_size(file)).enumerate() {
         if size >= target / 4 || total >= target {

@@ -1,8 +1,9 @@
 //! Tables without a key. Files hold rows with duplicates, and deletion vectors mask deleted ones. With a `bucket-key`,
 //! each bucket keeps its rows in the order of their arrival, like a partition of a queue.
 //!
-//! Inserts and deletes of equal rows commute, so a flush only sorts them into data files and *retractions*: files of
-//! rows to delete, which no snapshot ever names. Before a commit, [`retract`] has each of these mask one equal row.
+//! The order of inserts and deletes of equal rows does not matter. So a flush only separates them into data files and
+//! *retractions*: files of rows to delete, which no snapshot ever names. Before a commit, [`retract`] masks one stored
+//! row for each row of a retraction.
 
 mod compact;
 mod retract;
@@ -23,6 +24,7 @@ pub fn is_retraction(file: &DataFile) -> bool {
     file.deletes == Some(file.rows)
 }
 
+/// Writes each bucket's inserts as data files, and its deletes as retractions.
 pub(super) async fn flush(
     layout: &Arc<Layout>,
     records: &[Records],

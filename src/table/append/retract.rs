@@ -16,18 +16,19 @@ use crate::table::format::{DataFile, Masks, Vectors};
 use crate::table::read::{Condition, FileReader, Filter, Projection, Pruning};
 use crate::table::{Layout, Placement, Tree};
 
-/// Counters and times tend to rise with a table's rows, so a few of them rule most files out.
+/// How many integer and time columns are used to skip files. Such columns tend to rise with a table's rows, so a few of
+/// them rule most files out.
 const PRUNING_COLUMNS: usize = 3;
-/// Of more values than this, only the range is used.
+/// If a column has more values than this, only their range is used to skip files.
 const MOST_VALUES: usize = 10_000;
 const BYTES_PER_ENTRY: usize = 64 + PRUNING_COLUMNS * size_of::<i64>();
 
 struct Search {
     layout: Arc<Layout>,
     encoder: RowConverter,
-    /// How many rows of each kind are still to be masked.
+    /// For each encoded row, how many equal rows are still to be masked.
     wanted: HashMap<Box<[u8]>, u32>,
-    /// Their values, in those pruning columns that have had no NULL.
+    /// The values of the wanted rows in each column that is used to skip files. A column drops out at its first NULL.
     values: Vec<(usize, Vec<i64>)>,
     bytes: usize,
     masks: Masks,
@@ -104,7 +105,7 @@ impl Search {
             }
         }
         self.bytes = 0;
-        // The row may have gone with its partition.
+        // A row that was not found may have expired with its partition.
         match std::mem::take(&mut self.wanted).is_empty() || self.layout.options.partition_expiry.lifetime.is_some() {
             true => Ok(()),
             false => Err(Error::diverged(&self.layout.folder.id, "the source deleted a row that the lake lacks")),

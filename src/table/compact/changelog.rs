@@ -1,4 +1,5 @@
-//! Changelog from two states of the same keys: within a compaction, or across a replacement of a table's rows.
+//! Derives a changelog from two states of the same keys: within a compaction, or across a replacement of a table's
+//! rows.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -16,15 +17,17 @@ use crate::table::read::{Merge, Piece, Projection, sections, without_deletes};
 use crate::table::write::RunWriter;
 use crate::table::{Layout, Placement, Tree};
 
+/// The level that marks the old rows when they are merged with the new ones, which are on level 0.
 const OLD: Level = Level(1);
 
-/// A key's row, where it has one.
+/// A key's row before and after. `None` means that the key has no row.
 pub struct Transition {
     pub before: Option<RowIndex>,
     pub after: Option<RowIndex>,
 }
 
-/// `None` if there is nothing to say.
+/// The changelog rows for these transitions, or `None` if there are none. With `only_differences`, an update that
+/// changes no value is left out.
 pub fn changelog_batch(
     layout: &Layout,
     batches: &[RecordBatch],
@@ -52,8 +55,8 @@ pub fn changelog_batch(
     Ok(Some(RecordBatch::try_new(schema, columns)?))
 }
 
-/// The changelog that leads from the old rows to the new ones. If a key may have changed its bucket, that is a delete
-/// of every old row and then an insert of every new one.
+/// Writes the changelog that leads from the old rows to the new ones. If a key may have changed its bucket, that is a
+/// delete of every old row and then an insert of every new one.
 pub async fn difference(
     old: Option<(Arc<Layout>, Tree)>,
     (layout, tree): (Arc<Layout>, Tree),
@@ -69,7 +72,7 @@ pub async fn difference(
     };
     let mut files = Vec::new();
     for (from, old, to, new) in passes {
-        // Readers cannot tell a value of a new type from the old one by comparing.
+        // If a column has a new type, readers need every row again, even one whose converted values compare as equal.
         let retyped =
             to.schema.fields.iter().any(|field| {
                 from.schema.field(&field.name).is_some_and(|old| !old.data_type.widens_to(&field.data_type))

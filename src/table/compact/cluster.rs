@@ -25,11 +25,13 @@ const RANK_BITS: usize = 16;
 
 pub struct Ordering {
     pub columns: Vec<String>,
-    /// Whether all columns count alike, on a Z-order curve, and not the first one most.
+    /// Whether the rows follow a Z-order curve, on which all columns count alike. Otherwise they are sorted by the
+    /// first column, then by the second, and so on.
     pub interleaves: bool,
 }
 
-/// Returns false if another writer has changed some of the files meanwhile, which then stay as they are.
+/// Sorts the table. Returns false if another writer has changed some of the files meanwhile, which then stay as they
+/// are.
 pub async fn cluster(
     layout: &Arc<Layout>,
     version: &mut Version,
@@ -88,7 +90,7 @@ async fn sorted(
     Ok(files.iter().cloned().map(Entry::Delete).chain(writer.finish().await?.into_iter().map(compacted)).collect())
 }
 
-/// The table's columns, and one more as the key.
+/// The layout of the scratch table. It has the table's columns, and one more as its key.
 fn scratch_layout(layout: &Layout) -> Result<Arc<Layout>> {
     let mut columns = layout.schema.table_schema();
     columns.key = vec![columns.columns.len()];
@@ -122,7 +124,8 @@ struct Curve {
 }
 
 impl Curve {
-    /// Ranks among a sample stand for the values, so that a column of small numbers counts as much as one of long texts.
+    /// For a Z-order, this samples the files. A value's rank in the sample then stands for the value, so that a column
+    /// of small numbers counts as much as one of long texts.
     async fn through(
         layout: &Arc<Layout>,
         files: &[Arc<DataFile>],
@@ -154,7 +157,7 @@ impl Curve {
         Ok(curve)
     }
 
-    /// A count at the end keeps equal rows apart.
+    /// Each row's place in the order, as bytes. A counter at their end keeps equal rows apart.
     fn places(&mut self, batch: &RecordBatch) -> Result<ArrayRef> {
         let encoded = self.axes.iter().map(|axis| axis.order.convert_columns(&[batch.column(axis.column).clone()]));
         let encoded = encoded.collect::<Result<Vec<_>, _>>()?;

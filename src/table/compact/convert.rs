@@ -1,4 +1,4 @@
-//! Rewrites all of a table's rows for a schema or a layout that readers cannot arrive at by themselves.
+//! Rewrites all of a table's rows, for a new schema or layout under which readers would misread the old files.
 
 use std::sync::Arc;
 
@@ -17,9 +17,9 @@ use crate::table::{Garbage, Layout, Tree};
 
 pub struct Conversion {
     pub from: Arc<Layout>,
-    /// May have another key, or none.
+    /// The new layout, which may have another key, or none.
     pub to: Arc<Layout>,
-    /// One for each column of `to`.
+    /// Where each column of `to` gets its values from.
     pub origins: Vec<Origin>,
 }
 
@@ -35,13 +35,14 @@ pub(super) fn have_same_keys(one: &Layout, other: &Layout) -> bool {
 }
 
 impl Conversion {
-    /// Between two layouts of the same columns.
+    /// A conversion between two layouts that have the same columns.
     pub fn between(from: &Arc<Layout>, to: &Arc<Layout>) -> Self {
         Self { from: from.clone(), to: to.clone(), origins: Origin::by_name(&to.schema.table_schema(), |_| true) }
     }
 
-    /// Readers find a column by its id, widen a few types, and show NULL where a file lacks the column. What the levels
-    /// above 0 mean to them depends on the table's mode, and what a stored version means on its engine's options.
+    /// Whether the files have to be rewritten. By themselves, readers find a column by its id, widen a few types, and
+    /// show NULL where a file lacks the column. They cannot follow a change of the keys, of the merge engine's options,
+    /// or of the options that say what the levels above 0 hold.
     pub fn is_needed(&self) -> bool {
         let mode = |layout: &Layout| {
             let options = &layout.options;
@@ -69,7 +70,8 @@ impl Conversion {
         combine_staged(&self.to, &self.write(&tree, input, None, &resources).await?, &Tree::default())
     }
 
-    /// For a copy in progress, which must have a key. Its logged changes keep their deletes, and stay above the rest.
+    /// Converts the staged files of a running copy, whose table must have a key. The logged changes keep their deletes,
+    /// and still outrank the copied rows.
     pub async fn run_staged(self, copied: Tree, logged: Tree, resources: Resources) -> Result<[Tree; 2]> {
         Ok([
             self.write(&copied, Input::Stored, Some(Sequence::COPIED), &resources).await?,
@@ -77,7 +79,8 @@ impl Conversion {
         ])
     }
 
-    /// Without a rank to stage them at, rows are numbered in the order in which they are read, and deletes are left out.
+    /// With `staged_at`, rows are numbered from there, and deletes are kept. Otherwise rows are numbered from 1 in the
+    /// order in which they are read, and deletes are left out.
     async fn write(
         &self,
         tree: &Tree,
@@ -123,8 +126,8 @@ impl Conversion {
             }
             Origin::Column(name) | Origin::Numbers(name, _) => match stored(name) {
                 Some((column, _)) if column.null_count() == rows => Ok(new_null_array(&field.data_type.arrow(), rows)),
-                // Where a type is asked for by an option, no source has vouched for the values. And Arrow would
-                // round a DOUBLE on its way to a DECIMAL.
+                // These are converted by inlet's own rules, and not by Arrow's. Where an option asks for a type, no
+                // source has checked that the values fit it. And Arrow would round a DOUBLE on its way to a DECIMAL.
                 Some((column, old))
                     if field.data_type == DataType::String
                         || old.data_type == DataType::Double
@@ -146,12 +149,12 @@ impl Conversion {
     }
 }
 
-/// One tree of a finished copy and the changes logged during it, without rewriting a file.
+/// Combines the files of a finished copy with those of the changes that were logged during it. No file is rewritten.
 pub fn combine_staged(layout: &Layout, copied: &Tree, logged: &Tree) -> Result<Tree> {
     let mut tree: Tree = logged.files().map(|file| at_level(file, Level::ZERO)).collect();
     for (_, files) in copied.buckets() {
         let one_run = layout.has_key() && sections(layout, files)?.iter().all(|section| section.runs.len() == 1);
-        // Where levels hold whole rows, neither a key twice nor a delete may be above level 0.
+        // In a table that looks rows up, the levels above 0 may hold neither a key twice nor a delete.
         let level = |file: &DataFile| match layout.options.looks_up() {
             true if !one_run || files.iter().any(|file| file.deletes != Some(0)) => Level::ZERO,
             _ if one_run => layout.options.top_level(),

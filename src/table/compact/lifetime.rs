@@ -1,4 +1,4 @@
-//! Which records have outlived `record-level.expire-time`.
+//! Finds the records that have outlived `record-level.expire-time`.
 
 use arrow::array::RecordBatch;
 
@@ -11,7 +11,7 @@ const FIRST_MILLIS: i64 = 1_000_000_000_000;
 
 pub struct Lifetime {
     column: usize,
-    /// In seconds. Records from before it have expired.
+    /// A time in seconds since 1970. Records from before it have expired.
     limit: i64,
 }
 
@@ -30,7 +30,7 @@ impl Lifetime {
         }
     }
 
-    /// Of a run's batch with all columns.
+    /// Whether a record has expired. `batch` is a run's batch with all columns.
     pub fn has_ended(&self, layout: &Layout, batch: &RecordBatch, row: usize) -> bool {
         let time = Datum::at(batch.column(layout.first_value() + self.column), row);
         self.is_past(&time, &layout.schema.fields[self.column].data_type)

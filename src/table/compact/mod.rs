@@ -1,6 +1,7 @@
-//! Turns files into other files with the same rows. Universal compaction merges a bucket's newest sorted runs when
-//! there are too many. Where the table [settles](super::Layout::compacts_at_checkpoints), compaction also masks the rows that new ones
-//! replace, and writes the changelog.
+//! Compaction turns files into other files with the same rows. Paimon's universal compaction merges a bucket's newest
+//! sorted runs when there are too many. In a table that [compacts at
+//! checkpoints](super::Layout::compacts_at_checkpoints), compaction also masks the rows that new ones replace, and
+//! writes the changelog.
 
 mod changelog;
 mod cluster;
@@ -29,7 +30,8 @@ use crate::units::MIB;
 
 const MEMORY_PER_COMPACTION: usize = 256 * MIB;
 const MEMORY_PER_RUN: usize = 20 * MIB;
-/// A compaction that reads less than this from an object store mostly waits, so several share one thread's place.
+/// A compaction that reads less than this from an object store mostly waits. It takes one share of a thread, and any
+/// other compaction takes all [`SHARES_PER_THREAD`].
 const SMALL_BYTES: u64 = MIB as u64;
 const SHARES_PER_THREAD: u32 = 8;
 
@@ -38,7 +40,8 @@ const SHARES_PER_THREAD: u32 = 8;
 pub enum Depth {
     /// As far as the options call for.
     Due,
-    /// Fully, but only buckets that have expired records, or have not been for `compaction.optimization-interval`.
+    /// Fully, but only in the buckets that have expired records, or files older than
+    /// `compaction.optimization-interval`.
     Stale,
     /// Until each bucket is one run that holds no deleted row and no dropped column.
     Full,
@@ -54,16 +57,17 @@ pub struct Compaction {
     output: Level,
     /// Whether no other file can hold an older version of a key.
     is_whole: bool,
+    /// False for files that no snapshot has, whose rows get their changelog in another way.
     writes_changelog: bool,
 }
 
 impl Compaction {
-    /// For a tree whose older rows are elsewhere, or still to come.
+    /// Keeps deletes in the result. This is for a bucket whose older rows are elsewhere, or are still to come.
     pub fn keeping_deletes(self) -> Self {
         Self { is_whole: false, ..self }
     }
 
-    /// How many of the [`Resources::shares`] it takes.
+    /// How many of the [`Resources::shares`] this compaction takes.
     pub fn shares(&self, layout: &Layout) -> u32 {
         let consulted = self.older.iter().filter(|_| layout.options.looks_up());
         let bytes: u64 = self.inputs.iter().chain(consulted).map(|file| file.size).sum();
@@ -74,20 +78,20 @@ impl Compaction {
 /// The memory and the threads that rewrites share.
 #[derive(Clone)]
 pub struct Resources {
-    /// Of one rewrite that sorts.
+    /// The size of the buffer in which one rewrite sorts rows.
     pub buffer_bytes: usize,
-    /// A merge holds one row group for each of its runs.
+    /// The size of a Parquet row group. A merge holds one row group for each of its runs.
     pub row_group_bytes: usize,
-    /// Of one merge.
+    /// How many runs one merge may read at once.
     most_runs: usize,
     pub threads: usize,
-    /// The threads, in the parts that small compactions take.
+    /// The threads, counted in the shares that small compactions take.
     pub shares: usize,
     free: Arc<Semaphore>,
 }
 
 impl Resources {
-    /// Within the budget of the whole process.
+    /// The resources of a process whose whole memory budget is `memory`.
     pub fn of(memory: usize) -> Self {
         let threads =
             (memory / MEMORY_PER_COMPACTION).clamp(1, std::thread::available_parallelism().map_or(1, usize::from));
@@ -104,7 +108,7 @@ impl Resources {
         }
     }
 
-    /// Waits for a thread to be free.
+    /// Runs `work` on a thread of its own, as soon as one is free.
     pub async fn run<T: Send + 'static>(&self, work: impl Future<Output = Result<T>> + Send + 'static) -> Result<T> {
         self.run_on(SHARES_PER_THREAD, work).await
     }

@@ -1,4 +1,5 @@
-//! What compactions have written, and its commit. One that another commit has overtaken is thrown away.
+//! The files that a compaction has written, and their commit. They are thrown away if another commit has changed their
+//! inputs.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -11,11 +12,11 @@ use crate::table::{Author, Garbage, Layout, Tree, Version};
 
 #[derive(Default)]
 pub struct Outcome {
-    /// They put the result in the inputs' place.
+    /// The manifest entries that delete the inputs and add the result.
     pub entries: Vec<Entry>,
     pub(super) changelog: Vec<Arc<DataFile>>,
     pub(super) vectors: Vectors,
-    /// The files that `vectors` are for, as they were.
+    /// The files that `vectors` are for, as the compaction found them.
     pub(super) masked: Vec<Arc<DataFile>>,
 }
 
@@ -30,14 +31,15 @@ impl Outcome {
         self.entries.iter().filter(|entry| entry.added().is_none()).map(Entry::file)
     }
 
-    /// Adds the files that it has written.
+    /// Adds the files that the compaction has written to `garbage`.
     pub fn discard(&self, layout: &Layout, garbage: &mut Garbage) {
         let is_new = |file: &&Arc<DataFile>| self.inputs().all(|input| input.name != file.name);
         garbage.add_data(layout, self.entries.iter().filter_map(Entry::added).filter(is_new).chain(&self.changelog));
         garbage.add_indexes(&layout.folder, self.vectors.values().map(|vector| vector.file.clone()));
     }
 
-    /// Whether its inputs are as it found them, and its levels are still one run each.
+    /// Whether the outcome can be committed on top of `tree`: its inputs must be unchanged, and each level that it adds
+    /// to must stay one sorted run.
     fn is_valid_for(&self, layout: &Layout, tree: &Tree) -> bool {
         let unchanged =
             self.inputs().chain(&self.masked).all(|file| tree.find(file).is_some_and(|live| live.is_masked_like(file)));
@@ -52,8 +54,8 @@ impl Outcome {
     }
 }
 
-/// Commits those outcomes that still hold as one snapshot, and deletes the files of the others. `base` is the
-/// snapshot that they started from. Returns whether all did hold.
+/// Commits the outcomes that are still valid as one snapshot, and deletes the files of the others. `base` is the
+/// snapshot that the compactions started from. Returns whether all were committed.
 pub async fn commit_outcomes(
     layout: &Layout,
     version: &mut Version,
@@ -61,7 +63,7 @@ pub async fn commit_outcomes(
     mut outcomes: Vec<Outcome>,
 ) -> Result<bool> {
     let mut all_committed = true;
-    // A search for orphans since then has taken the new files for some.
+    // A search for orphans that came after `base` may have deleted the new files.
     let is_untouched_by_orphan_search =
         |inherited: &Settings| inherited.get(CLEANED).and_then(|id| id.parse().ok()) <= base.map(|id| id.0);
     outcomes.retain(|outcome| !outcome.entries.is_empty());

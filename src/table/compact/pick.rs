@@ -16,7 +16,7 @@ struct Run {
     files: Vec<Arc<DataFile>>,
 }
 
-/// Newest first: each file of level 0, then each level.
+/// A bucket's sorted runs, newest first. Each file of level 0 is a run, and so is each higher level.
 fn runs(files: &[Arc<DataFile>]) -> Vec<Run> {
     let mut files = files.to_vec();
     files.sort_by_key(|file| (file.level, Reverse(file.max_sequence), Reverse(file.created)));
@@ -59,8 +59,8 @@ pub fn pick(
     };
     let Some(mut count) = wanted else { return Ok(None) };
 
-    // The result goes just above the next older run, and level 0 is no place for it. What it owes needs a level of its
-    // own, and then only three runs or more become fewer.
+    // The result goes on the level just before that of the next older run, and that must not be level 0. If the merge
+    // may leave residuals, these need a level of their own, and then it takes three runs or more to end up with fewer.
     let may_leave_residual =
         layout.engine.may_leave_residual() && !options.looks_up() && files.iter().any(|file| file.deletes != Some(0));
     let levels = if may_leave_residual { 2 } else { 1 };
@@ -70,7 +70,7 @@ pub fn pick(
     let files_of = |runs: &[Run]| runs.iter().flat_map(|run| run.files.clone()).collect::<Vec<_>>();
     let (bucket, inputs, writes_changelog) = (bucket.clone(), files_of(&runs[..count]), true);
 
-    // A huge transaction leaves more overlapping runs than fit in memory: thin them out first.
+    // A huge transaction leaves more overlapping runs than fit in memory, so the smallest of them are merged first.
     if fresh.len() > 2 && sections(layout, &inputs)?.iter().any(|section| section.runs.len() > resources.most_runs) {
         let windows = fresh.windows(fresh.len().min(resources.most_runs));
         let inputs = windows
@@ -97,6 +97,7 @@ pub fn pick(
     }))
 }
 
+/// How many of the newest runs are due to be merged, if any.
 fn newest_to_merge(options: &Options, runs: &[Run]) -> Option<usize> {
     if runs.len() < options.compaction_trigger.max(2) {
         return None;

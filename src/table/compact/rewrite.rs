@@ -18,7 +18,8 @@ use crate::table::write::RunWriter;
 use crate::table::{Layout, MergeEngine, Producer};
 use crate::units::MIB;
 
-/// A file of this size that overlaps no other is moved, not rewritten, so that a copy's rows are written once.
+/// A file of at least this size that overlaps no other is moved to its new level instead of being rewritten. So a
+/// copy's rows are written only once.
 const WORTH_KEEPING: u64 = 4 * MIB as u64;
 
 pub(super) fn at_level(file: &DataFile, level: Level) -> Arc<DataFile> {
@@ -28,10 +29,10 @@ pub(super) fn at_level(file: &DataFile, level: Level) -> Arc<DataFile> {
 struct Rewrite {
     layout: Arc<Layout>,
     projection: Arc<Projection>,
-    /// Whether rows from level 0 meet their stored versions here.
+    /// Whether rows from level 0 are merged with their stored versions, which are looked up in the older files.
     looks_up: bool,
     writes_changelog: bool,
-    /// Rows on lower levels are new to the changelog.
+    /// Rows on the levels before this one have not appeared in the changelog yet.
     first_old_level: Level,
     extent: Extent,
     drops_deletes: bool,
@@ -39,7 +40,7 @@ struct Rewrite {
     masks: Masks,
 }
 
-/// What becomes of one step of the merge: rows, what they owe, and their changelog.
+/// The output of one step of the merge: the rows, their [residuals](crate::table::engine), and their changelog.
 type Written = [Option<RecordBatch>; 3];
 
 impl Compaction {
@@ -58,7 +59,7 @@ impl Compaction {
             };
             let needs_rows = !consulted.is_empty() || (rewrite.writes_changelog && has_new_rows);
             if let Some(file) = rewrite.movable(&section).filter(|_| !needs_rows && self.output > Level::ZERO) {
-                // The files of a level must not span the one that is moved between them.
+                // The files of a level must not overlap, so no new file may span the keys of the moved one.
                 writers[0].end_file().await?;
                 if file.level != self.output {
                     outcome.entries.extend([Entry::Delete(file.clone()), Entry::Add(at_level(file, self.output))]);
@@ -117,6 +118,7 @@ impl Rewrite {
         }
     }
 
+    /// The section's only file, if that can go to the output level without being rewritten.
     fn movable<'a>(&self, section: &'a Section) -> Option<&'a Arc<DataFile>> {
         let file = section.files().next().filter(|_| section.files().count() == 1)?;
         let expires = self.lifetime.as_ref().is_some_and(|lifetime| lifetime.ends_in(&self.layout, file));
@@ -133,6 +135,7 @@ impl Rewrite {
         self.layout.engine.kind.combines() || !self.layout.engine.order.is_empty()
     }
 
+    /// Starts a merge of the section, which also looks its keys up in the `consulted` files.
     async fn merge(&self, section: Section, mut consulted: Vec<Arc<DataFile>>) -> Result<Merge> {
         let layout = &self.layout;
         let fresh = Vec::from_iter(section.files().filter(|file| file.level == Level::ZERO).cloned());
@@ -149,6 +152,7 @@ impl Rewrite {
         Ok(merge)
     }
 
+    /// Merges the keys of one step, and masks the stored rows that they replace.
     fn take(&mut self, step: &Step) -> Result<Written> {
         let (layout, projection) = (self.layout.clone(), self.projection.clone());
         let mut merger = Merger::new(&projection, &step.batches, self.extent);
@@ -216,7 +220,7 @@ impl Rewrite {
     }
 }
 
-/// Those of `older` that may have a key of the section.
+/// Those of the `older` files that may have one of the keys in the section's files of level 0.
 fn overlapping(layout: &Layout, section: &Section, older: &[Arc<DataFile>]) -> Result<Vec<Arc<DataFile>>> {
     let fresh = section.files().filter(|file| file.level == Level::ZERO);
     let (ranges, mut found) = (fresh.map(|file| layout.key_range(file)).collect::<Result<Vec<_>>>()?, Vec::new());

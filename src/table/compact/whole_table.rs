@@ -1,4 +1,4 @@
-//! Compacts a whole table as far as it is asked to, and waits for that.
+//! Compacts all buckets of a table, and waits for the result.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -12,14 +12,15 @@ use crate::table::{Garbage, Layout, Tree, Version, append};
 
 const MOST_CONFLICTS: usize = 20;
 
-/// Each round is one snapshot, so that a row that has moved between buckets is announced in both at once.
+/// Compacts the table as far as `depth` says, and commits the result. Each round over the buckets is one snapshot, so
+/// the changelog has both halves of a row's move between buckets at once.
 pub async fn compact_table(
     layout: &Arc<Layout>,
     version: &mut Version,
     depth: Depth,
     resources: &Resources,
 ) -> Result<()> {
-    // Beside a busy writer, a bucket is never fully compacted for long.
+    // A bucket is done once it has been fully compacted. Beside a busy writer, it would otherwise never be.
     let (mut done, mut conflicts) = (HashSet::new(), 0);
     loop {
         let base = version.id();
@@ -30,7 +31,7 @@ pub async fn compact_table(
                 done.extend(finished.into_iter().filter(|_| committed && depth != Depth::Due));
                 committed
             }
-            // The inputs may have been compacted by another, and have expired.
+            // Another writer may have compacted the inputs, which may then have expired.
             Err(error) => match version.refresh(&layout.folder).await.map(|()| version.id() != base) {
                 Ok(true) if conflicts < MOST_CONFLICTS => false,
                 _ => return Err(error),
@@ -47,7 +48,8 @@ pub async fn compact_table(
     }
 }
 
-/// Compacts files that no snapshot has into one run for each bucket, without changelog.
+/// Compacts files that no snapshot has into one run for each bucket, and writes no changelog. The inputs are added to
+/// `replaced`.
 pub async fn compact_uncommitted(
     layout: &Arc<Layout>,
     tree: &mut Tree,
@@ -68,7 +70,7 @@ pub async fn compact_uncommitted(
     }
 }
 
-/// One compaction in each bucket that calls for one. Also returns the buckets in which that was all there is to do.
+/// Runs one compaction in each bucket that needs one. Also returns the buckets that need no further compaction.
 async fn round(
     layout: &Arc<Layout>,
     tree: &Tree,

@@ -70,7 +70,7 @@ pub struct Aggregate {
 #[derive(Clone)]
 pub struct Accumulator<'a> {
     pub value: Datum<'a>,
-    /// What older versions have yet to give back.
+    /// What has yet to be retracted from older versions.
     pub residual: Datum<'a>,
     pub has_first: bool,
 }
@@ -99,7 +99,7 @@ impl Aggregate {
         !matches!(self.function, Function::LastValue | Function::LastNonNullValue)
     }
 
-    /// `is_older` says that the input ranks below what is there.
+    /// Adds a value to the aggregate. `is_older` says that the input ranks below the versions that were added before.
     pub fn add<'a>(&self, into: &mut Accumulator<'a>, input: Datum<'a>, is_older: bool) -> Result<()> {
         use Function::*;
         let held = std::mem::replace(&mut into.value, Datum::Null);
@@ -152,7 +152,7 @@ impl Aggregate {
         Ok(())
     }
 
-    /// `is_whole` says that no older version exists.
+    /// Takes a value back from the aggregate. `is_whole` says that no older version exists.
     pub fn retract<'a>(&self, from: &mut Accumulator<'a>, input: Datum<'a>, is_whole: bool) -> Result<()> {
         self.check_retraction(&input).map_err(|[cause, help]| Error::data(cause).help(help))?;
         match self.function {
@@ -167,7 +167,8 @@ impl Aggregate {
         Ok(())
     }
 
-    /// What an older version has brought is owed, so that no division leaves a remainder.
+    /// Retracts a factor from a product. The part of it that an older version has brought becomes a residual, so that
+    /// no division leaves a remainder.
     fn divide<'a>(&self, from: &mut Accumulator<'a>, factor: Datum<'a>, is_whole: bool) -> Result<()> {
         let shared = match (&from.value, &factor) {
             (Datum::Null, _) => None,
@@ -192,7 +193,7 @@ impl Aggregate {
         Ok(())
     }
 
-    /// Of an array or a map.
+    /// Retracts items from an array or a map.
     fn take_out<'a>(&self, from: &mut Accumulator<'a>, items: &[Datum<'a>]) {
         let is_map = self.function == Function::MergeMap;
         for item in items {
@@ -201,7 +202,7 @@ impl Aggregate {
             if let (Some(index), Datum::List(held)) = (found, &mut from.value) {
                 held.remove(index);
             }
-            // In a set or a map, the item may stand for an older one too.
+            // In a set or a map, an older version may hold the same item too.
             let is_residual =
                 if is_map || self.options.distinct { !from.residual.items().iter().any(same) } else { found.is_none() };
             match &mut from.residual {

@@ -42,7 +42,7 @@ pub fn compute(data_type: &DataType, left: &Datum, operation: Operation, right: 
     }
 }
 
-/// With the sign of `factor`.
+/// The greatest common divisor, with the sign of `factor`.
 pub fn common_divisor(held: i64, factor: i64) -> i64 {
     let (mut larger, mut smaller) = (held.unsigned_abs(), factor.unsigned_abs());
     while smaller > 0 {
@@ -51,7 +51,7 @@ pub fn common_divisor(held: i64, factor: i64) -> i64 {
     (larger as i64).wrapping_mul(factor.signum())
 }
 
-/// Decimals round half away from zero, and integers towards it.
+/// Computes with unscaled numbers. Decimals round half away from zero, and integers round towards zero.
 fn fixed_point(left: i256, operation: Operation, right: i256, scale: u8, rounds: bool) -> Option<i128> {
     let one = || i256::from_i128(10i128.pow(scale.into()));
     let (dividend, divisor) = match operation {

@@ -5,7 +5,7 @@ use super::{Engine, MergeEngine};
 use crate::changelog::{Datum, RowKind};
 use crate::error::Result;
 
-/// How a version stands to one sequence group of the row.
+/// How recent a version is for one sequence group, compared with the row so far.
 #[derive(Clone, Copy, PartialEq)]
 enum Recency {
     /// All of its sequence columns are NULL.
@@ -16,13 +16,14 @@ enum Recency {
 
 pub struct Fold<'a> {
     engine: &'a Engine,
-    /// The schema's columns that versions have.
+    /// The columns of the schema that the versions have.
     columns: &'a [usize],
-    /// For each group, where its sequence columns are among these.
+    /// For each group, the indexes of its sequence columns in `columns`.
     sequences: Vec<Vec<usize>>,
     recencies: Vec<Recency>,
     pub row: Vec<Accumulator<'a>>,
-    /// Whether the oldest version of the key is among those merged. Then this is exactly what Java Paimon does.
+    /// Whether the oldest version of the key is among those merged. If so, the merge does exactly what Java Paimon
+    /// does.
     is_whole: bool,
     is_empty: bool,
     has_insert: bool,
@@ -90,7 +91,7 @@ impl<'a> Fold<'a> {
             match (&rule.aggregate, recency) {
                 (_, Some(Recency::Unset)) | (None, Some(Recency::Older)) => {}
                 (_, None) if retracts && partial && !rule.locates => {}
-                // Only a whole row may lose the values that say where its records belong.
+                // A partial merge must keep the values that say where its record belongs.
                 (Some(_), None) if retracts && rule.locates && !self.is_whole => held.value = value(place),
                 (Some(aggregate), _) if retracts => aggregate.retract(held, value(place), self.is_whole)?,
                 (Some(aggregate), _) => aggregate.add(held, value(place), recency == Some(Recency::Older))?,
@@ -123,7 +124,7 @@ impl<'a> Fold<'a> {
         }
     }
 
-    /// The values of the record that takes back what is owed, if anything is.
+    /// The values of the residual record, if the merge has left one.
     pub fn residual(&self) -> Option<impl Iterator<Item = &Datum<'a>>> {
         let values = self
             .row

@@ -10,13 +10,14 @@ use arrow::error::ArrowError;
 
 use crate::error::{Error, Result};
 
-/// A batch, and a row in it.
+/// The index of a batch, and that of a row in it.
 pub type RowIndex = (usize, usize);
 
 /// A value of up to this length is copied together with what follows it, which the next value then overwrites.
 const SHORT_BYTES: usize = 32;
 
-/// The rows at `places`, of at least one batch. A key that shares its arrays with a table column is gathered once.
+/// Copies the rows at `places` out of the batches, of which there must be at least one. A key column that shares its
+/// arrays with a table column is copied only once.
 pub fn gather(batches: &[RecordBatch], places: &[RowIndex]) -> Result<RecordBatch> {
     let first = batches.first().ok_or_else(|| Error::internal("there are no batches to gather from"))?;
     let mut columns: Vec<ArrayRef> = Vec::new();
@@ -35,8 +36,8 @@ pub fn gather(batches: &[RecordBatch], places: &[RowIndex]) -> Result<RecordBatc
     Ok(RecordBatch::try_new(first.schema(), columns)?)
 }
 
-/// Arrow's `interleave` branches on each value's length just after it has missed the cache for it, so its misses follow
-/// each other. Here all lengths are known before the copying starts, and the misses overlap.
+/// A faster `interleave` for text and bytes. Arrow's branches on each value's length just after loading it, so it waits
+/// for one cache miss after another. Here all lengths are known before the copying starts, and the misses overlap.
 fn gather_bytes<T: ByteArrayType<Offset = i32>>(arrays: &[&dyn Array], places: &[RowIndex]) -> Result<ArrayRef> {
     let arrays = Vec::from_iter(arrays.iter().map(|array| array.as_bytes::<T>()));
     let sources = Vec::from_iter(arrays.iter().map(|array| (array.value_offsets(), array.value_data())));

@@ -1,4 +1,4 @@
-//! Merges the versions of key after key, which lie in batches of sorted runs.
+//! Merges the versions of one key after another. The versions are rows in batches of sorted runs.
 
 use std::cmp::Ordering;
 
@@ -11,6 +11,7 @@ use crate::changelog::{ColumnBuilder, DataType, Datum, RowKind};
 use crate::error::{Error, Result};
 use crate::table::read::Projection;
 
+/// Whether a merge sees all versions of its keys.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Extent {
     /// No older version of any key matters.
@@ -27,10 +28,10 @@ pub struct Merger<'a> {
     order: Vec<usize>,
     fold: Fold<'a>,
     extent: Extent,
-    /// The rows that are no stored version, which make one more batch.
+    /// The merged rows that equal no stored version. They become one more batch.
     computed: Vec<ColumnBuilder>,
     computed_rows: usize,
-    /// The records that go below the merged ones, in key order.
+    /// The [residuals](super) that the merged keys have left, in key order.
     pub residuals: Vec<RowIndex>,
 }
 
@@ -57,7 +58,8 @@ impl<'a> Merger<'a> {
         }
     }
 
-    /// Takes one key's versions, at least one, in any order. Of two that rank alike, the later is the newer.
+    /// Merges one key's versions, and returns the resulting row. There must be at least one, and they may come in any
+    /// order. Of two that rank alike, the later counts as the newer.
     #[inline]
     pub fn merge(&mut self, versions: &mut [RowIndex]) -> Result<RowIndex> {
         if let [only] = versions { Ok(*only) } else { self.merge_several(versions) }
@@ -130,7 +132,7 @@ impl<'a> Merger<'a> {
         append(highest, self.fold.kind(), &mut self.fold.row.iter().map(|held| &held.value))
     }
 
-    /// The batches that the places refer to.
+    /// The batches that the returned row indexes refer to.
     pub fn finish(&mut self) -> Result<Vec<RecordBatch>> {
         let mut batches = self.batches.to_vec();
         if self.computed_rows > 0 {

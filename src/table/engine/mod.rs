@@ -1,8 +1,8 @@
 //! Merge engines: how the versions of one key become its row.
 //!
-//! Every reader merges the stored versions by Paimon's rules, so a merge that lacks the oldest versions must leave
-//! records that those rules still take to the right row. What its retractions could not take back, because an older
-//! version holds it, is *owed*: a second record that ranks below the merged one.
+//! Every reader merges the stored versions by Paimon's rules. So a merge that lacks the oldest versions must leave
+//! records from which those rules still give the right row. Such a merge may meet a retraction of a value that only an
+//! older version holds. It keeps that retraction as a *residual*: a second record, which ranks below the merged one.
 
 mod aggregate;
 mod arithmetic;
@@ -46,34 +46,40 @@ impl MergeEngine {
     }
 }
 
-/// An engine with its options, for one schema. Columns are indexes into that.
+/// A merge engine with its options, for one schema. Every `usize` for a column is an index into that schema.
 #[derive(Default)]
 pub struct Engine {
     pub kind: MergeEngine,
-    /// What orders versions before their sequence number does.
+    /// The columns of `sequence.field`. They order the versions of a key, and the sequence number only breaks ties.
     pub order: Vec<usize>,
     descending: bool,
+    /// The column of `rowkind.field`.
     pub kind_column: Option<usize>,
     pub ignores_deletes: bool,
     pub removes_on_delete: bool,
     groups: Vec<Group>,
+    /// One rule for each column. A table without a key has none.
     rules: Vec<Rule>,
 }
 
+/// A sequence group of partial-update: columns that take a new value only from a version whose sequence columns are at
+/// least as high as the row's.
 struct Group {
     sequence: Vec<usize>,
     /// Whether a delete that is new enough for this group removes the row.
     removes: bool,
 }
 
+/// How one column is merged.
 #[derive(Default)]
 struct Rule {
-    /// In the key, a partition column, or one that orders versions. Every record keeps these.
+    /// Whether the column is in the key, is a partition column, or orders versions. Every record keeps these values.
     locates: bool,
     aggregate: Option<Aggregate>,
     group: Option<usize>,
 }
 
+/// The index of the column that `option` names.
 pub fn position(schema: &Schema, option: &str, name: &str) -> Result<usize, String> {
     schema.position(name).ok_or_else(|| format!("`{option}` names the column {name}, which the table lacks"))
 }
@@ -168,7 +174,8 @@ impl Engine {
         Ok(())
     }
 
-    /// Whether the same stored versions make the same rows under both. `columns` pairs those that both have.
+    /// Whether the same stored versions give the same rows under both engines. `columns` has a pair of indexes for each
+    /// column that both schemas have.
     pub fn reads_like(&self, other: &Engine, mut columns: impl Iterator<Item = (usize, usize)>) -> bool {
         let deletes =
             |engine: &Engine| (engine.ignores_deletes, engine.removes_on_delete, engine.removing_sequences().count());
@@ -187,22 +194,22 @@ impl Engine {
         self.keeps_last_row() && !self.ignores_deletes
     }
 
-    /// The same, deletes apart.
+    /// Whether the last insert or update of a key is its row. Deletes may be ignored.
     pub fn keeps_last_row(&self) -> bool {
         self.kind == MergeEngine::Deduplicate && self.order.is_empty() && self.kind_column.is_none()
     }
 
-    /// Whether an old image takes back what it holds.
+    /// Whether the old row of an update retracts its values from the stored row.
     pub fn retracts(&self) -> bool {
         self.kind == MergeEngine::Aggregation || !self.groups.is_empty()
     }
 
-    /// Whether a merge of retractions can leave something owed.
+    /// Whether a merge that lacks the oldest versions can leave a residual.
     pub fn may_leave_residual(&self) -> bool {
         self.retracts() || self.removes_on_delete
     }
 
-    /// Whether the stored value of a column is more than the last one given.
+    /// Whether the stored value of a column depends on more than the last value given, as a sum does.
     pub fn accumulates(&self, column: usize) -> bool {
         self.rules.get(column).and_then(|rule| rule.aggregate.as_ref()).is_some_and(Aggregate::accumulates)
     }
@@ -225,7 +232,8 @@ impl Engine {
         self.rules.get(column).is_some_and(|rule| rule.locates)
     }
 
-    /// Readers start a removed row afresh from the delete's values, so those must not be stored.
+    /// Whether a delete is stored with NULL in this column. Readers start a removed row afresh from the delete's
+    /// values, so those must not be stored.
     pub fn blanks_in_deletes(&self, column: usize) -> bool {
         let rule = &self.rules[column];
         let by_group = self.groups.iter().any(|group| group.removes) && rule.aggregate.is_none();
@@ -237,7 +245,7 @@ impl Engine {
         self.groups.iter().filter(|group| group.removes).map(|group| &group.sequence[..])
     }
 
-    /// Takes two versions' values in each of the columns that order them. NULL is the oldest in either direction.
+    /// Compares two versions by their values in each of the `order` columns. NULL is the oldest in either direction.
     pub fn compare_order<'a, T: Borrow<Datum<'a>>>(&self, pairs: impl Iterator<Item = (T, T)>) -> Ordering {
         let by_column = pairs.map(|(a, b)| {
             let (a, b) = (a.borrow(), b.borrow());
@@ -247,7 +255,7 @@ impl Engine {
         by_column.fold(Ordering::Equal, Ordering::then)
     }
 
-    /// The columns that a merge looks at, whichever are read.
+    /// The columns that a merge needs in order to rank versions, whichever columns a scan asks for.
     pub fn ordering_columns(&self) -> impl Iterator<Item = usize> {
         self.order.iter().chain(self.groups.iter().flat_map(|group| &group.sequence)).copied()
     }

@@ -17,7 +17,8 @@ pub fn write<'a>(row: &mut Vec<u8>, types: &[DataType], mut value_of: impl FnMut
         let slot = match (value_of(index), data_type) {
             (Datum::Null | Datum::List(_), _) => {
                 row[1 + index / 8] |= 1 << (index % 8);
-                // Java's keys and partitions keep the room, and are hashed and compared with it.
+                // Java reserves the space even for a NULL in a key or a partition, and hashes and compares the row with
+                // that space.
                 match data_type {
                     DataType::Timestamp | DataType::TimestampTz => append(row, &[], 8),
                     DataType::Decimal { precision: 19.., .. } => append(row, &[], 16),
@@ -65,7 +66,7 @@ fn append(row: &mut Vec<u8>, bytes: &[u8], width: usize) -> u64 {
     (offset as u64) << 32
 }
 
-/// A row as manifests hold it: after its number of fields.
+/// A row as manifests store it, with the number of its fields in front.
 pub fn serialize<'a>(types: &[DataType], value_of: impl FnMut(usize) -> Datum<'a>) -> Vec<u8> {
     let mut row = Vec::new();
     write(&mut row, types, value_of);

@@ -15,7 +15,7 @@ pub fn supports(data_type: &DataType) -> bool {
     !data_type.is_nested() && !matches!(data_type, DataType::Boolean | DataType::Decimal { .. })
 }
 
-/// `None` for NULL.
+/// The hash by which a value is looked up in a filter, or `None` for NULL.
 pub fn hash(value: &Datum, data_type: &DataType) -> Option<i64> {
     Some(match (value, data_type) {
         (Datum::Text(text), _) => XxHash64::oneshot(0, text.as_bytes()) as i64,

@@ -8,7 +8,7 @@ use crate::changelog::{Column, DataType, Size};
 const NOT_NULL: &str = " NOT NULL";
 const NESTED_FIELD_IDS: i32 = i32::MAX / 4;
 
-/// Stored values belong to the id, not to the name.
+/// A column. Stored values belong to its id, and not to its name.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(into = "Stored", try_from = "Stored")]
 pub struct Field {
@@ -17,7 +17,7 @@ pub struct Field {
     pub data_type: DataType,
     /// The type as the file has it, which also tells lengths, nullability and the ids of a row's members.
     pub declared: Value,
-    /// Such as another writer's description.
+    /// The members that inlet does not use, such as another writer's description.
     pub other: Map<String, Value>,
 }
 
@@ -31,7 +31,7 @@ struct Stored {
 }
 
 impl Field {
-    /// Takes the ids that it needs from above `highest_id`.
+    /// A new field, which takes the ids that it needs from above `highest_id`.
     pub(super) fn new(column: &Column, highest_id: &mut i32) -> Self {
         *highest_id += 1;
         let (id, declared) = (*highest_id, type_to_json(column, highest_id));
@@ -50,7 +50,7 @@ impl Field {
         Self { name: column.name.clone(), data_type: column.data_type.clone(), declared, ..self.clone() }
     }
 
-    /// It has a size only where its type alone would be spelled otherwise.
+    /// The field as a column. The column has a size only if the declared type differs from the default for its kind.
     pub(super) fn column(&self) -> Column {
         let column = Column::new(&self.name, self.data_type.clone());
         let declared = type_name(self.declared.get("element").unwrap_or(&self.declared)).trim_end_matches(NOT_NULL);
@@ -61,7 +61,7 @@ impl Field {
         Part::member(self.id, &self.declared)
     }
 
-    /// Of all that lies in it, at any depth.
+    /// The ids of all that is nested in the field, at any depth.
     pub fn inner_ids(&self) -> Vec<i32> {
         let (mut ids, mut unvisited) = (Vec::new(), self.as_part().inner());
         while let Some(part) = unvisited.pop() {

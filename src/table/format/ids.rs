@@ -50,8 +50,8 @@ impl Level {
 }
 
 impl Sequence {
-    /// The rank of copied rows: below everything from the log.
+    /// The sequence number of copied rows. It is lower than that of any change from the log.
     pub const COPIED: Sequence = Sequence(0);
-    /// The ranks below this are for corrections of copied rows.
+    /// The first sequence number of logged changes. The numbers below it are for corrections of copied rows.
     pub const FIRST_LOGGED: Sequence = Sequence(1 << 32);
 }

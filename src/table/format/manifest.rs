@@ -11,7 +11,7 @@ use super::binary_row::empty_row;
 use super::{Bucket, Field, Level, Partition, Schema, SchemaId, Sequence, Vector};
 use crate::environment::Millis;
 
-/// One file of rows. If the table has a key, the file is sorted, and unless it is changelog has one row for each.
+/// One file of rows. If the table has a key, the file is sorted by it. Only a changelog file can then have a key twice.
 #[derive(Clone, Debug, PartialEq)]
 pub struct DataFile {
     pub name: String,
@@ -36,7 +36,7 @@ pub struct DataFile {
     /// Indexes of this file that lie beside it.
     pub extra_files: Vec<String>,
     pub embedded_index: Option<Vec<u8>>,
-    /// From the index manifest, not from the file's entry.
+    /// The file's deletion vector. It comes from the index manifest, and not from the file's entry.
     pub vector: Option<Vector>,
 }
 
@@ -76,7 +76,7 @@ impl DataFile {
         self.vector.as_ref().and_then(|vector| vector.masked_rows).unwrap_or(0)
     }
 
-    /// For two states of one file. Masks only grow, though they may move to another index file.
+    /// Whether two states of one file have the same rows masked. Comparing sizes is enough, since masks only grow.
     pub fn is_masked_like(&self, other: &DataFile) -> bool {
         let [own, others] =
             [self, other].map(|file| file.vector.as_ref().map(|vector| (vector.masked_rows, vector.length)));
@@ -91,7 +91,7 @@ impl DataFile {
         }
     }
 
-    /// Its own name, and those of its indexes.
+    /// The name of the file, and those of its index files.
     pub fn names(&self) -> impl Iterator<Item = &String> {
         std::iter::once(&self.name).chain(&self.extra_files)
     }

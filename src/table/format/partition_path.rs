@@ -7,7 +7,7 @@ use super::Field;
 use crate::changelog::{DataType, Datum, text_of};
 
 pub struct Naming<'a> {
-    /// For NULL and blank values.
+    /// The name that stands for NULL and for blank values.
     pub default_name: &'a str,
     /// Whether values are spelled as Java holds them, with a date as its number, and not as SQL would cast them.
     pub legacy: bool,
@@ -44,7 +44,7 @@ impl Naming<'_> {
     }
 }
 
-/// By Java's idea of white space, which leaves out the spaces that do not break a line.
+/// Whether the text is only white space as Java defines it, which leaves out the non-breaking spaces.
 pub fn is_blank(text: &str) -> bool {
     let joins = |character| matches!(character, '\u{85}' | '\u{a0}' | '\u{2007}' | '\u{202f}');
     text.chars()

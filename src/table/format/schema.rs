@@ -50,7 +50,8 @@ impl Schema {
                 return Err(Error::data(format!("Paimon reserves the column name {}", column.name))
                     .help("rename the column, or leave the table out with --exclude"));
             }
-            // A column that goes on under its own name keeps its id, though another starts with its values.
+            // A column that stays under its own name keeps its id, even if a new column starts with a copy of its
+            // values.
             let is_copy_of = |origin: &Field| {
                 let goes_on =
                     |(own, from): (&Column, &Origin)| own.name == origin.name && from.column() == Some(&own.name);
@@ -83,7 +84,7 @@ impl Schema {
         Schema { version: VERSION, id, highest_field_id, time_millis: now, ..self.clone() }
     }
 
-    /// Spells out the options whose defaults were others in this file's version.
+    /// Sets the options that had other defaults in the format version of this file.
     pub fn with_defaults_of_its_time(mut self) -> Self {
         for (until, key, value) in [(1, "bucket", "1"), (2, "file.format", "orc")] {
             if self.version <= until {

@@ -18,19 +18,20 @@ pub struct Vector {
     pub file_size: u64,
     pub offset: u32,
     pub length: u32,
-    /// Early releases of Java Paimon did not count them.
+    /// The number of masked rows. Early releases of Java Paimon did not store it.
     pub masked_rows: Option<i64>,
 }
 
-/// By the name of the data file.
+/// Deletion vectors, by the name of their data file.
 pub type Vectors = BTreeMap<String, Vector>;
+/// The numbers of the deleted rows, by the name of their data file.
 pub type Masks = BTreeMap<String, RoaringBitmap>;
 
 impl Vector {
-    /// The size before a vector, and the checksum after it.
+    /// The bytes around each vector: its size before it, and its checksum after it.
     pub const FRAME: u32 = 8;
 
-    /// An index file of these bitmaps. Only those of 32 bits are read by all readers.
+    /// Encodes the masks as the index file `file`. `wide` asks for 64-bit bitmaps, which not all readers can read.
     pub fn encode(file: &str, masks: Masks, wide: bool) -> std::io::Result<(Vectors, Vec<u8>)> {
         let (mut vectors, mut bytes) = (Vectors::new(), vec![FILE_VERSION]);
         for (name, mut rows) in masks {

@@ -12,7 +12,7 @@ use crate::table::format::{CommitKind, Entry, IndexFile, ManifestFile, Snapshot,
 use crate::table::snapshots::Hint;
 use crate::table::{Garbage, Layout, Retention, Tag, Version, views};
 
-/// Bounds one pass, so that a long backlog does not hold up checkpoints.
+/// The most snapshots that expire in one pass, so that a long backlog does not hold up checkpoints.
 const MOST_AT_ONCE: i64 = 500;
 
 #[derive(Default)]
@@ -21,7 +21,8 @@ pub struct Expired {
     pub tags: usize,
 }
 
-/// Without a retention, only the doomed tags go.
+/// Deletes the snapshots that `retention` does not keep, and the tags that `should_delete` accepts. Without a
+/// retention, no snapshot is deleted.
 pub async fn expire(
     layout: &Layout,
     retention: Option<Retention>,
@@ -68,7 +69,8 @@ async fn attempt(
     for tag in to_delete.iter().filter(|tag| tag.snapshot.id < earliest_id) {
         garbage.add_version(layout, &Version::of(folder, tag.snapshot.clone()).await?);
     }
-    // A file is live in one unbroken range of snapshots, so the nearest that stays on each side stands for the others.
+    // A file belongs to one unbroken range of snapshots. So if anything that stays needs a file, the nearest snapshot
+    // or tag that stays on one side or the other has it too.
     let oldest = to_delete.iter().map(|tag| tag.snapshot.id).fold(first, SnapshotId::min);
     let nearest_before = tags.iter().map(|tag| tag.snapshot.id).filter(|id| *id < oldest).max().unwrap_or(oldest);
     garbage.keep(&Version::of(folder, earliest).await?);
@@ -79,7 +81,7 @@ async fn attempt(
     if !snapshots.is_empty() {
         views::expire(layout, earliest_id).await?;
     }
-    // Snapshots and tags go first: an interruption then leaves spare files, and never a snapshot with holes.
+    // Snapshots and tags go first. An interruption then leaves orphans, and never a snapshot whose files are missing.
     for snapshot in &snapshots {
         folder.snapshots.delete(snapshot.id).await?;
     }
@@ -87,7 +89,8 @@ async fn attempt(
     for tag in &to_delete {
         folder.tags.unlink(&tag.name).await?;
     }
-    // Whoever makes a tag looks afterwards whether its snapshot is still there, so one of the two sees the other.
+    // A tag may have been created meanwhile. Its creator checks afterwards that the snapshot still exists, so either
+    // the creator sees this expiry, or this expiry sees the tag.
     let known: HashSet<_> = tags.into_iter().map(|tag| (tag.name, tag.snapshot.id)).collect();
     for tag in folder.tags.list().await?.into_iter().filter(|tag| !known.contains(&(tag.name.clone(), tag.snapshot.id)))
     {
@@ -131,7 +134,8 @@ async fn expirable_and_next(layout: &Layout, retention: Option<Retention>) -> Re
     let (Some(&first), Some(&latest)) = (ids.first(), ids.last()) else { return Ok(Vec::new()) };
     let Some(retention) = retention else { return Ok(Vec::from_iter(folder.snapshots.get(SnapshotId(first)).await?)) };
     let most = retention.most.unwrap_or(i64::MAX);
-    // Without a key, a snapshot's deletes are told from the one before it.
+    // In a table without a key, a reader finds a snapshot's deletes by comparing it with the one before, which must
+    // stay too.
     let before = |name: &str| i64::from(!layout.has_key() && layout.options.deletion_vectors && !is_pipeline(name));
     let held = folder
         .consumers

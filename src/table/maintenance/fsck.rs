@@ -15,7 +15,7 @@ use crate::units::MIB;
 
 const CHECKSUM_STEP: usize = 8 * MIB;
 
-/// One line for each fault.
+/// Reads all files of `version`, and returns one line for each fault.
 pub async fn fsck(layout: &Arc<Layout>, version: &Version, resources: &Resources) -> Result<Vec<String>> {
     let (folder, mut faults) = (&layout.folder, Vec::new());
     let sizes: HashMap<String, u64> =

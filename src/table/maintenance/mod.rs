@@ -1,4 +1,4 @@
-//! Looking after a table: expiry, tags by the clock, orphans, rollback, rescaling, and the check of its files.
+//! The maintenance of a table: expiry, periodic tags, orphans, purges, rollback, rescaling, and the check of its files.
 
 mod broken_tags;
 mod expire;
@@ -22,7 +22,8 @@ pub use rollback::roll_back;
 use super::{Layout, Retention};
 use crate::error::{Error, Result};
 
-/// What the clock calls for and no row depends on. Tags come first, since they keep files.
+/// Creates the periodic tag that is due, and deletes the consumers, tags and snapshots that have expired. The new tag
+/// comes first, since it keeps files from expiry.
 pub async fn tag_and_expire(layout: &Layout, retention: Retention) -> Result<Expired> {
     let (folder, now) = (&layout.folder, layout.folder.env.now());
     let surplus = periodic_tags::tag_last_period(layout).await?;
@@ -38,7 +39,8 @@ pub async fn tag_and_expire(layout: &Layout, retention: Retention) -> Result<Exp
     expire(layout, Some(retention), |tag| tag.is_expired(now) || surplus.contains(&tag.name)).await
 }
 
-/// Branches, and changelogs that outlive their snapshots, use the table's files in ways that inlet does not follow.
+/// Fails if the table has branches, or changelogs that outlive their snapshots. Both use the table's files in ways that
+/// inlet does not track, so it must not delete any.
 pub async fn check_sole_history(layout: &Layout) -> Result<()> {
     let root = &layout.folder.root;
     for (name, what) in [("branch", "branches"), ("changelog", "changelogs that outlive their snapshots")] {

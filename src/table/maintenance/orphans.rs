@@ -1,4 +1,4 @@
-//! Files that no snapshot or tag names, as killed processes leave them.
+//! Finds and deletes orphans: files that no snapshot or tag names, as killed processes leave them.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::time::Duration;
@@ -32,6 +32,7 @@ impl Orphans {
         Self(files).unnamed(layout).await
     }
 
+    /// Keeps only the files that no snapshot or tag names.
     async fn unnamed(mut self, layout: &Layout) -> Result<Self> {
         if !self.0.is_empty() {
             let named = named_files(layout).await?;
@@ -40,7 +41,8 @@ impl Orphans {
         Ok(self)
     }
 
-    /// No checkpoint may be under way. A compaction may: a snapshot marks the search, and one from before it is void.
+    /// Deletes the orphans, and returns them. No checkpoint may be under way. A compaction may be: this first commits a
+    /// snapshot as a marker, and a compaction that began before the marker cannot commit.
     pub async fn remove(self, layout: &Layout, version: &mut Version) -> Result<Self> {
         if self.0.is_empty() {
             return Ok(self);
@@ -58,7 +60,7 @@ impl Orphans {
     }
 }
 
-/// Every file that the manifests of a snapshot or a tag add. An expiry that gets in the way starts this again.
+/// Every file that a snapshot or a tag names. The search starts again if an expiry deletes a snapshot meanwhile.
 async fn named_files(layout: &Layout) -> Result<HashSet<String>> {
     let mut broken = None;
     loop {

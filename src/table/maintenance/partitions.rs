@@ -15,7 +15,7 @@ use crate::table::{Garbage, Layout, Version};
 
 const USUAL_FORMATS: [&str; 3] = ["%Y-%m-%d", "%Y-%m-%d %H:%M:%S%.f", "%Y-%m-%dT%H:%M:%S%.f"];
 
-/// Returns how many have gone. Readers of changes are not told, as in Paimon.
+/// Drops the expired partitions, and returns their number. As in Paimon, readers of changes get no deletes for them.
 pub async fn expire_partitions(layout: &Layout, version: &mut Version) -> Result<usize> {
     let Some(lifetime) = layout.options.partition_expiry.lifetime else { return Ok(0) };
     let (mut commit, mut unreadable) = (Commit::of_maintenance(CommitKind::Overwrite).with_complete_changes(), None);
@@ -51,7 +51,7 @@ pub async fn expire_partitions(layout: &Layout, version: &mut Version) -> Result
     garbage.delete().await.map(|()| 0)
 }
 
-/// Of one partition's files. The inner error is the text that is no time.
+/// The time of the partition that these files make up. The inner error is the text that could not be read as a time.
 fn time_of(layout: &Layout, files: &[&Arc<DataFile>]) -> Result<Result<Millis, String>> {
     let expiry = &layout.options.partition_expiry;
     if expiry.by_update_time {

@@ -1,4 +1,4 @@
-//! Tags that the clock makes: one for each period, of the table as it was when that period ended.
+//! Periodic tags: one for each period, such as a day, of the table as it was when that period ended.
 
 use chrono::{DateTime, NaiveDate, NaiveDateTime, NaiveTime};
 
@@ -15,14 +15,14 @@ impl Tagging {
         self.own_period.unwrap_or(self.period).as_millis() as i64
     }
 
-    /// The wall clock, less the delay.
+    /// The local time in milliseconds, minus `tag.creation-delay`.
     fn local(&self, time: Millis) -> i64 {
         time.date_time().with_timezone(&self.zone).naive_local().and_utc().timestamp_millis()
             - self.delay.as_millis() as i64
     }
 
     fn format(&self) -> String {
-        // Java has one spelling for periods of two hours.
+        // For periods of two hours, Java Paimon ignores `tag.period-formatter`.
         let [dash, space] = if self.length() == DAY_MILLIS / 12 { ["-", " "] } else { self.separators };
         match self.own_period {
             Some(_) => "%Y%m%d%H%M".into(),
@@ -35,14 +35,14 @@ impl Tagging {
         DateTime::from_timestamp_millis(period * self.length()).unwrap_or_default().format(&self.format()).to_string()
     }
 
-    /// `None` for a tag that the clock has not made.
+    /// The period that a tag of this name stands for, or `None` if it is no periodic tag.
     fn period_named(&self, name: &str) -> Option<i64> {
         let period = parse_time(name, &self.format())?.and_utc().timestamp_millis().div_euclid(self.length());
         (self.name(period) == name).then_some(period)
     }
 }
 
-/// The parts that the format lacks are those of the start of the period.
+/// Parses a date with or without a time of day. The hours, minutes and seconds that the format lacks are zero.
 pub(super) fn parse_time(text: &str, format: &str) -> Option<NaiveDateTime> {
     let mut parsed = chrono::format::Parsed::new();
     chrono::format::parse(&mut parsed, text, chrono::format::StrftimeItems::new(format)).ok()?;
@@ -51,13 +51,14 @@ pub(super) fn parse_time(text: &str, format: &str) -> Option<NaiveDateTime> {
     Some(NaiveDate::from_ymd_opt(parsed.year()?, parsed.month()?, parsed.day()?)?.and_time(time))
 }
 
-/// Counts the periods, for a table that is tagged by them.
+/// The number of the period that `time` lies in, or `None` if the table has no periodic tags.
 pub fn period_of(layout: &Layout, time: Millis) -> Option<i64> {
     let tagging = &layout.options.tagging;
     tagging.automatic.then(|| tagging.local(time).div_euclid(tagging.length()))
 }
 
-/// Returns the names of the periodic tags that are now too many.
+/// Tags the period that has ended last, unless that is done. Returns the names of the old periodic tags that exceed
+/// `tag.num-retained-max`.
 pub(super) async fn tag_last_period(layout: &Layout) -> Result<Vec<String>> {
     let (folder, tagging, now) = (&layout.folder, &layout.options.tagging, layout.folder.env.now());
     let Some(last) = period_of(layout, now).map(|current| current - 1) else { return Ok(Vec::new()) };

@@ -12,7 +12,8 @@ use crate::table::{Garbage, Layout, Placement, Producer, Version};
 /// An option which says that the table's number of buckets outranks the one that its pipeline asks for.
 pub const RESCALED: &str = "inlet.rescaled";
 
-/// No checkpoint may be under way. Also finishes a rescale that has only changed the schema.
+/// Rewrites the table into this many buckets. No checkpoint may be under way. This also finishes a rescale that has so
+/// far only changed the schema.
 pub async fn rescale(from: &Arc<Layout>, version: &mut Version, buckets: i32, resources: &Resources) -> Result<()> {
     let folder = &from.folder;
     if from.placement == Placement::Unbucketed {
@@ -27,7 +28,7 @@ pub async fn rescale(from: &Arc<Layout>, version: &mut Version, buckets: i32, re
     } else if !version.needs_rescaling(from) {
         return Ok(());
     }
-    // The new files have no changelog, so that has to be complete first.
+    // The new files bring no changelog, so the changelog of the old ones has to be complete first.
     match from.options.producer {
         Producer::Lookup => compact_table(from, version, Depth::Due, resources).await?,
         Producer::FullCompaction => compact_table(from, version, Depth::Full, resources).await?,

@@ -29,13 +29,14 @@ pub async fn roll_back(layout: &Layout, moment: &Moment) -> Result<SnapshotId> {
     for tag in &tags {
         garbage.add_version(layout, &Version::of(folder, tag.snapshot.clone()).await?);
     }
-    // A file that an earlier snapshot shares with a later one is in the target too.
+    // A file that an earlier snapshot shares with a later one is in the target too, so keeping the target's files is
+    // enough.
     garbage.keep(&Version::of(folder, target.clone()).await?);
 
     if folder.snapshots.get(target.id).await?.is_none() {
-        // Its changelog has expired with it.
+        // The target is a tag whose snapshot has expired, and the changelog has expired with it.
         (target.changelog_manifest_list, target.changelog_record_count) = (None, None);
-        // The hint comes first, so that no expiry takes the snapshot for a stray.
+        // The hint comes first, so that no expiry takes the snapshot for a late commit and deletes it.
         folder.snapshots.write_hint(Hint::Earliest, target.id).await?;
         folder.snapshots.create(&target).await?;
     }
@@ -46,7 +47,8 @@ pub async fn roll_back(layout: &Layout, moment: &Moment) -> Result<SnapshotId> {
     for tag in &tags {
         folder.tags.unlink(&tag.name).await?;
     }
-    // The numbers will be used again, and a reader that is past them would skip those.
+    // The ids of the deleted snapshots will be used again, and a consumer that is past them would skip the new
+    // snapshots.
     for consumer in folder.consumers.list().await?.iter().filter(|consumer| consumer.next > target.id) {
         folder.consumers.hold(&consumer.name, target.id.next()).await?;
     }
@@ -58,7 +60,8 @@ pub async fn roll_back(layout: &Layout, moment: &Moment) -> Result<SnapshotId> {
     garbage.delete().await.map(|()| target.id)
 }
 
-/// They show a checkpoint's rows only after its compaction, which the rollback may have undone.
+/// Publishes the views again. They show a checkpoint's rows only after its compaction, which the rollback may have
+/// undone.
 async fn take_views_back(folder: &TableFolder) -> Result<()> {
     let (Some(layout), mut version) = (Layout::latest(folder).await?, Version::latest(folder).await?) else {
         return Ok(());
@@ -72,7 +75,7 @@ async fn take_views_back(folder: &TableFolder) -> Result<()> {
     Publisher::default().publish(&layout.options.views, &layout, &version).await.map(drop)
 }
 
-/// What a snapshot may have that the one before it lacks.
+/// Adds the files that a snapshot may have and the one before it lacks.
 async fn add_own_files(garbage: &mut Garbage, layout: &Layout, snapshot: &Snapshot) -> Result<()> {
     let folder = &layout.folder;
     let (changelog_manifests, changelog) = folder.manifests.changelog_of(snapshot).await?;

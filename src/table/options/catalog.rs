@@ -12,24 +12,25 @@ use crate::table::views::iceberg::Location;
 use crate::table::views::parse_formats;
 use crate::units::{parse_count, parse_duration, parse_flag, parse_size};
 
-/// Before the name of a column whose `sum` stands for `count`.
+/// The option `inlet.counts.<column>` marks a column whose `sum` stands for `count`.
 pub const COUNTS: &str = "inlet.counts.";
 /// The options that the staged files of a copy do not depend on.
 pub const FREE_OF_STAGED_FILES: [&str; 4] =
     ["file.compression", "file.compression.zstd-level", "inlet.max-partitions-per-write", "target-file-size"];
 const HOUR: Duration = Duration::from_secs(3600);
 
+/// How long an option keeps its value.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Scope {
-    /// Follows each run of the pipeline.
+    /// Each run of the pipeline sets the option anew. It goes back to its default if the run does not name it.
     Tuning,
-    /// Stays until it is given another value.
+    /// The option stays until a run gives it another value.
     Lasting,
-    /// Stored rows would mean something else if it changed.
+    /// The option cannot change, because stored rows would then mean something else.
     Fixed,
 }
 
-/// Takes what the `*` of the key stands for, and the value.
+/// Sets an option. Its arguments are the text that the `*` of the key stands for, and the value.
 type Setter = fn(&mut Options, &str, &str) -> Result<(), String>;
 
 pub struct OptionSpec {
@@ -155,7 +156,7 @@ pub fn keys() -> impl Iterator<Item = &'static str> {
     SPECS.iter().map(|spec| spec.key).filter(|key| !key.starts_with(COUNTS))
 }
 
-/// Also returns what the option's `*` stands for.
+/// Finds an option by its key. Also returns the text that the option's `*` stands for.
 pub fn find(key: &str) -> Option<(&'static OptionSpec, &str)> {
     SPECS.iter().find_map(|spec| match spec.key.split_once('*') {
         Some((start, end)) => Some((spec, key.strip_prefix(start)?.strip_suffix(end).filter(|name| !name.is_empty())?)),
@@ -230,7 +231,7 @@ fn zone(text: &str) -> Result<chrono_tz::Tz, String> {
     text.parse().map_err(|_| format!("`{text}` is not a time zone such as Europe/Paris"))
 }
 
-/// From Java's notation.
+/// Translates a time pattern from Java's notation to that of `strftime`.
 fn time_format(pattern: &str) -> Result<String, String> {
     const PARTS: [(&str, &str); 7] =
         [("yyyy", "%Y"), ("uuuu", "%Y"), ("MM", "%m"), ("dd", "%d"), ("HH", "%H"), ("mm", "%M"), ("ss", "%S")];

@@ -2,7 +2,7 @@
 
 use crate::table::format::Settings;
 
-/// They change where rows are, or what they mean.
+/// These options change where rows are, or what they mean. A name that starts with a dot is the end of a key.
 const UNREADABLE: &[&str] = &[
     "type",
     "branch",
@@ -20,7 +20,7 @@ const UNREADABLE: &[&str] = &[
     "sequence.snapshot-ordering",
 ];
 
-/// They ask something of every writer.
+/// These options ask something of every writer.
 const UNWRITABLE: &[&str] = &[
     "changelog-producer.row-deduplicate-ignore-fields",
     "changelog.num-retained.max",
@@ -37,7 +37,7 @@ const UNWRITABLE: &[&str] = &[
     "tag.callbacks",
 ];
 
-/// The values with which each of them is off.
+/// The values with which any of these options is off.
 const HARMLESS: &[&str] = &["", "false", "default", "disabled", "main", "table"];
 
 /// Fails if the table cannot be read, and returns the reason if it cannot be written.
@@ -51,11 +51,13 @@ pub fn check(settings: &Settings) -> Result<Option<String>, String> {
     first_of(UNREADABLE).map_or_else(|| Ok(first_of(UNWRITABLE)), Err)
 }
 
-/// Readers tell these from each file, so inlet can add files of its own kind beside the others.
+/// Whether the option only says how new files are written. Readers tell that from each file, so inlet can add files of
+/// its own kind beside the others.
 pub fn is_only_for_new_files(key: &str) -> bool {
     key.starts_with("file.")
 }
 
+/// The present name of an option that Paimon has renamed.
 pub fn current_name(key: &str) -> &str {
     match key {
         "first-row.ignore-delete" | "deduplicate.ignore-delete" | "partial-update.ignore-delete" => "ignore-delete",

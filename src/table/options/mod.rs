@@ -18,7 +18,7 @@ use crate::error::{Error, Result, closest};
 
 #[derive(Clone, Debug, Default)]
 pub struct Options {
-    /// -1 for dynamic buckets or, without a key, for none.
+    /// The number of buckets. -1 means dynamic buckets or, in a table without a key, no buckets.
     pub buckets: i32,
     pub bucket_key: Vec<String>,
     pub bucket_target_rows: u64,
@@ -33,6 +33,7 @@ pub struct Options {
     pub producer: Producer,
     pub changelog_skips_unchanged: bool,
     pub deletion_vectors: bool,
+    /// Whether deletion vectors have 64 bits.
     pub wide_vectors: bool,
     force_lookup: bool,
     full_compaction_commits: Option<u32>,
@@ -61,6 +62,7 @@ pub struct Options {
     pub read_only: Option<String>,
 }
 
+/// The options of the merge engine.
 #[derive(Clone, Debug, Default)]
 pub struct Merging {
     pub engine: MergeEngine,
@@ -72,7 +74,7 @@ pub struct Merging {
     pub aggregation_removes: bool,
     pub partial_update_removes: bool,
     pub removing_groups: Vec<String>,
-    /// Each group's sequence columns, and those that they guard.
+    /// For each sequence group: its sequence columns, and the columns that they guard.
     pub groups: Vec<[Vec<String>; 2]>,
     pub default_function: Option<Function>,
 }
@@ -83,13 +85,14 @@ pub struct ColumnOptions {
     pub ignores_retractions: bool,
     pub distinct: bool,
     pub delimiter: Option<String>,
-    /// Whether each value stands for 1, to be summed.
+    /// Whether the column's function is `count`, which is stored as a sum of ones.
     pub counts: bool,
     pub data_type: Option<DataType>,
     pub bloom_items: Option<usize>,
     pub bloom_false_positives: Option<f64>,
 }
 
+/// What writes the table's changelog: Paimon's `changelog-producer`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Producer {
     #[default]
@@ -108,7 +111,7 @@ enum Codec {
     None,
 }
 
-/// Which snapshots stay.
+/// Which snapshots do not expire: those younger than `time`, but at least `least` and at most `most` of them.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Retention {
     pub time: Duration,
@@ -126,6 +129,7 @@ pub struct PartitionExpiry {
     pub format: Option<String>,
 }
 
+/// The options for periodic tags.
 #[derive(Clone, Debug, Default)]
 pub struct Tagging {
     pub automatic: bool,
@@ -154,28 +158,29 @@ impl Options {
         })
     }
 
-    /// `None` for an option that means nothing to inlet.
+    /// How long the option holds, or `None` for an option that means nothing to inlet.
     pub fn scope(key: &str) -> Option<Scope> {
         catalog::find(key).map(|(spec, _)| spec.scope)
     }
 
-    /// Other options wait for the first run after the copy.
+    /// Whether the option takes effect while a copy is running. Other options wait for the first run after the copy.
     pub fn may_change_during_a_copy(key: &str) -> bool {
         catalog::FREE_OF_STAGED_FILES.contains(&key)
     }
 
-    /// What holds if the option is not set, where that can be spelled.
+    /// The option's default, if it has one that can be written as text.
     pub fn default_of(key: &str) -> Option<&'static str> {
         catalog::find(key)?.0.default
     }
 
-    /// The column that an option is about, or with commas the columns.
+    /// The column that an option is about. Several columns are separated by commas.
     pub fn column_in(key: &str) -> Option<&str> {
         catalog::find(key).map(|(_, name)| name).filter(|name| !name.is_empty())
     }
 
-    /// Spells what users ask for so that Java Paimon opens the table. It has no `count` any more, and refuses a table
-    /// that is to keep more snapshots at least than at most, even by default.
+    /// Rewrites the options that users ask for so that Java Paimon opens the table. Java Paimon no longer has the
+    /// function `count`, and refuses a minimum number of snapshots above the maximum, even if the minimum is the
+    /// default.
     pub fn reconcile(settings: &mut Settings) {
         let count = |key: &str| settings.get(key).map(String::as_str).or(Self::default_of(key))?.parse::<i64>().ok();
         if let Some(most) =
@@ -190,7 +195,7 @@ impl Options {
         }
     }
 
-    /// The options of a schema. Those that only tune other engines are passed over.
+    /// Parses the options of a schema. Those that only tune other engines are skipped.
     pub fn stored(settings: &Settings) -> Result<Self, String> {
         let mut options = catalog::defaults()?;
         options.read_only = foreign::check(settings)?;
@@ -238,7 +243,7 @@ impl Options {
         }
     }
 
-    /// Of a table without a key.
+    /// The least number of files that a compaction joins in a table without a key.
     pub fn least_files_joined(&self) -> usize {
         self.least_files_joined.unwrap_or(self.compaction_trigger).max(2)
     }

@@ -21,7 +21,8 @@ use crate::table::layout::{KIND_COLUMN, SEQUENCE_COLUMN};
 /// By which conditions parts of a file may be skipped.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Pruning {
-    /// A row that other columns rule out may still be the newer version of one that matches.
+    /// Only by conditions on the key. A row that other conditions rule out may still be the newer version of one that
+    /// matches.
     ByKey,
     ByAnyColumn,
 }
@@ -44,7 +45,7 @@ pub(super) struct Opened {
 pub struct Piece {
     pub batch: RecordBatch,
     pub level: Level,
-    /// Their file, and the number that each has in it.
+    /// The file of these rows, and the number that each has in it.
     pub origin: Option<(Arc<DataFile>, Vec<u32>)>,
 }
 
@@ -55,12 +56,13 @@ pub struct FileReader {
     projection: Arc<Projection>,
     file: StoredFile,
     batches: BoxStream<'static, Result<RecordBatch>>,
-    /// For each column of the run, `None` if the file is older than it.
+    /// Where the file has each column of the run. It is `None` for a column that is newer than the file.
     sources: Vec<Option<Source>>,
 }
 
 struct Source {
     name: String,
+    /// The column's type in the file's schema, and in the current one.
     declared: [Value; 2],
 }
 
@@ -83,7 +85,7 @@ impl FileReader {
             let field = stored.fields.iter().find(|field| field.id == wanted.id)?;
             Some(Source { name: field.name.clone(), declared: [field.declared.clone(), wanted.declared.clone()] })
         };
-        // Keys are read from the table's own columns, which a thin file has too.
+        // Keys are read from the table's own columns, because files in Paimon's thin mode have no separate key columns.
         let system =
             [SEQUENCE_COLUMN, KIND_COLUMN].map(|name| Some(Source { name: name.into(), declared: Default::default() }));
         let values = projection
@@ -151,7 +153,7 @@ impl FileReader {
         Ok(None)
     }
 
-    /// Also returns the number that each row has in the file.
+    /// The next batch, including masked rows, and the number that each row has in the file.
     pub async fn next_with_masked_rows(&mut self) -> Result<Option<(RecordBatch, Vec<u32>)>> {
         let Some(batch) = self.batches.try_next().await? else { return Ok(None) };
         let schema = &self.projection.run_schema;

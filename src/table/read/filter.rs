@@ -10,7 +10,7 @@ use crate::table::{Layout, Placement};
 /// Past this many combinations of key values, hashing them costs more than it saves.
 const MOST_KEYS: usize = 10_000;
 
-/// Values have the column's type and are not NULL.
+/// A condition on one column. Its values have the column's type and are not NULL.
 #[derive(Clone, Debug)]
 pub enum Condition {
     AtLeast(Datum<'static>),
@@ -92,13 +92,14 @@ impl Filter {
         }))
     }
 
-    /// A file that fails this can be skipped by itself.
+    /// Whether the file may have a matching key. A file that has none can be skipped, whatever the other files hold.
     pub(super) fn may_match_keys(&self, layout: &Layout, file: &DataFile) -> bool {
         let mut parts = layout.key.iter().zip(&layout.key_types).enumerate();
         parts.all(|(part, (&column, data_type))| self.may_match_stats(column, &file.key_stats, part, data_type))
     }
 
-    /// A file that fails this may still hold the newer version of a row that matches in another file.
+    /// Whether the file may have a matching row, by its statistics. A file that has none may still hold the newer
+    /// version of a row that matches in another file.
     pub(in crate::table) fn may_match_values(&self, layout: &Layout, file: &DataFile) -> Result<bool> {
         let stored = layout.schema_of(file)?;
         Ok(self.0.iter().all(|(column, _)| {
@@ -110,7 +111,7 @@ impl Filter {
         }))
     }
 
-    /// The same, by the file's bloom filters.
+    /// Like [`may_match_values`](Self::may_match_values), but by the file's bloom filters.
     pub(super) async fn may_match_index(&self, layout: &Layout, file: &DataFile) -> Result<bool> {
         let stored = layout.schema_of(file)?;
         let listed = Vec::from_iter(self.0.iter().filter_map(|(column, condition)| match condition {

@@ -10,7 +10,7 @@ use crate::error::Result;
 use crate::table::Layout;
 use crate::table::format::DataFile;
 
-/// More new keys than this are on nearly every page of the older files.
+/// With more keys than this, only their range is used. They would be on nearly every page of the older files anyway.
 const MOST_LISTED_KEYS: i64 = 50_000;
 
 /// Conditions on the first key column that all rows of these files meet.

@@ -19,23 +19,23 @@ type Run = BoxStream<'static, Result<Piece>>;
 
 pub struct Merge {
     layout: Arc<Layout>,
-    /// Runs that need their next piece, each with whether it is only consulted.
+    /// The runs that need their next piece, each with whether it is only [consulted](Self::consult).
     drained: Vec<(Run, bool)>,
     cursors: Vec<Cursor>,
 }
 
 struct Cursor {
     run: Run,
-    /// Its rows count only under keys that another run has.
+    /// Whether the run is only [consulted](Merge::consult).
     consulted: bool,
     piece: Arc<Piece>,
     keys: Rows,
     row: usize,
-    /// The start of the row's key as a number, which settles most comparisons.
+    /// The start of the row's key as a number, which decides most comparisons.
     prefix: u128,
 }
 
-/// Keys that follow each other, with all of their versions.
+/// A range of consecutive keys, with all of their versions.
 pub struct Step {
     pub pieces: Vec<Arc<Piece>>,
     pub batches: Vec<RecordBatch>,
@@ -61,6 +61,7 @@ impl Merge {
         )
     }
 
+    /// Adds a run in which keys are only looked up: its rows count only under keys that another run has.
     pub fn consult(&mut self, run: Run) {
         self.drained.push((run, true));
     }
@@ -79,6 +80,7 @@ impl Merge {
         stream::try_unfold((Self::of(projection, section), projection.clone()), next).boxed()
     }
 
+    /// The next range of keys, or `None` at the end.
     pub async fn step(&mut self) -> Result<Option<Step>> {
         while let Some((mut run, consulted)) = self.drained.pop() {
             if let Some(piece) = run.try_next().await? {
@@ -106,7 +108,8 @@ impl Merge {
 }
 
 impl Step {
-    /// In a sorted list of the runs, unlike in a heap, those with the same key are neighbours.
+    /// Collects keys until one of the pieces is used up. The runs are kept in a sorted list instead of a heap, because
+    /// runs at the same key are then neighbours.
     fn fill_until_a_piece_ends(&mut self, cursors: &mut [Cursor], consulted: &mut [Cursor]) {
         let mut order: Vec<usize> = (0..cursors.len()).collect();
         order.sort_by(|&a, &b| cursors[a].compare(&cursors[b]));
@@ -169,7 +172,8 @@ impl Step {
     }
 }
 
-/// Where levels above 0 hold whole rows, only the newest of them counts.
+/// Drops the versions that a newer level supersedes. This is for tables whose levels above 0 hold whole rows, of which
+/// only the newest counts.
 pub fn keep_current(step: &Step, versions: &mut Vec<RowIndex>) {
     let newest = versions.iter().map(|place| step.level(*place)).filter(|level| *level > Level::ZERO).min();
     versions.retain(|place| newest.is_none_or(|newest| step.level(*place) <= newest));

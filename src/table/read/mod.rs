@@ -30,10 +30,10 @@ use crate::error::Result;
 /// What to read from each file.
 pub struct Projection {
     pub layout: Arc<Layout>,
-    /// Those that were asked for, and then any that only the merge needs.
+    /// The columns that were asked for, followed by any that only the merge needs.
     pub columns: Vec<usize>,
     filter: Filter,
-    /// Whether the other columns may be left NULL.
+    /// Whether the columns outside the primary key may be left NULL.
     only_keys: bool,
     pub run_schema: SchemaRef,
 }
@@ -62,7 +62,7 @@ impl Projection {
     }
 }
 
-/// Of a run's batch.
+/// The row kinds in a run's batch.
 pub(super) fn kinds<'a>(layout: &Layout, batch: &'a RecordBatch) -> &'a [i8] {
     batch.column(layout.key.len() + 1).as_primitive::<Int8Type>().values()
 }

@@ -27,7 +27,8 @@ use crate::units::MIB;
 
 type Builder = ParquetRecordBatchStreamBuilder<StoredFile>;
 
-/// `restricted` are the columns to prune by, each with its stored name.
+/// Opens the columns `names`. `restricted` are the columns by which parts may be skipped, each with its name in the
+/// file.
 pub async fn open(
     file: &StoredFile,
     names: &[&str],
@@ -107,8 +108,8 @@ fn matching_rows(
     Ok(std::iter::from_fn(|| numbers.next_range().map(|range| *range.start()..range.end() + 1)).collect())
 }
 
-/// As many rows as take about a megabyte in memory, in the file's widest row group. Small row groups come from a small
-/// budget, and get smaller batches.
+/// The number of rows in a batch: as many as take about a megabyte of memory in the file's widest row group. A file
+/// with small row groups was written under a small budget, and gets smaller batches.
 fn batch_rows(metadata: &ParquetMetaData) -> usize {
     let widths = metadata.row_groups().iter().map(|group| {
         let columns = group.columns().iter();

@@ -61,7 +61,7 @@ impl Scan {
         self.sections.iter().flat_map(|(_, section)| section.files()).count()
     }
 
-    /// Deals the sections out over at most `parts` scans, and at least one.
+    /// Divides the sections among at most `parts` scans, and at least one.
     pub fn split(self, parts: usize) -> Vec<Scan> {
         let parts = parts.min(self.sections.len()).max(1);
         let share = |part| self.sections.iter().skip(part).step_by(parts).cloned().collect();
@@ -92,7 +92,7 @@ impl Scan {
         self.located().map_ok(move |(_, batch)| changes_in(&layout, &batch, width)).boxed()
     }
 
-    /// The same as a run's batches, each with its bucket.
+    /// The last change of each key, in the form of a run's batches, each with its bucket.
     pub(in crate::table) fn located(self) -> BoxStream<'static, Result<(Bucket, RecordBatch)>> {
         let Self { projection, sections, .. } = self;
         let read = move |(bucket, section): (Bucket, Section)| {
@@ -111,7 +111,8 @@ impl Scan {
     }
 }
 
-/// Whether each of the section's rows is in one of its files as it is.
+/// Whether each merged row of the section is stored as it is in one of the files. Only then do the files' statistics
+/// say anything about the merged rows.
 fn shows_its_values(layout: &Layout, section: &Section) -> bool {
     section.runs.len() == 1 || !layout.engine.kind.combines()
 }

@@ -12,7 +12,7 @@ use crate::table::{Layout, Version};
 /// How many rows of each data file are masked.
 pub(super) type Masked = BTreeMap<String, i64>;
 
-/// Returns the snapshot of each view that there is.
+/// Fails if a view lists other files or masks than its snapshot has. Returns the snapshot of each view that exists.
 pub async fn check(layout: &Arc<Layout>) -> Result<Vec<SnapshotId>> {
     let (folder, mut published) = (&layout.folder, Vec::new());
     for format in FORMATS {

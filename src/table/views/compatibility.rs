@@ -1,4 +1,4 @@
-//! Which columns and files the other formats' readers get right.
+//! Says which column types and which files the readers of the views get right.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -28,7 +28,8 @@ pub fn needs_rewrite<'a>(layout: &Layout, files: impl Iterator<Item = &'a Arc<Da
     layout.options.views.is_on() && unreadable_files(layout, files).is_some()
 }
 
-/// Why these files cannot be published. Only other writers bring that about, and the pipeline's next change mends it.
+/// Why these files cannot be published, if there is a reason. Only other writers bring that about, and the pipeline's
+/// next change to the table repairs it.
 pub fn obstacle<'a>(layout: &Layout, files: impl Iterator<Item = &'a Arc<DataFile>> + Clone) -> Option<String> {
     if let Some(field) = layout.schema.fields.iter().find(|field| storable(&field.data_type) != field.data_type) {
         return Some(format!("they have no type for the {} column {}", field.data_type, field.name));
@@ -37,6 +38,7 @@ pub fn obstacle<'a>(layout: &Layout, files: impl Iterator<Item = &'a Arc<DataFil
     with_deletes.map(|file| format!("{} holds deletes", file.name)).or_else(|| unreadable_files(layout, files))
 }
 
+/// Why the readers of a view would misread some of these files, if they would.
 fn unreadable_files<'a>(layout: &Layout, files: impl Iterator<Item = &'a Arc<DataFile>>) -> Option<String> {
     let mut used = BTreeSet::new();
     for file in files {

@@ -21,15 +21,15 @@ const ROW_GROUP_BYTES: usize = 2 * MIB;
 /// How a compaction has changed what a view shows of one bucket of a table with a key.
 #[derive(Default)]
 pub struct BucketChange {
-    /// The files whose changes it has taken in.
+    /// The files of new changes that the compaction has merged.
     pub absorbed: Vec<Arc<DataFile>>,
-    /// The shown files that have gone or lost rows, as they were before.
+    /// The view's files that have gone or lost rows, as they were before.
     pub old: Vec<Arc<DataFile>>,
-    /// The shown files that it has added.
+    /// The files that the compaction has added to the view.
     pub new: Vec<Arc<DataFile>>,
 }
 
-/// `None` for one of the table's own files.
+/// The snapshot that a file of inserted rows is named after, or `None` for one of the table's own files.
 pub fn snapshot_of(file_name: &str) -> Option<SnapshotId> {
     file_name.strip_prefix(PREFIX)?.split('-').next()?.parse().ok().map(SnapshotId)
 }

@@ -1,4 +1,4 @@
-//! What a view shows of a snapshot: the files that need no merge, with their vectors.
+//! What a view shows of a Paimon snapshot: the files that need no merge, with their deletion vectors.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -11,7 +11,7 @@ use crate::table::{Layout, MergeEngine, TableFolder, Tree, Version};
 const PROVENANCE_VERSION: &str = "1";
 const PROVENANCE_KEYS: [&str; 4] = ["inlet.version", "inlet.snapshot", "inlet.schema", "inlet.manifest-list"];
 
-/// By name.
+/// Data files, by their names.
 pub type Files = BTreeMap<String, Arc<DataFile>>;
 
 /// As of when a table's views show its rows.
@@ -41,12 +41,13 @@ impl Freshness {
     }
 }
 
-/// The Paimon snapshot and schema that a view's commit was made from. A rollback frees the snapshot's number, but
-/// never the name of its manifest list.
+/// The Paimon snapshot and schema that a view's commit was made from.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Provenance {
     pub snapshot: SnapshotId,
     pub schema: SchemaId,
+    /// The name of the snapshot's manifest list. After a rollback another snapshot gets the same id, but never this
+    /// name.
     list: String,
 }
 
@@ -59,7 +60,8 @@ impl Provenance {
         Self { snapshot: snapshot.id, schema: layout.schema.id, list: snapshot.delta_manifest_list.clone() }
     }
 
-    /// `None` for a commit of another writer or of an unknown version, after which the view is made anew.
+    /// Reads the provenance from a commit's properties. It is `None` for a commit of another writer or of an unknown
+    /// version, after which the view is made anew.
     pub fn parse<'a>(value_of: impl Fn(&str) -> Option<&'a str>) -> Option<Self> {
         let [version, snapshot, schema, list] = PROVENANCE_KEYS.map(value_of);
         let (snapshot, schema) = (SnapshotId(snapshot?.parse().ok()?), SchemaId(schema?.parse().ok()?));
@@ -71,21 +73,24 @@ impl Provenance {
         PROVENANCE_KEYS.map(String::from).into_iter().zip(values).collect()
     }
 
+    /// The snapshot, unless it has expired or was rolled back.
     async fn find(&self, folder: &TableFolder) -> Result<Option<Snapshot>> {
         Ok(folder.snapshots.get(self.snapshot).await?.filter(|snapshot| snapshot.delta_manifest_list == self.list))
     }
 }
 
-/// Where a view is, seen from the snapshot that is to be published.
+/// How far a view has come, compared with the snapshot that is to be published.
 pub enum Progress {
-    /// It is there or further, or the snapshot is gone.
+    /// The view shows that snapshot or a later one, or the snapshot no longer exists.
     UpToDate,
-    /// At this earlier snapshot, since which vectors have only grown.
+    /// The view shows this earlier snapshot.
     Behind(Box<Snapshot>),
-    /// It is new, or its snapshot was rolled back, or another writer has committed to it.
+    /// The view is new, or its snapshot was rolled back, or another writer has committed to it. Its history starts
+    /// afresh.
     Unrelated,
 }
 
+/// The files that a view lists after one of its commits.
 #[derive(Clone)]
 pub struct ViewState<'a> {
     pub layout: &'a Arc<Layout>,
@@ -94,7 +99,7 @@ pub struct ViewState<'a> {
 }
 
 impl<'a> ViewState<'a> {
-    /// `None` without a snapshot, and for one whose rows a compaction is about to make visible.
+    /// `None` if the table has no snapshot, or if a compaction is about to make the snapshot's rows visible.
     pub fn of(layout: &'a Arc<Layout>, version: &Version) -> Option<Self> {
         Self::of_tree(layout, version.snapshot.as_ref()?, &version.tree)
     }
@@ -106,7 +111,7 @@ impl<'a> ViewState<'a> {
                 _ if !layout.has_key() => Level::ZERO,
                 Freshness::Checkpoint if all.iter().any(|file| file.level == Level::ZERO) => return None,
                 Freshness::Checkpoint | Freshness::Compaction => Level(1),
-                // The oldest run comes from a compaction of all that there was, whatever the number of levels is now.
+                // A bucket's oldest run is the result of a full compaction, whatever the number of levels is now.
                 Freshness::FullCompaction => all.iter().map(|file| file.level).fold(Level(1), Level::max),
             };
             files.extend(all.iter().filter(|file| file.level >= lowest).map(|file| (file.name.clone(), file.clone())));
@@ -129,6 +134,7 @@ impl<'a> ViewState<'a> {
         Ok(self.path_of(file)?.iter().fold(root, |parent, name| parent.child(name)).url())
     }
 
+    /// How far a view has come whose newest commit has the provenance `view`.
     pub async fn progress(&self, view: Option<&Provenance>) -> Result<Progress> {
         let folder = &self.layout.folder;
         if let Some(view) = view
@@ -140,7 +146,7 @@ impl<'a> ViewState<'a> {
         Ok(if self.provenance.find(folder).await?.is_some() { Progress::Unrelated } else { Progress::UpToDate })
     }
 
-    /// The 64-bit vectors of these files, in a file as Paimon and Delta both frame them.
+    /// Encodes the deletion vectors of these files with 64 bits, in the file layout that Paimon and Delta share.
     pub async fn wide_vectors(&self, files: &[&DataFile]) -> Result<(Vectors, Vec<u8>)> {
         let mut masks = Masks::new();
         for file in files {
@@ -150,7 +156,7 @@ impl<'a> ViewState<'a> {
     }
 }
 
-/// The vectors of one bucket fit in memory together.
+/// Groups files by their buckets. The deletion vectors of one bucket fit in memory together.
 pub fn by_bucket<'a>(files: impl IntoIterator<Item = &'a DataFile>) -> Vec<Vec<&'a DataFile>> {
     let mut buckets: BTreeMap<_, Vec<_>> = BTreeMap::new();
     files.into_iter().for_each(|file| buckets.entry(&file.bucket).or_default().push(file));

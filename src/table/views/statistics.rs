@@ -5,7 +5,7 @@ use crate::error::Result;
 use crate::table::Layout;
 use crate::table::format::{DataFile, Field, binary_row};
 
-/// A bound is NULL if it is unknown. Both cover masked rows too.
+/// The statistics of one column. A bound is NULL if it is unknown. The bounds cover masked rows too.
 pub struct Bounds<'a> {
     pub field: &'a Field,
     /// The field's place among the table's columns.
@@ -15,7 +15,7 @@ pub struct Bounds<'a> {
     pub max: Datum<'a>,
 }
 
-/// Leaves out nested columns.
+/// The file's statistics for each column that is not nested.
 pub fn bounds<'a>(layout: &'a Layout, file: &'a DataFile) -> Result<Vec<Bounds<'a>>> {
     let (stored, stats) = (layout.schema_of(file)?, &file.value_stats);
     let of_field = |(index, field): (usize, &'a Field)| {

@@ -19,8 +19,8 @@ use crate::table::{MergeEngine, OUR_USERS, Tree, Version};
 #[derive(Clone, Copy, PartialEq)]
 pub enum Effect {
     Append,
-    /// Appends the rows that were inserted together with the changes of the next step. The table was never in this
-    /// state, so only Iceberg has such steps, which it commits together with the next.
+    /// Appends the rows that were inserted together with the updates and deletes of the next step. The table was never
+    /// in this state, so such a step needs [`Visibility::Together`].
     PartialAppend,
     /// The same rows, in other files.
     Compaction,
@@ -46,7 +46,7 @@ pub struct Step<'a> {
 pub struct Target<'a> {
     pub state: ViewState<'a>,
     pub version: &'a Version,
-    /// The one that was published before. It saves reading that snapshot again.
+    /// The version that was published before. It saves reading that snapshot again.
     pub previous: Option<&'a Version>,
 }
 
@@ -63,23 +63,25 @@ pub struct Steps<'a> {
     listed: Files,
     /// The files with changes that `listed` lacks.
     unlisted: Files,
-    /// The newest snapshot that has all files of `listed`. Expiry keeps those of `unlisted` at least as long.
+    /// The newest snapshot that has all files of `listed`. Expiry keeps the files of `unlisted` at least as long as
+    /// this snapshot.
     base: Provenance,
     /// Whether the snapshots since the last step have only added files.
     has_only_grown: bool,
-    /// Whether one of them has put other rows in the place of the table's.
+    /// Whether one of those snapshots has replaced the table's rows.
     is_replaced: bool,
 }
 
 impl<'a> Target<'a> {
-    /// For a view that starts afresh.
+    /// The single step for a view that starts afresh.
     pub fn in_one_step(&'a self, visibility: Visibility) -> Steps<'a> {
         let mut steps = self.no_steps(visibility);
         steps.step_to_target();
         steps
     }
 
-    /// For a view that shows those files of the snapshot `start` for whose names `is_listed` holds.
+    /// The steps for a view that is at the snapshot `start`. `is_listed` says, by their names, which files of that
+    /// snapshot the view lists.
     pub async fn steps_from(
         &'a self,
         start: Snapshot,
@@ -145,6 +147,7 @@ impl<'a> Steps<'a> {
         self.ready.push_back(Step { state, effect });
     }
 
+    /// Moves on to the next snapshot, and makes the steps that lead to it.
     async fn visit(&mut self, snapshot: Snapshot) -> Result<()> {
         let (layout, is_target) = (self.target.state.layout, self.remaining.is_empty());
         let is_append = snapshot.commit_kind == CommitKind::Append;
@@ -184,8 +187,8 @@ impl<'a> Steps<'a> {
         is_maintenance && self.unlisted.is_empty() && live_rows(self.tree.files()) == live_rows(self.listed.values())
     }
 
-    /// `None` for a snapshot that the view has to pass over. The files from before an overwrite may have another key or
-    /// other partitions than the table has now.
+    /// What the view shows of `snapshot`, or `None` if the view has to skip it. For example, the files from before an
+    /// overwrite may have another key or other partitions than the table has now.
     fn publishable(&self, snapshot: &Snapshot) -> Option<ViewState<'a>> {
         let layout = self.target.state.layout;
         let mut later = self.remaining.iter();
@@ -241,7 +244,7 @@ impl<'a> Steps<'a> {
         Ok(())
     }
 
-    /// For the buckets of which `state` has other files or rows than the view.
+    /// The change in each bucket in which `state` has other files or rows than the view.
     fn changes_by_bucket(&self, state: &ViewState) -> BTreeMap<Bucket, BucketChange> {
         let mut changes = BTreeMap::<Bucket, BucketChange>::new();
         for file in self.listed.values().filter(|file| !is_unchanged_in(file, &state.files)) {

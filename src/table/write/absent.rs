@@ -31,7 +31,7 @@ enum Origin {
 pub struct Row {
     pub place: RowIndex,
     pub key: KeyNumber,
-    /// The key of the stored row that it takes values from. That is another than its own if its key has changed.
+    /// The key of the stored row that this row takes values from. It differs from `key` if the row's key has changed.
     pub needs: Option<KeyNumber>,
 }
 
@@ -49,7 +49,7 @@ pub struct Absences<'a> {
     input: Input,
     batches: &'a [ChangeBatch],
     numbers: HashMap<&'a [u8], KeyNumber>,
-    /// A row that has each key.
+    /// For each key, one row that has it.
     pub key_places: Vec<RowIndex>,
     /// For each batch, the origin of each of its absent values.
     origins: Vec<Vec<Origin>>,
@@ -65,7 +65,8 @@ struct History {
 }
 
 impl<'a> Absences<'a> {
-    /// The absent values of each batch must be sorted by row and column. Also returns all rows, in log order.
+    /// Finds the origin of every absent value. Those of each batch must be sorted by row and column. Also returns all
+    /// rows, in log order.
     pub fn trace(
         layout: &'a Layout,
         input: Input,
@@ -113,13 +114,14 @@ impl<'a> Absences<'a> {
         (traced, rows)
     }
 
-    /// Where a row that has been traced has its value of a column from.
+    /// Where an earlier row of the buffer gets its value of a column from.
     fn origin_of(&self, (batch, row): RowIndex, column: usize) -> Origin {
         let found =
             self.batches[batch].absent.binary_search_by_key(&(row, column), |absent| (absent.row, absent.column));
         found.map_or(Origin::Buffer((batch, row)), |nth| self.origins[batch][nth])
     }
 
+    /// Adds the rows that a search has found to `stored`.
     pub fn keep(&self, hits: Hits, stored: &mut Stored) {
         let numbered = hits.keys.iter().enumerate().filter_map(|(row, key)| Some((*self.numbers.get(key)?, row)));
         let batch = stored.batches.len();
@@ -134,7 +136,7 @@ impl<'a> Absences<'a> {
         let batch = &self.batches[index];
         let first = batch.absent.partition_point(|absent| absent.row < row);
         let own = batch.absent[first..].iter().take_while(move |absent| absent.row == row);
-        // An old row that the lake never had takes nothing back.
+        // An old row that the lake never had has nothing to retract.
         let may_lack = self.input == Input::ChangesBesideCopy || RowKind::retracts(batch.kinds[row] as i8);
         own.zip(&self.origins[index][first..]).filter_map(move |(absent, origin)| {
             let source = match origin {
@@ -191,14 +193,16 @@ impl<'a> Absences<'a> {
     }
 }
 
-/// An unchanged value is in its aggregate already, so it stays NULL in the new row.
+/// Whether the absent value is an unchanged one of an aggregated column. The aggregate has it already, so it stays NULL
+/// in the new row.
 fn adds_nothing(layout: &Layout, batch: &ChangeBatch, absent: &Absent) -> bool {
     layout.engine.accumulates(absent.column)
         && absent.old_key_row == absent.row
         && !RowKind::retracts(batch.kinds[absent.row] as i8)
 }
 
-/// Where an update adds nothing to an aggregate, its old row must take nothing from it. Sorts the absent values too.
+/// Where an update adds nothing to an aggregate, this makes its old row retract nothing from it either. It also sorts
+/// the batch's absent values.
 pub fn skip_unchanged_aggregates(layout: &Layout, batch: &mut ChangeBatch) -> Result<()> {
     batch.absent.sort_unstable_by_key(|absent| (absent.row, absent.column));
     batch.absent.dedup_by_key(|absent| (absent.row, absent.column));

@@ -10,7 +10,7 @@ use crate::table::engine::RowIndex;
 use crate::table::format::{Bucket, Partition, binary_row, fixed_bucket};
 use crate::table::{Layout, Placement, Tree};
 
-/// A bucket, in little room.
+/// A bucket, in few enough bytes to keep one for each row.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct BucketRef {
     /// An index into [`Assignments::partitions`].
@@ -18,15 +18,16 @@ pub struct BucketRef {
     pub number: i32,
 }
 
+/// The bucket of each row in a flush.
 #[derive(Default)]
 pub struct Assignments {
     pub partitions: Vec<Partition>,
     numbers: HashMap<Arc<[u8]>, u32>,
-    /// For each row of each batch.
+    /// The bucket of each row of each batch.
     pub targets: Vec<Vec<BucketRef>>,
 }
 
-/// May change the records, and add hash indexes to `written`.
+/// Assigns each row to a bucket. This may change the records, and adds the hash indexes that it writes to `written`.
 pub async fn assign(
     layout: &Arc<Layout>,
     context: &Context,
@@ -82,6 +83,7 @@ impl Assignments {
         (0..batch.rows()).map(number).collect()
     }
 
+    /// The index of a partition in `partitions`, to which it is added if it is new.
     pub fn number_of(&mut self, partition: &[u8]) -> u32 {
         self.numbers.get(partition).copied().unwrap_or_else(|| {
             let (partition, number) = (Arc::<[u8]>::from(partition), self.partitions.len() as u32);
@@ -105,12 +107,13 @@ impl Assignments {
     }
 }
 
-/// How many keys the buckets of one partition hold, for the choice of a new key's.
+/// How many keys each bucket of one partition holds.
 #[derive(Default)]
 pub struct BucketLoads(pub BTreeMap<i32, u64>);
 
 impl BucketLoads {
-    /// The first bucket with room. `hash` spreads keys over the initial buckets, and over all once there are no more.
+    /// Counts a new key, and returns its bucket: the first that has room. `hash` spreads keys over the initial buckets,
+    /// and over all buckets once the last one is full.
     pub fn choose_bucket(&mut self, layout: &Layout, hash: i32) -> i32 {
         let options = &layout.options;
         let most = options.most_buckets.unwrap_or(i32::MAX);

@@ -25,12 +25,12 @@ pub struct Buffer {
 pub struct Completion {
     /// Whether each key of the earlier changes stands for one row of the source.
     pub has_distinct_keys: bool,
-    /// Shared by all flushes, of which one at a time may fill in many bytes.
+    /// A lock that all flushes share, so that only one of them at a time fills in many bytes of absent values.
     pub large_fills: Arc<Mutex<()>>,
 }
 
 impl Buffer {
-    /// Rows count up from `start`, except that copied rows all share their one number.
+    /// Adds a batch whose rows are numbered from `start`. Copied rows all share one number instead.
     pub fn push(&mut self, batch: ChangeBatch, start: Sequence) {
         self.memory += memory_of(&batch);
         self.batches.push(batch);
@@ -50,7 +50,7 @@ impl Buffer {
         self.batches.is_empty()
     }
 
-    /// Whether the flush needs all earlier changes to be in files.
+    /// Whether the flush looks up earlier rows, and so needs all earlier changes to be in files.
     pub fn looks_back(&self, layout: &Layout, has_distinct_keys: bool) -> bool {
         matches!(layout.placement, Placement::Dynamic | Placement::CrossPartition)
             || (has_distinct_keys && layout.needs_old_rows())
@@ -60,14 +60,14 @@ impl Buffer {
                 .any(|batch| !batch.absent.is_empty() || removals::undecided_deletes(layout, batch).next().is_some())
     }
 
-    /// For rows that have all of their values.
+    /// Writes rows that have all of their values.
     pub async fn flush(self, layout: Arc<Layout>, context: Context) -> Result<Flushed> {
         let mut flush = self.start_flush(layout, context);
         flush.write(self.batches).await?;
         Ok(flush.flushed)
     }
 
-    /// For a log's changes, which may lack values and old rows.
+    /// Writes changes from a log, after filling in the values and the old rows that they lack.
     pub async fn complete_and_flush(
         mut self,
         layout: Arc<Layout>,

@@ -1,4 +1,5 @@
-//! Tables whose key lacks a partition column. No reader merges across buckets, so each flush finds where its keys are.
+//! Assigns buckets in a table whose key lacks a partition column. No reader merges across buckets, so each flush has to
+//! look up where its keys are stored.
 //!
 //! Under `deduplicate` a row moves, which is a delete in its old place. Under the other engines it stays where it is.
 
@@ -22,7 +23,7 @@ struct Routed {
     target: BucketRef,
 }
 
-/// The spots come with the partitions that the rows name.
+/// Assigns each row to its bucket. On entry, `assignments` has the partition that each row's values name.
 pub async fn assign(
     layout: &Arc<Layout>,
     context: &Context,
@@ -91,7 +92,7 @@ pub async fn assign(
     Ok(())
 }
 
-/// Each row gets the partition values of where it goes.
+/// The routed rows as records. Each gets the partition values of the bucket that it goes to.
 fn rebuilt(layout: &Layout, batch: &Records, routed: &[Routed], assignments: &Assignments) -> Result<Records> {
     let rows = UInt32Array::from_iter_values(routed.iter().map(|routed| routed.row as u32));
     let mut columns = batch.columns.iter().map(|column| take(column, &rows, None)).collect::<Result<Vec<_>, _>>()?;

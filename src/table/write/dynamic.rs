@@ -9,7 +9,8 @@ use crate::error::Result;
 use crate::table::format::IndexFile;
 use crate::table::{Layout, Tree};
 
-/// The spots come with each key's hash in place of its bucket. Returns the indexes that have grown.
+/// Assigns each row to its bucket. On entry, `assignments` has each key's hash in place of the bucket's number. Returns
+/// the new indexes of the buckets that have got new keys.
 pub async fn assign(layout: &Layout, earlier: &Tree, assignments: &mut Assignments) -> Result<Vec<IndexFile>> {
     let mut locations: Vec<HashMap<i32, Option<i32>>> = vec![HashMap::new(); assignments.partitions.len()];
     assignments
@@ -58,7 +59,8 @@ pub async fn assign(layout: &Layout, earlier: &Tree, assignments: &mut Assignmen
     Ok(grown)
 }
 
-/// Spares the map nearly all of the stored hashes, which are many times those of a flush.
+/// A quick test of whether a flush may have a hash. A bucket has many times as many hashes as a flush, and this saves a
+/// lookup in the map for nearly all of them.
 struct HashFilter(Vec<bool>);
 
 impl HashFilter {

@@ -21,7 +21,8 @@ use crate::changelog::children;
 use crate::table::Layout;
 use crate::table::format::Part;
 
-/// In the footer: how many bytes the row groups end at, and their CRC-32. Parquet's own writer sums no pages.
+/// A key in the file's footer. Its value is the offset at which the row groups end, and their CRC-32. The Parquet
+/// library writes no checksums for pages.
 pub const CHECKSUM_KEY: &str = "inlet.crc32";
 const KEY_FIELD_IDS: i32 = i32::MAX / 2;
 /// A search by key decodes one page of each column in each run.
@@ -36,7 +37,7 @@ pub struct ParquetFile {
 }
 
 impl ParquetFile {
-    /// The first batch tells which columns are worth a dictionary.
+    /// Starts a file. The `first` batch only tells which columns are worth a dictionary, and is not written.
     pub fn start(layout: &Layout, upload: BufWriter, first: &RecordBatch, row_group_bytes: usize) -> Result<Self> {
         let mut properties = WriterProperties::builder()
             .set_compression(layout.options.compression())
@@ -80,7 +81,7 @@ impl ParquetFile {
         (self.encoder.bytes_written() + self.encoder.in_progress_size()) as u64
     }
 
-    /// Also returns the file's size.
+    /// Completes the upload, and returns the file's metadata and size.
     pub async fn finish(mut self) -> Result<(ParquetMetaData, u64)> {
         self.encoder.flush()?;
         self.encoder.sync()?;
@@ -126,12 +127,13 @@ fn with_ids(field: &Field, own: &Part) -> Field {
         .with_metadata(HashMap::from([(PARQUET_FIELD_ID_META_KEY.to_owned(), own.id.to_string())]))
 }
 
-/// A dictionary for a column of mostly distinct values costs time and saves nothing.
+/// Whether a sample of the column has many repeated values. A dictionary for mostly distinct values costs time and
+/// saves nothing.
 fn repeats_often(column: &ArrayRef) -> Result<bool> {
     if column.data_type().is_nested() {
         return Ok(false);
     }
-    // NULLs say nothing, and deletes bring long stretches of them.
+    // NULLs are left out of the sample, because deletes bring long stretches of them.
     let step = ((column.len() - column.null_count()) / DICTIONARY_SAMPLE).max(1);
     let picked = (0..column.len()).step_by(step).filter(|&row| column.is_valid(row)).map(|row| row as u32);
     let sample = take(column, &UInt32Array::from_iter_values(picked), None)?;

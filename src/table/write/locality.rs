@@ -10,12 +10,12 @@ use super::Records;
 use super::assign::BucketRef;
 use crate::error::Result;
 
-/// With fewer buckets, each fills its cache lines well enough as it is.
+/// With fewer buckets than this, each uses its cache lines well enough as it is.
 const LEAST_BUCKETS: usize = 4;
-/// With fewer rows in each, they fill none either way.
+/// With fewer rows in each bucket than this, grouping them fills no cache line either.
 const LEAST_ROWS_PER_BUCKET: usize = 8;
 
-/// The rows of one bucket stay in log order.
+/// Reorders the batch and its `targets`. The rows of one bucket stay in log order.
 pub fn group_by_bucket(batch: &mut Records, targets: &mut Vec<BucketRef>) -> Result<()> {
     if targets.is_sorted() {
         return Ok(());

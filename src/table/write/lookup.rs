@@ -17,7 +17,7 @@ use crate::table::layout::sort_order;
 use crate::table::read::{Condition, Filter, Scan, kinds};
 use crate::table::{Layout, Tree};
 
-/// Of more keys than this, only the range is used to skip files and pages.
+/// With more keys than this, only their range is used to skip files and pages.
 const MOST_VALUES: usize = 100_000;
 
 /// The primary keys of a buffer's batches, as bytes.
@@ -30,8 +30,9 @@ pub struct PrimaryKeys {
 
 #[derive(Default)]
 pub struct Found {
-    /// They hold the columns that were asked for.
+    /// The rows that were found, with the columns that were asked for.
     pub batches: Vec<(Bucket, RecordBatch)>,
+    /// Where `batches` have the row of each key.
     pub places: HashMap<Box<[u8]>, RowIndex>,
 }
 
@@ -90,7 +91,8 @@ impl PrimaryKeys {
         })
     }
 
-    /// All that such a search finds. This is for columns of small values.
+    /// Collects all that a [search](Self::search) finds. It holds the rows in memory, so it is only for columns of
+    /// small values.
     pub async fn look_up(
         &self,
         tree: &Tree,

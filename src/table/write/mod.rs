@@ -28,7 +28,7 @@ use super::format::DataFile;
 use super::{Layout, Tree};
 use crate::error::Result;
 
-/// What a flush has to know of the table beside its buffer.
+/// What a flush has to know about the table, besides its buffer.
 #[derive(Default)]
 pub struct Context {
     /// The files of all changes before the buffer's, if the flush [looks back](Buffer::looks_back).
@@ -39,11 +39,14 @@ pub struct Context {
     pub threads: usize,
 }
 
+/// What kind of rows a flush writes.
 #[derive(Clone, Copy, Default, PartialEq)]
 pub enum Input {
+    /// Changes from a log.
     #[default]
     Changes,
-    /// Changes during a copy, which lacks the rows that were deleted while it ran.
+    /// Changes that were logged during a copy. An earlier version of their rows may be missing, since the copy lacks
+    /// the rows that were deleted while it ran.
     ChangesBesideCopy,
     /// A source's rows, each key once.
     Copy,
@@ -56,7 +59,7 @@ pub enum Input {
 pub struct Flushed {
     pub files: Tree,
     pub changelog: Vec<Arc<DataFile>>,
-    /// Whether each key is known to stand for one row of the source still.
+    /// Whether each key is still known to stand for one row of the source.
     pub has_distinct_keys: bool,
 }
 
@@ -73,7 +76,7 @@ impl Records {
         self.kinds.len()
     }
 
-    /// With the columns of a run, though not yet in its order.
+    /// These changes with the columns of a run, though not yet in its order.
     pub fn as_run(&self, layout: &Layout) -> Result<RecordBatch> {
         let system: [ArrayRef; 2] = [Arc::new(self.sequences.clone()), Arc::new(self.kinds.clone())];
         let front =

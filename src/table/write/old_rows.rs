@@ -15,8 +15,8 @@ use crate::changelog::{Absent, ChangeBatch, Datum, OldRows, RowKind};
 use crate::error::{Error, Result};
 use crate::table::{Function, Layout, Tree};
 
-/// Puts a stand-in for the old row ahead of each update that lacks one, if the table has to take it back. This comes
-/// before the rows are numbered. The stand-in repeats the new row, until the flush replaces its values.
+/// Puts a placeholder for the old row before each update that lacks one, if the table has to retract old rows. This
+/// must come before the rows are numbered. The placeholder repeats the new row, until the flush replaces its values.
 pub fn add_old_images(layout: &Layout, batch: ChangeBatch) -> Result<ChangeBatch> {
     let lacks_old_image =
         |row: usize| batch.kinds[row] == RowKind::Update && (row == 0 || batch.kinds[row - 1] != RowKind::Before);
@@ -63,7 +63,8 @@ pub async fn keys_stay_distinct(
             }
         }
     }
-    // A delete leaves a row behind, from which all values have been taken back.
+    // A deleted row stays in the table, with all of its values retracted. An insert under its key keeps the keys
+    // distinct.
     let columns = Vec::from_iter(layout.all_columns().into_iter().filter(|column| layout.engine.takes_back(*column)));
     let mut search = keys.search(earlier, &first_inserts, &columns, false)?;
     while let Some(hits) = search.next().await? {
@@ -113,7 +114,8 @@ pub fn mark_incomplete(layout: &Layout, batch: &mut ChangeBatch, has_distinct_ke
         return Err(unknown_share(layout));
     }
     for column in columns {
-        // An old image keeps what places it beside its update.
+        // The old row of an update keeps the values that put it in the same partition and at the same rank as the new
+        // row.
         let is_kept = |row: usize| layout.engine.locates(column) && batch.kinds[row] == RowKind::Before;
         let replaced = BooleanArray::from_iter((0..batch.rows()).map(|row| incomplete[row] && !is_kept(row)));
         batch.absent.extend(replaced.values().set_indices().map(|row| Absent { row, column, old_key_row: row }));

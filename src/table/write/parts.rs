@@ -14,10 +14,12 @@ use super::lookup::PrimaryKeys;
 use crate::changelog::{ChangeBatch, RowKind};
 use crate::error::Result;
 
-/// The size of the stored rows in memory, and of a part, counted in row groups. Each is a sixteenth of the budget.
+/// The limit for the stored rows in memory, and for one part, counted in row groups. That makes each a sixteenth of the
+/// memory budget.
 const ROW_GROUPS_PER_PART: usize = 8;
 
-/// Writes all rows of the batches. A flush that needs more memory than one row group holds `large_fills` from then on.
+/// Fills in the absent values, and writes all rows of the batches. A flush that needs more memory than one row group
+/// holds the lock `large_fills` from then on.
 pub async fn fill_and_write(
     flush: &mut Flush,
     batches: &[ChangeBatch],
@@ -49,8 +51,8 @@ pub async fn fill_and_write(
     Ok(())
 }
 
-/// Takes the rows of each key up to the first that needs a stored row which is not at hand. The keys that need none of
-/// the rows at hand are taken only with `takes_others`.
+/// Takes the rows that can be written now: those of each key up to the first that needs a stored row which is not in
+/// memory. The keys that need none of the rows in memory are taken only with `takes_others`.
 fn take_ready(
     pending: &mut Vec<Row>,
     key_count: usize,
@@ -82,7 +84,7 @@ struct Parts<'a> {
 }
 
 impl Parts<'_> {
-    /// Waits until this flush may hold that much.
+    /// Whether `bytes` fill a part. It first waits until this flush may hold that much memory.
     async fn is_full_with(&mut self, bytes: usize) -> bool {
         let row_group_bytes = self.flush.context.row_group_bytes;
         if bytes > row_group_bytes && self.held.is_none() {
@@ -91,7 +93,8 @@ impl Parts<'_> {
         bytes > ROW_GROUPS_PER_PART * row_group_bytes
     }
 
-    /// Many updates of one row each get its values, so even these rows may take several parts.
+    /// Writes the rows in one or more parts. Every update of a row gets its own copy of the stored values, so even the
+    /// rows for few stored values may take several parts.
     async fn write(&mut self, rows: &[Row], stored: &Stored) -> Result<()> {
         // Rows that are picked out of their batches are copied, while whole batches share their arrays.
         let is_copied = rows.len() < self.row_count;

@@ -1,8 +1,8 @@
-//! Settles at the flush whether a delete removes its row, where that depends on the row's sequence columns.
+//! Decides during a flush whether a delete removes its row, in tables where that depends on the row's sequence columns.
 //!
-//! Under `sequence.field`, a delete that brings only its key takes the row's values, or it would rank below the row.
-//! One that is too old for the sequence groups that remove rows becomes an old image, so that every stored delete is
-//! known to void what came before it.
+//! With `sequence.field`, a delete that brings only its key is given the sequence values of the row. It would otherwise
+//! rank below the row. A delete that is too old for the sequence groups that remove rows is stored as the old row of an
+//! update. So every stored delete is known to cancel all versions before it.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -17,7 +17,7 @@ use crate::table::Layout;
 
 type Values = Vec<Datum<'static>>;
 
-/// The deletes of a batch that cannot be judged by themselves.
+/// The deletes of a batch whose effect depends on the earlier versions of their keys.
 pub fn undecided_deletes(layout: &Layout, batch: &ChangeBatch) -> impl Iterator<Item = usize> {
     let (engine, by_group) = (&layout.engine, layout.engine.removing_sequences().next().is_some());
     let is_unordered =
@@ -26,7 +26,8 @@ pub fn undecided_deletes(layout: &Layout, batch: &ChangeBatch) -> impl Iterator<
     rows.filter(move |row| batch.kinds[*row] == RowKind::Delete && (by_group || is_unordered(*row)))
 }
 
-pub async fn compact_table(layout: &Arc<Layout>, context: &Context, batches: &mut [ChangeBatch]) -> Result<()> {
+/// Looks up the earlier versions of the undecided deletes, and gives each of these its final kind and sequence values.
+pub async fn resolve(layout: &Arc<Layout>, context: &Context, batches: &mut [ChangeBatch]) -> Result<()> {
     let undecided = batches
         .iter()
         .enumerate()
@@ -36,7 +37,7 @@ pub async fn compact_table(layout: &Arc<Layout>, context: &Context, batches: &mu
         return Ok(());
     }
     let (engine, keys) = (&layout.engine, PrimaryKeys::new(layout, batches.iter().map(|batch| &batch.columns[..]))?);
-    // The order comes first, and then each group.
+    // The columns of `sequence.field` come first, and then those of each sequence group.
     let sequences = Vec::from_iter(std::iter::once(&engine.order[..]).chain(engine.removing_sequences()));
     let stored = keys.look_up(&context.earlier, &undecided, &sequences.concat(), true).await?;
     let values = |columns: &[Arc<dyn Array>], row| -> Vec<Values> {
@@ -74,7 +75,8 @@ pub async fn compact_table(layout: &Arc<Layout>, context: &Context, batches: &mu
     Ok(())
 }
 
-/// Moves `known` on past one change, and returns the kind that this is to have.
+/// Updates `known`, the newest sequence values of a key, with those `given` by one change. Returns the kind that the
+/// change is stored with.
 fn decide(layout: &Layout, kind: RowKind, given: &mut [Values], known: &mut [Values]) -> RowKind {
     let is_unset = |values: &Values| values.iter().all(Datum::is_null);
     if kind == RowKind::Delete && is_unset(&given[0]) {

@@ -1,4 +1,4 @@
-//! Which changes a table takes, and as which kind.
+//! Decides which changes a table accepts, and which row kind each is stored with.
 
 use arrow::array::{BooleanArray, Int8Array};
 use arrow::compute::filter;
@@ -8,6 +8,7 @@ use crate::changelog::{DataType, Datum, RowKind, text_of};
 use crate::error::{Error, Result};
 use crate::table::{Layout, MergeEngine, Producer};
 
+/// Drops the changes that the table's options ignore. Fails for a retraction that the table cannot apply.
 pub fn accept(layout: &Layout, records: Records) -> Result<Records> {
     let (engine, id) = (&layout.engine, &layout.folder.id);
     let takes_deletes =
@@ -49,7 +50,8 @@ pub fn accept(layout: &Layout, records: Records) -> Result<Records> {
     })
 }
 
-/// An old image that takes nothing back is only for the changelog, since its update follows.
+/// Whether a change of this kind goes into the data files. The old row of an update only goes into the changelog,
+/// unless the merge engine retracts it.
 pub fn is_stored(layout: &Layout, kind: RowKind) -> bool {
     let engine = &layout.engine;
     kind != RowKind::Before

@@ -25,7 +25,7 @@ pub struct RunWriter {
     is_changelog: bool,
     /// For files that are no part of the table: their folder, and what their names start with.
     elsewhere: Option<(Folder, String)>,
-    /// Without a key, rows carry no numbers, and count up from here.
+    /// The sequence number of the next row, in a table without a key. Its files store only the range of their numbers.
     next_sequence: Sequence,
     open: Option<Box<OpenFile>>,
     files: Vec<Arc<DataFile>>,
@@ -63,6 +63,7 @@ impl RunWriter {
         Self { is_changelog: true, ..self }
     }
 
+    /// Writes the files into `folder`, under names that start with `prefix`.
     pub fn outside_the_table(self, folder: Folder, prefix: String) -> Self {
         Self { elsewhere: Some((folder, prefix)), ..self }
     }

@@ -1,5 +1,5 @@
-//! Deals a buffer's rows out to their buckets, and writes each bucket in key order: merged as a run, and as the rows
-//! came for the changelog.
+//! Divides a buffer's rows among their buckets, and writes each bucket in key order. The data files get the merged
+//! rows, and the changelog gets the rows as they came.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -20,7 +20,8 @@ use crate::table::key_prefix::{PREFIX_BYTES, prefix_of};
 use crate::table::read::Projection;
 use crate::table::{Layout, Producer};
 
-/// What a flush needs for each row, beside the row itself: its slot, its spot, its number and kind, and its key.
+/// The memory that a flush needs for each row besides the row itself: its slot, its bucket, its sequence number and
+/// kind, and its key.
 pub const BYTES_PER_ROW: usize = size_of::<Slot>() + size_of::<BucketRef>() + 9 + 24;
 
 /// A row's place in the sort. Most keys differ within the prefix, which spares a visit to the key itself.
@@ -48,9 +49,9 @@ struct Shared {
     layout: Arc<Layout>,
     records: Vec<Records>,
     stored: Vec<RecordBatch>,
-    /// `None` without a changelog.
+    /// The rows for the changelog, or `None` if the flush writes none.
     for_changelog: Option<Vec<RecordBatch>>,
-    /// `None` if every key fits its prefix.
+    /// The whole keys, or `None` if every key fits its prefix.
     long_keys: Option<Vec<Rows>>,
     rows_per_batch: usize,
     row_group_bytes: usize,
@@ -133,7 +134,7 @@ impl Shared {
         Ok([changelog, [residuals.finish().await?, merged.finish().await?].concat()])
     }
 
-    /// Leaves the versions of a key in log order.
+    /// Sorts by key, and leaves the versions of a key in log order.
     fn sort(&self, slots: &mut [Slot]) {
         let Some(keys) = &self.long_keys else { return slots.sort_unstable() };
         let key = |slot: &Slot| keys[slot.batch as usize].row(slot.row as usize);
@@ -143,7 +144,7 @@ impl Shared {
         }
     }
 
-    /// Takes as many keys off the front of `slots` as make a batch.
+    /// Merges as many keys from the front of `slots` as make a batch. Returns the merged rows and their residuals.
     fn merge_some(&self, projection: &Projection, slots: &mut &[Slot]) -> Result<(RecordBatch, RecordBatch)> {
         let (mut merger, mut versions, mut rows) =
             (Merger::new(projection, &self.stored, Extent::Part), Vec::new(), Vec::new());

@@ -1,4 +1,4 @@
-//! A table that cascades reach, and those of its stored rows that they have asked for.
+//! A table that cascades reach, with those of its stored rows that a replay has asked for.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -19,12 +19,12 @@ pub struct Index {
     /// Where a [`Row`] has these columns.
     pub places: Vec<usize>,
     collations: Vec<Option<Arc<Collation>>>,
-    /// The values that rows have been looked for by, under their encodings.
+    /// The values by which a replay has looked for rows, by their encodings.
     asked: HashMap<Vec<u8>, Vec<Datum<'static>>>,
 }
 
 impl Index {
-    /// Bytes that are the same for values that the source takes as equal.
+    /// Encodes values as bytes that are equal whenever the source takes the values as equal.
     pub fn encode<'a>(&self, mut value: impl FnMut(usize) -> Datum<'a>, bytes: &mut Vec<u8>) {
         bytes.clear();
         for part in 0..self.columns.len() {
@@ -50,7 +50,8 @@ impl Index {
         bytes
     }
 
-    /// Conditions that skip files. Under a collation, equal values can be anywhere in the order.
+    /// A filter that skips the files without any of the asked values. It leaves out the columns with a collation, whose
+    /// equal values can be anywhere in the order.
     fn filter(&self) -> Filter {
         let exact =
             self.columns.iter().enumerate().filter(|(part, _)| !matches!(self.collations.get(*part), Some(Some(_))));
@@ -64,10 +65,11 @@ pub struct Child {
     files: Tree,
     /// The only columns that cascades look at. Without a key, a row is known by all of its values.
     pub tracked: Vec<usize>,
-    /// The first is by the row's identity.
+    /// The first index is by the row's key, or by all of its values if the table has no key.
     pub indexes: Vec<Index>,
-    /// Every stored row that has been asked for, unless `stale`.
+    /// Every stored row that has been asked for, unless `stale` is set.
     pub stored: Vec<Row>,
+    /// Whether rows have been asked for since the last [`load`](Self::load).
     pub stale: bool,
 }
 
@@ -107,7 +109,7 @@ impl Child {
         self.indexes.push(Index { places: self.places(&columns), columns, collations, asked: HashMap::new() });
     }
 
-    /// Returns the values' encoding.
+    /// Notes that the rows with these values in an index are needed. Returns the encoding of the values.
     pub fn ask(&mut self, index: usize, values: &[Datum<'static>]) -> Vec<u8> {
         let (index, mut encoded) = (&mut self.indexes[index], Vec::new());
         index.encode(|part| values[part].clone(), &mut encoded);

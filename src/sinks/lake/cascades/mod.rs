@@ -19,7 +19,7 @@ use crate::environment::Job;
 use crate::error::{Error, Result};
 use crate::table::{Layout, MergeEngine, Tree};
 
-/// About what a replay needs for a row, which it holds value by value.
+/// About how much memory a replay needs for a row, which it holds as separate values.
 const BYTES_PER_ROW: usize = 512;
 
 #[derive(Clone)]
@@ -28,15 +28,17 @@ enum Step {
     Cascade(Cascade),
 }
 
+/// The cascades that wait to be replayed, and the changes that came between them.
 #[derive(Default)]
 pub struct CascadeQueue {
     steps: Vec<Step>,
+    /// The tables that the queued cascades reach.
     children: BTreeSet<TableId>,
     bytes: usize,
 }
 
 impl CascadeQueue {
-    /// Whether the table's changes have to wait their turn here.
+    /// Whether the table's changes have to be queued too, because a queued cascade must see the table without them.
     pub fn holds_back(&self, table: &TableId) -> bool {
         self.children.contains(table)
     }
@@ -52,7 +54,7 @@ impl CascadeQueue {
         self.steps.push(Step::Cascade(cascade));
     }
 
-    /// Leaves out the actions on detached tables.
+    /// Removes the cascade's actions on detached tables. Fails if its effect on another table cannot be derived.
     pub fn prune(cascade: &mut Cascade, tables: &Tables) -> Result<()> {
         for id in cascade.reached_tables().into_iter().cloned().collect::<Vec<_>>() {
             let Some(table) = tables.get(&id) else { continue };
@@ -91,7 +93,7 @@ impl CascadeQueue {
     }
 }
 
-/// No cause would match a column that an option has turned into text.
+/// Fails if an option has turned a column of the foreign key into text, since no value of the parent would match it.
 fn check_comparable(cascade: &Cascade, child: &Layout) -> Result<()> {
     let id = &child.folder.id;
     for cause in cascade.causes.iter().filter(|cause| cascade.references[cause.reference].child == *id) {
@@ -108,8 +110,9 @@ fn check_comparable(cascade: &Cascade, child: &Layout) -> Result<()> {
     Ok(())
 }
 
-/// Applies to a finished copy's rows the deletes that came while they were being read. A row that the log has changed
-/// since keeps that version, and any other row was hit by them whenever it was read.
+/// Applies the cascades that came during a copy to the copied rows, once all of those are there. That is right for
+/// every row: a row that the log has changed since keeps its logged version, and the cascades hit any other row no
+/// matter when it was read.
 pub async fn correct_copy(id: &TableId, tables: &mut Tables, flushes: &mut Flushes) -> Result<()> {
     let deferred = table(tables, id)?.uncommitted.take_deferred_cascades();
     resolve(deferred.into_iter().map(Step::Cascade).collect(), RowSource::Copy, tables, flushes).await
@@ -119,6 +122,7 @@ fn table<'a>(tables: &'a mut Tables, id: &TableId) -> Result<&'a mut LakeTable> 
     tables.get_mut(id).ok_or_else(|| Error::internal(format!("a cascade reaches the unknown table {id}")))
 }
 
+/// Replays the steps. If the rows that they touch do not fit in memory, each half of the steps is replayed by itself.
 async fn resolve(steps: Vec<Step>, source: RowSource, tables: &mut Tables, flushes: &mut Flushes) -> Result<()> {
     let mut stretches = vec![steps];
     while let Some(mut steps) = stretches.pop() {

@@ -14,11 +14,12 @@ type Identity = Arc<[u8]>;
 pub struct Replayed {
     /// Logged and derived changes, each table's in order.
     pub batches: Vec<(TableId, ChangeBatch)>,
-    /// What has to be applied to a table's copied rows too, once they are all there.
+    /// The cascades that also have to be applied to a table's copied rows, once all of those are there.
     pub deferred: Vec<(TableId, Cascade)>,
 }
 
-/// The inner error names a table of which more than `most_rows` would have to be held.
+/// Replays the steps until no stored row is missing. The inner error names a table whose rows would take the total over
+/// `most_rows`.
 pub(super) async fn until_complete(
     steps: Vec<Step>,
     mut children: BTreeMap<TableId, Child>,
@@ -62,7 +63,7 @@ fn replay(steps: &[Step], children: &mut BTreeMap<TableId, Child>) -> Result<Rep
     Ok(replayed)
 }
 
-/// Depth first, as the server goes.
+/// Carries out one cascade, depth first, as the database does.
 fn act(cascade: &Cascade, models: &mut BTreeMap<&TableId, Model>, replayed: &mut Replayed) -> Result<()> {
     let mut causes = Vec::from_iter(cascade.causes.iter().rev().cloned());
     let mut deferred: BTreeMap<usize, Vec<Cause>> = BTreeMap::new();
@@ -95,7 +96,7 @@ fn act(cascade: &Cascade, models: &mut BTreeMap<&TableId, Model>, replayed: &mut
 /// What is known of a table's rows at one point of the replay.
 struct Model<'a> {
     child: &'a mut Child,
-    /// Each with how often it is there.
+    /// The rows, each with its number of duplicates.
     rows: HashMap<Identity, (Row, usize)>,
     /// For each of the child's indexes but the first, and each encoded value, the rows that have it.
     holders: Vec<HashMap<Vec<u8>, BTreeSet<Identity>>>,
@@ -136,6 +137,7 @@ impl<'a> Model<'a> {
         Some(row)
     }
 
+    /// Applies logged changes.
     fn follow(&mut self, batch: &ChangeBatch) {
         let values = |columns: &[usize], row| {
             Vec::from_iter(columns.iter().map(|column| Datum::at(&batch.columns[*column], row).into_owned()))
@@ -158,7 +160,8 @@ impl<'a> Model<'a> {
         }
     }
 
-    /// Returns each changed row as it was, and as it is unless it is gone.
+    /// Applies a foreign key's action to the children of one parent. Returns each changed row as it was, and as it is
+    /// now unless it was deleted.
     fn change_children(
         &mut self,
         reference: &Reference,

@@ -12,7 +12,7 @@ use crate::table::views::steps::Effect;
 
 pub type PartitionValues = BTreeMap<String, Option<String>>;
 
-/// Has one member, or none if it is of a kind that only other writers use.
+/// One line of a commit. One of its fields is set, or none if the action is of a kind that only other writers use.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Action {

@@ -30,7 +30,7 @@ pub async fn expire(table: &TableFolder, earliest: Option<SnapshotId>) -> Result
         .await
 }
 
-/// Newest first, so that what an interruption leaves is an earlier version.
+/// Deletes the view. The newest version goes first, so that an interruption leaves an earlier version.
 pub async fn remove(table: &TableFolder) -> Result<()> {
     if is_foreign(table).await? {
         return Ok(());

@@ -10,11 +10,13 @@ use crate::table::TableFolder;
 use crate::table::views::steps::Effect;
 use crate::table::views::{ATTEMPTS, contended};
 
-/// A writer feature that no engine has. The protocol makes them refuse to write, and asks nothing of readers.
+/// A writer feature that no engine has. The protocol makes engines refuse to write such a table, and asks nothing of
+/// readers.
 const WRITER_FEATURE: &str = "inletReadOnly";
 /// The version from which on a protocol lists its writer features.
 const WRITER_VERSION: i32 = 7;
-/// For old engines, whose `VACUUM` does not look at writer features. They spare younger files unless they are forced.
+/// A setting for old engines, whose `VACUUM` does not look at writer features. They keep younger files unless they are
+/// forced.
 const RETENTION: (&str, &str) = ("delta.deletedFileRetentionDuration", "interval 36500 days");
 
 impl Protocol {

@@ -17,8 +17,9 @@ pub const LOG_FOLDER: &str = "_delta_log";
 pub const HINT: &str = "_last_checkpoint";
 const COMMIT: &str = ".json";
 const CHECKPOINT: &str = ".checkpoint.parquet";
-/// Between these, a checkpoint is due once the commits since the last have had as many actions as it would have. So its
-/// cost stays in proportion to the changes, and a reader's to the table.
+/// The least and the most commits between two checkpoints. Within that range, a checkpoint is due once the commits
+/// since the last one have as many actions as the checkpoint would have. So the cost of writing stays in proportion to
+/// the changes, and that of reading to the size of the table.
 const COMMITS_PER_CHECKPOINT: [usize; 2] = [10, 100];
 
 pub fn folder_of(table: &TableFolder) -> Folder {
@@ -45,7 +46,8 @@ impl Listing {
         self.0.iter().filter(move |(version, name)| *name == name_of(*version, ending)).map(|(version, _)| *version)
     }
 
-    /// Where the unbroken run of commits up to the newest starts. What is older came late, after an expiry.
+    /// The first version of the unbroken run of commits that ends with the newest. Any older commit was written late,
+    /// after an expiry had deleted its version.
     pub fn first_version(&self) -> Option<i64> {
         self.commits().rev().reduce(|first, earlier| if earlier + 1 == first { earlier } else { first })
     }
@@ -55,8 +57,9 @@ impl Listing {
         self.versions(CHECKPOINT).filter(move |version| Some(*version) >= first)
     }
 
-    /// The checkpoint from which the oldest versions are replayed, if not from the first commit. One that has come
-    /// before it was due is an expiry's, and the commits below it may be late ones of a replaced process.
+    /// The checkpoint from which the oldest versions are replayed, or `None` to replay from the first commit. A
+    /// checkpoint that came before it was due was written by an expiry, and the commits below it may be late ones of a
+    /// replaced process.
     pub fn oldest_start(&self) -> Option<i64> {
         let first_due = COMMITS_PER_CHECKPOINT[0] as i64 - 1;
         self.checkpoints().next().filter(|version| *version < first_due || self.first_version() != Some(0))
@@ -86,7 +89,8 @@ pub async fn newest_provenance(table: &TableFolder) -> Result<Option<Provenance>
     Ok(read_actions(&folder, version, COMMIT).await?.iter().find_map(Action::provenance))
 }
 
-/// Whether the log is ours and has no start, as when a commit or a checkpoint has come late, after the log's removal.
+/// Whether the log is inlet's and lacks its start. That happens when a paused process writes a commit or a checkpoint
+/// after the log was removed.
 pub(super) async fn lacks_start(table: &TableFolder, listing: &Listing) -> Result<bool> {
     let folder = folder_of(table);
     let is_our_rest = match (listing.first_version(), listing.checkpoints().next()) {
@@ -103,7 +107,8 @@ pub(super) async fn lacks_start(table: &TableFolder, listing: &Listing) -> Resul
     Ok(is_our_rest && Listing::of(&folder).await? == *listing)
 }
 
-/// Whether the table's folder has the log of another writer. One that cannot be read is ours only if it shows that.
+/// Whether the table's folder has the log of another writer. A log that cannot be read counts as another writer's,
+/// unless its remains show that it is inlet's.
 pub async fn is_foreign(table: &TableFolder) -> Result<bool> {
     let is_ours = match Log::newest(table).await {
         Err(error) if error.kind() == Kind::Data => {
@@ -149,7 +154,8 @@ impl Log {
         }
     }
 
-    /// From a checkpoint or from the start, up to the first version that is far enough, or else the newest.
+    /// Replays the log from a checkpoint, or from the start. It stops at the first version for which `is_far_enough`
+    /// holds, or else at the newest.
     pub(super) async fn replay(
         folder: &Folder,
         listing: &Listing,
@@ -184,8 +190,8 @@ impl Log {
         self.metadata.as_ref().is_none_or(|metadata| metadata.configuration.contains_key(VIEW_PROPERTY))
     }
 
-    /// Whether its newest commit is still there. If not, the next number may be free and yet long past, or the log may
-    /// have been begun anew.
+    /// Whether the newest commit that this process knows is still stored. If not, the next version may be free only
+    /// because it has expired, or the log may have been begun anew.
     pub(super) async fn is_stored(&self) -> Result<bool> {
         let Some(version) = self.version else { return Ok(false) };
         let Some(lines) = self.folder.read(&name_of(version, COMMIT)).await? else { return Ok(false) };
@@ -193,7 +199,8 @@ impl Log {
         Ok(actions.find_map(|action| action.provenance()) == self.provenance)
     }
 
-    /// Whether the commit that was just created follows another than this one, as it can after the process has slept.
+    /// Whether the commit that was just created does not follow the one that this process knows. That can happen if the
+    /// process was paused.
     async fn came_too_late(&self) -> Result<bool> {
         match self.version {
             None => Ok(Listing::of(&self.folder).await?.commits().nth(1) > Some(1)),
@@ -241,7 +248,7 @@ impl Log {
         Ok(true)
     }
 
-    /// Does nothing if this version has one.
+    /// Writes a checkpoint of the present version, unless it has one, and updates the hint.
     pub(super) async fn write_checkpoint(&mut self) -> Result<()> {
         let Some(version) = self.version else { return Ok(()) };
         let mut actions = Vec::from_iter(self.protocol.clone().map(Action::of_protocol));

@@ -116,7 +116,8 @@ async fn publish(target: &Target<'_>, known: &mut Option<Log>) -> Result<()> {
     Err(contended(log::folder_of(table)))
 }
 
-/// Release 0.1 gave the log columns that differ only in case, with which no reader opens it.
+/// Whether the log has the table's present columns. Release 0.1 wrote column names that differ only in case, with which
+/// no reader opens the log, so such a log needs a commit even if no row has changed.
 fn has_columns(log: &Log, state: &ViewState) -> bool {
     log.metadata.as_ref().is_some_and(|metadata| metadata.schema_string == schema::columns(state.layout))
 }
@@ -132,6 +133,7 @@ async fn commit_all(log: &mut Log, mut steps: Steps<'_>, is_unrelated: bool) -> 
     Ok(true)
 }
 
+/// Reads the log. A log that has lost its start is deleted, and begins anew.
 async fn open(table: &TableFolder) -> Result<Log> {
     let outcome = Log::newest(table).await;
     if outcome.is_ok() || !log::lacks_start(table, &log::Listing::of(&log::folder_of(table)).await?).await? {
@@ -142,6 +144,7 @@ async fn open(table: &TableFolder) -> Result<Log> {
     Log::newest(table).await
 }
 
+/// The actions of the commit that takes the log through `step`.
 async fn actions_after(log: &Log, step: &Step<'_>, is_unrelated: bool) -> Result<Vec<Action>> {
     let (state, layout) = (&step.state, step.state.layout);
     let now = layout.folder.env.now();

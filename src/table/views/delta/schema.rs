@@ -17,7 +17,8 @@ pub fn columns(layout: &Layout) -> String {
     struct_of(members.collect(), names::are_mapped(&layout.schema)).to_string()
 }
 
-/// All are nullable, since NOT NULL would take a table feature and guards nothing in a view.
+/// A struct type. All of its fields are nullable, since NOT NULL would take a table feature and guards nothing in a
+/// view.
 fn struct_of(members: Vec<(&String, &DataType, Part)>, is_mapped: bool) -> Value {
     let names = names::distinct(members.iter().map(|(name, ..)| *name));
     let fields = members.iter().zip(names).map(|((_, data_type, part), name)| {
@@ -94,7 +95,7 @@ pub fn metadata(layout: &Layout, before: Option<&Metadata>, is_partitioned: bool
     .guarded()
 }
 
-/// A feature stays once it is there, since earlier versions need it.
+/// The protocol that the table needs. A feature stays once it is there, since earlier versions need it.
 pub fn protocol(layout: &Layout, before: Option<&Protocol>) -> Protocol {
     let needs = [
         ("columnMapping", names::are_mapped(&layout.schema)),

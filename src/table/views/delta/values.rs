@@ -18,8 +18,9 @@ use crate::table::views::statistics::bounds;
 /// Texts that some reader takes for NULL.
 const NULL_SPELLINGS: [&str; 3] = ["", "NULL", "__HIVE_DEFAULT_PARTITION__"];
 
-/// Readers take a partition column from the log, and not from the file. So where the log cannot spell a value, the view
-/// has no partitions, and readers skip files by their statistics.
+/// Whether the log can spell the partition values of all files. Readers take a partition column from the log, and not
+/// from the file. So if the log cannot spell a value, the view has no partitions, and readers skip files by their
+/// statistics.
 pub fn has_all_partitions(state: &ViewState) -> Result<bool> {
     let layout = state.layout;
     if layout.partitioning.columns.is_empty() || layout.partitioning.columns.len() == layout.schema.fields.len() {
@@ -29,7 +30,7 @@ pub fn has_all_partitions(state: &ViewState) -> Result<bool> {
     distinct.values().try_fold(true, |all, file| Ok(all && partition(layout, file)?.is_some()))
 }
 
-/// `None` if the log cannot spell it.
+/// The partition values of a file, or `None` if the log cannot spell one of them.
 pub fn partition(layout: &Layout, file: &DataFile) -> Result<Option<PartitionValues>> {
     let names = names::of_columns(&layout.schema);
     let spelled = |(value, index): (Datum, &usize)| {
@@ -82,7 +83,8 @@ pub fn statistics(layout: &Layout, file: &DataFile) -> Result<String> {
     serde_json::to_string(&all).map_err(Error::internal)
 }
 
-/// Timestamps have only milliseconds here, to which they are cut after `margin` microseconds are added.
+/// A bound as JSON. Timestamps have only milliseconds here, to which they are truncated after `margin` microseconds are
+/// added.
 fn bound(value: &Datum, data_type: &DataType, margin: i64) -> Option<Box<RawValue>> {
     let json = match (value, data_type) {
         (Datum::Integer(days), DataType::Date) => to_raw_value(&date(*days)?),

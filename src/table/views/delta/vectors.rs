@@ -23,7 +23,8 @@ fn reference(id: Uuid) -> String {
     format!("{VECTOR_FOLDER}{}", z85::encode(id))
 }
 
-/// For those of the files that have a vector, by their names.
+/// Writes the deletion vectors of those files that have one. Returns where each vector is, by the name of its data
+/// file.
 pub async fn write(state: &ViewState<'_>, version: i64, files: &[&DataFile]) -> Result<HashMap<String, Descriptor>> {
     let table = &state.layout.folder;
     let write = async |files: Vec<&DataFile>| {
@@ -45,7 +46,8 @@ pub async fn write(state: &ViewState<'_>, version: i64, files: &[&DataFile]) -> 
     Ok(concurrently(buckets.into_iter().map(write).collect()).await?.into_iter().flatten().collect())
 }
 
-/// Deletes the files from up to the oldest version that stays, but for those that it has `live`.
+/// Deletes the vector files that were written up to the `oldest` version that stays, except for those that are `live`
+/// in it.
 pub async fn delete_unneeded_files(
     table: &TableFolder,
     oldest: i64,

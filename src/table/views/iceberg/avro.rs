@@ -25,14 +25,14 @@ fn with_id(id: i32, mut field: Value) -> Value {
     field
 }
 
-/// From column ids. The id of its values follows that of its keys.
+/// A field that maps column ids to values. The field id of its values follows that of its keys.
 fn by_column(id: i32, name: &str, key_id: i32, kind: &str) -> Value {
     let pair = [required(key_id, "key", "int"), required(key_id + 1, "value", kind)];
     let items = record_schema(&format!("k{key_id}_v{}", key_id + 1), pair);
     nullable(id, name, json!({"type": "array", "logicalType": "map", "items": items}))
 }
 
-/// Avro allows few characters in a name.
+/// A partition field is named after its id, because Avro allows few characters in a name.
 fn partition_name(id: i32) -> String {
     format!("partition_{id}")
 }
@@ -83,7 +83,7 @@ pub fn partition_record(layout: &Layout, values: &[Datum]) -> Avro {
     )
 }
 
-/// With `numbers_rows`, that of version 3.
+/// The schema of a manifest. `numbers_rows` adds the fields of format version 3.
 pub fn entry_schema(layout: &Layout, numbers_rows: bool) -> Value {
     let partition = partition_fields(layout)
         .map(|(id, field)| nullable(id, &partition_name(id), partition_type(id, &field.data_type)));
@@ -167,7 +167,7 @@ pub fn encode(
     writer.into_inner()
 }
 
-/// The same bytes, from plain values.
+/// The schema without its logical types. It encodes the same bytes, but takes plain values.
 fn without_logical_types(schema: Value) -> Value {
     match schema {
         Value::Array(items) => items.into_iter().map(without_logical_types).collect(),

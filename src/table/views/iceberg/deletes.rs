@@ -101,8 +101,9 @@ impl DeleteWriter<'_> {
             .collect())
     }
 
-    /// Writes only the new positions, and those of the `earlier` files that are not much larger, which it returns. So a
-    /// data file has few files of deletes, and a position is seldom written again.
+    /// Writes a file of position deletes. It has the new positions, and those of the `earlier` delete files that are
+    /// not much larger, which it replaces and returns. So a data file has few delete files, and a position is seldom
+    /// written again.
     async fn write_positions<'a>(
         &self,
         file: &DataFile,

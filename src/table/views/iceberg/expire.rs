@@ -1,7 +1,8 @@
 //! Takes old snapshots out of the Iceberg view, and deletes the files of `metadata` that only they need.
 //!
-//! A file's name has the sequence number that wrote it, and it is needed in one unbroken range from there. So whatever is
-//! no newer than the oldest snapshot that stays, and not named by it, can go: also what a killed process has left.
+//! A file's name has the sequence number of the snapshot that wrote it, and one unbroken range of snapshots from there
+//! on needs the file. So a file can go if it is no newer than the oldest snapshot that stays, and that snapshot does
+//! not name it. This also deletes what a killed process has left.
 
 use std::collections::HashSet;
 
@@ -38,7 +39,7 @@ pub(super) fn sequence_in(name: &str) -> Option<i64> {
     parts.next()?.parse().ok()
 }
 
-/// Only the name of a manifest list has a Paimon snapshot.
+/// The Paimon snapshot in the name of a manifest list. Other files have none in their names.
 fn snapshot_in(name: &str) -> Option<SnapshotId> {
     name.strip_prefix("list-")?.split('.').nth(1)?.parse().ok().map(SnapshotId)
 }

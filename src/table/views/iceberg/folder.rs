@@ -11,9 +11,11 @@ use crate::table::views::damaged;
 
 pub const FOLDER: &str = "metadata";
 const HINT: &str = "version-hint.text";
-/// A reader that has kept a table open looks for the versions after its own, and fails if that one is gone.
+/// How many versions stay until an expiry. A reader that has kept a table open looks for the versions after its own,
+/// and fails if its own is gone.
 const MOST_VERSIONS: i64 = 100;
 
+/// Which folder the `metadata` folder is in.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum Location {
     /// `<db>.db/<table>`, with the data.
@@ -111,7 +113,8 @@ impl MetadataFolder {
         if !self.files.create_json(&version_name(number), metadata).await? {
             return Ok(false);
         }
-        // For a process that has slept, the number is also free if others have since deleted it, or made the view anew.
+        // If this process was paused, the number may be free because others have used and deleted it, or have made the
+        // view anew.
         if number > 1 && self.table_uuid(number - 1).await?.as_ref() != Some(&metadata.table_uuid) {
             return self.files.delete(&version_name(number)).await.map(|()| false);
         }
@@ -121,7 +124,8 @@ impl MetadataFolder {
         self.hint(number).await.map(|()| true)
     }
 
-    /// Some readers trust the hint, so whoever may have overwritten a newer one puts that back.
+    /// Writes the hint. Some readers trust it, and this may overwrite the hint of a newer version, so it goes on to the
+    /// newest version.
     pub(super) async fn hint(&self, mut number: i64) -> Result<()> {
         loop {
             self.files.write(HINT, number.to_string()).await?;
@@ -145,7 +149,7 @@ impl MetadataFolder {
         }
     }
 
-    /// The versions go first, so that an interrupted removal leaves none with holes.
+    /// Deletes the view. The versions go first, so that an interruption leaves no version whose files are missing.
     pub(super) async fn remove(&self) -> Result<()> {
         if self.is_foreign().await? {
             return Ok(());

@@ -1,4 +1,5 @@
-//! Manifests and manifest lists. An entry keeps little, since the Paimon file that it stands for has the rest.
+//! Iceberg's manifests and manifest lists. An entry keeps little in memory, since the Paimon file that it stands for
+//! has the rest.
 
 use std::collections::HashSet;
 
@@ -19,7 +20,7 @@ use crate::table::views::statistics::{Bounds, bounds};
 /// The id of the column of a position delete that names the data file.
 pub const PATH_ID: i32 = 2_147_483_546;
 
-/// The Iceberg snapshot that added something.
+/// The id and the sequence number of an Iceberg snapshot.
 #[derive(Clone, Copy)]
 pub struct Stamp {
     pub snapshot: i64,
@@ -40,9 +41,10 @@ pub enum Status {
     Deleted = 2,
 }
 
-/// A data file, or deletes for it.
+/// An entry for a data file, or for a delete file that applies to it.
 #[derive(Clone)]
 pub struct Entry {
+    /// The name of the data file.
     pub data: String,
     pub deletes: Option<Deletes>,
     pub status: Status,
@@ -74,7 +76,7 @@ impl Entry {
         (self.data.clone(), self.deletes.as_ref().map(|deletes| deletes.name.clone()))
     }
 
-    /// `None` for one that says that its file has gone.
+    /// Returns `None` for an entry that says that its file was deleted.
     fn parse(entry: Fields) -> Result<Option<Self>, String> {
         let file = entry.record("data_file")?;
         let (mut data, mut deletes) = (file_name(&file.string("file_path")?).to_owned(), None);
@@ -93,7 +95,7 @@ impl Entry {
 
 pub struct Manifest {
     pub name: String,
-    /// Its record in a manifest list.
+    /// The manifest's record in a manifest list.
     listed: Value,
     pub live: Vec<Entry>,
 }
@@ -163,7 +165,7 @@ impl ManifestWriter<'_> {
         file.map(AsRef::as_ref).ok_or_else(|| damaged(&self.folder.files, "", format!("{} is unknown", entry.data)))
     }
 
-    /// Returns the file's size.
+    /// Writes an Avro file, and returns its size.
     async fn write_avro(
         &self,
         name: &str,
@@ -196,7 +198,7 @@ impl ManifestWriter<'_> {
         Ok(name)
     }
 
-    /// The entries are all of data files, or all of deletes.
+    /// Writes a manifest. Its entries must all be for data files, or all for delete files.
     pub async fn write_manifest(&self, entries: &[Entry]) -> Result<Manifest> {
         let layout = self.state.layout;
         let name = self.stamp.new_file_name("manifest", "avro", &layout.folder.env);
@@ -262,6 +264,7 @@ impl ManifestWriter<'_> {
         ]))
     }
 
+    /// The record by which a manifest list names a manifest of these entries.
     fn listing(&self, name: &str, size: i64, is_of_deletes: bool, entries: &[Entry]) -> Result<Value> {
         let (layout, mut partitions) = (self.state.layout, Vec::new());
         let (mut files, mut rows) = ([0; 3], [0; 3]);

@@ -15,9 +15,9 @@ use crate::table::views::{VIEW_PROPERTY, highest_id};
 /// Each version repeats the snapshots of this many checkpoints. The files of older ones stay for as long as their Paimon
 /// snapshots do.
 const MOST_CHECKPOINTS: usize = 100;
-/// With the compactions and partial appends between them.
+/// The limit for all snapshots, including the compactions and partial appends between the checkpoints.
 const MOST_SNAPSHOTS: usize = 3 * MOST_CHECKPOINTS;
-/// The operation of a compaction.
+/// The name of the operation in the snapshot of a compaction.
 pub const REPLACE: &str = "replace";
 /// In the summary of a snapshot that has the inserts of a checkpoint, but not yet its updates and deletes.
 pub const PARTIAL: &str = "inlet.partial";
@@ -117,11 +117,12 @@ impl Metadata {
     }
 
     pub(super) fn next_stamp(&self, env: &Environment) -> Stamp {
-        // Within what a JSON reader that has only floats keeps exactly.
+        // The id is small enough for a JSON reader that has only floats to keep it exactly.
         Stamp { snapshot: env.random().random_range(1..1 << 53), sequence: self.last_sequence_number + 1 }
     }
 
-    /// Whether the manifests hold for this layout too. They have whole paths, and bounds and partitions in their types.
+    /// Whether the present manifests can be kept under this layout. They cannot if the table has moved or a type has
+    /// changed, since they hold absolute paths, and bounds and partition values in the old types.
     pub(super) fn can_continue(&self, folder: &MetadataFolder, layout: &Layout) -> bool {
         let Some(before) =
             self.provenance().and_then(|provenance| layout.schemas().find(|schema| schema.id == provenance.schema))
@@ -137,7 +138,8 @@ impl Metadata {
             && !before.fields.iter().any(is_retyped)
     }
 
-    /// Without a parent, the history starts afresh.
+    /// The next version of the metadata, with the snapshot that `writer` has written. Without a `parent`, the history
+    /// starts afresh.
     pub(super) fn followed_by(
         mut self,
         writer: &ManifestWriter,
@@ -196,7 +198,8 @@ impl Metadata {
         self.snapshots.drain(..first_kept.max(self.snapshots.len().saturating_sub(MOST_SNAPSHOTS)));
     }
 
-    /// Keeps the current snapshot in any case. Returns whether any has gone.
+    /// Drops the snapshots that were made from Paimon snapshots before `earliest`, except for the current one. Returns
+    /// whether it has dropped any.
     pub(super) fn forget_before(&mut self, earliest: SnapshotId) -> bool {
         let (count, current) = (self.snapshots.len(), self.current_snapshot_id);
         let is_retained =
@@ -206,10 +209,11 @@ impl Metadata {
         self.snapshots.len() < count
     }
 
+    /// Brings the snapshot log and the list of schemas in line with the snapshots.
     fn follow_snapshots(&mut self) {
         let logged =
             |snapshot: &Snapshot| json!({"timestamp-ms": snapshot.timestamp_ms, "snapshot-id": snapshot.snapshot_id});
-        // Travel by time goes by this log, and must not end in the middle of a checkpoint.
+        // Time travel goes by this log, and must not end in the middle of a checkpoint.
         self.snapshot_log = self.snapshots.iter().filter(|snapshot| !snapshot.is_partial()).map(logged).collect();
         let is_used = |id: &Value| {
             *id == self.current_schema_id || self.snapshots.iter().any(|snapshot| *id == snapshot.schema_id)

@@ -1,4 +1,5 @@
-//! The Iceberg view: one Iceberg snapshot for each [step](super::steps), in a table that a file system's catalog finds.
+//! The Iceberg view. It has one Iceberg snapshot for each [step](super::steps), and is laid out as a catalog on a file
+//! system expects.
 
 mod avro;
 mod deletes;
@@ -113,7 +114,7 @@ async fn publish(folder: &MetadataFolder, target: &Target<'_>, known: &mut Optio
         let continues = metadata.can_continue(folder, state.layout);
         let is_unrelated = number > 0 && matches!(progress, Progress::Unrelated);
         let (mut contents, mut steps) = match progress {
-            // A crash may have come before the hint.
+            // A crash may have come between the last commit and its hint.
             Progress::UpToDate if continues || metadata.provenance().as_ref() != Some(&state.provenance) => {
                 return if number > 0 { folder.hint(number).await } else { Ok(()) };
             }
@@ -152,8 +153,9 @@ impl Contents {
     }
 }
 
-/// `files_before` are those that the manifests of `before` name. A snapshot that `purges` keeps no manifest with an
-/// entry for a file that has gone, since that tells the file's partition.
+/// Writes the files of the Iceberg snapshot for one step. `files_before` are the data files that the manifests of
+/// `before` name. If the snapshot `purges`, it keeps no manifest with an entry for a deleted file, since that entry
+/// reveals the file's partition.
 async fn write_snapshot(
     folder: &MetadataFolder,
     step: &Step<'_>,
@@ -203,8 +205,9 @@ fn describe(step: &Step, before: &Files) -> Settings {
     summary
 }
 
-/// Returns the entries of the manifests to write, and adds those that stay to `kept`. A small manifest is taken in once
-/// as much has come after it, so that there are few, and an entry is seldom written again.
+/// Returns the entries of each manifest that has to be written, and adds the manifests that stay to `kept`. A small
+/// manifest is merged into the new one once that has half as many entries. So there are few manifests, and an entry is
+/// seldom written again.
 fn regroup(
     manifests: Vec<Manifest>,
     is_gone: impl Fn(&Entry) -> bool,
@@ -234,7 +237,7 @@ fn regroup(
     groups
 }
 
-/// Engines plan their joins by these.
+/// The totals in a snapshot's summary, by which engines plan their joins.
 fn totals(state: &ViewState, manifests: &[Manifest]) -> Settings {
     let deletes =
         Vec::from_iter(manifests.iter().flat_map(|manifest| &manifest.live).filter_map(|entry| entry.deletes.as_ref()));

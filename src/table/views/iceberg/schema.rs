@@ -70,7 +70,7 @@ pub fn partition_spec(layout: &Layout) -> Value {
     json!({"spec-id": 0, "fields": Vec::from_iter(partition_fields(layout).map(identity))})
 }
 
-/// `None` for NULL.
+/// A value in Iceberg's binary form for single values, or `None` for NULL.
 pub fn single_value(value: &Datum, data_type: &DataType) -> Option<Vec<u8>> {
     Some(match (value, data_type) {
         (Datum::Null | Datum::List(_), _) => return None,
