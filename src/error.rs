@@ -21,8 +21,10 @@ pub enum Kind {
     Diverged,
     /// Another process has taken the pipeline over.
     Fenced,
-    /// A command has the pipeline for a while, or another member of the group has come first.
-    Lent,
+    /// A command holds a maintenance lease on the pipeline. The pipeline carries on when the lease ends.
+    Leased,
+    /// Another member of the consumer group has committed something that this member's uncommitted work cannot follow.
+    GroupConflict,
     /// A fault in inlet itself.
     Internal,
 }

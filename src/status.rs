@@ -9,7 +9,7 @@ use crate::connector::masks::Treatment;
 use crate::connector::{TableSize, TableSnapshot, TableState, ViewsStatus};
 use crate::environment::{Environment, Millis};
 use crate::error::Result;
-use crate::pipeline::journal::{Cut, Journal, Pulse, Record};
+use crate::pipeline::journal::{Heartbeat, Journal, Record, SnapshotSet};
 use crate::pipeline::{Activity, Report};
 use crate::registry::REGISTRY;
 use crate::routing::MaskReport;
@@ -74,21 +74,30 @@ pub struct Table {
 
 impl Pipeline {
     pub async fn read(journal: &Journal, env: &Environment) -> Result<Option<Self>> {
-        let (cut, pulses) = (journal.newest_cut().await?, journal.pulses().await?);
+        let (cut, heartbeats) = (journal.newest_snapshot_set().await?, journal.heartbeats().list().await?);
         let Some(record) = journal.newest_record().await? else { return Ok(None) };
-        Ok(Some(Self::new(&journal.name, &record, cut.as_ref(), &record.report, &pulses, env.now())))
+        Ok(Some(Self::new(&journal.name, &record, cut.as_ref(), &record.report, &heartbeats, env.now())))
     }
 
-    pub fn new(name: &str, record: &Record, cut: Option<&Cut>, report: &Report, pulses: &[Pulse], now: Millis) -> Self {
-        let alive = Vec::from_iter(pulses.iter().filter(|pulse| pulse.is_alive(record, now)));
-        let last_word = pulses.iter().rfind(|pulse| pulse.speaks_for(record) && pulse.activity.is_final());
-        let (state, trouble) = match alive.iter().find(|pulse| pulse.activity == Activity::Retrying) {
-            Some(pulse) => (State::Retrying, pulse.trouble.clone()),
+    pub fn new(
+        name: &str,
+        record: &Record,
+        cut: Option<&SnapshotSet>,
+        report: &Report,
+        heartbeats: &[Heartbeat],
+        now: Millis,
+    ) -> Self {
+        let alive = Vec::from_iter(heartbeats.iter().filter(|heartbeat| heartbeat.is_alive(record, now)));
+        let last_word =
+            heartbeats.iter().rfind(|heartbeat| heartbeat.is_of_writer(record) && heartbeat.activity.is_final());
+        let (state, trouble) = match alive.iter().find(|heartbeat| heartbeat.activity == Activity::Retrying) {
+            Some(heartbeat) => (State::Retrying, heartbeat.trouble.clone()),
             None if !alive.is_empty() => (State::Running, None),
             None => (State::Stopped, last_word.map(|it| it.trouble.clone().unwrap_or("it was torn down".into()))),
         };
-        let is_torn_down = alive.is_empty() && last_word.is_some_and(|pulse| pulse.activity == Activity::TornDown);
-        let held = alive.iter().filter_map(|pulse| pulse.held_log_bytes).max().or(report.held_log_bytes);
+        let is_torn_down =
+            alive.is_empty() && last_word.is_some_and(|heartbeat| heartbeat.activity == Activity::TornDown);
+        let held = alive.iter().filter_map(|heartbeat| heartbeat.held_log_bytes).max().or(report.held_log_bytes);
         // A record that this release cannot read stops the pipeline, which then says so.
         let masks =
             MaskReport::of(record.routing.as_ref(), REGISTRY.can_copy_again(&record.source_type)).unwrap_or_default();
@@ -108,13 +117,13 @@ impl Pipeline {
             checkpoint_age_ms: now.since(record.time).as_millis() as u64,
             position: cut.and_then(|cut| Some(cut.position.clone()?.0)),
             lag_ms: match state {
-                State::Running => alive.iter().filter_map(|pulse| pulse.lag_ms).max().or(report.lag_ms),
+                State::Running => alive.iter().filter_map(|heartbeat| heartbeat.lag_ms).max().or(report.lag_ms),
                 State::Retrying => None,
                 State::Stopped => report.lag_ms,
             },
             held_log_bytes: held.filter(|_| !is_torn_down),
             changes: report.changes,
-            changes_per_second: alive.iter().map(|pulse| pulse.changes_per_second).sum(),
+            changes_per_second: alive.iter().map(|heartbeat| heartbeat.changes_per_second).sum(),
             dead_letters: report.dead_letters,
             nulled_values: report.nulled_values.clone(),
             hidden_columns: masks.columns,

@@ -7,8 +7,8 @@ use crate::changelog::{SavedState, TableId};
 use crate::connector::{Globs, Mark, TableSnapshot, TableState};
 use crate::environment::Environment;
 use crate::error::{Error, Kind, Result, closest};
-use crate::pipeline::borrowing;
 use crate::pipeline::journal::Journal;
+use crate::pipeline::with_maintenance_lease;
 use crate::query::{Catalog, Pin};
 use crate::registry::REGISTRY;
 use crate::sinks::lake::OWNER;
@@ -35,7 +35,7 @@ impl Lake {
         }
         let mut owners = BTreeMap::new();
         for journal in journals {
-            for table in journal.newest_cut().await?.map_or_else(Vec::new, |cut| cut.tables) {
+            for table in journal.newest_snapshot_set().await?.map_or_else(Vec::new, |cut| cut.tables) {
                 tables.insert(table.id.clone(), pin(&table, &journal.name));
                 owners.insert(table.id, (journal.name.clone(), table.state));
             }
@@ -135,7 +135,15 @@ impl Lake {
         match pipeline {
             // The future is large, and each caller's would hold it on the stack.
             Some(pipeline) => {
-                Box::pin(borrowing(&self.catalog.warehouse, pipeline, &self.catalog.env, &REGISTRY, marks, work)).await
+                Box::pin(with_maintenance_lease(
+                    &self.catalog.warehouse,
+                    pipeline,
+                    &self.catalog.env,
+                    &REGISTRY,
+                    marks,
+                    work,
+                ))
+                .await
             }
             None => work.await,
         }

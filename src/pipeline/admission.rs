@@ -2,8 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use super::copies::{self, Relation};
 use super::journal::{Binding, BoundSource, Journal, Record};
+use super::warehouse_copies::{self, Relation};
 use super::{Activity, Definition};
 use crate::connector::Footprint;
 use crate::environment::Environment;
@@ -92,8 +92,8 @@ impl Applicant<'_> {
 
     /// Whether a process runs the pipeline, and reaches its source.
     async fn is_healthy(&self, record: &Record) -> Result<bool> {
-        let running = self.journal.running_processes(record, self.env).await?;
-        Ok(running.iter().any(|pulse| pulse.activity != Activity::Retrying))
+        let running = self.journal.heartbeats().running_processes(record, self.env).await?;
+        Ok(running.iter().any(|heartbeat| heartbeat.activity != Activity::Retrying))
     }
 
     /// Brings the binding up to date with this run. Returns the place of the original, if the warehouse is a new copy.
@@ -170,7 +170,9 @@ impl Applicant<'_> {
         footprint: &dyn Footprint,
     ) -> Result<Option<String>> {
         let original =
-            match copies::relate((&self.journal, record), binding, self.warehouse, footprint, self.env).await? {
+            match warehouse_copies::relate((&self.journal, record), binding, self.warehouse, footprint, self.env)
+                .await?
+            {
                 _ if self.definition.take_over => return Ok(None),
                 Relation::Same => return Ok(None),
                 // Taking a move for a copy would leave the source holding its log for nobody.
@@ -182,7 +184,7 @@ impl Applicant<'_> {
                 }
                 Relation::Copy(place) | Relation::CopyOrMove(place) => place,
             };
-        copies::separate(binding, record, self.warehouse);
+        warehouse_copies::separate(binding, record, self.warehouse);
         Ok(Some(original))
     }
 

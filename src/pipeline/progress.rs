@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::journal::{Cut, Pulse, Record};
-use super::{Activity, Vitals};
+use super::journal::{Heartbeat, Record, SnapshotSet};
+use super::{Activity, ProcessMetrics};
 use crate::changelog::{Change, RowKind, TableId};
 use crate::connector::{Backoff, Gauges};
 use crate::environment::Millis;
@@ -62,7 +62,7 @@ pub struct CopyReport {
 #[derive(Clone, Default)]
 pub struct Progress {
     report: Arc<Mutex<Option<Report>>>,
-    vitals: Arc<Mutex<Vitals>>,
+    metrics: Arc<Mutex<ProcessMetrics>>,
     pub(super) gauges: Arc<Gauges>,
     pub(super) backoff: Backoff,
 }
@@ -117,43 +117,43 @@ impl Progress {
         }
     }
 
-    pub fn vitals(&self) -> Vitals {
+    pub fn metrics(&self) -> ProcessMetrics {
         self.own().clone()
     }
 
-    pub fn pulse(&self, process: &str, writer: &str, now: Millis) -> Pulse {
-        let vitals = self.own();
-        let mut pulse = Pulse::new(process, writer, vitals.activity, now);
-        (pulse.trouble, pulse.held_log_bytes) = (vitals.trouble.clone(), self.gauges.held_log_bytes());
-        pulse.lag_ms = self.gauges.lag_ms().filter(|_| vitals.activity == Activity::Running);
-        pulse.changes_per_second = vitals.samples.back().map_or(0, |sample| sample.changes_per_second);
-        pulse
+    pub fn heartbeat(&self, process: &str, writer: &str, now: Millis) -> Heartbeat {
+        let metrics = self.own();
+        let mut heartbeat = Heartbeat::new(process, writer, metrics.activity, now);
+        (heartbeat.trouble, heartbeat.held_log_bytes) = (metrics.trouble.clone(), self.gauges.held_log_bytes());
+        heartbeat.lag_ms = self.gauges.lag_ms().filter(|_| metrics.activity == Activity::Running);
+        heartbeat.changes_per_second = metrics.samples.back().map_or(0, |sample| sample.changes_per_second);
+        heartbeat
     }
 
     pub(super) fn sample(&self, now: Millis) {
-        let mut vitals = self.own();
-        let lag_ms = self.gauges.lag_ms().filter(|_| vitals.activity == Activity::Running);
-        vitals.sample(now, lag_ms);
+        let mut metrics = self.own();
+        let lag_ms = self.gauges.lag_ms().filter(|_| metrics.activity == Activity::Running);
+        metrics.sample(now, lag_ms);
     }
 
     pub(super) fn note_checkpoint(&self, now: Millis, took: Duration) {
-        let mut vitals = self.own();
-        (vitals.activity, vitals.trouble, vitals.last_checkpoint) = (Activity::Running, None, Some((now, took)));
-        vitals.checkpoints += 1;
+        let mut metrics = self.own();
+        (metrics.activity, metrics.trouble, metrics.last_checkpoint) = (Activity::Running, None, Some((now, took)));
+        metrics.checkpoints += 1;
     }
 
-    pub(super) fn note_cut(&self, record: &Record, cut: Cut) {
+    pub(super) fn note_cut(&self, record: &Record, cut: SnapshotSet) {
         self.own().newest = Some(Arc::new((record.clone(), cut)));
     }
 
     pub(super) fn note_trouble(&self, activity: Activity, error: &Error) {
-        let (mut vitals, remedy) = (self.own(), error.remedy().map(|it| format!("; {it}")).unwrap_or_default());
-        (vitals.activity, vitals.trouble) = (activity, Some(without_passwords(&format!("{error}{remedy}"))));
-        vitals.retries += u64::from(activity == Activity::Retrying);
+        let (mut metrics, remedy) = (self.own(), error.remedy().map(|it| format!("; {it}")).unwrap_or_default());
+        (metrics.activity, metrics.trouble) = (activity, Some(without_passwords(&format!("{error}{remedy}"))));
+        metrics.retries += u64::from(activity == Activity::Retrying);
     }
 
-    fn own(&self) -> MutexGuard<'_, Vitals> {
-        self.vitals.lock().unwrap_or_else(PoisonError::into_inner)
+    fn own(&self) -> MutexGuard<'_, ProcessMetrics> {
+        self.metrics.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn lock(&self) -> MutexGuard<'_, Option<Report>> {

@@ -7,9 +7,9 @@ use std::time::Duration;
 use tokio_util::sync::CancellationToken;
 
 use super::admission::{Admission, admit};
-use super::heart::Heart;
+use super::heartbeat_task::HeartbeatTask;
 use super::journal::{Journal, Writer};
-use super::seat::Seat;
+use super::membership::GroupMembership;
 use super::session::{End, Run, Session};
 use super::teardown::clean_up;
 use super::{Activity, Definition, Progress, check_ownership};
@@ -66,37 +66,43 @@ pub async fn run(
     let (source, sink) = (definition.source.describe(), definition.sink.describe(warehouse));
     InternalEvent::PipelineStarted { pipeline: definition.name.clone(), source, sink }.emit();
     let process = env.uuid().simple().to_string();
-    let mut seat = match &definition.group {
+    let mut membership = match &definition.group {
         Some(group) => {
             let groups =
                 definition.source.consumer_groups().ok_or_else(|| Error::internal("the source has no groups"))?;
-            Some(Seat::new(groups.join(group, definition.once).await?, &process, warehouse, env, definition.registry))
+            Some(GroupMembership::new(
+                groups.join(group, definition.once).await?,
+                &process,
+                warehouse,
+                env,
+                definition.registry,
+            ))
         }
         None => None,
     };
-    let heart = Heart::start(&journal, &process, progress, env).await?;
+    let heartbeats = HeartbeatTask::start(&journal, &process, progress, env).await?;
     let has_set_up = journal.newest.source.is_none() || definition.source.properties().is_bounded;
     let run = Run { definition, warehouse, owner: &owner, env, progress, stop };
-    let outcome = run_sessions(run, &mut journal, &mut seat).await;
-    match seat {
-        Some(seat) => seat.member.leave().await,
+    let outcome = run_sessions(run, &mut journal, &mut membership).await;
+    match membership {
+        Some(membership) => membership.member.leave().await,
         None => clean_up(definition, &mut journal, &owner, has_set_up, outcome.as_ref().err()).await,
     }
-    heart.stop(outcome.as_ref().err()).await;
+    heartbeats.stop(outcome.as_ref().err()).await;
     outcome
 }
 
-async fn run_sessions(run: Run<'_>, journal: &mut Writer, seat: &mut Option<Seat>) -> Result<()> {
+async fn run_sessions(run: Run<'_>, journal: &mut Writer, membership: &mut Option<GroupMembership>) -> Result<()> {
     let Run { definition, owner, env, progress, stop, .. } = run;
     let (mut failures, mut diverged) = (0, BTreeMap::new());
     loop {
         let before = journal.newest.id;
         let router = Router::new(&definition.name, env, progress.gauges.clone());
-        let session = Session { run, journal, seat: seat.as_mut(), diverged: &diverged, router };
+        let session = Session { run, journal, membership: membership.as_mut(), diverged: &diverged, router };
         let mut error = match session.run().await {
             Ok(End::Done)
-                if let Some(seat) = seat.as_ref().filter(|_| !stop.is_cancelled())
-                    && !seat.member.has_reached_goals(journal.newest.source.as_ref())? =>
+                if let Some(membership) = membership.as_ref().filter(|_| !stop.is_cancelled())
+                    && !membership.member.has_reached_goals(journal.newest.source.as_ref())? =>
             {
                 stop.run_until_cancelled(tokio::time::sleep(LOOK_AT_GROUP_EVERY)).await;
                 continue;
@@ -118,14 +124,15 @@ async fn run_sessions(run: Run<'_>, journal: &mut Writer, seat: &mut Option<Seat
         };
         // A successor breaks this process's connections, which is then only a symptom.
         let successor = journal.look_for_successor().await;
-        let is_overtaken = error.kind() == Kind::Lent || successor.as_ref().is_err_and(|it| it.kind() == Kind::Lent);
+        let is_conflict = |error: &Error| matches!(error.kind(), Kind::Leased | Kind::GroupConflict);
+        let is_overtaken = is_conflict(&error) || successor.as_ref().is_err_and(is_conflict);
         match successor {
             Err(fenced) if fenced.kind() == Kind::Fenced => return Err(fenced),
-            _ if seat.is_some() && is_overtaken => {
+            _ if membership.is_some() && is_overtaken => {
                 InternalEvent::GroupOvertook { error: error.to_string() }.emit();
                 continue;
             }
-            Err(lent) if lent.kind() == Kind::Lent => match stop.run_until_cancelled(journal.reclaim()).await {
+            Err(leased) if leased.kind() == Kind::Leased => match stop.run_until_cancelled(journal.reclaim()).await {
                 Some(Ok(())) => {
                     // The command may have been `inlet recopy`, whose copies are not to wait.
                     progress.backoff.clear();

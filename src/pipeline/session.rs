@@ -7,7 +7,7 @@ use tokio::time::{Instant, MissedTickBehavior, interval_at, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::journal::{Record, Writer};
-use super::seat::{Own, Seat};
+use super::membership::{Contribution, GroupMembership};
 use super::{Definition, Progress};
 use crate::changelog::{SourceState, TableId};
 use crate::connector::{CatchUp, Control, Link, Message, Owner, Request, Role, Sink, SinkContext, Start};
@@ -43,18 +43,18 @@ pub(super) struct Run<'a> {
 pub(super) struct Session<'a> {
     pub run: Run<'a>,
     pub journal: &'a mut Writer,
-    pub seat: Option<&'a mut Seat>,
+    pub membership: Option<&'a mut GroupMembership>,
     pub diverged: &'a BTreeMap<TableId, String>,
     pub router: Router,
 }
 
 impl Session<'_> {
     pub async fn run(mut self) -> Result<End> {
-        let share = match &mut self.seat {
-            Some(seat) => match self
+        let share = match &mut self.membership {
+            Some(membership) => match self
                 .run
                 .stop
-                .run_until_cancelled(seat.take(self.journal))
+                .run_until_cancelled(membership.begin_session(self.journal))
                 .await
                 .filter(|_| !self.run.stop.is_cancelled())
             {
@@ -114,7 +114,7 @@ impl Session<'_> {
             identity: &record.identity,
             memory: self.run.definition.memory,
             source_can_copy_again: self.run.definition.source.can_copy_again(),
-            role: self.seat.as_ref().map_or(Role::Alone, |seat| seat.role),
+            role: self.membership.as_ref().map_or(Role::Alone, |membership| membership.role),
         })?;
         let rules = self.router.recover(record.routing.as_ref(), &self.run.definition.rules, sink.as_mut())?;
         sink.recover(record.sink.as_ref()).await?;
@@ -158,7 +158,7 @@ impl Session<'_> {
                     }
                     lookouts.reset();
                 }
-                () = reassigned(&mut self.seat), if end == End::Done => {
+                () = reassigned(&mut self.membership), if end == End::Done => {
                     end = End::Again;
                     control.request(Request::Stop);
                 }
@@ -230,8 +230,8 @@ impl Session<'_> {
         let routing = self.router.prepare(&mut Way { rules, sink }).await?;
         let prepared = Some(sink.prepare(self.journal.newest.id.next()).await?);
         let report = self.run.progress.report().unwrap_or_default();
-        if let Some(seat) = &mut self.seat {
-            return match seat.store(self.journal, sink, Own { state, routing, report }).await? {
+        if let Some(membership) = &mut self.membership {
+            return match membership.store(self.journal, sink, Contribution { state, routing, report }).await? {
                 true => self.commit(sink).await,
                 // The leader may have the others' rows to compact and to publish.
                 false => sink.commit().await.map(drop),
@@ -248,7 +248,7 @@ impl Session<'_> {
     }
 
     async fn commit(&self, sink: &mut dyn Sink) -> Result<()> {
-        let cut = self.journal.cut(self.router.annotate(sink.commit().await?)).await?;
+        let cut = self.journal.publish(self.router.annotate(sink.commit().await?)).await?;
         self.run.progress.note_cut(&self.journal.newest, cut);
         Ok(())
     }
@@ -267,9 +267,9 @@ impl Session<'_> {
     }
 }
 
-async fn reassigned(seat: &mut Option<&mut Seat>) {
-    match seat {
-        Some(seat) => seat.member.reassigned().await,
+async fn reassigned(membership: &mut Option<&mut GroupMembership>) {
+    match membership {
+        Some(membership) => membership.member.reassigned().await,
         None => std::future::pending().await,
     }
 }

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use super::copies::{self, Relation};
-use super::journal::{Journal, Pulse, Record, Writer};
+use super::journal::{Heartbeat, Journal, Record, Writer};
+use super::warehouse_copies::{self, Relation};
 use super::{Activity, Definition, orphans};
 use crate::connector::{Footprint, Owner};
 use crate::environment::Environment;
@@ -53,17 +53,17 @@ async fn tear_down_pipeline(
     env: &Environment,
 ) -> Result<Vec<String>> {
     let (journal, mut lines) = (Journal::new(warehouse, &definition.name), Vec::new());
-    if !journal.running_processes(record, env).await?.is_empty() {
+    if !journal.heartbeats().running_processes(record, env).await?.is_empty() {
         return Err(Error::setup(format!("the pipeline `{}` is running", definition.name))
             .help("stop it first; it would only set everything up again. To remove only what deleted pipelines have left, add --orphans"));
     }
     if let Some(footprint) = definition.source.footprint() {
         let mut binding = journal.binding().await?;
         if let Relation::Copy(original) | Relation::CopyOrMove(original) =
-            copies::relate((&journal, record), &mut binding, warehouse, footprint, env).await?
+            warehouse_copies::relate((&journal, record), &mut binding, warehouse, footprint, env).await?
             && !definition.take_over
         {
-            copies::separate(&mut binding, record, warehouse);
+            warehouse_copies::separate(&mut binding, record, warehouse);
             lines.push(format!(
                 "separated this copy from {original}, and left what the source keeps for that warehouse"
             ));
@@ -72,7 +72,7 @@ async fn tear_down_pipeline(
         let owner = binding.owner(&journal, Some(record));
         lines.extend(footprint.tear_down(&owner, record.source.as_ref(), definition.take_over).await?);
     }
-    journal.write_pulse(&Pulse::new("teardown", &record.writer, Activity::TornDown, env.now())).await?;
+    journal.heartbeats().write(&Heartbeat::new("teardown", &record.writer, Activity::TornDown, env.now())).await?;
     Ok(lines)
 }
 

@@ -2,7 +2,7 @@
 
 use crate::connector::{TableSize, TableState};
 use crate::events;
-use crate::pipeline::{Activity, Report, Vitals};
+use crate::pipeline::{Activity, ProcessMetrics, Report};
 
 struct Sheet {
     pipeline: String,
@@ -32,16 +32,16 @@ fn label(name: &str, value: impl ToString) -> String {
     format!(",{name}=\"{}\"", escaped(&value.to_string()))
 }
 
-pub fn render(pipeline: &str, vitals: &Vitals, report: &Report, warnings: u64) -> String {
+pub fn render(pipeline: &str, process: &ProcessMetrics, report: &Report, warnings: u64) -> String {
     let mut sheet = Sheet { pipeline: escaped(pipeline), text: String::new() };
-    let (is_ready, (time, took)) = (vitals.activity == Activity::Running, vitals.last_checkpoint.unzip());
+    let (is_ready, (time, took)) = (process.activity == Activity::Running, process.last_checkpoint.unzip());
     sheet.family("build_info", "The release.", [(label("version", env!("CARGO_PKG_VERSION")), 1.0)]);
     for (name, help, value) in [
         ("ready", "Whether the process follows its source.", u64::from(is_ready)),
-        ("changes_total", "Rows that the log has brought this process.", vitals.changes),
-        ("copied_rows_total", "Rows that this process has copied.", vitals.copied_rows),
-        ("checkpoints_total", "Checkpoints, with those that had nothing to write.", vitals.checkpoints),
-        ("retries_total", "Starts from the last checkpoint after a failed connection.", vitals.retries),
+        ("changes_total", "Rows that the log has brought this process.", process.changes),
+        ("copied_rows_total", "Rows that this process has copied.", process.copied_rows),
+        ("checkpoints_total", "Checkpoints, with those that had nothing to write.", process.checkpoints),
+        ("retries_total", "Starts from the last checkpoint after a failed connection.", process.retries),
         ("warnings_total", "Warnings in the log.", warnings),
         ("dead_letters_total", "Bad messages and diverted rows, over all runs.", report.dead_letters),
         ("inserts_only_tables", "Tables that are polled, and have a remedy.", report.inserts_only.len() as u64),
@@ -66,7 +66,7 @@ pub fn render(pipeline: &str, vitals: &Vitals, report: &Report, warnings: u64) -
     let estimates = copies.map(|(table, copy)| (table, copy.estimated_rows.max(copy.rows) as f64));
     sheet.family("copy_estimated_rows", "Rows that it is expected to have.", estimates);
 
-    let tables = vitals.newest.iter().flat_map(|newest| &newest.1.tables).filter(|it| it.state != TableState::Dropped);
+    let tables = process.newest.iter().flat_map(|newest| &newest.1.tables).filter(|it| it.state != TableState::Dropped);
     let current = tables.clone().map(|table| {
         let is_current = table.state == TableState::Current && !report.stale_tables.contains(&table.id.to_string());
         (label("table", &table.id), f64::from(is_current))

@@ -14,7 +14,7 @@ use serde::Serialize;
 use super::metrics;
 use crate::environment::{Environment, Millis};
 use crate::logging::{self, Warning};
-use crate::pipeline::{Activity, Progress, Report, Sample, Vitals};
+use crate::pipeline::{Activity, ProcessMetrics, Progress, Report, Sample};
 use crate::status::Pipeline;
 
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:";
@@ -69,38 +69,45 @@ impl Monitor {
         (guarded.with_state(monitor.clone()), open.with_state(monitor))
     }
 
-    fn status(&self, vitals: &Vitals, report: &Report) -> Option<Pipeline> {
-        let ((record, cut), now) = (vitals.newest.as_deref()?, self.env.now());
-        Some(Pipeline::new(&self.name, record, Some(cut), report, &[self.progress.pulse("", &record.writer, now)], now))
+    fn status(&self, process: &ProcessMetrics, report: &Report) -> Option<Pipeline> {
+        let ((record, cut), now) = (process.newest.as_deref()?, self.env.now());
+        Some(Pipeline::new(
+            &self.name,
+            record,
+            Some(cut),
+            report,
+            &[self.progress.heartbeat("", &record.writer, now)],
+            now,
+        ))
     }
 }
 
 async fn page(State(monitor): State<Arc<Monitor>>) -> Json<Page> {
-    let (vitals, report) = (monitor.progress.vitals(), monitor.progress.report().unwrap_or_default());
+    let (process, report) = (monitor.progress.metrics(), monitor.progress.report().unwrap_or_default());
     Json(Page {
         name: monitor.name.clone(),
         source: monitor.source.clone(),
         sink: monitor.sink.clone(),
         version: env!("CARGO_PKG_VERSION"),
         now: monitor.env.now(),
-        pipeline: monitor.status(&vitals, &report),
-        activity: vitals.activity,
-        checked: vitals.last_checkpoint.map(|(time, _)| time),
-        trouble: vitals.trouble,
-        samples: vitals.samples.into(),
+        pipeline: monitor.status(&process, &report),
+        activity: process.activity,
+        checked: process.last_checkpoint.map(|(time, _)| time),
+        trouble: process.trouble,
+        samples: process.samples.into(),
         report,
         logged_warnings: logging::warnings().last.into(),
     })
 }
 
 async fn scrape(State(monitor): State<Arc<Monitor>>) -> impl IntoResponse {
-    let (vitals, report) = (monitor.progress.vitals(), monitor.progress.report().unwrap_or_default());
-    let text = metrics::render(&monitor.name, &vitals, &report, logging::warnings().count);
+    let (process, report) = (monitor.progress.metrics(), monitor.progress.report().unwrap_or_default());
+    let text = metrics::render(&monitor.name, &process, &report, logging::warnings().count);
     ([(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text)
 }
 
 async fn readiness(State(monitor): State<Arc<Monitor>>) -> (StatusCode, &'static str) {
-    match monitor.progress.vitals().activity {
+    match monitor.progress.metrics().activity {
         Activity::Running => (StatusCode::OK, "ready\n"),
         Activity::Starting => (StatusCode::SERVICE_UNAVAILABLE, "starting\n"),
         _ => (StatusCode::SERVICE_UNAVAILABLE, "retrying\n"),

@@ -13,7 +13,7 @@ use crate::changelog::{Datum, SavedState, TableId};
 use crate::connector::TableState;
 use crate::environment::Environment;
 use crate::error::{Error, Result};
-use crate::pipeline::journal::{Cut, Record};
+use crate::pipeline::journal::{Record, SnapshotSet};
 use crate::storage::Folder;
 use crate::table::format::{CommitKind, SchemaId, Snapshot, SnapshotId};
 use crate::table::read::Scan;
@@ -151,7 +151,7 @@ impl Audit<'_> {
         Ok(())
     }
 
-    async fn take_cut(&mut self, cut: Cut) -> Result<()> {
+    async fn take_cut(&mut self, cut: SnapshotSet) -> Result<()> {
         for table in cut.tables.iter().filter(|table| table.state == TableState::Current) {
             let (id, position) = (&table.id, cut.position.as_ref().unwrap().0.parse().unwrap());
             let folder = self.folder(&id.table);

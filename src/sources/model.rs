@@ -7,7 +7,7 @@ use futures::future::BoxFuture;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::database::{CopyJob, CopyLimits, Log, Shape, Tables, follow, truncate};
+use super::database::{CopyJob, CopyLimits, Log, SourceSchema, Tables, follow, truncate};
 use super::mapping::TypeMapping;
 use super::rows::Rows;
 use crate::changelog::{Datum, OldRows, Origin, Position, RowKind, SizeEstimate, TableId, TableSchema};
@@ -65,14 +65,14 @@ impl Source for ModelSource {
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-struct ModelShape {
+struct ModelSchema {
     schema: TableSchema,
     revision: usize,
     /// Where its copy starts.
     since: usize,
 }
 
-impl Shape for ModelShape {
+impl SourceSchema for ModelSchema {
     fn schema(&self) -> TableSchema {
         self.schema.clone()
     }
@@ -108,18 +108,21 @@ fn append_change(rows: &mut Rows, old: Option<&Row>, new: Option<&Row>) -> Resul
 
 impl ModelLog {
     async fn apply(&mut self, tables: &mut Tables<Self>, id: &TableId, step: &Step, position: usize) -> Result<()> {
-        let shape = tables.shape(id).cloned();
-        let is_copied = tables.awaits_start(id) || tables.snapshot(id).is_some_and(|seen| position <= *seen);
-        match (step, shape) {
-            (_, Some(shape)) if position <= shape.since => Ok(()),
+        let source_schema = tables.source_schema(id).cloned();
+        let is_copied =
+            tables.copies.awaits_start(id) || tables.copies.snapshot(id).is_some_and(|seen| position <= *seen);
+        match (step, source_schema) {
+            (_, Some(source_schema)) if position <= source_schema.since => Ok(()),
             (Step::Replace, _) => self.copy_again(tables, id, "it was replaced").await,
             (_, None) => Ok(()),
             (Step::Drop, _) => tables.drop_table(id).await,
             (Step::Truncate, _) => truncate(self, tables, id).await,
-            (Step::Alter(_), _) if tables.is_copying(id) => self.copy_again(tables, id, "it was altered").await,
-            (Step::Alter(origins), Some(shape)) => {
+            (Step::Alter(_), _) if tables.copies.is_copying(id) => self.copy_again(tables, id, "it was altered").await,
+            (Step::Alter(origins), Some(source_schema)) => {
                 let schema = self.process.database().at(position).state[id].schema.clone();
-                tables.reshape(id, ModelShape { schema, revision: position, since: shape.since }, origins.clone()).await
+                tables
+                    .alter(id, ModelSchema { schema, revision: position, since: source_schema.since }, origins.clone())
+                    .await
             }
             (Step::Row { .. }, _) if is_copied => Ok(()),
             (Step::Row { old, new }, _) => {
@@ -133,7 +136,7 @@ impl ModelLog {
 #[async_trait]
 impl Log for ModelLog {
     type Mark = usize;
-    type Shape = ModelShape;
+    type SourceSchema = ModelSchema;
     type Snapshot = usize;
 
     async fn receive(&mut self) -> Result<()> {
@@ -180,25 +183,25 @@ impl Log for ModelLog {
     async fn copy_again(&mut self, tables: &mut Tables<Self>, id: &TableId, reason: &str) -> Result<()> {
         let since = self.end().await?;
         let Some(table) = self.process.database().at(since).state.get(id).cloned() else {
-            return if tables.shape(id).is_some() { tables.drop_table(id).await } else { Ok(()) };
+            return if tables.source_schema(id).is_some() { tables.drop_table(id).await } else { Ok(()) };
         };
-        let shape = ModelShape { schema: table.schema, revision: table.revision, since };
-        tables.copy(id, shape, SizeEstimate::default(), reason).await
+        let source_schema = ModelSchema { schema: table.schema, revision: table.revision, since };
+        tables.copy(id, source_schema, SizeEstimate::default(), reason).await
     }
 
     async fn wait_until_all_is_visible(&mut self) -> Result<()> {
         Ok(())
     }
 
-    fn copy(&self, shape: Arc<ModelShape>, job: CopyJob<Self>) -> BoxFuture<'static, Result<()>> {
-        Box::pin(copy(self.process.clone(), shape, job))
+    fn copy(&self, source_schema: Arc<ModelSchema>, job: CopyJob<Self>) -> BoxFuture<'static, Result<()>> {
+        Box::pin(copy(self.process.clone(), source_schema, job))
     }
 
     fn position(&self) -> Position {
         Position(self.reached.to_string())
     }
 
-    fn memo(&self) -> Value {
+    fn log_state(&self) -> Value {
         Value::Null
     }
 
@@ -207,17 +210,17 @@ impl Log for ModelLog {
     }
 }
 
-async fn copy(process: Process, shape: Arc<ModelShape>, mut job: CopyJob<ModelLog>) -> Result<()> {
+async fn copy(process: Process, source_schema: Arc<ModelSchema>, mut job: CopyJob<ModelLog>) -> Result<()> {
     let (id, key) = (job.table.clone(), |row: &Row| if let Datum::Integer(key) = row[0] { key } else { i64::MAX });
     let query = async || {
         // Slow enough for transactions and checkpoints to fall into a copy.
         tokio::time::sleep(std::time::Duration::from_millis(400)).await;
         let position = process.call(4, |process| process.database().end()).await?;
         let table = process.database().at(position).state.get(&id).cloned();
-        let table = table.filter(|table| table.revision == shape.revision);
+        let table = table.filter(|table| table.revision == source_schema.revision);
         table.map(|table| (position, table.rows)).ok_or_else(|| Error::data("the table has changed"))
     };
-    if shape.schema.key.is_empty() {
+    if source_schema.schema.key.is_empty() {
         let mut seen = Vec::new();
         let take = async {
             let (position, rows) = query().await?;

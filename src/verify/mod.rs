@@ -29,7 +29,7 @@ use crate::changelog::TableId;
 use crate::connector::{Inspection, Inspector, Mark, TableState};
 use crate::environment::Environment;
 use crate::error::{Error, Kind, Result};
-use crate::pipeline::{Definition, borrowing};
+use crate::pipeline::{Definition, with_maintenance_lease};
 use crate::registry::REGISTRY;
 use crate::routing::{Expected, expectations};
 use crate::storage::Folder;
@@ -217,7 +217,10 @@ impl<'a> Verifier<'a> {
 
     async fn ask_for_copy(&self, id: &TableId) -> Result<Repair> {
         let (_alone, marks) = (self.repairing.lock().await, [(id.clone(), Mark::AwaitsCopy)]);
-        borrowing(self.warehouse, &self.definition.name, self.env, &REGISTRY, &marks, async { Ok(Repair::Copy) }).await
+        with_maintenance_lease(self.warehouse, &self.definition.name, self.env, &REGISTRY, &marks, async {
+            Ok(Repair::Copy)
+        })
+        .await
     }
 
     async fn release(&self, id: &TableId) {

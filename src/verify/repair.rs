@@ -15,7 +15,7 @@ use super::subject::{Digested, Subject};
 use crate::changelog::{Absent, Change, ChangeBatch, RowKind};
 use crate::connector::Sink;
 use crate::error::{Error, Result};
-use crate::pipeline::mending;
+use crate::pipeline::repair_table;
 use crate::registry::REGISTRY;
 use crate::table::compact::{Depth, Resources, compact_table};
 use crate::table::{Layout, TableFolder, Version};
@@ -58,8 +58,15 @@ pub async fn repair(subject: &Subject<'_>, found: Found, verifier: &Verifier<'_>
         subject.read_source(Some(&found.confirmed), async |rows| write(rows, false).await).await.map(drop)
     };
     let table = &subject.layout.folder;
-    mending(verifier.warehouse, &verifier.definition.name, &table.env, &REGISTRY, work, show_to_all_readers(table))
-        .await?;
+    repair_table(
+        verifier.warehouse,
+        &verifier.definition.name,
+        &table.env,
+        &REGISTRY,
+        work,
+        show_to_all_readers(table),
+    )
+    .await?;
     verifier.watch.forget().await;
     Ok(count)
 }

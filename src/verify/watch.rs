@@ -12,7 +12,7 @@ use crate::changelog::{CheckpointId, SourceState, TableId};
 use crate::connector::TableSnapshot;
 use crate::environment::Environment;
 use crate::error::{Error, Result};
-use crate::pipeline::journal::{Cut, Journal};
+use crate::pipeline::journal::{Journal, SnapshotSet};
 use crate::pipeline::{Activity, Definition};
 use crate::storage::Folder;
 
@@ -22,7 +22,7 @@ const SAY_EVERY: Duration = Duration::from_secs(20);
 
 struct Seen {
     time: Instant,
-    cut: Cut,
+    cut: SnapshotSet,
     record: CheckpointId,
     state: SourceState,
     is_running: bool,
@@ -57,11 +57,13 @@ impl<'a> Watch<'a> {
         if let Some(seen) = last.as_ref().filter(|seen| seen.time.elapsed() < LOOK_EVERY) {
             return Ok(seen.clone());
         }
-        let (record, pulses) = (self.journal.newest_record().await?, self.journal.pulses().await?);
-        let (Some(record), Some(cut)) = (record, self.journal.newest_cut().await?) else { return Err(unstarted()) };
-        let pulse = pulses.into_iter().rfind(|pulse| pulse.is_alive(&record, self.env.now()));
+        let (record, heartbeats) = (self.journal.newest_record().await?, self.journal.heartbeats().list().await?);
+        let (Some(record), Some(cut)) = (record, self.journal.newest_snapshot_set().await?) else {
+            return Err(unstarted());
+        };
+        let heartbeat = heartbeats.into_iter().rfind(|heartbeat| heartbeat.is_alive(&record, self.env.now()));
         let (is_running, trouble) =
-            (pulse.is_some(), pulse.filter(|it| it.activity == Activity::Retrying).and_then(|it| it.trouble));
+            (heartbeat.is_some(), heartbeat.filter(|it| it.activity == Activity::Retrying).and_then(|it| it.trouble));
         let state = record.source.ok_or_else(unstarted)?;
         Ok(last
             .insert(Rc::new(Seen { time: Instant::now(), cut, record: record.id, state, is_running, trouble }))

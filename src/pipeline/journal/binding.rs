@@ -15,15 +15,16 @@ const BINDING: &str = "binding";
 const MARKER: &str = "marker";
 const IDENTITY_BYTES: usize = 6;
 
-/// The default is for a pipeline that has none yet.
+/// The default value stands for a pipeline that has not stored a binding yet.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Binding {
     version: u64,
     /// The pipeline's identity on the source, if that is not the one in its records.
     identity: Option<String>,
+    /// The warehouse in which the pipeline last ran.
     pub home: Option<Home>,
     pub source: Option<BoundSource>,
-    /// In a copy of a warehouse: what the settings of the original name on the source.
+    /// Set in a copy of a warehouse: the original's [`BoundSource::names`], which the copy must not use.
     pub originals_names: BTreeSet<String>,
 }
 
@@ -34,7 +35,7 @@ pub struct BoundSource {
     pub server_id: String,
     /// The keys that select tables or topics, with their values.
     pub selection: BTreeMap<String, String>,
-    /// What the settings name on the source, such as "the consumer group x".
+    /// The things on the source that the user has named in the settings, such as "the consumer group x".
     pub names: BTreeSet<String>,
 }
 
@@ -78,6 +79,7 @@ impl Journal {
         Ok(Some(self.binding().await?.identity(&record).to_owned()))
     }
 
+    /// Tells this folder from a copy of it. See [`MARKER`].
     pub async fn stamp(&self) -> Result<Option<String>> {
         self.folder.stamp(MARKER).await
     }

@@ -1,43 +1,45 @@
-//! How the members of a group share one chain of records.
+//! How the members of a consumer group share one chain of records.
 
-use super::writer::LOOK_AT_LOAN_EVERY;
-use super::{Record, Writer};
+use super::{POLL_INTERVAL, Record, Writer};
 use crate::error::{Error, Kind, Result};
 
 impl Writer {
-    /// Moves to the newest record, whatever has happened. No work from before may follow it.
+    /// Moves to the newest record, whatever has happened. The caller must have discarded all uncommitted work.
     pub async fn rejoin(&mut self) -> Result<()> {
-        let record = self.journal.unlent_record(&self.env).await?.filter(|it| it.writer == self.newest.writer);
-        self.newest = Record { loan: None, ..record.ok_or_else(|| self.fenced())? };
+        let record = self.own_record_after_lease().await?;
+        self.newest = Record { lease: None, ..record };
         Ok(())
     }
 
-    /// Moves to the newest record, once it is no other process's turn. Returns whether that is a later one.
+    /// Moves to the newest record, and waits while another living process holds the group lock. Returns whether that
+    /// record is later than the one before.
     pub async fn follow_group(&mut self, process: &str) -> Result<bool> {
         let before = self.newest.id;
         loop {
             if let Some(newest) = self.later_record().await? {
                 self.newest = newest;
             }
-            let holder = self.newest.group.as_ref().and_then(|group| group.turn.as_ref()).filter(|it| *it != process);
-            let Some(holder) = holder else { break };
-            let pulses = self.journal.pulses().await?;
-            if !pulses.iter().any(|pulse| pulse.process == *holder && pulse.is_alive(&self.newest, self.env.now())) {
+            let holder = self.newest.group.as_ref().and_then(|group| group.lock_holder.as_ref());
+            let Some(holder) = holder.filter(|holder| *holder != process) else { break };
+            let heartbeats = self.journal.heartbeats().list().await?;
+            let mut of_holder = heartbeats.iter().filter(|heartbeat| heartbeat.process == *holder);
+            if !of_holder.any(|heartbeat| heartbeat.is_alive(&self.newest, self.env.now())) {
                 break;
             }
-            tokio::time::sleep(LOOK_AT_LOAN_EVERY).await;
+            tokio::time::sleep(POLL_INTERVAL).await;
         }
         Ok(self.newest.id > before)
     }
 
-    /// Returns false if another member has taken the number.
+    /// Appends a record. Returns false if another member has taken its number.
     pub async fn try_append(&mut self, record: Record) -> Result<bool> {
         let before = self.newest.id;
         match self.append(record).await {
             Err(error) if error.kind() == Kind::Fenced && self.newest.id == before => Ok(false),
-            // Either the later one builds on it, or its number was long past. The chain alone knows.
+            // The record was created, and there is a later one. Either that builds on it, or its number had long been
+            // used and deleted. Starting again from the newest record is right in both cases.
             Err(error) if error.kind() == Kind::Fenced => {
-                Err(Error::new(Kind::Lent, "the group has gone on meanwhile"))
+                Err(Error::new(Kind::GroupConflict, "the group has gone on meanwhile"))
             }
             outcome => outcome.map(|()| true),
         }

@@ -1,19 +1,21 @@
-//! A pipeline's own files under `_inlet/<pipeline>/`: checkpoint records and cuts.
+//! A pipeline's own files under `_inlet/<pipeline>/`: checkpoint records, snapshot sets, heartbeats and the binding.
 //!
-//! Creating record N is the commit point of checkpoint N, and succeeds for one process only. Cut N follows once every
-//! table has committed. Old files are deleted oldest first and the newest never is.
+//! Creating record N is the commit point of checkpoint N, and succeeds for one process only. Snapshot set N follows once
+//! every table has committed. Old files are deleted oldest first, and the newest one is never deleted.
 
 mod binding;
 mod group;
-mod pulse;
+mod heartbeat;
 mod writer;
+
+use std::time::Duration;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 pub use binding::{Binding, BoundSource};
-pub use pulse::Pulse;
-pub(super) use writer::{LEASE, Writer};
+pub use heartbeat::{Heartbeat, Heartbeats};
+pub(super) use writer::Writer;
 
 use super::Report;
 use crate::changelog::{CheckpointId, Position, SavedState, SourceState};
@@ -23,14 +25,20 @@ use crate::error::{Error, Result};
 use crate::storage::{Folder, escape_name, unescape_name};
 
 const FORMAT_VERSION: u64 = 1;
+/// The names of records and of snapshot sets are these prefixes and the number of the checkpoint.
 const RECORD: &str = "checkpoint-";
-const CUT: &str = "cut-";
-/// An empty file, by which a command asks for a checkpoint now.
-const HURRY: &str = "hurry";
+const SNAPSHOT_SET: &str = "cut-";
+/// An empty file, by which a command asks the pipeline for a checkpoint now.
+const CHECKPOINT_REQUEST: &str = "hurry";
+/// A maintenance lease whose newest record is older than this has expired, because its command has died.
+pub(super) const LEASE_DURATION: Duration = Duration::from_secs(20);
+/// How often a process that waits for a maintenance lease or for the group lock looks at the newest record.
+const POLL_INTERVAL: Duration = Duration::from_millis(250);
 
+/// All that a checkpoint stores. A pipeline can carry on from its newest record alone.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Record {
-    version: u64,
+    pub version: u64,
     pub id: CheckpointId,
     pub time: Millis,
     /// Chosen at the pipeline's first start. Commit users derive from it, and so do the names of slots, consumer groups
@@ -41,15 +49,16 @@ pub struct Record {
     pub source_type: String,
     #[serde(default = "lake")]
     pub sink_type: String,
+    /// `None` until the pipeline's first checkpoint, as is `sink`.
     pub source: Option<SourceState>,
-    /// The sink's tables that are more than one source table as it is.
+    /// The masks, and the state of each of the sink's tables that is not simply one source table as it is.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub routing: Option<SavedState>,
     pub sink: Option<SavedState>,
     pub report: Report,
-    /// On the records of a command that has [borrowed](super::borrowing) the pipeline from `writer`.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub loan: Option<Loan>,
+    /// Set on the records that a command writes under a [maintenance lease](super::with_maintenance_lease).
+    #[serde(rename = "loan", default, skip_serializing_if = "Option::is_none")]
+    pub lease: Option<MaintenanceLease>,
     /// Whether the writer would lose what it has read since this record if it had to start again from it.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub reads_once: bool,
@@ -69,18 +78,20 @@ impl Record {
     }
 }
 
+/// What the members of a consumer group agree on through their records.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Group {
     pub name: String,
-    /// Rises with each record after which the members' uncommitted work is void.
+    /// Rises with each record after which the members have to discard their uncommitted work.
     pub generation: u64,
-    /// The process that alone may write the next record, as long as it lives.
-    pub turn: Option<String>,
+    /// The process that holds the group lock. As long as it lives, it alone may write the next record.
+    #[serde(rename = "turn")]
+    pub lock_holder: Option<String>,
 }
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Loan {
+pub enum MaintenanceLease {
     Open,
     Returned,
 }
@@ -90,16 +101,16 @@ fn lake() -> String {
     "paimon".into()
 }
 
-/// All of a pipeline's tables at one position of its source.
+/// A consistent snapshot set: the snapshots that show all of a pipeline's tables at one position of its source.
 #[derive(Serialize, Deserialize)]
-pub struct Cut {
+pub struct SnapshotSet {
     version: u64,
     pub id: CheckpointId,
     pub position: Option<Position>,
     pub tables: Vec<TableSnapshot>,
 }
 
-/// The reading side, open to anyone.
+/// The folder of one pipeline. Anyone may read it, but records are appended only by a [`Writer`].
 #[derive(Clone)]
 pub struct Journal {
     pub name: String,
@@ -121,22 +132,43 @@ impl Journal {
         self.newest(RECORD).await
     }
 
-    pub async fn newest_cut(&self) -> Result<Option<Cut>> {
-        self.newest(CUT).await
+    /// The newest record, once no command holds a maintenance lease.
+    async fn record_after_lease(&self, env: &Environment) -> Result<Option<Record>> {
+        let is_leased = |record: &Record| {
+            record.lease == Some(MaintenanceLease::Open) && env.now().since(record.time) < LEASE_DURATION
+        };
+        let mut has_waited = false;
+        loop {
+            let record = self.newest_record().await?;
+            if !record.as_ref().is_some_and(is_leased) {
+                return Ok(record);
+            } else if !std::mem::replace(&mut has_waited, true) {
+                tracing::info!("waiting for a command that works on the tables of `{}`", self.name);
+            }
+            tokio::time::sleep(POLL_INTERVAL).await;
+        }
     }
 
-    pub(super) async fn has_cut(&self, id: CheckpointId) -> Result<bool> {
-        self.folder.has(&format!("{CUT}{id}")).await
+    pub async fn newest_snapshot_set(&self) -> Result<Option<SnapshotSet>> {
+        self.newest(SNAPSHOT_SET).await
+    }
+
+    pub(super) async fn has_snapshot_set(&self, id: CheckpointId) -> Result<bool> {
+        self.folder.has(&format!("{SNAPSHOT_SET}{id}")).await
+    }
+
+    pub fn heartbeats(&self) -> Heartbeats {
+        Heartbeats(self.folder.child("processes"))
     }
 
     pub async fn ask_for_checkpoint(&self) -> Result<()> {
-        self.folder.write(HURRY, "").await
+        self.folder.write(CHECKPOINT_REQUEST, "").await
     }
 
-    /// Whether someone has asked since the last call.
+    /// Whether a command has asked for a checkpoint since the last call.
     pub(super) async fn take_request_for_checkpoint(&self) -> Result<bool> {
-        match self.folder.has(HURRY).await? {
-            true => self.folder.delete(HURRY).await.map(|()| true),
+        match self.folder.has(CHECKPOINT_REQUEST).await? {
+            true => self.folder.delete(CHECKPOINT_REQUEST).await.map(|()| true),
             false => Ok(false),
         }
     }
@@ -146,6 +178,8 @@ impl Journal {
         self.folder.probe(&format!("probe-{}", env.uuid())).await
     }
 
+    /// Reads the file with the highest number. A file can be deleted between the listing and the reading, so the folder
+    /// is then listed again.
     async fn newest<T: DeserializeOwned>(&self, prefix: &str) -> Result<Option<T>> {
         let mut missed = None;
         while let Some(number) = self.folder.numbered(prefix).await?.pop() {

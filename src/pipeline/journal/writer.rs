@@ -1,39 +1,18 @@
-//! Appends records and cuts, and finds out when another process has taken over or borrowed the pipeline.
+//! Appends records and snapshot sets, and finds out when another process has taken over or leased the pipeline.
 
-use std::time::Duration;
-
-use super::{CUT, Cut, FORMAT_VERSION, Group, Journal, Loan, RECORD, Record};
+use super::{FORMAT_VERSION, Group, Journal, MaintenanceLease, RECORD, Record, SNAPSHOT_SET, SnapshotSet};
 use crate::changelog::CheckpointId;
 use crate::connector::TableSnapshot;
 use crate::environment::Environment;
 use crate::error::{Error, Kind, Result};
 use crate::pipeline::Report;
 
-/// More than one, so that a reader who has just listed the folder still finds its file.
+/// How many records and snapshot sets are kept. It is more than one, so that a reader who has just listed the folder
+/// still finds the newest file of that listing.
 const KEPT: i64 = 3;
-/// A loan whose record is older than this is that of a command that has died.
-pub const LEASE: Duration = Duration::from_secs(20);
-pub(super) const LOOK_AT_LOAN_EVERY: Duration = Duration::from_millis(250);
 
-impl Journal {
-    /// Waits until no command has the pipeline.
-    pub(super) async fn unlent_record(&self, env: &Environment) -> Result<Option<Record>> {
-        let mut has_waited = false;
-        loop {
-            match self.newest_record().await? {
-                Some(record) if record.loan == Some(Loan::Open) && env.now().since(record.time) < LEASE => {
-                    if !std::mem::replace(&mut has_waited, true) {
-                        tracing::info!("waiting for a command that works on the tables of `{}`", self.name);
-                    }
-                    tokio::time::sleep(LOOK_AT_LOAN_EVERY).await;
-                }
-                record => return Ok(record),
-            }
-        }
-    }
-}
-
-/// Having one means that this process wrote the newest record, when it last looked, or is in the group that did.
+/// The right to append records. When this process last looked, it had written the newest record, or was a member of the
+/// group that had.
 pub struct Writer {
     pub journal: Journal,
     pub(super) env: Environment,
@@ -41,8 +20,8 @@ pub struct Writer {
 }
 
 impl Writer {
-    /// Fences whichever process runs the pipeline, by repeating its newest record under the next number. A `group`
-    /// that runs it already is joined instead.
+    /// Fences whichever process runs the pipeline, by repeating its newest record under the next number. If the given
+    /// `group` runs the pipeline already, this process joins it instead.
     pub async fn take_over(
         journal: Journal,
         [source_type, sink_type]: [&str; 2],
@@ -52,7 +31,7 @@ impl Writer {
     ) -> Result<Self> {
         let token = || env.uuid().simple().to_string()[..12].to_owned();
         loop {
-            let mut record = journal.unlent_record(env).await?.unwrap_or_else(|| Record {
+            let mut record = journal.record_after_lease(env).await?.unwrap_or_else(|| Record {
                 version: FORMAT_VERSION,
                 id: CheckpointId(0),
                 time: env.now(),
@@ -64,7 +43,7 @@ impl Writer {
                 routing: None,
                 sink: None,
                 report: Report::default(),
-                loan: None,
+                lease: None,
                 reads_once,
                 group: None,
             });
@@ -72,22 +51,23 @@ impl Writer {
             if record.source.is_some() {
                 record.require_kinds(&journal.name, [source_type, sink_type])?;
             }
-            (record.source_type, record.sink_type) = (source_type.to_owned(), sink_type.to_owned());
-            if group.is_some() && record.group.as_ref().map(|it| it.name.as_str()) == group {
-                return Ok(Self { journal, env: env.clone(), newest: Record { loan: None, ..record } });
+            record.source_type = source_type.to_owned();
+            record.sink_type = sink_type.to_owned();
+            if group.is_some() && record.group.as_ref().map(|running| running.name.as_str()) == group {
+                return Ok(Self { journal, env: env.clone(), newest: Record { lease: None, ..record } });
             }
-            record.group = group.map(|name| Group { name: name.to_owned(), generation: 0, turn: None });
-            (record.writer, record.loan, record.reads_once) = (token(), None, reads_once);
+            record.group = group.map(|name| Group { name: name.to_owned(), generation: 0, lock_holder: None });
+            let record = Record { writer: token(), lease: None, reads_once, ..record };
             if let Some(writer) = Self::following(&journal, record, env).await? {
                 return Ok(writer);
             }
         }
     }
 
-    /// Fences the pipeline's process for the time being.
-    pub async fn borrow(journal: Journal, env: &Environment) -> Result<Self> {
+    /// Takes a maintenance lease, which fences the pipeline's process for the time being.
+    pub async fn take_lease(journal: Journal, env: &Environment) -> Result<Self> {
         loop {
-            let mut record = journal.unlent_record(env).await?.ok_or_else(|| journal.folder.missing(RECORD))?;
+            let mut record = journal.record_after_lease(env).await?.ok_or_else(|| journal.folder.missing(RECORD))?;
             if record.reads_once {
                 return Err(Error::setup(format!(
                     "the pipeline `{}` reads a pipe, and cannot be interrupted",
@@ -95,24 +75,21 @@ impl Writer {
                 ))
                 .help("stop it first; if it was killed, run it once more with empty input"));
             }
-            record.loan = Some(Loan::Open);
-            record.group = record.group.map(|it| Group { generation: it.generation + 1, turn: None, ..it });
+            record.lease = Some(MaintenanceLease::Open);
+            if let Some(group) = &mut record.group {
+                group.generation += 1;
+                group.lock_holder = None;
+            }
             if let Some(writer) = Self::following(&journal, record, env).await? {
                 return Ok(writer);
             }
         }
     }
 
-    /// Waits for a loan to end, and takes the pipeline back unless another process has.
+    /// Waits for a maintenance lease to end, and takes the pipeline back unless another process has taken it over.
     pub async fn reclaim(&mut self) -> Result<()> {
         loop {
-            let mut record = self
-                .journal
-                .unlent_record(&self.env)
-                .await?
-                .filter(|it| it.writer == self.newest.writer)
-                .ok_or_else(|| self.fenced())?;
-            record.loan = None;
+            let record = Record { lease: None, ..self.own_record_after_lease().await? };
             if let Some(writer) = Self::following(&self.journal, record, &self.env).await? {
                 *self = writer;
                 return Ok(());
@@ -120,7 +97,13 @@ impl Writer {
         }
     }
 
-    /// Repeats `record` under the next number. `None` if another process has taken that.
+    /// The newest record, once no command holds a maintenance lease. Fails if another process has taken over.
+    pub(super) async fn own_record_after_lease(&self) -> Result<Record> {
+        let record = self.journal.record_after_lease(&self.env).await?;
+        record.filter(|record| record.writer == self.newest.writer).ok_or_else(|| self.fenced())
+    }
+
+    /// Repeats `record` under the next number. `None` if another process has taken that number.
     async fn following(journal: &Journal, record: Record, env: &Environment) -> Result<Option<Self>> {
         let mut writer = Self { journal: journal.clone(), env: env.clone(), newest: record.clone() };
         match writer.append(record).await {
@@ -136,14 +119,14 @@ impl Writer {
             return Err(self.fenced());
         }
         self.newest = record;
-        // The number may have been free only because a successor has used it and deleted it.
+        // The number may have been free only because a successor has used it, and has since deleted that record.
         match self.journal.folder.numbered(RECORD).await?.pop() {
             Some(highest) if highest > self.newest.id.0 => Err(self.fenced()),
             _ => Ok(()),
         }
     }
 
-    /// Says that the process has nothing left to lose.
+    /// Records that a process which reads a pipe has ended, so that commands may take a maintenance lease again.
     pub async fn end(&mut self) -> Result<()> {
         if self.newest.reads_once {
             self.append(Record { reads_once: false, ..self.newest.clone() }).await
@@ -152,15 +135,16 @@ impl Writer {
         }
     }
 
-    /// Fails if another process has taken over. Also finds a record of ours whose creation seemed to fail.
+    /// Fails if another process has taken over or leased the pipeline. It also finds a record of this process whose
+    /// creation seemed to fail.
     pub async fn look_for_successor(&mut self) -> Result<()> {
-        if let Some(newest) = self.later_record().await?.filter(|it| it.group.is_none()) {
+        if let Some(newest) = self.later_record().await?.filter(|record| record.group.is_none()) {
             self.newest = newest;
         }
         Ok(())
     }
 
-    /// Fails unless this process's work can follow it.
+    /// The newest record, if it is later than the one known. Fails unless this process's uncommitted work can follow it.
     pub(super) async fn later_record(&self) -> Result<Option<Record>> {
         if self.journal.folder.numbered(RECORD).await?.pop() == Some(self.newest.id.0) {
             return Ok(None);
@@ -170,31 +154,31 @@ impl Writer {
         let newest = newest.ok_or_else(|| self.journal.folder.missing(&format!("{RECORD}{}", self.newest.id)))?;
         if newest.writer != self.newest.writer {
             return Err(self.fenced());
-        } else if newest.loan.is_some() {
-            return Err(Error::new(Kind::Lent, "a command has borrowed the pipeline"));
+        } else if newest.lease.is_some() {
+            return Err(Error::new(Kind::Leased, "a command has taken a maintenance lease on the pipeline"));
         } else if generation(&newest) != generation(&self.newest) {
-            return Err(Error::new(Kind::Lent, "another process has changed a table's columns or contents"));
+            return Err(Error::new(Kind::GroupConflict, "another process has changed a table's columns or contents"));
         }
         Ok(Some(newest))
     }
 
-    /// Publishes the cut of the newest record, and deletes what that makes old.
-    pub async fn cut(&self, tables: Vec<TableSnapshot>) -> Result<Cut> {
+    /// Publishes the snapshot set of the newest record, and deletes the files that this makes old.
+    pub async fn publish(&self, tables: Vec<TableSnapshot>) -> Result<SnapshotSet> {
         let (folder, id) = (&self.journal.folder, self.newest.id);
         let position = self.newest.source.as_ref().map(|source| source.position.clone());
-        let cut = Cut { version: FORMAT_VERSION, id, position, tables };
-        // A cut that an earlier attempt left for this record shows the same rows.
-        folder.create_json(&format!("{CUT}{id}"), &cut).await?;
-        for prefix in [RECORD, CUT] {
+        let set = SnapshotSet { version: FORMAT_VERSION, id, position, tables };
+        // A set that an earlier attempt left for this record shows the same rows.
+        folder.create_json(&format!("{SNAPSHOT_SET}{id}"), &set).await?;
+        for prefix in [RECORD, SNAPSHOT_SET] {
             for old in folder.numbered(prefix).await?.into_iter().take_while(|number| *number <= id.0 - KEPT) {
                 folder.delete(&format!("{prefix}{old}")).await?;
             }
         }
-        Ok(cut)
+        Ok(set)
     }
 
-    pub(super) fn fenced(&self) -> Error {
-        if self.newest.loan.is_some() {
+    fn fenced(&self) -> Error {
+        if self.newest.lease.is_some() {
             return Error::new(
                 Kind::Fenced,
                 format!("the pipeline `{}` was taken back before the command was done", self.journal.name),
@@ -219,7 +203,7 @@ mod tests {
         assert_eq!(successor.newest.identity, sleeper.newest.identity);
         for _ in 0..10 {
             successor.append(successor.newest.clone()).await.unwrap();
-            successor.cut(Vec::new()).await.unwrap();
+            successor.publish(Vec::new()).await.unwrap();
         }
         assert_eq!(journal.folder.numbered(RECORD).await.unwrap(), [10, 11, 12]);
 

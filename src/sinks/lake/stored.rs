@@ -65,7 +65,7 @@ impl StoredTable {
         let before = self.version.id();
         self.version.refresh(&self.folder).await?;
         if self.version.id() < before {
-            return Err(Error::new(Kind::Lent, format!("{} has been removed", self.id())));
+            return Err(Error::new(Kind::GroupConflict, format!("{} has been removed", self.id())));
         }
         Ok(self.version.id() > before)
     }

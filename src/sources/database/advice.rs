@@ -4,7 +4,7 @@ use crate::changelog::TableId;
 use crate::connector::Findings;
 use crate::sources::mapping::Plan;
 
-/// Only a mapping that the user has asked for loses anything.
+/// Warns of each column whose values may be rounded, which happens only under a mapping that the user has asked for.
 pub fn advise_on_types(findings: &mut Findings, tables: &[(TableId, Plan)]) {
     let before = findings.0.len();
     for (id, plan) in tables {

@@ -1,9 +1,8 @@
-//! The loop of a database source: log, copied chunks and barriers, one at a time.
+//! The loop of a database source. It takes in the log and the copied chunks, and sends barriers, one thing at a time.
 
 use tokio::time::{Instant, sleep_until};
 
-use super::copier::Copier;
-use super::copy::Chunks;
+use super::copier::{Copier, handle_message};
 use super::{CopyLimits, Log, Tables};
 use crate::changelog::{Change, TableId};
 use crate::connector::{Request, Requests, Start};
@@ -17,12 +16,12 @@ pub async fn follow<L: Log>(
     start: &Start,
     limits: CopyLimits,
 ) -> Result<()> {
-    for id in tables.void_copies() {
-        let reason = tables.why_void(&id);
+    for id in tables.copies.tables_needing_copy() {
+        let reason = tables.copies.reason_for_copy(&id);
         log.copy_again(&mut tables, &id, reason).await?;
     }
     for (id, reason) in &start.diverged {
-        if tables.void_copy(id) {
+        if tables.mark_needs_copy(id) {
             log.copy_again(&mut tables, id, reason).await?;
         }
     }
@@ -30,15 +29,15 @@ pub async fn follow<L: Log>(
     let mut copier = Copier::new(limits);
     // The first barrier stores where the log and the copies start.
     let mut request = Some(Request::Checkpoint);
-    let (mut last_handover, mut next_pause_end, mut is_copies_turn) = (None, None, false);
+    let (mut last_handover, mut next_pause_end, mut copies_go_next) = (None, None, false);
     loop {
-        while let Some(id) = tables.outgrown.pop_first() {
-            let reason = tables.why_void(&id);
+        while let Some(id) = tables.copies.outgrown.pop_first() {
+            let reason = tables.copies.reason_for_copy(&id);
             log.copy_again(&mut tables, &id, reason).await?;
         }
-        if std::mem::take(&mut tables.copies_changed) {
+        if std::mem::take(&mut tables.copies.have_changed) {
             copier.schedule(&log, &tables);
-            last_handover = plan_handovers(&mut log, &mut tables).await?;
+            last_handover = tables.copies.plan_handovers(&mut log).await?;
             next_pause_end = first_pause_end(&tables);
         }
         if !log.in_transaction() {
@@ -48,12 +47,14 @@ pub async fn follow<L: Log>(
                 start_deferred_copies(&mut log, &mut tables).await?;
                 log.review(&mut tables).await?;
                 tables.send_all_rows().await?;
-                if !tables.outgrown.is_empty() {
+                if !tables.copies.outgrown.is_empty() {
                     continue;
                 }
-                finish_copies(&log, &mut tables).await?;
-                if !tables.void_copies().is_empty() {
-                    // A source can hold a copy back until those that have just ended are through.
+                for id in tables.copies.take_finished(log.reached()) {
+                    tables.output.change(&id, Change::CopyFinished).await?;
+                }
+                if !tables.copies.tables_needing_copy().is_empty() {
+                    // A source may have held a copy back until those that have just finished were through.
                     log.review(&mut tables).await?;
                 }
                 let last = request.take() == Some(Request::Stop) || (at_goal && tables.copies.is_empty());
@@ -66,11 +67,11 @@ pub async fn follow<L: Log>(
                 continue;
             }
         }
-        // The log and the copies take turns, and not by chance, so that a simulation can be replayed.
-        if std::mem::take(&mut is_copies_turn)
-            && let Ok(note) = copier.notes.try_recv()
+        // The log and the copies alternate in a fixed order, so that a simulation can be replayed.
+        if std::mem::take(&mut copies_go_next)
+            && let Ok(message) = copier.messages.try_recv()
         {
-            note.apply(&mut log, &mut tables).await?;
+            handle_message(message, &mut log, &mut tables).await?;
             continue;
         }
         tokio::select! {
@@ -79,19 +80,19 @@ pub async fn follow<L: Log>(
             () = until(next_pause_end), if request.is_none() => request = Some(Request::Checkpoint),
             received = log.receive() => {
                 received?;
-                is_copies_turn = true;
+                copies_go_next = true;
                 if let Err(error) = log.decode(&mut tables).await {
                     return Err(error.within(format!("cannot follow the log after {}", log.position().0)));
                 }
             }
-            Some(note) = copier.notes.recv() => note.apply(&mut log, &mut tables).await?,
+            Some(message) = copier.messages.recv() => handle_message(message, &mut log, &mut tables).await?,
         }
     }
 }
 
-/// Chunks that were read before a truncate cannot be told from later ones, so a copy starts over.
+/// Follows a truncate. Chunks that were read before it cannot be told from later ones, so an unfinished copy starts over.
 pub async fn truncate<L: Log>(log: &mut L, tables: &mut Tables<L>, id: &TableId) -> Result<()> {
-    match tables.is_copying(id) {
+    match tables.copies.is_copying(id) {
         true => log.copy_again(tables, id, "it was truncated").await,
         false => tables.send(id, Change::Truncate).await,
     }
@@ -104,36 +105,16 @@ async fn until(time: Option<Instant>) {
     }
 }
 
-/// When the first of the copies that wait may start.
+/// When the first of the deferred copies may start.
 fn first_pause_end<L: Log>(tables: &Tables<L>) -> Option<Instant> {
-    let waiting = tables.copies.keys().filter(|id| tables.is_waiting(id));
-    waiting.map(|id| tables.backoff.pause_end(id).unwrap_or_else(Instant::now)).min()
+    tables.copies.deferred().iter().map(|(id, _)| tables.backoff.pause_end(id).unwrap_or_else(Instant::now)).min()
 }
 
 async fn start_deferred_copies<L: Log>(log: &mut L, tables: &mut Tables<L>) -> Result<()> {
-    let waiting = tables.copies.iter().filter_map(|(id, copy)| Some((id.clone(), copy.deferred.clone()?)));
-    for (id, reason) in Vec::from_iter(waiting.filter(|(id, _)| tables.backoff.pause_end(id).is_none())) {
+    let mut due = tables.copies.deferred();
+    due.retain(|(id, _)| tables.backoff.pause_end(id).is_none());
+    for (id, reason) in due {
         log.copy_again(tables, &id, &reason).await?;
-    }
-    Ok(())
-}
-
-/// Gives each copy whose chunks are done its handover. Returns the last of these once every copy has one.
-async fn plan_handovers<L: Log>(log: &mut L, tables: &mut Tables<L>) -> Result<Option<L::Mark>> {
-    for copy in tables.copies.values_mut().filter(|copy| copy.chunks == Chunks::Done && copy.handover.is_none()) {
-        copy.handover = Some(log.end().await?);
-    }
-    let under_way = tables.copies.values().filter(|copy| copy.chunks != Chunks::Void && copy.deferred.is_none());
-    let handovers: Option<Vec<L::Mark>> = under_way.map(|copy| copy.handover.clone()).collect();
-    Ok(handovers.and_then(|marks| marks.into_iter().max()))
-}
-
-async fn finish_copies<L: Log>(log: &L, tables: &mut Tables<L>) -> Result<()> {
-    let passed =
-        tables.copies.extract_if(.., |_, copy| copy.handover.as_ref().is_some_and(|mark| log.reached() >= mark));
-    for id in Vec::from_iter(passed.map(|(id, _)| id)) {
-        tables.copies_changed = true;
-        tables.output.change(&id, Change::CopyFinished).await?;
     }
     Ok(())
 }

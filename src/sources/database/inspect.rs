@@ -1,15 +1,16 @@
-//! Reads a pipeline's tables beside it, with the queries and the types of its copies.
+//! Reads a pipeline's tables for `inlet verify`, beside the pipeline, with the queries and the types that its copies use.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use futures::future::BoxFuture;
 use tokio::sync::mpsc;
+use tokio::time::Instant;
 
-use super::copier::{News, Note};
-use super::copy::Chunks;
+use super::copies::Chunks;
+use super::copy_job::{JobEvent, JobId, JobMessage};
 use super::saved::{Saved, SavedTable};
-use super::{CopyJob, CopyLimits, Log, Shape};
+use super::{CopyJob, CopyLimits, Log, SourceSchema};
 use crate::changelog::{SourceState, TableId, TableSchema};
 use crate::connector::masks::Masks;
 use crate::connector::{Inspected, Inspection, Piece, Reading, Starts};
@@ -26,7 +27,7 @@ const PIECES_IN_TRANSIT: usize = 16;
 
 /// A table as the catalog has it now.
 pub struct Listed {
-    /// `None` where the values decide them.
+    /// `None` for a collection, whose documents decide the columns.
     pub columns: Option<Vec<String>>,
     pub estimated_rows: u64,
 }
@@ -35,28 +36,33 @@ pub fn inspect<L: Log>(
     state: &SourceState,
     mut catalog: BTreeMap<TableId, Listed>,
     limits: CopyLimits,
-    copy: impl Fn(Arc<L::Shape>, CopyJob<L>) -> BoxFuture<'static, Result<()>> + Clone + Send + Sync + 'static,
+    copy: impl Fn(Arc<L::SourceSchema>, CopyJob<L>) -> BoxFuture<'static, Result<()>> + Clone + Send + Sync + 'static,
 ) -> Result<Inspection> {
-    let saved: Saved<L::Shape> = state.details.read()?;
+    let saved: Saved<L::SourceSchema> = state.details.read()?;
     let (mut tables, throttle) = (BTreeMap::new(), limits.throttle());
     for table in saved.tables {
         let (plan, listed) = (Arc::new(table.plan(&saved.mapping)), catalog.remove(&table.id));
-        let SavedTable { id, shape, .. } = table;
-        let (schema, takes_cascades, is_polled) = (plan.schema.clone(), shape.takes_cascades(), shape.is_polled());
-        let (estimated_rows, drift) =
-            (listed.as_ref().map_or(0, |it| it.estimated_rows), drift(&id, &plan.decoded, listed));
+        let SavedTable { id, source_schema, .. } = table;
+        let (schema, takes_cascades, is_polled) =
+            (plan.schema.clone(), source_schema.takes_cascades(), source_schema.is_polled());
+        let estimated_rows = listed.as_ref().map_or(0, |listed| listed.estimated_rows);
+        let drift = drift(&id, &plan.decoded, listed);
         let range_rows = (estimated_rows / MOST_RANGES).clamp(LEAST_ROWS_IN_A_RANGE, 1 << 30) as u32;
         let (copy, throttle, table) = (copy.clone(), throttle.clone(), id.clone());
         let reader = move |starts: Starts, masks: Masks| {
             let rows = Rows::new(&table, &plan.decoded);
-            let (mut job, notes) = CopyJob::apart(&table, rows, masks, range_rows, throttle.clone());
+            let job_id = JobId { table: table.clone(), generation: 0, began: Instant::now() };
+            let (job_sender, messages) = mpsc::channel(1);
+            let mut job = CopyJob::new(job_id, rows, masks, range_rows, throttle.clone(), job_sender);
             if let Some(mut starts) = starts.map(Vec::into_iter) {
-                // Rows that were inserted since push the others on.
+                // Rows that were inserted since the first reading push a range's last rows further out.
                 job.chunk_rows *= 2;
-                (job.after, job.further) = (starts.next().flatten(), Some(starts.flatten().collect()));
+                job.after = starts.next().flatten();
+                job.further_starts = Some(starts.flatten().collect());
             }
             let (sender, pieces) = mpsc::channel(PIECES_IN_TRANSIT);
-            let (copying, forwarding) = (copy(shape.clone(), job), forward(table.clone(), notes, plan.clone(), sender));
+            let (copying, forwarding) =
+                (copy(source_schema.clone(), job), forward(table.clone(), messages, plan.clone(), sender));
             Reading { pieces, job: Job::spawn_reader(async move { futures::try_join!(copying, forwarding).map(drop) }) }
         };
         let (reader, masks) = (Box::new(reader), Masks::default());
@@ -65,6 +71,7 @@ pub fn inspect<L: Log>(
     Ok(Inspection { tables, unfollowed: catalog.into_keys().collect(), connections: limits.connections })
 }
 
+/// How the catalog's table differs from the one that the checkpoint knows, if it does.
 fn drift(id: &TableId, known: &TableSchema, listed: Option<Listed>) -> Option<String> {
     let Some(listed) = listed else { return Some(format!("the source has no table {id}")) };
     let names = listed.columns?;
@@ -74,16 +81,17 @@ fn drift(id: &TableId, known: &TableSchema, listed: Option<Listed>) -> Option<St
         .or_else(|| gone().map(|column| format!("{id} no longer has the column `{}`", column.name)))
 }
 
+/// Turns a job's messages into pieces in the lake's types.
 async fn forward<L: Log>(
     id: TableId,
-    mut notes: mpsc::Receiver<Note<L>>,
+    mut messages: mpsc::Receiver<JobMessage<L>>,
     plan: Arc<Plan>,
     pieces: mpsc::Sender<Piece>,
 ) -> Result<()> {
     let send = async |piece| pieces.send(piece).await.map_err(|_| Error::internal("the reading has ended"));
-    while let Some(note) = notes.recv().await {
-        match note.news {
-            News::Rows(rows) => {
+    while let Some((_, event)) = messages.recv().await {
+        match event {
+            JobEvent::Rows(rows) => {
                 let unknown =
                     || Error::diverged(&id, format!("{id} has a value that its columns in the lake do not hold"));
                 send(Piece::Rows(plan.convert_unchanged(&rows, true)?.ok_or_else(unknown)?)).await?;
@@ -91,23 +99,23 @@ async fn forward<L: Log>(
                     send(Piece::Respelled(plan.convert_unchanged(&rows, false)?.ok_or_else(unknown)?)).await?;
                 }
             }
-            News::Progress(Chunks::After(Some(bound))) => send(Piece::Next(bound)).await?,
-            News::Progress(_) => {}
-            // No log is read here, so there is none to hold still. A job that fails says so itself.
-            News::Snapshot { paused, taken } => {
+            JobEvent::Progress(Chunks::After(Some(bound))) => send(Piece::Next(bound)).await?,
+            JobEvent::Progress(_) => {}
+            // No log is read here, so there is none to pause. A job that fails says so itself.
+            JobEvent::Snapshot { paused, taken } => {
                 let _ = (paused.send(()), taken.await);
             }
-            News::Outgrown(_) => {
+            JobEvent::Outgrown(_) => {
                 return Err(Error::diverged(
                     &id,
                     format!("{id} has a field or a type that the pipeline does not know"),
                 ));
             }
-            News::Abandoned(reason) => {
+            JobEvent::Abandoned(reason) => {
                 let error = Error::unreachable(format!("cannot read {id} to its end: {reason}"));
                 return Err(error.help("run the command again"));
             }
-            News::Failed(error) => return Err(error),
+            JobEvent::Failed(error) => return Err(error),
         }
     }
     Ok(())

@@ -1,28 +1,30 @@
-//! Sends the tables' decoded rows on in the lake's types, after any change of those that their values call for.
+//! Sends the tables' decoded rows to the pipeline in the lake's types. If a value needs a wider type, the change of
+//! schema is sent first.
 
 use std::sync::Arc;
 
-use super::{Log, Tables};
-use crate::changelog::{Alteration, Change, Origin, TableId, TableSchema};
+use super::copies::Chunks;
+use super::{Log, SourceSchema, Tables};
+use crate::changelog::{Alteration, Cascade, Change, Origin, TableId, TableSchema};
 use crate::error::Result;
 use crate::events::InternalEvent;
 use crate::sources::mapping::Outgrown;
 use crate::sources::rows::DecodedRows;
 use crate::units::MIB;
 
-/// The most that the unsent rows of all tables may take, looked at every so many rows.
-const UNSENT_BYTES: usize = 8 * MIB;
-const ROWS_BETWEEN_LOOKS: u32 = 64;
+/// The most memory that the unsent rows of all tables may take together.
+const MOST_UNSENT_BYTES: usize = 8 * MIB;
+const MEASURE_EVERY_ROWS: u32 = 64;
 
 impl<L: Log> Tables<L> {
-    /// To be called after adding to a table's rows.
+    /// Sends rows if enough have gathered. A source calls this after it has added to a table's rows.
     pub async fn send_if_due(&mut self, id: &TableId) -> Result<()> {
         if self.followed.get(id).is_some_and(|table| table.rows.builder.is_full()) {
             self.send_rows(id).await?;
         }
-        self.calls = (self.calls + 1) % ROWS_BETWEEN_LOOKS;
-        if self.calls == 0
-            && self.followed.values().map(|table| table.rows.builder.bytes()).sum::<usize>() > UNSENT_BYTES
+        self.rows_since_measuring = (self.rows_since_measuring + 1) % MEASURE_EVERY_ROWS;
+        if self.rows_since_measuring == 0
+            && self.followed.values().map(|table| table.rows.builder.bytes()).sum::<usize>() > MOST_UNSENT_BYTES
         {
             self.send_all_rows().await?;
         }
@@ -42,8 +44,29 @@ impl<L: Log> Tables<L> {
         self.send_decoded(id, rows, false).await
     }
 
+    /// Sends a change, after the table's rows so far.
+    pub async fn send(&mut self, id: &TableId, change: Change) -> Result<()> {
+        self.send_rows(id).await?;
+        self.output.change(id, change).await
+    }
+
+    /// A source calls this at the start of a copy. If cascades can reach the table, the sink is told ahead of the rows.
+    pub async fn warn_of_cascades(&self, id: &TableId) -> Result<()> {
+        match self.source_schema(id).is_some_and(|source_schema| source_schema.takes_cascades()) {
+            true => self.output.change(id, Change::Cascade(Cascade::notice())).await,
+            false => Ok(()),
+        }
+    }
+
+    /// Sends a cascade whose causes are decoded values. It may overtake the unsent rows of the `parent`.
+    pub async fn send_cascade(&self, parent: &TableId, mut cascade: Cascade) -> Result<()> {
+        let Some(table) = self.get(parent) else { return Ok(()) };
+        table.convert_causes(parent, &mut cascade)?;
+        self.output.change(parent, Change::Cascade(cascade)).await
+    }
+
     pub(super) async fn send_decoded(&mut self, id: &TableId, rows: DecodedRows, is_copied: bool) -> Result<()> {
-        let is_passed_over = self.outgrown.contains(id) || self.is_waiting(id);
+        let is_passed_over = self.copies.outgrown.contains(id) || self.copies.is_waiting(id);
         let Some(table) = self.followed.get_mut(id).filter(|_| !is_passed_over) else { return Ok(()) };
         let before = table.plan.schema.clone();
         let fitted = table.plan.convert(&rows, is_copied, &self.gauges)?;
@@ -59,17 +82,18 @@ impl<L: Log> Tables<L> {
                 return Ok(());
             }
         };
-        if let Some(copy) = self.copies.get_mut(id) {
+        if let Some(copy) = self.copies.by_table.get_mut(id) {
             copy.has_sent_rows = true;
         }
         self.output.change(id, if is_copied { Change::CopiedRows(batch) } else { Change::Rows(batch) }).await
     }
 
-    /// A new type has the sink rewrite its files. Those of an unfinished copy can be rewritten only by key, and only if
-    /// no cascade waits for them.
+    /// A new type makes the sink rewrite its files. The files of an unfinished copy can be rewritten only by key, and
+    /// only if no cascade waits for them. A column that is merely added needs no rewrite.
     fn can_widen(&self, id: &TableId, before: &TableSchema, after: &TableSchema) -> bool {
-        let is_fixed = self.copies.get(id).is_some_and(|copy| copy.cascaded || (copy.exact && copy.has_sent_rows));
-        !is_fixed || after.columns.starts_with(&before.columns)
+        let copy = self.copies.by_table.get(id);
+        let can_rewrite = !copy.is_some_and(|copy| copy.cascaded || (copy.in_one_snapshot && copy.has_sent_rows));
+        can_rewrite || after.columns.starts_with(&before.columns)
     }
 
     async fn widen(&mut self, id: &TableId, before: &TableSchema, schema: Arc<TableSchema>) -> Result<()> {
@@ -82,19 +106,17 @@ impl<L: Log> Tables<L> {
         self.output.widened(id, Alteration { schema, origins }).await
     }
 
-    /// Stops sending the table's rows. The source's loop starts its new copy before the next barrier.
+    /// Stops sending the rows of a table whose values have outgrown its types. The source's loop starts the table's new
+    /// copy before the next barrier.
     pub(super) fn outgrow(&mut self, id: &TableId, Outgrown { reason, text_columns }: Outgrown) {
         for column in text_columns {
             tracing::info!("{id}.{column} becomes text");
             self.mapping.turn_to_text(id, column);
         }
-        self.void_copy(id);
         if let Some(table) = self.followed.get_mut(id) {
             table.rows.clear();
+            self.copies.restart(id, Chunks::NeedsCopy, false).retyped = Some(reason);
         }
-        if let Some(copy) = self.copies.get_mut(id) {
-            copy.retyped = Some(reason);
-        }
-        self.outgrown.insert(id.clone());
+        self.copies.outgrown.insert(id.clone());
     }
 }

@@ -8,7 +8,7 @@ use crate::changelog::{BatchBuilder, DataType, Datum, Origin, RowKind, TableSche
 use crate::connector::masks::FieldMask;
 use crate::error::Result;
 use crate::sources::columns::{Cell, Columns, IdKind, find};
-use crate::sources::database::Shape;
+use crate::sources::database::SourceSchema;
 use crate::sources::documents::{self, ID, malformed};
 
 const DOCUMENT: &str = "document";
@@ -34,7 +34,7 @@ pub struct Ordinals {
     count: usize,
 }
 
-impl Shape for Collection {
+impl SourceSchema for Collection {
     fn schema(&self) -> TableSchema {
         self.columns.schema()
     }

@@ -59,15 +59,15 @@ pub async fn write(
         let hidden_fields = tables.masks().fields(id);
         let Some(table) = tables.get_mut(id) else { return Ok(()) };
         if table
-            .shape
+            .source_schema
             .append(document, ordinal, kind, hidden_fields.as_deref(), &mut table.rows.builder)
             .map_err(|error| unreadable(id, error))?
         {
             return tables.send_if_due(id).await;
         }
-        let mut grown = Collection::clone(&table.shape);
+        let mut grown = Collection::clone(&table.source_schema);
         grown.grow_for(document, ordinal, kind)?;
-        grown.columns.log_widening(id, &table.shape.columns);
+        grown.columns.log_widening(id, &table.source_schema.columns);
         Box::pin(tables.grow(id, grown)).await?;
     }
     Err(Error::internal(format!("a document does not fit the columns of {id}, which have grown for it")))
@@ -118,7 +118,7 @@ impl MongoLog {
 
     /// Whether the collection is followed, and its copy does not hold what happened at this time.
     fn needs_event(&mut self, id: &TableId, time: ClusterTime, tables: &Tables<Self>) -> bool {
-        let shape = tables.shape(id);
+        let shape = tables.source_schema(id);
         self.must_list |= shape.is_none() && !self.must_list && catalog::is_selected(&self.connection, id);
         shape.is_some_and(|shape| time > shape.copied_from)
     }

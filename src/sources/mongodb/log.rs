@@ -20,7 +20,7 @@ use crate::connector::masks::Masks;
 use crate::connector::{ChangeSender, Start};
 use crate::environment::Environment;
 use crate::error::{Error, Result};
-use crate::sources::database::{CopyJob, Log, RESTORED, Tables, saved_memo};
+use crate::sources::database::{CopyJob, Log, RESTORED, Tables, saved_log_state};
 use crate::sources::documents::ID;
 use crate::sources::mapping::TypeMapping;
 
@@ -53,7 +53,7 @@ impl MongoLog {
     pub async fn open(connection: Connection, start: &Start, output: ChangeSender) -> Result<(Self, Tables<Self>)> {
         let listing = catalog::list(&connection).await?;
         let now = connection.now().await?;
-        let resume = start.resume.as_ref().map(saved_memo).transpose()?.unwrap_or(ResumePoint::at(now));
+        let resume = start.resume.as_ref().map(saved_log_state).transpose()?.unwrap_or(ResumePoint::at(now));
         let mut tables = Tables::open(output, start, TypeMapping::default()).await?;
         for id in tables.ids().iter().filter(|id| !catalog::is_selected(&connection, id)) {
             tables.release(id).await?;
@@ -82,7 +82,10 @@ impl MongoLog {
         }
         for id in tables.ids() {
             log.note_sharding(&tables, &id).await;
-            if tables.shape(&id).is_some_and(|shape| shape.whole_documents != log.connection.config.whole_documents) {
+            if tables
+                .source_schema(&id)
+                .is_some_and(|shape| shape.whole_documents != log.connection.config.whole_documents)
+            {
                 log.copy_again(&mut tables, &id, "the option `documents` has changed").await?;
             }
         }
@@ -106,7 +109,7 @@ impl MongoLog {
     }
 
     async fn note_sharding(&mut self, tables: &Tables<Self>, id: &TableId) {
-        let has_repeated_ids = tables.shape(id).is_some_and(|shape| shape.ordinals.is_some());
+        let has_repeated_ids = tables.source_schema(id).is_some_and(|shape| shape.ordinals.is_some());
         match has_repeated_ids || catalog::may_be_sharded(&self.connection, id).await {
             true => self.sharded.insert(id.clone()),
             false => self.sharded.remove(id),
@@ -125,7 +128,9 @@ impl MongoLog {
     fn replaced_collections(&self, tables: &Tables<Self>) -> Vec<TableId> {
         let Some((began, listing)) = &self.at_start else { return Vec::new() };
         let is_replaced = |id: &TableId| {
-            tables.shape(id).is_some_and(|known| known.copied_from < *began && listing.get(id) != Some(&known.uuid))
+            tables
+                .source_schema(id)
+                .is_some_and(|known| known.copied_from < *began && listing.get(id) != Some(&known.uuid))
         };
         tables.ids().into_iter().filter(is_replaced).collect()
     }
@@ -155,7 +160,7 @@ impl MongoLog {
 #[async_trait]
 impl Log for MongoLog {
     type Mark = ClusterTime;
-    type Shape = Collection;
+    type SourceSchema = Collection;
     /// Every collection has a key.
     type Snapshot = ();
 
@@ -218,7 +223,7 @@ impl Log for MongoLog {
         }
         if std::mem::take(&mut self.must_list) {
             for id in catalog::list(&self.connection).await?.into_keys() {
-                if tables.shape(&id).is_none() {
+                if tables.source_schema(&id).is_none() {
                     self.copy_again(tables, &id, "it is new").await?;
                 }
             }
@@ -228,7 +233,9 @@ impl Log for MongoLog {
     }
 
     async fn review_table(&mut self, id: &TableId, tables: &mut Tables<Self>) -> Result<()> {
-        match catalog::uuid_of(&self.connection, id).await?.as_ref() == tables.shape(id).map(|shape| &shape.uuid) {
+        match catalog::uuid_of(&self.connection, id).await?.as_ref()
+            == tables.source_schema(id).map(|shape| &shape.uuid)
+        {
             true => Ok(()),
             false => self.copy_again(tables, id, "it was replaced while it was being read").await,
         }
@@ -238,11 +245,11 @@ impl Log for MongoLog {
         // The time comes first, so that the stream tells of whatever happens to the collection that is found.
         let copied_from = self.connection.now().await?;
         let Some(uuid) = catalog::uuid_of(&self.connection, id).await? else {
-            return if tables.shape(id).is_some() { tables.drop_table(id).await } else { Ok(()) };
+            return if tables.source_schema(id).is_some() { tables.drop_table(id).await } else { Ok(()) };
         };
         let whole_documents = self.connection.config.whole_documents;
         let kept = tables
-            .shape(id)
+            .source_schema(id)
             .filter(|old| old.whole_documents == whole_documents && (old.uuid == uuid || !self.follows_removals));
         let columns = kept.map_or_else(|| first_columns(whole_documents), |old| old.columns.clone());
         let ordinals = kept.and_then(|old| old.ordinals.clone());
@@ -266,7 +273,7 @@ impl Log for MongoLog {
         Position(self.resume.time.to_string())
     }
 
-    fn memo(&self) -> serde_json::Value {
+    fn log_state(&self) -> serde_json::Value {
         match self.masks.hides(None, ID) {
             true => serde_json::json!(self.resume.without_token(&self.event_count)),
             false => serde_json::json!(self.resume),
@@ -289,7 +296,7 @@ mod tests {
     fn a_stored_checkpoint_of_version_1_opens() {
         let (tables, resume) = crate::sources::database::restore_stored::<MongoLog, ResumePoint>("1/mongodb.json");
         let id = TableId::new("store0", "drift");
-        assert!(tables.is_copying(&id) && tables.shape(&id).unwrap().columns.plain_ids.is_some());
+        assert!(tables.copies.is_copying(&id) && tables.source_schema(&id).unwrap().columns.plain_ids.is_some());
         assert_eq!(resume.time.to_string(), "Timestamp(1798224551, 30)");
     }
 }

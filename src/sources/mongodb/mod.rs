@@ -26,7 +26,7 @@ use futures::FutureExt;
 use self::connection::{Address, Connection};
 use self::log::MongoLog;
 use self::stream::ResumePoint;
-use super::database::{self, CopyLimits, Listed, saved_memo};
+use super::database::{self, CopyLimits, Listed, saved_log_state};
 use crate::changelog::SourceState;
 use crate::connector::{
     Defaults, Findings, Footprint, Inspection, Inspector, Link, LogEnd, Selection, Source, SourceDescriptor,
@@ -117,7 +117,7 @@ impl Inspector for MongoSource {
 
     async fn log_end(&self, _: &SourceState) -> Result<LogEnd> {
         let end = Connection::open(&self.0).await?.now().await?;
-        Ok(Box::new(move |state| Ok(saved_memo::<ResumePoint>(state)?.has_reached(end))))
+        Ok(Box::new(move |state| Ok(saved_log_state::<ResumePoint>(state)?.has_reached(end))))
     }
 }
 

@@ -67,17 +67,17 @@ pub async fn follow(
     let references = Vec::from_iter(references.into_iter().map(|(_, reference)| reference));
     if !causes.is_empty() {
         for reference in &references {
-            tables.note_cascade(&reference.child);
+            tables.copies.note_cascade(&reference.child);
             tables.send_rows(&reference.child).await?;
         }
-        tables.announce_cascade(parent, Cascade { references: references.into(), causes }).await?;
+        tables.send_cascade(parent, Cascade { references: references.into(), causes }).await?;
     }
     for (child, cause) in plan.underivable {
         if tracker.unlogged.schema_for_rows(tables, position, &child).is_some() {
             let reason = format!("a foreign key's action cannot be derived: {cause}");
             tracker.copy_again(tables, position, &child, &reason).await?;
             if waiting.contains(&child) {
-                tables.void_copy(&child);
+                tables.mark_needs_copy(&child);
             }
         }
     }
@@ -110,7 +110,9 @@ impl CascadePlan {
             let Some(child) = unlogged.schema_for_rows(tables, position, id) else { continue };
             let obstacle = self.obstacle(tables, hit, &child);
             let reference = match (obstacle, position.schema_of(tables, &key.parent)) {
-                (None, Some(parent)) => reference(session, &hit.edge, &child, &parent, tables.awaits_rows(id)).await?,
+                (None, Some(parent)) => {
+                    reference(session, &hit.edge, &child, &parent, tables.copies.awaits_rows(id)).await?
+                }
                 _ => None,
             };
             match reference.filter(|reference| tables.can_match(reference)) {
@@ -128,7 +130,8 @@ impl CascadePlan {
     /// Why the action of a hit cannot be derived for its `child` table, if it cannot.
     fn obstacle(&self, tables: &MySqlTables, hit: &Hit, child: &MySqlTable) -> Option<&'static str> {
         let id = &hit.edge.0;
-        if tables.is_copying(id) && (!hit.deleted || child.key.is_empty() || tables.has_partial_rows(id)) {
+        if tables.copies.is_copying(id) && (!hit.deleted || child.key.is_empty() || tables.copies.has_partial_rows(id))
+        {
             Some("it came during the copy")
         } else if child.lacks_old_rows && self.hits.iter().any(|next| next.edge.1.parent == *id) {
             Some("it may go on through rows from before the pipeline")
@@ -151,8 +154,8 @@ impl CascadePlan {
             for (index, Hit { edge: (child, key), .. }) in self.hits.iter().enumerate() {
                 let through = &key.parent;
                 let is_current = !self.underivable.contains_key(through)
-                    && !tables.is_copying(through)
-                    && tables.shape(through).is_some();
+                    && !tables.copies.is_copying(through)
+                    && tables.source_schema(through).is_some();
                 if !is_current && (index >= self.direct_hits || comes_back(through)) {
                     self.underivable
                         .entry(child.clone())

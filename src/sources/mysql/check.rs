@@ -12,7 +12,7 @@ use super::{Config, catalog, replication, server_log};
 use crate::changelog::TableId;
 use crate::connector::Findings;
 use crate::error::{self, Error, Result};
-use crate::sources::database::{Shape, advise_on_types};
+use crate::sources::database::{SourceSchema, advise_on_types};
 
 /// A pipeline that stops on a Friday should find its position on Monday.
 const LEAST_RETENTION: Duration = Duration::from_secs(3 * 86_400);

@@ -7,7 +7,7 @@ use mysql_async::{ClientIdentity, Conn, DriverError, OptsBuilder, Params, SslOpt
 
 use crate::changelog::TableId;
 use crate::error::{Error, Result, cause_chain};
-use crate::sources::database::{Lifeline, Server};
+use crate::sources::database::{Ping, Server};
 use crate::sources::tls::{Authorities, TlsMode};
 
 /// The session's settings make a query return values as the log has them. The long timeouts let a slow lake hold a
@@ -120,7 +120,7 @@ impl Connection {
     }
 }
 
-impl Lifeline for Connection {
+impl Ping for Connection {
     async fn ping(&mut self) -> Result<()> {
         self.conn.ping().await.map_err(failure)
     }

@@ -113,9 +113,9 @@ pub async fn read_again(
     key: &str,
     table: &mut Followed<MySqlTable>,
 ) -> Result<()> {
-    let sql = format!("{} WHERE {key}", select(id, &table.shape, &table.excluded));
+    let sql = format!("{} WHERE {key}", select(id, &table.source_schema, &table.excluded));
     let found = connection.conn.exec_first(sql, ()).await.map_err(failure)?;
-    found.map_or(Ok(()), |row| append(&table.shape, &row, &mut table.rows))
+    found.map_or(Ok(()), |row| append(&table.source_schema, &row, &mut table.rows))
 }
 
 /// SQL that finds the row with this image's key. `None` if the image lacks the key.

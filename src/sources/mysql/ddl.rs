@@ -26,7 +26,7 @@ impl DdlApplier<'_> {
         if let Some(model) = like {
             self.tables.masks().note_descent(&self.stored(model), &id);
         }
-        if self.tables.shape(&id).is_none() { self.take_from_catalog(id, false).await } else { Ok(()) }
+        if self.tables.source_schema(&id).is_none() { self.take_from_catalog(id, false).await } else { Ok(()) }
     }
 
     pub async fn drop_tables(self, names: Vec<TableId>) -> Result<()> {
@@ -49,7 +49,7 @@ impl DdlApplier<'_> {
     pub async fn alter(mut self, name: TableId, clauses: &[Clause], mode: SqlMode) -> Result<()> {
         let id = self.stored(name);
         self.derive_or_copy(id.clone(), clauses, mode).await?;
-        if let Some(table) = self.tables.shape(&id) {
+        if let Some(table) = self.tables.source_schema(&id) {
             warn_of_ungranted_columns(&self.tracker.session.config, &id, table, clauses);
         }
         Ok(())
@@ -95,7 +95,7 @@ impl DdlApplier<'_> {
     }
 
     async fn derive_or_copy(&mut self, id: TableId, clauses: &[Clause], mode: SqlMode) -> Result<()> {
-        let key_index = self.tables.shape(&id).and_then(|table| table.key_index.as_deref()).unwrap_or_default();
+        let key_index = self.tables.source_schema(&id).and_then(|table| table.key_index.as_deref()).unwrap_or_default();
         if clauses.iter().all(|clause| matches!(clause, Clause::DropIndex(name) if !same_name(name, key_index))) {
             return Ok(());
         }
@@ -113,10 +113,10 @@ impl DdlApplier<'_> {
             config: &session.config,
             charsets: &session.charsets,
             mariadb: session.connection.mariadb,
-            strict: mode.is_strict() && self.tables.shape(&id).is_some_and(|table| table.innodb),
+            strict: mode.is_strict() && self.tables.source_schema(&id).is_some_and(|table| table.innodb),
         };
         // The schema of a table that is being copied may have been read after this statement.
-        let before = self.position.schema_of(self.tables, &id).filter(|_| !self.tables.is_copying(&id));
+        let before = self.position.schema_of(self.tables, &id).filter(|_| !self.tables.copies.is_copying(&id));
         let before = before.filter(|_| !self.tracker.unlogged.is_only_copied(&id));
         // The statement does not say what it does to the places of columns that the user cannot see.
         let before = before.filter(|table| table.unseen_places.is_none());
@@ -125,18 +125,20 @@ impl DdlApplier<'_> {
         let adds_such_parent = |clause: &Clause| matches!(clause, Clause::AddForeignKey(key) if is_ahead(&key.parent));
         let before = before.filter(|_| !clauses.iter().any(adds_such_parent));
         let derived = before.and_then(|before| replay.apply(&before, clauses));
-        let Some((after, origins)) = derived.filter(|(after, origins)| self.tables.can_reshape(&id, after, origins))
+        let Some((after, origins)) = derived.filter(|(after, origins)| self.tables.can_alter(&id, after, origins))
         else {
             return self.take_from_catalog(id, renames).await;
         };
-        self.tables.reshape(&id, after, origins).await?;
+        self.tables.alter(&id, after, origins).await?;
         self.tracker.expect_catalog(self.position, &id).await?;
         self.update_children(&id, renames).await
     }
 
     /// Copies a table as the catalog has it now, unless its present copy is from after this statement.
     async fn take_from_catalog(&mut self, id: TableId, renames: bool) -> Result<()> {
-        if self.tracker.session.config.selects(&id) && (self.tables.shape(&id).is_none() || self.is_followed(&id)) {
+        if self.tracker.session.config.selects(&id)
+            && (self.tables.source_schema(&id).is_none() || self.is_followed(&id))
+        {
             self.tracker.copy_again(self.tables, self.position, &id, "its definition has changed").await?;
         }
         self.tracker.unlogged.mark_merges(self.tables, self.position, &id);

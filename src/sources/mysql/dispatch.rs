@@ -106,7 +106,7 @@ impl MySqlLog {
             None => {}
             // A copy goes by the numbers of the transactions to tell which of them it holds.
             Some(SequenceFault::OutOfOrder) => {
-                for id in Vec::from_iter(tables.ids().into_iter().filter(|id| tables.is_copying(id))) {
+                for id in Vec::from_iter(tables.ids().into_iter().filter(|id| tables.copies.is_copying(id))) {
                     let reason = "the GTIDs are out of order, which gtid_strict_mode prevents";
                     self.tracker.copy_again(tables, position, &id, reason).await?;
                 }

@@ -10,7 +10,7 @@ use super::{MySqlSource, server_log};
 use crate::changelog::SourceState;
 use crate::connector::Footprint;
 use crate::error::Result;
-use crate::sources::database::saved_memo;
+use crate::sources::database::saved_log_state;
 
 /// The server ends no other reader's stream for this id.
 const NO_SERVER_ID: u32 = 0;
@@ -39,7 +39,7 @@ impl Footprint for MySqlSource {
     }
 
     async fn recognizes(&self, state: &SourceState) -> Result<bool> {
-        let (saved, mut connection) = (saved_memo::<Saved>(state)?, Connection::open(&self.0.server).await?);
+        let (saved, mut connection) = (saved_log_state::<Saved>(state)?, Connection::open(&self.0.server).await?);
         let has_same_name = saved.server == server_log::server_name(&mut connection).await?;
         server_log::reaches_back_to(&mut connection, &saved.executed, has_same_name).await?;
         let position = saved.executed.to_string();

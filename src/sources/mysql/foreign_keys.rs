@@ -111,11 +111,11 @@ impl ForeignKeys {
     pub fn graph(&mut self, tables: &MySqlTables) -> &Graph {
         if self.graph.revision != Some(tables.revision) {
             let keys = |id: TableId| {
-                let keys = tables.shape(&id).into_iter().flat_map(|table| &table.foreign_keys);
+                let keys = tables.source_schema(&id).into_iter().flat_map(|table| &table.foreign_keys);
                 Vec::from_iter(keys.map(|key| (id.clone(), key.clone())))
             };
             let mut by_parent = HashMap::<_, Vec<_>>::new();
-            let unfollowed = self.unfollowed_keys.iter().filter(|(child, _)| tables.shape(child).is_none());
+            let unfollowed = self.unfollowed_keys.iter().filter(|(child, _)| tables.source_schema(child).is_none());
             for (child, mut key) in tables.ids().into_iter().flat_map(keys).chain(unfollowed.cloned()) {
                 key.parent = self.name_case.stored(tables, key.parent);
                 by_parent.entry(key.parent.clone()).or_default().push((child, key));
@@ -132,7 +132,7 @@ impl ForeignKeys {
 
     /// Forgets the keys of tables that are followed by now, since their schemas have them.
     pub fn forget_followed(&mut self, tables: &MySqlTables) {
-        self.unfollowed_keys.retain(|(child, _)| tables.shape(child).is_none());
+        self.unfollowed_keys.retain(|(child, _)| tables.source_schema(child).is_none());
     }
 
     /// Reads the keys of the tables that are not followed, but that a cascade can pass through. Keys that are already
@@ -141,7 +141,7 @@ impl ForeignKeys {
         let mut pending = Vec::from_iter(self.graph(tables).by_parent.keys().cloned());
         let (mut seen, mut unreadable) = (BTreeSet::new(), BTreeSet::new());
         while let Some(id) = pending.pop() {
-            if tables.shape(&id).is_some() || !seen.insert(id.clone()) {
+            if tables.source_schema(&id).is_some() || !seen.insert(id.clone()) {
                 continue;
             }
             let definition = match catalog::definition(connection, &id).await {

@@ -27,7 +27,7 @@ use crate::changelog::{Position, TableId};
 use crate::connector::{ChangeSender, Start};
 use crate::environment::Environment;
 use crate::error::Result;
-use crate::sources::database::{CopyJob, Log, Tables, saved_memo};
+use crate::sources::database::{CopyJob, Log, Tables, saved_log_state};
 
 pub type MySqlTables = Tables<MySqlLog>;
 
@@ -56,7 +56,7 @@ impl MySqlLog {
         let reader_id = server_log::reader_id(&mut connection, config.server_id, &start.env).await?;
         let mut charsets = Charsets::read(&mut connection).await?;
 
-        let saved = start.resume.as_ref().map(saved_memo::<LogState>).transpose()?;
+        let saved = start.resume.as_ref().map(saved_log_state::<LogState>).transpose()?;
         let source = LogSource { config, connection: &mut connection, name, has_gtids, reader_id };
         let (mut state, gap) = source.resume(saved).await?;
         let mut tables = Tables::open(output, start, config.server.mapping.clone()).await?;
@@ -90,7 +90,7 @@ impl MySqlLog {
 #[async_trait]
 impl Log for MySqlLog {
     type Mark = FilePosition;
-    type Shape = MySqlTable;
+    type SourceSchema = MySqlTable;
     type Snapshot = Snapshot;
 
     async fn receive(&mut self) -> Result<()> {
@@ -147,7 +147,7 @@ impl Log for MySqlLog {
         Position(self.position.executed.to_string())
     }
 
-    fn memo(&self) -> serde_json::Value {
+    fn log_state(&self) -> serde_json::Value {
         serde_json::json!(LogState {
             server: self.replication.server.clone(),
             executed: self.position.executed.clone(),
@@ -177,7 +177,7 @@ mod tests {
             let (tables, state) = restore_stored::<MySqlLog, LogState>(record);
             let ids = tables.ids();
             assert_eq!(
-                Vec::from_iter(ids.iter().map(|id| (&*id.table, tables.is_copying(id)))),
+                Vec::from_iter(ids.iter().map(|id| (&*id.table, tables.copies.is_copying(id)))),
                 [("bag", false), ("big", true), ("kinds", false), ("top", false)]
             );
             assert_eq!(matches!(state.executed, Executed::Domains(_)), by_gtid);

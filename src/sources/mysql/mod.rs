@@ -64,7 +64,7 @@ use self::connection::Connection;
 use self::log::MySqlLog;
 use self::position::{Executed, FilePosition};
 use self::saved::LogState;
-use super::database::{self, Listed, Shape, saved_memo};
+use super::database::{self, Listed, SourceSchema, saved_log_state};
 use crate::changelog::{SourceState, TableId};
 use crate::connector::{
     Defaults, Findings, Footprint, Inspection, Inspector, Link, LogEnd, Source, SourceCatalog, SourceDescriptor,
@@ -118,7 +118,7 @@ impl Source for MySqlSource {
             database::follow(log, tables, requests, &start, self.0.server.copy).await
         };
         let mut line = Connection::open(&self.0.server).await?;
-        database::with_lifeline(&mut line, work).await?;
+        database::with_watchdog(&mut line, work).await?;
         // The work is done, even if a ping that was cut short spoils the goodbye.
         line.close().await.or(Ok(()))
     }
@@ -174,7 +174,7 @@ impl Inspector for MySqlSource {
     async fn inspect(&self, state: &SourceState) -> Result<Inspection> {
         let (config, mut connection) = (self.0.clone(), Connection::open(&self.0.server).await?);
         // A replica that is behind the lake would seem to differ from it.
-        if saved_memo::<LogState>(state)?.server != server_log::server_name(&mut connection).await? {
+        if saved_log_state::<LogState>(state)?.server != server_log::server_name(&mut connection).await? {
             return Err(server_log::another_server().help("name the server that the pipeline reads"));
         }
         catalog::want_fresh_sizes(&mut connection).await?;
@@ -188,7 +188,7 @@ impl Inspector for MySqlSource {
     }
 
     async fn log_end(&self, state: &SourceState) -> Result<LogEnd> {
-        let by_gtid = !matches!(saved_memo::<LogState>(state)?.executed, Executed::Before(_));
+        let by_gtid = !matches!(saved_log_state::<LogState>(state)?.executed, Executed::Before(_));
         let mut connection = Connection::open(&self.0.server).await?;
         if by_gtid && !connection.mariadb {
             // A transaction is visible a moment before the server counts it as executed.
@@ -196,6 +196,6 @@ impl Inspector for MySqlSource {
         }
         let end = server_log::executed(&mut connection, by_gtid).await?;
         connection.close().await?;
-        Ok(Box::new(move |state| Ok(saved_memo::<LogState>(state)?.executed.includes_all(&end))))
+        Ok(Box::new(move |state| Ok(saved_log_state::<LogState>(state)?.executed.includes_all(&end))))
     }
 }

@@ -132,7 +132,10 @@ impl ReadPosition {
     /// The schema that a followed table has at this position. `None` if the table's copy has read its schema after the
     /// current transaction, which then has no effect on the table.
     pub fn schema_of(&self, tables: &MySqlTables, id: &TableId) -> Option<Arc<MySqlTable>> {
-        tables.shape(id).filter(|table| !tables.is_copying(id) || !self.is_part_of(&table.copied)).cloned()
+        tables
+            .source_schema(id)
+            .filter(|table| !tables.copies.is_copying(id) || !self.is_part_of(&table.copied))
+            .cloned()
     }
 }
 

@@ -23,7 +23,7 @@ impl TableTracker {
         let mut pending = vec![(id.clone(), reason)];
         while let Some((id, reason)) = pending.pop() {
             self.forget_expected(&id);
-            let (before, now) = (tables.shape(&id).cloned(), self.session.look_up(position, &id).await?);
+            let (before, now) = (tables.source_schema(&id).cloned(), self.session.look_up(position, &id).await?);
             // The log may still bring a cascade through a key that is gone by now.
             let is_gone = |key| now.as_ref().is_none_or(|(now, _)| !now.foreign_keys.contains(key));
             if before.iter().flat_map(|before| &before.foreign_keys).any(is_gone) {
@@ -64,7 +64,7 @@ impl TableTracker {
     ) -> Result<()> {
         let now = self.session.look_up(position, id).await?;
         let is_unchanged = now
-            .zip(tables.shape(id))
+            .zip(tables.source_schema(id))
             .is_some_and(|((now, _), known)| now.same_columns(known) && now.key_index == known.key_index);
         if is_unchanged { Ok(()) } else { self.copy_again(tables, position, id, "its definition has changed").await }
     }
@@ -104,7 +104,7 @@ impl TableTracker {
         reason: &str,
     ) -> Result<()> {
         ids.iter().for_each(|id| self.unlogged.mark_merges(tables, position, id));
-        ids.retain(|id| !tables.is_waiting(id));
+        ids.retain(|id| !tables.copies.is_waiting(id));
         self.copy_each_again(tables, position, ids, reason).await
     }
 
@@ -131,21 +131,21 @@ impl TableTracker {
         for id in self.unlogged.due(tables, once) {
             self.copy_again(tables, position, &id, "it may have changed in a way that the log does not tell").await?;
         }
-        let stale = self.unlogged.stale().iter().filter(|id| !tables.is_copying(id));
+        let stale = self.unlogged.stale().iter().filter(|id| !tables.copies.is_copying(id));
         tables.gauges.set_stale_tables(stale.map(TableId::to_string).collect());
         Ok(())
     }
 
     /// Starts the copies that were held back until no cascade could reach them through a table that is being copied.
     pub async fn start_held_copies(&mut self, tables: &mut MySqlTables, position: &ReadPosition) -> Result<()> {
-        let held = tables.void_copies();
+        let held = tables.copies.tables_needing_copy();
         let may_pass_on = |id: &TableId| {
-            tables.is_copying(id)
+            tables.copies.is_copying(id)
                 && !held.contains(id)
-                && tables.shape(id).is_some_and(|table| !table.foreign_keys.is_empty())
+                && tables.source_schema(id).is_some_and(|table| !table.foreign_keys.is_empty())
         };
         let is_free = |id: &&TableId| {
-            tables.shape(id).is_some_and(|table| !table.foreign_keys.iter().any(|key| may_pass_on(&key.parent)))
+            tables.source_schema(id).is_some_and(|table| !table.foreign_keys.iter().any(|key| may_pass_on(&key.parent)))
         };
         for id in Vec::from_iter(held.iter().filter(is_free)) {
             self.copy_again(tables, position, id, "it has waited for the tables that it refers to").await?;

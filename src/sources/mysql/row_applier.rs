@@ -11,7 +11,7 @@ use super::tracker::TableTracker;
 use super::{copy, labels};
 use crate::changelog::{Origin, RowKind, TableId};
 use crate::error::{Error, Kind as ErrorKind, Result};
-use crate::sources::database::Shape;
+use crate::sources::database::SourceSchema;
 
 /// How many new copies in a row may fail to explain why a table's rows do not match its schema.
 const MISMATCHES_ALLOWED: u32 = 3;
@@ -40,7 +40,7 @@ impl RowApplier {
             resolve_labels(tracker, tables, position, id, &decoder, event).await?;
         }
         let Some(table) = tracker.unlogged.schema_for_rows(tables, position, id) else { return Ok(()) };
-        if let Some(snapshot) = tables.snapshot(id)
+        if let Some(snapshot) = tables.copies.snapshot(id)
             && snapshot.sees_none.as_ref().is_none_or(|end| position.is_before(end))
         {
             let reason = "it has no key, and was written just as its copy began; a key, or the privilege LOCK TABLES, prevents this";
@@ -59,7 +59,7 @@ impl RowApplier {
         };
         match outcome {
             // The schema of a copy can be ahead of the log in ways that a table map does not show, such as ENUM labels.
-            Err(error) if error.kind() == ErrorKind::Data && tables.is_copying(id) => {
+            Err(error) if error.kind() == ErrorKind::Data && tables.copies.is_copying(id) => {
                 self.copy_after_mismatch(tracker, tables, position, id).await.map_err(|_| error)
             }
             outcome => {
@@ -76,9 +76,9 @@ impl RowApplier {
         position: &ReadPosition,
         id: &TableId,
     ) -> Result<()> {
-        let before = tables.shape(id).cloned();
+        let before = tables.source_schema(id).cloned();
         tracker.copy_again(tables, position, id, "the log has its rows in another shape than expected").await?;
-        let unexplained = before.zip(tables.shape(id)).is_some_and(|(before, now)| before.same_columns(now));
+        let unexplained = before.zip(tables.source_schema(id)).is_some_and(|(before, now)| before.same_columns(now));
         let count = self.mismatches.entry(id.clone()).or_default();
         *count = if unexplained { *count + 1 } else { 0 };
         if *count > MISMATCHES_ALLOWED {
@@ -106,7 +106,7 @@ async fn resolve_labels(
         Some(table) if table == *decoder.table => Ok(()),
         Some(table) => {
             let origins = Origin::by_name(&table.schema(), |_| true);
-            tables.reshape(id, table, origins).await
+            tables.alter(id, table, origins).await
         }
     }
 }
@@ -146,15 +146,15 @@ async fn partial_rows(
         };
         let unknown = columns.clone().any(is_unknown);
         let needs_lake = !old.is_empty() && columns.clone().any(|index| new.get(index) == Some(&Cell::Absent));
-        if (unknown || needs_lake) && !tables.note_partial_row(id) {
+        if (unknown || needs_lake) && !tables.copies.note_partial_row(id) {
             return tracker
                 .copy_again(tables, position, id, "both a cascade and a partial row came during its copy")
                 .await;
         }
-        let may_read_again = identified && (unknown || needs_lake) && tables.is_copying(id);
+        let may_read_again = identified && (unknown || needs_lake) && tables.copies.is_copying(id);
         let key = if may_read_again { copy::key_condition(decoder, new) } else { None };
         // A value that the lake cannot supply either is read like those of a row that has moved.
-        let key = key.filter(|_| tables.must_read_again(id, unknown || decoder.changes_key(&images)));
+        let key = key.filter(|_| tables.copies.must_read_again(id, unknown || decoder.changes_key(&images)));
         if key.is_some() {
             tracker.session.wait_until_visible(position).await?;
         } else if unknown || !identified {

@@ -99,7 +99,7 @@ impl StatementWrites {
             return Ok(());
         }
         tracker.copy_changed_rows(tables, position, changed, REASON).await?;
-        maybe_written.retain(|id| position.schema_of(tables, id).is_some() && !tables.is_waiting(id));
+        maybe_written.retain(|id| position.schema_of(tables, id).is_some() && !tables.copies.is_waiting(id));
         self.rule_out_unwritten(&mut tracker.session, position, &mut maybe_written).await?;
         tracker
             .copy_changed_rows(
@@ -208,7 +208,7 @@ async fn written_with_cascades(
         unlogged.mark_after_statement(&mut session.connection, tables, position, &id).await?;
         if *verb != Verb::Insert {
             hits.extend(foreign_keys.graph(tables).hits(&id, *verb == Verb::Delete));
-            let has_unseen_keys = |id: &TableId| tables.shape(id).is_some_and(|table| table.has_unseen_keys);
+            let has_unseen_keys = |id: &TableId| tables.source_schema(id).is_some_and(|table| table.has_unseen_keys);
             let reached = tables.ids().into_iter().filter(has_unseen_keys).collect();
             unlogged.mark_after_cascades(tables, position, foreign_keys, reached);
         }
@@ -216,6 +216,6 @@ async fn written_with_cascades(
     }
     foreign_keys.graph(tables).spread(&mut hits);
     changed.extend(hits.into_iter().map(|hit| hit.edge.0));
-    changed.retain(|id| tables.shape(id).is_some());
+    changed.retain(|id| tables.source_schema(id).is_some());
     Ok(changed)
 }

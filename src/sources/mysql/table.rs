@@ -6,7 +6,7 @@ use super::labels::look_alike;
 use super::names::same_name;
 use super::position::Executed;
 use crate::changelog::{Column, DataType, Size, TableSchema};
-use crate::sources::database::Shape;
+use crate::sources::database::SourceSchema;
 use crate::sources::mapping::Declared;
 use crate::sources::mysql_dialect::sql::{ForeignKey, Literal};
 use crate::sources::mysql_dialect::{Capacity, ColumnType, Encoding};
@@ -90,7 +90,7 @@ impl MySqlTable {
     }
 }
 
-impl Shape for MySqlTable {
+impl SourceSchema for MySqlTable {
     fn schema(&self) -> TableSchema {
         let columns = self.columns.iter().map(|column| Column::new(column.name.clone(), column.lake.clone()));
         TableSchema { columns: columns.collect(), key: self.positions_of(&self.key).unwrap_or_default() }

@@ -10,7 +10,7 @@ use super::session::Session;
 use super::table::MySqlTable;
 use crate::changelog::TableId;
 use crate::error::Result;
-use crate::sources::database::Shape;
+use crate::sources::database::SourceSchema;
 use crate::sources::mysql_dialect::ColumnType;
 
 /// The server numbers a table afresh whenever it reopens it, so old maps pile up.
@@ -77,7 +77,7 @@ impl TableMaps {
         let mapped = || self.of_statement().map(|map| &map.table);
         let is_reached = |id: &&TableId| *id != written || mapped().filter(|other| other == id).count() > 1;
         mapped()
-            .filter(|id| tables.shape(id).is_some_and(|table| table.has_unseen_keys))
+            .filter(|id| tables.source_schema(id).is_some_and(|table| table.has_unseen_keys))
             .filter(is_reached)
             .cloned()
             .collect()

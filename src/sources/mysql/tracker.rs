@@ -76,7 +76,7 @@ impl TableTracker {
             let remapped = |known: &MySqlTable| {
                 known.columns.iter().any(|column| column.lake != config.lake_type(id, &column.name, &column.kind))
             };
-            let reason = match tables.shape(id) {
+            let reason = match tables.source_schema(id) {
                 Some(_) if !self.unlogged.resume(id, found.engine) => gap.or(Some("the log does not tell its rows")),
                 Some(known) => gap.or(remapped(known).then_some("its types are mapped differently now")),
                 None if must_wait => {
@@ -100,7 +100,7 @@ impl TableTracker {
 
     pub async fn copy_postponed_tables(&mut self, tables: &mut MySqlTables, position: &ReadPosition) -> Result<()> {
         for (id, _) in Vec::from_iter(self.postponed.extract_if(.., |_, place| *place <= position.reached)) {
-            if tables.shape(&id).is_none() {
+            if tables.source_schema(&id).is_none() {
                 self.copy_again(tables, position, &id, "it is new").await?;
                 self.learn_unfollowed_keys(tables).await?;
             }
@@ -126,7 +126,7 @@ impl TableTracker {
     pub async fn check_expected(&mut self, tables: &mut MySqlTables, position: &ReadPosition) -> Result<()> {
         let due = Vec::from_iter(self.expected.extract_if(.., |_, expected| expected.at <= position.reached));
         for (id, expected) in due {
-            let reason = match tables.shape(&id) {
+            let reason = match tables.source_schema(&id) {
                 Some(derived) if derived.key != expected.table.key => "another unique index can be its key",
                 Some(derived) if !derived.same_columns(&expected.table) => {
                     let cause = "the catalog has it otherwise than its statements led to expect";
@@ -144,8 +144,8 @@ impl TableTracker {
 /// A table that has vanished in a gap of the log may have been renamed to any new one. If a new table has all of its
 /// columns, their names tell which are hidden.
 fn note_possible_renames(tables: &MySqlTables, vanished: &TableId, found: &BTreeMap<TableId, CatalogTable>) {
-    let Some(old) = tables.shape(vanished) else { return };
-    let new = Vec::from_iter(found.iter().filter(|(id, _)| tables.shape(id).is_none()));
+    let Some(old) = tables.source_schema(vanished) else { return };
+    let new = Vec::from_iter(found.iter().filter(|(id, _)| tables.source_schema(id).is_none()));
     let has_all_columns = |names: Vec<String>| old.columns.iter().all(|column| names.contains(&column.name));
     if !new.iter().any(|(_, table)| has_all_columns(table.column_names())) {
         new.iter().for_each(|(id, _)| tables.masks().note_descent(vanished, id));

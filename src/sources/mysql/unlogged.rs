@@ -76,18 +76,18 @@ impl UnloggedChanges {
 
     /// The stale tables whose next copy may start. A run that ends by itself (`once`) copies each of them only once.
     pub fn due(&mut self, tables: &MySqlTables, once: bool) -> Vec<TableId> {
-        let (now, is_followed) = (Instant::now(), |id: &TableId| tables.shape(id).is_some());
+        let (now, is_followed) = (Instant::now(), |id: &TableId| tables.source_schema(id).is_some());
         for set in [&mut self.only_copied, &mut self.stale, &mut self.remote] {
             set.retain(is_followed);
         }
         self.members.retain(|(merge, _)| is_followed(merge));
         self.last_copies.retain(|id, _| is_followed(id));
-        self.last_copies.iter_mut().filter(|(id, _)| tables.is_copying(id)).for_each(|(_, last)| *last = now);
+        self.last_copies.iter_mut().filter(|(id, _)| tables.copies.is_copying(id)).for_each(|(_, last)| *last = now);
         let is_due = |id: &&TableId| match self.last_copies.get(id) {
             // Such a run cannot wait for another copy to end, because it would end with it.
             last if once => last.is_none(),
             Some(last) if self.remote.contains(id) && now < *last + SHORTEST_PAUSE_OF_REMOTE_TABLE => false,
-            _ => !tables.is_copying(id) && tables.backoff.pause_end(id).is_none(),
+            _ => !tables.copies.is_copying(id) && tables.backoff.pause_end(id).is_none(),
         };
         self.stale.union(&self.remote).filter(is_due).cloned().collect()
     }
@@ -104,8 +104,8 @@ impl UnloggedChanges {
         position: &ReadPosition,
         id: &TableId,
     ) -> Option<Arc<MySqlTable>> {
-        let is_in_copy = tables.awaits_start(id)
-            || tables.snapshot(id).is_some_and(|snapshot| position.is_before(&snapshot.sees_all));
+        let is_in_copy = tables.copies.awaits_start(id)
+            || tables.copies.snapshot(id).is_some_and(|snapshot| position.is_before(&snapshot.sees_all));
         position.schema_of(tables, id).filter(|_| !is_in_copy && !self.is_only_copied(id))
     }
 
@@ -128,7 +128,7 @@ impl UnloggedChanges {
         if maps.statement_has_several() && self.schema_for_rows(tables, position, &written.table).is_none() {
             let is_member = |map: &&TableMap| {
                 let is_alike = map.table != written.table && map.columns == written.columns;
-                is_alike && tables.shape(&map.table).is_none_or(|table| !table.innodb)
+                is_alike && tables.source_schema(&map.table).is_none_or(|table| !table.innodb)
             };
             for member in maps.of_statement().filter(is_member) {
                 self.mark(tables, position, &member.table);
@@ -171,8 +171,8 @@ impl UnloggedChanges {
         self.mark_merges(tables, position, id);
         let known = self.members.iter().filter(|(merge, _)| merge == id);
         let mut members = Vec::from_iter(known.map(|(_, member)| member.clone()));
-        let could_be_affected = |id: &TableId| tables.shape(id).is_some_and(|table| !table.innodb);
-        if tables.shape(id).is_none() && tables.ids().iter().any(could_be_affected) {
+        let could_be_affected = |id: &TableId| tables.source_schema(id).is_some_and(|table| !table.innodb);
+        if tables.source_schema(id).is_none() && tables.ids().iter().any(could_be_affected) {
             match catalog::definition(connection, id).await {
                 Err(error) if error.kind() == Kind::Unreachable => return Err(error),
                 definition => members.extend(definition.into_iter().flatten().flat_map(|table| table.members)),
@@ -195,7 +195,7 @@ impl UnloggedChanges {
 
     /// Marks a table as stale, unless it is not followed or its copy holds the current transaction.
     fn mark(&mut self, tables: &MySqlTables, position: &ReadPosition, id: &TableId) {
-        if position.schema_of(tables, id).is_some() && !tables.is_waiting(id) {
+        if position.schema_of(tables, id).is_some() && !tables.copies.is_waiting(id) {
             self.stale.insert(id.clone());
         }
     }

@@ -87,7 +87,10 @@ impl XaTransactions {
         held.lost.extend(maps.reached_by_unseen_keys(tables, &table));
         // Rows of tables that are not followed must not reach the lake, not even in a checkpoint.
         let bytes = map.len() + event.len();
-        if tables.shape(&table).is_none() || held.lost.contains(&table) || others + held.bytes + bytes > MOST_BYTES {
+        if tables.source_schema(&table).is_none()
+            || held.lost.contains(&table)
+            || others + held.bytes + bytes > MOST_BYTES
+        {
             held.lost.insert(table);
         } else {
             held.events.extend([(TABLE_MAP, BASE64_STANDARD.encode(map)), (code, BASE64_STANDARD.encode(event))]);
@@ -120,7 +123,7 @@ impl XaTransactions {
 }
 
 fn has_hidden_columns(tables: &MySqlTables, id: &TableId) -> bool {
-    tables.shape(id).is_some_and(|table| {
+    tables.source_schema(id).is_some_and(|table| {
         table.unseen_places.is_some() || table.columns.iter().any(|column| tables.masks().hides(Some(id), &column.name))
     })
 }

@@ -91,8 +91,8 @@ impl ChangeApplier {
         oid: u32,
     ) -> Result<Option<(Arc<TableId>, Arc<PostgresTable>)>> {
         let Some(id) = reconciler.names.get(&oid).cloned() else { return Ok(None) };
-        let Some(table) = tables.shape(&id).filter(|table| !table.ignores_log) else { return Ok(None) };
-        let awaits_start = tables.awaits_start(&id);
+        let Some(table) = tables.source_schema(&id).filter(|table| !table.ignores_log) else { return Ok(None) };
+        let awaits_start = tables.copies.awaits_start(&id);
         if awaits_start || table.polled {
             if self.unconfirmed.last() != Some(&transaction.xid) {
                 self.unconfirmed.push(transaction.xid);
@@ -101,7 +101,7 @@ impl ChangeApplier {
                 self.wait_until_all_is_visible(&reconciler.session.connection).await?;
             }
         }
-        let is_copied = match tables.snapshot(&id) {
+        let is_copied = match tables.copies.snapshot(&id) {
             Some(snapshot) => snapshot.sees(transaction),
             None => transaction.commit < table.copied_from,
         };

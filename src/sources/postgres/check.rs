@@ -8,7 +8,7 @@ use super::{PostgresSource, guard, replication, start, stream};
 use crate::changelog::TableId;
 use crate::connector::Findings;
 use crate::error::{Error, Result};
-use crate::sources::database::{Shape, advise_on_types};
+use crate::sources::database::{SourceSchema, advise_on_types};
 
 const OLDEST_VERSION: i32 = 14;
 /// The first minor release of each major version that is sound. Earlier ones can miss that a table was added to a

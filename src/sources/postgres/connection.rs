@@ -13,7 +13,7 @@ use super::lsn::Lsn;
 use super::socket::{CLEARTEXT_REFUSED, Socket, cleartext_refusal, is_unix_socket};
 use crate::changelog::TableId;
 use crate::error::{Error, Result, cause_chain};
-use crate::sources::database::{Lifeline, Server};
+use crate::sources::database::{Ping, Server};
 use crate::sources::tls::TlsMode;
 
 /// These settings make values read the same on every server. They also make row security fail a copy that it would
@@ -142,7 +142,7 @@ impl Connection {
     }
 }
 
-impl Lifeline for Connection {
+impl Ping for Connection {
     async fn ping(&mut self) -> Result<()> {
         self.execute("").await
     }

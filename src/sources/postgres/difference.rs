@@ -7,7 +7,7 @@ use super::table::{PostgresTable, Storage, TableColumn};
 use super::text_values;
 use super::types::same_text;
 use crate::changelog::{Datum, Origin};
-use crate::sources::database::Shape;
+use crate::sources::database::SourceSchema;
 
 /// Returns the table with the recent changes that it has to remember, and where its old rows' values come from. The
 /// error says why the rows that the lake has may no longer be the table's rows. `read_at` is past the newer reading.

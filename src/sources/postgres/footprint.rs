@@ -15,7 +15,7 @@ use super::{PostgresSource, guard, holdings};
 use crate::changelog::SourceState;
 use crate::connector::{Footprint, Holding, Owner};
 use crate::error::Result;
-use crate::sources::database::saved_memo;
+use crate::sources::database::saved_log_state;
 
 #[async_trait]
 impl Footprint for PostgresSource {
@@ -32,7 +32,7 @@ impl Footprint for PostgresSource {
 
     async fn recognizes(&self, state: &SourceState) -> Result<bool> {
         let connection = Connection::open(&self.config.server).await?;
-        start::system(&self.config, Some(&saved_memo(state)?), &connection).await.map(|_| true)
+        start::system(&self.config, Some(&saved_log_state(state)?), &connection).await.map(|_| true)
     }
 
     async fn require_ownership(&self, owner: &Owner, state: Option<&SourceState>, take_over: bool) -> Result<()> {
@@ -70,7 +70,7 @@ impl Footprint for PostgresSource {
 
     async fn tear_down(&self, owner: &Owner, state: Option<&SourceState>, take_over: bool) -> Result<Vec<String>> {
         let connection = Connection::open(&self.config.server).await?;
-        let saved: Option<LogState> = state.map(saved_memo).transpose()?;
+        let saved: Option<LogState> = state.map(saved_log_state).transpose()?;
         start::system(&self.config, saved.as_ref(), &connection).await?;
         let ownership = Ownership::new(&self.config, owner, state, take_over)?;
         let mut names = own_slots(&connection, owner).await?;

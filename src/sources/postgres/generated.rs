@@ -59,7 +59,7 @@ impl PendingChanges {
     /// Completes and writes the waiting changes.
     pub async fn flush(&mut self, reconciler: &mut Reconciler, tables: &mut Tables<PostgresLog>) -> Result<()> {
         for (id, mut changes) in std::mem::take(self).changes {
-            let Some(table) = tables.shape(&id).cloned() else { continue };
+            let Some(table) = tables.source_schema(&id).cloned() else { continue };
             match complete(&reconciler.session, &id, &table, &mut changes, tables.old_images).await {
                 Err(error) if error.kind() == Kind::Data => {
                     // The server's message can quote an input.
@@ -71,7 +71,7 @@ impl PendingChanges {
             }
             for waiting in &changes {
                 // Under a new schema, the table is being copied from a later place.
-                if tables.shape(&id).is_some_and(|now| Arc::ptr_eq(now, &table)) {
+                if tables.source_schema(&id).is_some_and(|now| Arc::ptr_eq(now, &table)) {
                     row_change::write(reconciler, tables, &id, &table, waiting.change()).await?;
                 }
             }

@@ -95,7 +95,7 @@ impl PostgresLog {
             };
             if !table.polled {
                 truncate(self, tables, &id).await?;
-            } else if self.reconciler.poller.admit_truncate(&table, transaction, oids, tables.is_copying(&id)) {
+            } else if self.reconciler.poller.admit_truncate(&table, transaction, oids, tables.copies.is_copying(&id)) {
                 tables.send(&id, Change::Truncate).await?;
             }
         }
@@ -155,7 +155,7 @@ impl PostgresLog {
 #[async_trait]
 impl Log for PostgresLog {
     type Mark = Lsn;
-    type Shape = PostgresTable;
+    type SourceSchema = PostgresTable;
     type Snapshot = Snapshot;
 
     async fn receive(&mut self) -> Result<()> {
@@ -209,7 +209,7 @@ impl Log for PostgresLog {
     async fn review(&mut self, tables: &mut Tables<Self>) -> Result<()> {
         let slot = Slot { connection: &self.reconciler.session.connection, name: &self.state.slot };
         tables.gauges.set_held_log_bytes(slot.held_bytes().await?);
-        if !self.reconciler.names.values().any(|id| tables.is_copying(id)) {
+        if !self.reconciler.names.values().any(|id| tables.copies.is_copying(id)) {
             self.reconciler.poller.note_end_of_copies();
         }
         self.reconcile_catalog(tables).await?;
@@ -241,7 +241,7 @@ impl Log for PostgresLog {
         Position(self.position.to_string())
     }
 
-    fn memo(&self) -> serde_json::Value {
+    fn log_state(&self) -> serde_json::Value {
         serde_json::json!(LogState { checksums: self.reconciler.poller.checksums(), ..self.state.clone() })
     }
 
@@ -260,9 +260,9 @@ mod tests {
         let (tables, state) = restore_stored::<PostgresLog, LogState>("1/postgres.json");
         let ids = tables.ids();
         assert_eq!(
-            Vec::from_iter(ids.iter().map(|id| (&*id.table, tables.is_copying(id)))),
+            Vec::from_iter(ids.iter().map(|id| (&*id.table, tables.copies.is_copying(id)))),
             [("bag", false), ("bare", false), ("big", true), ("kinds", false)]
         );
-        assert!(state.publication.ours && tables.shape(&ids[3]).unwrap().recent_changes.is_some());
+        assert!(state.publication.ours && tables.source_schema(&ids[3]).unwrap().recent_changes.is_some());
     }
 }

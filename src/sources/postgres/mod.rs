@@ -61,7 +61,7 @@ use self::lsn::Lsn;
 use self::publication::Publication;
 use self::selection::{Selected, Selection};
 use self::start::LogState;
-use super::database::{self, Listed, Shape, saved_memo};
+use super::database::{self, Listed, SourceSchema, saved_log_state};
 use crate::changelog::{SourceState, TableId};
 use crate::connector::{
     Defaults, Findings, Footprint, Inspection, Inspector, Link, LogEnd, Naming, Source, SourceCatalog,
@@ -126,7 +126,7 @@ impl Source for PostgresSource {
             let (log, tables) = PostgresLog::open(&self.config, &start, &self.began, output, acknowledged).await?;
             database::follow(log, tables, requests, &start, self.config.server.copy).await
         };
-        database::with_lifeline(&mut Connection::open(&self.config.server).await?, work).await
+        database::with_watchdog(&mut Connection::open(&self.config.server).await?, work).await
     }
 
     fn footprint(&self) -> Option<&dyn Footprint> {
@@ -185,7 +185,7 @@ impl Inspector for PostgresSource {
 
     async fn inspect(&self, state: &SourceState) -> Result<Inspection> {
         let (server, connection) = (self.config.server.clone(), Connection::open(&self.config.server).await?);
-        let saved: LogState = saved_memo(state)?;
+        let saved: LogState = saved_log_state(state)?;
         start::system(&self.config, Some(&saved), &connection).await?;
         let followed = start::followed(state)?;
         let names = followed.keys().cloned().collect();

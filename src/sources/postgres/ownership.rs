@@ -10,7 +10,7 @@ use super::start::LogState;
 use crate::changelog::SourceState;
 use crate::connector::Owner;
 use crate::error::{Error, Kind, Result};
-use crate::sources::database::saved_memo;
+use crate::sources::database::saved_log_state;
 
 /// The file beside the checkpoints that holds an [`Intent`].
 const INTENT: &str = "new-slot";
@@ -54,7 +54,7 @@ impl<'a> Ownership<'a> {
             Some(identity) => *identity == owner.identity,
             None => !owner.had_another_identity,
         };
-        let saved = state.map(saved_memo).transpose()?.filter(is_own);
+        let saved = state.map(saved_log_state).transpose()?.filter(is_own);
         let position = state.map(|state| state.position.0.parse()).transpose()?;
         Ok(Self { owner, saved, position, adopts: config.startup == Startup::Committed, take_over })
     }

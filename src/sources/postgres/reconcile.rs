@@ -18,7 +18,7 @@ use super::slot::Slot;
 use super::table::{PostgresTable, TableColumn};
 use crate::changelog::{Change, Datum, Origin, TableId};
 use crate::error::{Error, Result};
-use crate::sources::database::{Shape, Tables};
+use crate::sources::database::{SourceSchema, Tables};
 
 /// Keeps the followed tables and inlet's own publications in line with the catalog.
 pub struct Reconciler {
@@ -98,8 +98,8 @@ impl Reconciler {
         loop {
             self.reconcile_once(tables, decoded, gap.take()).await?;
             let was_right = |id: &TableId| {
-                tables.get(id).is_none_or(|followed| followed.excluded == followed.shape.excluded_names())
-                    || tables.void_copies().contains(id)
+                tables.get(id).is_none_or(|followed| followed.excluded == followed.source_schema.excluded_names())
+                    || tables.copies.tables_needing_copy().contains(id)
             };
             if self.names.values().all(|id| was_right(id)) {
                 return Ok(());
@@ -130,23 +130,23 @@ impl Reconciler {
         for (id, selected) in selected {
             if selected.awaits_entry {
                 // The table has changed while it was being published. The next reconciliation publishes and copies it.
-                tables.void_copy(&id);
+                tables.mark_needs_copy(&id);
                 continue;
             }
-            let reason = match (tables.shape(&id).cloned(), gap) {
+            let reason = match (tables.source_schema(&id).cloned(), gap) {
                 (Some(known), None) => self.follow(tables, &id, &known, &selected, decoded).await?,
                 _ => gap.or(Some("it is new")),
             };
             let is_due = may_poll
                 && self.poller.is_due_for_copy(selected.table.oid)
-                && !tables.is_copying(&id)
+                && !tables.copies.is_copying(&id)
                 && (self.poller.is_once() || tables.backoff.pause_end(&id).is_none())
-                && tables.shape(&id).is_some_and(|table| !self.poller.is_done_with(table));
+                && tables.source_schema(&id).is_some_and(|table| !self.poller.is_done_with(table));
             if let Some(reason) = reason.or(is_due.then_some("it has changed in a way that the log does not show")) {
                 self.copy(tables, &id, selected, reason).await?;
             }
         }
-        let stale = self.names.iter().filter(|(oid, id)| self.poller.is_stale(**oid) && !tables.is_copying(id));
+        let stale = self.names.iter().filter(|(oid, id)| self.poller.is_stale(**oid) && !tables.copies.is_copying(id));
         tables.gauges.set_stale_tables(stale.map(|(_, id)| id.to_string()).collect());
         Ok(())
     }
@@ -155,15 +155,15 @@ impl Reconciler {
     /// more checks and copies, a few small and busy tables would keep each other going without regard to the checkpoint
     /// interval.
     pub fn may_poll(&self, tables: &Tables<PostgresLog>) -> bool {
-        let is_polled = |id: &TableId| tables.shape(id).is_some_and(|table| table.polled);
-        let is_ending = |id: &TableId| tables.is_copying(id) && !tables.awaits_rows(id) && is_polled(id);
+        let is_polled = |id: &TableId| tables.source_schema(id).is_some_and(|table| table.polled);
+        let is_ending = |id: &TableId| tables.copies.is_copying(id) && !tables.copies.awaits_rows(id) && is_polled(id);
         self.poller.is_once() || !self.names.values().any(|id| is_ending(id))
     }
 
     pub fn tables_due_for_check(&self, tables: &Tables<PostgresLog>) -> Vec<(Arc<TableId>, Arc<PostgresTable>)> {
         let followed = |oid: u32| {
-            let id = self.names.get(&oid).filter(|id| !tables.is_copying(id))?;
-            let table = tables.shape(id).filter(|table| !self.poller.is_done_with(table))?;
+            let id = self.names.get(&oid).filter(|id| !tables.copies.is_copying(id))?;
+            let table = tables.source_schema(id).filter(|table| !self.poller.is_done_with(table))?;
             Some((id.clone(), table.clone()))
         };
         self.poller.due_for_check().into_iter().filter_map(followed).collect()
@@ -196,7 +196,7 @@ impl Reconciler {
             None => limitation.describe(id),
         }));
         notices.extend(without_columns.iter().map(|id| format!("{id} is left out until it has a column")));
-        let followed = selected.iter().filter(|(id, _)| tables.shape(id).is_some());
+        let followed = selected.iter().filter(|(id, _)| tables.source_schema(id).is_some());
         notices.extend(
             followed.filter_map(|(id, selected)| selected.require_readable(id, &self.session.server).err()).map(
                 |refusal| {
@@ -226,8 +226,8 @@ impl Reconciler {
         now: &Selected,
         decoded: Lsn,
     ) -> Result<Option<&'static str>> {
-        if tables.void_copies().contains(id) {
-            return Ok(Some(tables.why_void(id)));
+        if tables.copies.tables_needing_copy().contains(id) {
+            return Ok(Some(tables.copies.reason_for_copy(id)));
         }
         let (mut table, origins) = match derive(known, &now.table, &now.found, self.session.read_at.taken) {
             Ok(derived) => derived,
@@ -239,15 +239,17 @@ impl Reconciler {
         if table.columns.iter().zip(&origins).any(|(column, origin)| has_default(origin) && is_hidden(column)) {
             return Ok(Some("a hidden column was added with a default"));
         }
-        if tables.is_copying(id) && (table.columns_ever != known.columns_ever || !tables.keeps_columns(id, &table)) {
+        if tables.copies.is_copying(id)
+            && (table.columns_ever != known.columns_ever || !tables.keeps_columns(id, &table))
+        {
             return Ok(Some("its columns changed during its copy"));
         }
         // The log is skipped up to the snapshot of such a copy, so it would not show a label's earlier name.
         let facts = |table: &PostgresTable| table.columns.iter().map(|column| column.type_facts.len()).sum::<usize>();
-        if tables.is_copying(id) && table.key.is_empty() && facts(&table) != facts(known) {
+        if tables.copies.is_copying(id) && table.key.is_empty() && facts(&table) != facts(known) {
             return Ok(Some("an enum gained a label during its copy"));
         }
-        if table != *known && !tables.can_reshape(id, &table, &origins) {
+        if table != *known && !tables.can_alter(id, &table, &origins) {
             return Ok(Some("a column's lake type does not hold what its old rows have"));
         }
         // A partition or a child that has no page and was never truncated has brought no rows.
@@ -271,14 +273,15 @@ impl Reconciler {
             return Ok(Some("it was rewritten, and may have been unlogged for a while"));
         }
         if table != *known {
-            tables.reshape(id, table, origins).await?;
+            tables.alter(id, table, origins).await?;
         }
         Ok(None)
     }
 
     /// Starts a table's copy over, whatever the catalog says of it.
     pub async fn copy_again(&mut self, tables: &mut Tables<PostgresLog>, id: &TableId, reason: &str) -> Result<()> {
-        let same_table = |selected: &Selected| tables.shape(id).is_some_and(|known| known.oid == selected.table.oid);
+        let same_table =
+            |selected: &Selected| tables.source_schema(id).is_some_and(|known| known.oid == selected.table.oid);
         match self
             .select(tables)
             .await?
@@ -289,7 +292,7 @@ impl Reconciler {
             Some(selected) => self.copy(tables, id, selected, reason).await,
             // The table has been dropped, renamed or altered, which the next reconciliation will see.
             None => {
-                tables.void_copy(id);
+                tables.mark_needs_copy(id);
                 Ok(())
             }
         }
@@ -304,7 +307,7 @@ impl Reconciler {
     ) -> Result<()> {
         selected.require_readable(id, &self.session.server)?;
         // The pipeline decides what becomes of the rows of a dropped table, also if another has taken its name.
-        if let Some(known) = tables.shape(id).map(|known| known.oid).filter(|oid| *oid != selected.table.oid)
+        if let Some(known) = tables.source_schema(id).map(|known| known.oid).filter(|oid| *oid != selected.table.oid)
             && self.session.connection.all("SELECT FROM pg_class WHERE oid = $1", &[&known]).await?.is_empty()
         {
             tables.send(id, Change::Drop).await?;
@@ -359,9 +362,10 @@ fn excluded_columns(tables: &Tables<PostgresLog>, id: &TableId, found: &CatalogT
     if !tables.masks().is_active() {
         return BTreeSet::new();
     }
-    let (known, forecast) = (tables.get(id).filter(|known| known.shape.oid == found.oid), std::cell::OnceCell::new());
+    let (known, forecast) =
+        (tables.get(id).filter(|known| known.source_schema.oid == found.oid), std::cell::OnceCell::new());
     let is_excluded = |&(number, name): &(i16, &str)| match known {
-        Some(known) if known.shape.column(number).is_some_and(|column| column.name == name) => {
+        Some(known) if known.source_schema.column(number).is_some_and(|column| column.name == name) => {
             known.excluded.contains(name)
         }
         _ => forecast.get_or_init(|| tables.excluded_of(id, &found.table())).contains(name),

@@ -43,7 +43,7 @@ pub async fn write(
     let key_changed = change.changes_key(table);
     let mut found = None;
     if let Some(new) = change.new.as_ref().filter(|new| new.contains(&Cell::Unchanged))
-        && tables.must_read_again(id, key_changed)
+        && tables.copies.must_read_again(id, key_changed)
     {
         found = match reconciler.session.read_by_key(change.transaction, id, table, new, table.columns.iter()).await {
             Err(error) if error.kind() == Kind::Data => {

@@ -23,7 +23,7 @@ use super::table::PostgresTable;
 use crate::changelog::{SourceState, TableId};
 use crate::connector::Start;
 use crate::error::{Error, Result};
-use crate::sources::database::{RESTORED, Tables, saved_memo};
+use crate::sources::database::{RESTORED, Tables, saved_log_state};
 
 /// What a checkpoint keeps of the log reader.
 #[derive(Clone, Serialize, Deserialize)]
@@ -71,7 +71,7 @@ pub async fn prepare(
     tables: &mut Tables<PostgresLog>,
 ) -> Result<(Reconciler, LogState, Lsn)> {
     let connection = Connection::open(&config.server).await?;
-    let saved: Option<LogState> = start.resume.as_ref().map(saved_memo).transpose()?;
+    let saved: Option<LogState> = start.resume.as_ref().map(saved_log_state).transpose()?;
     let ownership = Ownership::new(config, &start.owner, start.resume.as_ref(), start.take_over)?;
     let mut state = initial_state(config, &ownership, saved.as_ref(), &connection).await?;
     let slot = Slot { connection: &connection, name: &state.slot };

@@ -9,7 +9,7 @@ use super::lsn::Lsn;
 use super::types::Mapping;
 use crate::changelog::{Column, Datum, Origin, TableId, TableSchema};
 use crate::connector::masks::Identity;
-use crate::sources::database::Shape;
+use crate::sources::database::SourceSchema;
 use crate::sources::mapping::Declared;
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -182,7 +182,7 @@ impl PostgresTable {
     }
 }
 
-impl Shape for PostgresTable {
+impl SourceSchema for PostgresTable {
     fn schema(&self) -> TableSchema {
         let columns = self.columns.iter().map(|column| Column::new(column.name.clone(), column.mapping.lake.clone()));
         TableSchema { columns: columns.collect(), key: self.key.clone() }

@@ -1,4 +1,4 @@
-//! How this process is doing, since it started: for metrics, the status page and its pulse.
+//! What this process has done since it started, for the metrics, the status page and its heartbeat.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -6,11 +6,11 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::journal::{Cut, Record};
+use super::journal::{Record, SnapshotSet};
 use crate::environment::Millis;
 
 pub const SAMPLE_EVERY: Duration = Duration::from_secs(2);
-/// A quarter of an hour.
+/// The samples of a quarter of an hour.
 const MOST_SAMPLES: usize = 450;
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -21,11 +21,12 @@ pub enum Activity {
     Running,
     Retrying,
     Failed,
-    /// The last word of `inlet teardown`.
+    /// Only in the heartbeat that `inlet teardown` leaves behind.
     TornDown,
 }
 
 impl Activity {
+    /// Whether the process has ended.
     pub fn is_final(self) -> bool {
         matches!(self, Self::Failed | Self::TornDown)
     }
@@ -40,23 +41,25 @@ pub struct Sample {
 }
 
 #[derive(Clone, Default)]
-pub struct Vitals {
+pub struct ProcessMetrics {
     pub activity: Activity,
+    /// Why the process is retrying, or has failed.
     pub trouble: Option<String>,
     pub changes: u64,
     pub copied_rows: u64,
     pub retries: u64,
-    /// These count a checkpoint that had nothing to write, too.
+    /// A checkpoint that had nothing to write counts too, here and in `last_checkpoint`.
     pub checkpoints: u64,
+    /// When the last checkpoint ended, and how long it took.
     pub last_checkpoint: Option<(Millis, Duration)>,
-    /// The last that this process has cut.
-    pub newest: Option<Arc<(Record, Cut)>>,
+    /// The last snapshot set that this process has published, with its record.
+    pub newest: Option<Arc<(Record, SnapshotSet)>>,
     pub samples: VecDeque<Sample>,
-    /// The time and the two counts of the last sample.
+    /// The time of the last sample, with `changes` and `copied_rows` as they were then.
     sampled: Option<(Millis, u64, u64)>,
 }
 
-impl Vitals {
+impl ProcessMetrics {
     pub(super) fn sample(&mut self, time: Millis, lag_ms: Option<u64>) {
         let Some((then, changes, copied)) = self.sampled.replace((time, self.changes, self.copied_rows)) else {
             return;

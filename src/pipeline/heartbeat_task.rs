@@ -1,0 +1,94 @@
+//! Samples the metrics of a running process, and renews its heartbeat in the lake.
+
+use std::time::Duration;
+
+use tokio::time::{sleep, timeout};
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::journal::{Heartbeats, Writer};
+use super::metrics::SAMPLE_EVERY;
+use super::{Activity, Progress};
+use crate::environment::Environment;
+use crate::error::{Error, Kind, Result};
+
+const RENEW_EVERY: Duration = Duration::from_secs(4);
+/// How long a process that ends waits for the last write or the deletion of its heartbeat.
+const STOP_TIMEOUT: Duration = Duration::from_secs(3);
+
+/// All that it takes to write this process's heartbeat.
+#[derive(Clone)]
+struct OwnHeartbeat {
+    folder: Heartbeats,
+    process: String,
+    writer: String,
+    progress: Progress,
+    env: Environment,
+}
+
+impl OwnHeartbeat {
+    async fn write(&self) -> Result<()> {
+        self.folder.write(&self.progress.heartbeat(&self.process, &self.writer, self.env.now())).await
+    }
+
+    async fn renew_until(self, stop: CancellationToken) {
+        while stop.run_until_cancelled(sleep(RENEW_EVERY)).await.is_some() {
+            // If the lake cannot be written, the run finds that out too, and reports it.
+            let _ = self.write().await;
+        }
+    }
+
+    async fn keep_sampling(self) {
+        loop {
+            self.progress.sample(self.env.now());
+            sleep(SAMPLE_EVERY).await;
+        }
+    }
+}
+
+pub struct HeartbeatTask {
+    own: OwnHeartbeat,
+    stop: CancellationToken,
+    renewing: AbortOnDropHandle<()>,
+    _sampling: AbortOnDropHandle<()>,
+}
+
+impl HeartbeatTask {
+    /// Writes the first heartbeat, and deletes those of dead processes.
+    pub async fn start(writer: &Writer, process: &str, progress: &Progress, env: &Environment) -> Result<Self> {
+        let own = OwnHeartbeat {
+            folder: writer.journal.heartbeats(),
+            process: process.to_owned(),
+            writer: writer.newest.writer.clone(),
+            progress: progress.clone(),
+            env: env.clone(),
+        };
+        let mut dead = own.folder.list().await?;
+        dead.retain(|heartbeat| !heartbeat.is_alive(&writer.newest, env.now()));
+        own.write().await?;
+        for heartbeat in dead {
+            own.folder.delete(&heartbeat.process).await?;
+        }
+        let stop = CancellationToken::new();
+        let _sampling = AbortOnDropHandle::new(tokio::spawn(own.clone().keep_sampling()));
+        let renewing = AbortOnDropHandle::new(tokio::spawn(own.clone().renew_until(stop.clone())));
+        Ok(Self { own, stop, renewing, _sampling })
+    }
+
+    /// Deletes the heartbeat. After a `failure` it leaves one that tells of it, until the next start. If nothing can be
+    /// written, the heartbeat expires by itself.
+    pub async fn stop(self, failure: Option<&Error>) {
+        self.stop.cancel();
+        let last_write = async {
+            let _ = self.renewing.await;
+            match failure.filter(|error| error.kind() != Kind::Fenced) {
+                Some(error) => {
+                    self.own.progress.note_trouble(Activity::Failed, error);
+                    self.own.write().await
+                }
+                None => self.own.folder.delete(&self.own.process).await,
+            }
+        };
+        let _ = timeout(STOP_TIMEOUT, last_write).await;
+    }
+}

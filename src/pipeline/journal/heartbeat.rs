@@ -1,0 +1,100 @@
+//! The file that each process renews every few seconds, so that the lake alone tells whether a pipeline runs.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::{FORMAT_VERSION, Record};
+use crate::environment::{Environment, Millis};
+use crate::error::Result;
+use crate::pipeline::Activity;
+use crate::storage::{Folder, concurrently};
+
+/// A heartbeat counts for several renewals, so that a slow write or a clock that is a little off is not taken for death.
+const LIFETIME: Duration = Duration::from_secs(15);
+const POLL_INTERVAL: Duration = Duration::from_millis(500);
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Heartbeat {
+    version: u64,
+    pub process: String,
+    /// The [`Record::writer`] of the records that the process writes.
+    writer: String,
+    pub time: Millis,
+    pub activity: Activity,
+    /// Why the process is retrying, or has failed.
+    pub trouble: Option<String>,
+    pub lag_ms: Option<u64>,
+    pub changes_per_second: u64,
+    pub held_log_bytes: Option<u64>,
+}
+
+impl Heartbeat {
+    pub fn new(process: &str, writer: &str, activity: Activity, time: Millis) -> Self {
+        Self {
+            version: FORMAT_VERSION,
+            process: process.to_owned(),
+            writer: writer.to_owned(),
+            time,
+            activity,
+            trouble: None,
+            lag_ms: None,
+            changes_per_second: 0,
+            held_log_bytes: None,
+        }
+    }
+
+    /// False for a process that has been fenced, whether it knows that or not.
+    pub fn is_of_writer(&self, newest: &Record) -> bool {
+        self.writer == newest.writer
+    }
+
+    pub fn is_alive(&self, newest: &Record, now: Millis) -> bool {
+        self.is_of_writer(newest) && !self.activity.is_final() && now.since(self.time) < LIFETIME
+    }
+}
+
+/// The folder with the heartbeats of a pipeline's processes.
+#[derive(Clone)]
+pub struct Heartbeats(pub(super) Folder);
+
+impl Heartbeats {
+    /// Oldest first. A heartbeat that cannot be understood, such as one from a later release, is left out.
+    pub async fn list(&self) -> Result<Vec<Heartbeat>> {
+        let names = self.0.file_names().await?;
+        let files = concurrently(names.iter().map(|name| self.0.read(name)).collect()).await?;
+        let mut heartbeats: Vec<Heartbeat> =
+            files.iter().flatten().filter_map(|json| serde_json::from_slice(json).ok()).collect();
+        heartbeats.sort_by_key(|heartbeat| heartbeat.time);
+        Ok(heartbeats)
+    }
+
+    /// The processes that are seen to renew their heartbeats. A process that was killed a moment ago looks alive until
+    /// its heartbeat expires, so this call can take that long.
+    pub async fn running_processes(&self, newest: &Record, env: &Environment) -> Result<Vec<Heartbeat>> {
+        let before = self.list().await?;
+        let is_renewed =
+            |new: &Heartbeat| before.iter().all(|old| (&old.process, old.time) != (&new.process, new.time));
+        let mut has_waited = false;
+        loop {
+            let mut heartbeats = self.list().await?;
+            heartbeats.retain(|heartbeat| heartbeat.is_alive(newest, env.now()));
+            let are_all_dead = heartbeats.is_empty();
+            heartbeats.retain(is_renewed);
+            if are_all_dead || !heartbeats.is_empty() {
+                return Ok(heartbeats);
+            } else if !std::mem::replace(&mut has_waited, true) {
+                tracing::info!("waiting to see whether the pipeline still runs");
+            }
+            tokio::time::sleep(POLL_INTERVAL).await;
+        }
+    }
+
+    pub async fn write(&self, heartbeat: &Heartbeat) -> Result<()> {
+        self.0.write(&heartbeat.process, serde_json::json!(heartbeat).to_string()).await
+    }
+
+    pub async fn delete(&self, process: &str) -> Result<()> {
+        self.0.delete(process).await
+    }
+}

@@ -1,0 +1,152 @@
+//! One process's membership in a consumer group that shares a pipeline.
+//!
+//! Each member reads its own partitions and writes its own files. At a checkpoint it adds both to the group's newest
+//! record. That is valid only if the record has the member's partitions where the member started them. Otherwise the
+//! member discards its work, and starts again from the newest record. All members do so after a record that changes a
+//! table's columns.
+//!
+//! A rewrite of a table rests on all of the table's rows, so it is lost if another member commits first. The member then
+//! takes the *group lock* for its next try, and the others wait with their checkpoints.
+
+use std::time::Duration;
+
+use tokio::time::sleep;
+
+use super::Report;
+use super::journal::{Group, Record, Writer};
+use super::lease::SinkOpener;
+use crate::changelog::{SavedState, SourceState};
+use crate::connector::{Assignment, Member, Reach, Registry, Role, Sink};
+use crate::environment::Environment;
+use crate::error::{Error, Kind, Result};
+use crate::storage::Folder;
+
+/// If another member's snapshot set is still missing after this many polls, this member finishes that checkpoint.
+const POLLS_FOR_SNAPSHOT_SET: u32 = 100;
+const POLL_INTERVAL: Duration = Duration::from_millis(20);
+
+pub struct GroupMembership {
+    pub member: Box<dyn Member>,
+    pub role: Role,
+    process: String,
+    warehouse: Folder,
+    env: Environment,
+    registry: &'static Registry,
+    /// The state of this member's source at its last checkpoint.
+    last_state: Option<SourceState>,
+    /// This member's report at its last checkpoint. The group's report already has these counts.
+    last_report: Report,
+    /// Whether a rewrite has come too late, so that the next try needs the group lock.
+    wants_lock: bool,
+    /// Whether the group lock is to outlast the next checkpoint. A session's first one comes before anything is read.
+    keeps_lock: bool,
+}
+
+/// What a member brings to a checkpoint, besides its sink's files.
+pub struct Contribution {
+    pub state: SourceState,
+    pub routing: Option<SavedState>,
+    pub report: Report,
+}
+
+impl GroupMembership {
+    pub fn new(
+        member: Box<dyn Member>,
+        process: &str,
+        warehouse: &Folder,
+        env: &Environment,
+        registry: &'static Registry,
+    ) -> Self {
+        Self {
+            member,
+            role: Role::Follower,
+            process: process.to_owned(),
+            warehouse: warehouse.clone(),
+            env: env.clone(),
+            registry,
+            last_state: None,
+            last_report: Report::default(),
+            wants_lock: false,
+            keeps_lock: false,
+        }
+    }
+
+    /// Waits for this member's partitions, and moves the writer to the record that the next session starts from.
+    pub async fn begin_session(&mut self, writer: &mut Writer) -> Result<Assignment> {
+        let assignment = self.member.assignment().await?;
+        writer.rejoin().await?;
+        self.keeps_lock = self.wants_lock;
+        while self.wants_lock {
+            writer.follow_group(&self.process).await?;
+            let mut record = writer.newest.clone();
+            if let Some(group) = &mut record.group {
+                group.lock_holder = Some(self.process.clone());
+            }
+            self.wants_lock = !writer.try_append(record).await?;
+        }
+        self.last_state = writer.newest.source.clone();
+        self.last_report = writer.newest.report.clone();
+        self.role = if assignment.leads { Role::Leader } else { Role::Follower };
+        Ok(assignment)
+    }
+
+    /// Adds this member's work to the group's newest record, as a new record. The sink must have prepared. Returns false
+    /// if there was nothing to add.
+    pub async fn store(&mut self, writer: &mut Writer, sink: &mut dyn Sink, own: Contribution) -> Result<bool> {
+        let conflict = |cause| Err(Error::new(Kind::GroupConflict, cause));
+        let began = writer.newest.id;
+        let keeps_lock = std::mem::take(&mut self.keeps_lock);
+        loop {
+            let has_moved = writer.follow_group(&self.process).await?;
+            if has_moved {
+                self.finish_newest_checkpoint(writer).await?;
+            }
+            let newest = &writer.newest;
+            let (prepared, reach) = sink.renumber(newest.id.next(), has_moved).await?;
+            if reach == Reach::Contents && newest.id > began {
+                self.wants_lock = true;
+                return conflict("a table has to be rewritten, and others have added to it");
+            }
+            let Some(merged) = self.member.merge(self.last_state.as_ref(), &own.state, newest.source.as_ref())? else {
+                return conflict("another process has read on in one of these partitions");
+            };
+            let group = newest.group.as_ref().ok_or_else(|| Error::internal("a group's record names no group"))?;
+            let invalidates_others = merged.knows_more || reach >= Reach::Schema || own.routing != newest.routing;
+            let lock_holder = group.lock_holder.clone().filter(|holder| keeps_lock && *holder == self.process);
+            // The leader's records move the snapshot set on to its compactions, which lets older snapshots expire.
+            let has_compacted = self.role == Role::Leader && Some(&prepared) != newest.sink.as_ref();
+            let has_read = Some(&own.state) != self.last_state.as_ref() || reach > Reach::Nothing;
+            if !(has_read || has_compacted || invalidates_others || lock_holder != group.lock_holder) {
+                return Ok(false);
+            }
+            let generation = group.generation + u64::from(invalidates_others);
+            let record = Record {
+                group: Some(Group { name: group.name.clone(), generation, lock_holder }),
+                source: Some(merged.state),
+                routing: own.routing.clone(),
+                sink: Some(prepared),
+                report: own.report.added_to(&newest.report, &self.last_report),
+                ..newest.clone()
+            };
+            if writer.try_append(record).await? {
+                self.last_state = Some(own.state);
+                self.last_report = own.report;
+                return Ok(true);
+            }
+        }
+    }
+
+    /// Waits until all tables have committed the newest record, or commits them. Only the newest record is ever rolled
+    /// forward after a crash, so no record may follow an unfinished one.
+    async fn finish_newest_checkpoint(&self, writer: &Writer) -> Result<()> {
+        for _ in 0..POLLS_FOR_SNAPSHOT_SET {
+            if writer.journal.has_snapshot_set(writer.newest.id).await? {
+                return Ok(());
+            }
+            sleep(POLL_INTERVAL).await;
+        }
+        let opener = SinkOpener { warehouse: &self.warehouse, env: &self.env, registry: self.registry };
+        let (_, tables) = opener.roll_forward(writer, Role::Follower).await?;
+        writer.publish(tables).await.map(drop)
+    }
+}

@@ -1,0 +1,229 @@
+//! How far the copy of each table has got: which chunks are read, and where in the log the table may be published.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+
+use super::Log;
+use crate::changelog::TableId;
+use crate::connector::Bound;
+use crate::error::Result;
+
+/// Which chunks of a table have been read. Checkpoints store this.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(super) enum Chunks {
+    /// The rows up to this key are copied. `None` if no row is.
+    After(Option<Bound>),
+    Done,
+    /// What has been read is of no use, so the table needs a new copy. Its changes are passed over until that starts.
+    #[serde(rename = "void")]
+    NeedsCopy,
+}
+
+/// The unfinished copy of one table.
+pub(super) struct TableCopy<L: Log> {
+    /// Tells the messages of this copy's job from those of a job that it has replaced.
+    pub generation: u64,
+    pub chunks: Chunks,
+    /// The place in the log from which on the table may be published. It is known once all chunks are read.
+    pub handover: Option<L::Mark>,
+    /// How often the job has failed since the last whole chunk.
+    pub failures: u32,
+    /// How many copies of the table have been given up since it was last whole.
+    pub restarts: u32,
+    /// How often the job has given way to a statement that needed the table's lock.
+    pub interruptions: u32,
+    /// Set, to the reason for the copy, while the copy waits for the end of a back-off pause. The copy starts over after
+    /// the pause. Until then it reads nothing, and takes nothing from the log.
+    pub deferred: Option<String>,
+    /// Whether the whole table is read in one snapshot of the source, and not in chunks.
+    pub in_one_snapshot: bool,
+    pub snapshot: Option<L::Snapshot>,
+    /// Whether a cascade has reached the table. The sink has yet to apply it to the chunks, and no checkpoint holds it.
+    pub cascaded: bool,
+    /// Whether the log has brought the table a row with absent values.
+    pub has_partial_rows: bool,
+    /// Why the table needs a new copy, if the cause is a change of its lake types.
+    pub retyped: Option<&'static str>,
+    /// Whether the sink has been sent any rows of the table since the copy began or was resumed.
+    pub has_sent_rows: bool,
+}
+
+impl<L: Log> TableCopy<L> {
+    fn new(generation: u64, chunks: Chunks, in_one_snapshot: bool) -> Self {
+        Self {
+            generation,
+            chunks,
+            handover: None,
+            failures: 0,
+            restarts: 0,
+            interruptions: 0,
+            deferred: None,
+            in_one_snapshot,
+            snapshot: None,
+            cascaded: false,
+            has_partial_rows: false,
+            retyped: None,
+            has_sent_rows: false,
+        }
+    }
+
+    /// What a checkpoint stores. A copy that a later run could not resume is stored as needing a new start.
+    pub fn saved(&self, is_key_hidden: bool) -> Chunks {
+        match self.chunks {
+            _ if self.in_one_snapshot || self.deferred.is_some() => Chunks::NeedsCopy,
+            Chunks::After(_) if self.cascaded => Chunks::NeedsCopy,
+            // A chunk's bound is a value of the key, which must not be stored if the key is hidden.
+            Chunks::After(Some(_)) if is_key_hidden => Chunks::NeedsCopy,
+            _ => self.chunks.clone(),
+        }
+    }
+}
+
+/// The unfinished copies of a source's tables.
+pub struct Copies<L: Log> {
+    pub(super) by_table: BTreeMap<TableId, TableCopy<L>>,
+    /// Whether the jobs and the handovers have to be planned again.
+    pub(super) have_changed: bool,
+    /// The tables whose values have outgrown their types. The source's loop starts their new copies at once.
+    pub(super) outgrown: BTreeSet<TableId>,
+    last_generation: u64,
+}
+
+impl<L: Log> Copies<L> {
+    pub(super) fn new() -> Self {
+        Self { by_table: BTreeMap::new(), have_changed: true, outgrown: BTreeSet::new(), last_generation: 0 }
+    }
+
+    pub fn is_copying(&self, id: &TableId) -> bool {
+        self.by_table.contains_key(id)
+    }
+
+    /// Whether copied rows of the table are still to come.
+    pub fn awaits_rows(&self, id: &TableId) -> bool {
+        self.by_table.get(id).is_some_and(|copy| copy.chunks != Chunks::Done)
+    }
+
+    /// Whether the table's copy will start later than all of the log that is being read.
+    pub fn awaits_start(&self, id: &TableId) -> bool {
+        self.by_table.get(id).is_some_and(|copy| {
+            let awaits_snapshot = copy.in_one_snapshot && copy.snapshot.is_none();
+            copy.deferred.is_some() || copy.chunks == Chunks::NeedsCopy || awaits_snapshot
+        })
+    }
+
+    /// Whether the table's copy waits for the end of a [back-off](crate::connector::Backoff) pause.
+    pub fn is_waiting(&self, id: &TableId) -> bool {
+        self.by_table.get(id).is_some_and(|copy| copy.deferred.is_some())
+    }
+
+    /// The snapshot of the source in which the table is being read, if it is read in one.
+    pub fn snapshot(&self, id: &TableId) -> Option<&L::Snapshot> {
+        self.by_table.get(id)?.snapshot.as_ref()
+    }
+
+    /// Whether a changed row with absent values has to be read from the source, because the copy may lack it. A row
+    /// whose key changes can be missed under both of its keys. The handover then waits for the log to pass that reading.
+    pub fn must_read_again(&mut self, id: &TableId, key_changed: bool) -> bool {
+        let Some(copy) = self.by_table.get_mut(id).filter(|copy| key_changed || copy.chunks != Chunks::Done) else {
+            return false;
+        };
+        self.have_changed |= copy.handover.take().is_some();
+        true
+    }
+
+    /// Notes that a cascade has reached the table. Its copy then starts over if the process ends before the last chunk.
+    pub fn note_cascade(&mut self, id: &TableId) {
+        if let Some(copy) = self.by_table.get_mut(id) {
+            copy.cascaded = true;
+        }
+    }
+
+    /// A copy can take partial rows or cascades, but not both: a cascade may delete a row that was read ahead of the
+    /// log, and only a whole row brings that back. Returns false if the table's copy has had a cascade.
+    pub fn note_partial_row(&mut self, id: &TableId) -> bool {
+        self.by_table.get_mut(id).is_none_or(|copy| {
+            copy.has_partial_rows = true;
+            !copy.cascaded
+        })
+    }
+
+    pub fn has_partial_rows(&self, id: &TableId) -> bool {
+        self.by_table.get(id).is_some_and(|copy| copy.has_partial_rows)
+    }
+
+    /// The tables whose changes are passed over until a new copy starts.
+    pub fn tables_needing_copy(&self) -> Vec<TableId> {
+        let needing = self.by_table.iter().filter(|(_, copy)| copy.chunks == Chunks::NeedsCopy);
+        needing.map(|(id, _)| id.clone()).collect()
+    }
+
+    /// Why one of those tables needs a new copy.
+    pub fn reason_for_copy(&self, id: &TableId) -> &'static str {
+        self.by_table.get(id).and_then(|copy| copy.retyped).unwrap_or("its copy was interrupted, and cannot be resumed")
+    }
+
+    /// Takes up a copy that a checkpoint has stored.
+    pub(super) fn resume(&mut self, id: &TableId, chunks: Chunks) {
+        self.by_table.insert(id.clone(), TableCopy::new(0, chunks, false));
+    }
+
+    /// Gives the table a new copy, in place of any that it has.
+    pub(super) fn restart(&mut self, id: &TableId, chunks: Chunks, in_one_snapshot: bool) -> &mut TableCopy<L> {
+        let (restarts, failures) = match self.by_table.remove(id) {
+            // A copy that has only waited was no attempt.
+            Some(copy) if copy.deferred.is_some() => (copy.restarts, copy.failures),
+            Some(copy) => (copy.restarts + 1, 0),
+            None => (0, 0),
+        };
+        self.last_generation += 1;
+        self.have_changed = true;
+        let copy = TableCopy { restarts, failures, ..TableCopy::new(self.last_generation, chunks, in_one_snapshot) };
+        self.by_table.entry(id.clone()).or_insert(copy)
+    }
+
+    /// Has the job of the table's copy replaced by another, which carries on from the last whole chunk.
+    pub(super) fn renew_job(&mut self, id: &TableId) {
+        if let Some(copy) = self.by_table.get_mut(id) {
+            self.last_generation += 1;
+            copy.generation = self.last_generation;
+            self.have_changed = true;
+        }
+    }
+
+    /// Gives each copy whose chunks are read its handover. Returns the last handover, once every copy that is under way
+    /// has one.
+    pub(super) async fn plan_handovers(&mut self, log: &mut L) -> Result<Option<L::Mark>> {
+        for copy in self.by_table.values_mut().filter(|copy| copy.chunks == Chunks::Done && copy.handover.is_none()) {
+            copy.handover = Some(log.end().await?);
+        }
+        let under_way =
+            self.by_table.values().filter(|copy| copy.chunks != Chunks::NeedsCopy && copy.deferred.is_none());
+        let handovers: Option<Vec<L::Mark>> = under_way.map(|copy| copy.handover.clone()).collect();
+        Ok(handovers.and_then(|marks| marks.into_iter().max()))
+    }
+
+    /// Removes the copies whose handover the log has `reached`, and returns their tables.
+    pub(super) fn take_finished(&mut self, reached: &L::Mark) -> Vec<TableId> {
+        let finished =
+            self.by_table.extract_if(.., |_, copy| copy.handover.as_ref().is_some_and(|mark| reached >= mark));
+        let finished = Vec::from_iter(finished.map(|(id, _)| id));
+        self.have_changed |= !finished.is_empty();
+        finished
+    }
+
+    /// The tables whose copies wait for the end of a back-off pause, each with the reason for its copy.
+    pub(super) fn deferred(&self) -> Vec<(TableId, String)> {
+        self.by_table.iter().filter_map(|(id, copy)| Some((id.clone(), copy.deferred.clone()?))).collect()
+    }
+
+    pub(super) fn forget(&mut self, id: &TableId) {
+        self.outgrown.remove(id);
+        self.have_changed |= self.by_table.remove(id).is_some();
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.by_table.is_empty()
+    }
+}

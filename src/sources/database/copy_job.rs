@@ -1,0 +1,152 @@
+//! The job that reads one table's chunks, as a source's copy code sees it, and the messages that it sends to the source's
+//! loop.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::sync::Arc;
+
+use tokio::sync::{mpsc, oneshot};
+use tokio::time::Instant;
+
+use super::Log;
+use super::copier::Throttle;
+use super::copies::Chunks;
+use crate::changelog::TableId;
+use crate::connector::Bound;
+use crate::connector::masks::Masks;
+use crate::error::{Error, Result};
+use crate::sources::rows::{DecodedRows, Rows};
+
+/// Which job a message is from.
+#[derive(Clone)]
+pub(super) struct JobId {
+    pub table: TableId,
+    pub generation: u64,
+    pub began: Instant,
+}
+
+pub(super) enum JobEvent<L: Log> {
+    Rows(DecodedRows),
+    Progress(Chunks),
+    /// Asks the loop to stop reading the log, to answer on `paused`, and to wait until the snapshot is `taken`.
+    Snapshot {
+        paused: oneshot::Sender<()>,
+        taken: oneshot::Receiver<L::Snapshot>,
+    },
+    /// The job has met a row that only this larger schema holds, and has ended.
+    Outgrown(L::SourceSchema),
+    /// The job has given its chunk up for this reason, and has ended.
+    Abandoned(&'static str),
+    Failed(Error),
+}
+
+pub(super) type JobMessage<L> = (JobId, JobEvent<L>);
+
+fn source_has_ended<T>(_: T) -> Error {
+    Error::internal("the source has ended")
+}
+
+pub struct CopyJob<L: Log> {
+    pub table: TableId,
+    /// The rows up to this key are copied.
+    pub after: Option<Bound>,
+    pub chunk_rows: u32,
+    /// Set if only some chunks are wanted: the keys after which the remaining ones start.
+    pub(super) further_starts: Option<VecDeque<Bound>>,
+    pub rows: Rows,
+    /// The columns that the server must not be asked for. The rows hold NULL in them.
+    pub excluded: BTreeSet<String>,
+    pub masks: Masks,
+    /// How many copies of this table have been given up since it was last whole.
+    pub restarts: u32,
+    id: JobId,
+    messages: mpsc::Sender<JobMessage<L>>,
+    throttle: Option<Arc<Throttle>>,
+    /// Rows that `send_rows` has taken, and the time from which the throttle lets them pass.
+    unsent: Option<(DecodedRows, Option<Instant>)>,
+}
+
+impl<L: Log> CopyJob<L> {
+    /// A job that reads the whole table into `rows`.
+    pub(super) fn new(
+        id: JobId,
+        rows: Rows,
+        masks: Masks,
+        chunk_rows: u32,
+        throttle: Option<Arc<Throttle>>,
+        messages: mpsc::Sender<JobMessage<L>>,
+    ) -> Self {
+        Self {
+            table: id.table.clone(),
+            after: None,
+            chunk_rows,
+            further_starts: None,
+            rows,
+            excluded: masks.excluded(&id.table),
+            masks,
+            restarts: 0,
+            id,
+            messages,
+            throttle,
+            unsent: None,
+        }
+    }
+
+    /// Sends the rows so far. Cancelling this loses no rows: the next call sends them.
+    pub async fn send_rows(&mut self) -> Result<()> {
+        self.send_unsent().await?;
+        let Some(rows) = self.rows.finish()? else { return Ok(()) };
+        let due = self.throttle.as_ref().map(|throttle| throttle.spend(rows.batch.rows()));
+        self.unsent = Some((rows, due));
+        self.send_unsent().await
+    }
+
+    async fn send_unsent(&mut self) -> Result<()> {
+        let Some(&(_, due)) = self.unsent.as_ref() else { return Ok(()) };
+        if let Some(due) = due {
+            tokio::time::sleep_until(due).await;
+        }
+        let permit = self.messages.reserve().await.map_err(source_has_ended)?;
+        if let Some((rows, _)) = self.unsent.take() {
+            permit.send((self.id.clone(), JobEvent::Rows(rows)));
+        }
+        Ok(())
+    }
+
+    /// Ends the chunk that reaches up to `upper`, or to the table's end. Returns whether another chunk follows.
+    pub async fn end_chunk(&mut self, upper: Option<Bound>) -> Result<bool> {
+        if upper.is_some() && upper == self.after {
+            return Err(Error::internal("the server's chunk bounds do not advance"));
+        }
+        self.send_rows().await?;
+        self.after = self.further_starts.as_mut().map_or(upper, VecDeque::pop_front);
+        let chunks = if self.after.is_some() { Chunks::After(self.after.clone()) } else { Chunks::Done };
+        self.send(JobEvent::Progress(chunks)).await?;
+        Ok(self.after.is_some())
+    }
+
+    /// Ends this job, and has a new one go on under a larger schema, from the end of the last chunk.
+    pub async fn outgrow(self, larger: L::SourceSchema) -> Result<()> {
+        self.send(JobEvent::Outgrown(larger)).await
+    }
+
+    /// Ends this job, and has a new one read the chunk again. For a table that is read in one snapshot, that is the whole
+    /// table. This does not count as a failure.
+    pub async fn abandon(self, reason: &'static str) -> Result<()> {
+        self.send(JobEvent::Abandoned(reason)).await
+    }
+
+    /// Ties a snapshot of the source to the log, for a table that is read in one. `take` runs once all of the log that
+    /// has been read is visible to queries, and no more of the log is read until its result is known.
+    pub async fn take_snapshot(&mut self, take: impl Future<Output = Result<L::Snapshot>>) -> Result<()> {
+        let (paused, is_paused) = oneshot::channel();
+        let (snapshot_sender, taken) = oneshot::channel();
+        self.send(JobEvent::Snapshot { paused, taken }).await?;
+        is_paused.await.map_err(source_has_ended)?;
+        snapshot_sender.send(take.await?).map_err(source_has_ended)
+    }
+
+    fn send(&self, event: JobEvent<L>) -> impl Future<Output = Result<()>> + use<L> {
+        let (messages, message) = (self.messages.clone(), (self.id.clone(), event));
+        async move { messages.send(message).await.map_err(source_has_ended) }
+    }
+}

@@ -1,0 +1,46 @@
+//! One table that a database source follows: how its rows are decoded, and how they map to the lake's types.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use crate::changelog::{Cascade, Reference, TableId};
+use crate::error::{Error, Result};
+use crate::sources::mapping::Plan;
+use crate::sources::rows::Rows;
+
+pub struct Followed<S> {
+    pub source_schema: Arc<S>,
+    /// The rows that are decoded and not yet sent.
+    pub rows: Rows,
+    /// The columns that the server must not be asked for.
+    pub excluded: BTreeSet<String>,
+    /// How the decoded columns map to the lake's.
+    pub(super) plan: Plan,
+}
+
+impl<S> Followed<S> {
+    /// Whether the lake can match this child table's foreign key with its `parent` as the source does.
+    pub(super) fn can_match(&self, parent: &Self, reference: &Reference) -> bool {
+        let (child, parent) = (&self.plan, &parent.plan);
+        reference.columns.iter().zip(&reference.parent_columns).all(|(&ours, &theirs)| {
+            let same_type = child.schema.columns[ours].data_type == parent.schema.columns[theirs].data_type;
+            same_type && child.is_exact(ours) && parent.is_exact(theirs)
+        })
+    }
+
+    /// Converts the keys of this parent table that cause a cascade from decoded values to the lake's types, which the
+    /// child rows that they are to find have.
+    pub(super) fn convert_causes(&self, id: &TableId, cascade: &mut Cascade) -> Result<()> {
+        for cause in &mut cascade.causes {
+            let columns = &cascade.references[cause.reference].parent_columns;
+            let keys = cause.new.iter_mut().chain([&mut cause.old]);
+            for (value, &column) in keys.flat_map(|key| key.iter_mut().zip(columns)) {
+                *value = self.plan.value(column, value).ok_or_else(|| {
+                    Error::data(format!("a foreign key refers to a value of {id} that its lake type cannot hold"))
+                        .help("correct `type-mapping`")
+                })?;
+            }
+        }
+        Ok(())
+    }
+}
