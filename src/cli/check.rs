@@ -1,6 +1,6 @@
 //! `inlet check`.
 
-use super::definition::Named;
+use super::definition::PipelineArguments;
 use super::output::print;
 use super::run::Flags;
 use crate::changelog::printable;
@@ -14,7 +14,7 @@ use crate::storage::Folder;
 #[derive(clap::Args)]
 pub struct Arguments {
     #[command(flatten)]
-    pipeline: Named,
+    pipeline: PipelineArguments,
     /// Only these tables: comma-separated globs, such as orders,audit_* or sales.*
     #[arg(long, value_name = "GLOBS")]
     tables: Vec<String>,

@@ -11,7 +11,7 @@ use crate::sinks::lake::{LAKE, WAREHOUSE_KEY};
 
 /// For the commands that work on a pipeline, and do not run it.
 #[derive(clap::Args)]
-pub struct Named {
+pub struct PipelineArguments {
     /// A source's URL, as for sync, or a pipeline file
     #[arg(value_name = "SOURCE-URL|PIPELINE.yaml")]
     pub source: String,
@@ -24,7 +24,7 @@ pub struct Named {
     columns: ColumnFlags,
 }
 
-impl Named {
+impl PipelineArguments {
     pub fn is_file(&self) -> bool {
         let holds_rows = [".jsonl", ".json", ".ndjson", ".gz"].iter().any(|end| self.source.ends_with(end));
         let is_yaml = [".yaml", ".yml"].iter().any(|end| self.source.to_lowercase().ends_with(end));

@@ -1,6 +1,6 @@
 //! `inlet teardown`.
 
-use super::definition::Named;
+use super::definition::PipelineArguments;
 use super::output::print;
 use super::run::Flags;
 use crate::changelog::printable;
@@ -12,7 +12,7 @@ use crate::storage::Folder;
 #[derive(clap::Args)]
 pub struct Arguments {
     #[command(flatten)]
-    pipeline: Named,
+    pipeline: PipelineArguments,
     /// Leave the warehouse's pipelines alone, and remove only the slots and publications of those that were deleted from it
     #[arg(long)]
     orphans: bool,

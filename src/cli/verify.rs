@@ -3,7 +3,7 @@
 use indicatif::HumanCount;
 use tokio_util::sync::CancellationToken;
 
-use super::definition::Named;
+use super::definition::PipelineArguments;
 use super::output::print;
 use super::run::{Flags, stop_on_signal, with_default};
 use crate::changelog::{TableId, printable};
@@ -16,7 +16,7 @@ use crate::verify::{Counts, Difference, Fault, Outcome, Repair, Report, Verdict,
 #[derive(clap::Args)]
 pub struct Arguments {
     #[command(flatten)]
-    pipeline: Named,
+    pipeline: PipelineArguments,
     /// Write the source's rows over those that differ, through the pipeline if it runs, and verify again
     #[arg(long)]
     repair: bool,

@@ -4,6 +4,7 @@
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
 mod alterations;
+mod architecture;
 mod backoff;
 mod bank;
 mod cascades;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::upkeep::check_not_copying;
+use super::maintenance::check_not_copying;
 use crate::cli::lake::Lake;
 use crate::error::{Error, Result};
 use crate::sinks::lake::{OWNER, leftovers, saved_tables};
@@ -13,7 +13,7 @@ use crate::table::{Layout, Version};
 
 /// A table that has left its pipeline gets no more checkpoints, which would move its views and the pipeline's consumer
 /// on. If `lake` knows the table's pipeline, that must be paused.
-pub async fn stop_holding_back(lake: &Lake, layout: &Arc<Layout>, version: &Version) -> Result<()> {
+pub async fn release_former_table(lake: &Lake, layout: &Arc<Layout>, version: &Version) -> Result<()> {
     let (folder, id) = (&layout.folder, &layout.folder.id);
     let Some(pipeline) = layout.schema.options.get(OWNER).filter(|_| lake.state(id).is_none()) else { return Ok(()) };
     // The pipeline may have created the table since this command began.
@@ -29,7 +29,7 @@ pub async fn stop_holding_back(lake: &Lake, layout: &Arc<Layout>, version: &Vers
 }
 
 /// Warns of all that still keeps files from before the table's oldest snapshot, or holds that snapshot back.
-pub async fn name_holders(lake: &Lake, layout: &Layout) -> Result<()> {
+pub async fn warn_of_what_keeps_old_files(lake: &Lake, layout: &Layout) -> Result<()> {
     let (folder, id) = (&layout.folder, &layout.folder.id);
     let Some(retained) = folder.snapshots.retained().await? else { return Ok(()) };
     let mut tags = folder.tags.list().await?;

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use super::upkeep::check_not_copying;
-use super::{One, report};
+use super::maintenance::check_not_copying;
+use super::{OneTable, report};
 use crate::changelog::TableId;
 use crate::cli::lake::Lake;
 use crate::cli::sql::MomentFlags;
@@ -37,7 +37,7 @@ pub struct Tag {
 #[derive(clap::Args)]
 pub struct Rollback {
     #[command(flatten)]
-    pub one: One,
+    pub one: OneTable,
     /// A tag's name or a snapshot's number
     #[arg(required_unless_present = "MomentFlags", conflicts_with = "MomentFlags")]
     to: Option<String>,

@@ -2,8 +2,8 @@
 
 mod erasure;
 mod history;
+mod maintenance;
 mod show;
-mod upkeep;
 
 pub use show::summarize;
 
@@ -18,32 +18,32 @@ pub enum Command {
     /// List a warehouse's tables
     List { warehouse: String },
     /// Show a table's columns, key, options and files
-    Describe(One),
+    Describe(OneTable),
     /// Merge each bucket into one run that holds no deleted row or dropped column, or sort a table without a key
-    Compact(upkeep::Compact),
+    Compact(maintenance::Compact),
     /// Delete the snapshots, tags and partitions whose time is up, with their files
-    Expire(upkeep::Expire),
+    Expire(maintenance::Expire),
     /// Name the present state of tables, all of a pipeline's at one checkpoint, and keep it from expiry
     Tag(history::Tag),
     /// Take a table back to a snapshot or a tag, and delete all that came after
     Rollback(history::Rollback),
     /// Rewrite a table into another number of buckets
-    Rescale(upkeep::Rescale),
+    Rescale(maintenance::Rescale),
     /// Delete the files that no snapshot or tag names
-    Clean(upkeep::Clean),
+    Clean(maintenance::Clean),
     /// Check that files hold what the manifests say: sizes, checksums, key order, buckets and statistics
-    Fsck(upkeep::Fsck),
+    Fsck(maintenance::Fsck),
 }
 
 #[derive(clap::Args)]
-pub struct One {
+pub struct OneTable {
     warehouse: String,
     #[arg(value_name = "DB.TABLE")]
     table: String,
 }
 
 #[derive(clap::Args)]
-pub struct Several {
+pub struct SeveralTables {
     warehouse: String,
     /// A table, or comma-separated globs such as shop.* [default: all]
     tables: Option<String>,
@@ -54,11 +54,11 @@ pub async fn execute(command: Command, env: &Environment) -> Result<()> {
         Command::List { warehouse } | Command::Tag(history::Tag { warehouse, .. }) => warehouse,
         Command::Describe(one)
         | Command::Rollback(history::Rollback { one, .. })
-        | Command::Rescale(upkeep::Rescale { one, .. }) => &one.warehouse,
-        Command::Compact(upkeep::Compact { several, .. })
-        | Command::Expire(upkeep::Expire { several, .. })
-        | Command::Clean(upkeep::Clean { several, .. })
-        | Command::Fsck(upkeep::Fsck { several, .. }) => &several.warehouse,
+        | Command::Rescale(maintenance::Rescale { one, .. }) => &one.warehouse,
+        Command::Compact(maintenance::Compact { several, .. })
+        | Command::Expire(maintenance::Expire { several, .. })
+        | Command::Clean(maintenance::Clean { several, .. })
+        | Command::Fsck(maintenance::Fsck { several, .. }) => &several.warehouse,
     };
     let lake = Lake::open(&Folder::open(warehouse)?, env).await?;
     execute_on(lake, command).await

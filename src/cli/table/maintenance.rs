@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use indicatif::HumanBytes;
 
-use super::erasure::{clean_staged_copies, name_holders, stop_holding_back};
-use super::{One, Several, report};
+use super::erasure::{clean_staged_copies, release_former_table, warn_of_what_keeps_old_files};
+use super::{OneTable, SeveralTables, report};
 use crate::changelog::TableId;
 use crate::cli::lake::Lake;
 use crate::cli::sql::MomentFlags;
@@ -31,7 +31,7 @@ pub struct Budget {
 #[derive(clap::Args)]
 pub struct Compact {
     #[command(flatten)]
-    pub several: Several,
+    pub several: SeveralTables,
     /// Merge everything, which is the default
     #[arg(long, conflicts_with = "minor")]
     full: bool,
@@ -51,7 +51,7 @@ pub struct Compact {
 #[derive(clap::Args)]
 pub struct Expire {
     #[command(flatten)]
-    pub several: Several,
+    pub several: SeveralTables,
     /// Keep this many snapshots, in place of what the options say
     #[arg(long, value_name = "COUNT", value_parser = clap::value_parser!(i64).range(1..))]
     keep: Option<i64>,
@@ -63,7 +63,7 @@ pub struct Expire {
 #[derive(clap::Args)]
 pub struct Rescale {
     #[command(flatten)]
-    pub one: One,
+    pub one: OneTable,
     /// The new number of buckets
     #[arg(value_parser = clap::value_parser!(i32).range(1..))]
     buckets: i32,
@@ -74,7 +74,7 @@ pub struct Rescale {
 #[derive(clap::Args)]
 pub struct Clean {
     #[command(flatten)]
-    pub several: Several,
+    pub several: SeveralTables,
     /// Leave younger files, which another engine may be about to commit. Any age is safe beside inlet
     #[arg(long, value_name = "DURATION", default_value = "1d", value_parser = parse_duration)]
     older_than: Duration,
@@ -86,18 +86,18 @@ pub struct Clean {
 #[derive(clap::Args)]
 pub struct Fsck {
     #[command(flatten)]
-    pub several: Several,
+    pub several: SeveralTables,
     #[command(flatten)]
     moment: MomentFlags,
     #[command(flatten)]
     budget: Budget,
 }
 
-/// Works on each table, and pauses a pipeline once if any of its tables calls for that. The work is told
-/// whether it is clear of checkpoints.
-async fn for_each(
+/// Works on each table. A pipeline is paused once for all of its tables, if any of them needs that. The last argument of
+/// `work` says that no checkpoint can run meanwhile.
+async fn for_each_table(
     lake: &Lake,
-    tables: &Several,
+    tables: &SeveralTables,
     needs_pause: impl AsyncFn(&Layout, &Version) -> Result<bool>,
     work: impl AsyncFn(Arc<Layout>, Version, bool) -> Result<()>,
 ) -> Result<()> {
@@ -148,7 +148,7 @@ impl Compact {
             }
             report(format!("{id}: {before} files are now {}", version.tree.files().count()))
         };
-        for_each(lake, &self.several, needs_pause, compact).await
+        for_each_table(lake, &self.several, needs_pause, compact).await
     }
 }
 
@@ -166,9 +166,9 @@ impl Expire {
             Ok(behind || layout.options.partition_expiry.lifetime.is_some())
         };
         let has_own_retention = self.keep.is_some() || self.older_than.is_some();
-        let expire = async |layout: Arc<Layout>, mut version: Version, is_clear: bool| {
-            if is_clear {
-                stop_holding_back(lake, &layout, &version).await?;
+        let expire = async |layout: Arc<Layout>, mut version: Version, is_paused: bool| {
+            if is_paused {
+                release_former_table(lake, &layout, &version).await?;
             }
             let retention = match (self.keep, self.older_than) {
                 (None, None) => layout.options.retention,
@@ -186,9 +186,9 @@ impl Expire {
             let folder = &layout.folder;
             if has_own_retention {
                 let oldest = folder.snapshots.retained().await?.map(|ids| *ids.start());
-                let is_doomed = |tag: &Tag| version.has_purged(tag) && Some(tag.snapshot.id.0) < oldest;
-                tags += maintenance::expire(&layout, None, is_doomed).await?.tags;
-                name_holders(lake, &layout).await?;
+                let holds_purged_rows = |tag: &Tag| version.has_purged(tag) && Some(tag.snapshot.id.0) < oldest;
+                tags += maintenance::expire(&layout, None, holds_purged_rows).await?.tags;
+                warn_of_what_keeps_old_files(lake, &layout).await?;
             }
             let earliest =
                 folder.snapshots.retained().await?.filter(|ids| ids.start() < ids.end()).map(|ids| *ids.start());
@@ -208,7 +208,7 @@ impl Expire {
             }
             report(format!("{}: expired {snapshots} snapshots, {tags} tags and {partitions} partitions", folder.id))
         };
-        for_each(lake, &self.several, is_held_back, expire).await?;
+        for_each_table(lake, &self.several, is_held_back, expire).await?;
         if has_own_retention { self.replace_records(lake).await } else { Ok(()) }
     }
 
@@ -256,9 +256,9 @@ impl Clean {
         let has_orphans = async |layout: &Layout, _: &Version| {
             Ok(!self.dry_run && !Orphans::find(layout, self.older_than).await?.0.is_empty())
         };
-        let clean = async |layout: Arc<Layout>, mut version: Version, is_clear: bool| {
+        let clean = async |layout: Arc<Layout>, mut version: Version, is_paused: bool| {
             let id = &layout.folder.id;
-            let mut orphans = if is_clear || self.dry_run {
+            let mut orphans = if is_paused || self.dry_run {
                 Orphans::find(&layout, self.older_than).await?
             } else {
                 Orphans(Vec::new())
@@ -276,7 +276,7 @@ impl Clean {
             }
             self.report(id, &orphans.0)
         };
-        for_each(lake, &self.several, has_orphans, clean).await?;
+        for_each_table(lake, &self.several, has_orphans, clean).await?;
         for pipeline in lake.by_owner(lake.matching(self.several.tables.as_deref())?).into_keys().flatten() {
             let files = clean_staged_copies(lake, pipeline, self.older_than, self.dry_run).await?;
             if !files.is_empty() {
