@@ -26,7 +26,7 @@ pub enum Misfit {
     Wider(Datum<'static>),
     /// The column gets the nearest value that it holds, or NULL, and `_unfit` gets the source's text.
     Nearest { value: Datum<'static>, text: String },
-    /// Only text holds it.
+    /// Only text holds the value.
     Text,
 }
 

@@ -41,11 +41,11 @@ const LEAVE_TIMEOUT: Duration = Duration::from_secs(3);
 
 type Offsets = Vec<(PartitionId, i64)>;
 
-/// The partitions that are this process's for now.
+/// The partitions that the group has assigned to this process for now.
 #[derive(Clone)]
 pub struct Share {
     partitions: BTreeSet<PartitionId>,
-    /// Whether the first partition is among them.
+    /// Whether the first partition of the first topic is among them.
     leads: bool,
     commits: mpsc::WeakUnboundedSender<Offsets>,
 }
@@ -65,10 +65,10 @@ impl Share {
 pub struct KafkaMember {
     source: KafkaSource,
     group: String,
-    /// For a run that is to end: where each partition ended when it began.
+    /// For a run that ends by itself: where each partition ended when it began.
     goals: Offsets,
     shares: watch::Receiver<Option<Share>>,
-    /// Closing it has the member leave.
+    /// The offsets to commit go through this channel. Closing it makes the member leave the group.
     commits: mpsc::UnboundedSender<Offsets>,
     membership: Job<()>,
 }
@@ -152,7 +152,8 @@ fn ends(brokers: &Brokers, config: &QueueConfig) -> Result<Offsets> {
     ids.into_iter().zip(ends).map(|(id, end)| Ok((id, end.ok_or_else(leaderless)?))).collect()
 }
 
-/// Blocks until `commits` is closed. Trouble with the brokers is the reader's to report.
+/// Keeps the consumer in its group, and publishes each assignment. Blocks until `commits` is closed. Trouble with the
+/// brokers is left for the reader to report.
 fn stay_in_group(
     brokers: &Brokers,
     config: &QueueConfig,

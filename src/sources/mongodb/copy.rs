@@ -24,14 +24,14 @@ pub fn bound_at(document: &RawDocument) -> Result<Bound> {
 }
 
 pub fn chunk_query(
-    shape: &Collection,
+    collection: &Collection,
     job: &CopyJob<MongoLog>,
     projection: &Projection,
     limit: i64,
 ) -> Result<Document> {
     let mut query = doc! {
         "find": &job.table.table, "hint": {ID: 1}, "sort": {ID: 1}, "limit": limit,
-        "readConcern": {"level": "majority", "afterClusterTime": shape.copied_from},
+        "readConcern": {"level": "majority", "afterClusterTime": collection.copied_from},
     };
     if let Some(bound) = &job.after {
         query.insert("min", from_base64(&bound.concat())?);
@@ -40,9 +40,9 @@ pub fn chunk_query(
     Ok(query)
 }
 
-pub async fn copy(connection: Connection, shape: Arc<Collection>, mut job: CopyJob<MongoLog>) -> Result<()> {
+pub async fn copy(connection: Connection, collection: Arc<Collection>, mut job: CopyJob<MongoLog>) -> Result<()> {
     if connection.is_sharded {
-        return sharded::copy::copy(connection, shape, job).await;
+        return sharded::copy::copy(connection, collection, job).await;
     }
     // A chunk starts with the last document of the one before, unless that is gone.
     let limit = i64::from(job.chunk_rows) + 1;
@@ -50,7 +50,7 @@ pub async fn copy(connection: Connection, shape: Arc<Collection>, mut job: CopyJ
     let (projection, hidden_fields) = (Projection::of(&job.table, &job.masks), job.masks.fields(&job.table));
     loop {
         let mut batches = connection
-            .cursor(&job.table.database, chunk_query(&shape, &job, &projection, limit)?)
+            .cursor(&job.table.database, chunk_query(&collection, &job, &projection, limit)?)
             .await
             .map_err(explain)?;
         let (mut count, mut upper) = (0, job.after.clone());
@@ -61,7 +61,7 @@ pub async fn copy(connection: Connection, shape: Arc<Collection>, mut job: CopyJ
                 if count == 1 && Some(bound_at(document)?) == job.after {
                     continue;
                 }
-                if !shape.append(document, 0, RowKind::Insert, hidden_fields.as_deref(), &mut job.rows.builder)? {
+                if !collection.append(document, 0, RowKind::Insert, hidden_fields.as_deref(), &mut job.rows.builder)? {
                     misfit = Some(document);
                     break;
                 }
@@ -73,11 +73,11 @@ pub async fn copy(connection: Connection, shape: Arc<Collection>, mut job: CopyJ
             upper = last.map(bound_at).transpose()?.or(upper);
             if let Some(misfit) = misfit {
                 // Growing for the rest of the batch too spares a new start for each of its fields.
-                let mut grown = Collection::clone(&shape);
+                let mut grown = Collection::clone(&collection);
                 std::iter::once(Ok(misfit))
                     .chain(documents)
                     .try_for_each(|document| grown.grow_for(document?, 0, RowKind::Insert))?;
-                grown.columns.log_widening(&job.table, &shape.columns);
+                grown.columns.log_widening(&job.table, &collection.columns);
                 if upper != job.after {
                     job.end_chunk(upper).await?;
                 }

@@ -118,9 +118,9 @@ impl MongoLog {
 
     /// Whether the collection is followed, and its copy does not hold what happened at this time.
     fn needs_event(&mut self, id: &TableId, time: ClusterTime, tables: &Tables<Self>) -> bool {
-        let shape = tables.source_schema(id);
-        self.must_list |= shape.is_none() && !self.must_list && catalog::is_selected(&self.connection, id);
-        shape.is_some_and(|shape| time > shape.copied_from)
+        let collection = tables.source_schema(id);
+        self.must_list |= collection.is_none() && !self.must_list && catalog::is_selected(&self.connection, id);
+        collection.is_some_and(|collection| time > collection.copied_from)
     }
 
     async fn change(&mut self, id: &TableId, event: &Event<'_>, tables: &mut Tables<Self>) -> Result<()> {

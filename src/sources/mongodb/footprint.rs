@@ -18,7 +18,8 @@ struct Saved {
 
 #[derive(Deserialize)]
 struct SavedCollection {
-    shape: Collection,
+    #[serde(rename = "shape")]
+    collection: Collection,
 }
 
 #[async_trait]
@@ -39,6 +40,6 @@ impl Footprint for MongoSource {
     async fn recognizes(&self, state: &SourceState) -> Result<bool> {
         let saved: Saved = state.details.read()?;
         let listing = catalog::list(&Connection::open(&self.0).await?).await?;
-        Ok(saved.tables.iter().any(|table| listing.values().any(|uuid| *uuid == table.shape.uuid)))
+        Ok(saved.tables.iter().any(|table| listing.values().any(|uuid| *uuid == table.collection.uuid)))
     }
 }

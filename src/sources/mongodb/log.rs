@@ -84,7 +84,7 @@ impl MongoLog {
             log.note_sharding(&tables, &id).await;
             if tables
                 .source_schema(&id)
-                .is_some_and(|shape| shape.whole_documents != log.connection.config.whole_documents)
+                .is_some_and(|collection| collection.whole_documents != log.connection.config.whole_documents)
             {
                 log.copy_again(&mut tables, &id, "the option `documents` has changed").await?;
             }
@@ -109,7 +109,7 @@ impl MongoLog {
     }
 
     async fn note_sharding(&mut self, tables: &Tables<Self>, id: &TableId) {
-        let has_repeated_ids = tables.source_schema(id).is_some_and(|shape| shape.ordinals.is_some());
+        let has_repeated_ids = tables.source_schema(id).is_some_and(|collection| collection.ordinals.is_some());
         match has_repeated_ids || catalog::may_be_sharded(&self.connection, id).await {
             true => self.sharded.insert(id.clone()),
             false => self.sharded.remove(id),
@@ -234,7 +234,7 @@ impl Log for MongoLog {
 
     async fn review_table(&mut self, id: &TableId, tables: &mut Tables<Self>) -> Result<()> {
         match catalog::uuid_of(&self.connection, id).await?.as_ref()
-            == tables.source_schema(id).map(|shape| &shape.uuid)
+            == tables.source_schema(id).map(|collection| &collection.uuid)
         {
             true => Ok(()),
             false => self.copy_again(tables, id, "it was replaced while it was being read").await,
@@ -265,8 +265,8 @@ impl Log for MongoLog {
         Ok(())
     }
 
-    fn copy(&self, shape: Arc<Collection>, job: CopyJob<Self>) -> BoxFuture<'static, Result<()>> {
-        copy::copy(self.connection.clone(), shape, job).boxed()
+    fn copy(&self, collection: Arc<Collection>, job: CopyJob<Self>) -> BoxFuture<'static, Result<()>> {
+        copy::copy(self.connection.clone(), collection, job).boxed()
     }
 
     fn position(&self) -> Position {

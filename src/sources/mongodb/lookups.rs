@@ -114,7 +114,7 @@ impl Lookups {
 
 /// Whether a query has failed because the followed collection is gone.
 async fn has_vanished(id: &TableId, error: &Error, connection: &Connection, tables: &Tables<MongoLog>) -> Result<bool> {
-    let followed = tables.source_schema(id).map(|shape| &shape.uuid);
+    let followed = tables.source_schema(id).map(|collection| &collection.uuid);
     Ok(error.kind() == Kind::Data && catalog::uuid_of(connection, id).await?.as_ref() != followed)
 }
 
@@ -129,11 +129,11 @@ async fn read(
     connection: &Connection,
     tables: &mut Tables<MongoLog>,
 ) -> Result<()> {
-    let Some(shape) = tables.source_schema(id) else { return Ok(()) };
+    let Some(collection) = tables.source_schema(id) else { return Ok(()) };
     let ids = wanted.iter().map(|(key, _)| Bson::try_from(id_of(key_document(key)?)?).map_err(malformed));
     // Without the UUID, a collection that is gone would look like one whose documents were deleted.
     let mut query = doc! {
-        "find": &id.table, "collectionUUID": bson::Uuid::parse_str(&shape.uuid).map_err(Error::internal)?,
+        "find": &id.table, "collectionUUID": bson::Uuid::parse_str(&collection.uuid).map_err(Error::internal)?,
         "filter": {ID: {"$in": ids.collect::<Result<Vec<_>>>()?}}, "sort": {ID: 1},
         "batchSize": i32::MAX, "readConcern": read_concern,
     };
@@ -187,7 +187,7 @@ async fn replace_rows_of_ids(
 
 /// Deletes the rows that an id may have from the ordinal `first` on.
 async fn delete_rows_from(first: usize, id: &TableId, key: &RawDocument, tables: &mut Tables<MongoLog>) -> Result<()> {
-    for ordinal in first..tables.source_schema(id).map_or(0, |shape| shape.rows_per_id()) {
+    for ordinal in first..tables.source_schema(id).map_or(0, |collection| collection.rows_per_id()) {
         write(tables, id, key, ordinal, RowKind::Delete).await?;
     }
     Ok(())

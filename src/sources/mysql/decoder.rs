@@ -23,7 +23,8 @@ pub struct RowDecoder {
     pub table: Arc<MySqlTable>,
     /// How the log stores each column of its rows.
     pub logged: Vec<ColumnStorage>,
-    /// The same without the columns that the user cannot see. MariaDB's hidden columns may follow those of the table.
+    /// How the log stores each column, without those that the user cannot see. MariaDB's hidden columns may follow
+    /// those of the table.
     pub stored: Vec<ColumnStorage>,
     pub charsets: Vec<Option<Arc<Charset>>>,
     pub key: Vec<usize>,

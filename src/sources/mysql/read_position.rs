@@ -21,7 +21,7 @@ pub struct Transaction {
     pub gtid: Option<AnyGtid>,
     /// Whether the transaction has had a BEGIN. If not, it is a single statement.
     pub begun: bool,
-    /// Whether it is the start or the rollback of an ALTER that MariaDB logs in two phases.
+    /// Whether the transaction is the start or the rollback of an ALTER that MariaDB logs in two phases.
     pub changes_nothing: bool,
     /// The tables of its row events so far.
     pub touched: BTreeSet<TableId>,

@@ -147,7 +147,7 @@ pub struct RowsEvent<'a> {
     pub operation: Operation,
     /// Whether foreign keys may have changed other rows without row events of their own.
     pub hides_cascades: bool,
-    /// Whether it is the last row event of its statement.
+    /// Whether this is the last row event of its statement.
     pub ends_statement: bool,
     /// Whether every image has every column's value.
     pub whole_rows: bool,

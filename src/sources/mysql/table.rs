@@ -33,7 +33,7 @@ pub struct MySqlTable {
     pub foreign_keys: Vec<ForeignKey>,
     /// The default encoding for new columns.
     pub encoding: Option<Encoding>,
-    /// Only InnoDB has snapshots and foreign keys.
+    /// Whether the table's engine is InnoDB, the only one with snapshots and foreign keys.
     pub innodb: bool,
     /// The transactions that this schema and the table's copy reflect.
     pub copied: Executed,

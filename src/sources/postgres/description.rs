@@ -80,12 +80,9 @@ impl TableDescription {
             return Some(matched.clone());
         }
         let (described, nothing) = (&self.relation.columns, RecentChanges::default());
-        let recent_changes = table
-            .recent_changes
-            .as_ref()
-            .filter(|recent_changes| transaction.commit < recent_changes.until)
-            .unwrap_or(&nothing);
-        self.numbers = self.numbers.take().or_else(|| only_match(described, &candidates(table, recent_changes)));
+        let recent =
+            table.recent_changes.as_ref().filter(|recent| transaction.commit < recent.until).unwrap_or(&nothing);
+        self.numbers = self.numbers.take().or_else(|| only_match(described, &candidates(table, recent)));
         let numbers = self.numbers.as_ref()?;
         let (mut places, mut labels) = (Vec::new(), Vec::new());
         for (index, column) in table.columns.iter().enumerate() {
@@ -94,7 +91,7 @@ impl TableDescription {
                 continue;
             }
             let found = numbers.iter().position(|number| *number == Some(column.number));
-            labels.extend(found.zip(Labels::of(column, recent_changes)));
+            labels.extend(found.zip(Labels::of(column, recent)));
             // Partitions log by their own identities, which the description does not have.
             let identifies =
                 (table.key.is_empty() || table.key.contains(&index)) && !table.polled && !table.partitioned;
@@ -102,9 +99,7 @@ impl TableDescription {
                 Some(place) if identifies && !described[place].in_identity => return None,
                 Some(place) => Place::At(place),
                 None if column.generation.is_some() => Place::Missing(None),
-                None => {
-                    Place::Missing(recent_changes.added.iter().find(|(number, _)| *number == column.number)?.1.clone())
-                }
+                None => Place::Missing(recent.added.iter().find(|(number, _)| *number == column.number)?.1.clone()),
             });
         }
         let in_place = places.len() == described.len() && places.iter().all(|place| matches!(place, Place::At(_)));
@@ -171,11 +166,11 @@ struct Candidate {
     scale: Option<i16>,
 }
 
-fn candidates(table: &PostgresTable, recent_changes: &RecentChanges) -> Vec<Candidate> {
+fn candidates(table: &PostgresTable, recent: &RecentChanges) -> Vec<Candidate> {
     let present =
         table.columns.iter().filter(|column| column.generation.is_none() && !column.unlisted).map(|column| Candidate {
             number: column.number,
-            presence: if recent_changes.added.iter().any(|(number, _)| *number == column.number) {
+            presence: if recent.added.iter().any(|(number, _)| *number == column.number) {
                 Presence::Added
             } else {
                 Presence::Lasting
@@ -183,7 +178,7 @@ fn candidates(table: &PostgresTable, recent_changes: &RecentChanges) -> Vec<Cand
             type_oid: Some(column.type_oid),
             scale: matches!(column.mapping.lake, DataType::Decimal { .. }).then_some(column.modifier as i16),
         });
-    let dropped = recent_changes.dropped.iter().map(|&(number, type_oid)| Candidate {
+    let dropped = recent.dropped.iter().map(|&(number, type_oid)| Candidate {
         number,
         presence: Presence::Dropped,
         type_oid,

@@ -43,20 +43,20 @@ pub fn derive(
         () if now.partitioned && rewritten => return Err("a partition was truncated or rewritten"),
         () => {}
     }
-    let (mut recent_changes, mut origins) = (known.recent_changes.clone().unwrap_or_default(), now.origins(known));
+    let (mut recent, mut origins) = (known.recent_changes.clone().unwrap_or_default(), now.origins(known));
     for (column, origin) in now.columns.iter().zip(&mut origins) {
         let is_known = |fact: &String| known.column(column.number).is_some_and(|old| old.type_facts.contains(fact));
         for fact in column.type_facts.iter().filter(|fact| labels::parse_fact(fact).is_some() && !is_known(fact)) {
             if labels::is_opaque(column) {
                 return Err("an enum inside a composite type or a range has a new label");
             }
-            recent_changes.labels.push(fact.clone());
+            recent.labels.push(fact.clone());
         }
         match known.column(column.number) {
             Some(old) if old.excluded && !column.excluded => return Err("a column is no longer excluded"),
             Some(old) if keeps_values(old, column, rewritten) => {}
             Some(_) => return Err("a column has changed in a way that may have changed its values"),
-            None if column.excluded => recent_changes.added.push((column.number, None)),
+            None if column.excluded => recent.added.push((column.number, None)),
             None => {
                 // A rewrite stores a default in the rows, and the catalog forgets it.
                 let shown = found.old_rows_show(column.number).filter(|_| !rewritten && column.generation.is_none());
@@ -65,23 +65,21 @@ pub fn derive(
                 let (shown, value) = shown
                     .and_then(|shown| shown.as_deref().map_or(Some(Datum::Null), value).map(|value| (shown, value)))
                     .ok_or("a column was added whose values in the old rows only the source knows")?;
-                recent_changes.added.push((column.number, shown));
+                recent.added.push((column.number, shown));
                 *origin = Origin::Value(value);
             }
         }
     }
     let ever = known.columns.iter().map(|column| column.number).chain(known.columns_ever + 1..=now.columns_ever);
     for number in ever.filter(|number| now.column(*number).is_none()) {
-        recent_changes
-            .dropped
-            .push((number, known.column(number).filter(|_| !rewritten).map(|column| column.type_oid)));
+        recent.dropped.push((number, known.column(number).filter(|_| !rewritten).map(|column| column.type_oid)));
     }
     if rewritten && !now.polled && now.listing.is_none() {
-        recent_changes.rewritten_by = Some(found.revision);
+        recent.rewritten_by = Some(found.revision);
     }
-    let changed = recent_changes != known.recent_changes.clone().unwrap_or_default();
-    recent_changes.until = if changed { read_at } else { recent_changes.until };
-    let recent_changes = if changed { Some(recent_changes) } else { known.recent_changes.clone() };
+    let changed = recent != known.recent_changes.clone().unwrap_or_default();
+    recent.until = if changed { read_at } else { recent.until };
+    let recent_changes = if changed { Some(recent) } else { known.recent_changes.clone() };
     Ok((PostgresTable { copied_from: known.copied_from, recent_changes, ..now.clone() }, origins))
 }
 

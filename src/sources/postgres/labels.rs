@@ -30,10 +30,10 @@ pub fn is_opaque(column: &TableColumn) -> bool {
 
 impl Labels {
     /// Returns `None` unless the column holds labels or arrays of them.
-    pub fn of(column: &TableColumn, recent_changes: &RecentChanges) -> Option<Self> {
+    pub fn of(column: &TableColumn, recent: &RecentChanges) -> Option<Self> {
         let label = |fact: &String| {
             let (xid, name) = parse_fact(fact)?;
-            Some(Label { name: name.into(), named_by: recent_changes.labels.contains(fact).then_some(xid) })
+            Some(Label { name: name.into(), named_by: recent.labels.contains(fact).then_some(xid) })
         };
         let mut labels: Vec<Label> = column.type_facts.iter().map(label).collect::<Option<_>>()?;
         labels.sort_by(|a, b| a.name.cmp(&b.name));

@@ -34,7 +34,7 @@ pub enum SlotOrigin {
     Adopted,
     /// Another program has created the slot, or has read it past the pipeline's checkpoint.
     Foreign,
-    /// It is a physical slot, or one of another database.
+    /// The slot is a physical one, or belongs to another database.
     Elsewhere,
 }
 

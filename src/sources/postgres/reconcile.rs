@@ -262,13 +262,13 @@ impl Reconciler {
                 return Ok(Some("a partition or a child table was added, and may have brought rows"));
             }
         }
-        if let Some(recent_changes) = &mut table.recent_changes {
-            recent_changes.rewritten_by.take_if(|xid| self.truncated_by.get(&table.oid) == Some(xid));
+        if let Some(recent) = &mut table.recent_changes {
+            recent.rewritten_by.take_if(|xid| self.truncated_by.get(&table.oid) == Some(xid));
         }
         if table
             .recent_changes
-            .take_if(|recent_changes| recent_changes.until <= decoded)
-            .is_some_and(|recent_changes| recent_changes.rewritten_by.is_some())
+            .take_if(|recent| recent.until <= decoded)
+            .is_some_and(|recent| recent.rewritten_by.is_some())
         {
             return Ok(Some("it was rewritten, and may have been unlogged for a while"));
         }

@@ -22,7 +22,7 @@ use crate::sources::tls::TlsMode;
 const READ_AHEAD: usize = 256 * 1024;
 /// The server cannot allocate more than a gibibyte for one message.
 const LARGEST_MESSAGE: usize = (1 << 30) + 1024;
-/// Each report asks for a reply, so this much silence means a dead link.
+/// Each status report to the server asks for a reply, so this much silence means a dead link.
 const LONGEST_SILENCE: Duration = Duration::from_secs(120);
 const GATHER_PACKETS: Duration = Duration::from_millis(10);
 

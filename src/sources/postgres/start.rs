@@ -58,12 +58,14 @@ pub fn followed(state: &SourceState) -> Result<BTreeMap<TableId, PostgresTable>>
     struct SavedTable {
         #[serde(flatten)]
         id: TableId,
-        shape: PostgresTable,
+        #[serde(rename = "shape")]
+        schema: PostgresTable,
     }
-    Ok(state.details.read::<Saved>()?.tables.into_iter().map(|table| (table.id, table.shape)).collect())
+    Ok(state.details.read::<Saved>()?.tables.into_iter().map(|table| (table.id, table.schema)).collect())
 }
 
-/// Makes the slot and the publication ready. Returns the position at which the stream is to start, among the rest.
+/// Makes the slot and the publication ready, and starts the copies that the tables need. The returned position is where
+/// the stream is to start.
 pub async fn prepare(
     config: &Config,
     start: &Start,

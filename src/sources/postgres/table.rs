@@ -74,7 +74,7 @@ pub struct TableColumn {
     pub type_facts: Vec<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub generation: Option<Generation>,
-    /// Its type and collation in SQL, if the table has generated columns.
+    /// The column's type and collation in SQL, if the table has generated columns.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub cast: Option<String>,
     /// Whether the server must not be asked for it. The rows hold NULL in its place.
@@ -103,7 +103,7 @@ pub struct Generation {
     pub expression: String,
     /// The numbers of the columns that it reads.
     pub inputs: Vec<i16>,
-    /// Whether it calls something that a user can replace. Rows keep the values that they were stored with.
+    /// Whether the expression calls something that a user can replace. Rows keep the values that they were stored with.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub replaceable: bool,
 }

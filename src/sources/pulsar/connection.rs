@@ -74,7 +74,7 @@ pub fn refusal(code: Option<i32>, message: &str) -> Error {
 }
 
 impl Connection {
-    /// With `behind`, `url` is that of a proxy in front of this broker.
+    /// Connects to a broker. With `behind`, `url` is that of a proxy in front of this broker.
     pub async fn open(
         service: &Arc<Service>,
         url: &Url,

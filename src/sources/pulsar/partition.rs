@@ -191,7 +191,7 @@ fn warn_of_roll(topic: &str, read: EntryId) {
     );
 }
 
-/// Only a subscription's consumer can remove it.
+/// Removes a subscription. Only its own consumer may do that, so this subscribes first.
 pub async fn unsubscribe(cluster: &mut Cluster, topic: String, subscription: &str) -> Result<()> {
     let connection = cluster.broker_of(&topic).await?;
     let (subscription, sub_type, force_topic_creation) = (subscription.into(), SubType::Exclusive.into(), Some(false));

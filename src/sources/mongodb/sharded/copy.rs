@@ -18,16 +18,22 @@ use crate::sources::mongodb::projection::Projection;
 /// Growing for this many more ids too spares the copy a new start for each of their fields.
 const IDS_TO_GROW_FOR: usize = 1000;
 
-pub async fn copy(connection: Connection, shape: Arc<Collection>, mut job: CopyJob<MongoLog>) -> Result<()> {
+pub async fn copy(connection: Connection, collection: Arc<Collection>, mut job: CopyJob<MongoLog>) -> Result<()> {
     let hidden_fields = job.masks.fields(&job.table);
     loop {
-        let mut chunk = Chunk::open(&connection, &shape, &job).await?;
+        let mut chunk = Chunk::open(&connection, &collection, &job).await?;
         let mut last_key = None;
         while let Some(group) = chunk.next().await? {
             for (ordinal, document) in group.documents.iter().enumerate() {
-                if !shape.append(document, ordinal, RowKind::Insert, hidden_fields.as_deref(), &mut job.rows.builder)? {
+                if !collection.append(
+                    document,
+                    ordinal,
+                    RowKind::Insert,
+                    hidden_fields.as_deref(),
+                    &mut job.rows.builder,
+                )? {
                     let grown = chunk.grow_for(&group).await?;
-                    grown.columns.log_widening(&job.table, &shape.columns);
+                    grown.columns.log_widening(&job.table, &collection.columns);
                     if let Some(key) = last_key.as_deref() {
                         job.end_chunk(Some(bound_at(key)?)).await?;
                     }
@@ -48,7 +54,7 @@ pub async fn copy(connection: Connection, shape: Arc<Collection>, mut job: CopyJ
 
 struct Chunk<'a> {
     connection: &'a Connection,
-    shape: &'a Collection,
+    collection: &'a Collection,
     table: TableId,
     projection: Projection,
     groups: Groups,
@@ -60,16 +66,16 @@ struct Chunk<'a> {
 }
 
 impl<'a> Chunk<'a> {
-    async fn open(connection: &'a Connection, shape: &'a Collection, job: &CopyJob<MongoLog>) -> Result<Self> {
+    async fn open(connection: &'a Connection, collection: &'a Collection, job: &CopyJob<MongoLog>) -> Result<Self> {
         let projection = Projection::of(&job.table, &job.masks);
-        let mut query = chunk_query(shape, job, &projection, job.chunk_rows.into())?;
+        let mut query = chunk_query(collection, job, &projection, job.chunk_rows.into())?;
         if let Some(bound) = &job.after {
             query.insert("filter", doc! {ID: {"$ne": from_base64(&bound.concat())?.remove(ID)}});
         }
         let batches = connection.cursor(&job.table.database, query).await.map_err(|error| connection.explain(error))?;
         Ok(Self {
             connection,
-            shape,
+            collection,
             table: job.table.clone(),
             groups: Groups::new(batches, projection.clone()),
             projection,
@@ -93,7 +99,7 @@ impl<'a> Chunk<'a> {
             // that moves can be met twice, which must not give the table another key.
             if self.documents_left == 0 {
                 self.ends_at = Some(group.key.clone());
-            } else if group.documents.len() <= self.shape.rows_per_id() {
+            } else if group.documents.len() <= self.collection.rows_per_id() {
                 return Ok(Some(group));
             }
             self.read_in_one_snapshot(&group.key).await?;
@@ -103,7 +109,7 @@ impl<'a> Chunk<'a> {
     async fn read_in_one_snapshot(&mut self, key: &RawDocument) -> Result<()> {
         let mut query = doc! {
             "find": &self.table.table, "filter": {ID: {"$eq": Bson::try_from(id_of(key)?).map_err(malformed)?}},
-            "readConcern": {"level": "snapshot", "afterClusterTime": self.shape.copied_from},
+            "readConcern": {"level": "snapshot", "afterClusterTime": self.collection.copied_from},
         };
         self.projection.apply_to(&mut query);
         let batches = self.connection.cursor(&self.table.database, query).await;
@@ -114,7 +120,7 @@ impl<'a> Chunk<'a> {
 
     /// A schema that holds `misfit`, and the groups that come next.
     async fn grow_for(&mut self, misfit: &Group) -> Result<Collection> {
-        let mut grown = self.shape.clone();
+        let mut grown = self.collection.clone();
         let mut grow = |group: &Group| {
             let mut documents = group.documents.iter().enumerate();
             documents.try_for_each(|(ordinal, document)| grown.grow_for(document, ordinal, RowKind::Insert))
