@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 
-use super::masks::Identity;
+use super::masks::{Family, Identity};
 use super::{ConsumerGroups, Findings, Footprint, Inspector, Link, SourceDescriptor};
 use crate::changelog::{SizeEstimate, TableId, TableSchema};
 use crate::error::Result;
@@ -129,6 +129,8 @@ pub struct Surveyed {
     /// If the log will lack the table's whole old rows: what the user can do so that it has them.
     pub old_rows_remedy: Option<String>,
     pub identity: Option<Identity>,
+    /// Set if the table also shows the rows of other tables.
+    pub family: Option<Family>,
     /// Whether the catalog may keep some of the table's columns from this user.
     pub has_unseen_columns: bool,
 }

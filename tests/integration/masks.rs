@@ -167,6 +167,7 @@ fn a_later_table_with_a_hidden_name_gets_the_mask_until_the_user_decides() {
     sync(&piped, "", &flags);
     let later = "CREATE TABLE backup AS SELECT id, ssn, password FROM users WHERE id = 1;
                  CREATE TABLE weak (password text PRIMARY KEY, uses int); INSERT INTO weak VALUES ('qwerty', 9);
+                 CREATE TABLE leaked AS SELECT password, api_token FROM users;
                  CREATE TABLE plain (id int PRIMARY KEY, name text, note text); INSERT INTO plain VALUES (1, 'a', 'b');";
     sync(&piped, later, &flags);
     sync(&piped, "INSERT INTO weak VALUES ('letmein', 8);", &flags);
@@ -175,11 +176,44 @@ fn a_later_table_with_a_hidden_name_gets_the_mask_until_the_user_decides() {
     piped.lake.verify(&piped.database.url(), &[]).succeeded();
 
     let remedy = "`--reveal-columns 'public.weak.password' --on-edit recopy`";
-    assert!(piped.lake.status()["warnings"].to_string().contains(remedy));
+    let warnings = piped.lake.status()["warnings"].to_string();
+    assert!(warnings.contains(remedy) && warnings.contains("'public.leaked.password'"), "{warnings}");
     // That lifts no other mask, even if the run lacks their flags.
     sync(&piped, "", &["--reveal-columns", "public.weak.password", "--on-edit", "recopy"]);
     assert_eq!(piped.rows("DB.weak"), "letmein,8 qwerty,9");
     assert_no_secrets(&piped.lake.warehouse, &["SECRET"]);
+}
+
+/// The table `everyone` also has the rows of `east` and `west`.
+fn tables_that_share_rows_share_masks(database: Database, tables: &str) {
+    let rows = "INSERT INTO east (id, ssn) VALUES (1, 'SECRET-1'); INSERT INTO west (id, ssn) VALUES (2, 'SECRET-2');";
+    let piped = keyed(database, &format!("{tables} {rows}"));
+    let (url, everyone) = (piped.database.url(), piped.database.lake_table("everyone"));
+    let hashed = format!("1,{} 2,{}", hash("SECRET-1"), hash("SECRET-2"));
+    for rule in ["everyone.ssn", "west.ssn"] {
+        let lake = keyed_lake();
+        lake.sync(&url, &["--hash-columns", rule]);
+        assert_eq!(lake.sql(&format!("SELECT * FROM {everyone} ORDER BY id")), hashed);
+        assert_no_secrets(&lake.warehouse, &["SECRET"]);
+        lake.verify(&url, &[]).succeeded();
+    }
+    sync(&piped, "", &[]);
+    sync(&piped, "", &["--exclude-columns", "everyone.ssn", "--on-edit", "recopy"]);
+    assert_eq!(["DB.everyone", "DB.east"].map(|table| piped.rows(table)), ["1 2", "1"]);
+}
+
+#[test]
+fn a_postgres_parent_and_its_children_share_masks() {
+    let tables = "CREATE TABLE everyone (id int, ssn text); CREATE TABLE east (PRIMARY KEY (id)) INHERITS (everyone);
+                  CREATE TABLE west (note text) INHERITS (everyone);";
+    tables_that_share_rows_share_masks(Database::postgres(), tables);
+}
+
+#[test]
+fn a_merge_table_and_its_members_share_masks() {
+    let tables = "CREATE TABLE east (id INT PRIMARY KEY, ssn VARCHAR(20)) ENGINE = MyISAM; CREATE TABLE west LIKE east;
+                  CREATE TABLE everyone (id INT PRIMARY KEY, ssn VARCHAR(20)) ENGINE = MERGE UNION = (east, west);";
+    tables_that_share_rows_share_masks(Database::mysql(), tables);
 }
 
 #[test]
@@ -311,6 +345,11 @@ fn fields_of_messages_are_hidden_whenever_they_first_come() {
     let flags = ["--primary-key", "id", "--hash-columns", "ssn", "--exclude-columns", "*_token"];
     lake.append("in.jsonl", [json!({"id": 1, "ssn": 123456789, "api_token": "SECRET-1"})]);
     lake.try_sync("in.jsonl", &["--hash-columns", "snn"]).failed(2, "`snn` is to be hashed", "`ssn`?");
+    lake.try_sync("in.jsonl", &["--exclude-columns", "*"]).failed(
+        2,
+        "is all that is left of its table",
+        "--hash-columns",
+    );
     lake.sync("in.jsonl", &flags);
     lake.append("in.jsonl", [json!({"id": 2, "ssn": "SECRET-2", "Reset_Token": "SECRET-3", "city": "Oslo"})]);
     lake.sync("in.jsonl", &flags[..2]);

@@ -1,6 +1,6 @@
-//! Finds what a table inherits: from its own past, from the tables that it descends from, and from its namesakes.
+//! Finds what a table inherits: from its own past, from the tables that it descends from or shares rows with, and from its namesakes.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::Sighting;
 use super::decide::Decision;
@@ -12,6 +12,26 @@ use crate::changelog::{Column, TableId, UNFIT};
 
 /// Hidden columns by their present names.
 pub type Inherited = BTreeMap<String, Hidden>;
+
+/// A table that also shows the rows of others, as a Postgres parent and a MySQL `MERGE` table do. Each of its columns is
+/// one and the same in all of these tables.
+#[derive(Clone)]
+pub struct Family {
+    pub parent: TableId,
+    pub members: BTreeSet<TableId>,
+    /// The parent's columns, if a member can have more.
+    pub columns: Option<BTreeSet<String>>,
+}
+
+impl Family {
+    /// The other tables in which this table's column lies.
+    fn relatives(&self, id: &TableId, column: &str) -> impl Iterator<Item = &TableId> {
+        let has_table = self.parent == *id || self.members.contains(id);
+        let has_column = has_table && self.columns.as_ref().is_none_or(|names| names.contains(column));
+        let all = has_column.then(|| self.members.iter().chain([&self.parent]));
+        all.into_iter().flatten().filter(move |other| *other != id)
+    }
+}
 
 /// An earlier masked table that the present one is, or may have come from.
 #[derive(Clone, Copy)]
@@ -36,7 +56,8 @@ impl<'a> Decision<'a> {
     pub(super) fn inherited(&self) -> Inherited {
         let predecessors = self.predecessors();
         let hidden = |(index, column): (usize, &Column)| {
-            let hidden = self.traced(index, &predecessors).or_else(|| self.by_name(column, index))?;
+            let hidden = self.traced(index, &predecessors).or_else(|| self.hidden_in_family(column, index));
+            let hidden = hidden.or_else(|| self.by_name(column, index))?;
             Some((column.name.clone(), hidden))
         };
         let mut inherited = Inherited::from_iter(self.columns().iter().enumerate().filter_map(hidden));
@@ -61,6 +82,28 @@ impl<'a> Decision<'a> {
         predecessors.iter().rev().filter_map(origin).max_by_key(|hidden| hidden.treatment)
     }
 
+    /// The strictest mask that the column has in the tables with which this one shares rows.
+    fn hidden_in_family(&self, column: &Column, index: usize) -> Option<Hidden> {
+        let name = &column.name;
+        let in_relative = |id: &TableId| {
+            let remembered =
+                || self.state.masks.get(id)?.hidden.get(name).filter(|hidden| !hidden.is_namesake).cloned();
+            self.rules
+                .matched_by_glob(id, name)
+                .or_else(|| self.rules.matched_by_transform(id, name))
+                .or_else(remembered)
+        };
+        let relatives = self.state.families.values().flat_map(|family| family.relatives(self.id, name));
+        let masks = relatives.filter_map(in_relative).filter(|hidden| !self.is_omitted_serial(hidden, index));
+        masks.max_by_key(|hidden| hidden.treatment).map(|hidden| hidden.for_namesake())
+    }
+
+    /// A projection for totals omits the serial number, which is no reason to withhold every table that has one.
+    fn is_omitted_serial(&self, hidden: &Hidden, index: usize) -> bool {
+        let is_serial = self.schema.columns[index].data_type.is_integer() && self.schema.key.contains(&index);
+        is_serial && hidden.rule.is_transform && hidden.treatment == Treatment::Exclude
+    }
+
     /// For a column that has only its name in common with a hidden one.
     fn by_name(&self, column: &Column, index: usize) -> Option<Hidden> {
         let name = &column.name;
@@ -74,11 +117,8 @@ impl<'a> Decision<'a> {
         if !self.state.has_initial_tables || !(self.is_late() || is_found_anew) || self.was_visible(name) {
             return None;
         }
-        // A projection for totals omits the serial number, which is no reason to withhold every table that has one.
-        let is_serial = column.data_type.is_integer() && self.schema.key.contains(&index);
-        let is_omitted = |hidden: &Hidden| hidden.rule.is_transform && hidden.treatment == Treatment::Exclude;
         let mut namesakes = self.lenders().filter_map(|mask| mask.hidden_as(name));
-        namesakes.find(|hidden| !(is_serial && is_omitted(hidden))).map(Hidden::for_namesake)
+        namesakes.find(|hidden| !self.is_omitted_serial(hidden, index)).map(Hidden::for_namesake)
     }
 
     /// A helper table of an online schema change has the rules of its original, even if the pipeline starts with it.

@@ -21,6 +21,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 pub use fields::FieldMask;
 use globset::Glob;
+pub use inherit::Family;
 pub use keyed_hash::KeyedHash;
 pub use review::how_to_reveal;
 pub use rules::{ColumnRules, MaskRules, Projection, TransformRule};
@@ -60,6 +61,8 @@ struct State {
     /// The last schema of each table of this session. Dropped tables stay, since a swap looks like a drop.
     schemas: BTreeMap<TableId, Arc<TableSchema>>,
     identities: BTreeMap<TableId, Identity>,
+    /// By their parents.
+    families: BTreeMap<TableId, Family>,
     /// For the tables of messages and documents that have a mask.
     fields: BTreeMap<TableId, Arc<FieldMask>>,
     /// Whether the tables that the user has written the rules for are all known. Those that come later inherit masks.
@@ -172,6 +175,11 @@ impl Masks {
         self.state().identities.insert(id.clone(), identity);
     }
 
+    /// Comes before the schemas of the families' tables.
+    pub fn note_families(&self, families: impl IntoIterator<Item = Family>) {
+        self.state().families.extend(families.into_iter().map(|family| (family.parent.clone(), family)));
+    }
+
     /// The table `to` has been renamed from `from`, or made in its likeness. This comes before its next schema.
     pub fn note_descent(&self, from: &TableId, to: &TableId) {
         let mut state = self.state();
@@ -240,6 +248,7 @@ impl Masks {
 
     /// The masks that a catalog's tables would get. Fails for a rule that cannot be applied or matches nothing.
     pub fn survey(self, tables: &[Surveyed]) -> Result<TableMasks> {
+        self.note_families(tables.iter().filter_map(|table| table.family.clone()));
         // The run that follows says all that there is to say.
         tracing::subscriber::with_default(NoSubscriber::new(), || {
             tables.iter().try_for_each(|Surveyed { id, schema, identity, .. }| {

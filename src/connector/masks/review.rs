@@ -4,7 +4,7 @@ use super::Sighting;
 use super::decide::Decision;
 use super::rules::missing_hash_key;
 use super::table_mask::{Hidden, RuleMatch, TableMask, Treatment};
-use crate::changelog::TableId;
+use crate::changelog::{Column, TableId};
 use crate::error::{Error, Result};
 
 /// What to add to the command line so that a hidden column is stored in the clear.
@@ -25,12 +25,20 @@ pub fn reviewed(decision: &Decision) -> Result<TableMask> {
     let was_withheld = own.is_some_and(|own| own.is_withheld);
     // Only a new copy can bring the rows that were passed over.
     let mut is_withheld = was_withheld && matches!(decision.sighting, Sighting::Altered(_));
+    let is_excluded = |column: &Column| {
+        mask.enforced().any(|(name, hidden)| *name == column.name && hidden.treatment == Treatment::Exclude)
+    };
+    let last_column = decision.columns().last().filter(|_| decision.columns().iter().all(is_excluded));
     for (name, hidden) in mask.enforced().filter(|(name, _)| schema.column(name).is_some()) {
         let Hidden { treatment, rule: RuleMatch { table, column, .. }, .. } = hidden;
         let reveal = || how_to_reveal(id, name, rules.can_copy_again);
         let should_warn = decision.is_resumed() || own.is_none_or(|own| !own.columns.contains(name));
-        if *treatment == Treatment::Exclude && key.contains(name) {
-            let cause = format!("{id}.{name} is in the key, so it cannot be left out");
+        let need = match key.contains(name) {
+            true => Some("is in the key"),
+            false => last_column.filter(|last| last.name == *name).map(|_| "is all that is left of its table"),
+        };
+        if let Some(need) = need.filter(|_| *treatment == Treatment::Exclude) {
+            let cause = format!("{id}.{name} {need}, so it cannot be left out");
             let help = format!("name it in `--hash-columns` instead, or exclude the table; {}", reveal());
             if !rules.can_copy_again || !(was_withheld || decision.is_late()) {
                 return Err(Error::usage(cause).help(help));

@@ -64,9 +64,9 @@ impl KnownTables<'_> {
             let near = closest(text, names.iter().map(String::as_str));
             let is_suspect = || self.has_all_tables || near.is_some() || self.has_unruled_table_for(projection);
             if matching(&patterns).is_empty() && is_suspect() {
-                let help = near.map_or("correct the name".into(), |name| format!("did you mean `{name}`?"));
+                let help = near.map_or("correct the name;".into(), |name| format!("did you mean `{name}`?"));
                 return Err(Error::usage(format!("`{text}` matches none of the source's tables"))
-                    .help(format!("{help}; {ALLOW}")));
+                    .help(format!("{help} {ALLOW}")));
             }
         }
         Ok(())
@@ -110,10 +110,10 @@ impl KnownTables<'_> {
         let (text, what) = (&glob.text, if has_table { "columns" } else { "tables" });
         let help = match near.filter(|_| has_table) {
             Some(name) => format!("did you mean `{name}`?"),
-            None => "a glob is like password, users.ssn or public.users.*_token".into(),
+            None => "a glob is like password, users.ssn or public.users.*_token;".into(),
         };
         Err(Error::usage(format!("`{text}` is to be {treatment}, but matches none of the source's {what}"))
-            .help(format!("{help}; {ALLOW}")))
+            .help(format!("{help} {ALLOW}")))
     }
 
     /// Whether any part of the glob matches a column, as that of a misspelt table or of a nested field does.

@@ -32,7 +32,7 @@ pub use follow::{follow, truncate};
 pub use followed::Followed;
 use futures::future::BoxFuture;
 pub use inspect::{Listed, inspect};
-pub use saved::saved_log_state;
+pub use saved::{saved_log_state, saved_schemas};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 pub use server::{Dialect, SERVER_KEYS, Server};

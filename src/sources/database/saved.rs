@@ -41,6 +41,11 @@ impl<S: SourceSchema> SavedTable<S> {
     }
 }
 
+/// The tables that were followed at the barrier that `state` is from.
+pub fn saved_schemas<S: SourceSchema>(state: &SourceState) -> Result<Vec<(TableId, Arc<S>)>> {
+    Ok(state.details.read::<Saved<S>>()?.tables.into_iter().map(|table| (table.id, table.source_schema)).collect())
+}
+
 /// What [`Log::log_state`](super::Log::log_state) returned at the barrier that `state` is from.
 pub fn saved_log_state<T: DeserializeOwned>(state: &SourceState) -> Result<T> {
     #[derive(Deserialize)]

@@ -9,6 +9,7 @@ use super::position::Executed;
 use super::table::{MySqlTable, PRIMARY, TableColumn};
 use super::{Config, column_grants, labels};
 use crate::changelog::{SizeEstimate, TableId};
+use crate::connector::masks::Family;
 use crate::error::{self, Error, Result};
 use crate::sources::database::Server;
 use crate::sources::mysql_dialect::sql::{Literal, SqlMode, TableDefinition, tokens};
@@ -179,6 +180,12 @@ fn parse_definition(sql: &[u8], id: &TableId) -> Result<TableDefinition> {
 }
 
 impl CatalogTable {
+    /// For a `MERGE` table.
+    pub fn family(&self, id: &TableId) -> Option<Family> {
+        let members = self.definition.members.iter().cloned().collect();
+        (self.engine == Engine::Merge).then(|| Family { parent: id.clone(), members, columns: None })
+    }
+
     /// Returns false if there is no such table.
     async fn read_definition(&mut self, connection: &mut Connection, id: &TableId) -> Result<bool> {
         let is_refused = match show_create(connection, id).await {

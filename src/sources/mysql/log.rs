@@ -59,6 +59,7 @@ impl MySqlLog {
         let saved = start.resume.as_ref().map(saved_log_state::<LogState>).transpose()?;
         let source = LogSource { config, connection: &mut connection, name, has_gtids, reader_id };
         let (mut state, gap) = source.resume(saved).await?;
+        output.masks().note_families(state.unlogged.families());
         let mut tables = Tables::open(output, start, config.server.mapping.clone()).await?;
         if gap.as_deref().is_some_and(|gap| gap != UNLOGGED_CHANGES) && !config.bounded {
             tables.note_lost_position().await?;

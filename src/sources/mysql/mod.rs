@@ -153,6 +153,7 @@ impl SourceCatalog for MySqlSource {
             let table = found.to_table(&id, &self.0, &charsets, Executed::Before(FilePosition::default()))?;
             let schema = table.plan(&id, &self.0.server.mapping).schema;
             tables.push(Surveyed {
+                family: found.family(&id),
                 id,
                 schema,
                 size: found.size,

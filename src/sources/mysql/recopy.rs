@@ -51,6 +51,7 @@ impl TableTracker {
         (table, found): (MySqlTable, &CatalogTable),
         reason: &str,
     ) -> Result<()> {
+        tables.masks().note_families(found.family(id));
         tables.copy(id, table, found.size, reason).await?;
         self.unlogged.note_copy(id, found);
         tables.warn_of_cascades(id).await

@@ -69,6 +69,7 @@ impl TableTracker {
         // The log may yet show that a new table is a renamed one with hidden columns.
         let must_wait = gap.is_none() && tables.masks().is_active() && !tables.ids().is_empty();
         let end = self.session.log_end().await?;
+        tables.masks().note_families(found.iter().filter_map(|(id, found)| found.family(id)));
         // Tables with hidden columns go first, because the others are judged by the present names of those columns.
         let mut in_order = Vec::from_iter(&found);
         in_order.sort_by_key(|(id, _)| !tables.masks().has_masked(id, None));

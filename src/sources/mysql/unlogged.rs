@@ -21,6 +21,7 @@ use super::row_events::{Operation, RowsEvent, TableMap};
 use super::table::MySqlTable;
 use super::table_maps::TableMaps;
 use crate::changelog::TableId;
+use crate::connector::masks::Family;
 use crate::error::{Kind, Result};
 
 /// Nothing tells when a remote table has changed, so it is always stale.
@@ -44,6 +45,15 @@ pub struct UnloggedChanges {
 impl UnloggedChanges {
     pub fn is_only_copied(&self, id: &TableId) -> bool {
         self.only_copied.contains(id)
+    }
+
+    /// The followed MERGE tables with their members.
+    pub fn families(&self) -> impl Iterator<Item = Family> {
+        let mut members: BTreeMap<&TableId, BTreeSet<TableId>> = BTreeMap::new();
+        for (merge, member) in &self.members {
+            members.entry(merge).or_default().insert(member.clone());
+        }
+        members.into_iter().map(|(merge, members)| Family { parent: merge.clone(), members, columns: None })
     }
 
     /// Notes the engine of a table that the run resumes with. Returns false if the table has taken its rows from row

@@ -12,6 +12,7 @@ use super::changes::ChangeApplier;
 use super::config::Config;
 use super::connection::lost;
 use super::copy;
+use super::inheritance::families;
 use super::lsn::Lsn;
 use super::marker::LastCommitMarker;
 use super::pgoutput::{self, Message};
@@ -26,7 +27,7 @@ use crate::changelog::{Change, Position, TableId};
 use crate::connector::{ChangeSender, Start};
 use crate::environment::Environment;
 use crate::error::{Error, Kind, Result};
-use crate::sources::database::{CopyJob, Log, Tables, truncate};
+use crate::sources::database::{CopyJob, Log, Tables, saved_schemas, truncate};
 
 /// How many messages are decoded at a time, so that copied rows get their turn even inside a huge transaction.
 const MESSAGES_AT_ONCE: usize = 1024;
@@ -53,6 +54,10 @@ impl PostgresLog {
         output: ChangeSender,
         acknowledged: watch::Receiver<Option<Position>>,
     ) -> Result<(Self, Tables<Self>)> {
+        if let Some(state) = start.resume.as_ref().filter(|_| output.masks().is_active()) {
+            let saved = saved_schemas::<PostgresTable>(state)?;
+            output.masks().note_families(families(saved.iter().map(|(id, table)| (id, &**table))));
+        }
         let mut tables = Tables::open(output, start, config.server.mapping.clone()).await?;
         let (reconciler, state, position) = start::prepare(config, start, began, &mut tables).await?;
         let stream =

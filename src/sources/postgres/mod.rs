@@ -20,6 +20,7 @@ pub mod fuzz;
 mod generated;
 mod guard;
 mod holdings;
+mod inheritance;
 mod labels;
 mod log;
 mod lsn;
@@ -158,9 +159,14 @@ impl Source for PostgresSource {
 #[async_trait]
 impl SourceCatalog for PostgresSource {
     async fn survey(&self) -> Result<Vec<Surveyed>> {
+        let connection = Connection::open(&self.config.server).await?;
+        let Selection { mut selected, filtered, .. } = self.first_selection(&connection).await?;
+        selected.extend(filtered);
+        let families = inheritance::families(selected.iter().map(|(id, selected)| (id, &selected.table)));
         let survey = |(id, Selected { found, table, .. }): (TableId, Selected)| {
             let schema = table.plan(&id, &self.config.server.mapping).schema;
             Surveyed {
+                family: families.iter().find(|family| family.parent == id).cloned(),
                 id,
                 schema,
                 size: found.size,
@@ -169,9 +175,7 @@ impl SourceCatalog for PostgresSource {
                 has_unseen_columns: false,
             }
         };
-        let connection = Connection::open(&self.config.server).await?;
-        let Selection { selected, filtered, .. } = self.first_selection(&connection).await?;
-        Ok(selected.into_iter().chain(filtered).map(survey).collect())
+        Ok(selected.into_iter().map(survey).collect())
     }
 }
 

@@ -8,6 +8,7 @@ use tokio::sync::OnceCell;
 use super::catalog::CatalogTable;
 use super::difference::derive;
 use super::guard;
+use super::inheritance::families;
 use super::log::PostgresLog;
 use super::lsn::Lsn;
 use super::polling::Poller;
@@ -122,6 +123,7 @@ impl Reconciler {
         self.index(&selected);
         self.session.read_at = read_at;
         self.session.has_masks = tables.masks().is_active();
+        tables.masks().note_families(families(selected.iter().map(|(id, selected)| (id, &selected.table))));
         let may_poll = self.may_poll(tables);
         // A backup copy of a table inherits its hidden columns, so their new names must be known first.
         let mut selected = Vec::from_iter(selected);

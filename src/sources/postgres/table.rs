@@ -141,11 +141,11 @@ impl PostgresTable {
     /// A condition for a query of the table's values. Queries go by names, and a migration can give a hidden column the
     /// name of another. So in a pipeline that `has_masks`, this fails the query unless the names mean what they did.
     pub fn names_condition(&self, id: &TableId, has_masks: bool) -> String {
-        if !has_masks {
-            return "true".to_owned();
-        }
         let needed = self.columns.iter().filter(|column| !column.excluded);
         let columns = Vec::from_iter(needed.map(|column| format!("({}, {})", column.number, literal(&column.name))));
+        if !has_masks || columns.is_empty() {
+            return "true".to_owned();
+        }
         // These functions look past the snapshot, once the query has its lock. The cast is what fails.
         format!(
             "(SELECT CASE WHEN to_regclass({table})::oid = {oid} AND bool_and(name IS NOT DISTINCT FROM

@@ -1,0 +1,18 @@
+//! Finds the tables that share columns by inheritance, so that a mask for one of them holds for all.
+
+use std::collections::BTreeMap;
+
+use super::table::PostgresTable;
+use crate::changelog::TableId;
+use crate::connector::masks::Family;
+
+/// One family for each of these tables that others inherit from.
+pub fn families<'a>(tables: impl Iterator<Item = (&'a TableId, &'a PostgresTable)> + Clone) -> Vec<Family> {
+    let names = BTreeMap::from_iter(tables.clone().map(|(id, table)| (table.oid, id)));
+    let family = |(id, table): (&TableId, &PostgresTable)| Family {
+        parent: id.clone(),
+        members: table.storage.iter().filter_map(|member| names.get(&member.oid).copied().cloned()).collect(),
+        columns: Some(table.columns.iter().map(|column| column.name.clone()).collect()),
+    };
+    tables.filter(|(_, table)| table.has_children).map(family).collect()
+}
