@@ -67,6 +67,10 @@ pub trait Maintenance: Send {
 
     /// Waits for background work, as far as `until` says.
     async fn catch_up(&mut self, until: CatchUp) -> Result<()>;
+
+    /// Waits until all readers can see what has been committed. A lake, for one, publishes its views in the background.
+    /// This comes before the sink is dropped, and may follow a failed call or a cancelled `catch_up`.
+    async fn finish_publishing(&mut self) -> Result<()>;
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -122,6 +126,11 @@ impl dyn Sink + '_ {
     pub async fn catch_up(&mut self, until: CatchUp) -> Result<()> {
         let Some(maintenance) = self.maintenance() else { return Ok(()) };
         maintenance.catch_up(until).await
+    }
+
+    pub async fn finish_publishing(&mut self) -> Result<()> {
+        let Some(maintenance) = self.maintenance() else { return Ok(()) };
+        maintenance.finish_publishing().await
     }
 
     pub async fn renumber(&mut self, checkpoint: CheckpointId, refresh: bool) -> Result<(SavedState, Reach)> {

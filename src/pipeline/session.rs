@@ -10,9 +10,9 @@ use super::journal::{Record, Writer};
 use super::membership::{Contribution, GroupMembership};
 use super::{Definition, Progress};
 use crate::changelog::{SourceState, TableId};
-use crate::connector::{CatchUp, Control, Link, Message, Owner, Request, Role, Sink, SinkContext, Start};
+use crate::connector::{Assignment, CatchUp, Control, Link, Message, Owner, Request, Role, Sink, SinkContext, Start};
 use crate::environment::{Environment, Job};
-use crate::error::{Error, Result};
+use crate::error::{Error, Kind, Result};
 use crate::routing::{Router, Rules, Way};
 use crate::storage::Folder;
 
@@ -63,7 +63,21 @@ impl Session<'_> {
             },
             None => None,
         };
-        let (mut sink, mut rules) = self.recover().await?;
+        let (mut sink, rules) = self.recover().await?;
+        let outcome = self.read(&mut sink, rules, share).await;
+        // After any other error, either the next session publishes the last checkpoint, or another process does.
+        let is_still_responsible = |error: &Error| matches!(error.kind(), Kind::Usage | Kind::Setup | Kind::Data);
+        match &outcome {
+            Ok(_) => sink.finish_publishing().await?,
+            // The error that ends the run says more than a second one.
+            Err(error) if is_still_responsible(error) => drop(sink.finish_publishing().await),
+            Err(_) => {}
+        }
+        outcome
+    }
+
+    /// Starts the source, and writes its changes to the sink until the session ends.
+    async fn read(&mut self, sink: &mut Box<dyn Sink>, mut rules: Rules, share: Option<Assignment>) -> Result<End> {
         let record = &self.journal.newest;
         let (link, mut control) = Link::new(Start {
             owner: self.run.owner.clone(),
@@ -253,7 +267,7 @@ impl Session<'_> {
         Ok(())
     }
 
-    /// Returns false if a stop cut the wait short, after which the sink must not be used.
+    /// Returns false if a stop cut the wait short, after which the sink may only finish publishing.
     async fn catch_up(&self, sink: &mut dyn Sink, until: CatchUp) -> Result<bool> {
         let patience = async {
             self.run.stop.cancelled().await;

@@ -291,6 +291,9 @@ impl Sink for LakeSink {
             at_once(self.lake.tables_at_once(), self.tables.values_mut().map(LakeTable::commit).collect()).await?;
         if self.lake.role != Role::Follower {
             self.views.follow(&self.tables).await?;
+        }
+        // A command has no loop that would collect the publications.
+        if self.lake.config.is_none() {
             self.views.finish().await?;
         }
         let released = Vec::from_iter(self.tables.extract_if(.., |_, table| table.phase == Phase::Released));
@@ -393,15 +396,28 @@ impl History for LakeSink {
 #[async_trait]
 impl Maintenance for LakeSink {
     async fn needs_maintenance(&mut self) {
-        self.maintenance.wait().await;
+        tokio::select! {
+            biased;
+            () = self.views.wait() => {}
+            () = self.maintenance.wait() => {}
+        }
     }
 
     async fn maintain(&mut self) -> Result<()> {
+        self.views.advance()?;
         self.maintenance.advance(&mut self.tables).await
     }
 
     async fn catch_up(&mut self, until: CatchUp) -> Result<()> {
+        // Expiry can only go as far as the views have come.
+        if until == CatchUp::Fully {
+            self.views.finish().await?;
+        }
         self.maintenance.catch_up(&mut self.tables, &mut self.views, until).await
+    }
+
+    async fn finish_publishing(&mut self) -> Result<()> {
+        self.views.finish().await
     }
 }
 

@@ -1,6 +1,7 @@
 //! The lake sink on a clock that the tests move, with tables that are compared with a plain model.
 
 mod clock;
+mod gated_store;
 mod histories;
 mod model;
 mod views;

@@ -1,13 +1,16 @@
-//! How much metadata the views keep. Other programs read it in the integration tests.
+//! When views are published, and how much metadata they keep. Other programs read them in the integration tests.
 
 use std::time::Duration;
 
 use serde_json::{Value, json};
 
+use super::gated_store::GatedStore;
 use super::{Bench, row, shape};
 use crate::changelog::RowKind;
-use crate::connector::CatchUp;
+use crate::connector::{CatchUp, Maintenance, Sink};
 use crate::storage::Folder;
+use crate::table::maintenance::tag_and_expire;
+use crate::table::views::audit;
 use crate::units::MIB;
 
 async fn count(folder: &Folder, part: &str) -> usize {
@@ -25,6 +28,7 @@ async fn it_is_bounded_before_expiry_and_goes_with_it() {
     for id in 0..CHECKPOINTS {
         bench.write(&[(RowKind::Delete, row(json!({"id": id})))]).await;
         bench.checkpoint(CatchUp::Enough).await;
+        bench.sink.finish_publishing().await.unwrap();
         if id % 50 == 25 {
             bench.restart().await;
         }
@@ -43,4 +47,33 @@ async fn it_is_bounded_before_expiry_and_goes_with_it() {
     bench.checkpoint(CatchUp::Fully).await;
     assert_eq!([count(&iceberg, "list-").await, count(&log, ".json").await, count(&vectors, "").await], [1, 1, 1]);
     assert_eq!(count(&iceberg, "deletes-").await as i64, total("total-delete-files"));
+}
+
+#[tokio::test]
+async fn a_stalled_view_holds_back_expiry_and_no_checkpoint() {
+    let store = GatedStore::default();
+    let stall = store.gate.clone().lock_owned().await;
+    let options = "inlet.views=iceberg snapshot.num-retained.max=1";
+    let mut bench = Bench::new(Folder::of_store(store), shape("id BIGINT", &["id"]), options, 64 * MIB).await;
+    let expire = async |bench: &Bench| {
+        let (layout, _) = bench.latest().await;
+        tag_and_expire(&layout, layout.options.retention).await.unwrap();
+        bench.folder.snapshots.ids().await.unwrap()
+    };
+
+    let mut checkpoints = Vec::new();
+    for id in 0..10 {
+        bench.write(&[(RowKind::Insert, row(json!({"id": id})))]).await;
+        bench.prepare().await;
+        let committed = tokio::time::timeout(Duration::from_secs(60), bench.sink.commit()).await;
+        checkpoints.push(committed.expect("the checkpoint waits for the view").unwrap()[0].snapshot.unwrap());
+    }
+    let (layout, version) = bench.latest().await;
+    assert_eq!(audit::check(&layout).await.unwrap(), []);
+    assert_eq!(expire(&bench).await[0], checkpoints[0]);
+
+    drop(stall);
+    bench.sink.finish_publishing().await.unwrap();
+    assert_eq!(expire(&bench).await, checkpoints[9..]);
+    assert_eq!(audit::check(&layout).await.unwrap(), [version.id().unwrap()]);
 }
