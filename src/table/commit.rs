@@ -77,6 +77,7 @@ impl Commit {
     /// have to rise.
     pub fn of_maintenance(kind: CommitKind) -> Self {
         let (base, manifest, entries, changelog, vectors, hashes, dropped_partitions, properties) = Default::default();
+        // Released versions have stored this name in their snapshots.
         let user = format!("{OUR_USERS}upkeep");
         Self {
             kind,

@@ -16,11 +16,11 @@ pub async fn leftovers(
     state: Option<&SavedState>,
     env: &Environment,
 ) -> Result<Vec<Listed>> {
-    let (home, mut files) = (state_folder(warehouse, pipeline), Vec::new());
+    let (parent, mut files) = (state_folder(warehouse, pipeline), Vec::new());
     // Only a lake stages copies, so the state of another kind of sink is never read here.
-    for id in list_tables_of(&home, STAGING).await? {
+    for id in list_tables_of(&parent, STAGING).await? {
         if !saved_tables(state)?.contains(&id) {
-            files.extend(TableFolder::open(&home, &id, env).await?.files().await?);
+            files.extend(TableFolder::open(&parent, &id, env).await?.files().await?);
         }
     }
     Ok(files)

@@ -287,7 +287,7 @@ impl Sink for LakeSink {
     }
 
     async fn commit(&mut self) -> Result<Vec<TableSnapshot>> {
-        let cuts =
+        let snapshots =
             at_once(self.lake.tables_at_once(), self.tables.values_mut().map(LakeTable::commit).collect()).await?;
         if self.lake.role != Role::Follower {
             self.views.follow(&self.tables).await?;
@@ -300,7 +300,7 @@ impl Sink for LakeSink {
         for (_, table) in released.iter().filter(|(id, _)| id.database == STAGING) {
             table.stored.folder.remove().await?;
         }
-        Ok(cuts.into_iter().flatten().filter(|cut| cut.id.database != STAGING).collect())
+        Ok(snapshots.into_iter().flatten().filter(|snapshot| snapshot.id.database != STAGING).collect())
     }
 
     fn stale_tables(&self) -> BTreeMap<TableId, String> {

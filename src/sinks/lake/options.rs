@@ -43,10 +43,10 @@ pub struct OptionResolver<'a> {
 }
 
 impl OptionResolver<'_> {
-    /// The options for a schema with the columns and the key of `columns`.
-    pub fn settings(&self, columns: &TableSchema) -> Result<Settings> {
+    /// The options for a table with the columns and the key of `schema`.
+    pub fn settings(&self, schema: &TableSchema) -> Result<Settings> {
         let mut asked = self.lake.options_of(self.id);
-        let mut settings = self.layout.map(|layout| lasting_options(layout, columns)).unwrap_or_default();
+        let mut settings = self.layout.map(|layout| lasting_options(layout, schema)).unwrap_or_default();
         if self.facts.is_stored {
             self.check_fixed(&asked, &settings)?;
         }
@@ -65,7 +65,7 @@ impl OptionResolver<'_> {
         Options::reconcile(&mut settings);
 
         let is_adopted = settings.contains_key(ADOPTED);
-        if columns.key.is_empty() {
+        if schema.key.is_empty() {
             // The data files of a table without a key serve as its changelog.
             settings.retain(|key, _| !key.starts_with("changelog-producer") && !key.starts_with("full-compaction."));
             let is_queue = settings.contains_key("bucket-key");
@@ -89,8 +89,8 @@ impl OptionResolver<'_> {
         if settings.get(VECTORS).is_some_and(|value| parse_flag(value) == Ok(true)) {
             settings.entry("lookup.cache".into()).or_insert("FULL".into());
         }
-        let buckets = self.buckets(columns, &settings, asked_buckets, had_buckets)?;
-        if !is_alone && !columns.key.is_empty() {
+        let buckets = self.buckets(schema, &settings, asked_buckets, had_buckets)?;
+        if !is_alone && !schema.key.is_empty() {
             refuse_single_writer(&options, buckets.starts_with('-')).map_err(|error| error.within(self.id))?;
         }
         settings.insert(BUCKET.into(), buckets);
@@ -113,13 +113,13 @@ impl OptionResolver<'_> {
     /// The value of the option `bucket`, given the one that the pipeline asks for and the one that the table had.
     fn buckets(
         &self,
-        columns: &TableSchema,
+        schema: &TableSchema,
         settings: &Settings,
         asked: Option<String>,
         had: Option<String>,
     ) -> Result<String> {
         let options = Options::stored(settings).map_err(Error::usage)?;
-        let crosses = |name: &String| !columns.key.is_empty() && !columns.key_names().contains(name);
+        let crosses = |name: &String| !schema.key.is_empty() && !schema.key_names().contains(name);
         let partition = comma_separated(settings.get(PARTITION).map_or("", String::as_str));
         let by_size = |bytes: u64| match partition.iter().any(crosses) {
             true => "-1".into(),
@@ -145,11 +145,11 @@ impl OptionResolver<'_> {
 
 /// Removes the options for columns that the table lacks, and returns the names of those columns. Java Paimon refuses
 /// such options, so they wait until a message brings their column.
-pub fn leave_out_missing_columns(settings: &mut Settings, columns: &TableSchema) -> Vec<String> {
+pub fn leave_out_missing_columns(settings: &mut Settings, schema: &TableSchema) -> Vec<String> {
     let mut missing = Vec::new();
     let mut present = |list: &str| {
         let (found, lacking): (Vec<_>, Vec<_>) =
-            comma_separated(list).into_iter().partition(|name| columns.column(name).is_some());
+            comma_separated(list).into_iter().partition(|name| schema.column(name).is_some());
         missing.extend(lacking);
         found
     };
@@ -159,14 +159,14 @@ pub fn leave_out_missing_columns(settings: &mut Settings, columns: &TableSchema)
             *value = present(value).join(",");
         }
         let named = Options::column_in(key)
-            .is_none_or(|names| columns.column(names).is_some() || present(names).join(",") == names);
+            .is_none_or(|names| schema.column(names).is_some() || present(names).join(",") == names);
         named && !(lists_columns && value.is_empty())
     });
     missing
 }
 
 /// The options that a table keeps even if the pipeline no longer asks for them.
-fn lasting_options(layout: &Layout, columns: &TableSchema) -> Settings {
+fn lasting_options(layout: &Layout, schema: &TableSchema) -> Settings {
     let (mut settings, adopted) = (layout.schema.options.clone(), is_adopted(&layout.schema));
     settings.retain(|key, _| adopted || Options::scope(key) != Some(Scope::Tuning));
     settings.extend(adopted.then(|| (ADOPTED.into(), "true".into())));
@@ -175,7 +175,7 @@ fn lasting_options(layout: &Layout, columns: &TableSchema) -> Settings {
     );
     settings.insert(BUCKET.into(), layout.options.buckets.to_string());
     // These two follow from whether there is a key.
-    if layout.has_key() == columns.key.is_empty() {
+    if layout.has_key() == schema.key.is_empty() {
         settings.retain(|key, _| key != BUCKET && key != VECTORS);
     }
     settings

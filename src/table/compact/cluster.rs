@@ -92,14 +92,14 @@ async fn sorted(
 
 /// The layout of the scratch table. It has the table's columns, and one more as its key.
 fn scratch_layout(layout: &Layout) -> Result<Arc<Layout>> {
-    let mut columns = layout.schema.table_schema();
-    columns.key = vec![columns.columns.len()];
-    columns.columns.push(Column::new(unique_name("place", &layout.folder.env), DataType::Bytes));
+    let mut schema = layout.schema.table_schema();
+    schema.key = vec![schema.columns.len()];
+    schema.columns.push(Column::new(unique_name("place", &layout.folder.env), DataType::Bytes));
     let options = Settings::from([("bucket".into(), "1".into())]);
     Layout::after(
         None,
         &layout.folder,
-        Schema::after(None, &columns, &[], Vec::new(), options, layout.folder.env.now())?,
+        Schema::after(None, &schema, &[], Vec::new(), options, layout.folder.env.now())?,
     )
 }
 

@@ -145,7 +145,7 @@ async fn expirable_and_next(layout: &Layout, retention: Option<Retention>) -> Re
         .map(|consumer| consumer.next.0 - before(&consumer.name))
         .min()
         .unwrap_or(latest);
-    let held = views::oldest_published(layout).await?.map_or(held, |shown| held.min(shown.0));
+    let held = views::oldest_published(layout).await?.map_or(held, |published| held.min(published.0));
     let must_stay = (latest - retention.least.min(most).max(1) + 1).min(held).min(first + MOST_AT_ONCE).max(first);
     let mut snapshots = Vec::new();
     for id in first..=must_stay {
