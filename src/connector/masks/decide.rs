@@ -76,11 +76,13 @@ impl<'a> Decision<'a> {
         if !is_transform || old_name == name || !is_hidden_by_it {
             return None;
         }
-        // A column that has the old name now comes first, then the renamed one, and last a mere namesake of that.
+        // A column that has the old name now comes first, then the renamed one, and last a mere namesake of that. Among
+        // equals, the transform keeps the column that it has had.
         let claim = |column: &'a Column| match inherited.get(&column.name) {
             Some(hidden) if hidden.rule.column != *old_name => None,
-            _ if column.name == *old_name => Some((0, column.name.as_str())),
-            hidden => hidden.map(|hidden| (1 + u8::from(hidden.is_namesake), column.name.as_str())),
+            _ if column.name == *old_name => Some(((0, false), column.name.as_str())),
+            hidden => hidden
+                .map(|hidden| ((1 + u8::from(hidden.is_namesake), hidden.known_as.is_none()), column.name.as_str())),
         };
         let claims = Vec::from_iter(self.columns().iter().filter_map(claim));
         let best = claims.iter().map(|(rank, _)| rank).min()?;

@@ -177,6 +177,8 @@ async fn check_readable(
     let (selected, privilege) = match rules.may_exclude_in(id) {
         true if columns.is_empty() => return Ok(()),
         true => (columns.as_str(), format!("SELECT ({columns})")),
+        // Such a table is refused with a remedy that needs no wider grant.
+        false if found.lacks_columns => return Ok(()),
         false => ("*", "SELECT".to_owned()),
     };
     let Err(error) = connection.all::<mysql_async::Row>(&format!("SELECT {selected} FROM {table} LIMIT 0"), ()).await
