@@ -75,7 +75,7 @@ fn expect(target: &Target, rules: &Rules, sources: &BTreeMap<TableId, Arc<TableS
 }
 
 fn other_rules(cause: String) -> Error {
-    Error::usage(cause).help("name the file that the pipeline runs from, or give the flags that it runs with")
+    Error::usage(cause).help("name the pipeline file that it runs from, or give the flags that it runs with")
 }
 
 impl Expected {

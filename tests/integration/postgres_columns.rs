@@ -168,7 +168,7 @@ fn inlets_own_publications_have_no_column_list_and_a_revealed_column_is_copied()
     database.execute("UPDATE t SET id = 2; ALTER TABLE t DROP n");
     lake.sync(&database.url(), &EXCLUDE);
     assert_eq!(lake.sql("SELECT * FROM public.t"), "2");
-    lake.sync(&database.url(), &["--on-edit", "recopy"]);
+    lake.sync(&database.url(), &["--reveal-columns", "ssn", "--on-edit", "recopy"]);
     assert_eq!(lake.sql("SELECT * FROM public.t"), "2,a");
 }
 

@@ -138,6 +138,8 @@ fn an_index_build_does_not_wait_for_the_creation_of_the_slot() {
     long.execute("BEGIN; SELECT pg_current_xact_id()");
     let running = lake.follow(&database.url(), &[]);
     long.wait_until_it_blocks(&database, "pg_create_logical_replication_slot");
+    // The session's last query holds a snapshot until the next one, and the index build would wait for that too.
+    long.execute("SELECT");
     Session::open(&database).execute("CREATE INDEX CONCURRENTLY ON t (id)");
     long.execute("COMMIT");
     lake.wait_for("SELECT * FROM public.t", "1");

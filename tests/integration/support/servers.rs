@@ -57,7 +57,7 @@ impl Server {
         std::fs::write(folder.join("data/pg_hba.conf"), access).unwrap();
         certify(&folder);
         // The odd defaults are there to show that inlet depends on none.
-        let settings = "-D data -h 127.0.0.1 --unix_socket_directories= --ssl=on --ssl_ca_file=../ca.pem --fsync=off --max_replication_slots=200 \
+        let settings = "-D data -h 127.0.0.1 --unix_socket_directories= --ssl=on --ssl_ca_file=../ca.pem --fsync=off --max_replication_slots=1000 \
                         --max_wal_senders=30 --timezone=Asia/Kathmandu --datestyle=SQL,DMY --bytea_output=escape";
         let process = supervise(folder, "QUIT", server_program("postgres", "postgres"), |command| {
             command.args(settings.split_whitespace()).args(["-p", &port.to_string()]).args(options)
