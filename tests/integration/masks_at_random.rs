@@ -93,7 +93,11 @@ impl History {
                 self.catch_up();
                 let [nick, ssn, _] = &self.columns;
                 let rename = |from: &str, to: &str| format!("ALTER TABLE {table} RENAME COLUMN {from} TO {to};");
-                self.execute(&[rename(nick, "spare"), rename(ssn, nick), rename("spare", ssn)].concat());
+                // MySQL logs each step, and a projection that names `nick` stops while no column has that name.
+                self.execute(&match !self.piped.database.is_postgres() && self.rules.contains("nick") {
+                    true => format!("ALTER TABLE {table} RENAME COLUMN {nick} TO {ssn}, RENAME COLUMN {ssn} TO {nick}"),
+                    false => [rename(nick, "spare"), rename(ssn, nick), rename("spare", ssn)].concat(),
+                });
                 self.columns.swap(0, 1);
                 self.catch_up();
             }
