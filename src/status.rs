@@ -10,7 +10,7 @@ use crate::connector::{TableSize, TableSnapshot, TableState, ViewsStatus};
 use crate::environment::{Environment, Millis};
 use crate::error::Result;
 use crate::pipeline::journal::{Heartbeat, Journal, Record, SnapshotSet};
-use crate::pipeline::{Activity, Report};
+use crate::pipeline::{Activity, Report, reported_state};
 use crate::registry::REGISTRY;
 use crate::routing::MaskReport;
 use crate::sinks::lake::rescue_tags;
@@ -30,7 +30,7 @@ pub struct Pipeline {
     pub source: String,
     pub state: State,
     pub running: bool,
-    /// Why it is retrying, or has stopped.
+    /// Why the pipeline is retrying, or has stopped.
     pub trouble: Option<String>,
     pub group: Option<String>,
     pub processes: usize,
@@ -38,14 +38,14 @@ pub struct Pipeline {
     pub checkpoint_time: String,
     pub checkpoint_age_ms: u64,
     pub position: Option<String>,
-    /// Of a stopped pipeline, at its last checkpoint. So is the log that is held.
+    /// For a stopped pipeline, this and `held_log_bytes` are as of its last checkpoint.
     pub lag_ms: Option<u64>,
     pub held_log_bytes: Option<u64>,
     pub changes: u64,
     pub changes_per_second: u64,
     pub dead_letters: u64,
     pub nulled_values: BTreeMap<String, u64>,
-    /// Whether each is hashed or excluded, by the source's `db.table.column`.
+    /// Whether each hidden column is hashed or excluded, by the source's `db.table.column`.
     pub hidden_columns: BTreeMap<String, Treatment>,
     pub warnings: Vec<String>,
     pub tables: Vec<Table>,
@@ -54,56 +54,58 @@ pub struct Pipeline {
 #[derive(Serialize)]
 pub struct Table {
     pub name: String,
-    /// The name of its [`TableState`], or `stale`.
-    pub state: &'static str,
+    pub state: TableState,
     pub snapshot: Option<i64>,
     pub copied_rows: Option<u64>,
     pub estimated_rows: Option<u64>,
-    /// Whether it is polled for a reason that `remedy` would lift.
+    /// Whether the table is polled for a reason that `remedy` would lift.
     pub inserts_only: bool,
     /// The statements that would have the log bring all of its changes.
     pub remedy: Option<String>,
-    /// If its buckets have outgrown their target.
+    /// A better number of buckets, if the table's buckets have outgrown their target size.
     pub suggested_buckets: Option<u64>,
     pub views: Option<ViewsStatus>,
     pub size: Option<TableSize>,
     pub schema_changed: Option<String>,
-    /// The tags that keep its rows from before a lost position, which a restored source lacks.
+    /// The tags that keep the table's rows from before a lost position. A restored source may lack these rows.
     pub rescue_tags: BTreeSet<String>,
 }
 
 impl Pipeline {
     pub async fn read(journal: &Journal, env: &Environment) -> Result<Option<Self>> {
-        let (cut, heartbeats) = (journal.newest_snapshot_set().await?, journal.heartbeats().list().await?);
+        let (set, heartbeats) = (journal.newest_snapshot_set().await?, journal.heartbeats().list().await?);
         let Some(record) = journal.newest_record().await? else { return Ok(None) };
-        Ok(Some(Self::new(&journal.name, &record, cut.as_ref(), &record.report, &heartbeats, env.now())))
+        Ok(Some(Self::new(&journal.name, &record, set.as_ref(), &record.report, &heartbeats, env.now())))
     }
 
     pub fn new(
         name: &str,
         record: &Record,
-        cut: Option<&SnapshotSet>,
+        set: Option<&SnapshotSet>,
         report: &Report,
         heartbeats: &[Heartbeat],
         now: Millis,
     ) -> Self {
         let alive = Vec::from_iter(heartbeats.iter().filter(|heartbeat| heartbeat.is_alive(record, now)));
-        let last_word =
+        let final_heartbeat =
             heartbeats.iter().rfind(|heartbeat| heartbeat.is_of_writer(record) && heartbeat.activity.is_final());
         let (state, trouble) = match alive.iter().find(|heartbeat| heartbeat.activity == Activity::Retrying) {
             Some(heartbeat) => (State::Retrying, heartbeat.trouble.clone()),
             None if !alive.is_empty() => (State::Running, None),
-            None => (State::Stopped, last_word.map(|it| it.trouble.clone().unwrap_or("it was torn down".into()))),
+            None => (
+                State::Stopped,
+                final_heartbeat.map(|heartbeat| heartbeat.trouble.clone().unwrap_or("it was torn down".into())),
+            ),
         };
         let is_torn_down =
-            alive.is_empty() && last_word.is_some_and(|heartbeat| heartbeat.activity == Activity::TornDown);
+            alive.is_empty() && final_heartbeat.is_some_and(|heartbeat| heartbeat.activity == Activity::TornDown);
         let held = alive.iter().filter_map(|heartbeat| heartbeat.held_log_bytes).max().or(report.held_log_bytes);
         // A record that this release cannot read stops the pipeline, which then says so.
         let masks =
             MaskReport::of(record.routing.as_ref(), REGISTRY.can_copy_again(&record.source_type)).unwrap_or_default();
         let mut tags = rescue_tags(record.sink.as_ref());
         let table = |table: &TableSnapshot| Table::new(table, report, tags.remove(&table.id).unwrap_or_default());
-        let tables = Vec::from_iter(cut.iter().flat_map(|cut| &cut.tables).map(table));
+        let tables = Vec::from_iter(set.iter().flat_map(|set| &set.tables).map(table));
         Self {
             name: name.to_owned(),
             source: record.source_type.clone(),
@@ -115,7 +117,7 @@ impl Pipeline {
             checkpoint: record.id,
             checkpoint_time: record.time.rfc3339(),
             checkpoint_age_ms: now.since(record.time).as_millis() as u64,
-            position: cut.and_then(|cut| Some(cut.position.clone()?.0)),
+            position: set.and_then(|set| Some(set.position.clone()?.0)),
             lag_ms: match state {
                 State::Running => alive.iter().filter_map(|heartbeat| heartbeat.lag_ms).max().or(report.lag_ms),
                 State::Retrying => None,
@@ -137,11 +139,9 @@ impl Table {
     fn new(table: &TableSnapshot, report: &Report, rescue_tags: BTreeSet<String>) -> Self {
         let name = table.id.to_string();
         let (copy, remedy) = (report.copies.get(&name), report.inserts_only.get(&name).cloned());
-        let is_followed = !matches!(table.state, TableState::Dropped | TableState::Detached);
-        let is_stale = is_followed && report.stale_tables.contains(&name);
         Self {
             name,
-            state: if is_stale { "stale" } else { table.state.name() },
+            state: reported_state(table, report),
             snapshot: table.snapshot,
             copied_rows: copy.map(|copy| copy.rows),
             estimated_rows: copy.map(|copy| copy.estimated_rows.max(copy.rows)),
@@ -157,9 +157,10 @@ impl Table {
 }
 
 fn warnings(pipeline: &str, report: &Report, tables: &[Table]) -> Vec<String> {
-    let letters = report.dead_letters;
-    let mut all =
-        Vec::from_iter((letters > 0).then(|| format!("{letters} bad messages are in dead_letters.{pipeline}")));
+    let dead_letters = report.dead_letters;
+    let mut all = Vec::from_iter(
+        (dead_letters > 0).then(|| format!("{dead_letters} bad messages are in dead_letters.{pipeline}")),
+    );
     all.extend(report.nulled_values.iter().map(|(column, count)| format!("{count} values of {column} became NULL")));
     for Table { name, state, remedy, suggested_buckets, views, rescue_tags, .. } in tables {
         all.extend(rescue_tags.iter().map(|tag| {
@@ -181,7 +182,7 @@ fn warnings(pipeline: &str, report: &Report, tables: &[Table]) -> Vec<String> {
                 "the buckets of {name} have outgrown their target; run `inlet table rescale WAREHOUSE {name} {buckets}`"
             )
         }));
-        if *state == TableState::Detached.name() {
+        if *state == TableState::Detached {
             all.push(format!("{name} was rolled back, and takes no changes until `inlet recopy WAREHOUSE {name}`"));
         }
     }

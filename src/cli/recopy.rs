@@ -36,7 +36,7 @@ pub async fn execute_on(lake: &Lake, arguments: Arguments) -> Result<()> {
         }
     }
     for (owner, ids) in groups {
-        let marks = Vec::from_iter(ids.iter().map(|id| ((*id).clone(), Mark::AwaitsCopy)));
+        let marks = Vec::from_iter(ids.iter().map(|id| ((*id).clone(), Mark::NeedsCopy)));
         lake.pausing(owner, &marks, async { Ok(()) }).await?;
         print(&String::from_iter(ids.iter().map(|id| format!("{id}: will be copied again\n"))))?;
     }

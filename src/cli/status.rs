@@ -81,7 +81,7 @@ fn row(table: &Table) -> [String; 9] {
     let size = |text: fn(&TableSize) -> String| table.size.as_ref().map(text).unwrap_or_default();
     [
         table.name.clone(),
-        format!("{}{limit}{}", table.state, copy.unwrap_or_default()),
+        format!("{}{limit}{}", table.state.name(), copy.unwrap_or_default()),
         table.snapshot.map(|id| id.to_string()).unwrap_or_default(),
         size(|size| format!("{}{}", if size.rows_are_exact { "" } else { "<= " }, size.rows)),
         size(|size| size.files.to_string()),

@@ -1,15 +1,14 @@
 //! The two ends of the connection between a running source and the pipeline.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::sync::atomic::{AtomicI64, AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use tokio::sync::{mpsc, watch};
 
 use super::masks::{Masks, Sighting, TableMasks};
-use super::{Backoff, Limits, Owner};
+use super::{Backoff, Gauges, Limits, Owner};
 use crate::changelog::{Alteration, BatchBuilder, Change, Position, SourceState, TableId, TableSchema};
-use crate::environment::{Environment, Millis};
+use crate::environment::Environment;
 use crate::error::{Error, Result};
 
 const BATCHES_IN_TRANSIT: usize = 4;
@@ -27,9 +26,16 @@ pub enum Message {
     /// The log does not continue from the checkpoint, so the source may have been restored from an older backup. This
     /// comes before the copies and drops that follow from it.
     PositionLost,
-    /// A checkpoint may be cut here.
+    /// The source has dealt with one table of a [`TableRequest::Copy`]. If it follows the table, the copy has started,
+    /// or the source's next barrier stores that it is owed.
+    CopyRequestAnswered {
+        table: TableId,
+        is_followed: bool,
+    },
+    /// A checkpoint may be taken here.
     Barrier {
         state: SourceState,
+        /// Whether the source has come to its end. Nothing follows, unless a [`TableRequest`] gives it more to do.
         last: bool,
     },
 }
@@ -42,6 +48,15 @@ pub enum Request {
     Stop,
 }
 
+/// What the pipeline asks of single tables. Only a source that can copy its tables again gets these. It serves them
+/// before it reads any of its log, and later before each barrier.
+pub enum TableRequest {
+    /// Copy these tables again, each for its reason, and answer for each. They come together, because the copies of
+    /// tables that share a target table should start together.
+    Copy(BTreeMap<TableId, String>),
+}
+
+/// What a source is told at its start.
 pub struct Start {
     pub owner: Owner,
     pub pipeline: String,
@@ -50,8 +65,6 @@ pub struct Start {
     pub once: bool,
     /// Whether the user allows the source to drop a replication slot that the pipeline did not create.
     pub take_over: bool,
-    /// Tables to copy again, each with the reason.
-    pub diverged: BTreeMap<TableId, String>,
     /// Whether updates are to bring the old row, and deletes the whole row, where the log has them.
     pub old_images: bool,
     /// Whether truncates reach the sink.
@@ -77,7 +90,6 @@ impl Start {
             resume,
             once: true,
             take_over: false,
-            diverged: BTreeMap::new(),
             old_images: false,
             follows_removals: true,
             masks: Masks::default(),
@@ -102,6 +114,7 @@ pub struct Link {
 pub struct Control {
     messages: mpsc::Receiver<Message>,
     requests: watch::Sender<Request>,
+    table_requests: mpsc::UnboundedSender<TableRequest>,
     acknowledged: watch::Sender<Option<Position>>,
 }
 
@@ -109,10 +122,11 @@ impl Link {
     pub fn new(start: Start) -> (Link, Control) {
         let (sender, messages) = mpsc::channel(BATCHES_IN_TRANSIT);
         let output = ChangeSender { sender, masks: start.masks.clone(), once: start.once };
-        let (requests, asked) = watch::channel(Request::Checkpoint);
+        let (requests, for_barriers) = watch::channel(Request::Checkpoint);
+        let (table_requests, for_tables) = mpsc::unbounded_channel();
         let (acknowledged, told) = watch::channel(start.resume.as_ref().map(|state| state.position.clone()));
-        let link = Link { start, output, requests: Requests(asked), acknowledged: told };
-        (link, Control { messages, requests, acknowledged })
+        let link = Link { start, output, requests: Requests { for_barriers, for_tables }, acknowledged: told };
+        (link, Control { messages, requests, table_requests, acknowledged })
     }
 }
 
@@ -122,8 +136,15 @@ impl Control {
         self.messages.recv().await
     }
 
+    /// Once a stop has been asked for, every request is for a stop.
     pub fn request(&self, request: Request) {
-        self.requests.send_replace(request);
+        self.requests.send_modify(|newest| *newest = if *newest == Request::Stop { Request::Stop } else { request });
+    }
+
+    /// Adds a request to the queue that the source serves before its next barrier.
+    pub fn queue(&self, request: TableRequest) {
+        // If the source has ended, `next` says so.
+        let _ = self.table_requests.send(request);
     }
 
     pub fn acknowledge(&self, position: &Position) {
@@ -131,20 +152,37 @@ impl Control {
     }
 }
 
-/// Requests that pile up count as one, the newest.
-pub struct Requests(watch::Receiver<Request>);
+/// The pipeline's requests to the source.
+pub struct Requests {
+    /// Requests for a barrier that pile up count as one.
+    for_barriers: watch::Receiver<Request>,
+    for_tables: mpsc::UnboundedReceiver<TableRequest>,
+}
 
 impl Requests {
+    /// Waits for a request for a barrier.
     pub async fn next(&mut self) -> Request {
-        self.0.changed().await.map_or(Request::Stop, |()| *self.0.borrow_and_update())
+        self.for_barriers.changed().await.map_or(Request::Stop, |()| *self.for_barriers.borrow_and_update())
     }
 
+    /// The request for a barrier, if one has come.
     pub fn waiting(&mut self) -> Option<Request> {
-        self.0.has_changed().unwrap_or(false).then(|| *self.0.borrow_and_update())
+        self.for_barriers.has_changed().unwrap_or(false).then(|| *self.for_barriers.borrow_and_update())
+    }
+
+    /// Waits for a request about tables. `None` once the pipeline has no more.
+    pub async fn next_for_tables(&mut self) -> Option<TableRequest> {
+        self.for_tables.recv().await
+    }
+
+    /// The oldest request about tables, if one has come.
+    pub fn waiting_for_tables(&mut self) -> Option<TableRequest> {
+        self.for_tables.try_recv().ok()
     }
 }
 
-/// Every schema passes the masks here, so that no source can send a column unjudged.
+/// Sends a source's messages to the pipeline. Every schema passes the masks here, so no source can send a column about
+/// which they have not decided.
 pub struct ChangeSender {
     sender: mpsc::Sender<Message>,
     masks: Masks,
@@ -184,6 +222,10 @@ impl ChangeSender {
         self.send(Message::PositionLost).await
     }
 
+    pub async fn answer_copy_request(&self, table: TableId, is_followed: bool) -> Result<()> {
+        self.send(Message::CopyRequestAnswered { table, is_followed }).await
+    }
+
     /// Sends a builder's rows, if it has any.
     pub async fn rows(&self, table: &TableId, builder: Option<&mut BatchBuilder>) -> Result<()> {
         match builder.map(BatchBuilder::finish).transpose()?.flatten() {
@@ -210,98 +252,5 @@ impl ChangeSender {
 
     async fn send(&self, message: Message) -> Result<()> {
         self.sender.send(message).await.map_err(|_| Error::internal("the pipeline has ended"))
-    }
-}
-
-/// What a source measures as it goes.
-pub struct Gauges {
-    /// Negative while unknown.
-    lag_ms: AtomicI64,
-    dead_letters: AtomicU64,
-    held_log_bytes: Mutex<Option<u64>>,
-    nulled_values: Mutex<BTreeMap<String, u64>>,
-    inserts_only: Mutex<BTreeMap<String, String>>,
-    stale_tables: Mutex<BTreeSet<String>>,
-}
-
-impl Default for Gauges {
-    fn default() -> Self {
-        Self {
-            lag_ms: AtomicI64::new(-1),
-            dead_letters: AtomicU64::default(),
-            held_log_bytes: Mutex::default(),
-            nulled_values: Mutex::default(),
-            inserts_only: Mutex::default(),
-            stale_tables: Mutex::default(),
-        }
-    }
-}
-
-impl Gauges {
-    pub fn read_commit_of(&self, committed: Millis, now: Millis) {
-        self.lag_ms.store(now.since(committed).as_millis() as i64, Ordering::Relaxed);
-    }
-
-    pub fn caught_up(&self) {
-        self.lag_ms.store(0, Ordering::Relaxed);
-    }
-
-    pub fn lag_ms(&self) -> Option<u64> {
-        self.lag_ms.load(Ordering::Relaxed).try_into().ok()
-    }
-
-    pub fn set_held_log_bytes(&self, bytes: Option<u64>) {
-        *self.held_log_bytes.lock().unwrap_or_else(PoisonError::into_inner) = bytes;
-    }
-
-    /// How much log the server keeps for this pipeline alone.
-    pub fn held_log_bytes(&self) -> Option<u64> {
-        *self.held_log_bytes.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    /// Returns whether it is the first in this run.
-    pub fn count_dead_letter(&self) -> bool {
-        self.dead_letters.fetch_add(1, Ordering::Relaxed) == 0
-    }
-
-    pub fn dead_letters(&self) -> u64 {
-        self.dead_letters.load(Ordering::Relaxed)
-    }
-
-    /// Counts a value that became NULL. Returns whether it is the column's first in this run.
-    pub fn count_nulled(&self, column: String) -> bool {
-        *self.counts().entry(column).and_modify(|count| *count += 1).or_insert(1) == 1
-    }
-
-    pub fn nulled_values(&self) -> BTreeMap<String, u64> {
-        self.counts().clone()
-    }
-
-    /// Takes the remedy for each table whose changes the log does not all have. Returns those of before.
-    pub fn set_inserts_only(&self, remedies: BTreeMap<String, String>) -> BTreeMap<String, String> {
-        std::mem::replace(&mut self.inserts_only.lock().unwrap_or_else(PoisonError::into_inner), remedies)
-    }
-
-    pub fn inserts_only(&self) -> BTreeMap<String, String> {
-        self.inserts_only.lock().unwrap_or_else(PoisonError::into_inner).clone()
-    }
-
-    /// Takes the tables that are known to be behind their source, and wait for their next copy.
-    pub fn set_stale_tables(&self, tables: BTreeSet<String>) {
-        *self.stale_tables.lock().unwrap_or_else(PoisonError::into_inner) = tables;
-    }
-
-    pub fn stale_tables(&self) -> BTreeSet<String> {
-        self.stale_tables.lock().unwrap_or_else(PoisonError::into_inner).clone()
-    }
-
-    pub fn reset(&self) {
-        self.lag_ms.store(-1, Ordering::Relaxed);
-        self.dead_letters.store(0, Ordering::Relaxed);
-        self.counts().clear();
-    }
-
-    fn counts(&self) -> MutexGuard<'_, BTreeMap<String, u64>> {
-        self.nulled_values.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

@@ -7,6 +7,7 @@ mod backoff;
 mod descriptor;
 mod findings;
 mod footprint;
+mod gauges;
 mod group;
 mod inspection;
 mod limits;
@@ -24,10 +25,11 @@ pub use backoff::Backoff;
 pub use descriptor::{Defaults, SinkDescriptor, SourceDescriptor, UrlForm};
 pub use findings::{Finding, Findings};
 pub use footprint::{Footprint, Holding, Home, Owner, Whereabouts};
+pub use gauges::Gauges;
 pub use group::{Assignment, ConsumerGroups, GroupCommits, Member, Merged, Reach, Role};
 pub use inspection::{Bound, Inspected, Inspection, Inspector, LogEnd, Piece, Reading, Starts};
 pub use limits::Limits;
-pub use link::{ChangeSender, Control, Gauges, Link, Message, Request, Requests, Start};
+pub use link::{ChangeSender, Control, Link, Message, Request, Requests, Start, TableRequest};
 pub use registry::Registry;
 pub use selection::{Globs, Patterns, Selection};
 pub use sink::{Sink, SinkConfig, SinkContext};
@@ -35,5 +37,5 @@ pub use sink_capabilities::{
     CatchUp, History, Known, Maintenance, PARTITION, STAGING, SinkCatalog, Staging, TableOptions,
 };
 pub use source::{Naming, Source, SourceCatalog, SourceProperties, Surveyed};
-pub use table_snapshot::{TableSize, TableSnapshot, TableState, ViewsStatus};
+pub use table_snapshot::{SinkPhase, TableSize, TableSnapshot, TableState, ViewsStatus};
 pub use warehouse::{DryRun, Mark, ReopenedSink, TableRules, Warehouse};

@@ -4,10 +4,12 @@ use std::collections::BTreeMap;
 
 use async_trait::async_trait;
 
-use super::{GroupCommits, History, Maintenance, Role, SinkCatalog, Staging, TableRules, TableSnapshot, Warehouse};
+use super::{
+    GroupCommits, History, Maintenance, Role, SinkCatalog, SinkPhase, Staging, TableRules, TableSnapshot, Warehouse,
+};
 use crate::changelog::{Change, CheckpointId, SavedState, TableId};
 use crate::environment::Environment;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::storage::Folder;
 
 /// A parsed `sink` block. The pipeline opens a new [`Sink`] from it at its start and after each failure.
@@ -72,7 +74,7 @@ pub trait Sink: Send {
     async fn prepare(&mut self, checkpoint: CheckpointId) -> Result<SavedState>;
 
     /// Makes the prepared changes visible, and returns every table as of this checkpoint.
-    async fn commit(&mut self) -> Result<Vec<TableSnapshot>>;
+    async fn commit(&mut self) -> Result<Vec<TableSnapshot<SinkPhase>>>;
 
     /// Whether the sink needs the old row of an update, and the whole row of a delete. It is asked after `recover`.
     fn wants_old_images(&self) -> bool {
@@ -80,8 +82,19 @@ pub trait Sink: Send {
     }
 
     /// The tables that only a new copy can set right, each with the reason.
-    fn stale_tables(&self) -> BTreeMap<TableId, String> {
+    fn tables_needing_copy(&self) -> BTreeMap<TableId, String> {
         BTreeMap::new()
+    }
+
+    /// Comes before `prepare`. It finds out whether the applied rows fit the tables, where `apply` has put that off.
+    async fn check_rows(&mut self) -> Result<()> {
+        Ok(())
+    }
+
+    /// A sink that finds a table diverged from its source may, instead of failing, take that table alone back to the last
+    /// checkpoint. This returns each such table once, with the error. It is called after `apply` and `check_rows`.
+    fn take_diverged(&mut self) -> Option<(TableId, Error)> {
+        None
     }
 
     /// Tells a sink without [`Staging`] that a copy starts which adds to the table's rows, and does not replace them.

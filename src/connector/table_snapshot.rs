@@ -5,11 +5,12 @@ use serde::{Deserialize, Serialize};
 use crate::changelog::TableId;
 use crate::environment::Millis;
 
+/// One table as of a checkpoint. A sink returns it with a [`SinkPhase`], and the pipeline stores it with a [`TableState`].
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct TableSnapshot {
+pub struct TableSnapshot<State = TableState> {
     #[serde(flatten)]
     pub id: TableId,
-    pub state: TableState,
+    pub state: State,
     /// The numbers of the table's snapshot and schema, in a sink that numbers them.
     pub snapshot: Option<i64>,
     pub schema: Option<i64>,
@@ -25,9 +26,9 @@ pub struct TableSnapshot {
     pub schema_changed: Option<Millis>,
 }
 
-impl TableSnapshot {
-    /// For a sink that has nothing to say of a table but its state.
-    pub fn new(id: TableId, state: TableState) -> Self {
+impl TableSnapshot<SinkPhase> {
+    /// For a sink that has nothing to say of a table but its phase.
+    pub fn new(id: TableId, state: SinkPhase) -> Self {
         Self {
             id,
             state,
@@ -38,6 +39,11 @@ impl TableSnapshot {
             size: None,
             schema_changed: None,
         }
+    }
+
+    pub fn with_state(self, state: TableState) -> TableSnapshot {
+        let Self { id, state: _, snapshot, schema, suggested_buckets, views, size, schema_changed } = self;
+        TableSnapshot { id, state, snapshot, schema, suggested_buckets, views, size, schema_changed }
     }
 }
 
@@ -61,6 +67,21 @@ pub struct ViewsStatus {
     pub obstacle: Option<String>,
 }
 
+/// What a sink is doing with a table.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum SinkPhase {
+    /// The table has every change that the sink was given.
+    Live,
+    /// A copy of the table has started, and has not finished.
+    Copying,
+    /// The sink could not follow a change, so the table differs from its source until its next copy.
+    NeedsCopy,
+    Dropped,
+    /// The table was rolled back, and takes no changes until its next copy.
+    Detached,
+}
+
+/// What readers and users are told of a table. Only the pipeline decides it, from the sink's phase and what else it knows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum TableState {
@@ -70,6 +91,8 @@ pub enum TableState {
     Copying,
     /// Awaits a new copy, and holds its contents of an earlier checkpoint.
     Recopying,
+    /// Known to be behind its source, and waits for its next copy to start. This is only shown, and never stored.
+    Stale,
     /// Gone from the source. A tag holds its last contents for a while.
     Dropped,
     /// Rolled back, and not followed until it is copied again.
@@ -82,6 +105,7 @@ impl TableState {
             Self::Current => "current",
             Self::Copying => "copying",
             Self::Recopying => "recopying",
+            Self::Stale => "stale",
             Self::Dropped => "dropped",
             Self::Detached => "detached",
         }

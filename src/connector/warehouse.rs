@@ -39,7 +39,7 @@ pub trait ReopenedSink: Sink {
 pub enum Mark {
     /// The table is about to be rolled back. If its source can copy, it then takes no changes until it is copied again.
     Rewinding,
-    AwaitsCopy,
+    NeedsCopy,
 }
 
 /// What transforms and routes have to know of a sink's table options and partitions.

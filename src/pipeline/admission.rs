@@ -12,7 +12,7 @@ use crate::routing::plan;
 use crate::storage::Folder;
 
 pub struct Admission {
-    /// What the run is to store once it has the pipeline.
+    /// The binding that the run is to store once it has taken the pipeline over.
     pub(super) binding: Binding,
     /// The warehouse of which this one is a copy, if the run is the first in it.
     pub original: Option<String>,
@@ -20,7 +20,7 @@ pub struct Admission {
     pub has_tried_rules: bool,
 }
 
-/// Changes nothing. Without a `warehouse`, it checks what does not depend on one.
+/// Fails if the run must not start. It changes nothing. Without a `warehouse`, it checks what does not depend on one.
 pub async fn admit(definition: &Definition, warehouse: Option<&Folder>, env: &Environment) -> Result<Admission> {
     let mut admission = Admission { binding: Binding::default(), original: None, has_tried_rules: false };
     let (mut record, mut has_new_selection) = (None, false);
@@ -34,7 +34,7 @@ pub async fn admit(definition: &Definition, warehouse: Option<&Folder>, env: &En
                 admission.binding = applicant.journal.binding().await?;
             }
             let binding = &mut admission.binding;
-            has_new_selection = binding.source.as_ref().is_some_and(|it| it.selection != definition.selection);
+            has_new_selection = binding.source.as_ref().is_some_and(|bound| bound.selection != definition.selection);
             admission.original = applicant.bind(binding, footprint).await?;
         }
     }
@@ -51,7 +51,7 @@ pub async fn admit(definition: &Definition, warehouse: Option<&Folder>, env: &En
     Ok(admission)
 }
 
-/// Two kinds of run may go without a table. A new pipeline without patterns waits for the first table of an empty
+/// Fails if no table is selected, except in two kinds of run. A new pipeline without patterns waits for the first table of an empty
 /// database, and a pipeline that has run goes on when its tables are dropped or excluded.
 async fn require_a_table(definition: &Definition, is_first_run: bool, has_new_selection: bool) -> Result<()> {
     let mut keys = definition.selection.keys();
@@ -80,6 +80,7 @@ struct Applicant<'a> {
 }
 
 impl Applicant<'_> {
+    /// Fails if the name belongs to a pipeline with other types of source and sink.
     async fn require_same_kinds(&self) -> Result<()> {
         let (Some(record), Definition { name, source, sink, .. }) = (self.record, self.definition) else {
             return Ok(());
@@ -122,6 +123,7 @@ impl Applicant<'_> {
         self.require_ownership(binding, footprint).await.map(|()| original)
     }
 
+    /// Fails if the run would mix the rows of two servers, or fence a process that reads another server or other tables.
     async fn require_same_source(
         &self,
         record: &Record,
@@ -135,7 +137,7 @@ impl Applicant<'_> {
             None => false,
         };
         let Some(bound) = binding.source.as_ref().filter(|_| !take_over) else { return Ok(()) };
-        let joins_group = group.is_some() && record.group.as_ref().map(|it| &it.name) == group.as_ref();
+        let joins_group = group.is_some() && record.group.as_ref().map(|running| &running.name) == group.as_ref();
         if bound.is_same_server(given) {
             if bound.selection != given.selection && !joins_group && self.is_healthy(record).await? {
                 return Err(Error::setup(format!("the pipeline `{name}` is running with another selection of tables"))
@@ -162,6 +164,7 @@ impl Applicant<'_> {
         Ok(())
     }
 
+    /// Gives the pipeline an identity of its own if its warehouse is a copy of another. Returns the original's place then.
     async fn separate_if_copied(
         &self,
         record: &Record,
@@ -188,6 +191,7 @@ impl Applicant<'_> {
         Ok(Some(original))
     }
 
+    /// Fails if the run would use or drop something on the source that belongs to someone else.
     async fn require_ownership(&self, binding: &Binding, footprint: &dyn Footprint) -> Result<()> {
         let state = self.record.and_then(|record| record.source.as_ref());
         let owner = binding.owner(&self.journal, self.record);

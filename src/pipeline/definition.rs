@@ -1,4 +1,4 @@
-//! A pipeline, checked and ready to run.
+//! A pipeline's definition: its blocks of settings, parsed and checked.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -27,8 +27,9 @@ pub struct Definition {
     pub(super) registry: &'static Registry,
     /// The warehouse, or where a pipeline that has none keeps its checkpoints.
     pub home: String,
+    /// Whether the run ends when it has caught up.
     pub once: bool,
-    /// Whether the user allows it to replace a table, or to drop a replication slot, that it did not create.
+    /// Whether the user allows the pipeline to replace a table, or to drop a replication slot, that it did not create.
     pub take_over: bool,
     pub group: Option<String>,
     pub listen: Option<Address>,
@@ -39,7 +40,7 @@ pub struct Definition {
 }
 
 impl Definition {
-    /// `default_state` is for a sink that cannot hold the checkpoints.
+    /// `default_state` is the folder for the checkpoints if the sink is no lake, and the settings name none.
     pub fn parse(mut blocks: Vec<Block>, default_state: &str, registry: &'static Registry) -> Result<Self> {
         let catalog = registry.key_catalog();
         blocks.iter_mut().try_for_each(|block| block.validate_keys(&catalog))?;
@@ -125,7 +126,7 @@ impl Definition {
         })
     }
 
-    /// The newest record of this pipeline, which has to have run.
+    /// The newest record of this pipeline. Fails if it has never run in this warehouse.
     pub async fn record_in(&self, warehouse: &Folder) -> Result<Record> {
         let record = Journal::new(warehouse, &self.name).newest_record().await?;
         if let Some(record) = record.filter(|record| record.source_type == self.source.kind()) {

@@ -10,7 +10,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::journal::{Journal, LEASE_DURATION, MaintenanceLease, Record, Writer};
 use crate::changelog::TableId;
-use crate::connector::{Mark, Registry, ReopenedSink, Role, Sink, SinkContext, TableSnapshot};
+use crate::connector::{Mark, Registry, ReopenedSink, Role, Sink, SinkContext, SinkPhase, TableSnapshot};
 use crate::environment::Environment;
 use crate::error::{Error, Result};
 use crate::storage::Folder;
@@ -111,7 +111,7 @@ impl SinkOpener<'_> {
         self,
         writer: &Writer,
         role: Role,
-    ) -> Result<(Box<dyn ReopenedSink>, Vec<TableSnapshot>)> {
+    ) -> Result<(Box<dyn ReopenedSink>, Vec<TableSnapshot<SinkPhase>>)> {
         let Self { warehouse, env, registry } = self;
         let (record, pipeline) = (&writer.newest, &writer.journal.name);
         let (identity, source_can_copy_again) = (&record.identity, registry.can_copy_again(&record.source_type));

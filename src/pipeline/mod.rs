@@ -1,4 +1,7 @@
-//! The engine: moves changes from one source to one sink, and cuts checkpoints that survive any crash.
+//! The engine. It moves changes from one source to one sink, and takes checkpoints that survive any crash.
+//!
+//! Start reading at [`run`], which runs one [`session`] after another. The [`journal`] stores the checkpoints, and
+//! [`table_states`] decides which tables are copied again.
 
 mod admission;
 mod definition;
@@ -10,8 +13,11 @@ mod metrics;
 pub mod orphans;
 mod ownership;
 mod progress;
+mod reported_state;
+mod retries;
 mod run;
 mod session;
+mod table_states;
 mod teardown;
 mod warehouse_copies;
 
@@ -21,5 +27,6 @@ pub use lease::{repair_table, with_maintenance_lease};
 pub use metrics::{Activity, ProcessMetrics, Sample};
 pub use ownership::{check_ownership, examine_ownership};
 pub use progress::{Progress, Report};
+pub use reported_state::reported_state;
 pub use run::run;
 pub use teardown::tear_down;

@@ -8,18 +8,18 @@ use crate::connector::{Holding, Whereabouts};
 use crate::error::Result;
 use crate::storage::{Folder, Place};
 
-/// A holding that nobody reads, and whose pipeline was not found.
+/// Something that the source keeps for a pipeline, such as a slot, that nobody reads and whose pipeline was not found.
 pub struct Orphan {
     pub holding: Holding,
     verdict: Verdict,
 }
 
 enum Verdict {
-    /// Its warehouse was looked at, and does not have the pipeline.
+    /// The pipeline's warehouse was looked at, and does not have the pipeline.
     Gone(Place),
-    /// Its warehouse is on another machine or in another store, or cannot be read.
+    /// The pipeline's warehouse is on another machine or in another store, or cannot be read.
     OutOfSight(Place),
-    /// The source does not say which warehouse it is for.
+    /// The source does not say which warehouse the pipeline is in.
     Untraceable,
 }
 
@@ -33,8 +33,9 @@ pub async fn find(definition: &Definition, warehouse: &Folder) -> Result<Vec<Orp
     }
     let (own, mut orphans) = (identities(warehouse).await?, Vec::new());
     for holding in holdings {
-        let is_among =
-            |identities: &BTreeSet<String>| holding.identity.as_ref().is_some_and(|it| identities.contains(it));
+        let is_among = |identities: &BTreeSet<String>| {
+            holding.identity.as_ref().is_some_and(|identity| identities.contains(identity))
+        };
         let verdict = match &holding.whereabouts {
             _ if is_among(&own) => continue,
             Whereabouts::Known(home) => match identities_at(&home.place, warehouse).await {
@@ -52,6 +53,7 @@ pub async fn find(definition: &Definition, warehouse: &Folder) -> Result<Vec<Orp
     Ok(orphans)
 }
 
+/// The identities of all pipelines in a warehouse.
 async fn identities(warehouse: &Folder) -> Result<BTreeSet<String>> {
     let mut identities = BTreeSet::new();
     for journal in Journal::all(warehouse).await? {
@@ -73,7 +75,7 @@ impl Orphan {
         (is_gone_from_here && (is_asked_for || !is_named_by_user)) || (is_asked_for && take_over)
     }
 
-    /// What is known of it, and how to remove it. `None` for a slot that may be any other program's.
+    /// What is known of the orphan, and how to remove it. `None` for a slot that may be any other program's.
     pub fn advice(&self, definition: &Definition, warehouse: &Folder) -> Option<(String, String)> {
         let Holding { identity, slot, is_named_by_user, description, .. } = &self.holding;
         identity.as_ref()?;

@@ -1,4 +1,4 @@
-//! How far a pipeline has come: live for the terminal, and in each record for `inlet status`.
+//! How far a pipeline has come. The terminal and the status page read it live, and `inlet status` from the newest record.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -15,6 +15,7 @@ use crate::error::Error;
 use crate::events::InternalEvent;
 use crate::logging::without_passwords;
 
+/// The figures that each record stores for `inlet status`.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Report {
     /// Rows that the log has brought, over all runs.
@@ -25,7 +26,8 @@ pub struct Report {
     pub copies: BTreeMap<String, CopyReport>,
     /// How many values became NULL because no lake type holds them, by `db.table.column`.
     pub nulled_values: BTreeMap<String, u64>,
-    /// The tables that are polled because the log lacks some of their changes, each with the statement that would mend that.
+    /// The tables that are polled because the log lacks some of their changes, each with the statement that would make the
+    /// log have them all.
     #[serde(default)]
     pub inserts_only: BTreeMap<String, String>,
     /// The tables that are known to be behind their source, and wait for their next copy.
@@ -40,7 +42,7 @@ pub struct Report {
 }
 
 impl Report {
-    /// A group's report, with what one member has counted since its `earlier` one.
+    /// Adds what this member has counted since its `earlier` report to the report of its `group`.
     pub(super) fn added_to(&self, group: &Self, earlier: &Self) -> Self {
         let mut sum = Self { lag_ms: self.lag_ms, ..group.clone() };
         sum.changes += self.changes.saturating_sub(earlier.changes);
@@ -59,6 +61,7 @@ pub struct CopyReport {
     pub estimated_rows: u64,
 }
 
+/// A handle that the pipeline writes to, and that other threads read.
 #[derive(Clone, Default)]
 pub struct Progress {
     report: Arc<Mutex<Option<Report>>>,
@@ -70,7 +73,7 @@ pub struct Progress {
 impl Progress {
     /// `None` until the pipeline has started.
     pub fn report(&self) -> Option<Report> {
-        let mut report = self.lock().clone()?;
+        let mut report = self.lock_report().clone()?;
         report.lag_ms = self.gauges.lag_ms();
         report.held_log_bytes = self.gauges.held_log_bytes().or(report.held_log_bytes);
         report.dead_letters += self.gauges.dead_letters();
@@ -83,22 +86,23 @@ impl Progress {
         Some(report)
     }
 
+    /// Goes back to the report of the record that a session starts from.
     pub(super) fn resume_from(&self, report: Report) {
         self.gauges.reset();
-        *self.lock() = Some(report);
+        *self.lock_report() = Some(report);
     }
 
     pub(super) fn observe(&self, table: &TableId, change: &Change) {
-        let Some(report) = &mut *self.lock() else { return };
+        let Some(report) = &mut *self.lock_report() else { return };
         match change {
             Change::Rows(batch) => {
                 let count = batch.kinds.iter().filter(|kind| **kind != RowKind::Before).count() as u64;
                 report.changes += count;
-                self.own().changes += count;
+                self.lock_metrics().changes += count;
             }
             Change::CopiedRows(batch) => {
                 report.copies.entry(table.to_string()).or_default().rows += batch.rows() as u64;
-                self.own().copied_rows += batch.rows() as u64;
+                self.lock_metrics().copied_rows += batch.rows() as u64;
             }
             Change::CopyStarted { size, .. } => {
                 report.copies.insert(table.to_string(), CopyReport { rows: 0, estimated_rows: size.rows });
@@ -118,45 +122,50 @@ impl Progress {
     }
 
     pub fn metrics(&self) -> ProcessMetrics {
-        self.own().clone()
+        self.lock_metrics().clone()
     }
 
     pub fn heartbeat(&self, process: &str, writer: &str, now: Millis) -> Heartbeat {
-        let metrics = self.own();
+        let metrics = self.lock_metrics();
         let mut heartbeat = Heartbeat::new(process, writer, metrics.activity, now);
-        (heartbeat.trouble, heartbeat.held_log_bytes) = (metrics.trouble.clone(), self.gauges.held_log_bytes());
+        heartbeat.trouble = metrics.trouble.clone();
+        heartbeat.held_log_bytes = self.gauges.held_log_bytes();
         heartbeat.lag_ms = self.gauges.lag_ms().filter(|_| metrics.activity == Activity::Running);
         heartbeat.changes_per_second = metrics.samples.back().map_or(0, |sample| sample.changes_per_second);
         heartbeat
     }
 
     pub(super) fn sample(&self, now: Millis) {
-        let mut metrics = self.own();
+        let mut metrics = self.lock_metrics();
         let lag_ms = self.gauges.lag_ms().filter(|_| metrics.activity == Activity::Running);
         metrics.sample(now, lag_ms);
     }
 
     pub(super) fn note_checkpoint(&self, now: Millis, took: Duration) {
-        let mut metrics = self.own();
-        (metrics.activity, metrics.trouble, metrics.last_checkpoint) = (Activity::Running, None, Some((now, took)));
+        let mut metrics = self.lock_metrics();
+        metrics.activity = Activity::Running;
+        metrics.trouble = None;
+        metrics.last_checkpoint = Some((now, took));
         metrics.checkpoints += 1;
     }
 
-    pub(super) fn note_cut(&self, record: &Record, cut: SnapshotSet) {
-        self.own().newest = Some(Arc::new((record.clone(), cut)));
+    pub(super) fn note_snapshot_set(&self, record: &Record, set: SnapshotSet) {
+        self.lock_metrics().newest = Some(Arc::new((record.clone(), set)));
     }
 
     pub(super) fn note_trouble(&self, activity: Activity, error: &Error) {
-        let (mut metrics, remedy) = (self.own(), error.remedy().map(|it| format!("; {it}")).unwrap_or_default());
-        (metrics.activity, metrics.trouble) = (activity, Some(without_passwords(&format!("{error}{remedy}"))));
+        let remedy = error.remedy().map(|remedy| format!("; {remedy}")).unwrap_or_default();
+        let mut metrics = self.lock_metrics();
+        metrics.activity = activity;
+        metrics.trouble = Some(without_passwords(&format!("{error}{remedy}")));
         metrics.retries += u64::from(activity == Activity::Retrying);
     }
 
-    fn own(&self) -> MutexGuard<'_, ProcessMetrics> {
+    fn lock_metrics(&self) -> MutexGuard<'_, ProcessMetrics> {
         self.metrics.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn lock(&self) -> MutexGuard<'_, Option<Report>> {
+    fn lock_report(&self) -> MutexGuard<'_, Option<Report>> {
         self.report.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

@@ -1,32 +1,40 @@
-//! One unbroken stretch of a run: recover, then pass changes on and cut checkpoints until the end or an error.
+//! A session is one unbroken stretch of a run, with one connection to the source and one open sink. It recovers from the
+//! newest record, and then passes changes on and takes checkpoints until the end or an error.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use tokio::time::{Instant, MissedTickBehavior, interval_at, sleep, timeout};
+use tokio::time::{Instant, Interval, MissedTickBehavior, interval_at, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::journal::{Record, Writer};
 use super::membership::{Contribution, GroupMembership};
+use super::table_states::{Due, TableStates};
 use super::{Definition, Progress};
 use crate::changelog::{SourceState, TableId};
-use crate::connector::{Assignment, CatchUp, Control, Link, Message, Owner, Request, Role, Sink, SinkContext, Start};
+use crate::connector::{
+    Assignment, CatchUp, Control, Link, Message, Owner, Request, Role, Sink, SinkContext, Start, TableRequest,
+};
 use crate::environment::{Environment, Job};
 use crate::error::{Error, Kind, Result};
+use crate::events::InternalEvent;
 use crate::routing::{Router, Rules, Way};
 use crate::storage::Folder;
 
 const LOOK_FOR_SUCCESSOR_EVERY: Duration = Duration::from_secs(2);
 /// How long a stop waits for the source to reach the end of a transaction.
-const STOP_PATIENCE: Duration = Duration::from_secs(8);
-const ACKNOWLEDGEMENT_PATIENCE: Duration = Duration::from_secs(5);
-const FAREWELL_PATIENCE: Duration = Duration::from_secs(2);
+const STOP_TIMEOUT: Duration = Duration::from_secs(8);
+/// How long the source gets to tell its server of the last checkpoint.
+const ACKNOWLEDGEMENT_TIMEOUT: Duration = Duration::from_secs(5);
+/// How long a stop waits for the sink's maintenance.
+const MAINTENANCE_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum End {
+    /// The source has reached its end, or the run was stopped.
     Done,
-    /// At a checkpoint, from which the next session copies the sink's stale tables, or reads other partitions.
-    Again,
+    /// The consumer group has given this process other partitions, which the next session reads.
+    Reassigned,
 }
 
 /// What all sessions of a run share.
@@ -40,189 +48,184 @@ pub(super) struct Run<'a> {
     pub stop: &'a CancellationToken,
 }
 
-pub(super) struct Session<'a> {
-    pub run: Run<'a>,
-    pub journal: &'a mut Writer,
-    pub membership: Option<&'a mut GroupMembership>,
-    pub diverged: &'a BTreeMap<TableId, String>,
-    pub router: Router,
+/// `diverged` has the sink's tables whose divergence has ended an earlier session, each with the reason.
+pub(super) async fn run_session(
+    run: Run<'_>,
+    writer: &mut Writer,
+    mut membership: Option<&mut GroupMembership>,
+    tables: &mut TableStates,
+    diverged: &BTreeMap<TableId, String>,
+) -> Result<End> {
+    tables.begin_session();
+    let mut assignment = None;
+    if let Some(membership) = &mut membership {
+        match run.stop.run_until_cancelled(membership.begin_session(writer)).await {
+            Some(assigned) if !run.stop.is_cancelled() => assignment = Some(assigned?),
+            _ => return Ok(End::Done),
+        }
+    }
+    let mut session = Session::recover(run, writer, membership, tables).await?;
+    let outcome = session.read(assignment, diverged).await;
+    // After any other error, either the next session publishes the last checkpoint's views, or another process does.
+    let is_still_responsible = |error: &Error| matches!(error.kind(), Kind::Usage | Kind::Setup | Kind::Data);
+    match &outcome {
+        Ok(_) => session.sink.finish_publishing().await?,
+        // The error that ends the run says more than a second one.
+        Err(error) if is_still_responsible(error) => drop(session.sink.finish_publishing().await),
+        Err(_) => {}
+    }
+    outcome
 }
 
-impl Session<'_> {
-    pub async fn run(mut self) -> Result<End> {
-        let share = match &mut self.membership {
-            Some(membership) => match self
-                .run
-                .stop
-                .run_until_cancelled(membership.begin_session(self.journal))
-                .await
-                .filter(|_| !self.run.stop.is_cancelled())
-            {
-                Some(share) => Some(share?),
-                None => return Ok(End::Done),
-            },
-            None => None,
-        };
-        let (mut sink, rules) = self.recover().await?;
-        let outcome = self.read(&mut sink, rules, share).await;
-        // After any other error, either the next session publishes the last checkpoint, or another process does.
-        let is_still_responsible = |error: &Error| matches!(error.kind(), Kind::Usage | Kind::Setup | Kind::Data);
-        match &outcome {
-            Ok(_) => sink.finish_publishing().await?,
-            // The error that ends the run says more than a second one.
-            Err(error) if is_still_responsible(error) => drop(sink.finish_publishing().await),
-            Err(_) => {}
-        }
-        outcome
+struct Session<'a> {
+    run: Run<'a>,
+    writer: &'a mut Writer,
+    membership: Option<&'a mut GroupMembership>,
+    tables: &'a mut TableStates,
+    router: Router,
+    rules: Rules,
+    sink: Box<dyn Sink>,
+    /// The source's tables, which count toward the limit on their number.
+    admitted: BTreeSet<TableId>,
+}
+
+impl<'a> Session<'a> {
+    /// Opens the sink, and finishes the commit of the newest record.
+    async fn recover(
+        run: Run<'a>,
+        writer: &'a mut Writer,
+        membership: Option<&'a mut GroupMembership>,
+        tables: &'a mut TableStates,
+    ) -> Result<Self> {
+        let Run { definition, warehouse, env, progress, .. } = run;
+        writer.look_for_successor().await?;
+        let record = &writer.newest;
+        progress.resume_from(record.report.clone());
+        let mut sink = definition.sink.open(&SinkContext {
+            warehouse,
+            env,
+            pipeline: &definition.name,
+            identity: &record.identity,
+            memory: definition.memory,
+            source_can_copy_again: definition.source.can_copy_again(),
+            role: membership.as_ref().map_or(Role::Alone, |membership| membership.role),
+        })?;
+        let mut router = Router::new(&definition.name, env, progress.gauges.clone());
+        let rules = router.recover(record.routing.as_ref(), &definition.rules, sink.as_mut())?;
+        sink.recover(record.sink.as_ref()).await?;
+        let mut session = Self { run, writer, membership, tables, router, rules, sink, admitted: BTreeSet::new() };
+        session.commit().await?;
+        Ok(session)
     }
 
     /// Starts the source, and writes its changes to the sink until the session ends.
-    async fn read(&mut self, sink: &mut Box<dyn Sink>, mut rules: Rules, share: Option<Assignment>) -> Result<End> {
-        let record = &self.journal.newest;
-        let (link, mut control) = Link::new(Start {
-            owner: self.run.owner.clone(),
-            pipeline: self.run.definition.name.clone(),
-            resume: record.source.clone(),
-            once: self.run.definition.once,
-            take_over: self.run.definition.take_over,
-            diverged: self.router.stale_sources(self.diverged.clone().into_iter().chain(sink.stale_tables()).collect()),
-            old_images: sink.wants_old_images() || rules.want_old_images(),
-            follows_removals: rules.follows_removals(),
-            masks: rules.open_masks(),
-            limits: self.run.definition.limits,
-            env: self.run.env.clone(),
-            gauges: self.run.progress.gauges.clone(),
-            backoff: self.run.progress.backoff.clone(),
-        });
-        let source = self.run.definition.source.clone();
-        let mut reading = match share {
-            Some(share) => Job::spawn_reader((share.read)(link)),
-            None => Job::spawn_reader(async move { source.run(link).await }),
-        };
-        let Some((last, end)) = self.follow(sink.as_mut(), &mut rules, &mut control, &mut reading).await? else {
+    async fn read(&mut self, assignment: Option<Assignment>, diverged: &BTreeMap<TableId, String>) -> Result<End> {
+        let (mut control, mut reading) = self.start_source(assignment, diverged);
+        let Some((last_state, end)) = self.follow(&mut control, &mut reading).await? else {
             tracing::warn!("stopped without a last checkpoint; the next run carries on from the one before");
             return Ok(End::Done);
         };
         // The source now tells its server of the last checkpoint. If that fails, the next run does it.
         drop(control);
-        let _ = timeout(ACKNOWLEDGEMENT_PATIENCE, reading).await;
-        if end == End::Again && !self.run.stop.is_cancelled() {
+        let _ = timeout(ACKNOWLEDGEMENT_TIMEOUT, reading).await;
+        if end == End::Reassigned && !self.run.stop.is_cancelled() {
             return Ok(end);
         }
-        if self.catch_up(sink.as_mut(), CatchUp::Fully).await? {
-            // Moves the cut on to the compacted snapshots, which lets those before them expire.
-            self.checkpoint(sink.as_mut(), &rules, last).await?;
-            self.catch_up(sink.as_mut(), CatchUp::Fully).await?;
+        if self.catch_up(CatchUp::Fully).await? {
+            // This moves the snapshot set on to the compacted snapshots, which lets those before them expire.
+            self.checkpoint(last_state).await?;
+            self.catch_up(CatchUp::Fully).await?;
         }
         Ok(End::Done)
     }
 
-    async fn recover(&mut self) -> Result<(Box<dyn Sink>, Rules)> {
-        self.journal.look_for_successor().await?;
-        let record = &self.journal.newest;
-        self.run.progress.resume_from(record.report.clone());
-        let mut sink = self.run.definition.sink.open(&SinkContext {
-            warehouse: self.run.warehouse,
-            env: self.run.env,
-            pipeline: &self.run.definition.name,
-            identity: &record.identity,
-            memory: self.run.definition.memory,
-            source_can_copy_again: self.run.definition.source.can_copy_again(),
-            role: self.membership.as_ref().map_or(Role::Alone, |membership| membership.role),
-        })?;
-        let rules = self.router.recover(record.routing.as_ref(), &self.run.definition.rules, sink.as_mut())?;
-        sink.recover(record.sink.as_ref()).await?;
-        self.commit(sink.as_mut()).await?;
-        Ok((sink, rules))
+    /// The source finds the request for all needed copies waiting, so it starts them before it reads any of its log.
+    fn start_source(
+        &mut self,
+        assignment: Option<Assignment>,
+        diverged: &BTreeMap<TableId, String>,
+    ) -> (Control, Job<()>) {
+        let Run { definition, owner, env, progress, .. } = self.run;
+        let (link, control) = Link::new(Start {
+            owner: owner.clone(),
+            pipeline: definition.name.clone(),
+            resume: self.writer.newest.source.clone(),
+            once: definition.once,
+            take_over: definition.take_over,
+            old_images: self.sink.wants_old_images() || self.rules.want_old_images(),
+            follows_removals: self.rules.follows_removals(),
+            masks: self.rules.open_masks(),
+            limits: definition.limits,
+            env: env.clone(),
+            gauges: progress.gauges.clone(),
+            backoff: progress.backoff.clone(),
+        });
+        if let Some(request) = self.due_copies(Due::All, diverged.clone()) {
+            control.queue(request);
+        }
+        let source = definition.source.clone();
+        let reading = match assignment {
+            Some(assignment) => Job::spawn_reader((assignment.read)(link)),
+            None => Job::spawn_reader(async move { source.run(link).await }),
+        };
+        (control, reading)
     }
 
     /// Returns the state of the source's last barrier, or `None` if a stop could not wait for one.
-    async fn follow(
-        &mut self,
-        sink: &mut dyn Sink,
-        rules: &mut Rules,
-        control: &mut Control,
-        reading: &mut Job<()>,
-    ) -> Result<Option<(SourceState, End)>> {
-        let stop = self.run.stop;
-        let [mut checkpoints, mut lookouts] =
-            [self.run.definition.checkpoint_interval, LOOK_FOR_SUCCESSOR_EVERY].map(|period| {
-                let mut timer = interval_at(Instant::now() + period, period);
-                timer.set_missed_tick_behavior(MissedTickBehavior::Delay);
-                timer
-            });
-        let (mut stopping, mut has_checkpoint, mut end) = (false, false, End::Done);
-        let mut tables = BTreeSet::new();
-        let mut patience = std::pin::pin!(sleep(STOP_PATIENCE));
+    async fn follow(&mut self, control: &mut Control, reading: &mut Job<()>) -> Result<Option<(SourceState, End)>> {
+        let (stop, interval) = (self.run.stop, self.run.definition.checkpoint_interval);
+        let (mut checkpoints, mut journal_polls) = (timer(interval), timer(LOOK_FOR_SUCCESSOR_EVERY));
+        let (mut is_stopping, mut has_interval_passed, mut end) = (false, false, End::Done);
+        let mut stop_deadline = std::pin::pin!(sleep(STOP_TIMEOUT));
         loop {
             tokio::select! {
                 // Messages come last, since they may never pause. A fixed order also lets a simulation be replayed.
                 biased;
-                _ = checkpoints.tick(), if !stopping => {
-                    // Before its first barrier, the source has yet to start the copies that it was asked for.
-                    if has_checkpoint && self.is_copy_due(sink) {
-                        end = End::Again;
-                    }
-                    control.request(if end == End::Done { Request::Checkpoint } else { Request::Stop });
+                _ = checkpoints.tick(), if !is_stopping => {
+                    has_interval_passed = true;
+                    control.request(Request::Checkpoint);
                 }
-                _ = lookouts.tick() => {
-                    self.journal.look_for_successor().await?;
-                    if self.journal.journal.take_request_for_checkpoint().await? {
+                _ = journal_polls.tick() => {
+                    self.writer.look_for_successor().await?;
+                    if self.writer.journal.take_request_for_checkpoint().await? {
                         checkpoints.reset_immediately();
                     }
-                    lookouts.reset();
+                    journal_polls.reset();
                 }
                 () = reassigned(&mut self.membership), if end == End::Done => {
-                    end = End::Again;
+                    end = End::Reassigned;
                     control.request(Request::Stop);
                 }
-                () = stop.cancelled(), if !stopping => {
-                    stopping = true;
+                () = stop.cancelled(), if !is_stopping => {
+                    is_stopping = true;
                     control.request(Request::Stop);
-                    patience.as_mut().reset(Instant::now() + STOP_PATIENCE);
+                    stop_deadline.as_mut().reset(Instant::now() + STOP_TIMEOUT);
                 }
-                () = &mut patience, if stopping => return Ok(None),
-                () = sink.needs_maintenance() => sink.maintain().await?,
+                () = &mut stop_deadline, if is_stopping => return Ok(None),
+                () = self.sink.needs_maintenance() => self.sink.maintain().await?,
                 message = control.next() => match message {
-                    Some(Message::Resumed(table, schema, masks)) => {
-                        rules.update_masks(masks);
-                        tables.insert(table.clone());
-                        self.router.note_resumed(table, schema);
-                    }
-                    Some(Message::Masks(changed)) => {
-                        self.router.resume(&mut Way { rules, sink }).await?;
-                        rules.update_masks(changed);
-                    }
-                    Some(Message::Change(table, change)) => {
-                        self.run.definition.limits.admit(&mut tables, &table, &change)?;
-                        if !rules.withholds(&table) {
-                            self.run.progress.observe(&table, &change);
-                        }
-                        self.router.apply(table, change, &mut Way { rules, sink }).await?;
-                    }
-                    Some(Message::Widened(table, alteration)) => {
-                        self.router.widen(table, alteration, &mut Way { rules, sink }).await?;
-                    }
-                    Some(Message::PositionLost) => sink.rescue_rows().await?,
                     Some(Message::Barrier { state, last }) => {
-                        let began = Instant::now();
-                        self.checkpoint(sink, rules, state.clone()).await?;
-                        let took = began.elapsed();
-                        self.run.progress.note_checkpoint(self.run.env.now(), took);
-                        control.acknowledge(&state.position);
-                        if last {
-                            return Ok(Some((state, if self.has_stale_tables(sink) { End::Again } else { end })));
+                        let due = match std::mem::take(&mut has_interval_passed) {
+                            _ if last => Due::All,
+                            true => Due::NotPaused,
+                            false => Due::PassedOver,
+                        };
+                        let took = self.handle_barrier(state.clone(), due, control).await?;
+                        // A source that has come to its end by itself still takes requests for copies.
+                        if last && (stop.is_cancelled() || !self.tables.awaits_answer()) {
+                            return Ok(Some((state, end)));
                         }
-                        has_checkpoint = true;
-                        if self.router.is_passing_over() {
-                            control.request(Request::Stop);
-                            end = End::Again;
-                        }
-                        if !self.catch_up(sink, CatchUp::Enough).await? {
+                        if !self.catch_up(CatchUp::Enough).await? {
                             return Ok(None);
                         }
                         // Even where checkpoints are slower than their interval, half of the time is for reading.
-                        checkpoints.reset_after(self.run.definition.checkpoint_interval.saturating_sub(took).max(took));
+                        checkpoints.reset_after(interval.saturating_sub(took).max(took));
+                    }
+                    Some(message) => {
+                        self.handle_message(message).await?;
+                        if self.pass_over_diverged_tables().await? {
+                            control.request(Request::Checkpoint);
+                        }
                     }
                     None => return reading.await.and(Err(Error::internal("the source ended early"))),
                 },
@@ -230,55 +233,135 @@ impl Session<'_> {
         }
     }
 
-    fn has_stale_tables(&self, sink: &dyn Sink) -> bool {
-        !self.router.stale_sources(sink.stale_tables()).is_empty()
-    }
-
-    /// Whether a stale table has had its pause. The others take the log's changes while they wait.
-    fn is_copy_due(&self, sink: &dyn Sink) -> bool {
-        let stale = self.router.stale_sources(sink.stale_tables());
-        stale.keys().filter(|table| self.run.progress.backoff.defers(table)).count() < stale.len()
-    }
-
-    async fn checkpoint(&mut self, sink: &mut dyn Sink, rules: &Rules, state: SourceState) -> Result<()> {
-        let routing = self.router.prepare(&mut Way { rules, sink }).await?;
-        let prepared = Some(sink.prepare(self.journal.newest.id.next()).await?);
-        let report = self.run.progress.report().unwrap_or_default();
-        if let Some(membership) = &mut self.membership {
-            return match membership.store(self.journal, sink, Contribution { state, routing, report }).await? {
-                true => self.commit(sink).await,
-                // The leader may have the others' rows to compact and to publish.
-                false => sink.commit().await.map(drop),
-            };
+    /// Handles any message but a barrier.
+    async fn handle_message(&mut self, message: Message) -> Result<()> {
+        let (rules, sink) = (&mut self.rules, self.sink.as_mut());
+        match message {
+            Message::Resumed(table, schema, masks) => {
+                rules.update_masks(masks);
+                if self.writer.newest.report.copies.contains_key(&table.to_string()) {
+                    self.tables.resume_copy(&table);
+                }
+                self.admitted.insert(table.clone());
+                self.router.note_resumed(table, schema);
+            }
+            Message::Masks(changed) => {
+                self.router.resume(&mut Way { rules, sink }).await?;
+                rules.update_masks(changed);
+            }
+            Message::Change(table, change) => {
+                self.run.definition.limits.admit(&mut self.admitted, &table, &change)?;
+                self.tables.observe(&table, &change);
+                if !rules.withholds(&table) {
+                    self.run.progress.observe(&table, &change);
+                }
+                self.router.apply(table, change, &mut Way { rules, sink }).await?;
+            }
+            Message::Widened(table, alteration) => {
+                self.router.widen(table, alteration, &mut Way { rules, sink }).await?;
+            }
+            Message::PositionLost => sink.rescue_rows().await?,
+            Message::CopyRequestAnswered { table, is_followed } => self.tables.note_answer(table, is_followed),
+            Message::Barrier { .. } => return Err(Error::internal("a barrier was taken for a change")),
         }
-        let (newest, source) = (&self.journal.newest, Some(state));
-        if (&source, &routing, &prepared) == (&newest.source, &newest.routing, &newest.sink) {
-            return Ok(());
-        }
-        let mut record: Record = newest.clone();
-        (record.source, record.routing, record.sink, record.report) = (source, routing, prepared, report);
-        self.journal.append(record).await?;
-        self.commit(sink).await
-    }
-
-    async fn commit(&self, sink: &mut dyn Sink) -> Result<()> {
-        let cut = self.journal.publish(self.router.annotate(sink.commit().await?)).await?;
-        self.run.progress.note_cut(&self.journal.newest, cut);
         Ok(())
     }
 
-    /// Returns false if a stop cut the wait short, after which the sink may only finish publishing.
-    async fn catch_up(&self, sink: &mut dyn Sink, until: CatchUp) -> Result<bool> {
-        let patience = async {
-            self.run.stop.cancelled().await;
-            sleep(FAREWELL_PATIENCE).await;
+    /// Takes a checkpoint, and asks the source for the copies that are `due`. Returns how long the checkpoint took.
+    async fn handle_barrier(&mut self, state: SourceState, due: Due, control: &Control) -> Result<Duration> {
+        let began = Instant::now();
+        self.router.resume(&mut Way { rules: &self.rules, sink: self.sink.as_mut() }).await?;
+        self.sink.check_rows().await?;
+        self.pass_over_diverged_tables().await?;
+        // This comes before the checkpoint, whose report names the tables that have to wait for their copy.
+        let request = self.due_copies(due, BTreeMap::new());
+        let position = state.position.clone();
+        self.checkpoint(state).await?;
+        let took = began.elapsed();
+        self.tables.note_checkpoint();
+        self.run.progress.note_checkpoint(self.run.env.now(), took);
+        control.acknowledge(&position);
+        if let Some(request) = request.filter(|_| !self.run.stop.is_cancelled()) {
+            control.queue(request);
+            control.request(Request::Checkpoint);
+        }
+        Ok(took)
+    }
+
+    /// Has routing pass over the changes of the tables that the sink has taken back to the last checkpoint. Routing's
+    /// part of the next record then says that they need a copy. Returns whether there were any.
+    async fn pass_over_diverged_tables(&mut self) -> Result<bool> {
+        let mut found = false;
+        while let Some((table, error)) = self.sink.take_diverged() {
+            let (cause, way) = (error.to_string(), &mut Way { rules: &self.rules, sink: self.sink.as_mut() });
+            if !self.router.pass_over(&table, &cause, way).await? {
+                return Err(error);
+            }
+            InternalEvent::TableDiverged { table: table.to_string(), cause }.emit();
+            found = true;
+        }
+        Ok(found)
+    }
+
+    /// The request for the `due` copies, among those that routing and the sink need and those of the `diverged` tables.
+    fn due_copies(&mut self, due: Due, mut diverged: BTreeMap<TableId, String>) -> Option<TableRequest> {
+        if !self.run.definition.source.can_copy_again() {
+            return None;
+        }
+        diverged.extend(self.sink.tables_needing_copy());
+        self.tables.note_needs(self.router.sources_needing_copy(diverged));
+        self.tables.request_copies(due, &self.run.progress.backoff)
+    }
+
+    async fn checkpoint(&mut self, state: SourceState) -> Result<()> {
+        let routing = self.router.prepare(&mut Way { rules: &self.rules, sink: self.sink.as_mut() }).await?;
+        let sink = Some(self.sink.prepare(self.writer.newest.id.next()).await?);
+        let report = self.run.progress.report().unwrap_or_default();
+        if let Some(membership) = &mut self.membership {
+            let own = Contribution { state, routing, report };
+            return match membership.store(self.writer, self.sink.as_mut(), own).await? {
+                true => self.commit().await,
+                // The leader may have the others' rows to compact and to publish.
+                false => self.sink.commit().await.map(drop),
+            };
+        }
+        let (newest, source) = (&self.writer.newest, Some(state));
+        if (&source, &routing, &sink) == (&newest.source, &newest.routing, &newest.sink) {
+            return Ok(());
+        }
+        let record = Record { source, routing, sink, report, ..newest.clone() };
+        self.writer.append(record).await?;
+        self.commit().await
+    }
+
+    /// Has the sink commit the newest record, and publishes its snapshot set.
+    async fn commit(&mut self) -> Result<()> {
+        let set = self.writer.publish(self.sink.commit().await?).await?;
+        self.run.progress.note_snapshot_set(&self.writer.newest, set);
+        Ok(())
+    }
+
+    /// Waits for the sink's maintenance. Returns false if a stop cut the wait short, after which the sink may only
+    /// finish publishing.
+    async fn catch_up(&mut self, until: CatchUp) -> Result<bool> {
+        let stop = self.run.stop;
+        let deadline = async {
+            stop.cancelled().await;
+            sleep(MAINTENANCE_TIMEOUT).await;
         };
         tokio::select! {
             biased;
-            done = sink.catch_up(until) => done.map(|()| true),
-            () = patience => Ok(false),
+            done = self.sink.catch_up(until) => done.map(|()| true),
+            () = deadline => Ok(false),
         }
     }
+}
+
+/// A timer whose first tick comes after one period.
+fn timer(period: Duration) -> Interval {
+    let mut timer = interval_at(Instant::now() + period, period);
+    timer.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    timer
 }
 
 async fn reassigned(membership: &mut Option<&mut GroupMembership>) {

@@ -10,11 +10,11 @@ use crate::environment::Environment;
 use crate::error::{Error, Kind, Result};
 use crate::storage::Folder;
 
-/// The source may be the reason why the run has failed.
-const CLEAN_UP_PATIENCE: Duration = Duration::from_secs(20);
+/// The clean-up needs a time limit, because a silent source may be the reason why the run has failed.
+const CLEAN_UP_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// Tears down the pipeline, unless `only_orphans` is set, and the pipelines that were deleted from its warehouse.
-/// Returns what was done, and what was left.
+/// Returns lines for the user that say what was removed, and what was left.
 pub async fn tear_down(
     definition: &Definition,
     warehouse: &Folder,
@@ -45,7 +45,7 @@ pub async fn tear_down(
     Ok(lines)
 }
 
-/// The records stay, so that queries keep their cut, and a later run knows that it has a gap.
+/// The records stay, so that queries keep their snapshot set, and a later run knows that it has missed changes.
 async fn tear_down_pipeline(
     definition: &Definition,
     record: &Record,
@@ -80,27 +80,26 @@ async fn tear_down_pipeline(
 /// `has_set_up` says that the run began with nothing on the source.
 pub(super) async fn clean_up(
     definition: &Definition,
-    journal: &mut Writer,
+    writer: &mut Writer,
     owner: &Owner,
     has_set_up: bool,
     failure: Option<&Error>,
 ) {
     let Some(footprint) = definition.source.footprint() else { return };
     let is_refusal = failure.is_some_and(|error| matches!(error.kind(), Kind::Usage | Kind::Setup | Kind::Data));
-    if journal.newest.source.is_some() && !is_refusal {
+    if writer.newest.source.is_some() && !is_refusal {
         return;
     }
     let work = async {
         // Another process that has the pipeline also has its slot.
-        if journal.look_for_successor().await.is_err()
-            || is_of_use(footprint, &journal.newest, owner, has_set_up).await?
+        if writer.look_for_successor().await.is_err() || is_of_use(footprint, &writer.newest, owner, has_set_up).await?
         {
             return Ok(Vec::new());
         }
-        footprint.tear_down(owner, journal.newest.source.as_ref(), false).await
+        footprint.tear_down(owner, writer.newest.source.as_ref(), false).await
     };
     let silent = |_| Err(Error::unreachable("it does not answer"));
-    match tokio::time::timeout(CLEAN_UP_PATIENCE, work).await.unwrap_or_else(silent) {
+    match tokio::time::timeout(CLEAN_UP_TIMEOUT, work).await.unwrap_or_else(silent) {
         Ok(lines) => lines.iter().for_each(|line| tracing::info!("{line}")),
         Err(error) => tracing::warn!("cannot clean up the source: {error}; `inlet teardown` does that"),
     }

@@ -7,7 +7,7 @@ use crate::environment::Environment;
 use crate::error::Result;
 use crate::storage::Folder;
 
-/// How a warehouse relates to the one in which its pipeline last ran. The last two describe that one's place.
+/// How a warehouse relates to the one in which its pipeline last ran. The text says where that original is.
 pub enum Relation {
     Same,
     /// The original is still there.
@@ -16,7 +16,7 @@ pub enum Relation {
     CopyOrMove(String),
 }
 
-/// The source may know of a later home than `binding` does, which then takes it up.
+/// Finds the relation. If the source knows of a later home than `binding` does, the binding is given that home.
 pub async fn relate(
     (journal, record): (&Journal, &Record),
     binding: &mut Binding,
@@ -25,7 +25,9 @@ pub async fn relate(
     env: &Environment,
 ) -> Result<Relation> {
     let identity = binding.identity(record).to_owned();
-    for holding in footprint.holdings().await?.into_iter().filter(|it| it.identity.as_ref() == Some(&identity)) {
+    for holding in
+        footprint.holdings().await?.into_iter().filter(|holding| holding.identity.as_ref() == Some(&identity))
+    {
         if let Whereabouts::Known(home) = holding.whereabouts
             && binding.home.as_ref().is_none_or(|own| own.moves <= home.moves)
         {
@@ -49,7 +51,7 @@ pub async fn relate(
         let is_same = journal.is_same_folder(&there, env).await?;
         return Ok(if is_same { Relation::Same } else { Relation::Copy(home.place.to_string()) });
     }
-    // An object keeps nothing through a move, and its copy can have the same stamp.
+    // On an object store a move is a copy, and a copy can have the same stamp. So only the same location counts there.
     let can_be_same = !warehouse.is_remote() || home.place.location == warehouse.place().location;
     let is_same = can_be_same && home.stamp.is_some() && home.stamp == journal.stamp().await?;
     Ok(if is_same { Relation::Same } else { Relation::CopyOrMove(home.place.to_string()) })

@@ -27,7 +27,7 @@ impl Target {
     ) -> Result<()> {
         let (feed, fit) = (self.join(&program.id), self.fit(program, way.rules)?);
         // A copy that starts for another reason, such as a lost position, is no consent to an edit of the rules.
-        if !way.sink.stale_tables().contains_key(&self.id)
+        if !way.sink.tables_needing_copy().contains_key(&self.id)
             && let Some(refusal) = self.feeds.iter_mut().find_map(|feed| feed.refusal.take())
         {
             return Err(refusal);
@@ -48,7 +48,7 @@ impl Target {
             // What the table was told to keep is not lost to a copy that nobody has asked for.
             let has_kept =
                 self.keeps_rows || (!self.lost_columns.is_empty() && way.rules.behavior.mode != Mode::Evolve);
-            if has_kept && !self.is_new && !way.sink.stale_tables().contains_key(&self.id) {
+            if has_kept && !self.is_new && !way.sink.tables_needing_copy().contains_key(&self.id) {
                 way.sink.keep_replaced_rows(&self.id);
             }
             self.clear_for(feed, way).await?;
@@ -76,7 +76,7 @@ impl Target {
         let (rules, own) = (fingerprint(&fit, &self.schema, way.rules), &mut self.feeds[feed]);
         own.phase = if is_direct { Phase::Direct } else { Phase::Staged };
         own.has_rows &= !replaces;
-        (own.is_copied, own.stale, own.refusal, own.rules, own.fit) = (false, None, None, rules, Some(fit));
+        (own.is_copied, own.needs_copy, own.refusal, own.rules, own.fit) = (false, None, None, rules, Some(fit));
         Ok(())
     }
 
@@ -86,7 +86,7 @@ impl Target {
         if self.is_copying {
             return has_rows || is_sole;
         }
-        let is_asked_for = || way.sink.stale_tables().contains_key(&self.id);
+        let is_asked_for = || way.sink.tables_needing_copy().contains_key(&self.id);
         if self.is_new || !self.keeps_rows {
             return self.is_new || has_rows || is_sole || is_asked_for();
         }
@@ -121,7 +121,7 @@ impl Target {
         };
         let keeps_key = !schema.key.is_empty() && schema.key_names() == self.schema.key_names();
         let carries =
-            keeps_key && !self.is_shared() && !self.combines && !way.sink.stale_tables().contains_key(&self.id);
+            keeps_key && !self.is_shared() && !self.combines && !way.sink.tables_needing_copy().contains_key(&self.id);
         if !carries {
             tracing::warn!(
                 "{} loses the values of the columns that it had kept, such as `{}`",

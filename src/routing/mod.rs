@@ -38,6 +38,7 @@ pub use expect::{Expected, expectations};
 pub use mask_report::MaskReport;
 pub use plan::{Planned, plan};
 pub use rules::Rules;
+pub use state::{NeedsCopy, tables_behind_source};
 
 use self::changes::Cause;
 use self::letters::Letters;

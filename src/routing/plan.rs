@@ -6,7 +6,7 @@ use async_trait::async_trait;
 
 use super::{Router, Rules, Way};
 use crate::changelog::{Alteration, Change, CheckpointId, Origin, SavedState, TableId, TableSchema};
-use crate::connector::{Sink, Surveyed, TableSnapshot};
+use crate::connector::{Sink, SinkPhase, Surveyed, TableSnapshot};
 use crate::environment::Environment;
 use crate::error::{Error, Result};
 
@@ -85,7 +85,7 @@ impl Sink for Nowhere {
         SavedState::of(&())
     }
 
-    async fn commit(&mut self) -> Result<Vec<TableSnapshot>> {
+    async fn commit(&mut self) -> Result<Vec<TableSnapshot<SinkPhase>>> {
         Ok(Vec::new())
     }
 }

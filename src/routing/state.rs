@@ -1,15 +1,15 @@
 //! The router's part in checkpoints, and in deciding which tables are copied again.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::target::{Phase, Target};
+use super::target::{Feed, Phase, Target};
 use super::{Router, Rules, Way};
 use crate::changelog::{SavedState, TableId};
+use crate::connector::Sink;
 use crate::connector::masks::{TableMask, TableMasks, prune};
-use crate::connector::{Sink, TableSnapshot, TableState};
 use crate::error::Result;
 
 /// The router's part of a checkpoint record.
@@ -73,35 +73,51 @@ impl Router {
         }
     }
 
-    /// Says of a target that awaits a copy that it is not current.
-    pub fn annotate(&self, mut cuts: Vec<TableSnapshot>) -> Vec<TableSnapshot> {
-        for cut in cuts.iter_mut().filter(|cut| cut.state == TableState::Current) {
-            let mut feeds = self.targets.get(&cut.id).into_iter().flat_map(|target| &target.feeds);
-            if feeds.any(|feed| feed.phase != Phase::Live || feed.stale.is_some()) {
-                cut.state = TableState::Recopying;
-            }
+    /// Passes over the changes of all source tables that go to `target`, until their next copies start. Returns false if
+    /// the table is none of the targets.
+    pub async fn pass_over(&mut self, target: &TableId, cause: &str, way: &mut Way<'_>) -> Result<bool> {
+        let Some(target) = self.targets.get_mut(target) else { return Ok(false) };
+        for feed in 0..target.feeds.len() {
+            target.void(feed, cause, way).await?;
         }
-        cuts
+        Ok(true)
     }
 
-    /// Whether a table's changes are being passed over, so that its copy should not wait.
-    pub fn is_passing_over(&self) -> bool {
-        self.targets.values().flat_map(|target| &target.feeds).any(|feed| feed.phase == Phase::Void)
-    }
-
-    /// The source tables to copy again, each with the reason: those of the sink's `stale` tables, and the router's own.
-    /// A copy in progress ends first, or one that is spoilt again and again would never end.
-    pub fn stale_sources(&self, stale: BTreeMap<TableId, String>) -> BTreeMap<TableId, String> {
-        let mut sources = BTreeMap::new();
+    /// The source tables to copy again: those that the router has found, and those that go to the sink's tables in
+    /// `of_sink`. The router lets a copy in progress end first, or one that goes wrong again and again would never end.
+    pub fn sources_needing_copy(&self, of_sink: BTreeMap<TableId, String>) -> BTreeMap<TableId, NeedsCopy> {
+        let mut sources = BTreeMap::<TableId, NeedsCopy>::new();
         for target in self.targets.values() {
             for (nth, feed) in target.feeds.iter().enumerate() {
-                let staged = (feed.phase == Phase::Staged).then(|| stale.get(&target.staging_id(nth))).flatten();
-                let own = feed.stale.as_ref().filter(|_| !feed.is_copying());
-                sources.extend(stale.get(&target.id).or(staged).or(own).map(|it| (feed.source.clone(), it.clone())));
+                let staged = (feed.phase == Phase::Staged).then(|| of_sink.get(&target.staging_id(nth))).flatten();
+                let own = feed.needs_copy.as_ref().filter(|_| !feed.is_copying());
+                if let Some(reason) = of_sink.get(&target.id).or(staged).or(own) {
+                    let need = sources.entry(feed.source.clone()).or_default();
+                    need.reason.clone_from(reason);
+                    need.is_passed_over |= feed.phase == Phase::Void;
+                }
             }
         }
         // A target that is just its source table may not be known yet.
-        sources.extend(stale.into_iter().filter(|(id, _)| !self.targets.contains_key(id)));
+        for (id, reason) in of_sink.into_iter().filter(|(id, _)| !self.targets.contains_key(id)) {
+            sources.entry(id).or_default().reason = reason;
+        }
         sources
     }
+}
+
+/// Why a source table has to be copied again.
+#[derive(Default)]
+pub struct NeedsCopy {
+    pub reason: String,
+    /// Whether a target takes none of the table's changes until then.
+    pub is_passed_over: bool,
+}
+
+/// The sink's tables that differ from their sources at a checkpoint with this `state`, because a source table is being
+/// copied or needs a copy.
+pub fn tables_behind_source(state: Option<&SavedState>) -> Result<BTreeSet<TableId>> {
+    let is_behind = |feed: &Feed| feed.phase != Phase::Live || feed.needs_copy.is_some();
+    let (targets, _) = read(state)?;
+    Ok(targets.into_iter().filter(|target| target.feeds.iter().any(is_behind)).map(|target| target.id).collect())
 }

@@ -35,7 +35,8 @@ pub struct Feed {
     /// Whether the target may hold rows of it. Staged ones do not count.
     pub has_rows: bool,
     /// Why it has to be copied again.
-    pub stale: Option<String>,
+    #[serde(rename = "stale")]
+    pub needs_copy: Option<String>,
     /// Of the rules that its rows were made by.
     pub rules: Fingerprint,
     #[serde(skip)]
@@ -48,7 +49,7 @@ pub struct Feed {
 impl Feed {
     pub fn new(source: &TableId, phase: Phase) -> Self {
         let (source, rules) = (source.clone(), Fingerprint::new());
-        Self { source, phase, is_copied: false, has_rows: false, stale: None, rules, fit: None, refusal: None }
+        Self { source, phase, is_copied: false, has_rows: false, needs_copy: None, rules, fit: None, refusal: None }
     }
 
     pub fn is_copying(&self) -> bool {
@@ -188,7 +189,7 @@ impl Target {
             ))
             .help("change the rules for it, and read the messages again into a new warehouse"));
         }
-        feed.stale.get_or_insert(cause);
+        feed.needs_copy.get_or_insert(cause);
         Ok(())
     }
 
@@ -210,7 +211,7 @@ impl Target {
     /// Whether it is just its source table, of which a checkpoint needs to store nothing here.
     pub fn is_plain(&self) -> bool {
         let [feed] = &self.feeds[..] else { return false };
-        (feed.source == self.id && feed.phase == Phase::Live && feed.stale.is_none() && feed.rules.is_empty())
+        (feed.source == self.id && feed.phase == Phase::Live && feed.needs_copy.is_none() && feed.rules.is_empty())
             && !(self.is_new || self.is_copying || self.keeps_rows || self.is_shared())
             && feed.fit.as_ref().is_some_and(|fit| fit.program.source == self.schema)
     }

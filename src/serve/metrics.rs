@@ -2,7 +2,7 @@
 
 use crate::connector::{TableSize, TableState};
 use crate::events;
-use crate::pipeline::{Activity, ProcessMetrics, Report};
+use crate::pipeline::{Activity, ProcessMetrics, Report, reported_state};
 
 struct Sheet {
     pipeline: String,
@@ -68,7 +68,7 @@ pub fn render(pipeline: &str, process: &ProcessMetrics, report: &Report, warning
 
     let tables = process.newest.iter().flat_map(|newest| &newest.1.tables).filter(|it| it.state != TableState::Dropped);
     let current = tables.clone().map(|table| {
-        let is_current = table.state == TableState::Current && !report.stale_tables.contains(&table.id.to_string());
+        let is_current = reported_state(table, report) == TableState::Current;
         (label("table", &table.id), f64::from(is_current))
     });
     sheet.family("table_current", "Whether the table is at the checkpoint, and awaits no copy.", current);

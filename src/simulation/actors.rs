@@ -9,7 +9,7 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::audit::{rows_in_lake, rows_in_source};
-use super::database::{KEYED, KEYLESS};
+use super::database::{KEYED, KEYLESS, Statement};
 use super::process::Process;
 use super::world::{Effect, World};
 use crate::cli::{Lake, execute_on};
@@ -22,8 +22,8 @@ use crate::sinks::lake::{PROPERTIES_PREFIX, WAREHOUSE_KEY};
 use crate::sources::ModelSource;
 
 const TRANSACTIONS: usize = 16;
-/// Whatever takes longer on the simulated clock hangs.
-const PATIENCE: Duration = Duration::from_secs(900);
+/// A story that takes longer on the simulated clock is taken to hang.
+const TIME_LIMIT: Duration = Duration::from_secs(900);
 const LAYOUTS: [&str; 9] = [
     "bucket=1",
     "bucket=2",
@@ -51,8 +51,10 @@ const COMMANDS: [&str; 10] = [
 /// The table options of one simulation.
 type Options = Arc<[String]>;
 
-pub async fn play(world: &Arc<World>) {
-    let names = world.one_of(&[&[KEYED][..], &[KEYED], &[KEYLESS], &[KEYED, KEYLESS]]);
+/// With `phantoms`, the log also deletes rows that never existed, so that a table diverges.
+pub async fn play(world: &Arc<World>, phantoms: bool) {
+    let both = &[KEYED, KEYLESS][..];
+    let names = if phantoms { both } else { world.one_of(&[&[KEYED][..], &[KEYED], &[KEYLESS], both]) };
     let options = Options::from([
         format!("shop.{KEYED}:{}", world.one_of(&LAYOUTS)),
         format!("inlet.views={}", world.one_of(&["none", "none", "iceberg", "delta"])),
@@ -61,18 +63,21 @@ pub async fn play(world: &Arc<World>) {
         "num-sorted-run.compaction-trigger=2".into(),
         "manifest.merge-min-count=4".into(),
     ]);
-    let trouble = world.one_of(&[10, 30, 60, 120]);
-    world.record("story", Effect::Note(format!("{}; {trouble} faults in 10,000 calls", options.join(" "))));
-    world.set_trouble(trouble);
+    let fault_rate = world.one_of(&[10, 30, 60, 120]);
+    world.record("story", Effect::Note(format!("{}; {fault_rate} faults in 10,000 calls", options.join(" "))));
+    world.set_fault_rate(fault_rate);
 
     let is_over = CancellationToken::new();
     let application = async {
         for _ in 0..TRANSACTIONS {
-            world.record("application", Effect::Note(world.database.commit(world, names)));
+            world.database.execute_at_random(world, names);
+            if phantoms && world.below(3) == 0 {
+                world.database.execute(world, &[(KEYED, Statement::ChangeRow), (KEYLESS, Statement::Phantom)]);
+            }
             let longest = world.one_of(&[300, 2000, 5000]);
             sleep(world.millis(0..longest)).await;
         }
-        world.set_trouble(0);
+        world.set_fault_rate(0);
         is_over.cancel();
     };
     let story = async {
@@ -86,17 +91,20 @@ pub async fn play(world: &Arc<World>) {
         sleep(Duration::from_secs(5)).await;
         finish(world, &options).await
     };
-    match timeout(PATIENCE, Box::pin(story)).await {
+    match timeout(TIME_LIMIT, Box::pin(story)).await {
         Ok(Ok(())) => {}
         Ok(Err(error)) => world.record("story", Effect::Broke(format!("without faults: {error}"))),
         Err(_) => world.record("story", Effect::Broke("it hangs".into())),
     }
 }
 
-async fn run_pipeline(process: &Process, options: &Options, once: bool, stop: &CancellationToken) -> Result<()> {
+/// A pipeline from the model database into the lake, with these table options.
+pub fn definition(process: &Process, options: &[String], routes: Vec<Block>, once: bool) -> Definition {
     let [mut source, mut sink, mut block] = ["source", "sink", "pipeline"].map(Block::new);
-    // The file source only stands in until the blocks are parsed.
-    [("type", "file"), ("path", "-")].into_iter().for_each(|(key, value)| source.set(key, value));
+    // MySQL only stands in until the blocks are parsed, so that the rules are those of a database.
+    for (key, value) in [("type", "mysql"), ("hostname", "unused.invalid"), ("username", "unused")] {
+        source.set(key, value);
+    }
     [("type", "paimon"), (WAREHOUSE_KEY, "lake")].into_iter().for_each(|(key, value)| sink.set(key, value));
     for (key, value) in options.iter().filter_map(|option| option.split_once('=')) {
         sink.set(format!("{PROPERTIES_PREFIX}{key}"), value);
@@ -104,12 +112,17 @@ async fn run_pipeline(process: &Process, options: &Options, once: bool, stop: &C
     for (key, value) in [("name", "shop"), ("mode", "mirror"), ("checkpoint-interval", "1s"), ("memory", "64MiB")] {
         block.set(key, value);
     }
-    let mut definition = Definition::parse(vec![source, sink, block], "", &REGISTRY).unwrap();
-    (definition.source, definition.once) = (Arc::new(ModelSource(process.clone())), once);
+    let mut definition = Definition::parse([vec![source, sink, block], routes].concat(), "", &REGISTRY).unwrap();
+    definition.source = Arc::new(ModelSource(process.clone()));
+    definition.once = once;
+    definition
+}
+
+pub async fn run_pipeline(process: &Process, definition: Definition, stop: &CancellationToken) -> Result<()> {
     pipeline::run(&definition, &process.warehouse(), &process.env, &Progress::default(), stop).await
 }
 
-/// Starts a process whenever one ends, and mostly also when one stands still, which makes that a zombie.
+/// Starts a process whenever one ends, and mostly also when one stands still. The frozen process is then a zombie.
 async fn supervise(world: &Arc<World>, options: &Options, is_over: &CancellationToken) {
     let mut started = Vec::new();
     while !is_over.is_cancelled() {
@@ -118,8 +131,9 @@ async fn supervise(world: &Arc<World>, options: &Options, is_over: &Cancellation
             (is_over.child_token(), CancellationToken::new(), process.has_frozen.clone());
         let (options, stopped, ended) = (options.clone(), stop.clone(), has_ended.clone().drop_guard());
         started.push(spawn_local(async move {
-            let outcome = process.run(run_pipeline(&process, &options, false, &stopped)).await;
-            // It does not try again before its first record. A zombie may see anything, and is right to stop.
+            let definition = definition(&process, &options, Vec::new(), false);
+            let outcome = process.run(run_pipeline(&process, definition, &stopped)).await;
+            // A process does not try again before its first record. A zombie may see anything, and is right to stop.
             if let Some(Err(error)) = outcome
                 && ![Kind::Fenced, Kind::Unreachable].contains(&error.kind())
                 && !process.has_frozen.is_cancelled()
@@ -142,7 +156,7 @@ async fn supervise(world: &Arc<World>, options: &Options, is_over: &Cancellation
     }
 }
 
-async fn command(process: &Process, line: &str) -> Result<()> {
+pub async fn command(process: &Process, line: &str) -> Result<()> {
     process.record(Effect::Note(line.into()));
     execute_on(Lake::open(&process.warehouse(), &process.env).await?, &format!("inlet {line}")).await
 }
@@ -187,7 +201,7 @@ async fn read(world: &Arc<World>, is_over: &CancellationToken) {
 
 async fn finish(world: &Arc<World>, options: &Options) -> Result<()> {
     let process = Process::new(world, "last pipeline".into());
-    run_pipeline(&process, options, true, &CancellationToken::new()).await?;
+    run_pipeline(&process, definition(&process, options, Vec::new(), true), &CancellationToken::new()).await?;
     let (source, lake) =
         (world.database.at(world.database.end()), Lake::open(&process.warehouse(), &process.env).await?);
     let current = lake.owners.keys().filter(|id| lake.state(id) != Some(TableState::Dropped));

@@ -32,15 +32,16 @@ pub fn rows_in_source(world: &World, id: &TableId, position: usize) -> Option<Ro
     let transaction = world.database.at(position);
     let table = transaction.state.get(id)?;
     let names = || table.schema.columns.iter().map(|column| column.name.clone());
-    Some(sorted(table.rows.iter().map(|row| names().zip(row.iter().map(|it| format!("{it:?}"))).collect())))
+    Some(sorted(table.rows.iter().map(|row| names().zip(row.iter().map(|value| format!("{value:?}"))).collect())))
 }
 
 pub async fn rows_in_lake(layout: &std::sync::Arc<Layout>, version: &Version) -> Result<Rows> {
     let (mut batches, mut rows) = (Scan::everything(layout, &version.tree)?.inserts(), Vec::new());
     while let Some(batch) = batches.try_next().await? {
         let columns = || layout.schema.fields.iter().zip(&batch.columns);
-        let row =
-            |row| columns().map(|(field, it)| (field.name.clone(), format!("{:?}", Datum::at(it, row)))).collect();
+        let row = |row| {
+            columns().map(|(field, column)| (field.name.clone(), format!("{:?}", Datum::at(column, row)))).collect()
+        };
         rows.extend((0..batch.rows()).map(row));
     }
     Ok(sorted(rows))
@@ -58,13 +59,19 @@ fn position_of(record: &Record) -> Option<usize> {
     record.source.as_ref().map(|source| source.position.0.parse().unwrap())
 }
 
+fn is_passed_over(record: &Record, id: &TableId) -> Result<bool> {
+    let targets = SavedState::read_or_default::<Vec<Value>>(record.routing.as_ref())?;
+    Ok(targets.iter().any(|target| target["table"] == *id.table && target["feeds"][0]["phase"] == "void"))
+}
+
 struct Audit<'a> {
     world: &'a World,
     files: Files,
     warehouse: Folder,
     env: Environment,
-    /// Those that were the newest when they were created, which is what commits one.
+    /// The records that were the newest when they were created. Only these are committed.
     records: BTreeMap<i64, Record>,
+    /// The writers that another has taken over from.
     fenced: BTreeSet<String>,
     /// For each snapshot and tag: the names of the files that it needs.
     needs: BTreeMap<Path, BTreeSet<String>>,
@@ -72,14 +79,17 @@ struct Audit<'a> {
     contents: HashMap<String, BTreeSet<String>>,
     /// The newest checkpoint that each table has committed.
     committed: BTreeMap<TableId, i64>,
-    /// By manifest list and schema.
+    /// The fixed columns of each table's newest snapshot.
+    newest_rows: BTreeMap<TableId, Rows>,
+    /// A cache of the rows of snapshots, by manifest list and schema.
     rows: HashMap<(String, SchemaId), Rows>,
 }
 
 pub async fn check(world: &World, history: &[Event]) -> Result<(), String> {
-    let (files, records, fenced, needs, contents, committed, rows) = Default::default();
+    let (files, records, fenced, needs, contents, committed, newest_rows, rows) = Default::default();
     let (warehouse, env) = (Folder::of_store(Store::faultless(&files)), world.env());
-    let mut audit = Audit { world, files, warehouse, env, records, fenced, needs, contents, committed, rows };
+    let mut audit =
+        Audit { world, files, warehouse, env, records, fenced, needs, contents, committed, newest_rows, rows };
     for event in history {
         audit.take(event).await.map_err(|fault| format!("{event}: {fault}"))?;
     }
@@ -103,23 +113,30 @@ impl Audit<'_> {
                 let stored = self.records.values().next_back().and_then(position_of);
                 require(Some(*position) <= stored, || format!("the lake is only at {stored:?}"))
             }
-            Effect::Note(_) => Ok(()),
+            // A new copy would hide what a fault has done to the lake.
+            Effect::CopyRequested { table, reason } => {
+                let is_justified = reason.contains("inlet recopy") || self.world.database.has_logged_phantom(table);
+                require(is_justified, || "nothing in the story calls for that".into())
+            }
+            Effect::Connected | Effect::Note(_) => Ok(()),
             Effect::Broke(_) => Err(Error::data("that must not happen")),
         }
     }
 
     async fn take_file(&mut self, path: &Path, bytes: &[u8]) -> Result<()> {
         let parts = Vec::from_iter(path.as_ref().split('/'));
-        let number = |name: &str, prefix| name.strip_prefix(prefix).and_then(|it: &str| it.parse::<i64>().ok());
+        let number = |name: &str, prefix| name.strip_prefix(prefix).and_then(|number: &str| number.parse::<i64>().ok());
         let siblings = || self.files.below(&Path::from(parts[..parts.len() - 1].join("/")));
         // A process that has slept can create a number that others have deleted. Nobody may take that for the newest.
         let is_newest = |prefix| {
             let own = number(parts[parts.len() - 1], prefix);
-            own.is_some() && siblings().iter().all(|it| number(it.location.filename().unwrap(), prefix) <= own)
+            own.is_some() && siblings().iter().all(|file| number(file.location.filename().unwrap(), prefix) <= own)
         };
         match parts[..] {
             ["_inlet", _, _] if is_newest("checkpoint-") => self.take_record(serde_json::from_slice(bytes).unwrap()),
-            ["_inlet", _, _] if is_newest("cut-") => self.take_cut(serde_json::from_slice(bytes).unwrap()).await,
+            ["_inlet", _, _] if is_newest("cut-") => {
+                self.take_snapshot_set(serde_json::from_slice(bytes).unwrap()).await
+            }
             [_, table, "snapshot", _] if is_newest("snapshot-") => {
                 self.take_snapshot(path, self.folder(table), serde_json::from_slice(bytes).unwrap()).await
             }
@@ -151,9 +168,9 @@ impl Audit<'_> {
         Ok(())
     }
 
-    async fn take_cut(&mut self, cut: SnapshotSet) -> Result<()> {
-        for table in cut.tables.iter().filter(|table| table.state == TableState::Current) {
-            let (id, position) = (&table.id, cut.position.as_ref().unwrap().0.parse().unwrap());
+    async fn take_snapshot_set(&mut self, set: SnapshotSet) -> Result<()> {
+        for table in set.tables.iter().filter(|table| table.state == TableState::Current) {
+            let (id, position) = (&table.id, set.position.as_ref().unwrap().0.parse().unwrap());
             let folder = self.folder(&id.table);
             let snapshot = folder.snapshots.until_next_checkpoint(SnapshotId(table.snapshot.unwrap())).await?;
             let schema = SchemaId(table.schema.unwrap()).max(snapshot.schema_id);
@@ -164,7 +181,7 @@ impl Audit<'_> {
             })?;
 
             let (latest, highest) =
-                (folder.snapshots.latest().await?.map(|it| it.id.0), folder.snapshots.ids().await?.pop());
+                (folder.snapshots.latest().await?.map(|snapshot| snapshot.id.0), folder.snapshots.ids().await?.pop());
             require(latest == highest, || format!("readers take {latest:?} for the newest snapshot of {id}"))?;
             if table.views.is_some() {
                 views::audit::check(&Layout::load(&folder, schema).await?).await?;
@@ -173,7 +190,8 @@ impl Audit<'_> {
         Ok(())
     }
 
-    /// Every snapshot holds what the source did at the last checkpoint that it names.
+    /// Every snapshot must hold the rows that the source had at the last checkpoint that it names. A table whose changes
+    /// are passed over at that checkpoint must keep the rows that it had.
     async fn take_snapshot(&mut self, path: &Path, folder: TableFolder, snapshot: Snapshot) -> Result<()> {
         let (version, (manifests, changelog)) =
             (Version::of(&folder, snapshot.clone()).await?, folder.manifests.changelog_of(&snapshot).await?);
@@ -199,9 +217,14 @@ impl Audit<'_> {
             true => Some(Rows::new()),
             false => rows_in_source(self.world, id, position_of(record).unwrap()),
         };
-        // A compaction may meet a schema that is just ahead of its snapshot, so the cuts vouch for the other columns.
-        let (schema, expected) = (snapshot.schema_id, expected.as_ref().map(fixed_columns));
+        // A compaction may meet a schema that is just ahead of its snapshot, so the snapshot sets vouch for the other columns.
+        let expected = match is_passed_over(record, id)? {
+            true => self.newest_rows.get(id).cloned(),
+            false => expected.as_ref().map(fixed_columns),
+        };
+        let schema = snapshot.schema_id;
         let found = fixed_columns(&self.rows(&folder, snapshot, schema).await?);
+        self.newest_rows.insert(id.clone(), found.clone());
         require(Some(&found) == expected.as_ref(), || format!("it holds {found:?}, not {expected:?}"))
     }
 

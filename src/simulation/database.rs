@@ -1,13 +1,14 @@
 //! A database that remembers what it held at every position of its log, and random transactions for it.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 
 use tokio::sync::watch;
 
-use super::world::World;
+use super::world::{Effect, World};
 use crate::changelog::{Column, DataType, Datum, Origin, TableId, TableSchema};
+use crate::error::{Error, Result};
 
 pub const KEYED: &str = "orders";
 pub const KEYLESS: &str = "ledger";
@@ -21,7 +22,7 @@ pub type State = BTreeMap<TableId, Table>;
 #[derive(Clone)]
 pub struct Table {
     pub schema: TableSchema,
-    /// The position of its last change of schema.
+    /// The position of the table's last change of schema.
     pub revision: usize,
     pub rows: Vec<Row>,
 }
@@ -35,26 +36,53 @@ pub enum Step {
     Alter(Vec<Origin>),
     Truncate,
     Drop,
-    /// It is created, or its rows change in a way that the log does not spell out.
+    /// The table is created, or its rows change in a way that the log does not spell out.
     Replace,
+    /// The log has a change of a row that the table never had, so a lake that follows it diverges. It is a delete, or in a
+    /// table with a key an update that leaves a value out.
+    Phantom(Row),
 }
 
-/// With the state after it.
+/// What the application does to one table.
+#[derive(Clone, Copy)]
+pub(super) enum Statement {
+    Create,
+    Drop,
+    Truncate,
+    Alter,
+    ChangeRow,
+    Phantom,
+}
+
+/// Where the database breaks a connection, every time.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Breakage {
+    AtStartOfCopy,
+    DuringCopy,
+}
+
 #[derive(Clone, Default)]
 pub struct Transaction {
     pub steps: Vec<(TableId, Step)>,
+    /// The tables after the transaction.
     pub state: State,
 }
 
 pub struct Database {
     /// A position is an index here.
     log: watch::Sender<Vec<Arc<Transaction>>>,
+    /// The log before this position is purged.
     forgotten: AtomicUsize,
+    breakage: OnceLock<Breakage>,
 }
 
 impl Default for Database {
     fn default() -> Self {
-        Self { log: watch::Sender::new(vec![Arc::default()]), forgotten: AtomicUsize::new(0) }
+        Self {
+            log: watch::Sender::new(vec![Arc::default()]),
+            forgotten: AtomicUsize::new(0),
+            breakage: OnceLock::new(),
+        }
     }
 }
 
@@ -79,35 +107,70 @@ impl Database {
         self.forgotten.load(Relaxed) <= position
     }
 
-    /// Commits a random transaction on these tables, and describes it.
-    pub(super) fn commit(&self, world: &World, names: &[&str]) -> String {
+    pub fn has_logged_phantom(&self, table: &TableId) -> bool {
+        let is_phantom = |(id, step): &(TableId, Step)| id == table && matches!(step, Step::Phantom(_));
+        self.log.borrow().iter().any(|transaction| transaction.steps.iter().any(is_phantom))
+    }
+
+    pub(super) fn break_connections(&self, breakage: Breakage) {
+        self.breakage.set(breakage).unwrap();
+    }
+
+    /// Fails if the database breaks connections at this `place`.
+    pub fn keep_connection(&self, place: Breakage) -> Result<()> {
+        if self.breakage.get() == Some(&place) { Err(Error::unreachable("the connection broke")) } else { Ok(()) }
+    }
+
+    /// Commits a random transaction on these tables.
+    pub(super) fn execute_at_random(&self, world: &World, names: &[&str]) {
+        let name = world.one_of(names);
+        let exists = self.at(self.end()).state.contains_key(&TableId::new("shop", name));
+        let statement = match (exists, world.below(24)) {
+            (false, _) | (_, 0) => Statement::Create,
+            (_, 1) => Statement::Drop,
+            (_, 2) => Statement::Truncate,
+            (_, 3..7) => Statement::Alter,
+            _ => return self.commit(world, (0..=world.below(6)).map(|_| (world.one_of(names), Statement::ChangeRow))),
+        };
+        self.execute(world, &[(name, statement)]);
+    }
+
+    /// Commits these statements as one transaction. Only `Create` does anything to a table that does not exist.
+    pub(super) fn execute(&self, world: &World, statements: &[(&str, Statement)]) {
+        self.commit(world, statements.iter().copied());
+    }
+
+    fn commit<'a>(&self, world: &World, statements: impl Iterator<Item = (&'a str, Statement)>) {
         let position = self.end() + 1;
         let (mut state, mut steps) = (self.at(position - 1).state.clone(), Vec::new());
-        let any_table = || TableId::new("shop", world.one_of(names));
-        let id = any_table();
-        match (state.get_mut(&id), world.below(24)) {
-            (None, _) | (_, 0) => {
-                state.insert(id.clone(), Table::random(world, id.table == KEYED, position));
-                steps.push((id, Step::Replace));
-            }
-            (Some(_), 1) => {
-                state.remove(&id);
-                steps.push((id, Step::Drop));
-            }
-            (Some(table), 2) => {
-                table.rows.clear();
-                steps.push((id, Step::Truncate));
-            }
-            (Some(table), 3..7) => steps.push((id, Step::Alter(table.alter(world, position)))),
-            _ => {
-                for id in (0..=world.below(6)).map(|_| any_table()) {
-                    steps.extend(state.get_mut(&id).map(|table| (id, table.change_a_row(world))));
+        for (name, statement) in statements {
+            let id = TableId::new("shop", name);
+            let step = match (statement, state.get_mut(&id)) {
+                (Statement::Create, _) => {
+                    state.insert(id.clone(), Table::random(world, name == KEYED, position));
+                    Step::Replace
                 }
-            }
+                (_, None) => continue,
+                (Statement::Drop, Some(_)) => {
+                    state.remove(&id);
+                    Step::Drop
+                }
+                (Statement::Truncate, Some(table)) => {
+                    table.rows.clear();
+                    Step::Truncate
+                }
+                (Statement::Alter, Some(table)) => Step::Alter(table.alter(world, position)),
+                (Statement::ChangeRow, Some(table)) => table.change_a_row(world),
+                (Statement::Phantom, Some(table)) => {
+                    let mut row = vec![Datum::Null; table.schema.columns.len()];
+                    row[0] = Datum::Integer(KEYS as i64);
+                    Step::Phantom(row)
+                }
+            };
+            steps.push((id, step));
         }
-        let description = format!("committed {position}: {steps:?}");
+        world.record("application", Effect::Note(format!("committed {position}: {steps:?}")));
         self.log.send_modify(|log| log.push(Arc::new(Transaction { steps, state })));
-        description
     }
 }
 

@@ -2,12 +2,13 @@
 //! thread and a paused clock. A seed decides everything, so a failure can be replayed.
 //!
 //! The [`actors`] play a story, of which the [`World`] keeps every effect in order. The [`audit`] then goes through that
-//! history, and checks the promises of `docs/guarantees.md` at each step.
+//! history, and checks the promises of `docs/guarantees.md` at each step. The [`scenarios`] are fixed stories.
 
 mod actors;
 mod audit;
 pub mod database;
 mod process;
+mod scenarios;
 mod store;
 mod world;
 
@@ -20,7 +21,7 @@ use world::World;
 
 const USUAL_SEEDS: u64 = 200;
 const ALL_SEEDS: u64 = 10_000;
-/// After so many, a thread stops.
+/// A thread stops after this many seeds have failed.
 const MOST_FAILURES: usize = 3;
 
 thread_local! {
@@ -32,19 +33,25 @@ pub fn is_running() -> bool {
     IS_RUNNING.get()
 }
 
-/// Returns the history, a line for each event, and the first broken promise.
-fn simulate(seed: u64) -> (Vec<String>, Result<(), String>) {
+/// Runs a story on this thread alone, with a paused clock.
+fn block_on<T>(story: impl Future<Output = T>) -> T {
     IS_RUNNING.set(true);
     let runtime = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
-    let outcome = tokio::task::LocalSet::new().block_on(&runtime, async {
+    let outcome = tokio::task::LocalSet::new().block_on(&runtime, story);
+    IS_RUNNING.set(false);
+    outcome
+}
+
+/// Returns the history, a line for each event, and the first broken promise.
+fn simulate(seed: u64) -> (Vec<String>, Result<(), String>) {
+    block_on(async {
         let world = World::new(seed);
-        actors::play(&world).await;
+        // A new copy hides what a fault has done to the lake, so only one story in ten gives a reason for one.
+        actors::play(&world, seed % 10 == 9).await;
         let history = world.take_history();
         let verdict = audit::check(&world, &history).await;
         (history.iter().map(ToString::to_string).collect(), verdict)
-    });
-    IS_RUNNING.set(false);
-    outcome
+    })
 }
 
 fn failure_of(seed: u64) -> Option<String> {

@@ -8,6 +8,7 @@ use tokio_util::sync::CancellationToken;
 use super::database::Database;
 use super::store::Store;
 use super::world::{Effect, World};
+use crate::changelog::TableId;
 use crate::environment::Environment;
 use crate::error::{Error, Result};
 use crate::storage::Folder;
@@ -37,6 +38,7 @@ pub struct Process {
     pub(super) has_frozen: CancellationToken,
     name: Arc<str>,
     crashed: CancellationToken,
+    /// When a frozen process goes on.
     thaws: Arc<Mutex<Instant>>,
 }
 
@@ -59,8 +61,16 @@ impl Process {
         self.world.record(&self.name, effect);
     }
 
-    pub fn report_broken(&self, promise: String) {
+    pub(super) fn report_broken(&self, promise: String) {
         self.record(Effect::Broke(promise));
+    }
+
+    pub fn note_connection(&self) {
+        self.record(Effect::Connected);
+    }
+
+    pub fn note_copy_request(&self, table: &TableId, reason: &str) {
+        self.record(Effect::CopyRequested { table: table.clone(), reason: reason.into() });
     }
 
     pub async fn acknowledge(&self, position: usize) -> Result<()> {
@@ -71,12 +81,14 @@ impl Process {
         self.call(1, acknowledge).await
     }
 
-    /// `None` if it has crashed.
+    /// Runs the process's work. Returns `None` if the process has crashed.
     pub(super) async fn run(&self, work: impl Future<Output = Result<()>>) -> Option<Result<()>> {
         let outcome = self.crashed.run_until_cancelled(Box::pin(work)).await;
         self.crashed.cancel();
         if let Some(outcome) = &outcome {
-            self.record(Effect::Note(outcome.as_ref().map_or_else(|it| format!("failed: {it}"), |()| "ended".into())));
+            self.record(Effect::Note(
+                outcome.as_ref().map_or_else(|error| format!("failed: {error}"), |()| "ended".into()),
+            ));
         }
         outcome
     }
@@ -86,7 +98,7 @@ impl Process {
         let world = &self.world;
         sleep(world.millis(1..8)).await;
         self.until_awake().await;
-        let fault = world.is_in_trouble(weight).then(|| world.one_of(&FAULTS));
+        let fault = world.draw_fault(weight).then(|| world.one_of(&FAULTS));
         let Some(fault) = fault else { return Ok(effect(self)) };
         self.record(Effect::Note(format!("{fault:?}")));
         let failure = Err(Error::unreachable("a simulated fault"));

@@ -14,6 +14,7 @@ use tokio::time::Instant;
 
 use super::database::Database;
 use super::store::Files;
+use crate::changelog::TableId;
 use crate::environment::{Environment, Millis};
 
 /// 2100-01-01.
@@ -24,6 +25,13 @@ pub enum Effect {
     Deleted(Path),
     /// The database may forget its log up to here.
     Acknowledged(usize),
+    /// A pipeline has connected to the database.
+    Connected,
+    /// A pipeline has asked its source for a new copy of a table.
+    CopyRequested {
+        table: TableId,
+        reason: String,
+    },
     /// Only for whoever reads the history.
     Note(String),
     /// A broken promise that an actor has seen for itself.
@@ -43,6 +51,8 @@ impl Display for Event {
             Effect::Wrote(path, _) => write!(f, "wrote {path}"),
             Effect::Deleted(path) => write!(f, "deleted {path}"),
             Effect::Acknowledged(position) => write!(f, "acknowledged {position}"),
+            Effect::Connected => f.write_str("connected"),
+            Effect::CopyRequested { table, reason } => write!(f, "asked for a copy of {table}: {reason}"),
             Effect::Note(text) | Effect::Broke(text) => f.write_str(text),
         }
     }
@@ -55,14 +65,14 @@ pub struct World {
     began: Instant,
     history: Mutex<Vec<Event>>,
     /// Of 10,000 calls, how many go wrong.
-    trouble: AtomicU32,
+    fault_rate: AtomicU32,
 }
 
 impl World {
     pub fn new(seed: u64) -> Arc<Self> {
-        let (files, database, history, trouble) = Default::default();
+        let (files, database, history, fault_rate) = Default::default();
         let random = Mutex::new(StdRng::seed_from_u64(seed));
-        Arc::new(Self { files, database, random, began: Instant::now(), history, trouble })
+        Arc::new(Self { files, database, random, began: Instant::now(), history, fault_rate })
     }
 
     pub fn random(&self) -> MutexGuard<'_, StdRng> {
@@ -94,13 +104,13 @@ impl World {
         )
     }
 
-    pub fn set_trouble(&self, of_10_000: u32) {
-        self.trouble.store(of_10_000, Relaxed);
+    pub fn set_fault_rate(&self, of_10_000: u32) {
+        self.fault_rate.store(of_10_000, Relaxed);
     }
 
-    /// `weight` makes it likelier.
-    pub fn is_in_trouble(&self, weight: u32) -> bool {
-        self.random().random_range(0..10_000) < weight * self.trouble.load(Relaxed)
+    /// Decides whether a call goes wrong. It does so `weight` times as often as the fault rate says.
+    pub fn draw_fault(&self, weight: u32) -> bool {
+        self.random().random_range(0..10_000) < weight * self.fault_rate.load(Relaxed)
     }
 
     pub fn record(&self, actor: &str, effect: Effect) {

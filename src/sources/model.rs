@@ -1,5 +1,6 @@
 //! The simulation's source: the loop and the copy that all databases share, on a model's log.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use async_trait::async_trait;
@@ -15,7 +16,7 @@ use crate::connector::{Defaults, Link, Source, SourceDescriptor};
 use crate::error::{Error, Result};
 use crate::settings::Block;
 use crate::simulation::Process;
-use crate::simulation::database::{Row, Step};
+use crate::simulation::database::{Breakage, Row, Step};
 
 pub struct ModelSource(pub Process);
 
@@ -40,10 +41,7 @@ impl Source for ModelSource {
 
     async fn run(&self, Link { start, output, requests, mut acknowledged }: Link) -> Result<()> {
         let (process, mut block) = (self.0.clone(), Block::new("source"));
-        // A new copy would hide what a fault has done to the lake.
-        for (id, reason) in start.diverged.iter().filter(|(_, reason)| !reason.contains("inlet recopy")) {
-            process.report_broken(format!("{id} has to be copied again: {reason}"));
-        }
+        process.note_connection();
         block.set("scan.incremental.snapshot.chunk.size", "3");
         let defaults = Defaults { mirror: true, batch: false, copy_connections: 2, copy_rate: None, take_over: false };
         let (limits, mapping) = (CopyLimits::parse(&mut block, defaults)?, TypeMapping::parse(&mut block, true)?);
@@ -106,6 +104,16 @@ fn append_change(rows: &mut Rows, old: Option<&Row>, new: Option<&Row>) -> Resul
     new.map_or(Ok(()), |new| append(rows, new, RowKind::Insert))
 }
 
+fn append_phantom(rows: &mut Rows, row: &Row) -> Result<()> {
+    if rows.schema.key.is_empty() {
+        return append(rows, row, RowKind::Delete);
+    }
+    rows.put(0, Ok(row[0].clone()))?;
+    (1..row.len()).try_for_each(|column| rows.put_absent(column, false))?;
+    rows.builder.end_row(RowKind::Update);
+    Ok(())
+}
+
 impl ModelLog {
     async fn apply(&mut self, tables: &mut Tables<Self>, id: &TableId, step: &Step, position: usize) -> Result<()> {
         let source_schema = tables.source_schema(id).cloned();
@@ -124,7 +132,11 @@ impl ModelLog {
                     .alter(id, ModelSchema { schema, revision: position, since: source_schema.since }, origins.clone())
                     .await
             }
-            (Step::Row { .. }, _) if is_copied => Ok(()),
+            (Step::Row { .. } | Step::Phantom(_), _) if is_copied => Ok(()),
+            (Step::Phantom(row), _) => {
+                append_phantom(&mut tables.get_mut(id).unwrap().rows, row)?;
+                tables.send_rows(id).await
+            }
             (Step::Row { old, new }, _) => {
                 append_change(&mut tables.get_mut(id).unwrap().rows, old.as_ref(), new.as_ref())?;
                 tables.send_rows(id).await
@@ -181,12 +193,17 @@ impl Log for ModelLog {
     }
 
     async fn copy_again(&mut self, tables: &mut Tables<Self>, id: &TableId, reason: &str) -> Result<()> {
+        self.process.database().keep_connection(Breakage::AtStartOfCopy)?;
         let since = self.end().await?;
         let Some(table) = self.process.database().at(since).state.get(id).cloned() else {
             return if tables.source_schema(id).is_some() { tables.drop_table(id).await } else { Ok(()) };
         };
         let source_schema = ModelSchema { schema: table.schema, revision: table.revision, since };
         tables.copy(id, source_schema, SizeEstimate::default(), reason).await
+    }
+
+    fn note_requested_copies(&mut self, reasons: &BTreeMap<TableId, String>) {
+        reasons.iter().for_each(|(table, reason)| self.process.note_copy_request(table, reason));
     }
 
     async fn wait_until_all_is_visible(&mut self) -> Result<()> {
@@ -220,6 +237,11 @@ async fn copy(process: Process, source_schema: Arc<ModelSchema>, mut job: CopyJo
         let table = table.filter(|table| table.revision == source_schema.revision);
         table.map(|table| (position, table.rows)).ok_or_else(|| Error::data("the table has changed"))
     };
+    if let Err(error) = process.database().keep_connection(Breakage::DuringCopy) {
+        // Late enough for a checkpoint to come first.
+        tokio::time::sleep(std::time::Duration::from_secs(2)).await;
+        return Err(error);
+    }
     if source_schema.schema.key.is_empty() {
         let mut seen = Vec::new();
         let take = async {

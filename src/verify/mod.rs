@@ -216,7 +216,7 @@ impl<'a> Verifier<'a> {
     }
 
     async fn ask_for_copy(&self, id: &TableId) -> Result<Repair> {
-        let (_alone, marks) = (self.repairing.lock().await, [(id.clone(), Mark::AwaitsCopy)]);
+        let (_alone, marks) = (self.repairing.lock().await, [(id.clone(), Mark::NeedsCopy)]);
         with_maintenance_lease(self.warehouse, &self.definition.name, self.env, &REGISTRY, &marks, async {
             Ok(Repair::Copy)
         })

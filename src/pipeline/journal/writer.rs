@@ -2,10 +2,11 @@
 
 use super::{FORMAT_VERSION, Group, Journal, MaintenanceLease, RECORD, Record, SNAPSHOT_SET, SnapshotSet};
 use crate::changelog::CheckpointId;
-use crate::connector::TableSnapshot;
+use crate::connector::{SinkPhase, TableSnapshot};
 use crate::environment::Environment;
 use crate::error::{Error, Kind, Result};
 use crate::pipeline::Report;
+use crate::pipeline::reported_state::for_snapshot_set;
 
 /// How many records and snapshot sets are kept. It is more than one, so that a reader who has just listed the folder
 /// still finds the newest file of that listing.
@@ -163,9 +164,10 @@ impl Writer {
     }
 
     /// Publishes the snapshot set of the newest record, and deletes the files that this makes old.
-    pub async fn publish(&self, tables: Vec<TableSnapshot>) -> Result<SnapshotSet> {
+    pub async fn publish(&self, tables: Vec<TableSnapshot<SinkPhase>>) -> Result<SnapshotSet> {
         let (folder, id) = (&self.journal.folder, self.newest.id);
         let position = self.newest.source.as_ref().map(|source| source.position.clone());
+        let tables = for_snapshot_set(&self.newest, tables)?;
         let set = SnapshotSet { version: FORMAT_VERSION, id, position, tables };
         // A set that an earlier attempt left for this record shows the same rows.
         folder.create_json(&format!("{SNAPSHOT_SET}{id}"), &set).await?;

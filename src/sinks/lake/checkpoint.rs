@@ -11,7 +11,7 @@ use super::lake_table::{LakeTable, Phase};
 use super::rescue::RescueTags;
 use super::uncommitted::RowSource;
 use crate::changelog::{CheckpointId, TableId};
-use crate::connector::{Role, TableSnapshot, TableState, ViewsStatus};
+use crate::connector::{Role, SinkPhase, TableSnapshot, ViewsStatus};
 use crate::error::{Error, Result};
 use crate::table::compact::Conversion;
 use crate::table::format::{ManifestFile, Schema, SnapshotId};
@@ -184,7 +184,7 @@ impl LakeTable {
 
     /// Makes the prepared changes visible. Returns the table's part of the checkpoint's snapshot set, or `None` if the
     /// table has left the pipeline.
-    pub async fn commit(&mut self) -> Result<Option<TableSnapshot>> {
+    pub async fn commit(&mut self) -> Result<Option<TableSnapshot<SinkPhase>>> {
         self.commit_queued().await?;
         std::mem::take(&mut self.uncommitted.obsolete).delete().await?;
         if self.phase == Phase::Live {
@@ -192,11 +192,10 @@ impl LakeTable {
         }
         let snapshot = self.stored.version.id();
         let state = match self.phase {
-            Phase::Live => TableState::Current,
-            Phase::Copying if snapshot.is_none() => TableState::Copying,
-            Phase::Copying => TableState::Recopying,
-            Phase::Dropped => TableState::Dropped,
-            Phase::Detached => TableState::Detached,
+            Phase::Live => SinkPhase::Live,
+            Phase::Copying => SinkPhase::Copying,
+            Phase::Dropped => SinkPhase::Dropped,
+            Phase::Detached => SinkPhase::Detached,
             Phase::Released => return Ok(None),
         };
         let layout = self.stored.layout.as_ref();

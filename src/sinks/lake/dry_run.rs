@@ -9,7 +9,7 @@ use super::ownership::{Occupant, check_nothing_is_lost};
 use super::stored::StoredTable;
 use super::{LakeConfig, LakeContext, saved_tables};
 use crate::changelog::{Change, CheckpointId, SavedState, TableId, TableSchema};
-use crate::connector::{DryRun, Known, Sink, SinkCatalog, SinkContext, TableSnapshot};
+use crate::connector::{DryRun, Known, Sink, SinkCatalog, SinkContext, SinkPhase, TableSnapshot};
 use crate::error::{Error, Kind, Result};
 use crate::table::format::Settings;
 use crate::table::list_tables;
@@ -59,7 +59,7 @@ impl Sink for LakeDryRun {
         SavedState::of(&())
     }
 
-    async fn commit(&mut self) -> Result<Vec<TableSnapshot>> {
+    async fn commit(&mut self) -> Result<Vec<TableSnapshot<SinkPhase>>> {
         Ok(Vec::new())
     }
 

@@ -263,7 +263,7 @@ impl LakeTable {
         self.schemas.revert_to(self.commits.base(&self.stored).map(|(layout, _)| layout.clone()));
     }
 
-    fn discard_uncommitted_rows(&mut self) {
+    pub fn discard_uncommitted_rows(&mut self) {
         self.uncommitted.discard(self.schemas.current.as_ref());
     }
 }

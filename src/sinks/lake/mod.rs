@@ -9,6 +9,7 @@ mod columns;
 mod commits;
 mod config;
 mod descriptor;
+mod divergence;
 mod dry_run;
 mod flushes;
 mod iceberg_sink;
@@ -48,7 +49,7 @@ use self::views::Publications;
 use crate::changelog::{Change, ChangeBatch, CheckpointId, SavedState, TableId};
 use crate::connector::{
     CatchUp, GroupCommits, History, Known, Maintenance, Mark, Reach, ReopenedSink, Role, STAGING, Sink, SinkCatalog,
-    SinkContext, Staging, TableSnapshot,
+    SinkContext, SinkPhase, Staging, TableSnapshot,
 };
 use crate::environment::Environment;
 use crate::error::{Error, Result};
@@ -155,6 +156,8 @@ pub struct LakeSink {
     flushes: Flushes,
     maintenance: BackgroundJobs,
     views: Publications,
+    /// The tables whose [divergence] is confined, until the pipeline has heard of it.
+    diverged: BTreeMap<TableId, Error>,
     wants_old_images: bool,
 }
 
@@ -167,6 +170,7 @@ impl LakeSink {
             flushes: Flushes::new(&lake),
             maintenance: BackgroundJobs::new(&lake),
             views: Publications::new(&lake),
+            diverged: BTreeMap::new(),
             tables: Tables::new(),
             lake,
         }
@@ -227,6 +231,9 @@ impl Sink for LakeSink {
     }
 
     async fn apply(&mut self, id: TableId, change: Change) -> Result<()> {
+        if !self.takes_change(&id, &change)? {
+            return Ok(());
+        }
         let is_detached = self.tables.get(&id).is_some_and(|table| table.phase == Phase::Detached);
         let change = match change {
             Change::Cascade(mut cascade) => {
@@ -273,12 +280,19 @@ impl Sink for LakeSink {
         if self.cascades.bytes() > self.lake.cascade_bytes() {
             self.cascades.resolve(&mut self.tables, &mut self.flushes).await?;
         }
-        self.flushes
-            .stay_in_budget(&mut self.tables, self.lake.buffer_bytes().saturating_sub(self.cascades.bytes()))
-            .await
+        self.stay_in_budget().await
+    }
+
+    async fn check_rows(&mut self) -> Result<()> {
+        self.look_up_changed_rows().await
+    }
+
+    fn take_diverged(&mut self) -> Option<(TableId, Error)> {
+        self.diverged.pop_first()
     }
 
     async fn prepare(&mut self, checkpoint: CheckpointId) -> Result<SavedState> {
+        self.require_no_divergence()?;
         self.cascades.resolve(&mut self.tables, &mut self.flushes).await?;
         self.flushes.flush_all(&mut self.tables).await?;
         let prepares = self.tables.values_mut().map(|table| table.prepare(checkpoint));
@@ -286,7 +300,7 @@ impl Sink for LakeSink {
         SavedState::of(&Vec::from_iter(saved.into_iter().flatten()))
     }
 
-    async fn commit(&mut self) -> Result<Vec<TableSnapshot>> {
+    async fn commit(&mut self) -> Result<Vec<TableSnapshot<SinkPhase>>> {
         let snapshots =
             at_once(self.lake.tables_at_once(), self.tables.values_mut().map(LakeTable::commit).collect()).await?;
         if self.lake.role != Role::Follower {
@@ -303,7 +317,7 @@ impl Sink for LakeSink {
         Ok(snapshots.into_iter().flatten().filter(|snapshot| snapshot.id.database != STAGING).collect())
     }
 
-    fn stale_tables(&self) -> BTreeMap<TableId, String> {
+    fn tables_needing_copy(&self) -> BTreeMap<TableId, String> {
         let asked = self.tables.iter().filter(|(_, table)| table.needs_copy);
         asked.map(|(id, _)| (id.clone(), "`inlet recopy` has asked for that".into())).collect()
     }
@@ -370,6 +384,7 @@ impl SinkCatalog for LakeSink {
 #[async_trait]
 impl Staging for LakeSink {
     async fn staged_rows(&mut self, id: &TableId) -> Result<BoxStream<'static, Result<ChangeBatch>>> {
+        self.require_no_divergence()?;
         self.cascades.resolve(&mut self.tables, &mut self.flushes).await?;
         self.flushes.flush_table(&mut self.tables, id).await?;
         let table = self.table(id).await?;
@@ -438,7 +453,7 @@ impl ReopenedSink for LakeSink {
     fn mark(&mut self, id: &TableId, mark: Mark) {
         let Some(table) = self.tables.get_mut(id) else { return };
         match mark {
-            Mark::AwaitsCopy => table.needs_copy = table.phase != Phase::Dropped,
+            Mark::NeedsCopy => table.needs_copy = table.phase != Phase::Dropped,
             Mark::Rewinding if self.lake.source_can_copy_again => table.phase = Phase::Detached,
             Mark::Rewinding => {
                 table.may_rewind = true;

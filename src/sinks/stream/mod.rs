@@ -23,7 +23,7 @@ use self::overtaken::Overtaken;
 use self::partitioning::Partitioning;
 use self::records::{Record, records};
 use crate::changelog::{Change, ChangeBatch, CheckpointId, SavedState, TableId, TableSchema};
-use crate::connector::{Sink, SinkContext, TableSnapshot};
+use crate::connector::{Sink, SinkContext, SinkPhase, TableSnapshot};
 use crate::environment::Environment;
 use crate::error::{Error, Result};
 use crate::settings::{Block, Keys};
@@ -123,7 +123,7 @@ impl StreamSink {
         (table.generation, table.is_empty) = (self.env.now().0.max(table.generation + 1), true);
         // A truncate that was owed belongs to the start of the copy, and what has been noted since then still holds.
         if !std::mem::take(&mut table.owes_truncate) {
-            table.stale = None;
+            table.needs_copy = None;
             table.child_rows = table.child_rows.as_ref().map(|_| ChildRows::new(table.schema.clone()));
         }
         self.output.write(table, &[record]).await
@@ -176,7 +176,7 @@ impl StreamSink {
         let Some(table) = self.tables.get_mut(id).filter(|table| !table.is_empty || table.is_copying) else { return };
         table.child_rows = None;
         if self.resends {
-            table.stale.get_or_insert_with(|| format!("{cause} (see {RESEND_KEY})"));
+            table.needs_copy.get_or_insert_with(|| format!("{cause} (see {RESEND_KEY})"));
         } else if !self.warned.contains(id) {
             tracing::warn!("{id}: {cause}, so its messages may no longer add up to the table");
             self.warned.push(id.clone());
@@ -199,7 +199,7 @@ impl StreamSink {
             table.partitioning = None;
             table.end_offset = None;
             if self.resends && !table.has_ended {
-                (table.stale, table.is_empty, table.is_copying) = (new_start, true, false);
+                (table.needs_copy, table.is_empty, table.is_copying) = (new_start, true, false);
             }
         }
         let wanted = self.output.partitioning(&destination);
@@ -209,7 +209,7 @@ impl StreamSink {
             );
         }
         table.partitioning = table.partitioning.or(wanted);
-        if self.resends && table.stale.is_none() {
+        if self.resends && table.needs_copy.is_none() {
             table.child_rows = self.child_store.load(&table).await?;
         }
         table.destination = destination;
@@ -234,7 +234,7 @@ impl StreamSink {
         if let Some(table) = self.tables.get_mut(id) {
             table.owes_truncate |= may_have_rows;
             table.is_empty = true;
-            (table.is_copying, table.overtaken, table.stale) = (true, Some(Overtaken::new(self.env.now())), None);
+            (table.is_copying, table.overtaken, table.needs_copy) = (true, Some(Overtaken::new(self.env.now())), None);
         }
         Ok(())
     }
@@ -307,7 +307,7 @@ impl Sink for StreamSink {
         SavedState::of(&Vec::from_iter(self.tables.values()))
     }
 
-    async fn commit(&mut self) -> Result<Vec<TableSnapshot>> {
+    async fn commit(&mut self) -> Result<Vec<TableSnapshot<SinkPhase>>> {
         self.child_store.delete_obsolete().await?;
         Ok(self.tables.values().map(Table::cut).collect())
     }
@@ -324,11 +324,11 @@ impl Sink for StreamSink {
     }
 
     /// A copy in progress ends first, or one that is spoilt again and again would never send its last rows.
-    fn stale_tables(&self) -> BTreeMap<TableId, String> {
+    fn tables_needing_copy(&self) -> BTreeMap<TableId, String> {
         self.tables
             .values()
             .filter(|table| !table.is_copying)
-            .filter_map(|table| Some((table.id.clone(), table.stale.clone()?)))
+            .filter_map(|table| Some((table.id.clone(), table.needs_copy.clone()?)))
             .collect()
     }
 }

@@ -8,7 +8,7 @@ use super::cascades::ChildRows;
 use super::overtaken::Overtaken;
 use super::partitioning::Partitioning;
 use crate::changelog::{Alteration, Column, Origin, TableId, TableSchema};
-use crate::connector::{TableSnapshot, TableState};
+use crate::connector::{SinkPhase, TableSnapshot};
 
 #[derive(Serialize, Deserialize)]
 pub struct Table {
@@ -29,7 +29,8 @@ pub struct Table {
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub has_ended: bool,
     /// Why it has to be sent again.
-    pub stale: Option<String>,
+    #[serde(rename = "stale")]
+    pub needs_copy: Option<String>,
     /// Whether its copy has begun, and the truncate that comes before the copy's rows is yet to be sent. So readers keep
     /// the earlier rows while the copy waits.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
@@ -59,7 +60,7 @@ impl Table {
             generation: 0,
             is_copying: false,
             has_ended: false,
-            stale: None,
+            needs_copy: None,
             owes_truncate: false,
             child_files: None,
             child_rows: None,
@@ -78,7 +79,7 @@ impl Table {
         self.end_copy();
         self.has_ended = true;
         self.end_offset = None;
-        self.stale = None;
+        self.needs_copy = None;
         self.owes_truncate = false;
         self.child_rows = None;
     }
@@ -101,11 +102,11 @@ impl Table {
         self.is_empty || (keeps_key && keeps_columns && *origins == Origin::by_name(new, |name| has(old, name)))
     }
 
-    pub fn cut(&self) -> TableSnapshot {
-        let state = match (self.is_copying, &self.stale) {
-            (true, _) => TableState::Copying,
-            (false, Some(_)) => TableState::Recopying,
-            (false, None) => TableState::Current,
+    pub fn cut(&self) -> TableSnapshot<SinkPhase> {
+        let state = match (self.is_copying, &self.needs_copy) {
+            (true, _) => SinkPhase::Copying,
+            (false, Some(_)) => SinkPhase::NeedsCopy,
+            (false, None) => SinkPhase::Live,
         };
         TableSnapshot::new(self.id.clone(), state)
     }

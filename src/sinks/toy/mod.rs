@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use async_trait::async_trait;
 
 use crate::changelog::{Change, CheckpointId, SavedState, TableId};
-use crate::connector::{Sink, SinkConfig, SinkContext, SinkDescriptor, TableSnapshot, TableState};
+use crate::connector::{Sink, SinkConfig, SinkContext, SinkDescriptor, SinkPhase, TableSnapshot};
 use crate::error::Result;
 use crate::settings::Keys;
 use crate::storage::Folder;
@@ -62,9 +62,9 @@ impl Sink for Tally {
         SavedState::of(&Vec::from_iter(&self.counts))
     }
 
-    async fn commit(&mut self) -> Result<Vec<TableSnapshot>> {
+    async fn commit(&mut self) -> Result<Vec<TableSnapshot<SinkPhase>>> {
         let by_name = BTreeMap::from_iter(self.counts.iter().map(|(table, count)| (table.to_string(), count)));
         self.folder.write(&self.file, serde_json::json!(by_name).to_string()).await?;
-        Ok(self.counts.keys().map(|table| TableSnapshot::new(table.clone(), TableState::Current)).collect())
+        Ok(self.counts.keys().map(|table| TableSnapshot::new(table.clone(), SinkPhase::Live)).collect())
     }
 }

@@ -5,7 +5,7 @@ use tokio::time::{Instant, sleep_until};
 use super::copier::{Copier, handle_message};
 use super::{CopyLimits, Log, Tables};
 use crate::changelog::{Change, TableId};
-use crate::connector::{Request, Requests, Start};
+use crate::connector::{Request, Requests, Start, TableRequest};
 use crate::error::Result;
 
 /// Runs until the pipeline asks to stop or, with `once`, until the log's present end is reached and no copy is left.
@@ -20,10 +20,8 @@ pub async fn follow<L: Log>(
         let reason = tables.copies.reason_for_copy(&id);
         log.copy_again(&mut tables, &id, reason).await?;
     }
-    for (id, reason) in &start.diverged {
-        if tables.mark_needs_copy(id) {
-            log.copy_again(&mut tables, id, reason).await?;
-        }
+    while let Some(request) = requests.waiting_for_tables() {
+        serve(request, &mut log, &mut tables).await?;
     }
     let goal = if start.once { Some(log.end().await?) } else { None };
     let mut copier = Copier::new(limits);
@@ -44,6 +42,9 @@ pub async fn follow<L: Log>(
             let copies_can_end = last_handover.as_ref().is_some_and(|mark| log.reached() >= mark);
             let at_goal = goal.as_ref().is_some_and(|goal| log.reached() >= goal) && !log.is_checking();
             if request.is_some() || copies_can_end || (at_goal && tables.copies.is_empty()) {
+                while let Some(request) = requests.waiting_for_tables() {
+                    serve(request, &mut log, &mut tables).await?;
+                }
                 start_deferred_copies(&mut log, &mut tables).await?;
                 log.review(&mut tables).await?;
                 tables.send_all_rows().await?;
@@ -57,14 +58,20 @@ pub async fn follow<L: Log>(
                     // A source may have held a copy back until those that have just finished were through.
                     log.review(&mut tables).await?;
                 }
-                let last = request.take() == Some(Request::Stop) || (at_goal && tables.copies.is_empty());
+                let must_stop = request.take() == Some(Request::Stop);
+                let last = must_stop || (at_goal && tables.copies.is_empty());
                 let state = tables.state(&log)?;
                 tables.output.barrier(state, last).await?;
-                if last {
-                    drop(copier);
-                    return log.close().await;
+                if !last {
+                    continue;
                 }
-                continue;
+                // The last checkpoint may show the pipeline that a table needs another copy.
+                if !must_stop && let Some(request) = requests.next_for_tables().await {
+                    serve(request, &mut log, &mut tables).await?;
+                    continue;
+                }
+                drop(copier);
+                return log.close().await;
             }
         }
         // The log and the copies alternate in a fixed order, so that a simulation can be replayed.
@@ -96,6 +103,21 @@ pub async fn truncate<L: Log>(log: &mut L, tables: &mut Tables<L>, id: &TableId)
         true => log.copy_again(tables, id, "it was truncated").await,
         false => tables.send(id, Change::Truncate).await,
     }
+}
+
+/// Does what the pipeline has asked. The log must be between two transactions.
+async fn serve<L: Log>(request: TableRequest, log: &mut L, tables: &mut Tables<L>) -> Result<()> {
+    let TableRequest::Copy(reasons) = request;
+    log.note_requested_copies(&reasons);
+    for (id, reason) in reasons {
+        // A source may have to put the copy off. The mark makes sure that it is not forgotten.
+        if tables.mark_needs_copy(&id) {
+            log.copy_again(tables, &id, &reason).await?;
+        }
+        let is_followed = tables.get(&id).is_some();
+        tables.output.answer_copy_request(id, is_followed).await?;
+    }
+    Ok(())
 }
 
 async fn until(time: Option<Instant>) {

@@ -22,6 +22,7 @@ mod server;
 mod tables;
 mod watchdog;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 pub use advice::advise_on_types;
@@ -120,6 +121,9 @@ pub trait Log: Send + Sized + 'static {
 
     /// Starts a table's copy over, or drops the table if it is gone.
     async fn copy_again(&mut self, tables: &mut Tables<Self>, id: &TableId, reason: &str) -> Result<()>;
+
+    /// Comes before the copies that the pipeline has asked for are started. It has their reasons.
+    fn note_requested_copies(&mut self, _reasons: &BTreeMap<TableId, String>) {}
 
     /// Waits until a new snapshot would see every change that was passed over for the tables that await a snapshot.
     async fn wait_until_all_is_visible(&mut self) -> Result<()>;

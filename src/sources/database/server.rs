@@ -18,7 +18,7 @@ pub struct Dialect {
     pub password_variable: &'static str,
     /// What `metadata.list` may name.
     pub metadata: &'static [&'static str],
-    /// Keys of JDBC and Debezium, each with inlet's own for the same.
+    /// Keys of JDBC and Debezium, each with inlet's own key for the same setting.
     pub synonyms: &'static [(&'static str, &'static str)],
 }
 
@@ -39,7 +39,7 @@ pub struct Server {
 }
 
 impl Server {
-    /// `tls_mode` is for a block that names none.
+    /// `tls_mode` applies if the block names no mode.
     pub fn parse(block: &mut Block, defaults: Defaults, dialect: &Dialect, tls_mode: TlsMode) -> Result<Self> {
         for (synonym, key) in dialect.synonyms.iter().chain(&[("host", "hostname")]) {
             adopt(block, synonym, key)?;
@@ -92,7 +92,7 @@ impl Server {
             .help("check the host and the port, and that the server is running and accepts connections from here")
     }
 
-    /// Bounds a whole log-in, because a wrong port can accept a connection and then say nothing.
+    /// Puts a time limit on a whole log-in, because a wrong port can accept a connection and then say nothing.
     pub async fn within_timeout<T>(&self, connecting: impl Future<Output = Result<T>>) -> Result<T> {
         let silent = |_| self.unreachable(format!("no answer in {}", humantime::format_duration(self.connect_timeout)));
         tokio::time::timeout(self.connect_timeout, connecting).await.map_err(silent)?
@@ -104,14 +104,18 @@ fn flink_duration(text: &str) -> Result<Duration, String> {
     text.parse().map(Duration::from_millis).or_else(|_| parse_duration(text.strip_prefix("PT").unwrap_or(text)))
 }
 
-/// Has a key count as another.
+/// Renames the key `synonym` in the block to `key`. Fails if the block gives the two different values.
 fn adopt(block: &mut Block, synonym: &str, key: &str) -> Result<()> {
-    let value_of = |name: &str| block.settings.iter().find(|it| it.key == name).map(|it| it.value.clone());
+    let value_of =
+        |name: &str| block.settings.iter().find(|setting| setting.key == name).map(|setting| setting.value.clone());
     match (value_of(synonym), value_of(key)) {
         (Some(value), Some(own)) if !value.eq_ignore_ascii_case(&own) => {
             return block.refuse(synonym, &format!("another key gives `{key}` another value"));
         }
-        (Some(_), None) => block.settings.iter_mut().filter(|it| it.key == synonym).for_each(|it| it.key = key.into()),
+        (Some(_), None) => {
+            let synonyms = block.settings.iter_mut().filter(|setting| setting.key == synonym);
+            synonyms.for_each(|setting| setting.key = key.into());
+        }
         _ => {}
     }
     block.text(synonym);

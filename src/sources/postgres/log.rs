@@ -1,5 +1,6 @@
 //! Opens the slot's stream where the last checkpoint left it, and keeps track of transactions.
 
+use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -227,6 +228,10 @@ impl Log for PostgresLog {
     async fn copy_again(&mut self, tables: &mut Tables<Self>, id: &TableId, reason: &str) -> Result<()> {
         self.changes.flush(&mut self.reconciler, tables).await?;
         self.reconciler.copy_again(tables, id, reason).await
+    }
+
+    fn note_requested_copies(&mut self, _: &BTreeMap<TableId, String>) {
+        self.reconciler.poller.note_requested_copies();
     }
 
     async fn wait_until_all_is_visible(&mut self) -> Result<()> {

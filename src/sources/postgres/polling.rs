@@ -6,7 +6,7 @@
 //!
 //! The server's statistics only decide how soon a table is checked. They come late, and can be reset or turned off.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use tokio::time::Instant;
@@ -33,16 +33,18 @@ pub struct Poller {
     /// For a run that ends by itself, where the log ended when it began. Such a run checks every table at its start,
     /// and copies none twice, even if it has to start over from a checkpoint.
     once: Option<Lsn>,
-    /// If the pipeline has started over in order to copy some tables, and they are not all copied yet: since when.
+    /// If the pipeline has asked for copies of some tables, and they are not all copied yet: since when.
     recopying_since: Option<Instant>,
+    /// The oids of the tables whose copies have started since no table was last being copied.
+    copied_together: BTreeSet<u32>,
     round: Option<Round>,
     connection: Option<Arc<Connection>>,
 }
 
 impl Poller {
-    pub fn new(saved: &BTreeMap<u32, Checksum>, once: Option<Lsn>, is_recopying: bool) -> Self {
+    pub fn new(saved: &BTreeMap<u32, Checksum>, once: Option<Lsn>) -> Self {
         let tables = saved.iter().map(|(&oid, &checksum)| (oid, PolledTable::restored(checksum))).collect();
-        Self { tables, once, recopying_since: is_recopying.then(Instant::now), round: None, connection: None }
+        Self { tables, once, recopying_since: None, copied_together: BTreeSet::new(), round: None, connection: None }
     }
 
     pub fn is_once(&self) -> bool {
@@ -54,13 +56,18 @@ impl Poller {
         self.once.is_some_and(|began| table.copied_from > began)
     }
 
-    /// Must be called when no table is being copied.
-    ///
-    /// Where routes merge several tables into one, a copy of one has the pipeline start over and copy them all. Another
-    /// copy must wait for that, or the merged table would never be whole. The pause after it is measured by all of it.
+    /// Where routes merge several tables into one, a copy of one has the pipeline ask for copies of the others. Further
+    /// copies of polled tables must wait for these, or the merged table would never be whole.
+    pub fn note_requested_copies(&mut self) {
+        self.recopying_since.get_or_insert_with(Instant::now);
+    }
+
+    /// Must be called when no table is being copied. The tables that were copied together with requested ones then pause
+    /// by the time that all of these copies took.
     pub fn note_end_of_copies(&mut self) {
+        let copied = std::mem::take(&mut self.copied_together);
         let Some(since) = self.recopying_since.take() else { return };
-        for table in self.tables.values_mut().filter(|table| table.was_copied_in_this_run) {
+        for (_, table) in self.tables.iter_mut().filter(|(oid, _)| copied.contains(oid)) {
             table.rest_after(since.elapsed());
         }
     }
@@ -79,6 +86,7 @@ impl Poller {
     }
 
     pub fn note_copy(&mut self, oid: u32) {
+        self.copied_together.insert(oid);
         self.tables.insert(oid, PolledTable::being_copied());
         if let Some(round) = &mut self.round {
             round.forget(oid);

@@ -94,7 +94,7 @@ pub async fn prepare(
 
     let now = connection.log_position().await?;
     let once = start.once.then(|| *began.get_or_init(|| now));
-    let poller = Poller::new(&state.checksums, once, !start.diverged.is_empty());
+    let poller = Poller::new(&state.checksums, once);
     let mut reconciler =
         Reconciler::new(Session::new(config.server.clone(), connection), state.publication.clone(), version, poller);
     let slot = Slot { connection: &reconciler.session.connection, name: &state.slot };

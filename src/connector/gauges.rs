@@ -1,0 +1,101 @@
+//! What a source measures as it goes, for the pipeline's reports.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::atomic::{AtomicI64, AtomicU64, Ordering};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use crate::environment::Millis;
+
+pub struct Gauges {
+    /// Negative while unknown.
+    lag_ms: AtomicI64,
+    dead_letters: AtomicU64,
+    held_log_bytes: Mutex<Option<u64>>,
+    nulled_values: Mutex<BTreeMap<String, u64>>,
+    inserts_only: Mutex<BTreeMap<String, String>>,
+    stale_tables: Mutex<BTreeSet<String>>,
+}
+
+impl Default for Gauges {
+    fn default() -> Self {
+        Self {
+            lag_ms: AtomicI64::new(-1),
+            dead_letters: AtomicU64::default(),
+            held_log_bytes: Mutex::default(),
+            nulled_values: Mutex::default(),
+            inserts_only: Mutex::default(),
+            stale_tables: Mutex::default(),
+        }
+    }
+}
+
+impl Gauges {
+    /// Notes that the source has read a transaction that was `committed` at this time.
+    pub fn read_commit_of(&self, committed: Millis, now: Millis) {
+        self.lag_ms.store(now.since(committed).as_millis() as i64, Ordering::Relaxed);
+    }
+
+    pub fn caught_up(&self) {
+        self.lag_ms.store(0, Ordering::Relaxed);
+    }
+
+    pub fn lag_ms(&self) -> Option<u64> {
+        self.lag_ms.load(Ordering::Relaxed).try_into().ok()
+    }
+
+    pub fn set_held_log_bytes(&self, bytes: Option<u64>) {
+        *self.held_log_bytes.lock().unwrap_or_else(PoisonError::into_inner) = bytes;
+    }
+
+    /// How much log the server keeps for this pipeline alone.
+    pub fn held_log_bytes(&self) -> Option<u64> {
+        *self.held_log_bytes.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Counts a dead letter. Returns whether it is the first in this session.
+    pub fn count_dead_letter(&self) -> bool {
+        self.dead_letters.fetch_add(1, Ordering::Relaxed) == 0
+    }
+
+    pub fn dead_letters(&self) -> u64 {
+        self.dead_letters.load(Ordering::Relaxed)
+    }
+
+    /// Counts a value that became NULL. Returns whether it is the column's first in this session.
+    pub fn count_nulled(&self, column: String) -> bool {
+        *self.counts().entry(column).and_modify(|count| *count += 1).or_insert(1) == 1
+    }
+
+    pub fn nulled_values(&self) -> BTreeMap<String, u64> {
+        self.counts().clone()
+    }
+
+    /// Takes the remedy for each table whose changes the log does not all have. Returns those of before.
+    pub fn set_inserts_only(&self, remedies: BTreeMap<String, String>) -> BTreeMap<String, String> {
+        std::mem::replace(&mut self.inserts_only.lock().unwrap_or_else(PoisonError::into_inner), remedies)
+    }
+
+    pub fn inserts_only(&self) -> BTreeMap<String, String> {
+        self.inserts_only.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+
+    /// Takes the tables that are known to be behind their source, and wait for their next copy.
+    pub fn set_stale_tables(&self, tables: BTreeSet<String>) {
+        *self.stale_tables.lock().unwrap_or_else(PoisonError::into_inner) = tables;
+    }
+
+    pub fn stale_tables(&self) -> BTreeSet<String> {
+        self.stale_tables.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+
+    /// Forgets the lag and the counts, at the start of a session. The session's checkpoint has the earlier counts.
+    pub fn reset(&self) {
+        self.lag_ms.store(-1, Ordering::Relaxed);
+        self.dead_letters.store(0, Ordering::Relaxed);
+        self.counts().clear();
+    }
+
+    fn counts(&self) -> MutexGuard<'_, BTreeMap<String, u64>> {
+        self.nulled_values.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}

@@ -1,0 +1,71 @@
+//! Decides whether a run starts another session after one has failed, and how soon.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use super::Definition;
+use crate::changelog::TableId;
+use crate::error::{Error, Kind};
+
+const FIRST_PAUSE: Duration = Duration::from_millis(500);
+const LONGEST_PAUSE: Duration = Duration::from_secs(30);
+/// How often a run with `once` tries again without progress. It is meant to end, so it must not try for ever.
+const MOST_RETRIES_ONCE: u32 = 5;
+
+pub(super) enum Retry {
+    /// At once, with a new copy of this table, which has diverged.
+    WithCopyOf(TableId),
+    After(Duration),
+    Never,
+}
+
+#[derive(Default)]
+pub(super) struct Retries {
+    /// How many sessions have failed since the last progress.
+    failures: u32,
+    /// The sink's tables whose divergence has ended a session, each with the reason. No record knows of this until the
+    /// next session has stored the start of their copies.
+    diverged: BTreeMap<TableId, String>,
+    /// The tables that have diverged since the last progress.
+    diverged_before: BTreeSet<TableId>,
+}
+
+impl Retries {
+    /// The sink's tables that the next session has to copy again, each with the reason.
+    pub fn diverged(&self) -> &BTreeMap<TableId, String> {
+        &self.diverged
+    }
+
+    /// Notes that a session has stored a checkpoint. That alone is no progress while the copies are stuck: the log goes
+    /// on, and a copy that starts over changes the record, although the run is no closer to its end.
+    pub fn note_checkpoint(&mut self, are_copies_stuck: bool) {
+        self.diverged.clear();
+        if !are_copies_stuck {
+            *self = Self::default();
+        }
+    }
+
+    pub fn after(&mut self, error: &Error, definition: &Definition) -> Retry {
+        let diverged = error.table().filter(|_| definition.source.can_copy_again());
+        // The first divergence of a table is no failure, since a copy is the usual remedy.
+        if diverged.is_none_or(|table| !self.diverged_before.insert(table.clone())) {
+            self.failures += 1;
+        }
+        if definition.once && self.failures > MOST_RETRIES_ONCE {
+            return Retry::Never;
+        }
+        match diverged {
+            // If the table diverges again before its copy has even started, the copy is no remedy.
+            Some(table) if self.diverged.contains_key(table) => Retry::Never,
+            Some(table) => {
+                self.diverged.insert(table.clone(), error.to_string());
+                Retry::WithCopyOf(table.clone())
+            }
+            None if error.kind() == Kind::Unreachable && definition.source.properties().can_replay => {
+                let doublings = self.failures.saturating_sub(1);
+                Retry::After(FIRST_PAUSE.saturating_mul(2u32.saturating_pow(doublings)).min(LONGEST_PAUSE))
+            }
+            None => Retry::Never,
+        }
+    }
+}

@@ -1,0 +1,219 @@
+//! The state of each of the source's tables. It decides when the source is asked for a new copy of a table.
+//!
+//! ```text
+//!            routing or the sink           the copy              the source
+//!              finds a fault                is due                 answers
+//!   Current ─────────────────► NeedsCopy ──────────► Requested ───────────► NotFollowed
+//!    ▲   │                                               │
+//!    │   │ the source starts a copy by itself            │ the source answers
+//!    │   ▼                                               │
+//!   Copying ◄────────────────────────────────────────────┘
+//! ```
+//!
+//! None of this has to survive a crash. That a table needs a copy is stored by whoever found that out, routing or the
+//! sink, in the same record as the position from which on the table is behind. It stays there until the start of the
+//! copy is stored. So a request that is lost is simply made again.
+
+use std::collections::BTreeMap;
+
+use crate::changelog::{Change, TableId};
+use crate::connector::{Backoff, TableRequest};
+use crate::routing::NeedsCopy;
+
+enum State {
+    /// The table follows the log.
+    Current,
+    /// Only a new copy can set the table right, and the source has not been asked for one yet.
+    NeedsCopy(NeedsCopy),
+    /// The source has been asked for a copy, and has not answered yet.
+    Requested,
+    /// The source is copying the table, and has read this many chunks.
+    Copying { chunks: u64 },
+    /// The source has answered that it does not follow the table, so it is not asked again.
+    NotFollowed,
+}
+
+/// Which of the tables that need a copy are to get it now.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Due {
+    /// Those whose changes are being passed over. Waiting would only make them older.
+    PassedOver,
+    /// Also those that still take the log's changes, unless they are in a back-off pause. These are asked for once in a
+    /// checkpoint interval, so that a table which goes wrong all the time is not copied all the time.
+    NotPaused,
+    /// All of them, at the start of a session and at the end of a run.
+    All,
+}
+
+#[derive(Default)]
+pub(super) struct TableStates {
+    /// A table that is not listed is `Current`.
+    states: BTreeMap<TableId, State>,
+    /// For each unfinished copy, the most chunks that any checkpoint has stored of it. This outlasts the session, so a
+    /// copy that starts over makes progress only once it gets further than before.
+    most_chunks: BTreeMap<TableId, u64>,
+    /// Whether a copy has finished since the last checkpoint.
+    has_finished_copy: bool,
+    /// Whether a checkpoint of this session has brought a copy further, or has had no unfinished copy.
+    has_progressed: bool,
+}
+
+impl TableStates {
+    pub fn begin_session(&mut self) {
+        *self = Self { most_chunks: std::mem::take(&mut self.most_chunks), ..Self::default() };
+    }
+
+    /// Notes that the session has taken up the table's unfinished copy.
+    pub fn resume_copy(&mut self, table: &TableId) {
+        let chunks = self.most_chunks.get(table).copied().unwrap_or(0);
+        self.follow_source(table, State::Copying { chunks });
+    }
+
+    pub fn observe(&mut self, table: &TableId, change: &Change) {
+        match change {
+            Change::CopyStarted { .. } => self.follow_source(table, State::Copying { chunks: 0 }),
+            Change::CopiedChunk | Change::CopiedAll => {
+                if let Some(State::Copying { chunks }) = self.states.get_mut(table) {
+                    *chunks += 1;
+                }
+            }
+            Change::CopyFinished | Change::Drop | Change::Release => {
+                self.has_finished_copy |= matches!(change, Change::CopyFinished);
+                self.most_chunks.remove(table);
+                self.follow_source(table, State::Current);
+            }
+            Change::Schema(_)
+            | Change::Alter(_)
+            | Change::Rows(_)
+            | Change::CopiedRows(_)
+            | Change::Cascade(_)
+            | Change::Truncate => {}
+        }
+    }
+
+    /// Takes the source's answer to a request. A table that the source follows is being copied from now on.
+    pub fn note_answer(&mut self, table: TableId, is_followed: bool) {
+        self.states.insert(table, if is_followed { State::Copying { chunks: 0 } } else { State::NotFollowed });
+    }
+
+    /// Takes all the tables that need a copy at present.
+    pub fn note_needs(&mut self, needs: BTreeMap<TableId, NeedsCopy>) {
+        self.states.retain(|_, state| !matches!(state, State::Current | State::NeedsCopy(_)));
+        for (table, need) in needs {
+            if !matches!(self.states.get(&table), Some(State::Requested | State::NotFollowed)) {
+                self.states.insert(table, State::NeedsCopy(need));
+            }
+        }
+    }
+
+    /// The request for the copies that are `due`, if there are any. The caller must send it.
+    pub fn request_copies(&mut self, due: Due, backoff: &Backoff) -> Option<TableRequest> {
+        let mut reasons = BTreeMap::new();
+        for (table, state) in &mut self.states {
+            let State::NeedsCopy(need) = state else { continue };
+            if due == Due::All || need.is_passed_over || (due == Due::NotPaused && !backoff.defers(table)) {
+                reasons.insert(table.clone(), std::mem::take(&mut need.reason));
+                *state = State::Requested;
+            }
+        }
+        (!reasons.is_empty()).then_some(TableRequest::Copy(reasons))
+    }
+
+    pub fn awaits_answer(&self) -> bool {
+        self.states.values().any(|state| matches!(state, State::Requested))
+    }
+
+    /// Notes that a checkpoint has stored all that was observed so far.
+    pub fn note_checkpoint(&mut self) {
+        self.has_progressed |= std::mem::take(&mut self.has_finished_copy) || !self.is_copying();
+        for (table, state) in &self.states {
+            if let State::Copying { chunks } = *state
+                && chunks > self.most_chunks.get(table).copied().unwrap_or(0)
+            {
+                self.most_chunks.insert(table.clone(), chunks);
+                self.has_progressed = true;
+            }
+        }
+    }
+
+    /// Whether there were unfinished copies throughout the session, and no checkpoint has brought any of them further.
+    pub fn are_copies_stuck(&self) -> bool {
+        self.is_copying() && !self.has_progressed
+    }
+
+    fn is_copying(&self) -> bool {
+        self.states.values().any(|state| matches!(state, State::Copying { .. }))
+    }
+
+    /// Moves a table to the state that a message of the source puts it in. Whatever the source has sent before it answers
+    /// a request is overruled by the requested copy, so such a table stays as it is.
+    fn follow_source(&mut self, table: &TableId, state: State) {
+        if !matches!(self.states.get(table), Some(State::Requested)) {
+            self.states.insert(table.clone(), state);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use super::*;
+    use crate::changelog::{Alteration, SizeEstimate};
+
+    fn orders() -> TableId {
+        TableId::new("shop", "orders")
+    }
+
+    fn copy_started() -> Change {
+        let alteration = Alteration { schema: Arc::default(), origins: Vec::new() };
+        Change::CopyStarted { alteration, size: SizeEstimate::default() }
+    }
+
+    /// Says that the table needs a copy, and returns whether the source is asked for one.
+    fn is_requested(tables: &mut TableStates, is_passed_over: bool, due: Due) -> bool {
+        tables.note_needs(BTreeMap::from([(orders(), NeedsCopy { reason: "a test".into(), is_passed_over })]));
+        tables.request_copies(due, &Backoff::default()).is_some()
+    }
+
+    #[test]
+    fn only_a_table_that_is_passed_over_is_copied_between_two_intervals() {
+        assert!(is_requested(&mut TableStates::default(), true, Due::PassedOver));
+        assert!(!is_requested(&mut TableStates::default(), false, Due::PassedOver));
+        assert!(is_requested(&mut TableStates::default(), false, Due::NotPaused));
+    }
+
+    #[test]
+    fn the_source_is_not_asked_again_before_it_has_answered_or_after_it_has_declined() {
+        let mut tables = TableStates::default();
+        assert!(is_requested(&mut tables, true, Due::All));
+        tables.observe(&orders(), &copy_started());
+        assert!(tables.awaits_answer() && !is_requested(&mut tables, true, Due::All));
+        tables.note_answer(orders(), true);
+        assert!(is_requested(&mut tables, true, Due::All));
+        tables.note_answer(orders(), false);
+        assert!(!tables.awaits_answer() && !is_requested(&mut tables, true, Due::All));
+    }
+
+    #[test]
+    fn a_copy_is_stuck_unless_a_checkpoint_has_more_of_it_than_any_before() {
+        let mut tables = TableStates::default();
+        let mut is_stuck_after = |starts_over: bool, chunks: usize| {
+            tables.begin_session();
+            tables.resume_copy(&orders());
+            if starts_over {
+                tables.observe(&orders(), &copy_started());
+            }
+            (0..chunks).for_each(|_| tables.observe(&orders(), &Change::CopiedChunk));
+            tables.note_checkpoint();
+            // No checkpoint stores this one.
+            tables.observe(&orders(), &Change::CopiedChunk);
+            tables.are_copies_stuck()
+        };
+        assert!(!is_stuck_after(true, 3));
+        assert!(is_stuck_after(false, 0));
+        assert!(!is_stuck_after(false, 1));
+        assert!(is_stuck_after(true, 4));
+        assert!(!is_stuck_after(true, 5));
+    }
+}

@@ -1,0 +1,199 @@
+//! Short stories without faults, each of which shows one thing about new copies.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::{sleep, timeout};
+use tokio_util::sync::CancellationToken;
+
+use super::actors::{command, definition, run_pipeline};
+use super::audit::{self, rows_in_lake, rows_in_source};
+use super::database::{Breakage, KEYED, KEYLESS, Statement};
+use super::world::{Effect, Event, World};
+use super::{Process, block_on};
+use crate::changelog::TableId;
+use crate::cli::Lake;
+use crate::connector::TableState;
+use crate::error::{Kind, Result};
+use crate::pipeline::journal::SnapshotSet;
+use crate::settings::Block;
+
+/// A second table without a key.
+const JOURNAL: &str = "journal";
+/// Long enough for all copies to end, and for a checkpoint after them.
+const QUIET: Duration = Duration::from_secs(10);
+
+fn id(table: &str) -> TableId {
+    TableId::new("shop", table)
+}
+
+fn world_with(tables: &[&str]) -> Arc<World> {
+    let world = World::new(1);
+    for table in tables {
+        world.database.execute(&world, &[(*table, Statement::Create), (*table, Statement::ChangeRow)]);
+    }
+    world
+}
+
+/// Routes both tables without a key into `shop.merged`.
+fn merging_routes() -> Vec<Block> {
+    let route = |table| {
+        let mut block = Block::new("route");
+        block.set("source-table", format!("shop.{table}"));
+        block.set("sink-table", "shop.merged");
+        block
+    };
+    vec![route(KEYLESS), route(JOURNAL)]
+}
+
+async fn run(world: &Arc<World>, routes: Vec<Block>, once: bool, stop: &CancellationToken) -> Result<()> {
+    let process = Process::new(world, "pipeline".into());
+    let definition = definition(&process, &[], routes, once);
+    timeout(Duration::from_secs(900), Box::pin(run_pipeline(&process, definition, stop))).await.expect("it never ends")
+}
+
+/// Runs a pipeline, and commits one transaction when its first copies are through.
+async fn follow_transaction(world: &Arc<World>, routes: Vec<Block>, statements: &[(&str, Statement)]) {
+    let stop = CancellationToken::new();
+    let application = async {
+        sleep(QUIET).await;
+        world.database.execute(world, statements);
+        sleep(QUIET).await;
+        stop.cancel();
+    };
+    futures::join!(run(world, routes, false, &stop), application).0.unwrap();
+}
+
+fn connections(history: &[Event]) -> usize {
+    history.iter().filter(|event| matches!(event.effect, Effect::Connected)).count()
+}
+
+fn requested_copies(history: &[Event]) -> Vec<&str> {
+    let tables = history.iter().filter_map(|event| match &event.effect {
+        Effect::CopyRequested { table, .. } => Some(table.table.as_str()),
+        _ => None,
+    });
+    tables.collect()
+}
+
+fn snapshot_sets(history: &[Event]) -> Vec<SnapshotSet> {
+    let files = history.iter().filter_map(|event| match &event.effect {
+        Effect::Wrote(path, json) if path.filename().unwrap().starts_with("cut-") => Some(json),
+        _ => None,
+    });
+    files.map(|json| serde_json::from_slice(json).unwrap()).collect()
+}
+
+fn state_in(set: &SnapshotSet, table: &str) -> TableState {
+    set.tables.iter().find(|snapshot| snapshot.id == id(table)).unwrap().state
+}
+
+/// Asserts that the lake's table is current, and has the rows that these source tables have now.
+async fn assert_holds(world: &Arc<World>, table: &str, sources: &[&str]) {
+    let process = Process::new(world, "reader".into());
+    let lake = Lake::open(&process.warehouse(), &process.env).await.unwrap();
+    assert_eq!(lake.state(&id(table)), Some(TableState::Current));
+    let (layout, version) = lake.catalog.open(&id(table)).await.unwrap().unwrap();
+    let rows_of = |source: &&str| rows_in_source(world, &id(source), world.database.end()).unwrap();
+    let mut expected = Vec::from_iter(sources.iter().flat_map(rows_of));
+    expected.sort();
+    assert_eq!(rows_in_lake(&layout, &version).await.unwrap(), expected);
+}
+
+#[test]
+fn a_new_copy_of_a_diverged_table_leaves_the_connection_and_the_pending_changes_of_another_table_alone() {
+    for (diverging, other) in [(KEYED, KEYLESS), (KEYLESS, KEYED)] {
+        block_on(async {
+            let world = world_with(&[KEYED, KEYLESS]);
+            let statements =
+                [(other, Statement::ChangeRow), (diverging, Statement::ChangeRow), (diverging, Statement::Phantom)];
+            follow_transaction(&world, Vec::new(), &statements).await;
+
+            let history = world.take_history();
+            assert_eq!((connections(&history), requested_copies(&history)), (1, vec![diverging]));
+            // The checkpoint that finds the divergence commits the other table's part of the same transaction.
+            let (sets, end) = (snapshot_sets(&history), world.database.end().to_string());
+            let found =
+                sets.iter().find(|set| set.position.as_ref().is_some_and(|position| position.0 == end)).unwrap();
+            let before = sets.iter().rfind(|set| set.id < found.id).unwrap();
+            assert_eq!([state_in(before, diverging), state_in(before, other)], [TableState::Current; 2]);
+            assert_eq!(
+                [state_in(found, diverging), state_in(found, other)],
+                [TableState::Recopying, TableState::Current]
+            );
+            audit::check(&world, &history).await.unwrap();
+            assert_holds(&world, diverging, &[diverging]).await;
+            assert_holds(&world, other, &[other]).await;
+        });
+    }
+}
+
+#[test]
+fn the_copies_that_routing_needs_start_on_the_same_connection() {
+    block_on(async {
+        let world = world_with(&[KEYED, KEYLESS, JOURNAL]);
+        let statements = [(KEYED, Statement::ChangeRow), (KEYLESS, Statement::Truncate)];
+        follow_transaction(&world, merging_routes(), &statements).await;
+        let history = world.take_history();
+        assert_eq!((connections(&history), requested_copies(&history)), (1, vec![JOURNAL, KEYLESS]));
+        assert_holds(&world, "merged", &[KEYLESS, JOURNAL]).await;
+        assert_holds(&world, KEYED, &[KEYED]).await;
+    });
+}
+
+#[test]
+fn a_run_with_once_makes_the_copies_that_its_last_checkpoint_finds_needed() {
+    block_on(async {
+        let (world, never) = (world_with(&[KEYLESS, JOURNAL]), CancellationToken::new());
+        run(&world, merging_routes(), true, &never).await.unwrap();
+        world.take_history();
+        world.database.execute(&world, &[(JOURNAL, Statement::Truncate)]);
+        run(&world, merging_routes(), true, &never).await.unwrap();
+        let history = world.take_history();
+        assert_eq!((connections(&history), requested_copies(&history)), (1, vec![JOURNAL, KEYLESS]));
+        assert_holds(&world, "merged", &[KEYLESS, JOURNAL]).await;
+    });
+}
+
+#[test]
+fn a_command_does_not_call_a_table_current_that_waits_for_its_copy() {
+    block_on(async {
+        let world = world_with(&[KEYLESS, JOURNAL]);
+        run(&world, merging_routes(), true, &CancellationToken::new()).await.unwrap();
+        world.database.execute(&world, &[(JOURNAL, Statement::Truncate)]);
+        world.database.break_connections(Breakage::AtStartOfCopy);
+        let error = run(&world, merging_routes(), true, &CancellationToken::new()).await.unwrap_err();
+        assert_eq!(error.kind(), Kind::Unreachable);
+        world.take_history();
+
+        let process = Process::new(&world, "command".into());
+        command(&process, "recopy lake shop.merged").await.unwrap();
+        let states = Vec::from_iter(snapshot_sets(&world.take_history()).iter().map(|set| state_in(set, "merged")));
+        assert_eq!(states, [TableState::Recopying; 2]);
+    });
+}
+
+#[test]
+fn a_run_with_once_gives_up_on_a_copy_that_always_fails_although_the_log_goes_on() {
+    for table in [KEYED, KEYLESS] {
+        block_on(async {
+            let (world, never) = (world_with(&[table]), CancellationToken::new());
+            world.database.break_connections(Breakage::DuringCopy);
+            let application = async {
+                loop {
+                    world.database.execute(&world, &[(table, Statement::ChangeRow)]);
+                    sleep(Duration::from_millis(300)).await;
+                }
+            };
+            let error = tokio::select! {
+                biased;
+                outcome = run(&world, Vec::new(), true, &never) => outcome.unwrap_err(),
+                () = application => unreachable!(),
+            };
+            let history = world.take_history();
+            assert_eq!((error.kind(), connections(&history)), (Kind::Unreachable, 6));
+            // Each session has stored a checkpoint, which alone must not count as progress.
+            assert!(snapshot_sets(&history).len() > 6);
+        });
+    }
+}

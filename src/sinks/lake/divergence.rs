@@ -1,0 +1,69 @@
+//! Confines a divergence to its table, so that the other tables keep their uncommitted changes.
+//!
+//! A table has diverged if the log updates or deletes a row that the lake lacks. If the table has had nothing but rows
+//! since the last checkpoint, discarding these takes it back to that checkpoint exactly. The pipeline then passes over the
+//! table's changes, and has it copied again. In any other case the error stands, and all tables go back.
+
+use super::lake_table::Phase;
+use super::{LakeSink, LakeTable};
+use crate::changelog::{Change, TableId};
+use crate::connector::STAGING;
+use crate::error::{Error, Result};
+use crate::storage::at_once;
+
+impl LakeSink {
+    /// Flushes until the buffers fit into their share of the memory.
+    pub(super) async fn stay_in_budget(&mut self) -> Result<()> {
+        let budget = self.lake.buffer_bytes().saturating_sub(self.cascades.bytes());
+        while let Err(error) = self.flushes.stay_in_budget(&mut self.tables, budget).await {
+            self.confine(error)?;
+        }
+        Ok(())
+    }
+
+    /// Looks up the earlier rows that all updates and deletes so far refer to.
+    pub(super) async fn look_up_changed_rows(&mut self) -> Result<()> {
+        self.cascades.resolve(&mut self.tables, &mut self.flushes).await?;
+        while let Err(error) = self.flushes.flush_all(&mut self.tables).await {
+            self.confine(error)?;
+        }
+        async fn try_masking(table: &mut LakeTable) -> Result<Result<()>> {
+            Ok(table.mask_deleted_rows().await)
+        }
+        let live = self.tables.values_mut().filter(|table| table.phase == Phase::Live);
+        let outcomes = at_once(self.lake.tables_at_once(), live.map(try_masking).collect()).await?;
+        outcomes.into_iter().filter_map(Result::err).try_for_each(|error| self.confine(error))
+    }
+
+    /// Whether a change is to be applied. Until the pipeline has heard of a confined divergence, that table's rows are
+    /// left out, and no change but rows is accepted, since it might build on the discarded ones.
+    pub(super) fn takes_change(&mut self, id: &TableId, change: &Change) -> Result<bool> {
+        match change {
+            Change::Rows(_) | Change::CopiedRows(_) => Ok(!self.diverged.contains_key(id)),
+            _ => self.require_no_divergence().map(|()| true),
+        }
+    }
+
+    /// Fails with the error of a confined divergence that the pipeline has not heard of.
+    pub(super) fn require_no_divergence(&mut self) -> Result<()> {
+        self.diverged.pop_first().map_or(Ok(()), |(_, error)| Err(error))
+    }
+
+    /// Takes the table that `error` is about back to the last checkpoint. Returns the error if that is not enough.
+    fn confine(&mut self, error: Error) -> Result<()> {
+        // A command under a maintenance lease has no configuration, and no source that it could ask for a copy.
+        let can_get_copy = self.lake.source_can_copy_again && self.lake.config.is_some();
+        let id = error.table().filter(|id| can_get_copy && id.database != STAGING && !self.cascades.holds_back(id));
+        let Some(table) = id.and_then(|id| self.tables.get_mut(id)) else { return Err(error) };
+        let has_only_rows =
+            table.phase == Phase::Live && !table.uncommitted.replaces && table.schemas.uncommitted.is_empty();
+        // The source learns only at its start whether it has to send old rows.
+        let lacks_old_images = !self.wants_old_images && table.schemas.layout()?.options.wants_old_images();
+        if !has_only_rows || lacks_old_images {
+            return Err(error);
+        }
+        table.discard_uncommitted_rows();
+        self.diverged.insert(table.id().clone(), error);
+        Ok(())
+    }
+}
