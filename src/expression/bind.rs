@@ -1,7 +1,7 @@
-//! Gives each part of a syntax tree its type and its way of being computed, for one table's columns.
+//! Binds a syntax tree to one table's columns: each node gets its type, and the code that computes it.
 
 use super::call::Call;
-use super::exact::Exact;
+use super::exact_decimal::ExactDecimal;
 use super::functions::{cast_with, declared, has_microseconds};
 use super::syntax::{Node, Syntax};
 use super::term::Term;
@@ -14,28 +14,29 @@ const MOST_STEPS: usize = 100_000;
 
 /// What a result depends on, besides columns.
 #[derive(Clone, Copy, Default)]
-pub struct Needs {
-    pub clock_or_chance: bool,
+pub struct Dependencies {
+    pub clock_or_random: bool,
     pub zone: bool,
     pub hash_key: bool,
 }
 
 struct Binder<'a> {
     columns: &'a [Column],
-    /// Those of them that the expression reads, ascending.
+    /// The indexes of the columns that the expression reads, in ascending order.
     inputs: Vec<usize>,
     context: Context,
-    needs: Needs,
+    dependencies: Dependencies,
 }
 
 impl Syntax {
-    /// Of columns with one name, the first counts.
+    /// If several columns have the same name, the expression refers to the first.
     pub fn bind(&self, columns: &[Column], context: &Context) -> Result<Expression> {
-        let mut binder = Binder { columns, inputs: Vec::new(), context: context.clone(), needs: Needs::default() };
+        let mut binder =
+            Binder { columns, inputs: Vec::new(), context: context.clone(), dependencies: Dependencies::default() };
         let names = self.columns();
         let inputs = names.iter().map(|name| binder.index_of(name)).collect::<Result<Vec<_>>>();
         let mut inputs =
-            inputs.map_err(|it| if self.as_column().is_some() { it } else { it.within(self.0.quoted()) })?;
+            inputs.map_err(|error| if self.as_column().is_some() { error } else { error.within(self.0.quoted()) })?;
         inputs.sort_unstable();
         binder.inputs = inputs.clone();
         if binder.reads_a_wider_decimal(&self.0) {
@@ -47,15 +48,15 @@ impl Syntax {
             term = declared(term, binder.context.widest_decimal, reads_microseconds);
         }
         let read = inputs.iter().map(|&index| columns[index].clone()).collect();
-        Ok(Expression { syntax: self.clone(), term, inputs, read, needs: binder.needs, concealed: None })
+        Ok(Expression { syntax: self.clone(), term, inputs, read, dependencies: binder.dependencies, concealed: None })
     }
 }
 
 impl Binder<'_> {
     fn index_of(&self, name: &str) -> Result<usize> {
         let names = || self.columns.iter().map(|column| column.name.as_str());
-        names().position(|it| it == name).ok_or_else(|| {
-            let near = names().find(|it| it.eq_ignore_ascii_case(name)).or_else(|| closest(name, names()));
+        names().position(|known| known == name).ok_or_else(|| {
+            let near = names().find(|known| known.eq_ignore_ascii_case(name)).or_else(|| closest(name, names()));
             Error::usage(format!("there is no column `{name}`")).help(match near {
                 Some(near) => format!("did you mean `{near}`?"),
                 None => format!("the columns are {}", Vec::from_iter(names()).join(", ")),
@@ -79,7 +80,7 @@ impl Binder<'_> {
     fn bind(&mut self, node: &Node) -> Result<Term> {
         let arguments = match node {
             Node::Cast(operand, ..) => vec![self.bind(operand)?],
-            Node::Call(_, arguments) => arguments.iter().map(|it| self.bind(it)).collect::<Result<_>>()?,
+            Node::Call(_, arguments) => arguments.iter().map(|argument| self.bind(argument)).collect::<Result<_>>()?,
             _ => Vec::new(),
         };
         self.apply(node, arguments).map_err(|error| {
@@ -89,14 +90,14 @@ impl Binder<'_> {
     }
 
     fn apply(&mut self, node: &Node, arguments: Vec<Term>) -> Result<Term> {
-        let mut call = Call { arguments, context: &self.context, needs: &mut self.needs };
+        let mut call = Call { arguments, context: &self.context, dependencies: &mut self.dependencies };
         let term = match node {
             Node::Column(name) => self.column(name),
             Node::Null => Ok(Term::untyped_null()),
             Node::Boolean(value) => Term::constant(&Datum::Boolean(*value), DataType::Boolean),
             Node::Number(digits) => number(digits),
             Node::Text(text) => Term::constant(&Datum::text(text), DataType::String),
-            Node::Cast(_, to, size, misfit) => cast_with(call.argument(0)?, (to, *size), *misfit, &mut call),
+            Node::Cast(_, to, size, on_failure) => cast_with(call.argument(0)?, (to, *size), *on_failure, &mut call),
             Node::Call(function, _) => (function.bind)(&mut call),
         }?;
         if term.steps > MOST_STEPS {
@@ -117,23 +118,25 @@ fn most_digits(data_type: &DataType) -> u8 {
         DataType::Decimal { precision, .. } => *precision,
         DataType::Array(element) => most_digits(element),
         DataType::Map(parts) => most_digits(&parts[1]),
-        DataType::Row(members) => members.iter().map(|it| most_digits(&it.data_type)).max().unwrap_or(0),
+        DataType::Row(members) => members.iter().map(|member| most_digits(&member.data_type)).max().unwrap_or(0),
         _ => 0,
     }
 }
 
 fn number(digits: &str) -> Result<Term> {
     let exact = || {
-        let exact = Exact::parse(digits)?;
+        let exact = ExactDecimal::parse(digits)?;
         let data_type = DataType::decimal(exact.digits(), exact.scale)?;
         Some((Datum::Decimal(exact.unscaled.to_i128()?), data_type))
     };
     let typed = match digits.parse::<i64>() {
         Ok(whole) if i32::try_from(whole).is_ok() => Some((Datum::Integer(whole), DataType::Int)),
         Ok(whole) => Some((Datum::Integer(whole), DataType::BigInt)),
-        Err(_) if digits.contains('E') => {
-            digits.parse::<f64>().ok().filter(|it| it.is_finite()).map(|it| (Datum::float(it), DataType::Double))
-        }
+        Err(_) if digits.contains('E') => digits
+            .parse::<f64>()
+            .ok()
+            .filter(|number| number.is_finite())
+            .map(|number| (Datum::float(number), DataType::Double)),
         Err(_) => exact(),
     };
     let out_of_range =

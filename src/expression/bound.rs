@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use arrow::array::{ArrayRef, Int64Array, NullArray, RecordBatch, new_empty_array};
 
-use super::bind::Needs;
+use super::bind::Dependencies;
 use super::functions::as_condition;
 use super::syntax::{Node, Syntax, quoted};
 use super::term::Term;
@@ -18,8 +18,9 @@ pub struct Expression {
     pub(super) inputs: Vec<usize>,
     /// The columns at `inputs`.
     pub(super) read: Vec<Column>,
-    pub(super) needs: Needs,
-    /// If it reads a hidden column: the columns by which an error names the row, in place of the values that it read.
+    pub(super) dependencies: Dependencies,
+    /// Set if the expression reads a hidden column. An error then names the row by these columns, and leaves out the
+    /// values that the expression read.
     pub(super) concealed: Option<Vec<(usize, Column)>>,
 }
 
@@ -28,17 +29,18 @@ impl Expression {
         Column { name: name.into(), data_type: self.term.data_type.clone(), size: self.term.size }
     }
 
-    /// For a filter or a check, which take a TINYINT as MySQL does.
+    /// Prepares the expression for use as a filter or a check, where a TINYINT counts as true unless it is 0, as in
+    /// MySQL.
     pub fn into_condition(self) -> Self {
         Self { term: as_condition(self.term), ..self }
     }
 
-    /// Keeps the values that it reads out of its errors, which name the row by `key`.
+    /// Keeps the values that the expression reads out of its errors, which then name the row by `key`.
     pub fn concealing(self, key: Vec<(usize, Column)>) -> Self {
         Self { concealed: Some(key), ..self }
     }
 
-    /// Whether it is the `HASH` of a column.
+    /// Whether the expression is the `HASH` of a column.
     pub fn is_hash_of_column(&self) -> bool {
         self.syntax.as_hashed_column().is_some()
     }
@@ -47,17 +49,17 @@ impl Expression {
         &self.term.data_type
     }
 
-    /// The columns that it reads, ascending.
+    /// The indexes of the columns that the expression reads, in ascending order.
     pub fn inputs(&self) -> &[usize] {
         &self.inputs
     }
 
-    /// The column that it is.
+    /// The index of the column, if the expression is nothing but a column's name.
     pub fn passthrough(&self) -> Option<usize> {
         self.syntax.as_column().and(self.inputs.first().copied())
     }
 
-    /// The column whose different values it keeps different.
+    /// The index of a column whose distinct values give distinct results: the expression is that column, or its hash.
     pub fn one_to_one(&self) -> Option<usize> {
         match &self.syntax.0 {
             Node::Call(function, arguments)
@@ -69,23 +71,26 @@ impl Expression {
         }
     }
 
-    /// Whether one row may give another result next time.
+    /// Whether the same row may give another result next time, as with the clock or a random number.
     pub fn is_volatile(&self) -> bool {
-        self.needs.clock_or_chance
+        self.dependencies.clock_or_random
     }
 
     pub fn depends_on_zone(&self) -> bool {
-        self.needs.zone
+        self.dependencies.zone
     }
 
     pub fn uses_hash_key(&self) -> bool {
-        self.needs.hash_key
+        self.dependencies.hash_key
     }
 
-    /// `columns` is parallel to those it was bound to. Only the inputs are looked at.
+    /// `columns` has one array for each column that the expression was bound to. Only those of its inputs are read.
     pub fn evaluate(&self, columns: &[ArrayRef], rows: usize, now_millis: i64) -> Result<ArrayRef> {
         for (&index, column) in self.inputs.iter().zip(&self.read) {
-            if !columns.get(index).is_some_and(|it| it.len() == rows && *it.data_type() == column.data_type.arrow()) {
+            if !columns
+                .get(index)
+                .is_some_and(|array| array.len() == rows && *array.data_type() == column.data_type.arrow())
+            {
                 return Err(Error::internal(format!("the values of `{}` are not as they were bound", column.name)));
             }
         }
@@ -118,7 +123,7 @@ impl Expression {
                 let key = key.iter().filter_map(|(index, column)| Some(value((columns.get(*index)?, column))));
                 (Vec::from_iter(key), without_values(&failed.unwrap_or(error)))
             }
-            // What is hashed is to stay out of the logs too.
+            // A value that is hashed has to stay out of the log too.
             (None, Some(error)) if !self.uses_hash_key() => {
                 (Vec::from_iter(batch.columns()[1..].iter().zip(&self.read).map(value)), error)
             }
@@ -130,10 +135,10 @@ impl Expression {
     }
 }
 
-/// The error up to where it starts to quote something or to give a number.
+/// Cuts an error's message off at the first quotation or number, since that may be a hidden value.
 fn without_values(error: &Error) -> Error {
     let text = error.to_string();
-    let cut = match text.split_once(|it: char| "`'\"".contains(it) || it.is_numeric()) {
+    let cut = match text.split_once(|character: char| "`'\"".contains(character) || character.is_numeric()) {
         Some((start, _)) => Error::new(error.kind(), format!("{start}(a hidden value)")),
         None => Error::new(error.kind(), text),
     };

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex, PoisonError};
 
-use super::bind::Needs;
+use super::bind::Dependencies;
 use super::coerce::widen;
 use super::functions::{as_condition, to_text};
 use super::term::Term;
@@ -13,7 +13,7 @@ use crate::error::{Error, Result};
 pub struct Call<'a> {
     pub arguments: Vec<Term>,
     pub context: &'a Context,
-    pub needs: &'a mut Needs,
+    pub dependencies: &'a mut Dependencies,
 }
 
 impl Call<'_> {
@@ -21,9 +21,9 @@ impl Call<'_> {
         self.arguments.len()
     }
 
-    /// Notes that the result depends on it.
+    /// Returns the pipeline's time zone, and notes that the result depends on it.
     pub fn zone(&mut self) -> Zone {
-        self.needs.zone = true;
+        self.dependencies.zone = true;
         self.context.zone
     }
 
@@ -31,7 +31,7 @@ impl Call<'_> {
         self.arguments.get(nth).cloned().ok_or_else(|| Error::usage(format!("argument {} is missing", nth + 1)))
     }
 
-    /// An argument of a type that `fits`. A bare NULL gets the type `of_null`.
+    /// Returns argument `nth`, provided that its type `fits`. A bare NULL gets the type `of_null`.
     pub fn typed(&self, nth: usize, wanted: &str, of_null: DataType, fits: fn(&DataType) -> bool) -> Result<Term> {
         match self.argument(nth)? {
             term if term.is_untyped => Ok(Term::null(of_null)),
@@ -42,7 +42,7 @@ impl Call<'_> {
     }
 
     pub fn boolean(&self, nth: usize) -> Result<Term> {
-        let fits = |it: &DataType| matches!(it, DataType::Boolean | DataType::TinyInt);
+        let fits = |data_type: &DataType| matches!(data_type, DataType::Boolean | DataType::TinyInt);
         self.typed(nth, "a condition", DataType::Boolean, fits).map(as_condition)
     }
 
@@ -58,16 +58,18 @@ impl Call<'_> {
         if nth < self.count() { self.integer(nth) } else { Term::constant(&Datum::Integer(default), DataType::BigInt) }
     }
 
-    /// Numbers, booleans and times are spelled as by CAST.
+    /// Returns argument `nth` as text. Numbers, booleans and times are converted as CAST does.
     pub fn text(&self, nth: usize) -> Result<Term> {
-        Ok(to_text(self.typed(nth, "text", DataType::String, |it| !it.is_nested() && *it != DataType::Bytes)?))
+        Ok(to_text(self.typed(nth, "text", DataType::String, |data_type| {
+            !data_type.is_nested() && *data_type != DataType::Bytes
+        })?))
     }
 
     pub fn text_or(&self, nth: usize, default: &str) -> Result<Term> {
         if nth < self.count() { self.text(nth) } else { Term::constant(&Datum::text(default), DataType::String) }
     }
 
-    /// Any value but bytes is spelled as by CAST.
+    /// Returns argument `nth` as it is if it has bytes. Any other value is converted to text as CAST does.
     pub fn text_or_bytes(&self, nth: usize) -> Result<Term> {
         self.argument(nth).map(|term| if term.data_type == DataType::Bytes { term } else { to_text(term) })
     }
@@ -95,7 +97,7 @@ pub enum Prepared<T> {
 }
 
 impl<T> Prepared<T> {
-    /// Refuses a bad constant at once.
+    /// A constant `text` is prepared at once, so that a mistake in it shows before any row is read.
     pub fn new(text: &Term, prepare: fn(&str) -> Result<T>) -> Result<Self> {
         Ok(match text.as_constant() {
             Some(Datum::Text(text)) => Self::Constant(Arc::new(prepare(&text)?)),

@@ -4,7 +4,7 @@ use std::sync::{Arc, LazyLock};
 
 use arrow::array::{ArrayRef, StringArray};
 
-use super::{Context, Syntax, parse_zone};
+use super::{Context, parse_expression, parse_zone};
 use crate::changelog::{Column, DataType, convert};
 use crate::fuzz::{Target, owned};
 use crate::settings::Secret;
@@ -62,7 +62,7 @@ pub const EXPRESSIONS: Target = Target {
     parse: |text| {
         static BUILT: LazyLock<Option<(Vec<Column>, Vec<ArrayRef>)>> = LazyLock::new(table);
         let (columns, arrays) = BUILT.as_ref()?;
-        let expression = Syntax::parse(&String::from_utf8_lossy(text)).ok()?.bind(columns, &context()?).ok()?;
+        let expression = parse_expression(&String::from_utf8_lossy(text)).ok()?.bind(columns, &context()?).ok()?;
         let values = expression.evaluate(arrays, 3, NOW).ok()?;
         assert_eq!((values.data_type(), values.len()), (&expression.data_type().arrow(), 3));
         Some(())

@@ -1,4 +1,4 @@
-//! Our functions as DataFusion runs them. Few of its own mean what Flink CDC's do.
+//! Wraps inlet's functions so that DataFusion can run them. Few of DataFusion's own functions behave as Flink CDC's do.
 
 use std::fmt;
 use std::hash::{Hash, Hasher};
@@ -40,7 +40,7 @@ impl Values {
     pub fn of(value: ColumnarValue) -> Result<Self> {
         match value {
             ColumnarValue::Array(array) => Ok(Self::each(array)),
-            ColumnarValue::Scalar(scalar) => scalar.to_array().map(Self::single).map_err(ours),
+            ColumnarValue::Scalar(scalar) => scalar.to_array().map(Self::single).map_err(from_datafusion),
         }
     }
 
@@ -48,7 +48,8 @@ impl Values {
         if self.is_single { 0 } else { row }
     }
 
-    pub fn spread(&self, rows: usize) -> Result<ArrayRef> {
+    /// An array of `rows` values, in which a single value is repeated.
+    pub fn broadcast(&self, rows: usize) -> Result<ArrayRef> {
         if !self.is_single || rows == 1 {
             return Ok(self.array.clone());
         }
@@ -71,8 +72,8 @@ pub fn call(
     Arc::new(ScalarFunctionExpr::new(NAME, Arc::new(ScalarUDF::from(kernel)), arguments, field, OPTIONS.clone()))
 }
 
-/// The error that a kernel has returned, if it is one.
-pub fn ours(error: DataFusionError) -> Error {
+/// Recovers the error that one of our kernels has returned. Any other error of DataFusion's is a fault in inlet.
+pub fn from_datafusion(error: DataFusionError) -> Error {
     match error {
         DataFusionError::External(cause) => cause.downcast().map_or_else(Error::internal, |error| *error),
         other => Error::internal(other),

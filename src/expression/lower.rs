@@ -1,4 +1,4 @@
-//! Takes from the SQL parser's tree what an expression may hold, and refuses the rest.
+//! Converts the SQL parser's tree into our own, and refuses the kinds of SQL that an expression may not hold.
 
 use sqlparser::ast::{
     self, AccessExpr, BinaryOperator, CaseWhen, CastKind, CeilFloorKind, CharacterLength, DateTimeField,
@@ -6,12 +6,12 @@ use sqlparser::ast::{
     UnaryOperator, Value,
 };
 
-use super::functions::{Function, Misfit};
+use super::functions::{Function, OnFailure};
 use super::syntax::Node;
 use crate::changelog::{DataType, Size};
 use crate::error::{Error, Result};
 
-/// Binding and evaluating recurse.
+/// Binding and evaluating are recursive, so a deeper tree could overflow the stack.
 const DEEPEST: usize = 100;
 
 /// `WHEN 1, 2 THEN x` repeats `x`, so a tree may be far larger than its text.
@@ -69,10 +69,10 @@ pub fn lower(expr: &Expr, depth: usize) -> Result<Node> {
             of(name, &case(operand.as_deref(), conditions, else_result.as_deref()))
         }
         Expr::Cast { kind: kind @ (CastKind::Cast | CastKind::TryCast), expr, data_type, format: None } => {
-            let misfit = if *kind == CastKind::TryCast { Misfit::Null } else { Misfit::Error };
-            cast(lower(expr, depth + 1)?, data_type, 0, misfit)
+            let on_failure = if *kind == CastKind::TryCast { OnFailure::Null } else { OnFailure::Error };
+            cast(lower(expr, depth + 1)?, data_type, 0, on_failure)
         }
-        Expr::TypedString(typed) => cast(literal(&typed.value.value)?, &typed.data_type, 3, Misfit::Error),
+        Expr::TypedString(typed) => cast(literal(&typed.value.value)?, &typed.data_type, 3, OnFailure::Error),
         Expr::Ceil { expr, field } if plain(field) => of("CEIL", &[expr]),
         Expr::Floor { expr, field } if plain(field) => of("FLOOR", &[expr]),
         Expr::Extract { field, expr, .. } => of(&field.to_string(), &[expr]),
@@ -121,7 +121,8 @@ fn literal(value: &Value) -> Result<Node> {
     }
 }
 
-/// The operands of a binary operator. A run of AND, of OR or of `||` is one call, so its length is no depth.
+/// The operands of a binary operator. A run of AND, of OR or of `||` becomes one call, so that a long run does not
+/// count as deep nesting.
 fn chain<'a>(mut expr: &'a Expr, operator: &BinaryOperator) -> Vec<&'a Expr> {
     let runs = matches!(operator, BinaryOperator::And | BinaryOperator::Or | BinaryOperator::StringConcat);
     let mut operands = Vec::new();
@@ -179,7 +180,7 @@ fn named_call(function: &ast::Function, depth: usize) -> Result<Node> {
     Ok(Node::Call(function, arguments.iter().enumerate().map(argument).collect::<Result<_>>()?))
 }
 
-fn cast(operand: Node, to: &ast::DataType, default_digits: u64, misfit: Misfit) -> Result<Node> {
+fn cast(operand: Node, to: &ast::DataType, default_digits: u64, on_failure: OnFailure) -> Result<Node> {
     let size = match to {
         ast::DataType::Timestamp(digits, _) => Some(Size::Digits(digits.unwrap_or(default_digits).min(6) as u8)),
         ast::DataType::Char(Some(length))
@@ -190,7 +191,7 @@ fn cast(operand: Node, to: &ast::DataType, default_digits: u64, misfit: Misfit) 
         },
         _ => None,
     };
-    Ok(Node::Cast(Box::new(operand), target(to)?, size, misfit))
+    Ok(Node::Cast(Box::new(operand), target(to)?, size, on_failure))
 }
 
 fn target(written: &ast::DataType) -> Result<DataType> {

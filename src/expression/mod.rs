@@ -8,7 +8,7 @@ mod bound;
 mod call;
 mod coerce;
 mod date_pattern;
-mod exact;
+mod exact_decimal;
 mod functions;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
@@ -22,7 +22,7 @@ mod tests;
 mod zone;
 
 pub use bound::Expression;
-pub use parse::{Item, parse_projection};
+pub use parse::{Item, parse_expression, parse_projection};
 pub use syntax::Syntax;
 pub use zone::{Zone, parse_zone, system_zone};
 
@@ -32,7 +32,8 @@ use crate::settings::Secret;
 #[derive(Clone, Debug)]
 pub struct Context {
     pub zone: Zone,
-    /// The most digits of a computed decimal, 19 or 38. It is 38 for an expression that reads a wider one.
+    /// The most digits that a computed decimal may have, 19 or 38. An expression that reads a wider decimal always gets
+    /// 38.
     pub widest_decimal: u8,
     pub hash_key: Option<Secret>,
 }

@@ -1,4 +1,4 @@
-//! Reads an expression, or the list of them that is a projection.
+//! Parses an expression, or a projection, which is a list of expressions.
 
 use sqlparser::dialect::GenericDialect;
 use sqlparser::keywords::Keyword;
@@ -9,28 +9,27 @@ use super::lower::{lower, too_deep, too_long};
 use super::syntax::{Syntax, quoted};
 use crate::error::{Error, Result};
 
-/// The parser builds `1 + 1 + …` to any depth, and dropping that takes stack.
+/// The parser builds `1 + 1 + …` to any depth, and dropping such a tree could overflow the stack.
 const MOST_TOKENS: usize = 10_000;
 
 const QUOTING: &str = "text goes in 'single quotes', and a name that is a keyword or has spaces in `backticks`";
 
+/// One entry of a projection: `*`, or an expression with the name of its column.
 #[derive(Clone, Debug)]
 pub enum Item {
     Wildcard,
     Named(String, Syntax),
 }
 
-impl Syntax {
-    pub fn parse(text: &str) -> Result<Self> {
-        expression(&tokens(text)?).map_err(|error| error.within(quoted(text.trim())))
-    }
+pub fn parse_expression(text: &str) -> Result<Syntax> {
+    expression(&tokens(text)?).map_err(|error| error.within(quoted(text.trim())))
 }
 
 pub fn parse_projection(text: &str) -> Result<Vec<Item>> {
     let mut depth = 0i64;
     let separates = |token: &Token| {
-        depth += i64::from(matches!(token, Token::LParen | Token::LBracket) || is(token, Keyword::WHEN));
-        depth -= i64::from(matches!(token, Token::RParen | Token::RBracket) || is(token, Keyword::THEN));
+        depth += i64::from(matches!(token, Token::LParen | Token::LBracket) || is_keyword(token, Keyword::WHEN));
+        depth -= i64::from(matches!(token, Token::RParen | Token::RBracket) || is_keyword(token, Keyword::THEN));
         *token == Token::Comma && depth == 0
     };
     let item = |tokens: &[Token]| match String::from_iter(tokens.iter().map(Token::to_string)).trim() {
@@ -45,7 +44,7 @@ fn item(tokens: &[Token]) -> Result<Item> {
     let tokens = Vec::from_iter(tokens.iter().filter(|token| !matches!(token, Token::Whitespace(_))).cloned());
     match &tokens[..] {
         [Token::Mul] | [Token::Backslash, Token::Mul] => Ok(Item::Wildcard),
-        [value @ .., keyword, Token::Word(name)] if is(keyword, Keyword::AS) => {
+        [value @ .., keyword, Token::Word(name)] if is_keyword(keyword, Keyword::AS) => {
             Ok(Item::Named(name.value.clone(), expression(value)?))
         }
         [value @ .., Token::Word(name)]
@@ -67,7 +66,7 @@ fn tokens(text: &str) -> Result<Vec<Token>> {
     tokens.map_err(|error| Error::usage(error.message).within(quoted(text.trim())).help(QUOTING))
 }
 
-fn is(token: &Token, keyword: Keyword) -> bool {
+fn is_keyword(token: &Token, keyword: Keyword) -> bool {
     matches!(token, Token::Word(word) if word.keyword == keyword)
 }
 
@@ -79,9 +78,9 @@ fn expression(written: &[Token]) -> Result<Syntax> {
             Token::Word(word) if word.quote_style == Some('"') => {
                 return Err(Error::usage(format!("{word} is in double quotes")).help(QUOTING));
             }
-            // The parser lacks `WHEN 1, 2 THEN`, but has tuples.
-            _ if is(token, Keyword::WHEN) => tokens.extend([token.clone(), Token::LParen]),
-            _ if is(token, Keyword::THEN) => tokens.extend([Token::RParen, token.clone()]),
+            // The parser does not know `WHEN 1, 2 THEN`, so the choices are wrapped in brackets and read as a tuple.
+            _ if is_keyword(token, Keyword::WHEN) => tokens.extend([token.clone(), Token::LParen]),
+            _ if is_keyword(token, Keyword::THEN) => tokens.extend([Token::RParen, token.clone()]),
             _ => tokens.push(token.clone()),
         }
     }

@@ -1,12 +1,13 @@
-//! An expression as written, less its spacing and its spelling of keywords.
+//! The syntax tree of an expression. It keeps what the user wrote, apart from spacing and the case of keywords.
 
 use std::fmt::{self, Display};
 
-use super::functions::{Function, Misfit};
+use super::functions::{Function, OnFailure};
 use crate::changelog::{DataType, Size};
 use crate::error::Result;
 
-/// Its `Display` is stored as a fingerprint, so it must not change between releases.
+/// An expression that is not yet bound to a table. Checkpoints store a digest of its `Display` text, so that text must
+/// not change between releases.
 #[derive(Clone, Debug)]
 pub struct Syntax(pub(super) Node);
 
@@ -17,7 +18,7 @@ pub(super) enum Node {
     Boolean(bool),
     Number(String),
     Text(String),
-    Cast(Box<Node>, DataType, Option<Size>, Misfit),
+    Cast(Box<Node>, DataType, Option<Size>, OnFailure),
     /// Operators are functions too.
     Call(&'static Function, Vec<Node>),
 }
@@ -31,13 +32,13 @@ impl Syntax {
         Self(Node::Null)
     }
 
-    /// A call of the function of this name, with this as its one argument.
+    /// Wraps this expression in a call of the function with this name.
     pub fn passed_to(self, function: &str) -> Result<Self> {
         Ok(Self(Node::Call(Function::find(function, 1)?, vec![self.0])))
     }
 
-    /// The column whose values can be read off it, since it only casts or tidies them.
-    pub fn as_shown_column(&self) -> Option<&str> {
+    /// The column whose values this expression gives away, because it only casts or tidies them.
+    pub fn as_revealed_column(&self) -> Option<&str> {
         const TIDYING: [&str; 5] = ["UPPER", "LOWER", "TRIM", "COALESCE", "IFNULL"];
         let mut node = &self.0;
         loop {
@@ -50,7 +51,7 @@ impl Syntax {
         }
     }
 
-    /// The column of which it is the `HASH`.
+    /// The column `c`, if this expression is `HASH(c)`.
     pub fn as_hashed_column(&self) -> Option<&str> {
         let Node::Call(function, arguments) = &self.0 else { return None };
         if let ("HASH", [Node::Column(name)]) = (function.name, &arguments[..]) { Some(name) } else { None }
@@ -64,7 +65,7 @@ impl Syntax {
         if let Node::Column(name) = &self.0 { Some(name) } else { None }
     }
 
-    /// The names that it refers to, each once.
+    /// The names of the columns that this expression refers to, each once.
     pub fn columns(&self) -> Vec<String> {
         let mut names = Vec::new();
         self.0.visit(&mut |node| match node {
@@ -80,7 +81,9 @@ impl Node {
         let replaced = |node: &Self| node.replacing_columns(replacement);
         Ok(match self {
             Self::Column(name) => replacement(name)?.0,
-            Self::Cast(operand, to, size, misfit) => Self::Cast(replaced(operand)?.into(), to.clone(), *size, *misfit),
+            Self::Cast(operand, to, size, on_failure) => {
+                Self::Cast(replaced(operand)?.into(), to.clone(), *size, *on_failure)
+            }
             Self::Call(function, arguments) => {
                 Self::Call(function, arguments.iter().map(replaced).collect::<Result<_>>()?)
             }
@@ -97,7 +100,7 @@ impl Node {
         }
     }
 
-    /// For messages.
+    /// The text of this node, as an error message quotes it.
     pub fn quoted(&self) -> String {
         quoted(&self.to_string())
     }
@@ -110,7 +113,7 @@ impl Node {
     }
 }
 
-/// In backticks, and cut short if it is long.
+/// Puts a text in backticks, and cuts it short if it is long.
 pub(super) fn quoted(text: &str) -> String {
     const LONGEST: usize = 160;
     format!("`{text:.LONGEST$}{}`", if text.chars().nth(LONGEST).is_some() { "…" } else { "" })
@@ -131,13 +134,16 @@ impl Display for Node {
             Self::Boolean(value) => f.write_str(if *value { "TRUE" } else { "FALSE" }),
             Self::Number(digits) => f.write_str(digits),
             Self::Text(text) => write!(f, "'{}'", text.replace('\'', "''")),
-            Self::Cast(operand, to, size, misfit) => {
-                let name = if *misfit == Misfit::Null { "TRY_CAST" } else { "CAST" };
-                match (size, misfit) {
-                    // Checkpoints hold a digest of this text, in which three digits stand for any more too.
+            Self::Cast(operand, to, size, on_failure) => {
+                let name = if *on_failure == OnFailure::Null { "TRY_CAST" } else { "CAST" };
+                match (size, on_failure) {
+                    // Checkpoints hold a digest of this text, in which a precision above 3 has always been written as
+                    // 3.
                     (Some(Size::Digits(digits)), _) => write!(f, "{name}({operand} AS TIMESTAMP({}))", digits.min(&3)),
-                    // No value that a CAST gives depends on the length.
-                    (Some(Size::Varying(length)), Misfit::Null) => write!(f, "{name}({operand} AS VARCHAR({length}))"),
+                    // Only TRY_CAST gives other values for another length, so only its length is part of the text.
+                    (Some(Size::Varying(length)), OnFailure::Null) => {
+                        write!(f, "{name}({operand} AS VARCHAR({length}))")
+                    }
                     _ => write!(f, "{name}({operand} AS {to})"),
                 }
             }

@@ -9,11 +9,11 @@ use datafusion::physical_expr::{PhysicalExprRef, expressions};
 use datafusion::scalar::ScalarValue;
 
 pub use super::kernel::Values;
-use super::kernel::{call, ours};
+use super::kernel::{call, from_datafusion};
 use crate::changelog::{ColumnBuilder, DataType, Datum, Size, repeated};
 use crate::error::{Error, Result};
 
-/// Arrow's offsets have 31 bits. This is for one column of one batch.
+/// The limit for one column of one batch, because Arrow's offsets have 31 bits.
 const MOST_BYTES: usize = 1 << 30;
 
 pub fn check_length(bytes: usize) -> Result<()> {
@@ -45,12 +45,13 @@ pub struct Term {
     pub size: Option<Size>,
     /// A bare `NULL` takes any type.
     pub is_untyped: bool,
-    /// Whether rows that do not need it must be kept from it.
+    /// Whether computing the term can fail. If so, it must not be computed for rows that do not need its result.
     pub may_fail: bool,
-    /// How many terms computing it runs. A shared one counts each time.
+    /// How many terms are run to compute this one. A term that is used twice counts twice.
     pub steps: usize,
     constant: Option<ArrayRef>,
-    /// Over a batch of the clock, followed by the columns that the whole expression reads.
+    /// Computes the term from a batch whose first column is the clock, followed by the columns that the whole
+    /// expression reads.
     pub physical: PhysicalExprRef,
 }
 
@@ -63,7 +64,7 @@ impl Term {
         Self::new(data_type, Arc::new(expressions::Column::new("input", nth + 1)))
     }
 
-    /// Is never taken for a constant. `compute` gets the time in milliseconds, and the number of rows.
+    /// A term that is never folded into a constant. `compute` gets the time in milliseconds, and the number of rows.
     pub fn volatile(
         data_type: DataType,
         compute: impl Fn(i64, usize) -> Result<Values> + Send + Sync + 'static,
@@ -92,7 +93,8 @@ impl Term {
         Self { constant: Some(array), ..Self::new(data_type, physical) }
     }
 
-    /// `physical` is made of `parts`, and has each as often as it is listed.
+    /// A term that combines others, and is folded into a constant if they all are constants. `parts` lists each of them
+    /// as often as `physical` computes it.
     pub fn of_parts(parts: &[Term], data_type: DataType, physical: PhysicalExprRef) -> Self {
         let is_constant = parts.iter().all(|part| part.constant.is_some());
         let steps = parts.iter().fold(1, |steps, part| part.steps.saturating_add(steps));
@@ -115,15 +117,18 @@ impl Term {
         data_type: DataType,
         kernel: impl Fn(&[Values], usize) -> Result<ArrayRef> + Send + Sync + 'static,
     ) -> Self {
-        let physical =
-            call(arguments.iter().map(|it| it.physical.clone()).collect(), data_type.arrow(), move |values, rows| {
-                let is_single = values.iter().all(|it| it.is_single);
+        let physical = call(
+            arguments.iter().map(|argument| argument.physical.clone()).collect(),
+            data_type.arrow(),
+            move |values, rows| {
+                let is_single = values.iter().all(|argument| argument.is_single);
                 Ok(Values { array: kernel(values, if is_single { 1 } else { rows })?, is_single })
-            });
+            },
+        );
         Self::of_parts(&arguments, data_type, physical)
     }
 
-    /// NULL where any argument is.
+    /// A term that calls `function` for each row. The result is NULL wherever an argument is NULL.
     pub fn by_row(
         arguments: Vec<Term>,
         data_type: DataType,
@@ -141,7 +146,7 @@ impl Term {
     ) -> Self {
         let term = Self::by_column(arguments, data_type.clone(), move |values, rows| {
             let (mut results, mut bytes) = (ColumnBuilder::new(&data_type, rows, 0), 0);
-            let mut arguments = Vec::from_iter(values.iter().map(|it| Datum::with_elements(&it.array, 0)));
+            let mut arguments = Vec::from_iter(values.iter().map(|argument| Datum::with_elements(&argument.array, 0)));
             for row in 0..rows {
                 for (argument, values) in arguments.iter_mut().zip(values).filter(|(_, values)| !values.is_single) {
                     *argument = Datum::with_elements(&values.array, row);
@@ -171,11 +176,11 @@ impl Term {
     }
 
     pub fn evaluate(&self, batch: &RecordBatch) -> Result<ArrayRef> {
-        Values::of(self.physical.evaluate(batch).map_err(ours)?)?.spread(batch.num_rows())
+        Values::of(self.physical.evaluate(batch).map_err(from_datafusion)?)?.broadcast(batch.num_rows())
     }
 }
 
-/// Where the value is TRUE, and so not NULL.
+/// The rows whose value is TRUE, rather than FALSE or NULL.
 pub fn is_true(values: &BooleanArray) -> BooleanBuffer {
     values.nulls().map_or_else(|| values.values().clone(), |nulls| values.values() & nulls.inner())
 }

@@ -74,7 +74,8 @@ pub fn parse_zone(name: &str) -> Result<Zone, String> {
 
 /// Takes `+8`, `+08`, `+0800` and `+08:00`.
 pub(super) fn parse_offset(text: &str) -> Option<FixedOffset> {
-    let digits = text.strip_prefix(['+', '-']).filter(|it| it.bytes().all(|it| it.is_ascii_digit() || it == b':'))?;
+    let digits =
+        text.strip_prefix(['+', '-']).filter(|rest| rest.bytes().all(|byte| byte.is_ascii_digit() || byte == b':'))?;
     let (hours, minutes) = match digits.len() {
         1 | 2 => (digits, "00"),
         4 if !digits.contains(':') => digits.split_at(2),

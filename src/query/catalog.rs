@@ -7,8 +7,8 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use datafusion::catalog::{CatalogProvider, MemTable, SchemaProvider, TableProvider};
 
-use super::provider::LakeTable;
-use super::{external, system};
+use super::provider::PaimonTable;
+use super::{external, system_tables};
 use crate::changelog::TableId;
 use crate::environment::Environment;
 use crate::error::{Error, Result};
@@ -22,7 +22,8 @@ pub enum Pin {
     Latest {
         warning: Option<String>,
     },
-    /// With what upkeep and other writers have done between this checkpoint and the next.
+    /// The table at one of a pipeline's checkpoints, plus what maintenance and other writers have committed before the
+    /// next.
     At {
         snapshot: SnapshotId,
         schema: SchemaId,
@@ -39,7 +40,7 @@ pub struct Catalog {
     pub warehouse: Folder,
     pub env: Environment,
     pub tables: Arc<BTreeMap<TableId, Pin>>,
-    /// Outranks the pins.
+    /// The time or version that the query asks for. If it is set, the pins are ignored.
     pub moment: Option<Moment>,
 }
 
@@ -48,7 +49,7 @@ impl Catalog {
         TableFolder::open(&self.warehouse, id, &self.env).await
     }
 
-    /// `None` if there is no such table.
+    /// Loads the table as the query is to see it. Returns `None` if there is no such table.
     pub async fn open(&self, id: &TableId) -> Result<Option<(Arc<Layout>, Version)>> {
         let folder = self.folder(id).await?;
         let (snapshot, schema) = match (self.tables.get(id), &self.moment) {
@@ -69,33 +70,34 @@ impl Catalog {
         Ok(Some((Layout::load(&folder, schema.max(snapshot.schema_id)).await?, Version::of(&folder, snapshot).await?)))
     }
 
-    /// A table, or after a `$` one of its system tables.
+    /// Opens a table, or one of its system tables if `name` has a `$`.
     async fn provider(&self, database: &str, name: &str) -> Result<Option<Arc<dyn TableProvider>>> {
-        let Some((id, view)) = self.resolve_view(database, name) else { return Ok(None) };
-        let opened = match (view, self.tables.get(id)) {
-            // They say how to get at the last rows of a dropped table.
+        let Some((id, suffix)) = self.resolve_with_suffix(database, name) else { return Ok(None) };
+        let opened = match (suffix, self.tables.get(id)) {
+            // These two stay readable, because they tell the user how to get at the last rows of a dropped table.
             (Some("snapshots" | "tags"), Some(Pin::Unreadable { .. })) => {
                 Layout::latest(&self.folder(id).await?).await?.zip(Some(Version::default()))
             }
             _ => self.open(id).await?,
         };
         let Some((layout, version)) = opened else { return Ok(None) };
-        Ok(Some(match view {
-   None => Arc::new(LakeTable::new(layout, version.tree, false)),
-   Some("audit_log") => Arc::new(LakeTable::new(layout, version.tree, true)),
-   Some("ro") => Arc::new(LakeTable::new(layout.clone(), layout.read_optimized(&version.tree), false)),
-   Some(view) => match system::read(view, &layout, &version).await? {
-      Some(batch) => Arc::new(MemTable::try_new(batch.schema(), vec![vec![batch]]).map_err(Error::internal)?),
-      None => return Err(Error::data(format!("the system table ${view} is not implemented"))
-          .help("there are $snapshots, $schemas, $files, $partitions, $tags, $consumers, $options, $audit_log and $ro")),
-   },
- }))
+        Ok(Some(match suffix {
+            None => Arc::new(PaimonTable::new(layout, version.tree, false)),
+            Some("audit_log") => Arc::new(PaimonTable::new(layout, version.tree, true)),
+            Some("ro") => Arc::new(PaimonTable::new(layout.clone(), layout.read_optimized(&version.tree), false)),
+            Some(suffix) => {
+                let batch = system_tables::read(suffix, &layout, &version).await?;
+                let batch = batch.ok_or_else(|| unknown_system_table(suffix))?;
+                Arc::new(MemTable::try_new(batch.schema(), vec![vec![batch]]).map_err(Error::internal)?)
+            }
+        }))
     }
 
-    fn resolve_view<'a>(&self, database: &str, name: &'a str) -> Option<(&TableId, Option<&'a str>)> {
-        let viewed =
-            || name.rsplit_once('$').and_then(|(table, view)| Some((self.resolve(database, table)?, Some(view))));
-        self.resolve(database, name).map(|id| (id, None)).or_else(viewed)
+    /// Finds the table, and the name of the system table if `name` is like `orders$snapshots`.
+    fn resolve_with_suffix<'a>(&self, database: &str, name: &'a str) -> Option<(&TableId, Option<&'a str>)> {
+        let with_suffix =
+            || name.rsplit_once('$').and_then(|(table, suffix)| Some((self.resolve(database, table)?, Some(suffix))));
+        self.resolve(database, name).map(|id| (id, None)).or_else(with_suffix)
     }
 
     /// SQL folds unquoted names to lower case, so `Orders` is found as `orders` unless that is ambiguous.
@@ -105,6 +107,11 @@ impl Catalog {
         let mut folded = self.tables.keys().filter(|id| same(&id.database, database) && same(&id.table, table));
         exact.or_else(|| folded.next().filter(|_| folded.next().is_none()))
     }
+}
+
+fn unknown_system_table(name: &str) -> Error {
+    Error::data(format!("the system table ${name} is not implemented"))
+        .help("there are $snapshots, $schemas, $files, $partitions, $tags, $consumers, $options, $audit_log and $ro")
 }
 
 impl fmt::Debug for Catalog {
@@ -141,6 +148,6 @@ impl SchemaProvider for Database {
     }
 
     fn table_exist(&self, name: &str) -> bool {
-        self.catalog.resolve_view(&self.name, name).is_some()
+        self.catalog.resolve_with_suffix(&self.name, name).is_some()
     }
 }

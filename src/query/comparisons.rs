@@ -1,7 +1,8 @@
 //! Keeps comparisons exact where DataFusion's choice of a common type would not.
 //!
-//! It reads a number with a point as a double, so that `price = 1234567.89` would miss that price. And it compares times
-//! as nanoseconds, which end with the year 2262, while an open-ended row may be valid until the year 9999.
+//! DataFusion reads a number with a point as a double, so that `price = 1234567.89` would miss that price. It also
+//! compares times as nanoseconds, which end with the year 2262, while an open-ended row may be valid until the year
+//! 9999.
 
 use arrow::datatypes::{DECIMAL128_MAX_PRECISION, DataType, TimeUnit};
 use datafusion::common::tree_node::{Transformed, TreeNode};
@@ -15,7 +16,7 @@ use sqlparser::tokenizer::{Token, Tokenizer};
 
 /// Writes the numbers that have more digits than a double keeps as decimals, before the planner rounds them.
 pub fn keep_long_numbers(sql: String) -> String {
-    // What cannot be split into words is left for the parser to complain about.
+    // A query that cannot be tokenized is left for the parser to report.
     let Ok(tokens) = Tokenizer::new(&GenericDialect, &sql).with_unescape(false).tokenize() else { return sql };
     let as_decimal = |token: &Token| {
         let Token::Number(text, _) = token else { return None };
@@ -39,7 +40,7 @@ fn decimal_of(text: &str) -> Option<(i128, u8, i8)> {
     (precision <= DECIMAL128_MAX_PRECISION.into()).then_some((digits, precision as u8, fraction.len() as i8))
 }
 
-/// For a plan whose types have not been coerced yet.
+/// Gives the operands of each comparison exact types. The plan's types must not have been coerced yet.
 pub fn make_exact(plan: LogicalPlan) -> Result<LogicalPlan> {
     let rewritten = plan.transform_up_with_subqueries(|plan| {
         let (schema, names) = (merge_schema(&plan.inputs()), NamePreserver::new(&plan));
@@ -59,15 +60,17 @@ pub fn make_exact(plan: LogicalPlan) -> Result<LogicalPlan> {
 fn align_operands(expr: Expr, schema: &DFSchema) -> Result<Transformed<Expr>> {
     use Operator::{Eq, Gt, GtEq, IsDistinctFrom, IsNotDistinctFrom, Lt, LtEq, NotEq};
     let operands: Vec<&Expr> = match &expr {
-        Expr::BinaryExpr(it) if [Eq, NotEq, Lt, LtEq, Gt, GtEq, IsDistinctFrom, IsNotDistinctFrom].contains(&it.op) => {
-            vec![&it.left, &it.right]
+        Expr::BinaryExpr(binary)
+            if [Eq, NotEq, Lt, LtEq, Gt, GtEq, IsDistinctFrom, IsNotDistinctFrom].contains(&binary.op) =>
+        {
+            vec![&binary.left, &binary.right]
         }
-        Expr::Between(it) => vec![&it.expr, &it.low, &it.high],
-        Expr::InList(it) => it.list.iter().chain([it.expr.as_ref()]).collect(),
+        Expr::Between(between) => vec![&between.expr, &between.low, &between.high],
+        Expr::InList(list) => list.list.iter().chain([list.expr.as_ref()]).collect(),
         _ => return Ok(Transformed::no(expr)),
     };
     let types = Vec::from_iter(operands.iter().filter_map(|operand| operand.get_type(schema).ok()));
-    match types.iter().find(|it| matches!(it, DataType::Timestamp(..) | DataType::Decimal128(..))) {
+    match types.iter().find(|data_type| matches!(data_type, DataType::Timestamp(..) | DataType::Decimal128(..))) {
         Some(DataType::Timestamp(_, zone)) => {
             let common = DataType::Timestamp(TimeUnit::Microsecond, zone.clone());
             expr.map_children(|operand| Ok(in_microseconds(operand, &common, schema)))

@@ -44,7 +44,8 @@ fn column(schema: &Schema, expr: &Expr) -> Option<usize> {
     schema.index_of(&expr.try_as_col()?.name).ok()
 }
 
-/// Floats are left alone, because SQL takes -0 and 0 as equal where keys do not.
+/// The literal that a column is compared with, if it can prune files. A float cannot, because SQL takes -0 and 0 as
+/// equal and keys do not.
 fn value(schema: &Schema, column: usize, expr: &Expr) -> Option<Datum<'static>> {
     let array = expr.as_literal()?.to_array().ok()?;
     let usable = array.data_type() == schema.field(column).data_type() && !array.data_type().is_floating();

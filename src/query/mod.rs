@@ -4,8 +4,8 @@ mod catalog;
 mod comparisons;
 mod filters;
 mod provider;
-mod system;
-mod travel;
+mod system_tables;
+mod time_travel;
 
 use std::sync::Arc;
 
@@ -21,10 +21,10 @@ use crate::error::{Error, Result};
 pub async fn execute(catalog: Catalog, sql: &str) -> Result<SendableRecordBatchStream> {
     let config = SessionConfig::new().with_default_catalog_and_schema("lake", "default").with_information_schema(true);
     let context = SessionContext::new_with_config(config);
-    let (sql, moments) = travel::extract(sql)?;
+    let (sql, moments) = time_travel::extract(sql)?;
     for (index, moment) in moments.into_iter().enumerate() {
         context.register_catalog(
-            travel::catalog_name(index),
+            time_travel::catalog_name(index),
             Arc::new(Catalog { moment: Some(moment), ..catalog.clone() }),
         );
     }
@@ -37,8 +37,8 @@ pub async fn execute(catalog: Catalog, sql: &str) -> Result<SendableRecordBatchS
 
 pub fn failure(error: DataFusionError) -> Error {
     match error.find_root() {
-        DataFusionError::External(cause) if let Some(ours) = cause.downcast_ref::<Error>() => {
-            Error::new(ours.kind(), ours).help(ours.remedy().unwrap_or("run the query again"))
+        DataFusionError::External(cause) if let Some(own) = cause.downcast_ref::<Error>() => {
+            Error::new(own.kind(), own).help(own.remedy().unwrap_or("run the query again"))
         }
         root => Error::data(root.strip_backtrace()).help(
             "`inlet sql` runs one query and writes nothing; `inlet table list` shows the tables, \

@@ -20,15 +20,16 @@ use crate::changelog::ChangeBatch;
 use crate::table::read::Scan;
 use crate::table::{Layout, Tree};
 
-pub struct LakeTable {
+pub struct PaimonTable {
     layout: Arc<Layout>,
     tree: Tree,
     schema: SchemaRef,
-    /// Whether it shows the last change of each key, deletes included, after a first column with its kind.
+    /// Whether this is the `$audit_log` system table. That shows the last change of each key, deletes included, with
+    /// its kind in a first column.
     is_audit_log: bool,
 }
 
-impl LakeTable {
+impl PaimonTable {
     pub fn new(layout: Arc<Layout>, tree: Tree, is_audit_log: bool) -> Self {
         let kind = is_audit_log.then(|| Field::new("rowkind", DataType::Utf8, false));
         let fields = Vec::from_iter(
@@ -38,14 +39,14 @@ impl LakeTable {
     }
 }
 
-impl fmt::Debug for LakeTable {
+impl fmt::Debug for PaimonTable {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}", self.layout.folder.id)
     }
 }
 
 #[async_trait]
-impl TableProvider for LakeTable {
+impl TableProvider for PaimonTable {
     fn schema(&self) -> SchemaRef {
         self.schema.clone()
     }
@@ -67,7 +68,7 @@ impl TableProvider for LakeTable {
     ) -> Result<Arc<dyn ExecutionPlan>> {
         let columns = projection.map_or_else(|| (0..self.schema.fields().len()).collect(), <[usize]>::to_vec);
         let schema = Arc::new(self.schema.project(&columns)?);
-        let audited = self.is_audit_log.then(|| columns.clone());
+        let audit_columns = self.is_audit_log.then(|| columns.clone());
         let scan = match self.is_audit_log {
             true => Scan::everything(&self.layout, &self.tree),
             false => Scan::plan(&self.layout, &self.tree, columns, filters::translate(&self.schema, filters)),
@@ -75,33 +76,35 @@ impl TableProvider for LakeTable {
         let parts = scan.map_err(external)?.split(session.config().target_partitions());
         let parts = parts
             .into_iter()
-            .map(|scan| Arc::new(Part { scan, schema: schema.clone(), audited: audited.clone() }) as _)
+            .map(|scan| {
+                Arc::new(ScanPartition { scan, schema: schema.clone(), audit_columns: audit_columns.clone() }) as _
+            })
             .collect();
         Ok(Arc::new(StreamingTableExec::try_new(schema, parts, None, [], false, limit)?))
     }
 }
 
-struct Part {
+struct ScanPartition {
     scan: Scan,
     schema: SchemaRef,
     /// The columns that are asked of an audit log.
-    audited: Option<Vec<usize>>,
+    audit_columns: Option<Vec<usize>>,
 }
 
-impl fmt::Debug for Part {
+impl fmt::Debug for ScanPartition {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} files", self.scan.file_count())
     }
 }
 
-impl PartitionStream for Part {
+impl PartitionStream for ScanPartition {
     fn schema(&self) -> &SchemaRef {
         &self.schema
     }
 
     fn execute(&self, _: Arc<TaskContext>) -> SendableRecordBatchStream {
         let (scan, schema) = (self.scan.clone(), self.schema.clone());
-        let batches = match self.audited.clone() {
+        let batches = match self.audit_columns.clone() {
             None => scan.rows(),
             Some(columns) => scan.last_changes().map(move |batch| audit_rows(batch?, &columns, &schema)).boxed(),
         };

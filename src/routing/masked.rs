@@ -67,10 +67,10 @@ pub fn summarize(items: Option<&[Item]>, filter: Option<&Syntax>) -> Option<Proj
     // A later item of a name takes the place of the earlier one.
     let outputs = std::collections::BTreeMap::from_iter(named.clone());
     let filtered = filter.iter().flat_map(|filter| filter.columns()).filter(|name| !outputs.contains_key(name));
-    let others = outputs.iter().filter(|(name, syntax)| syntax.as_shown_column() != Some(name));
+    let others = outputs.iter().filter(|(name, syntax)| syntax.as_revealed_column() != Some(name));
     (filter.is_some() || !outputs.is_empty()).then(|| Projection {
         is_list: !items.iter().any(|item| matches!(item, Item::Wildcard)),
-        passed: outputs.values().filter_map(|syntax| syntax.as_shown_column()).map(String::from).collect(),
+        passed: outputs.values().filter_map(|syntax| syntax.as_revealed_column()).map(String::from).collect(),
         replaced: others.map(|(name, _)| (*name).clone()).collect(),
         hashed: outputs.values().filter_map(|syntax| syntax.as_hashed_column()).map(String::from).collect(),
         read: named.flat_map(|(_, syntax)| syntax.columns()).chain(filtered).collect(),

@@ -2,7 +2,7 @@
 
 use crate::connector::{Patterns, TableOptions, TableRules};
 use crate::error::{Error, Result};
-use crate::expression::{Item, Syntax, parse_projection};
+use crate::expression::{Item, Syntax, parse_expression, parse_projection};
 use crate::settings::{Block, CHECK_KEYS, Setting, TRANSFORM_KEYS, choice, comma_separated, one_of};
 
 /// A parsed value with its line, for the faults that only a table's columns show.
@@ -54,7 +54,7 @@ impl Transform {
         let transform = Self {
             tables: Written::required(&mut block, "source-table", patterns)?,
             projection: Written::optional(&mut block, "projection", parse_projection)?,
-            filter: Written::optional(&mut block, "filter", Syntax::parse)?,
+            filter: Written::optional(&mut block, "filter", parse_expression)?,
             key: Written::optional(&mut block, "primary-keys", names)?,
             partition: Written::optional(&mut block, "partition-keys", names)?,
             options: options.map(|it| it.value).unwrap_or_default(),
@@ -78,7 +78,7 @@ impl Check {
         let check = Self {
             name: block.required_text("name")?,
             tables: Written::required(&mut block, "source-table", patterns)?,
-            condition: Written::required(&mut block, "condition", Syntax::parse)?,
+            condition: Written::required(&mut block, "condition", parse_expression)?,
             diverts: CHECK_KEYS.read(&mut block, "on-failure", choice(&[("fail", false), ("dead-letter", true)]))?,
         };
         block.text("description");

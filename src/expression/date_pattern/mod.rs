@@ -3,6 +3,10 @@
 mod read;
 mod write;
 
+use chrono::NaiveDateTime;
+
+use self::write::ZonedTime;
+use super::Zone;
 use super::syntax::quoted;
 use crate::error::{Error, Result};
 
@@ -81,6 +85,11 @@ impl DatePattern {
             }
         }
         if is_quoted { Err(refuse("has an unclosed quote".into())) } else { Ok(Self { style, parts }) }
+    }
+
+    /// Formats what the clocks of `zone` show at the instant `utc`. Returns `None` at the ends of the calendar.
+    pub fn write(&self, utc: NaiveDateTime, zone: Zone) -> Option<String> {
+        ZonedTime::new(utc, zone)?.format(&self.parts, self.style)
     }
 
     pub fn has_zone(&self) -> bool {

@@ -5,9 +5,9 @@ use chrono::{NaiveDate, NaiveDateTime};
 use super::{DatePattern, MONTHS, Part, Style, WEEKDAYS};
 use crate::expression::{Zone, parse_zone};
 
-/// What has been read, and the text that is left.
+/// The fields that have been read so far, and the text that is left.
 #[derive(Clone, Copy, Default)]
-struct Reading<'a> {
+struct ParsedFields<'a> {
     rest: &'a str,
     year: Option<i64>,
     month: Option<i64>,
@@ -23,33 +23,33 @@ struct Reading<'a> {
 }
 
 impl DatePattern {
-    /// The wall clock, and the zone if the text names one.
+    /// Parses `text` into a wall-clock time, and a zone if the text names one.
     pub fn read(&self, text: &str) -> Option<(NaiveDateTime, Option<Zone>)> {
-        // `None` from a mismatch until the end of the optional section that it is in.
-        let mut reading = Some(Reading { rest: text, ..Reading::default() });
+        // After a mismatch this is `None` until the end of the optional section, which restores the earlier state.
+        let mut fields = Some(ParsedFields { rest: text, ..ParsedFields::default() });
         let mut before_sections = Vec::new();
         for (nth, part) in self.parts.iter().enumerate() {
-            reading = match *part {
+            fields = match *part {
                 Part::OptionalStart => {
-                    before_sections.push(reading);
-                    reading
+                    before_sections.push(fields);
+                    fields
                 }
-                Part::OptionalEnd => reading.or(before_sections.pop().flatten()),
+                Part::OptionalEnd => fields.or(before_sections.pop().flatten()),
                 Part::Literal(wanted) => {
-                    reading.and_then(|it| Some(Reading { rest: it.rest.strip_prefix(wanted)?, ..it }))
+                    fields.and_then(|fields| Some(ParsedFields { rest: fields.rest.strip_prefix(wanted)?, ..fields }))
                 }
-                Part::Field(letter, width) => reading.and_then(|mut it| {
-                    let abuts =
+                Part::Field(letter, width) => fields.and_then(|mut fields| {
+                    let precedes_number =
                         matches!(self.parts.get(nth + 1), Some(&Part::Field(next, width)) if is_number(next, width));
-                    it.field(letter, width, abuts, self.style).map(|()| it)
+                    fields.field(letter, width, precedes_number, self.style).map(|()| fields)
                 }),
             };
         }
-        let reading = reading?;
+        let fields = fields?;
         let has_date =
-            reading.year.is_some() && (reading.day_of_year.is_some() || reading.month.and(reading.day).is_some());
-        let is_whole = reading.rest.trim_end().is_empty() && (has_date || self.style == Style::Lenient);
-        Some((reading.resolved().filter(|_| is_whole)?, reading.zone))
+            fields.year.is_some() && (fields.day_of_year.is_some() || fields.month.and(fields.day).is_some());
+        let is_whole = fields.rest.trim_end().is_empty() && (has_date || self.style == Style::Lenient);
+        Some((fields.resolved().filter(|_| is_whole)?, fields.zone))
     }
 }
 
@@ -57,19 +57,19 @@ fn is_number(letter: char, width: usize) -> bool {
     if matches!(letter, 'M' | 'L') { width < 3 } else { !"GEazZXxV".contains(letter) }
 }
 
-impl Reading<'_> {
-    fn field(&mut self, letter: char, width: usize, abuts: bool, style: Style) -> Option<()> {
+impl ParsedFields<'_> {
+    fn field(&mut self, letter: char, width: usize, precedes_number: bool, style: Style) -> Option<()> {
         if style == Style::Lenient {
             self.rest = self.rest.trim_start_matches([' ', '\t']);
         }
         match letter {
-            _ if is_number(letter, width) => self.number(letter, width, abuts, style)?,
+            _ if is_number(letter, width) => self.number(letter, width, precedes_number, style)?,
             'M' | 'L' => self.month = Some(self.name(&MONTHS)? as i64 + 1),
             'E' => drop(self.name(&WEEKDAYS)?),
             'G' => drop(self.name(&["AD"])?),
             'a' => self.is_afternoon = self.name(&["AM", "PM"])? == 1,
             _ => {
-                let is_part = |it: &u8| it.is_ascii_alphanumeric() || b"+-:/_".contains(it);
+                let is_part = |byte: &u8| byte.is_ascii_alphanumeric() || b"+-:/_".contains(byte);
                 let longest = self.rest.bytes().take(40).take_while(is_part).count();
                 let zone = |length| Some((parse_zone(&self.rest[..length]).ok()?, &self.rest[length..]));
                 let (zone, rest) = (1..=longest).rev().find_map(zone)?;
@@ -79,20 +79,21 @@ impl Reading<'_> {
         Some(())
     }
 
-    /// In full or by its first three letters.
+    /// Reads one of `names`, in full or by its first three letters, and returns its index.
     fn name(&mut self, names: &[&str]) -> Option<usize> {
         let spellings =
             names.iter().enumerate().flat_map(|(nth, name)| [(nth, *name), (nth, &name[..name.len().min(3)])]);
-        let is_next =
-            |(_, name): &(usize, &str)| self.rest.get(..name.len()).is_some_and(|it| it.eq_ignore_ascii_case(name));
+        let is_next = |(_, name): &(usize, &str)| {
+            self.rest.get(..name.len()).is_some_and(|start| start.eq_ignore_ascii_case(name))
+        };
         let (nth, name) = spellings.into_iter().find(is_next)?;
         self.rest = &self.rest[name.len()..];
         Some(nth)
     }
 
-    fn number(&mut self, letter: char, width: usize, abuts: bool, style: Style) -> Option<()> {
+    fn number(&mut self, letter: char, width: usize, precedes_number: bool, style: Style) -> Option<()> {
         let is_strict = style == Style::Strict;
-        let most = if abuts || (is_strict && (width > 1 || letter == 'S')) { width } else { 9 };
+        let most = if precedes_number || (is_strict && (width > 1 || letter == 'S')) { width } else { 9 };
         let length = self.rest.bytes().take(most).take_while(u8::is_ascii_digit).count();
         let (digits, rest) = self.rest.split_at(length);
         let number: i64 = digits.parse().ok().filter(|_| !is_strict || length >= width)?;

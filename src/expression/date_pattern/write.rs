@@ -4,15 +4,26 @@ use std::fmt::Write;
 
 use chrono::{Datelike, Days, NaiveDate, NaiveDateTime, Timelike};
 
-use super::{DatePattern, MONTHS, Part, Style, WEEKDAYS};
+use super::{MONTHS, Part, Style, WEEKDAYS};
 use crate::expression::Zone;
 
-impl DatePattern {
-    /// What the clocks of `zone` show at `utc`. `None` at the ends of the calendar.
-    pub fn write(&self, utc: NaiveDateTime, zone: Zone) -> Option<String> {
-        let wall = zone.wall_clock(utc)?;
+/// An instant, together with what the clocks of a zone show at that instant.
+pub(super) struct ZonedTime {
+    utc: NaiveDateTime,
+    zone: Zone,
+    wall: NaiveDateTime,
+}
+
+impl ZonedTime {
+    /// Returns `None` at the ends of the calendar.
+    pub fn new(utc: NaiveDateTime, zone: Zone) -> Option<Self> {
+        Some(Self { utc, zone, wall: zone.wall_clock(utc)? })
+    }
+
+    pub fn format(&self, parts: &[Part], style: Style) -> Option<String> {
+        let Self { utc, zone, wall } = *self;
         let mut text = String::with_capacity(32);
-        for part in &self.parts {
+        for part in parts {
             match *part {
                 Part::Literal(character) => text.push(character),
                 Part::Field('G', _) => text.push_str(if wall.year() > 0 { "AD" } else { "BC" }),
@@ -24,16 +35,18 @@ impl DatePattern {
                 Part::Field(letter @ ('Z' | 'X' | 'x'), width) => {
                     text.push_str(&offset_text(zone.offset_at(utc).local_minus_utc(), letter, width))
                 }
-                Part::Field(letter, width) => write!(text, "{:0width$}", self.number(wall, letter, width)?).ok()?,
+                Part::Field(letter, width) => write!(text, "{:0width$}", self.number(letter, width, style)?).ok()?,
                 Part::OptionalStart | Part::OptionalEnd => {}
             }
         }
         Some(text)
     }
 
-    fn number(&self, wall: NaiveDateTime, letter: char, width: usize) -> Option<i64> {
+    /// The value of the numeric field that `letter` stands for.
+    fn number(&self, letter: char, width: usize, style: Style) -> Option<i64> {
+        let wall = self.wall;
         let year = |year: i32| Some(if width == 2 { year.rem_euclid(100) } else { year }.into());
-        let number = match (letter, self.style) {
+        let number = match (letter, style) {
             ('y', _) => return year(wall.year_ce().1 as i32),
             ('Y', _) => return year(end_of_week(wall.date())?.year()),
             ('u', Style::Strict) => return year(wall.year()),
@@ -56,7 +69,7 @@ impl DatePattern {
     }
 }
 
-/// Weeks are American: one belongs to the year of its Saturday.
+/// Weeks run from Sunday to Saturday, and a week belongs to the year of its Saturday.
 fn end_of_week(date: NaiveDate) -> Option<NaiveDate> {
     date.checked_add_days(Days::new((6 - date.weekday().num_days_from_sunday()).into()))
 }

@@ -13,7 +13,7 @@ use crate::changelog::{DataType, Datum};
 use crate::error::{Error, Result};
 use crate::expression::call::Call;
 use crate::expression::coerce::{common_type, widen_number};
-use crate::expression::exact::{Exact, Rounding, power_of_ten};
+use crate::expression::exact_decimal::{ExactDecimal, Rounding, power_of_ten};
 use crate::expression::term::{Term, Values};
 
 pub const OPERATORS: &[Function] = &[
@@ -24,7 +24,8 @@ pub const OPERATORS: &[Function] = &[
     function("%", 2..=2, |call| binary(call, Operator::Remainder)),
 ];
 
-/// A wide dividend leaves the quotient few digits after the point. With fewer than these, none may be cut off.
+/// A wide dividend leaves the quotient few digits after the point. If it has fewer than this, a division has to be
+/// exact.
 const LEAST_SCALE_OF_QUOTIENT: u8 = 2;
 
 #[derive(Clone, Copy)]
@@ -79,13 +80,14 @@ fn binary(call: &mut Call, operator: Operator) -> Result<Term> {
     let term = Term::by_column(call.widened(operands, &data_type)?, data_type.clone(), move |values, _| {
         let results = kernel(&values[0], &values[1]);
         let results =
-            if data_type.is_integer() { results } else { results.and_then(|it| finite(it, values, operator)) };
+            if data_type.is_integer() { results } else { results.and_then(|floats| finite(floats, values, operator)) };
         results.map_err(|error| failure(error, &data_type))
     });
     Ok(if by_safe_divisor { term } else { term.fallible() })
 }
 
-/// Floats make NaN or an infinity of what SQL refuses. Those may only come from an operand that is one already.
+/// Floating-point arithmetic gives NaN or an infinity where SQL gives an error. Such a result is accepted only if an
+/// operand already is one.
 fn finite(results: ArrayRef, operands: &[Values], operator: Operator) -> Result<ArrayRef, ArrowError> {
     let doubles = cast(&results, &Arrow::Float64)?;
     let numbers = doubles.as_primitive::<Float64Type>().values().iter().enumerate();
@@ -104,7 +106,8 @@ fn finite(results: ArrayRef, operands: &[Values], operator: Operator) -> Result<
     Ok(results)
 }
 
-/// The scale is Calcite's. The precision may exceed `widest`, which binds only the whole expression's result.
+/// The precision and scale of a result, with the scale that Apache Calcite gives. The precision may exceed `widest`,
+/// which limits only the result of the whole expression.
 fn result_digits(operator: Operator, left: (u8, u8), right: (u8, u8), widest: u8) -> (u8, u8) {
     let (left_whole, right_whole, finest) = (left.0 - left.1, right.0 - right.1, left.1.max(right.1));
     let (whole, scale) = match operator {
@@ -125,7 +128,7 @@ fn of_decimals(operands: Vec<Term>, operator: Operator, widest: u8) -> Term {
     let data_type = DataType::Decimal { precision, scale };
     let as_decimal = |(term, (precision, scale))| widen_number(term, &DataType::Decimal { precision, scale });
     let operands = operands.into_iter().zip(digits).map(as_decimal).collect();
-    let (scales, limit) = (digits.map(|it| it.1), 10u128.pow(precision.into()));
+    let (scales, limit) = (digits.map(|(_, scale)| scale), 10u128.pow(precision.into()));
     let factors = scales.map(|own| 10i128.pow(scale.saturating_sub(own).into()));
     let one = move |left: i128, right: i128| {
         let aligned = || Some((left.checked_mul(factors[0])?, right.checked_mul(factors[1])?));
@@ -135,7 +138,8 @@ fn of_decimals(operands: Vec<Term>, operator: Operator, widest: u8) -> Term {
             Operator::Subtract => aligned().and_then(|(left, right)| left.checked_sub(right)),
             Operator::Multiply if scales[0] + scales[1] == scale => left.checked_mul(right),
             Operator::Multiply => {
-                let product = Exact { unscaled: wide_product(left, right), scale: (scales[0] + scales[1]).into() };
+                let product =
+                    ExactDecimal { unscaled: wide_product(left, right), scale: (scales[0] + scales[1]).into() };
                 product.at_scale(scale, Rounding::HalfUp)
             }
             Operator::Divide => match quotient(left, right, i32::from(scale + scales[1]) - i32::from(scales[0])) {
@@ -148,10 +152,12 @@ fn of_decimals(operands: Vec<Term>, operator: Operator, widest: u8) -> Term {
                 wide_product(left, factors[0]).checked_rem(wide_product(right, factors[1])).and_then(i256::to_i128)
             }
         };
-        result.filter(|it| it.unsigned_abs() < limit).ok_or_else(|| ArrowError::ArithmeticOverflow(String::new()))
+        result
+            .filter(|unscaled| unscaled.unsigned_abs() < limit)
+            .ok_or_else(|| ArrowError::ArithmeticOverflow(String::new()))
     };
     let term = Term::by_column(operands, data_type.clone(), move |values, rows| {
-        let (left, right) = (values[0].spread(rows)?, values[1].spread(rows)?);
+        let (left, right) = (values[0].broadcast(rows)?, values[1].broadcast(rows)?);
         let results: Decimal128Array =
             try_binary(left.as_primitive::<Decimal128Type>(), right.as_primitive::<Decimal128Type>(), one)
                 .map_err(|error| failure(error, &data_type))?;

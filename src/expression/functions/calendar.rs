@@ -11,24 +11,24 @@ use crate::expression::call::Call;
 use crate::expression::term::Term;
 
 pub const FUNCTIONS: &[Function] = &[
-    function("YEAR", 1..=2, |call| field(call, |it| it.year().into())),
-    function("QUARTER", 1..=2, |call| field(call, |it| it.quarter().into())),
-    function("MONTH", 1..=2, |call| field(call, |it| it.month().into())),
-    function("WEEK", 1..=2, |call| field(call, |it| it.iso_week().week().into())),
-    function("DAY", 1..=2, |call| field(call, |it| it.day().into())),
-    function("DAYOFMONTH", 1..=2, |call| field(call, |it| it.day().into())),
-    function("DAYOFYEAR", 1..=2, |call| field(call, |it| it.ordinal().into())),
-    function("DAYOFWEEK", 1..=2, |call| field(call, |it| it.weekday().number_from_sunday().into())),
-    function("HOUR", 1..=2, |call| field_of_day(call, |it| it.hour().into())),
-    function("MINUTE", 1..=2, |call| field_of_day(call, |it| it.minute().into())),
-    function("SECOND", 1..=2, |call| field_of_day(call, |it| it.second().into())),
+    function("YEAR", 1..=2, |call| field(call, |time| time.year().into())),
+    function("QUARTER", 1..=2, |call| field(call, |time| time.quarter().into())),
+    function("MONTH", 1..=2, |call| field(call, |time| time.month().into())),
+    function("WEEK", 1..=2, |call| field(call, |time| time.iso_week().week().into())),
+    function("DAY", 1..=2, |call| field(call, |time| time.day().into())),
+    function("DAYOFMONTH", 1..=2, |call| field(call, |time| time.day().into())),
+    function("DAYOFYEAR", 1..=2, |call| field(call, |time| time.ordinal().into())),
+    function("DAYOFWEEK", 1..=2, |call| field(call, |time| time.weekday().number_from_sunday().into())),
+    function("HOUR", 1..=2, |call| field_of_day(call, |time| time.hour().into())),
+    function("MINUTE", 1..=2, |call| field_of_day(call, |time| time.minute().into())),
+    function("SECOND", 1..=2, |call| field_of_day(call, |time| time.second().into())),
     function("DATE_ADD", 2..=2, date_add),
     function("TIMESTAMPADD", 3..=3, add),
     function("TIMESTAMPDIFF", 3..=3, difference),
     function("TIMESTAMP_DIFF", 3..=3, difference),
 ];
 
-/// What a number since 1970 counts.
+/// The unit of a number that counts time since 1970.
 #[derive(Clone, Copy)]
 pub struct Epoch {
     per_second: i128,
@@ -54,7 +54,7 @@ pub fn instant_of_epoch(number: Term, epoch: Epoch) -> Term {
     })
 }
 
-/// The first argument as an instant, if it is a number. Its precision may follow at `nth`.
+/// The first argument as an instant, if it is a number. Argument `nth`, if there is one, gives its precision.
 pub fn of_epoch(call: &Call, nth: usize) -> Result<Option<Term>> {
     if nth >= call.count() && !call.argument(0)?.data_type.is_number() {
         return Ok(None);
@@ -64,7 +64,9 @@ pub fn of_epoch(call: &Call, nth: usize) -> Result<Option<Term>> {
 }
 
 fn dated(call: &Call, nth: usize) -> Result<Term> {
-    call.typed(nth, "a date or a timestamp", DataType::Timestamp, |it| it.has_date() || *it == DataType::String)
+    call.typed(nth, "a date or a timestamp", DataType::Timestamp, |data_type| {
+        data_type.has_date() || *data_type == DataType::String
+    })
 }
 
 fn field(call: &mut Call, pick: fn(NaiveDateTime) -> i64) -> Result<Term> {

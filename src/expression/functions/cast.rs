@@ -12,37 +12,42 @@ use crate::changelog::{DataType, Datum, Size, text_of};
 use crate::error::{Error, Result};
 use crate::expression::call::Call;
 use crate::expression::coerce::widen_number;
-use crate::expression::exact::{Exact, Rounding, fits};
+use crate::expression::exact_decimal::{ExactDecimal, Rounding, fits};
 use crate::expression::syntax::quoted;
 use crate::expression::term::Term;
 
 /// What becomes of a value that the wanted type cannot hold.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Misfit {
+pub enum OnFailure {
     Error,
     Null,
 }
 
-impl Misfit {
+impl OnFailure {
     pub fn outcome(self, error: impl FnOnce() -> Error) -> Result<Datum<'static>> {
         if self == Self::Null { Ok(Datum::Null) } else { Err(error()) }
     }
 }
 
 pub fn cast(term: Term, to: &DataType, call: &mut Call) -> Result<Term> {
-    cast_with(term, (to, None), Misfit::Error, call)
+    cast_with(term, (to, None), OnFailure::Error, call)
 }
 
-/// The size is the digits of a timestamp, or the most characters of text.
-pub fn cast_with(term: Term, (to, size): (&DataType, Option<Size>), misfit: Misfit, call: &mut Call) -> Result<Term> {
+/// `size` is the precision of a timestamp, or the greatest length of a text.
+pub fn cast_with(
+    term: Term,
+    (to, size): (&DataType, Option<Size>),
+    on_failure: OnFailure,
+    call: &mut Call,
+) -> Result<Term> {
     let (from, target) = (term.data_type.clone(), to.clone());
     let is_scalar = from.is_number() || matches!(from, DataType::String | DataType::Boolean);
     let is_time = from.has_date() || from == DataType::String;
     let term = match to {
         _ if term.is_untyped => Term::null(target),
-        DataType::String => return Ok(limited(as_text(term, misfit), size, misfit)),
-        DataType::Timestamp if is_time => to_wall_clock(readable_time(term, misfit), call),
-        DataType::Date if is_time => to_date(readable_time(term, misfit), call),
+        DataType::String => return Ok(limited(as_text(term, on_failure), size, on_failure)),
+        DataType::Timestamp if is_time => to_wall_clock(readable_time(term, on_failure), call),
+        DataType::Date if is_time => to_date(readable_time(term, on_failure), call),
         _ if from == *to => term,
         _ if from.is_integer() && from.widens_to(to) => widen_number(term, to),
         _ if is_scalar && (to.is_number() || *to == DataType::Boolean) => {
@@ -51,7 +56,7 @@ pub fn cast_with(term: Term, (to, size): (&DataType, Option<Size>), misfit: Misf
                     Error::data(format!("{target} cannot hold {}", quoted(&text_of(&row.0[0], &from))))
                         .help("cast to a type that holds it, or use TRY_CAST to get NULL")
                 };
-                converted(&row.0[0], &from, &target).map_or_else(|| misfit.outcome(unfit), Ok)
+                converted(&row.0[0], &from, &target).map_or_else(|| on_failure.outcome(unfit), Ok)
             })
         }
         _ => {
@@ -70,21 +75,23 @@ pub fn as_condition(term: Term) -> Term {
     }
 }
 
-fn as_text(term: Term, misfit: Misfit) -> Term {
+fn as_text(term: Term, on_failure: OnFailure) -> Term {
     if term.data_type != DataType::Bytes {
         return to_text(term);
     }
     Term::by_row(vec![term], DataType::String, move |row| match std::str::from_utf8(row.bytes(0)) {
         Ok(text) => Ok(Datum::text(text)),
-        Err(_) => misfit.outcome(|| Error::data("the bytes are no UTF-8").help("TO_BASE64 spells any bytes as text")),
+        Err(_) => {
+            on_failure.outcome(|| Error::data("the bytes are no UTF-8").help("TO_BASE64 spells any bytes as text"))
+        }
     })
 }
 
-fn limited(text: Term, size: Option<Size>, misfit: Misfit) -> Term {
+fn limited(text: Term, size: Option<Size>, on_failure: OnFailure) -> Term {
     let Some(Size::Varying(most)) = size else { return text.sized(None) };
     Term::by_row(vec![text], DataType::String, move |row| match row.text(0).chars().nth(most as usize) {
         None => Ok(Datum::text(row.text(0))),
-        Some(_) => misfit.outcome(|| {
+        Some(_) => on_failure.outcome(|| {
             Error::data(format!("the text is longer than {most} characters"))
                 .help(format!("cast to STRING to keep all of it, or cut it with LEFT(…, {most})"))
         }),
@@ -92,8 +99,8 @@ fn limited(text: Term, size: Option<Size>, misfit: Misfit) -> Term {
 }
 
 /// For TRY_CAST, text that is no time becomes NULL before it is read.
-fn readable_time(term: Term, misfit: Misfit) -> Term {
-    if term.data_type != DataType::String || misfit == Misfit::Error {
+fn readable_time(term: Term, on_failure: OnFailure) -> Term {
+    if term.data_type != DataType::String || on_failure == OnFailure::Error {
         return term;
     }
     Term::by_row(vec![term], DataType::String, |row| {
@@ -107,7 +114,9 @@ pub fn decimal_to_float(term: Term, to: &DataType) -> Term {
 }
 
 fn converted(value: &Datum, from: &DataType, to: &DataType) -> Option<Datum<'static>> {
-    let exact = || if let Datum::Text(text) = value { Exact::parse(trimmed(text)) } else { Exact::of(value, from) };
+    let exact = || {
+        if let Datum::Text(text) = value { ExactDecimal::parse(trimmed(text)) } else { ExactDecimal::of(value, from) }
+    };
     Some(match (value, to) {
         (Datum::Text(text), DataType::Boolean) => Datum::Boolean(match &*trimmed(text).to_ascii_lowercase() {
             "true" | "t" | "yes" | "y" | "on" | "1" => true,
@@ -122,7 +131,7 @@ fn converted(value: &Datum, from: &DataType, to: &DataType) -> Option<Datum<'sta
             Datum::float(Some(number).filter(|_| is_finite || exact().is_none())?)
         }
         (_, DataType::Decimal { precision, scale }) => {
-            Datum::Decimal(exact()?.at_scale(*scale, Rounding::HalfUp).filter(|it| fits(*it, *precision))?)
+            Datum::Decimal(exact()?.at_scale(*scale, Rounding::HalfUp).filter(|digits| fits(*digits, *precision))?)
         }
         (Datum::Integer(number), _) => Datum::Integer(integer((*number).into(), to)?),
         (Datum::Float(number), _) => Datum::Integer(integer(number.0.is_finite().then_some(number.0 as i128)?, to)?),
@@ -134,7 +143,7 @@ fn float(value: &Datum, from: &DataType, to: &DataType) -> Option<f64> {
     match value {
         Datum::Float(number) => Some(number.0),
         Datum::Text(text) => read_float(text, to),
-        _ => Some(Exact::of(value, from)?.to_float(to)),
+        _ => Some(ExactDecimal::of(value, from)?.to_float(to)),
     }
 }
 
@@ -176,10 +185,13 @@ fn narrowed(term: Term, finest: u8, precision: u8) -> Term {
     let (to, limit) = (DataType::Decimal { precision, scale }, 10u128.pow(precision.into()));
     Term::by_column(vec![term], to.clone(), move |values, _| {
         let narrow = |wide: i128| {
-            let unscaled =
-                if scale == finest { Some(wide) } else { Exact::new(wide, finest).at_scale(scale, Rounding::HalfUp) };
+            let unscaled = if scale == finest {
+                Some(wide)
+            } else {
+                ExactDecimal::new(wide, finest).at_scale(scale, Rounding::HalfUp)
+            };
             let help = "set `transform.decimal.precision.mode: UP_TO_38` in the pipeline block";
-            unscaled.filter(|it| it.unsigned_abs() < limit).ok_or_else(|| overflow(&to).help(help))
+            unscaled.filter(|digits| digits.unsigned_abs() < limit).ok_or_else(|| overflow(&to).help(help))
         };
         let results: Decimal128Array = values[0].array.as_primitive::<Decimal128Type>().try_unary(narrow)?;
         Ok(Arc::new(results.with_data_type(to.arrow())))

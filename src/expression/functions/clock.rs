@@ -17,7 +17,7 @@ pub const FUNCTIONS: &[Function] = &[
 ];
 
 pub fn now(call: &mut Call) -> Result<Term> {
-    call.needs.clock_or_chance = true;
+    call.dependencies.clock_or_random = true;
     Ok(Term::volatile(DataType::TimestampTz, |now_millis, _| {
         let micros = in_calendar(now_millis.checked_mul(1000))?;
         repeated(&Datum::Integer(micros), &DataType::TimestampTz, 1).map(Values::single)

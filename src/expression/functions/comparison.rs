@@ -1,4 +1,4 @@
-//! Comparisons. One with NULL is NULL, and so is its negation.
+//! Comparisons. A comparison with NULL is NULL, and so is its negation.
 
 use std::sync::Arc;
 
@@ -41,7 +41,7 @@ pub fn equal(left: Term, right: Term, call: &mut Call) -> Result<Term> {
     any(vec![left, right], cmp::eq, call)
 }
 
-/// Whether the first term compares so with any of the others.
+/// Whether the comparison holds between the first term and any of the others.
 fn any(terms: Vec<Term>, kernel: Kernel, call: &mut Call) -> Result<Term> {
     let common = match common_type(&terms)? {
         nested if nested.is_nested() => {
@@ -49,7 +49,7 @@ fn any(terms: Vec<Term>, kernel: Kernel, call: &mut Call) -> Result<Term> {
         }
         DataType::Float => DataType::Double,
         // Text may name a time of day, which a date would lose.
-        DataType::Date if terms.iter().any(|it| it.data_type == DataType::String) => DataType::Timestamp,
+        DataType::Date if terms.iter().any(|term| term.data_type == DataType::String) => DataType::Timestamp,
         DataType::CoarseTimestamp { zoned } => {
             if zoned {
                 DataType::TimestampTz
@@ -59,8 +59,9 @@ fn any(terms: Vec<Term>, kernel: Kernel, call: &mut Call) -> Result<Term> {
         }
         other => other,
     };
-    let overflows =
-        |term: &Term, scale: u8| term.data_type.precision_and_scale().is_some_and(|it| it.0 - it.1 + scale > 38);
+    let overflows = |term: &Term, scale: u8| {
+        term.data_type.precision_and_scale().is_some_and(|(precision, own_scale)| precision - own_scale + scale > 38)
+    };
     let (terms, wide) = match common {
         DataType::Decimal { scale, .. } if terms.iter().any(|term| overflows(term, scale)) => {
             (terms, Some(Arrow::Decimal256(76, scale as i8)))
@@ -72,7 +73,7 @@ fn any(terms: Vec<Term>, kernel: Kernel, call: &mut Call) -> Result<Term> {
         let found = values[1..].iter().try_fold(BooleanArray::from(vec![false; rows]), |found, right| {
             let right = comparable(right, wide.as_ref())?;
             let is_single = left.is_single && right.is_single;
-            let holds = Values { array: Arc::new(kernel(&left, &right)?), is_single }.spread(rows)?;
+            let holds = Values { array: Arc::new(kernel(&left, &right)?), is_single }.broadcast(rows)?;
             Ok::<_, Error>(or_kleene(&found, holds.as_boolean())?)
         });
         Ok(Arc::new(found?) as ArrayRef)
@@ -84,7 +85,7 @@ fn comparable(values: &Values, wide: Option<&Arrow>) -> Result<Values> {
         (Some(wide), _) if values.array.data_type() != wide => cast(&values.array, wide)?,
         // Arrow orders a NaN by its sign. In SQL there is one, above all numbers, and adding 0 makes -0 equal to 0.
         (_, Some(floats)) => {
-            Arc::new(floats.unary::<_, Float64Type>(|it| if it.is_nan() { f64::NAN } else { it + 0.0 }))
+            Arc::new(floats.unary::<_, Float64Type>(|number| if number.is_nan() { f64::NAN } else { number + 0.0 }))
         }
         _ => values.array.clone(),
     };

@@ -29,12 +29,12 @@ fn keyed(call: &mut Call) -> Result<Term> {
     let missing = || Error::usage("HASH needs a key").help("set `hash-key` in the pipeline block, or INLET_HASH_KEY");
     let key = call.context.hash_key.as_ref().filter(|key| !key.0.is_empty()).ok_or_else(missing)?;
     let hash = KeyedHash::new(key)?;
-    call.needs.hash_key = true;
+    call.dependencies.hash_key = true;
     Ok(Term::by_row(vec![call.text_or_bytes(0)?], DataType::String, move |row| Ok(Datum::text(hash.of(row.bytes(0))))))
 }
 
 fn random_uuid(call: &mut Call) -> Term {
-    call.needs.clock_or_chance = true;
+    call.dependencies.clock_or_random = true;
     Term::volatile(DataType::String, |_, rows| {
         let uuid = |_| uuid::Builder::from_random_bytes(rand::random()).into_uuid().to_string();
         Ok(Values::each(Arc::new(StringArray::from_iter_values((0..rows).map(uuid)))))

@@ -4,7 +4,7 @@ use chrono::NaiveDateTime;
 
 use super::calendar::{Epoch, instant_of_epoch, of_epoch};
 use super::times::{in_calendar, time_of, timestamp, to_wall_clock};
-use super::{Function, Misfit, function};
+use super::{Function, OnFailure, function};
 use crate::changelog::{DataType, Datum};
 use crate::error::{Error, Result};
 use crate::expression::call::{Call, Prepared};
@@ -20,10 +20,10 @@ pub const FUNCTIONS: &[Function] = &[
         let arguments = vec![instant_of_epoch(call.integer(0)?, Epoch::SECONDS), call.text_or(1, DATE_AND_TIME)?];
         written(arguments, DatePattern::lenient, call.zone())
     }),
-    function("TO_DATE", 1..=2, |call| to_date(call, Misfit::Error)),
-    function("TRY_TO_DATE", 1..=2, |call| to_date(call, Misfit::Null)),
-    function("TO_TIMESTAMP", 1..=2, |call| to_timestamp(call, Misfit::Error)),
-    function("TRY_TO_TIMESTAMP", 1..=2, |call| to_timestamp(call, Misfit::Null)),
+    function("TO_DATE", 1..=2, |call| to_date(call, OnFailure::Error)),
+    function("TRY_TO_DATE", 1..=2, |call| to_date(call, OnFailure::Null)),
+    function("TO_TIMESTAMP", 1..=2, |call| to_timestamp(call, OnFailure::Error)),
+    function("TRY_TO_TIMESTAMP", 1..=2, |call| to_timestamp(call, OnFailure::Null)),
     function("TO_TIMESTAMP_LTZ", 1..=3, to_timestamp_ltz),
     function("UNIX_TIMESTAMP", 0..=2, unix_timestamp),
 ];
@@ -36,10 +36,11 @@ fn zone_named(name: &str) -> Result<Zone> {
     parse_zone(name).map_err(|cause| Error::data(cause).help("name a zone as `Europe/Paris`, or an offset as `+01:00`"))
 }
 
-/// The local zone if the pattern may spell a zone. Otherwise any zone will do for a wall clock.
+/// Returns the local zone if the pattern may print a zone. Otherwise the text of a wall-clock time does not depend on
+/// one.
 fn zone_for(pattern: &Term, call: &mut Call) -> Option<Zone> {
     match pattern.as_constant() {
-        Some(Datum::Text(text)) if DatePattern::lenient(&text).is_ok_and(|it| !it.has_zone()) => None,
+        Some(Datum::Text(text)) if DatePattern::lenient(&text).is_ok_and(|parsed| !parsed.has_zone()) => None,
         _ => Some(call.zone()),
     }
 }
@@ -48,7 +49,7 @@ fn in_utc(wall: NaiveDateTime, zone: Zone) -> Result<NaiveDateTime> {
     Ok(in_calendar(zone.instants(wall))?[0])
 }
 
-/// Of a timestamp and a pattern.
+/// Formats a timestamp. The arguments are the timestamp and a pattern.
 fn written(arguments: Vec<Term>, compile: Compile, zone: Zone) -> Result<Term> {
     let (pattern, is_utc) = (Prepared::new(&arguments[1], compile)?, arguments[0].data_type.is_instant());
     Ok(Term::by_row(arguments, DataType::String, move |row| write(row, &pattern, is_utc, zone)))
@@ -61,7 +62,9 @@ fn write(row: Row, pattern: &Prepared<DatePattern>, is_utc: bool, zone: Zone) ->
 }
 
 fn date_format(call: &mut Call) -> Result<Term> {
-    let fits = |it: &DataType| it.has_date() || it.is_integer() || matches!(it, DataType::Time | DataType::String);
+    let fits = |data_type: &DataType| {
+        data_type.has_date() || data_type.is_integer() || matches!(data_type, DataType::Time | DataType::String)
+    };
     let (time, pattern) = (call.typed(0, "a date or a time", DataType::Timestamp, fits)?, call.text(1)?);
     if let Some(time) = of_epoch(call, 2)? {
         return written(vec![time, pattern], DatePattern::strict, Zone::UTC);
@@ -87,7 +90,7 @@ fn date_format_tz(call: &mut Call) -> Result<Term> {
     Ok(Term::by_row(arguments, DataType::String, move |row| write(row, &pattern, is_utc, *zone.get(row.text(2))?)))
 }
 
-/// Of text and a pattern. `None` if the text does not fit.
+/// Parses a time. The arguments are a text and a pattern. Returns `None` if the text does not match.
 fn read(row: Row, pattern: &Prepared<DatePattern>) -> Result<Option<(NaiveDateTime, Option<Zone>)>> {
     Ok(pattern.get(row.text(1))?.read(row.text(0)))
 }
@@ -97,22 +100,22 @@ fn mismatch(row: Row) -> Error {
         .help("correct the pattern, or read the text with TRY_TO_DATE or TRY_TO_TIMESTAMP to get NULL")
 }
 
-fn to_date(call: &mut Call, misfit: Misfit) -> Result<Term> {
+fn to_date(call: &mut Call, on_failure: OnFailure) -> Result<Term> {
     let arguments = vec![call.text(0)?, call.text_or(1, "yyyy-MM-dd")?];
     let pattern = Prepared::new(&arguments[1], DatePattern::strict)?;
     Ok(Term::by_row(arguments, DataType::Date, move |row| match read(row, &pattern)? {
         Some((wall, _)) => Ok(Datum::Integer(wall.date().to_epoch_days().into())),
-        None => misfit.outcome(|| mismatch(row)),
+        None => on_failure.outcome(|| mismatch(row)),
     }))
 }
 
-fn to_timestamp(call: &mut Call, misfit: Misfit) -> Result<Term> {
+fn to_timestamp(call: &mut Call, on_failure: OnFailure) -> Result<Term> {
     let arguments = vec![call.text(0)?, call.text_or(1, DATE_AND_TIME)?];
     let (pattern, local) = (Prepared::new(&arguments[1], DatePattern::lenient)?, zone_for(&arguments[1], call));
     Ok(Term::by_row(arguments, DataType::Timestamp, move |row| match (read(row, &pattern)?, local) {
         (Some((wall, Some(named))), Some(local)) => in_calendar(local.wall_clock(in_utc(wall, named)?)).map(timestamp),
         (Some((wall, _)), _) => Ok(timestamp(wall)),
-        (None, _) => misfit.outcome(|| mismatch(row)),
+        (None, _) => on_failure.outcome(|| mismatch(row)),
     }))
 }
 

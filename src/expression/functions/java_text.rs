@@ -3,7 +3,7 @@
 use chrono::{DateTime, NaiveTime, Timelike};
 
 use crate::changelog::{DataType, Datum, text_of};
-use crate::expression::exact::parse_float;
+use crate::expression::exact_decimal::parse_float;
 use crate::expression::term::{Term, Values};
 
 pub fn to_text(term: Term) -> Term {
@@ -21,11 +21,10 @@ fn spelled(value: &Datum, data_type: &DataType) -> String {
     let special = match (value, data_type) {
         (Datum::Float(number), _) => Some(float_text(number.0, data_type)),
         (Datum::Integer(millis), DataType::Time) => {
-            DateTime::from_timestamp_millis(*millis).map(|it| time_text(it.time()))
+            DateTime::from_timestamp_millis(*millis).map(|time| time_text(time.time()))
         }
-        (Datum::Integer(micros), _) if data_type.is_timestamp() => {
-            DateTime::from_timestamp_micros(*micros).map(|it| format!("{}T{}", it.date_naive(), time_text(it.time())))
-        }
+        (Datum::Integer(micros), _) if data_type.is_timestamp() => DateTime::from_timestamp_micros(*micros)
+            .map(|time| format!("{}T{}", time.date_naive(), time_text(time.time()))),
         _ => None,
     };
     special.unwrap_or_else(|| text_of(value, data_type))

@@ -40,7 +40,7 @@ fn parse(call: &Call, on_failure: fn(Error) -> Result<Datum<'static>>) -> Result
     Ok(term)
 }
 
-/// Numbers keep their digits.
+/// Appends `value` in its canonical form. Numbers keep their digits.
 fn write(json: &mut String, value: &RawValue, keys_may_repeat: bool, depth: usize) -> serde_json::Result<()> {
     let text = value.get();
     match text.as_bytes().first() {
@@ -70,7 +70,7 @@ fn write(json: &mut String, value: &RawValue, keys_may_repeat: bool, depth: usiz
     Ok(())
 }
 
-/// Of a repeated key, the last value counts.
+/// Collects the members of an object. If a key is repeated, its last value counts.
 struct Members {
     keys_may_repeat: bool,
 }
@@ -96,7 +96,9 @@ impl<'a> Visitor<'a> for Members {
 
 /// An element by its place from 1, or a member by its key. NULL if the text is no JSON.
 pub fn item(call: &Call) -> Result<Term> {
-    let index = call.typed(1, "an integer or text", DataType::Int, |it| it.is_integer() || *it == DataType::String)?;
+    let index = call.typed(1, "an integer or text", DataType::Int, |data_type| {
+        data_type.is_integer() || *data_type == DataType::String
+    })?;
     let term = Term::by_row(vec![call.argument(0)?, index], DataType::String, |row| {
         let found = || match &row.0[1] {
             Datum::Text(key) => serde_json::from_str::<BTreeMap<String, &RawValue>>(row.text(0)).ok()?.remove(&**key),

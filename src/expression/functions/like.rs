@@ -12,7 +12,7 @@ use crate::expression::term::Term;
 
 pub const OPERATORS: &[Function] = &[function("LIKE", 2..=3, like)];
 
-/// That of MySQL and Postgres.
+/// The escape character of MySQL and Postgres.
 const DEFAULT_ESCAPE: char = '\\';
 
 fn like(call: &mut Call) -> Result<Term> {
@@ -25,7 +25,7 @@ fn like(call: &mut Call) -> Result<Term> {
     }))
 }
 
-/// The pattern, as it would be written without its ESCAPE.
+/// Rewrites a pattern that has an ESCAPE clause so that it uses the default escape character.
 fn with_default_escape(call: &Call) -> Result<Term> {
     let escape = match call.text(2)?.as_constant() {
         Some(Datum::Text(text)) if text.chars().count() <= 1 => text.chars().next(),

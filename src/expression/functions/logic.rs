@@ -1,4 +1,4 @@
-//! Logic and choices. A side that a row does not take causes no error.
+//! AND, OR, CASE and their like. A branch that a row does not take cannot cause an error for that row.
 
 use std::sync::Arc;
 
@@ -12,7 +12,7 @@ use crate::changelog::{DataType, Size};
 use crate::error::Result;
 use crate::expression::call::Call;
 use crate::expression::coerce::common_type;
-use crate::expression::kernel::ours;
+use crate::expression::kernel::from_datafusion;
 use crate::expression::term::{Term, booleans, is_true};
 
 pub const OPERATORS: &[Function] = &[
@@ -53,7 +53,7 @@ pub fn all(conditions: Vec<Term>) -> Result<Term> {
     joined(Operator::And, &conditions)
 }
 
-/// In halves, so that a long list makes no deep tree.
+/// Joins the conditions half by half, so that a long list does not make a deep tree.
 fn joined(operator: Operator, conditions: &[Term]) -> Result<Term> {
     let (left, mut right) = match conditions.split_at(conditions.len() / 2) {
         ([], [only]) => return Ok(only.clone()),
@@ -91,11 +91,11 @@ fn coalesce(call: &mut Call) -> Result<Term> {
     choice(call, call.arguments.clone(), conditions)
 }
 
-/// A result beyond the conditions is the ELSE.
+/// If there is one more result than there are conditions, the last result is the ELSE.
 fn first_that_holds(results: Vec<Term>, conditions: Vec<Term>, data_type: DataType) -> Result<Term> {
     let arms = conditions.iter().zip(&results).map(|(when, then)| (when.physical.clone(), then.physical.clone()));
     let otherwise = results.get(conditions.len()).map(|result| result.physical.clone());
-    let physical = CaseExpr::try_new(None, arms.collect(), otherwise).map_err(ours)?;
+    let physical = CaseExpr::try_new(None, arms.collect(), otherwise).map_err(from_datafusion)?;
     Ok(Term::of_parts(&[results, conditions].concat(), data_type, Arc::new(physical)))
 }
 

@@ -11,8 +11,8 @@ mod java_text;
 mod json;
 mod like;
 mod logic;
-mod more_text;
 mod nested;
+mod newer_text;
 mod regex;
 mod rounding;
 mod text;
@@ -20,7 +20,7 @@ mod times;
 
 use std::ops::RangeInclusive;
 
-pub use cast::{Misfit, as_condition, cast, cast_with, decimal_to_float, declared, has_microseconds};
+pub use cast::{OnFailure, as_condition, cast, cast_with, decimal_to_float, declared, has_microseconds};
 pub use java_text::to_text;
 pub use times::to_instant;
 
@@ -46,7 +46,7 @@ const FUNCTIONS: [&[Function]; 11] = [
     formats::FUNCTIONS,
     json::FUNCTIONS,
     logic::FUNCTIONS,
-    more_text::FUNCTIONS,
+    newer_text::FUNCTIONS,
     nested::FUNCTIONS,
     regex::FUNCTIONS,
     rounding::FUNCTIONS,
@@ -71,11 +71,11 @@ impl Function {
         OPERATORS.into_iter().chain(FUNCTIONS).flatten()
     }
 
-    /// `name` is in upper case.
+    /// Looks a function up by its name in upper case, and checks the number of its arguments.
     pub fn find(name: &str, arguments: usize) -> Result<&'static Self> {
-        let Some(function) = Self::all().find(|it| it.name == name) else {
+        let Some(function) = Self::all().find(|known| known.name == name) else {
             let kind = if name.starts_with(char::is_alphabetic) { "function" } else { "operator" };
-            let near = closest(name, FUNCTIONS.into_iter().flatten().map(|it| it.name));
+            let near = closest(name, FUNCTIONS.into_iter().flatten().map(|known| known.name));
             return Err(Error::usage(format!("there is no {kind} `{name}`")).help(match near {
                 Some(near) => format!("did you mean `{near}`?"),
                 None => format!("docs/expressions.md lists the {kind}s"),
@@ -93,6 +93,6 @@ impl Function {
     }
 
     pub fn is_operator(&self) -> bool {
-        OPERATORS.into_iter().flatten().any(|it| it.name == self.name)
+        OPERATORS.into_iter().flatten().any(|known| known.name == self.name)
     }
 }

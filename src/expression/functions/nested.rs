@@ -9,12 +9,12 @@ use crate::expression::term::Term;
 pub const OPERATORS: &[Function] = &[function("[]", 2..=2, item)];
 
 pub const FUNCTIONS: &[Function] = &[function("CARDINALITY", 1..=1, |call| {
-    let fits = |it: &DataType| matches!(it, DataType::Array(_) | DataType::Map(_));
+    let fits = |data_type: &DataType| matches!(data_type, DataType::Array(_) | DataType::Map(_));
     let items = call.typed(0, "an array or a map", DataType::Int, fits)?;
     Ok(Term::by_row(vec![items], DataType::Int, |row| Ok(Datum::Integer(row.0[0].items().len() as i64))))
 })];
 
-/// Places count from 1.
+/// The item at a position that counts from 1, as in SQL.
 pub fn at<T>(items: &[T], place: i64) -> Option<&T> {
     items.get(usize::try_from(place).ok()?.checked_sub(1)?)
 }

@@ -12,7 +12,7 @@ use crate::expression::term::{Term, check_length};
 pub const FUNCTIONS: &[Function] =
     &[function("REGEXP_REPLACE", 3..=3, replace), function("REGEXP_EXTRACT", 2..=3, extract)];
 
-/// Java's classes are of ASCII alone.
+/// Java's character classes match only ASCII, unlike those of the Rust library.
 const CLASSES: [(&str, &str); 15] = [
     ("d", "0-9"),
     ("w", "0-9A-Za-z_"),
@@ -50,7 +50,7 @@ fn translated(java: &str) -> String {
                 rest = after;
             }
             ("h", _) => pattern.push_str(r"[\t\p{Zs}]"),
-            // Here these would be the ends of a word.
+            // With their backslash, these would match the ends of a word, which they do not in Java.
             ("<" | ">", _) => pattern.push_str(letter),
             _ => pattern.extend(["\\", letter]),
         }
@@ -78,7 +78,11 @@ fn replace(call: &mut Call) -> Result<Term> {
             let groups = groups.map_err(gave_up)?;
             let Some(found) = groups.get(0) else { continue };
             result.push_str(text.get(copied..found.start()).unwrap_or_default());
-            expand(row.text(2), &Vec::from_iter(groups.iter().map(|it| it.map_or("", |it| it.as_str()))), &mut result)?;
+            expand(
+                row.text(2),
+                &Vec::from_iter(groups.iter().map(|group| group.map_or("", |found| found.as_str()))),
+                &mut result,
+            )?;
             copied = found.end();
         }
         Ok(Datum::text(result + text.get(copied..).unwrap_or_default()))
@@ -89,8 +93,8 @@ fn replace(call: &mut Call) -> Result<Term> {
 fn expand(replacement: &str, groups: &[&str], result: &mut String) -> Result<()> {
     let mut characters = replacement.chars().peekable();
     while let Some(character) = characters.next() {
-        let number = characters.peek().and_then(|next| next.to_digit(10)).filter(|it| *it > 0);
-        match number.filter(|_| matches!(character, '$' | '\\')).and_then(|it| groups.get(it as usize)) {
+        let number = characters.peek().and_then(|next| next.to_digit(10)).filter(|digit| *digit > 0);
+        match number.filter(|_| matches!(character, '$' | '\\')).and_then(|digit| groups.get(digit as usize)) {
             Some(group) => {
                 result.push_str(group);
                 characters.next();

@@ -6,7 +6,7 @@ use super::{Function, function};
 use crate::changelog::{DataType, Datum};
 use crate::error::{Error, Result};
 use crate::expression::call::Call;
-use crate::expression::exact::{Exact, Rounding, fits};
+use crate::expression::exact_decimal::{ExactDecimal, Rounding, fits};
 use crate::expression::term::{Row, Term};
 
 pub const FUNCTIONS: &[Function] = &[
@@ -18,7 +18,7 @@ pub const FUNCTIONS: &[Function] = &[
     function("TRUNCATE", 2..=2, truncate),
 ];
 
-/// `None` from `function` is an overflow, as is a value that `to` cannot hold.
+/// Reports an overflow if `function` returns `None`, or a value that the type `to` cannot hold.
 fn checked(
     arguments: Vec<Term>,
     to: DataType,
@@ -56,7 +56,7 @@ fn whole(call: &mut Call, rounding: Rounding, of_float: fn(f64) -> f64) -> Resul
     checked(vec![number], to, move |row| match &row.0[0] {
         Datum::Float(number) => Some(Datum::float(of_float(number.0))),
         Datum::Integer(number) => Some(Datum::Integer(*number)),
-        decimal => Exact::of(decimal, &from)?.at_scale(0, rounding).map(Datum::Decimal),
+        decimal => ExactDecimal::of(decimal, &from)?.at_scale(0, rounding).map(Datum::Decimal),
     })
 }
 
@@ -73,18 +73,18 @@ fn round(call: &mut Call) -> Result<Term> {
     let scale = to.precision_and_scale().map_or(0, |(_, scale)| scale);
     checked(vec![number, places], to, move |row| {
         let places = row.integer(1).clamp(-1000, 1000) as i32;
-        let rounded = Exact::of(&row.0[0], &from).map(|exact| exact.rounded(places, Rounding::HalfUp));
+        let rounded = ExactDecimal::of(&row.0[0], &from).map(|exact| exact.rounded(places, Rounding::HalfUp));
         match &row.0[0] {
-            Datum::Float(number) => Some(Datum::float(rounded.map_or(number.0, |it| it.to_float(&from)))),
+            Datum::Float(number) => Some(Datum::float(rounded.map_or(number.0, |decimal| decimal.to_float(&from)))),
             Datum::Decimal(_) => rounded?.at_scale(scale, Rounding::Down).map(Datum::Decimal),
             _ => rounded?.at_scale(0, Rounding::Down)?.try_into().ok().map(Datum::Integer),
         }
     })
 }
 
-/// As Paimon's: the first characters of text, or the multiple of the width at or below a number.
+/// Truncates as Paimon does: a text to its first characters, and a number down to a multiple of the width.
 fn truncate(call: &mut Call) -> Result<Term> {
-    let fits = |it: &DataType| *it == DataType::String || it.precision_and_scale().is_some();
+    let fits = |data_type: &DataType| *data_type == DataType::String || data_type.precision_and_scale().is_some();
     let (value, width) =
         (call.typed(0, "text, an integer or a decimal", DataType::Int, fits)?, call.constant_integer(1)?);
     if width < 1 {

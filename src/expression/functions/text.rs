@@ -56,7 +56,7 @@ fn substring(row: Row<'_>) -> Result<Cow<'_, str>> {
     Ok(start.map_or("".into(), |start| slice(row.text(0), start, wanted)))
 }
 
-/// The bytes that the rows span, which a sliced array has more than.
+/// The bytes of the array's rows. The buffer of a sliced array holds other bytes too.
 fn spanned(texts: &StringArray) -> &[u8] {
     let offsets = texts.value_offsets();
     &texts.value_data()[offsets[0] as usize..offsets[texts.len()] as usize]

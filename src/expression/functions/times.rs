@@ -17,14 +17,14 @@ pub fn in_calendar<T>(time: Option<T>) -> Result<T> {
 }
 
 pub fn time_of(micros: i64) -> Result<NaiveDateTime> {
-    in_calendar(DateTime::from_timestamp_micros(micros).map(|it| it.naive_utc()))
+    in_calendar(DateTime::from_timestamp_micros(micros).map(|time| time.naive_utc()))
 }
 
 pub fn timestamp(time: NaiveDateTime) -> Datum<'static> {
     Datum::Integer(time.and_utc().timestamp_micros())
 }
 
-/// Of text, a date or a timestamp. An instant is read in the local zone.
+/// Converts a text, a date or a timestamp to a wall-clock time. An instant is shown in the local zone.
 pub fn to_wall_clock(term: Term, call: &mut Call) -> Term {
     let (to, size) = (DataType::Timestamp, term.size);
     match &term.data_type {
@@ -54,7 +54,7 @@ pub fn to_wall_clock(term: Term, call: &mut Call) -> Term {
     .sized(size)
 }
 
-/// Of text, a date or a timestamp. A wall clock is read in the local zone.
+/// Converts a text, a date or a timestamp to an instant. A wall-clock time is taken to be in the local zone.
 pub fn to_instant(term: Term, call: &mut Call) -> Result<Term> {
     let to = DataType::TimestampTz;
     if term.data_type == to {
@@ -85,7 +85,8 @@ pub fn read_iso(text: &str) -> Result<(NaiveDateTime, Option<FixedOffset>)> {
     let read = || {
         let (date, rest) = text.split_once(['T', ' ']).unwrap_or((text, "00:00"));
         // Java writes the name of a zone after its offset.
-        let rest = rest.strip_suffix(']').and_then(|it| it.split_once('[')).map_or(rest, |(before, _)| before);
+        let rest =
+            rest.strip_suffix(']').and_then(|bracketed| bracketed.split_once('[')).map_or(rest, |(before, _)| before);
         let (time, offset) = match rest.split_at(rest.find(['Z', '+', '-']).unwrap_or(rest.len())) {
             (time, "") => (time, None),
             (time, "Z") => (time, FixedOffset::east_opt(0)),

@@ -23,7 +23,11 @@ fn common_names_need_no_backticks() {
         "name value type date time timestamp year position status key order user text data level größe".split(' ')
     {
         for text in [name.to_owned(), format!("{name} > 1 AND UPPER({name}) = {name}")] {
-            assert_eq!(Syntax::parse(&text).map(|it| it.columns()).ok(), Some(vec![name.to_owned()]), "{text}");
+            assert_eq!(
+                parse_expression(&text).map(|syntax| syntax.columns()).ok(),
+                Some(vec![name.to_owned()]),
+                "{text}"
+            );
         }
     }
 }
@@ -31,8 +35,12 @@ fn common_names_need_no_backticks() {
 #[test]
 fn an_expression_says_what_it_depends_on() {
     let facts = |text| {
-        let it = bound(text).unwrap();
-        (it.passthrough(), it.one_to_one(), [it.is_volatile(), it.depends_on_zone(), it.uses_hash_key()])
+        let expression = bound(text).unwrap();
+        (
+            expression.passthrough(),
+            expression.one_to_one(),
+            [expression.is_volatile(), expression.depends_on_zone(), expression.uses_hash_key()],
+        )
     };
     assert_eq!(facts("(n)"), (Some(2), Some(2), [false; 3]));
     assert_eq!(facts("hash(n)"), (None, Some(2), [false, false, true]));
@@ -42,15 +50,15 @@ fn an_expression_says_what_it_depends_on() {
     assert_eq!(facts("NOW()"), (None, None, [true, false, false]));
     assert_eq!(facts("UUID()"), (None, None, [true, false, false]));
     let keyless = Context { hash_key: None, ..context() };
-    assert!(Syntax::parse("HASH(n)").unwrap().bind(&columns(), &keyless).is_err());
+    assert!(parse_expression("HASH(n)").unwrap().bind(&columns(), &keyless).is_err());
 }
 
 #[test]
 fn only_inputs_are_read_and_the_first_of_a_name_counts() {
     let sized = Column { size: Some(Size::Varying(9)), ..Column::new("s", DataType::String) };
     let columns = [Column::new("other", DataType::Int), sized.clone(), Column::new("s", DataType::Int)];
-    let bind = |text| Syntax::parse(text).unwrap().bind(&columns, &context()).unwrap();
-    assert_eq!(Syntax::parse("s").unwrap().bind(&columns, &context()).unwrap().column("s"), sized);
+    let bind = |text| parse_expression(text).unwrap().bind(&columns, &context()).unwrap();
+    assert_eq!(parse_expression("s").unwrap().bind(&columns, &context()).unwrap().column("s"), sized);
     assert_eq!(bind("CAST(s AS VARCHAR)").column("s").size, None);
     assert_eq!(bind("CAST(s AS TIMESTAMP)").column("t").size, Some(Size::Digits(0)));
     assert_eq!(bind("CAST(s AS TIMESTAMP(6))").column("t").declared_type(), "TIMESTAMP(6)");
@@ -66,7 +74,7 @@ fn only_inputs_are_read_and_the_first_of_a_name_counts() {
 #[test]
 fn decimals_may_have_38_digits() {
     let wide = Context { widest_decimal: 38, ..context() };
-    let product = Syntax::parse("big * price").unwrap().bind(&columns(), &wide).unwrap();
+    let product = parse_expression("big * price").unwrap().bind(&columns(), &wide).unwrap();
     assert_eq!(product.data_type().to_string(), "DECIMAL(27, 2)");
 }
 
@@ -82,13 +90,13 @@ fn zones_have_one_name() {
     ] {
         assert_eq!(parse_zone(given).unwrap().to_string(), name);
     }
-    assert!(["", "+19", "+1:5", "Mars"].iter().all(|it| parse_zone(it).is_err()));
+    assert!(["", "+19", "+1:5", "Mars"].iter().all(|name| parse_zone(name).is_err()));
 }
 
 #[test]
 fn the_manual_names_every_function() {
     let manual = include_str!("../../../docs/expressions.md");
-    for function in functions::Function::all().filter(|it| !it.is_operator()) {
+    for function in functions::Function::all().filter(|function| !function.is_operator()) {
         assert!(manual.contains(&format!("`{}", function.name)), "{}", function.name);
     }
 }

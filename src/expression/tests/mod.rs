@@ -22,7 +22,7 @@ fn arrays() -> Vec<arrow::array::ArrayRef> {
 }
 
 fn bound(text: &str) -> Result<Expression> {
-    Syntax::parse(text)?.bind(&columns(), &context())
+    parse_expression(text)?.bind(&columns(), &context())
 }
 
 /// Three equal values are given once.
@@ -43,12 +43,12 @@ fn cases(lines: &str) -> impl Iterator<Item = (&str, &str)> {
 
 fn check(lines: &str) {
     let mismatch = |(text, expected)| {
-        let syntax = Syntax::parse(text).map(|it| it.to_string()).unwrap_or_default();
+        let syntax = parse_expression(text).map(|parsed| parsed.to_string()).unwrap_or_default();
         let actual = computed(text).unwrap_or_else(|error| error.to_string());
         if actual != expected {
             return Some(format!("{text} => {actual}"));
         }
-        assert_eq!(Syntax::parse(&syntax).unwrap().to_string(), syntax);
+        assert_eq!(parse_expression(&syntax).unwrap().to_string(), syntax);
         None
     };
     let mismatches = Vec::from_iter(cases(lines).filter_map(mismatch));

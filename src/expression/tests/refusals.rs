@@ -116,7 +116,7 @@ fn depth_and_length_have_limits() {
 fn no_function_panics_or_changes_its_type_on_odd_arguments() {
     let odd = "NULL yes tiny big d price huge s raw day wall at list 9223372036854775807 -9223372036854775808 '' 'DAY'";
     let (columns, arrays, context) = (columns(), arrays(), context());
-    let odd = Vec::from_iter(odd.split(' ').map(|text| Syntax::parse(text).unwrap().0));
+    let odd = Vec::from_iter(odd.split(' ').map(|text| parse_expression(text).unwrap().0));
     for function in functions::Function::all() {
         for count in (0..=3).filter(|count| functions::Function::find(function.name, *count as usize).is_ok()) {
             // A sample of the triples, for speed.

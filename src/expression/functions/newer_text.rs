@@ -14,13 +14,13 @@ use crate::expression::term::{Row, Term, check_length};
 
 pub const FUNCTIONS: &[Function] = &[
     function("LTRIM", 1..=2, |call| {
-        of_texts(trimming(call)?, |row| Ok(row.text(0).trim_start_matches(|it| row.text(1).contains(it)).into()))
+        of_texts(trimming(call)?, |row| Ok(row.text(0).trim_start_matches(|c| row.text(1).contains(c)).into()))
     }),
     function("RTRIM", 1..=2, |call| {
-        of_texts(trimming(call)?, |row| Ok(row.text(0).trim_end_matches(|it| row.text(1).contains(it)).into()))
+        of_texts(trimming(call)?, |row| Ok(row.text(0).trim_end_matches(|c| row.text(1).contains(c)).into()))
     }),
     function("BTRIM", 1..=2, |call| {
-        of_texts(trimming(call)?, |row| Ok(row.text(0).trim_matches(|it| row.text(1).contains(it)).into()))
+        of_texts(trimming(call)?, |row| Ok(row.text(0).trim_matches(|c| row.text(1).contains(c)).into()))
     }),
     function("LEFT", 2..=2, |call| {
         of_texts(vec![call.text(0)?, call.integer(1)?], |row| Ok(slice(row.text(0), 0, count(row))))

@@ -14,12 +14,12 @@ pub enum Rounding {
 }
 
 #[derive(Clone, Copy)]
-pub struct Exact {
+pub struct ExactDecimal {
     pub unscaled: i256,
     pub scale: i32,
 }
 
-/// `None` beyond 76 digits.
+/// Returns `None` for a power of more than 76 digits.
 pub fn power_of_ten(exponent: i32) -> Option<i256> {
     let exponent = u32::try_from(exponent).ok()?;
     10i128.checked_pow(exponent).map(i256::from_i128).or_else(|| i256::from_i128(10).checked_pow(exponent))
@@ -29,12 +29,13 @@ pub fn fits(unscaled: i128, precision: u8) -> bool {
     unscaled.unsigned_abs() < 10u128.pow(precision.into())
 }
 
-impl Exact {
+impl ExactDecimal {
     pub fn new(unscaled: i128, scale: impl Into<i32>) -> Self {
         Self { unscaled: i256::from_i128(unscaled), scale: scale.into() }
     }
 
-    /// A float counts as the shortest digits that spell it. `None` for NaN, the infinities and what is no number.
+    /// A float counts as the shortest decimal that spells it. Returns `None` for NaN, the infinities and values that
+    /// are not numbers.
     pub fn of(value: &Datum, data_type: &DataType) -> Option<Self> {
         match (value, data_type) {
             (Datum::Boolean(value), _) => Some(Self::new((*value).into(), 0)),
@@ -47,7 +48,7 @@ impl Exact {
         }
     }
 
-    /// Digits after the 70th are dropped, which no rounding to 38 digits sees.
+    /// Digits after the 70th are dropped, since they cannot affect a rounding to 38 digits.
     pub fn parse(text: &str) -> Option<Self> {
         let (number, exponent) = text.split_once(['e', 'E']).unwrap_or((text, "0"));
         let unsigned = number.strip_prefix(['+', '-']).unwrap_or(number);
@@ -72,7 +73,7 @@ impl Exact {
         }
     }
 
-    /// Has at most `scale` digits after the point. A negative scale rounds before the point.
+    /// Rounds to at most `scale` digits after the point. A negative scale rounds before the point.
     pub fn rounded(self, scale: i32, rounding: Rounding) -> Self {
         if scale >= self.scale {
             return self;
@@ -92,7 +93,9 @@ impl Exact {
     pub fn at_scale(self, scale: u8, rounding: Rounding) -> Option<i128> {
         match self.rounded(scale.into(), rounding) {
             Self { unscaled: i256::ZERO, .. } => Some(0),
-            it => it.unscaled.checked_mul(power_of_ten(i32::from(scale).saturating_sub(it.scale))?)?.to_i128(),
+            rounded => {
+                rounded.unscaled.checked_mul(power_of_ten(i32::from(scale).saturating_sub(rounded.scale))?)?.to_i128()
+            }
         }
     }
 

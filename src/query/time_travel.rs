@@ -13,16 +13,19 @@ pub fn catalog_name(index: usize) -> String {
     format!("lake_as_of_{index}")
 }
 
-/// The query without its clauses, and the moment of each.
+/// Returns the query without its `AS OF` clauses, and the moment that each clause names.
 pub fn extract(sql: &str) -> Result<(String, Vec<Moment>)> {
-    // What cannot be split into words is left for the parser to complain about.
+    // A query that cannot be tokenized is left for the parser to report.
     let Ok(tokens) = Tokenizer::new(&GenericDialect, sql).with_unescape(false).tokenize() else {
         return Ok((sql.into(), Vec::new()));
     };
     let mut texts = Vec::from_iter(tokens.iter().map(Token::to_string));
     let words = Vec::from_iter(tokens.iter().enumerate().filter(|(_, token)| !matches!(token, Token::Whitespace(_))));
     let token = |at: usize| words.get(at).map(|(_, token)| *token);
-    let is = |at: usize, keyword: &str| matches!(token(at), Some(Token::Word(it)) if it.quote_style.is_none() && it.value.eq_ignore_ascii_case(keyword));
+    let is = |at: usize, keyword: &str| match token(at) {
+        Some(Token::Word(word)) => word.quote_style.is_none() && word.value.eq_ignore_ascii_case(keyword),
+        _ => false,
+    };
     let mut moments = Vec::new();
     for at in 1..words.len() {
         let by_time = is(at, "TIMESTAMP") || is(at, "SYSTEM_TIME");
