@@ -11,21 +11,21 @@ use axum::response::{IntoResponse, Response};
 use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
 
-use super::catalog::Refusal;
+use super::catalog::RestError;
 use crate::error::{Error, Result};
 use crate::settings::{Access, Address};
 
 const TOKEN_VARIABLE: &str = "INLET_TOKEN";
 
-/// What a request has to show.
+/// The check that a request has to pass.
 #[derive(Clone)]
 pub(super) enum Guard {
-    /// The bearer token with this digest.
+    /// The request must have the bearer token with this digest.
     Token(Arc<[u8]>),
-    /// That it was addressed to this machine, by an IP address, `localhost` or this name. A web page can reach
-    /// loopback by pointing its own domain there (DNS rebinding), but its requests then name that domain.
+    /// The request must be addressed to an IP address, `localhost` or this name. A web page can reach loopback by
+    /// pointing its own domain there (DNS rebinding), but its requests then name that domain.
     LocalHost(String),
-    Nothing,
+    Open,
 }
 
 impl Guard {
@@ -36,7 +36,7 @@ impl Guard {
                 Err(Error::usage("the token is empty").help(format!("give one, or unset {TOKEN_VARIABLE}")))
             }
             Some(token) => Ok(Self::Token(digest(&token))),
-            None if access.allows_anonymous => Ok(Self::Nothing),
+            None if access.allows_anonymous => Ok(Self::Open),
             None if resolved.iter().all(|socket| socket.ip().to_canonical().is_loopback()) => {
                 Ok(Self::LocalHost(address.host.clone()))
             }
@@ -54,9 +54,9 @@ impl Guard {
     pub async fn admit(State(guard): State<Self>, request: Request, next: Next) -> Response {
         match &guard {
             Self::Token(expected) if !has_token(&request, expected) => {
-                ([(WWW_AUTHENTICATE, "Bearer")], Refusal::unauthorized()).into_response()
+                ([(WWW_AUTHENTICATE, "Bearer")], RestError::unauthorized()).into_response()
             }
-            Self::LocalHost(own_name) if !is_for_local_host(&request, own_name) => Refusal::forbidden(format!(
+            Self::LocalHost(own_name) if !is_for_local_host(&request, own_name) => RestError::forbidden(format!(
                 "without a token, inlet answers only requests for localhost or an IP address; \
                  start it with {TOKEN_VARIABLE} or --allow-anonymous"
             ))
@@ -66,7 +66,7 @@ impl Guard {
     }
 }
 
-/// Digests are of one length, so comparing them tells nothing of the token's.
+/// Tokens are compared by their digests, so that the time of a comparison does not reveal the token's length.
 fn digest(token: &str) -> Arc<[u8]> {
     Sha256::digest(token.trim()).as_slice().into()
 }
@@ -77,7 +77,7 @@ fn has_token(request: &Request, expected: &[u8]) -> bool {
 }
 
 fn is_for_local_host(request: &Request, own_name: &str) -> bool {
-    // Every browser sends the header.
+    // A request without the header is not from a browser, so DNS rebinding is no concern.
     let Some(header) = request.headers().get(HOST) else { return true };
     Authority::try_from(header.as_bytes()).is_ok_and(|authority| {
         let host = authority.host().trim_matches(['[', ']']);

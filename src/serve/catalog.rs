@@ -25,16 +25,16 @@ const ENDPOINTS: [&str; 6] = [
     "HEAD /v1/{prefix}/namespaces/{namespace}/tables/{table}",
 ];
 
-type Answer<T = Json<Value>> = Result<T, Refusal>;
+type RestResult<T = Json<Value>> = Result<T, RestError>;
 
-/// An error as the protocol has them.
-pub struct Refusal {
+/// An error response, in the form that Iceberg's REST protocol defines.
+pub struct RestError {
     status: StatusCode,
     kind: &'static str,
     message: String,
 }
 
-impl Refusal {
+impl RestError {
     fn new(status: StatusCode, kind: &'static str, message: impl Into<String>) -> Self {
         Self { status, kind, message: message.into() }
     }
@@ -48,9 +48,9 @@ impl Refusal {
     }
 }
 
-impl From<Error> for Refusal {
+impl From<Error> for RestError {
     fn from(error: Error) -> Self {
-        // The cause may name the store's address, so it is for the log alone.
+        // The cause may name the store's address, so it goes to the log and not to the client.
         tracing::warn!("the catalog cannot answer: {error}");
         let message = "the lake cannot be read; inlet's log says why";
         match error.kind() {
@@ -60,7 +60,7 @@ impl From<Error> for Refusal {
     }
 }
 
-impl IntoResponse for Refusal {
+impl IntoResponse for RestError {
     fn into_response(self) -> Response {
         let error = json!({"error": {"message": self.message, "type": self.kind, "code": self.status.as_u16()}});
         (self.status, Json(error)).into_response()
@@ -72,7 +72,7 @@ pub fn routes(warehouse: &Folder, env: &Environment) -> Router {
     let namespace_exists = async move |lake, name| namespace(lake, name).await.map(|_| exists);
     let table_exists = async move |lake, names| table(lake, names).await.map(|_| exists);
     let views = async |lake, name| namespace(lake, name).await.map(|_| Json(json!({"identifiers": []})));
-    let view = async || Refusal::new(StatusCode::NOT_FOUND, "NoSuchViewException", "this catalog has only tables");
+    let view = async || RestError::new(StatusCode::NOT_FOUND, "NoSuchViewException", "this catalog has only tables");
     Router::new()
         .route("/v1/config", get(async || Json(json!({"defaults": {}, "overrides": {}, "endpoints": ENDPOINTS}))))
         .route("/v1/namespaces", get(namespaces))
@@ -83,17 +83,17 @@ pub fn routes(warehouse: &Folder, env: &Environment) -> Router {
         .route("/v1/namespaces/{namespace}/tables/{table}/metrics", post(async || StatusCode::NO_CONTENT))
         .route("/v1/namespaces/{namespace}/views", get(views))
         .route("/v1/namespaces/{namespace}/views/{view}", get(view))
-        .fallback(refuse)
-        .method_not_allowed_fallback(refuse)
+        .fallback(unknown_request)
+        .method_not_allowed_fallback(unknown_request)
         .with_state(Lake { warehouse: warehouse.clone(), env: env.clone() })
 }
 
-async fn refuse(method: Method, uri: Uri) -> Refusal {
+async fn unknown_request(method: Method, uri: Uri) -> RestError {
     match method {
         Method::GET | Method::HEAD => {
-            Refusal::new(StatusCode::NOT_FOUND, "NotFoundException", format!("there is no {}", uri.path()))
+            RestError::new(StatusCode::NOT_FOUND, "NotFoundException", format!("there is no {}", uri.path()))
         }
-        _ => Refusal::forbidden("this catalog is read-only: inlet writes its tables"),
+        _ => RestError::forbidden("this catalog is read-only: inlet writes its tables"),
     }
 }
 
@@ -123,23 +123,24 @@ impl Lake {
         Ok(false)
     }
 
-    async fn database(&self, asked: &str) -> Answer<String> {
-        match named(asked, list_databases(&self.warehouse).await?) {
+    async fn database(&self, asked: &str) -> RestResult<String> {
+        match listed_name(asked, list_databases(&self.warehouse).await?) {
             Some(database) if self.has_views(&database).await? => Ok(database),
             _ => {
                 let message = format!("there is no database {asked} with Iceberg views");
-                Err(Refusal::new(StatusCode::NOT_FOUND, "NoSuchNamespaceException", message))
+                Err(RestError::new(StatusCode::NOT_FOUND, "NoSuchNamespaceException", message))
             }
         }
     }
 }
 
-/// Only a name that the lake lists ever gets into a path. Java's client sends a space as `+`.
-fn named(asked: &str, known: Vec<String>) -> Option<String> {
+/// Finds the name that a client asked for among those that the lake has, so that no other text ever gets into a path.
+/// Java's client sends a space as `+`.
+fn listed_name(asked: &str, known: Vec<String>) -> Option<String> {
     [asked.to_owned(), asked.replace('+', " ")].into_iter().find(|name| known.contains(name))
 }
 
-async fn namespaces(State(lake): State<Lake>, Query(query): Query<HashMap<String, String>>) -> Answer {
+async fn namespaces(State(lake): State<Lake>, Query(query): Query<HashMap<String, String>>) -> RestResult {
     let mut found = Vec::new();
     if let Some(parent) = query.get("parent").filter(|parent| !parent.is_empty()) {
         lake.database(parent).await?;
@@ -151,27 +152,27 @@ async fn namespaces(State(lake): State<Lake>, Query(query): Query<HashMap<String
     Ok(Json(json!({"namespaces": found})))
 }
 
-async fn namespace(State(lake): State<Lake>, Path(name): Path<String>) -> Answer {
+async fn namespace(State(lake): State<Lake>, Path(name): Path<String>) -> RestResult {
     Ok(Json(json!({"namespace": [lake.database(&name).await?], "properties": {}})))
 }
 
-async fn tables(State(lake): State<Lake>, Path(name): Path<String>) -> Answer {
+async fn tables(State(lake): State<Lake>, Path(name): Path<String>) -> RestResult {
     let ids = list_tables_of(&lake.warehouse, &lake.database(&name).await?).await?;
     let homes = concurrently(Vec::from_iter(ids.iter().map(|id| lake.home(id)))).await?;
-    let shown = ids.iter().zip(homes).filter(|(_, home)| home.is_some());
-    let identifiers = Vec::from_iter(shown.map(|(id, _)| json!({"namespace": [id.database], "name": id.table})));
+    let with_views = ids.iter().zip(homes).filter(|(_, home)| home.is_some());
+    let identifiers = Vec::from_iter(with_views.map(|(id, _)| json!({"namespace": [id.database], "name": id.table})));
     Ok(Json(json!({"identifiers": identifiers})))
 }
 
-async fn table(State(lake): State<Lake>, Path((namespace, name)): Path<(String, String)>) -> Answer {
-    if let Some(database) = named(&namespace, list_databases(&lake.warehouse).await?)
+async fn table(State(lake): State<Lake>, Path((namespace, name)): Path<(String, String)>) -> RestResult {
+    if let Some(database) = listed_name(&namespace, list_databases(&lake.warehouse).await?)
         && let ids = list_tables_of(&lake.warehouse, &database).await?
-        && let Some(table) = named(&name, ids.into_iter().map(|id| id.table).collect())
+        && let Some(table) = listed_name(&name, ids.into_iter().map(|id| id.table).collect())
         && let Some(home) = lake.home(&TableId::new(database, table)).await?
         && let Some((location, metadata)) = home.document().await?
     {
         return Ok(Json(json!({"metadata-location": location, "metadata": metadata, "config": {}})));
     }
     let message = format!("there is no table {namespace}.{name} with an Iceberg view");
-    Err(Refusal::new(StatusCode::NOT_FOUND, "NoSuchTableException", message))
+    Err(RestError::new(StatusCode::NOT_FOUND, "NoSuchTableException", message))
 }

@@ -4,7 +4,7 @@ use crate::connector::{TableSize, TableState};
 use crate::events;
 use crate::pipeline::{Activity, ProcessMetrics, Report, reported_state};
 
-struct Sheet {
+struct MetricsText {
     pipeline: String,
     text: String,
 }
@@ -13,8 +13,9 @@ fn escaped(value: &str) -> String {
     value.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n")
 }
 
-impl Sheet {
-    /// A name that ends in `_total` is a counter's. Each value comes with its further labels.
+impl MetricsText {
+    /// Appends one metric family. It is a counter if its name ends in `_total`. Each value comes with its labels
+    /// besides `pipeline`.
     fn family(&mut self, name: &str, help: &str, values: impl IntoIterator<Item = (String, f64)>) {
         let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
         self.text += &format!("# HELP inlet_{name} {help}\n# TYPE inlet_{name} {kind}\n");
@@ -33,9 +34,9 @@ fn label(name: &str, value: impl ToString) -> String {
 }
 
 pub fn render(pipeline: &str, process: &ProcessMetrics, report: &Report, warnings: u64) -> String {
-    let mut sheet = Sheet { pipeline: escaped(pipeline), text: String::new() };
+    let mut metrics = MetricsText { pipeline: escaped(pipeline), text: String::new() };
     let (is_ready, (time, took)) = (process.activity == Activity::Running, process.last_checkpoint.unzip());
-    sheet.family("build_info", "The release.", [(label("version", env!("CARGO_PKG_VERSION")), 1.0)]);
+    metrics.family("build_info", "The release.", [(label("version", env!("CARGO_PKG_VERSION")), 1.0)]);
     for (name, help, value) in [
         ("ready", "Whether the process follows its source.", u64::from(is_ready)),
         ("changes_total", "Rows that the log has brought this process.", process.changes),
@@ -46,42 +47,47 @@ pub fn render(pipeline: &str, process: &ProcessMetrics, report: &Report, warning
         ("dead_letters_total", "Bad messages and diverted rows, over all runs.", report.dead_letters),
         ("inserts_only_tables", "Tables that are polled, and have a remedy.", report.inserts_only.len() as u64),
     ] {
-        sheet.single(name, help, Some(value as f64));
+        metrics.single(name, help, Some(value as f64));
     }
     let events = events::counts().into_iter().map(|(name, count)| (label("event", name), count as f64));
-    sheet.family("events_total", "How often each event has happened in this process.", events);
+    metrics.family("events_total", "How often each event has happened in this process.", events);
     let lag = report.lag_ms.filter(|_| is_ready).map(|lag| lag as f64 / 1000.0);
-    sheet.single("lag_seconds", "How old the last change was when it was read.", lag);
-    sheet.single("last_checkpoint_timestamp_seconds", "When it ended.", time.map(|time| time.0 as f64 / 1000.0));
-    sheet.single("last_checkpoint_duration_seconds", "How long it took.", took.map(|took| took.as_secs_f64()));
-    sheet.single(
+    metrics.single("lag_seconds", "How old the last change was when it was read.", lag);
+    metrics.single("last_checkpoint_timestamp_seconds", "When it ended.", time.map(|time| time.0 as f64 / 1000.0));
+    metrics.single("last_checkpoint_duration_seconds", "How long it took.", took.map(|took| took.as_secs_f64()));
+    metrics.single(
         "held_log_bytes",
         "The log that the source keeps for this pipeline.",
-        report.held_log_bytes.map(|it| it as f64),
+        report.held_log_bytes.map(|bytes| bytes as f64),
     );
     let nulled = report.nulled_values.iter().map(|(column, count)| (label("column", column), *count as f64));
-    sheet.family("nulled_values_total", "Values that no lake type holds, over all runs.", nulled);
+    metrics.family("nulled_values_total", "Values that no lake type holds, over all runs.", nulled);
     let copies = report.copies.iter().map(|(table, copy)| (label("table", table), copy));
-    sheet.family("copy_rows", "Rows of a copy in progress.", copies.clone().map(|(table, it)| (table, it.rows as f64)));
+    metrics.family(
+        "copy_rows",
+        "Rows of a copy in progress.",
+        copies.clone().map(|(table, copy)| (table, copy.rows as f64)),
+    );
     let estimates = copies.map(|(table, copy)| (table, copy.estimated_rows.max(copy.rows) as f64));
-    sheet.family("copy_estimated_rows", "Rows that it is expected to have.", estimates);
+    metrics.family("copy_estimated_rows", "Rows that it is expected to have.", estimates);
 
-    let tables = process.newest.iter().flat_map(|newest| &newest.1.tables).filter(|it| it.state != TableState::Dropped);
+    let tables =
+        process.newest.iter().flat_map(|newest| &newest.1.tables).filter(|table| table.state != TableState::Dropped);
     let current = tables.clone().map(|table| {
         let is_current = reported_state(table, report) == TableState::Current;
         (label("table", &table.id), f64::from(is_current))
     });
-    sheet.family("table_current", "Whether the table is at the checkpoint, and awaits no copy.", current);
+    metrics.family("table_current", "Whether the table is at the checkpoint, and awaits no copy.", current);
     let sizes = |figure: fn(&TableSize) -> u64| {
-        tables.clone().filter_map(move |it| Some((label("table", &it.id), figure(it.size.as_ref()?) as f64)))
+        tables.clone().filter_map(move |table| Some((label("table", &table.id), figure(table.size.as_ref()?) as f64)))
     };
-    sheet.family("table_rows", "Its rows, with versions that are yet to be merged.", sizes(|size| size.rows));
-    sheet.family("table_bytes", "The size of its data files.", sizes(|size| size.bytes));
-    sheet.family("table_files", "Its data files.", sizes(|size| size.files));
-    sheet.family(
+    metrics.family("table_rows", "Its rows, with versions that are yet to be merged.", sizes(|size| size.rows));
+    metrics.family("table_bytes", "The size of its data files.", sizes(|size| size.bytes));
+    metrics.family("table_files", "Its data files.", sizes(|size| size.files));
+    metrics.family(
         "table_level_0_files",
         "Those that await compaction.",
-        sizes(|it| it.levels.first().map_or(0, |it| *it)),
+        sizes(|size| size.levels.first().copied().unwrap_or(0)),
     );
-    sheet.text
+    metrics.text
 }

@@ -50,7 +50,7 @@ impl Server {
         Ok(Self { listener, routes: routes.merge(open.unwrap_or_default()) })
     }
 
-    /// Answers until it is dropped.
+    /// Answers requests until the future is dropped.
     pub async fn run(self) -> Result<()> {
         axum::serve(self.listener, self.routes).await.map_err(Error::internal)
     }

@@ -1,5 +1,5 @@
-//! What a running pipeline says of itself: the status page, metrics and probes. All of it comes from memory, so it is
-//! there when the lake or the source is not.
+//! The status page, metrics and probes of a running pipeline. They are served from memory, so they work while the lake
+//! or the source is down.
 
 use std::sync::Arc;
 
@@ -28,7 +28,7 @@ const FILES: [(&str, &str, &str); 5] = [
 
 pub struct Monitor {
     pub name: String,
-    /// Neither holds a password.
+    /// Descriptions of the source and the sink, without passwords.
     pub source: String,
     pub sink: String,
     pub progress: Progress,
@@ -44,18 +44,18 @@ struct Page {
     now: Millis,
     activity: Activity,
     trouble: Option<String>,
-    /// Of the last checkpoint, whether it had anything to write or not.
+    /// The time of the last checkpoint, whether or not it had anything to write.
     checked: Option<Millis>,
     samples: Vec<Sample>,
-    /// By source table, which may not be the lake's.
+    /// The progress of the source's tables, whose names may differ from those in the lake.
     report: Report,
     logged_warnings: Vec<Warning>,
-    /// `None` until it has started.
+    /// `None` until the pipeline has started.
     pipeline: Option<Pipeline>,
 }
 
 impl Monitor {
-    /// Those that a token guards, and those that hold no data.
+    /// Returns the routes that need the token, and then those that are open because they hold no data.
     pub(super) fn routes(self) -> (Router, Router) {
         let monitor = Arc::new(self);
         let guarded = Router::new().route("/status.json", get(page)).route("/metrics", get(scrape));

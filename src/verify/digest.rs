@@ -1,4 +1,4 @@
-//! Boils rows down to 64 bits each. Values count, and not how an array lays them out.
+//! Hashes each row into 64 bits. A digest depends only on the values, and not on how an array lays them out.
 
 use arrow::array::{Array, ArrayRef, AsArray, downcast_primitive_array};
 use arrow::datatypes::{DataType, ToByteSlice};
@@ -18,13 +18,13 @@ pub fn digests<'a>(rows: usize, columns: impl Iterator<Item = &'a ArrayRef>) -> 
 fn add_column(digests: &mut [u64], column: &dyn Array) {
     if column.data_type().is_primitive() && !column.data_type().is_floating() {
         downcast_primitive_array! {
-            column => return add_values(digests, column.iter(), |digest, it| XxHash64::oneshot(digest, it.to_byte_slice())),
+            column => return add_values(digests, column.iter(), |digest, value| XxHash64::oneshot(digest, value.to_byte_slice())),
             _ => {}
         }
     }
     if *column.data_type() == DataType::Utf8 {
-        return add_values(digests, column.as_string::<i32>().iter(), |digest, it| {
-            XxHash64::oneshot(digest, it.as_bytes())
+        return add_values(digests, column.as_string::<i32>().iter(), |digest, value| {
+            XxHash64::oneshot(digest, value.as_bytes())
         });
     }
     for (row, digest) in digests.iter_mut().enumerate() {

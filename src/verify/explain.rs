@@ -2,9 +2,9 @@
 
 use std::collections::HashMap;
 
-use super::compare::Found;
-use super::judge::Fault;
-use super::subject::{Digested, Subject};
+use super::compare::Comparison;
+use super::mismatch::Fault;
+use super::reader::{DigestedRows, TableReader};
 use crate::changelog::{Datum, text_of};
 use crate::error::{Error, Result};
 
@@ -19,24 +19,24 @@ pub struct Difference {
     pub columns: Vec<String>,
 }
 
-pub async fn explain(subject: &Subject<'_>, found: &Found) -> Result<Vec<Difference>> {
-    let _reader = subject.readers.acquire().await.map_err(Error::internal)?;
-    let (suspects, layout) = (&found.confirmed[..found.confirmed.len().min(MOST_EXAMPLES)], &subject.layout);
+pub async fn explain(reader: &TableReader<'_>, comparison: &Comparison) -> Result<Vec<Difference>> {
+    let _permit = reader.connections.acquire().await.map_err(Error::internal)?;
+    let (mismatches, layout) = (&comparison.confirmed[..comparison.confirmed.len().min(MOST_EXAMPLES)], &reader.layout);
     let (mut of_source, mut of_lake) = (HashMap::new(), HashMap::new());
-    let pick = |rows: Digested, picked: &mut HashMap<usize, Vec<Datum<'static>>>| {
+    let pick = |rows: DigestedRows, picked: &mut HashMap<usize, Vec<Datum<'static>>>| {
         for row in 0..rows.kinds.len() {
-            if let Ok(nth) = suspects.binary_search_by(|suspect| (*suspect.key).cmp(rows.key(row))) {
-                let values = rows.columns.iter().map(|it| Datum::with_elements(it.as_ref(), row).into_owned());
+            if let Ok(nth) = mismatches.binary_search_by(|mismatch| (*mismatch.key).cmp(rows.key(row))) {
+                let values = rows.columns.iter().map(|array| Datum::with_elements(array.as_ref(), row).into_owned());
                 picked.entry(nth).or_insert_with(|| values.collect());
             }
         }
         Ok(())
     };
-    subject.read_source(Some(suspects), async |rows| pick(rows, &mut of_source)).await?;
-    if let Some((lake, _)) = &found.blamed {
-        subject.read_lake(&lake.tree, Some(suspects), async |rows| pick(rows, &mut of_lake)).await?;
+    reader.read_source(Some(mismatches), async |rows| pick(rows, &mut of_source)).await?;
+    if let Some((lake, _)) = &comparison.baseline {
+        reader.read_lake(&lake.tree, Some(mismatches), async |rows| pick(rows, &mut of_lake)).await?;
     }
-    let keys = if layout.has_key() { subject.key_columns(suspects)? } else { Vec::new() };
+    let keys = if layout.has_key() { reader.key_columns(mismatches)? } else { Vec::new() };
     let part = |column: usize, value: &Datum| {
         let field = &layout.schema.fields[column];
         format!("{}={:.80}", field.name, text_of(value, &field.data_type))
@@ -44,15 +44,18 @@ pub async fn explain(subject: &Subject<'_>, found: &Found) -> Result<Vec<Differe
     let describe = |nth: usize| {
         let (source, lake) = (of_source.get(&nth), of_lake.get(&nth));
         let parts: Vec<String> = match source.or(lake).filter(|_| !layout.has_key()) {
-            Some(row) => subject.compared.iter().map(|column| part(*column, &row[*column])).collect(),
-            None => {
-                layout.primary_key.iter().zip(&keys).map(|(column, it)| part(*column, &Datum::at(it, nth))).collect()
-            }
+            Some(row) => reader.compared.iter().map(|column| part(*column, &row[*column])).collect(),
+            None => layout
+                .primary_key
+                .iter()
+                .zip(&keys)
+                .map(|(column, values)| part(*column, &Datum::at(values, nth)))
+                .collect(),
         };
         let differs =
             |column: &&usize| source.zip(lake).is_some_and(|(source, lake)| source[**column] != lake[**column]);
-        let columns = subject.compared.iter().filter(differs).map(|it| layout.schema.fields[*it].name.clone());
-        Difference { fault: suspects[nth].fault, key: parts.join(", "), columns: columns.collect() }
+        let columns = reader.compared.iter().filter(differs).map(|column| layout.schema.fields[*column].name.clone());
+        Difference { fault: mismatches[nth].fault, key: parts.join(", "), columns: columns.collect() }
     };
-    Ok((0..suspects.len()).map(describe).collect())
+    Ok((0..mismatches.len()).map(describe).collect())
 }

@@ -1,18 +1,19 @@
 //! Compares a pipeline's tables with their sources, while both keep changing.
 //!
-//! A table is read in the lake at a cut, and then in the source, range by range. Of each row only the key and a digest
-//! are kept. If the two differ anywhere, the pipeline is left to pass the end of that reading, and its commits tell which
-//! keys the log has changed meanwhile. Any other key that differs is a finding. A changed key is fine if the lake has had
-//! the version that was read, and is read again if not.
+//! Each table is read in the lake at a checkpoint, and in the source range by range. Only the key and a digest of each
+//! row are kept. If the two sides differ anywhere, the verifier waits until the pipeline has applied the log up to the
+//! end of that read. The pipeline's commits then tell which keys changed during the read. A key that differs and has
+//! not changed is a real difference. A key that has changed is fine if the lake has had the version that was read, and
+//! is read again if not.
 
 mod compare;
 mod digest;
 mod explain;
-mod judge;
+mod mismatch;
+mod pipeline_watch;
+mod reader;
 mod repair;
-mod spool;
-mod subject;
-mod watch;
+mod spill;
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
@@ -20,11 +21,11 @@ use std::collections::{BTreeMap, BTreeSet};
 pub use compare::Counts;
 pub use explain::Difference;
 use futures::{StreamExt, TryStreamExt, stream};
-pub use judge::Fault;
+pub use mismatch::Fault;
 use tokio::sync::{Mutex, Semaphore};
 
-use self::subject::Subject;
-use self::watch::{Watch, unstarted};
+use self::pipeline_watch::{PipelineWatch, no_checkpoint_yet};
+use self::reader::TableReader;
 use crate::changelog::TableId;
 use crate::connector::{Inspection, Inspector, Mark, TableState};
 use crate::environment::Environment;
@@ -40,23 +41,23 @@ use crate::table::{Layout, TableFolder, Version};
 
 /// A table that is altered or replaced while it is read gets another try.
 const ATTEMPTS: u32 = 3;
-/// Most of them only wait for the pipeline.
+/// This can exceed the number of connections, because most tables are only waiting for the pipeline.
 const TABLES_AT_ONCE: usize = 16;
 
 pub enum Verdict {
-    /// It differs in no way that it is not meant to.
+    /// The table equals its sources, apart from the differences that it is configured to have.
     Right(Counts),
     Differs {
         rows: u64,
-        /// Whether there are more than were counted.
+        /// Whether more rows differ than were counted.
         is_cut_short: bool,
         examples: Vec<Difference>,
     },
-    /// It differs as a whole, and a new copy would mend that.
+    /// The table differs as a whole, as in its columns, and a new copy would repair that.
     Drifted(String),
-    /// It should be comparable, and is not now.
+    /// The table cannot be compared at the moment.
     Failed(String),
-    /// Its rows are not meant to be its sources'.
+    /// The table is not meant to have the same rows as its sources.
     Skipped(String),
 }
 
@@ -65,13 +66,13 @@ pub enum Repair {
         count: u64,
         examples: Vec<Difference>,
     },
-    /// The pipeline has been asked for one.
+    /// The pipeline has been asked to copy the table again.
     Copy,
 }
 
 pub struct Outcome {
     pub verdict: Verdict,
-    /// With `Rows`, the verdict is from after that.
+    /// If rows were repaired, `verdict` is that of a new comparison after the repair.
     pub repair: Option<Repair>,
 }
 
@@ -79,7 +80,7 @@ pub struct Outcome {
 pub struct Report {
     pub tables: BTreeMap<TableId, Outcome>,
     pub unfollowed: Vec<TableId>,
-    /// Whether a table was judged with no pipeline running, and more in the log than the lake has.
+    /// Whether a table was compared while no pipeline was running and the lake was behind the source's log.
     pub may_lag: bool,
 }
 
@@ -87,48 +88,53 @@ pub struct Verifier<'a> {
     definition: &'a Definition,
     warehouse: &'a Folder,
     env: &'a Environment,
-    watch: Watch<'a>,
-    /// The consumer that keeps the snapshots which are being read.
+    watch: PipelineWatch<'a>,
+    /// The name of the Paimon consumer that keeps the snapshots from expiring while they are read.
     consumer: String,
+    /// The tables in which that consumer exists.
     held: RefCell<BTreeSet<TableId>>,
+    /// Held during a repair, since only one can have the pipeline's maintenance lease at a time.
     repairing: Mutex<()>,
 }
 
 impl<'a> Verifier<'a> {
     pub fn new(definition: &'a Definition, warehouse: &'a Folder, env: &'a Environment) -> Self {
         let consumer = format!("{COMMAND_PREFIX}{}", env.uuid().simple());
-        let watch = Watch::new(definition, warehouse, env);
+        let watch = PipelineWatch::new(definition, warehouse, env);
         Self { definition, warehouse, env, watch, consumer, held: Default::default(), repairing: Mutex::new(()) }
     }
 
     pub async fn run(&self, is_wanted: impl Fn(&TableId) -> bool, repairs: bool) -> Result<Report> {
+        // After the first pass, these are the tables to compare again, each with the number of its attempts so far.
         let (mut report, mut again) = (Report::default(), None::<BTreeMap<TableId, u32>>);
         while again.as_ref().is_none_or(|again| !again.is_empty()) {
             let record = self.definition.record_in(self.warehouse).await?;
             let mut inspection =
-                inspector_of(self.definition)?.inspect(record.source.as_ref().ok_or_else(unstarted)?).await?;
+                inspector_of(self.definition)?.inspect(record.source.as_ref().ok_or_else(no_checkpoint_yet)?).await?;
             let mut tables = expectations(&self.definition.rules, record.routing.as_ref(), &mut inspection)?;
-            tables.retain(|it| again.as_ref().map_or(is_wanted(&it.id), |again| again.contains_key(&it.id)));
+            tables.retain(|table| again.as_ref().map_or(is_wanted(&table.id), |again| again.contains_key(&table.id)));
             let (tried, mut next) = (again.take().unwrap_or_default(), BTreeMap::new());
-            // One that the pipeline has dropped meanwhile is gone from both sides.
-            report.tables.retain(|id, _| !tried.contains_key(id) || tables.iter().any(|it| it.id == *id));
+            // A table that the pipeline has dropped since the last pass is gone from both sides.
+            report.tables.retain(|id, _| !tried.contains_key(id) || tables.iter().any(|table| table.id == *id));
 
-            let (readers, earlier) = (Semaphore::new(inspection.connections), &report.tables);
-            let judged = stream::iter(&tables).map(async |expected| {
-                let may_repair = repairs && earlier.get(&expected.id).is_none_or(|it| it.repair.is_none());
-                let outcome = self.table(expected, &inspection, &readers, may_repair).await;
+            let (connections, earlier) = (Semaphore::new(inspection.connections), &report.tables);
+            let outcomes = stream::iter(&tables).map(async |expected| {
+                let may_repair = repairs && earlier.get(&expected.id).is_none_or(|outcome| outcome.repair.is_none());
+                let outcome = self.table(expected, &inspection, &connections, may_repair).await;
                 self.release(&expected.id).await;
                 outcome.map(|outcome| (expected.id.clone(), outcome))
             });
-            let judged: Vec<_> = judged.buffer_unordered(TABLES_AT_ONCE).try_collect().await?;
+            let outcomes: Vec<_> = outcomes.buffer_unordered(TABLES_AT_ONCE).try_collect().await?;
 
-            let is_unsettled = |it: &Outcome| matches!(it.verdict, Verdict::Drifted(_) | Verdict::Failed(_));
-            let may_settle = judged.iter().any(|(_, it)| is_unsettled(it)) && self.watch.catch_up().await?.is_running;
-            for (id, mut outcome) in judged {
+            let may_be_transient =
+                |outcome: &Outcome| matches!(outcome.verdict, Verdict::Drifted(_) | Verdict::Failed(_));
+            let may_retry = outcomes.iter().any(|(_, outcome)| may_be_transient(outcome))
+                && self.watch.catch_up().await?.is_running;
+            for (id, mut outcome) in outcomes {
                 let attempts = tried.get(&id).unwrap_or(&0) + 1;
                 if matches!(outcome.repair, Some(Repair::Rows { .. })) {
                     next.insert(id.clone(), 0);
-                } else if is_unsettled(&outcome) && may_settle && attempts < ATTEMPTS {
+                } else if may_be_transient(&outcome) && may_retry && attempts < ATTEMPTS {
                     next.insert(id.clone(), attempts);
                 } else if repairs && matches!(outcome.verdict, Verdict::Drifted(_)) {
                     outcome.repair = Some(self.ask_for_copy(&id).await?);
@@ -146,37 +152,38 @@ impl<'a> Verifier<'a> {
     async fn table(
         &self,
         expected: &Expected,
-        source: &Inspection,
-        readers: &Semaphore,
+        inspection: &Inspection,
+        connections: &Semaphore,
         repairs: bool,
     ) -> Result<Outcome> {
-        let judge = async {
+        let compare = async {
             if expected.sources().next().is_none() {
                 let kept = self.count_rows(&expected.id).await?;
                 return Ok(Outcome { verdict: Verdict::Right(Counts { kept, ..Counts::default() }), repair: None });
             }
-            let subject = match self.subject(expected, source, readers).await? {
-                Ok(subject) => subject,
+            let reader = match self.open_reader(expected, inspection, connections).await? {
+                Ok(reader) => reader,
                 Err(verdict) => return Ok(Outcome { verdict, repair: None }),
             };
-            let found = compare::compare(&subject, self).await?;
-            if found.confirmed.is_empty() {
-                return Ok(Outcome { verdict: Verdict::Right(found.counts), repair: None });
+            let comparison = compare::compare(&reader, self).await?;
+            if comparison.confirmed.is_empty() {
+                return Ok(Outcome { verdict: Verdict::Right(comparison.counts), repair: None });
             }
-            let (rows, is_cut_short) = (found.confirmed.iter().map(|it| it.rows).sum(), found.is_cut_short);
-            let examples = explain::explain(&subject, &found).await?;
+            let (rows, is_cut_short) =
+                (comparison.confirmed.iter().map(|mismatch| mismatch.rows).sum(), comparison.is_cut_short);
+            let examples = explain::explain(&reader, &comparison).await?;
             let verdict = Verdict::Differs { rows, is_cut_short, examples: examples.clone() };
             let repair = match repairs {
-                true if repair::is_possible(&subject, &found) => {
+                true if repair::is_possible(&reader, &comparison) => {
                     let _alone = self.repairing.lock().await;
-                    Some(Repair::Rows { count: repair::repair(&subject, found, self).await?, examples })
+                    Some(Repair::Rows { count: repair::repair(&reader, comparison, self).await?, examples })
                 }
                 true => Some(self.ask_for_copy(&expected.id).await?),
                 false => None,
             };
             Ok::<_, Error>(Outcome { verdict, repair })
         };
-        judge.await.or_else(|error| match error.kind() {
+        compare.await.or_else(|error| match error.kind() {
             Kind::Diverged => Ok(Outcome { verdict: Verdict::Drifted(error.to_string()), repair: None }),
             // DDL can make a query fail, or its answer unreadable.
             Kind::Data | Kind::Internal => Ok(Outcome { verdict: Verdict::Failed(error.to_string()), repair: None }),
@@ -184,22 +191,25 @@ impl<'a> Verifier<'a> {
         })
     }
 
-    async fn subject<'s>(
+    /// The inner error is the verdict on a table whose rows cannot or need not be compared.
+    async fn open_reader<'s>(
         &self,
         expected: &'s Expected,
-        source: &'s Inspection,
-        readers: &'s Semaphore,
-    ) -> Result<Result<Subject<'s>, Verdict>> {
-        let feeds = Vec::from_iter(expected.sources().filter_map(|id| source.tables.get(id)));
-        if let Some(drift) = feeds.iter().find_map(|feed| feed.drift.clone()) {
+        inspection: &'s Inspection,
+        connections: &'s Semaphore,
+    ) -> Result<Result<TableReader<'s>, Verdict>> {
+        let sources = Vec::from_iter(expected.sources().filter_map(|id| inspection.tables.get(id)));
+        if let Some(drift) = sources.iter().find_map(|source| source.drift.clone()) {
             return Ok(Err(Verdict::Drifted(drift)));
         }
         match self.watch.table(&expected.id).await? {
-            Some(cut) if let (TableState::Current, Some(schema)) = (cut.state, cut.schema.map(SchemaId)) => {
+            Some(entry) if let (TableState::Current, Some(schema)) = (entry.state, entry.schema.map(SchemaId)) => {
                 let layout = Layout::load(&self.folder(&expected.id).await?, schema).await?;
-                Ok(Subject::new(expected, feeds, layout, readers)?.map_err(Verdict::Skipped))
+                Ok(TableReader::new(expected, sources, layout, connections)?.map_err(Verdict::Skipped))
             }
-            Some(cut) if cut.state == TableState::Detached => Ok(Err(Verdict::Drifted("it was rolled back".into()))),
+            Some(entry) if entry.state == TableState::Detached => {
+                Ok(Err(Verdict::Drifted("it was rolled back".into())))
+            }
             _ => Ok(Err(Verdict::Failed("its copy is unfinished".into()))),
         }
     }
@@ -226,12 +236,12 @@ impl<'a> Verifier<'a> {
     async fn release(&self, id: &TableId) {
         let was_held = self.held.borrow_mut().remove(id);
         if was_held && let Ok(folder) = self.folder(id).await {
-            // It lapses by itself too.
+            // A failure is harmless, because the consumer also expires by itself.
             let _ = folder.consumers.remove(&self.consumer).await;
         }
     }
 
-    /// To be called after `run` has failed, or has been cancelled.
+    /// Lets the snapshots expire again. Call this after `run` has failed or has been cancelled.
     pub async fn release_all(&self) {
         let held = self.held.borrow().clone();
         for id in held {

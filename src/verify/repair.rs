@@ -1,7 +1,7 @@
 //! Writes the source's rows over the differing ones, between two checkpoints of the pipeline.
 //!
-//! Only keys that the log has not changed since they were blamed are written, and only with the values that they had
-//! then. So the result is exact at the pipeline's position.
+//! A key is written only if the log has not changed it since its mismatch was confirmed, and only if the source still
+//! has the values that it had then. So the result is exact at the pipeline's position.
 
 use std::collections::HashMap;
 
@@ -9,9 +9,9 @@ use arrow::array::BooleanArray;
 use arrow::compute::filter;
 
 use super::Verifier;
-use super::compare::Found;
-use super::judge::{Fault, Suspect};
-use super::subject::{Digested, Subject};
+use super::compare::Comparison;
+use super::mismatch::{Fault, Mismatch};
+use super::reader::{DigestedRows, TableReader};
 use crate::changelog::{Absent, Change, ChangeBatch, RowKind};
 use crate::connector::Sink;
 use crate::error::{Error, Result};
@@ -24,40 +24,45 @@ use crate::units::MIB;
 /// A repair adds few rows.
 const COMPACTION_MEMORY: usize = 64 * MIB;
 
-/// A pipeline that is behind applies its log on top of rows that already have it. That is harmless only for whole rows
-/// under a key. Mended rows would not be in the checksum by which a polled table is watched.
-pub fn is_possible(subject: &Subject, found: &Found) -> bool {
-    let takes_replay = subject.layout.has_key() && !subject.feeds.iter().any(|feed| feed.takes_cascades);
-    !found.is_cut_short && !subject.feeds.iter().any(|feed| feed.is_polled) && (takes_replay || !found.is_behind)
+/// Whether single rows can be repaired. If not, the table needs a new copy.
+///
+/// A pipeline that is behind would apply its log to repaired rows that already have those changes, which is harmless
+/// only for whole rows under a key. In a polled table, repaired rows would not be in the checksum that detects changes.
+pub fn is_possible(reader: &TableReader, comparison: &Comparison) -> bool {
+    let takes_replay = reader.layout.has_key() && !reader.sources.iter().any(|source| source.takes_cascades);
+    !comparison.is_cut_short
+        && !reader.sources.iter().any(|source| source.is_polled)
+        && (takes_replay || !comparison.is_behind)
 }
 
-/// Returns how many rows it has written or deleted.
-pub async fn repair(subject: &Subject<'_>, found: Found, verifier: &Verifier<'_>) -> Result<u64> {
-    let Some((lake, checked)) = &found.blamed else { return Ok(0) };
-    let mut due: HashMap<&[u8], (&Suspect, u64)> = found.confirmed.iter().map(|it| (&*it.key, (it, it.rows))).collect();
-    let (_reader, mut count) = (subject.readers.acquire().await.map_err(Error::internal)?, 0);
+/// Returns how many rows were written or deleted.
+pub async fn repair(reader: &TableReader<'_>, comparison: Comparison, verifier: &Verifier<'_>) -> Result<u64> {
+    let Some((lake, checked)) = &comparison.baseline else { return Ok(0) };
+    let mut pending: HashMap<&[u8], (&Mismatch, u64)> =
+        comparison.confirmed.iter().map(|mismatch| (&*mismatch.key, (mismatch, mismatch.rows))).collect();
+    let (_permit, mut count) = (reader.connections.acquire().await.map_err(Error::internal)?, 0);
     let work = async |sink: &mut dyn Sink| {
-        let (folder, has_key) = (&subject.layout.folder, subject.layout.has_key());
-        if folder.schemas.latest_id().await? != Some(subject.layout.schema.id) {
+        let (folder, has_key) = (&reader.layout.folder, reader.layout.has_key());
+        if folder.schemas.latest_id().await? != Some(reader.layout.schema.id) {
             return Err(Error::data("it was altered before it could be repaired"));
         }
-        let forget = |rows: Digested| {
+        let forget = |rows: DigestedRows| {
             // Without a key, the log changes the count on both sides alike.
-            (0..rows.kinds.len()).filter(|_| has_key).for_each(|row| _ = due.remove(rows.key(row)));
+            (0..rows.kinds.len()).filter(|_| has_key).for_each(|row| _ = pending.remove(rows.key(row)));
             Ok(())
         };
-        subject.read_commits(*checked, forget).await?;
-        let mut write = async |rows: Digested, is_of_lake: bool| {
-            let batch = mends(subject, &rows, &mut due, is_of_lake)?;
+        reader.read_commits(*checked, forget).await?;
+        let mut write = async |rows: DigestedRows, is_of_lake: bool| {
+            let batch = repairs_for(reader, &rows, &mut pending, is_of_lake)?;
             count += batch.rows() as u64;
             if batch.rows() > 0 { sink.apply(folder.id.clone(), Change::Rows(batch)).await } else { Ok(()) }
         };
-        if found.confirmed.iter().any(|suspect| suspect.fault == Fault::Extra) {
-            subject.read_lake(&lake.tree, Some(&found.confirmed), async |rows| write(rows, true).await).await?;
+        if comparison.confirmed.iter().any(|mismatch| mismatch.fault == Fault::Extra) {
+            reader.read_lake(&lake.tree, Some(&comparison.confirmed), async |rows| write(rows, true).await).await?;
         }
-        subject.read_source(Some(&found.confirmed), async |rows| write(rows, false).await).await.map(drop)
+        reader.read_source(Some(&comparison.confirmed), async |rows| write(rows, false).await).await.map(drop)
     };
-    let table = &subject.layout.folder;
+    let table = &reader.layout.folder;
     repair_table(
         verifier.warehouse,
         &verifier.definition.name,
@@ -67,11 +72,11 @@ pub async fn repair(subject: &Subject<'_>, found: Found, verifier: &Verifier<'_>
         show_to_all_readers(table),
     )
     .await?;
-    verifier.watch.forget().await;
+    verifier.watch.invalidate().await;
     Ok(count)
 }
 
-/// Compacts the table if its readers see new rows only after that.
+/// Compacts the table if its connections see new rows only after that.
 async fn show_to_all_readers(table: &TableFolder) -> Result<()> {
     let layout =
         Layout::latest(table).await?.filter(|layout| layout.compacts_at_checkpoints() && !layout.options.write_only);
@@ -80,17 +85,17 @@ async fn show_to_all_readers(table: &TableFolder) -> Result<()> {
     compact_table(&layout, &mut Version::latest(table).await?, depth, &Resources::of(COMPACTION_MEMORY)).await
 }
 
-/// The changes that these rows call for, which are then no longer `due`.
-fn mends(
-    subject: &Subject,
-    rows: &Digested,
-    due: &mut HashMap<&[u8], (&Suspect, u64)>,
+/// Returns the changes that repair these rows, and counts them off in `pending`.
+fn repairs_for(
+    reader: &TableReader,
+    rows: &DigestedRows,
+    pending: &mut HashMap<&[u8], (&Mismatch, u64)>,
     is_of_lake: bool,
 ) -> Result<ChangeBatch> {
     let kind_of = |row: usize| {
-        let (suspect, left) = due.get_mut(rows.key(row)).filter(|(_, left)| *left > 0)?;
-        let is_as_compared = !is_of_lake && suspect.source.is_some_and(|(_, digest)| digest == rows.digest(row));
-        let kind = match suspect.fault {
+        let (mismatch, left) = pending.get_mut(rows.key(row)).filter(|(_, left)| *left > 0)?;
+        let is_as_compared = !is_of_lake && mismatch.source.is_some_and(|(_, digest)| digest == rows.digest(row));
+        let kind = match mismatch.fault {
             Fault::Extra if is_of_lake => RowKind::Delete,
             Fault::Missing if is_as_compared => RowKind::Insert,
             Fault::Different if is_as_compared => RowKind::Update,
@@ -103,7 +108,7 @@ fn mends(
     let chosen = BooleanArray::from_iter(kinds.iter().map(Option::is_some));
     let columns = rows.columns.iter().map(|column| filter(column, &chosen)).collect::<Result<_, _>>()?;
     let mut batch = ChangeBatch::new(columns, kinds.into_iter().flatten().collect());
-    let kept = if is_of_lake { Vec::new() } else { subject.kept_columns(rows.range) };
+    let kept = if is_of_lake { Vec::new() } else { reader.kept_columns(rows.range) };
     let updates = (0..batch.rows()).filter(|row| batch.kinds[*row] == RowKind::Update);
     batch.absent =
         updates.flat_map(|row| kept.iter().map(move |&column| Absent { row, column, old_key_row: row })).collect();

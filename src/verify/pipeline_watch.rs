@@ -1,4 +1,4 @@
-//! Where the pipeline is, as its journal tells.
+//! Follows the progress of a pipeline, which may run in another process, by polling its journal.
 
 use std::cell::Cell;
 use std::rc::Rc;
@@ -16,90 +16,94 @@ use crate::pipeline::journal::{Journal, SnapshotSet};
 use crate::pipeline::{Activity, Definition};
 use crate::storage::Folder;
 
-const LOOK_EVERY: Duration = Duration::from_millis(100);
+const POLL_EVERY: Duration = Duration::from_millis(100);
 const ASK_EVERY: Duration = Duration::from_secs(1);
-const SAY_EVERY: Duration = Duration::from_secs(20);
+const LOG_EVERY: Duration = Duration::from_secs(20);
 
-struct Seen {
+struct PipelineState {
     time: Instant,
     cut: SnapshotSet,
     record: CheckpointId,
     state: SourceState,
     is_running: bool,
-    /// If the pipeline is retrying.
+    /// The error, if the pipeline is retrying.
     trouble: Option<String>,
 }
 
-pub struct Waited {
+pub struct CatchUp {
     pub is_running: bool,
-    /// Whether the lake lacks some of the log, which no pipeline is there to apply.
+    /// Whether the lake is behind the source's log, because no pipeline is running to apply it.
     pub is_behind: bool,
 }
 
-/// Tables that are compared side by side share its looks.
-pub struct Watch<'a> {
+/// The tables that are compared at the same time share one of these, and so share its requests to the store.
+pub struct PipelineWatch<'a> {
     definition: &'a Definition,
     journal: Journal,
     env: &'a Environment,
-    seen: Mutex<Option<Rc<Seen>>>,
+    seen: Mutex<Option<Rc<PipelineState>>>,
     asked: Cell<Option<Instant>>,
     has_lagged: Cell<bool>,
 }
 
-impl<'a> Watch<'a> {
+impl<'a> PipelineWatch<'a> {
     pub fn new(definition: &'a Definition, warehouse: &Folder, env: &'a Environment) -> Self {
         let (seen, asked, has_lagged) = Default::default();
         Self { definition, journal: Journal::new(warehouse, &definition.name), env, seen, asked, has_lagged }
     }
 
-    async fn look(&self) -> Result<Rc<Seen>> {
+    async fn poll(&self) -> Result<Rc<PipelineState>> {
         let mut last = self.seen.lock().await;
-        if let Some(seen) = last.as_ref().filter(|seen| seen.time.elapsed() < LOOK_EVERY) {
+        if let Some(seen) = last.as_ref().filter(|seen| seen.time.elapsed() < POLL_EVERY) {
             return Ok(seen.clone());
         }
         let (record, heartbeats) = (self.journal.newest_record().await?, self.journal.heartbeats().list().await?);
         let (Some(record), Some(cut)) = (record, self.journal.newest_snapshot_set().await?) else {
-            return Err(unstarted());
+            return Err(no_checkpoint_yet());
         };
         let heartbeat = heartbeats.into_iter().rfind(|heartbeat| heartbeat.is_alive(&record, self.env.now()));
-        let (is_running, trouble) =
-            (heartbeat.is_some(), heartbeat.filter(|it| it.activity == Activity::Retrying).and_then(|it| it.trouble));
-        let state = record.source.ok_or_else(unstarted)?;
+        let (is_running, trouble) = (
+            heartbeat.is_some(),
+            heartbeat
+                .filter(|heartbeat| heartbeat.activity == Activity::Retrying)
+                .and_then(|heartbeat| heartbeat.trouble),
+        );
+        let state = record.source.ok_or_else(no_checkpoint_yet)?;
         Ok(last
-            .insert(Rc::new(Seen { time: Instant::now(), cut, record: record.id, state, is_running, trouble }))
+            .insert(Rc::new(PipelineState { time: Instant::now(), cut, record: record.id, state, is_running, trouble }))
             .clone())
     }
 
-    /// In the newest cut.
+    /// The table's entry in the newest consistent snapshot set.
     pub async fn table(&self, id: &TableId) -> Result<Option<TableSnapshot>> {
-        Ok(self.look().await?.cut.tables.iter().find(|table| table.id == *id).cloned())
+        Ok(self.poll().await?.cut.tables.iter().find(|table| table.id == *id).cloned())
     }
 
     /// Waits until the lake has all that the source's log has now, or the pipeline turns out not to run.
-    pub async fn catch_up(&self) -> Result<Waited> {
-        let is_past_end = inspector_of(self.definition)?.log_end(&self.look().await?.state).await?;
-        let (mut first_past, mut said) = (None, Instant::now());
+    pub async fn catch_up(&self) -> Result<CatchUp> {
+        let is_past_end = inspector_of(self.definition)?.log_end(&self.poll().await?.state).await?;
+        let (mut first_past, mut logged_at) = (None, Instant::now());
         loop {
-            let seen = self.look().await?;
+            let seen = self.poll().await?;
             first_past = first_past.or(is_past_end(&seen.state)?.then_some(seen.record));
             let is_behind = first_past.is_none_or(|record| seen.cut.id < record);
             if !is_behind || !seen.is_running {
                 self.has_lagged.set(self.has_lagged.get() || is_behind);
-                return Ok(Waited { is_running: seen.is_running, is_behind });
+                return Ok(CatchUp { is_running: seen.is_running, is_behind });
             }
-            if said.elapsed() > SAY_EVERY {
+            if logged_at.elapsed() > LOG_EVERY {
                 if let Some(trouble) = &seen.trouble {
                     return Err(Error::setup(format!("the pipeline is stuck: {trouble}")).help("mend that first"));
                 }
                 tracing::info!("waiting for the pipeline, which is at {}", seen.state.position.0);
-                said = Instant::now();
+                logged_at = Instant::now();
             }
             if first_past.is_none() && self.asked.get().is_none_or(|then| then.elapsed() > ASK_EVERY) {
                 self.asked.set(Some(Instant::now()));
-                // Who may only read the lake waits for the next checkpoint instead.
+                // If the user may only read the lake, this fails, and the loop waits for a regular checkpoint.
                 let _ = self.journal.ask_for_checkpoint().await;
             }
-            sleep(LOOK_EVERY).await;
+            sleep(POLL_EVERY).await;
         }
     }
 
@@ -107,12 +111,12 @@ impl<'a> Watch<'a> {
         self.has_lagged.get()
     }
 
-    /// Has the next look see what this process has just done.
-    pub async fn forget(&self) {
+    /// Drops the cached state, so that the next poll sees what this process has just committed.
+    pub async fn invalidate(&self) {
         *self.seen.lock().await = None;
     }
 }
 
-pub fn unstarted() -> Error {
+pub fn no_checkpoint_yet() -> Error {
     Error::setup("the pipeline has no checkpoint yet").help("let it run first")
 }

@@ -1,4 +1,4 @@
-//! One table under comparison: reads the source's rows and the lake's into the same columns, keys and digests.
+//! Reads one table's rows from its sources and from the lake, into the same columns, keys and digests.
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
@@ -10,8 +10,8 @@ use futures::TryStreamExt;
 use tokio::sync::Semaphore;
 
 use super::digest::digests;
-use super::judge::{Leeway, Suspect};
-use super::spool::{Side, Sighting};
+use super::mismatch::{AllowedFaults, Mismatch};
+use super::spill::{Observation, Side};
 use crate::changelog::{ChangeBatch, Datum, RowKind, convert};
 use crate::connector::{Bound, Inspected, Piece};
 use crate::error::{Error, Result};
@@ -23,31 +23,32 @@ use crate::table::{Layout, Tree, changes};
 /// Of more keys than this, only the range is used to skip files and pages.
 const MOST_KEYS_LISTED: usize = 10_000;
 
-pub struct Subject<'a> {
+pub struct TableReader<'a> {
     expected: &'a Expected,
-    pub feeds: Vec<&'a Inspected>,
+    pub sources: Vec<&'a Inspected>,
     pub layout: Arc<Layout>,
-    pub readers: &'a Semaphore,
-    /// For each of the lake's columns, the expected one of that name.
+    /// Limits how many tables are read from the source at once.
+    pub connections: &'a Semaphore,
+    /// For each of the lake's columns, the index of the expected column with the same name.
     places: Vec<Option<usize>>,
     pub compared: Vec<usize>,
-    pub leeway: Leeway,
+    pub allowed: AllowedFaults,
     keys: RowConverter,
-    /// Each range's feed, and the key after which it starts.
+    /// For each range that has been read, the index of its source table and the key after which it starts.
     ranges: RefCell<Vec<(usize, Option<Bound>)>>,
 }
 
-/// Rows in the lake's columns.
-pub struct Digested {
+/// A batch of rows in the lake's columns, with the key and the digest of each row.
+pub struct DigestedRows {
     pub columns: Vec<ArrayRef>,
     pub kinds: Vec<RowKind>,
     digests: Vec<[u8; 8]>,
     keys: Option<Rows>,
-    /// Of rows from the source.
+    /// For rows from the source, the range that they were read in.
     pub range: u32,
 }
 
-impl Digested {
+impl DigestedRows {
     pub fn key(&self, row: usize) -> &[u8] {
         self.keys.as_ref().map_or(&self.digests[row], |keys| keys.row(row).data())
     }
@@ -57,63 +58,76 @@ impl Digested {
     }
 }
 
-impl<'a> Subject<'a> {
+impl<'a> TableReader<'a> {
     /// The inner error says why the table is not meant to equal its sources.
     pub fn new(
         expected: &'a Expected,
-        feeds: Vec<&'a Inspected>,
+        sources: Vec<&'a Inspected>,
         layout: Arc<Layout>,
-        readers: &'a Semaphore,
+        connections: &'a Semaphore,
     ) -> Result<Result<Self, String>> {
         let (fields, options, id) = (&layout.schema.fields, &layout.options, &expected.id);
-        if let Some(lacking) = expected.schema.columns.iter().find(|it| layout.schema.field(&it.name).is_none()) {
+        if let Some(lacking) = expected.schema.columns.iter().find(|column| layout.schema.field(&column.name).is_none())
+        {
             return Err(Error::diverged(id, format!("the lake has no column `{}`", lacking.name)));
         }
-        let place = |name: &str| expected.schema.columns.iter().position(|it| it.name == name);
-        let places = Vec::from_iter(fields.iter().map(|it| place(&it.name)));
+        let place = |name: &str| expected.schema.columns.iter().position(|column| column.name == name);
+        let places = Vec::from_iter(fields.iter().map(|field| place(&field.name)));
         let is_compared = |column| !expected.keeps_values(column) && expected.is_repeatable(column);
-        let compared = Vec::from_iter((0..fields.len()).filter(|it| places[*it].is_some_and(is_compared)));
+        let compared = Vec::from_iter((0..fields.len()).filter(|column| places[*column].is_some_and(is_compared)));
         if layout.has_key() && !layout.engine.keeps_last_row() {
             return Ok(Err("its merge engine or its options make its rows from the history of a key".into()));
         } else if !expected.has_repeatable_rows()
             || compared.is_empty()
-            || layout.primary_key.iter().any(|it| !compared.contains(it))
+            || layout.primary_key.iter().any(|column| !compared.contains(column))
         {
             return Ok(Err("its filter or its key depends on the time, or on the kind of change".into()));
         }
         let expires = options.record_lifetime.or(options.partition_expiry.lifetime).is_some();
-        let leeway = Leeway { extra: expected.keeps_rows || options.merging.ignores_deletes, missing: expires };
+        let allowed = AllowedFaults { extra: expected.keeps_rows || options.merging.ignores_deletes, missing: expires };
         let keys = RowConverter::new(
-            layout.primary_key.iter().map(|it| SortField::new(fields[*it].data_type.arrow())).collect(),
+            layout.primary_key.iter().map(|column| SortField::new(fields[*column].data_type.arrow())).collect(),
         )?;
-        Ok(Ok(Self { expected, feeds, layout, readers, places, compared, leeway, keys, ranges: RefCell::default() }))
+        Ok(Ok(Self {
+            expected,
+            sources,
+            layout,
+            connections,
+            places,
+            compared,
+            allowed,
+            keys,
+            ranges: RefCell::default(),
+        }))
     }
 
     /// The lake's columns that the source of a range does not fill, and whose values a repair must leave.
     pub fn kept_columns(&self, range: u32) -> Vec<usize> {
-        let feed = self.ranges.borrow()[range as usize].0;
-        let is_kept = |column| self.expected.keeps_values(column) && !self.expected.fills(feed, column);
+        let source = self.ranges.borrow()[range as usize].0;
+        let is_kept = |column| self.expected.keeps_values(column) && !self.expected.fills(source, column);
         (0..self.places.len()).filter(|column| self.places[*column].is_none_or(is_kept)).collect()
     }
 
     /// How many rows of one key are not in the lake because another source table has that key too.
-    pub fn shadowed_rows(&self, seen: &[Sighting]) -> u64 {
-        if self.feeds.len() < 2 || !self.layout.has_key() {
+    pub fn shadowed_rows(&self, seen: &[Observation]) -> u64 {
+        if self.sources.len() < 2 || !self.layout.has_key() {
             return 0;
         }
-        let (ranges, of_source) = (self.ranges.borrow(), seen.iter().filter(|it| it.side == Side::Source));
-        BTreeSet::from_iter(of_source.map(|it| ranges[it.range as usize].0)).len().saturating_sub(1) as u64
+        let (ranges, of_source) =
+            (self.ranges.borrow(), seen.iter().filter(|observation| observation.side == Side::Source));
+        BTreeSet::from_iter(of_source.map(|observation| ranges[observation.range as usize].0)).len().saturating_sub(1)
+            as u64
     }
 
-    fn digest(&self, columns: Vec<ArrayRef>, kinds: Vec<RowKind>, range: u32) -> Result<Digested> {
-        let key = Vec::from_iter(self.layout.primary_key.iter().map(|it| columns[*it].clone()));
+    fn digest(&self, columns: Vec<ArrayRef>, kinds: Vec<RowKind>, range: u32) -> Result<DigestedRows> {
+        let key = Vec::from_iter(self.layout.primary_key.iter().map(|column| columns[*column].clone()));
         let keys = self.layout.has_key().then(|| self.keys.convert_columns(&key)).transpose()?;
-        let digests = digests(kinds.len(), self.compared.iter().map(|it| &columns[*it]));
-        Ok(Digested { digests: digests.into_iter().map(u64::to_le_bytes).collect(), keys, columns, kinds, range })
+        let digests = digests(kinds.len(), self.compared.iter().map(|column| &columns[*column]));
+        Ok(DigestedRows { digests: digests.into_iter().map(u64::to_le_bytes).collect(), keys, columns, kinds, range })
     }
 
-    fn of_source(&self, feed: usize, batch: ChangeBatch, range: u32) -> Result<Digested> {
-        let made = self.expected.make(feed, batch, self.layout.folder.env.now().0)?;
+    fn of_source(&self, source: usize, batch: ChangeBatch, range: u32) -> Result<DigestedRows> {
+        let made = self.expected.make(source, batch, self.layout.folder.env.now().0)?;
         let rows = made.first().map_or(0, |column| column.len());
         let columns = self.places.iter().zip(&self.layout.schema.fields).map(|(place, field)| match *place {
             Some(place) => convert(&made[place], &self.expected.schema.columns[place].data_type, &field.data_type),
@@ -122,31 +136,32 @@ impl<'a> Subject<'a> {
         self.digest(columns.collect::<Result<_>>()?, vec![RowKind::Insert; rows], range)
     }
 
-    /// Reads all of the source, or the ranges that these suspects were in. Returns how many rows that gave.
+    /// Reads all of the source, or `only` the ranges that these mismatches were in. Returns how many rows it has read.
     pub async fn read_source(
         &self,
-        of: Option<&[Suspect]>,
-        mut take: impl AsyncFnMut(Digested) -> Result<()>,
+        only: Option<&[Mismatch]>,
+        mut take: impl AsyncFnMut(DigestedRows) -> Result<()>,
     ) -> Result<u64> {
-        let wanted = of.map(|suspects| BTreeSet::from_iter(suspects.iter().filter_map(|it| Some(it.source?.0))));
+        let wanted = only
+            .map(|mismatches| BTreeSet::from_iter(mismatches.iter().filter_map(|mismatch| Some(mismatch.source?.0))));
         let mut rows = 0;
-        for (feed, table) in self.feeds.iter().enumerate() {
-            let own = wanted.as_ref().map(|wanted| self.starts(feed, wanted));
+        for (source, table) in self.sources.iter().enumerate() {
+            let own = wanted.as_ref().map(|wanted| self.starts(source, wanted));
             let mut ranges = own.clone().map(BTreeMap::into_keys);
             let mut next_range = |start: Option<Bound>| match &mut ranges {
                 Some(ranges) => ranges.next(),
-                None => Some(self.add_range(feed, start)),
+                None => Some(self.add_range(source, start)),
             };
             let Some(mut range) = next_range(None) else { continue };
             let mut reading = table.read(own.map(|own| own.into_values().collect()));
             while let Some(piece) = reading.next().await? {
                 match piece {
                     Piece::Rows(batch) => {
-                        let digested = self.of_source(feed, batch, range)?;
+                        let digested = self.of_source(source, batch, range)?;
                         rows += digested.kinds.len() as u64;
                         take(digested).await?;
                     }
-                    Piece::Respelled(batch) => take(self.of_source(feed, batch, range)?).await?,
+                    Piece::Respelled(batch) => take(self.of_source(source, batch, range)?).await?,
                     Piece::Next(start) => range = next_range(Some(start)).unwrap_or(range),
                 }
             }
@@ -154,26 +169,31 @@ impl<'a> Subject<'a> {
         Ok(rows)
     }
 
-    fn starts(&self, feed: usize, wanted: &BTreeSet<u32>) -> BTreeMap<u32, Option<Bound>> {
+    fn starts(&self, source: usize, wanted: &BTreeSet<u32>) -> BTreeMap<u32, Option<Bound>> {
         let ranges = self.ranges.borrow();
-        let own = wanted.iter().map(|range| (*range, &ranges[*range as usize])).filter(|(_, it)| it.0 == feed);
+        let own =
+            wanted.iter().map(|range| (*range, &ranges[*range as usize])).filter(|(_, (owner, _))| *owner == source);
         own.map(|(range, (_, start))| (range, start.clone())).collect()
     }
 
-    fn add_range(&self, feed: usize, start: Option<Bound>) -> u32 {
+    fn add_range(&self, source: usize, start: Option<Bound>) -> u32 {
         let mut ranges = self.ranges.borrow_mut();
-        ranges.push((feed, start));
+        ranges.push((source, start));
         ranges.len() as u32 - 1
     }
 
-    /// Reads all rows of the tree, or at least those of these suspects.
+    /// Reads all rows of the tree. With `only`, it may skip the rows that are not among these mismatches.
     pub async fn read_lake(
         &self,
         tree: &Tree,
-        of: Option<&[Suspect]>,
-        mut take: impl AsyncFnMut(Digested) -> Result<()>,
+        only: Option<&[Mismatch]>,
+        mut take: impl AsyncFnMut(DigestedRows) -> Result<()>,
     ) -> Result<()> {
-        let keys = of.filter(|_| self.layout.has_key()).map(|it| self.key_columns(it)).transpose()?.unwrap_or_default();
+        let keys = only
+            .filter(|_| self.layout.has_key())
+            .map(|mismatches| self.key_columns(mismatches))
+            .transpose()?
+            .unwrap_or_default();
         let conditions = self.layout.primary_key.iter().zip(&keys).flat_map(|(column, values)| {
             let values = (0..values.len()).map(|row| Datum::at(values, row));
             Condition::covering(values, MOST_KEYS_LISTED).into_iter().map(|condition| (*column, condition))
@@ -188,11 +208,11 @@ impl<'a> Subject<'a> {
         Ok(())
     }
 
-    /// Reads what was committed after a snapshot. Returns the last that there is.
+    /// Reads the changes that were committed after a snapshot. Returns the id of the newest snapshot.
     pub async fn read_commits(
         &self,
         after: SnapshotId,
-        mut take: impl FnMut(Digested) -> Result<()>,
+        mut take: impl FnMut(DigestedRows) -> Result<()>,
     ) -> Result<SnapshotId> {
         let folder = &self.layout.folder;
         let last = folder.snapshots.latest().await?.map_or(SnapshotId(0), |snapshot| snapshot.id);
@@ -214,9 +234,9 @@ impl<'a> Subject<'a> {
         Ok(last)
     }
 
-    /// For a table with a key.
-    pub fn key_columns(&self, suspects: &[Suspect]) -> Result<Vec<ArrayRef>> {
+    /// The keys of these mismatches, as one array for each key column. The table must have a key.
+    pub fn key_columns(&self, mismatches: &[Mismatch]) -> Result<Vec<ArrayRef>> {
         let parser = self.keys.parser();
-        Ok(self.keys.convert_rows(suspects.iter().map(|suspect| parser.parse(&suspect.key)))?)
+        Ok(self.keys.convert_rows(mismatches.iter().map(|mismatch| parser.parse(&mismatch.key)))?)
     }
 }

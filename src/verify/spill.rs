@@ -1,4 +1,4 @@
-//! Brings together what each side says of a key, through a temporary file, so that a table of any size fits in memory.
+//! Groups the rows of both sides by key. It goes through a temporary file, so that a table of any size can be compared.
 
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom, Write};
@@ -12,34 +12,38 @@ const ROWS_IN_A_PART: u64 = 1 << 16;
 const MOST_PARTS: u64 = 4096;
 const BLOCK_BYTES: usize = 16 * 1024;
 
+/// Where a row was seen.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Side {
     Source,
     Lake,
-    /// By a commit after the lake's cut.
+    /// A commit after the compared snapshot wrote the row.
     Written,
+    /// A commit after the compared snapshot deleted the row.
     Deleted,
 }
 
 #[derive(Clone, Copy)]
-pub struct Sighting<'a> {
+pub struct Observation<'a> {
     pub key: &'a [u8],
     pub side: Side,
     pub digest: u64,
-    /// Where the source had it.
+    /// The range in which the source had the row.
     pub range: u32,
 }
 
+/// The observations of the keys that hash to one partition.
 #[derive(Clone, Default)]
 struct Part {
     /// Each block's offset and length.
     written: Vec<(u64, u32)>,
     open: Vec<u8>,
-    /// The source's digests less the lake's. They cover the keys, so zero means that both have the same rows.
+    /// The sum of the source's digests minus that of the lake's. Digests cover the keys, so zero means that both sides
+    /// have the same rows.
     balance: i128,
 }
 
-pub struct Spool {
+pub struct SpillFile {
     parts: Vec<Part>,
     file: Option<File>,
 }
@@ -49,12 +53,12 @@ fn failure(error: io::Error) -> Error {
         .help("set TMPDIR to a folder with 60 bytes free for each row")
 }
 
-impl Spool {
+impl SpillFile {
     pub fn for_rows(rows: u64) -> Self {
         Self { parts: vec![Part::default(); rows.div_ceil(ROWS_IN_A_PART).clamp(1, MOST_PARTS) as usize], file: None }
     }
 
-    pub fn add(&mut self, Sighting { key, side, digest, range }: Sighting) -> Result<()> {
+    pub fn add(&mut self, Observation { key, side, digest, range }: Observation) -> Result<()> {
         let (place, count) = (XxHash64::oneshot(0, key), self.parts.len() as u64);
         let part = &mut self.parts[(place % count) as usize];
         part.balance += match side {
@@ -79,8 +83,9 @@ impl Spool {
         Ok(())
     }
 
-    /// Shows the sightings of each key that may differ, while `visit` returns true. Returns whether it has seen all.
-    pub fn each_key(&mut self, mut visit: impl FnMut(&[Sighting]) -> bool) -> Result<bool> {
+    /// Calls `visit` with the observations of each key that may differ, until it returns false. Returns whether all
+    /// keys were visited.
+    pub fn each_key(&mut self, mut visit: impl FnMut(&[Observation]) -> bool) -> Result<bool> {
         let mut bytes = Vec::new();
         for part in self.parts.iter().filter(|part| part.balance != 0) {
             bytes.clear();
@@ -92,15 +97,16 @@ impl Spool {
             }
             bytes.extend_from_slice(&part.open);
             let all = parse(&bytes).ok_or_else(|| failure(io::ErrorKind::UnexpectedEof.into()))?;
-            // The index keeps a key's sightings in the order in which they came.
-            let mut order =
-                Vec::from_iter(all.iter().enumerate().map(|(index, it)| (XxHash64::oneshot(0, it.key), index)));
+            // The index keeps a key's observations in the order in which they came.
+            let mut order = Vec::from_iter(
+                all.iter().enumerate().map(|(index, observation)| (XxHash64::oneshot(0, observation.key), index)),
+            );
             order.sort_unstable();
             let mut group = Vec::new();
             for alike in order.chunk_by(|a, b| a.0 == b.0) {
                 group.clear();
                 group.extend(alike.iter().map(|(_, index)| all[*index]));
-                group.sort_by_key(|it: &Sighting| it.key);
+                group.sort_by_key(|observation: &Observation| observation.key);
                 if !group.chunk_by(|a, b| a.key == b.key).all(&mut visit) {
                     return Ok(false);
                 }
@@ -110,13 +116,13 @@ impl Spool {
     }
 }
 
-fn parse(mut bytes: &[u8]) -> Option<Vec<Sighting<'_>>> {
+fn parse(mut bytes: &[u8]) -> Option<Vec<Observation<'_>>> {
     let mut all = Vec::new();
     while let Ok(side) = bytes.try_get_u8() {
         let side = *[Side::Source, Side::Lake, Side::Written, Side::Deleted].get(side as usize)?;
         let (digest, range) = (bytes.try_get_u64_le().ok()?, bytes.try_get_u32_le().ok()?);
         let length = bytes.try_get_u32_le().ok()? as usize;
-        all.push(Sighting { key: bytes.split_off(..length)?, side, digest, range });
+        all.push(Observation { key: bytes.split_off(..length)?, side, digest, range });
     }
     Some(all)
 }

@@ -1,49 +1,50 @@
-//! Says of one key whether the lake and the source agree on it.
+//! Decides for one key whether the lake and the source agree.
 
-use super::spool::{Side, Sighting};
+use super::spill::{Observation, Side};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fault {
     Different,
-    /// From the lake.
+    /// The source has the row, and the lake does not.
     Missing,
-    /// In the lake.
+    /// The lake has the row, and the source does not.
     Extra,
 }
 
-pub struct Suspect {
-    /// Without a primary key, the row's digest.
+pub struct Mismatch {
+    /// The encoded key. In a table without a primary key, the row's digest takes its place.
     pub key: Box<[u8]>,
     pub fault: Fault,
-    /// More than one only without a primary key.
+    /// How many rows differ. This is 1 unless the table has no primary key.
     pub rows: u64,
-    /// The range in which the source had it, and its digest there.
+    /// The range in which the source had the row, and its digest there.
     pub source: Option<(u32, u64)>,
-    /// Whether the log has changed it meanwhile, in a way that leaves this open.
-    pub is_open: bool,
+    /// Whether the log changed the key during the read, so that only another read can tell.
+    pub is_undecided: bool,
 }
 
 /// The differences that a table is meant to have.
 #[derive(Clone, Copy, Default)]
-pub struct Leeway {
+pub struct AllowedFaults {
     pub extra: bool,
     pub missing: bool,
 }
 
-impl Leeway {
+impl AllowedFaults {
     pub fn allows(self, fault: Fault) -> bool {
         (fault == Fault::Extra && self.extra) || (fault == Fault::Missing && self.missing)
     }
 }
 
-/// Where several source rows have one key, the lake may have any of them.
-pub fn judge(seen: &[Sighting], has_key: bool) -> Option<Suspect> {
-    let of = |side| seen.iter().filter(move |it| it.side == side);
+/// `seen` has all observations of one key. If several source rows have that key, the lake may have any of them.
+pub fn find_mismatch(seen: &[Observation], has_key: bool) -> Option<Mismatch> {
+    let of = |side| seen.iter().filter(move |observation| observation.side == side);
     let [source, lake, written, deleted] =
-        [Side::Source, Side::Lake, Side::Written, Side::Deleted].map(|it| of(it).count() as u64);
-    let has_had = |row: &Sighting| of(Side::Lake).chain(of(Side::Written)).any(|it| it.digest == row.digest);
+        [Side::Source, Side::Lake, Side::Written, Side::Deleted].map(|side| of(side).count() as u64);
+    let has_had =
+        |row: &Observation| of(Side::Lake).chain(of(Side::Written)).any(|observation| observation.digest == row.digest);
     let (fault, rows) = match has_key {
-        // The source was read at one moment, when the lake's count had some of those changes.
+        // The source was read at one moment, which may lie before or after each of the commits since.
         false if source > lake + written => (Fault::Missing, source - lake - written),
         false if source + deleted < lake => (Fault::Extra, lake - source - deleted),
         false => return None,
@@ -52,8 +53,11 @@ pub fn judge(seen: &[Sighting], has_key: bool) -> Option<Suspect> {
         true if lake == 0 => (Fault::Missing, 1),
         true => (Fault::Different, 1),
     };
-    let (source, is_open) = (of(Side::Source).next().map(|it| (it.range, it.digest)), has_key && written + deleted > 0);
-    seen.first().map(|it| Suspect { key: it.key.into(), fault, rows, source, is_open })
+    let (source, is_undecided) = (
+        of(Side::Source).next().map(|observation| (observation.range, observation.digest)),
+        has_key && written + deleted > 0,
+    );
+    seen.first().map(|observation| Mismatch { key: observation.key.into(), fault, rows, source, is_undecided })
 }
 
 #[cfg(test)]
@@ -62,11 +66,12 @@ mod tests {
 
     /// Each word is a side's initial, and a digest.
     fn verdict(words: &str, has_key: bool) -> Option<(Fault, u64, bool)> {
-        let sighting = |word: &str| {
+        let observation = |word: &str| {
             let side = [Side::Source, Side::Lake, Side::Written, Side::Deleted]["SLWD".find(&word[..1]).unwrap()];
-            Sighting { key: b"k", side, digest: word[1..].parse().unwrap_or(0), range: 0 }
+            Observation { key: b"k", side, digest: word[1..].parse().unwrap_or(0), range: 0 }
         };
-        judge(&Vec::from_iter(words.split(' ').map(sighting)), has_key).map(|it| (it.fault, it.rows, it.is_open))
+        find_mismatch(&Vec::from_iter(words.split(' ').map(observation)), has_key)
+            .map(|mismatch| (mismatch.fault, mismatch.rows, mismatch.is_undecided))
     }
 
     #[test]
