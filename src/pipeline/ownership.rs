@@ -8,7 +8,7 @@ use crate::changelog::{Alteration, Change, Origin};
 use crate::connector::{Findings, Role, SinkContext};
 use crate::environment::Environment;
 use crate::error::Result;
-use crate::routing::{Router, Way};
+use crate::routing::{Router, RoutingContext};
 use crate::storage::Folder;
 
 const MOST_NAMES: usize = 10;
@@ -56,7 +56,7 @@ pub async fn examine_ownership(
         for table in tables {
             let alteration = Alteration { origins: Origin::by_name(&table.schema, |_| true), schema: table.schema };
             let start = Change::CopyStarted { alteration, size: table.size };
-            router.apply(table.id, start, &mut Way { rules: &rules, sink: sink.as_mut() }).await?;
+            router.apply(table.id, start, &mut RoutingContext { rules: &rules, sink: sink.as_mut() }).await?;
         }
         sink.into_refusals().into_values().for_each(|error| findings.problem(error));
         return Ok(());

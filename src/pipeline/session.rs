@@ -18,7 +18,7 @@ use crate::connector::{
 use crate::environment::{Environment, Job};
 use crate::error::{Error, Kind, Result};
 use crate::events::InternalEvent;
-use crate::routing::{Router, Rules, Way};
+use crate::routing::{Router, RoutingContext, Rules};
 use crate::storage::Folder;
 
 const LOOK_FOR_SUCCESSOR_EVERY: Duration = Duration::from_secs(2);
@@ -246,7 +246,7 @@ impl<'a> Session<'a> {
                 self.router.note_resumed(table, schema);
             }
             Message::Masks(changed) => {
-                self.router.resume(&mut Way { rules, sink }).await?;
+                self.router.resume(&mut RoutingContext { rules, sink }).await?;
                 rules.update_masks(changed);
             }
             Message::Change(table, change) => {
@@ -255,10 +255,10 @@ impl<'a> Session<'a> {
                 if !rules.withholds(&table) {
                     self.run.progress.observe(&table, &change);
                 }
-                self.router.apply(table, change, &mut Way { rules, sink }).await?;
+                self.router.apply(table, change, &mut RoutingContext { rules, sink }).await?;
             }
             Message::Widened(table, alteration) => {
-                self.router.widen(table, alteration, &mut Way { rules, sink }).await?;
+                self.router.widen(table, alteration, &mut RoutingContext { rules, sink }).await?;
             }
             Message::PositionLost => sink.rescue_rows().await?,
             Message::CopyRequestAnswered { table, is_followed } => self.tables.note_answer(table, is_followed),
@@ -270,7 +270,7 @@ impl<'a> Session<'a> {
     /// Takes a checkpoint, and asks the source for the copies that are `due`. Returns how long the checkpoint took.
     async fn handle_barrier(&mut self, state: SourceState, due: Due, control: &Control) -> Result<Duration> {
         let began = Instant::now();
-        self.router.resume(&mut Way { rules: &self.rules, sink: self.sink.as_mut() }).await?;
+        self.router.resume(&mut RoutingContext { rules: &self.rules, sink: self.sink.as_mut() }).await?;
         self.sink.check_rows().await?;
         self.pass_over_diverged_tables().await?;
         // This comes before the checkpoint, whose report names the tables that have to wait for their copy.
@@ -293,8 +293,9 @@ impl<'a> Session<'a> {
     async fn pass_over_diverged_tables(&mut self) -> Result<bool> {
         let mut found = false;
         while let Some((table, error)) = self.sink.take_diverged() {
-            let (cause, way) = (error.to_string(), &mut Way { rules: &self.rules, sink: self.sink.as_mut() });
-            if !self.router.pass_over(&table, &cause, way).await? {
+            let (cause, context) =
+                (error.to_string(), &mut RoutingContext { rules: &self.rules, sink: self.sink.as_mut() });
+            if !self.router.pass_over(&table, &cause, context).await? {
                 return Err(error);
             }
             InternalEvent::TableDiverged { table: table.to_string(), cause }.emit();
@@ -314,7 +315,7 @@ impl<'a> Session<'a> {
     }
 
     async fn checkpoint(&mut self, state: SourceState) -> Result<()> {
-        let routing = self.router.prepare(&mut Way { rules: &self.rules, sink: self.sink.as_mut() }).await?;
+        let routing = self.router.prepare(&mut RoutingContext { rules: &self.rules, sink: self.sink.as_mut() }).await?;
         let sink = Some(self.sink.prepare(self.writer.newest.id.next()).await?);
         let report = self.run.progress.report().unwrap_or_default();
         if let Some(membership) = &mut self.membership {

@@ -9,7 +9,7 @@ use crate::settings::{Block, choice, comma_separated};
 pub enum Mode {
     Exception,
     Evolve,
-    /// None that removes data.
+    /// Follows the changes that remove no data.
     Lenient,
     /// The default of a pipeline file. It keeps the columns that `Lenient` keeps, but the source's own columns and rows
     /// are as the source has them. What a truncate or a drop removes stays in a tag.
@@ -26,7 +26,7 @@ pub enum Event {
     DropTable,
     RenameColumn,
     Truncate,
-    /// Lists may name it, and no source sends it.
+    /// The sink's lists may name this change, but no source sends it.
     AlterComment,
 }
 
@@ -68,8 +68,9 @@ impl Behavior {
             given => given.unwrap_or_default(),
         };
         let is_left_out = |event: &Event| !included.is_empty() && !included.contains(event);
-        excluded
-            .extend(TAGS.map(|(_, event)| event).into_iter().filter(|it| *it != Event::CreateTable && is_left_out(it)));
+        excluded.extend(
+            TAGS.map(|(_, event)| event).into_iter().filter(|event| *event != Event::CreateTable && is_left_out(event)),
+        );
         Ok(Self { mode, excluded })
     }
 
@@ -81,7 +82,8 @@ impl Behavior {
         Self { mode, excluded: self.excluded.clone() }
     }
 
-    /// For the columns that widen because of a value. That is no change of the source's schema, so nothing excludes it.
+    /// The behavior for a column that widens because of a value. That is no change of the source's schema, so nothing
+    /// excludes it.
     pub fn for_widening(&self) -> Self {
         let mode = if matches!(self.mode, Mode::Exception | Mode::Ignore) { Mode::Lenient } else { self.mode };
         Self { mode, excluded: Vec::new() }
@@ -91,7 +93,8 @@ impl Behavior {
         self.mode == Mode::Evolve && TAGS.iter().all(|(tag, event)| !tag.contains("column") || self.admits(*event))
     }
 
-    /// Whether the sink is to follow a change that has happened. `what` says which.
+    /// Whether the sink is to follow a change that has happened. `what` describes the change for the error of the mode
+    /// `exception`.
     pub fn follows(&self, event: Event, what: impl Display) -> Result<bool> {
         match self.admits(event) {
             true if self.mode == Mode::Exception => {
@@ -103,7 +106,7 @@ impl Behavior {
     }
 }
 
-/// Which changes of columns it follows. Checkpoints hold a digest of this text.
+/// Lists the changes of columns that are followed. Checkpoints hold a digest of this text.
 impl Display for Behavior {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let mut followed = TAGS.iter().filter(|(tag, event)| tag.contains("column") && self.admits(*event));

@@ -1,122 +1,92 @@
-//! Points cascades at the sink's tables. A sink derives their changes from the rows that it has, so a child table whose
-//! transform has hidden what that takes is copied again.
+//! Translates a foreign key's cascades from the source's tables and columns to the sink's.
+//!
+//! A sink derives the changes of a cascade from the rows that it has. If a transform has taken away rows or columns that
+//! the sink needs for that, the child table is copied again instead.
 
 use std::collections::BTreeSet;
 
-use super::fit::Fit;
+use super::RoutingContext;
+use super::column_mapping::ColumnMapping;
+use super::graph::RouteGraph;
 use super::program::Output;
 use super::target::Phase;
-use super::{Router, Way};
 use crate::changelog::{Action, Cascade, Cause, Change, Reference, TableId, TableSchema};
 use crate::error::Result;
 
-/// The table of the sink that has one source table's rows, and no others.
-struct Own<'a> {
-    id: TableId,
-    schema: &'a TableSchema,
-    fit: &'a Fit,
+#[derive(Default)]
+pub struct CascadeRouter {
+    /// The targets of which the user has been told that they keep rows which a cascade has deleted.
+    warned: BTreeSet<TableId>,
 }
 
-impl Router {
-    pub(super) async fn cascade(&mut self, id: TableId, cascade: Cascade, way: &mut Way<'_>) -> Result<()> {
+impl CascadeRouter {
+    pub async fn apply(
+        &mut self,
+        id: TableId,
+        cascade: Cascade,
+        graph: &mut RouteGraph,
+        context: &mut RoutingContext<'_>,
+    ) -> Result<()> {
         if cascade.is_notice() {
-            // A lake has the rows of every table anyway.
-            return match self.own_table(&id).filter(|_| !way.sink.can_stage()) {
-                Some(own) => way.sink.apply(own.id, Change::Cascade(cascade)).await,
+            // A notice asks a stream to keep the table's rows for later cascades. A lake has all rows anyway.
+            return match DedicatedTable::of(&id, graph).filter(|_| !context.sink.can_stage()) {
+                Some(table) => context.sink.apply(table.id, Change::Cascade(cascade)).await,
                 None => Ok(()),
             };
         }
         let children = BTreeSet::from_iter(cascade.references.iter().map(|reference| &reference.child));
-        let is_untouched = |id: &&TableId| {
-            self.own_table(id).is_some_and(|Own { id: own, schema, fit }| {
-                let program = &fit.program;
-                (own == **id && *schema == *program.source && fit.is_unique())
-                    && (program.passes_all_columns() && program.gates.is_empty())
-            })
+        if children.iter().all(|child| DedicatedTable::of(child, graph).is_some_and(|table| table.is_exact_mirror())) {
+            return context.sink.apply(id, Change::Cascade(cascade)).await;
+        }
+        let translate = |reference: &Reference| {
+            let parent = match children.contains(&reference.parent) {
+                true => Some(DedicatedTable::of(&reference.parent, graph)?),
+                false => None,
+            };
+            DedicatedTable::of(&reference.child, graph)?.translate(reference, parent)
         };
-        if children.iter().all(is_untouched) {
-            return way.sink.apply(id, Change::Cascade(cascade)).await;
-        }
-        let placed = Vec::from_iter(cascade.references.iter().map(|it| self.placed(it, children.contains(&it.parent))));
-        let pairs = || cascade.references.iter().zip(&placed);
-        let mut lost = BTreeSet::from_iter(pairs().filter(|(_, placed)| placed.is_none()).map(|(it, _)| &it.child));
-        while let Some(next) =
-            cascade.references.iter().find(|it| lost.contains(&it.parent) && !lost.contains(&it.child))
-        {
-            lost.insert(&next.child);
-        }
-        for child in cascade.reached_tables().intersection(&lost) {
-            match way.sink.can_stage() {
-                true => self.copy_child_again(child, &cascade, way)?,
-                false => self.tell_stream(child, way).await?,
+        let translated = Vec::from_iter(cascade.references.iter().map(translate));
+        let untraceable = untraceable_children(&cascade.references, &translated);
+        for child in cascade.reached_tables().intersection(&untraceable) {
+            if context.sink.can_stage() {
+                self.copy_child_again(child, &cascade, graph, context)?;
+                continue;
+            }
+            // A stream decides for itself whether such a table is sent again.
+            for target in graph.targets_of(child) {
+                context.sink.apply(target.clone(), Change::Cascade(Cascade::untraceable(target))).await?;
             }
         }
-        let kept = Vec::from_iter((0..placed.len()).filter(|nth| !lost.contains(&cascade.references[*nth].child)));
-        let moved =
+        let is_kept = |nth: &usize| !untraceable.contains(&cascade.references[*nth].child);
+        let kept = Vec::from_iter((0..translated.len()).filter(is_kept));
+        let renumbered =
             |cause: &Cause| Some(Cause { reference: kept.binary_search(&cause.reference).ok()?, ..cause.clone() });
-        let causes = Vec::from_iter(cascade.causes.iter().filter_map(moved));
-        let references = kept.iter().filter_map(|nth| placed[*nth].clone()).collect();
+        let causes = Vec::from_iter(cascade.causes.iter().filter_map(renumbered));
         if causes.is_empty() {
-            Ok(())
-        } else {
-            way.sink.apply(id, Change::Cascade(Cascade { references, causes })).await
+            return Ok(());
         }
+        let references = kept.iter().filter_map(|nth| translated[*nth].clone()).collect();
+        context.sink.apply(id, Change::Cascade(Cascade { references, causes })).await
     }
 
-    fn own_table(&self, id: &TableId) -> Option<Own<'_>> {
-        let [target] = &self.tables.get(id)?.targets[..] else { return None };
-        let target = self.targets.get(target).filter(|target| !target.is_shared())?;
-        let feed = target.feeds.first()?;
-        let fit = feed.fit.as_ref().filter(|fit| !fit.program.soft_deletes)?;
-        match feed.phase {
-            Phase::Live | Phase::Direct => Some(Own { id: target.id.clone(), schema: &target.schema, fit }),
-            Phase::Staged => Some(Own { id: target.staging_id(0), schema: &fit.schema, fit }),
-            Phase::Void => None,
-        }
-    }
-
-    /// Where the target has these source columns, as they are.
-    fn places(&self, id: &TableId, columns: &[usize]) -> Option<(TableId, Vec<usize>)> {
-        let Own { id, schema, fit } = self.own_table(id).filter(|own| own.fit.is_unique())?;
-        let is_passed = |column: usize, input: usize| {
-            let output = fit.place(schema, column).map(|output| &fit.program.outputs[output]);
-            matches!(output, Some(Output::Passed(passed)) if *passed == input)
-                && schema.columns[column].data_type == fit.program.source.columns[input].data_type
-        };
-        let place = |input: &usize| (0..schema.columns.len()).find(|column| is_passed(*column, *input));
-        Some((id, columns.iter().map(place).collect::<Option<_>>()?))
-    }
-
-    fn placed(&self, reference: &Reference, parent_is_child: bool) -> Option<Reference> {
-        let (child, columns) = self.places(&reference.child, &reference.columns)?;
-        let program = &self.own_table(&reference.child)?.fit.program;
-        let inputs = program.outputs.iter().flat_map(Output::inputs).chain(program.sieves().flat_map(|it| &it.inputs));
-        let changes_values = reference.on_update.is_some() || reference.on_delete == Some(Action::SetNull);
-        if changes_values && inputs.filter(|input| reference.columns.contains(input)).count() > columns.len() {
-            return None;
-        }
-        let (parent, parent_columns) = match parent_is_child {
-            // Cascades pass through rows that a filter has kept from the lake.
-            true if self.own_table(&reference.parent)?.fit.program.sieves().next().is_some() => return None,
-            true => self.places(&reference.parent, &reference.parent_columns)?,
-            // Its rows are not looked at, and its name must not be taken for that of a target.
-            false => (TableId::new("", reference.parent.to_string()), reference.parent_columns.clone()),
-        };
-        Some(Reference { child, columns, parent, parent_columns, ..reference.clone() })
-    }
-
-    fn copy_child_again(&mut self, child: &TableId, cascade: &Cascade, way: &mut Way<'_>) -> Result<()> {
+    fn copy_child_again(
+        &mut self,
+        child: &TableId,
+        cascade: &Cascade,
+        graph: &mut RouteGraph,
+        context: &RoutingContext<'_>,
+    ) -> Result<()> {
         let has_updates = cascade.causes.iter().any(|cause| cause.new.is_some());
-        let changes_values = cascade.references.iter().filter(|it| it.child == *child).any(|reference| {
+        let changes_values = cascade.references.iter().filter(|reference| reference.child == *child).any(|reference| {
             reference.on_delete == Some(Action::SetNull) || (has_updates && reference.on_update.is_some())
         });
-        for id in self.targets_of(child) {
-            let (target, feed) = self.feed(child, &id)?;
-            // A copy that is laid over kept rows mends their values, but takes none of them away.
-            let keeps_rows = target.keeps_rows || way.rules.transform(child).is_some_and(|it| it.soft_deletes);
-            if changes_values || !keeps_rows {
+        let soft_deletes = context.rules.transform(child).is_some_and(|transform| transform.soft_deletes);
+        for id in graph.targets_of(child) {
+            let (target, index) = graph.route(child, &id)?;
+            // In a target that keeps rows, a new copy would correct values, but remove no row.
+            if changes_values || !(target.keeps_rows || soft_deletes) {
                 let cause = format!("a foreign key may have changed its rows, which cannot be told from those in {id}");
-                target.spoil(feed, cause, way.rules)?;
+                target.inputs[index].mark_needs_copy(&id, cause, context.rules)?;
             } else if self.warned.insert(id.clone()) {
                 tracing::warn!(
                     "a foreign key may have deleted rows of {child}, which the log leaves out, so {id} keeps them"
@@ -125,12 +95,78 @@ impl Router {
         }
         Ok(())
     }
+}
 
-    /// A stream decides for itself whether such a table is sent again.
-    async fn tell_stream(&self, child: &TableId, way: &mut Way<'_>) -> Result<()> {
-        for target in self.targets_of(child) {
-            way.sink.apply(target.clone(), Change::Cascade(Cascade::untraceable(target))).await?;
+/// The tables whose changes the sink cannot derive: the child of each reference that could not be translated, and all
+/// tables below such a child.
+fn untraceable_children<'a>(references: &'a [Reference], translated: &[Option<Reference>]) -> BTreeSet<&'a TableId> {
+    let untranslated = references.iter().zip(translated).filter(|(_, translated)| translated.is_none());
+    let mut children = BTreeSet::from_iter(untranslated.map(|(reference, _)| &reference.child));
+    while let Some(below) =
+        references.iter().find(|next| children.contains(&next.parent) && !children.contains(&next.child))
+    {
+        children.insert(&below.child);
+    }
+    children
+}
+
+/// A table of the sink that has the rows of one source table, and no others.
+struct DedicatedTable<'a> {
+    id: TableId,
+    schema: &'a TableSchema,
+    mapping: &'a ColumnMapping,
+}
+
+impl<'a> DedicatedTable<'a> {
+    /// The table that takes the changes of `source` at the moment: its only target, or its staged copy.
+    fn of(source: &TableId, graph: &'a RouteGraph) -> Option<Self> {
+        let [target] = &graph.sources.get(source)?.targets[..] else { return None };
+        let target = graph.targets.get(target).filter(|target| !target.inputs.is_shared())?;
+        let input = target.inputs.first().filter(|input| input.phase != Phase::Suspended)?;
+        let mapping = input.mapping.as_ref().filter(|mapping| !mapping.program.soft_deletes)?;
+        Some(match input.staged_copy(&target.id) {
+            Some(staged) => Self { id: staged.id, schema: &mapping.schema, mapping },
+            None => Self { id: target.id.clone(), schema: &target.columns.schema, mapping },
+        })
+    }
+
+    /// Whether the table has the name, the columns and all rows of its source table.
+    fn is_exact_mirror(&self) -> bool {
+        let program = &self.mapping.program;
+        (self.id == program.id && *self.schema == *program.source && self.mapping.is_unique())
+            && (program.passes_all_columns() && program.conditions.is_empty())
+    }
+
+    /// The indexes at which this table has these columns of its source table, if it has them all unchanged.
+    fn positions_of(&self, source_columns: &[usize]) -> Option<Vec<usize>> {
+        let Self { schema, mapping, .. } = self;
+        let is_passed = |column: usize, input: usize| {
+            let output = mapping.output_for(schema, column).map(|output| &mapping.program.outputs[output]);
+            matches!(output, Some(Output::Passed(passed)) if *passed == input)
+                && schema.columns[column].data_type == mapping.program.source.columns[input].data_type
+        };
+        let position = |input: &usize| (0..schema.columns.len()).find(|column| is_passed(*column, *input));
+        mapping.is_unique().then(|| source_columns.iter().map(position).collect())?
+    }
+
+    /// Restates a reference, whose child is this table's source, in the sink's names. Returns `None` if the sink could
+    /// not derive its changes. `parent` is given only if the cascade changes the parent's rows too.
+    fn translate(self, reference: &Reference, parent: Option<Self>) -> Option<Reference> {
+        let (columns, program) = (self.positions_of(&reference.columns)?, &self.mapping.program);
+        let filtered = program.filters().flat_map(|filter| &filter.inputs);
+        let inputs = program.outputs.iter().flat_map(Output::inputs).chain(filtered);
+        let changes_values = reference.on_update.is_some() || reference.on_delete == Some(Action::SetNull);
+        // The sink would change the key's columns, but not the outputs and filters that are computed from them.
+        if changes_values && inputs.filter(|input| reference.columns.contains(input)).count() > columns.len() {
+            return None;
         }
-        Ok(())
+        let (parent_columns, parent) = match parent {
+            // A cascade also passes through the rows that a filter has kept from the sink.
+            Some(parent) if parent.mapping.program.filters().next().is_some() => return None,
+            Some(parent) => (parent.positions_of(&reference.parent_columns)?, parent.id),
+            // The sink does not read this parent's rows, and must not mistake its name for that of a target.
+            None => (reference.parent_columns.clone(), TableId::new("", reference.parent.to_string())),
+        };
+        Some(Reference { child: self.id, columns, parent, parent_columns, ..reference.clone() })
     }
 }

@@ -1,4 +1,4 @@
-//! The columns that a sink's table gets when those that are sent to it change, or when another table joins it.
+//! Works out a target's new columns when those of one of its inputs change, or when another input joins it.
 
 use std::sync::Arc;
 
@@ -6,30 +6,31 @@ use super::behavior::{Behavior, Event, Mode};
 use crate::changelog::{Alteration, Column, Datum, Origin, TableId, TableSchema, is_unfit, merged_column};
 use crate::error::{Error, Result};
 
-pub struct Step<'a> {
+/// A change of the columns that one input sends to a target.
+pub struct InputChange<'a> {
     pub source: &'a TableId,
-    /// `None` for a table that joins.
+    /// The input's columns so far, or `None` if it is joining the target.
     pub old: Option<&'a TableSchema>,
-    /// Its origins are among the old columns.
+    /// The input's new columns, whose origins are among the old ones.
     pub new: &'a Alteration,
-    /// Whether the target also has rows that the origins do not speak for.
+    /// Whether the target also has rows of other inputs, for which the origins do not hold.
     pub is_shared: bool,
 }
 
 pub struct Evolved {
     pub alteration: Alteration,
-    /// Why the source table's rows in the target are no longer right.
-    pub doubt: Option<String>,
+    /// Set if the input's rows in the target are no longer right, so that it needs a new copy.
+    pub recopy_reason: Option<String>,
 }
 
-pub fn evolve(id: &TableId, target: &TableSchema, step: &Step, behavior: &Behavior) -> Result<Evolved> {
-    if !step.is_shared && behavior.mirrors_columns() && step.old == Some(target) {
-        return Ok(Evolved { alteration: step.new.clone(), doubt: None });
+pub fn evolve(id: &TableId, target: &TableSchema, change: &InputChange, behavior: &Behavior) -> Result<Evolved> {
+    if !change.is_shared && behavior.mirrors_columns() && change.old == Some(target) {
+        return Ok(Evolved { alteration: change.new.clone(), recopy_reason: None });
     }
     let kept = |column: &Column| (column.clone(), Origin::Column(column.name.clone()));
-    let mut draft = Draft { step, behavior, columns: target.columns.iter().map(kept).collect() };
+    let mut draft = Draft { change, behavior, columns: target.columns.iter().map(kept).collect() };
     draft.drop_and_rename()?;
-    for (column, origin) in step.new.schema.columns.iter().zip(&step.new.origins) {
+    for (column, origin) in change.new.schema.columns.iter().zip(&change.new.origins) {
         match draft.position(&column.name) {
             Some(index) if !target.key_names().contains(&column.name) && draft.is_reused(column, origin) => {
                 draft.columns[index] = (column.clone(), origin.clone());
@@ -39,18 +40,20 @@ pub fn evolve(id: &TableId, target: &TableSchema, step: &Step, behavior: &Behavi
         }
     }
     if draft.may_remove() && behavior.mode == Mode::Evolve {
-        let new = &step.new.schema.columns;
-        draft.columns.sort_by_key(|(column, _)| new.iter().position(|it| it.name == column.name).unwrap_or(new.len()));
+        let new = &change.new.schema.columns;
+        draft
+            .columns
+            .sort_by_key(|(column, _)| new.iter().position(|other| other.name == column.name).unwrap_or(new.len()));
     }
-    let (key, doubt) = (draft.key(id, target)?, draft.doubt(id));
+    let (key, recopy_reason) = (draft.key(id, target)?, draft.recopy_reason(id));
     let (columns, origins) = draft.columns.into_iter().unzip();
-    Ok(Evolved { alteration: Alteration { schema: Arc::new(TableSchema { columns, key }), origins }, doubt })
+    Ok(Evolved { alteration: Alteration { schema: Arc::new(TableSchema { columns, key }), origins }, recopy_reason })
 }
 
 struct Draft<'a> {
-    step: &'a Step<'a>,
+    change: &'a InputChange<'a>,
     behavior: &'a Behavior,
-    /// With their origins in the target.
+    /// The target's new columns so far, each with its origin among the target's old ones.
     columns: Vec<(Column, Origin)>,
 }
 
@@ -64,13 +67,13 @@ impl Draft<'_> {
     }
 
     fn may_remove(&self) -> bool {
-        !self.step.is_shared && !matches!(self.behavior.mode, Mode::Lenient | Mode::Preserve)
+        !self.change.is_shared && !matches!(self.behavior.mode, Mode::Lenient | Mode::Preserve)
     }
 
     /// Whether the target's rows are to get the values that the origin names.
     fn is_filled_from(&self, origin: &Origin) -> bool {
         let is_there = origin.column().is_none_or(|name| self.position(name).is_some());
-        self.behavior.mode == Mode::Preserve && !self.step.is_shared && is_there
+        self.behavior.mode == Mode::Preserve && !self.change.is_shared && is_there
     }
 
     /// Whether another column of the source takes over the name of one that was kept, whose values must not show in it.
@@ -79,15 +82,15 @@ impl Draft<'_> {
     }
 
     fn follows(&self, event: Event, what: String) -> Result<bool> {
-        self.behavior.follows(event, format!("{} {what}", self.step.source))
+        self.behavior.follows(event, format!("{} {what}", self.change.source))
     }
 
     fn drop_and_rename(&mut self) -> Result<()> {
-        let (Some(old), new) = (self.step.old, self.step.new) else { return Ok(()) };
-        for lost in old.columns.iter().filter(|it| new.origins.iter().all(|to| to.column() != Some(&it.name))) {
+        let (Some(old), new) = (self.change.old, self.change.new) else { return Ok(()) };
+        for lost in old.columns.iter().filter(|column| new.origins.iter().all(|to| to.column() != Some(&column.name))) {
             let name = &lost.name;
             let is_removed = match is_unfit(lost) {
-                true => !self.step.is_shared,
+                true => !self.change.is_shared,
                 false => self.follows(Event::DropColumn, format!("has lost the column `{name}`"))? && self.may_remove(),
             };
             if is_removed {
@@ -103,8 +106,10 @@ impl Draft<'_> {
                 renamed[index].0.name = name.clone();
             }
         }
-        // A column that was kept may be in the way, and then takes the values from now on.
-        if std::collections::BTreeSet::from_iter(renamed.iter().map(|(it, _)| &it.name)).len() == renamed.len() {
+        // If a kept column already has one of the new names, nothing is renamed, and that column takes the values from
+        // now on.
+        if std::collections::BTreeSet::from_iter(renamed.iter().map(|(column, _)| &column.name)).len() == renamed.len()
+        {
             self.columns = renamed;
         }
         Ok(())
@@ -112,14 +117,14 @@ impl Draft<'_> {
 
     fn retype(&mut self, index: usize, new: &Column, origin: &Origin) -> Result<()> {
         let (own, own_origin) = &self.columns[index];
-        let before = origin.column().and_then(|name| self.step.old?.column(name));
+        let before = origin.column().and_then(|name| self.change.old?.column(name));
         let same_type = |one: &Column, other: &Column| (&one.data_type, one.size) == (&other.data_type, other.size);
-        if before.is_some_and(|it| it.name == new.name && same_type(it, new)) {
+        if before.is_some_and(|before| before.name == new.name && same_type(before, new)) {
             return Ok(());
         }
-        let holds_only_these = !self.step.is_shared
+        let holds_only_these = !self.change.is_shared
             && own_origin.column() == origin.column()
-            && before.is_some_and(|it| same_type(it, own));
+            && before.is_some_and(|before| same_type(before, own));
         let wanted = if holds_only_these { new.clone() } else { merged_column(own, new) };
         if !same_type(&wanted, own)
             && self.follows(Event::AlterType, format!("has `{}` as {}", new.name, new.declared_type()))?
@@ -133,13 +138,14 @@ impl Draft<'_> {
     }
 
     fn add(&mut self, new: &Column, origin: &Origin) -> Result<()> {
-        let follows = match origin.column().filter(|from| self.step.old.is_some_and(|old| old.column(from).is_some())) {
+        let follows = match origin.column().filter(|from| self.change.old.is_some_and(|old| old.column(from).is_some()))
+        {
             _ if is_unfit(new) => true,
             Some(from) => from != new.name && self.behavior.admits(Event::RenameColumn),
             None => self.follows(Event::AddColumn, format!("has the new column `{}`", new.name))?,
         };
         let origin = match origin {
-            Origin::Value(_) if !self.step.is_shared => origin.clone(),
+            Origin::Value(_) if !self.change.is_shared => origin.clone(),
             Origin::Column(_) if self.is_filled_from(origin) => origin.clone(),
             _ => Origin::Value(Datum::Null),
         };
@@ -148,9 +154,9 @@ impl Draft<'_> {
     }
 
     /// In a shared target, only a new copy can give values to one table's rows.
-    fn doubt(&self, id: &TableId) -> Option<String> {
+    fn recopy_reason(&self, id: &TableId) -> Option<String> {
         let fills_new_names = matches!(self.behavior.mode, Mode::Evolve | Mode::Preserve);
-        let doubt = |(column, origin): (&Column, &Origin)| {
+        let reason = |(column, origin): (&Column, &Origin)| {
             let name = self.position(&column.name).map(|_| &column.name)?;
             match origin {
                 Origin::Value(value) if *value != Datum::Null => Some(format!("its new column `{name}` has a default")),
@@ -158,13 +164,13 @@ impl Draft<'_> {
                 _ => None,
             }
         };
-        let new = self.step.new;
-        let cause = new.schema.columns.iter().zip(&new.origins).find_map(doubt).filter(|_| self.step.is_shared)?;
+        let new = self.change.new;
+        let cause = new.schema.columns.iter().zip(&new.origins).find_map(reason).filter(|_| self.change.is_shared)?;
         Some(format!("{cause}, and {id} has other rows too"))
     }
 
     fn key(&self, id: &TableId, target: &TableSchema) -> Result<Vec<usize>> {
-        let (Step { source, old, new, is_shared }, had) = (self.step, target.key_names());
+        let (InputChange { source, old, new, is_shared }, had) = (self.change, target.key_names());
         let (names, origins) =
             (new.schema.key_names(), new.schema.key.iter().map(|index| new.origins[*index].column()));
         let is_same = old.is_some_and(|old| old.key.iter().map(|index| Some(&*old.columns[*index].name)).eq(origins))
@@ -189,7 +195,7 @@ mod tests {
     /// The first column is the key.
     fn schema(text: &str) -> TableSchema {
         let column =
-            |text: &str| text.split_once(' ').map(|(name, it)| Column::new(name, it.parse().unwrap())).unwrap();
+            |text: &str| text.split_once(' ').map(|(name, kind)| Column::new(name, kind.parse().unwrap())).unwrap();
         TableSchema { columns: text.split(", ").map(column).collect(), key: vec![0] }
     }
 
@@ -203,10 +209,11 @@ mod tests {
             schema: Arc::new(schema("uid INT, added DATE, is INT, n BIGINT")),
             origins: vec![from("id"), Origin::Value(Datum::Integer(1)), from("was"), from("n")],
         };
-        let step = Step { source: &id, old: Some(&old), new: &new, is_shared };
-        let Evolved { alteration: Alteration { schema, .. }, doubt } = evolve(&id, &old, &step, &behavior)?;
-        let columns = Vec::from_iter(schema.columns.iter().map(|it| format!("{} {}", it.name, it.data_type)));
-        Ok(format!("{}; {}{}", columns.join(", "), schema.key_names()[0], doubt.map_or("", |_| "; doubt")))
+        let change = InputChange { source: &id, old: Some(&old), new: &new, is_shared };
+        let Evolved { alteration: Alteration { schema, .. }, recopy_reason } = evolve(&id, &old, &change, &behavior)?;
+        let columns =
+            Vec::from_iter(schema.columns.iter().map(|column| format!("{} {}", column.name, column.data_type)));
+        Ok(format!("{}; {}{}", columns.join(", "), schema.key_names()[0], recopy_reason.map_or("", |_| "; recopy")))
     }
 
     #[test]
@@ -214,7 +221,7 @@ mod tests {
         let keeping = "id INT, gone INT, was INT, n BIGINT, uid INT, added DATE, is INT; id";
         assert_eq!(evolved("evolve", false).unwrap(), "uid INT, added DATE, is INT, n BIGINT; uid");
         assert_eq!(evolved("lenient", false).unwrap(), keeping);
-        assert_eq!(evolved("evolve", true).unwrap(), format!("{keeping}; doubt"));
+        assert_eq!(evolved("evolve", true).unwrap(), format!("{keeping}; recopy"));
         assert_eq!(evolved("ignore", false).unwrap(), "id INT, gone INT, was INT, n INT; id");
         assert!(evolved("exception", false).unwrap_err().to_string().contains("d.t has lost the column `gone`"));
     }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::state::read;
+use super::checkpoint::read;
 use crate::changelog::SavedState;
 use crate::connector::masks::{Hidden, RuleMatch, Treatment, how_to_reveal};
 use crate::error::Result;

@@ -8,7 +8,7 @@ use crate::connector::masks::{Projection, TableMask, Treatment, how_to_reveal};
 use crate::error::{Error, Result};
 use crate::expression::{Item, Syntax};
 
-pub struct Masked<'a> {
+pub struct MaskedColumns<'a> {
     pub id: &'a TableId,
     pub source: &'a TableSchema,
     pub mask: &'a TableMask,
@@ -16,29 +16,32 @@ pub struct Masked<'a> {
 }
 
 /// What `*` makes of one of the source's columns.
-pub enum Shown {
-    AsItIs,
-    /// An item under the column's own name or its earlier one.
-    As(String, Syntax),
-    Not,
+pub enum WildcardColumn {
+    Unchanged,
+    /// The column is replaced by this expression, under its own name or the one that it had before a rename.
+    Replaced(String, Syntax),
+    Omitted,
 }
 
-impl Masked<'_> {
+impl MaskedColumns<'_> {
     pub fn hides(&self, column: usize) -> bool {
         self.source.columns.get(column).is_some_and(|column| self.mask.hidden.contains_key(&column.name))
     }
 
-    pub fn under_wildcard(&self, name: &str) -> Result<Shown> {
-        let Some(hidden) = self.mask.hidden.get(name) else { return Ok(Shown::AsItIs) };
+    pub fn under_wildcard(&self, name: &str) -> Result<WildcardColumn> {
+        let Some(hidden) = self.mask.hidden.get(name) else { return Ok(WildcardColumn::Unchanged) };
         Ok(match (&hidden.known_as, hidden.treatment) {
-            // This only keeps the place for a later item.
-            (Some(known_as), _) => Shown::As(known_as.clone(), Syntax::null()),
-            (None, Treatment::Hash) => Shown::As(name.to_owned(), Syntax::column(name).passed_to("HASH")?),
-            (None, Treatment::Exclude) => Shown::Not,
+            // This only reserves the column's position, which a later item of the projection fills.
+            (Some(known_as), _) => WildcardColumn::Replaced(known_as.clone(), Syntax::null()),
+            (None, Treatment::Hash) => {
+                WildcardColumn::Replaced(name.to_owned(), Syntax::column(name).passed_to("HASH")?)
+            }
+            (None, Treatment::Exclude) => WildcardColumn::Omitted,
         })
     }
 
-    /// Names for which `is_output` holds are not the source's, and stay as they are.
+    /// Makes an expression see hashed columns only as their hashes. Names for which `is_output` holds are not the
+    /// source's, and stay as they are.
     pub fn rewrite(&self, syntax: &Syntax, is_output: impl Fn(&str) -> bool) -> Result<Syntax> {
         syntax.replacing_columns(&|name| if is_output(name) { Ok(Syntax::column(name)) } else { self.reference(name) })
     }
@@ -60,11 +63,13 @@ impl Masked<'_> {
     }
 }
 
-/// Sums a projection and a filter up. `None` if together they pass all rows and columns as they are.
+/// Describes to the masks what a projection and a filter do with each column. Returns `None` if together they pass all
+/// rows and columns unchanged.
 pub fn summarize(items: Option<&[Item]>, filter: Option<&Syntax>) -> Option<Projection> {
     let items = items.unwrap_or(&[Item::Wildcard]);
-    let named = items.iter().filter_map(|item| if let Item::Named(name, it) = item { Some((name, it)) } else { None });
-    // A later item of a name takes the place of the earlier one.
+    let named =
+        items.iter().filter_map(|item| if let Item::Named(name, syntax) = item { Some((name, syntax)) } else { None });
+    // A later item replaces an earlier one of the same name.
     let outputs = std::collections::BTreeMap::from_iter(named.clone());
     let filtered = filter.iter().flat_map(|filter| filter.columns()).filter(|name| !outputs.contains_key(name));
     let others = outputs.iter().filter(|(name, syntax)| syntax.as_revealed_column() != Some(name));

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 
-use super::{Router, Rules, Way};
+use super::{Router, RoutingContext, Rules};
 use crate::changelog::{Alteration, Change, CheckpointId, Origin, SavedState, TableId, TableSchema};
 use crate::connector::{Sink, SinkPhase, Surveyed, TableSnapshot};
 use crate::environment::Environment;
@@ -17,8 +17,10 @@ pub struct Planned {
     pub partition: Vec<String>,
 }
 
-/// Fails for whatever is wrong with the rules for these tables. `stored` is the router's part of the newest checkpoint.
-/// After a first run, a table may have kept its key apart from `partition.key`.
+/// Returns the tables that the sink would get, or the first mistake in the rules for these source tables.
+///
+/// `stored` is the router's part of the newest checkpoint. After a first run, a table may have a key without the
+/// columns of `partition.key`, so only transforms are checked for needing old rows.
 pub async fn plan(
     tables: &[Surveyed],
     rules: &Rules,
@@ -27,52 +29,56 @@ pub async fn plan(
 ) -> Result<Vec<Planned>> {
     let (mut rules, _) = rules.resumed(stored)?;
     rules.update_masks(rules.open_masks().survey(tables)?);
-    let (rules, mut router, mut sink) = (&rules, Router::new("", env, Arc::default()), Nowhere);
+    let (rules, mut router, mut sink) = (&rules, Router::new("", env, Arc::default()), DiscardingSink);
     for Surveyed { id, schema, size, .. } in tables {
         let alteration = Alteration { schema: schema.clone(), origins: Origin::by_name(schema, |_| true) };
         let start = Change::CopyStarted { alteration, size: *size };
-        router.apply(id.clone(), start, &mut Way { rules, sink: &mut sink }).await?;
+        router.apply(id.clone(), start, &mut RoutingContext { rules, sink: &mut sink }).await?;
     }
-    for table in
-        tables.iter().filter(|it| !it.schema.key.is_empty() && (is_first_run || rules.transform(&it.id).is_some()))
+    for table in tables
+        .iter()
+        .filter(|table| !table.schema.key.is_empty() && (is_first_run || rules.transform(&table.id).is_some()))
     {
         let Some(remedy) = &table.old_rows_remedy else { continue };
-        for id in router.targets_of(&table.id) {
-            let (target, feed) = router.feed(&table.id, &id)?;
-            let fit = target.feeds[feed].fit()?;
-            let key = fit.moving_key().next().map(|_| format!("the key ({})", fit.schema.key_names().join(", ")));
-            if let Some(user) = key.or(fit.program.soft_deletes.then(|| "SOFT_DELETE".into())) {
+        for id in router.graph.targets_of(&table.id) {
+            let (target, index) = router.graph.route(&table.id, &id)?;
+            let mapping = target.inputs[index].mapping()?;
+            let key = mapping
+                .changeable_key_columns()
+                .next()
+                .map(|_| format!("the key ({})", mapping.schema.key_names().join(", ")));
+            if let Some(user) = key.or(mapping.program.soft_deletes.then(|| "SOFT_DELETE".into())) {
                 let error = Error::setup(format!("the log of {} lacks old rows, which {user} needs", table.id));
                 return Err(error.help(remedy));
             }
         }
     }
-    for idle in rules.idle(&Vec::from_iter(tables.iter().map(|table| &table.id))) {
+    for rule in rules.unmatched(&Vec::from_iter(tables.iter().map(|table| &table.id))) {
         tracing::warn!(
             "{}",
-            idle.locate(Error::usage(format!("`{}` matches none of the source's tables", idle.value)))
+            rule.locate(Error::usage(format!("`{}` matches none of the source's tables", rule.value)))
         );
     }
-    let planned = router.targets.into_values().map(|target| Planned {
+    let planned = router.graph.targets.into_values().map(|target| Planned {
         partition: target
-            .feeds
+            .inputs
             .iter()
-            .flat_map(|feed| rules.partition(&feed.source, &target.id))
+            .flat_map(|input| rules.partition(&input.source, &target.id))
             .cloned()
             .collect::<indexmap::IndexSet<_>>()
             .into_iter()
             .collect(),
-        sources: target.feeds.into_iter().map(|feed| feed.source).collect(),
+        sources: target.inputs.iter().map(|input| input.source.clone()).collect(),
         id: target.id,
-        schema: target.schema,
+        schema: target.columns.schema,
     });
     Ok(planned.collect())
 }
 
-struct Nowhere;
+struct DiscardingSink;
 
 #[async_trait]
-impl Sink for Nowhere {
+impl Sink for DiscardingSink {
     async fn recover(&mut self, _: Option<&SavedState>) -> Result<()> {
         Ok(())
     }

@@ -1,14 +1,14 @@
-//! A table's transform and checks, tied to its present columns.
+//! A source table's transform and checks, bound to its present columns.
 
 use std::sync::Arc;
 
 use arrow::array::ArrayRef;
 
 use super::Rules;
-use super::masked::{Masked, Shown};
+use super::masked::{MaskedColumns, WildcardColumn};
 use super::scope::Scope;
-use super::transform::{Transform, Written};
-use super::unfit::Unfit;
+use super::transform::{Located, Transform};
+use super::unfit::UnfitProjection;
 use crate::changelog::{Column, DataType, TableId, TableSchema};
 use crate::connector::masks::TableMask;
 use crate::error::{Error, Result, closest};
@@ -16,7 +16,7 @@ use crate::expression::{Expression, Item, Syntax};
 
 /// A column of the result.
 pub enum Output {
-    /// An index into the scope.
+    /// A column of the [`Scope`], by its index, passed on unchanged.
     Passed(usize),
     Computed(Expression),
 }
@@ -33,7 +33,7 @@ impl Output {
         if let Self::Computed(expression) = self { Some(expression) } else { None }
     }
 
-    /// Whether rows that differ in that input differ in this.
+    /// Whether rows that differ in the column `input` always differ in this output too.
     pub fn tells_apart(&self, input: usize) -> bool {
         self.inputs() == [input] && self.expression().is_none_or(|expression| expression.one_to_one().is_some())
     }
@@ -46,15 +46,16 @@ impl Output {
     }
 }
 
-/// The filter, or a check.
-pub struct Gate {
-    /// Over the outputs, followed by the scope.
-    pub condition: Expression,
-    /// What it depends on in the scope, also through outputs.
+/// The filter of a transform, or a check.
+pub struct Condition {
+    /// Is bound to the program's outputs, followed by the columns of the scope.
+    pub expression: Expression,
+    /// The columns of the scope that the condition depends on, directly or through outputs.
     pub inputs: Vec<usize>,
     pub is_volatile: bool,
+    /// The name of the check, or `None` for the filter.
     pub check: Option<String>,
-    /// Whether a row that fails it ends the run.
+    /// Whether a row that fails the condition ends the run.
     pub stops: bool,
 }
 
@@ -63,13 +64,13 @@ pub struct Program {
     pub source: Arc<TableSchema>,
     pub scope: Scope,
     pub outputs: Vec<Output>,
-    /// Of the outputs.
+    /// The names and types of the outputs, and their key.
     pub schema: Arc<TableSchema>,
     /// What stands for each column of the source's key in a staged copy, unless an output does.
     pub staged_key: Vec<Output>,
-    pub gates: Vec<Gate>,
-    /// `None` without a projection.
-    pub unfit: Option<Unfit>,
+    pub conditions: Vec<Condition>,
+    /// `None` if the source has no column `_unfit`, or if all of its columns pass unchanged.
+    pub unfit: Option<UnfitProjection>,
     pub soft_deletes: bool,
     pub source_has_catalog: bool,
 }
@@ -80,11 +81,12 @@ impl Program {
         if first.is_ok() || rules.knows_columns {
             return first;
         }
-        // A column that no message has had yet is NULL, of whichever type the expressions take.
+        // The rules may refer to a column that no message has had yet. It counts as NULL, of whichever type the
+        // expressions accept.
         let mut attempts = [DataType::String, DataType::BigInt, DataType::Boolean].into_iter().map(|data_type| {
             let mut scope = Scope::new(rules, id, &source);
             for name in referred_columns(rules, id).into_iter().filter(|name| source.column(name).is_none()) {
-                scope.await_column(Column::new(name, data_type.clone()));
+                scope.add_unseen_column(Column::new(name, data_type.clone()));
             }
             Self::bind_in(scope, rules, id, &source)
         });
@@ -93,31 +95,39 @@ impl Program {
 
     fn bind_in(scope: Scope, rules: &Rules, id: &TableId, source: &Arc<TableSchema>) -> Result<Self> {
         let transform = rules.transform(id);
-        let projection = transform.and_then(|it| it.projection.as_ref());
+        let projection = transform.and_then(|transform| transform.projection.as_ref());
         let unmasked = TableMask::default();
-        let masked =
-            Masked { id, source, mask: rules.mask(id).unwrap_or(&unmasked), can_copy_again: rules.can_copy_again };
+        let masked = MaskedColumns {
+            id,
+            source,
+            mask: rules.mask(id).unwrap_or(&unmasked),
+            can_copy_again: rules.can_copy_again,
+        };
         let mut outputs = match projection {
-            Some(items) => project(&items.value, &scope, &masked, rules).map_err(|error| items.blame(id, error))?,
+            Some(items) => project(&items.value, &scope, &masked, rules).map_err(|error| items.locate(id, error))?,
             None => project(&[Item::Wildcard], &scope, &masked, rules).map_err(|error| error.within(id))?,
         };
         let may_hide = projection.is_some() || !masked.mask.hidden.is_empty();
-        let unfit = (may_hide && rules.knows_columns).then(|| Unfit::project(source, &mut outputs)).flatten();
+        let unfit = (may_hide && rules.knows_columns).then(|| UnfitProjection::project(source, &mut outputs)).flatten();
         let (columns, outputs): (Vec<_>, Vec<_>) = outputs.into_iter().unzip();
         let key = key(transform, id, source, &columns, &outputs)?;
-        let gate = |written: &Written<Syntax>, check: Option<&String>, stops: bool| {
+        let bind_condition = |written: &Located<Syntax>, check: Option<&String>, stops: bool| {
             let visible = [&columns[..], &scope.columns].concat();
             let syntax = masked.rewrite(&written.value, |name| columns.iter().any(|column| column.name == name));
             let condition = syntax.and_then(|syntax| syntax.bind(&visible, &rules.context));
-            let mut condition = condition.map_err(|error| written.blame(id, error))?.into_condition();
-            if condition.inputs().iter().filter_map(|input| input.checked_sub(outputs.len())).any(|it| masked.hides(it))
+            let mut condition = condition.map_err(|error| written.locate(id, error))?.into_condition();
+            if condition
+                .inputs()
+                .iter()
+                .filter_map(|input| input.checked_sub(outputs.len()))
+                .any(|column| masked.hides(column))
             {
                 condition = condition.concealing(Vec::new());
             }
             if *condition.data_type() != DataType::Boolean {
                 let error =
                     Error::usage(format!("`{}` gives {}, not true or false", written.value, condition.data_type()));
-                return Err(written.blame(id, error.help("compare it with something")));
+                return Err(written.locate(id, error.help("compare it with something")));
             }
             let through = |&input: &usize| {
                 outputs.get(input).map_or_else(|| vec![input - outputs.len()], |output| output.inputs().to_vec())
@@ -125,13 +135,17 @@ impl Program {
             let inputs = condition.inputs().iter().flat_map(through).collect();
             let computed = condition.inputs().iter().filter_map(|input| outputs.get(*input)?.expression());
             let is_volatile = computed.chain([&condition]).any(Expression::is_volatile);
-            Ok(Gate { condition, inputs, is_volatile, check: check.cloned(), stops })
+            Ok(Condition { expression: condition, inputs, is_volatile, check: check.cloned(), stops })
         };
-        let filter = transform.and_then(|it| it.filter.as_ref()).map(|filter| gate(filter, None, false));
-        // A row that is diverted has been dealt with, so the checks that would stop for it come last.
+        let filter =
+            transform.and_then(|transform| transform.filter.as_ref()).map(|filter| bind_condition(filter, None, false));
+        // The checks that stop the run come last, so that they do not see a row that has gone to the dead letters.
         let (diverting, stopping): (Vec<_>, Vec<_>) = rules.checks(id).partition(|check| check.diverts);
-        let checks = diverting.iter().chain(&stopping).map(|it| gate(&it.condition, Some(&it.name), !it.diverts));
-        let gates = filter.into_iter().chain(checks).collect::<Result<_>>()?;
+        let checks = diverting
+            .iter()
+            .chain(&stopping)
+            .map(|check| bind_condition(&check.condition, Some(&check.name), !check.diverts));
+        let conditions = filter.into_iter().chain(checks).collect::<Result<_>>()?;
         let staged = |&input: &usize| {
             let column = &source.columns[input];
             if !masked.mask.guards_key_column(column) || outputs.iter().any(|output| output.tells_apart(input)) {
@@ -149,9 +163,9 @@ impl Program {
             scope,
             outputs,
             staged_key,
-            gates,
+            conditions,
             unfit,
-            soft_deletes: transform.is_some_and(|it| it.soft_deletes),
+            soft_deletes: transform.is_some_and(|transform| transform.soft_deletes),
             source_has_catalog: rules.knows_columns,
         })
     }
@@ -162,33 +176,34 @@ impl Program {
         self.outputs.len() == self.scope.width && self.outputs.iter().enumerate().all(is_passed)
     }
 
-    /// The filter and the checks that take rows out.
-    pub fn sieves(&self) -> impl Iterator<Item = &Gate> {
-        self.gates.iter().filter(|gate| !gate.stops)
+    /// The conditions that take rows out: the filter, and the checks that send rows to the dead letters.
+    pub fn filters(&self) -> impl Iterator<Item = &Condition> {
+        self.conditions.iter().filter(|condition| !condition.stops)
     }
 
     /// Whether an output is the same whenever it is computed from the same row.
     pub fn is_repeatable(&self, output: &Output) -> bool {
         !output.expression().is_some_and(Expression::is_volatile)
-            && !output.inputs().iter().any(|input| self.scope.is_of_change(*input))
+            && !output.inputs().iter().any(|input| self.scope.describes_change(*input))
     }
 
     /// The table's own columns among `inputs` that are not in its key.
-    pub fn beyond_key<'a>(&'a self, inputs: &'a [usize]) -> impl Iterator<Item = usize> + 'a {
+    pub fn non_key_inputs<'a>(&'a self, inputs: &'a [usize]) -> impl Iterator<Item = usize> + 'a {
         inputs.iter().copied().filter(|input| *input < self.scope.width && !self.source.key.contains(input))
     }
 }
 
 fn referred_columns(rules: &Rules, id: &TableId) -> Vec<String> {
     let transform = rules.transform(id);
-    let items = transform.iter().flat_map(|it| &it.projection).flat_map(|it| &it.value);
+    let items = transform.iter().flat_map(|transform| &transform.projection).flat_map(|items| &items.value);
     let projected = items.filter_map(|item| if let Item::Named(_, syntax) = item { Some(syntax) } else { None });
-    let conditions = transform.iter().flat_map(|it| &it.filter).chain(rules.checks(id).map(|it| &it.condition));
-    projected.chain(conditions.map(|it| &it.value)).flat_map(Syntax::columns).collect()
+    let conditions =
+        transform.iter().flat_map(|transform| &transform.filter).chain(rules.checks(id).map(|check| &check.condition));
+    projected.chain(conditions.map(|condition| &condition.value)).flat_map(Syntax::columns).collect()
 }
 
-/// A later item of a name takes the place of the earlier one, but a `*` never takes that of a named item.
-fn project(items: &[Item], scope: &Scope, masked: &Masked, rules: &Rules) -> Result<Vec<(Column, Output)>> {
+/// Binds a projection. A later item replaces an earlier one of the same name, but a `*` never replaces a named item.
+fn project(items: &[Item], scope: &Scope, masked: &MaskedColumns, rules: &Rules) -> Result<Vec<(Column, Output)>> {
     let bind = |name: &str, syntax: &Syntax| -> Result<(Column, Output)> {
         let mut expression = syntax.bind(&scope.columns, &rules.context)?;
         if expression.inputs().iter().any(|input| masked.hides(*input)) {
@@ -208,9 +223,9 @@ fn project(items: &[Item], scope: &Scope, masked: &Masked, rules: &Rules) -> Res
         }
         for (index, column) in scope.columns[..scope.width].iter().enumerate() {
             let output = match masked.under_wildcard(&column.name)? {
-                Shown::AsItIs => (column.clone(), Output::Passed(index)),
-                Shown::As(name, syntax) => bind(&name, &syntax)?,
-                Shown::Not => continue,
+                WildcardColumn::Unchanged => (column.clone(), Output::Passed(index)),
+                WildcardColumn::Replaced(name, syntax) => bind(&name, &syntax)?,
+                WildcardColumn::Omitted => continue,
             };
             outputs.entry(output.0.name.clone()).or_insert(output);
         }
@@ -225,12 +240,12 @@ fn key(
     columns: &[Column],
     outputs: &[Output],
 ) -> Result<Vec<usize>> {
-    let positions = |names: &Written<Vec<String>>| {
+    let positions = |names: &Located<Vec<String>>| {
         let found = names.value.iter().map(|name| position(columns, name)).collect::<Result<indexmap::IndexSet<_>>>();
-        found.map(Vec::from_iter).map_err(|error| names.blame(id, error))
+        found.map(Vec::from_iter).map_err(|error| names.locate(id, error))
     };
-    transform.and_then(|it| it.partition.as_ref()).map(positions).transpose()?;
-    if let Some(names) = transform.and_then(|it| it.key.as_ref()) {
+    transform.and_then(|transform| transform.partition.as_ref()).map(positions).transpose()?;
+    if let Some(names) = transform.and_then(|transform| transform.key.as_ref()) {
         return positions(names);
     }
     let kept = |&input: &usize| {
@@ -239,8 +254,8 @@ fn key(
         named.or(outputs.iter().position(|output| output.tells_apart(input))).ok_or_else(|| {
             let error = Error::usage(format!("it leaves out `{name}`, which is in the key"))
                 .help("add the column, or name another key with `primary-keys`");
-            match transform.and_then(|it| it.projection.as_ref()) {
-                Some(projection) => projection.blame(id, error),
+            match transform.and_then(|transform| transform.projection.as_ref()) {
+                Some(projection) => projection.locate(id, error),
                 None => error.within(id),
             }
         })
@@ -251,9 +266,9 @@ fn key(
 pub fn position(columns: &[Column], name: &str) -> Result<usize> {
     columns.iter().position(|column| column.name == name).ok_or_else(|| {
         let names = || columns.iter().map(|column| column.name.as_str());
-        let near = closest(name, names()).or(names().find(|it| it.eq_ignore_ascii_case(name)));
+        let near = closest(name, names()).or(names().find(|known| known.eq_ignore_ascii_case(name)));
         let all = || format!("its columns are {}", Vec::from_iter(names()).join(", "));
         Error::usage(format!("the table has no column `{name}`"))
-            .help(near.map_or_else(all, |it| format!("did you mean `{it}`?")))
+            .help(near.map_or_else(all, |near| format!("did you mean `{near}`?")))
     })
 }

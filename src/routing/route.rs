@@ -8,7 +8,7 @@ use crate::settings::{Block, Setting};
 pub struct Route {
     pub tables: Setting,
     pattern: Regex,
-    /// Between its dots.
+    /// The parts of `sink-table`, split at its dots.
     target: Vec<String>,
     symbol: Option<String>,
 }
@@ -35,7 +35,8 @@ impl Route {
         Ok(Self { tables, pattern, target, symbol })
     }
 
-    /// The parts of the name that a table gets, if the rule is for it. A dot in the table's own name stays in its part.
+    /// The parts of the target's name, if the route matches this source table. A dot in the table's own name does not
+    /// start a new part.
     pub fn target(&self, name: &[&str]) -> Option<Vec<String>> {
         let dotted = name.join(".");
         let groups = self.pattern.captures(dotted.as_str()).ok()??;
@@ -48,7 +49,8 @@ impl Route {
     }
 }
 
-/// A bare dot is a dot, `\.` is any character, and a comma separates alternatives.
+/// Compiles a `source-table` pattern, in which a bare dot is a dot, `\.` is any character, and a comma separates
+/// alternatives.
 fn compile(list: &str) -> Result<Regex, String> {
     let (mut pattern, mut characters, mut depth) = (String::new(), list.chars(), 0);
     while let Some(character) = characters.next() {
@@ -63,12 +65,12 @@ fn compile(list: &str) -> Result<Regex, String> {
             other => pattern.push(other),
         }
     }
-    let alternatives = Vec::from_iter(pattern.lines().map(str::trim).filter(|it| !it.is_empty()));
+    let alternatives = Vec::from_iter(pattern.lines().map(str::trim).filter(|alternative| !alternative.is_empty()));
     Regex::new(&format!("^(?:{})$", alternatives.join("|")))
         .map_err(|_| format!("`{list}` is not a regular expression"))
 }
 
-/// As in Java, a group's number has as many digits as name a group.
+/// Replaces `$1` and the like. As in Java, a second digit belongs to the number only if there is such a group.
 fn with_groups(template: &str, groups: &Captures<str>) -> String {
     let mut pieces = template.split('$');
     let mut text = pieces.next().unwrap_or_default().to_owned();
@@ -78,7 +80,9 @@ fn with_groups(template: &str, groups: &Captures<str>) -> String {
             (number < groups.len()).then_some((number, digits))
         };
         match number(2).or(number(1)) {
-            Some((group, digits)) => text.extend([groups.get(group).map_or("", |it| it.as_str()), &piece[digits..]]),
+            Some((group, digits)) => {
+                text.extend([groups.get(group).map_or("", |found| found.as_str()), &piece[digits..]])
+            }
             None => text.extend(["$", piece]),
         }
     }
@@ -94,7 +98,7 @@ mod tests {
         ["source-table", "sink-table", "replace-symbol"]
             .iter()
             .zip(settings)
-            .for_each(|(key, it)| block.set(*key, *it));
+            .for_each(|(key, value)| block.set(*key, *value));
         Some(Route::parse(block, true).unwrap().target(&name)?.join("/"))
     }
 

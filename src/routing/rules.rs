@@ -1,4 +1,4 @@
-//! All that a pipeline file says about the way from the source's tables to the sink's.
+//! The rules of a pipeline file for taking the source's tables to the sink's.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -32,14 +32,15 @@ pub struct Rules {
     checks: Arc<[Check]>,
     routes: Arc<[Route]>,
     mask_rules: Arc<MaskRules>,
-    /// What has become of those rules so far. A pipeline's definition has none, and each session has its own.
+    /// The masks that `mask_rules` have given the tables so far. This is empty in a pipeline's definition, and each
+    /// session fills its own copy.
     pub(super) masks: TableMasks,
     takes_first_route: bool,
     pub(super) behavior: Behavior,
     pub(super) on_edit: OnEdit,
     pub(super) context: Context,
     pub(super) naming: Naming,
-    pub(super) hidden_columns: Vec<String>,
+    pub(super) metadata_columns: Vec<String>,
     pub(super) can_copy_again: bool,
     /// Whether the source has a catalog. Otherwise a column appears with its first value.
     pub(super) knows_columns: bool,
@@ -55,7 +56,8 @@ pub struct Rules {
 }
 
 impl Rules {
-    /// Takes its keys from `pipeline`. `lists` has a block for each rule.
+    /// Parses the rules, and takes their keys out of the `pipeline` block. `lists` has a block for each transform,
+    /// check and route.
     pub fn parse(
         lists: Vec<Block>,
         pipeline: &mut Block,
@@ -73,7 +75,8 @@ impl Rules {
         let (knows_columns, lake) = (source.catalog().is_some(), sink.table_rules());
         let transforms: Arc<[_]> = of("transform").map(|block| Transform::parse(block, lake)).collect::<Result<_>>()?;
         let on_edit = PIPELINE_KEYS.read(pipeline, "on-edit", choice(&edits))?;
-        let hash_key = pipeline.text("hash-key").or(std::env::var(HASH_KEY_VARIABLE).ok()).filter(|it| !it.is_empty());
+        let hash_key =
+            pipeline.text("hash-key").or(std::env::var(HASH_KEY_VARIABLE).ok()).filter(|key| !key.is_empty());
         if columns.hash_anything() && hash_key.is_none() {
             return Err(Error::usage("hashing columns needs a key").help(format!(
                 "set {HASH_KEY_VARIABLE} to a long random text, such as `openssl rand -hex 32` prints, and keep it"
@@ -99,7 +102,7 @@ impl Rules {
             mask_rules: Arc::new(mask_rules),
             masks: TableMasks::new(),
             checks: of("check").map(Check::parse).collect::<Result<_>>()?,
-            routes: of("route").map(|it| Route::parse(it, lake.is_some())).collect::<Result<_>>()?,
+            routes: of("route").map(|block| Route::parse(block, lake.is_some())).collect::<Result<_>>()?,
             takes_first_route: PIPELINE_KEYS.read(
                 pipeline,
                 "route-mode",
@@ -117,7 +120,7 @@ impl Rules {
                 hash_key: hash_key.map(Secret),
             },
             naming,
-            hidden_columns: metadata_columns,
+            metadata_columns,
             can_copy_again: source.can_copy_again(),
             knows_columns,
             keys_by_partition: knows_columns && !mirror && lake.is_some_and(|lake| lake.keys_by_partition()),
@@ -128,13 +131,13 @@ impl Rules {
         })
     }
 
-    /// Whether there is anything that could be wrong for a table's columns.
+    /// Whether there is any rule that could be wrong for a table's columns.
     pub fn depend_on_tables(&self) -> bool {
         let has_no_lists = self.transforms.is_empty() && self.checks.is_empty() && self.routes.is_empty();
         !(has_no_lists && self.partitions.is_empty() && self.mask_rules.is_empty())
     }
 
-    /// The source's side of the masks, as they are now.
+    /// The present masks, in the form in which a source reads and extends them.
     pub fn open_masks(&self) -> Masks {
         Masks::new(self.mask_rules.clone(), &self.masks)
     }
@@ -156,17 +159,21 @@ impl Rules {
         self.behavior.admits(Event::Truncate)
     }
 
-    /// A filter alone needs none: a row that fails it is deleted, whether or not the sink has it. That will not do where
-    /// the key may be another source table's, or where a delete takes values back.
+    /// Whether the rules need the old row of each update and delete.
+    ///
+    /// A filter alone does not: a row that fails it is deleted, whether or not the sink has it. That will not do where
+    /// the key may be another source table's, or where a delete takes values back from a sum.
     pub fn want_old_images(&self) -> bool {
-        let conditions = self.transforms.iter().filter_map(|it| it.filter.as_ref());
-        let mut conditions = conditions.chain(self.checks.iter().filter(|it| it.diverts).map(|it| &it.condition));
+        let conditions = self.transforms.iter().filter_map(|rule| rule.filter.as_ref());
+        let mut conditions =
+            conditions.chain(self.checks.iter().filter(|rule| rule.diverts).map(|rule| &rule.condition));
         let must_be_exact = !self.routes.is_empty() || self.may_combine_rows;
-        let wants = |it: &Transform| it.key.is_some() || it.partition.is_some() || it.soft_deletes;
+        let wants = |rule: &Transform| rule.key.is_some() || rule.partition.is_some() || rule.soft_deletes;
         self.transforms.iter().any(wants)
             || self.options_need_old_images
             || (self.keys_by_partition && !self.partitions.is_empty())
-            || conditions.any(|it| must_be_exact || it.value.columns().iter().any(|name| name == EVENT_TYPE))
+            || conditions
+                .any(|condition| must_be_exact || condition.value.columns().iter().any(|name| name == EVENT_TYPE))
     }
 
     /// A table without a transform of its own may have inherited one.
@@ -179,7 +186,7 @@ impl Rules {
         self.checks.iter().filter(|check| self.matches(&check.tables.value, source))
     }
 
-    /// The first of a name's parts, if it has three.
+    /// The first part of a source table's name, if that has three parts.
     fn catalog(&self) -> Option<&str> {
         self.naming.database.as_deref().filter(|_| self.naming.includes_database)
     }
@@ -211,7 +218,7 @@ impl Rules {
     }
 
     pub(super) fn partition(&self, source: &TableId, target: &TableId) -> &[String] {
-        let own = self.transform(source).and_then(|transform| transform.partition.as_ref()).map(|it| &it.value);
+        let own = self.transform(source).and_then(|transform| transform.partition.as_ref()).map(|names| &names.value);
         self.partitions.get(&target.to_string()).or(own).map_or(&[], Vec::as_slice)
     }
 
@@ -226,17 +233,19 @@ impl Rules {
         transform.options.clone().into_iter().chain(partition).collect()
     }
 
-    /// The `source-table` of each rule that is for none of these tables.
-    pub(super) fn idle<'a>(&'a self, tables: &'a [&TableId]) -> impl Iterator<Item = &'a Setting> {
-        let patterns = self.transforms.iter().map(|it| &it.tables).chain(self.checks.iter().map(|it| &it.tables));
+    /// The `source-table` setting of each rule that matches none of these tables.
+    pub(super) fn unmatched<'a>(&'a self, tables: &'a [&TableId]) -> impl Iterator<Item = &'a Setting> {
+        let patterns =
+            self.transforms.iter().map(|rule| &rule.tables).chain(self.checks.iter().map(|rule| &rule.tables));
         let routes = self.routes.iter().filter(|route| tables.iter().all(|id| route.target(&self.name(id)).is_none()));
-        let patterns = patterns.filter(|it| tables.iter().all(|id| !self.matches(&it.value, id)));
-        patterns.map(|it| it.setting()).chain(routes.map(|route| &route.tables))
+        let patterns = patterns.filter(|pattern| tables.iter().all(|id| !self.matches(&pattern.value, id)));
+        patterns.map(|pattern| pattern.setting()).chain(routes.map(|route| &route.tables))
     }
 }
 
 fn as_mask_rule(Transform { tables, projection, filter, .. }: &Transform) -> TransformRule {
-    let (items, filter) = (projection.as_ref().map(|it| &it.value[..]), filter.as_ref().map(|it| &it.value));
+    let (items, filter) =
+        (projection.as_ref().map(|items| &items.value[..]), filter.as_ref().map(|filter| &filter.value));
     TransformRule {
         tables: tables.value.clone(),
         setting: tables.setting().clone(),

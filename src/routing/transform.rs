@@ -1,17 +1,17 @@
-//! A rule of the `transform` list, and one of the `check` list, as written: not yet tied to a table's columns.
+//! The rules of the `transform` and `check` lists as the user wrote them, before they are bound to a table's columns.
 
 use crate::connector::{Patterns, TableOptions, TableRules};
 use crate::error::{Error, Result};
 use crate::expression::{Item, Syntax, parse_expression, parse_projection};
 use crate::settings::{Block, CHECK_KEYS, Setting, TRANSFORM_KEYS, choice, comma_separated, one_of};
 
-/// A parsed value with its line, for the faults that only a table's columns show.
-pub struct Written<T> {
+/// A parsed value with its line in the pipeline file, for the errors that show only once it is bound to a table.
+pub struct Located<T> {
     pub value: T,
     setting: Setting,
 }
 
-impl<T> Written<T> {
+impl<T> Located<T> {
     fn optional(block: &mut Block, key: &str, parse: impl FnOnce(&str) -> Result<T>) -> Result<Option<Self>> {
         let Some(setting) = block.setting(key) else { return Ok(None) };
         let value = parse(&setting.value).map_err(|error| setting.locate(error.within(format!("`{key}`"))))?;
@@ -27,37 +27,37 @@ impl<T> Written<T> {
         &self.setting
     }
 
-    pub fn blame(&self, table: impl std::fmt::Display, error: Error) -> Error {
+    pub fn locate(&self, table: impl std::fmt::Display, error: Error) -> Error {
         self.setting.locate(error.within(format!("`{}` for {table}", self.setting.key)))
     }
 }
 
 pub struct Transform {
-    pub tables: Written<Patterns>,
-    pub projection: Option<Written<Vec<Item>>>,
-    pub filter: Option<Written<Syntax>>,
-    pub key: Option<Written<Vec<String>>>,
-    pub partition: Option<Written<Vec<String>>>,
+    pub tables: Located<Patterns>,
+    pub projection: Option<Located<Vec<Item>>>,
+    pub filter: Option<Located<Syntax>>,
+    pub key: Option<Located<Vec<String>>>,
+    pub partition: Option<Located<Vec<String>>>,
     pub options: TableOptions,
     pub soft_deletes: bool,
 }
 
 impl Transform {
-    /// Other sinks than a lake have no use for table options, so any will do there.
+    /// A sink that is not a lake has no table options, and ignores those that are given.
     pub fn parse(mut block: Block, lake: Option<&dyn TableRules>) -> Result<Self> {
         let names = |list: &str| Ok(comma_separated(list).iter().map(|name| name.trim_matches('`').into()).collect());
         let delimiter = TRANSFORM_KEYS.text(&mut block, "table-options.delimiter");
-        let options = Written::optional(&mut block, "table-options", |list| match lake {
+        let options = Located::optional(&mut block, "table-options", |list| match lake {
             Some(lake) => table_options(list, &delimiter, lake),
             None => Ok(TableOptions::new()),
         })?;
         let transform = Self {
-            tables: Written::required(&mut block, "source-table", patterns)?,
-            projection: Written::optional(&mut block, "projection", parse_projection)?,
-            filter: Written::optional(&mut block, "filter", parse_expression)?,
-            key: Written::optional(&mut block, "primary-keys", names)?,
-            partition: Written::optional(&mut block, "partition-keys", names)?,
-            options: options.map(|it| it.value).unwrap_or_default(),
+            tables: Located::required(&mut block, "source-table", patterns)?,
+            projection: Located::optional(&mut block, "projection", parse_projection)?,
+            filter: Located::optional(&mut block, "filter", parse_expression)?,
+            key: Located::optional(&mut block, "primary-keys", names)?,
+            partition: Located::optional(&mut block, "partition-keys", names)?,
+            options: options.map(|options| options.value).unwrap_or_default(),
             soft_deletes: block.optional("converter-after-transform", one_of(&["SOFT_DELETE"]))?.is_some(),
         };
         block.text("description");
@@ -67,9 +67,9 @@ impl Transform {
 
 pub struct Check {
     pub name: String,
-    pub tables: Written<Patterns>,
-    pub condition: Written<Syntax>,
-    /// Whether a row that fails goes to the dead letters, and the pipeline on.
+    pub tables: Located<Patterns>,
+    pub condition: Located<Syntax>,
+    /// Whether a row that fails goes to the dead letters, instead of stopping the pipeline.
     pub diverts: bool,
 }
 
@@ -77,8 +77,8 @@ impl Check {
     pub fn parse(mut block: Block) -> Result<Self> {
         let check = Self {
             name: block.required_text("name")?,
-            tables: Written::required(&mut block, "source-table", patterns)?,
-            condition: Written::required(&mut block, "condition", parse_expression)?,
+            tables: Located::required(&mut block, "source-table", patterns)?,
+            condition: Located::required(&mut block, "condition", parse_expression)?,
             diverts: CHECK_KEYS.read(&mut block, "on-failure", choice(&[("fail", false), ("dead-letter", true)]))?,
         };
         block.text("description");

@@ -12,19 +12,19 @@ use serde_json::{Map, Value};
 use super::program::Output;
 use crate::changelog::{Column, TableSchema, is_unfit};
 
-pub struct Unfit {
-    /// Its place among the source's columns.
+pub struct UnfitProjection {
+    /// The index of `_unfit` among the source's columns.
     pub input: usize,
-    /// For each output that is a column of the source: its name there, and its own.
+    /// For each output that passes a source column on: the source's name for it, and the output's.
     members: Vec<(String, String)>,
     /// Whether the projection itself asks for the column.
     is_projected: bool,
 }
 
-impl Unfit {
-    /// `None` if the source has no such column. Otherwise the outputs gain it, unless they have it.
+impl UnfitProjection {
+    /// Adds `_unfit` to the outputs, unless they have it. Returns `None` if the source has no such column.
     pub fn project(source: &TableSchema, outputs: &mut Vec<(Column, Output)>) -> Option<Self> {
-        let (input, column) = source.columns.iter().enumerate().next_back().filter(|(_, it)| is_unfit(it))?;
+        let (input, column) = source.columns.iter().enumerate().next_back().filter(|(_, column)| is_unfit(column))?;
         let member = |(own, output): &(Column, Output)| match output {
             Output::Passed(passed) => Some((source.columns.get(*passed)?.name.clone(), own.name.clone())),
             Output::Computed(_) => None,
@@ -37,17 +37,17 @@ impl Unfit {
         Some(Self { input, members, is_projected })
     }
 
-    /// What the projection, the filter and the checks get to see of the source's column.
-    pub fn screened(&self, texts: &ArrayRef) -> ArrayRef {
-        let Some(objects) = texts.as_string_opt::<i32>().filter(|it| it.null_count() < it.len()) else {
+    /// The source's `_unfit` values with only the members that the projection, the filter and the checks may see.
+    pub fn filter_members(&self, texts: &ArrayRef) -> ArrayRef {
+        let Some(objects) = texts.as_string_opt::<i32>().filter(|objects| objects.null_count() < objects.len()) else {
             return texts.clone();
         };
-        Arc::new(StringArray::from_iter(objects.iter().map(|text| self.screened_value(text?))))
+        Arc::new(StringArray::from_iter(objects.iter().map(|text| self.filter_object(text?))))
     }
 
-    fn screened_value(&self, text: &str) -> Option<String> {
+    fn filter_object(&self, text: &str) -> Option<String> {
         let Ok(object) = serde_json::from_str::<Map<String, Value>>(text) else {
-            // Then it is the source's own column, which only happens to have this name.
+            // A value that is no JSON object comes from a column of the source that only happens to have this name.
             return self.is_projected.then(|| text.to_owned());
         };
         let renamed = |(old, new): &(String, String)| Some((new.clone(), object.get(old)?.clone()));

@@ -1,21 +1,26 @@
-//! Which changes a filter lets through, and as which kind. It judges both images of an update.
+//! Decides which changes pass a row filter, and as which kind. Both images of an update are tested, so an update that
+//! takes a row out of the filter becomes a delete, and one that brings it in becomes an insert.
 
 use arrow::buffer::BooleanBuffer;
 
 use crate::changelog::RowKind;
 
-pub struct Sifted {
+pub struct FilteredRows {
     pub kept: BooleanBuffer,
-    /// Of the rows that are kept.
+    /// The kind of each row that is kept.
     pub kinds: Vec<RowKind>,
-    /// Whether a delete is sent for a row that may never have passed.
+    /// Whether a delete is sent for a row that the sink may never have had, because the log lacks its old values.
     pub deletes_blindly: bool,
 }
 
-/// `is_undecidable` tells the deletes that lack values which the filter needs.
-pub fn sift(kinds: &[RowKind], passes: &BooleanBuffer, is_undecidable: impl Fn(usize) -> bool) -> Sifted {
+/// `is_undecidable` says whether the delete in a row lacks values that the filter needs.
+pub fn filter_changes(
+    kinds: &[RowKind],
+    passes: &BooleanBuffer,
+    is_undecidable: impl Fn(usize) -> bool,
+) -> FilteredRows {
     use RowKind::*;
-    let (mut sifted, mut deletes_blindly) = (Vec::with_capacity(kinds.len()), false);
+    let (mut kept_kinds, mut deletes_blindly) = (Vec::with_capacity(kinds.len()), false);
     let kept = BooleanBuffer::collect_bool(kinds.len(), |row| {
         let has_old_image = || row > 0 && kinds[row - 1] == Before;
         let (kind, is_blind) = match (kinds[row], passes.value(row)) {
@@ -26,10 +31,10 @@ pub fn sift(kinds: &[RowKind], passes: &BooleanBuffer, is_undecidable: impl Fn(u
             (kind, passes) => (passes.then_some(kind), false),
         };
         deletes_blindly |= is_blind;
-        sifted.extend(kind);
+        kept_kinds.extend(kind);
         kind.is_some()
     });
-    Sifted { kept, kinds: sifted, deletes_blindly }
+    FilteredRows { kept, kinds: kept_kinds, deletes_blindly }
 }
 
 #[cfg(test)]
@@ -39,9 +44,10 @@ mod tests {
     /// A kind that ends in `!` fails the filter.
     fn through(changes: &str) -> String {
         let kind = |text: &str| RowKind::ALL.into_iter().find(|kind| text.starts_with(kind.short_name())).unwrap();
-        let (kinds, passes): (Vec<_>, Vec<_>) = changes.split(' ').map(|it| (kind(it), !it.ends_with('!'))).unzip();
-        let sifted = sift(&kinds, &passes.into(), |_| false);
-        let kept = sifted.kept.set_indices().zip(sifted.kinds);
+        let (kinds, passes): (Vec<_>, Vec<_>) =
+            changes.split(' ').map(|change| (kind(change), !change.ends_with('!'))).unzip();
+        let filtered = filter_changes(&kinds, &passes.into(), |_| false);
+        let kept = filtered.kept.set_indices().zip(filtered.kinds);
         Vec::from_iter(kept.map(|(row, kind)| format!("{row}{}", kind.short_name()))).join(" ")
     }
 

@@ -1,4 +1,4 @@
-//! The table of the rows that checks have diverted.
+//! The table of dead letters that takes the rows which fail a check with `on-failure: dead-letter`.
 
 use std::sync::Arc;
 
@@ -8,33 +8,35 @@ use super::program::Program;
 use crate::changelog::{
     BatchBuilder, Change, Column, DEAD_LETTERS, DataType, Datum, RowKind, TableId, TableSchema, write_json,
 };
-use crate::connector::Sink;
+use crate::connector::{Gauges, Sink};
 use crate::environment::Millis;
 use crate::error::Result;
 
-pub struct Letters {
-    pub id: TableId,
+pub struct DeadLetters {
+    id: TableId,
+    gauges: Arc<Gauges>,
+    /// `None` until the sink has been told of the table in this run.
     schema: Option<Arc<TableSchema>>,
 }
 
-impl Letters {
-    pub fn new(pipeline: &str) -> Self {
-        Self { id: TableId::new(DEAD_LETTERS, format!("{pipeline}_checks")), schema: None }
+impl DeadLetters {
+    pub fn new(pipeline: &str, gauges: Arc<Gauges>) -> Self {
+        Self { id: TableId::new(DEAD_LETTERS, format!("{pipeline}_checks")), gauges, schema: None }
     }
 
-    /// `rows` are the program's outputs, so that what it masks stays masked. Returns how many there are.
-    pub async fn send(
+    /// Writes the rows that have failed one check. They are the program's outputs, so a hidden column stays hidden.
+    pub async fn write(
         &mut self,
         program: &Program,
         (check, rows): &(String, Vec<ArrayRef>),
         now: Millis,
         sink: &mut dyn Sink,
-    ) -> Result<usize> {
+    ) -> Result<()> {
         let schema = match &self.schema {
             Some(schema) => schema,
             None => {
                 let mut columns =
-                    ["check_name", "source_table", "row_json"].map(|it| Column::new(it, DataType::String)).to_vec();
+                    ["check_name", "source_table", "row_json"].map(|name| Column::new(name, DataType::String)).to_vec();
                 columns.push(Column::new("time", DataType::TimestampTz));
                 let schema = Arc::new(TableSchema { columns, key: Vec::new() });
                 sink.apply(self.id.clone(), Change::Schema(schema.clone())).await?;
@@ -47,7 +49,7 @@ impl Letters {
             let mut json = String::new();
             write_json(
                 &mut json,
-                &Datum::List(rows.iter().map(|it| Datum::with_elements(it, row)).collect()),
+                &Datum::List(rows.iter().map(|column| Datum::with_elements(column, row)).collect()),
                 &row_type,
             );
             let values = [
@@ -62,6 +64,12 @@ impl Letters {
         if let Some(batch) = builder.finish()? {
             sink.apply(self.id.clone(), Change::Rows(batch)).await?;
         }
-        Ok(count)
+        for _ in 0..count {
+            let is_first = self.gauges.count_dead_letter();
+            if is_first {
+                tracing::warn!("a row of {} fails the check `{check}`; such rows go to {}", program.id, self.id);
+            }
+        }
+        Ok(())
     }
 }

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::target::{Feed, Phase, Target};
-use super::{Router, Rules, Way};
+use super::target::{Phase, RouteInput, Target};
+use super::{Router, RoutingContext, Rules};
 use crate::changelog::{SavedState, TableId};
 use crate::connector::Sink;
 use crate::connector::masks::{TableMask, TableMasks, prune};
@@ -20,11 +20,11 @@ enum Stored<T> {
     Masked { targets: Vec<T>, masks: TableMasksAsList },
 }
 
-/// JSON has no keys but text.
+/// The masks are stored as a list, because a JSON object cannot have tables as its keys.
 type TableMasksAsList = Vec<(TableId, Arc<TableMask>)>;
 
 impl Rules {
-    /// These rules with a checkpoint's masks, and its targets.
+    /// Returns these rules with the masks of a checkpoint, and that checkpoint's targets.
     pub(super) fn resumed(&self, state: Option<&SavedState>) -> Result<(Self, Vec<Target>)> {
         let ((targets, mut masks), mut rules) = (read(state)?, self.clone());
         prune(&mut masks);
@@ -42,32 +42,33 @@ pub(super) fn read(state: Option<&SavedState>) -> Result<(Vec<Target>, TableMask
 }
 
 impl Router {
-    /// Returns the session's rules. Comes before the sink recovers, which needs its tables' options.
+    /// Restores the targets of a checkpoint, and returns the rules with its masks. Call this before the sink recovers,
+    /// since the sink needs its tables' options for that.
     pub fn recover(&mut self, state: Option<&SavedState>, rules: &Rules, sink: &mut dyn Sink) -> Result<Rules> {
         let (rules, targets) = rules.resumed(state)?;
         for target in targets {
-            for feed in &target.feeds {
-                sink.ask_for_options(&target.id, rules.options(&feed.source));
-                self.tables.entry(feed.source.clone()).or_default().targets.push(target.id.clone());
+            for input in target.inputs.iter() {
+                sink.ask_for_options(&target.id, rules.options(&input.source));
+                self.graph.sources.entry(input.source.clone()).or_default().targets.push(target.id.clone());
             }
-            self.targets.insert(target.id.clone(), target);
+            self.graph.targets.insert(target.id.clone(), target);
         }
         for id in rules.masks.keys().filter(|id| rules.withholds(id)) {
-            self.tables.entry(id.clone()).or_default();
+            self.graph.sources.entry(id.clone()).or_default();
         }
         Ok(rules)
     }
 
-    /// `None` if every target is just its source table. Comes before the sink prepares.
-    pub async fn prepare(&mut self, way: &mut Way<'_>) -> Result<Option<SavedState>> {
-        self.resume(way).await?;
-        let mut feeds = self.targets.values_mut().flat_map(|target| &mut target.feeds);
-        if let Some(refusal) = feeds.find_map(|feed| feed.refusal.take()) {
+    /// Returns the router's part of the next checkpoint, or `None` if every target is an exact mirror and nothing is
+    /// masked. Call this before the sink prepares.
+    pub async fn prepare(&mut self, context: &mut RoutingContext<'_>) -> Result<Option<SavedState>> {
+        self.resume(context).await?;
+        if let Some(refusal) = self.graph.targets.values_mut().find_map(|target| target.inputs.take_refusal()) {
             return Err(refusal);
         }
-        let is_stored = |target: &&Target| !target.is_plain() || !way.rules.options(&target.id).is_empty();
-        let targets = Vec::from_iter(self.targets.values().filter(is_stored));
-        match Vec::from_iter(way.rules.masks.clone()) {
+        let is_stored = |target: &&Target| !target.is_plain() || !context.rules.options(&target.id).is_empty();
+        let targets = Vec::from_iter(self.graph.targets.values().filter(is_stored));
+        match Vec::from_iter(context.rules.masks.clone()) {
             masks if !masks.is_empty() => SavedState::of(&Stored::Masked { targets, masks }).map(Some),
             _ => (!targets.is_empty()).then(|| SavedState::of(&Stored::Unmasked(targets))).transpose(),
         }
@@ -75,11 +76,9 @@ impl Router {
 
     /// Passes over the changes of all source tables that go to `target`, until their next copies start. Returns false if
     /// the table is none of the targets.
-    pub async fn pass_over(&mut self, target: &TableId, cause: &str, way: &mut Way<'_>) -> Result<bool> {
-        let Some(target) = self.targets.get_mut(target) else { return Ok(false) };
-        for feed in 0..target.feeds.len() {
-            target.void(feed, cause, way).await?;
-        }
+    pub async fn pass_over(&mut self, target: &TableId, cause: &str, context: &mut RoutingContext<'_>) -> Result<bool> {
+        let Some(target) = self.graph.targets.get_mut(target) else { return Ok(false) };
+        target.inputs.suspend_all(&target.id, cause, context).await?;
         Ok(true)
     }
 
@@ -87,19 +86,19 @@ impl Router {
     /// `of_sink`. The router lets a copy in progress end first, or one that goes wrong again and again would never end.
     pub fn sources_needing_copy(&self, of_sink: BTreeMap<TableId, String>) -> BTreeMap<TableId, NeedsCopy> {
         let mut sources = BTreeMap::<TableId, NeedsCopy>::new();
-        for target in self.targets.values() {
-            for (nth, feed) in target.feeds.iter().enumerate() {
-                let staged = (feed.phase == Phase::Staged).then(|| of_sink.get(&target.staging_id(nth))).flatten();
-                let own = feed.needs_copy.as_ref().filter(|_| !feed.is_copying());
+        for target in self.graph.targets.values() {
+            for input in target.inputs.iter() {
+                let staged = input.staged_copy(&target.id).and_then(|staged| of_sink.get(&staged.id));
+                let own = input.needs_copy.as_ref().filter(|_| !input.is_copying());
                 if let Some(reason) = of_sink.get(&target.id).or(staged).or(own) {
-                    let need = sources.entry(feed.source.clone()).or_default();
+                    let need = sources.entry(input.source.clone()).or_default();
                     need.reason.clone_from(reason);
-                    need.is_passed_over |= feed.phase == Phase::Void;
+                    need.is_passed_over |= input.phase == Phase::Suspended;
                 }
             }
         }
         // A target that is just its source table may not be known yet.
-        for (id, reason) in of_sink.into_iter().filter(|(id, _)| !self.targets.contains_key(id)) {
+        for (id, reason) in of_sink.into_iter().filter(|(id, _)| !self.graph.targets.contains_key(id)) {
             sources.entry(id).or_default().reason = reason;
         }
         sources
@@ -117,7 +116,7 @@ pub struct NeedsCopy {
 /// The sink's tables that differ from their sources at a checkpoint with this `state`, because a source table is being
 /// copied or needs a copy.
 pub fn tables_behind_source(state: Option<&SavedState>) -> Result<BTreeSet<TableId>> {
-    let is_behind = |feed: &Feed| feed.phase != Phase::Live || feed.needs_copy.is_some();
+    let is_behind = |input: &RouteInput| input.phase != Phase::Live || input.needs_copy.is_some();
     let (targets, _) = read(state)?;
-    Ok(targets.into_iter().filter(|target| target.feeds.iter().any(is_behind)).map(|target| target.id).collect())
+    Ok(targets.into_iter().filter(|target| target.inputs.iter().any(is_behind)).map(|target| target.id).collect())
 }

@@ -6,24 +6,27 @@ use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, NullArray};
 use arrow::buffer::BooleanBuffer;
 use arrow::compute::FilterBuilder;
 
-use super::program::{Gate, Output, Program};
-use super::sieve::{Sifted, sift};
+use super::program::{Condition, Output, Program};
+use super::row_filter::{FilteredRows, filter_changes};
 use crate::changelog::{Absent, ChangeBatch, Datum, OldRows, RowKind, text_of};
 use crate::error::{Error, Result};
 
 const WHOLE_ROWS: &str = "have the source log whole rows (REPLICA IDENTITY FULL, binlog_row_image=FULL, pre-images), and copy the table again";
 
+/// What running a program has found out about a batch, besides its rows.
 #[derive(Default)]
 pub struct Findings {
     /// For each check that has diverted rows: its name, and their outputs.
     pub diverted: Vec<(String, Vec<ArrayRef>)>,
+    /// Whether a delete is sent for a row that may never have passed the filter.
     pub deletes_blindly: bool,
+    /// Whether a delete has become an insert, because of `SOFT_DELETE`.
     pub soft_deleted: bool,
-    /// Why the result may be wrong, which a new copy would mend.
-    pub doubt: Option<String>,
+    /// Set if the result may be wrong in a way that only a new copy corrects.
+    pub recopy_reason: Option<String>,
 }
 
-pub struct Projected {
+pub struct Transformed {
     pub batch: ChangeBatch,
     /// The same rows before the projection. Only the source's key and what the outputs read are sure to be there.
     pub scope: Vec<ArrayRef>,
@@ -31,25 +34,28 @@ pub struct Projected {
 }
 
 impl Program {
-    pub fn run(&self, mut batch: ChangeBatch, now_millis: i64) -> Result<Projected> {
+    pub fn run(&self, mut batch: ChangeBatch, now_millis: i64) -> Result<Transformed> {
         let mut findings = Findings::default();
         let projected = self.outputs.iter().flat_map(Output::inputs).chain(&self.source.key);
-        let needed = Vec::from_iter(projected.clone().chain(self.gates.iter().flat_map(|it| &it.inputs)).copied());
+        let needed = Vec::from_iter(
+            projected.clone().chain(self.conditions.iter().flat_map(|condition| &condition.inputs)).copied(),
+        );
         let mut scope = self.scope.arrays(&batch, &needed, now_millis)?;
         if let Some(unfit) = &self.unfit {
-            scope[unfit.input] = unfit.screened(&scope[unfit.input]);
+            scope[unfit.input] = unfit.filter_members(&scope[unfit.input]);
         }
         let has_whole_old_rows = !self.passes_all_columns() && self.shows_whole_old_rows(&batch);
-        if !self.gates.is_empty() {
-            let mut passes = self.judge(&batch, &scope, now_millis, &mut findings)?;
-            // By the clock, an old row may fail now that passed when it was new.
-            if !self.schema.key.is_empty() && self.sieves().any(|gate| gate.is_volatile) {
+        if !self.conditions.is_empty() {
+            let mut passes = self.passing_rows(&batch, &scope, now_millis, &mut findings)?;
+            // A filter that reads the clock may now fail an old row that passed when it was new, so all retractions
+            // pass.
+            if !self.schema.key.is_empty() && self.filters().any(|condition| condition.is_volatile) {
                 passes = &passes | &batch.kinds.iter().map(|kind| RowKind::retracts(*kind as i8)).collect();
             }
-            let sifted = sift(&batch.kinds, &passes, |row| self.is_undecidable(&batch, row));
-            batch.absent = self.absent_among(&batch, &sifted, &mut findings);
-            scope = select(&scope, &Vec::from_iter(projected.copied()), &sifted.kept)?;
-            (batch.kinds, findings.deletes_blindly) = (sifted.kinds, sifted.deletes_blindly);
+            let filtered = filter_changes(&batch.kinds, &passes, |row| self.is_undecidable(&batch, row));
+            batch.absent = self.absent_among(&batch, &filtered, &mut findings);
+            scope = select(&scope, &Vec::from_iter(projected.copied()), &filtered.kept)?;
+            (batch.kinds, findings.deletes_blindly) = (filtered.kinds, filtered.deletes_blindly);
         }
         if !self.passes_all_columns() {
             batch.absent = self.absent_outputs(&batch.absent, &mut findings);
@@ -60,10 +66,11 @@ impl Program {
         if has_whole_old_rows && !findings.deletes_blindly {
             batch.logged.old_rows = OldRows::Whole;
         }
-        Ok(Projected { batch, scope, findings })
+        Ok(Transformed { batch, scope, findings })
     }
 
-    /// Messages do not say whether a delete has more than its key. After the projection, that can no longer be seen.
+    /// Messages do not say whether a delete has the whole old row or only its key. This looks before the projection,
+    /// after which it can no longer be told.
     fn shows_whole_old_rows(&self, batch: &ChangeBatch) -> bool {
         let has_values = |row: usize| {
             (0..batch.columns.len())
@@ -77,12 +84,14 @@ impl Program {
         let outputs = self.outputs.iter().zip(&self.schema.columns);
         let failed = |name: &str, error: Error| error.within(format!("cannot compute `{name}` for {}", self.id));
         outputs
-            .map(|(output, it)| output.evaluate(scope, rows, now_millis).map_err(|error| failed(&it.name, error)))
+            .map(|(output, column)| {
+                output.evaluate(scope, rows, now_millis).map_err(|error| failed(&column.name, error))
+            })
             .collect()
     }
 
-    /// Which rows pass every gate. A gate sees only those that have passed the ones before it.
-    fn judge(
+    /// The rows that pass every condition. A condition sees only the rows that have passed the ones before it.
+    fn passing_rows(
         &self,
         batch: &ChangeBatch,
         scope: &[ArrayRef],
@@ -90,38 +99,47 @@ impl Program {
         findings: &mut Findings,
     ) -> Result<BooleanBuffer> {
         let mut passes = BooleanBuffer::new_set(batch.rows());
-        for gate in &self.gates {
-            let verdicts = self.verdicts(gate, scope, &passes, now)?;
-            if let Some(check) = &gate.check {
-                let lacks_input = |row| batch.absent.iter().any(|it| it.row == row && gate.inputs.contains(&it.column));
+        for condition in &self.conditions {
+            let verdicts = self.test(condition, scope, &passes, now)?;
+            if let Some(check) = &condition.check {
+                let lacks_input = |row| {
+                    batch.absent.iter().any(|absent| absent.row == row && condition.inputs.contains(&absent.column))
+                };
                 let is_new = |row: usize| !RowKind::retracts(batch.kinds[row] as i8) && !lacks_input(row);
                 let failed = &passes & &!&verdicts;
                 let failed = BooleanBuffer::collect_bool(batch.rows(), |row| failed.value(row) && is_new(row));
                 if failed.count_set_bits() > 0 {
                     let all = Vec::from_iter(0..scope.len());
                     let rows = self.evaluate(&select(scope, &all, &failed)?, failed.count_set_bits(), now)?;
-                    if gate.stops {
-                        return Err(self.failure(check, &rows));
+                    if condition.stops {
+                        return Err(self.check_failure(check, &rows));
                     }
                     findings.diverted.push((check.clone(), rows));
                 }
             }
-            if !gate.stops {
+            if !condition.stops {
                 passes = verdicts;
             }
         }
         Ok(passes)
     }
 
-    /// False for the rows that are not `among`.
-    fn verdicts(&self, gate: &Gate, scope: &[ArrayRef], among: &BooleanBuffer, now: i64) -> Result<BooleanBuffer> {
-        let (scope, rows) = (select(scope, &gate.inputs, among)?, among.count_set_bits());
-        let output = |(index, output): (usize, &Output)| match gate.condition.inputs().contains(&index) {
+    /// Evaluates a condition for the rows `among`. The result is false for all other rows.
+    fn test(
+        &self,
+        condition: &Condition,
+        scope: &[ArrayRef],
+        among: &BooleanBuffer,
+        now: i64,
+    ) -> Result<BooleanBuffer> {
+        let (scope, rows) = (select(scope, &condition.inputs, among)?, among.count_set_bits());
+        let output = |(index, output): (usize, &Output)| match condition.expression.inputs().contains(&index) {
             true => output.evaluate(&scope, rows, now),
             false => Ok(Arc::new(NullArray::new(rows)) as ArrayRef),
         };
         let visible = self.outputs.iter().enumerate().map(output).chain(scope.iter().cloned().map(Ok));
-        let verdicts = visible.collect::<Result<Vec<_>>>().and_then(|it| gate.condition.evaluate(&it, rows, now));
+        let verdicts =
+            visible.collect::<Result<Vec<_>>>().and_then(|visible| condition.expression.evaluate(&visible, rows, now));
         let verdicts = verdicts.map_err(|error| error.within(format!("cannot judge a row of {}", self.id)))?;
         let values = verdicts.as_boolean_opt().ok_or_else(|| Error::internal("a condition gave no BOOLEAN"))?.values();
         let values = verdicts.nulls().map_or_else(|| values.clone(), |valid| values & valid.inner());
@@ -132,7 +150,7 @@ impl Program {
         Ok(among.iter().map(|is_among| is_among && values.next().unwrap_or(false)).collect())
     }
 
-    fn failure(&self, check: &str, rows: &[ArrayRef]) -> Error {
+    fn check_failure(&self, check: &str, rows: &[ArrayRef]) -> Error {
         let part = |&index: &usize| {
             let column = &self.schema.columns[index];
             format!("{}={:.80}", column.name, text_of(&Datum::at(&rows[index], 0), &column.data_type))
@@ -143,43 +161,51 @@ impl Program {
             .help("correct the check, or the row and then `inlet recopy` the table; `on-failure: dead-letter` diverts such rows")
     }
 
+    /// Whether a filter needs a value that the log may have left out of this old row.
     fn is_undecidable(&self, batch: &ChangeBatch, row: usize) -> bool {
         batch.logged.old_rows != OldRows::Whole
             && !self.source.key.is_empty()
-            && self.sieves().any(|gate| self.beyond_key(&gate.inputs).any(|input| batch.columns[input].is_null(row)))
+            && self
+                .filters()
+                .any(|condition| self.non_key_inputs(&condition.inputs).any(|input| batch.columns[input].is_null(row)))
     }
 
-    fn absent_among(&self, batch: &ChangeBatch, sifted: &Sifted, findings: &mut Findings) -> Vec<Absent> {
+    /// The absent values of the rows that have passed, with their new row numbers.
+    fn absent_among(&self, batch: &ChangeBatch, filtered: &FilteredRows, findings: &mut Findings) -> Vec<Absent> {
         if batch.absent.is_empty() {
             return Vec::new();
         }
-        let places = Vec::from_iter(sifted.kept.set_indices());
+        let places = Vec::from_iter(filtered.kept.set_indices());
         let mut remaining = Vec::new();
         for absent in &batch.absent {
             let place = |row: usize| places.binary_search(&row).ok();
             let (row, old_key_row) =
-                (place(absent.row).filter(|row| sifted.kinds[*row] != RowKind::Delete), place(absent.old_key_row));
-            if self.sieves().any(|it| it.inputs.contains(&absent.column)) || (row.is_some() && old_key_row.is_none()) {
-                findings.doubt = Some(self.lacking(absent.column, "its filter"));
+                (place(absent.row).filter(|row| filtered.kinds[*row] != RowKind::Delete), place(absent.old_key_row));
+            if self.filters().any(|filter| filter.inputs.contains(&absent.column))
+                || (row.is_some() && old_key_row.is_none())
+            {
+                findings.recopy_reason = Some(self.absent_reason(absent.column, "its filter"));
             }
             remaining.extend(row.zip(old_key_row).map(|(row, old_key_row)| Absent { row, old_key_row, ..*absent }));
         }
         remaining
     }
 
-    /// An output is unchanged if all that it is computed from is.
+    /// Turns absent source values into absent outputs. That is exact only if nothing else that an output is computed
+    /// from has changed.
     fn absent_outputs(&self, absent: &[Absent], findings: &mut Findings) -> Vec<Absent> {
         let mut outputs = Vec::new();
         for of_row in absent.chunk_by(|one, next| one.row == next.row) {
-            let is_absent = |input: &usize| of_row.iter().any(|it| it.column == *input);
+            let is_absent = |input: &usize| of_row.iter().any(|absent| absent.column == *input);
             for (column, output) in self.outputs.iter().enumerate() {
-                let Some(lacking) = output.inputs().iter().find(|it| is_absent(it)) else { continue };
+                let Some(lacking) = output.inputs().iter().find(|input| is_absent(input)) else { continue };
                 let is_same = |input: &usize| {
                     let is_same_key = self.source.key.contains(input) && of_row[0].old_key_row == of_row[0].row;
                     is_absent(input) || is_same_key || *input >= self.scope.width
                 };
                 if !output.inputs().iter().all(is_same) || !self.is_repeatable(output) {
-                    findings.doubt = Some(self.lacking(*lacking, &format!("`{}`", self.schema.columns[column].name)));
+                    findings.recopy_reason =
+                        Some(self.absent_reason(*lacking, &format!("`{}`", self.schema.columns[column].name)));
                 }
                 outputs.push(Absent { column, ..of_row[0] });
             }
@@ -187,7 +213,7 @@ impl Program {
         outputs
     }
 
-    fn lacking(&self, input: usize, user: &str) -> String {
+    fn absent_reason(&self, input: usize, user: &str) -> String {
         let name = &self.source.columns[input].name;
         format!("an update left out `{name}`, which {user} needs; logging whole rows at the source spares such copies")
     }
@@ -196,7 +222,8 @@ impl Program {
         if !batch.kinds.contains(&RowKind::Delete) {
             return Ok(());
         }
-        let judges_changes = || self.sieves().flat_map(|it| &it.inputs).any(|input| self.scope.is_of_change(*input));
+        let judges_changes =
+            || self.filters().flat_map(|filter| &filter.inputs).any(|input| self.scope.describes_change(*input));
         if (self.soft_deletes && batch.logged.old_rows == OldRows::Partial)
             || (findings.deletes_blindly && (self.soft_deletes || judges_changes()))
         {
@@ -221,7 +248,7 @@ impl Program {
     }
 }
 
-/// The chosen rows. Columns that are not `needed` get a placeholder.
+/// Takes the chosen rows from each array. Columns that are not `needed` get a placeholder.
 fn select(arrays: &[ArrayRef], needed: &[usize], rows: &BooleanBuffer) -> Result<Vec<ArrayRef>> {
     if rows.count_set_bits() == rows.len() {
         return Ok(arrays.to_vec());

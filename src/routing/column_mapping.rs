@@ -1,4 +1,4 @@
-//! How a program's rows fit one target: under which key, in which columns, and how they are staged.
+//! How a program's outputs go into one target: under which key, into which columns, and how they are staged.
 
 use std::sync::Arc;
 
@@ -13,18 +13,19 @@ use crate::changelog::{
 use crate::error::Result;
 
 #[derive(Clone)]
-pub struct Fit {
+pub struct ColumnMapping {
     pub program: Arc<Program>,
-    /// The program's, with partition columns added to its key, and some timestamps in the target's milliseconds.
+    /// The program's schema, with the partition columns added to its key, and with some timestamps cut to the target's
+    /// milliseconds.
     pub schema: Arc<TableSchema>,
 }
 
-impl Fit {
+impl ColumnMapping {
     pub fn new(program: &Arc<Program>, partition: &[String]) -> Result<Self> {
         let mut schema = program.schema.clone();
         for name in partition.iter().filter(|_| !program.schema.key.is_empty()) {
-            let index =
-                position(&schema.columns, name).map_err(|it| it.within(format!("cannot partition {}", program.id)))?;
+            let index = position(&schema.columns, name)
+                .map_err(|error| error.within(format!("cannot partition {}", program.id)))?;
             if !schema.key.contains(&index) {
                 Arc::make_mut(&mut schema).key.push(index);
             }
@@ -32,8 +33,10 @@ impl Fit {
         Ok(Self { program: program.clone(), schema })
     }
 
-    /// A computed timestamp keeps to milliseconds where the target already has it so, as a table of Flink CDC's does.
-    /// `before` is the feed's last program. A column that had only milliseconds in that too is gaining digits now.
+    /// Cuts a computed timestamp to milliseconds if the target has only those, as a table that Flink CDC created does.
+    ///
+    /// `before` is the input's previous program. If that program also gave only milliseconds, the source column is
+    /// gaining digits now, and they are not cut.
     pub fn keep_milliseconds_of(&mut self, target: &TableSchema, before: Option<&Program>) {
         for (index, column) in self.program.schema.columns.iter().enumerate() {
             let coarse = match column.data_type {
@@ -43,28 +46,29 @@ impl Fit {
                 _ => continue,
             };
             let coarse_in =
-                |schema: &TableSchema| schema.column(&column.name).filter(|it| it.data_type == coarse).cloned();
-            if let Some(stored) = coarse_in(target).filter(|_| before.is_none_or(|it| coarse_in(&it.schema).is_none()))
+                |schema: &TableSchema| schema.column(&column.name).filter(|own| own.data_type == coarse).cloned();
+            if let Some(stored) =
+                coarse_in(target).filter(|_| before.is_none_or(|program| coarse_in(&program.schema).is_none()))
             {
                 Arc::make_mut(&mut self.schema).columns[index] = stored;
             }
         }
     }
 
-    /// Gives the program's rows the types of [`Fit::schema`].
+    /// Gives the program's rows the types of [`ColumnMapping::schema`].
     pub fn cut_to_milliseconds(&self, mut batch: ChangeBatch) -> ChangeBatch {
         for (array, column) in batch.columns.iter_mut().zip(&self.schema.columns) {
             if let DataType::CoarseTimestamp { zoned } = column.data_type
                 && let Some(micros) = array.as_primitive_opt::<TimestampMicrosecondType>()
             {
-                let millis = micros.unary::<_, TimestampMillisecondType>(|it| it.div_euclid(1000));
+                let millis = micros.unary::<_, TimestampMillisecondType>(|micros| micros.div_euclid(1000));
                 *array = Arc::new(millis.with_timezone_opt(zoned.then_some("UTC")));
             }
         }
         batch
     }
 
-    /// Whether no two source rows have the same key here.
+    /// Whether different source rows always have different keys in the target.
     pub fn is_unique(&self) -> bool {
         let (source, outputs) = (&self.program.source.key, &self.program.outputs);
         source.is_empty() == self.schema.key.is_empty()
@@ -72,14 +76,14 @@ impl Fit {
     }
 
     /// The key columns that an update can change, though the source's key stays.
-    pub fn moving_key(&self) -> impl Iterator<Item = usize> {
-        let moves = |index: &usize| self.program.beyond_key(self.program.outputs[*index].inputs()).next().is_some();
+    pub fn changeable_key_columns(&self) -> impl Iterator<Item = usize> {
+        let moves = |index: &usize| self.program.non_key_inputs(self.program.outputs[*index].inputs()).next().is_some();
         self.schema.key.iter().copied().filter(moves).filter(|_| !self.program.source.key.is_empty())
     }
 
-    /// Makes a delete and an insert of each update that changes the key.
-    pub fn split_moves(&self, batch: &mut ChangeBatch) -> Result<()> {
-        let (moving, rows) = (Vec::from_iter(self.moving_key()), batch.rows());
+    /// Turns each update that changes the target's key into a delete and an insert.
+    pub fn split_key_changes(&self, batch: &mut ChangeBatch) -> Result<()> {
+        let (moving, rows) = (Vec::from_iter(self.changeable_key_columns()), batch.rows());
         if moving.is_empty() {
             return Ok(());
         }
@@ -88,25 +92,32 @@ impl Fit {
             RowKind::Delete => batch.logged.old_rows == OldRows::Partial,
             RowKind::Insert | RowKind::Before => false,
         };
-        if (0..rows).any(lacks_old_row) || batch.absent.iter().any(|it| moving.contains(&it.column)) {
+        if (0..rows).any(lacks_old_row) || batch.absent.iter().any(|absent| moving.contains(&absent.column)) {
             return Err(self.program.lacks_old_row(&format!("the key ({})", self.schema.key_names().join(", "))));
         }
         for column in moving.iter().map(|index| &batch.columns[*index]).filter(|_| rows > 1) {
             for row in distinct(&column.slice(0, rows - 1), &column.slice(1, rows - 1))?.values().set_indices() {
                 if batch.kinds[row] == RowKind::Before {
                     (batch.kinds[row], batch.kinds[row + 1]) = (RowKind::Delete, RowKind::Insert);
-                    batch.absent.iter_mut().filter(|it| it.row == row + 1).for_each(|it| it.old_key_row = row);
+                    batch
+                        .absent
+                        .iter_mut()
+                        .filter(|absent| absent.row == row + 1)
+                        .for_each(|absent| absent.old_key_row = row);
                 }
             }
         }
         Ok(())
     }
 
-    /// The output that fills a column of the target. A key column that was renamed still fills its old self.
-    pub fn place(&self, target: &TableSchema, column: usize) -> Option<usize> {
-        let named = self.schema.columns.iter().position(|it| it.name == target.columns[column].name);
-        match target.key.iter().position(|it| *it == column) {
-            Some(nth) if named.is_none_or(|it| !self.schema.key.contains(&it)) => self.schema.key.get(nth).copied(),
+    /// The index of the output that fills a column of the target. A key column that the source has renamed still fills
+    /// the target's column of the old name.
+    pub fn output_for(&self, target: &TableSchema, column: usize) -> Option<usize> {
+        let named = self.schema.columns.iter().position(|output| output.name == target.columns[column].name);
+        match target.key.iter().position(|key_column| *key_column == column) {
+            Some(nth) if named.is_none_or(|output| !self.schema.key.contains(&output)) => {
+                self.schema.key.get(nth).copied()
+            }
             _ => named,
         }
     }
@@ -117,7 +128,7 @@ impl Fit {
             batch.columns.truncate(target.columns.len());
             return Ok(batch);
         }
-        let places = Vec::from_iter((0..target.columns.len()).map(|column| self.place(target, column)));
+        let places = Vec::from_iter((0..target.columns.len()).map(|column| self.output_for(target, column)));
         let fill = |(place, column): (&Option<usize>, &Column)| -> Result<ArrayRef> {
             let Some(place) = *place else { return Ok(new_null_array(&column.data_type.arrow(), batch.rows())) };
             convert(&batch.columns[place], &self.schema.columns[place].data_type, &column.data_type).map_err(|error| {
@@ -127,23 +138,27 @@ impl Fit {
             })
         };
         batch.columns = places.iter().zip(&target.columns).map(fill).collect::<Result<_>>()?;
-        let moved =
-            |it: &Absent| Some(Absent { column: places.iter().position(|place| *place == Some(it.column))?, ..*it });
+        let moved = |absent: &Absent| {
+            Some(Absent { column: places.iter().position(|place| *place == Some(absent.column))?, ..*absent })
+        };
         batch.absent = batch.absent.iter().filter_map(moved).collect();
         Ok(batch)
     }
 
-    /// The places in the source's key of the columns that no output stands for.
+    /// The positions, within the source's key, of the columns that no output stands for.
     fn hidden_key(&self) -> impl Iterator<Item = usize> {
         let is_hidden = |input: usize| !self.program.outputs.iter().any(|output| output.tells_apart(input));
         self.program.source.key.iter().enumerate().filter(move |(_, input)| is_hidden(**input)).map(|(nth, _)| nth)
     }
 
-    /// A staged copy has the outputs, which may be masked, under the source's key. `origins` are those of the outputs.
+    /// The columns of a staged copy: the outputs, which may be masked, under the source's key. `origins` are those of
+    /// the outputs.
     pub fn staged(&self, mut origins: Vec<Origin>, combines: bool) -> Alteration {
         let Program { source, outputs, .. } = &*self.program;
         let mut schema = TableSchema { columns: self.schema.columns.clone(), key: Vec::new() };
-        schema.key.extend(source.key.iter().filter_map(|input| outputs.iter().position(|it| it.tells_apart(*input))));
+        schema
+            .key
+            .extend(source.key.iter().filter_map(|input| outputs.iter().position(|output| output.tells_apart(*input))));
         for nth in self.hidden_key() {
             let name = format!("source key {nth}");
             schema.key.push(schema.columns.len());
@@ -159,7 +174,8 @@ impl Fit {
         Alteration { schema: Arc::new(schema), origins }
     }
 
-    /// `scope` has the source's key for the same rows.
+    /// Adds the key columns that a staged copy has besides the outputs. `scope` has the same rows before the
+    /// projection.
     pub fn to_stage(&self, mut batch: ChangeBatch, scope: &[ArrayRef]) -> Result<ChangeBatch> {
         for nth in self.hidden_key() {
             batch.columns.push(self.program.staged_key[nth].evaluate(scope, batch.rows(), 0)?);

@@ -1,0 +1,129 @@
+//! What a pipeline's tables should hold, given the present rows of their sources.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use arrow::array::ArrayRef;
+
+use super::Rules;
+use super::column_mapping::ColumnMapping;
+use super::fingerprint::{edited, fingerprint};
+use super::program::Program;
+use super::target::{Phase, Target};
+use crate::changelog::{ChangeBatch, SavedState, TableId, TableSchema};
+use crate::connector::Inspection;
+use crate::error::{Error, Result};
+
+/// What one table of the sink should hold. Its methods address its source tables by their index.
+pub struct Expected {
+    pub id: TableId,
+    pub schema: Arc<TableSchema>,
+    /// Whether the table is meant to keep rows that its sources no longer have.
+    pub keeps_rows: bool,
+    lost_columns: BTreeSet<String>,
+    mappings: Vec<ColumnMapping>,
+}
+
+/// Returns what each of the pipeline's tables should hold, and applies the masks to `inspection`. `stored` is the
+/// router's part of the checkpoint that `inspection` is from. Fails unless that checkpoint was made by these rules.
+pub fn expectations(rules: &Rules, stored: Option<&SavedState>, inspection: &mut Inspection) -> Result<Vec<Expected>> {
+    let (mut rules, mut targets) = rules.resumed(stored)?;
+    let masks = rules.open_masks();
+    inspection.mask(&masks)?;
+    rules.update_masks(masks.take_changes());
+    let sources = inspection.tables.iter().map(|(id, table)| (id.clone(), table.schema.clone()));
+    let (rules, sources) = (&rules, &BTreeMap::from_iter(sources));
+    for (id, schema) in sources {
+        let is_stored =
+            |to: &TableId| targets.iter().any(|target| target.id == *to && target.inputs.position(id).is_some());
+        let wanted = rules.targets(id);
+        let is_plain = wanted.contains(id) && !is_stored(id);
+        if let Some(to) = wanted.iter().find(|to| *to != id && !is_stored(to)) {
+            return Err(other_rules(format!("the pipeline does not send {id} to {to}")));
+        } else if let Some(other) =
+            targets.iter().find(|target| target.inputs.position(id).is_some() && !wanted.contains(&target.id))
+        {
+            return Err(other_rules(format!("the pipeline sends {id} to {}", other.id)));
+        } else if is_plain {
+            let mut target = Target::with_schema(id, schema.clone());
+            target.inputs.add_live(id);
+            targets.push(target);
+        }
+    }
+    targets.retain(|target| target.keeps_rows || !target.inputs.is_empty());
+    targets.retain(|target| target.inputs.iter().all(|input| sources.contains_key(&input.source)));
+    targets.sort_by(|a, b| a.id.cmp(&b.id));
+    targets.iter().map(|target| expect(target, rules, sources)).collect()
+}
+
+fn expect(target: &Target, rules: &Rules, sources: &BTreeMap<TableId, Arc<TableSchema>>) -> Result<Expected> {
+    let mut mappings = Vec::new();
+    for (input, schema) in target.inputs.iter().filter_map(|input| Some((input, sources.get(&input.source)?))) {
+        let mapping = target.mapping_for(&Arc::new(Program::bind(rules, &input.source, schema.clone())?), rules)?;
+        let parts = edited(&input.rules, &fingerprint(&mapping, &target.columns.schema, rules));
+        if !parts.is_empty() && input.phase != Phase::Suspended {
+            return Err(other_rules(format!(
+                "the rows of {} were written with another {}",
+                target.id,
+                parts.join(" and ")
+            )));
+        }
+        mappings.push(mapping);
+    }
+    let keeps_rows = target.keeps_rows || mappings.iter().any(|mapping| mapping.program.soft_deletes);
+    Ok(Expected {
+        id: target.id.clone(),
+        schema: target.columns.schema.clone(),
+        keeps_rows,
+        lost_columns: target.columns.lost.clone(),
+        mappings,
+    })
+}
+
+fn other_rules(cause: String) -> Error {
+    Error::usage(cause).help("name the pipeline file that it runs from, or give the flags that it runs with")
+}
+
+impl Expected {
+    /// The table's source tables. It has none if they were all dropped and it keeps their rows.
+    pub fn sources(&self) -> impl Iterator<Item = &TableId> {
+        self.mappings.iter().map(|mapping| &mapping.program.id)
+    }
+
+    /// Whether the same source rows give the same rows here at any time.
+    pub fn has_repeatable_rows(&self) -> bool {
+        let varies = |program: &Program| {
+            program.filters().any(|filter| {
+                filter.is_volatile || filter.inputs.iter().any(|input| program.scope.describes_change(*input))
+            })
+        };
+        !self.mappings.iter().any(|mapping| varies(&mapping.program))
+    }
+
+    pub fn fills(&self, source: usize, column: usize) -> bool {
+        self.mappings[source].output_for(&self.schema, column).is_some()
+    }
+
+    /// Whether the column may hold old values that the source no longer has.
+    pub fn keeps_values(&self, column: usize) -> bool {
+        let filling = (0..self.mappings.len()).filter(|source| self.fills(*source, column)).count();
+        filling == 0 || (filling < self.mappings.len() && self.lost_columns.contains(&self.schema.columns[column].name))
+    }
+
+    /// Whether the same source row gives the same value in this column at any time.
+    pub fn is_repeatable(&self, column: usize) -> bool {
+        let repeats = |mapping: &ColumnMapping| {
+            mapping
+                .output_for(&self.schema, column)
+                .is_none_or(|output| mapping.program.is_repeatable(&mapping.program.outputs[output]))
+        };
+        self.mappings.iter().all(repeats)
+    }
+
+    /// Transforms rows of a source table into the table's columns.
+    pub fn make(&self, source: usize, batch: ChangeBatch, now_millis: i64) -> Result<Vec<ArrayRef>> {
+        let mapping = &self.mappings[source];
+        let made = mapping.cut_to_milliseconds(mapping.program.run(batch, now_millis)?.batch);
+        Ok(mapping.conform(made, &self.id, &self.schema)?.columns)
+    }
+}

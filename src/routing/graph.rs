@@ -1,0 +1,113 @@
+//! Which source tables go to which targets.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use super::lineage::Lineage;
+use super::program::Program;
+use super::target::Target;
+use super::{RoutingContext, Rules};
+use crate::changelog::{Alteration, TableId};
+use crate::error::{Error, Result};
+
+#[derive(Default)]
+pub struct SourceTable {
+    /// `None` while today's rules cannot be bound to the columns that the table was resumed with.
+    pub program: Option<Arc<Program>>,
+    pub targets: Vec<TableId>,
+}
+
+/// Each source table lists its targets, and each of those has the table among its inputs.
+#[derive(Default)]
+pub struct RouteGraph {
+    pub sources: BTreeMap<TableId, SourceTable>,
+    pub targets: BTreeMap<TableId, Target>,
+}
+
+impl RouteGraph {
+    pub fn program(&self, source: &TableId) -> Option<&Arc<Program>> {
+        self.sources.get(source)?.program.as_ref()
+    }
+
+    pub fn targets_of(&self, source: &TableId) -> Vec<TableId> {
+        self.sources.get(source).map(|table| table.targets.clone()).unwrap_or_default()
+    }
+
+    pub fn target(&mut self, id: &TableId) -> Result<&mut Target> {
+        self.targets.get_mut(id).ok_or_else(|| Error::internal(format!("the target {id} vanished")))
+    }
+
+    /// The target `id`, and the index of `source` among its inputs.
+    pub fn route(&mut self, source: &TableId, id: &TableId) -> Result<(&mut Target, usize)> {
+        let target = self.target(id)?;
+        let index = target.inputs.position(source);
+        Ok((target, index.ok_or_else(|| Error::internal(format!("{source} does not feed {id}")))?))
+    }
+
+    /// Gives a source table the program for its new columns. Also returns how that program's outputs relate to those
+    /// of the program before.
+    pub fn bind(&mut self, source: &TableId, alteration: Alteration, rules: &Rules) -> Result<(Arc<Program>, Lineage)> {
+        let program = Arc::new(Program::bind(rules, source, alteration.schema)?);
+        let unbound = || SourceTable { program: None, targets: rules.targets(source) };
+        let lineage = match self.sources.entry(source.clone()).or_insert_with(unbound).program.replace(program.clone())
+        {
+            Some(old) => Lineage::trace(&old, &program, &alteration.origins),
+            None => Lineage::unchanged(&program),
+        };
+        Ok((program, lineage))
+    }
+
+    /// Returns the target `id`, which `program` is about to write to, and creates it if it is new.
+    pub async fn open_target(
+        &mut self,
+        id: &TableId,
+        program: &Arc<Program>,
+        is_copied: bool,
+        context: &mut RoutingContext<'_>,
+    ) -> Result<&mut Target> {
+        if self.targets.get(id).is_none_or(|target| is_copied || target.inputs.position(&program.id).is_none()) {
+            let known = context.sink.inspect(id, context.rules.options(&program.id)).await?;
+            match self.targets.get_mut(id) {
+                Some(target) => target.combines = known.combines,
+                None => drop(self.targets.insert(id.clone(), Target::open(id, program, known, is_copied, context)?)),
+            }
+        }
+        self.target(id)
+    }
+
+    /// Makes a source table from an earlier run an input of a further target, because the rules were edited.
+    pub async fn add_route(
+        &mut self,
+        source: &TableId,
+        to: &TableId,
+        program: Option<&Arc<Program>>,
+        context: &mut RoutingContext<'_>,
+    ) -> Result<()> {
+        if let Some(program) = program.filter(|_| !context.rules.can_copy_again) {
+            tracing::warn!("{source} goes to {to} from now on, without its earlier messages");
+            let target = self.open_target(to, program, false, context).await?;
+            return target.start_without_copy(program, &Lineage::unchanged(program), context).await;
+        }
+        let target = match program {
+            Some(program) => self.open_target(to, program, true, context).await?,
+            None => self.targets.entry(to.clone()).or_insert_with(|| Target::new(to)),
+        };
+        let index = target.inputs.join(source);
+        target.inputs[index].suspend(to, &format!("it goes to {to} now"), context).await
+    }
+
+    /// Takes a source table out of the inputs of the target `id`.
+    pub async fn remove_route(
+        &mut self,
+        source: &TableId,
+        id: &TableId,
+        is_dropped: bool,
+        context: &mut RoutingContext<'_>,
+    ) -> Result<()> {
+        let (target, index) = self.route(source, id)?;
+        if target.remove_input(index, is_dropped, context).await? {
+            self.targets.remove(id);
+        }
+        Ok(())
+    }
+}

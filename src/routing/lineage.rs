@@ -1,0 +1,107 @@
+//! What a change of the source's columns means for the rows that a transform has already made.
+
+use super::program::{Output, Program};
+use crate::changelog::{Column, DataType, Datum, Origin, TableSchema};
+
+pub struct Lineage {
+    /// For each output of the new program, where the old rows have its value.
+    pub origins: Vec<Origin>,
+    /// Set if the old rows are not what the new program would have made of them, so that the table needs a new copy.
+    pub recopy_reason: Option<String>,
+}
+
+impl Lineage {
+    /// The lineage of a table's first program, which has no old rows to account for.
+    pub fn unchanged(program: &Program) -> Self {
+        Self { origins: Origin::by_name(&program.schema, |_| true), recopy_reason: None }
+    }
+
+    /// Relates the outputs of `new` to those of `old`. `origins` does the same for their source columns.
+    pub fn trace(old: &Program, new: &Program, origins: &[Origin]) -> Self {
+        let old_outputs = OldOutputs { source: &old.source, outputs: &old.outputs, columns: &old.schema.columns };
+        let was = |column: &Column| old.scope.columns.iter().position(|before| before.name == column.name);
+        let is_unchanged = |&input: &usize| {
+            let column = &new.scope.columns[input];
+            match (origins.get(input), was(column)) {
+                (None, _) => true,
+                (Some(Origin::Column(name)), Some(before)) => {
+                    *name == column.name && computes_alike(&old.scope.columns[before].data_type, &column.data_type)
+                }
+                // The rules referred to the column before any row had it, or it has had only NULLs.
+                (Some(Origin::Value(Datum::Null)), Some(before)) => {
+                    before >= old.scope.width || !new.source_has_catalog
+                }
+                _ => false,
+            }
+        };
+        let mut affected =
+            new.filters().find(|condition| !condition.inputs.iter().all(is_unchanged)).map(|_| "its filter".to_owned());
+        let mut origin = |(output, column): (&Output, &Column)| {
+            let known = match (output, output.inputs().first().and_then(|input| origins.get(*input))) {
+                (Output::Passed(_), Some(Origin::Column(name))) => {
+                    old_outputs.passed_as(name, &column.name).map(Origin::Column)
+                }
+                (Output::Passed(_), Some(Origin::Numbers(name, spelling))) => {
+                    old_outputs.passed_as(name, &column.name).map(|name| Origin::Numbers(name, *spelling))
+                }
+                (Output::Passed(_), Some(value)) => Some(value.clone()),
+                (Output::Computed(hash), Some(origin)) if hash.is_hash_of_column() => {
+                    old_outputs.hash_origin(origin, &new.scope.columns[hash.inputs()[0]], &column.name)
+                }
+                _ => output.inputs().iter().all(is_unchanged).then(|| Origin::Column(column.name.clone())),
+            };
+            known.filter(|origin| origin.column().is_none_or(|name| old.schema.column(name).is_some())).unwrap_or_else(
+                || {
+                    affected = Some(format!("`{}`", column.name));
+                    let before =
+                        old.schema.column(&column.name).filter(|before| before.data_type.widens_to(&column.data_type));
+                    before.map_or(Origin::Value(Datum::Null), |kept| Origin::Column(kept.name.clone()))
+                },
+            )
+        };
+        let origins = new.outputs.iter().zip(&new.schema.columns).map(&mut origin).collect();
+        Self { origins, recopy_reason: affected.map(|what| format!("a column that {what} depends on has changed")) }
+    }
+}
+
+/// A FLOAT that becomes a DOUBLE keeps its value, but not its text nor the rounding of its sums.
+fn computes_alike(old: &DataType, new: &DataType) -> bool {
+    old == new || (old.widens_to(new) && *old != DataType::Float)
+}
+
+/// The outputs of the program before the change, in which old values are looked for.
+struct OldOutputs<'a> {
+    source: &'a TableSchema,
+    outputs: &'a [Output],
+    /// The name and type of each output.
+    columns: &'a [Column],
+}
+
+impl OldOutputs<'_> {
+    /// Finds the old output that is the hash of a source column. `column` is that source column as it is now. A hash
+    /// depends only on the value's text, which an integer keeps when its column becomes text.
+    fn hash_origin(&self, origin: &Origin, column: &Column, preferred: &str) -> Option<Origin> {
+        let Some(name) = origin.column() else {
+            return (*origin == Origin::Value(Datum::Null)).then(|| origin.clone());
+        };
+        let input = self.source.columns.iter().position(|column| column.name == name)?;
+        let (was, is) = (&self.source.columns[input].data_type, &column.data_type);
+        let is_hash = |output: &Output| {
+            output.expression().is_some_and(|hash| hash.is_hash_of_column() && hash.inputs() == [input])
+        };
+        let names =
+            self.outputs.iter().zip(self.columns).filter(|(output, _)| is_hash(output)).map(|(_, column)| &column.name);
+        let name = names.max_by_key(|name| *name == preferred)?;
+        (computes_alike(was, is) || (was.is_integer() && *is == DataType::String)).then(|| Origin::Column(name.clone()))
+    }
+
+    /// The name of an output that passes this source column on unchanged. Of several, `preferred` is chosen.
+    fn passed_as(&self, source_column: &str, preferred: &str) -> Option<String> {
+        let input = self.source.columns.iter().position(|column| column.name == source_column)?;
+        let outputs = self.outputs.iter().zip(self.columns);
+        let names = outputs
+            .filter(|(output, _)| matches!(output, Output::Passed(passed) if *passed == input))
+            .map(|(_, column)| &column.name);
+        names.max_by_key(|name| (*name == preferred, *name == source_column)).cloned()
+    }
+}

@@ -1,0 +1,223 @@
+//! How the copies of several source tables make one target.
+//!
+//! A lake takes one copy of a table at a time, and a row may come twice in a copy. So only one input is copied straight
+//! into the target, and never one whose rows a merge engine would add up. The other inputs are staged, and merged into
+//! the target as changes. Readers see the target change once all copies are done. A stream cannot stage, and takes all
+//! copies side by side.
+
+use std::sync::Arc;
+
+use super::staged::StagedCopy;
+use super::{Phase, Target};
+use crate::changelog::{Alteration, Change, SizeEstimate};
+use crate::error::Result;
+use crate::routing::RoutingContext;
+use crate::routing::behavior::Mode;
+use crate::routing::column_mapping::ColumnMapping;
+use crate::routing::evolve::InputChange;
+use crate::routing::fingerprint::fingerprint;
+use crate::routing::lineage::Lineage;
+use crate::routing::program::Program;
+
+impl Target {
+    pub async fn start_copy(
+        &mut self,
+        program: &Arc<Program>,
+        lineage: &Lineage,
+        size: SizeEstimate,
+        context: &mut RoutingContext<'_>,
+    ) -> Result<()> {
+        let (index, mapping) = (self.inputs.join(&program.id), self.mapping_for(program, context.rules)?);
+        // A copy that starts for another reason, such as a lost position, is no consent to an edit of the rules.
+        if !self.is_recopy_requested(context)
+            && let Some(refusal) = self.inputs.take_refusal()
+        {
+            return Err(refusal);
+        }
+        let input = &self.inputs[index];
+        let old = input.mapping.as_ref().filter(|_| input.has_rows || input.phase != Phase::Suspended);
+        let old = old.map(|old| &*old.schema);
+        let new = Alteration { schema: mapping.schema.clone(), origins: lineage.origins.clone() };
+        let mut change = InputChange { source: &program.id, old, new: &new, is_shared: self.inputs.is_shared() };
+        let replaces = self.is_replaced_by(index, context) && !self.carries_kept_columns(&mapping, &change, context);
+        change.is_shared = self.inputs.len() > 1 || !replaces;
+        let is_alone =
+            self.inputs.iter().enumerate().all(|(nth, other)| nth == index || other.phase == Phase::Suspended);
+        let alteration = match replaces && self.columns.is_new && is_alone {
+            true => new.clone(),
+            false => self.columns.evolved(&self.id, &change, context.rules)?,
+        };
+
+        if replaces {
+            self.clear_for(index, context).await?;
+        }
+        let is_direct = !context.sink.can_stage() || (replaces && (mapping.is_unique() || !self.combines));
+        let size_so_far = self.empty_copy_size.filter(|_| !replaces && context.sink.can_stage());
+        if let Some(so_far) = size_so_far.or(replaces.then(SizeEstimate::default)) {
+            // Until a row is sent, starting the copy over costs nothing, and lets the sink choose its buckets for the
+            // rows of all inputs.
+            let size = SizeEstimate { rows: so_far.rows + size.rows, bytes: so_far.bytes + size.bytes };
+            self.columns.schema = alteration.schema.clone();
+            self.send(Change::CopyStarted { alteration, size }, context).await?;
+            self.is_copying = true;
+            self.empty_copy_size = Some(size);
+        } else {
+            self.send_alteration(alteration, context).await?;
+        }
+        if !is_direct {
+            let alteration = mapping.staged(new.origins, self.combines);
+            StagedCopy::new(&program.id, &self.id)
+                .apply(Change::CopyStarted { alteration, size }, context.sink)
+                .await?;
+        } else if replaces {
+            self.inputs[index].release_staged_copy(&self.id, context.sink).await?;
+        } else {
+            context.sink.extend_copy(&self.id);
+            self.is_copying = true;
+        }
+        let input = &mut self.inputs[index];
+        input.phase = if is_direct { Phase::Direct } else { Phase::Staged };
+        input.has_rows &= !replaces;
+        input.is_copied = false;
+        input.needs_copy = None;
+        input.refusal = None;
+        input.rules = fingerprint(&mapping, &self.columns.schema, context.rules);
+        input.mapping = Some(mapping);
+        Ok(())
+    }
+
+    /// Whether the sink wants this table copied again, as it does after `inlet recopy`.
+    fn is_recopy_requested(&self, context: &RoutingContext) -> bool {
+        context.sink.tables_needing_copy().contains_key(&self.id)
+    }
+
+    /// Whether this input's copy replaces all of the target's rows, instead of being added to them.
+    fn is_replaced_by(&self, index: usize, context: &RoutingContext) -> bool {
+        let (has_rows, is_sole) = (self.inputs[index].has_rows, self.inputs.len() == 1);
+        if self.is_copying {
+            return has_rows || is_sole;
+        }
+        if self.columns.is_new || !self.keeps_rows {
+            return self.columns.is_new || has_rows || is_sole || self.is_recopy_requested(context);
+        }
+        // Without a key, or with a merge engine that combines rows, a row that is sent again would count twice.
+        let would_double = has_rows && (self.columns.schema.key.is_empty() || self.combines);
+        let replaces = would_double || self.is_recopy_requested(context);
+        match (replaces, has_rows) {
+            (true, _) => tracing::warn!("{} loses the rows that it had kept, and that its source lacks", self.id),
+            (false, true) => tracing::warn!(
+                "{} keeps rows that its source lacks, so the new copy is laid over it, and misses rows that were deleted \
+                 unseen; `inlet recopy` would replace all",
+                self.id
+            ),
+            (false, false) => {}
+        }
+        replaces
+    }
+
+    /// Whether the target has columns that no input fills any more, and whose values can be carried over to the copied
+    /// rows by key. The copy is then staged. If such values cannot be carried over, this warns that they are lost.
+    fn carries_kept_columns(
+        &self,
+        mapping: &ColumnMapping,
+        change: &InputChange,
+        context: &mut RoutingContext,
+    ) -> bool {
+        let has_values = !self.columns.is_new
+            && !self.is_copying
+            && context.sink.can_stage()
+            && self.inputs.iter().any(|input| input.has_rows);
+        let evolved = has_values.then(|| self.columns.evolved(&self.id, change, context.rules).ok()).flatten();
+        let Some(Alteration { schema, .. }) = evolved else { return false };
+        let others = self.inputs.iter().filter(|input| input.source != *change.source);
+        let mappings = Vec::from_iter(others.filter_map(|input| input.mapping.as_ref()).chain([mapping]));
+        let is_unfilled =
+            |column: &usize| mappings.iter().all(|mapping| mapping.output_for(&schema, *column).is_none());
+        let Some(kept) = (0..schema.columns.len()).find(is_unfilled) else { return false };
+        let keeps_key = !schema.key.is_empty() && schema.key_names() == self.columns.schema.key_names();
+        let carries = keeps_key && !self.inputs.is_shared() && !self.combines && !self.is_recopy_requested(context);
+        if !carries {
+            tracing::warn!(
+                "{} loses the values of the columns that it had kept, such as `{}`",
+                self.id,
+                schema.columns[kept].name
+            );
+        }
+        carries
+    }
+
+    /// Forgets the target's rows, which the copy of the input at `leader` is about to replace.
+    async fn clear_for(&mut self, leader: usize, context: &mut RoutingContext<'_>) -> Result<()> {
+        // Rows and values that the table was told to keep stay in a tag, unless the user has asked for this copy.
+        let has_kept =
+            self.keeps_rows || (!self.columns.lost.is_empty() && context.rules.behavior.mode != Mode::Evolve);
+        if has_kept && !self.columns.is_new && !self.is_recopy_requested(context) {
+            context.sink.keep_replaced_rows(&self.id);
+        }
+        self.inputs.clear_for(leader, &self.id, context).await?;
+        self.keeps_rows = false;
+        self.columns.lost.clear();
+        Ok(())
+    }
+
+    /// Passes on `CopiedChunk` or `CopiedAll`. Both are about one input only, so a stream that takes the copies of
+    /// several inputs does not get them.
+    pub async fn mark_copy(&mut self, index: usize, mark: Change, context: &mut RoutingContext<'_>) -> Result<()> {
+        if let Some(staged) = self.inputs[index].staged_copy(&self.id) {
+            staged.apply(mark, context.sink).await
+        } else if self.inputs[index].phase != Phase::Suspended && (context.sink.can_stage() || self.inputs.len() == 1) {
+            self.send(mark, context).await
+        } else {
+            Ok(())
+        }
+    }
+
+    pub async fn end_copy(&mut self, index: usize, context: &mut RoutingContext<'_>) -> Result<()> {
+        let input = &mut self.inputs[index];
+        // A live input's copy was begun by a release whose checkpoints did not store targets.
+        self.is_copying |= input.phase == Phase::Live;
+        input.is_copied = input.is_copying();
+        self.finish_copies(context).await
+    }
+
+    /// Ends the sink's copy if no input is still being copied, and merges the staged copies that are complete.
+    pub(super) async fn finish_copies(&mut self, context: &mut RoutingContext<'_>) -> Result<()> {
+        if self.is_copying {
+            if self.inputs.iter().any(|input| input.phase != Phase::Live && !input.is_copied) {
+                return Ok(());
+            }
+            self.send(Change::CopiedAll, context).await?;
+            self.send(Change::CopyFinished, context).await?;
+            self.is_copying = false;
+            self.columns.is_new = false;
+        }
+        for index in 0..self.inputs.len() {
+            if std::mem::take(&mut self.inputs[index].is_copied) {
+                self.merge_staged_copy(index, context).await?;
+                self.inputs[index].phase = Phase::Live;
+            }
+        }
+        Ok(())
+    }
+
+    async fn merge_staged_copy(&mut self, index: usize, context: &mut RoutingContext<'_>) -> Result<()> {
+        let (is_shared, schema) = (self.inputs.is_shared(), &self.columns.schema);
+        let input = &mut self.inputs[index];
+        let Some(staged) = input.staged_copy(&self.id) else { return Ok(()) };
+        let mapping = input.mapping()?;
+        let kept =
+            Vec::from_iter((0..schema.columns.len()).filter(|column| mapping.output_for(schema, *column).is_none()));
+        let had_rows = std::mem::replace(&mut input.has_rows, true);
+        let is_enough_to_overwrite = kept.is_empty() && self.keeps_rows;
+        if had_rows && !is_enough_to_overwrite && !is_shared && !self.combines {
+            staged.merge_keeping_columns(&mapping, schema, &kept, self.keeps_rows, context.sink).await?;
+        } else {
+            staged.merge(&mapping, schema, context.sink).await?;
+            if had_rows && !self.keeps_rows {
+                let cause = format!("another table joined {} during its copy", self.id);
+                input.mark_needs_copy(&self.id, cause, context.rules)?;
+            }
+        }
+        staged.release(context.sink).await
+    }
+}
