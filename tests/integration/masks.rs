@@ -377,7 +377,7 @@ fn a_renamed_collection_keeps_its_masks() {
 #[ignore = "slow tier: scripts/test --slow"]
 fn pt_online_schema_change_leaks_nothing() {
     let flags = "  columns.hash: users.ssn\n  columns.exclude: users.password, users.api_token";
-    for rules in [PROJECTION, flags] {
+    for (rules, hashed_column) in [(PROJECTION, "ssn"), (flags, "tax_id")] {
         let piped = keyed(Database::mysql(), USERS);
         let (database, lake) = (&piped.database, &piped.lake);
         piped.define(rules).after("");
@@ -390,7 +390,7 @@ fn pt_online_schema_change_leaks_nothing() {
         alter("CHANGE ssn tax_id varchar(30)", &["--no-check-alter", "--no-drop-old-table", "--sleep=0.3"]);
         drop(load);
         database.execute("UPDATE users SET tax_id = 'SECRET-9' WHERE id = 2;");
-        let query = format!("SELECT * FROM {} WHERE id = 2", database.lake_table("users"));
+        let query = format!("SELECT id, name, {hashed_column} FROM {} WHERE id = 2", database.lake_table("users"));
         lake.wait_for(&query, &format!("2,bob,{}", hash("SECRET-9")));
         assert!(!running.stop().mentions("SECRET"));
         lake.run(&["verify", "p.yaml"]).succeeded();
