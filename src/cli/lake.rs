@@ -1,4 +1,4 @@
-//! A warehouse as commands see it: tables that a pipeline owns are at that pipeline's newest cut.
+//! A warehouse as commands see it: a table that a pipeline owns is read as of that pipeline's newest snapshot set.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -18,15 +18,16 @@ use crate::table::{Layout, TableFolder, Version, list_tables};
 
 pub struct Lake {
     pub catalog: Catalog,
-    /// For each table in a cut: its pipeline, and its state there.
+    /// For each table in a snapshot set: its pipeline, and its state there.
     pub owners: BTreeMap<TableId, (String, TableState)>,
-    /// For tables in no cut: the pipeline that may be in the middle of their first checkpoint.
+    /// For tables in no snapshot set: the pipeline that may be in the middle of their first checkpoint.
     claims: BTreeMap<TableId, String>,
 }
 
 impl Lake {
     pub async fn open(warehouse: &Folder, env: &Environment) -> Result<Self> {
-        // Listed before the cuts are read, so that a table that is being published is not seen ahead of its cut.
+        // The tables are listed before the snapshot sets are read, so that a table that is being published is not seen
+        // ahead of its set.
         let mut tables: BTreeMap<_, _> =
             list_tables(warehouse).await?.into_iter().map(|id| (id, Pin::Latest { warning: None })).collect();
         let journals = Journal::all(warehouse).await?;
@@ -35,7 +36,7 @@ impl Lake {
         }
         let mut owners = BTreeMap::new();
         for journal in journals {
-            for table in journal.newest_snapshot_set().await?.map_or_else(Vec::new, |cut| cut.tables) {
+            for table in journal.newest_snapshot_set().await?.map_or_else(Vec::new, |set| set.tables) {
                 tables.insert(table.id.clone(), pin(&table, &journal.name));
                 owners.insert(table.id, (journal.name.clone(), table.state));
             }
@@ -47,7 +48,7 @@ impl Lake {
         })
     }
 
-    /// For a command that has to keep clear of checkpoints.
+    /// Also finds the owners of the tables that no snapshot set names yet, for a command that must not meet a checkpoint.
     pub async fn with_claims(mut self) -> Result<Self> {
         let journals = Journal::all(&self.catalog.warehouse).await?;
         for id in self.catalog.tables.keys().filter(|id| !journals.is_empty() && !self.owners.contains_key(id)) {
@@ -65,7 +66,7 @@ impl Lake {
         Ok(self)
     }
 
-    /// As it is now.
+    /// Reads the warehouse again.
     pub async fn again(&self) -> Result<Self> {
         Self::open(&self.catalog.warehouse, &self.catalog.env).await
     }
@@ -93,7 +94,7 @@ impl Lake {
             .help(guess.unwrap_or("`inlet table list` shows the tables".into()))
     }
 
-    /// The table of this name, or those that match these globs. Without either, all.
+    /// Returns the table of this name, or the tables that match these globs. `None` stands for all tables.
     pub fn matching(&self, globs: Option<&str>) -> Result<Vec<&TableId>> {
         let Some(text) = globs else { return Ok(self.catalog.tables.keys().collect()) };
         if let Ok(id) = self.find(text) {
@@ -105,7 +106,7 @@ impl Lake {
         if found.is_empty() { Err(self.unknown(text)) } else { Ok(found) }
     }
 
-    /// With its newest schema and snapshot, whatever the cut, for a command that changes it.
+    /// Returns a table's newest schema and snapshot, whatever the snapshot set says, for a command that changes it.
     pub async fn writable(&self, id: &TableId) -> Result<Option<(Arc<Layout>, Version)>> {
         let folder = self.folder(id).await?;
         let version = Version::latest(&folder).await?;
@@ -118,15 +119,15 @@ impl Lake {
         Ok(Journal::new(&self.catalog.warehouse, pipeline).newest_record().await?.and_then(|record| record.sink))
     }
 
-    /// Under the pipeline that owns them, if one does.
+    /// Groups tables by the pipeline that owns them, if one does.
     pub fn by_owner<'a>(&self, ids: Vec<&'a TableId>) -> BTreeMap<Option<&str>, Vec<&'a TableId>> {
         let mut groups: BTreeMap<_, Vec<_>> = BTreeMap::new();
         ids.into_iter().for_each(|id| groups.entry(self.owner(id)).or_default().push(id));
         groups
     }
 
-    /// Does `work` while no checkpoint of the pipeline is under way, if one is named.
-    pub async fn pausing<T>(
+    /// Does `work` under a maintenance lease on the pipeline, if one is named, so that no checkpoint runs meanwhile.
+    pub async fn while_paused<T>(
         &self,
         pipeline: Option<&str>,
         marks: &[(TableId, Mark)],

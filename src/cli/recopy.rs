@@ -37,7 +37,7 @@ pub async fn execute_on(lake: &Lake, arguments: Arguments) -> Result<()> {
     }
     for (owner, ids) in groups {
         let marks = Vec::from_iter(ids.iter().map(|id| ((*id).clone(), Mark::NeedsCopy)));
-        lake.pausing(owner, &marks, async { Ok(()) }).await?;
+        lake.while_paused(owner, &marks, async { Ok(()) }).await?;
         print(&String::from_iter(ids.iter().map(|id| format!("{id}: will be copied again\n"))))?;
     }
     Ok(())

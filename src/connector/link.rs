@@ -27,7 +27,7 @@ pub enum Message {
     /// comes before the copies and drops that follow from it.
     PositionLost,
     /// The source has dealt with one table of a [`TableRequest::Copy`]. If it follows the table, the copy has started,
-    /// or the source's next barrier stores that it is owed.
+    /// or the source's next barrier stores that the copy is still to come.
     CopyRequestAnswered {
         table: TableId,
         is_followed: bool,

@@ -81,5 +81,5 @@ pub async fn clean_staged_copies(
         concurrently(files.iter().map(|file| file.folder.delete_listed(&file.name)).collect()).await?;
         Ok(files)
     };
-    lake.pausing(Some(pipeline), &[], remove).await
+    lake.while_paused(Some(pipeline), &[], remove).await
 }

@@ -127,7 +127,7 @@ async fn delete(lake: &Lake, ids: Vec<&TableId>, name: &str) -> Result<()> {
     for (owner, ids) in owners.into_iter().filter_map(|(owner, ids)| Some((owner?, ids))) {
         let tags = rescue_tags(lake.sink_state(owner).await?.as_ref());
         if ids.iter().any(|id| tags.get(id).is_some_and(|tags| tags.contains(name))) {
-            lake.pausing(Some(owner), &[], async { Ok(()) }).await?;
+            lake.while_paused(Some(owner), &[], async { Ok(()) }).await?;
         }
     }
     if found {
@@ -149,7 +149,7 @@ impl Rollback {
             let (layout, _) = lake.writable(id).await?.ok_or_else(|| lake.unknown(&self.one.table))?;
             maintenance::roll_back(&layout, &moment).await
         };
-        let snapshot = lake.pausing(lake.owner(id), &[(id.clone(), Mark::Rewinding)], work).await?;
+        let snapshot = lake.while_paused(lake.owner(id), &[(id.clone(), Mark::Rewinding)], work).await?;
         match lake.again().await?.state(id) {
             Some(TableState::Detached) => {
                 tracing::warn!("{id} no longer follows its source; `inlet recopy` attaches it again")

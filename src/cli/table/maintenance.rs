@@ -116,7 +116,7 @@ async fn for_each_table(
             }
             Ok(())
         };
-        lake.pausing(owner.filter(|_| pauses), &[], each).await?;
+        lake.while_paused(owner.filter(|_| pauses), &[], each).await?;
     }
     Ok(())
 }
@@ -223,7 +223,7 @@ impl Expire {
                     !layout.schema.partition_keys.is_empty() && version.last_purge().is_some()
                 });
             }
-            lake.pausing(owner.filter(|_| is_needed), &[], async { Ok(()) }).await?;
+            lake.while_paused(owner.filter(|_| is_needed), &[], async { Ok(()) }).await?;
         }
         Ok(())
     }
@@ -238,7 +238,7 @@ impl Rescale {
             maintenance::rescale(&layout, &mut version, self.buckets, &Resources::of(self.budget.memory)).await
         };
         check_not_copying(lake, id)?;
-        lake.pausing(lake.owner(id), &[], work).await?;
+        lake.while_paused(lake.owner(id), &[], work).await?;
         report(format!("{id}: {} buckets", self.buckets))
     }
 }

@@ -21,7 +21,7 @@ use self::topics::Topics;
 use super::stream::encoder::{Encoder, add_message_id};
 use super::stream::partitioning::Partitioning;
 use super::stream::records::Record;
-use super::stream::{Output, Table};
+use super::stream::{Output, StreamTable};
 use crate::changelog::TableId;
 use crate::environment::Environment;
 use crate::error::{Error, Result};
@@ -110,7 +110,7 @@ impl KafkaOutput {
         })
     }
 
-    fn headers(&self, table: &Table) -> Vec<(String, String)> {
+    fn headers(&self, table: &StreamTable) -> Vec<(String, String)> {
         let mut headers = self.config.headers.clone();
         if self.config.names_table_in_headers {
             let names = [("namespace", ""), ("schemaName", &table.id.database), ("tableName", &table.id.table)];
@@ -123,12 +123,12 @@ impl KafkaOutput {
         headers
     }
 
-    fn encoder(&self, table: &Table) -> Result<&Encoder> {
+    fn encoder(&self, table: &StreamTable) -> Result<&Encoder> {
         self.encoders.get(&table.id).ok_or_else(|| Error::internal("a table was not described"))
     }
 
     /// Writes the table's name and the key's columns into `key`, and returns the partition that they lead to.
-    fn partition_of(&self, key: &mut String, encoder: &Encoder, table: &Table, record: &Record) -> i32 {
+    fn partition_of(&self, key: &mut String, encoder: &Encoder, table: &StreamTable, record: &Record) -> i32 {
         encoder.write_key(key, &table.schema, record, self.config.csv_keys);
         match table.partitioning {
             Some(Partitioning::HashByKey { hash, csv_keys, partitions }) if csv_keys == self.config.csv_keys => {
@@ -154,7 +154,7 @@ impl Output for KafkaOutput {
         self.config.topic_of(table)
     }
 
-    async fn describe(&mut self, table: &Table, _: bool) -> Result<()> {
+    async fn describe(&mut self, table: &StreamTable, _: bool) -> Result<()> {
         let encoder = Encoder::new(&table.id, &table.schema, self.config.format);
         self.encoders.insert(table.id.clone(), encoder);
         Ok(())
@@ -168,7 +168,7 @@ impl Output for KafkaOutput {
         self.topics.partitions(topic)
     }
 
-    async fn write(&mut self, table: &mut Table, records: &[Record<'_>]) -> Result<()> {
+    async fn write(&mut self, table: &mut StreamTable, records: &[Record<'_>]) -> Result<()> {
         if records.is_empty() {
             return Ok(());
         }
@@ -217,7 +217,7 @@ impl Output for KafkaOutput {
         deliveries.check()
     }
 
-    async fn end_offset(&mut self, table: &Table) -> Result<Option<i64>> {
+    async fn end_offset(&mut self, table: &StreamTable) -> Result<Option<i64>> {
         if self.topics.partitions(&table.destination).is_none() {
             return Ok(Some(0));
         }

@@ -16,7 +16,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-pub use table::Table;
+pub use table::StreamTable;
 
 use self::cascades::{ChildRows, Store};
 use self::overtaken::Overtaken;
@@ -48,11 +48,11 @@ pub trait Output: Send {
         true
     }
 
-    /// Such as a topic. A table whose destination changes is sent there from its beginning.
+    /// Where a table's messages go, such as a topic. A table whose destination changes is sent there from its beginning.
     fn destination(&self, table: &TableId) -> String;
 
-    /// The table is new to the output, or has other columns now.
-    async fn describe(&mut self, table: &Table, is_new: bool) -> Result<()>;
+    /// Tells the output of a table that is new to it, or that has other columns now.
+    async fn describe(&mut self, table: &StreamTable, is_new: bool) -> Result<()>;
 
     /// The partitioning that a table gets if it starts in this destination now. `None` if that does not exist yet, or
     /// has no partitions.
@@ -65,28 +65,28 @@ pub trait Output: Send {
         None
     }
 
-    /// Gives the table a partitioning if it has none yet.
-    async fn write(&mut self, table: &mut Table, records: &[Record<'_>]) -> Result<()>;
+    /// Sends the records, and gives the table a partitioning if it has none yet.
+    async fn write(&mut self, table: &mut StreamTable, records: &[Record<'_>]) -> Result<()>;
 
     /// Returns once all that was written is durable.
     async fn flush(&mut self) -> Result<()>;
 
     /// For a table without a key: the offset that its next message would get, if the output can tell. All that was
     /// written must have been flushed.
-    async fn end_offset(&mut self, _table: &Table) -> Result<Option<i64>> {
+    async fn end_offset(&mut self, _table: &StreamTable) -> Result<Option<i64>> {
         Ok(None)
     }
 }
 
 pub struct StreamSink {
     output: Box<dyn Output>,
-    tables: BTreeMap<TableId, Table>,
+    tables: BTreeMap<TableId, StreamTable>,
     resends: bool,
-    /// A quarter of it is for what all copies have to remember, and half for the rows that cascades can reach.
+    /// The budget in bytes. A quarter is for what all copies have to remember, and half for the rows that cascades reach.
     memory: usize,
     child_store: Store,
     /// Whether an earlier run may have sent rows of tables that no checkpoint knows.
-    follows_a_run: bool,
+    may_have_unknown_tables: bool,
     warned: Vec<TableId>,
     env: Environment,
 }
@@ -99,7 +99,7 @@ impl StreamSink {
             resends: resends && context.source_can_copy_again,
             memory: context.memory,
             child_store: Store::new(context),
-            follows_a_run: false,
+            may_have_unknown_tables: false,
             warned: Vec::new(),
             env: context.env.clone(),
         }
@@ -107,7 +107,7 @@ impl StreamSink {
 
     async fn describe(&mut self, id: &TableId, schema: Arc<TableSchema>) -> Result<()> {
         let old = self.tables.get(id).map(|table| table.schema.clone());
-        let new = || Table::new(id.clone(), schema.clone(), self.output.destination(id));
+        let new = || StreamTable::new(id.clone(), schema.clone(), self.output.destination(id));
         let table = self.tables.entry(id.clone()).or_insert_with(new);
         table.child_rows = table.child_rows.take().and_then(|rows| rows.reshaped(&schema));
         table.schema = schema;
@@ -121,23 +121,23 @@ impl StreamSink {
     async fn empty(&mut self, id: &TableId, record: Record<'_>) -> Result<()> {
         let Some(table) = self.tables.get_mut(id) else { return Ok(()) };
         (table.generation, table.is_empty) = (self.env.now().0.max(table.generation + 1), true);
-        // A truncate that was owed belongs to the start of the copy, and what has been noted since then still holds.
-        if !std::mem::take(&mut table.owes_truncate) {
+        // A pending truncate belongs to the start of the copy, and what has been noted since then still holds.
+        if !std::mem::take(&mut table.has_pending_truncate) {
             table.needs_copy = None;
             table.child_rows = table.child_rows.as_ref().map(|_| ChildRows::new(table.schema.clone()));
         }
         self.output.write(table, &[record]).await
     }
 
-    async fn send_owed_truncate(&mut self, id: &TableId) -> Result<()> {
-        match self.tables.get(id).filter(|table| table.owes_truncate) {
+    async fn send_pending_truncate(&mut self, id: &TableId) -> Result<()> {
+        match self.tables.get(id).filter(|table| table.has_pending_truncate) {
             Some(_) => self.empty(id, Record::Truncate).await,
             None => Ok(()),
         }
     }
 
     async fn rows(&mut self, id: &TableId, mut batch: ChangeBatch, is_copied: bool) -> Result<()> {
-        self.send_owed_truncate(id).await?;
+        self.send_pending_truncate(id).await?;
         let table =
             self.tables.get_mut(id).ok_or_else(|| Error::internal(format!("{id} got rows before its schema")))?;
         table.note_activity();
@@ -160,7 +160,7 @@ impl StreamSink {
         self.output.write(table, &records).await?;
         let is_spread = table.partitioning.is_some_and(|partitioning| partitioning.partitions() > 1);
         if is_spread && !batch.absent.is_empty() && records.iter().any(Record::changes_key) {
-            self.spoil(id, "a row has changed its key, and its unchanged values may be in another partition");
+            self.mark_needs_copy(id, "a row has changed its key, and its unchanged values may be in another partition");
         }
         if self.tables.values().filter_map(|table| table.overtaken.as_ref()).map(Overtaken::bytes).sum::<usize>()
             > self.memory / 4
@@ -172,7 +172,8 @@ impl StreamSink {
         Ok(())
     }
 
-    fn spoil(&mut self, id: &TableId, cause: &str) {
+    /// Has a table sent again because its messages no longer add up to it, or only warns if that is turned off.
+    fn mark_needs_copy(&mut self, id: &TableId, cause: &str) {
         let Some(table) = self.tables.get_mut(id).filter(|table| !table.is_empty || table.is_copying) else { return };
         table.child_rows = None;
         if self.resends {
@@ -184,7 +185,7 @@ impl StreamSink {
     }
 
     /// Takes up a table of the last checkpoint.
-    async fn resume(&mut self, mut table: Table) -> Result<()> {
+    async fn resume(&mut self, mut table: StreamTable) -> Result<()> {
         // Whatever a copy reads from now on is newer than all that was sent before.
         table.overtaken = (table.is_copying && !table.schema.key.is_empty()).then(|| Overtaken::new(self.env.now()));
         let (id, destination) = (table.id.clone(), self.output.destination(&table.id));
@@ -222,17 +223,20 @@ impl StreamSink {
         };
         self.tables.insert(id.clone(), table);
         if repeats_rows {
-            self.spoil(&id, "it has no key, and some of its rows may have been sent after the last checkpoint");
+            self.mark_needs_copy(
+                &id,
+                "it has no key, and some of its rows may have been sent after the last checkpoint",
+            );
         }
         Ok(())
     }
 
     async fn start_copy(&mut self, id: &TableId, schema: Arc<TableSchema>) -> Result<()> {
-        let may_have_rows = self.tables.get(id).map_or(self.follows_a_run, |table| !table.is_empty);
+        let may_have_rows = self.tables.get(id).map_or(self.may_have_unknown_tables, |table| !table.is_empty);
         self.tables.get_mut(id).into_iter().for_each(|table| table.child_rows = None);
         self.describe(id, schema).await?;
         if let Some(table) = self.tables.get_mut(id) {
-            table.owes_truncate |= may_have_rows;
+            table.has_pending_truncate |= may_have_rows;
             table.is_empty = true;
             (table.is_copying, table.overtaken, table.needs_copy) = (true, Some(Overtaken::new(self.env.now())), None);
         }
@@ -244,8 +248,8 @@ impl StreamSink {
 impl Sink for StreamSink {
     async fn recover(&mut self, state: Option<&SavedState>) -> Result<()> {
         self.output.open().await?;
-        self.follows_a_run = state.is_some();
-        for table in SavedState::read_or_default::<Vec<Table>>(state)? {
+        self.may_have_unknown_tables = state.is_some();
+        for table in SavedState::read_or_default::<Vec<StreamTable>>(state)? {
             self.resume(table).await?;
         }
         self.limit_child_rows();
@@ -256,8 +260,8 @@ impl Sink for StreamSink {
         match (change, self.tables.get_mut(&id)) {
             (Change::Schema(schema), _) => self.describe(&id, schema).await?,
             (Change::Alter(alteration), table) => {
-                if table.is_some_and(|table| !table.outlasts(&alteration)) {
-                    self.spoil(&id, "its columns or its key have changed, for which the source logs no rows");
+                if table.is_some_and(|table| !table.sent_rows_survive(&alteration)) {
+                    self.mark_needs_copy(&id, "its columns or its key have changed, for which the source logs no rows");
                 }
                 self.describe(&id, alteration.schema).await?;
             }
@@ -270,13 +274,13 @@ impl Sink for StreamSink {
             }
             (Change::Cascade(cascade), _) => self.cascade(&cascade).await?,
             (Change::CopyStarted { alteration, .. }, _) => self.start_copy(&id, alteration.schema).await?,
-            (Change::CopiedChunk, Some(Table { overtaken: Some(overtaken), .. })) => {
+            (Change::CopiedChunk, Some(StreamTable { overtaken: Some(overtaken), .. })) => {
                 overtaken.end_chunk(self.env.now())
             }
             (Change::CopiedAll, Some(table)) => {
                 table.child_rows.iter_mut().for_each(ChildRows::forget_missed_actions);
                 let held = table.overtaken.take().map_or_else(Vec::new, Overtaken::into_held);
-                self.send_owed_truncate(&id).await?;
+                self.send_pending_truncate(&id).await?;
                 for batch in held {
                     self.rows(&id, batch, false).await?;
                 }
@@ -296,7 +300,7 @@ impl Sink for StreamSink {
 
     async fn prepare(&mut self, _: CheckpointId) -> Result<SavedState> {
         self.output.flush().await?;
-        self.follows_a_run = false;
+        self.may_have_unknown_tables = false;
         for table in self.tables.values_mut() {
             table.partitioning = table.partitioning.or_else(|| self.output.partitioning(&table.destination));
             self.child_store.save(table).await?;
@@ -309,7 +313,7 @@ impl Sink for StreamSink {
 
     async fn commit(&mut self) -> Result<Vec<TableSnapshot<SinkPhase>>> {
         self.child_store.delete_obsolete().await?;
-        Ok(self.tables.values().map(Table::cut).collect())
+        Ok(self.tables.values().map(StreamTable::snapshot).collect())
     }
 
     fn wants_old_images(&self) -> bool {
@@ -323,7 +327,7 @@ impl Sink for StreamSink {
         }
     }
 
-    /// A copy in progress ends first, or one that is spoilt again and again would never send its last rows.
+    /// A copy in progress ends first. Otherwise a table that needs a copy again and again would never send its last rows.
     fn tables_needing_copy(&self) -> BTreeMap<TableId, String> {
         self.tables
             .values()

@@ -11,7 +11,7 @@ use crate::changelog::{Alteration, Column, Origin, TableId, TableSchema};
 use crate::connector::{SinkPhase, TableSnapshot};
 
 #[derive(Serialize, Deserialize)]
-pub struct Table {
+pub struct StreamTable {
     #[serde(flatten)]
     pub id: TableId,
     pub schema: Arc<TableSchema>,
@@ -19,22 +19,24 @@ pub struct Table {
     /// `None` until the destination exists.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub partitioning: Option<Partitioning>,
-    /// Where its partition ended at the checkpoint. Only for a table without a key that is known to be at its source.
+    /// Where the table's partition ended at the checkpoint. It is kept only for a table that has no key, and that the
+    /// source is known to have.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub end_offset: Option<i64>,
-    /// Rises whenever the table is emptied, also from a run whose last steps no checkpoint holds.
+    /// Rises whenever the table is emptied. It is taken from the clock, so it also rises past a value that an earlier run
+    /// used after its last checkpoint.
     pub generation: i64,
     pub is_copying: bool,
     /// Whether it was dropped or has left the pipeline, so that its source would not send it again.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub has_ended: bool,
-    /// Why it has to be sent again.
+    /// Why the table has to be sent again.
     #[serde(rename = "stale")]
     pub needs_copy: Option<String>,
     /// Whether its copy has begun, and the truncate that comes before the copy's rows is yet to be sent. So readers keep
     /// the earlier rows while the copy waits.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub owes_truncate: bool,
+    #[serde(rename = "owes_truncate", default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_pending_truncate: bool,
     /// The files that hold `child_rows` as of the checkpoint.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub child_files: Option<Vec<String>>,
@@ -44,12 +46,12 @@ pub struct Table {
     /// Whether it is certain that no row has been sent since it was emptied.
     #[serde(skip)]
     pub is_empty: bool,
-    /// While copied rows are still to come.
+    /// What the log has brought during the copy. It is `Some` while copied rows are still to come.
     #[serde(skip)]
     pub overtaken: Option<Overtaken>,
 }
 
-impl Table {
+impl StreamTable {
     pub fn new(id: TableId, schema: Arc<TableSchema>, destination: String) -> Self {
         Self {
             id,
@@ -61,7 +63,7 @@ impl Table {
             is_copying: false,
             has_ended: false,
             needs_copy: None,
-            owes_truncate: false,
+            has_pending_truncate: false,
             child_files: None,
             child_rows: None,
             is_empty: true,
@@ -80,7 +82,7 @@ impl Table {
         self.has_ended = true;
         self.end_offset = None;
         self.needs_copy = None;
-        self.owes_truncate = false;
+        self.has_pending_truncate = false;
         self.child_rows = None;
     }
 
@@ -92,7 +94,7 @@ impl Table {
     }
 
     /// Whether the rows that were sent stay right: columns are only added, empty, or widened, and the key is the same.
-    pub fn outlasts(&self, Alteration { schema: new, origins }: &Alteration) -> bool {
+    pub fn sent_rows_survive(&self, Alteration { schema: new, origins }: &Alteration) -> bool {
         let old = &self.schema;
         let has = |schema: &TableSchema, name: &str| schema.columns.iter().any(|column| column.name == name);
         let same = |old: &Column, new: &Column| old.name == new.name && old.data_type.widens_to(&new.data_type);
@@ -102,7 +104,7 @@ impl Table {
         self.is_empty || (keeps_key && keeps_columns && *origins == Origin::by_name(new, |name| has(old, name)))
     }
 
-    pub fn cut(&self) -> TableSnapshot<SinkPhase> {
+    pub fn snapshot(&self) -> TableSnapshot<SinkPhase> {
         let state = match (self.is_copying, &self.needs_copy) {
             (true, _) => SinkPhase::Copying,
             (false, Some(_)) => SinkPhase::NeedsCopy,
@@ -118,7 +120,7 @@ mod tests {
 
     #[test]
     fn a_stored_checkpoint_of_version_1_opens() {
-        let tables = Vec::<Table>::deserialize(&crate::stored_record("1/kafka-sink.json")["sink"]).unwrap();
+        let tables = Vec::<StreamTable>::deserialize(&crate::stored_record("1/kafka-sink.json")["sink"]).unwrap();
         assert_eq!((tables[0].destination.as_str(), tables[0].schema.columns.len()), ("shop2", 7));
     }
 }

@@ -5,7 +5,7 @@ use std::io::Write;
 use async_trait::async_trait;
 
 use super::stream::records::{Record, Row};
-use super::stream::{Output, STREAM_KEYS, StreamSink, Table, parse_resends};
+use super::stream::{Output, STREAM_KEYS, StreamSink, StreamTable, parse_resends};
 use crate::changelog::{TableId, printable, text_of};
 use crate::connector::{Sink, SinkConfig, SinkContext, SinkDescriptor};
 use crate::error::{Error, Result};
@@ -74,7 +74,7 @@ impl Output for Values {
         "stdout".into()
     }
 
-    async fn describe(&mut self, Table { id, schema, .. }: &Table, is_new: bool) -> Result<()> {
+    async fn describe(&mut self, StreamTable { id, schema, .. }: &StreamTable, is_new: bool) -> Result<()> {
         let columns = schema.columns.iter().enumerate().map(|(index, column)| {
             format!(
                 "`{}` {}{}",
@@ -91,7 +91,7 @@ impl Output for Values {
         )
     }
 
-    async fn write(&mut self, Table { id, schema, .. }: &mut Table, records: &[Record<'_>]) -> Result<()> {
+    async fn write(&mut self, StreamTable { id, schema, .. }: &mut StreamTable, records: &[Record<'_>]) -> Result<()> {
         let values = |row: Option<Row>| {
             let columns = row
                 .iter()

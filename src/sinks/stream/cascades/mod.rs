@@ -27,7 +27,10 @@ impl StreamSink {
             let Some(children) = table.child_rows.as_mut().and_then(|rows| rows.children(reference, &cause)) else {
                 let rest = Cascade { references: cascade.references.clone(), causes: vec![cause] };
                 for child in rest.reached_tables() {
-                    self.spoil(child, "a foreign key may have changed its rows, for which the source logs no rows");
+                    self.mark_needs_copy(
+                        child,
+                        "a foreign key may have changed its rows, for which the source logs no rows",
+                    );
                 }
                 continue;
             };
@@ -59,7 +62,7 @@ impl StreamSink {
 
     /// Gives up the largest tables until the rest fit in memory.
     pub(super) fn limit_child_rows(&mut self) {
-        let bytes = |table: &super::Table| table.child_rows.as_ref().map_or(0, ChildRows::bytes);
+        let bytes = |table: &super::StreamTable| table.child_rows.as_ref().map_or(0, ChildRows::bytes);
         while self.tables.values().map(bytes).sum::<usize>() > self.memory / 2
             && let Some(largest) = self.tables.values_mut().max_by_key(|table| bytes(table))
         {

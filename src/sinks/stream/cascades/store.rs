@@ -12,7 +12,7 @@ use super::rows::{ChildRows, Edit, EncodedRow};
 use crate::connector::SinkContext;
 use crate::environment::Environment;
 use crate::error::{Error, Result};
-use crate::sinks::stream::Table;
+use crate::sinks::stream::StreamTable;
 use crate::storage::{Folder, escape_name};
 
 const ADDED: u8 = b'+';
@@ -34,7 +34,7 @@ impl Store {
     }
 
     /// `None` if the table has no files, or one is missing or damaged. The next cascade then has it sent again.
-    pub async fn load(&self, table: &Table) -> Result<Option<ChildRows>> {
+    pub async fn load(&self, table: &StreamTable) -> Result<Option<ChildRows>> {
         let Some(files) = &table.child_files else { return Ok(None) };
         let mut rows = ChildRows::new(table.schema.clone());
         for name in files {
@@ -54,7 +54,7 @@ impl Store {
     }
 
     /// Writes what has changed, and gives the table its new list of files.
-    pub async fn save(&mut self, table: &mut Table) -> Result<()> {
+    pub async fn save(&mut self, table: &mut StreamTable) -> Result<()> {
         let mut files = table.child_files.take().unwrap_or_default();
         let Some(rows) = &mut table.child_rows else {
             self.obsolete.append(&mut files);
@@ -102,7 +102,7 @@ impl Store {
     }
 
     /// Deletes what an earlier run wrote after its last checkpoint, or had no time to delete.
-    pub async fn delete_orphans(&mut self, tables: impl Iterator<Item = &Table>) -> Result<()> {
+    pub async fn delete_orphans(&mut self, tables: impl Iterator<Item = &StreamTable>) -> Result<()> {
         let named = BTreeSet::from_iter(tables.flat_map(|table| table.child_files.iter().flatten()));
         self.obsolete.extend(self.folder.file_names().await?.into_iter().filter(|name| !named.contains(name)));
         self.delete_obsolete().await
