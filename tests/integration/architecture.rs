@@ -1,4 +1,4 @@
-//! The rules of `docs/architecture.md` on imports, held against the text of `src`.
+//! The rules of `docs/architecture.md` on imports and on types, held against the text of `src`.
 //!
 //! They apply to the code that the binary is built from. Code that is only built for tests may import anything.
 
@@ -25,6 +25,7 @@ const LAYERS: &[(&str, &[&str])] = &[
 ];
 /// What users call. Each of these may use everything above, and those before it.
 const APPLICATIONS: &[&str] = &["allocator", "query", "status", "serve", "verify", "cli"];
+const MOST_FILES_FOR_A_TYPE: usize = 2;
 
 struct File {
     /// Such as `["sources", "mysql", "log"]`.
@@ -168,4 +169,34 @@ fn no_import_leads_back_to_its_own_part() {
         }
     }
     assert!(imports.is_empty(), "these imports form cycles: {imports:#?}");
+}
+
+#[test]
+fn no_type_has_its_methods_in_many_files() {
+    let files = read_crate();
+    let definition = Regex::new(r"\b(?:struct|enum|trait) (\w+)").unwrap();
+    let inherent_impl = Regex::new(r"(?m)^impl(?:<[^{]*?>)? (?:dyn )?(?:\w+::)*(\w+)([^{]*)\{").unwrap();
+    let mut definers: BTreeMap<&str, Vec<&File>> = BTreeMap::new();
+    for file in &files {
+        for found in definition.captures_iter(&file.code) {
+            definers.entry(found.get(1).unwrap().as_str()).or_default().push(file);
+        }
+    }
+
+    let mut homes: BTreeMap<String, BTreeSet<String>> = BTreeMap::new();
+    for file in &files {
+        for found in inherent_impl.captures_iter(&file.code) {
+            if found[2].split_whitespace().any(|word| word == "for") {
+                continue;
+            }
+            // Of several types with one name, the block is taken to be for the nearest.
+            let shared = |other: &&&File| other.module.iter().zip(&file.module).take_while(|(a, b)| a == b).count();
+            let nearest = definers.get(&found[1]).and_then(|definers| definers.iter().max_by_key(shared));
+            let name = format!("{}::{}", nearest.map_or(String::new(), |file| file.module.join("::")), &found[1]);
+            homes.entry(name).or_default().insert(file.module.join("::"));
+        }
+    }
+    assert!(homes.contains_key("storage::Folder"), "{homes:?}");
+    homes.retain(|_, modules| modules.len() > MOST_FILES_FOR_A_TYPE);
+    assert!(homes.is_empty(), "split these types into parts that own their fields: {homes:#?}");
 }
