@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use super::Definition;
 use super::journal::Journal;
 use crate::connector::{Holding, Whereabouts};
-use crate::error::Result;
+use crate::error::{Result, shell_word};
 use crate::storage::{Folder, Place};
 
 /// Something that the source keeps for a pipeline, such as a slot, that nobody reads and whose pipeline was not found.
@@ -101,9 +101,4 @@ impl Orphan {
             }
         })
     }
-}
-
-fn shell_word(text: &str) -> String {
-    let is_plain = text.chars().all(|c| c.is_ascii_alphanumeric() || "/:@._-".contains(c));
-    if is_plain { text.to_owned() } else { format!("'{}'", text.replace('\'', r"'\''")) }
 }

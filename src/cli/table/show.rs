@@ -10,7 +10,7 @@ use crate::cli::lake::Lake;
 use crate::cli::output::{aligned, print};
 use crate::connector::TableState;
 use crate::environment::Environment;
-use crate::error::Result;
+use crate::error::{Result, shell_word};
 use crate::storage::{Folder, concurrently};
 use crate::table::format::DataFile;
 
@@ -34,11 +34,6 @@ fn sql_name(name: &str) -> String {
     let plain = name.starts_with(|c: char| c.is_ascii_lowercase())
         && name.chars().all(|c| matches!(c, 'a'..='z' | '0'..='9' | '_'));
     if plain { name.to_owned() } else { sqlparser::ast::Ident::with_quote('"', name).to_string() }
-}
-
-fn shell_word(word: &str) -> String {
-    let plain = word.chars().all(|c| c.is_ascii_alphanumeric() || "/._-:".contains(c));
-    if plain { word.to_owned() } else { format!("'{}'", word.replace('\'', r"'\''")) }
 }
 
 fn totals<'a>(files: impl Iterator<Item = &'a Arc<DataFile>>) -> [String; 3] {
