@@ -94,7 +94,7 @@ impl ColumnBuilder {
         }
     }
 
-    /// Returns about how many bytes the value takes.
+    /// Appends a value, and returns its approximate size in bytes.
     #[inline(always)]
     pub fn push(&mut self, value: &Datum) -> Result<usize> {
         match (self, value) {
@@ -208,7 +208,7 @@ impl ColumnBuilder {
     }
 }
 
-/// The fields inside a nested type.
+/// Returns the child fields of an Arrow list, map or struct. Any other type has none.
 pub fn children(nested: &Arrow) -> Fields {
     match nested {
         Arrow::List(inner) | Arrow::Map(inner, _) => [inner.clone()].into(),

@@ -1,4 +1,4 @@
-//! What a source measures as it goes, for the pipeline's reports.
+//! The metrics that a source updates while it runs, and that the pipeline reports.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::{AtomicI64, AtomicU64, Ordering};
@@ -7,7 +7,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use crate::environment::Millis;
 
 pub struct Gauges {
-    /// Negative while unknown.
+    /// The replication lag. It is negative while the lag is unknown.
     lag_ms: AtomicI64,
     dead_letters: AtomicU64,
     held_log_bytes: Mutex<Option<u64>>,
@@ -30,7 +30,7 @@ impl Default for Gauges {
 }
 
 impl Gauges {
-    /// Notes that the source has read a transaction that was `committed` at this time.
+    /// Sets the lag to the age of the transaction that the source has just read. `committed` is its commit time.
     pub fn read_commit_of(&self, committed: Millis, now: Millis) {
         self.lag_ms.store(now.since(committed).as_millis() as i64, Ordering::Relaxed);
     }
@@ -47,7 +47,7 @@ impl Gauges {
         *self.held_log_bytes.lock().unwrap_or_else(PoisonError::into_inner) = bytes;
     }
 
-    /// How much log the server keeps for this pipeline alone.
+    /// The size of the log that the source's server retains only because this pipeline needs it.
     pub fn held_log_bytes(&self) -> Option<u64> {
         *self.held_log_bytes.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -70,7 +70,8 @@ impl Gauges {
         self.counts().clone()
     }
 
-    /// Takes the remedy for each table whose changes the log does not all have. Returns those of before.
+    /// Replaces the list of tables for which the source's log omits some changes, and returns the previous list.
+    /// `remedies` maps each table's name to the statements that would lift or ease that limitation.
     pub fn set_inserts_only(&self, remedies: BTreeMap<String, String>) -> BTreeMap<String, String> {
         std::mem::replace(&mut self.inserts_only.lock().unwrap_or_else(PoisonError::into_inner), remedies)
     }
@@ -79,7 +80,7 @@ impl Gauges {
         self.inserts_only.lock().unwrap_or_else(PoisonError::into_inner).clone()
     }
 
-    /// Takes the tables that are known to be behind their source, and wait for their next copy.
+    /// Replaces the set of tables that are known to be out of date and are waiting for their next copy.
     pub fn set_stale_tables(&self, tables: BTreeSet<String>) {
         *self.stale_tables.lock().unwrap_or_else(PoisonError::into_inner) = tables;
     }
@@ -88,7 +89,8 @@ impl Gauges {
         self.stale_tables.lock().unwrap_or_else(PoisonError::into_inner).clone()
     }
 
-    /// Forgets the lag and the counts, at the start of a session. The session's checkpoint has the earlier counts.
+    /// Resets the lag and the counts of dead letters and nulled values when a session starts. The counts of earlier
+    /// sessions are kept in the checkpoint from which the session resumes.
     pub fn reset(&self) {
         self.lag_ms.store(-1, Ordering::Relaxed);
         self.dead_letters.store(0, Ordering::Relaxed);

@@ -19,7 +19,7 @@ pub(super) enum Node {
     Number(String),
     Text(String),
     Cast(Box<Node>, DataType, Option<Size>, OnFailure),
-    /// Operators are functions too.
+    /// A call of a function or an operator. Operators are represented as functions.
     Call(&'static Function, Vec<Node>),
 }
 
@@ -37,7 +37,8 @@ impl Syntax {
         Ok(Self(Node::Call(Function::find(function, 1)?, vec![self.0])))
     }
 
-    /// The column whose values this expression gives away, because it only casts or tidies them.
+    /// Returns the column whose values are still recognizable in this expression's result. That is the case if the
+    /// expression only casts the column, changes its case, trims it or replaces its NULLs.
     pub fn as_revealed_column(&self) -> Option<&str> {
         const TIDYING: [&str; 5] = ["UPPER", "LOWER", "TRIM", "COALESCE", "IFNULL"];
         let mut node = &self.0;
@@ -137,10 +138,11 @@ impl Display for Node {
             Self::Cast(operand, to, size, on_failure) => {
                 let name = if *on_failure == OnFailure::Null { "TRY_CAST" } else { "CAST" };
                 match (size, on_failure) {
-                    // Checkpoints hold a digest of this text, in which a precision above 3 has always been written as
-                    // 3.
+                    // A precision above 3 has always been written as 3. That must not change, because checkpoints store
+                    // a digest of this text.
                     (Some(Size::Digits(digits)), _) => write!(f, "{name}({operand} AS TIMESTAMP({}))", digits.min(&3)),
-                    // Only TRY_CAST gives other values for another length, so only its length is part of the text.
+                    // The length of a VARCHAR affects the resulting values only in TRY_CAST, so the text includes the
+                    // length only there.
                     (Some(Size::Varying(length)), OnFailure::Null) => {
                         write!(f, "{name}({operand} AS VARCHAR({length}))")
                     }

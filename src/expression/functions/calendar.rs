@@ -1,4 +1,4 @@
-//! The fields of times, and sums and differences of them.
+//! The SQL functions that extract a field from a date or time, add an interval to it, or subtract two of them.
 
 use chrono::{Datelike, Months, NaiveDate, NaiveDateTime, TimeDelta, Timelike};
 
@@ -28,7 +28,7 @@ pub const FUNCTIONS: &[Function] = &[
     function("TIMESTAMP_DIFF", 3..=3, difference),
 ];
 
-/// The unit of a number that counts time since 1970.
+/// The unit of a Unix timestamp: seconds, milliseconds, microseconds or nanoseconds.
 #[derive(Clone, Copy)]
 pub struct Epoch {
     per_second: i128,
@@ -54,7 +54,9 @@ pub fn instant_of_epoch(number: Term, epoch: Epoch) -> Term {
     })
 }
 
-/// The first argument as an instant, if it is a number. Argument `nth`, if there is one, gives its precision.
+/// Converts the call's first argument from a Unix timestamp to an instant. The argument at index `nth` gives the
+/// precision, and the default is seconds. Returns `None` if the call has no precision and its first argument is not a
+/// number.
 pub fn of_epoch(call: &Call, nth: usize) -> Result<Option<Term>> {
     if nth >= call.count() && !call.argument(0)?.data_type.is_number() {
         return Ok(None);
@@ -118,7 +120,7 @@ fn unit(call: &Call) -> Result<Unit> {
     }
 }
 
-/// A timestamp without a zone knows no daylight saving.
+/// Implements `TIMESTAMPADD`. A timestamp without a time zone is not adjusted for daylight saving time.
 fn add(call: &mut Call) -> Result<Term> {
     let (unit, count, time) = (unit(call)?, call.integer(1)?, dated(call, 2)?);
     let (time, data_type) = match time.data_type.is_instant() {
@@ -139,7 +141,8 @@ fn add(call: &mut Call) -> Result<Term> {
     Ok(term.sized(size))
 }
 
-/// Counts whole units. Where either side is an instant, months and years are those of UTC.
+/// Implements `TIMESTAMPDIFF`, which counts whole units. If either operand is an instant, months and years are counted
+/// in UTC.
 fn difference(call: &mut Call) -> Result<Term> {
     let (unit, from, to) = (unit(call)?, dated(call, 1)?, dated(call, 2)?);
     let has_instant = from.data_type.is_instant() || to.data_type.is_instant();

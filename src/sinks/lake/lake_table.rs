@@ -1,7 +1,7 @@
 //! One table of the lake sink, and what each change from the source does to it.
 //!
-//! The table's state lies in parts that do not know each other, and [`LakeTable`] only coordinates them. What the table
-//! does at a checkpoint is in [`checkpoint`](super::checkpoint).
+//! The table's state is split into independent components, and [`LakeTable`] only coordinates them. The table's work at
+//! a checkpoint is in [`checkpoint`](super::checkpoint).
 
 use std::sync::Arc;
 
@@ -43,7 +43,8 @@ pub enum Phase {
 }
 
 impl Phase {
-    /// The committed files that uncommitted changes apply to. A copy starts from nothing.
+    /// Returns the committed files that uncommitted changes apply to. Returns `None` during a copy, because a copy
+    /// starts from an empty table.
     pub fn base(self, stored: &StoredTable) -> Option<&Tree> {
         (self != Self::Copying).then_some(&stored.version.tree)
     }
@@ -58,11 +59,12 @@ pub struct LakeTable {
     pub commits: CommitQueue,
     pub schedule: Schedule,
     pub rescue_tags: RescueTags,
-    /// How long a tag keeps the committed rows when they are next replaced.
+    /// The retention of the tag that will preserve the committed rows when they are next replaced.
     pub keep: Keep,
     /// Whether a user has asked for a new copy.
     pub needs_copy: bool,
-    /// Whether a command is about to roll the table back, so that the loss of snapshots is no fault.
+    /// Whether a command is about to roll the table back. If so, checkpoints omit the table's snapshot id, so that the
+    /// snapshots which the rollback removes are not reported as lost.
     pub may_rewind: bool,
 }
 
@@ -88,7 +90,8 @@ impl LakeTable {
         self.stored.id()
     }
 
-    /// Makes the pipeline the owner of a table that its last checkpoint does not list. Fails if it may not have it.
+    /// Makes the pipeline the owner of a table that the pipeline's last checkpoint does not list. Fails if the pipeline
+    /// is not allowed to write the table.
     pub async fn claim(&mut self) -> Result<()> {
         let (id, folder) = (self.stored.id(), &self.stored.folder);
         match self.lake.admit(&self.stored).await? {
@@ -98,7 +101,8 @@ impl LakeTable {
             Occupant::Table => {
                 tracing::info!("taking over the table {id}, which another writer has made");
                 if self.lake.source_can_copy_again {
-                    // A copy will replace the table's rows, and no source may have them any more.
+                    // A copy will replace the other writer's rows. The source may no longer have those rows, so the tag
+                    // that preserves them must never expire.
                     self.keep = Keep::Forever;
                 }
                 folder.consumers.remove_pipelines().await?;
@@ -116,7 +120,8 @@ impl LakeTable {
         Ok(if self.phase == Phase::Copying { layout.staging().clone() } else { layout })
     }
 
-    /// The files that hold the table's rows after all changes that have left the buffers.
+    /// Returns the files that hold the table's rows with all flushed changes applied. Changes that are still buffered
+    /// are not included.
     pub fn flushed(&self) -> Tree {
         self.uncommitted.applied_to(self.phase.base(&self.stored))
     }
@@ -126,7 +131,7 @@ impl LakeTable {
         self.uncommitted.push(&layout, source, batch)
     }
 
-    /// Makes the deletes of a table without a key take effect. The buffers must have been flushed.
+    /// Turns the pending deletes into deletion vectors, if the table has no key. The buffers must have been flushed.
     pub async fn mask_deleted_rows(&mut self) -> Result<()> {
         match self.schemas.current.as_ref().filter(|layout| !layout.has_key()) {
             Some(layout) => self.uncommitted.mask_deleted_rows(layout, self.phase.base(&self.stored)).await,
@@ -156,8 +161,9 @@ impl LakeTable {
         self.phase = Phase::Released;
     }
 
-    /// A copy replaces all rows, so it may change anything, even the key and the number of buckets. The uncommitted
-    /// schemas stay, because the next schema takes the ids of its columns from them.
+    /// Discards the uncommitted rows and starts staging a copy. A copy replaces all rows, so it may change anything,
+    /// even the key and the number of buckets. The uncommitted schemas are kept, because the next schema takes its
+    /// column ids from them.
     pub fn start_copy(&mut self, alteration: &Alteration, size: SizeEstimate) -> Result<()> {
         self.discard_uncommitted_rows();
         self.uncommitted.replaces = false;
@@ -166,7 +172,8 @@ impl LakeTable {
         self.schemas.follow(alteration, self.facts(Some(size.bytes))).map(drop)
     }
 
-    /// Has the staged files replace the table's rows at the next checkpoint. The buffers must have been flushed.
+    /// Prepares the staged files to replace the table's rows at the next checkpoint. The buffers must have been
+    /// flushed.
     pub async fn finish_copy(&mut self) -> Result<()> {
         let layout = self.schemas.layout()?;
         let files = if layout.keeps_staged_files() {
@@ -186,13 +193,14 @@ impl LakeTable {
         Ok(())
     }
 
-    /// Follows the source to new columns, which are matched by name. The buffers must have been flushed.
+    /// Changes the table to the source's new schema, matching old and new columns by name. The buffers must have been
+    /// flushed.
     pub async fn evolve(&mut self, schema: Arc<TableSchema>) -> Result<()> {
         let alteration = self.schemas.match_by_name(schema)?;
         self.alter(alteration).await
     }
 
-    /// Follows a schema change of the source. The buffers must have been flushed.
+    /// Applies a schema change of the source to the table. The buffers must have been flushed.
     pub async fn alter(&mut self, alteration: Alteration) -> Result<()> {
         if self.phase != Phase::Copying {
             self.phase = Phase::Live;
@@ -217,7 +225,7 @@ impl LakeTable {
         self.change_schema(&Alteration { origins: Origin::by_name(&schema, |_| true), schema }).await
     }
 
-    /// Moves on to the next schema, and rewrites the files if readers would misread them under it.
+    /// Switches the table to its next schema. Rewrites the files if readers would misread them under that schema.
     async fn change_schema(&mut self, alteration: &Alteration) -> Result<()> {
         self.mask_deleted_rows().await?;
         let from = self.rows_layout().ok();

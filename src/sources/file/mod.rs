@@ -1,4 +1,4 @@
-//! JSON lines from a file, a folder or standard input: the source that needs no server.
+//! The file source, which needs no server. It reads JSON lines from a file, a folder or standard input.
 
 mod descriptor;
 mod reader;
@@ -81,7 +81,8 @@ fn is_pipe(path: &Path) -> bool {
     path.exists() && !path.is_file() && !path.is_dir()
 }
 
-/// The file itself, or a folder's files of JSON lines in order of their names.
+/// Returns the files to read. For a folder, these are its JSON lines files, sorted by name. Any other path is returned
+/// as the only file.
 fn files(path: &Path) -> Result<Vec<PathBuf>> {
     if !path.metadata().map_err(|error| unreadable(path, error))?.is_dir() {
         return Ok(vec![path.to_owned()]);
@@ -101,7 +102,7 @@ fn name(path: &Path) -> String {
     path.file_name().map_or("files".into(), |name| name.to_string_lossy().into_owned())
 }
 
-/// `in` for `in.jsonl.gz`.
+/// Returns the file's name without `.gz` and without its extension. For example, `in.jsonl.gz` gives `in`.
 fn stem(path: &Path) -> String {
     let name = name(path);
     let plain = name.strip_suffix(".gz").unwrap_or(&name);

@@ -1,4 +1,5 @@
-//! MySQL and MariaDB: a chunked copy, and the row binlog by GTID or by file and offset.
+//! The source for MySQL and MariaDB. It copies tables in chunks and follows the row-based binlog. It tracks its
+//! position in the binlog by GTID, or by file and offset.
 
 mod cascades;
 mod catalog;
@@ -119,7 +120,8 @@ impl Source for MySqlSource {
         };
         let mut line = Connection::open(&self.0.server).await?;
         database::with_watchdog(&mut line, work).await?;
-        // The work is done, even if a ping that was cut short spoils the goodbye.
+        // The watchdog may have been cancelled in the middle of a ping, which can make closing the connection fail.
+        // That error is ignored, because the work has succeeded.
         line.close().await.or(Ok(()))
     }
 
@@ -174,7 +176,8 @@ impl Inspector for MySqlSource {
 
     async fn inspect(&self, state: &SourceState) -> Result<Inspection> {
         let (config, mut connection) = (self.0.clone(), Connection::open(&self.0.server).await?);
-        // A replica that is behind the lake would seem to differ from it.
+        // Only the server that the pipeline reads is accepted. A replica may lag behind the lake, and the comparison
+        // would then report false differences.
         if saved_log_state::<LogState>(state)?.server != server_log::server_name(&mut connection).await? {
             return Err(server_log::another_server().help("name the server that the pipeline reads"));
         }
@@ -192,7 +195,8 @@ impl Inspector for MySqlSource {
         let by_gtid = !matches!(saved_log_state::<LogState>(state)?.executed, Executed::Before(_));
         let mut connection = Connection::open(&self.0.server).await?;
         if by_gtid && !connection.mariadb {
-            // A transaction is visible a moment before the server counts it as executed.
+            // MySQL makes a transaction visible a moment before it adds it to the executed GTID set. This wait lets
+            // commits in progress finish before that set is read.
             snapshot::visible_end(&mut connection).await?;
         }
         let end = server_log::executed(&mut connection, by_gtid).await?;

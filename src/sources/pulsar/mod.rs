@@ -1,7 +1,9 @@
-//! Pulsar, through one exclusive subscription that holds the backlog until a checkpoint has it.
+//! The Pulsar source. It reads through one exclusive subscription, which makes the brokers retain each message until a
+//! checkpoint includes it.
 //!
-//! The `pulsar` crate supplies the protocol's types and framing. Its own consumer is not used: it cannot read the Snappy
-//! of Pulsar's other clients, and hides how far a subscription is acknowledged, by which a lost position is found.
+//! The `pulsar` crate supplies the protocol's types and framing. inlet does not use the crate's consumer, for two
+//! reasons. That consumer cannot decompress the Snappy format that Pulsar's other clients write. It also hides the
+//! subscription's acknowledged position, which inlet needs in order to detect a lost position.
 
 mod cluster;
 mod connection;

@@ -1,4 +1,4 @@
-//! Rewrites a table into another number of buckets.
+//! Rewrites a table with a different number of buckets.
 
 use std::sync::Arc;
 
@@ -9,11 +9,12 @@ use crate::table::format::CommitKind;
 use crate::table::write::Input;
 use crate::table::{Garbage, Layout, Placement, Producer, Version};
 
-/// An option which says that the table's number of buckets outranks the one that its pipeline asks for.
+/// The table option that marks a rescaled table. Such a table keeps its number of buckets, even if its pipeline is
+/// configured with a different number.
 pub const RESCALED: &str = "inlet.rescaled";
 
-/// Rewrites the table into this many buckets. No checkpoint may be under way. This also finishes a rescale that has so
-/// far only changed the schema.
+/// Rewrites the table into `buckets` buckets. No checkpoint may be in progress. This function also finishes an
+/// incomplete rescale, which has changed the schema but has not rewritten the files.
 pub async fn rescale(from: &Arc<Layout>, version: &mut Version, buckets: i32, resources: &Resources) -> Result<()> {
     let folder = &from.folder;
     if from.placement == Placement::Unbucketed {
@@ -28,7 +29,8 @@ pub async fn rescale(from: &Arc<Layout>, version: &mut Version, buckets: i32, re
     } else if !version.needs_rescaling(from) {
         return Ok(());
     }
-    // The new files bring no changelog, so the changelog of the old ones has to be complete first.
+    // The rescale writes no changelog. Compaction must therefore first produce any changelog that is still missing for
+    // the old files.
     match from.options.producer {
         Producer::Lookup => compact_table(from, version, Depth::Due, resources).await?,
         Producer::FullCompaction => compact_table(from, version, Depth::Full, resources).await?,

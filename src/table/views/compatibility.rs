@@ -1,4 +1,4 @@
-//! Says which column types and which files the readers of the views get right.
+//! Decides which column types and data files can be read correctly through a table's Iceberg and Delta views.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -7,8 +7,8 @@ use crate::changelog::{Column, DataType};
 use crate::table::Layout;
 use crate::table::format::{DataFile, Schema};
 
-/// The type in which a table with views stores these values. Both formats count time in microseconds, and Delta has no
-/// time of day.
+/// Returns the type in which a table with views stores values of `data_type`. Iceberg and Delta both count time in
+/// microseconds, so millisecond timestamps are widened. Delta has no time-of-day type, so a time becomes a string.
 pub fn storable(data_type: &DataType) -> DataType {
     match data_type {
         DataType::Time => DataType::String,
@@ -23,13 +23,13 @@ pub fn storable(data_type: &DataType) -> DataType {
     }
 }
 
-/// Whether the table's views need these files written anew.
+/// Whether these files must be rewritten before the table's views can be read correctly.
 pub fn needs_rewrite<'a>(layout: &Layout, files: impl Iterator<Item = &'a Arc<DataFile>>) -> bool {
     layout.options.views.is_on() && unreadable_files(layout, files).is_some()
 }
 
-/// Why these files cannot be published, if there is a reason. Only other writers bring that about, and the pipeline's
-/// next change to the table repairs it.
+/// Returns the reason why the views cannot publish these files, or `None` if they can. Only another writer can leave a
+/// table in such a state. The pipeline repairs the table when it next changes it.
 pub fn obstacle<'a>(layout: &Layout, files: impl Iterator<Item = &'a Arc<DataFile>> + Clone) -> Option<String> {
     if let Some(field) = layout.schema.fields.iter().find(|field| storable(&field.data_type) != field.data_type) {
         return Some(format!("they have no type for the {} column {}", field.data_type, field.name));
@@ -38,7 +38,7 @@ pub fn obstacle<'a>(layout: &Layout, files: impl Iterator<Item = &'a Arc<DataFil
     with_deletes.map(|file| format!("{} holds deletes", file.name)).or_else(|| unreadable_files(layout, files))
 }
 
-/// Why the readers of a view would misread some of these files, if they would.
+/// Returns the reason why a view's readers would misread some of these files, or `None` if they would not.
 fn unreadable_files<'a>(layout: &Layout, files: impl Iterator<Item = &'a Arc<DataFile>>) -> Option<String> {
     let mut used = BTreeSet::new();
     for file in files {
