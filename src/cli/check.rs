@@ -1,4 +1,4 @@
-//! `inlet check`.
+//! `inlet check` reports whether a pipeline's source and warehouse are ready for a run, with a remedy for each problem.
 
 use super::definition::PipelineArguments;
 use super::output::print;
@@ -53,7 +53,8 @@ async fn examine_source(
     env: &Environment,
 ) -> Result<()> {
     definition.source.examine(findings).await?;
-    // Orphans may be the cause of a problem, since they use up the server's slots.
+    // An orphan is a replication slot or a publication whose pipeline was not found. Orphans are reported even if the
+    // source has a problem, because they use up the server's slots and so may be its cause.
     for (cause, remedy) in
         orphans::find(definition, home).await?.iter().filter_map(|orphan| orphan.advice(definition, home))
     {

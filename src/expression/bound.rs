@@ -1,4 +1,5 @@
-//! An expression that is bound to a table's columns, and computes a column from a batch of them.
+//! An expression whose column names have been resolved against a table's schema. It computes one column from a batch of
+//! that table's rows.
 
 use std::sync::Arc;
 
@@ -19,8 +20,8 @@ pub struct Expression {
     /// The columns at `inputs`.
     pub(super) read: Vec<Column>,
     pub(super) dependencies: Dependencies,
-    /// Set if the expression reads a hidden column. An error then names the row by these columns, and leaves out the
-    /// values that the expression read.
+    /// Set if the expression reads a hidden (hashed or excluded) column. An error then identifies the row by these key
+    /// columns, and leaves out the values that the expression read.
     pub(super) concealed: Option<Vec<(usize, Column)>>,
 }
 
@@ -35,7 +36,7 @@ impl Expression {
         Self { term: as_condition(self.term), ..self }
     }
 
-    /// Keeps the values that the expression reads out of its errors, which then name the row by `key`.
+    /// Makes the expression's errors leave out its input values. They identify the row by the columns in `key` instead.
     pub fn concealing(self, key: Vec<(usize, Column)>) -> Self {
         Self { concealed: Some(key), ..self }
     }
@@ -59,7 +60,8 @@ impl Expression {
         self.syntax.as_column().and(self.inputs.first().copied())
     }
 
-    /// The index of a column whose distinct values give distinct results: the expression is that column, or its hash.
+    /// Returns the index of the input column if the expression is just that column or its hash. Distinct values of the
+    /// column then give distinct results.
     pub fn one_to_one(&self) -> Option<usize> {
         match &self.syntax.0 {
             Node::Call(function, arguments)
@@ -84,7 +86,8 @@ impl Expression {
         self.dependencies.hash_key
     }
 
-    /// `columns` has one array for each column that the expression was bound to. Only those of its inputs are read.
+    /// Computes the expression for each row. `columns` has one array for each column of the schema that the expression
+    /// was bound to. Only the arrays at [`Self::inputs`] are read.
     pub fn evaluate(&self, columns: &[ArrayRef], rows: usize, now_millis: i64) -> Result<ArrayRef> {
         for (&index, column) in self.inputs.iter().zip(&self.read) {
             if !columns
@@ -106,7 +109,8 @@ impl Expression {
         self.term.evaluate(&batch).map_err(|error| self.explain(error, &batch, columns))
     }
 
-    /// Kernels do not say in which row they failed, so this halves the batch until one row is left.
+    /// Adds the expression and the failing row to an error. Arrow's compute kernels do not report which row failed, so
+    /// this bisects the batch to find it.
     fn explain(&self, error: Error, batch: &RecordBatch, columns: &[ArrayRef]) -> Error {
         let failure = |start: usize, end: usize| self.term.evaluate(&batch.slice(start, end - start)).err();
         let (mut start, mut end) = (0, batch.num_rows());
@@ -123,7 +127,8 @@ impl Expression {
                 let key = key.iter().filter_map(|(index, column)| Some(value((columns.get(*index)?, column))));
                 (Vec::from_iter(key), without_values(&failed.unwrap_or(error)))
             }
-            // A value that is hashed has to stay out of the log too.
+            // The error shows the input values unless the expression uses the hash key. A value that is hashed for the
+            // lake has to stay out of the log too.
             (None, Some(error)) if !self.uses_hash_key() => {
                 (Vec::from_iter(batch.columns()[1..].iter().zip(&self.read).map(value)), error)
             }

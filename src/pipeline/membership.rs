@@ -1,12 +1,14 @@
 //! One process's membership in a consumer group that shares a pipeline.
 //!
-//! Each member reads its own partitions and writes its own files. At a checkpoint it adds both to the group's newest
-//! record. That is valid only if the record has the member's partitions where the member started them. Otherwise the
-//! member discards its work, and starts again from the newest record. All members do so after a record that changes a
-//! table's columns.
+//! Each member reads its own source partitions and writes its own data files. At a checkpoint, it appends a record to
+//! the group's journal. That record is the newest one plus the member's new positions and files. This is valid only if
+//! the newest record still has the member's partitions at the positions from which the member read. Otherwise the
+//! member discards its work, and starts again from the newest record. All members restart in this way after a record
+//! that changes a table's columns.
 //!
-//! A rewrite of a table rests on all of the table's rows, so it is lost if another member commits first. The member then
-//! takes the *group lock* for its next try, and the others wait with their checkpoints.
+//! A rewrite of a table depends on all of the table's rows, so it has to be discarded if another member commits first.
+//! The rewriting member then takes the *group lock* for its next attempt. The other members delay their checkpoints
+//! while it holds the lock.
 
 use std::time::Duration;
 
@@ -21,7 +23,8 @@ use crate::environment::Environment;
 use crate::error::{Error, Kind, Result};
 use crate::storage::Folder;
 
-/// If another member's snapshot set is still missing after this many polls, this member finishes that checkpoint.
+/// How many times this member polls for the snapshot set of another member's checkpoint. If the set is still missing,
+/// this member finishes that checkpoint itself.
 const POLLS_FOR_SNAPSHOT_SET: u32 = 100;
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
 
@@ -36,9 +39,10 @@ pub struct GroupMembership {
     last_state: Option<SourceState>,
     /// This member's report at its last checkpoint. The group's report already has these counts.
     last_report: Report,
-    /// Whether a rewrite has come too late, so that the next try needs the group lock.
+    /// Whether another member committed before this member's rewrite, so that the next attempt needs the group lock.
     wants_lock: bool,
-    /// Whether the group lock is to outlast the next checkpoint. A session's first one comes before anything is read.
+    /// Whether this member keeps the group lock after its next checkpoint. A session's first checkpoint comes before
+    /// anything is read, so releasing the lock there would leave the rewrite unprotected.
     keeps_lock: bool,
 }
 
@@ -71,7 +75,8 @@ impl GroupMembership {
         }
     }
 
-    /// Waits for this member's partitions, and moves the writer to the record that the next session starts from.
+    /// Waits until the group has assigned partitions to this member, and moves the journal writer to the record that
+    /// the next session starts from. Also takes the group lock if a rewrite needs it.
     pub async fn begin_session(&mut self, writer: &mut Writer) -> Result<Assignment> {
         let assignment = self.member.assignment().await?;
         writer.rejoin().await?;
@@ -90,8 +95,8 @@ impl GroupMembership {
         Ok(assignment)
     }
 
-    /// Adds this member's work to the group's newest record, as a new record. The sink must have prepared. Returns false
-    /// if there was nothing to add.
+    /// Appends a record that combines the group's newest record with this member's work. The caller must have called
+    /// `prepare` on the sink. Returns false if there was nothing to add.
     pub async fn store(&mut self, writer: &mut Writer, sink: &mut dyn Sink, own: Contribution) -> Result<bool> {
         let conflict = |cause| Err(Error::new(Kind::GroupConflict, cause));
         let began = writer.newest.id;
@@ -113,7 +118,8 @@ impl GroupMembership {
             let group = newest.group.as_ref().ok_or_else(|| Error::internal("a group's record names no group"))?;
             let invalidates_others = merged.knows_more || reach >= Reach::Schema || own.routing != newest.routing;
             let lock_holder = group.lock_holder.clone().filter(|holder| keeps_lock && *holder == self.process);
-            // The leader's records move the snapshot set on to its compactions, which lets older snapshots expire.
+            // The leader appends a record even if it has only compacted. The snapshot set then points at the compacted
+            // snapshots, which lets older snapshots expire.
             let has_compacted = self.role == Role::Leader && Some(&prepared) != newest.sink.as_ref();
             let has_read = Some(&own.state) != self.last_state.as_ref() || reach > Reach::Nothing;
             if !(has_read || has_compacted || invalidates_others || lock_holder != group.lock_holder) {
@@ -136,8 +142,9 @@ impl GroupMembership {
         }
     }
 
-    /// Waits until all tables have committed the newest record, or commits them. Only the newest record is ever rolled
-    /// forward after a crash, so no record may follow an unfinished one.
+    /// Waits until all tables have committed the newest record. If that takes too long, this member commits the record
+    /// to the tables itself. Crash recovery rolls only the newest record forward, so no record may follow an unfinished
+    /// one.
     async fn finish_newest_checkpoint(&self, writer: &Writer) -> Result<()> {
         for _ in 0..POLLS_FOR_SNAPSHOT_SET {
             if writer.journal.has_snapshot_set(writer.newest.id).await? {

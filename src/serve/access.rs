@@ -22,14 +22,15 @@ const TOKEN_VARIABLE: &str = "INLET_TOKEN";
 pub(super) enum Guard {
     /// The request must have the bearer token with this digest.
     Token(Arc<[u8]>),
-    /// The request must be addressed to an IP address, `localhost` or this name. A web page can reach loopback by
-    /// pointing its own domain there (DNS rebinding), but its requests then name that domain.
+    /// The request's `Host` header must be an IP address, `localhost` or this host name. This blocks DNS rebinding: a
+    /// web page can point its own domain at loopback, but its requests then have that domain in the header.
     LocalHost(String),
     Open,
 }
 
 impl Guard {
-    /// `resolved` are the socket addresses that `address` stands for.
+    /// Chooses the guard for a server that listens on `address`, which resolves to the sockets in `resolved`. An
+    /// address outside loopback is refused unless there is a token or anonymous access is allowed.
     pub fn new(access: &Access, address: &Address, resolved: &[SocketAddr]) -> Result<Self> {
         match access.token.clone().or_else(|| std::env::var(TOKEN_VARIABLE).ok()) {
             Some(token) if token.trim().is_empty() => {

@@ -1,4 +1,7 @@
-//! Compares a table in rounds. Each later round reads only the keys that the log changed during the round before.
+//! Compares a lake table with its source while the source keeps changing.
+//!
+//! The first round compares all keys. A mismatch is *undecided* if the source's log changed its key during the round,
+//! and *confirmed* otherwise. Each later round compares only the keys that the round before left undecided.
 
 use std::cell::RefCell;
 use std::collections::HashSet;
@@ -14,21 +17,23 @@ use crate::table::Version;
 use crate::table::format::SnapshotId;
 
 const ROUNDS: usize = 3;
-/// The limit on a table's confirmed mismatches, and on its undecided ones. Past it, a new copy is the better repair.
+/// The most confirmed mismatches that are collected for one table. The same limit applies to undecided ones. With more
+/// mismatches than this, copying the table again is better than repairing single rows.
 const MOST_MISMATCHES: usize = 50_000;
 
-/// Figures about a table that are not faults.
+/// Counts of rows and keys that are reported for a table, but are not faults.
 #[derive(Clone, Copy, Default)]
 pub struct Counts {
     /// The rows in the source.
     pub rows: u64,
-    /// The keys that the log changed during every reading.
+    /// The keys that could not be verified, because the log changed them while they were being compared.
     pub busy: u64,
-    /// The rows that the table was told to keep, and that the source no longer has.
+    /// The rows that the source no longer has, and that the lake table is configured to keep.
     pub kept: u64,
     /// The source's rows that are missing from a table whose rows expire.
     pub expired: u64,
-    /// The source's rows whose key a row of another source table has too. The lake has only one of them.
+    /// The source rows that have the same key as a row of another source table. The lake table holds only one row for
+    /// each key.
     pub shadowed: u64,
 }
 
@@ -38,8 +43,8 @@ pub struct Comparison {
     /// The mismatches that no change in the log explains, in key order.
     pub confirmed: Vec<Mismatch>,
     pub is_cut_short: bool,
-    /// The lake table in the last round that confirmed a mismatch, and a snapshot up to which no confirmed key has
-    /// changed.
+    /// What a repair starts from. The version is the lake table as read by the last round that confirmed a mismatch.
+    /// The snapshot is the newest one that the first such round checked. A repair skips keys that changed after it.
     pub baseline: Option<(Version, SnapshotId)>,
     /// Whether the lake lacks some of the log, because no pipeline runs.
     pub is_behind: bool,
@@ -58,7 +63,7 @@ pub async fn compare(reader: &TableReader<'_>, verifier: &Verifier<'_>) -> Resul
     Ok(comparison)
 }
 
-/// Compares all keys, or `only` those of these mismatches. Returns the mismatches that stay undecided.
+/// Compares all keys or, if `only` is given, just the keys of those mismatches. Returns the undecided mismatches.
 async fn round(
     reader: &TableReader<'_>,
     verifier: &Verifier<'_>,
@@ -100,13 +105,15 @@ async fn round(
         comparison.counts.shadowed += if only.is_none() { reader.shadowed_rows(seen) } else { 0 };
         match find_mismatch(seen) {
             None => {}
-            // A later round sees only some ranges of the source.
+            // The table is allowed to differ in this way. Only the first round counts such rows, because a later round
+            // reads only some key ranges of the source.
             Some(mismatch) if reader.allowed.allows(mismatch.fault) => match mismatch.fault {
                 _ if only.is_some() || mismatch.is_undecided => {}
                 Fault::Extra => comparison.counts.kept += mismatch.rows,
                 Fault::Missing | Fault::Different => comparison.counts.expired += mismatch.rows,
             },
-            // The row may have come back in a range that was not read again.
+            // The source may have this row again, in a key range that a later round does not read. So the row cannot be
+            // confirmed as extra.
             Some(mismatch) if mismatch.fault == Fault::Extra && (mismatch.is_undecided || only.is_some()) => {
                 comparison.counts.busy += 1
             }
@@ -124,8 +131,8 @@ async fn round(
     Ok(undecided)
 }
 
-/// The table in the newest consistent snapshot set. From the first round on, a consumer keeps its snapshots from
-/// expiring.
+/// Returns the lake table's version in the newest consistent snapshot set. The first call for a table registers a
+/// Paimon consumer, which keeps the table's snapshots from expiring during the comparison.
 async fn held_version(reader: &TableReader<'_>, verifier: &Verifier<'_>) -> Result<Version> {
     let folder = &reader.layout.folder;
     let entry = verifier.watch.table(&folder.id).await?;
@@ -136,7 +143,8 @@ async fn held_version(reader: &TableReader<'_>, verifier: &Verifier<'_>) -> Resu
         .ok_or_else(|| Error::data("it was altered while it was read"))?;
     let is_first = verifier.held.borrow_mut().insert(folder.id.clone());
     if is_first {
-        // If the user may only read the lake, this fails, and the table's retention has to be long enough.
+        // Registering fails if the user has read-only access to the lake. The comparison then relies on the table's
+        // snapshot retention being long enough.
         let _ = folder.consumers.hold(&verifier.consumer, snapshot).await;
     }
     Version::of(folder, folder.snapshots.until_next_checkpoint(snapshot).await?).await

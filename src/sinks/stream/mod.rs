@@ -1,8 +1,11 @@
 //! Sinks that pass each change on as a message, at least once, with each key's changes in order.
 //!
-//! A stream cannot rank a copied row below a later change, nor rewrite what it has sent. So a copied row that a change
-//! has overtaken is left out, and a table whose rows change without row events is emptied and sent again. The
-//! exception is a foreign key's action, which [`cascades`] turns into changes of single rows.
+//! A reader of a stream takes the last message of a key as its current row. So the sink leaves out a copied row if it
+//! has already sent a change of that key from the log, which has *overtaken* the copy.
+//!
+//! A stream also cannot rewrite what it has sent. If a table's rows change without row events in the log, the sink
+//! sends a truncate and then the whole table again. The exception is a foreign key's action, such as `ON DELETE
+//! CASCADE`, which [`cascades`] turns into changes of single rows.
 
 mod cascades;
 pub mod encoder;
@@ -32,30 +35,31 @@ use crate::units::parse_flag;
 pub const STREAM_KEYS: Keys = Keys(include_str!("keys.txt"));
 const RESEND_KEY: &str = "sink.resend.enabled";
 
-/// Whether the block allows a table to be sent again when its rows have changed without row events.
+/// Reads `sink.resend.enabled`, which allows a table to be sent again when its rows have changed without row events.
 pub fn parse_resends(block: &mut Block) -> Result<bool> {
     STREAM_KEYS.read(block, RESEND_KEY, parse_flag)
 }
 
-/// Where the messages go, and in what form.
+/// Encodes a stream sink's records as messages, and delivers them, for example to Kafka.
 #[async_trait]
 pub trait Output: Send {
-    /// Comes first.
+    /// Prepares the output. The sink calls this before it describes or writes any table.
     async fn open(&mut self) -> Result<()>;
 
-    /// Whether its messages show the old row of an update, and the whole row of a delete.
+    /// Whether the output's messages include the old row of an update, and the whole row of a delete.
     fn wants_old_images(&self) -> bool {
         true
     }
 
-    /// Where a table's messages go, such as a topic. A table whose destination changes is sent there from its beginning.
+    /// Where a table's messages go, such as a topic. If a table's destination changes and resending is enabled, the
+    /// whole table is sent to the new destination.
     fn destination(&self, table: &TableId) -> String;
 
-    /// Tells the output of a table that is new to it, or that has other columns now.
+    /// Gives the output a table's schema, when the table is new to the output or its schema has changed.
     async fn describe(&mut self, table: &StreamTable, is_new: bool) -> Result<()>;
 
-    /// The partitioning that a table gets if it starts in this destination now. `None` if that does not exist yet, or
-    /// has no partitions.
+    /// The partitioning that a table would get if it started in this destination now. Returns `None` if the destination
+    /// does not exist yet, or has no partitions.
     fn partitioning(&self, _destination: &str) -> Option<Partitioning> {
         None
     }
@@ -71,8 +75,8 @@ pub trait Output: Send {
     /// Returns once all that was written is durable.
     async fn flush(&mut self) -> Result<()>;
 
-    /// For a table without a key: the offset that its next message would get, if the output can tell. All that was
-    /// written must have been flushed.
+    /// Returns the offset that the next message of a table without a key would get, if the output can tell. The caller
+    /// must flush the output first.
     async fn end_offset(&mut self, _table: &StreamTable) -> Result<Option<i64>> {
         Ok(None)
     }
@@ -82,7 +86,8 @@ pub struct StreamSink {
     output: Box<dyn Output>,
     tables: BTreeMap<TableId, StreamTable>,
     resends: bool,
-    /// The budget in bytes. A quarter is for what all copies have to remember, and half for the rows that cascades reach.
+    /// The memory budget in bytes. A quarter is for the keys and rows that the log changes during copies. Half is for
+    /// the rows of child tables, which a foreign key's action can change.
     memory: usize,
     child_store: Store,
     /// Whether an earlier run may have sent rows of tables that no checkpoint knows.
@@ -121,7 +126,8 @@ impl StreamSink {
     async fn empty(&mut self, id: &TableId, record: Record<'_>) -> Result<()> {
         let Some(table) = self.tables.get_mut(id) else { return Ok(()) };
         (table.generation, table.is_empty) = (self.env.now().0.max(table.generation + 1), true);
-        // A pending truncate belongs to the start of the copy, and what has been noted since then still holds.
+        // A pending truncate is sent late, but logically happened when the copy started. So it must not reset
+        // `needs_copy` and `child_rows`, which describe what has happened since.
         if !std::mem::take(&mut table.has_pending_truncate) {
             table.needs_copy = None;
             table.child_rows = table.child_rows.as_ref().map(|_| ChildRows::new(table.schema.clone()));
@@ -172,7 +178,8 @@ impl StreamSink {
         Ok(())
     }
 
-    /// Has a table sent again because its messages no longer add up to it, or only warns if that is turned off.
+    /// Marks a table to be sent again, because replaying its messages would no longer give the source's rows. If
+    /// resending is off, this only logs a warning, once for each table.
     fn mark_needs_copy(&mut self, id: &TableId, cause: &str) {
         let Some(table) = self.tables.get_mut(id).filter(|table| !table.is_empty || table.is_copying) else { return };
         table.child_rows = None;
@@ -184,16 +191,17 @@ impl StreamSink {
         }
     }
 
-    /// Takes up a table of the last checkpoint.
+    /// Restores a table from the last checkpoint, and checks whether it has to be sent again.
     async fn resume(&mut self, mut table: StreamTable) -> Result<()> {
-        // Whatever a copy reads from now on is newer than all that was sent before.
+        // A resumed copy reads rows that are newer than every message of the earlier run. So its set of overtaken keys
+        // can start empty.
         table.overtaken = (table.is_copying && !table.schema.key.is_empty()).then(|| Overtaken::new(self.env.now()));
         let (id, destination) = (table.id.clone(), self.output.destination(&table.id));
         let partitions = table.partitioning.map(Partitioning::partitions).zip(self.output.partitions(&destination));
         let new_start = if destination != table.destination {
             Some(format!("it goes to {destination} now"))
         } else {
-            // A topic never shrinks.
+            // A topic never loses partitions. If it has fewer than the table used, it was deleted and created again.
             partitions.filter(|(used, there)| used > there).map(|_| format!("{destination} has been created anew"))
         };
         if new_start.is_some() {
@@ -216,7 +224,8 @@ impl StreamSink {
         table.destination = destination;
         self.output.describe(&table, true).await?;
 
-        // What was sent after the checkpoint is about to be sent again, and without a key no reader could tell.
+        // Rows that were sent after the checkpoint are about to be sent again. If the table has no key, a reader cannot
+        // recognize them as duplicates.
         let repeats_rows = match table.end_offset {
             Some(saved) if !table.is_copying => self.output.end_offset(&table).await? > Some(saved),
             _ => false,
@@ -327,7 +336,8 @@ impl Sink for StreamSink {
         }
     }
 
-    /// A copy in progress ends first. Otherwise a table that needs a copy again and again would never send its last rows.
+    /// Leaves out tables that are being copied, so that each copy finishes before the next starts. Otherwise a table
+    /// that keeps needing a new copy would never send its last rows.
     fn tables_needing_copy(&self) -> BTreeMap<TableId, String> {
         self.tables
             .values()

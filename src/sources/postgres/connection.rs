@@ -1,4 +1,5 @@
-//! Ordinary connections, the quoting of names and values, and the server's errors with their remedies.
+//! SQL connections to Postgres, as opposed to replication connections. This module also quotes names and values, and
+//! adds remedies to the server's errors.
 
 use std::time::Duration;
 
@@ -16,8 +17,8 @@ use crate::error::{Error, Result, cause_chain};
 use crate::sources::database::{Ping, Server};
 use crate::sources::tls::TlsMode;
 
-/// These settings make values read the same on every server. They also make row security fail a copy that it would
-/// otherwise thin out.
+/// These settings give values the same text form on every server. With `row_security` off, a copy fails if a row-level
+/// security policy applies, instead of silently missing rows.
 pub const SESSION_SETTINGS: [(&str, &str); 13] = [
     ("DateStyle", "ISO,YMD"),
     ("IntervalStyle", "postgres"),
@@ -32,10 +33,10 @@ pub const SESSION_SETTINGS: [(&str, &str); 13] = [
     ("jit", "off"),
     // inlet's own statements must not wait for a synchronous standby, which may be down.
     ("synchronous_commit", "local"),
-    // While it skips a long transaction, the server answers only after half of this.
+    // While the server decodes a long transaction that has nothing to send, it replies only after half of this timeout.
     ("wal_sender_timeout", "60s"),
 ];
-/// Servers before version 17 do not know this setting.
+/// Turns `transaction_timeout` off if the server has that setting. A plain `SET` would fail before version 17.
 pub const NO_TRANSACTION_TIMEOUT: &str =
     "SELECT set_config(name, '0', false) FROM pg_settings WHERE name = 'transaction_timeout'";
 
@@ -50,7 +51,7 @@ impl Connection {
         config.user(&server.username).application_name("inlet");
         config.dbname(server.database.as_deref().unwrap_or_default());
         config.ssl_mode(match server.tls.mode {
-            // Postgres has no TLS on such a socket, and `psql` asks for none.
+            // Postgres does not support TLS on a Unix socket, and `psql` does not ask for it there either.
             _ if is_unix_socket(server) => SslMode::Disable,
             TlsMode::Disable => SslMode::Disable,
             TlsMode::Prefer => SslMode::Prefer,
@@ -75,7 +76,7 @@ impl Connection {
             config.connect_raw(socket, tls).await.map_err(refused)
         };
         let (client, driver) = server.within_timeout(connecting).await?;
-        // If the driver fails, so does the next call on the client.
+        // The driver's result can be ignored: if the driver fails, so does the next call on the client.
         tokio::spawn(driver);
         let connection = Self { client, user: server.username.clone() };
         let settings = String::from_iter(SESSION_SETTINGS.map(|(name, value)| format!("SET {name} = '{value}';")));
@@ -106,14 +107,16 @@ impl Connection {
         }))
     }
 
-    /// The log's present position. Every transaction that has committed so far did so before it.
+    /// Returns the current insert position of the WAL. Every transaction that has committed so far lies before it.
     pub async fn log_position(&self) -> Result<Lsn> {
         self.one("SELECT pg_current_wal_insert_lsn()::text", &[]).await?.get::<_, &str>(0).parse()
     }
 
-    /// A position past all that is visible, which a stream reaches without further writes.
+    /// Returns a WAL position after every visible transaction. A replication stream reaches this position even if
+    /// nothing more is written to the database.
     pub async fn log_end(&self) -> Result<Lsn> {
-        // The stream carries only flushed log. If there is more, an empty message's commit has it flushed.
+        // A replication stream carries only flushed WAL. If some WAL is not flushed yet, the query emits an empty
+        // logical message, whose commit causes a flush.
         let sql =
             "SELECT CASE WHEN pg_current_wal_flush_lsn() >= pg_current_wal_insert_lsn() THEN pg_current_wal_flush_lsn()
                                ELSE pg_logical_emit_message(true, 'inlet', '') END::text";
@@ -152,7 +155,7 @@ pub fn lost(cause: impl std::fmt::Display) -> Error {
     Error::unreachable(format!("the connection to Postgres is lost: {cause}")).help("check the server and the network")
 }
 
-/// An error that the server has sent, by its SQLSTATE.
+/// Converts a server error into an inlet error. The SQLSTATE `code` decides its kind and its remedy.
 pub fn server_error(code: &str, message: &str, user: &str) -> Error {
     let (user, message) = (identifier(user), format!("Postgres says: {message}"));
     match code {
@@ -164,7 +167,8 @@ pub fn server_error(code: &str, message: &str, user: &str) -> Error {
         "42501" => Error::setup(message).help(format!("grant {user} what docs/sources/postgres.md lists")),
         "53400" => Error::setup(message).help("raise max_replication_slots, or drop a slot that is no longer used"),
         "53300" => Error::unreachable(message).help("raise max_connections or max_wal_senders"),
-        // Broken connections, conflicts with other sessions, a lack of disk or memory, shutdowns, and a removed log.
+        // These errors are worth a retry: broken connections, conflicts with other sessions, a lack of disk or memory,
+        // shutdowns, and a removed WAL file.
         _ if ["08", "40", "53100", "53200", "55006", "55P03", "57", "58P01"]
             .iter()
             .any(|class| code.starts_with(class)) =>
@@ -183,7 +187,8 @@ pub fn qualified(table: &TableId) -> String {
     format!("{}.{}", identifier(&table.database), identifier(&table.table))
 }
 
-/// SQL for a value as the log spells it. A cast to text is not always the type's own text form, and format() is.
+/// Returns SQL that gives `value` in the text form that the replication stream uses. `format()` always calls the type's
+/// output function, whereas a cast to text may not.
 pub fn output_text(value: &str) -> String {
     format!("CASE WHEN num_nulls({value}) = 0 THEN format('%s', {value}) END")
 }

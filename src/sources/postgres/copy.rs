@@ -1,5 +1,8 @@
-//! Copies a table in chunks of its key. Each chunk is a statement of its own, so no snapshot is held for long.
-//! A chunk that has given way to a migration carries on after its last row.
+//! Copies a table in chunks, each of which is a range of its key. Each chunk is read by its own statement, so no
+//! Postgres snapshot is held for long.
+//!
+//! If a chunk's statement blocks another session, such as a schema migration, inlet cancels the statement. The chunk
+//! then resumes after the last row that was read.
 
 use std::sync::Arc;
 
@@ -14,7 +17,8 @@ use crate::connector::Bound;
 use crate::error::Result;
 use crate::sources::database::CopyJob;
 
-/// Copies a table. With a `result`, it also computes the table's checksum.
+/// Copies a table. If `result` is given, the copy also computes the table's checksum and returns it there. Such a copy
+/// reads the table in one Postgres snapshot, as does the copy of a table without a key.
 pub async fn copy(
     watcher: Watcher,
     mut table: Arc<PostgresTable>,
@@ -60,8 +64,8 @@ pub async fn copy(
     }
 }
 
-/// The cast for the literal of each key column. The server cannot infer the type of a composite's literal. Other types
-/// get no cast, because one could cut a value short.
+/// Returns the cast to append to each key column's literal. Only a composite type gets a cast, because the server
+/// cannot infer the type of its literal. Other types get an empty string, because a cast could truncate the value.
 async fn key_casts(connection: &Connection, table: &PostgresTable) -> Result<Vec<String>> {
     let types = Vec::from_iter(table.key.iter().map(|column| table.columns[*column].type_oid));
     let sql = "SELECT CASE typcategory WHEN 'C' THEN '::' || format_type(oid, NULL) ELSE '' END
@@ -69,9 +73,11 @@ async fn key_casts(connection: &Connection, table: &PostgresTable) -> Result<Vec
     Ok(connection.all(sql, &[&types]).await?.iter().map(|row| row.get(0)).collect())
 }
 
-/// Waits for the transactions that are writing to the table. A transaction that wrote to the table before it was
-/// published, or whose commit is logged but not yet visible, would be in neither the log nor the copy. Such a
-/// transaction still holds its lock.
+/// Waits until the transactions that are now writing to the table have ended.
+///
+/// Two kinds of transaction would otherwise be missing from both the replication stream and the copy. One wrote to the
+/// table before the table joined the publication. The other has its commit in the WAL, but is not yet visible. Both
+/// kinds still hold their lock on the table, so `pg_locks` shows them.
 async fn wait_for_writers(connection: &Connection, table: &PostgresTable, job: &CopyJob<PostgresLog>) -> Result<()> {
     let writers = "SELECT virtualtransaction FROM pg_locks WHERE relation = ANY ($1) AND granted
                    AND database = (SELECT oid FROM pg_database WHERE datname = current_database())

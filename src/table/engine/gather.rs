@@ -1,4 +1,4 @@
-//! Copies scattered rows of several batches into one.
+//! Copies selected rows of several Arrow batches into one batch.
 
 use std::sync::Arc;
 
@@ -13,11 +13,12 @@ use crate::error::{Error, Result};
 /// The index of a batch, and that of a row in it.
 pub type RowIndex = (usize, usize);
 
-/// A value of up to this length is copied together with what follows it, which the next value then overwrites.
+/// A value of up to this many bytes is copied as one block of exactly this size, which is faster than a copy of
+/// variable length. The next value overwrites the surplus bytes.
 const SHORT_BYTES: usize = 32;
 
-/// Copies the rows at `places` out of the batches, of which there must be at least one. A key column that shares its
-/// arrays with a table column is copied only once.
+/// Copies the rows at `places` into a new batch, in that order. `batches` must not be empty. If two columns share the
+/// same arrays, as a key column and its table column may, the values are copied only once.
 pub fn gather(batches: &[RecordBatch], places: &[RowIndex]) -> Result<RecordBatch> {
     let first = batches.first().ok_or_else(|| Error::internal("there are no batches to gather from"))?;
     let mut columns: Vec<ArrayRef> = Vec::new();
@@ -36,8 +37,9 @@ pub fn gather(batches: &[RecordBatch], places: &[RowIndex]) -> Result<RecordBatc
     Ok(RecordBatch::try_new(first.schema(), columns)?)
 }
 
-/// A faster `interleave` for text and bytes. Arrow's branches on each value's length just after loading it, so it waits
-/// for one cache miss after another. Here all lengths are known before the copying starts, and the misses overlap.
+/// A faster `interleave` for text and binary columns. Arrow's version branches on each value's length right after
+/// loading it, so the CPU waits for one cache miss after another. This version loads all lengths before it copies any
+/// value, so the cache misses overlap.
 fn gather_bytes<T: ByteArrayType<Offset = i32>>(arrays: &[&dyn Array], places: &[RowIndex]) -> Result<ArrayRef> {
     let arrays = Vec::from_iter(arrays.iter().map(|array| array.as_bytes::<T>()));
     let sources = Vec::from_iter(arrays.iter().map(|array| (array.value_offsets(), array.value_data())));

@@ -1,4 +1,4 @@
-//! Checks that a snapshot's files hold what its manifests say, which is what readers go by.
+//! Checks that a snapshot's files match their descriptions in its manifests, because readers trust the manifests.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
@@ -56,7 +56,8 @@ pub async fn fsck(layout: &Arc<Layout>, version: &Version, resources: &Resources
                 faults.push(fault);
                 continue;
             }
-            // Statistics are in the types of the file's own schema.
+            // A file's statistics use the column types of the schema that it was written with, so the check needs that
+            // schema's layout.
             let own = match layouts.get(&file.schema_id) {
                 Some(own) => own.clone(),
                 None => Layout::load(folder, file.schema_id).await?,
