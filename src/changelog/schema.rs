@@ -4,9 +4,9 @@ use serde::{Deserialize, Serialize};
 
 use super::DataType;
 
-/// The database of the tables that hold bad messages.
+/// The database that holds the dead-letter tables, in which bad messages are stored.
 pub const DEAD_LETTERS: &str = "dead_letters";
-/// The column that holds the source's text of those values of a row that their own columns do not hold.
+/// The name of the column that keeps the source's text of each value that does not fit its own column's type.
 pub const UNFIT: &str = "_unfit";
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -23,7 +23,7 @@ impl Column {
         Self { name: name.into(), data_type, size: None }
     }
 
-    /// Its type as SQL spells it, with its size.
+    /// Returns the column's type in SQL syntax, including its size.
     pub fn declared_type(&self) -> String {
         let zone = " WITH LOCAL TIME ZONE";
         match (&self.data_type, self.size) {
@@ -45,14 +45,16 @@ impl Column {
         }
     }
 
-    /// An array's size is that of its elements. Any other column is its own element.
+    /// Returns an array column with its type replaced by the element type. The `size` is kept, because it already
+    /// describes the elements. Any other column is returned unchanged.
     pub fn element(&self) -> Self {
         let data_type = if let DataType::Array(element) = &self.data_type { element } else { &self.data_type };
         Self { data_type: data_type.clone(), ..self.clone() }
     }
 }
 
-/// The number in a declared type such as `VARCHAR(20)`. It changes how the type is spelled, and no value.
+/// The length or precision in a declared type such as `VARCHAR(20)`. It affects only the declared type, and never
+/// changes a value.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Size {
@@ -60,7 +62,7 @@ pub enum Size {
     Fixed(u32),
     /// `VARCHAR(n)` or `VARBINARY(n)`.
     Varying(u32),
-    /// Of the fraction of a second, in a time or a timestamp.
+    /// The number of fractional-second digits in a time or a timestamp.
     Digits(u8),
 }
 
@@ -76,7 +78,8 @@ impl Size {
         }
     }
 
-    /// The size under which readers neither cut nor pad values of either. `None` stands for the largest.
+    /// Returns a size at which readers neither truncate nor pad values of size `one` or `other`. `None` stands for the
+    /// largest size.
     pub fn of_both(one: Option<Self>, other: Option<Self>) -> Option<Self> {
         match (one?, other?) {
             (one, other) if one == other => Some(one),
@@ -89,7 +92,8 @@ impl Size {
     }
 }
 
-/// Key columns never hold NULL. All others may, because a delete carries only its key.
+/// A table's columns and primary key. Key columns never hold NULL. All other columns may, because a delete carries only
+/// its key.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct TableSchema {
     pub columns: Vec<Column>,
@@ -107,12 +111,13 @@ impl TableSchema {
     }
 }
 
-/// Underscores are added to the name where the source has a column of its own that is called so.
+/// Whether this is the [`UNFIT`] column. Its name has extra trailing underscores if the source table already has a
+/// column of that name.
 pub fn is_unfit(column: &Column) -> bool {
     column.data_type == DataType::String && column.name.trim_end_matches('_') == UNFIT
 }
 
-/// Whether Paimon keeps this name for a column of its own.
+/// Whether Paimon reserves this name for one of its system columns.
 pub fn is_reserved_name(name: &str) -> bool {
     name.starts_with("_KEY_") || name == "_SEQUENCE_NUMBER" || name == "_VALUE_KIND"
 }

@@ -20,10 +20,11 @@ use crate::error::{Error, Kind, Result};
 use crate::events::InternalEvent;
 use crate::storage::Folder;
 
-/// How often a group's member that is meant to end, and has read its own partitions, looks whether the others have too.
+/// With `once`, a member of a consumer group that has read its own partitions waits for the other members. It checks at
+/// this interval whether they have finished too.
 const LOOK_AT_GROUP_EVERY: Duration = Duration::from_millis(500);
 
-/// Returns when a `once` pipeline has caught up, or soon after `stop` is cancelled.
+/// Runs the pipeline. Returns when a `once` pipeline has caught up, or soon after `stop` is cancelled.
 pub async fn run(
     definition: &Definition,
     warehouse: &Folder,
@@ -73,7 +74,9 @@ async fn take_over(definition: &Definition, warehouse: &Folder, env: &Environmen
         refusal => refusal,
     };
     let journal = Journal::new(warehouse, &definition.name);
-    // An unfit store may be why the run was refused. On a disk, the probe would leave folders behind.
+    // The probe checks that the store can create a file only if it is absent. A store that cannot may be the reason why
+    // the run was refused, so an object store is probed even after a refusal. A local disk is not, because the probe
+    // would leave folders behind.
     if admission.is_ok() || warehouse.is_remote() {
         journal.probe(env).await?;
     }
@@ -104,7 +107,8 @@ async fn run_sessions(run: Run<'_>, writer: &mut Writer, membership: &mut Option
             }
             Err(error) => error,
         };
-        // A successor breaks this process's connections, so the error may be only a symptom of being fenced.
+        // A process that takes over the pipeline breaks this process's connections. So the error may only be a symptom
+        // of being fenced.
         let successor = writer.look_for_successor().await;
         let is_conflict = |error: &Error| matches!(error.kind(), Kind::Leased | Kind::GroupConflict);
         let is_overtaken = is_conflict(&error) || successor.as_ref().is_err_and(is_conflict);
@@ -116,14 +120,16 @@ async fn run_sessions(run: Run<'_>, writer: &mut Writer, membership: &mut Option
             }
             Err(leased) if leased.kind() == Kind::Leased => match stop.run_until_cancelled(writer.reclaim()).await {
                 Some(Ok(())) => {
-                    // The command may have been `inlet recopy`, whose copies are not to wait.
+                    // The command that held the lease may have been `inlet recopy`. The copies that it asks for must
+                    // not wait for a back-off pause.
                     progress.backoff.clear();
                     continue;
                 }
                 Some(Err(trouble)) => trouble,
                 None => return Ok(()),
             },
-            // Until the lake answers, nobody knows whether the error is only such a symptom.
+            // While the warehouse is unreachable, this process cannot tell whether fencing caused the original error.
+            // So it handles the warehouse's error instead.
             Err(trouble) if trouble.kind() == Kind::Unreachable && error.kind() != Kind::Unreachable => trouble,
             _ => error,
         };
@@ -143,7 +149,8 @@ async fn run_sessions(run: Run<'_>, writer: &mut Writer, membership: &mut Option
                 }
             }
             Retry::Never => {
-                // The error that ends the run says more than one that follows from it.
+                // A failure of `end` is ignored, because it may be a consequence of the original error, which says
+                // more.
                 let _ = writer.end().await;
                 return Err(error);
             }
@@ -151,7 +158,8 @@ async fn run_sessions(run: Run<'_>, writer: &mut Writer, membership: &mut Option
     }
 }
 
-/// Ends a run that has caught up or was stopped. A source that only copies, and has done so, keeps nothing on its server.
+/// Ends a run that has caught up or was stopped. If the source only copies its tables and has finished, this also
+/// removes what the pipeline created on the source's server.
 async fn finish(run: Run<'_>, writer: &mut Writer) -> Result<()> {
     let source = &run.definition.source;
     if let Some(footprint) = source.footprint().filter(|_| source.properties().is_bounded && !run.stop.is_cancelled()) {

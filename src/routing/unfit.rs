@@ -1,8 +1,8 @@
-//! Takes the column `_unfit` through a projection.
+//! Applies a transform's projection to the contents of the `_unfit` column.
 //!
-//! That column is a JSON object with the source's text of the values that their columns cannot hold. A projection that
-//! hashes a column, or leaves it out, must not let that text past. So only the members of the columns that pass through
-//! unchanged are kept, under their new names.
+//! When a value does not fit its column's type, `_unfit` keeps the source's text of the value, in a JSON object keyed
+//! by column name. That text must not leak if the projection hashes or omits the column. So the object keeps only the
+//! members for columns that pass through unchanged, and these members take the output columns' names.
 
 use std::sync::Arc;
 
@@ -15,14 +15,15 @@ use crate::changelog::{Column, TableSchema, is_unfit};
 pub struct UnfitProjection {
     /// The index of `_unfit` among the source's columns.
     pub input: usize,
-    /// For each output that passes a source column on: the source's name for it, and the output's.
+    /// The source name and the output name of each column that passes through unchanged.
     members: Vec<(String, String)>,
-    /// Whether the projection itself asks for the column.
+    /// Whether any output of the user's projection reads `_unfit`.
     is_projected: bool,
 }
 
 impl UnfitProjection {
-    /// Adds `_unfit` to the outputs, unless they have it. Returns `None` if the source has no such column.
+    /// Appends `_unfit` to `outputs`, unless an output already reads that column or has its name. Returns `None` if the
+    /// source has no `_unfit` column.
     pub fn project(source: &TableSchema, outputs: &mut Vec<(Column, Output)>) -> Option<Self> {
         let (input, column) = source.columns.iter().enumerate().next_back().filter(|(_, column)| is_unfit(column))?;
         let member = |(own, output): &(Column, Output)| match output {
@@ -37,7 +38,8 @@ impl UnfitProjection {
         Some(Self { input, members, is_projected })
     }
 
-    /// The source's `_unfit` values with only the members that the projection, the filter and the checks may see.
+    /// Returns the source's `_unfit` values, reduced to the members that the projection, the filter and the checks may
+    /// see.
     pub fn filter_members(&self, texts: &ArrayRef) -> ArrayRef {
         let Some(objects) = texts.as_string_opt::<i32>().filter(|objects| objects.null_count() < objects.len()) else {
             return texts.clone();
@@ -47,7 +49,8 @@ impl UnfitProjection {
 
     fn filter_object(&self, text: &str) -> Option<String> {
         let Ok(object) = serde_json::from_str::<Map<String, Value>>(text) else {
-            // A value that is no JSON object comes from a column of the source that only happens to have this name.
+            // If the value is not a JSON object, it comes from an ordinary source column that happens to have this
+            // name.
             return self.is_projected.then(|| text.to_owned());
         };
         let renamed = |(old, new): &(String, String)| Some((new.clone(), object.get(old)?.clone()));

@@ -1,4 +1,5 @@
-//! Consumers: named readers, each of which keeps every engine's expiry away from the snapshots that it has yet to read.
+//! Reads and writes Paimon consumers. A consumer is a named reader's position in a table. No engine expires the
+//! snapshots that a consumer has yet to read.
 
 use std::time::Duration;
 
@@ -11,8 +12,8 @@ use crate::error::{Error, Result};
 use crate::storage::{Folder, escape_name, unescape_name};
 
 const PREFIX: &str = "consumer-";
-/// The name of a consumer that a running command holds starts with this. If the command is killed, its consumer lapses
-/// by itself.
+/// The name prefix of a consumer that an inlet command holds while it runs. If the command is killed, its consumer
+/// expires after `COMMAND_LIFETIME`.
 pub const COMMAND_PREFIX: &str = "inlet-command-";
 const COMMAND_LIFETIME: Duration = Duration::from_secs(2 * 86_400);
 
@@ -26,20 +27,21 @@ pub struct Consumer {
     pub name: String,
     /// The oldest snapshot that the consumer still needs.
     pub next: SnapshotId,
-    /// When the consumer was last written.
+    /// The time at which the consumer's file was last written.
     pub moved: Millis,
 }
 
 impl Consumer {
-    /// Whether the consumer has stood still for so long that it may be deleted. `lifetime` applies to the consumers of
-    /// users. A pipeline's consumer never lapses.
+    /// Whether the consumer has not been updated for so long that it may be deleted. `lifetime` applies to the
+    /// consumers that users create. A command's consumer has a fixed lifetime, and a pipeline's consumer never expires.
     pub fn has_lapsed(&self, lifetime: Option<Duration>, now: Millis) -> bool {
         let lifetime = if self.name.starts_with(COMMAND_PREFIX) { Some(COMMAND_LIFETIME) } else { lifetime };
         !is_pipeline(&self.name) && lifetime.is_some_and(|lifetime| now.since(self.moved) > lifetime)
     }
 }
 
-/// Whether the consumer of this name belongs to a pipeline, and holds the snapshot of its last checkpoint.
+/// Whether `name` is the name of a pipeline's consumer. Such a consumer keeps the snapshot of the pipeline's last
+/// checkpoint from expiring.
 pub fn is_pipeline(name: &str) -> bool {
     name.strip_prefix(OUR_USERS)
         .is_some_and(|rest| rest.len() == 12 && rest.bytes().all(|byte| byte.is_ascii_hexdigit()))
@@ -76,7 +78,8 @@ impl ConsumerStore {
         self.folder.delete(&file_name(consumer)).await
     }
 
-    /// Removes the consumers of all pipelines. In a table that no pipeline follows, they would hold snapshots for ever.
+    /// Removes the consumers of all pipelines. Once no pipeline writes the table, these consumers would keep its
+    /// snapshots from ever expiring.
     pub async fn remove_pipelines(&self) -> Result<()> {
         for consumer in self.list().await?.iter().filter(|consumer| is_pipeline(&consumer.name)) {
             self.remove(&consumer.name).await?;

@@ -28,11 +28,11 @@ pub struct TableFolder {
     pub manifests: ManifestStore,
     pub(super) indexes: IndexStore,
     pub(super) root: Folder,
-    /// The folder that Iceberg's Hadoop catalog has for a table of this name.
+    /// The folder in which Iceberg's Hadoop catalog looks for a table of this name.
     pub(super) catalog_root: Folder,
 }
 
-/// The folders in a warehouse that are named like tables. Those that have no schema yet are listed too.
+/// Lists the tables in a warehouse by their folder names. A folder that has no schema yet is listed too.
 pub async fn list_tables(warehouse: &Folder) -> Result<Vec<TableId>> {
     let mut tables = Vec::new();
     for database in list_databases(warehouse).await? {
@@ -61,8 +61,8 @@ fn database_folder(warehouse: &Folder, spelling: &str) -> Folder {
 }
 
 impl TableFolder {
-    /// The folder that a table of this name has, or will get. A table of release 0.1 may be in a folder of another
-    /// spelling: see [`folder_name`].
+    /// Returns the folder of the table `id`, whether or not the table exists yet. A table that release 0.1 created may
+    /// be in a folder with a percent-encoded name: see [`folder_name`].
     pub async fn open(warehouse: &Folder, id: &TableId, env: &Environment) -> Result<Self> {
         let folder = Self::new(warehouse, id, env);
         let percent_encoded = database_folder(warehouse, &escape_name(&id.database)).child(&escape_name(&id.table));
@@ -72,7 +72,7 @@ impl TableFolder {
         Ok(folder)
     }
 
-    /// The folder that a new table gets. Use [`open`](Self::open) if the table may exist already.
+    /// Returns the folder for a new table. Use [`open`](Self::open) if the table may exist already.
     pub fn new(warehouse: &Folder, id: &TableId, env: &Environment) -> Self {
         let database = database_folder(warehouse, &folder_name::of_database(&id.database));
         Self::at(database.child(&folder_name::of_table(&id.table)), warehouse, id, env)
@@ -94,7 +94,7 @@ impl TableFolder {
         }
     }
 
-    /// The snapshot that `moment` stands for. Fails if the table has none.
+    /// Returns the snapshot that `moment` refers to. Fails if the table has no such snapshot.
     pub async fn resolve(&self, moment: &Moment) -> Result<Snapshot> {
         let tagged = async |name| Ok::<_, Error>(self.tags.get(name).await?.map(|tag| tag.snapshot));
         let found = match moment {
@@ -114,7 +114,7 @@ impl TableFolder {
     }
 }
 
-/// A name for a new file, in the form that Paimon gives them.
+/// Returns a unique name for a new file, in Paimon's naming format.
 pub(super) fn unique_name(prefix: &str, env: &Environment) -> String {
     format!("{prefix}-{}-0", env.uuid())
 }

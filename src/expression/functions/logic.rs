@@ -1,4 +1,5 @@
-//! AND, OR, CASE and their like. A branch that a row does not take cannot cause an error for that row.
+//! Logical operators and conditional expressions, such as AND, OR and CASE. A branch that a row does not take cannot
+//! cause an error for that row.
 
 use std::sync::Arc;
 
@@ -53,7 +54,7 @@ pub fn all(conditions: Vec<Term>) -> Result<Term> {
     joined(Operator::And, &conditions)
 }
 
-/// Joins the conditions half by half, so that a long list does not make a deep tree.
+/// Combines the conditions with `operator` in a balanced tree, so that a long list does not nest deeply.
 fn joined(operator: Operator, conditions: &[Term]) -> Result<Term> {
     let (left, mut right) = match conditions.split_at(conditions.len() / 2) {
         ([], [only]) => return Ok(only.clone()),
@@ -67,7 +68,7 @@ fn joined(operator: Operator, conditions: &[Term]) -> Result<Term> {
     Ok(Term::of_parts(&[left, right], DataType::Boolean, Arc::new(physical)))
 }
 
-/// The arguments from `first` on are pairs of a WHEN and a THEN, and perhaps an ELSE.
+/// Builds a CASE expression. The arguments from index `first` on are WHEN and THEN pairs, followed by an optional ELSE.
 fn case(call: &mut Call, first: usize, condition: fn(&mut Call, usize) -> Result<Term>) -> Result<Term> {
     let (mut conditions, mut results) = (Vec::new(), Vec::new());
     for nth in (first..call.count()).step_by(2) {
@@ -91,7 +92,8 @@ fn coalesce(call: &mut Call) -> Result<Term> {
     choice(call, call.arguments.clone(), conditions)
 }
 
-/// If there is one more result than there are conditions, the last result is the ELSE.
+/// Builds an expression that returns the result for the first true condition. If there is one more result than there
+/// are conditions, the last result is the ELSE.
 fn first_that_holds(results: Vec<Term>, conditions: Vec<Term>, data_type: DataType) -> Result<Term> {
     let arms = conditions.iter().zip(&results).map(|(when, then)| (when.physical.clone(), then.physical.clone()));
     let otherwise = results.get(conditions.len()).map(|result| result.physical.clone());

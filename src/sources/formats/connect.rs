@@ -1,4 +1,4 @@
-//! Kafka Connect's schemas, with the logical types that Connect and Debezium define, and how their values are written.
+//! Reads Kafka Connect schemas, and decodes the values of the logical types that Connect and Debezium define.
 
 use chrono::{DateTime, FixedOffset, NaiveDate, NaiveDateTime, Timelike};
 use num_bigint::BigInt;
@@ -14,9 +14,11 @@ use crate::sources::columns::Cell;
 use crate::sources::values::calendar_end;
 
 const NANOS_PER_SECOND: i64 = 1_000_000_000;
-/// Debezium has several numbers for Postgres's `infinity` and `-infinity`, none of them nearer to zero than this.
+/// Debezium encodes Postgres's `infinity` and `-infinity` timestamps as several different numbers. The absolute value
+/// of each is at least this large.
 const ENDLESS: u64 = 9_223_372_036_825_200_000;
-/// For a date's `infinity`, Debezium sends a day past Postgres's last one. Older releases send an overflowed number.
+/// The last date that Postgres supports, in days since 1970. Debezium encodes the date `infinity` as a later day. Older
+/// Debezium releases send an overflowed number instead.
 const LAST_POSTGRES_DAY: i32 = 2_145_042_905;
 const OVERFLOWED_INFINITY_DAYS: i32 = -2_147_472_692;
 const NEGATIVE_INFINITY_DAYS: i32 = -2_147_472_691;
@@ -25,7 +27,7 @@ const LARGEST_SCALE: u32 = 16_383;
 
 /// The logical types whose values are not written as plain JSON.
 pub enum Logical {
-    /// The unscaled value's bytes, or a number.
+    /// The value is either the unscaled integer as big-endian bytes in base64, or a JSON number.
     Decimal {
         scale: i32,
     },
@@ -35,26 +37,26 @@ pub enum Logical {
     Timestamp {
         micros_per_unit: i64,
     },
-    /// Kept as text, since the lake's timestamps end at the microsecond.
+    /// The value is stored as text, because the lake's timestamps have at most microsecond precision.
     NanoTimestamp,
     Time {
         nanos_per_unit: i64,
     },
     Iso8601,
-    /// Bits as little-endian bytes, without the zeros at the end.
+    /// The value is a bit string as little-endian bytes, with trailing zero bytes omitted.
     Bits {
         length: usize,
     },
     Array(Box<Declared>),
 }
 
-/// Returns what a schema declares. The schema is parsed only if no recent message had the same one.
+/// Returns the columns that a schema declares. The schema is parsed only if no recent message had the same one.
 pub fn read_schema(json: &str, schemas: &mut Schemas) -> Result<SharedDeclarations> {
     schemas.get(json, |json| Ok(declarations(&object::parse(json, "schema")?)))
 }
 
-/// The columns of the rows in an envelope's schema, or those of a plain row. `None` if it has no rows, or they are
-/// documents.
+/// Returns the columns that `schema` declares, whether it describes a Debezium envelope or a plain row. Returns `None`
+/// if the schema describes no rows, or if the envelope holds documents instead of rows.
 pub fn declarations(schema: &Value) -> Option<Declarations> {
     let parts = schema["fields"].as_array()?;
     let part = |name: &str| parts.iter().find(|part| part["field"] == name);
@@ -68,7 +70,7 @@ pub fn declarations(schema: &Value) -> Option<Declarations> {
     Some(Declarations { columns, is_plain_row: !is_envelope })
 }
 
-/// The type of one field. A logical type that is not known keeps the value as its underlying type has it.
+/// Returns the lake type and the encoding of one field. An unknown logical type is treated as its underlying type.
 fn declared(field: &Value) -> Declared {
     let name = field["name"].as_str().and_then(|name| name.rsplit('.').next()).unwrap_or_default();
     let parameter = |name: &str| {
@@ -96,7 +98,8 @@ fn declared(field: &Value) -> Declared {
         ("string", "IsoDate") => (DataType::Date, Logical::Iso8601),
         ("array", _) if field["items"]["type"] != "array" => {
             let mut element = declared(&field["items"]);
-            // The type of an array's elements does not widen with their values.
+            // An array's element type cannot widen to fit later values, so decimals of variable scale are stored as
+            // text.
             if matches!(element.encoding, Encoding::Connect(Logical::VariableScaleDecimal)) {
                 element.lake = DataType::String;
             }
@@ -166,7 +169,8 @@ impl Logical {
     }
 }
 
-/// A decimal that is not of its column's declared type. It brings a type of its own, unless that one is text.
+/// Decodes a decimal that does not match its column's declared type. The cell gets a type that fits the value. If the
+/// column is a text column, the cell is text.
 fn decimal<'a>(unscaled: &[u8], scale: i32, lake: &DataType) -> Option<Cell<'a>> {
     let text = decimal_text(unscaled, scale)?;
     Some(if *lake == DataType::String { Cell::text(text) } else { Cell::decimal(text) })
@@ -184,7 +188,7 @@ fn decimal_text(unscaled: &[u8], scale: i32) -> Option<String> {
     Some(format!("{sign}{whole}.{fraction}"))
 }
 
-/// Spells a time of day. MySQL's times can be negative, and longer than a day.
+/// Formats a time of day. A MySQL TIME value can be negative, or longer than a day.
 fn time_text(nanos: i64) -> String {
     let (seconds, fraction) = ((nanos / NANOS_PER_SECOND).abs(), (nanos % NANOS_PER_SECOND).abs());
     let sign = if nanos < 0 { "-" } else { "" };
@@ -192,7 +196,7 @@ fn time_text(nanos: i64) -> String {
     text.trim_end_matches('0').trim_end_matches('.').to_owned()
 }
 
-/// Parses a date or a timestamp. One with digits beyond the microsecond stays text.
+/// Parses a date or a timestamp. A timestamp that is more precise than a microsecond stays text.
 pub fn iso_8601<'a>(json: &'a str, lake: &'a DataType) -> Option<Field<'a>> {
     let text = string(json)?;
     let (time, local) = (
@@ -210,7 +214,7 @@ pub fn iso_8601<'a>(json: &'a str, lake: &'a DataType) -> Option<Field<'a>> {
     Some(Field::Cell(if beyond == 0 { Cell::new(Datum::Integer(value), lake) } else { Cell::text(text) }))
 }
 
-/// If an element does not fit the declared type, the array becomes the text of its elements.
+/// Decodes an array. If any element does not fit the declared element type, the whole array is converted to text.
 fn array<'a>(element: &'a Declared, lake: &'a DataType, json: &'a str) -> Option<Cell<'a>> {
     let items: Vec<&RawValue> = serde_json::from_str(json).ok()?;
     let fields = items.iter().map(|item| element.field(item.get())).collect::<Option<Vec<_>>>()?;

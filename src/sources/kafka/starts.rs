@@ -1,4 +1,4 @@
-//! Where the reading of a partition starts, and whether the partition still holds what comes next.
+//! Finds the offset at which to start reading each partition, and checks that the partition still has that offset.
 
 use std::fmt::{self, Display};
 
@@ -12,12 +12,12 @@ use crate::sources::queue::{Cursors, QueueConfig, Startup};
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct Cursor {
     pub next: i64,
-    /// The last message that was read. It is read once more after a restart, which tells a topic that was made anew
-    /// from one that has grown.
+    /// The last message that was read. The source reads it again after a restart, to tell a topic that was deleted and
+    /// recreated from one that has only grown.
     pub last_message: Option<MessageMarker>,
 }
 
-/// Identifies a message well enough to notice when another has taken its offset.
+/// Identifies a message by its offset and timestamp, so that the source notices a different message at that offset.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct MessageMarker {
     pub offset: i64,
@@ -32,13 +32,16 @@ impl Display for Cursor {
 
 pub struct Partition {
     pub cursor: Cursor,
-    /// The consumer's own position.
+    /// The Kafka consumer's fetch position. After a restart it is behind `cursor.next` until the last message has been
+    /// read again.
     pub fetched: i64,
-    /// Where its committed messages ended when it was discovered.
+    /// The end offset of the partition's committed messages at the time the source discovered the partition. The
+    /// partition has caught up once `fetched` reaches this offset.
     pub goal: i64,
 }
 
-/// Finds where the reading starts, for each of the partitions `ids`.
+/// Returns the starting position of each partition in `ids`. A saved cursor takes precedence over `startup`. An offset
+/// outside the partition's current range is handled as a lost position.
 pub fn find(
     brokers: &Brokers,
     ids: &[PartitionId],

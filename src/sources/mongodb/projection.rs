@@ -1,7 +1,7 @@
-//! Has the server leave out the excluded top-level fields, so that their values never reach inlet.
+//! Builds projections that make the server omit excluded top-level fields, so that their values never reach inlet.
 //!
-//! The names are globs that ignore case, which a plain projection cannot express. So the server filters each
-//! document's fields by a regular expression.
+//! Excluded fields are named by case-insensitive globs, which a plain MongoDB projection cannot express. So the server
+//! filters each document's fields with a regular expression.
 
 use std::collections::BTreeMap;
 
@@ -16,10 +16,10 @@ use crate::connector::masks::Masks;
 use crate::error::Result;
 use crate::sources::documents::{ID, malformed};
 
-/// A query cannot replace its documents, so it returns each filtered one in this field.
+/// A `find` projection cannot replace the root document, so the server returns each filtered document in this field.
 const FILTERED: &str = "filtered";
 
-/// What is asked of one collection.
+/// The field filter that the server applies to the documents of one collection.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Projection {
     /// A regular expression for the names of the excluded fields, if there are any.
@@ -39,7 +39,7 @@ impl Projection {
         }
     }
 
-    /// The documents in the answer to a query that this was applied to.
+    /// Returns the documents in a batch of query results. The query must have been prepared with [`Self::apply_to`].
     pub fn documents<'a>(
         &self,
         batch: &'a RawBatch,
@@ -58,10 +58,10 @@ impl Projection {
     }
 }
 
-/// What the change stream is to send as an event's `fullDocument`.
+/// Returns the projection expression for the `fullDocument` field of change stream events.
 ///
-/// The mask of a collection is known only once it is followed. So while anything is hidden, the events of other
-/// collections have no document.
+/// inlet knows which fields of a collection are hidden only once it follows that collection. So while any masking is
+/// active, the server omits the document from the events of collections that are not in `followed`.
 pub fn of_events(followed: &[TableId], masks: &Masks) -> Bson {
     if !masks.is_active() {
         return 1.into();
@@ -85,7 +85,8 @@ pub fn no_document() -> Bson {
     "$$REMOVE".into()
 }
 
-/// The library writes its expressions for bytes, with `\xNN` for each that is not ASCII. The server's are for text.
+/// Converts a glob to a regular expression for the server. `globset` writes expressions that match bytes, with `\xNN`
+/// for each non-ASCII byte. The server matches text, so these escapes are decoded to characters.
 fn regular_expression(glob: &Glob) -> String {
     let for_bytes = glob.regex().trim_start_matches("(?-u)").trim_start_matches("(?i)").replace('%', "%25");
     let decode = |part: &str| percent_decode_str(&part.replace("\\x", "%")).decode_utf8_lossy().into_owned();

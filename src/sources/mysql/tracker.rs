@@ -15,21 +15,23 @@ use crate::changelog::TableId;
 use crate::error::Result;
 use crate::events::InternalEvent;
 
-/// The schema that a table must have once the log has been read up to `at`, unless a statement before that changes it.
+/// A table's schema as read from the catalog. The schema derived from the binlog must match it once the binlog has been
+/// read up to `at`, unless another statement changes the table before then.
 struct Expected {
     table: MySqlTable,
     at: FilePosition,
 }
 
-/// Takes tables from the catalog: at the start of a run, whenever the log cannot say what has become of a table (see
-/// `recopy.rs`), and to check a schema that was derived from an ALTER TABLE.
+/// Reads table definitions from the server's catalog. The tracker does so at the start of a run, and whenever the
+/// binlog does not show what has happened to a table (see `recopy.rs`). It also uses the catalog to check a schema that
+/// was derived from an ALTER TABLE.
 pub struct TableTracker {
     pub session: Session,
     pub name_case: NameCase,
     pub foreign_keys: ForeignKeys,
     pub unlogged: UnloggedChanges,
     expected: BTreeMap<TableId, Expected>,
-    /// New tables of the catalog, each with the place in the log that has to be reached before its copy starts.
+    /// Tables that are new in the catalog, each with the binlog position that must be reached before its copy starts.
     postponed: BTreeMap<TableId, FilePosition>,
 }
 
@@ -44,7 +46,8 @@ impl TableTracker {
         Self { session, name_case, foreign_keys, unlogged, expected: BTreeMap::new(), postponed: BTreeMap::new() }
     }
 
-    /// Copies the selected tables that are not followed yet. With a `gap`, every table is copied again for that reason.
+    /// Starts a copy of each selected table that is not followed yet, and releases the tables that are no longer
+    /// selected. If part of the binlog was missed, `gap` gives the reason, and every table is copied again.
     pub async fn select_tables(
         &mut self,
         tables: &mut MySqlTables,
@@ -66,11 +69,13 @@ impl TableTracker {
         if found.is_empty() && tables.ids().is_empty() {
             tracing::info!("no table that this user can see is selected; tables are copied as they are created");
         }
-        // The log may yet show that a new table is a renamed one with hidden columns.
+        // A table that looks new may be a renamed table with hidden columns. Its copy has to wait until the binlog has
+        // been read far enough to show such a rename.
         let must_wait = gap.is_none() && tables.masks().is_active() && !tables.ids().is_empty();
         let end = self.session.log_end().await?;
         tables.masks().note_families(found.iter().filter_map(|(id, found)| found.family(id)));
-        // Tables with hidden columns go first, because the others are judged by the present names of those columns.
+        // Tables with hidden columns go first. Another table may be a copy of one of them, and its mask then depends on
+        // the current names of those columns.
         let mut in_order = Vec::from_iter(&found);
         in_order.sort_by_key(|(id, _)| !tables.masks().has_masked(id, None));
         for (id, found) in in_order {
@@ -109,7 +114,8 @@ impl TableTracker {
         Ok(())
     }
 
-    /// Notes what the catalog says of a table whose schema has just been derived, for [`Self::check_expected`].
+    /// Records the catalog's schema of a table whose schema has just been derived from a statement.
+    /// [`Self::check_expected`] compares the two later.
     pub async fn expect_catalog(&mut self, position: &ReadPosition, id: &TableId) -> Result<()> {
         self.forget_expected(id);
         if let Some((table, _)) = self.session.look_up(position, id).await? {
@@ -123,7 +129,8 @@ impl TableTracker {
         self.expected.remove(id);
     }
 
-    /// Copies each table again whose derived schema differs from the catalog's, once the log has caught up with that.
+    /// Compares derived schemas with those recorded from the catalog, and copies a table again if they differ. A table
+    /// is checked only once the binlog has been read up to the position at which its catalog entry was read.
     pub async fn check_expected(&mut self, tables: &mut MySqlTables, position: &ReadPosition) -> Result<()> {
         let due = Vec::from_iter(self.expected.extract_if(.., |_, expected| expected.at <= position.reached));
         for (id, expected) in due {
@@ -142,8 +149,9 @@ impl TableTracker {
     }
 }
 
-/// A table that has vanished in a gap of the log may have been renamed to any new one. If a new table has all of its
-/// columns, their names tell which are hidden.
+/// A table that vanished during a gap in the binlog may have been renamed to any of the new tables. If a new table has
+/// all of its columns, the column names are enough to tell which columns to hide. Otherwise every new table inherits
+/// the vanished table's mask.
 fn note_possible_renames(tables: &MySqlTables, vanished: &TableId, found: &BTreeMap<TableId, CatalogTable>) {
     let Some(old) = tables.source_schema(vanished) else { return };
     let new = Vec::from_iter(found.iter().filter(|(id, _)| tables.source_schema(id).is_none()));
