@@ -107,6 +107,9 @@ async fn run_sessions(run: Run<'_>, writer: &mut Writer, membership: &mut Option
             }
             Err(error) => error,
         };
+        if writer.newest.id > before {
+            retries.note_checkpoint(tables.are_copies_stuck());
+        }
         // A process that takes over the pipeline breaks this process's connections. So the error may only be a symptom
         // of being fenced.
         let successor = writer.look_for_successor().await;
@@ -133,9 +136,6 @@ async fn run_sessions(run: Run<'_>, writer: &mut Writer, membership: &mut Option
             Err(trouble) if trouble.kind() == Kind::Unreachable && error.kind() != Kind::Unreachable => trouble,
             _ => error,
         };
-        if writer.newest.id > before {
-            retries.note_checkpoint(tables.are_copies_stuck());
-        }
         match retries.after(&error, definition) {
             Retry::WithCopyOf(table) => {
                 InternalEvent::TableDiverged { table: table.to_string(), cause: error.to_string() }.emit();

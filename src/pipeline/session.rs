@@ -115,6 +115,8 @@ impl<'a> Session<'a> {
         sink.recover(record.sink.as_ref()).await?;
         let mut session = Self { run, writer, membership, tables, router, rules, sink, admitted: BTreeSet::new() };
         session.commit().await?;
+        // A view that cannot be published must fail the session before one of its checkpoints counts as progress.
+        session.sink.finish_publishing().await?;
         Ok(session)
     }
 

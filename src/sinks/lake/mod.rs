@@ -293,6 +293,7 @@ impl Sink for LakeSink {
 
     async fn prepare(&mut self, checkpoint: CheckpointId) -> Result<SavedState> {
         self.require_no_divergence()?;
+        self.views.finish_for_leaving(&self.tables).await?;
         self.cascades.resolve(&mut self.tables, &mut self.flushes).await?;
         self.flushes.flush_all(&mut self.tables).await?;
         let prepares = self.tables.values_mut().map(|table| table.prepare(checkpoint));

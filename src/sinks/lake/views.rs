@@ -191,6 +191,15 @@ impl Publications {
         Ok(())
     }
 
+    /// Waits for the publications of tables that the next record may leave out, since no later session would repeat them.
+    pub async fn finish_for_leaving(&mut self, tables: &Tables) -> Result<()> {
+        let is_leaving = |id: &TableId| tables.get(id).is_none_or(|table| table.phase == Phase::Released);
+        if self.queues.iter().any(|(id, queue)| queue.is_busy() && is_leaving(id)) {
+            self.finish().await?;
+        }
+        Ok(())
+    }
+
     /// The oldest snapshot of the table that its consumer is known to hold.
     pub fn held(&self, id: &TableId) -> Option<SnapshotId> {
         self.queues.get(id)?.held

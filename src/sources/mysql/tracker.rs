@@ -137,7 +137,7 @@ impl TableTracker {
             let reason = match tables.source_schema(&id) {
                 Some(derived) if derived.key != expected.table.key => "another unique index can be its key",
                 Some(derived) if !derived.same_columns(&expected.table) => {
-                    let cause = "the catalog has it otherwise than its statements led to expect";
+                    let cause = "its schema in the catalog differs from the one derived from the binlog";
                     InternalEvent::TableDiverged { table: id.to_string(), cause: cause.into() }.emit();
                     cause
                 }
