@@ -108,3 +108,18 @@ fn a_table_that_is_renamed_with_its_hidden_column_while_the_pipeline_is_down_kee
     assert_eq!(lake.sql(&format!("SELECT * FROM {}.people WHERE id = 1", database.name)), "1,first,1");
     assert_no_secrets(&lake.warehouse, &[SECRET]);
 }
+
+#[test]
+fn a_backup_with_the_old_names_does_not_clear_a_table_that_was_renamed_during_a_gap() {
+    let (database, lake) = (Database::new(Server::mysql(&[])), Lake::new());
+    create_users(&database);
+    lake.sync(&database.url(), &EXCLUDE);
+    database.execute(
+        "CREATE TABLE backup LIKE users; INSERT INTO backup SELECT * FROM users; RENAME TABLE users TO people;
+         ALTER TABLE people RENAME COLUMN ssn TO tax_id, RENAME COLUMN token TO pass;",
+    );
+    database.purge_log();
+    lake.sync(&database.url(), &EXCLUDE);
+    assert_eq!(lake.sql(&format!("SELECT * FROM {}.people WHERE id = 1", database.name)), "1,first,1");
+    assert_no_secrets(&lake.warehouse, &[SECRET]);
+}

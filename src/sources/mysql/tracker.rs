@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::catalog::{self, CatalogTable};
+use super::catalog;
 use super::foreign_keys::{Edge, ForeignKeys};
 use super::log::MySqlTables;
 use super::names::NameCase;
@@ -63,7 +63,11 @@ impl TableTracker {
         let missing = Vec::from_iter(tables.ids().into_iter().filter(|id| gap.is_some() && !found.contains_key(id)));
         catalog::confirm_gone(&config.server, &missing).await?;
         for id in &missing {
-            note_possible_renames(tables, id, &found);
+            // A table that vanished during a gap may be any of the new ones, with its columns renamed too. That one of
+            // them has the old columns proves nothing, since it may be a backup.
+            for new in found.keys().filter(|new| tables.source_schema(new).is_none()) {
+                tables.masks().note_descent(id, new);
+            }
             tables.drop_table(id).await?;
         }
         if found.is_empty() && tables.ids().is_empty() {
@@ -146,17 +150,5 @@ impl TableTracker {
             self.copy_again(tables, position, &id, reason).await?;
         }
         Ok(())
-    }
-}
-
-/// A table that vanished during a gap in the binlog may have been renamed to any of the new tables. If a new table has
-/// all of its columns, the column names are enough to tell which columns to hide. Otherwise every new table inherits
-/// the vanished table's mask.
-fn note_possible_renames(tables: &MySqlTables, vanished: &TableId, found: &BTreeMap<TableId, CatalogTable>) {
-    let Some(old) = tables.source_schema(vanished) else { return };
-    let new = Vec::from_iter(found.iter().filter(|(id, _)| tables.source_schema(id).is_none()));
-    let has_all_columns = |names: Vec<String>| old.columns.iter().all(|column| names.contains(&column.name));
-    if !new.iter().any(|(_, table)| has_all_columns(table.column_names())) {
-        new.iter().for_each(|(id, _)| tables.masks().note_descent(vanished, id));
     }
 }
