@@ -85,7 +85,11 @@ impl History {
                 self.table = fresh;
             }
             1 | 2 => {
-                let column = self.random.random_range(1..3);
+                let mut column = self.random.random_range(1..3);
+                // After a swap, a hidden column can have the name `nick`, which one projection cannot do without.
+                if self.columns[column] == "nick" && self.rules.contains("nick") {
+                    column = 2;
+                }
                 self.execute(&format!("ALTER TABLE {table} RENAME COLUMN {} TO c{n}", self.columns[column]));
                 (self.columns[column], self.has_unseen_name) = (format!("c{n}"), true);
             }

@@ -4,7 +4,6 @@ use async_trait::async_trait;
 use serde::Deserialize;
 
 use super::connection::Connection;
-use super::marker::LastCommitMarker;
 use super::position::Executed;
 use super::{MySqlSource, server_log};
 use crate::changelog::SourceState;
@@ -12,16 +11,11 @@ use crate::connector::Footprint;
 use crate::error::Result;
 use crate::sources::database::saved_log_state;
 
-/// The server ends no other reader's stream for this id.
-const NO_SERVER_ID: u32 = 0;
-
 /// The part of a checkpoint that says whose log was read.
 #[derive(Deserialize)]
 struct Saved {
     server: String,
     executed: Executed,
-    #[serde(rename = "landmark")]
-    marker: Option<LastCommitMarker>,
 }
 
 #[async_trait]
@@ -48,13 +42,8 @@ impl Footprint for MySqlSource {
             // Every server has all of an empty set of transactions.
             (_, false) if position.is_empty() => false,
             (false, false) => true,
-            (true, true) => match &saved.marker {
-                Some(marker) => {
-                    server_log::has_place(&mut connection, &marker.place).await?
-                        && !marker.is_gone(&mut connection, &self.0.server, NO_SERVER_ID).await?
-                }
-                None => false,
-            },
+            // Most MariaDB servers have the id 1, and two that were started together have logs that look alike.
+            (true, true) => false,
             (true, false) => has_replicated(&mut connection, &position).await?,
         };
         connection.close().await.map(|()| is_recognized)
