@@ -41,8 +41,10 @@ pub struct SinkDescriptor {
     /// Takes its keys out of the block, and connects to nothing.
     pub build: fn(&mut Block, Defaults) -> Result<Box<dyn SinkConfig>>,
     /// For a sink that commands can work on without its pipeline's settings.
-    pub reopen: Option<fn(&SinkContext) -> Box<dyn ReopenedSink>>,
+    pub reopen: Option<Reopen>,
 }
+
+type Reopen = fn(&SinkContext) -> Box<dyn ReopenedSink>;
 
 /// What the `pipeline` block decides for the source and the sink.
 #[derive(Clone, Copy)]

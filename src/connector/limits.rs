@@ -19,6 +19,7 @@ pub struct Limits {
 }
 
 #[cfg(any(test, fuzzing))]
+#[allow(clippy::unwrap_used, reason = "only tests use it")]
 impl Default for Limits {
     fn default() -> Self {
         Self::parse(&mut Block::new("pipeline")).unwrap()

@@ -217,6 +217,28 @@ fn a_merge_table_and_its_members_share_masks() {
 }
 
 #[test]
+fn a_backup_keeps_the_mask_of_a_column_that_the_transform_passes_on() {
+    let piped = keyed(Database::postgres(), USERS);
+    piped.define("  columns.hash: users.ssn\ntransform: [{source-table: DB.users, projection: 'id, ssn'}]");
+    piped.after("");
+    piped.after("CREATE TABLE backup AS SELECT * FROM users WHERE id = 1;");
+    assert_eq!(piped.rows("DB.backup"), format!("1,{}", hash("SECRET-1")));
+    assert_no_secrets(&piped.lake.warehouse, &["SECRET"]);
+}
+
+#[test]
+fn a_copy_that_replaces_a_masked_table_keeps_the_masks_under_new_names() {
+    let piped = keyed(Database::postgres(), USERS);
+    sync(&piped, "", &FLAGS);
+    let migration = "CREATE TABLE people AS SELECT * FROM users WHERE id = 1; DROP TABLE users;
+                     ALTER TABLE people RENAME ssn TO tax_id; CREATE TABLE notes AS SELECT 1 AS id, 'seen' AS note;";
+    sync(&piped, migration, &FLAGS);
+    assert_eq!(piped.rows("DB.people"), format!("1,ann,{}", hash("SECRET-1")));
+    assert_eq!(piped.rows("DB.notes"), "1,seen");
+    assert_no_secrets(&piped.lake.warehouse, &["SECRET"]);
+}
+
+#[test]
 fn the_online_change_of_an_unrelated_table_leaves_its_columns_alone() {
     let piped = keyed(Database::mysql(), &format!("{USERS} CREATE TABLE forms (id int PRIMARY KEY, ssn text);"));
     sync(&piped, "INSERT INTO forms VALUES (1, 'blank');", &FLAGS);

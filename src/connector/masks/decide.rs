@@ -54,7 +54,9 @@ impl<'a> Decision<'a> {
         let projection = transform_of.and_then(|table| self.rules.projection(table)).unwrap_or(&whole);
         let by_transform = transform_of.and_then(|table| self.rules.matched_by_transform(table, name));
         let is_revealed = |hidden: &Hidden| {
-            self.rules.columns.reveals(self.id, name) || (hidden.is_namesake && projection.passed.contains(name))
+            // A transform that was written for another table says nothing of what this table's column holds.
+            let is_named = transform_of == Some(self.id) && projection.passed.contains(name);
+            self.rules.columns.reveals(self.id, name) || (hidden.is_namesake && is_named)
         };
         let Some(hidden) = inherited.get(name).filter(|hidden| !is_revealed(hidden)) else { return by_transform };
         // If `ssn` is called `note` now, then `SUBSTR(note, 1, 9)` beside `HASH(ssn)` was written for another column.

@@ -1,4 +1,5 @@
-//! Finds what a table inherits: from its own past, from the tables that it descends from or shares rows with, and from its namesakes.
+//! Finds what a table inherits: from its own past, from the tables that it descends from or shares rows with, and from
+//! its namesakes.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -47,7 +48,7 @@ enum Relation {
     Itself,
     /// The log, the server's numbers or the table's name say that it comes from that one.
     Ancestor,
-    /// It merely has the same columns.
+    /// It merely has the same columns, or is like one that has just gone.
     LookAlike,
 }
 
@@ -71,15 +72,17 @@ impl<'a> Decision<'a> {
 
     /// The strictest mask of the earlier columns that this one may be.
     fn traced(&self, index: usize, predecessors: &[Predecessor]) -> Option<Hidden> {
-        let was_visible = self.was_visible(&self.schema.columns[index].name);
+        let name = &self.schema.columns[index].name;
+        let was_visible = self.was_visible(name);
         let origin = |Predecessor { mask, evidence, relation }: &Predecessor| {
             let mut hidden = hidden_origin(mask, self.schema, index, *evidence)?;
-            hidden.is_namesake |= *relation == Relation::LookAlike;
+            // It is no coincidence if a look-alike also has the new name of a hidden column.
+            hidden.is_namesake |= *relation == Relation::LookAlike && hidden.rule.column == *name;
             // The shadow of an unrelated table `forms` may have inherited a mask for `ssn` by that name alone. When it
             // is swapped in, `forms.ssn` is to stay as it was.
             (!(hidden.is_namesake && was_visible && *relation != Relation::Itself)).then_some(hidden)
         };
-        predecessors.iter().rev().filter_map(origin).max_by_key(|hidden| hidden.treatment)
+        predecessors.iter().rev().filter_map(origin).max_by_key(|hidden| (hidden.treatment, !hidden.is_namesake))
     }
 
     /// The strictest mask that the column has in the tables with which this one shares rows.
@@ -173,7 +176,8 @@ impl<'a> Decision<'a> {
         if self.is_late() && all.iter().all(|predecessor| predecessor.relation != Relation::Ancestor) {
             let is_masked = |mask: &&TableMask| mask.columns.iter().any(|name| mask.hidden.contains_key(name));
             let alike = self.other_masks().filter(|mask| self.has_all_of(mask) && self.is_part_of(mask));
-            let alike = alike.filter(is_masked);
+            let replaced = self.state.masks.iter().filter(|(id, mask)| self.may_replace(id, mask));
+            let alike = alike.chain(replaced.map(|(_, mask)| &**mask)).filter(is_masked);
             all.extend(alike.map(|mask| Predecessor {
                 mask,
                 evidence: Evidence::Names,
@@ -181,6 +185,20 @@ impl<'a> Decision<'a> {
             }));
         }
         all
+    }
+
+    /// Whether the other table has gone in this session, and this one differs from it only in the names of some hidden
+    /// columns. A copy may have taken its place, and have been altered before inlet saw it.
+    fn may_replace(&self, other: &TableId, mask: &TableMask) -> bool {
+        let Some(schema) = self.state.schemas.get(other).filter(|_| mask.is_gone) else { return false };
+        let before = Vec::from_iter(schema.columns.iter().filter(|column| column.name != UNFIT));
+        let pairs = || before.iter().zip(self.columns());
+        let may_be_same = |was: &Column, is: &Column| {
+            was.data_type == is.data_type && (was.name == is.name || mask.hidden.contains_key(&was.name))
+        };
+        before.len() == self.columns().len()
+            && pairs().all(|(was, is)| may_be_same(was, is))
+            && pairs().any(|(was, is)| was.name == is.name)
     }
 
     /// The table whose transform applies to this one.
