@@ -218,12 +218,16 @@ fn a_merge_table_and_its_members_share_masks() {
 
 #[test]
 fn a_backup_keeps_the_mask_of_a_column_that_the_transform_passes_on() {
-    let piped = keyed(Database::postgres(), USERS);
-    piped.define("  columns.hash: users.ssn\ntransform: [{source-table: DB.users, projection: 'id, ssn'}]");
-    piped.after("");
-    piped.after("CREATE TABLE backup AS SELECT * FROM users WHERE id = 1;");
-    assert_eq!(piped.rows("DB.backup"), format!("1,{}", hash("SECRET-1")));
-    assert_no_secrets(&piped.lake.warehouse, &["SECRET"]);
+    for tables in ["DB.users", r"DB.\.*"] {
+        let piped = keyed(Database::postgres(), USERS);
+        piped.define(&format!(
+            "  columns.hash: users.ssn\ntransform: [{{source-table: {tables}, projection: 'id, ssn'}}]"
+        ));
+        piped.after("");
+        piped.after("CREATE TABLE backup AS SELECT * FROM users WHERE id = 1;");
+        assert_eq!(piped.rows("DB.backup"), format!("1,{}", hash("SECRET-1")));
+        assert_no_secrets(&piped.lake.warehouse, &["SECRET"]);
+    }
 }
 
 #[test]

@@ -93,6 +93,8 @@ impl History {
                 self.execute(&format!("ALTER TABLE {table} RENAME COLUMN {} TO c{n}", self.columns[column]));
                 (self.columns[column], self.has_unseen_name) = (format!("c{n}"), true);
             }
+            // A projection that names `nick` stops if a column that it has left out takes that name.
+            3 if self.rules.contains("nick") && !self.columns.contains(&"ssn".to_owned()) => {}
             3 => {
                 self.catch_up();
                 let [nick, ssn, _] = &self.columns;

@@ -54,8 +54,10 @@ impl<'a> Decision<'a> {
         let projection = transform_of.and_then(|table| self.rules.projection(table)).unwrap_or(&whole);
         let by_transform = transform_of.and_then(|table| self.rules.matched_by_transform(table, name));
         let is_revealed = |hidden: &Hidden| {
-            // A transform that was written for another table says nothing of what this table's column holds.
-            let is_named = transform_of == Some(self.id) && projection.passed.contains(name);
+            // A transform that was written for the masked table says nothing of what this table's column holds.
+            let is_shared = hidden.rule.table != *self.id
+                && self.rules.projection(&hidden.rule.table).is_some_and(|other| std::ptr::eq(other, projection));
+            let is_named = transform_of == Some(self.id) && !is_shared && projection.passed.contains(name);
             self.rules.columns.reveals(self.id, name) || (hidden.is_namesake && is_named)
         };
         let Some(hidden) = inherited.get(name).filter(|hidden| !is_revealed(hidden)) else { return by_transform };
