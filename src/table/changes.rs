@@ -20,8 +20,8 @@ use crate::error::{Error, Result};
 
 pub type Changes = BoxStream<'static, Result<ChangeBatch>>;
 
-/// Fails for a table whose files do not tell how its rows have changed. That is so if a merge engine decides what
-/// becomes of each change, and no changelog holds the outcome.
+/// Fails if the table's changes cannot be derived from its files. This is the case if the merge engine is not
+/// `deduplicate`, and no changelog records the results of its merges.
 pub fn check_known(layout: &Layout) -> Result<()> {
     if layout.options.producer == Producer::None && layout.engine.kind != MergeEngine::Deduplicate {
         return Err(Error::setup(format!("{} merges its rows on reading, and writes no changelog", layout.folder.id))
@@ -30,23 +30,24 @@ pub fn check_known(layout: &Layout) -> Result<()> {
     Ok(())
 }
 
-/// The table's rows at `snapshot`, as inserts. The changes of later snapshots apply to these.
+/// Returns the table's rows at `snapshot`, as inserts. The changes of later snapshots apply on top of these rows.
 pub async fn rows_at(layout: &Arc<Layout>, snapshot: &Snapshot) -> Result<Changes> {
     let tree = layout.files_in_changelog(&Version::of(&layout.folder, snapshot.clone()).await?.tree);
     Ok(Scan::everything(layout, &tree)?.inserts())
 }
 
-/// The changes that `snapshot` has made, in order for each key. `layout` must be that of the snapshot's schema.
+/// Returns the changes that `snapshot` has made. Each key's changes are in order. `layout` must have the snapshot's
+/// schema.
 pub async fn of_snapshot(layout: &Arc<Layout>, snapshot: &Snapshot) -> Result<Changes> {
     let folder = &layout.folder;
     let has_changes = snapshot.property(CHANGES_ARE_COMPLETE).is_some() || snapshot.changelog_manifest_list.is_some();
-    let replaced = |what: &str| {
+    let cannot_follow = |what: &str| {
         Error::data(format!("snapshot {} has {what} of {}", snapshot.id, folder.id))
             .help(format!("start again from all of its rows, with --full --from {}", snapshot.id))
     };
     let files = match snapshot.commit_kind {
         CommitKind::Overwrite if !has_changes => {
-            return Err(replaced("replaced, with no changelog-producer to say how, the rows"));
+            return Err(cannot_follow("replaced, with no changelog-producer to say how, the rows"));
         }
         _ if layout.has_changelog() => folder.manifests.changelog_of(snapshot).await?.1,
         CommitKind::Append => {
@@ -57,14 +58,14 @@ pub async fn of_snapshot(layout: &Arc<Layout>, snapshot: &Snapshot) -> Result<Ch
     };
     // A reader applies the changes by key, so it cannot follow a change of the key's columns.
     if snapshot.commit_kind == CommitKind::Overwrite {
-        let before = folder
+        let previous_schema_id = folder
             .snapshots
             .get(snapshot.id.previous())
             .await?
             .map(|previous| previous.schema_id)
             .or(files.first().map(|file| file.schema_id));
-        if layout.schemas().any(|old| Some(old.id) == before && old.primary_keys != layout.schema.primary_keys) {
-            return Err(replaced("changed the key"));
+        if layout.schemas().any(|old| Some(old.id) == previous_schema_id && old.primary_keys != layout.schema.primary_keys) {
+            return Err(cannot_follow("changed the key"));
         }
     }
     if layout.placement == Placement::CrossPartition {
@@ -111,34 +112,34 @@ fn read(
 }
 
 /// Reads the changes of a table whose rows can move between partitions. A move is a delete in one bucket and an insert
-/// in another, and the delete must come first. So the changes of every key that ends up gone from a bucket come before
-/// all others.
+/// in another, and the delete must come first. A first pass therefore returns the changes of the keys whose last change
+/// in their bucket is a delete. A second pass returns all other changes.
 async fn moved_keys_first(layout: &Arc<Layout>, files: Vec<Arc<DataFile>>) -> Result<Changes> {
-    let mut gone: HashMap<Bucket, HashSet<Box<[u8]>>> = HashMap::new();
+    let mut deleted_keys: HashMap<Bucket, HashSet<Box<[u8]>>> = HashMap::new();
     let with_deletes: HashSet<&Bucket> =
         files.iter().filter(|file| file.deletes != Some(0)).map(|file| &file.bucket).collect();
-    let first = Vec::from_iter(files.iter().filter(|file| with_deletes.contains(&file.bucket)).cloned());
-    for file in &first {
+    let files_with_deletes = Vec::from_iter(files.iter().filter(|file| with_deletes.contains(&file.bucket)).cloned());
+    for file in &files_with_deletes {
         let keys = Arc::new(Projection::new(layout, Vec::new(), Default::default()));
-        let (mut pieces, gone) =
-            (FileReader::run(&keys, vec![file.clone()], Pruning::ByKey), gone.entry(file.bucket.clone()).or_default());
+        let (mut pieces, deleted_keys) =
+            (FileReader::run(&keys, vec![file.clone()], Pruning::ByKey), deleted_keys.entry(file.bucket.clone()).or_default());
         while let Some(piece) = pieces.try_next().await? {
             for (key, kind) in layout.sortable(piece.batch.columns())?.iter().zip(kinds(layout, &piece.batch)) {
-                _ = if RowKind::retracts(*kind) { gone.insert(key.data().into()) } else { gone.remove(key.data()) };
+                _ = if RowKind::retracts(*kind) { deleted_keys.insert(key.data().into()) } else { deleted_keys.remove(key.data()) };
             }
         }
     }
-    let gone = Arc::new(gone);
-    let pass = |files, wants_gone: bool| {
-        let (keyed, gone) = (layout.clone(), gone.clone());
+    let deleted_keys = Arc::new(deleted_keys);
+    let read_pass = |files, wants_deleted: bool| {
+        let (key_layout, deleted_keys) = (layout.clone(), deleted_keys.clone());
         read(layout, files, move |file, batch| {
-            let is_gone = |key: &[u8]| gone.get(&file.bucket).is_some_and(|gone| gone.contains(key));
+            let is_deleted = |key: &[u8]| deleted_keys.get(&file.bucket).is_some_and(|deleted_keys| deleted_keys.contains(key));
             let wanted: BooleanArray =
-                keyed.sortable(batch.columns())?.iter().map(|key| is_gone(key.data()) == wants_gone).collect();
+                key_layout.sortable(batch.columns())?.iter().map(|key| is_deleted(key.data()) == wants_deleted).collect();
             Ok(filter_record_batch(&batch, &wanted)?)
         })
     };
-    Ok(pass(first, true).chain(pass(files, false)).boxed())
+    Ok(read_pass(files_with_deletes, true).chain(read_pass(files, false)).boxed())
 }
 
 /// Reads the changes of a table with `sequence.field`. A change that ranks below a stored version of its key has no
@@ -154,7 +155,7 @@ async fn without_late_rows(layout: &Arc<Layout>, snapshot: &Snapshot, files: Vec
     Ok(changes.try_flatten().boxed())
 }
 
-/// Of the changes in the `new` files of one bucket, those that outrank all other versions of their keys.
+/// Returns the changes in one bucket's `new` files that rank above all other versions of their keys.
 async fn winning_changes(layout: Arc<Layout>, new: Vec<Arc<DataFile>>, stored: Vec<Arc<DataFile>>) -> Result<Changes> {
     let filter = filter_on_keys_of(&layout, new.clone()).await?;
     let projection = Arc::new(Projection::new(&layout, layout.all_columns(), filter));
@@ -184,8 +185,8 @@ async fn next_winners((mut merge, projection): Ranking) -> Result<Option<(Change
     Ok(Some((changes, (merge, projection))))
 }
 
-/// The deletes of a table without a key: the rows that this snapshot's deletion vectors mask and the previous one's did
-/// not.
+/// Returns the deletes of a table without a key. These are the rows that are masked by this snapshot's deletion
+/// vectors, but were not masked in the previous snapshot.
 async fn newly_masked(layout: &Arc<Layout>, snapshot: &Snapshot) -> Result<Changes> {
     let folder = &layout.folder;
     let before = match snapshot.id.previous() {

@@ -15,47 +15,48 @@ const ATTEMPTS: usize = 100;
 pub const OUR_USERS: &str = "inlet-";
 /// The snapshot property `checkpoint.<user>` holds the newest checkpoint that this user has committed.
 const CHECKPOINT: &str = "checkpoint.";
-/// A snapshot property: the id of the snapshot that marked the last removal of orphans.
+/// This snapshot property holds the id of the marker snapshot that was committed before orphan files were last removed.
 pub(super) const CLEANED: &str = "inlet.cleaned";
-/// A snapshot property: the id of the last [purge](super::maintenance::purge).
+/// This snapshot property holds the id of the last [purge](super::maintenance::purge).
 pub(super) const PURGED: &str = "inlet.purged";
-/// A snapshot property. It marks an overwrite that a reader of changes can pass without missing a change.
+/// This snapshot property marks an overwrite that a reader of changes can continue past without missing a change.
 pub(super) const CHANGES_ARE_COMPLETE: &str = "inlet.changes-are-complete";
 
-/// Who commits, and as part of which checkpoint.
+/// Identifies a commit by its Paimon commit user and its checkpoint.
 #[derive(Clone, Copy)]
 pub struct Author<'a> {
     pub user: &'a str,
     pub checkpoint: CheckpointId,
 }
 
-/// What a checkpoint does to a table. Another writer's commit invalidates it only by removing a file that `vectors`
-/// mask, or by changing the number of buckets.
+/// The changes that a checkpoint makes to a table. Another writer's commit invalidates them only if it removes a file
+/// that `vectors` refers to, or changes the number of buckets.
 pub struct CheckpointDelta<'a> {
-    /// Lists the new data files. It deletes none.
+    /// The manifest of the new data files. It has no entries that delete files.
     pub manifest: Option<&'a ManifestFile>,
     pub changelog: Option<&'a ManifestFile>,
     pub vectors: &'a Vectors,
     pub hashes: &'a [IndexFile],
-    /// Whether the new files are all that the table holds from now on.
+    /// Whether the new files replace all existing files of the table.
     pub replaces: bool,
     /// How long a tag keeps the rows that are replaced.
     pub keep: Keep,
 }
 
-/// What a commit takes over from the manifests of the snapshot before it.
+/// How a commit derives its base manifests from those of the previous snapshot.
 #[derive(Clone, Copy, Default, PartialEq)]
 pub(super) enum Base {
-    /// The same manifests.
+    /// The commit reuses the previous snapshot's manifests.
     #[default]
     Kept,
-    /// The same files in new manifests, which say nothing of files that have gone.
+    /// The commit lists the same files in new manifests, which have no entries for deleted files.
     Relisted,
-    /// Nothing. A replacement starts its manifests afresh, because the old entries may have keys of other types.
+    /// The commit starts without manifests. A commit that replaces all rows needs this, because the old entries may
+    /// have keys of other types.
     Empty,
 }
 
-/// All that goes into one snapshot.
+/// The contents of a snapshot that is about to be committed.
 pub(super) struct Commit {
     pub kind: CommitKind,
     pub user: String,
@@ -73,8 +74,8 @@ pub(super) struct Commit {
 }
 
 impl Commit {
-    /// A commit that changes nothing yet. It has a commit user of its own, because the identifiers of a pipeline's user
-    /// have to rise.
+    /// Returns an empty maintenance commit. Maintenance has its own commit user, because the commit identifiers of a
+    /// pipeline's user must keep increasing.
     pub fn of_maintenance(kind: CommitKind) -> Self {
         let (base, manifest, entries, changelog, vectors, hashes, dropped_partitions, properties) = Default::default();
         // Released versions have stored this name in their snapshots.
@@ -121,16 +122,16 @@ impl Version {
                 return Err(Error::setup(format!("another writer has changed the number of buckets of {}", folder.id))
                     .help("roll the table back with that writer, and use `inlet table rescale`"));
             }
-            let listed = async |manifest: Option<&ManifestFile>| {
+            let entries_of = async |manifest: Option<&ManifestFile>| {
                 folder.manifests.entries(manifest.map_or(&[], std::slice::from_ref)).await
             };
-            let changelog_rows = listed(delta.changelog).await?.iter().map(|entry| entry.file().rows).sum();
+            let changelog_rows = entries_of(delta.changelog).await?.iter().map(|entry| entry.file().rows).sum();
             let commit = Commit {
                 user: author.user.to_owned(),
                 identifier: Some(author.checkpoint.0),
                 base: if delta.replaces { Base::Empty } else { Base::Kept },
                 manifest: delta.manifest.cloned(),
-                entries: listed(delta.manifest).await?,
+                entries: entries_of(delta.manifest).await?,
                 changelog: delta.changelog.cloned().map(|manifest| (manifest, changelog_rows)),
                 vectors: delta.vectors.clone(),
                 hashes: delta.hashes.to_vec(),
@@ -145,10 +146,10 @@ impl Version {
         Err(contended(folder))
     }
 
-    /// Whether `author` has made this very snapshot.
+    /// Whether `author` has committed this version's snapshot.
     pub fn is_by(&self, author: Author<'_>) -> bool {
         let snapshot = self.snapshot.as_ref();
-        snapshot.is_some_and(|own| own.commit_user == author.user && own.commit_identifier == author.checkpoint.0)
+        snapshot.is_some_and(|snapshot| snapshot.commit_user == author.user && snapshot.commit_identifier == author.checkpoint.0)
     }
 
     /// Whether this user has committed a checkpoint to the table.
@@ -156,7 +157,7 @@ impl Version {
         Ok(self.inherited(folder).await?.contains_key(&format!("{CHECKPOINT}{user}")))
     }
 
-    /// Whether some files were written for another number of buckets than the layout has.
+    /// Whether some files were written for a number of buckets that differs from the layout's.
     pub fn needs_rescaling(&self, layout: &Layout) -> bool {
         layout.options.buckets > 0 && self.tree.files().any(|file| file.total_buckets != layout.options.buckets)
     }
@@ -180,7 +181,8 @@ impl Version {
         Err(contended(&layout.folder))
     }
 
-    /// The snapshot properties that each of inlet's commits repeats, so that they outlive the snapshot that set them.
+    /// Returns the snapshot properties that each of inlet's commits copies from the previous one. Copying them
+    /// preserves them when the snapshot that set them expires.
     pub(super) async fn inherited(&self, folder: &TableFolder) -> Result<Settings> {
         let mut candidate = self.snapshot.clone();
         while let Some(snapshot) = candidate {
@@ -194,7 +196,7 @@ impl Version {
         Ok(Settings::new())
     }
 
-    /// Returns false, with `self` brought up to date, if another commit came first.
+    /// Makes one attempt to commit. If another commit came first, this reloads `self` and returns false.
     async fn try_commit(&mut self, layout: &Layout, commit: &Commit) -> Result<bool> {
         let folder = &layout.folder;
         let (mut tree, mut manifests) =
@@ -219,21 +221,21 @@ impl Version {
             );
         }
 
-        let list = async |manifests: &[ManifestFile]| {
+        let write_list = async |manifests: &[ManifestFile]| {
             Ok::<_, Error>(folder.manifests.write("manifest-list", manifests).await?.0)
         };
         let changelog = async {
             let Some((manifest, _)) = &commit.changelog else { return Ok(None) };
-            list(std::slice::from_ref(manifest)).await.map(Some)
+            write_list(std::slice::from_ref(manifest)).await.map(Some)
         };
         let (indexes, old_indexes) =
             (tree.index_files(), self.snapshot.as_ref().and_then(|snapshot| snapshot.index_manifest.clone()));
-        let reindexed = !indexes.is_empty() && indexes != self.tree.index_files();
+        let indexes_changed = !indexes.is_empty() && indexes != self.tree.index_files();
         let index = async {
-            if reindexed { Ok(Some(folder.manifests.write("index-manifest", &indexes).await?.0)) } else { Ok(None) }
+            if indexes_changed { Ok(Some(folder.manifests.write("index-manifest", &indexes).await?.0)) } else { Ok(None) }
         };
         let (base_manifest_list, delta_manifest_list, changelog_manifest_list, new_indexes) =
-            futures::try_join!(list(&manifests), list(commit.manifest.as_slice()), changelog, index)?;
+            futures::try_join!(write_list(&manifests), write_list(commit.manifest.as_slice()), changelog, index)?;
         written.extend(
             [&base_manifest_list, &delta_manifest_list]
                 .into_iter()
@@ -260,7 +262,8 @@ impl Version {
             commit_user: commit.user.clone(),
             commit_identifier: commit.identifier.unwrap_or(self.id().map_or(0, |id| id.0)),
             commit_kind: commit.kind,
-            // Time travel does a binary search over the snapshots, so their times must not fall even if the clock does.
+            // Time travel does a binary search over the snapshots, so their times must not decrease even if the clock
+            // goes backwards.
             time_millis: self.snapshot.iter().map(|last| last.time_millis).fold(folder.env.now(), Ord::max),
             total_record_count: Some(rows(&tree)),
             delta_record_count: Some(rows(&tree) - rows(&self.tree)),
@@ -285,8 +288,9 @@ impl Version {
 
     /// Creates the snapshot's file. Returns false if `self` is no longer the newest version.
     async fn publish(&self, folder: &TableFolder, snapshot: &Snapshot) -> Result<bool> {
-        // The next id is also free if others have used it and expired it since, or have rolled the table back.
-        let current = match &self.snapshot {
+        // A free next id does not prove that `self` is the newest version. Other writers may have used that id and
+        // expired it since, or may have rolled the table back.
+        let is_current = match &self.snapshot {
             Some(known) => folder
                 .snapshots
                 .get(known.id)
@@ -294,7 +298,7 @@ impl Version {
                 .is_some_and(|stored| stored.delta_manifest_list == known.delta_manifest_list),
             None => folder.snapshots.latest().await?.is_none(),
         };
-        Ok(current && folder.snapshots.create(snapshot).await?)
+        Ok(is_current && folder.snapshots.create(snapshot).await?)
     }
 }
 

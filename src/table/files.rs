@@ -1,4 +1,5 @@
-//! Tells a table's own files from those that someone else has put into its folder, which inlet never deletes.
+//! Distinguishes a table's own files from files that someone else has put into its folder. inlet never deletes the
+//! latter.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -13,21 +14,21 @@ use super::{TableFolder, views};
 use crate::error::Result;
 use crate::storage::{Listed, concurrently};
 
-/// The folders of the files by which readers find a table's contents.
+/// The subfolders that hold a table's schemas, snapshots, tags and consumers.
 const HISTORY_FOLDERS: [&str; 4] =
     [SchemaStore::FOLDER, SnapshotStore::FOLDER, TagStore::FOLDER, ConsumerStore::FOLDER];
 
-/// Whether this is the path from a table's folder to a partition's.
+/// Whether `names` is the path of a partition's folder, relative to the table's folder.
 fn is_partition_path(names: &[String]) -> bool {
     names.iter().all(|name| name.contains('='))
 }
 
-/// Whether this is the path from a table's folder to a bucket's.
+/// Whether `names` is the path of a bucket's folder, relative to the table's folder.
 fn is_bucket_path(names: &[String]) -> bool {
     names.split_last().is_some_and(|(bucket, partition)| bucket.starts_with("bucket-") && is_partition_path(partition))
 }
 
-/// Whether a file has the place and the name of a data file, a changelog file, an index or a manifest.
+/// Whether a file has the location and the name of a data file, a changelog file, an index or a manifest.
 pub(super) fn is_content(file: &Listed) -> bool {
     let prefixes: &[&str] = match &file.parents[..] {
         [only] if only == ManifestStore::FOLDER => &["manifest-", "index-manifest-"],
@@ -39,15 +40,15 @@ pub(super) fn is_content(file: &Listed) -> bool {
 }
 
 impl TableFolder {
-    /// Every file in the folder, with the unfinished uploads.
+    /// Lists every file in the table's folder, including unfinished uploads.
     pub async fn files(&self) -> Result<Vec<Listed>> {
         let mut files = self.root.walk().await?;
         files.extend(self.root.unfinished_uploads().await?);
         Ok(files)
     }
 
-    /// The path of a file in the folder that belongs to no Paimon table or view, if there is one. Hidden files, as file
-    /// managers and Hadoop leave them, do not count.
+    /// The path of a file in the folder that belongs to no Paimon table or view, if there is one. Hidden files, such as
+    /// those that file managers and Hadoop create, are ignored.
     pub async fn foreign_file(&self) -> Result<Option<String>> {
         let mut files = self.root.walk().await?;
         let is_history = |file: &Listed| matches!(&file.parents[..], [only] if HISTORY_FOLDERS.contains(&&**only));
@@ -74,14 +75,14 @@ impl TableFolder {
         self.remove_empty_partitions(Duration::ZERO).await
     }
 
-    /// Deletes the empty folders of partitions. On a disk these outlast their files, and their names reveal values of
-    /// deleted rows.
+    /// Deletes empty partition folders. On a local disk, a folder remains after its files are deleted, and its name
+    /// reveals values of the deleted rows.
     pub async fn remove_empty_partitions(&self, older_than: Duration) -> Result<()> {
         let now = self.env.now();
-        let may_go = |path: &[String], modified| {
+        let may_delete = |path: &[String], modified| {
             let is_in_partition = is_partition_path(path) || (path.len() > 1 && is_bucket_path(path));
             is_in_partition && now.since(modified) >= older_than
         };
-        self.root.remove_empty_folders(may_go).await
+        self.root.remove_empty_folders(may_delete).await
     }
 }

@@ -94,10 +94,10 @@ impl TableFolder {
         }
     }
 
-    /// Returns the snapshot that `moment` refers to. Fails if the table has no such snapshot.
-    pub async fn resolve(&self, moment: &Moment) -> Result<Snapshot> {
+    /// Returns the snapshot that `selector` refers to. Fails if the table has no such snapshot.
+    pub async fn resolve(&self, selector: &Moment) -> Result<Snapshot> {
         let tagged = async |name| Ok::<_, Error>(self.tags.get(name).await?.map(|tag| tag.snapshot));
-        let found = match moment {
+        let found = match selector {
             Moment::Snapshot(id) => self.snapshots.get(*id).await?,
             Moment::Tag(name) => tagged(name).await?,
             Moment::Time(time) => self.snapshots.at_time(*time).await?,
@@ -108,7 +108,7 @@ impl TableFolder {
         };
         found.ok_or_else(|| {
             let (id, database, table) = (&self.id, &self.id.database, &self.id.table);
-            Error::data(format!("{id} has no {moment}"))
+            Error::data(format!("{id} has no {selector}"))
                 .help(format!("it may have expired; the tables {database}.{table}$snapshots and {database}.{table}$tags show what there is"))
         })
     }

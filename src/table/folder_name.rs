@@ -1,12 +1,14 @@
-//! The names of the folders of databases and tables, which are also their names to other engines.
+//! Encodes the names of databases and tables as folder names. Other engines use the folder names as the object names.
 //!
-//! A character that a path or some reader cannot take is spelled `_xHH_`, with its code in hexadecimal:
+//! A character that is invalid in a path, or that some reader misreads, is spelled `_xHH_`, where `HH` is its code in
+//! hexadecimal. These are the reasons for the less obvious cases:
 //!
-//! - Paimon takes what follows a `$` for a system table, and the database `sys` for its own.
-//! - Hadoop's paths take what precedes a `:` for a scheme, so that one such name keeps Java from listing any table.
-//! - Delta's kernel decodes a `%` once too often, which rules percent-encoding out.
+//! - Paimon reads the text after a `$` as the name of a system table, and reserves the database `sys`.
+//! - Hadoop reads the text before a `:` as a URI scheme. One such name prevents Java from listing any table.
+//! - Delta's kernel decodes a `%` once too often, so percent-encoding cannot be used.
 //!
-//! Release 0.1 did percent-encode names, and left `$`, `:` and `sys` alone. Its tables stay in those folders.
+//! Release 0.1 percent-encoded names, and did not escape `$`, `:` or `sys`. The tables that it created stay in those
+//! folders.
 
 use crate::storage::unescape_name;
 
@@ -17,8 +19,8 @@ fn is_unusable(character: char) -> bool {
     character.is_ascii_control() || matches!(character, '/' | '\\' | '%' | '#' | '$' | ':')
 }
 
-/// The character that the escape at the start of `text` stands for. Only codes that [`encode`] writes count, so that
-/// the names of other writers' tables are seldom taken for escapes.
+/// The character that the escape at the start of `text` stands for. Only the codes that [`encode`] writes are
+/// recognized, so that the names of other writers' tables are seldom mistaken for escapes.
 fn escaped_at_start(text: &str) -> Option<char> {
     let digits = text.get(..ESCAPE_LENGTH)?.strip_prefix("_x")?.strip_suffix('_')?;
     let character = char::from(u8::from_str_radix(digits, 16).ok()?);
@@ -30,8 +32,8 @@ fn escape(character: char) -> String {
     format!("_x{:02X}_", u32::from(character))
 }
 
-/// Encodes from the last character to the first, because an underscore needs an escape if it looks like the start of
-/// one together with the encoded text after it.
+/// Encodes from the last character to the first. This order is needed because an underscore must be escaped if,
+/// together with the encoded text after it, it would look like an escape.
 fn encode(name: &str) -> String {
     let is_only_dots = name.chars().all(|character| character == '.');
     let mut encoded = String::new();
@@ -53,7 +55,7 @@ pub fn of_database(name: &str) -> String {
     if name == PAIMONS_DATABASE { escape('s') + "ys" } else { encode(name) }
 }
 
-/// The name of the database or table in a folder of either spelling.
+/// Returns the database or table name that a folder name stands for. Accepts both `_xHH_` escapes and percent-encoding.
 pub fn decode(folder: &str) -> String {
     if folder.contains('%') {
         return unescape_name(folder);
@@ -80,7 +82,7 @@ mod tests {
     }
 
     #[test]
-    fn every_name_comes_back() {
+    fn every_name_round_trips() {
         for name in ["sys", "_x73_ys", "..", "_x24_", "_x24$", "_x5F_x24_", "a%2Fb", "é$\n_", "_x+1_", "_xé_"] {
             assert_eq!(decode(&of_database(name)), name);
         }

@@ -1,4 +1,4 @@
-//! Files that are to be deleted.
+//! Collects files that are no longer needed, and deletes them together.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -8,13 +8,14 @@ use super::{Layout, TableFolder, Tree, Version};
 use crate::error::Result;
 use crate::storage::{Folder, concurrently};
 
-/// The folder of each file, by the file's name. No two files of a table have the same name.
+/// The files to delete, as a map from each file's name to its folder. No two files of a table have the same name.
 #[derive(Default)]
 pub struct Garbage(BTreeMap<String, Folder>);
 
 impl Garbage {
     pub fn add_data<'a>(&mut self, layout: &Layout, files: impl IntoIterator<Item = &'a Arc<DataFile>>) {
-        // A file whose schema is gone cannot be found from here, and is left to the search for orphans.
+        // The folder of a file cannot be computed if the file's schema is missing. Such a file is left to orphan
+        // cleanup.
         for (file, folder) in files.into_iter().filter_map(|file| Some((file, layout.folder_of(file).ok()?))) {
             self.0.extend(file.names().map(|name| (name.clone(), folder.clone())));
         }
@@ -44,7 +45,7 @@ impl Garbage {
         self.add_manifests(&layout.folder, version.metadata_files().cloned());
     }
 
-    /// Takes out every file that `version` needs.
+    /// Removes every file that `version` needs from this set, so that those files are not deleted.
     pub(super) fn keep(&mut self, version: &Version) {
         self.keep_names(version.tree.files().flat_map(|file| file.names()).chain(version.metadata_files()));
         self.keep_names(version.tree.index_files().iter().map(|file| &file.name));

@@ -23,26 +23,27 @@ impl IndexStore {
         Self { folder: root.child(Self::FOLDER), env: env.clone() }
     }
 
-    /// The numbers of the file's deleted rows. There are none if the file has no deletion vector.
+    /// Returns the positions of the file's deleted rows. The result is empty if the file has no deletion vector.
     pub(super) async fn mask_of(&self, file: &DataFile) -> Result<RoaringBitmap> {
         let Some(vector) = &file.vector else { return Ok(RoaringBitmap::new()) };
         let bytes = self.folder.read_ranges(&vector.file, &[vector.range()]).await?.pop().unwrap_or_default();
         Vector::decode(&bytes).ok_or_else(|| self.folder.damaged(&vector.file, "a deletion vector fails its checksum"))
     }
 
-    /// Writes the complete masks of some data files as deletion vectors, with 64 bits if `wide`. Readers expect all
-    /// vectors of a bucket in one file, so those of the bucket's other files, the `neighbours`, are repeated in it.
+    /// Writes the complete masks of some data files as deletion vectors. `use_64_bits` selects 64-bit bitmaps. Readers
+    /// expect all vectors of a bucket in one index file, so the new file also repeats the vectors of `other_files`,
+    /// which are the bucket's other data files.
     pub(super) async fn write_vectors<'a>(
         &self,
         mut masks: Masks,
-        neighbours: impl Iterator<Item = &'a Arc<DataFile>>,
-        wide: bool,
+        other_files: impl Iterator<Item = &'a Arc<DataFile>>,
+        use_64_bits: bool,
     ) -> Result<Vectors> {
-        for file in Vec::from_iter(neighbours.filter(|file| file.vector.is_some() && !masks.contains_key(&file.name))) {
+        for file in Vec::from_iter(other_files.filter(|file| file.vector.is_some() && !masks.contains_key(&file.name))) {
             masks.insert(file.name.clone(), self.mask_of(file).await?);
         }
         let name = unique_name("index", &self.env);
-        let (vectors, bytes) = Vector::encode(&name, masks, wide).map_err(Error::internal)?;
+        let (vectors, bytes) = Vector::encode(&name, masks, use_64_bits).map_err(Error::internal)?;
         self.folder.write(&name, bytes).await?;
         Ok(vectors)
     }

@@ -1,5 +1,5 @@
-//! The start of a [sortable](super::Layout::sortable) key as a number. Comparing these numbers decides most comparisons
-//! of keys.
+//! Turns the first bytes of a [sortable](super::Layout::sortable) key into a number. Most comparisons of keys are
+//! decided by comparing these numbers alone.
 
 pub const PREFIX_BYTES: usize = size_of::<u128>();
 

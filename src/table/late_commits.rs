@@ -1,16 +1,18 @@
-//! Undoes commits that came too late.
+//! Undoes late commits, which reuse the id of an expired snapshot.
 //!
-//! A writer that is paused between its last look at the table and its commit may create a snapshot whose id others have
-//! used and expired meanwhile. That snapshot would lead readers to an old state, and would hold expiry up. So the writer
-//! deletes it again before it updates a hint.
+//! A writer may be paused between reading the table and committing. Meanwhile other writers may use the next snapshot
+//! id and expire it, so that the paused writer can still create a snapshot with this id. Such a late snapshot would
+//! lead readers to an old state, and would block expiry. The writer therefore deletes it again before it updates
+//! `EARLIEST` or `LATEST`.
 
 use super::format::SnapshotId;
 use super::snapshots::{Hint, SnapshotStore};
 use crate::error::{Error, Result};
 
 impl SnapshotStore {
-    /// Deletes the snapshot that was just created, and fails, if its id had already expired. A sound snapshot that has
-    /// expired since its creation looks the same, so the files that the snapshot lists must stay.
+    /// Checks the snapshot `id`, which the caller has just created. If the id had already expired, this deletes the
+    /// snapshot and fails. The files that the snapshot lists are not deleted, because a valid snapshot that has expired
+    /// since its creation looks the same.
     pub(super) async fn undo_if_late(&self, id: SnapshotId) -> Result<()> {
         if self.has(id.previous()).await? || self.ids().await?.pop() <= Some(id.0) {
             return Ok(());
@@ -23,7 +25,7 @@ impl SnapshotStore {
             .help("run again; nothing is lost"))
     }
 
-    /// Deletes the late snapshots of writers that were killed before they could do so. Returns the ids of the others.
+    /// Deletes the late snapshots that killed writers have left behind. Returns the ids of the remaining snapshots.
     pub(super) async fn delete_late_snapshots(&self) -> Result<Vec<i64>> {
         let mut ids = self.ids().await?;
         while let [first, second, ..] = ids[..]

@@ -1,4 +1,5 @@
-//! A table under one schema: all that is needed to write its data files, and to read those of earlier schemas.
+//! A table under one schema. A layout has everything needed to write data files, and to read the files of earlier
+//! schemas.
 
 use std::sync::Arc;
 
@@ -22,20 +23,20 @@ pub const KIND_COLUMN: &str = "_VALUE_KIND";
 
 pub type Key<'a> = Vec<Datum<'a>>;
 
-/// How a row finds its bucket.
+/// How rows are assigned to buckets.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Placement {
-    /// By the hash of its bucket key, among this many buckets.
+    /// The table has this many buckets, and the hash of a row's bucket key selects one.
     Fixed(i32),
-    /// By an index of the keys' hashes.
+    /// A hash index records the bucket of each key.
     Dynamic,
-    /// By where its key is stored, which may be in another partition.
+    /// Each flush looks up the bucket in which a key is stored. That bucket may be in another partition.
     CrossPartition,
-    /// All rows of a partition are in one bucket. Only a table without a key can be like this.
+    /// All rows of a partition are in one bucket. Only a table without a key can be unbucketed.
     Unbucketed,
 }
 
-/// A schema with its parsed options, and all that follows from the two. Every `usize` here is an index into the
+/// A schema with its parsed options, and everything that is derived from them. Every `usize` here is an index into the
 /// schema's fields.
 pub struct Layout {
     pub folder: TableFolder,
@@ -53,7 +54,7 @@ pub struct Layout {
     bucket_key_types: Vec<DataType>,
     pub(super) history: SchemaHistory,
     key_order: RowConverter,
-    /// `None` if a copy is staged in this very layout.
+    /// The layout in which a copy is staged, or `None` if copies are staged in this layout itself.
     staging: Option<Arc<Layout>>,
 }
 
@@ -122,13 +123,13 @@ impl Layout {
         Ok(Arc::new(layout))
     }
 
-    /// The layout in which a copy, and the changes that come during it, are staged. It only keeps the last change of
-    /// each key.
+    /// Returns the layout in which copied rows, and the changes that arrive during the copy, are staged. That layout
+    /// only keeps the last change of each key.
     pub fn staging(self: &Arc<Self>) -> &Arc<Self> {
         self.staging.as_ref().unwrap_or(self)
     }
 
-    /// Fails if another writer has asked for something that inlet would not do.
+    /// Fails if another writer has set up the table with a feature that inlet cannot write.
     pub fn check_writable(&self) -> Result<()> {
         validate::writable(self).map_err(|cause| unsupported(&self.folder, &cause))
     }
@@ -151,20 +152,20 @@ impl Layout {
         self.options.producer != Producer::None
     }
 
-    /// Whether each checkpoint has to be followed by a compaction, because readers or the changelog see its rows only
-    /// then.
+    /// Whether each checkpoint has to be followed by a compaction, because the checkpoint's rows reach readers or the
+    /// changelog only through compaction.
     pub fn compacts_at_checkpoints(&self) -> bool {
         self.has_key() && (self.options.looks_up() || self.options.full_compaction_commits().is_some())
     }
 
-    /// Whether the merge engine has to retract the old row of an update. Without that, an aggregate would count the row
+    /// Whether the merge engine has to retract the old row of an update. Otherwise an aggregate would count the row
     /// twice.
     pub fn takes_updates_back(&self) -> bool {
         !self.options.merging.ignores_old_images
             && self.columns_taken_back().any(|column| self.engine.accumulates(column))
     }
 
-    /// Whether the merge engine has to retract the old row of a delete. Without that, the delete would have no effect.
+    /// Whether the merge engine has to retract the old row of a delete. Otherwise the delete would have no effect.
     pub fn takes_deletes_back(&self) -> bool {
         !self.engine.removes_on_delete && self.columns_taken_back().next().is_some()
     }
@@ -177,8 +178,8 @@ impl Layout {
     /// what is to be retracted.
     fn columns_taken_back(&self) -> impl Iterator<Item = usize> {
         let engine = &self.engine;
-        let heeds_old_rows = engine.retracts() && !engine.ignores_deletes && engine.kind_column.is_none();
-        (0..if heeds_old_rows { self.schema.fields.len() } else { 0 }).filter(|column| engine.takes_back(*column))
+        let retracts_old_rows = engine.retracts() && !engine.ignores_deletes && engine.kind_column.is_none();
+        (0..if retracts_old_rows { self.schema.fields.len() } else { 0 }).filter(|column| engine.takes_back(*column))
     }
 
     /// The files of `tree` whose rows have appeared in the changelog.
@@ -215,7 +216,8 @@ impl Layout {
         (0..self.schema.fields.len()).collect()
     }
 
-    /// Where the table columns start in a run's batch.
+    /// The index of the first table column in a batch of a sorted run. The key and the two system columns come before
+    /// it.
     pub(super) fn first_value(&self) -> usize {
         if self.has_key() { self.key.len() + 2 } else { 0 }
     }
@@ -225,7 +227,7 @@ impl Layout {
         ArrowField::new(&field.name, field.data_type.arrow(), !self.primary_key.contains(&column))
     }
 
-    /// The schema of a run's batches that hold the given table columns.
+    /// The Arrow schema of a sorted run's batches, if they hold the given table columns.
     pub(super) fn run_schema(&self, columns: &[usize]) -> SchemaRef {
         let keys = self
             .key
@@ -237,13 +239,13 @@ impl Layout {
         Arc::new(ArrowSchema::new(keys.chain(system).take(self.first_value()).chain(values).collect::<Vec<_>>()))
     }
 
-    /// The keys of a run's batch, as bytes that compare in Paimon's order.
+    /// Encodes the keys in a batch of a sorted run as bytes that compare in Paimon's key order.
     pub(super) fn sortable(&self, columns: &[ArrayRef]) -> Result<Rows> {
         Ok(self.key_order.convert_columns(&columns[..self.key.len()])?)
     }
 
-    /// The hash by which a row finds its bucket. `value` gives the parts of the bucket key, and `scratch` saves an
-    /// allocation for each row.
+    /// Computes the hash that selects a row's bucket. `value` returns the row's value for the nth column of the bucket
+    /// key. `scratch` is a reusable buffer, which saves an allocation for each row.
     pub(super) fn bucket_hash<'a>(&self, scratch: &mut Vec<u8>, value: impl FnMut(usize) -> Datum<'a>) -> i32 {
         binary_row::write(scratch, &self.bucket_key_types, value);
         hash(scratch)
@@ -264,7 +266,7 @@ impl Layout {
         self.partitioning.values(bucket).ok_or_else(|| self.bad_partition())
     }
 
-    /// The names of the folders that lead to a file's bucket.
+    /// The names of the partition folders that contain a file's bucket, outermost first.
     pub fn partition_of(&self, file: &DataFile) -> Result<Vec<String>> {
         self.partition_folders(self.schema_of(file)?, &file.bucket)
     }

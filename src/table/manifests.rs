@@ -40,12 +40,13 @@ impl ManifestStore {
         Ok(concurrently(reads).await?.into_iter().flatten().collect())
     }
 
-    /// The files that a snapshot adds to the one before it, and those that it deletes.
+    /// Returns the entries of the files that a snapshot has added or deleted.
     pub(super) async fn delta_of(&self, snapshot: &Snapshot) -> Result<Vec<Entry>> {
         self.entries(&self.read::<ManifestFile>(&snapshot.delta_manifest_list).await?).await
     }
 
-    /// The names of a snapshot's changelog manifests and of their list, and the changelog files in them.
+    /// Returns two lists for a snapshot. The first has the names of its changelog manifests and of their manifest list.
+    /// The second has its changelog files.
     pub async fn changelog_of(&self, snapshot: &Snapshot) -> Result<(Vec<String>, Vec<Arc<DataFile>>)> {
         let Some(list) = &snapshot.changelog_manifest_list else { return Ok(Default::default()) };
         let manifests: Vec<ManifestFile> = self.read(list).await?;

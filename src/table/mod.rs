@@ -1,8 +1,8 @@
 //! Apache Paimon's table format, as a library.
 //!
 //! A table with a key is one LSM tree for each bucket of each partition. Tables without a key are described in
-//! [`append`]. Files never change, and only a new snapshot file makes them visible. The [`engine`] says how the
-//! versions of a key become its row.
+//! [`append`]. Files never change, and only a new snapshot file makes them visible. The [`engine`] module merges the
+//! versions of a key into its row.
 //!
 //! Four types are used everywhere. A [`TableFolder`] is where a table is stored. A [`Layout`] is the table under one
 //! schema. A [`Version`] is the table at one snapshot, and its [`Tree`] is the set of data files in that snapshot.

@@ -1,4 +1,4 @@
-//! A point in a table's history, as users name it.
+//! The ways in which a user can select a snapshot from a table's history.
 
 use std::fmt::{self, Display};
 
@@ -10,7 +10,7 @@ pub enum Moment {
     Snapshot(SnapshotId),
     Tag(String),
     Time(Millis),
-    /// A tag if there is one of this name, or else a snapshot's number.
+    /// Selects the tag with this name. If there is no such tag, the text is read as a snapshot id.
     Version(String),
 }
 

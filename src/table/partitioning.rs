@@ -12,23 +12,24 @@ pub struct Partitioning {
 }
 
 impl Partitioning {
-    /// `None` if the bucket's partition is damaged.
+    /// Decodes the values of the bucket's partition columns. Returns `None` if the stored bytes are damaged.
     pub fn values<'a>(&self, bucket: &'a Bucket) -> Option<Vec<Datum<'a>>> {
         binary_row::fields(&bucket.partition.0, &self.types)
     }
 
-    /// The range of the partitions in these entries, by which readers skip a manifest. `None` without partitions.
+    /// Computes the bounds of the partition values in these entries. Readers use the bounds to skip a manifest. Returns
+    /// `None` for a table without partitions.
     pub fn stats(&self, entries: &[Entry]) -> Option<Stats> {
         if self.columns.is_empty() {
             return None;
         }
         let partitions = Vec::from_iter(entries.iter().filter_map(|entry| self.values(&entry.file().bucket)));
-        let known = |index: usize| partitions.iter().map(move |values| &values[index]).filter(|value| !value.is_null());
+        let non_null = |index: usize| partitions.iter().map(move |values| &values[index]).filter(|value| !value.is_null());
         let bound = |order| {
-            let further = |a, b| if Datum::partial_cmp(b, a) == Some(order) { b } else { a };
-            binary_row::serialize(&self.types, |index| known(index).reduce(further).cloned().unwrap_or(Datum::Null))
+            let more_extreme = |a, b| if Datum::partial_cmp(b, a) == Some(order) { b } else { a };
+            binary_row::serialize(&self.types, |index| non_null(index).reduce(more_extreme).cloned().unwrap_or(Datum::Null))
         };
-        let nulls = |index| Some((entries.len() - known(index).count()) as i64);
+        let nulls = |index| Some((entries.len() - non_null(index).count()) as i64);
         Some(Stats {
             min: bound(Ordering::Less),
             max: bound(Ordering::Greater),

@@ -39,7 +39,7 @@ impl SchemaStore {
         Ok(SchemaHistory(earlier.into_iter().map(|schema| (schema.id, Arc::new(schema))).collect()))
     }
 
-    /// Fails if another schema has this id. Writing the same schema again is no fault.
+    /// Stores a new schema. Fails if a different schema has this id, but succeeds if the same schema is already stored.
     pub async fn create(&self, schema: &Schema) -> Result<()> {
         let name = format!("{PREFIX}{}", schema.id);
         match self.folder.create_json(&name, schema).await? {
@@ -76,7 +76,7 @@ impl SchemaHistory {
         self.0.values()
     }
 
-    /// Whether the file has a column, or a member of one, that the newest schema lacks.
+    /// Whether the file has a column, or a nested field, that the newest schema lacks.
     pub(super) fn has_dropped_values(&self, file: &DataFile) -> bool {
         let ids = |schema: &Schema| HashSet::<_>::from_iter(schema.field_ids());
         let Some(newest) = self.0.values().next_back().filter(|newest| newest.id != file.schema_id) else {

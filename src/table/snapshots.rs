@@ -1,4 +1,5 @@
-//! A table's `snapshot` folder: one numbered file for each commit, and two hints that spare readers a listing.
+//! A table's `snapshot` folder: one numbered file for each commit, and two hint files that let readers avoid listing
+//! the folder.
 
 use std::ops::RangeInclusive;
 
@@ -129,13 +130,14 @@ impl SnapshotStore {
         Ok(found)
     }
 
-    /// The last snapshot before the checkpoint that follows `id`. It has what maintenance and other writers have
-    /// committed since `id`.
+    /// Returns the last snapshot before the next checkpoint after `id`. The result includes everything that maintenance
+    /// and other writers have committed since `id`.
     pub async fn until_next_checkpoint(&self, id: SnapshotId) -> Result<Snapshot> {
         self.advance_while(self.existing(id).await?, |next| !is_checkpoint(next)).await
     }
 
-    /// The last of the compactions that directly follow `snapshot`. It has the same rows, visible to every reader.
+    /// Returns the last of the compaction snapshots that directly follow `snapshot`, or `snapshot` itself if none does.
+    /// The result has the same rows, and compaction has made them visible to every reader.
     pub async fn with_compactions(&self, snapshot: Snapshot) -> Result<Snapshot> {
         self.advance_while(snapshot, |next| next.commit_kind == CommitKind::Compact).await
     }

@@ -5,7 +5,8 @@ use super::format::Schema;
 use super::{Layout, Options, Placement, Scope};
 
 impl Layout {
-    /// Whether the table does more to its rows than keep the last of each key in a fixed bucket.
+    /// Whether copies need a simpler layout. This is the case if the table does more than keep the last row of each key
+    /// in a fixed bucket.
     pub(super) fn needs_staging_layout(&self) -> bool {
         self.has_key()
             && (!self.keeps_staged_files()
@@ -23,12 +24,12 @@ impl Layout {
     /// The table's schema without the options that would change or drop staged rows.
     pub(super) fn staging_schema(&self) -> Schema {
         let mut staged = Schema::clone(&self.schema);
-        let places = |key: &str| {
+        let decides_placement = |key: &str| {
             ["bucket", "bucket-key", "partition.default-name", "partition.legacy-name", "num-levels"].contains(&key)
         };
         staged.options.retain(|key, _| match Options::scope(key) {
             Some(Scope::Tuning) => !key.starts_with("record-level.") && !key.starts_with("partition."),
-            _ => places(key) && self.keeps_staged_files(),
+            _ => decides_placement(key) && self.keeps_staged_files(),
         });
         if !self.keeps_staged_files() {
             staged.partition_keys.clear();

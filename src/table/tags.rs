@@ -1,4 +1,5 @@
-//! Tags: named copies of a snapshot that keep its files alive. inlet makes one before it replaces a table's contents.
+//! Reads and writes tags. A tag is a named copy of a snapshot, and keeps the snapshot's files from being deleted. inlet
+//! creates a tag before it replaces a table's contents.
 
 use std::time::Duration;
 
@@ -16,10 +17,11 @@ use crate::storage::{Folder, concurrently, escape_name};
 const PREFIX: &str = "tag-";
 const REPLACED: &str = "inlet-replaced-";
 const REPLACED_RETAINED: Duration = Duration::from_secs(7 * 24 * 3600);
-/// A table that is copied again and again gets no more tags than this in a day.
+/// A table that is copied repeatedly gets at most this many tags for replaced rows in a day.
 const MOST_TAGS_FOR_COPIES: usize = 3;
 const DAY: Duration = Duration::from_secs(24 * 3600);
-/// The two fields that a tag has beyond its snapshot, in the forms that Java Paimon's JSON library gives them.
+/// The names of the two JSON fields that a tag has in addition to those of its snapshot. Their values are in the format
+/// of Java Paimon's JSON library.
 const CREATED: &str = "tagCreateTime";
 const RETAINED: &str = "tagTimeRetained";
 
@@ -29,8 +31,8 @@ const RETAINED: &str = "tagTimeRetained";
 pub enum Keep {
     #[default]
     AWeek,
-    /// A week, unless the table has got [`MOST_TAGS_FOR_COPIES`] such tags in the last day. This is for new copies,
-    /// which may come at every checkpoint.
+    /// A week, but no tag is created if the table has received [`MOST_TAGS_FOR_COPIES`] such tags in the last day. This
+    /// is for repeated copies, which may happen at every checkpoint.
     AWeekUnlessFrequent,
     Forever,
 }
@@ -53,7 +55,7 @@ impl Tag {
         self.name.starts_with(REPLACED)
     }
 
-    /// Whether inlet has made the tag as a precaution, and has given it a time to expire.
+    /// Whether the tag is one that inlet has created for replaced rows, and that expires.
     pub(super) fn is_temporary(&self) -> bool {
         self.is_of_replaced_rows() && self.retained.is_some()
     }
@@ -99,7 +101,7 @@ impl TagStore {
         }))
     }
 
-    /// All tags, those of the oldest snapshot first.
+    /// Lists all tags, ordered by snapshot id and then by name.
     pub async fn list(&self) -> Result<Vec<Tag>> {
         let files = self.folder.file_names().await?;
         let reads = files.iter().filter_map(|file| Some(self.read(file, file.strip_prefix(PREFIX)?)));
@@ -131,8 +133,8 @@ impl TagStore {
         self.folder.clear().await
     }
 
-    /// Creates a tag, and deletes it again if its snapshot has expired meanwhile. A tag of this name that an interrupted
-    /// attempt has left serves as well.
+    /// Creates a tag, and deletes it again if its snapshot has expired meanwhile. If an interrupted attempt has already
+    /// created a tag with this name, that tag is kept.
     pub(super) async fn create_unless_expired(
         &self,
         name: &str,
@@ -145,8 +147,8 @@ impl TagStore {
         Ok(())
     }
 
-    /// Keeps the rows of `version` in a tag that does not expire, and returns its name. Makes no tag if there are no
-    /// rows.
+    /// Keeps the rows of `version` in a tag that does not expire, and returns the tag's name. Makes no tag if there are
+    /// no rows.
     pub async fn keep_forever(&self, version: &Version) -> Result<Option<String>> {
         let Some(snapshot) = version.snapshot.as_ref().filter(|_| !version.tree.is_empty()) else { return Ok(None) };
         let name = format!("{REPLACED}{}", snapshot.id);
@@ -158,9 +160,9 @@ impl TagStore {
     }
 
     /// Tags the rows of `version`, which a commit is about to replace.
-    pub(super) async fn keep_replaced(&self, version: &Version, keep: Keep) -> Result<()> {
+    pub(super) async fn keep_replaced(&self, version: &Version, retention: Keep) -> Result<()> {
         let Some(snapshot) = &version.snapshot else { return Ok(()) };
-        if keep == Keep::AWeekUnlessFrequent {
+        if retention == Keep::AWeekUnlessFrequent {
             let now = self.env.now();
             let is_recent =
                 |tag: &Tag| tag.is_temporary() && tag.created.is_some_and(|created| now.since(created) < DAY);
@@ -168,12 +170,13 @@ impl TagStore {
                 return Ok(());
             }
         }
-        let retained = (keep != Keep::Forever).then_some(REPLACED_RETAINED);
+        let retained = (retention != Keep::Forever).then_some(REPLACED_RETAINED);
         self.create_unless_expired(&format!("{REPLACED}{}", snapshot.id), snapshot, retained).await
     }
 }
 
-/// Parses a time from Java's array of its parts, which leaves out the seconds and their fraction where these are zero.
+/// Parses a time in Java's JSON format, an array of year, month, day, hour, minute, second and nanosecond. Java omits
+/// the last two if they are zero.
 fn parse_time(parts: Value) -> Option<Millis> {
     let parts: Vec<u32> = serde_json::from_value(parts).ok()?;
     let [year, month, day, hour, minute, second, nanos] =

@@ -28,7 +28,7 @@ impl Tree {
         self.apply(files.into_iter().map(Entry::Add));
     }
 
-    /// Adds the files and the hash indexes of `other`. Returns the hash indexes that are replaced by that.
+    /// Adds the files and the hash indexes of `other`. Returns the hash indexes that those of `other` have replaced.
     pub fn join(&mut self, other: &Tree) -> Vec<IndexFile> {
         self.add(other.files().cloned());
         self.index(other.hashes().cloned())
@@ -46,7 +46,7 @@ impl Tree {
         found == vectors.len()
     }
 
-    /// Replaces the hash indexes of their buckets, and returns the old ones.
+    /// Makes each of `hashes` the hash index of its bucket. Returns the indexes that were replaced.
     pub fn index(&mut self, hashes: impl IntoIterator<Item = IndexFile>) -> Vec<IndexFile> {
         hashes.into_iter().filter_map(|file| self.hashes.insert(file.bucket.clone(), file)).collect()
     }
@@ -79,7 +79,8 @@ impl Tree {
         files.into_values().chain(self.hashes().cloned()).collect()
     }
 
-    /// The same file as this tree has it, which may be with another deletion vector.
+    /// Finds the file with the same bucket, level and name in this tree. The result may have a different deletion
+    /// vector.
     pub(super) fn find(&self, file: &DataFile) -> Option<&Arc<DataFile>> {
         self.bucket(&file.bucket).iter().find(|live| same(live, file))
     }

@@ -1,4 +1,5 @@
-//! Checks that a table's options go together, and suit its columns. Java Paimon refuses most of the same combinations.
+//! Checks that a table's options are compatible with each other and with its columns. Java Paimon refuses most of the
+//! same combinations.
 
 use super::engine::{MergeEngine, position};
 use super::format::bloom;
@@ -7,7 +8,7 @@ use super::views::iceberg::Location;
 use super::{Layout, Placement, Producer};
 use crate::changelog::DataType;
 
-/// Each rule is whether it is broken, and the message for that case.
+/// Fails with the message of the first rule that is broken. Each rule is a pair of "is broken" and a message.
 fn first_broken<const N: usize>(rules: [(bool, &str); N]) -> Result<(), String> {
     rules.into_iter().find(|(broken, _)| *broken).map_or(Ok(()), |(_, rule)| Err(rule.into()))
 }
@@ -82,9 +83,9 @@ fn without_key(layout: &Layout) -> Result<(), String> {
 fn with_key(layout: &Layout) -> Result<(), String> {
     let (options, merging) = (&layout.options, &layout.options.merging);
     let first_row = merging.engine == MergeEngine::FirstRow;
-    let crosses = layout.partitioning.columns.iter().any(|column| !layout.primary_key.contains(column));
-    let removes = merging.partial_update_removes || !merging.removing_groups.is_empty();
-    let aggregates =
+    let is_cross_partition = layout.partitioning.columns.iter().any(|column| !layout.primary_key.contains(column));
+    let removes_on_delete = merging.partial_update_removes || !merging.removing_groups.is_empty();
+    let has_aggregates =
         merging.default_function.is_some() || options.columns.values().any(|column| column.function.is_some());
     let counts_a_key = layout
         .schema
@@ -99,27 +100,27 @@ fn with_key(layout: &Layout) -> Result<(), String> {
             "`bucket-key` must be part of the key, and no partition column",
         ),
         (
-            crosses && layout.placement != Placement::CrossPartition,
+            is_cross_partition && layout.placement != Placement::CrossPartition,
             "a key that lacks a `partition` column needs bucket=-1",
         ),
         (
-            crosses && !merging.sequence_columns.is_empty(),
+            is_cross_partition && !merging.sequence_columns.is_empty(),
             "`sequence.field` needs a key that has all partition columns",
         ),
         (
-            crosses && merging.ignores_deletes && merging.engine == MergeEngine::Deduplicate,
+            is_cross_partition && merging.ignores_deletes && merging.engine == MergeEngine::Deduplicate,
             "`ignore-delete` would keep rows that move to another partition",
         ),
         (counts_a_key, "`count` cannot take a column of the key or of `partition`"),
         (
-            aggregates && !merging.engine.combines(),
+            has_aggregates && !merging.engine.combines(),
             "an `aggregate-function` needs merge-engine=aggregation or partial-update",
         ),
         (
             !merging.groups.is_empty() && merging.engine != MergeEngine::PartialUpdate,
             "a `sequence-group` needs merge-engine=partial-update",
         ),
-        (removes && merging.ignores_deletes, "`ignore-delete` contradicts `partial-update.remove-record-on-…`"),
+        (removes_on_delete && merging.ignores_deletes, "`ignore-delete` contradicts `partial-update.remove-record-on-…`"),
         (
             merging.partial_update_removes && !merging.groups.is_empty(),
             "with a `sequence-group`, use `partial-update.remove-record-on-sequence-group`",

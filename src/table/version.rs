@@ -5,7 +5,7 @@ use super::format::{IndexFile, ManifestFile, Snapshot, SnapshotId};
 use super::{TableFolder, Tag, Tree};
 use crate::error::Result;
 
-/// The default is a table that has no snapshot yet.
+/// A snapshot with its files and manifests. The default value stands for a table that has no snapshot yet.
 #[derive(Clone, Default)]
 pub struct Version {
     pub snapshot: Option<Snapshot>,
@@ -35,11 +35,11 @@ impl Version {
         Ok(Self { snapshot: Some(snapshot), tree, manifests })
     }
 
-    /// Moves on to the table's newest snapshot, if that is another one.
+    /// Loads the table's newest snapshot, unless `self` already is that snapshot.
     pub async fn refresh(&mut self, folder: &TableFolder) -> Result<()> {
-        let (latest, list) =
+        let (latest, delta_list) =
             (folder.snapshots.latest().await?, |snapshot: &Snapshot| snapshot.delta_manifest_list.clone());
-        if latest.as_ref().map(list) != self.snapshot.as_ref().map(list) {
+        if latest.as_ref().map(delta_list) != self.snapshot.as_ref().map(delta_list) {
             *self = Self::latest(folder).await?;
         }
         Ok(())

@@ -1,4 +1,4 @@
-//! Joins small files, and rewrites those whose rows are mostly masked.
+//! Compacts a table without a key. It merges small files, and rewrites files in which most rows are deleted.
 
 use std::cmp::Reverse;
 use std::sync::Arc;
@@ -45,7 +45,8 @@ fn live_size(file: &DataFile) -> u64 {
     (u128::from(file.size) * file.live_rows() as u128 / file.rows.max(1) as u128) as u64
 }
 
-/// The sets of files to join. In a bucket that keeps its order, these are neighbours.
+/// Chooses the sets of files to merge. If the bucket keeps its rows in arrival order, each set consists of adjacent
+/// files.
 fn pick(layout: &Layout, files: &[Arc<DataFile>], depth: Depth) -> Vec<Vec<Arc<DataFile>>> {
     let (mut files, target) = (files.to_vec(), layout.options.target_file_size);
     match layout.placement {
@@ -57,9 +58,9 @@ fn pick(layout: &Layout, files: &[Arc<DataFile>], depth: Depth) -> Vec<Vec<Arc<D
         Depth::Stale => Vec::new(),
         Depth::Full => {
             let needs_rewrite = |file: &Arc<DataFile>| file.vector.is_some() || layout.history.has_dropped_values(file);
-            let stretches = files.split(|file| !needs_rewrite(file) && file.size >= target / 4 * 3);
-            stretches
-                .filter(|stretch| stretch.len() > 1 || stretch.iter().any(needs_rewrite))
+            let groups = files.split(|file| !needs_rewrite(file) && file.size >= target / 4 * 3);
+            groups
+                .filter(|group| group.len() > 1 || group.iter().any(needs_rewrite))
                 .map(<[_]>::to_vec)
                 .collect()
         }
@@ -70,29 +71,30 @@ fn pick(layout: &Layout, files: &[Arc<DataFile>], depth: Depth) -> Vec<Vec<Arc<D
 /// checkpoint waits for the compaction.
 fn due(layout: &Layout, mut files: Vec<Arc<DataFile>>) -> Vec<Vec<Arc<DataFile>>> {
     let target = layout.options.target_file_size;
-    // Joins the first files, up to the last one that is no larger than those before it together. The file that holds a
-    // row then at least doubles with each rewrite, so no row is rewritten often.
-    let (mut joined, mut total) = (0, 0);
+    // Merge a prefix of `files`. The prefix ends with the last file that is no larger than all files before it
+    // together. The file that holds a row then at least doubles in size with each rewrite, so no row is rewritten
+    // often.
+    let (mut merged_count, mut total) = (0, 0);
     for (index, size) in files.iter().map(|file| live_size(file)).enumerate() {
         if size >= target / 4 || total >= target {
             break;
         }
         if size <= total && index + 1 >= layout.options.least_files_joined() {
-            joined = index + 1;
+            merged_count = index + 1;
         }
         total += size;
     }
-    let mut room = target;
-    let masked =
-        files.split_off(joined).into_iter().filter(|file| file.live_rows() * 2 < file.rows).take_while(|file| {
-            let had_room = room > 0;
-            room = room.saturating_sub(live_size(file));
+    let mut remaining_bytes = target;
+    let mostly_deleted =
+        files.split_off(merged_count).into_iter().filter(|file| file.live_rows() * 2 < file.rows).take_while(|file| {
+            let had_room = remaining_bytes > 0;
+            remaining_bytes = remaining_bytes.saturating_sub(live_size(file));
             had_room
         });
     let mut sets = vec![files];
     match layout.placement {
-        Placement::Unbucketed => sets[0].extend(masked),
-        _ => sets.extend(masked.map(|file| vec![file])),
+        Placement::Unbucketed => sets[0].extend(mostly_deleted),
+        _ => sets.extend(mostly_deleted.map(|file| vec![file])),
     }
     sets.into_iter().filter(|set| !set.is_empty()).collect()
 }

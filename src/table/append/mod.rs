@@ -1,9 +1,9 @@
-//! Tables without a key. Files hold rows with duplicates, and deletion vectors mask deleted ones. With a `bucket-key`,
-//! each bucket keeps its rows in the order of their arrival, like a partition of a queue.
+//! Tables without a key. Their files may hold duplicate rows, and deletion vectors mark ("mask") the deleted rows. With
+//! a `bucket-key`, each bucket keeps its rows in the order of their arrival, like a partition of a queue.
 //!
-//! The order of inserts and deletes of equal rows does not matter. So a flush only separates them into data files and
-//! *retractions*: files of rows to delete, which no snapshot ever names. Before a commit, [`retract`] masks one stored
-//! row for each row of a retraction.
+//! The order of inserts and deletes of equal rows does not matter. So a flush only separates them: inserts go into data
+//! files, and deletes go into *retractions*. A retraction is a file of rows to delete, and no snapshot ever refers to
+//! it. Before a commit, [`retract`] masks one stored row for each row of a retraction.
 
 mod compact;
 mod retract;
@@ -34,20 +34,20 @@ pub(super) async fn flush(
     let batches = records.iter().map(|batch| batch.as_run(layout)).collect::<Result<Vec<_>>>()?;
     let batch_rows = records.iter().map(Records::rows).max().unwrap_or(0);
     let mut files = Vec::new();
-    for (bucket, places) in buckets {
+    for (bucket, row_indexes) in buckets {
         let (retractions, rows): (Vec<RowIndex>, _) =
-            places.iter().partition(|(batch, row)| RowKind::retracts(records[*batch].kinds.value(*row)));
-        for (places, deletes) in [(rows, false), (retractions, true)] {
-            let Some(&(batch, row)) = places.first() else { continue };
+            row_indexes.iter().partition(|(batch, row)| RowKind::retracts(records[*batch].kinds.value(*row)));
+        for (row_indexes, deletes) in [(rows, false), (retractions, true)] {
+            let Some(&(batch, row)) = row_indexes.first() else { continue };
             let first = Sequence(records[batch].sequences.value(row));
             let mut writer = RunWriter::new(layout, bucket.clone(), Level::ZERO, row_group_bytes).numbering_from(first);
-            if places.len() == records.iter().map(Records::rows).sum::<usize>() {
+            if row_indexes.len() == records.iter().map(Records::rows).sum::<usize>() {
                 for batch in &batches {
                     writer.write(batch).await?;
                 }
             } else {
-                for places in places.chunks(batch_rows) {
-                    writer.write(&gather(&batches, places)?).await?;
+                for row_indexes in row_indexes.chunks(batch_rows) {
+                    writer.write(&gather(&batches, row_indexes)?).await?;
                 }
             }
             let marked = |file: Arc<DataFile>| {

@@ -1,4 +1,5 @@
-//! Turns retractions into deletion vectors, with one pass over the table for as many of them as fit in memory.
+//! Turns retractions, which are files of rows to delete, into deletion vectors. One pass over the table handles as many
+//! of these rows as fit in memory.
 
 use std::cmp::Reverse;
 use std::collections::HashMap;
@@ -16,25 +17,28 @@ use crate::table::format::{DataFile, Masks, Vectors};
 use crate::table::read::{Condition, FileReader, Filter, Projection, Pruning};
 use crate::table::{Layout, Placement, Tree};
 
-/// How many integer and time columns are used to skip files. Such columns tend to rise with a table's rows, so a few of
-/// them rule most files out.
+/// How many integer and time columns are used to skip files. The values of such columns tend to increase as rows are
+/// added, so a few columns are enough to skip most files.
 const PRUNING_COLUMNS: usize = 3;
 /// If a column has more values than this, only their range is used to skip files.
 const MOST_VALUES: usize = 10_000;
 const BYTES_PER_ENTRY: usize = 64 + PRUNING_COLUMNS * size_of::<i64>();
 
+/// A search for the stored rows that equal the rows to delete.
 struct Search {
     layout: Arc<Layout>,
     encoder: RowConverter,
     /// For each encoded row, how many equal rows are still to be masked.
     wanted: HashMap<Box<[u8]>, u32>,
-    /// The values of the wanted rows in each column that is used to skip files. A column drops out at its first NULL.
+    /// The values of the wanted rows in each column that is used to skip files. A column is removed from this list once
+    /// a wanted row has NULL in it.
     values: Vec<(usize, Vec<i64>)>,
     bytes: usize,
     masks: Masks,
 }
 
-/// Returns new vectors for the data files in `tree` that its retractions touch. Each includes the file's old vector.
+/// Applies the retractions in `tree` to its data files, and returns a new deletion vector for each affected file. The
+/// new vector includes the rows of the file's old vector.
 pub async fn retract(layout: Arc<Layout>, tree: Tree, memory: usize) -> Result<Vectors> {
     let (retractions, mut files): (Vec<_>, Vec<_>) = tree.files().partition(|file| is_retraction(file));
     // Recent rows are the likeliest to change.
@@ -50,15 +54,15 @@ pub async fn retract(layout: Arc<Layout>, tree: Tree, memory: usize) -> Result<V
         }
     }
     search.run(&files).await?;
-    let (indexes, wide, mut vectors) = (&layout.folder.indexes, layout.options.wide_vectors, Vectors::new());
+    let (indexes, use_64_bits, mut vectors) = (&layout.folder.indexes, layout.options.wide_vectors, Vectors::new());
     for (_, files) in tree.buckets() {
         let masks = Masks::from_iter(files.iter().filter_map(|file| search.masks.remove_entry(&file.name)));
         if layout.placement == Placement::Unbucketed {
             for mask in masks {
-                vectors.extend(indexes.write_vectors([mask].into(), std::iter::empty(), wide).await?);
+                vectors.extend(indexes.write_vectors([mask].into(), std::iter::empty(), use_64_bits).await?);
             }
         } else if !masks.is_empty() {
-            vectors.extend(indexes.write_vectors(masks, files.iter(), wide).await?);
+            vectors.extend(indexes.write_vectors(masks, files.iter(), use_64_bits).await?);
         }
     }
     Ok(vectors)
@@ -76,9 +80,9 @@ impl Search {
         if self.wanted.is_empty() {
             use DataType::{BigInt, Date, Int, Timestamp, TimestampTz};
             let fields = self.layout.schema.fields.iter().enumerate();
-            let rising =
+            let pruning_fields =
                 fields.filter(|(_, field)| matches!(field.data_type, Int | BigInt | Date | Timestamp | TimestampTz));
-            self.values = rising.take(PRUNING_COLUMNS).map(|(column, _)| (column, Vec::new())).collect();
+            self.values = pruning_fields.take(PRUNING_COLUMNS).map(|(column, _)| (column, Vec::new())).collect();
         }
         self.values.retain(|(column, _)| batch.column(*column).null_count() == 0);
         for (column, values) in &mut self.values {

@@ -1,5 +1,5 @@
-//! Derives a changelog from two states of the same keys: within a compaction, or across a replacement of a table's
-//! rows.
+//! Derives a changelog by comparing two states of the same keys. This is used in compactions, and when all rows of a
+//! table are replaced.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -50,13 +50,13 @@ pub fn changelog_batch(
         return Ok(None);
     }
     let (schema, mut columns, _) =
-        gather(batches, &Vec::from_iter(changes.iter().map(|(place, _)| *place)))?.into_parts();
+        gather(batches, &Vec::from_iter(changes.iter().map(|(row_index, _)| *row_index)))?.into_parts();
     columns[layout.key.len() + 1] = Arc::new(Int8Array::from_iter_values(changes.iter().map(|(_, kind)| *kind as i8)));
     Ok(Some(RecordBatch::try_new(schema, columns)?))
 }
 
-/// Writes the changelog that leads from the old rows to the new ones. If a key may have changed its bucket, that is a
-/// delete of every old row and then an insert of every new one.
+/// Writes the changelog that leads from the old rows to the new ones. If a key may have changed its bucket, the
+/// changelog deletes every old row and then inserts every new row.
 pub async fn difference(
     old: Option<(Arc<Layout>, Tree)>,
     (layout, tree): (Arc<Layout>, Tree),
@@ -65,10 +65,10 @@ pub async fn difference(
     let (from, old_tree) = old.filter(|(from, _)| from.has_key()).unwrap_or_else(|| (layout.clone(), Tree::default()));
     let in_first_buckets = old_tree.buckets().chain(tree.buckets()).all(|(bucket, _)| bucket.number == 0);
     let same_count = matches!(layout.placement, Placement::Fixed(_)) && from.placement == layout.placement;
-    let nothing = Tree::default();
+    let empty_tree = Tree::default();
     let passes = match have_same_keys(&from, &layout) && (same_count || in_first_buckets) {
         true => vec![(&from, &old_tree, &layout, &tree)],
-        false => vec![(&from, &old_tree, &from, &nothing), (&layout, &nothing, &layout, &tree)],
+        false => vec![(&from, &old_tree, &from, &empty_tree), (&layout, &empty_tree, &layout, &tree)],
     };
     let mut files = Vec::new();
     for (from, old, to, new) in passes {
@@ -82,9 +82,9 @@ pub async fn difference(
                 Merge::new(to, [rows(from, old, bucket, to, OLD)?, rows(to, new, bucket, to, Level::ZERO)?]);
             let mut writer = RunWriter::new(to, bucket.clone(), Level::ZERO, row_group_bytes).of_changelog();
             while let Some(step) = merge.step().await? {
-                let side = |key: &[RowIndex], level| key.iter().copied().find(|place| step.level(*place) == level);
+                let row_at_level = |key: &[RowIndex], level| key.iter().copied().find(|row_index| step.level(*row_index) == level);
                 let transitions = Vec::from_iter(
-                    step.keys().map(|key| Transition { before: side(key, OLD), after: side(key, Level::ZERO) }),
+                    step.keys().map(|key| Transition { before: row_at_level(key, OLD), after: row_at_level(key, Level::ZERO) }),
                 );
                 if let Some(batch) = changelog_batch(to, &step.batches, &transitions, !retyped)? {
                     writer.write(&batch).await?;
@@ -109,7 +109,7 @@ fn rows(
         .flat_map(move |section| Merge::rows(&projection, section));
     let pieces = batches.map(move |batch| {
         let batch = without_deletes(&layout, batch?)?;
-        let (front, values) = batch.columns().split_at(layout.first_value());
+        let (key_and_system, values) = batch.columns().split_at(layout.first_value());
         let columns = target.schema.fields.iter().map(|field| -> ArrayRef {
             let fields = &layout.schema.fields;
             let index =
@@ -120,7 +120,7 @@ fn rows(
         });
         let batch = RecordBatch::try_new(
             target.run_schema(&target.all_columns()),
-            front.iter().cloned().chain(columns).collect(),
+            key_and_system.iter().cloned().chain(columns).collect(),
         )?;
         Ok(Piece { batch, level, origin: None })
     });

@@ -1,6 +1,7 @@
-//! Rewrites a table without a key so that each file covers a narrow range of some columns, and filters skip the others.
+//! Rewrites a table without a key so that each file covers a narrow range of values in some columns. A filter on these
+//! columns can then skip most files.
 //!
-//! The rows are sorted as those of a scratch table whose key is their place in the order, so memory stays bounded.
+//! To keep memory bounded, the rows are sorted by writing them to a scratch table whose primary key is their sort key.
 
 use std::sync::Arc;
 
@@ -25,13 +26,13 @@ const RANK_BITS: usize = 16;
 
 pub struct Ordering {
     pub columns: Vec<String>,
-    /// Whether the rows follow a Z-order curve, on which all columns count alike. Otherwise they are sorted by the
+    /// Whether the rows follow a Z-order curve, which gives all columns equal weight. Otherwise they are sorted by the
     /// first column, then by the second, and so on.
     pub interleaves: bool,
 }
 
-/// Sorts the table. Returns false if another writer has changed some of the files meanwhile, which then stay as they
-/// are.
+/// Sorts the table. Returns false if another writer has changed some of the files meanwhile. The buckets of those files
+/// stay unsorted.
 pub async fn cluster(
     layout: &Arc<Layout>,
     version: &mut Version,
@@ -116,7 +117,7 @@ impl Axis {
     }
 }
 
-/// Gives each row its place in the order.
+/// Computes each row's sort key.
 struct Curve {
     axes: Vec<Axis>,
     interleaves: bool,
@@ -143,36 +144,36 @@ impl Curve {
         if !interleaves {
             return Ok(curve);
         }
-        let share = (SAMPLED_VALUES as f64 / files.iter().map(|file| file.live_rows()).sum::<i64>() as f64).min(1.0);
+        let sample_rate = (SAMPLED_VALUES as f64 / files.iter().map(|file| file.live_rows()).sum::<i64>() as f64).min(1.0);
         let mut batches =
             Scan::plan(layout, &files.iter().cloned().collect(), columns.to_vec(), Filter::default())?.rows();
         let mut random = layout.folder.env.random();
         while let Some(batch) = batches.try_next().await? {
             for (Axis { order, sample, .. }, values) in curve.axes.iter_mut().zip(batch.columns()) {
                 let values = order.convert_columns(std::slice::from_ref(values))?;
-                sample.extend(values.iter().filter(|_| random.random_bool(share)).map(|value| value.data().into()));
+                sample.extend(values.iter().filter(|_| random.random_bool(sample_rate)).map(|value| value.data().into()));
             }
         }
         curve.axes.iter_mut().for_each(|axis| axis.sample.sort());
         Ok(curve)
     }
 
-    /// Each row's place in the order, as bytes. A counter at their end keeps equal rows apart.
+    /// Returns each row's sort key, as bytes. Each key ends with a counter, so that equal rows get distinct keys.
     fn places(&mut self, batch: &RecordBatch) -> Result<ArrayRef> {
         let encoded = self.axes.iter().map(|axis| axis.order.convert_columns(&[batch.column(axis.column).clone()]));
         let encoded = encoded.collect::<Result<Vec<_>, _>>()?;
-        let places = (self.rows..).zip(0..batch.num_rows()).map(|(count, row)| {
+        let sort_keys = (self.rows..).zip(0..batch.num_rows()).map(|(count, row)| {
             let values = encoded.iter().map(|values| values.row(row).data());
-            let mut place = match self.interleaves {
+            let mut sort_key = match self.interleaves {
                 true => interleaved(&Vec::from_iter(values.zip(&self.axes).map(|(value, axis)| axis.rank(value)))),
                 false => values.flatten().copied().collect(),
             };
-            place.extend(count.to_be_bytes());
-            place
+            sort_key.extend(count.to_be_bytes());
+            sort_key
         });
-        let places = BinaryArray::from_iter_values(places);
+        let sort_keys = BinaryArray::from_iter_values(sort_keys);
         self.rows += batch.num_rows() as u64;
-        Ok(Arc::new(places))
+        Ok(Arc::new(sort_keys))
     }
 }
 

@@ -23,8 +23,9 @@ pub struct Conversion {
     pub origins: Vec<Origin>,
 }
 
-/// Whether the primary key, the partition columns and the bucket key have the same names and types in both layouts.
-/// Their values are hashed, and are stored under their names, so readers cannot follow any change of them.
+/// Whether the primary key, the partition columns and the bucket key have the same names and types in both layouts. The
+/// values of these columns are hashed, and are stored under the columns' names. Readers would therefore misread old
+/// files after any change to these columns.
 pub(super) fn have_same_keys(one: &Layout, other: &Layout) -> bool {
     let fields = |layout: &Layout| {
         let described = |field: &Field| (field.id, field.name.clone(), field.data_type.clone());
@@ -41,7 +42,7 @@ impl Conversion {
     }
 
     /// Whether the files have to be rewritten. By themselves, readers find a column by its id, widen a few types, and
-    /// show NULL where a file lacks the column. They cannot follow a change of the keys, of the merge engine's options,
+    /// show NULL where a file lacks the column. They cannot handle a change of the keys, of the merge engine's options,
     /// or of the options that say what the levels above 0 hold.
     pub fn is_needed(&self) -> bool {
         let mode = |layout: &Layout| {
@@ -79,8 +80,8 @@ impl Conversion {
         ])
     }
 
-    /// With `staged_at`, rows are numbered from there, and deletes are kept. Otherwise rows are numbered from 1 in the
-    /// order in which they are read, and deletes are left out.
+    /// Writes the converted rows of `tree` to new files. With `staged_at`, rows are numbered from there, and deletes
+    /// are kept. Otherwise rows are numbered from 1 in the order in which they are read, and deletes are left out.
     async fn write(
         &self,
         tree: &Tree,
@@ -112,7 +113,7 @@ impl Conversion {
     }
 
     fn convert(&self, batch: &ChangeBatch) -> Result<ChangeBatch> {
-        let (rows, exactly) = (batch.rows(), CastOptions { safe: false, ..CastOptions::default() });
+        let (rows, strict_cast) = (batch.rows(), CastOptions { safe: false, ..CastOptions::default() });
         let stored =
             |name: &str| batch.columns.iter().zip(&self.from.schema.fields).find(|(_, field)| field.name == name);
         let columns = self.origins.iter().zip(&self.to.schema.fields).map(|(origin, field)| match origin {
@@ -126,8 +127,9 @@ impl Conversion {
             }
             Origin::Column(name) | Origin::Numbers(name, _) => match stored(name) {
                 Some((column, _)) if column.null_count() == rows => Ok(new_null_array(&field.data_type.arrow(), rows)),
-                // These are converted by inlet's own rules, and not by Arrow's. Where an option asks for a type, no
-                // source has checked that the values fit it. And Arrow would round a DOUBLE on its way to a DECIMAL.
+                // These columns are converted by inlet's own rules, and not by Arrow's. If an option sets a column's
+                // type, no source has checked that the values fit that type. Also, Arrow would round a DOUBLE on its
+                // way to a DECIMAL.
                 Some((column, old))
                     if field.data_type == DataType::String
                         || old.data_type == DataType::Double
@@ -139,7 +141,7 @@ impl Conversion {
                             .help("choose a type that holds the stored values")
                     })
                 }
-                Some((column, _)) => Ok(cast_with_options(column, &field.data_type.arrow(), &exactly)?),
+                Some((column, _)) => Ok(cast_with_options(column, &field.data_type.arrow(), &strict_cast)?),
                 None => Err(Error::internal(format!("{} has no column {name}", self.from.folder.id))),
             },
         });
@@ -154,7 +156,8 @@ pub fn combine_staged(layout: &Layout, copied: &Tree, logged: &Tree) -> Result<T
     let mut tree: Tree = logged.files().map(|file| at_level(file, Level::ZERO)).collect();
     for (_, files) in copied.buckets() {
         let one_run = layout.has_key() && sections(layout, files)?.iter().all(|section| section.runs.len() == 1);
-        // In a table that looks rows up, the levels above 0 may hold neither a key twice nor a delete.
+        // If compaction looks up stored rows (see `Options::looks_up`), the levels above 0 must not hold a duplicate
+        // key or a delete.
         let level = |file: &DataFile| match layout.options.looks_up() {
             true if !one_run || files.iter().any(|file| file.deletes != Some(0)) => Level::ZERO,
             _ if one_run => layout.options.top_level(),

@@ -1,4 +1,4 @@
-//! Finds the records that have outlived `record-level.expire-time`.
+//! Finds the records that are older than `record-level.expire-time`.
 
 use arrow::array::RecordBatch;
 
@@ -6,12 +6,12 @@ use crate::changelog::{DataType, Datum};
 use crate::table::Layout;
 use crate::table::format::{DataFile, binary_row};
 
-/// A BIGINT from here on counts milliseconds, and below it seconds.
+/// An integer time at or above this value is in milliseconds. A smaller one is in seconds.
 const FIRST_MILLIS: i64 = 1_000_000_000_000;
 
 pub struct Lifetime {
     column: usize,
-    /// A time in seconds since 1970. Records from before it have expired.
+    /// The cutoff, in seconds since 1970. Records with an earlier time have expired.
     limit: i64,
 }
 
@@ -30,7 +30,7 @@ impl Lifetime {
         }
     }
 
-    /// Whether a record has expired. `batch` is a run's batch with all columns.
+    /// Whether a record has expired. `batch` is a batch of a sorted run, with all table columns.
     pub fn has_ended(&self, layout: &Layout, batch: &RecordBatch, row: usize) -> bool {
         let time = Datum::at(batch.column(layout.first_value() + self.column), row);
         self.is_past(&time, &layout.schema.fields[self.column].data_type)

@@ -30,20 +30,20 @@ use crate::units::MIB;
 
 const MEMORY_PER_COMPACTION: usize = 256 * MIB;
 const MEMORY_PER_RUN: usize = 20 * MIB;
-/// A compaction that reads less than this from an object store mostly waits. It takes one share of a thread, and any
-/// other compaction takes all [`SHARES_PER_THREAD`].
+/// A compaction that reads less than this from an object store spends most of its time waiting for I/O. It therefore
+/// takes only one share of a thread. Any other compaction takes a whole thread, which is [`SHARES_PER_THREAD`] shares.
 const SMALL_BYTES: u64 = MIB as u64;
 const SHARES_PER_THREAD: u32 = 8;
 
 /// How far to compact.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Depth {
-    /// As far as the options call for.
+    /// Runs only the compactions that the table's options trigger.
     Due,
-    /// Fully, but only in the buckets that have expired records, or files older than
+    /// Compacts fully, but only the buckets that have expired records, or files older than
     /// `compaction.optimization-interval`.
     Stale,
-    /// Until each bucket is one run that holds no deleted row and no dropped column.
+    /// Compacts until each bucket is one run that holds no deleted row and no dropped column.
     Full,
 }
 
@@ -52,12 +52,12 @@ pub enum Depth {
 pub struct Compaction {
     pub bucket: Bucket,
     inputs: Vec<Arc<DataFile>>,
-    /// The bucket's other files, if the result is to leave level 0.
+    /// The bucket's remaining, older files. This is empty if the output stays on level 0.
     older: Vec<Arc<DataFile>>,
     output: Level,
-    /// Whether no other file can hold an older version of a key.
+    /// Whether the inputs include the oldest version of every key, so that no other file can hold an older one.
     is_whole: bool,
-    /// False for files that no snapshot has, whose rows get their changelog in another way.
+    /// This is false when uncommitted files are compacted, because the changelog of their rows is produced separately.
     writes_changelog: bool,
 }
 
@@ -85,7 +85,7 @@ pub struct Resources {
     /// How many runs one merge may read at once.
     most_runs: usize,
     pub threads: usize,
-    /// The threads, counted in the shares that small compactions take.
+    /// The total number of shares of all threads. A small compaction takes one share.
     pub shares: usize,
     free: Arc<Semaphore>,
 }
@@ -97,11 +97,11 @@ impl Resources {
             (memory / MEMORY_PER_COMPACTION).clamp(1, std::thread::available_parallelism().map_or(1, usize::from));
         let row_group_bytes = (memory / 128).clamp(MIB / 2, 64 * MIB);
         let shares = threads * SHARES_PER_THREAD as usize;
-        let most_runs = (memory / MEMORY_PER_RUN).clamp(6, 12);
+        let max_runs = (memory / MEMORY_PER_RUN).clamp(6, 12);
         Self {
             buffer_bytes: memory / 8,
             row_group_bytes,
-            most_runs,
+            most_runs: max_runs,
             threads,
             shares,
             free: Arc::new(Semaphore::new(shares)),

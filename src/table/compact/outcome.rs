@@ -1,5 +1,5 @@
-//! The files that a compaction has written, and their commit. They are thrown away if another commit has changed their
-//! inputs.
+//! Commits the files that a compaction has written. The files are discarded if another commit has changed the
+//! compaction's inputs.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -16,7 +16,7 @@ pub struct Outcome {
     pub entries: Vec<Entry>,
     pub(super) changelog: Vec<Arc<DataFile>>,
     pub(super) vectors: Vectors,
-    /// The files that `vectors` are for, as the compaction found them.
+    /// The data files that `vectors` refers to, in the state in which the compaction read them.
     pub(super) masked: Vec<Arc<DataFile>>,
 }
 
@@ -106,7 +106,8 @@ pub async fn commit_outcomes(
     Ok(all_committed)
 }
 
-/// Commits a compaction that a checkpoint's record lists, unless anything has been committed since that checkpoint.
+/// Commits a compaction whose manifest is stored in a checkpoint record. Does nothing if the table has had another
+/// commit since that checkpoint.
 pub async fn commit_recorded(
     layout: &Layout,
     version: &mut Version,

@@ -38,41 +38,42 @@ pub fn pick(
     resources: &Resources,
 ) -> Result<Option<Compaction>> {
     let (runs, options) = (runs(files), &layout.options);
-    let fresh = &runs[..runs.partition_point(|run| run.level == Level::ZERO)];
-    let top = runs.iter().map(|run| run.level).fold(options.top_level(), Level::max);
+    let level_zero_runs = &runs[..runs.partition_point(|run| run.level == Level::ZERO)];
+    let top_level = runs.iter().map(|run| run.level).fold(options.top_level(), Level::max);
     let (lifetime, now) = (Lifetime::of(layout), layout.folder.env.now());
     let has_expired =
         || files.iter().any(|file| lifetime.as_ref().is_some_and(|lifetime| lifetime.ends_in(layout, file)));
     let is_overdue = |file: &Arc<DataFile>| {
-        file.level < top && options.optimization_interval.is_some_and(|interval| now.since(file.created) >= interval)
+        file.level < top_level && options.optimization_interval.is_some_and(|interval| now.since(file.created) >= interval)
     };
     let needs_rewrite = |file: &Arc<DataFile>| {
         let has_deletes = file.vector.is_some() || file.deletes.is_some_and(|count| count > 0);
-        file.level < top || has_deletes || layout.history.has_dropped_values(file)
+        file.level < top_level || has_deletes || layout.history.has_dropped_values(file)
     };
     let wanted = match depth {
         Depth::Due => {
-            newest_to_merge(options, &runs).max((options.looks_up() && !fresh.is_empty()).then_some(fresh.len()))
+            newest_to_merge(options, &runs).max((options.looks_up() && !level_zero_runs.is_empty()).then_some(level_zero_runs.len()))
         }
         Depth::Stale => (has_expired() || files.iter().any(is_overdue)).then_some(runs.len()),
         Depth::Full => (has_expired() || files.iter().any(needs_rewrite)).then_some(runs.len()),
     };
     let Some(mut count) = wanted else { return Ok(None) };
 
-    // The result goes on the level just before that of the next older run, and that must not be level 0. If the merge
-    // may leave residuals, these need a level of their own, and then it takes three runs or more to end up with fewer.
+    // The output goes one level below the next older run, and must not go to level 0. Residuals (see the `engine`
+    // module) need one more level. A merge that may leave residuals writes two runs, so it must take at least three to
+    // reduce the number of runs.
     let may_leave_residual =
         layout.engine.may_leave_residual() && !options.looks_up() && files.iter().any(|file| file.deletes != Some(0));
-    let levels = if may_leave_residual { 2 } else { 1 };
-    while runs.get(count).is_some_and(|next| next.level <= Level(levels) || (may_leave_residual && count < 3)) {
+    let output_levels = if may_leave_residual { 2 } else { 1 };
+    while runs.get(count).is_some_and(|next| next.level <= Level(output_levels) || (may_leave_residual && count < 3)) {
         count += 1;
     }
     let files_of = |runs: &[Run]| runs.iter().flat_map(|run| run.files.clone()).collect::<Vec<_>>();
     let (bucket, inputs, writes_changelog) = (bucket.clone(), files_of(&runs[..count]), true);
 
     // A huge transaction leaves more overlapping runs than fit in memory, so the smallest of them are merged first.
-    if fresh.len() > 2 && sections(layout, &inputs)?.iter().any(|section| section.runs.len() > resources.most_runs) {
-        let windows = fresh.windows(fresh.len().min(resources.most_runs));
+    if level_zero_runs.len() > 2 && sections(layout, &inputs)?.iter().any(|section| section.runs.len() > resources.most_runs) {
+        let windows = level_zero_runs.windows(level_zero_runs.len().min(resources.most_runs));
         let inputs = windows
             .min_by_key(|window| window.iter().map(|run| run.size).sum::<u64>())
             .map(files_of)
@@ -86,7 +87,7 @@ pub fn pick(
             writes_changelog,
         }));
     }
-    let output = runs.get(count).map_or(top, |next| Level(next.level.0 - levels));
+    let output = runs.get(count).map_or(top_level, |next| Level(next.level.0 - output_levels));
     Ok(Some(Compaction {
         bucket,
         inputs,
@@ -107,7 +108,7 @@ fn newest_to_merge(options: &Options, runs: &[Run]) -> Option<usize> {
     if size_of_newest(runs.len() - 1) * 100 > oldest * u128::from(options.max_size_amplification_percent) {
         return Some(runs.len());
     }
-    // Takes in older runs for as long as each is no larger than all before it together.
+    // Adds older runs for as long as the next one is no larger than all chosen runs together, plus the size ratio.
     let extended = |mut count: usize| {
         let margin = 100 + u128::from(options.size_ratio_percent);
         while runs.get(count).is_some_and(|next| size_of_newest(count) * margin >= u128::from(next.size) * 100) {

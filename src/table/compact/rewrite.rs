@@ -1,4 +1,4 @@
-//! Carries a compaction out. Nothing here commits, so any result may be thrown away.
+//! Runs a compaction. Nothing here commits, so any result may be discarded.
 
 use std::sync::Arc;
 
@@ -32,7 +32,7 @@ struct Rewrite {
     /// Whether rows from level 0 are merged with their stored versions, which are looked up in the older files.
     looks_up: bool,
     writes_changelog: bool,
-    /// Rows on the levels before this one have not appeared in the changelog yet.
+    /// Rows on the levels with a lower number than this have not appeared in the changelog yet.
     first_old_level: Level,
     extent: Extent,
     drops_deletes: bool,
@@ -130,7 +130,8 @@ impl Rewrite {
             .then_some(file)
     }
 
-    /// Whether a stored version can be part of the new row, and is not merely replaced by it or kept in its place.
+    /// Whether the merge needs the values of a key's stored version. Otherwise the stored version is simply replaced by
+    /// the new row or, under `first-row`, kept.
     fn merges_stored_versions(&self) -> bool {
         self.layout.engine.kind.combines() || !self.layout.engine.order.is_empty()
     }
@@ -138,8 +139,8 @@ impl Rewrite {
     /// Starts a merge of the section, which also looks its keys up in the `consulted` files.
     async fn merge(&self, section: Section, mut consulted: Vec<Arc<DataFile>>) -> Result<Merge> {
         let layout = &self.layout;
-        let fresh = Vec::from_iter(section.files().filter(|file| file.level == Level::ZERO).cloned());
-        let filter = if consulted.is_empty() { Filter::default() } else { filter_on_keys_of(layout, fresh).await? };
+        let level_zero_files = Vec::from_iter(section.files().filter(|file| file.level == Level::ZERO).cloned());
+        let filter = if consulted.is_empty() { Filter::default() } else { filter_on_keys_of(layout, level_zero_files).await? };
         let shows_old_rows = self.writes_changelog && layout.engine.kind != MergeEngine::FirstRow;
         let projection = Projection::new(layout, layout.all_columns(), filter);
         let projection = Arc::new(projection.with_only_keys(!shows_old_rows && !self.merges_stored_versions()));
@@ -157,52 +158,52 @@ impl Rewrite {
         let (layout, projection) = (self.layout.clone(), self.projection.clone());
         let mut merger = Merger::new(&projection, &step.batches, self.extent);
         let (mut merged, mut versions) = (Vec::new(), Vec::new());
-        let is_consulted = |place: &RowIndex| place.0 >= step.first_consulted;
+        let is_consulted = |row_index: &RowIndex| row_index.0 >= step.first_consulted;
         for key in step.keys() {
             key.clone_into(&mut versions);
             if !self.looks_up && !self.writes_changelog {
                 merged.push((None, merger.merge(&mut versions)?, false));
                 continue;
             }
-            let is_new = key.iter().any(|place| step.level(*place) < self.first_old_level);
+            let is_new = key.iter().any(|row_index| step.level(*row_index) < self.first_old_level);
             if self.looks_up {
-                versions.retain(|place| is_new || !is_consulted(place));
+                versions.retain(|row_index| is_new || !is_consulted(row_index));
                 keep_current(step, &mut versions);
             }
-            let before = versions.iter().copied().find(|place| step.level(*place) >= self.first_old_level);
+            let before = versions.iter().copied().find(|row_index| step.level(*row_index) >= self.first_old_level);
             let keeps_first = layout.engine.kind == MergeEngine::FirstRow && before.is_some();
             match before.filter(is_consulted) {
                 Some(_) if keeps_first => continue,
-                Some(place) => self.mask(step, place),
+                Some(row_index) => self.mask(step, row_index),
                 None => {}
             }
-            versions.retain(|place| !is_consulted(place) || self.merges_stored_versions());
+            versions.retain(|row_index| !is_consulted(row_index) || self.merges_stored_versions());
             merged.push((before, merger.merge(&mut versions)?, is_new && !keeps_first));
         }
 
         let batches = merger.finish()?;
         let all_kinds = Vec::from_iter(batches.iter().map(|batch| kinds(&layout, batch)));
-        let is_row = |(batch, row): &RowIndex| !RowKind::retracts(all_kinds[*batch][*row]);
+        let is_live = |(batch, row): &RowIndex| !RowKind::retracts(all_kinds[*batch][*row]);
         let (mut rows, mut transitions) = (Vec::with_capacity(merged.len()), Vec::new());
         for (before, after, is_new) in merged {
-            // While an older version may exist, an expired row has to stay to hide it.
+            // While an older version may exist, an expired row has to stay, so that it hides that version.
             let expires = self.drops_deletes
                 && self
                     .lifetime
                     .as_ref()
                     .is_some_and(|lifetime| lifetime.has_ended(&layout, &batches[after.0], after.1));
-            rows.extend(Some(after).filter(|after| !expires && (is_row(after) || !self.drops_deletes)));
+            rows.extend(Some(after).filter(|after| !expires && (is_live(after) || !self.drops_deletes)));
             if self.writes_changelog && (is_new || expires) {
                 transitions.push(Transition {
-                    before: before.filter(is_row),
-                    after: Some(after).filter(|row| is_row(row) && !expires),
+                    before: before.filter(is_live),
+                    after: Some(after).filter(|row| is_live(row) && !expires),
                 });
             }
         }
-        let some = |places: &[RowIndex]| (!places.is_empty()).then(|| gather(&batches, places)).transpose();
+        let gather_if_any = |row_indexes: &[RowIndex]| (!row_indexes.is_empty()).then(|| gather(&batches, row_indexes)).transpose();
         Ok([
-            some(&rows)?,
-            some(&merger.residuals)?,
+            gather_if_any(&rows)?,
+            gather_if_any(&merger.residuals)?,
             changelog_batch(&layout, &batches, &transitions, layout.options.changelog_skips_unchanged)?,
         ])
     }
@@ -220,10 +221,10 @@ impl Rewrite {
     }
 }
 
-/// Those of the `older` files that may have one of the keys in the section's files of level 0.
+/// Returns the `older` files whose key range overlaps that of a level-0 file in the section.
 fn overlapping(layout: &Layout, section: &Section, older: &[Arc<DataFile>]) -> Result<Vec<Arc<DataFile>>> {
-    let fresh = section.files().filter(|file| file.level == Level::ZERO);
-    let (ranges, mut found) = (fresh.map(|file| layout.key_range(file)).collect::<Result<Vec<_>>>()?, Vec::new());
+    let level_zero_files = section.files().filter(|file| file.level == Level::ZERO);
+    let (ranges, mut found) = (level_zero_files.map(|file| layout.key_range(file)).collect::<Result<Vec<_>>>()?, Vec::new());
     for file in older {
         let (first, last) = layout.key_range(file)?;
         found.extend(ranges.iter().any(|(from, to)| *from <= last && first <= *to).then(|| file.clone()));

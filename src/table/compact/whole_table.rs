@@ -13,14 +13,15 @@ use crate::table::{Garbage, Layout, Tree, Version, append};
 const MOST_CONFLICTS: usize = 20;
 
 /// Compacts the table as far as `depth` says, and commits the result. Each round over the buckets is one snapshot, so
-/// the changelog has both halves of a row's move between buckets at once.
+/// the changelog has the delete and the insert of a row that moves between buckets in the same snapshot.
 pub async fn compact_table(
     layout: &Arc<Layout>,
     version: &mut Version,
     depth: Depth,
     resources: &Resources,
 ) -> Result<()> {
-    // A bucket is done once it has been fully compacted. Beside a busy writer, it would otherwise never be.
+    // A bucket is done once it has been fully compacted. It is not compacted again, because a busy writer could
+    // otherwise keep this loop from ever ending.
     let (mut done, mut conflicts) = (HashSet::new(), 0);
     loop {
         let base = version.id();
@@ -48,7 +49,7 @@ pub async fn compact_table(
     }
 }
 
-/// Compacts files that no snapshot has into one run for each bucket, and writes no changelog. The inputs are added to
+/// Compacts uncommitted files into one run for each bucket, and writes no changelog. The inputs are added to
 /// `replaced`.
 pub async fn compact_uncommitted(
     layout: &Arc<Layout>,

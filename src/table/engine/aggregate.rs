@@ -70,7 +70,7 @@ pub struct Aggregate {
 #[derive(Clone)]
 pub struct Accumulator<'a> {
     pub value: Datum<'a>,
-    /// What has yet to be retracted from older versions.
+    /// The retracted value that could not be applied yet, because it belongs to an older version outside this merge.
     pub residual: Datum<'a>,
     pub has_first: bool,
 }
@@ -87,6 +87,7 @@ impl Aggregate {
         }
     }
 
+    /// The function and its `ignore-retract` setting, which decide how stored versions are read.
     pub fn meaning(&self) -> (Function, bool) {
         (self.function, self.options.ignores_retractions)
     }
@@ -102,8 +103,8 @@ impl Aggregate {
     /// Adds a value to the aggregate. `is_older` says that the input ranks below the versions that were added before.
     pub fn add<'a>(&self, into: &mut Accumulator<'a>, input: Datum<'a>, is_older: bool) -> Result<()> {
         use Function::*;
-        let held = std::mem::replace(&mut into.value, Datum::Null);
-        let (old, new) = if is_older && self.function != Collect { (input, held) } else { (held, input) };
+        let current = std::mem::replace(&mut into.value, Datum::Null);
+        let (old, new) = if is_older && self.function != Collect { (input, current) } else { (current, input) };
         into.value = match (self.function, old, new) {
             (FirstValue | FirstNonNullValue, old, _) if into.has_first => old,
             (FirstValue | FirstNonNullValue, _, new) => {
@@ -152,7 +153,7 @@ impl Aggregate {
         Ok(())
     }
 
-    /// Takes a value back from the aggregate. `is_whole` says that no older version exists.
+    /// Retracts a value from the aggregate. `is_whole` says that the merge includes the oldest version of the key.
     pub fn retract<'a>(&self, from: &mut Accumulator<'a>, input: Datum<'a>, is_whole: bool) -> Result<()> {
         self.check_retraction(&input).map_err(|[cause, help]| Error::data(cause).help(help))?;
         match self.function {
@@ -167,17 +168,17 @@ impl Aggregate {
         Ok(())
     }
 
-    /// Retracts a factor from a product. The part of it that an older version has brought becomes a residual, so that
-    /// no division leaves a remainder.
+    /// Retracts a factor from a product. Any part of the factor that came from an older version outside this merge
+    /// becomes a residual, so that no division leaves a remainder.
     fn divide<'a>(&self, from: &mut Accumulator<'a>, factor: Datum<'a>, is_whole: bool) -> Result<()> {
         let shared = match (&from.value, &factor) {
             (Datum::Null, _) => None,
-            (Datum::Integer(held), Datum::Integer(factor)) if !is_whole => {
-                Some(Datum::Integer(common_divisor(*held, *factor)))
+            (Datum::Integer(current), Datum::Integer(factor)) if !is_whole => {
+                Some(Datum::Integer(common_divisor(*current, *factor)))
             }
-            (held, _) => {
-                let back = self.compute(&self.compute(held, Operation::Divide, &factor)?, Operation::Multiply, &factor);
-                (is_whole || back.is_ok_and(|back| back == *held)).then(|| factor.clone())
+            (current, _) => {
+                let round_trip = self.compute(&self.compute(current, Operation::Divide, &factor)?, Operation::Multiply, &factor);
+                (is_whole || round_trip.is_ok_and(|round_trip| round_trip == *current)).then(|| factor.clone())
             }
         };
         let mut rest = factor;
@@ -199,8 +200,8 @@ impl Aggregate {
         for item in items {
             let same = |other: &Datum| if is_map { same_key(other, item) } else { other == item };
             let found = from.value.items().iter().position(same);
-            if let (Some(index), Datum::List(held)) = (found, &mut from.value) {
-                held.remove(index);
+            if let (Some(index), Datum::List(current)) = (found, &mut from.value) {
+                current.remove(index);
             }
             // In a set or a map, an older version may hold the same item too.
             let is_residual =
@@ -241,8 +242,8 @@ impl Aggregate {
 
     fn joined<'a>(&self, old: Datum<'a>, new: Datum<'a>) -> Datum<'a> {
         let delimiter = self.options.delimiter.as_deref().unwrap_or(",");
-        let says_something = |value: &Datum| matches!(value, Datum::Text(text) if !is_blank(text));
-        match (says_something(&old), says_something(&new), old, new) {
+        let is_non_blank = |value: &Datum| matches!(value, Datum::Text(text) if !is_blank(text));
+        match (is_non_blank(&old), is_non_blank(&new), old, new) {
             (true, true, Datum::Text(mut list), Datum::Text(more)) => {
                 let distinct = self.options.distinct;
                 for item in more.splitn(if distinct { usize::MAX } else { 1 }, delimiter) {

@@ -1,4 +1,4 @@
-//! Arithmetic on the values of one column, as Java does it, but with no overflow that goes unnoticed.
+//! Arithmetic on the values of one column, as Java does it, except that every overflow is detected.
 
 use arrow::datatypes::i256;
 
@@ -12,9 +12,9 @@ pub enum Operation {
     Divide,
 }
 
-/// NULL on the left counts as zero. `None` if the type cannot hold the result.
+/// Applies `operation`. A NULL `left` counts as zero. Returns `None` if the type cannot hold the result.
 pub fn compute(data_type: &DataType, left: &Datum, operation: Operation, right: &Datum) -> Option<Datum<'static>> {
-    let whole = |value: &Datum| match value {
+    let unscaled_of = |value: &Datum| match value {
         Datum::Integer(number) => i256::from(*number),
         Datum::Decimal(unscaled) => i256::from_i128(*unscaled),
         _ => i256::ZERO,
@@ -31,20 +31,20 @@ pub fn compute(data_type: &DataType, left: &Datum, operation: Operation, right: 
             Some(if *data_type == DataType::Float { Datum::float(result as f32) } else { Datum::float(result) })
         }
         (DataType::Decimal { precision, scale }, _) => {
-            let result = fixed_point(whole(left), operation, whole(right), *scale, true);
+            let result = fixed_point(unscaled_of(left), operation, unscaled_of(right), *scale, true);
             result.filter(|unscaled| unscaled.unsigned_abs() < 10u128.pow((*precision).into())).map(Datum::Decimal)
         }
         (integer, _) => {
             let bits = 8 * integer.arrow().primitive_width().unwrap_or(8);
-            let result = fixed_point(whole(left), operation, whole(right), 0, false);
+            let result = fixed_point(unscaled_of(left), operation, unscaled_of(right), 0, false);
             result.filter(|number| matches!(number >> (bits - 1), 0 | -1)).map(|number| Datum::Integer(number as i64))
         }
     }
 }
 
 /// The greatest common divisor, with the sign of `factor`.
-pub fn common_divisor(held: i64, factor: i64) -> i64 {
-    let (mut larger, mut smaller) = (held.unsigned_abs(), factor.unsigned_abs());
+pub fn common_divisor(product: i64, factor: i64) -> i64 {
+    let (mut larger, mut smaller) = (product.unsigned_abs(), factor.unsigned_abs());
     while smaller > 0 {
         (larger, smaller) = (smaller, larger % smaller);
     }

@@ -1,4 +1,4 @@
-//! Makes one row of several versions, value by value, for the engines partial-update and aggregation.
+//! Folds several versions of a key into one row, column by column, for the engines `partial-update` and `aggregation`.
 
 use super::aggregate::Accumulator;
 use super::{Engine, MergeEngine};
@@ -8,7 +8,7 @@ use crate::error::Result;
 /// How recent a version is for one sequence group, compared with the row so far.
 #[derive(Clone, Copy, PartialEq)]
 enum Recency {
-    /// All of its sequence columns are NULL.
+    /// The version has NULL in all sequence columns of the group.
     Unset,
     Older,
     Newest,
@@ -32,8 +32,8 @@ pub struct Fold<'a> {
 
 impl<'a> Fold<'a> {
     pub fn new(engine: &'a Engine, columns: &'a [usize], is_whole: bool) -> Self {
-        let place = |column: &usize| columns.iter().position(|other| other == column);
-        let sequences = engine.groups.iter().map(|group| group.sequence.iter().filter_map(place).collect()).collect();
+        let position_of = |column: &usize| columns.iter().position(|other| other == column);
+        let sequences = engine.groups.iter().map(|group| group.sequence.iter().filter_map(position_of).collect()).collect();
         let row = vec![Accumulator::EMPTY; columns.len()];
         Self {
             engine,
@@ -58,7 +58,7 @@ impl<'a> Fold<'a> {
         if self.is_removed || was_never_inserted { RowKind::Delete } else { RowKind::Insert }
     }
 
-    /// Takes the next version. Returns whether it has removed the row.
+    /// Merges the next version into the row. Returns whether this version has removed the row.
     pub fn add(&mut self, kind: RowKind, value: impl Fn(usize) -> Datum<'a>) -> Result<bool> {
         let (engine, retracts) = (self.engine, RowKind::retracts(kind as i8));
         let partial = engine.kind == MergeEngine::PartialUpdate;
@@ -85,23 +85,24 @@ impl<'a> Fold<'a> {
             return Ok(true);
         }
         self.has_insert |= !retracts;
-        for (place, held) in self.row.iter_mut().enumerate() {
-            let rule = &engine.rules[self.columns[place]];
+        for (position, accumulator) in self.row.iter_mut().enumerate() {
+            let rule = &engine.rules[self.columns[position]];
             let recency = rule.group.map(|group| self.recencies[group]);
             match (&rule.aggregate, recency) {
                 (_, Some(Recency::Unset)) | (None, Some(Recency::Older)) => {}
                 (_, None) if retracts && partial && !rule.locates => {}
-                // A partial merge must keep the values that say where its record belongs.
-                (Some(_), None) if retracts && rule.locates && !self.is_whole => held.value = value(place),
-                (Some(aggregate), _) if retracts => aggregate.retract(held, value(place), self.is_whole)?,
-                (Some(aggregate), _) => aggregate.add(held, value(place), recency == Some(Recency::Older))?,
+                // A merge that lacks the oldest versions must keep the values of the key, partition and sequence
+                // columns.
+                (Some(_), None) if retracts && rule.locates && !self.is_whole => accumulator.value = value(position),
+                (Some(aggregate), _) if retracts => aggregate.retract(accumulator, value(position), self.is_whole)?,
+                (Some(aggregate), _) => aggregate.add(accumulator, value(position), recency == Some(Recency::Older))?,
                 (None, Some(Recency::Newest)) => {
-                    held.value = if retracts && !rule.locates { Datum::Null } else { value(place) }
+                    accumulator.value = if retracts && !rule.locates { Datum::Null } else { value(position) }
                 }
-                (None, None) if retracts && self.is_whole && !held.value.is_null() => {}
-                (None, None) => match value(place) {
+                (None, None) if retracts && self.is_whole && !accumulator.value.is_null() => {}
+                (None, None) => match value(position) {
                     Datum::Null => {}
-                    given => held.value = given,
+                    given => accumulator.value = given,
                 },
             }
         }
@@ -109,14 +110,14 @@ impl<'a> Fold<'a> {
     }
 
     fn start_from(&mut self, value: &impl Fn(usize) -> Datum<'a>) {
-        self.row.iter_mut().enumerate().for_each(|(place, held)| held.value = value(place));
+        self.row.iter_mut().enumerate().for_each(|(position, accumulator)| accumulator.value = value(position));
     }
 
     fn rank(&mut self, value: &impl Fn(usize) -> Datum<'a>) {
         self.recencies.clear();
-        for places in &self.sequences {
-            let given = || places.iter().map(|place| value(*place));
-            self.recencies.push(match given().lt(places.iter().map(|place| self.row[*place].value.clone())) {
+        for positions in &self.sequences {
+            let given = || positions.iter().map(|position| value(*position));
+            self.recencies.push(match given().lt(positions.iter().map(|position| self.row[*position].value.clone())) {
                 _ if given().all(|value| value.is_null()) => Recency::Unset,
                 true => Recency::Older,
                 false => Recency::Newest,
@@ -130,7 +131,7 @@ impl<'a> Fold<'a> {
             .row
             .iter()
             .zip(self.columns)
-            .map(|(held, column)| if self.engine.rules[*column].locates { &held.value } else { &held.residual });
-        (!self.is_whole && self.row.iter().any(|held| !held.residual.is_null())).then_some(values)
+            .map(|(accumulator, column)| if self.engine.rules[*column].locates { &accumulator.value } else { &accumulator.residual });
+        (!self.is_whole && self.row.iter().any(|accumulator| !accumulator.residual.is_null())).then_some(values)
     }
 }

@@ -17,21 +17,21 @@ pub type RowIndex = (usize, usize);
 /// variable length. The next value overwrites the surplus bytes.
 const SHORT_BYTES: usize = 32;
 
-/// Copies the rows at `places` into a new batch, in that order. `batches` must not be empty. If two columns share the
-/// same arrays, as a key column and its table column may, the values are copied only once.
-pub fn gather(batches: &[RecordBatch], places: &[RowIndex]) -> Result<RecordBatch> {
+/// Copies the rows at `row_indexes` into a new batch, in that order. `batches` must not be empty. If two columns share
+/// the same arrays, as a key column and its table column may, the values are copied only once.
+pub fn gather(batches: &[RecordBatch], row_indexes: &[RowIndex]) -> Result<RecordBatch> {
     let first = batches.first().ok_or_else(|| Error::internal("there are no batches to gather from"))?;
     let mut columns: Vec<ArrayRef> = Vec::new();
     for column in 0..first.num_columns() {
-        let twin = (0..column)
+        let same_column = (0..column)
             .find(|other| batches.iter().all(|batch| Arc::ptr_eq(batch.column(*other), batch.column(column))));
         let arrays = Vec::<&dyn Array>::from_iter(batches.iter().map(|batch| batch.column(column).as_ref()));
         let all_are = |data_type| arrays.iter().all(|array| *array.data_type() == data_type);
-        columns.push(match twin {
-            Some(twin) => columns[twin].clone(),
-            None if all_are(DataType::Utf8) => gather_bytes::<Utf8Type>(&arrays, places)?,
-            None if all_are(DataType::Binary) => gather_bytes::<BinaryType>(&arrays, places)?,
-            None => interleave(&arrays, places)?,
+        columns.push(match same_column {
+            Some(same_column) => columns[same_column].clone(),
+            None if all_are(DataType::Utf8) => gather_bytes::<Utf8Type>(&arrays, row_indexes)?,
+            None if all_are(DataType::Binary) => gather_bytes::<BinaryType>(&arrays, row_indexes)?,
+            None => interleave(&arrays, row_indexes)?,
         });
     }
     Ok(RecordBatch::try_new(first.schema(), columns)?)
@@ -40,11 +40,11 @@ pub fn gather(batches: &[RecordBatch], places: &[RowIndex]) -> Result<RecordBatc
 /// A faster `interleave` for text and binary columns. Arrow's version branches on each value's length right after
 /// loading it, so the CPU waits for one cache miss after another. This version loads all lengths before it copies any
 /// value, so the cache misses overlap.
-fn gather_bytes<T: ByteArrayType<Offset = i32>>(arrays: &[&dyn Array], places: &[RowIndex]) -> Result<ArrayRef> {
+fn gather_bytes<T: ByteArrayType<Offset = i32>>(arrays: &[&dyn Array], row_indexes: &[RowIndex]) -> Result<ArrayRef> {
     let arrays = Vec::from_iter(arrays.iter().map(|array| array.as_bytes::<T>()));
     let sources = Vec::from_iter(arrays.iter().map(|array| (array.value_offsets(), array.value_data())));
-    let (mut offsets, mut total) = (vec![0; places.len() + 1], 0);
-    let tails = Vec::from_iter(places.iter().zip(&mut offsets[1..]).map(|(&(batch, row), end)| {
+    let (mut offsets, mut total) = (vec![0; row_indexes.len() + 1], 0);
+    let tails = Vec::from_iter(row_indexes.iter().zip(&mut offsets[1..]).map(|(&(batch, row), end)| {
         let (bounds, bytes) = sources[batch];
         total += (bounds[row + 1] - bounds[row]) as usize;
         *end = total as i32;
@@ -62,9 +62,9 @@ fn gather_bytes<T: ByteArrayType<Offset = i32>>(arrays: &[&dyn Array], places: &
     }
     bytes.truncate(total);
 
-    let is_valid = |nth: usize| arrays[places[nth].0].is_valid(places[nth].1);
+    let is_valid = |nth: usize| arrays[row_indexes[nth].0].is_valid(row_indexes[nth].1);
     let has_nulls = arrays.iter().any(|array| array.null_count() > 0);
-    let nulls = has_nulls.then(|| BooleanBuffer::collect_bool(places.len(), is_valid).into());
+    let nulls = has_nulls.then(|| BooleanBuffer::collect_bool(row_indexes.len(), is_valid).into());
     Ok(Arc::new(GenericByteArray::<T>::try_new(OffsetBuffer::new(offsets.into()), bytes.into(), nulls)?))
 }
 
@@ -86,10 +86,10 @@ mod tests {
         };
         let batches = [batch("a").slice(0, 150), batch("é").slice(10, 150)];
         for count in [0, 1, 300] {
-            let places = Vec::from_iter((0..count).map(|nth| (nth % 2, nth / 2 * 77 % 150)));
-            for (column, gathered) in gather(&batches, &places).unwrap().columns().iter().enumerate() {
+            let row_indexes = Vec::from_iter((0..count).map(|nth| (nth % 2, nth / 2 * 77 % 150)));
+            for (column, gathered) in gather(&batches, &row_indexes).unwrap().columns().iter().enumerate() {
                 let arrays = batches.each_ref().map(|batch| batch.column(column).as_ref());
-                assert_eq!(gathered, &interleave(&arrays, &places).unwrap());
+                assert_eq!(gathered, &interleave(&arrays, &row_indexes).unwrap());
             }
         }
     }

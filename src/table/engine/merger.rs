@@ -1,4 +1,4 @@
-//! Merges the versions of one key after another. The versions are rows in batches of sorted runs.
+//! Merges the versions of each key, one key at a time. The versions are rows in batches of sorted runs.
 
 use std::cmp::Ordering;
 
@@ -24,7 +24,7 @@ pub struct Merger<'a> {
     projection: &'a Projection,
     batches: &'a [RecordBatch],
     sequences: Vec<&'a [i64]>,
-    /// Where the batches have the columns that order versions.
+    /// The positions of the `sequence.field` columns in the batches.
     order: Vec<usize>,
     fold: Fold<'a>,
     extent: Extent,
@@ -58,8 +58,8 @@ impl<'a> Merger<'a> {
         }
     }
 
-    /// Merges one key's versions, and returns the resulting row. There must be at least one, and they may come in any
-    /// order. Of two that rank alike, the later counts as the newer.
+    /// Merges one key's versions, and returns the resulting row. There must be at least one version, and the versions
+    /// may come in any order. If two versions rank equally, the later one in `versions` counts as newer.
     #[inline]
     pub fn merge(&mut self, versions: &mut [RowIndex]) -> Result<RowIndex> {
         if let [only] = versions { Ok(*only) } else { self.merge_several(versions) }
@@ -68,10 +68,10 @@ impl<'a> Merger<'a> {
     fn merge_several(&mut self, versions: &mut [RowIndex]) -> Result<RowIndex> {
         let engine = &self.projection.layout.engine;
         versions.sort_by(|a, b| self.compare(*a, *b));
-        let counts = |place: &&RowIndex| !engine.ignores_deletes || !RowKind::retracts(self.kind(**place) as i8);
+        let is_not_ignored = |version: &&RowIndex| !engine.ignores_deletes || !RowKind::retracts(self.kind(**version) as i8);
         let chosen = match engine.kind {
-            MergeEngine::Deduplicate => versions.iter().rfind(counts),
-            MergeEngine::FirstRow => versions.iter().find(counts),
+            MergeEngine::Deduplicate => versions.iter().rfind(is_not_ignored),
+            MergeEngine::FirstRow => versions.iter().find(is_not_ignored),
             MergeEngine::PartialUpdate | MergeEngine::Aggregation => {
                 return self.combine(versions).map_err(|error| error.within(&self.projection.layout.folder.id));
             }
@@ -102,7 +102,7 @@ impl<'a> Merger<'a> {
         let (oldest, newest, mut removal) = (versions[0], versions[versions.len() - 1], None);
         self.fold.reset();
         for &(batch, row) in versions {
-            let value = |place| Datum::with_elements(batches[batch].column(first_value + place), row);
+            let value = |position| Datum::with_elements(batches[batch].column(first_value + position), row);
             if self.fold.add(self.kind((batch, row)), value)? && self.extent == Extent::Part {
                 removal = Some((batch, row));
             }
@@ -129,7 +129,7 @@ impl<'a> Merger<'a> {
             (None, Some(mut values)) => self.residuals.push(append(lowest, RowKind::Before, &mut values)?),
             (None, None) => {}
         }
-        append(highest, self.fold.kind(), &mut self.fold.row.iter().map(|held| &held.value))
+        append(highest, self.fold.kind(), &mut self.fold.row.iter().map(|accumulator| &accumulator.value))
     }
 
     /// The batches that the returned row indexes refer to.

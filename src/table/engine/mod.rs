@@ -73,7 +73,7 @@ struct Group {
 /// How one column is merged.
 #[derive(Default)]
 struct Rule {
-    /// Whether the column is in the key, is a partition column, or orders versions. Every record keeps these values.
+    /// Whether the column is a key, partition or sequence column. Every record keeps the values of such columns.
     locates: bool,
     aggregate: Option<Aggregate>,
     group: Option<usize>,
@@ -151,13 +151,13 @@ impl Engine {
 
     fn add_aggregates(&mut self, schema: &Schema, options: &Options) -> Result<(), String> {
         for (field, rule) in schema.fields.iter().zip(&mut self.rules) {
-            let own = options.columns.get(&field.name).cloned().unwrap_or_default();
-            let orders = options.merging.sequence_columns.contains(&field.name);
-            let function = match (own.function.or(options.merging.default_function), self.kind) {
-                _ if orders && own.function.is_some() => {
+            let column_options = options.columns.get(&field.name).cloned().unwrap_or_default();
+            let is_sequence_column = options.merging.sequence_columns.contains(&field.name);
+            let function = match (column_options.function.or(options.merging.default_function), self.kind) {
+                _ if is_sequence_column && column_options.function.is_some() => {
                     return Err(format!("the `sequence.field` {} cannot be aggregated", field.name));
                 }
-                (_, MergeEngine::Aggregation) if orders => Function::LastValue,
+                (_, MergeEngine::Aggregation) if is_sequence_column => Function::LastValue,
                 _ if rule.locates => continue,
                 (function, MergeEngine::Aggregation) => function.unwrap_or(Function::LastNonNullValue),
                 (Some(function), _) if rule.group.is_some() || function == Function::LastNonNullValue => function,
@@ -169,7 +169,7 @@ impl Engine {
                 }
                 (None, _) => continue,
             };
-            rule.aggregate = Some(Aggregate::new(function, field, own)?);
+            rule.aggregate = Some(Aggregate::new(function, field, column_options)?);
         }
         Ok(())
     }
@@ -180,7 +180,7 @@ impl Engine {
         let deletes =
             |engine: &Engine| (engine.ignores_deletes, engine.removes_on_delete, engine.removing_sequences().count());
         deletes(self) == deletes(other)
-            && columns.all(|(own, others)| match self.rules.get(own).zip(other.rules.get(others)) {
+            && columns.all(|(own_column, other_column)| match self.rules.get(own_column).zip(other.rules.get(other_column)) {
                 Some((a, b)) => {
                     a.group.is_some() == b.group.is_some()
                         && a.aggregate.as_ref().map(Aggregate::meaning) == b.aggregate.as_ref().map(Aggregate::meaning)
@@ -189,7 +189,7 @@ impl Engine {
             })
     }
 
-    /// Whether the last change of a key is its row, as in a source.
+    /// Whether the last change of a key alone decides its row, as in a source table.
     pub fn is_plain(&self) -> bool {
         self.keeps_last_row() && !self.ignores_deletes
     }
@@ -218,7 +218,7 @@ impl Engine {
         Some(self.rules.get(column)?.aggregate.as_ref()?.meaning().0)
     }
 
-    /// Whether an old image or a delete changes what a row has in this column.
+    /// Whether the old row of an update, or a delete, retracts its value from this column.
     pub fn takes_back(&self, column: usize) -> bool {
         self.rules.get(column).is_some_and(|rule| {
             !rule.locates
@@ -227,13 +227,14 @@ impl Engine {
         })
     }
 
-    /// Whether the column says where a record belongs: in which partition, or at which rank among its key's versions.
+    /// Whether the column is a key, partition or sequence column. Such columns decide where a record is stored, and how
+    /// it ranks among the versions of its key.
     pub fn locates(&self, column: usize) -> bool {
         self.rules.get(column).is_some_and(|rule| rule.locates)
     }
 
-    /// Whether a delete is stored with NULL in this column. Readers start a removed row afresh from the delete's
-    /// values, so those must not be stored.
+    /// Whether a delete is stored with NULL in this column. After a delete has removed a row, readers use the delete's
+    /// values as the start of the next row. Those values must therefore not be stored.
     pub fn blanks_in_deletes(&self, column: usize) -> bool {
         let rule = &self.rules[column];
         let by_group = self.groups.iter().any(|group| group.removes) && rule.aggregate.is_none();
@@ -260,7 +261,7 @@ impl Engine {
         self.order.iter().chain(self.groups.iter().flat_map(|group| &group.sequence)).copied()
     }
 
-    /// Refuses a retraction on which every later read would fail, with the cause and the remedy.
+    /// Rejects a retraction that would make every later read fail. The error holds the cause and the remedy.
     pub fn check_retraction<'a>(&self, kind: RowKind, value: impl Fn(usize) -> Datum<'a>) -> Result<(), [String; 2]> {
         let refuse =
             |engine: &str, help: &str| Err([format!("the merge engine {engine} takes no deletes"), help.to_owned()]);

@@ -1,4 +1,5 @@
-//! Avro container files of records, read by field name so that other writers' versions open too.
+//! Reads and writes Avro container files. Fields are read by name, so that the files of other writers and other
+//! versions can be read too.
 
 use apache_avro::types::Value;
 use apache_avro::{Codec, Reader, Schema, Writer, ZstandardSettings};

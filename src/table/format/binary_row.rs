@@ -122,7 +122,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn every_type_comes_back_and_a_cut_row_is_refused() {
+    fn every_type_round_trips_and_a_truncated_row_is_rejected() {
         let wide = DataType::Decimal { precision: 38, scale: 2 };
         let mut cases = vec![
             (DataType::Boolean, Datum::Boolean(true)),

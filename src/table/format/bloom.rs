@@ -1,4 +1,5 @@
-//! Paimon's file index, with bloom filters: for each indexed column, which values a data file cannot hold.
+//! Paimon's file index. It has one bloom filter for each indexed column, which shows the values that a data file cannot
+//! hold.
 
 use std::f64::consts::LN_2;
 
@@ -28,7 +29,7 @@ pub fn hash(value: &Datum, data_type: &DataType) -> Option<i64> {
     })
 }
 
-/// Thomas Wang's mix, with the arithmetic shifts that Paimon gives it.
+/// Thomas Wang's 64-bit integer hash, with arithmetic shifts as in Paimon.
 fn mix(key: i64) -> i64 {
     let folded = |key: i64, shift: u32| key ^ (key >> shift);
     let key = folded((!key).wrapping_add(key << 21), 24);
@@ -60,7 +61,7 @@ pub fn may_hold(filter: &[u8], hash: i64) -> bool {
         .all(|bit| bits[bit / 8] & (1 << (bit % 8)) != 0)
 }
 
-/// Java's form of a name: its length, then each UTF-16 unit in one to three bytes.
+/// Encodes a name in Java's modified UTF-8: the length, and then each UTF-16 unit in one to three bytes.
 fn java_name(name: &str) -> Vec<u8> {
     let mut bytes = Vec::new();
     for unit in name.encode_utf16() {
@@ -90,7 +91,7 @@ pub fn index(filters: &[(&str, Vec<u8>)]) -> Vec<u8> {
     bytes
 }
 
-/// `None` if the index has no bloom filter for the column, or is not understood.
+/// Returns the column's bloom filter, or `None` if the index has none or cannot be parsed.
 pub fn filter_in<'a>(index: &'a [u8], column: &str) -> Option<&'a [u8]> {
     let mut head = index.strip_prefix(&MAGIC.to_be_bytes())?.strip_prefix(&VERSION.to_be_bytes())?.get(4..)?;
     let name_is = |head: &mut &[u8], name: &str| {
@@ -115,7 +116,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn an_index_finds_what_it_holds_and_little_else_and_survives_being_cut() {
+    fn a_filter_finds_its_values_with_few_false_positives_and_a_truncated_index_is_ignored() {
         let hashes = Vec::from_iter((0..2000).filter_map(|number| hash(&Datum::Integer(number), &DataType::BigInt)));
         let bytes = index(&[("a", filter(&[], 0, 0.1)), ("né𝄞", filter(&hashes[..1000], 1000, 0.01))]);
         let found = filter_in(&bytes, "né𝄞").unwrap();

@@ -1,4 +1,5 @@
-//! Buckets, and which one a key belongs in. Readers prune by the hash, so it must equal Paimon's to the bit.
+//! Buckets, and the hash that assigns a key to one. Readers use the hash to skip buckets, so it must match Paimon's
+//! exactly.
 
 use std::sync::Arc;
 
@@ -33,7 +34,8 @@ pub fn fixed_bucket(hash: i32, buckets: i32) -> i32 {
     (hash % buckets).abs()
 }
 
-/// MurmurHash3 x86-32 with seed 42, of a BinaryRow. Rows are whole words, so there is no tail.
+/// MurmurHash3 x86-32 with seed 42, of a BinaryRow. A row's length is a multiple of 4 bytes, so the algorithm's tail
+/// step is not needed.
 pub fn hash(row: &[u8]) -> i32 {
     let mixed = row.as_chunks::<4>().0.iter().fold(42u32, |state, word| {
         let word = u32::from_le_bytes(*word).wrapping_mul(0xcc9e_2d51).rotate_left(15).wrapping_mul(0x1b87_3593);

@@ -15,9 +15,10 @@ pub struct Field {
     pub id: i32,
     pub name: String,
     pub data_type: DataType,
-    /// The type as the file has it, which also tells lengths, nullability and the ids of a row's members.
+    /// The type as JSON from the schema file. Unlike `data_type`, it includes lengths, nullability and the ids of
+    /// nested fields.
     pub declared: Value,
-    /// The members that inlet does not use, such as another writer's description.
+    /// The JSON members that inlet does not use, such as a description that another writer has added.
     pub other: Map<String, Value>,
 }
 
@@ -31,20 +32,20 @@ struct Stored {
 }
 
 impl Field {
-    /// A new field, which takes the ids that it needs from above `highest_id`.
+    /// Creates a field. The field and its nested fields get ids above `highest_id`, which is advanced.
     pub(super) fn new(column: &Column, highest_id: &mut i32) -> Self {
         *highest_id += 1;
         let (id, declared) = (*highest_id, type_to_json(column, highest_id));
         Self { id, name: column.name.clone(), data_type: column.data_type.clone(), declared, other: Map::new() }
     }
 
-    /// The same field under the column's name and type, to which its own must widen.
+    /// Returns this field with the name and type of `column`. The field's present type must widen to the new type.
     pub(super) fn changed_to(&self, column: &Column) -> Self {
         let size = Size::of_both(self.column().size, column.size);
         let is_same = self.data_type == column.data_type && size == self.column().size;
         let declared = match is_same {
             true => self.declared.clone(),
-            // A type that has a size holds no row, whose members would need ids.
+            // A type that has a size contains no ROW, so no ids for nested fields are needed.
             false => type_to_json(&Column { size, ..column.clone() }, &mut 0),
         };
         Self { name: column.name.clone(), data_type: column.data_type.clone(), declared, ..self.clone() }
@@ -61,7 +62,7 @@ impl Field {
         Part::member(self.id, &self.declared)
     }
 
-    /// The ids of all that is nested in the field, at any depth.
+    /// The ids of all nested fields, elements, map keys and map values, at any depth.
     pub fn inner_ids(&self) -> Vec<i32> {
         let (mut ids, mut unvisited) = (Vec::new(), self.as_part().inner());
         while let Some(part) = unvisited.pop() {
@@ -83,7 +84,7 @@ impl Field {
     }
 }
 
-/// A field or something in it, with the id that it has in Parquet files.
+/// A field, or a nested field, element, map key or map value, with the id that it has in Parquet files.
 pub struct Part<'a> {
     pub id: i32,
     declared: &'a Value,
@@ -96,7 +97,8 @@ impl<'a> Part<'a> {
         Self { id, declared, owner: id, depth: 1 }
     }
 
-    /// Elements, keys and values take their ids from the field that owns them, and from how deep they lie in it.
+    /// Returns the parts that are nested directly in this one. The id of an element, map key or map value is computed
+    /// from the id of the enclosing field and from the nesting depth.
     pub fn inner(&self) -> Vec<Self> {
         let (inside, offset) = (inner_types(self.declared), self.owner.wrapping_mul(1024).wrapping_add(self.depth));
         let is_map = inside.len() == 2;

@@ -15,7 +15,8 @@ pub const BINARY_ROW: Target = Target {
     parse: |row| binary_row::fields(row, &TYPES).map(drop),
 };
 
-/// The input has no length or checksum, which would keep every mutant from the bitmap's parser.
+/// The input leaves out the length and the checksum, and the target adds them. Otherwise every mutated input would be
+/// rejected before it reached the bitmap parser.
 pub const DELETION_VECTORS: Target = Target {
     samples: || {
         let masks = Masks::from([("a".into(), (5..900).chain([0, 70_000]).collect())]);

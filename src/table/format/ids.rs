@@ -1,4 +1,4 @@
-//! The numbers of the format, kept apart by type.
+//! Distinct types for the ids, levels and sequence numbers of Paimon's format.
 
 use std::fmt::{self, Display};
 

@@ -11,7 +11,8 @@ use super::{Bucket, Vector, Vectors};
 const VECTORS: &str = "DELETION_VECTORS";
 const HASHES: &str = "HASH";
 
-/// A file of deletion vectors or, if it has none, of the big-endian hashes of all keys in a dynamic bucket.
+/// An index file. It holds deletion vectors or, if `vectors` is `None`, the big-endian hashes of all keys in a dynamic
+/// bucket.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct IndexFile {
     pub name: String,

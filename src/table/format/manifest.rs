@@ -33,7 +33,7 @@ pub struct DataFile {
     pub schema_id: SchemaId,
     pub created: Millis,
     pub compacted: bool,
-    /// Indexes of this file that lie beside it.
+    /// The names of this file's index files, which are in the same folder.
     pub extra_files: Vec<String>,
     pub embedded_index: Option<Vec<u8>>,
     /// The file's deletion vector. It comes from the index manifest, and not from the file's entry.
@@ -78,12 +78,12 @@ impl DataFile {
 
     /// Whether two states of one file have the same rows masked. Comparing sizes is enough, since masks only grow.
     pub fn is_masked_like(&self, other: &DataFile) -> bool {
-        let [own, others] =
+        let [own_mask, other_mask] =
             [self, other].map(|file| file.vector.as_ref().map(|vector| (vector.masked_rows, vector.length)));
-        own == others
+        own_mask == other_mask
     }
 
-    /// Where the value statistics have a field of the file's schema.
+    /// The position of `field` in `value_stats`. `stored` is the schema that the file was written with.
     pub fn stats_index(&self, stored: &Schema, field: &Field) -> Option<usize> {
         match &self.value_stats_columns {
             Some(names) => names.iter().position(|name| *name == field.name),
@@ -132,7 +132,7 @@ impl Stats {
 impl AvroRecord for Entry {
     fn schema() -> serde_json::Value {
         let strings = || json!({"type": "array", "items": "string"});
-        // Some readers go by position, so fields that inlet never sets are declared all the same.
+        // Some readers access fields by position, so the schema also declares the fields that inlet never sets.
         let file = [
             required_field("_FILE_NAME", "string"),
             required_field("_FILE_SIZE", "long"),

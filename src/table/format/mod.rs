@@ -1,4 +1,4 @@
-//! Paimon's metadata as bytes. Nothing here does I/O.
+//! Encodes and decodes Paimon's metadata. Nothing here does I/O.
 
 pub mod avro;
 pub mod binary_row;

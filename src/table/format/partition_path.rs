@@ -1,4 +1,5 @@
-//! The names of partition folders. Readers work them out from the values, so they must equal Java's to the letter.
+//! The names of partition folders. Readers compute the names from the partition values, so the names must match Java
+//! Paimon's exactly.
 
 use chrono::{DateTime, Datelike, NaiveDateTime, Timelike};
 use serde_json::Value;
@@ -9,7 +10,8 @@ use crate::changelog::{DataType, Datum, text_of};
 pub struct Naming<'a> {
     /// The name that stands for NULL and for blank values.
     pub default_name: &'a str,
-    /// Whether values are spelled as Java holds them, with a date as its number, and not as SQL would cast them.
+    /// Whether values are formatted from Java's internal representation, in which a date is its day number. Otherwise
+    /// they are formatted like a SQL cast to text.
     pub legacy: bool,
 }
 
@@ -46,9 +48,9 @@ impl Naming<'_> {
 
 /// Whether the text is only white space as Java defines it, which leaves out the non-breaking spaces.
 pub fn is_blank(text: &str) -> bool {
-    let joins = |character| matches!(character, '\u{85}' | '\u{a0}' | '\u{2007}' | '\u{202f}');
+    let is_non_breaking = |character| matches!(character, '\u{85}' | '\u{a0}' | '\u{2007}' | '\u{202f}');
     text.chars()
-        .all(|character| (character.is_whitespace() && !joins(character)) || ('\u{1c}'..='\u{1f}').contains(&character))
+        .all(|character| (character.is_whitespace() && !is_non_breaking(character)) || ('\u{1c}'..='\u{1f}').contains(&character))
 }
 
 fn java_time(time: NaiveDateTime) -> String {

@@ -33,8 +33,8 @@ pub struct Schema {
 }
 
 impl Schema {
-    /// The schema after `previous` that has the given columns and options. A column takes the id of its origin
-    /// if readers can convert the stored values.
+    /// The schema after `previous` that has the given columns and options. `origins` names the old column that each
+    /// column's values come from. A column takes the id of that old column if readers can convert the stored values.
     pub fn after(
         previous: Option<&Schema>,
         wanted: &TableSchema,
@@ -53,9 +53,9 @@ impl Schema {
             // A column that stays under its own name keeps its id, even if a new column starts with a copy of its
             // values.
             let is_copy_of = |origin: &Field| {
-                let goes_on =
-                    |(own, from): (&Column, &Origin)| own.name == origin.name && from.column() == Some(&own.name);
-                origin.name != column.name && wanted.columns.iter().zip(origins).any(goes_on)
+                let keeps_its_name =
+                    |(wanted_column, from): (&Column, &Origin)| wanted_column.name == origin.name && from.column() == Some(&wanted_column.name);
+                origin.name != column.name && wanted.columns.iter().zip(origins).any(keeps_its_name)
             };
             let field = match previous.and_then(|schema| schema.field(origins.get(index)?.column()?)) {
                 Some(kept) if kept.data_type.widens_to(&column.data_type) && !is_copy_of(kept) => {
@@ -78,16 +78,16 @@ impl Schema {
         })
     }
 
-    /// This schema once more, as the one that follows `newest`.
+    /// Returns a copy of this schema, with the id that follows that of `newest`.
     pub fn repeated_after(&self, newest: &Schema, now: Millis) -> Schema {
         let (id, highest_field_id) = (SchemaId(newest.id.0 + 1), newest.highest_field_id);
         Schema { version: VERSION, id, highest_field_id, time_millis: now, ..self.clone() }
     }
 
-    /// Sets the options that had other defaults in the format version of this file.
+    /// Adds the defaults that applied in this file's format version, for the options whose defaults have changed since.
     pub fn with_defaults_of_its_time(mut self) -> Self {
-        for (until, key, value) in [(1, "bucket", "1"), (2, "file.format", "orc")] {
-            if self.version <= until {
+        for (last_version, key, value) in [(1, "bucket", "1"), (2, "file.format", "orc")] {
+            if self.version <= last_version {
                 self.options.entry(key.into()).or_insert(value.into());
             }
         }
@@ -107,7 +107,7 @@ impl Schema {
         self.fields.iter().flat_map(|field| field.inner_ids().into_iter().chain([field.id]))
     }
 
-    /// The columns and the key, in the terms of sources and sinks.
+    /// Returns the columns and the key as a `TableSchema`, the type that sources and sinks use.
     pub fn table_schema(&self) -> TableSchema {
         let columns = self.fields.iter().map(Field::column);
         TableSchema {
@@ -116,7 +116,7 @@ impl Schema {
         }
     }
 
-    /// Whether the two differ in nothing but their number and time.
+    /// Whether the two schemas have the same fields, keys and options.
     pub fn describes_same(&self, other: &Schema) -> bool {
         (&self.fields, &self.primary_keys, &self.partition_keys, &self.options)
             == (&other.fields, &other.primary_keys, &other.partition_keys, &other.options)

@@ -34,7 +34,7 @@ pub struct Snapshot {
     pub delta_record_count: Option<i64>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub properties: Option<BTreeMap<String, String>>,
-    /// What other writers add, and what a tag has beyond its snapshot.
+    /// The remaining JSON members. These are the ones that other writers add, and a tag's own members.
     #[serde(flatten)]
     pub other: serde_json::Map<String, serde_json::Value>,
 }

@@ -1,4 +1,4 @@
-//! Deletion vectors, which mask rows of a data file by their number.
+//! Deletion vectors. A vector marks ("masks") rows of a data file as deleted, by their positions in the file.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -24,28 +24,29 @@ pub struct Vector {
 
 /// Deletion vectors, by the name of their data file.
 pub type Vectors = BTreeMap<String, Vector>;
-/// The numbers of the deleted rows, by the name of their data file.
+/// The positions of the deleted rows, by the name of their data file.
 pub type Masks = BTreeMap<String, RoaringBitmap>;
 
 impl Vector {
-    /// The bytes around each vector: its size before it, and its checksum after it.
+    /// The number of bytes that frame each vector: four for its length before it, and four for its checksum after it.
     pub const FRAME: u32 = 8;
 
-    /// Encodes the masks as the index file `file`. `wide` asks for 64-bit bitmaps, which not all readers can read.
-    pub fn encode(file: &str, masks: Masks, wide: bool) -> std::io::Result<(Vectors, Vec<u8>)> {
+    /// Encodes the masks as the index file `file`. `use_64_bits` asks for 64-bit bitmaps, which not all readers can
+    /// read.
+    pub fn encode(file: &str, masks: Masks, use_64_bits: bool) -> std::io::Result<(Vectors, Vec<u8>)> {
         let (mut vectors, mut bytes) = (Vectors::new(), vec![FILE_VERSION]);
         for (name, mut rows) in masks {
             rows.optimize();
             let (offset, masked_rows) = (bytes.len() as u32, Some(rows.len() as i64));
-            let mut body = if wide { MAGIC_64 } else { MAGIC_32 }.to_vec();
-            match wide {
+            let mut body = if use_64_bits { MAGIC_64 } else { MAGIC_32 }.to_vec();
+            match use_64_bits {
                 true => RoaringTreemap::from_bitmaps([(0, rows)]).serialize_into(&mut body)?,
                 false => rows.serialize_into(&mut body)?,
             }
             bytes.put_u32(body.len() as u32);
             bytes.put_slice(&body);
             bytes.put_u32(crc32fast::hash(&body));
-            let length = body.len() as u32 + if wide { Self::FRAME } else { 0 };
+            let length = body.len() as u32 + if use_64_bits { Self::FRAME } else { 0 };
             vectors.insert(name, Self { file: file.to_owned(), file_size: 0, offset, length, masked_rows });
         }
         vectors.values_mut().for_each(|vector| vector.file_size = bytes.len() as u64);
@@ -58,7 +59,7 @@ impl Vector {
             ..(u64::from(self.offset) + u64::from(self.length) + u64::from(Self::FRAME)).min(self.file_size)
     }
 
-    /// `None` if the bytes are damaged.
+    /// Decodes one vector. Returns `None` if the bytes are damaged.
     pub fn decode(mut bytes: &[u8]) -> Option<RoaringBitmap> {
         let length = bytes.try_get_u32().ok()? as usize;
         let body = bytes.split_off(..length).filter(|body| bytes.try_get_u32() == Ok(crc32fast::hash(body)))?;
@@ -77,19 +78,19 @@ mod tests {
     use super::*;
 
     #[test]
-    fn vectors_come_back_and_any_damaged_byte_is_noticed() {
+    fn vectors_round_trip_and_any_damaged_byte_is_detected() {
         let masks = Masks::from([("a".into(), [0, 7, 70_000].into()), ("b".into(), [3].into())]);
-        for wide in [false, true] {
-            let (vectors, file) = Vector::encode("index", masks.clone(), wide).unwrap();
+        for use_64_bits in [false, true] {
+            let (vectors, file) = Vector::encode("index", masks.clone(), use_64_bits).unwrap();
             let stored = |name: &str| &file[vectors[name].range().start as usize..vectors[name].range().end as usize];
             assert_eq!(
                 ["a", "b"].map(|name| Vector::decode(stored(name))),
                 ["a", "b"].map(|name| masks.get(name).cloned())
             );
-            for place in 0..stored("b").len() {
+            for position in 0..stored("b").len() {
                 let mut damaged = stored("b").to_vec();
-                damaged[place] ^= 1;
-                assert_eq!(Vector::decode(&damaged), None, "{place}");
+                damaged[position] ^= 1;
+                assert_eq!(Vector::decode(&damaged), None, "{position}");
             }
         }
     }

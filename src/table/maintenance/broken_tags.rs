@@ -1,12 +1,13 @@
 //! Finds tags whose files are gone.
 //!
-//! A process that tags a snapshot just as it expires deletes the tag again. If the process is killed first, the tag stays.
+//! If a snapshot expires just as a process tags it, the process deletes the tag again. If the process is killed before
+//! that, a tag without files remains.
 
 use crate::error::{Kind, Result};
 use crate::table::{TableFolder, Tag, Version};
 
-/// The names of the unreadable tags that inlet has made, or that `should_delete` accepts. Any other unreadable tag is an
-/// error, since the user may still restore its files.
+/// The names of the unreadable tags that inlet has made, or that `should_delete` accepts. Any other unreadable tag is
+/// an error, since the user may still restore its files.
 pub(super) async fn broken_tags(folder: &TableFolder, should_delete: impl Fn(&Tag) -> bool) -> Result<Vec<String>> {
     let mut names = Vec::new();
     for tag in folder.tags.list().await? {

@@ -1,6 +1,6 @@
 //! Deletes old snapshots and tags, and the files that only they need.
 //!
-//! Everything is read before anything is deleted, so a manifest that cannot be read costs no file.
+//! Everything is read before anything is deleted, so no file is deleted if a manifest cannot be read.
 
 use std::collections::HashSet;
 
@@ -69,8 +69,8 @@ async fn attempt(
     for tag in to_delete.iter().filter(|tag| tag.snapshot.id < earliest_id) {
         garbage.add_version(layout, &Version::of(folder, tag.snapshot.clone()).await?);
     }
-    // A file belongs to one unbroken range of snapshots. So if anything that stays needs a file, the nearest snapshot
-    // or tag that stays on one side or the other has it too.
+    // A file belongs to one contiguous range of snapshots. So if any remaining snapshot or tag needs a file, the
+    // nearest remaining one before or after the deleted ones needs it too.
     let oldest = to_delete.iter().map(|tag| tag.snapshot.id).fold(first, SnapshotId::min);
     let nearest_before = tags.iter().map(|tag| tag.snapshot.id).filter(|id| *id < oldest).max().unwrap_or(oldest);
     garbage.keep(&Version::of(folder, earliest).await?);
@@ -81,7 +81,8 @@ async fn attempt(
     if !snapshots.is_empty() {
         views::expire(layout, earliest_id).await?;
     }
-    // Snapshots and tags go first. An interruption then leaves orphans, and never a snapshot whose files are missing.
+    // Snapshots and tags are deleted before their files. An interruption then leaves orphans, and never a snapshot
+    // whose files are missing.
     for snapshot in &snapshots {
         folder.snapshots.delete(snapshot.id).await?;
     }
@@ -100,7 +101,7 @@ async fn attempt(
     Ok(Expired { snapshots: snapshots.len(), tags: to_delete.len() })
 }
 
-/// Adds what `snapshot` needs and `next` may no longer need.
+/// Adds to `garbage` the files that `snapshot` needs and that `next` may no longer need.
 async fn add_step(garbage: &mut Garbage, layout: &Layout, snapshot: &Snapshot, next: &Snapshot) -> Result<()> {
     let folder = &layout.folder;
     let (manifests, changelog) = folder.manifests.changelog_of(snapshot).await?;
@@ -127,32 +128,32 @@ async fn add_step(garbage: &mut Garbage, layout: &Layout, snapshot: &Snapshot, n
     Ok(())
 }
 
-/// The snapshots that may go, oldest first, followed by the first that must stay.
+/// Returns the snapshots that may expire, oldest first, followed by the first snapshot that must be kept.
 async fn expirable_and_next(layout: &Layout, retention: Option<Retention>) -> Result<Vec<Snapshot>> {
     let folder = &layout.folder;
     let ids = folder.snapshots.delete_late_snapshots().await?;
     let (Some(&first), Some(&latest)) = (ids.first(), ids.last()) else { return Ok(Vec::new()) };
     let Some(retention) = retention else { return Ok(Vec::from_iter(folder.snapshots.get(SnapshotId(first)).await?)) };
-    let most = retention.most.unwrap_or(i64::MAX);
+    let max_count = retention.most.unwrap_or(i64::MAX);
     // In a table without a key, a reader finds a snapshot's deletes by comparing it with the one before, which must
     // stay too.
-    let before = |name: &str| i64::from(!layout.has_key() && layout.options.deletion_vectors && !is_pipeline(name));
-    let held = folder
+    let extra_snapshots = |name: &str| i64::from(!layout.has_key() && layout.options.deletion_vectors && !is_pipeline(name));
+    let oldest_needed = folder
         .consumers
         .list()
         .await?
         .iter()
-        .map(|consumer| consumer.next.0 - before(&consumer.name))
+        .map(|consumer| consumer.next.0 - extra_snapshots(&consumer.name))
         .min()
         .unwrap_or(latest);
-    let held = views::oldest_published(layout).await?.map_or(held, |published| held.min(published.0));
-    let must_stay = (latest - retention.least.min(most).max(1) + 1).min(held).min(first + MOST_AT_ONCE).max(first);
+    let oldest_needed = views::oldest_published(layout).await?.map_or(oldest_needed, |published| oldest_needed.min(published.0));
+    let first_kept = (latest - retention.least.min(max_count).max(1) + 1).min(oldest_needed).min(first + MOST_AT_ONCE).max(first);
     let mut snapshots = Vec::new();
-    for id in first..=must_stay {
+    for id in first..=first_kept {
         let Some(snapshot) = folder.snapshots.get(SnapshotId(id)).await? else { break };
         // A snapshot is in use until the next one is made, so its age counts from then.
         let recent = folder.env.now().since(snapshot.time_millis) < retention.time;
-        if id > first && recent && latest - id + 2 <= most {
+        if id > first && recent && latest - id + 2 <= max_count {
             break;
         }
         snapshots.push(snapshot);

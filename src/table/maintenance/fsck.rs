@@ -20,9 +20,9 @@ pub async fn fsck(layout: &Arc<Layout>, version: &Version, resources: &Resources
     let (folder, mut faults) = (&layout.folder, Vec::new());
     let sizes: HashMap<String, u64> =
         folder.root.walk().await?.into_iter().map(|file| (file.name, file.size)).collect();
-    let size_fault = |name: &str, noted: u64| match sizes.get(name) {
+    let size_fault = |name: &str, expected_size: u64| match sizes.get(name) {
         None => Some(format!("{name}: the file is missing")),
-        Some(size) => (*size != noted).then(|| format!("{name}: its size is {size}, and its manifest says {noted}")),
+        Some(size) => (*size != expected_size).then(|| format!("{name}: its size is {size}, and its manifest says {expected_size}")),
     };
     faults.extend(version.manifests.iter().filter_map(|manifest| size_fault(&manifest.name, manifest.size as u64)));
     faults.extend(version.tree.index_files().iter().filter_map(|index| size_fault(&index.name, index.size)));
@@ -44,7 +44,7 @@ pub async fn fsck(layout: &Arc<Layout>, version: &Version, resources: &Resources
             Some(index) => folder.indexes.read_hashes(index).await.unwrap_or_default(),
             None => Vec::new(),
         };
-        let (hashes, before) = (Arc::new(HashSet::from_iter(hashes)), faults.len());
+        let (hashes, earlier_faults) = (Arc::new(HashSet::from_iter(hashes)), faults.len());
         for file in files {
             faults.extend(
                 file.extra_files
@@ -58,17 +58,17 @@ pub async fn fsck(layout: &Arc<Layout>, version: &Version, resources: &Resources
             }
             // A file's statistics use the column types of the schema that it was written with, so the check needs that
             // schema's layout.
-            let own = match layouts.get(&file.schema_id) {
-                Some(own) => own.clone(),
+            let file_layout = match layouts.get(&file.schema_id) {
+                Some(file_layout) => file_layout.clone(),
                 None => Layout::load(folder, file.schema_id).await?,
             };
-            layouts.insert(file.schema_id, own.clone());
-            match resources.run(check_file(own, file.clone(), hashes.clone())).await {
+            layouts.insert(file.schema_id, file_layout.clone());
+            match resources.run(check_file(file_layout, file.clone(), hashes.clone())).await {
                 Ok(found) => faults.extend(found.into_iter().map(|fault| format!("{}: {fault}", file.name))),
                 Err(error) => faults.push(error.to_string()),
             }
         }
-        if layout.has_key() && faults.len() == before {
+        if layout.has_key() && faults.len() == earlier_faults {
             faults.extend(
                 check_levels(layout, files)
                     .await?
@@ -81,14 +81,14 @@ pub async fn fsck(layout: &Arc<Layout>, version: &Version, resources: &Resources
 }
 
 async fn check_levels(layout: &Arc<Layout>, files: &[Arc<DataFile>]) -> Result<BTreeSet<String>> {
-    let (mut faults, lifted) = (BTreeSet::new(), || files.iter().filter(|file| file.level > Level::ZERO));
-    for level in BTreeSet::from_iter(lifted().map(|file| file.level)) {
-        if sections(layout, lifted().filter(|file| file.level == level))?.iter().any(|section| section.runs.len() > 1) {
+    let (mut faults, above_level_zero) = (BTreeSet::new(), || files.iter().filter(|file| file.level > Level::ZERO));
+    for level in BTreeSet::from_iter(above_level_zero().map(|file| file.level)) {
+        if sections(layout, above_level_zero().filter(|file| file.level == level))?.iter().any(|section| section.runs.len() > 1) {
             faults.insert(format!("the files of level {level} overlap"));
         }
     }
     let keys = Arc::new(Projection::new(layout, Vec::new(), Default::default()));
-    for section in sections(layout, lifted().filter(|_| layout.options.deletion_vectors))? {
+    for section in sections(layout, above_level_zero().filter(|_| layout.options.deletion_vectors))? {
         let mut merge = Merge::of(&keys, section);
         while let Some(step) = merge.step().await? {
             faults.extend(
@@ -102,7 +102,7 @@ async fn check_levels(layout: &Arc<Layout>, files: &[Arc<DataFile>]) -> Result<B
 }
 
 async fn check_file(layout: Arc<Layout>, file: Arc<DataFile>, hashes: Arc<HashSet<i32>>) -> Result<BTreeSet<String>> {
-    if let Some((length, noted)) = stored_checksum(&layout, &file).await? {
+    if let Some((length, expected_checksum)) = stored_checksum(&layout, &file).await? {
         let mut checksum = crc32fast::Hasher::new();
         for start in (0..length).step_by(CHECKSUM_STEP) {
             let range = start..length.min(start + CHECKSUM_STEP as u64);
@@ -113,7 +113,7 @@ async fn check_file(layout: Arc<Layout>, file: Arc<DataFile>, hashes: Arc<HashSe
                 .iter()
                 .for_each(|bytes| checksum.update(bytes));
         }
-        if checksum.finalize() != noted {
+        if checksum.finalize() != expected_checksum {
             return Ok(["it fails its checksum".into()].into());
         }
     }
@@ -135,10 +135,10 @@ async fn check_file(layout: Arc<Layout>, file: Arc<DataFile>, hashes: Arc<HashSe
         }
         check.rows += batch.num_rows() as i64;
     }
-    let counted = file.vector.as_ref().and_then(|vector| vector.masked_rows);
-    let beyond = reader.mask.max().is_some_and(|row| i64::from(row) >= file.rows);
+    let expected_count = file.vector.as_ref().and_then(|vector| vector.masked_rows);
+    let masks_past_the_end = reader.mask.max().is_some_and(|row| i64::from(row) >= file.rows);
     check.expect(
-        !beyond && counted.is_none_or(|count| count as u64 == reader.mask.len()),
+        !masks_past_the_end && expected_count.is_none_or(|count| count as u64 == reader.mask.len()),
         "its deletion vector is not the one that the index manifest describes",
     );
     check.totals()?;
@@ -252,10 +252,10 @@ impl Check<'_> {
         for (field, nulls) in
             layout.schema.fields.iter().zip(self.nulls.clone()).filter(|(field, _)| !field.data_type.is_nested())
         {
-            let noted =
+            let expected_nulls =
                 file.stats_index(&layout.schema, field).and_then(|index| *file.value_stats.null_counts.get(index)?);
             self.expect(
-                noted.is_none_or(|noted| noted == nulls),
+                expected_nulls.is_none_or(|expected_nulls| expected_nulls == nulls),
                 &format!("its statistics count the NULLs of {} wrongly", field.name),
             );
         }

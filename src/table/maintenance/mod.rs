@@ -23,7 +23,7 @@ use super::{Layout, Retention};
 use crate::error::{Error, Result};
 
 /// Creates the periodic tag that is due, and deletes the consumers, tags and snapshots that have expired. The new tag
-/// comes first, since it keeps files from expiry.
+/// is created first, because it protects files from expiry.
 pub async fn tag_and_expire(layout: &Layout, retention: Retention) -> Result<Expired> {
     let (folder, now) = (&layout.folder, layout.folder.env.now());
     let surplus = periodic_tags::tag_last_period(layout).await?;

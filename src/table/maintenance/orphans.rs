@@ -1,4 +1,5 @@
-//! Finds and deletes orphans: files that no snapshot or tag names, as killed processes leave them.
+//! Finds and deletes orphans, which are files that no snapshot or tag refers to. Killed processes leave such files
+//! behind.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::time::Duration;
@@ -13,7 +14,7 @@ use crate::table::format::{CommitKind, Entry, IndexFile, ManifestFile, SnapshotI
 use crate::table::views::is_view_folder;
 use crate::table::{Layout, Version};
 
-/// Younger files may be those of a writer that has yet to commit.
+/// The minimum age of an orphan. A younger file may belong to a writer that has not committed yet.
 pub const ORPHAN_MIN_AGE: Duration = Duration::from_secs(24 * 3600);
 
 pub struct Orphans(pub Vec<Listed>);
@@ -32,17 +33,17 @@ impl Orphans {
         Self(files).unnamed(layout).await
     }
 
-    /// Keeps only the files that no snapshot or tag names.
+    /// Keeps only the files that no snapshot or tag refers to.
     async fn unnamed(mut self, layout: &Layout) -> Result<Self> {
         if !self.0.is_empty() {
-            let named = named_files(layout).await?;
-            self.0.retain(|file| !named.contains(&file.name));
+            let referenced = named_files(layout).await?;
+            self.0.retain(|file| !referenced.contains(&file.name));
         }
         Ok(self)
     }
 
-    /// Deletes the orphans, and returns them. No checkpoint may be under way. A compaction may be: this first commits a
-    /// snapshot as a marker, and a compaction that began before the marker cannot commit.
+    /// Deletes the orphans, and returns them. No checkpoint may be in progress. Compactions may be running, because
+    /// this function first commits a marker snapshot, and a compaction that began before the marker cannot commit.
     pub async fn remove(self, layout: &Layout, version: &mut Version) -> Result<Self> {
         if self.0.is_empty() {
             return Ok(self);
@@ -60,7 +61,8 @@ impl Orphans {
     }
 }
 
-/// Every file that a snapshot or a tag names. The search starts again if an expiry deletes a snapshot meanwhile.
+/// Returns the name of every file that a snapshot or a tag refers to. The search starts again if an expiry deletes a
+/// snapshot meanwhile.
 async fn named_files(layout: &Layout) -> Result<HashSet<String>> {
     let mut broken = None;
     loop {
@@ -76,12 +78,12 @@ async fn named_files(layout: &Layout) -> Result<HashSet<String>> {
 }
 
 async fn named_by(layout: &Layout, ids: &[i64], broken: &[String]) -> Result<HashSet<String>> {
-    let (folder, mut named) = (&layout.folder, HashSet::new());
+    let (folder, mut referenced) = (&layout.folder, HashSet::new());
     let mut snapshots = concurrently(ids.iter().map(|id| folder.snapshots.existing(SnapshotId(*id))).collect()).await?;
     for (manifests, files) in
         concurrently(snapshots.iter().map(|snapshot| folder.manifests.changelog_of(snapshot)).collect()).await?
     {
-        named.extend(manifests.into_iter().chain(files.iter().flat_map(|file| file.names().cloned())));
+        referenced.extend(manifests.into_iter().chain(files.iter().flat_map(|file| file.names().cloned())));
     }
     snapshots.extend(
         folder.tags.list().await?.into_iter().filter(|tag| !broken.contains(&tag.name)).map(|tag| tag.snapshot),
@@ -94,7 +96,7 @@ async fn named_by(layout: &Layout, ids: &[i64], broken: &[String]) -> Result<Has
     let listed = concurrently(lists.iter().map(|list| folder.manifests.read::<ManifestFile>(list)).collect()).await?;
     let manifests = BTreeMap::from_iter(listed.into_iter().flatten().map(|manifest| (manifest.name.clone(), manifest)));
     for manifest in manifests.values() {
-        named.extend(
+        referenced.extend(
             folder
                 .manifests
                 .entries(std::slice::from_ref(manifest))
@@ -105,8 +107,8 @@ async fn named_by(layout: &Layout, ids: &[i64], broken: &[String]) -> Result<Has
         );
     }
     for files in concurrently(indexes.iter().map(|name| folder.manifests.read::<IndexFile>(name)).collect()).await? {
-        named.extend(files.into_iter().map(|file| file.name));
+        referenced.extend(files.into_iter().map(|file| file.name));
     }
-    named.extend(lists.into_iter().chain(indexes).chain(manifests.keys()).cloned());
-    Ok(named)
+    referenced.extend(lists.into_iter().chain(indexes).chain(manifests.keys()).cloned());
+    Ok(referenced)
 }

@@ -1,4 +1,4 @@
-//! Drops the partitions that have outlived `partition.expiration-time`.
+//! Drops the partitions that are older than `partition.expiration-time`.
 
 use std::cmp::Reverse;
 use std::sync::Arc;
@@ -59,13 +59,13 @@ fn time_of(layout: &Layout, files: &[&Arc<DataFile>]) -> Result<Result<Millis, S
     }
     let values = layout.partition_values(&files[0].bucket)?;
     let texts = values.iter().zip(&layout.partitioning.types).map(|(value, data_type)| text_of(value, data_type));
-    let mut named = Vec::from_iter(layout.schema.partition_keys.iter().zip(texts));
+    let mut named_values = Vec::from_iter(layout.schema.partition_keys.iter().zip(texts));
     let text = match &expiry.pattern {
-        None => named.swap_remove(0).1,
+        None => named_values.swap_remove(0).1,
         Some(pattern) => {
-            // `$day` is not to be taken for the start of `$day_part`.
-            named.sort_by_key(|(name, _)| Reverse(name.len()));
-            named.iter().fold(pattern.clone(), |text, (name, value)| text.replace(&format!("${name}"), value))
+            // Replace longer names first, so that `$day` does not match the start of `$day_part`.
+            named_values.sort_by_key(|(name, _)| Reverse(name.len()));
+            named_values.iter().fold(pattern.clone(), |text, (name, value)| text.replace(&format!("${name}"), value))
         }
     };
     let parse = |format: &str| parse_time(text.trim_end_matches('Z'), format);

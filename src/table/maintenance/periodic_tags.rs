@@ -1,4 +1,4 @@
-//! Periodic tags: one for each period, such as a day, of the table as it was when that period ended.
+//! Creates periodic tags. Each period, such as a day, gets one tag of the table as it was when that period ended.
 
 use chrono::{DateTime, NaiveDate, NaiveDateTime, NaiveTime};
 
@@ -35,7 +35,7 @@ impl Tagging {
         DateTime::from_timestamp_millis(period * self.length()).unwrap_or_default().format(&self.format()).to_string()
     }
 
-    /// The period that a tag of this name stands for, or `None` if it is no periodic tag.
+    /// The period that a tag of this name stands for, or `None` if the name is not that of a periodic tag.
     fn period_named(&self, name: &str) -> Option<i64> {
         let period = parse_time(name, &self.format())?.and_utc().timestamp_millis().div_euclid(self.length());
         (self.name(period) == name).then_some(period)
@@ -57,8 +57,8 @@ pub fn period_of(layout: &Layout, time: Millis) -> Option<i64> {
     tagging.automatic.then(|| tagging.local(time).div_euclid(tagging.length()))
 }
 
-/// Tags the period that has ended last, unless that is done. Returns the names of the old periodic tags that exceed
-/// `tag.num-retained-max`.
+/// Tags the most recent complete period, unless it already has a tag. Returns the names of the old periodic tags that
+/// exceed `tag.num-retained-max`.
 pub(super) async fn tag_last_period(layout: &Layout) -> Result<Vec<String>> {
     let (folder, tagging, now) = (&layout.folder, &layout.options.tagging, layout.folder.env.now());
     let Some(last) = period_of(layout, now).map(|current| current - 1) else { return Ok(Vec::new()) };

@@ -1,7 +1,7 @@
-//! The purge: a snapshot that ends a full compaction and lists the table's files afresh.
+//! Commits a purge. A purge is a snapshot that follows a full compaction and lists the table's files in new manifests.
 //!
-//! It holds no trace of deleted rows and dropped columns: no changelog, and no statistics of files that have gone. So
-//! those values are gone from the table's files once every earlier snapshot has expired.
+//! A purge holds no trace of deleted rows or dropped columns, because it has no changelog and no statistics of deleted
+//! files. Once every earlier snapshot has expired, those values are therefore gone from all files of the table.
 
 use crate::error::Result;
 use crate::table::commit::{Base, Commit};
@@ -12,7 +12,7 @@ use crate::table::{Layout, Version};
 pub async fn purge(layout: &Layout, version: &mut Version) -> Result<()> {
     let is_needed = version.manifests.iter().any(|manifest| manifest.deleted > 0)
         || version.snapshot.iter().any(|snapshot| snapshot.changelog_manifest_list.is_some())
-        // A view's last commit may name the files that it has removed.
+        // The last commit of an Iceberg or Delta view may still list the files that it has removed.
         || (layout.options.views.is_on() && version.last_purge() != version.id())
         || layout.folder.tags.list().await?.iter().any(|tag| tag.is_temporary() && !version.has_purged(tag));
     let commit = Commit { base: Base::Relisted, ..Commit::of_maintenance(CommitKind::Compact) };

@@ -1,4 +1,4 @@
-//! Takes a table back to an earlier snapshot. The later ones go, with their tags and their files.
+//! Rolls a table back to an earlier snapshot. The later snapshots are deleted, with their tags and their files.
 
 use super::check_sole_history;
 use crate::error::Result;
@@ -11,10 +11,11 @@ use crate::units::MIB;
 
 const COMPACTION_MEMORY: usize = 256 * MIB;
 
-/// Returns the snapshot that is now the newest. Running this again finishes one that was interrupted.
-pub async fn roll_back(layout: &Layout, moment: &Moment) -> Result<SnapshotId> {
+/// Rolls the table back, and returns the id of the snapshot that is now the newest. If a rollback is interrupted,
+/// calling this again completes it.
+pub async fn roll_back(layout: &Layout, selector: &Moment) -> Result<SnapshotId> {
     let folder = &layout.folder;
-    let mut target = folder.resolve(moment).await?;
+    let mut target = folder.resolve(selector).await?;
     check_sole_history(layout).await?;
     let later = Vec::from_iter(folder.snapshots.ids().await?.into_iter().map(SnapshotId).filter(|id| *id > target.id));
     let tags = Vec::from_iter(folder.tags.list().await?.into_iter().filter(|tag| tag.snapshot.id > target.id));
@@ -36,7 +37,8 @@ pub async fn roll_back(layout: &Layout, moment: &Moment) -> Result<SnapshotId> {
     if folder.snapshots.get(target.id).await?.is_none() {
         // The target is a tag whose snapshot has expired, and the changelog has expired with it.
         (target.changelog_manifest_list, target.changelog_record_count) = (None, None);
-        // The hint comes first, so that no expiry takes the snapshot for a late commit and deletes it.
+        // Write the hint first, so that a concurrent expiry does not mistake the snapshot for a late commit and delete
+        // it.
         folder.snapshots.write_hint(Hint::Earliest, target.id).await?;
         folder.snapshots.create(&target).await?;
     }
@@ -52,16 +54,16 @@ pub async fn roll_back(layout: &Layout, moment: &Moment) -> Result<SnapshotId> {
     for consumer in folder.consumers.list().await?.iter().filter(|consumer| consumer.next > target.id) {
         folder.consumers.hold(&consumer.name, target.id.next()).await?;
     }
-    let then = folder.schemas.get(target.schema_id).await?;
-    if !then.describes_same(&layout.schema) {
-        folder.schemas.create(&then.repeated_after(&layout.schema, folder.env.now())).await?;
+    let target_schema = folder.schemas.get(target.schema_id).await?;
+    if !target_schema.describes_same(&layout.schema) {
+        folder.schemas.create(&target_schema.repeated_after(&layout.schema, folder.env.now())).await?;
     }
     take_views_back(folder).await?;
     garbage.delete().await.map(|()| target.id)
 }
 
-/// Publishes the views again. They show a checkpoint's rows only after its compaction, which the rollback may have
-/// undone.
+/// Publishes the table's Iceberg and Delta views again. Views show a checkpoint's rows only after its compaction, which
+/// the rollback may have undone.
 async fn take_views_back(folder: &TableFolder) -> Result<()> {
     let (Some(layout), mut version) = (Layout::latest(folder).await?, Version::latest(folder).await?) else {
         return Ok(());
@@ -75,7 +77,7 @@ async fn take_views_back(folder: &TableFolder) -> Result<()> {
     Publisher::default().publish(&layout.options.views, &layout, &version).await.map(drop)
 }
 
-/// Adds the files that a snapshot may have and the one before it lacks.
+/// Adds to `garbage` all files that may be new in `snapshot`.
 async fn add_own_files(garbage: &mut Garbage, layout: &Layout, snapshot: &Snapshot) -> Result<()> {
     let folder = &layout.folder;
     let (changelog_manifests, changelog) = folder.manifests.changelog_of(snapshot).await?;

@@ -1,4 +1,4 @@
-//! Every option that inlet implements: its name, how long it holds, its default, and how its text is read.
+//! Every option that inlet implements: its name, its scope, its default, and the parser of its value.
 
 use std::time::Duration;
 
@@ -12,7 +12,7 @@ use crate::table::views::iceberg::Location;
 use crate::table::views::parse_formats;
 use crate::units::{parse_count, parse_duration, parse_flag, parse_size};
 
-/// The option `inlet.counts.<column>` marks a column whose `sum` stands for `count`.
+/// The option `inlet.counts.<column>` marks a column whose function `count` is stored as a `sum` of ones.
 pub const COUNTS: &str = "inlet.counts.";
 /// The options that the staged files of a copy do not depend on.
 pub const FREE_OF_STAGED_FILES: [&str; 4] =
@@ -22,7 +22,7 @@ const HOUR: Duration = Duration::from_secs(3600);
 /// How long an option keeps its value.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Scope {
-    /// Each run of the pipeline sets the option anew. It goes back to its default if the run does not name it.
+    /// Each run of the pipeline sets the option again. It goes back to its default if the run does not name it.
     Tuning,
     /// The option stays until a run gives it another value.
     Lasting,

@@ -1,8 +1,10 @@
-//! Options that other writers set and inlet does not implement, and what each of them rules out.
+//! Options that other writers set and inlet does not implement. Some prevent inlet from reading a table, and others
+//! only from writing it.
 
 use crate::table::format::Settings;
 
-/// These options change where rows are, or what they mean. A name that starts with a dot is the end of a key.
+/// These options change where rows are, or what they mean. An entry that starts with a dot matches every key that ends
+/// with it.
 const UNREADABLE: &[&str] = &[
     "type",
     "branch",
@@ -20,7 +22,7 @@ const UNREADABLE: &[&str] = &[
     "sequence.snapshot-ordering",
 ];
 
-/// These options ask something of every writer.
+/// These options require behaviour from every writer that inlet does not implement.
 const UNWRITABLE: &[&str] = &[
     "changelog-producer.row-deduplicate-ignore-fields",
     "changelog.num-retained.max",
@@ -51,8 +53,8 @@ pub fn check(settings: &Settings) -> Result<Option<String>, String> {
     first_of(UNREADABLE).map_or_else(|| Ok(first_of(UNWRITABLE)), Err)
 }
 
-/// Whether the option only says how new files are written. Readers tell that from each file, so inlet can add files of
-/// its own kind beside the others.
+/// Whether the option only controls how new files are written. Readers detect the format and the compression of each
+/// file, so inlet can ignore an unsupported value and add its own files to the table.
 pub fn is_only_for_new_files(key: &str) -> bool {
     key.starts_with("file.")
 }

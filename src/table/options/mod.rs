@@ -111,7 +111,8 @@ enum Codec {
     None,
 }
 
-/// Which snapshots do not expire: those younger than `time`, but at least `least` and at most `most` of them.
+/// Which snapshots are kept. Snapshots younger than `time` are kept, but their number is at least `least` and at most
+/// `most`.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Retention {
     pub time: Duration,
@@ -125,7 +126,7 @@ pub struct PartitionExpiry {
     pub check_interval: Duration,
     pub by_update_time: bool,
     pub pattern: Option<String>,
-    /// In the notation of `strftime`.
+    /// The value of `partition.timestamp-formatter`, translated to the notation of `strftime`.
     pub format: Option<String>,
 }
 
@@ -136,7 +137,7 @@ pub struct Tagging {
     pub period: Duration,
     pub own_period: Option<Duration>,
     pub delay: Duration,
-    /// What stands between the parts of a date, and before the hour.
+    /// The two separators in a tag's name: the one between the parts of the date, and the one before the hour.
     pub separators: [&'static str; 2],
     pub most: Option<usize>,
     pub lifetime: Option<Duration>,
@@ -158,7 +159,7 @@ impl Options {
         })
     }
 
-    /// How long the option holds, or `None` for an option that means nothing to inlet.
+    /// How long the option keeps its value, or `None` if inlet does not know the option.
     pub fn scope(key: &str) -> Option<Scope> {
         catalog::find(key).map(|(spec, _)| spec.scope)
     }
@@ -195,7 +196,7 @@ impl Options {
         }
     }
 
-    /// Parses the options of a schema. Those that only tune other engines are skipped.
+    /// Parses the options of a schema. Options that only tune other engines are skipped.
     pub fn stored(settings: &Settings) -> Result<Self, String> {
         let mut options = catalog::defaults()?;
         options.read_only = foreign::check(settings)?;
@@ -234,7 +235,8 @@ impl Options {
         Level(self.levels.map_or(self.compaction_trigger as i32, |levels| levels - 1))
     }
 
-    /// The lowest level whose rows have appeared in the changelog. Some producers write it only when they compact.
+    /// The lowest level whose rows have appeared in the changelog. Some producers write the changelog only when they
+    /// compact.
     pub fn first_level_in_changelog(&self) -> Level {
         match self.producer {
             Producer::None | Producer::Input => Level::ZERO,
@@ -243,12 +245,13 @@ impl Options {
         }
     }
 
-    /// The least number of files that a compaction joins in a table without a key.
+    /// The minimum number of files that a compaction merges in a table without a key.
     pub fn least_files_joined(&self) -> usize {
         self.least_files_joined.unwrap_or(self.compaction_trigger).max(2)
     }
 
-    /// Whether a row that leaves level 0 is merged with its stored version, so that each higher level holds whole rows.
+    /// Whether compaction looks up the stored version of each row that leaves level 0, and merges the two. Each level
+    /// above 0 then holds fully merged rows.
     pub fn looks_up(&self) -> bool {
         self.deletion_vectors
             || self.producer == Producer::Lookup
@@ -256,7 +259,8 @@ impl Options {
             || self.force_lookup
     }
 
-    /// Whether a table with a key needs deletion vectors for its views to show each checkpoint, and can have them.
+    /// Whether a table with a key should get deletion vectors for its Iceberg and Delta views. That is the case if the
+    /// views need vectors to show every checkpoint, and the other options allow vectors.
     pub fn views_want_vectors(&self) -> bool {
         self.views.is_on()
             && self.merging.engine != MergeEngine::FirstRow
@@ -265,7 +269,7 @@ impl Options {
             && !self.write_only
     }
 
-    /// Whether updates and deletes should bring the row as it was.
+    /// Whether the source should send the old row with each update and delete.
     pub fn wants_old_images(&self) -> bool {
         let merging = &self.merging;
         merging.engine == MergeEngine::Aggregation

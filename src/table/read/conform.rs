@@ -1,4 +1,4 @@
-//! Gives an array from a file the type that its column has now.
+//! Converts an array that was read from a file to the current type of its column.
 
 use std::sync::Arc;
 
@@ -11,7 +11,8 @@ use serde_json::Value;
 use crate::changelog::children;
 use crate::table::format::inner_types;
 
-/// `declared` is the column's type in the file's schema, and in the current one. A row's members go by their ids.
+/// Converts `array` to the type `to`. `declared` holds the column's type in the file's schema and its type in the
+/// current schema. The fields of a ROW are matched by their ids.
 pub fn conform(array: &ArrayRef, declared: [&Value; 2], to: &Arrow) -> Result<ArrayRef, ArrowError> {
     if array.data_type() == to && (!to.is_nested() || declared[0] == declared[1]) {
         return Ok(array.clone());

@@ -18,11 +18,11 @@ use crate::storage::Folder;
 use crate::table::format::{DataFile, Level};
 use crate::table::layout::{KIND_COLUMN, SEQUENCE_COLUMN};
 
-/// By which conditions parts of a file may be skipped.
+/// Which conditions of the filter may be used to skip parts of a file.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Pruning {
-    /// Only by conditions on the key. A row that other conditions rule out may still be the newer version of one that
-    /// matches.
+    /// Uses only the conditions on the key. A row that other conditions rule out may still be the newer version of one
+    /// that matches.
     ByKey,
     ByAnyColumn,
 }
@@ -34,29 +34,30 @@ pub(super) struct StoredFile {
     pub size: u64,
 }
 
-/// Some of a file's columns, under their stored names.
+/// An open file. Its batches hold the requested columns, under the names that the file uses.
 pub(super) struct Opened {
     pub batches: BoxStream<'static, Result<RecordBatch>>,
-    /// The numbers of the rows that the batches hold.
+    /// The positions in the file of the rows that the batches hold.
     pub rows: Vec<Range<u32>>,
 }
 
-/// Some rows of a sorted run.
+/// One batch of a sorted run, with its level and its origin.
 pub struct Piece {
     pub batch: RecordBatch,
     pub level: Level,
-    /// The file of these rows, and the number that each has in it.
+    /// The file that these rows were read from, and the position of each row in that file.
     pub origin: Option<(Arc<DataFile>, Vec<u32>)>,
 }
 
 pub struct FileReader {
-    /// The numbers of the deleted rows.
+    /// The positions of the file's deleted rows.
     pub mask: RoaringBitmap,
     positions: std::iter::Flatten<std::vec::IntoIter<Range<u32>>>,
     projection: Arc<Projection>,
     file: StoredFile,
     batches: BoxStream<'static, Result<RecordBatch>>,
-    /// Where the file has each column of the run. It is `None` for a column that is newer than the file.
+    /// For each output column, the file's column that it is read from. An entry is `None` for a column that is newer
+    /// than the file.
     sources: Vec<Option<Source>>,
 }
 
@@ -113,7 +114,7 @@ impl FileReader {
         Ok(Self { mask, positions, projection: projection.clone(), file, batches: opened.batches, sources })
     }
 
-    /// The files' rows that are not masked, one file after another.
+    /// Reads the files one after another, and skips the rows that deletion vectors mask.
     pub fn run(
         projection: &Arc<Projection>,
         files: Vec<Arc<DataFile>>,
@@ -153,7 +154,7 @@ impl FileReader {
         Ok(None)
     }
 
-    /// The next batch, including masked rows, and the number that each row has in the file.
+    /// The next batch, including masked rows, and the position of each row in the file.
     pub async fn next_with_masked_rows(&mut self) -> Result<Option<(RecordBatch, Vec<u32>)>> {
         let Some(batch) = self.batches.try_next().await? else { return Ok(None) };
         let schema = &self.projection.run_schema;

@@ -15,7 +15,7 @@ const MOST_KEYS: usize = 10_000;
 pub enum Condition {
     AtLeast(Datum<'static>),
     AtMost(Datum<'static>),
-    /// In ascending order.
+    /// The column has one of these values, which are in ascending order.
     OneOf(Vec<Datum<'static>>),
 }
 
@@ -26,14 +26,15 @@ impl Condition {
         Self::OneOf(values)
     }
 
-    /// Conditions that all of these values meet: their list or, if they are more than `most`, their range.
-    pub fn covering<'a>(values: impl ExactSizeIterator<Item = Datum<'a>> + Clone, most: usize) -> Vec<Self> {
-        if values.len() <= most {
+    /// Returns conditions that all of these values meet. The result lists the values if there are at most `max_listed`,
+    /// and is their range otherwise.
+    pub fn covering<'a>(values: impl ExactSizeIterator<Item = Datum<'a>> + Clone, max_listed: usize) -> Vec<Self> {
+        if values.len() <= max_listed {
             return vec![Self::one_of(values.map(Datum::into_owned).collect())];
         }
-        let least =
+        let lower_bound =
             values.clone().reduce(|a, b| if b < a { b } else { a }).map(|value| Self::AtLeast(value.into_owned()));
-        least
+        lower_bound
             .into_iter()
             .chain(values.reduce(|a, b| if b > a { b } else { a }).map(|value| Self::AtMost(value.into_owned())))
             .collect()
@@ -51,7 +52,7 @@ impl Condition {
     }
 }
 
-/// Conditions that all hold, each on a column given by its index in the schema.
+/// A conjunction of conditions. Each condition is paired with the index of its column in the schema.
 #[derive(Clone, Debug, Default)]
 pub struct Filter(pub Vec<(usize, Condition)>);
 
@@ -64,7 +65,7 @@ impl Filter {
         self.0.iter().all(|(restricted, condition)| *restricted != column || condition.may_match(min, max))
     }
 
-    /// The only buckets that can match, if the conditions name whole keys.
+    /// Returns the buckets that can hold matching rows, if the conditions list the values of every bucket key column.
     pub(super) fn buckets(&self, layout: &Layout) -> Option<BTreeSet<i32>> {
         let Placement::Fixed(count) = layout.placement else { return None };
         let mut keys = vec![Vec::new()];
@@ -142,7 +143,8 @@ impl Filter {
     }
 }
 
-/// A column in a file's schema, unless it has been added or widened since.
+/// Finds a column in the schema of a file. Returns `None` if the column was added or widened after the file was
+/// written.
 fn as_stored<'a>(layout: &Layout, stored: &'a Schema, column: usize) -> Option<&'a Field> {
     let wanted = &layout.schema.fields[column];
     stored.fields.iter().find(|field| field.id == wanted.id && field.data_type == wanted.data_type)

@@ -10,14 +10,15 @@ use crate::error::Result;
 use crate::table::Layout;
 use crate::table::format::DataFile;
 
-/// With more keys than this, only their range is used. They would be on nearly every page of the older files anyway.
+/// With more keys than this, only their range is used. So many keys would be on nearly every page of the older files
+/// anyway.
 const MOST_LISTED_KEYS: i64 = 50_000;
 
 /// Conditions on the first key column that all rows of these files meet.
 pub async fn filter_on_keys_of(layout: &Arc<Layout>, files: Vec<Arc<DataFile>>) -> Result<Filter> {
     let mut values = Vec::new();
-    let lists = files.iter().map(|file| file.rows).sum::<i64>() <= MOST_LISTED_KEYS;
-    if lists {
+    let lists_keys = files.iter().map(|file| file.rows).sum::<i64>() <= MOST_LISTED_KEYS;
+    if lists_keys {
         let keys = Arc::new(Projection::new(layout, Vec::new(), Filter::default()));
         let mut pieces = FileReader::run(&keys, files, Pruning::ByKey);
         while let Some(piece) = pieces.try_next().await? {
@@ -29,6 +30,6 @@ pub async fn filter_on_keys_of(layout: &Arc<Layout>, files: Vec<Arc<DataFile>>) 
             values.extend([first, last].into_iter().filter_map(|key| Some(key.into_iter().next()?.into_owned())));
         }
     }
-    let conditions = Condition::covering(values.into_iter(), if lists { usize::MAX } else { 0 });
+    let conditions = Condition::covering(values.into_iter(), if lists_keys { usize::MAX } else { 0 });
     Ok(Filter(conditions.into_iter().map(|condition| (layout.key[0], condition)).collect()))
 }

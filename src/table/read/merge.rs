@@ -1,4 +1,4 @@
-//! Walks through sorted runs together, and brings the versions of each key side by side.
+//! Merges sorted runs by key, and groups the versions of each key.
 
 use std::cmp::Ordering;
 use std::sync::Arc;
@@ -39,7 +39,7 @@ struct Cursor {
 pub struct Step {
     pub pieces: Vec<Arc<Piece>>,
     pub batches: Vec<RecordBatch>,
-    /// The pieces from this one on are only consulted.
+    /// The index of the first piece that belongs to a [consulted](Merge::consult) run. All later pieces do too.
     pub first_consulted: usize,
     versions: Vec<RowIndex>,
     ends: Vec<usize>,
@@ -61,12 +61,13 @@ impl Merge {
         )
     }
 
-    /// Adds a run in which keys are only looked up: its rows count only under keys that another run has.
+    /// Adds a run that is only used for lookups. The merge returns one of its rows only if a regular run has the same
+    /// key.
     pub fn consult(&mut self, run: Run) {
         self.drained.push((run, true));
     }
 
-    /// The section's rows in key order, merged by the table's engine. Deletes are rows like any other here.
+    /// The section's rows in key order, merged by the table's engine. The result includes deletes.
     pub fn rows(projection: &Arc<Projection>, mut section: Section) -> BoxStream<'static, Result<RecordBatch>> {
         if let [files] = &mut section.runs[..] {
             return FileReader::run(projection, std::mem::take(files), Pruning::ByAnyColumn)
@@ -132,13 +133,13 @@ impl Step {
             if order[..tied].iter().any(|&run| cursors[run].is_done()) {
                 return;
             }
-            for place in (0..tied).rev() {
-                let moved = order[place];
+            for position in (0..tied).rev() {
+                let moved = order[position];
                 let is_below = |other: &usize| cursors[*other].compare(&cursors[moved]).is_lt();
-                // Most rows of a large run follow each other.
-                if order.get(place + 1).is_some_and(is_below) {
-                    let end = place + 1 + order[place + 2..].partition_point(is_below);
-                    order.copy_within(place + 1..=end, place);
+                // A large run usually supplies many keys in a row, so its cursor seldom has to move in `order`.
+                if order.get(position + 1).is_some_and(is_below) {
+                    let end = position + 1 + order[position + 2..].partition_point(is_below);
+                    order.copy_within(position + 1..=end, position);
                     order[end] = moved;
                 }
             }
@@ -172,11 +173,11 @@ impl Step {
     }
 }
 
-/// Drops the versions that a newer level supersedes. This is for tables whose levels above 0 hold whole rows, of which
-/// only the newest counts.
+/// Drops the versions that a newer level supersedes. This is for tables whose levels above 0 hold fully merged rows.
+/// Only the newest of those rows counts.
 pub fn keep_current(step: &Step, versions: &mut Vec<RowIndex>) {
-    let newest = versions.iter().map(|place| step.level(*place)).filter(|level| *level > Level::ZERO).min();
-    versions.retain(|place| newest.is_none_or(|newest| step.level(*place) <= newest));
+    let newest = versions.iter().map(|row_index| step.level(*row_index)).filter(|level| *level > Level::ZERO).min();
+    versions.retain(|row_index| newest.is_none_or(|newest| step.level(*row_index) <= newest));
 }
 
 impl Cursor {

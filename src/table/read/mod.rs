@@ -56,13 +56,13 @@ impl Projection {
         Self { only_keys, ..self }
     }
 
-    /// Where a run's batch has a table column.
+    /// The position of a table column in the batches that this projection reads.
     pub fn place_of(&self, column: usize) -> Option<usize> {
-        self.columns.iter().position(|other| *other == column).map(|place| self.layout.first_value() + place)
+        self.columns.iter().position(|other| *other == column).map(|position| self.layout.first_value() + position)
     }
 }
 
-/// The row kinds in a run's batch.
+/// The row kinds in a batch of a sorted run.
 pub(super) fn kinds<'a>(layout: &Layout, batch: &'a RecordBatch) -> &'a [i8] {
     batch.column(layout.key.len() + 1).as_primitive::<Int8Type>().values()
 }
@@ -75,7 +75,7 @@ pub(super) fn without_deletes(layout: &Layout, batch: RecordBatch) -> Result<Rec
     Ok(filter_record_batch(&batch, &kept)?)
 }
 
-/// The rows of a run's batch as changes, with the first `width` of its table columns.
+/// Converts a batch of a sorted run to changes. The result has the first `width` table columns of the batch.
 pub(super) fn changes_in(layout: &Layout, batch: &RecordBatch, width: usize) -> ChangeBatch {
     let kinds = match layout.has_key() {
         true => kinds(layout, batch).iter().map(|kind| RowKind::of_stored(*kind)).collect(),

@@ -1,4 +1,4 @@
-//! Opens an ORC file, as Java Paimon wrote them by default until its version 0.9.
+//! Opens an ORC file. ORC was Java Paimon's default format until version 0.9.
 
 use std::error::Error as AnyError;
 use std::io;
@@ -21,8 +21,9 @@ pub async fn open(file: &StoredFile, names: &[&str]) -> Result<Opened> {
         (ProjectionMask::named_roots(metadata.root_data_type(), names), 0..metadata.number_of_rows() as u32);
     let batches =
         builder.with_projection(columns).with_timestamp_precision(TimestampPrecision::Microsecond).build_async();
-    let crossed = batches.map(move |batch| {
-        let crossed = || -> Result<RecordBatch, Box<dyn AnyError>> {
+    // The ORC library uses another version of Arrow, so each batch is converted by way of Arrow's IPC format.
+    let converted = batches.map(move |batch| {
+        let convert = || -> Result<RecordBatch, Box<dyn AnyError>> {
             let batch = batch?;
             let mut writer = arrow_ipc_of_orc::writer::StreamWriter::try_new(Vec::new(), batch.schema_ref())?;
             writer.write(&batch)?;
@@ -30,9 +31,9 @@ pub async fn open(file: &StoredFile, names: &[&str]) -> Result<Opened> {
                 .next()
                 .ok_or("a batch is lost")??)
         };
-        crossed().map_err(|error| file.damaged(error))
+        convert().map_err(|error| file.damaged(error))
     });
-    Ok(Opened { batches: crossed.boxed(), rows: vec![rows] })
+    Ok(Opened { batches: converted.boxed(), rows: vec![rows] })
 }
 
 impl AsyncChunkReader for StoredFile {

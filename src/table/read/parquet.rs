@@ -27,8 +27,8 @@ use crate::units::MIB;
 
 type Builder = ParquetRecordBatchStreamBuilder<StoredFile>;
 
-/// Opens the columns `names`. `restricted` are the columns by which parts may be skipped, each with its name in the
-/// file.
+/// Opens the file to read the columns `names`. `restricted` lists the columns whose conditions may be used to skip row
+/// groups and pages, each with its name in the file.
 pub async fn open(
     file: &StoredFile,
     names: &[&str],
@@ -76,7 +76,8 @@ fn matching_rows(
     rows.insert_range(0..count);
     for (column, name) in restricted {
         let stats = StatisticsConverter::try_new(name, builder.schema(), builder.parquet_schema())?;
-        // Bounds of floats leave NaN out, and those of a column that has been widened may be of another kind.
+        // The statistics of a float column ignore NaN, and those of a widened column may have another type. Neither can
+        // be used.
         let kind = stats.arrow_field().data_type();
         if kind.is_floating() || kind != projection.layout.arrow_field(*column).data_type() {
             continue;
@@ -122,16 +123,16 @@ fn batch_rows(metadata: &ParquetMetaData) -> usize {
     ((largest / 4).clamp(MIB / 4, MIB) / widths.max().unwrap_or(1).max(1) as usize).clamp(1, 8192)
 }
 
-/// The length and the CRC-32 of all row groups, if the file's writer has noted them.
+/// The length and the CRC-32 of all row groups, if the writer has stored them in the file's footer.
 pub async fn stored_checksum(layout: &Layout, data: &DataFile) -> Result<Option<(u64, u32)>> {
     let mut file = StoredFile { folder: layout.folder_of(data)?, name: data.name.clone(), size: data.size };
     if !file.name.ends_with(".parquet") {
         return Ok(None);
     }
     let metadata = file.get_metadata(None).await.map_err(|error| failure(&file, error))?;
-    let noted =
+    let footer_entry =
         metadata.file_metadata().key_value_metadata().into_iter().flatten().find(|entry| entry.key == CHECKSUM_KEY);
-    Ok(noted
+    Ok(footer_entry
         .and_then(|entry| entry.value.as_ref()?.split_once(' '))
         .and_then(|(length, sum)| length.parse().ok().zip(sum.parse().ok())))
 }

@@ -1,4 +1,4 @@
-//! A read of a table's rows, as sections that can be read apart and in parallel.
+//! A read of a table's rows, as sections that can be read independently and in parallel.
 
 use std::sync::Arc;
 
@@ -24,20 +24,20 @@ pub struct Scan {
 impl Scan {
     /// `columns` are indexes into the layout's schema.
     pub fn plan(layout: &Arc<Layout>, tree: &Tree, columns: Vec<usize>, filter: Filter) -> Result<Self> {
-        let numbers = filter.buckets(layout);
+        let bucket_numbers = filter.buckets(layout);
         let mut planned = Vec::new();
         for (bucket, files) in tree.buckets() {
             if !filter.may_match_partition(layout, bucket)? {
                 continue;
             }
-            let elsewhere = numbers.as_ref().is_some_and(|numbers| !numbers.contains(&bucket.number));
+            let is_other_bucket = bucket_numbers.as_ref().is_some_and(|bucket_numbers| !bucket_numbers.contains(&bucket.number));
             let candidates = files.iter().filter(|file| {
-                !(elsewhere && file.total_buckets == layout.options.buckets) && filter.may_match_keys(layout, file)
+                !(is_other_bucket && file.total_buckets == layout.options.buckets) && filter.may_match_keys(layout, file)
             });
-            let is_masked = layout.has_key()
+            let needs_no_merge = layout.has_key()
                 && layout.options.deletion_vectors
                 && files.iter().all(|file| file.level > Level::ZERO);
-            for section in if is_masked { candidates.map(Section::of).collect() } else { sections(layout, candidates)? }
+            for section in if needs_no_merge { candidates.map(Section::of).collect() } else { sections(layout, candidates)? }
             {
                 let matches =
                     section.files().map(|file| filter.may_match_values(layout, file)).collect::<Result<Vec<_>>>()?;
@@ -86,13 +86,13 @@ impl Scan {
         self.rows().map_ok(inserts).boxed()
     }
 
-    /// The last change of each key, with those deletes that compaction has not dropped yet.
+    /// The last change of each key, including the deletes that compaction has not dropped yet.
     pub fn last_changes(self) -> BoxStream<'static, Result<ChangeBatch>> {
         let (layout, width) = (self.projection.layout.clone(), self.width);
         self.located().map_ok(move |(_, batch)| changes_in(&layout, &batch, width)).boxed()
     }
 
-    /// The last change of each key, in the form of a run's batches, each with its bucket.
+    /// Returns the last change of each key. Each batch has the columns of a sorted run, and is paired with its bucket.
     pub(in crate::table) fn located(self) -> BoxStream<'static, Result<(Bucket, RecordBatch)>> {
         let Self { projection, sections, .. } = self;
         let read = move |(bucket, section): (Bucket, Section)| {

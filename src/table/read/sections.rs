@@ -8,7 +8,8 @@ use crate::table::Layout;
 use crate::table::format::DataFile;
 use crate::table::layout::Key;
 
-/// Files whose key ranges overlap, directly or through each other, as the fewest sorted runs.
+/// A group of files whose key ranges overlap, directly or transitively. The files are arranged into as few sorted runs
+/// as possible.
 #[derive(Clone, Debug, Default)]
 pub struct Section {
     pub runs: Vec<Vec<Arc<DataFile>>>,
@@ -24,7 +25,8 @@ impl Section {
     }
 }
 
-/// The sections of one bucket, in key order. Without a key each file is one, the oldest first.
+/// The sections of one bucket, in key order. In a table without a key, each file is its own section, and the oldest
+/// comes first.
 pub fn sections<'a>(layout: &Layout, files: impl IntoIterator<Item = &'a Arc<DataFile>>) -> Result<Vec<Section>> {
     if !layout.has_key() {
         let mut files = Vec::from_iter(files);
@@ -55,7 +57,7 @@ pub fn sections<'a>(layout: &Layout, files: impl IntoIterator<Item = &'a Arc<Dat
     Ok(sections)
 }
 
-/// Files of one bucket as the fewest runs, each of which is in key order.
+/// Arranges the files of one bucket into as few sorted runs as possible.
 pub fn sorted_runs(layout: &Layout, files: &[Arc<DataFile>]) -> Result<Vec<Vec<Arc<DataFile>>>> {
     let mut runs: Vec<Vec<_>> = Vec::new();
     for section in sections(layout, files)? {

@@ -22,7 +22,7 @@ pub type KeyNumber = usize;
 enum Origin {
     Buffer(RowIndex),
     Lake(KeyNumber),
-    /// The row was deleted, as by a filter, and its values have not been seen since.
+    /// The row was deleted, for example by a row filter, and its values have not been seen since.
     Gone,
 }
 
@@ -35,7 +35,7 @@ pub struct Row {
     pub needs: Option<KeyNumber>,
 }
 
-/// The stored rows that are in memory, with the [`Absences::stored_columns`].
+/// The rows that have been read from the table into memory. They have only the [`Absences::stored_columns`].
 #[derive(Default)]
 pub struct Stored {
     batches: Vec<RecordBatch>,
@@ -43,7 +43,7 @@ pub struct Stored {
     pub bytes: usize,
 }
 
-/// The absent values of a buffer, each traced back to the change or the stored row that last gave it.
+/// The absent values of a buffer, each traced back to the change or the stored row that last set it.
 pub struct Absences<'a> {
     layout: &'a Layout,
     input: Input,
@@ -57,7 +57,7 @@ pub struct Absences<'a> {
     pub stored_columns: Vec<usize>,
 }
 
-/// What the buffer has last done to a key.
+/// The last write of a key in the buffer, and the first delete after that write.
 #[derive(Clone, Copy, Default)]
 struct History {
     written: Option<RowIndex>,
@@ -65,8 +65,8 @@ struct History {
 }
 
 impl<'a> Absences<'a> {
-    /// Finds the origin of every absent value. Those of each batch must be sorted by row and column. Also returns all
-    /// rows, in log order.
+    /// Finds the origin of every absent value. The absent values of each batch must be sorted by row and column. Also
+    /// returns all rows, in log order.
     pub fn trace(
         layout: &'a Layout,
         input: Input,
@@ -81,13 +81,13 @@ impl<'a> Absences<'a> {
             traced.origins.push(Vec::with_capacity(batch.absent.len()));
             let (first_row, mut pending) = (rows.len(), batch.absent.iter().peekable());
             for (row, kind) in batch.kinds.iter().enumerate() {
-                let (place, retracts) = ((index, row), RowKind::retracts(*kind as i8));
-                let key = *traced.numbers.entry(keys.at(place)).or_insert_with(|| {
-                    traced.key_places.push(place);
+                let (row_index, retracts) = ((index, row), RowKind::retracts(*kind as i8));
+                let key = *traced.numbers.entry(keys.at(row_index)).or_insert_with(|| {
+                    traced.key_places.push(row_index);
                     histories.push(History::default());
                     histories.len() - 1
                 });
-                rows.push(Row { place, key, needs: None });
+                rows.push(Row { place: row_index, key, needs: None });
                 while let Some(absent) = pending.next_if(|absent| absent.row == row) {
                     let old_key = rows[first_row + absent.old_key_row].key;
                     let History { written, deleted } = histories[old_key];
@@ -104,9 +104,9 @@ impl<'a> Absences<'a> {
                     traced.origins[index].push(origin);
                 }
                 if !retracts {
-                    histories[key] = History { written: Some(place), deleted: None };
+                    histories[key] = History { written: Some(row_index), deleted: None };
                 } else if *kind == RowKind::Delete {
-                    histories[key].deleted.get_or_insert(place);
+                    histories[key].deleted.get_or_insert(row_index);
                 }
             }
         }
@@ -130,23 +130,23 @@ impl<'a> Absences<'a> {
         stored.batches.push(hits.values);
     }
 
-    /// The columns of a row that are to be filled, each with the place of its value. The batches of `stored` count as
-    /// following those of the buffer.
+    /// Returns the columns of a row that must be filled, each with the row that has its value. The batches of `stored`
+    /// are numbered after the batches of the buffer.
     fn sources(&self, (index, row): RowIndex, stored: &Stored) -> impl Iterator<Item = Result<(usize, RowIndex)>> {
         let batch = &self.batches[index];
         let first = batch.absent.partition_point(|absent| absent.row < row);
-        let own = batch.absent[first..].iter().take_while(move |absent| absent.row == row);
+        let absent_in_row = batch.absent[first..].iter().take_while(move |absent| absent.row == row);
         // An old row that the lake never had has nothing to retract.
-        let may_lack = self.input == Input::ChangesBesideCopy || RowKind::retracts(batch.kinds[row] as i8);
-        own.zip(&self.origins[index][first..]).filter_map(move |(absent, origin)| {
+        let may_be_missing = self.input == Input::ChangesBesideCopy || RowKind::retracts(batch.kinds[row] as i8);
+        absent_in_row.zip(&self.origins[index][first..]).filter_map(move |(absent, origin)| {
             let source = match origin {
-                Origin::Buffer(place) => Some(*place),
+                Origin::Buffer(row_index) => Some(*row_index),
                 Origin::Lake(key) => stored.places.get(key).map(|(batch, row)| (self.batches.len() + batch, *row)),
                 Origin::Gone => None,
             };
             match source {
                 Some(source) => (!adds_nothing(self.layout, batch, absent)).then_some(Ok((absent.column, source))),
-                None => (!may_lack).then(|| Err(no_earlier_row(self.layout, absent.column))),
+                None => (!may_be_missing).then(|| Err(no_earlier_row(self.layout, absent.column))),
             }
         })
     }
@@ -159,15 +159,15 @@ impl<'a> Absences<'a> {
         })
     }
 
-    /// How much a row grows when it is filled.
-    pub fn added_bytes(&self, place: RowIndex, stored: &Stored) -> Result<usize> {
+    /// The number of bytes by which a row grows when its absent values are filled in.
+    pub fn added_bytes(&self, row_index: RowIndex, stored: &Stored) -> Result<usize> {
         let bytes = |(column, (batch, row)): (usize, RowIndex)| {
             self.array(batch, column, stored).map_or(0, |array| bytes_of(&Datum::with_elements(array, row)))
         };
-        self.sources(place, stored).map(|source| source.map(bytes)).sum()
+        self.sources(row_index, stored).map(|source| source.map(bytes)).sum()
     }
 
-    /// These rows, which are all of one batch and in log order, with their values filled in.
+    /// Returns `rows` with their absent values filled in. The rows must all belong to one batch, and be in log order.
     pub fn filled(&self, rows: &[Row], stored: &Stored) -> Result<ChangeBatch> {
         let batch = &self.batches[rows[0].place.0];
         let mut sources: Vec<Option<Vec<RowIndex>>> = vec![None; batch.columns.len()];
@@ -201,8 +201,8 @@ fn adds_nothing(layout: &Layout, batch: &ChangeBatch, absent: &Absent) -> bool {
         && !RowKind::retracts(batch.kinds[absent.row] as i8)
 }
 
-/// Where an update adds nothing to an aggregate, this makes its old row retract nothing from it either. It also sorts
-/// the batch's absent values.
+/// If an update leaves an aggregated column unchanged, this sets the column to NULL in the update's old row, so that
+/// nothing is retracted either. This function also sorts the batch's absent values.
 pub fn skip_unchanged_aggregates(layout: &Layout, batch: &mut ChangeBatch) -> Result<()> {
     batch.absent.sort_unstable_by_key(|absent| (absent.row, absent.column));
     batch.absent.dedup_by_key(|absent| (absent.row, absent.column));

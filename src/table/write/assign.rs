@@ -10,7 +10,7 @@ use crate::table::engine::RowIndex;
 use crate::table::format::{Bucket, Partition, binary_row, fixed_bucket};
 use crate::table::{Layout, Placement, Tree};
 
-/// A bucket, in few enough bytes to keep one for each row.
+/// A compact reference to a bucket. It is small enough to keep one for each row.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct BucketRef {
     /// An index into [`Assignments::partitions`].
@@ -37,10 +37,10 @@ pub async fn assign(
     let (mut assignments, mut scratch) = (Assignments::default(), Vec::new());
     for batch in &*records {
         let partitions = assignments.partitions_of(layout, batch);
-        let most = layout.options.most_partitions_written;
-        if assignments.partitions.len() > most {
+        let max_partitions = layout.options.most_partitions_written;
+        if assignments.partitions.len() > max_partitions {
             return Err(Error::data(format!(
-                "one write to {} would touch more than {most} partitions",
+                "one write to {} would touch more than {max_partitions} partitions",
                 layout.folder.id
             ))
             .help("partition by a column with fewer values, or raise `inlet.max-partitions-per-write`"));
@@ -103,7 +103,7 @@ impl Assignments {
         for (batch, targets) in self.targets.iter().enumerate() {
             targets.iter().enumerate().for_each(|(row, target)| buckets.entry(*target).or_default().push((batch, row)));
         }
-        buckets.into_iter().map(|(target, places)| (self.bucket(target), places)).collect()
+        buckets.into_iter().map(|(target, row_indexes)| (self.bucket(target), row_indexes)).collect()
     }
 }
 
@@ -116,10 +116,10 @@ impl BucketLoads {
     /// and over all buckets once the last one is full.
     pub fn choose_bucket(&mut self, layout: &Layout, hash: i32) -> i32 {
         let options = &layout.options;
-        let most = options.most_buckets.unwrap_or(i32::MAX);
-        let mut candidates = std::iter::once(fixed_bucket(hash, options.initial_buckets.min(most))).chain(0..most);
+        let max_buckets = options.most_buckets.unwrap_or(i32::MAX);
+        let mut candidates = std::iter::once(fixed_bucket(hash, options.initial_buckets.min(max_buckets))).chain(0..max_buckets);
         let has_room = |number: &i32| self.0.get(number).is_none_or(|keys| *keys < options.bucket_target_rows);
-        let number = candidates.find(has_room).unwrap_or_else(|| fixed_bucket(hash, most));
+        let number = candidates.find(has_room).unwrap_or_else(|| fixed_bucket(hash, max_buckets));
         *self.0.entry(number).or_default() += 1;
         number
     }

@@ -23,14 +23,15 @@ pub struct Buffer {
 
 /// What a flush needs to complete the changes that the log describes only in part.
 pub struct Completion {
-    /// Whether each key of the earlier changes stands for one row of the source.
+    /// Whether each key has had only one source row in all earlier changes. See the module `old_rows`.
     pub has_distinct_keys: bool,
     /// A lock that all flushes share, so that only one of them at a time fills in many bytes of absent values.
     pub large_fills: Arc<Mutex<()>>,
 }
 
 impl Buffer {
-    /// Adds a batch whose rows are numbered from `start`. Copied rows all share one number instead.
+    /// Adds a batch whose rows are numbered from `start`. If `start` is `Sequence::COPIED`, all rows get that same
+    /// number.
     pub fn push(&mut self, batch: ChangeBatch, start: Sequence) {
         self.memory += memory_of(&batch);
         self.batches.push(batch);
@@ -109,7 +110,7 @@ fn memory_of(batch: &ChangeBatch) -> usize {
     batch.memory() + batch.rows() * sort::BYTES_PER_ROW
 }
 
-/// A buffer on its way into files, all at once or in parts.
+/// The state of a flush, which writes a buffer to files either at once or in several parts.
 pub(super) struct Flush {
     pub layout: Arc<Layout>,
     pub context: Context,
@@ -120,11 +121,12 @@ pub(super) struct Flush {
 }
 
 impl Flush {
-    /// Writes one part. The changes of a key must come in log order, also from one part to the next.
+    /// Writes one part. The changes of a key must be in log order, both within a part and across parts.
     pub async fn write(&mut self, mut batches: Vec<ChangeBatch>) -> Result<()> {
         let (layout, row_group_bytes) = (self.layout.clone(), self.context.row_group_bytes);
         removals::resolve(&layout, &self.context, &mut batches).await?;
-        // Rows are scattered over the buffer. The more are gathered at once, the more of them share a cache line.
+        // The rows of an output batch are scattered over the buffer. The larger the batch, the more of its rows share a
+        // cache line.
         let [rows, memory] = [ChangeBatch::rows, memory_of].map(|measure| batches.iter().map(measure).sum::<usize>());
         let rows_per_batch = ((4 * row_group_bytes).saturating_mul(rows) / memory.max(1)).max(1);
         let mut records = Vec::new();

@@ -1,7 +1,8 @@
 //! Assigns buckets in a table whose key lacks a partition column. No reader merges across buckets, so each flush has to
 //! look up where its keys are stored.
 //!
-//! Under `deduplicate` a row moves, which is a delete in its old place. Under the other engines it stays where it is.
+//! Under `deduplicate`, a row moves to another partition when its partition values change, and a delete is written to
+//! its old bucket. Under the other merge engines, a row stays in its first partition.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -23,19 +24,19 @@ struct Routed {
     target: BucketRef,
 }
 
-/// Assigns each row to its bucket. On entry, `assignments` has the partition that each row's values name.
+/// Assigns each row to its bucket. On entry, `assignments` holds the partition that each row's own values select.
 pub async fn assign(
     layout: &Arc<Layout>,
     context: &Context,
     records: &mut [Records],
     assignments: &mut Assignments,
 ) -> Result<()> {
-    let moves = layout.engine.kind == MergeEngine::Deduplicate;
+    let rows_move = layout.engine.kind == MergeEngine::Deduplicate;
     let keys = PrimaryKeys::new(layout, records.iter().map(|batch| &batch.columns[..]))?;
     let all = || records.iter().enumerate().flat_map(|(index, batch)| (0..batch.rows()).map(move |row| (index, row)));
     let stored = match context.input {
         Input::Copy | Input::Stored => Found::default(),
-        _ => keys.look_up(&context.earlier, &Vec::from_iter(all()), &[], !moves).await?,
+        _ => keys.look_up(&context.earlier, &Vec::from_iter(all()), &[], !rows_move).await?,
     };
     let mut locations: HashMap<&[u8], BucketRef> = HashMap::new();
     for (key, (batch, _)) in &stored.places {
@@ -55,12 +56,12 @@ pub async fn assign(
     let mut scratch = Vec::new();
     for (index, batch) in records.iter_mut().enumerate() {
         let mut routed: Vec<Routed> = Vec::with_capacity(batch.rows());
-        for (row, named) in assignments.targets[index].iter().map(|target| target.partition).enumerate() {
+        for (row, own_partition) in assignments.targets[index].iter().map(|target| target.partition).enumerate() {
             let (key, mut kind) = (keys.at((index, row)), RowKind::of_stored(batch.kinds.value(row)));
             let retracts = RowKind::retracts(kind as i8);
             let target = match locations.get(key).copied() {
-                Some(location) if !moves || retracts || location.partition == named => location,
-                None if moves && retracts => continue,
+                Some(location) if !rows_move || retracts || location.partition == own_partition => location,
+                None if rows_move && retracts => continue,
                 location => {
                     match (
                         location,
@@ -76,12 +77,12 @@ pub async fn assign(
                     let hash =
                         layout.bucket_hash(&mut scratch, |part| Datum::at(&batch.columns[layout.key[part]], row));
                     let target =
-                        BucketRef { partition: named, number: loads[named as usize].choose_bucket(layout, hash) };
+                        BucketRef { partition: own_partition, number: loads[own_partition as usize].choose_bucket(layout, hash) };
                     locations.insert(key, target);
                     target
                 }
             };
-            if moves && kind == RowKind::Delete {
+            if rows_move && kind == RowKind::Delete {
                 locations.remove(key);
             }
             routed.push(Routed { row, kind, target });
@@ -99,10 +100,10 @@ fn rebuilt(layout: &Layout, batch: &Records, routed: &[Routed], assignments: &As
     let mut builders = Vec::from_iter(
         layout.partitioning.types.iter().map(|data_type| ColumnBuilder::new(data_type, routed.len(), 0)),
     );
-    for stretch in routed.chunk_by(|a, b| a.target.partition == b.target.partition) {
-        let bucket = assignments.bucket(stretch[0].target);
+    for same_partition in routed.chunk_by(|a, b| a.target.partition == b.target.partition) {
+        let bucket = assignments.bucket(same_partition[0].target);
         for (builder, value) in builders.iter_mut().zip(layout.partition_values(&bucket)?) {
-            stretch.iter().try_for_each(|_| builder.push(&value).map(drop))?;
+            same_partition.iter().try_for_each(|_| builder.push(&value).map(drop))?;
         }
     }
     for (column, builder) in layout.partitioning.columns.iter().zip(&mut builders) {

@@ -1,4 +1,5 @@
-//! Dynamic buckets: a key stays in the bucket whose index has its hash, and a new one goes where there is room.
+//! Assigns dynamic buckets. A known key stays in the bucket whose index has its hash. A new key goes to a bucket that
+//! has room.
 //!
 //! The indexes are read at each flush and not kept, so that memory does not grow with the table.
 
@@ -10,7 +11,7 @@ use crate::table::format::IndexFile;
 use crate::table::{Layout, Tree};
 
 /// Assigns each row to its bucket. On entry, `assignments` has each key's hash in place of the bucket's number. Returns
-/// the new indexes of the buckets that have got new keys.
+/// the new indexes of the buckets that have received new keys.
 pub async fn assign(layout: &Layout, earlier: &Tree, assignments: &mut Assignments) -> Result<Vec<IndexFile>> {
     let mut locations: Vec<HashMap<i32, Option<i32>>> = vec![HashMap::new(); assignments.partitions.len()];
     assignments
@@ -59,8 +60,8 @@ pub async fn assign(layout: &Layout, earlier: &Tree, assignments: &mut Assignmen
     Ok(grown)
 }
 
-/// A quick test of whether a flush may have a hash. A bucket has many times as many hashes as a flush, and this saves a
-/// lookup in the map for nearly all of them.
+/// A quick test of whether a hash may occur in the current flush. A bucket has far more hashes than a flush, and this
+/// test avoids a map lookup for nearly all of them.
 struct HashFilter(Vec<bool>);
 
 impl HashFilter {

@@ -1,4 +1,4 @@
-//! One Parquet file on its way into the store.
+//! Encodes one Parquet file, and uploads it while it is being written.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -25,7 +25,7 @@ use crate::table::format::Part;
 /// library writes no checksums for pages.
 pub const CHECKSUM_KEY: &str = "inlet.crc32";
 const KEY_FIELD_IDS: i32 = i32::MAX / 2;
-/// A search by key decodes one page of each column in each run.
+/// Pages are small, because a lookup by key decodes one page of each column in each sorted run.
 const ROWS_PER_PAGE: usize = 4096;
 const DICTIONARY_SAMPLE: usize = 2048;
 
@@ -37,7 +37,8 @@ pub struct ParquetFile {
 }
 
 impl ParquetFile {
-    /// Starts a file. The `first` batch only tells which columns are worth a dictionary, and is not written.
+    /// Starts a file. The `first` batch is not written here. It provides the schema, and is sampled to choose the
+    /// columns that get a dictionary.
     pub fn start(layout: &Layout, upload: BufWriter, first: &RecordBatch, row_group_bytes: usize) -> Result<Self> {
         let mut properties = WriterProperties::builder()
             .set_compression(layout.options.compression())
@@ -52,7 +53,7 @@ impl ParquetFile {
                 properties = properties.set_column_dictionary_enabled(field.name().as_str().into(), true);
             }
         }
-        // With these, a search by key reads only the pages that can hold it.
+        // Page statistics on the key columns let a lookup read only the pages that can hold its key.
         for name in layout.key.iter().map(|column| layout.schema.fields[*column].name.as_str()) {
             properties = properties.set_column_statistics_enabled(name.into(), EnabledStatistics::Page);
         }
@@ -62,12 +63,12 @@ impl ParquetFile {
             layout.key.iter().map(|index| KEY_FIELD_IDS + fields[*index].id).chain([i32::MAX - 1, i32::MAX - 2]);
         let system = system.take(layout.first_value()).map(|id| Part::member(id, &Value::Null));
         let parts = system.chain(fields.iter().map(|field| field.as_part()));
-        let identified =
+        let fields_with_ids =
             Vec::from_iter(first.schema().fields().iter().zip(parts).map(|(field, part)| with_ids(field, &part)));
         let options = ArrowWriterOptions::new()
             .with_properties(properties.build())
             .with_skip_arrow_metadata(true)
-            .with_parquet_schema(ArrowSchemaConverter::new().schema_root("table").convert(&Schema::new(identified))?);
+            .with_parquet_schema(ArrowSchemaConverter::new().schema_root("table").convert(&Schema::new(fields_with_ids))?);
         let encoder = ArrowWriter::try_new_with_options(Vec::new(), first.schema(), options)?;
         Ok(Self { encoder, upload, checksum: crc32fast::Hasher::new(), uploaded: 0 })
     }
@@ -86,8 +87,8 @@ impl ParquetFile {
         self.encoder.flush()?;
         self.encoder.sync()?;
         self.drain().await?;
-        let noted = format!("{} {}", self.uploaded, self.checksum.clone().finalize());
-        self.encoder.append_key_value_metadata(KeyValue::new(CHECKSUM_KEY.into(), noted));
+        let footer_value = format!("{} {}", self.uploaded, self.checksum.clone().finalize());
+        self.encoder.append_key_value_metadata(KeyValue::new(CHECKSUM_KEY.into(), footer_value));
         let metadata = self.encoder.finish()?;
         self.drain().await?;
         self.upload.shutdown().await?;
@@ -105,8 +106,8 @@ impl ParquetFile {
     }
 }
 
-fn with_ids(field: &Field, own: &Part) -> Field {
-    let inside = own.inner();
+fn with_ids(field: &Field, field_part: &Part) -> Field {
+    let inside = field_part.inner();
     let part = |field: &Field, index: usize| inside.get(index).map_or(field.clone(), |part| with_ids(field, part));
     let data_type = match field.data_type() {
         Arrow::List(element) => Arrow::List(Arc::new(part(element, 0))),
@@ -124,7 +125,7 @@ fn with_ids(field: &Field, own: &Part) -> Field {
     field
         .clone()
         .with_data_type(data_type)
-        .with_metadata(HashMap::from([(PARQUET_FIELD_ID_META_KEY.to_owned(), own.id.to_string())]))
+        .with_metadata(HashMap::from([(PARQUET_FIELD_ID_META_KEY.to_owned(), field_part.id.to_string())]))
 }
 
 /// Whether a sample of the column has many repeated values. A dictionary for mostly distinct values costs time and
@@ -133,7 +134,7 @@ fn repeats_often(column: &ArrayRef) -> Result<bool> {
     if column.data_type().is_nested() {
         return Ok(false);
     }
-    // NULLs are left out of the sample, because deletes bring long stretches of them.
+    // NULLs are left out of the sample, because deletes produce long runs of them.
     let step = ((column.len() - column.null_count()) / DICTIONARY_SAMPLE).max(1);
     let picked = (0..column.len()).step_by(step).filter(|&row| column.is_valid(row)).map(|row| row as u32);
     let sample = take(column, &UInt32Array::from_iter_values(picked), None)?;

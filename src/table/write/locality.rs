@@ -1,7 +1,8 @@
 //! Puts the rows of each bucket side by side within their batch.
 //!
-//! A bucket is written in key order, which is any order in memory. If its rows lie among those of many other buckets,
-//! nearly every value misses the cache. Moving them first is cheap, since one batch fits the cache.
+//! A bucket is written in key order, so its rows are read from memory in random order. If they are mixed with the rows
+//! of many other buckets, nearly every value misses the CPU cache. Grouping the rows first is cheap, because one batch
+//! fits in the cache.
 
 use arrow::array::{AsArray, UInt32Array};
 use arrow::compute::{take, take_arrays};
@@ -10,9 +11,9 @@ use super::Records;
 use super::assign::BucketRef;
 use crate::error::Result;
 
-/// With fewer buckets than this, each uses its cache lines well enough as it is.
+/// With fewer buckets than this, each bucket's rows are already close enough together for the cache.
 const LEAST_BUCKETS: usize = 4;
-/// With fewer rows in each bucket than this, grouping them fills no cache line either.
+/// With fewer rows per bucket than this, a bucket's values would not fill a cache line even after grouping.
 const LEAST_ROWS_PER_BUCKET: usize = 8;
 
 /// Reorders the batch and its `targets`. The rows of one bucket stay in log order.

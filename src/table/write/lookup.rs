@@ -32,7 +32,7 @@ pub struct PrimaryKeys {
 pub struct Found {
     /// The rows that were found, with the columns that were asked for.
     pub batches: Vec<(Bucket, RecordBatch)>,
-    /// Where `batches` have the row of each key.
+    /// The position in `batches` of each key's row.
     pub places: HashMap<Box<[u8]>, RowIndex>,
 }
 
@@ -46,7 +46,7 @@ pub struct Search<'a> {
     with_deleted: bool,
 }
 
-/// Some of the rows that a search finds.
+/// One batch of the rows that a search finds.
 pub struct Hits<'a> {
     pub bucket: Bucket,
     pub keys: Vec<&'a [u8]>,
@@ -68,7 +68,7 @@ impl PrimaryKeys {
         self.rows[batch].row(row).data()
     }
 
-    /// Starts a search for the rows in `tree` that have the keys at the `wanted` places.
+    /// Starts a search for the rows in `tree` that have the same keys as the `wanted` rows of the buffer.
     pub fn search(
         &self,
         tree: &Tree,
@@ -84,15 +84,15 @@ impl PrimaryKeys {
         let read = [&layout.primary_key, columns].concat();
         Ok(Search {
             primary_keys: self,
-            wanted: wanted.iter().map(|place| self.at(*place)).collect(),
+            wanted: wanted.iter().map(|row_index| self.at(*row_index)).collect(),
             candidates: Scan::plan(layout, tree, read, Filter(conditions.collect()))?.located(),
             width: columns.len(),
             with_deleted,
         })
     }
 
-    /// Collects all that a [search](Self::search) finds. It holds the rows in memory, so it is only for columns of
-    /// small values.
+    /// Runs a [search](Self::search), and collects all of its results. It holds the rows in memory, so it is only for
+    /// columns of small values.
     pub async fn look_up(
         &self,
         tree: &Tree,
@@ -113,20 +113,20 @@ impl PrimaryKeys {
 impl<'a> Search<'a> {
     pub async fn next(&mut self) -> Result<Option<Hits<'a>>> {
         let PrimaryKeys { layout, encoder, .. } = self.primary_keys;
-        let (first, others) = (layout.first_value(), layout.first_value() + layout.primary_key.len());
+        let (key_start, values_start) = (layout.first_value(), layout.first_value() + layout.primary_key.len());
         while !self.wanted.is_empty()
             && let Some((bucket, batch)) = self.candidates.try_next().await?
         {
             let (mut keys, mut is_hit) = (Vec::new(), Vec::with_capacity(batch.num_rows()));
-            let encoded = encoder.convert_columns(&batch.columns()[first..others])?;
+            let encoded = encoder.convert_columns(&batch.columns()[key_start..values_start])?;
             for (key, kind) in encoded.iter().zip(kinds(layout, &batch)) {
                 let hit = self.wanted.get(key.data()).filter(|_| self.with_deleted || !RowKind::retracts(*kind));
                 keys.extend(hit.copied());
                 is_hit.push(hit.is_some());
             }
             if !keys.is_empty() {
-                let asked = batch.project(&Vec::from_iter(others..others + self.width))?;
-                let values = filter_record_batch(&asked, &BooleanArray::from(is_hit))?;
+                let requested = batch.project(&Vec::from_iter(values_start..values_start + self.width))?;
+                let values = filter_record_batch(&requested, &BooleanArray::from(is_hit))?;
                 return Ok(Some(Hits { bucket, keys, values }));
             }
         }

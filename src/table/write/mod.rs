@@ -1,4 +1,4 @@
-//! From changes in log order to sorted Parquet files.
+//! Turns changes in log order into sorted Parquet files.
 
 mod absent;
 mod assign;
@@ -45,12 +45,12 @@ pub enum Input {
     /// Changes from a log.
     #[default]
     Changes,
-    /// Changes that were logged during a copy. An earlier version of their rows may be missing, since the copy lacks
-    /// the rows that were deleted while it ran.
+    /// Changes that were logged during a copy. The earlier version of a changed row may be missing, since the copy
+    /// lacks the rows that were deleted while it ran.
     ChangesBesideCopy,
-    /// A source's rows, each key once.
+    /// Rows that are copied from a source. Each key occurs once.
     Copy,
-    /// The table's own rows, each key once.
+    /// The table's own rows, which are being rewritten. Each key occurs once.
     Stored,
 }
 
@@ -59,11 +59,11 @@ pub enum Input {
 pub struct Flushed {
     pub files: Tree,
     pub changelog: Vec<Arc<DataFile>>,
-    /// Whether each key is still known to stand for one row of the source.
+    /// Whether each key is still known to have had only one source row. See the module `old_rows`.
     pub has_distinct_keys: bool,
 }
 
-/// Changes on their way into files.
+/// A batch of changes with their sequence numbers, ready to be written.
 #[derive(Clone)]
 pub(super) struct Records {
     pub columns: Vec<ArrayRef>,
@@ -76,11 +76,11 @@ impl Records {
         self.kinds.len()
     }
 
-    /// These changes with the columns of a run, though not yet in its order.
+    /// Returns these changes as a batch with the columns of a sorted run. The rows are not sorted yet.
     pub fn as_run(&self, layout: &Layout) -> Result<RecordBatch> {
         let system: [ArrayRef; 2] = [Arc::new(self.sequences.clone()), Arc::new(self.kinds.clone())];
-        let front =
+        let key_and_system =
             layout.key.iter().map(|column| self.columns[*column].clone()).chain(system).take(layout.first_value());
-        Ok(RecordBatch::try_new(layout.run_schema(&layout.all_columns()), front.chain(self.columns.clone()).collect())?)
+        Ok(RecordBatch::try_new(layout.run_schema(&layout.all_columns()), key_and_system.chain(self.columns.clone()).collect())?)
     }
 }

@@ -1,8 +1,8 @@
-//! Supplies the old row that an aggregate has to take back, where the log has only the new row or the key.
+//! Supplies the old row that an aggregate has to retract, where the log has only the new row or the key.
 //!
-//! While each key of the table stands for one row of the source, the stored row *is* the old row. The flushes watch for
-//! an insert under a key that has a row already. After one, the keys are no longer *distinct*: a stored row is a total,
-//! which does not tell what one source row has added to it.
+//! As long as each key of the table has had only one source row, the keys are called *distinct*, and the stored row
+//! *is* the old row. Each flush checks for an insert under a key that already has a row. After such an insert, the keys
+//! are no longer distinct. A stored row is then a total, which does not show how much one source row has contributed.
 
 use std::collections::HashMap;
 
@@ -26,14 +26,14 @@ pub fn add_old_images(layout: &Layout, batch: ChangeBatch) -> Result<ChangeBatch
     {
         return Ok(batch);
     }
-    let (mut taken, mut kinds, mut new_rows) = (Vec::new(), Vec::new(), Vec::new());
+    let (mut source_rows, mut kinds, mut new_rows) = (Vec::new(), Vec::new(), Vec::new());
     for (row, kind) in batch.kinds.iter().enumerate() {
         kinds.extend(lacks_old_image(row).then_some(RowKind::Before));
         new_rows.push(kinds.len());
         kinds.push(*kind);
-        taken.resize(kinds.len(), row as u32);
+        source_rows.resize(kinds.len(), row as u32);
     }
-    let mut completed = ChangeBatch::new(take_arrays(&batch.columns, &UInt32Array::from(taken), None)?, kinds);
+    let mut completed = ChangeBatch::new(take_arrays(&batch.columns, &UInt32Array::from(source_rows), None)?, kinds);
     for absent in &batch.absent {
         let (row, column) = (new_rows[absent.row], absent.column);
         completed.absent.push(Absent { row, column, old_key_row: new_rows[absent.old_key_row] });
@@ -46,7 +46,7 @@ pub fn add_old_images(layout: &Layout, batch: ChangeBatch) -> Result<ChangeBatch
     Ok(completed)
 }
 
-/// Whether the keys, which are distinct in `earlier`, still are after these changes.
+/// Whether the keys are still distinct after these changes, given that they are distinct in `earlier`.
 pub async fn keys_stay_distinct(
     layout: &Layout,
     earlier: &Tree,
@@ -69,11 +69,11 @@ pub async fn keys_stay_distinct(
     let mut search = keys.search(earlier, &first_inserts, &columns, false)?;
     while let Some(hits) = search.next().await? {
         for (column, values) in columns.iter().zip(hits.values.columns()) {
-            let is_taken_back = |value: Datum| match layout.engine.function_of(*column) {
+            let is_fully_retracted = |value: Datum| match layout.engine.function_of(*column) {
                 Some(Function::Product) => [Datum::Null, Datum::Integer(1), Datum::float(1.0)].contains(&value),
                 _ => is_blank(&value),
             };
-            if !(0..values.len()).all(|row| is_taken_back(Datum::with_elements(values, row))) {
+            if !(0..values.len()).all(|row| is_fully_retracted(Datum::with_elements(values, row))) {
                 return Ok(false);
             }
         }
@@ -83,7 +83,7 @@ pub async fn keys_stay_distinct(
 
 /// Marks the values of incomplete old rows as absent, so that they are filled in like any others.
 pub fn mark_incomplete(layout: &Layout, batch: &mut ChangeBatch, has_distinct_keys: bool) -> Result<()> {
-    // An aggregated value that the log itself leaves out of an old row is an unchanged one, which is not taken back.
+    // If the log itself leaves an aggregated value out of an old row, the value is unchanged, and is not retracted.
     batch.absent.retain(|absent| {
         !RowKind::retracts(batch.kinds[absent.row] as i8) || !layout.engine.accumulates(absent.column)
     });
@@ -94,7 +94,8 @@ pub fn mark_incomplete(layout: &Layout, batch: &mut ChangeBatch, has_distinct_ke
     let columns =
         Vec::from_iter(layout.all_columns().into_iter().filter(|column| !layout.primary_key.contains(column)));
     // Debezium sends zeros and empty text for the NOT NULL columns that it does not know. These may be true values, so
-    // they count as unknown only where the stored row can replace them. A `count` has made a zero of each NULL.
+    // they count as unknown only where the stored row can replace them. In a `count` column, each NULL has already been
+    // turned into a zero.
     let is_unknown = |column: usize, row: usize| {
         let counts =
             layout.options.columns.get(&layout.schema.fields[column].name).is_some_and(|options| options.counts);

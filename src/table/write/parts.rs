@@ -1,8 +1,8 @@
 //! Writes a buffer with absent values in parts, each of which fits in memory once it is filled.
 //!
-//! A few megabytes of updates can stand for gigabytes of untouched values. The stored rows are therefore read in key
-//! order, and whenever enough of them are in memory, the changes that need them are written. So the lake is usually
-//! read once, and the parts' files hardly overlap. The changes of one key stay in log order.
+//! A few megabytes of updates can omit gigabytes of unchanged values. The stored rows are therefore read in key order,
+//! and whenever enough of them are in memory, the changes that need them are written. So the table is usually read
+//! once, and the parts' files hardly overlap. The changes of one key stay in log order.
 
 use std::collections::HashSet;
 
@@ -30,7 +30,8 @@ pub async fn fill_and_write(
     let (absences, mut pending) = Absences::trace(&layout, flush.context.input, batches, keys);
     let (key_count, row_count) = (absences.key_places.len(), pending.len());
     let mut parts = Parts { flush, absences: &absences, batches, row_count, large_fills, held: None };
-    // A further pass is for a key that needs several stored rows, because other rows have moved to it.
+    // More than one pass is needed only if a key needs several stored rows, because updates have changed other rows'
+    // keys to it.
     while !pending.is_empty() {
         let wanted = Vec::from_iter(pending.iter().filter_map(|row| Some(absences.key_places[row.needs?])));
         let mut search = keys.search(&earlier, &wanted, &absences.stored_columns, false)?;
@@ -51,25 +52,26 @@ pub async fn fill_and_write(
     Ok(())
 }
 
-/// Takes the rows that can be written now: those of each key up to the first that needs a stored row which is not in
-/// memory. The keys that need none of the rows in memory are taken only with `takes_others`.
+/// Removes the rows that can be written now from `pending`, and returns them. A key's rows are ready until one of them
+/// needs a stored row that is not in memory. Keys that need none of the rows in memory are included only if
+/// `takes_others` is true.
 fn take_ready(
     pending: &mut Vec<Row>,
     key_count: usize,
-    is_at_hand: impl Fn(KeyNumber) -> bool,
+    is_available: impl Fn(KeyNumber) -> bool,
     takes_others: bool,
 ) -> Vec<Row> {
-    let (mut is_blocked, mut last_served) = (vec![false; key_count], vec![None; key_count]);
+    let (mut is_blocked, mut last_fillable) = (vec![false; key_count], vec![None; key_count]);
     for row in pending.iter() {
-        match row.needs.filter(|_| !is_blocked[row.key]).map(&is_at_hand) {
-            Some(true) => last_served[row.key] = Some(row.place),
+        match row.needs.filter(|_| !is_blocked[row.key]).map(&is_available) {
+            Some(true) => last_fillable[row.key] = Some(row.place),
             Some(false) => is_blocked[row.key] = true,
             None => {}
         }
     }
     let is_ready = |row: &mut Row| match is_blocked[row.key] {
-        true => Some(row.place) <= last_served[row.key],
-        false => takes_others || last_served[row.key].is_some(),
+        true => Some(row.place) <= last_fillable[row.key],
+        false => takes_others || last_fillable[row.key].is_some(),
     };
     pending.extract_if(.., is_ready).collect()
 }
@@ -93,8 +95,8 @@ impl Parts<'_> {
         bytes > ROW_GROUPS_PER_PART * row_group_bytes
     }
 
-    /// Writes the rows in one or more parts. Every update of a row gets its own copy of the stored values, so even the
-    /// rows for few stored values may take several parts.
+    /// Writes the rows in one or more parts. Every update of a row gets its own copy of the stored values, so even a
+    /// few stored values can fill several parts.
     async fn write(&mut self, rows: &[Row], stored: &Stored) -> Result<()> {
         // Rows that are picked out of their batches are copied, while whole batches share their arrays.
         let is_copied = rows.len() < self.row_count;

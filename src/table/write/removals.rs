@@ -1,8 +1,9 @@
 //! Decides during a flush whether a delete removes its row, in tables where that depends on the row's sequence columns.
 //!
-//! With `sequence.field`, a delete that brings only its key is given the sequence values of the row. It would otherwise
-//! rank below the row. A delete that is too old for the sequence groups that remove rows is stored as the old row of an
-//! update. So every stored delete is known to cancel all versions before it.
+//! With `sequence.field`, a delete that has only a key is given the sequence values of the row that it deletes. It
+//! would otherwise rank below the row. With `partial-update.remove-record-on-sequence-group`, a delete that is too old
+//! to remove the row is stored as the old row of an update. So every stored delete is known to cancel all versions
+//! before it.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -26,7 +27,7 @@ pub fn undecided_deletes(layout: &Layout, batch: &ChangeBatch) -> impl Iterator<
     rows.filter(move |row| batch.kinds[*row] == RowKind::Delete && (by_group || is_unordered(*row)))
 }
 
-/// Looks up the earlier versions of the undecided deletes, and gives each of these its final kind and sequence values.
+/// Looks up the earlier versions of the undecided deletes, and gives each delete its final kind and sequence values.
 pub async fn resolve(layout: &Arc<Layout>, context: &Context, batches: &mut [ChangeBatch]) -> Result<()> {
     let undecided = batches
         .iter()
@@ -47,7 +48,7 @@ pub async fn resolve(layout: &Arc<Layout>, context: &Context, batches: &mut [Cha
             .collect()
     };
     let mut newest: HashMap<&[u8], Option<Vec<Values>>> =
-        undecided.iter().map(|place| (keys.at(*place), None)).collect();
+        undecided.iter().map(|row_index| (keys.at(*row_index), None)).collect();
     for (key, (batch, row)) in &stored.places {
         let mut found = stored.batches[*batch].1.columns().iter().map(|values| Datum::at(values, *row).into_owned());
         newest.insert(

@@ -1,4 +1,5 @@
-//! Writes a sorted run of one bucket, its changelog, or rows of a table without a key, as files with their entries.
+//! Writes the rows of one bucket to files, and builds the files' manifest entries. The rows are a sorted run, a
+//! changelog, or rows of a table without a key.
 
 use std::sync::Arc;
 
@@ -23,9 +24,10 @@ pub struct RunWriter {
     level: Level,
     row_group_bytes: usize,
     is_changelog: bool,
-    /// For files that are no part of the table: their folder, and what their names start with.
+    /// The folder and the name prefix, if the files are written outside the table.
     elsewhere: Option<(Folder, String)>,
-    /// The sequence number of the next row, in a table without a key. Its files store only the range of their numbers.
+    /// The sequence number of the next row, in a table without a key. Such a table stores only each file's range of
+    /// sequence numbers.
     next_sequence: Sequence,
     open: Option<Box<OpenFile>>,
     files: Vec<Arc<DataFile>>,
@@ -72,14 +74,14 @@ impl RunWriter {
         Self { next_sequence, ..self }
     }
 
-    /// Takes a run's batch with all columns, whose keys follow those written so far.
+    /// Writes a batch of a sorted run, with all table columns. Its keys must follow the keys that were written before.
     pub async fn write(&mut self, batch: &RecordBatch) -> Result<()> {
         let Some(last) = batch.num_rows().checked_sub(1) else { return Ok(()) };
         let mut file = match self.open.take() {
             Some(file) => file,
             None => Box::new(self.start(batch)?),
         };
-        let (layout, widened) =
+        let (layout, widen_range) =
             (&self.layout, |(min, max): (i64, i64), number: &i64| (min.min(*number), max.max(*number)));
         file.max_key = self.key_at(batch, last);
         if layout.has_key() {
@@ -88,11 +90,11 @@ impl RunWriter {
                 .as_primitive::<Int64Type>()
                 .values()
                 .iter()
-                .fold(file.sequences, widened);
+                .fold(file.sequences, widen_range);
             file.deletes += kinds(layout, batch).iter().filter(|&&kind| RowKind::retracts(kind)).count() as i64;
         } else {
             file.sequences =
-                [self.next_sequence.0, self.next_sequence.0 + last as i64].iter().fold(file.sequences, widened);
+                [self.next_sequence.0, self.next_sequence.0 + last as i64].iter().fold(file.sequences, widen_range);
             self.next_sequence.0 += batch.num_rows() as i64;
         }
         for (column, hashes) in &mut file.hashes {
@@ -180,15 +182,15 @@ impl RunWriter {
     fn index(&self, hashes: Vec<(usize, Vec<i64>)>) -> Option<Vec<u8>> {
         let filters = Vec::from_iter(hashes.into_iter().map(|(column, mut hashes)| {
             let name = self.layout.schema.fields[column].name.as_str();
-            let own = self.layout.options.columns.get(name).cloned().unwrap_or_default();
+            let column_options = self.layout.options.columns.get(name).cloned().unwrap_or_default();
             hashes.sort_unstable();
             hashes.dedup();
             (
                 name,
                 bloom::filter(
                     &hashes,
-                    own.bloom_items.unwrap_or(hashes.len()),
-                    own.bloom_false_positives.unwrap_or(FALSE_POSITIVES),
+                    column_options.bloom_items.unwrap_or(hashes.len()),
+                    column_options.bloom_false_positives.unwrap_or(FALSE_POSITIVES),
                 ),
             )
         }));

@@ -24,10 +24,12 @@ use crate::table::{Layout, Producer};
 /// kind, and its key.
 pub const BYTES_PER_ROW: usize = size_of::<Slot>() + size_of::<BucketRef>() + 9 + 24;
 
-/// A row's place in the sort. Most keys differ within the prefix, which spares a visit to the key itself.
+/// One row in the array that is sorted. Most keys differ within the prefix, so most comparisons need not read the whole
+/// key.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct Slot {
-    /// Once the slots are sorted, equal prefixes side by side mean equal keys.
+    /// The first bytes of the key. After `Shared::sort`, adjacent slots have equal prefixes only if their keys are
+    /// equal.
     prefix: (u64, u64),
     batch: u32,
     row: u32,
@@ -44,7 +46,7 @@ impl Slot {
     }
 }
 
-/// What the writers of all buckets read.
+/// The data that the writers of all buckets share.
 struct Shared {
     layout: Arc<Layout>,
     records: Vec<Records>,
@@ -97,15 +99,15 @@ pub async fn write_sorted(
 
 fn slots_by_bucket(keys: &[Rows], targets: &[Vec<BucketRef>]) -> BTreeMap<BucketRef, Vec<Slot>> {
     let mut counts = BTreeMap::<BucketRef, usize>::new();
-    for stretch in targets.iter().flat_map(|targets| targets.chunk_by(BucketRef::eq)) {
-        *counts.entry(stretch[0]).or_default() += stretch.len();
+    for same_bucket in targets.iter().flat_map(|targets| targets.chunk_by(BucketRef::eq)) {
+        *counts.entry(same_bucket[0]).or_default() += same_bucket.len();
     }
     let mut buckets =
         BTreeMap::from_iter(counts.into_iter().map(|(target, count)| (target, Vec::with_capacity(count))));
     for (batch, (keys, targets)) in keys.iter().zip(targets).enumerate() {
         let mut slots = keys.iter().enumerate().map(|(row, key)| Slot::new(key.data(), batch, row));
-        for stretch in targets.chunk_by(BucketRef::eq) {
-            buckets.entry(stretch[0]).or_default().extend(slots.by_ref().take(stretch.len()));
+        for same_bucket in targets.chunk_by(BucketRef::eq) {
+            buckets.entry(same_bucket[0]).or_default().extend(slots.by_ref().take(same_bucket.len()));
         }
     }
     buckets
@@ -144,7 +146,7 @@ impl Shared {
         }
     }
 
-    /// Merges as many keys from the front of `slots` as make a batch. Returns the merged rows and their residuals.
+    /// Merges as many keys from the front of `slots` as fill one batch. Returns the merged rows and their residuals.
     fn merge_some(&self, projection: &Projection, slots: &mut &[Slot]) -> Result<(RecordBatch, RecordBatch)> {
         let (mut merger, mut versions, mut rows) =
             (Merger::new(projection, &self.stored, Extent::Part), Vec::new(), Vec::new());
@@ -155,7 +157,7 @@ impl Shared {
         for key in slots.chunk_by(|a, b| a.prefix == b.prefix).take(self.rows_per_batch) {
             *slots = &slots[key.len()..];
             versions.clear();
-            versions.extend(key.iter().map(Slot::place).filter(|place| !skips_some || is_stored(place)));
+            versions.extend(key.iter().map(Slot::place).filter(|row_index| !skips_some || is_stored(row_index)));
             if !versions.is_empty() {
                 rows.push(merger.merge(&mut versions)?);
             }

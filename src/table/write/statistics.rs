@@ -17,7 +17,7 @@ pub fn column_stats(metadata: &ParquetMetaData, schema: &Schema, first: usize, t
         if !data_type.is_nested() {
             let stats = StatisticsConverter::try_new(field.name(), schema, metadata.file_metadata().schema_descr())?;
             nulls = Some(stats.row_group_null_counts(groups)?.iter().flatten().sum::<u64>() as i64);
-            // Parquet's bounds leave NaN out, and Paimon keeps none for bytes.
+            // Parquet's bounds ignore NaN, and Paimon stores no bounds for binary columns.
             let has_nan = stats.row_group_nan_counts(groups)?.iter().flatten().any(|count| count > 0);
             if !has_nan && *data_type != DataType::Bytes {
                 let (lows, highs) = (stats.row_group_mins(groups)?, stats.row_group_maxes(groups)?);
