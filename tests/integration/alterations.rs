@@ -1,4 +1,5 @@
-//! Random defaults and changes of type. Whatever inlet derives from the statement, the server is the judge.
+//! Adds columns with random defaults, and changes their types at random. The values that inlet derives from each
+//! statement must equal the server's.
 
 use rand::SeedableRng;
 use rand::rngs::StdRng;
@@ -86,7 +87,7 @@ fn end_equal(database: Database) {
         let (types, values) = families.choose(&mut random).unwrap();
         let mut pick = |list: &[&'static str]| *list.choose(&mut random).unwrap();
         create += &format!("CREATE TABLE t{n} (id INT PRIMARY KEY); INSERT INTO t{n} VALUES (0);");
-        // The first that the server accepts counts.
+        // Try several definitions of the column. The first one that the server accepts takes effect.
         for _ in 0..4 {
             let default = pick(&["", "DEFAULT #", "DEFAULT #"]).replace('#', pick(values));
             add += &format!(

@@ -1,16 +1,16 @@
-//! The rules of `docs/architecture.md` on imports and on types, held against the text of `src`.
+//! Checks the source text in `src` against the rules on imports and types in `docs/architecture.md`.
 //!
-//! They apply to the code that the binary is built from. Code that is only built for tests may import anything.
+//! The rules apply to the code that the binary is built from. Code that is only built for tests may import anything.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use regex::Regex;
 
-/// Every module may use these, and each of them may use those before it.
+/// Every module may import these modules. Each of them may import the ones listed before it.
 const BASICS: &[&str] =
     &["table_id", "error", "events", "environment", "units", "settings", "storage", "kafka_client", "logging"];
-/// These modules may use the basics, and what is listed beside them.
+/// Each of these modules may import `BASICS` and the modules listed beside it.
 const LAYERS: &[(&str, &[&str])] = &[
     ("changelog", &[]),
     ("connector", &["changelog"]),
@@ -23,14 +23,14 @@ const LAYERS: &[(&str, &[&str])] = &[
     ("sinks/lake", &["changelog", "connector", "table"]),
     ("registry", &["connector", "sources", "sinks"]),
 ];
-/// What users call. Each of these may use everything above, and those before it.
+/// The user-facing modules. Each may import all of `BASICS` and `LAYERS`, and the modules listed before it.
 const APPLICATIONS: &[&str] = &["allocator", "query", "status", "serve", "verify", "cli"];
 const MOST_FILES_FOR_A_TYPE: usize = 2;
 
 struct File {
-    /// Such as `["sources", "mysql", "log"]`.
+    /// The module's path, such as `["sources", "mysql", "log"]`.
     module: Vec<String>,
-    /// The file's text, without its comments, its literals and its items for tests.
+    /// The file's text without comments, literals and test-only items.
     code: String,
 }
 
@@ -71,7 +71,7 @@ fn imports(file: &File, start_of_path: &Regex) -> Vec<Vec<String>> {
     let mut paths = Vec::new();
     for start in start_of_path.find_iter(&file.code) {
         let rest = &file.code[start.start()..];
-        // The paths that are open at each level of braces, and the one that is being read.
+        // `prefixes` has the path in front of each open brace. `path` is the path that is being read.
         let (mut prefixes, mut path, mut word) = (Vec::new(), file.module.clone(), String::new());
         for character in rest.chars() {
             if character.is_alphanumeric() || character == '_' {
@@ -101,14 +101,14 @@ fn imports(file: &File, start_of_path: &Regex) -> Vec<Vec<String>> {
     paths
 }
 
-/// The part of the crate that a path is in: a module of the root, or one of `sources` or `sinks`.
+/// The part of the crate that a path is in: a top-level module, or a direct child of `sources` or `sinks`.
 fn part_of(path: &[String], files: &[File]) -> String {
     let is_divided = path.len() > 1 && ["sources", "sinks"].contains(&path[0].as_str());
     let is_module = is_divided && files.iter().any(|file| file.module == path[..2]);
     path[..if is_module { 2 } else { path.len().min(1) }].join("/")
 }
 
-/// For each pair of an importing and an imported part, one module in which that happens.
+/// Maps each pair of an importing and an imported part to one module that has such an import.
 fn imports_between_parts(files: &[File]) -> BTreeMap<(String, String), String> {
     let start_of_path = Regex::new(r"\b(crate::|(super::)+)").unwrap();
     let mut found = BTreeMap::new();
@@ -127,7 +127,8 @@ fn imports_between_parts(files: &[File]) -> BTreeMap<(String, String), String> {
 fn may_import(user: &str, used: &str, connectors: &BTreeSet<String>) -> bool {
     let top = |part: &str| part.split('/').next().unwrap().to_owned();
     if top(user) == top(used) {
-        // A connector is known only to the list of connectors. Its neighbours share code through the other folders.
+        // Only the parent module, which lists the connectors, may import a connector. Connectors share code through
+        // sibling modules that are not connectors.
         return !user.contains('/') || (used.contains('/') && !connectors.contains(used));
     }
     let place_in = |list: &[&str], part: &str| list.iter().position(|name| *name == top(part));
@@ -159,7 +160,7 @@ fn every_import_is_allowed() {
 #[test]
 fn no_import_leads_back_to_its_own_part() {
     let mut imports = imports_between_parts(&read_crate());
-    // An import lies on no cycle if nothing imports its user, or if what it uses imports nothing.
+    // An import is not part of a cycle if nothing imports the importing part, or if the imported part imports nothing.
     loop {
         let (users, used): (BTreeSet<_>, BTreeSet<_>) = imports.keys().cloned().unzip();
         let before = imports.len();
@@ -183,20 +184,20 @@ fn no_type_has_its_methods_in_many_files() {
         }
     }
 
-    let mut homes: BTreeMap<String, BTreeSet<String>> = BTreeMap::new();
+    let mut impl_modules: BTreeMap<String, BTreeSet<String>> = BTreeMap::new();
     for file in &files {
         for found in inherent_impl.captures_iter(&file.code) {
             if found[2].split_whitespace().any(|word| word == "for") {
                 continue;
             }
-            // Of several types with one name, the block is taken to be for the nearest.
+            // If several types share a name, assume that the `impl` block belongs to the one in the nearest module.
             let shared = |other: &&&File| other.module.iter().zip(&file.module).take_while(|(a, b)| a == b).count();
             let nearest = definers.get(&found[1]).and_then(|definers| definers.iter().max_by_key(shared));
             let name = format!("{}::{}", nearest.map_or(String::new(), |file| file.module.join("::")), &found[1]);
-            homes.entry(name).or_default().insert(file.module.join("::"));
+            impl_modules.entry(name).or_default().insert(file.module.join("::"));
         }
     }
-    assert!(homes.contains_key("storage::Folder"), "{homes:?}");
-    homes.retain(|_, modules| modules.len() > MOST_FILES_FOR_A_TYPE);
-    assert!(homes.is_empty(), "split these types into parts that own their fields: {homes:#?}");
+    assert!(impl_modules.contains_key("storage::Folder"), "{impl_modules:?}");
+    impl_modules.retain(|_, modules| modules.len() > MOST_FILES_FOR_A_TYPE);
+    assert!(impl_modules.is_empty(), "split these types into parts that own their fields: {impl_modules:#?}");
 }

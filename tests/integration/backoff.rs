@@ -1,4 +1,5 @@
-//! A table that needs one copy after another waits between them, and ends equal all the same.
+//! If a table needs to be copied again and again, inlet pauses between the copies. The table still ends equal to its
+//! source.
 
 use crate::support::{Database, Lake, Reader, Server, assert_mirrors, wait_until};
 
@@ -39,7 +40,8 @@ fn a_stream_of_logged_statements_costs_few_copies_also_across_reconnects() {
         lake.wait_for(&format!("SELECT count(*) FROM {user}.calm"), &id.to_string());
     }
     let last = write_until_stale();
-    // Three copies have no pause, and the next five have 31 seconds in all. Without pauses there is one for each statement.
+    // The first three copies start at once, and the pauses before the next five add up to 31 seconds. Without pauses
+    // there would be one copy for each statement.
     assert!(copies(&database) <= 10, "{} copies for {last} statements", copies(&database));
     lake.wait_for(&format!("SELECT n FROM {user}.busy"), &last.to_string());
     running.stop();
@@ -47,7 +49,7 @@ fn a_stream_of_logged_statements_costs_few_copies_also_across_reconnects() {
 }
 
 #[test]
-fn once_and_recopy_mend_a_table_that_waits() {
+fn once_and_recopy_bring_a_stale_table_up_to_date() {
     let (database, lake) = (Database::postgres(), Lake::new());
     database.execute("CREATE TABLE t (id INT PRIMARY KEY, n INT); INSERT INTO t VALUES (1, 0)");
     let rewrite_until_stale = || {

@@ -89,7 +89,8 @@ impl<'a> Bank<'a> {
     }
 }
 
-/// Reads until `done`, and counts the reads. Once one has succeeded, all must, and all must balance.
+/// Queries the lake until `done` is set, and counts the reads. After the first successful read, every read must
+/// succeed, and the totals must balance in each.
 fn audit(lake: &Lake, database: &str, done: &AtomicBool, reads: &AtomicU32) {
     let sum = |column, table| format!("(SELECT coalesce(sum({column}), 0) FROM {database}.{table})");
     let (accounts, vaults, transfers) =
@@ -154,7 +155,7 @@ fn survives_kills(database: Database) {
     });
     assert!(reads.into_inner() > 5);
 
-    // Before compaction: several overlapping runs in each bucket, with deletes in them.
+    // Without compaction, each bucket gets several overlapping sorted runs that contain deletes.
     for _ in 0..2 {
         bank.trade(100);
         lake.sync(&database.url(), &["--set", "write-only=true"]);
@@ -176,7 +177,7 @@ fn levels(lake: &Lake, database: &Database) -> Vec<u32> {
 
 fn assert_readers_agree(lake: &Lake, bank: &Bank) {
     assert_mirrors(lake, bank.database, &Reader::ALL);
-    // Keys that are live, and keys that a change of key has left behind.
+    // Filter both on current keys, and on old keys of accounts whose key has changed.
     let moved = bank.accounts.iter().zip(1..).filter(|(now, first)| *now != first).take(6);
     let ids: Vec<String> =
         moved.flat_map(|(now, first)| [*now, first]).chain([1, ACCOUNTS]).map(|id| id.to_string()).collect();

@@ -118,7 +118,7 @@ fn a_copy_ends_although_cascades_never_do() {
     wait_until("all copies end", || {
         lake.status()["tables"]
             .as_array()
-            .is_some_and(|all| all.len() == 4 && all.iter().all(|it| it["state"] == "current"))
+            .is_some_and(|all| all.len() == 4 && all.iter().all(|table| table["state"] == "current"))
     });
     drop(load);
     let log = running.stop();

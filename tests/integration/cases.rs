@@ -10,7 +10,7 @@ fn run(database: Database, case: &str, flags: &[&str], readers: &[Reader]) {
         match database.server.engine {
             Engine::MariaDb => sql
                 .replace("cte_max_recursion_depth", "max_recursive_iterations")
-                // Its JSON is text, and takes no binary values.
+                // MariaDB stores JSON as text, which cannot contain binary values.
                 .replace("UNHEX(SHA2('x', 512))", "TO_BASE64(UNHEX(SHA2('x', 512)))"),
             _ => sql,
         }
@@ -22,7 +22,7 @@ fn run(database: Database, case: &str, flags: &[&str], readers: &[Reader]) {
     wait_until("the copy ends", || {
         running.status()["tables"]
             .as_array()
-            .is_some_and(|tables| !tables.is_empty() && tables.iter().all(|it| it["state"] == "current"))
+            .is_some_and(|tables| !tables.is_empty() && tables.iter().all(|table| table["state"] == "current"))
     });
     database.execute(&script("after"));
     stopped.sync(&database.url(), flags);

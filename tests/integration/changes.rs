@@ -23,7 +23,7 @@ fn try_changes(lake: &Lake, flags: &[&str]) -> Outcome {
     lake.run(&[&["changes", &lake.warehouse, "shop.t"], flags].concat())
 }
 
-/// Such as `c1a u1a>b d2`.
+/// Runs `inlet changes`, and abbreviates each event to its operation, id and values, such as `c1a u1a>b d2`.
 fn changes(lake: &Lake, flags: &[&str]) -> String {
     let brief = |event: Value| {
         let values =
@@ -36,7 +36,7 @@ fn changes(lake: &Lake, flags: &[&str]) -> String {
 }
 
 #[test]
-fn each_producer_tells_what_it_knows() {
+fn each_changelog_producer_gives_the_changes_that_it_records() {
     for (producer, second, after_truncate) in [
         ("none", "u1c d2", None),
         ("input", "u1a>b u1b>c d2", Some("d1c")),

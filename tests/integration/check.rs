@@ -1,4 +1,4 @@
-//! `inlet check`. Its remedies are pasted, and have to work.
+//! `inlet check`. The tests run the remedies exactly as they are printed, and the remedies must work.
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpListener;
@@ -7,7 +7,7 @@ use bson::doc;
 
 use crate::support::{Database, Kafka, Lake, MongoDatabase, Piped, Pulsar};
 
-/// The first statement of each remedy for a finding that holds one of these texts.
+/// For each text in `findings`, returns the first SQL statement of the remedy for the finding that contains the text.
 fn statements(report: &str, findings: &[&str]) -> String {
     let remedy = |finding: &&str| {
         let after = report.split_once(finding).unwrap_or_else(|| panic!("{finding} in {report}")).1;
@@ -55,12 +55,12 @@ fn postgres_gets_all_its_remedies_at_once() {
 #[test]
 fn mysql_gets_grants_for_its_own_account() {
     for database in [Database::mysql(), Database::mariadb()] {
-        let piped = Piped::new(
+        let fixture = Piped::new(
             database,
             "CREATE TABLE bare (n INT); CREATE TABLE t (id INT PRIMARY KEY, flag TINYINT(1), at TIME(6));",
         );
-        let (database, check) = (&piped.database, || piped.lake.run(&["check", "p.yaml"]));
-        piped.define("");
+        let (database, check) = (&fixture.database, || fixture.lake.run(&["check", "p.yaml"]));
+        fixture.define("");
         database.execute(&format!("REVOKE REPLICATION SLAVE, REPLICATION CLIENT ON *.* FROM {}", database.name));
         let first = check();
         database.execute(&statements(&first.stdout, &["Access denied", "bare has no key"]));
@@ -68,7 +68,7 @@ fn mysql_gets_grants_for_its_own_account() {
         let second = check().succeeded().stdout;
         assert!(second.contains("every value is kept exactly"), "{second}");
         assert!(!second.contains("has no key"), "{second}");
-        piped.define("transform:\n  - source-table: DB.t\n    projection: id, flog");
+        fixture.define("transform:\n  - source-table: DB.t\n    projection: id, flog");
         assert!(check().stdout.contains("did you mean `flag`"));
     }
 }
@@ -92,7 +92,7 @@ fn collections_and_topics_are_checked_too() {
 }
 
 #[test]
-fn a_store_that_overwrites_whatever_it_is_told_is_refused() {
+fn a_store_that_ignores_conditional_writes_is_refused() {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let endpoint = format!("http://{}", listener.local_addr().unwrap());
     std::thread::spawn(move || {

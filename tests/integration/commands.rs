@@ -1,4 +1,4 @@
-//! What the commands print, and that `sync` is only a way to write a pipeline file.
+//! The output of the commands, and the equivalence of `sync` to the pipeline file that it prints.
 
 use std::process::Command;
 

@@ -1,4 +1,5 @@
-//! `inlet sql` compares decimals by all their digits, and times over all the years that the lake holds.
+//! `inlet sql` compares decimals without losing digits, and compares times over the whole range that the lake can
+//! store.
 
 use serde_json::json;
 
@@ -36,7 +37,7 @@ fn a_number_is_compared_with_a_decimal_as_it_is_written() {
 }
 
 #[test]
-fn the_ends_of_time_are_compared_like_any_other() {
+fn extreme_dates_are_compared_like_any_other() {
     for (column_type, last) in [
         ("DATE", "9999-12-31"),
         ("TIMESTAMP(6)", "9999-12-31 23:59:59.999999"),

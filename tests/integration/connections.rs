@@ -1,4 +1,4 @@
-//! Reaching a server: certificates, failover, several databases, and how hard the copy leans on it.
+//! Connections to a server: certificates, failover, several databases, and limits on the load that a copy causes.
 
 use std::time::{Duration, Instant};
 
@@ -8,7 +8,7 @@ fn follows_a_failover(start: impl Fn(&str) -> std::sync::Arc<Server>, replicate:
     let (primary, replica) = (Database::new(start("--server-id=1")), start("--server-id=2"));
     let (lake, name) = (Lake::new(), primary.name.clone());
     replica.execute(&replicate.replace("#", &primary.server.port.to_string()));
-    // The replica's files and offsets are its own.
+    // Make the replica's binlog file names and offsets differ from the primary's.
     replica.execute("FLUSH LOCAL BINARY LOGS; FLUSH LOCAL BINARY LOGS;");
     recopies(&lake, &primary, "CREATE TABLE t (id INT PRIMARY KEY); INSERT INTO t VALUES (1);");
     assert!(!recopies(&lake, &primary, "INSERT INTO t VALUES (2);"));
@@ -82,7 +82,7 @@ fn the_copy_keeps_to_its_limits_while_the_log_is_consumed() {
         (Instant::now(), lake.follow(&database.url(), &["--copy-rate", "500", "--copy-connections", "2"]));
     let copied = || {
         Vec::from_iter(
-            lake.status()["tables"].as_array().into_iter().flatten().map(|it| it["copied_rows"].as_u64().unwrap()),
+            lake.status()["tables"].as_array().into_iter().flatten().map(|table| table["copied_rows"].as_u64().unwrap()),
         )
     };
     let written = database.execute("SELECT pg_sleep(0.5); INSERT INTO c VALUES (0); SELECT pg_current_wal_lsn()");

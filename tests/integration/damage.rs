@@ -1,4 +1,4 @@
-//! A lake with one file cut short or missing gives the right answer or an error with a remedy.
+//! If one file of a lake is truncated or missing, inlet gives either the right answer or an error with a remedy.
 
 use std::fs;
 use std::process::Command;
@@ -7,7 +7,7 @@ use serde_json::json;
 
 use crate::support::{Lake, Outcome, output_of};
 
-/// A message that is lost or applied twice changes a sum.
+/// These options sum the values, so a message that is lost or applied twice changes the result.
 const SUMS: [&str; 4] = [
     "--primary-key=id",
     "--set=merge-engine=aggregation",

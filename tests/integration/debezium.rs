@@ -1,4 +1,5 @@
-//! What the real Debezium captures from a real database replays, through Kafka, into a lake that equals the database.
+//! The real Debezium captures a real database into Kafka. The lake that inlet builds from the topics must equal the
+//! database.
 
 use std::process::{Child, Stdio};
 
@@ -91,7 +92,7 @@ fn replays(database: &Database, samples: &[Sample], own_settings: &str, large_te
         let row = |id, which: Option<usize>| {
             format!(
                 "({id}{})",
-                String::from_iter(samples.iter().map(|it| format!(", {}", which.map_or("NULL", |which| it.2[which]))))
+                String::from_iter(samples.iter().map(|sample| format!(", {}", which.map_or("NULL", |which| sample.2[which]))))
             )
         };
         format!(
@@ -127,7 +128,7 @@ fn replays(database: &Database, samples: &[Sample], own_settings: &str, large_te
 /// A database, and the connector's settings for it.
 fn postgres_source() -> (Database, String) {
     let database = Database::postgres();
-    // Debezium takes dates and bytes in no other styles.
+    // Debezium can parse dates and bytes only in these output formats.
     database.as_administrator(&format!(
         "ALTER DATABASE {0} SET datestyle = ISO; ALTER DATABASE {0} SET bytea_output = hex",
         database.name

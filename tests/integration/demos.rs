@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use crate::support::{Outcome, output_of, project, tool};
 
-/// What 20 rounds make of the seed's 200 customers and 2,000 orders. One order is cancelled.
+/// The row counts after 20 rounds of traffic, starting from 200 customers and 2,000 orders. One order is cancelled.
 const SHOP: [(&str, u32); 3] = [("customers", 202), ("orders", 2019), ("products", 20)];
 
 fn compose_services(flags: &[&str]) -> Value {

@@ -1,4 +1,5 @@
-//! The numbers of MongoDB's documents stay numbers while a type holds them, and keep their spelling as text.
+//! Numbers in MongoDB documents stay numeric as long as a numeric type can hold them. If their column becomes text,
+//! they keep their original digits.
 
 use bson::{Decimal128, doc};
 

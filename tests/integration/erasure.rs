@@ -7,11 +7,11 @@ use crate::support::{
     Database, Lake, Piped, Reader, ViewReader, assert_mirrors, assert_no_secrets, find_secrets, readers,
 };
 
-/// They sort first and last, so that statistics have them.
+/// These two values sort last and first, so that they appear in the files' min/max statistics.
 const DROPPED: &str = "zz-dropped";
 const PERSON: &str = "aa-person";
 
-/// Returns what the commands have logged.
+/// Runs `compact`, `expire` and `clean`, and returns what they have logged.
 #[track_caller]
 fn erase(lake: &Lake) -> String {
     let commands = ["compact", "expire --keep 1", "clean --older-than 0s"];
@@ -43,20 +43,20 @@ fn every_kind_of_table(views: &str, view_readers: &[ViewReader]) {
             "CREATE TABLE {table} (id INT, name VARCHAR(20), ssn VARCHAR(20) DEFAULT '{DROPPED}', n INT{key});
              INSERT INTO {table} (id, name) VALUES (1, '{PERSON}'), (2, 'b'), (3, 'c');"
         ));
-        flags.extend(options.split_whitespace().map(|it| format!("--set={}:{it}", database.lake_table(table))));
+        flags.extend(options.split_whitespace().map(|option| format!("--set={}:{option}", database.lake_table(table))));
     }
     let after = |sql: &str| {
         database.execute(&String::from_iter(KINDS.map(|(table, ..)| sql.replace('#', table))));
         lake.sync(&database.url(), &Vec::from_iter(flags.iter().map(String::as_str)));
     };
     after("");
-    // Each table gets a tag of inlet's own, and its views get rows that were inserted beside an update.
+    // The recopy makes inlet tag each table. The next checkpoint gives the views both inserted and updated rows.
     lake.run(&["recopy", &lake.warehouse, "*"]).succeeded();
     after("");
     after("UPDATE # SET n = 1 WHERE id < 3; INSERT INTO # (id, name) VALUES (4, 'd');");
     lake.table("compact");
 
-    // Nothing else calls for a compaction when the column goes.
+    // The tables are now fully compacted, so the dropped column is the only reason to compact them again.
     after("ALTER TABLE # DROP ssn;");
     let holds = |secret, table| !find_secrets(lake.table_folder(&database.lake_table(table)), &[secret]).is_empty();
     assert!(KINDS.iter().all(|(table, ..)| holds(DROPPED, table)));
@@ -86,17 +86,17 @@ fn the_old_values_of_a_column_that_gets_a_mask_go_too() {
     let tables = format!(
         "CREATE TABLE t (id INT PRIMARY KEY, ssn TEXT, note TEXT); INSERT INTO t VALUES (1, '{DROPPED}', '{PERSON}');"
     );
-    let mut piped = Piped::new(Database::postgres(), &tables);
-    piped.lake.environment.push(("INLET_HASH_KEY", "a key that is long enough for a test".into()));
+    let mut fixture = Piped::new(Database::postgres(), &tables);
+    fixture.lake.environment.push(("INLET_HASH_KEY", "a key that is long enough for a test".into()));
     let sink = "sink: {type: paimon, catalog.properties.warehouse: lake, views: 'iceberg,delta'}";
-    piped.define(sink).after("");
-    piped.define(&format!(
+    fixture.define(sink).after("");
+    fixture.define(&format!(
         "{sink}\ntransform: [{{source-table: DB.t, projection: 'id, HASH(ssn) AS ssn'}}]\npipeline: {{on-edit: recopy}}"
     ));
-    piped.after("");
-    erase(&piped.lake);
-    assert_no_secrets(&piped.lake.warehouse, &[DROPPED, PERSON]);
-    assert_eq!(piped.lake.sql("SELECT count(ssn) FROM public.t"), "1");
+    fixture.after("");
+    erase(&fixture.lake);
+    assert_no_secrets(&fixture.lake.warehouse, &[DROPPED, PERSON]);
+    assert_eq!(fixture.lake.sql("SELECT count(ssn) FROM public.t"), "1");
 }
 
 #[test]

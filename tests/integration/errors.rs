@@ -121,7 +121,7 @@ fn an_unwritable_warehouse_is_named() {
     let set_mode = |path: &Path, mode| std::fs::set_permissions(path, PermissionsExt::from_mode(mode)).unwrap();
     set_mode(&journal, 0o555);
     set_mode(lake.folder.path(), 0o755);
-    // Permissions do not bind root, so root runs a copy of the program as someone else.
+    // File permissions do not apply to root, so root runs a copy of the program as another user.
     let program = lake.folder.path().join("inlet");
     assert!(Command::new("cp").arg(env!("CARGO_BIN_EXE_inlet")).arg(&program).status().unwrap().success());
     let mut command = Command::new(program);

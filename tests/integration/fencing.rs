@@ -11,7 +11,7 @@ fn with_a_row(database: Database) -> (Database, Lake, String) {
 }
 
 #[test]
-fn a_second_process_fences_the_first_even_if_that_sleeps() {
+fn a_second_process_fences_the_first_even_while_it_is_paused() {
     for (database, lake, count) in [Database::postgres(), Database::mysql()].map(with_a_row) {
         let first = lake.follow(&database.url(), &[]);
         lake.wait_for(&count, "1");
@@ -40,7 +40,7 @@ fn two_warehouses_follow_one_database_side_by_side() {
         lakes.iter().for_each(|lake| lake.wait_for(&count, "1"));
         database.execute("INSERT INTO t VALUES (2);");
         lakes.iter().for_each(|lake| lake.wait_for(&count, "2"));
-        running.into_iter().for_each(|it| assert!(!it.stop().warned()));
+        running.into_iter().for_each(|process| assert!(!process.stop().warned()));
         lakes[0].try_sync(&database.url(), &["--name", "rival"]).failed(1, "belongs to the pipeline", "--name");
     }
 }

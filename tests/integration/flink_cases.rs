@@ -9,11 +9,12 @@ use serde_json::{Value, json};
 
 use crate::support::{Engine, Lake, Reader, Server, output_of, project};
 
-/// Where inlet differs on purpose: the table, the place in its `expected.json`, what Flink has there, and what we have.
+/// The intended differences from Flink CDC: the table, a JSON pointer into its `expected.json`, Flink's value, and
+/// inlet's value.
 const DIFFERENCES: [(&str, &str, &str, &str); 6] = [
     // From January 31 to April 15 there are two whole months. Flink subtracts the months' numbers.
     ("mysql_functions_flink_functions_times", "/rows/0/7", "3", "2"),
-    // Flink makes `true` of a TINYINT(1) that holds 2.
+    // Flink converts a TINYINT(1) that holds 2 to `true`.
     (INTEGERS, "/columns/2", "tiny_1 BOOLEAN", "tiny_1 TINYINT"),
     (INTEGERS, "/rows/0/2", "true", "2"),
     (INTEGERS, "/rows/1/2", "true", "2"),
@@ -80,13 +81,13 @@ fn in_order(rows: &[Value]) -> Vec<String> {
 }
 
 fn agree_with_flink(prefix: &str, server: Arc<Server>) {
-    // With links to all tables in one warehouse, each reader starts once.
+    // All tables are symlinked into one warehouse, so that each reader has to start only once.
     let (all, mut lakes, mut tables, mut faults) = (Lake::new(), Vec::new(), Vec::new(), Vec::new());
     fs::create_dir_all(all.table_folder("all.")).unwrap();
-    for (number, case) in fs::read_dir(project("tests/flink/cases")).unwrap().map(|it| it.unwrap().path()).enumerate() {
+    for (number, case) in fs::read_dir(project("tests/flink/cases")).unwrap().map(|entry| entry.unwrap().path()).enumerate() {
         let Some(name) = case.file_name().unwrap().to_str().filter(|name| name.starts_with(prefix)) else { continue };
         let lake = play(&case, name, &server, number);
-        // The others are meant to lack rows.
+        // The other cases lack rows on purpose, so `verify` would fail on them.
         if !case.join("between.sql").exists() && !case.join("stops").exists() && !name.ends_with("latest-offset") {
             let verified = lake.run(&["verify", case.join("pipeline.yaml").to_str().unwrap()]);
             // `lenient` leaves the new name of a renamed column empty in the older rows.
@@ -98,7 +99,7 @@ fn agree_with_flink(prefix: &str, server: Arc<Server>) {
         }
         let expected: Value = serde_json::from_slice(&fs::read(case.join("expected.json")).unwrap()).unwrap();
         let names =
-            Vec::from_iter(lake.table("list").lines().skip(2).map(|it| it.split(' ').next().unwrap().to_owned()));
+            Vec::from_iter(lake.table("list").lines().skip(2).map(|line| line.split(' ').next().unwrap().to_owned()));
         assert_eq!(Vec::from_iter(&names), Vec::from_iter(expected.as_object().unwrap().keys()), "{name}");
         for table in names {
             let link = format!("{name}_{table}").replace(['-', '.'], "_");
@@ -110,12 +111,12 @@ fn agree_with_flink(prefix: &str, server: Arc<Server>) {
     assert!(lakes.len() >= 6);
     let requests = Vec::from_iter(tables.iter().map(|(link, ..)| (link.as_str(), None)));
     let [mut java, python, rust] =
-        [Reader::Java, Reader::Python, Reader::Rust].map(|it| it.read(&all, "all", &requests));
+        [Reader::Java, Reader::Python, Reader::Rust].map(|reader| reader.read(&all, "all", &requests));
     for (nth, (link, mut found, mut expected)) in tables.iter().cloned().enumerate() {
-        for (_, place, flinks, ours) in DIFFERENCES.into_iter().filter(|it| it.0 == link) {
+        for (_, place, flinks, ours) in DIFFERENCES.into_iter().filter(|difference| difference.0 == link) {
             assert_eq!(std::mem::replace(expected.pointer_mut(place).unwrap(), ours.into()), flinks);
         }
-        // Flink has no column for the values that its types bend.
+        // Flink has no `_unfit` column, where inlet keeps the original text of values that their type cannot hold.
         if found["columns"].as_array_mut().unwrap().pop_if(|last| *last == "_unfit STRING").is_some() {
             java[nth].iter_mut().for_each(|row| drop(row.as_array_mut().unwrap().pop()));
         }
@@ -123,7 +124,7 @@ fn agree_with_flink(prefix: &str, server: Arc<Server>) {
         if (&found, in_order(&java[nth])) != (&expected, rows.clone()) {
             faults.push(format!("{link}\n inlet: {found} {:?}\n Flink: {expected} {rows:?}", in_order(&java[nth])));
         }
-        // They spell some values in their own way.
+        // The Python and Rust readers format some values differently, so only their row counts are compared.
         assert_eq!([python[nth].len(), rust[nth].len()], [java[nth].len(); 2], "{link}");
     }
     assert!(faults.is_empty(), "{}", faults.join("\n"));

@@ -55,7 +55,7 @@ fn an_unrelated_table_is_refused_before_anything_is_written_and_also_when_it_com
     assert_eq!(lake.sql("SELECT * FROM public.orders VERSION AS OF 'inlet-replaced-1'"), "7,theirs");
     assert_eq!(lake.metadata("public.orders", "tag")[0]["tagTimeRetained"], Value::Null);
 
-    // The table is the pipeline's from now on, also after it was left out for a while.
+    // From now on the pipeline owns the table, even if the table is excluded for a while.
     lake.sync(&database.url(), &["--exclude=orders"]);
     check(&lake, &database, &[]).succeeded();
     lake.sync(&database.url(), &[]);
@@ -88,14 +88,14 @@ fn an_empty_table_that_was_made_ahead_is_used_unless_it_would_lose_a_column() {
 
 #[test]
 fn route_targets_tables_of_messages_and_dead_letters_are_refused_too() {
-    let piped = Piped::new(Database::mysql(), "CREATE TABLE t (id INT PRIMARY KEY); INSERT INTO t VALUES (1);");
-    create_with_java(&piped.lake, "merged", &[("all", "note", true)]);
-    piped.define("route: [{source-table: DB.t, sink-table: merged.all}]");
-    assert!(piped.lake.run(&["check", "p.yaml"]).stdout.contains("merged.all exists"));
-    piped.try_run(&[]).failed(1, "merged.all", TAKE_OVER);
-    assert_eq!(piped.rows("merged.all"), "7,theirs");
-    piped.define("route: [{source-table: DB.t, sink-table: merged.all}]\npipeline: {take-over: true}").after("");
-    assert_eq!(piped.rows("merged.all"), "1,");
+    let fixture = Piped::new(Database::mysql(), "CREATE TABLE t (id INT PRIMARY KEY); INSERT INTO t VALUES (1);");
+    create_with_java(&fixture.lake, "merged", &[("all", "note", true)]);
+    fixture.define("route: [{source-table: DB.t, sink-table: merged.all}]");
+    assert!(fixture.lake.run(&["check", "p.yaml"]).stdout.contains("merged.all exists"));
+    fixture.try_run(&[]).failed(1, "merged.all", TAKE_OVER);
+    assert_eq!(fixture.rows("merged.all"), "7,theirs");
+    fixture.define("route: [{source-table: DB.t, sink-table: merged.all}]\npipeline: {take-over: true}").after("");
+    assert_eq!(fixture.rows("merged.all"), "1,");
 
     let lake = Lake::new();
     create_with_java(&lake, "shop", &[("t", "value", true)]);
@@ -115,7 +115,7 @@ fn route_targets_tables_of_messages_and_dead_letters_are_refused_too() {
 }
 
 #[test]
-fn a_table_of_a_deleted_pipeline_with_the_same_name_is_not_this_ones() {
+fn a_pipeline_does_not_own_the_table_of_a_deleted_one_with_the_same_name() {
     let lake = Lake::new();
     upsert(&lake, &[(1, "a")], &[]);
     let second = ["--primary-key=id", "--name=second", TAKE_OVER];
@@ -152,7 +152,7 @@ fn a_folder_with_a_table_of_another_format_is_refused_and_its_files_always_stay(
         }
         upsert(&lake, &[(1, "b")], &["--views=none"]);
         let notes =
-            ["bucket-0/notes.txt", "manifest/README", "index/export.csv"].map(|it| format!("lake/shop.db/t/{it}"));
+            ["bucket-0/notes.txt", "manifest/README", "index/export.csv"].map(|file| format!("lake/shop.db/t/{file}"));
         notes.iter().for_each(|path| lake.write(path, text));
         for command in ["compact", "expire --keep 1", "clean --older-than 0s"] {
             lake.table(command);

@@ -1,10 +1,10 @@
-//! Each message format, recognised from its first message, on samples that we made.
+//! Each message format is detected from its first message. The sample messages were written for these tests.
 
 use serde_json::{Value, json};
 
 use crate::support::{Event, Lake, Log, Outcome, Reader, assert_rows};
 
-/// Returns the log.
+/// Writes the messages to a file, syncs that file, and returns the log.
 fn replay(lake: &Lake, messages: &[Value], flags: &[&str]) -> Log {
     lake.write("in.jsonl", &String::from_iter(messages.iter().map(|message| format!("{message}\n"))));
     lake.sync("in.jsonl", flags)
@@ -116,7 +116,7 @@ fn goldengate_leaves_unchanged_columns_out() {
 }
 
 #[test]
-fn dms_tells_the_key_in_a_control_record() {
+fn dms_gives_the_key_in_a_control_record() {
     let lake = Lake::new();
     let message = |kind: &str, operation: &str, body: Value| json!({kind: body, "metadata": {"record-type": kind, "operation": operation, "schema-name": "shop", "table-name": "items"}});
     let mut messages = vec![
@@ -195,7 +195,7 @@ fn a_message_with_one_bad_row_changes_nothing() {
 }
 
 #[test]
-fn what_no_message_tells_is_refused() {
+fn messages_that_lack_required_information_are_refused() {
     let canal = |kind: &str, more: Value| {
         let mut message =
             json!({"type": kind, "database": "shop", "table": "t", "pkNames": ["id"], "data": [{"id": 1, "v": 1}]});

@@ -40,7 +40,7 @@ impl Group {
         self.lake.follow(&self.url(), &self.flags)
     }
 
-    /// Every key goes to every partition in turn.
+    /// Sends the rows to the partitions round-robin, so that each key appears in several partitions.
     fn send(&self, rows: impl IntoIterator<Item = Value>) {
         let sender = Kafka::shared().sender();
         for (partition, row) in (0..PARTITIONS).cycle().zip(rows) {
@@ -49,7 +49,7 @@ impl Group {
         sender.flush();
     }
 
-    /// Waits until the group has dealt the partitions out to just these.
+    /// Waits until each of `members` has been assigned an equal share of all the partitions.
     fn settle(&self, members: &[Running]) {
         let has_share = |member: &Running| {
             let log = member.log();
@@ -126,7 +126,7 @@ fn every_message_counts_once_through_kills_pauses_and_joins_on_s3() {
     let rounds = std::thread::scope(|scope| {
         let sending = scope.spawn(|| {
             let send = |round: u64| {
-                // Now and then a new column, which voids what the other members have buffered.
+                // A new column appears every 200 rounds, which makes the other members discard what they have buffered.
                 let rows =
                     (0..KEYS).map(|id| json!({"id": id, "n": 1, "round": round, format!("zero{}", round / 200): 0}));
                 group.send(rows);

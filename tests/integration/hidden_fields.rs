@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use crate::support::{Kafka, Lake, MongoDatabase, Outcome, Pulsar, Recorder, assert_no_secrets, block_on};
 
-/// In every value that is hidden.
+/// Every value that must be hidden contains this text.
 pub const SECRET: &str = "s3cr3t";
 const HASH_KEY: &str = "pepper";
 
@@ -31,7 +31,7 @@ fn assert_no_secret(lake: &Lake, log: &impl std::fmt::Display) {
     assert_no_secrets(&lake.warehouse, &[SECRET]);
 }
 
-/// The values of one column, in the order of the first.
+/// Returns the values of one column, sorted by the table's first column.
 #[track_caller]
 fn texts(lake: &Lake, table: &str, column: &str) -> Vec<Value> {
     let query = format!("SELECT {column} AS it FROM {table} ORDER BY {}", lake.columns(table)[0].0);
@@ -96,7 +96,7 @@ fn a_path_that_matches_no_field_is_refused() {
 }
 
 #[test]
-fn a_path_outlasts_a_rename_and_no_statement_or_old_value_tells_a_secret() {
+fn a_path_survives_a_rename_and_no_statement_or_old_value_leaks_a_secret() {
     let lake = Lake::new();
     let canal = |kind: &str, member: &str, value: Value| json!({"type": kind, "database": "shop", "table": "users", "pkNames": ["id"], "isDdl": kind == "ALTER", member: value});
     let nested = json!({"ssn": SECRET}).to_string();
@@ -174,7 +174,7 @@ fn dead_letters_of_kafka_keep_no_hidden_value() {
 
 #[test]
 fn dead_letters_of_pulsar_keep_no_hidden_value() {
-    let messages = [GOOD_MESSAGE].into_iter().chain(BAD_MESSAGES).map(|it| (Some(SECRET.to_owned()), it.to_owned()));
+    let messages = [GOOD_MESSAGE].into_iter().chain(BAD_MESSAGES).map(|value| (Some(SECRET.to_owned()), value.to_owned()));
     Pulsar::shared().send("hidden_letters", messages);
     assert_dead_letters_tell_nothing(&Pulsar::shared().url("hidden_letters"), "hidden_letters");
 }
@@ -202,7 +202,7 @@ fn a_message_key_that_holds_a_hidden_value_is_not_stored_as_it_is() {
     assert_no_secret(&lake, &log);
 }
 
-/// The URL of the database through a proxy that records.
+/// Starts a recording proxy in front of the database. Returns the proxy, and a URL that connects through it.
 pub fn recorded(database: &MongoDatabase) -> (Recorder, String) {
     let recorder = Recorder::before(database.server.port);
     let url =
@@ -268,7 +268,7 @@ fn mongodbs_nested_fields_are_hidden_also_in_whole_documents() {
     let documents = [1, 2].map(|id| format!(r#"{{"_id":{id},"email":"{email}","profile":{profile}}}"#));
     assert_eq!(texts(&whole, &table, "document"), documents);
 
-    // A further rule also reaches the rows that are there.
+    // A new rule also applies to the existing rows.
     columns.sync(&database.url(), &[flags[0], "--hash-columns=email,users.n", "--on-edit=recopy"]);
     let profile = format!(r#"{{"logins":[{{"n":"{}"}}]}}"#, hash("1"));
     assert_eq!(texts(&columns, &table, "profile"), [profile.as_str(); 2]);
@@ -296,7 +296,7 @@ fn a_hashed_id_is_in_no_checkpoint_and_each_event_counts_once() {
     assert_eq!(lake.status()["changes"], 4);
     lake.verify(&database.url(), &[]).succeeded();
     assert_no_secret(&lake, &log);
-    // A token spells the id in hexadecimal digits, where the search above would miss the id.
+    // A resume token contains the id in hexadecimal, which the search above would miss.
     let records = Path::new(&lake.warehouse).join("_inlet").join(&database.name).read_dir().unwrap();
     let records = String::from_iter(records.filter_map(|entry| std::fs::read_to_string(entry.unwrap().path()).ok()));
     let records = records.replace(char::is_whitespace, "");

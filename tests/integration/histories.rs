@@ -9,7 +9,7 @@ use rand::{RngExt, SeedableRng};
 use crate::support::ViewReader::{DeltaLake, DuckDelta, DuckIceberg, PyIceberg};
 use crate::support::{Database, Lake, Reader, assert_mirrors, assert_never_diverged, readers, seed};
 
-/// Names are few, so that dropped ones come back. The server refuses the statements that make no sense.
+/// There are few names, so that dropped names are reused. The server rejects the statements that make no sense.
 const TABLES: [&str; 4] = ["t0", "t1", "t2", "t3"];
 const COLUMNS: [&str; 4] = ["c0", "c1", "c2", "c3"];
 const TYPES: [&str; 6] = ["INT", "BIGINT", "SMALLINT", "DECIMAL(9,2)", "VARCHAR(9)", "VARCHAR(20)"];
@@ -98,7 +98,7 @@ const MYSQL_TRANSACTIONS: &[&str] = &[
 struct History<'a> {
     database: &'a Database,
     random: StdRng,
-    /// The first table that the statement has named.
+    /// The first table that the current statement has named. `{same}` stands for this table.
     table: Option<&'static str>,
 }
 

@@ -1,4 +1,4 @@
-//! The ways people get the binary. Both start from the last commit or the tracked files, not from this build.
+//! The two ways to install the binary. Both start from the last commit or the tracked files, not from this build.
 
 use std::path::Path;
 use std::process::Command;

@@ -1,4 +1,4 @@
-//! inlet and Java Paimon get the same changes under the same options, and take turns on each other's tables.
+//! inlet and Java Paimon apply the same changes under the same options, and then continue writing each other's tables.
 
 use std::collections::BTreeMap;
 
@@ -8,11 +8,11 @@ use serde_json::{Value, json};
 
 use crate::support::{Lake, java_paimon, seed};
 
-/// Which changes a table is sent.
+/// The kinds of change that a table receives.
 #[derive(Clone, Copy, PartialEq)]
 enum Feed {
     WithOldImages,
-    /// Updates and deletes say nothing of the old row.
+    /// Updates and deletes do not carry the old row.
     Upserts,
     Inserts,
 }
@@ -76,8 +76,8 @@ struct Event {
     after: Option<Value>,
 }
 
-/// Java Paimon merges a commit's changes without the stored row, which goes wrong for some that follow a delete. So in
-/// a round, a delete is its key's only change.
+/// Java Paimon merges the changes of a commit without the stored row, which gives wrong results for some changes that
+/// follow a delete. So a key that is deleted in a round has no other change in that round.
 fn rounds(random: &mut StdRng) -> Vec<Vec<Event>> {
     let mut current: BTreeMap<(&str, i64), Value> = BTreeMap::new();
     let round = |round: usize| {
@@ -152,7 +152,7 @@ fn sync(lake: &Lake, events: &[Event], flags: &[String]) {
     lake.sync("in.jsonl", &Vec::from_iter(Vec::from_iter(keys).iter().chain(flags).map(String::as_str)));
 }
 
-/// As the Java reader prints a value.
+/// Formats a value as the Java reader prints it.
 fn as_texts(value: &Value) -> Value {
     match value {
         Value::Array(items) => items.iter().map(as_texts).collect(),
@@ -229,7 +229,7 @@ fn both_give_the_same_rows_and_changelogs_and_carry_on_each_others_tables() {
         ["create", "read", "compact"].map(|what| move |lake: &Lake| for_java(lake, what, &[]));
     let set = CASES
         .iter()
-        .flat_map(|(table, _, parts, _)| options(*parts).into_iter().map(move |it| format!("--set=shop.{table}:{it}")));
+        .flat_map(|(table, _, parts, _)| options(*parts).into_iter().map(move |option| format!("--set=shop.{table}:{option}")));
     let types = ["--set=inlet.type.tags=ARRAY<STRING>", "--set=inlet.type.dict=MAP<STRING,STRING>"].map(String::from);
     sync(&ours, &rounds[0], &Vec::from_iter(set.chain(types)));
     // The options now come from the tables.

@@ -176,7 +176,7 @@ fn a_tombstone_deletes_its_row_whatever_the_form_of_its_key() {
         |id| json!({"schema": {"fields": [{"field": "id", "type": "int32"}]}, "payload": {"id": id}}).to_string();
     let (flat, digits) = ([flat(1), flat(2)], [r#"{"id": 9007199254740993.1}"#, r#"{"id": 9007199254740993.2}"#]);
     let topics: [(&str, [&[u8]; 2], _, &str); 5] = [
-        // The first of these keys is the text `1234` too.
+        // The four bytes of the first key are also valid text: `1234`.
         ("of_bytes", [&825_373_492_i32.to_be_bytes(), &2_i32.to_be_bytes()], rows, "2"),
         ("of_text", [b"825373492", b"2"], rows, "2"),
         ("of_digits", [b"9007199254740993.1", b"9007199254740993.2"], digits.map(Some), "9007199254740993.2"),
@@ -277,14 +277,14 @@ fn an_update_without_its_document_changes_the_fields_that_it_names() {
     assert_rows(&lake, "app.c", &[Reader::Inlet], &[json!(["1", "2.50", r#"{"a":1}"#, null])]);
     send(std::slice::from_ref(&inner));
     lake.try_sync(&kafka.url("patches"), &[]).failed(1, "changes a part of a field", "change_streams_update_full");
-    // From a connector that looks documents up, such an update is that of a document that is already deleted.
+    // If the connector looks up full documents, such an update means that the document has already been deleted.
     send(&[event("u", Some(document), "{}"), inner, event("d", None, "{}")]);
     lake.sync(&kafka.url("patches"), &["--dead-letters"]);
     assert_eq!((lake.sql("SELECT count(*) FROM app.c"), &lake.status()["dead_letters"]), ("0".into(), &json!(1)));
 }
 
 #[test]
-fn a_topic_that_was_made_anew_is_not_taken_for_the_old_one() {
+fn a_recreated_topic_is_not_mistaken_for_the_old_one() {
     let (kafka, lake) = (Kafka::shared(), Lake::new());
     kafka.create("reborn", 1);
     kafka.send("reborn", 0, &rows([1, 2]));
@@ -419,7 +419,7 @@ fn avro_is_read_with_the_registrys_schemas_as_they_evolve() {
 
 #[test]
 #[expect(unsafe_code, reason = "the client takes only text as a name")]
-fn headers_that_are_no_text_or_have_no_value_are_passed_over() {
+fn headers_that_are_not_text_or_have_no_value_are_skipped() {
     let (kafka, lake) = (Kafka::shared(), Lake::new());
     kafka.create("headers", 1);
     // SAFETY: the client copies the bytes, and nothing reads them as text.

@@ -1,4 +1,4 @@
-//! The sinks that write streams: Kafka, whose messages a second pipeline takes to a lake, and `values`.
+//! The sinks that write streams: Kafka and `values`. A second pipeline loads the Kafka messages into a lake.
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -9,7 +9,8 @@ use serde_json::{Value, json};
 
 use crate::support::{Database, Kafka, Lake, Outcome, PASSWORD, PATIENCE, Reader, Sender, assert_mirrors, wait_until};
 
-/// A folder with `pipeline.yaml`, whose checkpoints `status` reads.
+/// Returns a folder with `pipeline.yaml`. Its `warehouse` is the pipeline's state folder, so that `status` finds the
+/// checkpoints.
 fn pipeline(database: &Database, mode: &str, sink: &[&str]) -> Lake {
     let mut folder = Lake::new();
     let printed = folder.run(&["sync", &database.url(), "unused", "--print-pipeline"]).succeeded().stdout;
@@ -64,7 +65,7 @@ fn mysql_reaches_the_lake_through_kafka_under_writes_and_kills() {
     lake.sync(&url, &[]);
     assert_mirrors(&lake, &database, &[Reader::Inlet, Reader::Java]);
 
-    // None of these logs the rows that it changes.
+    // None of these statements logs the rows that it changes.
     database.execute(
         "CREATE TABLE parents (id INT PRIMARY KEY); CREATE TABLE visits (page TEXT);
          CREATE TABLE children (id INT PRIMARY KEY, parent INT, FOREIGN KEY (parent) REFERENCES parents (id) ON DELETE CASCADE);
@@ -119,7 +120,7 @@ fn a_cascade_sends_only_the_rows_that_it_changes() {
     ] {
         assert_eq!(messages_for(sql), expected, "{sql}");
     }
-    // Without the rows that it has kept, the sink can only send the tables again.
+    // Without its stored child rows, the sink has to send the tables again.
     std::fs::remove_dir_all(format!(
         "{}/_inlet/{}/child-rows",
         sender.warehouse,
@@ -153,7 +154,7 @@ fn cascades_reach_the_topic_during_copies_and_kills() {
         wait_until("the copies have ended", || {
             let status = sender.status();
             let is_current =
-                |tables: &Vec<Value>| tables.len() == 3 && tables.iter().all(|it| it["state"] == "current");
+                |tables: &Vec<Value>| tables.len() == 3 && tables.iter().all(|table| table["state"] == "current");
             status["checkpoint"].as_i64() > Some(first + 8) && status["tables"].as_array().is_some_and(is_current)
         });
         drop(running);
@@ -162,7 +163,7 @@ fn cascades_reach_the_topic_during_copies_and_kills() {
     once(&sender);
     let messages = Kafka::shared().messages(&database.name, 1);
     let truncates =
-        messages.iter().filter(|it| serde_json::from_slice::<Value>(it.payload().unwrap()).unwrap()["op"] == "t");
+        messages.iter().filter(|message| serde_json::from_slice::<Value>(message.payload().unwrap()).unwrap()["op"] == "t");
     assert_eq!(truncates.count(), 0);
     lake.sync(&Kafka::shared().url(&database.name), &[]);
     assert_mirrors(&lake, &database, &[Reader::Inlet]);
@@ -225,7 +226,7 @@ fn the_messages_are_those_of_flink_cdc() {
         Kafka::shared().messages(&database.name, 2)
     });
     let values = |messages: &[rdkafka::message::OwnedMessage]| {
-        Vec::from_iter(messages.iter().map(|it| serde_json::from_slice::<Value>(it.payload().unwrap()).unwrap()))
+        Vec::from_iter(messages.iter().map(|message| serde_json::from_slice::<Value>(message.payload().unwrap()).unwrap()))
     };
     let (old, new) = (json!({"id": 1, "at": null}), json!({"id": 1, "at": "2024-01-02 03:04:05"}));
     let event = |before: &Value, after: &Value, op| json!({"before": before, "after": after, "op": op, "source": {"db": first.name, "table": "t"}});
@@ -244,7 +245,7 @@ fn the_messages_are_those_of_flink_cdc() {
         .headers()
         .unwrap()
         .iter()
-        .map(|it| format!("{}={}", it.key, String::from_utf8_lossy(it.value.unwrap())));
+        .map(|header| format!("{}={}", header.key, String::from_utf8_lossy(header.value.unwrap())));
     assert_eq!(Vec::from_iter(headers).join(" "), format!("a=b namespace= schemaName={} tableName=t", second.name));
     assert!(debezium.iter().chain(&canal).all(|message| message.partition() == 0));
 }
@@ -317,7 +318,7 @@ fn keys_go_where_the_clients_own_partitioners_put_them() {
         }
         Sender(client).flush();
         let [ours, theirs] = [&database.name, &reference].map(|topic| {
-            BTreeSet::from_iter(kafka.messages(topic, 3).iter().map(|it| (it.key().unwrap().to_vec(), it.partition())))
+            BTreeSet::from_iter(kafka.messages(topic, 3).iter().map(|message| (message.key().unwrap().to_vec(), message.partition())))
         });
         assert_eq!((ours.len(), &ours), (40, &theirs), "{partitioner}");
     }
@@ -334,7 +335,7 @@ fn a_table_without_a_key_survives_the_compaction_of_its_topic() {
     database.execute("DELETE FROM t WHERE n = 1; UPDATE t SET n = 3 WHERE n = 2");
     once(&sender);
 
-    // What the log cleaner leaves in time: the last message of each key, in their order.
+    // Simulate log compaction: keep the last message of each key, in the original order.
     let (messages, compacted) = (kafka.messages(&database.name, 3), format!("{}-compacted", database.name));
     let last = HashMap::<_, _>::from_iter(messages.iter().map(|message| (message.key(), message.offset())));
     assert_eq!(BTreeSet::from_iter(messages.iter().map(Message::partition)).len(), 1);
@@ -355,14 +356,14 @@ fn a_crash_repeats_no_row_of_a_table_without_a_key() {
     database.execute("CREATE TABLE gone (n INT); ALTER TABLE gone REPLICA IDENTITY FULL; INSERT INTO gone VALUES (1)");
     let sender = to_kafka(&database, "mirror", 1, &[]);
     once(&sender);
-    // A dropped table cannot be sent again, and a clean stop is no reason to send any.
+    // A dropped table cannot be sent again, and a clean stop must not cause any table to be sent again.
     database.execute("DROP TABLE gone");
     once(&sender);
     once(&sender);
     assert_eq!(kafka.messages(&database.name, 1).len(), 3);
 
     let running = sender.start(&["run", "pipeline.yaml", "--checkpoint-interval=1h"]);
-    // So many that they are passed on without a checkpoint.
+    // Insert so many rows that the sink sends some of them before the next checkpoint.
     database.execute("INSERT INTO t SELECT generate_series(1, 20000)");
     let end = || kafka.admin().inner().fetch_watermarks(&database.name, 0, PATIENCE).unwrap().1;
     wait_until("rows are sent", || end() > 3);

@@ -32,7 +32,7 @@ fn keeps_duplicates(database: Database) {
         "DELETE FROM t WHERE n = 12; ALTER TABLE t ADD grade INT DEFAULT 4; DELETE FROM t WHERE n = 13;"
     ));
 
-    // Small files are joined, and what expired snapshots alone needed is gone.
+    // Small files are merged, and files that only expired snapshots needed are deleted.
     for round in 0..12 {
         database.execute(&format!(
             "UPDATE t SET x = -1 WHERE n = 20 + {round}; DELETE FROM t WHERE n > 900 - 60 * {round};"
@@ -86,10 +86,10 @@ fn a_copy_under_load_holds_each_transaction_once() {
 
 #[test]
 #[ignore = "slow tier: scripts/test --slow"]
-fn a_table_that_never_rests_is_copied_under_a_lock() {
+fn a_table_under_constant_writes_is_copied_under_a_lock() {
     let (database, lake) = (Database::new(Server::mysql(&[])), Lake::new());
     database.execute(&format!("CREATE TABLE t (n INT); GRANT LOCK TABLES ON {0}.* TO {0};", database.name));
-    // This looks like a commit that is always under way.
+    // To inlet, this session looks like a commit that never finishes.
     let stuck = |round| if round == 0 { "SET gtid_next = 'ANONYMOUS'; BEGIN;" } else { "DO SLEEP(0.1);" }.to_owned();
     let loads = [database.load(stuck), database.load(|_| "INSERT INTO t VALUES (1); DO SLEEP(0.01);".into())];
     let log = lake.sync(&database.url(), &[]);
@@ -99,7 +99,7 @@ fn a_table_that_never_rests_is_copied_under_a_lock() {
 }
 
 #[test]
-fn a_unique_key_without_nulls_stands_in() {
+fn a_unique_key_without_nulls_serves_as_the_primary_key() {
     for database in [Database::postgres(), Database::mysql(), Database::mariadb()] {
         let lake = Lake::new();
         let recopies = |sql: &str| recopies(&lake, &database, sql);

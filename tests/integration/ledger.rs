@@ -1,4 +1,5 @@
-//! Exactly once without a key: a ledger of equal rows, which cascades empty, balances at every read through kills.
+//! Exactly once without a key: a ledger table has duplicate rows, which cascades delete. Its totals must balance at
+//! every read while inlet is killed repeatedly.
 
 use std::time::Duration;
 

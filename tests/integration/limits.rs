@@ -1,4 +1,5 @@
-//! Input past a limit is refused with the key that raises it, and goes through once that is raised.
+//! Input that exceeds a limit is refused with an error that names the setting, and is accepted once the limit is
+//! raised.
 
 use std::process::Command;
 
@@ -6,7 +7,7 @@ use serde_json::{Map, Value, json};
 
 use crate::support::{Database, Lake, Outcome};
 
-/// With too little address space for input that is taken in without a bound.
+/// Runs the pipeline under a memory limit, so that it crashes if it buffers input without a bound.
 fn run_capped(lake: &Lake, limits: &str) -> Outcome {
     let yaml = format!(
         "source: {{type: file, path: in.jsonl}}
@@ -23,7 +24,7 @@ fn wide(columns: usize) -> Value {
 }
 
 #[test]
-fn of_messages() {
+fn limits_on_messages() {
     let event = |table: usize| json!({"type": "INSERT", "database": "default", "table": format!("t{table}"), "pkNames": ["id"], "isDdl": false, "data": [{"id": 1}]});
     for (lines, key, [low, high], cause, table) in [
         (vec![json!({"text": "x".repeat(3 << 20)})], "limit.message-size", ["1MiB", "4MiB"], "longer than", "in"),
@@ -35,7 +36,7 @@ fn of_messages() {
         lake.append("in.jsonl", lines);
         let refused = run_capped(&lake, &format!("{key}: {low}"));
         assert!(
-            refused.code == Some(1) && [cause, key, "line"].iter().all(|it| refused.stderr.contains(it)),
+            refused.code == Some(1) && [cause, key, "line"].iter().all(|text| refused.stderr.contains(text)),
             "{}",
             refused.stderr
         );
@@ -56,7 +57,7 @@ fn a_message_of_endless_columns_is_refused_and_one_of_endless_depth_is_text() {
 }
 
 #[test]
-fn of_a_database_and_of_partitions() {
+fn limits_on_a_database_and_on_partitions() {
     let (database, lake) = (Database::postgres(), Lake::new());
     database.execute("CREATE TABLE t (id INT PRIMARY KEY, n INT); INSERT INTO t VALUES (1, 1), (2, 2), (3, 3);");
     let printed = lake.run(&["sync", &database.url(), "lake", "--once", "--print-pipeline"]).succeeded().stdout;

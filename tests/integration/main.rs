@@ -1,4 +1,5 @@
-//! The `inlet` binary against real servers, judged by Apache Paimon's readers. `scripts/test` fetches both.
+//! Runs the `inlet` binary against real servers, and checks the results with Apache Paimon's readers. `scripts/test`
+//! fetches the servers and the readers.
 
 // Helpers outside `#[test]` functions fail the same way as the tests that call them.
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic)]

@@ -25,41 +25,41 @@ fn keyed_lake() -> Lake {
 }
 
 pub fn keyed(database: Database, sql: &str) -> Piped {
-    let mut piped = Piped::new(database, sql);
-    piped.lake.environment.push(("INLET_HASH_KEY", KEY.into()));
-    piped
+    let mut fixture = Piped::new(database, sql);
+    fixture.lake.environment.push(("INLET_HASH_KEY", KEY.into()));
+    fixture
 }
 
 #[track_caller]
-fn sync(piped: &Piped, sql: &str, flags: &[&str]) {
-    piped.database.execute(sql);
-    let log = piped.lake.sync(&piped.database.url(), flags);
+fn sync(fixture: &Piped, sql: &str, flags: &[&str]) {
+    fixture.database.execute(sql);
+    let log = fixture.lake.sync(&fixture.database.url(), flags);
     assert!(!log.mentions("SECRET"), "{log}");
 }
 
 fn flags_hide_columns_while_others_come_and_go(database: Database) {
-    let piped = keyed(database, &format!("{USERS} CREATE TABLE forms (id int PRIMARY KEY, ssn varchar(20));"));
-    let (lake, url) = (&piped.lake, piped.database.url());
-    sync(&piped, "INSERT INTO forms VALUES (1, 'blank');", &FLAGS);
-    assert_eq!(piped.rows("DB.users"), format!("1,ann,{} 2,bob,", hash("SECRET-1")));
-    assert_eq!(piped.rows("DB.forms"), "1,blank");
+    let fixture = keyed(database, &format!("{USERS} CREATE TABLE forms (id int PRIMARY KEY, ssn varchar(20));"));
+    let (lake, url) = (&fixture.lake, fixture.database.url());
+    sync(&fixture, "INSERT INTO forms VALUES (1, 'blank');", &FLAGS);
+    assert_eq!(fixture.rows("DB.users"), format!("1,ann,{} 2,bob,", hash("SECRET-1")));
+    assert_eq!(fixture.rows("DB.forms"), "1,blank");
 
     let changes = "ALTER TABLE users ADD city varchar(20), ADD reset_token text, DROP name;
                    UPDATE users SET ssn = 'SECRET-4', city = 'Oslo', reset_token = 'SECRET-5' WHERE id = 2;";
-    sync(&piped, changes, &FLAGS);
+    sync(&fixture, changes, &FLAGS);
     let rows = format!("1,{}, 2,{},Oslo", hash("SECRET-1"), hash("SECRET-4"));
-    assert_eq!(piped.rows("DB.users"), rows);
-    assert_eq!(lake.status()["hidden_columns"][piped.database.lake_table("users.ssn")], "hash");
+    assert_eq!(fixture.rows("DB.users"), rows);
+    assert_eq!(lake.status()["hidden_columns"][fixture.database.lake_table("users.ssn")], "hash");
 
     // The lake remembers the masks, so neither a run nor a comparison needs the flags again.
-    sync(&piped, "ALTER TABLE users RENAME COLUMN password TO pw; UPDATE users SET pw = 'SECRET-6';", &[]);
-    assert_eq!(piped.rows("DB.users"), rows);
+    sync(&fixture, "ALTER TABLE users RENAME COLUMN password TO pw; UPDATE users SET pw = 'SECRET-6';", &[]);
+    assert_eq!(fixture.rows("DB.users"), rows);
     lake.verify(&url, &[]).succeeded();
-    piped.database.behind_the_log("UPDATE users SET ssn = 'SECRET-7', pw = 'SECRET-8' WHERE id = 1;");
+    fixture.database.behind_the_log("UPDATE users SET ssn = 'SECRET-7', pw = 'SECRET-8' WHERE id = 1;");
     let differing = lake.verify(&url, &FLAGS);
     assert!(differing.code == Some(1) && differing.stdout.contains("differs in ssn\n"), "{}", differing.stdout);
     lake.verify(&url, &[&FLAGS[..], &["--repair"]].concat()).succeeded();
-    assert!(piped.rows("DB.users").contains(&hash("SECRET-7")));
+    assert!(fixture.rows("DB.users").contains(&hash("SECRET-7")));
     assert_no_secrets(&lake.warehouse, &["SECRET", KEY]);
 }
 
@@ -75,8 +75,8 @@ fn mysql_flags_hide_columns_while_others_come_and_go() {
 
 #[test]
 fn a_rule_that_would_hide_nothing_is_refused_before_anything_is_written() {
-    let piped = keyed(Database::postgres(), USERS);
-    let (lake, url) = (&piped.lake, piped.database.url());
+    let fixture = keyed(Database::postgres(), USERS);
+    let (lake, url) = (&fixture.lake, fixture.database.url());
     let hashing = r"projection: '\*, HASH(ssn) AS ssn'";
     for (rules, cause, remedy) in [
         (format!("{{source-table: DB.user, {hashing}}}"), "`public.user` matches none", "`public.users`?"),
@@ -97,7 +97,7 @@ fn a_rule_that_would_hide_nothing_is_refused_before_anything_is_written() {
             "before",
         ),
     ] {
-        piped.define(&format!("transform: [{rules}]")).try_run(&[]).failed(2, cause, remedy);
+        fixture.define(&format!("transform: [{rules}]")).try_run(&[]).failed(2, cause, remedy);
     }
     lake.try_sync(&url, &["--exclude-columns", "pasword"]).failed(2, "`pasword` is to be left out", "`password`?");
     lake.try_sync(&url, &["--hash-columns", "user.ssn"]).failed(2, "none of the source's tables", "users.ssn");
@@ -107,34 +107,34 @@ fn a_rule_that_would_hide_nothing_is_refused_before_anything_is_written() {
     assert!(!std::path::Path::new(&lake.warehouse).exists());
 
     let flags = ["--hash-columns", "id,SSN", "--exclude-columns", "password,*token,cvv", "--allow-unmatched-rules"];
-    sync(&piped, "", &flags);
-    sync(&piped, "ALTER TABLE users ADD cvv text DEFAULT 'SECRET-4'; DELETE FROM users WHERE id = 2;", &flags);
-    assert_eq!(piped.rows("DB.users"), format!("{},ann,{}", hash("1"), hash("SECRET-1")));
+    sync(&fixture, "", &flags);
+    sync(&fixture, "ALTER TABLE users ADD cvv text DEFAULT 'SECRET-4'; DELETE FROM users WHERE id = 2;", &flags);
+    assert_eq!(fixture.rows("DB.users"), format!("{},ann,{}", hash("1"), hash("SECRET-1")));
 }
 
 #[test]
 fn a_wildcard_does_not_undo_an_earlier_mask() {
-    let piped = keyed(Database::postgres(), "CREATE TABLE t (id int PRIMARY KEY, ssn text);");
-    piped.define(r"transform: [{source-table: DB.t, projection: 'HASH(ssn) AS ssn, \*'}]");
-    piped.after("INSERT INTO t VALUES (1, 'SECRET-1');");
-    assert_eq!(piped.rows("DB.t"), format!("{},1", hash("SECRET-1")));
+    let fixture = keyed(Database::postgres(), "CREATE TABLE t (id int PRIMARY KEY, ssn text);");
+    fixture.define(r"transform: [{source-table: DB.t, projection: 'HASH(ssn) AS ssn, \*'}]");
+    fixture.after("INSERT INTO t VALUES (1, 'SECRET-1');");
+    assert_eq!(fixture.rows("DB.t"), format!("{},1", hash("SECRET-1")));
 }
 
 fn a_transform_outlasts_renames(database: Database) {
-    let piped = keyed(database, USERS);
-    piped.define(PROJECTION).after("");
-    piped.after("ALTER TABLE users RENAME COLUMN ssn TO tax_id; UPDATE users SET tax_id = 'SECRET-4' WHERE id = 2;");
+    let fixture = keyed(database, USERS);
+    fixture.define(PROJECTION).after("");
+    fixture.after("ALTER TABLE users RENAME COLUMN ssn TO tax_id; UPDATE users SET tax_id = 'SECRET-4' WHERE id = 2;");
     let rows = format!("1,ann,{} 2,bob,{}", hash("SECRET-1"), hash("SECRET-4"));
-    assert_eq!(piped.rows("DB.users"), rows);
-    piped.after("ALTER TABLE users RENAME TO people; ALTER TABLE people RENAME COLUMN tax_id TO tin;");
-    piped.after("ALTER TABLE people ADD pin text; UPDATE people SET pin = 'SECRET-5';");
-    assert_eq!(piped.rows("DB.people"), rows);
-    piped.lake.run(&["verify", "p.yaml"]).succeeded();
+    assert_eq!(fixture.rows("DB.users"), rows);
+    fixture.after("ALTER TABLE users RENAME TO people; ALTER TABLE people RENAME COLUMN tax_id TO tin;");
+    fixture.after("ALTER TABLE people ADD pin text; UPDATE people SET pin = 'SECRET-5';");
+    assert_eq!(fixture.rows("DB.people"), rows);
+    fixture.lake.run(&["verify", "p.yaml"]).succeeded();
 
     // The user brings the file up to date, which changes no row.
-    piped.define(&PROJECTION.replace("users", "people")).after("DELETE FROM people WHERE id = 2;");
-    assert_eq!(piped.rows("DB.people"), format!("1,ann,{}", hash("SECRET-1")));
-    assert_no_secrets(&piped.lake.warehouse, &["SECRET"]);
+    fixture.define(&PROJECTION.replace("users", "people")).after("DELETE FROM people WHERE id = 2;");
+    assert_eq!(fixture.rows("DB.people"), format!("1,ann,{}", hash("SECRET-1")));
+    assert_no_secrets(&fixture.lake.warehouse, &["SECRET"]);
 }
 
 #[test]
@@ -149,46 +149,46 @@ fn mysql_transform_outlasts_renames() {
 
 #[test]
 fn a_lost_slot_is_no_reason_to_run_without_the_file() {
-    let piped = keyed(Database::postgres(), USERS);
-    piped.define(PROJECTION).after("");
-    piped.database.execute(
+    let fixture = keyed(Database::postgres(), USERS);
+    fixture.define(PROJECTION).after("");
+    fixture.database.execute(
         "SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots WHERE database = current_database()",
     );
-    piped.lake.try_sync(&piped.database.url(), &[]).failed(2, "`projection`", "--on-edit");
-    piped.after("INSERT INTO users (id, name, password) VALUES (3, 'cy', 'SECRET-4');");
-    assert_eq!(piped.rows("DB.users"), format!("1,ann,{} 2,bob, 3,cy,", hash("SECRET-1")));
-    assert_no_secrets(&piped.lake.warehouse, &["SECRET"]);
+    fixture.lake.try_sync(&fixture.database.url(), &[]).failed(2, "`projection`", "--on-edit");
+    fixture.after("INSERT INTO users (id, name, password) VALUES (3, 'cy', 'SECRET-4');");
+    assert_eq!(fixture.rows("DB.users"), format!("1,ann,{} 2,bob, 3,cy,", hash("SECRET-1")));
+    assert_no_secrets(&fixture.lake.warehouse, &["SECRET"]);
 }
 
 #[test]
 fn a_later_table_with_a_hidden_name_gets_the_mask_until_the_user_decides() {
-    let piped = keyed(Database::postgres(), USERS);
+    let fixture = keyed(Database::postgres(), USERS);
     let flags = ["--hash-columns", "users.ssn", "--exclude-columns", "users.password,users.api_token"];
-    sync(&piped, "", &flags);
+    sync(&fixture, "", &flags);
     let later = "CREATE TABLE backup AS SELECT id, ssn, password FROM users WHERE id = 1;
                  CREATE TABLE weak (password text PRIMARY KEY, uses int); INSERT INTO weak VALUES ('qwerty', 9);
                  CREATE TABLE leaked AS SELECT password, api_token FROM users;
                  CREATE TABLE plain (id int PRIMARY KEY, name text, note text); INSERT INTO plain VALUES (1, 'a', 'b');";
-    sync(&piped, later, &flags);
-    sync(&piped, "INSERT INTO weak VALUES ('letmein', 8);", &flags);
-    assert_eq!([piped.rows("DB.backup"), piped.rows("DB.plain")], [format!("1,{}", hash("SECRET-1")), "1,a,b".into()]);
-    assert_no_secrets(&piped.lake.warehouse, &["SECRET", "qwerty", "letmein"]);
-    piped.lake.verify(&piped.database.url(), &[]).succeeded();
+    sync(&fixture, later, &flags);
+    sync(&fixture, "INSERT INTO weak VALUES ('letmein', 8);", &flags);
+    assert_eq!([fixture.rows("DB.backup"), fixture.rows("DB.plain")], [format!("1,{}", hash("SECRET-1")), "1,a,b".into()]);
+    assert_no_secrets(&fixture.lake.warehouse, &["SECRET", "qwerty", "letmein"]);
+    fixture.lake.verify(&fixture.database.url(), &[]).succeeded();
 
     let remedy = "`--reveal-columns 'public.weak.password' --on-edit recopy`";
-    let warnings = piped.lake.status()["warnings"].to_string();
+    let warnings = fixture.lake.status()["warnings"].to_string();
     assert!(warnings.contains(remedy) && warnings.contains("'public.leaked.password'"), "{warnings}");
-    // That lifts no other mask, even if the run lacks their flags.
-    sync(&piped, "", &["--reveal-columns", "public.weak.password", "--on-edit", "recopy"]);
-    assert_eq!(piped.rows("DB.weak"), "letmein,8 qwerty,9");
-    assert_no_secrets(&piped.lake.warehouse, &["SECRET"]);
+    // Revealing one column lifts no other mask, even though this run lacks the flags for the other masks.
+    sync(&fixture, "", &["--reveal-columns", "public.weak.password", "--on-edit", "recopy"]);
+    assert_eq!(fixture.rows("DB.weak"), "letmein,8 qwerty,9");
+    assert_no_secrets(&fixture.lake.warehouse, &["SECRET"]);
 }
 
 /// The table `everyone` also has the rows of `east` and `west`.
 fn tables_that_share_rows_share_masks(database: Database, tables: &str) {
     let rows = "INSERT INTO east (id, ssn) VALUES (1, 'SECRET-1'); INSERT INTO west (id, ssn) VALUES (2, 'SECRET-2');";
-    let piped = keyed(database, &format!("{tables} {rows}"));
-    let (url, everyone) = (piped.database.url(), piped.database.lake_table("everyone"));
+    let fixture = keyed(database, &format!("{tables} {rows}"));
+    let (url, everyone) = (fixture.database.url(), fixture.database.lake_table("everyone"));
     let hashed = format!("1,{} 2,{}", hash("SECRET-1"), hash("SECRET-2"));
     for rule in ["everyone.ssn", "west.ssn"] {
         let lake = keyed_lake();
@@ -197,9 +197,9 @@ fn tables_that_share_rows_share_masks(database: Database, tables: &str) {
         assert_no_secrets(&lake.warehouse, &["SECRET"]);
         lake.verify(&url, &[]).succeeded();
     }
-    sync(&piped, "", &[]);
-    sync(&piped, "", &["--exclude-columns", "everyone.ssn", "--on-edit", "recopy"]);
-    assert_eq!(["DB.everyone", "DB.east"].map(|table| piped.rows(table)), ["1 2", "1"]);
+    sync(&fixture, "", &[]);
+    sync(&fixture, "", &["--exclude-columns", "everyone.ssn", "--on-edit", "recopy"]);
+    assert_eq!(["DB.everyone", "DB.east"].map(|table| fixture.rows(table)), ["1 2", "1"]);
 }
 
 #[test]
@@ -219,77 +219,77 @@ fn a_merge_table_and_its_members_share_masks() {
 #[test]
 fn a_backup_keeps_the_mask_of_a_column_that_the_transform_passes_on() {
     for tables in ["DB.users", r"DB.\.*"] {
-        let piped = keyed(Database::postgres(), USERS);
-        piped.define(&format!(
+        let fixture = keyed(Database::postgres(), USERS);
+        fixture.define(&format!(
             "  columns.hash: users.ssn\ntransform: [{{source-table: {tables}, projection: 'id, ssn'}}]"
         ));
-        piped.after("");
-        piped.after("CREATE TABLE backup AS SELECT * FROM users WHERE id = 1;");
-        assert_eq!(piped.rows("DB.backup"), format!("1,{}", hash("SECRET-1")));
-        assert_no_secrets(&piped.lake.warehouse, &["SECRET"]);
+        fixture.after("");
+        fixture.after("CREATE TABLE backup AS SELECT * FROM users WHERE id = 1;");
+        assert_eq!(fixture.rows("DB.backup"), format!("1,{}", hash("SECRET-1")));
+        assert_no_secrets(&fixture.lake.warehouse, &["SECRET"]);
     }
 }
 
 #[test]
 fn a_copy_that_replaces_a_masked_table_keeps_the_masks_under_new_names() {
-    let piped = keyed(Database::postgres(), USERS);
-    sync(&piped, "", &FLAGS);
+    let fixture = keyed(Database::postgres(), USERS);
+    sync(&fixture, "", &FLAGS);
     let migration = "CREATE TABLE people AS SELECT * FROM users WHERE id = 1; DROP TABLE users;
                      ALTER TABLE people RENAME ssn TO tax_id; CREATE TABLE notes AS SELECT 1 AS id, 'seen' AS note;";
-    sync(&piped, migration, &FLAGS);
-    assert_eq!(piped.rows("DB.people"), format!("1,ann,{}", hash("SECRET-1")));
-    assert_eq!(piped.rows("DB.notes"), "1,seen");
-    assert_no_secrets(&piped.lake.warehouse, &["SECRET"]);
+    sync(&fixture, migration, &FLAGS);
+    assert_eq!(fixture.rows("DB.people"), format!("1,ann,{}", hash("SECRET-1")));
+    assert_eq!(fixture.rows("DB.notes"), "1,seen");
+    assert_no_secrets(&fixture.lake.warehouse, &["SECRET"]);
 }
 
 #[test]
 fn the_online_change_of_an_unrelated_table_leaves_its_columns_alone() {
-    let piped = keyed(Database::mysql(), &format!("{USERS} CREATE TABLE forms (id int PRIMARY KEY, ssn text);"));
-    sync(&piped, "INSERT INTO forms VALUES (1, 'blank');", &FLAGS);
-    sync(&piped, "CREATE TABLE _forms_new LIKE forms; INSERT INTO _forms_new SELECT * FROM forms;", &FLAGS);
-    sync(&piped, "RENAME TABLE forms TO _forms_old, _forms_new TO forms; DROP TABLE _forms_old;", &FLAGS);
-    assert_eq!(piped.rows("DB.forms"), "1,blank");
+    let fixture = keyed(Database::mysql(), &format!("{USERS} CREATE TABLE forms (id int PRIMARY KEY, ssn text);"));
+    sync(&fixture, "INSERT INTO forms VALUES (1, 'blank');", &FLAGS);
+    sync(&fixture, "CREATE TABLE _forms_new LIKE forms; INSERT INTO _forms_new SELECT * FROM forms;", &FLAGS);
+    sync(&fixture, "RENAME TABLE forms TO _forms_old, _forms_new TO forms; DROP TABLE _forms_old;", &FLAGS);
+    assert_eq!(fixture.rows("DB.forms"), "1,blank");
 }
 
 #[test]
 fn the_helper_tables_that_a_pipeline_starts_with_have_the_masks_of_their_original() {
     for rules in [PROJECTION, "  columns.hash: users.ssn\n  columns.exclude: users.password, users.api_token"] {
-        let piped = keyed(Database::mysql(), &format!("{USERS} CREATE TABLE _users_old AS SELECT * FROM users;"));
-        piped.define(rules).after("");
-        piped.after("UPDATE _users_old SET ssn = 'SECRET-4' WHERE id = 2;");
-        assert_eq!(piped.rows("DB._users_old"), format!("1,ann,{} 2,bob,{}", hash("SECRET-1"), hash("SECRET-4")));
-        assert_no_secrets(&piped.lake.warehouse, &["SECRET"]);
+        let fixture = keyed(Database::mysql(), &format!("{USERS} CREATE TABLE _users_old AS SELECT * FROM users;"));
+        fixture.define(rules).after("");
+        fixture.after("UPDATE _users_old SET ssn = 'SECRET-4' WHERE id = 2;");
+        assert_eq!(fixture.rows("DB._users_old"), format!("1,ann,{} 2,bob,{}", hash("SECRET-1"), hash("SECRET-4")));
+        assert_no_secrets(&fixture.lake.warehouse, &["SECRET"]);
     }
 }
 
 #[test]
 fn unrelated_tables_and_shifted_columns_take_no_mask() {
-    let piped = keyed(
+    let fixture = keyed(
         Database::mysql(),
         "CREATE TABLE tags (id int PRIMARY KEY, a int, name text, b int); INSERT INTO tags VALUES (1, 1, 'SECRET', 2);
          CREATE TABLE sales (n int PRIMARY KEY, city int NOT NULL);",
     );
-    piped.define(
+    fixture.define(
         "transform: [{source-table: DB.tags, projection: 'id, b', filter: id < 5},
                      {source-table: DB.sales, projection: city, primary-keys: city}]",
     );
-    piped.after("");
-    piped.after(
+    fixture.after("");
+    fixture.after(
         "ALTER TABLE tags DROP a, ADD z timestamp DEFAULT now();
          CREATE TABLE products (n int PRIMARY KEY, id int, b int, price int); INSERT INTO products VALUES (9, 9, 1, 5);",
     );
-    assert_eq!([piped.rows("DB.tags"), piped.rows("DB.products")], ["1,2", "9,9,1,5"]);
+    assert_eq!([fixture.rows("DB.tags"), fixture.rows("DB.products")], ["1,2", "9,9,1,5"]);
 }
 
 #[test]
 fn a_renamed_table_does_not_shed_its_filter_with_a_column() {
-    let piped = keyed(Database::postgres(), USERS);
-    piped.define("transform: [{source-table: DB.users, projection: 'id, name', filter: id > 1}]").after("");
-    piped.after("ALTER TABLE users RENAME TO people");
-    assert!(piped.lake.status()["warnings"].to_string().contains("public.people has the transform of public.users"));
-    piped.database.execute("ALTER TABLE people DROP name");
-    piped.try_run(&[]).failed(2, "no column `name`", "");
-    assert_eq!(piped.rows("DB.people"), "2,bob");
+    let fixture = keyed(Database::postgres(), USERS);
+    fixture.define("transform: [{source-table: DB.users, projection: 'id, name', filter: id > 1}]").after("");
+    fixture.after("ALTER TABLE users RENAME TO people");
+    assert!(fixture.lake.status()["warnings"].to_string().contains("public.people has the transform of public.users"));
+    fixture.database.execute("ALTER TABLE people DROP name");
+    fixture.try_run(&[]).failed(2, "no column `name`", "");
+    assert_eq!(fixture.rows("DB.people"), "2,bob");
 }
 
 #[test]
@@ -308,61 +308,61 @@ fn a_later_table_of_messages_inherits_only_if_it_may_be_a_copy() {
 
 #[test]
 fn starting_to_hide_a_column_is_an_edit() {
-    let piped = keyed(Database::postgres(), USERS);
-    sync(&piped, "", &[]);
-    piped.lake.try_sync(&piped.database.url(), &FLAGS).failed(2, "the hidden columns", "--on-edit recopy");
-    sync(&piped, "", &[&FLAGS[..], &["--on-edit", "recopy"]].concat());
-    assert_eq!(piped.rows("DB.users"), format!("1,ann,{} 2,bob,", hash("SECRET-1")));
-    let mut other_key = piped.lake.command(&["sync", &piped.database.url(), "lake", "--once"]);
+    let fixture = keyed(Database::postgres(), USERS);
+    sync(&fixture, "", &[]);
+    fixture.lake.try_sync(&fixture.database.url(), &FLAGS).failed(2, "the hidden columns", "--on-edit recopy");
+    sync(&fixture, "", &[&FLAGS[..], &["--on-edit", "recopy"]].concat());
+    assert_eq!(fixture.rows("DB.users"), format!("1,ann,{} 2,bob,", hash("SECRET-1")));
+    let mut other_key = fixture.lake.command(&["sync", &fixture.database.url(), "lake", "--once"]);
     crate::support::Outcome::of(other_key.env("INLET_HASH_KEY", "salt"), "").failed(2, "`hash-key`", "--on-edit");
 }
 
 #[test]
 fn an_error_names_the_row_and_not_its_hidden_value() {
-    let piped = keyed(Database::postgres(), USERS);
-    let outcome = piped
+    let fixture = keyed(Database::postgres(), USERS);
+    let outcome = fixture
         .define("transform: [{source-table: DB.users, projection: 'id, CAST(SUBSTR(ssn, 1) AS INT) AS n'}]")
         .try_run(&[]);
     assert!(!outcome.stderr.contains("SECRET"), "{}", outcome.stderr);
     outcome.failed(1, "where id is `1`", "CAST");
-    assert_no_secrets(piped.lake.folder.path(), &["SECRET"]);
+    assert_no_secrets(fixture.lake.folder.path(), &["SECRET"]);
 }
 
 #[test]
 fn a_hidden_key_stays_out_of_checkpoints_and_staged_copies() {
-    let piped = keyed(
+    let fixture = keyed(
         Database::postgres(),
         "CREATE TABLE t (ssn text PRIMARY KEY, city int, n int);
          INSERT INTO t SELECT 'SECRET-' || n, n % 2, 1 FROM generate_series(1, 400) n;",
     );
-    piped.define(
+    fixture.define(
         "transform:
            - {source-table: DB.t, projection: 'city, n', primary-keys: city,
               table-options: 'merge-engine=aggregation,fields.n.aggregate-function=sum'}",
     );
-    piped.database.execute("ALTER TABLE t REPLICA IDENTITY FULL");
-    let running = piped.lake.start(&["run", "p.yaml", "--copy-rate", "20", "--checkpoint-interval", "100ms"]);
+    fixture.database.execute("ALTER TABLE t REPLICA IDENTITY FULL");
+    let running = fixture.lake.start(&["run", "p.yaml", "--copy-rate", "20", "--checkpoint-interval", "100ms"]);
     wait_until("a checkpoint has part of the copy", || {
-        piped.lake.status()["tables"][0]["copied_rows"].as_u64() > Some(20)
+        fixture.lake.status()["tables"][0]["copied_rows"].as_u64() > Some(20)
     });
     running.stop();
-    assert_no_secrets(&piped.lake.warehouse, &["SECRET"]);
-    piped.after("");
-    assert_eq!(piped.rows("DB.t"), "0,200 1,200");
+    assert_no_secrets(&fixture.lake.warehouse, &["SECRET"]);
+    fixture.after("");
+    assert_eq!(fixture.rows("DB.t"), "0,200 1,200");
 }
 
 #[test]
 fn hidden_values_of_any_type_stay_out_of_the_unfit_column() {
-    let piped = keyed(
+    let fixture = keyed(
         Database::postgres(),
         "CREATE TABLE t (id int PRIMARY KEY, n numeric(5, 2), salary numeric(5, 2), born date, tags text[], pin bytea);
          INSERT INTO t VALUES (1, 'NaN', 'NaN', '1990-02-03', '{SECRET}', 'SECRET');",
     );
-    sync(&piped, "", &["--exclude-columns", "salary", "--hash-columns", "born,tags,pin"]);
-    let row = piped.lake.try_sql("SELECT born, pin, _unfit FROM public.t", "jsonl").succeeded().stdout;
+    sync(&fixture, "", &["--exclude-columns", "salary", "--hash-columns", "born,tags,pin"]);
+    let row = fixture.lake.try_sql("SELECT born, pin, _unfit FROM public.t", "jsonl").succeeded().stdout;
     assert!(row.contains(&hash("1990-02-03")) && row.contains(&hash("SECRET")), "{row}");
     assert!(row.contains("NaN") && !row.contains("salary"), "{row}");
-    assert_no_secrets(&piped.lake.warehouse, &["SECRET"]);
+    assert_no_secrets(&fixture.lake.warehouse, &["SECRET"]);
 }
 
 #[test]
@@ -404,9 +404,9 @@ fn a_renamed_collection_keeps_its_masks() {
 fn pt_online_schema_change_leaks_nothing() {
     let flags = "  columns.hash: users.ssn\n  columns.exclude: users.password, users.api_token";
     for (rules, hashed_column) in [(PROJECTION, "ssn"), (flags, "tax_id")] {
-        let piped = keyed(Database::mysql(), USERS);
-        let (database, lake) = (&piped.database, &piped.lake);
-        piped.define(rules).after("");
+        let fixture = keyed(Database::mysql(), USERS);
+        let (database, lake) = (&fixture.database, &fixture.lake);
+        fixture.define(rules).after("");
         let running = lake.start(&["run", "p.yaml", "--checkpoint-interval", "100ms"]);
         let load = database.load(|n| {
             format!("REPLACE INTO users (id, password) VALUES ({}, 'SECRET-{n}'); DO SLEEP(0.02);", n % 50 + 3)

@@ -9,7 +9,7 @@ use crate::support::{
     Database, Piped, Running, Server, assert_no_secrets, catalog_url, fetch, find_secrets, seed, wait_until,
 };
 
-/// Each way to hash `ssn` and to leave `card` out.
+/// Three sets of rules, each of which hashes `ssn` and excludes `card` in a different way.
 const RULES: [&str; 3] = [
     "transform: [{source-table: DB.people, projection: 'id, nick, HASH(ssn) AS ssn'}]",
     r"transform: [{source-table: DB.people, projection: '\*, HASH(ssn) AS ssn, CHAR_LENGTH(card) AS card'}]",
@@ -28,24 +28,25 @@ struct History {
     table: String,
     /// The present names of `nick`, `ssn` and `card`.
     columns: [String; 3],
-    /// Makes names and keys unique.
+    /// A counter that makes names and keys unique.
     count: u32,
-    /// Whether a column has a name that inlet may not have seen. A copy that has only such a name tells it nothing.
+    /// Whether a column was renamed, and inlet may not have seen the new name yet. If a copy of the table has only that
+    /// name, inlet cannot know that the column is hidden.
     has_unseen_name: bool,
 }
 
 impl History {
     fn new(database: Database, rules: &str, seed: u64) -> Self {
-        let piped = keyed(
+        let fixture = keyed(
             database,
             "CREATE TABLE people (id int PRIMARY KEY, nick varchar(30), ssn varchar(30), card varchar(30));
              CREATE TABLE beats (id int PRIMARY KEY);",
         );
         let (rules, random) = (format!("{rules}\n{CHECK}"), StdRng::seed_from_u64(seed));
-        piped.define(&rules);
+        fixture.define(&rules);
         let (table, columns) = ("people".into(), ["nick", "ssn", "card"].map(String::from));
         Self {
-            piped,
+            piped: fixture,
             rules,
             random,
             running: None,
@@ -77,7 +78,7 @@ impl History {
 
     fn step(&mut self) {
         let (n, table) = (self.next_number(), self.table.clone());
-        // Tables are met in the order of their names.
+        // inlet processes tables in the order of their names, so the new name may sort first or last.
         let fresh = format!("{}{n}", ["a", "z"].choose(&mut self.random).unwrap());
         match self.random.random_range(0..11) {
             0 => {
@@ -86,20 +87,22 @@ impl History {
             }
             1 | 2 => {
                 let mut column = self.random.random_range(1..3);
-                // After a swap, a hidden column can have the name `nick`, which one projection cannot do without.
+                // After a swap, a hidden column can be named `nick`. One of the projections needs a column with that
+                // name.
                 if self.columns[column] == "nick" && self.rules.contains("nick") {
                     column = 2;
                 }
                 self.execute(&format!("ALTER TABLE {table} RENAME COLUMN {} TO c{n}", self.columns[column]));
                 (self.columns[column], self.has_unseen_name) = (format!("c{n}"), true);
             }
-            // A projection that names `nick` stops if a column that it has left out takes that name.
+            // If the projection names `nick`, the pipeline stops when an excluded column takes that name.
             3 if self.rules.contains("nick") && !self.columns.contains(&"ssn".to_owned()) => {}
             3 => {
                 self.catch_up();
                 let [nick, ssn, _] = &self.columns;
                 let rename = |from: &str, to: &str| format!("ALTER TABLE {table} RENAME COLUMN {from} TO {to};");
-                // MySQL logs each step, and a projection that names `nick` stops while no column has that name.
+                // MySQL logs each rename separately. If the projection names `nick`, the pipeline stops while no column
+                // has that name, so both renames go into one statement.
                 self.execute(&match !self.piped.database.is_postgres() && self.rules.contains("nick") {
                     true => format!("ALTER TABLE {table} RENAME COLUMN {nick} TO {ssn}, RENAME COLUMN {ssn} TO {nick}"),
                     false => [rename(nick, "spare"), rename(ssn, nick), rename("spare", ssn)].concat(),
@@ -170,7 +173,7 @@ impl History {
         }
     }
 
-    /// Such a run may be refused or go on. Either way it must keep the secrets.
+    /// Runs once with different rules. inlet may refuse or accept them, but must not leak a secret in either case.
     fn run_with_other_rules(&mut self) {
         self.stop();
         let shadowing = self.rules.replace("transform: [", r"transform: [{source-table: DB.\.*, filter: id > 0}, ");
@@ -235,7 +238,7 @@ impl History {
         assert!(!self.output.contains("SECRET"), "{}", self.output);
         assert_no_secrets(&lake.warehouse, &["SECRET"]);
 
-        // The table is still mirrored, and the search finds what is there.
+        // Check that the table is still mirrored, and that the search does find values that are not hidden.
         let rows = self.piped.rows(&database.lake_table(&self.table));
         let secrets = database.execute(&format!("SELECT {} FROM {} WHERE id % 5 <> 0", self.columns[1], self.table));
         assert!(secrets.lines().all(|secret| rows.contains(&hash(secret))), "{rows}");

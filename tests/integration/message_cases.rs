@@ -1,5 +1,5 @@
-//! The cases in `tests/cases/messages`: `input.jsonl` is synced with the words in `flags`, and `query.sql` must then give
-//! the rows of `expected.jsonl`. A number may have any type that holds it exactly.
+//! The cases in `tests/cases/messages`: `input.jsonl` is synced with the arguments in `flags`, and `query.sql` must
+//! then give the rows of `expected.jsonl`. A number may have any type that holds it exactly.
 
 use std::collections::BTreeMap;
 
@@ -18,7 +18,7 @@ fn rows(lines: &str) -> Vec<BTreeMap<String, String>> {
     lines.lines().map(row).collect()
 }
 
-/// One spelling for each number.
+/// Rewrites numbers in a canonical form, so that equal numbers have equal text.
 fn normalized(json: &str) -> String {
     if !json.starts_with(|first: char| first == '-' || first.is_ascii_digit()) {
         return json.to_owned();
@@ -36,7 +36,7 @@ fn normalized(json: &str) -> String {
     }
 }
 
-/// `sync` gets a new lake, the lines and the flags of each case.
+/// Runs every case. For each, `sync` is called with a new lake, the case's input lines and its flags.
 fn check_all(sync: impl Fn(&Lake, &[&str], &[&str])) {
     let cases = Vec::from_iter(project("tests/cases/messages").read_dir().unwrap().map(|case| case.unwrap().path()));
     assert!(!cases.is_empty());
@@ -44,7 +44,7 @@ fn check_all(sync: impl Fn(&Lake, &[&str], &[&str])) {
         println!("{}", case.display());
         let [input, flags, query, expected] = [INPUT, "flags", "query.sql", "expected.jsonl"]
             .map(|name| std::fs::read_to_string(case.join(name)).unwrap());
-        let (lake, flags) = (Lake::new(), Vec::from_iter(flags.split_whitespace().map(|it| it.trim_matches('\''))));
+        let (lake, flags) = (Lake::new(), Vec::from_iter(flags.split_whitespace().map(|flag| flag.trim_matches('\''))));
         sync(&lake, &Vec::from_iter(input.split_inclusive('\n')), &flags);
         assert_eq!(rows(&lake.try_sql(&query, "jsonl").succeeded().stdout), rows(&expected), "{}", case.display());
     }

@@ -289,7 +289,7 @@ fn tls_and_srv_records_work_and_faults_are_named() {
 
     database.insert("items", [doc! {"_id": 2}]);
     let url = format!("mongodb+srv://{0}:{PASSWORD}@cluster.inlet.test/{0}?tls=false", database.name);
-    // The server's folder is closed to a namespace that knows one user only.
+    // The user namespace maps only one user and cannot enter the server's folder, so the socket is linked elsewhere.
     let socket = lake.folder.path().join("socket");
     std::fs::hard_link(folder.join(format!("mongodb-{port}.sock")), &socket).unwrap();
     let mut apart = Command::new("unshare");

@@ -1,4 +1,5 @@
-//! MongoDB as a sharded cluster. In each collection here, regions before `m` are on one shard, and the rest on the other.
+//! MongoDB as a sharded cluster. In each sharded collection, regions before `m` are on one shard, and the rest are on
+//! the other.
 
 use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -15,7 +16,7 @@ fn shared_cluster() -> &'static MongoCluster {
     &CLUSTER
 }
 
-/// Its user has only the role `read`.
+/// Creates a database whose user has only the role `read`.
 fn database_in(cluster: &MongoCluster) -> MongoDatabase {
     let database = MongoDatabase::new(cluster.router.clone());
     cluster.router.run("admin", doc! {"enableSharding": &database.name, "primaryShard": "a"});
@@ -29,7 +30,7 @@ fn monitored_database_in(cluster: &MongoCluster) -> MongoDatabase {
 }
 
 fn shard_by_region(database: &MongoDatabase, collection: &str) {
-    // A shard gives away one chunk at a time.
+    // A shard can migrate only one chunk at a time.
     static MOVING: Mutex<()> = Mutex::new(());
     let (name, _turn) = (database.table(collection), MOVING.lock().unwrap_or_else(PoisonError::into_inner));
     database.run(doc! {"createIndexes": collection, "indexes": [{"key": {"region": 1}, "name": "region"}]});
@@ -42,7 +43,8 @@ fn shard_by_region(database: &MongoDatabase, collection: &str) {
     }
 }
 
-/// Each update is a collection, a filter and a change. A busy server may abort a transaction, which then starts over.
+/// Runs the updates in one transaction, and retries it if a busy server aborts it. Each update is a collection, a
+/// filter and a change.
 fn transact(database: &MongoDatabase, updates: impl IntoIterator<Item = (&'static str, Document, Document)>) {
     let (client, updates) = (&database.server.client, Vec::from_iter(updates));
     let attempt = || -> mongodb::error::Result<()> {
@@ -157,14 +159,16 @@ fn a_collection_is_followed_through_a_resharding_and_a_drop() {
     running.stop();
 }
 
-/// Takes 1 from an account of the first shard, in the unsharded collection or not, and gives it to one of the second.
+/// Moves 1 from an account on the first shard to an account on the second. In odd rounds, the paying account is in the
+/// unsharded collection.
 fn transfer(database: &MongoDatabase, round: i32) {
     let giver =
         (if round % 2 == 0 { "t" } else { "plain" }, doc! {"_id": round % 5, "region": "a"}, doc! {"$inc": {"n": -1}});
     transact(database, [giver, ("t", doc! {"_id": 5 + round * 3 % 5, "region": "z"}, doc! {"$inc": {"n": 1}})]);
 }
 
-/// Returns a query for the total, which must be 0, and for what the second shard has got.
+/// Creates the accounts. Returns a query for their total, which must be 0, and for the amount that the second shard has
+/// received.
 fn open_accounts(database: &MongoDatabase) -> String {
     shard_by_region(database, "t");
     database.insert("t", (0..10).map(|id| doc! {"_id": id, "region": if id < 5 { "a" } else { "z" }, "n": 0}));
@@ -205,7 +209,7 @@ fn a_transaction_that_one_shard_is_slow_to_commit_is_waited_for() {
     let cluster = MongoCluster::start();
     let (database, lake) = (monitored_database_in(&cluster), Lake::new());
     let query = open_accounts(&database);
-    // One that is only open holds nothing up.
+    // A transaction that is open, but has not started to commit, does not delay the pipeline.
     let mut idle = block_on(cluster.router.client.start_session()).unwrap();
     block_on(idle.start_transaction()).unwrap();
     let collection = cluster.router.client.database(&database.name).collection::<Document>("t");

@@ -1,4 +1,4 @@
-//! What a pipeline says of itself: the page, metrics, probes, `status` and its log.
+//! How a pipeline is monitored: the status page, metrics, probes, `status` and the log.
 
 use serde_json::{Value, json};
 

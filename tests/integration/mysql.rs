@@ -3,7 +3,7 @@
 use crate::support::{Database, Lake, Reader, Server, assert_mirrors, recopies, wait_until};
 
 #[test]
-fn an_empty_database_is_a_fine_start() {
+fn a_pipeline_can_start_on_an_empty_database() {
     for database in [Database::mysql(), Database::mysql_with_gtids()] {
         let lake = Lake::new();
         let running = lake.follow(&database.url(), &[]);

@@ -1,4 +1,4 @@
-//! Excluded columns of MySQL and MariaDB are never asked for, and a user who may not read them is enough.
+//! inlet never queries excluded columns of MySQL and MariaDB, so its user needs no privilege to read them.
 
 use crate::support::{Database, Engine, Lake, Log, Server, assert_no_secrets};
 
@@ -83,7 +83,7 @@ fn an_excluded_value_is_neither_asked_for_nor_stored() {
     let sync = |sql: &str| sync_after(&lake, &database, sql, "id, name, team");
     sync("");
     sync(&format!("SET binlog_format = STATEMENT; UPDATE users SET name = 'logged' WHERE ssn = '{SECRET}';"));
-    // A checkpoint would hold the events of a prepared transaction in Base64, where a row of q's reads like this.
+    // A checkpoint would store the events of a prepared transaction in Base64, in which `qqq` becomes `cXFx`.
     sync(&format!(
         "XA START 'x'; INSERT INTO users VALUES (9, '{SECRET}', 'xa', 1, REPEAT('q', 30)); XA END 'x'; XA PREPARE 'x';"
     ));

@@ -13,7 +13,7 @@ fn all_ids(database: &Database, table: &str) -> String {
     format!("SELECT id FROM {} ORDER BY id", database.lake_table(table))
 }
 
-/// Leaves the user with these tables only.
+/// Restricts the user's privileges to these tables.
 fn grant_only(database: &Database, tables: &[&str]) {
     let user = &database.name;
     let grants = String::from_iter(tables.iter().map(|table| format!("GRANT SELECT ON {table} TO {user};")));
@@ -65,7 +65,8 @@ fn a_table_that_the_user_may_no_longer_see_is_not_taken_for_dropped() {
         grant_only(&database, &["t", "open", "gone"]);
         lake.sync(&url, &[]);
 
-        // First the log asks for a new copy, and then its loss does.
+        // In the first run below, a logged statement requires a new copy. In the second run, the purged log requires
+        // one.
         database.execute(&format!(
             "REVOKE SELECT ON t FROM {user}; ALTER TABLE t ADD n INT AS (id); INSERT INTO t (id) VALUES (2); DROP TABLE gone;"
         ));
@@ -182,8 +183,8 @@ pub fn replicate(replica: &Server, source: &Server) {
     ));
 }
 
-/// The server that the pipelines read is demoted, takes a table and a row from its successor without logging them,
-/// and is promoted again. `forget` then removes what it can of that time.
+/// The server that the pipelines read is demoted, replicates a table and a row from its successor without logging them,
+/// and is promoted again. The SQL in `forget` then removes as many traces of that period as it can.
 fn survives_a_fail_back(start: impl Fn(&str) -> Arc<Server>, forget: &str) {
     let (database, other) = (Database::new(start("--server-id=1")), start("--server-id=2"));
     let (stopped, following, url) = (Lake::new(), Lake::new(), database.url());

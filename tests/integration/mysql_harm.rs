@@ -1,4 +1,4 @@
-//! inlet holds up neither the application nor the replicas of MySQL and MariaDB, and refuses a log that hides changes.
+//! inlet blocks neither the application nor the replicas of MySQL and MariaDB, and refuses a log that omits changes.
 
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
@@ -7,10 +7,11 @@ use rand::{RngExt, SeedableRng};
 use crate::mysql_gaps::replicate;
 use crate::support::{Database, Lake, Reader, Server, assert_mirrors, recopies, seed, wait_until};
 
-/// With this, the server fails each statement of the application that has waited a second for a lock.
+/// With these settings, the server fails any statement of the application that has waited a second for a lock.
 const IMPATIENT: &str = "SET lock_wait_timeout = 1, innodb_lock_wait_timeout = 1;";
 const TABLES: [&str; 2] = ["keyed", "bare"];
-/// Each leaves the table's columns as they were, and is quick, so that no statement waits long for the migration itself.
+/// Each migration leaves the table's columns as they were. Each is also quick, so that no statement waits long for the
+/// migration itself.
 const MIGRATIONS: &[&str] = &[
     "ALTER TABLE {t} ADD extra INT DEFAULT 7; ALTER TABLE {t} RENAME COLUMN extra TO more; ALTER TABLE {t} DROP more;",
     "ALTER TABLE {t} ALTER n SET DEFAULT 3;",
@@ -34,7 +35,7 @@ fn is_being_read(database: &Database, table: &str) -> bool {
 fn migrations_never_wait(database: Database) {
     let (lake, mut random) = (Lake::new(), StdRng::seed_from_u64(seed()));
     let digits = Vec::from_iter((0..100).map(|number| format!("({number})"))).join(",");
-    // More than the sockets hold, so that a slow copy keeps its query open.
+    // Insert more data than the socket buffers hold, so that a slow copy keeps its query open.
     database.execute(&format!(
         "CREATE TABLE digits (n INT PRIMARY KEY); INSERT INTO digits VALUES {digits};
          CREATE TABLE keyed (id INT PRIMARY KEY, n INT, body TEXT); CREATE TABLE bare (id INT, n INT, body TEXT, INDEX (id));
@@ -78,7 +79,7 @@ fn migrations_on_mariadb_never_wait_for_a_copy() {
 #[test]
 fn a_chunk_gives_way_to_a_migration_and_is_read_again() {
     let (database, lake) = (Database::mariadb(), Lake::new());
-    // The rows of `bare` use up the rate for 15 seconds, for which a chunk of `t` stands still.
+    // The rows of `bare` use up the copy rate for 15 seconds. During that time, the query for a chunk of `t` stalls.
     database.execute(
         "CREATE TABLE bare SELECT seq FROM seq_1_to_300;
          CREATE TABLE t (id INT PRIMARY KEY, body LONGTEXT); INSERT INTO t SELECT seq, REPEAT('x', 2000000) FROM seq_1_to_40;",
@@ -96,7 +97,7 @@ fn a_writer_does_not_queue_behind_the_lock_for_a_snapshot() {
     database.execute(&format!("CREATE TABLE bare (n INT); GRANT LOCK TABLES, TRIGGER ON {0}.* TO {0};", database.name));
     // One of these transactions is open nearly all the time, so that a request for the lock has to wait.
     let slow = database.load(|_| format!("{IMPATIENT} BEGIN; INSERT INTO bare VALUES (1); DO SLEEP(3); COMMIT;"));
-    // Each of these statements has the copy start over, which from the third time on asks for the lock.
+    // Each of these statements restarts the copy. From its third attempt on, the copy requests the lock.
     let quick = database.load(|_| format!("{IMPATIENT} SET binlog_format = STATEMENT; INSERT INTO bare VALUES (2);"));
     let running = lake.follow(&database.url(), &[]);
     let count = |name: &str| -> u32 {

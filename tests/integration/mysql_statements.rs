@@ -1,8 +1,8 @@
-//! Writes that a session logs as statements have only those tables copied again that they can have changed.
+//! When a session logs a write as a statement, inlet copies again only the tables that the statement can have changed.
 
 use crate::support::{Database, Engine, Lake, Reader, Server, assert_mirrors};
 
-/// The server's own log tells which tables were read.
+/// These options enable the server's general log, which shows which tables were read.
 const LOGS_QUERIES: [&str; 3] = ["--general-log", "--log-output=TABLE", "--log-bin-trust-function-creators"];
 
 const TABLES: &str = "
@@ -28,7 +28,7 @@ fn copied_after(lake: &Lake, database: &Database, sql: &str) -> String {
 }
 
 #[test]
-fn the_catalog_tells_what_a_statement_reaches() {
+fn the_catalog_determines_which_tables_a_statement_can_change() {
     for server in [Server::mysql(&LOGS_QUERIES), Server::mariadb(&LOGS_QUERIES)] {
         let (database, lake) = (Database::new(server), Lake::new());
         let user = &database.name;
@@ -62,7 +62,7 @@ fn a_user_who_sees_no_triggers_misses_nothing() {
             TABLES.replace("\n    ", "\n")
         ));
         lake.sync(&database.url(), &[]);
-        // MySQL knows to the second when a table was last written.
+        // MySQL records the time of a table's last write only to the second.
         let copied = |sql: &str| copied_after(&lake, &database, &format!("DO SLEEP(1.2); {sql}"));
         assert_eq!(copied("UPDATE t SET n = 1"), if is_mysql { "audit t" } else { "audit big child counts t" });
         assert_eq!(copied("USE other; INSERT INTO plain VALUES (1)"), "");

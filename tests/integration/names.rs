@@ -1,4 +1,5 @@
-//! No name leaves the warehouse, collides with another, or changes a query.
+//! No name in the source can create a path outside the warehouse, collide with another name, or inject SQL into a
+//! query.
 
 use std::process::Command;
 
@@ -30,7 +31,7 @@ fn quoted(name: &str, quote: &str) -> String {
     format!("{quote}{}{quote}", name.replace(quote, &quote.repeat(2)))
 }
 
-/// So deep that a name which climbs out of it would be seen.
+/// Nests the warehouse several folders deep, so that a file whose path escapes it is still found in the test's folder.
 fn deep_lake() -> Lake {
     let lake = Lake::new();
     Lake { warehouse: lake.folder.path().join("a/b/c/lake").display().to_string(), ..lake }
@@ -52,11 +53,11 @@ fn tables_and_columns_keep_their_names(database: Database) {
     let for_each = |sql: &dyn Fn(usize, String) -> String| {
         database.execute(&String::from_iter(NAMES.iter().enumerate().map(|(nth, name)| sql(nth, quoted(name, quote)))))
     };
-    for_each(&|nth, it| {
-        format!("CREATE TABLE {it} ({it} INT PRIMARY KEY, n INT); INSERT INTO {it} VALUES ({nth}, 0);")
+    for_each(&|nth, name| {
+        format!("CREATE TABLE {name} ({name} INT PRIMARY KEY, n INT); INSERT INTO {name} VALUES ({nth}, 0);")
     });
     lake.sync(&database.url(), &[]);
-    for_each(&|nth, it| format!("ALTER TABLE {it} ADD more INT; UPDATE {it} SET n = 1, more = {nth};"));
+    for_each(&|nth, name| format!("ALTER TABLE {name} ADD more INT; UPDATE {name} SET n = 1, more = {nth};"));
     lake.sync(&database.url(), &[]);
     lake.verify(&database.url(), &[]).succeeded();
     for (nth, &name) in NAMES.iter().enumerate() {
@@ -110,7 +111,7 @@ fn other_engines_open_awkward_tables(readers: &[Reader]) {
     insert_into_awkward_tables(&lake, 1);
     for reader in readers {
         for tables in AWKWARD.chunk_by(|a, b| a[2] == b[2]) {
-            let found = reader.read(&lake, tables[0][2], &Vec::from_iter(tables.iter().map(|it| (it[3], None))));
+            let found = reader.read(&lake, tables[0][2], &Vec::from_iter(tables.iter().map(|names| (names[3], None))));
             assert_eq!(found, vec![[json!(["1"])]; tables.len()], "{reader:?}");
         }
     }
@@ -157,7 +158,8 @@ fn columns_that_differ_only_in_case(view_readers: &[ViewReader]) {
         database.execute(&String::from_iter(["t", "u"].map(|table| sql.replace('#', table))));
         lake.sync(&database.url(), &["--views=iceberg,delta"]);
     }
-    // The other two columns move up, and their files must not be read under the names that they had.
+    // The drop changes the names that the other two columns have in the Delta view. Their files must not be read under
+    // the previous names.
     database.execute("ALTER TABLE u DROP name; DELETE FROM u WHERE id = 2;");
     lake.sync(&database.url(), &[]);
     let (first, second) = (json!(["1", "a", "x1", "y1"]), json!(["2", "b", "x2", "y2"]));

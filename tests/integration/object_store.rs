@@ -6,7 +6,7 @@ use crate::support::{Database, Lake, start_minio};
 fn a_warehouse_on_s3_is_written_compacted_fenced_and_read() {
     let ((_minio, environment), database) = (start_minio(), Database::postgres());
     let mut lake = Lake { warehouse: "s3://lake/some/prefix".into(), environment, ..Lake::new() };
-    // Large and random enough for an upload in several parts.
+    // The data is large and random enough to need a multipart upload.
     database.execute(
         "CREATE TABLE t (id INT PRIMARY KEY, n INT, noise TEXT);
          INSERT INTO t SELECT i, 0, (SELECT string_agg(md5(i || '-' || j), '') FROM generate_series(1, 50) j) FROM generate_series(1, 10000) i;",

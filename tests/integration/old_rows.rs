@@ -63,19 +63,19 @@ fn postgres_default_identity_gives_the_aggregates_of_whole_rows() {
 
 #[test]
 fn totals_of_several_rows_are_copied_again_for_lack_of_an_old_row() {
-    let piped = Piped::new(
+    let fixture = Piped::new(
         Database::postgres(),
         "CREATE TABLE t (g int, id int, n int, PRIMARY KEY (g, id)); INSERT INTO t VALUES (1, 1, 10), (1, 2, 5), (2, 3, 1);",
     );
-    piped.define(
+    fixture.define(
         "transform: [{source-table: DB.t, projection: 'g, n', primary-keys: g,
   table-options: 'merge-engine=aggregation,fields.n.aggregate-function=sum'}]",
     );
-    piped.after("");
-    assert!(piped.after("UPDATE t SET n = 11 WHERE id = 1;").recopied_because("lacks its old row"));
-    assert_eq!(piped.rows("DB.t"), "1,16 2,1");
-    piped.after("DELETE FROM t WHERE id = 2;");
-    assert_eq!(piped.rows("DB.t"), "1,11 2,1");
+    fixture.after("");
+    assert!(fixture.after("UPDATE t SET n = 11 WHERE id = 1;").recopied_because("lacks its old row"));
+    assert_eq!(fixture.rows("DB.t"), "1,16 2,1");
+    fixture.after("DELETE FROM t WHERE id = 2;");
+    assert_eq!(fixture.rows("DB.t"), "1,11 2,1");
 }
 
 #[test]
@@ -97,13 +97,13 @@ fn messages_without_an_old_row_take_it_from_the_lake() {
         let lake = Lake::new();
         let send = |changes: &[(&str, Value, Value)]| {
             let mut changes = changes.to_vec();
-            changes.iter_mut().filter(|it| it.0 != "d").for_each(|it| it.2["at"] = 1.into());
+            changes.iter_mut().filter(|change| change.0 != "d").for_each(|change| change.2["at"] = 1.into());
             send(&lake, flags, &changes).succeeded();
             lake.sql("SELECT id, n FROM d.t ORDER BY id")
         };
         assert_eq!(send(&[insert(1, 10), insert(2, 10), insert(3, 10), update(1, 11)]), "1,11 2,10 3,10");
         assert_eq!(send(&[update(1, 12), update(4, 1), update(4, 2)]), "1,12 2,10 3,10 4,2");
-        // The second is how Debezium spells a NOT NULL column that it does not know.
+        // In the second delete, the 0 is Debezium's placeholder for a NOT NULL column whose value it does not know.
         assert_eq!(send(&[delete(json!({"id": 2})), delete(json!({"id": 3, "n": 0}))]), "1,12 2,0 3,0 4,2");
         assert_eq!(send(&[insert(2, 5), update(2, 6)]), "1,12 2,6 3,0 4,2");
     }

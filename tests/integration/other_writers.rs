@@ -1,4 +1,5 @@
-//! Tables that Java Paimon has made, with what no source of inlet's has: other types, ORC files, and options to refuse.
+//! Tables that Java Paimon has created, with features that inlet's sources never produce: other types, ORC files, and
+//! options that inlet must refuse.
 
 use serde_json::{Value, json};
 
@@ -102,12 +103,13 @@ fn every_type_is_read_from_orc_and_parquet_and_written_beside_them() {
     lake.table("fsck");
     assert_eq!(lake.sql("SELECT count(*), sum(file_count) FROM shop.parted$partitions"), "2,4");
 
-    // Under a filter, Java finds our rows only if their partitions, statistics and bloom filters are its own.
+    // With a filter, Java finds inlet's rows only if inlet writes partitions, statistics and bloom filters as Java
+    // does.
     let filters = ["small", "name", "ratio", "price", "day", "clock", "second", "micro"].map(|column| {
         json!({"column": column, "value": row(0)[column].as_str().map_or(row(0)[column].to_string(), String::from)})
     });
     let reads = tables.iter().flat_map(|(table, ..)| {
-        [json!({})].iter().chain(&filters).map(|it| step(&lake, table, "read", it.clone())).collect::<Vec<_>>()
+        [json!({})].iter().chain(&filters).map(|filter| step(&lake, table, "read", filter.clone())).collect::<Vec<_>>()
     });
     for (nth, mut rows) in java_paimon(&Vec::from_iter(reads)).into_iter().enumerate() {
         rows.sort_by_key(|row| row[0].to_string());

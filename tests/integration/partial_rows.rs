@@ -1,4 +1,4 @@
-//! Rows that the log describes only in part, or before their fate is known.
+//! Rows that the log describes only in part, or before it is known whether their transaction commits.
 
 use crate::support::{
     Database, Engine, Lake, Reader, Server, assert_mirrors, assert_never_diverged, recopies, wait_until,
@@ -94,8 +94,9 @@ fn partial_rows_during_a_copy_are_completed() {
 }
 
 #[test]
-fn a_prepared_xa_transaction_waits_for_its_verdict_across_restarts() {
-    // On a shared server, a pipeline that starts before the verdict would have to copy its tables again.
+fn a_prepared_xa_transaction_waits_for_its_commit_or_rollback_across_restarts() {
+    // On a shared server, another test's pipeline that starts before the commit or rollback would have to copy its
+    // tables again.
     for server in [Server::mysql(&["--gtid-mode=ON", "--enforce-gtid-consistency"]), Server::mariadb(&[])] {
         let database = Database::new(server);
         let (lake, name) = (Lake::new(), &database.name);

@@ -1,4 +1,5 @@
-//! Mistakes in a pipeline file, the forms that editors save it in, and what shows it without running it.
+//! Mistakes in a pipeline file, the encodings that editors save it in, and the commands that inspect it without running
+//! it.
 
 use std::fs;
 
@@ -10,15 +11,15 @@ fn piped() -> Piped {
     Piped::new(Database::postgres(), "CREATE TABLE t (id int PRIMARY KEY, amount numeric(6, 2), day date);")
 }
 
-fn assert_nothing_written(piped: &Piped) {
-    assert_eq!(fs::read_dir(&piped.lake.warehouse).into_iter().flatten().count(), 0);
+fn assert_nothing_written(fixture: &Piped) {
+    assert_eq!(fs::read_dir(&fixture.lake.warehouse).into_iter().flatten().count(), 0);
     let made = "SELECT (SELECT count(*) FROM pg_publication) + count(*) FROM pg_replication_slots WHERE database = current_database()";
-    assert_eq!(piped.database.execute(made), "0");
+    assert_eq!(fixture.database.execute(made), "0");
 }
 
 #[test]
 fn a_mistake_is_shown_with_its_line_and_the_nearest_name_before_anything_is_written() {
-    let piped = piped();
+    let fixture = piped();
     let rule = "transform:\n  - source-table: DB.t\n    ";
     for (rest, cause, remedy) in [
         ("  tabels: a.b".to_owned(), "line 7: the source key `tabels`", "`tables`"),
@@ -40,15 +41,15 @@ fn a_mistake_is_shown_with_its_line_and_the_nearest_name_before_anything_is_writ
         ("pipeline:\n  local-time-zone: Mars/Base".into(), "line 8: `local-time-zone`", "correct"),
         ("pipeline:\n\tname: x".into(), "line 8", "indent with spaces"),
     ] {
-        piped.define(&rest).try_run(&[]).failed(2, cause, remedy);
+        fixture.define(&rest).try_run(&[]).failed(2, cause, remedy);
     }
-    assert_nothing_written(&piped);
+    assert_nothing_written(&fixture);
 }
 
 #[test]
 fn a_dry_run_shows_the_tables_however_the_file_was_saved() {
-    let piped = piped();
-    piped.define(
+    let fixture = piped();
+    fixture.define(
         "transform:
   - source-table: DB.t
     projection: >-
@@ -60,26 +61,26 @@ route:
   - source-table: DB.typo
     sink-table: ods.t",
     );
-    let path = piped.lake.folder.path().join("p.yaml");
+    let path = fixture.lake.folder.path().join("p.yaml");
     let text = fs::read_to_string(&path).unwrap();
     let wide = |order: fn(u16) -> [u8; 2]| Vec::from_iter(format!("\u{feff}{text}").encode_utf16().flat_map(order));
     let narrow =
         [format!("\u{feff}{text}"), text.replace('\n', "\r\n"), text.replace(": ", ":\t").replace(":\n", ":  \n")];
     for bytes in narrow.map(String::into_bytes).into_iter().chain([wide(u16::to_le_bytes), wide(u16::to_be_bytes)]) {
         fs::write(&path, bytes).unwrap();
-        let outcome = piped.try_run(&["--dry-run"]).succeeded();
+        let outcome = fixture.try_run(&["--dry-run"]).succeeded();
         assert_eq!(outcome.stdout, "public.t -> ods.t\n  id     INT\n  größe  DECIMAL(16, 2)\n  primary key (id)\n");
         assert!(outcome.stderr.contains("line 15: `public.typo` matches none"), "{}", outcome.stderr);
     }
-    fs::write(&path, Vec::from_iter(text.chars().map(|it| it as u8))).unwrap();
-    piped.try_run(&[]).failed(2, "it is not UTF-8 in line 11", "saved as UTF-8");
-    assert_nothing_written(&piped);
+    fs::write(&path, Vec::from_iter(text.chars().map(|character| character as u8))).unwrap();
+    fixture.try_run(&[]).failed(2, "it is not UTF-8 in line 11", "saved as UTF-8");
+    assert_nothing_written(&fixture);
 }
 
 /// The keys that the JSON Schema offers for each type of a block.
 fn offered(schema: &Value, block: &str) -> Vec<(String, Value)> {
     let cases = schema["properties"][block]["allOf"].as_array().unwrap().iter();
-    cases.map(|it| (it["then"]["properties"]["type"]["const"].as_str().unwrap().into(), it["then"].clone())).collect()
+    cases.map(|case| (case["then"]["properties"]["type"]["const"].as_str().unwrap().into(), case["then"].clone())).collect()
 }
 
 #[test]
@@ -89,12 +90,12 @@ fn the_parser_takes_every_key_that_the_json_schema_offers() {
     let mut tried = 0;
     for (block, other) in [("source", "sink: {type: values}"), ("sink", "source: {type: file, path: x}")] {
         for (kind, keys) in offered(&schema, block) {
-            let mut needed = Vec::from_iter(keys["required"].as_array().unwrap().iter().map(|it| it.as_str().unwrap()));
+            let mut needed = Vec::from_iter(keys["required"].as_array().unwrap().iter().map(|name| name.as_str().unwrap()));
             needed.extend(
-                ["hostname", "database", "topic"].into_iter().filter(|it| keys["properties"].get(it).is_some()),
+                ["hostname", "database", "topic"].into_iter().filter(|name| keys["properties"].get(name).is_some()),
             );
             for (key, about) in keys["properties"].as_object().unwrap().iter().filter(|(key, _)| *key != "type") {
-                let given = needed.iter().filter(|it| *it != key).map(|it| format!("  {it}: x\n"));
+                let given = needed.iter().filter(|name| *name != key).map(|name| format!("  {name}: x\n"));
                 let value = about["examples"][0].as_str().unwrap_or("1");
                 let yaml = format!("{block}:\n  type: {kind}\n{}  {key}: {value}\n{other}\n", String::from_iter(given));
                 // The last key to be read is wrong, so that nothing runs.

@@ -6,7 +6,7 @@ use std::process::Stdio;
 use crate::support::{Database, Lake, Reader, assert_mirrors, recopies, wait_until};
 
 #[test]
-fn an_empty_database_is_a_fine_start() {
+fn a_pipeline_can_start_on_an_empty_database() {
     let (database, lake) = (Database::postgres(), Lake::new());
     let running = lake.follow(&database.url(), &[]);
     wait_until("the first checkpoint", || lake.status()["position"].is_string());

@@ -1,4 +1,4 @@
-//! Excluded columns that Postgres keeps from inlet, by grants and by a publication's column list.
+//! Excluded columns that Postgres itself withholds from inlet, through grants or a publication's column list.
 
 use crate::support::{Database, Lake, Outcome, assert_never_diverged, assert_no_secrets};
 
@@ -38,7 +38,7 @@ impl Restricted {
         log.repeated_work()
     }
 
-    /// The lake's table has exactly these columns, with the source's rows.
+    /// Asserts that the lake's table has exactly these columns, with the source's rows.
     #[track_caller]
     fn assert_has(&self, table: &str, columns: &str) {
         let source = self.execute(&format!("SELECT {columns} FROM {table} ORDER BY {columns}"));
@@ -79,7 +79,7 @@ fn grants_on_the_other_columns_are_enough() {
     assert!(!source.recopies(&each("INSERT INTO # VALUES (3, 'SECRET', 3);")));
     let change = "UPDATE # SET n = 1; UPDATE # SET id = 4 WHERE id = 1; DELETE FROM # WHERE id = 2;";
     assert!(
-        !source.recopies(&String::from_iter(["keyed", "bag", "parted", "child"].map(|it| change.replace('#', it))))
+        !source.recopies(&String::from_iter(["keyed", "bag", "parted", "child"].map(|table| change.replace('#', table))))
     );
     assert!(source.recopies("ALTER TABLE bare SET UNLOGGED; UPDATE bare SET n = 7"));
     assert!(!source.recopies("UPDATE bare SET ssn = 'another'"));

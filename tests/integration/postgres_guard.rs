@@ -98,9 +98,10 @@ fn partitions_can_be_updated_whatever_becomes_of_their_identities() {
 }
 
 #[test]
-fn the_guard_works_whatever_the_session_has_set_and_lends_its_rights_to_nobody() {
+fn the_guard_works_under_any_session_settings_and_allows_no_privilege_escalation() {
     let (database, lake) = guarded(&["a", "b", "c", "d"]);
-    // Another event trigger would write to a table that the session can put first in any search path.
+    // This second event trigger records the user of each DDL statement. It would show if the session's own objects,
+    // which come first in its search path, ran with the guard's privileges.
     database.as_administrator(
         "CREATE TABLE audit (who NAME); GRANT ALL ON audit TO PUBLIC;
          CREATE FUNCTION audit() RETURNS event_trigger LANGUAGE plpgsql AS 'BEGIN INSERT INTO public.audit VALUES (current_user); END';
@@ -118,7 +119,7 @@ fn the_guard_works_whatever_the_session_has_set_and_lends_its_rights_to_nobody()
     assert_eq!(database.execute("SELECT DISTINCT who FROM audit"), database.name);
     database.as_administrator("DROP EVENT TRIGGER audit; DROP TABLE audit");
 
-    // This transaction's snapshot is older than the table's entry in the publication.
+    // The session's transaction takes its snapshot before inlet adds the table to the publication.
     database.execute(&swap_key("d"));
     session.execute("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1");
     lake.sync(&database.url(), &[]);
@@ -132,7 +133,7 @@ fn a_migration_does_not_wait_for_another_that_has_the_publication_locked() {
     let [first, second] = [Session::open(&database), Session::open(&database)];
     first.execute(&format!("BEGIN; {}", swap_key("a")));
     second.execute("SET lock_timeout = '1ms'; BEGIN; ALTER TABLE b ADD more INT");
-    // Both limits are shorter than the guard's attempts to get the lock.
+    // Both timeouts are shorter than the time that the guard spends trying to get the lock.
     second.execute("SET statement_timeout = '250ms'; ALTER TABLE b DROP CONSTRAINT b_pkey; RESET statement_timeout");
     second.execute("UPDATE b SET n = 5; DELETE FROM b WHERE id = 1; ALTER TABLE b ADD PRIMARY KEY (code); COMMIT");
     first.execute("COMMIT");

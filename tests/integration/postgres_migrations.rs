@@ -22,25 +22,25 @@ fn is_being_copied(database: &Database) -> bool {
     database.as_administrator(sql) != "0"
 }
 
-/// Runs each migration while a copy of `t` is stuck behind a reader of its rows, which then reads some more. Returns what
-/// the `values` sink has printed.
+/// Runs each migration while the copy of `t` is stalled, because the test has stopped reading the sink's output. The
+/// test reads some more output between migrations. Returns what the `values` sink has printed.
 fn events_through(definition: &str, flags: &[&str], migrations: &[&str]) -> Vec<String> {
     let fill = format!("INSERT INTO t (id, pad) SELECT n, repeat('x', 2000) FROM generate_series(1, {ROWS}) n");
-    let piped =
+    let fixture =
         Piped::new(Database::postgres(), &format!("{definition}; ALTER TABLE t ALTER pad SET STORAGE PLAIN; {fill}"));
-    piped.define("sink: {type: values}");
-    let mut run = piped
+    fixture.define("sink: {type: values}");
+    let mut run = fixture
         .lake
         .command(&[&["run", "p.yaml", "--once"], flags].concat())
         .stdout(Stdio::piped())
         .stderr(Stdio::null())
         .spawn()
         .unwrap();
-    let (mut lines, session) = (BufReader::new(run.stdout.take().unwrap()).lines(), Session::open(&piped.database));
+    let (mut lines, session) = (BufReader::new(run.stdout.take().unwrap()).lines(), Session::open(&fixture.database));
     let mut events = Vec::new();
     for migration in migrations {
         events.extend(lines.by_ref().take(2000).map(Result::unwrap));
-        wait_until("the copy has the table locked", || is_being_copied(&piped.database));
+        wait_until("the copy has the table locked", || is_being_copied(&fixture.database));
         session.execute(migration);
     }
     events.extend(lines.map(Result::unwrap));
@@ -105,7 +105,7 @@ fn a_hidden_column_that_takes_anothers_name_during_a_copy_is_not_read() {
     assert_eq!(last_copy.iter().filter(|event| event.contains("shown")).count(), ROWS);
 }
 
-/// The migration has one partition locked, and then wants the table, which a query of inlet's has locked.
+/// The migration locks one partition, and then needs a lock on the parent table, which a query of inlet's has locked.
 #[test]
 fn a_query_that_waits_for_a_partition_lets_the_migration_finish() {
     let partitions = "PARTITION BY LIST (id); CREATE TABLE t1 PARTITION OF t FOR VALUES IN (1); CREATE TABLE t2 PARTITION OF t DEFAULT";
@@ -148,7 +148,7 @@ fn an_index_build_does_not_wait_for_the_creation_of_the_slot() {
 
 const PLAIN: [&str; 3] = ["keyed", "bag", "bare"];
 const PARTITIONED: [&str; 2] = ["keyed_days", "days"];
-/// In these, `#` is the table, and `?` a number that is used once. A write follows each statement.
+/// In these statements, `#` is the table, and `?` is a unique number. A write follows each statement.
 const PLAIN_MIGRATIONS: [&[&str]; 14] = [
     &["ALTER TABLE # DROP CONSTRAINT IF EXISTS #_pkey", "ALTER TABLE # ADD PRIMARY KEY (id)"],
     &["ALTER TABLE # DROP CONSTRAINT IF EXISTS #_pkey", "ALTER TABLE # ADD PRIMARY KEY (day, id)"],
@@ -225,7 +225,7 @@ fn random_migrations(count: u32) {
         database.execute(&format!("INSERT INTO {table} (n) SELECT generate_series(1, 10000)"));
     }
     install_guard(&database, &lake);
-    // The limit makes the copies long.
+    // The rate limit makes the copies take a long time.
     let mut running = lake.follow(&database.url(), &["--copy-rate", "10000", "--copy-connections", "5"]);
     wait_until("the first checkpoint", || lake.status()["position"].is_string());
     let is_done = AtomicBool::new(false);

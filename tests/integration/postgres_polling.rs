@@ -1,4 +1,5 @@
-//! Postgres tables whose changes the log does not all have: without a replica identity, unlogged, or with children.
+//! Postgres tables whose changes are not all in the log: tables without a replica identity, unlogged tables, and tables
+//! with children.
 
 use crate::support::{Database, Lake, Piped, Reader, Server, assert_mirrors, recopies, wait_until};
 
@@ -10,7 +11,7 @@ fn key_of(lake: &Lake, table: &str) -> String {
 fn a_table_without_a_replica_identity_ends_equal_and_the_remedy_ends_its_polling() {
     let (database, lake) = (Database::postgres(), Lake::new());
     let recopies = |sql: &str| recopies(&lake, &database, sql);
-    let each = |sql: &str| String::from_iter(["bare", "late", "lost", "mute"].map(|it| sql.replace('#', it)));
+    let each = |sql: &str| String::from_iter(["bare", "late", "lost", "mute"].map(|table| sql.replace('#', table)));
     database.execute(
         "CREATE TABLE bare (id INT); CREATE TABLE late (id INT PRIMARY KEY DEFERRABLE);
          CREATE TABLE lost (id INT PRIMARY KEY); CREATE TABLE mute (id INT PRIMARY KEY);",
@@ -114,7 +115,7 @@ fn steady_inserts_cost_no_copy_and_steady_updates_do_not_keep_a_run_from_ending(
 }
 
 #[test]
-fn a_table_that_keeps_changing_rests_between_copies_and_is_shown_as_stale() {
+fn a_table_that_keeps_changing_waits_between_copies_and_is_reported_as_stale() {
     let (database, lake) = (Database::postgres(), Lake::new());
     database.execute(
         "CREATE TABLE t (id INT PRIMARY KEY); CREATE TABLE child (PRIMARY KEY (id)) INHERITS (t);
@@ -135,20 +136,20 @@ fn a_table_that_keeps_changing_rests_between_copies_and_is_shown_as_stale() {
 fn tables_that_routes_merge_become_whole_under_steady_updates() {
     let each = |sql: &str| String::from_iter(["a1", "a2", "b1", "b2"].map(|table| sql.replace('#', table)));
     let tables = each("CREATE TABLE # (n INT); INSERT INTO # VALUES (0);");
-    let piped = Piped::new(Database::postgres(), &(tables + "INSERT INTO a2 SELECT 0 FROM generate_series(1, 30000);"));
-    piped.define(r"route: [{source-table: 'DB.a\d', sink-table: m.a}, {source-table: 'DB.b\d', sink-table: m.b}]");
+    let fixture = Piped::new(Database::postgres(), &(tables + "INSERT INTO a2 SELECT 0 FROM generate_series(1, 30000);"));
+    fixture.define(r"route: [{source-table: 'DB.a\d', sink-table: m.a}, {source-table: 'DB.b\d', sink-table: m.b}]");
     let load =
-        piped.database.load(|_| "UPDATE a1 SET n = n + 1; UPDATE b1 SET n = n + 1; SELECT pg_sleep(0.01);".into());
-    let count = |table: &str| piped.database.execute(&format!("SELECT n FROM {table}")).parse::<u32>().unwrap();
+        fixture.database.load(|_| "UPDATE a1 SET n = n + 1; UPDATE b1 SET n = n + 1; SELECT pg_sleep(0.01);".into());
+    let count = |table: &str| fixture.database.execute(&format!("SELECT n FROM {table}")).parse::<u32>().unwrap();
     for _ in 0..2 {
         let before = count("b1");
-        piped.after("");
-        assert!(piped.lake.sql("SELECT sum(n) FROM m.b").parse::<u32>().unwrap() >= before);
+        fixture.after("");
+        assert!(fixture.lake.sql("SELECT sum(n) FROM m.b").parse::<u32>().unwrap() >= before);
     }
-    let running = piped.lake.start(&["run", "p.yaml", "--checkpoint-interval", "200ms"]);
-    piped.lake.wait_for(&format!("SELECT count(*), sum(n) > {} FROM m.a", count("a1")), "30002,true");
+    let running = fixture.lake.start(&["run", "p.yaml", "--checkpoint-interval", "200ms"]);
+    fixture.lake.wait_for(&format!("SELECT count(*), sum(n) > {} FROM m.a", count("a1")), "30002,true");
     drop(load);
-    piped.lake.wait_for("SELECT sum(n) FROM m.b", &count("b1").to_string());
+    fixture.lake.wait_for("SELECT sum(n) FROM m.b", &count("b1").to_string());
     running.stop();
 }
 

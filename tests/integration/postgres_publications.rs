@@ -1,4 +1,4 @@
-//! Publications that change under a pipeline.
+//! Publications that are altered while a pipeline uses them.
 
 use crate::support::{Database, Lake, Reader, assert_mirrors, wait_until};
 
@@ -11,7 +11,8 @@ fn given(database: &Database, lake: &Lake, clause: &str) -> String {
     url
 }
 
-/// Returns whether that cost a copy.
+/// Runs `sql`, syncs, and compares the lake with the source. Returns whether the run had to repeat work, such as a
+/// copy.
 #[track_caller]
 fn ends_equal(database: &Database, lake: &Lake, url: &str, sql: &str) -> bool {
     database.as_administrator(sql);
@@ -83,7 +84,7 @@ fn a_table_that_is_published_with_its_schema_leaves_no_gap() {
 }
 
 #[test]
-fn inlets_own_publication_is_put_right() {
+fn inlets_own_publication_is_repaired() {
     let (database, lake) = (Database::postgres(), Lake::new());
     database.execute("CREATE TABLE t (id INT PRIMARY KEY, n INT); INSERT INTO t VALUES (1, 0);");
     lake.sync(&database.url(), &[]);

@@ -21,7 +21,7 @@ fn every_compression_of_pulsars_own_client_is_read_and_then_acknowledged() {
     let codecs = "SELECT codec, count(*), sum(n) FROM default.packed GROUP BY codec ORDER BY codec";
     assert_eq!(
         lake.sql(codecs),
-        ["LZ4", "NONE", "SNAPPY", "ZLIB", "ZSTD"].map(|it| format!("{it},200,10100")).join(" ")
+        ["LZ4", "NONE", "SNAPPY", "ZLIB", "ZSTD"].map(|codec| format!("{codec},200,10100")).join(" ")
     );
     let places =
         "SELECT count(DISTINCT _partition || '/' || _offset), count(DISTINCT _partition), bool_or(_offset LIKE '%:1')";
@@ -44,7 +44,7 @@ fn a_subscription_that_has_moved_on_loses_nothing_that_the_broker_keeps() {
         pulsar.admin(method, path, "");
         lake.sync(&url, &[]);
     }
-    // An unload ends a ledger, and the skip then leaves the subscription at the start of the next.
+    // Unloading the topic closes its ledger. `skip_all` then leaves the subscription at the start of the next ledger.
     send("kept", &[-1]);
     pulsar.admin(Method::PUT, "kept/unload", "");
     pulsar.admin(Method::POST, "kept/subscription/lake/skip_all", "");

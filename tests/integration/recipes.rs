@@ -60,7 +60,7 @@ fn yesterdays_state_by_tag() {
     follow_page("stock");
 }
 
-/// Manifests are compressed, so the page's `grep` does not see into them.
+/// Manifests are compressed, so the `grep` on the recipe's page cannot search them.
 #[test]
 fn erasing_a_person_leaves_nothing_in_the_manifests_either() {
     let (lake, mut values) = (follow_page("members"), String::new());

@@ -30,39 +30,39 @@ fn by_default_they_are_followed_and_a_tag_keeps_every_row() {
         (Database::mysql(), "changelog-producer: lookup"),
         (Database::postgres(), "deletion-vectors.enabled: true"),
     ] {
-        let piped = Piped::new(database, TABLES);
-        let [emptied, dropped] = ["emptied", "dropped"].map(|table| piped.database.lake_table(table));
-        piped
+        let fixture = Piped::new(database, TABLES);
+        let [emptied, dropped] = ["emptied", "dropped"].map(|table| fixture.database.lake_table(table));
+        fixture
             .define(&format!("sink: {{type: paimon, catalog.properties.warehouse: lake, table.properties.{options}}}"));
-        piped.after("");
-        piped.after(
+        fixture.after("");
+        fixture.after(
             "INSERT INTO emptied VALUES (3); TRUNCATE emptied; INSERT INTO emptied VALUES (4); TRUNCATE emptied;
              INSERT INTO emptied VALUES (5); DROP TABLE dropped;",
         );
-        assert_eq!(piped.rows("DB.emptied"), "5");
-        assert_eq!(piped.lake.status()["tables"][0]["state"], "dropped");
-        assert!(piped.lake.run(&["verify", "p.yaml"]).succeeded().stdout.contains("emptied: equal, 1 row"));
+        assert_eq!(fixture.rows("DB.emptied"), "5");
+        assert_eq!(fixture.lake.status()["tables"][0]["state"], "dropped");
+        assert!(fixture.lake.run(&["verify", "p.yaml"]).succeeded().stdout.contains("emptied: equal, 1 row"));
 
-        piped.after("CREATE TABLE dropped (id INT PRIMARY KEY); INSERT INTO dropped VALUES (7);");
-        piped.lake.table("expire --keep 1 --older-than 0s");
-        piped.lake.table("clean --older-than 0s");
-        piped.lake.table("fsck");
-        assert_eq!([kept(&piped.lake, &emptied), kept(&piped.lake, &dropped)], [vec!["1 2 3", "4"], vec!["1 2"]]);
+        fixture.after("CREATE TABLE dropped (id INT PRIMARY KEY); INSERT INTO dropped VALUES (7);");
+        fixture.lake.table("expire --keep 1 --older-than 0s");
+        fixture.lake.table("clean --older-than 0s");
+        fixture.lake.table("fsck");
+        assert_eq!([kept(&fixture.lake, &emptied), kept(&fixture.lake, &dropped)], [vec!["1 2 3", "4"], vec!["1 2"]]);
     }
 }
 
 #[test]
 fn a_table_that_is_dropped_and_created_again_within_a_checkpoint_keeps_its_rows_in_a_tag() {
-    // Postgres's log is read with today's catalog, which no longer knows the table that the third row went to.
+    // inlet reads Postgres's log with the current catalog, which no longer has the table that received the third row.
     for (database, ids) in [(Database::mysql(), "1 2 3"), (Database::postgres(), "1 2")] {
-        let piped = Piped::new(database, TABLES);
-        piped.define("").after("");
-        piped.after(
+        let fixture = Piped::new(database, TABLES);
+        fixture.define("").after("");
+        fixture.after(
             "INSERT INTO dropped VALUES (3); DROP TABLE dropped;
              CREATE TABLE dropped (id INT PRIMARY KEY, n INT); INSERT INTO dropped VALUES (9, 9);",
         );
-        assert_eq!(piped.rows("DB.dropped"), "9,9");
-        assert_eq!(kept(&piped.lake, &piped.database.lake_table("dropped")), [ids]);
+        assert_eq!(fixture.rows("DB.dropped"), "9,9");
+        assert_eq!(kept(&fixture.lake, &fixture.database.lake_table("dropped")), [ids]);
     }
 }
 
@@ -82,19 +82,19 @@ sink: {type: paimon, catalog.properties.warehouse: lake}",
 
 #[test]
 fn the_rows_of_a_truncated_shard_stay_in_a_tag() {
-    let piped = Piped::new(Database::mysql(), &TABLES.replace("dropped VALUES (1), (2)", "dropped VALUES (3)"));
-    piped.define(r"route: [{source-table: 'DB.\.*', sink-table: m.t}]").after("");
-    piped.after("TRUNCATE emptied;");
-    assert_eq!((piped.rows("m.t"), kept(&piped.lake, "m.t")), ("3".into(), vec!["1 2 3".into()]));
+    let fixture = Piped::new(Database::mysql(), &TABLES.replace("dropped VALUES (1), (2)", "dropped VALUES (3)"));
+    fixture.define(r"route: [{source-table: 'DB.\.*', sink-table: m.t}]").after("");
+    fixture.after("TRUNCATE emptied;");
+    assert_eq!((fixture.rows("m.t"), kept(&fixture.lake, "m.t")), ("3".into(), vec!["1 2 3".into()]));
 }
 
 #[test]
 fn lenient_keeps_the_rows_and_verify_counts_them() {
-    let piped = Piped::new(Database::mysql(), TABLES);
-    piped.define("pipeline: {schema.change.behavior: lenient}").after("");
-    piped.after("TRUNCATE emptied; INSERT INTO emptied VALUES (2), (3); DROP TABLE dropped;");
-    assert_eq!([piped.rows("DB.emptied"), piped.rows("DB.dropped")], ["1 2 3", "1 2"]);
-    let report = piped.lake.run(&["verify", "p.yaml"]).succeeded().stdout;
+    let fixture = Piped::new(Database::mysql(), TABLES);
+    fixture.define("pipeline: {schema.change.behavior: lenient}").after("");
+    fixture.after("TRUNCATE emptied; INSERT INTO emptied VALUES (2), (3); DROP TABLE dropped;");
+    assert_eq!([fixture.rows("DB.emptied"), fixture.rows("DB.dropped")], ["1 2 3", "1 2"]);
+    let report = fixture.lake.run(&["verify", "p.yaml"]).succeeded().stdout;
     assert!(report.contains("emptied: matches the source in 2 rows, and has kept 1 row that"), "{report}");
     assert!(report.contains("dropped: matches the source in 0 rows, and has kept 2 rows that"), "{report}");
     assert!(!report.contains("equal"), "{report}");
@@ -103,34 +103,34 @@ fn lenient_keeps_the_rows_and_verify_counts_them() {
 #[test]
 fn by_default_a_column_has_the_sources_values_under_its_present_name() {
     for database in [Database::mysql(), Database::postgres()] {
-        let piped = Piped::new(
+        let fixture = Piped::new(
             database,
             "CREATE TABLE t (id INT PRIMARY KEY, a INT, b INT); INSERT INTO t VALUES (1, 10, 20);",
         );
-        piped.define("").after("");
-        piped.after("ALTER TABLE t RENAME COLUMN a TO c; ALTER TABLE t DROP COLUMN b;");
+        fixture.define("").after("");
+        fixture.after("ALTER TABLE t RENAME COLUMN a TO c; ALTER TABLE t DROP COLUMN b;");
         assert_eq!(
-            (piped.types("DB.t"), piped.rows("DB.t")),
+            (fixture.types("DB.t"), fixture.rows("DB.t")),
             ("id INT, a INT, b INT, c INT".into(), "1,10,20,10".into())
         );
-        piped.after("UPDATE t SET c = 11;");
-        piped.after("ALTER TABLE t RENAME COLUMN c TO a;");
-        piped.after("ALTER TABLE t ADD c INT;");
-        assert_eq!(piped.rows("DB.t"), "1,11,,");
-        piped.lake.run(&["verify", "p.yaml"]).succeeded();
+        fixture.after("UPDATE t SET c = 11;");
+        fixture.after("ALTER TABLE t RENAME COLUMN c TO a;");
+        fixture.after("ALTER TABLE t ADD c INT;");
+        assert_eq!(fixture.rows("DB.t"), "1,11,,");
+        fixture.lake.run(&["verify", "p.yaml"]).succeeded();
     }
 }
 
 #[test]
 fn a_column_that_one_shard_renames_has_that_shards_values() {
-    let piped = Piped::new(
+    let fixture = Piped::new(
         Database::mysql(),
         "CREATE TABLE t1 (id INT PRIMARY KEY, a INT); CREATE TABLE t2 LIKE t1;
          INSERT INTO t1 VALUES (1, 10); INSERT INTO t2 VALUES (2, 20);",
     );
-    piped.define(r"route: [{source-table: 'DB.t\d', sink-table: m.t}]").after("");
-    piped.after("ALTER TABLE t1 RENAME COLUMN a TO b;");
-    assert_eq!(piped.rows("m.t"), "1,,10 2,20,");
+    fixture.define(r"route: [{source-table: 'DB.t\d', sink-table: m.t}]").after("");
+    fixture.after("ALTER TABLE t1 RENAME COLUMN a TO b;");
+    assert_eq!(fixture.rows("m.t"), "1,,10 2,20,");
 }
 
 #[test]

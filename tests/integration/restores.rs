@@ -14,10 +14,11 @@ const NEWER: &str = "INSERT INTO t VALUES (2); CREATE TABLE newer (id INT PRIMAR
 
 fn rescue_tags(lake: &Lake, table: &str) -> Value {
     let status = lake.status();
-    status["tables"].as_array().unwrap().iter().find(|it| it["name"] == table).unwrap()["rescue_tags"].clone()
+    status["tables"].as_array().unwrap().iter().find(|entry| entry["name"] == table).unwrap()["rescue_tags"].clone()
 }
 
-/// The tables `t` and `newer` have a tag each with their rows from before the restore. Returns that of `t`.
+/// Asserts that the tables `t` and `newer` each have a tag with their rows from before the restore. Returns the tag of
+/// `t`.
 #[track_caller]
 fn assert_rescued(lake: &Lake, database: &str, column: &str) -> String {
     for command in ["compact", "expire --keep 1 --older-than 0s", "clean --older-than 0s"] {
@@ -71,7 +72,7 @@ fn mongodb_from_its_files() {
         database.server.run("admin", doc! {"fsync": 1});
         database.server.process.restart(between);
         let hello = || block_on(database.server.client.database("admin").run_command(doc! {"hello": 1}));
-        wait_until("MongoDB has a primary", || hello().is_ok_and(|it| it.get_bool("isWritablePrimary").unwrap()));
+        wait_until("MongoDB has a primary", || hello().is_ok_and(|reply| reply.get_bool("isWritablePrimary").unwrap()));
     };
     database.insert("t", [doc! {"_id": 1, "id": 1}]);
     lake.sync(&database.url(), &[]);
@@ -99,7 +100,7 @@ fn postgres_from_a_dump_and_status_names_the_tag_until_it_is_deleted() {
     let (database, lake) = (Database::postgres(), Lake::new());
     database.execute(&format!("{OLDER}{NEWER}"));
     lake.sync(&database.url(), &[]);
-    // Dropping the database takes its slots along.
+    // Dropping the database also drops its slots.
     database.server.execute(&format!("DROP DATABASE {0};\nCREATE DATABASE {0} OWNER {0};", database.name));
     database.execute(OLDER);
     lake.sync(&database.url(), &[]);

@@ -14,21 +14,21 @@ const EVOLVE: &str = "pipeline: {schema.change.behavior: evolve}";
 
 #[test]
 fn truncating_dropping_or_copying_one_shard_leaves_the_others() {
-    let piped = Piped::new(Database::mysql(), SHARDS);
-    piped.define(&format!("{MERGE}\n{EVOLVE}")).after("");
-    piped.after("TRUNCATE t1; INSERT INTO t1 VALUES (5, 5); UPDATE t2 SET n = 0 WHERE id = 3;");
-    assert_eq!(piped.rows("m.t"), "3,0 4,4 5,5");
-    piped.after("ALTER TABLE t2 ADD d INT DEFAULT 7; ALTER TABLE t1 DROP n;");
-    assert_eq!(piped.rows("m.t"), "3,0,7 4,4,7 5,,");
-    let log = piped.after("CREATE TABLE t3 LIKE t2; INSERT INTO t3 VALUES (6, 6, 6);");
+    let fixture = Piped::new(Database::mysql(), SHARDS);
+    fixture.define(&format!("{MERGE}\n{EVOLVE}")).after("");
+    fixture.after("TRUNCATE t1; INSERT INTO t1 VALUES (5, 5); UPDATE t2 SET n = 0 WHERE id = 3;");
+    assert_eq!(fixture.rows("m.t"), "3,0 4,4 5,5");
+    fixture.after("ALTER TABLE t2 ADD d INT DEFAULT 7; ALTER TABLE t1 DROP n;");
+    assert_eq!(fixture.rows("m.t"), "3,0,7 4,4,7 5,,");
+    let log = fixture.after("CREATE TABLE t3 LIKE t2; INSERT INTO t3 VALUES (6, 6, 6);");
     assert!(!log.repeated_work(), "{log}");
-    piped.after("DROP TABLE t2;");
-    assert_eq!(piped.rows("m.t"), "5,, 6,6,6");
-    piped.lake.run(&["recopy", "lake", "m.t"]).succeeded();
-    let log = piped.after("");
+    fixture.after("DROP TABLE t2;");
+    assert_eq!(fixture.rows("m.t"), "5,, 6,6,6");
+    fixture.lake.run(&["recopy", "lake", "m.t"]).succeeded();
+    let log = fixture.after("");
     assert_eq!(log.recopy_reasons().filter(|reason| reason.contains("`inlet recopy` has asked")).count(), 2, "{log}");
-    assert_eq!(piped.rows("m.t"), "5,, 6,6,6");
-    let staged = piped.lake.folder.path().join("lake/_inlet").join(&piped.database.name);
+    assert_eq!(fixture.rows("m.t"), "5,, 6,6,6");
+    let staged = fixture.lake.folder.path().join("lake/_inlet").join(&fixture.database.name);
     let files =
         crate::support::output_of(std::process::Command::new("find").arg(staged).args(["-name", "*.parquet"]), "");
     assert_eq!(files, "");
@@ -36,40 +36,40 @@ fn truncating_dropping_or_copying_one_shard_leaves_the_others() {
 
 #[test]
 fn lenient_keeps_a_lost_shards_rows_through_a_new_copy_of_another() {
-    let piped = Piped::new(Database::mysql(), SHARDS);
-    piped.define(&format!("{MERGE}\npipeline: {{schema.change.behavior: lenient}}")).after("");
-    piped.after("DROP TABLE t1;");
-    let log = piped.after("ALTER TABLE t2 MODIFY n VARCHAR(5); UPDATE t2 SET n = 'x' WHERE id = 3;");
+    let fixture = Piped::new(Database::mysql(), SHARDS);
+    fixture.define(&format!("{MERGE}\npipeline: {{schema.change.behavior: lenient}}")).after("");
+    fixture.after("DROP TABLE t1;");
+    let log = fixture.after("ALTER TABLE t2 MODIFY n VARCHAR(5); UPDATE t2 SET n = 'x' WHERE id = 3;");
     assert!(log.warned_of("laid over"), "{log}");
-    assert_eq!(piped.rows("m.t"), "1,1 2,2 3,x 4,4");
-    piped.lake.run(&["recopy", "lake", "m.t"]).succeeded();
-    piped.after("");
-    assert_eq!(piped.rows("m.t"), "3,x 4,4");
+    assert_eq!(fixture.rows("m.t"), "1,1 2,2 3,x 4,4");
+    fixture.lake.run(&["recopy", "lake", "m.t"]).succeeded();
+    fixture.after("");
+    assert_eq!(fixture.rows("m.t"), "3,x 4,4");
 }
 
 #[test]
 fn verify_counts_the_rows_that_another_shard_shadows() {
-    let piped = Piped::new(Database::mysql(), &SHARDS.replace("(3, 3)", "(2, 3)"));
-    piped.define(MERGE).after("");
-    let report = piped.lake.run(&["verify", "p.yaml"]).succeeded().stdout;
+    let fixture = Piped::new(Database::mysql(), &SHARDS.replace("(3, 3)", "(2, 3)"));
+    fixture.define(MERGE).after("");
+    let report = fixture.lake.run(&["verify", "p.yaml"]).succeeded().stdout;
     assert!(report.contains("m.t: matches the source in 3 rows, and lacks 1 row whose key another"), "{report}");
 }
 
 #[test]
 fn shards_with_different_keys_are_refused() {
-    let piped =
+    let fixture =
         Piped::new(Database::postgres(), "CREATE TABLE t1 (a int PRIMARY KEY); CREATE TABLE t2 (b int PRIMARY KEY);");
-    piped.define(MERGE).try_run(&[]).failed(1, "the key of public.t2 is (b), and that of m.t", "primary-keys");
-    assert!(!piped.lake.folder.path().join("lake/m.db").exists());
+    fixture.define(MERGE).try_run(&[]).failed(1, "the key of public.t2 is (b), and that of m.t", "primary-keys");
+    assert!(!fixture.lake.folder.path().join("lake/m.db").exists());
 }
 
 #[test]
 fn a_stream_gets_every_shard_and_is_emptied_only_to_be_sent_whole() {
-    let piped = Piped::new(Database::mysql(), SHARDS);
-    piped.define(&format!("{MERGE}\n{EVOLVE}\nsink: {{type: values}}"));
+    let fixture = Piped::new(Database::mysql(), SHARDS);
+    fixture.define(&format!("{MERGE}\n{EVOLVE}\nsink: {{type: values}}"));
     let events = |sql: &str| {
-        piped.database.execute(sql);
-        let printed = piped.try_run(&[]).succeeded().stdout;
+        fixture.database.execute(sql);
+        let printed = fixture.try_run(&[]).succeeded().stdout;
         (printed.matches("Truncate").count(), printed.rsplit("Truncate").next().unwrap().matches("op=INSERT").count())
     };
     assert_eq!(events(""), (0, 4));
@@ -77,7 +77,7 @@ fn a_stream_gets_every_shard_and_is_emptied_only_to_be_sent_whole() {
     assert_eq!(events("TRUNCATE t1;"), (1, 3));
 }
 
-/// Totals show any change that is lost or comes twice.
+/// The totals reveal any change that is lost or applied twice.
 fn shards_and_totals_survive_kills(database: Database, seed: u64) {
     let (mut random, is_postgres) = (StdRng::seed_from_u64(seed), database.is_postgres());
     let create = |shard: u32| {
@@ -87,20 +87,20 @@ fn shards_and_totals_survive_kills(database: Database, seed: u64) {
             "BEGIN; CREATE TABLE t{shard} (id INT PRIMARY KEY, g INT, n INT); {identity} INSERT INTO t{shard} VALUES {rows}; COMMIT;"
         )
     };
-    let piped = Piped::new(database, &(create(0) + &create(1)));
-    piped.define(&format!(
+    let fixture = Piped::new(database, &(create(0) + &create(1)));
+    fixture.define(&format!(
         r"  scan.incremental.snapshot.chunk.size: 40
 transform: [{{source-table: 'DB.t\d', projection: 'id, g, n * 2 AS n', filter: n % 5 <> 0, primary-keys: 'g, id'}}]
 route: [{{source-table: 'DB.t\d', sink-table: m.t}}]
 {EVOLVE}"
     ));
-    let rows = std::fs::read_to_string(piped.lake.folder.path().join("p.yaml")).unwrap();
+    let rows = std::fs::read_to_string(fixture.lake.folder.path().join("p.yaml")).unwrap();
     let totals = rows.replace("'id, g, n * 2 AS n'", "'g, n * 2 AS n'").replace("m.t", "m.totals").replace(
         "primary-keys: 'g, id'",
         "primary-keys: g, table-options: 'merge-engine=aggregation,fields.n.aggregate-function=sum'",
     );
-    piped.lake.write("totals.yaml", &totals.replace("pipeline: {", "pipeline: {name: totals, "));
-    let load = piped.database.load(|round| {
+    fixture.lake.write("totals.yaml", &totals.replace("pipeline: {", "pipeline: {name: totals, "));
+    let load = fixture.database.load(|round| {
         let (shard, id) = (round % 2, round * 37 % 300 * 3 + round % 2);
         match round % 5 {
             0 => format!("DELETE FROM t{shard} WHERE id = {id};"),
@@ -111,21 +111,21 @@ route: [{{source-table: 'DB.t\d', sink-table: m.t}}]
     for round in 0..6 {
         let flags = ["--checkpoint-interval", "100ms", "--copy-rate", "600"];
         let mut running =
-            ["p.yaml", "totals.yaml"].map(|file| piped.lake.start(&[&["run", file], &flags[..]].concat()));
+            ["p.yaml", "totals.yaml"].map(|file| fixture.lake.start(&[&["run", file], &flags[..]].concat()));
         match round {
-            2 => drop(piped.database.execute(&create(2))),
-            4 => drop(piped.database.execute("TRUNCATE TABLE t1;")),
+            2 => drop(fixture.database.execute(&create(2))),
+            4 => drop(fixture.database.execute("TRUNCATE TABLE t1;")),
             _ => {}
         }
         std::thread::sleep(Duration::from_millis(random.random_range(200..1400)));
-        running.iter_mut().for_each(|it| it.assert_running());
+        running.iter_mut().for_each(|process| process.assert_running());
     }
     drop(load);
-    piped.after("");
-    piped.lake.run(&["run", "totals.yaml", "--once"]).succeeded();
+    fixture.after("");
+    fixture.lake.run(&["run", "totals.yaml", "--once"]).succeeded();
     let all = "(SELECT * FROM t0 UNION ALL SELECT * FROM t1 UNION ALL SELECT * FROM t2) t WHERE n % 5 <> 0";
-    assert_eq!(piped.rows("m.t"), piped.source_rows(&format!("SELECT id, g, n * 2 FROM {all}")));
-    assert_eq!(piped.rows("m.totals"), piped.source_rows(&format!("SELECT g, sum(n * 2) FROM {all} GROUP BY 1")));
+    assert_eq!(fixture.rows("m.t"), fixture.source_rows(&format!("SELECT id, g, n * 2 FROM {all}")));
+    assert_eq!(fixture.rows("m.totals"), fixture.source_rows(&format!("SELECT g, sum(n * 2) FROM {all} GROUP BY 1")));
 }
 
 #[test]

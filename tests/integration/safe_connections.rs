@@ -1,5 +1,5 @@
-//! No password travels in the clear, no certificate of another host is accepted, and nothing is served to strangers,
-//! unless the user asks for that by name.
+//! Unless the user explicitly allows it, inlet sends no password in clear text, accepts no certificate of another host,
+//! and serves nothing to unauthenticated remote clients.
 
 use std::io::{BufRead, BufReader, Write};
 use std::net::{TcpListener, TcpStream};
@@ -10,7 +10,7 @@ use serde_json::json;
 
 use crate::support::{Database, Kafka, Lake, MongoDatabase, PASSWORD, Pulsar, Recorder, Server, catalog_url};
 
-/// It leads to 127.0.0.1. inlet does not know this spelling as loopback, and so treats it as another machine.
+/// This address resolves to 127.0.0.1. inlet does not recognize it as loopback, and so treats it as another machine.
 const SEEMINGLY_REMOTE: &str = "127.1";
 
 #[test]
@@ -41,7 +41,7 @@ fn a_kafka_password_goes_over_tls_unless_plain_text_is_named() {
     assert!(recorder.has_seen(PASSWORD));
     assert_eq!((lake.sql("SELECT id FROM default.logins").as_str(), kafka.messages("sent", 1).len()), ("1", 1));
 
-    // With TLS, the system's authorities decide.
+    // With TLS, the certificate is checked against the system's certificate authorities.
     let secure = format!("kafka://inlet:{PASSWORD}@localhost:{}/logins", kafka.secure_port);
     lake.try_sync(&secure, &[]).failed(1, "certificate verify failed", "`ssl.`");
     lake.environment.push(("SSL_CERT_FILE", kafka.process.folder.join("ca.pem").display().to_string()));
@@ -74,7 +74,7 @@ fn the_systems_authorities_vouch_only_for_the_host_that_they_name() {
 }
 
 #[test]
-fn postgres_gets_a_password_without_tls_only_on_loopback_or_by_name() {
+fn postgres_gets_a_password_without_tls_only_on_loopback_or_on_request() {
     let server = Server::postgres(&["--wal_level=logical", "--ssl=off"]);
     let access = "host all admin 127.0.0.1/32 trust\nhost all all 127.0.0.1/32 password\n";
     std::fs::write(server.file("data/pg_hba.conf"), access).unwrap();
@@ -94,16 +94,16 @@ fn postgres_gets_a_password_without_tls_only_on_loopback_or_by_name() {
 }
 
 #[test]
-fn mongodbs_plain_mechanism_needs_a_word_on_tls() {
+fn mongodbs_plain_mechanism_needs_an_explicit_tls_setting() {
     let (database, lake) = (MongoDatabase::shared(), Lake::new());
     let url = format!("{}?authMechanism=PLAIN&authSource=$external", database.url());
     lake.try_sync(&url, &[]).failed(2, "in the clear", "tls=false");
-    // The server is asked, and has no LDAP.
+    // Now inlet does try to log in, which fails because the server has no LDAP.
     lake.try_sync(&format!("{url}&tls=false"), &[]).failed(1, "PLAIN", "");
 }
 
 #[test]
-fn a_pulsar_token_leaves_the_machine_without_tls_only_by_name() {
+fn a_pulsar_token_leaves_the_machine_without_tls_only_on_request() {
     let (pulsar, lake) = (Pulsar::shared(), Lake::new());
     pulsar.send("tokens", [(None, json!({"id": 1}).to_string())]);
     let recorder = Recorder::before(pulsar.port);
@@ -115,7 +115,7 @@ fn a_pulsar_token_leaves_the_machine_without_tls_only_by_name() {
     assert_eq!(lake.sql("SELECT id FROM default.tokens"), "1");
 }
 
-/// Gives every request this answer. Returns the port, and the count of requests.
+/// Starts a server that gives every request this answer. Returns its port, and a counter of the requests.
 fn answer_with(answer: String) -> (u16, Arc<AtomicUsize>) {
     let (listener, requests) = (TcpListener::bind("127.0.0.1:0").unwrap(), Arc::new(AtomicUsize::new(0)));
     let (port, count) = (listener.local_addr().unwrap().port(), requests.clone());
@@ -159,7 +159,7 @@ fn an_address_beyond_loopback_is_refused_without_a_token() {
     assert!(!std::path::Path::new(&lake.warehouse).exists());
 }
 
-/// The status of a request to `url` that names another host, as one from a browser does after DNS rebinding.
+/// Returns the HTTP status of a request to `url` with another `Host` header, as a browser sends after DNS rebinding.
 fn status_under_name(url: &str, path: &str, host: &str, token: &str) -> u16 {
     let mut socket = TcpStream::connect(url.trim_start_matches("http://")).unwrap();
     write!(socket, "GET {path} HTTP/1.1\r\nHost: {host}\r\nAuthorization: Bearer {token}\r\n\r\n").unwrap();
@@ -167,7 +167,7 @@ fn status_under_name(url: &str, path: &str, host: &str, token: &str) -> u16 {
 }
 
 #[test]
-fn loopback_answers_a_foreign_name_only_with_a_token_or_by_name() {
+fn loopback_answers_a_foreign_host_name_only_with_a_token_or_on_request() {
     let mut lake = Lake::new();
     lake.append("in.jsonl", [json!({"id": 1})]);
     let statuses = |lake: &Lake, flags: &[&str], host: &str, token: &str| {

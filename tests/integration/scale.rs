@@ -21,7 +21,7 @@ fn all_servers() -> [Database; 3] {
     [Database::postgres(), Database::mysql(), Database::mariadb()]
 }
 
-/// Five million rows of a text and a number, in no order of the text.
+/// Inserts five million rows with a text and a number. The rows are not sorted by the text.
 fn insert_five_million(database: &Database) {
     database.execute(
         "CREATE VIEW s AS WITH RECURSIVE r (i) AS (SELECT 0 UNION ALL SELECT i + 1 FROM r WHERE i < 999) SELECT i FROM r;
@@ -34,7 +34,7 @@ fn insert_five_million(database: &Database) {
 fn a_huge_transaction_spills_and_appears_all_at_once() {
     for database in all_servers() {
         let (lake, table) = (Lake::new(), database.lake_table("t"));
-        // Scattered keys make the spilled files overlap, but InnoDB would take many minutes over them.
+        // Scattered keys make the spilled files overlap, but InnoDB would take many minutes to insert them.
         let key = if database.is_postgres() { "id" } else { "n" };
         database.execute(&format!("CREATE TABLE t (id CHAR(32), n INT, PRIMARY KEY ({key}));"));
         lake.sync(&database.url(), &[]);

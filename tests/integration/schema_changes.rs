@@ -1,4 +1,5 @@
-//! A change of the schema is derived where that is certain, and copied otherwise.
+//! inlet applies a schema change directly if its effect on existing rows is certain, and copies the table again
+//! otherwise.
 
 use crate::support::{Database, Lake, Reader, assert_filtered_equal, assert_mirrors, recopies};
 
@@ -88,7 +89,7 @@ fn mysql_partitions_and_online_schema_changes() {
         assert!(!recopies(
             "ALTER TABLE t REMOVE PARTITIONING; CREATE PROCEDURE p() DROP TABLE t; CREATE VIEW v AS SELECT * FROM t; ANALYZE TABLE t;"
         ));
-        // As pt-online-schema-change does it.
+        // These are the steps that pt-online-schema-change takes.
         assert!(recopies(
             "CREATE TABLE _t_new LIKE t; ALTER TABLE _t_new ADD n INT DEFAULT 4;
              CREATE TRIGGER pt_ins AFTER INSERT ON t FOR EACH ROW REPLACE INTO _t_new (id) VALUES (NEW.id); INSERT INTO t VALUES (5);

@@ -7,7 +7,8 @@ use crate::support::{Database, Kafka, Lake, Mongo, MongoDatabase, Pulsar, Server
 
 const NAME: [&str; 2] = ["--name", "shop"];
 
-/// `add` gives the first source its second row.
+/// Asserts that `second` is refused under the name of the pipeline that reads `first`. `add` inserts a second row into
+/// `first`.
 fn assert_refused(first: &str, second: &str, table: &str, add: impl FnOnce()) {
     let (lake, count) = (Lake::new(), format!("SELECT count(*) FROM {table}"));
     let is_refused = || {

@@ -24,7 +24,7 @@ fn another_programs_slot_is_replaced_only_with_take_over() {
         lake.try_sync(&url, &[]).failed(1, "did not create it", "--take-over");
         assert_eq!((database.slots(), database.footprint()), (before.clone(), [1, 0, 0]));
 
-        // Naming the slot later, in a run or in `teardown`, gives no right to it either.
+        // Naming the slot later, in a run or in `teardown`, does not make the pipeline its owner either.
         lake.sync(&database.url(), &[]);
         lake.try_sync(&url, &[]).failed(1, "did not create it", "?slot=NAME");
         lake.tear_down(&url, &[]).succeeded();
@@ -50,7 +50,7 @@ fn a_slot_of_another_database_is_never_taken() {
 }
 
 #[test]
-fn a_named_slot_that_was_lost_is_made_anew_unless_someone_else_has_done_so() {
+fn a_lost_named_slot_is_recreated_unless_someone_else_has_done_so() {
     let (database, lake) = (Database::postgres().with_one_row(), Lake::new());
     let url = format!("{}?slot={}", database.url(), database.name);
     let lose = |id: u32| {
@@ -93,19 +93,19 @@ fn a_named_slot_from_a_start_that_was_killed_is_still_the_pipelines() {
 
 #[test]
 fn an_adopted_slot_is_read_and_not_dropped() {
-    let piped = Piped::new(Database::postgres().with_one_row(), "CREATE PUBLICATION dbz_publication FOR TABLE t");
-    let (database, lake) = (&piped.database, &piped.lake);
+    let fixture = Piped::new(Database::postgres().with_one_row(), "CREATE PUBLICATION dbz_publication FOR TABLE t");
+    let (database, lake) = (&fixture.database, &fixture.lake);
     create_slot(database, "pgoutput");
-    let define = |mode: &str| piped.define(&format!("  slot.name: {}\n  scan.startup.mode: {mode}", database.name));
+    let define = |mode: &str| fixture.define(&format!("  slot.name: {}\n  scan.startup.mode: {mode}", database.name));
     define("committed-offset").after("INSERT INTO t VALUES (2)");
     let theirs = database.slots();
 
     database.execute("ALTER PUBLICATION dbz_publication SET (publish_via_partition_root = true)");
-    piped.try_run(&[]).failed(1, "did not create it", "--take-over");
+    fixture.try_run(&[]).failed(1, "did not create it", "--take-over");
     lake.run(&["teardown", "p.yaml"]).succeeded();
     define("snapshot").after("INSERT INTO t VALUES (3)");
     assert_eq!((database.slots(), database.footprint()), (theirs, [1, 1, 0]));
-    assert_eq!(piped.rows("public.t"), "1 2 3");
+    assert_eq!(fixture.rows("public.t"), "1 2 3");
 }
 
 #[test]
@@ -146,7 +146,7 @@ fn what_a_deleted_lake_has_left_is_found_and_removed() {
         let report = deleted.check(&database.url(), &[]).succeeded().stdout;
         assert!(report.contains(&format!("{orphan}, which holds ")), "{report}");
         assert!(live.iter().all(|name| !report.contains(name)), "{report}");
-        // Only the user can know that the warehouse is not merely unmounted.
+        // The slot stays, because only the user can know whether the warehouse was deleted or is merely unmounted.
         stopped.tear_down(&database.url(), &["--orphans"]).succeeded();
         assert!(database.slot_names().contains(&orphan));
         deleted.tear_down(&url, &[]).succeeded();
@@ -179,23 +179,23 @@ fn a_slot_that_names_no_warehouse_is_removed_only_by_its_name() {
 
 #[test]
 fn a_refused_run_leaves_nothing_and_can_be_corrected() {
-    let piped = Piped::new(Database::postgres().with_one_row(), "");
-    let (database, lake) = (&piped.database, &piped.lake);
+    let fixture = Piped::new(Database::postgres().with_one_row(), "");
+    let (database, lake) = (&fixture.database, &fixture.lake);
     // A superuser gets the event trigger too.
     database.as_administrator(&format!("ALTER ROLE {} SUPERUSER", database.name));
     let is_refused = |flags: &[&str]| {
-        let outcome = piped.try_run(flags);
+        let outcome = fixture.try_run(flags);
         assert!(matches!(outcome.code, Some(1 | 2)), "{}", outcome.stderr);
         assert_eq!(database.footprint(), [0, 0, 0], "{flags:?}");
     };
-    piped.define("");
+    fixture.define("");
     is_refused(&["--set", "bucket-key=absent", "--set", "bucket=2"]);
-    piped.define("check:\n  - {name: large, source-table: public.t, condition: id > 5}");
+    fixture.define("check:\n  - {name: large, source-table: public.t, condition: id > 5}");
     is_refused(&[]);
-    piped.define("").after("INSERT INTO t VALUES (2)");
-    assert_eq!(piped.rows("public.t"), "1 2");
+    fixture.define("").after("INSERT INTO t VALUES (2)");
+    assert_eq!(fixture.rows("public.t"), "1 2");
 
-    // A second pipeline for the same table, and a later run that has had to make a new slot.
+    // Two more refused runs: a second pipeline for the same table, and a later run that has had to create a new slot.
     lake.run(&["teardown", "p.yaml"]).succeeded();
     is_refused(&["--name", "rival"]);
     database.as_administrator(&format!(

@@ -1,4 +1,4 @@
-//! Half an hour of mixed load on two pipelines: one lives throughout, and one is killed again and again.
+//! Half an hour of mixed load on two pipelines: one runs the whole time, and the other is killed repeatedly.
 
 use std::fs;
 use std::path::Path;
@@ -17,7 +17,7 @@ const GAUGES: [&str; 4] = ["MiB", "descriptors", "files", "files beside the kill
 /// Scattered updates, a queue, moving keys, a table without a key, and now and then a column that comes or goes.
 fn traffic(round: u32) -> String {
     let id = (round % ROWS) * 7919 % ROWS;
-    // A name that came back would cost a rewrite, whose old files stay for a week.
+    // Reusing a column name would cause a rewrite of the table, and the old files would stay for a week.
     let ddl = match round % 2000 {
         500 => format!("ALTER TABLE items ADD extra{} INT;", round / 2000),
         1500 => format!("ALTER TABLE items DROP extra{};", round / 2000),
@@ -92,6 +92,6 @@ fn memory_descriptors_and_files_stay_level() {
             (GAUGES[gauge], median(&samples[sixth..2 * sixth], gauge), median(&samples[5 * sixth..], gauge))
         }));
     println!("{kills} kills; medians of the second and the last sixth: {levels:?}");
-    // Each schema stays, and so do a kill's orphans for a day.
+    // Some growth is allowed: schema files are never deleted, and the orphan files from a kill stay for a day.
     assert!(levels.iter().all(|(_, early, late)| *late <= early + early / 4 + 2), "{levels:?}");
 }

@@ -103,7 +103,7 @@ fn a_start_in_the_past_copies_only_the_tables_that_were_altered_since() {
              ALTER TABLE swapped MODIFY a INT AFTER b; INSERT INTO steady VALUES (3);",
         );
         let starts = starts.iter().map(|start| (start.as_str(), "2 3"));
-        // The shared servers have long logs.
+        // `earliest-offset` is tested only on MariaDB, because the shared servers have long logs.
         for (start, expected) in starts.chain(is_mariadb.then_some(("earliest-offset", "1 2 3"))) {
             let lake = Lake::new();
             let log = run(&lake, &database, &[&format!("scan.startup.mode: {start}")]);

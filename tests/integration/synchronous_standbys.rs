@@ -5,7 +5,7 @@ use std::process::{Child, Command, Stdio};
 
 use crate::support::{Database, Lake, Reader, Server, assert_mirrors, output_of, tool, wait_until};
 
-/// Only the sessions that ask for it wait for a standby, and those of inlet's user do.
+/// Only sessions with `synchronous_commit = on` wait for a standby. That is the default for inlet's user alone.
 fn database_with(standby_names: &str) -> Database {
     let database =
         Database::new(Server::postgres(&["--wal_level=logical", "--synchronous_commit=local"])).with_one_row();
@@ -54,7 +54,8 @@ fn await_slot(database: &Database) {
 #[test]
 fn a_commit_counts_as_replicated_only_once_a_real_standby_has_it() {
     let (database, lake) = (database_with("*"), Lake::new());
-    // inlet may wait for a commit in one of its own tables to become visible, and would then not get past it.
+    // The waiting commits go to an excluded table. inlet may wait for a commit in a mirrored table to become visible,
+    // and would then not advance past it.
     database.execute("CREATE TABLE aside (id INT)");
     let running = lake.follow(&database.url(), &["--exclude", "aside"]);
     lake.wait_for("SELECT * FROM public.t", "1");
@@ -67,7 +68,7 @@ fn a_commit_counts_as_replicated_only_once_a_real_standby_has_it() {
         assert_eq!(waiting_commits(&database), commits.len());
     }
 
-    // With inlet stopped in its tracks, and listed first, commits still go by the standby.
+    // Even while inlet is paused and is listed first, the real standby acknowledges the commits.
     let mut access = std::fs::File::options().append(true).open(database.server.file("data/pg_hba.conf")).unwrap();
     writeln!(access, "host replication admin 127.0.0.1/32 trust").unwrap();
     database.as_administrator("SELECT pg_reload_conf()");

@@ -33,7 +33,7 @@ fn a_database_is_mirrored_into_every_layout() {
     );
     let options = layouts
         .iter()
-        .flat_map(|(table, _, options)| options.split(' ').map(move |it| format!("--set=public.{table}:{it}")));
+        .flat_map(|(table, _, options)| options.split(' ').map(move |option| format!("--set=public.{table}:{option}")));
     lake.sync(&database.url(), &Vec::from_iter(Vec::from_iter(options).iter().map(String::as_str)));
 
     // The large values are not in the log, and have to be found in the rows' old partitions.
@@ -68,7 +68,7 @@ fn a_table_changes_its_mode_but_not_its_meaning() {
     assert_rows(&lake, "shop.t", &[Reader::Inlet, Reader::Rust], &[json!(["1", "d"]), json!(["2", "c"])]);
     assert_eq!(lake.sql("SELECT min(level) > 0 FROM shop.t$files"), "true");
 
-    // The stored delete must not be ignored with those to come.
+    // `ignore-delete` must apply only to later deletes, not to the delete that is already stored.
     let other = Lake::new();
     upsert(&other, &[(1, "a"), (2, "a")], &[]);
     for (id, flags) in [(1, &[][..]), (2, &["--set=ignore-delete=true"])] {

@@ -1,5 +1,5 @@
-//! Values that their column's lake type does not hold: each has a fixed meaning, widens its column, leaves its text in
-//! `_unfit`, or turns its column into text.
+//! Values that their column's lake type cannot hold. Such a value is either mapped to a fixed value, widens its column,
+//! has its text stored in `_unfit`, or turns its column into text.
 
 use crate::flink_types::{rows, run};
 use crate::support::{Database, Lake, Log, Piped, Reader, assert_mirrors, recopies};
@@ -27,7 +27,7 @@ fn infinity_is_the_end_of_the_calendar() {
     assert_eq!(lake.sql("SELECT * FROM public.t WHERE id = 3"), "3,9999-12-31T23:59:59.999999Z,0001-01-01");
     assert_mirrors(&lake, &database, &Reader::ALL);
 
-    // As a timestamp, this key would be that of another row.
+    // As a timestamp, this key would collide with the row whose key is `infinity`.
     follow(&lake, &database, "INSERT INTO t VALUES (3, '9999-12-31 23:59:59.999999+00', NULL)");
     assert_eq!(lake.sql("SELECT till FROM public.t WHERE id = 3 ORDER BY 1"), "9999-12-31 23:59:59.999999+00 infinity");
 }
@@ -92,7 +92,7 @@ fn a_number_or_time_that_no_type_holds_leaves_its_text() {
     assert_eq!(rows(&lake, &database, "t", shown)[3..], expected);
     assert_eq!(lake.status()["nulled_values"]["public.t.fixed"], 1);
 
-    // Only the exact text tells these two apart.
+    // The old and the new value differ only in the text that `_unfit` holds.
     database.behind_the_log(&format!("UPDATE t SET n = {long}1 WHERE id = 4;"));
     assert!(lake.verify(&database.url(), &[]).stdout.contains("id=4: differs in _unfit"));
     lake.verify(&database.url(), &["--repair"]).succeeded();
@@ -161,20 +161,20 @@ fn a_pipeline_file_keeps_flinks_types_while_the_values_fit() {
 #[test]
 fn a_widening_is_followed_whatever_the_pipeline_does_with_schema_changes() {
     for behavior in ["lenient", "ignore", "exception"] {
-        let piped = Piped::new(
+        let fixture = Piped::new(
             Database::postgres(),
             "CREATE TABLE t (id int PRIMARY KEY, n numeric, secret numeric); INSERT INTO t VALUES (1, 1.5, 1), (2, 0, 2);",
         );
-        piped.define(&format!(
+        fixture.define(&format!(
             "transform:\n  - source-table: public.t\n    projection: id, n AS amount, n + 1 AS more\n    filter: id > 0\n\
              pipeline:\n  schema.change.behavior: {behavior}"
         ));
-        let run = || piped.lake.run(&["run", "p.yaml", "--once"]).succeeded();
+        let run = || fixture.lake.run(&["run", "p.yaml", "--once"]).succeeded();
         run();
-        piped.database.execute("INSERT INTO t VALUES (3, 0.125, 3), (4, 'NaN', 'NaN')");
+        fixture.database.execute("INSERT INTO t VALUES (3, 0.125, 3), (4, 'NaN', 'NaN')");
         run();
         let expected = ["1.5|2.5|null", "0.0|1.0|null", "0.125|1.125|null", r#"null|null|{"amount":"NaN"}"#];
-        assert_eq!(rows(&piped.lake, &piped.database, "t", "amount, more, _unfit"), expected, "{behavior}");
-        piped.lake.run(&["verify", "p.yaml"]).succeeded();
+        assert_eq!(rows(&fixture.lake, &fixture.database, "t", "amount, more, _unfit"), expected, "{behavior}");
+        fixture.lake.run(&["verify", "p.yaml"]).succeeded();
     }
 }

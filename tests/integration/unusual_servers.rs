@@ -1,4 +1,4 @@
-//! Settings, tables and events that servers allow, and that few have.
+//! Settings, tables and events that servers allow but that are rare.
 
 use std::io::Write;
 use std::process::Stdio;
@@ -36,7 +36,7 @@ fn a_damaged_binlog_event_stops_the_pipeline_until_it_is_purged() {
 fn an_incident_in_the_binlog_is_followed_by_a_new_copy() {
     let (database, lake) = (Database::new(Server::mysql(&["--max-binlog-stmt-cache-size=4096"])), Lake::new());
     recopies(&lake, &database, "CREATE TABLE t (id INT PRIMARY KEY, note LONGTEXT) ENGINE = MyISAM;");
-    // The row cannot be logged, nor taken back.
+    // The row is too large to be logged, and MyISAM cannot roll it back.
     database.attempt("INSERT INTO t VALUES (1, REPEAT('x', 100000));");
     assert!(recopies(&lake, &database, "INSERT INTO t VALUES (2, '');"));
     assert!(!recopies(&lake, &database, "INSERT INTO t VALUES (3, '');"));
@@ -82,7 +82,7 @@ fn a_postgres_copy_takes_composite_keys_time_limits_and_serializable_readers() {
         database.execute("SELECT count(*) > 0 FROM pg_locks WHERE mode = 'SIReadLock' AND relation = 't'::regclass")
             == "t"
     });
-    // Its log-in runs under the limit, and its copy is throttled past it.
+    // inlet's sessions start with this timeout, and the throttled copy takes longer than the timeout allows.
     database.as_administrator(&format!("ALTER ROLE {} SET transaction_timeout = '900ms'", database.name));
     database.execute("CREATE TABLE slow (n INT); ALTER TABLE slow REPLICA IDENTITY FULL; INSERT INTO slow VALUES (1), (2), (3), (4);");
     let log = lake.sync(&database.url(), &["--copy-rate", "3"]);
@@ -92,7 +92,7 @@ fn a_postgres_copy_takes_composite_keys_time_limits_and_serializable_readers() {
     assert!(!recopies(&lake, &database, ""));
 }
 
-/// Version 18 refuses updates of such a table once they are published.
+/// Postgres 18 refuses updates of such a table once they are published.
 #[test]
 fn whole_old_rows_with_a_generated_column_never_fail_the_applications_updates() {
     let (database, lake) = (Database::postgres(), Lake::new());

@@ -71,7 +71,7 @@ fn commands_work_beside_a_busy_pipeline_and_lose_nothing() {
     pipeline.assert_running();
     assert_never_diverged(&pipeline.stop());
 
-    // The rescales outrank the number that the pipeline still asks for.
+    // The bucket counts from `rescale` take precedence over the count that the pipeline's options still ask for.
     lake.sync(&database.url(), &options);
     assert_eq!(lake.sql("SELECT count(DISTINCT bucket) FROM public.plain$files"), "4");
     assert_mirrors(&lake, &database, &[Reader::Inlet, Reader::Rust, Reader::Java]);
@@ -88,7 +88,8 @@ fn sorting_lets_filters_skip_files() {
     );
     lake.sync("grid.jsonl", &["--set=target-file-size=1"]);
     let bounds = |column: &str| format!("count(*) FILTER (WHERE min_value_stats LIKE '%{column}%')");
-    // How many files start at the lowest value of each column, which a filter for that has to read.
+    // Counts all files, and for each column the files that contain its lowest value. A filter for that value has to
+    // read those files.
     let files_with_lowest = || {
         let counts = lake.sql(&format!("SELECT count(*), {}, {} FROM grid$files", bounds("x=0,"), bounds("y=000,")));
         <[u32; 3]>::try_from(Vec::from_iter(counts.split(',').map(|count| count.parse().unwrap()))).unwrap()
@@ -108,7 +109,7 @@ fn sorting_lets_filters_skip_files() {
 }
 
 #[test]
-fn clean_removes_only_old_files_that_nothing_names() {
+fn clean_removes_only_old_unreferenced_files() {
     let lake = Lake::new();
     upsert(&lake, &[(1, "a")], &[]);
     let strays = [

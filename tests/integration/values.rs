@@ -152,7 +152,7 @@ const MYSQL_ONLY: &[Sample] = &[
     ),
 ];
 
-/// Creates the table, and returns what adds 300 rows from an id on.
+/// Creates the table. Returns a function that inserts 300 rows, starting at a given id.
 pub fn sample_table(database: &Database, table: &str, samples: &[Sample]) -> impl Fn(u64) {
     let seed = seed() % 1_000_000;
     let columns = samples.iter().enumerate().map(|(index, (kind, ..))| format!(", c{index} {kind}"));
@@ -221,7 +221,8 @@ fn mariadb_values() {
     same_from_copy_and_log(Database::mariadb(), &[MYSQL, MARIADB_ONLY].concat());
 }
 
-/// Each column gets those of a spread of Unicode's characters that its set has, and `?` for the others.
+/// There is a column for each character set. It gets a sample of Unicode characters, with `?` in place of each
+/// character that its set lacks.
 #[test]
 fn every_character_set() {
     for database in [Database::mysql_with_gtids(), Database::mariadb()] {

@@ -1,4 +1,5 @@
-//! `inlet verify` and `--repair`. `cases.rs` and `flink_cases.rs` also have it pass on every type and change there.
+//! `inlet verify` and `--repair`. `cases.rs` and `flink_cases.rs` also run `verify` on every type and change they
+//! cover.
 
 use bson::doc;
 
@@ -29,7 +30,7 @@ fn with_rows(database: Database) -> Database {
     database
 }
 
-/// Scattered updates, a row that never rests, and rows that come and go between two checkpoints.
+/// Scattered updates, a row that changes constantly, and rows that are inserted and deleted between two checkpoints.
 fn traffic(round: u32) -> String {
     let (id, guest) = (100 + round * 7919 % 9000, ROWS + round % 3);
     format!(
@@ -43,7 +44,7 @@ fn traffic(round: u32) -> String {
 fn under_writes(database: Database, flags: &[&str], readers: &[Reader], passes: u32) {
     let (database, lake) = (with_rows(database), Lake::new());
     let (url, table) = (database.url(), database.lake_table("t"));
-    // Only a request of `verify` brings a checkpoint.
+    // The interval is so long that a checkpoint happens only when `verify` requests one.
     let mut pipeline = lake.start(&[&["sync", &url, &lake.warehouse, "--checkpoint-interval=1h"], flags].concat());
     lake.wait_for(&format!("SELECT count(*) FROM {table}"), &ROWS.to_string());
     lake.wait_for(&format!("SELECT count(*) FROM {}", database.lake_table("bag")), "4");
@@ -103,12 +104,12 @@ fn many_passes_under_writes() {
 
 #[test]
 fn it_follows_routes_and_transforms_and_says_what_it_leaves_out() {
-    let piped = Piped::new(
+    let fixture = Piped::new(
         Database::mysql(),
         r#"CREATE TABLE s1 (id INT PRIMARY KEY, mail TEXT, doc JSON); CREATE TABLE s2 LIKE s1; CREATE TABLE sales (id INT PRIMARY KEY, n INT);
            INSERT INTO s1 VALUES (1, 'a', '{"a": [1, 2]}'), (2, 'b', NULL), (-1, 'hidden', NULL); INSERT INTO s2 VALUES (1, 'c', NULL);"#,
     );
-    piped.define(
+    fixture.define(
         r"transform:
   - source-table: DB.s\d
     projection: id, __table_name__ AS shard, UPPER(mail) AS mail, doc, NOW() AS seen
@@ -119,9 +120,9 @@ fn it_follows_routes_and_transforms_and_says_what_it_leaves_out() {
 route:
   - {source-table: 'DB.s\d', sink-table: all.shards}",
     );
-    piped.after("");
-    piped.after(r#"INSERT INTO s2 VALUES (2, 'd', '{"a": [1, 2]}');"#);
-    let (lake, database) = (&piped.lake, &piped.database);
+    fixture.after("");
+    fixture.after(r#"INSERT INTO s2 VALUES (2, 'd', '{"a": [1, 2]}');"#);
+    let (lake, database) = (&fixture.lake, &fixture.database);
     let verify = |flags: &[&str]| lake.run(&[&["verify", "p.yaml"], flags].concat());
     assert_says(verify(&[]), 0, &["all.shards: equal, 4 rows", "sales: not compared, because its merge engine"]);
     verify(&["--tables=sales"]).failed(1, "no table was compared", "status");
@@ -144,24 +145,24 @@ route:
         1,
         &["has a column `n` that the pipeline does not know", "will be copied again"],
     );
-    assert!(piped.after("").recopied_any());
+    assert!(fixture.after("").recopied_any());
     assert_says(verify(&[]), 0, &["all.shards: equal, 3 rows"]);
 }
 
 #[test]
 fn the_values_that_a_shard_has_lost_are_no_finding_and_outlive_a_repair() {
-    let piped = Piped::new(
+    let fixture = Piped::new(
         Database::mysql(),
         "CREATE TABLE s1 (id INT PRIMARY KEY, n INT, note TEXT, own INT); CREATE TABLE s2 (id INT PRIMARY KEY, n INT, note TEXT);
          INSERT INTO s1 VALUES (1, 0, 'filled', 0); INSERT INTO s2 VALUES (2, 0, 'kept');",
     );
-    piped.define("route:\n  - {source-table: 'DB.s\\d', sink-table: all.shards}");
-    piped.after("");
-    piped.after("ALTER TABLE s2 DROP note;");
-    assert_says(piped.lake.run(&["verify", "p.yaml"]), 0, &["equal, 2 rows"]);
-    piped.database.behind_the_log("UPDATE s1 SET own = 1; UPDATE s2 SET n = 1;");
-    assert_says(piped.lake.run(&["verify", "p.yaml", "--repair"]), 0, &["repaired 2 rows"]);
-    assert_eq!(piped.lake.sql("SELECT id, n, note, own FROM all.shards ORDER BY id"), "1,0,filled,1 2,1,kept,");
+    fixture.define("route:\n  - {source-table: 'DB.s\\d', sink-table: all.shards}");
+    fixture.after("");
+    fixture.after("ALTER TABLE s2 DROP note;");
+    assert_says(fixture.lake.run(&["verify", "p.yaml"]), 0, &["equal, 2 rows"]);
+    fixture.database.behind_the_log("UPDATE s1 SET own = 1; UPDATE s2 SET n = 1;");
+    assert_says(fixture.lake.run(&["verify", "p.yaml", "--repair"]), 0, &["repaired 2 rows"]);
+    assert_eq!(fixture.lake.sql("SELECT id, n, note, own FROM all.shards ORDER BY id"), "1,0,filled,1 2,1,kept,");
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! The maintenance that platforms run on Delta and Iceberg tables leaves the Paimon table whole.
+//! The maintenance that other platforms run on Delta and Iceberg tables does not damage the Paimon table.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -12,7 +12,8 @@ use crate::support::{
     Lake, Reader, assert_rows, catalog_url, engine, fetch, files_below, output_of, project, readers, start_minio, tool,
 };
 
-/// The table `shop.t` has a tag, deletion vectors if its options allow, and files that its Delta log has removed.
+/// Creates the table `shop.t` with a tag, deletion vectors if its options allow, and files that its Delta log has
+/// removed.
 fn fill(lake: &Lake, flags: &[&str]) {
     upsert(lake, &[(1, "a"), (2, "a"), (3, "a")], &[&["--views=iceberg,delta"], flags].concat());
     lake.table("tag shop.t first");
@@ -78,7 +79,7 @@ fn deltalake_deletes_nothing_on_s3() {
 
 /// Trino, Presto and StarRocks look for orphans below the location, and delete them without a commit.
 #[test]
-fn the_location_that_the_catalog_tells_holds_no_file_of_the_paimon_table() {
+fn the_location_that_the_catalog_reports_holds_no_file_of_the_paimon_table() {
     let lake = Lake::new();
     fill(&lake, &[]);
     let catalog = lake.start(&["serve", &lake.warehouse, "--listen", "0"]);
@@ -163,7 +164,7 @@ fn spark_deletes_and_overwrites_no_file() {
     let lake = Lake::new();
     fill(&lake, &[]);
     let mut statements = on_delta_view(&lake, "shop.t", &[&VACUUMS[..], &["OPTIMIZE #"]].concat());
-    // The Hadoop catalog finds the view beside the data under the name of the database's folder.
+    // The Hadoop catalog finds the view next to the data, and uses the name of the database's folder as the namespace.
     for (catalog, table) in [("hadoop", "`shop.db`.t"), ("rest", "shop.t")] {
         let future = "older_than => TIMESTAMP '2999-01-01 00:00:00'";
         let calls = [

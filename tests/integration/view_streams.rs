@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use crate::support::ViewReader::{self, *};
 use crate::support::{Lake, Reader, assert_rows, readers};
 
-/// Each with its options. All but `keyless` have the key `id`.
+/// Each table's name and options. All tables except `keyless` have the key `id`.
 const TABLES: [(&str, &str); 5] = [
     ("keyed", "bucket=2"),
     ("keyless", ""),
@@ -26,7 +26,8 @@ fn event(table: &str, op: &str, before: Value, after: Value) -> Value {
     json!({"op": op, "before": before, "after": after, "source": {"db": "shop", "table": table}})
 }
 
-/// One checkpoint or more for each round, in a process that keeps running. `more` gives a table's other changes.
+/// Writes the rounds through one running process, with at least one checkpoint for each. `more` returns a table's other
+/// changes in a round.
 fn write_rounds(lake: &Lake, rounds: Range<i64>, more: impl Fn(&str, i64) -> Vec<Value>) {
     let mut flags = vec!["--views=iceberg,delta".to_owned()];
     for (table, options) in TABLES {
@@ -48,7 +49,7 @@ fn write_rounds(lake: &Lake, rounds: Range<i64>, more: impl Fn(&str, i64) -> Vec
     pipeline.stop();
 }
 
-/// The table that keeps each key's first row is sent a row that it has.
+/// Sends an existing key again to the table that keeps each key's first row.
 fn repeat(table: &str, round: i64) -> Vec<Value> {
     Vec::from_iter((table == "first" && round > 0).then(|| event(table, "c", Value::Null, row(0, 3, "again"))))
 }
@@ -66,7 +67,7 @@ fn update_and_delete(table: &str, round: i64) -> Vec<Value> {
 #[track_caller]
 fn assert_streamed(lake: &Lake, reader: ViewReader, rounds: Range<i64>) {
     let rows = rounds.flat_map(|round| (0..ROWS_PER_ROUND).map(move |nth| row(round, nth, "new")));
-    let mut expected = Vec::from_iter(rows.map(|it| json!([it["id"].to_string(), it["part"].to_string(), "new"])));
+    let mut expected = Vec::from_iter(rows.map(|row| json!([row["id"].to_string(), row["part"].to_string(), "new"])));
     expected.sort_by_key(Value::to_string);
     let answers = Reader::View(reader).read(lake, "shop", &TABLES.map(|(table, _)| (table, None)));
     assert_eq!(answers.len(), TABLES.len());
@@ -145,7 +146,7 @@ fn a_crash_between_an_append_and_its_compaction_repeats_no_row() {
     assert_streamed(&lake, DuckDelta, 0..6);
 }
 
-/// Each run of a reader carries its stream on from Spark's checkpoint, and answers with the rows that are new to it.
+/// Each run of a reader resumes its stream from Spark's checkpoint, and returns only the new rows.
 #[test]
 #[ignore = "slow tier: scripts/test --slow"]
 fn sparks_streams_get_every_inserted_row_once() {

@@ -1,4 +1,5 @@
-//! Views through what happens to a table as a whole: kills, expiry, rollback, new copies, and other modes and writers.
+//! Views stay correct through events that affect a whole table: kills, expiry, rollback, new copies, changes of mode,
+//! and other writers.
 
 use std::collections::HashSet;
 use std::fs;
@@ -97,7 +98,7 @@ fn views_are_added_rolled_back_copied_again_and_removed() {
     assert_mirrors(&lake, &database, &duckdb);
     assert_mirrors(&lake, &database, &readers(&[ViewReader::DeltaLake]));
     let ids =
-        HashSet::<_>::from_iter(lake.delta_actions("public.u", "metaData").into_iter().map(|it| it["id"].clone()));
+        HashSet::<_>::from_iter(lake.delta_actions("public.u", "metaData").into_iter().map(|action| action["id"].clone()));
     assert_eq!(ids.len(), 1);
     after("", &["--views=none"]);
     assert_eq!((view_files(&lake, "public.t"), &lake.status()["tables"][0]["views"]), (0, &Value::Null));

@@ -6,7 +6,7 @@ use crate::support::ViewReader::{self, *};
 use crate::support::{Database, Lake, Piped, Reader, assert_filtered_equal, assert_mirrors, readers, start_minio};
 use crate::values::{POSTGRES, postgres_with_own_types, sample_table};
 
-/// Ends with deletion vectors in several generations, after compactions and expiry.
+/// Applies a series of changes, with compactions and expiry, that leaves several generations of deletion vectors.
 fn a_life_of_changes(flags: &[&str], view_readers: &[ViewReader]) -> Lake {
     let (database, lake) = (postgres_with_own_types(), Lake::new());
     let inserts = ["t", "parts"].map(|table| sample_table(&database, table, POSTGRES));
@@ -59,7 +59,7 @@ const VERSION_3: [&str; 4] = ["--views", "iceberg", "--set", "metadata.iceberg.f
 fn version_3_of_iceberg_follows_with_puffin_files() {
     let lake = a_life_of_changes(&VERSION_3, &[DuckIceberg, PyIceberg]);
     let names = lake.file_names("public.t", "metadata");
-    assert!(names.iter().any(|it| it.ends_with(".puffin")) && !names.iter().any(|it| it.ends_with(".parquet")));
+    assert!(names.iter().any(|name| name.ends_with(".puffin")) && !names.iter().any(|name| name.ends_with(".parquet")));
 }
 
 #[test]
@@ -69,7 +69,8 @@ fn spark_reads_all_three_formats() {
     a_life_of_changes(&VERSION_3, &[SparkIceberg]);
 }
 
-/// MySQL's log tells these changes, so they cost no new copy. Returns how often the table was rewritten.
+/// Renames and widens columns. MySQL logs these changes, so they need no new copy. Returns how often the table was
+/// rewritten.
 fn new_names_and_wider_types(views: &str, view_readers: &[ViewReader]) -> String {
     let (database, lake) = (Database::mysql(), Lake::new());
     for sql in [
@@ -184,7 +185,7 @@ fn the_ends_of_time(view_readers: &[ViewReader]) {
         database.execute(sql);
         lake.sync(&database.url(), &["--views=iceberg,delta", "--set=public.parts:partition=at,wall,day"]);
     }
-    // The SQL of deltalake cannot spell such times, so it reads without a filter.
+    // The SQL dialect of deltalake cannot express such times, so deltalake reads without a filter.
     assert_mirrors(&lake, &database, &readers(&[view_readers, &[DeltaLake]].concat()));
     let filters = [
         ("at", "0001-01-01T00:00:00+00:00"),
@@ -194,7 +195,7 @@ fn the_ends_of_time(view_readers: &[ViewReader]) {
         ("day", "0001-01-01"),
         ("day", "9999-12-31"),
     ];
-    let requests = Vec::from_iter(["t", "parts"].into_iter().flat_map(|table| filters.map(|it| (table, Some(it)))));
+    let requests = Vec::from_iter(["t", "parts"].into_iter().flat_map(|table| filters.map(|filter| (table, Some(filter)))));
     for reader in readers(view_readers) {
         let found = reader.read(&lake, "public", &requests);
         let ids = Vec::from_iter(found.iter().map(|rows| Vec::from_iter(rows.iter().map(|row| &row[0]))));
@@ -203,13 +204,13 @@ fn the_ends_of_time(view_readers: &[ViewReader]) {
 }
 
 #[test]
-fn statistics_and_partitions_hold_the_ends_of_time() {
+fn statistics_and_partitions_hold_extreme_dates() {
     the_ends_of_time(&[DuckIceberg, DuckDelta, PyIceberg]);
 }
 
 #[test]
 #[ignore = "slow tier: scripts/test --slow"]
-fn spark_finds_the_ends_of_time() {
+fn spark_finds_extreme_dates() {
     the_ends_of_time(&[SparkIceberg, SparkDelta]);
 }
 
@@ -239,22 +240,22 @@ fn views_on_s3() {
 }
 
 fn flinks_iceberg_sink(reader: ViewReader) {
-    let piped = Piped::new(
+    let fixture = Piped::new(
         Database::mysql(),
         "CREATE TABLE t (id INT PRIMARY KEY, at DATETIME(3), region TEXT); INSERT INTO t VALUES (1, '1970-01-01 00:00:01.5', 'a'), (2, NULL, 'a');",
     );
     let sink = "sink:\n  type: iceberg\n  catalog.properties.type: hadoop\n  catalog.properties.warehouse: lake\n  \
                 table.properties.format-version: 2\n  table.properties.write.upsert.enabled: true\n  partition.key: DB.t:region";
-    piped.define(sink).after("");
-    piped.after(
+    fixture.define(sink).after("");
+    fixture.after(
         "ALTER TABLE t ADD opens TIME DEFAULT '08:30:00'; UPDATE t SET region = 'b', opens = '09:00:00' WHERE id = 2;",
     );
-    let mut rows = Reader::View(reader).read(&piped.lake, piped.database.lake_name(), &[("t", None)]).remove(0);
+    let mut rows = Reader::View(reader).read(&fixture.lake, fixture.database.lake_name(), &[("t", None)]).remove(0);
     rows.sort_by_key(Value::to_string);
     assert_eq!(json!(rows), json!([["1", "1500000", "a", "08:30:00"], ["2", null, "b", "09:00:00"]]));
 
-    piped.define(&sink.replace("hadoop", "glue")).try_run(&[]).failed(2, "`glue` is not supported", "");
-    piped.define(&sink.replace(":region", ":day(at)")).try_run(&[]).failed(2, "transforms", "compute a column");
+    fixture.define(&sink.replace("hadoop", "glue")).try_run(&[]).failed(2, "`glue` is not supported", "");
+    fixture.define(&sink.replace(":region", ":day(at)")).try_run(&[]).failed(2, "transforms", "compute a column");
 }
 
 #[test]

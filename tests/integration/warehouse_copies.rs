@@ -110,7 +110,7 @@ fn a_renamed_or_linked_warehouse_keeps_its_position() {
         std::os::unix::fs::symlink(&new.warehouse, &linked.warehouse).unwrap();
         assert_resumes(&linked, &database, &url, &[]);
 
-        // The place that it has left has no claim to its slot.
+        // The warehouse's old path no longer owns the slot.
         old.tear_down(&url, &["--orphans"]).succeeded();
         assert_resumes(&new, &database, &url, &[]);
         assert_eq!(database.slots().len(), 1);
@@ -133,7 +133,7 @@ fn a_warehouse_that_was_moved_by_copying_takes_over_once() {
 
     assert_resumes(&new, &database, &url, &["--take-over"]);
     assert_eq!(database.slot_names(), slot);
-    // If the old one comes back, it is the copy.
+    // If the old warehouse comes back, it is treated as the copy.
     fs::rename(old.folder.path().join("hidden"), &old.warehouse).unwrap();
     old.sync(&url, &[]);
     old.tear_down(&url, &[]).succeeded();
@@ -179,7 +179,7 @@ fn a_copy_leaves_the_originals_subscription_alone() {
     let send = || pulsar.send("cloned", [(None, json!({"n": 1}).to_string())]);
     let backlogs = || {
         let statistics = pulsar.admin(Method::GET, "cloned/partitioned-stats", "");
-        Vec::from_iter(statistics["subscriptions"].as_object().unwrap().values().map(|it| it["msgBacklog"].clone()))
+        Vec::from_iter(statistics["subscriptions"].as_object().unwrap().values().map(|subscription| subscription["msgBacklog"].clone()))
     };
     pulsar.create("cloned", 1);
     send();

@@ -1,4 +1,5 @@
-//! Every fault for every source, during the copy and during the stream. Each ends in recovery, or in a stop with a remedy.
+//! Injects every fault for every source, during both the copy and the stream. inlet must either recover, or stop with
+//! an error that gives a remedy.
 
 use std::thread::sleep;
 use std::time::Duration;
@@ -9,9 +10,9 @@ use crate::support::{
     assert_rows, run_with_input, start_minio, wait_until,
 };
 
-/// Longer than the S3 client tries again by itself.
+/// An outage lasts longer than the S3 client's own retries.
 const OUTAGE: Duration = Duration::from_secs(8);
-/// A killed server keeps what it has committed.
+/// With this option, a killed server keeps the transactions that it has committed.
 const DURABLE: &str = "--innodb-flush-log-at-trx-commit=1";
 
 #[derive(Clone, Copy, PartialEq)]
@@ -35,7 +36,7 @@ impl<'a> Trial<'a> {
         Self { subject, model, link: Proxy::to(subject.port().unwrap()), lake }
     }
 
-    /// A queue has no copy.
+    /// The phases to test. Kafka and Pulsar have no copy phase.
     fn phases(&self) -> &'static [Phase] {
         if self.subject.loss().is_some() { &[Phase::Stream] } else { &[Phase::Copy, Phase::Stream] }
     }
@@ -54,7 +55,7 @@ impl<'a> Trial<'a> {
         self.subject.write("items", &self.model.churn());
     }
 
-    /// Writes some more, and waits until that is in the lake.
+    /// Writes more rows to the source, and waits until the lake shows that changes are arriving.
     #[track_caller]
     fn await_flow(&mut self, phase: Phase, running: &mut Running) {
         self.churn();
@@ -148,7 +149,7 @@ fn outlasts_a_full_disk_and_a_restore(subject: &dyn Subject) {
             trial.assert_equal(&trial.lake);
         }
 
-        // By the time that inlet is back, the restored server's log has gone past the lake's position.
+        // By the time inlet restarts, the restored server's log has grown past the position that the lake has stored.
         subject.restart("rm -rf data && mv backup data");
         trial.model.rows = backup;
         (0..20).for_each(|_| trial.churn());

@@ -1,5 +1,5 @@
-//! One story that every source must get through: a copy under writes, restarts, kills, a cut connection, a new table,
-//! a new column and a lost position.
+//! One scenario that every source must pass: a copy under writes, restarts, kills, a cut connection, a new table, a new
+//! column and a lost position.
 
 mod faults;
 mod subjects;
@@ -18,7 +18,7 @@ use crate::support::{Event, Lake, Proxy, Reader, assert_never_diverged, assert_r
 const FIRST_ROWS: i64 = 3000;
 const KILLS: u32 = 4;
 
-/// A row of the columns `id`, `n` and, once it is there, `extra`.
+/// A row with the columns `id` and `n`, and with `extra` once that column has been added.
 #[derive(Clone, Copy)]
 struct Row {
     id: i64,
@@ -31,23 +31,25 @@ enum Write {
     Delete(i64),
 }
 
+/// A source under test, with the operations that the scenario performs on it.
 trait Subject: Sync {
-    /// `None` if there is no connection to cut.
+    /// The server's port, or `None` if the source has no connection to cut.
     fn port(&self) -> Option<u16>;
     fn url(&self, port: u16) -> String;
     fn lake_database(&self) -> &str;
     fn create_table(&self, table: &str);
     fn add_column(&self, _table: &str) {}
     fn write(&self, table: &str, writes: &[Write]);
-    /// Makes the source forget what has been written to `items`.
+    /// Makes the source discard its log of the writes to `items`, so that the pipeline's position is lost.
     fn forget(&self);
     /// Kills the server, runs a shell command in its folder, and waits until it is back.
     fn restart(&self, _between: &str) {}
-    /// Returns whether inlet has a password here.
+    /// Changes the password of inlet's user. Returns false if inlet uses no password for this source.
     fn set_password(&self, _password: &str) -> bool {
         false
     }
-    /// The cause and the remedy in the error after that. `None` for a source that is copied again.
+    /// The cause and the remedy in the error that inlet reports after `forget`. `None` if inlet recovers by copying the
+    /// source again.
     fn loss(&self) -> Option<[&str; 2]> {
         None
     }
@@ -56,6 +58,7 @@ trait Subject: Sync {
     }
 }
 
+/// Generates random writes, and tracks the rows that the table should have after them.
 struct Model {
     random: StdRng,
     rows: BTreeMap<i64, Row>,
@@ -88,7 +91,7 @@ impl Model {
 
     fn expected(&self) -> Vec<Value> {
         let width = 2 + usize::from(self.has_extra);
-        let texts = |row: &Row| [Some(row.id), Some(row.n), row.extra].map(|value| value.map(|it| it.to_string()));
+        let texts = |row: &Row| [Some(row.id), Some(row.n), row.extra].map(|value| value.map(|number| number.to_string()));
         self.rows.values().map(|row| json!(texts(row)[..width])).collect()
     }
 
@@ -100,7 +103,7 @@ impl Model {
 fn conforms(subject: impl Subject) {
     let (lake, proxy) = (Lake::new(), subject.port().map(Proxy::to));
     let (url, table) =
-        (subject.url(proxy.as_ref().map_or(0, |it| it.port)), format!("{}.items", subject.lake_database()));
+        (subject.url(proxy.as_ref().map_or(0, |proxy| proxy.port)), format!("{}.items", subject.lake_database()));
     let model = Mutex::new(Model::new());
     let model = || model.lock().unwrap();
     let churn = || {
@@ -113,10 +116,10 @@ fn conforms(subject: impl Subject) {
     subject.create_table("items");
     subject.write("items", &Vec::from_iter((0..FIRST_ROWS).map(|id| model().put(id))));
 
-    // The copy, slowed down, with a stop and kills, all under writes.
+    // Throttle the copy, and stop or kill inlet several times while the source is being written.
     let done = AtomicBool::new(false);
     std::thread::scope(|scope| {
-        let story = scope.spawn(|| {
+        let scenario = scope.spawn(|| {
             for round in 0..=KILLS {
                 let (before, running) = (
                     checkpoint().unwrap_or(0),
@@ -131,7 +134,7 @@ fn conforms(subject: impl Subject) {
             }
             done.store(true, Ordering::Relaxed);
         });
-        while !done.load(Ordering::Relaxed) && !story.is_finished() {
+        while !done.load(Ordering::Relaxed) && !scenario.is_finished() {
             churn();
             std::thread::sleep(Duration::from_millis(50));
         }
@@ -199,9 +202,9 @@ fn mariadb() {
 
 #[test]
 fn mongodb() {
-    let forgetful =
+    let small_oplog =
         crate::support::Mongo::start(&["--oplogSize", "1", "--oplogMinRetentionHours", "1", "--syncdelay", "1"]);
-    conforms(crate::support::MongoDatabase::new(forgetful));
+    conforms(crate::support::MongoDatabase::new(small_oplog));
 }
 
 #[test]

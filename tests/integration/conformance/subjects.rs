@@ -1,4 +1,4 @@
-//! How each source is made to do what the story asks.
+//! The implementations of `Subject`: how each source performs the steps of the conformance scenario.
 
 use std::io::Write as _;
 
@@ -35,13 +35,13 @@ impl Subject for Database {
     }
 
     fn write(&self, table: &str, writes: &[Write]) {
-        let otherwise = if self.is_postgres() { "ON CONFLICT (id) DO UPDATE SET" } else { "ON DUPLICATE KEY UPDATE" };
+        let on_conflict = if self.is_postgres() { "ON CONFLICT (id) DO UPDATE SET" } else { "ON DUPLICATE KEY UPDATE" };
         let statements = writes.iter().map(|write| match write {
             Write::Put(Row { id, n, extra: None }) => {
-                format!("INSERT INTO {table} VALUES ({id}, {n}) {otherwise} n = {n};")
+                format!("INSERT INTO {table} VALUES ({id}, {n}) {on_conflict} n = {n};")
             }
             Write::Put(Row { id, n, extra: Some(extra) }) => {
-                format!("INSERT INTO {table} VALUES ({id}, {n}, {extra}) {otherwise} n = {n}, extra = {extra};")
+                format!("INSERT INTO {table} VALUES ({id}, {n}, {extra}) {on_conflict} n = {n}, extra = {extra};")
             }
             Write::Delete(id) => format!("DELETE FROM {table} WHERE id = {id};"),
         });
@@ -66,7 +66,8 @@ impl Subject for Database {
             self.as_administrator(&format!("SELECT pg_drop_replication_slot(slot_name) {slots}"));
             return;
         }
-        // A file stays while the server still sends it to a reader that has gone.
+        // The server does not purge a binlog file while it is still sending that file, even to a reader that has
+        // exited.
         wait_until("the old log is gone", || {
             let files = self.execute("FLUSH BINARY LOGS; SHOW BINARY LOGS");
             let newest = files.lines().last().unwrap().split('\t').next().unwrap();
@@ -98,7 +99,7 @@ impl Subject for MongoDatabase {
             let update = |write: &Write| {
                 let Write::Put(Row { id, n, extra }) = write else { panic!("a delete is a run of its own") };
                 let fields = Document::from_iter(
-                    [("n".into(), n.into())].into_iter().chain(extra.map(|it| ("extra".into(), it.into()))),
+                    [("n".into(), n.into())].into_iter().chain(extra.map(|value| ("extra".into(), value.into()))),
                 );
                 doc! {"q": {"_id": id}, "u": {"$set": fields}, "upsert": true}
             };
@@ -112,7 +113,7 @@ impl Subject for MongoDatabase {
     fn restart(&self, between: &str) {
         self.server.process.restart(between);
         let hello = || block_on(self.server.client.database("admin").run_command(doc! {"hello": 1}));
-        wait_until("MongoDB has a primary", || hello().is_ok_and(|it| it.get_bool("isWritablePrimary").unwrap()));
+        wait_until("MongoDB has a primary", || hello().is_ok_and(|reply| reply.get_bool("isWritablePrimary").unwrap()));
     }
 
     fn set_password(&self, password: &str) -> bool {
@@ -136,7 +137,7 @@ impl Subject for MongoDatabase {
     }
 }
 
-/// The key and the value of Debezium's message.
+/// Returns the key and the value of the Debezium message for a write.
 fn message(table: &str, write: &Write) -> (String, String) {
     let (id, mut event) = match write {
         Write::Put(Row { id, n, extra: None }) => (id, json!({"op": "c", "after": {"id": id, "n": n}})),
@@ -222,7 +223,7 @@ impl Subject for &Pulsar {
         self.await_ready();
     }
 
-    /// Someone removes the subscription, and the broker its messages, and more come.
+    /// Deletes the subscription, has the broker discard the topic's messages, and then sends new messages.
     fn forget(&self) {
         self.admin(Method::DELETE, "story.items/subscription/story?force=true", "");
         self.admin(Method::PUT, "story.items/unload", "");

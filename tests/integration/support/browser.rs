@@ -1,4 +1,4 @@
-//! Asks a process's server as a scraper does, and as a browser does.
+//! Requests pages from inlet's HTTP server, either with a plain HTTP client or with a browser.
 
 use std::os::unix::fs::MetadataExt;
 use std::process::Command;
@@ -17,14 +17,14 @@ pub fn fetch(url: &str, token: &str) -> (u16, String) {
     })
 }
 
-/// The page's markup once its script has drawn it, in headless Chromium.
+/// Loads the page in headless Chromium, and returns its HTML after its script has run.
 pub fn render(url: &str) -> String {
     let profile = tempfile::tempdir().unwrap();
     let mut chromium = Command::new(tool("chromium/usr/lib/chromium/chromium"));
     chromium.env("LD_LIBRARY_PATH", tool("chromium/libraries")).args(QUIET.split_whitespace());
     chromium.arg("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1");
     if profile.path().metadata().unwrap().uid() == 0 {
-        // It does not start as root otherwise.
+        // Chromium does not start as root without this flag.
         chromium.arg("--no-sandbox");
     }
     chromium.arg(format!("--user-data-dir={}", profile.path().display()));

@@ -14,15 +14,17 @@ use super::{Engine, PASSWORD, Server, output_of, run_with_input, wait_until};
 const SPATIAL_COLUMNS: &str = "SELECT column_name FROM information_schema.columns
     WHERE data_type REGEXP '^geom|point$|linestring|polygon' AND table_schema = DATABASE() AND table_name =";
 
-/// The usual 4,096 rounds take a debug build longer than most commands do. Postgres 14 has no such setting.
+/// Lowers the number of SCRAM iterations. In a debug build, the default of 4,096 takes longer than most commands do.
+/// Postgres 14 has no such setting.
 const CHEAP_PASSWORDS: &str = "SELECT set_config(name, '16', false) FROM pg_settings WHERE name = 'scram_iterations';";
 
 pub struct Database {
     pub server: Arc<Server>,
-    /// Also the user's name.
+    /// The name of both the database and its user.
     pub name: String,
 }
 
+/// A background workload, which stops when this value is dropped.
 pub struct Load {
     stop: Arc<AtomicBool>,
     thread: Option<JoinHandle<()>>,
@@ -77,7 +79,7 @@ impl Database {
         format!("{scheme}://{0}:{PASSWORD}@127.0.0.1:{1}/{0}", self.name, self.server.port)
     }
 
-    /// The lake's name for the database.
+    /// The name that this database has in the lake.
     pub fn lake_name(&self) -> &str {
         if self.is_postgres() { "public" } else { &self.name }
     }
@@ -86,7 +88,7 @@ impl Database {
         format!("{}.{table}", self.lake_name())
     }
 
-    /// Runs those of the statements that the server accepts.
+    /// Runs the statements, and skips each one that the server rejects.
     pub fn attempt(&self, sql: &str) {
         let mut client = self.server.client(Some(&self.name));
         let output = match self.is_postgres() {
@@ -96,7 +98,8 @@ impl Database {
         assert!(output.status.code().is_some_and(|code| code <= 1), "{output:?}");
     }
 
-    /// Runs the SQL of one round after another on one connection, until the result is dropped.
+    /// Runs `round(0)`, `round(1)` and so on over one connection in the background, until the returned value is
+    /// dropped.
     pub fn load(&self, round: impl Fn(u32) -> String + Send + 'static) -> Load {
         let mut client =
             self.server.client(Some(&self.name)).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
@@ -113,7 +116,8 @@ impl Database {
         Load { stop, thread: Some(thread) }
     }
 
-    /// In Postgres, tables that this creates belong to the user.
+    /// Runs SQL and returns its output. In Postgres it runs in the role of the test's user, who therefore owns new
+    /// tables.
     #[track_caller]
     pub fn execute(&self, sql: &str) -> String {
         self.as_administrator(&if self.is_postgres() {
@@ -128,7 +132,7 @@ impl Database {
         output_of(&mut self.server.client(Some(&self.name)), sql).trim_end().to_owned()
     }
 
-    /// Changes rows in a way that no pipeline hears of.
+    /// Changes rows without writing to the binlog or the WAL, so that no pipeline receives the changes.
     #[track_caller]
     pub fn behind_the_log(&self, sql: &str) {
         if !self.is_postgres() {
@@ -149,7 +153,7 @@ impl Database {
         ));
     }
 
-    /// Has MySQL forget all of its log so far, for every database.
+    /// Purges all binlog files that MySQL has written so far. This affects every database on the server.
     pub fn purge_log(&self) {
         let files = self.execute("FLUSH BINARY LOGS; SHOW BINARY LOGS");
         let newest = files.lines().last().unwrap().split('\t').next().unwrap();
@@ -237,7 +241,7 @@ fn nearest_decimal(column: &str, kind: &str) -> String {
     format!("(CASE WHEN {column} <> 'NaN' THEN greatest(least({column}, {largest}), -{largest}) END)::{kind}")
 }
 
-/// What `_unfit` holds in a Postgres table whose other types hold all of their values.
+/// Returns SQL for the expected value of `_unfit` in a Postgres table, assuming that only decimals can be out of range.
 fn unfit_numbers(columns: &[(String, String)]) -> String {
     let decimals = BTreeSet::from_iter(columns.iter().filter(|(_, kind)| kind.starts_with("DECIMAL")));
     let members = Vec::from_iter(decimals.into_iter().map(|(name, kind)| {
@@ -267,6 +271,6 @@ fn mysql_value(column: &str, kind: &str, engine: Engine) -> String {
         "DECIMAL" => format!("CAST({column} AS {kind})"),
         _ => format!("{column} + 0"),
     };
-    // Without the detour, MariaDB would nest a JSON column in the row's array.
+    // Without `SUBSTRING`, MariaDB would embed a JSON column in the row's array as JSON rather than as a string.
     format!("SUBSTRING(CAST({value} AS CHAR CHARACTER SET utf8mb4), 1)")
 }

@@ -9,7 +9,8 @@ use tempfile::TempDir;
 
 const HOLD: &str = r#"mount -t tmpfs -o size=48m tmpfs "$1" && echo mounted && read -r _"#;
 
-/// It is mounted in a namespace of its own, which takes no privilege, and is reached through that one's process.
+/// A tmpfs in its own mount namespace, which needs no privileges. Tests reach it through `/proc/PID/root` of the
+/// process that holds the namespace.
 pub struct SmallDisk {
     pub path: PathBuf,
     holder: Child,
@@ -26,7 +27,7 @@ impl SmallDisk {
         Self { path, holder, _mount_point: mount_point }
     }
 
-    /// Takes all the space that is free now.
+    /// Fills all the space that is currently free.
     pub fn fill(&self) {
         let mut ballast = File::options().create(true).append(true).open(self.path.join("ballast")).unwrap();
         assert_eq!(io::copy(&mut io::repeat(1), &mut ballast).unwrap_err().kind(), io::ErrorKind::StorageFull);

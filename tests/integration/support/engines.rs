@@ -1,11 +1,12 @@
-//! The readers of Iceberg and Delta, Spark and Flink, and the catalog that they attach.
+//! Runs the Iceberg and Delta readers, Spark and Flink, and the REST catalog that some of them connect to.
 
 use std::process::Command;
 
 use super::lake::Running;
 use super::{Event, Lake, PASSWORD, Reader, output_of, project, tool, wait_until};
 
-/// The programs in `tests/readers` and `tests/engines` know them by these names.
+/// A way to read a table with another engine. The programs in `tests/readers` and `tests/engines` receive the variant's
+/// name as an argument.
 #[derive(Clone, Copy, Debug)]
 pub enum ViewReader {
     DuckIceberg,
@@ -15,22 +16,22 @@ pub enum ViewReader {
     PyIcebergHadoop,
     PyIcebergCatalog,
     DeltaLake,
-    /// Not the rows, but their number in each state that the two views list.
+    /// Returns the row count of each snapshot of the Iceberg view and of each version of the Delta view.
     History,
-    /// The number of files that each view leaves for a filter.
+    /// Returns the number of files that remain in each view after pruning with a filter.
     Planned,
-    /// The rows of the files that each `append` has added.
+    /// Returns the rows of the files that Iceberg's `append` snapshots have added.
     IcebergAppends,
-    /// The rows of the files that the log has added with `dataChange`.
+    /// Returns the rows of the files that the Delta log has added with `dataChange`.
     DeltaAppends,
     SparkPaimon,
     SparkIceberg,
     SparkCatalog,
     SparkHadoop,
     SparkDelta,
-    /// The rows that are new since the last run of a stream of this format.
+    /// Returns the rows that are new since the previous run of Spark's stream over this format.
     SparkIcebergStream,
-    /// The same, but it passes over an `overwrite` in place of failing.
+    /// Like `SparkIcebergStream`, but skips an `overwrite` snapshot instead of failing.
     SparkIcebergStreamOfAppends,
     SparkDeltaStream,
 }
@@ -44,7 +45,7 @@ pub fn readers(of_views: &[ViewReader]) -> Vec<Reader> {
 impl ViewReader {
     pub const LIGHT: [Self; 6] = [DuckIceberg, DuckCatalog, DuckDelta, PyIceberg, PyIcebergCatalog, DeltaLake];
     pub const SPARK: [Self; 4] = [SparkPaimon, SparkIceberg, SparkCatalog, SparkDelta];
-    /// The quickest for each format.
+    /// The fastest reader for each format.
     pub const DUCKDB: [Self; 2] = [DuckIceberg, DuckDelta];
 
     pub(super) fn answer(self, lake: &Lake, requests: &str) -> String {
@@ -63,7 +64,7 @@ impl ViewReader {
     }
 }
 
-/// Waits until the process listens.
+/// Waits until the process listens, and returns the URL of its catalog or status page.
 pub fn catalog_url(process: &Running) -> String {
     let url = || {
         process.log().events().find_map(|event| match event {
@@ -75,7 +76,7 @@ pub fn catalog_url(process: &Running) -> String {
     url().unwrap()
 }
 
-/// A program of `tests/engines`, with the jars of these tools.
+/// Builds the command for a Java program in `tests/engines`, with the jars of `tools` on its class path.
 pub fn engine(program: &str, tools: &[&str]) -> Command {
     let opened = [
         "java.lang",

@@ -17,9 +17,9 @@ pub const PATIENCE: Duration = Duration::from_secs(60);
 
 pub struct Kafka {
     pub port: u16,
-    /// SASL over TLS, for the user `inlet`.
+    /// The port for SASL over TLS, for the user `inlet`.
     pub secure_port: u16,
-    /// SASL without TLS, for the same user.
+    /// The port for SASL without TLS, for the same user.
     pub sasl_port: u16,
     pub process: Process,
 }
@@ -27,7 +27,7 @@ pub struct Kafka {
 pub struct Sender(pub ThreadedProducer<DefaultProducerContext>);
 
 impl Sender {
-    /// Without a partition, the key chooses one.
+    /// If `partition` is `None`, the key determines the partition.
     pub fn send(&self, topic: &str, partition: Option<i32>, key: Option<&[u8]>, value: Option<&[u8]>) {
         self.0.send(BaseRecord { partition, key, payload: value, ..BaseRecord::to(topic) }).unwrap();
     }
@@ -49,7 +49,7 @@ impl Kafka {
             [port.to_string(), controller.to_string(), secure_port.to_string(), PASSWORD.into(), sasl_port.to_string()];
         let kafka = Kafka { port, secure_port, sasl_port, process: launch("kafka", &arguments) };
         wait_until("Kafka is up", || std::net::TcpStream::connect(("127.0.0.1", port)).is_ok());
-        // The first use of a group creates the topic of the offsets, which takes a while.
+        // The first use of a consumer group creates the offsets topic, which takes a while.
         kafka.create("first", 1);
         kafka.committed("first", "first", 1);
         kafka
@@ -93,7 +93,7 @@ impl Kafka {
         block_on(self.admin().delete_topics(&[topic], &AdminOptions::new())).unwrap().remove(0).unwrap();
     }
 
-    /// What retention does in time.
+    /// Deletes all messages of the topic, as retention eventually would.
     pub fn expire(&self, topic: &str, partitions: i32) {
         block_on(self.admin().delete_records(&all(topic, partitions, Offset::End), &AdminOptions::new())).unwrap();
     }
@@ -102,7 +102,7 @@ impl Kafka {
         Sender(self.config().set("enable.idempotence", "true").set("partitioner", "murmur2_random").create().unwrap())
     }
 
-    /// To one partition, without keys.
+    /// Sends messages without keys to one partition.
     pub fn send(&self, topic: &str, partition: i32, values: &[impl AsRef<[u8]>]) {
         let sender = self.sender();
         values.iter().for_each(|value| sender.send(topic, Some(partition), None, Some(value.as_ref())));
@@ -119,11 +119,11 @@ impl Kafka {
         offsets.unwrap().elements().iter().map(|partition| partition.offset()).collect()
     }
 
-    /// All that the topic holds.
+    /// Returns all messages of the topic.
     pub fn messages(&self, topic: &str, partitions: i32) -> Vec<OwnedMessage> {
         let consumer: BaseConsumer =
             self.config().set("group.id", "tests").set("enable.auto.commit", "false").create().unwrap();
-        let count: i64 = (0..partitions).map(|it| consumer.fetch_watermarks(topic, it, PATIENCE).unwrap().1).sum();
+        let count: i64 = (0..partitions).map(|partition| consumer.fetch_watermarks(topic, partition, PATIENCE).unwrap().1).sum();
         consumer.assign(&all(topic, partitions, Offset::Beginning)).unwrap();
         (0..count).map(|_| consumer.poll(PATIENCE).unwrap().unwrap().detach()).collect()
     }

@@ -48,7 +48,7 @@ impl Outcome {
         self
     }
 
-    /// Expects exactly one error, which holds `cause`, and a remedy that holds `remedy`.
+    /// Asserts the exit code, exactly one error line that contains `cause`, and one help line that contains `remedy`.
     #[track_caller]
     pub fn failed(self, code: i32, cause: &str, remedy: &str) {
         let lines = |start: &str| Vec::from_iter(self.stderr.lines().filter(|line| line.starts_with(start)));
@@ -80,7 +80,7 @@ impl Lake {
         Outcome::of(&mut self.command(arguments), "")
     }
 
-    /// Runs a command that has to succeed.
+    /// Runs a command that must succeed, and returns its log.
     #[track_caller]
     pub fn log_of(&self, arguments: &[&str]) -> Log {
         Log::parse(&Outcome::of(self.command(arguments).envs(LOG_SETTINGS), "").succeeded().stderr)
@@ -111,7 +111,8 @@ impl Lake {
         Running { child: command.spawn().unwrap(), log }
     }
 
-    /// Writes the pipeline file that `sync` stands for, with more lines in its source block, and returns its name.
+    /// Writes the pipeline file that is equivalent to `inlet sync`, with `source_lines` added to its source block.
+    /// Returns the file's name.
     pub fn pipeline_file(&mut self, database: &Database, source_lines: &[&str]) -> &'static str {
         let yaml = self.run(&["sync", &database.url(), &self.warehouse, "--print-pipeline"]).succeeded().stdout;
         let lines = String::from_iter(source_lines.iter().map(|line| format!("  {line}\n")));
@@ -126,7 +127,7 @@ impl Lake {
         fs::write(path, text).unwrap();
     }
 
-    /// Runs `inlet table VERB WAREHOUSE …`, from words with spaces between them.
+    /// Runs `inlet table VERB WAREHOUSE …`. `words` holds the verb and the other arguments, separated by spaces.
     pub fn try_table(&self, words: &str) -> Outcome {
         let mut words = Vec::from_iter(words.split(' '));
         words.splice(..1, ["table", words[0], &self.warehouse]);
@@ -167,7 +168,7 @@ impl Lake {
         serde_json::from_str::<Value>(&status).unwrap_or_default()["pipelines"][0].clone()
     }
 
-    /// A local copy of a warehouse on MinIO, for the readers that have no S3 client here.
+    /// Downloads a warehouse from MinIO into a local folder, for the readers that have no S3 client installed.
     pub fn downloaded(&self) -> Self {
         let (local, store) = (Self::new(), self.warehouse.strip_prefix("s3://").unwrap());
         let (bucket, prefix) = store.split_once('/').unwrap();
@@ -192,7 +193,7 @@ impl Lake {
         PathBuf::from(&self.warehouse).join(format!("{database}.db")).join(table)
     }
 
-    /// The numbered JSON files of one of a table's folders, in order.
+    /// Parses the JSON files in one of a table's folders, such as `schema`, and sorts them by `id`.
     pub fn metadata(&self, table: &str, folder: &str) -> Vec<Value> {
         let paths = fs::read_dir(self.table_folder(table).join(folder))
             .into_iter()
@@ -204,7 +205,7 @@ impl Lake {
         files
     }
 
-    /// Of one of a table's folders, in order.
+    /// Returns the sorted names of the files in one of a table's folders.
     pub fn file_names(&self, table: &str, folder: &str) -> Vec<String> {
         let entries = fs::read_dir(self.table_folder(table).join(folder)).into_iter().flatten();
         let mut names = Vec::from_iter(entries.map(|entry| entry.unwrap().file_name().into_string().unwrap()));
@@ -212,7 +213,7 @@ impl Lake {
         names
     }
 
-    /// Those of one kind, from all commits of a table's Delta log.
+    /// Returns the actions of one kind from all commits of a table's Delta log.
     pub fn delta_actions(&self, table: &str, kind: &str) -> Vec<Value> {
         let commits = self.file_names(table, "_delta_log").into_iter().filter(|name| name.ends_with(".json"));
         let read = |name| fs::read_to_string(self.table_folder(table).join("_delta_log").join(name)).unwrap();
@@ -275,7 +276,7 @@ impl Running {
         self.outcome()
     }
 
-    /// Waits until the process exits, which it has to do with success.
+    /// Waits until the process exits, and asserts that it succeeded.
     #[track_caller]
     pub fn finish(mut self) -> Log {
         self.outcome().succeeded();

@@ -1,5 +1,5 @@
-//! The log of an `inlet` process, read from its JSON format. Tests learn what happened from its typed events, so a new
-//! wording cannot make an assertion pass or fail.
+//! The log of an `inlet` process, parsed from its JSON format. Tests assert on typed events, so rewording a message
+//! cannot make an assertion pass or fail.
 
 #[expect(dead_code, reason = "tests read events, and never emit them")]
 #[path = "../../../src/events.rs"]
@@ -10,7 +10,8 @@ use std::fmt::{self, Display};
 pub use events::InternalEvent as Event;
 use serde_json::Value;
 
-/// The variables that make a process write the log that [`Log::parse`] reads. Some events are logged only at this level.
+/// The environment variables that make a process write the log that [`Log::parse`] reads. Some events are logged only
+/// at debug level.
 pub const LOG_SETTINGS: [(&str, &str); 2] = [("INLET_LOG_FORMAT", "json"), ("INLET_LOG", "debug")];
 
 pub struct Log {
@@ -24,13 +25,13 @@ struct Line {
     event: Option<Event>,
 }
 
-/// Whether `table`, which is like `database.table`, has this name within its database.
+/// Whether the table part of `table`, which has the form `database.table`, equals `name`.
 fn is_named(table: &str, name: &str) -> bool {
     table.split_once('.').unwrap().1 == name
 }
 
 impl Log {
-    /// A running process may be in the middle of its last line, which is then left out.
+    /// Parses a process's stderr. An incomplete last line is skipped, because the process may still be writing it.
     pub fn parse(stderr: &str) -> Self {
         let line = |raw: &str| {
             let json: Value = serde_json::from_str(raw).unwrap_or_default();
@@ -61,7 +62,7 @@ impl Log {
         self.recopied_any() || self.retried() || self.has(|event| matches!(event, Event::GroupOvertook { .. }))
     }
 
-    /// Whether the process began a first copy, or needed a later one.
+    /// Whether the process began a first copy, or began or deferred a recopy.
     pub fn began_any_copy(&self) -> bool {
         self.recopied_any() || self.has(|event| matches!(event, Event::CopyStarted { .. }))
     }
@@ -71,20 +72,20 @@ impl Log {
         self.began_any_copy() || self.has(|event| matches!(event, Event::CopyFinished { .. }))
     }
 
-    /// How many copies of the table with this name the process began, first or later ones.
+    /// How many copies of the named table the process began, counting both first copies and recopies.
     pub fn copies_of(&self, name: &str) -> usize {
         let is_first = |event: &&Event| matches!(event, Event::CopyStarted { table } if is_named(table, name));
         self.events().filter(is_first).count() + self.recopies_of(name)
     }
 
-    /// How many later copies of the table with this name the process began.
+    /// How many recopies of the named table the process began.
     pub fn recopies_of(&self, name: &str) -> usize {
         self.events()
             .filter(|event| matches!(event, Event::RecopyStarted { table, .. } if is_named(table, name)))
             .count()
     }
 
-    /// The reason of each later copy that began or was deferred.
+    /// The reason for each recopy that began or was deferred.
     pub fn recopy_reasons(&self) -> impl Iterator<Item = &str> {
         self.events().filter_map(|event| match event {
             Event::RecopyStarted { reason, .. } | Event::RecopyDeferred { reason, .. } => Some(reason.as_str()),
@@ -96,7 +97,8 @@ impl Log {
         self.recopy_reasons().next().is_some()
     }
 
-    /// Whether a table was copied again, and the user was given a reason with this text. Assert only that it is true.
+    /// Whether a table was copied again for a reason that contains `text`. Do not assert that this is false, because
+    /// rewording the reason would make such an assertion pass.
     pub fn recopied_because(&self, text: &str) -> bool {
         self.recopy_reasons().any(|reason| reason.contains(text))
     }
@@ -113,18 +115,18 @@ impl Log {
         self.warnings().next().is_some()
     }
 
-    /// For tests of what a warning tells the user.
+    /// Whether a warning contains `text`. This is for tests of a warning's wording.
     pub fn warned_of(&self, text: &str) -> bool {
         self.warnings().any(|warning| warning.contains(text))
     }
 
-    /// Whether a name or a value of the test's own, such as a secret, appears anywhere.
+    /// Whether a name or a value that the test has supplied, such as a secret, appears anywhere in the log.
     pub fn mentions(&self, value: &str) -> bool {
         self.to_string().contains(value)
     }
 }
 
-/// Spells the error that ends a run as the text format does, so that `Outcome::failed` reads both formats.
+/// Prints a fatal error as the text log format does, so that `Outcome::failed` works with both formats.
 impl Display for Log {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         for Line { raw, json, event } in &self.lines {
@@ -142,7 +144,8 @@ impl Display for Log {
     }
 }
 
-/// A lake that turns out wrong is mended by a new copy, which would hide the fault from a comparison.
+/// inlet copies a table again when it finds that the table has diverged. That would hide the bug from a comparison of
+/// rows, so tests check the log as well.
 #[track_caller]
 pub fn assert_never_diverged(log: &Log) {
     assert!(!log.has(|event| matches!(event, Event::TableDiverged { .. })), "{log}");

@@ -51,12 +51,13 @@ pub fn tool(path: &str) -> PathBuf {
     PathBuf::from(tools).join(path)
 }
 
-/// Cargo runs tests in the project's root. A path compiled in could be that of another checkout with this target folder.
+/// Returns a path in the project's root, which is where Cargo runs tests. A path that was compiled in could belong to
+/// another checkout that shares this target folder.
 pub fn project(path: &str) -> PathBuf {
     std::env::current_dir().unwrap().join(path)
 }
 
-/// `INLET_TEST_SEED` repeats the random choices of a failed run.
+/// Returns a random seed and prints it. Set `INLET_TEST_SEED` to repeat the random choices of a failed run.
 pub fn seed() -> u64 {
     let seed = std::env::var("INLET_TEST_SEED").map_or_else(|_| rand::random(), |seed| seed.parse().unwrap());
     println!("INLET_TEST_SEED={seed}");
@@ -72,7 +73,7 @@ pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
     }
 }
 
-/// For the clients of MongoDB and the queues, whose background tasks outlive a call.
+/// Runs a future on a shared runtime. The MongoDB, Kafka and Pulsar clients have background tasks that outlive a call.
 pub fn block_on<T>(work: impl IntoFuture<Output = T>) -> T {
     static RUNTIME: LazyLock<tokio::runtime::Runtime> = LazyLock::new(|| {
         rustls::crypto::aws_lc_rs::default_provider().install_default().unwrap();
@@ -81,7 +82,7 @@ pub fn block_on<T>(work: impl IntoFuture<Output = T>) -> T {
     RUNTIME.block_on(async { work.await })
 }
 
-/// A program of `tests/producers`, with the jars of one tool.
+/// Builds the command for a Java program in `tests/producers`, with the jars of one tool on its class path.
 pub fn java_producer(name: &str, jars: &str) -> Command {
     let mut java = Command::new("java");
     java.args(["-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-cp"]).arg(tool(jars).join("*"));
@@ -93,7 +94,7 @@ pub fn run_with_input(command: &mut Command, input: &str) -> Output {
     let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
     let mut stdin = child.stdin.take().unwrap();
     std::thread::scope(|scope| {
-        // A program that fails stops reading, and its exit code tells.
+        // A failed write is ignored: a program that fails stops reading, and its exit code reports the failure.
         scope.spawn(move || stdin.write_all(input.as_bytes()).is_ok());
         child.wait_with_output().unwrap()
     })

@@ -1,4 +1,5 @@
-//! Real MongoDB replica sets of one member, and sharded clusters of them, which ask for a password and offer TLS.
+//! Real MongoDB servers: single-member replica sets, and sharded clusters made of them. All require a password and
+//! offer TLS.
 
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, LazyLock};
@@ -13,7 +14,7 @@ const TEST_COMMANDS: &str = "enableTestCommands=1";
 
 pub struct Mongo {
     pub port: u16,
-    /// As an administrator.
+    /// A client that is logged in as an administrator.
     pub client: Client,
     pub process: Process,
 }
@@ -21,7 +22,7 @@ pub struct Mongo {
 /// One test's own database, with a user that may only read it.
 pub struct MongoDatabase {
     pub server: Arc<Mongo>,
-    /// Also the user's name.
+    /// The name of both the database and its user.
     pub name: String,
 }
 
@@ -107,7 +108,7 @@ impl MongoDatabase {
     pub fn new(server: Arc<Mongo>) -> Self {
         static COUNT: AtomicU32 = AtomicU32::new(0);
         let name = format!("store{}", COUNT.fetch_add(1, Ordering::Relaxed));
-        // Fewer rounds of hashing, which is slow in a debug build.
+        // SCRAM-SHA-1 takes fewer rounds of hashing, which is slow in a debug build.
         server
             .run(&name, doc! {"createUser": &name, "pwd": PASSWORD, "roles": ["read"], "mechanisms": ["SCRAM-SHA-1"]});
         Self { server, name }

@@ -15,8 +15,8 @@ impl Piped {
         Self { database, lake }
     }
 
-    /// `rest` follows the keys of the source, which take lines 1 to 6. In it `DB` stands for the lake's name of the
-    /// database. Without a sink of its own, it writes the lake.
+    /// Writes the pipeline file `p.yaml`. The source's keys take lines 1 to 6, and `rest` follows them. In `rest`, `DB`
+    /// stands for the database's name in the lake. If `rest` has no sink, the pipeline writes to the lake.
     pub fn define(&self, rest: &str) -> &Self {
         let (Database { name, server }, kind) =
             (&self.database, if self.database.is_postgres() { "postgres" } else { "mysql" });
@@ -38,7 +38,7 @@ impl Piped {
         self.lake.log_of(&[&["run", "p.yaml", "--once"], flags].concat())
     }
 
-    /// Changes the source and catches up.
+    /// Runs `sql` on the source, and then runs the pipeline until it has caught up.
     #[track_caller]
     pub fn after(&self, sql: &str) -> Log {
         self.database.execute(sql);
@@ -51,13 +51,13 @@ impl Piped {
         self.lake.types(&table.replace("DB", self.database.lake_name()))
     }
 
-    /// All rows, in the order of their text.
+    /// Returns all rows of a lake table as CSV, sorted as text and joined by spaces.
     #[track_caller]
     pub fn rows(&self, table: &str) -> String {
         in_order(&self.lake.sql(&format!("SELECT * FROM {}", table.replace("DB", self.database.lake_name()))))
     }
 
-    /// The answer of the source, spelled as [`Self::rows`] spells it.
+    /// Runs a query on the source, and formats the result as [`Self::rows`] does.
     #[track_caller]
     pub fn source_rows(&self, query: &str) -> String {
         in_order(&self.database.execute(query).replace(['\t', '|'], ","))

@@ -1,4 +1,5 @@
-//! Servers' processes. Each ends, and its files go, when its handle or the test process does.
+//! The processes of test servers. A server is stopped and its files are deleted when its handle is dropped, or when the
+//! test process ends.
 
 use std::io::Write;
 use std::net::TcpListener;
@@ -9,7 +10,8 @@ use std::process::{Child, Command, Stdio};
 
 use super::{output_of, project, tool, wait_until};
 
-/// Runs a server until stdin closes, which even a killed test process brings about. A line restarts it.
+/// A script that runs a server until stdin closes, which happens even if the test process is killed. For each line on
+/// stdin, the script stops the server, runs the line as a shell command, and starts the server again.
 const SUPERVISOR: &str = r#"signal=$1; shift
     while "$@" >>log 2>&1 & read -r between; kill "-$signal" $!; wait; [ -n "$between" ]; do
         eval "$between" && touch restarted
@@ -23,7 +25,7 @@ pub struct Process {
 }
 
 impl Process {
-    /// Kills the server, runs a shell command in its folder, and starts it again. It is not ready yet.
+    /// Kills the server, runs a shell command in its folder, and starts it again. Does not wait until it is ready.
     pub fn restart(&self, between: &str) {
         writeln!(self.supervisor.stdin.as_ref().unwrap(), "{between}").unwrap();
         wait_until("the server starts again", || std::fs::remove_file(self.folder.join("restarted")).is_ok());
@@ -55,7 +57,7 @@ pub fn as_owner(folder: &Path, program: impl AsRef<std::ffi::OsStr>) -> Command 
     command
 }
 
-/// Makes certificates for `localhost` and for a client, under the authority in `ca.pem`.
+/// Creates a certificate authority in `ca.pem`, and certificates signed by it for `localhost` and for a client.
 pub fn certify(folder: &Path) {
     for files in [
         "-subj /CN=authority -keyout ca.key -out ca.pem",
@@ -86,14 +88,16 @@ pub fn certified_folder() -> PathBuf {
     folder
 }
 
-/// Starts a script of `tests/servers`. It is copied, since the server's user may have no way into the project.
+/// Starts a script from `tests/servers`. The script is copied first, because the server's user may not be allowed to
+/// read the project's folder.
 pub fn launch(name: &str, arguments: &[String]) -> Process {
     let folder = certified_folder();
     std::fs::copy(project("tests/servers").join(name), folder.join("start")).unwrap();
     supervise(folder, "KILL", "bash".into(), |command| command.arg("start").args(arguments))
 }
 
-/// `INLET_TEST_SERVERS` is `oldest` or `newest` for the ends of the versions that inlet claims.
+/// Returns the path of a server's program. Set `INLET_TEST_SERVERS` to `oldest` or `newest` to use the oldest or the
+/// newest version that inlet supports.
 pub fn server_program(engine: &str, name: &str) -> PathBuf {
     let release = std::env::var("INLET_TEST_SERVERS").map(|release| format!("-{release}")).unwrap_or_default();
     tool(&format!("{engine}{release}/bin/{name}"))

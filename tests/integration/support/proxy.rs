@@ -48,17 +48,17 @@ impl Proxy {
         Self { port, state }
     }
 
-    /// Lets nobody through until it is mended. Returns how many connections there had been.
+    /// Closes all connections, and drops new ones until `mend` is called. Returns how many connections there had been.
     pub fn cut(&self) -> usize {
         self.close_all(State::Cut)
     }
 
-    /// Answers as a busy S3 does until it is mended.
+    /// Closes all connections, and answers new ones with S3's `SlowDown` error until `mend` is called.
     pub fn throttle(&self) {
         self.close_all(State::Throttling);
     }
 
-    /// The present connections stay open and carry nothing any more. New ones work.
+    /// Keeps the existing connections open, but stops forwarding their data. New connections work.
     pub fn silence(&self) {
         let State::Open { is_silent, .. } = &mut *self.state.lock().unwrap() else { panic!("it is not open") };
         std::mem::take(is_silent).store(true, Ordering::Relaxed);
@@ -86,7 +86,8 @@ fn ask_to_slow_down(mut client: TcpStream) -> std::io::Result<()> {
     )
 }
 
-/// Kafka and Pulsar tell clients their own addresses, in these forms, which would lead past the proxy.
+/// The forms in which Kafka and Pulsar advertise their own address to clients. The proxy replaces them with its
+/// address, or else the clients would bypass it.
 fn spellings(port: u16) -> [Vec<u8>; 2] {
     [[&b"127.0.0.1"[..], &i32::from(port).to_be_bytes()].concat(), format!("pulsar://localhost:{port}").into()]
 }

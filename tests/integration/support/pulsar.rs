@@ -67,14 +67,14 @@ impl Pulsar {
         })
     }
 
-    /// `path` starts with a topic of the default namespace.
+    /// Calls the admin API. `path` starts with the name of a topic in the default namespace.
     #[track_caller]
     pub fn admin(&self, method: Method, path: &str, body: &str) -> Value {
         serde_json::from_str(&self.try_admin(method, &format!("persistent/public/default/{path}"), body).unwrap())
             .unwrap_or_default()
     }
 
-    /// With 0, it is not partitioned.
+    /// Creates a topic. If `partitions` is 0, the topic is not partitioned.
     pub fn create(&self, topic: &str, partitions: u32) {
         match partitions {
             0 => self.admin(Method::PUT, topic, ""),

@@ -17,7 +17,7 @@ pub enum Reader {
     View(ViewReader),
 }
 
-/// A table, and maybe a column with the value that it must have.
+/// A table to read, and an optional filter: a column and the value that it must have.
 type Request<'a> = (&'a str, Option<(&'a str, &'a str)>);
 
 /// The class path of the Java programs, compiled once.
@@ -46,7 +46,7 @@ fn python(library: &str) -> Command {
     command
 }
 
-/// Has Java Paimon carry out the steps that `WorkOnTables.java` describes, and returns the rows of those that read.
+/// Runs steps with Java Paimon, in the format that `WorkOnTables.java` describes. Returns the rows of each read step.
 pub fn java_paimon(steps: &[Value]) -> Vec<Vec<Value>> {
     let answers =
         output_of(&mut java("WorkOnTables"), &String::from_iter(steps.iter().map(|step| format!("{step}\n"))));
@@ -94,7 +94,7 @@ fn query(lake: &Lake, database: &str, (table, filter): Request) -> Vec<Value> {
     lake.try_sql(&sql, "jsonl").succeeded().stdout.lines().map(values).collect()
 }
 
-/// Spells numbers one way, since each language prints floats in its own.
+/// Normalizes the text of numbers, because each language prints floats differently.
 fn normal(value: &Value, kind: &str) -> Value {
     match (value, kind.trim_start_matches("ARRAY ")) {
         (Value::Array(items), _) => items.iter().map(|item| normal(item, kind)).collect(),
@@ -136,11 +136,11 @@ fn compare(lake: &Lake, database: &Database, readers: &[Reader], requests: &[Req
         assert_eq!(answers.len(), requests.len());
         for ((request, (source, columns)), rows) in requests.iter().zip(&expected).zip(answers) {
             let found = sorted(&rows, columns);
-            let only = |these: &[String], those: &[String]| {
+            let only_in = |rows: &[String], other_rows: &[String]| {
                 Vec::from_iter(
-                    these
+                    rows
                         .iter()
-                        .filter(|row| those.binary_search(row).is_err())
+                        .filter(|row| other_rows.binary_search(row).is_err())
                         .take(2)
                         .map(|row| format!("{row:.3000}")),
                 )
@@ -151,14 +151,14 @@ fn compare(lake: &Lake, database: &Database, readers: &[Reader], requests: &[Req
                 "{reader:?} reads {} rows of {request:?}, the source has {}\nonly in the source:\n{}\nonly in the lake:\n{}",
                 found.len(),
                 source.len(),
-                only(source, &found),
-                only(&found, source)
+                only_in(source, &found),
+                only_in(&found, source)
             );
         }
     }
 }
 
-/// The lake has the source's tables and no others, each with the source's columns and rows.
+/// Asserts that the lake has exactly the source's tables, each with the source's columns and rows.
 #[track_caller]
 pub fn assert_mirrors(lake: &Lake, database: &Database, readers: &[Reader]) {
     let (tables, status) = (database.tables(), lake.status());
@@ -170,7 +170,7 @@ pub fn assert_mirrors(lake: &Lake, database: &Database, readers: &[Reader]) {
     compare(lake, database, readers, &Vec::from_iter(tables.iter().map(|table| (table.as_str(), None))));
 }
 
-/// `expected` has an array of texts for each row.
+/// Asserts that each reader finds the `expected` rows, in any order. Each row is an array of strings.
 #[track_caller]
 pub fn assert_rows(lake: &Lake, table: &str, readers: &[Reader], expected: &[Value]) {
     let (columns, (database, table)) = (lake.columns(table), table.split_once('.').unwrap());
@@ -182,7 +182,7 @@ pub fn assert_rows(lake: &Lake, table: &str, readers: &[Reader], expected: &[Val
     }
 }
 
-/// Each filter is a table, a column and a value.
+/// Asserts that filtered reads of the lake match the source. Each filter is a table, a column and a value.
 #[track_caller]
 pub fn assert_filtered_equal(lake: &Lake, database: &Database, readers: &[Reader], filters: &[[&str; 3]]) {
     compare(
@@ -193,7 +193,8 @@ pub fn assert_filtered_equal(lake: &Lake, database: &Database, readers: &[Reader
     );
 }
 
-/// Runs `sql`, syncs, compares, and returns whether a table was copied again.
+/// Runs `sql`, syncs, and compares the lake with the source. Returns whether the run copied a table again or went back
+/// to a checkpoint.
 #[track_caller]
 pub fn recopies(lake: &Lake, database: &Database, sql: &str) -> bool {
     database.execute(sql);

@@ -1,4 +1,4 @@
-//! Programs that answer one test after another, because starting them costs more than their work.
+//! Reader processes that are reused from test to test, because starting one costs more than its work.
 
 use std::fs::File;
 use std::io::{BufRead, BufReader, Seek, Write};
@@ -11,7 +11,7 @@ struct Resident {
     log: File,
 }
 
-/// The idle copies of one program. Each ends when its input closes, with the test process.
+/// The idle processes of one program. Each exits when its stdin closes, which happens when the test process ends.
 pub struct Residents(Mutex<Vec<Resident>>);
 
 impl Residents {
@@ -19,7 +19,8 @@ impl Residents {
         Self(Mutex::new(Vec::new()))
     }
 
-    /// Takes and returns lines, as `tests/readers/answers.py` describes them.
+    /// Sends the requests to an idle process, or to a new one, and returns the answers. Both are lines in the format
+    /// that `tests/readers/answers.py` describes.
     #[track_caller]
     pub fn answer(&self, command: impl FnOnce() -> Command, warehouse: &str, requests: &str) -> String {
         let idle = self.0.lock().unwrap().pop();

@@ -12,7 +12,7 @@ use bytes::Bytes;
 use parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
 use serde_json::Value as Json;
 
-/// Each secret that is below `folder`, as "SECRET in PATH".
+/// Searches `folder` recursively, and returns each match as "SECRET in PATH".
 ///
 /// The search covers the names of files and folders, every byte of every file (and so Parquet's footers), the decoded
 /// values of Parquet and Avro files, and the strings and byte arrays in JSON. Numbers and times are found by their text
@@ -25,7 +25,7 @@ pub fn find_secrets(folder: impl AsRef<Path>, secrets: &[&str]) -> Vec<String> {
         if let Ok(bytes) = fs::read(&path) {
             decode(bytes.into(), &mut pieces);
         }
-        let is_there = |secret: &&&str| pieces.iter().any(|it| memchr::memmem::find(it, secret.as_bytes()).is_some());
+        let is_there = |secret: &&&str| pieces.iter().any(|piece| memchr::memmem::find(piece, secret.as_bytes()).is_some());
         found.extend(secrets.iter().filter(is_there).map(|secret| format!("{secret} in {}", path.display())));
     }
     found
@@ -38,7 +38,7 @@ pub fn assert_no_secrets(folder: impl AsRef<Path>, secrets: &[&str]) {
     assert!(found.is_empty(), "found:\n{}", found.join("\n"));
 }
 
-/// A digest of each file below `folder`, to tell whether any has come, gone or changed.
+/// Returns a checksum of each file below `folder`, to detect files that were added, removed or changed.
 pub fn files_below(folder: impl AsRef<Path>) -> BTreeMap<PathBuf, u32> {
     let files = paths_below(folder.as_ref()).into_iter().filter(|path| path.is_file());
     files.map(|path| (path.clone(), crc32fast::hash(&fs::read(path).unwrap()))).collect()
@@ -74,7 +74,7 @@ fn decode_parquet(bytes: Bytes, pieces: &mut Vec<Vec<u8>>) {
     }
 }
 
-/// These have the values of binary columns as they are, at any depth.
+/// Adds the array's raw buffers, which hold the unencoded values of binary columns at any depth of nesting.
 fn add_buffers(array: &ArrayData, pieces: &mut Vec<Vec<u8>>) {
     pieces.extend(array.buffers().iter().map(|buffer| buffer.to_vec()));
     array.child_data().iter().for_each(|child| add_buffers(child, pieces));
@@ -97,7 +97,7 @@ fn decode_avro(value: Avro, pieces: &mut Vec<Vec<u8>>) {
     }
 }
 
-/// Checkpoint records spell bytes as arrays of numbers, or in Base64.
+/// Checkpoint records encode bytes as arrays of numbers, or in Base64.
 fn decode_json(value: Json, pieces: &mut Vec<Vec<u8>>) {
     match value {
         Json::String(text) => pieces.extend(BASE64_STANDARD.decode(&text).into_iter().chain([text.into()])),

@@ -31,7 +31,7 @@ impl Server {
         SERVER.clone()
     }
 
-    /// With MySQL's default settings, which have no GTIDs.
+    /// A server with MySQL's default settings, so GTIDs are off.
     pub fn shared_mysql() -> Arc<Server> {
         static SERVER: LazyLock<Arc<Server>> = LazyLock::new(|| Server::mysql(&[]));
         SERVER.clone()
@@ -56,7 +56,7 @@ impl Server {
                       host all all 127.0.0.1/32 scram-sha-256\n";
         std::fs::write(folder.join("data/pg_hba.conf"), access).unwrap();
         certify(&folder);
-        // The odd defaults are there to show that inlet depends on none.
+        // The unusual time zone and output formats show that inlet does not depend on the server's defaults.
         let settings = "-D data -h 127.0.0.1 --unix_socket_directories= --ssl=on --ssl_ca_file=../ca.pem --fsync=off --max_replication_slots=1000 \
                         --max_wal_senders=30 --timezone=Asia/Kathmandu --datestyle=SQL,DMY --bytea_output=escape";
         let process = supervise(folder, "QUIT", server_program("postgres", "postgres"), |command| {
@@ -68,16 +68,17 @@ impl Server {
     }
 
     pub fn mysql(options: &[&str]) -> Arc<Server> {
-        let first = |folder: &Path| {
+        let base_options = |folder: &Path| {
             ["--no-defaults".to_owned(), format!("--datadir={}/data", folder.display()), own_temporary_files(folder)]
         };
-        // A copy takes a fraction of the time. The process is there to remove the folder at the end.
+        // The data folder is initialized once and then copied, which is much faster. The process exists only so that
+        // the folder is removed at the end.
         static INITIALIZED: OnceLock<Process> = OnceLock::new();
         let initialized = INITIALIZED.get_or_init(|| {
             let folder = new_folder();
             let mut mysqld = as_owner(&folder, server_program("mysql", "mysqld"));
-            output_of(mysqld.args(first(&folder)).arg("--initialize-insecure"), "");
-            // It holds the server's UUID.
+            output_of(mysqld.args(base_options(&folder)).arg("--initialize-insecure"), "");
+            // This file holds the server's UUID, which the copies must not share.
             std::fs::remove_file(folder.join("data/auto.cnf")).unwrap();
             supervise(folder, "KILL", "sleep".into(), |command| command.arg("infinity"))
         });
@@ -85,10 +86,10 @@ impl Server {
         output_of(as_owner(&folder, "cp").arg("-a").arg(initialized.folder.join("data")).arg("."), "");
         certify(&folder);
 
-        let first = first(&folder);
+        let base_options = base_options(&folder);
         let process = supervise(folder, "KILL", server_program("mysql", "mysqld"), |command| {
             command
-                .args(first)
+                .args(base_options)
                 .args(MYSQL_SETTINGS.split_whitespace())
                 .args(["--mysqlx=OFF", "--secure-file-priv=NULL"]);
             command.arg(format!("--port={port}")).args(options)
@@ -99,14 +100,15 @@ impl Server {
     pub fn mariadb(options: &[&str]) -> Arc<Server> {
         let (folder, port, program) = (new_folder(), free_port(), tool("mariadb/usr/sbin/mariadbd"));
         let (base, data) = (tool("mariadb/usr"), folder.join("data"));
-        let first = [
+        let base_options = [
             "--no-defaults".to_owned(),
             format!("--basedir={}", base.display()),
             format!("--datadir={}", data.display()),
             own_temporary_files(&folder),
         ];
         let libraries = [("LD_LIBRARY_PATH", tool("mariadb/libraries"))];
-        // What mariadb-install-db does, which itself needs more packages. Debian has moved and renamed these scripts.
+        // This does the work of mariadb-install-db, which would need more packages. Debian has moved and renamed these
+        // scripts.
         let script = |name: &str| {
             let read =
                 |brand| std::fs::read_to_string(base.join(format!("share/{brand}/{brand}_system_tables{name}.sql")));
@@ -118,11 +120,11 @@ impl Server {
             script("_data")
         );
         output_of(as_owner(&folder, "mkdir").arg("data"), "");
-        output_of(as_owner(&folder, &program).args(&first).arg("--bootstrap").envs(libraries.clone()), &setup);
+        output_of(as_owner(&folder, &program).args(&base_options).arg("--bootstrap").envs(libraries.clone()), &setup);
         certify(&folder);
         let process = supervise(folder, "KILL", program, |command| {
             command
-                .args(first)
+                .args(base_options)
                 .args(MYSQL_SETTINGS.split_whitespace())
                 .args(["--log-bin=binlog", "--binlog-format=ROW"]);
             command.envs(libraries).arg(format!("--port={port}")).args(options)
@@ -130,7 +132,7 @@ impl Server {
         Self::ready(Engine::MariaDb, port, process)
     }
 
-    /// As an administrator, in no test's database.
+    /// Runs SQL as an administrator, outside any test's database.
     pub fn execute(&self, sql: &str) -> String {
         output_of(&mut self.client(None), sql)
     }
@@ -139,7 +141,7 @@ impl Server {
     #[track_caller]
     pub fn alter_online(&self, database: &str, table: &str, alteration: &str, options: &[&str]) {
         // Debian names these folders after the architecture, and after Perl's version.
-        let folders = |parent: PathBuf| std::fs::read_dir(parent).into_iter().flatten().map(|it| it.unwrap().path());
+        let folders = |parent: PathBuf| std::fs::read_dir(parent).into_iter().flatten().map(|entry| entry.unwrap().path());
         let native = folders(tool("percona/usr/lib")).find(|folder| folder.join("perl5").exists());
         let native = native.expect("run scripts/fetch-tools --slow");
         let modules = folders(native.join("perl5")).chain([tool("percona/usr/share/perl5")]);
@@ -148,7 +150,7 @@ impl Server {
             .env("LD_LIBRARY_PATH", tool("percona/libraries"))
             .env("MARIADB_PLUGIN_DIR", native.join("libmariadb3/plugin"))
             .arg(tool("percona/usr/bin/pt-online-schema-change"))
-            // With these two, it connects to nothing but this server.
+            // With these two options, the tool connects only to this server.
             .args(["--no-version-check", "--recursion-method=none"])
             .args(["--execute", "--alter", alteration])
             .args(options)
@@ -192,7 +194,7 @@ fn own_temporary_files(folder: &Path) -> String {
     format!("--tmpdir={}", folder.display())
 }
 
-/// Returns the process, and the environment that reaches its bucket `lake`.
+/// Starts MinIO. Returns the process, and the environment variables that give access to its bucket `lake`.
 pub fn start_minio() -> (Process, Vec<(&'static str, String)>) {
     let (folder, address) = (new_folder(), format!("127.0.0.1:{}", free_port()));
     output_of(as_owner(&folder, "mkdir").args(["-p", "data/lake"]), "");

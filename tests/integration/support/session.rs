@@ -4,7 +4,8 @@ use tokio_postgres::{Client, Config, NoTls};
 
 use super::{Database, block_on, wait_until};
 
-/// inlet gives way within a second. A debug build, on a machine that runs many tests at once, is allowed more.
+/// inlet releases a lock within a second when another session waits for it. A debug build, on a machine that runs many
+/// tests at once, is allowed more time.
 const LOCK_TIMEOUT: &str = if cfg!(debug_assertions) { "8s" } else { "1s" };
 
 pub struct Session(Client);
@@ -30,7 +31,7 @@ impl Session {
         }
     }
 
-    /// Waits until one of inlet's statements that holds this text waits for one of this session's locks.
+    /// Waits until a statement of inlet's that contains the text `statement` is blocked by one of this session's locks.
     #[track_caller]
     pub fn wait_until_it_blocks(&self, database: &Database, statement: &str) {
         let pid: i32 = block_on(self.0.query_one("SELECT pg_backend_pid()", &[])).unwrap().get(0);

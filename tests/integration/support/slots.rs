@@ -1,9 +1,10 @@
-//! What pipelines keep in a Postgres database, and the commands that `check` prints to remove it.
+//! Helpers for the slots, publications and event triggers that pipelines create in Postgres, and for the commands that
+//! `check` prints to remove them.
 
 use super::{Database, Lake, Outcome, PASSWORD};
 
 impl Database {
-    /// A database with the table `t`, which has the row 1.
+    /// Creates the table `t` with one row, whose id is 1.
     pub fn with_one_row(self) -> Self {
         self.execute("CREATE TABLE t (id INT PRIMARY KEY); INSERT INTO t VALUES (1);");
         self
@@ -36,7 +37,7 @@ impl Lake {
         self.run(&[&["teardown", source, &self.warehouse], flags].concat())
     }
 
-    /// Runs the command that a report gives as the remedy for the finding that holds `finding`.
+    /// Runs the `inlet` command that `report` suggests as the remedy for the finding that contains the text `finding`.
     #[track_caller]
     pub fn apply_remedy(&self, report: &str, finding: &str) {
         let remedy = report.split_once(finding).unwrap_or_else(|| panic!("{finding} in {report}")).1;
@@ -46,7 +47,8 @@ impl Lake {
         Outcome::of(shell.current_dir(&self.folder), "").succeeded();
     }
 
-    /// Removes what a pipeline's checkpoints, and the source, know of it beyond what version 0.1.0 stored.
+    /// Makes a pipeline look as if version 0.1.0 had created it. This removes what later versions store about it, both
+    /// in the warehouse and in the source.
     pub fn strip_to_first_release(&self, database: &Database) {
         let journal = std::path::Path::new(&self.warehouse).join("_inlet").join(&database.name);
         for entry in std::fs::read_dir(&journal).unwrap().map(Result::unwrap) {
@@ -54,8 +56,8 @@ impl Lake {
             if name.starts_with("checkpoint-") {
                 let mut record: serde_json::Value =
                     serde_json::from_slice(&std::fs::read(entry.path()).unwrap()).unwrap();
-                if let Some(memo) = record.pointer_mut("/source/details/memo").and_then(|it| it.as_object_mut()) {
-                    memo.retain(|key, _| key != "identity" && key != "slot_is_adopted");
+                if let Some(state) = record.pointer_mut("/source/details/memo").and_then(|value| value.as_object_mut()) {
+                    state.retain(|key, _| key != "identity" && key != "slot_is_adopted");
                 }
                 std::fs::write(entry.path(), record.to_string()).unwrap();
             } else if ["binding", "marker", "new-slot"].contains(&name.as_str()) {
