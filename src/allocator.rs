@@ -5,8 +5,8 @@ use crate::units::MIB;
 const AMPLE_BUDGET: usize = 384 * MIB;
 const SHORT_DECAY_MILLIS: isize = 200;
 
-/// Freed pages are kept for two seconds, to be used again. Giving them back sooner costs CPU time, so only a small
-/// budget asks for that.
+/// By default, jemalloc keeps freed pages for two seconds so that it can reuse them. Returning them sooner costs CPU
+/// time, so this function shortens the delay only for a small budget.
 #[expect(unsafe_code, reason = "the option has no safe setter")]
 pub fn fit_to(budget: usize) {
     if budget >= AMPLE_BUDGET || std::env::var_os("MALLOC_CONF").is_some() {

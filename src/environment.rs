@@ -22,7 +22,8 @@ use crate::error::{Error, Result};
 pub struct Millis(pub i64);
 
 impl Millis {
-    /// Zero if `earlier` is in fact later, as clocks of two machines can make it.
+    /// The time since `earlier`. It is zero if `earlier` is in fact later, which can happen when two machines' clocks
+    /// differ.
     pub fn since(self, earlier: Millis) -> Duration {
         Duration::from_millis(self.0.saturating_sub(earlier.0).max(0).unsigned_abs())
     }
@@ -57,7 +58,7 @@ impl Environment {
         (self.clock)()
     }
 
-    /// Returns a generator of its own, for a caller that draws many numbers in a row.
+    /// Returns a separate random number generator, for a caller that draws many numbers in a row.
     pub fn random(&self) -> StdRng {
         StdRng::from_rng(&mut *self.random.lock().unwrap_or_else(PoisonError::into_inner))
     }
@@ -69,8 +70,8 @@ impl Environment {
     }
 }
 
-/// Work that mixes I/O with much computing, on a thread of its own so that it delays no socket or timer.
-/// Dropping the job stops it at its next wait.
+/// A background task that mixes I/O with heavy computation. It runs on its own thread, so that it does not delay the
+/// runtime's sockets and timers. Dropping the job cancels it at its next `await`.
 pub struct Job<T> {
     thread: JoinHandle<Option<Result<T>>>,
     _stop: DropGuard,
@@ -86,8 +87,8 @@ impl<T: Send + 'static> Job<T> {
         Self::start(move |stopped| runtime.block_on(stopped.run_until_cancelled(work)))
     }
 
-    /// For work that reads a busy socket. Its thread also waits for its sockets and timers, so that a packet does not
-    /// wake one thread only for that to wake another.
+    /// Spawns a job that reads a busy socket. The job gets its own single-threaded runtime. Otherwise each packet would
+    /// wake the shared runtime's I/O thread, which would then have to wake the job's thread.
     pub fn spawn_reader(work: impl Future<Output = Result<T>> + Send + 'static) -> Self {
         #[cfg(test)]
         if crate::simulation::is_running() {

@@ -6,24 +6,24 @@ use crate::table_id::TableId;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// Who has to act.
+/// The class of an error. It determines whether the pipeline retries, and who has to fix the problem.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
     /// The command line or the pipeline file is wrong.
     Usage,
-    /// A server, a privilege or the warehouse is not as the pipeline needs it.
+    /// A server, a privilege or the warehouse is not set up as the pipeline needs.
     Setup,
     /// The input holds something that cannot be applied, or a lake file is damaged.
     Data,
     /// A connection failed. Starting again from the last checkpoint may succeed.
     Unreachable,
-    /// A lake table cannot be brought into line with its source, except by a new copy.
+    /// A lake table no longer matches its source, and only a new copy can repair it.
     Diverged,
     /// Another process has taken the pipeline over.
     Fenced,
     /// A command holds a maintenance lease on the pipeline. The pipeline carries on when the lease ends.
     Leased,
-    /// Another member of the consumer group has committed something that this member's uncommitted work cannot follow.
+    /// Another member of the consumer group has committed something that conflicts with this member's uncommitted work.
     GroupConflict,
     /// A fault in inlet itself.
     Internal,
@@ -77,12 +77,12 @@ impl Error {
         self
     }
 
-    /// Sets the remedy, unless a more specific one is there.
+    /// Sets the remedy, unless the error already has one.
     pub fn or_help(self, help: impl Display) -> Self {
         if self.0.help.is_some() { self } else { self.help(help) }
     }
 
-    /// Says what was being done, or where.
+    /// Prefixes the message with what was being done, or where.
     pub fn within(mut self, context: impl Display) -> Self {
         self.0.message = format!("{context}: {}", self.0.message);
         self
@@ -116,7 +116,7 @@ impl From<arrow::error::ArrowError> for Error {
     }
 }
 
-/// A foreign error with its causes, each said once.
+/// Formats a library's error with its chain of causes. A cause whose text is already included is not repeated.
 pub fn cause_chain(error: &dyn std::error::Error) -> String {
     let mut text = error.to_string();
     let mut next = error.source();

@@ -1,7 +1,7 @@
 //! Typed events: the things that happen to a pipeline and that people and programs watch for.
 //!
 //! Emitting an event writes its log line and adds one to its counter in the metrics. In the JSON log, the line also has
-//! the event's name and fields, so a program never has to search the wording. Advice that is only meant to be read goes
+//! the event's name and fields, so a program never has to search the wording. Messages that are only for people go
 //! to `tracing` directly.
 //!
 //! The integration tests compile this file too, to read the JSON log, so it imports nothing from the rest of the crate.
@@ -33,15 +33,16 @@ pub enum InternalEvent {
     CopyStarted { table: String },
     /// A table is followed from here on, without the rows that it already has.
     CopySkipped { table: String },
-    /// A later copy of a table has started. It is routine for a polled table, whose changes the log does not bring.
+    /// A table is being copied again. `routine` is true for a polled table, which is copied regularly because the log
+    /// lacks some of its changes.
     RecopyStarted { table: String, reason: String, routine: bool },
     /// A table has needed so many copies lately that the next one has to wait.
     RecopyDeferred { table: String, reason: String },
     CopyFinished { table: String, rows: u64 },
-    /// What inlet had derived from the log turned out wrong or incomplete, and only a new copy mends the table.
+    /// What inlet derived from the log has turned out to be wrong or incomplete. Only a new copy can repair the table.
     TableDiverged { table: String, cause: String },
     ColumnWidened { table: String, column: String, from: String, to: String },
-    /// A change of columns needs all of a lake table's files to be written anew.
+    /// A schema change requires all of a lake table's files to be rewritten.
     RewriteStarted { table: String },
     /// The source has lost the pipeline's position, so a tag now keeps the rows that the lake table had.
     RowsRescued { table: String, tag: String },

@@ -17,25 +17,28 @@ pub const PASSWORD_VARIABLE: &str = "KAFKA_PASSWORD";
 pub const SERVERS_KEY: &str = "properties.bootstrap.servers";
 /// The header in which the sink counts how often it has emptied a table, as `<pipeline's identity>:<number>`.
 pub const GENERATION_HEADER: &CStr = c"inlet.generation";
-/// The member of a message key by which the sink tells the rows of a table without a key apart. It is no column.
+/// The member that the sink adds to message keys to distinguish the rows of a table without a key. It is not a column.
 pub const MESSAGE_ID: &str = "inlet.message";
 /// Debezium's placeholder for a large value that an update has left out because it did not change.
 pub const UNAVAILABLE: &str = "__debezium_unavailable_value";
 const PROTOCOL_PROPERTY: &str = "security.protocol";
-/// In milliseconds. The first ones are short, so that a refused log-in is reported at once.
+/// The timeouts of successive metadata requests, in milliseconds. The first ones are short, so that a refused login is
+/// reported at once.
 const WAITS: [u64; 5] = [500, 1500, 3000, 5000, 5000];
 
-/// They hold passwords, so they have no `Debug`.
+/// The librdkafka properties of one client. They contain passwords, so this type does not implement `Debug`.
 #[derive(Clone)]
 pub struct Properties {
     pub servers: String,
     values: BTreeMap<String, String>,
-    /// How to turn TLS off, if it is on without the user having named a `security.protocol`.
+    /// The `security.protocol` to suggest for turning TLS off. It is set only if TLS is on by default, and not because
+    /// the user chose a protocol.
     without_tls: Option<&'static str>,
 }
 
 impl Properties {
-    /// The user may override `defaults`, but not `fixed`, on which the delivery contract rests.
+    /// Reads the properties from a block. The user may override `defaults`, but not `fixed`, because the delivery
+    /// guarantees depend on the fixed properties.
     pub fn parse(block: &mut Block, defaults: &[(&str, &str)], fixed: &[(&str, &str)]) -> Result<Self> {
         let servers = block.required_text(SERVERS_KEY)?;
         let mut values =
@@ -43,7 +46,7 @@ impl Properties {
         values.extend([("bootstrap.servers".into(), servers.clone()), ("client.id".into(), "inlet".into())]);
         let given = block.prefixed("properties.");
         let username = block.text("username");
-        // The brokers say which addresses to connect to next, so not even loopback is exempt.
+        // A login uses TLS by default even on loopback, because a broker can direct the client to any other address.
         let (protocol, without_tls) = match &username {
             Some(_) => ("sasl_ssl", Some("SASL_PLAINTEXT, which sends the password unencrypted")),
             None if given.iter().any(|setting| setting.key.starts_with("ssl.")) => ("ssl", Some("PLAINTEXT")),
@@ -51,7 +54,8 @@ impl Properties {
         };
         values.insert(PROTOCOL_PROPERTY.into(), protocol.into());
         let without_tls = without_tls.filter(|_| given.iter().all(|setting| setting.key != PROTOCOL_PROPERTY));
-        // The OpenSSL that is built in does not know where the system keeps its authorities, unless these tell it.
+        // The bundled OpenSSL finds the system's CA certificates only through these variables. If neither is set,
+        // librdkafka has to probe the usual locations.
         if ["SSL_CERT_FILE", "SSL_CERT_DIR"].iter().all(|variable| std::env::var_os(variable).is_none()) {
             values.insert("ssl.ca.location".into(), "probe".into());
         }
@@ -69,13 +73,13 @@ impl Properties {
             {
                 return Err(refused(&format!("inlet needs `{needed}`, so that no message is lost"), "remove it"));
             }
-            // The error's own text repeats the value.
+            // Only the cause is reported, because the error's full text repeats the value, which may be a secret.
             if let Err(KafkaError::ClientConfig(_, cause, ..)) =
                 ClientConfig::new().set(&setting.key, &setting.value).create_native_config()
             {
                 return Err(refused(&cause, "use librdkafka's properties, which differ in places from Java's"));
             }
-            // Two names of one property would be set in no certain order.
+            // These are two names for one property. If both were kept, it would be undefined which value applies.
             values.insert(setting.key.replace("sasl.mechanisms", "sasl.mechanism"), setting.value);
         }
         Ok(Self { servers, values, without_tls })
@@ -90,14 +94,16 @@ impl Properties {
     }
 }
 
-/// Keeps the most telling of the errors that the client reports on the side.
+/// Keeps the most informative of the errors that librdkafka reports through its error callback. These errors often
+/// explain why a call has failed better than the call's own error does.
 pub struct Trouble {
     servers: String,
     without_tls: Option<&'static str>,
     last: Mutex<Option<(Code, String)>>,
 }
 
-/// A handshake also fails while a broker restarts, and then says nothing of certificates.
+/// Whether the broker has refused the client for a reason that the user must fix. A TLS error counts only if it
+/// mentions a certificate, because handshakes also fail while a broker restarts.
 fn needs_the_user(code: Code, reason: &str) -> bool {
     let refused = [
         Code::Authentication,
@@ -151,12 +157,13 @@ impl Trouble {
         }
     }
 
-    /// Of one topic or of all. `serve` must have the client report its errors. Blocks.
+    /// Fetches the metadata of one topic, or of all topics. This call blocks. `poll_errors` must poll the client, so
+    /// that the client runs its error callback.
     pub fn metadata<C: ClientContext>(
         &self,
         client: &Client<C>,
         topic: Option<&str>,
-        serve: impl Fn(),
+        poll_errors: impl Fn(),
     ) -> Result<Metadata> {
         let mut failure = None;
         for (attempt, wait) in WAITS.into_iter().enumerate() {
@@ -164,15 +171,16 @@ impl Trouble {
                 Ok(metadata) => return Ok(metadata),
                 Err(error) => error,
             };
-            serve();
+            poll_errors();
             let reported = self.take();
-            // A host's first address may fail where its second works.
-            let settled = reported.as_ref().is_some_and(|(code, reason)| needs_the_user(*code, reason) || attempt > 0);
+            // The first connection error is not conclusive, because a host's first address may fail while its second
+            // works.
+            let is_conclusive = reported.as_ref().is_some_and(|(code, reason)| needs_the_user(*code, reason) || attempt > 0);
             failure = reported
                 .map(|(code, reason)| self.error(code, &reason))
                 .or(failure)
                 .or_else(|| Some(self.explain(&error)));
-            if settled {
+            if is_conclusive {
                 break;
             }
         }

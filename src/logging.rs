@@ -20,7 +20,7 @@ use tracing_subscriber::{Layer, fmt};
 use crate::environment::{Environment, Millis};
 
 const MOST_WARNINGS_KEPT: usize = 20;
-/// As global as the logger that fills it.
+/// This is a global because the logger that fills it is global too.
 static WARNINGS: Mutex<Warnings> = Mutex::new(Warnings { count: 0, last: VecDeque::new() });
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -32,7 +32,7 @@ pub enum Format {
 #[derive(Clone)]
 pub struct Warnings {
     pub count: u64,
-    /// Newest first, each text once.
+    /// The latest warnings, newest first. A repeated warning appears only once.
     pub last: VecDeque<Warning>,
 }
 
@@ -46,7 +46,8 @@ pub fn warnings() -> Warnings {
     WARNINGS.lock().unwrap_or_else(PoisonError::into_inner).clone()
 }
 
-/// `INLET_LOG` sets the level. Libraries stay silent, because their messages can hold queries and addresses.
+/// Sets up logging, and returns the container for progress bars. `INLET_LOG` sets the level. Libraries' messages are
+/// not logged, because they can contain queries and addresses.
 pub fn start(format: Format, env: &Environment) -> MultiProgress {
     let bars = MultiProgress::new();
     let level = std::env::var("INLET_LOG").ok().and_then(|level| level.parse().ok()).unwrap_or(Level::INFO);
@@ -74,7 +75,7 @@ fn write_only_message(writer: &mut Writer<'_>, field: &Field, value: &dyn std::f
     visitor.finish()
 }
 
-/// A line of the JSON log, with `members` beside the three that every line has.
+/// Formats a line of the JSON log. It has `timestamp`, `level` and `message`, plus the given `members`.
 pub fn json_line(
     time: Millis,
     level: Level,
@@ -88,8 +89,8 @@ pub fn json_line(
     format!("{line}\n")
 }
 
-/// Keeps the warnings, and writes JSON if that is asked for. A line has a message, and that of a typed event
-/// also has the field `json`, with the event's name and fields as an object.
+/// The tracing layer that keeps the latest warnings, and writes the JSON log if that format is chosen. Every tracing
+/// event has a message. A typed event also has the field `json`, which holds its name and fields as an object.
 struct Messages {
     format: Format,
     env: Environment,
@@ -117,6 +118,7 @@ impl<S: Subscriber> Layer<S> for Messages {
     }
 }
 
+/// Writes log lines to stderr, above the progress bars.
 struct Above(MultiProgress);
 
 impl Write for Above {
@@ -131,7 +133,8 @@ impl Write for Above {
     }
 }
 
-/// A mistyped command line can put a URL where its text is repeated: as a path, or as an unexpected argument.
+/// Replaces passwords, tokens and secrets in `text` with stars. Errors need this because they can repeat a URL that the
+/// user has typed in the wrong place, such as a path or an unexpected argument.
 pub fn without_passwords(text: &str) -> String {
     let hide = |text: String, (pattern, stars): (&str, &str)| match Regex::new(pattern) {
         Ok(pattern) => pattern.replace_all(&text, stars).into_owned(),

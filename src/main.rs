@@ -1,12 +1,14 @@
 use std::ffi::{CStr, c_char};
 
-// Column buffers come in every size, and are freed on another thread than made them. An allocator that keeps pages for
-// each thread and size, such as mimalloc or glibc's, then holds up to four times the memory that is in use.
+// Column buffers come in every size, and are often freed by a different thread than the one that allocated them. An
+// allocator that keeps pages for each thread and size, such as mimalloc or glibc's, then holds up to four times the
+// memory that is in use.
 #[global_allocator]
 static ALLOCATOR: tikv_jemallocator::Jemalloc = tikv_jemallocator::Jemalloc;
 
-/// With one arena, every thread can use what another has freed. A thread caches only small blocks, because a checkpoint
-/// of many tables has a hundred threads for file calls, which would keep 2 MiB each. `MALLOC_CONF` has the last word.
+/// jemalloc's options, which `MALLOC_CONF` can override. With one arena, every thread can reuse what another has freed.
+/// A thread caches only small blocks, because a checkpoint of many tables uses a hundred threads for file I/O, and each
+/// would otherwise keep 2 MiB.
 const OPTIONS: &CStr = c"narenas:1,oversize_threshold:0,tcache_max:1024,dirty_decay_ms:2000";
 
 #[expect(unsafe_code, reason = "jemalloc reads this symbol before `main`")]

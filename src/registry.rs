@@ -22,28 +22,28 @@ mod tests {
         Definition::parse(parse_yaml("p.yaml", yaml, &REGISTRY.key_catalog(), &|_| None)?, "state", &REGISTRY)
     }
 
-    async fn run_once(yaml: &str, home: &Folder) {
+    async fn run_once(yaml: &str, warehouse: &Folder) {
         let definition = definition(&format!("{yaml}\npipeline: {{once: true}}")).unwrap();
         let (env, progress, stop) = (Environment::system(), Progress::default(), CancellationToken::new());
-        Box::pin(pipeline::run(&definition, home, &env, &progress, &stop)).await.unwrap();
+        Box::pin(pipeline::run(&definition, warehouse, &env, &progress, &stop)).await.unwrap();
     }
 
     #[tokio::test(flavor = "multi_thread")]
     async fn the_toys_run_from_a_pipeline_file_and_resume_from_its_checkpoint() {
-        let home = Folder::in_memory();
+        let warehouse = Folder::in_memory();
         let rest = "route: [{source-table: toy.numbers, sink-table: routed.numbers}]\nsink: {type: toy}";
         for (source, expected) in [("{type: toy}", 3), ("{type: toy, up-to: 10}", 10), ("{type: toy, up-to: 10}", 10)] {
-            run_once(&format!("source: {source}\n{rest}"), &home).await;
-            let counts: serde_json::Value = home.read_json("counts.json").await.unwrap().unwrap();
+            run_once(&format!("source: {source}\n{rest}"), &warehouse).await;
+            let counts: serde_json::Value = warehouse.read_json("counts.json").await.unwrap().unwrap();
             assert_eq!(counts, serde_json::json!({"routed.numbers": expected}));
         }
     }
 
     #[tokio::test(flavor = "multi_thread")]
     async fn the_toy_source_fills_a_lake() {
-        let home = Folder::in_memory();
-        run_once("source: {type: toy, up-to: 7}\nsink: {type: paimon, catalog.properties.warehouse: x}", &home).await;
-        let table = TableFolder::open(&home, &TableId::new("toy", "numbers"), &Environment::system()).await.unwrap();
+        let warehouse = Folder::in_memory();
+        run_once("source: {type: toy, up-to: 7}\nsink: {type: paimon, catalog.properties.warehouse: x}", &warehouse).await;
+        let table = TableFolder::open(&warehouse, &TableId::new("toy", "numbers"), &Environment::system()).await.unwrap();
         assert_eq!(Version::latest(&table).await.unwrap().tree.files().map(|file| file.rows).sum::<i64>(), 7);
     }
 
@@ -54,7 +54,7 @@ mod tests {
         assert!(reference_page(&REGISTRY.key_catalog()).contains("## `sink`: toy\n"));
     }
 
-    /// This reads every default that the sources take from their lists of keys.
+    /// Building each source also checks that every default in its `keys.txt` can be parsed.
     #[test]
     fn every_source_is_built_from_the_example_of_its_url() {
         for source in REGISTRY.sources {

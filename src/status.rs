@@ -1,4 +1,4 @@
-//! What `inlet status` and the status page say of a pipeline.
+//! The status of a pipeline, as `inlet status` and the status page report it.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -19,7 +19,7 @@ use crate::sinks::lake::rescue_tags;
 #[serde(rename_all = "lowercase")]
 pub enum State {
     Running,
-    /// A process is there, and cannot reach the source or the lake.
+    /// A process is running, but it cannot reach the source or the lake.
     Retrying,
     Stopped,
 }
@@ -30,7 +30,7 @@ pub struct Pipeline {
     pub source: String,
     pub state: State,
     pub running: bool,
-    /// Why the pipeline is retrying, or has stopped.
+    /// The error that made the pipeline retry or stop.
     pub trouble: Option<String>,
     pub group: Option<String>,
     pub processes: usize,
@@ -58,9 +58,9 @@ pub struct Table {
     pub snapshot: Option<i64>,
     pub copied_rows: Option<u64>,
     pub estimated_rows: Option<u64>,
-    /// Whether the table is polled for a reason that `remedy` would lift.
+    /// Whether the table is polled because the log lacks some of its changes, and `remedy` would fix that.
     pub inserts_only: bool,
-    /// The statements that would have the log bring all of its changes.
+    /// The SQL statements that would make the source log all of the table's changes.
     pub remedy: Option<String>,
     /// A better number of buckets, if the table's buckets have outgrown their target size.
     pub suggested_buckets: Option<u64>,
@@ -100,7 +100,7 @@ impl Pipeline {
         let is_torn_down =
             alive.is_empty() && final_heartbeat.is_some_and(|heartbeat| heartbeat.activity == Activity::TornDown);
         let held = alive.iter().filter_map(|heartbeat| heartbeat.held_log_bytes).max().or(report.held_log_bytes);
-        // A record that this release cannot read stops the pipeline, which then says so.
+        // An unreadable routing state is ignored here. It stops the pipeline, and the pipeline reports that error.
         let masks =
             MaskReport::of(record.routing.as_ref(), REGISTRY.can_copy_again(&record.source_type)).unwrap_or_default();
         let mut tags = rescue_tags(record.sink.as_ref());

@@ -1,4 +1,5 @@
-//! The name of a table. It lies below `changelog`, which offers it to everyone else, because an error can carry one.
+//! The name of a table. Most code imports it from `changelog`. It is defined in this lower module because `error` needs
+//! it too.
 
 use std::fmt::{self, Display};
 
@@ -18,7 +19,7 @@ impl TableId {
 
 impl Display for TableId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        // A route may name a topic alone.
+        // The database is empty if a route names only a topic.
         write!(f, "{}{}{}", self.database, if self.database.is_empty() { "" } else { "." }, self.table)
     }
 }

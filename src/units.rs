@@ -45,10 +45,10 @@ pub fn parse_flag(text: &str) -> Result<bool, String> {
     text.to_ascii_lowercase().parse().map_err(|_| format!("`{text}` is neither true nor false"))
 }
 
-/// Parses a whole number that is at least `least`.
-pub fn parse_count(text: &str, least: u32) -> Result<u32, String> {
-    let count = text.trim().parse().ok().filter(|count| *count >= least);
-    count.ok_or_else(|| format!("`{text}` is not a whole number of {least} or more"))
+/// Parses a whole number that is at least `min_count`.
+pub fn parse_count(text: &str, min_count: u32) -> Result<u32, String> {
+    let count = text.trim().parse().ok().filter(|count| *count >= min_count);
+    count.ok_or_else(|| format!("`{text}` is not a whole number of {min_count} or more"))
 }
 
 #[cfg(test)]

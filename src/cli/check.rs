@@ -30,13 +30,13 @@ pub async fn execute(Arguments { pipeline, tables, exclude, take_over }: Argumen
     let mut flags = Flags::default();
     (flags.tables, flags.exclude, flags.take_over) = (tables, exclude, take_over);
     let (definition, mut findings) = (pipeline.definition(Some("."), flags)?, Findings::default());
-    let (home, has_warehouse) = (Folder::open(&definition.home)?, pipeline.is_file() || pipeline.warehouse.is_some());
-    if let Err(error) = examine_source(&definition, (&home, has_warehouse), &mut findings, env).await {
+    let (warehouse, has_warehouse) = (Folder::open(&definition.home)?, pipeline.is_file() || pipeline.warehouse.is_some());
+    if let Err(error) = examine_source(&definition, (&warehouse, has_warehouse), &mut findings, env).await {
         findings.problem(error);
     }
     if has_warehouse {
-        let outcome = home.probe(&format!("_inlet-probe-{}", env.uuid())).await;
-        findings.require(format!("{home} can be written, and honours conditional writes"), outcome);
+        let outcome = warehouse.probe(&format!("_inlet-probe-{}", env.uuid())).await;
+        findings.require(format!("{warehouse} can be written, and honours conditional writes"), outcome);
     }
     print(&without_passwords(&String::from_iter(findings.0.iter().map(render))))?;
     match findings.problems() {
@@ -48,7 +48,7 @@ pub async fn execute(Arguments { pipeline, tables, exclude, take_over }: Argumen
 
 async fn examine_source(
     definition: &Definition,
-    (home, has_warehouse): (&Folder, bool),
+    (warehouse, has_warehouse): (&Folder, bool),
     findings: &mut Findings,
     env: &Environment,
 ) -> Result<()> {
@@ -56,24 +56,24 @@ async fn examine_source(
     // An orphan is a replication slot or a publication whose pipeline was not found. Orphans are reported even if the
     // source has a problem, because they use up the server's slots and so may be its cause.
     for (cause, remedy) in
-        orphans::find(definition, home).await?.iter().filter_map(|orphan| orphan.advice(definition, home))
+        orphans::find(definition, warehouse).await?.iter().filter_map(|orphan| orphan.advice(definition, warehouse))
     {
         findings.warn(cause, remedy);
     }
     if findings.problems() > 0 {
         return Ok(());
     }
-    let admission = admit(definition, has_warehouse.then_some(home), env).await?;
+    let admission = admit(definition, has_warehouse.then_some(warehouse), env).await?;
     if let Some(original) = admission.original {
         findings.warn(
-            format!("{home} is a copy of {original}, so it would go on as a pipeline of its own"),
+            format!("{warehouse} is a copy of {original}, so it would go on as a pipeline of its own"),
             "if it replaces that warehouse, run once with --take-over",
         );
     }
     if admission.has_tried_rules {
         findings.fine("the transforms, checks and routes fit the tables");
     }
-    if has_warehouse { examine_ownership(definition, home, env, findings).await } else { Ok(()) }
+    if has_warehouse { examine_ownership(definition, warehouse, env, findings).await } else { Ok(()) }
 }
 
 fn render(finding: &Finding) -> String {

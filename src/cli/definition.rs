@@ -9,7 +9,7 @@ use crate::registry::REGISTRY;
 use crate::settings::{Block, parse_yaml};
 use crate::sinks::lake::{LAKE, WAREHOUSE_KEY};
 
-/// For the commands that work on a pipeline, and do not run it.
+/// The arguments of the commands that work on a pipeline but do not run it.
 #[derive(clap::Args)]
 pub struct PipelineArguments {
     /// A source's URL, as for sync, or a pipeline file
@@ -32,7 +32,7 @@ impl PipelineArguments {
             && (is_yaml || (self.warehouse.is_none() && !holds_rows && Path::new(&self.source).is_file()))
     }
 
-    /// `warehouse` stands in where a URL comes without one.
+    /// Builds the pipeline's definition. `warehouse` is the default for a source URL that is given without a warehouse.
     pub fn definition(&self, warehouse: Option<&str>, mut flags: Flags) -> Result<Definition> {
         flags.name.clone_from(&self.name);
         flags.columns = self.columns.clone();
@@ -42,10 +42,10 @@ impl PipelineArguments {
                 Err(Error::usage("a pipeline file names its own warehouse").help("leave the second argument out"))
             }
             (false, given) => {
-                let lacking =
+                let no_warehouse =
                     || Error::usage("a source's URL needs a warehouse").help("name it as the second argument");
                 Definition::parse(
-                    flags.apply(of_mirror(&self.source, given.or(warehouse).ok_or_else(lacking)?)?.0)?,
+                    flags.apply(of_mirror(&self.source, given.or(warehouse).ok_or_else(no_warehouse)?)?.0)?,
                     "",
                     &REGISTRY,
                 )
@@ -71,7 +71,8 @@ pub fn of_file(path: &Path, flags: Flags) -> Result<Definition> {
     Definition::parse(flags.apply(blocks)?, &format!("{file}.state"), &REGISTRY)
 }
 
-/// The blocks that `sync` stands for, and the variable in which the source's own tools look for a password.
+/// Returns the settings that an `inlet sync` command line stands for. Also returns the environment variable in which
+/// the source's own tools look for a password.
 pub fn of_mirror(source: &str, warehouse: &str) -> Result<(Vec<Block>, &'static str)> {
     let (source, password_variable) = REGISTRY.source_at(source)?;
     let (mut sink, mut pipeline) = (Block::new("sink"), Block::new("pipeline"));

@@ -20,7 +20,8 @@ pub struct Lake {
     pub catalog: Catalog,
     /// For each table in a snapshot set: its pipeline, and its state there.
     pub owners: BTreeMap<TableId, (String, TableState)>,
-    /// For tables in no snapshot set: the pipeline that may be in the middle of their first checkpoint.
+    /// For each table that is in no snapshot set yet: the pipeline that may be in the middle of the table's first
+    /// checkpoint.
     claims: BTreeMap<TableId, String>,
 }
 
@@ -48,7 +49,8 @@ impl Lake {
         })
     }
 
-    /// Also finds the owners of the tables that no snapshot set names yet, for a command that must not meet a checkpoint.
+    /// Also finds the owners of the tables that no snapshot set names yet. A command needs this if it must not overlap
+    /// with a checkpoint.
     pub async fn with_claims(mut self) -> Result<Self> {
         let journals = Journal::all(&self.catalog.warehouse).await?;
         for id in self.catalog.tables.keys().filter(|id| !journals.is_empty() && !self.owners.contains_key(id)) {
@@ -57,7 +59,7 @@ impl Lake {
             let claimant = match folder.schemas.get(newest).await {
                 Ok(mut schema) => schema.options.remove(OWNER),
                 Err(error) if error.kind() == Kind::Unreachable => return Err(error),
-                // Whatever needs that table says what is wrong with it.
+                // A command that needs this table reports the error itself.
                 Err(_) => None,
             };
             let claimant = claimant.filter(|name| journals.iter().any(|journal| journal.name == *name));
@@ -126,7 +128,8 @@ impl Lake {
         groups
     }
 
-    /// Does `work` under a maintenance lease on the pipeline, if one is named, so that no checkpoint runs meanwhile.
+    /// Runs `work`. If a pipeline is named, it takes a maintenance lease on that pipeline, so that no checkpoint runs
+    /// meanwhile.
     pub async fn while_paused<T>(
         &self,
         pipeline: Option<&str>,
@@ -134,7 +137,7 @@ impl Lake {
         work: impl Future<Output = Result<T>>,
     ) -> Result<T> {
         match pipeline {
-            // The future is large, and each caller's would hold it on the stack.
+            // The future is boxed because it is large. Otherwise each caller's future would hold it on the stack.
             Some(pipeline) => {
                 Box::pin(with_maintenance_lease(
                     &self.catalog.warehouse,

@@ -88,8 +88,8 @@ enum Command {
     Bench(bench::Command),
 }
 
-/// Runs the `inlet` command with this process's arguments. The code is 0 when done, 1 on failure, and 2 for a wrong
-/// command line or pipeline file.
+/// Runs the `inlet` command with this process's arguments. The exit code is 0 on success, 1 on failure, and 2 for a
+/// wrong command line or pipeline file.
 pub fn main() -> ExitCode {
     let Arguments { command, log_format } = match Arguments::try_parse() {
         Ok(arguments) => arguments,
@@ -120,14 +120,15 @@ pub fn main() -> ExitCode {
 }
 
 fn complain(text: &str, code: u8) -> ExitCode {
-    // With stderr gone there is no one left to tell.
+    // If stderr is closed, there is nowhere to report that.
     let _ = std::io::stderr().write_all(text.as_bytes());
     ExitCode::from(code)
 }
 
 fn execute(command: Command, log_format: Format, env: &Environment) -> Result<()> {
     let bars = logging::start(log_format, env);
-    // Libraries that bring a second provider would otherwise find no default. One that is installed is as good.
+    // rustls has no default crypto provider if dependencies enable more than one. The call fails only if a provider is
+    // already installed, which is harmless.
     let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
     let runtime =
         tokio::runtime::Runtime::new().map_err(|error| Error::setup(format!("cannot start threads: {error}")))?;
@@ -154,8 +155,8 @@ fn execute(command: Command, log_format: Format, env: &Environment) -> Result<()
             Command::Bench(command) => bench::execute(command, env).await,
         }
     });
-    // The runtime ends with the process. Dropping it would wait for a read of standard input, and shutting it down
-    // would take the timers from under a job that has not reached its next wait yet, which panics.
+    // The runtime is leaked, and ends with the process. Dropping it would wait for a blocked read of standard input.
+    // Shutting it down would remove the timers while a job is still running, and that job would then panic.
     std::mem::forget(runtime);
     outcome
 }

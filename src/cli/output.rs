@@ -5,7 +5,7 @@ use std::io::{ErrorKind, Write};
 use crate::changelog::printable;
 use crate::error::{Error, Result};
 
-/// Returns false once the reader has gone, as `head` does, which is no failure.
+/// Writes to stdout. Returns false if the reader has closed the pipe, as `head` does. That is not an error.
 pub fn print(text: &str) -> Result<bool> {
     #[cfg(test)]
     if crate::simulation::is_running() {

@@ -1,4 +1,5 @@
-//! Shows a running pipeline: bars and a live line in a terminal, and a plain line now and then elsewhere.
+//! Shows the progress of a running pipeline. A terminal gets progress bars and a live status line. Otherwise a log line
+//! is written periodically.
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
@@ -11,7 +12,7 @@ use crate::pipeline::{Progress, Report};
 
 const REDRAW_EVERY: Duration = Duration::from_millis(200);
 const LOG_EVERY: Duration = Duration::from_secs(10);
-/// More would not fit a screen. Tables that wait for their turn get a bar when it comes.
+/// More bars would not fit on a screen. A table that is waiting gets its bar when its copy starts.
 const MOST_BARS: usize = 12;
 
 pub async fn show(progress: &Progress, terminal: &MultiProgress) -> Infallible {

@@ -112,7 +112,7 @@ pub fn with_default(help: &str, key: &str) -> String {
 
 impl Flags {
     pub fn apply(self, mut blocks: Vec<Block>) -> Result<Vec<Block>> {
-        // These add to a file's globs, so that a flag never lifts a mask.
+        // These flags add to a file's globs and do not replace them, so that a flag never removes a mask by accident.
         let ColumnFlags { exclude_columns, hash_columns, reveal_columns, .. } = &self.columns;
         let lists =
             [("columns.exclude", exclude_columns), ("columns.hash", hash_columns), ("columns.reveal", reveal_columns)];

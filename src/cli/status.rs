@@ -1,4 +1,4 @@
-//! `inlet status`: what the lake alone says of its pipelines.
+//! `inlet status` reports on a warehouse's pipelines. It reads only the lake, and does not contact the sources.
 
 use std::time::Duration;
 
@@ -54,17 +54,17 @@ fn render(pipeline: &Pipeline) -> String {
         State::Retrying => "retrying",
         State::Stopped => "stopped",
     };
-    let trouble = pipeline.trouble.as_ref().map(|trouble| format!(": {trouble}")).unwrap_or_default();
-    let then = if *running { "" } else { " at that checkpoint" };
+    let error = pipeline.trouble.as_ref().map(|error| format!(": {error}")).unwrap_or_default();
+    let as_of = if *running { "" } else { " at that checkpoint" };
     let rate = if *running { format!(", {} a second", pipeline.changes_per_second) } else { String::new() };
     let facts = [
         ("pipeline", Some(format!("{name} ({source})"))),
-        ("state", Some(format!("{state}{trouble}"))),
+        ("state", Some(format!("{state}{error}"))),
         ("group", pipeline.group.as_ref().map(|group| format!("{group}, processes: {processes}"))),
         ("checkpoint", Some(format!("{checkpoint}, at {checkpoint_time}, {age} ago"))),
         ("position", Some(pipeline.position.clone().unwrap_or("none yet".into()))),
-        ("lag", Some(format!("{}{then}", lag_text(pipeline.lag_ms)))),
-        ("log held", pipeline.held_log_bytes.map(|bytes| format!("{}{then}", HumanBytes(bytes)))),
+        ("lag", Some(format!("{}{as_of}", lag_text(pipeline.lag_ms)))),
+        ("log held", pipeline.held_log_bytes.map(|bytes| format!("{}{as_of}", HumanBytes(bytes)))),
         ("changes", Some(format!("{changes}{rate}"))),
     ];
     let facts = facts.into_iter().chain(pipeline.warnings.iter().map(|warning| ("warning", Some(warning.clone()))));
@@ -76,12 +76,12 @@ fn render(pipeline: &Pipeline) -> String {
 }
 
 fn row(table: &Table) -> [String; 9] {
-    let limit = if table.inserts_only { ", polled" } else { "" };
+    let polled = if table.inserts_only { ", polled" } else { "" };
     let copy = table.copied_rows.zip(table.estimated_rows).map(|(rows, all)| format!(" ({rows} of about {all} rows)"));
     let size = |text: fn(&TableSize) -> String| table.size.as_ref().map(text).unwrap_or_default();
     [
         table.name.clone(),
-        format!("{}{limit}{}", table.state.name(), copy.unwrap_or_default()),
+        format!("{}{polled}{}", table.state.name(), copy.unwrap_or_default()),
         table.snapshot.map(|id| id.to_string()).unwrap_or_default(),
         size(|size| format!("{}{}", if size.rows_are_exact { "" } else { "<= " }, size.rows)),
         size(|size| size.files.to_string()),

@@ -1,4 +1,4 @@
-//! `inlet sync`, which only writes down a pipeline and runs it.
+//! `inlet sync` builds a pipeline definition from its command line, and runs it.
 
 use indicatif::MultiProgress;
 

@@ -13,10 +13,12 @@ use crate::storage::Folder;
 pub struct Arguments {
     #[command(flatten)]
     pipeline: PipelineArguments,
-    /// Leave the warehouse's pipelines alone, and remove only the slots and publications of those that were deleted from it
+    /// Leave the warehouse's pipelines alone, and remove only the slots and publications of those that were deleted
+    /// from it
     #[arg(long)]
     orphans: bool,
-    /// Also remove the slot or the subscription that the source's settings name, although the pipeline did not create it
+    /// Also remove the slot or the subscription that the source's settings name, although the pipeline did not create
+    /// it
     #[arg(long)]
     take_over: bool,
 }

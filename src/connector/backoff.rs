@@ -1,8 +1,8 @@
-//! Spaces out the copies of a table that needs one again and again, whatever the cause.
+//! Delays the copies of a table that needs to be copied again and again, whatever the cause.
 //!
-//! The first few copies in a row start at once. Each further one waits for a pause that doubles, and that is several
-//! times as long as the copy before it, so that the source is left alone for most of the time. The process keeps this
-//! in memory: it outlasts a reconnect, and a new process starts afresh.
+//! The first few copies in a row start at once. Each further copy waits for a pause that doubles every time. The pause
+//! is also at least several times as long as the previous copy, so the source is free of copies most of the time. This
+//! state is kept in memory: it survives a reconnect, but not a restart of the process.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -12,14 +12,15 @@ use tokio::time::Instant;
 
 use crate::changelog::TableId;
 
-/// Enough for a table's first copy and a migration of two steps.
+/// This is enough for a table's first copy and a migration of two steps.
 const COPIES_WITHOUT_PAUSE: u32 = 3;
 const FIRST_PAUSE: Duration = Duration::from_secs(1);
-/// The doubling ends here. The pause after a long copy is longer.
+/// The limit for the doubling. The pause after a long copy can still be longer, because of [`PAUSE_FACTOR`].
 const LONGEST_DOUBLED_PAUSE: Duration = Duration::from_secs(30);
 /// A pause is at least this many times as long as the copy before it.
 const PAUSE_FACTOR: u32 = 4;
-/// A copy that is silent for longer than this is taken to wait for a lock or for the lake, which costs the source nothing.
+/// The most that one gap between two reads adds to a copy's duration. A copy that is silent for longer is assumed to be
+/// waiting for a lock or for the lake, which puts no load on the source.
 const LONGEST_SILENT_READ: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Default)]
@@ -28,7 +29,7 @@ pub struct Backoff(Arc<Mutex<BTreeMap<TableId, History>>>);
 struct History {
     /// How many copies have followed each other closely.
     copies: u32,
-    /// How long the last copy has read the source, and when it last did.
+    /// How long the last copy has spent reading the source.
     read_for: Duration,
     last_read: Instant,
     is_waiting: bool,
@@ -44,7 +45,7 @@ impl History {
         Some(self.last_read + self.pause()).filter(|end| self.copies >= COPIES_WITHOUT_PAUSE && *end > Instant::now())
     }
 
-    /// Whether the table has done without a copy for so long that the next one counts as a first.
+    /// Whether the last copy was so long ago that the next one starts a new series.
     fn has_settled(&self) -> bool {
         self.last_read.elapsed() > 2 * self.pause().max(LONGEST_DOUBLED_PAUSE)
     }
@@ -56,7 +57,8 @@ impl Backoff {
         self.histories().get(table)?.pause_end()
     }
 
-    /// For a table that needs a copy: whether that has to wait. If so, the table counts as waiting until the pause ends.
+    /// Returns whether the table's next copy has to wait. Call this only for a table that needs a copy, because the
+    /// table is then listed as waiting until its pause ends.
     pub fn defers(&self, table: &TableId) -> bool {
         let must_wait = self.pause_end(table).is_some();
         if let Some(history) = self.histories().get_mut(table) {

@@ -1,4 +1,4 @@
-//! A descriptor says all that the rest of inlet has to know of one type of source or sink before it has one.
+//! A descriptor holds what the rest of inlet has to know about a type of source or sink before an instance is built.
 
 use std::sync::Arc;
 
@@ -7,24 +7,24 @@ use crate::error::Result;
 use crate::settings::{Block, Keys};
 
 pub struct SourceDescriptor {
-    /// The `type` of its block. Checkpoints store this.
+    /// The value of `type` in the source's block. Checkpoints store this value.
     pub kind: &'static str,
-    /// Its name in a sentence, such as "MySQL".
+    /// The source's name for use in messages, such as "MySQL".
     pub title: &'static str,
     pub url: UrlForm,
-    /// The keys of its block, besides those that every source has.
+    /// The keys of the source's block, besides those that every source has.
     pub keys: &'static [Keys],
-    /// Those of its own keys that choose tables or topics. A pipeline notices when their values change.
+    /// Which of `keys` select tables or topics. A pipeline notices when their values change.
     pub selection_keys: &'static [&'static str],
-    /// Whether it is a database, which can copy any of its tables again when the pipeline asks for that.
+    /// Whether the source is a database, and so can copy any of its tables again when the pipeline asks.
     pub can_copy_again: bool,
-    /// Takes its keys out of the block, and connects to nothing.
+    /// Builds the source, and removes the keys that it reads from the block. It does not connect to anything.
     pub build: fn(&mut Block, Defaults) -> Result<Arc<dyn Source>>,
 }
 
-/// How `inlet sync` names a source.
+/// The form of the URL by which `inlet sync` names a source.
 pub struct UrlForm {
-    /// In lower case. The empty scheme stands for a location without `://`.
+    /// The URL schemes, in lower case. The empty scheme stands for a location without `://`.
     pub schemes: &'static [&'static str],
     pub example: &'static str,
     /// The environment variable that can hold the password. It is empty if the source has no password.
@@ -34,19 +34,21 @@ pub struct UrlForm {
 }
 
 pub struct SinkDescriptor {
-    /// The `type` of its block.
+    /// The value of `type` in the sink's block.
     pub kind: &'static str,
-    /// The keys of its block, besides those that every sink has.
+    /// The keys of the sink's block, besides those that every sink has.
     pub keys: &'static [Keys],
-    /// Takes its keys out of the block, and connects to nothing.
+    /// Builds the sink's configuration, and removes the keys that it reads from the block. It does not connect to
+    /// anything.
     pub build: fn(&mut Block, Defaults) -> Result<Box<dyn SinkConfig>>,
-    /// For a sink that commands can work on without its pipeline's settings.
+    /// Opens the sink from a checkpoint alone. It is set if commands can work on the sink without the pipeline's
+    /// settings.
     pub reopen: Option<Reopen>,
 }
 
 type Reopen = fn(&SinkContext) -> Box<dyn ReopenedSink>;
 
-/// What the `pipeline` block decides for the source and the sink.
+/// The settings of the `pipeline` block that also apply to the source and the sink.
 #[derive(Clone, Copy)]
 pub struct Defaults {
     /// Whether to map types as `inlet sync` does, and not as Flink CDC does.
@@ -54,7 +56,7 @@ pub struct Defaults {
     /// Whether to copy the tables and end, whatever the start-up mode.
     pub batch: bool,
     pub copy_connections: usize,
-    /// Rows a second, for all copies together.
+    /// The limit on rows read per second, for all copies together.
     pub copy_rate: Option<u32>,
     /// Whether the pipeline may write tables that it did not create.
     pub take_over: bool,

@@ -1,4 +1,4 @@
-//! What `inlet check` finds out. A run asks the quick questions itself, and stops at the first problem.
+//! The results of `inlet check`. A run makes the quick checks too, and stops at the first problem.
 
 use std::fmt::Display;
 
@@ -6,7 +6,7 @@ use crate::error::{Error, Result};
 
 pub enum Finding {
     Fine(String),
-    /// A pipeline would run, at a cost or a risk.
+    /// The pipeline would run, but with an extra cost or a risk.
     Warning {
         cause: String,
         remedy: String,
@@ -30,7 +30,7 @@ impl Findings {
         self.0.push(Finding::Problem(error));
     }
 
-    /// Notes `fact` if the outcome bears it out, and the problem if not.
+    /// Records `fact` as a passed check if `outcome` is `Ok`. Otherwise records the error as a problem.
     pub fn require(&mut self, fact: impl Display, outcome: Result<()>) {
         match outcome {
             Ok(()) => self.fine(fact),

@@ -1,4 +1,5 @@
-//! What a pipeline has on its source's server, and how it tells that server from others.
+//! The resources that a pipeline has on its source's server, such as replication slots, and the identification of that
+//! server.
 
 use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
@@ -14,37 +15,40 @@ pub struct Home {
     pub place: Place,
     /// The [stamp](Folder::stamp) of a file beside the checkpoints.
     pub stamp: Option<String>,
-    /// How often the place or the stamp has changed. Of two homes of one pipeline, the one with more moves is the later.
+    /// How many times the place or the stamp has changed. Of two values for the same pipeline, the one with more moves
+    /// is the newer.
     pub moves: u64,
 }
 
 /// A pipeline, as the owner of slots, publications, consumer groups and subscriptions.
 #[derive(Clone)]
 pub struct Owner {
-    /// Unique to the pipeline and its warehouse, and the same in every run. What the pipeline creates is named after it.
+    /// An id that is unique to the pipeline and its warehouse, and is the same in every run. The resources that the
+    /// pipeline creates are named after it.
     pub identity: String,
-    /// Whether the pipeline had another identity before, as in a copy of a warehouse. Its checkpoint may then name what
-    /// belongs to the original.
+    /// Whether the pipeline had another identity before, as it does in a copy of a warehouse. Its checkpoint may then
+    /// name resources that belong to the original warehouse.
     pub had_another_identity: bool,
     pub home: Home,
-    /// The folder of the checkpoints, where the source can note what it is about to create.
+    /// The folder of the checkpoints. The source can record there which resources it is about to create.
     pub folder: Folder,
 }
 
-/// A slot or publications that some pipeline keeps on the server. That pipeline may belong to another warehouse.
+/// The replication slot and the publications that one pipeline has on the server. That pipeline may belong to another
+/// warehouse.
 pub struct Holding {
-    /// The identity of the pipeline that created it.
-    /// `None` for a slot that the source's settings name, and that no pipeline is known to have created.
+    /// The identity of the pipeline that created the resources. It is `None` for a slot that the source's settings
+    /// name, and that no pipeline is known to have created.
     pub identity: Option<String>,
     pub whereabouts: Whereabouts,
-    /// The name of its slot, also if only its publications are left.
+    /// The name of the slot. It is set even if the slot is gone and only the publications are left.
     pub slot: String,
     /// Whether a user chose that name. Another program may then have created a slot of that name since.
     pub is_named_by_user: bool,
     /// Whether the source's settings name this slot.
     pub is_asked_for: bool,
     pub is_being_read: bool,
-    /// Such as "the replication slot x, which holds 5 MiB of log".
+    /// A description for messages, such as "the replication slot x, which holds 5 MiB of log".
     pub description: String,
 }
 
@@ -56,18 +60,18 @@ pub enum Whereabouts {
     Unknown,
 }
 
-/// The capability to tell a source's server from others, and to manage what that server keeps for pipelines. Only
-/// `tear_down` and `remove` change anything, or can disturb a pipeline that is running.
+/// The capability to identify a source's server, and to manage the resources that the server keeps for pipelines. Only
+/// `tear_down` and `remove` change anything, or can disturb a running pipeline.
 #[async_trait]
 pub trait Footprint: Send + Sync {
     /// What errors call the server, such as "MySQL server".
     fn kind_of_server(&self) -> &'static str;
 
-    /// A text that is the same under all of the server's addresses. A failover or a restart may change it.
+    /// An id of the server that is the same at all of its addresses. A failover or a restart may change the id.
     async fn server_id(&self) -> Result<String>;
 
-    /// Returns true if the server is the one that the checkpoint is from, or has succeeded it in a failover or a
-    /// restore. Fails if it is another one, and returns false if that cannot be told.
+    /// Returns true if the checkpoint is from this server, or from a server that this one has replaced in a failover or
+    /// a restore. Fails if the checkpoint is from an unrelated server. Returns false if the source cannot tell.
     async fn recognizes(&self, _state: &SourceState) -> Result<bool> {
         Ok(false)
     }
@@ -77,7 +81,7 @@ pub trait Footprint: Send + Sync {
         Ok(())
     }
 
-    /// What all pipelines keep on the server, where that can be listed.
+    /// Lists the resources of all pipelines on the server. The list is empty if the source cannot list them.
     async fn holdings(&self) -> Result<Vec<Holding>> {
         Ok(Vec::new())
     }
@@ -87,28 +91,29 @@ pub trait Footprint: Send + Sync {
         Ok(false)
     }
 
-    /// Whether the server keeps its log for the pipeline, so that what is left behind fills a disk.
+    /// Whether the server retains its log for the pipeline. If so, an abandoned resource fills the server's disk.
     fn holds_log(&self) -> bool {
         false
     }
 
-    /// What the user has named in the settings and a run would use, whoever created it, such as "the consumer group x".
+    /// Describes the resource that the user has named in the settings, such as "the consumer group x". A run would use
+    /// this resource, whoever created it.
     fn named_by_user(&self) -> Option<String> {
         None
     }
 
-    /// Whether what the server keeps lets a run carry on from this checkpoint.
+    /// Whether the pipeline's resources on the server allow a run to resume from this checkpoint.
     async fn can_resume(&self, _owner: &Owner, _state: &SourceState) -> Result<bool> {
         Ok(true)
     }
 
-    /// Removes what the pipeline has created, and with `take_over` also what its settings name. Returns a line for each
-    /// thing. The pipeline can still be run again.
+    /// Removes the resources that the pipeline has created. With `take_over`, it also removes those that the settings
+    /// name. Returns one line for the user about each resource. The pipeline can still be run again.
     async fn tear_down(&self, _owner: &Owner, _state: Option<&SourceState>, _take_over: bool) -> Result<Vec<String>> {
         Ok(Vec::new())
     }
 
-    /// Removes one of the [holdings](Self::holdings). Returns a line for each thing.
+    /// Removes one [`Holding`]. Returns one line for the user about each slot or publication.
     async fn remove(&self, _holding: &Holding) -> Result<Vec<String>> {
         Ok(Vec::new())
     }

@@ -71,7 +71,7 @@ impl Gauges {
     }
 
     /// Replaces the list of tables for which the source's log omits some changes, and returns the previous list.
-    /// `remedies` maps each table's name to the statements that would lift or ease that limitation.
+    /// `remedies` maps each table's name to the statements that would remove or reduce that limitation.
     pub fn set_inserts_only(&self, remedies: BTreeMap<String, String>) -> BTreeMap<String, String> {
         std::mem::replace(&mut self.inserts_only.lock().unwrap_or_else(PoisonError::into_inner), remedies)
     }

@@ -1,5 +1,5 @@
-//! The capabilities by which several processes share one pipeline: the source deals its partitions out among them, and
-//! the sink adds each one's files to what the others have committed.
+//! The capabilities that let several processes share one pipeline. The source distributes its partitions among the
+//! processes, and the sink adds each process's files to what the others have committed.
 
 use async_trait::async_trait;
 use futures::future::BoxFuture;
@@ -8,7 +8,7 @@ use super::Link;
 use crate::changelog::{CheckpointId, SavedState, SourceState};
 use crate::error::Result;
 
-/// The source's side.
+/// The capability of a source to join a consumer group.
 #[async_trait]
 pub trait ConsumerGroups: Send + Sync {
     /// Makes this process a member of the group, until the result is dropped. `once` says that the run is meant to end.
@@ -25,7 +25,7 @@ pub trait Member: Send + Sync {
     async fn reassigned(&mut self);
 
     /// Adds what this process has read since `base` to the group's `newest` state. Returns `None` if another process
-    /// has read any of that too, which is how each message comes to be applied once.
+    /// has read any of the same messages. This check ensures that each message is applied only once.
     fn merge(
         &self,
         base: Option<&SourceState>,
@@ -33,14 +33,14 @@ pub trait Member: Send + Sync {
         newest: Option<&SourceState>,
     ) -> Result<Option<Merged>>;
 
-    /// Whether the group as a whole has read all that was there when this process began.
+    /// Whether the group as a whole has read every message that existed when this process started.
     fn has_reached_goals(&self, state: Option<&SourceState>) -> Result<bool>;
 
     /// Leaves the group at once, so that the others need not wait for this member's timeout.
     async fn leave(self: Box<Self>);
 }
 
-/// The partitions that a process reads for now.
+/// The partitions that are currently assigned to a process.
 pub struct Assignment {
     /// Whether this process is the group's leader.
     pub leads: bool,
@@ -48,34 +48,35 @@ pub struct Assignment {
     pub read: Box<dyn FnOnce(Link) -> BoxFuture<'static, Result<()>> + Send + Sync>,
 }
 
-/// One member's progress on top of its group's.
+/// The group's source state with one member's progress added.
 pub struct Merged {
     pub state: SourceState,
-    /// Whether the member has learnt something of the tables, which the others' rows do not take into account.
+    /// Whether this member's decoder has learned something new about the tables, such as a column. The rows that the
+    /// other members have buffered were decoded without that knowledge.
     pub knows_more: bool,
 }
 
-/// The sink's side.
+/// The capability of a sink to be written by several members of a consumer group.
 #[async_trait]
 pub trait GroupCommits: Send {
-    /// Comes between `prepare` and `commit`, and returns the prepared state under another checkpoint's number. If
-    /// `refresh` is set, the sink first takes in what the other members have committed.
+    /// Returns the prepared state with another checkpoint number. It is called between `prepare` and `commit`. If
+    /// `refresh` is set, the sink first loads what the other members have committed.
     async fn renumber(&mut self, checkpoint: CheckpointId, refresh: bool) -> Result<(SavedState, Reach)>;
 }
 
-/// How far a checkpoint's changes go.
+/// How much a checkpoint changes, which determines whether it conflicts with the work of other members.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Reach {
     Nothing,
-    /// It adds files, whatever else has been added.
+    /// The checkpoint only adds files. It is valid whatever other members have added.
     Rows,
-    /// It voids what others have written for the old schema.
+    /// The checkpoint changes a schema, which invalidates what other members have written for the old schema.
     Schema,
-    /// It also rests on all the rows that a table had.
+    /// The checkpoint replaces a table's contents, so it also depends on all the rows that the table had.
     Contents,
 }
 
-/// What a process does for the sink's tables.
+/// Which work a process does on the sink's tables.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Role {
     /// The process is in no group, and does everything.

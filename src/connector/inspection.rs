@@ -1,4 +1,4 @@
-//! Reading a source's tables beside the running pipeline, which `inlet verify` does.
+//! The interface through which `inlet verify` reads a source's tables while the pipeline runs.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -20,13 +20,14 @@ pub trait Inspector: Send + Sync {
     /// Returns the tables that a checkpoint follows, ready to be read.
     async fn inspect(&self, state: &SourceState) -> Result<Inspection>;
 
-    /// Notes where the log ends now, in the terms of the pipeline that `state` is from.
+    /// Records where the log ends now. Returns a test for the checkpoints of the pipeline that `state` is from.
     async fn log_end(&self, state: &SourceState) -> Result<LogEnd>;
 }
 
-/// The key at which a range of rows ends, with each column as the server spells it. Only the server compares these.
+/// The key at which a range of rows ends, with each column in the server's text format. Only the server compares
+/// bounds.
 pub type Bound = Vec<String>;
-/// Tells whether a checkpoint has all that the log held when [`Inspector::log_end`] was called.
+/// Returns whether a checkpoint includes everything that was in the log when [`Inspector::log_end`] was called.
 pub type LogEnd = Box<dyn Fn(&SourceState) -> Result<bool> + Send + Sync>;
 
 /// The keys after which the wanted ranges start, or `None` for all ranges.
@@ -43,23 +44,26 @@ pub struct Inspection {
 pub struct Inspected {
     pub schema: Arc<TableSchema>,
     pub estimated_rows: u64,
-    /// How the catalog differs from what the checkpoint knows.
+    /// How the table in the source's catalog differs from its schema in the checkpoint, if it does.
     pub drift: Option<String>,
+    /// Whether foreign key cascades can change the table's rows.
     pub takes_cascades: bool,
-    /// Whether the log lacks some of its changes, so that the source checks it from time to time.
+    /// Whether the log lacks some of the table's changes, so that the source has to poll the table.
     pub is_polled: bool,
     pub masks: Masks,
     pub reader: Box<dyn Fn(Starts, Masks) -> Reading + Send + Sync>,
 }
 
+/// One item of a [`Reading`].
 pub enum Piece {
     Rows(ChangeBatch),
-    /// The rows of the previous piece again, with their values spelled as the log would spell them.
+    /// The previous batch again, with its values formatted as they would be if they came from the log.
     Respelled(ChangeBatch),
     /// The next range starts after this key.
     Next(Bound),
 }
 
+/// A running read of a table's key ranges.
 pub struct Reading {
     pub pieces: mpsc::Receiver<Piece>,
     pub job: Job<()>,
@@ -75,7 +79,7 @@ impl Reading {
 }
 
 impl Inspection {
-    /// Keeps later reads from asking the server for the columns that these masks exclude.
+    /// Applies these masks, so that later reads do not ask the server for excluded columns.
     pub fn mask(&mut self, masks: &Masks) -> Result<()> {
         for (id, table) in &mut self.tables {
             masks.observe(id, &table.schema, Sighting::Resumed)?;
@@ -86,7 +90,8 @@ impl Inspection {
 }
 
 impl Inspected {
-    /// Reads all ranges in key order, or only those that start after these keys. A chosen range may reach into the next.
+    /// Reads all ranges in key order, or only the ranges that start after the given keys. A selected range may include
+    /// some rows of the following range.
     pub fn read(&self, starts: Starts) -> Reading {
         (self.reader)(starts, self.masks.clone())
     }

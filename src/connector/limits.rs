@@ -1,4 +1,4 @@
-//! Bounds on what a source may bring. They are far above real use, and turn a runaway input into a quick refusal.
+//! Limits on a source's input. They are far above normal use, and make runaway input fail quickly.
 
 use std::collections::BTreeSet;
 
@@ -26,8 +26,8 @@ impl Default for Limits {
     }
 }
 
-fn check(found: usize, most: usize, key: &str, cause: impl FnOnce() -> String) -> Result<()> {
-    if found <= most {
+fn check(found: usize, max: usize, key: &str, cause: impl FnOnce() -> String) -> Result<()> {
+    if found <= max {
         return Ok(());
     }
     Err(Error::data(cause()).help(format!("if that is meant, raise `{key}` in the pipeline block of a pipeline file")))
@@ -45,20 +45,20 @@ impl Limits {
 
     #[inline]
     pub fn check_message(&self, bytes: usize) -> Result<()> {
-        let most = self.message_bytes;
-        check(bytes, most, MESSAGE_SIZE, || format!("the message is longer than {most} bytes"))
+        let max = self.message_bytes;
+        check(bytes, max, MESSAGE_SIZE, || format!("the message is longer than {max} bytes"))
     }
 
     pub fn check_columns(&self, table: &TableId, count: usize) -> Result<()> {
         check(count, self.columns, COLUMNS, || format!("{table} would have more than {} columns", self.columns))
     }
 
-    /// `count` includes the `new` one.
+    /// `count` includes the `new` table.
     pub fn check_tables(&self, new: &TableId, count: usize) -> Result<()> {
         check(count, self.tables, TABLES, || format!("with {new} there would be more than {} tables", self.tables))
     }
 
-    /// Keeps `tables` up to date with those that the source has.
+    /// Checks a change against the limits on columns and tables. Also updates `tables`, the set of the source's tables.
     pub fn admit(&self, tables: &mut BTreeSet<TableId>, id: &TableId, change: &Change) -> Result<()> {
         match change {
             Change::Schema(schema)

@@ -1,4 +1,5 @@
-//! The two ends of the connection between a running source and the pipeline.
+//! The channels between a running source and the pipeline. The source holds a [`Link`], and the pipeline holds a
+//! [`Control`].
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -13,18 +14,19 @@ use crate::error::{Error, Result};
 
 const BATCHES_IN_TRANSIT: usize = 4;
 
+/// A message from the source to the pipeline.
 pub enum Message {
-    /// The columns and key of a table at the position that a run resumes from, with the masks that today's rules
-    /// have changed. These come before all else.
+    /// The schema of a table at the position that a run resumes from, with the masks that the current rules have
+    /// changed. These messages come before all others.
     Resumed(TableId, Arc<TableSchema>, TableMasks),
-    /// The masks that have changed. They come before the schema that they are for.
+    /// The masks that have changed. This message comes before the schema that the masks apply to.
     Masks(TableMasks),
     Change(TableId, Change),
-    /// A value has widened a column, or has given the table `_unfit`. The source's own schema is as it was, so
-    /// `schema.change.behavior` has no say in it.
+    /// A value did not fit its column, so the column was widened or the table got the column `_unfit`. The schema at
+    /// the source is unchanged, so `schema.change.behavior` does not apply.
     Widened(TableId, Alteration),
     /// The log does not continue from the checkpoint, so the source may have been restored from an older backup. This
-    /// comes before the copies and drops that follow from it.
+    /// message comes before the copies and drops that the lost position causes.
     PositionLost,
     /// The source has dealt with one table of a [`TableRequest::Copy`]. If it follows the table, the copy has started,
     /// or the source's next barrier stores that the copy is still to come.
@@ -35,7 +37,8 @@ pub enum Message {
     /// A checkpoint may be taken here.
     Barrier {
         state: SourceState,
-        /// Whether the source has come to its end. Nothing follows, unless a [`TableRequest`] gives it more to do.
+        /// Whether the source has reached its end. No message follows, unless a [`TableRequest`] gives the source more
+        /// to do.
         last: bool,
     },
 }
@@ -44,28 +47,29 @@ pub enum Message {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Request {
     Checkpoint,
-    /// That barrier is to be the last.
+    /// Asks for a last barrier, after which the source ends.
     Stop,
 }
 
-/// What the pipeline asks of single tables. Only a source that can copy its tables again gets these. It serves them
-/// before it reads any of its log, and later before each barrier.
+/// A request from the pipeline about individual tables. Only a source that can copy its tables again gets these
+/// requests. The source handles them before it reads any of its log, and later before each barrier.
 pub enum TableRequest {
-    /// Copy these tables again, each for its reason, and answer for each. They come together, because the copies of
-    /// tables that share a target table should start together.
+    /// Asks the source to copy these tables again, and to answer for each of them. The map gives the reason for each
+    /// copy. One request has all the tables, because tables that share a target table should start their copies
+    /// together.
     Copy(BTreeMap<TableId, String>),
 }
 
-/// What a source is told at its start.
+/// The settings and shared state that a source gets when it starts.
 pub struct Start {
     pub owner: Owner,
     pub pipeline: String,
     pub resume: Option<SourceState>,
-    /// Whether to end where the source ends now.
+    /// Whether to stop at the current end of the source's log.
     pub once: bool,
     /// Whether the user allows the source to drop a replication slot that the pipeline did not create.
     pub take_over: bool,
-    /// Whether updates are to bring the old row, and deletes the whole row, where the log has them.
+    /// Whether updates must include the old row, and deletes the whole row, if the log has these rows.
     pub old_images: bool,
     /// Whether truncates reach the sink.
     pub follows_removals: bool,
@@ -101,16 +105,16 @@ impl Start {
     }
 }
 
-/// The source's end.
+/// The source's end of the channels.
 pub struct Link {
     pub start: Start,
     pub output: ChangeSender,
     pub requests: Requests,
-    /// The position of the newest checkpoint. It closes when the pipeline ends.
+    /// The position of the newest checkpoint. The channel closes when the pipeline ends.
     pub acknowledged: watch::Receiver<Option<Position>>,
 }
 
-/// The pipeline's end.
+/// The pipeline's end of the channels.
 pub struct Control {
     messages: mpsc::Receiver<Message>,
     requests: watch::Sender<Request>,
@@ -124,19 +128,19 @@ impl Link {
         let output = ChangeSender { sender, masks: start.masks.clone(), once: start.once };
         let (requests, for_barriers) = watch::channel(Request::Checkpoint);
         let (table_requests, for_tables) = mpsc::unbounded_channel();
-        let (acknowledged, told) = watch::channel(start.resume.as_ref().map(|state| state.position.clone()));
-        let link = Link { start, output, requests: Requests { for_barriers, for_tables }, acknowledged: told };
+        let (acknowledged, acknowledgements) = watch::channel(start.resume.as_ref().map(|state| state.position.clone()));
+        let link = Link { start, output, requests: Requests { for_barriers, for_tables }, acknowledged: acknowledgements };
         (link, Control { messages, requests, table_requests, acknowledged })
     }
 }
 
 impl Control {
-    /// `None` once the source has ended.
+    /// Waits for the next message. Returns `None` once the source has ended.
     pub async fn next(&mut self) -> Option<Message> {
         self.messages.recv().await
     }
 
-    /// Once a stop has been asked for, every request is for a stop.
+    /// Asks for a barrier. After a request to stop, every later request is treated as a stop too.
     pub fn request(&self, request: Request) {
         self.requests.send_modify(|newest| *newest = if *newest == Request::Stop { Request::Stop } else { request });
     }
@@ -154,7 +158,7 @@ impl Control {
 
 /// The pipeline's requests to the source.
 pub struct Requests {
-    /// Requests for a barrier that pile up count as one.
+    /// Several pending requests for a barrier count as one.
     for_barriers: watch::Receiver<Request>,
     for_tables: mpsc::UnboundedReceiver<TableRequest>,
 }
@@ -165,24 +169,24 @@ impl Requests {
         self.for_barriers.changed().await.map_or(Request::Stop, |()| *self.for_barriers.borrow_and_update())
     }
 
-    /// The request for a barrier, if one has come.
+    /// Returns the pending request for a barrier, if there is one, without waiting.
     pub fn waiting(&mut self) -> Option<Request> {
         self.for_barriers.has_changed().unwrap_or(false).then(|| *self.for_barriers.borrow_and_update())
     }
 
-    /// Waits for a request about tables. `None` once the pipeline has no more.
+    /// Waits for a request about tables. Returns `None` once the pipeline has closed the channel.
     pub async fn next_for_tables(&mut self) -> Option<TableRequest> {
         self.for_tables.recv().await
     }
 
-    /// The oldest request about tables, if one has come.
+    /// Returns the oldest pending request about tables, if there is one, without waiting.
     pub fn waiting_for_tables(&mut self) -> Option<TableRequest> {
         self.for_tables.try_recv().ok()
     }
 }
 
-/// Sends a source's messages to the pipeline. Every schema passes the masks here, so no source can send a column about
-/// which they have not decided.
+/// Sends a source's messages to the pipeline. Every schema is shown to the masks here, so a source cannot send a column
+/// before the masks have decided whether to hide it.
 pub struct ChangeSender {
     sender: mpsc::Sender<Message>,
     masks: Masks,

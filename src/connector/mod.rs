@@ -1,7 +1,7 @@
 //! The contracts through which the pipeline drives sources and sinks, with the types that they name.
 //!
-//! A connector has a [descriptor](SourceDescriptor), keeps the contract of [`Source`] or [`Sink`], and may have further
-//! capabilities, each of which is a trait of its own. `docs/extending.md` shows how to add a connector.
+//! A connector has a [descriptor](SourceDescriptor), and implements [`Source`] or [`Sink`]. It may also have optional
+//! capabilities, each of which is a separate trait. `docs/extending.md` shows how to add a connector.
 
 mod backoff;
 mod descriptor;

@@ -10,7 +10,8 @@ use crate::changelog::TableId;
 use crate::error::{Error, Result};
 use crate::settings::Block;
 
-/// Comma-separated globs. One with no dot matches the last part of a qualified name, one with a dot the last two.
+/// Comma-separated globs. A glob without a dot matches the last part of a qualified name. A glob with one dot matches
+/// the last two parts.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]
 pub struct Globs {
@@ -63,7 +64,8 @@ pub struct Patterns {
 #[derive(Clone)]
 struct Pattern {
     text: String,
-    /// The first of three parts, as in Postgres's `database.schema.table`, both compiled and as it was written.
+    /// The first part of a three-part name, as in Postgres's `database.schema.table`. It is kept both compiled and as
+    /// text.
     catalog: Option<(Regex, String)>,
     database: Regex,
     table: Regex,
@@ -71,7 +73,7 @@ struct Pattern {
 
 impl Patterns {
     pub fn parse(text: &str) -> Result<Self, String> {
-        let misshapen = |text: &str| format!("`{text}` is not like db.table; write `\\.*` for any name");
+        let malformed = |text: &str| format!("`{text}` is not like db.table; write `\\.*` for any name");
         let (mut patterns, mut idle) = (Vec::new(), Vec::new());
         for alternative in split_outside_brackets(text, ',').into_iter().map(str::trim).filter(|text| !text.is_empty())
         {
@@ -82,13 +84,13 @@ impl Patterns {
                     idle.push(alternative.to_owned());
                     continue;
                 }
-                _ => return Err(misshapen(alternative)),
+                _ => return Err(malformed(alternative)),
             };
             let text = alternative.to_owned();
             patterns.push(Pattern { text, catalog, database: whole_part(database)?, table: whole_part(table)? });
         }
         if patterns.is_empty() {
-            return Err(misshapen(text));
+            return Err(malformed(text));
         }
         idle.iter()
             .for_each(|alternative| tracing::warn!("`{alternative}` is not like db.table, and matches no table"));
@@ -109,7 +111,7 @@ impl Patterns {
         self.alternatives.iter().any(|pattern| has_catalog(pattern) && pattern.matches(id))
     }
 
-    /// Each alternative by itself, with its text.
+    /// Returns each alternative as a separate `Patterns`, with its text.
     pub fn alternatives(&self) -> impl Iterator<Item = (&str, Self)> {
         let of = |alternatives| Self { alternatives, idle: Vec::new() };
         let idle = self.idle.iter().map(move |text| (text.as_str(), of(Vec::new())));
@@ -123,13 +125,14 @@ impl Pattern {
     }
 }
 
-/// A lone `*` is no regular expression, but Flink CDC's manual uses it for any name.
+/// Compiles a regular expression that must match a whole part of a name. A lone `*` is not a valid expression, but
+/// Flink CDC's manual uses it to mean any name.
 fn whole_part(part: &str) -> Result<Regex, String> {
     let expression = if part == "*" { ".*".into() } else { part.replace("\\.", ".") };
     Regex::new(&format!("(?i)^(?:{expression})$")).map_err(|_| format!("`{part}` is not a regular expression"))
 }
 
-/// A name is too short to reach the limit on backtracking, unless the expression is hopeless.
+/// An error counts as no match. Names are short, so only a pathological expression can reach the backtracking limit.
 fn is_match(expression: &Regex, name: &str) -> bool {
     expression.is_match(name).unwrap_or(false)
 }
@@ -146,6 +149,7 @@ pub(super) fn split_outside_brackets(text: &str, separator: char) -> Vec<&str> {
     text.split(splits_here).collect()
 }
 
+/// The settings of a source that choose its tables and hide its columns.
 #[derive(Clone)]
 pub struct Selection {
     patterns: Option<Patterns>,

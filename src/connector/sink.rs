@@ -17,8 +17,8 @@ pub trait SinkConfig: Send + Sync {
     /// The name under which checkpoints record this kind of sink.
     fn kind(&self) -> &'static str;
 
-    /// Names the sink in the log, so the text must hold no password. `home` is the folder of the checkpoints.
-    fn describe(&self, home: &Folder) -> String;
+    /// Names the sink in the log, so the text must contain no password. `warehouse` is the folder of the checkpoints.
+    fn describe(&self, warehouse: &Folder) -> String;
 
     fn open(&self, context: &SinkContext) -> Result<Box<dyn Sink>>;
 
@@ -39,13 +39,13 @@ impl dyn SinkConfig + '_ {
     }
 }
 
-/// What a pipeline tells the sink that it opens.
+/// What the pipeline passes to a sink when it opens the sink.
 pub struct SinkContext<'a> {
-    /// The warehouse, or the folder of the checkpoints if the sink is no lake.
+    /// The warehouse, or the folder of the checkpoints if the sink is not a lake.
     pub warehouse: &'a Folder,
     pub env: &'a Environment,
     pub pipeline: &'a str,
-    /// Unique to the pipeline and its warehouse, and the same in every run.
+    /// An id that is unique to the pipeline and its warehouse, and is the same in every run.
     pub identity: &'a str,
     /// The budget of the whole process, in bytes.
     pub memory: usize,
@@ -55,19 +55,21 @@ pub struct SinkContext<'a> {
 
 /// An open sink. It keeps this delivery contract:
 ///
-/// - Readers of a lake see nothing that was applied until `commit`. Those of a stream may see it at once, and again.
+/// - Readers of a lake do not see applied changes until `commit`. Readers of a stream may see a change at once, and may
+///   see it again after a failure.
 /// - The state that `prepare` returns is stored with the source's position before `commit` is called. The process may
-///   die at any moment; `recover` must then finish the commit from that state alone, and be harmless if it is finished.
+///   die at any moment. `recover` must then finish the commit from that state alone, and must be harmless if the commit
+///   has already finished.
 /// - After `recover`, the source sends again whatever came after that position.
 /// - After an error the sink is dropped, and a new one recovers.
 ///
 /// Only the first four methods are required. The last five return optional capabilities.
 #[async_trait]
 pub trait Sink: Send {
-    /// Comes first, with the newest stored state if there is one, and is followed by a `commit`.
+    /// Called first, with the newest stored state if there is one. A call of `commit` follows.
     async fn recover(&mut self, state: Option<&SavedState>) -> Result<()>;
 
-    /// Takes one change. It may wait, to keep memory in bounds.
+    /// Applies one change. The call may wait, to limit memory use.
     async fn apply(&mut self, table: TableId, change: Change) -> Result<()>;
 
     /// Makes all applied changes durable. If the state equals the stored one, no `commit` follows.
@@ -76,28 +78,30 @@ pub trait Sink: Send {
     /// Makes the prepared changes visible, and returns every table as of this checkpoint.
     async fn commit(&mut self) -> Result<Vec<TableSnapshot<SinkPhase>>>;
 
-    /// Whether the sink needs the old row of an update, and the whole row of a delete. It is asked after `recover`.
+    /// Whether the sink needs the old row of an update, and the whole row of a delete. Called after `recover`.
     fn wants_old_images(&self) -> bool {
         false
     }
 
-    /// The tables that only a new copy can set right, each with the reason.
+    /// The tables that only a new copy can repair, each with the reason.
     fn tables_needing_copy(&self) -> BTreeMap<TableId, String> {
         BTreeMap::new()
     }
 
-    /// Comes before `prepare`. It finds out whether the applied rows fit the tables, where `apply` has put that off.
+    /// Checks that the applied rows are consistent with their tables, if `apply` has deferred that check. Called before
+    /// `prepare`.
     async fn check_rows(&mut self) -> Result<()> {
         Ok(())
     }
 
-    /// A sink that finds a table diverged from its source may, instead of failing, take that table alone back to the last
-    /// checkpoint. This returns each such table once, with the error. It is called after `apply` and `check_rows`.
+    /// Returns a table that has diverged from its source, with the error. Instead of failing, a sink may roll only that
+    /// table back to the last checkpoint, and report it here once. Called after `apply` and `check_rows`.
     fn take_diverged(&mut self) -> Option<(TableId, Error)> {
         None
     }
 
-    /// Tells a sink without [`Staging`] that a copy starts which adds to the table's rows, and does not replace them.
+    /// Tells a sink without [`Staging`] that the copy that is starting adds to the table's rows, and does not replace
+    /// them.
     fn extend_copy(&mut self, _table: &TableId) {}
 
     fn catalog(&mut self) -> Option<&mut dyn SinkCatalog> {

@@ -1,4 +1,4 @@
-//! What an open sink may be able to do beyond its contract, and what happens instead where it cannot.
+//! The optional capabilities of an open sink, and the fallbacks for a sink that lacks them.
 
 use std::collections::BTreeMap;
 
@@ -21,10 +21,10 @@ pub const STAGING: &str = "staged copies";
 /// The capability to keep tables that have options, and that may exist before the pipeline writes to them.
 #[async_trait]
 pub trait SinkCatalog: Send {
-    /// Gives a table options besides those of the sink's block. This may come before `recover`.
+    /// Sets options for a table, in addition to those in the sink's block. This may be called before `recover`.
     fn ask_for_options(&mut self, table: &TableId, options: TableOptions);
 
-    /// Gives the table these options too, and says what the sink has under that name.
+    /// Sets these options as `ask_for_options` does, and returns what the sink knows about the table.
     async fn inspect(&mut self, table: &TableId, options: TableOptions) -> Result<Known>;
 }
 
@@ -41,18 +41,18 @@ pub struct Known {
 /// is released once its rows have been merged into their target table.
 #[async_trait]
 pub trait Staging: Send {
-    /// The rows that a staged copy, or any other table, has now, as inserts.
+    /// Reads the current rows of a staged copy, or of any other table, as inserts.
     async fn staged_rows(&mut self, table: &TableId) -> Result<BoxStream<'static, Result<ChangeBatch>>>;
 }
 
 /// The capability to keep rows that a table no longer has.
 #[async_trait]
 pub trait History: Send {
-    /// Keeps for ever the rows that the table's next truncate, drop or copy takes away.
+    /// Permanently keeps the rows that the table's next truncate, drop or copy removes.
     fn keep_replaced_rows(&mut self, table: &TableId);
 
-    /// Keeps for ever the committed rows of all tables. The source may have gone back in time, as after a restore from
-    /// a backup, so the sink may have the only copy of the newer rows.
+    /// Permanently keeps the committed rows of all tables. The source may have gone back in time, as after a restore
+    /// from a backup, so the sink may have the only copy of the newer rows.
     async fn rescue_rows(&mut self) -> Result<()>;
 }
 
@@ -62,26 +62,27 @@ pub trait Maintenance: Send {
     /// Waits until `maintain` has something to do. Cancelling the wait loses nothing.
     async fn needs_maintenance(&mut self);
 
-    /// Takes in finished background work, and starts more.
+    /// Collects the results of finished background work, and starts more.
     async fn maintain(&mut self) -> Result<()>;
 
-    /// Waits for background work, as far as `until` says.
+    /// Waits for background work until the condition `until` is met.
     async fn catch_up(&mut self, until: CatchUp) -> Result<()>;
 
-    /// Waits until all readers can see what has been committed. A lake, for one, publishes its views in the background.
-    /// This comes before the sink is dropped, and may follow a failed call or a cancelled `catch_up`.
+    /// Waits until all readers can see what has been committed. For example, a lake publishes its views in the
+    /// background. This is called before the sink is dropped, even after a failed call or a cancelled `catch_up`.
     async fn finish_publishing(&mut self) -> Result<()>;
 }
 
+/// How long [`Maintenance::catch_up`] waits.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum CatchUp {
-    /// Until more changes can be taken without making reads slow.
+    /// Until the sink can accept more changes without making reads slow.
     Enough,
     /// Until nothing is left to do.
     Fully,
 }
 
-/// Each of these calls the capability's method of the same name, if the sink has that capability.
+/// Each of these methods calls the capability's method of the same name, if the sink has that capability.
 impl dyn Sink + '_ {
     pub fn ask_for_options(&mut self, table: &TableId, options: TableOptions) {
         if let Some(catalog) = self.catalog() {

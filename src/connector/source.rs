@@ -13,9 +13,9 @@ use crate::error::Result;
 ///
 /// - Changes are sent in the order of the source's log.
 /// - A barrier is sent only between transactions, after every change before its position and none after it.
-/// - Run again from a barrier's state, the source sends exactly what came after that barrier.
-/// - The source's server may forget its log only up to a position that the link has acknowledged.
-/// - What cannot be expressed as changes is copied again, or ends the run with an error. It is never passed over.
+/// - When it is run again from a barrier's state, the source sends exactly what came after that barrier.
+/// - The source's server may discard its log only up to a position that the pipeline has acknowledged.
+/// - What cannot be expressed as changes is copied again, or ends the run with an error. It is never skipped.
 ///
 /// The last four methods return optional capabilities.
 #[async_trait]
@@ -28,13 +28,14 @@ pub trait Source: Send + Sync {
     /// The pipeline's name if the user gives none. It must not depend on the host or the credentials.
     fn default_name(&self) -> String;
 
-    /// Finds what would stop a run at its start, and changes nothing.
+    /// Fails if something would stop a run at its start. It changes nothing.
     async fn check(&self) -> Result<()>;
 
     /// Sends changes until it has sent a barrier marked as the last. It runs on a thread of its own.
     async fn run(&self, link: Link) -> Result<()>;
 
-    /// For `inlet check`: finds all that `check` would, and what would make a run lose data or cost more than it must.
+    /// Runs the checks of `inlet check`. They find every problem that `check` finds, and also anything that would make
+    /// a run lose data or cost more than necessary.
     async fn examine(&self, findings: &mut Findings) -> Result<()> {
         self.check().await.map(|()| findings.fine(format!("{} can be read", self.describe())))
     }
@@ -126,11 +127,11 @@ pub struct Surveyed {
     pub id: TableId,
     pub schema: Arc<TableSchema>,
     pub size: SizeEstimate,
-    /// If the log will lack the table's whole old rows: what the user can do so that it has them.
+    /// Set if the log will lack the table's complete old rows. It says what the user can do to have them logged.
     pub old_rows_remedy: Option<String>,
     pub identity: Option<Identity>,
-    /// Set if the table also shows the rows of other tables.
+    /// Set if the table also includes the rows of other tables.
     pub family: Option<Family>,
-    /// Whether the catalog may keep some of the table's columns from this user.
+    /// Whether the catalog may hide some of the table's columns from this database user.
     pub has_unseen_columns: bool,
 }

@@ -1,11 +1,13 @@
-//! What a sink says of each of its tables after a commit. The pipeline stores it, for queries and for `inlet status`.
+//! What a sink reports about each of its tables after a commit. The pipeline stores this for queries and `inlet
+//! status`.
 
 use serde::{Deserialize, Serialize};
 
 use crate::changelog::TableId;
 use crate::environment::Millis;
 
-/// One table as of a checkpoint. A sink returns it with a [`SinkPhase`], and the pipeline stores it with a [`TableState`].
+/// One table as of a checkpoint. A sink returns it with a [`SinkPhase`], and the pipeline stores it with a
+/// [`TableState`].
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct TableSnapshot<State = TableState> {
     #[serde(flatten)]
@@ -21,13 +23,13 @@ pub struct TableSnapshot<State = TableState> {
     pub views: Option<ViewsStatus>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub size: Option<TableSize>,
-    /// When the table's newest schema took the place of another.
+    /// When the table's schema last changed.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub schema_changed: Option<Millis>,
 }
 
 impl TableSnapshot<SinkPhase> {
-    /// For a sink that has nothing to say of a table but its phase.
+    /// Creates an entry for a sink that reports only a table's phase.
     pub fn new(id: TableId, state: SinkPhase) -> Self {
         Self {
             id,
@@ -81,7 +83,8 @@ pub enum SinkPhase {
     Detached,
 }
 
-/// What readers and users are told of a table. Only the pipeline decides it, from the sink's phase and what else it knows.
+/// The state of a table that readers and users see. Only the pipeline decides it, from the sink's phase, the routing
+/// state and the pending copies.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum TableState {
@@ -91,7 +94,7 @@ pub enum TableState {
     Copying,
     /// Awaits a new copy, and holds its contents of an earlier checkpoint.
     Recopying,
-    /// Known to be behind its source, and waits for its next copy to start. This is only shown, and never stored.
+    /// Known to be behind its source, and waits for its next copy to start. This is reported, but never stored.
     Stale,
     /// Gone from the source. A tag holds its last contents for a while.
     Dropped,

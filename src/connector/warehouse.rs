@@ -19,7 +19,7 @@ pub trait Warehouse: Send + Sync {
     fn dry_run(&self, context: &SinkContext) -> Box<dyn DryRun>;
 }
 
-/// A sink that writes nothing, and only finds out which tables a real run would be refused.
+/// A sink that writes nothing. It only finds the tables that a real run would not be allowed to write.
 #[async_trait]
 pub trait DryRun: Sink {
     /// Tries every table that the warehouse has, as if the source had a change for it.
@@ -34,7 +34,7 @@ pub trait ReopenedSink: Sink {
     fn mark(&mut self, table: &TableId, mark: Mark);
 }
 
-/// What a command that holds a maintenance lease says about one of the pipeline's tables.
+/// A flag that a command sets on one of the pipeline's tables while it holds a maintenance lease.
 #[derive(Clone, Copy)]
 pub enum Mark {
     /// The table is about to be rolled back. If its source can copy, it then takes no changes until it is copied again.

@@ -1,4 +1,5 @@
-//! Decides whether a run may start, before it fences another process or creates anything. `inlet check` asks the same.
+//! The checks that decide whether a run may start. They come before the run fences another process or creates anything.
+//! `inlet check` makes the same checks.
 
 use std::collections::BTreeSet;
 
@@ -11,31 +12,33 @@ use crate::error::{Error, Result};
 use crate::routing::plan;
 use crate::storage::Folder;
 
+/// The result of the checks, for a run that may start.
 pub struct Admission {
     /// The binding that the run is to store once it has taken the pipeline over.
     pub(super) binding: Binding,
-    /// The warehouse of which this one is a copy, if the run is the first in it.
+    /// The location of the original warehouse, if this warehouse is a copy and this is the first run in the copy.
     pub original: Option<String>,
-    /// Whether the transforms, checks and routes were tried on the source's tables.
+    /// Whether the transforms, checks and routes were validated against the source's tables.
     pub has_tried_rules: bool,
 }
 
-/// Fails if the run must not start. It changes nothing. Without a `warehouse`, it checks what does not depend on one.
+/// Fails if the run must not start. It changes nothing. If `warehouse` is `None`, it makes only the checks that need no
+/// warehouse.
 pub async fn admit(definition: &Definition, warehouse: Option<&Folder>, env: &Environment) -> Result<Admission> {
     let mut admission = Admission { binding: Binding::default(), original: None, has_tried_rules: false };
     let (mut record, mut has_new_selection) = (None, false);
     if let Some(warehouse) = warehouse {
         let journal = Journal::new(warehouse, &definition.name);
         record = journal.newest_record().await?;
-        let applicant = Applicant { definition, warehouse, env, journal, record: record.as_ref() };
-        applicant.require_same_kinds().await?;
+        let checker = Applicant { definition, warehouse, env, journal, record: record.as_ref() };
+        checker.require_same_kinds().await?;
         if let Some(footprint) = definition.source.footprint() {
             if record.is_some() {
-                admission.binding = applicant.journal.binding().await?;
+                admission.binding = checker.journal.binding().await?;
             }
             let binding = &mut admission.binding;
             has_new_selection = binding.source.as_ref().is_some_and(|bound| bound.selection != definition.selection);
-            admission.original = applicant.bind(binding, footprint).await?;
+            admission.original = checker.bind(binding, footprint).await?;
         }
     }
     let checkpoint = record.as_ref().filter(|record| record.source.is_some());
@@ -51,15 +54,15 @@ pub async fn admit(definition: &Definition, warehouse: Option<&Folder>, env: &En
     Ok(admission)
 }
 
-/// Fails if no table is selected, except in two kinds of run. A new pipeline without patterns waits for the first table of an empty
-/// database, and a pipeline that has run goes on when its tables are dropped or excluded.
+/// Fails if no table is selected, with two exceptions. A new pipeline without table patterns waits for the first table
+/// of an empty database. A pipeline that has run before continues when its tables are dropped or excluded.
 async fn require_a_table(definition: &Definition, is_first_run: bool, has_new_selection: bool) -> Result<()> {
     let mut keys = definition.selection.keys();
-    let needs_one = match is_first_run {
+    let needs_table = match is_first_run {
         true => definition.once || keys.any(|key| key != "database"),
         false => has_new_selection && keys.any(|key| key == "tables" || key == "tables.glob"),
     };
-    if let Some(database) = definition.source.inspector().filter(|_| needs_one)
+    if let Some(database) = definition.source.inspector().filter(|_| needs_table)
         && !database.selects_a_table().await?
     {
         return Err(Error::setup(format!("no table of {} is selected", definition.source.describe())).help(
@@ -70,7 +73,7 @@ async fn require_a_table(definition: &Definition, is_first_run: bool, has_new_se
     Ok(())
 }
 
-/// A run that is about to start, and what the warehouse has under its pipeline's name.
+/// A run that is about to start, with what the warehouse has stored under the name of its pipeline.
 struct Applicant<'a> {
     definition: &'a Definition,
     warehouse: &'a Folder,
@@ -97,7 +100,7 @@ impl Applicant<'_> {
         Ok(running.iter().any(|heartbeat| heartbeat.activity != Activity::Retrying))
     }
 
-    /// Brings the binding up to date with this run. Returns the place of the original, if the warehouse is a new copy.
+    /// Updates the binding for this run. If the warehouse is a new copy, returns the location of the original.
     async fn bind(&self, binding: &mut Binding, footprint: &dyn Footprint) -> Result<Option<String>> {
         let Definition { source, selection, group, take_over, .. } = self.definition;
         let group = group.as_ref().map(|group| format!("the consumer group {group}"));
@@ -123,7 +126,8 @@ impl Applicant<'_> {
         self.require_ownership(binding, footprint).await.map(|()| original)
     }
 
-    /// Fails if the run would mix the rows of two servers, or fence a process that reads another server or other tables.
+    /// Fails if the run would mix the rows of two servers, or fence a process that reads another server or other
+    /// tables.
     async fn require_same_source(
         &self,
         record: &Record,
@@ -146,7 +150,8 @@ impl Applicant<'_> {
             return Ok(());
         }
         let other = format!("another {}, {}", footprint.kind_of_server(), bound.address);
-        // A queue's pipeline that has read no message has nothing that another cluster could be mixed up with.
+        // A queue's pipeline that has read no message has no rows, so no rows can be mixed with those of another
+        // cluster.
         let has_rows = record.report.changes > 0 || (record.source.is_some() && source.can_copy_again());
         if has_rows && !is_recognized {
             return Err(Error::setup(format!("the pipeline `{name}` was started on {other}")).help(
@@ -154,17 +159,19 @@ impl Applicant<'_> {
                  at a new address, run once with --take-over",
             ));
         } else if self.is_healthy(record).await? {
-            // This server may be a clone or a replica of that one.
+            // The given server may be a clone or a replica of the server that the running process reads.
             return Err(Error::setup(format!("the pipeline `{name}` is running on {other}"))
                 .help("to mirror this one too, use another warehouse; after a failover, stop that process first"));
         } else if record.source.is_none() {
-            // What an interrupted start has left on the other server becomes an orphan, which `check` finds.
+            // Any resources that an interrupted start has left on the other server become orphans, which `inlet check`
+            // finds.
             binding.change_identity(record, &given.server_id);
         }
         Ok(())
     }
 
-    /// Gives the pipeline an identity of its own if its warehouse is a copy of another. Returns the original's place then.
+    /// If the warehouse is a copy of another, gives the pipeline a new identity and returns the location of the
+    /// original.
     async fn separate_if_copied(
         &self,
         record: &Record,
@@ -178,7 +185,8 @@ impl Applicant<'_> {
             {
                 _ if self.definition.take_over => return Ok(None),
                 Relation::Same => return Ok(None),
-                // Taking a move for a copy would leave the source holding its log for nobody.
+                // If a move were mistaken for a copy, the source would retain its log for a pipeline that no longer
+                // exists.
                 Relation::CopyOrMove(place) if footprint.holds_log() || !names.is_empty() => {
                     return Err(Error::setup(format!("{} was copied or moved from {place}", self.warehouse)).help(
                     "if it replaces that warehouse, run once with --take-over; if it is a copy, run `inlet teardown` \
@@ -198,8 +206,8 @@ impl Applicant<'_> {
         let Err(refusal) = footprint.require_ownership(&owner, state, self.definition.take_over).await else {
             return Ok(());
         };
-        // A process that runs the pipeline may have moved its slot since the record was read. The source asks again
-        // before it uses the slot.
+        // A process that runs the pipeline may have advanced its slot since the record was read. In that case the
+        // refusal is ignored, because the source checks ownership again before it uses the slot.
         let newest = self.journal.newest_record().await?.and_then(|record| record.source);
         if newest.as_ref() == state { Err(refusal) } else { Ok(()) }
     }

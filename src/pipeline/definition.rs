@@ -25,7 +25,7 @@ pub struct Definition {
     pub rules: Rules,
     pub sink: Box<dyn SinkConfig>,
     pub(super) registry: &'static Registry,
-    /// The warehouse, or where a pipeline that has none keeps its checkpoints.
+    /// The location of the warehouse. If the sink is not a lake, this is the folder for the pipeline's checkpoints.
     pub home: String,
     /// Whether the run ends when it has caught up.
     pub once: bool,
@@ -40,7 +40,8 @@ pub struct Definition {
 }
 
 impl Definition {
-    /// `default_state` is the folder for the checkpoints if the sink is no lake, and the settings name none.
+    /// `default_state` is the folder for the checkpoints if the sink is not a lake and the settings do not name a
+    /// folder.
     pub fn parse(mut blocks: Vec<Block>, default_state: &str, registry: &'static Registry) -> Result<Self> {
         let catalog = registry.key_catalog();
         blocks.iter_mut().try_for_each(|block| block.validate_keys(&catalog))?;

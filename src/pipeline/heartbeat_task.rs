@@ -16,7 +16,7 @@ const RENEW_EVERY: Duration = Duration::from_secs(4);
 /// How long a process that ends waits for the last write or the deletion of its heartbeat.
 const STOP_TIMEOUT: Duration = Duration::from_secs(3);
 
-/// All that it takes to write this process's heartbeat.
+/// Everything that is needed to write this process's heartbeat.
 #[derive(Clone)]
 struct OwnHeartbeat {
     folder: Heartbeats,
@@ -75,8 +75,8 @@ impl HeartbeatTask {
         Ok(Self { own, stop, renewing, _sampling })
     }
 
-    /// Deletes the heartbeat. After a `failure` it leaves one that tells of it, until the next start. If nothing can be
-    /// written, the heartbeat expires by itself.
+    /// Stops the renewals, and deletes the heartbeat. After a `failure`, it instead writes a last heartbeat with the
+    /// error, which stays until the next start. If the lake cannot be written, the heartbeat expires by itself.
     pub async fn stop(self, failure: Option<&Error>) {
         self.stop.cancel();
         let last_write = async {

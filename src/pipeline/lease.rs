@@ -1,8 +1,8 @@
 //! The maintenance lease, under which a command works on a pipeline's tables while no checkpoint is under way.
 //!
 //! The command fences the pipeline as a successor would, but its records say that it holds only a lease. A process that
-//! runs the pipeline, or starts meanwhile, waits for the lease to end and then carries on from the last checkpoint. So a
-//! command takes the same path whether the pipeline runs or not.
+//! runs the pipeline, or starts meanwhile, waits for the lease to end and then carries on from the last checkpoint. So
+//! a command takes the same path whether the pipeline runs or not.
 
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
@@ -34,8 +34,8 @@ pub async fn with_maintenance_lease<T>(
     outcome.and_then(|outcome| returned.map(|()| outcome))
 }
 
-/// Takes a lease, and makes what `work` applies to the sink a checkpoint of the pipeline, at the position of its last
-/// one. `afterwards` runs once that is committed, and before the pipeline goes on.
+/// Takes a lease, and runs `work` on the pipeline's sink. The changes that `work` applies become a checkpoint at the
+/// source position of the previous checkpoint. `afterwards` runs once they are committed, before the pipeline resumes.
 pub async fn repair_table(
     warehouse: &Folder,
     pipeline: &str,
@@ -60,7 +60,7 @@ async fn take_lease(opener: SinkOpener<'_>, pipeline: &str, marks: &[(TableId, M
     store_marks(opener, &mut writer, marks, MaintenanceLease::Open).await.map(|()| writer)
 }
 
-/// Rolls the newest record forward, and follows it with a record that has the `marks` and nothing left to commit.
+/// Finishes the commit of the newest record. Then appends a record that has the `marks` and no pending commit.
 async fn store_marks(
     opener: SinkOpener<'_>,
     writer: &mut Writer,
@@ -78,7 +78,8 @@ async fn checkpoint(writer: &mut Writer, sink: &mut dyn Sink, lease: Maintenance
     writer.publish(sink.commit().await?).await.map(drop)
 }
 
-/// Renews the lease for as long as `work` runs. The outer error says that the lease was lost.
+/// Renews the lease for as long as `work` runs. The outer error means that the lease was lost, and the inner result is
+/// that of `work`.
 async fn renewing<T>(mut writer: Writer, work: impl Future<Output = Result<T>>) -> Result<(Writer, Result<T>)> {
     let done = CancellationToken::new();
     let is_done = done.clone();

@@ -10,7 +10,7 @@ use super::journal::{Record, SnapshotSet};
 use crate::environment::Millis;
 
 pub const SAMPLE_EVERY: Duration = Duration::from_secs(2);
-/// The samples of a quarter of an hour.
+/// This many samples cover 15 minutes.
 const MOST_SAMPLES: usize = 450;
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -21,7 +21,7 @@ pub enum Activity {
     Running,
     Retrying,
     Failed,
-    /// Only in the heartbeat that `inlet teardown` leaves behind.
+    /// This appears only in the heartbeat that `inlet teardown` leaves behind.
     TornDown,
 }
 
@@ -43,7 +43,7 @@ pub struct Sample {
 #[derive(Clone, Default)]
 pub struct ProcessMetrics {
     pub activity: Activity,
-    /// Why the process is retrying, or has failed.
+    /// The error that made the process retry or fail.
     pub trouble: Option<String>,
     pub changes: u64,
     pub copied_rows: u64,

@@ -8,12 +8,13 @@ use crate::connector::{Holding, Whereabouts};
 use crate::error::{Result, shell_word};
 use crate::storage::{Folder, Place};
 
-/// Something that the source keeps for a pipeline, such as a slot, that nobody reads and whose pipeline was not found.
+/// A resource on the source, such as a slot, that nobody reads and whose pipeline was not found.
 pub struct Orphan {
     pub holding: Holding,
     verdict: Verdict,
 }
 
+/// What is known about an orphan's pipeline.
 enum Verdict {
     /// The pipeline's warehouse was looked at, and does not have the pipeline.
     Gone(Place),
@@ -67,21 +68,22 @@ async fn identities_at(place: &Place, given: &Folder) -> Option<BTreeSet<String>
 }
 
 impl Orphan {
-    /// A warehouse that is not there may only be unmounted or renamed. So the user has to name it, or to insist on the
-    /// slot by its name.
+    /// Whether `inlet teardown` may remove the orphan. A missing warehouse may only be unmounted or renamed. So the
+    /// user has to name that warehouse, or else name the slot and add `--take-over`.
     pub(super) fn may_be_removed(&self, warehouse: &Folder, take_over: bool) -> bool {
         let Holding { is_asked_for, is_named_by_user, .. } = self.holding;
         let is_gone_from_here = matches!(&self.verdict, Verdict::Gone(place) if *place == warehouse.place());
         (is_gone_from_here && (is_asked_for || !is_named_by_user)) || (is_asked_for && take_over)
     }
 
-    /// What is known of the orphan, and how to remove it. `None` for a slot that may be any other program's.
+    /// Returns what is known about the orphan, and how to remove it. Returns `None` for a slot that may belong to
+    /// another program.
     pub fn advice(&self, definition: &Definition, warehouse: &Folder) -> Option<(String, String)> {
         let Holding { identity, slot, is_named_by_user, description, .. } = &self.holding;
         identity.as_ref()?;
         let (url, here) = (definition.source.describe(), shell_word(&warehouse.place().location));
         let with_slot = shell_word(&format!("{url}?slot={slot}"));
-        let insist = format!(
+        let take_over_help = format!(
             "if that pipeline will never run again, run `inlet teardown {with_slot} {here} --orphans --take-over`"
         );
         Some(match &self.verdict {
@@ -94,10 +96,10 @@ impl Orphan {
                 )
             }
             Verdict::OutOfSight(place) => {
-                (format!("{description}, is for a pipeline in {place}, which is stopped or gone"), insist)
+                (format!("{description}, is for a pipeline in {place}, which is stopped or gone"), take_over_help)
             }
             Verdict::Untraceable => {
-                (format!("{description}, is for a pipeline of another warehouse, which is stopped or gone"), insist)
+                (format!("{description}, is for a pipeline of another warehouse, which is stopped or gone"), take_over_help)
             }
         })
     }

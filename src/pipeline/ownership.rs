@@ -1,4 +1,4 @@
-//! Finds out, before anything is written, whether a run would meet tables that its pipeline did not create.
+//! Finds out, before anything is written, whether a run would write to tables that its pipeline did not create.
 
 use std::sync::Arc;
 
@@ -13,7 +13,8 @@ use crate::storage::Folder;
 
 const MOST_NAMES: usize = 10;
 
-/// Refuses a first run that would be refused a table. The sink does the same for each table that it meets later.
+/// Fails if a first run would write to a table that the pipeline does not own. The sink makes the same check for each
+/// table that appears later.
 pub async fn check_ownership(definition: &Definition, warehouse: &Folder, env: &Environment) -> Result<()> {
     let record = Journal::new(warehouse, &definition.name).newest_record().await?;
     let mut findings = Findings::default();
@@ -23,7 +24,7 @@ pub async fn check_ownership(definition: &Definition, warehouse: &Folder, env: &
     findings.first_problem()
 }
 
-/// Notes a problem for each table that a run would be refused.
+/// Records a problem for each table that a run would not be allowed to write.
 pub async fn examine_ownership(
     definition: &Definition,
     warehouse: &Folder,
@@ -61,7 +62,7 @@ pub async fn examine_ownership(
         sink.into_refusals().into_values().for_each(|error| findings.problem(error));
         return Ok(());
     }
-    // This source does not list its tables ahead, so any that is in the warehouse may be among them.
+    // This source cannot list its tables in advance, so it may send changes for any table in the warehouse.
     sink.try_existing_tables().await?;
     let refusals = sink.into_refusals();
     if !refusals.is_empty() {

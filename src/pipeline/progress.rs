@@ -1,4 +1,5 @@
-//! How far a pipeline has come. The terminal and the status page read it live, and `inlet status` from the newest record.
+//! The progress of a pipeline. The terminal and the status page read it live, and `inlet status` reads it from the
+//! newest record.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -18,7 +19,7 @@ use crate::logging::without_passwords;
 /// The figures that each record stores for `inlet status`.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Report {
-    /// Rows that the log has brought, over all runs.
+    /// How many row changes were read from the log, over all runs.
     pub changes: u64,
     /// How far behind the source the pipeline is, if it can tell.
     pub lag_ms: Option<u64>,
@@ -26,8 +27,8 @@ pub struct Report {
     pub copies: BTreeMap<String, CopyReport>,
     /// How many values became NULL because no lake type holds them, by `db.table.column`.
     pub nulled_values: BTreeMap<String, u64>,
-    /// The tables that are polled because the log lacks some of their changes, each with the statement that would make the
-    /// log have them all.
+    /// The tables that are polled because the log lacks some of their changes, each with the statement that would make
+    /// the log have them all.
     #[serde(default)]
     pub inserts_only: BTreeMap<String, String>,
     /// The tables that are known to be behind their source, and wait for their next copy.
@@ -36,13 +37,13 @@ pub struct Report {
     /// Bad messages that went to the dead-letter table, over all runs.
     #[serde(default)]
     pub dead_letters: u64,
-    /// How much log the server keeps for this pipeline alone, if it does and can tell.
+    /// The size of the log that the server retains only for this pipeline, if the source can measure it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub held_log_bytes: Option<u64>,
 }
 
 impl Report {
-    /// Adds what this member has counted since its `earlier` report to the report of its `group`.
+    /// Returns the `group`'s report plus what this member has counted since its `earlier` report.
     pub(super) fn added_to(&self, group: &Self, earlier: &Self) -> Self {
         let mut sum = Self { lag_ms: self.lag_ms, ..group.clone() };
         sum.changes += self.changes.saturating_sub(earlier.changes);
@@ -86,7 +87,7 @@ impl Progress {
         Some(report)
     }
 
-    /// Goes back to the report of the record that a session starts from.
+    /// Resets the report to the one in the record that a session starts from.
     pub(super) fn resume_from(&self, report: Report) {
         self.gauges.reset();
         *self.lock_report() = Some(report);

@@ -1,4 +1,4 @@
-//! Derives the [`TableState`] that readers and users are told. No other code decides it.
+//! Derives the [`TableState`] that readers and users see. No other code decides it.
 
 use std::collections::BTreeSet;
 
@@ -9,10 +9,11 @@ use crate::connector::{SinkPhase, TableSnapshot, TableState};
 use crate::error::Result;
 use crate::routing::tables_behind_source;
 
-/// The tables of the snapshot set of `record`, from what the sink says of them after committing that record.
+/// Returns the entries for the snapshot set of `record`. `tables` is what the sink has reported after committing that
+/// record.
 ///
-/// Routing's part is read from the record, because a command that holds a maintenance lease publishes sets too, and has
-/// no router.
+/// The routing state is read from the record and not from a router. A command that holds a maintenance lease publishes
+/// snapshot sets too, and it has no router.
 pub(super) fn for_snapshot_set(record: &Record, tables: Vec<TableSnapshot<SinkPhase>>) -> Result<Vec<TableSnapshot>> {
     let behind: BTreeSet<TableId> = tables_behind_source(record.routing.as_ref())?;
     let derive = |table: TableSnapshot<SinkPhase>| {

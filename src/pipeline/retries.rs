@@ -9,11 +9,11 @@ use crate::error::{Error, Kind};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(500);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
-/// How often a run with `once` tries again without progress. It is meant to end, so it must not try for ever.
+/// How many times a run with `once` retries without progress. Such a run is meant to end, so it must not retry forever.
 const MOST_RETRIES_ONCE: u32 = 5;
 
 pub(super) enum Retry {
-    /// At once, with a new copy of this table, which has diverged.
+    /// Retry at once, and copy this table again because it has diverged.
     WithCopyOf(TableId),
     After(Duration),
     Never,
@@ -23,8 +23,8 @@ pub(super) enum Retry {
 pub(super) struct Retries {
     /// How many sessions have failed since the last progress.
     failures: u32,
-    /// The sink's tables whose divergence has ended a session, each with the reason. No record knows of this until the
-    /// next session has stored the start of their copies.
+    /// The sink's tables whose divergence has ended a session, each with the reason. This is kept only in memory, until
+    /// the next session has stored the start of their copies.
     diverged: BTreeMap<TableId, String>,
     /// The tables that have diverged since the last progress.
     diverged_before: BTreeSet<TableId>,
@@ -36,8 +36,8 @@ impl Retries {
         &self.diverged
     }
 
-    /// Notes that a session has stored a checkpoint. That alone is no progress while the copies are stuck: the log goes
-    /// on, and a copy that starts over changes the record, although the run is no closer to its end.
+    /// Notes that a session has stored a checkpoint. A checkpoint does not count as progress while the copies are
+    /// stuck. The log advances, and a copy that starts over changes the record, but the run is no closer to its end.
     pub fn note_checkpoint(&mut self, are_copies_stuck: bool) {
         self.diverged.clear();
         if !are_copies_stuck {
@@ -47,7 +47,7 @@ impl Retries {
 
     pub fn after(&mut self, error: &Error, definition: &Definition) -> Retry {
         let diverged = error.table().filter(|_| definition.source.can_copy_again());
-        // The first divergence of a table is no failure, since a copy is the usual remedy.
+        // The first divergence of a table does not count as a failure, because a new copy normally repairs it.
         if diverged.is_none_or(|table| !self.diverged_before.insert(table.clone())) {
             self.failures += 1;
         }
@@ -55,7 +55,7 @@ impl Retries {
             return Retry::Never;
         }
         match diverged {
-            // If the table diverges again before its copy has even started, the copy is no remedy.
+            // If the table diverges again before its copy has even started, another attempt will not help.
             Some(table) if self.diverged.contains_key(table) => Retry::Never,
             Some(table) => {
                 self.diverged.insert(table.clone(), error.to_string());

@@ -54,12 +54,12 @@ pub async fn run(
         None => None,
     };
     let heartbeats = HeartbeatTask::start(&writer, &process, progress, env).await?;
-    let has_set_up = writer.newest.source.is_none() || definition.source.properties().is_bounded;
+    let is_fresh_start = writer.newest.source.is_none() || definition.source.properties().is_bounded;
     let run = Run { definition, warehouse, owner: &owner, env, progress, stop };
     let outcome = run_sessions(run, &mut writer, &mut membership).await;
     match membership {
         Some(membership) => membership.member.leave().await,
-        None => clean_up(definition, &mut writer, &owner, has_set_up, outcome.as_ref().err()).await,
+        None => clean_up(definition, &mut writer, &owner, is_fresh_start, outcome.as_ref().err()).await,
     }
     heartbeats.stop(outcome.as_ref().err()).await;
     outcome
@@ -114,10 +114,10 @@ async fn run_sessions(run: Run<'_>, writer: &mut Writer, membership: &mut Option
         // of being fenced.
         let successor = writer.look_for_successor().await;
         let is_conflict = |error: &Error| matches!(error.kind(), Kind::Leased | Kind::GroupConflict);
-        let is_overtaken = is_conflict(&error) || successor.as_ref().is_err_and(is_conflict);
+        let has_conflict = is_conflict(&error) || successor.as_ref().is_err_and(is_conflict);
         let error = match successor {
             Err(fenced) if fenced.kind() == Kind::Fenced => return Err(fenced),
-            _ if membership.is_some() && is_overtaken => {
+            _ if membership.is_some() && has_conflict => {
                 InternalEvent::GroupOvertook { error: error.to_string() }.emit();
                 continue;
             }
@@ -128,12 +128,12 @@ async fn run_sessions(run: Run<'_>, writer: &mut Writer, membership: &mut Option
                     progress.backoff.clear();
                     continue;
                 }
-                Some(Err(trouble)) => trouble,
+                Some(Err(journal_error)) => journal_error,
                 None => return Ok(()),
             },
             // While the warehouse is unreachable, this process cannot tell whether fencing caused the original error.
             // So it handles the warehouse's error instead.
-            Err(trouble) if trouble.kind() == Kind::Unreachable && error.kind() != Kind::Unreachable => trouble,
+            Err(journal_error) if journal_error.kind() == Kind::Unreachable && error.kind() != Kind::Unreachable => journal_error,
             _ => error,
         };
         match retries.after(&error, definition) {

@@ -1,5 +1,5 @@
-//! A session is one unbroken stretch of a run, with one connection to the source and one open sink. It recovers from the
-//! newest record, and then passes changes on and takes checkpoints until the end or an error.
+//! A *session* is the part of a run that uses one connection to the source and one open sink. It recovers from the
+//! newest record. It then forwards changes and takes checkpoints, until the source ends or an error occurs.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -24,7 +24,7 @@ use crate::storage::Folder;
 const LOOK_FOR_SUCCESSOR_EVERY: Duration = Duration::from_secs(2);
 /// How long a stop waits for the source to reach the end of a transaction.
 const STOP_TIMEOUT: Duration = Duration::from_secs(8);
-/// How long the source gets to tell its server of the last checkpoint.
+/// How long the source gets to acknowledge the last checkpoint to its server.
 const ACKNOWLEDGEMENT_TIMEOUT: Duration = Duration::from_secs(5);
 /// How long a stop waits for the sink's maintenance.
 const MAINTENANCE_TIMEOUT: Duration = Duration::from_secs(2);
@@ -48,7 +48,8 @@ pub(super) struct Run<'a> {
     pub stop: &'a CancellationToken,
 }
 
-/// `diverged` has the sink's tables whose divergence has ended an earlier session, each with the reason.
+/// Runs one session. `diverged` has the sink's tables whose divergence has ended an earlier session, each with the
+/// reason.
 pub(super) async fn run_session(
     run: Run<'_>,
     writer: &mut Writer,
@@ -66,11 +67,12 @@ pub(super) async fn run_session(
     }
     let mut session = Session::recover(run, writer, membership, tables).await?;
     let outcome = session.read(assignment, diverged).await;
-    // After any other error, either the next session publishes the last checkpoint's views, or another process does.
+    // These errors end the run, so this session must still publish the last checkpoint's views. After any other error,
+    // the next session or another process publishes them.
     let is_still_responsible = |error: &Error| matches!(error.kind(), Kind::Usage | Kind::Setup | Kind::Data);
     match &outcome {
         Ok(_) => session.sink.finish_publishing().await?,
-        // The error that ends the run says more than a second one.
+        // An error from publishing is ignored, because the error that ends the run is more informative.
         Err(error) if is_still_responsible(error) => drop(session.sink.finish_publishing().await),
         Err(_) => {}
     }
@@ -127,21 +129,24 @@ impl<'a> Session<'a> {
             tracing::warn!("stopped without a last checkpoint; the next run carries on from the one before");
             return Ok(End::Done);
         };
-        // The source now tells its server of the last checkpoint. If that fails, the next run does it.
+        // Closing the channels makes the source acknowledge the last checkpoint to its server. If that fails, the next
+        // run does it.
         drop(control);
         let _ = timeout(ACKNOWLEDGEMENT_TIMEOUT, reading).await;
         if end == End::Reassigned && !self.run.stop.is_cancelled() {
             return Ok(end);
         }
         if self.catch_up(CatchUp::Fully).await? {
-            // This moves the snapshot set on to the compacted snapshots, which lets those before them expire.
+            // This checkpoint advances the snapshot set to the compacted snapshots, which lets the older snapshots
+            // expire.
             self.checkpoint(last_state).await?;
             self.catch_up(CatchUp::Fully).await?;
         }
         Ok(End::Done)
     }
 
-    /// The source finds the request for all needed copies waiting, so it starts them before it reads any of its log.
+    /// Starts the source on its own thread. The request for all needed copies is queued first, so the source starts
+    /// these copies before it reads any of its log.
     fn start_source(
         &mut self,
         assignment: Option<Assignment>,
@@ -173,7 +178,7 @@ impl<'a> Session<'a> {
         (control, reading)
     }
 
-    /// Returns the state of the source's last barrier, or `None` if a stop could not wait for one.
+    /// The session's main loop. Returns the state at the source's last barrier, or `None` if a stop has timed out.
     async fn follow(&mut self, control: &mut Control, reading: &mut Job<()>) -> Result<Option<(SourceState, End)>> {
         let (stop, interval) = (self.run.stop, self.run.definition.checkpoint_interval);
         let (mut checkpoints, mut journal_polls) = (timer(interval), timer(LOOK_FOR_SUCCESSOR_EVERY));
@@ -181,7 +186,8 @@ impl<'a> Session<'a> {
         let mut stop_deadline = std::pin::pin!(sleep(STOP_TIMEOUT));
         loop {
             tokio::select! {
-                // Messages come last, since they may never pause. A fixed order also lets a simulation be replayed.
+                // Messages have the lowest priority, because a busy source would otherwise starve the other branches. A
+                // fixed order also lets a simulation be replayed.
                 biased;
                 _ = checkpoints.tick(), if !is_stopping => {
                     has_interval_passed = true;
@@ -213,14 +219,15 @@ impl<'a> Session<'a> {
                             false => Due::PassedOver,
                         };
                         let took = self.handle_barrier(state.clone(), due, control).await?;
-                        // A source that has come to its end by itself still takes requests for copies.
+                        // A source that has reached its end by itself still accepts requests for copies.
                         if last && (stop.is_cancelled() || !self.tables.awaits_answer()) {
                             return Ok(Some((state, end)));
                         }
                         if !self.catch_up(CatchUp::Enough).await? {
                             return Ok(None);
                         }
-                        // Even where checkpoints are slower than their interval, half of the time is for reading.
+                        // Even if checkpoints take longer than their interval, at least half of the time is left for
+                        // reading.
                         checkpoints.reset_after(interval.saturating_sub(took).max(took));
                     }
                     Some(message) => {
@@ -290,8 +297,8 @@ impl<'a> Session<'a> {
         Ok(took)
     }
 
-    /// Has routing pass over the changes of the tables that the sink has taken back to the last checkpoint. Routing's
-    /// part of the next record then says that they need a copy. Returns whether there were any.
+    /// Makes routing skip the changes of each table that the sink has rolled back to the last checkpoint. The routing
+    /// state in the next record then says that these tables need a copy. Returns whether there were any such tables.
     async fn pass_over_diverged_tables(&mut self) -> Result<bool> {
         let mut found = false;
         while let Some((table, error)) = self.sink.take_diverged() {
@@ -306,7 +313,8 @@ impl<'a> Session<'a> {
         Ok(found)
     }
 
-    /// The request for the `due` copies, among those that routing and the sink need and those of the `diverged` tables.
+    /// Returns the request for the copies that are `due`. The candidates are the `diverged` tables, and the tables for
+    /// which routing or the sink needs a copy.
     fn due_copies(&mut self, due: Due, mut diverged: BTreeMap<TableId, String>) -> Option<TableRequest> {
         if !self.run.definition.source.can_copy_again() {
             return None;
@@ -324,7 +332,8 @@ impl<'a> Session<'a> {
             let own = Contribution { state, routing, report };
             return match membership.store(self.writer, self.sink.as_mut(), own).await? {
                 true => self.commit().await,
-                // The leader may have the others' rows to compact and to publish.
+                // This member has added nothing. But if it is the leader, it may have to compact and publish the other
+                // members' rows.
                 false => self.sink.commit().await.map(drop),
             };
         }
@@ -337,7 +346,7 @@ impl<'a> Session<'a> {
         self.commit().await
     }
 
-    /// Has the sink commit the newest record, and publishes its snapshot set.
+    /// Commits the newest record to the sink, and publishes its snapshot set.
     async fn commit(&mut self) -> Result<()> {
         let set = self.writer.publish(self.sink.commit().await?).await?;
         self.run.progress.note_snapshot_set(&self.writer.newest, set);

@@ -10,9 +10,9 @@
 //!   Copying ◄────────────────────────────────────────────┘
 //! ```
 //!
-//! None of this has to survive a crash. That a table needs a copy is stored by whoever found that out, routing or the
-//! sink, in the same record as the position from which on the table is behind. It stays there until the start of the
-//! copy is stored. So a request that is lost is simply made again.
+//! These states do not have to survive a crash. When routing or the sink finds that a table needs a copy, it stores
+//! that need in the same record as the position at which the table fell behind. The need stays in the records until the
+//! start of the copy is stored. So a lost request is simply made again.
 
 use std::collections::BTreeMap;
 
@@ -23,7 +23,7 @@ use crate::routing::NeedsCopy;
 enum State {
     /// The table follows the log.
     Current,
-    /// Only a new copy can set the table right, and the source has not been asked for one yet.
+    /// Only a new copy can repair the table, and the source has not been asked for one yet.
     NeedsCopy(NeedsCopy),
     /// The source has been asked for a copy, and has not answered yet.
     Requested,
@@ -33,15 +33,15 @@ enum State {
     NotFollowed,
 }
 
-/// Which of the tables that need a copy are to get it now.
+/// Selects which of the needed copies are requested now.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Due {
-    /// Those whose changes are being passed over. Waiting would only make them older.
+    /// Only the tables whose changes are being skipped. Waiting would only make them more stale.
     PassedOver,
-    /// Also those that still take the log's changes, unless they are in a back-off pause. These are asked for once in a
-    /// checkpoint interval, so that a table which goes wrong all the time is not copied all the time.
+    /// Also the tables that still apply the log's changes, unless they are in a back-off pause. Their copies are
+    /// requested once per checkpoint interval, so that a table that keeps diverging is not copied continuously.
     NotPaused,
-    /// All of them, at the start of a session and at the end of a run.
+    /// All tables that need a copy. This is used at the start of a session and at the end of a run.
     All,
 }
 
@@ -49,12 +49,12 @@ pub(super) enum Due {
 pub(super) struct TableStates {
     /// A table that is not listed is `Current`.
     states: BTreeMap<TableId, State>,
-    /// For each unfinished copy, the most chunks that any checkpoint has stored of it. This outlasts the session, so a
-    /// copy that starts over makes progress only once it gets further than before.
+    /// For each unfinished copy, the highest number of chunks that any checkpoint has stored. This is kept across
+    /// sessions, so a copy that starts over makes progress only once it gets further than before.
     most_chunks: BTreeMap<TableId, u64>,
     /// Whether a copy has finished since the last checkpoint.
     has_finished_copy: bool,
-    /// Whether a checkpoint of this session has brought a copy further, or has had no unfinished copy.
+    /// Whether a checkpoint of this session has advanced a copy, or has had no unfinished copy.
     has_progressed: bool,
 }
 
@@ -63,7 +63,7 @@ impl TableStates {
         *self = Self { most_chunks: std::mem::take(&mut self.most_chunks), ..Self::default() };
     }
 
-    /// Notes that the session has taken up the table's unfinished copy.
+    /// Notes that the session has resumed the table's unfinished copy.
     pub fn resume_copy(&mut self, table: &TableId) {
         let chunks = self.most_chunks.get(table).copied().unwrap_or(0);
         self.follow_source(table, State::Copying { chunks });
@@ -91,12 +91,12 @@ impl TableStates {
         }
     }
 
-    /// Takes the source's answer to a request. A table that the source follows is being copied from now on.
+    /// Records the source's answer to a request. A table that the source follows is being copied from now on.
     pub fn note_answer(&mut self, table: TableId, is_followed: bool) {
         self.states.insert(table, if is_followed { State::Copying { chunks: 0 } } else { State::NotFollowed });
     }
 
-    /// Takes all the tables that need a copy at present.
+    /// Replaces the set of tables that need a copy.
     pub fn note_needs(&mut self, needs: BTreeMap<TableId, NeedsCopy>) {
         self.states.retain(|_, state| !matches!(state, State::Current | State::NeedsCopy(_)));
         for (table, need) in needs {
@@ -136,7 +136,7 @@ impl TableStates {
         }
     }
 
-    /// Whether there were unfinished copies throughout the session, and no checkpoint has brought any of them further.
+    /// Whether there were unfinished copies throughout the session, and no checkpoint has advanced any of them.
     pub fn are_copies_stuck(&self) -> bool {
         self.is_copying() && !self.has_progressed
     }
@@ -145,8 +145,8 @@ impl TableStates {
         self.states.values().any(|state| matches!(state, State::Copying { .. }))
     }
 
-    /// Moves a table to the state that a message of the source puts it in. Whatever the source has sent before it answers
-    /// a request is overruled by the requested copy, so such a table stays as it is.
+    /// Sets the state that a message from the source implies. A table in the state `Requested` is not changed, because
+    /// the requested copy supersedes everything that the source sends before it answers.
     fn follow_source(&mut self, table: &TableId, state: State) {
         if !matches!(self.states.get(table), Some(State::Requested)) {
             self.states.insert(table.clone(), state);
@@ -177,7 +177,7 @@ mod tests {
     }
 
     #[test]
-    fn only_a_table_that_is_passed_over_is_copied_between_two_intervals() {
+    fn only_a_table_whose_changes_are_skipped_is_copied_between_two_intervals() {
         assert!(is_requested(&mut TableStates::default(), true, Due::PassedOver));
         assert!(!is_requested(&mut TableStates::default(), false, Due::PassedOver));
         assert!(is_requested(&mut TableStates::default(), false, Due::NotPaused));

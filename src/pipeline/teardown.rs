@@ -1,4 +1,4 @@
-//! Releases what a source keeps for a pipeline that is to run no more, or that has failed to start.
+//! Removes the source's resources of a pipeline that is being retired, or that has failed to start.
 
 use std::time::Duration;
 
@@ -45,7 +45,8 @@ pub async fn tear_down(
     Ok(lines)
 }
 
-/// The records stay, so that queries keep their snapshot set, and a later run knows that it has missed changes.
+/// Removes one pipeline's resources from the source. The records stay, so that queries keep their snapshot set, and a
+/// later run knows that it has missed changes.
 async fn tear_down_pipeline(
     definition: &Definition,
     record: &Record,
@@ -76,13 +77,13 @@ async fn tear_down_pipeline(
     Ok(lines)
 }
 
-/// After a run that has failed or was stopped, removes what it has set up on the source and no later run can use.
-/// `has_set_up` says that the run began with nothing on the source.
+/// After a run has failed or was stopped, removes the resources that it has created on the source, unless a later run
+/// can use them. `is_fresh_start` means that the run began with no resources on the source.
 pub(super) async fn clean_up(
     definition: &Definition,
     writer: &mut Writer,
     owner: &Owner,
-    has_set_up: bool,
+    is_fresh_start: bool,
     failure: Option<&Error>,
 ) {
     let Some(footprint) = definition.source.footprint() else { return };
@@ -91,24 +92,24 @@ pub(super) async fn clean_up(
         return;
     }
     let work = async {
-        // Another process that has the pipeline also has its slot.
-        if writer.look_for_successor().await.is_err() || is_of_use(footprint, &writer.newest, owner, has_set_up).await?
+        // If another process has taken over the pipeline, that process needs the slot.
+        if writer.look_for_successor().await.is_err() || is_of_use(footprint, &writer.newest, owner, is_fresh_start).await?
         {
             return Ok(Vec::new());
         }
         footprint.tear_down(owner, writer.newest.source.as_ref(), false).await
     };
-    let silent = |_| Err(Error::unreachable("it does not answer"));
-    match tokio::time::timeout(CLEAN_UP_TIMEOUT, work).await.unwrap_or_else(silent) {
+    let timed_out = |_| Err(Error::unreachable("it does not answer"));
+    match tokio::time::timeout(CLEAN_UP_TIMEOUT, work).await.unwrap_or_else(timed_out) {
         Ok(lines) => lines.iter().for_each(|line| tracing::info!("{line}")),
         Err(error) => tracing::warn!("cannot clean up the source: {error}; `inlet teardown` does that"),
     }
 }
 
-/// Whether a later run would gain anything from what the source keeps.
-async fn is_of_use(footprint: &dyn Footprint, record: &Record, owner: &Owner, has_set_up: bool) -> Result<bool> {
+/// Whether a later run would benefit from the pipeline's resources on the source.
+async fn is_of_use(footprint: &dyn Footprint, record: &Record, owner: &Owner, is_fresh_start: bool) -> Result<bool> {
     let (Some(state), report) = (&record.source, &record.report) else { return Ok(false) };
     let has_only_begun_copies =
         report.changes == 0 && !report.copies.is_empty() && report.copies.values().all(|copy| copy.rows == 0);
-    Ok(!(has_set_up && has_only_begun_copies) && footprint.can_resume(owner, state).await?)
+    Ok(!(is_fresh_start && has_only_begun_copies) && footprint.can_resume(owner, state).await?)
 }

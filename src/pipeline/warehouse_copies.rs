@@ -1,5 +1,5 @@
-//! Tells a warehouse that was moved, or is mounted under another path, from a copy of one. A copy holds the checkpoints
-//! of the original, but must leave the original's slot, consumer group and subscription alone.
+//! Distinguishes a copy of a warehouse from a warehouse that was moved or is mounted under another path. A copy holds
+//! the checkpoints of the original, but must not use the original's slot, consumer group or subscription.
 
 use super::journal::{Binding, Journal, Record};
 use crate::connector::{Footprint, Whereabouts};
@@ -16,7 +16,8 @@ pub enum Relation {
     CopyOrMove(String),
 }
 
-/// Finds the relation. If the source knows of a later home than `binding` does, the binding is given that home.
+/// Finds how `warehouse` relates to the one in which the pipeline last ran. If the source has stored a newer location
+/// than `binding` has, the binding is updated to that location.
 pub async fn relate(
     (journal, record): (&Journal, &Record),
     binding: &mut Binding,
@@ -34,8 +35,8 @@ pub async fn relate(
             binding.home = Some(home);
         }
     }
-    // Without a home to compare, only the slot can show that the pipeline has gone on in another warehouse. The record
-    // is read again, since a process that runs in this one moves the slot too.
+    // If no location is stored, only the slot can show that the pipeline has continued in another warehouse. The record
+    // is read again, because a process that runs in this warehouse advances the slot too.
     if let Some(state) = record.source.as_ref().filter(|_| binding.home.is_none())
         && footprint.was_read_past(&identity, state).await?
         && journal.newest_record().await?.is_some_and(|newest| newest.id == record.id)
@@ -57,7 +58,7 @@ pub async fn relate(
     Ok(if is_same { Relation::Same } else { Relation::CopyOrMove(home.place.to_string()) })
 }
 
-/// Makes the pipeline of a copy one of its own, which has nothing on the source yet.
+/// Makes the pipeline in a copied warehouse independent of the original. It then has no resources on the source.
 pub fn separate(binding: &mut Binding, record: &Record, warehouse: &Folder) {
     let moves = binding.home.as_ref().map_or(0, |home| home.moves);
     binding.change_identity(record, &format!("{} {moves}", warehouse.place()));

@@ -42,11 +42,12 @@ pub struct Comparison {
     pub counts: Counts,
     /// The mismatches that no change in the log explains, in key order.
     pub confirmed: Vec<Mismatch>,
+    /// Whether the comparison stopped early, because it reached the limit on mismatches.
     pub is_cut_short: bool,
     /// What a repair starts from. The version is the lake table as read by the last round that confirmed a mismatch.
     /// The snapshot is the newest one that the first such round checked. A repair skips keys that changed after it.
     pub baseline: Option<(Version, SnapshotId)>,
-    /// Whether the lake lacks some of the log, because no pipeline runs.
+    /// Whether the lake is behind the source's log, because no pipeline is running.
     pub is_behind: bool,
 }
 

@@ -43,7 +43,8 @@ fn with(digest: u64, value: &Datum) -> u64 {
         Datum::Null => XxHash64::oneshot(!digest, &[]),
         Datum::Boolean(value) => XxHash64::oneshot(digest, &[u8::from(*value)]),
         Datum::Integer(value) => XxHash64::oneshot(digest, &value.to_le_bytes()),
-        // A copy has the server's bits of a NaN, and the log only its name.
+        // All NaNs get the same digest. A copy has the server's exact bits of a NaN, but the log has only the text
+        // `NaN`.
         Datum::Float(value) if value.0.is_nan() => XxHash64::oneshot(digest, &[]),
         Datum::Float(value) => XxHash64::oneshot(digest, &value.0.to_le_bytes()),
         Datum::Decimal(value) => XxHash64::oneshot(digest, &value.to_le_bytes()),

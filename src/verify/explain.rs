@@ -1,4 +1,4 @@
-//! Names the keys and the columns of a few differences.
+//! Describes a few mismatches as examples for the user, with their keys and the columns that differ.
 
 use std::collections::HashMap;
 
@@ -13,16 +13,16 @@ const MOST_EXAMPLES: usize = 20;
 #[derive(Clone)]
 pub struct Difference {
     pub fault: Fault,
-    /// As `id=7`. Without a primary key, all columns.
+    /// The key as text, such as `id=7`. If the table has no primary key, this lists all compared columns.
     pub key: String,
-    /// Empty if the row has changed since it was compared.
+    /// The columns that differ. The list is empty if the row has changed since it was compared.
     pub columns: Vec<String>,
 }
 
 pub async fn explain(reader: &TableReader<'_>, comparison: &Comparison) -> Result<Vec<Difference>> {
     let _permit = reader.connections.acquire().await.map_err(Error::internal)?;
     let (mismatches, layout) = (&comparison.confirmed[..comparison.confirmed.len().min(MOST_EXAMPLES)], &reader.layout);
-    let (mut of_source, mut of_lake) = (HashMap::new(), HashMap::new());
+    let (mut source_rows, mut lake_rows) = (HashMap::new(), HashMap::new());
     let pick = |rows: DigestedRows, picked: &mut HashMap<usize, Vec<Datum<'static>>>| {
         for row in 0..rows.kinds.len() {
             if let Ok(nth) = mismatches.binary_search_by(|mismatch| (*mismatch.key).cmp(rows.key(row))) {
@@ -32,9 +32,9 @@ pub async fn explain(reader: &TableReader<'_>, comparison: &Comparison) -> Resul
         }
         Ok(())
     };
-    reader.read_source(Some(mismatches), async |rows| pick(rows, &mut of_source)).await?;
+    reader.read_source(Some(mismatches), async |rows| pick(rows, &mut source_rows)).await?;
     if let Some((lake, _)) = &comparison.baseline {
-        reader.read_lake(&lake.tree, Some(mismatches), async |rows| pick(rows, &mut of_lake)).await?;
+        reader.read_lake(&lake.tree, Some(mismatches), async |rows| pick(rows, &mut lake_rows)).await?;
     }
     let keys = if layout.has_key() { reader.key_columns(mismatches)? } else { Vec::new() };
     let part = |column: usize, value: &Datum| {
@@ -42,7 +42,7 @@ pub async fn explain(reader: &TableReader<'_>, comparison: &Comparison) -> Resul
         format!("{}={:.80}", field.name, text_of(value, &field.data_type))
     };
     let describe = |nth: usize| {
-        let (source, lake) = (of_source.get(&nth), of_lake.get(&nth));
+        let (source, lake) = (source_rows.get(&nth), lake_rows.get(&nth));
         let parts: Vec<String> = match source.or(lake).filter(|_| !layout.has_key()) {
             Some(row) => reader.compared.iter().map(|column| part(*column, &row[*column])).collect(),
             None => layout

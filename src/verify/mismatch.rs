@@ -17,9 +17,9 @@ pub struct Mismatch {
     pub fault: Fault,
     /// How many rows differ. This is 1 unless the table has no primary key.
     pub rows: u64,
-    /// The range in which the source had the row, and its digest there.
+    /// The index of the key range in which the source had the row, and the row's digest in the source.
     pub source: Option<(u32, u64)>,
-    /// Whether the log changed the key during the read, so that only another read can tell.
+    /// Whether the log changed the key during the read. If so, the key must be read again to confirm the mismatch.
     pub is_undecided: bool,
 }
 
@@ -36,25 +36,26 @@ impl AllowedFaults {
     }
 }
 
-/// `seen` has all observations of one key. If several source rows have that key, the lake may have any of them.
+/// Returns the mismatch for one key, if there is one. `seen` has all observations of that key. If several source rows
+/// have the key, the lake may have any of them.
 pub fn find_mismatch(seen: &[Observation], has_key: bool) -> Option<Mismatch> {
-    let of = |side| seen.iter().filter(move |observation| observation.side == side);
+    let on_side = |side| seen.iter().filter(move |observation| observation.side == side);
     let [source, lake, written, deleted] =
-        [Side::Source, Side::Lake, Side::Written, Side::Deleted].map(|side| of(side).count() as u64);
-    let has_had =
-        |row: &Observation| of(Side::Lake).chain(of(Side::Written)).any(|observation| observation.digest == row.digest);
+        [Side::Source, Side::Lake, Side::Written, Side::Deleted].map(|side| on_side(side).count() as u64);
+    let was_in_lake =
+        |row: &Observation| on_side(Side::Lake).chain(on_side(Side::Written)).any(|observation| observation.digest == row.digest);
     let (fault, rows) = match has_key {
-        // The source was read at one moment, which may lie before or after each of the commits since.
+        // The source was read at one moment, which may be before or after any of the commits since the lake's snapshot.
         false if source > lake + written => (Fault::Missing, source - lake - written),
         false if source + deleted < lake => (Fault::Extra, lake - source - deleted),
         false => return None,
         true if source == 0 && lake > 0 && deleted == 0 => (Fault::Extra, 1),
-        true if source == 0 || (lake <= 1 && of(Side::Source).any(has_had)) => return None,
+        true if source == 0 || (lake <= 1 && on_side(Side::Source).any(was_in_lake)) => return None,
         true if lake == 0 => (Fault::Missing, 1),
         true => (Fault::Different, 1),
     };
     let (source, is_undecided) = (
-        of(Side::Source).next().map(|observation| (observation.range, observation.digest)),
+        on_side(Side::Source).next().map(|observation| (observation.range, observation.digest)),
         has_key && written + deleted > 0,
     );
     seen.first().map(|observation| Mismatch { key: observation.key.into(), fault, rows, source, is_undecided })
@@ -64,7 +65,7 @@ pub fn find_mismatch(seen: &[Observation], has_key: bool) -> Option<Mismatch> {
 mod tests {
     use super::*;
 
-    /// Each word is a side's initial, and a digest.
+    /// Each word is one observation: the initial of its side, followed by its digest.
     fn verdict(words: &str, has_key: bool) -> Option<(Fault, u64, bool)> {
         let observation = |word: &str| {
             let side = [Side::Source, Side::Lake, Side::Written, Side::Deleted]["SLWD".find(&word[..1]).unwrap()];
@@ -75,9 +76,9 @@ mod tests {
     }
 
     #[test]
-    fn a_key_is_blamed_only_if_the_log_has_left_it_alone() {
-        for fine in ["S1 L1", "S1 L1 W2", "S2 L1 W2 W3", "S1 W1 D", "L1 D", "L1 D W2", "W1", "S1 S2 L2"] {
-            assert_eq!(verdict(fine, true), None, "{fine}");
+    fn a_mismatch_is_confirmed_only_if_the_log_has_not_changed_its_key() {
+        for matching in ["S1 L1", "S1 L1 W2", "S2 L1 W2 W3", "S1 W1 D", "L1 D", "L1 D W2", "W1", "S1 S2 L2"] {
+            assert_eq!(verdict(matching, true), None, "{matching}");
         }
         assert_eq!(verdict("S1 L2", true), Some((Fault::Different, 1, false)));
         assert_eq!(verdict("S1 L1 L1", true), Some((Fault::Different, 1, false)));
@@ -89,8 +90,8 @@ mod tests {
 
     #[test]
     fn rows_without_a_key_are_counted() {
-        for fine in ["S S L L", "S W D", "L D W", "S S L W"] {
-            assert_eq!(verdict(fine, false), None, "{fine}");
+        for matching in ["S S L L", "S W D", "L D W", "S S L W"] {
+            assert_eq!(verdict(matching, false), None, "{matching}");
         }
         assert_eq!(verdict("S S S S L W", false), Some((Fault::Missing, 2, false)));
         assert_eq!(verdict("L L D", false), Some((Fault::Extra, 1, false)));

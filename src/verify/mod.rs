@@ -2,9 +2,9 @@
 //!
 //! Each table is read in the lake at a checkpoint, and in the source range by range. Only the key and a digest of each
 //! row are kept. If the two sides differ anywhere, the verifier waits until the pipeline has applied the log up to the
-//! end of that read. The pipeline's commits then tell which keys changed during the read. A key that differs and has
-//! not changed is a real difference. A key that has changed is fine if the lake has had the version that was read, and
-//! is read again if not.
+//! end of that read. The pipeline's commits then show which keys changed during the read. A key that differs and has
+//! not changed is a real difference. A key that has changed passes if the lake has had the version that was read.
+//! Otherwise that key is read again.
 
 mod compare;
 mod digest;
@@ -39,9 +39,10 @@ use crate::table::format::SchemaId;
 use crate::table::read::{Filter, Scan};
 use crate::table::{Layout, TableFolder, Version};
 
-/// A table that is altered or replaced while it is read gets another try.
+/// The most attempts for a table that is altered or replaced while it is being read.
 const ATTEMPTS: u32 = 3;
-/// This can exceed the number of connections, because most tables are only waiting for the pipeline.
+/// How many tables are compared concurrently. This can exceed the number of connections, because most tables are only
+/// waiting for the pipeline.
 const TABLES_AT_ONCE: usize = 16;
 
 pub enum Verdict {
@@ -53,7 +54,7 @@ pub enum Verdict {
         is_cut_short: bool,
         examples: Vec<Difference>,
     },
-    /// The table differs as a whole, as in its columns, and a new copy would repair that.
+    /// The table differs as a whole, for example in its columns. A new copy would repair it.
     Drifted(String),
     /// The table cannot be compared at the moment.
     Failed(String),
@@ -93,7 +94,7 @@ pub struct Verifier<'a> {
     consumer: String,
     /// The tables in which that consumer exists.
     held: RefCell<BTreeSet<TableId>>,
-    /// Held during a repair, since only one can have the pipeline's maintenance lease at a time.
+    /// Held during a repair, because only one repair can have the pipeline's maintenance lease at a time.
     repairing: Mutex<()>,
 }
 
@@ -104,22 +105,22 @@ impl<'a> Verifier<'a> {
         Self { definition, warehouse, env, watch, consumer, held: Default::default(), repairing: Mutex::new(()) }
     }
 
-    pub async fn run(&self, is_wanted: impl Fn(&TableId) -> bool, repairs: bool) -> Result<Report> {
+    pub async fn run(&self, is_wanted: impl Fn(&TableId) -> bool, should_repair: bool) -> Result<Report> {
         // After the first pass, these are the tables to compare again, each with the number of its attempts so far.
-        let (mut report, mut again) = (Report::default(), None::<BTreeMap<TableId, u32>>);
-        while again.as_ref().is_none_or(|again| !again.is_empty()) {
+        let (mut report, mut to_retry) = (Report::default(), None::<BTreeMap<TableId, u32>>);
+        while to_retry.as_ref().is_none_or(|to_retry| !to_retry.is_empty()) {
             let record = self.definition.record_in(self.warehouse).await?;
             let mut inspection =
                 inspector_of(self.definition)?.inspect(record.source.as_ref().ok_or_else(no_checkpoint_yet)?).await?;
             let mut tables = expectations(&self.definition.rules, record.routing.as_ref(), &mut inspection)?;
-            tables.retain(|table| again.as_ref().map_or(is_wanted(&table.id), |again| again.contains_key(&table.id)));
-            let (tried, mut next) = (again.take().unwrap_or_default(), BTreeMap::new());
+            tables.retain(|table| to_retry.as_ref().map_or(is_wanted(&table.id), |to_retry| to_retry.contains_key(&table.id)));
+            let (tried, mut next) = (to_retry.take().unwrap_or_default(), BTreeMap::new());
             // A table that the pipeline has dropped since the last pass is gone from both sides.
             report.tables.retain(|id, _| !tried.contains_key(id) || tables.iter().any(|table| table.id == *id));
 
             let (connections, earlier) = (Semaphore::new(inspection.connections), &report.tables);
             let outcomes = stream::iter(&tables).map(async |expected| {
-                let may_repair = repairs && earlier.get(&expected.id).is_none_or(|outcome| outcome.repair.is_none());
+                let may_repair = should_repair && earlier.get(&expected.id).is_none_or(|outcome| outcome.repair.is_none());
                 let outcome = self.table(expected, &inspection, &connections, may_repair).await;
                 self.release(&expected.id).await;
                 outcome.map(|outcome| (expected.id.clone(), outcome))
@@ -136,14 +137,14 @@ impl<'a> Verifier<'a> {
                     next.insert(id.clone(), 0);
                 } else if may_be_transient(&outcome) && may_retry && attempts < ATTEMPTS {
                     next.insert(id.clone(), attempts);
-                } else if repairs && matches!(outcome.verdict, Verdict::Drifted(_)) {
+                } else if should_repair && matches!(outcome.verdict, Verdict::Drifted(_)) {
                     outcome.repair = Some(self.ask_for_copy(&id).await?);
                 }
                 outcome.repair = outcome.repair.or(report.tables.remove(&id).and_then(|earlier| earlier.repair));
                 report.tables.insert(id, outcome);
             }
             report.unfollowed = inspection.unfollowed.into_iter().filter(&is_wanted).collect();
-            again = Some(next);
+            to_retry = Some(next);
         }
         report.may_lag = self.watch.has_lagged();
         Ok(report)
@@ -154,7 +155,7 @@ impl<'a> Verifier<'a> {
         expected: &Expected,
         inspection: &Inspection,
         connections: &Semaphore,
-        repairs: bool,
+        should_repair: bool,
     ) -> Result<Outcome> {
         let compare = async {
             if expected.sources().next().is_none() {
@@ -173,9 +174,9 @@ impl<'a> Verifier<'a> {
                 (comparison.confirmed.iter().map(|mismatch| mismatch.rows).sum(), comparison.is_cut_short);
             let examples = explain::explain(&reader, &comparison).await?;
             let verdict = Verdict::Differs { rows, is_cut_short, examples: examples.clone() };
-            let repair = match repairs {
+            let repair = match should_repair {
                 true if repair::is_possible(&reader, &comparison) => {
-                    let _alone = self.repairing.lock().await;
+                    let _guard = self.repairing.lock().await;
                     Some(Repair::Rows { count: repair::repair(&reader, comparison, self).await?, examples })
                 }
                 true => Some(self.ask_for_copy(&expected.id).await?),
@@ -185,7 +186,7 @@ impl<'a> Verifier<'a> {
         };
         compare.await.or_else(|error| match error.kind() {
             Kind::Diverged => Ok(Outcome { verdict: Verdict::Drifted(error.to_string()), repair: None }),
-            // DDL can make a query fail, or its answer unreadable.
+            // A concurrent schema change can make a query fail, or make its result unreadable.
             Kind::Data | Kind::Internal => Ok(Outcome { verdict: Verdict::Failed(error.to_string()), repair: None }),
             _ => Err(error.within(format!("cannot verify {}", expected.id))),
         })
@@ -226,7 +227,7 @@ impl<'a> Verifier<'a> {
     }
 
     async fn ask_for_copy(&self, id: &TableId) -> Result<Repair> {
-        let (_alone, marks) = (self.repairing.lock().await, [(id.clone(), Mark::NeedsCopy)]);
+        let (_guard, marks) = (self.repairing.lock().await, [(id.clone(), Mark::NeedsCopy)]);
         with_maintenance_lease(self.warehouse, &self.definition.name, self.env, &REGISTRY, &marks, async {
             Ok(Repair::Copy)
         })
@@ -250,7 +251,7 @@ impl<'a> Verifier<'a> {
     }
 }
 
-/// Fails unless the pipeline's source is a database, whose rows can be read beside the pipeline.
+/// Fails unless the pipeline's source is a database, whose rows can be read while the pipeline runs.
 pub fn inspector_of(definition: &Definition) -> Result<&dyn Inspector> {
     definition.source.inspector().ok_or_else(|| {
         let databases = REGISTRY.sources.iter().filter(|source| source.can_copy_again);

@@ -36,7 +36,8 @@ pub struct CatchUp {
     pub is_behind: bool,
 }
 
-/// The tables that are compared at the same time share one of these, and so share its requests to the store.
+/// Polls the pipeline's journal. All tables that are compared concurrently share one instance, and so share its
+/// requests to the store.
 pub struct PipelineWatch<'a> {
     definition: &'a Definition,
     journal: Journal,
@@ -79,14 +80,15 @@ impl<'a> PipelineWatch<'a> {
         Ok(self.poll().await?.cut.tables.iter().find(|table| table.id == *id).cloned())
     }
 
-    /// Waits until the lake has all that the source's log has now, or the pipeline turns out not to run.
+    /// Waits until the lake includes everything that is in the source's log now. Returns early if the pipeline is not
+    /// running.
     pub async fn catch_up(&self) -> Result<CatchUp> {
         let is_past_end = inspector_of(self.definition)?.log_end(&self.poll().await?.state).await?;
-        let (mut first_past, mut logged_at) = (None, Instant::now());
+        let (mut first_past_end, mut logged_at) = (None, Instant::now());
         loop {
             let seen = self.poll().await?;
-            first_past = first_past.or(is_past_end(&seen.state)?.then_some(seen.record));
-            let is_behind = first_past.is_none_or(|record| seen.cut.id < record);
+            first_past_end = first_past_end.or(is_past_end(&seen.state)?.then_some(seen.record));
+            let is_behind = first_past_end.is_none_or(|record| seen.cut.id < record);
             if !is_behind || !seen.is_running {
                 self.has_lagged.set(self.has_lagged.get() || is_behind);
                 return Ok(CatchUp { is_running: seen.is_running, is_behind });
@@ -98,7 +100,7 @@ impl<'a> PipelineWatch<'a> {
                 tracing::info!("waiting for the pipeline, which is at {}", seen.state.position.0);
                 logged_at = Instant::now();
             }
-            if first_past.is_none() && self.asked.get().is_none_or(|then| then.elapsed() > ASK_EVERY) {
+            if first_past_end.is_none() && self.asked.get().is_none_or(|then| then.elapsed() > ASK_EVERY) {
                 self.asked.set(Some(Instant::now()));
                 // If the user may only read the lake, this fails, and the loop waits for a regular checkpoint.
                 let _ = self.journal.ask_for_checkpoint().await;

@@ -20,7 +20,7 @@ use crate::table::format::{CommitKind, SnapshotId};
 use crate::table::read::{Condition, Filter, Scan};
 use crate::table::{Layout, Tree, changes};
 
-/// Of more keys than this, only the range is used to skip files and pages.
+/// If there are more keys than this, only their minimum and maximum are used to skip files and pages.
 const MOST_KEYS_LISTED: usize = 10_000;
 
 pub struct TableReader<'a> {
@@ -31,6 +31,7 @@ pub struct TableReader<'a> {
     pub connections: &'a Semaphore,
     /// For each of the lake's columns, the index of the expected column with the same name.
     places: Vec<Option<usize>>,
+    /// The indexes of the lake's columns that are compared.
     pub compared: Vec<usize>,
     pub allowed: AllowedFaults,
     keys: RowConverter,
@@ -59,7 +60,7 @@ impl DigestedRows {
 }
 
 impl<'a> TableReader<'a> {
-    /// The inner error says why the table is not meant to equal its sources.
+    /// The inner error is the reason why the table is not expected to equal its sources.
     pub fn new(
         expected: &'a Expected,
         sources: Vec<&'a Inspected>,
@@ -67,9 +68,9 @@ impl<'a> TableReader<'a> {
         connections: &'a Semaphore,
     ) -> Result<Result<Self, String>> {
         let (fields, options, id) = (&layout.schema.fields, &layout.options, &expected.id);
-        if let Some(lacking) = expected.schema.columns.iter().find(|column| layout.schema.field(&column.name).is_none())
+        if let Some(missing) = expected.schema.columns.iter().find(|column| layout.schema.field(&column.name).is_none())
         {
-            return Err(Error::diverged(id, format!("the lake has no column `{}`", lacking.name)));
+            return Err(Error::diverged(id, format!("the lake has no column `{}`", missing.name)));
         }
         let place = |name: &str| expected.schema.columns.iter().position(|column| column.name == name);
         let places = Vec::from_iter(fields.iter().map(|field| place(&field.name)));
@@ -101,7 +102,7 @@ impl<'a> TableReader<'a> {
         }))
     }
 
-    /// The lake's columns that the source of a range does not fill, and whose values a repair must leave.
+    /// The lake's columns that this range's source table does not fill. A repair must not change their values.
     pub fn kept_columns(&self, range: u32) -> Vec<usize> {
         let source = self.ranges.borrow()[range as usize].0;
         let is_kept = |column| self.expected.keeps_values(column) && !self.expected.fills(source, column);
@@ -127,10 +128,10 @@ impl<'a> TableReader<'a> {
     }
 
     fn of_source(&self, source: usize, batch: ChangeBatch, range: u32) -> Result<DigestedRows> {
-        let made = self.expected.make(source, batch, self.layout.folder.env.now().0)?;
-        let rows = made.first().map_or(0, |column| column.len());
+        let transformed = self.expected.make(source, batch, self.layout.folder.env.now().0)?;
+        let rows = transformed.first().map_or(0, |column| column.len());
         let columns = self.places.iter().zip(&self.layout.schema.fields).map(|(place, field)| match *place {
-            Some(place) => convert(&made[place], &self.expected.schema.columns[place].data_type, &field.data_type),
+            Some(place) => convert(&transformed[place], &self.expected.schema.columns[place].data_type, &field.data_type),
             None => Ok(new_null_array(&field.data_type.arrow(), rows)),
         });
         self.digest(columns.collect::<Result<_>>()?, vec![RowKind::Insert; rows], range)
@@ -140,7 +141,7 @@ impl<'a> TableReader<'a> {
     pub async fn read_source(
         &self,
         only: Option<&[Mismatch]>,
-        mut take: impl AsyncFnMut(DigestedRows) -> Result<()>,
+        mut on_rows: impl AsyncFnMut(DigestedRows) -> Result<()>,
     ) -> Result<u64> {
         let wanted = only
             .map(|mismatches| BTreeSet::from_iter(mismatches.iter().filter_map(|mismatch| Some(mismatch.source?.0))));
@@ -159,9 +160,9 @@ impl<'a> TableReader<'a> {
                     Piece::Rows(batch) => {
                         let digested = self.of_source(source, batch, range)?;
                         rows += digested.kinds.len() as u64;
-                        take(digested).await?;
+                        on_rows(digested).await?;
                     }
-                    Piece::Respelled(batch) => take(self.of_source(source, batch, range)?).await?,
+                    Piece::Respelled(batch) => on_rows(self.of_source(source, batch, range)?).await?,
                     Piece::Next(start) => range = next_range(Some(start)).unwrap_or(range),
                 }
             }
@@ -187,7 +188,7 @@ impl<'a> TableReader<'a> {
         &self,
         tree: &Tree,
         only: Option<&[Mismatch]>,
-        mut take: impl AsyncFnMut(DigestedRows) -> Result<()>,
+        mut on_rows: impl AsyncFnMut(DigestedRows) -> Result<()>,
     ) -> Result<()> {
         let keys = only
             .filter(|_| self.layout.has_key())
@@ -201,8 +202,8 @@ impl<'a> TableReader<'a> {
         let mut rows =
             Scan::plan(&self.layout, tree, self.layout.all_columns(), Filter(conditions.collect()))?.inserts();
         while let Some(batch) = rows.try_next().await? {
-            take(self.digest(batch.columns, batch.kinds, 0)?).await?;
-            // The source is read on the same task, and would stand still for a whole row group.
+            on_rows(self.digest(batch.columns, batch.kinds, 0)?).await?;
+            // The source is read on the same task. Without a yield, that read would stall for a whole row group.
             tokio::task::yield_now().await;
         }
         Ok(())
@@ -212,7 +213,7 @@ impl<'a> TableReader<'a> {
     pub async fn read_commits(
         &self,
         after: SnapshotId,
-        mut take: impl FnMut(DigestedRows) -> Result<()>,
+        mut on_rows: impl FnMut(DigestedRows) -> Result<()>,
     ) -> Result<SnapshotId> {
         let folder = &self.layout.folder;
         let last = folder.snapshots.latest().await?.map_or(SnapshotId(0), |snapshot| snapshot.id);
@@ -227,7 +228,7 @@ impl<'a> TableReader<'a> {
             } else if snapshot.commit_kind == CommitKind::Append {
                 let mut written = changes::written_by(&self.layout, &snapshot).await?;
                 while let Some(batch) = written.try_next().await? {
-                    take(self.digest(batch.columns, batch.kinds, 0)?)?;
+                    on_rows(self.digest(batch.columns, batch.kinds, 0)?)?;
                 }
             }
         }

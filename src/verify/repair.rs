@@ -26,13 +26,14 @@ const COMPACTION_MEMORY: usize = 64 * MIB;
 
 /// Whether single rows can be repaired. If not, the table needs a new copy.
 ///
-/// A pipeline that is behind would apply its log to repaired rows that already have those changes, which is harmless
-/// only for whole rows under a key. In a polled table, repaired rows would not be in the checksum that detects changes.
+/// A pipeline that is behind would replay its log on repaired rows that already include those changes. That is harmless
+/// only if the table has a key and no cascade changes it. In a polled table, repaired rows would be missing from the
+/// checksum that detects changes.
 pub fn is_possible(reader: &TableReader, comparison: &Comparison) -> bool {
-    let takes_replay = reader.layout.has_key() && !reader.sources.iter().any(|source| source.takes_cascades);
+    let is_replay_safe = reader.layout.has_key() && !reader.sources.iter().any(|source| source.takes_cascades);
     !comparison.is_cut_short
         && !reader.sources.iter().any(|source| source.is_polled)
-        && (takes_replay || !comparison.is_behind)
+        && (is_replay_safe || !comparison.is_behind)
 }
 
 /// Returns how many rows were written or deleted.
@@ -47,13 +48,14 @@ pub async fn repair(reader: &TableReader<'_>, comparison: Comparison, verifier: 
             return Err(Error::data("it was altered before it could be repaired"));
         }
         let forget = |rows: DigestedRows| {
-            // Without a key, the log changes the count on both sides alike.
+            // Keys that the log has changed are not repaired. A table without a key needs no such check, because the
+            // log changes a row's count equally on both sides.
             (0..rows.kinds.len()).filter(|_| has_key).for_each(|row| _ = pending.remove(rows.key(row)));
             Ok(())
         };
         reader.read_commits(*checked, forget).await?;
-        let mut write = async |rows: DigestedRows, is_of_lake: bool| {
-            let batch = repairs_for(reader, &rows, &mut pending, is_of_lake)?;
+        let mut write = async |rows: DigestedRows, is_from_lake: bool| {
+            let batch = repairs_for(reader, &rows, &mut pending, is_from_lake)?;
             count += batch.rows() as u64;
             if batch.rows() > 0 { sink.apply(folder.id.clone(), Change::Rows(batch)).await } else { Ok(()) }
         };
@@ -76,7 +78,7 @@ pub async fn repair(reader: &TableReader<'_>, comparison: Comparison, verifier: 
     Ok(count)
 }
 
-/// Compacts the table if its connections see new rows only after that.
+/// Compacts the table if some of its readers see new rows only after a compaction.
 async fn show_to_all_readers(table: &TableFolder) -> Result<()> {
     let layout =
         Layout::latest(table).await?.filter(|layout| layout.compacts_at_checkpoints() && !layout.options.write_only);
@@ -85,20 +87,20 @@ async fn show_to_all_readers(table: &TableFolder) -> Result<()> {
     compact_table(&layout, &mut Version::latest(table).await?, depth, &Resources::of(COMPACTION_MEMORY)).await
 }
 
-/// Returns the changes that repair these rows, and counts them off in `pending`.
+/// Returns the changes that repair these rows, and subtracts them from the counts in `pending`.
 fn repairs_for(
     reader: &TableReader,
     rows: &DigestedRows,
     pending: &mut HashMap<&[u8], (&Mismatch, u64)>,
-    is_of_lake: bool,
+    is_from_lake: bool,
 ) -> Result<ChangeBatch> {
     let kind_of = |row: usize| {
         let (mismatch, left) = pending.get_mut(rows.key(row)).filter(|(_, left)| *left > 0)?;
-        let is_as_compared = !is_of_lake && mismatch.source.is_some_and(|(_, digest)| digest == rows.digest(row));
+        let is_unchanged = !is_from_lake && mismatch.source.is_some_and(|(_, digest)| digest == rows.digest(row));
         let kind = match mismatch.fault {
-            Fault::Extra if is_of_lake => RowKind::Delete,
-            Fault::Missing if is_as_compared => RowKind::Insert,
-            Fault::Different if is_as_compared => RowKind::Update,
+            Fault::Extra if is_from_lake => RowKind::Delete,
+            Fault::Missing if is_unchanged => RowKind::Insert,
+            Fault::Different if is_unchanged => RowKind::Update,
             _ => return None,
         };
         *left -= 1;
@@ -108,7 +110,7 @@ fn repairs_for(
     let chosen = BooleanArray::from_iter(kinds.iter().map(Option::is_some));
     let columns = rows.columns.iter().map(|column| filter(column, &chosen)).collect::<Result<_, _>>()?;
     let mut batch = ChangeBatch::new(columns, kinds.into_iter().flatten().collect());
-    let kept = if is_of_lake { Vec::new() } else { reader.kept_columns(rows.range) };
+    let kept = if is_from_lake { Vec::new() } else { reader.kept_columns(rows.range) };
     let updates = (0..batch.rows()).filter(|row| batch.kinds[*row] == RowKind::Update);
     batch.absent =
         updates.flat_map(|row| kept.iter().map(move |&column| Absent { row, column, old_key_row: row })).collect();

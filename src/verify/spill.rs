@@ -1,4 +1,5 @@
-//! Groups the rows of both sides by key. It goes through a temporary file, so that a table of any size can be compared.
+//! Groups the rows of the source and the lake by key. A temporary file holds them, so a table of any size can be
+//! compared.
 
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom, Write};
@@ -23,6 +24,7 @@ pub enum Side {
     Deleted,
 }
 
+/// One occurrence of a row, in the source, in the lake or in a later commit.
 #[derive(Clone, Copy)]
 pub struct Observation<'a> {
     pub key: &'a [u8],
@@ -37,6 +39,7 @@ pub struct Observation<'a> {
 struct Part {
     /// Each block's offset and length.
     written: Vec<(u64, u32)>,
+    /// The block that has not been written to the file yet.
     open: Vec<u8>,
     /// The sum of the source's digests minus that of the lake's. Digests cover the keys, so zero means that both sides
     /// have the same rows.
@@ -59,8 +62,8 @@ impl SpillFile {
     }
 
     pub fn add(&mut self, Observation { key, side, digest, range }: Observation) -> Result<()> {
-        let (place, count) = (XxHash64::oneshot(0, key), self.parts.len() as u64);
-        let part = &mut self.parts[(place % count) as usize];
+        let (hash, count) = (XxHash64::oneshot(0, key), self.parts.len() as u64);
+        let part = &mut self.parts[(hash % count) as usize];
         part.balance += match side {
             Side::Source => i128::from(digest) + 1,
             Side::Lake => -i128::from(digest) - 1,
@@ -103,9 +106,9 @@ impl SpillFile {
             );
             order.sort_unstable();
             let mut group = Vec::new();
-            for alike in order.chunk_by(|a, b| a.0 == b.0) {
+            for same_hash in order.chunk_by(|a, b| a.0 == b.0) {
                 group.clear();
-                group.extend(alike.iter().map(|(_, index)| all[*index]));
+                group.extend(same_hash.iter().map(|(_, index)| all[*index]));
                 group.sort_by_key(|observation: &Observation| observation.key);
                 if !group.chunk_by(|a, b| a.key == b.key).all(&mut visit) {
                     return Ok(false);

@@ -1,5 +1,5 @@
-//! `inlet bench`, in a build with the feature `bench`: the table writer and reader without a source, for
-//! `benches/upserts.py` to time beside Java Paimon's.
+//! `inlet bench` runs the table writer and reader without a source, so that `benches/upserts.py` can compare their
+//! speed with Java Paimon's. It exists only in a build with the feature `bench`.
 
 mod orders;
 

@@ -34,7 +34,7 @@ pub fn schema(has_key: bool) -> TableSchema {
     TableSchema { columns: columns.into(), key: Vec::from_iter(has_key.then_some(0)) }
 }
 
-/// The rows with these numbers, under keys below `keys`.
+/// Generates the rows with these row numbers. Each row gets a pseudo-random key below `keys`.
 pub fn batch(numbers: Range<u64>, keys: u64) -> Result<ChangeBatch> {
     let (all, count) = (|| numbers.clone(), (numbers.end - numbers.start) as usize);
     let [mut emails, mut tokens, mut notes] =

@@ -1,7 +1,8 @@
-//! Prints for a consumer, and moves its place past a snapshot only once the lines of that snapshot have been delivered.
+//! Prints changes for a named consumer. The consumer's position advances past a snapshot only after the lines of that
+//! snapshot have been delivered.
 //!
-//! An empty pipe does not prove that: `head` reads a whole block, and leaves after its first lines. So the reader must
-//! also come back for more, or still be there a moment later.
+//! An empty pipe does not prove delivery: `head` reads a whole block, but exits after the first few lines. So lines
+//! count as delivered only if the reading program reads more afterwards, or is still running a moment later.
 
 use std::time::Duration;
 
@@ -11,7 +12,7 @@ use crate::error::Result;
 use crate::table::TableFolder;
 use crate::table::format::SnapshotId;
 
-/// How long a reader has to stay after it has taken the last lines.
+/// How long the reading program must keep the pipe open after the last lines, for those lines to count as delivered.
 const TIME_TO_LEAVE: Duration = Duration::from_millis(250);
 
 pub struct Consumer {
@@ -20,7 +21,7 @@ pub struct Consumer {
     stdout: Stdout,
     /// Whether the snapshot that is being printed has had any lines.
     has_printed: bool,
-    /// The place after the lines that the reader has taken from the pipe, but may yet discard.
+    /// The position after the lines that the reader has taken from the pipe, but may still discard.
     unconfirmed: Option<SnapshotId>,
     has_saved: bool,
 }
@@ -48,27 +49,28 @@ impl Consumer {
         })
     }
 
-    /// Keeps the snapshot whose rows come first from expiry, until the consumer has a place.
+    /// Keeps the snapshot whose rows are printed first from expiring, until the consumer has saved a position.
     pub async fn start_with_rows_of(&self, snapshot: SnapshotId) -> Result<()> {
         self.folder.consumers.hold(&starting(&self.name), snapshot).await
     }
 
-    /// Returns false once the reader has gone.
+    /// Returns false once the reader has closed the pipe.
     pub async fn print(&mut self, mut lines: &str) -> Result<bool> {
         self.has_printed |= !lines.is_empty();
-        if let (Stdout::Pipe(pipe), Some(place)) = (&self.stdout, self.unconfirmed)
+        if let (Stdout::Pipe(pipe), Some(position)) = (&self.stdout, self.unconfirmed)
             && let Some(first) = lines.split_inclusive('\n').next()
         {
             if !print(first)? || !pipe.wait_until_read().await {
                 return Ok(false);
             }
-            self.save(place).await?;
+            self.save(position).await?;
             lines = &lines[first.len()..];
         }
         print(lines)
     }
 
-    /// All lines before the snapshot `next` have been printed. Returns false if the reader has gone without them.
+    /// Call this once all lines before the snapshot `next` have been printed. Returns false if the reader has exited
+    /// without reading them.
     pub async fn advance(&mut self, next: SnapshotId) -> Result<bool> {
         let has_printed = std::mem::take(&mut self.has_printed);
         match &self.stdout {
@@ -85,13 +87,14 @@ impl Consumer {
         self.save(next).await.map(|()| true)
     }
 
-    /// Saves the place after the last lines if the reader is still there. It is called when no more lines are waiting.
+    /// Saves the position after the last lines if the reader is still there. It is called when no more lines are
+    /// waiting.
     pub async fn confirm(&mut self) -> Result<()> {
-        let (Stdout::Pipe(pipe), Some(place)) = (&self.stdout, self.unconfirmed) else { return Ok(()) };
+        let (Stdout::Pipe(pipe), Some(position)) = (&self.stdout, self.unconfirmed) else { return Ok(()) };
         if pipe.has_reader() {
             tokio::time::sleep(TIME_TO_LEAVE).await;
         }
-        if pipe.has_reader() { self.save(place).await } else { Ok(()) }
+        if pipe.has_reader() { self.save(position).await } else { Ok(()) }
     }
 
     async fn save(&mut self, next: SnapshotId) -> Result<()> {

@@ -42,7 +42,7 @@ pub struct Arguments {
     /// Wait for more
     #[arg(long)]
     follow: bool,
-    /// Remember the place under this name, and keep the snapshots after it from expiry
+    /// Remember the position under this name, and keep the snapshots after it from expiry
     #[arg(long, value_name = "ID")]
     consumer: Option<String>,
     /// Delete the consumer, and print nothing
@@ -127,7 +127,8 @@ impl Reader {
         Ok(())
     }
 
-    /// Returns the id of the snapshot after which changes begin, and that snapshot itself if its rows are printed first.
+    /// Returns the id of the snapshot after which changes begin, and that snapshot itself if its rows are printed
+    /// first.
     async fn start(&self, end: Option<SnapshotId>) -> Result<(SnapshotId, Option<Snapshot>)> {
         let Arguments { from, full, consumer, .. } = &self.arguments;
         let resumed =
@@ -168,13 +169,13 @@ impl Reader {
                 .map(|stored| stored.delta_manifest_list == last.delta_manifest_list),
             None => None,
         };
-        let what = match ids {
+        let cause = match ids {
             Some(ids) if *ids.start() > next.0 => format!("snapshot {next} of {id} has expired"),
             Some(ids) if last.is_some_and(|last| last.id.0 > *ids.end()) => format!("{id} was rolled back"),
             _ if stored == Some(false) => format!("{id} was rolled back"),
             _ => return Ok(()),
         };
-        Err(Error::data(what)
+        Err(Error::data(cause)
             .help("start again from all of its rows, with --full; a --consumer keeps snapshots until it has read them"))
     }
 
@@ -185,7 +186,7 @@ impl Reader {
         Ok(self.layout.clone())
     }
 
-    /// Returns false once the reader has gone.
+    /// Returns false once the reader has closed the pipe.
     async fn advance(&mut self, next: SnapshotId) -> Result<bool> {
         let Some(consumer) = &mut self.consumer else { return Ok(true) };
         consumer.advance(next).await
@@ -196,7 +197,7 @@ impl Reader {
         consumer.confirm().await
     }
 
-    /// Returns false once the reader has gone.
+    /// Returns false once the reader has closed the pipe.
     async fn print(&mut self, snapshot: &Snapshot, mut changes: Changes) -> Result<bool> {
         let mut lines = Lines::new(
             &self.folder.id,

@@ -1,4 +1,5 @@
-//! What has become of the bytes that were written to stdout. A write succeeds as soon as they are in the pipe.
+//! Finds out whether the bytes written to stdout have been read. A successful write only shows that they are in the
+//! pipe.
 
 use std::fs::File;
 use std::os::fd::{AsFd, AsRawFd};
@@ -10,7 +11,7 @@ use crate::error::{Error, Result};
 const SHORTEST_PAUSE: Duration = Duration::from_millis(1);
 const LONGEST_PAUSE: Duration = Duration::from_millis(50);
 
-/// Stdout, where it leads to another program. Some programs give their children a socket in place of a pipe.
+/// Stdout when it is connected to another program. Some programs give their children a socket instead of a pipe.
 pub struct Pipe {
     file: File,
     is_socket: bool,
@@ -19,7 +20,7 @@ pub struct Pipe {
 pub enum Stdout {
     Pipe(Pipe),
     File(File),
-    /// Such as a terminal.
+    /// A device, such as a terminal.
     Device,
 }
 
@@ -61,7 +62,7 @@ impl Pipe {
         polled.revents & (libc::POLLERR | libc::POLLHUP) == 0
     }
 
-    /// Zero where the system does not tell.
+    /// The number of bytes that the reader has not read yet. It is zero if the operating system does not report it.
     #[expect(unsafe_code, reason = "the standard library has no `ioctl`")]
     fn unread_bytes(&self) -> libc::c_int {
         let request = if self.is_socket { libc::TIOCOUTQ } else { libc::FIONREAD };

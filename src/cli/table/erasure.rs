@@ -11,8 +11,9 @@ use crate::storage::{Listed, concurrently};
 use crate::table::views::{self, Publisher};
 use crate::table::{Layout, Version};
 
-/// A table that has left its pipeline gets no more checkpoints, which would move its views and the pipeline's consumer
-/// on. If `lake` knows the table's pipeline, that must be paused.
+/// If the table no longer belongs to its pipeline, this updates its views and removes the pipeline's consumer. Such a
+/// table gets no more checkpoints, which would normally advance both. If `lake` knows the table's pipeline, that
+/// pipeline must be paused.
 pub async fn release_former_table(lake: &Lake, layout: &Arc<Layout>, version: &Version) -> Result<()> {
     let (folder, id) = (&layout.folder, &layout.folder.id);
     let Some(pipeline) = layout.schema.options.get(OWNER).filter(|_| lake.state(id).is_none()) else { return Ok(()) };
@@ -28,7 +29,8 @@ pub async fn release_former_table(lake: &Lake, layout: &Arc<Layout>, version: &V
     Ok(())
 }
 
-/// Warns of all that still keeps files from before the table's oldest snapshot, or holds that snapshot back.
+/// Warns about everything that keeps files from before the table's oldest snapshot, or keeps that snapshot from
+/// expiring.
 pub async fn warn_of_what_keeps_old_files(lake: &Lake, layout: &Layout) -> Result<()> {
     let (folder, id) = (&layout.folder, &layout.folder.id);
     let Some(retained) = folder.snapshots.retained().await? else { return Ok(()) };
@@ -43,7 +45,7 @@ pub async fn warn_of_what_keeps_old_files(lake: &Lake, layout: &Layout) -> Resul
     }
     if views::oldest_published(layout)
         .await?
-        .is_some_and(|shown| shown.0 == *retained.start() && shown.0 < *retained.end())
+        .is_some_and(|published| published.0 == *retained.start() && published.0 < *retained.end())
     {
         tracing::warn!("the views of {id} hold its snapshots from {} on; `inlet status` says why", retained.start());
     }
@@ -75,7 +77,8 @@ pub async fn clean_staged_copies(
     if is_dry_run || files.is_empty() {
         return Ok(files);
     }
-    // The next checkpoint may be about to list them.
+    // The next checkpoint may be about to list these files, so they are searched for again while the pipeline is
+    // paused.
     let remove = async {
         let files = find().await?;
         concurrently(files.iter().map(|file| file.folder.delete_listed(&file.name)).collect()).await?;

@@ -70,7 +70,8 @@ impl Tag {
         }
         for (nth, (folder, snapshot)) in chosen.iter().enumerate() {
             let created = folder.tags.create(&name, snapshot, self.retain).await?;
-            // An expiry that has not seen the tag has deleted the snapshot by now. The files of another tag stay.
+            // If a concurrent expiry has missed the new tag, it has already deleted the snapshot. A snapshot that was
+            // chosen by another tag is safe, because that tag keeps its files.
             let is_kept = folder.snapshots.get(snapshot.id).await?.is_some() || matches!(moment, Some(Moment::Tag(_)));
             if !created || !is_kept {
                 for (folder, _) in &chosen[..nth + usize::from(created)] {
@@ -123,7 +124,8 @@ async fn delete(lake: &Lake, ids: Vec<&TableId>, name: &str) -> Result<()> {
             report(format!("{id}: deleted the tag {name}"))?;
         }
     }
-    // `status` names the rescue tags of the newest checkpoint, so a pause has to write another.
+    // `inlet status` reads the rescue tags from the newest checkpoint. Pausing the pipeline writes a new checkpoint,
+    // which no longer lists the deleted tag.
     for (owner, ids) in owners.into_iter().filter_map(|(owner, ids)| Some((owner?, ids))) {
         let tags = rescue_tags(lake.sink_state(owner).await?.as_ref());
         if ids.iter().any(|id| tags.get(id).is_some_and(|tags| tags.contains(name))) {

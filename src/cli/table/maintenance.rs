@@ -1,4 +1,4 @@
-//! `inlet table compact`, `expire`, `rescale`, `clean` and `fsck`. Each works beside a running pipeline.
+//! `inlet table compact`, `expire`, `rescale`, `clean` and `fsck`. Each works while a pipeline runs.
 
 use std::fmt::Display;
 use std::sync::Arc;
@@ -93,8 +93,8 @@ pub struct Fsck {
     budget: Budget,
 }
 
-/// Works on each table. A pipeline is paused once for all of its tables, if any of them needs that. The last argument of
-/// `work` says that no checkpoint can run meanwhile.
+/// Runs `work` on each table. If any table of a pipeline needs a pause, the pipeline is paused once for all of its
+/// tables. The last argument of `work` is true if no checkpoint can run meanwhile.
 async fn for_each_table(
     lake: &Lake,
     tables: &SeveralTables,
@@ -126,7 +126,8 @@ impl Compact {
         let resources = Resources::of(self.budget.memory);
         let ordering =
             Ordering { interleaves: !self.zorder.is_empty(), columns: [self.order_by, self.zorder].concat() };
-        // Rows must not move while a checkpoint masks them. The checkpoint that ends a pause publishes the views.
+        // A compaction must not move rows while a checkpoint marks them in deletion vectors. A table with views needs
+        // the pause too, because the checkpoint that ends the pause publishes the views.
         let needs_pause = async |layout: &Layout, _: &Version| {
             let options = &layout.options;
             Ok(options.views.is_on() || (options.deletion_vectors && (!layout.has_key() || !options.write_only)))
@@ -154,7 +155,7 @@ impl Compact {
 
 impl Expire {
     pub async fn execute(self, lake: &Lake) -> Result<()> {
-        // A pipeline holds the snapshot of its last checkpoint, and only moves on with the next.
+        // A pipeline keeps the snapshot of its last checkpoint from expiring, until it takes the next checkpoint.
         let is_held_back = async |layout: &Layout, version: &Version| {
             let behind = layout
                 .folder
@@ -212,8 +213,9 @@ impl Expire {
         if has_own_retention { self.replace_records(lake).await } else { Ok(()) }
     }
 
-    /// A checkpoint's record names the partitions that it has changed. A pause starts by repeating the newest record,
-    /// so only a second pause leaves none that does.
+    /// Replaces the checkpoint records that may still name purged partitions. A record names the partitions that its
+    /// checkpoint has changed. A pause starts by repeating the newest record, so it takes a second pause to remove all
+    /// such records.
     async fn replace_records(&self, lake: &Lake) -> Result<()> {
         for (owner, ids) in lake.by_owner(lake.matching(self.several.tables.as_deref())?) {
             let mut is_needed = false;

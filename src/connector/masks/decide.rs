@@ -8,7 +8,7 @@ use super::table_mask::{Hidden, Identity, RuleMatch, TableMask};
 use super::{Sighting, State};
 use crate::changelog::{Column, TableId, TableSchema, is_unfit};
 
-/// All that is known when a table gets a schema.
+/// The inputs from which a table's mask is computed when the table gets a schema.
 pub struct Decision<'a> {
     pub rules: &'a MaskRules,
     pub state: &'a State,
@@ -29,7 +29,7 @@ impl<'a> Decision<'a> {
             found_nested: self.own().map(|own| own.found_nested.clone()).unwrap_or_default(),
             ..TableMask::default()
         };
-        // Each name that may be hidden, and whether it is a pattern.
+        // This maps each name that may be hidden to whether the name is a pattern.
         let mut names = BTreeMap::from_iter(inherited.iter().map(|(name, hidden)| (name.as_str(), hidden.is_pattern)));
         // Without a catalog, a rule for a field must be remembered before the field is seen.
         for (glob, _) in self.rules.columns.hiding().filter(|_| !self.rules.has_catalog) {
@@ -45,13 +45,14 @@ impl<'a> Decision<'a> {
         mask
     }
 
-    /// A glob comes first, then what the column has inherited, and then the transform.
+    /// Decides whether one column is hidden. A matching glob has priority, then an inherited mask, and then the
+    /// transform.
     fn column(&self, name: &str, inherited: &Inherited, transform_of: Option<&TableId>) -> Option<Hidden> {
         if let Some(hidden) = self.rules.matched_by_glob(self.id, name) {
             return Some(hidden);
         }
-        let whole = Projection::default();
-        let projection = transform_of.and_then(|table| self.rules.projection(table)).unwrap_or(&whole);
+        let no_projection = Projection::default();
+        let projection = transform_of.and_then(|table| self.rules.projection(table)).unwrap_or(&no_projection);
         let by_transform = transform_of.and_then(|table| self.rules.matched_by_transform(table, name));
         let is_revealed = |hidden: &Hidden| {
             // A transform that was written for the masked table says nothing of what this table's column holds.
@@ -61,27 +62,29 @@ impl<'a> Decision<'a> {
             self.rules.columns.reveals(self.id, name) || (hidden.is_namesake && is_named)
         };
         let Some(hidden) = inherited.get(name).filter(|hidden| !is_revealed(hidden)) else { return by_transform };
-        // If `ssn` is called `note` now, then `SUBSTR(note, 1, 9)` beside `HASH(ssn)` was written for another column.
+        // Suppose that `ssn` has been renamed to `note`. A projection that has both `HASH(ssn)` and `SUBSTR(note, 1,
+        // 9)` was written for a different `note`, so it must not decide what happens to this column.
         let old_name = &hidden.rule.column;
-        let is_mistaken = old_name != name && projection.read.contains(name) && projection.read.contains(old_name);
+        let means_other_column = old_name != name && projection.read.contains(name) && projection.read.contains(old_name);
         Some(match (self.alias(name, inherited, projection), by_transform) {
             (Some(alias), _) => Hidden { known_as: Some(alias.to_owned()), ..hidden.clone() },
-            (None, Some(own)) if (hidden.rule.is_transform || hidden.is_namesake) && !is_mistaken => {
+            (None, Some(own)) if (hidden.rule.is_transform || hidden.is_namesake) && !means_other_column => {
                 Hidden { is_namesake: hidden.is_namesake, ..own }
             }
             _ => Hidden { known_as: None, ..hidden.clone() },
         })
     }
 
-    /// The earlier name of a renamed column, if the projection hides it by that name and can mean no other column.
+    /// Returns the old name of a renamed column, if the projection hides that name and the name can refer to no other
+    /// column.
     pub(super) fn alias<'b>(&self, name: &str, inherited: &'b Inherited, projection: &Projection) -> Option<&'b str> {
         let RuleMatch { column: old_name, is_transform, .. } = &inherited.get(name)?.rule;
         let is_hidden_by_it = projection.read.contains(old_name) && projection.treatment(old_name).is_some();
         if !is_transform || old_name == name || !is_hidden_by_it {
             return None;
         }
-        // A column that has the old name now comes first, then the renamed one, and last a mere namesake of that. Among
-        // equals, the transform keeps the column that it has had.
+        // Several columns may claim the old name. A column that has that name now ranks first, then the renamed column,
+        // and last a namesake of the renamed column. In a tie, the transform keeps the column that it used before.
         let claim = |column: &'a Column| match inherited.get(&column.name) {
             Some(hidden) if hidden.rule.column != *old_name => None,
             _ if column.name == *old_name => Some(((0, false), column.name.as_str())),
@@ -93,7 +96,7 @@ impl<'a> Decision<'a> {
         claims.iter().filter(|(rank, _)| rank == best).map(|(_, name)| *name).eq([name]).then_some(old_name)
     }
 
-    /// Whether the table has appeared after those that the rules were written for.
+    /// Whether the table has appeared after the initial tables, which are the ones that the user wrote the rules for.
     pub(super) fn is_late(&self) -> bool {
         self.state.has_initial_tables && !self.is_resumed() && !self.state.schemas.contains_key(self.id)
     }
@@ -107,7 +110,7 @@ impl<'a> Decision<'a> {
         self.state.masks.get(self.id).map(|mask| &**mask)
     }
 
-    /// The source's own columns. `_unfit` is screened member by member.
+    /// The source's own columns, without `_unfit`. The members of `_unfit` are masked one by one.
     pub(super) fn columns(&self) -> &'a [Column] {
         match self.schema.columns.split_last() {
             Some((last, others)) if self.rules.has_catalog && is_unfit(last) => others,

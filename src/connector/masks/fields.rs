@@ -21,7 +21,7 @@ use crate::error::{Error, Result};
 pub struct FieldMask {
     id: TableId,
     rules: Arc<MaskRules>,
-    /// The exclusions come first.
+    /// The excluded fields come before the hashed ones.
     fields: Vec<HiddenField>,
     /// The columns of the table that are hidden as a whole.
     columns: BTreeMap<String, Hidden>,
@@ -29,11 +29,11 @@ pub struct FieldMask {
 }
 
 struct HiddenField {
-    /// Its name in the table's mask.
+    /// The field's name in the table's mask.
     name: String,
-    /// These match the last names of a field's path.
+    /// These globs match the last parts of a field's path.
     path: Vec<GlobMatcher>,
-    /// Without a hash, the field is left out.
+    /// If this is `None`, the field is excluded.
     hash: Option<KeyedHash>,
     was_found: AtomicBool,
 }
@@ -41,7 +41,7 @@ struct HiddenField {
 impl FieldMask {
     pub(super) fn new(id: &TableId, schema: &TableSchema, mask: &TableMask, rules: &Arc<MaskRules>) -> Result<Self> {
         let mut fields = Vec::new();
-        // A projection says what becomes of whole columns only.
+        // A projection applies only to whole columns, and not to nested fields.
         for (name, hidden) in mask.enforced().filter(|(_, hidden)| !hidden.rule.is_transform) {
             let hash = match (hidden.treatment, &rules.hash_key) {
                 (Treatment::Exclude, _) => None,
@@ -59,22 +59,23 @@ impl FieldMask {
         Ok(Self { id: id.clone(), rules: rules.clone(), fields, columns, key: schema.key_names() })
     }
 
-    /// Hides the fields within a column's value. `note` gets the text of each hidden value, also the column's own.
-    pub fn conceal(&self, column: &str, value: &mut Datum, note: &mut dyn FnMut(&str)) -> Result<()> {
+    /// Hides the fields within a column's value. `on_hidden` is called with the text of each hidden value, which
+    /// includes the column's value if the whole column is hidden.
+    pub fn conceal(&self, column: &str, value: &mut Datum, on_hidden: &mut dyn FnMut(&str)) -> Result<()> {
         let hidden = self.columns.get(column);
-        // A projection that lists other columns does not say that this one is secret.
+        // A column is not secret merely because a projection omits it.
         let is_secret = hidden.is_some_and(|hidden| !hidden.rule.is_transform || hidden.treatment == Treatment::Hash);
         match value {
-            Datum::List(items) => items.iter_mut().try_for_each(|item| self.conceal(column, item, note))?,
-            Datum::Integer(number) if is_secret => note(&number.to_string()),
-            Datum::Text(text) if is_secret => note(text),
+            Datum::List(items) => items.iter_mut().try_for_each(|item| self.conceal(column, item, on_hidden))?,
+            Datum::Integer(number) if is_secret => on_hidden(&number.to_string()),
+            Datum::Text(text) if is_secret => on_hidden(text),
             _ => {}
         }
         let Datum::Text(text) = value else { return Ok(()) };
         if self.fields.is_empty() {
             return Ok(());
         }
-        let Some(concealed) = edit_members(text, column, &mut Concealer { mask: self, note }) else { return Ok(()) };
+        let Some(concealed) = edit_members(text, column, &mut Concealer { mask: self, on_hidden }) else { return Ok(()) };
         if !self.key.iter().any(|key| key == column) {
             *text = concealed.into();
         } else if hidden.is_none() {
@@ -93,7 +94,7 @@ impl FieldMask {
             .help(format!("hash the whole key, with `--hash-columns '{}.{column}'`", self.id))
     }
 
-    /// The names of the mask that have matched a nested field.
+    /// The hidden names that have matched a nested field.
     pub(super) fn found(&self) -> impl Iterator<Item = &String> {
         self.fields.iter().filter(|field| field.was_found.load(Ordering::Relaxed)).map(|field| &field.name)
     }
@@ -101,7 +102,7 @@ impl FieldMask {
 
 struct Concealer<'a> {
     mask: &'a FieldMask,
-    note: &'a mut dyn FnMut(&str),
+    on_hidden: &'a mut dyn FnMut(&str),
 }
 
 impl<'a> Editor for Concealer<'a> {
@@ -120,11 +121,11 @@ impl<'a> Editor for Concealer<'a> {
         first.filter(|_| !(rules.columns.may_reveal_in(id) && is_revealed()))
     }
 
-    /// A string gets the hash that it would get as a column.
+    /// A nested string gets the same hash that it would get as a column.
     fn edit(&mut self, field: &HiddenField, json: &str) -> Edit {
         let text = unquoted(json);
         if json != "null" {
-            (self.note)(&text);
+            (self.on_hidden)(&text);
         }
         match &field.hash {
             None => Edit::Remove,
@@ -134,7 +135,7 @@ impl<'a> Editor for Concealer<'a> {
     }
 }
 
-/// The hidden paths of `earlier` under the new names of the columns that they start at.
+/// Returns the hidden paths of `earlier` that start at a renamed column, rewritten to start with the column's new name.
 pub(super) fn paths_after_renames(
     earlier: &TableMask,
     schema: &TableSchema,

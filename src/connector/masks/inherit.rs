@@ -1,5 +1,6 @@
-//! Finds what a table inherits: from its own past, from the tables that it descends from or shares rows with, and from
-//! its namesakes.
+//! Finds the masks that a table inherits. They come from its own earlier schema, from the tables that it was renamed or
+//! copied from, from the tables that it shares rows with, and from namesakes. A *namesake* is a column that has only
+//! its name in common with a hidden column.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -14,8 +15,8 @@ use crate::changelog::{Column, TableId, UNFIT};
 /// Hidden columns by their present names.
 pub type Inherited = BTreeMap<String, Hidden>;
 
-/// A table that also shows the rows of others, as a Postgres parent and a MySQL `MERGE` table do. Each of its columns is
-/// one and the same in all of these tables.
+/// A parent table and the tables whose rows it includes, such as a Postgres parent and its children, or a MySQL `MERGE`
+/// table and its members. Each of the parent's columns is the same column in all of these tables.
 #[derive(Clone)]
 pub struct Family {
     pub parent: TableId,
@@ -25,7 +26,7 @@ pub struct Family {
 }
 
 impl Family {
-    /// The other tables in which this table's column lies.
+    /// The other tables of the family that share this column.
     fn relatives(&self, id: &TableId, column: &str) -> impl Iterator<Item = &TableId> {
         let has_table = self.parent == *id || self.members.contains(id);
         let has_column = has_table && self.columns.as_ref().is_none_or(|names| names.contains(column));
@@ -34,7 +35,7 @@ impl Family {
     }
 }
 
-/// An earlier masked table that the present one is, or may have come from.
+/// An earlier masked table that is the same as the current table, or that the current table may have come from.
 #[derive(Clone, Copy)]
 struct Predecessor<'a> {
     mask: &'a TableMask,
@@ -46,14 +47,14 @@ struct Predecessor<'a> {
 enum Relation {
     /// The table of the same name, as it was last seen.
     Itself,
-    /// The log, the server's numbers or the table's name say that it comes from that one.
+    /// The log, the server's table id or the table's name shows that the current table comes from this predecessor.
     Ancestor,
-    /// It merely has the same columns, or is like one that has just gone.
+    /// The current table only has the same columns, or it resembles a predecessor that has just disappeared.
     LookAlike,
 }
 
 impl<'a> Decision<'a> {
-    /// The columns that are hidden because of an earlier table, which may be this one.
+    /// The columns that are hidden because of an earlier table. That table may be an earlier version of this one.
     pub(super) fn inherited(&self) -> Inherited {
         let predecessors = self.predecessors();
         let hidden = |(index, column): (usize, &Column)| {
@@ -70,16 +71,17 @@ impl<'a> Decision<'a> {
         inherited
     }
 
-    /// The strictest mask of the earlier columns that this one may be.
+    /// The strictest mask among the earlier columns that the column at `index` may have come from.
     fn traced(&self, index: usize, predecessors: &[Predecessor]) -> Option<Hidden> {
         let name = &self.schema.columns[index].name;
         let was_visible = self.was_visible(name);
         let origin = |Predecessor { mask, evidence, relation }: &Predecessor| {
             let mut hidden = hidden_origin(mask, self.schema, index, *evidence)?;
-            // It is no coincidence if a look-alike also has the new name of a hidden column.
+            // A match in a look-alike counts as a namesake only under the rule's own column name. If the look-alike
+            // also has the new name of a renamed hidden column, that is no coincidence.
             hidden.is_namesake |= *relation == Relation::LookAlike && hidden.rule.column == *name;
-            // The shadow of an unrelated table `forms` may have inherited a mask for `ssn` by that name alone. When it
-            // is swapped in, `forms.ssn` is to stay as it was.
+            // The shadow table of an unrelated table `forms` may have inherited a mask for `ssn` by name alone. When
+            // the shadow table replaces `forms`, the column `forms.ssn` must stay visible.
             (!(hidden.is_namesake && was_visible && *relation != Relation::Itself)).then_some(hidden)
         };
         predecessors.iter().rev().filter_map(origin).max_by_key(|hidden| (hidden.treatment, !hidden.is_namesake))
@@ -101,13 +103,14 @@ impl<'a> Decision<'a> {
         masks.max_by_key(|hidden| hidden.treatment).map(|hidden| hidden.for_namesake())
     }
 
-    /// A projection for totals omits the serial number, which is no reason to withhold every table that has one.
+    /// Whether the column is an integer key whose mask comes only from a projection that omits it. A projection for
+    /// aggregates omits the serial id. That is no reason to stop mirroring every table that has an id of the same name.
     fn is_omitted_serial(&self, hidden: &Hidden, index: usize) -> bool {
         let is_serial = self.schema.columns[index].data_type.is_integer() && self.schema.key.contains(&index);
         is_serial && hidden.rule.is_transform && hidden.treatment == Treatment::Exclude
     }
 
-    /// For a column that has only its name in common with a hidden one.
+    /// The mask that a column gets because it has the same name as a hidden column.
     fn by_name(&self, column: &Column, index: usize) -> Option<Hidden> {
         let name = &column.name;
         if let Some(hidden) = self.own().and_then(|own| own.hidden_as(name)) {
@@ -115,7 +118,7 @@ impl<'a> Decision<'a> {
         } else if let Some(hidden) = self.ruled_in_original(name) {
             return Some(hidden);
         }
-        // A table that is found anew may have been swapped for another.
+        // A table whose schema was read from the catalog again may have been replaced by another table.
         let is_found_anew = self.rules.has_catalog && matches!(self.sighting, Sighting::Found);
         if !self.state.has_initial_tables || !(self.is_late() || is_found_anew) || self.was_visible(name) {
             return None;
@@ -141,8 +144,8 @@ impl<'a> Decision<'a> {
             let ancestors = predecessors.iter().filter(|predecessor| predecessor.relation == Relation::Ancestor);
             names.extend(ancestors.flat_map(|ancestor| ancestor.mask.hidden.clone()));
             if self.is_late() {
-                let lent = self.lenders().flat_map(|mask| &mask.hidden);
-                names.extend(lent.map(|(name, hidden)| (name.clone(), hidden.for_namesake())));
+                let inherited = self.lenders().flat_map(|mask| &mask.hidden);
+                names.extend(inherited.map(|(name, hidden)| (name.clone(), hidden.for_namesake())));
             }
         }
         names
@@ -187,18 +190,19 @@ impl<'a> Decision<'a> {
         all
     }
 
-    /// Whether the other table has gone in this session, and this one differs from it only in the names of some hidden
-    /// columns. A copy may have taken its place, and have been altered before inlet saw it.
+    /// Whether the other table has disappeared in this session, and this table differs from it only in the names of
+    /// some hidden columns. This table may then be a copy that replaced the other, and that was altered before inlet
+    /// saw it.
     fn may_replace(&self, other: &TableId, mask: &TableMask) -> bool {
         let Some(schema) = self.state.schemas.get(other).filter(|_| mask.is_gone) else { return false };
         let before = Vec::from_iter(schema.columns.iter().filter(|column| column.name != UNFIT));
         let pairs = || before.iter().zip(self.columns());
-        let may_be_same = |was: &Column, is: &Column| {
-            was.data_type == is.data_type && (was.name == is.name || mask.hidden.contains_key(&was.name))
+        let may_be_same = |old: &Column, new: &Column| {
+            old.data_type == new.data_type && (old.name == new.name || mask.hidden.contains_key(&old.name))
         };
         before.len() == self.columns().len()
-            && pairs().all(|(was, is)| may_be_same(was, is))
-            && pairs().any(|(was, is)| was.name == is.name)
+            && pairs().all(|(old, new)| may_be_same(old, new))
+            && pairs().any(|(old, new)| old.name == new.name)
     }
 
     /// The table whose transform applies to this one.
@@ -216,7 +220,8 @@ impl<'a> Decision<'a> {
         let of_predecessor = |Predecessor { mask, evidence, relation }: Predecessor| {
             let table = mask.transform_of.clone()?;
             let projection = self.rules.projection(&table)?;
-            // A table must not shed its filter by losing a column. The transform fails instead, as its own would.
+            // A table must not lose its filter because it has lost a column. The inherited transform fails instead, as
+            // the table's own transform would.
             let is_same_table =
                 relation == Relation::Itself || (is_first_seen && matches!(evidence, Evidence::Numbers(_)));
             (is_same_table || (is_first_seen && fits(projection))).then_some(table)
@@ -226,8 +231,9 @@ impl<'a> Decision<'a> {
         self.predecessors().into_iter().find_map(of_predecessor).or_else(original)
     }
 
-    /// The masked tables whose hidden names this one inherits. Messages cannot be read again, so a table of messages
-    /// loses a column only to one that it may be a copy of.
+    /// The masked tables whose hidden names this table inherits. Messages cannot be read again, so hiding a column by
+    /// mistake would lose its values. A table of messages therefore inherits only from a table that it may be a copy
+    /// of.
     fn lenders(&self) -> impl Iterator<Item = &'a TableMask> {
         let may_be_original = |mask: &TableMask| {
             mask.hidden.values().any(|hidden| !hidden.is_namesake) && (self.has_all_of(mask) || self.is_part_of(mask))
@@ -254,7 +260,8 @@ impl<'a> Decision<'a> {
     }
 }
 
-/// The table that pt-online-schema-change or gh-ost would keep a copy of under this name.
+/// If `helper` is named like a helper table of pt-online-schema-change or gh-ost, returns the table that it is a copy
+/// of.
 fn original_of(helper: &TableId) -> Option<TableId> {
     let inner = helper.table.strip_prefix('_')?.trim_start_matches('_');
     let name = ["_new", "_old", "_gho", "_del"].iter().find_map(|suffix| inner.strip_suffix(suffix))?;

@@ -1,18 +1,18 @@
-//! Removes or replaces members of JSON text, and leaves the rest as it was spelled.
+//! Removes or replaces members of JSON text, and leaves the rest of the text unchanged.
 //!
-//! It reads the text once, without building a tree or checking it. So it takes any depth, and also finds the members of
-//! JSON that is cut short.
+//! The text is scanned once, without building a tree or validating it. So any depth of nesting works, and members are
+//! also found in truncated JSON.
 
 use std::borrow::Cow;
 
 use crate::changelog::write_json_string;
 
-/// How often JSON may have been written into a string of other JSON, and still be looked into.
+/// The deepest nesting of JSON within JSON strings that is still searched.
 const MOST_ENCODINGS: usize = 8;
 
 pub enum Edit {
     Remove,
-    /// With this JSON.
+    /// Replaces the member's value with this JSON.
     Replace(String),
 }
 
@@ -26,7 +26,8 @@ pub trait Editor {
     fn edit(&mut self, choice: Self::Choice, json: &str) -> Edit;
 }
 
-/// `None` if the text is no object or array, or has nothing to edit. Each member's path starts with `root`.
+/// Returns the edited text, or `None` if the text is not an object or an array, or needs no edit. Each member's path
+/// starts with `root`.
 pub fn edit_members(text: &str, root: &str, editor: &mut impl Editor) -> Option<String> {
     is_container(text).then(|| edit(text, &mut vec![root.to_owned()], 0, editor))?
 }
@@ -37,7 +38,8 @@ fn is_container(text: &str) -> bool {
 
 fn edit(text: &str, path: &mut Vec<String>, encodings: usize, editor: &mut impl Editor) -> Option<String> {
     let (bytes, root) = (text.as_bytes(), path.len());
-    // `edited` stands for the text before `copied`. `open` has the length of the path at each open bracket.
+    // `edited` is the output for the text before the offset `copied`. `open` has the path's length at each open
+    // bracket.
     let (mut edited, mut copied, mut open, mut at) = (String::new(), 0, Vec::new(), 0);
     while let Some(byte) = bytes.get(at) {
         let start = at;
@@ -55,7 +57,7 @@ fn edit(text: &str, path: &mut Vec<String>, encodings: usize, editor: &mut impl 
                     Edit::Replace(json) => edited.extend([&text[copied..value_start], &json]),
                     Edit::Remove => {
                         edited.push_str(&text[copied..start]);
-                        // One comma goes with it.
+                        // Remove one adjacent comma together with the member.
                         match edited.trim_ascii_end().strip_suffix(',') {
                             Some(before) => edited.truncate(before.len()),
                             None => at = after(b',', text, at).unwrap_or(at),
@@ -81,7 +83,7 @@ fn edit(text: &str, path: &mut Vec<String>, encodings: usize, editor: &mut impl 
     (copied > 0).then(|| edited + &text[copied..])
 }
 
-/// The text of a JSON string, and any other JSON as it is.
+/// Returns the contents of a JSON string. Any other JSON is returned unchanged.
 pub fn unquoted(json: &str) -> Cow<'_, str> {
     match json.strip_prefix('"').and_then(|rest| rest.strip_suffix('"')) {
         Some(inside) if inside.contains('\\') => serde_json::from_str(json).map_or(inside.into(), Cow::Owned),
@@ -90,13 +92,13 @@ pub fn unquoted(json: &str) -> Cow<'_, str> {
     }
 }
 
-/// If `separator` is the next thing but for space, the place of what follows it.
+/// If `separator` is the next character apart from whitespace, returns the offset of the token after it.
 fn after(separator: u8, text: &str, at: usize) -> Option<usize> {
     let rest = text[at..].trim_ascii_start().strip_prefix(char::from(separator))?;
     Some(text.len() - rest.trim_ascii_start().len())
 }
 
-/// The place after the string that starts at `start`.
+/// The offset just after the string that starts at `start`.
 fn string_end(bytes: &[u8], start: usize) -> usize {
     let mut at = start + 1;
     while let Some(distance) = bytes.get(at..).and_then(|rest| memchr::memchr2(b'"', b'\\', rest)) {
@@ -108,7 +110,7 @@ fn string_end(bytes: &[u8], start: usize) -> usize {
     bytes.len()
 }
 
-/// The place of the comma or bracket that ends the value at `at`.
+/// The offset of the comma or bracket that ends the value at `at`.
 fn value_end(bytes: &[u8], mut at: usize) -> usize {
     let mut depth = 0usize;
     while let Some(byte) = bytes.get(at) {

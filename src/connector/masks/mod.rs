@@ -1,9 +1,9 @@
 //! Decides which columns are hidden, and keeps them hidden.
 //!
-//! The user's rules name tables and columns, but a mask belongs to the column itself. So [`Masks`] sees every schema on
-//! its way out of a source, traces each column back through renames and copies, and gives the table a [`TableMask`].
-//! The router hashes or drops the columns that this names, and stores it in each checkpoint. The decision is made on
-//! the source's side, because a source must know at once which columns it may not ask for.
+//! The user's rules name tables and columns, but a mask stays with its column even if these names change. So [`Masks`]
+//! sees every schema that a source sends, traces each column back through renames and copies, and gives the table a
+//! [`TableMask`]. The router hashes or drops the columns that the mask names, and stores the mask in each checkpoint.
+//! The decision is made on the source's side, because a source must know at once which columns it may not query.
 
 mod decide;
 mod fields;
@@ -35,7 +35,7 @@ use super::Surveyed;
 use crate::changelog::{Origin, TableId, TableSchema};
 use crate::error::Result;
 
-/// How a source has come by a table's schema.
+/// How a source has learned a table's schema.
 #[derive(Clone, Copy)]
 pub enum Sighting<'a> {
     /// The table is as it was at the checkpoint.
@@ -56,23 +56,25 @@ pub struct Masks {
 #[derive(Default)]
 struct State {
     masks: TableMasks,
-    /// The tables whose masks the router has yet to be told of.
+    /// The tables whose changed masks have not been sent to the router yet.
     changed: BTreeSet<TableId>,
-    /// The last schema of each table of this session. Dropped tables stay, since a swap looks like a drop.
+    /// The last schema of each table seen in this session. Dropped tables stay, because swapping two tables looks like
+    /// a drop.
     schemas: BTreeMap<TableId, Arc<TableSchema>>,
     identities: BTreeMap<TableId, Identity>,
-    /// By their parents.
+    /// The families, keyed by their parent table.
     families: BTreeMap<TableId, Family>,
-    /// For the tables of messages and documents that have a mask.
+    /// The masks for nested fields, for each table of messages or documents that has a mask.
     fields: BTreeMap<TableId, Arc<FieldMask>>,
-    /// Whether the tables that the user has written the rules for are all known. Those that come later inherit masks.
+    /// Whether all initial tables are known. These are the tables that the user wrote the rules for. Tables that appear
+    /// later inherit masks.
     has_initial_tables: bool,
-    /// Whether the rules have been held against `schemas` as they are now.
+    /// Whether the rules have been checked against the current `schemas`.
     is_checked: bool,
 }
 
 impl State {
-    /// Has a table's mask remember which of its names have matched a nested field.
+    /// Records in a table's mask which of its hidden names have matched a nested field.
     fn note_found_fields(&mut self, id: &TableId) {
         let Some((fields, mask)) = self.fields.get(id).zip(self.masks.get_mut(id)) else { return };
         for name in fields.found() {
@@ -85,8 +87,8 @@ impl State {
 }
 
 impl Masks {
-    /// Carries on from a checkpoint's masks, which stay in force without their rules. The one exception is an edit of a
-    /// table's own transform that the user accepts.
+    /// Starts from a checkpoint's masks. They stay in force even if their rules have been removed. The one exception is
+    /// an edit of a table's own transform that the user has accepted with `on-edit`.
     pub fn new(rules: Arc<MaskRules>, stored: &TableMasks) -> Self {
         let mut state = State { masks: stored.clone(), ..State::default() };
         for (id, mask) in state.masks.iter_mut().filter(|_| rules.accepts_edits) {
@@ -105,7 +107,8 @@ impl Masks {
         self.rules.hide_anything() || self.state().masks.values().any(|mask| !mask.hidden.is_empty())
     }
 
-    /// Whether a value of this column must stay out of logs and dead letters. Without a table, any table counts.
+    /// Whether a value of this column must stay out of logs and dead letters. If `table` is `None`, a column of this
+    /// name in any table counts.
     pub fn hides(&self, table: Option<&TableId>, column: &str) -> bool {
         let state = self.state();
         match table.filter(|id| state.schemas.contains_key(id)) {
@@ -128,17 +131,17 @@ impl Masks {
         known.map(|(mask, schema)| mask.excluded_among(schema)).unwrap_or_default()
     }
 
-    /// The same for a schema that the table is yet to get.
+    /// The columns that would be excluded if the table got this schema.
     pub fn would_exclude(&self, id: &TableId, schema: &TableSchema, identity: Option<&Identity>) -> BTreeSet<String> {
         let state = self.state();
         let decision = Decision { rules: &self.rules, state: &state, id, schema, identity, sighting: Sighting::Found };
         decision.mask().excluded_among(schema)
     }
 
-    /// The same for a table whose fields are not known ahead.
+    /// The globs of the excluded fields, for a table whose fields are not known in advance.
     pub fn excluded_patterns(&self, id: &TableId) -> Vec<Glob> {
         let Some(mask) = self.state().masks.get(id).cloned() else { return Vec::new() };
-        // A pattern would also keep out the fields that are revealed.
+        // If some fields may be revealed, patterns are left out, because a pattern would exclude those fields too.
         let has_exceptions = self.rules.columns.may_reveal_in(id);
         let excluded = mask.enforced().filter(|(_, hidden)| hidden.treatment == Treatment::Exclude);
         excluded
@@ -147,7 +150,7 @@ impl Masks {
             .collect()
     }
 
-    /// Whether a column, which may be yet to come, is hashed before any transform sees it.
+    /// Whether a column is hashed before any transform sees it. The column need not exist yet.
     pub fn hashes(&self, id: &TableId, column: &str) -> bool {
         let remembered = || {
             let mask = self.state().masks.get(id)?.clone();
@@ -170,17 +173,18 @@ impl Masks {
         })
     }
 
-    /// Comes before the schema that it is the identity of.
+    /// Records the server's ids of a table and its columns. Call this before sending the schema that they belong to.
     pub fn note_identity(&self, id: &TableId, identity: Identity) {
         self.state().identities.insert(id.clone(), identity);
     }
 
-    /// Comes before the schemas of the families' tables.
+    /// Records which tables share rows. Call this before sending the schemas of those tables.
     pub fn note_families(&self, families: impl IntoIterator<Item = Family>) {
         self.state().families.extend(families.into_iter().map(|family| (family.parent.clone(), family)));
     }
 
-    /// The table `to` has been renamed from `from`, or made in its likeness. This comes before its next schema.
+    /// Records that the table `to` was renamed from `from`, or was created like it. Call this before sending the next
+    /// schema of `to`.
     pub fn note_descent(&self, from: &TableId, to: &TableId) {
         let mut state = self.state();
         let Some(parent) = state.masks.get(from).filter(|_| from != to).cloned() else { return };
@@ -196,8 +200,9 @@ impl Masks {
         }
     }
 
-    /// Whether a table is known to have hidden columns, under this name or another. Of the tables that a source finds
-    /// at one time it must send these first, because the others may be copies that have their columns' new names.
+    /// Whether a table is known to have hidden columns, under this name or another. If a source finds several tables at
+    /// once, it must send such tables first. The other tables may be copies of them, and may use the new names of their
+    /// renamed columns.
     pub fn has_masked(&self, id: &TableId, identity: Option<&Identity>) -> bool {
         let (state, number) = (self.state(), identity.map(|identity| identity.table));
         let has_number = |mask: &Arc<TableMask>| mask.identity.as_ref().is_some_and(|own| Some(own.table) == number);
@@ -218,8 +223,8 @@ impl Masks {
         } else {
             state.fields.insert(id.clone(), Arc::new(FieldMask::new(id, schema, &mask, &self.rules)?));
         }
-        let had = state.masks.get(id);
-        if had.map_or(mask.is_worth_storing(), |had| **had != mask) {
+        let previous = state.masks.get(id);
+        if previous.map_or(mask.is_worth_storing(), |previous| **previous != mask) {
             state.masks.insert(id.clone(), Arc::new(mask));
             state.changed.insert(id.clone());
         }
@@ -229,14 +234,15 @@ impl Masks {
         Ok(())
     }
 
-    /// Comes before each checkpoint. `has_read_all` says that no more messages will come.
+    /// Called before each checkpoint. For a source without a catalog, it fails if a rule matches nothing and seems to
+    /// be a mistake. `has_read_all` is true if no more messages will come.
     pub fn note_barrier(&self, has_read_all: bool) -> Result<()> {
         let state = &mut *self.state();
         state.has_initial_tables |= !state.schemas.is_empty();
         for id in Vec::from_iter(state.fields.keys().cloned()) {
             state.note_found_fields(&id);
         }
-        // A catalog is held against the rules before the run starts.
+        // If the source has a catalog, the rules were already checked against it before the run started.
         if !self.rules.has_catalog && state.has_initial_tables && (has_read_all || !state.is_checked) {
             let has_all_columns = has_read_all && !self.rules.can_copy_again;
             let has_all_tables = has_all_columns || self.rules.can_copy_again;
@@ -249,7 +255,7 @@ impl Masks {
     /// The masks that a catalog's tables would get. Fails for a rule that cannot be applied or matches nothing.
     pub fn survey(self, tables: &[Surveyed]) -> Result<TableMasks> {
         self.note_families(tables.iter().filter_map(|table| table.family.clone()));
-        // The run that follows says all that there is to say.
+        // Logging is off here, because the run that follows logs the same warnings.
         tracing::subscriber::with_default(NoSubscriber::new(), || {
             tables.iter().try_for_each(|Surveyed { id, schema, identity, .. }| {
                 identity.iter().for_each(|identity| self.note_identity(id, identity.clone()));

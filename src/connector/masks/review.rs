@@ -1,4 +1,4 @@
-//! Refuses a mask that cannot be applied, and tells the user of one that no rule asks for.
+//! Refuses a mask that cannot be applied, and warns about a column that is hidden although no rule names it.
 
 use super::Sighting;
 use super::decide::Decision;
@@ -17,13 +17,14 @@ pub fn how_to_reveal(id: &TableId, column: &str, can_copy_again: bool) -> String
     )
 }
 
-/// The table's mask, if the run can go on with it.
+/// Computes the table's mask. Fails if the run cannot continue with that mask.
 pub fn reviewed(decision: &Decision) -> Result<TableMask> {
     refuse_shadowed_rules(decision)?;
     let (Decision { rules, id, schema, .. }, own) = (decision, decision.own());
     let (mut mask, key) = (decision.mask(), schema.key_names());
     let was_withheld = own.is_some_and(|own| own.is_withheld);
-    // Only a new copy can bring the rows that were passed over.
+    // A table that is not mirrored stays so after an `ALTER`, because only a new copy can bring the rows that were
+    // skipped.
     let mut is_withheld = was_withheld && matches!(decision.sighting, Sighting::Altered(_));
     let is_excluded = |column: &Column| {
         mask.enforced().any(|(name, hidden)| *name == column.name && hidden.treatment == Treatment::Exclude)
@@ -33,12 +34,12 @@ pub fn reviewed(decision: &Decision) -> Result<TableMask> {
         let Hidden { treatment, rule: RuleMatch { table, column, .. }, .. } = hidden;
         let reveal = || how_to_reveal(id, name, rules.can_copy_again);
         let should_warn = decision.is_resumed() || own.is_none_or(|own| !own.columns.contains(name));
-        let need = match key.contains(name) {
+        let why_needed = match key.contains(name) {
             true => Some("is in the key"),
             false => last_column.filter(|last| last.name == *name).map(|_| "is all that is left of its table"),
         };
-        if let Some(need) = need.filter(|_| *treatment == Treatment::Exclude) {
-            let cause = format!("{id}.{name} {need}, so it cannot be left out");
+        if let Some(why_needed) = why_needed.filter(|_| *treatment == Treatment::Exclude) {
+            let cause = format!("{id}.{name} {why_needed}, so it cannot be left out");
             let help = format!("name it in `--hash-columns` instead, or exclude the table; {}", reveal());
             if !rules.can_copy_again || !(was_withheld || decision.is_late()) {
                 return Err(Error::usage(cause).help(help));
@@ -52,15 +53,16 @@ pub fn reviewed(decision: &Decision) -> Result<TableMask> {
             tracing::warn!("{id}.{name} is {treatment}, since a rule has hidden {table}.{column}; {}", reveal());
         }
     }
-    let was = own.and_then(|own| own.transform_of.as_ref());
-    if let Some(table) = mask.transform_of.as_ref().filter(|table| table != id && was != Some(table)) {
+    let previous_transform = own.and_then(|own| own.transform_of.as_ref());
+    if let Some(table) = mask.transform_of.as_ref().filter(|table| table != id && previous_transform != Some(table)) {
         tracing::warn!("{id} gets the transform of {table}, which it seems to come from, until it has its own");
     }
     mask.is_withheld = is_withheld;
     Ok(mask)
 }
 
-/// A rule that would hide a column must not lose to an earlier one that lets the column through without naming it.
+/// Only the first transform that matches a table applies. This fails if a later transform would hide a column that the
+/// first one lets through without naming it.
 fn refuse_shadowed_rules(decision: &Decision) -> Result<()> {
     let Decision { rules, id, .. } = decision;
     let mut matching = rules.transforms_for(id);

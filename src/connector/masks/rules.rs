@@ -1,4 +1,4 @@
-//! What the user has said about hiding columns: three lists of globs, and the transforms' projections.
+//! The user's rules for hiding columns: three lists of globs, and the transforms' projections.
 
 use std::collections::BTreeSet;
 
@@ -15,7 +15,8 @@ pub(super) fn glob_ignoring_case(text: &str) -> Result<Glob, globset::Error> {
     GlobBuilder::new(text).backslash_escape(true).case_insensitive(true).build()
 }
 
-/// `column`, `table.column` or `database.table.column`. In messages and documents, the names of nested fields may follow.
+/// A glob of the form `column`, `table.column` or `database.table.column`. For messages and documents, the names of
+/// nested fields may follow.
 #[derive(Clone)]
 pub(super) struct ColumnGlob {
     pub text: String,
@@ -44,13 +45,15 @@ impl ColumnGlob {
         self.table.len() <= 2 && is_match(&self.table, id)
     }
 
-    /// The nested fields that it can stand for in this table, as `users.profile.ssn` does for `profile.ssn`.
+    /// The paths of nested fields that this glob can mean in the table. In `users`, `users.profile.ssn` means
+    /// `profile.ssn`.
     pub fn paths_in(&self, id: &TableId) -> impl Iterator<Item = &str> {
         let lengths = (1..self.table.len().min(3)).filter(|length| is_match(&self.table[..*length], id));
         lengths.map(|length| &self.text[self.table[..length].iter().map(|part| part.glob().glob().len() + 1).sum()..])
     }
 
-    /// The glob's last part counts as a name too, since it stands for the fields that are yet to come.
+    /// Whether the glob matches the column. The glob also matches the text of its own last part, because a mask stores
+    /// that text as the name for fields that have not appeared yet.
     pub fn matches(&self, id: &TableId, column: &str) -> bool {
         (self.matches_table(id) && (self.column.is_match(column) || self.column_text() == column))
             || self.paths_in(id).any(|path| path.eq_ignore_ascii_case(column))
@@ -91,7 +94,7 @@ impl ColumnRules {
         !self.hash.is_empty()
     }
 
-    /// The exclusions come first.
+    /// The globs that hide columns. The excluding globs come before the hashing ones.
     pub(super) fn hiding(&self) -> impl Iterator<Item = (&ColumnGlob, Treatment)> {
         let excluding = self.exclude.iter().map(|glob| (glob, Treatment::Exclude));
         excluding.chain(self.hash.iter().map(|glob| (glob, Treatment::Hash)))
@@ -114,11 +117,11 @@ impl ColumnRules {
 /// What a transform does with a source table's columns, by their names.
 #[derive(Clone, Default)]
 pub struct Projection {
-    /// Whether it lists its columns, and has no `*`.
+    /// Whether the projection lists its columns, and has no `*`.
     pub is_list: bool,
-    /// The columns that it names, and passes on as they are.
+    /// The columns that the projection names and passes on unchanged.
     pub passed: BTreeSet<String>,
-    /// The names under which it gives something else than the column of that name.
+    /// The output names whose value is something other than the source column of the same name.
     pub replaced: BTreeSet<String>,
     pub hashed: BTreeSet<String>,
     /// The columns that its projection or its filter refers to.
@@ -126,7 +129,8 @@ pub struct Projection {
 }
 
 impl Projection {
-    /// A column that it only computes others from counts as left out.
+    /// How the projection hides a column, if it does. A column that is only used to compute other columns counts as
+    /// excluded.
     pub(super) fn treatment(&self, column: &str) -> Option<Treatment> {
         let is_hidden = !self.passed.contains(column) && (self.is_list || self.replaced.contains(column));
         is_hidden.then(|| if self.hashed.contains(column) { Treatment::Hash } else { Treatment::Exclude })
@@ -136,16 +140,16 @@ impl Projection {
 #[derive(Clone)]
 pub struct TransformRule {
     pub tables: Patterns,
-    /// Where `tables` is written.
+    /// The setting that `tables` was parsed from, which locates errors in the file.
     pub setting: Setting,
-    /// `None` if it passes all rows and columns as they are.
+    /// `None` if the transform passes all rows and columns unchanged.
     pub projection: Option<Projection>,
 }
 
 #[derive(Default)]
 pub struct MaskRules {
     pub columns: ColumnRules,
-    /// In the file's order. The first that matches a table applies.
+    /// The transforms in the order of the pipeline file. The first one that matches a table applies.
     pub transforms: Vec<TransformRule>,
     pub naming: Naming,
     /// Whether the source lists its tables' columns. Otherwise a column appears with its first value.
@@ -187,7 +191,7 @@ impl MaskRules {
         Some(matched(self.projection(id)?.treatment(column)?, id, column, true))
     }
 
-    /// Whether a rule hides the column by these names.
+    /// Whether a rule hides the column under its current table name and column name.
     pub(super) fn hide(&self, id: &TableId, column: &str) -> bool {
         let by_transform = || self.projection(id)?.treatment(column);
         self.columns.treatment(id, column).or_else(by_transform).is_some()
@@ -198,7 +202,8 @@ impl MaskRules {
             || self.projections().any(|projection| projection.treatment(column).is_some())
     }
 
-    /// A computed column beside a `*` may have a name of its own, and then hides nothing.
+    /// Whether any rule may hide a column. A projection with `*` hides nothing if all of its computed columns have new
+    /// names.
     pub(super) fn hide_anything(&self) -> bool {
         self.columns.hiding().next().is_some()
             || self.projections().any(|projection| projection.is_list || !projection.replaced.is_empty())

@@ -10,10 +10,11 @@ use serde::{Deserialize, Serialize};
 use super::rules::glob_ignoring_case;
 use crate::changelog::{Column, TableId, TableSchema};
 
-/// By source table. A table that is gone keeps its entry, since its columns may turn up in another.
+/// The mask of each source table. A table that is gone keeps its entry, because its columns may reappear in another
+/// table.
 pub type TableMasks = BTreeMap<TableId, Arc<TableMask>>;
 
-/// In order of how much it hides.
+/// How a column is hidden. The variants are ordered from the weakest to the strictest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Treatment {
@@ -27,7 +28,7 @@ impl Display for Treatment {
     }
 }
 
-/// The numbers by which a server knows a table and its columns, whatever their names.
+/// The numeric ids by which a server knows a table and its columns. They do not change in a rename.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Identity {
     pub table: u32,
@@ -44,18 +45,20 @@ pub struct RuleMatch {
     pub is_transform: bool,
 }
 
+/// How and why one column is hidden.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Hidden {
     pub treatment: Treatment,
     pub rule: RuleMatch,
-    /// If the table's transform hides the column itself: the name by which the transform knows it. Otherwise the
-    /// treatment is enforced before the transform sees the column.
+    /// If the table's transform hides the column, this is the name by which the transform knows it. If this is `None`,
+    /// the treatment is applied before the transform sees the column.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub known_as: Option<String>,
-    /// Whether it has only its name in common with the column that the rule has matched.
+    /// Whether this column is a *namesake*: it has only its name in common with the column that the rule has matched.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_namesake: bool,
-    /// Whether its name is a glob, for the fields of messages and documents that are yet to come.
+    /// Whether this entry's name is a glob. A glob covers the fields of messages and documents that have not appeared
+    /// yet.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_pattern: bool,
 }
@@ -77,9 +80,10 @@ pub struct TableMask {
     pub(super) columns: Vec<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) identity: Option<Identity>,
-    /// By name. A name stays when its column goes, so that it is hidden if it comes back.
+    /// The hidden columns by name. An entry stays when its column is dropped, so the column is hidden again if it
+    /// returns.
     pub hidden: BTreeMap<String, Hidden>,
-    /// Those of these names that have matched a field within a value.
+    /// The names in `hidden` that have matched a field nested within a value.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub(super) found_nested: BTreeSet<String>,
     /// The table whose transform applies: this one, or one that it has been renamed or copied from.
@@ -91,31 +95,34 @@ pub struct TableMask {
     /// Whether the table has been dropped, or is no longer selected.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(super) is_gone: bool,
-    /// The masked tables that the log has shown it to descend from, until its next schema is known.
+    /// The masks of the tables that this table was renamed or copied from, according to the log. They are kept until
+    /// this table's next schema is known.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(super) ancestors: Vec<TableMask>,
 }
 
 impl TableMask {
-    /// A name that the table has not had may match a pattern, or a hidden name in another case.
+    /// The entry that hides this column. A name that is not in the table's last schema may also match a pattern, or a
+    /// hidden name in different letter case.
     pub(super) fn hidden_as(&self, column: &str) -> Option<&Hidden> {
         if self.columns.iter().any(|name| name == column) {
             return self.hidden.get(column);
         }
         let lowercase = column.to_lowercase();
-        let stands_for_it = |(name, hidden): &(&String, &Hidden)| match hidden.is_pattern {
+        let matches_column = |(name, hidden): &(&String, &Hidden)| match hidden.is_pattern {
             true => hidden.glob(name).is_some_and(|glob| glob.compile_matcher().is_match(column)),
             false => name.to_lowercase() == lowercase,
         };
-        self.hidden.get(column).or_else(|| self.hidden.iter().find(stands_for_it).map(|(_, hidden)| hidden))
+        self.hidden.get(column).or_else(|| self.hidden.iter().find(matches_column).map(|(_, hidden)| hidden))
     }
 
-    /// The hidden columns that the table's transform does not take care of.
+    /// The hidden columns that must be masked before the transform runs, because the transform does not hide them
+    /// itself.
     pub fn enforced(&self) -> impl Iterator<Item = (&String, &Hidden)> {
         self.hidden.iter().filter(|(_, hidden)| hidden.known_as.is_none())
     }
 
-    /// The other table whose transform this one has now, under the name `id`.
+    /// If this table has inherited its transform, returns the table that it came from. `id` is this table's name.
     pub fn inherited_transform(&self, id: &TableId) -> Option<&TableId> {
         self.transform_of.as_ref().filter(|table| *table != id && !self.is_gone)
     }
@@ -125,14 +132,16 @@ impl TableMask {
         self.hidden.iter().filter(|(name, _)| !self.is_gone && self.columns.contains(name))
     }
 
-    /// Whether a column of the key must stay out of inlet's own files too. An integer that a projection omits, as one
-    /// for totals does, is taken for a serial number, so that such a table's copy can be resumed.
+    /// Whether a key column must also stay out of inlet's own files. An integer column that a projection merely omits,
+    /// as a projection for aggregates does, is assumed to be a serial id. It may be stored, so that the table's copy
+    /// can resume.
     pub fn guards_key_column(&self, column: &Column) -> bool {
         let is_omitted = |hidden: &Hidden| hidden.known_as.is_some() && hidden.treatment == Treatment::Exclude;
         self.hidden.get(&column.name).is_some_and(|hidden| !(is_omitted(hidden) && column.data_type.is_integer()))
     }
 
-    /// A source cannot follow a table without its key, so that is read even for a table that is withheld.
+    /// The schema's columns that the source must not read. Key columns are always read, even for a table that is not
+    /// mirrored, because a source cannot follow a table without its key.
     pub(super) fn excluded_among(&self, schema: &TableSchema) -> BTreeSet<String> {
         let key = schema.key_names();
         let excluded = self.enforced().filter(|(_, hidden)| hidden.treatment == Treatment::Exclude);
@@ -154,8 +163,8 @@ impl TableMask {
     }
 }
 
-/// Forgets the tables that are gone and have nothing to pass on: no rule has matched them, and tables that are still
-/// there hide all of their hidden names.
+/// Removes the masks of tables that are gone and have nothing for other tables to inherit. That is so if no rule has
+/// matched the table, and the remaining tables hide all of its hidden names.
 pub fn prune(masks: &mut TableMasks) {
     let present = masks.values().filter(|mask| !mask.is_gone);
     let names = BTreeSet::from_iter(present.flat_map(|mask| mask.hidden.keys().cloned()));

@@ -1,4 +1,4 @@
-//! Which columns of a new schema may hold the values of an earlier table's hidden columns.
+//! Finds the columns of a new schema that may hold the values of an earlier table's hidden columns.
 
 use super::table_mask::{Hidden, Identity, TableMask};
 use crate::changelog::{Origin, TableSchema};
@@ -10,9 +10,9 @@ pub enum Evidence<'a> {
     Origins(&'a [Origin]),
     /// Origins that may show a rename as a dropped and a new column, as those of messages do.
     PartialOrigins(&'a [Origin]),
-    /// The server's numbers of the new schema's columns. It is the same table.
+    /// The server's ids of the new schema's columns. Both schemas belong to the same table.
     Numbers(&'a Identity),
-    /// Only the columns' names and places.
+    /// Only the columns' names and positions.
     Names,
 }
 
@@ -24,8 +24,8 @@ pub fn hidden_origin(earlier: &TableMask, schema: &TableSchema, index: usize, ev
         Evidence::PartialOrigins(origins) => by_origin(origins).or_else(|| vanished(earlier, schema, index)),
         Evidence::Numbers(now) => {
             let number = now.columns.get(index)?;
-            let place = earlier.identity.as_ref()?.columns.iter().position(|other| other == number)?;
-            earlier.hidden.get(earlier.columns.get(place)?)
+            let position = earlier.identity.as_ref()?.columns.iter().position(|other| other == number)?;
+            earlier.hidden.get(earlier.columns.get(position)?)
         }
         Evidence::Names if has_swapped_with_visible(earlier, schema, index) => {
             return earlier.hidden.get(&schema.columns[index].name).map(Hidden::for_namesake);
@@ -38,34 +38,37 @@ pub fn hidden_origin(earlier: &TableMask, schema: &TableSchema, index: usize, ev
     hidden.cloned()
 }
 
-/// Whether the column stands where a visible one stood, which now stands in its place. The two have then most likely
-/// swapped their names, and this one has only the name of the hidden column.
+/// Whether the column has a hidden name, and has exchanged positions with a visible column. The two have then most
+/// likely swapped their names, so this column is only a namesake of the hidden one.
 fn has_swapped_with_visible(earlier: &TableMask, schema: &TableSchema, index: usize) -> bool {
-    let (was, is) = (earlier.columns.get(index), &schema.columns[index].name);
-    let stood_at = earlier.columns.iter().position(|name| name == is).filter(|place| *place != index);
-    let successor = stood_at.and_then(|place| schema.columns.get(place)).map(|column| &column.name);
-    earlier.hidden.contains_key(is)
-        && was.is_some_and(|was| successor == Some(was) && !earlier.hidden.contains_key(was))
+    let (old_name, new_name) = (earlier.columns.get(index), &schema.columns[index].name);
+    let old_position = earlier.columns.iter().position(|name| name == new_name).filter(|position| *position != index);
+    let successor = old_position.and_then(|position| schema.columns.get(position)).map(|column| &column.name);
+    earlier.hidden.contains_key(new_name)
+        && old_name.is_some_and(|old_name| successor == Some(old_name) && !earlier.hidden.contains_key(old_name))
 }
 
-/// A rename leaves a column in its place, so the column that stands where a hidden one stood may be that one.
+/// Returns the hidden column that was at this position, if the column at `index` may be that column after a rename. A
+/// rename does not change a column's position.
 fn displaced<'a>(earlier: &'a TableMask, schema: &TableSchema, index: usize) -> Option<&'a Hidden> {
-    let (was, is) = (earlier.columns.get(index)?, &schema.columns[index].name);
-    let hidden = earlier.hidden.get(was)?;
-    let hidden_is_at = schema.columns.iter().position(|column| column.name == *was);
-    let may_be_renamed = match (earlier.columns.iter().position(|name| name == is), hidden_is_at) {
-        // The two have swapped their names. Otherwise a dropped or a new column has only shifted them.
-        (Some(stood_at), Some(hidden_is_at)) => stood_at == hidden_is_at,
-        // It has taken the name of a column before it, which cannot have moved down by a drop.
-        (Some(stood_at), None) => stood_at < index,
-        // It has been set aside under a name such as `old_ssn`, and a new column has its own.
-        (None, Some(_)) => is.to_lowercase().contains(&was.to_lowercase()),
+    let (old_name, new_name) = (earlier.columns.get(index)?, &schema.columns[index].name);
+    let hidden = earlier.hidden.get(old_name)?;
+    let hidden_position = schema.columns.iter().position(|column| column.name == *old_name);
+    let may_be_renamed = match (earlier.columns.iter().position(|name| name == new_name), hidden_position) {
+        // Both names still exist. If they have exchanged positions, the columns have swapped names. Otherwise a dropped
+        // or a new column has only shifted them.
+        (Some(old_position), Some(hidden_position)) => old_position == hidden_position,
+        // The hidden name is gone. If the current name was at an earlier position, the hidden column has taken that
+        // name, because a drop cannot move a column to a later position.
+        (Some(old_position), None) => old_position < index,
+        // The hidden column may have been renamed to something like `old_ssn`, and a new column has taken its name.
+        (None, Some(_)) => new_name.to_lowercase().contains(&old_name.to_lowercase()),
         (None, None) => true,
     };
     may_be_renamed.then_some(hidden)
 }
 
-/// If a hidden column has vanished, any column with a new name may be that one.
+/// If a hidden column has vanished, any column with a new name may be the same column after a rename.
 fn vanished<'a>(earlier: &'a TableMask, schema: &TableSchema, index: usize) -> Option<&'a Hidden> {
     let is_new = !earlier.columns.contains(&schema.columns[index].name);
     let gone = earlier.columns.iter().filter(|name| is_new && schema.column(name).is_none());

@@ -13,12 +13,14 @@ use crate::error::{Error, Result, closest};
 
 const ALLOW: &str = "if it is meant for one that is yet to come, add `--allow-unmatched-rules`";
 
-/// The tables so far. Where more may come, a rule is refused only if one of these looks like what it is meant for.
+/// The tables that have been seen so far. If more tables or columns may appear, an unmatched rule is refused only if it
+/// seems to be meant for one of the known ones.
 pub struct KnownTables<'a> {
     pub rules: &'a MaskRules,
     pub state: &'a State,
     pub has_all_tables: bool,
     pub has_all_columns: bool,
+    /// The tables for which the catalog may not show all columns to this user.
     pub partly_seen: &'a [&'a TableId],
 }
 
@@ -48,10 +50,10 @@ impl KnownTables<'_> {
         let matching = |patterns: &Patterns| {
             Vec::from_iter(self.tables().into_iter().filter(|id| patterns.matches_as(&self.rules.naming, id)))
         };
-        let winners =
+        let applied_rules =
             Vec::from_iter(matching(&rule.tables).into_iter().flat_map(|id| self.rules.transforms_for(id).next()));
-        if let Some(earlier) = winners.first().filter(|_| self.has_all_tables)
-            && !winners.iter().any(|winner| std::ptr::eq(*winner, rule))
+        if let Some(earlier) = applied_rules.first().filter(|_| self.has_all_tables)
+            && !applied_rules.iter().any(|applied| std::ptr::eq(*applied, rule))
         {
             let (own, earlier) = (&rule.setting.value, &earlier.setting.value);
             return Err(Error::usage(format!(
@@ -72,10 +74,11 @@ impl KnownTables<'_> {
         Ok(())
     }
 
-    /// Whether a table without a transform has a column that this hashes or replaces, or all the columns that it lists.
+    /// Whether some table has no transform, but seems to be the one that the projection is meant for. Such a table has
+    /// a column that the projection hashes or replaces, or has all the columns that the projection lists.
     fn has_unruled_table_for(&self, projection: &Projection) -> bool {
-        let mut unruled = self.state.schemas.iter().filter(|(id, _)| self.rules.transforms_for(id).next().is_none());
-        unruled.any(|(_, schema)| {
+        let mut without_transform = self.state.schemas.iter().filter(|(id, _)| self.rules.transforms_for(id).next().is_none());
+        without_transform.any(|(_, schema)| {
             let has = |name: &String| schema.column(name).is_some();
             projection.hashed.iter().chain(&projection.replaced).any(has)
                 || (projection.is_list && projection.read.iter().all(has))
@@ -99,7 +102,7 @@ impl KnownTables<'_> {
             .any(|id| glob.matches_table(id) || (!self.rules.has_catalog && glob.paths_in(id).next().is_some()));
         let in_table = self.columns().filter(|(id, _)| glob.matches_table(id) || !has_table);
         let near = closest(glob.column_text(), in_table.map(|(_, name)| name));
-        // MongoDB is never asked for an excluded field, so that is not seen even if the glob is right.
+        // MongoDB is never asked for an excluded field, so the field is not seen even if the glob is correct.
         let is_unread = self.rules.can_copy_again && treatment == Treatment::Exclude;
         let is_suspect = self.has_all_columns
             || (near.is_some() && !is_unread)
@@ -116,7 +119,8 @@ impl KnownTables<'_> {
             .help(format!("{help} {ALLOW}")))
     }
 
-    /// Whether any part of the glob matches a column, as that of a misspelt table or of a nested field does.
+    /// Whether any part of the glob matches a column. This happens if the glob misspells the table, or names a nested
+    /// field.
     fn names_a_column(&self, glob: &ColumnGlob) -> bool {
         self.columns().any(|(_, name)| glob.table.iter().chain([&glob.column]).any(|part| part.is_match(name)))
     }

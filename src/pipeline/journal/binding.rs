@@ -1,4 +1,5 @@
-//! The file that ties a pipeline to one source and to one warehouse, so that neither is mistaken for another.
+//! The *binding* is the file that ties a pipeline to one source server and one warehouse. It lets a run detect a
+//! different server, or a copy of the warehouse.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -11,7 +12,8 @@ use crate::error::Result;
 use crate::storage::{Folder, digest};
 
 const BINDING: &str = "binding";
-/// A file that is never written again, so that its stamp tells the folder from a copy of it.
+/// A file that is written only once, so that its [stamp](Folder::stamp) distinguishes the folder from a copy of the
+/// folder.
 const MARKER: &str = "marker";
 const IDENTITY_BYTES: usize = 6;
 
@@ -19,23 +21,24 @@ const IDENTITY_BYTES: usize = 6;
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Binding {
     version: u64,
-    /// The pipeline's identity on the source, if that is not the one in its records.
+    /// The pipeline's identity on the source, if it differs from the identity in the pipeline's records.
     identity: Option<String>,
     /// The warehouse in which the pipeline last ran.
+    #[serde(rename = "home")]
     pub home: Option<Home>,
     pub source: Option<BoundSource>,
     /// Set in a copy of a warehouse: the original's [`BoundSource::names`], which the copy must not use.
     pub originals_names: BTreeSet<String>,
 }
 
-/// The source as the newest run was given it.
+/// The source that the newest run was configured with.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct BoundSource {
     pub address: String,
     pub server_id: String,
     /// The keys that select tables or topics, with their values.
     pub selection: BTreeMap<String, String>,
-    /// The things on the source that the user has named in the settings, such as "the consumer group x".
+    /// The resources on the source that the user has named in the settings, such as "the consumer group x".
     pub names: BTreeSet<String>,
 }
 
@@ -50,8 +53,8 @@ impl Binding {
         self.identity.as_ref().unwrap_or(&record.identity)
     }
 
-    /// Gives up whatever the source keeps under the present identity. Processes that do this at once for the same
-    /// `reason` come to the same new identity.
+    /// Gives the pipeline a new identity, which abandons the source's resources under the current one. Processes that
+    /// do this concurrently with the same `reason` compute the same new identity.
     pub fn change_identity(&mut self, record: &Record, reason: &str) {
         self.identity = Some(digest(&format!("{} {reason}", self.identity(record)), IDENTITY_BYTES));
     }
@@ -79,12 +82,12 @@ impl Journal {
         Ok(Some(self.binding().await?.identity(&record).to_owned()))
     }
 
-    /// Tells this folder from a copy of it. See [`MARKER`].
+    /// Returns a stamp that distinguishes this folder from a copy of it. See [`MARKER`].
     pub async fn stamp(&self) -> Result<Option<String>> {
         self.folder.stamp(MARKER).await
     }
 
-    /// Stores the binding, with `warehouse` as its home.
+    /// Stores the binding, with `warehouse` as the pipeline's location.
     pub async fn bind(&self, binding: &mut Binding, warehouse: &Folder) -> Result<()> {
         if !self.folder.has(MARKER).await? {
             self.folder.create(MARKER, "").await?;
@@ -101,7 +104,7 @@ impl Journal {
         self.folder.write(BINDING, serde_json::json!(binding).to_string()).await
     }
 
-    /// Whether `other` is this very folder under another name: a file that is written here appears there.
+    /// Whether `other` is the same folder under another name. The test writes a file here, and looks for it there.
     pub async fn is_same_folder(&self, other: &Self, env: &Environment) -> Result<bool> {
         let name = format!("probe-{}", env.uuid());
         self.folder.write(&name, "").await?;

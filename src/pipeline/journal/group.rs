@@ -4,15 +4,16 @@ use super::{POLL_INTERVAL, Record, Writer};
 use crate::error::{Error, Kind, Result};
 
 impl Writer {
-    /// Moves to the newest record, whatever has happened. The caller must have discarded all uncommitted work.
+    /// Moves to the newest record, even if it conflicts with this member's work. The caller must have discarded all
+    /// uncommitted work.
     pub async fn rejoin(&mut self) -> Result<()> {
         let record = self.own_record_after_lease().await?;
         self.newest = Record { lease: None, ..record };
         Ok(())
     }
 
-    /// Moves to the newest record, and waits while another living process holds the group lock. Returns whether that
-    /// record is later than the one before.
+    /// Moves to the newest record, and waits while another live process holds the group lock. Returns whether the
+    /// writer has moved to a later record.
     pub async fn follow_group(&mut self, process: &str) -> Result<bool> {
         let before = self.newest.id;
         loop {
@@ -36,8 +37,9 @@ impl Writer {
         let before = self.newest.id;
         match self.append(record).await {
             Err(error) if error.kind() == Kind::Fenced && self.newest.id == before => Ok(false),
-            // The record was created, and there is a later one. Either that builds on it, or its number had long been
-            // used and deleted. Starting again from the newest record is right in both cases.
+            // The record was created, but a later one exists. Either the later record builds on this one, or this
+            // record's number was used and deleted long ago. In both cases it is correct to start again from the newest
+            // record.
             Err(error) if error.kind() == Kind::Fenced => {
                 Err(Error::new(Kind::GroupConflict, "the group has gone on meanwhile"))
             }

@@ -10,7 +10,8 @@ use crate::error::Result;
 use crate::pipeline::Activity;
 use crate::storage::{Folder, concurrently};
 
-/// A heartbeat counts for several renewals, so that a slow write or a clock that is a little off is not taken for death.
+/// How long a heartbeat is valid. This spans several renewals, so that a slow write or a slightly wrong clock does not
+/// make a process look dead.
 const LIFETIME: Duration = Duration::from_secs(15);
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
 
@@ -22,7 +23,8 @@ pub struct Heartbeat {
     writer: String,
     pub time: Millis,
     pub activity: Activity,
-    /// Why the process is retrying, or has failed.
+    /// The error that made the process retry or fail.
+    #[serde(rename = "trouble")]
     pub trouble: Option<String>,
     pub lag_ms: Option<u64>,
     pub changes_per_second: u64,
@@ -44,7 +46,8 @@ impl Heartbeat {
         }
     }
 
-    /// False for a process that has been fenced, whether it knows that or not.
+    /// Whether this process is the writer of the `newest` record. It is false for a fenced process, even one that has
+    /// not noticed yet.
     pub fn is_of_writer(&self, newest: &Record) -> bool {
         self.writer == newest.writer
     }
@@ -59,7 +62,8 @@ impl Heartbeat {
 pub struct Heartbeats(pub(super) Folder);
 
 impl Heartbeats {
-    /// Oldest first. A heartbeat that cannot be understood, such as one from a later release, is left out.
+    /// Returns the heartbeats, oldest first. A heartbeat that cannot be parsed, such as one from a later release, is
+    /// left out.
     pub async fn list(&self) -> Result<Vec<Heartbeat>> {
         let names = self.0.file_names().await?;
         let files = concurrently(names.iter().map(|name| self.0.read(name)).collect()).await?;

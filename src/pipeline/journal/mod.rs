@@ -1,7 +1,7 @@
 //! A pipeline's own files under `_inlet/<pipeline>/`: checkpoint records, snapshot sets, heartbeats and the binding.
 //!
-//! Creating record N is the commit point of checkpoint N, and succeeds for one process only. Snapshot set N follows once
-//! every table has committed. Old files are deleted oldest first, and the newest one is never deleted.
+//! Creating record N is the commit point of checkpoint N, and succeeds for one process only. Snapshot set N follows
+//! once every table has committed. Old files are deleted oldest first, and the newest one is never deleted.
 
 mod binding;
 mod group;
@@ -41,17 +41,17 @@ pub struct Record {
     pub version: u64,
     pub id: CheckpointId,
     pub time: Millis,
-    /// Chosen at the pipeline's first start. Commit users derive from it, and so do the names of slots, consumer groups
-    /// and subscriptions unless the [`Binding`] has another.
+    /// A random id that is chosen at the pipeline's first start. Paimon commit users derive from it. So do the names of
+    /// slots, consumer groups and subscriptions, unless the [`Binding`] has another identity.
     pub identity: String,
-    /// Chosen at each start of a process. The members of a group share one.
+    /// A random id that is chosen at each start of a process. The members of a group share one id.
     pub writer: String,
     pub source_type: String,
     #[serde(default = "lake")]
     pub sink_type: String,
     /// `None` until the pipeline's first checkpoint, as is `sink`.
     pub source: Option<SourceState>,
-    /// The masks, and the state of each of the sink's tables that is not simply one source table as it is.
+    /// The masks, and the state of each sink table that is not an exact mirror of one source table.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub routing: Option<SavedState>,
     pub sink: Option<SavedState>,
@@ -59,7 +59,8 @@ pub struct Record {
     /// Set on the records that a command writes under a [maintenance lease](super::with_maintenance_lease).
     #[serde(rename = "loan", default, skip_serializing_if = "Option::is_none")]
     pub lease: Option<MaintenanceLease>,
-    /// Whether the writer would lose what it has read since this record if it had to start again from it.
+    /// Whether the source cannot be replayed, as a pipe cannot. If the writer had to start again from this record, it
+    /// would lose what it has read since.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub reads_once: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -96,7 +97,7 @@ pub enum MaintenanceLease {
     Returned,
 }
 
-/// The oldest records name no sink, because a Paimon lake was the only one.
+/// The default `sink_type`. Records of early releases name no sink, because a Paimon lake was the only kind.
 fn lake() -> String {
     "paimon".into()
 }
@@ -132,7 +133,7 @@ impl Journal {
         self.newest(RECORD).await
     }
 
-    /// The newest record, once no command holds a maintenance lease.
+    /// Waits until no command holds a maintenance lease, and returns the newest record.
     async fn record_after_lease(&self, env: &Environment) -> Result<Option<Record>> {
         let is_leased = |record: &Record| {
             record.lease == Some(MaintenanceLease::Open) && env.now().since(record.time) < LEASE_DURATION
@@ -173,7 +174,7 @@ impl Journal {
         }
     }
 
-    /// Fails unless the store refuses to create a file twice, on which every commit rests.
+    /// Fails unless the store refuses to create a file that already exists. Every commit depends on that guarantee.
     pub async fn probe(&self, env: &Environment) -> Result<()> {
         self.folder.probe(&format!("probe-{}", env.uuid())).await
     }

@@ -12,8 +12,8 @@ use crate::pipeline::reported_state::for_snapshot_set;
 /// still finds the newest file of that listing.
 const KEPT: i64 = 3;
 
-/// The right to append records. When this process last looked, it had written the newest record, or was a member of the
-/// group that had.
+/// Appends records to a pipeline's journal. When this process last checked, it had written the newest record, or it was
+/// a member of the group that had.
 pub struct Writer {
     pub journal: Journal,
     pub(super) env: Environment,
@@ -48,7 +48,7 @@ impl Writer {
                 reads_once,
                 group: None,
             });
-            // A pipeline that never came to a checkpoint does not hold on to its name.
+            // A pipeline that has never taken a checkpoint does not reserve its name.
             if record.source.is_some() {
                 record.require_kinds(&journal.name, [source_type, sink_type])?;
             }
@@ -65,7 +65,7 @@ impl Writer {
         }
     }
 
-    /// Takes a maintenance lease, which fences the pipeline's process for the time being.
+    /// Takes a maintenance lease, which fences the pipeline's process until the lease ends.
     pub async fn take_lease(journal: Journal, env: &Environment) -> Result<Self> {
         loop {
             let mut record = journal.record_after_lease(env).await?.ok_or_else(|| journal.folder.missing(RECORD))?;
@@ -98,13 +98,15 @@ impl Writer {
         }
     }
 
-    /// The newest record, once no command holds a maintenance lease. Fails if another process has taken over.
+    /// Waits until no command holds a maintenance lease, and returns the newest record. Fails if another process has
+    /// taken over.
     pub(super) async fn own_record_after_lease(&self) -> Result<Record> {
         let record = self.journal.record_after_lease(&self.env).await?;
         record.filter(|record| record.writer == self.newest.writer).ok_or_else(|| self.fenced())
     }
 
-    /// Repeats `record` under the next number. `None` if another process has taken that number.
+    /// Appends a copy of `record` under the next number, and returns its writer. Returns `None` if another process has
+    /// taken that number.
     async fn following(journal: &Journal, record: Record, env: &Environment) -> Result<Option<Self>> {
         let mut writer = Self { journal: journal.clone(), env: env.clone(), newest: record.clone() };
         match writer.append(record).await {
@@ -145,7 +147,8 @@ impl Writer {
         Ok(())
     }
 
-    /// The newest record, if it is later than the one known. Fails unless this process's uncommitted work can follow it.
+    /// Returns the newest record, if it is later than `self.newest`. Fails if that record conflicts with this process's
+    /// uncommitted work.
     pub(super) async fn later_record(&self) -> Result<Option<Record>> {
         if self.journal.folder.numbered(RECORD).await?.pop() == Some(self.newest.id.0) {
             return Ok(None);
@@ -163,7 +166,7 @@ impl Writer {
         Ok(Some(newest))
     }
 
-    /// Publishes the snapshot set of the newest record, and deletes the files that this makes old.
+    /// Publishes the snapshot set of the newest record, and deletes all but the last few records and sets.
     pub async fn publish(&self, tables: Vec<TableSnapshot<SinkPhase>>) -> Result<SnapshotSet> {
         let (folder, id) = (&self.journal.folder, self.newest.id);
         let position = self.newest.source.as_ref().map(|source| source.position.clone());
@@ -198,19 +201,19 @@ mod tests {
     use crate::storage::Folder;
 
     #[tokio::test]
-    async fn a_writer_that_slept_through_its_successors_clean_up_is_still_fenced() {
+    async fn a_writer_that_was_paused_during_its_successors_clean_up_is_still_fenced() {
         let (journal, env) = (Journal::new(&Folder::in_memory(), "shop"), Environment::system());
-        let mut sleeper = Writer::take_over(journal.clone(), ["mysql", "paimon"], false, None, &env).await.unwrap();
+        let mut paused = Writer::take_over(journal.clone(), ["mysql", "paimon"], false, None, &env).await.unwrap();
         let mut successor = Writer::take_over(journal.clone(), ["mysql", "paimon"], false, None, &env).await.unwrap();
-        assert_eq!(successor.newest.identity, sleeper.newest.identity);
+        assert_eq!(successor.newest.identity, paused.newest.identity);
         for _ in 0..10 {
             successor.append(successor.newest.clone()).await.unwrap();
             successor.publish(Vec::new()).await.unwrap();
         }
         assert_eq!(journal.folder.numbered(RECORD).await.unwrap(), [10, 11, 12]);
 
-        assert_eq!(sleeper.look_for_successor().await.unwrap_err().kind(), Kind::Fenced);
-        assert_eq!(sleeper.append(sleeper.newest.clone()).await.unwrap_err().kind(), Kind::Fenced);
+        assert_eq!(paused.look_for_successor().await.unwrap_err().kind(), Kind::Fenced);
+        assert_eq!(paused.append(paused.newest.clone()).await.unwrap_err().kind(), Kind::Fenced);
         successor.look_for_successor().await.unwrap();
     }
 
