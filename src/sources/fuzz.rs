@@ -1,4 +1,4 @@
-//! The sources' fuzz targets, and that of the checkpoint records from which they resume.
+//! The fuzz targets of the sources, and the fuzz target for the checkpoint records from which a source resumes.
 
 pub use super::formats::fuzz::MESSAGES;
 pub use super::mysql::fuzz::{BINLOG_ROWS, DDL};

@@ -1,4 +1,4 @@
-//! Where changes come from. Each source decodes its own events into the one changelog.
+//! The sources of changes. Each source decodes its own events into the common types of [`crate::changelog`].
 
 mod columns;
 mod database;

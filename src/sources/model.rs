@@ -1,4 +1,4 @@
-//! The simulation's source: the loop and the copy that all databases share, on a model's log.
+//! The simulation's source. It runs the shared loop and copy code of the database sources against a model database.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -22,7 +22,7 @@ pub struct ModelSource(pub Process);
 
 #[async_trait]
 impl Source for ModelSource {
-    /// Commands tell by this whether a source can copy again.
+    /// Commands use the descriptor to find out whether a source can copy a table again.
     fn descriptor(&self) -> &'static SourceDescriptor {
         &super::mysql::DESCRIPTOR
     }
@@ -66,7 +66,7 @@ impl Source for ModelSource {
 struct ModelSchema {
     schema: TableSchema,
     revision: usize,
-    /// Where its copy starts.
+    /// The log position at which the table's copy starts.
     since: usize,
 }
 
@@ -230,7 +230,7 @@ impl Log for ModelLog {
 async fn copy(process: Process, source_schema: Arc<ModelSchema>, mut job: CopyJob<ModelLog>) -> Result<()> {
     let (id, key) = (job.table.clone(), |row: &Row| if let Datum::Integer(key) = row[0] { key } else { i64::MAX });
     let query = async || {
-        // Slow enough for transactions and checkpoints to fall into a copy.
+        // The query is slow enough for transactions and checkpoints to happen during a copy.
         tokio::time::sleep(std::time::Duration::from_millis(400)).await;
         let position = process.call(4, |process| process.database().end()).await?;
         let table = process.database().at(position).state.get(&id).cloned();
@@ -238,7 +238,7 @@ async fn copy(process: Process, source_schema: Arc<ModelSchema>, mut job: CopyJo
         table.map(|table| (position, table.rows)).ok_or_else(|| Error::data("the table has changed"))
     };
     if let Err(error) = process.database().keep_connection(Breakage::DuringCopy) {
-        // Late enough for a checkpoint to come first.
+        // The failure comes late enough for a checkpoint to happen first.
         tokio::time::sleep(std::time::Duration::from_secs(2)).await;
         return Err(error);
     }

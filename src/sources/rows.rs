@@ -18,7 +18,7 @@ pub struct Rows {
 /// Rows in the types that the decoders produce. A [`super::mapping::Plan`] turns them into the lake's.
 #[derive(Clone)]
 pub struct DecodedRows {
-    /// The rows, with a stand-in for each value that does not fit.
+    /// The rows, with a substitute for each value that does not fit its column's type.
     pub batch: ChangeBatch,
     pub misfits: Vec<MisfitAt>,
 }
@@ -40,14 +40,15 @@ impl Rows {
     pub fn put(&mut self, column: usize, value: Decoded) -> Result<()> {
         match value {
             Ok(Datum::Null) if self.schema.key.contains(&column) => Err(self.fault(column, "has no value in the key")),
-            // By reference, since a move would load in wide words what was just stored in narrow ones, which stalls.
+            // The value is passed by reference for speed. A move would read it with wide loads right after it was
+            // written with narrow stores, which stalls the CPU.
             Ok(ref value) => self.builder.push(column, value),
             Err(bad) => self.put_bad(column, bad),
         }
     }
 
-    /// Notes a value that the log left out because it did not change. `key_changed` says that the last row was the
-    /// delete of the old key.
+    /// Records a value that the log left out because it did not change. `key_changed` means that the update changed the
+    /// key, so the previous row is the delete of the old key.
     pub fn put_absent(&mut self, column: usize, key_changed: bool) -> Result<()> {
         if self.schema.key.is_empty() || self.schema.key.contains(&column) {
             return Err(Error::diverged(
@@ -58,12 +59,12 @@ impl Rows {
         self.builder.push_absent(column, key_changed)
     }
 
-    /// Takes the rows so far, if there are any.
+    /// Takes the rows collected so far, if there are any.
     pub fn finish(&mut self) -> Result<Option<DecodedRows>> {
         Ok(self.builder.finish()?.map(|batch| DecodedRows { batch, misfits: std::mem::take(&mut self.misfits) }))
     }
 
-    /// Drops the rows so far.
+    /// Discards the rows collected so far.
     pub fn clear(&mut self) {
         *self = Self { old_images: self.old_images, ..Self::new(&self.table, &self.schema) };
     }

@@ -20,7 +20,7 @@ pub const TLS_KEYS: Keys = Keys(include_str!("tls_keys.txt"));
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum TlsMode {
     Disable,
-    /// Encrypts if the server can, and trusts any certificate.
+    /// Encrypts if the server supports TLS, and trusts any certificate.
     Prefer,
     Require,
     VerifyCa,
@@ -38,7 +38,7 @@ pub enum Authorities {
 pub struct Tls {
     pub mode: TlsMode,
     pub ca: Option<Authorities>,
-    /// The files of a client certificate and of its key.
+    /// The paths of the client certificate and of its private key.
     pub identity: Option<(PathBuf, PathBuf)>,
 }
 
@@ -59,7 +59,8 @@ impl Tls {
             Some(certificate) => Some((certificate.into(), block.required_text("ssl.key")?.into())),
             None => block.refuse("ssl.key", "it needs `ssl.cert`").map(|()| None)?,
         };
-        // The system's authorities sign for anyone's host, so their signature proves nothing without the name.
+        // The system's authorities sign certificates for anyone's host, so their signature proves nothing unless the
+        // host name is checked too.
         let mode = match (&ca, mode) {
             (Some(Authorities::System), None | Some(TlsMode::VerifyFull)) => TlsMode::VerifyFull,
             (Some(Authorities::System), Some(_)) => {
@@ -71,7 +72,7 @@ impl Tls {
                 )));
             }
             (_, mode) => match mode.unwrap_or(default) {
-                // Whoever names an authority expects it to be checked.
+                // A user who names an authority expects the certificate to be checked against it.
                 TlsMode::Prefer | TlsMode::Require if ca.is_some() => TlsMode::VerifyCa,
                 TlsMode::VerifyCa if ca.is_none() => TlsMode::VerifyFull,
                 mode => mode,
@@ -80,7 +81,7 @@ impl Tls {
         Ok(Self { mode, ca, identity })
     }
 
-    /// The certificates of the authorities, without any that cannot serve as one.
+    /// Loads the authorities' certificates, and skips any that cannot be used as a trust anchor.
     pub fn authorities(&self) -> Result<Vec<CertificateDer<'static>>> {
         let mut found = match &self.ca {
             Some(Authorities::File(path)) => certificates(path)?,
@@ -105,7 +106,8 @@ impl Tls {
     }
 }
 
-/// Whether what is sent to this host is sure to stay on this machine. Other names may lead anywhere.
+/// Whether traffic to this host is certain to stay on this machine. Any name other than `localhost` may resolve to a
+/// remote address.
 pub fn is_loopback(host: &str) -> bool {
     let address = host.trim_matches(['[', ']']).parse::<IpAddr>();
     host.eq_ignore_ascii_case("localhost") || address.is_ok_and(|address| address.to_canonical().is_loopback())

@@ -21,7 +21,8 @@ const PARAMETERS: &[(&[&str], &str)] = &[
     (&["server-id"], "server-id"),
 ];
 
-/// How the keys start that are inlet's own, in a URL whose other parameters are the client library's.
+/// The prefixes of inlet's own keys. They pick out inlet's parameters in a URL whose other parameters go to the client
+/// library.
 const OWN_KEYS: &[&str] = &[
     "topic-pattern",
     "scan.",
@@ -35,7 +36,7 @@ const OWN_KEYS: &[&str] = &[
     "bad-messages",
 ];
 
-/// What follows `://`. Nothing in it is decoded yet.
+/// The part of a URL after `://`. It is still percent-encoded.
 pub struct UrlParts<'a> {
     pub user: &'a str,
     pub password: &'a str,
@@ -43,7 +44,8 @@ pub struct UrlParts<'a> {
 }
 
 impl<'a> UrlParts<'a> {
-    /// Passwords hold `/`, `#` and `@` more often than people escape them, so the last `@` ends the credentials.
+    /// Users often leave `/`, `#` and `@` unescaped in passwords, so the credentials end at the last `@` outside the
+    /// query parameters.
     pub fn split(rest: &'a str) -> Self {
         let in_parameters = |at: &usize| {
             rest[..*at].split_once('?').is_some_and(|(path, query)| path.contains('/') && query.contains('='))
@@ -54,7 +56,8 @@ impl<'a> UrlParts<'a> {
         Self { user, password, address }
     }
 
-    /// Sets the keys of a database that has one host. `fallbacks` hold unless a parameter sets the same key.
+    /// Sets the keys of a database that has one host. Each of the `fallbacks` applies unless a URL parameter sets the
+    /// same key.
     pub fn set_server_keys(&self, block: &mut Block, fallbacks: Vec<(&str, String)>) -> Result<()> {
         let url = Url::parse(&format!("database://{}", self.address));
         let url = url.map_err(|error| Error::usage(format!("the source URL is not valid: {error}")))?;
@@ -92,7 +95,8 @@ impl<'a> UrlParts<'a> {
     }
 }
 
-/// What follows the credentials where there may be several hosts, which `Url` does not take. It is not decoded.
+/// The part after the credentials in a URL that may list several hosts, which `Url` cannot parse. It is still
+/// percent-encoded.
 pub struct ClusterAddress<'a> {
     pub hosts: &'a str,
     pub path: &'a str,
@@ -114,7 +118,7 @@ pub fn is_own_key(name: &str) -> bool {
     OWN_KEYS.iter().any(|start| name.starts_with(start))
 }
 
-/// Fails unless the URL has set `key`. The error calls that `part` of the URL.
+/// Fails unless the URL has set `key`. `part` is the error message's name for the missing part of the URL.
 pub fn require_part(block: &Block, key: &str, part: &str) -> Result<()> {
     if block.settings.iter().any(|setting| setting.key == key) { Ok(()) } else { Err(missing_part(part)) }
 }
@@ -123,7 +127,7 @@ fn missing_part(part: &str) -> Error {
     Error::usage(format!("the source URL names no {part}"))
 }
 
-/// Sets the keys whose values are not empty.
+/// Sets each key to its percent-decoded value, and skips empty values.
 pub fn set_decoded(block: &mut Block, settings: &[(&str, &str)]) {
     settings.iter().filter(|(_, value)| !value.is_empty()).for_each(|(key, value)| block.set(*key, decode(value)));
 }

@@ -11,27 +11,27 @@ pub type Decoded<'a> = Result<Datum<'a>, BadValue>;
 
 #[derive(Debug, PartialEq)]
 pub enum BadValue {
-    /// A real value that its column's type does not hold.
+    /// A valid source value that the column's type cannot represent.
     Misfit(Box<Misfit>),
-    /// Bytes that are no value of the column's type.
+    /// Bytes that are not a valid value of the column's type.
     Malformed,
 }
 
-/// What is to become of a value that its column's type does not hold.
+/// How to handle a value that its column's type cannot represent.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Misfit {
-    /// The value has a fixed meaning, as `infinity` and MySQL's zero date have.
+    /// The value has a fixed replacement, as `infinity` and MySQL's zero date do.
     Means(Datum<'static>),
-    /// A wider type of the same kind holds it, as this value.
+    /// A wider type of the same kind can represent the value. The field is the value in that wider type.
     Wider(Datum<'static>),
-    /// The column gets the nearest value that it holds, or NULL, and `_unfit` gets the source's text.
+    /// The column gets the nearest value that it can represent, or NULL, and `_unfit` gets the source's text.
     Nearest { value: Datum<'static>, text: String },
-    /// Only text holds the value.
+    /// The value can be represented only as text.
     Text,
 }
 
 impl Misfit {
-    /// What takes the value's place in a column of the present type.
+    /// The substitute that is stored for the value while the column keeps its present type.
     pub fn stand_in(&self) -> &Datum<'static> {
         match self {
             Self::Means(value) | Self::Nearest { value, .. } => value,
@@ -51,7 +51,8 @@ pub fn nearest(text: impl Into<String>, value: Datum<'static>) -> BadValue {
     Misfit::Nearest { value, text: text.into() }.into()
 }
 
-/// `infinity` and `-infinity` mean the ends of the years 1 to 9999, which every reader has.
+/// The replacement for `-infinity` or `infinity`: the start of the year 1 or the end of the year 9999. Every reader
+/// supports that range.
 pub fn calendar_end(is_negative: bool, data_type: &DataType) -> Datum<'static> {
     Datum::Integer(match (is_negative, *data_type == DataType::Date) {
         (true, true) => FIRST_DAY,
@@ -76,7 +77,8 @@ pub fn is_calendar_end(value: &Datum, data_type: &DataType) -> bool {
     matches!(value, Datum::Integer(value) if ends.contains(value))
 }
 
-/// An array of decoded elements. If some do not fit, neither does the array, and `text` spells all of it.
+/// Builds an array from decoded elements. If an element does not fit its type, the whole array counts as a misfit.
+/// `text` returns the source's text of the whole array.
 pub fn array_of<'a>(elements: impl Iterator<Item = Decoded<'a>>, text: impl FnOnce() -> String) -> Decoded<'static> {
     let (mut values, mut has_meanings, mut is_inexact) = (Vec::new(), false, false);
     for element in elements {
@@ -105,8 +107,8 @@ pub fn utf8(bytes: &[u8]) -> Result<&str, BadValue> {
     str::from_utf8(bytes).map_err(|_| BadValue::Malformed)
 }
 
-/// Days since 1970 in the proleptic Gregorian calendar, or `None` if there is no such day. Postgres's dates go far
-/// beyond the years that `chrono` takes.
+/// Days since 1970 in the proleptic Gregorian calendar, or `None` if there is no such day. `chrono` is not used,
+/// because Postgres's dates go far beyond the years that it supports.
 #[inline]
 pub fn days_since_epoch(year: i64, month: i64, day: i64) -> Option<i64> {
     const DAYS_BEFORE: [i64; 13] = [0, 31, 59, 90, 120, 151, 181, 212, 243, 273, 304, 334, 365];

@@ -1,4 +1,4 @@
-//! What `inlet check` says of the types of any database's tables.
+//! The findings of `inlet check` about column types, for any database source.
 
 use crate::changelog::TableId;
 use crate::connector::Findings;

@@ -1,4 +1,4 @@
-//! Runs the copies of a few tables at a time, each on its own connection and thread, and takes in what they send.
+//! Runs the copies of a few tables at a time, each on its own connection and thread, and handles their messages.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, PoisonError};
@@ -18,14 +18,15 @@ use crate::settings::{Block, Keys};
 use crate::sources::rows::Rows;
 use crate::units::parse_count;
 
-/// How often a chunk is tried before its error ends the source.
+/// How many times a chunk is tried before its error ends the source.
 const ATTEMPTS: u32 = 4;
-/// A chunk is halved after each interruption, at most this often, so that it can end between two interruptions.
+/// The chunk size is halved after each interruption, at most this many times, so that a chunk can finish between two
+/// interruptions.
 const MOST_HALVINGS: u32 = 8;
 
 pub const COPY_KEYS: Keys = Keys(include_str!("copy_keys.txt"));
 
-/// How hard the copies may work the server.
+/// Limits on the load that copies put on the server.
 #[derive(Clone, Copy)]
 pub struct CopyLimits {
     chunk_rows: u32,
@@ -37,7 +38,8 @@ impl CopyLimits {
     pub fn parse(block: &mut Block, defaults: Defaults) -> Result<Self> {
         let chunk_rows = COPY_KEYS.read(block, "scan.incremental.snapshot.chunk.size", |text| parse_count(text, 1))?;
         Ok(Self {
-            // Under a limit on the rate, a chunk holds one second's rows at most, so the waiting is done between queries.
+            // With a rate limit, a chunk holds at most one second's worth of rows, so that the job waits between
+            // queries and not during them.
             chunk_rows: chunk_rows.min(defaults.copy_rate.unwrap_or(u32::MAX)),
             connections: defaults.copy_connections,
             rate: defaults.copy_rate,
@@ -49,10 +51,10 @@ impl CopyLimits {
     }
 }
 
-/// Holds all copies together to a number of rows a second.
+/// Limits the rows per second of all copies together.
 pub(super) struct Throttle {
     rate: u32,
-    /// The time at which the rate allows all the rows so far.
+    /// The earliest time at which the rate limit allows all rows counted so far to have been sent.
     free: Mutex<Instant>,
 }
 
@@ -61,14 +63,14 @@ impl Throttle {
     pub fn spend(&self, rows: usize) -> Instant {
         let mut free = self.free.lock().unwrap_or_else(PoisonError::into_inner);
         let cost = Duration::from_secs(rows as u64) / self.rate;
-        // The time that reading these rows took counts, but a pause before that earns no burst.
+        // The time spent reading these rows counts towards the wait. Idle time before that does not allow a burst.
         *free = (*free + cost).max(Instant::now());
         *free
     }
 }
 
 pub(super) struct Copier<L: Log> {
-    /// The jobs that run, each with its generation.
+    /// The running jobs, each with the generation of its copy.
     running: BTreeMap<TableId, (u64, Job<()>)>,
     limits: CopyLimits,
     throttle: Option<Arc<Throttle>>,
@@ -138,7 +140,7 @@ pub(super) async fn handle_message<L: Log>(message: JobMessage<L>, log: &mut L, 
         }
         JobEvent::Snapshot { paused, taken } => {
             log.wait_until_all_is_visible().await?;
-            // A job that fails meanwhile says so in its next message.
+            // If the job fails in the meantime, it reports the failure in its next message.
             if paused.send(()).is_ok() {
                 copy.snapshot = taken.await.ok();
             }
@@ -154,8 +156,8 @@ pub(super) async fn handle_message<L: Log>(message: JobMessage<L>, log: &mut L, 
     Ok(())
 }
 
-/// Tries a failed job again, since DDL can fail a query and still leave the table as it was: a rebuild does, and so does
-/// a rename there and back.
+/// Retries a failed job. DDL can fail a query and still leave the table as it was, for example if the table is rebuilt,
+/// or is renamed and then renamed back.
 async fn retry<L: Log>(job: &JobId, error: Error, log: &mut L, tables: &mut Tables<L>) -> Result<()> {
     let id = &job.table;
     if error.kind() == Kind::Data {

@@ -1,4 +1,5 @@
-//! How far the copy of each table has got: which chunks are read, and where in the log the table may be published.
+//! The progress of each table's copy: which chunks have been read, and at which log position the table may be
+//! published.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -13,36 +14,38 @@ use crate::error::Result;
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub(super) enum Chunks {
-    /// The rows up to this key are copied. `None` if no row is.
+    /// The rows up to this key have been copied. `None` if no row has been copied yet.
     After(Option<Bound>),
     Done,
-    /// What has been read is of no use, so the table needs a new copy. Its changes are passed over until that starts.
+    /// The chunks read so far are unusable, so the table needs a new copy. Its changes are skipped until the new copy
+    /// starts.
     #[serde(rename = "void")]
     NeedsCopy,
 }
 
 /// The unfinished copy of one table.
 pub(super) struct TableCopy<L: Log> {
-    /// Tells the messages of this copy's job from those of a job that it has replaced.
+    /// Distinguishes the messages of the current job from those of a job that it has replaced.
     pub generation: u64,
     pub chunks: Chunks,
-    /// The place in the log from which on the table may be published. It is known once all chunks are read.
+    /// The log position from which the table may be published. It is known once all chunks have been read.
     pub handover: Option<L::Mark>,
-    /// How often the job has failed since the last whole chunk.
+    /// How many times the job has failed since it last completed a chunk.
     pub failures: u32,
-    /// How many copies of the table have been given up since it was last whole.
+    /// How many copies of the table have been abandoned since the table was last complete.
     pub restarts: u32,
-    /// How often the job has given way to a statement that needed the table's lock.
+    /// How many times the job was interrupted because another statement needed the table's lock.
     pub interruptions: u32,
-    /// Set, to the reason for the copy, while the copy waits for the end of a back-off pause. The copy starts over after
-    /// the pause. Until then it reads nothing, and takes nothing from the log.
+    /// The reason for the copy, while the copy waits for a back-off pause to end. The copy starts over after the pause.
+    /// Until then it reads no chunks, and the table's changes in the log are skipped.
     pub deferred: Option<String>,
     /// Whether the whole table is read in one snapshot of the source, and not in chunks.
     pub in_one_snapshot: bool,
     pub snapshot: Option<L::Snapshot>,
-    /// Whether a cascade has reached the table. The sink has yet to apply it to the chunks, and no checkpoint holds it.
+    /// Whether a foreign-key cascade has reached the table. The sink has yet to apply the cascade to the chunks, and
+    /// checkpoints do not store it.
     pub cascaded: bool,
-    /// Whether the log has brought the table a row with absent values.
+    /// Whether the log has delivered a row with absent values for this table.
     pub has_partial_rows: bool,
     /// Why the table needs a new copy, if the cause is a change of its lake types.
     pub retyped: Option<&'static str>,
@@ -69,7 +72,8 @@ impl<L: Log> TableCopy<L> {
         }
     }
 
-    /// What a checkpoint stores. A copy that a later run could not resume is stored as needing a new start.
+    /// Returns the progress that a checkpoint stores. A copy that a later run could not resume is stored as
+    /// [`Chunks::NeedsCopy`].
     pub fn saved(&self, is_key_hidden: bool) -> Chunks {
         match self.chunks {
             _ if self.in_one_snapshot || self.deferred.is_some() => Chunks::NeedsCopy,
@@ -105,7 +109,8 @@ impl<L: Log> Copies<L> {
         self.by_table.get(id).is_some_and(|copy| copy.chunks != Chunks::Done)
     }
 
-    /// Whether the table's copy will start later than all of the log that is being read.
+    /// Whether the table's copy has yet to start, so that it will contain every change that is now being read from the
+    /// log.
     pub fn awaits_start(&self, id: &TableId) -> bool {
         self.by_table.get(id).is_some_and(|copy| {
             let awaits_snapshot = copy.in_one_snapshot && copy.snapshot.is_none();
@@ -123,8 +128,10 @@ impl<L: Log> Copies<L> {
         self.by_table.get(id)?.snapshot.as_ref()
     }
 
-    /// Whether a changed row with absent values has to be read from the source, because the copy may lack it. A row
-    /// whose key changes can be missed under both of its keys. The handover then waits for the log to pass that reading.
+    /// Whether a changed row with absent values has to be read from the source, because the copy may lack it. The copy
+    /// can miss a row whose key changes under both the old and the new key.
+    ///
+    /// If the row has to be read, the handover is planned again, so that it lies after that read.
     pub fn must_read_again(&mut self, id: &TableId, key_changed: bool) -> bool {
         let Some(copy) = self.by_table.get_mut(id).filter(|copy| key_changed || copy.chunks != Chunks::Done) else {
             return false;
@@ -133,15 +140,18 @@ impl<L: Log> Copies<L> {
         true
     }
 
-    /// Notes that a cascade has reached the table. Its copy then starts over if the process ends before the last chunk.
+    /// Records that a cascade has reached the table. The copy then starts over if the process ends before the last
+    /// chunk.
     pub fn note_cascade(&mut self, id: &TableId) {
         if let Some(copy) = self.by_table.get_mut(id) {
             copy.cascaded = true;
         }
     }
 
-    /// A copy can take partial rows or cascades, but not both: a cascade may delete a row that was read ahead of the
-    /// log, and only a whole row brings that back. Returns false if the table's copy has had a cascade.
+    /// Records a row with absent values. Returns false if the table's copy has already had a cascade.
+    ///
+    /// A copy can handle partial rows or cascades, but not both. A cascade may delete a row that the copy read ahead of
+    /// the log, and only a whole row can restore it.
     pub fn note_partial_row(&mut self, id: &TableId) -> bool {
         self.by_table.get_mut(id).is_none_or(|copy| {
             copy.has_partial_rows = true;
@@ -153,18 +163,18 @@ impl<L: Log> Copies<L> {
         self.by_table.get(id).is_some_and(|copy| copy.has_partial_rows)
     }
 
-    /// The tables whose changes are passed over until a new copy starts.
+    /// The tables whose changes are skipped until a new copy starts.
     pub fn tables_needing_copy(&self) -> Vec<TableId> {
         let needing = self.by_table.iter().filter(|(_, copy)| copy.chunks == Chunks::NeedsCopy);
         needing.map(|(id, _)| id.clone()).collect()
     }
 
-    /// Why one of those tables needs a new copy.
+    /// Why a table from [`Self::tables_needing_copy`] needs a new copy.
     pub fn reason_for_copy(&self, id: &TableId) -> &'static str {
         self.by_table.get(id).and_then(|copy| copy.retyped).unwrap_or("its copy was interrupted, and cannot be resumed")
     }
 
-    /// Takes up a copy that a checkpoint has stored.
+    /// Resumes a copy that a checkpoint has stored.
     pub(super) fn resume(&mut self, id: &TableId, chunks: Chunks) {
         self.by_table.insert(id.clone(), TableCopy::new(0, chunks, false));
     }
@@ -172,7 +182,7 @@ impl<L: Log> Copies<L> {
     /// Gives the table a new copy, in place of any that it has.
     pub(super) fn restart(&mut self, id: &TableId, chunks: Chunks, in_one_snapshot: bool) -> &mut TableCopy<L> {
         let (restarts, failures) = match self.by_table.remove(id) {
-            // A copy that has only waited was no attempt.
+            // A deferred copy never started, so it does not count as a restart.
             Some(copy) if copy.deferred.is_some() => (copy.restarts, copy.failures),
             Some(copy) => (copy.restarts + 1, 0),
             None => (0, 0),
@@ -183,7 +193,7 @@ impl<L: Log> Copies<L> {
         self.by_table.entry(id.clone()).or_insert(copy)
     }
 
-    /// Has the job of the table's copy replaced by another, which carries on from the last whole chunk.
+    /// Causes the job of the table's copy to be replaced. The new job continues after the last completed chunk.
     pub(super) fn renew_job(&mut self, id: &TableId) {
         if let Some(copy) = self.by_table.get_mut(id) {
             self.last_generation += 1;
@@ -192,15 +202,15 @@ impl<L: Log> Copies<L> {
         }
     }
 
-    /// Gives each copy whose chunks are read its handover. Returns the last handover, once every copy that is under way
-    /// has one.
+    /// Sets the handover of each copy whose chunks have all been read. Returns the latest handover, once every running
+    /// copy has one.
     pub(super) async fn plan_handovers(&mut self, log: &mut L) -> Result<Option<L::Mark>> {
         for copy in self.by_table.values_mut().filter(|copy| copy.chunks == Chunks::Done && copy.handover.is_none()) {
             copy.handover = Some(log.end().await?);
         }
-        let under_way =
+        let running =
             self.by_table.values().filter(|copy| copy.chunks != Chunks::NeedsCopy && copy.deferred.is_none());
-        let handovers: Option<Vec<L::Mark>> = under_way.map(|copy| copy.handover.clone()).collect();
+        let handovers: Option<Vec<L::Mark>> = running.map(|copy| copy.handover.clone()).collect();
         Ok(handovers.and_then(|marks| marks.into_iter().max()))
     }
 

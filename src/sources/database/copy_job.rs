@@ -1,5 +1,5 @@
-//! The job that reads one table's chunks, as a source's copy code sees it, and the messages that it sends to the source's
-//! loop.
+//! The job that reads one table's chunks, and the messages that it sends to the source's loop. A source's copy code
+//! works with [`CopyJob`].
 
 use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
@@ -32,9 +32,9 @@ pub(super) enum JobEvent<L: Log> {
         paused: oneshot::Sender<()>,
         taken: oneshot::Receiver<L::Snapshot>,
     },
-    /// The job has met a row that only this larger schema holds, and has ended.
+    /// The job has ended, because it found a row that fits only this larger schema.
     Outgrown(L::SourceSchema),
-    /// The job has given its chunk up for this reason, and has ended.
+    /// The job has ended without completing its chunk, for this reason.
     Abandoned(&'static str),
     Failed(Error),
 }
@@ -47,21 +47,21 @@ fn source_has_ended<T>(_: T) -> Error {
 
 pub struct CopyJob<L: Log> {
     pub table: TableId,
-    /// The rows up to this key are copied.
+    /// The rows up to this key have been copied.
     pub after: Option<Bound>,
     pub chunk_rows: u32,
-    /// Set if only some chunks are wanted: the keys after which the remaining ones start.
+    /// If only some chunks are wanted, the keys after which the remaining chunks start.
     pub(super) further_starts: Option<VecDeque<Bound>>,
     pub rows: Rows,
     /// The columns that the server must not be asked for. The rows hold NULL in them.
     pub excluded: BTreeSet<String>,
     pub masks: Masks,
-    /// How many copies of this table have been given up since it was last whole.
+    /// How many copies of this table have been abandoned since the table was last complete.
     pub restarts: u32,
     id: JobId,
     messages: mpsc::Sender<JobMessage<L>>,
     throttle: Option<Arc<Throttle>>,
-    /// Rows that `send_rows` has taken, and the time from which the throttle lets them pass.
+    /// Rows that `send_rows` has taken but not yet sent, and the time from which the throttle allows sending them.
     unsent: Option<(DecodedRows, Option<Instant>)>,
 }
 
@@ -91,7 +91,7 @@ impl<L: Log> CopyJob<L> {
         }
     }
 
-    /// Sends the rows so far. Cancelling this loses no rows: the next call sends them.
+    /// Sends the rows collected so far. Cancelling this call loses no rows, because the next call sends them.
     pub async fn send_rows(&mut self) -> Result<()> {
         self.send_unsent().await?;
         let Some(rows) = self.rows.finish()? else { return Ok(()) };
@@ -112,7 +112,8 @@ impl<L: Log> CopyJob<L> {
         Ok(())
     }
 
-    /// Ends the chunk that reaches up to `upper`, or to the table's end. Returns whether another chunk follows.
+    /// Ends the chunk whose last key is `upper`. `None` means the end of the table. Returns whether another chunk
+    /// follows.
     pub async fn end_chunk(&mut self, upper: Option<Bound>) -> Result<bool> {
         if upper.is_some() && upper == self.after {
             return Err(Error::internal("the server's chunk bounds do not advance"));
@@ -124,19 +125,19 @@ impl<L: Log> CopyJob<L> {
         Ok(self.after.is_some())
     }
 
-    /// Ends this job, and has a new one go on under a larger schema, from the end of the last chunk.
+    /// Ends this job. A new job continues after the last completed chunk, with the larger schema.
     pub async fn outgrow(self, larger: L::SourceSchema) -> Result<()> {
         self.send(JobEvent::Outgrown(larger)).await
     }
 
-    /// Ends this job, and has a new one read the chunk again. For a table that is read in one snapshot, that is the whole
-    /// table. This does not count as a failure.
+    /// Ends this job. A new job reads the chunk again, or the whole table if the table is read in one snapshot. This
+    /// does not count as a failure.
     pub async fn abandon(self, reason: &'static str) -> Result<()> {
         self.send(JobEvent::Abandoned(reason)).await
     }
 
-    /// Ties a snapshot of the source to the log, for a table that is read in one. `take` runs once all of the log that
-    /// has been read is visible to queries, and no more of the log is read until its result is known.
+    /// Takes a snapshot of the source at a known point in the log, for a table that is read in one snapshot. `take`
+    /// runs once every change read from the log is visible to queries. The log is paused until `take` returns.
     pub async fn take_snapshot(&mut self, take: impl Future<Output = Result<L::Snapshot>>) -> Result<()> {
         let (paused, is_paused) = oneshot::channel();
         let (snapshot_sender, taken) = oneshot::channel();

@@ -1,4 +1,5 @@
-//! The loop of a database source. It takes in the log and the copied chunks, and sends barriers, one thing at a time.
+//! The main loop of a database source. It handles the log and the copied chunks, and sends barriers, one step at a
+//! time.
 
 use tokio::time::{Instant, sleep_until};
 
@@ -23,7 +24,7 @@ pub async fn follow<L: Log>(
     while let Some(request) = requests.waiting_for_tables() {
         serve(request, &mut log, &mut tables).await?;
     }
-    let goal = if start.once { Some(log.end().await?) } else { None };
+    let stop_position = if start.once { Some(log.end().await?) } else { None };
     let mut copier = Copier::new(limits);
     // The first barrier stores where the log and the copies start.
     let mut request = Some(Request::Checkpoint);
@@ -40,8 +41,8 @@ pub async fn follow<L: Log>(
         }
         if !log.in_transaction() {
             let copies_can_end = last_handover.as_ref().is_some_and(|mark| log.reached() >= mark);
-            let at_goal = goal.as_ref().is_some_and(|goal| log.reached() >= goal) && !log.is_checking();
-            if request.is_some() || copies_can_end || (at_goal && tables.copies.is_empty()) {
+            let is_caught_up = stop_position.as_ref().is_some_and(|mark| log.reached() >= mark) && !log.is_checking();
+            if request.is_some() || copies_can_end || (is_caught_up && tables.copies.is_empty()) {
                 while let Some(request) = requests.waiting_for_tables() {
                     serve(request, &mut log, &mut tables).await?;
                 }
@@ -55,11 +56,11 @@ pub async fn follow<L: Log>(
                     tables.output.change(&id, Change::CopyFinished).await?;
                 }
                 if !tables.copies.tables_needing_copy().is_empty() {
-                    // A source may have held a copy back until those that have just finished were through.
+                    // A source may have postponed a copy until the copies that have just finished were done.
                     log.review(&mut tables).await?;
                 }
                 let must_stop = request.take() == Some(Request::Stop);
-                let last = must_stop || (at_goal && tables.copies.is_empty());
+                let last = must_stop || (is_caught_up && tables.copies.is_empty());
                 let state = tables.state(&log)?;
                 tables.output.barrier(state, last).await?;
                 if !last {
@@ -97,7 +98,8 @@ pub async fn follow<L: Log>(
     }
 }
 
-/// Follows a truncate. Chunks that were read before it cannot be told from later ones, so an unfinished copy starts over.
+/// Applies a truncate. An unfinished copy starts over, because chunks that were read before the truncate cannot be
+/// distinguished from later ones.
 pub async fn truncate<L: Log>(log: &mut L, tables: &mut Tables<L>, id: &TableId) -> Result<()> {
     match tables.copies.is_copying(id) {
         true => log.copy_again(tables, id, "it was truncated").await,
@@ -105,12 +107,12 @@ pub async fn truncate<L: Log>(log: &mut L, tables: &mut Tables<L>, id: &TableId)
     }
 }
 
-/// Does what the pipeline has asked. The log must be between two transactions.
+/// Handles a request from the pipeline. The log must be between two transactions.
 async fn serve<L: Log>(request: TableRequest, log: &mut L, tables: &mut Tables<L>) -> Result<()> {
     let TableRequest::Copy(reasons) = request;
     log.note_requested_copies(&reasons);
     for (id, reason) in reasons {
-        // A source may have to put the copy off. The mark makes sure that it is not forgotten.
+        // A source may have to postpone the copy. Marking the table first makes sure that the copy is not forgotten.
         if tables.mark_needs_copy(&id) {
             log.copy_again(tables, &id, &reason).await?;
         }

@@ -19,17 +19,18 @@ pub struct Followed<S> {
 }
 
 impl<S> Followed<S> {
-    /// Whether the lake can match this child table's foreign key with its `parent` as the source does.
+    /// Whether comparing lake values matches this child table's foreign key to its `parent` exactly as the source does.
     pub(super) fn can_match(&self, parent: &Self, reference: &Reference) -> bool {
         let (child, parent) = (&self.plan, &parent.plan);
-        reference.columns.iter().zip(&reference.parent_columns).all(|(&ours, &theirs)| {
-            let same_type = child.schema.columns[ours].data_type == parent.schema.columns[theirs].data_type;
-            same_type && child.is_exact(ours) && parent.is_exact(theirs)
+        reference.columns.iter().zip(&reference.parent_columns).all(|(&child_column, &parent_column)| {
+            let same_type =
+                child.schema.columns[child_column].data_type == parent.schema.columns[parent_column].data_type;
+            same_type && child.is_exact(child_column) && parent.is_exact(parent_column)
         })
     }
 
-    /// Converts the keys of this parent table that cause a cascade from decoded values to the lake's types, which the
-    /// child rows that they are to find have.
+    /// Converts the parent keys that cause a cascade from their decoded types to the lake's types. The sink looks these
+    /// keys up in the child rows, which have the lake's types.
     pub(super) fn convert_causes(&self, id: &TableId, cascade: &mut Cascade) -> Result<()> {
         for cause in &mut cascade.causes {
             let columns = &cascade.references[cause.reference].parent_columns;

@@ -1,4 +1,5 @@
-//! Reads a pipeline's tables for `inlet verify`, beside the pipeline, with the queries and the types that its copies use.
+//! Reads a pipeline's tables for `inlet verify`, with the same queries and types as the pipeline's copies. The pipeline
+//! may be running at the same time.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -19,15 +20,16 @@ use crate::error::{Error, Result};
 use crate::sources::mapping::Plan;
 use crate::sources::rows::Rows;
 
-/// Small ranges make it cheap to read a few rows again. Their bounds are all kept, so a huge table has larger ones.
+/// Small ranges make it cheap to read a few rows again. The bounds of all ranges are kept, so a huge table gets larger
+/// ranges.
 const LEAST_ROWS_IN_A_RANGE: u64 = 4096;
 const MOST_RANGES: u64 = 1 << 16;
-/// Keeps the server busy while the other end decodes a row group of the lake.
+/// This buffer keeps the server busy while the receiver decodes a row group of the lake table.
 const PIECES_IN_TRANSIT: usize = 16;
 
 /// A table as the catalog has it now.
 pub struct Listed {
-    /// `None` for a collection, whose documents decide the columns.
+    /// The column names. `None` for a MongoDB collection, whose documents decide the columns.
     pub columns: Option<Vec<String>>,
     pub estimated_rows: u64,
 }
@@ -55,7 +57,8 @@ pub fn inspect<L: Log>(
             let (job_sender, messages) = mpsc::channel(1);
             let mut job = CopyJob::new(job_id, rows, masks, range_rows, throttle.clone(), job_sender);
             if let Some(mut starts) = starts.map(Vec::into_iter) {
-                // Rows that were inserted since the first reading push a range's last rows further out.
+                // Rows inserted since the first pass make a range longer, so the chunk has to be larger to reach its
+                // end.
                 job.chunk_rows *= 2;
                 job.after = starts.next().flatten();
                 job.further_starts = Some(starts.flatten().collect());
@@ -101,7 +104,7 @@ async fn forward<L: Log>(
             }
             JobEvent::Progress(Chunks::After(Some(bound))) => send(Piece::Next(bound)).await?,
             JobEvent::Progress(_) => {}
-            // No log is read here, so there is none to pause. A job that fails says so itself.
+            // No log is read here, so nothing has to be paused. A job that fails reports its own error.
             JobEvent::Snapshot { paused, taken } => {
                 let _ = (paused.send(()), taken.await);
             }

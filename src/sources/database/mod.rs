@@ -1,13 +1,15 @@
-//! What database sources share: copying tables in chunks while the log is followed, and handing over between the two.
+//! The code that database sources share: copying tables in chunks while the log is followed, and handing over from the
+//! copy to the log.
 //!
-//! A copy is exact without locks or a snapshot. It starts from a log position before which everything is visible.
-//! Chunks are staged below the log's changes from there on, and the table is published once the log has been read past
-//! the moment of the last chunk. That place in the log is the copy's *handover*.
+//! A copy is exact without locks or a snapshot. It starts from a log position before which every change is visible to
+//! queries. The chunks are staged, and the log's changes from that position on take precedence over them. The table is
+//! published once the log has been read past the moment at which the last chunk was read. That log position is the
+//! copy's *handover*.
 //!
 //! The log cannot overwrite a row that has no key. A table without a key is therefore read in one snapshot of the
 //! source, and gets from the log exactly the transactions that this snapshot does not see.
 //!
-//! A source implements [`Log`] for its server, keeps its tables in [`Tables`], and hands both to [`follow`].
+//! A source implements [`Log`] for its server, keeps its tables in [`Tables`], and passes both to [`follow`].
 
 mod advice;
 mod copier;
@@ -53,7 +55,7 @@ pub trait SourceSchema: Clone + Serialize + DeserializeOwned + Send + Sync + 'st
     /// The table's columns and key, in the types that its values are decoded to.
     fn schema(&self) -> TableSchema;
 
-    /// What the source declares of a column beyond its decoded type, where that decides its lake type.
+    /// The column's declared type, if the lake type depends on more than the decoded type.
     fn declared(&self, _column: usize) -> Option<Declared> {
         None
     }
@@ -79,56 +81,60 @@ pub trait SourceSchema: Clone + Serialize + DeserializeOwned + Send + Sync + 'st
         mapping.plan(id, self.schema(), |column| self.declared(column))
     }
 
-    /// For each column, which column of the earlier schema it is, as far as the two schemas tell.
+    /// For each column, the column of the earlier schema that it corresponds to, judging by the two schemas alone.
     fn origins(&self, _before: &Self) -> Vec<Origin> {
         Origin::by_name(&self.schema(), |_| true)
     }
 }
 
-/// A server's log, being read, and the server's catalog.
+/// A reader of a server's change log, which also has access to the server's catalog.
 #[async_trait]
 pub trait Log: Send + Sized + 'static {
-    /// A place in the log, good for the life of the connection.
+    /// A position in the log. It needs to stay valid only for the life of the connection.
     type Mark: Ord + Clone + Send + Sync;
     type SourceSchema: SourceSchema;
-    /// A snapshot of the source. It tells which transactions the copy of a table without a key holds.
+    /// A snapshot of the source. It determines which transactions the copy of a table without a key contains.
     type Snapshot: Send + Sync + 'static;
 
     /// Waits until there is input to decode. Cancelling the wait loses nothing.
     async fn receive(&mut self) -> Result<()>;
 
-    /// Decodes some of that input, and returns at the end of a transaction at the latest.
+    /// Decodes some of the received input. Returns at the end of a transaction at the latest.
     async fn decode(&mut self, tables: &mut Tables<Self>) -> Result<()>;
 
     fn in_transaction(&self) -> bool;
 
-    /// Whether a check of polled tables is under way, which may yet ask for a copy. A run with `once` waits for it.
+    /// Whether a check of polled tables is running, which may still ask for a copy. A run with `once` waits for the
+    /// check.
     fn is_checking(&self) -> bool {
         false
     }
 
-    /// Everything before this has been decoded.
+    /// The position up to which the log has been decoded.
     fn reached(&self) -> &Self::Mark;
 
-    /// A mark past everything that a query has seen so far, which `reached` will get to without further writes.
+    /// Returns a position after everything that any query has seen so far. `reached` gets to this position even if
+    /// nothing more is written to the source.
     async fn end(&mut self) -> Result<Self::Mark>;
 
-    /// Brings `tables` into line with whatever the log does not tell. Runs before each barrier.
+    /// Updates `tables` with the changes that the log does not show, such as changes of the catalog. Runs before each
+    /// barrier.
     async fn review(&mut self, tables: &mut Tables<Self>) -> Result<()>;
 
-    /// Does the same for one table whose copy has failed, since a change of its definition can be the cause.
+    /// Like [`Self::review`], for one table whose copy has failed. A change of the table's definition may have caused
+    /// the failure.
     async fn review_table(&mut self, table: &TableId, tables: &mut Tables<Self>) -> Result<()>;
 
     /// Starts a table's copy over, or drops the table if it is gone.
     async fn copy_again(&mut self, tables: &mut Tables<Self>, id: &TableId, reason: &str) -> Result<()>;
 
-    /// Comes before the copies that the pipeline has asked for are started. It has their reasons.
+    /// Called before the copies that the pipeline has requested are started, with the reason for each.
     fn note_requested_copies(&mut self, _reasons: &BTreeMap<TableId, String>) {}
 
-    /// Waits until a new snapshot would see every change that was passed over for the tables that await a snapshot.
+    /// Waits until a new snapshot would see every change that was skipped for the tables that await a snapshot.
     async fn wait_until_all_is_visible(&mut self) -> Result<()>;
 
-    /// Copies a table from where the job says, on a connection of its own.
+    /// Copies a table on a connection of its own, starting after the key in `job.after`.
     fn copy(&self, source_schema: Arc<Self::SourceSchema>, job: CopyJob<Self>) -> BoxFuture<'static, Result<()>>;
 
     fn position(&self) -> Position;
@@ -136,7 +142,7 @@ pub trait Log: Send + Sized + 'static {
     /// What the next run needs besides the position and the tables. It reads that back with [`saved_log_state`].
     fn log_state(&self) -> serde_json::Value;
 
-    /// Ends the connection, after telling the server of the last checkpoint.
+    /// Confirms the last checkpoint to the server, and closes the connection.
     async fn close(self) -> Result<()>;
 }
 
@@ -148,7 +154,7 @@ pub fn restore<L: Log, State: DeserializeOwned>(state: crate::changelog::SourceS
     Some((futures::FutureExt::now_or_never(Tables::open(link.output, &link.start, flink))?.ok()?, log_state))
 }
 
-/// Opens the source's part of a record in `tests/stored`.
+/// Restores the source's state from a checkpoint record in `tests/stored`.
 #[cfg(test)]
 pub fn restore_stored<L: Log, State: DeserializeOwned>(record: &str) -> (Tables<L>, State) {
     let state = serde_json::from_value(crate::stored_record(record)["source"].take()).unwrap();

@@ -1,4 +1,4 @@
-//! What a checkpoint stores of a database source.
+//! The state of a database source that a checkpoint stores.
 
 use std::sync::Arc;
 
@@ -27,9 +27,9 @@ pub(super) struct SavedTable<S> {
     pub id: TableId,
     #[serde(rename = "shape")]
     pub source_schema: Arc<S>,
-    /// How far the table's copy has got, if it has an unfinished one.
+    /// The progress of the table's copy, if it has an unfinished one.
     pub copy: Option<Chunks>,
-    /// What the values so far have changed in the table's lake types.
+    /// The adjustments that the values so far have made to the table's lake types.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub learned: Option<Learned>,
 }

@@ -17,7 +17,7 @@ const MOST_UNSENT_BYTES: usize = 8 * MIB;
 const MEASURE_EVERY_ROWS: u32 = 64;
 
 impl<L: Log> Tables<L> {
-    /// Sends rows if enough have gathered. A source calls this after it has added to a table's rows.
+    /// Sends rows if enough have accumulated. A source calls this after it has added to a table's rows.
     pub async fn send_if_due(&mut self, id: &TableId) -> Result<()> {
         if self.followed.get(id).is_some_and(|table| table.rows.builder.is_full()) {
             self.send_rows(id).await?;
@@ -44,13 +44,14 @@ impl<L: Log> Tables<L> {
         self.send_decoded(id, rows, false).await
     }
 
-    /// Sends a change, after the table's rows so far.
+    /// Sends the table's unsent rows, and then the change.
     pub async fn send(&mut self, id: &TableId, change: Change) -> Result<()> {
         self.send_rows(id).await?;
         self.output.change(id, change).await
     }
 
-    /// A source calls this at the start of a copy. If cascades can reach the table, the sink is told ahead of the rows.
+    /// Notifies the sink, ahead of the copied rows, if cascades can reach the table. A source calls this at the start
+    /// of a copy.
     pub async fn warn_of_cascades(&self, id: &TableId) -> Result<()> {
         match self.source_schema(id).is_some_and(|source_schema| source_schema.takes_cascades()) {
             true => self.output.change(id, Change::Cascade(Cascade::notice())).await,
@@ -58,7 +59,8 @@ impl<L: Log> Tables<L> {
         }
     }
 
-    /// Sends a cascade whose causes are decoded values. It may overtake the unsent rows of the `parent`.
+    /// Sends a cascade whose causes are in the decoded types. The cascade may be sent ahead of the unsent rows of the
+    /// `parent`.
     pub async fn send_cascade(&self, parent: &TableId, mut cascade: Cascade) -> Result<()> {
         let Some(table) = self.get(parent) else { return Ok(()) };
         table.convert_causes(parent, &mut cascade)?;
@@ -66,19 +68,19 @@ impl<L: Log> Tables<L> {
     }
 
     pub(super) async fn send_decoded(&mut self, id: &TableId, rows: DecodedRows, is_copied: bool) -> Result<()> {
-        let is_passed_over = self.copies.outgrown.contains(id) || self.copies.is_waiting(id);
-        let Some(table) = self.followed.get_mut(id).filter(|_| !is_passed_over) else { return Ok(()) };
+        let is_skipped = self.copies.outgrown.contains(id) || self.copies.is_waiting(id);
+        let Some(table) = self.followed.get_mut(id).filter(|_| !is_skipped) else { return Ok(()) };
         let before = table.plan.schema.clone();
-        let fitted = table.plan.convert(&rows, is_copied, &self.gauges)?;
+        let converted = table.plan.convert(&rows, is_copied, &self.gauges)?;
         let schema = table.plan.schema.clone();
-        let batch = match fitted {
+        let batch = match converted {
             Ok(batch) if Arc::ptr_eq(&before, &schema) => batch,
             Ok(batch) if self.can_widen(id, &before, &schema) => {
                 self.widen(id, &before, schema).await?;
                 batch
             }
-            unfitted => {
-                self.outgrow(id, unfitted.err().unwrap_or(Outgrown::because("a column has widened during its copy")));
+            other => {
+                self.outgrow(id, other.err().unwrap_or(Outgrown::because("a column has widened during its copy")));
                 return Ok(());
             }
         };
@@ -88,8 +90,9 @@ impl<L: Log> Tables<L> {
         self.output.change(id, if is_copied { Change::CopiedRows(batch) } else { Change::Rows(batch) }).await
     }
 
-    /// A new type makes the sink rewrite its files. The files of an unfinished copy can be rewritten only by key, and
-    /// only if no cascade waits for them. A column that is merely added needs no rewrite.
+    /// Whether the table can change to the wider schema without a new copy. A new type makes the sink rewrite its
+    /// files. The files of an unfinished copy can be rewritten only by key, and only if no cascade is waiting to be
+    /// applied to them. Adding a column needs no rewrite.
     fn can_widen(&self, id: &TableId, before: &TableSchema, after: &TableSchema) -> bool {
         let copy = self.copies.by_table.get(id);
         let can_rewrite = !copy.is_some_and(|copy| copy.cascaded || (copy.in_one_snapshot && copy.has_sent_rows));

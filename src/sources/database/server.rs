@@ -1,4 +1,4 @@
-//! The keys that the blocks of all database sources have.
+//! The configuration keys that all database sources have in common.
 
 use std::time::Duration;
 
@@ -12,7 +12,7 @@ use crate::units::{parse_duration, parse_flag};
 
 pub const SERVER_KEYS: Keys = Keys(include_str!("server_keys.txt"));
 
-/// How the blocks of two kinds of server differ in those keys.
+/// What differs between the kinds of database server in these common keys.
 pub struct Dialect {
     pub port: u16,
     pub password_variable: &'static str,
@@ -44,7 +44,7 @@ impl Server {
         for (synonym, key) in dialect.synonyms.iter().chain(&[("host", "hostname")]) {
             adopt(block, synonym, key)?;
         }
-        // Debezium's other values would leave changes out, or cut times short.
+        // Debezium's other values for these keys would omit changes or truncate times.
         block.optional("debezium.skipped.operations", one_of(&["none"]))?;
         block.optional("debezium.time.precision.mode", one_of(&["adaptive", "adaptive_time_microseconds"]))?;
         block.optional("debezium.snapshot.mode", |mode| match mode {
@@ -92,19 +92,19 @@ impl Server {
             .help("check the host and the port, and that the server is running and accepts connections from here")
     }
 
-    /// Puts a time limit on a whole log-in, because a wrong port can accept a connection and then say nothing.
+    /// Puts a time limit on the whole login, because a wrong port can accept a connection and then never answer.
     pub async fn within_timeout<T>(&self, connecting: impl Future<Output = Result<T>>) -> Result<T> {
         let silent = |_| self.unreachable(format!("no answer in {}", humantime::format_duration(self.connect_timeout)));
         tokio::time::timeout(self.connect_timeout, connecting).await.map_err(silent)?
     }
 }
 
-/// Flink also takes a bare number of milliseconds, and ISO 8601's `PT30S`.
+/// Parses a duration as Flink does, which also accepts a bare number of milliseconds and ISO 8601's `PT30S`.
 fn flink_duration(text: &str) -> Result<Duration, String> {
     text.parse().map(Duration::from_millis).or_else(|_| parse_duration(text.strip_prefix("PT").unwrap_or(text)))
 }
 
-/// Renames the key `synonym` in the block to `key`. Fails if the block gives the two different values.
+/// Renames the key `synonym` in the block to `key`. Fails if the block has both keys, with different values.
 fn adopt(block: &mut Block, synonym: &str, key: &str) -> Result<()> {
     let value_of =
         |name: &str| block.settings.iter().find(|setting| setting.key == name).map(|setting| setting.value.clone());

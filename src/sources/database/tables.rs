@@ -1,6 +1,7 @@
-//! The tables that a database source follows, and the steps in their lives: copied, altered, dropped or released.
+//! The tables that a database source follows, and the operations on them: copy, alter, drop and release.
 //!
-//! Each step updates what the source knows of the table, and tells the pipeline. [`super::sending`] sends their rows.
+//! Each operation updates what the source knows of the table, and notifies the pipeline. [`super::sending`] sends the
+//! rows.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -23,16 +24,17 @@ pub struct Tables<L: Log> {
     pub(super) output: ChangeSender,
     pub gauges: Arc<Gauges>,
     pub backoff: Backoff,
-    /// Whether updates are to bring the old row, and deletes the whole row.
+    /// Whether an update must include the old row, and a delete the whole row.
     pub old_images: bool,
-    /// Changes whenever the schema of any table does, so that a source can tell when to rebuild its decoders.
+    /// Changes whenever the schema of any table changes, so that a source knows when to rebuild its decoders.
     pub revision: u64,
     /// How many rows were added since the size of all unsent rows was last measured.
     pub(super) rows_since_measuring: u32,
 }
 
 impl<L: Log> Tables<L> {
-    /// Takes up the tables of the checkpoint that the source resumes from, if any, and tells the pipeline of them.
+    /// Restores the tables from the checkpoint that the source resumes from, if any, and announces them to the
+    /// pipeline.
     pub async fn open(output: ChangeSender, start: &Start, mapping: TypeMapping) -> Result<Self> {
         let mut tables = Self {
             mapping,
@@ -110,7 +112,7 @@ impl<L: Log> Tables<L> {
         tables.is_some_and(|(child, parent)| child.can_match(parent, reference))
     }
 
-    /// Passes over the table's changes until [`Self::copy`] is called for it. Returns false if it is not followed at all.
+    /// Skips the table's changes until [`Self::copy`] is called for it. Returns false if the table is not followed.
     pub fn mark_needs_copy(&mut self, id: &TableId) -> bool {
         let is_followed = self.followed.contains_key(id);
         if is_followed {
@@ -119,7 +121,8 @@ impl<L: Log> Tables<L> {
         is_followed
     }
 
-    /// Follows a table from here on, without the rows that it has. Its schema must be true of all the log to come.
+    /// Follows a table from here on, without copying its existing rows. The schema must be valid for all of the log
+    /// that is still to be read.
     pub async fn follow_uncopied(&mut self, id: &TableId, source_schema: L::SourceSchema) -> Result<()> {
         InternalEvent::CopySkipped { table: id.to_string() }.emit();
         let plan = source_schema.plan(id, &self.mapping);
@@ -128,7 +131,8 @@ impl<L: Log> Tables<L> {
         self.send_schema(id, Change::Schema(schema)).await
     }
 
-    /// Starts a table's copy, or starts it over. From now on the source must pass over the log before the copy's start.
+    /// Starts or restarts a table's copy. From now on, the source must skip the table's changes from before the copy's
+    /// start.
     pub async fn copy(&mut self, id: &TableId, new: L::SourceSchema, size: SizeEstimate, reason: &str) -> Result<()> {
         let (is_polled, must_wait) = (new.is_polled(), self.backoff.defers(id));
         let table = id.to_string();
@@ -156,8 +160,8 @@ impl<L: Log> Tables<L> {
         self.send_schema(id, Change::CopyStarted { alteration: Alteration { schema, origins }, size }).await
     }
 
-    /// Whether the table can take this schema without a copy: `origins`, which are true of the decoded columns, must
-    /// be true of the lake's columns too.
+    /// Whether the table can change to this schema without a copy. That requires `origins`, which describe the decoded
+    /// columns, to be valid for the lake's columns too.
     pub fn can_alter(&self, id: &TableId, new: &L::SourceSchema, origins: &[Origin]) -> bool {
         let plan = self.next_plan(id, new, origins);
         self.followed.get(id).is_some_and(|table| plan.origins(&table.plan, origins).is_some())
@@ -169,7 +173,8 @@ impl<L: Log> Tables<L> {
         self.followed.get(id).is_some_and(|table| table.plan.maps_like(&plan))
     }
 
-    /// Takes a new schema, which [`Self::can_alter`] has allowed. A table that is being copied must keep its columns.
+    /// Changes the table to a new schema, which [`Self::can_alter`] has allowed. A table that is being copied must keep
+    /// its columns.
     pub async fn alter(&mut self, id: &TableId, new: L::SourceSchema, origins: Vec<Origin>) -> Result<()> {
         let is_unchanged = origins == Origin::by_name(&new.schema(), |_| true) && self.keeps_columns(id, &new);
         if !is_unchanged {
@@ -197,14 +202,16 @@ impl<L: Log> Tables<L> {
         self.send_schema(id, Change::Alter(Alteration { schema, origins })).await
     }
 
-    /// Takes a schema that holds all that the old one did. A copy goes on under it, from the end of its last chunk.
+    /// Changes the table to a schema that is a superset of the old one. A running copy continues with the new schema,
+    /// after its last completed chunk.
     pub async fn grow(&mut self, id: &TableId, new: L::SourceSchema) -> Result<()> {
         let origins = new.origins(self.source_schema(id).map_or(&new, AsRef::as_ref));
         self.copies.renew_job(id);
         self.alter(id, new, origins).await
     }
 
-    /// Has the lake keep its present rows, which a restored source lacks. This must come before any copy or drop.
+    /// Makes the lake preserve its present rows, which a restored source may lack. This must be called before any copy
+    /// or drop.
     pub async fn note_lost_position(&self) -> Result<()> {
         self.output.position_lost().await
     }
@@ -241,7 +248,7 @@ impl<L: Log> Tables<L> {
         self.followed.insert(id.clone(), Followed { source_schema, rows, excluded, plan });
     }
 
-    /// Sends a followed table's new schema. The masks decide on the way which of its columns are excluded.
+    /// Sends a followed table's new schema. While it is being sent, the masks decide which of its columns are excluded.
     async fn send_schema(&mut self, id: &TableId, change: Change) -> Result<()> {
         self.output.change(id, change).await?;
         self.note_excluded(id);
@@ -254,7 +261,7 @@ impl<L: Log> Tables<L> {
         }
     }
 
-    /// The plan for a table's next schema. It keeps the wider types that the values so far have called for.
+    /// The plan for a table's next schema. It keeps the wider types that earlier values have required.
     fn next_plan(&self, id: &TableId, new: &L::SourceSchema, origins: &[Origin]) -> Plan {
         let plan = new.plan(id, &self.mapping);
         match self.followed.get(id) {

@@ -1,11 +1,11 @@
-//! Gives decoded rows the lake's types, so that no value is lost.
+//! Converts decoded rows to the lake's types without losing any value.
 //!
 //! When a value does not fit its column, the first of these applies:
 //!
 //! 1. A few values have a fixed meaning, such as `infinity`.
 //! 2. The column widens within its kind.
 //! 3. A number or a time gets the nearest value of its type, and the source's text goes into the column `_unfit`.
-//! 4. The column becomes text. The table is copied again for that, because only the source can spell the old values.
+//! 4. The column becomes text. The table is copied again, because only the source has the text of the old values.
 
 use std::collections::BTreeSet;
 
@@ -21,7 +21,7 @@ use crate::error::Result;
 use crate::sources::rows::{DecodedRows, MisfitAt, malformed};
 use crate::sources::values::{BadValue, Misfit, is_calendar_end};
 
-/// The rows cannot be added to those that the lake has, so the table has to be copied again.
+/// The rows cannot be added to the lake table with its present types, so the table has to be copied again.
 pub struct Outgrown {
     pub reason: &'static str,
     /// The columns that have to be text in that copy.
@@ -35,8 +35,8 @@ impl Outgrown {
 }
 
 impl Plan {
-    /// Returns the rows in the columns of [`Plan::schema`], which this widens as the values need. `copied` says whether
-    /// they come from a copy.
+    /// Converts the rows to [`Plan::schema`], and first widens that schema if the values need it. `copied` says whether
+    /// the rows come from a copy rather than from the log.
     pub fn convert(
         &mut self,
         rows: &DecodedRows,
@@ -72,8 +72,8 @@ impl Plan {
         Ok(self.with_unfit_column(recast))
     }
 
-    /// Like [`Plan::convert`], for a reader beside the pipeline. `None` if the rows need more than the plan has
-    /// learned.
+    /// Like [`Plan::convert`], but never changes the plan. `inlet verify` uses this. Returns `None` if the rows would
+    /// need a change of the plan.
     pub fn convert_unchanged(&self, rows: &DecodedRows, copied: bool) -> Result<Option<ChangeBatch>> {
         let recast = self.recast(rows, copied)?;
         let is_known = |found: &MisfitAt| match *found.misfit {
@@ -84,7 +84,8 @@ impl Plan {
         Ok(recast.misfits.iter().all(is_known).then(|| self.with_unfit_column(recast).ok()).flatten())
     }
 
-    /// Returns whether a scale has changed in a way that the stored values cannot follow.
+    /// Adjusts the scales of wide decimals to the batch. Returns whether a scale has changed in a way that the values
+    /// already stored in the lake cannot be converted to.
     fn learn_digits(&mut self, batch: &ChangeBatch) -> bool {
         let (mut has_changed, mut is_outdated) = (false, false);
         for (array, column) in batch.columns.iter().zip(&mut self.columns) {
@@ -109,7 +110,7 @@ impl Plan {
         is_outdated
     }
 
-    /// Returns whether a column has widened.
+    /// Widens the columns that have a [`Misfit::Wider`] value. Returns whether any column has changed.
     fn widen(&mut self, misfits: &[MisfitAt]) -> bool {
         let mut has_widened = false;
         for MisfitAt { column, .. } in misfits.iter().filter(|found| matches!(*found.misfit, Misfit::Wider(_))) {
@@ -121,7 +122,8 @@ impl Plan {
         has_widened
     }
 
-    /// Whether a value that does not fit turns its column into text. In a key, a stand-in could make two keys one.
+    /// Whether a value that does not fit turns its column into text. In a key column, a substitute value could make two
+    /// different keys equal.
     fn needs_text(&self, MisfitAt { column, misfit, .. }: &MisfitAt) -> bool {
         match **misfit {
             Misfit::Text => true,
@@ -133,7 +135,8 @@ impl Plan {
     fn columns_that_need_text(&mut self, DecodedRows { batch, misfits }: &DecodedRows) -> BTreeSet<String> {
         let mut columns =
             BTreeSet::from_iter(misfits.iter().filter(|found| self.needs_text(found)).map(|found| found.column));
-        // In a key, `infinity` and the real last day of the year 9999 must not meet.
+        // `infinity` is stored as the end of the year 9999. A key column that has both values becomes text, so that the
+        // two keys stay distinct. The same goes for `-infinity` and the start of the year 1.
         for &index in &self.decoded.key {
             let (array, data_type) = (&batch.columns[index], &self.schema.columns[index].data_type);
             if data_type.is_timestamp() || *data_type == DataType::Date {
@@ -151,7 +154,7 @@ impl Plan {
         columns.into_iter().map(|index| self.decoded.columns[index].name.clone()).collect()
     }
 
-    /// Returns the rows in the lake's types, with the decoder's misfits and those of the recasts.
+    /// Returns the rows in the lake's types. The result lists the misfits from both decoding and conversion.
     fn recast(&self, rows: &DecodedRows, copied: bool) -> Result<DecodedRows> {
         let DecodedRows { mut batch, mut misfits } = rows.clone();
         for (index, (array, column)) in batch.columns.iter_mut().zip(&self.columns).enumerate() {
@@ -159,7 +162,8 @@ impl Plan {
                 None => {}
                 // Flink CDC's copy keeps the server's spaces.
                 Some(Recast::CompactJson) if copied => {}
-                // The column was declared with three digits at most, so this cuts only the last instant of 9999.
+                // The column was declared with at most three fractional digits, so this cast truncates only the last
+                // instant of the year 9999.
                 Some(Recast::Coarse) => *array = cast(array, &self.types(index).1.arrow())?,
                 Some(recast) => *array = self.recast_array(recast, index, array, &mut misfits)?,
             }
@@ -198,9 +202,9 @@ impl Plan {
 
     fn with_unfit_column(&self, DecodedRows { mut batch, misfits }: DecodedRows) -> Result<ChangeBatch, Outgrown> {
         if self.has_unfit_column {
-            let named =
+            let unfit_columns =
                 Vec::from_iter((0..self.columns.len()).filter(|index| self.columns[*index].learned.has_unfit_values));
-            let (values, absent) = unfit_column(&batch, misfits, &self.decoded, &named)
+            let (values, absent) = unfit_column(&batch, misfits, &self.decoded, &unfit_columns)
                 .ok_or(Outgrown::because("an update left out only some of the columns that have values in `_unfit`"))?;
             batch.columns.push(values);
             batch.absent = absent;

@@ -11,7 +11,7 @@ use crate::changelog::{DataType, Size};
 pub enum Declared {
     Text(Size),
     Binary(Size),
-    /// A timestamp with its digits of a second. A time has its digits too.
+    /// A timestamp with its number of fractional second digits. `Time` carries the same number.
     Timestamp(u8),
     Time(u8),
     // MySQL's types.
@@ -35,7 +35,7 @@ pub enum Declared {
     Point,
 }
 
-/// A column's lake type, and how its decoded values get there.
+/// A column's lake type, and the conversion of its decoded values to that type.
 #[derive(Clone, PartialEq)]
 pub struct Choice {
     pub data_type: DataType,

@@ -1,7 +1,8 @@
-//! The lake types of a database's columns: Flink CDC's, the options that change them, and what the values call for.
+//! Chooses the lake types of a database's columns. The choice depends on Flink CDC's type mapping, on the user's
+//! options, and on the values seen so far.
 //!
-//! Decoders always produce the types of `inlet sync`. A [`Plan`] recasts a table's columns as they leave the source, so
-//! a value is the same whether it came from the copy, the log or a default.
+//! Decoders always produce the types of `inlet sync`. A [`Plan`] converts a table's columns as the rows leave the
+//! source, so a value is the same whether it came from the copy, the log or a column default.
 
 mod conversion;
 mod declared;
@@ -28,7 +29,7 @@ use crate::connector::Globs;
 use crate::error::Result;
 use crate::settings::{Block, Keys, choice, comma_separated};
 
-/// The words of `type-mapping`. Those without a rule ask for what inlet does anyway.
+/// The options that `type-mapping` accepts. An option without a rule has no effect.
 const WORDS: [(&str, Option<Rule>); 8] = [
     ("tinyint1-not-bool", Some(Rule::Tinyint1NotBool)),
     ("to-nullable", None),
@@ -44,8 +45,8 @@ const WORDS: [(&str, Option<Rule>); 8] = [
 pub struct TypeMapping {
     rules: Rules,
     text_columns: Globs,
-    /// The columns that a value has turned into text. All clones share them, because the decoded type of a column is
-    /// chosen where the catalog is read, and the value is met elsewhere.
+    /// The columns that have become text because a value did not fit. All clones share this set, because the code that
+    /// reads the catalog chooses a column's decoded type, while other code encounters the value.
     #[serde(default)]
     turned_to_text: Arc<Mutex<BTreeSet<(TableId, String)>>>,
 }
@@ -68,7 +69,7 @@ impl TypeMapping {
         })
     }
 
-    /// Reads a key each of whose values stands for a rule, or for none.
+    /// Reads `key` from the block, and adds the rule that `values` lists for its value, if there is one.
     pub fn take(&mut self, keys: Keys, block: &mut Block, key: &str, values: &[(&str, Option<Rule>)]) -> Result<()> {
         self.rules.0.extend(keys.read(block, key, choice(values))?);
         Ok(())
@@ -84,7 +85,7 @@ impl TypeMapping {
             || self.turned_to_text().iter().any(|(id, name)| name == column && id == table)
     }
 
-    /// Has the column read as text from the table's next copy on.
+    /// Makes the column a text column, starting with the table's next copy.
     pub fn turn_to_text(&self, table: &TableId, column: String) {
         self.turned_to_text().insert((table.clone(), column));
     }
@@ -94,7 +95,8 @@ impl TypeMapping {
         self.turned_to_text().retain(|(id, _)| id != table);
     }
 
-    /// Carries on from a checkpoint. A pipeline that began without Flink CDC's types goes on without them.
+    /// Restores the state that a checkpoint has `saved`. A pipeline that began without Flink CDC's types continues
+    /// without them.
     pub fn after(mut self, saved: &Self) -> Self {
         self.rules.0.retain(|rule| *rule != Rule::Flink || saved.has(Rule::Flink));
         let turned_to_text = saved.turned_to_text().clone();

@@ -1,4 +1,4 @@
-//! Which lake type each of a table's decoded columns has, and how it gets there.
+//! The lake type of each of a table's decoded columns, and the conversion to that type.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -23,18 +23,18 @@ pub struct Plan {
 
 #[derive(Clone)]
 pub(super) struct PlannedColumn {
-    /// What the mapping makes of the column's declaration.
+    /// The type that the mapping chooses from the column's declaration alone.
     declared: Choice,
     pub learned: LearnedColumn,
     /// How decoded values are converted. This follows from `declared` and `learned`.
     pub recast: Option<Recast>,
 }
 
-/// What a table's values have changed in its plan. Checkpoints remember it.
+/// The adjustments that a table's values have made to its plan. Checkpoints store them.
 #[derive(Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Learned {
-    /// What was learned of each column, by name. Columns of which nothing was learned are left out.
+    /// The adjustments of each column, by name. Columns without adjustments are left out.
     columns: BTreeMap<String, LearnedColumn>,
     has_unfit_column: bool,
 }
@@ -42,7 +42,7 @@ pub struct Learned {
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub(super) struct LearnedColumn {
-    /// Chooses the scale of a number with more than 38 declared digits. Without this, such a column is text.
+    /// Chooses the scale of a number with more than 38 declared digits. If this is `None`, such a column is text.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub digits: Option<ScaleChooser>,
     /// Whether a BOOLEAN has become a TINYINT, or a BIGINT a DECIMAL.
@@ -51,12 +51,13 @@ pub(super) struct LearnedColumn {
     pub has_unfit_values: bool,
     /// For a date or a timestamp in the key: whether it has held `infinity` or `-infinity`.
     pub has_infinities: bool,
-    /// Whether such a column has held the real values that those two become.
+    /// For a date or a timestamp in the key: whether it has held one of the real values that replace the infinities.
     pub has_calendar_ends: bool,
 }
 
 impl TypeMapping {
-    /// The plan of a table whose values are yet to be seen. `declared` tells of a column by its index.
+    /// Returns the plan of a table whose values have not been seen yet. `declared` returns the declared type of the
+    /// column with a given index.
     pub fn plan(&self, id: &TableId, decoded: TableSchema, declared: impl Fn(usize) -> Option<Declared>) -> Plan {
         let plan = |(index, Column { name, data_type, .. }): (usize, &Column)| {
             let choice = match self.wants_text(id, name) {
@@ -65,7 +66,8 @@ impl TypeMapping {
                 false => declared(index).and_then(|declared| self.rules.choose(declared, data_type)),
             };
             let fits = |choice: &Choice| match decoded.key.is_empty() {
-                // A delete finds its row by all values, so the copy and the log must spell them alike.
+                // Without a key, a delete finds its row by all values, so the copy and the log must format them
+                // identically.
                 true => choice.recast != Some(Recast::CompactJson),
                 false => !(choice.data_type.is_nested() && decoded.key.contains(&index)),
             };
@@ -99,7 +101,7 @@ impl PlannedColumn {
 }
 
 impl Plan {
-    /// Brings the schema and the recasts up to what has been learned.
+    /// Recomputes the lake schema and the conversions from what has been learned from the values.
     pub(super) fn choose_types(&mut self) {
         let mut schema = TableSchema::clone(&self.decoded);
         for (column, planned) in schema.columns.iter_mut().zip(&mut self.columns) {
@@ -128,7 +130,7 @@ impl Plan {
         }
     }
 
-    /// The plan as it was at the checkpoint that `learned` is from.
+    /// Restores the plan to its state at the checkpoint that stored `learned`.
     pub fn restored(mut self, learned: &Learned) -> Self {
         for (column, planned) in self.decoded.columns.iter().zip(&mut self.columns) {
             planned.learned = learned.columns.get(&column.name).copied().unwrap_or_default();
@@ -139,8 +141,8 @@ impl Plan {
         self
     }
 
-    /// Takes over what an earlier plan of the table has learned, for the columns that are still mapped in the same way.
-    /// `origins` are those of the decoded columns.
+    /// Inherits what an earlier plan of the table has learned, for the columns that are still mapped in the same way.
+    /// `origins` says where each decoded column comes from in the earlier plan.
     pub fn after(mut self, before: &Self, origins: &[Origin]) -> Self {
         for (index, origin) in origins.iter().enumerate() {
             let old = origin.column().and_then(|name| before.position(name)).filter(|old| {
@@ -170,7 +172,7 @@ impl Plan {
         self
     }
 
-    /// Whether both make the same lake rows of the same decoded ones.
+    /// Whether both plans convert the same decoded rows to the same lake rows.
     pub fn maps_like(&self, other: &Self) -> bool {
         (&self.decoded, &self.schema) == (&other.decoded, &other.schema) && self.recasts().eq(other.recasts())
     }
@@ -188,13 +190,13 @@ impl Plan {
         (&self.decoded.columns[index].data_type, &self.schema.columns[index].data_type)
     }
 
-    /// Converts one decoded value of a column. `None` if the lake type does not hold it exactly.
+    /// Converts one decoded value of a column. Returns `None` if the lake type cannot represent it exactly.
     pub fn value(&self, index: usize, value: &Datum<'static>) -> Option<Datum<'static>> {
         let (from, to) = self.types(index);
         self.columns[index].recast.map_or(Some(value.clone()), |recast| recast.apply(value, from, to).ok())
     }
 
-    /// Whether a value can be spelled in one way by the copy, and in another by the log.
+    /// Whether the same value can be formatted differently in a copied row and in a row from the log.
     pub fn spells_copies_apart(&self) -> bool {
         self.recasts().any(|recast| recast == Some(Recast::CompactJson))
     }
@@ -205,38 +207,40 @@ impl Plan {
         *to == DataType::Double && !matches!(from, DataType::Float | DataType::Double)
     }
 
-    /// Whether the lake's values of this column are equal only where the source's are.
+    /// Whether the column's conversion is lossless, so that different source values stay different in the lake.
     pub fn is_exact(&self, index: usize) -> bool {
         self.columns[index].recast.is_none_or(Recast::is_exact)
     }
 
-    /// Takes origins that are true of the decoded columns, and gives those of the lake's. `None` if the lake's values
-    /// cannot be carried over.
+    /// Translates the origins of the decoded columns into the origins of the lake's columns. Returns `None` if the
+    /// values that the lake has cannot be carried over to this plan.
     pub fn origins(&self, before: &Self, decoded: &[Origin]) -> Option<Vec<Origin>> {
         let origin = |(index, origin): (usize, &Origin)| match origin {
             Origin::Value(value) => self.value(index, value).map(Origin::Value),
             _ => {
                 let old = before.position(origin.column()?)?;
-                let ((was, old_type), (is, new_type)) = (before.types(old), self.types(index));
-                let holds = match (before.columns[old].recast, self.columns[index].recast) {
+                let ((old_decoded, old_type), (new_decoded, new_type)) = (before.types(old), self.types(index));
+                let is_preserved = match (before.columns[old].recast, self.columns[index].recast) {
                     (None, None) => true,
-                    (Some(Recast::Coarse), None) => was == is,
-                    (Some(Recast::Number), None) => is.is_integer(),
+                    (Some(Recast::Coarse), None) => old_decoded == new_decoded,
+                    (Some(Recast::Number), None) => new_decoded.is_integer(),
                     (old, new) => {
-                        old == new && old_type == new_type && (was == is || (was.is_integer() && is.is_integer()))
+                        old == new
+                            && old_type == new_type
+                            && (old_decoded == new_decoded || (old_decoded.is_integer() && new_decoded.is_integer()))
                     }
                 };
-                holds.then(|| origin.clone())
+                is_preserved.then(|| origin.clone())
             }
         };
-        // The stored `_unfit` values name their columns, so those must stay as they are.
-        let stays = |name: &String| {
+        // The stored `_unfit` objects contain column names, so those columns must keep their names and their mapping.
+        let is_unchanged = |name: &String| {
             self.position(name).is_some_and(|index| {
                 decoded[index].column() == Some(name) && self.columns[index].learned.has_unfit_values
             })
         };
         let mut old_columns = before.decoded.columns.iter().zip(&before.columns);
-        if old_columns.any(|(column, planned)| planned.learned.has_unfit_values && !stays(&column.name)) {
+        if old_columns.any(|(column, planned)| planned.learned.has_unfit_values && !is_unchanged(&column.name)) {
             return None;
         }
         let unfit =

@@ -1,4 +1,4 @@
-//! Postgres types that are decoded as their text, and that Flink CDC gives a form of their own.
+//! Converts the Postgres types that inlet decodes as text, but that Flink CDC represents in another form.
 
 use super::recast::{clock_micros, double};
 use crate::changelog::{DataType, Datum, text_of, write_json_string, write_separated};
@@ -38,8 +38,9 @@ pub fn interval(text: &str, to: &DataType) -> Option<Decoded<'static>> {
     })
 }
 
-/// Parses an amount of money. The server's locale chooses the symbol, the separators and the form of the sign. Only two
-/// decimal places can be told from a group of thousands, so any other amount needs text.
+/// Parses an amount of money. The server's locale chooses the symbol, the separators and the form of the sign. A
+/// fraction can be distinguished from a group of thousands only if it has two digits, so any other amount needs a text
+/// column.
 pub fn money(text: &str, to: &DataType) -> Decoded<'static> {
     let groups =
         Vec::from_iter(text.split(|character: char| !character.is_ascii_digit()).filter(|group| !group.is_empty()));
@@ -48,16 +49,16 @@ pub fn money(text: &str, to: &DataType) -> Decoded<'static> {
     }
     let cents: i128 = groups.concat().parse().map_err(|_| BadValue::Malformed)?;
     let amount = Datum::Decimal(if text.contains(['-', '(']) { -cents } else { cents });
-    let spelled = || text_of(&amount, &DataType::Decimal { precision: 38, scale: 2 });
+    let amount_text = || text_of(&amount, &DataType::Decimal { precision: 38, scale: 2 });
     match to {
-        DataType::String => Ok(Datum::text(spelled())),
-        DataType::Double => double(&spelled()),
+        DataType::String => Ok(Datum::text(amount_text())),
+        DataType::Double => double(&amount_text()),
         _ => Ok(amount),
     }
 }
 
-/// The bits as a number, with its lowest byte first and no high bytes that are zero. A number does not say how many
-/// bits there were, so it does not hold a `varbit` that is not full.
+/// Converts a bit string to a little-endian number without high zero bytes. The number does not record how many bits
+/// there were, so a `varbit` with fewer than `width` bits is a misfit.
 pub fn bits(text: &str, width: u32) -> Decoded<'static> {
     let byte = |bits: &[u8]| bits.iter().fold(0, |byte, bit| byte << 1 | u8::from(*bit == b'1'));
     let mut bytes = Vec::from_iter(text.as_bytes().rchunks(8).map(byte));
@@ -66,12 +67,13 @@ pub fn bits(text: &str, width: u32) -> Decoded<'static> {
     if text.len() == width as usize { Ok(value) } else { Err(nearest(text, value)) }
 }
 
-/// An array of numbers, times or intervals as the server spells it. Of these, only an interval's spaces need quotes.
+/// Formats an array of numbers, times or intervals as the server does. Only intervals need quotes, because they contain
+/// spaces.
 pub fn array(items: &[Datum], element: &DataType) -> String {
     let item = |text: &mut String, item: &Datum| match text_of(item, element) {
         _ if item.is_null() => text.push_str("NULL"),
-        spelled if spelled.contains(' ') => text.extend(["\"", &spelled, "\""]),
-        spelled => text.push_str(&spelled),
+        item_text if item_text.contains(' ') => text.extend(["\"", &item_text, "\""]),
+        item_text => text.push_str(&item_text),
     };
     let mut text = String::new();
     write_separated(&mut text, '{', items, item, '}');

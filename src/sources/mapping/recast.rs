@@ -1,4 +1,4 @@
-//! Turns a decoded value into one of its column's lake type.
+//! Converts a decoded value to its column's lake type.
 
 use super::{postgres_text, spatial, wide_decimal};
 use crate::changelog::{DataType, Datum, hex, parse_decimal, parse_digits, text_of};
@@ -11,16 +11,16 @@ pub enum Recast {
     Hex,
     Utf8,
     Signed,
-    /// From the BOOLEAN of a `TINYINT(1)`.
+    /// Converts the BOOLEAN of a `TINYINT(1)` to an integer.
     Number,
-    /// From the text of a number whose declaration allows more than 38 digits.
+    /// Parses the text of a number whose declaration allows more than 38 digits.
     Decimal,
     Double,
     Coarse,
     Time,
     Members,
     CompactJson,
-    /// Puts the lowest byte first.
+    /// Reverses the bytes, so that the lowest byte comes first.
     Reversed,
     Spatial,
     Point,
@@ -31,7 +31,7 @@ pub enum Recast {
 }
 
 impl Recast {
-    /// Whether values that differ still do afterwards.
+    /// Whether the conversion is lossless, so that different values stay different.
     pub fn is_exact(self) -> bool {
         matches!(
             self,
@@ -89,12 +89,12 @@ impl Recast {
     }
 }
 
-/// The nearest DOUBLE, for a user who has asked for that.
+/// Parses a decimal to the nearest DOUBLE. This is used only where the mapping asks for a DOUBLE.
 pub fn double(decimal: &str) -> Decoded<'static> {
     decimal.parse::<f64>().map(Datum::float).map_err(|_| BadValue::Malformed)
 }
 
-/// Parses `-838:59:59.5`.
+/// Parses a time such as `-838:59:59.5` to microseconds.
 pub fn clock_micros(text: &str) -> Option<i64> {
     let (sign, text) = text.strip_prefix('-').map_or((1, text.trim_start_matches('+')), |text| (-1, text));
     let (hours, (minutes, seconds)) =
@@ -117,7 +117,7 @@ fn without_spaces(json: &str) -> String {
 mod tests {
     use super::*;
 
-    /// What the lake gets, with a `!` if that is not the value.
+    /// Returns the text of the converted value, prefixed with `!` if the value is a misfit.
     fn recast(recast: Recast, text: &str, to: &str) -> String {
         let to = to.parse().unwrap();
         match recast.apply(&Datum::text(text), &DataType::String, &to) {

@@ -1,4 +1,4 @@
-//! The ways in which a pipeline departs from the types of `inlet sync`, and the lake type that they choose for a column.
+//! The options that change the default types of `inlet sync`, and the lake type that they choose for a column.
 
 use std::collections::BTreeSet;
 
@@ -9,7 +9,7 @@ use super::recast::Recast;
 use super::wide_decimal::ScaleChooser;
 use crate::changelog::{DataType, Size};
 
-/// One departure from the types of `inlet sync`.
+/// One option that changes the default types of `inlet sync`.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Rule {

@@ -20,7 +20,7 @@ pub fn of_point(text: &str) -> Option<String> {
     Some(format!(r#"{{"coordinates":"[[{x:?},{y:?}]]","type":"Point","srid":0}}"#))
 }
 
-/// Returns the type, and the JSON member that holds the rest.
+/// Parses one geometry. Returns its GeoJSON type, and its JSON member `coordinates` or `geometries`.
 fn geometry(text: &mut &str) -> Option<(&'static str, String)> {
     let (word, rest) = text.split_at(text.find(['(', ' '])?);
     let name = TYPES.into_iter().find(|name| name.eq_ignore_ascii_case(word))?;

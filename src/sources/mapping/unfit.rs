@@ -1,4 +1,5 @@
-//! The column `_unfit`: for each row, a JSON object with the source's text of the values that their columns do not hold.
+//! Builds the column `_unfit`. For each row, it holds a JSON object with the source's text of the values that did not
+//! fit their columns.
 
 use std::sync::Arc;
 
@@ -8,28 +9,29 @@ use crate::changelog::{Absent, ChangeBatch, TableSchema, write_json_string, writ
 use crate::sources::rows::MisfitAt;
 use crate::sources::values::Misfit;
 
-/// Returns the column, which follows those of `schema`, and the batch's absent values with its own among them.
-/// `named` are the columns that it may name in some row of the table.
+/// Returns the `_unfit` column, which comes after the columns of `schema`. Also returns the batch's absent values,
+/// extended by the rows in which `_unfit` itself is absent. `unfit_columns` are the columns that `_unfit` may name in
+/// some row of the table.
 ///
-/// An update that leaves out all of those columns leaves `_unfit` as it was. If it leaves out only some, the new object
-/// depends on the old one, which the source does not have, and the result is `None`.
+/// An update that leaves out all of those columns leaves `_unfit` unchanged. If an update leaves out only some of them,
+/// the new object depends on the old one. The source does not have the old object, so the function returns `None`.
 pub fn unfit_column(
     batch: &ChangeBatch,
     mut misfits: Vec<MisfitAt>,
     schema: &TableSchema,
-    named: &[usize],
+    unfit_columns: &[usize],
 ) -> Option<(ArrayRef, Vec<Absent>)> {
     let mut absent = Vec::with_capacity(batch.absent.len());
-    for of_row in batch.absent.chunk_by(|one, other| one.row == other.row) {
-        absent.extend_from_slice(of_row);
-        match of_row.iter().filter(|value| named.contains(&value.column)).count() {
+    for row_absent in batch.absent.chunk_by(|one, other| one.row == other.row) {
+        absent.extend_from_slice(row_absent);
+        match row_absent.iter().filter(|value| unfit_columns.contains(&value.column)).count() {
             0 => {}
-            all if all == named.len() => absent.push(Absent { column: schema.columns.len(), ..of_row[0] }),
+            all if all == unfit_columns.len() => absent.push(Absent { column: schema.columns.len(), ..row_absent[0] }),
             _ => return None,
         }
     }
 
-    // By name, so that an object reads the same after its columns have been moved.
+    // The members are sorted by column name, so that an object stays the same after the columns have been reordered.
     misfits.sort_by_key(|found| (found.row, &schema.columns[found.column].name));
     let members = Vec::from_iter(misfits.iter().filter_map(|found| match &*found.misfit {
         Misfit::Nearest { text, .. } => Some((found.row, &schema.columns[found.column].name, text)),

@@ -8,7 +8,7 @@ use crate::changelog::{DataType, Datum, Digits, MAX_PRECISION, parse_decimal};
 use crate::sources::values::{BadValue, Decoded, nearest};
 
 const LARGEST: i128 = 10i128.pow(MAX_PRECISION) - 1;
-/// Up to this many digits before the point always get room, at the cost of the scale if need be. Rounding the 19th
+/// A value with up to this many digits before the point always fits, even if the scale has to shrink. Rounding the 19th
 /// decimal place distorts a sum far less than capping a large number does.
 const ASSURED_WHOLE_DIGITS: u32 = 20;
 
@@ -17,7 +17,7 @@ const ASSURED_WHOLE_DIGITS: u32 = 20;
 pub struct ScaleChooser {
     whole: u32,
     scale: u32,
-    /// How many numbers were inserted since the table's copy began, and how many of them had more than 38 digits.
+    /// How many numbers were inserted since the table's copy began. `too_long` counts those with more than 38 digits.
     numbers: u64,
     too_long: u64,
 }
@@ -31,7 +31,7 @@ impl ScaleChooser {
         self.scale.min(MAX_PRECISION) as u8
     }
 
-    /// Whether text serves the column better than a DECIMAL that most of its values do not fit.
+    /// Whether most of the column's values have more than 38 digits, so that the column should be text.
     pub fn is_mostly_too_long(self) -> bool {
         self.too_long > self.numbers / 2
     }
@@ -40,7 +40,8 @@ impl ScaleChooser {
         (self.numbers, self.too_long) = (0, 0);
     }
 
-    /// Makes room for these values, as far as 38 digits allow. Each comes with whether its row is a new one.
+    /// Adjusts the scale to these values, as far as 38 digits allow. Each value comes with a flag that says whether its
+    /// row was inserted.
     pub fn learn<'a>(&mut self, values: impl Iterator<Item = (&'a str, bool)>) {
         let mut larger = Vec::new();
         for (text, is_inserted) in values {
@@ -60,8 +61,8 @@ impl ScaleChooser {
     }
 }
 
-/// How many digits `-012.340` needs before the point and after it. `None` for NaN and the infinities.
-/// A `Numeral` cannot tell this, because these numbers can have any length.
+/// Counts the digits that a number such as `-012.340` needs before and after the point. Returns `None` for NaN and the
+/// infinities. A `Numeral` cannot be used here, because these numbers can have any length.
 fn measure(text: &str) -> Option<Digits> {
     let (whole, fraction) = text.split_once('.').unwrap_or((text, ""));
     let is_number = whole.ends_with(|last: char| last.is_ascii_digit());
@@ -71,7 +72,7 @@ fn measure(text: &str) -> Option<Digits> {
     })
 }
 
-/// A number's text as a DECIMAL(38, `scale`).
+/// Parses a number's text as a DECIMAL(38, `scale`).
 pub fn decimal(text: &str, scale: u8) -> Decoded<'static> {
     let parse =
         |text: &str| parse_decimal(text.as_bytes(), scale).filter(|unscaled| (-LARGEST..=LARGEST).contains(unscaled));

@@ -25,7 +25,7 @@ pub fn all_items(text: &[u8]) -> Option<Vec<Cow<'_, [u8]>>> {
     Some(items)
 }
 
-/// The item of an array that has one, of any type. The inner `None` is NULL.
+/// Returns the only item of a one-item array of any type. The inner `None` is NULL.
 pub fn only_item(array: &str) -> Option<Option<String>> {
     let item = array.strip_prefix('{')?.strip_suffix('}')?;
     match item {

@@ -34,7 +34,8 @@ pub fn decode<'a>(lake: &DataType, bytes: &'a [u8]) -> Decoded<'a> {
     })
 }
 
-/// Postgres counts from the year 2000, so its last thirty years lie beyond 64 bits of microseconds since 1970.
+/// Handles a timestamp in the last thirty years of Postgres's range. Postgres counts from the year 2000, so these
+/// timestamps overflow a 64-bit count of microseconds since 1970.
 #[cold]
 fn far_future(micros: i64, lake: &DataType) -> BadValue {
     // The calendar repeats every 400 years, so an earlier date that `chrono` knows has the same day and time.
@@ -52,7 +53,7 @@ fn fixed<const N: usize>(bytes: &[u8]) -> Result<[u8; N], BadValue> {
     bytes.try_into().map_err(|_| BadValue::Malformed)
 }
 
-/// A numeric is digits in base 10,000, after a header that gives the first one's weight and the sign.
+/// Decodes a `numeric`: a header with the first digit's weight and the sign, followed by digits in base 10,000.
 fn numeric(bytes: &[u8], scale: u8) -> Decoded<'static> {
     let ([_count, weight, sign, _scale, digits @ ..], []) = bytes.as_chunks::<2>() else {
         return Err(BadValue::Malformed);

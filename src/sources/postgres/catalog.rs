@@ -1,4 +1,4 @@
-//! The tables of a database as its catalog has them now.
+//! Reads the current definitions of a database's tables from the Postgres catalog.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -46,9 +46,9 @@ pub struct CatalogTable {
     /// The table's partitions, or the table itself and all that inherit from it.
     pub members: Vec<Member>,
     pub size: SizeEstimate,
-    /// Whether the user may read any of its columns.
+    /// Whether the user may read at least one of the table's columns.
     pub readable: bool,
-    /// The transaction that last altered, truncated or rewrote it.
+    /// The transaction that last altered, truncated or rewrote the table.
     pub revision: u32,
     /// The unique indexes, the best one for a key first.
     keys: Vec<Key>,
@@ -68,11 +68,12 @@ pub struct Member {
     pub logged: bool,
     foreign: bool,
     pub owned: bool,
-    /// By the server's statistics, the rows that were ever inserted, and those that were updated or deleted.
+    /// How many rows were ever inserted, according to the server's statistics. `changed` counts the updated and deleted
+    /// rows.
     inserted: u64,
     changed: u64,
     logs_whole_rows: bool,
-    /// The columns that deletes and updates log of the old row, unless they log all.
+    /// The replica identity: the columns of the old row that deletes and updates log, unless they log the whole row.
     identity: BTreeSet<String>,
 }
 
@@ -95,7 +96,8 @@ struct CatalogColumn {
     required: bool,
     cast: String,
     generation: Option<Generation>,
-    /// What the rows from before the column show in it. Each partition has an array of one value, or NULL.
+    /// The value of this column in rows that were written before it was added (`attmissingval`). There is one entry for
+    /// each distinct value among the partitions. An entry is the text of a one-item array, or `None` for NULL.
     old_rows_show: Vec<Option<String>>,
     #[serde(skip)]
     mapped: Option<(Mapping, Vec<String>)>,
@@ -120,7 +122,8 @@ pub async fn read(connection: &Connection, server: &Server, publication: &Public
         let read: Result<_> = reading.await;
         connection.execute("ROLLBACK").await?;
         match read {
-            // The functions that spell types and expressions look past the snapshot, and fail on what has just gone.
+            // The functions that print types and expressions ignore the snapshot, so they fail on an object that has
+            // just been dropped.
             Err(error) if error.kind() == Kind::Data && attempts.next().is_some() => {}
             read => break read?,
         }
@@ -146,7 +149,7 @@ impl CatalogTable {
         self.columns.iter().map(|column| column.name.clone()).collect()
     }
 
-    /// The names of the columns outside the key, which are those that can be excluded, with their numbers.
+    /// The numbers and names of the columns outside the key. Only these columns can be excluded.
     pub fn excludable_columns(&self) -> impl Iterator<Item = (i16, &str)> {
         let key = self.key().map_or(&[][..], |key| &key.columns);
         self.columns
@@ -159,14 +162,14 @@ impl CatalogTable {
         self.columns.iter_mut().for_each(|column| column.excluded = names.contains(&column.name));
     }
 
-    /// Notes which columns a publication lists. Returns whether the log then has the columns that the pipeline expects:
-    /// all that are not excluded, and none that is generated.
+    /// Records which columns a publication lists. Returns whether the log then has the columns that the pipeline
+    /// expects: every column that is not excluded, and no generated column.
     pub fn take_column_list(&mut self, listed: &[i16]) -> bool {
         self.columns.iter_mut().for_each(|column| column.unlisted = !listed.contains(&column.number));
-        let fits = |column: &CatalogColumn| {
+        let is_as_expected = |column: &CatalogColumn| {
             if column.generation.is_some() { column.unlisted } else { column.excluded || !column.unlisted }
         };
-        self.columns.iter().all(fits)
+        self.columns.iter().all(is_as_expected)
     }
 
     /// The column list that a publication should have, if its present one keeps an excluded column out of the log.
@@ -212,7 +215,7 @@ impl CatalogTable {
         self.server < 18 || !self.has_generated_columns()
     }
 
-    /// Whether the log has this key of every deleted or updated row. It never has generated columns.
+    /// Whether the log has this key for every deleted or updated row. The log never has generated columns.
     fn is_logged(&self, key: &Key) -> bool {
         let plain = self.columns_of(key).filter(|column| column.generation.is_none());
         let names = BTreeSet::from_iter(plain.map(|column| column.name.clone()));
@@ -227,12 +230,12 @@ impl CatalogTable {
         usable.clone().find(|key| self.is_logged(key)).or(usable.next())
     }
 
-    /// Whether new partitions get a replica identity. They take over their table's primary key, but no other identity.
+    /// Whether new partitions get a replica identity. They inherit their table's primary key, but no other identity.
     pub fn gives_partitions_an_identity(&self) -> bool {
         self.keys.iter().any(|key| key.is_primary && self.columns_of(key).all(|column| column.generation.is_none()))
     }
 
-    /// What keeps changes of the table out of the log, whatever is published.
+    /// The reason why the log lacks some of the table's changes, regardless of the publication, if there is one.
     pub fn limitation(&self) -> Option<Limitation> {
         let unlogged = || self.members.iter().filter(|member| !member.logged);
         let is_replaceable = |column: &CatalogColumn| {
@@ -263,8 +266,8 @@ impl CatalogTable {
         Some(Limitation { cause, remedy })
     }
 
-    /// The limitation of a partition that the user does not own. inlet's own publications list the partitions one by
-    /// one, unless the table gives them an identity.
+    /// The limitation that applies if the user does not own one of the partitions. inlet's own publications list the
+    /// partitions one by one, unless the table gives them a replica identity.
     pub fn unowned_partition(&self) -> Option<Limitation> {
         let is_needed = self.partitioned && !self.gives_partitions_an_identity();
         let remedy = alter_each(
@@ -274,7 +277,7 @@ impl CatalogTable {
         Some(Limitation { cause: "has a partition that this user may not publish", remedy: Some(remedy) })
     }
 
-    /// If the log cannot say which row an update or a delete means, the statements that would let it.
+    /// If the log does not identify the row of an update or a delete, returns the statements that would fix that.
     fn identity_remedy(&self) -> Option<String> {
         match self.key() {
             Some(key) if self.is_logged(key) => None,
@@ -284,7 +287,7 @@ impl CatalogTable {
         }
     }
 
-    /// A number that changes when the catalog or the statistics show a change which the log does not bring to `table`.
+    /// A number that changes when the catalog or the statistics show a change of `table` that the log does not deliver.
     pub fn activity(&self, table: &PostgresTable) -> u64 {
         let of_member = |member: &Member| {
             let is_followed = member.logged && !table.ignores_log;
@@ -295,14 +298,15 @@ impl CatalogTable {
         self.members.iter().map(of_member).fold(0, u64::wrapping_add)
     }
 
-    /// If the log lacks whole old rows, the statements that would give it them.
+    /// If the log lacks whole old rows, returns the statements that would make the server log them.
     pub fn old_rows_remedy(&self) -> Option<String> {
         let first = if self.may_log_whole_rows() { "" } else { "DROP COLUMN <each generated column>, " };
         let lacking = self.members.iter().filter(|member| !member.logs_whole_rows);
         alter_each(lacking, &format!("{first}REPLICA IDENTITY FULL"))
     }
 
-    /// The text that rows from before the column show in it. The outer `None` means that partitions differ.
+    /// The text of the column's value in rows that were written before the column was added. The inner `None` is NULL.
+    /// The outer `None` means that the partitions have different values.
     pub fn old_rows_show(&self, number: i16) -> Option<Option<String>> {
         match &self.columns.iter().find(|column| column.number == number)?.old_rows_show[..] {
             [] | [None] => Some(None),
@@ -311,7 +315,7 @@ impl CatalogTable {
         }
     }
 
-    /// The table's source schema, without what its publication and its copy add.
+    /// The table's source schema. The fields that depend on its publication and its copy keep their defaults.
     pub fn table(&self) -> PostgresTable {
         let generates = self.has_generated_columns();
         let columns = self.columns.iter().map(|column| {
@@ -362,7 +366,7 @@ impl CatalogTable {
     }
 }
 
-/// Returns `None` if there are no tables.
+/// Returns one `ALTER TABLE` statement for each table, or `None` if there are no tables.
 fn alter_each<'a>(tables: impl Iterator<Item = &'a Member>, change: &str) -> Option<String> {
     let statements = Vec::from_iter(tables.map(|table| format!("ALTER TABLE {} {change}", table.name)));
     (!statements.is_empty()).then(|| statements.join("; "))

@@ -1,5 +1,5 @@
--- Every table as one JSON document.
--- `members` is what holds its rows: its partitions, or the table itself and all that inherit from it.
+-- Returns one JSON document for each table. `members` lists the relations that hold the table's rows: its partitions,
+-- or the table itself and all tables that inherit from it.
 SELECT n.nspname::text, c.relname::text, json_build_object(
     'oid', c.oid::int8,
     'partitioned', c.relkind = 'p',
@@ -32,7 +32,8 @@ SELECT n.nspname::text, c.relname::text, json_build_object(
                 SELECT json_build_object(
                     'expression', coalesce(pg_get_expr(d.adbin, d.adrelid), ''),
                     'inputs', ARRAY(SELECT DISTINCT m[1]::int2 FROM regexp_matches(d.adbin::text, ':varattno (-?\d+)', 'g') m),
-                    -- Built-in objects have no dependents on record. Postgres 14 records the column, and later versions the expression.
+                    -- Dependencies on built-in objects are not recorded. Postgres 14 records a dependency for the
+                    -- column, and later versions record it for the expression.
                     'replaceable', EXISTS (
                         SELECT FROM pg_depend u
                         WHERE (u.classid = 'pg_attrdef'::regclass AND u.objid = d.oid

@@ -1,4 +1,4 @@
-//! Finds the followed tables that the stream's row and truncate messages are for, and applies the messages to them.
+//! Applies the stream's row and truncate messages to the followed tables that they belong to.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -17,14 +17,14 @@ use crate::changelog::TableId;
 use crate::error::{Error, Result};
 use crate::sources::database::Tables;
 
-/// Past this many, the transactions that a snapshot has to see are waited for, and forgotten.
+/// Once `unconfirmed` has more transactions than this, inlet waits until they are visible and then clears the list.
 const MOST_UNCONFIRMED: usize = 4096;
 
 #[derive(Default)]
 pub struct ChangeApplier {
     /// How the stream last described each table, by oid.
     descriptions: BTreeMap<u32, TableDescription>,
-    /// The oid of the last description, if no change has followed it.
+    /// The oid in the last `Relation` message, if no change has followed that message.
     last_described: Option<u32>,
     generated: PendingChanges,
     /// The transactions that the next snapshot of a copy or of a check has to see.
@@ -66,8 +66,8 @@ impl ChangeApplier {
         }
     }
 
-    /// Begins a TRUNCATE of the tables with these oids. Returns those oids, and those of the followed tables that they
-    /// inherit from.
+    /// Begins a TRUNCATE of the tables with these oids. Returns the same oids, plus the oids of the followed tables
+    /// that the truncated tables inherit from.
     pub async fn begin_truncate(
         &mut self,
         reconciler: &mut Reconciler,
@@ -82,7 +82,7 @@ impl ChangeApplier {
         Ok(BTreeSet::from_iter(oids.iter().chain(ancestors).copied()))
     }
 
-    /// The followed table with this oid, unless its copy holds the transaction.
+    /// Returns the followed table with this oid, unless the table's copy already contains the transaction.
     pub async fn target(
         &mut self,
         reconciler: &Reconciler,
@@ -119,7 +119,8 @@ impl ChangeApplier {
         change: &RowChange<'_>,
     ) -> Result<Option<(Arc<TableId>, Arc<ColumnMatch>)>> {
         let transaction = change.transaction;
-        // A partition is described just before its first row, which comes under the name of its table.
+        // The stream describes a partition just before its first row, but sends the row under the partitioned table's
+        // oid.
         let partition = self.last_described.take().filter(|described| *described != oid);
         if let Some(partition) = partition
             && let Some((id, _)) = self.target(reconciler, tables, transaction, partition).await?
@@ -182,7 +183,8 @@ impl ChangeApplier {
         Ok(())
     }
 
-    /// `change` has its cells as the stream has sent them, and `columns` puts them in the table's order.
+    /// Applies a change to one table. The cells of `change` are in the stream's order, and `columns` puts them in the
+    /// table's order.
     async fn apply(
         &mut self,
         reconciler: &mut Reconciler,
@@ -193,7 +195,8 @@ impl ChangeApplier {
     ) -> Result<()> {
         let (old, mut new) = (change.old.map(|row| columns.arrange(row)), change.new.map(|row| columns.arrange(row)));
         if let (Some(old), Some(new)) = (&old, &mut new) {
-            // An old image, where there is one, has the untouched values of the key or of the whole row.
+            // If the change has an old row, that row supplies the unchanged values: those of the key, or those of all
+            // columns.
             for (new, old) in
                 new.iter_mut().zip(old).filter(|(new, old)| **new == Cell::Unchanged && **old != Cell::Null)
             {

@@ -11,8 +11,8 @@ use crate::error::{Error, Result};
 use crate::sources::database::{SourceSchema, advise_on_types};
 
 const OLDEST_VERSION: i32 = 14;
-/// The first minor release of each major version that is sound. Earlier ones can miss that a table was added to a
-/// publication while a transaction wrote to it.
+/// For each major version, the first minor release without a known bug in logical decoding. Earlier releases can miss
+/// that a table was added to a publication while a transaction wrote to it.
 const FIRST_SOUND_RELEASES: [i32; 4] = [140_018, 150_013, 160_009, 170_005];
 
 impl PostgresSource {
@@ -34,7 +34,7 @@ impl PostgresSource {
                     .help("run `ALTER SYSTEM SET wal_level = logical` and restart the server"),
             ),
         }
-        // Hosted servers grant replication in ways of their own, so only an attempt can tell.
+        // Hosted servers have their own ways of granting replication, so the only reliable check is to try it.
         findings.require("the user may read the log", replication::check_access(&self.config.server).await);
         if let Some(name) = self.config.publication.as_ref().filter(|_| !self.config.publication_is_optional) {
             let publication = Publication { name: name.clone(), ours: false };
@@ -168,12 +168,12 @@ impl PostgresSource {
 
 async fn advise_on_hazards(connection: &Connection, findings: &mut Findings) -> Result<()> {
     let release: i32 = connection.one("SELECT current_setting('server_version_num')::int", &[]).await?.get(0);
-    if let Some(sound) =
-        FIRST_SOUND_RELEASES.iter().find(|sound| *sound / 10_000 == release / 10_000 && release < **sound)
+    if let Some(fixed) =
+        FIRST_SOUND_RELEASES.iter().find(|fixed| *fixed / 10_000 == release / 10_000 && release < **fixed)
     {
         findings.warn(
             "this release of Postgres can leave out the changes of a table that is published while it is being written",
-            format!("upgrade to {}.{} or a later minor release", sound / 10_000, sound % 10_000),
+            format!("upgrade to {}.{} or a later minor release", fixed / 10_000, fixed % 10_000),
         );
     }
     if stream::could_be_synchronous(connection).await? {

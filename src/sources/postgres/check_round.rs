@@ -1,4 +1,5 @@
-//! Has the server compute the checksums of some polled tables in one snapshot, while the log is being read.
+//! A round of checks: the server computes the checksums of some polled tables in one snapshot, while inlet keeps
+//! reading the log.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -25,9 +26,9 @@ type CheckResult = Result<(u32, Check)>;
 
 pub enum Check {
     Scanned(Scan),
-    /// The table has been altered or dropped, or may not be read. Its copy will find out which.
+    /// The table has been altered or dropped, or the user may not read it. The table's next copy will find the cause.
     Failed,
-    /// The check has given way to a migration.
+    /// The check was cancelled because a migration was waiting for it.
     Interrupted,
 }
 
@@ -44,14 +45,14 @@ pub struct Round {
 }
 
 impl Round {
-    /// Starts the checks on `connection`. `expected` has the tables' checksums as far as the log has been read.
+    /// Starts the checks on `connection`. `expected` has the tables' checksums at the current position in the log.
     pub async fn start(
         session: &Session,
         connection: Arc<Connection>,
         tables: Vec<(Arc<TableId>, Arc<PostgresTable>)>,
         expected: BTreeMap<u32, Checksum>,
     ) -> Result<Self> {
-        // The pauses between checks are meant for a scan that uses one process.
+        // Parallel scans are turned off, because the pauses between checks assume that a scan uses one process.
         connection
             .execute("BEGIN ISOLATION LEVEL REPEATABLE READ; SET LOCAL max_parallel_workers_per_gather = 0")
             .await?;
@@ -61,7 +62,7 @@ impl Round {
         let watch = session.watcher.watch();
         let task = tokio::spawn(async move {
             if let Err(error) = check(&connection, &watch, &tables, &sender).await {
-                // If nobody listens, the run has ended.
+                // The send fails only if the run has ended.
                 let _ = sender.send(Err(error));
             }
         });
@@ -69,13 +70,13 @@ impl Round {
         Ok(Self { snapshot, end, expected, results, received: Vec::new(), has_all_results: false, _task })
     }
 
-    /// The checksum that the table's check should find, for a logged transaction to adjust. `None` if the table is not
-    /// being checked, or if the snapshot does not see the transaction.
+    /// Returns the checksum that the table's check should find, so that the caller can adjust it for a logged
+    /// transaction. Returns `None` if the table is not being checked, or if the snapshot does not see the transaction.
     pub fn expected_after(&mut self, oid: u32, transaction: Transaction) -> Option<&mut Checksum> {
         if self.snapshot.sees(transaction) { self.expected.get_mut(&oid) } else { None }
     }
 
-    /// Has the result of the table's check ignored.
+    /// Ignores the result of the table's check.
     pub fn forget(&mut self, oid: u32) {
         self.expected.remove(&oid);
     }
@@ -92,7 +93,8 @@ impl Round {
         }
     }
 
-    /// Whether there are results to take, or the round has ended, once the log has been read up to `position`.
+    /// Whether there are results to take, or the round has ended. `position` is how far the log has been read. This is
+    /// always false until the log has reached `end`.
     pub fn has_results(&mut self, position: Lsn) -> bool {
         if position < self.end {
             return false;
@@ -125,7 +127,7 @@ async fn check(
     mut tables: &[(Arc<TableId>, Arc<PostgresTable>)],
     results: &mpsc::UnboundedSender<CheckResult>,
 ) -> Result<()> {
-    // If nobody listens, the run has ended.
+    // The send fails only if the run has ended.
     let report = |table: &PostgresTable, check| drop(results.send(Ok((table.oid, check))));
     connection.execute("SAVEPOINT unlocked").await?;
     while !tables.is_empty() {

@@ -1,7 +1,7 @@
 //! A checksum of a table's rows that does not depend on their order.
 //!
-//! The server computes it for a whole table, and inlet computes the same for the rows of the log. It covers the values
-//! and nothing else, so vacuuming does not change it, and it holds for foreign tables too.
+//! The server computes it for a whole table, and inlet computes it for the rows from the log. It covers only the
+//! values, so vacuuming does not change it, and it works for foreign tables too.
 
 use std::ops::{Add, Sub};
 use std::time::Duration;
@@ -16,7 +16,7 @@ use super::table::{PostgresTable, TableColumn};
 use crate::changelog::TableId;
 use crate::error::{Error, Result};
 
-/// The sum of the first 64 bits of each row's SHA-256, which wraps around.
+/// The wrapping sum of the first 64 bits of each row's SHA-256.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Checksum(pub u64);
 
@@ -70,7 +70,7 @@ pub fn row_hash(table: &PostgresTable) -> String {
     format!("('x' || encode(substr(sha256(convert_to(ROW({columns})::text, 'UTF8')), 1, 8), 'hex'))::bit(64)::int8")
 }
 
-/// Has the server compute the table's checksum, in the transaction that is open on the connection.
+/// Makes the server compute the table's checksum, in the transaction that is open on the connection.
 pub async fn scan(connection: &Connection, id: &TableId, table: &PostgresTable) -> Result<Scan> {
     let relation = table.relation(id);
     // The lock is taken in a statement of its own, so that a wait for it does not count as the cost of the scan.

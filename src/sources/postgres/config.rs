@@ -44,7 +44,8 @@ pub struct Config {
     pub slot: Option<String>,
     /// The name of a publication that someone else maintains.
     pub publication: Option<String>,
-    /// Whether Debezium would create that publication. If it does not exist, inlet keeps its own instead.
+    /// Whether Debezium would create `publication` if it were missing. In that case inlet creates its own publications
+    /// instead.
     pub publication_is_optional: bool,
     pub ids_include_database: bool,
 }
@@ -73,16 +74,16 @@ impl Config {
             let error = Error::usage("`scan.startup.mode: committed-offset` needs the slot to carry on from");
             return Err(block.locate(error.help("add `slot.name`")));
         }
-        let (own, debeziums) = (block.text("publication.name"), block.text("debezium.publication.name"));
+        let (own_name, debezium_name) = (block.text("publication.name"), block.text("debezium.publication.name"));
         let creation = one_of(&["all_tables", "filtered", "disabled"]);
         let must_exist = KEYS.read(block, "debezium.publication.autocreate.mode", creation)? == "disabled";
         Ok(Self {
             server: Arc::new(server),
             startup,
-            // A bounded run drops its slot at the end, so it never takes one that others may count on.
+            // A bounded run drops its slot at the end, so it never uses a named slot that other programs may rely on.
             slot: slot.filter(|_| startup != Startup::Snapshot),
-            publication_is_optional: own.is_none() && !must_exist && startup != Startup::Committed,
-            publication: own.or(debeziums).or(must_exist.then(|| super::publication::DEBEZIUMS.into())),
+            publication_is_optional: own_name.is_none() && !must_exist && startup != Startup::Committed,
+            publication: own_name.or(debezium_name).or(must_exist.then(|| super::publication::DEBEZIUMS.into())),
             ids_include_database: KEYS.read(block, "table-id.include-database", parse_flag)?,
         })
     }

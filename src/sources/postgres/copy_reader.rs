@@ -1,4 +1,4 @@
-//! Reads the rows of a query with binary `COPY`, and remembers how far it has got.
+//! Reads the rows of a query with binary `COPY`, and tracks its progress so that an interrupted read can resume.
 
 use bytes::{Buf, Bytes, BytesMut};
 use futures::TryStreamExt;
@@ -31,9 +31,9 @@ pub fn select_list(table: &PostgresTable) -> String {
 pub struct CopyReader<'a> {
     connection: &'a Connection,
     table: &'a PostgresTable,
-    /// How many rows it has read, over all queries.
+    /// How many rows have been read, over all queries.
     pub rows: u64,
-    /// The sum of their hashes, if the queries have each row's hash after the table's columns.
+    /// The sum of the rows' hashes, if the queries select each row's hash after the table's columns.
     pub checksum: Checksum,
     last_row: Option<Bytes>,
 }
@@ -67,7 +67,7 @@ impl<'a> CopyReader<'a> {
         Ok(())
     }
 
-    /// The key of the last row, as the server spells it.
+    /// The key of the last row that was read, in the server's text form.
     pub async fn last_key(&self) -> Result<Option<Bound>> {
         let Some(row) = &self.last_row else { return Ok(None) };
         let mut row = row.get(size_of::<i16>()..).ok_or_else(malformed)?;
@@ -85,9 +85,10 @@ impl<'a> CopyReader<'a> {
     }
 }
 
-/// The server's message for a fault in the data can quote a value. With `may_hide`, only its code is passed on.
+/// Converts a server error. The message of a data error can quote a value, so with `may_hide` only the error's code is
+/// passed on.
 fn failure_without_values(connection: &Connection, error: tokio_postgres::Error, may_hide: bool) -> Error {
-    // Errors of this class are about names and rights.
+    // Errors of class 42 are about names and privileges, so their messages are safe to show.
     let code = error.code().map(|state| state.code().to_owned()).filter(|code| may_hide && !code.starts_with("42"));
     match (connection.failure(error), code) {
         (error, Some(code)) if error.kind() == Kind::Data => {
@@ -119,7 +120,7 @@ fn malformed() -> Error {
     Error::internal("the server sent a COPY row of an unexpected form")
 }
 
-/// Takes the next value of a row. `None` is NULL.
+/// Takes the next value of a row. Returns `None` for NULL.
 #[inline(always)]
 fn next_value<'a>(row: &mut &'a [u8]) -> Result<Option<&'a [u8]>> {
     match usize::try_from(row.try_get_i32().map_err(|_| malformed())?) {
@@ -128,7 +129,7 @@ fn next_value<'a>(row: &mut &'a [u8]) -> Result<Option<&'a [u8]>> {
     }
 }
 
-/// Appends a row, and returns its hash if it has one.
+/// Appends a row. Returns the row's hash if the query selected one, and zero otherwise.
 fn read_row(table: &PostgresTable, mut row: &[u8], rows: &mut Rows) -> Result<Checksum> {
     let has_hash = match row.try_get_i16() {
         Ok(count) if count as usize == table.columns.len() => false,

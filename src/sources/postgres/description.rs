@@ -1,7 +1,8 @@
-//! Matches the columns that the stream describes with those of the table, which may have changed since.
+//! Matches the columns in the stream's `Relation` messages with the table's columns, which may have changed since.
 //!
-//! The stream has no column numbers, and names prove nothing: a column can have had any name between two readings of
-//! the catalog. It does list the columns in the order of their numbers, so their count and types usually leave one way.
+//! The stream has no column numbers. Names are unreliable, because a column can have had any name between two reads of
+//! the catalog. But the stream lists the columns in the order of their numbers, so their count and their types usually
+//! allow only one match.
 
 use std::sync::Arc;
 
@@ -12,37 +13,38 @@ use super::table::{PostgresTable, RecentChanges, TableColumn};
 use super::types::same_text;
 use crate::changelog::DataType;
 
-/// Bounds the search, which many dropped columns would make long.
+/// Limits the search for a match, which could take long if many columns were dropped.
 const MOST_STEPS: usize = 100_000;
 
 /// The columns of a table as the stream's last `Relation` message has described them.
 pub struct TableDescription {
     relation: Relation,
-    /// For each described column, its number, unless it has been dropped.
+    /// The number of each described column, or `None` for a column that has been dropped since.
     numbers: Option<Vec<Option<i16>>>,
     matched: Option<Arc<ColumnMatch>>,
     /// The matches with the tables that this one inherits from.
     matched_to_ancestors: Vec<Arc<ColumnMatch>>,
 }
 
-/// Where the rows of a description have each of a table's columns.
+/// Maps each of a table's columns to its position in the rows that the stream sends.
 pub struct ColumnMatch {
     pub table: Arc<PostgresTable>,
     pub has_whole_old_rows: bool,
-    /// The place of each of the table's columns. `None` if the rows have exactly those columns, in order.
+    /// The position of each of the table's columns. `None` if the rows have exactly the table's columns, in order.
     places: Option<Vec<Place>>,
-    /// For each described column that holds enum labels, its place and the labels that it may have.
+    /// For each described column that holds enum labels, its position and the labels that it may have.
     labels: Vec<(usize, Labels)>,
 }
 
 enum Place {
     At(usize),
-    /// The row is older than the column, or the column is generated or excluded.
+    /// The row lacks the column, and this value is used instead. The row is older than the column, or the column is
+    /// generated or excluded.
     Missing(Option<String>),
 }
 
 impl ColumnMatch {
-    /// Whether a described row spells its enum labels as the table has them.
+    /// Whether the enum labels in a described row still have the same names in the catalog.
     pub fn has_current_labels(&self, row: &[Cell], transaction: Transaction) -> bool {
         self.labels.iter().all(|(place, labels)| match row.get(*place) {
             Some(Cell::Text(value)) => labels.are_current(value, transaction),
@@ -79,9 +81,9 @@ impl TableDescription {
         if let Some(matched) = self.matched.as_ref().filter(|matched| Arc::ptr_eq(&matched.table, table)) {
             return Some(matched.clone());
         }
-        let (described, nothing) = (&self.relation.columns, RecentChanges::default());
+        let (described, no_changes) = (&self.relation.columns, RecentChanges::default());
         let recent =
-            table.recent_changes.as_ref().filter(|recent| transaction.commit < recent.until).unwrap_or(&nothing);
+            table.recent_changes.as_ref().filter(|recent| transaction.commit < recent.until).unwrap_or(&no_changes);
         self.numbers = self.numbers.take().or_else(|| only_match(described, &candidates(table, recent)));
         let numbers = self.numbers.as_ref()?;
         let (mut places, mut labels) = (Vec::new(), Vec::new());
@@ -92,7 +94,7 @@ impl TableDescription {
             }
             let found = numbers.iter().position(|number| *number == Some(column.number));
             labels.extend(found.zip(Labels::of(column, recent)));
-            // Partitions log by their own identities, which the description does not have.
+            // Each partition logs by its own replica identity, which the partitioned table's description does not show.
             let identifies =
                 (table.key.is_empty() || table.key.contains(&index)) && !table.polled && !table.partitioned;
             places.push(match found {
@@ -110,8 +112,9 @@ impl TableDescription {
         self.matched.clone()
     }
 
-    /// Matches the columns with those of a table that this one inherits from, where they have other numbers. Names
-    /// prove nothing here either, but that table is polled, and its checksum would show a wrong match.
+    /// Matches the described columns with those of a table that this one inherits from. The column numbers differ
+    /// between the two tables, so the match is by name and type. Names are unreliable, but the ancestor is polled, so
+    /// its checksum would reveal a wrong match.
     pub fn match_ancestor(&mut self, ancestor: &Arc<PostgresTable>) -> Option<Arc<ColumnMatch>> {
         if let Some(matched) = self.matched_to_ancestors.iter().find(|matched| Arc::ptr_eq(&matched.table, ancestor)) {
             return Some(matched.clone());
@@ -138,7 +141,7 @@ impl TableDescription {
         Some(matched)
     }
 
-    /// Whether one of the table's partitions, as it is described, logs what identifies a row in the lake.
+    /// Whether the described `partition` logs all columns that identify a row of `table` in the lake.
     pub fn is_identified_in(&self, partition: &Self, table: &PostgresTable) -> bool {
         let is_key = |number: &i16| table.key.iter().any(|&index| table.columns[index].number == *number);
         let columns = self.relation.columns.iter().zip(self.numbers.iter().flatten());
@@ -189,9 +192,9 @@ fn candidates(table: &PostgresTable, recent: &RecentChanges) -> Vec<Candidate> {
     candidates
 }
 
-/// The number of each described column, if exactly one assignment to the candidates is possible.
+/// Returns the number of each described column, if the columns can be assigned to the candidates in exactly one way.
 fn only_match(described: &[RelationColumn], candidates: &[Candidate]) -> Option<Vec<Option<i16>>> {
-    // Each open branch of the search holds its next candidate, and the numbers of the described columns so far.
+    // Each open branch of the search holds the index of its next candidate, and the column numbers assigned so far.
     let (mut open, mut found) = (vec![(0, Vec::new())], None);
     for _ in 0..MOST_STEPS {
         let Some((next, mut numbers)) = open.pop() else { return found };
@@ -203,7 +206,8 @@ fn only_match(described: &[RelationColumn], candidates: &[Candidate]) -> Option<
             }
             continue;
         };
-        // A column that is still there was added before all that follow it, so only dropped ones can be skipped.
+        // A column that still exists was added before all columns that follow it, so only dropped columns can be
+        // skipped.
         let Some(candidate) = candidates.get(next) else { continue };
         if candidate.presence == Presence::Dropped {
             open.push((next + 1, numbers.clone()));

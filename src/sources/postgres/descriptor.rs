@@ -12,7 +12,8 @@ use crate::sources::tls::TLS_KEYS;
 use crate::sources::url::{UrlParts, require_part};
 
 pub const KEYS: Keys = Keys(include_str!("keys.txt"));
-/// The variables from which `psql` takes what a URL does not say about TLS. To ignore them would weaken the connection.
+/// The environment variables from which `psql` takes the TLS settings that a URL leaves out. Ignoring them could make
+/// the connection less secure than the user expects.
 const TLS_VARIABLES: [(&str, &str); 2] = [("PGSSLMODE", "ssl.mode"), ("PGSSLROOTCERT", "ssl.ca")];
 
 pub static DESCRIPTOR: SourceDescriptor = SourceDescriptor {

@@ -1,4 +1,4 @@
-//! What has happened to a table's rows between two readings of the catalog, where that is certain.
+//! Works out what has happened to a table's rows between two reads of the catalog, or why that cannot be known.
 
 use super::catalog::CatalogTable;
 use super::labels;
@@ -9,8 +9,9 @@ use super::types::same_text;
 use crate::changelog::{Datum, Origin};
 use crate::sources::database::SourceSchema;
 
-/// Returns the table with the recent changes that it has to remember, and where its old rows' values come from. The
-/// error says why the rows that the lake has may no longer be the table's rows. `read_at` is past the newer reading.
+/// Compares the `known` schema with the schema that the table has `now`. Returns the new schema with its recent
+/// changes, and the origin of each column's values in the existing rows. The error says why the lake's rows may no
+/// longer equal the table's rows. `read_at` is a log position after the newer read of the catalog.
 pub fn derive(
     known: &PostgresTable,
     now: &PostgresTable,
@@ -36,7 +37,7 @@ pub fn derive(
         () if has_lost(|old, new| old.attached == new.attached) => {
             return Err("a partition or a child table was removed");
         }
-        // The checksum of a polled table covers all else, but does not tell which column a value is in.
+        // The checksum of a polled table detects all other changes, but it does not show which column a value is in.
         () if now.polled && numbers(known) != numbers(now) => return Err("its columns have changed"),
         () if now.polled => {}
         () if was_unpublished => return Err("it was taken out of the publication"),
@@ -58,20 +59,20 @@ pub fn derive(
             Some(_) => return Err("a column has changed in a way that may have changed its values"),
             None if column.excluded => recent.added.push((column.number, None)),
             None => {
-                // A rewrite stores a default in the rows, and the catalog forgets it.
-                let shown = found.old_rows_show(column.number).filter(|_| !rewritten && column.generation.is_none());
+                // A rewrite of the table stores the default in the rows, and removes it from `attmissingval`.
+                let old_text = found.old_rows_show(column.number).filter(|_| !rewritten && column.generation.is_none());
                 let value =
                     |text: &str| text_values::decode(&column.mapping.lake, text.as_bytes()).ok().map(Datum::into_owned);
-                let (shown, value) = shown
-                    .and_then(|shown| shown.as_deref().map_or(Some(Datum::Null), value).map(|value| (shown, value)))
+                let (old_text, value) = old_text
+                    .and_then(|text| text.as_deref().map_or(Some(Datum::Null), value).map(|value| (text, value)))
                     .ok_or("a column was added whose values in the old rows only the source knows")?;
-                recent.added.push((column.number, shown));
+                recent.added.push((column.number, old_text));
                 *origin = Origin::Value(value);
             }
         }
     }
-    let ever = known.columns.iter().map(|column| column.number).chain(known.columns_ever + 1..=now.columns_ever);
-    for number in ever.filter(|number| now.column(*number).is_none()) {
+    let all_numbers = known.columns.iter().map(|column| column.number).chain(known.columns_ever + 1..=now.columns_ever);
+    for number in all_numbers.filter(|number| now.column(*number).is_none()) {
         recent.dropped.push((number, known.column(number).filter(|_| !rewritten).map(|column| column.type_oid)));
     }
     if rewritten && !now.polled && now.listing.is_none() {
@@ -83,8 +84,8 @@ pub fn derive(
     Ok((PostgresTable { copied_from: known.copied_from, recent_changes, ..now.clone() }, origins))
 }
 
-/// Whether a column's values are sure to be as they were. A change of type that rewrites the table can have had any
-/// USING clause.
+/// Whether a column's values are certain to be unchanged. A type change that rewrote the table may have had any USING
+/// clause.
 fn keeps_values(old: &TableColumn, new: &TableColumn, rewritten: bool) -> bool {
     same_text(old.type_oid, new.type_oid)
         && old.mapping.lake.widens_to(&new.mapping.lake)

@@ -23,7 +23,7 @@ impl Footprint for PostgresSource {
         "Postgres server or database"
     }
 
-    /// A clone of a server has the same system identifier, so the time of its start is added.
+    /// A clone of a server has the same system identifier, so the id includes the server's start time.
     async fn server_id(&self) -> Result<String> {
         let connection = Connection::open(&self.config.server).await?;
         let started: String = connection.one("SELECT pg_postmaster_start_time()::text", &[]).await?.get(0);
@@ -105,7 +105,7 @@ impl Footprint for PostgresSource {
 
     async fn remove(&self, holding: &Holding) -> Result<Vec<String>> {
         let connection = Connection::open(&self.config.server).await?;
-        // This fails if the slot is being read by now.
+        // This fails if some process has started to read the slot in the meantime.
         let mut lines = Vec::from_iter(drop_slot(&Slot { connection: &connection, name: &holding.slot }).await?);
         if let Some(identity) = &holding.identity {
             lines.extend(drop_publications(&connection, identity).await?);

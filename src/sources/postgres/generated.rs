@@ -1,7 +1,9 @@
-//! The log lacks generated columns, so the server computes their expressions for the logged rows, many at a time.
+//! Fills in generated columns. The log lacks them, so the server computes their expressions for the logged rows, in
+//! batches.
 //!
-//! An expression may give another result now than when a row was stored, because a function in it has been replaced. The
-//! stored value is then read by the row's key. If the row has changed since, a later change brings it again.
+//! An expression may give a different result now than when a row was stored, because a function in it has been
+//! replaced. For such an expression, inlet reads the stored value by the row's key. If the row has changed since, a
+//! later change in the log corrects the value.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -23,7 +25,7 @@ use crate::units::MIB;
 
 const MOST_BYTES: usize = 2 * MIB;
 
-/// A [`Cell`] that outlives its message.
+/// A [`Cell`] that owns its text, so that it can outlive its message.
 #[derive(PartialEq)]
 enum Kept {
     Unchanged,
@@ -56,13 +58,13 @@ impl PendingChanges {
         self.bytes > MOST_BYTES
     }
 
-    /// Completes and writes the waiting changes.
+    /// Fills in the generated values of the waiting changes, and writes the changes.
     pub async fn flush(&mut self, reconciler: &mut Reconciler, tables: &mut Tables<PostgresLog>) -> Result<()> {
         for (id, mut changes) in std::mem::take(self).changes {
             let Some(table) = tables.source_schema(&id).cloned() else { continue };
             match complete(&reconciler.session, &id, &table, &mut changes, tables.old_images).await {
                 Err(error) if error.kind() == Kind::Data => {
-                    // The server's message can quote an input.
+                    // The server's message can quote an input value, which a mask may hide.
                     let cause = if tables.masks().is_active() { String::new() } else { format!(" ({error})") };
                     let reason = format!("its generated columns cannot be computed{cause}");
                     reconciler.copy_again(tables, &id, &reason).await?;
@@ -70,7 +72,8 @@ impl PendingChanges {
                 outcome => outcome?,
             }
             for waiting in &changes {
-                // Under a new schema, the table is being copied from a later place.
+                // If the schema has been replaced, the table is being copied from a later position, so the change is
+                // skipped.
                 if tables.source_schema(&id).is_some_and(|now| Arc::ptr_eq(now, &table)) {
                     row_change::write(reconciler, tables, &id, &table, waiting.change()).await?;
                 }
@@ -120,8 +123,8 @@ fn inputs<'a>(table: &'a PostgresTable, generation: &'a Generation) -> impl Iter
     table.columns.iter().enumerate().filter(|(_, column)| generation.inputs.contains(&column.number))
 }
 
-/// Whether the expression cannot be computed, or may not be what computed the stored values. A partition can have one
-/// of its own.
+/// Whether the column's stored values have to be read from the table. That is needed if the expression cannot be
+/// computed, or may differ from the one that computed the stored values. A partition can have its own expression.
 fn reads_stored(table: &PostgresTable, generation: &Generation) -> bool {
     let may_differ = generation.replaceable || table.partitioned || table.excludes_input_of(generation);
     may_differ && !table.polled && !table.key.is_empty()
@@ -137,14 +140,14 @@ async fn complete(
 ) -> Result<()> {
     if generated(table).any(|(_, _, generation)| reads_stored(table, generation)) {
         let transactions = changes.iter().map(|waiting| waiting.transaction);
-        let mut unseen = Vec::from_iter(
+        let mut invisible_xids = Vec::from_iter(
             transactions.filter(|transaction| !session.read_at.sees(*transaction)).map(|transaction| transaction.xid),
         );
-        unseen.dedup();
-        wait_until_visible(&session.connection, &unseen).await?;
+        invisible_xids.dedup();
+        wait_until_visible(&session.connection, &invisible_xids).await?;
     }
     let mut untouched = Vec::new();
-    // The key comes first, since the stored values of the others are found by it.
+    // Key columns are computed first, because the stored values of the other columns are looked up by the key.
     let mut columns = Vec::from_iter(generated(table));
     columns.sort_by_key(|(index, ..)| !table.key.contains(index));
     for (index, column, generation) in columns {
@@ -167,11 +170,12 @@ async fn complete(
         let stored_in = reads_stored.then_some(id);
         compute(session, table, (index, column, generation), stored_in, rows).await?;
     }
-    // The log lacks large values that an update has not touched. If it has touched no other input either, the lake
-    // has the result. Otherwise the source has it, or a later one that a later change will bring again.
-    for (nth, index, wholly) in untouched {
+    // The log lacks large values that an update has not touched. If the update touched none of a column's inputs, the
+    // lake already has the result. Otherwise the result is read from the source. The source may have a later result,
+    // which a later change in the log delivers again.
+    for (nth, index, keeps_lake_value) in untouched {
         let change = changes[nth].change();
-        let value = match change.new.as_ref().filter(|_| !wholly || change.changes_key(table)) {
+        let value = match change.new.as_ref().filter(|_| !keeps_lake_value || change.changes_key(table)) {
             Some(new) => {
                 let column = std::iter::once(&table.columns[index]);
                 let found = session.read_by_key(change.transaction, id, table, new, column).await?;
@@ -186,9 +190,11 @@ async fn complete(
     Ok(())
 }
 
-/// Has the server compute one generated column for the `rows`. With `stored_in`, a row gets the value that this table
-/// has under its key, provided that the inputs are the same. If an input is excluded, it gets the stored value in any
-/// case, and NULL if the row is gone by now.
+/// Makes the server compute one generated column for the `rows`.
+///
+/// If `stored_in` names a table, a row instead gets the value that the table stores under the row's key, provided that
+/// the stored inputs equal the row's. If an input is excluded, the row always gets the stored value, or NULL if the row
+/// no longer exists.
 async fn compute(
     Session { connection, watch, has_masks, .. }: &Session,
     table: &PostgresTable,
@@ -215,7 +221,7 @@ async fn compute(
         );
         let name = identifier(&column.name);
         named.push(format!("{} AS {name}", cast(&format!("v{}", arrays.len()), column)));
-        // Not every type can be compared, but its text can.
+        // Not every type has an equality operator, so inputs are compared as text.
         let text_in = |alias: &str| format!("({}) COLLATE \"C\"", output_text(&format!("{alias}.{name}")));
         conditions.push(match is_key {
             true => format!("t.{name} = r.{name}"),
@@ -225,7 +231,7 @@ async fn compute(
     let mut value = if is_computable { cast(&generation.expression, column) } else { "NULL::text".to_owned() };
     if let Some(id) = stored_in {
         conditions.push(table.names_condition(id, *has_masks));
-        // The array tells a stored NULL from a row that is not there.
+        // Wrapping the value in an array distinguishes a stored NULL from a missing row.
         let (stored, relation) = (output_text(&format!("t.{}", identifier(&column.name))), table.relation(id));
         value = format!(
             "(coalesce((SELECT ARRAY[{stored} COLLATE \"C\"] FROM {relation} t WHERE {}), ARRAY[{} COLLATE \"C\"]))[1]",
@@ -243,7 +249,7 @@ async fn compute(
     );
     let parameters = Vec::from_iter(arrays.iter().map(|array| array as &(dyn ToSql + Sync)));
     let query = || async {
-        // The expression is the table owner's code, run under this user.
+        // The expression is the table owner's code but runs as inlet's user, so the transaction is read-only.
         connection.execute("BEGIN READ ONLY").await?;
         let values = connection.all(&sql, &parameters).await;
         connection.execute("ROLLBACK").await?;

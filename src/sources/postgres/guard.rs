@@ -1,10 +1,11 @@
 //! The guard: an event trigger that keeps inlet's own publications from failing the application's statements.
 //!
-//! Postgres refuses to update a published table that has no replica identity. When a migration takes one away, the guard
-//! takes the table out of the publication, in the migration's own transaction. The pipeline then finds the table's
-//! entry gone before its next checkpoint, and copies the table again.
+//! Postgres refuses to update a published table that has no replica identity. When a migration removes a table's
+//! identity, the guard takes the table out of the publication, in the migration's own transaction. Before its next
+//! checkpoint, the pipeline notices that the table's entry is gone, and copies the table again.
 //!
-//! A database has one guard, for all of its pipelines. It depends on no publication, table or role of theirs.
+//! A database has one guard for all of its pipelines. The guard does not depend on any pipeline's publications, tables
+//! or role.
 
 use std::time::Duration;
 
@@ -16,15 +17,18 @@ use crate::error::{Kind, Result};
 const INSTALL: &str = include_str!("guard.sql");
 const DROP_TRIGGERS: &str = "DROP EVENT TRIGGER IF EXISTS inlet_guard, inlet_guard_unlogged";
 const DROP_FUNCTION: &str = "DROP FUNCTION inlet_guard.keep_tables_writable(); DROP SCHEMA inlet_guard";
-/// A statement that has just looked the triggers up would fail if their function were gone.
+/// The pause between dropping the triggers and dropping their function. A statement that has just looked the triggers
+/// up would fail if the function were already gone.
 const PAUSE_BETWEEN_DROPS: Duration = Duration::from_secs(1);
-/// Hosted servers have no superusers, but let the members of one role create event triggers.
+/// Returns whether the guard is enabled, and whether the user may install it. Hosted servers have no superusers, but
+/// they let the members of one role create event triggers.
 const STATE: &str = "
     SELECT (SELECT evtenabled <> 'D' FROM pg_event_trigger WHERE evtname = 'inlet_guard'),
            current_setting('is_superuser')::bool OR EXISTS (
                SELECT FROM pg_roles WHERE pg_has_role(oid, 'USAGE')
                AND rolname IN ('rds_superuser', 'cloudsqlsuperuser', 'alloydbsuperuser', 'azure_pg_admin', 'neon_superuser'))";
-/// If the function exists and no pipeline has publications, this says whether the user may drop it.
+/// Returns a row only if the guard's function exists and no pipeline has publications. The row says whether the user
+/// may drop the function.
 const UNUSED: &str = "
     SELECT pg_has_role(f.proowner, 'USAGE') FROM pg_proc f JOIN pg_namespace n ON n.oid = f.pronamespace
     WHERE n.nspname = 'inlet_guard' AND f.proname = 'keep_tables_writable' AND NOT EXISTS (
@@ -55,7 +59,7 @@ fn script() -> String {
     Vec::from_iter(sql.lines().map(str::trim).filter(|line| !line.is_empty() && !line.starts_with("--"))).join(" ")
 }
 
-/// Installs the guard if the database has none and the user may. A pipeline runs without it too.
+/// Installs the guard if the database has none and the user is allowed to. A pipeline also runs without the guard.
 pub async fn install(connection: &Connection) -> Result<()> {
     match state(connection).await? {
         State::Enabled | State::Disabled => {}
@@ -91,7 +95,7 @@ pub async fn advise(connection: &Connection, findings: &mut Findings) -> Result<
     Ok(())
 }
 
-/// Removes the guard once the last pipeline's publications are gone. Returns what the user should know of that.
+/// Removes the guard once the last pipeline's publications are gone. Returns a message for the user, if there is one.
 pub async fn remove_if_unused(connection: &Connection) -> Result<Option<String>> {
     let Some(unused) = connection.all(UNUSED, &[]).await?.pop() else { return Ok(None) };
     if !unused.get::<_, bool>(0) {
@@ -102,7 +106,7 @@ pub async fn remove_if_unused(connection: &Connection) -> Result<Option<String>>
     }
     connection.execute(DROP_TRIGGERS).await?;
     tokio::time::sleep(PAUSE_BETWEEN_DROPS).await;
-    // A pipeline that has started meanwhile has installed the guard anew.
+    // A pipeline that started during the pause has installed the guard again.
     if connection.all(UNUSED, &[]).await?.is_empty() {
         return Ok(None);
     }

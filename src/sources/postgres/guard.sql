@@ -18,7 +18,7 @@ BEGIN
     FOR attempt IN 1..attempts LOOP
         -- Nothing that can fail is outside this block.
         BEGIN
-            -- A pause outside the lock's queue cannot be part of a deadlock.
+            -- Sleeping outside the lock's queue, instead of waiting in it, cannot cause a deadlock.
             IF is_locked_out THEN
                 PERFORM pg_sleep(0.04);
             END IF;
@@ -29,7 +29,8 @@ BEGIN
                 IF octet_length(current_query()) > 100000 OR current_query() !~* 'unlogged' THEN
                     RETURN;
                 END IF;
-                -- A published table cannot be set unlogged. Before a statement has run, only its text names its table.
+                -- A published table cannot be set unlogged. The statement has not run yet, so the table's name has to
+                -- be parsed from the statement's text.
                 tables := ARRAY(
                     SELECT c.oid
                     FROM regexp_matches(
@@ -44,7 +45,8 @@ BEGIN
             ELSIF (SELECT bool_and(schema_name IS NOT DISTINCT FROM 'pg_temp') FROM pg_event_trigger_ddl_commands()) THEN
                 RETURN;
             ELSE
-                -- A statement can take an identity away by a cascade. Its locks show all the tables that it has reached.
+                -- A statement can remove a replica identity through a cascade. The session's locks show all tables that
+                -- the statement has affected.
                 tables := ARRAY(
                     SELECT c.oid FROM pg_class c
                     WHERE c.oid = ANY (ARRAY(
@@ -66,7 +68,8 @@ BEGIN
                 JOIN pg_publication inserts ON inserts.pubname = main.pubname || '_inserts' AND inserts.pubowner = main.pubowner
                 JOIN pg_publication p ON p.oid = main.oid OR p.oid = inserts.oid AND tg_event = 'ddl_command_start'
                 LEFT JOIN pg_publication_rel r ON r.prpubid = p.oid AND r.prrelid = listed.oid
-                -- A transaction that keeps its snapshot does not see an entry that was made after it began.
+                -- A transaction that keeps one snapshot does not see an entry that was added after it began, so it
+                -- tries to drop the table even without seeing an entry.
                 WHERE r.oid IS NOT NULL OR current_setting('transaction_isolation') IN ('repeatable read', 'serializable')
                 ORDER BY p.oid
             LOOP
@@ -84,7 +87,8 @@ BEGIN
                         -- The publication does not have the table.
                     END;
                 ELSIF entry.is_seen AND tg_event = 'ddl_command_end' THEN
-                    -- Another migration has the publication locked until it commits. This needs no lock but the table's.
+                    -- Another migration has locked the publication until it commits. Setting the identity needs only
+                    -- the table's lock.
                     EXECUTE format('ALTER TABLE ONLY %s REPLICA IDENTITY FULL', entry.altered);
                     RAISE WARNING 'inlet_guard gave % REPLICA IDENTITY FULL, so that it can be updated', entry.altered
                     USING HINT = 'Once it has a primary key, set REPLICA IDENTITY DEFAULT.';
@@ -96,8 +100,9 @@ BEGIN
             PERFORM set_config('inlet_guard.is_running', 'off', true);
             RETURN;
         EXCEPTION WHEN OTHERS OR query_canceled THEN
-            -- A time limit never runs out on the guard's work. But where the guard has only been looking, a statement
-            -- that has more to do must still be stopped when the user cancels it.
+            -- Cancellations are caught, so that a statement timeout never aborts the guard's work. The exception: if
+            -- the guard has found no table to handle and the statement has more to do, the user's cancellation must
+            -- still stop the statement.
             GET DIAGNOSTICS call_stack = PG_CONTEXT;
             IF SQLSTATE = '57014' AND coalesce(tables, '{}') = '{}'
                AND (tg_event = 'ddl_command_start' OR strpos(call_stack, chr(10)) > 0) THEN
@@ -117,7 +122,7 @@ COMMENT ON SCHEMA inlet_guard IS 'Keeps the publications of inlet from failing s
 CREATE EVENT TRIGGER inlet_guard ON ddl_command_end EXECUTE FUNCTION inlet_guard.keep_tables_writable();
 CREATE EVENT TRIGGER inlet_guard_unlogged ON ddl_command_start WHEN TAG IN ('ALTER TABLE')
 EXECUTE FUNCTION inlet_guard.keep_tables_writable();
--- Tools for migrations set session_replication_role, which turns other triggers off.
+-- Migration tools may set session_replication_role, which disables triggers unless they are ENABLE ALWAYS.
 ALTER EVENT TRIGGER inlet_guard ENABLE ALWAYS;
 ALTER EVENT TRIGGER inlet_guard_unlogged ENABLE ALWAYS;
 COMMIT

@@ -1,4 +1,4 @@
-//! Finds the slots and publications of all pipelines in a database, with the warehouse that each is for.
+//! Finds the slots and publications of all pipelines in a database, and the warehouse that each belongs to.
 
 use std::collections::BTreeMap;
 
@@ -32,7 +32,7 @@ async fn own_publications(connection: &Connection) -> Result<Vec<(String, Option
     Ok(connection.all(COMMENTS, &[]).await?.iter().filter_map(publication).collect())
 }
 
-/// Notes the warehouse and the slot on the pipeline's own publication, if it has one.
+/// Records the warehouse and the slot in a comment on the pipeline's own publication, if it has one.
 pub async fn record_warehouse(connection: &Connection, owner: &Owner, slot: &str) -> Result<()> {
     let wanted = Comment { warehouse: owner.home.clone(), slot: slot.to_owned() };
     let publications = own_publications(connection).await?;
@@ -64,7 +64,7 @@ pub async fn list(connection: &Connection, config: &Config) -> Result<Vec<Holdin
         slot,
     };
     let mut holdings = Vec::new();
-    // If two pipelines have used one slot's name, the slot is that of the later one.
+    // If two pipelines have used the same slot name, the slot belongs to the later pipeline.
     for (identity, comment) in own_publications(connection).await?.into_iter().rev() {
         let (whereabouts, slot) = match comment {
             Some(Comment { warehouse, slot }) => (Whereabouts::Known(warehouse), Some(slot)),

@@ -1,4 +1,4 @@
-//! Finds the tables that share columns by inheritance, so that a mask for one of them holds for all.
+//! Finds the tables that share columns by inheritance, so that a mask on one of the tables applies to all of them.
 
 use std::collections::BTreeMap;
 

@@ -1,14 +1,14 @@
 //! Finds out whether the enum labels in a logged row still mean what they meant when it was written.
 //!
-//! A table stores a label's oid, and the log spells the label as it was named at the time. The catalog shows that a
-//! label was renamed only if inlet has seen it under its earlier name. For one that is added, used and renamed between
-//! two readings of the catalog, the logged row is the only evidence.
+//! A table stores a label's oid, and the log has the name that the label had at the time. The catalog reveals a rename
+//! only if inlet has seen the label under its earlier name. If a label is added, used and renamed between two reads of
+//! the catalog, the logged row is the only evidence of the rename.
 
 use super::array_text;
 use super::snapshot::{Transaction, precedes};
 use super::table::{RecentChanges, TableColumn};
 
-/// The labels that one column's values are made of, in order of their bytes.
+/// The enum labels that one column's values can contain, sorted by their bytes.
 pub struct Labels(Vec<Label>);
 
 struct Label {
@@ -17,13 +17,15 @@ struct Label {
     named_by: Option<u32>,
 }
 
-/// Splits one of [`TableColumn::type_facts`] that is about a label into the transaction and the name.
+/// Parses an entry of [`TableColumn::type_facts`] that describes an enum label. Returns the transaction that named the
+/// label, and the name.
 pub fn parse_fact(fact: &str) -> Option<(u32, &str)> {
     let (xid, name) = fact.split_once(' ')?.1.split_once(' ')?;
     Some((xid.parse().ok()?, name))
 }
 
-/// Whether the column's type is a composite or a range, or is made of one. Labels are not looked for in those.
+/// Whether the column's type is or contains a composite type or a range. inlet does not look for labels inside such
+/// values.
 pub fn is_opaque(column: &TableColumn) -> bool {
     column.type_facts.iter().any(|fact| parse_fact(fact).is_none())
 }

@@ -30,10 +30,10 @@ use crate::environment::Environment;
 use crate::error::{Error, Kind, Result};
 use crate::sources::database::{CopyJob, Log, Tables, saved_schemas, truncate};
 
-/// How many messages are decoded at a time, so that copied rows get their turn even inside a huge transaction.
+/// The most messages to decode in one call, so that copied rows are still handled during a huge transaction.
 const MESSAGES_AT_ONCE: usize = 1024;
-/// The application cannot update a published table that has lost its identity, so noticing that must not wait for a
-/// checkpoint.
+/// How often to look for published tables that have lost their replica identity. The application cannot update such a
+/// table, so this check cannot wait for a checkpoint.
 const LOOK_FOR_LOST_IDENTITIES_EVERY: Duration = Duration::from_millis(800);
 
 pub struct PostgresLog {
@@ -77,7 +77,7 @@ impl PostgresLog {
         Ok((log, tables))
     }
 
-    /// Brings the tables into line with the catalog, and copies those that are stale and due.
+    /// Reconciles the tables with the catalog, and copies the stale tables that are due for a copy.
     async fn reconcile_catalog(&mut self, tables: &mut Tables<Self>) -> Result<()> {
         self.changes.flush(&mut self.reconciler, tables).await?;
         self.reconciler.reconcile(tables, self.position, None).await
@@ -113,7 +113,8 @@ impl PostgresLog {
             let body = match self.stream.inbox.take()? {
                 Some((b'd', body)) => body,
                 Some((b'c' | b'C', _)) => return Err(lost("the server has ended the stream")),
-                // Version 18 only warns where earlier ones fail. The routine's name is the same in every language.
+                // Version 18 only warns of a missing publication, where earlier versions fail. The warning is
+                // recognized by the name of the server routine, which is the same in every language.
                 Some((b'N', notice)) if memchr::memmem::find(&notice, b"\0RLoadPublications\0").is_some() => {
                     return Err(Error::setup(
                         "the server leaves changes out, because the publication did not exist then",
@@ -180,7 +181,7 @@ impl Log for PostgresLog {
             return Err(error);
         }
         self.stream.confirm(&self.reconciler.session.connection, self.position, self.transaction.is_some()).await?;
-        // An idle stream gets here too, since the server answers a report every second.
+        // This code also runs while the stream is idle, because the server answers a status report every second.
         if self.looked_for_lost_identities.elapsed() >= LOOK_FOR_LOST_IDENTITIES_EVERY {
             if self.state.publication.blocks_writes(&self.reconciler.session.connection).await? {
                 self.reconcile_catalog(tables).await?;

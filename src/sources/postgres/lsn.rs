@@ -1,4 +1,4 @@
-//! A place in Postgres's write-ahead log.
+//! A log sequence number (LSN): a position in Postgres's write-ahead log.
 
 use std::fmt::{self, Display};
 use std::str::FromStr;

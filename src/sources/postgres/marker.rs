@@ -1,5 +1,5 @@
-//! Detects a server that was restored from an older backup. Its new log reuses the positions of the one that it lost,
-//! so only what is found at a position says whether it is the same log.
+//! Detects a server that was restored from an older backup. The restored server's log reuses the positions of the lost
+//! log, so only the content at a position shows whether the log is the same.
 
 use serde::{Deserialize, Serialize};
 
@@ -10,7 +10,7 @@ use super::slot::Slot;
 use crate::environment::Millis;
 use crate::error::Result;
 
-/// The last commit that the stream has sent. The default stands for none.
+/// The last commit that the stream has sent. The default value means that it has sent none.
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 pub struct LastCommitMarker {
     pub end: Lsn,
@@ -28,7 +28,8 @@ pub async fn is_restored(
     if position > slot.connection.log_position().await? {
         return Ok(true);
     }
-    // The backup's slot is no further than the backup's log, so whatever was lost lies between it and the position.
+    // A restored slot is never ahead of the restored log, so any lost commits lie between the slot's position and
+    // `position`.
     let confirmed = slot.confirmed().await?;
     let Some(marker) = marker.filter(|_| confirmed < position) else { return Ok(false) };
     Ok(last_commit(slot, publications, position).await? != (marker.end > confirmed).then_some(marker))

@@ -73,7 +73,7 @@ use crate::settings::Block;
 
 pub struct PostgresSource {
     config: Config,
-    /// Where the log ended when this process first read it.
+    /// The end of the log when this process first read it.
     began: OnceLock<Lsn>,
 }
 
@@ -82,7 +82,7 @@ impl PostgresSource {
         Config::parse(block, defaults).map(|config| Self { config, began: OnceLock::new() })
     }
 
-    /// The tables that a first run would take.
+    /// The tables that a first run would select.
     async fn first_selection(&self, connection: &Connection) -> Result<Selection> {
         // Inlet's own publications do not exist yet, so their name does not matter.
         let own = Publication { name: String::new(), ours: true };
@@ -183,7 +183,7 @@ impl SourceCatalog for PostgresSource {
 impl Inspector for PostgresSource {
     async fn selects_a_table(&self) -> Result<bool> {
         let selection = self.first_selection(&Connection::open(&self.config.server).await?).await?;
-        // The run has more to say of a table that it refuses, or that has no columns.
+        // A table that is refused or has no columns counts too, because the run reports a more specific problem for it.
         Ok(!selection.selected.is_empty() || !selection.refusals.is_empty() || !selection.without_columns.is_empty())
     }
 
@@ -202,7 +202,7 @@ impl Inspector for PostgresSource {
         let watcher = watch::Watcher::new(server);
         let read = move |table, job| copy::copy(watcher.clone(), table, job, None).boxed();
         let mut inspection = database::inspect(state, catalog, limits, read)?;
-        // A table is read without its children until the pipeline knows of them.
+        // A table is read without its child tables until the pipeline knows of them.
         for (id, inspected) in &mut inspection.tables {
             if followed
                 .get(id)

@@ -1,7 +1,7 @@
 //! The names of the slot and the publications that a pipeline makes for itself.
 //!
-//! A pipeline with its own publications notes its warehouse in a comment on them. One with a given publication may
-//! create nothing but a slot, so that slot's name ends in the digests of the warehouse's place.
+//! A pipeline with its own publications records its warehouse in a comment on them. A pipeline with a given publication
+//! may create nothing but a slot, so the slot's name ends in digests of the warehouse's location and host.
 
 use crate::connector::Owner;
 
@@ -19,7 +19,7 @@ pub fn placed_name(owner: &Owner) -> String {
     format!("{}_{}", own_name(&owner.identity), owner.home.place.digests().concat())
 }
 
-/// A name that one of the two functions above has made.
+/// The parts of a name that [`own_name`] or [`placed_name`] has made.
 pub struct OwnName<'a> {
     pub identity: &'a str,
     pub digests: Option<[&'a str; 2]>,
@@ -38,7 +38,8 @@ impl<'a> OwnName<'a> {
         is_hex(identity, IDENTITY_DIGITS).then_some(Self { identity, digests })
     }
 
-    /// The host is not compared, since a container has a new one at each start.
+    /// Whether the name belongs to this pipeline. The host is not compared, because a container gets a new host name at
+    /// each start.
     pub fn is_of(&self, owner: &Owner) -> bool {
         let [location, _] = owner.home.place.digests();
         self.identity == owner.identity && self.digests.is_none_or(|[own, _]| own == location)

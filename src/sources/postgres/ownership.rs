@@ -1,4 +1,5 @@
-//! Decides who owns a replication slot. Postgres keeps no owner, so the pipeline goes by the slot's name and position.
+//! Decides who owns a replication slot. Postgres does not record an owner, so the pipeline infers it from the slot's
+//! name and position.
 
 use serde::{Deserialize, Serialize};
 
@@ -15,13 +16,13 @@ use crate::sources::database::saved_log_state;
 /// The file beside the checkpoints that holds an [`Intent`].
 const INTENT: &str = "new-slot";
 
-/// Says that the pipeline is about to create a slot under a name that the user chose. If the process dies before a
-/// checkpoint names the slot, the next one knows from this that the slot is its own.
+/// Records that the pipeline is about to create a slot under a name that the user chose. If the process dies before a
+/// checkpoint names the slot, this record shows the next process that the slot is the pipeline's own.
 #[derive(PartialEq, Serialize, Deserialize)]
 struct Intent {
     identity: String,
     slot: String,
-    /// The position of the newest checkpoint. The intent no longer counts once there is a later one.
+    /// The position of the newest checkpoint. The intent is ignored once there is a later checkpoint.
     after: Option<Lsn>,
 }
 
@@ -30,7 +31,7 @@ pub enum SlotOrigin {
     Absent,
     /// The pipeline has created the slot.
     Own,
-    /// Another program has created the slot, and `committed-offset` has the pipeline read it.
+    /// Another program has created the slot, and the pipeline reads it because of `committed-offset`.
     Adopted,
     /// Another program has created the slot, or has read it past the pipeline's checkpoint.
     Foreign,
@@ -67,7 +68,8 @@ impl<'a> Ownership<'a> {
             return Ok(SlotOrigin::Own);
         }
         Ok(match self.saved.as_ref().filter(|saved| saved.slot == slot.name && self.is_as_left(&state)) {
-            // A slot whose log is gone is of no use to anyone.
+            // An adopted slot that has lost its log is of no use to any program, so the pipeline may treat it as its
+            // own.
             Some(saved) if saved.slot_is_adopted.unwrap_or(self.adopts) && !state.is_lost => SlotOrigin::Adopted,
             Some(_) => SlotOrigin::Own,
             None if self.adopts && self.position.is_none() => SlotOrigin::Adopted,
@@ -75,8 +77,8 @@ impl<'a> Ownership<'a> {
         })
     }
 
-    /// Whether the slot can be the one that the checkpoint left. One that was created again under the same name starts
-    /// after the checkpoint.
+    /// Whether the slot can be the one that the checkpoint refers to. A slot that was created again under the same name
+    /// starts after the checkpoint.
     fn is_as_left(&self, state: &SlotState) -> bool {
         state.uses_pgoutput && state.confirmed.zip(self.position).is_some_and(|(slot, lake)| slot <= lake)
     }
@@ -127,7 +129,7 @@ impl<'a> Ownership<'a> {
         }
         self.owner.folder.write(INTENT, serde_json::json!(self.intent(slot.name)).to_string()).await?;
         let created = slot.create(fails_over).await;
-        // After a lost connection, the slot may have been created all the same.
+        // If the connection was lost, the server may still have created the slot, so the intent is kept.
         if created.as_ref().is_err_and(|error| error.kind() != Kind::Unreachable) {
             self.forget_intent().await?;
         }
@@ -138,7 +140,7 @@ impl<'a> Ownership<'a> {
         self.owner.folder.delete(INTENT).await
     }
 
-    /// The slot that the pipeline has set out to create since its checkpoint.
+    /// The name of the slot that the pipeline has started to create since its last checkpoint, if any.
     pub async fn intended_slot(&self) -> Result<Option<String>> {
         let intent: Option<Intent> = self.owner.folder.read_json(INTENT).await?;
         Ok(intent.filter(|intent| *intent == self.intent(&intent.slot)).map(|intent| intent.slot))

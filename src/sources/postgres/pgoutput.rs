@@ -6,7 +6,7 @@ use super::lsn::Lsn;
 use super::snapshot::Transaction;
 use crate::environment::Millis;
 
-/// Postgres counts time from 2000.
+/// Postgres's epoch, the start of the year 2000, in microseconds since 1970.
 pub const EPOCH_MICROS: i64 = 946_684_800_000_000;
 
 pub enum Message<'a> {
@@ -18,7 +18,7 @@ pub enum Message<'a> {
         time: Millis,
     },
     Relation(Relation),
-    /// An insert has no old row, and a delete no new one. An update has an old one if its key may have changed.
+    /// An insert has no old row, and a delete has no new row. An update has an old row if its key may have changed.
     Row {
         relation: u32,
         is_update: bool,
@@ -26,7 +26,7 @@ pub enum Message<'a> {
         new: Option<Tuple<'a>>,
     },
     Truncate(Vec<u32>),
-    /// Names of types and origins, which change no row.
+    /// A `Type` or `Origin` message. These messages change no row.
     Ignored,
 }
 
@@ -45,7 +45,7 @@ pub struct RelationColumn {
 #[derive(Clone, Copy, PartialEq)]
 pub enum Cell<'a> {
     Null,
-    /// A large value that the update did not touch.
+    /// A large (TOAST) value that the update did not touch, and that the log leaves out.
     Unchanged,
     Text(&'a [u8]),
 }
@@ -67,7 +67,7 @@ pub fn parse(mut input: &[u8]) -> Option<Message<'_>> {
     }
 }
 
-/// Parses what the plugin itself has written.
+/// Parses a message of the `pgoutput` plugin, without the replication protocol's header.
 pub fn parse_output(mut input: &[u8]) -> Option<Message<'_>> {
     let input = &mut input;
     let time = |input: &mut &[u8]| Some(Millis(input.try_get_i64().ok()?.saturating_add(EPOCH_MICROS) / 1000));

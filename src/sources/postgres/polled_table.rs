@@ -1,4 +1,4 @@
-//! What is known of one polled table: the checksum of its rows in the lake, and when it is next checked or copied.
+//! The state of one polled table: the checksum of its rows in the lake, and when it is next checked or copied.
 
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -8,13 +8,14 @@ use tokio::time::Instant;
 use super::check_round::Check;
 use super::checksum::{Checksum, Scan};
 
-/// After a check, a busy table is left alone for this many times as long as the check took. The same factor applies to
-/// the copies of the tables that routes merge into one.
+/// After a check, a busy table is not checked again for this many times as long as the check took. The same factor
+/// applies to the pause after copying the tables that routes merge into one.
 const BUSY_PAUSE: u32 = 4;
-/// After this many checks in a row have given way to migrations, the table is copied, since a copy can carry on.
+/// After migrations have interrupted this many checks in a row, the table is copied instead, because a copy can resume
+/// after an interruption.
 const MOST_INTERRUPTIONS: u32 = 3;
 
-/// Where a copy leaves its result.
+/// The shared cell in which a copy job stores its checksum and its duration.
 pub type CopyResult = Arc<OnceLock<Scan>>;
 
 #[derive(Default)]
@@ -29,15 +30,15 @@ pub struct PolledTable {
     checked_activity: u64,
     /// The end of the table's pause, if it was copied together with others.
     rests_until: Option<Instant>,
-    /// What the log has added to the copy's checksum.
+    /// The change of the checksum that the logged rows have caused since the copy.
     logged: Checksum,
     last_check: Option<Scan>,
-    /// How many checks have given way to a migration since the last one that ended.
+    /// How many checks have been interrupted since a check last completed.
     interruptions: u32,
 }
 
 impl PolledTable {
-    /// A table whose checksum a checkpoint has kept.
+    /// Restores a table from the checksum that a checkpoint has stored.
     pub fn restored(checksum: Checksum) -> Self {
         let copy = Scan { checksum, took: Duration::ZERO, ended: Instant::now() };
         Self { copy: Arc::new(copy.into()), ..Self::default() }
@@ -64,7 +65,7 @@ impl PolledTable {
         self.logged = Checksum::default() - self.copy.get().map(|copy| copy.checksum).unwrap_or_default();
     }
 
-    /// Starts the pause that follows copies which `took` this long.
+    /// Starts the pause that follows a group of copies. `took` is how long the copies took together.
     pub fn rest_after(&mut self, took: Duration) {
         self.rests_until = Some(Instant::now() + took * BUSY_PAUSE);
     }
@@ -73,7 +74,8 @@ impl PolledTable {
         self.copy.get().is_some() && self.rests_until.is_none_or(|end| end <= Instant::now())
     }
 
-    /// `quiet_pause` takes the place of [`BUSY_PAUSE`] if the statistics show no change since the last check.
+    /// Whether the pause since the last check or copy is over. `quiet_pause` replaces [`BUSY_PAUSE`] if the statistics
+    /// show no change since the last check.
     pub fn is_due_for_check(&self, quiet_pause: u32) -> bool {
         let is_quiet = self.last_check.is_some() && self.activity == self.checked_activity;
         let pause = if is_quiet { quiet_pause } else { BUSY_PAUSE };
@@ -88,7 +90,7 @@ impl PolledTable {
         self.checked_activity = self.activity;
     }
 
-    /// Marks the table as stale unless the check has found the `expected` checksum, or can be tried again.
+    /// Marks the table as stale, unless the check has found the `expected` checksum or can be retried.
     pub fn end_check(&mut self, check: Check, expected: Checksum, is_last_round: bool) {
         (self.last_check, self.interruptions) = match check {
             Check::Scanned(scan) => (Some(scan), 0),

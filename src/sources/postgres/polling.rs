@@ -1,10 +1,11 @@
-//! Keeps the polled tables equal to their source. These are the tables of which the log lacks some changes.
+//! Keeps the polled tables equal to their source. A table is polled if the log lacks some of its changes.
 //!
-//! The copy of such a table also yields its [`Checksum`], and each row that the log brings is added to that. So the
-//! pipeline always knows the checksum of what the lake has. From time to time the server computes that of the table, in
-//! a snapshot that is tied to the log. If the two differ, the table is stale, and is copied again.
+//! The copy of such a table also yields its [`Checksum`], which is then updated with each row from the log. So the
+//! pipeline always knows the checksum of the rows in the lake. From time to time the server computes the checksum of
+//! the source table, in a snapshot whose place in the log is known. If the two checksums differ, the table is stale,
+//! and is copied again.
 //!
-//! The server's statistics only decide how soon a table is checked. They come late, and can be reset or turned off.
+//! The server's statistics only decide how soon a table is checked, because they lag and can be reset or turned off.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -22,20 +23,21 @@ use super::table::PostgresTable;
 use crate::changelog::TableId;
 use crate::error::Result;
 
-/// After a check, a table whose statistics show no change is left alone for this many times as long as the check took.
+/// If the statistics show no change, a table is not checked again for this many times as long as its last check took.
 const QUIET_PAUSE: u32 = 100;
-/// With many quiet tables, the pause grows by this for each, so that all checks together take a tenth of the time.
+/// With many polled tables, the pause factor is this number times the table count, so that the checks of all quiet
+/// tables together take a tenth of the time.
 const QUIET_PAUSE_FOR_EACH_TABLE: u32 = 10;
 
 pub struct Poller {
     /// The polled tables, by oid.
     tables: BTreeMap<u32, PolledTable>,
-    /// For a run that ends by itself, where the log ended when it began. Such a run checks every table at its start,
-    /// and copies none twice, even if it has to start over from a checkpoint.
+    /// Set for a run that ends by itself (`--once`), to the end of the log when the run began. Such a run checks every
+    /// table at its start. It copies no table twice, even if it has to restart from a checkpoint.
     once: Option<Lsn>,
-    /// If the pipeline has asked for copies of some tables, and they are not all copied yet: since when.
+    /// When the pipeline requested copies of some tables, as long as these copies have not all finished.
     recopying_since: Option<Instant>,
-    /// The oids of the tables whose copies have started since no table was last being copied.
+    /// The oids of the tables whose copies have started since the last moment at which no copy was running.
     copied_together: BTreeSet<u32>,
     round: Option<Round>,
     connection: Option<Arc<Connection>>,
@@ -51,19 +53,20 @@ impl Poller {
         self.once.is_some()
     }
 
-    /// Whether the run ends by itself, and has copied the table before it started over.
+    /// Whether the run ends by itself and has already copied the table, possibly before a restart from a checkpoint.
     pub fn is_done_with(&self, table: &PostgresTable) -> bool {
         self.once.is_some_and(|began| table.copied_from > began)
     }
 
-    /// Where routes merge several tables into one, a copy of one has the pipeline ask for copies of the others. Further
-    /// copies of polled tables must wait for these, or the merged table would never be whole.
+    /// Records that the pipeline has requested copies. If routes merge several tables into one, a copy of one table
+    /// makes the pipeline request copies of the others. Further copies of polled tables must wait for the requested
+    /// ones, or the merged table would never be complete.
     pub fn note_requested_copies(&mut self) {
         self.recopying_since.get_or_insert_with(Instant::now);
     }
 
-    /// Must be called when no table is being copied. The tables that were copied together with requested ones then pause
-    /// by the time that all of these copies took.
+    /// Must be called when no table is being copied. The tables that were copied together with requested copies then
+    /// start a pause, whose length depends on how long all of these copies took.
     pub fn note_end_of_copies(&mut self) {
         let copied = std::mem::take(&mut self.copied_together);
         let Some(since) = self.recopying_since.take() else { return };
@@ -72,12 +75,13 @@ impl Poller {
         }
     }
 
-    /// What a checkpoint keeps. A table that is not among these is copied at the next start.
+    /// The checksums that a checkpoint stores. A polled table without a stored checksum is copied at the next start.
     pub fn checksums(&self) -> BTreeMap<u32, Checksum> {
         self.tables.iter().filter_map(|(&oid, table)| Some((oid, table.checksum()?))).collect()
     }
 
-    /// Takes the tables that are polled now, each with its activity. One that has no checksum is stale.
+    /// Sets which tables are polled, given each table's oid and activity counter. A table that has no checksum yet
+    /// starts as stale.
     pub fn keep(&mut self, activities: &BTreeMap<u32, u64>) {
         self.tables.retain(|oid, _| activities.contains_key(oid));
         for (&oid, &activity) in activities {
@@ -97,7 +101,7 @@ impl Poller {
         self.tables.get(&oid).map(|table| table.copy.clone()).unwrap_or_default()
     }
 
-    /// Takes the difference that a logged change makes to the table's checksum.
+    /// Adds the difference that a logged change makes to the table's checksum.
     pub fn note_change(&mut self, oid: u32, transaction: Transaction, difference: Checksum) {
         if let Some(table) = self.tables.get_mut(&oid) {
             table.add(difference);
@@ -127,14 +131,15 @@ impl Poller {
         self.tables.get(&oid).is_some_and(|table| table.is_stale)
     }
 
-    /// Whether the table is stale, and waits for nothing but the pause that all repeated copies have.
+    /// Whether the table is stale and may be copied now. The caller still has to observe the back-off pause that
+    /// applies to all repeated copies.
     pub fn is_due_for_copy(&self, oid: u32) -> bool {
         let is_due = |table: &PolledTable| !table.was_copied_in_this_run || (!self.is_once() && table.has_rested());
         let may_copy = self.is_once() || self.recopying_since.is_none();
         may_copy && self.tables.get(&oid).is_some_and(|table| table.is_stale && is_due(table))
     }
 
-    /// The oids of the tables for a new round, the cheapest first. There are none while a round is under way.
+    /// The oids of the tables to check in a new round, the cheapest first. The list is empty while a round is running.
     pub fn due_for_check(&self) -> Vec<u32> {
         let quiet_pause = QUIET_PAUSE.max(QUIET_PAUSE_FOR_EACH_TABLE.saturating_mul(self.tables.len() as u32));
         let is_due = |table: &PolledTable| table.checksum().is_some() && table.is_due_for_check(quiet_pause);
@@ -143,8 +148,8 @@ impl Poller {
         due.into_iter().map(|(&oid, _)| oid).collect()
     }
 
-    /// Starts to check the `due` tables. All of the log that has been read must be visible to queries, and no more may
-    /// be read until this returns.
+    /// Starts to check the `due` tables. Every change read from the log must already be visible to queries, and the log
+    /// must not be read further until this returns.
     pub async fn start_round(&mut self, session: &Session, due: Vec<(Arc<TableId>, Arc<PostgresTable>)>) -> Result<()> {
         let connection = match &self.connection {
             Some(connection) => connection.clone(),

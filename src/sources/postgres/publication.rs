@@ -15,11 +15,12 @@ use crate::error::{Error, Kind, Result};
 
 /// The publication that Debezium, and so Flink CDC, creates unless told otherwise.
 pub const DEBEZIUMS: &str = "dbz_publication";
-/// How often a change of the publication is tried. A table can be renamed between the query for its name and the
-/// statement that uses it.
+/// How many times a change of the publication is tried. A table can be renamed between the query for its name and the
+/// statement that uses the name.
 const ATTEMPTS: u32 = 5;
 
-// Settings that came after Postgres 14 are looked up in a way that it accepts.
+// Settings that are newer than Postgres 14 are looked up with `to_jsonb` and `to_regclass`, so that the query also runs
+// on version 14.
 const SETTINGS: &str = "
     SELECT pubname::text, oid || '/' || xmin, puballtables, pubviaroot, pubinsert AND pubtruncate,
            pubupdate AND pubdelete, pubupdate OR pubdelete, to_jsonb(p) ->> 'pubgencols' IS NOT DISTINCT FROM 's',
@@ -46,11 +47,12 @@ pub const LACKS_IDENTITY: &str = include_str!("lacks_identity.sql");
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Publication {
     pub name: String,
-    /// Whether inlet keeps its list of tables. Otherwise its list decides which tables are taken up.
+    /// Whether inlet maintains the publication's list of tables. Otherwise the publication is *given*: someone else
+    /// maintains it, and its list decides which tables the pipeline follows.
     pub ours: bool,
 }
 
-/// Which of a pipeline's two publications a table is in. A given publication counts as the first.
+/// Which of a pipeline's two publications a table is in. A given publication counts as `AllChanges`.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Published {
     Inserts,
@@ -71,7 +73,8 @@ pub struct Contents {
     pub is_as_created: bool,
     /// The tables that are listed, by oid and publication.
     pub entries: BTreeMap<(u32, Published), Entry>,
-    /// For each table in a published schema, by oid: a text that changes if the table leaves for a while.
+    /// For each table in a published schema, by oid: a version string that changes if the table leaves the publication,
+    /// even temporarily.
     pub schema_entries: BTreeMap<u32, String>,
 }
 
@@ -79,7 +82,7 @@ pub struct Entry {
     pub oid: u32,
     pub table: TableId,
     pub has_row_filter: bool,
-    /// The numbers of the columns that it publishes, if it has a list of them.
+    /// The numbers of the published columns, if the entry has a column list.
     pub columns: Option<Vec<i16>>,
     /// The oid of the partitioned table, if this is a partition.
     pub root: Option<u32>,
@@ -110,8 +113,8 @@ impl Publication {
         Ok(connection.all(sql, &[&self.names()]).await?.iter().map(|row| row.get(0)).collect())
     }
 
-    /// Reads only the catalog's tables, so all of it is true of the snapshot of the connection's transaction. The view
-    /// `pg_publication_tables` looks past that.
+    /// Reads the publication from the catalog's tables only, so that the result is consistent with the snapshot of the
+    /// connection's transaction. The view `pg_publication_tables` is avoided, because it ignores that snapshot.
     pub async fn read(&self, connection: &Connection) -> Result<Contents> {
         let names = self.names();
         let settings = connection.all(SETTINGS, &[&names]).await?;
@@ -192,7 +195,8 @@ impl Publication {
         connection.execute(&format!("DROP PUBLICATION IF EXISTS {names}")).await
     }
 
-    /// Adds a table. Publishing all changes does nothing if the table has lost its replica identity by now.
+    /// Adds a table. With [`Published::AllChanges`], this does nothing if the table has lost its replica identity in
+    /// the meantime.
     pub async fn add(&self, connection: &Connection, watch: &Watch, table: u32, published: Published) -> Result<()> {
         let remedy = "make this user the table's owner or a member of the owning role (`GRANT owner TO user`)";
         self.alter(connection, watch, table, published, true).await.map_err(|error| denied(error, remedy))
@@ -202,7 +206,8 @@ impl Publication {
         self.alter(connection, watch, table, published, false).await
     }
 
-    /// Adds or removes the table with this oid, whatever its name is by now. Does nothing if it has been dropped.
+    /// Adds or removes the table with this oid, whatever its current name is. Does nothing if the table has been
+    /// dropped.
     async fn alter(
         &self,
         connection: &Connection,
@@ -225,7 +230,8 @@ impl Publication {
     /// and the publication only for one round trip.
     async fn alter_once(&self, connection: &Connection, table: u32, published: Published, add: bool) -> Result<()> {
         let (publication, needs_identity) = (self.name_for(published), add && published == Published::AllChanges);
-        // Returns the table's name as long as the change is yet to be made, and whether this user may lock the table.
+        // This query returns a row only while the change still has to be made. The row has the table's name, and
+        // whether this user may lock the table.
         let pending = format!(
             "SELECT format('%s.%I', relnamespace::regnamespace, relname), has_table_privilege(oid, 'UPDATE') IS TRUE
              FROM pg_class t
@@ -241,7 +247,7 @@ impl Publication {
         if row.get(1) {
             begin += &format!("LOCK ONLY {name} IN SHARE UPDATE EXCLUSIVE MODE;");
             if needs_identity {
-                // This keeps the identities of its partitions as they are.
+                // This lock keeps the replica identities of the table's partitions from changing.
                 begin += &format!("LOCK {name} IN ACCESS SHARE MODE");
             }
         }
@@ -257,7 +263,8 @@ impl Publication {
     }
 }
 
-/// A query that has a row if one of the tables whose oids `tables` selects, or a partition of one, has no identity.
+/// Returns a query that yields a row if a table, or one of its partitions, has no replica identity. `tables` is a query
+/// for the oids of the tables to look at.
 fn without_identity(tables: &str) -> String {
     format!(
         "WITH RECURSIVE tree (oid) AS (

@@ -21,23 +21,23 @@ use crate::changelog::{Change, Datum, Origin, TableId};
 use crate::error::{Error, Result};
 use crate::sources::database::{SourceSchema, Tables};
 
-/// Keeps the followed tables and inlet's own publications in line with the catalog.
+/// Keeps the followed tables and inlet's own publications consistent with the catalog.
 pub struct Reconciler {
     pub session: Session,
-    /// This is set once the run has installed the guard, or has found that it need not or may not.
+    /// Set once the run has installed the guard, or has found that installing it is unnecessary or not allowed.
     guard: OnceCell<()>,
     publication: Publication,
     /// The version of the publication that the slot has been read under.
     publication_version: String,
     /// The followed tables, by oid.
     pub names: BTreeMap<u32, Arc<TableId>>,
-    /// For each table that inherits from followed ones, their oids.
+    /// For the oid of each table that inherits from followed tables, the oids of those followed tables.
     pub ancestors: BTreeMap<u32, Vec<u32>>,
     /// The last transaction that the log has shown to truncate each table, by oid.
     pub truncated_by: BTreeMap<u32, u32>,
     pub poller: Poller,
 
-    /// The warnings about single tables that the last reconciliation had, which the next one does not repeat.
+    /// The warnings about individual tables from the last reconciliation. The next reconciliation does not repeat them.
     notices: BTreeSet<String>,
 }
 
@@ -63,8 +63,8 @@ impl Reconciler {
         selected.iter().try_for_each(|(id, selected)| selected.require_readable(id, &self.session.server))
     }
 
-    /// Follows the tables from now on, or from a slot's position. The tables that this leaves out are copied by the
-    /// next reconciliation.
+    /// Follows the selected tables without copying them, from now on or from a slot's position. The next reconciliation
+    /// copies any table that this method skips.
     pub async fn follow_uncopied(
         &self,
         tables: &mut Tables<PostgresLog>,
@@ -75,7 +75,7 @@ impl Reconciler {
             Some((slot, position)) => (position, slot.redefined_tables(&self.publication.name).await?),
             None => (self.session.connection.log_position().await?, Vec::new()),
         };
-        // Only a copy can tell what has become of a polled table.
+        // The log alone cannot keep a polled table up to date, so such a table needs a copy.
         for (id, Selected { table, .. }) in
             selected.into_iter().filter(|(_, selected)| !selected.table.polled && !selected.awaits_entry)
         {
@@ -87,22 +87,23 @@ impl Reconciler {
         Ok(())
     }
 
-    /// Brings the tables into line with the catalog. The log has been decoded up to `decoded`. With a `gap`, every table
-    /// is copied again for that reason.
+    /// Reconciles the followed tables with the catalog. The log has been decoded up to `decoded`. If `gap` is set,
+    /// every table is copied again, with `gap` as the reason.
     pub async fn reconcile(
         &mut self,
         tables: &mut Tables<PostgresLog>,
         decoded: Lsn,
         mut gap: Option<&str>,
     ) -> Result<()> {
-        // What is excluded of a new table or column is a forecast until the pipeline has seen it.
+        // Which columns of a new or altered table are excluded is only a prediction until the pipeline has seen the
+        // schema. The loop repeats until the predictions were right.
         loop {
             self.reconcile_once(tables, decoded, gap.take()).await?;
-            let was_right = |id: &TableId| {
+            let was_predicted = |id: &TableId| {
                 tables.get(id).is_none_or(|followed| followed.excluded == followed.source_schema.excluded_names())
                     || tables.copies.tables_needing_copy().contains(id)
             };
-            if self.names.values().all(|id| was_right(id)) {
+            if self.names.values().all(|id| was_predicted(id)) {
                 return Ok(());
             }
         }
@@ -125,7 +126,8 @@ impl Reconciler {
         self.session.has_masks = tables.masks().is_active();
         tables.masks().note_families(families(selected.iter().map(|(id, selected)| (id, &selected.table))));
         let may_poll = self.may_poll(tables);
-        // A backup copy of a table inherits its hidden columns, so their new names must be known first.
+        // Tables with masked columns are handled first. A backup copy of such a table inherits its masks, so the new
+        // names of the masked columns must be known by then.
         let mut selected = Vec::from_iter(selected);
         selected
             .sort_by_cached_key(|(id, selected)| !tables.masks().has_masked(id, selected.table.identity().as_ref()));
@@ -153,9 +155,9 @@ impl Reconciler {
         Ok(())
     }
 
-    /// Whether checks and copies of polled tables may start now. The end of a copy brings a checkpoint. If that started
-    /// more checks and copies, a few small and busy tables would keep each other going without regard to the checkpoint
-    /// interval.
+    /// Whether checks and copies of polled tables may start now. The end of a copy triggers a checkpoint. If that
+    /// checkpoint started more checks and copies, a few small and busy tables would keep triggering each other,
+    /// regardless of the checkpoint interval.
     pub fn may_poll(&self, tables: &Tables<PostgresLog>) -> bool {
         let is_polled = |id: &TableId| tables.source_schema(id).is_some_and(|table| table.polled);
         let is_ending = |id: &TableId| tables.copies.is_copying(id) && !tables.copies.awaits_rows(id) && is_polled(id);
@@ -219,7 +221,7 @@ impl Reconciler {
         }
     }
 
-    /// Applies what has changed, or returns why the table has to be copied again.
+    /// Applies the changes of a table's definition, or returns the reason why the table has to be copied again.
     async fn follow(
         &self,
         tables: &mut Tables<PostgresLog>,
@@ -235,7 +237,7 @@ impl Reconciler {
             Ok(derived) => derived,
             Err(reason) => return Ok(Some(reason)),
         };
-        // A checkpoint would keep such a default as it is.
+        // A checkpoint would store the default of a hidden column unmasked, so the table is copied instead.
         let is_hidden = |column: &TableColumn| tables.masks().hides(Some(id), &column.name);
         let has_default = |origin: &Origin| matches!(origin, Origin::Value(value) if *value != Datum::Null);
         if table.columns.iter().zip(&origins).any(|(column, origin)| has_default(origin) && is_hidden(column)) {
@@ -246,7 +248,8 @@ impl Reconciler {
         {
             return Ok(Some("its columns changed during its copy"));
         }
-        // The log is skipped up to the snapshot of such a copy, so it would not show a label's earlier name.
+        // The log is skipped up to the snapshot of a table without a key, so it would not reveal a label's earlier
+        // name.
         let facts = |table: &PostgresTable| table.columns.iter().map(|column| column.type_facts.len()).sum::<usize>();
         if tables.copies.is_copying(id) && table.key.is_empty() && facts(&table) != facts(known) {
             return Ok(Some("an enum gained a label during its copy"));
@@ -254,7 +257,7 @@ impl Reconciler {
         if table != *known && !tables.can_alter(id, &table, &origins) {
             return Ok(Some("a column's lake type does not hold what its old rows have"));
         }
-        // A partition or a child that has no page and was never truncated has brought no rows.
+        // A new partition or child table has added no rows if it has no pages and was never truncated.
         for added in table.storage.iter().filter(|member| known.storage.iter().all(|known| known.oid != member.oid)) {
             let is_empty = || async {
                 self.session.connection.one("SELECT pg_relation_size($1::oid) = 0 IS TRUE", &[&added.oid]).await
@@ -308,7 +311,8 @@ impl Reconciler {
         reason: &str,
     ) -> Result<()> {
         selected.require_readable(id, &self.session.server)?;
-        // The pipeline decides what becomes of the rows of a dropped table, also if another has taken its name.
+        // If the old table was dropped and another has taken its name, the drop is still sent. The pipeline decides
+        // what happens to the rows of a dropped table.
         if let Some(known) = tables.source_schema(id).map(|known| known.oid).filter(|oid| *oid != selected.table.oid)
             && self.session.connection.all("SELECT FROM pg_class WHERE oid = $1", &[&known]).await?.is_empty()
         {
@@ -322,7 +326,7 @@ impl Reconciler {
         tables.copy(id, PostgresTable { copied_from, ..selected.table }, selected.found.size, reason).await
     }
 
-    /// Reads the catalog, and brings inlet's own publications into line with it.
+    /// Reads the catalog, selects the tables, and updates inlet's own publications to match the selection.
     async fn select(&self, tables: &Tables<PostgresLog>) -> Result<Selection> {
         let (Session { connection, watch, server, .. }, publication) = (&self.session, &self.publication);
         let followed = BTreeSet::from_iter(tables.ids());
@@ -342,13 +346,14 @@ impl Reconciler {
         }
     }
 
-    /// The stream fails at changes from a time when the publication did not exist. This finds that cause.
+    /// Fails if the publication has been altered or recreated. This explains a stream error, because the stream fails
+    /// on changes from a time when the publication did not exist.
     pub async fn check_publication(&self) -> Result<()> {
         self.require_same_publication(&self.publication.read(&self.session.connection).await?.version)
     }
 
-    /// Fails if the publication has been altered. The error has the pipeline start again from its last checkpoint, and
-    /// that start closes the gap.
+    /// Fails if the publication has been altered. The error makes the pipeline restart from its last checkpoint, and
+    /// the restart copies the tables again to close the gap.
     fn require_same_publication(&self, version: &str) -> Result<()> {
         match version == self.publication_version {
             true => Ok(()),
@@ -358,19 +363,19 @@ impl Reconciler {
     }
 }
 
-/// The table's excluded columns. Those that the pipeline has seen under their present names are decided. For the
-/// others, this is a forecast.
+/// Returns the table's excluded columns. The answer is final for the columns that the pipeline has seen under their
+/// present names. For the other columns it is a prediction.
 fn excluded_columns(tables: &Tables<PostgresLog>, id: &TableId, found: &CatalogTable) -> BTreeSet<String> {
     if !tables.masks().is_active() {
         return BTreeSet::new();
     }
-    let (known, forecast) =
+    let (known, predicted) =
         (tables.get(id).filter(|known| known.source_schema.oid == found.oid), std::cell::OnceCell::new());
     let is_excluded = |&(number, name): &(i16, &str)| match known {
         Some(known) if known.source_schema.column(number).is_some_and(|column| column.name == name) => {
             known.excluded.contains(name)
         }
-        _ => forecast.get_or_init(|| tables.excluded_of(id, &found.table())).contains(name),
+        _ => predicted.get_or_init(|| tables.excluded_of(id, &found.table())).contains(name),
     };
     found.excludable_columns().filter(is_excluded).map(|(_, name)| name.to_owned()).collect()
 }

@@ -1,4 +1,5 @@
-//! The replication connection, which `tokio-postgres` does not offer: log-in, and the messages of the stream.
+//! The replication connection, which `tokio-postgres` does not offer: the login, and the framing of the stream's
+//! messages.
 
 use std::task::Poll;
 use std::time::Duration;
@@ -22,19 +23,19 @@ use crate::sources::tls::TlsMode;
 const READ_AHEAD: usize = 256 * 1024;
 /// The server cannot allocate more than a gibibyte for one message.
 const LARGEST_MESSAGE: usize = (1 << 30) + 1024;
-/// Each status report to the server asks for a reply, so this much silence means a dead link.
+/// Each status report to the server asks for a reply, so this much silence means that the connection is dead.
 const LONGEST_SILENCE: Duration = Duration::from_secs(120);
 const GATHER_PACKETS: Duration = Duration::from_millis(10);
 
 pub trait Socket: AsyncRead + AsyncWrite + Unpin + Send + Sync {}
 impl<T: AsyncRead + AsyncWrite + Unpin + Send + Sync> Socket for T {}
 
-/// The server's messages, as they arrive.
+/// Buffers the messages that arrive from the server.
 pub struct Inbox {
     socket: ReadHalf<Box<dyn Socket>>,
     buffer: BytesMut,
     heard: tokio::time::Instant,
-    /// Whether bytes have come since the last pause.
+    /// Whether any bytes have arrived since the last `GATHER_PACKETS` pause.
     flowing: bool,
     user: String,
 }
@@ -47,7 +48,7 @@ impl Inbox {
         (1 + length.max(4)).saturating_sub(self.buffer.len())
     }
 
-    /// Waits until a whole message is there. Cancelling the wait loses nothing.
+    /// Waits until the buffer holds a whole message. Cancelling the wait loses nothing.
     pub async fn fill(&mut self) -> Result<()> {
         while let missing @ 1.. = self.missing_bytes() {
             if missing > LARGEST_MESSAGE {
@@ -59,13 +60,14 @@ impl Inbox {
             let read = match futures::poll!(&mut read) {
                 Poll::Ready(read) => read,
                 Poll::Pending => {
-                    // The server sends each row as a packet. Waking for each costs far more than decoding it, and only
-                    // a thread that is not waiting on the socket is spared that.
+                    // The server sends each row as a packet, and waking up for each packet costs far more than decoding
+                    // it. So the thread sleeps to let packets accumulate. An async sleep would not help, because a
+                    // thread that waits on the socket is still woken.
                     if std::mem::take(&mut self.flowing) {
                         std::thread::sleep(GATHER_PACKETS);
                     }
-                    let patient = tokio::time::timeout_at(self.heard + LONGEST_SILENCE, read);
-                    patient.await.map_err(|_| lost("the server has gone silent"))?
+                    let timed_read = tokio::time::timeout_at(self.heard + LONGEST_SILENCE, read);
+                    timed_read.await.map_err(|_| lost("the server has gone silent"))?
                 }
             };
             if read.map_err(lost)? == 0 {
@@ -76,7 +78,8 @@ impl Inbox {
         Ok(())
     }
 
-    /// The tag and body of the next message, if it is all there.
+    /// Takes the tag and the body of the next message, if the whole message has arrived. An error message from the
+    /// server becomes an error.
     pub fn take(&mut self) -> Result<Option<(u8, Bytes)>> {
         if self.missing_bytes() > 0 {
             return Ok(None);
@@ -91,7 +94,7 @@ impl Inbox {
         Err(server_error(&text(b'C'), &text(b'M'), &self.user))
     }
 
-    /// Reads on until the server closes the connection.
+    /// Reads and discards input until the server closes the connection.
     pub async fn discard_all(&mut self) {
         let _ = tokio::io::copy(&mut self.socket, &mut tokio::io::sink()).await;
     }
@@ -137,7 +140,8 @@ impl Login {
     async fn log_in(&mut self, server: &Server, is_encrypted: bool) -> Result<()> {
         let password = server.password.as_ref().map_or(&[][..], |password| password.0.as_bytes());
         let mut scram = ScramSha256::new(password, ChannelBinding::unsupported());
-        let unproven = |cause| Error::setup(format!("cannot log in to Postgres: {cause}")).help("check the password");
+        let scram_error =
+            |cause| Error::setup(format!("cannot log in to Postgres: {cause}")).help("check the password");
         loop {
             let (_, mut body) = self.inbox.next().await?;
             match body.try_get_u32().map_err(lost)? {
@@ -151,10 +155,10 @@ impl Login {
                 }
                 10 => self.send(|out| frontend::sasl_initial_response(SCRAM_SHA_256, scram.message(), out)).await?,
                 11 => {
-                    scram.update(&body).map_err(unproven)?;
+                    scram.update(&body).map_err(scram_error)?;
                     self.send(|out| frontend::sasl_response(scram.message(), out)).await?;
                 }
-                12 => scram.finish(&body).map_err(unproven)?,
+                12 => scram.finish(&body).map_err(scram_error)?,
                 _ => {
                     return Err(Error::setup("Postgres asks for a way to log in that is not supported")
                         .help("use scram-sha-256"));
@@ -212,7 +216,8 @@ pub async fn check_access(server: &Server) -> Result<()> {
 
 pub const TERMINATE: &[u8] = b"X\0\0\0\x04";
 
-/// Replication commands have a grammar of their own, in which a backslash is never special.
+/// Quotes an identifier for a replication command. These commands have their own grammar, in which a backslash is never
+/// special.
 fn quoted(name: &str) -> String {
     format!("\"{}\"", name.replace('"', "\"\""))
 }
@@ -222,7 +227,7 @@ pub fn name_list(names: &[String]) -> String {
     Vec::from_iter(names.iter().map(|name| quoted(name))).join(",")
 }
 
-/// Has the server send the transactions that commit at or after `from`.
+/// Starts replication. The server sends the transactions that commit at or after `from`.
 pub async fn start(server: &Server, slot: &str, publications: &[String], from: Lsn) -> Result<(Inbox, Outbox)> {
     let mut login = server.within_timeout(Login::open(server)).await?;
     let (slot, names) = (quoted(slot), name_list(publications).replace('\'', "''"));

@@ -29,7 +29,7 @@ impl RowChange<'_> {
     }
 }
 
-/// Adds a change, which has all of its generated values by now, to the rows of its table.
+/// Adds a change to the unsent rows of its table. The change's generated values must already be filled in.
 pub async fn write(
     reconciler: &mut Reconciler,
     tables: &mut Tables<PostgresLog>,
@@ -41,11 +41,11 @@ pub async fn write(
         reconciler.poller.add_to_checksum(table, &change);
     }
     let key_changed = change.changes_key(table);
-    let mut found = None;
+    let mut reread = None;
     if let Some(new) = change.new.as_ref().filter(|new| new.contains(&Cell::Unchanged))
         && tables.copies.must_read_again(id, key_changed)
     {
-        found = match reconciler.session.read_by_key(change.transaction, id, table, new, table.columns.iter()).await {
+        reread = match reconciler.session.read_by_key(change.transaction, id, table, new, table.columns.iter()).await {
             Err(error) if error.kind() == Kind::Data => {
                 return reconciler.copy_again(tables, id, "it changed while it was being read").await;
             }
@@ -59,7 +59,7 @@ pub async fn write(
     if let Some(old) = change.old.as_ref().filter(|_| key_changed || change.new.is_none()) {
         append_old(rows, table, old, RowKind::Delete, old_row)?;
     }
-    match (&change.new, found) {
+    match (&change.new, reread) {
         (Some(new), None) => {
             let kind = if change.is_update && !key_changed { RowKind::Update } else { RowKind::Insert };
             if let Some(old) = change.old.as_ref().filter(|_| kind == RowKind::Update && rows.old_images) {
@@ -67,10 +67,10 @@ pub async fn write(
             }
             append(rows, table, new, kind, key_changed)?;
         }
-        (Some(new), Some(found)) => {
+        (Some(new), Some(reread)) => {
             append_old(rows, table, new, RowKind::Delete, OldRows::Partial)?;
-            if let Some(found) = found {
-                append(rows, table, &Vec::from_iter(found.iter().map(Cell::from)), RowKind::Insert, false)?;
+            if let Some(reread) = reread {
+                append(rows, table, &Vec::from_iter(reread.iter().map(Cell::from)), RowKind::Insert, false)?;
             }
         }
         (None, _) => {}

@@ -1,4 +1,5 @@
-//! Which tables a pipeline follows, how much of each the log has, and what its own publications need for that.
+//! Decides which tables a pipeline follows, which of their changes the log has, and which entries inlet's own
+//! publications need for them.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -18,23 +19,24 @@ pub struct Selected {
     pub table: PostgresTable,
     /// Why the table is polled, if it is.
     pub limitation: Option<Limitation>,
-    /// Whether inlet's own publications are yet to get an entry without which the log would miss its changes.
+    /// Whether inlet's own publications still lack an entry for the table, so that the log would miss its changes.
     pub awaits_entry: bool,
 }
 
-/// The tables of the database at one moment, sorted by what the pipeline does with them.
+/// The tables of the database at one moment, grouped by what the pipeline does with them.
 pub struct Selection {
     pub selected: BTreeMap<TableId, Selected>,
     /// Tables that the patterns leave out.
     pub excluded: BTreeSet<TableId>,
     /// Tables that the patterns select and a given publication lacks.
     pub unpublished: BTreeSet<TableId>,
-    /// Tables that the patterns select, and that have no lake table since that needs a column.
+    /// Tables that the patterns select but that have no columns. A lake table needs at least one column.
     pub without_columns: BTreeSet<TableId>,
-    /// Tables that a given publication has only in part, which leaves open what the lake is meant to hold.
+    /// An error for each table that a given publication has only in part. It is unclear what the lake should hold of
+    /// such a table.
     pub refusals: Vec<Error>,
-    /// The refused tables that the publication filters. The user's rules for their columns still count as matching
-    /// something.
+    /// The refused tables that the publication filters. They are kept so that the user's rules for their columns are
+    /// not reported as matching nothing.
     pub filtered: BTreeMap<TableId, Selected>,
     pub publication: Contents,
     pub read_at: Snapshot,
@@ -43,14 +45,15 @@ pub struct Selection {
 /// Names the columns of a table that the server must not be asked for.
 pub type Excluded<'a> = &'a (dyn Fn(&TableId, &CatalogTable) -> BTreeSet<String> + Sync);
 
-/// What the user's globs exclude. Only a checkpoint knows of columns that have been renamed since.
+/// The columns that the user's globs exclude by their present names. Only a checkpoint knows of excluded columns that
+/// have been renamed since.
 pub fn excluded_by_globs(server: &Server, id: &TableId, found: &CatalogTable) -> BTreeSet<String> {
     let names = found.excludable_columns().map(|(_, name)| name);
     names.filter(|name| server.selection.columns.excludes(id, name)).map(String::from).collect()
 }
 
-/// Reads the catalog and sorts its tables. A table that is `followed` stays selected whatever a given publication has
-/// of it.
+/// Reads the catalog and classifies its tables. A table in `followed` stays selected, even if a given publication now
+/// filters it or leaves it out.
 pub async fn read(
     connection: &Connection,
     server: &Server,
@@ -93,7 +96,8 @@ pub async fn read(
 impl Selected {
     fn new(found: CatalogTable, limitation: Option<Limitation>) -> Self {
         let mut table = PostgresTable { polled: limitation.is_some(), ..found.table() };
-        // A polled table's logged rows need their generated values computed, for the checksum.
+        // The checksum of a polled table needs the generated values of the logged rows. They cannot be computed if an
+        // input is excluded.
         let mut generations = table.columns.iter().filter_map(TableColumn::needed_generation);
         table.ignores_log = table.polled && generations.any(|generation| table.excludes_input_of(generation));
         Self { found, table, limitation, awaits_entry: false }
@@ -127,7 +131,7 @@ impl Selected {
         )))
     }
 
-    /// The statement that lets the user read the table, but for its excluded columns.
+    /// The `GRANT` statement that lets the user read the table's columns, except for the excluded ones.
     fn grant(&self, id: &TableId, server: &Server) -> String {
         let unreadable = self.found.unreadable_columns();
         let columns = match unreadable.is_empty() || unreadable.len() == self.table.columns.len() {
@@ -137,8 +141,9 @@ impl Selected {
         format!("GRANT SELECT{columns} ON {} TO {}", qualified(id), identifier(&server.username))
     }
 
-    /// The oids that inlet's own publications should have for this table. Updates and deletes are published only for
-    /// what has a replica identity, and not for a partitioned table whose next partition would have none.
+    /// The entries that inlet's own publications should have for this table, each as an oid and a publication. Updates
+    /// and deletes are published only for relations that have a replica identity. They are not published for a
+    /// partitioned table whose next partition would have none.
     pub fn wanted_entries(&self) -> Vec<(u32, Published)> {
         let Self { found, table, .. } = self;
         if !table.partitioned {
@@ -154,7 +159,8 @@ impl Selected {
         } else if found.gives_partitions_an_identity() {
             vec![(table.oid, Published::AllChanges)]
         } else {
-            // The entry of the table itself has the server send the partitions' changes under its name.
+            // The entry for the partitioned table makes the server send the partitions' changes under that table's
+            // name.
             let partitions = table.storage.iter().map(|partition| (partition.oid, Published::AllChanges));
             std::iter::once((table.oid, Published::Inserts)).chain(partitions).collect()
         }
@@ -252,17 +258,18 @@ impl Selection {
         server: &Server,
         publication: &Publication,
     ) -> Result<bool> {
-        // A child is wanted by its parent too, and goes where more of it is published.
+        // A child table can be wanted both for itself and for its parent. It goes into the publication that has more
+        // kinds of change.
         let mut wanted = BTreeMap::new();
         for (id, selected) in &self.selected {
             for (oid, published) in selected.wanted_entries() {
-                let most = wanted.entry(oid).or_insert((published, id, selected));
-                most.0 = published.max(most.0);
+                let widest = wanted.entry(oid).or_insert((published, id, selected));
+                widest.0 = published.max(widest.0);
             }
         }
         let mut has_changed = false;
-        // Removals come before whatever may fail, because the source cannot update a table whose updates are published
-        // and that has lost its identity.
+        // Entries are removed first, before any step that may fail. The application cannot update a table that has lost
+        // its replica identity while its updates are published.
         for (&(oid, published), entry) in &self.publication.entries {
             if entry.is_filtered() || wanted.get(&oid).is_none_or(|wanted| wanted.0 != published) {
                 publication.remove(connection, watch, oid, published).await?;

@@ -14,12 +14,12 @@ use crate::sources::database::Server;
 pub struct Session {
     pub server: Arc<Server>,
     pub connection: Connection,
-    /// Watches the statements on that connection that lock a table.
+    /// Cancels a statement on `connection` if it blocks another session. Statements that lock a table run under it.
     pub watch: Watch,
     pub watcher: Watcher,
     /// Whether the pipeline may hide any column.
     pub has_masks: bool,
-    /// The snapshot in which the last reconciliation has read the catalog. Every later query sees at least as much.
+    /// The snapshot in which the last reconciliation read the catalog. Every later query sees at least as much.
     pub read_at: Snapshot,
 }
 
@@ -29,7 +29,8 @@ impl Session {
         Self { server, connection, watch: watcher.watch(), watcher, has_masks: false, read_at: Snapshot::default() }
     }
 
-    /// Reads the `columns` of the row that has the key of `row` now. The result is no older than the transaction.
+    /// Reads the `columns` of the source row that now has the same key as `row`. The query sees `transaction`, and
+    /// possibly later transactions.
     pub async fn read_by_key(
         &self,
         transaction: Transaction,

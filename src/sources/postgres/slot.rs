@@ -22,9 +22,9 @@ pub struct SlotState {
     pub is_lost: bool,
     /// Whether standbys keep a copy of the slot, as they can from Postgres 17 on.
     pub fails_over: bool,
-    /// Where its last reader has left it. `None` while it is being created.
+    /// The position that the slot's last reader has confirmed. `None` while the slot is being created.
     pub confirmed: Option<Lsn>,
-    /// How much log the server keeps for it.
+    /// How many bytes of log the server retains for the slot.
     pub held_bytes: Option<u64>,
 }
 
@@ -61,13 +61,13 @@ impl Slot<'_> {
         Ok(states(self.connection, Some(self.name)).await?.pop().map(|(_, state)| state))
     }
 
-    /// Ends the session that holds the pipeline's slot, which is that of a process that has died or that this one has
-    /// fenced. The session of another program is never ended.
+    /// Terminates the inlet session that holds the pipeline's slot. That session belongs to a process that has died, or
+    /// that this process has fenced. The session of another program is never terminated.
     pub async fn free(&self) -> Result<()> {
         self.wait_for_reader(true).await
     }
 
-    /// Gives the slot's reader a few seconds to leave.
+    /// Waits a few seconds for the slot's reader to disconnect, and fails if it does not.
     pub async fn wait_until_free(&self) -> Result<()> {
         self.wait_for_reader(false).await
     }
@@ -93,7 +93,7 @@ impl Slot<'_> {
         Ok(!self.connection.all(sql, &[&self.name, &position.to_string()]).await?.is_empty())
     }
 
-    /// Where its last reader has left it.
+    /// Returns the position that the slot's last reader has confirmed. Fails if inlet cannot read the slot from there.
     pub async fn confirmed(&self) -> Result<Lsn> {
         let cause = match self.state().await?.filter(|slot| slot.is_in_this_database) {
             Some(slot) if !slot.uses_pgoutput => "its plugin is not pgoutput",
@@ -105,8 +105,9 @@ impl Slot<'_> {
             .help("correct `slot.name`, or remove `scan.startup.mode` to copy the tables"))
     }
 
-    /// The oids of the tables whose columns or publications may have changed since its position. The slot only tells
-    /// the oldest version of the catalog that it keeps, so this can include changes from shortly before.
+    /// The oids of the tables whose columns or publications may have changed since the slot's position. The slot only
+    /// shows the oldest catalog version that it retains, so the result can include changes from shortly before that
+    /// position.
     pub async fn redefined_tables(&self, publication: &str) -> Result<Vec<u32>> {
         let sql = "SELECT DISTINCT c.relation FROM pg_replication_slots s,
                        (SELECT attrelid AS relation, xmin AS written FROM pg_attribute WHERE attnum > 0
@@ -117,12 +118,12 @@ impl Slot<'_> {
         Ok(self.connection.all(sql, &[&self.name, &publication]).await?.iter().map(|row| row.get(0)).collect())
     }
 
-    /// How much log the server keeps for it.
+    /// How many bytes of log the server retains for the slot.
     pub async fn held_bytes(&self) -> Result<Option<u64>> {
         Ok(self.state().await?.and_then(|slot| slot.held_bytes))
     }
 
-    /// Lets the server forget its log before `position`. Nobody may be reading the slot.
+    /// Lets the server discard its log before `position`. No session may be reading the slot.
     pub async fn advance(&self, position: Lsn) -> Result<()> {
         let sql = "SELECT pg_replication_slot_advance(slot_name, $2::text::pg_lsn) IS NULL FROM pg_replication_slots
                    WHERE slot_name = $1 AND wal_status <> 'lost' AND confirmed_flush_lsn <= $2::text::pg_lsn";
@@ -133,7 +134,7 @@ impl Slot<'_> {
         Ok(())
     }
 
-    /// Gives the slot another name, by way of a copy. That takes a free slot for a moment.
+    /// Renames the slot by copying it and dropping the original. This needs one free replication slot for a moment.
     pub async fn rename(&self, name: &str) -> Result<()> {
         let copy = "SELECT pg_copy_logical_replication_slot(slot_name, $2) IS NULL FROM pg_replication_slots
                     WHERE slot_name = $1 AND wal_status <> 'lost'

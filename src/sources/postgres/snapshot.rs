@@ -29,7 +29,7 @@ impl Snapshot {
     /// The snapshot of the connection's transaction, which must be REPEATABLE READ.
     pub async fn of(connection: &Connection) -> Result<Self> {
         let row = connection.one(SNAPSHOT, &[]).await?;
-        // The log has only the low half of a transaction's number.
+        // The log has only the low 32 bits of a transaction id.
         let running = row.get::<_, Vec<i64>>(1).into_iter().map(|xid| xid as u32).collect();
         Ok(Self { first_unseen: row.get::<_, i64>(0) as u32, running, taken: row.get::<_, &str>(2).parse()? })
     }
@@ -40,13 +40,13 @@ impl Snapshot {
     }
 }
 
-/// Whether one transaction got its number before another. The numbers wrap around.
+/// Whether `xid` was assigned before `other`. Transaction ids wrap around.
 pub fn precedes(xid: u32, other: u32) -> bool {
     (xid.wrapping_sub(other) as i32) < 0
 }
 
-/// Waits until queries see these transactions. A commit is in the log a moment before queries see it, and holds its
-/// lock until then.
+/// Waits until queries see these transactions. A commit is in the log a moment before queries see it, and the
+/// transaction holds the lock on its own id until then.
 pub async fn wait_until_visible(connection: &Connection, xids: &[u32]) -> Result<()> {
     let sql = "SELECT FROM pg_locks WHERE locktype = 'transactionid' AND granted AND mode = 'ExclusiveLock'
                AND transactionid::text::oid = ANY ($1)";

@@ -1,9 +1,9 @@
-//! Copies a table in one snapshot. A table without a key needs that, and so does a polled one, whose checksum must be
-//! that of the copied rows.
+//! Copies a table in one snapshot. A table without a key needs such a copy. So does a polled table, whose checksum must
+//! match the copied rows.
 //!
-//! When a migration waits for the table, the copy gives up its lock and keeps its snapshot. In one snapshot, a scan of
-//! the same files returns the same rows in the same order. So the copy then skips as many rows as it has read, unless
-//! the migration has changed the table's files or columns.
+//! When a migration waits for the table, the copy releases its lock and keeps its snapshot. Within one snapshot, a scan
+//! of the same files returns the same rows in the same order. So the copy resumes by skipping as many rows as it has
+//! read, unless the migration has changed the table's files or columns.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -27,7 +27,8 @@ const BEGIN: &str = "
     SET LOCAL synchronize_seqscans = off; SET LOCAL max_parallel_workers_per_gather = 0;
     SET LOCAL enable_seqscan = on; SET LOCAL enable_indexonlyscan = off;
     SAVEPOINT unlocked;";
-/// For the table with this name and each that holds rows of it: its oid, whether it is foreign, and facts about it.
+/// Returns a row for the named table and for each of its partitions and children. A row has the oid, whether the
+/// relation is foreign, and strings that describe its file and columns.
 const LAYOUT: &str = "
     WITH RECURSIVE tree (oid, attached) AS (
         SELECT to_regclass($1)::oid, ''
@@ -48,8 +49,9 @@ pub async fn copy(
 ) -> Result<()> {
     let (id, watch) = (job.table.clone(), watcher.watch());
     let relation = table.relation(&id);
-    // A rewrite would show an older snapshot an empty table, so the lock comes first. It blocks no write. A user with
-    // grants on single columns can take it only by a query, and so has to look for a rewrite afterwards.
+    // After a rewrite, the table looks empty to an older snapshot, so the lock is taken before the snapshot. The lock
+    // blocks no writes. A user with only column grants can take the lock only with a query, and so has to check for a
+    // rewrite afterwards.
     let may_lock = "SELECT has_table_privilege($1::oid, 'SELECT') IS TRUE";
     let mut is_locked: bool = connection.one(may_lock, &[&table.oid]).await?.get(0);
     let begin = match is_locked {
@@ -72,7 +74,7 @@ pub async fn copy(
     let columns = select_list(table) + &result.as_ref().map(|_| format!(", {}", row_hash(table))).unwrap_or_default();
     let condition = table.names_condition(&id, job.masks.is_active());
     let (began, mut reader) = (Instant::now(), CopyReader::new(connection, table));
-    let obstacle = loop {
+    let abandon_reason = loop {
         let read_rest = async {
             if !is_locked {
                 connection.execute(&table.locking_query(&id)).await?;
@@ -89,7 +91,7 @@ pub async fn copy(
             reader.read(&format!("SELECT {columns} FROM {rest} WHERE {condition}"), &mut job).await.map(|()| None)
         };
         match watch.run(connection, read_rest).await? {
-            Ok(obstacle) => break obstacle,
+            Ok(abandon_reason) => break abandon_reason,
             Err(Waiter::ForTransaction) => break Some("its copy gave way to a migration that waited for its snapshot"),
             Err(Waiter::ForLock) => connection.execute("ROLLBACK TO unlocked").await?,
         }
@@ -97,7 +99,7 @@ pub async fn copy(
     };
     // The transaction ends first, because a slow lake can keep the last rows waiting.
     connection.execute("ROLLBACK").await?;
-    if let Some(reason) = obstacle {
+    if let Some(reason) = abandon_reason {
         return job.abandon(reason).await;
     }
     if let Some(result) = result {
@@ -106,7 +108,7 @@ pub async fn copy(
     job.end_chunk(None).await.map(drop)
 }
 
-/// What the rows of a scan and their order depend on, beside its snapshot.
+/// Everything besides the snapshot that determines which rows a scan returns, and in which order.
 struct Layout {
     /// The files and columns of the table and of each partition or child, by oid.
     facts: BTreeMap<u32, BTreeSet<String>>,
@@ -122,7 +124,8 @@ impl Layout {
         Ok(Self { facts, has_foreign_table: rows.iter().any(|row| row.get(1)) })
     }
 
-    /// A partition or a child that was created after the snapshot has no rows in it.
+    /// Whether a scan in the snapshot returns the same rows under the layout `now`. A partition or a child that was
+    /// created after the snapshot does not matter, because the snapshot sees none of its rows.
     async fn has_same_rows_as(&self, now: &Self, in_snapshot: &Connection) -> Result<bool> {
         let added = Vec::from_iter(now.facts.keys().filter(|oid| !self.facts.contains_key(oid)));
         let older = in_snapshot.all("SELECT FROM pg_class WHERE oid = ANY ($1)", &[&added]).await?;

@@ -1,7 +1,8 @@
 //! The socket of an ordinary connection, which keeps the driver from sending the password unencrypted.
 //!
-//! `tokio-postgres` sends the password to any server that asks for it, and has no setting against that. So the socket
-//! watches the server's first bytes, and fails before the driver sees such a request on a connection without TLS.
+//! `tokio-postgres` sends the password to any server that asks for it, and has no setting to prevent that. So the
+//! socket inspects the server's first bytes, and fails before the driver sees such a request on a connection without
+//! TLS.
 
 use std::io;
 use std::pin::Pin;
@@ -20,7 +21,7 @@ use crate::sources::tls::{TlsMode, is_loopback};
 const CLEARTEXT_REQUEST: &[u8] = b"NR\0\0\0\x08\0\0\0\x03";
 pub const CLEARTEXT_REFUSED: &str = "the server asks for the password in the clear, and offers no TLS";
 
-/// Whether the server may have the password itself, and not only a proof of it, on a connection without TLS.
+/// Whether inlet may send the password in cleartext on a connection without TLS.
 pub fn allows_cleartext_password(server: &Server) -> bool {
     server.tls.mode == TlsMode::Disable || is_unix_socket(server) || is_loopback(&server.hostname)
 }
@@ -42,7 +43,8 @@ impl<T: AsyncRead + AsyncWrite + Unpin + Send> Transport for T {}
 
 pub struct Socket {
     transport: Box<dyn Transport>,
-    /// What is still missing of [`CLEARTEXT_REQUEST`]. `None` once the server has said something else.
+    /// The part of [`CLEARTEXT_REQUEST`] that has not arrived yet. `None` if cleartext is allowed, or once the server
+    /// has sent something else.
     forbidden: Option<&'static [u8]>,
 }
 

@@ -1,4 +1,4 @@
-//! Chooses the slot and the publication, and brings the tables to where the stream is to start.
+//! Starts a run: chooses the slot and the publication, and prepares the tables for the stream's start position.
 
 use std::collections::BTreeMap;
 use std::sync::OnceLock;
@@ -25,25 +25,27 @@ use crate::connector::Start;
 use crate::error::{Error, Result};
 use crate::sources::database::{RESTORED, Tables, saved_log_state};
 
-/// What a checkpoint keeps of the log reader.
+/// The state of the log reader that a checkpoint stores.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct LogState {
     /// The cluster and the database that were read. Log positions mean nothing on another cluster.
     pub system: String,
-    /// The identity of the pipeline whose slot and publications these are. A copy of a warehouse has another.
+    /// The identity of the pipeline that owns the slot and the publications. A copy of a warehouse has a different
+    /// identity.
     #[serde(default)]
     pub identity: Option<String>,
     pub slot: String,
-    /// Whether another program has created the slot. If this is missing, the start-up mode tells.
+    /// Whether another program has created the slot. If this is missing, it is inferred from the startup mode.
     #[serde(default)]
     pub slot_is_adopted: Option<bool>,
     pub publication: Publication,
-    /// The version of the publication. Under another version, the publication may have left changes out for a while.
+    /// The version of the publication. If the version has changed, the publication may have left changes out for a
+    /// while.
     #[serde(default)]
     pub publication_version: Option<String>,
     #[serde(rename = "landmark")]
     pub marker: Option<LastCommitMarker>,
-    /// The checksum of the rows that the lake has of each polled table, by oid.
+    /// The checksum of each polled table's rows in the lake, by oid.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub checksums: BTreeMap<u32, Checksum>,
 }
@@ -77,14 +79,14 @@ pub async fn prepare(
     let ownership = Ownership::new(config, &start.owner, start.resume.as_ref(), start.take_over)?;
     let mut state = initial_state(config, &ownership, saved.as_ref(), &connection).await?;
     let slot = Slot { connection: &connection, name: &state.slot };
-    let has_its_slot = follow_move(&ownership, &slot).await?;
+    let is_saved_slot = follow_move(&ownership, &slot).await?;
     let origin = ownership.require_usable(&slot).await?;
-    if has_its_slot || ownership.may_drop(origin) {
+    if is_saved_slot || ownership.may_drop(origin) {
         slot.free().await?;
     } else {
         slot.wait_until_free().await?;
     }
-    // An administrator may have made the slot so that it outlasts a failover.
+    // An administrator may have created the slot as a failover slot. A replacement keeps that property.
     let fails_over = slot.state().await?.is_some_and(|state| state.fails_over);
     let version = prepare_publication(&state.publication, (&slot, origin), saved.is_none()).await?;
     holdings::record_warehouse(&connection, &start.owner, &state.slot).await?;
@@ -99,28 +101,28 @@ pub async fn prepare(
         Reconciler::new(Session::new(config.server.clone(), connection), state.publication.clone(), version, poller);
     let slot = Slot { connection: &reconciler.session.connection, name: &state.slot };
     let resume = ownership.position;
-    let is_same = has_its_slot
+    let is_same = is_saved_slot
         && matches!(origin, SlotOrigin::Own | SlotOrigin::Adopted)
         && ownership.saved.as_ref().is_some_and(|saved| saved.publication == state.publication);
     state.slot_is_adopted = Some(origin == SlotOrigin::Adopted);
-    let (kept, restored) = match resume {
+    let (slot_is_intact, restored) = match resume {
         Some(position) if is_same && !is_altered && slot.reaches_back_to(position).await? => {
             (true, is_restored(&slot, &state.publication.names(), position, state.marker).await?)
         }
         _ => (false, false),
     };
-    if !kept || restored {
+    if !slot_is_intact || restored {
         state.marker = Some(LastCommitMarker::default());
     }
     let (position, gap) = match resume {
-        Some(position) if kept && !restored => (position, None),
+        Some(position) if slot_is_intact && !restored => (position, None),
         None if config.startup == Startup::Committed => {
             let position = slot.confirmed().await?;
             reconciler.follow_uncopied(tables, Some((&slot, position))).await?;
             (position, None)
         }
         _ => {
-            // Whatever can be refused is refused before a slot is dropped or created.
+            // Every check that can refuse the run comes before a slot is dropped or created.
             ownership.require_droppable(&slot, origin)?;
             reconciler.publish_selected(tables).await?;
             if resume.is_some() && config.startup != Startup::Snapshot {
@@ -130,7 +132,8 @@ pub async fn prepare(
                 slot.remove().await?;
                 ownership.create(&slot, fails_over).await
             };
-            // The statement waits for running transactions, and a concurrent index build would wait for its snapshot.
+            // Creating a slot waits for running transactions, while a concurrent index build would wait for the
+            // statement's snapshot. So the statement is cancelled and retried if it blocks another session.
             let position = reconciler.session.watch.retry(&reconciler.session.connection, create).await?;
             state.slot_is_adopted = Some(false);
             let gap = match config.startup {
@@ -148,8 +151,8 @@ pub async fn prepare(
     Ok((reconciler, state, position))
 }
 
-/// Checks or creates the publication, and returns its version. inlet's own publications are created anew unless they
-/// are as it made them.
+/// Checks or creates the publication, and returns its version. inlet's own publications are recreated if their settings
+/// have been changed.
 async fn prepare_publication(
     publication: &Publication,
     (slot, origin): (&Slot<'_>, SlotOrigin),
@@ -159,7 +162,7 @@ async fn prepare_publication(
     match publication.ours {
         true if contents.is_as_created => {}
         true => {
-            // A slot cannot decode the log from before its publication.
+            // A slot cannot decode log that was written before its publication was created.
             if origin == SlotOrigin::Own {
                 slot.remove().await?;
             }
@@ -173,7 +176,8 @@ async fn prepare_publication(
     Ok(contents.version)
 }
 
-/// Names the cluster and the database. Fails if they are not those of the `saved` state.
+/// Returns a string that identifies the cluster and the database. Fails if it differs from the one in the `saved`
+/// state.
 pub async fn system(config: &Config, saved: Option<&LogState>, connection: &Connection) -> Result<String> {
     let system: String = connection.one("SELECT system_identifier::text FROM pg_control_system()", &[]).await?.get(0);
     let system = format!("{system}/{}", config.server.database.as_deref().unwrap_or_default());
@@ -221,8 +225,8 @@ async fn own_slot(ownership: &Ownership<'_>, publication: &Publication, connecti
     Ok(known.find(|name| is_own_name(name, owner)).unwrap_or_else(new))
 }
 
-/// Renames the checkpoint's slot if its name tells of a place that the warehouse has left. Returns whether `slot` is
-/// the checkpoint's slot.
+/// Renames the checkpoint's slot if the warehouse has moved and the slot's name still refers to the old location.
+/// Returns whether `slot` is the checkpoint's slot.
 async fn follow_move(ownership: &Ownership<'_>, slot: &Slot<'_>) -> Result<bool> {
     let Some(state) = &ownership.saved else { return Ok(false) };
     let (earlier, owner) = (Slot { connection: slot.connection, name: &state.slot }, ownership.owner);

@@ -1,8 +1,9 @@
-//! Reads a slot, and tells the server how much of its log the lake has, without ever being a synchronous standby.
+//! Reads a slot, and reports to the server how much of the log the lake has, without ever becoming a synchronous
+//! standby.
 //!
-//! The server takes a reader for a synchronous standby if `synchronous_standby_names` matches its name, as `*` does,
-//! and its last report had a flush position. Commits then wait for that reader, and count as replicated once it has
-//! reported them. But only a flush position moves the slot on. So:
+//! The server treats a reader as a synchronous standby if `synchronous_standby_names` matches its name, as `*` does,
+//! and its last status report had a flush position. Commits then wait for that reader, and count as replicated once it
+//! has reported them. But only a flush position advances the slot. So:
 //!
 //! - The regular reports have no flush position.
 //! - If the setting does not match inlet, a checkpoint is reported as flushed, and the next report follows at once.
@@ -47,9 +48,9 @@ pub struct Stream {
     slot: String,
     publications: Vec<String>,
     acknowledged: watch::Receiver<Option<Position>>,
-    /// Where the stream first started. An earlier checkpoint is from before a new slot, and says nothing of this one.
+    /// Where the stream first started. A checkpoint before this position predates the slot, so it is not confirmed.
     first: Lsn,
-    /// The last checkpoint that the server has been told of.
+    /// The last checkpoint that has been confirmed to the server.
     confirmed: Option<Lsn>,
     /// While `synchronous_standby_names` matches inlet: when the slot may next be advanced.
     next_advance: Option<Instant>,
@@ -78,8 +79,9 @@ impl Stream {
         })
     }
 
-    /// Tells the server of the newest checkpoint, if that is due. The log has been decoded up to `decoded`. Unless that
-    /// is `in_transaction`, the stream may be opened again from there, and then describes its tables again.
+    /// Confirms the newest checkpoint to the server, if that is due. The log has been decoded up to `decoded`. Unless
+    /// the reader is `in_transaction`, the stream may be reopened at that position. The server then sends its
+    /// `Relation` messages again.
     pub async fn confirm(&mut self, connection: &Connection, decoded: Lsn, in_transaction: bool) -> Result<()> {
         self.reporter.received.store(decoded.0, Ordering::Relaxed);
         let has_to_wait = self.next_advance.is_some_and(|due| in_transaction || Instant::now() < due);
@@ -105,7 +107,7 @@ impl Stream {
         Ok(())
     }
 
-    /// Waits for the pipeline to end, and tells the server of its last checkpoint.
+    /// Waits for the pipeline to end, and confirms its last checkpoint to the server.
     pub async fn close(mut self, connection: &Connection) -> Result<()> {
         while self.acknowledged.changed().await.is_ok() {}
         match self.unconfirmed_checkpoint() {
@@ -133,7 +135,8 @@ impl Stream {
         slot.advance(checkpoint).await
     }
 
-    /// Waits until the server has read the last report. Closing a socket with unread input could discard that.
+    /// Ends the stream, and waits until the server has read the last report. Closing a socket that has unread input
+    /// could discard that report.
     async fn hang_up(&mut self) -> Result<()> {
         self.reporter.checkpoints.take();
         self.inbox.discard_all().await;
@@ -141,9 +144,10 @@ impl Stream {
     }
 }
 
-/// Reports on a task of its own, so that the server hears from inlet even while the lake holds the stream up.
+/// Sends status reports from a separate task, so that the server hears from inlet even while a slow lake stalls the
+/// stream.
 struct Reporter {
-    /// How far the log has been received. A server that is shutting down waits until its reader reports to have
+    /// How far the log has been received. A server that is shutting down waits until its reader reports that it has
     /// received all of the log.
     received: Arc<AtomicU64>,
     /// Dropping this ends the stream.
@@ -180,7 +184,8 @@ async fn report(
         let (written, mut messages) = (received.load(Ordering::Relaxed), Vec::new());
         for flushed in flushed.into_iter().chain([Lsn::default()]) {
             messages.extend_from_slice(b"d\0\0\0\x26r");
-            // Written, flushed, applied, and the client's clock, which the server only displays.
+            // The fields are the written, flushed and applied positions, and the client's clock, which the server only
+            // displays.
             [written, flushed.0, flushed.0, 0].into_iter().for_each(|field| messages.put_u64(field));
             // Asks for a reply.
             messages.put_u8(1);

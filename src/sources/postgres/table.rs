@@ -1,4 +1,4 @@
-//! The source schema of a Postgres table, which checkpoints keep.
+//! The source schema of a Postgres table, which checkpoints store.
 
 use std::collections::BTreeSet;
 
@@ -16,7 +16,7 @@ use crate::sources::mapping::Declared;
 pub struct PostgresTable {
     pub oid: u32,
     pub partitioned: bool,
-    /// Whether other tables inherit from it. It then has their rows too, no key, and is polled.
+    /// Whether other tables inherit from this table. Such a table includes their rows, has no key, and is polled.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub has_children: bool,
     /// The storage of each partition, or of the table itself and of each table that inherits from it.
@@ -25,23 +25,25 @@ pub struct PostgresTable {
     /// The number of columns, the dropped ones included.
     pub columns_ever: i16,
     pub key: Vec<usize>,
-    /// The oid of the key's constraint or index. Under a new one, the key may not have been unique for a while.
+    /// The oid of the key's constraint or index. If the oid changes, the key may not have been unique for a while.
     pub key_oid: Option<u32>,
-    /// Whether the log may lack some of its changes, so that its checksum is compared with the server's.
+    /// Whether the log may lack some of the table's changes, so that its checksum has to be compared with the server's.
     #[serde(rename = "inserts_only")]
     pub polled: bool,
-    /// Whether a given publication leaves it out or narrows it, so that the log is of no use to it.
+    /// Whether the table's logged changes are ignored. That is so if a given publication omits or filters the table, or
+    /// if the table is polled and has a column that is generated from an excluded one.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub ignores_log: bool,
-    /// Whether all that hold its rows have REPLICA IDENTITY FULL.
+    /// Whether every relation in `storage` has REPLICA IDENTITY FULL.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub logs_whole_rows: bool,
-    /// The oid of its entry in the publication. Under a new entry, changes may have gone unpublished for a while.
+    /// The oid of the table's entry in the publication. If the oid changes, changes may have gone unpublished for a
+    /// while.
     pub listing: Option<u32>,
-    /// What takes the place of `listing` for a table that is published only with its schema.
+    /// Replaces `listing` for a table that is published only through its schema.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub schema_listing: Option<String>,
-    /// The copy holds all transactions that committed before this.
+    /// The copy contains all transactions that committed before this position.
     pub copied_from: Lsn,
     #[serde(rename = "past", default, skip_serializing_if = "Option::is_none")]
     pub recent_changes: Option<RecentChanges>,
@@ -65,7 +67,7 @@ pub struct TableColumn {
     pub name: String,
     pub type_oid: u32,
     pub modifier: i32,
-    /// A text that changes whenever the column is altered.
+    /// A version string that changes whenever the column is altered.
     pub revision: String,
     #[serde(flatten)]
     pub mapping: Mapping,
@@ -77,10 +79,10 @@ pub struct TableColumn {
     /// The column's type and collation in SQL, if the table has generated columns.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub cast: Option<String>,
-    /// Whether the server must not be asked for it. The rows hold NULL in its place.
+    /// Whether the column is excluded, so that no query may read it. The rows hold NULL in its place.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub excluded: bool,
-    /// Whether the column list of a given publication leaves it out of the log.
+    /// Whether the column list of a given publication leaves the column out of the log.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub unlisted: bool,
 }
@@ -91,7 +93,7 @@ impl TableColumn {
         if self.excluded { "NULL::text".to_owned() } else { identifier(&self.name) }
     }
 
-    /// How its values are computed, if they are generated and the pipeline needs them.
+    /// The column's expression, if the column is generated and not excluded.
     pub fn needed_generation(&self) -> Option<&Generation> {
         self.generation.as_ref().filter(|_| !self.excluded)
     }
@@ -101,7 +103,7 @@ impl TableColumn {
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Generation {
     pub expression: String,
-    /// The numbers of the columns that it reads.
+    /// The numbers of the columns that the expression reads.
     pub inputs: Vec<i16>,
     /// Whether the expression calls something that a user can replace. Rows keep the values that they were stored with.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
@@ -112,41 +114,46 @@ pub struct Generation {
 /// before them.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct RecentChanges {
-    /// All of the changes committed before this.
+    /// All of these changes committed before this position.
     pub until: Lsn,
     /// Each added column's number, and the text of what older rows hold in it.
     pub added: Vec<(i16, Option<String>)>,
     /// Each dropped column's number, and its type if that is known.
     pub dropped: Vec<(i16, Option<u32>)>,
-    /// The facts about enum labels that are new to the table.
+    /// The entries of [`TableColumn::type_facts`] for enum labels that are new to the table.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub labels: Vec<String>,
-    /// For a table without an entry of its own in the publication, the transaction that last gave it a new file. Unless
-    /// the log shows that to be a truncate, the table may have been unlogged, and so unpublished, for a while.
+    /// For a table without its own entry in the publication, the transaction that last gave the table a new file.
+    /// Unless the log shows a truncate in that transaction, the table may have been unlogged, and so unpublished, for a
+    /// while.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub rewritten_by: Option<u32>,
 }
 
 impl PostgresTable {
-    /// The table as a FROM clause names it. A child that the pipeline does not know of yet could repeat a key.
+    /// The table's name for a FROM clause. A table without known children is read with `ONLY`, because a child that the
+    /// pipeline does not know of yet could repeat a key.
     pub fn relation(&self, id: &TableId) -> String {
         format!("{}{}", if self.partitioned || self.has_children { "" } else { "ONLY " }, qualified(id))
     }
 
-    /// Takes the locks that reading the table needs. Unlike `LOCK`, it needs only a grant on some column.
+    /// Returns a query that takes the locks needed to read the table. Unlike `LOCK`, it needs only a grant on some
+    /// column.
     pub fn locking_query(&self, id: &TableId) -> String {
         format!("SELECT FROM {} LIMIT 0", self.relation(id))
     }
 
-    /// A condition for a query of the table's values. Queries go by names, and a migration can give a hidden column the
-    /// name of another. So in a pipeline that `has_masks`, this fails the query unless the names mean what they did.
+    /// Returns a WHERE condition for any query that reads the table's values. Queries refer to columns by name, and a
+    /// migration can give a hidden column the name of another column. So if the pipeline `has_masks`, the condition
+    /// fails the query unless each name still refers to the same table or column.
     pub fn names_condition(&self, id: &TableId, has_masks: bool) -> String {
         let needed = self.columns.iter().filter(|column| !column.excluded);
         let columns = Vec::from_iter(needed.map(|column| format!("({}, {})", column.number, literal(&column.name))));
         if !has_masks || columns.is_empty() {
             return "true".to_owned();
         }
-        // These functions look past the snapshot, once the query has its lock. The cast is what fails.
+        // These functions ignore the snapshot, and run once the query has its lock. On a mismatch, the cast to `bool`
+        // raises the error.
         format!(
             "(SELECT CASE WHEN to_regclass({table})::oid = {oid} AND bool_and(name IS NOT DISTINCT FROM
                               (pg_identify_object_as_address('pg_class'::regclass, {oid}, number)).object_names[3])
@@ -158,7 +165,7 @@ impl PostgresTable {
         )
     }
 
-    /// For a polled table: whether updates and deletes are taken from the log all the same.
+    /// For a polled table: whether its updates and deletes are still applied from the log.
     pub fn follows_whole_rows(&self) -> bool {
         let mut generations = self.columns.iter().filter_map(TableColumn::needed_generation);
         self.has_children && self.logs_whole_rows && !generations.any(|generation| generation.replaceable)
@@ -168,7 +175,8 @@ impl PostgresTable {
         self.columns.iter().filter(|column| column.excluded).map(|column| column.name.clone()).collect()
     }
 
-    /// Whether an expression reads an excluded column, so that only the server's stored value can be had.
+    /// Whether an expression reads an excluded column. inlet then cannot compute the value, and has to read the stored
+    /// one.
     pub fn excludes_input_of(&self, generation: &Generation) -> bool {
         generation.inputs.iter().any(|&number| self.column(number).is_some_and(|input| input.excluded))
     }

@@ -45,7 +45,8 @@ fn hex(text: &[u8]) -> Option<Vec<u8>> {
     pairs.iter().map(|[high, low]| Some((nibble(*high)? << 4 | nibble(*low)?) as u8)).collect()
 }
 
-/// Returns the day of `2024-02-29…` or `0044-03-15… BC`, and what stands for the dots.
+/// Parses the date at the start of `2024-02-29…` or `0044-03-15… BC`. Returns the days since 1970, and the remaining
+/// text that `…` stands for.
 fn date(text: &[u8]) -> Option<(i64, &[u8])> {
     let (text, before_christ) = text.strip_suffix(b" BC").map_or((text, false), |text| (text, true));
     let (year, rest) = text.split_at(text.iter().take(8).position(|byte| *byte == b'-')?);
@@ -64,7 +65,8 @@ fn timestamp(text: &[u8]) -> Option<i128> {
         .checked_add(parse_decimal(seconds, 6)?)
 }
 
-/// Parses `{1,NULL,"a \"b\""}`. An ARRAY holds neither a second dimension nor bounds that do not start at 1.
+/// Parses `{1,NULL,"a \"b\""}`. The lake's ARRAY type cannot represent a second dimension, or bounds that do not start
+/// at 1.
 fn array(element: &DataType, text: &[u8]) -> Decoded<'static> {
     if text.starts_with(b"[") || text.starts_with(b"{{") {
         return Err(Misfit::Text.into());

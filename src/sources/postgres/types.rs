@@ -22,11 +22,11 @@ const TYPES: &str = "
        OR t.typrelid IN (SELECT oid FROM pg_class WHERE relkind = 'c')
        OR t.typtype = 'c' AND ARRAY[t.oid, t.typarray] && ARRAY(SELECT DISTINCT atttypid FROM pg_attribute)";
 
-/// How a column's values reach the lake.
+/// A column's decoded type, and the form in which the copy reads its values.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Mapping {
     pub lake: DataType,
-    /// Whether the copy asks for the text form, because inlet does not decode the type's binary one.
+    /// Whether the copy asks for the text form, because inlet does not decode the type's binary form.
     pub copied_as_text: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub declared: Option<Declared>,
@@ -42,7 +42,7 @@ struct Derived {
     is_hstore: bool,
 }
 
-/// The types that are made of other types or of labels.
+/// The types that are built from other types or from enum labels, by oid.
 pub struct Types(HashMap<u32, Derived>);
 
 impl Types {
@@ -76,8 +76,9 @@ impl Types {
         }
     }
 
-    /// What the text of the type's values depends on. If one of these facts stops being true, stored values read
-    /// differently although no row was written.
+    /// Returns strings that describe what the text of the type's values depends on: enum labels, and the parts of
+    /// composite types and ranges. If one of these facts changes, stored values read differently although no row was
+    /// written.
     pub fn facts(&self, oid: u32) -> Vec<String> {
         let Some(derived) = self.0.get(&oid) else { return Vec::new() };
         let mut facts = derived.labels.clone();
@@ -93,12 +94,14 @@ impl Mapping {
     }
 }
 
-/// Whether a value reads the same in both types, and a column goes from one to the other without a rewrite.
+/// Whether a value has the same text in both types, and a column can change from one type to the other without a
+/// rewrite.
 pub fn same_text(a: u32, b: u32) -> bool {
     a == b || [a, b].iter().all(|oid| [Type::TEXT.oid(), Type::VARCHAR.oid()].contains(oid))
 }
 
-/// A type without a modifier has -1 for it, and the length of a text counts four more.
+/// Returns the declared type, if the type mapping treats it specially. `modifier` is -1 if the type has none. For a
+/// text type, it is the length plus four.
 fn declared(oid: u32, modifier: i32) -> Option<Declared> {
     let (length, digits) = (u32::try_from(modifier - 4).ok(), u8::try_from(modifier).unwrap_or(6));
     Some(match Type::from_oid(oid)? {

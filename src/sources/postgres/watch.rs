@@ -1,7 +1,8 @@
-//! Has inlet's statements give way to the application's.
+//! Cancels inlet's statements when they block the application's statements.
 //!
-//! Even a reader's lock holds up a migration, and every statement on the table then queues behind the migration. So while
-//! one of inlet's statements lasts, another connection keeps asking whether a session waits for it, and cancels it if so.
+//! Even a reader's lock blocks a migration, and every statement on the table then queues behind the migration. So while
+//! one of inlet's statements runs, another connection keeps checking whether a session is waiting for it, and cancels
+//! the statement if so.
 
 use std::pin::pin;
 use std::sync::Arc;
@@ -14,29 +15,32 @@ use super::connection::Connection;
 use crate::error::{Error, Result};
 use crate::sources::database::Server;
 
-/// How often waiters are looked for. This is well below the default `deadlock_timeout`, so a migration does not become
-/// the victim of a deadlock either.
+/// How often to look for blocked sessions. This is well below the default `deadlock_timeout`, so a migration does not
+/// become the victim of a deadlock either.
 const LOOK_EVERY: Duration = Duration::from_millis(150);
-/// Returns NULL if nobody waits, and true if somebody waits for the transaction. inlet's own sessions do not count,
-/// since two of them would only keep giving way to each other.
+/// Returns NULL if no session is blocked, true if a session waits for inlet's transaction, and false if it waits for a
+/// lock. inlet's own sessions do not count, because two of them would keep cancelling each other.
 const WAITERS: &str = "
     SELECT bool_or(locktype = 'virtualxid') FROM pg_locks l
     WHERE CASE WHEN NOT granted AND locktype IN ('relation', 'object', 'virtualxid') THEN $1 = ANY (pg_blocking_pids(pid)) END
       AND NOT EXISTS (SELECT FROM pg_stat_activity a WHERE a.pid = l.pid AND a.application_name = 'inlet')";
 
-/// What another session waits for.
+/// What a blocked session is waiting for.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Waiter {
     ForLock,
-    /// `CREATE INDEX CONCURRENTLY` and its like wait until older transactions have ended, whatever those have locked.
+    /// `CREATE INDEX CONCURRENTLY` and similar statements wait until older transactions have ended, regardless of their
+    /// locks.
     ForTransaction,
 }
 
-/// The connection that watches the others of a run. It is opened when a statement first lasts long enough to need it.
+/// Holds the connection that monitors all other connections of a run. The connection is opened when a statement first
+/// runs long enough to need it.
 #[derive(Clone)]
 pub struct Watcher {
     server: Arc<Server>,
-    /// A connection lasts only as long as the runtime that has opened it, and each copy has a runtime of its own.
+    /// The runtime that opens the connection. A connection lives only as long as its runtime, and each copy has its own
+    /// runtime, which ends with the copy.
     runtime: Handle,
     connection: Arc<OnceCell<Connection>>,
 }
@@ -67,7 +71,8 @@ impl Watcher {
     }
 }
 
-/// Watches one connection, which must be the same in all calls.
+/// Monitors one connection, and cancels its statement if that blocks another session. All calls must pass the same
+/// connection.
 pub struct Watch {
     watcher: Watcher,
     pid: OnceCell<i32>,
@@ -88,18 +93,21 @@ impl Watch {
             outcome = work => return outcome.map(Ok),
             waiter = self.next_waiter(pid) => waiter?,
         };
-        // The empty query is answered once the statement has ended. A signal is lost if the statement has yet to begin.
+        // The empty query is answered once the statement has ended. The cancel signal is repeated until then, because a
+        // signal is lost if the statement has not begun yet.
         let mut idle = pin!(connection.execute(""));
         loop {
             self.watcher.connection().await?.one("SELECT pg_cancel_backend($1)", &[&pid]).await?;
-            // The signal can also hit the empty query. A lost connection fails the caller's next statement.
+            // The empty query's result is ignored, because the signal can also cancel that query. A lost connection
+            // fails the caller's next statement.
             if tokio::time::timeout(LOOK_EVERY, &mut idle).await.is_ok() {
                 return Ok(Err(waiter));
             }
         }
     }
 
-    /// Runs `work`, and starts it over each time that it has given way. No transaction may be open before it.
+    /// Runs `work`, and restarts it each time it is cancelled for blocking another session. No transaction may be open
+    /// when this is called.
     pub async fn retry<T, Work>(&self, connection: &Connection, work: impl Fn() -> Work) -> Result<T>
     where
         Work: Future<Output = Result<T>>,
