@@ -1,4 +1,4 @@
-//! Which collections there are.
+//! Lists the collections of a deployment, and reads their statistics.
 
 use std::collections::BTreeMap;
 
@@ -11,7 +11,8 @@ use crate::error::{Error, Result};
 
 const SERVERS_OWN: [&str; 3] = ["admin", "config", "local"];
 
-/// Collections, each with its UUID, which a rename keeps and a new collection does not.
+/// Collections with their UUIDs. A collection keeps its UUID when it is renamed, but gets a new one when it is
+/// recreated.
 pub type Listing = BTreeMap<TableId, String>;
 
 pub fn is_selected(connection: &Connection, id: &TableId) -> bool {
@@ -70,7 +71,7 @@ async fn statistics(connection: &Connection, id: &TableId) -> Result<Document> {
     connection.command(&id.database, doc! {"collStats": &id.table}).await
 }
 
-/// Whether the collection can have documents on several shards. True if the user may not ask.
+/// Whether the collection can have documents on several shards. Assumes so if the user may not read its statistics.
 pub async fn may_be_sharded(connection: &Connection, id: &TableId) -> bool {
     connection.is_sharded
         && statistics(connection, id).await.map_or(true, |answer| answer.get_bool("sharded").unwrap_or(false))
@@ -80,7 +81,7 @@ pub async fn is_capped(connection: &Connection, id: &TableId) -> bool {
     statistics(connection, id).await.is_ok_and(|answer| answer.get_bool("capped").unwrap_or(false))
 }
 
-/// The collection's size, or zero if the user may not ask.
+/// Returns the collection's size, or zero if the user may not read its statistics.
 pub async fn size_of(connection: &Connection, id: &TableId) -> SizeEstimate {
     let statistics = statistics(connection, id).await.unwrap_or_default();
     let number = |name| {

@@ -35,7 +35,7 @@ pub async fn examine(connection: &Connection, findings: &mut Findings) -> Result
             "run `rs.printReplicationInfo()` as an administrator; it should cover your longest outage",
         ),
     }
-    let (collections, before) = (catalog::list(connection).await?, findings.0.len());
+    let (collections, findings_before) = (catalog::list(connection).await?, findings.0.len());
     for id in collections.keys() {
         // The documents of a sharded collection are always read from the server.
         if !has_post_images(connection, id).await? && !catalog::may_be_sharded(connection, id).await {
@@ -48,7 +48,7 @@ pub async fn examine(connection: &Connection, findings: &mut Findings) -> Result
     }
     if collections.is_empty() {
         findings.warn("no collection is selected", "check the database's name and the patterns");
-    } else if findings.0.len() == before && !connection.is_sharded {
+    } else if findings.0.len() == findings_before && !connection.is_sharded {
         findings.fine(format!("each collection keeps post-images ({} in all)", collections.len()));
     }
     Ok(())

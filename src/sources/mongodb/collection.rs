@@ -1,4 +1,4 @@
-//! What is known of one collection, and how its documents become rows.
+//! The source schema of a collection, and the conversion of its documents to rows.
 
 use bson::{RawBsonRef, RawDocument, RawDocumentBuf, cstr};
 use serde::{Deserialize, Serialize};
@@ -26,11 +26,11 @@ pub struct Collection {
     pub ordinals: Option<Ordinals>,
 }
 
-/// The second column of the key, which numbers the documents of one `_id` from 0.
+/// Describes the second key column, which numbers the documents that share an `_id`, starting from 0.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Ordinals {
     column: String,
-    /// The most documents that an id has had.
+    /// The largest number of documents that have shared one `_id`.
     count: usize,
 }
 
@@ -63,7 +63,7 @@ pub fn id_of(document: &RawDocument) -> Result<RawBsonRef<'_>> {
     document.get(ID).map_err(malformed)?.ok_or_else(|| malformed("it has no _id"))
 }
 
-/// `{_id: …}`, with the same bytes for all ids that are one key in the lake.
+/// Returns `{_id: …}` in a normalized form, so that ids which are the same key in the lake have the same bytes.
 pub fn lake_key(document: &RawDocument) -> Result<RawDocumentBuf> {
     let id = match id_of(document)? {
         RawBsonRef::Int32(number) => RawBsonRef::Int64(number.into()),
@@ -83,8 +83,8 @@ impl Collection {
         self.ordinals.as_ref().map_or(1, |ordinals| ordinals.count)
     }
 
-    /// Appends a document as a row. Returns false, and appends nothing, if the columns have to grow first. Of a delete,
-    /// only the id is taken. `ordinal` is the document's place among those with its id.
+    /// Appends a document as a row. Returns false, and appends nothing, if columns have to be added or widened first.
+    /// For a delete, only the id is used. `ordinal` is the document's index among the documents with the same id.
     pub fn append(
         &self,
         document: &RawDocument,
@@ -115,6 +115,7 @@ impl Collection {
         Ok(fits)
     }
 
+    /// Adds and widens columns so that [`Self::append`] accepts the document.
     pub fn grow_for(&mut self, document: &RawDocument, ordinal: usize, kind: RowKind) -> Result<()> {
         if ordinal >= self.rows_per_id() {
             let column = self.ordinals.take().map_or_else(|| self.extend_key(), |ordinals| ordinals.column);
@@ -130,7 +131,8 @@ impl Collection {
         Ok(())
     }
 
-    /// Adds the ordinals to the key, and returns the name of their column, which no other column's name starts with.
+    /// Adds the ordinal column to the key and returns its name. The name is chosen so that no other column's name
+    /// starts with it.
     fn extend_key(&mut self) -> String {
         let mut name = ORDINAL.to_owned();
         while self.columns.columns.keys().any(|other| other.starts_with(&name)) {
@@ -146,29 +148,30 @@ impl Collection {
         document: &'a RawDocument,
         ordinal: usize,
         kind: RowKind,
-        mut take: impl FnMut(&str, Option<Cell<'a>>),
+        mut visit: impl FnMut(&str, Option<Cell<'a>>),
     ) -> Result<()> {
         let id = |id| documents::id_cell(id, self.columns.plain_ids).map(Some);
         let ordinals = self.ordinals.as_ref().map(|ordinals| ordinals.column.as_str());
         if let Some(column) = ordinals {
-            take(column, Some(Cell::new(Datum::Integer(ordinal as i64), &DataType::BigInt)));
+            visit(column, Some(Cell::new(Datum::Integer(ordinal as i64), &DataType::BigInt)));
         }
         if self.whole_documents || kind == RowKind::Delete {
-            take(ID, id(id_of(document)?)?);
+            visit(ID, id(id_of(document)?)?);
             if kind != RowKind::Delete {
-                take(DOCUMENT, documents::cell(RawBsonRef::Document(document))?);
+                visit(DOCUMENT, documents::cell(RawBsonRef::Document(document))?);
             }
             return Ok(());
         }
         for field in document {
             let (name, value) = field.map_err(malformed)?;
             match name.as_str() {
-                ID => take(ID, id(value)?),
-                // A field must not be taken for the ordinal, nor for a field that was renamed for that reason.
+                ID => visit(ID, id(value)?),
+                // A field that is named like the ordinal column gets an extra underscore. So does a field that would
+                // collide with a field renamed in this way.
                 name if ordinals.and_then(|column| name.strip_prefix(column)).is_some_and(only_underscores) => {
-                    take(&format!("{name}_"), documents::cell(value)?)
+                    visit(&format!("{name}_"), documents::cell(value)?)
                 }
-                name => take(&documents::column_name(name), documents::cell(value)?),
+                name => visit(&documents::column_name(name), documents::cell(value)?),
             }
         }
         Ok(())

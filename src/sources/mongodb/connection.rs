@@ -1,4 +1,4 @@
-//! The deployment's address, the driver's client, and what its errors mean.
+//! Parses the deployment's address, connects with the driver, and converts the driver's errors.
 
 use std::fmt::{self, Display};
 use std::sync::Arc;
@@ -23,11 +23,11 @@ use crate::settings::{Block, Secret, one_of};
 use crate::sources::documents::malformed;
 use crate::sources::tls::is_loopback;
 
-/// MongoDB 6.0, the first whose change streams tell of new collections.
+/// The wire version of MongoDB 6.0, the first release whose change streams report new collections.
 const OLDEST_WIRE_VERSION: i32 = 17;
 const UNAUTHORIZED: i32 = 13;
-/// The error codes for when a rename or a drop has ended a query, or has come before one that names the collection's
-/// UUID.
+/// The error codes for a collection that was renamed or dropped, either during a query or before a query that names the
+/// collection's UUID.
 const COLLECTION_CHANGED: [i32; 3] = [26, 175, 361];
 /// The error codes of a failover, a shutdown, a time limit, an overload, a lost cursor or stale routing.
 const TRANSIENT: &[i32] = &[
@@ -49,7 +49,7 @@ pub struct Address {
     password: Option<Secret>,
     /// `None` for the whole deployment.
     pub database: Option<String>,
-    /// The query of a connection string, which can hold secrets.
+    /// The query part of a connection string, which can contain secrets.
     options: Secret,
 }
 
@@ -101,7 +101,9 @@ impl Address {
     }
 }
 
-/// SCRAM, the default, sends only a proof of the password. PLAIN and OIDC send the password or a token itself.
+/// Refuses a login that would send a secret unencrypted, unless the user has set `tls=false` or connects directly to a
+/// local server. SCRAM, the default, sends only a proof of the password. PLAIN and OIDC send the password or the token
+/// itself.
 fn refuse_cleartext_login(options: &ClientOptions) -> Result<()> {
     let mechanism = options.credential.as_ref().and_then(|credential| credential.mechanism.as_ref());
     let is_local = |address: &ServerAddress| match address {
@@ -121,7 +123,8 @@ fn refuse_cleartext_login(options: &ClientOptions) -> Result<()> {
     }
 }
 
-/// The driver's own text of a failed selection is a page of topology.
+/// Returns a short description of an error. For a failed server selection, the driver's own message is a long dump of
+/// the topology.
 fn cause(error: &DriverError) -> String {
     match &*error.kind {
         ErrorKind::ServerSelection { message, .. } => match message.split_once("Error: Kind: ") {
@@ -175,7 +178,8 @@ impl Connection {
         self.client.database(database).run_cursor_command(command).batch().await
     }
 
-    /// The time of the newest write, which the change stream will get to without another.
+    /// Returns the cluster time of the newest write. The change stream will reach this time even if nothing more is
+    /// written.
     pub async fn now(&self) -> Result<ClusterTime> {
         if self.is_sharded {
             return self.ask_all_shards(None).await;
@@ -184,13 +188,15 @@ impl Connection {
         answer.get_timestamp("operationTime").map(Into::into).map_err(|_| not_ready())
     }
 
-    /// Has each idle shard log a no-op, which it otherwise does every ten seconds. Returns the time after that.
+    /// Makes each idle shard write a no-op to its oplog, which it otherwise does only every ten seconds. Returns the
+    /// cluster time after that.
     pub async fn advance_oplogs_to(&self, time: ClusterTime) -> Result<ClusterTime> {
         self.ask_all_shards(Some(time)).await
     }
 
-    /// A router does not know the time of what other routers have written. Opening a change stream is the cheapest way
-    /// for a reader to make it hear from every shard and from the config server.
+    /// Returns the cluster time after the router has contacted every shard and the config server. A router does not
+    /// otherwise know the time of writes through other routers. For a read-only user, opening a change stream is the
+    /// cheapest way to cause that contact.
     async fn ask_all_shards(&self, after: Option<ClusterTime>) -> Result<ClusterTime> {
         let first_batch = async { stream::watch(self, Document::new(), no_document(), after).await?.try_next().await };
         let answer = first_batch.await.map_err(|error| self.explain(error))?.ok_or_else(not_ready)?;
@@ -221,7 +227,7 @@ pub fn documents(batch: &RawBatch) -> Result<impl Iterator<Item = Result<&RawDoc
     Ok(items.map(|item| item.map_err(malformed)?.as_document().ok_or_else(|| malformed("it is no document"))))
 }
 
-/// How a checkpoint holds BSON, whose types JSON would lose.
+/// Encodes BSON for a checkpoint. Base64 is used because JSON would lose the BSON types.
 pub fn to_base64(document: &RawDocument) -> String {
     BASE64_STANDARD.encode(document.as_bytes())
 }

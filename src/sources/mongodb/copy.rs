@@ -1,5 +1,5 @@
-//! Copies a collection in chunks. They are bounded by places in the `_id` index, which orders all types of id, and
-//! not by `$gt`, which matches only one.
+//! Copies a collection in chunks. A chunk starts at a position in the `_id` index (the query's `min` option), because
+//! the index orders ids of all types. A `$gt` filter would match ids of only one type.
 
 use std::sync::Arc;
 
@@ -44,7 +44,7 @@ pub async fn copy(connection: Connection, collection: Arc<Collection>, mut job: 
     if connection.is_sharded {
         return sharded::copy::copy(connection, collection, job).await;
     }
-    // A chunk starts with the last document of the one before, unless that is gone.
+    // A chunk's query also returns the last document of the previous chunk, unless that document has been deleted.
     let limit = i64::from(job.chunk_rows) + 1;
     let explain = |error| connection.explain(error);
     let (projection, hidden_fields) = (Projection::of(&job.table, &job.masks), job.masks.fields(&job.table));
@@ -55,14 +55,14 @@ pub async fn copy(connection: Connection, collection: Arc<Collection>, mut job: 
             .map_err(explain)?;
         let (mut count, mut upper) = (0, job.after.clone());
         while let Some(batch) = batches.try_next().await.map_err(explain)? {
-            let (mut documents, mut last, mut misfit) = (projection.documents(&batch)?, None, None);
+            let (mut documents, mut last, mut rejected) = (projection.documents(&batch)?, None, None);
             while let Some(document) = documents.next().transpose()? {
                 count += 1;
                 if count == 1 && Some(bound_at(document)?) == job.after {
                     continue;
                 }
                 if !collection.append(document, 0, RowKind::Insert, hidden_fields.as_deref(), &mut job.rows.builder)? {
-                    misfit = Some(document);
+                    rejected = Some(document);
                     break;
                 }
                 last = Some(document);
@@ -71,10 +71,11 @@ pub async fn copy(connection: Connection, collection: Arc<Collection>, mut job: 
                 }
             }
             upper = last.map(bound_at).transpose()?.or(upper);
-            if let Some(misfit) = misfit {
-                // Growing for the rest of the batch too spares a new start for each of its fields.
+            if let Some(rejected) = rejected {
+                // Extend the schema for the rest of the batch too, so that the copy does not restart for each new
+                // field.
                 let mut grown = Collection::clone(&collection);
-                std::iter::once(Ok(misfit))
+                std::iter::once(Ok(rejected))
                     .chain(documents)
                     .try_for_each(|document| grown.grow_for(document?, 0, RowKind::Insert))?;
                 grown.columns.log_widening(&job.table, &collection.columns);

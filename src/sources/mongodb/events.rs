@@ -47,7 +47,7 @@ fn table_id(namespace: Option<&RawDocument>) -> Option<TableId> {
     Some(TableId::new(namespace?.get_str("db").ok()?, namespace?.get_str("coll").ok()?))
 }
 
-/// Appends a row, and has the columns grow for it if they must.
+/// Appends a document as a row, after adding or widening columns if necessary.
 pub async fn write(
     tables: &mut Tables<MongoLog>,
     id: &TableId,
@@ -116,7 +116,8 @@ impl MongoLog {
         Ok(newest)
     }
 
-    /// Whether the collection is followed, and its copy does not hold what happened at this time.
+    /// Whether the collection is followed and its copy does not already include the changes at `time`. Also sets
+    /// `must_list` if the collection is selected but not followed yet.
     fn needs_event(&mut self, id: &TableId, time: ClusterTime, tables: &Tables<Self>) -> bool {
         let collection = tables.source_schema(id);
         self.must_list |= collection.is_none() && !self.must_list && catalog::is_selected(&self.connection, id);
@@ -126,7 +127,8 @@ impl MongoLog {
     async fn change(&mut self, id: &TableId, event: &Event<'_>, tables: &mut Tables<Self>) -> Result<()> {
         let (kind, document) = match (event.operation, event.document, event.key) {
             ("insert" | "update" | "replace" | "delete", _, Some(key)) if self.only_names_id(id, event) => {
-                // What a transaction inserts may have moved, or may have been in the last round's snapshot.
+                // An insert in a transaction may not be new to the lake. The document may have moved from another
+                // shard, or may have been in the previous round's snapshot.
                 let is_new = event.operation == "insert" && !event.is_in_transaction;
                 return self.lookups.want(id, key, if is_new { RowKind::Insert } else { RowKind::Update });
             }
@@ -165,13 +167,15 @@ impl MongoLog {
         write(tables, id, document, 0, kind).await
     }
 
-    /// Whether the event of a document says no more than that its id has changed, as on a sharded cluster.
+    /// Whether the event only identifies a changed document, which must then be looked up. On a sharded cluster, that
+    /// applies to transactions and to sharded collections.
     fn only_names_id(&self, id: &TableId, event: &Event) -> bool {
         self.connection.is_sharded && (event.is_in_transaction || self.sharded.contains(id))
     }
 }
 
-/// A replacement may have an id that only the server takes for the same, such as a Decimal128 for an integer.
+/// Whether a replacement changes the document's key in the lake. The server treats some ids as equal that are different
+/// keys in the lake, such as a Decimal128 and an integer of the same value.
 fn changes_lake_key(old: &RawDocument, new: &RawDocument) -> Result<bool> {
     Ok(id_of(old)? != id_of(new)? && lake_key(old)? != lake_key(new)?)
 }

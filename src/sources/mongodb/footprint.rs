@@ -28,15 +28,16 @@ impl Footprint for MongoSource {
         "MongoDB deployment"
     }
 
-    /// The members of a replica set, or the process of a router.
+    /// Identifies a replica set by its members, and a router by its process id.
     async fn server_id(&self) -> Result<String> {
         let hello = Connection::open(&self.0).await?.command("admin", doc! {"hello": 1}).await?;
         let process = || hello.get_document("topologyVersion").ok()?.get("processId");
         Ok(hello.get("hosts").or_else(process).map_or_else(|| self.0.address.to_string(), ToString::to_string))
     }
 
-    /// A collection keeps its UUID through a failover and a restore of the files. If none is left, they may all have
-    /// been dropped, which only the change stream can show.
+    /// Recognizes the deployment if it still has one of the checkpoint's collections. A collection keeps its UUID
+    /// through a failover and a restore of the data files. If no UUID matches, the collections may also all have been
+    /// dropped, which only the change stream can show.
     async fn recognizes(&self, state: &SourceState) -> Result<bool> {
         let saved: Saved = state.details.read()?;
         let listing = catalog::list(&Connection::open(&self.0).await?).await?;

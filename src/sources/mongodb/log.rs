@@ -38,7 +38,7 @@ pub struct MongoLog {
     resume: ResumePoint,
     reached: ClusterTime,
     in_transaction: bool,
-    /// The collections when this run began, until the stream has come that far.
+    /// The cluster time and the collections at the start of this run. Cleared once the stream has reached that time.
     at_start: Option<(ClusterTime, Listing)>,
     follows_removals: bool,
     env: Environment,
@@ -92,7 +92,8 @@ impl MongoLog {
         Ok((log, tables))
     }
 
-    /// An excluded field never becomes a column, so only this tells the user that a collection has inherited a rule.
+    /// Logs the patterns of a collection's excluded fields. An excluded field never becomes a column, so this message
+    /// is the only sign that a collection has inherited an exclusion rule.
     fn log_excluded_fields(&self, id: &TableId) {
         let names = Vec::from_iter(self.masks.excluded_patterns(id).iter().map(ToString::to_string));
         if !names.is_empty() {
@@ -100,7 +101,7 @@ impl MongoLog {
         }
     }
 
-    /// Opens the stream again if it is to ask for other fields, as it is after a new collection.
+    /// Reopens the stream if its projection has to change, for example because a new collection is followed.
     fn update_projection(&mut self, tables: &Tables<Self>) {
         let full_document = projection::of_events(&tables.ids(), &self.masks);
         if full_document != self.stream.full_document {
@@ -124,7 +125,7 @@ impl MongoLog {
         }
     }
 
-    /// The followed collections that were not there when this run began.
+    /// Returns the followed collections that were missing, or had a different UUID, when this run began.
     fn replaced_collections(&self, tables: &Tables<Self>) -> Vec<TableId> {
         let Some((began, listing)) = &self.at_start else { return Vec::new() };
         let is_replaced = |id: &TableId| {
@@ -161,7 +162,7 @@ impl MongoLog {
 impl Log for MongoLog {
     type Mark = ClusterTime;
     type SourceSchema = Collection;
-    /// Every collection has a key.
+    /// Snapshots are only needed for tables without a key, and every collection has a key.
     type Snapshot = ();
 
     async fn receive(&mut self) -> Result<()> {
@@ -242,7 +243,8 @@ impl Log for MongoLog {
     }
 
     async fn copy_again(&mut self, tables: &mut Tables<Self>, id: &TableId, reason: &str) -> Result<()> {
-        // The time comes first, so that the stream tells of whatever happens to the collection that is found.
+        // Read the time before the UUID, so that the stream reports everything that happens to the collection
+        // afterwards.
         let copied_from = self.connection.now().await?;
         let Some(uuid) = catalog::uuid_of(&self.connection, id).await? else {
             return if tables.source_schema(id).is_some() { tables.drop_table(id).await } else { Ok(()) };

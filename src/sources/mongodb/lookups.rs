@@ -1,8 +1,9 @@
-//! Fetches the documents that events do not hold: those of updates in collections that keep no post-images, and those
-//! of the ids that have changed on a sharded cluster.
+//! Fetches the documents that change events do not contain. That is needed for updates in collections without
+//! post-images, and for changed ids on a sharded cluster.
 //!
-//! The server's own `updateLookup` takes a query for each update, and returns a later version, which would tear
-//! transactions. Here the updates of a segment share their queries, which read a snapshot at the segment's end.
+//! The server's own `updateLookup` runs one query for each update. It also returns a later version of the document,
+//! which would expose parts of transactions. Instead, inlet batches the lookups of a segment, and reads them from a
+//! snapshot at the segment's end.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
@@ -33,7 +34,8 @@ type Wanted = (Vec<u8>, RowKind);
 #[derive(Default)]
 pub struct Lookups {
     wanted: BTreeMap<TableId, HashMap<Vec<u8>, RowKind>>,
-    /// Documents newer than the stream have been read. The lake is exact again once the stream has reached this time.
+    /// Set when a lookup has read documents that are newer than the stream's position. The lake is consistent again
+    /// once the stream has reached this time.
     pub exact_from: ClusterTime,
     /// The collections that were gone or replaced when their documents were looked up.
     pub vanished: BTreeSet<TableId>,
@@ -41,13 +43,13 @@ pub struct Lookups {
 }
 
 impl Lookups {
-    /// Notes a document to look up. `kind` is `Insert` only if the lake cannot have the id yet.
+    /// Queues a document for lookup. `kind` is `Insert` only if the lake cannot have the id yet.
     pub fn want(&mut self, id: &TableId, key: &RawDocument, kind: RowKind) -> Result<()> {
         self.wanted.entry(id.clone()).or_default().entry(lake_key(key)?.into_bytes()).or_insert(kind);
         Ok(())
     }
 
-    /// Cancels the lookup of a document that a later event has brought or deleted.
+    /// Cancels the lookup of a document, because a later event has supplied or deleted the document.
     pub fn forget(&mut self, id: &TableId, document: &RawDocument) -> Result<()> {
         if let Some(keys) = self.wanted.get_mut(id) {
             keys.remove(lake_key(document)?.as_bytes());
@@ -59,7 +61,8 @@ impl Lookups {
         self.wanted.remove(id);
     }
 
-    /// Writes the wanted documents as they were at `time`, which is not before the last event so far.
+    /// Looks up the queued documents as they were at `time`, and writes them. `time` must not be before the last event
+    /// that has been applied.
     pub async fn run(
         &mut self,
         time: ClusterTime,
@@ -92,15 +95,16 @@ impl Lookups {
             Err(error) if matches!(error.kind(), Kind::Setup | Kind::Data) => {}
             outcome => return outcome,
         }
-        // The server keeps snapshots for five minutes. Newer documents are exact once the stream has caught up with them.
-        // Shards are still read in one snapshot, or a document that moves could be met twice.
+        // The server keeps snapshots for only five minutes, so fall back to the current documents. The lake is
+        // consistent again once the stream has caught up with them. A sharded cluster is still read in one snapshot,
+        // because a document that moves between shards could otherwise be returned twice.
         let is_capped = catalog::is_capped(connection, id).await;
         let level = if connection.is_sharded && !is_capped { "snapshot" } else { "majority" };
         match read(id, wanted, doc! {"level": level, "afterClusterTime": time}, connection, tables).await {
             Err(error) if has_vanished(id, &error, connection, tables).await? => drop(self.vanished.insert(id.clone())),
             Err(error) => return Err(error),
-            // Older servers never read a capped collection in a snapshot, so checkpoints would wait for ever. No
-            // transaction can write to one.
+            // Older servers cannot read a capped collection in a snapshot at all, so advancing `exact_from` would delay
+            // checkpoints forever. It is not needed, because no transaction can write to a capped collection.
             Ok(()) if is_capped => return Ok(()),
             Ok(()) if self.warned.insert(id.clone()) => {
                 InternalEvent::DocumentVersionsExpired { table: id.to_string() }.emit()
@@ -146,7 +150,8 @@ async fn read(
     }
 }
 
-/// A document that the query does not find has its delete ahead in the stream.
+/// Writes the documents that a query has found as updates. A missing document needs no handling, because its delete
+/// event comes later in the stream.
 async fn write_updates(
     id: &TableId,
     mut batches: RawBatchCursor,
@@ -162,7 +167,7 @@ async fn write_updates(
     Ok(())
 }
 
-/// Leaves each wanted id with exactly the documents that the query has found for it.
+/// Replaces the rows of each wanted id with exactly the documents that the query has found for it.
 async fn replace_rows_of_ids(
     id: &TableId,
     wanted: &[Wanted],

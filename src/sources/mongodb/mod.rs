@@ -1,4 +1,5 @@
-//! MongoDB: a copy along the `_id` index, and one change stream, both on raw BSON.
+//! The source for MongoDB. It copies each collection in `_id` order and follows a single change stream. Both work on
+//! raw BSON.
 
 mod catalog;
 mod check;
@@ -40,7 +41,7 @@ pub struct Config {
     address: Address,
     selection: Selection,
     copy: CopyLimits,
-    /// Whether a document stays in one column.
+    /// Whether each document is stored whole in one column, instead of one column for each top-level field.
     whole_documents: bool,
 }
 

@@ -71,8 +71,8 @@ pub fn of_events(followed: &[TableId], masks: &Masks) -> Bson {
         names.entry(Projection::of(id, masks)).or_default().push(format!("{}.{}", id.database, id.table));
     }
     let branches = Vec::from_iter(names.into_iter().map(|(projection, names)| {
-        let is_among_them = doc! {"$in": [{"$concat": ["$ns.db", ".", "$ns.coll"]}, {"$literal": names}]};
-        doc! {"case": is_among_them, "then": projection.expression("$fullDocument")}
+        let is_in_group = doc! {"$in": [{"$concat": ["$ns.db", ".", "$ns.coll"]}, {"$literal": names}]};
+        doc! {"case": is_in_group, "then": projection.expression("$fullDocument")}
     }));
     if branches.is_empty() {
         no_document()

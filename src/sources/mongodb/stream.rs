@@ -1,4 +1,5 @@
-//! Reads the change stream ahead, in segments that end between transactions wherever they can.
+//! Reads the change stream in a background task, and splits it into segments that end between transactions where
+//! possible.
 
 use std::time::Duration;
 
@@ -21,25 +22,26 @@ use crate::sources::documents::malformed;
 use crate::units::MIB;
 
 const EVENTS_IN_A_BATCH: u32 = 8192;
-/// How long the server waits for events, and so how long the end of a transaction can stay unknown.
+/// How long the server waits for more events. It can therefore take this long to learn that a transaction has ended.
 const WAIT: Duration = Duration::from_millis(100);
-/// An answer that takes longer comes over a connection that has gone silent.
+/// If a response takes longer than this, the connection is considered dead.
 const TIMEOUT: Duration = Duration::from_secs(300);
 pub const MOST_HELD_BYTES: usize = 8 * MIB;
 /// The error codes for when the oplog no longer has the position, or never had it, or the next event is too large to be
 /// sent.
 const CANNOT_GO_ON: [i32; 4] = [136, 280, 286, 10334];
 
-/// Where a stream carries on.
+/// The position at which a change stream resumes.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct ResumePoint {
     pub time: ClusterTime,
     /// The resume token's BSON in base64. `None` until the server has sent one.
     token: Option<String>,
-    /// In place of a token that must not be stored: how many of the events at `time` are before it.
+    /// The number of events at `time` that have already been applied. It replaces a token that must not be stored.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub applied_events: Option<usize>,
-    /// The time of the last event. The token of an idle stream is a bare time, which a restored server would accept.
+    /// The time of the last event, which is used to detect a restored server. The token is not enough for that: on an
+    /// idle stream it holds only a time, which a restored server would accept.
     #[serde(rename = "landmark")]
     pub last_event: Option<ClusterTime>,
 }
@@ -49,8 +51,8 @@ impl ResumePoint {
         Self { time, token: None, applied_events: None, last_event: None }
     }
 
-    /// Whether the events up to this time are before this point. Without a token, those at its own time are still to
-    /// come.
+    /// Whether all events up to and including `time` are before this point. If the point is only a time, with no token
+    /// or event count, the events at that time are still to come.
     pub fn has_reached(&self, time: ClusterTime) -> bool {
         if self.token.is_some() || self.applied_events.is_some() { self.time >= time } else { self.time > time }
     }
@@ -74,7 +76,7 @@ impl ResumePoint {
     }
 }
 
-/// A run of events that are applied together.
+/// A sequence of events that are applied together.
 pub struct Segment {
     pub events: Vec<RawDocumentBuf>,
     /// On a sharded cluster: the namespaces and keys of later events whose transactions the snapshot may hold.
@@ -84,12 +86,12 @@ pub struct Segment {
     pub end: ResumePoint,
     /// All events up to this time are in the segment, or came before it.
     pub reached: ClusterTime,
-    /// A segment ends inside a transaction only if that is too large to hold back.
+    /// Whether the segment ends inside a transaction. That happens only if the transaction is too large to buffer.
     pub ends_in_transaction: bool,
 }
 
 pub enum Fault {
-    /// The stream cannot carry on from its position, for the reason that the server gives.
+    /// The stream cannot resume from its position. The string is the server's reason.
     PositionLost(String),
     Other(Error),
 }
@@ -98,7 +100,8 @@ impl Fault {
     pub fn of(connection: &Connection, error: DriverError) -> Self {
         match code(&error) {
             Some(code) if CANNOT_GO_ON.contains(&code) => {
-                // The server goes on to quote the token, which can hold a hidden `_id`.
+                // Cut off the rest of the server's message. It quotes the resume token, which can contain a hidden
+                // `_id`.
                 let reason = connection.explain(error).to_string();
                 Self::PositionLost(reason.split('{').next().unwrap_or_default().trim_end().to_owned())
             }
@@ -115,22 +118,22 @@ impl From<Error> for Fault {
 
 pub struct Stream {
     pub segments: mpsc::Receiver<Result<Segment, Fault>>,
-    /// What the stream asks for as the document of an event.
+    /// The projection expression for the `fullDocument` field of events.
     pub full_document: Bson,
     _reader: AbortOnDropHandle<()>,
 }
 
 impl Stream {
     pub fn open(connection: &Connection, from: ResumePoint, full_document: Bson) -> Self {
-        let asked = full_document.clone();
+        let projection = full_document.clone();
         let ((sender, segments), connection) = (mpsc::channel(1), connection.clone());
         let reader = tokio::spawn(async move {
             let outcome = match connection.is_sharded {
-                true => rounds::read(&connection, from, &asked, &sender).await,
-                false => read(&connection, from, &asked, &sender).await,
+                true => rounds::read(&connection, from, &projection, &sender).await,
+                false => read(&connection, from, &projection, &sender).await,
             };
             if let Err(fault) = outcome {
-                // If nobody listens, the source has ended.
+                // Sending fails only if the source has already stopped.
                 let _ = sender.send(Err(fault)).await;
             }
         });
@@ -165,7 +168,8 @@ pub async fn lacks_event_at(connection: &Connection, time: ClusterTime) -> Resul
     }
 }
 
-/// Opens a change stream. `stage` says where to start. With `oplogs_at`, every oplog is first brought to that time.
+/// Opens a change stream. `stage` says where to start. If `oplogs_at` is given, every oplog is first advanced to that
+/// time.
 pub async fn watch(
     connection: &Connection,
     mut stage: Document,
@@ -177,8 +181,8 @@ pub async fn watch(
     if database.is_none() {
         stage.insert("allChangesForCluster", true);
     }
-    // Without the description of an update, an event holds one document at most, and so stays within the limit.
-    // The rest of `documentKey` is the shard key, whose fields may be excluded.
+    // Without `updateDescription`, an event holds at most one document, and so stays within the BSON size limit. Only
+    // `_id` is kept of `documentKey`, because the rest is the shard key, whose fields may be excluded.
     let fields = doc! {
         "operationType": 1, "clusterTime": 1, "ns": 1, "to": 1, "documentKey._id": 1, "fullDocument": full_document,
         "txnNumber": 1,
@@ -212,7 +216,7 @@ async fn read(
 ) -> Result<(), Fault> {
     let explain = |error| Fault::of(connection, error);
     let mut held = Vec::new();
-    // Dropping the database ends a stream, and another carries on after that.
+    // Dropping the database ends the stream. A new stream then resumes after that event.
     loop {
         let (mut batches, mut is_first) =
             (watch(connection, from.stage()?, full_document.clone(), None).await.map_err(explain)?, true);
@@ -240,28 +244,29 @@ pub fn end_token(batch: &RawBatch) -> Result<Option<&RawDocument>> {
     Ok(cursor.get_document("postBatchResumeToken").ok())
 }
 
-/// Makes a segment of a batch. No event says that it is the last of its transaction, so those of the latest are `held`
-/// until something follows.
+/// Turns a batch into a segment. No event is marked as the last of its transaction, so the events of the newest
+/// transaction stay in `held` until a later event or an empty batch shows that it has ended.
 fn take_segment(batch: &RawBatch, is_first: bool, held: &mut Vec<RawDocumentBuf>) -> Result<Option<Segment>> {
     let mut events = std::mem::take(held);
-    let before = events.len();
+    let held_count = events.len();
     for event in documents(batch)? {
         events.push(event?.to_owned());
     }
-    // The first answer may come before the server has looked.
-    let drained = events.len() == before && !is_first;
+    // An empty batch means that the stream has caught up, except for the first one, which the server may send before it
+    // has scanned the oplog.
+    let drained = events.len() == held_count && !is_first;
     let last = events.last().map(|event| token_of(event)).transpose()?;
     let Some(token) = end_token(batch)?.or(last) else { return Ok(None) };
     let mut end = ResumePoint::after(token)?;
-    let may_go_on = |event: &&RawDocumentBuf| {
+    let may_be_unfinished = |event: &&RawDocumentBuf| {
         let is_latest = event.get_timestamp("clusterTime").is_ok_and(|time| end.time == time.into());
         !drained && is_latest && is_in_transaction(event)
     };
-    let whole = events.len() - events.iter().rev().take_while(may_go_on).count();
+    let complete_count = events.len() - events.iter().rev().take_while(may_be_unfinished).count();
     let ends_in_transaction =
-        events[whole..].iter().map(|event| event.as_bytes().len()).sum::<usize>() > MOST_HELD_BYTES;
-    if whole < events.len() && !ends_in_transaction {
-        *held = events.split_off(whole);
+        events[complete_count..].iter().map(|event| event.as_bytes().len()).sum::<usize>() > MOST_HELD_BYTES;
+    if complete_count < events.len() && !ends_in_transaction {
+        *held = events.split_off(complete_count);
         let Some(last) = events.last() else { return Ok(None) };
         end = ResumePoint::after(token_of(last)?)?;
     }

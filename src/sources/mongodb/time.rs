@@ -12,8 +12,8 @@ use crate::environment::Millis;
 pub struct ClusterTime(u64);
 
 impl ClusterTime {
-    /// The time in a resume token, which starts with a type byte and the time. Nothing else tells how far an idle
-    /// stream has come.
+    /// Extracts the time from a resume token, which starts with a type byte followed by the time. There is no other way
+    /// to learn how far an idle stream has advanced.
     pub fn of_token(token: &RawDocument) -> Option<Self> {
         u64::from_str_radix(token.get_str("_data").ok()?.strip_prefix("82")?.get(..16)?, 16).ok().map(Self)
     }

@@ -1,5 +1,6 @@
-//! Foreign keys that change child rows. The binlog has only the parent's change, so the children's are derived from it
-//! in the lake. Where that cannot be exact, the children are copied again.
+//! Handles foreign keys whose actions (`CASCADE`, `SET NULL`) change child rows. The binlog records only the change to
+//! the parent row, so the changes to the child rows are derived from it in the lake. If they cannot be derived exactly,
+//! the child tables are copied again.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -57,7 +58,7 @@ pub async fn follow(
     let waiting = plan.give_up_descendants(tables, &tracker.session.config);
     references.retain(|((child, _), _)| !plan.underivable.contains_key(child));
 
-    // The server finishes one row's actions before it takes the next row.
+    // The server completes all actions for one parent row before it moves on to the next row.
     changes.sort_by_key(|(_, change)| change.row);
     let cause = |(hit, change): (usize, ValueChange)| {
         let reference = references.iter().position(|(edge, _)| *edge == plan.hits[hit].edge)?;
@@ -84,19 +85,19 @@ pub async fn follow(
     Ok(())
 }
 
-/// The foreign keys that one row event sets off, and which of their actions the lake can derive.
+/// The foreign key actions that one row event triggers, and which of them the lake can derive.
 #[derive(Default)]
 struct CascadePlan {
     hits: Vec<Hit>,
-    /// How many of the first hits come from the event itself. The others come from the actions of earlier hits.
+    /// The number of leading `hits` that the event itself triggers. The actions of earlier hits trigger the rest.
     direct_hits: usize,
     /// The tables for which an action cannot be derived, each with the cause.
     underivable: BTreeMap<TableId, String>,
 }
 
 impl CascadePlan {
-    /// Returns the keys to derive, for the tables that take the current transaction. A table for which that is not
-    /// possible is noted as underivable.
+    /// Returns the foreign keys whose actions the lake must derive, for the child tables to which the current
+    /// transaction applies. A child table whose action cannot be derived is added to `underivable`.
     async fn references(
         &mut self,
         session: &mut Session,
@@ -127,7 +128,7 @@ impl CascadePlan {
         Ok(references)
     }
 
-    /// Why the action of a hit cannot be derived for its `child` table, if it cannot.
+    /// Returns the reason why the action of `hit` cannot be derived for its `child` table, or `None` if it can be.
     fn obstacle(&self, tables: &MySqlTables, hit: &Hit, child: &MySqlTable) -> Option<&'static str> {
         let id = &hit.edge.0;
         if tables.copies.is_copying(id) && (!hit.deleted || child.key.is_empty() || tables.copies.has_partial_rows(id))
@@ -144,33 +145,35 @@ impl CascadePlan {
         }
     }
 
-    /// Notes the tables as underivable that the cascade reaches through a table that is not current, since that table
-    /// may lack the rows on the way. Returns the tables whose new copy should wait for the copy of such a table.
+    /// Marks a table as underivable if the cascade reaches it through a table that is not up to date in the lake, since
+    /// that intermediate table may lack the rows that the cascade passes through. Returns the marked tables whose new
+    /// copy should wait for the copy of the intermediate table.
     fn give_up_descendants(&mut self, tables: &MySqlTables, config: &Config) -> BTreeSet<TableId> {
-        let comes_back = |parent: &TableId| self.hits.iter().any(|hit| hit.edge.0 == *parent && hit.deletes_children());
+        let is_deleted_by_cascade = |parent: &TableId| self.hits.iter().any(|hit| hit.edge.0 == *parent && hit.deletes_children());
         let mut waiting = BTreeSet::new();
         loop {
-            let before = self.underivable.len();
+            let count_before = self.underivable.len();
             for (index, Hit { edge: (child, key), .. }) in self.hits.iter().enumerate() {
                 let through = &key.parent;
                 let is_current = !self.underivable.contains_key(through)
                     && !tables.copies.is_copying(through)
                     && tables.source_schema(through).is_some();
-                if !is_current && (index >= self.direct_hits || comes_back(through)) {
+                if !is_current && (index >= self.direct_hits || is_deleted_by_cascade(through)) {
                     self.underivable
                         .entry(child.clone())
                         .or_insert_with(|| format!("it came through {through}, which is not current"));
                     waiting.extend((through != child && config.selects(through)).then(|| child.clone()));
                 }
             }
-            if self.underivable.len() == before {
+            if self.underivable.len() == count_before {
                 return waiting;
             }
         }
     }
 }
 
-/// Describes a foreign key to the lake. `None` if the lake cannot compare the child's columns with the parent's.
+/// Converts a foreign key into the form that the lake uses. Returns `None` if the lake cannot compare the child's
+/// columns with the parent's.
 async fn reference(
     session: &mut Session,
     (id, key): &Edge,

@@ -1,4 +1,4 @@
-//! The tables of a server as its catalog has them now.
+//! Reads the current definitions of tables from the server's catalog.
 
 use std::collections::BTreeMap;
 
@@ -28,8 +28,9 @@ pub struct CatalogTable {
     pub definition: TableDefinition,
     /// Whether the user has grants on single columns, and none on the table.
     has_column_grants: bool,
-    /// Whether those grants leave a column out.
+    /// Whether the user's column grants omit at least one column.
     pub lacks_columns: bool,
+    /// Whether the user may not see the table's foreign keys.
     pub has_unseen_keys: bool,
 }
 
@@ -42,6 +43,7 @@ struct CatalogColumn {
     charset: Option<String>,
     nullable: bool,
     generated: bool,
+    /// Whether a partial row image can omit the column even though its value has changed.
     changes_unseen: bool,
 }
 
@@ -57,7 +59,7 @@ pub async fn want_fresh_sizes(connection: &mut Connection) -> Result<()> {
     if connection.mariadb { Ok(()) } else { connection.execute("SET information_schema_stats_expiry = 0").await }
 }
 
-/// Reads the selected tables, or `only` the one that is named.
+/// Reads all selected tables. If `only` is given, reads just that table.
 pub async fn read(
     connection: &mut Connection,
     config: &Config,
@@ -95,7 +97,8 @@ pub async fn read(
     {
         if let Some(table) = tables.get_mut(&TableId::new(database, table)) {
             let encoding = charset.clone().zip(collation).map(|(charset, collation)| Encoding { charset, collation });
-            // MariaDB marks times that it stores as it did before 10.1.
+            // MariaDB adds this comment to temporal types that it stores in the format from before 10.1, which inlet
+            // does not support.
             let kind = ColumnType::parse(&tokens(&column_type, SqlMode::default()), encoding)
                 .filter(|_| !column_type.ends_with("5.3 */"));
             let changes_unseen = is_virtual && connection.mariadb;
@@ -111,7 +114,7 @@ pub async fn read(
             });
         }
     }
-    // A copy cannot go along an invisible index.
+    // A copy cannot scan an invisible index.
     let visible = if connection.mariadb { "" } else { "AND IS_VISIBLE = 'YES'" };
     let sql = select(
         "INDEX_NAME, COLUMN_NAME, INDEX_TYPE = 'HASH'",
@@ -135,14 +138,15 @@ pub async fn read(
     Ok(complete)
 }
 
-/// Confirms that tables which the catalog lacks are really gone, since the catalog also leaves out the tables that the
-/// user may not see. Fails unless the server says of each table that it does not exist, or lets the user read the view
-/// that has taken its name.
+/// Confirms that tables which are missing from the catalog really do not exist. The catalog also omits tables that the
+/// user may not see. Fails unless, for each table, the server reports that it does not exist or lets the user read a
+/// view that now has its name.
 pub async fn confirm_gone(server: &Server, ids: &[TableId]) -> Result<()> {
     if ids.is_empty() {
         return Ok(());
     }
-    // A session keeps the privileges that it once had on its database, so this takes a new one, in no database.
+    // A session keeps the privileges that it once had on its current database, even after they are revoked. So this
+    // check opens a new session with no current database.
     let mut connection = Connection::open(&Server { database: None, ..server.clone() }).await?;
     for id in ids {
         match connection.all::<mysql_async::Row>(&format!("SELECT 1 FROM {} LIMIT 0", qualified(id)), ()).await {
@@ -168,7 +172,7 @@ pub async fn definition(connection: &mut Connection, id: &TableId) -> Result<Opt
 async fn show_create(connection: &mut Connection, id: &TableId) -> Result<Option<Vec<u8>>> {
     match connection.one::<mysql_async::Row>(&format!("SHOW CREATE TABLE {}", qualified(id)), ()).await {
         Err(_) if connection.found_no_table() => Ok(None),
-        shown => Ok(Some(shown?.get_opt(1).and_then(Result::ok).unwrap_or_default())),
+        result => Ok(Some(result?.get_opt(1).and_then(Result::ok).unwrap_or_default())),
     }
 }
 
@@ -180,7 +184,7 @@ fn parse_definition(sql: &[u8], id: &TableId) -> Result<TableDefinition> {
 }
 
 impl CatalogTable {
-    /// For a `MERGE` table.
+    /// Returns the table with its members if it is a `MERGE` table, and `None` otherwise.
     pub fn family(&self, id: &TableId) -> Option<Family> {
         let members = self.definition.members.iter().cloned().collect();
         (self.engine == Engine::Merge).then(|| Family { parent: id.clone(), members, columns: None })
@@ -209,6 +213,7 @@ impl CatalogTable {
         Ok(true)
     }
 
+    /// Returns the positions of the columns that the user may not see, up to the last visible column.
     fn unseen_places(&self) -> Vec<usize> {
         let last = self.columns.last().map_or(0, |column| column.place);
         (0..last).filter(|place| self.columns.iter().all(|column| column.place != *place)).collect()
@@ -220,19 +225,19 @@ impl CatalogTable {
 
     /// The name and the columns of the primary key, or else of the narrowest unique index without NULLs.
     fn key(&self) -> Option<(String, Vec<String>)> {
-        let required = |name: &Option<String>| {
+        let not_null_column = |name: &Option<String>| {
             let column = self.columns.iter().find(|column| Some(&column.name) == name.as_ref())?;
             (!column.nullable).then(|| column.name.clone())
         };
         let usable = self.unique_indexes.iter().filter(|(name, index)| !index.hashed || *name == PRIMARY);
         let keys = usable.filter_map(|(name, index)| {
-            Some((name.clone(), index.columns.iter().map(required).collect::<Option<Vec<_>>>()?))
+            Some((name.clone(), index.columns.iter().map(not_null_column).collect::<Option<Vec<_>>>()?))
         });
         keys.min_by_key(|(name, columns)| (name != PRIMARY, columns.len()))
     }
 
-    /// Returns the schema to follow the table with, or an error if inlet cannot mirror it. `copied` are the
-    /// transactions that the schema reflects.
+    /// Returns the schema to follow the table with, or an error if inlet cannot mirror the table. `copied` is the set
+    /// of transactions that the schema reflects.
     pub fn to_table(&self, id: &TableId, config: &Config, charsets: &Charsets, copied: Executed) -> Result<MySqlTable> {
         let refuse = |cause: &str, remedy: &str| {
             Error::setup(format!("cannot mirror {id}: {cause}"))
@@ -249,7 +254,7 @@ impl CatalogTable {
             let unknown = format!("the type {} of {} is not implemented", column.column_type, column.name);
             let kind = column.kind.clone().ok_or_else(|| refuse(&unknown, "change the type"))?;
             let definition = self.definition.columns.iter().find(|defined| defined.name == column.name);
-            // The server shows a FLOAT rounded, and `?` for what utf8mb3 lacks.
+            // `SHOW CREATE TABLE` rounds a FLOAT default, and prints `?` for characters that utf8mb3 lacks.
             let default = match definition.map_or(Some(Literal::Unknown), |defined| defined.default.clone()) {
                 Some(Literal::Text(text) | Literal::Number(text))
                     if text.contains('?') || (kind == ColumnType::Float && text != "0") =>

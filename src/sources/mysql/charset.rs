@@ -1,5 +1,5 @@
-//! The log holds text in each column's own character set. Legacy sets are decoded by a table that the server fills in,
-//! so that the result is what a query returns, to the character.
+//! Decodes text from the binlog, which stores it in each column's own character set. Legacy character sets are decoded
+//! with a lookup table that is read from the server, so the result is exactly what a query returns.
 
 use std::borrow::Cow;
 use std::collections::HashMap;
@@ -11,7 +11,8 @@ use crate::sources::mysql_dialect::Encoding;
 
 /// SQL that defines the table `byte`, with the numbers from 0 to 255.
 pub const BYTES: &str = "WITH RECURSIVE byte (n) AS (SELECT 0 UNION ALL SELECT n + 1 FROM byte WHERE n < 255)";
-/// Where GB18030's codes of four bytes start to follow Unicode from U+10000 on, counted from its first such code.
+/// The index, among GB18030's four-byte codes, of the code for U+10000. From there on, the codes map linearly to
+/// Unicode.
 const GB18030_LINEAR: u32 = 189_000;
 
 pub enum Charset {
@@ -21,11 +22,14 @@ pub enum Charset {
     MySqlTable(Codes),
 }
 
-/// The characters of a legacy character set, by their codes. A code is its bytes as one big-endian number.
+/// Maps the codes of a legacy character set to characters. A code is a character's bytes, read as one big-endian
+/// number.
 pub struct Codes {
     /// The characters whose codes have one or two bytes.
     short: Vec<Option<char>>,
+    /// The characters whose codes have three or four bytes.
     long: HashMap<u32, char>,
+    /// The maximum number of bytes in a character.
     longest: usize,
 }
 
@@ -49,12 +53,12 @@ impl Charsets {
         Ok(Self { collations: collations.collect(), loaded: HashMap::new() })
     }
 
-    /// The encoding that a statement means when it names a character set, a collation or both.
+    /// Resolves the character set, the collation or both that a statement names to an encoding.
     pub fn encoding(&self, charset: Option<&str>, collation: Option<&str>) -> Option<Encoding> {
         let same = |a: &str, b: &str| a.replace("utf8mb3", "utf8") == b.replace("utf8mb3", "utf8");
-        let found = self.collations.iter().find(|(known, _, default)| match collation {
+        let found = self.collations.iter().find(|(known, _, is_default)| match collation {
             Some(collation) => same(&known.collation, collation),
-            None => *default && charset.is_some_and(|charset| same(&known.charset, charset)),
+            None => *is_default && charset.is_some_and(|charset| same(&known.charset, charset)),
         });
         found.map(|(encoding, ..)| encoding.clone())
     }
@@ -104,10 +108,10 @@ impl Codes {
         for (code, text) in connection.all::<(u32, Option<Vec<u8>>)>(&sql, ()).await? {
             let text = String::from_utf8_lossy(text.as_deref().unwrap_or_default());
             let mut characters = text.chars();
-            let (Some(only), None) = (characters.next(), characters.next()) else { continue };
+            let (Some(character), None) = (characters.next(), characters.next()) else { continue };
             match codes.short.get_mut(code as usize) {
-                Some(slot) => *slot = Some(only),
-                None => drop(codes.long.insert(code, only)),
+                Some(slot) => *slot = Some(character),
+                None => drop(codes.long.insert(code, character)),
             }
         }
         Ok(codes)

@@ -14,10 +14,11 @@ use crate::connector::Findings;
 use crate::error::{self, Error, Result};
 use crate::sources::database::{SourceSchema, advise_on_types};
 
-/// A pipeline that stops on a Friday should find its position on Monday.
+/// `check` warns if the binlog is kept for less than this. A pipeline that stops on a Friday should still find its
+/// position on Monday.
 const LEAST_RETENTION: Duration = Duration::from_secs(3 * 86_400);
 
-/// The scope of a SET statement that outlasts a restart. MariaDB has none, so it gets GLOBAL.
+/// Returns the scope that makes a SET statement survive a restart. MariaDB has no such scope, so GLOBAL is used there.
 fn scope(connection: &Connection) -> &'static str {
     if connection.mariadb { "GLOBAL" } else { "PERSIST" }
 }
@@ -79,21 +80,22 @@ async fn find_obstacles(connection: &mut Connection, findings: &mut Findings) ->
 
 async fn check_access(connection: &mut Connection) -> Result<()> {
     server_log::log_end(connection).await?;
-    // On MySQL, listing the replicas needs the same privilege as reading the log. On MariaDB it needs another.
+    // On MySQL, listing the replicas needs the same privilege as reading the binlog, so it tests that privilege. On
+    // MariaDB, it needs a different one.
     if connection.mariadb { Ok(()) } else { connection.execute(replication::show_replicas(connection)).await }
 }
 
 async fn advise_on_server(connection: &mut Connection, findings: &mut Findings) -> Result<()> {
     let seconds = if connection.mariadb { "expire_logs_days * 86400" } else { "binlog_expire_logs_seconds" };
-    let kept = Duration::from_secs(connection.one(&format!("SELECT CAST(@@global.{seconds} AS UNSIGNED)"), ()).await?);
-    let week = if connection.mariadb { "expire_logs_days = 7" } else { "binlog_expire_logs_seconds = 604800" };
-    let text = format!("the server keeps its log for {}", humantime::format_duration(kept));
-    match kept {
+    let retention = Duration::from_secs(connection.one(&format!("SELECT CAST(@@global.{seconds} AS UNSIGNED)"), ()).await?);
+    let keep_one_week = if connection.mariadb { "expire_logs_days = 7" } else { "binlog_expire_logs_seconds = 604800" };
+    let text = format!("the server keeps its log for {}", humantime::format_duration(retention));
+    match retention {
         Duration::ZERO => findings.fine("the server keeps its log until it is purged"),
-        _ if kept >= LEAST_RETENTION => findings.fine(text),
+        _ if retention >= LEAST_RETENTION => findings.fine(text),
         _ => findings.warn(
             format!("{text}; after a longer stop, every table is copied again"),
-            format!("run `SET {} {week}`", scope(connection)),
+            format!("run `SET {} {keep_one_week}`", scope(connection)),
         ),
     }
     match server_log::old_rows_remedy(connection).await? {
@@ -121,13 +123,13 @@ async fn advise_on_server(connection: &mut Connection, findings: &mut Findings) 
 async fn examine_tables(connection: &mut Connection, config: &Config, findings: &mut Findings) -> Result<()> {
     let (charsets, account) = (Charsets::read(connection).await?, connection.account().await?);
     let databases = config.server.database.as_deref().map_or("*".into(), identifier);
-    let everything = format!("run `GRANT SELECT ON {databases}.* TO {account}`");
+    let grant_advice = format!("run `GRANT SELECT ON {databases}.* TO {account}`");
     let tables = catalog::read(connection, config, None).await;
     let tables =
-        tables.map_err(|error| if error.kind() == error::Kind::Setup { error.help(&everything) } else { error })?;
+        tables.map_err(|error| if error.kind() == error::Kind::Setup { error.help(&grant_advice) } else { error })?;
     // A table that is locked for a long time must not hold up the start.
     connection.execute("SET lock_wait_timeout = 1").await?;
-    let (mut plans, before) = (Vec::new(), findings.0.len());
+    let (mut plans, findings_before) = (Vec::new(), findings.0.len());
     for (id, found) in &tables {
         if let Err(problem) = check_readable(connection, config, (id, found), &account).await {
             findings.problem(problem);
@@ -155,8 +157,8 @@ async fn examine_tables(connection: &mut Connection, config: &Config, findings: 
         }
     }
     if tables.is_empty() {
-        findings.warn("no table is selected, or the user sees none", format!("check the patterns, or {everything}"));
-    } else if findings.0.len() == before {
+        findings.warn("no table is selected, or the user sees none", format!("check the patterns, or {grant_advice}"));
+    } else if findings.0.len() == findings_before {
         findings.fine(format!("each table can be read, and has a key ({} in all)", tables.len()));
     }
     advise_on_types(findings, &plans);
@@ -177,7 +179,7 @@ async fn check_readable(
     let (selected, privilege) = match rules.may_exclude_in(id) {
         true if columns.is_empty() => return Ok(()),
         true => (columns.as_str(), format!("SELECT ({columns})")),
-        // Such a table is refused with a remedy that needs no wider grant.
+        // `CatalogTable::to_table` refuses this table, with a remedy that needs no wider grant.
         false if found.lacks_columns => return Ok(()),
         false => ("*", "SELECT".to_owned()),
     };

@@ -1,5 +1,5 @@
-//! Asks the server for the weights of a collation's characters. The lake compares texts by them to find the rows that a
-//! foreign key acts on.
+//! Reads the weights of a collation's characters from the server. The lake compares strings by these weights to find
+//! the rows that a foreign key acts on.
 
 use std::sync::Arc;
 
@@ -21,7 +21,7 @@ const SIMPLE: &[&str] = &[
     "chinese_ci",
     "japanese_ci",
 ];
-/// How many Unicode planes are asked for. Later planes hold only ideographs and private characters.
+/// The number of Unicode planes whose weights are read. Later planes hold only ideographs and private-use characters.
 const WEIGHED_PLANES: u32 = 2;
 
 /// Returns `None` if only the server can tell whether two texts are equal under the collation.

@@ -1,5 +1,5 @@
-//! Tables of which the user may read only some columns. The log has all of their columns, the catalog shows only the
-//! granted ones, and `SHOW CREATE TABLE` is refused.
+//! Supports tables in which the user may read only some columns. The binlog contains all columns of such a table, but
+//! the catalog lists only the granted ones, and the server refuses `SHOW CREATE TABLE`.
 
 use mysql_async::Row;
 
@@ -10,8 +10,8 @@ use crate::changelog::{Action, TableId};
 use crate::error::{Kind, Result};
 use crate::sources::mysql_dialect::sql::{Clause, ForeignKey};
 
-/// Stands for the columns of a foreign key of which the user cannot see all. No table has such a column, so an action of
-/// that key is never derived, and has its table copied again.
+/// A placeholder for the columns of a foreign key when the user cannot see all of them. No table has a column with this
+/// name, so the key's action is never derived, and the child table is copied again instead.
 const UNSEEN_COLUMN: &str = "";
 
 pub async fn may_read_all_columns(connection: &mut Connection, id: &TableId) -> Result<bool> {
@@ -21,7 +21,8 @@ pub async fn may_read_all_columns(connection: &mut Connection, id: &TableId) -> 
     }
 }
 
-/// The foreign keys that change the table's rows, from `information_schema`. Only MySQL shows them to such a user.
+/// Reads the foreign keys that change the table's rows from `information_schema`. MySQL lists them for a user who has
+/// only column grants, but MariaDB does not.
 pub async fn foreign_keys(connection: &mut Connection, id: &TableId) -> Result<Vec<ForeignKey>> {
     let sql = "SELECT CONSTRAINT_NAME, UNIQUE_CONSTRAINT_SCHEMA, REFERENCED_TABLE_NAME, DELETE_RULE, UPDATE_RULE, UNIQUE_CONSTRAINT_NAME \
                FROM information_schema.REFERENTIAL_CONSTRAINTS WHERE CONSTRAINT_SCHEMA = ? AND TABLE_NAME = ? ORDER BY 1";
@@ -42,7 +43,8 @@ pub async fn foreign_keys(connection: &mut Connection, id: &TableId) -> Result<V
         let sql = "SELECT COLUMN_NAME, REFERENCED_COLUMN_NAME FROM information_schema.KEY_COLUMN_USAGE WHERE TABLE_SCHEMA = ? \
                    AND TABLE_NAME = ? AND CONSTRAINT_NAME = ? AND REFERENCED_COLUMN_NAME IS NOT NULL ORDER BY ORDINAL_POSITION";
         let mut pairs: Vec<(String, String)> = connection.all(sql, (&id.database, &id.table, &name)).await?;
-        // Only the parent's index tells whether the visible columns are all of the key's columns.
+        // The only way to know whether the user sees all columns of the key is to count the columns of the parent's
+        // index.
         let sql = "SELECT count(*) FROM information_schema.STATISTICS WHERE TABLE_SCHEMA = ? AND TABLE_NAME = ? AND INDEX_NAME = ?";
         if pairs.is_empty() || connection.one::<usize>(sql, (&database, &table, index)).await? != pairs.len() {
             pairs = vec![(UNSEEN_COLUMN.into(), UNSEEN_COLUMN.into())];

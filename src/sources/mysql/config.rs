@@ -72,7 +72,7 @@ impl Config {
     }
 }
 
-/// What Connector/J makes of the three flags that `sslMode` has replaced.
+/// Derives the TLS mode from the three legacy flags that `sslMode` has replaced, in the same way as Connector/J.
 fn older_tls_mode(block: &mut Block) -> Result<TlsMode> {
     let used = KEYS.read(block, "jdbc.properties.useSSL", parse_flag)?;
     let required = KEYS.read(block, "jdbc.properties.requireSSL", parse_flag)?;

@@ -1,4 +1,4 @@
-//! Connections, the quoting of names, and the server's errors with their remedies.
+//! Opens connections, quotes identifiers, and converts the server's errors into errors with a remedy.
 
 use std::time::Duration;
 
@@ -10,8 +10,8 @@ use crate::error::{Error, Result, cause_chain};
 use crate::sources::database::{Ping, Server};
 use crate::sources::tls::{Authorities, TlsMode};
 
-/// The session's settings make a query return values as the log has them. The long timeouts let a slow lake hold a
-/// reader up.
+/// These session settings make a query return values in the same form as the binlog. The long timeouts keep the
+/// connection open while a reader waits for a slow lake.
 const SESSION: &str = "SET NAMES utf8mb4, time_zone = '+00:00', sql_mode = '', autocommit = 1, sql_quote_show_create = 1, \
                        sql_select_limit = 18446744073709551615, sql_auto_is_null = 0, net_write_timeout = 86400, wait_timeout = 2147483";
 const LARGEST_PACKET: usize = 1 << 30;
@@ -102,7 +102,7 @@ impl Connection {
         Ok(self.all::<(String, u64)>(&sql, ()).await?.into_iter().map(|(_, value)| value).max().unwrap_or(0))
     }
 
-    /// The user, as a GRANT names it.
+    /// Returns the current account as `'user'@'host'`, the form that GRANT takes.
     pub async fn account(&mut self) -> Result<String> {
         let account: String = self.one("SELECT CURRENT_USER()", ()).await?;
         let (user, host) = account.rsplit_once('@').unwrap_or((&account, "%"));
@@ -114,7 +114,7 @@ impl Connection {
         matches!(self.error_code, Some(1049 | 1146))
     }
 
-    /// Disconnects in good order, which spares the server's log a warning.
+    /// Disconnects cleanly, so that the server does not log a warning about an aborted connection.
     pub async fn close(self) -> Result<()> {
         self.conn.disconnect().await.map_err(failure)
     }
@@ -131,7 +131,7 @@ fn tls(server: &Server) -> Result<Option<SslOpts>> {
     if tls.mode == TlsMode::Disable {
         return Ok(None);
     }
-    // The driver's own errors would not say which file is at fault.
+    // Validate the TLS files here, because the driver's own errors would not say which file is at fault.
     tls.client_config()?;
     let identity = tls.identity.clone().map(|(certificate, key)| ClientIdentity::new(certificate.into(), key.into()));
     let authorities = match &tls.ca {
@@ -164,10 +164,11 @@ pub fn failure(error: mysql_async::Error) -> Error {
         }
         1049 => Error::setup(message).help("correct the name of the database"),
         1168 => Error::data(message).help("correct the MERGE table's UNION, or leave the table out with --exclude"),
-        // MariaDB reports a reader that has been replaced with a code of its own.
+        // MariaDB has its own code for a reader that was replaced by another reader with the same server id.
         4052 => lost(message),
         1227 => Error::setup(message).help(REPLICATION_GRANT),
-        // The next start tells a purged log from a successor that has taken this reader's place.
+        // Either the binlog was purged, or another reader has replaced this one. Both count as a lost connection, and
+        // the next start finds out which it was.
         1236 if ["purged", "first log file", "find next log", "same server_uuid", "too old"]
             .iter()
             .any(|words| message.contains(words)) =>
@@ -181,8 +182,8 @@ pub fn failure(error: mysql_async::Error) -> Error {
     }
 }
 
-/// The codes of errors that pass by themselves: too little memory, too many connections or statements, a shutdown or
-/// offline mode, lock waits, and killed or idle sessions.
+/// The codes of transient errors: too little memory, too many connections or statements, a shutdown or offline mode,
+/// lock waits, and killed or idle sessions.
 const TRANSIENT_ERRORS: [u16; 17] =
     [1040, 1041, 1047, 1053, 1080, 1135, 1203, 1205, 1213, 1226, 1317, 1461, 1615, 1927, 3032, 3169, 4031];
 const REPLICATION_GRANT: &str = "run `GRANT REPLICATION SLAVE, REPLICATION CLIENT ON *.* TO user`";

@@ -1,5 +1,5 @@
-//! Copies a table in chunks of its key. Each chunk is a transaction of its own, takes no lock that blocks a write,
-//! and gives way to a migration. A table without a key is one chunk.
+//! Copies a table in chunks, each a range of its key. Each chunk is read in its own transaction and takes no lock that
+//! blocks a write. The read is cancelled if a schema migration needs the table. A table without a key is one chunk.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -23,7 +23,8 @@ use crate::sources::mysql_dialect::{ColumnType, Encoding};
 use crate::sources::rows::Rows;
 use crate::sources::values::{BadValue, Decoded, utf8};
 
-/// After the copy of a table without a key has started over this many times, the next one takes a lock if it may.
+/// Once the copy of a table without a key has restarted this many times, the next attempt locks the table if the user
+/// has the privilege.
 const RESTARTS_BEFORE_LOCK: u32 = 2;
 
 pub async fn copy(config: Arc<Config>, table: Arc<MySqlTable>, mut job: CopyJob<MySqlLog>) -> Result<()> {
@@ -71,7 +72,7 @@ async fn take_snapshot(
     job.take_snapshot(take).await
 }
 
-/// Returns the chunk's last key, unless it reaches the end of the table.
+/// Reads one chunk. Returns its last key, or `None` if the chunk reaches the end of the table.
 async fn read_chunk(
     connection: &mut Connection,
     table: &MySqlTable,
@@ -94,7 +95,8 @@ async fn read_chunk(
     read(connection, sql, table, job).await.map(|()| upper)
 }
 
-/// A prepared statement gets its rows in binary, which is exact for floats.
+/// Runs the query and appends its rows to the job. It uses a prepared statement, because the binary protocol returns
+/// floats exactly.
 async fn read(connection: &mut Connection, sql: String, table: &MySqlTable, job: &mut CopyJob<MySqlLog>) -> Result<()> {
     let mut result = connection.conn.exec_iter(sql, ()).await.map_err(failure)?;
     while let Some(row) = result.next().await.map_err(failure)? {
@@ -106,7 +108,7 @@ async fn read(connection: &mut Connection, sql: String, table: &MySqlTable, job:
     Ok(())
 }
 
-/// Appends the row that meets a [`key_condition`], if there is one.
+/// Reads the row that matches a [`key_condition`] from the source, and appends it if it exists.
 pub async fn read_again(
     connection: &mut Connection,
     id: &TableId,
@@ -118,7 +120,7 @@ pub async fn read_again(
     found.map_or(Ok(()), |row| append(&table.source_schema, &row, &mut table.rows))
 }
 
-/// SQL that finds the row with this image's key. `None` if the image lacks the key.
+/// Returns an SQL condition that selects the row with this image's key, or `None` if the image lacks the key.
 pub fn key_condition(decoder: &RowDecoder, image: &[Cell]) -> Option<String> {
     let part = |&index: &usize| {
         let (column, Cell::Value(bytes)) = (&decoder.table.columns[index], *image.get(index)?) else { return None };
@@ -154,7 +156,7 @@ fn list(items: impl Iterator<Item = String>) -> String {
     Vec::from_iter(items).join(", ")
 }
 
-/// The source is not asked for the `excluded` columns, which are NULL.
+/// Builds the SELECT for a table. It selects NULL in place of each `excluded` column, so those are never read.
 fn select(id: &TableId, table: &MySqlTable, excluded: &BTreeSet<String>) -> String {
     let value = |column: &TableColumn| if excluded.contains(&column.name) { "NULL".into() } else { selected(column) };
     format!("SELECT {} FROM {} t", list(table.columns.iter().map(value)), qualified(id))
@@ -206,16 +208,18 @@ fn literal(column: &TableColumn, part: &str) -> Result<String> {
     })
 }
 
-/// Compares the key with a bound, column by column, because MySQL uses no index range for a comparison of rows.
-fn compare(table: &MySqlTable, bound: &Bound, strictly: &str, last: &str) -> Result<String> {
+/// Builds a condition that compares the key with a bound. It compares column by column, because MySQL does not use an
+/// index range scan for a row comparison. `last_operator` applies to the key's last column, and `strict_operator` to
+/// the others.
+fn compare(table: &MySqlTable, bound: &Bound, strict_operator: &str, last_operator: &str) -> Result<String> {
     let parts = table.key_columns().zip(bound).map(|(column, part)| Ok((name(column), literal(column, part)?)));
     let mut parts = parts.collect::<Result<Vec<_>>>()?;
     let (name, value) =
         parts.pop().filter(|_| bound.len() == table.key.len()).ok_or_else(|| Error::internal("a bad chunk bound"))?;
     let wrap = |inner: String, (name, value): &(String, String)| {
-        format!("{name} {strictly} {value} OR ({name} = {value} AND ({inner}))")
+        format!("{name} {strict_operator} {value} OR ({name} = {value} AND ({inner}))")
     };
-    Ok(parts.iter().rev().fold(format!("{name} {last} {value}"), wrap))
+    Ok(parts.iter().rev().fold(format!("{name} {last_operator} {value}"), wrap))
 }
 
 fn decode<'a>(column: &'a TableColumn, value: &'a Value) -> Decoded<'a> {

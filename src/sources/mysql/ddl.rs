@@ -13,7 +13,7 @@ use crate::changelog::TableId;
 use crate::error::Result;
 use crate::sources::mysql_dialect::sql::{Clause, SqlMode};
 
-/// Applies one statement. Its methods take the names of tables as the statement has written them.
+/// Applies one DDL statement. Its methods take table names as they are written in the statement.
 pub struct DdlApplier<'a> {
     pub tracker: &'a mut TableTracker,
     pub tables: &'a mut MySqlTables,
@@ -23,8 +23,8 @@ pub struct DdlApplier<'a> {
 impl DdlApplier<'_> {
     pub async fn create(mut self, name: TableId, like: Option<TableId>) -> Result<()> {
         let id = self.stored(name);
-        if let Some(model) = like {
-            self.tables.masks().note_descent(&self.stored(model), &id);
+        if let Some(template) = like {
+            self.tables.masks().note_descent(&self.stored(template), &id);
         }
         if self.tables.source_schema(&id).is_none() { self.take_from_catalog(id, false).await } else { Ok(()) }
     }
@@ -41,9 +41,9 @@ impl DdlApplier<'_> {
     }
 
     pub async fn drop_database(self, name: &str) -> Result<()> {
-        let mut inside = self.tables.ids();
-        inside.retain(|id| self.tracker.name_case.is_same_database(&id.database, name));
-        self.drop_tables(inside).await
+        let mut ids = self.tables.ids();
+        ids.retain(|id| self.tracker.name_case.is_same_database(&id.database, name));
+        self.drop_tables(ids).await
     }
 
     pub async fn alter(mut self, name: TableId, clauses: &[Clause], mode: SqlMode) -> Result<()> {
@@ -55,8 +55,8 @@ impl DdlApplier<'_> {
         Ok(())
     }
 
-    /// Applies a statement that may have done anything to the named tables. With `renames`, the names come in pairs of
-    /// an old one and a new one.
+    /// Applies a statement that may have changed the named tables in any way. If `renames` is true, `names` holds pairs
+    /// of an old name and a new name.
     pub async fn redefine(mut self, names: Vec<TableId>, renames: bool) -> Result<()> {
         let ids = Vec::from_iter(names.into_iter().map(|name| self.stored(name)));
         for [from, to] in ids.as_chunks().0.iter().filter(|_| renames) {
@@ -68,7 +68,7 @@ impl DdlApplier<'_> {
         Ok(())
     }
 
-    /// A GRANT may have let the user see more columns of the tables that have grants on single columns.
+    /// Applies a GRANT. It may have made more columns visible in the tables for which the user has only column grants.
     pub async fn grant(self) -> Result<()> {
         for id in self.tables.ids() {
             if self.position.schema_of(self.tables, &id).is_some_and(|table| table.unseen_places.is_some()) {
@@ -118,12 +118,13 @@ impl DdlApplier<'_> {
         // The schema of a table that is being copied may have been read after this statement.
         let before = self.position.schema_of(self.tables, &id).filter(|_| !self.tables.copies.is_copying(&id));
         let before = before.filter(|_| !self.tracker.unlogged.is_only_copied(&id));
-        // The statement does not say what it does to the places of columns that the user cannot see.
+        // The statement does not show how it moves the columns that the user cannot see.
         let before = before.filter(|table| table.unseen_places.is_none());
-        // The schema of a new parent may be from after this statement too. Its own foreign keys are then unknown here.
+        // If the statement adds a foreign key, the parent's schema may also have been read after this statement. The
+        // foreign keys that the parent had at this position are then unknown.
         let is_ahead = |parent: &TableId| session.config.selects(parent) && !self.is_followed(parent);
-        let adds_such_parent = |clause: &Clause| matches!(clause, Clause::AddForeignKey(key) if is_ahead(&key.parent));
-        let before = before.filter(|_| !clauses.iter().any(adds_such_parent));
+        let adds_parent_that_is_ahead = |clause: &Clause| matches!(clause, Clause::AddForeignKey(key) if is_ahead(&key.parent));
+        let before = before.filter(|_| !clauses.iter().any(adds_parent_that_is_ahead));
         let derived = before.and_then(|before| replay.apply(&before, clauses));
         let Some((after, origins)) = derived.filter(|(after, origins)| self.tables.can_alter(&id, after, origins))
         else {
@@ -134,7 +135,8 @@ impl DdlApplier<'_> {
         self.update_children(&id, renames).await
     }
 
-    /// Copies a table as the catalog has it now, unless its present copy is from after this statement.
+    /// Copies a table with its current definition from the catalog, unless its existing copy started after this
+    /// statement.
     async fn take_from_catalog(&mut self, id: TableId, renames: bool) -> Result<()> {
         if self.tracker.session.config.selects(&id)
             && (self.tables.source_schema(&id).is_none() || self.is_followed(&id))
@@ -145,7 +147,8 @@ impl DdlApplier<'_> {
         self.update_children(&id, renames).await
     }
 
-    /// Foreign keys follow the new names of their parent, and the log does not mention that.
+    /// Copies the child tables again if `parent` or its columns were renamed. The server updates their foreign keys to
+    /// the new names, but the binlog does not record that.
     async fn update_children(&mut self, parent: &TableId, renames: bool) -> Result<()> {
         let children = self.tracker.foreign_keys.children(self.tables, parent);
         let children = children.into_iter().map(|(child, _)| child).filter(|_| renames).collect();

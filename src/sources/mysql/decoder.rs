@@ -11,7 +11,7 @@ use crate::error::Result;
 use crate::sources::rows::Rows;
 use crate::sources::values::{BadValue, Decoded};
 
-/// What happens to some columns of one of an event's rows.
+/// The old and new values of some columns in one row of an event.
 pub struct ValueChange {
     pub row: usize,
     pub old: Vec<Datum<'static>>,
@@ -21,31 +21,31 @@ pub struct ValueChange {
 
 pub struct RowDecoder {
     pub table: Arc<MySqlTable>,
-    /// How the log stores each column of its rows.
+    /// The storage format of every column in the binlog's rows.
     pub logged: Vec<ColumnStorage>,
-    /// How the log stores each column, without those that the user cannot see. MariaDB's hidden columns may follow
-    /// those of the table.
+    /// Like `logged`, but without the columns that the user cannot see. MariaDB's hidden hash columns may follow the
+    /// table's own columns.
     pub stored: Vec<ColumnStorage>,
     pub charsets: Vec<Option<Arc<Charset>>>,
     pub key: Vec<usize>,
 }
 
-/// The images of one changed row. An insert has no old one, and a delete no new one.
+/// The before and after images of one changed row. `old` is empty for an insert, and `new` is empty for a delete.
 #[derive(Default)]
 pub struct Images<'a> {
     pub old: Vec<Cell<'a>>,
     pub new: Vec<Cell<'a>>,
 }
 
-/// Removes the items at these positions, which must be in rising order.
-pub fn remove_places<T>(items: &mut Vec<T>, places: &[usize]) {
-    let mut all_places = 0..;
-    items.retain(|_| all_places.next().is_some_and(|place| places.binary_search(&place).is_err()));
+/// Removes the items at the given positions, which must be in ascending order.
+pub fn remove_places<T>(items: &mut Vec<T>, positions: &[usize]) {
+    let mut all_positions = 0..;
+    items.retain(|_| all_positions.next().is_some_and(|position| positions.binary_search(&position).is_err()));
 }
 
 impl RowDecoder {
-    /// Reads the next row's images. Returns false at the end of the event. What the new image leaves out is taken from
-    /// the old one, if that has it.
+    /// Reads the next row's images. Returns false at the end of the event. A value that the new image omits is taken
+    /// from the old image, if it is present there.
     pub fn next<'a>(&self, event: &mut RowsEvent<'a>, images: &mut Images<'a>) -> Result<bool> {
         if event.images.is_empty() {
             return Ok(false);
@@ -59,7 +59,7 @@ impl RowDecoder {
         if let Some(places) = &self.table.unseen_places {
             remove_places(&mut images.old, places);
             remove_places(&mut images.new, places);
-            // An unseen column at the end must not make the old row seem partial.
+            // A trailing column that the user cannot see must not make the old row look partial.
             images.old.truncate(self.table.columns.len());
         }
         if !event.whole_rows {
@@ -98,17 +98,17 @@ impl RowDecoder {
     }
 
     pub fn append_old(&self, rows: &mut Rows, image: &[Cell], kind: RowKind) -> Result<()> {
-        let mut whole = OldRows::Whole;
+        let mut completeness = OldRows::Whole;
         for (index, cell) in image[..self.table.columns.len()].iter().enumerate() {
             let wanted = rows.old_images && matches!(cell, Cell::Value(_) | Cell::Null);
             if wanted || self.key.is_empty() || self.key.contains(&index) {
                 rows.put(index, self.value(index, *cell, None))?;
             } else {
                 rows.put(index, Ok(Datum::Null))?;
-                whole = OldRows::Partial;
+                completeness = OldRows::Partial;
             }
         }
-        rows.builder.end_row_as(kind, whole);
+        rows.builder.end_row_as(kind, completeness);
         Ok(())
     }
 
@@ -131,7 +131,8 @@ impl RowDecoder {
         }
     }
 
-    /// How the event's rows change the named columns, for the rows that do. `None` if the event lacks those values.
+    /// Returns the old and new values of the named columns for each row that the event deletes or in which it changes
+    /// them. Returns `None` if the event lacks those values.
     pub fn changes_of(&self, names: &[String], mut event: RowsEvent) -> Option<Vec<ValueChange>> {
         let columns = self.table.positions_of(names)?;
         let values = |image: &[Cell]| {

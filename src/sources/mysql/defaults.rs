@@ -1,5 +1,5 @@
-//! The value that a column has where none was given. Only plain cases are worked out: the server rounds, cuts and
-//! converts others in too many ways.
+//! Computes the default value of a column. Only simple cases are handled, because the server rounds, truncates and
+//! converts other defaults in too many ways.
 
 use super::table::TableColumn;
 use super::values::{self, CalendarTime};
@@ -7,7 +7,7 @@ use crate::changelog::{DataType, Datum, parse_decimal, parse_digits};
 use crate::sources::mysql_dialect::sql::Literal;
 use crate::sources::mysql_dialect::{Capacity, ColumnType};
 
-/// The column's default value. `None` if that is not certain.
+/// Returns the column's default value, or `None` if it cannot be determined with certainty.
 pub fn value(column: &TableColumn) -> Option<Datum<'static>> {
     let implicit = match &column.kind {
         _ if column.auto_increment || column.generated => return None,
@@ -65,7 +65,7 @@ fn bits(value: u64, width: u8) -> Datum<'static> {
     }
 }
 
-/// Parses `2024-02-29`, or `2024-02-29 23:59:59` with no fraction but zeros.
+/// Parses `2024-02-29` or `2024-02-29 23:59:59`. A fraction of a second is accepted only if it is all zeros.
 fn calendar_time(text: &str) -> Option<CalendarTime> {
     let text = text.trim_end_matches('0').strip_suffix('.').unwrap_or(text);
     let whole = format!("{text}{}", if text.len() == 10 { " 00:00:00" } else { "" });

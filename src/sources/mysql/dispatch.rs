@@ -1,4 +1,4 @@
-//! Hands each of the binlog's events to the part of the reader that it concerns.
+//! Dispatches each binlog event to the part of the reader that handles it.
 
 use mysql_async::binlog::events::{Event, EventData, ExecuteLoadQueryEvent, QueryEvent};
 
@@ -73,7 +73,8 @@ impl MySqlLog {
                 }
                 self.end_transaction(tables);
             }
-            // Framing, the context of statements, and the wrapper whose contents the driver yields next.
+            // These events need no handling: framing events, context for statements, and the wrapper of a compressed
+            // transaction, whose contents the driver yields next.
             3 | 5 | 9 | 11 | 13 | 14 | 17 | 28 | 29 | 35 | 36 | 37 | 40 | 160 | 161 | 163 | 164 => {}
             _ => match event.read_data().map_err(|error| unreadable(event, error))? {
                 Some(EventData::GtidEvent(event)) => {
@@ -104,7 +105,7 @@ impl MySqlLog {
         let position = &self.position;
         match self.replication.check_sequence(&position.executed, start.gtid) {
             None => {}
-            // A copy goes by the numbers of the transactions to tell which of them it holds.
+            // A copy relies on GTID sequence numbers to decide which transactions it already contains.
             Some(SequenceFault::OutOfOrder) => {
                 for id in Vec::from_iter(tables.ids().into_iter().filter(|id| tables.copies.is_copying(id))) {
                     let reason = "the GTIDs are out of order, which gtid_strict_mode prevents";
@@ -129,7 +130,7 @@ impl MySqlLog {
         }
     }
 
-    /// Takes a table map, or any kind of event with rows.
+    /// Handles a table map event or any kind of row event.
     async fn row_event(&mut self, tables: &mut MySqlTables, code: u8, body: &[u8]) -> Result<()> {
         if code == TABLE_MAP {
             return self.rows.maps.add(table_number(body).ok_or_else(malformed)?, body);
@@ -222,7 +223,8 @@ impl MySqlLog {
         if self.position.schema_of(tables, &id).is_some() { truncate(self, tables, &id).await } else { Ok(()) }
     }
 
-    /// The log does not say which of the transaction's rows a ROLLBACK undoes.
+    /// Handles a ROLLBACK. The binlog does not say which of the transaction's rows it undoes, so every table that the
+    /// transaction has changed is copied again.
     async fn roll_back(&mut self, tables: &mut MySqlTables) -> Result<()> {
         if let Some(held) = self.xa.current() {
             held.give_up();

@@ -1,18 +1,19 @@
-//! Storage engines, by whether a table's rows are what its row events say.
+//! Classifies storage engines by whether a table's row events describe the rows that it really holds.
 
 #[derive(Clone, Copy, Default, PartialEq)]
 pub enum Engine {
     InnoDb,
-    /// Keeps the rows that it logs, as InnoDB does, but has no snapshots and no foreign keys. MyISAM is one.
+    /// Stores the rows that it logs, like InnoDB, but has no snapshots and no foreign keys. MyISAM is an example.
     #[default]
     Plain,
-    /// Loses its rows when the server restarts, which the log does not always say.
+    /// Loses its rows when the server restarts. The binlog does not always record that.
     Memory,
-    /// Logs rows, and keeps none.
+    /// Logs rows but does not store them.
     Blackhole,
-    /// Shows the rows of several MyISAM tables, its members. A change is logged only for the table that it was made in.
+    /// Presents the rows of several MyISAM tables, called its members. A change is logged only for the table that the
+    /// statement wrote to.
     Merge,
-    /// Shows rows that are kept, and can be changed, outside this server.
+    /// Presents rows that are stored outside this server and can be changed there.
     Remote,
 }
 
@@ -32,7 +33,7 @@ impl Engine {
         matches!(self, Self::InnoDb | Self::Plain | Self::Memory)
     }
 
-    /// Rows that come from other tables can break a unique index.
+    /// Whether unique indexes really are unique. Rows that come from other tables can violate them.
     pub fn enforces_keys(self) -> bool {
         !matches!(self, Self::Merge | Self::Remote)
     }

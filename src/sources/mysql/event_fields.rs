@@ -1,4 +1,5 @@
-//! Reads the fields of binlog events that the driver leaves raw or gets wrong. `events.rs` reads the events with rows.
+//! Reads the fields of binlog events that the driver leaves unparsed or parses wrongly. Row events are read in
+//! `row_events.rs`.
 
 use std::borrow::Cow;
 
@@ -13,7 +14,8 @@ use super::values::little_endian;
 use crate::error::{Error, Result};
 use crate::sources::mysql_dialect::sql::{SqlMode, Statement, classify};
 
-/// Neither the server nor the driver compares checksums. This does, for the events that hold rows and statements.
+/// Whether an event fails its checksum. Neither the server nor the driver verifies checksums, so inlet does so for the
+/// events that hold rows and statements.
 pub fn is_damaged(event: &Event) -> bool {
     const HEADER_AND_CHECKSUM: usize = 19 + 4;
     matches!(event.header().event_type_raw(), 2 | 19 | 23..=25 | 30..=32 | 39 | 40 | 165..=171)
@@ -62,7 +64,7 @@ pub async fn read_statement(
     let charset = charsets.get(connection, charset.as_deref().unwrap_or("utf8mb4")).await?;
     let text = charset.decode(sql);
     let statement = classify(&text.clone().unwrap_or_else(|| String::from_utf8_lossy(sql)), &event.schema(), mode);
-    // A statement that failed on the way is logged if it has changed something all the same.
+    // The server also logs a statement that failed partway, if it has already changed something.
     let statement = match statement {
         Statement::Alter(table, _) if text.is_none() || event.error_code() != 0 || mode.reinterprets_values() => {
             Statement::Redefine { tables: vec![table], renames: true }
@@ -73,21 +75,21 @@ pub async fn read_statement(
     Ok((statement, mode))
 }
 
-/// The databases that a statement has used, through triggers and routines too, in lower case. MySQL lists up to 16 of
-/// them among the variables of its event. The driver misreads that list.
+/// Returns the databases that a statement has used, including through triggers and routines, in lower case. MySQL lists
+/// up to 16 of them in the event's status variables. The driver misreads that list, so it is parsed here.
 pub fn used_databases(mut variables: &[u8]) -> Option<Vec<String>> {
     const DATABASES: u8 = 12;
     const TOO_MANY: u8 = 254;
     loop {
         let key = *variables.split_off_first()?;
-        let text = |from: usize| variables.get(from).map(|length| 1 + usize::from(*length));
+        let text_size = |from: usize| variables.get(from).map(|length| 1 + usize::from(*length));
         let length = match key {
             7 | 8 => 2,
             0 | 3 | 10 => 4,
             4 => 6,
             1 | 9 => 8,
-            5 | 6 => text(0)?,
-            11 => text(0)? + text(text(0)?)?,
+            5 | 6 => text_size(0)?,
+            11 => text_size(0)? + text_size(text_size(0)?)?,
             DATABASES => {
                 let (count, names) = variables.split_first().filter(|(count, _)| **count != TOO_MANY)?;
                 let names = names.split(|byte| *byte == 0).take((*count).into());
@@ -99,15 +101,15 @@ pub fn used_databases(mut variables: &[u8]) -> Option<Vec<String>> {
     }
 }
 
-/// Where a rotate event says that the log goes on.
+/// Returns the position at which the binlog continues after a rotate event.
 pub fn next_file(event: &Event) -> Result<FilePosition> {
     let parts = without_checksum(event).split_at_checked(8);
     let (offset, name) = parts.ok_or_else(|| unreadable(event, "it is too short"))?;
     Ok(FilePosition::new(String::from_utf8_lossy(name).into_owned(), little_endian(offset)))
 }
 
-/// The event's body without a checksum. MariaDB names the first file before it says that events have checksums, so the
-/// driver leaves the checksum on that event.
+/// Returns the event's body without its checksum. MariaDB sends the first rotate event before it announces that events
+/// have checksums, so the driver leaves the checksum on that event.
 fn without_checksum(event: &Event) -> &[u8] {
     let Some((body, checksum)) = event.data().split_last_chunk() else { return event.data() };
     let (header, mut crc) = (event.header(), flate2::Crc::new());

@@ -10,7 +10,8 @@ use tokio::time::{Instant, timeout_at};
 use super::connection::{failure, lost};
 use crate::error::Result;
 
-/// The server sends heartbeats several times a second, so this much silence means a dead link.
+/// The server sends heartbeats several times a second, so the connection counts as dead after this long without an
+/// event.
 const LONGEST_SILENCE: Duration = Duration::from_secs(120);
 
 pub struct EventStream {

@@ -11,7 +11,7 @@ use crate::connector::Footprint;
 use crate::error::Result;
 use crate::sources::database::saved_log_state;
 
-/// The part of a checkpoint that says whose log was read.
+/// The part of a checkpoint that identifies the server and the position in its binlog.
 #[derive(Deserialize)]
 struct Saved {
     server: String,
@@ -39,7 +39,7 @@ impl Footprint for MySqlSource {
         let position = saved.executed.to_string();
         let is_recognized = match (connection.mariadb, has_same_name) {
             (false, true) => true,
-            // Every server has all of an empty set of transactions.
+            // An empty GTID set is a subset of every server's set, so it identifies no server.
             (_, false) if position.is_empty() => false,
             (false, false) => true,
             // Most MariaDB servers have the id 1, and two that were started together have logs that look alike.
@@ -50,8 +50,8 @@ impl Footprint for MySqlSource {
     }
 }
 
-/// Whether a MariaDB server has transactions of each server that the position names. Their numbers alone say nothing,
-/// since every server counts from 1.
+/// Whether this MariaDB server has transactions from every server that `position` names. Sequence numbers alone prove
+/// nothing, because every server counts from 1.
 async fn has_replicated(connection: &mut Connection, position: &str) -> Result<bool> {
     let sql = "SELECT CONCAT(@@global.gtid_binlog_state, ',', @@global.gtid_slave_pos)";
     let known: String = connection.one(sql, ()).await?;

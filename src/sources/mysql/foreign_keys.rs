@@ -1,4 +1,4 @@
-//! Which tables a change of a row can cascade to.
+//! Tracks foreign keys, to find the tables that a change of a row can cascade to.
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -21,10 +21,11 @@ pub struct Graph {
     by_parent: HashMap<TableId, Vec<Edge>>,
 }
 
-/// A foreign key that a change sets off, because rows of its parent are either deleted or updated.
+/// A foreign key whose action is triggered, because rows of its parent table are deleted or updated.
 #[derive(Clone, PartialEq)]
 pub struct Hit {
     pub edge: Edge,
+    /// True if the parent's rows are deleted, false if they are updated.
     pub deleted: bool,
 }
 
@@ -48,27 +49,27 @@ impl Hit {
 }
 
 impl Graph {
-    /// The keys that act when rows of `parent` are `deleted`, or else updated.
+    /// Returns the foreign keys that act when rows of `parent` are deleted, or updated if `deleted` is false.
     pub fn hits(&self, parent: &TableId, deleted: bool) -> impl Iterator<Item = Hit> {
         let edges = self.by_parent.get(parent).into_iter().flatten();
         edges.map(move |edge| Hit { edge: edge.clone(), deleted }).filter(|hit| hit.action().is_some())
     }
 
-    /// The tables that any change of these can cascade to.
+    /// Returns the tables that any change in one of the `parents` can cascade to.
     pub fn descendants(&self, parents: &BTreeSet<TableId>) -> BTreeSet<TableId> {
         let mut hits = Vec::from_iter(parents.iter().flat_map(|id| self.hits(id, true).chain(self.hits(id, false))));
         self.spread(&mut hits);
         hits.into_iter().map(|hit| hit.edge.0).collect()
     }
 
-    /// Adds the hits that the actions of the given hits lead to, and so on.
+    /// Extends `hits` with all further actions that they trigger, directly or indirectly.
     pub fn spread(&self, hits: &mut Vec<Hit>) {
         let mut next = 0;
         while let Some(hit) = hits.get(next).cloned() {
-            let changed = |name: &String| hit.edge.1.columns.iter().any(|column| same_name(column, name));
-            for onward in self.hits(&hit.edge.0, hit.deletes_children()) {
-                if (onward.deleted || onward.edge.1.parent_columns.iter().any(changed)) && !hits.contains(&onward) {
-                    hits.push(onward);
+            let is_changed = |name: &String| hit.edge.1.columns.iter().any(|column| same_name(column, name));
+            for next_hit in self.hits(&hit.edge.0, hit.deletes_children()) {
+                if (next_hit.deleted || next_hit.edge.1.parent_columns.iter().any(is_changed)) && !hits.contains(&next_hit) {
+                    hits.push(next_hit);
                 }
             }
             next += 1;
@@ -107,7 +108,7 @@ impl ForeignKeys {
         &self.behind_unknown_keys
     }
 
-    /// The graph is built again whenever the schema of a table has changed.
+    /// Returns the graph, after rebuilding it if the schema of any table has changed.
     pub fn graph(&mut self, tables: &MySqlTables) -> &Graph {
         if self.graph.revision != Some(tables.revision) {
             let keys = |id: TableId| {
@@ -130,13 +131,15 @@ impl ForeignKeys {
         self.graph(tables).by_parent.get(parent).cloned().unwrap_or_default()
     }
 
-    /// Forgets the keys of tables that are followed by now, since their schemas have them.
+    /// Removes from `unfollowed_keys` the keys of tables that are now followed, because their schemas contain those
+    /// keys.
     pub fn forget_followed(&mut self, tables: &MySqlTables) {
         self.unfollowed_keys.retain(|(child, _)| tables.source_schema(child).is_none());
     }
 
-    /// Reads the keys of the tables that are not followed, but that a cascade can pass through. Keys that are already
-    /// known stay, because the log may still be at a point before their removal.
+    /// Reads the foreign keys of tables that are not followed but that a cascade can pass through. Keys that are
+    /// already known are kept even if the catalog no longer has them, because the reader may not have reached their
+    /// removal yet.
     pub async fn learn_unfollowed(&mut self, connection: &mut Connection, tables: &MySqlTables) -> Result<()> {
         let mut pending = Vec::from_iter(self.graph(tables).by_parent.keys().cloned());
         let (mut seen, mut unreadable) = (BTreeSet::new(), BTreeSet::new());

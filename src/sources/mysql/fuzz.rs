@@ -15,7 +15,7 @@ use crate::sources::mysql_dialect::sql::{SqlMode, Statement, TableDefinition, cl
 const UPDATE_ROWS: u8 = 31;
 const PARTIAL_UPDATE_ROWS: u8 = 39;
 
-/// The input is a choice of parser, the length of its first argument, and the arguments.
+/// The input consists of a byte that selects the parser, the length of the parser's first argument, and the arguments.
 pub const BINLOG_ROWS: Target = Target {
     samples: || {
         let pair = |tag, first: &[u8], second: &[u8]| [&[tag, first.len() as u8], first, second].concat();

@@ -1,4 +1,4 @@
-//! MySQL's binary JSON, spelled exactly as the server prints it, so that the log and the copy agree.
+//! Formats MySQL's binary JSON exactly as the server prints it, so that the binlog and the copy yield the same text.
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
@@ -8,11 +8,11 @@ use crate::sources::mysql_dialect::double_text;
 
 /// The server allows no deeper nesting than this.
 pub const DEEPEST: usize = 101;
-/// No byte of a document takes more characters than this in its text. Only a damaged document, whose members share
-/// their contents, exceeds it.
+/// The maximum number of characters of text that one byte of a document produces. Only a damaged document, in which
+/// several members point at the same bytes, exceeds it.
 const MOST_GROWTH: usize = 16;
 
-/// A value, and whatever follows it in its document.
+/// A JSON value. `bytes` starts at the value and may run on to the end of its document.
 #[derive(Clone, Copy)]
 pub struct Value<'a> {
     kind: u8,
@@ -29,7 +29,7 @@ pub fn to_text(document: &[u8]) -> Option<String> {
 
 impl<'a> Value<'a> {
     pub fn of(document: &'a [u8]) -> Self {
-        // An empty document is what old rows hold when a NOT NULL column is added, and reads as null.
+        // When a NOT NULL column is added, existing rows get an empty document, which reads as JSON null.
         document.split_first().map_or(Self { kind: 4, bytes: &[0] }, |(&kind, bytes)| Self { kind, bytes })
     }
 
@@ -42,9 +42,9 @@ impl<'a> Value<'a> {
         let number = |width| value.get(..width).map(little_endian);
         let scalar = match self.kind {
             0..=3 if depth < DEEPEST => {
-                let longest = text.len() + MOST_GROWTH * value.len();
+                let max_length = text.len() + MOST_GROWTH * value.len();
                 return write_members(text, self.is_object(), self.members()?, |text, value| {
-                    value.write(text, depth + 1).filter(|()| text.len() <= longest)
+                    value.write(text, depth + 1).filter(|()| text.len() <= max_length)
                 });
             }
             4 => ["null", "true", "false"].get(usize::from(*value.first()?))?.to_string(),
@@ -63,7 +63,8 @@ impl<'a> Value<'a> {
         Some(())
     }
 
-    /// An object or array is a count, a size, an entry for each key and each value, and then what these point at.
+    /// Iterates over the members of an object or an array. Either is stored as a member count, a size, an entry for
+    /// each key, an entry for each value, and then the data that the entries point at.
     pub fn members(self) -> Option<impl Iterator<Item = Option<Member<'a>>>> {
         let (bytes, width) = (self.bytes, if self.kind.is_multiple_of(2) { 2 } else { 4 });
         let field = move |at: usize, width: usize| Some(little_endian(bytes.get(at..at + width)?) as usize);
@@ -102,7 +103,7 @@ pub fn write_members<'a, T>(
     Some(())
 }
 
-/// The bytes after a length that has seven bits in each of its own bytes.
+/// Reads a byte string that is prefixed with its length as a varint (seven bits in each byte).
 fn counted(bytes: &[u8]) -> Option<&[u8]> {
     let (length, rest) = bytes.split_at(1 + bytes.iter().take(5).position(|byte| *byte < 0x80)?);
     rest.get(..length.iter().rev().fold(0, |length, byte| length << 7 | usize::from(byte & 0x7f)))
@@ -112,7 +113,7 @@ fn quoted(bytes: &[u8]) -> Option<String> {
     serde_json::to_string(str::from_utf8(bytes).ok()?).ok()
 }
 
-/// Spells a value of an SQL type inside a document. `code` is that of the type.
+/// Formats a value of an SQL type that is embedded in a document. `code` is the type's code.
 fn opaque(code: u8, bytes: &[u8]) -> Option<String> {
     let packed = || bytes.get(..8).map(|packed| little_endian(packed) as i64);
     Some(match (code, bytes) {

@@ -1,4 +1,4 @@
-//! Applies the differences that the log has for a JSON value under `binlog_row_value_options = PARTIAL_JSON`.
+//! Applies the diffs that the binlog records for a JSON value under `binlog_row_value_options = PARTIAL_JSON`.
 
 use super::json::{self, Member, Value};
 use super::row_events::packed_integer;
@@ -7,19 +7,19 @@ const REPLACE: u8 = 0;
 const INSERT: u8 = 1;
 const REMOVE: u8 = 2;
 
-/// A document that is opened only along the paths that change.
+/// A node of a document. Only the nodes on a changed path are parsed, and the others stay in binary form.
 enum Node<'a> {
     Stored(Value<'a>),
     Open { is_object: bool, members: Vec<(Vec<u8>, Node<'a>)> },
 }
 
-/// The text of `document` after the differences. `None` if they do not fit it.
+/// Returns the text of `document` with the diffs applied, or `None` if they do not apply to it.
 pub fn apply(document: &[u8], mut differences: &[u8]) -> Option<String> {
     let mut root = Node::Stored(Value::of(document));
     while let Some(&operation) = differences.split_off_first() {
-        let mut counted = || packed_integer(&mut differences).and_then(|length| differences.split_off(..length));
-        let path = str::from_utf8(counted()?).ok()?.strip_prefix('$')?;
-        let value = if operation == REMOVE { None } else { Some(Node::Stored(Value::of(counted()?))) };
+        let mut length_prefixed = || packed_integer(&mut differences).and_then(|length| differences.split_off(..length));
+        let path = str::from_utf8(length_prefixed()?).ok()?.strip_prefix('$')?;
+        let value = if operation == REMOVE { None } else { Some(Node::Stored(Value::of(length_prefixed()?))) };
         root.change(path, operation, value, 0)?;
     }
     let mut text = String::with_capacity(document.len());
@@ -75,7 +75,7 @@ impl<'a> Node<'a> {
     }
 }
 
-/// Takes `.name` or `."any text"`.
+/// Consumes `.name` or `."any text"` from the start of the path, and returns the key.
 fn take_key(path: &mut &str) -> Option<Vec<u8>> {
     let rest = path.strip_prefix('.')?;
     let mut quoted = serde_json::Deserializer::from_str(rest).into_iter::<String>();
@@ -87,7 +87,7 @@ fn take_key(path: &mut &str) -> Option<Vec<u8>> {
     Some(key.into_bytes())
 }
 
-/// Takes `[3]`, `[last]` or `[last-3]`.
+/// Consumes `[3]`, `[last]` or `[last-3]` from the start of the path, and returns the index.
 fn take_index(path: &mut &str, length: usize) -> Option<usize> {
     let index;
     (index, *path) = path.strip_prefix('[')?.split_once(']')?;

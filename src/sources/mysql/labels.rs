@@ -1,5 +1,6 @@
-//! The catalog spells the labels of ENUM and SET in utf8mb3, with `?` for emoji and the like. Only a row can tell what
-//! such a label is, so it is looked up when the log first uses it.
+//! Finds the true text of ENUM and SET labels. The catalog returns labels in utf8mb3, with `?` in place of emoji and
+//! other four-byte characters. The true text can only be read from a row that has the label, so inlet looks for such a
+//! row when the binlog first uses the label.
 
 use std::collections::BTreeSet;
 
@@ -23,12 +24,12 @@ pub fn uncertain(kind: &ColumnType, charset: Option<&str>) -> Vec<usize> {
     (0..).zip(kind.labels()).filter(|(_, label)| wide && label.contains('?')).map(|(index, _)| index).collect()
 }
 
-/// Whether the catalog would show the two types alike.
+/// Whether the two types look the same in the catalog, which replaces four-byte characters in labels with `?`.
 pub fn look_alike(a: &ColumnType, b: &ColumnType) -> bool {
-    let shown = |label: &String| label.replace(|c: char| c.len_utf8() == 4, "?");
+    let as_in_catalog = |label: &String| label.replace(|c: char| c.len_utf8() == 4, "?");
     match (a, b) {
         (ColumnType::Enum(a), ColumnType::Enum(b)) | (ColumnType::Set(a), ColumnType::Set(b)) => {
-            a.iter().map(shown).eq(b.iter().map(shown))
+            a.iter().map(as_in_catalog).eq(b.iter().map(as_in_catalog))
         }
         _ => a == b,
     }

@@ -1,8 +1,9 @@
-//! Keeps a long read from holding up the application.
+//! Prevents a long read from blocking the application.
 //!
 //! A query holds a shared metadata lock on its table. An `ALTER TABLE` waits for that lock, and every later statement
-//! on the table waits behind the `ALTER TABLE`. So while inlet reads a table, a second connection keeps trying a query
-//! that reads nothing. If that has to wait, someone wants the table, and the reading connection is ended.
+//! on the table waits behind the `ALTER TABLE`. So while inlet reads a table, a second connection repeatedly runs a
+//! probe query that reads no rows. If the probe has to wait, another session needs an exclusive lock on the table, and
+//! inlet kills its own reading connection.
 
 use std::time::Duration;
 
@@ -18,17 +19,17 @@ use crate::error::Result;
 use crate::sources::database::Server;
 
 const PROBE_EVERY: Duration = Duration::from_millis(100);
-/// MySQL cannot wait for a lock for less than a second, so its probe has a time limit instead.
+/// MySQL's lock wait timeout cannot be less than a second, so the probe has this execution time limit instead.
 const PROBE_MILLISECONDS: u32 = 120;
 const LOCK_WAIT_TIMEOUT: u16 = 1205;
 const TIME_LIMIT_EXCEEDED: u16 = 3024;
 
-/// A connection that reads one table, and gives way to statements that need the table for themselves.
+/// A connection that reads one table, and aborts the read when another statement needs an exclusive lock on it.
 pub struct YieldingReader {
     pub connection: Connection,
     probe: String,
     reads: u64,
-    /// The number of the read that holds the table's lock.
+    /// The sequence number of the read that currently holds the table's metadata lock.
     holder: watch::Sender<Option<u64>>,
     is_wanted: CancellationToken,
     /// The watcher has a thread of its own, so that decoding rows does not delay it.
@@ -56,10 +57,10 @@ impl YieldingReader {
         self.connection.execute("START TRANSACTION READ ONLY").await
     }
 
-    /// Runs `work` in the open transaction, and ends that. `None` if it had to give way, after which the reader can
-    /// only be closed.
+    /// Runs `work` in the open transaction, and then commits. Returns `None` if the read was aborted to release the
+    /// lock. After that, the reader can only be closed.
     pub async fn read<T>(&mut self, work: impl AsyncFnOnce(&mut Connection) -> Result<T>) -> Result<Option<T>> {
-        // Nobody waits for a reader that itself waits for the lock, so the watch begins once it has it.
+        // Acquire the table's lock before probing starts. A reader that is still waiting for the lock blocks nobody.
         self.connection.execute(&self.probe).await?;
         self.reads += 1;
         self.holder.send_replace(Some(self.reads));
@@ -91,7 +92,8 @@ struct Watcher {
 }
 
 impl Watcher {
-    /// The reading goes on if the watch fails, as it does where the user may open no further connection.
+    /// Probes until the reader is closed. If probing fails, for example because the user may not open another
+    /// connection, this logs a warning and the read continues.
     async fn run(mut self) -> Result<()> {
         if let Err(error) = self.watch().await {
             tracing::warn!("a migration of {} may have to wait for inlet's read of it: {error}", self.table);
@@ -104,7 +106,7 @@ impl Watcher {
         let Some(mut read) = self.next_probe().await else { return Ok(()) };
         let mut connection = Connection::open(&self.server).await?;
         loop {
-            // A busy server can make one probe slow.
+            // Two probes in a row must block, because a busy server can make a single probe slow.
             if self.has_to_wait(&mut connection).await? && self.has_to_wait(&mut connection).await? && self.stop(read) {
                 // KILL QUERY would not reach a query that waits for its client to take more rows.
                 connection.execute(&format!("KILL CONNECTION {}", self.reader)).await?;
@@ -130,7 +132,8 @@ impl Watcher {
         }
     }
 
-    /// Tells the reader to give way, unless that read has ended. The borrow keeps it from ending meanwhile.
+    /// Cancels the given read unless it has already ended, and returns whether the reader is cancelled. The borrow of
+    /// `held` prevents the read from ending in the meantime.
     fn stop(&self, read: u64) -> bool {
         let holder = self.held.borrow();
         if *holder == Some(read) {

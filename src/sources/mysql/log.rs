@@ -1,4 +1,5 @@
-//! The reader of the binlog. It puts the parts together, and offers them to the loop that all databases share.
+//! The binlog reader. It combines the other modules, and implements the `Log` trait for the loop that all database
+//! sources share.
 
 use std::sync::Arc;
 
@@ -31,7 +32,7 @@ use crate::sources::database::{CopyJob, Log, Tables, saved_log_state};
 
 pub type MySqlTables = Tables<MySqlLog>;
 
-/// `dispatch.rs` hands each event to the part that it concerns.
+/// The state of the binlog reader. `dispatch.rs` passes each event to the field that handles it.
 pub struct MySqlLog {
     events: EventStream,
     pub(super) position: ReadPosition,
@@ -41,7 +42,7 @@ pub struct MySqlLog {
     pub(super) xa: XaTransactions,
     pub(super) replication: ReplicationCheck,
     pub(super) env: Environment,
-    /// Whether the run ends where the log ended at its start.
+    /// Whether the run stops once it reaches the position at which the binlog ended when the run started.
     once: bool,
 }
 

@@ -1,5 +1,6 @@
-//! Starts in the log without a copy. The catalog is newer than that start, so the log up to the present is read once
-//! beforehand: a table that a statement in it redefines cannot be decoded with the catalog's columns, and is copied.
+//! Starts a pipeline at a binlog position, without an initial copy. The catalog is newer than that position, so the
+//! binlog is first scanned once up to its end. If a statement in that range redefines a table, the table's rows cannot
+//! be decoded with the catalog's columns, and the table is copied after all.
 
 use futures::StreamExt;
 use mysql_async::binlog::events::{Event, EventData, QueryEvent};
@@ -19,7 +20,7 @@ use crate::error::{Error, Kind, Result};
 use crate::sources::database::Tables;
 use crate::sources::mysql_dialect::sql::Statement;
 
-/// Finds the place in the log that `scan.startup.mode` names.
+/// Finds the binlog position that `scan.startup.mode` names.
 pub struct LogScanner<'a> {
     pub config: &'a Config,
     pub connection: &'a mut Connection,
@@ -27,7 +28,7 @@ pub struct LogScanner<'a> {
     pub server_id: u32,
 }
 
-/// What the log holds from the start on.
+/// What the scan has found between the start position and the end of the binlog.
 #[derive(Default)]
 struct ScannedLog {
     /// Where the first transaction begins, if there is one.
@@ -35,7 +36,7 @@ struct ScannedLog {
     gtids: GtidSet,
     lacks_gtids: bool,
     definitions: Vec<Statement>,
-    /// Whether the server has purged the log in which the start was.
+    /// Whether the server has purged the binlog file that contained the start position.
     is_cut_short: bool,
 }
 
@@ -43,10 +44,10 @@ impl ScannedLog {
     /// Whether a scanned statement may have changed the table's definition. Creating the table does not count, since it
     /// has no rows before that.
     fn may_redefine(&self, id: &TableId) -> bool {
-        let is_it = |name: &TableId| same_name(&name.database, &id.database) && same_name(&name.table, &id.table);
+        let is_this_table = |name: &TableId| same_name(&name.database, &id.database) && same_name(&name.table, &id.table);
         self.definitions.iter().any(|statement| match statement {
-            Statement::Alter(name, clauses) => is_it(name) && !clauses.is_empty(),
-            Statement::Drop(tables) | Statement::Redefine { tables, .. } => tables.iter().any(is_it),
+            Statement::Alter(name, clauses) => is_this_table(name) && !clauses.is_empty(),
+            Statement::Drop(tables) | Statement::Redefine { tables, .. } => tables.iter().any(is_this_table),
             Statement::DropDatabase(name) => same_name(name, &id.database),
             Statement::Unknown(names) => names.contains(&id.table.to_lowercase()),
             _ => false,
@@ -55,7 +56,7 @@ impl ScannedLog {
 }
 
 impl LogScanner<'_> {
-    /// Follows the tables that need no copy, and returns the transactions before the start.
+    /// Starts to follow the tables that need no copy, and returns the transactions before the start position.
     pub async fn start(mut self, from: &LogStart, by_gtid: bool, tables: &mut Tables<MySqlLog>) -> Result<Executed> {
         let end = server_log::log_end(self.connection).await?;
         let found = catalog::read(self.connection, self.config, None).await?;
@@ -77,8 +78,8 @@ impl LogScanner<'_> {
         Ok(before)
     }
 
-    /// Returns the transactions before the start, and what the log holds after it. `end` is where the log ended before
-    /// the catalog was read.
+    /// Returns the transactions before the start position, and what the scan found after that position. `end` is where
+    /// the binlog ended before the catalog was read.
     async fn scan(&mut self, from: &LogStart, end: FilePosition, by_gtid: bool) -> Result<(Executed, ScannedLog)> {
         let (mut origin, mut not_before, mut is_cut_short) = (Executed::Before(end.clone()), 0, false);
         match from {
@@ -119,14 +120,14 @@ impl LogScanner<'_> {
     }
 
     async fn check(&mut self, given: &Executed, by_gtid: bool) -> Result<Executed> {
-        let kept = match given {
-            Executed::Before(place) => server_log::has_place(self.connection, place).await?,
+        let is_available = match given {
+            Executed::Before(position) => server_log::has_place(self.connection, position).await?,
             _ if !by_gtid || self.connection.mariadb != matches!(given, Executed::Domains(_)) => {
                 return Err(refusal(given, "the server does not assign such GTIDs"));
             }
             _ => server_log::reaches_back_to(self.connection, given, true).await?,
         };
-        if kept {
+        if is_available {
             Ok(given.clone())
         } else {
             Err(refusal(given, "the server has purged that part of its log, or never had it"))

@@ -1,4 +1,4 @@
-//! Where MariaDB's log differs from MySQL's: its GTIDs, the event that starts a transaction, and its compression.
+//! The parts of MariaDB's binlog that differ from MySQL's: GTIDs, the event that starts a transaction, and compression.
 
 use std::collections::BTreeMap;
 use std::fmt::{self, Display};
@@ -19,7 +19,7 @@ pub struct DomainGtid {
 }
 
 impl DomainGtid {
-    /// The server that the transaction began on, as `server_log::server_name` spells it.
+    /// The name of the server that the transaction originated on, in the format of `server_log::server_name`.
     pub fn server_name(&self) -> String {
         format!("mariadb-{}", self.server)
     }
@@ -123,7 +123,8 @@ pub fn inflate(stored: &[u8]) -> Option<Vec<u8>> {
     (read.ok()? as u64 == length).then_some(bytes)
 }
 
-/// The server writes an IPv4 address in an IPv6 one with dots, and shortens even a single group of zeros.
+/// Formats an INET6 value as the server does. The server prints an embedded IPv4 address in dotted form, and shortens
+/// even a single group of zeros to `::`.
 pub fn inet6_text(bytes: [u8; 16]) -> String {
     let address = std::net::Ipv6Addr::from(bytes);
     let groups = address.segments();

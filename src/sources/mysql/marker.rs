@@ -1,5 +1,6 @@
-//! Detects a server that was restored from an older backup. Such a server gives out the file names and GTIDs that it
-//! lost a second time. But every start opens a new file, which then has another age than the lost file of that name.
+//! Detects a server that was restored from an older backup. Such a server reuses the binlog file names and GTIDs that
+//! it has lost. But every server start opens a new file, so a reused file name has a different creation time than the
+//! lost file had.
 
 use serde::{Deserialize, Serialize};
 
@@ -9,17 +10,19 @@ use super::server_log;
 use crate::error::Result;
 use crate::sources::database::Server;
 
-/// How far the log has been read, with the age of that file.
+/// The position up to which the binlog has been read, with the creation time of that position's file.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct LastCommitMarker {
+    #[serde(rename = "place")]
     pub place: FilePosition,
     /// When the server opened that file, in seconds.
+    #[serde(rename = "opened")]
     pub opened: i64,
 }
 
 impl LastCommitMarker {
-    /// Whether the server's log no longer holds the marked place as it was read. A file that has been purged is no sign
-    /// of that.
+    /// Whether the server's binlog no longer contains the marked position in the file that was read. Returns false if
+    /// the file has merely been purged.
     pub async fn is_gone(&self, connection: &mut Connection, server: &Server, server_id: u32) -> Result<bool> {
         let ends = server_log::file_ends(connection).await?;
         Ok(match ends.iter().find(|end| end.file == self.place.file) {

@@ -1,4 +1,4 @@
-//! When two spellings of a name mean the same table or column.
+//! Decides whether two spellings of a name refer to the same table or column.
 
 use super::connection::Connection;
 use super::log::MySqlTables;
@@ -33,8 +33,8 @@ impl NameCase {
     }
 }
 
-/// A table's name in lower case. Taking two names for one on a server that tells them apart only makes a statement seem
-/// to reach further.
+/// Returns a table's name in lower case. On a case-sensitive server this can conflate two tables. That is safe, because
+/// a statement then only appears to affect more tables than it does.
 pub fn lowercased(id: &TableId) -> TableId {
     TableId::new(id.database.to_lowercase(), id.table.to_lowercase())
 }

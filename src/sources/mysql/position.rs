@@ -1,4 +1,4 @@
-//! Places in the binlog: a file and an offset, which are one server's own, and GTID sets, which survive a failover.
+//! Positions in the binlog. A file and an offset are valid on one server only, whereas a GTID set survives a failover.
 
 use std::collections::BTreeMap;
 use std::fmt::{self, Display};
@@ -36,7 +36,7 @@ impl FilePosition {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Gtid {
-    /// The server that the transaction began on, and its tag or the empty text.
+    /// The UUID of the server that the transaction originated on, and the GTID's tag, which is empty if it has none.
     pub origin: (Uuid, String),
     pub number: u64,
 }
@@ -130,7 +130,8 @@ impl TryFrom<String> for GtidSet {
     }
 }
 
-/// The transactions up to some point: as MySQL's GTIDs, as MariaDB's, or as all before a place in a file.
+/// The transactions up to some point, given as a MySQL GTID set, as a MariaDB GTID position, or as everything before a
+/// file position.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Executed {
@@ -146,7 +147,7 @@ pub enum AnyGtid {
 }
 
 impl Executed {
-    /// Whether the transaction with this GTID, which begins at `start`, is among these.
+    /// Whether this set includes the transaction that has this GTID and begins at `start`.
     pub fn includes(&self, gtid: Option<&AnyGtid>, start: &FilePosition) -> bool {
         match (self, gtid) {
             (Self::Gtids(set), Some(AnyGtid::MySql(gtid))) => set.contains(gtid),

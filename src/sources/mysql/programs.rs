@@ -1,4 +1,5 @@
-//! Follows a statement through the triggers, views and stored routines that it can run, as far as the user may see them.
+//! Finds the tables that a statement can write through triggers, views and stored routines, as far as the user may see
+//! their definitions. This module calls all three kinds "programs".
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -14,7 +15,7 @@ use crate::sources::mysql_dialect::sql::{RoutineKind, SqlMode, Verb, Writes};
 #[derive(Default)]
 pub struct WriteEffects {
     pub written: BTreeSet<(TableId, Verb)>,
-    /// Why the statement may change more tables than those, if it may.
+    /// If the statement may also change tables that are not in `written`, the reason for that.
     pub unknown: Option<String>,
 }
 
@@ -25,7 +26,8 @@ enum Program {
     Routine(RoutineKind, TableId),
 }
 
-/// The catalog's triggers, views and routines. They are valid until the log has a statement that may change one.
+/// A cache of the catalog's triggers, views and routines. It is valid until the binlog has a statement that may change
+/// one of them.
 pub struct Programs {
     /// The names of the triggers, by [`lowercased`] table name and event.
     triggers: BTreeMap<(TableId, Verb), Vec<TableId>>,
@@ -37,7 +39,7 @@ pub struct Programs {
     routines: Option<BTreeSet<TableId>>,
     /// What each program that has been read writes and calls. `None` for a program that the user may not read.
     bodies: BTreeMap<Program, Option<Writes>>,
-    /// Whether the catalog has been read since this was last reset.
+    /// Whether the catalog has been queried since this flag was last cleared.
     pub has_read_catalog: bool,
 }
 
@@ -73,7 +75,7 @@ impl Programs {
     pub async fn effects_of(&mut self, connection: &mut Connection, statement: &Writes) -> Result<WriteEffects> {
         let (mut effects, mut pending, mut seen) = (WriteEffects::default(), vec![statement.clone()], BTreeSet::new());
         while let Some(writes) = pending.pop() {
-            // The programs to follow next. A view that is written comes with what is done to its rows.
+            // The programs to examine next. A view that is written to is paired with the kind of write.
             let mut programs = Vec::new();
             for (target, verb) in writes.targets {
                 let name = lowercased(&target);
@@ -91,7 +93,8 @@ impl Programs {
             let views = writes.sources.iter().filter_map(|source| self.views.get(&lowercased(source)));
             programs.extend(views.map(|view| (Program::View(view.clone()), None)));
             for (kind, name) in writes.calls {
-                // A procedure that is not there is part of a package, and a function is built in.
+                // A function that the catalog lacks is built in, and is skipped. A procedure that the catalog lacks is
+                // part of a package.
                 let is_absent = self.routines.as_ref().is_some_and(|all| !all.contains(&lowercased(&name)));
                 if kind == RoutineKind::Procedure || !is_absent {
                     programs.push((Program::Routine(kind, name), None));
@@ -127,11 +130,11 @@ impl Programs {
             return Ok(body.clone());
         }
         let (kind, name) = program.parts();
-        let shown = match connection.one::<Row>(&format!("SHOW CREATE {kind} {}", qualified(name)), ()).await {
+        let row = match connection.one::<Row>(&format!("SHOW CREATE {kind} {}", qualified(name)), ()).await {
             Err(error) if error.kind() == Kind::Unreachable => return Err(error),
-            shown => shown.ok(),
+            row => row.ok(),
         };
-        let text = |column: usize| shown.as_ref()?.get_opt::<String, _>(column)?.ok();
+        let text = |column: usize| row.as_ref()?.get_opt::<String, _>(column)?.ok();
         let definition = match program {
             Program::View(_) => text(1).zip(Some(SqlMode::default())),
             _ => text(2).zip(text(1).and_then(|names| SqlMode::named(&names))),
@@ -159,8 +162,9 @@ async fn names(connection: &mut Connection, sql: &str) -> Result<Vec<TableId>> {
     Ok(rows.into_iter().map(|(database, name)| TableId::new(database, name)).collect())
 }
 
-/// Where the account itself has a privilege, by [`lowercased`] names, of which an empty one stands for all. What it has
-/// through a role or a pattern is left out, and so is a global grant that can have exceptions.
+/// Returns the databases and tables on which the account itself has a privilege, by [`lowercased`] name. An empty name
+/// stands for all. The result omits privileges that come through a role or a wildcard pattern. It also omits a global
+/// grant if `partial_revokes` allows exceptions to it.
 async fn grants(connection: &mut Connection, privilege: &str) -> Result<BTreeSet<TableId>> {
     let (account, mut granted) = (connection.account().await?, BTreeSet::new());
     let has_exceptions = connection.all::<(String, String)>("SHOW GLOBAL VARIABLES LIKE 'partial_revokes'", ()).await?;

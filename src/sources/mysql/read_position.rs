@@ -12,8 +12,9 @@ use crate::changelog::TableId;
 use crate::environment::Millis;
 use crate::error::{Error, Result};
 
-/// An event states its end in 32 bits, which one huge transaction can outgrow. No stream can start there, so the next
-/// checkpoint waits for the next file, which follows that transaction at once.
+/// The offset that stands for any position beyond 4 GiB in a file. An event's header stores its end offset in 32 bits,
+/// which one huge transaction can overflow. No stream can start at such a position, so the next checkpoint waits for
+/// the next file, which the server opens right after that transaction.
 const PAST_4_GIB: u64 = 1 << 32;
 
 #[derive(Default)]
@@ -23,7 +24,7 @@ pub struct Transaction {
     pub begun: bool,
     /// Whether the transaction is the start or the rollback of an ALTER that MariaDB logs in two phases.
     pub changes_nothing: bool,
-    /// The tables of its row events so far.
+    /// The tables that the transaction's row events have changed so far.
     pub touched: BTreeSet<TableId>,
     pub committed: Option<Millis>,
 }
@@ -98,7 +99,8 @@ impl ReadPosition {
         self.transaction.is_none() && self.offset != PAST_4_GIB
     }
 
-    /// The marker never moves back, although a stream by GTID may begin before the place where the last one ended.
+    /// Moves the marker to the current position. The marker never moves back, although a stream that resumes by GTID
+    /// may begin before the position at which the previous stream ended.
     pub fn advance_marker(&mut self) {
         if let Some(opened) = self.file_opened
             && self.marker.as_ref().is_none_or(|marker| marker.place < self.reached)
@@ -129,8 +131,9 @@ impl ReadPosition {
         place.reaches(&self.reached, self.offset)
     }
 
-    /// The schema that a followed table has at this position. `None` if the table's copy has read its schema after the
-    /// current transaction, which then has no effect on the table.
+    /// Returns the schema that a followed table has at this position. Returns `None` if the table is not followed, or
+    /// if its copy read the schema after the current transaction. In that case the copy already reflects the
+    /// transaction.
     pub fn schema_of(&self, tables: &MySqlTables, id: &TableId) -> Option<Arc<MySqlTable>> {
         tables
             .source_schema(id)
@@ -139,7 +142,8 @@ impl ReadPosition {
     }
 }
 
-/// The offset after an event. Events that the server makes up, and those inside a compressed transaction, state no end.
+/// Returns the offset after an event. Artificial events, and events inside a compressed transaction, have no end offset
+/// in their header.
 fn offset_after(before: u64, stated: u32) -> u64 {
     let has_wrapped = stated > 0 && u64::from(stated) + (1 << 31) < before;
     if has_wrapped { PAST_4_GIB } else { before.max(stated.into()) }

@@ -1,4 +1,4 @@
-//! The ways to copy tables again when the log cannot express what has happened to them.
+//! Copies tables again when the binlog cannot express what has happened to them.
 
 use std::collections::BTreeSet;
 use std::slice;
@@ -23,16 +23,17 @@ impl TableTracker {
         let mut pending = vec![(id.clone(), reason)];
         while let Some((id, reason)) = pending.pop() {
             self.forget_expected(&id);
-            let (before, now) = (tables.source_schema(&id).cloned(), self.session.look_up(position, &id).await?);
-            // The log may still bring a cascade through a key that is gone by now.
-            let is_gone = |key| now.as_ref().is_none_or(|(now, _)| !now.foreign_keys.contains(key));
+            let (before, current) = (tables.source_schema(&id).cloned(), self.session.look_up(position, &id).await?);
+            // The unread part of the binlog may still contain a cascade through a foreign key that has since been
+            // dropped.
+            let is_gone = |key| current.as_ref().is_none_or(|(current, _)| !current.foreign_keys.contains(key));
             if before.iter().flat_map(|before| &before.foreign_keys).any(is_gone) {
                 let children = self.foreign_keys.children(tables, &id).into_iter().map(|(child, _)| child);
                 let behind = children.filter(|child| *child != id && position.schema_of(tables, child).is_some());
                 let reason = "a table that it refers to has lost a foreign key";
                 pending.extend(BTreeSet::from_iter(behind).into_iter().map(|child| (child, reason)));
             }
-            match now {
+            match current {
                 Some((table, found)) => self.start_copy(tables, &id, (table, &found), reason).await?,
                 None if before.is_some() => {
                     catalog::confirm_gone(&self.session.config.server, slice::from_ref(&id)).await?;
@@ -63,14 +64,15 @@ impl TableTracker {
         position: &ReadPosition,
         id: &TableId,
     ) -> Result<()> {
-        let now = self.session.look_up(position, id).await?;
-        let is_unchanged = now
+        let current = self.session.look_up(position, id).await?;
+        let is_unchanged = current
             .zip(tables.source_schema(id))
-            .is_some_and(|((now, _), known)| now.same_columns(known) && now.key_index == known.key_index);
+            .is_some_and(|((current, _), known)| current.same_columns(known) && current.key_index == known.key_index);
         if is_unchanged { Ok(()) } else { self.copy_again(tables, position, id, "its definition has changed").await }
     }
 
-    /// Skips the tables that are not followed, and those whose copy holds the current transaction.
+    /// Copies each of the given tables again. Skips tables that are not followed, and tables whose copy already
+    /// includes the current transaction.
     pub async fn copy_each_again(
         &mut self,
         tables: &mut MySqlTables,
@@ -109,7 +111,8 @@ impl TableTracker {
         self.copy_each_again(tables, position, ids, reason).await
     }
 
-    /// Copies tables again whose rows have changed in an unknown way, and all tables that this can have cascaded to.
+    /// Copies tables again whose rows have changed in an unknown way, along with all tables that those changes can have
+    /// cascaded to.
     pub async fn copy_with_descendants(
         &mut self,
         tables: &mut MySqlTables,
@@ -122,7 +125,7 @@ impl TableTracker {
         self.copy_changed_rows(tables, position, ids, reason).await
     }
 
-    /// Copies the stale tables whose turn has come. `once` says that the run ends by itself.
+    /// Copies the stale tables that are due for a new copy. `once` is true if the run exits when it has caught up.
     pub async fn copy_stale_tables(
         &mut self,
         tables: &mut MySqlTables,
@@ -137,18 +140,19 @@ impl TableTracker {
         Ok(())
     }
 
-    /// Starts the copies that were held back until no cascade could reach them through a table that is being copied.
+    /// Starts the copies that were held back, once no cascade can reach their tables through a table that is still
+    /// being copied.
     pub async fn start_held_copies(&mut self, tables: &mut MySqlTables, position: &ReadPosition) -> Result<()> {
         let held = tables.copies.tables_needing_copy();
-        let may_pass_on = |id: &TableId| {
+        let may_propagate_cascade = |id: &TableId| {
             tables.copies.is_copying(id)
                 && !held.contains(id)
                 && tables.source_schema(id).is_some_and(|table| !table.foreign_keys.is_empty())
         };
-        let is_free = |id: &&TableId| {
-            tables.source_schema(id).is_some_and(|table| !table.foreign_keys.iter().any(|key| may_pass_on(&key.parent)))
+        let can_start = |id: &&TableId| {
+            tables.source_schema(id).is_some_and(|table| !table.foreign_keys.iter().any(|key| may_propagate_cascade(&key.parent)))
         };
-        for id in Vec::from_iter(held.iter().filter(is_free)) {
+        for id in Vec::from_iter(held.iter().filter(can_start)) {
             self.copy_again(tables, position, id, "it has waited for the tables that it refers to").await?;
         }
         Ok(())

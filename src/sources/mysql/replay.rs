@@ -1,5 +1,5 @@
-//! Works out what an ALTER TABLE has made of a table and its rows. Whatever is not certain ends in `None`, and so in a
-//! new copy.
+//! Derives the effect of an ALTER TABLE on a table's schema and existing rows. Wherever the effect is uncertain, the
+//! functions return `None`, and the table is copied again.
 
 use super::charset::Charsets;
 use super::names::same_name;
@@ -19,7 +19,7 @@ pub struct AlterReplay<'a> {
 }
 
 impl AlterReplay<'_> {
-    /// The table after the statement, and where its old rows' values come from.
+    /// Returns the table's schema after the statement, and for each column, where existing rows get its value from.
     pub fn apply(&self, before: &MySqlTable, clauses: &[Clause]) -> Option<(MySqlTable, Vec<Origin>)> {
         let mut table = before.clone();
         for clause in clauses {
@@ -44,7 +44,8 @@ impl AlterReplay<'_> {
             key.columns = key.columns.iter().map(renamed).collect::<Option<_>>()?;
         }
         self.keys(&mut table, key, clauses)?;
-        // A primary key turns the NULLs of a column that comes with it into zeros.
+        // If one statement adds a column and makes it part of the primary key, existing rows get zeros instead of
+        // NULLs.
         if table.positions_of(&table.key)?.iter().any(|&index| origins[index] == Origin::Value(Datum::Null)) {
             return None;
         }
@@ -112,8 +113,8 @@ impl AlterReplay<'_> {
         Some(columns)
     }
 
-    /// Applies the clauses to the table's key and foreign keys. `kept` is the old key under its columns' new names,
-    /// unless one of them is gone.
+    /// Applies the clauses to the table's key and foreign keys. `kept` lists the old key's columns under their new
+    /// names, and is `None` if one of them was dropped.
     fn keys(&self, table: &mut MySqlTable, mut kept: Option<Vec<String>>, clauses: &[Clause]) -> Option<()> {
         for clause in clauses {
             match clause {
@@ -134,17 +135,17 @@ impl AlterReplay<'_> {
             }
         }
         let key = table.positions_of(&kept?)?;
-        let was_key =
+        let old_key =
             std::mem::replace(&mut table.key, key.iter().map(|&index| table.columns[index].name.clone()).collect());
         for index in key {
             let column = &mut table.columns[index];
             // A primary key makes its columns NOT NULL. The lake may have NULL for a zero date.
-            let dated =
+            let has_date =
                 matches!(column.kind, ColumnType::Date | ColumnType::DateTime { .. } | ColumnType::Timestamp { .. });
-            let is_new = !was_key.contains(&column.name);
+            let is_new = !old_key.contains(&column.name);
             let stays_null =
                 column.nullable && (table.key_index.as_deref() != Some(PRIMARY) || (is_new && !self.strict));
-            if stays_null || (is_new && (dated || column.lake == DataType::Boolean)) {
+            if stays_null || (is_new && (has_date || column.lake == DataType::Boolean)) {
                 return None;
             }
             column.nullable = false;
@@ -162,18 +163,19 @@ impl AlterReplay<'_> {
             (charset, collation) => (&definition.data_type[..], self.charsets.encoding(charset, collation)?),
         };
         let kind = ColumnType::parse(data_type, Some(encoding.clone()))?;
-        let plain = match &kind {
+        let is_derivable = match &kind {
             ColumnType::Text(encoding) => encoding.charset != "binary",
             ColumnType::Enum(labels) | ColumnType::Set(labels) => {
                 labels.iter().all(|label| encoding.holds(label) && !label.ends_with(' '))
             }
-            // Otherwise its default and whether it may be NULL depend on explicit_defaults_for_timestamp.
+            // Unless the definition states them, the column's default and nullability depend on
+            // `explicit_defaults_for_timestamp`.
             ColumnType::Timestamp { .. } => {
                 definition.nullable == Some(true) || definition.default.is_some() && definition.nullable.is_some()
             }
             _ => true,
         };
-        plain.then(|| TableColumn {
+        is_derivable.then(|| TableColumn {
             name: definition.name.clone(),
             lake: self.config.lake_type(self.id, &definition.name, &kind),
             default: self.default(&definition.default, &kind, Capacity::of(data_type)),
@@ -187,7 +189,8 @@ impl AlterReplay<'_> {
         })
     }
 
-    /// Outside strict mode, MySQL takes a default for TEXT and BLOB, and ignores it.
+    /// Returns the default that a column really gets. Outside strict mode, MySQL accepts a default for TEXT and BLOB
+    /// but ignores it.
     fn default(&self, written: &Option<Literal>, kind: &ColumnType, capacity: Option<Capacity>) -> Option<Literal> {
         let is_blob = matches!(kind, ColumnType::Text(_) | ColumnType::Bytes { .. })
             && matches!(capacity, None | Some(Capacity::Bytes(_)));
@@ -199,8 +202,8 @@ impl AlterReplay<'_> {
     /// Whether every value of the `old` column is sure to stay as it is in the `new` one.
     fn keeps_values(&self, old: &TableColumn, new: &TableColumn) -> bool {
         let same_lake = old.lake == new.lake;
-        let roomy = || old.capacity.zip(new.capacity).is_some_and(|(old, new)| new.holds(old));
-        let holds = match (&old.kind, &new.kind) {
+        let has_capacity = || old.capacity.zip(new.capacity).is_some_and(|(old, new)| new.holds(old));
+        let values_fit = match (&old.kind, &new.kind) {
             (
                 &ColumnType::Integer { bytes, unsigned, .. },
                 &ColumnType::Integer { bytes: wider, unsigned: to_unsigned, .. },
@@ -209,19 +212,19 @@ impl AlterReplay<'_> {
                 let is_wider = if unsigned == to_unsigned { wider >= bytes } else { unsigned && wider > bytes };
                 (is_wider || self.strict) && is_flag(old) == is_flag(new)
             }
-            (&ColumnType::Decimal { precision, scale }, &ColumnType::Decimal { precision: more, scale: finer }) => {
+            (&ColumnType::Decimal { precision, scale }, &ColumnType::Decimal { precision: more, scale: new_scale }) => {
                 let unsigned = new.capacity.is_some() && old.capacity.is_none();
                 let as_text = old.lake == DataType::String || new.lake == DataType::String;
-                finer >= scale && more - finer >= precision - scale && !unsigned && (!as_text || old.kind == new.kind)
+                new_scale >= scale && more - new_scale >= precision - scale && !unsigned && (!as_text || old.kind == new.kind)
             }
             (ColumnType::Float, ColumnType::Float) | (ColumnType::Double, ColumnType::Double) => {
                 old.capacity.is_none() && new.capacity.is_none()
             }
             (ColumnType::Text(from), ColumnType::Text(to)) => {
                 let counts_characters = !matches!(new.capacity, Some(Capacity::Bytes(_)));
-                roomy() && (from.charset == to.charset || (to.charset == "utf8mb4" && counts_characters))
+                has_capacity() && (from.charset == to.charset || (to.charset == "utf8mb4" && counts_characters))
             }
-            (ColumnType::Bytes { .. }, ColumnType::Bytes { .. }) => old.kind == new.kind && roomy(),
+            (ColumnType::Bytes { .. }, ColumnType::Bytes { .. }) => old.kind == new.kind && has_capacity(),
             (ColumnType::Enum(labels), ColumnType::Enum(more)) | (ColumnType::Set(labels), ColumnType::Set(more)) => {
                 more.starts_with(labels) && old.uncertain_labels.is_empty()
             }
@@ -234,7 +237,7 @@ impl AlterReplay<'_> {
         let keeps_nulls =
             new.nullable || !old.nullable || (self.strict && !matches!(new.kind, ColumnType::Timestamp { .. }));
         // When a column becomes AUTO_INCREMENT, the server gives its zeros new numbers.
-        holds && keeps_nulls && !old.generated && (old.auto_increment || !new.auto_increment)
+        values_fit && keeps_nulls && !old.generated && (old.auto_increment || !new.auto_increment)
     }
 }
 

@@ -1,5 +1,6 @@
-//! Notices changes that the server has taken from another one and left out of its own log, as a demoted primary does
-//! with `log_slave_updates` off. The pipeline waits while that goes on, and copies every table again afterwards.
+//! Detects changes that the server has replicated from another server without writing them to its own binlog. A demoted
+//! primary does that if `log_slave_updates` is off. The pipeline waits while such replication is running, and copies
+//! every table again afterwards.
 
 use mysql_async::Row;
 use serde::{Deserialize, Serialize};
@@ -12,14 +13,14 @@ use crate::error::{Error, Kind, Result};
 /// A reason to copy every table again.
 pub const UNLOGGED_CHANGES: &str = "the server has replicated changes from another one without logging them";
 
-/// What replication leaves behind on a server, and a user of the log may read.
+/// Evidence of past replication on a server, limited to what a user with binlog privileges may read.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum ReplicationTrace {
     /// On MariaDB, the last transactions that it has replicated.
     Applied(Domains),
-    /// On MySQL, how often replication has been started since the server was. A pipeline with GTIDs does not depend on
-    /// this, since the server counts what it has not logged as purged.
+    /// On MySQL, the number of times that replication has been started since the server started. A pipeline with GTIDs
+    /// does not depend on this, because the server reports transactions that it has not logged as purged.
     Starts(u64),
 }
 
@@ -36,7 +37,8 @@ impl ReplicationTrace {
         self != earlier && *self != Self::Starts(0)
     }
 
-    /// For a checkpoint without a trace: whether the server may have replicated more than the `lake` has.
+    /// Whether the server may have replicated transactions that the `lake` does not have. This is used when the
+    /// checkpoint has no trace to compare with.
     pub fn may_be_past(&self, lake: &Executed) -> bool {
         match (self, lake) {
             (Self::Applied(applied), Executed::Domains(lake)) => !lake.contains_all(applied),
@@ -46,7 +48,7 @@ impl ReplicationTrace {
     }
 }
 
-/// How the server's statements and variables name a replica.
+/// Returns the term for a replica in this server's statements and variables: "replica" or "slave".
 pub fn word(connection: &Connection) -> &'static str {
     if !connection.mariadb && connection.conn.server_version() >= (8, 0, 26) { "replica" } else { "slave" }
 }
@@ -92,12 +94,13 @@ pub struct ReplicationCheck {
 pub enum SequenceFault {
     /// The number is not above that of the transaction before it.
     OutOfOrder,
-    /// The transactions before it are missing from the log.
+    /// Transactions before this one are missing from the binlog.
     Gap,
 }
 
 impl ReplicationCheck {
-    /// Fails before a checkpoint can skip a gap. The pipeline then starts again, and that start deals with the gap.
+    /// Fails if the server has replicated changes without logging them, so that no checkpoint is taken past the gap.
+    /// The pipeline then restarts, and handles the gap at startup.
     pub async fn require_no_unlogged_changes(&self, connection: &mut Connection) -> Result<()> {
         let Some(earlier) = &self.replicated else { return Ok(()) };
         match is_running(connection).await? || ReplicationTrace::read(connection).await?.has_moved_since(earlier) {
@@ -106,14 +109,16 @@ impl ReplicationCheck {
         }
     }
 
-    /// MariaDB numbers the transactions of a domain one by one. `gtid` is that of the transaction that has just begun.
+    /// Checks the sequence number of the transaction that has just begun, whose GTID is `gtid`. MariaDB numbers the
+    /// transactions of a domain consecutively.
     pub fn check_sequence(&self, executed: &Executed, gtid: DomainGtid) -> Option<SequenceFault> {
         let Executed::Domains(executed) = executed else { return None };
         let last = executed.last_number(gtid.domain).filter(|last| last.checked_add(1) != Some(gtid.number))?;
         if gtid.number <= last {
             return Some(SequenceFault::OutOfOrder);
         }
-        // A replica's filters leave numbers out too, but only between the transactions of other servers.
+        // Replication filters also leave gaps in the numbers, but only between transactions that originated on other
+        // servers.
         let is_own = self.server == gtid.server_name();
         let is_copied = matches!(&self.replicated, Some(ReplicationTrace::Applied(applied))
             if applied.last_number(gtid.domain) == Some(gtid.number - 1));

@@ -13,13 +13,14 @@ use crate::changelog::{Origin, RowKind, TableId};
 use crate::error::{Error, Kind as ErrorKind, Result};
 use crate::sources::database::SourceSchema;
 
-/// How many new copies in a row may fail to explain why a table's rows do not match its schema.
+/// How many consecutive times a table may be copied again because its rows do not match its schema, while the catalog
+/// still shows the same columns. After that, the pipeline fails.
 const MISMATCHES_ALLOWED: u32 = 3;
 
 #[derive(Default)]
 pub struct RowApplier {
     pub maps: TableMaps,
-    /// How often in a row each table's rows did not match a schema that had just been read from the catalog.
+    /// For each table, the number of consecutive mismatches after which the catalog showed the same columns as before.
     mismatches: HashMap<TableId, u32>,
 }
 
@@ -119,8 +120,8 @@ fn whole_rows(tables: &mut MySqlTables, id: &TableId, decoder: &RowDecoder, mut 
     Ok(())
 }
 
-/// Values that an update leaves out come from the lake. During a copy it may not have them yet, and the source is
-/// asked for the row as it is now.
+/// Appends rows whose images omit columns. Values that an update omits are normally taken from the lake. During a copy,
+/// the lake may not have them yet, so the current row is read from the source.
 async fn partial_rows(
     tracker: &mut TableTracker,
     tables: &mut MySqlTables,
@@ -144,20 +145,20 @@ async fn partial_rows(
             Some(cell @ (Cell::Absent | Cell::Differences(_))) => decoder.value(index, *cell, old.get(index)).is_err(),
             _ => false,
         };
-        let unknown = columns.clone().any(is_unknown);
+        let has_unknown_value = columns.clone().any(is_unknown);
         let needs_lake = !old.is_empty() && columns.clone().any(|index| new.get(index) == Some(&Cell::Absent));
-        if (unknown || needs_lake) && !tables.copies.note_partial_row(id) {
+        if (has_unknown_value || needs_lake) && !tables.copies.note_partial_row(id) {
             return tracker
                 .copy_again(tables, position, id, "both a cascade and a partial row came during its copy")
                 .await;
         }
-        let may_read_again = identified && (unknown || needs_lake) && tables.copies.is_copying(id);
+        let may_read_again = identified && (has_unknown_value || needs_lake) && tables.copies.is_copying(id);
         let key = if may_read_again { copy::key_condition(decoder, new) } else { None };
-        // A value that the lake cannot supply either is read like those of a row that has moved.
-        let key = key.filter(|_| tables.copies.must_read_again(id, unknown || decoder.changes_key(&images)));
+        // If the lake cannot supply a missing value either, the row is read again like a row whose key has changed.
+        let key = key.filter(|_| tables.copies.must_read_again(id, has_unknown_value || decoder.changes_key(&images)));
         if key.is_some() {
             tracker.session.wait_until_visible(position).await?;
-        } else if unknown || !identified {
+        } else if has_unknown_value || !identified {
             let reason = "a session logged too little of its rows (see binlog_row_image and binlog_row_value_options)";
             return tracker.copy_again(tables, position, id, reason).await;
         }

@@ -1,4 +1,5 @@
-//! The binlog's table maps and row events. The driver's own decoder loses signedness and builds a tree for each row.
+//! Parses the binlog's table map events and row events. The driver's decoder is not used, because it loses the
+//! signedness of integers and builds a tree for each row.
 
 use super::values::{decimal_size, little_endian};
 use crate::changelog::TableId;
@@ -32,7 +33,7 @@ pub struct ColumnStorage {
 #[derive(Clone, Copy, PartialEq)]
 enum Width {
     Fixed(usize),
-    /// The value follows its length, which takes this many bytes.
+    /// The value is prefixed with its length. The prefix takes this many bytes.
     Counted(usize),
 }
 
@@ -95,7 +96,8 @@ impl ColumnStorage {
             19 => Width::Fixed(3 + first.div_ceil(2)),
             246 => Width::Fixed(decimal_size(detail[0], detail[1])),
             140 | 242 | JSON | 252 | 255 => Width::Counted(first),
-            // ENUM and SET hide behind CHAR's code, and a long CHAR borrows two bits of that for its length.
+            // ENUM and SET have CHAR's type code, with their real code in the first metadata byte. A long CHAR uses two
+            // bits of that byte for its length.
             254 if matches!(first, 247 | 248) => {
                 code = detail[0];
                 Width::Fixed(second)
@@ -136,7 +138,7 @@ pub enum Cell<'a> {
     Absent,
     Null,
     Value(&'a [u8]),
-    /// What has changed in a JSON value.
+    /// The diff of a partially updated JSON value.
     Differences(&'a [u8]),
 }
 
@@ -154,7 +156,7 @@ pub struct RowsEvent<'a> {
     /// Whether MariaDB has compressed the images.
     pub compressed: bool,
     has_differences: bool,
-    /// A bit for each column that the old images have, and the same for the new ones.
+    /// Two bitmaps of the columns that are present: one for the old images and one for the new images.
     present: [&'a [u8]; 2],
     /// One image for each inserted or deleted row, and two for each updated one.
     pub images: &'a [u8],
@@ -169,7 +171,7 @@ impl<'a> RowsEvent<'a> {
         };
         let mut input = event.get(6..)?;
         let flags = little_endian(input.split_off(..2)?);
-        // Version 2 of the event has room for extras after its flags.
+        // Version 2 of the event has a variable-length block of extra data after its flags.
         if matches!(code, 30..=39 | 169..) {
             input.split_off(..little_endian(input.get(..2)?) as usize)?;
         }
@@ -192,7 +194,7 @@ impl<'a> RowsEvent<'a> {
         })
     }
 
-    /// Splits the next image, an old or a `new` one, into a cell for each column.
+    /// Splits the next image into one cell for each column. `new` says whether it is a row's new image or its old one.
     #[inline(always)]
     pub fn next_image(&mut self, new: bool, columns: &[ColumnStorage], cells: &mut Vec<Cell<'a>>) -> Option<()> {
         let mut as_differences = &[][..];
@@ -224,7 +226,7 @@ impl<'a> RowsEvent<'a> {
                 }
             });
         }
-        // An image without columns would be read for ever.
+        // Reject an image that consumes no input, because the caller would otherwise loop forever.
         (std::mem::replace(&mut self.images, input).len() > input.len() || new && self.operation == Operation::Update)
             .then_some(())
     }

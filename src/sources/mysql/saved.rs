@@ -1,4 +1,4 @@
-//! What a checkpoint keeps of the log reader, and whether the server can carry on from there.
+//! The state of the binlog reader that a checkpoint stores, and the check of whether the server can resume from it.
 
 use std::collections::{BTreeMap, BTreeSet};
 

@@ -14,7 +14,7 @@ use crate::sources::database::Server;
 
 const HEARTBEAT_NANOSECONDS: u64 = 250_000_000;
 
-/// A name that tells this server from its replicas.
+/// Returns a name that distinguishes this server from its replicas.
 pub async fn server_name(connection: &mut Connection) -> Result<String> {
     let name = if connection.mariadb { "CONCAT('mariadb-', @@server_id)" } else { "@@server_uuid" };
     connection.one(&format!("SELECT {name}"), ()).await
@@ -34,8 +34,8 @@ pub async fn log_end(connection: &mut Connection) -> Result<FilePosition> {
         .ok_or_else(|| Error::internal("the server did not say where its log ends"))
 }
 
-/// Fails if the server has `binlog-do-db` or `binlog-ignore-db`. For a TRUNCATE or an ALTER, these go by the database
-/// that the session uses and not by that of the table, so any filter can hide a change of any table.
+/// Fails if the server has `binlog-do-db` or `binlog-ignore-db`. For a TRUNCATE or an ALTER, these filters test the
+/// session's current database and not the table's database, so any filter can hide a change of any table.
 pub async fn require_whole_log(connection: &mut Connection) -> Result<()> {
     let row = status(connection).await?;
     for (column, option) in [(2, "binlog-do-db"), (3, "binlog-ignore-db")] {
@@ -50,25 +50,25 @@ pub async fn require_whole_log(connection: &mut Connection) -> Result<()> {
     Ok(())
 }
 
-/// The id to read the log under. A server ends the connection of a replica when another reader comes with its id, so
-/// the `configured` one is used only if it is known to be free.
+/// Chooses the server id with which inlet reads the binlog. A server disconnects a replica when another reader connects
+/// with the same id, so the `configured` id is used only if it is known to be free.
 pub async fn reader_id(connection: &mut Connection, configured: Option<u32>, env: &Environment) -> Result<u32> {
     if let Some(id) = configured {
-        let own: u32 = connection.one("SELECT @@server_id", ()).await?;
-        let has_it = |replica: &Row| replica.get_opt(0).and_then(Result::ok) == Some(id);
-        let obstacle = match connection.all::<Row>(replication::show_replicas(connection), ()).await {
-            Ok(replicas) if id != own && !replicas.iter().any(has_it) => return Ok(id),
+        let own_id: u32 = connection.one("SELECT @@server_id", ()).await?;
+        let has_same_id = |replica: &Row| replica.get_opt(0).and_then(Result::ok) == Some(id);
+        let reason = match connection.all::<Row>(replication::show_replicas(connection), ()).await {
+            Ok(replicas) if id != own_id && !replicas.iter().any(has_same_id) => return Ok(id),
             Ok(_) => "the server or one of its replicas has it",
             Err(error) if error.kind() == Kind::Unreachable => return Err(error),
             Err(_) => "the user may not see whether a replica has it",
         };
-        tracing::warn!("`server-id: {id}` is not used, because {obstacle}; inlet reads the log under a random id");
+        tracing::warn!("`server-id: {id}` is not used, because {reason}; inlet reads the log under a random id");
     }
     // The random id is far above the ids that people give their servers.
     Ok(env.uuid().as_fields().0 | 1 << 30)
 }
 
-/// The statement that would make the log hold whole rows, unless it already does.
+/// Returns the statement that makes the binlog record full row images, or `None` if it already does.
 pub async fn old_rows_remedy(connection: &mut Connection) -> Result<Option<String>> {
     let image: String = connection.one("SELECT @@global.binlog_row_image", ()).await?;
     let scope = if connection.mariadb { "GLOBAL" } else { "PERSIST" };
@@ -95,7 +95,8 @@ pub async fn executed(connection: &mut Connection, by_gtid: bool) -> Result<Exec
     })
 }
 
-/// Whether the server still has everything after `position`. Fails if it never had what came before.
+/// Whether the server's binlog still has everything after `position`. Fails if this is a different server that lacks
+/// the transactions before `position`.
 pub async fn reaches_back_to(connection: &mut Connection, position: &Executed, same_server: bool) -> Result<bool> {
     match position {
         _ if connection.mariadb != matches!(position, Executed::Domains(_)) => Err(another_server()),
@@ -103,14 +104,14 @@ pub async fn reaches_back_to(connection: &mut Connection, position: &Executed, s
             let oldest = file_ends(connection).await?.into_iter().next().unwrap_or_default().file;
             let sql = "SELECT @@global.gtid_binlog_pos, COALESCE(BINLOG_GTID_POS(?, 4), @@global.gtid_binlog_pos)";
             let (logged, purged): (String, String) = connection.one(sql, (oldest,)).await?;
-            let (known, kept) =
+            let (has_earlier, has_later) =
                 (logged.parse::<Domains>()?.contains_all(domains), domains.contains_all(&purged.parse()?));
-            if known || same_server { Ok(known && kept) } else { Err(another_server()) }
+            if has_earlier || same_server { Ok(has_earlier && has_later) } else { Err(another_server()) }
         }
         Executed::Gtids(set) => {
             let sql = "SELECT GTID_SUBSET(?, @@global.gtid_executed), GTID_SUBSET(@@global.gtid_purged, ?), @@gtid_mode = 'ON'";
-            let (known, kept, on): (bool, bool, bool) = connection.one(sql, (set.to_string(), set.to_string())).await?;
-            if known || same_server { Ok(known && kept && on) } else { Err(another_server()) }
+            let (has_earlier, has_later, has_gtids): (bool, bool, bool) = connection.one(sql, (set.to_string(), set.to_string())).await?;
+            if has_earlier || same_server { Ok(has_earlier && has_later && has_gtids) } else { Err(another_server()) }
         }
         Executed::Before(_) if !same_server => Err(another_server()),
         Executed::Before(position) => has_place(connection, position).await,
@@ -122,7 +123,8 @@ pub fn another_server() -> Error {
         .help("check the source's address, or wait until this replica has caught up; to mirror it afresh, use another warehouse")
 }
 
-/// When the server opened a file, in seconds. The event before a file's own first one has no time.
+/// Returns the time at which the server opened a binlog file, in seconds. The artificial event that precedes the file's
+/// first event has no timestamp, and is skipped.
 pub async fn file_open_time(server: &Server, server_id: u32, file: &str) -> Result<i64> {
     let start = Executed::Before(FilePosition::new(file.into(), FIRST_OFFSET));
     let mut events = stream(server, server_id, &start, false).await?;
@@ -134,7 +136,8 @@ pub async fn file_open_time(server: &Server, server_id: u32, file: &str) -> Resu
     Ok(i64::MAX)
 }
 
-/// The events after `position`, on a connection of their own. Unless it `waits`, the stream ends where the log does.
+/// Streams the events after `position` on a new connection. If `waits` is false, the stream ends at the end of the
+/// binlog instead of waiting for more events.
 pub async fn stream(server: &Server, server_id: u32, position: &Executed, waits: bool) -> Result<BinlogStream> {
     let (mut connection, period) = (Connection::open(server).await?, HEARTBEAT_NANOSECONDS);
     connection
@@ -143,7 +146,7 @@ pub async fn stream(server: &Server, server_id: u32, position: &Executed, waits:
     if connection.mariadb {
         connection.execute("SET @mariadb_slave_capability = 4").await?;
     } else {
-        // MySQL takes a reader without a UUID for the successor of any other that has its id.
+        // Without a UUID, MySQL would assume that this reader replaces any other reader with the same server id.
         let uuid = uuid::Uuid::from_u128(server_id.into());
         connection.execute(&format!("SET @slave_uuid = '{uuid}', @replica_uuid = '{uuid}'")).await?;
     }

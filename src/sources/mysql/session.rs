@@ -1,4 +1,4 @@
-//! The connection on which the log reader queries the server, with the answers that it can reuse.
+//! The connection on which the binlog reader queries the server, with caches for the results.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -18,7 +18,8 @@ pub struct Session {
     pub config: Arc<Config>,
     pub connection: Connection,
     pub charsets: Charsets,
-    /// The collations that have been read, by name. `None` for one that inlet cannot imitate.
+    /// The collations that have been read, by name. The value is `None` if inlet cannot reproduce a collation's
+    /// comparisons.
     collations: HashMap<String, Option<Arc<Collation>>>,
     /// The transactions that queries are known to see.
     visible: Option<Executed>,
@@ -46,14 +47,16 @@ impl Session {
         Ok(self.collations[&encoding.collation].clone())
     }
 
-    /// Reads a table from the catalog, as it is at the point where a copy would start, or later.
+    /// Reads a table's definition from the catalog. The definition is at least as recent as the position at which a
+    /// copy would start now.
     pub async fn look_up(
         &mut self,
         position: &ReadPosition,
         id: &TableId,
     ) -> Result<Option<(MySqlTable, CatalogTable)>> {
         let copied = self.start_of_copy(position).await?;
-        // DDL is logged before the catalog shows it, but holds its lock on the table's name until then.
+        // DDL is logged before the catalog shows its effect, but it holds the table's metadata lock until then. This
+        // query waits for that lock.
         if let Err(error) = self.connection.execute(&format!("SELECT 1 FROM {} LIMIT 0", qualified(id))).await
             && error.kind() == Kind::Unreachable
         {
@@ -73,8 +76,8 @@ impl Session {
         Ok(())
     }
 
-    /// Returns the transactions that a copy holds if it starts now. Queries see all of them, and they include all that
-    /// has been read from the log, the current transaction too.
+    /// Returns the transactions that a copy includes if it starts now. All of them are visible to queries. They include
+    /// everything that has been read from the binlog, up to and including the current transaction.
     pub async fn start_of_copy(&mut self, position: &ReadPosition) -> Result<Executed> {
         let connection = &mut self.connection;
         let visible = match position.executed_with_current() {

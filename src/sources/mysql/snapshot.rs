@@ -1,4 +1,5 @@
-//! Ties what queries see to places in the log. A commit is logged a moment before it becomes visible.
+//! Relates what queries see to positions in the binlog. The two differ briefly, because a commit is logged a moment
+//! before it becomes visible.
 
 use std::time::Duration;
 
@@ -19,7 +20,8 @@ const QUIET_MOMENT_TIMEOUT: Duration = Duration::from_secs(1);
 /// Writers queue behind a request for a table's lock, so the request is withdrawn after this long.
 const LOCK_TIMEOUT: Duration = Duration::from_millis(200);
 
-/// A snapshot sees the transactions before `sees_all`, and none after `sees_none`.
+/// The position of a snapshot in the binlog. The snapshot sees every transaction before `sees_all`, and none after
+/// `sees_none`. It may or may not see those in between. `sees_none` is `None` if no upper limit is known.
 pub struct Snapshot {
     pub sees_all: FilePosition,
     pub sees_none: Option<FilePosition>,
@@ -31,7 +33,7 @@ impl Snapshot {
     }
 }
 
-/// Returns where the log ends now, once all before that is visible.
+/// Returns the current end of the binlog, after waiting until all transactions before it are visible.
 pub async fn visible_end(connection: &mut Connection) -> Result<FilePosition> {
     let end = log_end(connection).await?;
     while !is_visible(connection, &end).await? {
@@ -51,7 +53,8 @@ pub async fn visible_end(connection: &mut Connection) -> Result<FilePosition> {
     Ok(end)
 }
 
-/// Semi-synchronous replication keeps a logged commit out of sight until a replica has it, which can outlast [`ASSUMED_VISIBLE_AFTER`].
+/// The server's counters for semi-synchronous replication. That mode keeps a logged commit invisible until a replica
+/// has acknowledged it, which can take longer than [`ASSUMED_VISIBLE_AFTER`].
 struct SemiSync {
     waiting: u64,
     acknowledged: u64,
@@ -69,7 +72,8 @@ async fn is_visible(connection: &mut Connection, end: &FilePosition) -> Result<b
     if connection.mariadb { Ok(snapshot_position(connection).await? >= *end) } else { is_quiet(connection).await }
 }
 
-/// A transaction owns its GTID, or counts as anonymous, from when it is logged until it is visible.
+/// Whether no commit is in progress on MySQL. From the time a transaction is logged until it is visible, it owns its
+/// GTID or counts as an ongoing anonymous transaction.
 async fn is_quiet(connection: &mut Connection) -> Result<bool> {
     match connection.one("SELECT @@global.gtid_owned = '', @@gtid_mode = 'ON'", ()).await? {
         (true, false) => {
@@ -80,7 +84,8 @@ async fn is_quiet(connection: &mut Connection) -> Result<bool> {
     }
 }
 
-/// MariaDB knows the place of the session's snapshot, or of the last commit if it has none.
+/// Returns the binlog position of the session's snapshot on MariaDB, or of the last commit if the session has no
+/// snapshot.
 async fn snapshot_position(connection: &mut Connection) -> Result<FilePosition> {
     let status: Vec<(String, String)> = connection.all("SHOW STATUS LIKE 'Binlog_snapshot_%'", ()).await?;
     let value = |suffix| status.iter().find(|(name, _)| name.ends_with(suffix)).map(|(_, value)| value.clone());
@@ -97,8 +102,9 @@ pub async fn without_snapshot(connection: &mut Connection) -> Result<Snapshot> {
     begin(connection).await.map(|()| Snapshot { sees_all, sees_none: None })
 }
 
-/// Starts a transaction on the connection. MySQL does not say where its snapshot is in the log, so this tries until the
-/// log stands still around it. If it never does, the snapshot may or may not see what is logged meanwhile.
+/// Starts a transaction with a consistent snapshot. MySQL does not report the snapshot's binlog position, so this
+/// retries until nothing is logged while the snapshot is being taken. If that never happens, the snapshot may or may
+/// not see the transactions that were logged during the last attempt.
 pub async fn take(connection: &mut Connection) -> Result<Snapshot> {
     let (mut sees_all, began) = (visible_end(connection).await?, Instant::now());
     if connection.mariadb {
@@ -119,8 +125,8 @@ pub async fn take(connection: &mut Connection) -> Result<Snapshot> {
     }
 }
 
-/// Like [`take`], but holds the table's writers up for that moment. `None` if the user may not lock the table, or if it
-/// stays busy.
+/// Like [`take`], but blocks the table's writers while the snapshot is taken. Returns `None` if the user may not lock
+/// the table, or if the lock is not granted in time.
 pub async fn take_under_lock(
     connection: &mut Connection,
     server: &Server,
@@ -139,7 +145,7 @@ pub async fn take_under_lock(
             return Ok(None);
         }
     };
-    // Only a session that still answers has held its lock all the time.
+    // If the session no longer responds, it may have lost the lock before the snapshot was taken.
     let was_held = locker.execute("UNLOCK TABLES").await.is_ok() && locker.close().await.is_ok();
     Ok(snapshot.filter(|_| was_held))
 }

@@ -1,8 +1,8 @@
-//! Writes that a session has logged as statements, without their rows. The tables that one can have changed are copied
-//! again.
+//! Handles writes that a session has logged as statements instead of rows. Every table that such a statement can have
+//! changed is copied again.
 //!
-//! The catalog tells which tables those are, if the user may see the triggers, views and routines on the way. If not,
-//! every table may have been written, except those of which the server can tell that they have not been written.
+//! The catalog shows which tables those are, if the user may see the triggers, views and routines involved. Otherwise,
+//! every table counts as written, unless the server can show that it was not.
 
 use std::collections::BTreeSet;
 
@@ -23,16 +23,16 @@ use crate::error::Result;
 use crate::sources::mysql_dialect::sql::{Statement, Verb, Writes};
 
 const REASON: &str = "a session logged a statement and not its rows (see binlog_format)";
-/// The clock that a table's time of update is from can lag behind that of the log by a few milliseconds.
+/// The clock behind a table's `UPDATE_TIME` can lag behind the binlog's commit times by a few milliseconds.
 const CLOCK_LAG_MILLISECONDS: i64 = 50;
 
-/// Notes that statements were judged by a catalog that is ahead of the log. That catalog lacks any trigger, view or
-/// routine that was dropped in between.
+/// Records that statements were analyzed with a catalog that is newer than the reader's position in the binlog. Such a
+/// catalog lacks any trigger, view or routine that was dropped in between.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct CatalogLead {
-    /// The transactions that the catalog had seen.
+    /// The transactions that had been executed when the catalog was read.
     until: Executed,
-    /// What the statements were found to write, by [`lowercased`] name.
+    /// The tables that the statements were found to write, by [`lowercased`] name.
     written: BTreeSet<TableId>,
 }
 
@@ -58,8 +58,9 @@ impl StatementWrites {
         self.catalog_lead.as_ref()
     }
 
-    /// Copies the tables again that a statement may have written. In an XA transaction, they are noted in `held` for the
-    /// commit instead. `databases` are all that the statement has used, if its event says.
+    /// Copies again every table that a statement may have written. In an XA transaction, the tables are recorded in
+    /// `held` instead, and are copied at the commit. `databases` lists all databases that the statement has used, if
+    /// its event includes that list.
     pub async fn follow(
         &mut self,
         tracker: &mut TableTracker,
@@ -111,8 +112,8 @@ impl StatementWrites {
             .await
     }
 
-    /// Removes the tables that were last written before the current transaction committed. MariaDB's times cannot show
-    /// that, because they say when the last writer began.
+    /// Removes from `maybe_written` the tables that were last written before the current transaction committed. This
+    /// does nothing on MariaDB, whose update times record when the last writing transaction began.
     async fn rule_out_unwritten(
         &mut self,
         session: &mut Session,
@@ -125,7 +126,8 @@ impl StatementWrites {
         };
         if !self.update_times.as_ref().is_some_and(|known| position.is_part_of(&known.covers)) {
             let covers = session.start_of_copy(position).await?;
-            // The server forgets a time when it closes a table, and can forget that of one partition alone.
+            // The server forgets a table's update time when it closes the table. It can also forget the time of a
+            // single partition, so partitioned tables are left out.
             let sql = "SELECT TABLE_SCHEMA, TABLE_NAME, CAST(UNIX_TIMESTAMP(UPDATE_TIME) AS SIGNED) FROM information_schema.TABLES \
                        WHERE TABLE_SCHEMA = COALESCE(DATABASE(), TABLE_SCHEMA) AND ENGINE = 'InnoDB' \
                        AND UPDATE_TIME IS NOT NULL AND CREATE_OPTIONS NOT LIKE '%partitioned%'";
@@ -160,8 +162,8 @@ impl StatementWrites {
         Ok(())
     }
 
-    /// Must be called for every statement. One that takes a trigger, a view or a routine away may show that an earlier
-    /// write was judged without that program. All tables are then copied again.
+    /// Must be called for every statement. If the statement drops or replaces a trigger, a view or a routine, an
+    /// earlier write may have been analyzed without that program. All tables are then copied again.
     pub async fn recheck_earlier_writes(
         &mut self,
         tracker: &mut TableTracker,
@@ -178,7 +180,7 @@ impl StatementWrites {
         };
         let may_have_been_used = match statement {
             Statement::DropProgram | Statement::DropDatabase(_) | Statement::Unknown(_) => !lead.written.is_empty(),
-            // A table takes its triggers with it.
+            // Dropping a table also drops its triggers.
             Statement::Drop(names) | Statement::Redefine { tables: names, .. } => {
                 names.iter().any(|name| lead.written.contains(&lowercased(name)))
             }
@@ -194,7 +196,7 @@ impl StatementWrites {
     }
 }
 
-/// The followed tables among those that a statement writes, and among those that their foreign keys act on.
+/// Returns the followed tables that a statement writes, either directly or through the actions of foreign keys.
 async fn written_with_cascades(
     tracker: &mut TableTracker,
     tables: &MySqlTables,

@@ -16,14 +16,15 @@ pub const PRIMARY: &str = "PRIMARY";
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct MySqlTable {
     pub columns: Vec<TableColumn>,
-    /// How many more columns the log has, for the hashes of MariaDB's long unique keys.
+    /// The number of extra columns in the binlog's rows that hold the hashes of MariaDB's long unique keys.
+    #[serde(rename = "hidden_columns")]
     pub hidden_columns: usize,
-    /// If the user has grants on single columns: the places in the log's rows of the columns that the catalog does not
-    /// show. Any number of those may also follow the last column that it shows.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    /// The positions, in the binlog's rows, of the columns that the catalog does not show to the user. Any number of
+    /// such columns may also follow the last visible column. `None` unless the user has only column grants.
+    #[serde(rename = "unseen_places", default, skip_serializing_if = "Option::is_none")]
     pub unseen_places: Option<Vec<usize>>,
     /// Whether the user may not see the table's foreign keys.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    #[serde(rename = "has_unseen_keys", default, skip_serializing_if = "std::ops::Not::not")]
     pub has_unseen_keys: bool,
     /// The names of the key's columns, in key order.
     pub key: Vec<String>,
@@ -38,7 +39,7 @@ pub struct MySqlTable {
     /// The transactions that this schema and the table's copy reflect.
     pub copied: Executed,
     /// Whether the table was never copied, so that the lake lacks its rows from before the pipeline.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    #[serde(rename = "lacks_old_rows", default, skip_serializing_if = "std::ops::Not::not")]
     pub lacks_old_rows: bool,
 }
 
@@ -47,6 +48,7 @@ pub struct TableColumn {
     pub name: String,
     pub kind: ColumnType,
     /// The type that the column's values are decoded to.
+    #[serde(rename = "lake")]
     pub lake: DataType,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub capacity: Option<Capacity>,
@@ -60,8 +62,9 @@ pub struct TableColumn {
     pub auto_increment: bool,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub generated: bool,
-    /// Whether a partial image can leave the column out although it has changed, as MariaDB's do with virtual columns.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    /// Whether a partial row image can omit the column even though its value has changed. MariaDB does that for virtual
+    /// columns.
+    #[serde(rename = "changes_unseen", default, skip_serializing_if = "std::ops::Not::not")]
     pub changes_unseen: bool,
 }
 

@@ -13,11 +13,12 @@ use crate::error::Result;
 use crate::sources::database::SourceSchema;
 use crate::sources::mysql_dialect::ColumnType;
 
-/// The server numbers a table afresh whenever it reopens it, so old maps pile up.
+/// The limit on cached maps. The server gives a table a new number whenever it reopens the table, so old maps
+/// accumulate.
 const MOST_MAPS: usize = 10_000;
 
 pub struct KnownMap {
-    /// The body of the event that has brought the map.
+    /// The raw body of the table map event.
     pub event: Vec<u8>,
     pub map: Arc<TableMap>,
     /// Set once the map is found to match a schema of its table.
@@ -32,7 +33,7 @@ pub struct TableMaps {
 }
 
 impl TableMaps {
-    /// Takes the body of a table map event.
+    /// Registers a table map, given the body of its event.
     pub fn add(&mut self, number: u64, body: &[u8]) -> Result<()> {
         if self.by_number.get(&number).is_none_or(|known| known.event != body) {
             let map = Arc::new(TableMap::parse(body).ok_or_else(malformed)?);
@@ -67,9 +68,9 @@ impl TableMaps {
         self.of_statement.iter().filter_map(|number| Some(&*self.by_number.get(number)?.map))
     }
 
-    /// The followed tables whose foreign keys the user may not see, and that the current statement may cascade to.
-    /// Only MariaDB hides the keys. It maps every table that a cascade can reach, and so maps the `written` table twice
-    /// if a cascade can come back to it.
+    /// Returns the followed tables that the current statement may cascade to and whose foreign keys the user may not
+    /// see. Only MariaDB hides foreign keys. It sends a table map for every table that a cascade can reach, so it maps
+    /// the `written` table twice if a cascade can lead back to that table.
     pub fn reached_by_unseen_keys(&self, tables: &MySqlTables, written: &TableId) -> BTreeSet<TableId> {
         if !self.statement_has_several() {
             return BTreeSet::new();

@@ -63,8 +63,8 @@ impl TableTracker {
         let missing = Vec::from_iter(tables.ids().into_iter().filter(|id| gap.is_some() && !found.contains_key(id)));
         catalog::confirm_gone(&config.server, &missing).await?;
         for id in &missing {
-            // A table that vanished during a gap may be any of the new ones, with its columns renamed too. That one of
-            // them has the old columns proves nothing, since it may be a backup.
+            // A table that vanished during a gap may have been renamed to any of the new tables, and its columns may
+            // have been renamed too. A new table that has the old columns proves nothing, since it may be a backup.
             for new in found.keys().filter(|new| tables.source_schema(new).is_none()) {
                 tables.masks().note_descent(id, new);
             }

@@ -1,8 +1,10 @@
-//! Tables whose rows can change without row events of their own: MERGE tables and their members, MEMORY tables, tables
-//! that are kept on another server, and those behind foreign keys that the user may not read.
+//! Tracks tables whose rows can change without row events of their own: MERGE tables and their members, MEMORY tables,
+//! tables that are stored on another server, and tables that a cascade can reach through foreign keys that the user may
+//! not read.
 //!
-//! Such a table is marked as stale when it may have changed, and is then copied again. It can go stale with every
-//! statement, so such a copy runs to its end, and the table takes the log's rows while it waits for the next.
+//! Such a table is marked as stale when it may have changed, and is then copied again. Every statement can make it
+//! stale again, so a running copy is allowed to finish instead of being restarted. While the table waits for its next
+//! copy, its row events are still applied.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -24,14 +26,17 @@ use crate::changelog::TableId;
 use crate::connector::masks::Family;
 use crate::error::{Kind, Result};
 
-/// Nothing tells when a remote table has changed, so it is always stale.
+/// The minimum pause between two copies of a remote table. Changes to such a table cannot be detected, so it is always
+/// stale.
 const SHORTEST_PAUSE_OF_REMOTE_TABLE: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct UnloggedChanges {
-    /// The followed tables whose row events do not say what they hold, and are skipped.
+    /// The followed tables whose row events do not describe their contents. Those events are skipped.
+    #[serde(rename = "only_copied")]
     only_copied: BTreeSet<TableId>,
-    /// Each followed MERGE table with each of its members. Former members stay, since the log may be from their time.
+    /// Pairs of a followed MERGE table and one of its members. Former members are kept, because the reader may still be
+    /// at a position at which they were members.
     members: BTreeSet<(TableId, TableId)>,
     stale: BTreeSet<TableId>,
     #[serde(skip)]
@@ -56,8 +61,8 @@ impl UnloggedChanges {
         members.into_iter().map(|(merge, members)| Family { parent: merge.clone(), members, columns: None })
     }
 
-    /// Notes the engine of a table that the run resumes with. Returns false if the table has taken its rows from row
-    /// events, although those do not say what it holds.
+    /// Records the engine of a table that the run resumes with. Returns false if the table needs a new copy, because it
+    /// was built from row events although its engine's events do not describe its contents.
     pub fn resume(&mut self, id: &TableId, engine: Engine) -> bool {
         match engine {
             Engine::Remote => drop(self.remote.insert(id.clone())),
@@ -84,7 +89,8 @@ impl UnloggedChanges {
         }
     }
 
-    /// The stale tables whose next copy may start. A run that ends by itself (`once`) copies each of them only once.
+    /// Returns the stale tables whose next copy may start. A run that exits when it has caught up (`once`) copies each
+    /// of them only once.
     pub fn due(&mut self, tables: &MySqlTables, once: bool) -> Vec<TableId> {
         let (now, is_followed) = (Instant::now(), |id: &TableId| tables.source_schema(id).is_some());
         for set in [&mut self.only_copied, &mut self.stale, &mut self.remote] {
@@ -94,7 +100,7 @@ impl UnloggedChanges {
         self.last_copies.retain(|id, _| is_followed(id));
         self.last_copies.iter_mut().filter(|(id, _)| tables.copies.is_copying(id)).for_each(|(_, last)| *last = now);
         let is_due = |id: &&TableId| match self.last_copies.get(id) {
-            // Such a run cannot wait for another copy to end, because it would end with it.
+            // A `once` run cannot wait for a running copy to finish, because the run would exit at that point.
             last if once => last.is_none(),
             Some(last) if self.remote.contains(id) && now < *last + SHORTEST_PAUSE_OF_REMOTE_TABLE => false,
             _ => !tables.copies.is_copying(id) && tables.backoff.pause_end(id).is_none(),
@@ -106,8 +112,8 @@ impl UnloggedChanges {
         &self.stale
     }
 
-    /// The schema with which a table takes the rows of the current transaction. `None` if the table is not followed,
-    /// if its copy holds those rows, or if its row events do not say what the table holds.
+    /// Returns the schema with which the current transaction's rows are applied to a table. Returns `None` if the table
+    /// is not followed, if its copy already includes those rows, or if its row events do not describe its contents.
     pub fn schema_for_rows(
         &self,
         tables: &MySqlTables,
@@ -119,7 +125,7 @@ impl UnloggedChanges {
         position.schema_of(tables, id).filter(|_| !is_in_copy && !self.is_only_copied(id))
     }
 
-    /// Marks the tables that a row event of the `written` table may have changed.
+    /// Marks as stale the tables that a row event of the `written` table may have changed.
     pub fn mark_after_rows(
         &mut self,
         tables: &MySqlTables,
@@ -150,8 +156,9 @@ impl UnloggedChanges {
         }
     }
 
-    /// Marks the tables that an update or a delete may have changed through foreign keys that the user cannot see.
-    /// `reached` are the followed tables with such keys of their own that the change may have cascaded to.
+    /// Marks as stale the tables that an update or a delete may have changed through foreign keys that the user cannot
+    /// see. `reached` holds the followed tables that the change may have cascaded to and whose own foreign keys are
+    /// hidden.
     pub fn mark_after_cascades(
         &mut self,
         tables: &MySqlTables,
@@ -169,8 +176,8 @@ impl UnloggedChanges {
         }
     }
 
-    /// Marks the tables that a statement has changed by truncating or writing the table `id`: its members if it is a
-    /// MERGE table, and the MERGE tables that it is a member of.
+    /// Marks as stale the tables that a statement has changed by truncating or writing the table `id`: its members if
+    /// it is a MERGE table, and the MERGE tables that it is a member of.
     pub async fn mark_after_statement(
         &mut self,
         connection: &mut Connection,
@@ -195,7 +202,7 @@ impl UnloggedChanges {
         Ok(())
     }
 
-    /// Marks the MERGE tables that have the `changed` table as a member.
+    /// Marks as stale the MERGE tables that have the `changed` table as a member.
     pub fn mark_merges(&mut self, tables: &MySqlTables, position: &ReadPosition, changed: &TableId) {
         let merges = self.members.iter().filter(|(_, member)| member == changed);
         for merge in Vec::from_iter(merges.map(|(merge, _)| merge.clone())) {
@@ -203,7 +210,7 @@ impl UnloggedChanges {
         }
     }
 
-    /// Marks a table as stale, unless it is not followed or its copy holds the current transaction.
+    /// Marks a table as stale, unless it is not followed or its copy includes the current transaction.
     fn mark(&mut self, tables: &MySqlTables, position: &ReadPosition, id: &TableId) {
         if position.schema_of(tables, id).is_some() && !tables.copies.is_waiting(id) {
             self.stale.insert(id.clone());

@@ -1,4 +1,5 @@
-//! Values as the binlog stores them, and the last steps of decoding, which the copy shares.
+//! Decodes values from the binlog's storage formats. The copy shares the final steps, such as those for integers and
+//! dates.
 
 use chrono::{DateTime, Datelike, Timelike};
 
@@ -9,7 +10,7 @@ use crate::changelog::{DataType, Datum, parse_decimal};
 use crate::sources::mysql_dialect::{ColumnType, spatial_text};
 use crate::sources::values::{BadValue, Decoded, MICROS_PER_DAY, Misfit, days_since_epoch, nearest};
 
-/// The bytes that up to nine decimal digits take.
+/// The number of bytes that a group of decimal digits takes, indexed by the number of digits.
 const DIGIT_BYTES: [usize; 10] = [0, 1, 1, 2, 2, 3, 3, 4, 4, 4];
 
 #[inline]
@@ -71,13 +72,14 @@ pub fn decode<'a>(column: &'a TableColumn, charset: Option<&Charset>, bytes: &'a
     })
 }
 
-/// Like [`decode`], for callers outside the loop over values, which should have the only inlined copy.
+/// Like [`decode`], but never inlined. Callers outside the hot loop over values use this, so that the hot loop has the
+/// only inlined copy.
 #[inline(never)]
 pub fn decode_rarely<'a>(column: &'a TableColumn, charset: Option<&Charset>, bytes: &'a [u8]) -> Decoded<'a> {
     decode(column, charset, bytes)
 }
 
-/// Restores the trailing zeros that the log leaves off.
+/// Restores the trailing zero bytes that the binlog omits.
 fn padded<const N: usize>(bytes: &[u8]) -> Result<[u8; N], BadValue> {
     let mut whole = [0; N];
     whole.get_mut(..bytes.len()).ok_or(BadValue::Malformed)?.copy_from_slice(bytes);
@@ -110,8 +112,9 @@ pub fn decimal_size(precision: u8, scale: u8) -> usize {
         .sum()
 }
 
-/// A decimal is big-endian groups of nine digits, with shorter ones at both ends, all inverted if it is negative.
-/// Gives `group` each one's value and digits, and returns whether the number is negative.
+/// Splits a binary DECIMAL into groups of digits. It is stored as big-endian groups of nine digits, with a shorter
+/// group at each end. All bits are inverted if the number is negative. Calls `group` with the value and the digit count
+/// of each group, and returns whether the number is negative.
 fn decimal_groups(mut bytes: &[u8], precision: u8, scale: u8, mut group: impl FnMut(u32, u8)) -> Option<bool> {
     let negative = *bytes.first()? < 0x80;
     let whole = precision.checked_sub(scale)?;
@@ -151,23 +154,24 @@ pub fn without_zero_fill(number: &str) -> &str {
     &number[zeros..]
 }
 
-/// The microseconds in one unit of a fraction of zero to three bytes.
+/// Returns how many microseconds one unit stands for in a fraction of a second that is stored in zero to three bytes.
 fn fraction_unit(bytes: usize) -> Result<i64, BadValue> {
     [0, 10_000, 100, 1].get(bytes).copied().ok_or(BadValue::Malformed)
 }
 
-/// A TIME or DATETIME as the server packs it in memory: the fields above 24 bits of microseconds, with a sign.
+/// Converts a stored TIME or DATETIME to the server's packed in-memory form. That is a signed integer with the
+/// microseconds in its low 24 bits and the other fields above them.
 fn packed(bytes: &[u8], field_bytes: usize) -> Result<i64, BadValue> {
     let fraction_bytes = bytes.len().wrapping_sub(field_bytes);
     let (unit, bits) = (fraction_unit(fraction_bytes)?, 8 * fraction_bytes);
     let signed = big_endian(bytes).wrapping_sub(1 << (8 * bytes.len() - 1));
-    let size = signed.wrapping_abs();
-    Ok(signed.signum().wrapping_mul((size >> bits << 24) | ((size & ((1 << bits) - 1)) * unit)))
+    let magnitude = signed.wrapping_abs();
+    Ok(signed.signum().wrapping_mul((magnitude >> bits << 24) | ((magnitude & ((1 << bits) - 1)) * unit)))
 }
 
 pub fn time_text(packed: i64, digits: u8) -> String {
-    let (size, sign) = (packed.wrapping_abs(), if packed < 0 { "-" } else { "" });
-    format!("{sign}{}", clock_text([size >> 36 & 1023, size >> 30 & 63, size >> 24 & 63], size & 0xff_ffff, digits))
+    let (magnitude, sign) = (packed.wrapping_abs(), if packed < 0 { "-" } else { "" });
+    format!("{sign}{}", clock_text([magnitude >> 36 & 1023, magnitude >> 30 & 63, magnitude >> 24 & 63], magnitude & 0xff_ffff, digits))
 }
 
 fn clock_text([hour, minute, second]: [i64; 3], micros: i64, digits: u8) -> String {
@@ -189,7 +193,7 @@ fn timestamp(column: &TableColumn, bytes: &[u8]) -> Decoded<'static> {
     }
 }
 
-/// A date and a time of day, which MySQL does not require to exist.
+/// A date and a time of day. MySQL allows dates that do not exist, such as `2024-00-00`.
 #[derive(Default)]
 pub struct CalendarTime {
     pub date: [i64; 3],
@@ -204,7 +208,7 @@ impl CalendarTime {
         Self { date: [months / 13, months % 13, fields >> 17 & 31], time, micros: packed & 0xff_ffff }
     }
 
-    /// Spells the date, and the time too if its `digits` of a second are given.
+    /// Formats the date. If `digits` is given, the time follows, with that many fractional digits.
     pub fn text(&self, digits: Option<u8>) -> String {
         let [year, month, day] = self.date;
         let time = digits.map(|digits| format!(" {}", clock_text(self.time, self.micros, digits)));
@@ -226,7 +230,8 @@ impl CalendarTime {
         Ok(Datum::Integer(if digits.is_some() { days * MICROS_PER_DAY + time } else { days }))
     }
 
-    /// What becomes of a day that does not exist. The all-zero date is how MySQL says that there is no date.
+    /// Decides how to store a date that does not exist. The all-zero date is MySQL's way to say "no date", so it means
+    /// NULL.
     #[cold]
     fn misfit(&self, digits: Option<u8>) -> BadValue {
         match (self.date, self.time, self.micros) {

@@ -1,5 +1,6 @@
-//! XA transactions log their rows when they are prepared, and may be rolled back long after. Their events wait here,
-//! and in checkpoints, and are decoded at the commit. The transaction's locks keep its tables as they are until then.
+//! Buffers the rows of XA transactions. An XA transaction logs its rows when it is prepared, but may be rolled back
+//! much later. So its events are held in memory and in checkpoints, and are decoded only at the commit. Until then, the
+//! transaction's locks prevent changes to the definitions of its tables.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -14,7 +15,7 @@ use crate::changelog::TableId;
 use crate::error::Result;
 use crate::units::MIB;
 
-/// The most bytes that are held for all waiting transactions together.
+/// The limit on the total size of the held events of all pending transactions.
 const MOST_BYTES: usize = 16 * MIB;
 
 /// The row events of one XA transaction.
@@ -24,8 +25,10 @@ pub struct HeldEvents {
     events: Vec<(u8, String)>,
     bytes: usize,
     /// The tables whose events are kept.
+    #[serde(rename = "kept")]
     kept: BTreeSet<TableId>,
     /// The tables whose events are not kept. They are copied again at the commit, if they are followed by then.
+    #[serde(rename = "lost")]
     pub lost: BTreeSet<TableId>,
     /// Whether an event has the values of a hidden column, which no checkpoint may hold.
     #[serde(skip)]
@@ -59,7 +62,8 @@ impl XaTransactions {
         Self { prepared, current: None, current_xid: String::new() }
     }
 
-    /// What a checkpoint keeps. A transaction with hidden values is stored as one whose tables have to be copied again.
+    /// Returns the prepared transactions to store in a checkpoint. A transaction with values of hidden columns is
+    /// stored without its events, so that a run that resumes from the checkpoint copies its tables again at the commit.
     pub fn saved(&self) -> BTreeMap<String, HeldEvents> {
         let mut saved = self.prepared.clone();
         saved.values_mut().filter(|held| held.has_hidden_values).for_each(HeldEvents::give_up);
@@ -78,18 +82,18 @@ impl XaTransactions {
         self.current_xid = xid;
     }
 
-    /// Keeps a row event for later, if it is part of an XA transaction. Returns whether it is.
+    /// Holds a row event back until the commit if it is part of an XA transaction. Returns true in that case.
     pub fn hold(&mut self, tables: &MySqlTables, maps: &TableMaps, code: u8, event: &[u8]) -> Result<bool> {
         let Some(held) = &mut self.current else { return Ok(false) };
         let known = maps.of_event(event)?;
         let (map, table) = (&known.event, known.map.table.clone());
-        let others: usize = self.prepared.values().map(|held| held.bytes).sum();
+        let prepared_bytes: usize = self.prepared.values().map(|held| held.bytes).sum();
         held.lost.extend(maps.reached_by_unseen_keys(tables, &table));
         // Rows of tables that are not followed must not reach the lake, not even in a checkpoint.
         let bytes = map.len() + event.len();
         if tables.source_schema(&table).is_none()
             || held.lost.contains(&table)
-            || others + held.bytes + bytes > MOST_BYTES
+            || prepared_bytes + held.bytes + bytes > MOST_BYTES
         {
             held.lost.insert(table);
         } else {
@@ -101,7 +105,8 @@ impl XaTransactions {
         Ok(true)
     }
 
-    /// Keeps the current transaction until its commit or rollback, or returns it if the same event `also_commits` it.
+    /// Handles `XA PREPARE`: stores the current transaction until its commit or rollback. If the same event
+    /// `also_commits` the transaction, its events are returned instead.
     pub fn prepare(&mut self, also_commits: bool) -> Option<HeldEvents> {
         let (xid, held) = (std::mem::take(&mut self.current_xid), self.current.take().unwrap_or_default());
         if also_commits {

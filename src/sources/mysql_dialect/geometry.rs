@@ -1,4 +1,5 @@
-//! Spatial values as well-known text, with the coordinates in their stored order and `SRID=n;` in front unless n is 0.
+//! Formats spatial values as well-known text (WKT). Coordinates keep their stored order. The text starts with `SRID=n;`
+//! unless n is 0.
 
 use bytes::Buf;
 
@@ -8,9 +9,9 @@ const NAMES: [&str; 7] =
     ["POINT", "LINESTRING", "POLYGON", "MULTIPOINT", "MULTILINESTRING", "MULTIPOLYGON", "GEOMETRYCOLLECTION"];
 const DEEPEST: usize = 100;
 
-/// The server stores the SRID, and then the well-known binary form in little-endian.
+/// Formats a stored spatial value, which consists of the SRID followed by little-endian well-known binary (WKB).
 pub fn spatial_text(mut stored: &[u8]) -> Option<String> {
-    // Old rows hold an empty value when a NOT NULL column is added.
+    // When a NOT NULL column is added, existing rows get an empty value.
     if stored.is_empty() {
         return Some(String::new());
     }

@@ -1,5 +1,5 @@
-//! MySQL's SQL, column types and spellings of values. The MySQL source needs them, and so do the message formats
-//! (Canal, Maxwell, Debezium) that carry MySQL's statements and type names. Nothing here talks to a server.
+//! MySQL's SQL syntax, column types and text formats of values. They are used by the MySQL source, and by the message
+//! formats (Canal, Maxwell, Debezium) that carry MySQL's statements and type names. Nothing here talks to a server.
 
 mod doubles;
 mod geometry;

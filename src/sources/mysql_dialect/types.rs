@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::sql::{SqlMode, Token, tokens};
 use crate::changelog::DataType;
 
-/// A column's MySQL type, with all that decoding its values depends on.
+/// A column's MySQL type, with every parameter that is needed to decode its values.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum ColumnType {
@@ -27,7 +27,7 @@ pub enum ColumnType {
         width: u8,
     },
     Text(Encoding),
-    /// `BINARY(n)` is padded with zeros to n bytes, which the log leaves off.
+    /// `BINARY(n)` is padded with zeros to n bytes. The binlog omits that padding.
     Bytes {
         padded_to: u8,
     },
@@ -61,8 +61,11 @@ pub struct Encoding {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Capacity {
+    /// The length of a `CHAR` or a `BINARY`.
     Padded(u64),
+    /// The maximum length of a `VARCHAR` or a `VARBINARY`.
     Characters(u64),
+    /// The maximum size of a `TEXT` or `BLOB` type.
     Bytes(u64),
     /// A decimal or a float that is unsigned.
     Narrowed,
@@ -81,7 +84,8 @@ fn is_unsigned(tokens: &[Token]) -> bool {
 }
 
 impl Encoding {
-    /// Whether the text is sure to come back unchanged. Some legacy sets lack parts even of ASCII.
+    /// Whether this character set is certain to store the text unchanged. Some legacy character sets lack even parts of
+    /// ASCII.
     pub fn holds(&self, text: &str) -> bool {
         match self.charset.as_str() {
             "utf8mb4" => true,
@@ -98,7 +102,7 @@ impl Capacity {
         Some(match tokens.first()?.word()?.to_ascii_lowercase().as_str() {
             "char" | "binary" => Self::Padded(length.unwrap_or(1)),
             "varchar" | "varbinary" => Self::Characters(length?),
-            // A length here only picks one of these types.
+            // `TEXT(n)` and `BLOB(n)` get no capacity, because n only makes the server choose one of these four sizes.
             "tinytext" | "tinyblob" => Self::Bytes(0xff),
             "text" | "blob" if length.is_none() => Self::Bytes(0xffff),
             "mediumtext" | "mediumblob" => Self::Bytes(0xff_ffff),
@@ -172,12 +176,13 @@ impl ColumnType {
         })
     }
 
-    /// Parses the text of a type. Returns `None` for a text type too, since a type alone does not tell its encoding.
-    pub fn of_spelling(spelled: &str) -> Option<Self> {
-        Self::parse(&tokens(spelled, SqlMode(0)), None)
+    /// Parses a type from a string. Also returns `None` for a character type, because the type alone does not give its
+    /// encoding.
+    pub fn of_spelling(text: &str) -> Option<Self> {
+        Self::parse(&tokens(text, SqlMode(0)), None)
     }
 
-    /// The text of an ENUM or a SET that is stored as this number.
+    /// Returns the text of the ENUM or SET value that is stored as this number.
     pub fn labelled(&self, number: u64) -> Option<Cow<'_, str>> {
         match self {
             // Outside strict mode, an invalid label is stored as 0 and reads as the empty text.

@@ -1,5 +1,5 @@
-//! Waits for transactions that have committed on some of their shards, and not yet on all. No change event says how
-//! many shards a transaction has, so the cluster's list of current operations is asked.
+//! Waits for transactions that have committed on some of their shards but not yet on all. Change events do not say how
+//! many shards a transaction spans, so this polls the cluster's current operations (`$currentOp`).
 
 use std::time::Duration;
 
@@ -11,7 +11,7 @@ use crate::error::{Kind, Result};
 use crate::events::InternalEvent;
 use crate::sources::mongodb::connection::Connection;
 
-/// How long a commit is taken to need at most, if the user may not see which commits are under way.
+/// The assumed maximum duration of a commit, for a user who may not see which commits are in progress.
 pub const ASSUMED_COMMIT_TIME: Duration = Duration::from_secs(2);
 const ASK_EVERY: Duration = Duration::from_millis(20);
 const REPORT_AFTER: Duration = Duration::from_secs(3);

@@ -15,7 +15,8 @@ use crate::sources::mongodb::copy::{bound_at, chunk_query};
 use crate::sources::mongodb::log::MongoLog;
 use crate::sources::mongodb::projection::Projection;
 
-/// Growing for this many more ids too spares the copy a new start for each of their fields.
+/// When a document does not fit the schema, the schema is also extended for this many following ids, so that the copy
+/// does not restart for each new field.
 const IDS_TO_GROW_FOR: usize = 1000;
 
 pub async fn copy(connection: Connection, collection: Arc<Collection>, mut job: CopyJob<MongoLog>) -> Result<()> {
@@ -58,10 +59,10 @@ struct Chunk<'a> {
     table: TableId,
     projection: Projection,
     groups: Groups,
-    /// The answer to a second query for one id, which takes the place of that id's group.
+    /// The result of a second query for a single id. It replaces the group that the chunk's query returned for that id.
     read_again: Option<Groups>,
     documents_left: usize,
-    /// The id at which the limit has ended the chunk, unless the collection ended first.
+    /// The id at which the chunk reached its size limit. `None` if the collection ended first.
     ends_at: Option<RawDocumentBuf>,
 }
 
@@ -95,8 +96,9 @@ impl<'a> Chunk<'a> {
             }
             let Some(group) = self.groups.next(self.connection).await? else { return Ok(None) };
             self.documents_left = self.documents_left.saturating_sub(group.documents.len());
-            // The limit may have cut the last group short. And the shards are read at different times, so a document
-            // that moves can be met twice, which must not give the table another key.
+            // A group is read again in two cases. The query's limit may have cut the last group short. And a group with
+            // more documents than expected may contain a moving document twice, because the shards are read at
+            // different times. Such a duplicate must not add the ordinal column to the table's key.
             if self.documents_left == 0 {
                 self.ends_at = Some(group.key.clone());
             } else if group.documents.len() <= self.collection.rows_per_id() {
@@ -118,14 +120,14 @@ impl<'a> Chunk<'a> {
         Ok(())
     }
 
-    /// A schema that holds `misfit`, and the groups that come next.
-    async fn grow_for(&mut self, misfit: &Group) -> Result<Collection> {
+    /// Returns a schema that fits the documents of `rejected` and of the groups that follow it.
+    async fn grow_for(&mut self, rejected: &Group) -> Result<Collection> {
         let mut grown = self.collection.clone();
         let mut grow = |group: &Group| {
             let mut documents = group.documents.iter().enumerate();
             documents.try_for_each(|(ordinal, document)| grown.grow_for(document, ordinal, RowKind::Insert))
         };
-        grow(misfit)?;
+        grow(rejected)?;
         for _ in 0..IDS_TO_GROW_FOR {
             let Some(group) = self.next().await? else { break };
             grow(&group)?;

@@ -22,7 +22,7 @@ pub struct Group {
 pub struct Groups {
     batches: RawBatchCursor,
     projection: Projection,
-    /// The last of these may go on in the next batch.
+    /// The groups that have not been returned yet. The last one may continue in the next batch.
     received: VecDeque<Group>,
     is_exhausted: bool,
 }

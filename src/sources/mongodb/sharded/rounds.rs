@@ -1,7 +1,8 @@
 //! Reads the change stream of a sharded cluster in rounds, each of which brings the lake to one snapshot.
 //!
-//! A snapshot holds the transactions that were decided before its time, but the shards may log them later. So a round
-//! waits until those commits have ended, and reads the stream that far. The next round starts at the snapshot again.
+//! A snapshot includes the transactions whose commit was decided before its time, but the shards may log them later. So
+//! a round waits until those commits have finished, and reads the stream up to that later time. The next round then
+//! reads the stream again from just after the snapshot's time.
 
 use std::time::Duration;
 
@@ -16,7 +17,7 @@ use crate::sources::mongodb::connection::{Connection, documents};
 use crate::sources::mongodb::stream::{self, Fault, MOST_HELD_BYTES, ResumePoint, Segment};
 use crate::sources::mongodb::time::ClusterTime;
 
-/// Every round costs each shard a few commands, however idle the cluster is.
+/// The minimum duration of a round. Every round costs each shard a few commands, even if the cluster is idle.
 const SHORTEST_ROUND: Duration = Duration::from_millis(500);
 
 pub async fn read(
@@ -35,7 +36,7 @@ pub async fn read(
         let mut round = Round::new(snapshot, connection.now().await?);
         // The stream shows that it has all events up to a time only once every oplog has passed that time.
         let past_horizon = connection.advance_oplogs_to(round.horizon).await?;
-        // Dropping the database ends a stream, and another carries on after that.
+        // Dropping the database ends the stream. A new stream then resumes after that event.
         while from.time <= round.horizon {
             let watching = stream::watch(connection, from.stage()?, full_document.clone(), Some(past_horizon)).await;
             let mut batches = watching.map_err(|error| Fault::of(connection, error))?;
@@ -87,7 +88,7 @@ impl Round {
         Ok(())
     }
 
-    /// The events so far, after which no checkpoint may be taken.
+    /// Returns the events so far as a partial segment. No checkpoint may be taken after such a segment.
     fn take_part(&mut self, end: ResumePoint) -> Segment {
         self.bytes = 0;
         Segment {

@@ -16,7 +16,7 @@ pub enum Clause {
     /// Drops or renames the index of that name.
     DropIndex(String),
     DropForeignKey(String),
-    /// Sets the table's default encoding for columns to come.
+    /// Sets the table's default encoding for columns that are added later.
     Encoding {
         charset: Option<String>,
         collation: Option<String>,
@@ -69,10 +69,10 @@ const HARMLESS_OPTIONS: &[&str] = &[
     "max_rows",
     "min_rows",
 ];
-/// Words that can stand in the place of a column's name, and start something else.
+/// Keywords that can appear where a column name is expected, but that start a different kind of clause.
 const NO_COLUMN: &[&str] = &["if", "partition", "period", "system", "vector", "primary", "foreign", "constraint"];
 
-/// Appends what one clause does. `None` if it is not understood.
+/// Parses one clause and appends its effects to `clauses`. Returns `None` if the clause is not understood.
 pub(super) fn clause(mut cursor: Cursor, clauses: &mut Vec<Clause>) -> Option<()> {
     let cursor = &mut cursor;
     match () {
@@ -158,7 +158,7 @@ fn constraint(mut cursor: Cursor, clauses: &mut Vec<Clause>) -> Option<()> {
     Some(())
 }
 
-/// Table options follow each other without commas.
+/// Parses table options, which follow each other without commas.
 fn options(cursor: &mut Cursor, clauses: &mut Vec<Clause>) -> Option<()> {
     let (mut charset, mut collation) = (None, None);
     while !cursor.is_done() {

@@ -1,4 +1,4 @@
-//! A place in a statement's tokens.
+//! A cursor over the tokens of a statement.
 
 use super::lexer::Token;
 use crate::changelog::TableId;
@@ -11,12 +11,12 @@ pub struct Cursor<'a> {
 }
 
 impl<'a> Cursor<'a> {
-    /// Takes the space-separated words and symbols, if they all come next.
+    /// Consumes the space-separated words and symbols of `phrase` if they all come next. Returns whether they did.
     pub fn eat(&mut self, phrase: &str) -> bool {
         let mut rest = self.tokens;
-        let is =
+        let is_match =
             |token: &Token, word: &str| token.is(word) || matches!(token, Token::Symbol(c) if word.chars().eq([*c]));
-        let found = phrase.split(' ').all(|word| rest.split_off_first().is_some_and(|token| is(token, word)));
+        let found = phrase.split(' ').all(|word| rest.split_off_first().is_some_and(|token| is_match(token, word)));
         self.tokens = if found { rest } else { self.tokens };
         found
     }
@@ -25,6 +25,7 @@ impl<'a> Cursor<'a> {
         phrases.iter().any(|phrase| self.eat(phrase))
     }
 
+    /// Whether one of the phrases comes next. Consumes nothing.
     pub fn sees_any(mut self, phrases: &[&str]) -> bool {
         self.eat_any(phrases)
     }
@@ -41,7 +42,8 @@ impl<'a> Cursor<'a> {
         self.token()?.name().map(String::from)
     }
 
-    /// Takes the name of a character set, a collation or an engine, which may also be written as a text.
+    /// Consumes an optional `=` and the name of a character set, a collation or an engine, which may also be written as
+    /// a string literal.
     pub fn setting(&mut self) -> Option<String> {
         self.eat("=");
         match self.token()? {
@@ -69,7 +71,7 @@ impl<'a> Cursor<'a> {
         Some(tables)
     }
 
-    /// Takes what the next parentheses enclose.
+    /// Consumes a parenthesized group, and returns a cursor over its contents.
     pub fn group(&mut self) -> Option<Cursor<'a>> {
         let mut depth = 0;
         let end = self.tokens.iter().position(|token| deepen(&mut depth, token) <= 0).filter(|end| *end > 0)?;
@@ -77,7 +79,7 @@ impl<'a> Cursor<'a> {
         Some(Cursor { tokens, ..*self })
     }
 
-    /// Takes a list of columns, as an index has it.
+    /// Consumes a parenthesized list of columns, as in the definition of an index.
     pub fn columns(&mut self) -> Option<Vec<String>> {
         let column = |mut part: Cursor| {
             let name = part.name()?;
@@ -87,7 +89,7 @@ impl<'a> Cursor<'a> {
         self.group()?.clauses().map(column).collect()
     }
 
-    /// The rest, split at commas outside parentheses.
+    /// Splits the remaining tokens at the commas that are outside parentheses.
     pub fn clauses(self) -> impl Iterator<Item = Cursor<'a>> {
         let mut depth = 0;
         let parts = self.tokens.split(move |token| deepen(&mut depth, token) == 0 && *token == Token::Symbol(','));

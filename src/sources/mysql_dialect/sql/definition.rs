@@ -1,4 +1,4 @@
-//! The definitions of columns and foreign keys, as ALTER TABLE and SHOW CREATE TABLE spell them.
+//! Parses the definitions of columns and foreign keys in ALTER TABLE and SHOW CREATE TABLE.
 
 use serde::{Deserialize, Serialize};
 
@@ -41,14 +41,15 @@ pub struct ForeignKey {
     pub on_update: Option<Action>,
 }
 
-/// What only SHOW CREATE TABLE tells a user who may do no more than read the table.
+/// The parts of a table's definition that a user with only the SELECT privilege can get from nowhere but SHOW CREATE
+/// TABLE.
 #[derive(Default)]
 pub struct TableDefinition {
     /// The columns whose definitions were understood.
     pub columns: Vec<ColumnDefinition>,
     pub column_count: usize,
     pub foreign_keys: Vec<ForeignKey>,
-    /// The tables whose rows a MERGE table shows.
+    /// The member tables, if this is a MERGE table.
     pub members: Vec<TableId>,
 }
 
@@ -76,7 +77,8 @@ impl TableDefinition {
     }
 }
 
-/// Reads on from `FOREIGN KEY`. The inner `None` is a key that only restricts.
+/// Parses what follows `FOREIGN KEY`. Returns `None` if that is not understood, and `Some(None)` for a key that never
+/// changes child rows.
 pub(super) fn foreign_key(mut cursor: Cursor, name: Option<String>) -> Option<Option<ForeignKey>> {
     if !cursor.sees_any(&["("]) {
         cursor.name()?;
@@ -97,7 +99,8 @@ pub(super) fn foreign_key(mut cursor: Cursor, name: Option<String>) -> Option<Op
     Some(on_delete.or(on_update).map(|_| ForeignKey { name, columns, parent, parent_columns, on_delete, on_update }))
 }
 
-/// Reads a column's definition as far as it is understood, which excludes generated columns and keys.
+/// Parses a column's definition, and stops at the first attribute that is not understood. Generation expressions and
+/// inline primary or foreign keys are not understood.
 pub(super) fn column(cursor: &mut Cursor) -> Option<ColumnDefinition> {
     let (name, start) = (cursor.name()?, cursor.tokens);
     cursor.token()?.word()?;
@@ -127,7 +130,7 @@ pub(super) fn literal(cursor: &mut Cursor) -> Option<Literal> {
     if cursor.group().is_some() {
         return Some(Literal::Unknown);
     }
-    let digit = |word: &String| word.starts_with(|c: char| c.is_ascii_digit());
+    let starts_with_digit = |word: &String| word.starts_with(|c: char| c.is_ascii_digit());
     let (literal, taken) = match cursor.tokens {
         [Token::Text(text), ..] => (Literal::Text(text.clone()), 1),
         [prefix, Token::Text(digits), ..] if prefix.is("x") => (bytes(digits, 4)?, 2),
@@ -138,10 +141,10 @@ pub(super) fn literal(cursor: &mut Cursor) -> Option<Literal> {
             let Literal::Number(number) = literal(cursor)? else { return None };
             (Literal::Number(format!("-{number}")), 0)
         }
-        [Token::Word(whole), Token::Symbol('.'), Token::Word(fraction), ..] if digit(whole) && digit(fraction) => {
+        [Token::Word(whole), Token::Symbol('.'), Token::Word(fraction), ..] if starts_with_digit(whole) && starts_with_digit(fraction) => {
             (Literal::Number(format!("{whole}.{fraction}")), 3)
         }
-        [Token::Word(word), ..] if digit(word) => (Literal::Number(word.clone()), 1),
+        [Token::Word(word), ..] if starts_with_digit(word) => (Literal::Number(word.clone()), 1),
         [word, ..] if word.is("null") => (Literal::Null, 1),
         [word, ..] if word.is("true") || word.is("false") => {
             (Literal::Number(u8::from(word.is("true")).to_string()), 1)

@@ -19,8 +19,8 @@ pub enum Token {
 pub struct SqlMode(pub u64);
 
 impl SqlMode {
-    /// The mode with these comma-separated names, as far as it bears on tokens. `None` for MariaDB's ORACLE, whose
-    /// stored programs are in another language.
+    /// Parses a comma-separated list of mode names, and keeps only the modes that affect tokenizing. Returns `None` for
+    /// MariaDB's ORACLE mode, whose stored programs are in another language.
     pub fn named(names: &str) -> Option<Self> {
         let has = |name: &str| names.split(',').any(|listed| listed == name);
         (!has("ORACLE"))
@@ -39,7 +39,8 @@ impl SqlMode {
         self.0 & 3 << 21 != 0
     }
 
-    /// Whether types and values may mean something else: ORACLE, PAD_CHAR_TO_FULL_LENGTH or EMPTY_STRING_IS_NULL.
+    /// Whether a mode is set that changes the meaning of types or values: ORACLE, PAD_CHAR_TO_FULL_LENGTH or
+    /// EMPTY_STRING_IS_NULL.
     pub fn reinterprets_values(self) -> bool {
         self.0 & (1 << 9 | 3 << 31) != 0
     }
@@ -71,7 +72,8 @@ pub fn tokens(sql: &str, mode: SqlMode) -> Vec<Token> {
                 skip_line(&mut input)
             }
             '/' if input.next_if_eq(&'*').is_some() => {
-                // The server runs what is in `/*!80000 … */`, and blanks the `!` in the log if it did not.
+                // The server executes the contents of a version comment such as `/*!80000 … */`. If it skipped them, it
+                // replaces the `!` with a space in the binlog.
                 input.next_if_eq(&'M');
                 if input.next_if_eq(&'!').is_some() {
                     while input.next_if(char::is_ascii_digit).is_some() {}

@@ -1,4 +1,5 @@
-//! As much of MySQL's and MariaDB's SQL as following a table takes. What is not fully understood is never guessed at.
+//! Parses as much of MySQL's and MariaDB's SQL as is needed to follow a table. The parser never guesses the meaning of
+//! a statement that it does not fully understand.
 
 mod alter;
 mod cursor;

@@ -1,5 +1,5 @@
-//! What a statement in the binlog means for the tables. One that is not fully understood only names its tables, which
-//! are then copied again.
+//! Classifies a binlog statement by its effect on tables. For a statement that is not fully understood, only the names
+//! of its tables are extracted, and those tables are then copied again.
 
 use super::alter::{self, Clause};
 use super::cursor::Cursor;
@@ -11,7 +11,8 @@ use crate::changelog::TableId;
 pub enum Statement {
     Begin,
     Commit,
-    /// Undoes rows that are in the log. `wholly` also ends the transaction.
+    /// Undoes rows that are already in the binlog. `wholly` is true for a full rollback, which ends the transaction,
+    /// and false for a rollback to a savepoint.
     Rollback {
         wholly: bool,
     },
@@ -29,8 +30,8 @@ pub enum Statement {
     DropDatabase(String),
     Truncate(TableId),
     Alter(TableId, Vec<Clause>),
-    /// May have done anything to these tables. `renames` says that this may include new names for them or their
-    /// columns. In `tables`, the old name of a renamed table is followed by its new one.
+    /// May have changed these tables in any way. `renames` is true if the tables or their columns may have been
+    /// renamed. In `tables`, the old name of a renamed table is followed by its new one.
     Redefine {
         tables: Vec<TableId>,
         renames: bool,
@@ -48,7 +49,7 @@ pub enum Statement {
 const WRITES: &[&str] = &["insert", "replace", "update", "delete", "with", "select", "do", "call", "load", "import"];
 const UNRELATED: &[&str] =
     &["revoke", "flush", "analyze", "optimize", "savepoint", "release", "set", "install", "uninstall", "rename user"];
-/// What CREATE, ALTER and DROP can be about without changing a table's rows or columns.
+/// The kinds of object that CREATE, ALTER and DROP can act on without changing a table's rows or columns.
 const OTHER_OBJECTS: &[&str] = &[
     "user",
     "role",
@@ -71,7 +72,7 @@ const OTHER_OBJECTS: &[&str] = &[
     "logfile",
 ];
 
-/// Tells what a statement does. `database` is the session's current one.
+/// Classifies a statement. `database` is the session's current database.
 pub fn classify(sql: &str, database: &str, mode: SqlMode) -> Statement {
     let tokens = tokens(sql, mode);
     let mut cursor = Cursor { tokens: &tokens, database };

@@ -1,5 +1,6 @@
-//! What a statement, or the body of a trigger, a routine or a view, may write and call. It may name too much, such as
-//! an alias or a table that is only joined, but never too little.
+//! Finds the tables that a statement may write and the routines that it may call. The same works for the body of a
+//! trigger, a routine or a view. The result may name too much, such as an alias or a table that is only joined, but
+//! never too little.
 
 use std::collections::BTreeSet;
 
@@ -26,12 +27,12 @@ pub struct Writes {
     pub targets: BTreeSet<(TableId, Verb)>,
     /// Tables or views that follow a `FROM`.
     pub sources: BTreeSet<TableId>,
-    /// Whatever may be a stored routine.
+    /// Every called name that may be a stored routine.
     pub calls: BTreeSet<(RoutineKind, TableId)>,
 }
 
 const MODIFIERS: &[&str] = &["low_priority", "high_priority", "delayed", "quick", "ignore", "into"];
-/// After these words, no further table of a list can come.
+/// The keywords that end a list of tables.
 const ENDS_OF_TABLES: &[&str] = &["where", "set", "select", "update", "delete", "returning", "limit", "group by"];
 const MOST_NESTED_JOINS: usize = 64;
 /// Keywords, types and common built-in functions that a parenthesis follows. A stored function with such a name has to
@@ -55,7 +56,7 @@ impl Writes {
         let mut writes = Self::default();
         let mut inserted = None;
         while !cursor.is_done() {
-            // These words also have uses that write nothing: in functions, locking reads and a trigger's heading.
+            // These words also have uses that write nothing: in functions, locking reads and a trigger's header.
             if cursor.eat_any(&["insert (", "replace (", "for update", "insert on", "update on", "delete on"]) {
                 continue;
             } else if cursor.eat("on duplicate key update") {
@@ -76,7 +77,7 @@ impl Writes {
             } else if cursor.eat("from") {
                 writes.sources.extend(table_list(cursor, 0));
             } else if cursor.eat("procedure") {
-                // The heading of a procedure is no call.
+                // The name in a procedure's header is not a call.
                 cursor.table();
             } else if cursor.eat("call") {
                 writes.calls.extend(cursor.table().map(|name| (RoutineKind::Procedure, name)));
@@ -100,7 +101,8 @@ impl Writes {
     }
 }
 
-/// Takes at least one token. Returns the name of a function that may be a stored one.
+/// Consumes at least one token. If the tokens start a call that may be to a stored function, returns the function's
+/// name.
 fn take_name_or_call(cursor: &mut Cursor) -> Option<TableId> {
     let first = cursor.token()?;
     let name = first.name()?;
@@ -112,13 +114,13 @@ fn take_name_or_call(cursor: &mut Cursor) -> Option<TableId> {
     is_stored.then(|| TableId::new(cursor.database, name))
 }
 
-/// The tables of a list with commas and joins, such as an UPDATE has. Those of subqueries are not among them.
+/// Returns the tables in a list with commas and joins, as in an UPDATE. Tables in subqueries are not included.
 fn table_list(mut cursor: Cursor, depth: usize) -> Vec<TableId> {
     let (mut tables, mut expects_table) = (Vec::new(), true);
     while !cursor.is_done() && !cursor.sees_any(ENDS_OF_TABLES) && !cursor.sees_any(&[")"]) {
         if cursor.sees_any(&["("]) {
             let Some(group) = cursor.group() else { break };
-            // The server joins no more tables than this limit.
+            // The server joins no more tables than this limit, so deeper nesting can be ignored.
             if std::mem::take(&mut expects_table) && depth < MOST_NESTED_JOINS {
                 tables.extend(table_list(group, depth + 1));
             }
