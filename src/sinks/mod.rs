@@ -1,4 +1,4 @@
-//! Where changes go. `stream` is what the sinks that send messages share, and each other folder is a sink.
+//! The sinks. `stream` holds the code that all message-based sinks share. Every other folder is one sink.
 
 mod kafka;
 pub mod lake;

@@ -1,5 +1,7 @@
-//! On a local disk a file is written as `name#N` and then renamed. The store does not show those that a kill leaves,
-//! nor the folders that have lost their last file.
+//! Finds and removes what the `object_store` crate does not list on a local disk.
+//!
+//! The crate writes a file as `name#N` and then renames it, so a killed process can leave such unfinished files behind.
+//! A folder also stays behind after its last file has been deleted.
 
 use std::fs::Metadata;
 use std::io::{self, ErrorKind};
@@ -27,7 +29,7 @@ impl Folder {
         LocalFileSystem::new().path_to_filesystem(&self.path).ok().filter(|_| self.store.is_on_disk)
     }
 
-    /// At any depth.
+    /// Lists the unfinished files in this folder, at any depth. The list is empty for an object store.
     pub async fn unfinished_uploads(&self) -> Result<Vec<Listed>> {
         let (mut found, mut unvisited) = (Vec::new(), vec![(self.clone(), Vec::new())]);
         while let Some((folder, parents)) = unvisited.pop() {
@@ -58,9 +60,9 @@ impl Folder {
         Ok(found)
     }
 
-    /// Removes the folders below this one that hold no file at any depth. `may_go` is asked about each folder on the
-    /// way, with the names that lead to it and the time of its last change.
-    pub async fn remove_empty_folders(&self, may_go: impl Fn(&[String], Millis) -> bool) -> Result<()> {
+    /// Removes the folders below this one that hold no file at any depth. `may_remove` is called for each folder, with
+    /// the segments of its relative path and its modification time. A folder that it rejects is not searched.
+    pub async fn remove_empty_folders(&self, may_remove: impl Fn(&[String], Millis) -> bool) -> Result<()> {
         let Some(root) = self.on_disk() else { return Ok(()) };
         let (mut found, mut unvisited) = (Vec::new(), vec![(root, Vec::new())]);
         while let Some((path, parents)) = unvisited.pop() {
@@ -68,7 +70,7 @@ impl Folder {
                 let mut entries = tokio::fs::read_dir(path).await?;
                 while let Some(entry) = entries.next_entry().await? {
                     let names = [&parents[..], &[entry.file_name().to_string_lossy().into_owned()]].concat();
-                    if entry.file_type().await?.is_dir() && may_go(&names, modified(&entry.metadata().await?)?) {
+                    if entry.file_type().await?.is_dir() && may_remove(&names, modified(&entry.metadata().await?)?) {
                         found.push(entry.path());
                         unvisited.push((entry.path(), names));
                     }

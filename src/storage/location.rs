@@ -1,4 +1,4 @@
-//! From what users type to a place in a store: warehouse locations, and names that are safe as path segments.
+//! Parses warehouse locations into a store and a path, and escapes names so that they are safe as path segments.
 
 use std::path::{Component, PathBuf};
 use std::sync::Arc;
@@ -29,12 +29,12 @@ pub(super) struct Store {
 impl Store {
     /// Returns the store that a warehouse location is in, and the location's path there.
     pub fn of_location(location: &str) -> Result<(Self, Path)> {
-        let shown = location.trim_end_matches('/');
+        let display_name = location.trim_end_matches('/');
         if location.is_empty() {
             return Err(Error::usage("the warehouse location is empty").help(FORMS));
         }
         if !location.contains("://") && !location.starts_with("file:") {
-            return local(location.into(), shown);
+            return local(location.into(), display_name);
         }
         let url =
             Url::parse(location).map_err(|error| Error::usage(format!("bad warehouse URL: {error}")).help(FORMS))?;
@@ -43,14 +43,14 @@ impl Store {
                 .help("pass credentials in the environment, as AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"));
         }
         let unusable = |error: &dyn std::error::Error| {
-            Error::usage(format!("cannot use the warehouse {shown}: {}", cause_chain(error))).help(FORMS)
+            Error::usage(format!("cannot use the warehouse {display_name}: {}", cause_chain(error))).help(FORMS)
         };
         let retry = RetryConfig { retry_timeout: Duration::from_secs(60), ..RetryConfig::default() };
         let store = match url.scheme() {
             "file" => {
                 let not_local =
-                    || Error::usage(format!("{shown} is not a local path")).help("write file:///path/to/lake");
-                return local(url.to_file_path().map_err(|()| not_local())?, shown);
+                    || Error::usage(format!("{display_name} is not a local path")).help("write file:///path/to/lake");
+                return local(url.to_file_path().map_err(|()| not_local())?, display_name);
             }
             "s3" | "s3a" => s3().with_url(location).with_retry(retry).build().map(shared),
             "gs" => GoogleCloudStorageBuilder::from_env().with_url(location).with_retry(retry).build().map(shared),
@@ -68,7 +68,7 @@ fn shared(store: impl ObjectStore) -> Arc<dyn ObjectStore> {
 }
 
 fn s3() -> AmazonS3Builder {
-    // Whoever names an http:// endpoint has already chosen plain HTTP.
+    // A user who configures an http:// endpoint has already chosen plain HTTP.
     let plain = ["AWS_ENDPOINT", "AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"]
         .iter()
         .any(|variable| std::env::var(variable).is_ok_and(|endpoint| endpoint.starts_with("http://")));
@@ -76,9 +76,9 @@ fn s3() -> AmazonS3Builder {
     if plain { builder.with_allow_http(true) } else { builder }
 }
 
-fn local(path: PathBuf, shown: &str) -> Result<(Store, Path)> {
+fn local(path: PathBuf, display_name: &str) -> Result<(Store, Path)> {
     let unusable = |error: &dyn std::error::Error| {
-        Error::setup(format!("cannot use the warehouse {shown}: {error}")).help("choose another folder")
+        Error::setup(format!("cannot use the warehouse {display_name}: {error}")).help("choose another folder")
     };
     // The store refuses `..`, which must be resolved through symbolic links and not as text.
     let mut resolved = PathBuf::new();
@@ -95,7 +95,7 @@ fn local(path: PathBuf, shown: &str) -> Result<(Store, Path)> {
     Ok((Store { objects, origin: "file://".into(), is_on_disk: true }, path))
 }
 
-/// Percent-encodes what would make a name more, or less, than one path segment.
+/// Percent-encodes the characters that would keep a name from being exactly one path segment.
 pub fn escape_name(name: &str) -> String {
     let only_dots = name.chars().all(|c| c == '.');
     let mut escaped = String::with_capacity(name.len());
@@ -118,7 +118,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn any_name_is_one_segment_and_comes_back() {
+    fn any_name_is_one_segment_and_round_trips() {
         assert_eq!(escape_name("order items é"), "order items é");
         for name in ["..", ".", "../../etc", "a/b", "100%2F", "line\nbreak", "x#1"] {
             let escaped = escape_name(name);

@@ -1,7 +1,7 @@
 //! Folders on a local disk or an object store, with the few operations that the lake needs.
 //!
-//! A file appears whole or not at all, and is durable when the call returns. Other programs promise less: on a disk,
-//! Java Paimon empties a hint, a consumer or a tag, and then writes it again.
+//! A write is atomic, and is durable when the call returns. Other programs guarantee less: on a local disk, Java Paimon
+//! truncates a hint, consumer or tag file and then writes it again.
 
 use std::fmt::{self, Display};
 use std::io::Read;
@@ -33,7 +33,7 @@ pub const CALLS_AT_ONCE: usize = 8;
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);
 const PAUSE_FOR_A_REWRITE: Duration = Duration::from_millis(50);
 const MOST_PAUSES_FOR_A_REWRITE: usize = 10;
-/// In S3, GCS and Azure alike.
+/// The maximum length of an object key in bytes. It is the same in S3, GCS and Azure.
 const LONGEST_KEY: usize = 1024;
 
 #[derive(Clone)]
@@ -47,7 +47,7 @@ pub struct Folder {
 /// A file somewhere below a folder.
 pub struct Listed {
     pub folder: Folder,
-    /// The names of the folders in between.
+    /// The names of the folders between the listed folder and the file.
     pub parents: Vec<String>,
     pub name: String,
     pub size: u64,
@@ -77,7 +77,8 @@ impl Folder {
         Folder { path: self.path_of(name), shown: format!("{self}/{name}").into(), ..self.clone() }
     }
 
-    /// Where other programs find it from anywhere. Like Hadoop's paths, this has each name as it is, not encoded again.
+    /// Returns the folder's absolute URL, for use by other programs. As in Hadoop's paths, the names in the URL are not
+    /// percent-encoded a second time.
     pub fn url(&self) -> String {
         String::from_iter(
             [self.store.origin.to_string()]
@@ -94,7 +95,7 @@ impl Folder {
         }
     }
 
-    /// Whether each call waits for a network.
+    /// Whether the folder is in an object store, where each call is a network request.
     pub fn is_remote(&self) -> bool {
         !self.store.is_on_disk
     }
@@ -119,8 +120,9 @@ impl Folder {
         }
     }
 
-    /// A text that a file keeps when its folder is renamed or mounted elsewhere, and that a copy of the file does not
-    /// have. On a disk it includes the inode's number.
+    /// Returns a fingerprint of a file, or `None` if the file does not exist. The fingerprint stays the same when the
+    /// folder is renamed or mounted elsewhere, but a copy of the file has a different one. On a local disk it includes
+    /// the inode number.
     pub async fn stamp(&self, name: &str) -> Result<Option<String>> {
         match self.store.objects.head(&self.path_of(name)).await {
             Ok(file) => {
@@ -132,6 +134,8 @@ impl Folder {
         }
     }
 
+    /// Reads a JSON file. On a local disk, truncated JSON is read again a few times, because Java Paimon may be
+    /// rewriting the file.
     pub async fn read_json<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>> {
         let mut pauses = if self.store.is_on_disk { MOST_PAUSES_FOR_A_REWRITE } else { 0 };
         loop {
@@ -167,7 +171,7 @@ impl Folder {
             let put =
                 self.store.objects.put_opts(&self.path_of(name), bytes.clone().into(), PutMode::Create.into()).await;
             let Err(error) = put else { return Ok(true) };
-            // The write may have landed and its reply been lost, so only the contents can tell.
+            // The write may have succeeded even though its response was lost, so the contents are compared.
             match self.read(name).await {
                 Ok(Some(found)) => return Ok(found == bytes),
                 // S3 also refuses while another write is under way, which may be an earlier try of this one.
@@ -179,7 +183,8 @@ impl Folder {
         }
     }
 
-    /// Creates a file of this name twice, and deletes it. Fails unless the second try is refused.
+    /// Checks that the store supports conditional writes. It creates the file `name` twice and then deletes it, and
+    /// fails unless the second attempt is refused.
     pub async fn probe(&self, name: &str) -> Result<()> {
         let outcomes = [self.create(name, "first").await?, self.create(name, "second").await?];
         self.delete(name).await?;
@@ -192,7 +197,7 @@ impl Folder {
 
     /// Starts a large file, which appears when the writer is shut down.
     pub fn upload(&self, name: &str) -> BufWriter {
-        // S3 takes no part below 5 MiB.
+        // S3 rejects multipart uploads with parts below 5 MiB.
         let part = if self.store.is_on_disk { MIB } else { 6 * MIB };
         BufWriter::with_capacity(self.store.objects.clone(), self.path_of(name), part).with_max_concurrency(2)
     }
@@ -285,7 +290,8 @@ impl Display for Folder {
     }
 }
 
-/// Reads a file on a disk to its end, which need not be where it was when the file was opened.
+/// Returns the contents of an opened file. A local file is read to its current end, because its length may have changed
+/// since it was opened.
 async fn contents(opened: GetResult) -> object_store::Result<Bytes> {
     let GetResultPayload::File(mut file, _) = opened.payload else { return opened.bytes().await };
     let read = tokio::task::spawn_blocking(move || {
@@ -300,8 +306,9 @@ pub async fn concurrently<T>(calls: Vec<impl Future<Output = Result<T>>>) -> Res
     at_once(CALLS_AT_ONCE, calls).await
 }
 
-pub async fn at_once<T>(most: usize, calls: Vec<impl Future<Output = Result<T>>>) -> Result<Vec<T>> {
-    stream::iter(calls).buffered(most).try_collect().await
+/// Runs at most `limit` calls at a time, and returns their results in order.
+pub async fn at_once<T>(limit: usize, calls: Vec<impl Future<Output = Result<T>>>) -> Result<Vec<T>> {
+    stream::iter(calls).buffered(limit).try_collect().await
 }
 
 #[cfg(test)]
@@ -326,7 +333,7 @@ mod tests {
     }
 
     #[tokio::test(start_paused = true)]
-    async fn json_that_breaks_off_is_damaged_only_if_it_stays_so() {
+    async fn truncated_json_is_an_error_only_if_it_stays_truncated() {
         let (directory, folder) = on_disk();
         folder.write("consumer", "").await.unwrap();
         let error = folder.read_json::<Vec<i64>>("consumer").await.unwrap_err();

@@ -8,7 +8,7 @@ use sha2::{Digest, Sha256};
 
 use super::Folder;
 
-/// The variables that point a client at another store than its cloud's own.
+/// For each URL scheme, the environment variables that select an endpoint or account other than the default.
 const ENDPOINT_VARIABLES: [(&str, &[&str]); 3] = [
     ("s3", &["AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"]),
     ("az", &["AZURE_STORAGE_ENDPOINT", "AZURE_ENDPOINT", "AZURE_STORAGE_ACCOUNT_NAME"]),
@@ -32,22 +32,23 @@ impl Place {
     /// The place of a folder in an object store. `origin` is the URL's scheme and bucket.
     pub(super) fn in_store(url: &str, origin: &str) -> Self {
         let scheme = origin.get(..2).unwrap_or_default();
-        let variables = ENDPOINT_VARIABLES.iter().filter(|(of, _)| *of == scheme).flat_map(|(_, names)| *names);
+        let variables = ENDPOINT_VARIABLES.iter().filter(|(prefix, _)| *prefix == scheme).flat_map(|(_, names)| *names);
         let endpoint = variables.into_iter().find_map(|name| std::env::var(name).ok()).unwrap_or_default();
         // An endpoint's URL may hold credentials.
         let endpoint = endpoint.rsplit(['@', '/']).find(|part| !part.is_empty()).unwrap_or("the cloud");
         Self { location: url.to_owned(), host: format!("{endpoint} ({scheme})") }
     }
 
-    /// Opens the place if this process can tell what is there: it is a path on this machine, or it is in the same store
-    /// as the `given` warehouse. A stored place never makes the process contact a store that the user has not named.
+    /// Opens the folder if it is a path on this machine, or is in the same store as the `given` warehouse. Otherwise
+    /// this returns `None`, so that a stored location never makes the process contact a store that the user has not
+    /// named.
     pub fn open_beside(&self, given: &Folder) -> Option<Folder> {
         let is_local = !self.location.contains("://");
         let host = if is_local { machine() } else { given.place().host };
         if self.host == host { Folder::open(&self.location).ok() } else { None }
     }
 
-    /// Eight hexadecimal digits each for the location and for the host.
+    /// Returns a digest of the location and a digest of the host, each of eight hexadecimal digits.
     pub fn digests(&self) -> [String; 2] {
         [&self.location, &self.host].map(|text| digest(text, 4))
     }
@@ -68,7 +69,7 @@ fn machine() -> String {
     whoami::hostname().unwrap_or_else(|_| "localhost".into())
 }
 
-/// Resolves the part of the path that exists.
+/// Resolves the symbolic links in the part of the path that exists.
 fn without_links(path: &Path) -> PathBuf {
     match (path.canonicalize(), path.parent(), path.file_name()) {
         (Ok(resolved), ..) => resolved,

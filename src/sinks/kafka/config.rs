@@ -1,4 +1,4 @@
-//! The `sink` block of type `kafka`, under Flink CDC's names.
+//! The `sink` block of type `kafka`. Its keys have the same names as in Flink CDC.
 
 use super::KafkaOutput;
 use crate::changelog::TableId;
@@ -23,16 +23,17 @@ const KEYS: Keys = Keys(include_str!("keys.txt"));
 const SCHEMA_KEY: &str = "debezium-json.include-schema.enabled";
 const PARTITIONER_KEY: &str = "partitioner";
 const QUEUE_KEY: &str = "queue.buffering.max.kbytes";
-/// The partitioner is the one of Java's client, and the brokers alone limit a message's size.
+/// Default client properties. The partitioner matches that of Kafka's Java client. The client's limit on the message
+/// size is set so high that only the brokers' limit applies.
 const DEFAULTS: &[(&str, &str)] = &[
     (PARTITIONER_KEY, "murmur2_random"),
     ("message.max.bytes", "1000000000"),
     (QUEUE_KEY, "65536"),
     ("message.timeout.ms", "30000"),
-    // Shorter than that, so that a missing topic is named as the cause.
+    // This is shorter than `message.timeout.ms`, so that a missing topic is reported as missing and not as a timeout.
     ("topic.metadata.propagation.max.ms", "10000"),
 ];
-/// Without it, a retry could put a key's changes out of order.
+/// Client properties that users cannot override. Without idempotence, a retry could reorder the changes of a key.
 const FIXED: &[(&str, &str)] = &[("enable.idempotence", "true")];
 
 #[derive(Clone)]
@@ -43,7 +44,7 @@ pub struct KafkaConfig {
     topics: Vec<(Patterns, String)>,
     pub(super) format: ValueFormat,
     pub(super) csv_keys: bool,
-    /// `None` for the strategy `all-to-zero`.
+    /// The hash function that chooses a key's partition, or `None` for the strategy `all-to-zero`.
     hash: Option<Hash>,
     pub(super) headers: Vec<(String, String)>,
     pub(super) names_table_in_headers: bool,
@@ -72,18 +73,18 @@ impl KafkaConfig {
                 choice(&[("debezium-json", debezium), ("canal-json", ValueFormat::Canal)]),
             )?,
             csv_keys: KEYS.read(block, "key.format", one_of(&["json", "csv"]))? == "csv",
-            // Flink CDC's docs separate them with commas, and its code with semicolons.
+            // Flink CDC's docs separate headers with commas, but its code uses semicolons, so both are accepted.
             headers: block.optional("sink.custom-header", |text| pairs(text, &[',', ';']))?.unwrap_or_default(),
             names_table_in_headers: KEYS.read(block, "sink.add-tableId-to-header-enabled", parse_flag)?,
         })
     }
 
-    /// No larger message can ever be sent.
+    /// The size of the producer's queue in bytes. A larger message can never be sent.
     pub(super) fn queue_bytes(&self) -> usize {
         self.properties.config().get(QUEUE_KEY).and_then(|kibibytes| kibibytes.parse().ok()).unwrap_or(0usize) << 10
     }
 
-    /// For a table that starts in a topic with that many partitions.
+    /// Returns the partitioning for a table whose topic has `partitions` partitions when its first message is sent.
     pub(super) fn partitioning(&self, partitions: u32) -> Partitioning {
         let by_hash = |hash| Partitioning::HashByKey { hash, csv_keys: self.csv_keys, partitions };
         self.hash.map_or(Partitioning::AllToZero, by_hash)
@@ -101,9 +102,9 @@ impl SinkConfig for KafkaConfig {
         DESCRIPTOR.kind
     }
 
-    fn describe(&self, home: &Folder) -> String {
+    fn describe(&self, state_folder: &Folder) -> String {
         let topic = self.topic.as_deref().unwrap_or_default();
-        format!("kafka://{}/{topic}, with its checkpoints in {home}", self.properties.servers)
+        format!("kafka://{}/{topic}, with its checkpoints in {state_folder}", self.properties.servers)
     }
 
     fn open(&self, context: &SinkContext) -> Result<Box<dyn Sink>> {

@@ -1,4 +1,4 @@
-//! Writes records to Kafka. A checkpoint waits until the brokers have confirmed every message before it.
+//! Writes records to Kafka. A checkpoint waits until the brokers have acknowledged every message sent before it.
 
 mod config;
 mod topics;
@@ -29,6 +29,7 @@ use crate::kafka_client::{GENERATION_HEADER, Properties, Trouble};
 
 const PAUSE: Duration = Duration::from_millis(2);
 
+/// The producer's callback context, which tracks the delivery reports of the messages that were sent.
 struct Deliveries {
     trouble: Trouble,
     unconfirmed: AtomicUsize,
@@ -84,8 +85,8 @@ pub struct KafkaOutput {
     producer: Arc<ThreadedProducer<Deliveries>>,
     topics: Topics,
     encoders: BTreeMap<TableId, Encoder>,
-    /// With `keyless_messages`, it gives each row of a table without a key a message key of its own. A compacted topic
-    /// keeps only the last message of each key.
+    /// A random id for this run. Together with the counter `keyless_messages`, it gives each row of a table without a
+    /// key a unique message key. This matters because a compacted topic keeps only the last message of each key.
     run: Uuid,
     keyless_messages: u64,
 }
@@ -127,7 +128,7 @@ impl KafkaOutput {
         self.encoders.get(&table.id).ok_or_else(|| Error::internal("a table was not described"))
     }
 
-    /// Writes the table's name and the key's columns into `key`, and returns the partition that they lead to.
+    /// Writes the message key, which is the table's name and the key columns, into `key`. Returns the key's partition.
     fn partition_of(&self, key: &mut String, encoder: &Encoder, table: &StreamTable, record: &Record) -> i32 {
         encoder.write_key(key, &table.schema, record, self.config.csv_keys);
         match table.partitioning {

@@ -1,4 +1,4 @@
-//! What the sink knows of its topics: how many partitions each has, and where these end.
+//! Caches the metadata of the sink's topics: the number of partitions, and the end offset of each partition.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -13,14 +13,15 @@ use crate::environment::Job;
 use crate::error::Result;
 
 const LONGEST_WAIT: Duration = Duration::from_secs(30);
-/// The brokers create a topic in the background when it is first asked for, if they may.
+/// How often to poll for a new topic. If automatic creation is enabled, the brokers create a topic in the background
+/// when a client first requests its metadata.
 const LOOKS_FOR_A_NEW_TOPIC: usize = 50;
 const PAUSE_BETWEEN_LOOKS: Duration = Duration::from_millis(200);
 
 pub struct Topics {
     producer: Arc<ThreadedProducer<Deliveries>>,
     partitions: HashMap<String, u32>,
-    /// By topic and partition, for the topics that have not been written to since.
+    /// The cached end offsets, by topic and partition. A topic's entry is removed when the sink writes to the topic.
     ends: HashMap<String, HashMap<i32, i64>>,
 }
 
@@ -29,26 +30,26 @@ impl Topics {
         Self { producer: producer.clone(), partitions: HashMap::new(), ends: HashMap::new() }
     }
 
-    /// Asks for all topics, since asking for one by its name may create it.
+    /// Fetches the metadata of all topics. Requesting a single topic by name could make the brokers create it.
     pub async fn list(&mut self) -> Result<()> {
         self.fetch(None).await.map(drop)
     }
 
-    /// `None` if there was no such topic.
+    /// The number of the topic's partitions, or `None` if the topic did not exist when metadata was last fetched.
     pub fn partitions(&self, topic: &str) -> Option<u32> {
         self.partitions.get(topic).copied()
     }
 
-    /// Comes before messages are sent to a topic. Returns the number of its partitions.
+    /// Waits until the topic exists, and returns the number of its partitions. Call this before sending to the topic.
     pub async fn prepare_to_write(&mut self, topic: &str) -> Result<u32> {
         self.ends.remove(topic);
         let mut code = Code::UnknownTopic;
-        for look in 0..LOOKS_FOR_A_NEW_TOPIC {
+        for attempt in 0..LOOKS_FOR_A_NEW_TOPIC {
             if let Some(partitions) = self.partitions(topic) {
                 return Ok(partitions);
             } else if matches!(code, Code::TopicAuthorizationFailed | Code::InvalidTopic) {
                 break;
-            } else if look > 0 {
+            } else if attempt > 0 {
                 tokio::time::sleep(PAUSE_BETWEEN_LOOKS).await;
             }
             let metadata = self.fetch(Some(topic.to_owned())).await?;
@@ -57,7 +58,8 @@ impl Topics {
         Err(self.producer.context().explain(topic, &KafkaError::MetadataFetch(code)))
     }
 
-    /// The offset of the partition's next message. All that was sent must have been confirmed.
+    /// Returns the offset that the partition's next message will get. The brokers must have acknowledged all messages
+    /// sent so far.
     pub async fn end(&mut self, topic: &str, partition: i32) -> Result<i64> {
         if let Some(end) = self.ends.get(topic).and_then(|ends| ends.get(&partition)) {
             return Ok(*end);

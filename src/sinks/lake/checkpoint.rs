@@ -1,4 +1,4 @@
-//! A table's part in a checkpoint: what it puts into the record, how it commits, and how it is restored from the record.
+//! Checkpointing for one table: what the table saves in the checkpoint record, how it commits, and how it is restored.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -24,7 +24,7 @@ pub struct SavedTable {
     #[serde(flatten)]
     id: TableId,
     phase: Phase,
-    /// The newest snapshot before this checkpoint. A table that lacks it has been tampered with.
+    /// The newest snapshot before this checkpoint. If the table is found at an older one, it has been tampered with.
     snapshot: Option<SnapshotId>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pending: Option<PendingCommit>,
@@ -51,7 +51,7 @@ pub struct StagedCopy {
 }
 
 impl SavedTable {
-    /// Opens the table, and finishes the checkpoint's commits. Returns `None` if the table is no longer the pipeline's.
+    /// Opens the table and completes the checkpoint's commits. Returns `None` if the pipeline no longer owns the table.
     pub async fn restore(self, lake: &Arc<LakeContext>) -> Result<Option<LakeTable>> {
         let mut table = LakeTable::open(lake, &self.id).await?;
         if table.stored.version.id() < self.snapshot && self.phase != Phase::Dropped {
@@ -88,8 +88,8 @@ impl SavedTable {
 }
 
 impl LakeTable {
-    /// Returns the table's part of the record, or `None` if the table has left the pipeline. The buffers must have been
-    /// flushed.
+    /// Returns the table's entry in the checkpoint record, or `None` if the table has left the pipeline. The buffers
+    /// must have been flushed.
     pub async fn prepare(&mut self, checkpoint: CheckpointId) -> Result<Option<SavedTable>> {
         let mut staged = None;
         if self.phase == Phase::Copying {
@@ -126,8 +126,8 @@ impl LakeTable {
         Ok(())
     }
 
-    /// Moves all uncommitted changes into one commit, and also returns the files that the commit adds. The queue gives
-    /// the commit its checkpoint later.
+    /// Moves all uncommitted changes into one commit, and also returns the files that the commit adds. The commit queue
+    /// assigns the checkpoint id later.
     async fn take_commit(&mut self) -> Result<(PendingCommit, Tree)> {
         self.mask_deleted_rows().await?;
         self.prepare_files_for_views().await?;
@@ -158,14 +158,14 @@ impl LakeTable {
         if views::needs_rewrite(&layout, self.flushed().files()) {
             self.rewrite(Conversion::between(&layout, &layout)).await?;
         }
-        // These views show only compacted files, so they would otherwise show a part of the new rows.
+        // These views list only compacted files. Without a compaction they would show only some of the new rows.
         if self.uncommitted.replaces && Freshness::of(&layout) != Freshness::Checkpoint {
             self.uncommitted.compact_logged(&layout).await?;
         }
         Ok(())
     }
 
-    /// The table's part of the record, or `None` if the table has left the pipeline.
+    /// Returns the table's entry in the checkpoint record, or `None` if the table has left the pipeline.
     pub fn saved(&self, staged: Option<StagedCopy>) -> Option<SavedTable> {
         let needs_old_rows = self.schemas.current.as_ref().is_some_and(|layout| layout.needs_old_rows());
         (self.phase != Phase::Released || !self.commits.is_empty()).then(|| SavedTable {
@@ -239,7 +239,7 @@ impl LakeTable {
     }
 
     fn note_commits(&mut self, count: u32) {
-        // Another writer may have added rows, which later changes have to outrank.
+        // Another writer may have added rows. Later changes need higher sequence numbers than those rows.
         self.uncommitted.number_above(&self.stored.version.tree);
         self.schedule.note_commits(count);
     }

@@ -1,8 +1,8 @@
 //! Maps the source's columns to those of the lake table, where the two differ.
 //!
-//! They can differ in two ways. An aggregate function, a view or the option `inlet.type.<column>` can ask for another
-//! type. And when messages are written to a table that another writer has made, the table keeps its own columns, in
-//! their order and with their types.
+//! The columns can differ in two ways. First, an aggregate function, a view or the option `inlet.type.<column>` can
+//! require another type. Second, when messages are written to a table that another writer has created, the table keeps
+//! its own columns, with their order and their types.
 
 use std::sync::Arc;
 
@@ -31,34 +31,34 @@ impl ColumnMapper<'_> {
         self.layout.map(|layout| layout.schema.as_ref()).filter(|schema| is_adopted(schema) && !self.is_mirror)
     }
 
-    /// The columns and the key that the table gets for those of the source, before options change any type.
+    /// Returns the columns and the key that the table gets for this source schema, before options change any type.
     pub fn with_own_columns(&self, source: &Alteration) -> Result<Alteration> {
         let Some(own) = self.leading_schema() else { return Ok(source.clone()) };
-        let (mut schema, given) = (own.table_schema(), source.schema.key_names());
+        let (mut schema, source_key) = (own.table_schema(), source.schema.key_names());
         let same_key =
-            given.len() == own.primary_keys.len() && given.iter().all(|name| own.primary_keys.contains(name));
-        if !given.is_empty() && !same_key {
-            let (id, has) = (self.id, own.primary_keys.join(","));
+            source_key.len() == own.primary_keys.len() && source_key.iter().all(|name| own.primary_keys.contains(name));
+        if !source_key.is_empty() && !same_key {
+            let (id, table_key) = (self.id, own.primary_keys.join(","));
             return Err(Error::data(format!(
                 "the key of {id} is ({}), not ({})",
                 own.primary_keys.join(", "),
-                given.join(", ")
+                source_key.join(", ")
             ))
-            .help(format!("name it with --primary-key {id}:{has}")));
+            .help(format!("name it with --primary-key {id}:{table_key}")));
         }
         schema.columns.extend(source.schema.columns.iter().filter(|column| own.field(&column.name).is_none()).cloned());
         Ok(Alteration { origins: Origin::by_name(&schema, |name| own.field(name).is_some()), schema: Arc::new(schema) })
     }
 
-    /// Gives each column the type that the options ask for, and converts its default to that type.
+    /// Gives each column the type that the options require, and converts the column's default to that type.
     pub fn with_asked_types(&self, mut alteration: Alteration, options: &Options) -> Result<Alteration> {
         let mut schema = TableSchema::clone(&alteration.schema);
         for (index, (column, origin)) in schema.columns.iter_mut().zip(&mut alteration.origins).enumerate() {
             let stored = self.layout.and_then(|layout| layout.schema.field(&column.name));
             let is_key = alteration.schema.key.contains(&index);
             let asked = asked_type(column, stored.map(|field| &field.data_type), is_key, options);
-            // A source of messages reports a column that has only had NULLs as new when it gets its type. The table may
-            // have that column already.
+            // If a column has only had NULLs so far, a message source reports it as new once it learns the column's
+            // type. The table may already have that column.
             let is_new = *origin == Origin::Value(Datum::Null) && !self.is_mirror;
             if asked.is_some() && stored.is_some() && is_new {
                 *origin = Origin::Column(column.name.clone());
@@ -77,7 +77,7 @@ impl ColumnMapper<'_> {
         Ok(Alteration { schema: Arc::new(schema), ..alteration })
     }
 
-    /// Gives a batch with the columns of `source` those of the table. Fails if a row has no key.
+    /// Converts a batch from the `source` schema to the table's columns and types. Fails if a row lacks a key value.
     pub fn conform(&self, mut batch: ChangeBatch, source: Option<&TableSchema>) -> Result<ChangeBatch> {
         let id = self.id;
         let layout = self.layout.ok_or_else(|| Error::internal(format!("{id} got rows before its schema")))?;
@@ -132,25 +132,25 @@ fn by_name(batch: ChangeBatch, source: &TableSchema, layout: &Layout) -> ChangeB
     ChangeBatch { columns: columns.collect(), absent: batch.absent.iter().filter_map(moved).collect(), ..batch }
 }
 
-/// The type that the options ask for, if any. Messages without a schema bring arrays, objects and columns that have only
-/// had NULLs as text, so a text column may stand for any type that its aggregate function takes.
+/// Returns the type that the options require for a column, if any. In messages without a schema, arrays, objects and
+/// all-NULL columns arrive as text. So a text column may stand for any type that its aggregate function accepts.
 fn asked_type(column: &Column, stored: Option<&DataType>, is_key: bool, options: &Options) -> Option<DataType> {
-    let (own, merging) = (options.columns.get(&column.name).cloned().unwrap_or_default(), &options.merging);
-    let orders = merging.sequence_columns.contains(&column.name)
+    let (column_options, merging) = (options.columns.get(&column.name).cloned().unwrap_or_default(), &options.merging);
+    let is_ordering = merging.sequence_columns.contains(&column.name)
         || merging.groups.iter().any(|[ordering, _]| ordering.contains(&column.name));
-    let function = own.function.or(merging.default_function.filter(|_| !is_key && !orders));
-    let (given, kept) = (
+    let function = column_options.function.or(merging.default_function.filter(|_| !is_key && !is_ordering));
+    let (source_type, usable_stored_type) = (
         &column.data_type,
         stored.filter(|data_type| function.is_some_and(|function| function.takes(data_type))).cloned(),
     );
-    match (function, given) {
-        _ if own.data_type.is_some() => own.data_type,
-        _ if own.counts => kept.or(Some(DataType::BigInt)),
-        (Some(function), _) if function.takes(given) => None,
-        (Some(Function::Sum | Function::Product), DataType::String) => kept.or(Some(DataType::BigInt)),
+    match (function, source_type) {
+        _ if column_options.data_type.is_some() => column_options.data_type,
+        _ if column_options.counts => usable_stored_type.or(Some(DataType::BigInt)),
+        (Some(function), _) if function.takes(source_type) => None,
+        (Some(Function::Sum | Function::Product), DataType::String) => usable_stored_type.or(Some(DataType::BigInt)),
         (Some(Function::BoolAnd | Function::BoolOr), DataType::String) => Some(DataType::Boolean),
         (Some(Function::ListAgg), _) => Some(DataType::String),
-        (Some(Function::Collect), _) => Some(DataType::Array(Box::new(given.clone()))),
+        (Some(Function::Collect), _) => Some(DataType::Array(Box::new(source_type.clone()))),
         (Some(Function::MergeMap), DataType::String) => {
             Some(DataType::Map(Box::new([DataType::String, DataType::String])))
         }

@@ -1,4 +1,4 @@
-//! The commits that a table has prepared, and that take place once the checkpoint's record is stored.
+//! The commits that a table has prepared. They are applied once the checkpoint record has been stored.
 //!
 //! A checkpoint usually has one commit for a table. It has more if rows arrive and are then truncated or dropped before
 //! the checkpoint, in a table that must keep the rows that it loses. A tag can only keep what a snapshot holds, so the
@@ -18,11 +18,11 @@ use crate::table::compact::{Depth, compact_table};
 use crate::table::format::{IndexFile, ManifestFile, Schema, Vectors};
 use crate::table::{Author, Keep, Layout, Tree};
 
-/// A commit is skipped if its author has already used a number at least as high. So each checkpoint has a whole range
-/// of numbers for its superseded commits.
+/// The number of commit identifiers that each checkpoint reserves for its superseded commits. Each such commit needs
+/// its own identifier, because a commit is skipped if its commit user has already used an equal or higher one.
 const NUMBERS_PER_CHECKPOINT: i64 = 1 << 24;
 
-/// All that one snapshot adds to a table. A checkpoint's record stores it, so any process can carry it out.
+/// Everything that one snapshot adds to a table. The checkpoint record stores it, so any process can apply the commit.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct PendingCommit {
     pub checkpoint: CheckpointId,
@@ -35,8 +35,8 @@ pub struct PendingCommit {
     pub keep: Keep,
     #[serde(default, skip_serializing_if = "Vectors::is_empty")]
     pub vectors: Vectors,
-    /// The compaction of a table without a key. If it committed separately, it could move rows that the deletion
-    /// vectors of a stored record point at.
+    /// The compaction of a table without a key. If the compaction were committed separately, it could move rows that
+    /// the deletion vectors in a stored checkpoint record refer to.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub compaction: Option<ManifestFile>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -61,7 +61,7 @@ pub struct CommitQueue {
 }
 
 impl CommitQueue {
-    /// The queue that a checkpoint's record has stored.
+    /// Rebuilds the queue from a checkpoint record.
     pub fn restored(superseded: Vec<PendingCommit>, pending: Option<PendingCommit>) -> Self {
         Self { superseded, after_superseded: None, pending }
     }
@@ -95,7 +95,7 @@ impl CommitQueue {
         }
     }
 
-    /// Carries the commits out, and returns how many there were.
+    /// Applies the commits in order, and returns how many there were.
     pub async fn commit_all(self, lake: &LakeContext, stored: &mut StoredTable) -> Result<u32> {
         let count = self.superseded.len() as u32 + u32::from(self.pending.is_some());
         for (nth, commit) in (0..).zip(self.superseded) {
@@ -103,8 +103,9 @@ impl CommitQueue {
             let checkpoint = CheckpointId(commit.checkpoint.0 * NUMBERS_PER_CHECKPOINT + nth);
             let author = Author { user: &user, checkpoint };
             let layout = stored.commit(author, commit).await?;
-            // Other engines see the new rows of some tables only after a compaction. A table with a changelog gets none
-            // here: the compaction would log inserts that the replacement's changelog does not take back.
+            // For some tables, other engines see new rows only after a compaction. A table with a changelog is not
+            // compacted here, because the compaction would log inserts that the replacing commit's changelog does not
+            // retract.
             if stored.version.is_by(author)
                 && layout.compacts_at_checkpoints()
                 && !layout.has_changelog()

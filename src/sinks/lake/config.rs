@@ -18,7 +18,7 @@ pub const PROPERTIES_PREFIX: &str = "table.properties.";
 #[derive(Clone)]
 pub struct LakeConfig {
     pub warehouse: String,
-    /// The table options, each as its table, key and value. An option without a table is for all tables.
+    /// The table options, as (table, key, value). An option without a table applies to all tables.
     properties: Vec<(Option<String>, String, String)>,
     /// The partition columns that `partition.key` names, by `db.table`.
     pub partitions: BTreeMap<String, Vec<String>>,
@@ -67,12 +67,12 @@ impl LakeConfig {
         self.properties.iter().any(|(_, key, _)| key == option)
     }
 
-    /// The options for one table. Those that name the table win over those of its `transform`, and these win over the
-    /// options for all tables.
+    /// Returns the options for one table. Options that name the table have the highest precedence, then the options of
+    /// its `transform`, and then the options for all tables.
     pub(super) fn options_of(&self, table: &TableId, transform: Settings) -> Settings {
         let name = table.to_string();
-        // The table of dead letters has columns of its own, so it gets no option that is about the source's columns.
-        let fits = |key: &str| {
+        // The dead-letter table has its own columns, so it gets no option that refers to the source's columns.
+        let applies = |key: &str| {
             table.database != DEAD_LETTERS
                 || key == VIEWS
                 || key.contains(".iceberg.")
@@ -80,12 +80,12 @@ impl LakeConfig {
                     && !["record-level.", "partition.", "file-index."].iter().any(|prefix| key.starts_with(prefix)))
         };
         let pair = |(_, key, value): &(_, String, String)| (key.clone(), value.clone());
-        let general = self.properties.iter().filter(|(only, key, _)| only.is_none() && fits(key)).map(pair);
-        let own = self.properties.iter().filter(|(only, ..)| only.as_ref() == Some(&name)).map(pair);
-        general.chain(transform).chain(own).collect()
+        let general = self.properties.iter().filter(|(for_table, key, _)| for_table.is_none() && applies(key)).map(pair);
+        let specific = self.properties.iter().filter(|(for_table, ..)| for_table.as_ref() == Some(&name)).map(pair);
+        general.chain(transform).chain(specific).collect()
     }
 
-    /// Fails for the options that a consumer group cannot have, as far as that can be told before there is a table.
+    /// Fails if an option is incompatible with a consumer group. This checks only what is known before a table exists.
     pub fn refuse_single_writer_options(&self) -> Result<()> {
         self.properties.iter().try_for_each(|(_, key, value)| {
             let options = Options::stored(&[(key.clone(), value.clone())].into());

@@ -1,4 +1,4 @@
-//! The two types of `sink` block that stand for a lake, and what a pipeline can ask of them.
+//! The two `sink` types that write a lake, `paimon` and `iceberg`, and the configuration traits that they implement.
 
 use std::collections::BTreeMap;
 
@@ -11,7 +11,7 @@ use crate::settings::Keys;
 use crate::storage::Folder;
 use crate::table::Options;
 
-/// What checkpoints call a lake of either type.
+/// The sink type that checkpoints store for a lake. It is the same for the types `paimon` and `iceberg`.
 pub const LAKE: &str = "paimon";
 const KEYS: Keys = Keys(include_str!("keys.txt"));
 const MERGE_ENGINE: &str = "merge-engine";
@@ -36,8 +36,8 @@ impl SinkConfig for LakeConfig {
         LAKE
     }
 
-    fn describe(&self, home: &Folder) -> String {
-        home.to_string()
+    fn describe(&self, state_folder: &Folder) -> String {
+        state_folder.to_string()
     }
 
     fn open(&self, context: &SinkContext) -> Result<Box<dyn Sink>> {

@@ -1,8 +1,9 @@
 //! Confines a divergence to its table, so that the other tables keep their uncommitted changes.
 //!
-//! A table has diverged if the log updates or deletes a row that the lake lacks. If the table has had nothing but rows
-//! since the last checkpoint, discarding these takes it back to that checkpoint exactly. The pipeline then passes over the
-//! table's changes, and has it copied again. In any other case the error stands, and all tables go back.
+//! A table has diverged if the log updates or deletes a row that the lake does not have. If the table has received only
+//! row changes since the last checkpoint, discarding them returns the table exactly to that checkpoint. The pipeline
+//! then skips the table's changes and copies the table again. In any other case the error is returned, and all tables
+//! go back to the last checkpoint.
 
 use super::lake_table::Phase;
 use super::{LakeSink, LakeTable};
@@ -21,7 +22,7 @@ impl LakeSink {
         Ok(())
     }
 
-    /// Looks up the earlier rows that all updates and deletes so far refer to.
+    /// Looks up the stored rows that the updates and deletes so far refer to. A missing row reveals a divergence.
     pub(super) async fn look_up_changed_rows(&mut self) -> Result<()> {
         self.cascades.resolve(&mut self.tables, &mut self.flushes).await?;
         while let Err(error) = self.flushes.flush_all(&mut self.tables).await {
@@ -35,8 +36,9 @@ impl LakeSink {
         outcomes.into_iter().filter_map(Result::err).try_for_each(|error| self.confine(error))
     }
 
-    /// Whether a change is to be applied. Until the pipeline has heard of a confined divergence, that table's rows are
-    /// left out, and no change but rows is accepted, since it might build on the discarded ones.
+    /// Returns whether a change should be applied. Until the pipeline has been notified of a confined divergence, the
+    /// rows of the diverged table are skipped. Any change other than rows fails during that time, because it might
+    /// depend on the discarded rows.
     pub(super) fn takes_change(&mut self, id: &TableId, change: &Change) -> Result<bool> {
         match change {
             Change::Rows(_) | Change::CopiedRows(_) => Ok(!self.diverged.contains_key(id)),
@@ -44,12 +46,12 @@ impl LakeSink {
         }
     }
 
-    /// Fails with the error of a confined divergence that the pipeline has not heard of.
+    /// Fails if there is a confined divergence that has not been reported to the pipeline yet.
     pub(super) fn require_no_divergence(&mut self) -> Result<()> {
         self.diverged.pop_first().map_or(Ok(()), |(_, error)| Err(error))
     }
 
-    /// Takes the table that `error` is about back to the last checkpoint. Returns the error if that is not enough.
+    /// Resets the table that `error` refers to back to the last checkpoint. Returns the error if a reset is not enough.
     fn confine(&mut self, error: Error) -> Result<()> {
         // A command under a maintenance lease has no configuration, and no source that it could ask for a copy.
         let can_get_copy = self.lake.source_can_copy_again && self.lake.config.is_some();

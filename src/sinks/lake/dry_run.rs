@@ -1,4 +1,4 @@
-//! A sink that writes nothing, and only finds out which of a lake's tables a run would not be allowed to write.
+//! A sink that writes nothing. It only determines which of a lake's tables a real run would not be allowed to write.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -47,8 +47,8 @@ impl Sink for LakeDryRun {
 
     async fn apply(&mut self, id: TableId, change: Change) -> Result<()> {
         if let Change::CopyStarted { alteration, .. } = change
-            && let Some(given) = self.given.get(&id)
-            && let Err(error) = check_nothing_is_lost(&id, given, &alteration.schema)
+            && let Some(precreated) = self.given.get(&id)
+            && let Err(error) = check_nothing_is_lost(&id, precreated, &alteration.schema)
         {
             self.refusals.insert(id, error);
         }
@@ -75,7 +75,7 @@ impl SinkCatalog for LakeDryRun {
     async fn inspect(&mut self, id: &TableId, _: Settings) -> Result<Known> {
         if !self.own.contains(id) {
             match self.admit(id).await {
-                Ok(given) => self.given.extend(given.map(|schema| (id.clone(), schema))),
+                Ok(columns) => self.given.extend(columns.map(|schema| (id.clone(), schema))),
                 Err(error) if error.kind() == Kind::Unreachable => return Err(error),
                 Err(error) => drop(self.refusals.insert(id.clone(), error)),
             }

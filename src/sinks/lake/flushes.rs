@@ -1,4 +1,4 @@
-//! Turns buffers into files in the background, and holds all tables' buffers to one budget.
+//! Flushes write buffers to files in the background, and keeps the buffers of all tables within one memory budget.
 
 use std::sync::Arc;
 
@@ -35,7 +35,7 @@ struct FinishedFlush {
     written: Result<write::Flushed>,
 }
 
-/// Every buffer that holds rows, with its size.
+/// Returns every non-empty buffer, with its size in bytes.
 fn filled(tables: &Tables) -> impl Iterator<Item = (usize, &TableId, RowSource)> {
     let buffers = tables.iter().flat_map(|(id, table)| {
         [
@@ -94,20 +94,20 @@ impl Flushes {
             return Ok(());
         }
         let layout = table.rows_layout()?;
-        // A flush that looks earlier rows up finds them only in files, so it waits for the table's other flushes.
+        // A flush that looks up earlier rows can only find them in files, so it waits for the table's other flushes.
         let has_distinct_keys = table.uncommitted.has_distinct_keys;
-        let looks_back = table.uncommitted.rows(source).buffer.looks_back(&layout, has_distinct_keys);
-        while self.running.len() >= self.lake.tables_at_once() || (looks_back && self.flushing.contains(&id)) {
+        let reads_earlier_rows = table.uncommitted.rows(source).buffer.looks_back(&layout, has_distinct_keys);
+        while self.running.len() >= self.lake.tables_at_once() || (reads_earlier_rows && self.flushing.contains(&id)) {
             self.finish_one(tables).await?;
         }
         let Some(table) = tables.get_mut(&id) else { return Ok(()) };
         let buffer = std::mem::take(&mut table.uncommitted.rows(source).buffer);
         let (bytes, epoch) = (buffer.memory(), table.uncommitted.epoch);
         let context = Context {
-            earlier: if looks_back { table.flushed() } else { Tree::default() },
+            earlier: if reads_earlier_rows { table.flushed() } else { Tree::default() },
             input: if table.phase == Phase::Copying { Input::ChangesBesideCopy } else { Input::Changes },
             row_group_bytes: self.lake.resources.row_group_bytes,
-            // Flushes share the threads as they share the memory.
+            // A flush gets a share of the threads that is proportional to its share of the buffer memory.
             threads: (self.lake.resources.threads * bytes).div_ceil(self.lake.buffer_bytes().max(bytes)),
         };
         let completion = Completion {

@@ -1,10 +1,10 @@
-//! Flink CDC's `iceberg` sink, which here is a lake whose Iceberg view is where a Hadoop catalog looks for it.
+//! Flink CDC's `iceberg` sink. inlet runs it as a lake with an Iceberg view, located where a Hadoop catalog expects it.
 
 use super::config::{LakeConfig, PROPERTIES_PREFIX, VIEWS_KEY};
 use crate::error::{Error, Result};
 use crate::settings::{Block, comma_separated, one_of};
 
-/// Iceberg's table properties, each with the option that has its meaning and the unit that its numbers lack.
+/// Iceberg's table properties, as (property, equivalent table option, unit to append to the value).
 const SYNONYMS: [(&str, &str, &str); 7] = [
     ("format-version", "metadata.iceberg.format-version", ""),
     ("write.format.default", "file.format", ""),

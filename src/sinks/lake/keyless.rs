@@ -1,4 +1,4 @@
-//! What a checkpoint does for a table without a key: it masks the deleted rows, and compacts the files.
+//! Checkpoint work for a table without a key: masking deleted rows with deletion vectors, and compacting files.
 
 use std::sync::Arc;
 
@@ -15,7 +15,7 @@ use crate::table::{Layout, Tree, append};
 /// A table with more deletes than this gets all of the [`SearchMemory`].
 const FEW_DELETES: i64 = 10_000;
 
-/// Shares out the memory in which tables search for their deleted rows.
+/// Divides the memory that tables use to search their files for deleted rows.
 pub struct SearchMemory(Semaphore);
 
 impl SearchMemory {

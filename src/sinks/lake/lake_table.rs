@@ -239,7 +239,7 @@ impl LakeTable {
         })
     }
 
-    /// Writes all of the table's rows anew. The buffers must have been flushed.
+    /// Rewrites all of the table's rows. The buffers must have been flushed.
     pub async fn rewrite(&mut self, conversion: Conversion) -> Result<()> {
         let (files, resources) = (self.flushed(), self.lake.resources.clone());
         if !files.is_empty() {

@@ -1,4 +1,4 @@
-//! Finds the staged copies under `_inlet/<pipeline>/` that a killed process has left.
+//! Finds the staged copies that a killed process has left behind under `_inlet/<pipeline>/`.
 
 use super::{saved_tables, state_folder};
 use crate::changelog::SavedState;

@@ -21,15 +21,15 @@ use crate::table::compact::{self, Depth, Outcome};
 use crate::table::format::{Bucket, SnapshotId};
 use crate::table::{Layout, Tree, maintenance};
 
-/// How long a dropped table stays at least. Migrations drop a table and create it again at once. Deleting a table cannot
-/// be fenced, so a replaced process could otherwise delete the new one.
+/// The minimum time before a dropped table's files are deleted. Migrations often drop a table and immediately create it
+/// again. Deleting a table cannot be fenced, so without this delay a replaced process could delete the new table.
 const DROP_GRACE: Duration = Duration::from_secs(3600);
 
 /// The bucket that a compaction works on.
 #[derive(Clone, PartialEq, Eq, Hash)]
 struct Target {
     table: TableId,
-    /// The staged rows of a copy that the bucket belongs to, or `None` for a bucket of the committed table.
+    /// Which staged rows of a running copy the bucket belongs to, or `None` for a bucket of the committed table.
     source: Option<RowSource>,
     bucket: Bucket,
 }
@@ -67,7 +67,7 @@ impl BackgroundJobs {
         }
     }
 
-    /// Waits until a job has ended, which calls for [`advance`](Self::advance). The wait may be cancelled.
+    /// Waits until a job has finished. The caller must then call [`advance`](Self::advance). This is cancel safe.
     pub async fn wait(&mut self) {
         match self.running.next().await {
             Some(done) => self.done.push(done),
@@ -101,8 +101,8 @@ impl BackgroundJobs {
             .try_for_each(|table| self.start_compactions(table))
     }
 
-    /// Runs the maintenance that is due, and waits for background jobs as far as `until` says. It must follow a
-    /// checkpoint, so that only running copies are uncommitted.
+    /// Runs the maintenance that is due, and waits for as many background jobs as `until` requires. Call this only
+    /// right after a checkpoint, when nothing is uncommitted except for running copies.
     pub async fn catch_up(&mut self, tables: &mut Tables, views: &mut Publications, until: CatchUp) -> Result<()> {
         for table in tables.values_mut().filter(|table| table.phase == Phase::Live) {
             table.schedule.run_between_checkpoints(&mut table.stored, until == CatchUp::Fully).await?;
@@ -178,7 +178,7 @@ impl BackgroundJobs {
 
 async fn expire_all(tables: Vec<Arc<Layout>>) -> Result<()> {
     let expire = async |layout: Arc<Layout>| {
-        // Old files that stay cost only space, which is no reason to stop the pipeline.
+        // A failed expiry only wastes space, so it does not stop the pipeline.
         if let Err(error) = maintenance::tag_and_expire(&layout, layout.options.retention).await {
             tracing::warn!("cannot expire old snapshots of {}: {error}", layout.folder.id);
         }
@@ -187,7 +187,7 @@ async fn expire_all(tables: Vec<Arc<Layout>>) -> Result<()> {
     Ok(())
 }
 
-/// The trees of a table that are compacted in the background.
+/// Returns the table's sets of files that are compacted in the background.
 fn trees(table: &LakeTable) -> Vec<(Option<RowSource>, &Arc<Layout>, &Tree)> {
     match (table.phase, &table.schemas.current, &table.stored.layout) {
         _ if table.lake.role == Role::Follower => Vec::new(),
@@ -220,7 +220,7 @@ async fn apply_compactions(table: &mut LakeTable, finished: Vec<Compacted>) -> R
     Ok(())
 }
 
-/// Puts the output of a compaction in the place of its input, unless the input has been discarded meanwhile.
+/// Replaces the input files of a compaction with its output, unless the input has been discarded in the meantime.
 async fn apply_compaction(
     table: &mut LakeTable,
     Compacted { target, layout, began: (epoch, base), outcome }: Compacted,

@@ -60,7 +60,7 @@ use crate::table::read::Scan;
 use crate::table::{Keep, MergeEngine, OUR_USERS, Options, TableFolder, list_tables};
 use crate::units::MIB;
 
-/// The memory for the program, for batches in transit, and for the least that a flush and a compaction need.
+/// The memory reserved for the program itself, for batches in transit, and for a minimal flush and compaction.
 const FIXED_MEMORY: usize = 80 * MIB;
 const MEMORY_PER_BUSY_TABLE: usize = 4 * MIB;
 const MOST_BUSY_TABLES: usize = 128;
@@ -70,12 +70,12 @@ struct LakeContext {
     /// `None` if a command has opened the sink under a maintenance lease. The sink then changes no options and does no
     /// maintenance.
     pub config: Option<LakeConfig>,
-    /// The table options that transforms ask for.
+    /// The table options that transforms have requested.
     asked_options: Mutex<BTreeMap<TableId, Settings>>,
     pub warehouse: Folder,
     pub env: Environment,
     pub pipeline: String,
-    /// Unique to the pipeline in this warehouse, and the same in every run.
+    /// The Paimon commit user. It is unique to the pipeline in this warehouse, and is the same in every run.
     pub commit_user: String,
     /// The memory budget of the whole process.
     pub memory: usize,
@@ -85,12 +85,12 @@ struct LakeContext {
     pub search_memory: keyless::SearchMemory,
 }
 
-/// Where a pipeline has its checkpoints and its staged copies.
+/// Returns the folder that holds a pipeline's checkpoints and staged copies.
 fn state_folder(warehouse: &Folder, pipeline: &str) -> Folder {
     warehouse.child("_inlet").child(&escape_name(pipeline))
 }
 
-/// The tables in a lake's part of a checkpoint.
+/// Returns the tables that are listed in the lake sink's checkpoint state.
 pub fn saved_tables(state: Option<&SavedState>) -> Result<BTreeSet<TableId>> {
     Ok(SavedState::read_or_default::<Vec<TableId>>(state)?.into_iter().collect())
 }
@@ -132,8 +132,8 @@ impl LakeContext {
         (self.memory.saturating_sub(FIXED_MEMORY) / 2).clamp(self.memory * 3 / 16, self.memory * 3 / 8)
     }
 
-    /// How many tables flush or commit at a time. A table's part of a checkpoint is a chain of nine requests, so on an
-    /// object store many have to overlap.
+    /// How many tables may flush or commit concurrently. Checkpointing one table takes nine sequential requests, so on
+    /// an object store many tables must be processed at the same time.
     fn tables_at_once(&self) -> usize {
         match self.warehouse.is_remote() {
             true => (self.memory / MEMORY_PER_BUSY_TABLE).clamp(CALLS_AT_ONCE, MOST_BUSY_TABLES),
@@ -141,7 +141,7 @@ impl LakeContext {
         }
     }
 
-    /// The memory for cascades that wait. It is taken from that of the buffers.
+    /// The memory for queued cascades. It counts against the memory for write buffers.
     fn cascade_bytes(&self) -> usize {
         self.memory / 8
     }
@@ -156,7 +156,7 @@ pub struct LakeSink {
     flushes: Flushes,
     maintenance: BackgroundJobs,
     views: Publications,
-    /// The tables whose [divergence] is confined, until the pipeline has heard of it.
+    /// The tables with a confined [divergence] that has not been reported to the pipeline yet.
     diverged: BTreeMap<TableId, Error>,
     wants_old_images: bool,
 }
@@ -185,7 +185,7 @@ impl LakeSink {
                 }
                 let folder = lake.folder(&id).await?;
                 let Some(newest) = folder.schemas.latest_id().await? else { return Ok(false) };
-                // A table that cannot be read is refused later, when a change for it comes.
+                // A table that cannot be read is rejected later, when a change for it arrives.
                 Ok(folder.schemas.get(newest).await.is_ok_and(|schema| {
                     Options::stored(&schema.options).is_ok_and(|options| options.wants_old_images())
                 }))
@@ -193,8 +193,8 @@ impl LakeSink {
         Ok(concurrently(list_tables(&lake.warehouse).await?.into_iter().map(wants).collect()).await?.contains(&true))
     }
 
-    /// Returns a table that is about to be truncated or dropped. If a tag has to keep its rows, those since the last
-    /// checkpoint are first queued as a commit of their own.
+    /// Returns a table that is about to be truncated or dropped. If a tag must preserve the table's rows, the rows
+    /// since the last checkpoint are first queued as a separate commit.
     async fn before_removal(&mut self, id: &TableId) -> Result<&mut LakeTable> {
         let table = self.table(id).await?;
         if table.keep == Keep::Forever && table.phase == Phase::Live {
@@ -307,7 +307,7 @@ impl Sink for LakeSink {
         if self.lake.role != Role::Follower {
             self.views.follow(&self.tables).await?;
         }
-        // A command has no loop that would collect the publications.
+        // A table command has no main loop that would collect finished publications, so it waits for them here.
         if self.lake.config.is_none() {
             self.views.finish().await?;
         }
@@ -425,7 +425,7 @@ impl Maintenance for LakeSink {
     }
 
     async fn catch_up(&mut self, until: CatchUp) -> Result<()> {
-        // Expiry can only go as far as the views have come.
+        // Expiry cannot remove a snapshot until the views have published a later one.
         if until == CatchUp::Fully {
             self.views.finish().await?;
         }

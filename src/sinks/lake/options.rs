@@ -1,4 +1,4 @@
-//! A table's options: those that it has, overlaid with those that the pipeline asks for.
+//! Resolves a table's options: its stored options, overlaid with the options that the pipeline requests.
 
 use super::LakeContext;
 use crate::changelog::{TableId, TableSchema};
@@ -27,7 +27,7 @@ pub fn is_adopted(schema: &Schema) -> bool {
 pub struct TableFacts {
     /// Whether the warehouse has the table already. Some options cannot change then.
     pub is_stored: bool,
-    /// The size of the copy that is about to replace the table's rows, if one is.
+    /// The size of the copy that is about to replace the table's rows, or `None` if no copy is starting.
     pub copied_bytes: Option<u64>,
     /// The size of the table's files.
     pub flushed_bytes: u64,
@@ -45,21 +45,21 @@ pub struct OptionResolver<'a> {
 impl OptionResolver<'_> {
     /// The options for a table with the columns and the key of `schema`.
     pub fn settings(&self, schema: &TableSchema) -> Result<Settings> {
-        let mut asked = self.lake.options_of(self.id);
+        let mut requested = self.lake.options_of(self.id);
         let mut settings = self.layout.map(|layout| lasting_options(layout, schema)).unwrap_or_default();
         if self.facts.is_stored {
-            self.check_fixed(&asked, &settings)?;
+            self.check_fixed(&requested, &settings)?;
         }
-        let (asked_buckets, had_buckets) = (asked.remove(BUCKET), settings.remove(BUCKET));
-        // A column that was counted loses that mark when it gets another aggregate function.
+        let (requested_buckets, previous_buckets) = (requested.remove(BUCKET), settings.remove(BUCKET));
+        // A column loses its `count` marker option when it gets another aggregate function.
         settings.retain(|key, _| {
             key.strip_prefix(COUNTS)
-                .is_none_or(|column| !asked.contains_key(&format!("fields.{column}.aggregate-function")))
+                .is_none_or(|column| !requested.contains_key(&format!("fields.{column}.aggregate-function")))
         });
-        if asked.contains_key(VIEWS) && settings.get(VECTORS).is_some_and(|value| parse_flag(value) == Ok(false)) {
+        if requested.contains_key(VIEWS) && settings.get(VECTORS).is_some_and(|value| parse_flag(value) == Ok(false)) {
             settings.remove(VECTORS);
         }
-        settings.extend(asked);
+        settings.extend(requested);
         settings.entry("file.format".into()).or_insert("parquet".into());
         settings.insert(OWNER.into(), self.lake.pipeline.clone());
         Options::reconcile(&mut settings);
@@ -69,8 +69,8 @@ impl OptionResolver<'_> {
             // The data files of a table without a key serve as its changelog.
             settings.retain(|key, _| !key.starts_with("changelog-producer") && !key.starts_with("full-compaction."));
             let is_queue = settings.contains_key("bucket-key");
-            let is_chosen = is_adopted || (is_queue && settings.contains_key(VECTORS));
-            if !is_chosen {
+            let keeps_vector_setting = is_adopted || (is_queue && settings.contains_key(VECTORS));
+            if !keeps_vector_setting {
                 settings.insert(VECTORS.into(), "true".into());
             }
             if !is_queue {
@@ -78,73 +78,73 @@ impl OptionResolver<'_> {
                 return Ok(settings);
             }
         }
-        // Without vectors, the Python readers would merge the whole rows of each level into one another.
+        // Without deletion vectors, the Python readers would merge the complete rows of all levels with each other.
         let options = Options::stored(&settings).map_err(Error::usage)?;
-        let is_alone = self.lake.role == Role::Alone;
-        let views_want_vectors = options.views_want_vectors() && is_alone;
+        let is_single_writer = self.lake.role == Role::Alone;
+        let views_want_vectors = options.views_want_vectors() && is_single_writer;
         if (options.merging.engine.combines() && options.looks_up() && !is_adopted) || views_want_vectors {
             settings.entry(VECTORS.into()).or_insert("true".into());
         }
-        // The cache that Flink's lookup join takes by default ignores vectors, and so finds deleted rows.
+        // The default cache of Flink's lookup join ignores deletion vectors, and would therefore return deleted rows.
         if settings.get(VECTORS).is_some_and(|value| parse_flag(value) == Ok(true)) {
             settings.entry("lookup.cache".into()).or_insert("FULL".into());
         }
-        let buckets = self.buckets(schema, &settings, asked_buckets, had_buckets)?;
-        if !is_alone && !schema.key.is_empty() {
+        let buckets = self.buckets(schema, &settings, requested_buckets, previous_buckets)?;
+        if !is_single_writer && !schema.key.is_empty() {
             refuse_single_writer(&options, buckets.starts_with('-')).map_err(|error| error.within(self.id))?;
         }
         settings.insert(BUCKET.into(), buckets);
         Ok(settings)
     }
 
-    /// Fails if the pipeline asks for another value of an option that cannot change.
+    /// Fails if the pipeline requests a different value for an option that cannot be changed.
     fn check_fixed(&self, asked: &Settings, stored: &Settings) -> Result<()> {
         for (key, value) in asked.iter().filter(|(key, _)| Options::scope(key) == Some(Scope::Fixed)) {
-            let has = stored.get(key).map(String::as_str).or(Options::default_of(key)).unwrap_or_default();
-            if !comma_separated(has).join(",").eq_ignore_ascii_case(&comma_separated(value).join(",")) {
-                let has = if has.is_empty() { format!("no `{key}`") } else { format!("{key}={has}") };
-                return Err(Error::usage(format!("{} has {has}, and changing that is not implemented", self.id))
+            let current = stored.get(key).map(String::as_str).or(Options::default_of(key)).unwrap_or_default();
+            if !comma_separated(current).join(",").eq_ignore_ascii_case(&comma_separated(value).join(",")) {
+                let current = if current.is_empty() { format!("no `{key}`") } else { format!("{key}={current}") };
+                return Err(Error::usage(format!("{} has {current}, and changing that is not implemented", self.id))
                     .help("leave the option out, or use another warehouse"));
             }
         }
         Ok(())
     }
 
-    /// The value of the option `bucket`, given the one that the pipeline asks for and the one that the table had.
+    /// Returns the value for the option `bucket`, given the requested value and the table's previous value.
     fn buckets(
         &self,
         schema: &TableSchema,
         settings: &Settings,
         asked: Option<String>,
-        had: Option<String>,
+        previous: Option<String>,
     ) -> Result<String> {
         let options = Options::stored(settings).map_err(Error::usage)?;
-        let crosses = |name: &String| !schema.key.is_empty() && !schema.key_names().contains(name);
+        let is_outside_key = |name: &String| !schema.key.is_empty() && !schema.key_names().contains(name);
         let partition = comma_separated(settings.get(PARTITION).map_or("", String::as_str));
-        let by_size = |bytes: u64| match partition.iter().any(crosses) {
+        let by_size = |bytes: u64| match partition.iter().any(is_outside_key) {
             true => "-1".into(),
             false => bytes.div_ceil(options.bucket_target_size).max(1).to_string(),
         };
         // With a new number of buckets, the changelog of a replacement would delete and insert every row.
-        let is_chosen = settings.contains_key(ADOPTED)
+        let keeps_count = settings.contains_key(ADOPTED)
             || self.layout.is_some_and(|layout| layout.has_changelog() || layout.options.buckets < 0);
-        Ok(match (asked, had, self.facts.copied_bytes) {
-            (_, Some(had), _) if settings.contains_key(RESCALED) => had,
-            (Some(asked), Some(had), None) if asked.parse::<i32>() != had.parse() && self.facts.is_stored => {
+        Ok(match (asked, previous, self.facts.copied_bytes) {
+            (_, Some(previous), _) if settings.contains_key(RESCALED) => previous,
+            (Some(asked), Some(previous), None) if asked.parse::<i32>() != previous.parse() && self.facts.is_stored => {
                 let id = self.id;
-                return Err(Error::usage(format!("{id} has bucket={had}, which only a rescale changes"))
+                return Err(Error::usage(format!("{id} has bucket={previous}, which only a rescale changes"))
                     .help(format!("leave the option out, or run `inlet table rescale WAREHOUSE {id} {asked}`")));
             }
             (Some(asked), ..) => asked,
-            (None, Some(_), Some(bytes)) if !is_chosen => by_size(bytes),
-            (None, Some(had), _) if !partition.iter().any(crosses) => had,
+            (None, Some(_), Some(bytes)) if !keeps_count => by_size(bytes),
+            (None, Some(previous), _) if !partition.iter().any(is_outside_key) => previous,
             (None, _, bytes) => by_size(bytes.unwrap_or(self.facts.flushed_bytes)),
         })
     }
 }
 
-/// Removes the options for columns that the table lacks, and returns the names of those columns. Java Paimon refuses
-/// such options, so they wait until a message brings their column.
+/// Removes the options for columns that the table lacks, and returns the names of those columns. Java Paimon rejects
+/// such options, so they are applied only once a message has added their column.
 pub fn leave_out_missing_columns(settings: &mut Settings, schema: &TableSchema) -> Vec<String> {
     let mut missing = Vec::new();
     let mut present = |list: &str| {
@@ -174,15 +174,15 @@ fn lasting_options(layout: &Layout, schema: &TableSchema) -> Settings {
         (!layout.schema.partition_keys.is_empty()).then(|| (PARTITION.into(), layout.schema.partition_keys.join(","))),
     );
     settings.insert(BUCKET.into(), layout.options.buckets.to_string());
-    // These two follow from whether there is a key.
+    // The bucket count and deletion vectors depend on whether the table has a key. They are reset if that changes.
     if layout.has_key() == schema.key.is_empty() {
         settings.retain(|key, _| key != BUCKET && key != VECTORS);
     }
     settings
 }
 
-/// Fails for the features that a consumer group cannot have. Each keeps an index of the rows, which the files of another
-/// writer would make wrong.
+/// Fails if the options use a feature that a consumer group does not support. Each of these features keeps an index of
+/// the rows, which another writer's files would invalidate.
 pub fn refuse_single_writer(options: &Options, has_dynamic_buckets: bool) -> Result<()> {
     let feature = match options.producer {
         _ if has_dynamic_buckets => "`bucket=-1` (dynamic buckets, or a key that lacks a partition column)",

@@ -1,8 +1,8 @@
 //! Decides whether a pipeline may write a table that its last checkpoint does not list.
 //!
-//! The pipeline may write a table that it has created, a folder that is free, or an empty table that someone has
-//! created for it, if that keeps its columns and its key. Anything else takes `--take-over`. A table of another
-//! pipeline in the warehouse is refused even then.
+//! The pipeline may write a table that it has created, or to an unused folder. It may also write an empty table that
+//! someone has created for it, provided that the table keeps its columns and its key. Anything else requires
+//! `--take-over`. A table of another pipeline in the warehouse is refused even with that flag.
 
 use std::collections::BTreeSet;
 
@@ -22,12 +22,12 @@ pub(super) enum Occupant {
     EmptyTable(TableSchema),
     /// A table that someone else has made and filled.
     Table,
-    /// No Paimon table, but this file, and maybe others.
+    /// The folder holds other files, but no Paimon table. The string names one of the files.
     Files(String),
 }
 
 impl LakeContext {
-    /// Fails for a table that the pipeline cannot write, whatever the user allows.
+    /// Fails if the pipeline cannot write the table, even with `--take-over`.
     pub(super) async fn check_writable(&self, layout: &Layout) -> Result<()> {
         if let Some(owner) = layout.schema.options.get(OWNER).filter(|owner| **owner != self.pipeline)
             && !super::state_folder(&self.warehouse, owner).file_names().await?.is_empty()
@@ -79,20 +79,20 @@ impl LakeContext {
 }
 
 /// Fails if an empty table that someone else has created would lose a column or its key.
-pub(super) fn check_nothing_is_lost(id: &TableId, given: &TableSchema, wanted: &TableSchema) -> Result<()> {
-    let [given_key, wanted_key] = [given, wanted].map(|schema| BTreeSet::from_iter(schema.key_names()));
-    let lost = match given.columns.iter().find(|column| wanted.column(&column.name).is_none()) {
+pub(super) fn check_nothing_is_lost(id: &TableId, existing: &TableSchema, wanted: &TableSchema) -> Result<()> {
+    let [existing_key, wanted_key] = [existing, wanted].map(|schema| BTreeSet::from_iter(schema.key_names()));
+    let lost = match existing.columns.iter().find(|column| wanted.column(&column.name).is_none()) {
         Some(column) => format!("its column `{}`", column.name),
-        None if given_key.is_empty() || given_key == wanted_key => return Ok(()),
-        None => format!("its key ({})", given.key_names().join(", ")),
+        None if existing_key.is_empty() || existing_key == wanted_key => return Ok(()),
+        None => format!("its key ({})", existing.key_names().join(", ")),
     };
     Err(refusal(id, format!("the table {id}, which this pipeline did not create, would lose {lost}")))
 }
 
 fn refusal(id: &TableId, cause: String) -> Error {
-    let way_around = match id.database == DEAD_LETTERS {
+    let workaround = match id.database == DEAD_LETTERS {
         true => "give the pipeline another name with --name",
         false => "leave the table out with --exclude",
     };
-    Error::setup(cause).help(format!("use another warehouse, {way_around}, or let inlet have it with --take-over"))
+    Error::setup(cause).help(format!("use another warehouse, {workaround}, or let inlet have it with --take-over"))
 }

@@ -1,7 +1,8 @@
-//! Keeps the rows that only the lake may have, because its source was restored from an older backup.
+//! Preserves rows that may exist only in the lake, because the source was restored from an older backup.
 //!
-//! A restore often looks like nothing more than a lost position. So whenever the position is lost, each table gets a
-//! tag that does not expire, before new copies and drops take its rows away. Checkpoints remember these tags for `status`.
+//! To inlet, a restore often looks just like a lost log position. So whenever the position is lost, each table gets a
+//! tag that never expires, before new copies and drops remove its rows. Checkpoints store the names of these tags for
+//! `inlet status`.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -18,7 +19,7 @@ use crate::table::TableFolder;
 pub struct RescueTags(BTreeSet<String>);
 
 impl RescueTags {
-    /// Those of a checkpoint's rescue tags that nobody has deleted since.
+    /// Restores the rescue tags that a checkpoint lists, except for those that have been deleted since.
     pub async fn restore(folder: &TableFolder, names: BTreeSet<String>) -> Result<Self> {
         let mut existing = BTreeSet::new();
         for name in names {
@@ -45,7 +46,7 @@ impl RescueTags {
     }
 }
 
-/// The rescue tags of each table in a lake's part of a checkpoint.
+/// Returns the rescue tags of each table in the lake sink's checkpoint state.
 pub fn rescue_tags(state: Option<&SavedState>) -> BTreeMap<TableId, BTreeSet<String>> {
     #[derive(Deserialize)]
     struct Saved {

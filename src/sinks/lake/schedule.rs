@@ -1,4 +1,4 @@
-//! Knows when each kind of maintenance is due for one table, and runs the kinds that the pipeline has to wait for.
+//! Tracks when each kind of maintenance is due for one table, and runs the kinds that the pipeline has to wait for.
 //!
 //! The pipeline waits for maintenance that readers need, and for maintenance that must not overlap a checkpoint. The
 //! rest runs in the [background](super::maintenance).
@@ -19,7 +19,8 @@ use crate::table::{Layout, Version};
 
 const EXPIRE_BUSY_EVERY: Duration = Duration::from_secs(60);
 const EXPIRE_IDLE_EVERY: Duration = Duration::from_secs(3600);
-/// An expired record stays at most a tenth of its lifetime too long. More checks would rewrite a bucket more often.
+/// With this many checks, a record outlives its lifetime by at most a tenth. More checks would rewrite a bucket more
+/// often.
 const RECORD_CHECKS_PER_LIFETIME: u32 = 10;
 
 /// When a kind of maintenance last ran, and at which snapshot.
@@ -31,10 +32,11 @@ struct LastRun {
 
 pub struct Schedule {
     lake: Arc<LakeContext>,
-    /// Its snapshot is the one that the pipeline's consumer held.
+    /// The last snapshot expiry. Its `snapshot` is the one that the pipeline's Paimon consumer held at that time.
     snapshot_expiry: LastRun,
-    /// The last look for expired partitions, expired records and overdue compactions.
+    /// The last check for expired partitions, expired records and overdue compactions.
     age_check: LastRun,
+    /// When the last check ran for whether the daily search for orphan files is due.
     orphan_check: Millis,
     /// `None` until this process has run a full compaction.
     commits_since_full_compaction: Option<u32>,
@@ -52,7 +54,7 @@ impl Schedule {
             lake: lake.clone(),
             snapshot_expiry: LastRun::default(),
             age_check: LastRun::default(),
-            // Counting from the last commit gives a daily search even to a pipeline whose runs are all short.
+            // Starting from the last commit means that orphans are searched daily even if every run is short.
             orphan_check: version.snapshot.as_ref().map_or(lake.env.now(), |snapshot| snapshot.time_millis),
             commits_since_full_compaction: None,
             may_have_hidden_rows: true,
@@ -81,9 +83,9 @@ impl Schedule {
             return Ok(());
         }
         let commits = self.commits_since_full_compaction;
-        let is_due = |every| commits.is_none_or(|commits| commits >= every || (is_last && commits > 0));
+        let is_due = |commit_interval| commits.is_none_or(|commits| commits >= commit_interval || (is_last && commits > 0));
         let depth = match layout.options.full_compaction_commits() {
-            Some(every) if is_due(every) => Depth::Full,
+            Some(commit_interval) if is_due(commit_interval) => Depth::Full,
             _ if std::mem::take(&mut self.may_have_hidden_rows) => Depth::Due,
             _ => return Ok(()),
         };
@@ -108,7 +110,7 @@ impl Schedule {
             options.optimization_interval.map(|interval| interval.min(EXPIRE_BUSY_EVERY)),
         ];
         let last = self.age_check;
-        let is_due = |every| now.since(last.time) >= every || (is_last && last.snapshot != version.id());
+        let is_due = |interval| now.since(last.time) >= interval || (is_last && last.snapshot != version.id());
         if intervals.into_iter().flatten().any(is_due) {
             expire_partitions(&layout, version).await?;
             if layout.compacts_at_checkpoints() {
@@ -137,7 +139,7 @@ impl Schedule {
     pub fn take_due_expiry(&mut self, table: &StoredTable, held: Option<SnapshotId>) -> Option<Arc<Layout>> {
         let (layout, now) = (self.maintained_layout(table)?, self.lake.env.now());
         let (last, retention) = (self.snapshot_expiry, layout.options.retention);
-        let every = if period_of(&layout, last.time) != period_of(&layout, now) {
+        let interval = if period_of(&layout, last.time) != period_of(&layout, now) {
             Duration::ZERO
         } else if last.snapshot == held {
             EXPIRE_IDLE_EVERY
@@ -146,7 +148,7 @@ impl Schedule {
         } else {
             EXPIRE_BUSY_EVERY.min(retention.time)
         };
-        (now.since(last.time) >= every).then(|| {
+        (now.since(last.time) >= interval).then(|| {
             self.snapshot_expiry = LastRun { time: now, snapshot: held };
             layout
         })

@@ -1,4 +1,4 @@
-//! The schema that a table's new rows have, and how the next one follows from the source's columns and the options.
+//! Tracks a table's current schema, and derives the next schema from the source's columns and the table options.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -26,7 +26,7 @@ pub struct Schemas {
     pub source: Option<Arc<TableSchema>>,
     /// The columns and the key of an empty table that someone else has created. The first commit must keep them.
     pub precreated: Option<TableSchema>,
-    /// The columns that options name and the table lacks, once a warning has said so.
+    /// The columns that options refer to but the table lacks, and for which a warning has already been logged.
     reported_missing: HashSet<String>,
 }
 
@@ -53,7 +53,7 @@ impl Schemas {
         ColumnMapper { id: &self.folder.id, layout: self.current.as_deref(), is_mirror }
     }
 
-    /// Gives a batch of the source the columns and the types of the current schema.
+    /// Converts a batch from the source to the columns and types of the current schema.
     pub fn conform(&self, batch: ChangeBatch) -> Result<ChangeBatch> {
         self.columns().conform(batch, self.source.as_deref())
     }
@@ -71,7 +71,7 @@ impl Schemas {
         self.current = layout;
     }
 
-    /// The alteration that leads to the source's columns if they are matched by name. Fails if it would change the key.
+    /// Returns the alteration to the source's schema, with columns matched by name. Fails if it would change the key.
     pub fn match_by_name(&mut self, schema: Arc<TableSchema>) -> Result<Alteration> {
         self.adopt_if_extended(&schema)?;
         let before = self.current.as_ref().map(|layout| layout.schema.table_schema());
@@ -92,8 +92,8 @@ impl Schemas {
         Ok(alteration)
     }
 
-    /// Marks the table as adopted if another writer has added a column, so that the column stays. A source of messages
-    /// never takes a column away, so a column that the source lacks must be another writer's.
+    /// Marks the table as adopted if another writer has added a column, so that the column is kept. A message source
+    /// never removes a column, so a column that the source lacks must come from another writer.
     fn adopt_if_extended(&mut self, source: &TableSchema) -> Result<()> {
         let Some(Layout { schema, .. }) = self.current.as_deref() else { return Ok(()) };
         let is_extended = schema.fields.iter().any(|field| source.column(&field.name).is_none());
@@ -114,8 +114,8 @@ impl Schemas {
         if schema.options == layout.schema.options { Ok(()) } else { self.push(schema) }
     }
 
-    /// Moves on to the schema that the source's columns and the pipeline's options call for, unless that is the current
-    /// one. Returns where each of its columns gets its values from.
+    /// Switches to the schema that the source's columns and the pipeline's options require, if it differs from the
+    /// current one. Returns the origin of the values of each column in that schema.
     pub fn follow(&mut self, source: &Alteration, facts: TableFacts) -> Result<Vec<Origin>> {
         let id = &self.folder.id;
         let wanted = self.columns().with_own_columns(source)?;
@@ -141,8 +141,8 @@ impl Schemas {
     }
 }
 
-/// Whether each key column keeps its type or gets a wider one. That happens after a rollback has taken a key back to a
-/// narrower number than its source has.
+/// Whether each key column keeps its type or gets a wider one. A key widens after a rollback has restored a narrower
+/// numeric type than the source has now.
 fn key_widens(before: &TableSchema, wanted: &TableSchema) -> bool {
     let mut pairs = before.key.iter().zip(&wanted.key);
     pairs.all(|(old, new)| before.columns[*old].data_type.widens_to(&wanted.columns[*new].data_type))

@@ -1,4 +1,4 @@
-//! A table as the warehouse has it: its newest schema and its newest snapshot.
+//! The committed state of a table in the warehouse: its newest schema and its newest snapshot.
 
 use std::sync::Arc;
 
@@ -78,7 +78,7 @@ impl StoredTable {
         Ok(())
     }
 
-    /// How large the table is, as far as its manifests tell.
+    /// Returns the table's size, computed from its manifests alone.
     pub fn size(&self) -> Option<TableSize> {
         let (layout, tree) = (self.layout.as_ref()?, &self.version.tree);
         let is_masked = layout.options.deletion_vectors && tree.files().all(|file| file.level > Level::ZERO);

@@ -11,7 +11,8 @@ use crate::table::format::{DataFile, Entry, ManifestFile, Sequence, Vectors};
 use crate::table::write::{Buffer, Flushed, add_old_images};
 use crate::table::{Garbage, Layout, TableFolder, Tree};
 
-/// Where rows come from. The two kinds are kept apart, because every logged change outranks every copied row.
+/// Where rows come from. The two kinds are kept apart, because every logged change takes precedence over every copied
+/// row.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum RowSource {
     Log,
@@ -37,21 +38,23 @@ pub struct Uncommitted {
     pub vectors: Vectors,
     /// Whether these rows replace the committed ones, instead of being added to them.
     pub replaces: bool,
-    /// Whether each key is known to stand for one row of the source. If so, a stored row is that row's old image.
+    /// Whether each key is known to identify exactly one source row. If so, the stored row can serve as the old image
+    /// of an update or a delete.
     pub has_distinct_keys: bool,
     /// Changes whenever the files are discarded. A flush or a compaction that began in another epoch is thrown away.
     pub epoch: uuid::Uuid,
-    /// Files that are no longer needed. The last checkpoint may name them, so they are deleted after the next one.
+    /// Files that are no longer needed. The last checkpoint may still refer to them, so they are deleted after the next
+    /// checkpoint.
     pub obsolete: Garbage,
-    /// Cascades that came during a copy, and that apply to the copied rows once all of those are there.
+    /// Cascades that arrived during a copy. They are applied to the copied rows after the last row has been copied.
     deferred_cascades: Vec<Cascade>,
-    /// The number of causes in all cascades that were deferred during this copy.
+    /// The total number of parent row changes in the cascades that were deferred during this copy.
     deferred_causes: usize,
     next_sequence: Sequence,
 }
 
 impl Uncommitted {
-    /// No changes yet, for a table with the `committed` files.
+    /// Creates an empty set of changes for a table whose committed files are `committed`.
     pub fn new(lake: &Arc<LakeContext>, folder: &TableFolder, committed: &Tree) -> Self {
         let mut empty = Self {
             lake: lake.clone(),
@@ -109,7 +112,7 @@ impl Uncommitted {
         Ok(())
     }
 
-    /// Adds the changes that a cascade makes to copied rows. They are numbered above the rows that they change.
+    /// Adds the changes that a cascade makes to copied rows. They get higher sequence numbers than the copied rows.
     pub fn push_copy_corrections(&mut self, batch: ChangeBatch) {
         let highest = self.copied.files.files().map(|file| file.max_sequence.0).max().unwrap_or(0);
         let start = Sequence(highest + 1 + self.copied.buffer.rows() as i64);
@@ -125,10 +128,10 @@ impl Uncommitted {
         self.has_distinct_keys &= flushed.has_distinct_keys;
     }
 
-    pub fn defer_cascade(&mut self, cascade: Cascade, most_causes: usize) -> Result<()> {
+    pub fn defer_cascade(&mut self, cascade: Cascade, max_causes: usize) -> Result<()> {
         self.deferred_causes += cascade.causes.len();
         self.deferred_cascades.push(cascade);
-        match self.deferred_causes > most_causes {
+        match self.deferred_causes > max_causes {
             true => Err(Error::diverged(&self.folder.id, "more cascades came during its copy than fit in memory")),
             false => Ok(()),
         }
@@ -138,7 +141,7 @@ impl Uncommitted {
         std::mem::take(&mut self.deferred_cascades)
     }
 
-    /// Throws all rows away. `layout` tells where their files are.
+    /// Discards all rows, and schedules their files for deletion. `layout` is needed to locate the files.
     pub fn discard(&mut self, layout: Option<&Arc<Layout>>) {
         self.epoch = self.lake.env.uuid();
         self.obsolete
@@ -181,8 +184,8 @@ impl Uncommitted {
         layout.write_manifest(&Vec::from_iter(files.into_iter().map(Entry::Add))).await
     }
 
-    /// Returns a manifest by which a checkpoint's record remembers the files of a running copy. The last one is used
-    /// again if the files have not changed.
+    /// Returns a manifest of the files of a running copy, for the checkpoint record. The previous manifest is reused if
+    /// the files have not changed.
     pub async fn save_staged(&mut self, layout: &Layout, source: RowSource) -> Result<Option<ManifestFile>> {
         let rows = self.rows(source);
         if let Some((manifest, _)) = rows.staged.as_ref().filter(|(_, listed)| *listed == rows.files) {

@@ -21,11 +21,12 @@ use crate::table::format::{Schema, SnapshotId};
 use crate::table::views::{self, Publisher, ViewOptions};
 use crate::table::{Layout, TableFolder, Version, list_tables};
 
-/// Each checkpoint gets a publication of its own, unless this many of its table are waiting. It then takes the place of
-/// the newest of them, so that slow views neither fill the memory nor fall ever further behind.
+/// The maximum number of waiting publications for one table. Each checkpoint normally gets its own publication. If the
+/// queue is full, a new publication replaces the newest waiting one, so that slow views neither fill the memory nor
+/// fall further and further behind.
 const MOST_WAITING: usize = 4;
 
-/// A table at one checkpoint, and the views that are to show it.
+/// The state of a table at one checkpoint, and the views in which to publish it.
 struct Publication {
     views: ViewOptions,
     layout: Arc<Layout>,
@@ -71,7 +72,7 @@ struct TableQueue {
     /// `None` while a publication is running.
     worker: Option<Worker>,
     waiting: VecDeque<Publication>,
-    /// What the consumer held when the worker was last here.
+    /// The snapshot that the consumer held when the worker was last idle.
     held: Option<SnapshotId>,
 }
 
@@ -118,7 +119,7 @@ impl TableQueue {
 pub struct Publications {
     lake: Arc<LakeContext>,
     queues: BTreeMap<TableId, TableQueue>,
-    /// The tables whose next publication can start, in the order in which they came to that.
+    /// The tables whose next publication can start, in the order in which they became ready.
     ready: VecDeque<TableId>,
     running: FuturesUnordered<BoxFuture<'static, (TableId, Result<Worker>)>>,
     finished: Vec<(TableId, Result<Worker>)>,
@@ -149,7 +150,8 @@ impl Publications {
         self.advance()
     }
 
-    /// Waits until a publication has ended, which calls for [`advance`](Self::advance). The wait may be cancelled.
+    /// Waits until a publication has finished. The caller must then call [`advance`](Self::advance). This is cancel
+    /// safe.
     pub async fn wait(&mut self) {
         match self.running.next().await {
             Some(finished) => self.finished.push(finished),
@@ -191,7 +193,8 @@ impl Publications {
         Ok(())
     }
 
-    /// Waits for the publications of tables that the next record may leave out, since no later session would repeat them.
+    /// Waits for the publications of tables that are leaving the pipeline. The next checkpoint record may omit these
+    /// tables, so no later session would retry their publications.
     pub async fn finish_for_leaving(&mut self, tables: &Tables) -> Result<()> {
         let is_leaving = |id: &TableId| tables.get(id).is_none_or(|table| table.phase == Phase::Released);
         if self.queues.iter().any(|(id, queue)| queue.is_busy() && is_leaving(id)) {
@@ -215,7 +218,8 @@ impl Publications {
     }
 }
 
-/// Guards the views of the tables that have left the pipeline. Release 0.1 left their Delta logs open to `VACUUM`.
+/// Marks the views of tables that have left the pipeline as read-only. Release 0.1 did not protect their Delta logs
+/// from `VACUUM`.
 pub async fn guard_former_tables(lake: &LakeContext, followed: &Tables) -> Result<()> {
     let guard = async |id: TableId| {
         let folder = lake.folder(&id).await?;

@@ -1,4 +1,4 @@
-//! One table's messages: the cut-down envelopes and the keys that Flink CDC writes.
+//! Encodes one table's messages, with the same keys and reduced Debezium or Canal envelopes that Flink CDC writes.
 
 use std::fmt::Write;
 
@@ -20,7 +20,7 @@ pub enum ValueFormat {
 pub struct Encoder {
     format: ValueFormat,
     id: String,
-    /// What every value starts with, and ends with.
+    /// The constant text at the start and at the end of every message value.
     start: String,
     end: String,
 }
@@ -51,7 +51,7 @@ impl Encoder {
             Record::Update(old, new) => (old, Some(new), ["u", "UPDATE"]),
             Record::Delete(row) => (Some(row), None, ["d", "DELETE"]),
             Record::Truncate => (None, None, ["t", "TRUNCATE"]),
-            // Debezium has no event for it among the rows.
+            // Debezium's row events have no operation for a drop, so a drop is sent as a truncate.
             Record::Drop => (None, None, ["t", "ERASE"]),
         };
         let (members, [open, close], operation) = match self.format {
@@ -107,7 +107,7 @@ impl Encoder {
     }
 }
 
-/// Adds what makes it unique to the key of a row in a table that has none.
+/// Appends a unique id to the message key of a row whose table has no primary key.
 pub fn add_message_id(key: &mut String, run: Uuid, number: u64, as_csv: bool) {
     if as_csv {
         _ = write!(key, ",{run}-{number}");
@@ -126,7 +126,8 @@ fn write_member(json: &mut String, schema: &TableSchema, row: Row, column: usize
     }
 }
 
-/// With a schema, dates and wall clocks are Connect's numbers. Without, times have the space of Flink's SQL.
+/// Writes one value. If the message has a schema (`typed`), dates and timestamps without a time zone are numbers, as in
+/// Kafka Connect. Otherwise a timestamp is text with a space between date and time, as in Flink SQL.
 fn write_value(json: &mut String, value: &Datum, data_type: &DataType, typed: bool) {
     match (value, data_type) {
         (Datum::List(items), DataType::Array(element)) => {

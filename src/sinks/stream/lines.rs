@@ -1,4 +1,4 @@
-//! A table's stored changes as lines of Debezium JSON.
+//! Formats a table's stored changes as lines of Debezium JSON.
 
 use arrow::compute::concat;
 use serde_json::json;
@@ -9,11 +9,11 @@ use crate::changelog::{ChangeBatch, Datum, RowKind, TableId, TableSchema};
 use crate::environment::Millis;
 use crate::error::Result;
 
-/// For the changes of one snapshot.
+/// Formats the changes of one snapshot.
 pub struct Lines {
     encoder: Encoder,
     schema: TableSchema,
-    /// An old image at the end of a batch, whose update may open the next.
+    /// An old image from the end of the last batch. Its update may be the first row of the next batch.
     held: Option<ChangeBatch>,
 }
 
@@ -49,7 +49,7 @@ impl Lines {
         self.held.take().map(|held| self.render(held)).unwrap_or_default()
     }
 
-    /// An old image without its update is a delete.
+    /// Formats a batch. An old image that is not followed by its update becomes a delete.
     fn render(&self, mut batch: ChangeBatch) -> String {
         for row in 0..batch.rows() {
             let same =

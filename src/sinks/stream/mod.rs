@@ -1,7 +1,7 @@
 //! Sinks that pass each change on as a message, at least once, with each key's changes in order.
 //!
-//! A reader of a stream takes the last message of a key as its current row. So the sink leaves out a copied row if it
-//! has already sent a change of that key from the log, which has *overtaken* the copy.
+//! A reader of a stream treats the last message of a key as the key's current row. So the sink skips a copied row if it
+//! has already sent a change of that key from the log, because the copied row may be older.
 //!
 //! A stream also cannot rewrite what it has sent. If a table's rows change without row events in the log, the sink
 //! sends a truncate and then the whole table again. The exception is a foreign key's action, such as `ON DELETE
@@ -123,6 +123,7 @@ impl StreamSink {
         Ok(())
     }
 
+    /// Sends `record`, which is a truncate or a drop, and starts a new generation of the table.
     async fn empty(&mut self, id: &TableId, record: Record<'_>) -> Result<()> {
         let Some(table) = self.tables.get_mut(id) else { return Ok(()) };
         (table.generation, table.is_empty) = (self.env.now().0.max(table.generation + 1), true);
@@ -164,8 +165,8 @@ impl StreamSink {
         table.is_empty &= records.is_empty();
         table.child_rows.take_if(|rows| !rows.follow(&records));
         self.output.write(table, &records).await?;
-        let is_spread = table.partitioning.is_some_and(|partitioning| partitioning.partitions() > 1);
-        if is_spread && !batch.absent.is_empty() && records.iter().any(Record::changes_key) {
+        let has_many_partitions = table.partitioning.is_some_and(|partitioning| partitioning.partitions() > 1);
+        if has_many_partitions && !batch.absent.is_empty() && records.iter().any(Record::changes_key) {
             self.mark_needs_copy(id, "a row has changed its key, and its unchanged values may be in another partition");
         }
         if self.tables.values().filter_map(|table| table.overtaken.as_ref()).map(Overtaken::bytes).sum::<usize>()
@@ -193,22 +194,22 @@ impl StreamSink {
 
     /// Restores a table from the last checkpoint, and checks whether it has to be sent again.
     async fn resume(&mut self, mut table: StreamTable) -> Result<()> {
-        // A resumed copy reads rows that are newer than every message of the earlier run. So its set of overtaken keys
+        // A resumed copy reads rows that are newer than every message of the earlier run. So its set of changed keys
         // can start empty.
         table.overtaken = (table.is_copying && !table.schema.key.is_empty()).then(|| Overtaken::new(self.env.now()));
         let (id, destination) = (table.id.clone(), self.output.destination(&table.id));
         let partitions = table.partitioning.map(Partitioning::partitions).zip(self.output.partitions(&destination));
-        let new_start = if destination != table.destination {
+        let resend_reason = if destination != table.destination {
             Some(format!("it goes to {destination} now"))
         } else {
             // A topic never loses partitions. If it has fewer than the table used, it was deleted and created again.
-            partitions.filter(|(used, there)| used > there).map(|_| format!("{destination} has been created anew"))
+            partitions.filter(|(used, existing)| used > existing).map(|_| format!("{destination} has been created anew"))
         };
-        if new_start.is_some() {
+        if resend_reason.is_some() {
             table.partitioning = None;
             table.end_offset = None;
             if self.resends && !table.has_ended {
-                (table.needs_copy, table.is_empty, table.is_copying) = (new_start, true, false);
+                (table.needs_copy, table.is_empty, table.is_copying) = (resend_reason, true, false);
             }
         }
         let wanted = self.output.partitioning(&destination);

@@ -1,4 +1,4 @@
-//! What the log has brought for a table while its copy is being read.
+//! Tracks the changes that the log delivers for a table while the table is being copied.
 
 use std::collections::HashSet;
 use std::time::Duration;
@@ -7,22 +7,22 @@ use super::records::{Record, Row};
 use crate::changelog::{ChangeBatch, TableSchema, text_of};
 use crate::environment::Millis;
 
-/// A period is far longer than a commit takes to become visible.
+/// The minimum length of a period. It is far longer than a source commit takes to become visible to the copy.
 const SHORTEST_PERIOD: Duration = Duration::from_secs(30);
 const BYTES_PER_KEY: usize = 48;
 
 pub struct Overtaken {
-    /// The keys that have changed in the current period and in the one before. A chunk that is read now sees all earlier
-    /// changes, so their keys are forgotten.
+    /// The keys that have changed in the current period and in the previous one. Older keys are forgotten, because a
+    /// chunk that is read now already includes their changes.
     keys: [HashSet<Box<str>>; 2],
     period_began: Millis,
-    /// The log's rows of a table without a key, where a delete has to wait for the copied row that it removes. Such a
-    /// copy starts over after a restart.
+    /// The logged changes of a table without a key. They are held back until the copy ends, because a delete must
+    /// follow the copied row that it removes. The copy of such a table starts over after a restart.
     held: Vec<ChangeBatch>,
     bytes: [usize; 2],
 }
 
-/// As text, a key stays the same when its type widens.
+/// Returns a row's key as text, so that the key stays the same when a column's type is widened.
 fn key_of(schema: &TableSchema, row: Row) -> Box<str> {
     let part = |index: &usize| row.value(*index).map(|value| text_of(&value, &schema.columns[*index].data_type));
     schema.key.iter().filter_map(part).map(|text| format!("{}:{text}", text.len())).collect()
@@ -53,11 +53,11 @@ impl Overtaken {
         self.held
     }
 
-    /// Removes the copied rows that may be older than what has been sent of their keys.
+    /// Removes the copied rows whose keys the log has changed, because they may be older than what was already sent.
     pub fn filter(&self, schema: &TableSchema, copied: &mut Vec<Record>) {
         if self.keys.iter().any(|keys| !keys.is_empty()) {
-            let is_overtaken = |key: Box<str>| self.keys.iter().any(|keys| keys.contains(&key));
-            copied.retain(|record| !record.keyed_row().is_some_and(|row| is_overtaken(key_of(schema, row))));
+            let has_changed = |key: Box<str>| self.keys.iter().any(|keys| keys.contains(&key));
+            copied.retain(|record| !record.keyed_row().is_some_and(|row| has_changed(key_of(schema, row))));
         }
     }
 

@@ -1,8 +1,8 @@
 //! Which partition of its topic each message of a table goes to.
 //!
-//! Kafka orders messages only within a partition. If a key moved to another one, as it does under a client's own
-//! partitioner when the topic grows, a reader could take its older changes last. So a table keeps the partitioning with
-//! which its first message was sent.
+//! Kafka orders messages only within a partition. A client's own partitioner moves keys to other partitions when the
+//! topic grows, and a reader could then see a key's older changes last. So a table keeps the partitioning with which
+//! its first message was sent.
 
 use serde::{Deserialize, Serialize};
 
@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 #[serde(tag = "strategy", rename_all = "kebab-case")]
 pub enum Partitioning {
     AllToZero,
-    /// By the hash of the message key in this format, over the first `partitions` of the topic.
+    /// Hashes the message key, in CSV or JSON form as `csv_keys` says, to one of the topic's first `partitions`.
     HashByKey {
         hash: Hash,
         csv_keys: bool,
@@ -28,7 +28,7 @@ pub enum Hash {
 }
 
 impl Partitioning {
-    /// How many partitions it uses.
+    /// The number of partitions that this partitioning uses.
     pub fn partitions(self) -> u32 {
         match self {
             Self::AllToZero => 1,
@@ -42,7 +42,7 @@ impl Partitioning {
 }
 
 impl Hash {
-    /// `None` for the partitioner `random`, which ignores the key.
+    /// Returns the hash function of a librdkafka partitioner, or `None` for `random`, which ignores the key.
     pub fn of_partitioner(name: &str) -> Option<Self> {
         match name.trim_end_matches("_random") {
             "murmur2" => Some(Self::Murmur2),

@@ -1,11 +1,11 @@
-//! A batch of changes as the records of a stream, in which an update holds both of its images.
+//! Converts a batch of changes to stream records, in which an update holds both the old and the new row.
 
 use crate::changelog::{Absent, ChangeBatch, Datum, RowKind};
 
 #[derive(Clone, Copy)]
 pub enum Record<'a> {
     Insert(Row<'a>),
-    /// Without the old row if the source does not log it.
+    /// The old row and the new row. The old row is `None` if the source does not log it.
     Update(Option<Row<'a>>, Row<'a>),
     Delete(Row<'a>),
     Truncate,
@@ -45,14 +45,15 @@ impl<'a> Record<'a> {
         }
     }
 
-    /// Whether it is an update that changes the key, which only one with absent values does.
+    /// Whether the record is an update that changes the key. Only an update with absent values can do so.
     pub fn changes_key(&self) -> bool {
         matches!(self, Self::Update(_, row) if row.absent.iter().any(|absent| absent.old_key_row != row.index))
     }
 }
 
-/// A change of key stays a delete and an insert, each under its own key, unless values are absent. Only an update can
-/// say which row they come from.
+/// Converts a batch to records. A change of key normally stays a delete and an insert, each under its own key. If the
+/// new row has absent values, it becomes one update instead, because only an update identifies the old row that has
+/// those values.
 pub fn records(batch: &ChangeBatch) -> Vec<Record<'_>> {
     let (mut records, mut before) = (Vec::with_capacity(batch.rows()), None);
     for (row, kind) in Row::all(batch).zip(&batch.kinds) {

@@ -1,4 +1,4 @@
-//! What a stream's sink knows of one table.
+//! The state that a stream sink keeps for one table.
 
 use std::sync::Arc;
 
@@ -19,34 +19,34 @@ pub struct StreamTable {
     /// `None` until the destination exists.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub partitioning: Option<Partitioning>,
-    /// Where the table's partition ended at the checkpoint. It is kept only for a table that has no key, and that the
-    /// source is known to have.
+    /// The end offset of the table's partition at the checkpoint. It is kept only for a table that has no key and is
+    /// known to exist in the source.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub end_offset: Option<i64>,
     /// Rises whenever the table is emptied. It is taken from the clock, so it also rises past a value that an earlier run
     /// used after its last checkpoint.
     pub generation: i64,
     pub is_copying: bool,
-    /// Whether it was dropped or has left the pipeline, so that its source would not send it again.
+    /// Whether the table was dropped or has left the pipeline. The source would not send such a table again.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub has_ended: bool,
     /// Why the table has to be sent again.
     #[serde(rename = "stale")]
     pub needs_copy: Option<String>,
-    /// Whether its copy has begun, and the truncate that comes before the copy's rows is yet to be sent. So readers keep
-    /// the earlier rows while the copy waits.
+    /// Whether a copy has begun, but the truncate that precedes its rows has not been sent yet. The truncate is delayed
+    /// so that readers keep the earlier rows while the copy waits.
     #[serde(rename = "owes_truncate", default, skip_serializing_if = "std::ops::Not::not")]
     pub has_pending_truncate: bool,
     /// The files that hold `child_rows` as of the checkpoint.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub child_files: Option<Vec<String>>,
-    /// Its rows, if cascades can reach it and they fit in memory.
+    /// The table's rows, if cascades can affect the table and the rows fit in memory.
     #[serde(skip)]
     pub child_rows: Option<ChildRows>,
-    /// Whether it is certain that no row has been sent since it was emptied.
+    /// Whether it is certain that no row has been sent since the table was last emptied.
     #[serde(skip)]
     pub is_empty: bool,
-    /// What the log has brought during the copy. It is `Some` while copied rows are still to come.
+    /// The changes that the log has delivered during the copy. This is `Some` while more copied rows are expected.
     #[serde(skip)]
     pub overtaken: Option<Overtaken>,
 }
@@ -71,7 +71,7 @@ impl StreamTable {
         }
     }
 
-    /// Notes that the source has sent its columns or its rows. The next checkpoint finds the true `end_offset`.
+    /// Records that the source has sent the table's schema or rows. The next checkpoint looks up the real `end_offset`.
     pub fn note_activity(&mut self) {
         self.has_ended = false;
         self.end_offset = self.schema.key.is_empty().then(|| self.end_offset.unwrap_or(0));
@@ -93,7 +93,8 @@ impl StreamTable {
         }
     }
 
-    /// Whether the rows that were sent stay right: columns are only added, empty, or widened, and the key is the same.
+    /// Whether the rows that were already sent are still correct after the alteration. They are if the key stays the
+    /// same, and columns are only widened or added without a default.
     pub fn sent_rows_survive(&self, Alteration { schema: new, origins }: &Alteration) -> bool {
         let old = &self.schema;
         let has = |schema: &TableSchema, name: &str| schema.columns.iter().any(|column| column.name == name);

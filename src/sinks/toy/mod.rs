@@ -28,8 +28,8 @@ impl SinkConfig for Config {
         DESCRIPTOR.kind
     }
 
-    fn describe(&self, home: &Folder) -> String {
-        format!("{home}/{}", self.file)
+    fn describe(&self, state_folder: &Folder) -> String {
+        format!("{state_folder}/{}", self.file)
     }
 
     fn open(&self, context: &SinkContext) -> Result<Box<dyn Sink>> {

@@ -35,7 +35,8 @@ impl Values {
         Ok(Self { prints: KEYS.read(block, "print.enabled", parse_flag)?, resends })
     }
 
-    /// Control characters are escaped, so that an event is one line and no value can steer the terminal.
+    /// Prints the lines. Control characters are escaped, so that each event is one line and no value can control the
+    /// terminal.
     fn print(&self, lines: impl Iterator<Item = String>) -> Result<()> {
         let text = if self.prints { lines.map(|line| printable(&line) + "\n").collect() } else { String::new() };
         std::io::stdout().lock().write_all(text.as_bytes()).map_err(unwritable)
@@ -47,8 +48,8 @@ impl SinkConfig for Values {
         DESCRIPTOR.kind
     }
 
-    fn describe(&self, home: &Folder) -> String {
-        format!("stdout, with its checkpoints in {home}")
+    fn describe(&self, state_folder: &Folder) -> String {
+        format!("stdout, with its checkpoints in {state_folder}")
     }
 
     fn open(&self, context: &SinkContext) -> Result<Box<dyn Sink>> {

@@ -1,4 +1,4 @@
-//! Compares what the views list with the snapshots that they say they show.
+//! A test helper that compares the files that each view lists with the Paimon snapshot that the view claims to show.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -20,7 +20,8 @@ pub async fn check(layout: &Arc<Layout>) -> Result<Vec<SnapshotId>> {
         let Some((Provenance { snapshot, .. }, mut listed)) = listed else { continue };
         let version = Version::of(folder, folder.snapshots.existing(snapshot).await?).await?;
         let mut files = ViewState::of(layout, &version).map(|state| state.files).unwrap_or_default();
-        // Between the append of a compaction's new rows and the compaction itself, Delta lists files of any level.
+        // Delta publishes a compaction as an append followed by a rewrite. Between the two, it lists files of any
+        // level.
         let appended = version.tree.files().filter(|file| format == "delta" && listed.contains_key(&file.name));
         files.extend(appended.map(|file| (file.name.clone(), file.clone())));
         let masked =

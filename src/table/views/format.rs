@@ -1,4 +1,4 @@
-//! What a format has to provide so that tables can have views in it.
+//! The interface that a table format implements so that tables can have views in that format.
 
 use std::fmt::{self, Debug};
 
@@ -46,7 +46,7 @@ impl Debug for Format {
 /// One table's view in one format.
 ///
 /// A call may be interrupted at any moment, and another process may make the same call at the same time. Readers must
-/// find a complete state of the table all the same. No call may change or delete the table of another writer.
+/// still always find a complete state of the table. No call may change or delete another writer's table.
 #[async_trait]
 pub(super) trait View: Send + Sync {
     /// Where the view is. If the table's options give it another location, the view at the old one is removed.
@@ -55,14 +55,14 @@ pub(super) trait View: Send + Sync {
     /// Whether another writer's table is where the view would go.
     async fn is_foreign(&self) -> Result<bool>;
 
-    /// Marks a view that an earlier release has written as read-only for other engines, if it lacks such a mark. This
-    /// comes before the first `publish`, and also for a table that has left its pipeline.
+    /// Marks a view as read-only for other engines, if an earlier release wrote the view without that mark. This is
+    /// called before the first `publish`, and also for a table that has left its pipeline.
     async fn guard(&mut self) -> Result<()> {
         Ok(())
     }
 
-    /// Brings the view to `target`, by the [steps](super::steps) that lead there from the snapshot that it shows. Each
-    /// commit stores the [`Provenance`] of its step. A view that is there already, or further, stays as it is.
+    /// Updates the view to `target`, by the [steps](super::steps) that lead there from the view's current snapshot.
+    /// Each commit stores the [`Provenance`] of its step. A view that is already at or past `target` is left unchanged.
     async fn publish(&mut self, target: &Target<'_>) -> Result<()>;
 
     /// The provenance of the view's newest commit. Expiry keeps that snapshot and all later ones.

@@ -1,7 +1,8 @@
 //! Files with only the inserted rows of a commit that also updates or deletes rows.
 //!
-//! Streaming readers take whole files from a commit that only appends. Where the table's own files mix new rows with
-//! others, the new ones are therefore copied into files that are named after a snapshot, and that expire with it.
+//! Streaming readers read whole files from a commit that only appends. So if the table's own files mix new rows with
+//! others, the new rows are copied into separate files. Each such file is named after a snapshot, and expires with that
+//! snapshot.
 
 use std::sync::Arc;
 
@@ -18,12 +19,12 @@ pub const FOLDER: &str = "_inserted_rows";
 const PREFIX: &str = "inserted-";
 const ROW_GROUP_BYTES: usize = 2 * MIB;
 
-/// How a compaction has changed what a view shows of one bucket of a table with a key.
+/// How a compaction has changed the view's files in one bucket of a table with a key.
 #[derive(Default)]
 pub struct BucketChange {
     /// The files of new changes that the compaction has merged.
     pub absorbed: Vec<Arc<DataFile>>,
-    /// The view's files that have gone or lost rows, as they were before.
+    /// The view's files that were removed or have lost rows, in their state before the compaction.
     pub old: Vec<Arc<DataFile>>,
     /// The files that the compaction has added to the view.
     pub new: Vec<Arc<DataFile>>,

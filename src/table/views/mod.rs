@@ -1,8 +1,8 @@
 //! Views: the metadata of other table formats, over a table's own Parquet files.
 //!
-//! A view is derived from a Paimon snapshot after that is committed, and records which snapshot that was. So it can be
-//! brought up to date, or made anew, at any time. It can share the table's data files because expiry takes a snapshot
-//! out of the views before it deletes the snapshot's files.
+//! A view is derived from a Paimon snapshot after the snapshot has been committed, and records the snapshot's id. So a
+//! view can be updated or rebuilt at any time. It can share the table's data files, because expiry removes a snapshot
+//! from the views before it deletes the snapshot's files.
 //!
 //! Each format has a folder here, which provides a [`Format`] and implements [`View`], and an entry in [`FORMATS`].
 
@@ -37,9 +37,9 @@ static FORMATS: &[&Format] = &[&iceberg::FORMAT, &delta::FORMAT];
 
 /// The table option that lists the formats.
 pub const VIEWS: &str = "inlet.views";
-/// The table property by which a view is told from another writer's table.
+/// The table property that distinguishes a view from another writer's table.
 const VIEW_PROPERTY: &str = "inlet.view";
-/// How often a commit to a view is tried while other writers come first.
+/// The maximum number of attempts for a commit to a view that conflicts with other writers.
 const ATTEMPTS: usize = 20;
 
 /// Parses the value of the option [`VIEWS`].
@@ -82,7 +82,8 @@ fn all_in_folder(table: &TableFolder) -> Vec<Box<dyn View>> {
     ViewOptions { formats: FORMATS.to_vec(), ..ViewOptions::default() }.open(table)
 }
 
-/// Why the views cannot show this version of the table, and so stay at an earlier snapshot.
+/// Returns the reason why the views cannot show this version of the table, if any. The views then stay at an earlier
+/// snapshot.
 pub fn obstacle(layout: &Arc<Layout>, version: &Version) -> Option<String> {
     compatibility::obstacle(layout, ViewState::of(layout, version)?.files.values())
 }
@@ -147,7 +148,7 @@ pub fn is_view_folder(name: &str) -> bool {
         || FORMATS.iter().any(|format| format.metadata_folder == name || format.other_folders.contains(&name))
 }
 
-/// The highest id of the table's columns and of their parts.
+/// The highest field id in the table's schema, including nested fields.
 fn highest_id(layout: &Layout) -> i32 {
     layout.schema.field_ids().max().unwrap_or(0)
 }
@@ -163,7 +164,7 @@ fn contended(location: impl Display) -> Error {
         .help("stop the jobs that write there; a view is only for reading")
 }
 
-/// The error for a damaged file of a view. Its remedy is simple, since a view can always be made anew.
+/// The error for a damaged file of a view. The remedy is simple, because a view can always be rebuilt.
 fn damaged(folder: &Folder, name: &str, cause: impl Display) -> Error {
     folder.damaged(name, cause).help(format!("delete the folder {folder}; the pipeline then publishes the view anew"))
 }

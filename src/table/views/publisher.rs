@@ -1,4 +1,4 @@
-//! Brings all views of one table to a snapshot.
+//! Updates all views of one table to a snapshot.
 
 use std::sync::Arc;
 
@@ -19,7 +19,7 @@ pub struct Publisher {
     views: Vec<Box<dyn View>>,
     /// What was published last.
     published: Option<(Provenance, Version)>,
-    /// The obstacle that the last warning has named.
+    /// Why the views could not be published last time. It is kept so that the same warning is not logged repeatedly.
     reported_obstacle: Option<String>,
 }
 
@@ -45,7 +45,7 @@ impl Publisher {
         if self.options.as_ref() != Some(options) {
             remove_all_but(layout, options).await?;
             let mut views = options.open(&layout.folder);
-            // This comes first, since a view that cannot be brought up to date needs its guard too.
+            // The views are marked read-only first, because a view that cannot be updated needs that protection too.
             for view in &mut views {
                 view.guard().await?;
             }
@@ -54,11 +54,11 @@ impl Publisher {
         let Some(state) = options.is_on().then(|| ViewState::of(layout, version)).flatten() else {
             return oldest_published(layout).await;
         };
-        let obstacle = compatibility::obstacle(layout, state.files.values());
-        if let Some(cause) = obstacle.as_ref().filter(|_| obstacle != self.reported_obstacle) {
+        let reason = compatibility::obstacle(layout, state.files.values());
+        if let Some(cause) = reason.as_ref().filter(|_| reason != self.reported_obstacle) {
             tracing::warn!("the views of {} stay as they are, because {cause}", layout.folder.id);
         }
-        self.reported_obstacle = obstacle;
+        self.reported_obstacle = reason;
         if self.reported_obstacle.is_some() {
             return oldest_published(layout).await;
         }
@@ -73,8 +73,8 @@ fn names_views(schema: &Schema) -> bool {
     schema.options.contains_key(VIEWS)
 }
 
-/// Removes the views that one of the table's schemas has asked for and that are not `wanted`. Where no schema has asked
-/// for a view, a folder of the view's name may be another writer's.
+/// Removes the views that an earlier or current schema of the table has enabled, and that are not `wanted`. Other views
+/// are left alone: if no schema has enabled a view, a folder with its name may belong to another writer.
 async fn remove_all_but(layout: &Layout, wanted: &ViewOptions) -> Result<()> {
     let asking = layout.schemas().filter(|schema| names_views(schema));
     let asked = Vec::from_iter(asking.filter_map(|schema| Some(Options::stored(&schema.options).ok()?.views)));

@@ -14,7 +14,7 @@ const PROVENANCE_KEYS: [&str; 4] = ["inlet.version", "inlet.snapshot", "inlet.sc
 /// Data files, by their names.
 pub type Files = BTreeMap<String, Arc<DataFile>>;
 
-/// As of when a table's views show its rows.
+/// How current a table's views are: as of the last checkpoint, the last compaction, or the last full compaction.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Freshness {
     Checkpoint,
@@ -46,7 +46,7 @@ impl Freshness {
 pub struct Provenance {
     pub snapshot: SnapshotId,
     pub schema: SchemaId,
-    /// The name of the snapshot's manifest list. After a rollback another snapshot gets the same id, but never this
+    /// The name of the snapshot's manifest list. After a rollback, a new snapshot can reuse the id, but never this
     /// name.
     list: String,
 }
@@ -60,8 +60,8 @@ impl Provenance {
         Self { snapshot: snapshot.id, schema: layout.schema.id, list: snapshot.delta_manifest_list.clone() }
     }
 
-    /// Reads the provenance from a commit's properties. It is `None` for a commit of another writer or of an unknown
-    /// version, after which the view is made anew.
+    /// Reads the provenance from a commit's properties. Returns `None` for a commit of another writer or of an unknown
+    /// version. The view is then rebuilt.
     pub fn parse<'a>(value_of: impl Fn(&str) -> Option<&'a str>) -> Option<Self> {
         let [version, snapshot, schema, list] = PROVENANCE_KEYS.map(value_of);
         let (snapshot, schema) = (SnapshotId(snapshot?.parse().ok()?), SchemaId(schema?.parse().ok()?));
@@ -79,7 +79,7 @@ impl Provenance {
     }
 }
 
-/// How far a view has come, compared with the snapshot that is to be published.
+/// The state of a view relative to the snapshot that is being published.
 pub enum Progress {
     /// The view shows that snapshot or a later one, or the snapshot no longer exists.
     UpToDate,
@@ -99,7 +99,8 @@ pub struct ViewState<'a> {
 }
 
 impl<'a> ViewState<'a> {
-    /// `None` if the table has no snapshot, or if a compaction is about to make the snapshot's rows visible.
+    /// Returns the state that a view shows for `version`. Returns `None` if the table has no snapshot, or if the
+    /// snapshot's rows become visible only with the compaction that is about to follow.
     pub fn of(layout: &'a Arc<Layout>, version: &Version) -> Option<Self> {
         Self::of_tree(layout, version.snapshot.as_ref()?, &version.tree)
     }
@@ -119,7 +120,7 @@ impl<'a> ViewState<'a> {
         Some(Self { layout, provenance: Provenance::of_snapshot(layout, snapshot), files })
     }
 
-    /// The names that lead from the table's folder to a data file, its own included.
+    /// Returns the segments of a data file's path, relative to the table's folder. The last segment is the file name.
     pub fn path_of(&self, file: &DataFile) -> Result<Vec<String>> {
         if inserted::snapshot_of(&file.name).is_some() {
             return Ok(vec![inserted::FOLDER.to_owned(), file.name.clone()]);
@@ -134,7 +135,7 @@ impl<'a> ViewState<'a> {
         Ok(self.path_of(file)?.iter().fold(root, |parent, name| parent.child(name)).url())
     }
 
-    /// How far a view has come whose newest commit has the provenance `view`.
+    /// Compares a view with this state. `view` is the provenance of the view's newest commit.
     pub async fn progress(&self, view: Option<&Provenance>) -> Result<Progress> {
         let folder = &self.layout.folder;
         if let Some(view) = view
@@ -146,7 +147,7 @@ impl<'a> ViewState<'a> {
         Ok(if self.provenance.find(folder).await?.is_some() { Progress::Unrelated } else { Progress::UpToDate })
     }
 
-    /// Encodes the deletion vectors of these files with 64 bits, in the file layout that Paimon and Delta share.
+    /// Encodes the deletion vectors of these files as 64-bit bitmaps, in the file layout that Paimon and Delta share.
     pub async fn wide_vectors(&self, files: &[&DataFile]) -> Result<(Vectors, Vec<u8>)> {
         let mut masks = Masks::new();
         for file in files {

@@ -1,4 +1,4 @@
-//! A file's statistics for the columns that its table has now.
+//! Maps a data file's statistics to the table's current columns.
 
 use crate::changelog::Datum;
 use crate::error::Result;
@@ -8,7 +8,7 @@ use crate::table::format::{DataFile, Field, binary_row};
 /// The statistics of one column. A bound is NULL if it is unknown. The bounds cover masked rows too.
 pub struct Bounds<'a> {
     pub field: &'a Field,
-    /// The field's place among the table's columns.
+    /// The field's position among the table's columns.
     pub index: usize,
     pub nulls: Option<i64>,
     pub min: Datum<'a>,
@@ -22,12 +22,12 @@ pub fn bounds<'a>(layout: &'a Layout, file: &'a DataFile) -> Result<Vec<Bounds<'
         let Some(old) = stored.fields.iter().find(|old| old.id == field.id) else {
             return Some(Bounds { field, index, nulls: Some(file.rows), min: Datum::Null, max: Datum::Null });
         };
-        let place = file.stats_index(stored, old)?;
-        let [min, max] = [&stats.min, &stats.max].map(|row| match binary_row::field(row, place, &old.data_type) {
+        let stats_index = file.stats_index(stored, old)?;
+        let [min, max] = [&stats.min, &stats.max].map(|row| match binary_row::field(row, stats_index, &old.data_type) {
             Some(Datum::Float(value)) if value.0.is_nan() => Datum::Null,
             bound => bound.unwrap_or(Datum::Null),
         });
-        Some(Bounds { field, index, nulls: stats.null_counts.get(place).copied().flatten(), min, max })
+        Some(Bounds { field, index, nulls: stats.null_counts.get(stats_index).copied().flatten(), min, max })
     };
     Ok(layout
         .schema

@@ -1,8 +1,8 @@
-//! The commits by which a view gets from the snapshot that it shows to a newer one.
+//! Plans the commits, called steps, that take a view from its current snapshot to a newer one.
 //!
-//! Streaming readers of both formats read the files of a commit that only appends, and pass over one that only
-//! compacts. So inserted rows and compactions must never share a commit, although they do share a Paimon snapshot: in a
-//! table with a key, the compaction that makes new rows visible also merges them with old ones.
+//! Streaming readers of both formats read the files of a commit that only appends, and skip a commit that only
+//! compacts. So inserted rows and compactions must never share a view's commit, although they do share a Paimon
+//! snapshot. In a table with a key, the compaction that makes new rows visible also merges them with old rows.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
@@ -22,18 +22,18 @@ pub enum Effect {
     /// Appends the rows that were inserted together with the updates and deletes of the next step. The table was never
     /// in this state, so such a step needs [`Visibility::Together`].
     PartialAppend,
-    /// The same rows, in other files.
+    /// Moves rows to other files without changing them.
     Compaction,
-    /// Updates or deletes rows, or replaces all.
+    /// Updates or deletes rows, or replaces all rows.
     Change,
 }
 
 /// When the steps of one publication become visible to the readers of a format.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Visibility {
-    /// Each step does as it is written, so each must show a state that the table has had.
+    /// Each step becomes visible as soon as it is written, so each must show a state that the table really had.
     OneByOne,
-    /// All steps do at once, which allows a [`PartialAppend`](Effect::PartialAppend).
+    /// All steps become visible at the same time, which allows a [`PartialAppend`](Effect::PartialAppend).
     Together,
 }
 
@@ -50,7 +50,7 @@ pub struct Target<'a> {
     pub previous: Option<&'a Version>,
 }
 
-/// Makes the steps one at a time, since a view can be thousands of snapshots behind.
+/// Generates the steps lazily, because a view can be thousands of snapshots behind.
 pub struct Steps<'a> {
     target: &'a Target<'a>,
     visibility: Visibility,
@@ -68,7 +68,7 @@ pub struct Steps<'a> {
     base: Provenance,
     /// Whether the snapshots since the last step have only added files.
     has_only_grown: bool,
-    /// Whether one of those snapshots has replaced the table's rows.
+    /// Whether a snapshot since the last step has replaced the table's rows.
     is_replaced: bool,
 }
 
@@ -199,7 +199,8 @@ impl<'a> Steps<'a> {
             .filter(|state| compatibility::obstacle(layout, state.files.values()).is_none())
     }
 
-    /// Makes the steps to a snapshot in which files have gone or lost rows: first the inserted rows, and then the rest.
+    /// Generates the steps to a snapshot in which files were removed or have lost rows. The inserted rows get the first
+    /// step, and the remaining changes get the second.
     async fn separate(&mut self, state: ViewState<'a>, kind: CommitKind) -> Result<()> {
         if self.is_replaced || kind == CommitKind::Overwrite {
             let effect = if self.is_replaced { Effect::Change } else { Effect::Compaction };
@@ -212,8 +213,8 @@ impl<'a> Steps<'a> {
         for (bucket, change) in self.changes_by_bucket(&state) {
             let gained = rows_gained(&state, &change);
             let absorbed_rows = change.absorbed.iter().map(|file| file.rows).sum::<i64>();
-            // A change to a row that is there, or a delete, adds no row. So if every change has added one, all were
-            // inserts. Without a key, a file holds nothing but inserts anyway.
+            // An update or a delete adds no row. So if the bucket has gained one row for every change, all changes were
+            // inserts. In a table without a key, a file only ever holds inserts.
             let are_all_inserts =
                 gained == absorbed_rows && compatibility::obstacle(layout, change.absorbed.iter()).is_none();
             if are_all_inserts || !layout.has_key() || change.absorbed.is_empty() {
@@ -254,9 +255,9 @@ impl<'a> Steps<'a> {
             changes.entry(file.bucket.clone()).or_default().new.push(file.clone());
         }
         for file in self.unlisted.values() {
-            let is_there = self.tree.bucket(&file.bucket).iter().any(|live| live.name == file.name);
-            let still_waits = is_there && !state.files.contains_key(&file.name);
-            if let Some(change) = changes.get_mut(&file.bucket).filter(|_| !still_waits) {
+            let is_live = self.tree.bucket(&file.bucket).iter().any(|live| live.name == file.name);
+            let awaits_compaction = is_live && !state.files.contains_key(&file.name);
+            if let Some(change) = changes.get_mut(&file.bucket).filter(|_| !awaits_compaction) {
                 change.absorbed.push(file.clone());
             }
         }

@@ -1,4 +1,4 @@
-//! A table that cascades reach, with those of its stored rows that a replay has asked for.
+//! A child table of a foreign key, with the subset of its stored rows that a replay has requested.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -10,21 +10,21 @@ use crate::error::Result;
 use crate::table::read::{Condition, Filter, Scan};
 use crate::table::{Layout, Tree};
 
-/// The values of the tracked columns.
+/// A row, reduced to the values of the [tracked](Child::tracked) columns.
 pub type Row = Arc<[Datum<'static>]>;
 
 /// A way to find rows: by their key, or by a foreign key.
 pub struct Index {
     columns: Vec<usize>,
-    /// Where a [`Row`] has these columns.
+    /// The positions of `columns` within a [`Row`].
     pub places: Vec<usize>,
     collations: Vec<Option<Arc<Collation>>>,
-    /// The values by which a replay has looked for rows, by their encodings.
+    /// The values that a replay has looked up in this index, keyed by their encoded form.
     asked: HashMap<Vec<u8>, Vec<Datum<'static>>>,
 }
 
 impl Index {
-    /// Encodes values as bytes that are equal whenever the source takes the values as equal.
+    /// Encodes values as bytes. Values that the source database considers equal get the same bytes.
     pub fn encode<'a>(&self, mut value: impl FnMut(usize) -> Datum<'a>, bytes: &mut Vec<u8>) {
         bytes.clear();
         for part in 0..self.columns.len() {
@@ -50,8 +50,8 @@ impl Index {
         bytes
     }
 
-    /// A filter that skips the files without any of the asked values. It leaves out the columns with a collation, whose
-    /// equal values can be anywhere in the order.
+    /// Returns a filter that skips the files that contain none of the requested values. The filter ignores columns with
+    /// a collation, because values that are equal under a collation can be far apart in byte order.
     fn filter(&self) -> Filter {
         let exact =
             self.columns.iter().enumerate().filter(|(part, _)| !matches!(self.collations.get(*part), Some(Some(_))));
@@ -63,13 +63,13 @@ impl Index {
 pub struct Child {
     pub layout: Arc<Layout>,
     files: Tree,
-    /// The only columns that cascades look at. Without a key, a row is known by all of its values.
+    /// The columns that cascades need. A table without a key tracks all columns, because together they identify a row.
     pub tracked: Vec<usize>,
     /// The first index is by the row's key, or by all of its values if the table has no key.
     pub indexes: Vec<Index>,
-    /// Every stored row that has been asked for, unless `stale` is set.
+    /// The stored rows that have been requested. The list is incomplete while `stale` is set.
     pub stored: Vec<Row>,
-    /// Whether rows have been asked for since the last [`load`](Self::load).
+    /// Whether more rows have been requested since the last [`load`](Self::load).
     pub stale: bool,
 }
 
@@ -90,6 +90,7 @@ impl Child {
         }
     }
 
+    /// Returns the positions of these table columns within a [`Row`]. Untracked columns are omitted.
     pub fn places(&self, columns: &[usize]) -> Vec<usize> {
         columns.iter().filter_map(|column| self.tracked.iter().position(|tracked| tracked == column)).collect()
     }
@@ -109,7 +110,7 @@ impl Child {
         self.indexes.push(Index { places: self.places(&columns), columns, collations, asked: HashMap::new() });
     }
 
-    /// Notes that the rows with these values in an index are needed. Returns the encoding of the values.
+    /// Requests the rows that have `values` in the given index, for the next load. Returns the encoded values.
     pub fn ask(&mut self, index: usize, values: &[Datum<'static>]) -> Vec<u8> {
         let (index, mut encoded) = (&mut self.indexes[index], Vec::new());
         index.encode(|part| values[part].clone(), &mut encoded);
@@ -120,8 +121,8 @@ impl Child {
         encoded
     }
 
-    /// Reads the rows that have been asked for. Returns false if there are more than `most`.
-    pub async fn load(&mut self, most: usize) -> Result<bool> {
+    /// Reads the requested rows from the table's files. Returns false if there are more than `max_rows`.
+    pub async fn load(&mut self, max_rows: usize) -> Result<bool> {
         let asked = Vec::from_iter(self.indexes.iter().filter(|index| !index.asked.is_empty()));
         let filter = if let [only] = asked[..] { only.filter() } else { Filter::default() };
         let mut batches = Scan::plan(&self.layout, &self.files, self.tracked.clone(), filter)?.rows();
@@ -136,7 +137,7 @@ impl Child {
                     stored.push(batch.columns().iter().map(|column| Datum::at(column, row).into_owned()).collect());
                 }
             }
-            if stored.len() > most {
+            if stored.len() > max_rows {
                 return Ok(false);
             }
         }

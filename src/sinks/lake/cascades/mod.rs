@@ -1,8 +1,9 @@
-//! Derives the row changes that the actions of foreign keys made, in log order.
+//! Derives the row changes that foreign key actions, such as `ON DELETE CASCADE`, made in the source, in log order.
 //!
-//! Finding a parent's children takes a scan of the child table. So cascades wait in a queue, together with the changes
-//! that follow them, and share their scans. The queue is then replayed in memory, against the few stored rows that it
-//! can touch. Each replay shows which stored rows it has lacked, and is repeated with those until none is missing.
+//! Finding a parent's children takes a scan of the child table. So that many cascades can share one scan, they wait in
+//! a queue together with the changes that follow them. The queue is then replayed in memory, against only the stored
+//! rows that it can affect. Each replay records which stored rows it was missing. These rows are loaded, and the replay
+//! is repeated until no row is missing.
 
 mod child;
 mod replay;
@@ -19,7 +20,7 @@ use crate::environment::Job;
 use crate::error::{Error, Result};
 use crate::table::{Layout, MergeEngine, Tree};
 
-/// About how much memory a replay needs for a row, which it holds as separate values.
+/// The approximate memory that a replay needs for one row, which it holds as individual values and not in Arrow arrays.
 const BYTES_PER_ROW: usize = 512;
 
 #[derive(Clone)]
@@ -87,13 +88,13 @@ impl CascadeQueue {
         self.bytes
     }
 
-    /// Moves the waiting changes, and those that follow from them, into their tables' buffers.
+    /// Replays the queue, and moves the queued changes and the derived changes into their tables' buffers.
     pub async fn resolve(&mut self, tables: &mut Tables, flushes: &mut Flushes) -> Result<()> {
         resolve(std::mem::take(self).steps, RowSource::Log, tables, flushes).await
     }
 }
 
-/// Fails if an option has turned a column of the foreign key into text, since no value of the parent would match it.
+/// Fails if a table option has turned a foreign key column into text, because no parent value would match that column.
 fn check_comparable(cascade: &Cascade, child: &Layout) -> Result<()> {
     let id = &child.folder.id;
     for cause in cascade.causes.iter().filter(|cause| cascade.references[cause.reference].child == *id) {
@@ -110,9 +111,10 @@ fn check_comparable(cascade: &Cascade, child: &Layout) -> Result<()> {
     Ok(())
 }
 
-/// Applies the cascades that came during a copy to the copied rows, once all of those are there. That is right for
-/// every row: a row that the log has changed since keeps its logged version, and the cascades hit any other row no
-/// matter when it was read.
+/// Applies the cascades that arrived during a copy to the copied rows, after the last row has been copied.
+///
+/// The result is correct for every row. A row that the log has changed since the copy began keeps its logged version.
+/// For any other row, the cascades give the same result no matter when the copy read the row.
 pub async fn correct_copy(id: &TableId, tables: &mut Tables, flushes: &mut Flushes) -> Result<()> {
     let deferred = table(tables, id)?.uncommitted.take_deferred_cascades();
     resolve(deferred.into_iter().map(Step::Cascade).collect(), RowSource::Copy, tables, flushes).await
@@ -124,9 +126,9 @@ fn table<'a>(tables: &'a mut Tables, id: &TableId) -> Result<&'a mut LakeTable> 
 
 /// Replays the steps. If the rows that they touch do not fit in memory, each half of the steps is replayed by itself.
 async fn resolve(steps: Vec<Step>, source: RowSource, tables: &mut Tables, flushes: &mut Flushes) -> Result<()> {
-    let mut stretches = vec![steps];
-    while let Some(mut steps) = stretches.pop() {
-        let (children, most_rows) = children(&steps, source, tables, flushes).await?;
+    let mut pending = vec![steps];
+    while let Some(mut steps) = pending.pop() {
+        let (children, max_rows) = children(&steps, source, tables, flushes).await?;
         if children.is_empty() {
             for step in steps {
                 if let Step::Rows(id, batch) = step {
@@ -135,7 +137,7 @@ async fn resolve(steps: Vec<Step>, source: RowSource, tables: &mut Tables, flush
             }
             continue;
         }
-        match Job::spawn(replay::until_complete(steps.clone(), children, most_rows)).await? {
+        match Job::spawn(replay::until_complete(steps.clone(), children, max_rows)).await? {
             Ok(replayed) => {
                 for (id, batch) in replayed.batches {
                     let table = table(tables, &id)?;
@@ -145,17 +147,18 @@ async fn resolve(steps: Vec<Step>, source: RowSource, tables: &mut Tables, flush
                     }
                 }
                 for (id, cascade) in replayed.deferred {
-                    table(tables, &id)?.uncommitted.defer_cascade(cascade, most_rows)?;
+                    table(tables, &id)?.uncommitted.defer_cascade(cascade, max_rows)?;
                 }
             }
-            Err(_) if steps.len() > 1 => stretches.extend([steps.split_off(steps.len() / 2), steps]),
+            Err(_) if steps.len() > 1 => pending.extend([steps.split_off(steps.len() / 2), steps]),
             Err(id) => return Err(Error::diverged(&id, "one cascade changed more of its rows than fit in memory")),
         }
     }
     Ok(())
 }
 
-/// The tables that the steps cascade to, as they are before the first step, and how many of their rows may be held.
+/// Returns the child tables that the steps affect, in their state before the first step. Also returns the maximum
+/// number of their rows that a replay may hold in memory.
 async fn children(
     steps: &[Step],
     source: RowSource,
@@ -166,7 +169,7 @@ async fn children(
         Step::Cascade(cascade) => &cascade.references[..],
         Step::Rows(..) => &[],
     });
-    let (mut children, mut most_rows) = (BTreeMap::<TableId, Child>::new(), 0);
+    let (mut children, mut max_rows) = (BTreeMap::<TableId, Child>::new(), 0);
     for reference in references.clone() {
         if !children.contains_key(&reference.child) {
             flushes.flush_table(tables, &reference.child).await?;
@@ -177,7 +180,7 @@ async fn children(
                 RowSource::Log if reference.awaits_copied_rows => table.uncommitted.logged.files.clone(),
                 RowSource::Log => table.flushed(),
             };
-            most_rows = table.lake.cascade_bytes() * 2 / BYTES_PER_ROW;
+            max_rows = table.lake.cascade_bytes() * 2 / BYTES_PER_ROW;
             children.insert(reference.child.clone(), Child::new(table.rows_layout()?, stored));
         }
     }
@@ -185,5 +188,5 @@ async fn children(
         children.get_mut(&reference.child).into_iter().for_each(|child| child.index_by(reference));
         children.get_mut(&reference.parent).into_iter().for_each(|parent| parent.track(&reference.parent_columns));
     }
-    Ok((children, most_rows))
+    Ok((children, max_rows))
 }

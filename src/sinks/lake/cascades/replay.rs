@@ -1,4 +1,4 @@
-//! Replays the queued steps, in order, against the rows that their tables have loaded.
+//! Replays the queued steps in order, against the rows that have been loaded from the child tables.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
@@ -8,22 +8,23 @@ use super::child::{Child, Row};
 use crate::changelog::{Action, BatchBuilder, Cascade, Cause, ChangeBatch, Datum, Reference, RowKind, TableId};
 use crate::error::{Error, Result};
 
+/// A row's encoded key, or all of its encoded values if the table has no key.
 type Identity = Arc<[u8]>;
 
 #[derive(Default)]
 pub struct Replayed {
-    /// Logged and derived changes, each table's in order.
+    /// The changes from the log and those derived from cascades. The changes of each table are in order.
     pub batches: Vec<(TableId, ChangeBatch)>,
-    /// The cascades that also have to be applied to a table's copied rows, once all of those are there.
+    /// The cascades that must also be applied to a table's copied rows, after the last row has been copied.
     pub deferred: Vec<(TableId, Cascade)>,
 }
 
-/// Replays the steps until no stored row is missing. The inner error names a table whose rows would take the total over
-/// `most_rows`.
+/// Replays the steps until no stored row is missing. If the loaded rows would exceed `max_rows` in total, the inner
+/// error names the table that was being loaded.
 pub(super) async fn until_complete(
     steps: Vec<Step>,
     mut children: BTreeMap<TableId, Child>,
-    most_rows: usize,
+    max_rows: usize,
 ) -> Result<Result<Replayed, TableId>> {
     loop {
         let replayed = replay(&steps, &mut children)?;
@@ -31,12 +32,12 @@ pub(super) async fn until_complete(
             return Ok(Ok(replayed));
         }
         drop(replayed);
-        let mut room = most_rows;
+        let mut rows_left = max_rows;
         for (id, child) in &mut children {
-            if child.stale && !child.load(room).await? {
+            if child.stale && !child.load(rows_left).await? {
                 return Ok(Err(id.clone()));
             }
-            room = room.saturating_sub(child.stored.len());
+            rows_left = rows_left.saturating_sub(child.stored.len());
         }
     }
 }
@@ -63,7 +64,7 @@ fn replay(steps: &[Step], children: &mut BTreeMap<TableId, Child>) -> Result<Rep
     Ok(replayed)
 }
 
-/// Carries out one cascade, depth first, as the database does.
+/// Applies one cascade depth first, as the source database does.
 fn act(cascade: &Cascade, models: &mut BTreeMap<&TableId, Model>, replayed: &mut Replayed) -> Result<()> {
     let mut causes = Vec::from_iter(cascade.causes.iter().rev().cloned());
     let mut deferred: BTreeMap<usize, Vec<Cause>> = BTreeMap::new();
@@ -76,8 +77,8 @@ fn act(cascade: &Cascade, models: &mut BTreeMap<&TableId, Model>, replayed: &mut
             for (next, onward) in
                 cascade.references.iter().enumerate().filter(|(_, onward)| onward.parent == reference.child)
             {
-                let places = model.child.places(&onward.parent_columns);
-                let values = |row: &Row| Vec::from_iter(places.iter().map(|place| row[*place].clone()));
+                let positions = model.child.places(&onward.parent_columns);
+                let values = |row: &Row| Vec::from_iter(positions.iter().map(|position| row[*position].clone()));
                 let cause = Cause { reference: next, old: values(&old), new: new.as_ref().map(values) };
                 causes.extend(Some(cause).filter(|cause| cause.new.as_ref() != Some(&cause.old)));
             }
@@ -93,12 +94,12 @@ fn act(cascade: &Cascade, models: &mut BTreeMap<&TableId, Model>, replayed: &mut
     Ok(())
 }
 
-/// What is known of a table's rows at one point of the replay.
+/// The known rows of a table at one point of the replay.
 struct Model<'a> {
     child: &'a mut Child,
-    /// The rows, each with its number of duplicates.
+    /// Each row, with the number of times that it occurs. Only a table without a key can have duplicates.
     rows: HashMap<Identity, (Row, usize)>,
-    /// For each of the child's indexes but the first, and each encoded value, the rows that have it.
+    /// For each foreign key index of the child table, a map from an encoded value to the rows that have that value.
     holders: Vec<HashMap<Vec<u8>, BTreeSet<Identity>>>,
     derived: BatchBuilder,
 }
@@ -123,7 +124,7 @@ impl<'a> Model<'a> {
         self.rows.entry(identity).or_insert((row, 0)).1 += 1;
     }
 
-    /// Removes one row.
+    /// Removes one occurrence of a row.
     fn remove(&mut self, identity: &[u8]) -> Option<Row> {
         let (row, count) = self.rows.get_mut(identity)?;
         *count -= 1;
@@ -146,11 +147,11 @@ impl<'a> Model<'a> {
         for (row, kind) in batch.kinds.iter().enumerate() {
             let mut new = values(&self.child.tracked, row);
             while let Some(absent) = absent.next_if(|absent| absent.row == row) {
-                let [place] = self.child.places(&[absent.column])[..] else { continue };
+                let [position] = self.child.places(&[absent.column])[..] else { continue };
                 let identity = self.child.ask(0, &values(&self.child.layout.primary_key, absent.old_key_row));
                 let same_key = || self.rows.get(&identity[..]).map(|(old, _)| old);
                 let old = if absent.old_key_row == row { same_key() } else { deleted.as_ref() };
-                new[place] = old.map_or(Datum::Null, |old| old[place].clone());
+                new[position] = old.map_or(Datum::Null, |old| old[position].clone());
             }
             match kind {
                 RowKind::Before => {}
@@ -160,8 +161,8 @@ impl<'a> Model<'a> {
         }
     }
 
-    /// Applies a foreign key's action to the children of one parent. Returns each changed row as it was, and as it is
-    /// now unless it was deleted.
+    /// Applies a foreign key's action to the children of one parent. Returns the old and the new version of each
+    /// changed row. The new version is `None` if the row was deleted.
     fn change_children(
         &mut self,
         reference: &Reference,
@@ -182,7 +183,7 @@ impl<'a> Model<'a> {
                         .places
                         .iter()
                         .zip(values)
-                        .for_each(|(place, value)| new[*place] = value.clone());
+                        .for_each(|(position, value)| new[*position] = value.clone());
                     Row::from(new)
                 });
                 changes.push((old, new));
@@ -190,12 +191,12 @@ impl<'a> Model<'a> {
         }
         for (old, new) in &changes {
             let identity = &self.child.indexes[0];
-            let moved = new.as_ref().is_none_or(|new| identity.of(new) != identity.of(old));
-            if moved {
+            let changes_identity = new.as_ref().is_none_or(|new| identity.of(new) != identity.of(old));
+            if changes_identity {
                 self.derive(old, RowKind::Delete)?;
             }
             if let Some(new) = new {
-                self.derive(new, if moved { RowKind::Insert } else { RowKind::Update })?;
+                self.derive(new, if changes_identity { RowKind::Insert } else { RowKind::Update })?;
                 self.insert(new.clone());
             }
         }
@@ -205,7 +206,7 @@ impl<'a> Model<'a> {
     fn derive(&mut self, row: &Row, kind: RowKind) -> Result<()> {
         for column in 0..self.child.layout.schema.fields.len() {
             match self.child.tracked.iter().position(|tracked| *tracked == column) {
-                Some(place) => self.derived.push(column, &row[place])?,
+                Some(position) => self.derived.push(column, &row[position])?,
                 None if kind == RowKind::Delete => self.derived.push(column, &Datum::Null)?,
                 None => self.derived.push_absent(column, kind == RowKind::Insert)?,
             }

@@ -1,4 +1,4 @@
-//! What time does to a table: tags, expiry of partitions and records, and a long life.
+//! Tests of time-based behaviour: periodic tags, expiry of partitions and records, and a very long run.
 
 use std::time::{Duration, Instant};
 
@@ -34,7 +34,7 @@ async fn each_day_gets_a_tag_of_its_end_and_only_the_newest_stay() {
         bench.checkpoint(CatchUp::Fully).await;
         bench.wait(8 * HOUR);
     }
-    // The rows came at 9, 17 and 1 o'clock in Tokyo.
+    // The rows arrived at 09:00, 17:00 and 01:00 Tokyo time.
     assert_eq!(
         Vec::from_iter(bench.folder.tags.list().await.unwrap().into_iter().map(|tag| tag.name)),
         ["2100-01-03", "2100-01-04"]
@@ -66,7 +66,8 @@ async fn partitions_expire_by_their_value_and_take_rows_again() {
 async fn records_expire_in_a_table_that_no_one_writes() {
     for mode in ["", "deletion-vectors.enabled=true", "changelog-producer=lookup"] {
         let mut bench = bench(&["id"], &format!("record-level.expire-time=1d record-level.time-field=at {mode}")).await;
-        // In seconds, in milliseconds, never, and with an older version that would live longer.
+        // Row 1 has its time in seconds and row 2 in milliseconds. Row 3 has no time, so it never expires. Row 4 has an
+        // older version that would expire later than its current one.
         for rows in [
             &[(1, json!(START / 1000)), (2, json!(START + 86_400_000)), (3, json!(null)), (4, json!(START * 2))][..],
             &[(4, json!(START))],
@@ -83,7 +84,7 @@ async fn records_expire_in_a_table_that_no_one_writes() {
 }
 
 #[tokio::test]
-async fn the_files_of_a_killed_process_go_within_days() {
+async fn the_files_of_a_killed_process_are_deleted_within_days() {
     let mut bench = bench(&["id"], "").await;
     for id in 0..2 {
         bench.write(&[(Insert, row(json!({"id": id})))]).await;
@@ -122,7 +123,7 @@ async fn partitions_expire_by_a_pattern_or_by_their_last_change() {
 }
 
 #[tokio::test]
-async fn idle_consumers_and_tags_go_and_an_idle_table_is_compacted() {
+async fn idle_consumers_and_tags_expire_and_an_idle_table_is_compacted() {
     let mut bench = bench(&["id"], "consumer.expiration-time=1d compaction.optimization-interval=2h sequence.field=at sequence.field.sort-order=descending").await;
     bench.write(&[1, 2].map(|at| (Insert, row(json!({"id": 1, "at": at}))))).await;
     bench.checkpoint(CatchUp::Fully).await;
@@ -151,14 +152,14 @@ fn resident_kib() -> f64 {
     status.lines().find_map(|line| line.strip_prefix("VmRSS:")?.trim().strip_suffix(" kB")?.parse().ok()).unwrap()
 }
 
-/// Compares the last thousand with the third, by when the first snapshots have long been expiring.
+/// Compares the tenth thousand checkpoints with the third thousand, when snapshot expiry has long been running.
 #[tokio::test]
 #[ignore = "slow tier: 10,000 checkpoints, in a process of its own"]
 async fn files_commit_time_and_memory_level_off() {
     let (folder, mut random) = (tempfile::tempdir().unwrap(), StdRng::seed_from_u64(0));
     let warehouse = Folder::open(folder.path().to_str().unwrap()).unwrap();
     let mut bench = Bench::new(warehouse, shape("id BIGINT, at BIGINT", &["id"]), "", 512 * MIB).await;
-    // Orphans are told by the files' real times, so the search must not see this clock's.
+    // Orphans are identified by the files' real modification times, so the test clock must stay behind real time.
     bench.now.store(crate::environment::Environment::system().now().0 - 200 * HOUR.as_millis() as i64, super::Relaxed);
     let mut thousands = Vec::new();
     for thousand in 1..=10 {
@@ -183,7 +184,7 @@ async fn files_commit_time_and_memory_level_off() {
         );
         thousands.push(figures);
     }
-    for (nth, allowed) in [1.1, 2.0, 1.25].into_iter().enumerate() {
-        assert!(thousands[9][nth] <= thousands[2][nth] * allowed, "{thousands:?}");
+    for (figure, max_growth) in [1.1, 2.0, 1.25].into_iter().enumerate() {
+        assert!(thousands[9][figure] <= thousands[2][figure] * max_growth, "{thousands:?}");
     }
 }

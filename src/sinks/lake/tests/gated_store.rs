@@ -1,4 +1,4 @@
-//! An object store in memory, on which a test can make the writes of an Iceberg view wait.
+//! An in-memory object store in which a test can block the writes of an Iceberg view.
 
 use std::fmt;
 use std::sync::Arc;

@@ -20,7 +20,7 @@ use crate::table::maintenance::{Orphans, fsck, rescale};
 use crate::table::read::{Condition, Filter, Scan};
 use crate::table::{Layout, Placement, Producer, changes};
 
-/// So little that a checkpoint's changes take several flushes.
+/// The memory budget. It is so small that the changes of one checkpoint take several flushes.
 const MEMORY: usize = 96 * 1024;
 const SMALL_FILES: &str =
     "target-file-size=20kb manifest.merge-min-count=6 snapshot.num-retained.min=2 file.compression=none";
@@ -44,7 +44,7 @@ struct Case {
     options: String,
 }
 
-/// All that Paimon allows.
+/// Returns every combination of merge engine, table mode, changelog producer and layout that Paimon allows.
 fn cases() -> Vec<Case> {
     let mut cases = Vec::new();
     for engine in Engine::WITH_KEY {
@@ -74,12 +74,12 @@ struct History {
     bench: Bench,
     model: Model,
     random: StdRng,
-    /// What a reader of the changelog has made of it, and the last snapshot that it has read.
+    /// The rows that a reader has rebuilt from the changelog, and the last snapshot that it has read.
     follower: (Vec<Row>, SnapshotId),
     was_killed: bool,
 }
 
-/// Arrays that a function collects are in no order that is promised.
+/// Returns the rows as sorted JSON strings. Arrays are sorted too, because `collect` guarantees no order.
 fn in_order(rows: impl IntoIterator<Item = Row>) -> Vec<String> {
     let text = |mut row: Row| {
         row.values_mut().filter_map(Value::as_array_mut).for_each(|items| items.sort_by_key(Value::as_i64));
@@ -110,15 +110,16 @@ impl History {
     async fn run(case: &Case, seed: u64, steps: usize) {
         println!("seed {seed}: {case:?}");
         let options = format!("{SMALL_FILES} {} {}", case.engine.options(), case.options);
-        // Where a removed row was is forgotten when its delete is compacted away.
-        let stays = matches!(
+        // These engines must keep each key in one partition, because a table forgets the partition of a removed row
+        // once compaction drops the delete.
+        let keeps_partition = matches!(
             case.engine,
             Engine::PartialUpdateRemoving | Engine::SequenceGroupsRemoving | Engine::AggregationRemoving
         );
         let is_partitioned = case.options.contains("partition=");
         let mut history = Self {
             bench: Bench::new(Folder::in_memory(), shape(COLUMNS, case.key), &options, MEMORY).await,
-            model: Model::new(case.engine, is_partitioned, case.key == ["id"] && is_partitioned && !stays),
+            model: Model::new(case.engine, is_partitioned, case.key == ["id"] && is_partitioned && !keeps_partition),
             random: StdRng::seed_from_u64(seed),
             follower: (Vec::new(), SnapshotId(0)),
             was_killed: false,
@@ -165,14 +166,14 @@ impl History {
         self.meddle().await;
     }
 
-    /// As a command in another process would.
+    /// Sometimes rescales or compacts the table, as a command in another process would.
     async fn meddle(&mut self) {
-        let (resources, what) = (Resources::of(MEMORY), self.random.random_range(0..16));
-        if what < 2 {
+        let (resources, choice) = (Resources::of(MEMORY), self.random.random_range(0..16));
+        if choice < 2 {
             self.bench.checkpoint(CatchUp::Fully).await;
         }
         let (layout, mut version) = self.bench.latest().await;
-        match what {
+        match choice {
             0 if matches!(layout.placement, Placement::Fixed(_)) => {
                 rescale(&layout, &mut version, self.random.random_range(1..4), &resources).await.unwrap();
                 self.bench.restart().await;
@@ -211,7 +212,7 @@ impl History {
         self.alter(Origin::by_name(&self.bench.shape, |_| true)).await;
     }
 
-    /// With a kill in its middle, and a row that is deleted while it runs.
+    /// Copies the table again. The process is killed in the middle of the copy, and a row is deleted while it runs.
     async fn copy(&mut self) {
         let alteration = Alteration {
             schema: Arc::new(self.bench.shape.clone()),
@@ -260,13 +261,13 @@ impl History {
         );
 
         self.follow().await;
-        let tells_rows = matches!(layout.options.producer, Producer::Lookup | Producer::FullCompaction);
-        if tells_rows || (engine.replaces_rows() && engine != Engine::SequenceField) {
+        let logs_merged_rows = matches!(layout.options.producer, Producer::Lookup | Producer::FullCompaction);
+        if logs_merged_rows || (engine.replaces_rows() && engine != Engine::SequenceField) {
             assert_same("the changelog", self.follower.0.clone(), expected);
         }
     }
 
-    /// Applies each snapshot's changes as a consumer would, and starts again where it is told to.
+    /// Applies each snapshot's changes as a consumer would. If the changes cannot be derived, it rereads all rows.
     async fn follow(&mut self) {
         let (folder, (rows, last)) = (&self.bench.folder, &mut self.follower);
         while let Some(snapshot) = folder.snapshots.get(last.next()).await.unwrap() {
@@ -312,7 +313,7 @@ impl History {
     }
 }
 
-/// Each choice comes up many times, with others each time.
+/// Runs a sample of the cases, in which each option value occurs many times in different combinations.
 async fn run_share(share: usize) {
     for (nth, case) in cases().iter().enumerate().skip(6 * share).step_by(24) {
         History::run(case, nth as u64, 12).await;

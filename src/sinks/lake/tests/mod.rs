@@ -1,4 +1,4 @@
-//! The lake sink on a clock that the tests move, with tables that are compared with a plain model.
+//! Tests of the lake sink. They control the clock, and compare the tables with a simple in-memory model.
 
 mod clock;
 mod gated_store;
@@ -32,13 +32,13 @@ use crate::table::format::Schema;
 use crate::table::read::Scan;
 use crate::table::{Layout, Moment, TableFolder, Version};
 
-/// Without its NULLs.
+/// A row as a map from column name to value. NULL values are omitted.
 type Row = BTreeMap<String, Value>;
 
 /// 2100-01-01, which is after every file's real time.
 const START: i64 = 4_102_444_800_000;
 
-/// One table of one pipeline, with the calls that a session would make.
+/// The test fixture: one table of one pipeline, driven by the calls that a session would make.
 struct Bench {
     sink: LakeSink,
     config: LakeConfig,
@@ -64,7 +64,7 @@ fn open_sink(config: &LakeConfig, warehouse: &Folder, env: &Environment, memory:
     LakeSink::new(Some(config.clone()), &context)
 }
 
-/// From `id BIGINT, name STRING`.
+/// Parses a schema from a column list such as `id BIGINT, name STRING`.
 fn shape(columns: &str, key: &[&str]) -> TableSchema {
     let column = |text: &str| text.trim().split_once(' ').map(|(name, kind)| Column::new(name, kind.parse().unwrap()));
     let columns = Vec::from_iter(columns.split(',').filter_map(column));
@@ -144,7 +144,7 @@ impl Bench {
         self.sink.catch_up(until).await.unwrap();
     }
 
-    /// As after a kill.
+    /// Opens a new sink and recovers from the last checkpoint record, as a process does after a kill.
     async fn restart(&mut self) {
         self.sink = open_sink(&self.config, &self.warehouse, &self.folder.env, self.memory);
         self.sink.recover(self.record.as_ref()).await.unwrap();

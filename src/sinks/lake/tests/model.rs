@@ -1,4 +1,5 @@
-//! What each merge engine should make of a stream of changes, one change at a time, and streams that suit each.
+//! A reference model of each merge engine, which applies one change at a time. It also generates random changes that
+//! are valid for each engine.
 
 use std::collections::BTreeMap;
 
@@ -27,7 +28,7 @@ const AGGREGATES: [(&str, &str); 13] = [
     ("some", "bool_or"),
     ("earliest", "first_non_null_value"),
 ];
-/// How many of these can take a value back.
+/// How many of the first entries of `AGGREGATES` support retraction.
 const RETRACTABLE: usize = 7;
 const KEYS: i64 = 40;
 
@@ -91,7 +92,7 @@ impl Engine {
             Aggregation => {
                 aggregates(13) + " fields.first.aggregate-function=first_value fields.first.ignore-retract=true"
             }
-            // Paimon's readers do not start a first value afresh after a removal.
+            // `first_non_null_value` is omitted, because Paimon's readers do not reset a first value after a delete.
             AggregationRemoving => aggregates(12) + " aggregation.remove-record-on-delete=true",
         }
     }
@@ -111,13 +112,14 @@ impl Engine {
 
 pub struct Model {
     engine: Engine,
-    /// Whether a key's rows may name different partitions.
+    /// Whether a key may move between partitions.
     wanders: bool,
     is_partitioned: bool,
     pub rows: BTreeMap<i64, Row>,
-    /// For each key, the rows that the source has and may take back.
+    /// For each key, the rows that the source has inserted and may still retract.
     given: BTreeMap<i64, Vec<Row>>,
-    /// A table forgets a removed row's sequence when it compacts, so later ones stay above it.
+    /// The minimum sequence value for new rows of each removed key. Compaction forgets the sequence value of a removed
+    /// row, so later rows must not have a lower one.
     floors: BTreeMap<i64, i64>,
     /// The columns that have been added.
     pub extras: Vec<String>,
@@ -178,7 +180,7 @@ impl Model {
         if !matches!(self.engine, Aggregation | AggregationRemoving) {
             fresh.remove("dict");
         }
-        // Paimon shows what a group guards in a key's only record, even without its sequence.
+        // If a key has only one record, Paimon returns the columns of a sequence group even if its sequence is NULL.
         for (sequence, guarded) in [("ts", "note"), ("ts", "total"), ("ts2", "last")] {
             if matches!(self.engine, SequenceGroups | SequenceGroupsRemoving) && !fresh.contains_key(sequence) {
                 fresh.remove(guarded);
@@ -188,7 +190,7 @@ impl Model {
         fresh
     }
 
-    /// One event of the source, which the model has applied.
+    /// Generates one random source event, applies it to the model, and returns its row changes.
     pub fn change(&mut self, random: &mut StdRng) -> Vec<(RowKind, Row)> {
         let id = random.random_range(0..KEYS);
         let (new, mut key) = (self.fresh_row(id, random), self.fresh_row(id, random));
@@ -221,7 +223,7 @@ impl Model {
         let (adds, stored) = (matches!(kind, Insert | Update), self.rows.remove(&id));
         self.given.entry(id).or_default().extend(adds.then(|| change.clone()));
         let is_late = |column| stored.as_ref().is_some_and(|stored| number(change, column) < number(stored, column));
-        let (late, home) =
+        let (late, stored_partition) =
             (is_late("ts"), stored.as_ref().filter(|_| self.is_partitioned).map(|stored| stored["part"].clone()));
         let merged = match (engine, kind) {
             (Aggregation, _) | (AggregationRemoving, Insert | Before | Update) => {
@@ -244,7 +246,7 @@ impl Model {
         };
         match merged {
             Some(mut merged) => {
-                merged.extend(home.filter(|_| !engine.replaces_rows()).map(|home| ("part".into(), home)));
+                merged.extend(stored_partition.filter(|_| !engine.replaces_rows()).map(|stored_partition| ("part".into(), stored_partition)));
                 self.rows.insert(id, merged);
             }
             None if engine == SequenceGroupsRemoving => drop(self.floors.insert(id, number(change, "ts").unwrap())),

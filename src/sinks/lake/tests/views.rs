@@ -1,4 +1,5 @@
-//! When views are published, and how much metadata they keep. Other programs read them in the integration tests.
+//! Tests of when views are published and how much metadata they keep. The integration tests check that other engines
+//! can read the views.
 
 use std::time::Duration;
 
@@ -18,7 +19,7 @@ async fn count(folder: &Folder, part: &str) -> usize {
 }
 
 #[tokio::test]
-async fn it_is_bounded_before_expiry_and_goes_with_it() {
+async fn view_metadata_is_bounded_and_expires_with_its_snapshots() {
     const CHECKPOINTS: i64 = 120;
     let options = "inlet.views=iceberg,delta snapshot.num-retained.min=1";
     let mut bench = Bench::new(Folder::in_memory(), shape("id BIGINT", &["id"]), options, 64 * MIB).await;

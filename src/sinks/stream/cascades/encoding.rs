@@ -1,5 +1,5 @@
-//! A row as one string of bytes, in memory and in the stored files: for each value a tag, and then its content. Numbers
-//! and lengths are little-endian.
+//! Encodes a row as a byte string, for use in memory and in the stored files. Each value is a type tag followed by its
+//! content. Numbers and lengths are little-endian.
 
 use crate::changelog::Datum;
 use crate::error::{Error, Result};
@@ -68,7 +68,7 @@ fn take<const LENGTH: usize>(input: &mut &[u8]) -> Option<[u8; LENGTH]> {
     input.split_off(..LENGTH)?.try_into().ok()
 }
 
-/// Takes what [`put_counted`] has written after the tag.
+/// Reads the length and the content that [`put_counted`] has written after the tag, and returns the content.
 pub fn take_counted<'a>(input: &mut &'a [u8]) -> Option<&'a [u8]> {
     let length = u32::from_le_bytes(take(input)?);
     input.split_off(..length as usize)

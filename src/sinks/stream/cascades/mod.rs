@@ -1,8 +1,8 @@
 //! Turns a foreign key's action into changes of single rows.
 //!
-//! The source logs only the parent's change, and by then it has lost the children. So the sink keeps the rows that it
-//! has sent of each table that cascades can reach, in memory and in the pipeline's state. A table whose rows it does not
-//! have is sent again as a whole.
+//! The source logs only the parent's change, and by then the old child rows can no longer be read from the source. So
+//! for each table that a cascade can affect, the sink keeps the rows that it has sent, both in memory and in the
+//! pipeline's state. If the sink does not have a table's rows, it sends the whole table again.
 
 mod encoding;
 mod rows;
@@ -16,7 +16,7 @@ use crate::changelog::{Action, BatchBuilder, Cascade, Cause, Datum, RowKind, Tab
 use crate::error::Result;
 
 impl StreamSink {
-    /// Goes depth first, as the server does.
+    /// Sends the row changes that a cascade has caused. It works depth first, as the source database does.
     pub(super) async fn cascade(&mut self, cascade: &Cascade) -> Result<()> {
         let mut causes = Vec::from_iter(cascade.causes.iter().rev().cloned());
         while let Some(cause) = causes.pop() {
@@ -40,7 +40,7 @@ impl StreamSink {
             };
             let schema = table.schema.clone();
             let mut changes = BatchBuilder::new(&schema);
-            for (nth, child) in children.iter().enumerate() {
+            for (index, child) in children.iter().enumerate() {
                 let old = encoding::decode(child)?;
                 let new = values.as_ref().map(|values| {
                     let mut new = old.clone();
@@ -49,7 +49,7 @@ impl StreamSink {
                 });
                 add_change(&mut changes, &schema.key, &old, new.as_deref())?;
                 causes.extend(onward_causes(cascade, &reference.child, &old, new.as_deref()));
-                if (changes.is_full() || nth + 1 == children.len())
+                if (changes.is_full() || index + 1 == children.len())
                     && let Some(batch) = changes.finish()?
                 {
                     self.rows(&reference.child, batch, false).await?;
@@ -60,7 +60,7 @@ impl StreamSink {
         Ok(())
     }
 
-    /// Gives up the largest tables until the rest fit in memory.
+    /// Discards the cached rows of the largest tables, until the remaining rows fit in half of the memory budget.
     pub(super) fn limit_child_rows(&mut self) {
         let bytes = |table: &super::StreamTable| table.child_rows.as_ref().map_or(0, ChildRows::bytes);
         while self.tables.values().map(bytes).sum::<usize>() > self.memory / 2
@@ -87,14 +87,14 @@ fn add_change(builder: &mut BatchBuilder, key: &[usize], old: &[Datum], new: Opt
     new.map_or(Ok(()), |new| add_row(builder, new, if keeps_key { RowKind::Update } else { RowKind::Insert }))
 }
 
-/// What the change of one row of `table` means for the keys that refer to that table.
+/// Returns the further cascades that a change to one row of `table` causes, through the foreign keys that reference it.
 fn onward_causes(cascade: &Cascade, table: &TableId, old: &[Datum], new: Option<&[Datum]>) -> Vec<Cause> {
     let references = cascade.references.iter().enumerate().filter(|(_, reference)| reference.parent == *table);
-    let causes = references.map(|(nth, reference)| {
+    let causes = references.map(|(index, reference)| {
         let values = |row: &[Datum]| {
             Vec::from_iter(reference.parent_columns.iter().map(|column| row[*column].clone().into_owned()))
         };
-        Cause { reference: nth, old: values(old), new: new.map(values) }
+        Cause { reference: index, old: values(old), new: new.map(values) }
     });
     causes.filter(|cause| cause.new.as_ref() != Some(&cause.old)).collect()
 }

@@ -1,4 +1,4 @@
-//! The rows that have been sent of one table, found by their key and by the columns of its foreign keys.
+//! The rows of one table that the sink has sent, indexed by primary key and by the columns of each foreign key.
 
 use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
@@ -11,7 +11,8 @@ use crate::changelog::{Action, BatchBuilder, Cause, ChangeBatch, Collation, Datu
 use crate::error::Result;
 use crate::sinks::stream::records::{Record, Row};
 
-/// What a row or a noted value takes besides its bytes: its slot, its allocation, and its entries in two indexes.
+/// The estimated memory for a row or a deleted parent's value, beyond its own bytes. It covers the slot, the
+/// allocation, and the entries in two indexes.
 const OVERHEAD: usize = 96;
 
 pub type EncodedRow = Arc<[u8]>;
@@ -25,14 +26,16 @@ pub struct ChildRows {
     schema: Arc<TableSchema>,
     slots: Vec<Option<EncodedRow>>,
     free_slots: Vec<usize>,
-    /// The first is on the key, or on all columns if there is none. The others are made when a cascade needs them.
+    /// The first index is on the key, or on all columns if there is no key. The others are built when a cascade needs
+    /// them.
     indexes: Vec<Index>,
     bytes: usize,
-    /// What has happened since the last checkpoint. `None` if the stored files are to be replaced.
+    /// The edits since the last checkpoint, or `None` if the next checkpoint must rewrite all stored files.
     pub(super) edits: Option<Vec<Edit>>,
     /// How many edits the stored files have.
     pub(super) stored_edits: usize,
-    /// Whether an earlier run may have sent copied rows after its last checkpoint. That ends with the copy.
+    /// Whether an earlier run may have sent copied rows after its last checkpoint, which would be missing here. The
+    /// flag is cleared when the copy ends.
     pub may_be_incomplete: bool,
 }
 
@@ -41,7 +44,8 @@ struct Index {
     collations: Vec<Option<Arc<Collation>>>,
     /// The hash of each row's values, with its slot.
     entries: BTreeSet<(u64, usize)>,
-    /// The values of parents that were deleted during the copy. Rows that were read before that may be yet to come.
+    /// The referenced values of the parents that were deleted during the copy. Child rows that the copy read before
+    /// such a delete may still arrive.
     deleted_parents: HashSet<Vec<u8>>,
     on_delete: Option<Action>,
 }
@@ -51,11 +55,11 @@ impl Index {
         Self { columns, collations, entries: BTreeSet::new(), deleted_parents: HashSet::new(), on_delete: None }
     }
 
-    /// Bytes that are the same for all values that the source takes as equal.
+    /// Encodes values as bytes. Values that the source database considers equal get the same bytes.
     fn comparable<'a>(&self, values: impl Iterator<Item = &'a Datum<'a>>) -> Vec<u8> {
         let mut bytes = Vec::new();
-        for (nth, value) in values.enumerate() {
-            match (value, self.collations.get(nth)) {
+        for (position, value) in values.enumerate() {
+            match (value, self.collations.get(position)) {
                 (Datum::Text(text), Some(Some(collation))) => {
                     let mut weights = Vec::new();
                     collation.weigh(text, &mut weights);
@@ -103,7 +107,7 @@ impl ChildRows {
         self.slots.iter().flatten()
     }
 
-    /// Takes the records that are sent. Returns false if one leaves out values of a row that is not here.
+    /// Applies the records that are being sent. Returns false if a record omits values of a row that is not cached.
     pub fn follow(&mut self, records: &[Record]) -> bool {
         let width = self.schema.columns.len();
         records.iter().all(|record| {
@@ -121,7 +125,7 @@ impl ChildRows {
         })
     }
 
-    /// A row with a key takes the place of the one that had it.
+    /// Adds a row. If the table has a key, the row replaces any row with the same key.
     pub(super) fn add(&mut self, row: &[Datum]) {
         if !self.schema.key.is_empty() {
             self.remove(row);
@@ -139,7 +143,7 @@ impl ChildRows {
         self.note(Edit::Added(encoded));
     }
 
-    /// Removes the row with this one's key, or one that equals it if there is no key.
+    /// Removes the row that has the same key as `row`. If the table has no key, it removes one row that equals `row`.
     pub(super) fn remove(&mut self, row: &[Datum]) -> Option<EncodedRow> {
         let slot = self.find(0, &self.indexes[0].value_of(row)).next()?;
         let encoded = self.slots[slot].take()?;
@@ -154,9 +158,9 @@ impl ChildRows {
     }
 
     fn note(&mut self, edit: Edit) {
-        // Past this, writing all rows is cheaper, and removed ones need not stay in memory.
-        let most = self.count() + 1000;
-        self.edits.take_if(|edits| self.stored_edits + edits.len() > 2 * most || edits.len() > most);
+        // Beyond this many edits, rewriting all rows is cheaper. It also frees the memory of the removed rows.
+        let max_edits = self.count() + 1000;
+        self.edits.take_if(|edits| self.stored_edits + edits.len() > 2 * max_edits || edits.len() > max_edits);
         if let Some(edits) = &mut self.edits {
             edits.push(edit);
         }
@@ -174,7 +178,7 @@ impl ChildRows {
         index.entries.range((hash, 0)..=(hash, usize::MAX)).map(|(_, slot)| *slot).filter(has_value)
     }
 
-    /// The rows that refer to the cause's parent. `None` if that cannot be told.
+    /// Returns the rows that reference the parent row of `cause`, or `None` if they cannot be determined.
     pub(super) fn children(&mut self, reference: &Reference, cause: &Cause) -> Option<Vec<EncodedRow>> {
         if self.may_be_incomplete
             || reference.columns.is_empty()
@@ -182,24 +186,24 @@ impl ChildRows {
         {
             return None;
         }
-        let nth = self.index_for(reference)?;
-        let index = &mut self.indexes[nth];
+        let index_number = self.index_for(reference)?;
+        let index = &mut self.indexes[index_number];
         let value = index.comparable(cause.old.iter());
         if reference.awaits_copied_rows && index.deleted_parents.insert(value.clone()) {
             index.on_delete = reference.on_delete;
             self.bytes += value.len() + OVERHEAD;
         }
-        Some(self.find(nth, &value).filter_map(|slot| self.slots[slot].clone()).collect())
+        Some(self.find(index_number, &value).filter_map(|slot| self.slots[slot].clone()).collect())
     }
 
     fn index_for(&mut self, reference: &Reference) -> Option<usize> {
         let address = |collation: &Option<Arc<Collation>>| collation.as_ref().map(Arc::as_ptr);
-        let fits = |index: &Index| {
+        let is_match = |index: &Index| {
             index.columns == reference.columns
                 && index.collations.iter().map(address).eq(reference.collations.iter().map(address))
         };
-        if let Some(nth) = self.indexes.iter().position(fits) {
-            return Some(nth);
+        if let Some(index_number) = self.indexes.iter().position(is_match) {
+            return Some(index_number);
         }
         let mut index = Index::new(reference.columns.clone(), reference.collations.clone());
         for (slot, row) in self.slots.iter().enumerate() {
@@ -211,7 +215,8 @@ impl ChildRows {
         Some(self.indexes.len() - 1)
     }
 
-    /// Does to copied rows what the deletes of their parents did after they were read. `None` if no row is left.
+    /// Applies the `ON DELETE` action to copied rows whose parents were deleted after the copy read the rows. Returns
+    /// `None` if no row is left.
     pub fn apply_missed_actions(&self, copied: ChangeBatch) -> Result<Option<ChangeBatch>> {
         if self.indexes.iter().all(|index| index.deleted_parents.is_empty()) {
             return Ok(Some(copied));
@@ -221,9 +226,9 @@ impl ChildRows {
             let missed = Vec::from_iter(
                 self.indexes.iter().filter(|index| index.deleted_parents.contains(&index.value_of(&row))),
             );
-            // If the row is here, the log has brought it, and it may refer to a new parent with the old one's value.
-            let is_here = !missed.is_empty() && self.find(0, &self.indexes[0].value_of(&row)).next().is_some();
-            if !is_here && missed.iter().all(|index| index.on_delete == Some(Action::SetNull)) {
+            // A cached row came from the log, and may reference a new parent with the deleted parent's value.
+            let is_cached = !missed.is_empty() && self.find(0, &self.indexes[0].value_of(&row)).next().is_some();
+            if !is_cached && missed.iter().all(|index| index.on_delete == Some(Action::SetNull)) {
                 missed.iter().flat_map(|index| &index.columns).for_each(|column| row[*column] = Datum::Null);
                 add_row(&mut current, &row, RowKind::Insert)?;
             }
@@ -231,14 +236,15 @@ impl ChildRows {
         current.finish()
     }
 
-    /// For when the last copied row has come.
+    /// Forgets the deleted parents. Call this after the last copied row has arrived.
     pub fn forget_missed_actions(&mut self) {
         for value in self.indexes.iter_mut().flat_map(|index| index.deleted_parents.drain()) {
             self.bytes -= value.len() + OVERHEAD;
         }
     }
 
-    /// The same rows with other columns, of which new ones are NULL. `None` if a value would have to be converted.
+    /// Converts the rows to a new schema, with NULL in new columns. Returns `None` if a value would need a type
+    /// conversion, or if deletes of parents are still waiting for copied rows.
     pub fn reshaped(self, schema: &Arc<TableSchema>) -> Option<Self> {
         if self.schema == *schema {
             return Some(self);
@@ -263,7 +269,7 @@ impl ChildRows {
     }
 }
 
-/// Values that the log left out are NULL.
+/// Returns the values of a row. Values that the log omitted become NULL.
 fn values(row: Row<'_>, width: usize) -> Vec<Datum<'_>> {
     (0..width).map(|column| row.value(column).unwrap_or(Datum::Null)).collect()
 }

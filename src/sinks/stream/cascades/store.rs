@@ -1,8 +1,8 @@
-//! Keeps the rows of child tables in the pipeline's state, so that they outlast a restart.
+//! Stores the rows of child tables in the pipeline's state, so that they survive a restart.
 //!
-//! A table has a list of files, which its checkpoints name. Each file is a series of Zstandard frames with checksums,
-//! whose content is a series of added and removed rows. A checkpoint adds one file with what has changed, or replaces
-//! them all once most of their rows are outdated.
+//! Each checkpoint lists the files of each table. A file is a series of Zstandard frames with checksums, whose content
+//! is a series of added and removed rows. A checkpoint adds one file with the changes. Once most stored rows are
+//! outdated, a checkpoint replaces all files instead.
 
 use std::collections::BTreeSet;
 use std::io::Write;
@@ -17,7 +17,7 @@ use crate::storage::{Folder, escape_name};
 
 const ADDED: u8 = b'+';
 const REMOVED: u8 = b'-';
-/// At this many, all but a table's first file are joined into one.
+/// When a table has this many files, all except the first are merged into one.
 const MOST_FILES: usize = 32;
 
 pub struct Store {
@@ -33,7 +33,8 @@ impl Store {
         Self { folder, obsolete: Vec::new(), env: context.env.clone() }
     }
 
-    /// `None` if the table has no files, or one is missing or damaged. The next cascade then has it sent again.
+    /// Loads a table's rows. Returns `None` if the table has no files, or if a file is missing or damaged. The next
+    /// cascade then causes the whole table to be sent again.
     pub async fn load(&self, table: &StreamTable) -> Result<Option<ChildRows>> {
         let Some(files) = &table.child_files else { return Ok(None) };
         let mut rows = ChildRows::new(table.schema.clone());
@@ -93,7 +94,7 @@ impl Store {
         self.folder.write(&name, content).await.map(|()| name)
     }
 
-    /// For after a checkpoint.
+    /// Deletes the obsolete files. Call this after the checkpoint has been stored.
     pub async fn delete_obsolete(&mut self) -> Result<()> {
         while let Some(name) = self.obsolete.pop() {
             self.folder.delete(&name).await?;
@@ -101,7 +102,7 @@ impl Store {
         Ok(())
     }
 
-    /// Deletes what an earlier run wrote after its last checkpoint, or had no time to delete.
+    /// Deletes the files that an earlier run wrote after its last checkpoint, or did not get to delete.
     pub async fn delete_orphans(&mut self, tables: impl Iterator<Item = &StreamTable>) -> Result<()> {
         let named = BTreeSet::from_iter(tables.flat_map(|table| table.child_files.iter().flatten()));
         self.obsolete.extend(self.folder.file_names().await?.into_iter().filter(|name| !named.contains(name)));
@@ -123,7 +124,7 @@ fn compress<'a>(edits: impl Iterator<Item = (u8, &'a EncodedRow)>) -> Result<Vec
     write().map_err(Error::internal)
 }
 
-/// `None` if the file is damaged.
+/// Applies the edits in a file to `rows`. Returns `None` if the file is damaged.
 fn replay(file: &[u8], width: usize, rows: &mut ChildRows) -> Option<()> {
     let content = zstd::decode_all(file).ok().filter(|_| !file.is_empty())?;
     let mut input = &content[..];

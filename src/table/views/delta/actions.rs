@@ -1,4 +1,4 @@
-//! The lines of a Delta commit.
+//! The actions of a Delta commit. Each action is one line of JSON.
 
 use std::collections::BTreeMap;
 
@@ -104,7 +104,7 @@ pub struct Add {
 }
 
 impl Add {
-    /// `None` if another writer has left the statistics out.
+    /// The number of rows that are not deleted, or `None` if another writer has omitted the statistics.
     pub fn live_rows(&self) -> Option<i64> {
         let rows = serde_json::from_str::<Value>(self.stats.as_ref()?).ok()?["numRecords"].as_i64()?;
         Some(rows - self.deletion_vector.as_ref().map_or(0, |vector| vector.cardinality))

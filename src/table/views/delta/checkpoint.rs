@@ -1,6 +1,7 @@
-//! A checkpoint: the actions that make up one version, as a Parquet file.
+//! A Delta checkpoint: a Parquet file with the actions that make up one version of the table.
 //!
-//! It has no tombstones. They serve only `VACUUM`, which the [guard](super::guard) keeps away from a view.
+//! The checkpoint has no tombstones. Only `VACUUM` needs them, and the [guard](super::guard) prevents `VACUUM` on a
+//! view.
 
 use std::sync::Arc;
 
@@ -21,44 +22,44 @@ const BATCH_ROWS: usize = 1024;
 
 fn schema() -> Schema {
     use DataType::{Boolean, Int32, Int64, Utf8};
-    let of = |name: &str, data_type| Field::new(name, data_type, true);
-    let texts = |name| Field::new_list(name, of("element", Utf8), true);
+    let field = |name: &str, data_type| Field::new(name, data_type, true);
+    let texts = |name| Field::new_list(name, field("element", Utf8), true);
     let settings =
-        |name| Field::new_map(name, "key_value", Field::new("key", Utf8, false), of("value", Utf8), false, true);
+        |name| Field::new_map(name, "key_value", Field::new("key", Utf8, false), field("value", Utf8), false, true);
     let group = |name, members: Vec<Field>| Field::new_struct(name, members, true);
     let vector = vec![
-        of("storageType", Utf8),
-        of("pathOrInlineDv", Utf8),
-        of("offset", Int32),
-        of("sizeInBytes", Int32),
-        of("cardinality", Int64),
+        field("storageType", Utf8),
+        field("pathOrInlineDv", Utf8),
+        field("offset", Int32),
+        field("sizeInBytes", Int32),
+        field("cardinality", Int64),
     ];
     let add = vec![
-        of("path", Utf8),
+        field("path", Utf8),
         settings("partitionValues"),
-        of("size", Int64),
-        of("modificationTime", Int64),
-        of("dataChange", Boolean),
-        of("stats", Utf8),
+        field("size", Int64),
+        field("modificationTime", Int64),
+        field("dataChange", Boolean),
+        field("stats", Utf8),
         group("deletionVector", vector),
     ];
     let metadata = vec![
-        of("id", Utf8),
-        group("format", vec![of("provider", Utf8), settings("options")]),
-        of("schemaString", Utf8),
+        field("id", Utf8),
+        group("format", vec![field("provider", Utf8), settings("options")]),
+        field("schemaString", Utf8),
         texts("partitionColumns"),
-        of("createdTime", Int64),
+        field("createdTime", Int64),
         settings("configuration"),
     ];
     let protocol = vec![
-        of("minReaderVersion", Int32),
-        of("minWriterVersion", Int32),
+        field("minReaderVersion", Int32),
+        field("minWriterVersion", Int32),
         texts("readerFeatures"),
         texts("writerFeatures"),
     ];
-    let remove = vec![of("path", Utf8), of("deletionTimestamp", Int64), of("dataChange", Boolean)];
+    let remove = vec![field("path", Utf8), field("deletionTimestamp", Int64), field("dataChange", Boolean)];
     Schema::new(vec![
-        group("txn", vec![of("appId", Utf8), of("version", Int64)]),
+        group("txn", vec![field("appId", Utf8), field("version", Int64)]),
         group("add", add),
         group("remove", remove),
         group("metaData", metadata),
@@ -78,7 +79,7 @@ pub fn encode(actions: &[Action]) -> Result<Vec<u8>> {
     writer.into_inner()
 }
 
-/// The same actions as lines of JSON, like a commit's.
+/// Converts a checkpoint's actions to lines of JSON, in the same form as a commit.
 pub fn decode(bytes: Bytes) -> Result<Vec<u8>> {
     let builder = ParquetRecordBatchReaderBuilder::try_new(bytes)?;
     let columns = ProjectionMask::columns(builder.parquet_schema(), ["add", "metaData", "protocol"]);

@@ -1,4 +1,4 @@
-//! Cuts the Delta log off at a checkpoint, or removes it.
+//! Expires the old versions of the Delta log, or removes the whole log.
 
 use super::log::{HINT, Listing, Log, folder_of, is_foreign, lacks_start};
 use super::vectors;
@@ -7,7 +7,8 @@ use crate::table::TableFolder;
 use crate::table::format::SnapshotId;
 use crate::table::views::state::Provenance;
 
-/// `earliest` is the oldest Paimon snapshot that stays. Without one, only the view's present state does.
+/// Expires old versions. `earliest` is the oldest Paimon snapshot to keep. If it is `None`, only the view's current
+/// state is kept.
 pub async fn expire(table: &TableFolder, earliest: Option<SnapshotId>) -> Result<()> {
     let folder = folder_of(table);
     let listing = Listing::of(&folder).await?;
@@ -22,7 +23,8 @@ pub async fn expire(table: &TableFolder, earliest: Option<SnapshotId>) -> Result
     let mut oldest = Log::replay(&folder, &listing, start, is_retained).await?;
     let Some(version) = oldest.version.filter(|version| *version > 0 && oldest.is_ours()) else { return Ok(()) };
     oldest.write_checkpoint().await?;
-    // Oldest first, and a checkpoint before its commit, so that what an interruption leaves can be replayed.
+    // Files are deleted oldest first, and a checkpoint before its commit, so that the log can still be replayed after
+    // an interruption.
     for (_, name) in listing.0.iter().take_while(|(older, _)| *older < version) {
         folder.delete(name).await?;
     }
@@ -30,7 +32,7 @@ pub async fn expire(table: &TableFolder, earliest: Option<SnapshotId>) -> Result
         .await
 }
 
-/// Deletes the view. The newest version goes first, so that an interruption leaves an earlier version.
+/// Deletes the view. The newest version is deleted first, so that an interruption leaves a valid earlier version.
 pub async fn remove(table: &TableFolder) -> Result<()> {
     if is_foreign(table).await? {
         return Ok(());

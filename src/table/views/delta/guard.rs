@@ -1,7 +1,8 @@
 //! Keeps other engines from writing to the view, and above all from running `VACUUM` on it.
 //!
-//! The view shares its folder with the Paimon table. `VACUUM` deletes every file there that the log does not list, which
-//! takes in Paimon's schemas, snapshots and manifests, and the data files that the log has removed and a tag still needs.
+//! The view shares its folder with the Paimon table. `VACUUM` deletes every file in that folder that the log does not
+//! list. That includes Paimon's schemas, snapshots and manifests, and data files that the log has removed but a tag
+//! still needs.
 
 use super::actions::{Action, Metadata, Protocol};
 use super::log::{Log, folder_of};
@@ -10,13 +11,13 @@ use crate::table::TableFolder;
 use crate::table::views::steps::Effect;
 use crate::table::views::{ATTEMPTS, contended};
 
-/// A writer feature that no engine has. The protocol makes engines refuse to write such a table, and asks nothing of
-/// readers.
+/// A writer feature that no engine supports. Delta's protocol requires engines to refuse to write such a table, but
+/// does not affect readers.
 const WRITER_FEATURE: &str = "inletReadOnly";
-/// The version from which on a protocol lists its writer features.
+/// The first writer version in which the protocol lists its writer features.
 const WRITER_VERSION: i32 = 7;
-/// A setting for old engines, whose `VACUUM` does not look at writer features. They keep younger files unless they are
-/// forced.
+/// A setting for old engines, whose `VACUUM` ignores writer features. These engines keep files that are younger than
+/// this retention, unless the user forces the deletion.
 const RETENTION: (&str, &str) = ("delta.deletedFileRetentionDuration", "interval 36500 days");
 
 impl Protocol {
@@ -37,13 +38,13 @@ impl Metadata {
     }
 }
 
-/// Guards a log that release 0.1 wrote, with a commit that changes no file. Returns the log if it is ours.
+/// Makes a log from release 0.1 read-only, with a commit that changes no data file. Returns the log if inlet wrote it.
 pub async fn guard_stored_log(table: &TableFolder) -> Result<Option<Log>> {
     for _ in 0..ATTEMPTS {
         let mut log = match Log::newest(table).await {
             Ok(log) if log.is_ours() => log,
             Err(error) if error.kind() != Kind::Data => return Err(error),
-            // Publishing mends such a log, or says what is wrong with it.
+            // The next publication repairs such a log, or reports what is wrong with it.
             _ => return Ok(None),
         };
         let (Some(protocol), Some(metadata)) = (log.protocol.clone(), log.metadata.clone()) else { return Ok(None) };
@@ -52,7 +53,7 @@ pub async fn guard_stored_log(table: &TableFolder) -> Result<Option<Log>> {
         }
         let info =
             log.provenance.as_ref().map(|provenance| Action::commit_info(table.env.now(), provenance, Effect::Append));
-        // New metadata also makes the commit of an engine fail that has opened the table earlier.
+        // The new metadata also causes a conflict for any engine that opened the table earlier and tries to commit.
         let guards = [Action::of_protocol(protocol.guarded()), Action::of_metadata(metadata.guarded())];
         if log.commit(info.into_iter().chain(guards).collect()).await? {
             return Ok(Some(log));

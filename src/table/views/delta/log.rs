@@ -1,4 +1,4 @@
-//! The `_delta_log` folder, and the state that its commits add up to.
+//! Reads and writes the `_delta_log` folder, and tracks the table state that results from its commits.
 
 use std::collections::BTreeMap;
 
@@ -17,17 +17,17 @@ pub const LOG_FOLDER: &str = "_delta_log";
 pub const HINT: &str = "_last_checkpoint";
 const COMMIT: &str = ".json";
 const CHECKPOINT: &str = ".checkpoint.parquet";
-/// The least and the most commits between two checkpoints. Within that range, a checkpoint is due once the commits
-/// since the last one have as many actions as the checkpoint would have. So the cost of writing stays in proportion to
-/// the changes, and that of reading to the size of the table.
+/// The minimum and the maximum number of commits between two checkpoints. Within that range, a checkpoint is due once
+/// the commits since the last one have as many actions as the checkpoint would have. This keeps the cost of writing
+/// proportional to the changes, and the cost of reading proportional to the size of the table.
 const COMMITS_PER_CHECKPOINT: [usize; 2] = [10, 100];
 
 pub fn folder_of(table: &TableFolder) -> Folder {
     table.root.child(LOG_FOLDER)
 }
 
-fn name_of(version: i64, ending: &str) -> String {
-    format!("{version:020}{ending}")
+fn name_of(version: i64, suffix: &str) -> String {
+    format!("{version:020}{suffix}")
 }
 
 /// The files of a log that belong to a version, oldest first.
@@ -42,12 +42,12 @@ impl Listing {
         Ok(Self(files))
     }
 
-    fn versions(&self, ending: &str) -> impl DoubleEndedIterator<Item = i64> {
-        self.0.iter().filter(move |(version, name)| *name == name_of(*version, ending)).map(|(version, _)| *version)
+    fn versions(&self, suffix: &str) -> impl DoubleEndedIterator<Item = i64> {
+        self.0.iter().filter(move |(version, name)| *name == name_of(*version, suffix)).map(|(version, _)| *version)
     }
 
-    /// The first version of the unbroken run of commits that ends with the newest. Any older commit was written late,
-    /// after an expiry had deleted its version.
+    /// The first version of the consecutive commits that end with the newest one. A commit before a gap was written
+    /// late, after an expiry had already deleted its version.
     pub fn first_version(&self) -> Option<i64> {
         self.commits().rev().reduce(|first, earlier| if earlier + 1 == first { earlier } else { first })
     }
@@ -57,9 +57,9 @@ impl Listing {
         self.versions(CHECKPOINT).filter(move |version| Some(*version) >= first)
     }
 
-    /// The checkpoint from which the oldest versions are replayed, or `None` to replay from the first commit. A
-    /// checkpoint that came before it was due was written by an expiry, and the commits below it may be late ones of a
-    /// replaced process.
+    /// The checkpoint from which to replay the oldest versions, or `None` to replay from the first commit. A checkpoint
+    /// at a version below the minimum interval must have been written by an expiry. The commits before such a
+    /// checkpoint may be late writes of a replaced process, so they are not replayed.
     pub fn oldest_start(&self) -> Option<i64> {
         let first_due = COMMITS_PER_CHECKPOINT[0] as i64 - 1;
         self.checkpoints().next().filter(|version| *version < first_due || self.first_version() != Some(0))
@@ -77,7 +77,7 @@ pub struct Log {
     pub(super) provenance: Option<Provenance>,
     pub(super) protocol: Option<Protocol>,
     pub(super) metadata: Option<Metadata>,
-    /// By file name.
+    /// The live data files, by file name.
     pub(super) files: BTreeMap<String, Add>,
     commits_since_checkpoint: usize,
     actions_since_checkpoint: usize,
@@ -93,7 +93,7 @@ pub async fn newest_provenance(table: &TableFolder) -> Result<Option<Provenance>
 /// after the log was removed.
 pub(super) async fn lacks_start(table: &TableFolder, listing: &Listing) -> Result<bool> {
     let folder = folder_of(table);
-    let is_our_rest = match (listing.first_version(), listing.checkpoints().next()) {
+    let is_our_remnant = match (listing.first_version(), listing.checkpoints().next()) {
         (Some(1..), None) => newest_provenance(table).await?.is_some(),
         (None, Some(version)) => {
             let actions = read_actions(&folder, version, CHECKPOINT).await?;
@@ -104,11 +104,11 @@ pub(super) async fn lacks_start(table: &TableFolder, listing: &Listing) -> Resul
         }
         _ => false,
     };
-    Ok(is_our_rest && Listing::of(&folder).await? == *listing)
+    Ok(is_our_remnant && Listing::of(&folder).await? == *listing)
 }
 
-/// Whether the table's folder has the log of another writer. A log that cannot be read counts as another writer's,
-/// unless its remains show that it is inlet's.
+/// Whether the table's folder has another writer's log. An unreadable log counts as another writer's, unless its
+/// remaining files show that inlet wrote it.
 pub async fn is_foreign(table: &TableFolder) -> Result<bool> {
     let is_ours = match Log::newest(table).await {
         Err(error) if error.kind() == Kind::Data => {
@@ -123,10 +123,10 @@ pub async fn is_foreign(table: &TableFolder) -> Result<bool> {
     }
 }
 
-async fn read_actions(folder: &Folder, version: i64, ending: &str) -> Result<Vec<Action>> {
-    let name = name_of(version, ending);
+async fn read_actions(folder: &Folder, version: i64, suffix: &str) -> Result<Vec<Action>> {
+    let name = name_of(version, suffix);
     let mut lines = folder.read(&name).await?.ok_or_else(|| damaged(folder, &name, "the file is missing"))?;
-    if ending == CHECKPOINT {
+    if suffix == CHECKPOINT {
         lines = checkpoint::decode(lines).map_err(|cause| damaged(folder, &name, cause))?.into();
     }
     let actions = serde_json::Deserializer::from_slice(&lines).into_iter().collect::<Result<_, _>>();
@@ -146,7 +146,7 @@ impl Log {
             if outcome.is_ok() {
                 return outcome;
             }
-            // An expiry may have got in the way.
+            // A concurrent expiry may have deleted some of the listed files, so retry if the listing has changed.
             let before = std::mem::replace(&mut listing, Listing::of(&folder).await?);
             if before == listing {
                 return outcome;
@@ -154,13 +154,13 @@ impl Log {
         }
     }
 
-    /// Replays the log from a checkpoint, or from the start. It stops at the first version for which `is_far_enough`
+    /// Replays the log from a checkpoint, or from the start. It stops at the first version for which `should_stop`
     /// holds, or else at the newest.
     pub(super) async fn replay(
         folder: &Folder,
         listing: &Listing,
         checkpoint: Option<i64>,
-        is_far_enough: impl Fn(&Provenance) -> bool,
+        should_stop: impl Fn(&Provenance) -> bool,
     ) -> Result<Self> {
         let mut log = Self {
             folder: folder.clone(),
@@ -176,7 +176,7 @@ impl Log {
             log.apply(read_actions(folder, version, CHECKPOINT).await?);
             log.provenance = read_actions(folder, version, COMMIT).await?.iter().find_map(Action::provenance);
         }
-        while log.version < listing.commits().next_back() && !log.provenance.as_ref().is_some_and(&is_far_enough) {
+        while log.version < listing.commits().next_back() && !log.provenance.as_ref().is_some_and(&should_stop) {
             log.advance(read_actions(folder, log.next_version(), COMMIT).await?);
         }
         Ok(log)
@@ -190,8 +190,8 @@ impl Log {
         self.metadata.as_ref().is_none_or(|metadata| metadata.configuration.contains_key(VIEW_PROPERTY))
     }
 
-    /// Whether the newest commit that this process knows is still stored. If not, the next version may be free only
-    /// because it has expired, or the log may have been begun anew.
+    /// Whether the newest commit that this process knows is still stored. If not, the next version number may be free
+    /// only because that version has expired, or because the log has been recreated.
     pub(super) async fn is_stored(&self) -> Result<bool> {
         let Some(version) = self.version else { return Ok(false) };
         let Some(lines) = self.folder.read(&name_of(version, COMMIT)).await? else { return Ok(false) };
@@ -241,8 +241,8 @@ impl Log {
             return self.folder.delete(&name_of(self.next_version(), COMMIT)).await.map(|()| false);
         }
         self.advance(actions);
-        let ([least, most], commits) = (COMMITS_PER_CHECKPOINT, self.commits_since_checkpoint);
-        if commits >= most || (commits >= least && self.actions_since_checkpoint >= self.files.len()) {
+        let ([min_commits, max_commits], commits) = (COMMITS_PER_CHECKPOINT, self.commits_since_checkpoint);
+        if commits >= max_commits || (commits >= min_commits && self.actions_since_checkpoint >= self.files.len()) {
             self.write_checkpoint().await?;
         }
         Ok(true)

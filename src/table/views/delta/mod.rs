@@ -33,8 +33,8 @@ pub static FORMAT: Format = Format {
     described: "a Delta",
     metadata_folder: log::LOG_FOLDER,
     other_folders: &[vectors::VECTOR_FOLDER],
-    // The log goes on without files. If a new table of the same name counted its versions from zero, a late commit to
-    // the old log could land in the new one.
+    // The log continues with no data files. If a new table of the same name started again at version zero, a late
+    // commit to the old log could end up in the new log.
     outlives_table: true,
     first_misread_column: names::first_misread_column,
     open: |table, _| Box::new(DeltaView { table: table.clone(), known: None }),
@@ -42,7 +42,7 @@ pub static FORMAT: Format = Format {
 
 struct DeltaView {
     table: TableFolder,
-    /// The log as this process last saw it, which saves replaying it.
+    /// The log as this process last saw it. It is cached so that each publication does not have to replay the log.
     known: Option<Log>,
 }
 
@@ -116,8 +116,8 @@ async fn publish(target: &Target<'_>, known: &mut Option<Log>) -> Result<()> {
     Err(contended(log::folder_of(table)))
 }
 
-/// Whether the log has the table's present columns. Release 0.1 wrote column names that differ only in case, with which
-/// no reader opens the log, so such a log needs a commit even if no row has changed.
+/// Whether the log has the table's current columns. Release 0.1 could write column names that differ only in case, and
+/// no reader can open such a log. So the log needs a new commit even if no row has changed.
 fn has_columns(log: &Log, state: &ViewState) -> bool {
     log.metadata.as_ref().is_some_and(|metadata| metadata.schema_string == schema::columns(state.layout))
 }
@@ -133,7 +133,7 @@ async fn commit_all(log: &mut Log, mut steps: Steps<'_>, is_unrelated: bool) -> 
     Ok(true)
 }
 
-/// Reads the log. A log that has lost its start is deleted, and begins anew.
+/// Reads the log. If the log's first files are missing, the log is deleted and started again.
 async fn open(table: &TableFolder) -> Result<Log> {
     let outcome = Log::newest(table).await;
     if outcome.is_ok() || !log::lacks_start(table, &log::Listing::of(&log::folder_of(table)).await?).await? {
@@ -144,7 +144,7 @@ async fn open(table: &TableFolder) -> Result<Log> {
     Log::newest(table).await
 }
 
-/// The actions of the commit that takes the log through `step`.
+/// Returns the actions of the commit for `step`.
 async fn actions_after(log: &Log, step: &Step<'_>, is_unrelated: bool) -> Result<Vec<Action>> {
     let (state, layout) = (&step.state, step.state.layout);
     let now = layout.folder.env.now();
@@ -171,15 +171,16 @@ async fn actions_after(log: &Log, step: &Step<'_>, is_unrelated: bool) -> Result
     for file in changed {
         added.insert(&file.name, add(state, file, vectors.remove(&file.name), is_partitioned)?);
     }
-    // A file is known by its path and its vector together, and one commit must not both remove and add that.
+    // Delta identifies a file by its path and its deletion vector. One commit must not remove and add the same pair.
     let is_replaced = |name: &String, old: &Add| {
         added.get(name).is_some_and(|new| (&new.path, &new.deletion_vector) != (&old.path, &old.deletion_vector))
     };
-    let gone = log.files.iter().filter(|(name, old)| !state.files.contains_key(*name) || is_replaced(name, old));
-    let gone = Vec::from_iter(gone.map(|(_, old)| old));
-    // After a crash between an append and its compaction, the log has that append's rows already, maybe in other files.
-    let data_change = step.effect == Effect::Change || live_rows(gone.iter().copied()) != live_rows(added.values());
-    actions.extend(gone.into_iter().map(|old| Action::of_remove(Remove::of(old, now, data_change))));
+    let removed = log.files.iter().filter(|(name, old)| !state.files.contains_key(*name) || is_replaced(name, old));
+    let removed = Vec::from_iter(removed.map(|(_, old)| old));
+    // After a crash between an append and its compaction, the log already has the appended rows, possibly in other
+    // files.
+    let data_change = step.effect == Effect::Change || live_rows(removed.iter().copied()) != live_rows(added.values());
+    actions.extend(removed.into_iter().map(|old| Action::of_remove(Remove::of(old, now, data_change))));
     actions.extend(added.into_values().map(|add| Action::of_add(Add { data_change, ..add })));
     Ok(actions)
 }

@@ -1,17 +1,18 @@
-//! The names of columns in the Delta view. Delta's readers refuse two that differ only in case.
+//! Column names in the Delta view. Delta's readers reject two names that differ only in case.
 //!
-//! The later of two such columns gets a number, as `Name_1` after `name`, and the view then maps columns by their ids.
-//! DuckDB ignores the ids, but gives the columns of a Parquet file the very same numbers, and so finds them too.
+//! The later of two such columns gets a numeric suffix, such as `Name_1` after `name`. The view then maps columns by
+//! their ids. DuckDB ignores the ids, but it adds the same suffixes to the columns of a Parquet file, so it also finds
+//! the right columns.
 
 use std::collections::HashMap;
 
 use crate::changelog::DataType;
 use crate::table::format::{Field, Schema};
 
-/// The names in the view, for the columns of a table or the members of a row.
+/// Returns the names that the view uses for the columns of a table, or for the fields of a struct.
 ///
-/// They stay as they are where a number would give one the name of another, as with `a`, `A` and `a_1`. DuckDB would
-/// then mix up their values, or Spark their filters, and it is better that both refuse the table.
+/// The names are left unchanged if a suffix would produce another column's name, as with `a`, `A` and `a_1`. DuckDB
+/// would then mix up the columns' values, or Spark their filters. It is better that both reject the table.
 pub fn distinct<'a>(names: impl Iterator<Item = &'a String>) -> Vec<String> {
     let names = Vec::from_iter(names.cloned());
     let mut next_numbers = HashMap::<String, u32>::new();
@@ -38,8 +39,10 @@ pub fn of_columns(schema: &Schema) -> Vec<String> {
     distinct(schema.fields.iter().map(|field| &field.name))
 }
 
-/// The view relies on names and exact types. Delta has table features for column ids and for wider types, but common
-/// readers refuse the latter, and return NULLs for a renamed column.
+/// Returns the first column of `schema` that Delta's readers would misread in a file written under `stored`.
+///
+/// The view relies on names and exact types. Delta has table features for column ids and for type widening. But common
+/// readers reject type widening, and return NULLs for a renamed column.
 pub fn first_misread_column(schema: &Schema, stored: &Schema) -> Option<usize> {
     let old_names = of_columns(stored);
     let is_read = |field: &Field, name: String| match stored.fields.iter().position(|old| old.id == field.id) {

@@ -1,4 +1,4 @@
-//! A table's columns as Delta spells them, and the table features that they need.
+//! Converts a table's columns to a Delta schema, and determines the table features that they need.
 
 use std::collections::BTreeSet;
 
@@ -17,8 +17,8 @@ pub fn columns(layout: &Layout) -> String {
     struct_of(members.collect(), names::are_mapped(&layout.schema)).to_string()
 }
 
-/// A struct type. All of its fields are nullable, since NOT NULL would take a table feature and guards nothing in a
-/// view.
+/// Returns a struct type. All of its fields are nullable, because NOT NULL would require a table feature and is of no
+/// use in a read-only view.
 fn struct_of(members: Vec<(&String, &DataType, Part)>, is_mapped: bool) -> Value {
     let names = names::distinct(members.iter().map(|(name, ..)| *name));
     let fields = members.iter().zip(names).map(|((_, data_type, part), name)| {
@@ -95,7 +95,7 @@ pub fn metadata(layout: &Layout, before: Option<&Metadata>, is_partitioned: bool
     .guarded()
 }
 
-/// The protocol that the table needs. A feature stays once it is there, since earlier versions need it.
+/// Returns the protocol that the table needs. A feature is never removed, because earlier versions still need it.
 pub fn protocol(layout: &Layout, before: Option<&Protocol>) -> Protocol {
     let needs = [
         ("columnMapping", names::are_mapped(&layout.schema)),

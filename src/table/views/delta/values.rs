@@ -1,4 +1,4 @@
-//! Values as the Delta log has them: a file's partition, and its statistics.
+//! Formats a file's partition values and statistics for the Delta log.
 
 use std::collections::BTreeMap;
 
@@ -15,12 +15,12 @@ use crate::table::format::DataFile;
 use crate::table::views::state::ViewState;
 use crate::table::views::statistics::bounds;
 
-/// Texts that some reader takes for NULL.
+/// Partition values that at least one reader interprets as NULL.
 const NULL_SPELLINGS: [&str; 3] = ["", "NULL", "__HIVE_DEFAULT_PARTITION__"];
 
-/// Whether the log can spell the partition values of all files. Readers take a partition column from the log, and not
-/// from the file. So if the log cannot spell a value, the view has no partitions, and readers skip files by their
-/// statistics.
+/// Whether the log can represent the partition values of all files. Readers take a partition column's value from the
+/// log, not from the file. So if any value cannot be represented, the view is unpartitioned, and readers skip files by
+/// their statistics.
 pub fn has_all_partitions(state: &ViewState) -> Result<bool> {
     let layout = state.layout;
     if layout.partitioning.columns.is_empty() || layout.partitioning.columns.len() == layout.schema.fields.len() {
@@ -30,10 +30,10 @@ pub fn has_all_partitions(state: &ViewState) -> Result<bool> {
     distinct.values().try_fold(true, |all, file| Ok(all && partition(layout, file)?.is_some()))
 }
 
-/// The partition values of a file, or `None` if the log cannot spell one of them.
+/// Returns the partition values of a file, or `None` if the log cannot represent one of them.
 pub fn partition(layout: &Layout, file: &DataFile) -> Result<Option<PartitionValues>> {
     let names = names::of_columns(&layout.schema);
-    let spelled = |(value, index): (Datum, &usize)| {
+    let formatted = |(value, index): (Datum, &usize)| {
         let (field, name) = (&layout.schema.fields[*index], names[*index].clone());
         let text = match (&value, &field.data_type) {
             (Datum::Null, _) => return Some((name, None)),
@@ -44,7 +44,7 @@ pub fn partition(layout: &Layout, file: &DataFile) -> Result<Option<PartitionVal
         };
         NULL_SPELLINGS.iter().all(|null| !text.eq_ignore_ascii_case(null)).then_some((name, Some(text)))
     };
-    Ok(layout.partition_values(&file.bucket)?.into_iter().zip(&layout.partitioning.columns).map(spelled).collect())
+    Ok(layout.partition_values(&file.bucket)?.into_iter().zip(&layout.partitioning.columns).map(formatted).collect())
 }
 
 fn has_four_digits(date: &impl Datelike) -> bool {
@@ -71,20 +71,20 @@ struct Statistics<'a> {
 
 pub fn statistics(layout: &Layout, file: &DataFile) -> Result<String> {
     let names = names::of_columns(&layout.schema);
-    let mut all = Statistics { num_records: file.rows, tight_bounds: file.vector.is_none(), ..Statistics::default() };
+    let mut statistics = Statistics { num_records: file.rows, tight_bounds: file.vector.is_none(), ..Statistics::default() };
     for column in bounds(layout, file)? {
         let (name, data_type) = (names[column.index].as_str(), &column.field.data_type);
-        all.null_count.extend(column.nulls.map(|nulls| (name, nulls)));
+        statistics.null_count.extend(column.nulls.map(|nulls| (name, nulls)));
         if let Some((min, max)) = bound(&column.min, data_type, 0).zip(bound(&column.max, data_type, 999)) {
-            all.min_values.insert(name, min);
-            all.max_values.insert(name, max);
+            statistics.min_values.insert(name, min);
+            statistics.max_values.insert(name, max);
         }
     }
-    serde_json::to_string(&all).map_err(Error::internal)
+    serde_json::to_string(&statistics).map_err(Error::internal)
 }
 
-/// A bound as JSON. Timestamps have only milliseconds here, to which they are truncated after `margin` microseconds are
-/// added.
+/// Formats a minimum or a maximum as JSON. Delta's statistics have millisecond precision, so a timestamp is truncated
+/// to milliseconds after `margin` microseconds have been added.
 fn bound(value: &Datum, data_type: &DataType, margin: i64) -> Option<Box<RawValue>> {
     let json = match (value, data_type) {
         (Datum::Integer(days), DataType::Date) => to_raw_value(&date(*days)?),

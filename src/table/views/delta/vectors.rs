@@ -1,4 +1,4 @@
-//! Delta's files of deletion vectors. Their names are UUIDs, which here start with the version that wrote them.
+//! Delta's deletion vector files. Their names are UUIDs, and inlet starts each UUID with the log version that wrote it.
 
 use std::collections::{HashMap, HashSet};
 
@@ -12,7 +12,7 @@ use crate::table::format::{DataFile, Vector};
 use crate::table::views::state::{ViewState, by_bucket};
 
 pub const VECTOR_FOLDER: &str = "_delta_vectors";
-/// The bytes of a UUID before those that its own version takes.
+/// How many leading bytes of a UUID hold the log version. The UUID's own version field comes right after them.
 const VERSION_BYTES: usize = 6;
 
 pub fn folder_of(table: &TableFolder) -> Folder {
@@ -46,8 +46,8 @@ pub async fn write(state: &ViewState<'_>, version: i64, files: &[&DataFile]) -> 
     Ok(concurrently(buckets.into_iter().map(write).collect()).await?.into_iter().flatten().collect())
 }
 
-/// Deletes the vector files that were written up to the `oldest` version that stays, except for those that are `live`
-/// in it.
+/// Deletes the vector files that were written up to the `oldest` retained version, except for those that are `live` in
+/// that version.
 pub async fn delete_unneeded_files(
     table: &TableFolder,
     oldest: i64,

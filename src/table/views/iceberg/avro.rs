@@ -1,4 +1,5 @@
-//! The Avro schemas of manifests and their lists, whose readers go by field ids, and files with such a schema.
+//! The Avro schemas of Iceberg's manifests and manifest lists, and an encoder for such files. Iceberg's readers
+//! identify fields by their ids.
 
 use std::collections::HashMap;
 
@@ -83,8 +84,8 @@ pub fn partition_record(layout: &Layout, values: &[Datum]) -> Avro {
     )
 }
 
-/// The schema of a manifest. `numbers_rows` adds the fields of format version 3.
-pub fn entry_schema(layout: &Layout, numbers_rows: bool) -> Value {
+/// The schema of a manifest. `has_row_ids` adds the fields of format version 3.
+pub fn entry_schema(layout: &Layout, has_row_ids: bool) -> Value {
     let partition = partition_fields(layout)
         .map(|(id, field)| nullable(id, &partition_name(id), partition_type(id, &field.data_type)));
     let mut file = vec![
@@ -101,7 +102,7 @@ pub fn entry_schema(layout: &Layout, numbers_rows: bool) -> Value {
         nullable(143, "referenced_data_file", "string"),
     ];
     let of_version_3 = [(142, "first_row_id"), (144, "content_offset"), (145, "content_size_in_bytes")];
-    file.extend(of_version_3.into_iter().filter(|_| numbers_rows).map(|(id, name)| nullable(id, name, "long")));
+    file.extend(of_version_3.into_iter().filter(|_| has_row_ids).map(|(id, name)| nullable(id, name, "long")));
     let entry = [
         required(0, "status", "int"),
         nullable(1, "snapshot_id", "long"),
@@ -112,7 +113,7 @@ pub fn entry_schema(layout: &Layout, numbers_rows: bool) -> Value {
     record_schema("manifest_entry", entry)
 }
 
-pub fn list_schema(numbers_rows: bool) -> Value {
+pub fn list_schema(has_row_ids: bool) -> Value {
     let summary = [
         required(509, "contains_null", "boolean"),
         nullable(518, "contains_nan", "boolean"),
@@ -141,11 +142,12 @@ pub fn list_schema(numbers_rows: bool) -> Value {
     ];
     record_schema(
         "manifest_file",
-        fields.into_iter().chain(numbers_rows.then(|| nullable(520, "first_row_id", "long"))),
+        fields.into_iter().chain(has_row_ids.then(|| nullable(520, "first_row_id", "long"))),
     )
 }
 
-/// The header is written here, because the library would drop the attributes that it does not know from the schema.
+/// Encodes records as an Avro file. The header is written directly, because the Avro library would drop the schema
+/// attributes that it does not know, such as field ids.
 pub fn encode(
     schema: Value,
     properties: Vec<(&str, String)>,

@@ -1,4 +1,4 @@
-//! Deletion vectors as Iceberg has them: files of positions in version 2, and Puffin files in version 3.
+//! Writes deletion vectors for Iceberg: as position delete files in format version 2, and as Puffin files in version 3.
 
 use std::cmp::Reverse;
 use std::collections::{HashMap, HashSet};
@@ -33,9 +33,9 @@ type Replaced = HashSet<(String, Option<String>)>;
 /// Writes the delete files of one Iceberg snapshot.
 pub struct DeleteWriter<'a> {
     pub folder: &'a Folder,
-    /// What the snapshot is to show.
+    /// The state that the new snapshot will show.
     pub state: &'a ViewState<'a>,
-    /// The data files of the snapshot before it.
+    /// The data files of the previous snapshot.
     pub before: &'a Files,
     pub stamp: Stamp,
 }
@@ -101,9 +101,9 @@ impl DeleteWriter<'_> {
             .collect())
     }
 
-    /// Writes a file of position deletes. It has the new positions, and those of the `earlier` delete files that are
-    /// not much larger, which it replaces and returns. So a data file has few delete files, and a position is seldom
-    /// written again.
+    /// Writes a position delete file with the newly deleted positions. The `earlier` delete files that are not much
+    /// larger are merged into it, and are returned as replaced. This way a data file has few delete files, and a
+    /// position is seldom rewritten.
     async fn write_positions<'a>(
         &self,
         file: &DataFile,

@@ -1,8 +1,8 @@
 //! Takes old snapshots out of the Iceberg view, and deletes the files of `metadata` that only they need.
 //!
-//! A file's name has the sequence number of the snapshot that wrote it, and one unbroken range of snapshots from there
-//! on needs the file. So a file can go if it is no newer than the oldest snapshot that stays, and that snapshot does
-//! not name it. This also deletes what a killed process has left.
+//! A file's name contains the sequence number of the snapshot that wrote it. The file is needed by a consecutive range
+//! of snapshots that starts at that one. So a file can be deleted if it is no newer than the oldest retained snapshot,
+//! and that snapshot does not refer to it. This rule also deletes the files that a killed process has left behind.
 
 use std::collections::HashSet;
 
@@ -16,7 +16,8 @@ use crate::table::views::{ATTEMPTS, contended};
 
 const FEWEST_VERSIONS: usize = 10;
 
-/// `earliest` is the oldest Paimon snapshot that stays. Without one, only the view's present state does.
+/// Expires old snapshots. `earliest` is the oldest Paimon snapshot to keep. If it is `None`, only the view's current
+/// state is kept.
 pub async fn expire(folder: &MetadataFolder, earliest: Option<SnapshotId>) -> Result<()> {
     let earliest = earliest.unwrap_or(SnapshotId(i64::MAX));
     for _ in 0..ATTEMPTS {
@@ -53,7 +54,7 @@ async fn delete_unneeded_files(
     let names = folder.files.file_names().await?;
     let retained = names.iter().filter(|name| snapshot_in(name).is_some_and(|id| id >= earliest));
     let oldest = retained.filter_map(|name| sequence_in(name)).fold(newest, i64::min);
-    // An attempt that failed may have left a second list with that number.
+    // A failed commit attempt may have left a second manifest list with the same sequence number.
     let mut needed = HashSet::new();
     for list in names.iter().filter(|name| snapshot_in(name).is_some() && sequence_in(name) == Some(oldest)) {
         for Manifest { name, live, .. } in Manifest::read_all(folder, list).await? {
@@ -71,7 +72,7 @@ async fn delete_unneeded_files(
     }
     let is_unneeded =
         |name: &&String| sequence_in(name).is_some_and(|sequence| sequence <= oldest) && !needed.contains(*name);
-    // The lists go first, so that none is left without its manifests.
+    // Manifest lists are deleted first, so that no list ever refers to a deleted manifest.
     let (lists, others): (Vec<_>, Vec<_>) =
         names.iter().filter(is_unneeded).partition(|name| snapshot_in(name).is_some());
     for unneeded in [lists, others] {

@@ -1,4 +1,5 @@
-//! The `metadata` folder: numbered versions, each created only if absent, and a hint at the newest.
+//! The Iceberg view's `metadata` folder. It has numbered metadata versions, each written with a create-if-absent, and a
+//! hint file that names the newest version.
 
 use serde::de::DeserializeOwned;
 
@@ -11,8 +12,8 @@ use crate::table::views::damaged;
 
 pub const FOLDER: &str = "metadata";
 const HINT: &str = "version-hint.text";
-/// How many versions stay until an expiry. A reader that has kept a table open looks for the versions after its own,
-/// and fails if its own is gone.
+/// The maximum number of metadata versions that are kept between expiries. A reader that has kept a table open looks
+/// for the versions after its own, and fails if its own version has been deleted.
 const MOST_VERSIONS: i64 = 100;
 
 /// Which folder the `metadata` folder is in.
@@ -64,8 +65,9 @@ impl MetadataFolder {
 
     /// The URL and the whole text of the newest version, for a catalog to serve.
     ///
-    /// Some engines delete the files below a table's `location` that its manifests do not name, whatever `gc.enabled`
-    /// says, and they need no commit for that. So this has the `metadata` folder as the location. All paths are whole.
+    /// Some engines delete the files below a table's `location` that its manifests do not list. They do so regardless
+    /// of `gc.enabled`, and without a commit. So the returned document has the `metadata` folder as its location. This
+    /// does not affect readers, because all paths are absolute.
     pub async fn document(&self) -> Result<Option<(String, serde_json::Value)>> {
         let Some((number, mut document)) = self.read_newest::<serde_json::Map<_, _>>().await? else { return Ok(None) };
         document.insert("location".into(), self.files.url().into());
@@ -113,8 +115,8 @@ impl MetadataFolder {
         if !self.files.create_json(&version_name(number), metadata).await? {
             return Ok(false);
         }
-        // If this process was paused, the number may be free because others have used and deleted it, or have made the
-        // view anew.
+        // If this process was paused, the number may be free only because other processes have used and deleted it, or
+        // have recreated the view.
         if number > 1 && self.table_uuid(number - 1).await?.as_ref() != Some(&metadata.table_uuid) {
             return self.files.delete(&version_name(number)).await.map(|()| false);
         }
@@ -124,8 +126,8 @@ impl MetadataFolder {
         self.hint(number).await.map(|()| true)
     }
 
-    /// Writes the hint. Some readers trust it, and this may overwrite the hint of a newer version, so it goes on to the
-    /// newest version.
+    /// Writes the version hint. This may overwrite the hint for a newer version, and some readers trust the hint. So it
+    /// keeps writing until the hint names the newest version.
     pub(super) async fn hint(&self, mut number: i64) -> Result<()> {
         loop {
             self.files.write(HINT, number.to_string()).await?;
@@ -136,7 +138,7 @@ impl MetadataFolder {
         }
     }
 
-    /// Whether another writer's table is here. Catalogs give the versions of theirs other names than ours have.
+    /// Whether another writer's table is here. Catalogs name their metadata versions differently from inlet.
     pub(super) async fn is_foreign(&self) -> Result<bool> {
         match self.newest().await {
             Ok(Some((_, metadata))) => Ok(!metadata.is_ours()),
@@ -149,7 +151,8 @@ impl MetadataFolder {
         }
     }
 
-    /// Deletes the view. The versions go first, so that an interruption leaves no version whose files are missing.
+    /// Deletes the view. The metadata versions are deleted first, so that an interruption leaves no version whose files
+    /// are missing.
     pub(super) async fn remove(&self) -> Result<()> {
         if self.is_foreign().await? {
             return Ok(());

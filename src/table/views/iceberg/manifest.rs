@@ -1,5 +1,5 @@
-//! Iceberg's manifests and manifest lists. An entry keeps little in memory, since the Paimon file that it stands for
-//! has the rest.
+//! Iceberg's manifests and manifest lists. An entry keeps only a few fields in memory, because the rest can be taken
+//! from the metadata of its Paimon data file.
 
 use std::collections::HashSet;
 
@@ -138,9 +138,9 @@ async fn read_records(folder: &MetadataFolder, name: &str) -> Result<Vec<Value>>
 /// Writes the manifests and the manifest list of one Iceberg snapshot.
 pub struct ManifestWriter<'a> {
     pub folder: &'a MetadataFolder,
-    /// What the snapshot is to show.
+    /// The state that the new snapshot will show.
     pub state: &'a ViewState<'a>,
-    /// The data files of the snapshot before it.
+    /// The data files of the previous snapshot.
     pub before: &'a Files,
     pub stamp: Stamp,
     /// The id of the first new row. Only format version 3 numbers rows.
@@ -264,7 +264,7 @@ impl ManifestWriter<'_> {
         ]))
     }
 
-    /// The record by which a manifest list names a manifest of these entries.
+    /// Returns the manifest list's record for a manifest with these entries.
     fn listing(&self, name: &str, size: i64, is_of_deletes: bool, entries: &[Entry]) -> Result<Value> {
         let (layout, mut partitions) = (self.state.layout, Vec::new());
         let (mut files, mut rows) = ([0; 3], [0; 3]);

@@ -1,4 +1,4 @@
-//! A `vN.metadata.json` file, and how one follows another.
+//! The contents of a `vN.metadata.json` file, and how the next version is derived from the previous one.
 
 use rand::RngExt;
 use serde::{Deserialize, Serialize};
@@ -12,14 +12,14 @@ use crate::table::format::{Field, Settings, SnapshotId};
 use crate::table::views::state::Provenance;
 use crate::table::views::{VIEW_PROPERTY, highest_id};
 
-/// Each version repeats the snapshots of this many checkpoints. The files of older ones stay for as long as their Paimon
-/// snapshots do.
+/// Each metadata version lists the snapshots of at most this many checkpoints. The files of older snapshots are kept
+/// for as long as their Paimon snapshots are.
 const MOST_CHECKPOINTS: usize = 100;
 /// The limit for all snapshots, including the compactions and partial appends between the checkpoints.
 const MOST_SNAPSHOTS: usize = 3 * MOST_CHECKPOINTS;
 /// The name of the operation in the snapshot of a compaction.
 pub const REPLACE: &str = "replace";
-/// In the summary of a snapshot that has the inserts of a checkpoint, but not yet its updates and deletes.
+/// A summary key that marks a snapshot with the inserts of a checkpoint, but not yet its updates and deletes.
 pub const PARTIAL: &str = "inlet.partial";
 
 #[derive(Default, Serialize, Deserialize)]
@@ -117,12 +117,12 @@ impl Metadata {
     }
 
     pub(super) fn next_stamp(&self, env: &Environment) -> Stamp {
-        // The id is small enough for a JSON reader that has only floats to keep it exactly.
+        // The id is below 2^53, so that JSON readers that parse numbers as doubles read it exactly.
         Stamp { snapshot: env.random().random_range(1..1 << 53), sequence: self.last_sequence_number + 1 }
     }
 
-    /// Whether the present manifests can be kept under this layout. They cannot if the table has moved or a type has
-    /// changed, since they hold absolute paths, and bounds and partition values in the old types.
+    /// Whether the current manifests can be reused under this layout. They cannot if the table has moved or a type has
+    /// changed, because they hold absolute paths, and bounds and partition values in the old types.
     pub(super) fn can_continue(&self, folder: &MetadataFolder, layout: &Layout) -> bool {
         let Some(before) =
             self.provenance().and_then(|provenance| layout.schemas().find(|schema| schema.id == provenance.schema))
@@ -167,7 +167,7 @@ impl Metadata {
         self.forget_the_oldest();
         self.schemas.retain(|schema| schema["schema-id"] != schema_id);
         self.schemas.push(schema::schema(layout));
-        // With this, Iceberg's own procedures refuse to delete files, which are Paimon's too.
+        // `gc.enabled=false` makes Iceberg's own procedures refuse to delete files, which the Paimon table also uses.
         let properties = [(VIEW_PROPERTY, "true"), ("gc.enabled", "false")];
         let mut next = Self {
             format_version: layout.options.views.iceberg_version,
@@ -213,7 +213,7 @@ impl Metadata {
     fn follow_snapshots(&mut self) {
         let logged =
             |snapshot: &Snapshot| json!({"timestamp-ms": snapshot.timestamp_ms, "snapshot-id": snapshot.snapshot_id});
-        // Time travel goes by this log, and must not end in the middle of a checkpoint.
+        // Time travel uses this log, and must never select a state in the middle of a checkpoint.
         self.snapshot_log = self.snapshots.iter().filter(|snapshot| !snapshot.is_partial()).map(logged).collect();
         let is_used = |id: &Value| {
             *id == self.current_schema_id || self.snapshots.iter().any(|snapshot| *id == snapshot.schema_id)

@@ -26,8 +26,10 @@ use crate::error::Result;
 use crate::storage::{Folder, concurrently};
 use crate::table::format::{DataFile, Settings, SnapshotId};
 
-/// A manifest is written anew when one of its files goes, so this bounds what that costs.
+/// The maximum number of entries in a manifest. A manifest is rewritten when one of its files is removed, so this
+/// limits the cost of a removal.
 const MOST_ENTRIES: usize = 500;
+/// A changed manifest with at most this many entries is merged with the new entries, instead of being rewritten alone.
 const FEW_ENTRIES: usize = 100;
 
 pub static FORMAT: Format = Format {
@@ -35,7 +37,7 @@ pub static FORMAT: Format = Format {
     described: "an Iceberg",
     metadata_folder: folder::FOLDER,
     other_folders: &[],
-    // A catalog would go on listing the table.
+    // If the view were kept, a catalog would continue to list the dropped table.
     outlives_table: false,
     first_misread_column: schema::first_misread_column,
     open: |table, options| {
@@ -45,7 +47,7 @@ pub static FORMAT: Format = Format {
 
 struct IcebergView {
     folder: MetadataFolder,
-    /// The snapshot that this process wrote last, which saves reading its manifests.
+    /// The snapshot that this process wrote last. It is cached so that its manifests need not be read again.
     known: Option<Contents>,
 }
 
@@ -114,7 +116,7 @@ async fn publish(folder: &MetadataFolder, target: &Target<'_>, known: &mut Optio
         let continues = metadata.can_continue(folder, state.layout);
         let is_unrelated = number > 0 && matches!(progress, Progress::Unrelated);
         let (mut contents, mut steps) = match progress {
-            // A crash may have come between the last commit and its hint.
+            // The process may have crashed after the last commit, but before writing its version hint.
             Progress::UpToDate if continues || metadata.provenance().as_ref() != Some(&state.provenance) => {
                 return if number > 0 { folder.hint(number).await } else { Ok(()) };
             }
@@ -129,7 +131,7 @@ async fn publish(folder: &MetadataFolder, target: &Target<'_>, known: &mut Optio
             }
             _ => (Contents::default(), target.in_one_step(Visibility::Together)),
         };
-        // All steps become visible with one version of the metadata, so only the last is ever the table's present state.
+        // All steps become visible in one metadata version, so only the last step is ever the table's current state.
         let mut files = steps.listed().clone();
         while let Some(step) = steps.next().await? {
             let published_before = metadata.provenance().map(|provenance| provenance.snapshot);
@@ -154,8 +156,8 @@ impl Contents {
 }
 
 /// Writes the files of the Iceberg snapshot for one step. `files_before` are the data files that the manifests of
-/// `before` name. If the snapshot `purges`, it keeps no manifest with an entry for a deleted file, since that entry
-/// reveals the file's partition.
+/// `before` list. `purges` says that the step includes a purge of erased rows. The snapshot then keeps no earlier
+/// manifest with an entry for a deleted file, because that entry reveals the file's partition values.
 async fn write_snapshot(
     folder: &MetadataFolder,
     step: &Step<'_>,
@@ -188,7 +190,7 @@ async fn write_snapshot(
     Ok((metadata, Contents { snapshot: Some(stamp.snapshot), manifests }))
 }
 
-/// The part of a snapshot's summary that streaming readers go by.
+/// Returns the part of a snapshot's summary that streaming readers rely on.
 fn describe(step: &Step, before: &Files) -> Settings {
     let operation = match step.effect {
         Effect::Append | Effect::PartialAppend => "append",
@@ -197,17 +199,17 @@ fn describe(step: &Step, before: &Files) -> Settings {
     };
     let mut summary = Settings::from([("operation".into(), operation.into())]);
     summary.extend((step.effect == Effect::PartialAppend).then(|| (metadata::PARTIAL.into(), "true".into())));
-    for (verb, these, those) in [("added", &step.state.files, before), ("deleted", before, &step.state.files)] {
-        let files: Vec<&Arc<DataFile>> = these.values().filter(|file| !those.contains_key(&file.name)).collect();
+    for (verb, candidates, excluded) in [("added", &step.state.files, before), ("deleted", before, &step.state.files)] {
+        let files: Vec<&Arc<DataFile>> = candidates.values().filter(|file| !excluded.contains_key(&file.name)).collect();
         summary.insert(format!("{verb}-data-files"), files.len().to_string());
         summary.insert(format!("{verb}-records"), files.iter().map(|file| file.rows).sum::<i64>().to_string());
     }
     summary
 }
 
-/// Returns the entries of each manifest that has to be written, and adds the manifests that stay to `kept`. A small
-/// manifest is merged into the new one once that has half as many entries. So there are few manifests, and an entry is
-/// seldom written again.
+/// Returns the entries of each manifest that has to be written, and adds the unchanged manifests to `kept`. A small
+/// manifest is merged into the new manifest once the new one has at least half as many entries. This way there are few
+/// manifests, and an entry is seldom rewritten.
 fn regroup(
     manifests: Vec<Manifest>,
     is_gone: impl Fn(&Entry) -> bool,

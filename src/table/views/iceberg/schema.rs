@@ -1,4 +1,4 @@
-//! A table's columns, partitions and single values as Iceberg spells them.
+//! Converts a table's columns, partition spec and single values to Iceberg's representation.
 
 use serde_json::{Value, json};
 
@@ -14,7 +14,7 @@ pub fn schema(layout: &Layout) -> Value {
         member(&field.name, &field.data_type, &field.as_part(), layout.primary_key.contains(&index))
     };
     let key = || layout.primary_key.iter().map(|index| &fields[*index]);
-    // Iceberg identifies no row by a float.
+    // Iceberg does not allow a floating-point column as an identifier field.
     let identifies = key().all(|field| !matches!(field.data_type, DataType::Float | DataType::Double));
     json!({
         "type": "struct",
@@ -87,7 +87,8 @@ pub fn single_value(value: &Datum, data_type: &DataType) -> Option<Vec<u8>> {
     })
 }
 
-/// Iceberg's readers find a column by its id, and widen the same types as Paimon's readers do.
+/// Returns the first column of `schema` that Iceberg's readers would misread in a file written under `stored`. These
+/// readers find a column by its id, and widen the same types as Paimon's readers do.
 pub fn first_misread_column(schema: &Schema, stored: &Schema) -> Option<usize> {
     schema.fields.iter().position(|field| {
         stored.fields.iter().any(|old| old.id == field.id && !old.data_type.widens_to(&field.data_type))
