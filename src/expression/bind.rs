@@ -9,7 +9,8 @@ use super::{Context, Expression};
 use crate::changelog::{Column, DataType, Datum};
 use crate::error::{Error, Result, closest};
 
-/// `BETWEEN` and `CASE x` compute an operand again, so nesting them multiplies the work.
+/// The limit on [`Term::steps`]. `BETWEEN` and `CASE x` compute their operand more than once, so nesting them
+/// multiplies the work.
 const MOST_STEPS: usize = 100_000;
 
 /// What a result depends on, besides columns.
@@ -29,7 +30,8 @@ struct Binder<'a> {
 }
 
 impl Syntax {
-    /// If several columns have the same name, the expression refers to the first.
+    /// Resolves the expression's column names against `columns`. If several columns have the same name, the expression
+    /// refers to the first.
     pub fn bind(&self, columns: &[Column], context: &Context) -> Result<Expression> {
         let mut binder =
             Binder { columns, inputs: Vec::new(), context: context.clone(), dependencies: Dependencies::default() };
@@ -56,9 +58,9 @@ impl Binder<'_> {
     fn index_of(&self, name: &str) -> Result<usize> {
         let names = || self.columns.iter().map(|column| column.name.as_str());
         names().position(|known| known == name).ok_or_else(|| {
-            let near = names().find(|known| known.eq_ignore_ascii_case(name)).or_else(|| closest(name, names()));
-            Error::usage(format!("there is no column `{name}`")).help(match near {
-                Some(near) => format!("did you mean `{near}`?"),
+            let suggestion = names().find(|known| known.eq_ignore_ascii_case(name)).or_else(|| closest(name, names()));
+            Error::usage(format!("there is no column `{name}`")).help(match suggestion {
+                Some(suggestion) => format!("did you mean `{suggestion}`?"),
                 None => format!("the columns are {}", Vec::from_iter(names()).join(", ")),
             })
         })

@@ -122,7 +122,7 @@ impl Expression {
             let text = text_of(&Datum::with_elements(array, start), &column.data_type);
             format!("{} is {}", column.name, quoted(&text))
         };
-        let (shown, error) = match (&self.concealed, failure(start, end)) {
+        let (values, error) = match (&self.concealed, failure(start, end)) {
             (Some(key), failed) => {
                 let key = key.iter().filter_map(|(index, column)| Some(value((columns.get(*index)?, column))));
                 (Vec::from_iter(key), without_values(&failed.unwrap_or(error)))
@@ -134,7 +134,7 @@ impl Expression {
             }
             (None, _) => (Vec::new(), error),
         };
-        let row = if shown.is_empty() { String::new() } else { format!(" where {}", shown.join(" and ")) };
+        let row = if values.is_empty() { String::new() } else { format!(" where {}", values.join(" and ")) };
         let error = error.within(format!("cannot compute {}{row}", self.syntax.0.quoted()));
         error.or_help("guard the expression with CASE or IF, or correct the row")
     }

@@ -31,19 +31,20 @@ impl Call<'_> {
         self.arguments.get(nth).cloned().ok_or_else(|| Error::usage(format!("argument {} is missing", nth + 1)))
     }
 
-    /// Returns argument `nth`, provided that its type `fits`. A bare NULL gets the type `of_null`.
-    pub fn typed(&self, nth: usize, wanted: &str, of_null: DataType, fits: fn(&DataType) -> bool) -> Result<Term> {
+    /// Returns argument `nth` if `accepts` returns true for its type. A bare NULL gets the type `null_type`. `wanted`
+    /// describes the accepted types for the error message.
+    pub fn typed(&self, nth: usize, wanted: &str, null_type: DataType, accepts: fn(&DataType) -> bool) -> Result<Term> {
         match self.argument(nth)? {
-            term if term.is_untyped => Ok(Term::null(of_null)),
-            term if fits(&term.data_type) => Ok(term),
+            term if term.is_untyped => Ok(Term::null(null_type)),
+            term if accepts(&term.data_type) => Ok(term),
             term => Err(Error::usage(format!("argument {} is {}, not {wanted}", nth + 1, term.data_type))
                 .help("convert it with CAST")),
         }
     }
 
     pub fn boolean(&self, nth: usize) -> Result<Term> {
-        let fits = |data_type: &DataType| matches!(data_type, DataType::Boolean | DataType::TinyInt);
-        self.typed(nth, "a condition", DataType::Boolean, fits).map(as_condition)
+        let accepts = |data_type: &DataType| matches!(data_type, DataType::Boolean | DataType::TinyInt);
+        self.typed(nth, "a condition", DataType::Boolean, accepts).map(as_condition)
     }
 
     pub fn number(&self, nth: usize) -> Result<Term> {
@@ -90,14 +91,15 @@ impl Call<'_> {
     }
 }
 
-/// A regular expression, a date pattern or a zone, which is costly to make from its text.
+/// A regular expression, a date pattern or a time zone, which is expensive to parse from its text. A constant is parsed
+/// once. If the text varies by row, the last result is cached.
 pub enum Prepared<T> {
     Constant(Arc<T>),
     Varying { prepare: fn(&str) -> Result<T>, last: Mutex<Option<(String, Arc<T>)>> },
 }
 
 impl<T> Prepared<T> {
-    /// A constant `text` is prepared at once, so that a mistake in it shows before any row is read.
+    /// A constant `text` is parsed at once, so that a mistake in it is reported before any row is read.
     pub fn new(text: &Term, prepare: fn(&str) -> Result<T>) -> Result<Self> {
         Ok(match text.as_constant() {
             Some(Datum::Text(text)) => Self::Constant(Arc::new(prepare(&text)?)),

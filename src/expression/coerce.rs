@@ -1,4 +1,4 @@
-//! Finds the type in which values of several types meet, and brings them to it.
+//! Finds the common type of several values, and converts the values to it.
 
 use arrow::compute::{CastOptions, cast_with_options};
 
@@ -8,7 +8,8 @@ use super::term::Term;
 use crate::changelog::{self, DataType, Datum, MergeRules};
 use crate::error::{Error, Result};
 
-/// A bare NULL goes with any type, and constant text with a date or a timestamp.
+/// Returns the type that all `terms` can be converted to. A bare NULL is compatible with any type, and constant text is
+/// compatible with a date or a timestamp.
 pub fn common_type(terms: &[Term]) -> Result<DataType> {
     let any_date = terms.iter().any(|term| term.data_type.has_date());
     let adapts = |term: &Term| term.is_untyped || (any_date && matches!(term.as_constant(), Some(Datum::Text(_))));
@@ -21,7 +22,7 @@ pub fn common_type(terms: &[Term]) -> Result<DataType> {
     })
 }
 
-/// `to` is a common type of `term` and others.
+/// Converts `term` to the type `to`, which must be a result of [`common_type`] for `term` and other terms.
 pub fn widen(term: Term, to: &DataType, call: &mut Call) -> Result<Term> {
     if term.is_untyped {
         Ok(Term::null(to.clone()))

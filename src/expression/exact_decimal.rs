@@ -34,8 +34,8 @@ impl ExactDecimal {
         Self { unscaled: i256::from_i128(unscaled), scale: scale.into() }
     }
 
-    /// A float counts as the shortest decimal that spells it. Returns `None` for NaN, the infinities and values that
-    /// are not numbers.
+    /// Converts a value to an exact decimal. A float becomes the shortest decimal that parses back to it. Returns
+    /// `None` for NaN, the infinities and values that are not numbers.
     pub fn of(value: &Datum, data_type: &DataType) -> Option<Self> {
         match (value, data_type) {
             (Datum::Boolean(value), _) => Some(Self::new((*value).into(), 0)),
@@ -89,7 +89,7 @@ impl ExactDecimal {
         Self { unscaled: if away { whole.wrapping_add(rest.signum()) } else { whole }, scale }
     }
 
-    /// The unscaled value, if 128 bits hold it.
+    /// Converts the number to this scale and returns its unscaled value, or `None` if that does not fit in 128 bits.
     pub fn at_scale(self, scale: u8, rounding: Rounding) -> Option<i128> {
         match self.rounded(scale.into(), rounding) {
             Self { unscaled: i256::ZERO, .. } => Some(0),

@@ -1,4 +1,4 @@
-//! The fuzz target of expressions, and the small table that it and the tests compute them over.
+//! The fuzz target for expressions, and the small table over which both that target and the unit tests evaluate them.
 
 use std::sync::{Arc, LazyLock};
 
@@ -12,7 +12,7 @@ use crate::settings::Secret;
 /// 2024-03-10T01:02:03.456Z.
 pub(super) const NOW: i64 = 1_710_032_523_456;
 
-/// The third row is all NULL.
+/// Each entry is a column's name, its type, and its values in the first two rows. The third row is all NULL.
 const TABLE: [(&str, &str, [&str; 2]); 17] = [
     ("yes", "BOOLEAN", ["true", "false"]),
     ("tiny", "TINYINT", ["100", "-128"]),
@@ -40,7 +40,7 @@ pub(super) fn context() -> Option<Context> {
 pub(super) fn table() -> Option<(Vec<Column>, Vec<ArrayRef>)> {
     let column = |(name, data_type, [first, second]): (&str, &str, [&str; 2])| {
         let data_type: DataType = data_type.parse().ok()?;
-        // The slice checks that offsets are heeded.
+        // The array is sliced to check that the functions respect an array's offset.
         let texts: ArrayRef = Arc::new(StringArray::from(vec![Some(second), Some(first), Some(second), None]));
         let array = convert(&texts, &DataType::String, &data_type).ok()?.slice(1, 3);
         Some((Column::new(name, data_type), array))

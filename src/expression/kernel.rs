@@ -15,7 +15,7 @@ use datafusion::scalar::ScalarValue;
 
 use crate::error::{Error, Result};
 
-/// A value for each row, or a single one for all.
+/// An array with a value for each row, or with a single value that applies to all rows.
 #[derive(Clone)]
 pub struct Values {
     pub array: ArrayRef,
@@ -72,7 +72,7 @@ pub fn call(
     Arc::new(ScalarFunctionExpr::new(NAME, Arc::new(ScalarUDF::from(kernel)), arguments, field, OPTIONS.clone()))
 }
 
-/// Recovers the error that one of our kernels has returned. Any other error of DataFusion's is a fault in inlet.
+/// Recovers the error that one of our kernels has returned. Any other DataFusion error is a bug in inlet.
 pub fn from_datafusion(error: DataFusionError) -> Error {
     match error {
         DataFusionError::External(cause) => cause.downcast().map_or_else(Error::internal, |error| *error),

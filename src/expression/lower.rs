@@ -36,49 +36,49 @@ pub fn lower(expr: &Expr, depth: usize) -> Result<Node> {
     if depth > DEEPEST {
         return Err(too_deep());
     }
-    let of = |name: &str, operands: &[&Expr]| call(name, lower_all(operands, depth)?);
+    let call_with = |name: &str, operands: &[&Expr]| call(name, lower_all(operands, depth)?);
     let not_if = |negated: bool, node: Result<Node>| if negated { call("NOT", vec![node?]) } else { node };
     let plain = |kind: &CeilFloorKind| matches!(kind, CeilFloorKind::DateTimeField(DateTimeField::NoDateTime));
     match expr {
         Expr::Identifier(name) => Ok(Node::Column(name.value.clone())),
         Expr::Value(value) => literal(&value.value),
         Expr::Nested(inner) | Expr::UnaryOp { op: UnaryOperator::Plus, expr: inner } => lower(inner, depth + 1),
-        Expr::UnaryOp { op: UnaryOperator::Not, expr } => of("NOT", &[expr]),
+        Expr::UnaryOp { op: UnaryOperator::Not, expr } => call_with("NOT", &[expr]),
         Expr::UnaryOp { op: UnaryOperator::Minus, expr } => match lower(expr, depth + 1)? {
             Node::Number(digits) if !digits.starts_with('-') => Ok(Node::Number(format!("-{digits}"))),
             operand => call("-", vec![operand]),
         },
-        Expr::BinaryOp { op, .. } => of(&op.to_string(), &chain(expr, op)),
-        Expr::IsNull(value) | Expr::IsUnknown(value) => of("IS NULL", &[value]),
-        Expr::IsNotNull(value) | Expr::IsNotUnknown(value) => not_if(true, of("IS NULL", &[value])),
-        Expr::IsTrue(value) => of("IS TRUE", &[value]),
-        Expr::IsNotTrue(value) => not_if(true, of("IS TRUE", &[value])),
-        Expr::IsFalse(value) => of("IS FALSE", &[value]),
-        Expr::IsNotFalse(value) => not_if(true, of("IS FALSE", &[value])),
-        Expr::IsDistinctFrom(left, right) => of("IS DISTINCT FROM", &[left, right]),
-        Expr::IsNotDistinctFrom(left, right) => not_if(true, of("IS DISTINCT FROM", &[left, right])),
-        Expr::Between { expr, negated, low, high } => not_if(*negated, of("BETWEEN", &[expr, low, high])),
+        Expr::BinaryOp { op, .. } => call_with(&op.to_string(), &chain(expr, op)),
+        Expr::IsNull(value) | Expr::IsUnknown(value) => call_with("IS NULL", &[value]),
+        Expr::IsNotNull(value) | Expr::IsNotUnknown(value) => not_if(true, call_with("IS NULL", &[value])),
+        Expr::IsTrue(value) => call_with("IS TRUE", &[value]),
+        Expr::IsNotTrue(value) => not_if(true, call_with("IS TRUE", &[value])),
+        Expr::IsFalse(value) => call_with("IS FALSE", &[value]),
+        Expr::IsNotFalse(value) => not_if(true, call_with("IS FALSE", &[value])),
+        Expr::IsDistinctFrom(left, right) => call_with("IS DISTINCT FROM", &[left, right]),
+        Expr::IsNotDistinctFrom(left, right) => not_if(true, call_with("IS DISTINCT FROM", &[left, right])),
+        Expr::Between { expr, negated, low, high } => not_if(*negated, call_with("BETWEEN", &[expr, low, high])),
         Expr::InList { expr, list, negated } => {
-            not_if(*negated, of("IN", &Vec::from_iter([&**expr].into_iter().chain(list))))
+            not_if(*negated, call_with("IN", &Vec::from_iter([&**expr].into_iter().chain(list))))
         }
         Expr::Like { negated, any: false, expr, pattern, escape_char } => {
-            not_if(*negated, of("LIKE", &Vec::from_iter([&**expr, pattern].into_iter().chain(escape_char.as_deref()))))
+            not_if(*negated, call_with("LIKE", &Vec::from_iter([&**expr, pattern].into_iter().chain(escape_char.as_deref()))))
         }
         Expr::Case { operand, conditions, else_result, .. } => {
             let name = if operand.is_some() { "CASE" } else { "CASE WHEN" };
-            of(name, &case(operand.as_deref(), conditions, else_result.as_deref()))
+            call_with(name, &case(operand.as_deref(), conditions, else_result.as_deref()))
         }
         Expr::Cast { kind: kind @ (CastKind::Cast | CastKind::TryCast), expr, data_type, format: None } => {
             let on_failure = if *kind == CastKind::TryCast { OnFailure::Null } else { OnFailure::Error };
             cast(lower(expr, depth + 1)?, data_type, 0, on_failure)
         }
         Expr::TypedString(typed) => cast(literal(&typed.value.value)?, &typed.data_type, 3, OnFailure::Error),
-        Expr::Ceil { expr, field } if plain(field) => of("CEIL", &[expr]),
-        Expr::Floor { expr, field } if plain(field) => of("FLOOR", &[expr]),
-        Expr::Extract { field, expr, .. } => of(&field.to_string(), &[expr]),
-        Expr::Position { expr, r#in } => of("LOCATE", &[expr, r#in]),
+        Expr::Ceil { expr, field } if plain(field) => call_with("CEIL", &[expr]),
+        Expr::Floor { expr, field } if plain(field) => call_with("FLOOR", &[expr]),
+        Expr::Extract { field, expr, .. } => call_with(&field.to_string(), &[expr]),
+        Expr::Position { expr, r#in } => call_with("LOCATE", &[expr, r#in]),
         Expr::Substring { expr, substring_from: Some(from), substring_for, .. } => {
-            of("SUBSTR", &Vec::from_iter([&**expr, from].into_iter().chain(substring_for.as_deref())))
+            call_with("SUBSTR", &Vec::from_iter([&**expr, from].into_iter().chain(substring_for.as_deref())))
         }
         Expr::Trim { trim_where, trim_what, expr, trim_characters: None } => {
             let name = match trim_where {
@@ -87,7 +87,7 @@ pub fn lower(expr: &Expr, depth: usize) -> Result<Node> {
                 _ if trim_what.is_some() => "BTRIM",
                 _ => "TRIM",
             };
-            of(name, &Vec::from_iter([&**expr].into_iter().chain(trim_what.as_deref())))
+            call_with(name, &Vec::from_iter([&**expr].into_iter().chain(trim_what.as_deref())))
         }
         Expr::CompoundFieldAccess { root, access_chain } => subscripts(root, access_chain, depth + access_chain.len()),
         Expr::CompoundIdentifier(_) => Err(Error::usage("a name with a dot is not supported")
@@ -121,14 +121,14 @@ fn literal(value: &Value) -> Result<Node> {
     }
 }
 
-/// The operands of a binary operator. A run of AND, of OR or of `||` becomes one call, so that a long run does not
+/// The operands of a binary operator. A chain of AND, of OR or of `||` becomes one call, so that a long chain does not
 /// count as deep nesting.
 fn chain<'a>(mut expr: &'a Expr, operator: &BinaryOperator) -> Vec<&'a Expr> {
-    let runs = matches!(operator, BinaryOperator::And | BinaryOperator::Or | BinaryOperator::StringConcat);
+    let is_flattened = matches!(operator, BinaryOperator::And | BinaryOperator::Or | BinaryOperator::StringConcat);
     let mut operands = Vec::new();
     while let Expr::BinaryOp { left, op, right } = expr
         && op == operator
-        && (runs || operands.is_empty())
+        && (is_flattened || operands.is_empty())
     {
         operands.push(&**right);
         expr = left;
@@ -160,7 +160,7 @@ fn named_call(function: &ast::Function, depth: usize) -> Result<Node> {
     let is_plain = function.filter.is_none() && function.over.is_none() && function.within_group.is_empty();
     let arguments = match &function.args {
         FunctionArguments::None if WITHOUT_BRACKETS.contains(&&*name) => return call(&name, Vec::new()),
-        // The parser takes `user` and a few more for functions.
+        // The parser treats `user` and a few other bare names as functions. Here they are column names.
         FunctionArguments::None => return Ok(Node::Column(written)),
         FunctionArguments::List(list) if is_plain && list.duplicate_treatment.is_none() && list.clauses.is_empty() => {
             &list.args

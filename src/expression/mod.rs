@@ -1,7 +1,8 @@
-//! The SQL expressions of projections and filters, with Flink CDC's functions and result types, and SQL's meanings.
+//! The SQL expressions of projections and filters. They have Flink CDC's functions and result types, with SQL
+//! semantics.
 //!
-//! Text is parsed into a [`Syntax`], which knows no table. Binding that to columns gives an [`Expression`], which
-//! DataFusion computes for a batch. `docs/expressions.md` is the manual.
+//! Text is parsed into a [`Syntax`], which is independent of any table. Binding a [`Syntax`] to a table's columns gives
+//! an [`Expression`], which DataFusion evaluates for a batch. `docs/expressions.md` is the manual.
 
 mod bind;
 mod bound;
@@ -32,8 +33,7 @@ use crate::settings::Secret;
 #[derive(Clone, Debug)]
 pub struct Context {
     pub zone: Zone,
-    /// The most digits that a computed decimal may have, 19 or 38. An expression that reads a wider decimal always gets
-    /// 38.
+    /// The maximum precision of a computed decimal, 19 or 38. An expression that reads a wider decimal always gets 38.
     pub widest_decimal: u8,
     pub hash_key: Option<Secret>,
 }

@@ -13,7 +13,7 @@ use super::kernel::{call, from_datafusion};
 use crate::changelog::{ColumnBuilder, DataType, Datum, Size, repeated};
 use crate::error::{Error, Result};
 
-/// The limit for one column of one batch, because Arrow's offsets have 31 bits.
+/// The size limit for one column of one batch. It is needed because Arrow's offsets have 31 bits.
 const MOST_BYTES: usize = 1 << 30;
 
 pub fn check_length(bytes: usize) -> Result<()> {
@@ -43,7 +43,7 @@ impl<'a> Row<'a> {
 pub struct Term {
     pub data_type: DataType,
     pub size: Option<Size>,
-    /// A bare `NULL` takes any type.
+    /// Whether the term is a bare `NULL`, which can take any type.
     pub is_untyped: bool,
     /// Whether computing the term can fail. If so, it must not be computed for rows that do not need its result.
     pub may_fail: bool,
@@ -104,14 +104,15 @@ impl Term {
             let options = RecordBatchOptions::new().with_row_count(Some(1));
             term.evaluate(&RecordBatch::try_new_with_options(Arc::new(Schema::empty()), Vec::new(), &options)?)
         };
-        // A constant that fails is kept as it is, since no row may ever reach it.
+        // A constant expression that fails is left unfolded, because it may be in a branch that no row takes.
         match is_constant.then(one_row) {
             Some(Ok(array)) => Self::of_array(array, term.data_type),
             _ => term,
         }
     }
 
-    /// `kernel` gets the values of all arguments, and the number of rows to return.
+    /// A term that calls `kernel` once for each batch. `kernel` gets the values of all arguments, and the number of
+    /// rows to return.
     pub fn by_column(
         arguments: Vec<Term>,
         data_type: DataType,

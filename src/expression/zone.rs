@@ -34,8 +34,9 @@ impl Zone {
         utc.checked_add_offset(self.offset_at(utc))
     }
 
-    /// The first and the last time in UTC at which clocks show `wall`. They differ in the hour that autumn repeats.
-    /// A time that spring skips is read by the offset before it.
+    /// The earliest and the latest UTC time at which this zone's clocks show `wall`. The two differ in the hour that
+    /// repeats when daylight saving time ends. A time that is skipped when daylight saving time starts is interpreted
+    /// with the offset before the change.
     pub(super) fn instants(self, wall: NaiveDateTime) -> Option<[NaiveDateTime; 2]> {
         if let Self::Named(zone) = self
             && let offsets = zone.offset_from_local_datetime(&wall)
@@ -56,7 +57,7 @@ impl Display for Zone {
     }
 }
 
-/// Takes `Asia/Shanghai`, `UTC`, `+08:00`, `GMT+08:00` and `UTC+8`.
+/// Parses a zone such as `Asia/Shanghai`, `UTC`, `+08:00`, `GMT+08:00` or `UTC+8`.
 pub fn parse_zone(name: &str) -> Result<Zone, String> {
     let offset = ["UTC", "GMT", "UT"].iter().find_map(|prefix| name.strip_prefix(prefix)).unwrap_or(name);
     match parse_offset(offset) {
@@ -65,14 +66,14 @@ pub fn parse_zone(name: &str) -> Result<Zone, String> {
         Some(offset) => Ok(Zone::Fixed(offset)),
         None => name.parse().map(Zone::Named).map_err(|_| {
             match closest(name, chrono_tz::TZ_VARIANTS.iter().map(|zone| zone.name())) {
-                Some(near) => format!("`{name}` is no time zone; did you mean `{near}`?"),
+                Some(suggestion) => format!("`{name}` is no time zone; did you mean `{suggestion}`?"),
                 None => format!("`{name}` is no time zone such as `UTC`, `Asia/Shanghai` or `+08:00`"),
             }
         }),
     }
 }
 
-/// Takes `+8`, `+08`, `+0800` and `+08:00`.
+/// Parses an offset such as `+8`, `+08`, `+0800` or `+08:00`.
 pub(super) fn parse_offset(text: &str) -> Option<FixedOffset> {
     let digits =
         text.strip_prefix(['+', '-']).filter(|rest| rest.bytes().all(|byte| byte.is_ascii_digit() || byte == b':'))?;
@@ -86,9 +87,9 @@ pub(super) fn parse_offset(text: &str) -> Option<FixedOffset> {
     FixedOffset::east_opt(if text.starts_with('-') { -seconds } else { seconds })
 }
 
-/// The zone that `TZ` names, else the machine's, else UTC.
+/// Returns the zone that `TZ` names. Falls back to the machine's zone, and then to UTC.
 pub fn system_zone() -> Zone {
     let named = |name: String| parse_zone(name.trim_start_matches(':')).ok();
-    let of_machine = || iana_time_zone::get_timezone().ok().and_then(named);
-    std::env::var("TZ").ok().and_then(named).or_else(of_machine).unwrap_or(Zone::UTC)
+    let machine_zone = || iana_time_zone::get_timezone().ok().and_then(named);
+    std::env::var("TZ").ok().and_then(named).or_else(machine_zone).unwrap_or(Zone::UTC)
 }

@@ -1,4 +1,5 @@
-//! Our own parsers, as the targets in `.fuzz` and the seeded tests see them. No input may make one panic.
+//! The fuzz targets for inlet's own parsers. Both the libFuzzer programs in `.fuzz` and the seeded tests in `mutants`
+//! run them. No input may make a parser panic.
 
 #[cfg(test)]
 mod mutants;
@@ -8,9 +9,9 @@ pub use crate::sources::fuzz::*;
 pub use crate::table::format::fuzz::*;
 
 pub struct Target {
-    /// Valid input, from which the search starts.
+    /// Returns valid inputs, which the fuzzer mutates.
     pub samples: fn() -> Vec<Vec<u8>>,
-    /// `None` if the parser refuses the input.
+    /// Runs the parser. Returns `None` if the parser refuses the input.
     pub parse: fn(&[u8]) -> Option<()>,
 }
 
@@ -18,7 +19,8 @@ pub fn owned(samples: &[impl AsRef<[u8]>]) -> Vec<Vec<u8>> {
     samples.iter().map(|sample| sample.as_ref().to_vec()).collect()
 }
 
-/// For a target of several parsers, which the first byte chooses from.
+/// Prefixes each sample with `tag`. This is for a target that covers several parsers, and chooses one by the input's
+/// first byte.
 pub fn tagged(tag: u8, samples: &[&[u8]]) -> Vec<Vec<u8>> {
     samples.iter().map(|sample| [&[tag], *sample].concat()).collect()
 }

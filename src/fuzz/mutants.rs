@@ -1,4 +1,4 @@
-//! Seeded damage to valid input, which no parser may panic on.
+//! Feeds each parser seeded random mutations of valid input, and checks that it does not panic.
 
 use std::panic::catch_unwind;
 
@@ -15,23 +15,24 @@ const ODD_WORDS: [&str; 9] =
 
 fn mutate(bytes: &mut Vec<u8>, donor: &[u8], random: &mut StdRng) {
     let start = random.random_range(0..=bytes.len());
-    let some = start..bytes.len().min(start + random.random_range(0..12));
-    let one = start..bytes.len().min(start + 1);
+    let span = start..bytes.len().min(start + random.random_range(0..12));
+    let one_byte = start..bytes.len().min(start + 1);
     let word = start..start + bytes[start..].iter().take_while(|byte| byte.is_ascii_alphanumeric()).count();
     let (range, new) = match random.random_range(0..8) {
-        0 => (one, vec![random.random()]),
-        1 => (one, vec![*ODD_BYTES.choose(random).unwrap()]),
-        2 => (some.clone(), vec![0xff; some.len()]),
-        3 => (some, Vec::new()),
-        4 => (start..start, bytes[some].repeat(random.random_range(1..40))),
-        5 => (some, donor.iter().skip(random.random_range(0..=donor.len())).take(24).copied().collect()),
+        0 => (one_byte, vec![random.random()]),
+        1 => (one_byte, vec![*ODD_BYTES.choose(random).unwrap()]),
+        2 => (span.clone(), vec![0xff; span.len()]),
+        3 => (span, Vec::new()),
+        4 => (start..start, bytes[span].repeat(random.random_range(1..40))),
+        5 => (span, donor.iter().skip(random.random_range(0..=donor.len())).take(24).copied().collect()),
         6 => (word, ODD_WORDS.choose(random).unwrap().as_bytes().to_vec()),
         _ => (start..bytes.len(), Vec::new()),
     };
     bytes.splice(range, new);
 }
 
-/// The parser must take every sample, and refuse some of their mutants. `INLET_TEST_MUTANTS` says how many are tried.
+/// The parser must accept every sample, and refuse some of the mutated samples. `INLET_TEST_MUTANTS` sets how many
+/// mutations are tried.
 fn try_mutants(Target { samples, parse }: Target) {
     let samples = samples();
     samples.iter().for_each(|sample| assert!(parse(sample).is_some(), "refused: {}", sample.escape_ascii()));

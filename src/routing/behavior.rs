@@ -1,4 +1,5 @@
-//! Which of the source's schema changes reach the sink: `schema.change.behavior`, and the sink's lists.
+//! Decides which of the source's schema changes reach the sink. The settings are `schema.change.behavior`, and the
+//! sink's lists `include.schema.changes` and `exclude.schema.changes`.
 
 use std::fmt::Display;
 
@@ -11,8 +12,9 @@ pub enum Mode {
     Evolve,
     /// Follows the changes that remove no data.
     Lenient,
-    /// The default of a pipeline file. It keeps the columns that `Lenient` keeps, but the source's own columns and rows
-    /// are as the source has them. What a truncate or a drop removes stays in a tag.
+    /// The default outside mirror mode. Like `Lenient`, it keeps the columns that the source has dropped or renamed.
+    /// Unlike `Lenient`, it keeps the rows, and the columns that the source still has, equal to the source. The rows
+    /// that a truncate or a drop removes stay in a tag.
     Preserve,
     Ignore,
 }
@@ -52,7 +54,7 @@ impl Behavior {
     pub const EVOLVE: Self = Self { mode: Mode::Evolve, excluded: Vec::new() };
 
     pub fn parse(pipeline: &mut Block, sink: &mut Block, mirror: bool) -> Result<Self> {
-        // Every change that `evolve` can ask for is one that the sinks take, so there is nothing for `try_evolve` to skip.
+        // The sinks support every change that `evolve` can ask for, so `try_evolve` never has to skip one.
         let modes = [
             ("exception", Mode::Exception),
             ("evolve", Mode::Evolve),
@@ -82,8 +84,8 @@ impl Behavior {
         Self { mode, excluded: self.excluded.clone() }
     }
 
-    /// The behavior for a column that widens because of a value. That is no change of the source's schema, so nothing
-    /// excludes it.
+    /// The behavior for a column that widens because of a value. The source's schema has not changed in that case, so
+    /// neither the mode nor the sink's lists can block the widening.
     pub fn for_widening(&self) -> Self {
         let mode = if matches!(self.mode, Mode::Exception | Mode::Ignore) { Mode::Lenient } else { self.mode };
         Self { mode, excluded: Vec::new() }
@@ -106,7 +108,7 @@ impl Behavior {
     }
 }
 
-/// Lists the changes of columns that are followed. Checkpoints hold a digest of this text.
+/// Lists the kinds of column change that are followed. Checkpoints store a digest of this text.
 impl Display for Behavior {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let mut followed = TAGS.iter().filter(|(tag, event)| tag.contains("column") && self.admits(*event));
@@ -119,9 +121,9 @@ fn events(list: &str) -> Result<Vec<Event>, String> {
     for word in comma_separated(&list.to_ascii_lowercase().replace(';', ",")) {
         let names = || TAGS.iter().map(|(tag, _)| *tag).chain(GROUPS);
         if !names().any(|name| name == word) {
-            let near = closest(&word, names()).map(|name| format!("did you mean `{name}`?"));
+            let suggestion = closest(&word, names()).map(|name| format!("did you mean `{name}`?"));
             let all = || format!("they are {}", Vec::from_iter(names()).join(", "));
-            return Err(format!("`{word}` is no kind of schema change; {}", near.unwrap_or_else(all)));
+            return Err(format!("`{word}` is no kind of schema change; {}", suggestion.unwrap_or_else(all)));
         }
         let named = |tag: &str| word == "all" || word == tag || tag.split('.').any(|part| part == word);
         events.extend(TAGS.iter().filter(|(tag, _)| named(tag)).map(|(_, event)| *event));
@@ -142,7 +144,7 @@ mod tests {
     }
 
     #[test]
-    fn the_exclude_list_wins_and_replaces_that_of_lenient() {
+    fn the_exclude_list_overrides_the_include_list_and_the_default_of_lenient() {
         let lists = [("include", "column"), ("exclude", "drop, alter")];
         assert_eq!(admitted("evolve", &lists), "add.column create.table rename.column");
         assert!(!admitted("lenient", &[]).contains("truncate.table"));

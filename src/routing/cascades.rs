@@ -1,7 +1,7 @@
 //! Translates a foreign key's cascades from the source's tables and columns to the sink's.
 //!
-//! A sink derives the changes of a cascade from the rows that it has. If a transform has taken away rows or columns that
-//! the sink needs for that, the child table is copied again instead.
+//! The source's log omits the row changes that a cascade causes, so the sink derives them from the rows that it has. If
+//! a transform has removed rows or columns that the sink needs for this, the child table is copied again instead.
 
 use std::collections::BTreeSet;
 
@@ -15,7 +15,7 @@ use crate::error::Result;
 
 #[derive(Default)]
 pub struct CascadeRouter {
-    /// The targets of which the user has been told that they keep rows which a cascade has deleted.
+    /// The targets that have already had the warning that they keep rows which a cascade has deleted.
     warned: BTreeSet<TableId>,
 }
 
@@ -28,7 +28,8 @@ impl CascadeRouter {
         context: &mut RoutingContext<'_>,
     ) -> Result<()> {
         if cascade.is_notice() {
-            // A notice asks a stream to keep the table's rows for later cascades. A lake has all rows anyway.
+            // A notice asks a streaming sink, such as Kafka, to keep the table's rows for later cascades. A lake has
+            // all the rows anyway.
             return match DedicatedTable::of(&id, graph).filter(|_| !context.sink.can_stage()) {
                 Some(table) => context.sink.apply(table.id, Change::Cascade(cascade)).await,
                 None => Ok(()),
@@ -52,7 +53,7 @@ impl CascadeRouter {
                 self.copy_child_again(child, &cascade, graph, context)?;
                 continue;
             }
-            // A stream decides for itself whether such a table is sent again.
+            // A streaming sink decides for itself whether such a table is sent again.
             for target in graph.targets_of(child) {
                 context.sink.apply(target.clone(), Change::Cascade(Cascade::untraceable(target))).await?;
             }
@@ -118,7 +119,7 @@ struct DedicatedTable<'a> {
 }
 
 impl<'a> DedicatedTable<'a> {
-    /// The table that takes the changes of `source` at the moment: its only target, or its staged copy.
+    /// The table that currently receives the changes of `source`: its only target, or its staged copy.
     fn of(source: &TableId, graph: &'a RouteGraph) -> Option<Self> {
         let [target] = &graph.sources.get(source)?.targets[..] else { return None };
         let target = graph.targets.get(target).filter(|target| !target.inputs.is_shared())?;
@@ -137,7 +138,8 @@ impl<'a> DedicatedTable<'a> {
             && (program.passes_all_columns() && program.conditions.is_empty())
     }
 
-    /// The indexes at which this table has these columns of its source table, if it has them all unchanged.
+    /// Maps column indexes of the source table to column indexes of this table. Returns `None` unless this table has
+    /// all of those columns unchanged.
     fn positions_of(&self, source_columns: &[usize]) -> Option<Vec<usize>> {
         let Self { schema, mapping, .. } = self;
         let is_passed = |column: usize, input: usize| {
@@ -149,19 +151,21 @@ impl<'a> DedicatedTable<'a> {
         mapping.is_unique().then(|| source_columns.iter().map(position).collect())?
     }
 
-    /// Restates a reference, whose child is this table's source, in the sink's names. Returns `None` if the sink could
-    /// not derive its changes. `parent` is given only if the cascade changes the parent's rows too.
+    /// Translates a foreign key, whose child is this table's source table, to the sink's tables and columns. Returns
+    /// `None` if the sink could not derive the foreign key's changes. `parent` is given only if the cascade changes the
+    /// parent's rows too.
     fn translate(self, reference: &Reference, parent: Option<Self>) -> Option<Reference> {
         let (columns, program) = (self.positions_of(&reference.columns)?, &self.mapping.program);
         let filtered = program.filters().flat_map(|filter| &filter.inputs);
         let inputs = program.outputs.iter().flat_map(Output::inputs).chain(filtered);
         let changes_values = reference.on_update.is_some() || reference.on_delete == Some(Action::SetNull);
-        // The sink would change the key's columns, but not the outputs and filters that are computed from them.
+        // The sink would change the foreign key's columns, but would not recompute the outputs and filters that depend
+        // on them.
         if changes_values && inputs.filter(|input| reference.columns.contains(input)).count() > columns.len() {
             return None;
         }
         let (parent_columns, parent) = match parent {
-            // A cascade also passes through the rows that a filter has kept from the sink.
+            // A cascade also passes through the parent rows that a filter has removed, which the sink does not have.
             Some(parent) if parent.mapping.program.filters().next().is_some() => return None,
             Some(parent) => (parent.positions_of(&reference.parent_columns)?, parent.id),
             // The sink does not read this parent's rows, and must not mistake its name for that of a target.

@@ -1,4 +1,4 @@
-//! The router's part in checkpoints, and in deciding which tables are copied again.
+//! Saves and restores the router's state in checkpoints, and reports which source tables must be copied again.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -74,31 +74,32 @@ impl Router {
         }
     }
 
-    /// Passes over the changes of all source tables that go to `target`, until their next copies start. Returns false if
-    /// the table is none of the targets.
+    /// Skips the changes of all source tables that go to `target`, until their next copies start. Returns false if
+    /// `target` is not one of the router's targets.
     pub async fn pass_over(&mut self, target: &TableId, cause: &str, context: &mut RoutingContext<'_>) -> Result<bool> {
         let Some(target) = self.graph.targets.get_mut(target) else { return Ok(false) };
         target.inputs.suspend_all(&target.id, cause, context).await?;
         Ok(true)
     }
 
-    /// The source tables to copy again: those that the router has found, and those that go to the sink's tables in
-    /// `of_sink`. The router lets a copy in progress end first, or one that goes wrong again and again would never end.
-    pub fn sources_needing_copy(&self, of_sink: BTreeMap<TableId, String>) -> BTreeMap<TableId, NeedsCopy> {
+    /// The source tables to copy again: the ones that the router has marked, and the inputs of each sink table in
+    /// `sink_requests`. A table that the router has marked is not listed while its copy is in progress. Otherwise a
+    /// copy that is marked again and again would never finish.
+    pub fn sources_needing_copy(&self, sink_requests: BTreeMap<TableId, String>) -> BTreeMap<TableId, NeedsCopy> {
         let mut sources = BTreeMap::<TableId, NeedsCopy>::new();
         for target in self.graph.targets.values() {
             for input in target.inputs.iter() {
-                let staged = input.staged_copy(&target.id).and_then(|staged| of_sink.get(&staged.id));
-                let own = input.needs_copy.as_ref().filter(|_| !input.is_copying());
-                if let Some(reason) = of_sink.get(&target.id).or(staged).or(own) {
+                let staged = input.staged_copy(&target.id).and_then(|staged| sink_requests.get(&staged.id));
+                let marked = input.needs_copy.as_ref().filter(|_| !input.is_copying());
+                if let Some(reason) = sink_requests.get(&target.id).or(staged).or(marked) {
                     let need = sources.entry(input.source.clone()).or_default();
                     need.reason.clone_from(reason);
                     need.is_passed_over |= input.phase == Phase::Suspended;
                 }
             }
         }
-        // A target that is just its source table may not be known yet.
-        for (id, reason) in of_sink.into_iter().filter(|(id, _)| !self.graph.targets.contains_key(id)) {
+        // A checkpoint does not store an exact mirror of a source table, so the router may not know such a target yet.
+        for (id, reason) in sink_requests.into_iter().filter(|(id, _)| !self.graph.targets.contains_key(id)) {
             sources.entry(id).or_default().reason = reason;
         }
         sources
@@ -109,7 +110,7 @@ impl Router {
 #[derive(Default)]
 pub struct NeedsCopy {
     pub reason: String,
-    /// Whether a target takes none of the table's changes until then.
+    /// Whether a target skips the table's changes until the new copy starts.
     pub is_passed_over: bool,
 }
 

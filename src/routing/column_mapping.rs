@@ -1,4 +1,4 @@
-//! How a program's outputs go into one target: under which key, into which columns, and how they are staged.
+//! Maps a program's outputs to one target: which key they get, which columns they fill, and how they are staged.
 
 use std::sync::Arc;
 
@@ -15,8 +15,8 @@ use crate::error::Result;
 #[derive(Clone)]
 pub struct ColumnMapping {
     pub program: Arc<Program>,
-    /// The program's schema, with the partition columns added to its key, and with some timestamps cut to the target's
-    /// milliseconds.
+    /// The program's schema, with the partition columns added to its key. A computed timestamp has millisecond
+    /// precision here if the target's column does.
     pub schema: Arc<TableSchema>,
 }
 
@@ -33,10 +33,11 @@ impl ColumnMapping {
         Ok(Self { program: program.clone(), schema })
     }
 
-    /// Cuts a computed timestamp to milliseconds if the target has only those, as a table that Flink CDC created does.
+    /// Truncates a computed timestamp to milliseconds if the target's column has that precision, as in a table that
+    /// Flink CDC created.
     ///
-    /// `before` is the input's previous program. If that program also gave only milliseconds, the source column is
-    /// gaining digits now, and they are not cut.
+    /// `before` is the input's previous program. If that program also gave only milliseconds, the source column has
+    /// just gained precision, so the timestamp is not truncated.
     pub fn keep_milliseconds_of(&mut self, target: &TableSchema, before: Option<&Program>) {
         for (index, column) in self.program.schema.columns.iter().enumerate() {
             let coarse = match column.data_type {
@@ -46,7 +47,7 @@ impl ColumnMapping {
                 _ => continue,
             };
             let coarse_in =
-                |schema: &TableSchema| schema.column(&column.name).filter(|own| own.data_type == coarse).cloned();
+                |schema: &TableSchema| schema.column(&column.name).filter(|found| found.data_type == coarse).cloned();
             if let Some(stored) =
                 coarse_in(target).filter(|_| before.is_none_or(|program| coarse_in(&program.schema).is_none()))
             {
@@ -75,16 +76,16 @@ impl ColumnMapping {
             && source.iter().all(|input| self.schema.key.iter().any(|index| outputs[*index].tells_apart(*input)))
     }
 
-    /// The key columns that an update can change, though the source's key stays.
+    /// The columns of the target's key that an update can change without changing the source's key.
     pub fn changeable_key_columns(&self) -> impl Iterator<Item = usize> {
-        let moves = |index: &usize| self.program.non_key_inputs(self.program.outputs[*index].inputs()).next().is_some();
-        self.schema.key.iter().copied().filter(moves).filter(|_| !self.program.source.key.is_empty())
+        let can_change = |index: &usize| self.program.non_key_inputs(self.program.outputs[*index].inputs()).next().is_some();
+        self.schema.key.iter().copied().filter(can_change).filter(|_| !self.program.source.key.is_empty())
     }
 
     /// Turns each update that changes the target's key into a delete and an insert.
     pub fn split_key_changes(&self, batch: &mut ChangeBatch) -> Result<()> {
-        let (moving, rows) = (Vec::from_iter(self.changeable_key_columns()), batch.rows());
-        if moving.is_empty() {
+        let (changeable, rows) = (Vec::from_iter(self.changeable_key_columns()), batch.rows());
+        if changeable.is_empty() {
             return Ok(());
         }
         let lacks_old_row = |row: usize| match batch.kinds[row] {
@@ -92,10 +93,10 @@ impl ColumnMapping {
             RowKind::Delete => batch.logged.old_rows == OldRows::Partial,
             RowKind::Insert | RowKind::Before => false,
         };
-        if (0..rows).any(lacks_old_row) || batch.absent.iter().any(|absent| moving.contains(&absent.column)) {
+        if (0..rows).any(lacks_old_row) || batch.absent.iter().any(|absent| changeable.contains(&absent.column)) {
             return Err(self.program.lacks_old_row(&format!("the key ({})", self.schema.key_names().join(", "))));
         }
-        for column in moving.iter().map(|index| &batch.columns[*index]).filter(|_| rows > 1) {
+        for column in changeable.iter().map(|index| &batch.columns[*index]).filter(|_| rows > 1) {
             for row in distinct(&column.slice(0, rows - 1), &column.slice(1, rows - 1))?.values().set_indices() {
                 if batch.kinds[row] == RowKind::Before {
                     (batch.kinds[row], batch.kinds[row + 1]) = (RowKind::Delete, RowKind::Insert);
@@ -122,37 +123,37 @@ impl ColumnMapping {
         }
     }
 
-    /// Gives a batch the target's columns. Columns after the outputs are left out.
+    /// Converts a batch to the target's columns. Any columns that the batch has after the outputs are dropped.
     pub fn conform(&self, mut batch: ChangeBatch, id: &TableId, target: &TableSchema) -> Result<ChangeBatch> {
         if self.schema.columns == target.columns {
             batch.columns.truncate(target.columns.len());
             return Ok(batch);
         }
-        let places = Vec::from_iter((0..target.columns.len()).map(|column| self.output_for(target, column)));
-        let fill = |(place, column): (&Option<usize>, &Column)| -> Result<ArrayRef> {
-            let Some(place) = *place else { return Ok(new_null_array(&column.data_type.arrow(), batch.rows())) };
-            convert(&batch.columns[place], &self.schema.columns[place].data_type, &column.data_type).map_err(|error| {
+        let outputs = Vec::from_iter((0..target.columns.len()).map(|column| self.output_for(target, column)));
+        let fill = |(output, column): (&Option<usize>, &Column)| -> Result<ArrayRef> {
+            let Some(output) = *output else { return Ok(new_null_array(&column.data_type.arrow(), batch.rows())) };
+            convert(&batch.columns[output], &self.schema.columns[output].data_type, &column.data_type).map_err(|error| {
                 error
                     .within(format!("cannot write {} to {id}.{}", self.program.id, column.name))
                     .help("let `schema.change.behavior` and the sink's lists follow changes of type")
             })
         };
-        batch.columns = places.iter().zip(&target.columns).map(fill).collect::<Result<_>>()?;
+        batch.columns = outputs.iter().zip(&target.columns).map(fill).collect::<Result<_>>()?;
         let moved = |absent: &Absent| {
-            Some(Absent { column: places.iter().position(|place| *place == Some(absent.column))?, ..*absent })
+            Some(Absent { column: outputs.iter().position(|output| *output == Some(absent.column))?, ..*absent })
         };
         batch.absent = batch.absent.iter().filter_map(moved).collect();
         Ok(batch)
     }
 
-    /// The positions, within the source's key, of the columns that no output stands for.
+    /// The positions, within the source's key, of the columns that no output represents one-to-one.
     fn hidden_key(&self) -> impl Iterator<Item = usize> {
         let is_hidden = |input: usize| !self.program.outputs.iter().any(|output| output.tells_apart(input));
         self.program.source.key.iter().enumerate().filter(move |(_, input)| is_hidden(**input)).map(|(nth, _)| nth)
     }
 
-    /// The columns of a staged copy: the outputs, which may be masked, under the source's key. `origins` are those of
-    /// the outputs.
+    /// The schema of a staged copy. Its columns are the outputs, which may be masked, and its key is the source's key.
+    /// `origins` has the origin of each output.
     pub fn staged(&self, mut origins: Vec<Origin>, combines: bool) -> Alteration {
         let Program { source, outputs, .. } = &*self.program;
         let mut schema = TableSchema { columns: self.schema.columns.clone(), key: Vec::new() };

@@ -1,4 +1,4 @@
-//! The table of dead letters that takes the rows which fail a check with `on-failure: dead-letter`.
+//! The dead-letter table for the rows that fail a check with `on-failure: dead-letter`.
 
 use std::sync::Arc;
 
@@ -15,7 +15,7 @@ use crate::error::Result;
 pub struct DeadLetters {
     id: TableId,
     gauges: Arc<Gauges>,
-    /// `None` until the sink has been told of the table in this run.
+    /// `None` until the table's schema has been sent to the sink in this run.
     schema: Option<Arc<TableSchema>>,
 }
 
@@ -24,7 +24,8 @@ impl DeadLetters {
         Self { id: TableId::new(DEAD_LETTERS, format!("{pipeline}_checks")), gauges, schema: None }
     }
 
-    /// Writes the rows that have failed one check. They are the program's outputs, so a hidden column stays hidden.
+    /// Writes the rows that have failed one check. The rows hold the program's outputs, so a hidden column stays
+    /// hidden.
     pub async fn write(
         &mut self,
         program: &Program,

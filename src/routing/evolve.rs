@@ -1,4 +1,4 @@
-//! Works out a target's new columns when those of one of its inputs change, or when another input joins it.
+//! Computes a target's new columns when the columns of one of its inputs change, or when another input is added.
 
 use std::sync::Arc;
 
@@ -11,15 +11,15 @@ pub struct InputChange<'a> {
     pub source: &'a TableId,
     /// The input's columns so far, or `None` if it is joining the target.
     pub old: Option<&'a TableSchema>,
-    /// The input's new columns, whose origins are among the old ones.
+    /// The input's new columns. Their origins refer to the columns in `old`.
     pub new: &'a Alteration,
-    /// Whether the target also has rows of other inputs, for which the origins do not hold.
+    /// Whether the target also has rows of other inputs. The origins do not apply to those rows.
     pub is_shared: bool,
 }
 
 pub struct Evolved {
     pub alteration: Alteration,
-    /// Set if the input's rows in the target are no longer right, so that it needs a new copy.
+    /// Set if the input's rows in the target are no longer correct, so that the input needs a new copy.
     pub recopy_reason: Option<String>,
 }
 
@@ -70,13 +70,14 @@ impl Draft<'_> {
         !self.change.is_shared && !matches!(self.behavior.mode, Mode::Lenient | Mode::Preserve)
     }
 
-    /// Whether the target's rows are to get the values that the origin names.
+    /// Whether the target's existing rows should be filled with the values that `origin` refers to.
     fn is_filled_from(&self, origin: &Origin) -> bool {
-        let is_there = origin.column().is_none_or(|name| self.position(name).is_some());
-        self.behavior.mode == Mode::Preserve && !self.change.is_shared && is_there
+        let exists = origin.column().is_none_or(|name| self.position(name).is_some());
+        self.behavior.mode == Mode::Preserve && !self.change.is_shared && exists
     }
 
-    /// Whether another column of the source takes over the name of one that was kept, whose values must not show in it.
+    /// Whether `new` reuses the name of a dropped or renamed column that the target has kept. The kept column's values
+    /// must not appear in the new column.
     fn is_reused(&self, new: &Column, origin: &Origin) -> bool {
         origin.column() != Some(&new.name) && self.is_filled_from(origin)
     }
@@ -106,8 +107,8 @@ impl Draft<'_> {
                 renamed[index].0.name = name.clone();
             }
         }
-        // If a kept column already has one of the new names, nothing is renamed, and that column takes the values from
-        // now on.
+        // If a kept column already has one of the new names, nothing is renamed. The kept column then receives the
+        // renamed column's values from now on.
         if std::collections::BTreeSet::from_iter(renamed.iter().map(|(column, _)| &column.name)).len() == renamed.len()
         {
             self.columns = renamed;
@@ -116,21 +117,21 @@ impl Draft<'_> {
     }
 
     fn retype(&mut self, index: usize, new: &Column, origin: &Origin) -> Result<()> {
-        let (own, own_origin) = &self.columns[index];
+        let (current, current_origin) = &self.columns[index];
         let before = origin.column().and_then(|name| self.change.old?.column(name));
         let same_type = |one: &Column, other: &Column| (&one.data_type, one.size) == (&other.data_type, other.size);
         if before.is_some_and(|before| before.name == new.name && same_type(before, new)) {
             return Ok(());
         }
-        let holds_only_these = !self.change.is_shared
-            && own_origin.column() == origin.column()
-            && before.is_some_and(|before| same_type(before, own));
-        let wanted = if holds_only_these { new.clone() } else { merged_column(own, new) };
-        if !same_type(&wanted, own)
+        let has_only_this_input = !self.change.is_shared
+            && current_origin.column() == origin.column()
+            && before.is_some_and(|before| same_type(before, current));
+        let wanted = if has_only_this_input { new.clone() } else { merged_column(current, new) };
+        if !same_type(&wanted, current)
             && self.follows(Event::AlterType, format!("has `{}` as {}", new.name, new.declared_type()))?
         {
             self.columns[index].0 = wanted;
-            if holds_only_these {
+            if has_only_this_input {
                 self.columns[index].1 = origin.clone();
             }
         }
@@ -153,7 +154,8 @@ impl Draft<'_> {
         Ok(())
     }
 
-    /// In a shared target, only a new copy can give values to one table's rows.
+    /// Returns a reason if the change fills existing rows of a shared target. Only a new copy can fill the rows of one
+    /// input without touching those of the others.
     fn recopy_reason(&self, id: &TableId) -> Option<String> {
         let fills_new_names = matches!(self.behavior.mode, Mode::Evolve | Mode::Preserve);
         let reason = |(column, origin): (&Column, &Origin)| {
@@ -170,18 +172,18 @@ impl Draft<'_> {
     }
 
     fn key(&self, id: &TableId, target: &TableSchema) -> Result<Vec<usize>> {
-        let (InputChange { source, old, new, is_shared }, had) = (self.change, target.key_names());
+        let (InputChange { source, old, new, is_shared }, target_key) = (self.change, target.key_names());
         let (names, origins) =
             (new.schema.key_names(), new.schema.key.iter().map(|index| new.origins[*index].column()));
         let is_same = old.is_some_and(|old| old.key.iter().map(|index| Some(&*old.columns[*index].name)).eq(origins))
-            || (names.len() == had.len() && names.iter().all(|name| had.contains(name)));
+            || (names.len() == target_key.len() && names.iter().all(|name| target_key.contains(name)));
         let found: Option<_> = match is_same {
-            true => had.iter().map(|name| self.position_of_old(name).or(self.position(name))).collect(),
+            true => target_key.iter().map(|name| self.position_of_old(name).or(self.position(name))).collect(),
             false => names.iter().map(|name| self.position(name).filter(|_| !is_shared)).collect(),
         };
         found.filter(|_| is_same || !is_shared).ok_or_else(|| {
-            let (names, had) = (names.join(", "), had.join(", "));
-            Error::data(format!("the key of {source} is ({names}), and that of {id}, where it goes, is ({had})"))
+            let (names, target_key) = (names.join(", "), target_key.join(", "));
+            Error::data(format!("the key of {source} is ({names}), and that of {id}, where it goes, is ({target_key})"))
                 .help("give it that key with `primary-keys` in a transform, or route it to another table")
         })
     }
@@ -217,7 +219,7 @@ mod tests {
     }
 
     #[test]
-    fn each_mode_follows_its_share_of_a_change() {
+    fn each_mode_follows_only_the_kinds_of_change_that_it_allows() {
         let keeping = "id INT, gone INT, was INT, n BIGINT, uid INT, added DATE, is INT; id";
         assert_eq!(evolved("evolve", false).unwrap(), "uid INT, added DATE, is INT, n BIGINT; uid");
         assert_eq!(evolved("lenient", false).unwrap(), keeping);

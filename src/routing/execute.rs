@@ -13,10 +13,10 @@ use crate::error::{Error, Result};
 
 const WHOLE_ROWS: &str = "have the source log whole rows (REPLICA IDENTITY FULL, binlog_row_image=FULL, pre-images), and copy the table again";
 
-/// What running a program has found out about a batch, besides its rows.
+/// What a run of the program reports about a batch, apart from the resulting rows.
 #[derive(Default)]
 pub struct Findings {
-    /// For each check that has diverted rows: its name, and their outputs.
+    /// For each check that sends rows to the dead letters: the check's name, and the outputs of those rows.
     pub diverted: Vec<(String, Vec<ArrayRef>)>,
     /// Whether a delete is sent for a row that may never have passed the filter.
     pub deletes_blindly: bool,
@@ -28,7 +28,8 @@ pub struct Findings {
 
 pub struct Transformed {
     pub batch: ChangeBatch,
-    /// The same rows before the projection. Only the source's key and what the outputs read are sure to be there.
+    /// The same rows before the projection. Only the source's key and the columns that the outputs read are guaranteed
+    /// to have values. The other columns may be placeholders.
     pub scope: Vec<ArrayRef>,
     pub findings: Findings,
 }
@@ -69,8 +70,9 @@ impl Program {
         Ok(Transformed { batch, scope, findings })
     }
 
-    /// Messages do not say whether a delete has the whole old row or only its key. This looks before the projection,
-    /// after which it can no longer be told.
+    /// Whether the deletes in a batch of messages carry whole old rows. A message does not say whether it has the whole
+    /// old row or only the key, so this looks for a value outside the key. That must happen before the projection,
+    /// which may remove such values.
     fn shows_whole_old_rows(&self, batch: &ChangeBatch) -> bool {
         let has_values = |row: usize| {
             (0..batch.columns.len())
@@ -124,7 +126,7 @@ impl Program {
         Ok(passes)
     }
 
-    /// Evaluates a condition for the rows `among`. The result is false for all other rows.
+    /// Evaluates a condition for the rows that are set in `among`. The result is false for all other rows.
     fn test(
         &self,
         condition: &Condition,
@@ -170,17 +172,18 @@ impl Program {
                 .any(|condition| self.non_key_inputs(&condition.inputs).any(|input| batch.columns[input].is_null(row)))
     }
 
-    /// The absent values of the rows that have passed, with their new row numbers.
+    /// The absent values (those that the log left out) of the rows that have passed the filter, with the rows' new
+    /// indexes.
     fn absent_among(&self, batch: &ChangeBatch, filtered: &FilteredRows, findings: &mut Findings) -> Vec<Absent> {
         if batch.absent.is_empty() {
             return Vec::new();
         }
-        let places = Vec::from_iter(filtered.kept.set_indices());
+        let kept_rows = Vec::from_iter(filtered.kept.set_indices());
         let mut remaining = Vec::new();
         for absent in &batch.absent {
-            let place = |row: usize| places.binary_search(&row).ok();
+            let new_row = |row: usize| kept_rows.binary_search(&row).ok();
             let (row, old_key_row) =
-                (place(absent.row).filter(|row| filtered.kinds[*row] != RowKind::Delete), place(absent.old_key_row));
+                (new_row(absent.row).filter(|row| filtered.kinds[*row] != RowKind::Delete), new_row(absent.old_key_row));
             if self.filters().any(|filter| filter.inputs.contains(&absent.column))
                 || (row.is_some() && old_key_row.is_none())
             {
@@ -191,41 +194,41 @@ impl Program {
         remaining
     }
 
-    /// Turns absent source values into absent outputs. That is exact only if nothing else that an output is computed
-    /// from has changed.
+    /// Marks each output that is computed from an absent source value as absent too. That is correct only if the
+    /// output's other inputs have not changed. Otherwise this asks for a new copy.
     fn absent_outputs(&self, absent: &[Absent], findings: &mut Findings) -> Vec<Absent> {
         let mut outputs = Vec::new();
-        for of_row in absent.chunk_by(|one, next| one.row == next.row) {
-            let is_absent = |input: &usize| of_row.iter().any(|absent| absent.column == *input);
+        for in_row in absent.chunk_by(|one, next| one.row == next.row) {
+            let is_absent = |input: &usize| in_row.iter().any(|absent| absent.column == *input);
             for (column, output) in self.outputs.iter().enumerate() {
-                let Some(lacking) = output.inputs().iter().find(|input| is_absent(input)) else { continue };
+                let Some(absent_input) = output.inputs().iter().find(|input| is_absent(input)) else { continue };
                 let is_same = |input: &usize| {
-                    let is_same_key = self.source.key.contains(input) && of_row[0].old_key_row == of_row[0].row;
+                    let is_same_key = self.source.key.contains(input) && in_row[0].old_key_row == in_row[0].row;
                     is_absent(input) || is_same_key || *input >= self.scope.width
                 };
                 if !output.inputs().iter().all(is_same) || !self.is_repeatable(output) {
                     findings.recopy_reason =
-                        Some(self.absent_reason(*lacking, &format!("`{}`", self.schema.columns[column].name)));
+                        Some(self.absent_reason(*absent_input, &format!("`{}`", self.schema.columns[column].name)));
                 }
-                outputs.push(Absent { column, ..of_row[0] });
+                outputs.push(Absent { column, ..in_row[0] });
             }
         }
         outputs
     }
 
-    fn absent_reason(&self, input: usize, user: &str) -> String {
+    fn absent_reason(&self, input: usize, needed_by: &str) -> String {
         let name = &self.source.columns[input].name;
-        format!("an update left out `{name}`, which {user} needs; logging whole rows at the source spares such copies")
+        format!("an update left out `{name}`, which {needed_by} needs; logging whole rows at the source spares such copies")
     }
 
     fn treat_deletes(&self, batch: &mut ChangeBatch, findings: &mut Findings) -> Result<()> {
         if !batch.kinds.contains(&RowKind::Delete) {
             return Ok(());
         }
-        let judges_changes =
+        let filters_on_change_metadata =
             || self.filters().flat_map(|filter| &filter.inputs).any(|input| self.scope.describes_change(*input));
         if (self.soft_deletes && batch.logged.old_rows == OldRows::Partial)
-            || (findings.deletes_blindly && (self.soft_deletes || judges_changes()))
+            || (findings.deletes_blindly && (self.soft_deletes || filters_on_change_metadata()))
         {
             return Err(self.lacks_old_row("its transform"));
         } else if self.soft_deletes {
@@ -243,8 +246,8 @@ impl Program {
         Ok(())
     }
 
-    pub fn lacks_old_row(&self, user: &str) -> Error {
-        Error::data(format!("a change of {} lacks its old row, which {user} needs", self.id)).help(WHOLE_ROWS)
+    pub fn lacks_old_row(&self, needed_by: &str) -> Error {
+        Error::data(format!("a change of {} lacks its old row, which {needed_by} needs", self.id)).help(WHOLE_ROWS)
     }
 }
 

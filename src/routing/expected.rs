@@ -1,4 +1,5 @@
-//! What a pipeline's tables should hold, given the present rows of their sources.
+//! Computes what a pipeline's tables should hold, given the current rows of their source tables. `inlet verify`
+//! compares the lake with this.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -14,7 +15,7 @@ use crate::changelog::{ChangeBatch, SavedState, TableId, TableSchema};
 use crate::connector::Inspection;
 use crate::error::{Error, Result};
 
-/// What one table of the sink should hold. Its methods address its source tables by their index.
+/// What one table of the sink should hold. The methods identify a source table by its index in [`Self::sources`].
 pub struct Expected {
     pub id: TableId,
     pub schema: Arc<TableSchema>,
@@ -85,7 +86,7 @@ fn other_rules(cause: String) -> Error {
 }
 
 impl Expected {
-    /// The table's source tables. It has none if they were all dropped and it keeps their rows.
+    /// The table's source tables. The list is empty if all of them were dropped and the table keeps their rows.
     pub fn sources(&self) -> impl Iterator<Item = &TableId> {
         self.mappings.iter().map(|mapping| &mapping.program.id)
     }
@@ -123,7 +124,7 @@ impl Expected {
     /// Transforms rows of a source table into the table's columns.
     pub fn make(&self, source: usize, batch: ChangeBatch, now_millis: i64) -> Result<Vec<ArrayRef>> {
         let mapping = &self.mappings[source];
-        let made = mapping.cut_to_milliseconds(mapping.program.run(batch, now_millis)?.batch);
-        Ok(mapping.conform(made, &self.id, &self.schema)?.columns)
+        let transformed = mapping.cut_to_milliseconds(mapping.program.run(batch, now_millis)?.batch);
+        Ok(mapping.conform(transformed, &self.id, &self.schema)?.columns)
     }
 }

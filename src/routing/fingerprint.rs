@@ -1,4 +1,5 @@
-//! What a checkpoint remembers of the rules that a table's rows were made by, so that an edit is noticed.
+//! A digest of the rules that produced a table's rows. Checkpoints store it, so that a later run notices an edit of the
+//! rules.
 
 use std::collections::BTreeMap;
 
@@ -32,8 +33,8 @@ pub fn fingerprint(mapping: &ColumnMapping, target: &TableSchema, rules: &Rules)
     let items = transform
         .and_then(|rule| rule.projection.as_ref())
         .map(|items| Vec::from_iter(items.value.iter().map(item)).join(", "));
-    // Release 0.1.0 let a `*` undo the items before it, so the same text made other rows then, and needs another
-    // digest.
+    // In release 0.1.0, a `*` overwrote the items before it. Such a projection produces different rows now, so it needs
+    // a different digest.
     let written = transform.and_then(|rule| rule.projection.as_ref()).map_or(&[][..], |items| &items.value);
     let before_wildcard = &written[..written.iter().rposition(|item| matches!(item, Item::Wildcard)).unwrap_or(0)];
     let replaces = |item: &Item| matches!(item, Item::Named(name, syntax) if syntax.as_column() != Some(name) && program.source.column(name).is_some());
@@ -41,12 +42,13 @@ pub fn fingerprint(mapping: &ColumnMapping, target: &TableSchema, rules: &Rules)
         items.map(|items| if before_wildcard.iter().any(replaces) { format!("{items} in place") } else { items });
     let diverting =
         rules.checks(&program.id).filter(|check| check.diverts).map(|check| format!("{};", check.condition.value));
-    let holds = |column: &Column| {
-        target.column(&column.name).is_some_and(|own| merged_column(own, column).data_type == own.data_type)
+    let target_holds = |column: &Column| {
+        target.column(&column.name).is_some_and(|stored| merged_column(stored, column).data_type == stored.data_type)
     };
-    // MongoDB is not asked for an excluded field, so such a field is missing from the rows without ever being seen.
-    let counts = |name: &str| program.source.column(name).is_some() || (rules.can_copy_again && !rules.knows_columns);
-    let enforced = rules.mask(&program.id).into_iter().flat_map(TableMask::enforced).filter(|(name, _)| counts(name));
+    // An excluded field is never requested from MongoDB, so it is not among the source's columns. It still affects the
+    // rows, and so counts for the digest.
+    let affects_rows = |name: &str| program.source.column(name).is_some() || (rules.can_copy_again && !rules.knows_columns);
+    let enforced = rules.mask(&program.id).into_iter().flat_map(TableMask::enforced).filter(|(name, _)| affects_rows(name));
     let enforced = String::from_iter(enforced.map(|(name, hidden)| format!("{name:?} {};", hidden.treatment)));
     let parts = [
         (MASK, Some(enforced).filter(|text| !text.is_empty())),
@@ -61,8 +63,8 @@ pub fn fingerprint(mapping: &ColumnMapping, target: &TableSchema, rules: &Rules)
             "transform.decimal.precision.mode",
             (context.widest_decimal > 19 && !expressions.is_empty()).then(String::new),
         ),
-        // The behavior counts only once it has kept a schema change from the target.
-        (BEHAVIOR, (!mapping.schema.columns.iter().all(holds)).then(|| rules.behavior.to_string())),
+        // The behavior is part of the fingerprint only if it has kept a schema change out of the target.
+        (BEHAVIOR, (!mapping.schema.columns.iter().all(target_holds)).then(|| rules.behavior.to_string())),
     ];
     parts.into_iter().filter_map(|(part, text)| Some((part.to_owned(), digest(&text?)))).collect()
 }
@@ -71,13 +73,14 @@ const BEHAVIOR: &str = "schema.change.behavior";
 const MASK: &str = "hidden columns";
 const ZONE: &str = "local-time-zone";
 
-/// The keys of the pipeline file in which two fingerprints differ, as a message names them.
+/// The keys of the pipeline file in which two fingerprints differ, formatted for an error message.
 pub fn edited(old: &Fingerprint, new: &Fingerprint) -> Vec<String> {
     let parts = std::collections::BTreeSet::from_iter(old.keys().chain(new.keys()));
     let mut parts = Vec::from_iter(parts.into_iter().filter(|part| old.get(*part) != new.get(*part)));
-    // A zone that no expression depends on any more is no edit.
+    // If no expression depends on the time zone any more, a different zone does not count as an edit.
     parts.retain(|part| *part != ZONE || new.contains_key(ZONE));
-    // Where another part was edited, a change of the behavior or the mask is only its consequence, and is not named.
+    // If another part was edited, a change of the behavior or the mask is only a consequence of that edit, and is not
+    // listed.
     if parts.len() > 1 {
         parts.retain(|part| *part != BEHAVIOR);
     }

@@ -12,12 +12,12 @@ use crate::error::{Error, Result};
 
 #[derive(Default)]
 pub struct SourceTable {
-    /// `None` while today's rules cannot be bound to the columns that the table was resumed with.
+    /// `None` while the current rules cannot be bound to the columns that the table was resumed with.
     pub program: Option<Arc<Program>>,
     pub targets: Vec<TableId>,
 }
 
-/// Each source table lists its targets, and each of those has the table among its inputs.
+/// Each source table lists its targets, and each of those targets lists the source table among its inputs.
 #[derive(Default)]
 pub struct RouteGraph {
     pub sources: BTreeMap<TableId, SourceTable>,
@@ -44,8 +44,8 @@ impl RouteGraph {
         Ok((target, index.ok_or_else(|| Error::internal(format!("{source} does not feed {id}")))?))
     }
 
-    /// Gives a source table the program for its new columns. Also returns how that program's outputs relate to those
-    /// of the program before.
+    /// Binds a program to a source table's new columns and stores it. Returns the program, and how its outputs relate
+    /// to the outputs of the previous program.
     pub fn bind(&mut self, source: &TableId, alteration: Alteration, rules: &Rules) -> Result<(Arc<Program>, Lineage)> {
         let program = Arc::new(Program::bind(rules, source, alteration.schema)?);
         let unbound = || SourceTable { program: None, targets: rules.targets(source) };
@@ -75,7 +75,7 @@ impl RouteGraph {
         self.target(id)
     }
 
-    /// Makes a source table from an earlier run an input of a further target, because the rules were edited.
+    /// Adds a resumed source table to the inputs of another target, after an edit of the routes.
     pub async fn add_route(
         &mut self,
         source: &TableId,
@@ -96,7 +96,7 @@ impl RouteGraph {
         target.inputs[index].suspend(to, &format!("it goes to {to} now"), context).await
     }
 
-    /// Takes a source table out of the inputs of the target `id`.
+    /// Removes a source table from the inputs of the target `id`.
     pub async fn remove_route(
         &mut self,
         source: &TableId,

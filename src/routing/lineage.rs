@@ -4,9 +4,10 @@ use super::program::{Output, Program};
 use crate::changelog::{Column, DataType, Datum, Origin, TableSchema};
 
 pub struct Lineage {
-    /// For each output of the new program, where the old rows have its value.
+    /// For each output of the new program, where its value comes from in the rows that were already written.
     pub origins: Vec<Origin>,
-    /// Set if the old rows are not what the new program would have made of them, so that the table needs a new copy.
+    /// Set if the rows that were already written differ from what the new program would produce. The table then needs a
+    /// new copy.
     pub recopy_reason: Option<String>,
 }
 
@@ -16,18 +17,19 @@ impl Lineage {
         Self { origins: Origin::by_name(&program.schema, |_| true), recopy_reason: None }
     }
 
-    /// Relates the outputs of `new` to those of `old`. `origins` does the same for their source columns.
+    /// Relates the outputs of `new` to the outputs of `old`. `origins` relates the source columns of the two programs
+    /// in the same way.
     pub fn trace(old: &Program, new: &Program, origins: &[Origin]) -> Self {
         let old_outputs = OldOutputs { source: &old.source, outputs: &old.outputs, columns: &old.schema.columns };
-        let was = |column: &Column| old.scope.columns.iter().position(|before| before.name == column.name);
+        let old_index = |column: &Column| old.scope.columns.iter().position(|before| before.name == column.name);
         let is_unchanged = |&input: &usize| {
             let column = &new.scope.columns[input];
-            match (origins.get(input), was(column)) {
+            match (origins.get(input), old_index(column)) {
                 (None, _) => true,
                 (Some(Origin::Column(name)), Some(before)) => {
                     *name == column.name && computes_alike(&old.scope.columns[before].data_type, &column.data_type)
                 }
-                // The rules referred to the column before any row had it, or it has had only NULLs.
+                // The rules referred to the column before any row had it, or the column has held only NULLs so far.
                 (Some(Origin::Value(Datum::Null)), Some(before)) => {
                     before >= old.scope.width || !new.source_has_catalog
                 }
@@ -64,12 +66,13 @@ impl Lineage {
     }
 }
 
-/// A FLOAT that becomes a DOUBLE keeps its value, but not its text nor the rounding of its sums.
+/// Whether expressions give the same results after a column's type changes from `old` to `new`. A FLOAT that becomes a
+/// DOUBLE keeps its value, but its text and the rounding of its sums change.
 fn computes_alike(old: &DataType, new: &DataType) -> bool {
     old == new || (old.widens_to(new) && *old != DataType::Float)
 }
 
-/// The outputs of the program before the change, in which old values are looked for.
+/// The outputs of the program before the schema change. The origins of the new outputs are looked up among them.
 struct OldOutputs<'a> {
     source: &'a TableSchema,
     outputs: &'a [Output],
@@ -85,17 +88,18 @@ impl OldOutputs<'_> {
             return (*origin == Origin::Value(Datum::Null)).then(|| origin.clone());
         };
         let input = self.source.columns.iter().position(|column| column.name == name)?;
-        let (was, is) = (&self.source.columns[input].data_type, &column.data_type);
+        let (old_type, new_type) = (&self.source.columns[input].data_type, &column.data_type);
         let is_hash = |output: &Output| {
             output.expression().is_some_and(|hash| hash.is_hash_of_column() && hash.inputs() == [input])
         };
         let names =
             self.outputs.iter().zip(self.columns).filter(|(output, _)| is_hash(output)).map(|(_, column)| &column.name);
         let name = names.max_by_key(|name| *name == preferred)?;
-        (computes_alike(was, is) || (was.is_integer() && *is == DataType::String)).then(|| Origin::Column(name.clone()))
+        (computes_alike(old_type, new_type) || (old_type.is_integer() && *new_type == DataType::String)).then(|| Origin::Column(name.clone()))
     }
 
-    /// The name of an output that passes this source column on unchanged. Of several, `preferred` is chosen.
+    /// The name of an output that passes this source column on unchanged. If several outputs do, the one named
+    /// `preferred` is chosen.
     fn passed_as(&self, source_column: &str, preferred: &str) -> Option<String> {
         let input = self.source.columns.iter().position(|column| column.name == source_column)?;
         let outputs = self.outputs.iter().zip(self.columns);

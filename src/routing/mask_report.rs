@@ -1,4 +1,4 @@
-//! What `status` says of a checkpoint's masks.
+//! What `inlet status` reports about the hidden columns of a checkpoint.
 
 use std::collections::BTreeMap;
 
@@ -9,9 +9,10 @@ use crate::error::Result;
 
 #[derive(Default)]
 pub struct MaskReport {
-    /// By the source's `db.table.column`.
+    /// How each hidden column is treated, keyed by the source's `db.table.column`.
     pub columns: BTreeMap<String, Treatment>,
-    /// One for each table and column that is hidden although no rule names it.
+    /// A warning for each table that has inherited a transform, and for each column that is hidden although no rule
+    /// names it.
     pub warnings: Vec<String>,
 }
 

@@ -1,7 +1,7 @@
-//! Applies a table's mask to its transform.
+//! Applies a table's mask, which lists its hashed and excluded columns, to its transform.
 //!
-//! The transform's expressions are rewritten so that they see a hashed column only as its hash, and a renamed one under
-//! the name that they know. All else follows from that, as it does for a projection that the user has written.
+//! The transform's expressions are rewritten so that they see a hashed column only as its hash, and a renamed column
+//! under its earlier name. After that, routing treats the result like any projection that the user has written.
 
 use crate::changelog::{TableId, TableSchema};
 use crate::connector::masks::{Projection, TableMask, Treatment, how_to_reveal};
@@ -15,7 +15,7 @@ pub struct MaskedColumns<'a> {
     pub can_copy_again: bool,
 }
 
-/// What `*` makes of one of the source's columns.
+/// What the `*` of a projection expands to for one of the source's columns.
 pub enum WildcardColumn {
     Unchanged,
     /// The column is replaced by this expression, under its own name or the one that it had before a rename.
@@ -40,8 +40,8 @@ impl MaskedColumns<'_> {
         })
     }
 
-    /// Makes an expression see hashed columns only as their hashes. Names for which `is_output` holds are not the
-    /// source's, and stay as they are.
+    /// Rewrites an expression so that it sees hashed columns only as their hashes. A name for which `is_output` returns
+    /// true refers to an output rather than a source column, and is left unchanged.
     pub fn rewrite(&self, syntax: &Syntax, is_output: impl Fn(&str) -> bool) -> Result<Syntax> {
         syntax.replacing_columns(&|name| if is_output(name) { Ok(Syntax::column(name)) } else { self.reference(name) })
     }
@@ -63,8 +63,8 @@ impl MaskedColumns<'_> {
     }
 }
 
-/// Describes to the masks what a projection and a filter do with each column. Returns `None` if together they pass all
-/// rows and columns unchanged.
+/// Summarizes, for the mask rules, what a projection and a filter do with each column. Returns `None` if together they
+/// pass all rows and columns unchanged.
 pub fn summarize(items: Option<&[Item]>, filter: Option<&Syntax>) -> Option<Projection> {
     let items = items.unwrap_or(&[Item::Wildcard]);
     let named =

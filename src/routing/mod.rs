@@ -1,9 +1,10 @@
-//! Takes changes from a source's tables to a sink's: transforms, checks, routes, and which schema changes are followed.
+//! Routes changes from the source's tables to the sink's tables. It applies the transforms, checks and routes, and
+//! decides which schema changes the sink follows.
 //!
-//! Each source table has a *program*, which is its transform and its checks, bound to its present columns. The table
-//! is an *input* of one or more *targets*, which are tables of the sink. A target equals what the programs would make of
-//! its inputs' present rows, apart from the rows and columns that it is told to keep. If a change cannot be applied in a
-//! way that keeps this true, the inputs are copied again.
+//! Each source table has a *program*: its transform and its checks, bound to its current columns. The table is an
+//! *input* of one or more *targets*, which are tables of the sink. A target holds what the programs would produce from
+//! its inputs' current rows, plus any rows and columns that the rules tell it to keep. If a change cannot be applied in
+//! a way that keeps this true, the inputs are copied again.
 
 mod behavior;
 mod cascades;
@@ -54,7 +55,7 @@ pub struct RoutingContext<'a> {
     pub sink: &'a mut dyn Sink,
 }
 
-/// Hands each change of a source table to that table's targets.
+/// Passes each change of a source table to that table's targets.
 pub struct Router {
     graph: RouteGraph,
     resumed: ResumedTables,
@@ -78,14 +79,15 @@ impl Router {
         }
     }
 
-    /// Notes a table that the source carries on with from the last checkpoint.
+    /// Records a table that the source resumes from the last checkpoint.
     pub fn note_resumed(&mut self, id: TableId, schema: Arc<TableSchema>) {
         if id != self.bad_messages {
             self.resumed.add(id, schema);
         }
     }
 
-    /// Binds the tables that have been noted as resumed to today's rules. Later calls find none, and do nothing.
+    /// Binds the tables that [`Self::note_resumed`] has recorded to the current rules. Each table is bound once, so a
+    /// repeated call does nothing.
     pub async fn resume(&mut self, context: &mut RoutingContext<'_>) -> Result<()> {
         std::mem::take(&mut self.resumed).bind(&mut self.graph, context).await
     }
@@ -99,9 +101,9 @@ impl Router {
             Change::CopiedRows(batch) => self.write(&id, batch, true, context).await?,
             Change::Cascade(cascade) => self.cascades.apply(id, cascade, &mut self.graph, context).await?,
             Change::Schema(schema) => {
-                let had = self.graph.program(&id).map(|program| program.source.clone());
+                let previous = self.graph.program(&id).map(|program| program.source.clone());
                 let origins =
-                    Origin::by_name(&schema, |name| had.as_ref().is_none_or(|had| had.column(name).is_some()));
+                    Origin::by_name(&schema, |name| previous.as_ref().is_none_or(|previous| previous.column(name).is_some()));
                 self.alter(&id, Alteration { schema, origins }, AlterCause::Listed, context).await?;
             }
             Change::Alter(alteration) => self.alter(&id, alteration, AlterCause::SchemaChange, context).await?,
@@ -133,8 +135,8 @@ impl Router {
         Ok(())
     }
 
-    /// A value has given a column a wider type, or the table the column `_unfit`. The targets follow that whatever
-    /// `schema.change.behavior` says.
+    /// Applies a schema change that a value has caused: a column has got a wider type, or the table has got the column
+    /// `_unfit`. The targets follow such a change regardless of `schema.change.behavior`.
     pub async fn widen(&mut self, id: TableId, alteration: Alteration, context: &mut RoutingContext<'_>) -> Result<()> {
         self.resume(context).await?;
         if context.rules.withholds(&id) {

@@ -1,4 +1,4 @@
-//! Where a source's tables would go, found by routing them to a sink that discards everything.
+//! Plans where a source's tables would go, by routing them to a sink that discards everything.
 
 use std::sync::Arc;
 
@@ -19,8 +19,10 @@ pub struct Planned {
 
 /// Returns the tables that the sink would get, or the first mistake in the rules for these source tables.
 ///
-/// `stored` is the router's part of the newest checkpoint. After a first run, a table may have a key without the
-/// columns of `partition.key`, so only transforms are checked for needing old rows.
+/// `stored` is the router's part of the newest checkpoint.
+///
+/// This also checks that the source's log has old rows where the rules need them. After the first run, only tables with
+/// a transform are checked, because an existing table's key may lack the columns of `partition.key`.
 pub async fn plan(
     tables: &[Surveyed],
     rules: &Rules,
@@ -47,8 +49,8 @@ pub async fn plan(
                 .changeable_key_columns()
                 .next()
                 .map(|_| format!("the key ({})", mapping.schema.key_names().join(", ")));
-            if let Some(user) = key.or(mapping.program.soft_deletes.then(|| "SOFT_DELETE".into())) {
-                let error = Error::setup(format!("the log of {} lacks old rows, which {user} needs", table.id));
+            if let Some(needed_by) = key.or(mapping.program.soft_deletes.then(|| "SOFT_DELETE".into())) {
+                let error = Error::setup(format!("the log of {} lacks old rows, which {needed_by} needs", table.id));
                 return Err(error.help(remedy));
             }
         }

@@ -1,4 +1,4 @@
-//! A source table's transform and checks, bound to its present columns.
+//! A source table's transform and checks, bound to its current columns.
 
 use std::sync::Arc;
 
@@ -48,7 +48,8 @@ impl Output {
 
 /// The filter of a transform, or a check.
 pub struct Condition {
-    /// Is bound to the program's outputs, followed by the columns of the scope.
+    /// The condition, bound to a list of columns that has the program's outputs first, and then the columns of the
+    /// scope.
     pub expression: Expression,
     /// The columns of the scope that the condition depends on, directly or through outputs.
     pub inputs: Vec<usize>,
@@ -66,7 +67,8 @@ pub struct Program {
     pub outputs: Vec<Output>,
     /// The names and types of the outputs, and their key.
     pub schema: Arc<TableSchema>,
-    /// What stands for each column of the source's key in a staged copy, unless an output does.
+    /// For each column of the source's key, the value that a staged copy stores for it: the column itself, or its hash
+    /// if it is hidden. An entry is used only if no output already represents that column.
     pub staged_key: Vec<Output>,
     pub conditions: Vec<Condition>,
     /// `None` if the source has no column `_unfit`, or if all of its columns pass unchanged.
@@ -81,8 +83,8 @@ impl Program {
         if first.is_ok() || rules.knows_columns {
             return first;
         }
-        // The rules may refer to a column that no message has had yet. It counts as NULL, of whichever type the
-        // expressions accept.
+        // The rules may refer to a column that no message has had yet. Such a column is NULL, and gets the first of
+        // these types that the expressions accept.
         let mut attempts = [DataType::String, DataType::BigInt, DataType::Boolean].into_iter().map(|data_type| {
             let mut scope = Scope::new(rules, id, &source);
             for name in referred_columns(rules, id).into_iter().filter(|name| source.column(name).is_none()) {
@@ -129,10 +131,10 @@ impl Program {
                     Error::usage(format!("`{}` gives {}, not true or false", written.value, condition.data_type()));
                 return Err(written.locate(id, error.help("compare it with something")));
             }
-            let through = |&input: &usize| {
+            let scope_inputs = |&input: &usize| {
                 outputs.get(input).map_or_else(|| vec![input - outputs.len()], |output| output.inputs().to_vec())
             };
-            let inputs = condition.inputs().iter().flat_map(through).collect();
+            let inputs = condition.inputs().iter().flat_map(scope_inputs).collect();
             let computed = condition.inputs().iter().filter_map(|input| outputs.get(*input)?.expression());
             let is_volatile = computed.chain([&condition]).any(Expression::is_volatile);
             Ok(Condition { expression: condition, inputs, is_volatile, check: check.cloned(), stops })
@@ -176,7 +178,7 @@ impl Program {
         self.outputs.len() == self.scope.width && self.outputs.iter().enumerate().all(is_passed)
     }
 
-    /// The conditions that take rows out: the filter, and the checks that send rows to the dead letters.
+    /// The conditions that remove rows: the filter, and the checks that send rows to the dead letters.
     pub fn filters(&self) -> impl Iterator<Item = &Condition> {
         self.conditions.iter().filter(|condition| !condition.stops)
     }
@@ -266,9 +268,9 @@ fn key(
 pub fn position(columns: &[Column], name: &str) -> Result<usize> {
     columns.iter().position(|column| column.name == name).ok_or_else(|| {
         let names = || columns.iter().map(|column| column.name.as_str());
-        let near = closest(name, names()).or(names().find(|known| known.eq_ignore_ascii_case(name)));
+        let suggestion = closest(name, names()).or(names().find(|known| known.eq_ignore_ascii_case(name)));
         let all = || format!("its columns are {}", Vec::from_iter(names()).join(", "));
         Error::usage(format!("the table has no column `{name}`"))
-            .help(near.map_or_else(all, |near| format!("did you mean `{near}`?")))
+            .help(suggestion.map_or_else(all, |suggestion| format!("did you mean `{suggestion}`?")))
     })
 }

@@ -1,4 +1,4 @@
-//! Binds the tables that a run resumes to today's rules, which may differ from those of the run before.
+//! Binds the tables that a run resumes to the current rules, which may differ from the rules of the previous run.
 
 use std::sync::Arc;
 
@@ -10,8 +10,8 @@ use super::target::Target;
 use crate::changelog::{TableId, TableSchema};
 use crate::error::Result;
 
-/// The source tables that go on from the last checkpoint, with their columns. They are collected until all are known,
-/// since the new target of one may be the old target of another.
+/// The source tables that resume from the last checkpoint, with their columns. All of them are collected before any is
+/// bound, because one table's new target may be another table's old target.
 #[derive(Default)]
 pub struct ResumedTables(Vec<(TableId, Arc<TableSchema>)>);
 
@@ -20,19 +20,19 @@ impl ResumedTables {
         self.0.push((id, schema));
     }
 
-    /// Gives each table its program, and the routes that today's rules ask for.
+    /// Gives each table its program, and the routes that the current rules ask for.
     pub async fn bind(self, graph: &mut RouteGraph, context: &mut RoutingContext<'_>) -> Result<()> {
         self.restore_plain_targets(graph);
         let rules = context.rules;
         for (id, schema) in self.0 {
-            let (had, wanted) = (graph.targets_of(&id), rules.targets(&id));
-            if rules.withholds(&id) && had.is_empty() {
+            let (previous, wanted) = (graph.targets_of(&id), rules.targets(&id));
+            if rules.withholds(&id) && previous.is_empty() {
                 graph.sources.remove(&id);
                 continue;
             }
-            for gone in had.iter().filter(|target| !wanted.contains(target)) {
-                tracing::warn!("{id} no longer goes to {gone}, which keeps the rows that it has");
-                graph.remove_route(&id, gone, false, context).await?;
+            for removed in previous.iter().filter(|target| !wanted.contains(target)) {
+                tracing::warn!("{id} no longer goes to {removed}, which keeps the rows that it has");
+                graph.remove_route(&id, removed, false, context).await?;
             }
             let program = match Program::bind(rules, &id, schema) {
                 Ok(program) => Some(Arc::new(program)),
@@ -41,7 +41,7 @@ impl ResumedTables {
                 Err(error) => return Err(error),
             };
             for target in &wanted {
-                match had.contains(target) {
+                match previous.contains(target) {
                     true => graph.target(target)?.resume(&id, program.as_ref(), context).await?,
                     false => graph.add_route(&id, target, program.as_ref(), context).await?,
                 }
@@ -51,8 +51,8 @@ impl ResumedTables {
         Ok(())
     }
 
-    /// A checkpoint does not store a target that is an exact mirror of its source table. So a table that the checkpoint
-    /// has no route for went to the target of its own name.
+    /// A checkpoint does not store a target that is an exact mirror of its source table. So if the checkpoint has no
+    /// route for a table, that table went to the target of the same name. This restores those targets.
     fn restore_plain_targets(&self, graph: &mut RouteGraph) {
         for (id, schema) in Vec::from_iter(self.0.iter().filter(|(id, _)| !graph.sources.contains_key(id))) {
             let target = graph.targets.entry(id.clone()).or_insert_with(|| Target::with_schema(id, schema.clone()));

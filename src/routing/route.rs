@@ -40,9 +40,9 @@ impl Route {
     pub fn target(&self, name: &[&str]) -> Option<Vec<String>> {
         let dotted = name.join(".");
         let groups = self.pattern.captures(dotted.as_str()).ok()??;
-        let own = name.last()?;
+        let table_name = name.last()?;
         let part = |part: &String| match &self.symbol {
-            Some(symbol) => part.replace(symbol, own),
+            Some(symbol) => part.replace(symbol, table_name),
             None => with_groups(part, &groups),
         };
         Some(self.target.iter().map(part).collect())
@@ -70,7 +70,8 @@ fn compile(list: &str) -> Result<Regex, String> {
         .map_err(|_| format!("`{list}` is not a regular expression"))
 }
 
-/// Replaces `$1` and the like. As in Java, a second digit belongs to the number only if there is such a group.
+/// Replaces group references such as `$1`. As in Java, a second digit belongs to the number only if there is such a
+/// group.
 fn with_groups(template: &str, groups: &Captures<str>) -> String {
     let mut pieces = template.split('$');
     let mut text = pieces.next().unwrap_or_default().to_owned();

@@ -13,7 +13,8 @@ pub struct FilteredRows {
     pub deletes_blindly: bool,
 }
 
-/// `is_undecidable` says whether the delete in a row lacks values that the filter needs.
+/// Applies the filter's results, `passes`, to a batch of changes. `is_undecidable` says whether the delete at a row
+/// index lacks values that the filter needs.
 pub fn filter_changes(
     kinds: &[RowKind],
     passes: &BooleanBuffer,
@@ -42,7 +43,7 @@ mod tests {
     use super::*;
 
     /// A kind that ends in `!` fails the filter.
-    fn through(changes: &str) -> String {
+    fn filtered_kinds(changes: &str) -> String {
         let kind = |text: &str| RowKind::ALL.into_iter().find(|kind| text.starts_with(kind.short_name())).unwrap();
         let (kinds, passes): (Vec<_>, Vec<_>) =
             changes.split(' ').map(|change| (kind(change), !change.ends_with('!'))).unzip();
@@ -53,7 +54,7 @@ mod tests {
 
     #[test]
     fn a_row_that_enters_is_inserted_and_one_that_leaves_is_deleted() {
-        assert_eq!(through("-U +U -U +U! -U! +U -U! +U!"), "0-U 1+U 2-D 5+I");
-        assert_eq!(through("+I +I! -D -D! +U +U!"), "0+I 2-D 4+U 5-D");
+        assert_eq!(filtered_kinds("-U +U -U +U! -U! +U -U! +U!"), "0-U 1+U 2-D 5+I");
+        assert_eq!(filtered_kinds("+I +I! -D -D! +U +U!"), "0+I 2-D 4+U 5-D");
     }
 }

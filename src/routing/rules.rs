@@ -1,4 +1,4 @@
-//! The rules of a pipeline file for taking the source's tables to the sink's.
+//! The rules of a pipeline file that say how the source's tables become the sink's tables.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -18,7 +18,7 @@ use crate::units::parse_flag;
 
 const HASH_KEY_VARIABLE: &str = "INLET_HASH_KEY";
 
-/// What to do if a table's rules are not those that its rows were written by.
+/// What to do if a table's rules differ from the rules that its existing rows were written with.
 #[derive(Clone, Copy, PartialEq)]
 pub enum OnEdit {
     Stop,
@@ -44,7 +44,7 @@ pub struct Rules {
     pub(super) can_copy_again: bool,
     /// Whether the source has a catalog. Otherwise a column appears with its first value.
     pub(super) knows_columns: bool,
-    /// Whether partition columns join the key, as in Flink CDC.
+    /// Whether partition columns are added to the primary key, as in Flink CDC.
     keys_by_partition: bool,
     is_for_lake: bool,
     /// The sink's `partition.key`, by `db.table`.
@@ -56,7 +56,7 @@ pub struct Rules {
 }
 
 impl Rules {
-    /// Parses the rules, and takes their keys out of the `pipeline` block. `lists` has a block for each transform,
+    /// Parses the rules, and removes their keys from the `pipeline` block. `lists` has a block for each transform,
     /// check and route.
     pub fn parse(
         lists: Vec<Block>,
@@ -65,7 +65,7 @@ impl Rules {
         (source, sink): (&dyn Source, &dyn SinkConfig),
         mirror: bool,
     ) -> Result<Self> {
-        let of = |name: &'static str| lists.iter().filter(move |block| block.name == name).cloned();
+        let blocks_of = |name: &'static str| lists.iter().filter(move |block| block.name == name).cloned();
         let SourceProperties { naming, metadata_columns, reports_schema_changes, .. } = source.properties();
         if !reports_schema_changes {
             behavior.mode = Mode::Ignore;
@@ -73,7 +73,7 @@ impl Rules {
         let edits = [("stop", OnEdit::Stop), ("recopy", OnEdit::Recopy), ("keep", OnEdit::Keep)];
         let precisions = [("UP_TO_19", 19), ("UP_TO_38", 38)];
         let (knows_columns, lake) = (source.catalog().is_some(), sink.table_rules());
-        let transforms: Arc<[_]> = of("transform").map(|block| Transform::parse(block, lake)).collect::<Result<_>>()?;
+        let transforms: Arc<[_]> = blocks_of("transform").map(|block| Transform::parse(block, lake)).collect::<Result<_>>()?;
         let on_edit = PIPELINE_KEYS.read(pipeline, "on-edit", choice(&edits))?;
         let hash_key =
             pipeline.text("hash-key").or(std::env::var(HASH_KEY_VARIABLE).ok()).filter(|key| !key.is_empty());
@@ -101,8 +101,8 @@ impl Rules {
             transforms,
             mask_rules: Arc::new(mask_rules),
             masks: TableMasks::new(),
-            checks: of("check").map(Check::parse).collect::<Result<_>>()?,
-            routes: of("route").map(|block| Route::parse(block, lake.is_some())).collect::<Result<_>>()?,
+            checks: blocks_of("check").map(Check::parse).collect::<Result<_>>()?,
+            routes: blocks_of("route").map(|block| Route::parse(block, lake.is_some())).collect::<Result<_>>()?,
             takes_first_route: PIPELINE_KEYS.read(
                 pipeline,
                 "route-mode",
@@ -137,7 +137,7 @@ impl Rules {
         !(has_no_lists && self.partitions.is_empty() && self.mask_rules.is_empty())
     }
 
-    /// The present masks, in the form in which a source reads and extends them.
+    /// The current masks, in the form in which a source reads and extends them.
     pub fn open_masks(&self) -> Masks {
         Masks::new(self.mask_rules.clone(), &self.masks)
     }
@@ -150,7 +150,7 @@ impl Rules {
         self.masks.get(source).map(AsRef::as_ref)
     }
 
-    /// Whether a table goes nowhere, because its key would give a hidden column away.
+    /// Whether a table is not routed at all, because its key would reveal a hidden column.
     pub fn withholds(&self, source: &TableId) -> bool {
         self.mask(source).is_some_and(|mask| mask.is_withheld)
     }
@@ -161,8 +161,9 @@ impl Rules {
 
     /// Whether the rules need the old row of each update and delete.
     ///
-    /// A filter alone does not: a row that fails it is deleted, whether or not the sink has it. That will not do where
-    /// the key may be another source table's, or where a delete takes values back from a sum.
+    /// A filter alone does not need old rows: a row that fails it is deleted, whether or not the sink has that row.
+    /// Such a blind delete is wrong if the key may belong to another source table's row, or if a delete subtracts
+    /// values from a sum.
     pub fn want_old_images(&self) -> bool {
         let conditions = self.transforms.iter().filter_map(|rule| rule.filter.as_ref());
         let mut conditions =
@@ -176,17 +177,18 @@ impl Rules {
                 .any(|condition| must_be_exact || condition.value.columns().iter().any(|name| name == EVENT_TYPE))
     }
 
-    /// A table without a transform of its own may have inherited one.
+    /// The transform of a source table. A table that no transform matches may have inherited one from the table that it
+    /// was renamed or copied from.
     pub(super) fn transform(&self, source: &TableId) -> Option<&Transform> {
-        let of = |id| self.transforms.iter().find(|transform| self.matches(&transform.tables.value, id));
-        of(source).or_else(|| of(self.mask(source)?.transform_of.as_ref()?))
+        let matching = |id| self.transforms.iter().find(|transform| self.matches(&transform.tables.value, id));
+        matching(source).or_else(|| matching(self.mask(source)?.transform_of.as_ref()?))
     }
 
     pub(super) fn checks(&self, source: &TableId) -> impl Iterator<Item = &Check> {
         self.checks.iter().filter(|check| self.matches(&check.tables.value, source))
     }
 
-    /// The first part of a source table's name, if that has three parts.
+    /// The first part of the source's table names, if they have three parts (`database.schema.table`).
     fn catalog(&self) -> Option<&str> {
         self.naming.database.as_deref().filter(|_| self.naming.includes_database)
     }
@@ -204,8 +206,8 @@ impl Rules {
             return Vec::new();
         }
         let name = self.name(source);
-        let most = if self.takes_first_route { 1 } else { usize::MAX };
-        let mut names = Vec::from_iter(self.routes.iter().filter_map(|route| route.target(&name)).take(most));
+        let max_routes = if self.takes_first_route { 1 } else { usize::MAX };
+        let mut names = Vec::from_iter(self.routes.iter().filter_map(|route| route.target(&name)).take(max_routes));
         if names.is_empty() {
             names.push(name.into_iter().map(String::from).collect());
         }
@@ -218,8 +220,8 @@ impl Rules {
     }
 
     pub(super) fn partition(&self, source: &TableId, target: &TableId) -> &[String] {
-        let own = self.transform(source).and_then(|transform| transform.partition.as_ref()).map(|names| &names.value);
-        self.partitions.get(&target.to_string()).or(own).map_or(&[], Vec::as_slice)
+        let from_transform = self.transform(source).and_then(|transform| transform.partition.as_ref()).map(|names| &names.value);
+        self.partitions.get(&target.to_string()).or(from_transform).map_or(&[], Vec::as_slice)
     }
 
     pub(super) fn partition_in_key(&self, source: &TableId, target: &TableId) -> &[String] {

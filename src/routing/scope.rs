@@ -14,7 +14,8 @@ pub const EVENT_TYPE: &str = "__data_event_type__";
 enum Extra {
     Constant(Datum<'static>),
     EventType,
-    /// As in Flink CDC, a copied row has 0 from MySQL, and the present time from Postgres.
+    /// The time of the commit. As in Flink CDC, a copied row has 0 if it is from MySQL, and the current time if it is
+    /// from Postgres.
     CommitTime {
         of_copy_is_now: bool,
     },
@@ -65,7 +66,7 @@ impl Scope {
         matches!(self.extra(index), Some(Extra::EventType | Extra::CommitTime { .. }))
     }
 
-    /// An array for each column. Extra columns that are not `needed` get a placeholder.
+    /// Returns an array for each column. Extra columns that are not `needed` get a placeholder.
     pub fn arrays(&self, batch: &ChangeBatch, needed: &[usize], now_millis: i64) -> Result<Vec<ArrayRef>> {
         let (rows, times) = (batch.rows(), &batch.logged.commit_millis);
         let array = |index: usize| -> Result<ArrayRef> {

@@ -5,7 +5,8 @@ use crate::error::{Error, Result};
 use crate::expression::{Item, Syntax, parse_expression, parse_projection};
 use crate::settings::{Block, CHECK_KEYS, Setting, TRANSFORM_KEYS, choice, comma_separated, one_of};
 
-/// A parsed value with its line in the pipeline file, for the errors that show only once it is bound to a table.
+/// A parsed value with its line in the pipeline file. The line is needed for errors that appear only when the value is
+/// bound to a table.
 pub struct Located<T> {
     pub value: T,
     setting: Setting,
@@ -90,7 +91,8 @@ fn patterns(text: &str) -> Result<Patterns> {
     Patterns::parse(text).map_err(|cause| Error::usage(cause).help("correct the value"))
 }
 
-/// A piece without `=` continues the value before it, so that `sequence.field=a,b` needs no other delimiter.
+/// Parses a list of `key=value` pairs. A piece without `=` continues the value before it, so that `sequence.field=a,b`
+/// needs no other delimiter.
 fn table_options(list: &str, delimiter: &str, lake: &dyn TableRules) -> Result<TableOptions> {
     let mut pairs: Vec<(&str, String)> = Vec::new();
     for piece in list.split(delimiter).filter(|piece| !piece.trim().is_empty()) {

@@ -26,13 +26,13 @@ impl UnfitProjection {
     /// source has no `_unfit` column.
     pub fn project(source: &TableSchema, outputs: &mut Vec<(Column, Output)>) -> Option<Self> {
         let (input, column) = source.columns.iter().enumerate().next_back().filter(|(_, column)| is_unfit(column))?;
-        let member = |(own, output): &(Column, Output)| match output {
-            Output::Passed(passed) => Some((source.columns.get(*passed)?.name.clone(), own.name.clone())),
+        let member = |(projected, output): &(Column, Output)| match output {
+            Output::Passed(passed) => Some((source.columns.get(*passed)?.name.clone(), projected.name.clone())),
             Output::Computed(_) => None,
         };
         let members = outputs.iter().filter_map(member).collect();
         let is_projected = outputs.iter().any(|(_, output)| output.inputs().contains(&input));
-        if !is_projected && outputs.iter().all(|(own, _)| own.name != column.name) {
+        if !is_projected && outputs.iter().all(|(projected, _)| projected.name != column.name) {
             outputs.push((column.clone(), Output::Passed(input)));
         }
         Some(Self { input, members, is_projected })

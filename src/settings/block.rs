@@ -1,4 +1,5 @@
-//! One block of settings. Its reader takes the keys that it knows, and whatever is left is refused.
+//! One block of settings, such as `source` or `sink`. The code that parses a block takes (removes) each key that it
+//! knows. Any key that is left at the end is an error.
 
 use super::keys::{KeyCatalog, Treatment};
 use crate::error::{Error, Result, closest};
@@ -7,7 +8,7 @@ use crate::error::{Error, Result, closest};
 pub struct Setting {
     pub key: String,
     pub value: String,
-    /// Such as `pipeline.yaml, line 4`. Settings from the command line have none.
+    /// Where the setting is written, such as `pipeline.yaml, line 4`. It is `None` for a setting from the command line.
     pub place: Option<String>,
 }
 
@@ -17,9 +18,9 @@ impl Setting {
     }
 }
 
-fn locate(place: Option<&str>, error: Error) -> Error {
-    match place {
-        Some(place) => error.within(place),
+fn locate(location: Option<&str>, error: Error) -> Error {
+    match location {
+        Some(location) => error.within(location),
         None => error,
     }
 }
@@ -29,7 +30,7 @@ pub struct Block {
     pub name: String,
     pub place: Option<String>,
     pub settings: Vec<Setting>,
-    /// The keys that have been asked for, from which errors suggest a correction.
+    /// The keys that the parsing code has asked for. The error for an unknown key suggests one of them.
     known: Vec<String>,
 }
 
@@ -49,7 +50,7 @@ impl Block {
         locate(self.place.as_deref(), error)
     }
 
-    /// Refuses the keys that the catalog lacks or refuses, and takes out those that it ignores.
+    /// Fails on a key that the catalog lacks or marks as refused. Removes the keys that the catalog marks as ignored.
     pub fn validate_keys(&mut self, catalog: &KeyCatalog) -> Result<()> {
         let kind = match catalog.types_of(&self.name) {
             types if types.is_empty() => "",
@@ -109,7 +110,7 @@ impl Block {
         self.required(key, |text| if text.is_empty() { Err("the value is empty".into()) } else { Ok(text.to_owned()) })
     }
 
-    /// Takes all keys that start with `prefix`, and strips it.
+    /// Takes all settings whose key starts with `prefix`, and strips the prefix from their keys.
     pub fn prefixed(&mut self, prefix: &str) -> Vec<Setting> {
         self.known.push(format!("{prefix}*"));
         let taken = self.settings.extract_if(.., |setting| setting.key.starts_with(prefix));
@@ -124,7 +125,7 @@ impl Block {
         }
     }
 
-    /// Fails if the block has a key that nobody has taken.
+    /// Fails if the block still has a key that has not been taken.
     pub fn finish(self) -> Result<()> {
         self.settings.first().map_or(Ok(()), |setting| Err(self.unknown(setting)))
     }
@@ -145,10 +146,11 @@ impl Block {
     }
 }
 
-/// A misspelt key may fall under a prefix that is refused, so the remedy names a usable key that is close to it.
+/// The error for a refused key. A misspelt key may match a refused prefix by accident, so the help suggests a similar
+/// usable key if there is one.
 fn refusal(setting: &Setting, reason: &str, usable: &[&str]) -> Error {
-    let near = usable.iter().find(|name| strsim::damerau_levenshtein(name, &setting.key) <= 2);
-    let help = near.map_or("remove it".into(), |key| format!("did you mean `{key}`?"));
+    let similar = usable.iter().find(|name| strsim::damerau_levenshtein(name, &setting.key) <= 2);
+    let help = similar.map_or("remove it".into(), |key| format!("did you mean `{key}`?"));
     setting.locate(Error::usage(format!("`{}` is not supported. {reason}", setting.key)).help(help))
 }
 

@@ -1,5 +1,5 @@
-//! The keys that a pipeline file may have. The parser admits only these and takes their defaults from here. The
-//! reference page and the JSON Schema are made from them too.
+//! The keys that a pipeline file may have. The parser accepts only these keys, and takes their defaults from here. The
+//! reference page and the JSON Schema are generated from the same lists.
 
 use super::Block;
 use crate::error::{Error, Result};
@@ -12,8 +12,8 @@ pub const PIPELINE_KEYS: Keys = Keys(include_str!("pipeline_keys.txt"));
 
 /// A set of keys, with a line `key | default | meaning | words` for each.
 ///
-/// In place of a default may stand `required`, `ignored` or `refused`. The words are the values that the key takes, if
-/// they are few. A key that ends in `*` stands for all keys that start alike.
+/// The default may be replaced by `required`, `ignored` or `refused`. `words` lists the key's possible values, if there
+/// are only a few. A key that ends in `*` stands for all keys with that prefix.
 #[derive(Clone, Copy, PartialEq)]
 pub struct Keys(pub &'static str);
 
@@ -30,7 +30,7 @@ impl Keys {
         }
     }
 
-    /// Takes a key out of the block. An empty value counts as none, and gives the default.
+    /// Takes a key out of the block and returns its text. If the key is missing or empty, this returns its default.
     pub fn text(self, block: &mut Block, key: &str) -> String {
         block.text(key).unwrap_or_else(|| self.default_of(key).to_owned())
     }
@@ -66,7 +66,7 @@ pub struct Key {
     pub treatment: Treatment,
     pub default: &'static str,
     pub meaning: &'static str,
-    /// The values that the key takes, if they are few.
+    /// The key's possible values, if there are only a few.
     pub words: Vec<&'static str>,
 }
 
@@ -107,7 +107,7 @@ pub struct BlockKeys {
 pub struct KeyCatalog(Vec<BlockKeys>);
 
 impl KeyCatalog {
-    /// Adds the blocks that every pipeline has to the types of sources and sinks.
+    /// Builds the catalog from the keys of each source and sink type, plus the keys of the blocks that have no type.
     pub fn new(connectors: impl IntoIterator<Item = BlockKeys>) -> Self {
         let untyped =
             [("transform", TRANSFORM_KEYS), ("check", CHECK_KEYS), ("route", ROUTE_KEYS), ("pipeline", PIPELINE_KEYS)];
@@ -124,13 +124,13 @@ impl KeyCatalog {
         self.variants_of(block).map(|variant| variant.kind).filter(|kind| !kind.is_empty()).collect()
     }
 
-    /// `kind` is the block's `type`, or empty.
+    /// The keys of one block. `kind` is the block's `type`, or empty if the block has no types.
     pub(super) fn keys_of(&self, block: &str, kind: &str) -> impl Iterator<Item = Key> {
         let variant = self.variants_of(block).find(|variant| variant.kind == kind);
         variant.into_iter().flat_map(|variant| &variant.sets).flat_map(|set| set.iter())
     }
 
-    /// The key of that name, or else the key with the longest prefix of it.
+    /// Finds the key with exactly this name, or else the wildcard key with the longest prefix that matches the name.
     pub(super) fn find(&self, block: &str, kind: &str, name: &str) -> Option<Key> {
         let has_prefix = |key: &Key| key.prefix().is_some_and(|prefix| name.starts_with(prefix));
         let by_prefix = || self.keys_of(block, kind).filter(has_prefix).max_by_key(|key| key.name.len());

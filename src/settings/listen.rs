@@ -1,4 +1,4 @@
-//! The values of the keys `listen` and `listen.*`: where the HTTP server listens, and whom it answers.
+//! The values of the keys `listen` and `listen.*`: the address of the HTTP server, and who may use it.
 
 use std::fmt::{self, Display};
 use std::net::Ipv4Addr;
@@ -10,7 +10,7 @@ pub struct Address {
 }
 
 impl Address {
-    /// A port alone is on loopback.
+    /// Parses `HOST:PORT` or a bare port. A bare port means the loopback address.
     pub fn parse(text: &str) -> Result<Self, String> {
         let (host, port) = text.trim().rsplit_once(':').unwrap_or(("", text.trim()));
         let port = port.parse().map_err(|_| format!("`{text}` is neither a port nor HOST:PORT"))?;
@@ -28,11 +28,11 @@ impl Display for Address {
     }
 }
 
-/// Whom the server answers.
+/// Who may use the HTTP server.
 #[derive(Clone)]
 pub struct Access {
-    /// The bearer token. If there is none here, the server looks for one in its environment.
+    /// The bearer token. If this is `None`, the server looks for a token in its environment.
     pub token: Option<String>,
-    /// Whether to answer everyone if there is no token.
+    /// Whether the server accepts unauthenticated requests when no token is configured.
     pub allows_anonymous: bool,
 }

@@ -1,4 +1,5 @@
-//! A pipeline as its user wrote it: blocks of flat keys with text values, each of which knows its line.
+//! The settings of a pipeline as the user wrote them: blocks of flat keys with text values. Each setting records its
+//! line in the file, for error messages.
 
 mod block;
 mod keys;
@@ -18,7 +19,7 @@ pub const BLOCKS: [&str; 6] = ["source", "transform", "check", "route", "sink", 
 /// The blocks that are lists of rules. Each rule is a [`Block`] under the list's name.
 const LISTS: [&str; 3] = ["transform", "check", "route"];
 
-/// A password. It prints as stars, so that it cannot reach a log by accident.
+/// A password or another secret. Its `Debug` output is `***`, so that it cannot reach a log by accident.
 #[derive(Clone)]
 pub struct Secret(pub String);
 

@@ -1,4 +1,4 @@
-//! The catalog of keys for editors, as a JSON Schema, and for people, as a page.
+//! Renders the catalog of keys as a JSON Schema for editors, and as the Markdown reference page.
 
 use serde_json::{Map, Value, json};
 
@@ -45,7 +45,8 @@ fn object(catalog: &KeyCatalog, block: &str, kind: &str) -> Value {
     })
 }
 
-/// Words are only suggested, since they may be in any case or come from a variable.
+/// The schema of one key's value. Its possible values are listed as examples rather than as an enum, because a value
+/// may be in any letter case or come from an environment variable.
 fn value(key: &Key) -> Value {
     let mut types = vec!["string", "number", "boolean", "null"];
     types.extend(Key::takes_list(key.name).then_some("array"));
@@ -70,15 +71,15 @@ pub fn reference_page(catalog: &KeyCatalog) -> String {
         for set in sets_in_order(catalog, block) {
             let users = catalog.variants_of(block).filter(|variant| variant.sets.contains(&set));
             let types = Vec::from_iter(users.map(|variant| variant.kind)).join(", ");
-            let of = if types.is_empty() { types } else { format!(": {types}") };
-            page += &format!("\n## `{block}`{of}\n\n| Key | Default | |\n|---|---|---|\n");
+            let suffix = if types.is_empty() { types } else { format!(": {types}") };
+            page += &format!("\n## `{block}`{suffix}\n\n| Key | Default | |\n|---|---|---|\n");
             page.extend(set.iter().map(|key| row(&key)));
         }
     }
     page
 }
 
-/// Each set of keys that the block's types have, once, in an order that agrees with every type's own list.
+/// Lists each set of keys that the block's types use, once. The order is consistent with every type's own list of sets.
 fn sets_in_order(catalog: &KeyCatalog, block: &str) -> Vec<Keys> {
     let mut lists = Vec::from_iter(catalog.variants_of(block).map(|variant| variant.sets.clone()));
     let mut ordered = Vec::new();

@@ -1,4 +1,5 @@
-//! Pipeline files. Every value stays text, so `007`, `no` and `1.10` mean what they say.
+//! Parses and prints pipeline files. Every value stays text, so YAML does not turn `007`, `no` or `1.10` into a number
+//! or a boolean.
 
 use std::collections::HashMap;
 
@@ -11,7 +12,7 @@ use crate::error::{Error, Result, closest};
 const SHAPE: &str = "the blocks source, sink and pipeline have `key: value` lines, and transform, check and route \
     are lists of such, each item starting with `- `";
 
-/// `variable` gives the value of a `${NAME}`.
+/// Parses a pipeline file into its blocks. `variable` looks up the value of a `${NAME}`.
 pub fn parse_yaml(
     file: &str,
     text: &str,
@@ -21,13 +22,13 @@ pub fn parse_yaml(
     let mut events = Vec::new();
     for event in Parser::new_from_str(text) {
         let (event, span) = event.map_err(|error| {
-            // A tab is reported at the value before it.
+            // The YAML parser reports a tab at the value before it, so this searches forward for the line with the tab.
             let from_there = (1..).zip(text.lines()).skip(error.marker().line().saturating_sub(1));
             let tab = from_there
                 .filter(|_| error.info().contains("tab"))
                 .find(|(_, line)| line.trim_start_matches(' ').starts_with('\t'));
             let line = tab.map_or(error.marker().line(), |(number, _)| number);
-            // A line whose `:` has no real space after it is reported at the next.
+            // If a no-break space follows the `:` of a line, the YAML parser reports the error at the next line.
             let mut near = (1..).zip(text.lines()).skip(line.saturating_sub(2)).take(2);
             if let Some((line, _)) = near.find(|(_, text)| text.contains('\u{a0}')) {
                 return Error::usage(format!(
@@ -35,8 +36,8 @@ pub fn parse_yaml(
                 ))
                 .help("replace it with a plain space");
             }
-            let shown = text.lines().nth(line.saturating_sub(1)).map(|line| excerpt(line, catalog)).unwrap_or_default();
-            Error::usage(format!("{file}, line {line}: {}{shown}", error.info()))
+            let quoted_line = text.lines().nth(line.saturating_sub(1)).map(|line| excerpt(line, catalog)).unwrap_or_default();
+            Error::usage(format!("{file}, line {line}: {}{quoted_line}", error.info()))
                 .help("correct the YAML; indent with spaces, and quote values that hold `: ` or start with a symbol")
         })?;
         if !matches!(event, Event::StreamStart | Event::StreamEnd | Event::DocumentStart(..) | Event::DocumentEnd) {
@@ -48,25 +49,25 @@ pub fn parse_yaml(
         return Err(Error::usage(format!("{file} holds no pipeline")).help(SHAPE));
     }
     let (mut blocks, mut names) = (Vec::new(), Vec::new());
-    while let Some((name, place)) = reader.key()? {
+    while let Some((name, location)) = reader.key()? {
         if names.contains(&name) {
-            return Err(Error::usage(format!("{place}: `{name}` appears twice")).help("join the two blocks"));
+            return Err(Error::usage(format!("{location}: `{name}` appears twice")).help("join the two blocks"));
         } else if !BLOCKS.contains(&name.as_str()) {
             let help = closest(&name, BLOCKS).map_or(SHAPE.into(), |name| format!("did you mean `{name}`?"));
-            return Err(Error::usage(format!("{place}: the block `{name}` is unknown")).help(help));
+            return Err(Error::usage(format!("{location}: the block `{name}` is unknown")).help(help));
         }
-        blocks.extend(reader.blocks(&name, place)?);
+        blocks.extend(reader.blocks(&name, location)?);
         names.push(name);
     }
     match reader.events.find(|(event, _)| !matches!(event, Event::Scalar(text, ..) if is_null(text))) {
-        Some((_, place)) => {
-            Err(Error::usage(format!("{place}: a second YAML document")).help("keep one pipeline in a file"))
+        Some((_, location)) => {
+            Err(Error::usage(format!("{location}: a second YAML document")).help("keep one pipeline in a file"))
         }
         None => Ok(blocks),
     }
 }
 
-/// A line for an error to show, as far as it cannot hold a secret.
+/// Quotes a line of the file for an error message. The value is left out if it could be a secret.
 fn excerpt(line: &str, catalog: &KeyCatalog) -> String {
     let is_plain = |key: &str| {
         (key == "type" || catalog.has(key))
@@ -94,63 +95,64 @@ struct Reader<'a> {
 }
 
 impl Reader<'_> {
-    /// `None` at the end of the mapping.
+    /// Reads the next key and its location in the file. Returns `None` at the end of the mapping.
     fn key(&mut self) -> Result<Option<(String, String)>> {
         match self.events.next() {
-            Some((Event::Scalar(key, ..), place)) => Ok(Some((key.into_owned(), place))),
+            Some((Event::Scalar(key, ..), location)) => Ok(Some((key.into_owned(), location))),
             Some((Event::MappingEnd, _)) | None => Ok(None),
-            Some((_, place)) => Err(Error::usage(format!("{place}: a key must be plain text")).help(SHAPE)),
+            Some((_, location)) => Err(Error::usage(format!("{location}: a key must be plain text")).help(SHAPE)),
         }
     }
 
-    /// One block, or one for each rule of a list.
-    fn blocks(&mut self, name: &str, place: String) -> Result<Vec<Block>> {
+    /// Reads the value of a top-level key: a single block, or one block for each rule of a list.
+    fn blocks(&mut self, name: &str, location: String) -> Result<Vec<Block>> {
         let is_list = LISTS.contains(&name);
-        let misshapen = |place: &str| {
+        let wrong_shape = |location: &str| {
             let shape = if is_list { "a list of rules" } else { "a block of keys" };
-            Error::usage(format!("{place}: `{name}` must be {shape}")).help(SHAPE)
+            Error::usage(format!("{location}: `{name}` must be {shape}")).help(SHAPE)
         };
         match self.events.next() {
             Some((Event::Scalar(text, ..), _)) if is_null(&text) => return Ok(Vec::new()),
-            Some((Event::MappingStart(..), _)) if !is_list => return Ok(vec![self.block(name, place)?]),
+            Some((Event::MappingStart(..), _)) if !is_list => return Ok(vec![self.block(name, location)?]),
             Some((Event::SequenceStart(..), _)) if is_list => {}
-            _ => return Err(misshapen(&place)),
+            _ => return Err(wrong_shape(&location)),
         }
         let mut rules = Vec::new();
         loop {
             match self.events.next() {
-                Some((Event::MappingStart(..), place)) => rules.push(self.block(name, place)?),
+                Some((Event::MappingStart(..), location)) => rules.push(self.block(name, location)?),
                 Some((Event::SequenceEnd, _)) | None => return Ok(rules),
-                Some((_, place)) => return Err(misshapen(&place)),
+                Some((_, location)) => return Err(wrong_shape(&location)),
             }
         }
     }
 
-    fn block(&mut self, name: &str, place: String) -> Result<Block> {
+    fn block(&mut self, name: &str, location: String) -> Result<Block> {
         let mut block = Block::new(name);
-        block.place = Some(place);
-        while let Some((key, place)) = self.key()? {
-            let fault = |cause: &str| Error::usage(format!("{place}: `{key}` {cause}"));
+        block.place = Some(location);
+        while let Some((key, location)) = self.key()? {
+            let key_error = |cause: &str| Error::usage(format!("{location}: `{key}` {cause}"));
             if block.settings.iter().any(|setting| setting.key == key) {
-                return Err(fault("appears twice").help("remove one"));
+                return Err(key_error("appears twice").help("remove one"));
             }
-            let value = self.value(Key::takes_list(&key)).map_err(|error| error.within(&place))?;
+            let value = self.value(Key::takes_list(&key)).map_err(|error| error.within(&location))?;
             let Some(value) = value else {
                 return Err(
                     match self.catalog.find(name, "", &key).filter(|known| known.treatment == Treatment::Refused) {
-                        Some(refused) => fault(&format!("is not supported. {}", refused.meaning)).help("remove it"),
+                        Some(refused) => key_error(&format!("is not supported. {}", refused.meaning)).help("remove it"),
                         None => {
-                            fault("takes a single value").help("write nested keys with dots, and lists with commas")
+                            key_error("takes a single value").help("write nested keys with dots, and lists with commas")
                         }
                     },
                 );
             };
-            block.settings.push(Setting { key, value, place: Some(place) });
+            block.settings.push(Setting { key, value, place: Some(location) });
         }
         Ok(block)
     }
 
-    /// `None` if it is nested.
+    /// Reads a value as text, and joins the items of a list with commas. Returns `None` if the value is a mapping, or a
+    /// list where none is allowed.
     fn value(&mut self, may_be_list: bool) -> Result<Option<String>> {
         Ok(match self.events.next().map(|(event, _)| event) {
             Some(Event::Scalar(text, style, anchor, _)) => {
@@ -195,8 +197,8 @@ fn expand(text: &str, variable: &dyn Fn(&str) -> Option<String>) -> Result<Strin
     Ok(expanded + rest)
 }
 
-/// The file that means these blocks, with `${password_variable}` in place of the password, and a variable named
-/// after its key in place of any other secret.
+/// Renders these blocks as a pipeline file. The password is replaced by `${password_variable}`, and any other secret by
+/// a variable that is named after its key.
 pub fn render_yaml(blocks: &[Block], password_variable: &str) -> String {
     let rendered = blocks.iter().map(|block| {
         let lines = block.settings.iter().map(|setting| match setting.key.as_str() {
@@ -212,7 +214,8 @@ pub fn render_yaml(blocks: &[Block], password_variable: &str) -> String {
     Vec::from_iter(rendered).join("\n")
 }
 
-/// Client libraries have secrets of their own, and a URL or a list of options can hold one.
+/// Whether a setting may hold a secret. Client libraries have their own keys for secrets, and a URL or a list of
+/// options can contain one too.
 fn holds_secret(key: &str, value: &str) -> bool {
     let names_secret = |text: &str, ends: &[&str]| ends.iter().any(|end| text.to_ascii_lowercase().ends_with(end));
     let (options, words) = (key == "connection.options", ["password", "secret", "passphrase", "key.pem", ".config"]);
@@ -254,7 +257,7 @@ mod tests {
     }
 
     #[test]
-    fn faults_name_their_line() {
+    fn errors_name_their_line() {
         for (text, expected) in [
             ("source:\n  a: 1\n  a: 2\n", "line 3: `a` appears twice"),
             ("source:\n  a: ${UNSET}\n", "line 2: the environment variable UNSET"),

@@ -1,5 +1,6 @@
-//! The story: an application writes, a supervisor keeps a pipeline running, an operator types commands, and a reader reads.
-//! In the end the faults stop, and one last run has to catch up.
+//! The random workload. An application writes to the database, a supervisor keeps a pipeline running, an operator runs
+//! commands, and a reader queries the lake. At the end the faults stop, and one last run of the pipeline has to catch
+//! up.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -22,7 +23,7 @@ use crate::sinks::lake::{PROPERTIES_PREFIX, WAREHOUSE_KEY};
 use crate::sources::ModelSource;
 
 const TRANSACTIONS: usize = 16;
-/// A story that takes longer on the simulated clock is taken to hang.
+/// A workload that takes longer than this on the simulated clock is reported as a hang.
 const TIME_LIMIT: Duration = Duration::from_secs(900);
 const LAYOUTS: [&str; 9] = [
     "bucket=1",
@@ -51,7 +52,8 @@ const COMMANDS: [&str; 10] = [
 /// The table options of one simulation.
 type Options = Arc<[String]>;
 
-/// With `phantoms`, the log also deletes rows that never existed, so that a table diverges.
+/// Runs the workload. If `phantoms` is set, the log also has changes of rows that never existed, so that a table
+/// diverges.
 pub async fn play(world: &Arc<World>, phantoms: bool) {
     let both = &[KEYED, KEYLESS][..];
     let names = if phantoms { both } else { world.one_of(&[&[KEYED][..], &[KEYED], &[KEYLESS], both]) };
@@ -80,28 +82,29 @@ pub async fn play(world: &Arc<World>, phantoms: bool) {
         world.set_fault_rate(0);
         is_over.cancel();
     };
-    let story = async {
+    let workload = async {
         futures::join!(
             application,
             supervise(world, &options, &is_over),
             operate(world, &is_over),
             read(world, &is_over)
         );
-        // Requests that were given up may still be under way.
+        // A request that its caller has abandoned may still take effect, so wait for all such requests.
         sleep(Duration::from_secs(5)).await;
         finish(world, &options).await
     };
-    match timeout(TIME_LIMIT, Box::pin(story)).await {
+    match timeout(TIME_LIMIT, Box::pin(workload)).await {
         Ok(Ok(())) => {}
         Ok(Err(error)) => world.record("story", Effect::Broke(format!("without faults: {error}"))),
         Err(_) => world.record("story", Effect::Broke("it hangs".into())),
     }
 }
 
-/// A pipeline from the model database into the lake, with these table options.
+/// Defines a pipeline from the model database into the lake, with these table options.
 pub fn definition(process: &Process, options: &[String], routes: Vec<Block>, once: bool) -> Definition {
     let [mut source, mut sink, mut block] = ["source", "sink", "pipeline"].map(Block::new);
-    // MySQL only stands in until the blocks are parsed, so that the rules are those of a database.
+    // The blocks are parsed with a MySQL source, so that the rules are those for a database. The model source replaces
+    // it afterwards.
     for (key, value) in [("type", "mysql"), ("hostname", "unused.invalid"), ("username", "unused")] {
         source.set(key, value);
     }
@@ -122,7 +125,8 @@ pub async fn run_pipeline(process: &Process, definition: Definition, stop: &Canc
     pipeline::run(&definition, &process.warehouse(), &process.env, &Progress::default(), stop).await
 }
 
-/// Starts a process whenever one ends, and mostly also when one stands still. The frozen process is then a zombie.
+/// Starts a new pipeline process whenever the last one ends, and usually also when it freezes. The frozen process then
+/// wakes up later as a zombie, next to its replacement.
 async fn supervise(world: &Arc<World>, options: &Options, is_over: &CancellationToken) {
     let mut started = Vec::new();
     while !is_over.is_cancelled() {
@@ -133,7 +137,8 @@ async fn supervise(world: &Arc<World>, options: &Options, is_over: &Cancellation
         started.push(spawn_local(async move {
             let definition = definition(&process, &options, Vec::new(), false);
             let outcome = process.run(run_pipeline(&process, definition, &stopped)).await;
-            // A process does not try again before its first record. A zombie may see anything, and is right to stop.
+            // A process does not retry an error before its first checkpoint record, so it may stop as `Unreachable`. A
+            // zombie may find the lake in any state, so it may stop with any error.
             if let Some(Err(error)) = outcome
                 && ![Kind::Fenced, Kind::Unreachable].contains(&error.kind())
                 && !process.has_frozen.is_cancelled()
@@ -142,11 +147,11 @@ async fn supervise(world: &Arc<World>, options: &Options, is_over: &Cancellation
             }
             drop(ended);
         }));
-        let (minds_freezes, deployment) = (world.below(4) > 0, sleep(world.millis(1000..90_000)));
+        let (replaces_frozen, deployment) = (world.below(4) > 0, sleep(world.millis(1000..90_000)));
         tokio::select! {
             biased;
             () = has_ended.cancelled() => {}
-            () = has_frozen.cancelled(), if minds_freezes => {}
+            () = has_frozen.cancelled(), if replaces_frozen => {}
             () = deployment => stop.cancel(),
         }
         sleep(world.millis(0..1000)).await;
@@ -161,7 +166,7 @@ pub async fn command(process: &Process, line: &str) -> Result<()> {
     execute_on(Lake::open(&process.warehouse(), &process.env).await?, &format!("inlet {line}")).await
 }
 
-/// A command may fail for any reason but a fault of inlet's. Several can run at once.
+/// Runs random commands, possibly several at once. A command may fail with any error except an internal one.
 async fn operate(world: &Arc<World>, is_over: &CancellationToken) {
     let mut started = Vec::new();
     while is_over.run_until_cancelled(sleep(world.millis(0..10_000))).await.is_some() {
@@ -179,7 +184,8 @@ async fn operate(world: &Arc<World>, is_over: &CancellationToken) {
     }
 }
 
-/// A query may fail, as when its snapshot expires. If it does not, all its tables are at one position.
+/// Queries the lake at random times. A query may fail, for example when its snapshot expires. If it succeeds, all of
+/// its tables must match the source at the same log position.
 async fn read(world: &Arc<World>, is_over: &CancellationToken) {
     while is_over.run_until_cancelled(sleep(world.millis(0..15_000))).await.is_some() {
         let process = Process::new(world, "reader".into());
@@ -189,7 +195,7 @@ async fn read(world: &Arc<World>, is_over: &CancellationToken) {
                 let Some((layout, version)) = lake.catalog.open(id).await? else { continue };
                 found.push((id, rows_in_lake(&layout, &version).await?));
             }
-            let is_at = |at| found.iter().all(|(id, rows)| rows_in_source(world, id, at).as_ref() == Some(rows));
+            let is_at = |position| found.iter().all(|(id, rows)| rows_in_source(world, id, position).as_ref() == Some(rows));
             if !(0..=world.database.end()).any(is_at) {
                 process.report_broken(format!("the source never had {found:?}"));
             }
@@ -214,7 +220,7 @@ async fn finish(world: &Arc<World>, options: &Options) -> Result<()> {
     for id in source.state.keys() {
         let Some((layout, version)) = lake.writable(id).await? else { return Err(Error::data(format!("no {id}"))) };
         let (rows, kept) = (rows_in_lake(&layout, &version).await?, layout.folder.snapshots.ids().await?);
-        // Another snapshot marks the search for orphans.
+        // More than one snapshot may remain, because the search for orphan files commits a marker snapshot.
         if Some(&rows) != rows_in_source(world, id, world.database.end()).as_ref() || kept.len() > 4 {
             return Err(Error::data(format!("{id} ends with the snapshots {kept:?}, and {rows:?}")));
         }

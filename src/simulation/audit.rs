@@ -1,4 +1,5 @@
-//! Replays a history onto files of its own, and checks the promises after each event that bears on one.
+//! Replays a history into a separate in-memory store, and checks the guarantees after each event that could violate
+//! one.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
@@ -19,7 +20,7 @@ use crate::table::format::{CommitKind, SchemaId, Snapshot, SnapshotId};
 use crate::table::read::Scan;
 use crate::table::{Layout, TableFolder, Version, views};
 
-/// Sorted, each as its values by column name.
+/// A table's rows in sorted order. Each row maps column names to values.
 pub type Rows = Vec<BTreeMap<String, String>>;
 
 fn sorted(rows: impl IntoIterator<Item = BTreeMap<String, String>>) -> Rows {
@@ -51,8 +52,8 @@ fn fixed_columns(rows: &Rows) -> Rows {
     sorted(rows.iter().map(|row| FIXED.iter().map(|name| (name.to_string(), row[*name].clone())).collect()))
 }
 
-fn require(holds: bool, fault: impl FnOnce() -> String) -> Result<()> {
-    if holds { Ok(()) } else { Err(Error::data(fault())) }
+fn require(holds: bool, message: impl FnOnce() -> String) -> Result<()> {
+    if holds { Ok(()) } else { Err(Error::data(message())) }
 }
 
 fn position_of(record: &Record) -> Option<usize> {
@@ -69,17 +70,18 @@ struct Audit<'a> {
     files: Files,
     warehouse: Folder,
     env: Environment,
-    /// The records that were the newest when they were created. Only these are committed.
+    /// The checkpoint records that were the newest when they were created. Only these count as committed.
     records: BTreeMap<i64, Record>,
-    /// The writers that another has taken over from.
+    /// The writers that another writer has replaced.
     fenced: BTreeSet<String>,
     /// For each snapshot and tag: the names of the files that it needs.
     needs: BTreeMap<Path, BTreeSet<String>>,
-    /// By manifest list: the same without the changelog, which a tag does not keep.
+    /// For each manifest list: the files that its snapshot needs, without the changelog files, which a tag does not
+    /// keep.
     contents: HashMap<String, BTreeSet<String>>,
     /// The newest checkpoint that each table has committed.
     committed: BTreeMap<TableId, i64>,
-    /// The fixed columns of each table's newest snapshot.
+    /// The rows of each table's newest snapshot, reduced to the columns in `FIXED`.
     newest_rows: BTreeMap<TableId, Rows>,
     /// A cache of the rows of snapshots, by manifest list and schema.
     rows: HashMap<(String, SchemaId), Rows>,
@@ -113,7 +115,8 @@ impl Audit<'_> {
                 let stored = self.records.values().next_back().and_then(position_of);
                 require(Some(*position) <= stored, || format!("the lake is only at {stored:?}"))
             }
-            // A new copy would hide what a fault has done to the lake.
+            // Every new copy needs a legitimate reason, because a copy would hide any damage that a fault has done to
+            // the lake.
             Effect::CopyRequested { table, reason } => {
                 let is_justified = reason.contains("inlet recopy") || self.world.database.has_logged_phantom(table);
                 require(is_justified, || "nothing in the story calls for that".into())
@@ -127,10 +130,11 @@ impl Audit<'_> {
         let parts = Vec::from_iter(path.as_ref().split('/'));
         let number = |name: &str, prefix| name.strip_prefix(prefix).and_then(|number: &str| number.parse::<i64>().ok());
         let siblings = || self.files.below(&Path::from(parts[..parts.len() - 1].join("/")));
-        // A process that has slept can create a number that others have deleted. Nobody may take that for the newest.
+        // A process that was paused can create a numbered file that other processes have already deleted. Such a file
+        // must not be treated as the newest.
         let is_newest = |prefix| {
-            let own = number(parts[parts.len() - 1], prefix);
-            own.is_some() && siblings().iter().all(|file| number(file.location.filename().unwrap(), prefix) <= own)
+            let written = number(parts[parts.len() - 1], prefix);
+            written.is_some() && siblings().iter().all(|file| number(file.location.filename().unwrap(), prefix) <= written)
         };
         match parts[..] {
             ["_inlet", _, _] if is_newest("checkpoint-") => self.take_record(serde_json::from_slice(bytes).unwrap()),
@@ -142,10 +146,11 @@ impl Audit<'_> {
             }
             [database, table, "tag", _] => {
                 let snapshot: Snapshot = serde_json::from_slice(bytes).unwrap();
-                let of = Path::from(format!("{database}/{table}/snapshot/snapshot-{}", snapshot.id));
-                // The command takes a tag back that has come too late for its snapshot.
+                let snapshot_path = Path::from(format!("{database}/{table}/snapshot/snapshot-{}", snapshot.id));
+                // If the snapshot has already expired, the command deletes the new tag again. Such a tag needs no
+                // files.
                 let contents =
-                    self.contents.get(&snapshot.delta_manifest_list).filter(|_| self.needs.contains_key(&of));
+                    self.contents.get(&snapshot.delta_manifest_list).filter(|_| self.needs.contains_key(&snapshot_path));
                 self.needs.extend(contents.map(|names| (path.clone(), names.clone())));
                 Ok(())
             }
@@ -190,8 +195,8 @@ impl Audit<'_> {
         Ok(())
     }
 
-    /// Every snapshot must hold the rows that the source had at the last checkpoint that it names. A table whose changes
-    /// are passed over at that checkpoint must keep the rows that it had.
+    /// Every snapshot must hold the rows that the source had at the last checkpoint that the snapshot names. A table
+    /// whose changes are skipped at that checkpoint must keep the rows that it had.
     async fn take_snapshot(&mut self, path: &Path, folder: TableFolder, snapshot: Snapshot) -> Result<()> {
         let (version, (manifests, changelog)) =
             (Version::of(&folder, snapshot.clone()).await?, folder.manifests.changelog_of(&snapshot).await?);
@@ -199,8 +204,8 @@ impl Audit<'_> {
         let contents = BTreeSet::from_iter(data.chain(version.tree.index_files().into_iter().map(|file| file.name)));
         let changelog = changelog.iter().flat_map(|file| file.names()).cloned().chain(manifests);
         let needs = BTreeSet::from_iter(contents.iter().cloned().chain(changelog));
-        let there = BTreeSet::from_iter(self.warehouse.walk().await?.into_iter().map(|file| file.name));
-        require(needs.is_subset(&there), || format!("it lacks {:?}", needs.difference(&there).collect::<Vec<_>>()))?;
+        let existing = BTreeSet::from_iter(self.warehouse.walk().await?.into_iter().map(|file| file.name));
+        require(needs.is_subset(&existing), || format!("it lacks {:?}", needs.difference(&existing).collect::<Vec<_>>()))?;
         self.needs.insert(path.clone(), needs);
         self.contents.insert(snapshot.delta_manifest_list.clone(), contents);
 
@@ -217,7 +222,8 @@ impl Audit<'_> {
             true => Some(Rows::new()),
             false => rows_in_source(self.world, id, position_of(record).unwrap()),
         };
-        // A compaction may meet a schema that is just ahead of its snapshot, so the snapshot sets vouch for the other columns.
+        // A compaction may use a schema that is slightly newer than its snapshot, so only the columns in `FIXED` are
+        // compared here. The check of snapshot sets covers the other columns.
         let expected = match is_passed_over(record, id)? {
             true => self.newest_rows.get(id).cloned(),
             false => expected.as_ref().map(fixed_columns),

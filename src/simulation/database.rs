@@ -1,4 +1,4 @@
-//! A database that remembers what it held at every position of its log, and random transactions for it.
+//! A model database that remembers its contents at every position of its log, and generates random transactions.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -12,7 +12,7 @@ use crate::error::{Error, Result};
 
 pub const KEYED: &str = "orders";
 pub const KEYLESS: &str = "ledger";
-/// The columns that no change of schema touches. Each version of a row has a `stamp` of its own.
+/// The columns that no schema change touches. Each version of a row has a different `stamp`.
 pub const FIXED: [&str; 3] = ["id", "stamp", "part"];
 const KEYS: usize = 12;
 
@@ -36,7 +36,7 @@ pub enum Step {
     Alter(Vec<Origin>),
     Truncate,
     Drop,
-    /// The table is created, or its rows change in a way that the log does not spell out.
+    /// The table is created, or its rows are replaced without row changes in the log.
     Replace,
     /// The log has a change of a row that the table never had, so a lake that follows it diverges. It is a delete, or in a
     /// table with a key an update that leaves a value out.
@@ -54,7 +54,7 @@ pub(super) enum Statement {
     Phantom,
 }
 
-/// Where the database breaks a connection, every time.
+/// The point at which the database breaks every connection.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Breakage {
     AtStartOfCopy,
@@ -69,7 +69,7 @@ pub struct Transaction {
 }
 
 pub struct Database {
-    /// A position is an index here.
+    /// The committed transactions. A log position is an index into this list.
     log: watch::Sender<Vec<Arc<Transaction>>>,
     /// The log before this position is purged.
     forgotten: AtomicUsize,
@@ -116,9 +116,9 @@ impl Database {
         self.breakage.set(breakage).unwrap();
     }
 
-    /// Fails if the database breaks connections at this `place`.
-    pub fn keep_connection(&self, place: Breakage) -> Result<()> {
-        if self.breakage.get() == Some(&place) { Err(Error::unreachable("the connection broke")) } else { Ok(()) }
+    /// Fails if the database is set to break connections at this `point`.
+    pub fn keep_connection(&self, point: Breakage) -> Result<()> {
+        if self.breakage.get() == Some(&point) { Err(Error::unreachable("the connection broke")) } else { Ok(()) }
     }
 
     /// Commits a random transaction on these tables.
@@ -196,11 +196,11 @@ impl Table {
         let (has_key, id) = (!self.schema.key.is_empty(), Datum::Integer(world.below(KEYS) as i64));
         let taken = self.rows.iter().position(|row| row[0] == id);
         let other = (!self.rows.is_empty() && world.below(4) == 0).then(|| world.below(self.rows.len()));
-        if !has_key && let Some(twin) = other.map(|index| self.rows[index].clone()) {
-            self.rows.push(twin.clone());
-            return Step::Row { old: None, new: Some(twin) };
+        if !has_key && let Some(duplicate) = other.map(|index| self.rows[index].clone()) {
+            self.rows.push(duplicate.clone());
+            return Step::Row { old: None, new: Some(duplicate) };
         }
-        // Another row that takes a free key is an update that changes its key.
+        // If the key is free and `other` is set, that row gets the key. This produces an update that changes the key.
         let old = taken.or(other).map(|index| self.rows.remove(index));
         let new = (old.is_none() || world.below(3) > 0).then(|| {
             let fixed = [id, Datum::Integer(world.below(1 << 40) as i64), Datum::text(world.one_of(&["a", "b"]))];

@@ -1,8 +1,9 @@
-//! Runs the real pipeline, commands, tables and views against a model database and a store that misbehaves, on one
-//! thread and a paused clock. A seed decides everything, so a failure can be replayed.
+//! Runs the real pipeline, commands, tables and views against a model database and an object store that injects faults.
+//! Everything runs on one thread with a paused clock, and a seed decides every random choice, so a failure can be
+//! replayed.
 //!
-//! The [`actors`] play a story, of which the [`World`] keeps every effect in order. The [`audit`] then goes through that
-//! history, and checks the promises of `docs/guarantees.md` at each step. The [`scenarios`] are fixed stories.
+//! The [`actors`] run a random workload, and the [`World`] records each effect in order. The [`audit`] then replays
+//! that history, and checks the guarantees of `docs/guarantees.md` at each step. The [`scenarios`] are fixed workloads.
 
 mod actors;
 mod audit;
@@ -28,25 +29,26 @@ thread_local! {
     static IS_RUNNING: Cell<bool> = const { Cell::new(false) };
 }
 
-/// Whether this thread is a simulation's, which must start no other.
+/// Whether this thread is running a simulation. Code on such a thread must not start another thread.
 pub fn is_running() -> bool {
     IS_RUNNING.get()
 }
 
-/// Runs a story on this thread alone, with a paused clock.
-fn block_on<T>(story: impl Future<Output = T>) -> T {
+/// Runs a future on this thread alone, with a paused clock.
+fn block_on<T>(future: impl Future<Output = T>) -> T {
     IS_RUNNING.set(true);
     let runtime = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
-    let outcome = tokio::task::LocalSet::new().block_on(&runtime, story);
+    let outcome = tokio::task::LocalSet::new().block_on(&runtime, future);
     IS_RUNNING.set(false);
     outcome
 }
 
-/// Returns the history, a line for each event, and the first broken promise.
+/// Runs one seed. Returns the history as one line for each event, and the first violated guarantee as an error.
 fn simulate(seed: u64) -> (Vec<String>, Result<(), String>) {
     block_on(async {
         let world = World::new(seed);
-        // A new copy hides what a fault has done to the lake, so only one story in ten gives a reason for one.
+        // A new copy would hide any damage that a fault has done to the lake, so only one seed in ten makes a table
+        // diverge.
         actors::play(&world, seed % 10 == 9).await;
         let history = world.take_history();
         let verdict = audit::check(&world, &history).await;
@@ -93,7 +95,7 @@ fn every_promise_holds_for_many_seeds() {
 }
 
 #[test]
-fn seeds_that_have_found_faults_pass() {
+fn seeds_that_have_found_bugs_pass() {
     assert_eq!(
         [236, 248, 291, 351, 373, 482, 641, 700, 1403, 2633, 3292, 8177, 8484, 8927].into_iter().find_map(failure_of),
         None

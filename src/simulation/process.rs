@@ -1,4 +1,4 @@
-//! One simulated process. Each of its calls to the store or the database may be the one that goes wrong.
+//! One simulated process. A fault may be injected into any of its calls to the store or the database.
 
 use std::sync::{Arc, Mutex};
 
@@ -22,7 +22,7 @@ enum Fault {
     Stall,
     CrashBefore,
     CrashAfter,
-    /// The whole process stands still, as under SIGSTOP or in a paused machine.
+    /// The whole process freezes, as under SIGSTOP or in a paused virtual machine.
     FreezeBefore,
     FreezeAfter,
 }
@@ -38,7 +38,7 @@ pub struct Process {
     pub(super) has_frozen: CancellationToken,
     name: Arc<str>,
     crashed: CancellationToken,
-    /// When a frozen process goes on.
+    /// The time at which a frozen process resumes.
     thaws: Arc<Mutex<Instant>>,
 }
 
@@ -61,8 +61,8 @@ impl Process {
         self.world.record(&self.name, effect);
     }
 
-    pub(super) fn report_broken(&self, promise: String) {
-        self.record(Effect::Broke(promise));
+    pub(super) fn report_broken(&self, violation: String) {
+        self.record(Effect::Broke(violation));
     }
 
     pub fn note_connection(&self) {
@@ -93,7 +93,7 @@ impl Process {
         outcome
     }
 
-    /// A request to a server, which goes wrong `weight` times as often as others.
+    /// Simulates a request to a server. The probability of a fault is `weight` times the world's fault rate.
     pub async fn call<T>(&self, weight: u32, effect: impl FnOnce(&Self) -> T + Send + 'static) -> Result<T> {
         let world = &self.world;
         sleep(world.millis(1..8)).await;

@@ -1,4 +1,4 @@
-//! Short stories without faults, each of which shows one thing about new copies.
+//! Short, fixed scenarios without random faults. Each tests one property of copying a table again.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -52,7 +52,7 @@ async fn run(world: &Arc<World>, routes: Vec<Block>, once: bool, stop: &Cancella
     timeout(Duration::from_secs(900), Box::pin(run_pipeline(&process, definition, stop))).await.expect("it never ends")
 }
 
-/// Runs a pipeline, and commits one transaction when its first copies are through.
+/// Runs a pipeline, and commits one transaction after its first copies have finished.
 async fn follow_transaction(world: &Arc<World>, routes: Vec<Block>, statements: &[(&str, Statement)]) {
     let stop = CancellationToken::new();
     let application = async {
@@ -156,7 +156,7 @@ fn a_run_with_once_makes_the_copies_that_its_last_checkpoint_finds_needed() {
 }
 
 #[test]
-fn a_command_does_not_call_a_table_current_that_waits_for_its_copy() {
+fn a_command_does_not_report_a_table_as_current_while_it_waits_for_its_copy() {
     block_on(async {
         let world = world_with(&[KEYLESS, JOURNAL]);
         run(&world, merging_routes(), true, &CancellationToken::new()).await.unwrap();

@@ -18,7 +18,8 @@ use super::process::Process;
 use super::world::Effect;
 use crate::environment::Millis;
 
-/// Commits are few among all calls, and the ones that matter.
+/// Commits create a file only if it is absent. They are rare among all calls but matter most, so their fault rate is
+/// multiplied by this weight.
 const WEIGHT_OF_CREATING: u32 = 6;
 
 #[derive(Clone, Default)]
@@ -29,7 +30,7 @@ impl Files {
         self.0.lock().unwrap().insert(path, (bytes, time));
     }
 
-    /// Returns whether it was there.
+    /// Deletes a file, and returns whether it existed.
     pub fn delete(&self, path: &Path) -> bool {
         self.0.lock().unwrap().remove(path).is_some()
     }
@@ -40,8 +41,8 @@ impl Files {
 
     pub fn below(&self, folder: &Path) -> Vec<ObjectMeta> {
         let (files, start) = (self.0.lock().unwrap(), format!("{folder}/"));
-        let near = files.range(folder..).take_while(|(path, _)| path.as_ref().starts_with(folder.as_ref()));
-        let inside = near.filter(|(path, _)| folder.as_ref().is_empty() || path.as_ref().starts_with(&start));
+        let with_prefix = files.range(folder..).take_while(|(path, _)| path.as_ref().starts_with(folder.as_ref()));
+        let inside = with_prefix.filter(|(path, _)| folder.as_ref().is_empty() || path.as_ref().starts_with(&start));
         inside.map(|(path, file)| describe(path, file)).collect()
     }
 }
@@ -66,15 +67,15 @@ impl Store {
         Self { files: process.world.files.clone(), process: Some(process.clone()) }
     }
 
-    /// Only for reading, which takes no time and never fails.
+    /// A read-only store whose calls take no time and never fail.
     pub fn faultless(files: &Files) -> Self {
         Self { files: files.clone(), process: None }
     }
 
-    async fn look<T>(&self, look: impl FnOnce(&Files) -> T + Send + 'static) -> Result<T> {
+    async fn look<T>(&self, read: impl FnOnce(&Files) -> T + Send + 'static) -> Result<T> {
         match &self.process {
-            Some(process) => process.call(1, |process| look(&process.world.files)).await.map_err(failure),
-            None => Ok(look(&self.files)),
+            Some(process) => process.call(1, |process| read(&process.world.files)).await.map_err(failure),
+            None => Ok(read(&self.files)),
         }
     }
 

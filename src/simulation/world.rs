@@ -1,4 +1,5 @@
-//! What all processes of a simulation share: chance, the clock, the files, the database, and the record of what happened.
+//! What all processes of a simulation share: the random generator, the clock, the files, the database, and the history
+//! of events.
 
 use std::fmt::{self, Display};
 use std::ops::Range;
@@ -23,7 +24,7 @@ const START: i64 = 4_102_444_800_000;
 pub enum Effect {
     Wrote(Path, Bytes),
     Deleted(Path),
-    /// The database may forget its log up to here.
+    /// A pipeline has acknowledged this position, so the database may purge its log up to it.
     Acknowledged(usize),
     /// A pipeline has connected to the database.
     Connected,
@@ -32,9 +33,9 @@ pub enum Effect {
         table: TableId,
         reason: String,
     },
-    /// Only for whoever reads the history.
+    /// A note for a person who reads the history. The audit ignores it.
     Note(String),
-    /// A broken promise that an actor has seen for itself.
+    /// A violated guarantee that an actor has detected itself, without the audit.
     Broke(String),
 }
 
@@ -64,7 +65,7 @@ pub struct World {
     random: Mutex<StdRng>,
     began: Instant,
     history: Mutex<Vec<Event>>,
-    /// Of 10,000 calls, how many go wrong.
+    /// How many of 10,000 calls get a fault.
     fault_rate: AtomicU32,
 }
 
@@ -95,7 +96,7 @@ impl World {
         Millis(START + self.began.elapsed().as_millis() as i64)
     }
 
-    /// A machine whose clock is a little off.
+    /// Creates the environment of one machine, whose clock is off by up to half a second.
     pub fn env(&self) -> Environment {
         let (began, start) = (self.began, START - 500 + self.below(1000) as i64);
         Environment::new(
@@ -108,7 +109,7 @@ impl World {
         self.fault_rate.store(of_10_000, Relaxed);
     }
 
-    /// Decides whether a call goes wrong. It does so `weight` times as often as the fault rate says.
+    /// Decides whether a call gets a fault. The probability is `weight` times the fault rate.
     pub fn draw_fault(&self, weight: u32) -> bool {
         self.random().random_range(0..10_000) < weight * self.fault_rate.load(Relaxed)
     }

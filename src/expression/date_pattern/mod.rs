@@ -30,7 +30,8 @@ const WEEKDAYS: [&str; 7] = ["Monday", "Tuesday", "Wednesday", "Thursday", "Frid
 /// Java has two classes for patterns, and Flink CDC uses both.
 #[derive(Clone, Copy, PartialEq)]
 enum Style {
-    /// `SimpleDateFormat`: in reading, a number may have fewer digits than its letters, and the date may be left out.
+    /// `SimpleDateFormat`. When parsing, a number may have fewer digits than its pattern has letters, and the date may
+    /// be left out.
     Lenient,
     /// `DateTimeFormatter`: numbers have their full width, and `[…]` is optional.
     Strict,
@@ -87,7 +88,8 @@ impl DatePattern {
         if is_quoted { Err(refuse("has an unclosed quote".into())) } else { Ok(Self { style, parts }) }
     }
 
-    /// Formats what the clocks of `zone` show at the instant `utc`. Returns `None` at the ends of the calendar.
+    /// Formats the instant `utc` as a local time in `zone`. Returns `None` if that time is outside the supported range
+    /// of dates.
     pub fn write(&self, utc: NaiveDateTime, zone: Zone) -> Option<String> {
         ZonedTime::new(utc, zone)?.format(&self.parts, self.style)
     }

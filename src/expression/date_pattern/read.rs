@@ -1,4 +1,4 @@
-//! Reads a time by a pattern.
+//! Parses a date and time according to a pattern.
 
 use chrono::{NaiveDate, NaiveDateTime};
 
@@ -93,8 +93,8 @@ impl ParsedFields<'_> {
 
     fn number(&mut self, letter: char, width: usize, precedes_number: bool, style: Style) -> Option<()> {
         let is_strict = style == Style::Strict;
-        let most = if precedes_number || (is_strict && (width > 1 || letter == 'S')) { width } else { 9 };
-        let length = self.rest.bytes().take(most).take_while(u8::is_ascii_digit).count();
+        let max_digits = if precedes_number || (is_strict && (width > 1 || letter == 'S')) { width } else { 9 };
+        let length = self.rest.bytes().take(max_digits).take_while(u8::is_ascii_digit).count();
         let (digits, rest) = self.rest.split_at(length);
         let number: i64 = digits.parse().ok().filter(|_| !is_strict || length >= width)?;
         self.rest = rest;
@@ -120,7 +120,7 @@ impl ParsedFields<'_> {
         Some(())
     }
 
-    /// `None` if a field is out of its range, as in February 30.
+    /// Combines the fields into a date and time. Returns `None` if a field is out of range, as in February 30.
     fn resolved(self) -> Option<NaiveDateTime> {
         let (year, part) = (self.year.unwrap_or(1970).try_into().ok()?, |number: i64| u32::try_from(number).ok());
         let date = match self.day_of_year {

@@ -1,4 +1,4 @@
-//! Writes a time by a pattern.
+//! Formats a date and time according to a pattern.
 
 use std::fmt::Write;
 
@@ -7,7 +7,7 @@ use chrono::{Datelike, Days, NaiveDate, NaiveDateTime, Timelike};
 use super::{MONTHS, Part, Style, WEEKDAYS};
 use crate::expression::Zone;
 
-/// An instant, together with what the clocks of a zone show at that instant.
+/// An instant, together with its wall-clock time in a zone.
 pub(super) struct ZonedTime {
     utc: NaiveDateTime,
     zone: Zone,
@@ -15,7 +15,7 @@ pub(super) struct ZonedTime {
 }
 
 impl ZonedTime {
-    /// Returns `None` at the ends of the calendar.
+    /// Returns `None` if the wall-clock time is outside the supported range of dates.
     pub fn new(utc: NaiveDateTime, zone: Zone) -> Option<Self> {
         Some(Self { utc, zone, wall: zone.wall_clock(utc)? })
     }

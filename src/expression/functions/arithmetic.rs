@@ -24,8 +24,8 @@ pub const OPERATORS: &[Function] = &[
     function("%", 2..=2, |call| binary(call, Operator::Remainder)),
 ];
 
-/// A wide dividend leaves the quotient few digits after the point. If it has fewer than this, a division has to be
-/// exact.
+/// A dividend with many digits leaves the quotient few digits after the point. If the quotient's scale is below this
+/// minimum, a division that is not exact is an error.
 const LEAST_SCALE_OF_QUOTIENT: u8 = 2;
 
 #[derive(Clone, Copy)]
@@ -87,7 +87,7 @@ fn binary(call: &mut Call, operator: Operator) -> Result<Term> {
 }
 
 /// Floating-point arithmetic gives NaN or an infinity where SQL gives an error. Such a result is accepted only if an
-/// operand already is one.
+/// operand is already NaN or infinite.
 fn finite(results: ArrayRef, operands: &[Values], operator: Operator) -> Result<ArrayRef, ArrowError> {
     let doubles = cast(&results, &Arrow::Float64)?;
     let numbers = doubles.as_primitive::<Float64Type>().values().iter().enumerate();
@@ -109,11 +109,11 @@ fn finite(results: ArrayRef, operands: &[Values], operator: Operator) -> Result<
 /// The precision and scale of a result, with the scale that Apache Calcite gives. The precision may exceed `widest`,
 /// which limits only the result of the whole expression.
 fn result_digits(operator: Operator, left: (u8, u8), right: (u8, u8), widest: u8) -> (u8, u8) {
-    let (left_whole, right_whole, finest) = (left.0 - left.1, right.0 - right.1, left.1.max(right.1));
+    let (left_whole, right_whole, max_scale) = (left.0 - left.1, right.0 - right.1, left.1.max(right.1));
     let (whole, scale) = match operator {
-        Operator::Add | Operator::Subtract => (left_whole.max(right_whole) + 1, finest),
+        Operator::Add | Operator::Subtract => (left_whole.max(right_whole) + 1, max_scale),
         Operator::Multiply => (left_whole + right_whole, (left.1 + right.1).min(widest)),
-        Operator::Remainder => (left_whole.min(right_whole), finest),
+        Operator::Remainder => (left_whole.min(right_whole), max_scale),
         Operator::Divide => {
             let room = widest.saturating_sub(left.0.min(widest).saturating_sub(left.1) + right.1);
             (left_whole + right.1, (left.1 + right.0.min(widest) + 1).max(6).min(room))
@@ -129,8 +129,8 @@ fn of_decimals(operands: Vec<Term>, operator: Operator, widest: u8) -> Term {
     let as_decimal = |(term, (precision, scale))| widen_number(term, &DataType::Decimal { precision, scale });
     let operands = operands.into_iter().zip(digits).map(as_decimal).collect();
     let (scales, limit) = (digits.map(|(_, scale)| scale), 10u128.pow(precision.into()));
-    let factors = scales.map(|own| 10i128.pow(scale.saturating_sub(own).into()));
-    let one = move |left: i128, right: i128| {
+    let factors = scales.map(|operand_scale| 10i128.pow(scale.saturating_sub(operand_scale).into()));
+    let compute = move |left: i128, right: i128| {
         let aligned = || Some((left.checked_mul(factors[0])?, right.checked_mul(factors[1])?));
         let result = match operator {
             Operator::Divide | Operator::Remainder if right == 0 => return Err(ArrowError::DivideByZero),
@@ -159,7 +159,7 @@ fn of_decimals(operands: Vec<Term>, operator: Operator, widest: u8) -> Term {
     let term = Term::by_column(operands, data_type.clone(), move |values, rows| {
         let (left, right) = (values[0].broadcast(rows)?, values[1].broadcast(rows)?);
         let results: Decimal128Array =
-            try_binary(left.as_primitive::<Decimal128Type>(), right.as_primitive::<Decimal128Type>(), one)
+            try_binary(left.as_primitive::<Decimal128Type>(), right.as_primitive::<Decimal128Type>(), compute)
                 .map_err(|error| failure(error, &data_type))?;
         Ok(Arc::new(results.with_data_type(data_type.arrow())))
     });
@@ -170,7 +170,7 @@ fn wide_product(left: i128, right: i128) -> i256 {
     i256::from_i128(left).wrapping_mul(i256::from_i128(right))
 }
 
-/// `dividend` times ten to the `shift`, over `divisor`, rounded towards zero. Also says whether that is exact.
+/// Computes `dividend * 10^shift / divisor`, rounded towards zero. Also returns whether the division is exact.
 fn quotient(dividend: i128, divisor: i128, shift: i32) -> Option<(i128, bool)> {
     let dividend = i256::from_i128(dividend).checked_mul(power_of_ten(shift.max(0))?)?;
     let divisor = i256::from_i128(divisor).checked_mul(power_of_ten((-shift).max(0))?)?;

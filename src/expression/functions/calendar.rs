@@ -128,9 +128,9 @@ fn add(call: &mut Call) -> Result<Term> {
         false => (to_wall_clock(time, call), DataType::Timestamp),
     };
     let sum = move |count: i64, time: NaiveDateTime| match unit {
-        Unit::Seconds(each) => time.checked_add_signed(TimeDelta::try_seconds(count.checked_mul(each)?)?),
-        Unit::Months(each) => {
-            let months = Months::new(count.checked_mul(each)?.unsigned_abs().try_into().ok()?);
+        Unit::Seconds(per_unit) => time.checked_add_signed(TimeDelta::try_seconds(count.checked_mul(per_unit)?)?),
+        Unit::Months(per_unit) => {
+            let months = Months::new(count.checked_mul(per_unit)?.unsigned_abs().try_into().ok()?);
             if count < 0 { time.checked_sub_months(months) } else { time.checked_add_months(months) }
         }
     };
@@ -150,9 +150,9 @@ fn difference(call: &mut Call) -> Result<Term> {
     Ok(Term::by_row(vec![operand(from)?, operand(to)?], DataType::Int, move |row| {
         let (from, to) = (time_of(row.integer(0))?, time_of(row.integer(1))?);
         let count = match unit {
-            Unit::Seconds(each) => (to - from).num_seconds() / each,
-            Unit::Months(each) if from <= to => whole_months(from, to) / each,
-            Unit::Months(each) => -whole_months(to, from) / each,
+            Unit::Seconds(per_unit) => (to - from).num_seconds() / per_unit,
+            Unit::Months(per_unit) if from <= to => whole_months(from, to) / per_unit,
+            Unit::Months(per_unit) => -whole_months(to, from) / per_unit,
         };
         let too_many = || overflow(&DataType::Int).help("count in a larger unit, or subtract two UNIX_TIMESTAMPs");
         i32::try_from(count).map(|_| Datum::Integer(count)).map_err(|_| too_many())

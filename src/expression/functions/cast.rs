@@ -1,4 +1,4 @@
-//! CAST and TRY_CAST, and the type that a computed column is declared with.
+//! CAST and TRY_CAST, and the final conversion of a result to the type that its computed column is declared with.
 
 use std::sync::Arc;
 
@@ -16,7 +16,7 @@ use crate::expression::exact_decimal::{ExactDecimal, Rounding, fits};
 use crate::expression::syntax::quoted;
 use crate::expression::term::Term;
 
-/// What becomes of a value that the wanted type cannot hold.
+/// What happens to a value that cannot be converted to the requested type.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum OnFailure {
     Error,
@@ -33,7 +33,7 @@ pub fn cast(term: Term, to: &DataType, call: &mut Call) -> Result<Term> {
     cast_with(term, (to, None), OnFailure::Error, call)
 }
 
-/// `size` is the precision of a timestamp, or the greatest length of a text.
+/// Casts `term` to the type `to`. `size` is the precision of a timestamp, or the maximum length of a text.
 pub fn cast_with(
     term: Term,
     (to, size): (&DataType, Option<Size>),
@@ -88,17 +88,17 @@ fn as_text(term: Term, on_failure: OnFailure) -> Term {
 }
 
 fn limited(text: Term, size: Option<Size>, on_failure: OnFailure) -> Term {
-    let Some(Size::Varying(most)) = size else { return text.sized(None) };
-    Term::by_row(vec![text], DataType::String, move |row| match row.text(0).chars().nth(most as usize) {
+    let Some(Size::Varying(max_length)) = size else { return text.sized(None) };
+    Term::by_row(vec![text], DataType::String, move |row| match row.text(0).chars().nth(max_length as usize) {
         None => Ok(Datum::text(row.text(0))),
         Some(_) => on_failure.outcome(|| {
-            Error::data(format!("the text is longer than {most} characters"))
-                .help(format!("cast to STRING to keep all of it, or cut it with LEFT(…, {most})"))
+            Error::data(format!("the text is longer than {max_length} characters"))
+                .help(format!("cast to STRING to keep all of it, or cut it with LEFT(…, {max_length})"))
         }),
     })
 }
 
-/// For TRY_CAST, text that is no time becomes NULL before it is read.
+/// For TRY_CAST, replaces text that is not a valid date or timestamp with NULL, so that parsing it later cannot fail.
 fn readable_time(term: Term, on_failure: OnFailure) -> Term {
     if term.data_type != DataType::String || on_failure == OnFailure::Error {
         return term;
@@ -160,9 +160,11 @@ pub fn has_microseconds(data_type: &DataType) -> bool {
     matches!(data_type, DataType::Timestamp | DataType::TimestampTz)
 }
 
-/// Flink CDC declares no computed column with more than `widest` digits, or finer than milliseconds. Here a timestamp
-/// keeps its microseconds if a CAST asks for them, or if it is computed from a column that has them.
-/// The steps on the way to it keep all their digits.
+/// Converts an expression's result to the type of its column. Intermediate results are not converted, and keep all
+/// their digits.
+///
+/// Flink CDC limits a computed decimal to `widest` digits, and a computed timestamp to milliseconds. In inlet, a
+/// timestamp keeps its microseconds if a CAST asks for them, or if it is computed from a column that has them.
 pub fn declared(term: Term, widest: u8, reads_microseconds: bool) -> Term {
     let wants_microseconds = if let Some(Size::Digits(digits)) = term.size { digits > 3 } else { reads_microseconds };
     let digits = if let Some(Size::Digits(digits)) = term.size { digits.min(3) } else { 3 };
@@ -180,15 +182,15 @@ pub fn declared(term: Term, widest: u8, reads_microseconds: bool) -> Term {
     }
 }
 
-fn narrowed(term: Term, finest: u8, precision: u8) -> Term {
-    let scale = finest.min(precision);
+fn narrowed(term: Term, from_scale: u8, precision: u8) -> Term {
+    let scale = from_scale.min(precision);
     let (to, limit) = (DataType::Decimal { precision, scale }, 10u128.pow(precision.into()));
     Term::by_column(vec![term], to.clone(), move |values, _| {
         let narrow = |wide: i128| {
-            let unscaled = if scale == finest {
+            let unscaled = if scale == from_scale {
                 Some(wide)
             } else {
-                ExactDecimal::new(wide, finest).at_scale(scale, Rounding::HalfUp)
+                ExactDecimal::new(wide, from_scale).at_scale(scale, Rounding::HalfUp)
             };
             let help = "set `transform.decimal.precision.mode: UP_TO_38` in the pipeline block";
             unscaled.filter(|digits| digits.unsigned_abs() < limit).ok_or_else(|| overflow(&to).help(help))

@@ -1,4 +1,4 @@
-//! The time at which a batch is computed.
+//! The functions that return the current date or time, which is the time at which a batch is computed.
 
 use super::times::{MICROS_PER_DAY, in_calendar, to_date, to_wall_clock};
 use super::{Function, function};

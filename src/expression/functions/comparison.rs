@@ -48,7 +48,7 @@ fn any(terms: Vec<Term>, kernel: Kernel, call: &mut Call) -> Result<Term> {
             return Err(Error::usage(format!("{nested} cannot be compared")).help("compare its parts, as `x[1]`"));
         }
         DataType::Float => DataType::Double,
-        // Text may name a time of day, which a date would lose.
+        // The text may include a time of day, which a conversion to DATE would lose.
         DataType::Date if terms.iter().any(|term| term.data_type == DataType::String) => DataType::Timestamp,
         DataType::CoarseTimestamp { zoned } => {
             if zoned {
@@ -83,7 +83,8 @@ fn any(terms: Vec<Term>, kernel: Kernel, call: &mut Call) -> Result<Term> {
 fn comparable(values: &Values, wide: Option<&Arrow>) -> Result<Values> {
     let array = match (wide, values.array.as_primitive_opt::<Float64Type>()) {
         (Some(wide), _) if values.array.data_type() != wide => cast(&values.array, wide)?,
-        // Arrow orders a NaN by its sign. In SQL there is one, above all numbers, and adding 0 makes -0 equal to 0.
+        // Arrow orders NaNs by their sign, but SQL has a single NaN, which is greater than all numbers. Adding 0 turns
+        // -0 into 0, so that the two compare as equal.
         (_, Some(floats)) => {
             Arc::new(floats.unary::<_, Float64Type>(|number| if number.is_nan() { f64::NAN } else { number + 0.0 }))
         }

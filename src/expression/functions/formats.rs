@@ -1,4 +1,4 @@
-//! Times to text and back, by Java's patterns.
+//! The functions that format and parse dates and times with Java's patterns.
 
 use chrono::NaiveDateTime;
 
@@ -36,8 +36,8 @@ fn zone_named(name: &str) -> Result<Zone> {
     parse_zone(name).map_err(|cause| Error::data(cause).help("name a zone as `Europe/Paris`, or an offset as `+01:00`"))
 }
 
-/// Returns the local zone if the pattern may print a zone. Otherwise the text of a wall-clock time does not depend on
-/// one.
+/// Returns the pipeline's time zone if the pattern may contain a zone field. Otherwise returns `None`, because the text
+/// of a wall-clock time then does not depend on any zone.
 fn zone_for(pattern: &Term, call: &mut Call) -> Option<Zone> {
     match pattern.as_constant() {
         Some(Datum::Text(text)) if DatePattern::lenient(&text).is_ok_and(|parsed| !parsed.has_zone()) => None,
@@ -62,10 +62,10 @@ fn write(row: Row, pattern: &Prepared<DatePattern>, is_utc: bool, zone: Zone) ->
 }
 
 fn date_format(call: &mut Call) -> Result<Term> {
-    let fits = |data_type: &DataType| {
+    let accepts = |data_type: &DataType| {
         data_type.has_date() || data_type.is_integer() || matches!(data_type, DataType::Time | DataType::String)
     };
-    let (time, pattern) = (call.typed(0, "a date or a time", DataType::Timestamp, fits)?, call.text(1)?);
+    let (time, pattern) = (call.typed(0, "a date or a time", DataType::Timestamp, accepts)?, call.text(1)?);
     if let Some(time) = of_epoch(call, 2)? {
         return written(vec![time, pattern], DatePattern::strict, Zone::UTC);
     }

@@ -1,4 +1,4 @@
-//! Values spelled as Java spells them, and numbers read as Java reads them.
+//! Formats values and parses numbers in the same way as Java.
 
 use chrono::{DateTime, NaiveTime, Timelike};
 
@@ -48,7 +48,7 @@ pub fn float_text(number: f64, data_type: &DataType) -> String {
     if text.contains('.') { text } else { text.replace('E', ".0E") }
 }
 
-/// Java's `trim` takes control characters too, and no space beyond ASCII.
+/// Trims like Java's `trim`, which also strips control characters, but no whitespace outside ASCII.
 pub fn trimmed(text: &str) -> &str {
     text.trim_matches(|character| character <= ' ')
 }

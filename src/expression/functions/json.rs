@@ -21,9 +21,9 @@ pub const FUNCTIONS: &[Function] = &[
 const DEEPEST: usize = 128;
 
 fn parse(call: &Call, on_failure: fn(Error) -> Result<Datum<'static>>) -> Result<Term> {
-    let repeats =
+    let keys_may_repeat =
         if call.count() == 2 { call.boolean(1)? } else { Term::constant(&Datum::Boolean(false), DataType::Boolean)? };
-    let term = Term::by_row(vec![call.text(0)?, repeats], DataType::String, move |row| {
+    let term = Term::by_row(vec![call.text(0)?, keys_may_repeat], DataType::String, move |row| {
         let (text, mut json) = (row.text(0), String::new());
         if text.is_empty() {
             return Ok(Datum::Null);
@@ -94,7 +94,7 @@ impl<'a> Visitor<'a> for Members {
     }
 }
 
-/// An element by its place from 1, or a member by its key. NULL if the text is no JSON.
+/// Implements `json[i]` and `json['key']`. Array indexes start at 1. The result is NULL if the text is not valid JSON.
 pub fn item(call: &Call) -> Result<Term> {
     let index = call.typed(1, "an integer or text", DataType::Int, |data_type| {
         data_type.is_integer() || *data_type == DataType::String

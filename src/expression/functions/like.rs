@@ -1,4 +1,5 @@
-//! LIKE. A pattern with `%` or with ESCAPE is SQL's. Any other is searched for as a regular expression, as in Flink CDC.
+//! The LIKE operator. A pattern that has a `%` or an ESCAPE clause is an SQL pattern. Any other pattern is searched for
+//! as a regular expression, as in Flink CDC.
 
 use fancy_regex::Regex;
 
@@ -32,17 +33,17 @@ fn with_default_escape(call: &Call) -> Result<Term> {
         _ => return Err(Error::usage("ESCAPE takes one constant character").help("write it as ESCAPE '!'")),
     };
     Ok(Term::by_row(vec![call.text(1)?], DataType::String, move |row| {
-        let (mut respelled, mut characters) = (String::new(), row.text(0).chars());
+        let (mut rewritten, mut characters) = (String::new(), row.text(0).chars());
         while let Some(character) = characters.next() {
             match character {
                 _ if Some(character) == escape => {
-                    respelled.extend([DEFAULT_ESCAPE].into_iter().chain(characters.next()))
+                    rewritten.extend([DEFAULT_ESCAPE].into_iter().chain(characters.next()))
                 }
-                DEFAULT_ESCAPE => respelled.extend([DEFAULT_ESCAPE; 2]),
-                _ => respelled.push(character),
+                DEFAULT_ESCAPE => rewritten.extend([DEFAULT_ESCAPE; 2]),
+                _ => rewritten.push(character),
             }
         }
-        Ok(Datum::text(respelled))
+        Ok(Datum::text(rewritten))
     }))
 }
 

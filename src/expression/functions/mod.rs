@@ -1,4 +1,5 @@
-//! The operators and the functions. Each file lists its own, and how each is bound.
+//! The SQL operators and functions. Each file has a table of the ones that it implements, with the code that binds each
+//! of them.
 
 mod arithmetic;
 mod calendar;
@@ -75,18 +76,18 @@ impl Function {
     pub fn find(name: &str, arguments: usize) -> Result<&'static Self> {
         let Some(function) = Self::all().find(|known| known.name == name) else {
             let kind = if name.starts_with(char::is_alphabetic) { "function" } else { "operator" };
-            let near = closest(name, FUNCTIONS.into_iter().flatten().map(|known| known.name));
-            return Err(Error::usage(format!("there is no {kind} `{name}`")).help(match near {
-                Some(near) => format!("did you mean `{near}`?"),
+            let suggestion = closest(name, FUNCTIONS.into_iter().flatten().map(|known| known.name));
+            return Err(Error::usage(format!("there is no {kind} `{name}`")).help(match suggestion {
+                Some(suggestion) => format!("did you mean `{suggestion}`?"),
                 None => format!("docs/expressions.md lists the {kind}s"),
             }));
         };
         let wanted = match function.arguments.clone().into_inner() {
             _ if function.arguments.contains(&arguments) => return Ok(function),
             (1, 1) => "1 argument".into(),
-            (least, MANY) => format!("{least} or more arguments"),
-            (least, most) if least == most => format!("{least} arguments"),
-            (least, most) => format!("{least} to {most} arguments"),
+            (min, MANY) => format!("{min} or more arguments"),
+            (min, max) if min == max => format!("{min} arguments"),
+            (min, max) => format!("{min} to {max} arguments"),
         };
         Err(Error::usage(format!("{name} takes {wanted}, not {arguments}"))
             .help("docs/expressions.md says what each function takes"))

@@ -1,4 +1,4 @@
-//! The parts of arrays, maps and rows.
+//! Access to the elements of arrays and maps, and to the members of rows.
 
 use super::{Function, function, json};
 use crate::changelog::{Column, DataType, Datum};
@@ -9,24 +9,24 @@ use crate::expression::term::Term;
 pub const OPERATORS: &[Function] = &[function("[]", 2..=2, item)];
 
 pub const FUNCTIONS: &[Function] = &[function("CARDINALITY", 1..=1, |call| {
-    let fits = |data_type: &DataType| matches!(data_type, DataType::Array(_) | DataType::Map(_));
-    let items = call.typed(0, "an array or a map", DataType::Int, fits)?;
+    let accepts = |data_type: &DataType| matches!(data_type, DataType::Array(_) | DataType::Map(_));
+    let items = call.typed(0, "an array or a map", DataType::Int, accepts)?;
     Ok(Term::by_row(vec![items], DataType::Int, |row| Ok(Datum::Integer(row.0[0].items().len() as i64))))
 })];
 
-/// The item at a position that counts from 1, as in SQL.
-pub fn at<T>(items: &[T], place: i64) -> Option<&T> {
-    items.get(usize::try_from(place).ok()?.checked_sub(1)?)
+/// Returns the item at `position`, which starts at 1 as in SQL.
+pub fn at<T>(items: &[T], position: i64) -> Option<&T> {
+    items.get(usize::try_from(position).ok()?.checked_sub(1)?)
 }
 
 fn item(call: &mut Call) -> Result<Term> {
-    let whole = call.argument(0)?;
-    match whole.data_type.clone() {
-        DataType::Array(element) => Ok(by_place(whole, call.integer(1)?, *element)),
+    let container = call.argument(0)?;
+    match container.data_type.clone() {
+        DataType::Array(element) => Ok(by_place(container, call.integer(1)?, *element)),
         DataType::Map(parts) => by_key(call, &parts[0], &parts[1]),
         DataType::Row(members) => {
-            let (place, member) = member(call, &members)?;
-            Ok(by_place(whole, Term::constant(&Datum::Integer(place), DataType::Int)?, member.data_type.clone()))
+            let (position, member) = member(call, &members)?;
+            Ok(by_place(container, Term::constant(&Datum::Integer(position), DataType::Int)?, member.data_type.clone()))
         }
         DataType::String => json::item(call),
         other => {
@@ -35,8 +35,8 @@ fn item(call: &mut Call) -> Result<Term> {
     }
 }
 
-fn by_place(whole: Term, place: Term, part: DataType) -> Term {
-    Term::by_row(vec![whole, place], part, |row| {
+fn by_place(container: Term, position: Term, part: DataType) -> Term {
+    Term::by_row(vec![container, position], part, |row| {
         Ok(at(row.0[0].items(), row.integer(1)).cloned().unwrap_or(Datum::Null))
     })
 }
@@ -54,11 +54,11 @@ fn by_key(call: &mut Call, key_type: &DataType, value_type: &DataType) -> Result
     }))
 }
 
-/// Members differ in type, so which one is meant must be known before any row is.
+/// Finds the member of a row that the index refers to. Members differ in type, so the index must be a constant.
 fn member<'a>(call: &Call, members: &'a [Column]) -> Result<(i64, &'a Column)> {
     let index = call.argument(1)?;
-    let is_meant = |(place, member): &(i64, &Column)| match index.as_constant() {
-        Some(Datum::Integer(wanted)) => index.data_type.is_integer() && *place == wanted,
+    let is_meant = |(position, member): &(i64, &Column)| match index.as_constant() {
+        Some(Datum::Integer(wanted)) => index.data_type.is_integer() && *position == wanted,
         Some(Datum::Text(name)) => member.name == name,
         _ => false,
     };

@@ -1,4 +1,4 @@
-//! Functions of text that Flink CDC has gained since 3.6.
+//! The string functions that Flink CDC has added since version 3.6.
 
 use std::borrow::Cow;
 

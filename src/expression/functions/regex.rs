@@ -50,7 +50,8 @@ fn translated(java: &str) -> String {
                 rest = after;
             }
             ("h", _) => pattern.push_str(r"[\t\p{Zs}]"),
-            // With their backslash, these would match the ends of a word, which they do not in Java.
+            // In the Rust library, `\<` and `\>` match the start and end of a word. In Java they match only the
+            // characters themselves.
             ("<" | ">", _) => pattern.push_str(letter),
             _ => pattern.extend(["\\", letter]),
         }
@@ -89,7 +90,8 @@ fn replace(call: &mut Call) -> Result<Term> {
     }))
 }
 
-/// `$1` and `\1` stand for a group, if the regular expression has one of that number. All else is literal.
+/// Appends `replacement` to `result`. `$1` and `\1` stand for a group, if the regular expression has a group of that
+/// number. Everything else is literal.
 fn expand(replacement: &str, groups: &[&str], result: &mut String) -> Result<()> {
     let mut characters = replacement.chars().peekable();
     while let Some(character) = characters.next() {

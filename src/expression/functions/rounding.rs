@@ -1,4 +1,4 @@
-//! ABS and the ways to round. Each keeps the kind of its number.
+//! ABS and the rounding functions. An integer, a decimal or a float gives a result of the same kind.
 
 use super::arithmetic::overflow;
 use super::text::of_texts;
@@ -45,7 +45,7 @@ fn abs(call: &mut Call) -> Result<Term> {
     })
 }
 
-fn whole(call: &mut Call, rounding: Rounding, of_float: fn(f64) -> f64) -> Result<Term> {
+fn whole(call: &mut Call, rounding: Rounding, round_float: fn(f64) -> f64) -> Result<Term> {
     let number = call.number(0)?;
     let from = number.data_type.clone();
     let to = if let DataType::Decimal { precision, .. } = from {
@@ -54,7 +54,7 @@ fn whole(call: &mut Call, rounding: Rounding, of_float: fn(f64) -> f64) -> Resul
         from.clone()
     };
     checked(vec![number], to, move |row| match &row.0[0] {
-        Datum::Float(number) => Some(Datum::float(of_float(number.0))),
+        Datum::Float(number) => Some(Datum::float(round_float(number.0))),
         Datum::Integer(number) => Some(Datum::Integer(*number)),
         decimal => ExactDecimal::of(decimal, &from)?.at_scale(0, rounding).map(Datum::Decimal),
     })
@@ -84,9 +84,9 @@ fn round(call: &mut Call) -> Result<Term> {
 
 /// Truncates as Paimon does: a text to its first characters, and a number down to a multiple of the width.
 fn truncate(call: &mut Call) -> Result<Term> {
-    let fits = |data_type: &DataType| *data_type == DataType::String || data_type.precision_and_scale().is_some();
+    let accepts = |data_type: &DataType| *data_type == DataType::String || data_type.precision_and_scale().is_some();
     let (value, width) =
-        (call.typed(0, "text, an integer or a decimal", DataType::Int, fits)?, call.constant_integer(1)?);
+        (call.typed(0, "text, an integer or a decimal", DataType::Int, accepts)?, call.constant_integer(1)?);
     if width < 1 {
         return Err(Error::usage(format!("the width is {width}")).help("give a width of 1 or more"));
     } else if value.data_type == DataType::String {

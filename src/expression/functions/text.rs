@@ -1,4 +1,4 @@
-//! Functions of text. Lengths and positions count characters.
+//! String functions. Lengths and positions count characters.
 
 use std::borrow::Cow;
 use std::sync::Arc;
@@ -62,17 +62,17 @@ fn spanned(texts: &StringArray) -> &[u8] {
     &texts.value_data()[offsets[0] as usize..offsets[texts.len()] as usize]
 }
 
-fn change_case(call: &Call, of_ascii: fn(&[u8]) -> Vec<u8>, of_any: fn(&str) -> String) -> Result<Term> {
+fn change_case(call: &Call, convert_ascii: fn(&[u8]) -> Vec<u8>, convert_unicode: fn(&str) -> String) -> Result<Term> {
     Ok(Term::by_column(call.texts()?, DataType::String, move |values, rows| {
         let texts = values[0].array.as_string::<i32>();
         let bytes = spanned(texts);
         if bytes.is_ascii() {
             let offsets = OffsetBuffer::from_lengths(texts.offsets().lengths());
-            return Ok(Arc::new(StringArray::try_new(offsets, of_ascii(bytes).into(), texts.nulls().cloned())?));
+            return Ok(Arc::new(StringArray::try_new(offsets, convert_ascii(bytes).into(), texts.nulls().cloned())?));
         }
         let mut results = StringBuilder::with_capacity(rows, bytes.len());
         for text in texts {
-            let changed = text.map(of_any);
+            let changed = text.map(convert_unicode);
             check_length(results.values_slice().len() + changed.as_ref().map_or(0, String::len))?;
             results.append_option(changed);
         }
@@ -86,9 +86,9 @@ fn concat(call: &mut Call) -> Result<Term> {
 
 fn joined(values: &[Values], rows: usize) -> Result<ArrayRef> {
     let parts = Vec::from_iter(values.iter().map(|values| (values, values.array.as_string::<i32>())));
-    let most_bytes =
+    let max_bytes =
         |(values, texts): &(&Values, &StringArray)| spanned(texts).len() * if values.is_single { rows } else { 1 };
-    let capacity = parts.iter().map(most_bytes).sum();
+    let capacity = parts.iter().map(max_bytes).sum();
     check_length(capacity)?;
     let (mut bytes, mut offsets) = (Vec::with_capacity(capacity), Vec::with_capacity(rows + 1));
     offsets.push(0);

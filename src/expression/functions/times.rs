@@ -1,4 +1,4 @@
-//! Conversions between dates, wall clocks, instants and their ISO text.
+//! Conversions between dates, wall-clock times (timestamps without a zone), instants and their ISO 8601 text.
 
 use chrono::{DateTime, FixedOffset, NaiveDate, NaiveDateTime, NaiveTime};
 
@@ -24,7 +24,7 @@ pub fn timestamp(time: NaiveDateTime) -> Datum<'static> {
     Datum::Integer(time.and_utc().timestamp_micros())
 }
 
-/// Converts a text, a date or a timestamp to a wall-clock time. An instant is shown in the local zone.
+/// Converts a text, a date or a timestamp to a wall-clock time. An instant is converted to the pipeline's time zone.
 pub fn to_wall_clock(term: Term, call: &mut Call) -> Term {
     let (to, size) = (DataType::Timestamp, term.size);
     match &term.data_type {
@@ -54,7 +54,7 @@ pub fn to_wall_clock(term: Term, call: &mut Call) -> Term {
     .sized(size)
 }
 
-/// Converts a text, a date or a timestamp to an instant. A wall-clock time is taken to be in the local zone.
+/// Converts a text, a date or a timestamp to an instant. A wall-clock time is interpreted in the pipeline's time zone.
 pub fn to_instant(term: Term, call: &mut Call) -> Result<Term> {
     let to = DataType::TimestampTz;
     if term.data_type == to {
@@ -80,7 +80,7 @@ pub fn to_date(term: Term, call: &mut Call) -> Term {
     Term::by_row(vec![wall], DataType::Date, |row| Ok(Datum::Integer(row.integer(0).div_euclid(MICROS_PER_DAY))))
 }
 
-/// A date, perhaps with a time after `T` or a space, and perhaps with an offset after that.
+/// Parses a date, optionally followed by `T` or a space and a time, optionally followed by an offset.
 pub fn read_iso(text: &str) -> Result<(NaiveDateTime, Option<FixedOffset>)> {
     let read = || {
         let (date, rest) = text.split_once(['T', ' ']).unwrap_or((text, "00:00"));

@@ -1,16 +1,16 @@
-//! What the pipeline asks of a projection and of an expression.
+//! Tests the interface that routing uses: parsing projections, and querying the properties of bound expressions.
 
 use super::*;
 
 #[test]
 fn a_projection_lists_wildcards_columns_and_named_expressions() {
-    let spelled = |item| match item {
+    let item_text = |item| match item {
         Item::Wildcard => "*".to_owned(),
         Item::Named(name, syntax) => format!("{name}={syntax}"),
     };
     let text = r"\*, *, user, `a b`, end, id as `key`, if(a,1,2)*-3 AS b, case a when 1,2 then 'it''s' end AS c";
     assert_eq!(
-        Vec::from_iter(parse_projection(text).unwrap().into_iter().map(spelled)).join("; "),
+        Vec::from_iter(parse_projection(text).unwrap().into_iter().map(item_text)).join("; "),
         "*; *; user=user; a b=`a b`; end=end; key=id; b=IF(a, 1, 2) * -3; c=CASE a WHEN 1 THEN 'it''s' WHEN 2 THEN 'it''s' END"
     );
     assert_eq!(parse_projection("a, b + 1").unwrap_err().to_string(), "`b + 1`: a computed column needs a name");
@@ -54,7 +54,7 @@ fn an_expression_says_what_it_depends_on() {
 }
 
 #[test]
-fn only_inputs_are_read_and_the_first_of_a_name_counts() {
+fn only_input_columns_are_read_and_a_duplicate_name_means_the_first_column() {
     let sized = Column { size: Some(Size::Varying(9)), ..Column::new("s", DataType::String) };
     let columns = [Column::new("other", DataType::Int), sized.clone(), Column::new("s", DataType::Int)];
     let bind = |text| parse_expression(text).unwrap().bind(&columns, &context()).unwrap();
@@ -79,7 +79,7 @@ fn decimals_may_have_38_digits() {
 }
 
 #[test]
-fn zones_have_one_name() {
+fn equivalent_zone_names_are_normalized() {
     for (given, name) in [
         ("GMT+08:00", "+08:00"),
         ("UTC+8", "+08:00"),

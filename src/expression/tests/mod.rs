@@ -25,7 +25,7 @@ fn bound(text: &str) -> Result<Expression> {
     parse_expression(text)?.bind(&columns(), &context())
 }
 
-/// Three equal values are given once.
+/// Returns the result's type and its value in each row. If all three rows have the same value, it is listed once.
 fn computed(text: &str) -> Result<String> {
     let expression = bound(text)?;
     let (array, data_type) = (expression.evaluate(&arrays(), 3, NOW)?, expression.data_type());

@@ -1,4 +1,4 @@
-//! What is refused, and in which words.
+//! Tests which expressions and values are refused, and the error messages.
 
 use super::*;
 use crate::error::Kind;
@@ -7,8 +7,8 @@ fn check_errors(kind: Kind, lines: &str) {
     let mismatch = |(text, expected)| match computed(text) {
         Ok(values) => Some(format!("{text} => {values}")),
         Err(error) => {
-            let said = format!("{error}; {}", error.remedy().unwrap());
-            (error.kind() != kind || !said.contains(expected)).then(|| format!("{text} => {said}"))
+            let message = format!("{error}; {}", error.remedy().unwrap());
+            (error.kind() != kind || !message.contains(expected)).then(|| format!("{text} => {message}"))
         }
     };
     let mismatches = Vec::from_iter(cases(lines).filter_map(mismatch));
@@ -119,7 +119,7 @@ fn no_function_panics_or_changes_its_type_on_odd_arguments() {
     let odd = Vec::from_iter(odd.split(' ').map(|text| parse_expression(text).unwrap().0));
     for function in functions::Function::all() {
         for count in (0..=3).filter(|count| functions::Function::find(function.name, *count as usize).is_ok()) {
-            // A sample of the triples, for speed.
+            // Only a sample of the three-argument combinations is tried, for speed.
             for choice in (0..odd.len().pow(count)).step_by(if count == 3 { 23 } else { 1 }) {
                 let arguments = (0..count).map(|nth| odd[choice / odd.len().pow(nth) % odd.len()].clone()).collect();
                 let syntax = Syntax(syntax::Node::Call(function, arguments));

@@ -33,7 +33,7 @@ fn comparisons_with_null_are_null() {
 }
 
 #[test]
-fn the_side_not_taken_causes_no_error() {
+fn a_branch_that_is_not_taken_causes_no_error() {
     check(
         "
         yes AND NULL => BOOLEAN: null|false|null
@@ -195,7 +195,7 @@ fn times_follow_patterns_and_zones() {
 }
 
 #[test]
-fn parts_count_from_one() {
+fn indexes_of_arrays_rows_and_json_start_at_one() {
     check(
         r#"
         list[zero] => INT: 6|null|null

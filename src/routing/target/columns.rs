@@ -1,4 +1,4 @@
-//! The columns of one target, and how they follow those of its inputs.
+//! The columns of one target, and how they follow the columns of its inputs.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -13,9 +13,11 @@ use crate::routing::evolve::{Evolved, InputChange, evolve};
 #[derive(Default)]
 pub struct TargetColumns {
     pub schema: Arc<TableSchema>,
-    /// Whether the columns are still free to become whatever the inputs bring, regardless of `schema.change.behavior`.
+    /// Whether the target is new, so that it takes whatever columns the inputs have, regardless of
+    /// `schema.change.behavior`.
     pub is_new: bool,
-    /// The columns that an input has had and lost. The target's older rows keep their values there.
+    /// The columns that an input no longer has, but the target keeps. The target's older rows keep their values in
+    /// these columns.
     pub lost: BTreeSet<String>,
 }
 
@@ -31,12 +33,12 @@ impl TargetColumns {
         }
     }
 
-    /// The columns that the target `id` would have after this change. They are not taken yet.
+    /// Returns the columns that the target `id` would have after this change, without applying them.
     pub fn evolved(&self, id: &TableId, change: &InputChange, rules: &Rules) -> Result<Alteration> {
         Ok(evolve(id, &self.schema, change, &self.behavior(rules))?.alteration)
     }
 
-    /// As [`Self::evolved`], for an input that is already followed. Notes the columns that the input loses.
+    /// Like [`Self::evolved`], for an input that is already followed. It also records the columns that the input loses.
     pub fn follow(&mut self, id: &TableId, change: &InputChange, is_widening: bool, rules: &Rules) -> Result<Evolved> {
         let behavior = if is_widening {
             self.behavior(rules).for_widening()
@@ -54,8 +56,8 @@ impl TargetColumns {
         Ok(evolved)
     }
 
-    /// Values can only add columns and change their types. So even for a source without a catalog, a change that does
-    /// this is a real change of the source's schema.
+    /// Whether the change removes a column, or brings back the name of a lost column. Values can only add columns and
+    /// change their types, so such a change is a real schema change even for a source without a catalog.
     fn removes_or_reuses_a_name(&self, InputChange { old, new, .. }: &InputChange) -> bool {
         old.is_some_and(|old| {
             let is_back = |name: &String| old.column(name).is_none() && new.schema.column(name).is_some();
@@ -63,8 +65,8 @@ impl TargetColumns {
         })
     }
 
-    /// Fixes the columns of a table that the sink already had. It keeps its own columns in their order, and takes the
-    /// input's types, key and further columns.
+    /// Sets the columns of a table that the sink already had. The table keeps its own columns in their order, and takes
+    /// the input's types, key and additional columns.
     pub fn adopt(&mut self, input: &TableSchema) {
         let stored = self.schema.columns.iter().map(|column| input.column(&column.name).unwrap_or(column));
         let added = input.columns.iter().filter(|column| self.schema.column(&column.name).is_none());
@@ -87,7 +89,7 @@ impl TargetColumns {
     }
 }
 
-/// A schema of these columns, whose key has the same names as that of `keyed`.
+/// Builds a schema of `columns`, whose key has the same column names as the key of `keyed`.
 fn with_key_of(keyed: &TableSchema, columns: Vec<Column>) -> Arc<TableSchema> {
     let names = keyed.key_names();
     let key = names.iter().filter_map(|name| columns.iter().position(|column| column.name == *name)).collect();

@@ -1,9 +1,9 @@
-//! How the copies of several source tables make one target.
+//! Combines the copies of several source tables into one target.
 //!
-//! A lake takes one copy of a table at a time, and a row may come twice in a copy. So only one input is copied straight
-//! into the target, and never one whose rows a merge engine would add up. The other inputs are staged, and merged into
-//! the target as changes. Readers see the target change once all copies are done. A stream cannot stage, and takes all
-//! copies side by side.
+//! A lake accepts one copy of a table at a time, and a copy may send a row twice. So only one input is copied straight
+//! into the target, and never an input whose rows a merge engine would add up. The other inputs are staged, and then
+//! merged into the target as changes. Readers see the target change once all copies are done. A streaming sink, such as
+//! Kafka, cannot stage, and receives all copies at the same time.
 
 use std::sync::Arc;
 
@@ -28,7 +28,8 @@ impl Target {
         context: &mut RoutingContext<'_>,
     ) -> Result<()> {
         let (index, mapping) = (self.inputs.join(&program.id), self.mapping_for(program, context.rules)?);
-        // A copy that starts for another reason, such as a lost position, is no consent to an edit of the rules.
+        // A copy that starts for another reason, such as a lost log position, does not mean that the user has accepted
+        // an edit of the rules.
         if !self.is_recopy_requested(context)
             && let Some(refusal) = self.inputs.take_refusal()
         {
@@ -146,22 +147,23 @@ impl Target {
         carries
     }
 
-    /// Forgets the target's rows, which the copy of the input at `leader` is about to replace.
-    async fn clear_for(&mut self, leader: usize, context: &mut RoutingContext<'_>) -> Result<()> {
+    /// Resets what is recorded about the target's rows, because the copy of the input at index `replacing` is about to
+    /// replace them.
+    async fn clear_for(&mut self, replacing: usize, context: &mut RoutingContext<'_>) -> Result<()> {
         // Rows and values that the table was told to keep stay in a tag, unless the user has asked for this copy.
         let has_kept =
             self.keeps_rows || (!self.columns.lost.is_empty() && context.rules.behavior.mode != Mode::Evolve);
         if has_kept && !self.columns.is_new && !self.is_recopy_requested(context) {
             context.sink.keep_replaced_rows(&self.id);
         }
-        self.inputs.clear_for(leader, &self.id, context).await?;
+        self.inputs.clear_for(replacing, &self.id, context).await?;
         self.keeps_rows = false;
         self.columns.lost.clear();
         Ok(())
     }
 
-    /// Passes on `CopiedChunk` or `CopiedAll`. Both are about one input only, so a stream that takes the copies of
-    /// several inputs does not get them.
+    /// Forwards `CopiedChunk` or `CopiedAll`. Both describe one input only, so they are not sent to a streaming sink
+    /// that receives the copies of several inputs.
     pub async fn mark_copy(&mut self, index: usize, mark: Change, context: &mut RoutingContext<'_>) -> Result<()> {
         if let Some(staged) = self.inputs[index].staged_copy(&self.id) {
             staged.apply(mark, context.sink).await
@@ -174,7 +176,7 @@ impl Target {
 
     pub async fn end_copy(&mut self, index: usize, context: &mut RoutingContext<'_>) -> Result<()> {
         let input = &mut self.inputs[index];
-        // A live input's copy was begun by a release whose checkpoints did not store targets.
+        // If the input is live, its copy was started by an earlier release whose checkpoints did not store targets.
         self.is_copying |= input.phase == Phase::Live;
         input.is_copied = input.is_copying();
         self.finish_copies(context).await

@@ -1,4 +1,4 @@
-//! The source tables that are routed to one target, and how far the copy of each has come.
+//! The source tables that are routed to one target, and the progress of each one's copy.
 
 use std::ops::{Deref, DerefMut};
 
@@ -32,7 +32,7 @@ pub enum Phase {
 pub struct RouteInput {
     pub source: TableId,
     pub phase: Phase,
-    /// Whether the input's copy has ended, and waits for the copies of the other inputs.
+    /// Whether the input's copy has ended, and the input is waiting for the copies of the other inputs.
     pub is_copied: bool,
     /// Whether the target may hold rows of this input. Staged rows do not count.
     pub has_rows: bool,
@@ -72,7 +72,7 @@ impl RouteInput {
         self.mapping.clone().ok_or_else(|| Error::internal(format!("{} got rows before its schema", self.source)))
     }
 
-    /// The staged copy that takes the input's rows in place of `target`, if there is one.
+    /// The staged copy that receives the input's rows in place of `target`, if there is one.
     pub fn staged_copy<'a>(&self, target: &'a TableId) -> Option<StagedCopy<'a>> {
         (self.phase == Phase::Staged).then(|| StagedCopy::new(&self.source, target))
     }
@@ -84,7 +84,7 @@ impl RouteInput {
         }
     }
 
-    /// Has the input copied again. Until that copy starts, its changes still go to `target`.
+    /// Requests a new copy of the input. Until that copy starts, the input's changes still go to `target`.
     pub fn mark_needs_copy(&mut self, target: &TableId, cause: String, rules: &Rules) -> Result<()> {
         if !rules.can_copy_again {
             return Err(Error::data(format!("the rows of {} in {target} cannot be kept right: {cause}", self.source))
@@ -94,7 +94,7 @@ impl RouteInput {
         Ok(())
     }
 
-    /// Has the input copied again, and discards its changes until that copy starts.
+    /// Requests a new copy of the input, and discards its changes until that copy starts.
     pub async fn suspend(&mut self, target: &TableId, cause: &str, context: &mut RoutingContext<'_>) -> Result<()> {
         self.release_staged_copy(target, context.sink).await?;
         self.mark_needs_copy(target, cause.to_owned(), context.rules)?;
@@ -153,13 +153,13 @@ impl RouteInputs {
         Ok(())
     }
 
-    /// The copy of the input at `leader` is about to replace all rows of `target`. So the other inputs lose the rows
-    /// that they have there, and have to be copied again.
-    pub async fn clear_for(&mut self, leader: usize, target: &TableId, context: &mut RoutingContext<'_>) -> Result<()> {
-        let cause = format!("it shares {target} with {}, which is copied again", self[leader].source);
-        for (_, other) in self.current.iter_mut().enumerate().filter(|(index, _)| *index != leader) {
-            let is_lakes_own_copy = other.phase == Phase::Direct && context.sink.can_stage();
-            if other.phase == Phase::Live || is_lakes_own_copy || (other.has_rows && other.phase != Phase::Staged) {
+    /// Call this when the copy of the input at index `replacing` is about to replace all rows of `target`. The other
+    /// inputs lose their rows in the target, so they have to be copied again.
+    pub async fn clear_for(&mut self, replacing: usize, target: &TableId, context: &mut RoutingContext<'_>) -> Result<()> {
+        let cause = format!("it shares {target} with {}, which is copied again", self[replacing].source);
+        for (_, other) in self.current.iter_mut().enumerate().filter(|(index, _)| *index != replacing) {
+            let is_copied_into_lake = other.phase == Phase::Direct && context.sink.can_stage();
+            if other.phase == Phase::Live || is_copied_into_lake || (other.has_rows && other.phase != Phase::Staged) {
                 other.suspend(target, &cause, context).await?;
             }
             other.has_rows = false;

@@ -47,10 +47,11 @@ pub struct Target {
     /// Whether the table keeps rows that its sources no longer have. A copy that the user has not asked for is then
     /// written over its rows, instead of replacing them.
     pub keeps_rows: bool,
-    /// Whether the table's merge engine combines the rows of a key, as by summing them. Each change must then arrive
-    /// exactly once, and no change may be made up.
+    /// Whether the table's merge engine combines the rows of a key, for example by summing them. Each change must then
+    /// arrive exactly once, and the router must not synthesize changes.
     pub combines: bool,
-    /// The estimated size of the copy that has just started, as long as nothing else has been sent to the sink.
+    /// The estimated size of the copy that has just started. It becomes `None` as soon as anything else is sent to the
+    /// sink.
     empty_copy_size: Option<SizeEstimate>,
 }
 
@@ -73,8 +74,8 @@ impl Target {
         Self { columns: TargetColumns { schema, ..TargetColumns::default() }, ..Self::new(id) }
     }
 
-    /// The target that `program` is the first to write to. If the sink already has the table, it keeps its rows unless
-    /// it is copied, and its columns unless `schema.change.behavior` is `evolve`.
+    /// Creates a target when `program` is the first to write to it. If the sink already has the table, the table keeps
+    /// its rows unless it is copied. It keeps its columns unless `schema.change.behavior` is `evolve`.
     pub fn open(
         id: &TableId,
         program: &Arc<Program>,
@@ -106,7 +107,8 @@ impl Target {
         Ok(target)
     }
 
-    /// How the outputs of `program` go into this table. A table whose partition columns are not in its key stays so.
+    /// Maps the outputs of `program` to this table. If the table's existing key lacks the partition columns, they are
+    /// not added to it.
     pub fn mapping_for(&self, program: &Arc<Program>, rules: &Rules) -> Result<ColumnMapping> {
         let (partition, key) = (rules.partition_in_key(&program.id, &self.id), self.columns.schema.key_names());
         let joins_key = key.is_empty() || partition.iter().all(|name| key.contains(name));
@@ -126,8 +128,9 @@ impl Target {
             && input.mapping.as_ref().is_some_and(|mapping| mapping.program.source == self.columns.schema)
     }
 
-    /// Binds an input from an earlier run to today's rules. If they differ from the rules that made its rows,
-    /// `--on-edit` decides what happens. `program` is `None` if today's rules cannot be bound to its columns.
+    /// Binds an input from an earlier run to the current rules. If they differ from the rules that produced its rows,
+    /// `--on-edit` decides what happens. `program` is `None` if the current rules cannot be bound to the input's
+    /// columns.
     pub async fn resume(
         &mut self,
         source: &TableId,
@@ -137,9 +140,9 @@ impl Target {
         let (index, rules) = (self.inputs.join(source), context.rules);
         self.combines = context.sink.inspect(&self.id, rules.options(source)).await?.combines;
         let mapping = program.map(|program| self.mapping_for(program, rules)).transpose()?;
-        let now = mapping.as_ref().map(|mapping| fingerprint(mapping, &self.columns.schema, rules));
+        let current = mapping.as_ref().map(|mapping| fingerprint(mapping, &self.columns.schema, rules));
         let input = &mut self.inputs[index];
-        let edits = now.as_ref().map_or(vec!["`transform`".into()], |now| edited(&input.rules, now));
+        let edits = current.as_ref().map_or(vec!["`transform`".into()], |current| edited(&input.rules, current));
         input.mapping = mapping;
         let has_nothing_written = input.phase == Phase::Suspended && (self.columns.is_new || !input.has_rows);
         if edits.is_empty() || has_nothing_written {
@@ -209,8 +212,9 @@ impl Target {
         }
         let mapping = input.mapping()?;
         let mut batch = mapping.cut_to_milliseconds(rows.batch.clone());
-        // A row that enters the filter has no earlier version to take absent values from. The sink notices that only in
-        // a table that is not being copied, and that keeps the last row of each key.
+        // A row that starts to pass the filter has no earlier version in the sink from which to fill its absent values.
+        // The sink detects this only in a table that is not being copied and that keeps the last row of each key. In
+        // the other cases, the router requests a new copy itself.
         let may_lack_row = (input.phase != Phase::Live || self.combines) && mapping.program.filters().next().is_some();
         let unfilled =
             (may_lack_row && !batch.absent.is_empty()).then(|| "a row that passed its filter lacked values".into());
@@ -232,7 +236,8 @@ impl Target {
         }
         mapping.split_key_changes(&mut batch)?;
         if input.phase == Phase::Staged {
-            // Merging the staged copy may remove no rows from the target, so the deletes have to go there now.
+            // The merge of the staged copy does not always remove rows from the target, so the deletes are sent to the
+            // target now.
             batch = deletes_of(&batch)?;
         }
         input.has_rows = true;
@@ -305,29 +310,29 @@ impl Target {
             self.note_kept_rows(index, "dropped");
         }
         self.inputs[index].release_staged_copy(&self.id, context.sink).await?;
-        let (was_shared, gone) = (self.inputs.is_shared(), self.inputs.remove(index));
-        let is_half_copied = gone.phase == Phase::Direct || self.is_copying;
-        if gone.has_rows && !removes_rows && !is_half_copied {
+        let (was_shared, removed) = (self.inputs.is_shared(), self.inputs.remove(index));
+        let is_half_copied = removed.phase == Phase::Direct || self.is_copying;
+        if removed.has_rows && !removes_rows && !is_half_copied {
             self.inputs.former.push(source);
             self.keeps_rows = true;
         }
         if self.inputs.is_empty() {
             let drops = removes_rows && self.inputs.former.is_empty();
             if removes_rows && !drops && was_shared {
-                tracing::warn!("{} keeps the rows of {}, as it has those of other tables too", self.id, gone.source);
+                tracing::warn!("{} keeps the rows of {}, as it has those of other tables too", self.id, removed.source);
             }
             if drops {
                 self.preserve_removed_rows(context);
             }
             self.send(if drops { Change::Drop } else { Change::Release }, context).await?;
             return Ok(drops || is_half_copied || !is_dropped || self.inputs.former.is_empty());
-        } else if gone.has_rows && (removes_rows || is_half_copied) {
+        } else if removed.has_rows && (removes_rows || is_half_copied) {
             self.recopy_all_inputs(&cause, context).await?;
         }
         self.finish_copies(context).await.map(|()| false)
     }
 
-    /// In the mode `Preserve`, has the sink keep the rows that are about to be removed in a tag.
+    /// In the mode `Preserve`, tells the sink to create a tag that keeps the rows which are about to be removed.
     fn preserve_removed_rows(&self, context: &mut RoutingContext<'_>) {
         if context.rules.behavior.mode == Mode::Preserve {
             context.sink.keep_replaced_rows(&self.id);
@@ -344,7 +349,8 @@ impl Target {
         );
     }
 
-    /// Removes the rows of one input. A row does not say which input it came from, so this takes a new copy of all.
+    /// Removes the rows of one input. A row does not record which input it came from, so all inputs must be copied
+    /// again.
     async fn recopy_all_inputs(&mut self, cause: &str, context: &mut RoutingContext<'_>) -> Result<()> {
         let id = &self.id;
         if !context.rules.can_copy_again {

@@ -22,22 +22,22 @@ pub struct StagedCopy<'a> {
 
 impl<'a> StagedCopy<'a> {
     /// The copy's name is part of the paths of its files, which a later release has to find again. So the text that is
-    /// hashed here must never change, whatever the types and fields are called.
+    /// hashed here must never change, even if the types and fields are renamed.
     pub fn new(source: &TableId, target: &'a TableId) -> Self {
-        let spell = |id: &TableId| format!("TableId {{ database: {:?}, table: {:?} }}", id.database, id.table);
-        Self { id: TableId::new(STAGING, digest(&format!("({}, {})", spell(source), spell(target)))), target }
+        let id_text = |id: &TableId| format!("TableId {{ database: {:?}, table: {:?} }}", id.database, id.table);
+        Self { id: TableId::new(STAGING, digest(&format!("({}, {})", id_text(source), id_text(target)))), target }
     }
 
     pub async fn apply(self, change: Change, sink: &mut dyn Sink) -> Result<()> {
         sink.apply(self.id, change).await
     }
 
-    /// Has the sink delete the copy.
+    /// Tells the sink to delete the staged copy.
     pub async fn release(self, sink: &mut dyn Sink) -> Result<()> {
         self.apply(Change::Release, sink).await
     }
 
-    /// Writes the staged rows to the target as changes, over the rows that it has. `schema` is the target's.
+    /// Writes the staged rows to the target as changes, on top of its existing rows. `schema` is the target's schema.
     pub async fn merge(&self, mapping: &ColumnMapping, schema: &TableSchema, sink: &mut dyn Sink) -> Result<()> {
         let mut rows = sink.staged_rows(&self.id).await?;
         while let Some(batch) = rows.try_next().await? {
@@ -46,11 +46,11 @@ impl<'a> StagedCopy<'a> {
         Ok(())
     }
 
-    /// Replaces the target's rows by the staged ones, which take their values of the `kept_columns` from the old row
-    /// with the same key. An old row that the copy lacks stays only if `keeps_rows` is set.
+    /// Replaces the target's rows with the staged rows. Each staged row takes its values for `kept_columns` from the
+    /// old row with the same key. An old row that the copy lacks stays only if `keeps_rows` is set.
     ///
-    /// The sink does the join, in a further staged table. That table gets the target's rows first, and then the staged
-    /// rows as updates that leave the kept columns out. An extra last column marks the rows that are to stay.
+    /// The sink does the join, in a second staged table. That table gets the target's rows first, and then the staged
+    /// rows as updates that leave the kept columns out. An extra last column marks the rows that should stay.
     pub async fn merge_keeping_columns(
         &self,
         mapping: &ColumnMapping,

@@ -1,7 +1,7 @@
 //! A target as checkpoints store it.
 //!
 //! The names of the keys and their order must not change. The members of a consumer group compare the stored text, and
-//! take any difference for a change of the routes, even during an upgrade in which they run different releases.
+//! treat any difference as a change of the routes. During an upgrade, those members run different releases.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -12,7 +12,7 @@ use super::Target;
 use super::columns::TargetColumns;
 use crate::changelog::{TableId, TableSchema};
 
-/// `Inputs` is a reference when a target is written.
+/// `Inputs` is generic so that serializing can borrow the inputs, while deserializing owns them.
 #[derive(Serialize, Deserialize)]
 struct StoredTarget<Inputs> {
     #[serde(flatten)]
