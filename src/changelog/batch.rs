@@ -1,13 +1,13 @@
-//! Changes to the rows of one table, in log order, column by column.
+//! A batch of changes to the rows of one table. The changes are in log order, and are stored by column.
 
 use arrow::array::{Array, ArrayRef};
 
-/// The numbers are Paimon's.
+/// The kind of a change. The discriminants are the numbers that Paimon stores.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(i8)]
 pub enum RowKind {
     Insert = 0,
-    /// The row before the `Update` that follows. Only sent to a sink that asks for old images.
+    /// The old row of the `Update` that follows. It is sent only to a sink that asks for old images.
     Before = 1,
     Update = 2,
     Delete = 3,
@@ -20,12 +20,12 @@ impl RowKind {
         Self::ALL[(stored & 3) as usize]
     }
 
-    /// As Flink and Paimon spell it.
+    /// Returns the abbreviation that Flink and Paimon use, such as `+I`.
     pub fn short_name(self) -> &'static str {
         ["+I", "-U", "+U", "-D"][self as usize]
     }
 
-    /// Whether a stored kind is a delete, or the old image of an update, which other writers may store.
+    /// Whether a stored kind is a delete or the old image of an update. Other Paimon writers may store old images.
     pub fn retracts(stored: i8) -> bool {
         stored % 2 == 1
     }
@@ -36,26 +36,30 @@ impl RowKind {
 pub struct Absent {
     pub row: usize,
     pub column: usize,
-    /// The row whose key this row had before: itself, or the delete just ahead of it if the key changed.
+    /// The index of the row that holds this row's key from before the update. That is `row` itself, or the delete just
+    /// before it if the key changed.
     pub old_key_row: usize,
 }
 
-/// An update that changes the key is a delete of the old key, then an insert, in one batch. In a table without a key
-/// every update is, and a delete carries its whole row.
+/// Changed rows of one table.
+///
+/// An update that changes the key is sent as a delete of the old key followed by an insert, both in one batch. In a
+/// table without a key, every update is sent that way, and a delete carries its whole row.
 #[derive(Clone, Debug)]
 pub struct ChangeBatch {
     /// One array for each column of the table's current schema.
     pub columns: Vec<ArrayRef>,
     pub kinds: Vec<RowKind>,
-    /// In row order.
+    /// The values that the log left out, in row order.
     pub absent: Vec<Absent>,
     pub logged: Logged,
 }
 
-/// What the source's log says of a batch, besides its values.
+/// The metadata that the source's log provides for a batch.
 #[derive(Clone, Debug, Default)]
 pub struct Logged {
-    /// When each row's transaction was committed. Empty for copied rows, and unless `metadata.list` asks for it.
+    /// The commit time of each row's transaction. It is empty for copied rows, and when `metadata.list` does not ask
+    /// for it.
     pub commit_millis: Vec<i64>,
     pub old_rows: OldRows,
 }
@@ -64,7 +68,7 @@ pub struct Logged {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum OldRows {
     Whole,
-    /// Some have only their key, or no old row.
+    /// Some deletes or updates have only the old key, or no old row at all.
     Partial,
     /// The source cannot tell a NULL from a value that was left out.
     #[default]
@@ -72,7 +76,7 @@ pub enum OldRows {
 }
 
 impl ChangeBatch {
-    /// A batch in which no value is absent.
+    /// Creates a batch in which no value is absent.
     pub fn new(columns: Vec<ArrayRef>, kinds: Vec<RowKind>) -> Self {
         Self { columns, kinds, absent: Vec::new(), logged: Logged::default() }
     }

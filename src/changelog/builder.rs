@@ -1,4 +1,4 @@
-//! Appends decoded values straight to Arrow builders.
+//! Builds change batches by appending decoded values directly to Arrow builders.
 
 use arrow::array::{Array, ArrayRef};
 
@@ -8,20 +8,20 @@ use crate::units::MIB;
 
 const FULL_BYTES: usize = 2 * MIB;
 
-/// Builds a [`ChangeBatch`]. A row is one `push` for each column, then `end_row`.
+/// Builds a [`ChangeBatch`]. To add a row, call `push` once for each column, and then `end_row`.
 pub struct BatchBuilder {
     types: Vec<DataType>,
     columns: Vec<ColumnBuilder>,
     kinds: Vec<RowKind>,
     absent: Vec<Absent>,
     logged: Logged,
-    /// When the rows that follow were committed, if the batches are to say so.
+    /// The commit time to record for the rows that follow. `None` if the batches need no commit times.
     pub commit_millis: Option<i64>,
     bytes: usize,
 }
 
 impl BatchBuilder {
-    /// Starts empty: a database can have thousands of tables that rarely change.
+    /// Creates a builder without reserving memory, because a database can have thousands of tables that rarely change.
     pub fn new(schema: &TableSchema) -> Self {
         let types: Vec<DataType> = schema.columns.iter().map(|column| column.data_type.clone()).collect();
         let columns = types.iter().map(|data_type| ColumnBuilder::new(data_type, 0, 0)).collect();
@@ -42,29 +42,30 @@ impl BatchBuilder {
         Ok(())
     }
 
-    /// Pushes a value that did not change. `key_changed` says that the last row was the delete of the old key.
+    /// Pushes a value that the log left out because it did not change. `key_changed` says that the previous row was the
+    /// delete of this row's old key.
     pub fn push_absent(&mut self, column: usize, key_changed: bool) -> Result<()> {
         let row = self.kinds.len();
         self.absent.push(Absent { row, column, old_key_row: row.saturating_sub(key_changed.into()) });
         self.push(column, &Datum::Null)
     }
 
-    /// A delete or an old image that ends this way counts as partial.
+    /// Ends the current row. If the row is a delete or an old image, it counts as [`OldRows::Partial`].
     #[inline]
     pub fn end_row(&mut self, kind: RowKind) {
         self.end_row_as(kind, OldRows::Partial)
     }
 
-    /// `old_row` says how much of its row this holds, if it is a delete or an old image.
+    /// Ends the current row. If the row is a delete or an old image, `old_row` says whether it has all of its values.
     #[inline]
     pub fn end_row_as(&mut self, kind: RowKind, old_row: OldRows) {
-        let found = match kind {
+        let completeness = match kind {
             RowKind::Before | RowKind::Delete => old_row,
             RowKind::Update if self.kinds.last() != Some(&RowKind::Before) => OldRows::Partial,
             RowKind::Insert | RowKind::Update => OldRows::Whole,
         };
-        if found != OldRows::Whole && self.logged.old_rows != OldRows::Partial {
-            self.logged.old_rows = found;
+        if completeness != OldRows::Whole && self.logged.old_rows != OldRows::Partial {
+            self.logged.old_rows = completeness;
         }
         self.logged.commit_millis.extend(self.commit_millis);
         self.kinds.push(kind);
@@ -83,13 +84,14 @@ impl BatchBuilder {
         self.kinds.len() >= 8192 || self.bytes >= FULL_BYTES
     }
 
-    /// Takes the rows so far, if there are any.
+    /// Returns the rows so far as a batch, and empties the builder. Returns `None` if there are no rows.
     pub fn finish(&mut self) -> Result<Option<ChangeBatch>> {
         if self.kinds.is_empty() {
             return Ok(None);
         }
-        // After a full batch another is likely, and room made at once spares the copying of growth.
-        let busy = self.is_full() && self.bytes < 2 * FULL_BYTES;
+        // A full batch is likely to be followed by another. Reserving its memory now avoids copying as the buffers
+        // grow.
+        let expects_more = self.is_full() && self.bytes < 2 * FULL_BYTES;
         self.bytes = 0;
         let mut columns = self.columns.iter_mut().map(ColumnBuilder::finish).collect::<Result<Vec<_>>>()?;
         if columns.iter().any(|column| column.len() != self.kinds.len()) {
@@ -97,7 +99,7 @@ impl BatchBuilder {
         }
         for ((array, builder), data_type) in columns.iter_mut().zip(&mut self.columns).zip(&self.types) {
             let (rows, bytes) = (array.len(), array.to_data().get_slice_memory_size()?);
-            if busy {
+            if expects_more {
                 *builder = ColumnBuilder::new(data_type, rows + rows / 16, bytes + bytes / 16);
             }
             // Batches wait in the write buffer, where spare capacity counts against the budget.
@@ -118,7 +120,7 @@ fn nothing_logged() -> Logged {
     Logged { commit_millis: Vec::new(), old_rows: OldRows::Whole }
 }
 
-/// An array that holds one value in all of its rows.
+/// Returns an array that holds `value` in each of its rows.
 pub fn repeated(value: &Datum, data_type: &DataType, rows: usize) -> Result<ArrayRef> {
     let mut builder = ColumnBuilder::new(data_type, rows, 0);
     (0..rows).try_for_each(|_| builder.push(value).map(drop))?;
@@ -130,7 +132,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_batch_is_as_whole_as_its_worst_old_row() {
+    fn the_least_complete_old_row_decides_for_the_batch() {
         use OldRows::{Partial, Unknown, Whole};
         use RowKind::{Before, Delete, Insert, Update};
         let mut builder = BatchBuilder::new(&TableSchema::default());

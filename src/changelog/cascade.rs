@@ -1,4 +1,5 @@
-//! Foreign keys whose actions a source's log leaves out, so that they have to be derived from the stored rows.
+//! Foreign-key actions, such as `ON DELETE CASCADE`, whose effects are missing from a source's log. The sink has to
+//! derive these effects from the rows that it has stored.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -14,18 +15,19 @@ pub enum Action {
     SetNull,
 }
 
-/// Columns are indexes into the current schemas, and each pair has one type.
+/// A foreign key from `child` to `parent`. The columns are indexes into the tables' current schemas. Each child column
+/// has the same type as the parent column that it refers to.
 #[derive(Clone, Debug)]
 pub struct Reference {
     pub child: TableId,
     pub columns: Vec<usize>,
     pub parent: TableId,
     pub parent_columns: Vec<usize>,
-    /// For each column that holds text.
+    /// The collation of each column. It is `None` for a column that does not hold text.
     pub collations: Vec<Option<Arc<Collation>>>,
     pub on_delete: Option<Action>,
     pub on_update: Option<Action>,
-    /// Whether copied rows of the child are still to come, which may be from before this change.
+    /// Whether more copied rows of the child table will arrive. Such rows may have been read before this change.
     pub awaits_copied_rows: bool,
 }
 
@@ -38,15 +40,17 @@ pub struct Cause {
     pub new: Option<Vec<Datum<'static>>>,
 }
 
+/// Changes of parent rows, with the foreign keys that pass them on to child rows.
 #[derive(Clone, Debug)]
 pub struct Cascade {
-    /// All that the causes may act through, at any depth.
+    /// All foreign keys through which the causes may act, directly or through other tables.
     pub references: Arc<[Reference]>,
     pub causes: Vec<Cause>,
 }
 
 impl Cascade {
-    /// Changes nothing. It tells a sink, ahead of a table's copied rows, that cascades can reach that table.
+    /// Returns a cascade that changes nothing. It is sent before a table's copied rows, to notify the sink that
+    /// cascades can reach the table.
     pub fn notice() -> Self {
         Self { references: [].into(), causes: Vec::new() }
     }
@@ -55,7 +59,8 @@ impl Cascade {
         self.references.is_empty()
     }
 
-    /// Says that rows of a table may have changed, and has no columns by which to find them.
+    /// Returns a cascade which reports that rows of `child` may have changed. It has no columns by which to find the
+    /// rows.
     pub fn untraceable(child: TableId) -> Self {
         let reference = Reference {
             child,
@@ -70,16 +75,16 @@ impl Cascade {
         Self { references: [reference].into(), causes: vec![Cause { reference: 0, old: Vec::new(), new: None }] }
     }
 
-    /// The tables whose rows the causes may change, at any depth.
+    /// Returns the tables whose rows the causes may change, directly or through other tables.
     pub fn reached_tables(&self) -> BTreeSet<&TableId> {
-        let acts = |cause: &Cause| {
+        let affected_child = |cause: &Cause| {
             let reference = &self.references[cause.reference];
             (if cause.new.is_some() { reference.on_update } else { reference.on_delete }).map(|_| &reference.child)
         };
-        let (mut reached, mut next) = (BTreeSet::new(), Vec::from_iter(self.causes.iter().filter_map(acts)));
-        while let Some(table) = next.pop() {
+        let (mut reached, mut pending) = (BTreeSet::new(), Vec::from_iter(self.causes.iter().filter_map(affected_child)));
+        while let Some(table) = pending.pop() {
             if reached.insert(table) {
-                next.extend(
+                pending.extend(
                     self.references
                         .iter()
                         .filter(|reference| reference.parent == *table)
@@ -91,24 +96,24 @@ impl Cascade {
     }
 }
 
-/// Which texts a server takes as equal: those whose characters have the same weights.
+/// Defines which strings a server considers equal. Two strings are equal if their characters have the same weights.
 #[derive(Debug)]
 pub struct Collation {
-    /// By code point.
+    /// The weight of each character, indexed by code point.
     pub weights: Vec<Box<[u8]>>,
-    /// The one weight of all later characters. Without it, each equals only itself.
+    /// The weight of all characters past the end of `weights`. If it is `None`, each of them equals only itself.
     pub beyond: Option<Box<[u8]>>,
     pub ignores_trailing_spaces: bool,
 }
 
 impl Collation {
-    /// Appends bytes that are the same for all equal texts.
+    /// Appends the comparison key of `text` to `bytes`. All equal strings have the same key.
     pub fn weigh(&self, text: &str, bytes: &mut Vec<u8>) {
         let space = self.weights.get(usize::from(b' ')).map_or(&[0, 0, 0, b' '][..], AsRef::as_ref);
         let mut end = bytes.len();
         for character in text.chars() {
-            let own = u32::from(character).to_be_bytes();
-            let weight = self.weights.get(character as usize).or(self.beyond.as_ref()).map_or(&own[..], AsRef::as_ref);
+            let code_point = u32::from(character).to_be_bytes();
+            let weight = self.weights.get(character as usize).or(self.beyond.as_ref()).map_or(&code_point[..], AsRef::as_ref);
             bytes.extend_from_slice(weight);
             if !self.ignores_trailing_spaces || !(weight.is_empty() || weight == space) {
                 end = bytes.len();

@@ -1,4 +1,5 @@
-//! Gives a column another type, where that changes no value. Text is read as the type, and as JSON for a nested one.
+//! Converts a column to another type, and fails if that would change a value. Text is parsed as the target type, or as
+//! JSON if the target type is nested.
 
 use arrow::array::{Array, ArrayRef, new_null_array};
 use arrow::compute::{CastOptions, cast_with_options};
@@ -33,8 +34,8 @@ pub fn convert(array: &ArrayRef, from: &DataType, to: &DataType) -> Result<Array
 }
 
 fn gains_digits(from: &DataType, to: &DataType) -> bool {
-    let finer = |zoned| if zoned { DataType::TimestampTz } else { DataType::Timestamp };
-    matches!(from, DataType::CoarseTimestamp { zoned } if finer(*zoned) == *to)
+    let in_micros = |zoned| if zoned { DataType::TimestampTz } else { DataType::Timestamp };
+    matches!(from, DataType::CoarseTimestamp { zoned } if in_micros(*zoned) == *to)
 }
 
 fn converted<'a>(value: &Datum<'a>, from: &DataType, to: &DataType) -> Option<Datum<'a>> {
@@ -42,7 +43,7 @@ fn converted<'a>(value: &Datum<'a>, from: &DataType, to: &DataType) -> Option<Da
         (Datum::Null, ..) => Some(Datum::Null),
         (Datum::Boolean(value), ..) if to.is_integer() => Some(Datum::Integer((*value).into())),
         _ if from.is_timestamp() && to.is_timestamp() => Some(value.clone()),
-        // Debezium's dates, without their schema.
+        // Without a schema, Debezium's dates arrive as integers that count days.
         (_, _, DataType::Date) if from.is_integer() => Some(value.clone()),
         (Datum::List(items), DataType::Array(from), DataType::Array(to)) => {
             items.iter().map(|item| converted(item, from, to)).collect::<Option<_>>().map(Datum::List)
@@ -83,7 +84,8 @@ fn parse(text: &str, to: &DataType) -> Option<Datum<'static>> {
         }
         DataType::Array(element) => match serde_json::from_str::<Vec<&RawValue>>(text) {
             Ok(items) => Datum::List(items.iter().map(|item| of_json(item, element)).collect::<Option<_>>()?),
-            // What is no array counts as one of a single element, so that `collect` takes plain values.
+            // Text that is not an array becomes an array of one element, so that the aggregate function `collect`
+            // accepts plain values.
             Err(_) if !text.starts_with('[') => Datum::List(vec![parse(text, element)?]),
             Err(_) => return None,
         },
@@ -94,11 +96,11 @@ fn parse(text: &str, to: &DataType) -> Option<Datum<'static>> {
             Datum::List(members(text)?.into_iter().map(entry).collect::<Option<_>>()?)
         }
         DataType::Row(columns) => {
-            let mut given = members(text)?;
+            let mut json_members = members(text)?;
             let values = columns.iter().map(|column| {
-                given.swap_remove(&column.name).map_or(Some(Datum::Null), |json| of_json(json, &column.data_type))
+                json_members.swap_remove(&column.name).map_or(Some(Datum::Null), |json| of_json(json, &column.data_type))
             });
-            Datum::List(values.collect::<Option<_>>().filter(|_| given.is_empty())?)
+            Datum::List(values.collect::<Option<_>>().filter(|_| json_members.is_empty())?)
         }
     })
 }

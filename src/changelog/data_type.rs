@@ -1,4 +1,4 @@
-//! The column types that a lake table can hold, spelled as in SQL.
+//! The column types that a lake table can hold, and their SQL names.
 
 use std::fmt::{self, Display};
 use std::str::FromStr;
@@ -26,18 +26,18 @@ pub enum DataType {
     String,
     Bytes,
     Date,
-    /// A wall clock, to the microsecond.
+    /// A date and time without a time zone, with microsecond precision.
     Timestamp,
-    /// An instant, to the microsecond.
+    /// An instant in time, with microsecond precision.
     TimestampTz,
-    /// To the millisecond.
+    /// A timestamp with millisecond precision. It is an instant if `zoned` is true.
     CoarseTimestamp {
         zoned: bool,
     },
     /// Milliseconds since midnight.
     Time,
     Array(Box<DataType>),
-    /// The types of keys and of values.
+    /// Holds the key type and the value type.
     Map(Box<[DataType; 2]>),
     Row(Vec<Column>),
 }
@@ -48,13 +48,13 @@ const PLAIN: [DataType; 12] = {
 };
 
 impl DataType {
-    /// `None` if no lake decimal holds every value of that precision and scale.
+    /// Returns `None` if no lake decimal can hold every value of that precision and scale.
     pub fn decimal(precision: i32, scale: i32) -> Option<Self> {
         let (precision, scale) = (precision.max(scale) + (-scale).max(0), scale.max(0));
         (1..=38).contains(&precision).then_some(Self::Decimal { precision: precision as u8, scale: scale as u8 })
     }
 
-    /// The type of an array that a source has built.
+    /// Returns the lake type of an Arrow array that a source has built.
     pub fn of(arrow: &Arrow) -> Option<Self> {
         match arrow {
             Arrow::Decimal128(precision, scale) => Self::decimal((*precision).into(), (*scale).into()),
@@ -193,10 +193,10 @@ impl FromStr for DataType {
 
 fn parse(text: &str, depth: usize) -> Option<DataType> {
     use DataType::*;
-    const DEEPEST: usize = 32;
+    const MAX_DEPTH: usize = 32;
     let text = text.trim();
     if let Some((name, inside)) =
-        text.strip_suffix('>').filter(|_| depth < DEEPEST).and_then(|text| text.split_once('<'))
+        text.strip_suffix('>').filter(|_| depth < MAX_DEPTH).and_then(|text| text.split_once('<'))
     {
         let inner = |text| parse(text, depth + 1);
         let member = |text: &str| {
@@ -231,7 +231,7 @@ fn parse(text: &str, depth: usize) -> Option<DataType> {
     }
 }
 
-/// Splits at the commas that no bracket encloses.
+/// Splits a list at the commas that are outside all brackets.
 fn parts(list: &str) -> Vec<&str> {
     let mut depth = 0;
     let separates = |character| {

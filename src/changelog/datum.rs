@@ -1,4 +1,4 @@
-//! One value, on its way from a decoder into an Arrow builder, or picked out of an array.
+//! A single value. Decoders pass such values to Arrow builders, and readers take them out of arrays.
 
 use std::borrow::Cow;
 
@@ -8,7 +8,7 @@ use arrow::datatypes::{
     Time32MillisecondType, TimeUnit, TimestampMicrosecondType, TimestampMillisecondType,
 };
 
-/// Two values of one column compare as Paimon orders keys.
+/// One value of a column. Two values of the same column compare in the order that Paimon uses for keys.
 #[derive(Clone, Debug, PartialEq, PartialOrd)]
 pub enum Datum<'a> {
     Null,
@@ -16,11 +16,11 @@ pub enum Datum<'a> {
     /// Any integer, a date in days, a time in milliseconds, or a timestamp in microseconds.
     Integer(i64),
     Float(Float),
-    /// Unscaled: the column's type has the scale.
+    /// The unscaled value. The scale is in the column's type.
     Decimal(i128),
     Text(Cow<'a, str>),
     Bytes(Cow<'a, [u8]>),
-    /// An array's elements, a row's members, or a map's entries, each a list of its key and its value.
+    /// An array's elements, a row's members, or a map's entries. Each map entry is itself a list of a key and a value.
     List(Vec<Datum<'a>>),
 }
 
@@ -53,7 +53,7 @@ impl<'a> Datum<'a> {
         Self::Bytes(value.into())
     }
 
-    /// The value at `row`, or `Null` for a type that is never a key and has no statistics.
+    /// Returns the value at `row`. Returns `Null` for a nested type, which is never a key and has no statistics.
     pub fn at(array: &'a dyn Array, row: usize) -> Self {
         if array.is_null(row) {
             return Self::Null;
@@ -83,7 +83,7 @@ impl<'a> Datum<'a> {
         }
     }
 
-    /// Like `at`, and of nested types too.
+    /// Like `at`, but also reads values of nested types.
     pub fn with_elements(array: &'a dyn Array, row: usize) -> Self {
         let items = |offsets: &[i32], items: &'a dyn Array| {
             Self::List((offsets[row]..offsets[row + 1]).map(|item| Self::with_elements(items, item as usize)).collect())
@@ -99,7 +99,7 @@ impl<'a> Datum<'a> {
         }
     }
 
-    /// Empty unless this is a list.
+    /// Returns the items of a list, or an empty slice for any other value.
     pub fn items(&self) -> &[Datum<'a>] {
         if let Self::List(items) = self { items } else { &[] }
     }
@@ -122,12 +122,13 @@ impl<'a> Datum<'a> {
     }
 }
 
-/// How many bytes the number takes in two's complement.
+/// Returns the smallest number of bytes that holds `number` in two's complement.
 pub fn shortest_width(number: i128) -> usize {
     (136 - (number ^ (number >> 127)).leading_zeros() as usize) / 8
 }
 
-/// A number in two's complement, as Java writes the digits of a decimal. `None` unless it has 1 to 16 bytes.
+/// Decodes a big-endian number in two's complement, which is how Java writes the unscaled value of a decimal. Returns
+/// `None` unless there are 1 to 16 bytes.
 pub fn signed_big_endian(bytes: &[u8]) -> Option<i128> {
     let (first, rest) = bytes.split_first().filter(|_| bytes.len() <= 16)?;
     Some(rest.iter().fold(i128::from(*first as i8), |value, byte| value << 8 | i128::from(*byte)))

@@ -1,8 +1,9 @@
-//! Numbers from their decimal digits, exactly or not at all.
+//! Parses numbers from decimal digits. A number that would need rounding is refused.
 
 use super::Numeral;
 
-/// The unscaled value of `-123.45` at `scale`. `None` if it is no plain number, or would need rounding.
+/// Parses a number such as `-123.45`, and returns its unscaled value at `scale`. Returns `None` if the text has another
+/// form, or if the number would need rounding.
 pub fn parse_decimal(text: &[u8], scale: u8) -> Option<i128> {
     let (negative, digits) = text.strip_prefix(b"-").map_or((false, text), |digits| (true, digits));
     let mut parts = digits.splitn(2, |byte| *byte == b'.');
@@ -24,7 +25,7 @@ pub fn parse_decimal(text: &[u8], scale: u8) -> Option<i128> {
     Some(if negative { -value } else { value })
 }
 
-/// One to eighteen decimal digits.
+/// Parses 1 to 18 decimal digits.
 #[inline]
 pub fn parse_digits(digits: &[u8]) -> Option<i64> {
     if (1..=18).contains(&digits.len()) { append_digits(0, digits) } else { None }
@@ -35,7 +36,7 @@ fn append_digits(value: i64, digits: &[u8]) -> Option<i64> {
     digits.iter().try_fold(value, |value, digit| digit.is_ascii_digit().then(|| value * 10 + i64::from(digit - b'0')))
 }
 
-/// Also takes `1.5E-8`, as Java writes a small decimal.
+/// Like [`parse_decimal`], but also accepts an exponent. Java writes a small decimal that way, as in `1.5E-8`.
 pub fn parse_scientific(text: &str, scale: u8) -> Option<i128> {
     parse_decimal(text.as_bytes(), scale).or_else(|| Numeral::parse(text)?.unscaled(scale))
 }

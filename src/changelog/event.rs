@@ -1,4 +1,4 @@
-//! What can happen to a table, and how a source says where it is.
+//! The changes that can happen to a table, and the types that record a source's position.
 
 use std::fmt::{self, Display};
 use std::sync::Arc;
@@ -14,26 +14,30 @@ pub enum Change {
     Schema(Arc<TableSchema>),
     Alter(Alteration),
     Rows(ChangeBatch),
-    /// What changes of this table's rows do to the rows that refer to them.
+    /// Changes of this table's rows that foreign keys pass on to the rows that refer to them.
     Cascade(Cascade),
     Truncate,
     Drop,
     /// The pipeline no longer follows the table, which keeps its contents.
     Release,
-    /// Starts the table afresh, out of readers' sight. Changes that no checkpoint has committed yet are void.
+    /// Starts a new copy of the table, which readers do not see yet. Changes that no checkpoint has committed are
+    /// discarded.
     CopyStarted {
-        /// The new schema. Its origins move no values here, and only say which columns are the same as before.
+        /// The new schema. Here its origins carry over no values. They only say which columns are the same as before.
         alteration: Alteration,
         size: SizeEstimate,
     },
-    /// Copied rows. They rank below all `Rows` since `CopyStarted`, whichever came first, and may repeat.
-    /// Without a key, they are exactly the rows that those `Rows` start from.
+    /// Rows that the copy has read. They count as older than all `Rows` since `CopyStarted`, in whichever order they
+    /// arrive, and the same row may be sent twice. In a table without a key, they are exactly the table's contents
+    /// before the first of those `Rows`.
     CopiedRows(ChangeBatch),
     /// A chunk of the copy has ended. The copy's next query did not begin before the previous chunk had ended.
     CopiedChunk,
-    /// No more copied rows follow. Only from here on may values be absent from rows that the copy has.
+    /// No more copied rows follow. Only after this may an update leave out values that have to be taken from copied
+    /// rows.
     CopiedAll,
-    /// The copy and the log together now equal the source: publish them at the next checkpoint.
+    /// The copied rows and the logged changes together now equal the source table. The sink publishes them at the next
+    /// checkpoint.
     CopyFinished,
 }
 
@@ -44,17 +48,19 @@ pub struct Alteration {
     pub origins: Vec<Origin>,
 }
 
+/// What a table's existing rows hold in one column after an alteration.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Origin {
-    /// The values of the column that had this name, which the new type holds exactly.
+    /// The values of the old column with this name. The new type holds them exactly.
     Column(String),
-    /// The numbers of the column that had this name, as the text that their source wrote.
+    /// The numbers of the old column with this name, converted to text in the way that the source wrote them.
     Numbers(String, Spelling),
+    /// The same constant in every row.
     Value(Datum<'static>),
 }
 
 impl Origin {
-    /// Matches columns by name, with NULL in new ones.
+    /// Returns origins that match columns by name. New columns get NULL.
     pub fn by_name(schema: &TableSchema, existed: impl Fn(&str) -> bool) -> Vec<Self> {
         let origin = |name: &String| if existed(name) { Self::Column(name.clone()) } else { Self::Value(Datum::Null) };
         schema.columns.iter().map(|column| origin(&column.name)).collect()
@@ -71,11 +77,11 @@ pub struct SizeEstimate {
     pub bytes: u64,
 }
 
-/// A place between two transactions of a source, in the source's own notation.
+/// A position between two transactions of a source, in the source's own notation.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Position(pub String);
 
-/// All that a source needs to carry on from a checkpoint.
+/// Everything that a source needs to resume from a checkpoint.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct SourceState {
     pub position: Position,

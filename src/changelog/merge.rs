@@ -1,8 +1,8 @@
-//! Finds the type in which the values of two types meet.
+//! Finds a common type that holds the values of two types.
 
 use super::{Column, DataType, Digits, MAX_PRECISION, Size};
 
-/// What two types are merged for. The purposes differ in which changes of a value they accept.
+/// The purpose for which two types are merged. Each purpose allows different conversions of values.
 #[derive(Clone, Copy, PartialEq)]
 pub enum MergeRules {
     /// A column whose type is inferred from messages or documents. Every value must stay exactly as it is.
@@ -10,15 +10,15 @@ pub enum MergeRules {
         /// Whether the column has had an integer that no DOUBLE holds. If not, a BIGINT can become a DOUBLE.
         has_huge_integers: bool,
     },
-    /// A column of a target table, which takes the values of several source columns or of an altered one.
-    /// A boolean may become an integer, and a date a timestamp without a zone.
+    /// A column of a target table, which receives the values of several source columns, or of a source column whose
+    /// type has changed. A boolean may become an integer, and a date may become a timestamp without a zone.
     TargetColumn,
-    /// The operands of an expression, by the rules of Flink SQL. A number may be rounded, and a local time may be taken
-    /// for an instant.
+    /// The operands of an expression, by the rules of Flink SQL. A number may be rounded, and a local time may be
+    /// treated as an instant.
     Expression,
 }
 
-/// The narrowest type that holds the values of both types. `None` if the rules leave nothing but text.
+/// Returns the narrowest type that holds the values of both types. Returns `None` if the rules allow only text.
 pub fn common_type(one: &DataType, other: &DataType, rules: MergeRules) -> Option<DataType> {
     match (one, other) {
         (narrow, wide) | (wide, narrow) if narrow.widens_to(wide) => Some(wide.clone()),
@@ -32,7 +32,8 @@ pub fn common_type(one: &DataType, other: &DataType, rules: MergeRules) -> Optio
     }
 }
 
-/// MySQL's BOOLEAN is a TINYINT, and becomes one in the lake with its first value above 1.
+/// Whether booleans may be converted to the type `number`. MySQL's BOOLEAN is really a TINYINT, so its lake column
+/// becomes a TINYINT when the first value above 1 arrives.
 fn holds_booleans(number: &DataType, rules: MergeRules) -> bool {
     match rules {
         MergeRules::InferredColumn { .. } => false,
@@ -51,7 +52,7 @@ fn common_float(float: &DataType, other: &DataType, rules: MergeRules) -> Option
     }
 }
 
-/// The two types differ, and each is a date or a timestamp.
+/// The two types must differ, and each must be a date or a timestamp.
 fn common_timestamp(one: &DataType, other: &DataType, rules: MergeRules) -> Option<DataType> {
     let finest = if one.is_instant() || other.is_instant() { DataType::TimestampTz } else { DataType::Timestamp };
     match (rules, one, other) {
@@ -68,7 +69,8 @@ fn common_decimal(one: &DataType, other: &DataType, rules: MergeRules) -> Option
     let mut digits = Digits::of_type(one)?.with(Digits::of_type(other)?);
     let may_give_up_whole_digits = match (rules, one, other) {
         (MergeRules::Expression, ..) => true,
-        // A `numeric` without a precision has all 38 digits, and the scale of its values. As text it would sum wrongly.
+        // A `numeric` without a precision is mapped to 38 digits, with the scale of its values. It stays a decimal,
+        // because sums over a text column would be wrong.
         (
             MergeRules::TargetColumn,
             DataType::Decimal { precision: one, .. },
@@ -82,17 +84,17 @@ fn common_decimal(one: &DataType, other: &DataType, rules: MergeRules) -> Option
     digits.decimal().cloned()
 }
 
-/// The column of a target table that holds the values of both columns. It has the name of the first.
-pub fn merged_column(own: &Column, other: &Column) -> Column {
-    let data_type = common_type(&own.data_type, &other.data_type, MergeRules::TargetColumn).unwrap_or(DataType::String);
-    let sizes = [own, other].into_iter().filter(|column| column.data_type == data_type).map(|column| column.size);
+/// Returns a target column that holds the values of both columns. It takes the name of `first`.
+pub fn merged_column(first: &Column, other: &Column) -> Column {
+    let data_type = common_type(&first.data_type, &other.data_type, MergeRules::TargetColumn).unwrap_or(DataType::String);
+    let sizes = [first, other].into_iter().filter(|column| column.data_type == data_type).map(|column| column.size);
     let size = match Vec::from_iter(sizes)[..] {
         [Some(Size::Digits(one)), Some(Size::Digits(other))] => Some(Size::Digits(one.max(other))),
         [one, other] if one == other => one,
         [only] if data_type.is_timestamp() => only,
         _ => None,
     };
-    Column { name: own.name.clone(), data_type, size }
+    Column { name: first.name.clone(), data_type, size }
 }
 
 #[cfg(test)]

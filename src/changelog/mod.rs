@@ -1,4 +1,4 @@
-//! The words that sources, the pipeline and sinks share: tables, types, batches of changes and positions.
+//! The types that sources, the pipeline and sinks share: table schemas, column types, change batches and positions.
 
 mod batch;
 mod builder;

@@ -1,4 +1,5 @@
-//! Numbers as a source writes them in decimal digits: which types hold one exactly, and how it was spelled.
+//! Numbers that a source writes in decimal digits. This module finds the types that hold such a number exactly, and
+//! records how the number was written.
 
 use std::sync::Arc;
 
@@ -7,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{DataType, Datum, text_of};
 
-/// A DOUBLE gives back any number of up to 15 digits.
+/// Any number of up to 15 digits survives a round trip through a DOUBLE.
 const ALWAYS_IN_DOUBLE: u128 = 10u128.pow(15);
 /// The powers of ten that a DOUBLE holds exactly.
 const POWERS_OF_TEN: [f64; 23] = [
@@ -26,7 +27,8 @@ pub struct Numeral {
 }
 
 impl Numeral {
-    /// Takes `-12.50` and `1.5E-8`. `None` for other text, and for a number with far more digits than any type holds.
+    /// Parses text such as `-12.50` or `1.5E-8`. Returns `None` for any other text, and for a number with far more
+    /// digits than any type holds.
     #[inline(always)]
     pub fn parse(text: &str) -> Option<Self> {
         let (is_negative, text) = text.strip_prefix('-').map_or((false, text), |rest| (true, rest));
@@ -55,7 +57,7 @@ impl Numeral {
         })
     }
 
-    /// The value of a DECIMAL, or of an integer if the scale is 0.
+    /// Creates a numeral from the unscaled value of a DECIMAL. An integer has the scale 0.
     #[inline]
     pub fn of_unscaled(unscaled: i128, scale: u8) -> Self {
         let mut coefficient = unscaled.unsigned_abs();
@@ -67,21 +69,21 @@ impl Numeral {
         Self { is_negative: unscaled < 0, coefficient, exponent, written_places: Some(scale.into()) }
     }
 
-    /// How many digits it needs before the point.
+    /// Returns how many digits the number needs before the decimal point.
     #[inline]
     pub fn whole_digits(&self) -> u32 {
-        let last =
+        let log10 =
             u64::try_from(self.coefficient).map_or_else(|_| self.coefficient.checked_ilog10(), u64::checked_ilog10);
-        last.map_or(0, |last| (last + 1).saturating_add_signed(self.exponent))
+        log10.map_or(0, |log10| (log10 + 1).saturating_add_signed(self.exponent))
     }
 
-    /// How many digits it needs after the point.
+    /// Returns how many digits the number needs after the decimal point.
     #[inline]
     pub fn places(&self) -> u32 {
         self.exponent.min(0).unsigned_abs()
     }
 
-    /// Its value in a DECIMAL of this scale. `None` if it would need rounding.
+    /// Returns the number's unscaled value in a DECIMAL of this scale, or `None` if it would need rounding.
     #[inline]
     pub fn unscaled(&self, scale: u8) -> Option<i128> {
         let zeros = u32::try_from(self.exponent.checked_add(scale.into())?).ok()?;
@@ -89,7 +91,8 @@ impl Numeral {
         Some(if self.is_negative { -magnitude } else { magnitude })
     }
 
-    /// The DOUBLE that reads back as this number, if there is one. `text` is what the number was parsed from.
+    /// Returns the DOUBLE that prints as this number, if there is one. `text` is the text that the number was parsed
+    /// from.
     #[inline]
     pub fn double(&self, text: &str) -> Option<f64> {
         match POWERS_OF_TEN.get(self.exponent.unsigned_abs() as usize) {
@@ -103,12 +106,13 @@ impl Numeral {
         }
     }
 
-    /// Where two texts are equally short and near, `serde_json` chooses one and the standard library the other.
+    /// Whether this number is the shortest text that parses to `double`. Two texts can be equally short and equally
+    /// close. Then `serde_json` chooses one and the standard library the other, so both are tried.
     fn is_shortest_text_of(&self, double: f64) -> bool {
         let mut buffer = std::io::Cursor::new([0; 32]);
         let written = serde_json::to_writer(&mut buffer, &double).map(|()| buffer.position() as usize);
-        let fast = written.ok().and_then(|length| str::from_utf8(&buffer.get_ref()[..length]).ok());
-        fast.is_some_and(|text| self.is_value_of(text)) || self.is_value_of(&format!("{double:e}"))
+        let json_text = written.ok().and_then(|length| str::from_utf8(&buffer.get_ref()[..length]).ok());
+        json_text.is_some_and(|text| self.is_value_of(text)) || self.is_value_of(&format!("{double:e}"))
     }
 
     /// Whether the text is this number, however it is spelled.
@@ -118,9 +122,9 @@ impl Numeral {
         Self::parse(text).is_some_and(|other| value(&other) == value(self))
     }
 
-    /// Without an exponent, and with zeros added up to `least_places`.
-    fn plain_text(&self, least_places: u32) -> String {
-        let places = self.places().max(least_places);
+    /// Formats the number without an exponent. Zeros are appended until it has `min_places` digits after the point.
+    fn plain_text(&self, min_places: u32) -> String {
+        let places = self.places().max(min_places);
         let zeros = "0".repeat(places.saturating_add_signed(self.exponent) as usize);
         let digits = format!("{:0>1$}", format!("{}{zeros}", self.coefficient), places as usize + 1);
         let (whole, fraction) = digits.split_at(digits.len() - places as usize);
@@ -139,13 +143,13 @@ fn without_last_zeros(digits: &[u8]) -> &[u8] {
     &digits[..digits.iter().rposition(|digit| *digit != b'0').map_or(0, |last| last + 1)]
 }
 
-/// How a source has written the numbers of one column: `10`, `10.0` or `10.00`. A number column does not store that,
-/// and needs it when it becomes text. Where the source has mixed spellings, the shortest one counts.
+/// How a source has written the numbers of one column: `10`, `10.0` or `10.00`. A numeric column does not store this,
+/// but it is needed if the column is later converted to text. If the source has mixed spellings, the shortest is used.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Spelling {
     /// The fewest digits after the point that a whole number has had.
     whole_places: Option<u8>,
-    /// The same for all other numbers.
+    /// The fewest digits after the point that a number with a fraction has had.
     fraction_places: Option<u8>,
     /// Whether very large and very small numbers have an exponent.
     pub has_exponents: bool,
@@ -158,7 +162,7 @@ impl Spelling {
         *self == Self::default()
     }
 
-    /// The spelling of a column that has this number too.
+    /// Returns this spelling, updated for one more number of the column.
     #[inline(always)]
     pub fn with(self, numeral: &Numeral) -> Self {
         let Some(places) = numeral.written_places else { return Self { has_exponents: true, ..self } };
@@ -197,7 +201,7 @@ mod tests {
     }
 
     #[test]
-    fn a_double_takes_only_the_numbers_that_it_gives_back() {
+    fn a_double_is_used_only_for_numbers_that_survive_a_round_trip() {
         let mut random = StdRng::seed_from_u64(1);
         for _ in 0..20_000 {
             let any = f64::from_bits(random.random());

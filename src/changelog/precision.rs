@@ -1,4 +1,4 @@
-//! How many digits numbers need, and which types hold that many exactly.
+//! Counts the digits that numbers need, and finds the DECIMAL type that holds them exactly.
 
 use std::sync::LazyLock;
 
@@ -11,7 +11,7 @@ pub const MAX_PRECISION: u32 = 38;
 /// A DOUBLE holds every integer up to this one.
 pub const EXACT_IN_DOUBLE: u64 = 1 << 53;
 
-/// How many digits some numbers need before the point, and after it.
+/// How many digits a set of numbers needs before the decimal point (`whole`) and after it (`places`).
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct Digits {
     pub whole: u32,
@@ -19,32 +19,33 @@ pub struct Digits {
 }
 
 impl Digits {
-    /// `None` unless the type is an integer or a DECIMAL.
+    /// Returns `None` unless the type is an integer or a DECIMAL.
     pub fn of_type(data_type: &DataType) -> Option<Self> {
         let (precision, scale) = data_type.precision_and_scale()?;
         Some(Self { whole: (precision - scale).into(), places: scale.into() })
     }
 
-    /// The last zeros of `1.50` count, as they tell the scale at the source. A long run of them does not, since it
-    /// would leave no room before the point.
+    /// Trailing zeros, as in `1.50`, are counted, because they show the scale at the source. They are not counted if
+    /// more than 19 digits follow the point, because that would leave too few digits before it.
     #[inline]
     pub fn of(numeral: &Numeral) -> Self {
         let written = numeral.written_places.filter(|places| *places <= MAX_PRECISION / 2);
         Self { whole: numeral.whole_digits(), places: written.unwrap_or(numeral.places()) }
     }
 
-    /// Enough digits for the numbers of both.
+    /// Returns enough digits for the numbers of both `self` and `other`.
     #[inline]
     pub fn with(self, other: Self) -> Self {
         Self { whole: self.whole.max(other.whole), places: self.places.max(other.places) }
     }
 
-    /// With as many digits before the point as an INT has, if they fit, so that the type need not change for each.
+    /// Reserves 10 digits before the point, as an INT has, or as many as fit. The column's type then need not change
+    /// each time its values gain a digit.
     pub fn with_room_to_grow(self) -> Self {
         Self { whole: self.whole.max(MAX_PRECISION.saturating_sub(self.places).min(10)), ..self }
     }
 
-    /// `None` if no DECIMAL has so many digits.
+    /// Returns the DECIMAL type with these digits, or `None` if there are too many.
     #[inline]
     pub fn decimal(self) -> Option<&'static DataType> {
         static BY_PRECISION_AND_SCALE: LazyLock<Vec<Vec<DataType>>> = LazyLock::new(|| {

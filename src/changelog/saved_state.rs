@@ -1,4 +1,4 @@
-//! One party's share of a checkpoint record.
+//! The state that one component, such as the source or the sink, stores in a checkpoint record.
 
 use std::sync::Arc;
 
@@ -8,9 +8,11 @@ use serde_json::value::{RawValue, to_raw_value};
 
 use crate::error::{Error, Result};
 
-/// JSON that only its author reads. It stays text, since a tree of it takes twenty times the memory.
+/// JSON that is read only by the component that wrote it. It is kept as text, because a parsed tree takes twenty times
+/// the memory.
 ///
-/// States are equal if their text is, so what is saved must have a fixed order: no hash maps.
+/// Two states are equal if their text is equal. A saved type must therefore serialize in a fixed order, and cannot
+/// contain hash maps.
 #[derive(Clone, Debug)]
 pub struct SavedState(Arc<RawValue>);
 

@@ -1,4 +1,5 @@
-//! Values as text and as JSON. A value reads the same whether it is spelled alone or converted with its column.
+//! Formats values as text and as JSON. A value gets the same text whether it is formatted alone or with its whole
+//! column.
 
 use std::fmt::Write;
 use std::sync::Arc;
@@ -11,7 +12,8 @@ use chrono::{DateTime, NaiveDate, NaiveTime, SecondsFormat};
 
 use super::{DataType, Datum};
 
-/// Bytes are base64, nested values are JSON, and a time too far off for a calendar is its number.
+/// Formats a value as text. Bytes become base64, and nested values become JSON. A date or time outside the supported
+/// calendar range is written as its raw number.
 pub fn text_of(value: &Datum, data_type: &DataType) -> String {
     match (value, data_type) {
         (Datum::Null, _) => "null".into(),
@@ -56,7 +58,8 @@ pub fn texts_of(array: &dyn Array, data_type: &DataType) -> ArrayRef {
     Arc::new(StringArray::from_iter((0..array.len()).map(text)))
 }
 
-/// Numbers keep all their digits. What JSON has no type for is a string, NaN and the infinities as Java spells them.
+/// Appends a value as JSON. Numbers keep all their digits. A value for which JSON has no type is written as a string.
+/// NaN and the infinities are strings too, in Java's spelling.
 pub fn write_json(json: &mut String, value: &Datum, data_type: &DataType) {
     match (value, data_type) {
         (Datum::Text(text), _) => write_json_string(json, text),
@@ -102,7 +105,7 @@ pub fn write_json_string(json: &mut String, text: &str) {
     }
 }
 
-/// An array or an object, as `open` and `close` say.
+/// Writes the items with commas between them, inside the brackets `open` and `close`.
 pub fn write_separated<T>(
     json: &mut String,
     open: char,
@@ -120,13 +123,13 @@ pub fn write_separated<T>(
     json.push(close);
 }
 
-/// Two lowercase hexadecimal digits for each byte.
+/// Returns two lowercase hexadecimal digits for each byte.
 pub fn hex(bytes: &[u8]) -> String {
     let digit = |nibble: u8| char::from(b"0123456789abcdef"[usize::from(nibble)]);
     bytes.iter().flat_map(|byte| [digit(byte >> 4), digit(byte & 15)]).collect()
 }
 
-/// Escapes control characters, so that no value can steer the terminal.
+/// Escapes control characters, so that a value cannot send escape sequences to the terminal.
 pub fn printable(text: &str) -> String {
     if !text.contains(char::is_control) {
         return text.to_owned();

@@ -22,8 +22,8 @@ pub enum Pin {
     Latest {
         warning: Option<String>,
     },
-    /// The table at one of a pipeline's checkpoints, plus what maintenance and other writers have committed before the
-    /// next.
+    /// The table as of one of a pipeline's checkpoints. It includes what maintenance and other writers have committed
+    /// before the next checkpoint.
     At {
         snapshot: SnapshotId,
         schema: SchemaId,
@@ -49,7 +49,7 @@ impl Catalog {
         TableFolder::open(&self.warehouse, id, &self.env).await
     }
 
-    /// Loads the table as the query is to see it. Returns `None` if there is no such table.
+    /// Loads the version of the table that the query should see. Returns `None` if there is no such table.
     pub async fn open(&self, id: &TableId) -> Result<Option<(Arc<Layout>, Version)>> {
         let folder = self.folder(id).await?;
         let (snapshot, schema) = match (self.tables.get(id), &self.moment) {
@@ -57,7 +57,7 @@ impl Catalog {
             (Some(_), Some(moment)) => (folder.resolve(moment).await?, SchemaId(0)),
             (Some(Pin::Latest { warning }), _) => {
                 warning.iter().for_each(|warning| tracing::warn!("{warning}"));
-                // In this order, the schema is never older than the files.
+                // The snapshot is loaded before the schema, so that the schema is never older than the files.
                 let version = Version::latest(&folder).await?;
                 return Ok(Layout::latest(&folder).await?.map(|layout| (layout, version)));
             }
@@ -74,7 +74,8 @@ impl Catalog {
     async fn provider(&self, database: &str, name: &str) -> Result<Option<Arc<dyn TableProvider>>> {
         let Some((id, suffix)) = self.resolve_with_suffix(database, name) else { return Ok(None) };
         let opened = match (suffix, self.tables.get(id)) {
-            // These two stay readable, because they tell the user how to get at the last rows of a dropped table.
+            // These two system tables stay readable, because the user needs them to find the last rows of a dropped
+            // table.
             (Some("snapshots" | "tags"), Some(Pin::Unreadable { .. })) => {
                 Layout::latest(&self.folder(id).await?).await?.zip(Some(Version::default()))
             }

@@ -1,8 +1,8 @@
 //! Keeps comparisons exact where DataFusion's choice of a common type would not.
 //!
-//! DataFusion reads a number with a point as a double, so that `price = 1234567.89` would miss that price. It also
-//! compares times as nanoseconds, which end with the year 2262, while an open-ended row may be valid until the year
-//! 9999.
+//! DataFusion parses a number with a decimal point as a double, so `price = 1234567.89` would not match that price. It
+//! also compares timestamps in nanoseconds, whose range ends in the year 2262. Tables often use the year 9999 for a row
+//! that is valid indefinitely.
 
 use arrow::datatypes::{DECIMAL128_MAX_PRECISION, DataType, TimeUnit};
 use datafusion::common::tree_node::{Transformed, TreeNode};
@@ -14,16 +14,16 @@ use datafusion::logical_expr::{Expr, ExprSchemable, LogicalPlan, Operator, cast,
 use sqlparser::dialect::GenericDialect;
 use sqlparser::tokenizer::{Token, Tokenizer};
 
-/// Writes the numbers that have more digits than a double keeps as decimals, before the planner rounds them.
+/// Rewrites each number that has more digits than a double holds as a cast to DECIMAL, before the planner can round it.
 pub fn keep_long_numbers(sql: String) -> String {
     // A query that cannot be tokenized is left for the parser to report.
     let Ok(tokens) = Tokenizer::new(&GenericDialect, &sql).with_unescape(false).tokenize() else { return sql };
     let as_decimal = |token: &Token| {
         let Token::Number(text, _) = token else { return None };
         let exact = decimal_of(text)?;
-        let is_kept = text.parse::<u64>().is_ok() || decimal_of(&text.parse::<f64>().ok()?.to_string()) == Some(exact);
+        let is_exact = text.parse::<u64>().is_ok() || decimal_of(&text.parse::<f64>().ok()?.to_string()) == Some(exact);
         let (_, precision, scale) = exact;
-        (!is_kept).then(|| format!("CAST('{text}' AS DECIMAL({precision}, {scale}))"))
+        (!is_exact).then(|| format!("CAST('{text}' AS DECIMAL({precision}, {scale}))"))
     };
     if tokens.iter().all(|token| as_decimal(token).is_none()) {
         return sql;
@@ -31,7 +31,7 @@ pub fn keep_long_numbers(sql: String) -> String {
     tokens.iter().map(|token| as_decimal(token).unwrap_or_else(|| token.to_string())).collect()
 }
 
-/// The digits, precision and scale of a number without an exponent, if a decimal holds it.
+/// Returns the unscaled value, the precision and the scale of a number without an exponent, if a decimal can hold it.
 fn decimal_of(text: &str) -> Option<(i128, u8, i8)> {
     let (whole, fraction) = text.split_once('.').unwrap_or((text, ""));
     let fraction = fraction.trim_end_matches('0');
@@ -48,7 +48,8 @@ pub fn make_exact(plan: LogicalPlan) -> Result<LogicalPlan> {
             let name = names.save(&expr);
             Ok(expr.transform_up(|expr| align_operands(expr, &schema))?.update_data(|expr| name.restore(expr)))
         };
-        // A grouping set with an alias would no longer be one.
+        // Restoring the name adds an alias, and an aliased grouping set is no longer recognised. So only its children
+        // are rewritten.
         plan.map_expressions(|expr| match expr {
             Expr::GroupingSet(_) => expr.map_children(&rewrite),
             _ => rewrite(expr),
@@ -90,7 +91,8 @@ fn as_decimal(operand: Expr) -> Transformed<Expr> {
     }
 }
 
-/// Dates and texts get the `common` type, and timestamps keep their own zone.
+/// Casts an operand to microsecond precision. Dates and strings get the `common` type, and timestamps keep their time
+/// zone.
 fn in_microseconds(operand: Expr, common: &DataType, schema: &DFSchema) -> Transformed<Expr> {
     let wanted = match operand.get_type(schema) {
         Ok(DataType::Timestamp(TimeUnit::Nanosecond, zone)) => DataType::Timestamp(TimeUnit::Microsecond, zone),
@@ -100,7 +102,8 @@ fn in_microseconds(operand: Expr, common: &DataType, schema: &DFSchema) -> Trans
     Transformed::yes(cast(without_casts_to_nanoseconds(operand), wanted))
 }
 
-/// The planner reads `TIMESTAMP '…'` as such casts of a text.
+/// Replaces casts to nanoseconds with casts to microseconds. The planner turns `TIMESTAMP '…'` into such casts of a
+/// string.
 fn without_casts_to_nanoseconds(operand: Expr) -> Expr {
     let Expr::Cast(inner) = &operand else { return operand };
     let DataType::Timestamp(TimeUnit::Nanosecond, zone) = inner.field.data_type() else { return operand };

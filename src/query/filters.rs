@@ -1,4 +1,5 @@
-//! The part of a WHERE clause that can prune a scan. DataFusion still applies all of it to the rows.
+//! Extracts the conditions of a WHERE clause that can prune a scan. DataFusion still applies the whole clause to the
+//! rows.
 
 use arrow::datatypes::Schema;
 use datafusion::logical_expr::{BinaryExpr, Expr, Operator};
@@ -17,11 +18,11 @@ fn condition(schema: &Schema, expr: &Expr) -> Option<(usize, Condition)> {
             let values: Option<Vec<_>> = list.list.iter().map(|item| value(schema, column, item)).collect();
             Some((column, Condition::one_of(values?)))
         }
-        // The optimizer turns short IN lists into this.
+        // The optimizer turns a short IN list into a chain of ORs.
         Expr::BinaryExpr(BinaryExpr { left, op: Operator::Or, right }) => {
             match (condition(schema, left)?, condition(schema, right)?) {
-                ((a, Condition::OneOf(these)), (b, Condition::OneOf(those))) if a == b => {
-                    Some((a, Condition::one_of([these, those].concat())))
+                ((index, Condition::OneOf(first)), (other, Condition::OneOf(second))) if index == other => {
+                    Some((index, Condition::one_of([first, second].concat())))
                 }
                 _ => None,
             }
@@ -44,8 +45,8 @@ fn column(schema: &Schema, expr: &Expr) -> Option<usize> {
     schema.index_of(&expr.try_as_col()?.name).ok()
 }
 
-/// The literal that a column is compared with, if it can prune files. A float cannot, because SQL takes -0 and 0 as
-/// equal and keys do not.
+/// Returns the literal that a column is compared with, if it can be used to prune files. A float cannot be used,
+/// because -0 and 0 are equal in SQL but are different keys.
 fn value(schema: &Schema, column: usize, expr: &Expr) -> Option<Datum<'static>> {
     let array = expr.as_literal()?.to_array().ok()?;
     let usable = array.data_type() == schema.field(column).data_type() && !array.data_type().is_floating();

@@ -1,4 +1,4 @@
-//! One table as a DataFusion scan.
+//! Exposes one Paimon table to DataFusion.
 
 use std::fmt;
 use std::sync::Arc;
@@ -24,8 +24,8 @@ pub struct PaimonTable {
     layout: Arc<Layout>,
     tree: Tree,
     schema: SchemaRef,
-    /// Whether this is the `$audit_log` system table. That shows the last change of each key, deletes included, with
-    /// its kind in a first column.
+    /// Whether this is the `$audit_log` system table. It shows the last change of each key, including deletes, and has
+    /// an extra first column for the kind of change.
     is_audit_log: bool,
 }
 
@@ -87,7 +87,7 @@ impl TableProvider for PaimonTable {
 struct ScanPartition {
     scan: Scan,
     schema: SchemaRef,
-    /// The columns that are asked of an audit log.
+    /// The projected columns, if the scan is of an audit log.
     audit_columns: Option<Vec<usize>>,
 }
 
@@ -114,7 +114,7 @@ impl PartitionStream for ScanPartition {
 
 fn audit_rows(batch: ChangeBatch, columns: &[usize], schema: &SchemaRef) -> crate::error::Result<RecordBatch> {
     let kinds: ArrayRef = Arc::new(StringArray::from_iter_values(batch.kinds.iter().map(|kind| kind.short_name())));
-    let columns = columns.iter().map(|column| column.checked_sub(1).map_or(&kinds, |own| &batch.columns[own]).clone());
+    let columns = columns.iter().map(|column| column.checked_sub(1).map_or(&kinds, |index| &batch.columns[index]).clone());
     let options = RecordBatchOptions::new().with_row_count(Some(batch.rows()));
     Ok(RecordBatch::try_new_with_options(schema.clone(), columns.collect(), &options)?)
 }

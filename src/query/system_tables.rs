@@ -165,7 +165,8 @@ fn table<T>(rows: impl IntoIterator<Item = T>, columns: Columns<T>) -> Result<Re
     Ok(RecordBatch::try_from_iter_with_nullable(arrays.collect::<Result<Vec<_>>>()?)?)
 }
 
-/// Spells one statistic of a file like `{id=1, name=a}`. `value` gets each column's index in the file's statistics.
+/// Formats one statistic of a file, as in `{id=1, name=a}`. `value` is called with each column's index in the file's
+/// statistics.
 fn stats(layout: &Layout, file: &DataFile, value: impl Fn(usize, &DataType) -> Option<String>) -> Value {
     let Some(stored) = layout.schemas().find(|schema| schema.id == file.schema_id) else { return Datum::Null };
     let named = stored.fields.iter().map(|field| {

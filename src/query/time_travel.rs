@@ -1,6 +1,7 @@
-//! `table VERSION AS OF 7` and `table TIMESTAMP AS OF '…'`, which DataFusion does not know.
+//! Implements `table VERSION AS OF 7` and `table TIMESTAMP AS OF '…'`, which DataFusion does not support.
 //!
-//! Each such clause is taken out of the query, and its table is looked up in a catalog of its own.
+//! Each such clause is removed from the query, and its table is looked up in a separate catalog for that version or
+//! time.
 
 use sqlparser::dialect::GenericDialect;
 use sqlparser::tokenizer::{Token, Tokenizer};
@@ -13,7 +14,7 @@ pub fn catalog_name(index: usize) -> String {
     format!("lake_as_of_{index}")
 }
 
-/// Returns the query without its `AS OF` clauses, and the moment that each clause names.
+/// Returns the query without its `AS OF` clauses, and the version or time that each clause names.
 pub fn extract(sql: &str) -> Result<(String, Vec<Moment>)> {
     // A query that cannot be tokenized is left for the parser to report.
     let Ok(tokens) = Tokenizer::new(&GenericDialect, sql).with_unescape(false).tokenize() else {
@@ -60,7 +61,7 @@ mod tests {
     use crate::environment::Millis;
 
     #[test]
-    fn clauses_leave_the_query_and_nothing_else_changes() {
+    fn as_of_clauses_are_removed_and_nothing_else_changes() {
         let sql = r#"SELECT 'x VERSION AS OF 1', 'it''s' FROM a."B""c" VERSION AS OF 'o''k' x JOIN t FOR SYSTEM_TIME AS OF TIMESTAMP '1970-01-01 00:00:01' y"#;
         let (rest, moments) = extract(sql).unwrap();
         assert_eq!(

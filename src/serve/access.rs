@@ -1,4 +1,4 @@
-//! Who may read the catalog, the metrics and the status page's data.
+//! Access control for the catalog, the metrics and the status page's data.
 
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;

@@ -1,4 +1,4 @@
-//! The read side of Iceberg's REST catalog protocol. A database is a namespace, and every answer comes from the lake.
+//! A read-only Iceberg REST catalog. Each database is a namespace, and every response is read from the lake.
 
 use std::collections::HashMap;
 
@@ -79,7 +79,7 @@ pub fn routes(warehouse: &Folder, env: &Environment) -> Router {
         .route("/v1/namespaces/{namespace}", get(namespace).head(namespace_exists))
         .route("/v1/namespaces/{namespace}/tables", get(tables))
         .route("/v1/namespaces/{namespace}/tables/{table}", get(table).head(table_exists))
-        // For the clients that do not look at `endpoints`.
+        // These routes are for clients that ignore the `endpoints` list.
         .route("/v1/namespaces/{namespace}/tables/{table}/metrics", post(async || StatusCode::NO_CONTENT))
         .route("/v1/namespaces/{namespace}/views", get(views))
         .route("/v1/namespaces/{namespace}/views/{view}", get(view))
@@ -106,9 +106,9 @@ struct Lake {
 impl Lake {
     async fn home(&self, id: &TableId) -> Result<Option<MetadataFolder>> {
         let folder = TableFolder::open(&self.warehouse, id, &self.env).await?;
-        for home in Location::ALL.map(|place| MetadataFolder::of(&folder, place)) {
-            if home.exists().await? {
-                return Ok(Some(home));
+        for metadata in Location::ALL.map(|location| MetadataFolder::of(&folder, location)) {
+            if metadata.exists().await? {
+                return Ok(Some(metadata));
             }
         }
         Ok(None)
@@ -123,21 +123,21 @@ impl Lake {
         Ok(false)
     }
 
-    async fn database(&self, asked: &str) -> RestResult<String> {
-        match listed_name(asked, list_databases(&self.warehouse).await?) {
+    async fn database(&self, requested: &str) -> RestResult<String> {
+        match listed_name(requested, list_databases(&self.warehouse).await?) {
             Some(database) if self.has_views(&database).await? => Ok(database),
             _ => {
-                let message = format!("there is no database {asked} with Iceberg views");
+                let message = format!("there is no database {requested} with Iceberg views");
                 Err(RestError::new(StatusCode::NOT_FOUND, "NoSuchNamespaceException", message))
             }
         }
     }
 }
 
-/// Finds the name that a client asked for among those that the lake has, so that no other text ever gets into a path.
-/// Java's client sends a space as `+`.
-fn listed_name(asked: &str, known: Vec<String>) -> Option<String> {
-    [asked.to_owned(), asked.replace('+', " ")].into_iter().find(|name| known.contains(name))
+/// Looks up a requested name among the names that exist in the lake, so that text from a client never becomes part of a
+/// path. Java's client sends a space as `+`.
+fn listed_name(requested: &str, known: Vec<String>) -> Option<String> {
+    [requested.to_owned(), requested.replace('+', " ")].into_iter().find(|name| known.contains(name))
 }
 
 async fn namespaces(State(lake): State<Lake>, Query(query): Query<HashMap<String, String>>) -> RestResult {
@@ -158,8 +158,8 @@ async fn namespace(State(lake): State<Lake>, Path(name): Path<String>) -> RestRe
 
 async fn tables(State(lake): State<Lake>, Path(name): Path<String>) -> RestResult {
     let ids = list_tables_of(&lake.warehouse, &lake.database(&name).await?).await?;
-    let homes = concurrently(Vec::from_iter(ids.iter().map(|id| lake.home(id)))).await?;
-    let with_views = ids.iter().zip(homes).filter(|(_, home)| home.is_some());
+    let folders = concurrently(Vec::from_iter(ids.iter().map(|id| lake.home(id)))).await?;
+    let with_views = ids.iter().zip(folders).filter(|(_, folder)| folder.is_some());
     let identifiers = Vec::from_iter(with_views.map(|(id, _)| json!({"namespace": [id.database], "name": id.table})));
     Ok(Json(json!({"identifiers": identifiers})))
 }
@@ -168,8 +168,8 @@ async fn table(State(lake): State<Lake>, Path((namespace, name)): Path<(String, 
     if let Some(database) = listed_name(&namespace, list_databases(&lake.warehouse).await?)
         && let ids = list_tables_of(&lake.warehouse, &database).await?
         && let Some(table) = listed_name(&name, ids.into_iter().map(|id| id.table).collect())
-        && let Some(home) = lake.home(&TableId::new(database, table)).await?
-        && let Some((location, metadata)) = home.document().await?
+        && let Some(folder) = lake.home(&TableId::new(database, table)).await?
+        && let Some((location, metadata)) = folder.document().await?
     {
         return Ok(Json(json!({"metadata-location": location, "metadata": metadata, "config": {}})));
     }

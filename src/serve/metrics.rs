@@ -1,4 +1,4 @@
-//! A pipeline's figures in Prometheus's text format. A figure that is not known is left out.
+//! Renders a pipeline's metrics in Prometheus's text format. A metric whose value is unknown is left out.
 
 use crate::connector::{TableSize, TableState};
 use crate::events;
@@ -14,8 +14,8 @@ fn escaped(value: &str) -> String {
 }
 
 impl MetricsText {
-    /// Appends one metric family. It is a counter if its name ends in `_total`. Each value comes with its labels
-    /// besides `pipeline`.
+    /// Appends one metric family, which is a counter if its name ends in `_total`. Each value is paired with its labels
+    /// other than `pipeline`.
     fn family(&mut self, name: &str, help: &str, values: impl IntoIterator<Item = (String, f64)>) {
         let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
         self.text += &format!("# HELP inlet_{name} {help}\n# TYPE inlet_{name} {kind}\n");
@@ -35,7 +35,7 @@ fn label(name: &str, value: impl ToString) -> String {
 
 pub fn render(pipeline: &str, process: &ProcessMetrics, report: &Report, warnings: u64) -> String {
     let mut metrics = MetricsText { pipeline: escaped(pipeline), text: String::new() };
-    let (is_ready, (time, took)) = (process.activity == Activity::Running, process.last_checkpoint.unzip());
+    let (is_ready, (time, duration)) = (process.activity == Activity::Running, process.last_checkpoint.unzip());
     metrics.family("build_info", "The release.", [(label("version", env!("CARGO_PKG_VERSION")), 1.0)]);
     for (name, help, value) in [
         ("ready", "Whether the process follows its source.", u64::from(is_ready)),
@@ -54,7 +54,7 @@ pub fn render(pipeline: &str, process: &ProcessMetrics, report: &Report, warning
     let lag = report.lag_ms.filter(|_| is_ready).map(|lag| lag as f64 / 1000.0);
     metrics.single("lag_seconds", "How old the last change was when it was read.", lag);
     metrics.single("last_checkpoint_timestamp_seconds", "When it ended.", time.map(|time| time.0 as f64 / 1000.0));
-    metrics.single("last_checkpoint_duration_seconds", "How long it took.", took.map(|took| took.as_secs_f64()));
+    metrics.single("last_checkpoint_duration_seconds", "How long it took.", duration.map(|duration| duration.as_secs_f64()));
     metrics.single(
         "held_log_bytes",
         "The log that the source keeps for this pipeline.",
@@ -78,8 +78,8 @@ pub fn render(pipeline: &str, process: &ProcessMetrics, report: &Report, warning
         (label("table", &table.id), f64::from(is_current))
     });
     metrics.family("table_current", "Whether the table is at the checkpoint, and awaits no copy.", current);
-    let sizes = |figure: fn(&TableSize) -> u64| {
-        tables.clone().filter_map(move |table| Some((label("table", &table.id), figure(table.size.as_ref()?) as f64)))
+    let sizes = |measure: fn(&TableSize) -> u64| {
+        tables.clone().filter_map(move |table| Some((label("table", &table.id), measure(table.size.as_ref()?) as f64)))
     };
     metrics.family("table_rows", "Its rows, with versions that are yet to be merged.", sizes(|size| size.rows));
     metrics.family("table_bytes", "The size of its data files.", sizes(|size| size.bytes));

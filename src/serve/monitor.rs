@@ -70,11 +70,11 @@ impl Monitor {
     }
 
     fn status(&self, process: &ProcessMetrics, report: &Report) -> Option<Pipeline> {
-        let ((record, cut), now) = (process.newest.as_deref()?, self.env.now());
+        let ((record, snapshots), now) = (process.newest.as_deref()?, self.env.now());
         Some(Pipeline::new(
             &self.name,
             record,
-            Some(cut),
+            Some(snapshots),
             report,
             &[self.progress.heartbeat("", &record.writer, now)],
             now,

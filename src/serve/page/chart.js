@@ -1,4 +1,4 @@
-// A chart of the last minutes. A gap in a line is a time when the figure was not known.
+// Draws a chart of the last few minutes. A line has a gap wherever its value was unknown.
 
 import { duration, element } from "./parts.js";
 
@@ -8,11 +8,11 @@ import { duration, element } from "./parts.js";
 const SPANS = [1, 2, 5, 10, 15].map((minutes) => minutes * 60000);
 
 /** @type {(tag: string, attributes: Record<string, string>, ...children: Node[]) => SVGElement} */
-const drawn = (tag, attributes, ...children) => {
-  const made = document.createElementNS("http://www.w3.org/2000/svg", tag);
-  for (const [name, value] of Object.entries(attributes)) made.setAttribute(name, value);
-  made.append(...children);
-  return made;
+const svg = (tag, attributes, ...children) => {
+  const node = document.createElementNS("http://www.w3.org/2000/svg", tag);
+  for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
+  node.append(...children);
+  return node;
 };
 
 /** @type {(value: number) => number} */
@@ -30,34 +30,35 @@ const line = (series, samples, place) => {
     .filter((stretch) => stretch.length > 1)
     .flatMap((stretch) => {
       const points = stretch.map((sample) => place(sample.time, series.of(sample) ?? 0)).join("L");
-      const ground = [stretch.at(-1), stretch[0]].map((sample) => place(sample?.time ?? 0, 0)).join("L");
-      const area = drawn("path", { class: "area", d: `M${points}L${ground}Z` });
-      return [area, drawn("path", { class: "line", d: `M${points}` })];
+      const baseline = [stretch.at(-1), stretch[0]].map((sample) => place(sample?.time ?? 0, 0)).join("L");
+      const area = svg("path", { class: "area", d: `M${points}L${baseline}Z` });
+      return [area, svg("path", { class: "line", d: `M${points}` })];
     });
-  return drawn("g", { class: series.color }, ...paths);
+  return svg("g", { class: series.color }, ...paths);
 };
 
-/** @type {(title: string, all: Series[], samples: Sample[], least: number, text: (value: number) => string) => Node} */
-export const chart = (title, all, samples, least, text) => {
-  const shown = all.filter((series, nth) => nth === 0 || samples.some((sample) => series.of(sample)));
+/** @type {(title: string, all: Series[], samples: Sample[], minTop: number, text: (value: number) => string) => Node} */
+export const chart = (title, all, samples, minTop, text) => {
+  const visible = all.filter((series, nth) => nth === 0 || samples.some((sample) => series.of(sample)));
   const [start, end] = [samples[0]?.time ?? 0, samples.at(-1)?.time ?? 0];
   const span = SPANS.find((span) => span >= end - start) ?? Math.max(...SPANS);
-  const top = roundedUp(Math.max(least, ...shown.flatMap((series) => samples.map((it) => series.of(it) ?? 0))));
+  const values = visible.flatMap((series) => samples.map((sample) => series.of(sample) ?? 0));
+  const top = roundedUp(Math.max(minTop, ...values));
   /** @type {(time: number, value: number) => string} */
   const place = (time, value) => `${100 - (100 * (end - time)) / span},${100 - (100 * value) / top}`;
-  const plot = drawn(
+  const plot = svg(
     "svg",
     { viewBox: "0 0 100 100", preserveAspectRatio: "none", role: "img", "aria-label": title },
-    drawn("path", { class: "grid", d: "M0,0H100M0,50H100M0,100H100" }),
-    ...shown.map((series) => line(series, samples, place)),
+    svg("path", { class: "grid", d: "M0,0H100M0,50H100M0,100H100" }),
+    ...visible.map((series) => line(series, samples, place)),
   );
   /** @type {(classes: string, labels: string[]) => Node} */
   const axis = (classes, labels) => element("div", classes, ...labels.map((label) => element("span", "", label)));
-  const legend = shown.map((series) => element("span", `key ${series.color}`, series.name));
+  const legend = visible.map((series) => element("span", `key ${series.color}`, series.name));
   return element(
     "section",
     "card chart",
-    element("h2", "", title, ...(shown.length > 1 ? legend : [])),
+    element("h2", "", title, ...(visible.length > 1 ? legend : [])),
     axis("values", [text(top), text(top / 2), "0"]),
     plot,
     axis("times", [`${duration(span)} ago`, "now"]),

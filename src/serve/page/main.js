@@ -7,8 +7,8 @@ import { bytes, duration, element, short, whole } from "./parts.js";
 /** @typedef {import("./status").Pipeline} Pipeline */
 /** @typedef {import("./status").Table} Table */
 
-const EVERY_MILLIS = 2000;
-const PATIENCE_MILLIS = 10000;
+const REFRESH_INTERVAL_MILLIS = 2000;
+const TIMEOUT_MILLIS = 10000;
 const UNKNOWN = "–";
 /** @type {Record<string, string>} */
 const TONES = {
@@ -32,8 +32,8 @@ const figure = (label, value, note) =>
 /** @type {(status: Status) => Node} */
 const flow = ({ source, sink, pipeline, activity, samples }) => {
   const last = samples.at(-1);
-  const moves = activity === "running" && last && last.changes_per_second + last.copied_per_second > 0;
-  const pipe = () => element("div", `pipe ${moves ? "moving" : ""} ${activity === "retrying" ? "broken" : ""}`);
+  const isMoving = activity === "running" && last && last.changes_per_second + last.copied_per_second > 0;
+  const pipe = () => element("div", `pipe ${isMoving ? "moving" : ""} ${activity === "retrying" ? "broken" : ""}`);
   /** @type {(label: string, name: string, note: string) => Node} */
   const stage = (label, name, note) =>
     element("div", "stage", element("h2", "", label), element("b", "", name), element("p", "", note));
@@ -138,7 +138,7 @@ const tables = ({ pipeline, now }) => {
 };
 
 /** @type {(status: Status) => Node} */
-const everything = (status) =>
+const wholePage = (status) =>
   element(
     "div",
     "stack",
@@ -155,23 +155,23 @@ const everything = (status) =>
 
 /** @type {() => Promise<string>} Returns what is wrong, if anything. */
 const refresh = async () => {
-  // A browser keeps the fragment to itself, so the token reaches no log.
+  // A browser does not send the URL's fragment to the server, so the token appears in no access log.
   const token = location.hash.startsWith("#token=") ? decodeURIComponent(location.hash.slice("#token=".length)) : "";
   const headers = new Headers(token ? { Authorization: `Bearer ${token}` } : {});
-  const answer = await fetch("status.json", { headers, signal: AbortSignal.timeout(PATIENCE_MILLIS) });
+  const answer = await fetch("status.json", { headers, signal: AbortSignal.timeout(TIMEOUT_MILLIS) });
   if (answer.status === 401) return "This page needs the token: add #token=… to its address.";
   /** @type {Status} */
   const status = await answer.json();
   document.title = `${status.name} · ${status.activity} · inlet`;
-  document.getElementById("page")?.replaceChildren(everything(status));
+  document.getElementById("page")?.replaceChildren(wholePage(status));
   return "";
 };
 
 /** @type {() => Promise<void>} */
-const keepFresh = async () => {
-  const fault = await refresh().catch(() => "The process does not answer. This is the last that it said.");
-  Object.assign(document.getElementById("notice") ?? {}, { textContent: fault, hidden: !fault });
-  setTimeout(keepFresh, EVERY_MILLIS);
+const refreshForever = async () => {
+  const error = await refresh().catch(() => "The process does not answer. This is the last that it said.");
+  Object.assign(document.getElementById("notice") ?? {}, { textContent: error, hidden: !error });
+  setTimeout(refreshForever, REFRESH_INTERVAL_MILLIS);
 };
 
-keepFresh();
+refreshForever();

@@ -1,13 +1,13 @@
-// Elements and figures. Strings only ever become text nodes, so no name can bring markup.
+// Helpers that create elements and format numbers. Strings only become text nodes, so a name cannot inject markup.
 
 /** @typedef {Node | string | false | null | undefined} Child */
 
 /** @type {(tag: string, classes: string, ...children: Child[]) => HTMLElement} */
 export const element = (tag, classes, ...children) => {
-  const made = document.createElement(tag);
-  made.className = classes;
-  made.append(...children.filter((child) => typeof child === "string" || child instanceof Node));
-  return made;
+  const node = document.createElement(tag);
+  node.className = classes;
+  node.append(...children.filter((child) => typeof child === "string" || child instanceof Node));
+  return node;
 };
 
 /** @type {(value: number) => string} */

@@ -1,4 +1,4 @@
-// What `status.json` holds, as far as the page reads it.
+// The members of `status.json` that the page reads.
 
 export interface Sample {
   time: number;

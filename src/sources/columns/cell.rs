@@ -1,15 +1,16 @@
-//! One value of a message or a document, before it has met its column.
+//! One value of a message or a document, before it is converted to its column's type.
 
 use std::borrow::Cow;
 
 use crate::changelog::{DataType, Datum, Digits, EXACT_IN_DOUBLE, Numeral, text_of};
 
-/// A value that is not NULL, with the type that it has by itself.
+/// A value that is not NULL, with its own type. The type of its column may be wider.
 #[derive(Clone)]
 pub struct Cell<'a> {
     pub value: Datum<'a>,
     pub data_type: &'a DataType,
-    /// How the source spelled a number. A float without this is a binary one, which has no exact digits.
+    /// The number's text as the source wrote it. A float without this text came in binary form, and has no exact
+    /// digits.
     pub(super) written: Option<Cow<'a, str>>,
 }
 
@@ -24,7 +25,7 @@ impl<'a> Cell<'a> {
         Self::new(Datum::text(text), &DataType::String)
     }
 
-    /// A JSON number, in the first of BIGINT, DOUBLE, DECIMAL and text that gives it back unchanged.
+    /// Decodes a JSON number. Its type is the first of BIGINT, DOUBLE, DECIMAL and STRING that holds it exactly.
     pub fn number(json: &'a str) -> Self {
         let double = || Numeral::parse(json).filter(|numeral| numeral.written_places != Some(0))?.double(json);
         let (value, data_type) = match json.parse() {
@@ -35,7 +36,7 @@ impl<'a> Cell<'a> {
         Self { value, data_type, written: Some(json.into()) }
     }
 
-    /// A number that its source keeps in decimal digits. It is text if no DECIMAL holds it.
+    /// Decodes a number that its source stores as a decimal. The cell is text if no DECIMAL holds the number.
     pub fn decimal(written: impl Into<Cow<'a, str>>) -> Self {
         let written = written.into();
         let exact = Numeral::parse(&written).and_then(|numeral| {
@@ -48,10 +49,10 @@ impl<'a> Cell<'a> {
         }
     }
 
-    /// A number from its unscaled value and its scale. `None` if no DECIMAL holds it.
+    /// Creates a decimal from its unscaled value and its scale. Returns `None` if no DECIMAL holds it.
     #[inline]
     pub fn unscaled(unscaled: i128, scale: u8) -> Option<Self> {
-        let precision = unscaled.unsigned_abs().checked_ilog10().map_or(0, |last| last + 1);
+        let precision = unscaled.unsigned_abs().checked_ilog10().map_or(0, |log10| log10 + 1);
         let digits = Digits { whole: precision.saturating_sub(scale.into()), places: scale.into() };
         Some(Self::new(Datum::Decimal(unscaled), digits.decimal()?))
     }
@@ -61,7 +62,7 @@ impl<'a> Cell<'a> {
     pub(super) fn numeral(&self) -> Option<Numeral> {
         match (&self.written, &self.value, self.data_type) {
             (Some(written), ..) => Numeral::parse(written),
-            (_, Datum::Integer(value), own) if own.is_integer() => Some(Numeral::of_unscaled((*value).into(), 0)),
+            (_, Datum::Integer(value), data_type) if data_type.is_integer() => Some(Numeral::of_unscaled((*value).into(), 0)),
             (_, Datum::Decimal(value), DataType::Decimal { scale, .. }) => Some(Numeral::of_unscaled(*value, *scale)),
             _ => None,
         }

@@ -1,4 +1,5 @@
-//! One column: its type so far, and what must be known of its values to widen it without changing any.
+//! A column whose type is inferred from its values. It records enough about those values to widen the type without
+//! changing any of them.
 
 use std::ops::Not;
 
@@ -7,48 +8,50 @@ use serde::{Deserialize, Serialize};
 use super::cell::Cell;
 use crate::changelog::{DataType, Datum, Digits, EXACT_IN_DOUBLE, MergeRules, Numeral, Spelling, common_type};
 
-/// The digits of an integer up to 2⁵³.
+/// The digits that an integer up to 2⁵³ needs.
 const DIGITS_UNLESS_HUGE: Digits = Digits { whole: 16, places: 0 };
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Inferred {
-    /// `None` while all values have been null. The lake has such a column as text.
+    /// `None` as long as all values have been null. In the lake, such a column is text.
     pub data_type: Option<DataType>,
-    /// Whether a BIGINT has had a value that no DOUBLE holds.
+    /// Whether the column has had a BIGINT value that a DOUBLE cannot hold exactly.
     has_huge_integers: bool,
-    /// What a DECIMAL would need to hold the values of a DOUBLE. `None` unless all came as decimal digits.
+    /// For a DOUBLE column, the digits that a DECIMAL would need to hold its values. `None` unless all of the values
+    /// arrived as decimal digits.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     digits: Option<Digits>,
     /// How the values of a DOUBLE or a DECIMAL were spelled.
     #[serde(default, skip_serializing_if = "Spelling::is_unknown")]
     spelling: Spelling,
-    /// Whether the column is text that began as numbers.
+    /// Whether the column was numeric before it became text.
     #[serde(default, skip_serializing_if = "Not::not")]
     pub had_numbers: bool,
 }
 
 impl Inferred {
-    /// The value in this column's type, or the cell again if the column has to grow first.
+    /// Converts the cell to this column's type. Returns the cell as the error if `grow_for` has to be called first.
     #[inline(always)]
     pub fn hold<'a>(&self, cell: Cell<'a>) -> Result<Datum<'a>, Cell<'a>> {
         match &self.data_type {
             _ if cell.is_huge_integer() && !self.has_huge_integers => Err(cell),
-            Some(own) if own == cell.data_type && cell.written.is_none() && self.digits.is_none() => Ok(cell.value),
+            Some(current) if current == cell.data_type && cell.written.is_none() && self.digits.is_none() => Ok(cell.value),
             Some(DataType::String) => Ok(cell.into_text()),
             Some(DataType::Double) => self.in_double(&cell).map(Datum::float).ok_or(cell),
             Some(DataType::Decimal { .. }) => cell.numeral().and_then(|numeral| self.in_decimal(&numeral)).ok_or(cell),
-            Some(own) if cell.data_type.widens_to(own) => Ok(cell.value),
+            Some(current) if cell.data_type.widens_to(current) => Ok(cell.value),
             _ => Err(cell),
         }
     }
 
-    /// The value of an integer in a BIGINT. `None` for the first that no DOUBLE holds, which the column has to note.
+    /// Converts an integer for a BIGINT column. Returns `None` for the first integer that a DOUBLE cannot hold, because
+    /// the column has to record that fact first.
     #[inline(always)]
     pub fn hold_integer(&self, value: i64) -> Option<Datum<'static>> {
         (self.has_huge_integers || value.unsigned_abs() <= EXACT_IN_DOUBLE).then_some(Datum::Integer(value))
     }
 
-    /// The value of a JSON number in a DOUBLE or a DECIMAL. `None` unless the column holds it as it is.
+    /// Converts a JSON number for a DOUBLE or DECIMAL column. Returns `None` if the column would have to change first.
     #[inline(always)]
     pub fn hold_number(&self, json: &str) -> Option<Datum<'static>> {
         let numeral = Numeral::parse(json)?;
@@ -90,14 +93,14 @@ impl Inferred {
         has_digits && self.spelling.with(numeral) == self.spelling
     }
 
-    /// Whether the column holds all values of the other type.
+    /// Whether the column can hold every value of the type `other`.
     pub fn takes(&self, other: &DataType) -> bool {
-        self.data_type.as_ref().is_some_and(|own| self.type_for_both(own, other) == *own)
+        self.data_type.as_ref().is_some_and(|current| self.type_for_both(current, other) == *current)
     }
 
-    fn type_for_both(&self, own: &DataType, other: &DataType) -> DataType {
+    fn type_for_both(&self, current: &DataType, other: &DataType) -> DataType {
         let rules = MergeRules::InferredColumn { has_huge_integers: self.has_huge_integers };
-        common_type(own, other, rules).unwrap_or(DataType::String)
+        common_type(current, other, rules).unwrap_or(DataType::String)
     }
 
     /// Widens the column until it holds the cell.
@@ -117,8 +120,8 @@ impl Inferred {
         self.widen(new, Digits::of_type(new), |digits| digits);
     }
 
-    /// Widens the column for values of the type `new`, which have `new_digits`. If the result is a DECIMAL, `round_up`
-    /// chooses its digits from those that it needs.
+    /// Widens the column for values that have the type `new` and need `new_digits`. If the result is a DECIMAL,
+    /// `round_up` gets the digits that are needed and returns the digits to use.
     fn widen(&mut self, new: &DataType, new_digits: Option<Digits>, round_up: fn(Digits) -> Digits) {
         let (old, digits) = match &self.data_type {
             Some(old) => (Some(old), self.digits_of_values().zip(new_digits).map(|(old, new)| old.with(new))),
@@ -145,7 +148,7 @@ impl Inferred {
         match self.data_type.as_ref()? {
             DataType::Double => self.digits,
             DataType::BigInt if !self.has_huge_integers => Some(DIGITS_UNLESS_HUGE),
-            own => Digits::of_type(own),
+            current => Digits::of_type(current),
         }
     }
 
@@ -153,7 +156,8 @@ impl Inferred {
         matches!(self.data_type, Some(DataType::Double | DataType::Decimal { .. }))
     }
 
-    /// How the column's numbers were spelled. `None` where the values have only one spelling, or theirs is not known.
+    /// Returns how the column's numbers were spelled. Returns `None` if values of its type have only one spelling, or
+    /// if the spelling is not known.
     pub(super) fn spelling(&self) -> Option<Spelling> {
         let mut spelling = Some(self.spelling).filter(|spelling| !spelling.is_unknown())?;
         spelling.has_exponents |= self.data_type == Some(DataType::Double) && self.digits.is_none();
@@ -193,7 +197,7 @@ mod tests {
         (data_type, texts)
     }
 
-    fn shown(cells: &[Cell]) -> String {
+    fn type_and_values(cells: &[Cell]) -> String {
         let (data_type, texts) = stored(cells);
         format!("{data_type} {}", texts.join(" "))
     }
@@ -211,7 +215,7 @@ mod tests {
             ("0.1 1.000000000000000001", "DECIMAL(28, 18) 0.100000000000000000 1.000000000000000001"),
             ("1e300 12345678901234567.89", "STRING 1e300 12345678901234567.89"),
         ] {
-            assert_eq!(shown(&numbers(texts)), expected);
+            assert_eq!(type_and_values(&numbers(texts)), expected);
         }
         let integer = |value, data_type| Cell::new(Datum::Integer(value), data_type);
         let binary = Cell::new(Datum::float(0.5), &DataType::Double);
@@ -225,7 +229,7 @@ mod tests {
             (vec![Cell::unscaled(-5, 2).unwrap(), integer(7, &DataType::Int)], "DECIMAL(12, 2) -0.05 7.00"),
             (vec![integer(-1, &DataType::Date), bytes], "STRING 1969-12-31 /w=="),
         ] {
-            assert_eq!(shown(&cells), expected);
+            assert_eq!(type_and_values(&cells), expected);
         }
     }
 
@@ -240,7 +244,7 @@ mod tests {
             "10 2.5 123456789012.345678",
         ] {
             let cells = [numbers(texts), vec![Cell::text("n/a")]].concat();
-            assert_eq!(shown(&cells), format!("STRING {texts} n/a"));
+            assert_eq!(type_and_values(&cells), format!("STRING {texts} n/a"));
         }
     }
 

@@ -1,5 +1,5 @@
-//! Columns that come from the values, for sources without a catalog. They are only added or widened, in the end to
-//! text, and every step keeps all earlier values.
+//! Infers a table's columns from its values, for sources that have no catalog. Columns are only added or widened, and
+//! the widest type is text. No widening changes an earlier value.
 
 mod cell;
 mod inferred;
@@ -16,7 +16,8 @@ use crate::events::InternalEvent;
 pub struct Columns {
     pub key: Vec<String>,
     pub columns: IndexMap<String, Inferred>,
-    /// For documents: the kind of the first `_id`.
+    /// For a table of documents, the kind of the first `_id` that was seen. Ids of this kind are stored as plain
+    /// values.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub plain_ids: Option<IdKind>,
 }
@@ -32,7 +33,7 @@ pub enum IdKind {
     Other,
 }
 
-/// Finds an entry by its name. Looks at the index `guess` first, since rows tend to list their members in one order.
+/// Finds an entry by name. The index `guess` is tried first, because rows usually list their members in the same order.
 #[inline(always)]
 pub fn find<'a, T>(named: &'a IndexMap<String, T>, guess: usize, name: &str) -> Option<(usize, &'a T)> {
     match named.get_index(guess) {
@@ -55,8 +56,9 @@ impl Columns {
         TableSchema { columns: self.columns.iter().map(column).collect(), key }
     }
 
-    /// Where each column's old values come from. A column that has had only nulls starts afresh when it gets a type,
-    /// which spares a rewrite.
+    /// Returns where each column's values come from in the rows that were written with the columns `before`. A column
+    /// that has held only nulls is treated as a new column when it gets a type, which avoids rewriting the table's
+    /// files.
     pub fn origins(&self, before: &Columns) -> Vec<Origin> {
         let origin = |(name, new): (&String, &Inferred)| match before.columns.get(name) {
             Some(old) if let Some(spelling) = old.spelling().filter(|_| new.data_type == Some(DataType::String)) => {

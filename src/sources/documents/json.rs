@@ -1,4 +1,4 @@
-//! MongoDB's Extended JSON: written for nested values, and read from Debezium's messages.
+//! MongoDB's Extended JSON. Nested values are stored in this format, and Debezium's messages carry documents in it.
 
 use bson::{Bson, RawBsonRef, RawDocumentBuf};
 use chrono::{DateTime, Datelike, SecondsFormat};
@@ -17,7 +17,7 @@ pub fn relaxed_json(value: RawBsonRef) -> Result<String> {
     Ok(json)
 }
 
-/// The common types are written here, without building a tree.
+/// Writes the common types directly, without building a tree. The `bson` crate writes the other types.
 fn write_relaxed(json: &mut String, value: RawBsonRef, depth: usize) -> Result<()> {
     match value {
         _ if depth > DEEPEST => return Err(malformed("it is nested too deeply")),
@@ -27,7 +27,7 @@ fn write_relaxed(json: &mut String, value: RawBsonRef, depth: usize) -> Result<(
         RawBsonRef::Int64(value) => write_json(json, &Datum::Integer(value), &DataType::BigInt),
         RawBsonRef::Double(value) if value.is_finite() => write_json(json, &Datum::float(value), &DataType::Double),
         RawBsonRef::String(text) => write_json_string(json, text),
-        // The library would clamp a year above 9999.
+        // The `bson` crate would clamp a year above 9999.
         RawBsonRef::DateTime(time) => json.push_str(&match DateTime::from_timestamp_millis(time.timestamp_millis()) {
             Some(time) if (1970..=9999).contains(&time.year()) => {
                 format!(r#"{{"$date":"{}"}}"#, time.to_rfc3339_opts(SecondsFormat::AutoSi, true))
@@ -63,14 +63,14 @@ pub fn parse_document(text: &str) -> Result<RawDocumentBuf> {
     let invalid = |cause: &dyn std::fmt::Display| Error::data(format!("a document is not Extended JSON: {cause}"));
     let mut value: Value = serde_json::from_str(text).map_err(|error| invalid(&error))?;
     modernize(&mut value);
-    // The library's errors repeat the value, which may be hidden.
+    // The `bson` crate's errors quote the value, which may belong to a hidden column.
     match Bson::try_from(value).map_err(|_| invalid(&"a member such as $date or $oid has a value of the wrong form"))? {
         Bson::Document(document) => RawDocumentBuf::try_from(&document).map_err(|_| invalid(&"BSON cannot hold it")),
         _ => Err(invalid(&"it is not an object")),
     }
 }
 
-/// Rewrites the forms of version 1, which Debezium still uses.
+/// Converts the forms of Extended JSON version 1, which Debezium still writes, to version 2.
 fn modernize(value: &mut Value) {
     let members = value.as_object().map_or(0, serde_json::Map::len);
     if members == 1 && value["$date"].is_i64() {
@@ -91,7 +91,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_old_forms_are_read_and_the_json_is_the_librarys() {
+    fn version_1_is_parsed_and_the_output_matches_the_bson_crate() {
         let old = r#"{"a": [1, {"$numberLong": "9007199254740993"}, 2.0, null, "\"\n"], "b": {"c": {"$date": -1}, "d": {}},
             "e": {"$binary": "AQ==", "$type": "0"}, "f": {"$regex": "^a", "$options": "i"}, "g": {"$numberDouble": "NaN"}}"#;
         let document = parse_document(old).unwrap();

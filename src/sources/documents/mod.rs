@@ -1,4 +1,4 @@
-//! MongoDB's documents as rows, whether they come from the server or inside Debezium's messages.
+//! Converts MongoDB documents to rows, whether they come from the server or from Debezium's messages.
 
 mod json;
 
@@ -24,7 +24,7 @@ pub fn cell(value: RawBsonRef<'_>) -> Result<Option<Cell<'_>>> {
     Ok(Some(match value {
         RawBsonRef::Null | RawBsonRef::Undefined => return Ok(None),
         RawBsonRef::Boolean(value) => Cell::new(Datum::Boolean(value), &DataType::Boolean),
-        // Drivers choose between the two widths by the value.
+        // Drivers choose Int32 or Int64 by the size of the value, so both become BIGINT.
         RawBsonRef::Int32(value) => Cell::new(Datum::Integer(value.into()), &DataType::BigInt),
         RawBsonRef::Int64(value) => Cell::new(Datum::Integer(value), &DataType::BigInt),
         RawBsonRef::Double(value) => Cell::new(Datum::float(value), &DataType::Double),
@@ -42,7 +42,8 @@ pub fn cell(value: RawBsonRef<'_>) -> Result<Option<Cell<'_>>> {
     }))
 }
 
-/// The library works bit by bit, so the common case, a few digits after the point, is read here.
+/// The `bson` crate decodes a decimal bit by bit, which is slow. So the common case, with up to 6 digits after the
+/// point, is decoded here.
 #[inline]
 fn decimal_cell(number: Decimal128) -> Cell<'static> {
     const EXPONENT_BIAS: u128 = 6176;
@@ -61,14 +62,14 @@ fn uuid(value: RawBsonRef) -> Option<uuid::Uuid> {
     uuid::Uuid::from_slice(value.as_binary().filter(|binary| binary.subtype == BinarySubtype::Uuid)?.bytes).ok()
 }
 
-/// The column for a field. A name that Paimon cannot take gets an underscore in front, and so does one that this could
-/// be confused with.
+/// Returns the column name for a field. A name that Paimon does not accept gets a leading underscore. So does any name
+/// that could collide with such an escaped name.
 #[inline]
 pub fn column_name(field: &str) -> Cow<'_, str> {
     let word = field.trim_start_matches('_');
     let underscores = field.len() - word.len();
-    let taken = word.is_empty() || (underscores > 0 && is_reserved_name(&field[underscores - 1..]));
-    if taken { format!("_{field}").into() } else { field.into() }
+    let needs_escape = word.is_empty() || (underscores > 0 && is_reserved_name(&field[underscores - 1..]));
+    if needs_escape { format!("_{field}").into() } else { field.into() }
 }
 
 pub fn id_kind(id: RawBsonRef) -> IdKind {
@@ -81,7 +82,8 @@ pub fn id_kind(id: RawBsonRef) -> IdKind {
     }
 }
 
-/// To the server 1.0 and 1 are one id, so a replacement can change the one into the other.
+/// Converts a whole-numbered double to an integer. The server treats 1.0 and 1 as the same id, so a replacement of the
+/// document can change one into the other.
 #[inline]
 fn as_the_server_compares(id: RawBsonRef<'_>) -> RawBsonRef<'_> {
     match id {
@@ -92,15 +94,15 @@ fn as_the_server_compares(id: RawBsonRef<'_>) -> RawBsonRef<'_> {
     }
 }
 
-/// Decodes an `_id`. Ids of the `plain` kind are written as any other value. All others are canonical Extended JSON
-/// that starts with `{` or `"`, which no plain one does, so different ids stay different.
+/// Decodes an `_id`. An id of the `plain` kind is decoded like any other value. Every other id becomes canonical
+/// Extended JSON, which starts with `{` or `"`. No plain id starts that way, so different ids stay different.
 #[inline]
 pub fn id_cell(id: RawBsonRef<'_>, plain: Option<IdKind>) -> Result<Cell<'_>> {
     let (id, kind) = (as_the_server_compares(id), id_kind(id));
-    let looks_marked = id.as_str().is_some_and(|text| text.starts_with(['{', '"']));
+    let looks_like_json = id.as_str().is_some_and(|text| text.starts_with(['{', '"']));
     if kind != IdKind::Other
         && kind == plain.unwrap_or(kind)
-        && !looks_marked
+        && !looks_like_json
         && let Some(cell) = cell(id)?
     {
         return Ok(cell);
@@ -136,7 +138,7 @@ mod tests {
     }
 
     #[test]
-    fn a_decimal128_is_a_decimal_if_one_holds_it_and_reads_in_text_as_the_library_writes_it() {
+    fn a_decimal128_becomes_a_decimal_if_it_fits_and_keeps_its_text() {
         let mut text_column = Inferred::default();
         text_column.grow_to(&DataType::String);
         for (text, data_type) in [

@@ -1,4 +1,5 @@
-//! Feeds messages to the decoder, and answers the pipeline's requests between them.
+//! Reads messages and passes them to the decoder. Between messages, it handles the pipeline's checkpoint and stop
+//! requests.
 
 use std::collections::{BTreeMap, HashMap};
 use std::io;
@@ -21,7 +22,7 @@ const LOOK_FOR_GROWTH_EVERY: Duration = Duration::from_millis(200);
 
 #[derive(Default, Serialize, Deserialize)]
 struct Saved {
-    /// How far each file has been read. They go by file name, so that the folder may move.
+    /// How far each file has been read. The map's keys are file names and not paths, so that the folder can be moved.
     bookmarks: BTreeMap<String, Bookmark>,
     messages: u64,
     decoder: SavedDecoder,
@@ -98,22 +99,22 @@ impl Reader {
         Ok(())
     }
 
-    /// Reads to the end of input that cannot be read twice.
-    pub async fn read_stream(mut self, input: impl AsyncRead + Unpin, shown: &str, table: &str) -> Result<()> {
+    /// Reads a stream, such as a pipe, to its end. A stream cannot be read twice.
+    pub async fn read_stream(mut self, input: impl AsyncRead + Unpin, origin_name: &str, table: &str) -> Result<()> {
         let mut input = BufReader::with_capacity(1 << 16, input);
         let mut splitter = Splitter::new(Context::Open, 0, self.link.start.limits.message_bytes);
-        let failure = |error| failure(Path::new(shown), error);
+        let failure = |error| failure(Path::new(origin_name), error);
         while !self.stopped {
             tokio::select! {
                 bytes = input.fill_buf() => {
                     let bytes = bytes.map_err(failure)?;
                     if bytes.is_empty() {
-                        return self.end_stream(splitter, shown, table).await;
+                        return self.end_stream(splitter, origin_name, table).await;
                     }
                     let (taken, is_whole) = splitter.take(bytes).map_err(failure)?;
                     input.consume(taken);
                     if is_whole {
-                        self.decode(&splitter, shown, table).await?;
+                        self.decode(&splitter, origin_name, table).await?;
                     }
                 }
                 request = self.link.requests.next() => self.barrier(request).await?,
@@ -122,13 +123,13 @@ impl Reader {
         Ok(())
     }
 
-    async fn end_stream(mut self, mut splitter: Splitter, shown: &str, table: &str) -> Result<()> {
+    async fn end_stream(mut self, mut splitter: Splitter, origin_name: &str, table: &str) -> Result<()> {
         match splitter.end() {
             Ending::Clean => {}
-            // Nothing more can come, so the decoder judges what there is.
-            Ending::Whole | Ending::InMessage => self.decode(&splitter, shown, table).await?,
+            // No more input can arrive, so the decoder gets the last message even if it is incomplete.
+            Ending::Whole | Ending::InMessage => self.decode(&splitter, origin_name, table).await?,
             Ending::InArray => {
-                return Err(Error::data(format!("{shown} ends inside its array")).help("send the whole input again"));
+                return Err(Error::data(format!("{origin_name} ends inside its array")).help("send the whole input again"));
             }
         }
         self.barrier(Request::Stop).await

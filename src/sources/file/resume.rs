@@ -1,4 +1,5 @@
-//! The messages of one file, from where an earlier run stopped. The file may be compressed, and may still be growing.
+//! Reads the messages of one file, starting where an earlier run stopped. The file may be compressed, and may still be
+//! growing.
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, ErrorKind, Read, Seek, SeekFrom};
@@ -19,7 +20,7 @@ pub struct Bookmark {
     offset: u64,
     /// How many line ends have been read.
     pub lines: u64,
-    /// A checksum of the first bytes that were read, which tells a replaced file from one that has grown.
+    /// A checksum of the first bytes that were read. It distinguishes a file that was replaced from one that has grown.
     fingerprint: u32,
     #[serde(default)]
     context: Context,
@@ -34,7 +35,7 @@ pub struct Messages {
 
 impl Messages {
     /// Returns `None` if the file is not the one that the bookmark was made in.
-    pub fn open(path: &Path, bookmark: &Bookmark, longest: usize) -> io::Result<Option<Self>> {
+    pub fn open(path: &Path, bookmark: &Bookmark, max_bytes: usize) -> io::Result<Option<Self>> {
         let mut file = BufReader::with_capacity(MIB / 4, File::open(path)?);
         let mut head = Vec::new();
         let head_length = bookmark.offset.min(FINGERPRINT_BYTES);
@@ -52,12 +53,12 @@ impl Messages {
         let mut fingerprint = Crc::new();
         fingerprint.update(&head);
         let context = if bookmark.offset == 0 { Context::Open } else { bookmark.context };
-        let splitter = Splitter::new(context, bookmark.lines, longest);
+        let splitter = Splitter::new(context, bookmark.lines, max_bytes);
         let is_same = long_enough && fingerprint.sum() == bookmark.fingerprint;
         Ok(is_same.then_some(Self { input, splitter, offset: bookmark.offset, fingerprint }))
     }
 
-    /// Moves the bookmark past the message, if there is a whole one.
+    /// Reads the next message into the splitter. If the message is complete, moves the bookmark past it.
     pub fn next(&mut self, bookmark: &mut Bookmark) -> io::Result<Ending> {
         let ending = loop {
             let bytes = match self.input.fill_buf() {

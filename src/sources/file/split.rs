@@ -1,8 +1,8 @@
-//! Cuts bytes into messages, in whatever pieces they arrive.
+//! Splits a byte stream into messages. The bytes may arrive in chunks of any size.
 //!
-//! A message is a line, so that a broken one affects no other. Two forms end at their closing bracket instead: an
-//! object whose first line is a lone `{`, and the elements of an array with which the input starts. These lose their
-//! indentation.
+//! A message is normally one line, so that a broken message does not affect the others. Two kinds of message end at
+//! their closing bracket instead: an object whose first line is a lone `{`, and each element of an array at the start
+//! of the input. The indentation of such a message is removed.
 
 use std::io;
 
@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 const BYTE_ORDER_MARK: [u8; 3] = [0xef, 0xbb, 0xbf];
 
-/// What is around the next message.
+/// Whether the next message is inside an array.
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Context {
@@ -25,7 +25,7 @@ pub enum Context {
 #[derive(Clone, Copy, PartialEq)]
 enum State {
     Between,
-    /// After a first `{`, and before anything else on its line.
+    /// After the `{` that starts a message, and before anything else on that line.
     Brace,
     Line,
     Value,
@@ -35,6 +35,7 @@ enum State {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Ending {
+    /// The input ends between two messages.
     Clean,
     /// The input ends in a message that lacks only its line end.
     Whole,
@@ -65,7 +66,8 @@ impl Splitter {
         self.message.trim_ascii_end()
     }
 
-    /// Returns how many bytes it took, and whether they complete a message.
+    /// Consumes bytes up to the end of the next message. Returns how many were consumed, and whether the message is
+    /// complete.
     pub fn take(&mut self, bytes: &[u8]) -> io::Result<(usize, bool)> {
         if self.state != State::Between && self.message.len() > self.longest {
             return Err(self.fault(&format!("is longer than {} bytes, the `limit.message-size`", self.longest)));
@@ -122,8 +124,8 @@ impl Splitter {
         (end + 1, true)
     }
 
-    /// Returns whether the byte closes the message. Past a fault in its brackets or quotes, a part of it could pass for
-    /// the next one, so nothing more is read.
+    /// Returns whether the byte closes the message. An error in the brackets or quotes stops the reading, because the
+    /// rest of the broken message could be mistaken for the next message.
     fn take_in_value(&mut self, byte: u8) -> io::Result<bool> {
         let (last, is_outside) = (self.message.last().copied().unwrap_or(b','), self.state == State::Value);
         match (self.state, byte) {
@@ -155,7 +157,7 @@ impl Splitter {
         io::Error::new(io::ErrorKind::InvalidData, message)
     }
 
-    /// Must be called where the bytes end, for now or for good.
+    /// Must be called at the end of the available input, even if more input may arrive later.
     pub fn end(&mut self) -> Ending {
         let is_cut_short = |line| serde_json::from_slice::<IgnoredAny>(line).is_err_and(|error| error.is_eof());
         match self.state {
@@ -196,7 +198,7 @@ mod tests {
     }
 
     #[test]
-    fn a_broken_line_spoils_no_other() {
+    fn a_broken_line_does_not_affect_other_lines() {
         assert_eq!(split("\u{feff}{ \"a\": 1,\r\n\n[1]\n{}\n{}"), "1:{ \"a\": 1, 3:[1] 4:{} Whole");
         assert_eq!(split("{}\n{\"a\""), "1:{} InMessage");
     }

@@ -1,5 +1,5 @@
-//! Avro in Confluent's wire format. A schema is translated to Kafka Connect's, and a datum to Connect's JSON, so that
-//! both of Debezium's encodings are read by the same code.
+//! Decodes Avro in Confluent's wire format. The schema is translated to a Kafka Connect schema, and the data to
+//! Connect's JSON. The same code can then read Debezium's Avro and Debezium's JSON.
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
@@ -46,9 +46,9 @@ impl AvroDecoder {
         let registered = match self.schemas.entry(id) {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(unknown) => {
-                let unset =
+                let no_registry =
                     || Error::setup("the messages are Avro, and no registry is named").help("set schema.registry.url");
-                let answer = registry.ok_or_else(unset)?.fetch(id).await?;
+                let answer = registry.ok_or_else(no_registry)?.fetch(id).await?;
                 unknown
                     .insert(answer.ok_or("the registry does not have it".into()).and_then(|answer| register(&answer)))
             }
@@ -58,7 +58,7 @@ impl AvroDecoder {
         let registered = registered.as_ref().map_err(|cause| unusable(cause))?;
         let (reader, mut rest) = (GenericDatumReader::builder(&registered.schema).build(), datum);
         let reader = reader.map_err(|error| unusable(&error))?;
-        // The library's error can repeat what it has read, which may be hidden.
+        // The Avro library's error can quote the data, which may belong to a hidden column.
         let value = reader.read_value(&mut rest).map_err(|_| unusable(&"its bytes do not fit the schema"))?;
         // A message that was sent from a file may end in a line break.
         if !rest.trim_ascii().is_empty() {
@@ -84,8 +84,8 @@ fn register(answer: &Value) -> Result<Registered, String> {
     Ok(Registered { schema: Schema::parse(schema).map_err(|error| error.to_string())?, declared })
 }
 
-/// Removes the logical types, so that values arrive as their underlying types. Defaults are removed too, since they
-/// play no part and Debezium writes some that are invalid.
+/// Removes the logical types, so that values are decoded as their underlying types. Defaults are removed too, because
+/// decoding does not need them and Debezium writes some that are invalid.
 fn keep_only_encoding(schema: &mut Value) {
     match schema {
         Value::Object(members) => {
@@ -97,8 +97,8 @@ fn keep_only_encoding(schema: &mut Value) {
     }
 }
 
-/// Translates an Avro schema to Kafka Connect's. `named` holds the types that have been defined so far, without their
-/// namespaces.
+/// Translates an Avro schema to a Kafka Connect schema. `named` holds the types that have been defined so far, by their
+/// names without the namespace.
 fn connect_schema(avro: &Value, named: &mut HashMap<String, Value>) -> Value {
     let short = |name: &str| name.rsplit('.').next().unwrap_or_default().to_owned();
     if let Value::Array(branches) = avro {
@@ -135,7 +135,8 @@ fn connect_schema(avro: &Value, named: &mut HashMap<String, Value>) -> Value {
         }
         parameters => parameters.clone(),
     };
-    // Types that each use the one before twice would double at every step. A type of such a size is left undeclared.
+    // If each named type used the previous one twice, the schema would double in size at every step. So a very large
+    // type is not remembered, and later uses of it have no declared type.
     let name = avro["name"].as_str().filter(|_| schema.to_string().len() < MIB);
     named.extend(name.map(|name| (short(name), schema.clone())));
     schema
@@ -174,7 +175,7 @@ fn write_value(json: &mut String, value: &Avro) {
         Avro::Record(fields) => {
             write_separated(json, '{', fields.iter().map(|(name, value)| (name, value)), member, '}')
         }
-        // All others are logical types, which the schema no longer has.
+        // The remaining variants are null and the logical types, which were removed from the schema.
         _ => json.push_str("null"),
     }
 }

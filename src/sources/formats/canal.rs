@@ -1,4 +1,5 @@
-//! Canal's flat messages: many rows in one, every value a string, and MySQL's types beside them.
+//! Reads Canal's flat messages. One message can hold many rows. Every value is a string, and the message lists the
+//! MySQL type of each column.
 
 use chrono::{NaiveDate, NaiveDateTime};
 use serde::Deserialize;
@@ -29,7 +30,7 @@ struct Flat<'a> {
     tidb: Option<TiDb<'a>>,
 }
 
-/// What TiCDC adds. With either member, the row was too large for a message, which holds only its key.
+/// The extension that TiCDC adds. If either member is set, the row was too large and the message holds only its key.
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase", bound(deserialize = "'de: 'a"))]
 struct TiDb<'a> {
@@ -100,7 +101,7 @@ fn declarations(types: &str) -> Result<Option<Declarations>> {
 fn declared(spelled: &str) -> Option<Declared> {
     let (word, rest) = spelled.split_at(spelled.find(['(', ' ']).unwrap_or(spelled.len()));
     let word = match word.to_ascii_lowercase().as_str() {
-        // TiCDC leaves the digits out.
+        // TiCDC leaves out the precision and the scale.
         "decimal" | "numeric" | "fixed" | "dec" if !rest.starts_with('(') => {
             return Some(Declared {
                 lake: ANY_DECIMAL,
@@ -117,14 +118,15 @@ fn declared(spelled: &str) -> Option<Declared> {
 
 pub fn declared_as(kind: ColumnType) -> Declared {
     let lake = match kind {
-        // Canal does not say in which zone it has written an instant.
+        // Canal does not say in which time zone it has written a TIMESTAMP.
         ColumnType::Timestamp { .. } => DataType::Timestamp,
         _ => kind.lake_type(false, false),
     };
     Declared { lake, encoding: Encoding::Canal(kind) }
 }
 
-/// Canal's types come from a catalog that can be out of date, so a value that is not of its type stays text.
+/// Decodes one value. Canal takes its types from a catalog that can be out of date, so a value that does not match its
+/// type stays text.
 pub fn field<'a>(kind: &ColumnType, lake: &'a DataType, json: &'a str) -> Option<Field<'a>> {
     typed(kind, lake, json).or_else(|| declared::inferred(json))
 }
@@ -134,7 +136,7 @@ fn typed<'a>(kind: &ColumnType, lake: &'a DataType, json: &'a str) -> Option<Fie
     // Canal reads bytes as ISO 8859-1.
     let bytes = || text.chars().map(|character| u8::try_from(character).ok()).collect::<Option<Vec<u8>>>();
     let is_zero = || text.starts_with("0000-00-00") && !text.contains(|character| matches!(character, '1'..='9'));
-    let no_date = || is_zero().then_some(Field::ZeroDate);
+    let zero_date = || is_zero().then_some(Field::ZeroDate);
     let value = match (kind, text.parse::<u64>()) {
         (ColumnType::Bit { width: 1 }, Ok(bit)) => Datum::Boolean(bit != 0),
         (ColumnType::Bit { width }, Ok(bits)) => {
@@ -149,12 +151,12 @@ fn typed<'a>(kind: &ColumnType, lake: &'a DataType, json: &'a str) -> Option<Fie
         (ColumnType::Geometry, _) => Datum::text(bytes().and_then(|bytes| spatial_text(&bytes))?),
         (ColumnType::Date, _) => match text.parse::<NaiveDate>() {
             Ok(date) => Datum::Integer(date.to_epoch_days().into()),
-            Err(_) => return no_date(),
+            Err(_) => return zero_date(),
         },
         (ColumnType::DateTime { .. } | ColumnType::Timestamp { .. }, _) => {
             match NaiveDateTime::parse_from_str(&text, "%F %T%.f") {
                 Ok(time) => Datum::Integer(time.and_utc().timestamp_micros()),
-                Err(_) => return no_date(),
+                Err(_) => return zero_date(),
             }
         }
         _ if *lake == DataType::String => Datum::Text(text),

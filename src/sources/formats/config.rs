@@ -1,4 +1,4 @@
-//! The keys that the blocks of all message sources have.
+//! The configuration keys that all message sources share.
 
 use std::collections::BTreeMap;
 
@@ -16,8 +16,8 @@ pub const FORMAT_KEYS: Keys = Keys(include_str!("keys.txt"));
 pub struct FormatConfig {
     /// The format, if the user has given it. Otherwise it is detected from each topic's first message.
     pub(super) format: Option<Format>,
-    /// The keys that the user has given: by `db.table`, and under the empty name for all other tables. An empty list
-    /// says that there is no key.
+    /// The primary keys that the user has configured, by `db.table`. The entry with the empty name applies to all other
+    /// tables. An empty list means that the table has no key.
     keys: BTreeMap<String, Vec<String>>,
     /// The metadata to store, each with the name of its column.
     pub(super) metadata: Vec<(String, Metadata)>,
@@ -29,9 +29,9 @@ pub struct FormatConfig {
 impl FormatConfig {
     pub fn parse(block: &mut Block) -> Result<Self> {
         let format = block.optional("format", Format::parse)?.or(block.optional("value.format", Format::parse)?);
-        let of_all = block.text("primary-key").map(|columns| (String::new(), columns));
-        let of_one = block.prefixed("primary-key.").into_iter().map(|setting| (setting.key, setting.value));
-        let keys = of_one.chain(of_all).map(|(table, columns)| (table, comma_separated(&columns))).collect();
+        let default_key = block.text("primary-key").map(|columns| (String::new(), columns));
+        let per_table = block.prefixed("primary-key.").into_iter().map(|setting| (setting.key, setting.value));
+        let keys = per_table.chain(default_key).map(|(table, columns)| (table, comma_separated(&columns))).collect();
         let prefix = FORMAT_KEYS.text(block, "metadata.prefix");
         let metadata = block.optional("metadata.list", |list| {
             comma_separated(list).iter().map(|name| Ok((format!("{prefix}{name}"), Metadata::parse(name)?))).collect()
@@ -52,7 +52,7 @@ impl FormatConfig {
         self.format == Some(Format::DebeziumAvro)
     }
 
-    /// The key that is given for the first of a table's names that has one, or else for all tables.
+    /// Returns the configured primary key for the first of `names` that has one. Falls back to the key for all tables.
     pub(super) fn key_of(&self, names: &[&TableId]) -> Option<&Vec<String>> {
         names.iter().find_map(|id| self.keys.get(&id.to_string())).or(self.keys.get(""))
     }

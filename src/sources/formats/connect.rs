@@ -203,7 +203,7 @@ pub fn iso_8601<'a>(json: &'a str, lake: &'a DataType) -> Option<Field<'a>> {
         |time: NaiveDateTime| (time.and_utc().timestamp_micros(), time.nanosecond() % 1000),
         text.trim_end_matches('Z'),
     );
-    let (value, beyond) = match lake {
+    let (value, extra_nanos) = match lake {
         _ if text.trim_start_matches(['+', '-']) == "infinity" => {
             return Some(Field::Cell(Cell::new(calendar_end(text.starts_with('-'), lake), lake)));
         }
@@ -211,7 +211,7 @@ pub fn iso_8601<'a>(json: &'a str, lake: &'a DataType) -> Option<Field<'a>> {
         DataType::Timestamp => time(local.parse().ok()?),
         _ => time(text.parse::<DateTime<FixedOffset>>().ok()?.naive_utc()),
     };
-    Some(Field::Cell(if beyond == 0 { Cell::new(Datum::Integer(value), lake) } else { Cell::text(text) }))
+    Some(Field::Cell(if extra_nanos == 0 { Cell::new(Datum::Integer(value), lake) } else { Cell::text(text) }))
 }
 
 /// Decodes an array. If any element does not fit the declared element type, the whole array is converted to text.

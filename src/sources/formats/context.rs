@@ -1,14 +1,14 @@
-//! What a message is applied with, beyond the state of its table.
+//! The context that is needed to apply a message, apart from the state of its table.
 
 use super::config::FormatConfig;
 use super::removal_order::Reread;
 use crate::connector::{ChangeSender, Start};
 
-/// What all tables of a pipeline share.
+/// The configuration and the output that all tables of a pipeline share.
 pub struct Context<'a> {
     pub config: &'a FormatConfig,
     pub start: &'a Start,
     pub output: &'a ChangeSender,
-    /// Why the message is read a second time, if it is.
+    /// Set if the message is being read a second time, after a truncate or a drop in another partition.
     pub reread: Option<&'a Reread>,
 }

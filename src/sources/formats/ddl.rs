@@ -1,4 +1,5 @@
-//! The MySQL statements that Canal, Maxwell and Debezium pass on, and what they do to the rows in the lake.
+//! Interprets the MySQL DDL statements that Canal, Maxwell and Debezium forward, and works out how each changes the
+//! rows in the lake.
 
 use super::canal;
 use super::declared::{Declared, Field};
@@ -9,7 +10,7 @@ use crate::sources::columns::{Columns, Inferred};
 use crate::sources::mysql_dialect::ColumnType;
 use crate::sources::mysql_dialect::sql::{Clause, ColumnDefinition, Literal, SqlMode, Statement, classify, tokens};
 
-/// Who has sent the statement, which decides the type that a new column's values will have.
+/// The tool that sent the statement. It determines the type that a new column's values will have.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Sender {
     Canal,
@@ -17,20 +18,21 @@ pub enum Sender {
     Debezium,
 }
 
-/// An `ALTER TABLE` that changes what old rows show.
+/// An `ALTER TABLE` that changes the contents of existing rows.
 pub struct ColumnChanges {
     pub statement: String,
     changes: Vec<ColumnChange>,
 }
 
 enum ColumnChange {
-    /// A new column. Old rows get the value, which is JSON.
+    /// A new column. Existing rows get `value`, which is JSON.
     Add {
         name: String,
         declared: Declared,
         value: String,
     },
-    /// Old rows may get values that only the server knows: the current time as a default, or those of a new type.
+    /// Existing rows may get values that only the server knows. Examples are a default of the current time, and values
+    /// that were converted to a new type.
     Unknown,
     Rename {
         from: String,
@@ -39,10 +41,10 @@ enum ColumnChange {
     Drop(String),
 }
 
-/// Turns a statement into an event. Returns `None` for one that changes no rows. `database` and `table` are what the
-/// message names.
+/// Turns a statement into an event. Returns `None` for a statement that changes no rows. `database` and `table` are the
+/// names in the message that carried the statement.
 pub fn read<'a>(sql: &str, database: Option<Name>, table: Option<Name>, sender: Sender) -> Option<Event<'a>> {
-    // The server may ignore case, and then the message has the names as its rows have them.
+    // The server may ignore the case of names. The message's spelling is preferred, because row messages use it too.
     let as_named = |written: String, named: &Option<Name>| {
         named.as_deref().filter(|named| named.eq_ignore_ascii_case(&written)).map_or(written, String::from).into()
     };
@@ -73,8 +75,8 @@ pub fn read<'a>(sql: &str, database: Option<Name>, table: Option<Name>, sender: 
     })
 }
 
-/// The old and the new name of each renamed table. `None` if a table takes the place of another, as at the end of an
-/// online schema change, after which the name stands for the same rows as before.
+/// Returns the old and the new name of each renamed table. Returns `None` if one table takes the place of another, as
+/// at the end of an online schema change. After such a swap, the name stands for the same rows as before.
 fn renames_of(sql: &str, tables: &[TableId]) -> Option<Vec<[TableId; 2]>> {
     let (pairs, []) = tables.as_chunks::<2>() else { return None };
     let is_swap = pairs.iter().any(|[_, new]| pairs.iter().any(|[old, _]| old == new));
@@ -95,8 +97,8 @@ fn column_changes(clause: Clause, sender: Sender) -> Vec<ColumnChange> {
     }
 }
 
-/// The change that adds a column with its default. `None` unless that value is certain, and the sender is known to
-/// write such values in the same way.
+/// Returns the change that adds a column with its default value. Returns `None` unless the value is known for certain,
+/// and the sender is known to write later values of the column in the same form.
 fn with_default(column: ColumnDefinition, sender: Sender) -> Option<ColumnChange> {
     let word = column.data_type.first()?.word()?.to_ascii_lowercase();
     let written = match column.default {
@@ -133,7 +135,7 @@ fn with_default(column: ColumnDefinition, sender: Sender) -> Option<ColumnChange
 pub struct Altered {
     pub columns: Columns,
     pub origins: Vec<Origin>,
-    /// Whether all that the statement does to old rows is in the origins.
+    /// Whether `origins` describes everything that the statement does to existing rows.
     pub is_complete: bool,
 }
 
@@ -171,13 +173,13 @@ impl ColumnChanges {
             Some(columns) if columns.columns.len() == after.len() && !after.is_empty() => {
                 Altered { columns, origins: after.into_iter().map(|(.., origin)| origin).collect(), is_complete }
             }
-            // The key is gone, or a name is taken because the statement has been applied before.
+            // A key column was dropped, or two columns have one name because the statement has already been applied.
             _ => Altered { columns: before.clone(), origins: before.origins(before), is_complete: false },
         }
     }
 }
 
-/// A column of the declared type, and the value in it.
+/// Creates a column of the declared type. Returns it with `json` converted to that type.
 fn filled(declared: &Declared, json: &str) -> Option<(Inferred, Datum<'static>)> {
     let Field::Cell(cell) = declared.field(json)? else { return None };
     let mut column = Inferred::default();

@@ -1,4 +1,4 @@
-//! The append table that keeps bad messages, each with its place and its fault.
+//! The dead-letter table. It is an append table that stores each bad message with its position and its error.
 
 use std::sync::Arc;
 
@@ -10,7 +10,7 @@ use crate::error::{Error, Result};
 
 pub struct DeadLetters {
     id: TableId,
-    /// The rows that are not sent yet. `None` until the sink has been told of the columns in this run.
+    /// The rows that have not been sent yet. `None` until the table's schema has been sent to the sink in this run.
     unsent: Option<BatchBuilder>,
 }
 
@@ -19,10 +19,10 @@ impl DeadLetters {
         Self { id: TableId::new(crate::changelog::DEAD_LETTERS, pipeline), unsent: None }
     }
 
-    pub async fn keep(&mut self, message: &Message<'_>, fault: &Error, context: &Context<'_>) -> Result<()> {
+    pub async fn keep(&mut self, message: &Message<'_>, error: &Error, context: &Context<'_>) -> Result<()> {
         if context.start.gauges.count_dead_letter() {
             tracing::warn!(
-                "{}, {}: {fault}; this and further bad messages go to {}",
+                "{}, {}: {error}; this and further bad messages go to {}",
                 message.origin,
                 message.place,
                 self.id
@@ -34,7 +34,8 @@ impl DeadLetters {
         let offset_type = offset.as_ref().map_or(DataType::BigInt, |cell| cell.data_type.clone());
         let [topic, partition, offset, time] =
             [topic, partition, offset, time].map(|cell| cell.map_or(Datum::Null, |cell| cell.value));
-        // Nothing tells where a bad message has its hidden values. Its place lets the user find it at the source.
+        // Hidden values cannot be located in a bad message, so its content is not stored if any column is hidden. The
+        // user can find the message at the source by its position.
         let content = [message.key, message.value].map(|bytes| bytes.filter(|_| !context.start.masks.is_active()));
         let [key, value] = content.map(|bytes| bytes.map_or(Datum::Null, Datum::bytes));
         let row = [
@@ -44,7 +45,7 @@ impl DeadLetters {
             ("timestamp", DataType::TimestampTz, time),
             ("key", DataType::Bytes, key),
             ("value", DataType::Bytes, value),
-            ("error", DataType::String, Datum::text(fault.to_string())),
+            ("error", DataType::String, Datum::text(error.to_string())),
         ];
         let builder = match &mut self.unsent {
             Some(builder) => builder,

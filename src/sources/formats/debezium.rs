@@ -1,4 +1,5 @@
-//! Debezium's envelope, with or without Kafka Connect's `schema` and `payload` around it, for tables and for MongoDB.
+//! Reads Debezium's change events, for tables and for MongoDB collections. An event may be wrapped in Kafka Connect's
+//! `schema` and `payload`.
 
 use std::borrow::Cow;
 
@@ -22,7 +23,7 @@ struct Envelope<'a> {
     source: Source<'a>,
     /// Kafka Connect's schema, as JSON.
     schema: Option<&'a str>,
-    /// Whether the event has a `patch`, which the connector for MongoDB once sent in place of the document.
+    /// Whether the event has a `patch`, which old versions of the MongoDB connector sent instead of the document.
     has_patch: bool,
     /// The fields that an update of a document has changed, as JSON.
     update_description: Option<&'a str>,
@@ -36,7 +37,7 @@ struct Source<'a> {
     schema: Option<Name<'a>>,
     table: Option<Name<'a>>,
     collection: Option<Name<'a>>,
-    /// What `inlet changes` says in place of a message key, as JSON.
+    /// The names of the key columns, as JSON. `inlet changes` writes them here, because its output has no message keys.
     primary_key: Option<&'a str>,
 }
 
@@ -92,7 +93,8 @@ impl<'a> Source<'a> {
     }
 }
 
-/// Whether a message is Debezium's. A plain row may have some of the same members, so their values count too.
+/// Whether a message is in Debezium's format. A plain row may have members with the same names, so the values are
+/// checked too.
 pub fn recognises(message: &Object) -> bool {
     if !message.is_wrapper() {
         return is_envelope(message) || is_transaction_marker(message) || is_schema_change(message);
@@ -134,7 +136,7 @@ fn is_schema_change(event: &Object) -> bool {
     event.has("ddl") && event.has_only(&members) && event.object("source").is_some_and(names_sender)
 }
 
-/// Reads one message. `registered` is what the schema of an Avro message declares.
+/// Reads one message. For an Avro message, `registered` holds the columns that its schema in the registry declares.
 pub fn read<'a>(
     json: &'a str,
     key: Option<&Object<'a>>,
@@ -142,16 +144,16 @@ pub fn read<'a>(
     schemas: &mut Schemas,
 ) -> Result<Option<Event<'a>>> {
     let is_plain_row = |declared: &SharedDeclarations| declared.as_ref().is_some_and(|declared| declared.is_plain_row);
-    let short = match without_known_schema(json, schemas) {
+    let stripped = match without_known_schema(json, schemas) {
         Some((payload, declared))
             if is_plain_row(&declared)
                 && let Ok(row) = Object::parse(payload) =>
         {
             return without_envelope(Some(row), key, declared, true);
         }
-        short => short.and_then(|(payload, declared)| Some((Envelope::parse(payload)?, declared))),
+        stripped => stripped.and_then(|(payload, declared)| Some((Envelope::parse(payload)?, declared))),
     };
-    if let Some((mut envelope, mut declared)) = short.or_else(|| Some((Envelope::parse(json)?, registered.clone())))
+    if let Some((mut envelope, mut declared)) = stripped.or_else(|| Some((Envelope::parse(json)?, registered.clone())))
         && let Some(operation) = envelope.operation.take()
     {
         if let Some(schema) = envelope.schema {
@@ -216,14 +218,15 @@ fn change<'a>(
     Ok(Some(Event { database, producer, key: columns, declared, left_out, ..Event::new(table.or(collection), action) }))
 }
 
-/// Returns the payload of a message that starts with a known schema. The schema is most of a message and the same in
-/// nearly all, so it is compared and not parsed.
+/// Returns the payload of a message that starts with a cached schema. The schema makes up most of a message and rarely
+/// changes, so it is compared as text instead of being parsed.
 fn without_known_schema<'a>(json: &'a str, schemas: &mut Schemas) -> Option<(&'a str, SharedDeclarations)> {
     let (declared, rest) = schemas.strip(json.strip_prefix("{\"schema\":")?)?;
     Some((rest.strip_prefix(",\"payload\":")?.strip_suffix('}')?, declared))
 }
 
-/// Reads a message about something other than a row, a flattened row, or a tombstone in Connect's wrapper.
+/// Reads a message that is not a change envelope. It may be a heartbeat, a transaction marker, a schema change, a
+/// flattened row, or a tombstone in Connect's wrapper.
 fn without_envelope<'a>(
     payload: Option<Object<'a>>,
     key: Option<&Object<'a>>,
@@ -244,8 +247,8 @@ fn without_envelope<'a>(
     }
 }
 
-/// Only MySQL's statements are understood. The statements of a snapshot only describe the tables, though they begin
-/// with drops.
+/// Reads a schema change. Only MySQL's statements are understood. Statements from Debezium's snapshot are skipped: they
+/// begin with drops, but only describe the existing tables.
 fn schema_change<'a>(record: &Object<'a>) -> Option<Event<'a>> {
     let source = record.object("source")?;
     let is_mysql = source.string("connector").is_none_or(|connector| connector == "mysql" || connector == "mariadb");

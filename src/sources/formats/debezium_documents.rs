@@ -1,4 +1,4 @@
-//! The changes in the envelopes of Debezium's connector for MongoDB. Documents and ids are Extended JSON.
+//! Reads the change events of Debezium's MongoDB connector. Documents and ids are in Extended JSON.
 
 use super::event::{Action, Image, RowChange};
 use super::object::{self, Object};
@@ -23,7 +23,8 @@ pub fn delete<'a>(document: Option<&str>, id: Option<&str>) -> Result<Action<'a>
     Ok(Action::Rows(vec![RowChange { is_update: false, before: Some(Image::Document(before)), after: None }]))
 }
 
-/// An update without its document. Either the connector does not look documents up, or this one was already deleted.
+/// Reads an update that lacks the full document. Either the connector is not configured to look documents up, or the
+/// document had already been deleted.
 pub fn patch<'a>(description: Option<&str>, id: Option<&str>) -> Action<'a> {
     let Some(description) = description else {
         return Action::Warn("an update has no document, and does not say what has changed".into());
@@ -36,7 +37,7 @@ pub fn patch<'a>(description: Option<&str>, id: Option<&str>) -> Action<'a> {
     }))
 }
 
-/// A document of the id and the fields that changed. A removed field is null.
+/// Builds a document from the id and the fields that changed. A removed field is null.
 fn changed_fields(description: &str, id: Option<&str>) -> Result<String> {
     let id = id.ok_or_else(|| Error::data("the update has neither its document nor a message key").help(REMEDY))?;
     let description = Object::parse(description)?;
@@ -44,8 +45,8 @@ fn changed_fields(description: &str, id: Option<&str>) -> Result<String> {
     let removed: Vec<String> = object::parse(description.get("removedFields").unwrap_or("[]"), "list of fields")?;
     let mut fields = Object::parse(&updated)?.0;
     fields.extend(removed.into_iter().map(|name| (name.into(), "null")));
-    let cuts_array = description.get("truncatedArrays").is_some_and(|arrays| arrays.contains('{'));
-    if cuts_array || fields.iter().any(|(path, _)| path.contains('.')) {
+    let truncates_array = description.get("truncatedArrays").is_some_and(|arrays| arrays.contains('{'));
+    if truncates_array || fields.iter().any(|(path, _)| path.contains('.')) {
         return Err(Error::data("the update changes a part of a field, and does not hold the document").help(REMEDY));
     }
     fields.insert(0, (ID.into(), id));

@@ -1,4 +1,5 @@
-//! Decodes the value of one JSON member: by the type that its message declares, or else by how it is written.
+//! Decodes the value of one JSON member. The value has the type that its message declares, or else a type that is
+//! inferred from the JSON.
 
 use std::sync::Arc;
 
@@ -13,10 +14,10 @@ use crate::error::Result;
 use crate::sources::columns::Cell;
 use crate::sources::mysql_dialect::ColumnType;
 
-/// How many schemas are remembered. This is more than the tables of most pipelines.
+/// How many schemas are cached. Most pipelines have fewer tables than this.
 const MOST_SCHEMAS: usize = 2048;
 
-/// Declares a decimal whose digits are not told. The column widens from here with its values.
+/// The declared type of a decimal whose precision and scale are unknown. The column widens from here to fit its values.
 pub const ANY_DECIMAL: DataType = DataType::Decimal { precision: 1, scale: 0 };
 
 pub enum Field<'a> {
@@ -41,11 +42,11 @@ pub enum Encoding {
 
 pub struct Declarations {
     pub columns: IndexMap<String, Declared>,
-    /// Whether the message is one row of these columns, and no envelope around such rows.
+    /// Whether the message is itself a row with these columns, and not a change envelope that contains such rows.
     pub is_plain_row: bool,
 }
 
-/// What a schema declares, if anything. All messages with that schema share it.
+/// The columns that a schema declares, if any. All messages with that schema share them.
 pub type SharedDeclarations = Option<Arc<Declarations>>;
 
 impl Declared {
@@ -53,7 +54,7 @@ impl Declared {
         Self { lake, encoding: Encoding::Plain }
     }
 
-    /// Returns `None` if the JSON is no value of this type.
+    /// Decodes a value. Returns `None` if the JSON is not a valid value of this type.
     #[inline]
     pub fn field<'a>(&'a self, json: &'a str) -> Option<Field<'a>> {
         match &self.encoding {
@@ -77,7 +78,7 @@ pub fn inferred(json: &str) -> Option<Field<'_>> {
     }))
 }
 
-/// Decodes ordinary JSON as a declared type. A number that exceeds its declared type brings a type of its own, and
+/// Decodes ordinary JSON as a declared type. A number that does not fit the declared type gets a wider type, which then
 /// widens the column.
 #[inline]
 pub fn plain<'a>(json: &'a str, lake: &'a DataType) -> Option<Field<'a>> {
@@ -123,12 +124,13 @@ pub fn base64(json: &str) -> Option<Vec<u8>> {
     BASE64_STANDARD.decode(string(json)?.as_bytes()).ok()
 }
 
-/// The schemas that recent messages have carried, as text and as read, the most recent first.
+/// A cache of the schemas in recent messages, with the most recently used first. Each entry has the schema's text and
+/// the columns that it declares.
 #[derive(Default)]
 pub struct Schemas(Vec<(Box<str>, SharedDeclarations)>);
 
 impl Schemas {
-    /// If `json` starts with a known schema: what that declares, and the rest.
+    /// If `json` starts with a cached schema, returns that schema's declarations and the text that follows it.
     pub fn strip<'a>(&mut self, json: &'a str) -> Option<(SharedDeclarations, &'a str)> {
         let found = self.0.iter().position(|(text, _)| json.starts_with(&**text))?;
         self.0[..=found].rotate_right(1);

@@ -1,4 +1,4 @@
-//! Takes messages one by one to their tables, and decides what becomes of a bad one.
+//! Decodes messages one at a time, applies each to its table, and handles bad messages.
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
@@ -23,7 +23,7 @@ use crate::error::{Error, Kind, Result};
 use crate::events::InternalEvent;
 use crate::units::MIB;
 
-/// The most that the unsent rows of all tables may take.
+/// The memory limit for the unsent rows of all tables together.
 const UNSENT_BYTES: usize = 8 * MIB;
 
 #[derive(Default, Serialize, Deserialize)]
@@ -60,7 +60,7 @@ impl Decoder {
         }
     }
 
-    /// Tells the pipeline of the tables that the run resumes with.
+    /// Sends the pipeline the schema of each table that was restored from the checkpoint.
     pub async fn send_resumed_tables(&self, output: &ChangeSender) -> Result<()> {
         for table in self.tables.iter() {
             if table.is_selected && table.has_columns() {
@@ -70,7 +70,7 @@ impl Decoder {
         Ok(())
     }
 
-    /// Sends all rows so far, and returns what a decoder needs to carry on from here.
+    /// Sends all buffered rows, and returns the state that a decoder needs to resume from here.
     pub async fn flush_and_save(&mut self, output: &ChangeSender) -> Result<SavedDecoder> {
         self.send_rows(output).await?;
         let known = self.tables.iter().filter(|table| table.state != TableState::default());
@@ -91,11 +91,12 @@ impl Decoder {
     pub async fn decode(&mut self, message: &Message<'_>, link: &Link) -> Result<()> {
         match self.try_decode(message, None, link).await {
             Ok(()) => Ok(()),
-            Err(fault) => Box::pin(self.reject(message, fault, link)).await,
+            Err(error) => Box::pin(self.reject(message, error, link)).await,
         }
     }
 
-    /// The messages that must go through [`Self::decode_again`] before any other, and before a checkpoint.
+    /// Returns a request to read messages again, if the last message caused one. Those messages must go through
+    /// [`Self::decode_again`] before any new message is decoded, and before the next checkpoint.
     pub fn take_reread(&mut self) -> Option<Reread> {
         self.tables.reread.take()
     }
@@ -103,29 +104,30 @@ impl Decoder {
     pub async fn decode_again(&mut self, message: &Message<'_>, reread: &Reread, link: &Link) -> Result<()> {
         match self.try_decode(message, Some(reread), link).await {
             // The message became a dead letter the first time.
-            Err(fault) if fault.kind() == Kind::Data && self.config.keeps_bad_messages => Ok(()),
-            Err(fault) => self.reject(message, fault, link).await,
+            Err(error) if error.kind() == Kind::Data && self.config.keeps_bad_messages => Ok(()),
+            Err(error) => self.reject(message, error, link).await,
             Ok(()) => Ok(()),
         }
     }
 
-    /// Stops at a message, or keeps it as a dead letter if the fault is its own.
-    pub async fn reject(&mut self, message: &Message<'_>, fault: Error, link: &Link) -> Result<()> {
-        if fault.kind() == Kind::Data && self.config.keeps_bad_messages {
+    /// Handles a message that could not be applied. It becomes a dead letter if dead letters are enabled and its own
+    /// data caused the error. Otherwise the error is returned, with the message's position and a remedy.
+    pub async fn reject(&mut self, message: &Message<'_>, error: Error, link: &Link) -> Result<()> {
+        if error.kind() == Kind::Data && self.config.keeps_bad_messages {
             let context = Context { config: &self.config, start: &link.start, output: &link.output, reread: None };
-            return self.dead_letters.keep(message, &fault, &context).await;
+            return self.dead_letters.keep(message, &error, &context).await;
         }
         let remedy = match message.place {
             Place::Line(_) => "correct or remove that line, and run again",
             _ => "check the format and the key",
         };
-        let fault = fault.within(format!("{}, {}", message.origin, message.place)).or_help(remedy);
-        Err(match fault.remedy().filter(|_| fault.kind() == Kind::Data) {
+        let error = error.within(format!("{}, {}", message.origin, message.place)).or_help(remedy);
+        Err(match error.remedy().filter(|_| error.kind() == Kind::Data) {
             Some(remedy) => {
                 let remedy = format!("{remedy}; or keep such messages in a table and go on, with --dead-letters");
-                fault.help(remedy)
+                error.help(remedy)
             }
-            None => fault,
+            None => error,
         })
     }
 
@@ -136,7 +138,7 @@ impl Decoder {
         let format = match (known, value) {
             (Some(format), Some(_)) | (Some(format @ Format::Json), None) => Some(format),
             (None, Some(value)) => Format::recognise(value, message, &self.config)?,
-            // In a log of changes, a tombstone only repeats the delete before it.
+            // In a change format, a tombstone only repeats the delete before it, so it matters only for plain rows.
             (known, None) => known.filter(|_| self.tables.has_plain_rows(message)),
         };
         let Some(format) = format else { return Ok(()) };

@@ -1,4 +1,5 @@
-//! The JSON of AWS's Database Migration Service: data records, and control records, of which one tells the key.
+//! Reads the JSON of AWS Database Migration Service (DMS). Data records hold rows, and control records report DDL. The
+//! `create-table` control record names the primary key.
 
 use serde::Deserialize;
 
@@ -6,7 +7,7 @@ use super::event::{Action, Event, Image, LeftOut, RowChange, unapplied_ddl};
 use super::object::{self, Object, Text, name, names};
 use crate::error::{Error, Result};
 
-/// What the transformation `add-before-image-columns` puts before a column's name by default.
+/// The default prefix of the columns that the DMS transformation `add-before-image-columns` adds.
 const OLD_VALUE: &str = "BI_";
 
 #[derive(Deserialize)]
@@ -71,8 +72,8 @@ fn split_old_values(data: Object<'_>) -> (Object<'_>, Option<Object<'_>>) {
     (row, Some(old).filter(|old| !old.0.is_empty()))
 }
 
-/// Where DMS has left out a column that is NULL, its old value looks like a column of its own. That of a hidden
-/// column is dropped.
+/// Removes the old values of hidden columns. If DMS leaves out a column `x` because it is NULL, the old value `BI_x`
+/// looks like a separate column, and would otherwise be stored.
 pub fn drop_hidden_old_values(action: &mut Action, is_hidden: impl Fn(&str) -> bool) {
     let Action::Rows(changes) = action else { return };
     for image in changes.iter_mut().flat_map(|change| [&mut change.before, &mut change.after]) {

@@ -1,4 +1,4 @@
-//! What a message says, in terms that all formats share.
+//! The content of a message, in a form that is the same for all formats.
 
 use std::borrow::Cow;
 use std::sync::Arc;
@@ -13,8 +13,9 @@ use crate::changelog::TableId;
 use crate::error::{Error, Result};
 use crate::kafka_client::MESSAGE_ID;
 
-/// Members of a message key that are no columns. In the first Flink CDC names the table, Debezium's routing adds the
-/// second, and the third keeps the rows of a table without a key apart in a compacted topic.
+/// The members of a message key that are not columns. Flink CDC puts the table's name in the first. Debezium's topic
+/// routing adds the second. inlet's Kafka sink adds the third for a table without a key, so that topic compaction keeps
+/// every row.
 const NO_COLUMNS: [&str; 3] = ["TableId", "__dbz__physicalTableIdentifier", MESSAGE_ID];
 
 pub type Name<'a> = Cow<'a, str>;
@@ -24,23 +25,23 @@ pub struct Event<'a> {
     pub table: Option<Name<'a>>,
     pub producer: Producer<'a>,
     pub action: Action<'a>,
-    /// The key's columns, if the message tells. An empty list says that there is no key.
+    /// The primary key's columns, if the message names them. An empty list means that the table has no key.
     pub key: Option<Vec<Name<'a>>>,
     pub declared: Option<Arc<Declarations>>,
-    /// Whether the message is a row or a tombstone, and no record of a change.
+    /// Whether the message is a plain row or a tombstone, and not a change event.
     pub is_plain: bool,
     pub left_out: LeftOut,
-    /// Whether a column stays the same when its name changes case, as in MySQL and Oracle.
+    /// Whether column names are case-insensitive, as in MySQL and Oracle.
     pub ignores_case: bool,
 }
 
-/// What it means that an update lacks a column.
+/// The meaning of a column that is missing from an update.
 #[derive(Clone, Copy, PartialEq)]
 pub enum LeftOut {
     Null,
     Unchanged,
-    /// The producer can also be set to leave out NULLs. So the column is NULL if the old row has it, and in a table
-    /// without a key, whose updates hold all columns.
+    /// The column is unchanged, or it is NULL and the producer is configured to leave out NULLs. It counts as NULL if
+    /// the old row has it. It also counts as NULL in a table without a key, whose updates hold all columns.
     UnchangedOrNull,
 }
 
@@ -48,14 +49,14 @@ pub enum Action<'a> {
     Rows(Vec<RowChange<'a>>),
     /// A plain row, or a tombstone. What it does depends on its table's key.
     Plain(Option<Object<'a>>),
-    /// An update of a document that has only the fields that changed, or why these cannot be applied.
+    /// An update of a document that holds only the changed fields. It is an error if those fields cannot be applied.
     Patch(Result<RowChange<'a>>),
     /// A change whose values the message does not hold. It is a bad message, unless its table is not followed.
     Incomplete(Error),
-    /// The creation of a table, which only tells its key.
+    /// The creation of a table. It only provides the table's primary key.
     Create,
     Alter(ColumnChanges),
-    /// Something happened that the lake cannot follow, and the user is to hear of it.
+    /// A warning for the user about a change that cannot be applied to the lake.
     Warn(String),
     Truncate,
     Drop,
@@ -80,7 +81,7 @@ pub struct RowChange<'a> {
 
 /// The values of a row before or after a change.
 pub enum Image<'a> {
-    /// A row as a JSON object. Of two members with one name, the later one counts.
+    /// A row as a JSON object. If two members have the same name, the later one is used.
     Json(Object<'a>),
     Document(RawDocumentBuf),
 }
@@ -108,7 +109,7 @@ impl<'a> Event<'a> {
         one == other || (self.ignores_case && one.eq_ignore_ascii_case(other))
     }
 
-    /// Gives a row the key's values from the message key, where it lacks them.
+    /// Copies values from the message key into each row that lacks a value for a key column.
     pub fn complete_keys(&mut self, columns: &[String], message_key: &Object<'a>) {
         let Action::Rows(changes) = &mut self.action else { return };
         for change in changes {
@@ -120,7 +121,8 @@ impl<'a> Event<'a> {
     }
 }
 
-/// The key's columns, by Debezium's message key. Only a producer that names the table there can say that it has none.
+/// Returns the primary key's columns according to Debezium's message key. The list can be empty, which means that the
+/// table has no key, only if the message key holds nothing but members that are not columns.
 pub fn columns_of_key<'a>(key: &Object<'a>, row: Option<&Object>) -> Vec<Name<'a>> {
     let mut names = key.names();
     names.retain(|name| !NO_COLUMNS.contains(&name.as_ref()) || row.is_some_and(|row| row.has(name)));
@@ -140,12 +142,12 @@ impl<'a> RowChange<'a> {
         Self { is_update: true, before: before.map(Image::Json), after: Some(Image::Json(after)) }
     }
 
-    /// An update in which `old` has only the columns that changed.
+    /// Creates an update from an `old` row that has only the columns that changed.
     pub fn update_from(old: Option<Object<'a>>, after: Object<'a>) -> Self {
         Self::update(old.map(|old| after.overlaid(old)), after)
     }
 
-    /// Like [`Self::update_from`], for [`LeftOut::UnchangedOrNull`].
+    /// Like [`Self::update_from`], but a column that only `old` has becomes NULL. See [`LeftOut::UnchangedOrNull`].
     pub fn update_without_nulls(old: Option<Object<'a>>, mut after: Object<'a>) -> Self {
         for (name, _) in old.iter().flat_map(|old| &old.0) {
             if !after.has(name) {
@@ -160,9 +162,9 @@ pub fn unapplied_ddl<'a>(statement: &str) -> Action<'a> {
     Action::Warn(unapplied_ddl_warning(statement))
 }
 
-/// The warning quotes the statement up to its first string or condition, where values start that may be hidden.
+/// The warning quotes the statement only up to its first quote or `=`. The rest may contain values of hidden columns.
 pub fn unapplied_ddl_warning(statement: &str) -> String {
-    let cut = statement.split_once(['\'', '"', '=']).map(|(start, _)| format!("{start}…"));
-    let statement = cut.as_deref().unwrap_or(statement);
+    let shortened = statement.split_once(['\'', '"', '=']).map(|(start, _)| format!("{start}…"));
+    let statement = shortened.as_deref().unwrap_or(statement);
     format!("`{statement:.200}` ran at the source, and no message tells whether it changed old rows")
 }

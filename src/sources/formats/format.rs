@@ -46,8 +46,8 @@ impl Format {
         NAMES.iter().find(|(_, format)| *format == self).map_or("", |(name, _)| name)
     }
 
-    /// Detects the format of a message. Returns `None` for a heartbeat, which comes among envelopes and among flattened
-    /// rows alike.
+    /// Detects the format of a message. Returns `None` for a Debezium heartbeat, which does not show whether its topic
+    /// holds change envelopes or flattened rows.
     pub fn recognise(value: &[u8], message: &Message, config: &FormatConfig) -> Result<Option<Self>> {
         if avro::recognises(value) && !matches!(message.place, Place::Line(_)) {
             return Ok(Some(Self::DebeziumAvro));
@@ -63,8 +63,8 @@ impl Format {
         }))
     }
 
-    /// Returns `None` for a message that changes no table. Avro has been turned into JSON by now, and `registered` is
-    /// what its schema declares.
+    /// Reads one message. Returns `None` if it changes no table. An Avro message has already been converted to JSON,
+    /// and `registered` holds the columns that its schema declares.
     pub fn read<'a>(
         self,
         json: &'a str,
@@ -83,12 +83,12 @@ impl Format {
     }
 }
 
-/// Whether an apparent heartbeat may be a row with one column. A heartbeat is only a time, so its key and its topic
-/// have to decide.
+/// Whether a message that looks like a heartbeat may be a row with one column. A heartbeat holds only a timestamp, so
+/// the decision rests on the message key, the topic's name and the configured primary key.
 fn can_be_a_row(heartbeat: &Object, message: &Message, config: &FormatConfig) -> bool {
     let key = message.key.and_then(MessageKey::parse).and_then(|key| key.members);
-    let given = config.key_of(&[&TableId::new(UNNAMED_DATABASE, message.table)]);
+    let configured = config.key_of(&[&TableId::new(UNNAMED_DATABASE, message.table)]);
     !key.is_some_and(|key| key.has("serverName"))
         && !message.origin.contains("debezium-heartbeat")
-        && given.is_none_or(|columns| columns.iter().all(|column| heartbeat.has(column)))
+        && configured.is_none_or(|columns| columns.iter().all(|column| heartbeat.has(column)))
 }

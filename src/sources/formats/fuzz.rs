@@ -1,4 +1,4 @@
-//! The fuzz target of messages in every JSON format.
+//! A fuzz target for messages in every JSON format.
 
 use futures::FutureExt;
 
@@ -24,7 +24,7 @@ const SAMPLES: [&str; 7] = [
     r#"{"data": {"id": 1}, "metadata": {"record-type": "data", "operation": "insert", "schema-name": "d", "table-name": "t"}}"#,
 ];
 
-/// Besides not panicking, no message may cause an internal error.
+/// No message may cause a panic or an internal error.
 pub const MESSAGES: Target = Target { samples: || owned(&SAMPLES), parse: decode };
 
 fn decode(value: &[u8]) -> Option<()> {

@@ -1,4 +1,4 @@
-//! Maxwell's messages: one row each, with the old values of the columns that changed.
+//! Reads Maxwell's messages. Each holds one row, and an update also holds the old values of the columns that changed.
 
 use serde::Deserialize;
 

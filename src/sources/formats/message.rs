@@ -1,4 +1,4 @@
-//! One message as a queue or a file hands it over, and the columns that say where it came from.
+//! One message from a queue or a file, and the metadata columns that record where it came from.
 
 use std::fmt::{self, Display};
 
@@ -11,31 +11,31 @@ use crate::sources::columns::Cell;
 pub struct Message<'a> {
     /// The topic or the file.
     pub origin: &'a str,
-    /// The table, if the message names none.
+    /// The table name to use if the message does not name a table.
     pub table: &'a str,
     pub place: Place,
     pub time: Option<Millis>,
     pub key: Option<&'a [u8]>,
     /// The message's body. A tombstone has none.
     pub value: Option<&'a [u8]>,
-    /// Whether all messages of its origin come in one order, as they do not in a topic of several partitions.
+    /// Whether all messages of the origin arrive in a single order. This is false for a topic with several partitions.
     pub totally_ordered: bool,
     /// Whether its topic keeps only the last message of each key.
     pub is_compacted: bool,
     pub other_partitions: OtherPartitions,
-    /// For a message from inlet's own sink: who wrote it, and a number that rises whenever that writer empties the
-    /// table.
+    /// For a message from inlet's own sink, the writer's id and its generation. The generation is a number that
+    /// increases whenever that writer empties the table.
     pub generation: Option<(&'a str, i64)>,
 }
 
-/// What a message's reader can do about the partitions that the message is not in.
+/// How the reader of a message has access to the partitions other than the message's own.
 #[derive(Clone, Copy, PartialEq)]
 pub enum OtherPartitions {
     /// The reader reads them all, and can deliver their messages again.
     Rereadable,
     /// The reader reads them all, but only once.
     ReadOnce,
-    /// Other members of its group may read them.
+    /// Other members of the consumer group may read them.
     Shared,
 }
 
@@ -46,7 +46,7 @@ pub enum Place {
         partition: i32,
         offset: i64,
     },
-    /// A message of Pulsar. `index` counts within a batch.
+    /// The position of a Pulsar message. `index` is its position within a batch.
     Entry {
         partition: i32,
         ledger: i64,
@@ -98,7 +98,7 @@ impl Metadata {
         choice(Self::ALL)(name)
     }
 
-    /// Returns `None` where the source has no such thing.
+    /// Returns this metadata's value for a message, or `None` if the source does not provide it.
     pub fn of<'a>(self, message: &Message<'a>) -> Option<Cell<'a>> {
         let integer = |value, data_type| Cell::new(Datum::Integer(value), data_type);
         Some(match (self, message.place) {
@@ -114,7 +114,7 @@ impl Metadata {
     }
 }
 
-/// The message as text, without a byte-order mark and the space around it.
+/// Returns the message as text, without a byte-order mark or surrounding whitespace.
 pub fn text(bytes: &[u8]) -> Result<&str> {
     let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes).trim_ascii();
     simdutf8::basic::from_utf8(bytes).map_err(|_| {

@@ -1,4 +1,4 @@
-//! The key of a queue's message, and which row of a table it names.
+//! Parses the key of a queue message, and works out which row of a table it identifies.
 
 use std::borrow::Cow;
 
@@ -9,7 +9,7 @@ use super::object::{Object, string};
 use crate::changelog::{DataType, Numeral, hex};
 use crate::sources::columns::Inferred;
 
-/// A table of plain rows may have this column as its key. It holds the message key, whatever that is.
+/// A column that holds the raw message key. A table of plain rows may use it as its primary key.
 pub const KEY_COLUMN: &str = "_key";
 
 pub struct MessageKey<'a> {
@@ -19,7 +19,7 @@ pub struct MessageKey<'a> {
     pub members: Option<Object<'a>>,
 }
 
-/// How the message keys of a table relate to its key column, if they are no objects.
+/// How a table's message keys encode the value of its key column. It applies to keys that are not JSON objects.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum KeyForm {
@@ -29,12 +29,12 @@ pub enum KeyForm {
     Quoted,
     /// An integer as Kafka's serializers write it.
     BigEndian,
-    /// Some key was not the value of its row, so a tombstone's key does not tell which row is meant.
+    /// At least one message key differed from its row's key value, so a tombstone's key does not identify a row.
     Unrelated,
 }
 
 impl<'a> MessageKey<'a> {
-    /// Returns `None` for an empty object or a null payload, which both say that there is no key.
+    /// Returns `None` for an empty object or a null payload. Both mean that the message has no key.
     pub fn parse(bytes: &'a [u8]) -> Option<Self> {
         let object = text(bytes).ok().filter(|text| text.starts_with('{')).and_then(|text| Object::parse(text).ok());
         let (bytes, members) = match object {
@@ -47,14 +47,15 @@ impl<'a> MessageKey<'a> {
         members.as_ref().is_none_or(|members| !members.0.is_empty()).then_some(Self { bytes, members })
     }
 
-    /// The JSON of the key's value in [`KEY_COLUMN`]. Bytes that are no text are `\x` and hexadecimal digits, and so is
-    /// text that starts that way, so different keys stay different.
+    /// Returns the value to store in [`KEY_COLUMN`], as JSON. A key that is not printable text is written as `\x` and
+    /// hexadecimal digits. So is text that starts with `\x`, so that different keys stay different.
     pub fn as_column(&self) -> String {
         let text = self.printable().filter(|text| !text.starts_with("\\x"));
         quoted(&text.map_or_else(|| format!("\\x{}", hex(self.bytes)).into(), Cow::from))
     }
 
-    /// The form that fits this key and all earlier ones. `json` is what this key's row has in the key column.
+    /// Returns the form that matches both this key and all earlier keys, whose form is `so_far`. `json` is the value of
+    /// the key column in this message's row.
     pub fn form_beside(&self, json: &str, so_far: Option<KeyForm>) -> KeyForm {
         let fits = |form: &KeyForm| match form {
             KeyForm::Text => string(json).unwrap_or(json.into()).as_bytes() == self.bytes,
@@ -66,16 +67,16 @@ impl<'a> MessageKey<'a> {
         forms.filter(|form| so_far.is_none_or(|known| known == *form)).find(fits).unwrap_or(KeyForm::Unrelated)
     }
 
-    /// The JSON of the key's value in the key column. `None` if the key is no such value. Where no row has shown the
-    /// form yet, the form is guessed from the key itself.
+    /// Decodes this key as a value of the key column, and returns it as JSON. Returns `None` if the key is not such a
+    /// value. If no row has established the `form` yet, the form is guessed from the key itself.
     pub fn as_value_of(&self, column: &Inferred, form: Option<KeyForm>) -> Option<String> {
         let takes_numbers = column.had_numbers || column.data_type.as_ref().is_some_and(DataType::is_number);
-        let by_looks = || match self.printable() {
+        let guess_form = || match self.printable() {
             Some(text) if is_json_string(text) => KeyForm::Quoted,
             None if takes_numbers => KeyForm::BigEndian,
             _ => KeyForm::Text,
         };
-        match (form.unwrap_or_else(by_looks), str::from_utf8(self.bytes).ok()) {
+        match (form.unwrap_or_else(guess_form), str::from_utf8(self.bytes).ok()) {
             (KeyForm::Text, Some(text)) if takes_numbers && Numeral::parse(text).is_some() => Some(text.into()),
             (KeyForm::Text, Some(text @ ("true" | "false"))) => Some(text.into()),
             (KeyForm::Text, text) => text.map(quoted),

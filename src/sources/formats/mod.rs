@@ -1,5 +1,5 @@
-//! Message formats, shared by queues and files: from one message to changes of a table whose columns grow with the
-//! messages. A message takes effect wholly or not at all.
+//! The message formats that queues and files share. This module turns each message into changes of a table, and adds or
+//! widens columns as the messages require. A message takes effect completely or not at all.
 
 mod avro;
 mod canal;

@@ -13,7 +13,8 @@ use crate::error::{Error, Result};
 #[derive(Clone, Default)]
 pub struct Object<'a>(pub Vec<(Cow<'a, str>, &'a str)>);
 
-/// A string that is borrowed where it can be, which a plain `Cow` inside an `Option` or a `Vec` never is.
+/// A string that serde borrows from the input where possible. Serde never borrows a plain `Cow` inside an `Option` or a
+/// `Vec`.
 #[derive(Deserialize)]
 pub struct Text<'a>(#[serde(borrow)] pub Cow<'a, str>);
 
@@ -28,14 +29,15 @@ pub fn names(texts: Option<Vec<Text<'_>>>) -> Option<Vec<Cow<'_, str>>> {
 /// Parses JSON. `what` names the expected thing in the error.
 pub fn parse<'a, T: Deserialize<'a>>(json: &'a str, what: &str) -> Result<T> {
     serde_json::from_str(json).map_err(|error| {
-        // The library's own "line 1" would only confuse.
+        // `serde_json` always reports "line 1", which the user could mistake for a line of the file.
         let text = error.to_string();
         let cause = text.rsplit_once(" at line ").map_or(text.as_str(), |(cause, _)| cause);
         Error::data(format!("not a valid {what}: {:.200} (column {})", without_value(cause), error.column()))
     })
 }
 
-/// The library quotes a value of the wrong type, which may be a hidden one: `invalid type: string "…", expected …`.
+/// Removes the value from an error such as `invalid type: string "…", expected …`. The value that `serde_json` quotes
+/// may belong to a hidden column.
 fn without_value(cause: &str) -> String {
     match cause.rsplit_once(", expected ") {
         Some((found, expected)) => {
@@ -57,7 +59,7 @@ impl<'a> Object<'a> {
         Some(Self(members))
     }
 
-    /// The JSON of a member that is there and not null.
+    /// Returns the JSON of a member, or `None` if the member is missing or null.
     pub fn get(&self, name: &str) -> Option<&'a str> {
         self.0.iter().rev().find(|(key, _)| key == name).map(|(_, json)| *json).filter(|json| *json != "null")
     }
@@ -87,7 +89,7 @@ impl<'a> Object<'a> {
         string(self.get(name)?)
     }
 
-    /// This object's members, followed by those of `top`, which override them.
+    /// Returns this object's members followed by those of `top`, which override them.
     pub fn overlaid(&self, top: Object<'a>) -> Self {
         Self(self.0.iter().cloned().chain(top.0).collect())
     }
@@ -98,7 +100,7 @@ impl<'a> Object<'a> {
     }
 }
 
-/// The text of a JSON string, which must have been checked by a parser.
+/// Returns the text of a JSON string. A parser must already have validated `json`.
 #[inline]
 pub fn string(json: &str) -> Option<Cow<'_, str>> {
     let inside = json.strip_prefix('"')?.strip_suffix('"')?;

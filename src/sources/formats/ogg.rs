@@ -1,4 +1,4 @@
-//! Oracle GoldenGate's JSON, in which an update may hold only the columns that changed.
+//! Reads Oracle GoldenGate's JSON, in which an update may hold only the columns that changed.
 
 use serde::Deserialize;
 

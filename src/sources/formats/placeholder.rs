@@ -1,5 +1,5 @@
-//! Debezium's placeholder for a large value that an update left out because it did not change. Debezium gives it the
-//! form of the column's type, so there are several.
+//! Recognises the placeholder that Debezium sends for a large value that an update did not change. Debezium encodes the
+//! placeholder according to the column's type, so it has several forms.
 
 use serde_json::value::RawValue;
 
@@ -10,7 +10,7 @@ use crate::kafka_client::UNAVAILABLE;
 
 /// The placeholder as the element of an array of UUIDs.
 const AS_UUID: &str = "\"b68a35a7-17ad-35b3-af2a-ae46edb4545a\"";
-/// No form of the placeholder is longer, with any usual scale and spacing.
+/// No form of the placeholder is longer than this, with any usual decimal scale and JSON whitespace.
 const LONGEST: usize = 4096;
 
 #[inline]
@@ -24,7 +24,8 @@ pub fn is_unavailable(json: &str) -> bool {
         }
 }
 
-/// Whether a string is the placeholder: as text, as bytes in base64 and in hexadecimal, and an `hstore` as JSON.
+/// Whether a string is the placeholder. The forms are plain text, bytes in base64, bytes in hexadecimal, and an
+/// `hstore` as JSON.
 #[inline]
 fn is_string_form(json: &str) -> bool {
     matches!(
@@ -36,14 +37,14 @@ fn is_string_form(json: &str) -> bool {
     )
 }
 
-/// Whether an object is an `hstore` as a map, which has the placeholder as its only key and value.
+/// Whether an object is the placeholder for an `hstore`. That is a map with the placeholder as its only key and value.
 fn is_map_form(json: &str) -> bool {
-    let starts_so = json[1..].trim_ascii_start().strip_prefix('"').is_some_and(|key| key.starts_with(UNAVAILABLE));
-    starts_so && Object::parse(json).is_ok_and(|map| matches!(&map.0[..], [(_, value)] if is_string_form(value)))
+    let has_key = json[1..].trim_ascii_start().strip_prefix('"').is_some_and(|key| key.starts_with(UNAVAILABLE));
+    has_key && Object::parse(json).is_ok_and(|map| matches!(&map.0[..], [(_, value)] if is_string_form(value)))
 }
 
-/// An array of text, bytes or UUIDs has the placeholder as its only element. One of numbers, dates or times has an
-/// element for each of its bytes.
+/// Whether an array is the placeholder. An array of text, bytes or UUIDs has the placeholder as its only element. An
+/// array of numbers, dates or times has one element for each byte of the placeholder.
 fn is_array_form(json: &str) -> bool {
     let commas = memchr::memchr_iter(b',', json.as_bytes()).count();
     if commas == 0 {
@@ -57,7 +58,8 @@ fn is_array_form(json: &str) -> bool {
         })
 }
 
-/// Whether an element is this byte as a number. A decimal's scale is not at hand here, so any scale is accepted.
+/// Whether an array element is a number that equals `byte`. The scale of a decimal is not known here, so any scale is
+/// accepted.
 fn is_byte(json: &str, byte: u8) -> bool {
     let is_scaled_byte = |unscaled: i128| {
         std::iter::successors(Some(i128::from(byte)), |scaled| scaled.checked_mul(10)).any(|scaled| scaled == unscaled)

@@ -1,5 +1,6 @@
-//! Plain rows: messages that are a row and no record of a change. A row replaces the one with its key, and a tombstone
-//! deletes that. Debezium's flattened rows are plain rows too, and may carry members that tell their operation.
+//! Reads plain rows, which are messages that hold a row and not a change event. A row replaces the row with the same
+//! key, and a tombstone deletes that row. Debezium's flattened rows are plain rows too, and may have members that name
+//! their operation.
 
 use super::connect;
 use super::declared::{Schemas, SharedDeclarations};
@@ -26,7 +27,7 @@ pub fn read<'a>(json: &'a str, key: Option<&Object<'a>>, schemas: &mut Schemas) 
     Ok(event(Some(row), key, None))
 }
 
-/// The event of a plain message. Without a row, it is a tombstone.
+/// Creates the event for a plain message. If `row` is `None`, the message is a tombstone.
 pub fn event<'a>(row: Option<Object<'a>>, key: Option<&Object<'a>>, declared: SharedDeclarations) -> Event<'a> {
     Event { key: key.map(Object::names), declared, is_plain: true, ..Event::new(None, Action::Plain(row)) }
 }
@@ -40,33 +41,35 @@ pub fn is_flattened(row: &Object) -> bool {
 pub struct PlainRowReader<'t> {
     pub id: &'t TableId,
     pub state: &'t TableState,
-    /// The table's key, or the one that it is about to get.
+    /// The table's primary key. For a new table, this is the key that it is about to get.
     pub key_columns: &'t [String],
     pub key_is_given: bool,
     pub message_key: Option<&'t MessageKey<'t>>,
 }
 
-/// The key that a new table takes where neither the user nor a message key's members name one.
+/// Returns the primary key for a new table if neither the user nor the members of a message key name one.
 pub fn key_of_topic(key: Option<&MessageKey>, message: &Message) -> Option<Vec<Name<'static>>> {
-    // Compaction keeps the last message of each key, so there the key is known to name a row.
+    // Compaction keeps the last message of each key, so in a compacted topic the message key identifies a row.
     key.filter(|_| message.is_compacted).map(|_| vec![KEY_COLUMN.into()])
 }
 
 impl<'t> PlainRowReader<'t> {
-    /// The only key column, and a message key that does not say by itself that it is that column's value.
+    /// Returns the key column and the message key, if the table has exactly one key column and the message key does not
+    /// name columns itself. The whole message key may then be that column's value.
     fn unnamed_key(&self) -> Option<(&'t str, &'t MessageKey<'t>)> {
         let ([column], Some(key)) = (self.key_columns, self.message_key) else { return None };
         let is_named = key.members.as_ref().is_some_and(|members| column != KEY_COLUMN || members.has(KEY_COLUMN));
         (!is_named).then_some((column, key))
     }
 
-    /// How the table's message keys relate to its rows, after this one.
+    /// Returns the table's [`KeyForm`], updated for this message.
     pub fn key_form(&self, row: Option<&Object>) -> Option<KeyForm> {
-        let beside = self.unnamed_key().and_then(|(column, key)| Some((key, row?.get(column)?)));
-        beside.map(|(key, json)| key.form_beside(json, self.state.key_form)).or(self.state.key_form)
+        let key_and_value = self.unnamed_key().and_then(|(column, key)| Some((key, row?.get(column)?)));
+        key_and_value.map(|(key, json)| key.form_beside(json, self.state.key_form)).or(self.state.key_form)
     }
 
-    /// The key column and the JSON of its value, if the row lacks it and the message key is that value.
+    /// Returns the key column's name and its value as JSON, if the row lacks that column and the message key provides
+    /// it.
     pub fn key_member(&self, row: Option<&Object>) -> Option<(Name<'static>, String)> {
         let (column, key) = self.unnamed_key().filter(|(column, _)| row.is_none_or(|row| !row.has(column)))?;
         let json = match self.state.key_form {
@@ -85,7 +88,7 @@ impl<'t> PlainRowReader<'t> {
     ) -> Result<Option<RowChange<'a>>> {
         let Some(mut row) = row else { return self.tombstone(key) };
         row.0.extend(key);
-        // A table without a key is a log of the messages.
+        // A table without a key stores every message as a row.
         if self.key_columns.is_empty() || !row.0.iter().any(|(name, _)| name.starts_with("__")) {
             return Ok(Some(RowChange::insert(row)));
         }

@@ -1,4 +1,4 @@
-//! Which connector and which database a message is from, beyond the two parts of its table's name.
+//! Identifies the connector and the database that a message comes from. This distinguishes tables of the same name.
 
 use serde::{Deserialize, Serialize};
 
@@ -10,7 +10,7 @@ pub struct Producer<'a> {
     /// Debezium's name for the connector, or the tenant and the namespace of a Pulsar topic.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub connector: Option<Name<'a>>,
-    /// What holds the table's schema: a database of Postgres or SQL Server, or a container of Oracle.
+    /// The level above the table's schema. It is a database in Postgres or SQL Server, and a container in Oracle.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub catalog: Option<Name<'a>>,
 }
@@ -25,18 +25,18 @@ impl Producer<'_> {
         agree(&self.connector, &other.connector) && agree(&self.catalog, &other.catalog)
     }
 
-    /// Takes the parts that only the other has.
+    /// Fills in each unknown part from `other`.
     #[inline]
     pub fn complete_from(&mut self, other: &Producer) {
-        for (own, told) in [(&mut self.connector, &other.connector), (&mut self.catalog, &other.catalog)] {
-            if let (None, Some(told)) = (&*own, told) {
-                *own = Some(told.to_string().into());
+        for (own_part, other_part) in [(&mut self.connector, &other.connector), (&mut self.catalog, &other.catalog)] {
+            if let (None, Some(other_part)) = (&*own_part, other_part) {
+                *own_part = Some(other_part.to_string().into());
             }
         }
     }
 
-    /// Other names for this producer's lake database, the best first. They are needed when the `first` producer has
-    /// taken the name that the messages give.
+    /// Returns alternative names for this producer's lake database, in order of preference. They are needed when the
+    /// `first` producer already has a table under the name in the messages.
     pub fn databases_apart_from(&self, first: &Producer, database: &str) -> Vec<String> {
         let catalog = self.catalog.as_deref().filter(|_| !agree(&self.catalog, &first.catalog));
         let both = self.connector.as_ref().zip(self.catalog.as_ref()).map(|(one, other)| format!("{one}_{other}"));

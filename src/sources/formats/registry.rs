@@ -1,4 +1,4 @@
-//! The read side of Confluent's schema registry API, which Redpanda, Karapace and Apicurio also serve.
+//! A read-only client for Confluent's schema registry API, which Redpanda, Karapace and Apicurio also implement.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -58,7 +58,7 @@ impl RegistryConfig {
         Ok(Some(Self { url, username, password, ca: ca.map(PathBuf::from), is_on_loopback }))
     }
 
-    /// A redirect may not give up TLS, nor take a request with a password to another server.
+    /// A redirect is not followed from HTTPS to HTTP. A request with a password is not redirected to another server.
     fn redirects(&self) -> Policy {
         let has_password = self.username.is_some();
         Policy::custom(move |attempt| {
@@ -107,7 +107,8 @@ impl RegistryConfig {
         let body = serde_json::from_slice::<Value>(&response.bytes().await.map_err(unreachable)?).unwrap_or_default();
         match status {
             StatusCode::OK if body["schema"].is_string() => Ok(Some(body)),
-            // Any other 404 means a wrong URL, which must not make all messages bad ones.
+            // Any other 404 means that the URL is wrong. That is a setup error, and must not make every message a bad
+            // one.
             StatusCode::NOT_FOUND if body["error_code"] == 40403 => Ok(None),
             _ if status.is_redirection() => {
                 Err(Error::setup(failed("it redirects to another server, away from TLS, or in a circle".into()))

@@ -1,7 +1,8 @@
-//! Orders a truncate or a drop among the messages of other partitions, which only their times allow.
+//! Orders a removal, which is a truncate or a drop, relative to the messages in other partitions. Only the messages'
+//! timestamps can provide that order.
 //!
 //! A table remembers its last removal, and skips older messages that are read after it. Newer messages that were read
-//! before it are read once more.
+//! before the removal are read again.
 
 use std::cmp::Ordering;
 use std::collections::BTreeSet;
@@ -12,7 +13,7 @@ use super::message::Message;
 use crate::changelog::TableId;
 use crate::environment::Millis;
 
-/// The message that has truncated or dropped a table.
+/// The partition and the time of the message that truncated or dropped a table.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Removal {
     pub topic: String,
@@ -20,10 +21,10 @@ pub struct Removal {
     pub time: Millis,
 }
 
-/// Asks a queue for the messages that it has already delivered from other partitions, from the time of a removal on.
+/// A request that a queue deliver messages again. It covers the other partitions, starting at the time of a removal.
 pub struct Reread {
     pub removal: Removal,
-    /// The tables that have lost rows. The messages of other tables must not be applied again.
+    /// The tables that the removal emptied. The messages of other tables must not be applied again.
     pub tables: BTreeSet<TableId>,
     /// The topics that those tables' rows have come from. `None` if that is not known.
     pub topics: Option<BTreeSet<String>>,
@@ -40,7 +41,8 @@ impl Removal {
         self.partition == partition && self.topic == topic
     }
 
-    /// Whether a message that is read after this one was sent before or after it.
+    /// Compares a message that is read after the removal with the removal. `Less` means that the message was sent
+    /// earlier.
     pub fn place_of(&self, message: &Message) -> Ordering {
         match (message.time, message.place.partition()) {
             (Some(time), Some(partition)) if !self.is_in(message.origin, partition) => time.cmp(&self.time),

@@ -1,4 +1,5 @@
-//! Turns an event's rows into values of its table's columns. The table is not touched, so a bad message leaves no trace.
+//! Converts an event's rows to the types of its table's columns. The table itself is not modified, so a bad message has
+//! no effect on it.
 
 use std::borrow::Cow;
 
@@ -16,7 +17,7 @@ use crate::error::{Error, Result};
 use crate::sources::columns::{Cell, Columns, Inferred, find};
 use crate::sources::documents::{self, ID};
 
-/// What a row has for one column.
+/// The content of one column in a row.
 #[derive(Clone, PartialEq)]
 pub enum Slot<'a> {
     Missing,
@@ -28,14 +29,14 @@ pub enum Slot<'a> {
 
 pub struct Row<'a> {
     pub kind: RowKind,
-    /// Whether the row before it is the delete of its old key.
+    /// Whether the previous row is the delete of this row's old key.
     pub key_changed: bool,
     pub slots: Vec<Slot<'a>>,
 }
 
 pub struct RowConverter<'t, 'a> {
     pub id: &'t TableId,
-    /// The table's columns. They are owned once the event has needed more than the table has.
+    /// The table's columns. They are cloned when the event first needs to add or widen a column.
     pub columns: Cow<'t, Columns>,
     pub event: &'a Event<'a>,
     pub message: &'a Message<'a>,
@@ -43,7 +44,8 @@ pub struct RowConverter<'t, 'a> {
     pub old_images: bool,
     pub limits: Limits,
     pub masks: &'t Masks,
-    /// Whether a column has grown since the rows were begun. They then have to be converted again.
+    /// Whether a column was added or widened during this pass over the rows. If so, the rows have to be converted
+    /// again.
     pub grew: bool,
 }
 
@@ -82,14 +84,14 @@ impl<'a> RowConverter<'_, 'a> {
             return Ok(());
         }
         let is_update = after.as_mut().map_or(Ok(false), |after| self.mark_unchanged(after, change))?;
-        let moved = match keyless {
+        let key_removed = match keyless {
             true => self.check_without_key(change, [&before, &after]).map(|()| true)?,
             false => self.compare_keys(before.as_mut(), after.as_mut())?,
         };
-        let key_changed = moved && before.is_some();
-        if let Some(mut slots) = before.filter(|_| moved || self.old_images) {
+        let key_changed = key_removed && before.is_some();
+        if let Some(mut slots) = before.filter(|_| key_removed || self.old_images) {
             slots.iter_mut().filter(|slot| **slot == Slot::Unchanged).for_each(|slot| *slot = Slot::Missing);
-            rows.push(Row { kind: if moved { RowKind::Delete } else { RowKind::Before }, key_changed: false, slots });
+            rows.push(Row { kind: if key_removed { RowKind::Delete } else { RowKind::Before }, key_changed: false, slots });
         }
         let kind = if is_update && !key_changed { RowKind::Update } else { RowKind::Insert };
         rows.extend(after.map(|slots| Row { kind, key_changed, slots }));
@@ -110,7 +112,7 @@ impl<'a> RowConverter<'_, 'a> {
         if change.is_update || !after.iter().any(|slot| matches!(slot, Slot::Unchanged)) {
             return Ok(change.is_update);
         }
-        // Only its placeholder shows that such a flattened row is an update.
+        // A flattened row without `__op` does not name its operation, but the placeholder shows that it is an update.
         if self.event.is_plain && !self.columns.columns.contains_key(OPERATION) {
             return Ok(true);
         }
@@ -118,27 +120,28 @@ impl<'a> RowConverter<'_, 'a> {
             .help("give the source table REPLICA IDENTITY FULL, and have Debezium snapshot it again"))
     }
 
-    /// Returns whether the old key is gone. Where one image of an update lacks the key, it gets that of the other.
+    /// Returns whether the change removes the old key, by a delete or by an update of the key. If one image of an
+    /// update lacks a key value, the value is copied from the other image.
     fn compare_keys(
         &self,
         mut before: Option<&mut Vec<Slot<'a>>>,
         mut after: Option<&mut Vec<Slot<'a>>>,
     ) -> Result<bool> {
-        let mut moved = after.is_none();
+        let mut key_removed = after.is_none();
         for name in &self.columns.key {
-            let lacking =
+            let missing_key =
                 || Error::data(format!("the row has no value for `{name}`, which is in the key of {}", self.id));
-            let (index, _) = find(&self.columns.columns, 0, name).ok_or_else(lacking)?;
+            let (index, _) = find(&self.columns.columns, 0, name).ok_or_else(missing_key)?;
             let has_value = |row: &[Slot]| matches!(&row[index], Slot::Value(value) if !value.is_null());
             match (before.as_deref_mut(), after.as_deref_mut()) {
-                (Some(old), Some(new)) if has_value(old) && has_value(new) => moved |= old[index] != new[index],
+                (Some(old), Some(new)) if has_value(old) && has_value(new) => key_removed |= old[index] != new[index],
                 (Some(old), Some(new)) if has_value(new) => old[index] = new[index].clone(),
                 (Some(old), Some(new)) if has_value(old) && self.event.is_sparse() => new[index] = old[index].clone(),
                 (Some(row), None) | (None, Some(row)) if has_value(row) => {}
-                _ => return Err(lacking()),
+                _ => return Err(missing_key()),
             }
         }
-        Ok(moved)
+        Ok(key_removed)
     }
 
     fn check_without_key(&self, change: &RowChange, images: [&Option<Vec<Slot>>; 2]) -> Result<()> {
@@ -187,14 +190,14 @@ impl<'a> RowConverter<'_, 'a> {
 
     #[inline(always)]
     fn member(&mut self, row: &mut [Slot<'a>], index: usize, nth: usize, name: &str, json: &'a str) -> Result<()> {
-        let declared = self.event.declared.as_ref().map(|all| &all.columns).and_then(|all| {
-            let respelled =
-                || all.iter().find(|(other, _)| self.event.is_same_name(other, name)).map(|(_, declared)| declared);
-            find(all, nth, name).map(|(_, declared)| declared).or_else(respelled)
+        let declared = self.event.declared.as_ref().map(|columns| &columns.columns).and_then(|columns| {
+            let ignoring_case =
+                || columns.iter().find(|(other, _)| self.event.is_same_name(other, name)).map(|(_, declared)| declared);
+            find(columns, nth, name).map(|(_, declared)| declared).or_else(ignoring_case)
         });
         let slot = match declared {
             _ if json == "null" => Slot::Value(Datum::Null),
-            // Plain rows without a key are a log of the messages, in which nothing has a special meaning.
+            // A table of plain rows without a key stores messages as they are, so the placeholder is ordinary text.
             _ if is_unavailable(json) && !(self.event.is_plain && self.columns.key.is_empty()) => Slot::Unchanged,
             None if self.columns.columns[index].had_numbers && self.is_number_in_quotes_in_key(index, json) => {
                 return Err(Error::data(format!(
@@ -254,8 +257,8 @@ impl<'a> RowConverter<'_, 'a> {
         }
     }
 
-    /// The index of the named column, which is added if need be. `is_sibling` tells the other names in the same row,
-    /// none of which can be another spelling of this one.
+    /// Returns the index of the named column, and adds the column if it is new. `is_sibling` says whether a name occurs
+    /// in the same row. Such a name is a separate column, even if it differs from `name` only in case.
     #[inline(always)]
     fn index(&mut self, guess: usize, name: &str, is_sibling: impl Fn(&str) -> bool) -> Result<usize> {
         match find(&self.columns.columns, guess, name) {
@@ -289,7 +292,8 @@ impl<'a> RowConverter<'_, 'a> {
     }
 }
 
-/// Decodes an undeclared value that plainly fits its column, as nearly all do.
+/// The fast path for a value without a declared type. Returns `None` unless the value fits its column's current type,
+/// as nearly all values do.
 #[inline(always)]
 fn in_own_type<'a>(json: &'a str, column: &Inferred) -> Option<Datum<'a>> {
     match column.data_type.as_ref()? {
@@ -300,15 +304,16 @@ fn in_own_type<'a>(json: &'a str, column: &Inferred) -> Option<Datum<'a>> {
             let value = json.parse::<f32>().ok()?;
             Numeral::parse(json)?.is_value_of(&format!("{value:e}")).then(|| Datum::float(value))
         }
-        own @ (DataType::Date | DataType::TimestampTz | DataType::Bytes) => as_once_declared(json, own),
+        column_type @ (DataType::Date | DataType::TimestampTz | DataType::Bytes) => as_once_declared(json, column_type),
         _ => None,
     }
 }
 
-/// A type that cannot be inferred was declared by an earlier message, and stays while the values fit it.
-fn as_once_declared(json: &str, own: &DataType) -> Option<Datum<'static>> {
-    match if *own == DataType::TimestampTz { iso_8601(json, own)? } else { declared::plain(json, own)? } {
-        Field::Cell(cell) if cell.data_type == own => Some(cell.value.into_owned()),
+/// Decodes a value for a column whose type cannot be inferred, and so was declared by an earlier message. The column
+/// keeps that type as long as the values fit it.
+fn as_once_declared(json: &str, column_type: &DataType) -> Option<Datum<'static>> {
+    match if *column_type == DataType::TimestampTz { iso_8601(json, column_type)? } else { declared::plain(json, column_type)? } {
+        Field::Cell(cell) if cell.data_type == column_type => Some(cell.value.into_owned()),
         _ => None,
     }
 }

@@ -1,7 +1,7 @@
 //! Walks the members of JSON objects without building anything, at about twice the speed of `serde_json`.
 //!
-//! It checks the plain cases itself, and leaves escapes and nested values to `serde_json`. `None` says that the JSON is
-//! invalid, or not of the expected form.
+//! The scanner validates simple values itself, and leaves escapes and nested values to `serde_json`. A result of `None`
+//! means that the JSON is invalid, or not of the expected form.
 
 use std::borrow::Cow;
 
@@ -15,14 +15,14 @@ pub struct Scanner<'a> {
 }
 
 impl<'a> Scanner<'a> {
-    /// Runs `read` on the JSON, all of which it must take.
+    /// Runs `read` on the JSON. Returns `None` unless `read` consumes all of it.
     #[inline]
     pub fn whole<T>(json: &'a str, read: impl FnOnce(&mut Self) -> Option<T>) -> Option<T> {
         let mut scanner = Self { json, at: 0 };
         read(&mut scanner).filter(|_| scanner.peek().is_none())
     }
 
-    /// The next byte that is no space.
+    /// Skips whitespace, and returns the next byte without consuming it.
     #[inline(always)]
     pub fn peek(&mut self) -> Option<u8> {
         loop {
@@ -41,7 +41,7 @@ impl<'a> Scanner<'a> {
         found
     }
 
-    /// Walks an object. `each` gets a member's name, and must take its value.
+    /// Walks an object. `each` is called with each member's name, and must consume the member's value.
     #[inline(always)]
     pub fn members(&mut self, mut each: impl FnMut(&mut Self, Cow<'a, str>) -> Option<()>) -> Option<()> {
         self.take(b'{').then_some(())?;
@@ -77,7 +77,7 @@ impl<'a> Scanner<'a> {
         }
     }
 
-    /// Takes any value, and returns its JSON.
+    /// Consumes a value of any type, and returns its JSON.
     #[inline(always)]
     pub fn value(&mut self) -> Option<&'a str> {
         let (first, start) = (self.peek()?, self.at);
@@ -92,7 +92,8 @@ impl<'a> Scanner<'a> {
         self.json.get(start..self.at)
     }
 
-    /// Where the closing quote is, unless a backslash or a control character comes first. Looks at 8 bytes at a time.
+    /// Returns the position of the closing quote, or `None` if a backslash or a control character comes first. It
+    /// checks 8 bytes at a time.
     #[inline(always)]
     fn plain_string_end(&self, mut at: usize) -> Option<usize> {
         let bytes = self.json.as_bytes();
@@ -137,10 +138,10 @@ impl<'a> Scanner<'a> {
         let start = self.at;
         while let Some(chunk) = self.json.as_bytes().get(self.at..)?.first_chunk() {
             let values = u64::from_le_bytes(*chunk) ^ (ONES * u64::from(b'0'));
-            // Adding 118 takes any value above 9 to the top bit.
-            let others = (values.wrapping_add(ONES * 118) | values) & (ONES << 7);
-            self.at += others.trailing_zeros() as usize / 8;
-            if others != 0 {
+            // Adding 118 sets the top bit of any byte whose value is above 9.
+            let non_digits = (values.wrapping_add(ONES * 118) | values) & (ONES << 7);
+            self.at += non_digits.trailing_zeros() as usize / 8;
+            if non_digits != 0 {
                 return (self.at > start).then_some(());
             }
         }
@@ -173,7 +174,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn it_takes_and_refuses_what_the_library_does() {
+    fn the_scanner_accepts_the_same_json_as_serde_json() {
         let sample = r#"{"a":-10.5e+3, "b\n":"é, long enough for two words\"","":[1,{"c":null}] ,"d":true,"e":1234567890123,"f":10}"#;
         let (alphabet, mut random) =
             (Vec::from_iter("\"\\{}[],: \t\u{1}é-+.eE01nu!#".chars()), StdRng::seed_from_u64(1));

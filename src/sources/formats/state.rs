@@ -1,4 +1,4 @@
-//! What a checkpoint keeps of one table that is built from messages.
+//! The state that a checkpoint stores for one table that is built from messages.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Not;
@@ -11,10 +11,11 @@ use super::removal_order::Removal;
 use crate::environment::Millis;
 use crate::sources::columns::Columns;
 
-/// The members of a consumer group start again whenever this changes, so nothing in it may change with each message.
+/// The members of a consumer group restart from the checkpoint whenever this state changes. It must therefore hold
+/// nothing that changes with every message.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct TableState {
-    /// The table's columns. If there are none, nothing of the table has been seen since it was last emptied.
+    /// The table's columns. There are none if no row has arrived since the table was last emptied.
     #[serde(flatten)]
     pub columns: Columns,
     /// The latest generation of each writer. See [`super::Message::generation`].
@@ -22,7 +23,8 @@ pub struct TableState {
     pub generations: BTreeMap<String, i64>,
     #[serde(default, skip_serializing_if = "Producer::is_unknown")]
     pub producer: Producer<'static>,
-    /// The database that its messages name, if another producer's table has that name in the lake.
+    /// The database name in the table's messages. It is set only if the table is in a different lake database, because
+    /// another producer's table already had the name.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub named_database: Option<String>,
     /// The topics that the table's rows have come from.
@@ -30,7 +32,8 @@ pub struct TableState {
     pub topics: BTreeSet<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub last_removal: Option<Removal>,
-    /// The time of its newest row. Only a reader that cannot read again, and so is in no group, keeps this.
+    /// The time of the table's newest row. It is recorded only by a reader that cannot read messages again. Such a
+    /// reader is never in a consumer group.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub newest_row: Option<Millis>,
     /// Whether the table has had plain rows, which tombstones delete.
@@ -38,7 +41,7 @@ pub struct TableState {
     pub has_plain_rows: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub key_form: Option<KeyForm>,
-    /// Whether Debezium has sent an update with its whole document, and so looks them up.
+    /// Whether Debezium has sent an update with its whole document, which shows that the connector looks documents up.
     #[serde(default, skip_serializing_if = "Not::not")]
     pub has_whole_updates: bool,
 }

@@ -1,4 +1,4 @@
-//! One table that is built from messages. It applies their events, and grows its columns as they need.
+//! One table that is built from messages. It applies their events, and adds or widens columns as they require.
 
 use std::borrow::Cow;
 use std::collections::BTreeSet;
@@ -27,7 +27,7 @@ pub struct MessageTable {
     pub state: TableState,
     pub is_selected: bool,
     key_is_given: bool,
-    /// The declarations that the columns have already grown for.
+    /// The declarations for which the columns have already been added and widened.
     declared: SharedDeclarations,
     output: TableOutput,
     warnings: BTreeSet<String>,
@@ -36,20 +36,20 @@ pub struct MessageTable {
 impl MessageTable {
     pub fn new(id: TableId, mut state: TableState, config: &FormatConfig) -> Self {
         let named = TableId::new(state.named_database.as_ref().unwrap_or(&id.database), &id.table);
-        let given = config.key_of(&[&id, &named]);
-        state.columns.key = given.cloned().unwrap_or(state.columns.key);
+        let configured = config.key_of(&[&id, &named]);
+        state.columns.key = configured.cloned().unwrap_or(state.columns.key);
         Self {
             id,
             state,
             is_selected: config.selection.includes(&named),
-            key_is_given: given.is_some(),
+            key_is_given: configured.is_some(),
             declared: None,
             output: TableOutput::default(),
             warnings: BTreeSet::new(),
         }
     }
 
-    /// The database as its messages name it.
+    /// Returns the database name that the table's messages use. It may differ from the name in the lake.
     pub fn named_database(&self) -> &str {
         self.state.named_database.as_ref().unwrap_or(&self.id.database)
     }
@@ -74,7 +74,7 @@ impl MessageTable {
         {
             return Ok(());
         }
-        // The event borrows from this, once it has a key that was not in its row.
+        // This is declared before `event`, which borrows from it if the row's key value comes from the message key.
         let key_member;
         let mut event = event;
         if event.is_plain && event.key.is_none() && !self.has_columns() {
@@ -92,10 +92,10 @@ impl MessageTable {
                 let member = key_member.as_ref().map(|(name, json)| (name.clone(), json.as_str()));
                 event.action = Action::Rows(Vec::from_iter(reader.change(row, member)?));
             }
-            // The connector looks documents up, so this one was deleted first, and its delete follows.
+            // The connector looks documents up, so this document must have been deleted already. Its delete follows.
             Action::Patch(_) if self.state.has_whole_updates => return Ok(()),
             Action::Patch(change) => event.action = Action::Rows(vec![change?]),
-            Action::Incomplete(fault) => return Err(fault),
+            Action::Incomplete(error) => return Err(error),
             action => event.action = action,
         }
         if event.left_out == LeftOut::UnchangedOrNull {
@@ -118,7 +118,7 @@ impl MessageTable {
         Ok(())
     }
 
-    /// Remembers what later messages are judged by.
+    /// Records the facts about these rows that determine how later messages are handled.
     #[inline]
     fn note_rows(&mut self, first: &RowChange, event: &Event, message: &Message) {
         let state = &mut self.state;
@@ -141,8 +141,8 @@ impl MessageTable {
         message: &Message<'_>,
         context: &Context<'_>,
     ) -> Result<()> {
-        let own = &self.state.columns;
-        let columns = new_key.map_or(Cow::Borrowed(own), |key| Cow::Owned(Columns { key, ..Columns::default() }));
+        let current = &self.state.columns;
+        let columns = new_key.map_or(Cow::Borrowed(current), |key| Cow::Owned(Columns { key, ..Columns::default() }));
         let (metadata, old_images, limits) = (&context.config.metadata, context.start.old_images, context.start.limits);
         let (id, masks) = (&self.id, &context.start.masks);
         let mut converter =
@@ -153,9 +153,9 @@ impl MessageTable {
         let rows = converter.rows(changes)?;
         let grown = if let Cow::Owned(grown) = converter.columns { Some(grown) } else { None };
         if let Some(grown) = grown {
-            check_key_types(own, &grown)?;
-            grown.log_widening(&self.id, own);
-            let origins = grown.origins(own);
+            check_key_types(current, &grown)?;
+            grown.log_widening(&self.id, current);
+            let origins = grown.origins(current);
             Box::pin(self.output.send_columns(
                 &self.id,
                 &mut self.state.columns,
@@ -194,8 +194,8 @@ impl MessageTable {
             .await
     }
 
-    /// Sends a truncate or a drop. The rows that follow may be those of another table under the same name, so they
-    /// bring their own columns.
+    /// Sends a truncate or a drop. The rows that follow may belong to a different table with the same name, so the
+    /// columns are inferred again.
     pub(super) async fn clear(&mut self, change: Change, context: &Context<'_>) -> Result<()> {
         if !self.has_columns() && matches!(change, Change::Truncate) {
             return Ok(());

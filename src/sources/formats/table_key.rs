@@ -1,4 +1,4 @@
-//! Which key a table takes from its messages, and which changes of that key are refused.
+//! Determines a table's primary key from its messages, and refuses changes of that key.
 
 use super::event::{Action, Event, Name};
 use super::message_key::KEY_COLUMN;
@@ -7,12 +7,12 @@ use crate::changelog::{DataType, TableId};
 use crate::error::{Error, Result};
 use crate::sources::columns::Columns;
 
-/// Fails if the event tells another key than the table has. Returns the key that a table without columns is to take.
-/// `key_is_given` says that the user has named the key, which then overrides what the messages tell.
+/// Fails if the event names a different key than the table has. For a table that has no columns yet, returns the key
+/// that the event names. `key_is_given` means that the user has configured the key, which overrides the messages.
 pub fn check_key(id: &TableId, columns: &Columns, key_is_given: bool, event: &Event) -> Result<Option<Vec<String>>> {
-    let (own, fresh) = (&columns.key, columns.columns.is_empty());
-    let same = |told: &[Name]| {
-        told.len() == own.len() && told.iter().all(|name| own.iter().any(|own| event.is_same_name(own, name)))
+    let (current, is_new) = (&columns.key, columns.columns.is_empty());
+    let same = |named: &[Name]| {
+        named.len() == current.len() && named.iter().all(|name| current.iter().any(|key| event.is_same_name(key, name)))
     };
     let needs_key = || match &event.action {
         Action::Plain(row) => row.as_ref().is_some_and(plain::is_flattened),
@@ -20,12 +20,12 @@ pub fn check_key(id: &TableId, columns: &Columns, key_is_given: bool, event: &Ev
     };
     match &event.key {
         _ if key_is_given || matches!(event.action, Action::Alter(_) | Action::Warn(_)) => Ok(None),
-        Some(told) if fresh => Ok(Some(told.iter().map(ToString::to_string).collect())),
-        // The keys of plain rows that are only appended do no more than choose the partition.
-        Some(told) if same(told) || (event.is_plain && (own.is_empty() || *own == [KEY_COLUMN])) => Ok(None),
-        Some(told) => Err(Error::data(format!("the key of {id} is ({}), not ({})", own.join(", "), told.join(", ")))
+        Some(named) if is_new => Ok(Some(named.iter().map(ToString::to_string).collect())),
+        // In an append table of plain rows, the message key only chooses the partition.
+        Some(named) if same(named) || (event.is_plain && (current.is_empty() || *current == [KEY_COLUMN])) => Ok(None),
+        Some(named) => Err(Error::data(format!("the key of {id} is ({}), not ({})", current.join(", "), named.join(", ")))
             .help("name the key with --primary-key; a new key needs another warehouse")),
-        None if fresh && own.is_empty() && needs_key() => {
+        None if is_new && current.is_empty() && needs_key() => {
             Err(Error::setup(format!("the messages do not tell the key of {id}")).help(format!(
                 "name it with --primary-key id, or --primary-key {id}:id; `--primary-key {id}:` says that it has none"
             )))
@@ -34,8 +34,8 @@ pub fn check_key(id: &TableId, columns: &Columns, key_is_given: bool, event: &Ev
     }
 }
 
-/// Refuses new types that a key cannot have. A key that is a date or bytes would be spelled anew as text, and later
-/// messages might spell it otherwise.
+/// Refuses column types that a key cannot have. A key cannot be an array, and only a numeric key may become text. A
+/// date or bytes would be reformatted as text, and later messages might write the same key differently.
 pub fn check_key_types(before: &Columns, grown: &Columns) -> Result<()> {
     for name in grown.key.iter().filter(|_| grown.plain_ids.is_none()) {
         match [before, grown].map(|columns| columns.columns.get(name)?.data_type.as_ref()) {

@@ -1,4 +1,4 @@
-//! What one table sends to the pipeline: first its columns, and then batches of rows without their hidden fields.
+//! Sends one table's output to the pipeline: first its schema, and then batches of rows with hidden fields masked.
 
 use std::sync::Arc;
 
@@ -10,14 +10,15 @@ use crate::connector::{ChangeSender, Start};
 use crate::error::{Error, Result};
 use crate::sources::columns::Columns;
 
-/// A shorter hidden value is found in a message key by chance too often.
+/// A hidden value is searched for in the message key only if it has this many bytes. A shorter one would too often
+/// match by chance.
 const SHORTEST_TELLING_VALUE: usize = 4;
 
 #[derive(Default)]
 pub struct TableOutput {
-    /// The rows that are not sent yet. `None` until the sink has been told of the columns in this run.
+    /// The rows that have not been sent yet. `None` until the table's schema has been sent to the sink in this run.
     builder: Option<BatchBuilder>,
-    /// The fields to hide, for the columns that the sink was last told of.
+    /// The fields to hide, for the schema that was last sent to the sink.
     hidden_fields: Option<Arc<FieldMask>>,
 }
 
@@ -34,8 +35,8 @@ impl TableOutput {
         self.builder.as_ref().is_some_and(BatchBuilder::is_full)
     }
 
-    /// Tells the sink of the table's `columns` if it has not heard of them. The `new` ones, if any, are sent next and
-    /// take their place.
+    /// Sends the table's `columns` to the sink, unless they have been sent already. If there are `new` columns, they
+    /// are sent next and replace `columns`.
     pub async fn send_columns(
         &mut self,
         id: &TableId,
@@ -110,12 +111,12 @@ fn conceal(columns: &Columns, row: &mut Row, mask: &FieldMask) -> Result<()> {
         Some(Slot::Value(Datum::Text(key))) if !mask.hides_column(KEY_COLUMN) => key.to_string(),
         _ => String::new(),
     };
-    let mut key_tells = false;
-    let mut note = |hidden: &str| key_tells |= hidden.len() >= SHORTEST_TELLING_VALUE && message_key.contains(hidden);
+    let mut key_leaks = false;
+    let mut note = |hidden: &str| key_leaks |= hidden.len() >= SHORTEST_TELLING_VALUE && message_key.contains(hidden);
     for (name, slot) in columns.keys().zip(&mut row.slots) {
         if let Slot::Value(value) = slot {
             mask.conceal(name, value, &mut note)?;
         }
     }
-    if key_tells { Err(mask.hidden_value_in_key(KEY_COLUMN)) } else { Ok(()) }
+    if key_leaks { Err(mask.hidden_value_in_key(KEY_COLUMN)) } else { Ok(()) }
 }

@@ -1,4 +1,5 @@
-//! What a truncate, a drop or a rename does to one table, and which messages are too old to be applied after it.
+//! Applies a truncate, a drop or a rename to one table, and skips the messages that are older than a truncate or a
+//! drop.
 
 use std::cmp::Ordering;
 
@@ -16,15 +17,15 @@ impl MessageTable {
         if !self.is_selected || context.reread.is_some_and(|reread| !reread.tables.contains(&self.id)) {
             return false;
         }
-        let place = self.state.last_removal.as_ref().map_or(Ordering::Greater, |removal| removal.place_of(message));
-        if place == Ordering::Equal {
+        let order = self.state.last_removal.as_ref().map_or(Ordering::Greater, |removal| removal.place_of(message));
+        if order == Ordering::Equal {
             self.warn(format!(
                 "a message in {} has the same millisecond as the truncate or drop in another partition, \
                  and is taken to be the later one",
                 message.origin
             ));
         }
-        place != Ordering::Less
+        order != Ordering::Less
     }
 
     /// Truncates the table if the message starts a new generation of its writer. Returns false for a message from
@@ -42,13 +43,14 @@ impl MessageTable {
         Ok(number >= current)
     }
 
-    /// Whether all of the table's rows have come in one order with this message.
+    /// Whether this message and all of the table's rows come from one partition or from files, so that their order is
+    /// known.
     pub(super) fn is_in_order_with(&self, message: &Message) -> bool {
         message.totally_ordered && self.state.topics.iter().all(|topic| topic == message.origin)
     }
 
-    /// Refuses the rename of a table with rows. They cannot move to another table of the lake, and the messages do not
-    /// bring them again.
+    /// Refuses the rename of a table that has rows. The rows cannot be moved to another lake table, and the producer
+    /// does not send them again.
     pub fn check_rename(&mut self, new: &TableId, message: &Message, context: &Context) -> Result<()> {
         if !self.accepts(message, context) || !self.has_columns() {
             return Ok(());
@@ -58,8 +60,8 @@ impl MessageTable {
             .help(format!("go on with --exclude {old}, and have the producer send all rows of {new} again")))
     }
 
-    /// Truncates or drops the table. Returns the removal if rows from other partitions, which may be newer, went with
-    /// it.
+    /// Truncates or drops the table. Returns the removal if it also removed rows from other partitions. Those rows may
+    /// be newer than the removal, so their messages have to be read again.
     pub async fn remove_rows(
         &mut self,
         change: Change,
@@ -72,16 +74,16 @@ impl MessageTable {
             return Ok(None);
         }
         let removal = Removal::of(message).filter(|_| context.start.follows_removals);
-        let loses_others = self.has_columns() && removal.is_some() && !self.is_in_order_with(message);
-        if loses_others {
+        let may_lose_rows = self.has_columns() && removal.is_some() && !self.is_in_order_with(message);
+        if may_lose_rows {
             self.check_removal(message)?;
         }
         self.clear(change, context).await?;
         self.state.last_removal = removal.clone();
-        Ok(removal.filter(|_| loses_others && message.other_partitions == OtherPartitions::Rereadable))
+        Ok(removal.filter(|_| may_lose_rows && message.other_partitions == OtherPartitions::Rereadable))
     }
 
-    /// Refuses a truncate or a drop that may take newer rows with it, if those cannot be read again.
+    /// Refuses a truncate or a drop that may remove newer rows, if their messages cannot be read again.
     fn check_removal(&self, message: &Message) -> Result<()> {
         let id = &self.id;
         match message.other_partitions {

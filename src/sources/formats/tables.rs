@@ -1,4 +1,4 @@
-//! All tables that are built from a pipeline's messages, and which of them a message is meant for.
+//! Holds all tables that are built from a pipeline's messages, and finds the table for each message.
 
 use indexmap::{Equivalent, IndexMap};
 use serde::{Deserialize, Serialize};
@@ -18,8 +18,8 @@ use crate::error::{Error, Result};
 
 pub const UNNAMED_DATABASE: &str = "default";
 
-/// A dropped database. It is remembered for the tables whose older messages, in other partitions, have not been read
-/// yet.
+/// A dropped database. It is remembered because older messages for its tables may still be unread in other partitions,
+/// and must be skipped.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct DroppedDatabase {
     name: String,
@@ -67,7 +67,7 @@ impl MessageTables {
         Ok(())
     }
 
-    /// Whether a topic's own table has plain rows.
+    /// Whether the table that is named after the message's topic has had plain rows.
     pub fn has_plain_rows(&self, message: &Message) -> bool {
         self.by_id.get(&TableName(UNNAMED_DATABASE, message.table)).is_some_and(|table| table.state.has_plain_rows)
     }
@@ -102,7 +102,7 @@ impl MessageTables {
         message: &Message<'_>,
         context: &Context<'_>,
     ) -> Result<()> {
-        // The message has taken effect when it was first read.
+        // The truncate, drop or rename was applied when the message was first read.
         if context.reread.is_some() {
             return Ok(());
         }
@@ -142,9 +142,9 @@ impl MessageTables {
             });
             self.dropped_databases.push(DroppedDatabase { name: name.to_owned(), producer, removal });
         }
-        let is_in_it =
+        let is_dropped =
             |table: &MessageTable| table.named_database() == name && table.state.producer.agrees_with(&event.producer);
-        self.iter().enumerate().filter(|(_, table)| is_in_it(table)).map(|(index, _)| index).collect()
+        self.iter().enumerate().filter(|(_, table)| is_dropped(table)).map(|(index, _)| index).collect()
     }
 
     #[inline]
@@ -161,7 +161,8 @@ impl MessageTables {
         }
     }
 
-    /// The table at `first` has the name, and is another producer's. So this one goes to a database of its own.
+    /// Finds or adds the table in a separate lake database. This is needed because the table at the index `first` has
+    /// the same name but belongs to another producer.
     #[cold]
     fn index_apart_from(
         &mut self,

@@ -1,4 +1,4 @@
-//! What `check`, `teardown` and the reader ask of the cluster's administration.
+//! The requests to Kafka's admin API that `check`, `teardown` and the reader make.
 
 use std::time::Duration;
 
@@ -19,15 +19,15 @@ fn connect(properties: &Properties) -> Result<(AdminClient<DefaultClientContext>
     Ok((client, AdminOptions::new().request_timeout(Some(TIMEOUT))))
 }
 
-/// Advises on how long the topics keep their messages. Says nothing of a topic whose settings the user may not see.
+/// Adds findings on how long the topics keep their messages. Skips a topic whose configuration the user may not read.
 pub async fn advise_on_retention(
     properties: &Properties,
     topics: impl Iterator<Item = &String>,
     findings: &mut Findings,
 ) -> Result<()> {
     let (client, options) = connect(properties)?;
-    let asked = Vec::from_iter(topics.map(|topic| ResourceSpecifier::Topic(topic)));
-    let described = client.describe_configs(&asked, &options);
+    let requested = Vec::from_iter(topics.map(|topic| ResourceSpecifier::Topic(topic)));
+    let described = client.describe_configs(&requested, &options);
     for resource in described.await.into_iter().flatten().flatten() {
         let OwnedResourceSpecifier::Topic(topic) = &resource.specifier else { continue };
         let setting = |name: &str| resource.get(name).and_then(|entry| entry.value.as_deref());
@@ -43,9 +43,9 @@ pub async fn advise_on_retention(
             let cause = format!("{topic} is compacted, which can take deletes away from a pipeline that is behind");
             findings.warn(cause, raise(COMPACTION_LAG));
         }
-        let Some(kept) = duration("retention.ms").filter(|_| policy.contains("delete")) else { continue };
-        let text = format!("{topic} keeps its messages for {}", humantime::format_duration(kept));
-        match kept < LEAST_RETENTION {
+        let Some(retention) = duration("retention.ms").filter(|_| policy.contains("delete")) else { continue };
+        let text = format!("{topic} keeps its messages for {}", humantime::format_duration(retention));
+        match retention < LEAST_RETENTION {
             true => findings.warn(format!("{text}; a longer stop loses some"), raise("retention.ms")),
             false => findings.fine(text),
         }
@@ -53,7 +53,7 @@ pub async fn advise_on_retention(
     Ok(())
 }
 
-/// Returns false for a topic whose settings the user may not see.
+/// Returns false for a topic whose configuration the user may not read.
 pub async fn is_compacted(properties: &Properties, topic: &str) -> Result<bool> {
     let (client, options) = connect(properties)?;
     let described = client.describe_configs(&[ResourceSpecifier::Topic(topic)], &options).await;
@@ -63,12 +63,12 @@ pub async fn is_compacted(properties: &Properties, topic: &str) -> Result<bool> 
     Ok(policies.any(|policy| policy.contains("compact")))
 }
 
-/// Deletes a consumer group, and returns whether it was there.
+/// Deletes a consumer group, and returns whether it existed.
 pub async fn delete_group(properties: &Properties, group: &str) -> Result<bool> {
-    let ((client, options), trouble) = (connect(properties)?, Trouble::new(properties));
-    match client.delete_groups(&[group], &options).await.map_err(|error| trouble.explain(&error))?.pop() {
+    let ((client, options), errors) = (connect(properties)?, Trouble::new(properties));
+    match client.delete_groups(&[group], &options).await.map_err(|error| errors.explain(&error))?.pop() {
         Some(Ok(_)) => Ok(true),
         None | Some(Err((_, Code::GroupIdNotFound))) => Ok(false),
-        Some(Err((_, code))) => Err(trouble.error(code, &format!("cannot delete the group {group}: {code}"))),
+        Some(Err((_, code))) => Err(errors.error(code, &format!("cannot delete the group {group}: {code}"))),
     }
 }

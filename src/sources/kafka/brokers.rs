@@ -1,4 +1,4 @@
-//! The consumer, and the questions that it asks of the cluster. All calls block.
+//! The Kafka consumer, and its requests for metadata and offsets. All calls block.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -14,7 +14,8 @@ use crate::error::{Error, Result};
 use crate::kafka_client::{Properties, Trouble};
 use crate::sources::queue::QueueConfig;
 
-/// With more named topics than this, all topics are listed. That list can be long, but takes one round trip.
+/// If more topics than this are named, one metadata request lists all topics. That list can be long, but it takes only
+/// one round trip.
 const MOST_ASKED_SINGLY: usize = 8;
 const TIMEOUT: Duration = Duration::from_secs(15);
 
@@ -28,7 +29,8 @@ pub struct Context {
 }
 
 impl Context {
-    /// What the group has given this consumer, if it has done so since the last call.
+    /// Returns the partitions that the group has assigned to this consumer, if there was a rebalance since the last
+    /// call.
     pub fn take_assignment(&self) -> Option<BTreeSet<PartitionId>> {
         self.assigned.lock().unwrap_or_else(PoisonError::into_inner).take()
     }
@@ -41,7 +43,8 @@ impl ClientContext for Context {
 }
 
 impl ConsumerContext for Context {
-    /// Only a member's consumer subscribes, and that is not the one that reads.
+    /// Only the consumer that holds the group membership subscribes and gets this callback. A different consumer reads
+    /// the messages, so this one pauses its partitions.
     fn post_rebalance(&self, consumer: &BaseConsumer<Self>, rebalance: &Rebalance<'_>) {
         let (Rebalance::Assign(_), Ok(all)) = (rebalance, consumer.assignment()) else { return };
         // Whatever this consumer fetches despite the pause is ignored.
@@ -63,7 +66,7 @@ impl ConsumerContext for Context {
 
 pub struct Brokers {
     pub consumer: BaseConsumer<Context>,
-    /// Whether the consumer has partitions. If it has, polling it for errors would lose messages.
+    /// Whether the consumer has been assigned partitions. If so, polling it only to collect errors would lose messages.
     pub is_assigned: bool,
 }
 
@@ -89,11 +92,11 @@ impl Brokers {
     }
 
     fn metadata(&self, topic: Option<&str>) -> Result<Metadata> {
-        let serve = || while !self.is_assigned && self.consumer.poll(Duration::from_millis(10)).is_some() {};
-        self.consumer.context().trouble.metadata(self.consumer.client(), topic, serve)
+        let poll_errors = || while !self.is_assigned && self.consumer.poll(Duration::from_millis(10)).is_some() {};
+        self.consumer.context().trouble.metadata(self.consumer.client(), topic, poll_errors)
     }
 
-    /// The wanted topics that exist, each with its number of partitions.
+    /// Returns the configured topics that exist, each with its number of partitions.
     pub fn topics(&self, config: &QueueConfig) -> Result<BTreeMap<String, i32>> {
         let answers = match config.pattern.is_some() || config.topics.len() > MOST_ASKED_SINGLY {
             true => vec![self.metadata(None)?],
@@ -117,7 +120,8 @@ impl Brokers {
         Ok(topics)
     }
 
-    /// The first offset at or after `time` in each partition, in their order. `Beginning` and `End` are times too.
+    /// Returns the first offset at or after `time` for each of `partitions`, in the same order. `time` may also be
+    /// `Offset::Beginning` or `Offset::End`.
     pub fn offsets_at(&self, partitions: &[PartitionId], time: Offset) -> Result<Vec<Option<i64>>> {
         let asked = list(partitions.iter().map(|(topic, number)| (topic.as_str(), *number, time)))?;
         self.numbers(partitions, self.consumer.offsets_for_times(asked, TIMEOUT))
@@ -139,12 +143,12 @@ impl Brokers {
 
     fn numbers(&self, partitions: &[PartitionId], answer: KafkaResult<TopicPartitionList>) -> Result<Vec<Option<i64>>> {
         let answer = answer.map_err(|error| self.explain(error))?;
-        let number = |(topic, partition): &PartitionId| {
+        let offset_of = |(topic, partition): &PartitionId| {
             let Some(found) = answer.find_partition(topic, *partition) else { return Ok(None) };
             found.error().map_err(|error| self.explain(error))?;
             Ok(if let Offset::Offset(offset) = found.offset() { Some(offset) } else { None })
         };
-        partitions.iter().map(number).collect()
+        partitions.iter().map(offset_of).collect()
     }
 }
 

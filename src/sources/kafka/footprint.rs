@@ -24,7 +24,7 @@ impl Footprint for KafkaSource {
         let Self { properties, config } = self.clone();
         Job::spawn(async move {
             let brokers = Brokers::connect(properties.config(), &properties)?;
-            // The cluster's id comes with the first answer.
+            // The client learns the cluster's id from its first metadata response.
             brokers.topics(&config)?;
             Ok(brokers.consumer.client().fetch_cluster_id(TIMEOUT).unwrap_or_else(|| properties.servers.clone()))
         })
@@ -35,7 +35,8 @@ impl Footprint for KafkaSource {
         self.properties.config().get("group.id").map(|group| format!("the consumer group {group}"))
     }
 
-    /// A group that the user has named holds no messages, and so always stays.
+    /// Deletes only the pipeline's own group. A group that the user has named is always kept, because it retains no
+    /// messages.
     async fn tear_down(&self, owner: &Owner, _: Option<&SourceState>, _: bool) -> Result<Vec<String>> {
         self.topics().await?;
         let group = own_group(&owner.identity);

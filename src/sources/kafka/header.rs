@@ -1,4 +1,4 @@
-//! Looks a header up by its name. `rdkafka` can only list them all, and panics at a name that is not UTF-8.
+//! Looks up a message header by name. `rdkafka` can only list all headers, and panics on a name that is not UTF-8.
 
 use std::ffi::CStr;
 use std::{ptr, slice};

@@ -1,7 +1,8 @@
-//! A process's place in a consumer group, which only deals the partitions out.
+//! A process's membership in a Kafka consumer group. The group is used only to distribute the partitions.
 //!
-//! The consumer that joins reads nothing. So a slow lake does not get it thrown out, and reading can start over from a
-//! checkpoint without a rebalance. Nothing rests on the group being right: see [`Member::merge`].
+//! The consumer that joins the group reads no messages. A slow lake therefore cannot get it evicted, and reading can
+//! restart from a checkpoint without a rebalance. Correctness does not depend on the group's assignment being
+//! exclusive: see [`Member::merge`].
 
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
@@ -45,7 +46,8 @@ type Offsets = Vec<(PartitionId, i64)>;
 #[derive(Clone)]
 pub struct Share {
     partitions: BTreeSet<PartitionId>,
-    /// Whether the first partition of the first topic is among them.
+    /// Whether this process is the group's leader. The leader is the process with the first partition of the first
+    /// topic.
     leads: bool,
     commits: mpsc::WeakUnboundedSender<Offsets>,
 }
@@ -55,9 +57,10 @@ impl Share {
         self.partitions.contains(&(topic.to_owned(), number))
     }
 
-    /// The brokers take a group's offsets only from its members.
+    /// Passes offsets to the member's consumer to commit, because the brokers accept a group's offsets only from its
+    /// members.
     pub(super) fn commit(&self, offsets: Offsets) {
-        // A member that has left has no one to tell.
+        // If the member has left the group, the offsets are dropped.
         let _ = self.commits.upgrade().map(|commits| commits.send(offsets));
     }
 }
@@ -65,7 +68,7 @@ impl Share {
 pub struct KafkaMember {
     source: KafkaSource,
     group: String,
-    /// For a run that ends by itself: where each partition ended when it began.
+    /// For a run with `--once`, the end offset of each partition when the run began.
     goals: Offsets,
     shares: watch::Receiver<Option<Share>>,
     /// The offsets to commit go through this channel. Closing it makes the member leave the group.
@@ -89,9 +92,9 @@ impl KafkaMember {
             Ok((brokers, config, goals))
         })
         .await?;
-        let ((tell, shares), (commits, to_commit)) = (watch::channel(None), mpsc::unbounded_channel());
-        let nothing = Share { partitions: BTreeSet::new(), leads: false, commits: commits.downgrade() };
-        let membership = Job::spawn(async move { stay_in_group(&brokers, &config, nothing, tell, to_commit) });
+        let ((share_sender, shares), (commits, to_commit)) = (watch::channel(None), mpsc::unbounded_channel());
+        let empty_share = Share { partitions: BTreeSet::new(), leads: false, commits: commits.downgrade() };
+        let membership = Job::spawn(async move { stay_in_group(&brokers, &config, empty_share, share_sender, to_commit) });
         Ok(Self { source, group, goals, shares, commits, membership })
     }
 }
@@ -108,7 +111,7 @@ impl Member for KafkaMember {
     }
 
     async fn reassigned(&mut self) {
-        // A failure is for `assignment` to tell.
+        // If the membership has failed, `assignment` reports the error.
         let _ = self.shares.changed().await;
     }
 
@@ -152,19 +155,19 @@ fn ends(brokers: &Brokers, config: &QueueConfig) -> Result<Offsets> {
     ids.into_iter().zip(ends).map(|(id, end)| Ok((id, end.ok_or_else(leaderless)?))).collect()
 }
 
-/// Keeps the consumer in its group, and publishes each assignment. Blocks until `commits` is closed. Trouble with the
-/// brokers is left for the reader to report.
+/// Keeps the consumer in its group, and publishes each assignment. Blocks until `commits` is closed. Connection errors
+/// are ignored here, because the reader reports them.
 fn stay_in_group(
     brokers: &Brokers,
     config: &QueueConfig,
-    nothing: Share,
+    empty_share: Share,
     shares: watch::Sender<Option<Share>>,
     mut commits: mpsc::UnboundedReceiver<Offsets>,
 ) -> Result<()> {
-    let (mut topics, mut looked) = (None::<Vec<String>>, None::<Instant>);
+    let (mut topics, mut last_discovery) = (None::<Vec<String>>, None::<Instant>);
     loop {
         let mut assigned = None;
-        if looked.is_none_or(|then| then.elapsed() >= config.discovery_interval) {
+        if last_discovery.is_none_or(|then| then.elapsed() >= config.discovery_interval) {
             let found = brokers.topics(config).ok().map(|found| Vec::from_iter(found.into_keys()));
             match found.as_ref().filter(|_| found != topics) {
                 Some(names) if names.is_empty() => assigned = Some(BTreeSet::new()),
@@ -174,7 +177,7 @@ fn stay_in_group(
                 }
                 None => {}
             }
-            (topics, looked) = (found.or(topics), Some(Instant::now()));
+            (topics, last_discovery) = (found.or(topics), Some(Instant::now()));
         }
         if let Some(Err(error)) = brokers.consumer.poll(WAIT)
             && error.rdkafka_error_code().is_some_and(|code| REFUSALS.contains(&code))
@@ -186,7 +189,7 @@ fn stay_in_group(
             let leads = topics.iter().flatten().next().is_some_and(|first| partitions.contains(&(first.clone(), 0)));
             if shares.borrow().as_ref().is_none_or(|old| (&old.partitions, old.leads) != (&partitions, leads)) {
                 InternalEvent::PartitionsAssigned { count: partitions.len() }.emit();
-                shares.send_replace(Some(Share { partitions, leads, ..nothing.clone() }));
+                shares.send_replace(Some(Share { partitions, leads, ..empty_share.clone() }));
             }
         }
         loop {

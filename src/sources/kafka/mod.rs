@@ -1,6 +1,8 @@
-//! Kafka, and whatever speaks its protocol. Partitions are assigned by hand and their offsets kept in the checkpoint;
-//! the consumer group only hears of them afterwards, for the sake of lag monitors. With `--group`, a [`Member`] says
-//! which partitions this process takes.
+//! The source for Kafka, and for other servers that speak its protocol.
+//!
+//! The source assigns partitions to its consumer itself, and stores their offsets in the checkpoint. It commits the
+//! offsets to a consumer group only afterwards, so that lag monitors work. With `--group`, a [`Member`] decides which
+//! partitions this process reads.
 
 mod admin;
 mod brokers;
@@ -28,7 +30,7 @@ use crate::error::Result;
 use crate::kafka_client::Properties;
 use crate::settings::Block;
 
-/// librdkafka would hold 64 MiB, and pause for a second whenever that is reached.
+/// By default, librdkafka buffers 64 MiB, and pauses for a second whenever that buffer is full.
 const DEFAULTS: &[(&str, &str)] =
     &[("queued.max.messages.kbytes", "16384"), ("fetch.queue.backoff.ms", "10"), ("check.crcs", "true")];
 const FIXED: &[(&str, &str)] =
@@ -43,7 +45,7 @@ pub struct KafkaSource {
 impl KafkaSource {
     pub fn parse(block: &mut Block) -> Result<Self> {
         block.optional("properties.auto.offset.reset", |text| match text {
-            // A new pipeline starts there anyway.
+            // `earliest` is accepted, because a new pipeline starts there by default.
             "earliest" => Ok(()),
             _ => Err("`scan.startup.mode` and `scan.lost-position` decide this".into()),
         })?;

@@ -35,12 +35,12 @@ pub struct KafkaQueue {
     share: Option<Share>,
     /// Each topic's partitions, by number.
     topics: BTreeMap<String, Vec<Partition>>,
-    /// Whether each topic is compacted. The brokers are asked when the first message comes whose key is no JSON object.
+    /// Whether each topic is compacted. The brokers are asked only at the first message whose key is not a JSON object.
     is_compacted: BTreeMap<String, bool>,
     reported_missing: BTreeSet<String>,
 }
 
-/// What a message's decoding needs to know of its topic. See [`Message`].
+/// The properties of a topic that the decoder needs. See the fields of the same names in [`Message`].
 #[derive(Clone, Copy)]
 pub struct Topic {
     pub totally_ordered: bool,
@@ -59,7 +59,8 @@ impl KafkaQueue {
         self.share.as_ref().is_none_or(|share| share.has(topic, number))
     }
 
-    /// The consumer skips the markers of transactions, and over aborted messages, without showing them.
+    /// Advances the cursors to the consumer's positions. This is needed because the consumer skips transaction markers
+    /// and aborted messages without delivering them.
     fn note_positions(&mut self) -> Result<()> {
         if !self.brokers.is_assigned {
             return Ok(());
@@ -91,8 +92,8 @@ impl KafkaQueue {
         if ends.is_empty() { Ok(()) } else { reread(&self.properties, ends, wanted, decoder, link).await }
     }
 
-    /// After an error that the client does not recover from, it may skip messages, so the run starts again from its
-    /// checkpoint, which also finds a lost position.
+    /// Ignores an error that the client recovers from, and returns any other. After such an error the client may skip
+    /// messages. The run therefore restarts from its checkpoint, which also detects a lost position.
     fn tolerate(&self, error: KafkaError) -> Result<()> {
         match error.rdkafka_error_code() {
             _ if matches!(error, KafkaError::PartitionEOF(_)) || Brokers::is_transient(&error) => Ok(()),
@@ -138,7 +139,7 @@ impl Queue for KafkaQueue {
     }
 
     async fn read(&mut self, decoder: &mut Decoder, link: &Link) -> Result<()> {
-        let (mut newest, mut replaced, mut wanted_again) = (None, None, None);
+        let (mut newest_time, mut replaced, mut reread_request) = (None, None, None);
         for nth in 0..MESSAGES_IN_A_RUN {
             let polled = match self.brokers.consumer.poll(if nth == 0 { WAIT } else { Duration::ZERO }) {
                 Some(Ok(polled)) => polled,
@@ -159,13 +160,13 @@ impl Queue for KafkaQueue {
                 let is_compacted = has_bare_key && self.is_compacted.get(topic) == Some(&true);
                 let other_partitions =
                     if self.share.is_some() { OtherPartitions::Shared } else { OtherPartitions::Rereadable };
-                let facts = Topic { totally_ordered, is_compacted, other_partitions };
-                let message = message(&polled, topic, marker, facts);
+                let topic_info = Topic { totally_ordered, is_compacted, other_partitions };
+                let message = message(&polled, topic, marker, topic_info);
                 decoder.decode(&message, link).await?;
                 *cursor = Cursor { next: marker.offset + 1, last_message: Some(marker) };
-                newest = marker.time;
-                wanted_again = decoder.take_reread();
-                if wanted_again.is_some() {
+                newest_time = marker.time;
+                reread_request = decoder.take_reread();
+                if reread_request.is_some() {
                     break;
                 }
             } else if cursor.last_message.is_some_and(|last| last.offset <= marker.offset && last.time != marker.time) {
@@ -179,7 +180,7 @@ impl Queue for KafkaQueue {
                 break;
             }
         }
-        if let Some(wanted) = wanted_again {
+        if let Some(wanted) = reread_request {
             Box::pin(self.read_again(&wanted, decoder, link)).await?;
         }
         if let Some(partition) = replaced {
@@ -189,7 +190,7 @@ impl Queue for KafkaQueue {
                 .and_then(|()| consumer.incremental_assign(&partition))
                 .map_err(|error| self.brokers.explain(error))?;
         }
-        match newest {
+        match newest_time {
             Some(time) => link.start.gauges.read_commit_of(Millis(time), link.start.env.now()),
             None => link.start.gauges.caught_up(),
         }
@@ -220,8 +221,8 @@ impl Queue for KafkaQueue {
     }
 }
 
-pub fn message<'a>(polled: &'a BorrowedMessage, topic: &'a str, marker: MessageMarker, facts: Topic) -> Message<'a> {
-    let Topic { totally_ordered, is_compacted, other_partitions } = facts;
+pub fn message<'a>(polled: &'a BorrowedMessage, topic: &'a str, marker: MessageMarker, topic_info: Topic) -> Message<'a> {
+    let Topic { totally_ordered, is_compacted, other_partitions } = topic_info;
     let generation = header::value(polled, GENERATION_HEADER).and_then(|value| {
         let (writer, number) = str::from_utf8(value).ok()?.split_once(':')?;
         Some((writer, number.parse().ok()?))

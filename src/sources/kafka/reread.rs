@@ -44,15 +44,15 @@ pub async fn reread(
                 Some(Err(error)) if Brokers::is_transient(&error) => continue,
                 Some(Err(error)) => return Err(brokers.explain(error)),
                 None => {
-                    // Only a wait lets the job be stopped.
+                    // The task can be cancelled only while it waits.
                     tokio::task::yield_now().await;
                     continue;
                 }
             };
-            let facts =
+            let topic_info =
                 Topic { totally_ordered: false, is_compacted: false, other_partitions: OtherPartitions::ReadOnce };
             let marker = MessageMarker { offset: polled.offset(), time: polled.timestamp().to_millis() };
-            decoder.decode_again(&message(&polled, &topic, marker, facts), wanted, link).await?;
+            decoder.decode_again(&message(&polled, &topic, marker, topic_info), wanted, link).await?;
         }
     }
     Ok(())

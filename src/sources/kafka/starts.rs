@@ -66,10 +66,10 @@ pub fn find(
             Startup::Time(_) => looked_up[nth].map_or(end, |offset| offset.min(end)),
             Startup::Group => looked_up[nth].unwrap_or(first),
             Startup::Offsets(given) => {
-                let own = given.iter().find(|given| {
+                let matching = given.iter().find(|given| {
                     given.partition == *number && given.topic.as_ref().is_none_or(|named| named == topic)
                 });
-                own.map_or(first, |given| given.offset)
+                matching.map_or(first, |given| given.offset)
             }
         };
         let mut cursor = saved
@@ -98,10 +98,10 @@ pub fn find(
         let exists = |topic: &Option<String>, partition| {
             ids.iter().any(|id| id.1 == partition && topic.as_ref().is_none_or(|named| *named == id.0))
         };
-        if let Some(stray) = given.iter().find(|given| !exists(&given.topic, given.partition)) {
+        if let Some(unmatched) = given.iter().find(|given| !exists(&given.topic, given.partition)) {
             return Err(Error::setup(format!(
                 "an offset is given for a partition {} that does not exist",
-                stray.partition
+                unmatched.partition
             ))
             .help("correct scan.startup.specific-offsets"));
         }

@@ -24,7 +24,7 @@ const MOST_REDIRECTS: usize = 20;
 pub struct Service {
     pub url: Url,
     pub tls: Tls,
-    /// The namespace of the pattern, and of topics that name none.
+    /// The namespace in which the topic pattern is matched. It is also the default for topic names without a namespace.
     namespace: String,
     token: Option<Secret>,
     token_file: Option<PathBuf>,
@@ -58,7 +58,8 @@ impl Service {
         })
     }
 
-    /// Refuses an address without TLS that the user has not agreed to. A lookup can name any address.
+    /// Refuses an address without TLS, unless the user has allowed it. Every connection is checked, because a topic
+    /// lookup can return any address.
     pub fn check_encryption(&self, url: &Url) -> Result<()> {
         if url.scheme() == "pulsar+ssl" {
             return Ok(());
@@ -75,7 +76,8 @@ impl Service {
         Ok(())
     }
 
-    /// The file is read each time, since tokens in files are renewed.
+    /// Returns the credentials to log in with. The token file is read on every call, because the token may have been
+    /// renewed.
     pub fn credentials(&self) -> Result<AuthData> {
         let read = |path: &PathBuf| {
             std::fs::read_to_string(path).map_err(|error| {
@@ -90,7 +92,7 @@ impl Service {
         })
     }
 
-    /// A topic's name as `tenant/namespace/topic`.
+    /// Returns a topic's name in the form `tenant/namespace/topic`.
     pub fn full_name(&self, topic: &str) -> Result<String> {
         let name = topic.strip_prefix(PERSISTENT).unwrap_or(topic);
         match name.split('/').count() {
@@ -102,7 +104,7 @@ impl Service {
     }
 }
 
-/// The URL of a partition. A topic that is not partitioned has the one partition -1.
+/// Returns the URL of a partition. The partition number -1 stands for a topic that is not partitioned.
 pub fn address(topic: &str, partition: i32) -> String {
     if partition < 0 { format!("{PERSISTENT}{topic}") } else { format!("{PERSISTENT}{topic}{PARTITION}{partition}") }
 }
@@ -113,7 +115,7 @@ pub fn local_name(topic: &str) -> &str {
 
 pub struct Cluster {
     service: Arc<Service>,
-    /// The open connections, by address and, if that is a proxy's, by the broker behind it.
+    /// The open connections. Each is keyed by its address and, for a proxy, by the broker behind the proxy.
     connections: BTreeMap<(Url, Option<Url>), Arc<Connection>>,
     deliveries: mpsc::UnboundedSender<Delivery>,
 }
@@ -124,8 +126,8 @@ impl Cluster {
         (Self { service, connections: BTreeMap::new(), deliveries }, delivered)
     }
 
-    async fn connection(&mut self, url: Url, behind: Option<Url>) -> Result<Arc<Connection>> {
-        let endpoint = (url, behind);
+    async fn connection(&mut self, url: Url, proxied_broker: Option<Url>) -> Result<Arc<Connection>> {
+        let endpoint = (url, proxied_broker);
         if let Some(open) = self.connections.get(&endpoint) {
             return Ok(open.clone());
         }
@@ -135,7 +137,8 @@ impl Cluster {
         Ok(opened)
     }
 
-    /// The wanted topics that exist, by full name, with their partitions. Listing creates none, as a lookup can.
+    /// Returns the configured topics that exist, by full name, with their partitions. The topics are listed and not
+    /// looked up, because a lookup can create a topic.
     pub async fn topics(&mut self, config: &QueueConfig) -> Result<BTreeMap<String, BTreeSet<i32>>> {
         let named = config.topics.iter().map(|topic| self.service.full_name(topic)).collect::<Result<Vec<_>>>()?;
         let of_pattern = config.pattern.as_ref().map(|_| self.service.namespace.clone());
@@ -156,7 +159,7 @@ impl Cluster {
         Ok(topics)
     }
 
-    /// The address that a broker of this topic gives itself.
+    /// Returns the advertised address of the broker that a lookup of this topic names.
     pub async fn advertised_broker(&mut self, address: &str) -> Result<Option<String>> {
         let look_up = |request_id| command!(Lookup, lookup_topic: CommandLookupTopic { topic: address.into(), request_id, ..Default::default() });
         let answer = self.connection(self.service.url.clone(), None).await?.ask(look_up).await?;
@@ -173,20 +176,20 @@ impl Cluster {
             if answer.response() == LookupType::Failed {
                 return Err(refusal(answer.error, answer.message()));
             }
-            let named = if self.service.url.scheme() == "pulsar" {
+            let advertised = if self.service.url.scheme() == "pulsar" {
                 answer.broker_service_url()
             } else {
                 answer.broker_service_url_tls()
             };
-            // A proxy may end the encryption.
-            let named = if named.is_empty() && answer.proxy_through_service_url() {
+            // A proxy may terminate TLS, in which case the broker behind it has only an address without TLS.
+            let advertised = if advertised.is_empty() && answer.proxy_through_service_url() {
                 answer.broker_service_url()
             } else {
-                named
+                advertised
             };
-            let unlisted =
+            let no_address =
                 |_| Error::setup(format!("the broker of {address} has no {} address", self.service.url.scheme()));
-            let broker = Url::parse(named).map_err(|error| unlisted(error).help("check the scheme of the address"))?;
+            let broker = Url::parse(advertised).map_err(|error| no_address(error).help("check the scheme of the address"))?;
             connection = match answer.proxy_through_service_url() {
                 true => self.connection(self.service.url.clone(), Some(broker)).await?,
                 false => self.connection(broker, None).await?,

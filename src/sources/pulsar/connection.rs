@@ -1,4 +1,5 @@
-//! One connection to a broker. A task of its own answers pings, so that a slow lake does not get it closed.
+//! One connection to a broker. A background task answers pings, so that the broker does not close the connection while
+//! the lake is slow.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -21,11 +22,11 @@ use url::Url;
 use super::cluster::Service;
 use crate::error::{Error, Result};
 
-/// The first version with the acknowledged position in the answer about the last message.
+/// The first protocol version whose `GetLastMessageId` response includes the subscription's acknowledged position.
 const PROTOCOL_VERSION: i32 = 17;
 const TIMEOUT: Duration = Duration::from_secs(20);
 
-/// A message, or the reason why a connection has ended. The flow permits that were given bound their number.
+/// A message, or the error that ended a connection. Flow permits limit how many messages can be queued.
 pub type Delivery = Result<(CommandMessage, Payload)>;
 type Reply = (u64, oneshot::Sender<Result<BaseCommand>>);
 
@@ -74,19 +75,19 @@ pub fn refusal(code: Option<i32>, message: &str) -> Error {
 }
 
 impl Connection {
-    /// Connects to a broker. With `behind`, `url` is that of a proxy in front of this broker.
+    /// Connects to a broker. If `proxied_broker` is set, `url` is the address of a proxy in front of that broker.
     pub async fn open(
         service: &Arc<Service>,
         url: &Url,
-        behind: Option<&Url>,
+        proxied_broker: Option<&Url>,
         deliveries: mpsc::UnboundedSender<Delivery>,
     ) -> Result<Self> {
-        let frames = timeout(TIMEOUT, log_in(service, url, behind)).await.map_err(|_| broken(url, "no answer"))??;
+        let frames = timeout(TIMEOUT, log_in(service, url, proxied_broker)).await.map_err(|_| broken(url, "no answer"))??;
         let (outgoing, commands) = mpsc::unbounded_channel();
         let (service, address) = (service.clone(), url.clone());
         let task = tokio::spawn(async move {
             if let Err(error) = serve(frames, commands, &deliveries, &service, &address).await {
-                // If nobody listens, the source has ended.
+                // Sending fails only if the source has already stopped.
                 let _ = deliveries.send(Err(error));
             }
         });
@@ -107,7 +108,7 @@ impl Connection {
     }
 }
 
-async fn log_in(service: &Service, url: &Url, behind: Option<&Url>) -> Result<Frames> {
+async fn log_in(service: &Service, url: &Url, proxied_broker: Option<&Url>) -> Result<Frames> {
     service.check_encryption(url)?;
     let (host, encrypted) = (url.host_str().unwrap_or_default().trim_matches(['[', ']']), url.scheme() == "pulsar+ssl");
     let socket = TcpStream::connect((host, url.port().unwrap_or(if encrypted { 6651 } else { 6650 }))).await;
@@ -132,7 +133,7 @@ async fn log_in(service: &Service, url: &Url, behind: Option<&Url>) -> Result<Fr
         protocol_version: Some(PROTOCOL_VERSION),
         auth_method_name: credentials.auth_method_name,
         auth_data: credentials.auth_data,
-        proxy_to_broker_url: behind.map(|broker| broker.authority().to_owned()),
+        proxy_to_broker_url: proxied_broker.map(|broker| broker.authority().to_owned()),
         feature_flags: Some(proto::FeatureFlags { supports_auth_refresh: Some(true), ..Default::default() }),
         ..Default::default()
     };
@@ -154,13 +155,13 @@ async fn serve(
     service: &Service,
     url: &Url,
 ) -> Result<()> {
-    let mut awaited = HashMap::new();
+    let mut pending = HashMap::new();
     let (mut ticks, mut silent_ticks) = (tokio::time::interval(TIMEOUT / 2), 0);
     ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
     loop {
         let command = tokio::select! {
             Some((command, reply)) = commands.recv() => {
-                awaited.extend(reply);
+                pending.extend(reply);
                 command
             }
             _ = ticks.tick() => {
@@ -181,7 +182,7 @@ async fn serve(
                     }
                     Type::CloseConsumer => return Err(broken(url, "it has moved or closed a topic")),
                     _ => {
-                        pass_on(frame, &mut awaited, deliveries);
+                        pass_on(frame, &mut pending, deliveries);
                         continue;
                     }
                 }
@@ -191,11 +192,11 @@ async fn serve(
     }
 }
 
-/// Hands a frame to the request that waits for it, or delivers it as a message. A request that has stopped waiting gets
-/// no answer.
+/// Passes a frame to the request that waits for it, or delivers it as a message. A response is dropped if its request
+/// has stopped waiting.
 fn pass_on(
     frame: Message,
-    awaited: &mut HashMap<u64, oneshot::Sender<Result<BaseCommand>>>,
+    pending: &mut HashMap<u64, oneshot::Sender<Result<BaseCommand>>>,
     deliveries: &mpsc::UnboundedSender<Delivery>,
 ) {
     let command = frame.command;
@@ -217,7 +218,7 @@ fn pass_on(
         Some(error) => Err(refusal(Some(error.error), &error.message)),
         None => Ok(command),
     };
-    if let Some(reply) = awaited.remove(&request) {
+    if let Some(reply) = pending.remove(&request) {
         let _ = reply.send(answer);
     }
 }

@@ -1,4 +1,4 @@
-//! The messages in one entry of a topic, which may be a batch, and compressed.
+//! Extracts the messages from one entry of a topic. An entry may be a batch of messages, and may be compressed.
 
 use std::borrow::Cow;
 use std::io::Read;
@@ -29,29 +29,29 @@ pub fn decompress(Payload { metadata, data }: &Payload, limits: Limits) -> Resul
         return Err(Error::data("it is a chunk of a larger message, which is not implemented")
             .help("raise maxMessageSize, and produce without chunking"));
     }
-    let (size, longest) = (metadata.uncompressed_size() as usize, limits.message_bytes);
+    let (size, max_bytes) = (metadata.uncompressed_size() as usize, limits.message_bytes);
     limits.check_message(size)?;
     let read = |input: &mut dyn Read| {
         let mut plain = Vec::with_capacity(size);
-        input.take(longest as u64 + 1).read_to_end(&mut plain).ok().filter(|read| *read <= longest).map(|_| plain)
+        input.take(max_bytes as u64 + 1).read_to_end(&mut plain).ok().filter(|read| *read <= max_bytes).map(|_| plain)
     };
     let plain = match CompressionType::try_from(metadata.compression.unwrap_or_default()) {
         Ok(CompressionType::None) => return Ok(data.into()),
         Ok(CompressionType::Lz4) => lz4_flex::block::decompress(data, size).ok(),
         Ok(CompressionType::Zlib) => {
-            // Java's client ends with a flush, and not with the end of the stream.
+            // Java's client ends the data with a flush, and writes no end-of-stream marker.
             let mut plain = Vec::with_capacity(size);
             let inflated =
                 flate2::Decompress::new(true).decompress_vec(data, &mut plain, flate2::FlushDecompress::Sync);
             inflated.ok().map(|_| plain).filter(|plain| plain.len() == size)
         }
         Ok(CompressionType::Zstd) => zstd::Decoder::new(&data[..]).ok().and_then(|mut decoder| read(&mut decoder)),
-        // Rust's client frames it, and no other does.
+        // Only the Rust client uses Snappy's frame format. The other clients write raw blocks.
         Ok(CompressionType::Snappy) if data.starts_with(b"\xff\x06\0\0sNaPpY") => {
             read(&mut snap::read::FrameDecoder::new(&data[..]))
         }
         Ok(CompressionType::Snappy) => {
-            let fits = snap::raw::decompress_len(data).is_ok_and(|length| length <= longest);
+            let fits = snap::raw::decompress_len(data).is_ok_and(|length| length <= max_bytes);
             fits.then(|| snap::raw::Decoder::new().decompress_vec(data).ok()).flatten()
         }
         Err(_) => None,
@@ -64,16 +64,16 @@ pub fn split<'a>(payload: &Payload, mut plain: &'a [u8]) -> Result<Vec<Single<'a
         true => BASE64_STANDARD.decode(text?).ok(),
         false => text.map(|text| text.clone().into_bytes()),
     };
-    let whole = &payload.metadata;
-    let Some(count) = whole.num_messages_in_batch else {
-        let key = key(whole.partition_key.as_ref(), whole.partition_key_b64_encoded());
-        return Ok(vec![Single { index: 0, key, value: Some(plain).filter(|_| !whole.null_value()) }]);
+    let entry = &payload.metadata;
+    let Some(count) = entry.num_messages_in_batch else {
+        let key = key(entry.partition_key.as_ref(), entry.partition_key_b64_encoded());
+        return Ok(vec![Single { index: 0, key, value: Some(plain).filter(|_| !entry.null_value()) }]);
     };
     let next = |index| {
         let length = u32::from_be_bytes(plain.split_off(..4)?.try_into().ok()?);
-        let own = SingleMessageMetadata::decode(plain.split_off(..length as usize)?).ok()?;
-        let value = Some(plain.split_off(..usize::try_from(own.payload_size).ok()?)?).filter(|_| !own.null_value());
-        Some(Single { index, key: key(own.partition_key.as_ref(), own.partition_key_b64_encoded()), value })
+        let metadata = SingleMessageMetadata::decode(plain.split_off(..length as usize)?).ok()?;
+        let value = Some(plain.split_off(..usize::try_from(metadata.payload_size).ok()?)?).filter(|_| !metadata.null_value());
+        Some(Single { index, key: key(metadata.partition_key.as_ref(), metadata.partition_key_b64_encoded()), value })
     };
     (0..count.max(0) as usize).map(next).collect::<Option<_>>().ok_or_else(|| Error::data("the batch is cut short"))
 }

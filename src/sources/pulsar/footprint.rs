@@ -14,7 +14,7 @@ impl Footprint for PulsarSource {
         "Pulsar cluster"
     }
 
-    /// The protocol has no id for a cluster, so this is the address that the broker of the first topic gives itself.
+    /// The protocol has no cluster id, so this returns the advertised address of the first topic's broker.
     async fn server_id(&self) -> Result<String> {
         let (mut cluster, _deliveries) = Cluster::new(self.service.clone());
         let topics = cluster.topics(&self.config).await?;
@@ -34,7 +34,7 @@ impl Footprint for PulsarSource {
     }
 
     async fn tear_down(&self, owner: &Owner, _: Option<&SourceState>, take_over: bool) -> Result<Vec<String>> {
-        // A broker does not tell whether a subscription was there before.
+        // A broker does not report whether a subscription existed before inlet subscribed to it.
         if let Some(name) = self.subscription.as_ref().filter(|_| !take_over) {
             return Ok(vec![format!(
                 "left the subscription {name}, which inlet may not have created; `inlet teardown --take-over` removes it"

@@ -1,7 +1,8 @@
 //! The subscription to one partition.
 //!
-//! The subscription is normally at or before the checkpoint. If it is past it, because it was removed, skipped or expired,
-//! or the lake was restored, the partition is read without it, and must still hold the checkpoint's own entry.
+//! The subscription's position is normally at or before the checkpoint. It can be past the checkpoint if the
+//! subscription was removed, if messages were skipped or have expired, or if the lake was restored from a backup. The
+//! partition is then read through a second, non-durable subscription, and must still hold the checkpoint's entry.
 
 use std::fmt::{self, Display};
 use std::sync::Arc;
@@ -18,11 +19,11 @@ use super::connection::{Connection, command};
 use crate::error::{Error, Result};
 use crate::sources::queue::{QueueConfig, Startup};
 
-/// About how many bytes of one partition may be on their way.
+/// The approximate number of bytes of one partition that may be in flight.
 const WINDOW_BYTES: usize = 1 << 21;
 const MOST_PERMITS: usize = 2000;
 
-/// The last entry that has been read. The entry -1 is the start of a ledger.
+/// The id of an entry. As a cursor, it is the last entry that has been read. Entry -1 stands for the start of a ledger.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct EntryId {
     pub ledger: i64,
@@ -57,19 +58,19 @@ pub struct Partition {
     pub read: EntryId,
     /// The partition's last entry when it was discovered.
     goal: EntryId,
-    /// Whether the first entry to arrive has yet to show that none is missing.
+    /// Whether entries may be missing after the checkpoint. The first entry that arrives settles this.
     may_have_gap: bool,
     /// Whether the subscription was found at the start of a later ledger.
     has_rolled: bool,
     connection: Arc<Connection>,
-    /// The consumer of the subscription, and the one that reads, which is nearly always the same.
+    /// The consumer ids of the durable subscription and of the consumer that reads. They are nearly always the same.
     subscriber: u64,
     reader: u64,
     permits: usize,
 }
 
 impl Partition {
-    /// Subscribes to a partition. Its consumers get the ids `2 * index` and the next.
+    /// Subscribes to a partition. Its consumers get the ids `2 * index` and `2 * index + 1`.
     pub async fn subscribe(
         cluster: &mut Cluster,
         (topic, number): (&str, i32),
@@ -81,7 +82,7 @@ impl Partition {
     ) -> Result<Self> {
         let (address, subscriber) = (address(topic, number), 2 * index as u64);
         let connection = cluster.broker_of(&address).await?;
-        // A subscription that has to be made again starts at the end, where it cannot be taken for intact.
+        // If the subscription has to be recreated, it starts at the end, so that it is not mistaken for the original.
         let position = if saved.is_some() || matches!(startup, Startup::Latest) {
             InitialPosition::Latest
         } else {
@@ -109,13 +110,14 @@ impl Partition {
             warn_of_roll(&subscribe.topic, read);
             read = acknowledged;
         }
-        // Messages that are not acknowledged cannot be gone. The goal leaves out the markers of transactions.
+        // The broker does not delete unacknowledged messages, so an end before the cursor means that the topic was
+        // recreated. `goal` does not count transaction markers.
         if read.entry >= 0 && acknowledged < read && (goal.entry < 0 || goal < read) {
             config.handle_lost_position(topic, number, &format!("it ends before {read}, as if it was made anew"))?;
             read = EntryId::BEGINNING;
         }
-        let reads_apart = acknowledged > read;
-        if reads_apart {
+        let needs_reader = acknowledged > read;
+        if needs_reader {
             // The broker starts at this entry, not after it.
             let (subscription, start_message_id) = (format!("{subscription}-reader"), Some(read.into()));
             ask(CommandSubscribe {
@@ -128,13 +130,13 @@ impl Partition {
             .await?;
         }
         let (topic, reader, may_have_gap) =
-            (topic.to_owned(), subscriber + u64::from(reads_apart), reads_apart && read != EntryId::BEGINNING);
+            (topic.to_owned(), subscriber + u64::from(needs_reader), needs_reader && read != EntryId::BEGINNING);
         let mut partition =
             Self { topic, number, read, goal, may_have_gap, has_rolled, connection, subscriber, reader, permits: 0 };
         if goal.entry < 0 {
             partition.check_for_gap(acknowledged, config)?;
         }
-        // Messages are taken to be large until one shows their size.
+        // Messages are assumed to be large until the first one arrives.
         partition.use_permits(0, WINDOW_BYTES / 16)?;
         Ok(partition)
     }
@@ -169,7 +171,7 @@ impl Partition {
         self.connection.send(command!(Flow, flow: CommandFlow { consumer_id: self.reader, message_permits }))
     }
 
-    pub async fn acknowledge(&self, and_wait: bool) -> Result<()> {
+    pub async fn acknowledge(&self, wait: bool) -> Result<()> {
         for consumer_id in (self.subscriber..=self.reader).filter(|_| self.read.entry >= 0 && !self.may_have_gap) {
             let ack = CommandAck {
                 consumer_id,
@@ -179,8 +181,9 @@ impl Partition {
             };
             self.connection.send(command!(Ack, ack: ack))?;
         }
-        // A broker takes the commands of a connection in order.
-        if and_wait { ends(&self.connection, self.subscriber).await.map(drop) } else { Ok(()) }
+        // A broker handles a connection's commands in order, so a response shows that it has handled the
+        // acknowledgement.
+        if wait { ends(&self.connection, self.subscriber).await.map(drop) } else { Ok(()) }
     }
 }
 
@@ -202,7 +205,7 @@ pub async fn unsubscribe(cluster: &mut Cluster, topic: String, subscription: &st
     connection.ask(unsubscribe).await.map(drop)
 }
 
-/// The partition's last entry, and the last that the subscription has acknowledged.
+/// Returns the partition's last entry, and the last entry that the subscription has acknowledged.
 async fn ends(connection: &Connection, consumer_id: u64) -> Result<(EntryId, EntryId)> {
     let ask = |request_id| command!(GetLastMessageId, get_last_message_id: CommandGetLastMessageId { consumer_id, request_id });
     let answer = connection.ask(ask).await?.get_last_message_id_response.unwrap_or_default();

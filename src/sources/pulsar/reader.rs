@@ -1,4 +1,5 @@
-//! Takes the entries of all partitions as they arrive. An entry is decoded whole, so no checkpoint cuts a batch.
+//! Reads the entries of all partitions as they arrive. Each entry is decoded completely, so a checkpoint never splits a
+//! batch.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -48,8 +49,8 @@ impl PulsarQueue {
         decoder: &mut Decoder,
         link: &Link,
     ) -> Result<()> {
-        let stray = || Error::internal("a message came for an unknown consumer");
-        let partition = self.partitions.get_mut(command.consumer_id as usize / 2).ok_or_else(stray)?;
+        let unknown_consumer = || Error::internal("a message came for an unknown consumer");
+        let partition = self.partitions.get_mut(command.consumer_id as usize / 2).ok_or_else(unknown_consumer)?;
         let (id, time) = (EntryId::from(&command.message_id), Millis(payload.metadata.publish_time as i64));
         let count = payload.metadata.num_messages_in_batch().max(1) as usize;
         partition.use_permits(count, payload.data.len() / count)?;
@@ -74,21 +75,21 @@ impl PulsarQueue {
         link.start.gauges.read_commit_of(time, link.start.env.now());
         let plain = match entries::decompress(&payload, link.start.limits) {
             Ok(plain) => plain,
-            Err(fault) => return decoder.reject(&message(0, None, Some(&payload.data)), fault, link).await,
+            Err(error) => return decoder.reject(&message(0, None, Some(&payload.data)), error, link).await,
         };
         match entries::split(&payload, &plain) {
-            Ok(singles) => {
-                for single in &singles {
+            Ok(messages) => {
+                for batched in &messages {
                     decoder
                         .decode(
-                            &Message { key: single.key.as_deref(), ..message(single.index, None, single.value) },
+                            &Message { key: batched.key.as_deref(), ..message(batched.index, None, batched.value) },
                             link,
                         )
                         .await?;
                 }
                 Ok(())
             }
-            Err(fault) => decoder.reject(&message(0, None, Some(&plain)), fault, link).await,
+            Err(error) => decoder.reject(&message(0, None, Some(&plain)), error, link).await,
         }
     }
 }
@@ -130,11 +131,11 @@ impl Queue for PulsarQueue {
     }
 
     async fn read(&mut self, decoder: &mut Decoder, link: &Link) -> Result<()> {
-        let mut run = Vec::new();
-        if tokio::time::timeout(WAIT, self.delivered.recv_many(&mut run, ENTRIES_IN_A_RUN)).await.is_err() {
+        let mut deliveries = Vec::new();
+        if tokio::time::timeout(WAIT, self.delivered.recv_many(&mut deliveries, ENTRIES_IN_A_RUN)).await.is_err() {
             link.start.gauges.caught_up();
         }
-        for delivery in run {
+        for delivery in deliveries {
             let (command, payload) = delivery?;
             self.take(command, payload, decoder, link).await?;
         }

@@ -1,4 +1,4 @@
-//! The keys that the blocks of both queues have, under the names of Flink's Kafka connector.
+//! The configuration keys that the Kafka and Pulsar sources share. Their names are those of Flink's Kafka connector.
 
 use std::time::Duration;
 
@@ -11,7 +11,8 @@ use crate::settings::{Block, Keys, comma_separated, one_of};
 use crate::sources::formats::FormatConfig;
 use crate::units::parse_duration;
 
-/// The longest default name. A pipeline's name is also that of a folder, and file systems limit those.
+/// The maximum length of a default pipeline name. The name is also used for a folder, and file systems limit the length
+/// of folder names.
 const LONGEST_NAME: usize = 80;
 const MODES: &[&str] =
     &["earliest-offset", "latest-offset", "timestamp", "specific-offsets", "group-offsets", "earliest", "latest"];
@@ -46,7 +47,7 @@ pub struct GivenOffset {
 }
 
 impl QueueConfig {
-    /// `own_keys` are those of the one queue, whose `scan.startup.mode` has words of its own.
+    /// `own_keys` are the keys of the Kafka or the Pulsar source. Each allows different values for `scan.startup.mode`.
     pub fn parse(block: &mut Block, own_keys: Keys) -> Result<Self> {
         let pattern = block.optional("topic-pattern", |text| match Regex::new(&format!("^(?:{text})$")) {
             Ok(whole) => Ok((text.to_owned(), whole)),
@@ -86,7 +87,7 @@ impl QueueConfig {
         })
     }
 
-    /// Whether there is a pattern, and it takes this topic. It never takes the brokers' own.
+    /// Whether there is a topic pattern and it matches this topic. The brokers' internal topics never match.
     pub fn matches(&self, topic: &str) -> bool {
         self.pattern.as_ref().is_some_and(|(_, whole)| whole.is_match(topic) && !topic.starts_with("__"))
     }
@@ -96,12 +97,13 @@ impl QueueConfig {
     }
 
     pub fn default_name(&self) -> String {
-        let (whole, mut checksum) = (self.describe(), flate2::Crc::new());
-        checksum.update(whole.as_bytes());
-        if whole.len() <= LONGEST_NAME { whole } else { format!("{whole:.40}-{:08x}", checksum.sum()) }
+        let (name, mut checksum) = (self.describe(), flate2::Crc::new());
+        checksum.update(name.as_bytes());
+        if name.len() <= LONGEST_NAME { name } else { format!("{name:.40}-{:08x}", checksum.sum()) }
     }
 
-    /// Reports that messages are gone. Fails, unless the user has chosen to go on with what is left.
+    /// Reports that unread messages have been deleted. Fails unless the user has chosen to continue with the remaining
+    /// ones.
     pub fn handle_lost_position(&self, topic: &str, partition: i32, cause: &str) -> Result<()> {
         let loss = format!("cannot carry on in {topic}, partition {partition}: {cause}");
         if !self.goes_on_after_loss {
@@ -114,12 +116,13 @@ impl QueueConfig {
         Ok(())
     }
 
-    /// `found` topics exist, and `has` tells which of the named ones.
-    pub fn examine_topics(&self, found: usize, has: impl Fn(&str) -> bool, findings: &mut Findings) {
+    /// Adds findings on whether the configured topics exist. `found` is the number of existing topics that are
+    /// selected, and `exists` says whether a named topic is among them.
+    pub fn examine_topics(&self, found: usize, exists: impl Fn(&str) -> bool, findings: &mut Findings) {
         for topic in &self.topics {
             findings.require(
                 format!("the topic {topic} exists"),
-                if has(topic) { Ok(()) } else { Self::handle_missing_topic(topic, true) },
+                if exists(topic) { Ok(()) } else { Self::handle_missing_topic(topic, true) },
             );
         }
         match &self.pattern {
@@ -129,8 +132,9 @@ impl QueueConfig {
         }
     }
 
-    /// Reports a topic that does not exist. It may be yet to come, but in a run that ends by itself a mere warning
-    /// would hide a misspelling.
+    /// Reports a topic that does not exist. This is normally a warning, because the topic may be created later. With
+    /// `must_exist`, as in a run with `--once`, it is an error, because a warning would let a misspelt name go
+    /// unnoticed.
     pub fn handle_missing_topic(topic: &str, must_exist: bool) -> Result<()> {
         if must_exist {
             return Err(Error::setup(format!("there is no topic {topic}"))
@@ -142,13 +146,13 @@ impl QueueConfig {
 }
 
 fn parse_time(text: &str) -> Result<Millis, String> {
-    let spelled = || Some(chrono::DateTime::parse_from_rfc3339(text).ok()?.timestamp_millis());
-    let millis = text.parse().ok().or_else(spelled).filter(|millis| *millis >= 0);
+    let from_rfc3339 = || Some(chrono::DateTime::parse_from_rfc3339(text).ok()?.timestamp_millis());
+    let millis = text.parse().ok().or_else(from_rfc3339).filter(|millis| *millis >= 0);
     millis.map(Millis).ok_or(format!("`{text}` is neither milliseconds since 1970 nor like 2024-05-01T12:00:00Z"))
 }
 
 fn parse_offsets(text: &str) -> Result<Vec<GivenOffset>, String> {
-    let one = |entry: &str| {
+    let parse_entry = |entry: &str| {
         let parts = comma_separated(entry);
         let part = |name: &str| parts.iter().find_map(|part| Some(part.strip_prefix(name)?.strip_prefix(':')?.trim()));
         let (partition, offset) =
@@ -159,7 +163,7 @@ fn parse_offsets(text: &str) -> Result<Vec<GivenOffset>, String> {
     let entries = text.split(';').filter(|entry| !entry.trim().is_empty());
     entries
         .map(|entry| {
-            one(entry).ok_or(format!("`{entry}` is not like partition:0,offset:42 or topic:t,partition:0,offset:42"))
+            parse_entry(entry).ok_or(format!("`{entry}` is not like partition:0,offset:42 or topic:t,partition:0,offset:42"))
         })
         .collect()
 }

@@ -1,4 +1,5 @@
-//! What Kafka and Pulsar share: which topics to read and from where, and the loop that ties them to checkpoints.
+//! The code that the Kafka and Pulsar sources share: the choice of topics and start positions, and the loop that reads
+//! messages and takes part in checkpoints.
 
 mod config;
 
@@ -16,7 +17,7 @@ use crate::changelog::{Position, SavedState, SourceState};
 use crate::connector::{Link, Merged, Request};
 use crate::error::Result;
 
-/// Showing more partitions would drown the rest of `inlet status`.
+/// More partitions than this would crowd out the rest of `inlet status`.
 const MOST_PARTITIONS_SHOWN: usize = 16;
 
 /// How far each partition of each topic has been read.
@@ -26,19 +27,21 @@ pub type Cursors<C> = BTreeMap<String, BTreeMap<i32, C>>;
 pub trait Queue: Send {
     type Cursor: Clone + Display + Serialize + DeserializeOwned + Send + Sync;
 
-    /// Starts to read the partitions that are not being read. Those without a cursor start as `startup` says.
+    /// Starts reading the partitions that are not being read yet. A partition without a saved cursor starts where
+    /// `startup` says.
     async fn discover(&mut self, saved: &Cursors<Self::Cursor>, startup: &Startup) -> Result<()>;
 
-    /// Decodes a run of messages, or waits a moment if there are none.
+    /// Decodes a batch of messages, or waits briefly if there are none.
     async fn read(&mut self, decoder: &mut Decoder, link: &Link) -> Result<()>;
 
     /// Whether every partition has been read up to where it ended when it was discovered.
     fn has_caught_up(&mut self) -> Result<bool>;
 
-    /// The topic, the number and the cursor of each partition that is being read.
+    /// Returns the topic, the partition number and the cursor of each partition that is being read.
     fn cursors(&mut self) -> Result<Vec<(String, i32, Self::Cursor)>>;
 
-    /// Tells the brokers that all that has been read is in a checkpoint. With `last`, waits until they know.
+    /// Acknowledges all messages that have been read, which are now in a checkpoint. If `last` is true, waits until the
+    /// brokers have received the acknowledgement.
     async fn acknowledge(&mut self, last: bool) -> Result<()>;
 }
 
@@ -50,7 +53,7 @@ struct Saved<C, D = SavedDecoder> {
 
 pub async fn follow<Q: Queue>(mut queue: Q, config: &QueueConfig, mut link: Link) -> Result<()> {
     let saved = link.start.resume.as_ref().map(|state| state.details.read()).transpose()?;
-    // What appears later is read from its beginning, wherever the pipeline began.
+    // The startup mode applies only to a new pipeline. Partitions that appear later are read from their beginning.
     let (mut cursors, decoder, startup) = match saved {
         Some(Saved { cursors, decoder }) => (cursors, decoder, &Startup::Earliest),
         None => (Cursors::new(), SavedDecoder::default(), &config.startup),
@@ -62,11 +65,11 @@ pub async fn follow<Q: Queue>(mut queue: Q, config: &QueueConfig, mut link: Link
     // The first barrier stores where the reading starts.
     let mut request = Some(Request::Checkpoint);
     loop {
-        let at_goal = link.start.once && queue.has_caught_up()?;
-        if at_goal {
+        let has_caught_up = link.start.once && queue.has_caught_up()?;
+        if has_caught_up {
             link.start.gauges.caught_up();
         }
-        let last = at_goal || request == Some(Request::Stop);
+        let last = has_caught_up || request == Some(Request::Stop);
         if last || request.is_some() {
             for (topic, partition, cursor) in queue.cursors()? {
                 cursors.entry(topic).or_default().insert(partition, cursor);
@@ -87,7 +90,7 @@ pub async fn follow<Q: Queue>(mut queue: Q, config: &QueueConfig, mut link: Link
             discovered = Instant::now();
         }
         queue.read(&mut decoder, &link).await?;
-        // Reading may never have to wait, and only a wait lets the job be stopped.
+        // `read` may never have to wait, and the task can be cancelled only while it waits.
         tokio::task::yield_now().await;
         request = link.requests.waiting();
     }
@@ -97,7 +100,8 @@ pub fn cursors_of<C: DeserializeOwned>(state: Option<&SourceState>) -> Result<Cu
     state.map_or(Ok(Cursors::new()), |state| Ok(state.details.read::<Saved<C, IgnoredAny>>()?.cursors))
 }
 
-/// Returns `None` if a cursor that has moved from `base` to `own` is not at `base` in `newest`.
+/// Merges the progress that a group member has made from `base` to `own` into the group's `newest` state. Returns
+/// `None` if another member has moved one of the same cursors since `base`.
 pub fn merge<C: PartialEq + Display + Serialize + DeserializeOwned>(
     base: Option<&SourceState>,
     own: &SourceState,
@@ -138,7 +142,7 @@ pub fn restore<C: DeserializeOwned>(state: &SourceState) -> Option<()> {
     state.details.read::<Saved<C>>().ok().map(drop)
 }
 
-/// Opens the source's part of a record in `tests/stored`, and returns its position.
+/// Parses the source's state in a checkpoint record from `tests/stored`, and returns its position.
 #[cfg(test)]
 pub fn restore_stored<C: Display + Serialize + DeserializeOwned>(record: &str) -> String {
     let details = &crate::stored_record(record)["source"]["details"];
