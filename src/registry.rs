@@ -1,9 +1,10 @@
 //! The sources and sinks that this binary has.
 
-use crate::connector::Registry;
-use crate::{sinks, sources};
+use std::sync::LazyLock;
 
-pub static REGISTRY: Registry = Registry { sources: sources::ALL, sinks: sinks::ALL };
+use crate::connector::Registry;
+
+pub static REGISTRY: LazyLock<Registry> = LazyLock::new(Registry::collect);
 
 #[cfg(test)]
 mod tests {
@@ -57,7 +58,7 @@ mod tests {
     /// Building each source also checks that every default in its `keys.txt` can be parsed.
     #[test]
     fn every_source_is_built_from_the_example_of_its_url() {
-        for source in REGISTRY.sources {
+        for source in &REGISTRY.sources {
             let (block, _) = REGISTRY.source_at(source.url.example).unwrap();
             let mut sink = Block::new("sink");
             sink.set("type", "values");

@@ -9,11 +9,24 @@ const KEYS_OF_EVERY_SINK: Keys = Keys(include_str!("sink_keys.txt"));
 
 /// The types of sources and sinks that a pipeline can have.
 pub struct Registry {
-    pub sources: &'static [&'static SourceDescriptor],
-    pub sinks: &'static [&'static SinkDescriptor],
+    pub sources: Vec<&'static SourceDescriptor>,
+    pub sinks: Vec<&'static SinkDescriptor>,
 }
 
+inventory::collect!(&'static SourceDescriptor);
+inventory::collect!(&'static SinkDescriptor);
+
 impl Registry {
+    /// Collects the descriptors that the connectors have registered with `inventory::submit!`. Help texts and the
+    /// reference page list them in this order: databases and lakes first, and otherwise by name.
+    pub fn collect() -> Self {
+        let mut sources = Vec::from_iter(inventory::iter::<&SourceDescriptor>.into_iter().copied());
+        let mut sinks = Vec::from_iter(inventory::iter::<&SinkDescriptor>.into_iter().copied());
+        sources.sort_by_key(|source| (!source.can_copy_again, source.kind));
+        sinks.sort_by_key(|sink| (sink.reopen.is_none(), sink.kind));
+        Self { sources, sinks }
+    }
+
     /// Takes `type` out of a source block, and returns the descriptor that it names.
     pub fn source_of(&self, block: &mut Block) -> Result<&'static SourceDescriptor> {
         block.required("type", choice(&Vec::from_iter(self.sources.iter().map(|source| (source.kind, *source)))))

@@ -8,15 +8,3 @@ mod toy;
 mod values;
 
 pub use stream::lines::Lines;
-
-use crate::connector::SinkDescriptor;
-
-/// Every type of sink, in the order of the reference page.
-pub static ALL: &[&SinkDescriptor] = &[
-    &lake::PAIMON,
-    &lake::ICEBERG,
-    &kafka::DESCRIPTOR,
-    &values::DESCRIPTOR,
-    #[cfg(test)]
-    &toy::DESCRIPTOR,
-];

@@ -26,17 +26,3 @@ mod values;
 
 #[cfg(test)]
 pub use model::ModelSource;
-
-use crate::connector::SourceDescriptor;
-
-/// Every type of source, in the order of the reference page.
-pub static ALL: &[&SourceDescriptor] = &[
-    &mysql::DESCRIPTOR,
-    &postgres::DESCRIPTOR,
-    &mongodb::DESCRIPTOR,
-    &kafka::DESCRIPTOR,
-    &pulsar::DESCRIPTOR,
-    &file::DESCRIPTOR,
-    #[cfg(test)]
-    &toy::DESCRIPTOR,
-];

@@ -21,7 +21,7 @@ const LAYERS: &[(&str, &[&str])] = &[
     ("sources", &["changelog", "connector"]),
     ("sinks", &["changelog", "connector"]),
     ("sinks/lake", &["changelog", "connector", "table"]),
-    ("registry", &["connector", "sources", "sinks"]),
+    ("registry", &["connector"]),
 ];
 /// The user-facing modules. Each may import all of `BASICS` and `LAYERS`, and the modules listed before it.
 const APPLICATIONS: &[&str] = &["allocator", "query", "status", "serve", "verify", "cli"];

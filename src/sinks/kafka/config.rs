@@ -18,6 +18,7 @@ pub static DESCRIPTOR: SinkDescriptor = SinkDescriptor {
     build: |block, defaults| Ok(Box::new(KafkaConfig::parse(block, defaults.mirror)?)),
     reopen: None,
 };
+inventory::submit!(&DESCRIPTOR);
 
 const KEYS: Keys = Keys(include_str!("keys.txt"));
 const SCHEMA_KEY: &str = "debezium-json.include-schema.enabled";

@@ -22,6 +22,7 @@ pub static PAIMON: SinkDescriptor = SinkDescriptor {
     build: |block, defaults| Ok(Box::new(LakeConfig::parse(block)?.with_take_over(defaults.take_over))),
     reopen: Some(|context| Box::new(LakeSink::new(None, context))),
 };
+inventory::submit!(&PAIMON);
 
 pub static ICEBERG: SinkDescriptor = SinkDescriptor {
     kind: "iceberg",
@@ -30,6 +31,7 @@ pub static ICEBERG: SinkDescriptor = SinkDescriptor {
     // Checkpoints never name this type.
     reopen: None,
 };
+inventory::submit!(&ICEBERG);
 
 impl SinkConfig for LakeConfig {
     fn kind(&self) -> &'static str {

@@ -33,7 +33,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use async_trait::async_trait;
 pub use config::{LakeConfig, PROPERTIES_PREFIX, VIEWS_KEY, WAREHOUSE_KEY};
-pub use descriptor::{ICEBERG, LAKE, PAIMON};
+pub use descriptor::LAKE;
 use futures::stream::BoxStream;
 pub use leftovers::leftovers;
 pub use options::OWNER;

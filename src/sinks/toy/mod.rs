@@ -18,6 +18,7 @@ pub static DESCRIPTOR: SinkDescriptor = SinkDescriptor {
     build: |block, _| Ok(Box::new(Config { file: KEYS.text(block, "file") })),
     reopen: None,
 };
+inventory::submit!(&DESCRIPTOR);
 
 struct Config {
     file: String,

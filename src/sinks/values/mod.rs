@@ -19,6 +19,7 @@ pub static DESCRIPTOR: SinkDescriptor = SinkDescriptor {
     build: |block, _| Ok(Box::new(Values::parse(block)?)),
     reopen: None,
 };
+inventory::submit!(&DESCRIPTOR);
 
 const KEYS: Keys = Keys(include_str!("keys.txt"));
 

@@ -25,6 +25,7 @@ pub static DESCRIPTOR: SourceDescriptor = SourceDescriptor {
     can_copy_again: false,
     build: |block, _| Ok(Arc::new(FileSource::parse(block)?)),
 };
+inventory::submit!(&DESCRIPTOR);
 
 fn set_keys(block: &mut Block, scheme: &str, rest: &str) -> Result<()> {
     block.set("path", if scheme.is_empty() { rest.to_owned() } else { decode(rest) });

@@ -8,7 +8,7 @@ mod split;
 use std::path::{Path, PathBuf};
 
 use async_trait::async_trait;
-pub use descriptor::DESCRIPTOR;
+use descriptor::DESCRIPTOR;
 
 use self::reader::Reader;
 use super::formats::FormatConfig;

@@ -27,6 +27,7 @@ pub static DESCRIPTOR: SourceDescriptor = SourceDescriptor {
     can_copy_again: false,
     build: |block, _| Ok(Arc::new(KafkaSource::parse(block)?)),
 };
+inventory::submit!(&DESCRIPTOR);
 
 fn set_keys(block: &mut Block, _: &str, rest: &str) -> Result<()> {
     let url = UrlParts::split(rest);

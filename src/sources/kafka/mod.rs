@@ -18,7 +18,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-pub use descriptor::DESCRIPTOR;
+use descriptor::DESCRIPTOR;
 
 use self::brokers::Brokers;
 use self::member::KafkaMember;

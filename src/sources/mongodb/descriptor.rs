@@ -25,6 +25,7 @@ pub static DESCRIPTOR: SourceDescriptor = SourceDescriptor {
     can_copy_again: true,
     build: |block, defaults| Ok(Arc::new(MongoSource::parse(block, defaults)?)),
 };
+inventory::submit!(&DESCRIPTOR);
 
 fn set_keys(block: &mut Block, scheme: &str, rest: &str) -> Result<()> {
     let url = UrlParts::split(rest);

@@ -21,7 +21,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-pub use descriptor::DESCRIPTOR;
+use descriptor::DESCRIPTOR;
 use futures::FutureExt;
 
 use self::connection::{Address, Connection};

@@ -27,6 +27,7 @@ pub static DESCRIPTOR: SourceDescriptor = SourceDescriptor {
     can_copy_again: true,
     build: |block, defaults| Ok(Arc::new(MySqlSource::parse(block, defaults)?)),
 };
+inventory::submit!(&DESCRIPTOR);
 
 fn set_keys(block: &mut Block, _: &str, rest: &str) -> Result<()> {
     UrlParts::split(rest).set_server_keys(block, Vec::new())

@@ -30,6 +30,7 @@ pub static DESCRIPTOR: SourceDescriptor = SourceDescriptor {
     can_copy_again: true,
     build: |block, defaults| Ok(Arc::new(PostgresSource::parse(block, defaults)?)),
 };
+inventory::submit!(&DESCRIPTOR);
 
 fn set_keys(block: &mut Block, _: &str, rest: &str) -> Result<()> {
     let from_variable = |(variable, key)| Some((key, std::env::var(variable).ok().filter(|value| !value.is_empty())?));

@@ -52,7 +52,7 @@ use std::collections::BTreeSet;
 use std::sync::OnceLock;
 
 use async_trait::async_trait;
-pub use descriptor::DESCRIPTOR;
+use descriptor::DESCRIPTOR;
 use futures::FutureExt;
 
 use self::config::{Config, Startup};

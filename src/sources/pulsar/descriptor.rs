@@ -27,6 +27,7 @@ pub static DESCRIPTOR: SourceDescriptor = SourceDescriptor {
     can_copy_again: false,
     build: |block, _| Ok(Arc::new(PulsarSource::parse(block)?)),
 };
+inventory::submit!(&DESCRIPTOR);
 
 fn set_keys(block: &mut Block, scheme: &str, rest: &str) -> Result<()> {
     let url = UrlParts::split(rest);

@@ -16,7 +16,7 @@ mod reader;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-pub use descriptor::DESCRIPTOR;
+use descriptor::DESCRIPTOR;
 
 use self::cluster::{Cluster, Service, address};
 use self::reader::PulsarQueue;

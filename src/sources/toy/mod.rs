@@ -31,6 +31,7 @@ pub static DESCRIPTOR: SourceDescriptor = SourceDescriptor {
     can_copy_again: false,
     build: |block, _| Ok(Arc::new(Counter { up_to: KEYS.read(block, "up-to", |text| parse_count(text, 0))? })),
 };
+inventory::submit!(&DESCRIPTOR);
 
 struct Counter {
     up_to: u32,
