@@ -101,7 +101,7 @@ impl Display for InternalEvent {
             Self::CopySkipped { table } => write!(f, "following {table} without a copy"),
             Self::RecopyStarted { table, reason, .. } => write!(f, "copying {table} again: {reason}"),
             Self::RecopyDeferred { table, reason } => {
-                write!(f, "{table} needs one copy after another, so the next waits a while: {reason}")
+                write!(f, "{table} has needed repeated copies, so the next one is delayed: {reason}")
             }
             Self::CopyFinished { table, rows } => write!(f, "copied {table}: {rows} rows"),
             Self::TableDiverged { table, cause } => write!(f, "{table} has diverged from its source: {cause}"),
@@ -114,8 +114,8 @@ impl Display for InternalEvent {
             Self::FileIncomplete { path, detail } => write!(f, "{path}, {detail}, which is left for the next run"),
             Self::DocumentVersionsExpired { table } => write!(
                 f,
-                "the server no longer has the versions that changes of {table} made, so the next checkpoint waits until \
-                 the backlog is read; a larger minSnapshotHistoryWindowInSeconds prevents this"
+                "the server no longer has the document versions for changes of {table}, so the next checkpoint \
+                 waits until the backlog is read; a larger minSnapshotHistoryWindowInSeconds prevents this"
             ),
             Self::WaitingForReplica => write!(f, "waiting for a replica to acknowledge a logged transaction"),
             Self::WaitingForShards => write!(f, "waiting for a transaction to commit on all of its shards"),

@@ -121,11 +121,11 @@ fn conclude(report: &Report, repairs: bool) -> Result<()> {
             true if count(|outcome| matches!(outcome.repair, Some(Repair::Copy))) > 0 => {
                 "the pipeline copies those tables again, now or at its next start; verify them after that"
             }
-            true => "something changes them outside the log; `inlet recopy` replaces a whole table",
+            true => "something changes these rows without logging it; `inlet recopy` replaces a whole table",
             false if report.may_lag => {
                 "the pipeline is not running, so these may be changes that it has yet to apply; if they stay, add --repair"
             }
-            false => "add --repair to mend those rows",
+            false => "add --repair to correct those rows",
         };
         Err(Error::data(format!("the lake differs from the source in {differing} of {} tables", report.tables.len()))
             .help(help))

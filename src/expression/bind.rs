@@ -141,7 +141,8 @@ fn number(digits: &str) -> Result<Term> {
             .map(|number| (Datum::float(number), DataType::Double)),
         Err(_) => exact(),
     };
-    let out_of_range =
-        || Error::usage("no type holds this number").help("use at most 38 digits, or a DOUBLE as `1E40`");
+    let out_of_range = || {
+        Error::usage("this number does not fit any numeric type").help("use at most 38 digits, or a DOUBLE as `1E40`")
+    };
     typed.ok_or_else(out_of_range).and_then(|(value, data_type)| Term::constant(&value, data_type))
 }

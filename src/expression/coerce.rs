@@ -17,7 +17,7 @@ pub fn common_type(terms: &[Term]) -> Result<DataType> {
     let first = types.next().cloned().unwrap_or(DataType::String);
     types.try_fold(first, |common, next| {
         changelog::common_type(&common, next, MergeRules::Expression).ok_or_else(|| {
-            Error::usage(format!("{common} and {next} do not go together")).help("convert one of them with CAST")
+            Error::usage(format!("{common} and {next} have no common type")).help("convert one of them with CAST")
         })
     })
 }
@@ -35,7 +35,9 @@ pub fn widen(term: Term, to: &DataType, call: &mut Call) -> Result<Term> {
         match time.as_constant() {
             Some(_) if time.data_type == *to => Ok(time),
             Some(_) => Ok(by_arrow(time, to)),
-            None => Err(Error::usage(format!("'{text}' is no time")).help("write it as '2024-12-31 23:59:59'")),
+            None => {
+                Err(Error::usage(format!("'{text}' is not a valid time")).help("write it as '2024-12-31 23:59:59'"))
+            }
         }
     } else if to.is_instant() {
         to_instant(term, call)

@@ -66,8 +66,8 @@ pub fn parse_zone(name: &str) -> Result<Zone, String> {
         Some(offset) => Ok(Zone::Fixed(offset)),
         None => name.parse().map(Zone::Named).map_err(|_| {
             match closest(name, chrono_tz::TZ_VARIANTS.iter().map(|zone| zone.name())) {
-                Some(suggestion) => format!("`{name}` is no time zone; did you mean `{suggestion}`?"),
-                None => format!("`{name}` is no time zone such as `UTC`, `Asia/Shanghai` or `+08:00`"),
+                Some(suggestion) => format!("`{name}` is not a time zone; did you mean `{suggestion}`?"),
+                None => format!("`{name}` is not a time zone such as `UTC`, `Asia/Shanghai` or `+08:00`"),
             }
         }),
     }

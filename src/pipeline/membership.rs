@@ -110,10 +110,12 @@ impl GroupMembership {
             let (prepared, reach) = sink.renumber(newest.id.next(), has_moved).await?;
             if reach == Reach::Contents && newest.id > began {
                 self.wants_lock = true;
-                return conflict("a table has to be rewritten, and others have added to it");
+                return conflict(
+                    "a table has to be rewritten, but other members of the group have written to it since",
+                );
             }
             let Some(merged) = self.member.merge(self.last_state.as_ref(), &own.state, newest.source.as_ref())? else {
-                return conflict("another process has read on in one of these partitions");
+                return conflict("another process has already committed later offsets for one of these partitions");
             };
             let group = newest.group.as_ref().ok_or_else(|| Error::internal("a group's record names no group"))?;
             let invalidates_others = merged.knows_more || reach >= Reach::Schema || own.routing != newest.routing;

@@ -41,7 +41,7 @@ pub async fn relate(
         && footprint.was_read_past(&identity, state).await?
         && journal.newest_record().await?.is_some_and(|newest| newest.id == record.id)
     {
-        return Ok(Relation::Copy("a warehouse that has read on in its slot".into()));
+        return Ok(Relation::Copy("another warehouse that has advanced the replication slot".into()));
     }
     let Some(home) = binding.home.as_ref().filter(|home| home.place != warehouse.place()) else {
         return Ok(Relation::Same);

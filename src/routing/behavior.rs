@@ -123,7 +123,7 @@ fn events(list: &str) -> Result<Vec<Event>, String> {
         if !names().any(|name| name == word) {
             let suggestion = closest(&word, names()).map(|name| format!("did you mean `{name}`?"));
             let all = || format!("they are {}", Vec::from_iter(names()).join(", "));
-            return Err(format!("`{word}` is no kind of schema change; {}", suggestion.unwrap_or_else(all)));
+            return Err(format!("`{word}` is not a kind of schema change; {}", suggestion.unwrap_or_else(all)));
         }
         let named = |tag: &str| word == "all" || word == tag || tag.split('.').any(|part| part == word);
         events.extend(TAGS.iter().filter(|(tag, _)| named(tag)).map(|(_, event)| *event));

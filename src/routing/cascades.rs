@@ -86,7 +86,8 @@ impl CascadeRouter {
             let (target, index) = graph.route(child, &id)?;
             // In a target that keeps rows, a new copy would correct values, but remove no row.
             if changes_values || !(target.keeps_rows || soft_deletes) {
-                let cause = format!("a foreign key may have changed its rows, which cannot be told from those in {id}");
+                let cause =
+                    format!("a foreign key action may have changed its rows, and inlet cannot identify them in {id}");
                 target.inputs[index].mark_needs_copy(&id, cause, context.rules)?;
             } else if self.warned.insert(id.clone()) {
                 tracing::warn!(

@@ -142,7 +142,8 @@ impl Program {
         let visible = self.outputs.iter().enumerate().map(output).chain(scope.iter().cloned().map(Ok));
         let verdicts =
             visible.collect::<Result<Vec<_>>>().and_then(|visible| condition.expression.evaluate(&visible, rows, now));
-        let verdicts = verdicts.map_err(|error| error.within(format!("cannot judge a row of {}", self.id)))?;
+        let verdicts = verdicts
+            .map_err(|error| error.within(format!("cannot evaluate a filter or check on a row of {}", self.id)))?;
         let values = verdicts.as_boolean_opt().ok_or_else(|| Error::internal("a condition gave no BOOLEAN"))?.values();
         let values = verdicts.nulls().map_or_else(|| values.clone(), |valid| values & valid.inner());
         if rows == among.len() {
@@ -218,7 +219,7 @@ impl Program {
 
     fn absent_reason(&self, input: usize, needed_by: &str) -> String {
         let name = &self.source.columns[input].name;
-        format!("an update left out `{name}`, which {needed_by} needs; logging whole rows at the source spares such copies")
+        format!("an update left out `{name}`, which {needed_by} needs; log whole rows at the source to avoid this")
     }
 
     fn treat_deletes(&self, batch: &mut ChangeBatch, findings: &mut Findings) -> Result<()> {

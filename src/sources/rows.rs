@@ -83,7 +83,7 @@ impl Rows {
 }
 
 pub fn malformed(table: &TableId, schema: &TableSchema, column: usize) -> Error {
-    fault(table, schema, column, "holds bytes that are no value of its type")
+    fault(table, schema, column, "holds bytes that are not a valid value of its type")
 }
 
 fn fault(table: &TableId, schema: &TableSchema, column: usize, cause: &str) -> Error {

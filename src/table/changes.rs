@@ -41,17 +41,21 @@ pub async fn rows_at(layout: &Arc<Layout>, snapshot: &Snapshot) -> Result<Change
 pub async fn of_snapshot(layout: &Arc<Layout>, snapshot: &Snapshot) -> Result<Changes> {
     let folder = &layout.folder;
     let has_changes = snapshot.property(CHANGES_ARE_COMPLETE).is_some() || snapshot.changelog_manifest_list.is_some();
-    let cannot_follow = |what: &str| {
-        Error::data(format!("snapshot {} has {what} of {}", snapshot.id, folder.id))
+    let cannot_follow = |cause: String| {
+        Error::data(format!("snapshot {} {cause}", snapshot.id))
             .help(format!("start again from all of its rows, with --full --from {}", snapshot.id))
     };
     let files = match snapshot.commit_kind {
         CommitKind::Overwrite if !has_changes => {
-            return Err(cannot_follow("replaced, with no changelog-producer to say how, the rows"));
+            let cause =
+                format!("has replaced the rows of {}, and no changelog-producer recorded the changes", folder.id);
+            return Err(cannot_follow(cause));
         }
         _ if layout.has_changelog() => folder.manifests.changelog_of(snapshot).await?.1,
         CommitKind::Append => {
-            check_known(layout).map_err(|error| error.help("start after that was changed, with --full"))?;
+            check_known(layout).map_err(|error| {
+                error.help("use --full to start from a snapshot that was written with a changelog-producer")
+            })?;
             added_files(layout, snapshot).await?
         }
         _ => Vec::new(),
@@ -64,8 +68,11 @@ pub async fn of_snapshot(layout: &Arc<Layout>, snapshot: &Snapshot) -> Result<Ch
             .await?
             .map(|previous| previous.schema_id)
             .or(files.first().map(|file| file.schema_id));
-        if layout.schemas().any(|old| Some(old.id) == previous_schema_id && old.primary_keys != layout.schema.primary_keys) {
-            return Err(cannot_follow("changed the key"));
+        if layout
+            .schemas()
+            .any(|old| Some(old.id) == previous_schema_id && old.primary_keys != layout.schema.primary_keys)
+        {
+            return Err(cannot_follow(format!("has changed the key of {}", folder.id)));
         }
     }
     if layout.placement == Placement::CrossPartition {

@@ -21,7 +21,9 @@ pub fn readable(layout: &Layout) -> Result<(), String> {
     }
     let sorted = layout.key.iter().chain(&layout.bucket_key).copied().chain(layout.engine.ordering_columns());
     match sorted.map(|column| field(&column)).find(|field| field.data_type.is_nested()) {
-        Some(field) => Err(format!("the {} column {} can be no key or sequence", field.data_type, field.name)),
+        Some(field) => {
+            Err(format!("the {} column {} cannot be a key or a sequence field", field.data_type, field.name))
+        }
         None => first_broken([(
             layout.has_key() && layout.key.is_empty(),
             "`partition` must leave a column of the key out",

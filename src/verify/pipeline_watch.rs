@@ -95,7 +95,8 @@ impl<'a> PipelineWatch<'a> {
             }
             if logged_at.elapsed() > LOG_EVERY {
                 if let Some(trouble) = &seen.trouble {
-                    return Err(Error::setup(format!("the pipeline is stuck: {trouble}")).help("mend that first"));
+                    return Err(Error::setup(format!("the pipeline is stuck: {trouble}"))
+                        .help("fix that error first, then verify again"));
                 }
                 tracing::info!("waiting for the pipeline, which is at {}", seen.state.position.0);
                 logged_at = Instant::now();

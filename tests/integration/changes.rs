@@ -59,7 +59,7 @@ fn each_changelog_producer_gives_the_changes_that_it_records() {
         upsert(&lake, &[], &[]);
         match after_truncate {
             Some(expected) => assert_eq!(changes(&lake, &["--consumer", "me"]), expected),
-            None => try_changes(&lake, &["--consumer", "me"]).failed(1, "with no changelog-producer", "--full"),
+            None => try_changes(&lake, &["--consumer", "me"]).failed(1, "no changelog-producer recorded", "--full"),
         }
     }
 }

@@ -169,7 +169,7 @@ fn a_broken_json_line_is_named_and_can_be_corrected() {
         ("{\"id\": 3,", "not a valid JSON object"),
         ("[3]", "not a valid JSON object"),
         ("{\"id\": null}", "the row has no value for `id`"),
-        ("{\"id\": \"3\"}", "the key column id has had numbers"),
+        ("{\"id\": \"3\"}", "the key column id has held numbers"),
     ] {
         lake.write("in.jsonl", &format!("{{\"id\": 1}}\n{{\"id\": 2}}\n\n{line}\n{{\"id\": 4}}\n"));
         lake.try_sync("in.jsonl", &[]).failed(1, &format!("in.jsonl, line 4: {cause}"), "correct");

@@ -144,7 +144,11 @@ fn without_a_key_rows_are_appended_and_changes_ask_for_one() {
     let event = |op, before: Option<i32>, after: Option<i32>| json!({"op": op, "before": before.map(|n| json!({"n": n})), "after": after.map(|n| json!({"n": n}))});
     let mut events = vec![event("c", None, Some(1)), event("c", None, Some(1)), event("u", Some(1), Some(2))];
     changes.write("in.jsonl", &events[0].to_string());
-    changes.try_sync("in.jsonl", &["--dead-letters"]).failed(1, "do not tell the key of default.in", "--primary-key");
+    changes.try_sync("in.jsonl", &["--dead-letters"]).failed(
+        1,
+        "do not specify the key of default.in",
+        "--primary-key",
+    );
     events.push(event("u", None, Some(3)));
     assert!(
         replay(&changes, &events, &["--primary-key", "default.in:", "--dead-letters"])
@@ -213,8 +217,13 @@ fn messages_that_lack_required_information_are_refused() {
         ),
         ([insert.clone(), rename.clone()], &[], "shop.t was renamed to shop.u", "--exclude shop.t"),
         ([insert.clone(), canal("UPDATE", json!({"data": [{"id": 2}]}))], &[], "leaves out the column v", "whole rows"),
-        ([json!({"id": 1}), json!({"id": "1"})], &key, "cannot be told from the number", "correct"),
-        ([json!({"id": 1, "__op": "c"}), json!({"id": 1, "__op": "d"})], &[], "do not tell the key", "--primary-key"),
+        ([json!({"id": 1}), json!({"id": "1"})], &key, "would be the same key", "correct"),
+        (
+            [json!({"id": 1, "__op": "c"}), json!({"id": 1, "__op": "d"})],
+            &[],
+            "do not specify the key",
+            "--primary-key",
+        ),
     ] {
         let lake = Lake::new();
         lake.append("in.jsonl", messages);

@@ -292,9 +292,13 @@ fn a_recreated_topic_is_not_mistaken_for_the_old_one() {
     kafka.delete("reborn");
     kafka.create("reborn", 1);
     kafka.send("reborn", 0, &rows([3]));
-    lake.try_sync(&kafka.url("reborn"), &[]).failed(1, "the next offset is 2, and it ends at 1", "scan.lost-position");
+    lake.try_sync(&kafka.url("reborn"), &[]).failed(
+        1,
+        "the next offset is 2, but the partition ends at 1",
+        "scan.lost-position",
+    );
     kafka.send("reborn", 0, &rows([4, 5]));
-    lake.try_sync(&kafka.url("reborn"), &[]).failed(1, "offset 1 holds another message", "scan.lost-position");
+    lake.try_sync(&kafka.url("reborn"), &[]).failed(1, "offset 1 holds a different message", "scan.lost-position");
     lake.sync(&kafka.url("reborn?scan.lost-position=earliest"), &[]);
     assert_eq!(numbers(&lake, "reborn"), "1 2 3 4 5");
 }

@@ -123,7 +123,7 @@ fn messages_without_an_old_row_are_refused_for_a_total_of_several() {
 #[test]
 fn a_maximum_cannot_take_an_update_back_without_its_old_row_either() {
     let (lake, max) = (Lake::new(), [SUM[0], "--set=fields.n.aggregate-function=max"]);
-    send(&lake, &max, &[insert(1, 10), update(1, 5)]).failed(1, "max cannot take a value", "ignore-retract");
+    send(&lake, &max, &[insert(1, 10), update(1, 5)]).failed(1, "max cannot retract a value", "ignore-retract");
     send(&lake, &[&max[..], &["--set=fields.n.ignore-retract=true"]].concat(), &[]).succeeded();
     assert_eq!(lake.sql("SELECT n FROM d.t"), "10");
 }

@@ -40,7 +40,7 @@ fn lenient_keeps_a_lost_shards_rows_through_a_new_copy_of_another() {
     fixture.define(&format!("{MERGE}\npipeline: {{schema.change.behavior: lenient}}")).after("");
     fixture.after("DROP TABLE t1;");
     let log = fixture.after("ALTER TABLE t2 MODIFY n VARCHAR(5); UPDATE t2 SET n = 'x' WHERE id = 3;");
-    assert!(log.warned_of("laid over"), "{log}");
+    assert!(log.warned_of("merged into the existing rows"), "{log}");
     assert_eq!(fixture.rows("m.t"), "1,1 2,2 3,x 4,4");
     fixture.lake.run(&["recopy", "lake", "m.t"]).succeeded();
     fixture.after("");

@@ -97,12 +97,12 @@ fn options_and_changes_that_do_not_fit_are_refused_and_nothing_is_lost() {
         ("partition=id", 2, "must leave a column of the key out", "correct"),
         ("partition=nope", 2, "names the column nope", "shop.t:KEY=VALUE"),
         ("partition=text bucket=2", 2, "needs bucket=-1", "correct"),
-        ("merge-engine=first-row", 1, "first-row takes no deletes", "ignore-delete"),
-        ("merge-engine=partial-update", 1, "partial-update takes no deletes", "remove-record-on-delete"),
+        ("merge-engine=first-row", 1, "first-row does not accept deletes", "ignore-delete"),
+        ("merge-engine=partial-update", 1, "partial-update does not accept deletes", "remove-record-on-delete"),
         (
             "merge-engine=aggregation fields.n.aggregate-function=max",
             1,
-            "max cannot take a value of n back",
+            "max cannot retract a value of n",
             "fields.n.ignore-retract",
         ),
         (

@@ -116,7 +116,7 @@ fn unit(call: &Call) -> Result<Unit> {
         "DAY" => Ok(Unit::Seconds(SECONDS_PER_DAY)),
         "MONTH" => Ok(Unit::Months(1)),
         "YEAR" => Ok(Unit::Months(12)),
-        _ => Err(Error::usage("argument 1 is no unit").help("use SECOND, MINUTE, HOUR, DAY, MONTH or YEAR")),
+        _ => Err(Error::usage("argument 1 is not a time unit").help("use SECOND, MINUTE, HOUR, DAY, MONTH or YEAR")),
     }
 }
 

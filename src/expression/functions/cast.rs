@@ -81,9 +81,8 @@ fn as_text(term: Term, on_failure: OnFailure) -> Term {
     }
     Term::by_row(vec![term], DataType::String, move |row| match std::str::from_utf8(row.bytes(0)) {
         Ok(text) => Ok(Datum::text(text)),
-        Err(_) => {
-            on_failure.outcome(|| Error::data("the bytes are no UTF-8").help("TO_BASE64 spells any bytes as text"))
-        }
+        Err(_) => on_failure
+            .outcome(|| Error::data("the bytes are not valid UTF-8").help("TO_BASE64 encodes any bytes as text")),
     })
 }
 

@@ -61,7 +61,7 @@ fn translated(java: &str) -> String {
 
 pub fn compile(java: &str) -> Result<Regex> {
     Regex::new(&translated(java)).map_err(|cause| {
-        Error::data(format!("{} is no regular expression: {cause}", quoted(java)))
+        Error::data(format!("{} is not a valid regular expression: {cause}", quoted(java)))
             .help("write `.*` for any text, and `\\` before a symbol")
     })
 }

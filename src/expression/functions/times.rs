@@ -13,7 +13,7 @@ use crate::expression::zone::parse_offset;
 pub const MICROS_PER_DAY: i64 = 86_400_000_000;
 
 pub fn in_calendar<T>(time: Option<T>) -> Result<T> {
-    time.ok_or_else(|| Error::data("the time is beyond the calendar"))
+    time.ok_or_else(|| Error::data("the date or time is outside the supported range"))
 }
 
 pub fn time_of(micros: i64) -> Result<NaiveDateTime> {
@@ -95,7 +95,7 @@ pub fn read_iso(text: &str) -> Result<(NaiveDateTime, Option<FixedOffset>)> {
         Some((date.parse::<NaiveDate>().ok()?.and_time(time.parse::<NaiveTime>().ok()?), offset))
     };
     read().ok_or_else(|| {
-        Error::data(format!("{} is no time such as 2024-12-31T23:59:59", quoted(text)))
+        Error::data(format!("{} is not a valid time such as 2024-12-31T23:59:59", quoted(text)))
             .help("TO_TIMESTAMP and TO_DATE take a pattern for other forms")
     })
 }

@@ -30,21 +30,21 @@ fn a_wrong_expression_is_refused_before_any_row() {
         s = 'a => Unterminated string
         n & 1 => there is no operator `&`
         (SELECT 1) => not supported
-        n > 0 AND s = 1 => `s = 1`: STRING and INT do not go together
+        n > 0 AND s = 1 => `s = 1`: STRING and INT have no common type
         s + 1 => argument 1 is STRING, not a number
         n AND yes => argument 1 is INT, not a condition
-        day > 'soon' => 'soon' is no time
+        day > 'soon' => 'soon' is not a valid time
         list = list => cannot be compared
         CAST(wall AS INT) => cannot be cast to INT
         CAST(n AS DECIMAL(39, 0)) => there is no DECIMAL(39,0)
-        1234567890123456789012345678901234567890 => no type holds this number
+        1234567890123456789012345678901234567890 => does not fit any numeric type
         s LIKE 'a_c' => may be a pattern of SQL or a regular expression; add ESCAPE
         s LIKE 'a%!' ESCAPE '!' => ends in its escape character
-        REGEXP_REPLACE(s, '(', '') => `(` is no regular expression
-        s LIKE '(' => `(` is no regular expression
+        REGEXP_REPLACE(s, '(', '') => `(` is not a valid regular expression
+        s LIKE '(' => `(` is not a valid regular expression
         DATE_FORMAT(wall, 'yyyy-MM-ddTHH') => has the letter `T`
         DATE_FORMAT_TZ(at, 'Europe/Berln') => did you mean `Europe/Berlin`?
-        TIMESTAMPADD(FORTNIGHT, 1, wall) => argument 1 is no unit
+        TIMESTAMPADD(FORTNIGHT, 1, wall) => argument 1 is not a time unit
         YEAR(n, 2) => there is no precision 2
         pair[3] => names no member
     "#,
@@ -79,9 +79,9 @@ fn a_failing_row_is_named() {
         UNIX_TIMESTAMP('soon') => does not fit the pattern
         TIMESTAMPDIFF(SECOND, day, DATE '2100-01-01') => INT cannot hold the result
         SUBSTR(s, 1, n) => the length -7 is negative
-        CAST(s AS TIMESTAMP) => ` Ab1 ` is no time
+        CAST(s AS TIMESTAMP) => ` Ab1 ` is not a valid time
         TO_TIMESTAMP(s) => does not fit the pattern
-        TIMESTAMPADD(YEAR, big, wall) => beyond the calendar
+        TIMESTAMPADD(YEAR, big, wall) => outside the supported range
         LPAD(s, big, 'x') => over 1 GiB
         PARSE_JSON('{"a":1,"a":2}') => the key `a` repeats
     "#,

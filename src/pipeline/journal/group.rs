@@ -41,7 +41,7 @@ impl Writer {
             // record's number was used and deleted long ago. In both cases it is correct to start again from the newest
             // record.
             Err(error) if error.kind() == Kind::Fenced => {
-                Err(Error::new(Kind::GroupConflict, "the group has gone on meanwhile"))
+                Err(Error::new(Kind::GroupConflict, "another member of the group has committed a newer checkpoint"))
             }
             outcome => outcome.map(|()| true),
         }

@@ -186,7 +186,10 @@ impl Writer {
         if self.newest.lease.is_some() {
             return Error::new(
                 Kind::Fenced,
-                format!("the pipeline `{}` was taken back before the command was done", self.journal.name),
+                format!(
+                    "the command lost its maintenance lease on the pipeline `{}` before it finished",
+                    self.journal.name
+                ),
             )
             .help("run the command again");
         }

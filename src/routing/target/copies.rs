@@ -105,10 +105,13 @@ impl Target {
         let would_double = has_rows && (self.columns.schema.key.is_empty() || self.combines);
         let replaces = would_double || self.is_recopy_requested(context);
         match (replaces, has_rows) {
-            (true, _) => tracing::warn!("{} loses the rows that it had kept, and that its source lacks", self.id),
+            (true, _) => tracing::warn!(
+                "the new copy of {} removes the rows that the table had kept after its source lost them",
+                self.id
+            ),
             (false, true) => tracing::warn!(
-                "{} keeps rows that its source lacks, so the new copy is laid over it, and misses rows that were deleted \
-                 unseen; `inlet recopy` would replace all",
+                "{} keeps rows that its source no longer has, so the new copy is merged into the existing rows. \
+                 Rows whose deletes inlet missed stay in the table; `inlet recopy` would replace all rows",
                 self.id
             ),
             (false, false) => {}

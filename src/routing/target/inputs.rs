@@ -87,8 +87,11 @@ impl RouteInput {
     /// Requests a new copy of the input. Until that copy starts, the input's changes still go to `target`.
     pub fn mark_needs_copy(&mut self, target: &TableId, cause: String, rules: &Rules) -> Result<()> {
         if !rules.can_copy_again {
-            return Err(Error::data(format!("the rows of {} in {target} cannot be kept right: {cause}", self.source))
-                .help("change the rules for it, and read the messages again into a new warehouse"));
+            return Err(Error::data(format!(
+                "cannot keep the rows of {} in {target} consistent with the source: {cause}",
+                self.source
+            ))
+            .help("change the rules for it, and read the messages again into a new warehouse"));
         }
         self.needs_copy.get_or_insert(cause);
         Ok(())

@@ -97,7 +97,8 @@ impl Target {
             target.keeps_rows = program.soft_deletes;
             if is_copied {
                 tracing::warn!(
-                    "the copy is laid over the rows of {id}, which misses the deletes since its last writer stopped"
+                    "the copy is merged into the existing rows of {id}, so rows that the source has deleted since \
+                     the table's last writer stopped stay in the table"
                 );
             }
         } else if rules.knows_columns && rules.behavior.mode != Mode::Evolve {
@@ -216,8 +217,8 @@ impl Target {
         // The sink detects this only in a table that is not being copied and that keeps the last row of each key. In
         // the other cases, the router requests a new copy itself.
         let may_lack_row = (input.phase != Phase::Live || self.combines) && mapping.program.filters().next().is_some();
-        let unfilled =
-            (may_lack_row && !batch.absent.is_empty()).then(|| "a row that passed its filter lacked values".into());
+        let unfilled = (may_lack_row && !batch.absent.is_empty())
+            .then(|| "the log omitted some values of a row that passed the filter".into());
         if let Some(reason) = findings.recopy_reason.clone().or(unfilled) {
             input.mark_needs_copy(&self.id, reason, context.rules)?;
         }
@@ -354,11 +355,14 @@ impl Target {
     async fn recopy_all_inputs(&mut self, cause: &str, context: &mut RoutingContext<'_>) -> Result<()> {
         let id = &self.id;
         if !context.rules.can_copy_again {
-            return Err(Error::data(format!("{cause}, and its rows cannot be told from the others in {id}"))
-                .help("keep them, with `exclude.schema.changes: [truncate.table, drop.table]` in the sink"));
+            return Err(Error::data(format!(
+                "{cause}, and {id} does not record which of its rows came from that table"
+            ))
+            .help("keep them, with `exclude.schema.changes: [truncate.table, drop.table]` in the sink"));
         } else if self.keeps_rows && !self.is_copying {
             tracing::warn!(
-                "{cause}, but {id} keeps those rows: `inlet recopy` takes them out, with all others that it keeps"
+                "{cause}, but {id} keeps those rows; `inlet recopy` removes them, and every other row that the \
+                 source no longer has"
             );
             return Ok(());
         }

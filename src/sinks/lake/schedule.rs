@@ -127,7 +127,7 @@ impl Schedule {
             let id = &layout.folder.id;
             match async { Orphans::find(&layout, ORPHAN_MIN_AGE).await?.remove(&layout, version).await }.await {
                 Ok(Orphans(files)) if files.is_empty() => {}
-                Ok(Orphans(files)) => tracing::info!("removed {} files of {id} that nothing names", files.len()),
+                Ok(Orphans(files)) => tracing::info!("removed {} orphan files of {id}", files.len()),
                 Err(error) => tracing::warn!("cannot look for orphans in {id}: {error}"),
             }
         }

@@ -187,7 +187,7 @@ impl StreamSink {
         if self.resends {
             table.needs_copy.get_or_insert_with(|| format!("{cause} (see {RESEND_KEY})"));
         } else if !self.warned.contains(id) {
-            tracing::warn!("{id}: {cause}, so its messages may no longer add up to the table");
+            tracing::warn!("{id}: {cause}, so replaying its messages may no longer reproduce the source table");
             self.warned.push(id.clone());
         }
     }

@@ -95,8 +95,9 @@ async fn forward<L: Log>(
     while let Some((_, event)) = messages.recv().await {
         match event {
             JobEvent::Rows(rows) => {
-                let unknown =
-                    || Error::diverged(&id, format!("{id} has a value that its columns in the lake do not hold"));
+                let unknown = || {
+                    Error::diverged(&id, format!("{id} has a value that does not fit its column's type in the lake"))
+                };
                 send(Piece::Rows(plan.convert_unchanged(&rows, true)?.ok_or_else(unknown)?)).await?;
                 if plan.spells_copies_apart() {
                     send(Piece::Respelled(plan.convert_unchanged(&rows, false)?.ok_or_else(unknown)?)).await?;

@@ -48,7 +48,8 @@ use crate::connector::masks::Identity;
 use crate::error::Result;
 
 /// A reason to copy every table again.
-pub const RESTORED: &str = "the server no longer has all that the lake has, as after a restore from a backup";
+pub const RESTORED: &str =
+    "the server lacks changes that the lake already has, as it would after a restore from a backup";
 
 /// A table's definition as the source knows it at its position in the log. Checkpoints store it.
 pub trait SourceSchema: Clone + Serialize + DeserializeOwned + Send + Sync + 'static {

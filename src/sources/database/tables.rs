@@ -193,7 +193,10 @@ impl<L: Log> Tables<L> {
         }
         let Some(origins) = plan.origins(&table.plan, &origins) else {
             self.follow(id, Arc::new(new), plan);
-            self.outgrow(id, Outgrown::because("a column's lake type does not hold what its old rows have"));
+            self.outgrow(
+                id,
+                Outgrown::because("a column's type in the lake cannot hold the values of its existing rows"),
+            );
             return Ok(());
         };
         tracing::info!("the columns of {id} have changed");

@@ -166,5 +166,5 @@ pub fn unapplied_ddl<'a>(statement: &str) -> Action<'a> {
 pub fn unapplied_ddl_warning(statement: &str) -> String {
     let shortened = statement.split_once(['\'', '"', '=']).map(|(start, _)| format!("{start}…"));
     let statement = shortened.as_deref().unwrap_or(statement);
-    format!("`{statement:.200}` ran at the source, and no message tells whether it changed old rows")
+    format!("`{statement:.200}` ran at the source, and no message says whether it changed existing rows")
 }

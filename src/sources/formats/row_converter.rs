@@ -201,7 +201,8 @@ impl<'a> RowConverter<'_, 'a> {
             _ if is_unavailable(json) && !(self.event.is_plain && self.columns.key.is_empty()) => Slot::Unchanged,
             None if self.columns.columns[index].had_numbers && self.is_number_in_quotes_in_key(index, json) => {
                 return Err(Error::data(format!(
-                    "the key column {name} has had numbers, and as text this value cannot be told from the number"
+                    "the key column {name} has held numbers, and this string would be the same key as one of \
+                     those numbers"
                 )));
             }
             None if let Some(value) = in_own_type(json, &self.columns.columns[index]) => Slot::Value(value),

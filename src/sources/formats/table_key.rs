@@ -26,7 +26,7 @@ pub fn check_key(id: &TableId, columns: &Columns, key_is_given: bool, event: &Ev
         Some(named) => Err(Error::data(format!("the key of {id} is ({}), not ({})", current.join(", "), named.join(", ")))
             .help("name the key with --primary-key; a new key needs another warehouse")),
         None if is_new && current.is_empty() && needs_key() => {
-            Err(Error::setup(format!("the messages do not tell the key of {id}")).help(format!(
+            Err(Error::setup(format!("the messages do not specify the key of {id}")).help(format!(
                 "name it with --primary-key id, or --primary-key {id}:id; `--primary-key {id}:` says that it has none"
             )))
         }

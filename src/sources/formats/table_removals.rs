@@ -88,7 +88,7 @@ impl MessageTable {
         let id = &self.id;
         match message.other_partitions {
             OtherPartitions::Shared => Err(Error::setup(format!(
-                "{id} is truncated or dropped, and a group cannot tell which of its rows are older"
+                "{id} is truncated or dropped, and a consumer group cannot determine which rows came before that"
             ))
             .help("stop the members, and run one process without --group until it is past this message")),
             OtherPartitions::ReadOnce if self.state.newest_row > message.time => {

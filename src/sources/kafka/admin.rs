@@ -40,7 +40,7 @@ pub async fn advise_on_retention(
         };
         let policy = setting("cleanup.policy").unwrap_or("delete");
         if policy.contains("compact") && duration(COMPACTION_LAG) < Some(LEAST_RETENTION) {
-            let cause = format!("{topic} is compacted, which can take deletes away from a pipeline that is behind");
+            let cause = format!("{topic} is compacted, so a pipeline that falls behind can miss deletes");
             findings.warn(cause, raise(COMPACTION_LAG));
         }
         let Some(retention) = duration("retention.ms").filter(|_| policy.contains("delete")) else { continue };

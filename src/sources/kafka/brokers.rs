@@ -58,7 +58,8 @@ impl ConsumerContext for Context {
             && !self.commit_has_failed.swap(true, Ordering::Relaxed)
         {
             tracing::warn!(
-                "cannot tell the consumer group of the offsets, so its lag is out of date; the lake is not affected: {error}"
+                "cannot commit offsets to the consumer group, so its lag is out of date; the lake is not \
+                 affected: {error}"
             );
         }
     }

@@ -171,7 +171,7 @@ impl Queue for KafkaQueue {
                 }
             } else if cursor.last_message.is_some_and(|last| last.offset <= marker.offset && last.time != marker.time) {
                 let cause = format!(
-                    "offset {} holds another message than it did, as if the topic was made anew",
+                    "offset {} holds a different message than before, so the topic may have been recreated",
                     marker.offset
                 );
                 self.config.handle_lost_position(topic, number, &cause)?;

@@ -81,9 +81,9 @@ pub fn find(
             next if next < first => {
                 Some(format!("the next offset is {next}, and retention has removed all before {first}"))
             }
-            next if next > end => {
-                Some(format!("the next offset is {next}, and it ends at {end}, as if it was made anew"))
-            }
+            next if next > end => Some(format!(
+                "the next offset is {next}, but the partition ends at {end}, so the topic may have been recreated"
+            )),
             _ => None,
         };
         if let Some(cause) = loss {

@@ -224,7 +224,7 @@ impl Connection {
 
 pub fn documents(batch: &RawBatch) -> Result<impl Iterator<Item = Result<&RawDocument>>> {
     let items = batch.doc_slices().map_err(malformed)?.into_iter();
-    Ok(items.map(|item| item.map_err(malformed)?.as_document().ok_or_else(|| malformed("it is no document"))))
+    Ok(items.map(|item| item.map_err(malformed)?.as_document().ok_or_else(|| malformed("it is not a document"))))
 }
 
 /// Encodes BSON for a checkpoint. Base64 is used because JSON would lose the BSON types.

@@ -47,7 +47,7 @@ pub async fn follow(
             Some(found) => changes.extend(found.into_iter().map(|change| (plan.hits.len(), change))),
             None => {
                 plan.underivable
-                    .insert(hit.edge.0.clone(), format!("the log does not say which rows of {parent} it was"));
+                    .insert(hit.edge.0.clone(), format!("the log does not say which rows of {parent} changed"));
             }
         }
         plan.hits.push(hit);
@@ -133,13 +133,13 @@ impl CascadePlan {
         let id = &hit.edge.0;
         if tables.copies.is_copying(id) && (!hit.deleted || child.key.is_empty() || tables.copies.has_partial_rows(id))
         {
-            Some("it came during the copy")
+            Some("it happened while the table was being copied")
         } else if child.lacks_old_rows && self.hits.iter().any(|next| next.edge.1.parent == *id) {
-            Some("it may go on through rows from before the pipeline")
+            Some("it may cascade further through rows that were never copied to the lake")
         } else if !hit.deletes_children() && child.has_generated_columns() {
             Some("generated columns may depend on it")
         } else if self.hits.iter().any(|other| hit.competes_with(other)) {
-            Some("two keys act on one column")
+            Some("two foreign keys act on the same column")
         } else {
             None
         }
@@ -159,9 +159,9 @@ impl CascadePlan {
                     && !tables.copies.is_copying(through)
                     && tables.source_schema(through).is_some();
                 if !is_current && (index >= self.direct_hits || is_deleted_by_cascade(through)) {
-                    self.underivable
-                        .entry(child.clone())
-                        .or_insert_with(|| format!("it came through {through}, which is not current"));
+                    self.underivable.entry(child.clone()).or_insert_with(|| {
+                        format!("it cascaded through {through}, which is not up to date in the lake")
+                    });
                     waiting.extend((through != child && config.selects(through)).then(|| child.clone()));
                 }
             }

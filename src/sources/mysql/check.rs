@@ -139,7 +139,10 @@ async fn examine_tables(connection: &mut Connection, config: &Config, findings: 
                 match found.engine.enforces_keys() {
                     true => advise_on_table(id, &table, findings),
                     false => findings.warn(
-                        format!("the log does not tell the rows of {id}, so it is copied again for every change"),
+                        format!(
+                            "the binlog does not record the row changes of {id}, so it is copied again for every \
+                             change"
+                        ),
                         format!("mirror the tables that hold its rows, and leave it out with --exclude '{id}'"),
                     ),
                 }

@@ -43,7 +43,7 @@ pub async fn copy(config: Arc<Config>, table: Arc<MySqlTable>, mut job: CopyJob<
         };
         let Some(upper) = chunk else {
             reader.close().await?;
-            return job.abandon("the reading gave way to a statement that needed the table's lock").await;
+            return job.abandon("its copy was cancelled so that another statement could lock the table").await;
         };
         if !job.end_chunk(upper).await? {
             return reader.close().await;

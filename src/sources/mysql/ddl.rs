@@ -81,7 +81,7 @@ impl DdlApplier<'_> {
     /// Applies a statement that is not understood. `names` are all the names in it, in lower case.
     pub async fn unknown(self, names: &[String]) -> Result<()> {
         let named = self.tables.ids().into_iter().filter(|id| names.contains(&id.table.to_lowercase())).collect();
-        let reason = "a statement that inlet does not know names it";
+        let reason = "a statement that inlet cannot interpret mentions it";
         self.tracker.copy_with_descendants(self.tables, self.position, named, reason).await?;
         self.tracker.select_tables(self.tables, self.position, None).await
     }
@@ -152,7 +152,7 @@ impl DdlApplier<'_> {
     async fn update_children(&mut self, parent: &TableId, renames: bool) -> Result<()> {
         let children = self.tracker.foreign_keys.children(self.tables, parent);
         let children = children.into_iter().map(|(child, _)| child).filter(|_| renames).collect();
-        let reason = "a table that it refers to has new names";
+        let reason = "a table that it references, or a column of that table, was renamed";
         self.tracker.copy_each_again(self.tables, self.position, children, reason).await?;
         self.tracker.learn_unfollowed_keys(self.tables).await
     }

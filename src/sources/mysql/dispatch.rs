@@ -231,12 +231,12 @@ impl MySqlLog {
             return Ok(());
         }
         let touched = self.position.transaction.get_or_insert_default().touched.clone();
-        let reason = "a transaction undid rows that it had logged";
+        let reason = "a transaction rolled back changes that it had already logged";
         self.tracker.copy_with_descendants(tables, &self.position, touched, reason).await
     }
 
     async fn commit_xa(&mut self, tables: &mut MySqlTables, mut held: HeldEvents) -> Result<()> {
-        let reason = "an XA transaction changed it, whose rows could not be held";
+        let reason = "an XA transaction changed it, and inlet could not buffer those changes until the commit";
         self.tracker.copy_with_descendants(tables, &self.position, std::mem::take(&mut held.lost), reason).await?;
         for event in held.into_events() {
             let (code, body) = event?;

@@ -133,7 +133,7 @@ impl TableTracker {
         once: bool,
     ) -> Result<()> {
         for id in self.unlogged.due(tables, once) {
-            self.copy_again(tables, position, &id, "it may have changed in a way that the log does not tell").await?;
+            self.copy_again(tables, position, &id, "it may have changes that the binlog does not record").await?;
         }
         let stale = self.unlogged.stale().iter().filter(|id| !tables.copies.is_copying(id));
         tables.gauges.set_stale_tables(stale.map(TableId::to_string).collect());
@@ -153,7 +153,13 @@ impl TableTracker {
             tables.source_schema(id).is_some_and(|table| !table.foreign_keys.iter().any(|key| may_propagate_cascade(&key.parent)))
         };
         for id in Vec::from_iter(held.iter().filter(can_start)) {
-            self.copy_again(tables, position, id, "it has waited for the tables that it refers to").await?;
+            self.copy_again(
+                tables,
+                position,
+                id,
+                "its copy was postponed until the tables that it references were ready",
+            )
+            .await?;
         }
         Ok(())
     }

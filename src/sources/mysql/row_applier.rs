@@ -78,7 +78,7 @@ impl RowApplier {
         id: &TableId,
     ) -> Result<()> {
         let before = tables.source_schema(id).cloned();
-        tracker.copy_again(tables, position, id, "the log has its rows in another shape than expected").await?;
+        tracker.copy_again(tables, position, id, "its rows in the binlog do not have the expected columns").await?;
         let unexplained = before.zip(tables.source_schema(id)).is_some_and(|(before, now)| before.same_columns(now));
         let count = self.mismatches.entry(id.clone()).or_default();
         *count = if unexplained { *count + 1 } else { 0 };
@@ -102,7 +102,8 @@ async fn resolve_labels(
     let excluded = tables.get(id).map(|followed| followed.excluded.clone()).unwrap_or_default();
     match labels::resolve(&mut tracker.session, position, id, &excluded, decoder, event).await? {
         None => {
-            tracker.copy_again(tables, position, id, "no row tells any more how a label in the log is spelled").await
+            let reason = "the binlog has an ENUM or SET label that inlet cannot read, because no row has it any more";
+            tracker.copy_again(tables, position, id, reason).await
         }
         Some(table) if table == *decoder.table => Ok(()),
         Some(table) => {
@@ -149,7 +150,7 @@ async fn partial_rows(
         let needs_lake = !old.is_empty() && columns.clone().any(|index| new.get(index) == Some(&Cell::Absent));
         if (has_unknown_value || needs_lake) && !tables.copies.note_partial_row(id) {
             return tracker
-                .copy_again(tables, position, id, "both a cascade and a partial row came during its copy")
+                .copy_again(tables, position, id, "both a cascade and a partial row image arrived during its copy")
                 .await;
         }
         let may_read_again = identified && (has_unknown_value || needs_lake) && tables.copies.is_copying(id);
@@ -159,7 +160,7 @@ async fn partial_rows(
         if key.is_some() {
             tracker.session.wait_until_visible(position).await?;
         } else if has_unknown_value || !identified {
-            let reason = "a session logged too little of its rows (see binlog_row_image and binlog_row_value_options)";
+            let reason = "a session logged incomplete row images (see binlog_row_image and binlog_row_value_options)";
             return tracker.copy_again(tables, position, id, reason).await;
         }
         let Some(followed) = tables.get_mut(id) else { return Ok(()) };

@@ -58,9 +58,9 @@ pub async fn reader_id(connection: &mut Connection, configured: Option<u32>, env
         let has_same_id = |replica: &Row| replica.get_opt(0).and_then(Result::ok) == Some(id);
         let reason = match connection.all::<Row>(replication::show_replicas(connection), ()).await {
             Ok(replicas) if id != own_id && !replicas.iter().any(has_same_id) => return Ok(id),
-            Ok(_) => "the server or one of its replicas has it",
+            Ok(_) => "the server or one of its replicas already uses that id",
             Err(error) if error.kind() == Kind::Unreachable => return Err(error),
-            Err(_) => "the user may not see whether a replica has it",
+            Err(_) => "the user may not check whether a replica uses that id",
         };
         tracing::warn!("`server-id: {id}` is not used, because {reason}; inlet reads the log under a random id");
     }

@@ -87,7 +87,9 @@ impl TableTracker {
                 known.columns.iter().any(|column| column.lake != config.lake_type(id, &column.name, &column.kind))
             };
             let reason = match tables.source_schema(id) {
-                Some(_) if !self.unlogged.resume(id, found.engine) => gap.or(Some("the log does not tell its rows")),
+                Some(_) if !self.unlogged.resume(id, found.engine) => {
+                    gap.or(Some("the binlog does not record its row changes"))
+                }
                 Some(known) => gap.or(remapped(known).then_some("its types are mapped differently now")),
                 None if must_wait => {
                     self.postponed.insert(id.clone(), end.clone());

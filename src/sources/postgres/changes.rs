@@ -149,7 +149,7 @@ impl ChangeApplier {
                     is_reviewed().then_some("the log has an enum label that has been renamed since")
                 }
             } else {
-                Some("the log has its rows in a shape that it no longer has")
+                Some("the log has rows with columns that no longer match the table's")
             };
             if reason.is_none() {
                 wait_until_visible(&reconciler.session.connection, &[transaction.xid]).await?;

@@ -255,7 +255,7 @@ impl Reconciler {
             return Ok(Some("an enum gained a label during its copy"));
         }
         if table != *known && !tables.can_alter(id, &table, &origins) {
-            return Ok(Some("a column's lake type does not hold what its old rows have"));
+            return Ok(Some("a column's type in the lake cannot hold the values of its existing rows"));
         }
         // A new partition or child table has added no rows if it has no pages and was never truncated.
         for added in table.storage.iter().filter(|member| known.storage.iter().all(|known| known.oid != member.oid)) {

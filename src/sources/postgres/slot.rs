@@ -128,8 +128,11 @@ impl Slot<'_> {
         let sql = "SELECT pg_replication_slot_advance(slot_name, $2::text::pg_lsn) IS NULL FROM pg_replication_slots
                    WHERE slot_name = $1 AND wal_status <> 'lost' AND confirmed_flush_lsn <= $2::text::pg_lsn";
         if self.connection.all(sql, &[&self.name, &position.to_string()]).await?.is_empty() {
-            return Err(Error::unreachable(format!("the replication slot {} was lost or moved on", self.name))
-                .help("run inlet again, which copies the tables again"));
+            return Err(Error::unreachable(format!(
+                "the replication slot {} was lost, or something else has advanced it",
+                self.name
+            ))
+            .help("run inlet again, which copies the tables again"));
         }
         Ok(())
     }

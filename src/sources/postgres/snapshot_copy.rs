@@ -85,14 +85,18 @@ pub async fn copy(
             }
             let rest = match reader.rows {
                 0 => relation.clone(),
-                _ if layout.has_foreign_table => return Ok(Some("its copy gave way to a migration")),
+                _ if layout.has_foreign_table => {
+                    return Ok(Some("its copy was cancelled so that a migration could run"));
+                }
                 read => format!("(SELECT {names} FROM {relation} OFFSET {read}) rest"),
             };
             reader.read(&format!("SELECT {columns} FROM {rest} WHERE {condition}"), &mut job).await.map(|()| None)
         };
         match watch.run(connection, read_rest).await? {
             Ok(abandon_reason) => break abandon_reason,
-            Err(Waiter::ForTransaction) => break Some("its copy gave way to a migration that waited for its snapshot"),
+            Err(Waiter::ForTransaction) => {
+                break Some("its copy was cancelled because a migration was waiting for the copy's snapshot");
+            }
             Err(Waiter::ForLock) => connection.execute("ROLLBACK TO unlocked").await?,
         }
         is_locked = false;

@@ -138,7 +138,7 @@ pub async fn prepare(
             state.slot_is_adopted = Some(false);
             let gap = match config.startup {
                 Startup::Latest if resume.is_none() => reconciler.follow_uncopied(tables, None).await.map(|()| None)?,
-                Startup::Snapshot => Some("each run of a bounded pipeline does"),
+                Startup::Snapshot => Some("a pipeline in snapshot or batch mode copies the tables on every run"),
                 _ if resume.is_some() && ownership.saved.is_none() => Some("the slot belongs to another warehouse"),
                 _ if restored => Some(RESTORED),
                 _ if is_altered => Some("the publication was altered or replaced, so the log may have a gap"),

@@ -113,7 +113,11 @@ impl Partition {
         // The broker does not delete unacknowledged messages, so an end before the cursor means that the topic was
         // recreated. `goal` does not count transaction markers.
         if read.entry >= 0 && acknowledged < read && (goal.entry < 0 || goal < read) {
-            config.handle_lost_position(topic, number, &format!("it ends before {read}, as if it was made anew"))?;
+            config.handle_lost_position(
+                topic,
+                number,
+                &format!("it ends before {read}, so the topic may have been recreated"),
+            )?;
             read = EntryId::BEGINNING;
         }
         let needs_reader = acknowledged > read;
@@ -209,7 +213,8 @@ pub async fn unsubscribe(cluster: &mut Cluster, topic: String, subscription: &st
 async fn ends(connection: &Connection, consumer_id: u64) -> Result<(EntryId, EntryId)> {
     let ask = |request_id| command!(GetLastMessageId, get_last_message_id: CommandGetLastMessageId { consumer_id, request_id });
     let answer = connection.ask(ask).await?.get_last_message_id_response.unwrap_or_default();
-    let too_old = || Error::setup("the broker does not tell where a subscription is").help("use Pulsar 2.8 or newer");
+    let too_old =
+        || Error::setup("the broker does not report a subscription's position").help("use Pulsar 2.8 or newer");
     Ok(((&answer.last_message_id).into(), answer.consumer_mark_delete_position.as_ref().ok_or_else(too_old)?.into()))
 }
 

@@ -83,7 +83,7 @@ impl Aggregate {
     pub fn new(function: Function, field: &Field, options: ColumnOptions) -> Result<Self, String> {
         match function.takes(&field.data_type) {
             true => Ok(Self { function, column: field.name.clone(), data_type: field.data_type.clone(), options }),
-            false => Err(format!("{} does not take the {} column {}", function.name(), field.data_type, field.name)),
+            false => Err(format!("{} does not support the {} column {}", function.name(), field.data_type, field.name)),
         }
     }
 
@@ -226,7 +226,7 @@ impl Aggregate {
         };
         let (function, column) = (self.function.name(), &self.column);
         Err([
-            format!("{function} cannot take {what} of {column} back, as an update or a delete asks"),
+            format!("{function} cannot retract {what} of {column}, which an update or a delete requires"),
             format!("set fields.{column}.ignore-retract=true"),
         ])
     }

@@ -180,12 +180,15 @@ impl Engine {
         let deletes =
             |engine: &Engine| (engine.ignores_deletes, engine.removes_on_delete, engine.removing_sequences().count());
         deletes(self) == deletes(other)
-            && columns.all(|(own_column, other_column)| match self.rules.get(own_column).zip(other.rules.get(other_column)) {
-                Some((a, b)) => {
-                    a.group.is_some() == b.group.is_some()
-                        && a.aggregate.as_ref().map(Aggregate::meaning) == b.aggregate.as_ref().map(Aggregate::meaning)
+            && columns.all(|(own_column, other_column)| {
+                match self.rules.get(own_column).zip(other.rules.get(other_column)) {
+                    Some((a, b)) => {
+                        a.group.is_some() == b.group.is_some()
+                            && a.aggregate.as_ref().map(Aggregate::meaning)
+                                == b.aggregate.as_ref().map(Aggregate::meaning)
+                    }
+                    None => true,
                 }
-                None => true,
             })
     }
 
@@ -263,8 +266,9 @@ impl Engine {
 
     /// Rejects a retraction that would make every later read fail. The error holds the cause and the remedy.
     pub fn check_retraction<'a>(&self, kind: RowKind, value: impl Fn(usize) -> Datum<'a>) -> Result<(), [String; 2]> {
-        let refuse =
-            |engine: &str, help: &str| Err([format!("the merge engine {engine} takes no deletes"), help.to_owned()]);
+        let refuse = |engine: &str, help: &str| {
+            Err([format!("the merge engine {engine} does not accept deletes"), help.to_owned()])
+        };
         match self.kind {
             _ if self.removes_on_delete && kind == RowKind::Delete => Ok(()),
             MergeEngine::Deduplicate => Ok(()),

@@ -94,7 +94,7 @@ async fn check_levels(layout: &Arc<Layout>, files: &[Arc<DataFile>]) -> Result<B
             faults.extend(
                 step.keys()
                     .any(|versions| versions.len() > 1)
-                    .then(|| "a key has two rows that no vector masks".into()),
+                    .then(|| "a key has two rows, and no deletion vector masks either".into()),
             );
         }
     }

@@ -32,7 +32,7 @@ pub fn needs_rewrite<'a>(layout: &Layout, files: impl Iterator<Item = &'a Arc<Da
 /// table in such a state. The pipeline repairs the table when it next changes it.
 pub fn obstacle<'a>(layout: &Layout, files: impl Iterator<Item = &'a Arc<DataFile>> + Clone) -> Option<String> {
     if let Some(field) = layout.schema.fields.iter().find(|field| storable(&field.data_type) != field.data_type) {
-        return Some(format!("they have no type for the {} column {}", field.data_type, field.name));
+        return Some(format!("their formats have no type for the {} column {}", field.data_type, field.name));
     }
     let with_deletes = files.clone().find(|file| file.deletes.is_some_and(|count| count > 0));
     with_deletes.map(|file| format!("{} holds deletes", file.name)).or_else(|| unreadable_files(layout, files))

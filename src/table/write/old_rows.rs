@@ -141,10 +141,11 @@ fn is_blank(value: &Datum) -> bool {
 fn unknown_share(layout: &Layout) -> Error {
     let table = &layout.folder.id;
     let cause = format!(
-        "an update or a delete of {table} lacks its old row, which the merge engine has to take back from a row that \
-         others may have added to"
+        "an update or a delete of {table} lacks its old row, which the merge engine needs to retract it from a \
+         merged row that may include other rows"
     );
     Error::diverged(table, cause).help(format!(
-        "{WHOLE_ROWS}, and sync into a new warehouse; or set ignore-delete=true, to count every new row and take nothing back"
+        "{WHOLE_ROWS}, and sync into a new warehouse; or set ignore-delete=true, to count every new row and \
+         retract nothing"
     ))
 }

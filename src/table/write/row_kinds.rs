@@ -64,6 +64,6 @@ fn named_kind(layout: &Layout, column: usize, value: &Datum) -> Result<RowKind> 
     RowKind::ALL.into_iter().find(|kind| kind.short_name().eq_ignore_ascii_case(&text)).ok_or_else(|| {
         let (id, name) = (&layout.folder.id, &layout.schema.fields[column].name);
         Error::data(format!("{id}: the `rowkind.field` {name} holds `{text:.40}`"))
-            .help("have it hold +I, -U, +U or -D")
+            .help("its values must be +I, -U, +U or -D")
     })
 }

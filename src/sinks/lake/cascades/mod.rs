@@ -61,8 +61,11 @@ impl CascadeQueue {
             let Some(table) = tables.get(&id) else { continue };
             let engine = table.rows_layout()?.engine.kind;
             if engine != MergeEngine::Deduplicate && table.phase != Phase::Detached {
-                return Err(Error::setup(format!("a foreign key cascades to {id}, whose merge engine does not keep the source's rows to derive that from"))
-        .help("leave the table out with --exclude, or give the merge engine to other tables only"));
+                return Err(Error::setup(format!(
+                    "a foreign key cascades to {id}, but its merge engine does not keep the source's rows, which \
+                     inlet needs to apply the cascade"
+                ))
+                .help("leave the table out with --exclude, or give the merge engine to other tables only"));
             }
             if table.phase != Phase::Detached {
                 check_comparable(cascade, &*table.rows_layout()?)?;
@@ -72,7 +75,7 @@ impl CascadeQueue {
             if references.iter().any(|reference| reference.parent == id && reference.child != id) {
                 return Err(Error::diverged(
                     &id,
-                    "it is detached, and other tables need the cascades that pass through it",
+                    "it was rolled back, and other tables need the cascades that pass through it",
                 ));
             }
             references

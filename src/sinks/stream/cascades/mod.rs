@@ -68,7 +68,7 @@ impl StreamSink {
         {
             largest.child_rows = None;
             tracing::warn!(
-                "the rows of {} do not fit in memory, so a foreign key's action has it sent as a whole; raise --memory",
+                "the rows of {} do not fit in memory, so a cascade will resend the whole table; raise --memory",
                 largest.id
             );
         }

@@ -42,7 +42,7 @@ impl Store {
             let file = self.folder.read(name).await?;
             if file.and_then(|file| replay(&file, table.schema.columns.len(), &mut rows)).is_none() {
                 tracing::warn!(
-                    "{name} in {} is missing or damaged, so a cascade has {} sent as a whole",
+                    "{name} in {} is missing or damaged, so a cascade will resend all rows of {}",
                     self.folder,
                     table.id
                 );

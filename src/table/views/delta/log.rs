@@ -258,7 +258,10 @@ impl Log {
             let bytes = checkpoint::encode(&actions).map_err(Error::internal)?;
             if self.folder.create(&name_of(version, CHECKPOINT), bytes).await? && !self.is_stored().await? {
                 self.folder.delete(&name_of(version, CHECKPOINT)).await?;
-                return Err(Error::unreachable(format!("{} has moved on while a checkpoint was written", self.folder)));
+                return Err(Error::unreachable(format!(
+                    "the Delta log in {} changed while a checkpoint was being written",
+                    self.folder
+                )));
             }
         }
         (self.commits_since_checkpoint, self.actions_since_checkpoint) = (0, 0);
