@@ -15,6 +15,7 @@ use crate::connector::TableState;
 use crate::environment::Environment;
 use crate::error::{Error, Result};
 use crate::pipeline::journal::{Record, SnapshotSet};
+use crate::sinks::lake::RECOPY_REQUESTED;
 use crate::storage::Folder;
 use crate::table::format::{CommitKind, SchemaId, Snapshot, SnapshotId};
 use crate::table::read::Scan;
@@ -118,7 +119,7 @@ impl Audit<'_> {
             // Every new copy needs a legitimate reason, because a copy would hide any damage that a fault has done to
             // the lake.
             Effect::CopyRequested { table, reason } => {
-                let is_justified = reason.contains("inlet recopy") || self.world.database.has_logged_phantom(table);
+                let is_justified = reason == RECOPY_REQUESTED || self.world.database.has_logged_phantom(table);
                 require(is_justified, || "nothing in the story calls for that".into())
             }
             Effect::Connected | Effect::Note(_) => Ok(()),

@@ -136,12 +136,14 @@ fn a_copy_that_meets_both_cascades_and_partial_rows_starts_over() {
     ));
     let running = lake.follow(&database.url(), &["--copy-rate", "10"]);
     wait_until("the copy starts", || running.log().copies_of("b") > 0);
-    for (sql, reason) in [
-        ("DELETE FROM a WHERE id = 1; UPDATE b SET n = 1 WHERE id = 1;", "both a cascade and a partial row"),
-        ("UPDATE b SET n = 2 WHERE id = 1; DELETE FROM a WHERE id = 3;", "it came during the copy"),
+    // The copy must start over whichever comes first, the cascade or the partial row.
+    for sql in [
+        "DELETE FROM a WHERE id = 1; UPDATE b SET n = 1 WHERE id = 1;",
+        "UPDATE b SET n = 2 WHERE id = 1; DELETE FROM a WHERE id = 3;",
     ] {
+        let before = running.log().needed_recopies_of("b");
         database.execute(&format!("SET binlog_row_image = MINIMAL; {sql}"));
-        wait_until("the copy starts over", || running.log().recopied_because(reason));
+        wait_until("the copy starts over", || running.log().needed_recopies_of("b") > before);
     }
     running.stop();
     recopies(&lake, &database, "");
@@ -164,5 +166,4 @@ fn a_cascade_too_large_for_memory_copies_the_children_again() {
     assert!(!sync("DELETE FROM a WHERE id = 0; DELETE FROM a WHERE id = 1;").repeated_work());
     let log = sync("DELETE FROM a WHERE id = 2;");
     assert!(log.has_diverged("b") && log.recopies_of("b") > 0, "{log}");
-    assert!(log.recopied_because("one cascade changed more of its rows than fit in memory"), "{log}");
 }

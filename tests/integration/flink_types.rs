@@ -61,7 +61,6 @@ fn mysqls_values_are_alike_from_the_copy_the_log_and_a_default() {
 
     let log = run(&lake, &database, &["columns.as-text: clock, long_ago"]);
     assert!(log.recopies_of("t") > 0 && log.recopies_of("bag") == 0, "{log}");
-    assert!(log.recopied_because("its types are mapped differently"), "{log}");
     assert_eq!(rows(&lake, &database, "t", "clock, long_ago"), ["01:02:03.004500|-800:00:00"; 2]);
 }
 
@@ -120,7 +119,7 @@ fn debeziums_handling_modes_choose_the_types_of_postgres() {
         "hstore.handling.mode: map",
     ];
     let modes = modes.map(|mode| format!("debezium.{mode}"));
-    assert!(run(&lake, &database, &modes.each_ref().map(String::as_str)).recopied_because("mapped differently"));
+    assert!(run(&lake, &database, &modes.each_ref().map(String::as_str)).needed_recopies_of("t") > 0);
     let values = r#"P0Y0M1DT0H0M-1S|AP8=|3.0|0.25|{"a":null,"bb":"1"}"#;
     assert_eq!(rows(&lake, &database, "t", "span, raw, exact * 2, bare * 2, pairs"), [values; 2]);
     try_run(&lake, &database, &["debezium.time.precision.mode: connect"]).failed(

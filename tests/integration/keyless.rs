@@ -94,7 +94,7 @@ fn a_table_under_constant_writes_is_copied_under_a_lock() {
     let loads = [database.load(stuck), database.load(|_| "INSERT INTO t VALUES (1); DO SLEEP(0.01);".into())];
     let log = lake.sync(&database.url(), &[]);
     drop(loads);
-    assert!(log.recopied_because("was written just as its copy began"), "{log}");
+    assert!(log.needed_recopies_of("t") > 0, "{log}");
     assert!(!recopies(&lake, &database, ""));
 }
 

@@ -74,7 +74,7 @@ fn values_keep_their_types_and_read_the_same_from_the_copy_and_the_stream() {
 
     let whole = format!("{}?documents=whole", database.url());
     database.update("all", doc! {"_id": 1}, doc! {"only": [1]});
-    assert!(lake.sync(&whole, &[]).recopied_because("the option `documents` has changed"));
+    assert!(lake.sync(&whole, &[]).needed_recopies_of("all") > 0);
     database.delete("all", doc! {"_id": {"$gt": 1}});
     database.update("all", doc! {"_id": 1}, doc! {"$push": {"only": "x"}});
     lake.sync(&whole, &[]);

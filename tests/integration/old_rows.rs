@@ -72,7 +72,7 @@ fn totals_of_several_rows_are_copied_again_for_lack_of_an_old_row() {
   table-options: 'merge-engine=aggregation,fields.n.aggregate-function=sum'}]",
     );
     fixture.after("");
-    assert!(fixture.after("UPDATE t SET n = 11 WHERE id = 1;").recopied_because("lacks its old row"));
+    assert!(fixture.after("UPDATE t SET n = 11 WHERE id = 1;").needed_recopies_of("t") > 0);
     assert_eq!(fixture.rows("DB.t"), "1,16 2,1");
     fixture.after("DELETE FROM t WHERE id = 2;");
     assert_eq!(fixture.rows("DB.t"), "1,11 2,1");

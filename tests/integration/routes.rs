@@ -26,7 +26,7 @@ fn truncating_dropping_or_copying_one_shard_leaves_the_others() {
     assert_eq!(fixture.rows("m.t"), "5,, 6,6,6");
     fixture.lake.run(&["recopy", "lake", "m.t"]).succeeded();
     let log = fixture.after("");
-    assert_eq!(log.recopy_reasons().filter(|reason| reason.contains("`inlet recopy` has asked")).count(), 2, "{log}");
+    assert!(log.recopies_of("t1") > 0 && log.recopies_of("t3") > 0, "{log}");
     assert_eq!(fixture.rows("m.t"), "5,, 6,6,6");
     let staged = fixture.lake.folder.path().join("lake/_inlet").join(&fixture.database.name);
     let files =

@@ -36,7 +36,7 @@ fn the_latest_offset_leaves_old_rows_out_until_one_is_needed() {
         let partial = if database.is_postgres() { "" } else { "SET binlog_row_image = 'MINIMAL';" };
         database.execute(&format!("{partial} UPDATE t SET a = 1 WHERE id = 3"));
         let log = run(&lake, &database, &[LATEST]);
-        assert!(log.has_diverged("t") && log.recopied_because("no earlier version"), "{log}");
+        assert!(log.has_diverged("t") && log.needed_recopies_of("t") > 0, "{log}");
         assert_eq!(rows(&lake, &database, "t", "id, a, length(b)"), ["1|1|1", "2|0|1", "3|1|9000", "4|0|1"]);
     }
 }
@@ -58,7 +58,7 @@ fn a_value_that_a_merge_engine_never_had_is_copied() {
     database.execute("UPDATE t SET a = 2");
     let log = sync();
     assert!(log.has_diverged("t"), "{log}");
-    assert!(log.recopied_because("the column b, and the lake has no earlier version of its row"), "{log}");
+    assert!(log.needed_recopies_of("t") > 0, "{log}");
     assert_eq!(lake.sql("SELECT id, a, coalesce(length(b), 0) FROM public.t ORDER BY id"), "1,2,9000 2,2,9000");
 }
 

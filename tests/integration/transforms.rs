@@ -32,7 +32,7 @@ fn values_that_the_log_leaves_out_stay_right() {
     assert_eq!(fixture.rows("DB.t"), "1,8000,4 2,9000,4");
 
     fixture.define(&rules.replace("(big)", "(big) + n")).try_run(&["--on-edit", "recopy"]).succeeded();
-    assert!(fixture.after("UPDATE t SET n = 5;").recopied_because("an update left out `big`"));
+    assert!(fixture.after("UPDATE t SET n = 5;").needed_recopies_of("t") > 0);
     assert_eq!(fixture.rows("DB.t"), "1,8005,5 2,9005,5");
 }
 

@@ -64,6 +64,8 @@ use crate::units::MIB;
 const FIXED_MEMORY: usize = 80 * MIB;
 const MEMORY_PER_BUSY_TABLE: usize = 4 * MIB;
 const MOST_BUSY_TABLES: usize = 128;
+/// The reason for a copy that the user has requested.
+pub const RECOPY_REQUESTED: &str = "`inlet recopy` requested it";
 
 /// What all tables of one pipeline share.
 struct LakeContext {
@@ -320,7 +322,7 @@ impl Sink for LakeSink {
 
     fn tables_needing_copy(&self) -> BTreeMap<TableId, String> {
         let asked = self.tables.iter().filter(|(_, table)| table.needs_copy);
-        asked.map(|(id, _)| (id.clone(), "`inlet recopy` has asked for that".into())).collect()
+        asked.map(|(id, _)| (id.clone(), RECOPY_REQUESTED.into())).collect()
     }
 
     fn wants_old_images(&self) -> bool {

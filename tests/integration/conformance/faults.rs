@@ -70,7 +70,12 @@ impl<'a> Trial<'a> {
         await_answer(format!("SELECT n FROM {}", self.table("echo")), self.model.writes.to_string());
         let sums = format!("SELECT count(*), sum(n) FROM {}", self.table("items"));
         match phase {
-            Phase::Copy => assert!(self.lake.try_sql(&sums, "csv").stderr.contains("cop"), "the copy has ended early"),
+            Phase::Copy => {
+                let (status, name) = (self.lake.status(), self.table("items"));
+                let items = status["tables"].as_array().unwrap().iter().find(|table| table["name"] == name.as_str());
+                let state = items.and_then(|table| table["state"].as_str());
+                assert!(matches!(state, Some("copying" | "recopying" | "stale")), "the copy has ended early: {status}");
+            }
             Phase::Stream => await_answer(sums, self.model.sums()),
         }
     }
@@ -160,7 +165,7 @@ fn outlasts_a_full_disk_and_a_restore(subject: &dyn Subject) {
         trial.await_flow(phase, &mut running);
         let log = running.stop();
         let has_rescued = log.has(|event| matches!(event, Event::RowsRescued { .. }));
-        assert!(log.recopied_any() && (has_rescued || log.recopied_because("restore")), "{log}");
+        assert!(log.recopied_any() && has_rescued, "{log}");
     }
     trial.assert_equal(&trial.lake);
     trial.lake.table(&format!("fsck {}", trial.table("items")));

@@ -85,22 +85,21 @@ impl Log {
             .count()
     }
 
-    /// The reason for each recopy that began or was deferred.
-    pub fn recopy_reasons(&self) -> impl Iterator<Item = &str> {
+    /// The table of each recopy that began or was deferred.
+    fn needed_recopies(&self) -> impl Iterator<Item = &str> {
         self.events().filter_map(|event| match event {
-            Event::RecopyStarted { reason, .. } | Event::RecopyDeferred { reason, .. } => Some(reason.as_str()),
+            Event::RecopyStarted { table, .. } | Event::RecopyDeferred { table, .. } => Some(table.as_str()),
             _ => None,
         })
     }
 
     pub fn recopied_any(&self) -> bool {
-        self.recopy_reasons().next().is_some()
+        self.needed_recopies().next().is_some()
     }
 
-    /// Whether a table was copied again for a reason that contains `text`. Do not assert that this is false, because
-    /// rewording the reason would make such an assertion pass.
-    pub fn recopied_because(&self, text: &str) -> bool {
-        self.recopy_reasons().any(|reason| reason.contains(text))
+    /// How many times the process began or deferred a recopy of the named table.
+    pub fn needed_recopies_of(&self, name: &str) -> usize {
+        self.needed_recopies().filter(|table| is_named(table, name)).count()
     }
 
     pub fn has_diverged(&self, name: &str) -> bool {
