@@ -175,7 +175,8 @@ impl Trouble {
             let reported = self.take();
             // The first connection error is not conclusive, because a host's first address may fail while its second
             // works.
-            let is_conclusive = reported.as_ref().is_some_and(|(code, reason)| needs_the_user(*code, reason) || attempt > 0);
+            let is_conclusive =
+                reported.as_ref().is_some_and(|(code, reason)| needs_the_user(*code, reason) || attempt > 0);
             failure = reported
                 .map(|(code, reason)| self.error(code, &reason))
                 .or(failure)

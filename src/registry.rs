@@ -43,8 +43,10 @@ mod tests {
     #[tokio::test(flavor = "multi_thread")]
     async fn the_toy_source_fills_a_lake() {
         let warehouse = Folder::in_memory();
-        run_once("source: {type: toy, up-to: 7}\nsink: {type: paimon, catalog.properties.warehouse: x}", &warehouse).await;
-        let table = TableFolder::open(&warehouse, &TableId::new("toy", "numbers"), &Environment::system()).await.unwrap();
+        run_once("source: {type: toy, up-to: 7}\nsink: {type: paimon, catalog.properties.warehouse: x}", &warehouse)
+            .await;
+        let table =
+            TableFolder::open(&warehouse, &TableId::new("toy", "numbers"), &Environment::system()).await.unwrap();
         assert_eq!(Version::latest(&table).await.unwrap().tree.files().map(|file| file.rows).sum::<i64>(), 7);
     }
 

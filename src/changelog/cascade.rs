@@ -81,7 +81,8 @@ impl Cascade {
             let reference = &self.references[cause.reference];
             (if cause.new.is_some() { reference.on_update } else { reference.on_delete }).map(|_| &reference.child)
         };
-        let (mut reached, mut pending) = (BTreeSet::new(), Vec::from_iter(self.causes.iter().filter_map(affected_child)));
+        let (mut reached, mut pending) =
+            (BTreeSet::new(), Vec::from_iter(self.causes.iter().filter_map(affected_child)));
         while let Some(table) = pending.pop() {
             if reached.insert(table) {
                 pending.extend(
@@ -113,7 +114,8 @@ impl Collation {
         let mut end = bytes.len();
         for character in text.chars() {
             let code_point = u32::from(character).to_be_bytes();
-            let weight = self.weights.get(character as usize).or(self.beyond.as_ref()).map_or(&code_point[..], AsRef::as_ref);
+            let weight =
+                self.weights.get(character as usize).or(self.beyond.as_ref()).map_or(&code_point[..], AsRef::as_ref);
             bytes.extend_from_slice(weight);
             if !self.ignores_trailing_spaces || !(weight.is_empty() || weight == space) {
                 end = bytes.len();

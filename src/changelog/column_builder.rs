@@ -66,9 +66,10 @@ impl ColumnBuilder {
             ),
             DataType::Time => Self::Time(Time32MillisecondBuilder::with_capacity(rows)),
             DataType::Array(element) => Self::list(data_type, Self::new(element, 0, 0)),
-            DataType::Map(key_and_value) => {
-                Self::list(data_type, Self::row(children(children(&data_type.arrow())[0].data_type()), key_and_value.iter()))
-            }
+            DataType::Map(key_and_value) => Self::list(
+                data_type,
+                Self::row(children(children(&data_type.arrow())[0].data_type()), key_and_value.iter()),
+            ),
             DataType::Row(members) => {
                 Self::row(children(&data_type.arrow()), members.iter().map(|member| &member.data_type))
             }

@@ -98,7 +98,9 @@ fn parse(text: &str, to: &DataType) -> Option<Datum<'static>> {
         DataType::Row(columns) => {
             let mut json_members = members(text)?;
             let values = columns.iter().map(|column| {
-                json_members.swap_remove(&column.name).map_or(Some(Datum::Null), |json| of_json(json, &column.data_type))
+                json_members
+                    .swap_remove(&column.name)
+                    .map_or(Some(Datum::Null), |json| of_json(json, &column.data_type))
             });
             Datum::List(values.collect::<Option<_>>().filter(|_| json_members.is_empty())?)
         }

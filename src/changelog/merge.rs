@@ -86,7 +86,8 @@ fn common_decimal(one: &DataType, other: &DataType, rules: MergeRules) -> Option
 
 /// Returns a target column that holds the values of both columns. It takes the name of `first`.
 pub fn merged_column(first: &Column, other: &Column) -> Column {
-    let data_type = common_type(&first.data_type, &other.data_type, MergeRules::TargetColumn).unwrap_or(DataType::String);
+    let data_type =
+        common_type(&first.data_type, &other.data_type, MergeRules::TargetColumn).unwrap_or(DataType::String);
     let sizes = [first, other].into_iter().filter(|column| column.data_type == data_type).map(|column| column.size);
     let size = match Vec::from_iter(sizes)[..] {
         [Some(Size::Digits(one)), Some(Size::Digits(other))] => Some(Size::Digits(one.max(other))),

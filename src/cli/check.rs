@@ -30,7 +30,8 @@ pub async fn execute(Arguments { pipeline, tables, exclude, take_over }: Argumen
     let mut flags = Flags::default();
     (flags.tables, flags.exclude, flags.take_over) = (tables, exclude, take_over);
     let (definition, mut findings) = (pipeline.definition(Some("."), flags)?, Findings::default());
-    let (warehouse, has_warehouse) = (Folder::open(&definition.home)?, pipeline.is_file() || pipeline.warehouse.is_some());
+    let (warehouse, has_warehouse) =
+        (Folder::open(&definition.home)?, pipeline.is_file() || pipeline.warehouse.is_some());
     if let Err(error) = examine_source(&definition, (&warehouse, has_warehouse), &mut findings, env).await {
         findings.problem(error);
     }

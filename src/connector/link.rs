@@ -128,8 +128,10 @@ impl Link {
         let output = ChangeSender { sender, masks: start.masks.clone(), once: start.once };
         let (requests, for_barriers) = watch::channel(Request::Checkpoint);
         let (table_requests, for_tables) = mpsc::unbounded_channel();
-        let (acknowledged, acknowledgements) = watch::channel(start.resume.as_ref().map(|state| state.position.clone()));
-        let link = Link { start, output, requests: Requests { for_barriers, for_tables }, acknowledged: acknowledgements };
+        let (acknowledged, acknowledgements) =
+            watch::channel(start.resume.as_ref().map(|state| state.position.clone()));
+        let link =
+            Link { start, output, requests: Requests { for_barriers, for_tables }, acknowledged: acknowledgements };
         (link, Control { messages, requests, table_requests, acknowledged })
     }
 }

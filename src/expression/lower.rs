@@ -61,9 +61,10 @@ pub fn lower(expr: &Expr, depth: usize) -> Result<Node> {
         Expr::InList { expr, list, negated } => {
             not_if(*negated, call_with("IN", &Vec::from_iter([&**expr].into_iter().chain(list))))
         }
-        Expr::Like { negated, any: false, expr, pattern, escape_char } => {
-            not_if(*negated, call_with("LIKE", &Vec::from_iter([&**expr, pattern].into_iter().chain(escape_char.as_deref()))))
-        }
+        Expr::Like { negated, any: false, expr, pattern, escape_char } => not_if(
+            *negated,
+            call_with("LIKE", &Vec::from_iter([&**expr, pattern].into_iter().chain(escape_char.as_deref()))),
+        ),
         Expr::Case { operand, conditions, else_result, .. } => {
             let name = if operand.is_some() { "CASE" } else { "CASE WHEN" };
             call_with(name, &case(operand.as_deref(), conditions, else_result.as_deref()))

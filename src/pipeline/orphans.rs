@@ -98,9 +98,10 @@ impl Orphan {
             Verdict::OutOfSight(place) => {
                 (format!("{description}, is for a pipeline in {place}, which is stopped or gone"), take_over_help)
             }
-            Verdict::Untraceable => {
-                (format!("{description}, is for a pipeline of another warehouse, which is stopped or gone"), take_over_help)
-            }
+            Verdict::Untraceable => (
+                format!("{description}, is for a pipeline of another warehouse, which is stopped or gone"),
+                take_over_help,
+            ),
         })
     }
 }

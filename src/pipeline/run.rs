@@ -133,7 +133,9 @@ async fn run_sessions(run: Run<'_>, writer: &mut Writer, membership: &mut Option
             },
             // While the warehouse is unreachable, this process cannot tell whether fencing caused the original error.
             // So it handles the warehouse's error instead.
-            Err(journal_error) if journal_error.kind() == Kind::Unreachable && error.kind() != Kind::Unreachable => journal_error,
+            Err(journal_error) if journal_error.kind() == Kind::Unreachable && error.kind() != Kind::Unreachable => {
+                journal_error
+            }
             _ => error,
         };
         match retries.after(&error, definition) {

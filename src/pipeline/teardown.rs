@@ -93,7 +93,8 @@ pub(super) async fn clean_up(
     }
     let work = async {
         // If another process has taken over the pipeline, that process needs the slot.
-        if writer.look_for_successor().await.is_err() || is_of_use(footprint, &writer.newest, owner, is_fresh_start).await?
+        if writer.look_for_successor().await.is_err()
+            || is_of_use(footprint, &writer.newest, owner, is_fresh_start).await?
         {
             return Ok(Vec::new());
         }

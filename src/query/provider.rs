@@ -114,7 +114,8 @@ impl PartitionStream for ScanPartition {
 
 fn audit_rows(batch: ChangeBatch, columns: &[usize], schema: &SchemaRef) -> crate::error::Result<RecordBatch> {
     let kinds: ArrayRef = Arc::new(StringArray::from_iter_values(batch.kinds.iter().map(|kind| kind.short_name())));
-    let columns = columns.iter().map(|column| column.checked_sub(1).map_or(&kinds, |index| &batch.columns[index]).clone());
+    let columns =
+        columns.iter().map(|column| column.checked_sub(1).map_or(&kinds, |index| &batch.columns[index]).clone());
     let options = RecordBatchOptions::new().with_row_count(Some(batch.rows()));
     Ok(RecordBatch::try_new_with_options(schema.clone(), columns.collect(), &options)?)
 }

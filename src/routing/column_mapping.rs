@@ -78,7 +78,8 @@ impl ColumnMapping {
 
     /// The columns of the target's key that an update can change without changing the source's key.
     pub fn changeable_key_columns(&self) -> impl Iterator<Item = usize> {
-        let can_change = |index: &usize| self.program.non_key_inputs(self.program.outputs[*index].inputs()).next().is_some();
+        let can_change =
+            |index: &usize| self.program.non_key_inputs(self.program.outputs[*index].inputs()).next().is_some();
         self.schema.key.iter().copied().filter(can_change).filter(|_| !self.program.source.key.is_empty())
     }
 
@@ -132,11 +133,13 @@ impl ColumnMapping {
         let outputs = Vec::from_iter((0..target.columns.len()).map(|column| self.output_for(target, column)));
         let fill = |(output, column): (&Option<usize>, &Column)| -> Result<ArrayRef> {
             let Some(output) = *output else { return Ok(new_null_array(&column.data_type.arrow(), batch.rows())) };
-            convert(&batch.columns[output], &self.schema.columns[output].data_type, &column.data_type).map_err(|error| {
-                error
-                    .within(format!("cannot write {} to {id}.{}", self.program.id, column.name))
-                    .help("let `schema.change.behavior` and the sink's lists follow changes of type")
-            })
+            convert(&batch.columns[output], &self.schema.columns[output].data_type, &column.data_type).map_err(
+                |error| {
+                    error
+                        .within(format!("cannot write {} to {id}.{}", self.program.id, column.name))
+                        .help("let `schema.change.behavior` and the sink's lists follow changes of type")
+                },
+            )
         };
         batch.columns = outputs.iter().zip(&target.columns).map(fill).collect::<Result<_>>()?;
         let moved = |absent: &Absent| {

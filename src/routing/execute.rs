@@ -183,8 +183,10 @@ impl Program {
         let mut remaining = Vec::new();
         for absent in &batch.absent {
             let new_row = |row: usize| kept_rows.binary_search(&row).ok();
-            let (row, old_key_row) =
-                (new_row(absent.row).filter(|row| filtered.kinds[*row] != RowKind::Delete), new_row(absent.old_key_row));
+            let (row, old_key_row) = (
+                new_row(absent.row).filter(|row| filtered.kinds[*row] != RowKind::Delete),
+                new_row(absent.old_key_row),
+            );
             if self.filters().any(|filter| filter.inputs.contains(&absent.column))
                 || (row.is_some() && old_key_row.is_none())
             {

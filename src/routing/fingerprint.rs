@@ -47,8 +47,10 @@ pub fn fingerprint(mapping: &ColumnMapping, target: &TableSchema, rules: &Rules)
     };
     // An excluded field is never requested from MongoDB, so it is not among the source's columns. It still affects the
     // rows, and so counts for the digest.
-    let affects_rows = |name: &str| program.source.column(name).is_some() || (rules.can_copy_again && !rules.knows_columns);
-    let enforced = rules.mask(&program.id).into_iter().flat_map(TableMask::enforced).filter(|(name, _)| affects_rows(name));
+    let affects_rows =
+        |name: &str| program.source.column(name).is_some() || (rules.can_copy_again && !rules.knows_columns);
+    let enforced =
+        rules.mask(&program.id).into_iter().flat_map(TableMask::enforced).filter(|(name, _)| affects_rows(name));
     let enforced = String::from_iter(enforced.map(|(name, hidden)| format!("{name:?} {};", hidden.treatment)));
     let parts = [
         (MASK, Some(enforced).filter(|text| !text.is_empty())),

@@ -95,7 +95,8 @@ impl OldOutputs<'_> {
         let names =
             self.outputs.iter().zip(self.columns).filter(|(output, _)| is_hash(output)).map(|(_, column)| &column.name);
         let name = names.max_by_key(|name| *name == preferred)?;
-        (computes_alike(old_type, new_type) || (old_type.is_integer() && *new_type == DataType::String)).then(|| Origin::Column(name.clone()))
+        (computes_alike(old_type, new_type) || (old_type.is_integer() && *new_type == DataType::String))
+            .then(|| Origin::Column(name.clone()))
     }
 
     /// The name of an output that passes this source column on unchanged. If several outputs do, the one named

@@ -102,8 +102,9 @@ impl Router {
             Change::Cascade(cascade) => self.cascades.apply(id, cascade, &mut self.graph, context).await?,
             Change::Schema(schema) => {
                 let previous = self.graph.program(&id).map(|program| program.source.clone());
-                let origins =
-                    Origin::by_name(&schema, |name| previous.as_ref().is_none_or(|previous| previous.column(name).is_some()));
+                let origins = Origin::by_name(&schema, |name| {
+                    previous.as_ref().is_none_or(|previous| previous.column(name).is_some())
+                });
                 self.alter(&id, Alteration { schema, origins }, AlterCause::Listed, context).await?;
             }
             Change::Alter(alteration) => self.alter(&id, alteration, AlterCause::SchemaChange, context).await?,

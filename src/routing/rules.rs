@@ -73,7 +73,8 @@ impl Rules {
         let edits = [("stop", OnEdit::Stop), ("recopy", OnEdit::Recopy), ("keep", OnEdit::Keep)];
         let precisions = [("UP_TO_19", 19), ("UP_TO_38", 38)];
         let (knows_columns, lake) = (source.catalog().is_some(), sink.table_rules());
-        let transforms: Arc<[_]> = blocks_of("transform").map(|block| Transform::parse(block, lake)).collect::<Result<_>>()?;
+        let transforms: Arc<[_]> =
+            blocks_of("transform").map(|block| Transform::parse(block, lake)).collect::<Result<_>>()?;
         let on_edit = PIPELINE_KEYS.read(pipeline, "on-edit", choice(&edits))?;
         let hash_key =
             pipeline.text("hash-key").or(std::env::var(HASH_KEY_VARIABLE).ok()).filter(|key| !key.is_empty());
@@ -220,7 +221,8 @@ impl Rules {
     }
 
     pub(super) fn partition(&self, source: &TableId, target: &TableId) -> &[String] {
-        let from_transform = self.transform(source).and_then(|transform| transform.partition.as_ref()).map(|names| &names.value);
+        let from_transform =
+            self.transform(source).and_then(|transform| transform.partition.as_ref()).map(|names| &names.value);
         self.partitions.get(&target.to_string()).or(from_transform).map_or(&[], Vec::as_slice)
     }
 

@@ -54,7 +54,11 @@ pub fn render(pipeline: &str, process: &ProcessMetrics, report: &Report, warning
     let lag = report.lag_ms.filter(|_| is_ready).map(|lag| lag as f64 / 1000.0);
     metrics.single("lag_seconds", "How old the last change was when it was read.", lag);
     metrics.single("last_checkpoint_timestamp_seconds", "When it ended.", time.map(|time| time.0 as f64 / 1000.0));
-    metrics.single("last_checkpoint_duration_seconds", "How long it took.", duration.map(|duration| duration.as_secs_f64()));
+    metrics.single(
+        "last_checkpoint_duration_seconds",
+        "How long it took.",
+        duration.map(|duration| duration.as_secs_f64()),
+    );
     metrics.single(
         "held_log_bytes",
         "The log that the source keeps for this pipeline.",

@@ -36,7 +36,8 @@ pub fn parse_yaml(
                 ))
                 .help("replace it with a plain space");
             }
-            let quoted_line = text.lines().nth(line.saturating_sub(1)).map(|line| excerpt(line, catalog)).unwrap_or_default();
+            let quoted_line =
+                text.lines().nth(line.saturating_sub(1)).map(|line| excerpt(line, catalog)).unwrap_or_default();
             Error::usage(format!("{file}, line {line}: {}{quoted_line}", error.info()))
                 .help("correct the YAML; indent with spaces, and quote values that hold `: ` or start with a symbol")
         })?;

@@ -195,7 +195,8 @@ async fn read(world: &Arc<World>, is_over: &CancellationToken) {
                 let Some((layout, version)) = lake.catalog.open(id).await? else { continue };
                 found.push((id, rows_in_lake(&layout, &version).await?));
             }
-            let is_at = |position| found.iter().all(|(id, rows)| rows_in_source(world, id, position).as_ref() == Some(rows));
+            let is_at =
+                |position| found.iter().all(|(id, rows)| rows_in_source(world, id, position).as_ref() == Some(rows));
             if !(0..=world.database.end()).any(is_at) {
                 process.report_broken(format!("the source never had {found:?}"));
             }

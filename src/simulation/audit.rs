@@ -135,7 +135,8 @@ impl Audit<'_> {
         // must not be treated as the newest.
         let is_newest = |prefix| {
             let written = number(parts[parts.len() - 1], prefix);
-            written.is_some() && siblings().iter().all(|file| number(file.location.filename().unwrap(), prefix) <= written)
+            written.is_some()
+                && siblings().iter().all(|file| number(file.location.filename().unwrap(), prefix) <= written)
         };
         match parts[..] {
             ["_inlet", _, _] if is_newest("checkpoint-") => self.take_record(serde_json::from_slice(bytes).unwrap()),
@@ -150,8 +151,10 @@ impl Audit<'_> {
                 let snapshot_path = Path::from(format!("{database}/{table}/snapshot/snapshot-{}", snapshot.id));
                 // If the snapshot has already expired, the command deletes the new tag again. Such a tag needs no
                 // files.
-                let contents =
-                    self.contents.get(&snapshot.delta_manifest_list).filter(|_| self.needs.contains_key(&snapshot_path));
+                let contents = self
+                    .contents
+                    .get(&snapshot.delta_manifest_list)
+                    .filter(|_| self.needs.contains_key(&snapshot_path));
                 self.needs.extend(contents.map(|names| (path.clone(), names.clone())));
                 Ok(())
             }
@@ -206,7 +209,9 @@ impl Audit<'_> {
         let changelog = changelog.iter().flat_map(|file| file.names()).cloned().chain(manifests);
         let needs = BTreeSet::from_iter(contents.iter().cloned().chain(changelog));
         let existing = BTreeSet::from_iter(self.warehouse.walk().await?.into_iter().map(|file| file.name));
-        require(needs.is_subset(&existing), || format!("it lacks {:?}", needs.difference(&existing).collect::<Vec<_>>()))?;
+        require(needs.is_subset(&existing), || {
+            format!("it lacks {:?}", needs.difference(&existing).collect::<Vec<_>>())
+        })?;
         self.needs.insert(path.clone(), needs);
         self.contents.insert(snapshot.delta_manifest_list.clone(), contents);
 

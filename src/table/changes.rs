@@ -128,11 +128,17 @@ async fn moved_keys_first(layout: &Arc<Layout>, files: Vec<Arc<DataFile>>) -> Re
     let files_with_deletes = Vec::from_iter(files.iter().filter(|file| with_deletes.contains(&file.bucket)).cloned());
     for file in &files_with_deletes {
         let keys = Arc::new(Projection::new(layout, Vec::new(), Default::default()));
-        let (mut pieces, deleted_keys) =
-            (FileReader::run(&keys, vec![file.clone()], Pruning::ByKey), deleted_keys.entry(file.bucket.clone()).or_default());
+        let (mut pieces, deleted_keys) = (
+            FileReader::run(&keys, vec![file.clone()], Pruning::ByKey),
+            deleted_keys.entry(file.bucket.clone()).or_default(),
+        );
         while let Some(piece) = pieces.try_next().await? {
             for (key, kind) in layout.sortable(piece.batch.columns())?.iter().zip(kinds(layout, &piece.batch)) {
-                _ = if RowKind::retracts(*kind) { deleted_keys.insert(key.data().into()) } else { deleted_keys.remove(key.data()) };
+                _ = if RowKind::retracts(*kind) {
+                    deleted_keys.insert(key.data().into())
+                } else {
+                    deleted_keys.remove(key.data())
+                };
             }
         }
     }
@@ -140,9 +146,13 @@ async fn moved_keys_first(layout: &Arc<Layout>, files: Vec<Arc<DataFile>>) -> Re
     let read_pass = |files, wants_deleted: bool| {
         let (key_layout, deleted_keys) = (layout.clone(), deleted_keys.clone());
         read(layout, files, move |file, batch| {
-            let is_deleted = |key: &[u8]| deleted_keys.get(&file.bucket).is_some_and(|deleted_keys| deleted_keys.contains(key));
-            let wanted: BooleanArray =
-                key_layout.sortable(batch.columns())?.iter().map(|key| is_deleted(key.data()) == wants_deleted).collect();
+            let is_deleted =
+                |key: &[u8]| deleted_keys.get(&file.bucket).is_some_and(|deleted_keys| deleted_keys.contains(key));
+            let wanted: BooleanArray = key_layout
+                .sortable(batch.columns())?
+                .iter()
+                .map(|key| is_deleted(key.data()) == wants_deleted)
+                .collect();
             Ok(filter_record_batch(&batch, &wanted)?)
         })
     };

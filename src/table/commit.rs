@@ -149,7 +149,9 @@ impl Version {
     /// Whether `author` has committed this version's snapshot.
     pub fn is_by(&self, author: Author<'_>) -> bool {
         let snapshot = self.snapshot.as_ref();
-        snapshot.is_some_and(|snapshot| snapshot.commit_user == author.user && snapshot.commit_identifier == author.checkpoint.0)
+        snapshot.is_some_and(|snapshot| {
+            snapshot.commit_user == author.user && snapshot.commit_identifier == author.checkpoint.0
+        })
     }
 
     /// Whether this user has committed a checkpoint to the table.
@@ -232,7 +234,11 @@ impl Version {
             (tree.index_files(), self.snapshot.as_ref().and_then(|snapshot| snapshot.index_manifest.clone()));
         let indexes_changed = !indexes.is_empty() && indexes != self.tree.index_files();
         let index = async {
-            if indexes_changed { Ok(Some(folder.manifests.write("index-manifest", &indexes).await?.0)) } else { Ok(None) }
+            if indexes_changed {
+                Ok(Some(folder.manifests.write("index-manifest", &indexes).await?.0))
+            } else {
+                Ok(None)
+            }
         };
         let (base_manifest_list, delta_manifest_list, changelog_manifest_list, new_indexes) =
             futures::try_join!(write_list(&manifests), write_list(commit.manifest.as_slice()), changelog, index)?;

@@ -39,7 +39,8 @@ impl IndexStore {
         other_files: impl Iterator<Item = &'a Arc<DataFile>>,
         use_64_bits: bool,
     ) -> Result<Vectors> {
-        for file in Vec::from_iter(other_files.filter(|file| file.vector.is_some() && !masks.contains_key(&file.name))) {
+        for file in Vec::from_iter(other_files.filter(|file| file.vector.is_some() && !masks.contains_key(&file.name)))
+        {
             masks.insert(file.name.clone(), self.mask_of(file).await?);
         }
         let name = unique_name("index", &self.env);

@@ -24,10 +24,13 @@ impl Partitioning {
             return None;
         }
         let partitions = Vec::from_iter(entries.iter().filter_map(|entry| self.values(&entry.file().bucket)));
-        let non_null = |index: usize| partitions.iter().map(move |values| &values[index]).filter(|value| !value.is_null());
+        let non_null =
+            |index: usize| partitions.iter().map(move |values| &values[index]).filter(|value| !value.is_null());
         let bound = |order| {
             let more_extreme = |a, b| if Datum::partial_cmp(b, a) == Some(order) { b } else { a };
-            binary_row::serialize(&self.types, |index| non_null(index).reduce(more_extreme).cloned().unwrap_or(Datum::Null))
+            binary_row::serialize(&self.types, |index| {
+                non_null(index).reduce(more_extreme).cloned().unwrap_or(Datum::Null)
+            })
         };
         let nulls = |index| Some((entries.len() - non_null(index).count()) as i64);
         Some(Stats {

@@ -122,7 +122,10 @@ fn with_key(layout: &Layout) -> Result<(), String> {
             !merging.groups.is_empty() && merging.engine != MergeEngine::PartialUpdate,
             "a `sequence-group` needs merge-engine=partial-update",
         ),
-        (removes_on_delete && merging.ignores_deletes, "`ignore-delete` contradicts `partial-update.remove-record-on-…`"),
+        (
+            removes_on_delete && merging.ignores_deletes,
+            "`ignore-delete` contradicts `partial-update.remove-record-on-…`",
+        ),
         (
             merging.partial_update_removes && !merging.groups.is_empty(),
             "with a `sequence-group`, use `partial-update.remove-record-on-sequence-group`",

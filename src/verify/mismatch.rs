@@ -42,8 +42,9 @@ pub fn find_mismatch(seen: &[Observation], has_key: bool) -> Option<Mismatch> {
     let on_side = |side| seen.iter().filter(move |observation| observation.side == side);
     let [source, lake, written, deleted] =
         [Side::Source, Side::Lake, Side::Written, Side::Deleted].map(|side| on_side(side).count() as u64);
-    let was_in_lake =
-        |row: &Observation| on_side(Side::Lake).chain(on_side(Side::Written)).any(|observation| observation.digest == row.digest);
+    let was_in_lake = |row: &Observation| {
+        on_side(Side::Lake).chain(on_side(Side::Written)).any(|observation| observation.digest == row.digest)
+    };
     let (fault, rows) = match has_key {
         // The source was read at one moment, which may be before or after any of the commits since the lake's snapshot.
         false if source > lake + written => (Fault::Missing, source - lake - written),

@@ -113,14 +113,17 @@ impl<'a> Verifier<'a> {
             let mut inspection =
                 inspector_of(self.definition)?.inspect(record.source.as_ref().ok_or_else(no_checkpoint_yet)?).await?;
             let mut tables = expectations(&self.definition.rules, record.routing.as_ref(), &mut inspection)?;
-            tables.retain(|table| to_retry.as_ref().map_or(is_wanted(&table.id), |to_retry| to_retry.contains_key(&table.id)));
+            tables.retain(|table| {
+                to_retry.as_ref().map_or(is_wanted(&table.id), |to_retry| to_retry.contains_key(&table.id))
+            });
             let (tried, mut next) = (to_retry.take().unwrap_or_default(), BTreeMap::new());
             // A table that the pipeline has dropped since the last pass is gone from both sides.
             report.tables.retain(|id, _| !tried.contains_key(id) || tables.iter().any(|table| table.id == *id));
 
             let (connections, earlier) = (Semaphore::new(inspection.connections), &report.tables);
             let outcomes = stream::iter(&tables).map(async |expected| {
-                let may_repair = should_repair && earlier.get(&expected.id).is_none_or(|outcome| outcome.repair.is_none());
+                let may_repair =
+                    should_repair && earlier.get(&expected.id).is_none_or(|outcome| outcome.repair.is_none());
                 let outcome = self.table(expected, &inspection, &connections, may_repair).await;
                 self.release(&expected.id).await;
                 outcome.map(|outcome| (expected.id.clone(), outcome))

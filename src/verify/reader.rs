@@ -131,7 +131,9 @@ impl<'a> TableReader<'a> {
         let transformed = self.expected.make(source, batch, self.layout.folder.env.now().0)?;
         let rows = transformed.first().map_or(0, |column| column.len());
         let columns = self.places.iter().zip(&self.layout.schema.fields).map(|(place, field)| match *place {
-            Some(place) => convert(&transformed[place], &self.expected.schema.columns[place].data_type, &field.data_type),
+            Some(place) => {
+                convert(&transformed[place], &self.expected.schema.columns[place].data_type, &field.data_type)
+            }
             None => Ok(new_null_array(&field.data_type.arrow(), rows)),
         });
         self.digest(columns.collect::<Result<_>>()?, vec![RowKind::Insert; rows], range)

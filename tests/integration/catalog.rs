@@ -63,7 +63,10 @@ fn a_pipeline_serves_its_newest_checkpoint() {
     for rows in ["1", "2"] {
         wait_until("the catalog shows the rows", || {
             let snapshots = ask(Method::GET, &url, "").1["metadata"]["snapshots"].take();
-            snapshots.as_array().and_then(|all| all.last()).is_some_and(|snapshot| snapshot["summary"]["total-records"] == rows)
+            snapshots
+                .as_array()
+                .and_then(|all| all.last())
+                .is_some_and(|snapshot| snapshot["summary"]["total-records"] == rows)
         });
         lake.append("in.jsonl", [json!({"id": 2})]);
     }

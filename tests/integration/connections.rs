@@ -82,7 +82,11 @@ fn the_copy_keeps_to_its_limits_while_the_log_is_consumed() {
         (Instant::now(), lake.follow(&database.url(), &["--copy-rate", "500", "--copy-connections", "2"]));
     let copied = || {
         Vec::from_iter(
-            lake.status()["tables"].as_array().into_iter().flatten().map(|table| table["copied_rows"].as_u64().unwrap()),
+            lake.status()["tables"]
+                .as_array()
+                .into_iter()
+                .flatten()
+                .map(|table| table["copied_rows"].as_u64().unwrap()),
         )
     };
     let written = database.execute("SELECT pg_sleep(0.5); INSERT INTO c VALUES (0); SELECT pg_current_wal_lsn()");

@@ -92,7 +92,9 @@ fn replays(database: &Database, samples: &[Sample], own_settings: &str, large_te
         let row = |id, which: Option<usize>| {
             format!(
                 "({id}{})",
-                String::from_iter(samples.iter().map(|sample| format!(", {}", which.map_or("NULL", |which| sample.2[which]))))
+                String::from_iter(
+                    samples.iter().map(|sample| format!(", {}", which.map_or("NULL", |which| sample.2[which])))
+                )
             )
         };
         format!(

@@ -21,7 +21,9 @@ fn an_edit_that_old_rows_would_not_follow_stops_until_a_choice_is_made() {
     assert_eq!(fixture.rows("DB.t"), "1,1,a 2,20,b");
     fixture.try_run(&["--on-edit", "keep"]).succeeded();
     assert_eq!(fixture.rows("DB.t"), "1,1,a 2,20,b");
-    assert!(!fixture.define("transform: [{source-table: DB.t, filter: n>10, description: x}]").after("").repeated_work());
+    assert!(
+        !fixture.define("transform: [{source-table: DB.t, filter: n>10, description: x}]").after("").repeated_work()
+    );
 
     fixture.define("transform: [{source-table: DB.t, filter: n > 10, projection: 'n, id'}]");
     let log = fixture.run(&["--on-edit", "recopy"]);

@@ -84,7 +84,9 @@ fn agree_with_flink(prefix: &str, server: Arc<Server>) {
     // All tables are symlinked into one warehouse, so that each reader has to start only once.
     let (all, mut lakes, mut tables, mut faults) = (Lake::new(), Vec::new(), Vec::new(), Vec::new());
     fs::create_dir_all(all.table_folder("all.")).unwrap();
-    for (number, case) in fs::read_dir(project("tests/flink/cases")).unwrap().map(|entry| entry.unwrap().path()).enumerate() {
+    for (number, case) in
+        fs::read_dir(project("tests/flink/cases")).unwrap().map(|entry| entry.unwrap().path()).enumerate()
+    {
         let Some(name) = case.file_name().unwrap().to_str().filter(|name| name.starts_with(prefix)) else { continue };
         let lake = play(&case, name, &server, number);
         // The other cases lack rows on purpose, so `verify` would fail on them.

@@ -32,7 +32,8 @@ pub fn rows(lake: &Lake, database: &Database, table: &str, columns: &str) -> Vec
     let query = format!("SELECT {columns} FROM {} ORDER BY id", database.lake_table(table));
     let row = |line: &str| {
         let row: serde_json::Map<String, serde_json::Value> = serde_json::from_str(line).unwrap();
-        Vec::from_iter(row.values().map(|value| value.as_str().map_or_else(|| value.to_string(), String::from))).join("|")
+        Vec::from_iter(row.values().map(|value| value.as_str().map_or_else(|| value.to_string(), String::from)))
+            .join("|")
     };
     lake.try_sql(&query, "jsonl").succeeded().stdout.lines().map(row).collect()
 }

@@ -174,7 +174,8 @@ fn dead_letters_of_kafka_keep_no_hidden_value() {
 
 #[test]
 fn dead_letters_of_pulsar_keep_no_hidden_value() {
-    let messages = [GOOD_MESSAGE].into_iter().chain(BAD_MESSAGES).map(|value| (Some(SECRET.to_owned()), value.to_owned()));
+    let messages =
+        [GOOD_MESSAGE].into_iter().chain(BAD_MESSAGES).map(|value| (Some(SECRET.to_owned()), value.to_owned()));
     Pulsar::shared().send("hidden_letters", messages);
     assert_dead_letters_tell_nothing(&Pulsar::shared().url("hidden_letters"), "hidden_letters");
 }

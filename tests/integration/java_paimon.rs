@@ -227,9 +227,9 @@ fn both_give_the_same_rows_and_changelogs_and_carry_on_each_others_tables() {
     let write = |lake: &Lake, round: usize| for_java(lake, "write", &rounds[round]);
     let [create, read, compact] =
         ["create", "read", "compact"].map(|what| move |lake: &Lake| for_java(lake, what, &[]));
-    let set = CASES
-        .iter()
-        .flat_map(|(table, _, parts, _)| options(*parts).into_iter().map(move |option| format!("--set=shop.{table}:{option}")));
+    let set = CASES.iter().flat_map(|(table, _, parts, _)| {
+        options(*parts).into_iter().map(move |option| format!("--set=shop.{table}:{option}"))
+    });
     let types = ["--set=inlet.type.tags=ARRAY<STRING>", "--set=inlet.type.dict=MAP<STRING,STRING>"].map(String::from);
     sync(&ours, &rounds[0], &Vec::from_iter(set.chain(types)));
     // The options now come from the tables.

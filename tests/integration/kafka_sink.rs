@@ -162,8 +162,9 @@ fn cascades_reach_the_topic_during_copies_and_kills() {
     drop(load);
     once(&sender);
     let messages = Kafka::shared().messages(&database.name, 1);
-    let truncates =
-        messages.iter().filter(|message| serde_json::from_slice::<Value>(message.payload().unwrap()).unwrap()["op"] == "t");
+    let truncates = messages
+        .iter()
+        .filter(|message| serde_json::from_slice::<Value>(message.payload().unwrap()).unwrap()["op"] == "t");
     assert_eq!(truncates.count(), 0);
     lake.sync(&Kafka::shared().url(&database.name), &[]);
     assert_mirrors(&lake, &database, &[Reader::Inlet]);
@@ -226,7 +227,9 @@ fn the_messages_are_those_of_flink_cdc() {
         Kafka::shared().messages(&database.name, 2)
     });
     let values = |messages: &[rdkafka::message::OwnedMessage]| {
-        Vec::from_iter(messages.iter().map(|message| serde_json::from_slice::<Value>(message.payload().unwrap()).unwrap()))
+        Vec::from_iter(
+            messages.iter().map(|message| serde_json::from_slice::<Value>(message.payload().unwrap()).unwrap()),
+        )
     };
     let (old, new) = (json!({"id": 1, "at": null}), json!({"id": 1, "at": "2024-01-02 03:04:05"}));
     let event = |before: &Value, after: &Value, op| json!({"before": before, "after": after, "op": op, "source": {"db": first.name, "table": "t"}});
@@ -318,7 +321,9 @@ fn keys_go_where_the_clients_own_partitioners_put_them() {
         }
         Sender(client).flush();
         let [ours, theirs] = [&database.name, &reference].map(|topic| {
-            BTreeSet::from_iter(kafka.messages(topic, 3).iter().map(|message| (message.key().unwrap().to_vec(), message.partition())))
+            BTreeSet::from_iter(
+                kafka.messages(topic, 3).iter().map(|message| (message.key().unwrap().to_vec(), message.partition())),
+            )
         });
         assert_eq!((ours.len(), &ours), (40, &theirs), "{partitioner}");
     }

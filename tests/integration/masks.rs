@@ -171,7 +171,10 @@ fn a_later_table_with_a_hidden_name_gets_the_mask_until_the_user_decides() {
                  CREATE TABLE plain (id int PRIMARY KEY, name text, note text); INSERT INTO plain VALUES (1, 'a', 'b');";
     sync(&fixture, later, &flags);
     sync(&fixture, "INSERT INTO weak VALUES ('letmein', 8);", &flags);
-    assert_eq!([fixture.rows("DB.backup"), fixture.rows("DB.plain")], [format!("1,{}", hash("SECRET-1")), "1,a,b".into()]);
+    assert_eq!(
+        [fixture.rows("DB.backup"), fixture.rows("DB.plain")],
+        [format!("1,{}", hash("SECRET-1")), "1,a,b".into()]
+    );
     assert_no_secrets(&fixture.lake.warehouse, &["SECRET", "qwerty", "letmein"]);
     fixture.lake.verify(&fixture.database.url(), &[]).succeeded();
 

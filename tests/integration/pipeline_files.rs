@@ -80,7 +80,9 @@ route:
 /// The keys that the JSON Schema offers for each type of a block.
 fn offered(schema: &Value, block: &str) -> Vec<(String, Value)> {
     let cases = schema["properties"][block]["allOf"].as_array().unwrap().iter();
-    cases.map(|case| (case["then"]["properties"]["type"]["const"].as_str().unwrap().into(), case["then"].clone())).collect()
+    cases
+        .map(|case| (case["then"]["properties"]["type"]["const"].as_str().unwrap().into(), case["then"].clone()))
+        .collect()
 }
 
 #[test]
@@ -90,7 +92,8 @@ fn the_parser_takes_every_key_that_the_json_schema_offers() {
     let mut tried = 0;
     for (block, other) in [("source", "sink: {type: values}"), ("sink", "source: {type: file, path: x}")] {
         for (kind, keys) in offered(&schema, block) {
-            let mut needed = Vec::from_iter(keys["required"].as_array().unwrap().iter().map(|name| name.as_str().unwrap()));
+            let mut needed =
+                Vec::from_iter(keys["required"].as_array().unwrap().iter().map(|name| name.as_str().unwrap()));
             needed.extend(
                 ["hostname", "database", "topic"].into_iter().filter(|name| keys["properties"].get(name).is_some()),
             );

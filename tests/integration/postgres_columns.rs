@@ -79,7 +79,8 @@ fn grants_on_the_other_columns_are_enough() {
     assert!(!source.recopies(&each("INSERT INTO # VALUES (3, 'SECRET', 3);")));
     let change = "UPDATE # SET n = 1; UPDATE # SET id = 4 WHERE id = 1; DELETE FROM # WHERE id = 2;";
     assert!(
-        !source.recopies(&String::from_iter(["keyed", "bag", "parted", "child"].map(|table| change.replace('#', table))))
+        !source
+            .recopies(&String::from_iter(["keyed", "bag", "parted", "child"].map(|table| change.replace('#', table))))
     );
     assert!(source.recopies("ALTER TABLE bare SET UNLOGGED; UPDATE bare SET n = 7"));
     assert!(!source.recopies("UPDATE bare SET ssn = 'another'"));

@@ -136,7 +136,8 @@ fn a_table_that_keeps_changing_waits_between_copies_and_is_reported_as_stale() {
 fn tables_that_routes_merge_become_whole_under_steady_updates() {
     let each = |sql: &str| String::from_iter(["a1", "a2", "b1", "b2"].map(|table| sql.replace('#', table)));
     let tables = each("CREATE TABLE # (n INT); INSERT INTO # VALUES (0);");
-    let fixture = Piped::new(Database::postgres(), &(tables + "INSERT INTO a2 SELECT 0 FROM generate_series(1, 30000);"));
+    let fixture =
+        Piped::new(Database::postgres(), &(tables + "INSERT INTO a2 SELECT 0 FROM generate_series(1, 30000);"));
     fixture.define(r"route: [{source-table: 'DB.a\d', sink-table: m.a}, {source-table: 'DB.b\d', sink-table: m.b}]");
     let load =
         fixture.database.load(|_| "UPDATE a1 SET n = n + 1; UPDATE b1 SET n = n + 1; SELECT pg_sleep(0.01);".into());

@@ -45,7 +45,9 @@ fn expressions_follow_the_columns() {
     let rules = r"transform: [{source-table: DB.t, projection: '\*, a / 2 AS half'}]
 pipeline: {schema.change.behavior: evolve}";
     fixture.define(rules).after("");
-    assert!(!fixture.after("ALTER TABLE t MODIFY a BIGINT, RENAME COLUMN b TO c, ADD d INT DEFAULT 4;").repeated_work());
+    assert!(
+        !fixture.after("ALTER TABLE t MODIFY a BIGINT, RENAME COLUMN b TO c, ADD d INT DEFAULT 4;").repeated_work()
+    );
     assert_eq!(fixture.types("DB.t"), "id INT, a BIGINT, c INT, d INT, half BIGINT");
     assert_eq!(fixture.rows("DB.t"), "1,7,1,4,3");
     fixture.after("ALTER TABLE t MODIFY a DOUBLE;");
@@ -191,7 +193,9 @@ fn a_column_widens_for_a_value_under_every_behaviour() {
             "CREATE TABLE t (id INT PRIMARY KEY, flag TINYINT(1), took TIME); CREATE TABLE u LIKE t;
              INSERT INTO t VALUES (1, 1, NULL); INSERT INTO u VALUES (1, 1, NULL), (2, 0, NULL);",
         );
-        fixture.define(&format!("transform: [{{source-table: DB.u, filter: flag}}]\npipeline: {{{behavior}}}")).after("");
+        fixture
+            .define(&format!("transform: [{{source-table: DB.u, filter: flag}}]\npipeline: {{{behavior}}}"))
+            .after("");
         fixture.after("INSERT INTO t VALUES (2, 7, '30:00'); INSERT INTO u VALUES (3, 7, NULL);");
         let select = |columns: &str, table: &str| {
             fixture.lake.sql(&format!("SELECT {columns} FROM {} ORDER BY id", fixture.database.lake_table(table)))

@@ -97,8 +97,9 @@ fn views_are_added_rolled_back_copied_again_and_removed() {
     after("CREATE TABLE u (name TEXT PRIMARY KEY, id DATE); INSERT INTO u VALUES ('new', '2001-02-03');", &[]);
     assert_mirrors(&lake, &database, &duckdb);
     assert_mirrors(&lake, &database, &readers(&[ViewReader::DeltaLake]));
-    let ids =
-        HashSet::<_>::from_iter(lake.delta_actions("public.u", "metaData").into_iter().map(|action| action["id"].clone()));
+    let ids = HashSet::<_>::from_iter(
+        lake.delta_actions("public.u", "metaData").into_iter().map(|action| action["id"].clone()),
+    );
     assert_eq!(ids.len(), 1);
     after("", &["--views=none"]);
     assert_eq!((view_files(&lake, "public.t"), &lake.status()["tables"][0]["views"]), (0, &Value::Null));

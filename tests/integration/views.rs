@@ -195,7 +195,8 @@ fn the_ends_of_time(view_readers: &[ViewReader]) {
         ("day", "0001-01-01"),
         ("day", "9999-12-31"),
     ];
-    let requests = Vec::from_iter(["t", "parts"].into_iter().flat_map(|table| filters.map(|filter| (table, Some(filter)))));
+    let requests =
+        Vec::from_iter(["t", "parts"].into_iter().flat_map(|table| filters.map(|filter| (table, Some(filter)))));
     for reader in readers(view_readers) {
         let found = reader.read(&lake, "public", &requests);
         let ids = Vec::from_iter(found.iter().map(|rows| Vec::from_iter(rows.iter().map(|row| &row[0]))));

@@ -179,7 +179,13 @@ fn a_copy_leaves_the_originals_subscription_alone() {
     let send = || pulsar.send("cloned", [(None, json!({"n": 1}).to_string())]);
     let backlogs = || {
         let statistics = pulsar.admin(Method::GET, "cloned/partitioned-stats", "");
-        Vec::from_iter(statistics["subscriptions"].as_object().unwrap().values().map(|subscription| subscription["msgBacklog"].clone()))
+        Vec::from_iter(
+            statistics["subscriptions"]
+                .as_object()
+                .unwrap()
+                .values()
+                .map(|subscription| subscription["msgBacklog"].clone()),
+        )
     };
     pulsar.create("cloned", 1);
     send();

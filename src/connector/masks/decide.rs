@@ -65,7 +65,8 @@ impl<'a> Decision<'a> {
         // Suppose that `ssn` has been renamed to `note`. A projection that has both `HASH(ssn)` and `SUBSTR(note, 1,
         // 9)` was written for a different `note`, so it must not decide what happens to this column.
         let old_name = &hidden.rule.column;
-        let means_other_column = old_name != name && projection.read.contains(name) && projection.read.contains(old_name);
+        let means_other_column =
+            old_name != name && projection.read.contains(name) && projection.read.contains(old_name);
         Some(match (self.alias(name, inherited, projection), by_transform) {
             (Some(alias), _) => Hidden { known_as: Some(alias.to_owned()), ..hidden.clone() },
             (None, Some(own)) if (hidden.rule.is_transform || hidden.is_namesake) && !means_other_column => {

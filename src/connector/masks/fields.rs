@@ -75,7 +75,9 @@ impl FieldMask {
         if self.fields.is_empty() {
             return Ok(());
         }
-        let Some(concealed) = edit_members(text, column, &mut Concealer { mask: self, on_hidden }) else { return Ok(()) };
+        let Some(concealed) = edit_members(text, column, &mut Concealer { mask: self, on_hidden }) else {
+            return Ok(());
+        };
         if !self.key.iter().any(|key| key == column) {
             *text = concealed.into();
         } else if hidden.is_none() {

@@ -77,7 +77,8 @@ impl KnownTables<'_> {
     /// Whether some table has no transform, but seems to be the one that the projection is meant for. Such a table has
     /// a column that the projection hashes or replaces, or has all the columns that the projection lists.
     fn has_unruled_table_for(&self, projection: &Projection) -> bool {
-        let mut without_transform = self.state.schemas.iter().filter(|(id, _)| self.rules.transforms_for(id).next().is_none());
+        let mut without_transform =
+            self.state.schemas.iter().filter(|(id, _)| self.rules.transforms_for(id).next().is_none());
         without_transform.any(|(_, schema)| {
             let has = |name: &String| schema.column(name).is_some();
             projection.hashed.iter().chain(&projection.replaced).any(has)

@@ -158,7 +158,12 @@ impl RouteInputs {
 
     /// Call this when the copy of the input at index `replacing` is about to replace all rows of `target`. The other
     /// inputs lose their rows in the target, so they have to be copied again.
-    pub async fn clear_for(&mut self, replacing: usize, target: &TableId, context: &mut RoutingContext<'_>) -> Result<()> {
+    pub async fn clear_for(
+        &mut self,
+        replacing: usize,
+        target: &TableId,
+        context: &mut RoutingContext<'_>,
+    ) -> Result<()> {
         let cause = format!("it shares {target} with {}, which is copied again", self[replacing].source);
         for (_, other) in self.current.iter_mut().enumerate().filter(|(index, _)| *index != replacing) {
             let is_copied_into_lake = other.phase == Phase::Direct && context.sink.can_stage();

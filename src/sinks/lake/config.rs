@@ -80,7 +80,8 @@ impl LakeConfig {
                     && !["record-level.", "partition.", "file-index."].iter().any(|prefix| key.starts_with(prefix)))
         };
         let pair = |(_, key, value): &(_, String, String)| (key.clone(), value.clone());
-        let general = self.properties.iter().filter(|(for_table, key, _)| for_table.is_none() && applies(key)).map(pair);
+        let general =
+            self.properties.iter().filter(|(for_table, key, _)| for_table.is_none() && applies(key)).map(pair);
         let specific = self.properties.iter().filter(|(for_table, ..)| for_table.as_ref() == Some(&name)).map(pair);
         general.chain(transform).chain(specific).collect()
     }

@@ -83,7 +83,8 @@ impl Schedule {
             return Ok(());
         }
         let commits = self.commits_since_full_compaction;
-        let is_due = |commit_interval| commits.is_none_or(|commits| commits >= commit_interval || (is_last && commits > 0));
+        let is_due =
+            |commit_interval| commits.is_none_or(|commits| commits >= commit_interval || (is_last && commits > 0));
         let depth = match layout.options.full_compaction_commits() {
             Some(commit_interval) if is_due(commit_interval) => Depth::Full,
             _ if std::mem::take(&mut self.may_have_hidden_rows) => Depth::Due,

@@ -203,7 +203,9 @@ impl StreamSink {
             Some(format!("it goes to {destination} now"))
         } else {
             // A topic never loses partitions. If it has fewer than the table used, it was deleted and created again.
-            partitions.filter(|(used, existing)| used > existing).map(|_| format!("{destination} has been created anew"))
+            partitions
+                .filter(|(used, existing)| used > existing)
+                .map(|_| format!("{destination} has been created anew"))
         };
         if resend_reason.is_some() {
             table.partitioning = None;

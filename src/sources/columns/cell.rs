@@ -62,7 +62,9 @@ impl<'a> Cell<'a> {
     pub(super) fn numeral(&self) -> Option<Numeral> {
         match (&self.written, &self.value, self.data_type) {
             (Some(written), ..) => Numeral::parse(written),
-            (_, Datum::Integer(value), data_type) if data_type.is_integer() => Some(Numeral::of_unscaled((*value).into(), 0)),
+            (_, Datum::Integer(value), data_type) if data_type.is_integer() => {
+                Some(Numeral::of_unscaled((*value).into(), 0))
+            }
             (_, Datum::Decimal(value), DataType::Decimal { scale, .. }) => Some(Numeral::of_unscaled(*value, *scale)),
             _ => None,
         }

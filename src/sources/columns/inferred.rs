@@ -35,7 +35,9 @@ impl Inferred {
     pub fn hold<'a>(&self, cell: Cell<'a>) -> Result<Datum<'a>, Cell<'a>> {
         match &self.data_type {
             _ if cell.is_huge_integer() && !self.has_huge_integers => Err(cell),
-            Some(current) if current == cell.data_type && cell.written.is_none() && self.digits.is_none() => Ok(cell.value),
+            Some(current) if current == cell.data_type && cell.written.is_none() && self.digits.is_none() => {
+                Ok(cell.value)
+            }
             Some(DataType::String) => Ok(cell.into_text()),
             Some(DataType::Double) => self.in_double(&cell).map(Datum::float).ok_or(cell),
             Some(DataType::Decimal { .. }) => cell.numeral().and_then(|numeral| self.in_decimal(&numeral)).ok_or(cell),

@@ -208,8 +208,7 @@ impl<L: Log> Copies<L> {
         for copy in self.by_table.values_mut().filter(|copy| copy.chunks == Chunks::Done && copy.handover.is_none()) {
             copy.handover = Some(log.end().await?);
         }
-        let running =
-            self.by_table.values().filter(|copy| copy.chunks != Chunks::NeedsCopy && copy.deferred.is_none());
+        let running = self.by_table.values().filter(|copy| copy.chunks != Chunks::NeedsCopy && copy.deferred.is_none());
         let handovers: Option<Vec<L::Mark>> = running.map(|copy| copy.handover.clone()).collect();
         Ok(handovers.and_then(|marks| marks.into_iter().max()))
     }

@@ -129,7 +129,9 @@ impl Reader {
             // No more input can arrive, so the decoder gets the last message even if it is incomplete.
             Ending::Whole | Ending::InMessage => self.decode(&splitter, origin_name, table).await?,
             Ending::InArray => {
-                return Err(Error::data(format!("{origin_name} ends inside its array")).help("send the whole input again"));
+                return Err(
+                    Error::data(format!("{origin_name} ends inside its array")).help("send the whole input again")
+                );
             }
         }
         self.barrier(Request::Stop).await

@@ -91,7 +91,11 @@ impl<'a> RowConverter<'_, 'a> {
         let key_changed = key_removed && before.is_some();
         if let Some(mut slots) = before.filter(|_| key_removed || self.old_images) {
             slots.iter_mut().filter(|slot| **slot == Slot::Unchanged).for_each(|slot| *slot = Slot::Missing);
-            rows.push(Row { kind: if key_removed { RowKind::Delete } else { RowKind::Before }, key_changed: false, slots });
+            rows.push(Row {
+                kind: if key_removed { RowKind::Delete } else { RowKind::Before },
+                key_changed: false,
+                slots,
+            });
         }
         let kind = if is_update && !key_changed { RowKind::Update } else { RowKind::Insert };
         rows.extend(after.map(|slots| Row { kind, key_changed, slots }));
@@ -313,7 +317,11 @@ fn in_own_type<'a>(json: &'a str, column: &Inferred) -> Option<Datum<'a>> {
 /// Decodes a value for a column whose type cannot be inferred, and so was declared by an earlier message. The column
 /// keeps that type as long as the values fit it.
 fn as_once_declared(json: &str, column_type: &DataType) -> Option<Datum<'static>> {
-    match if *column_type == DataType::TimestampTz { iso_8601(json, column_type)? } else { declared::plain(json, column_type)? } {
+    match if *column_type == DataType::TimestampTz {
+        iso_8601(json, column_type)?
+    } else {
+        declared::plain(json, column_type)?
+    } {
         Field::Cell(cell) if cell.data_type == column_type => Some(cell.value.into_owned()),
         _ => None,
     }

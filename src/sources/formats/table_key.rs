@@ -23,8 +23,10 @@ pub fn check_key(id: &TableId, columns: &Columns, key_is_given: bool, event: &Ev
         Some(named) if is_new => Ok(Some(named.iter().map(ToString::to_string).collect())),
         // In an append table of plain rows, the message key only chooses the partition.
         Some(named) if same(named) || (event.is_plain && (current.is_empty() || *current == [KEY_COLUMN])) => Ok(None),
-        Some(named) => Err(Error::data(format!("the key of {id} is ({}), not ({})", current.join(", "), named.join(", ")))
-            .help("name the key with --primary-key; a new key needs another warehouse")),
+        Some(named) => {
+            Err(Error::data(format!("the key of {id} is ({}), not ({})", current.join(", "), named.join(", ")))
+                .help("name the key with --primary-key; a new key needs another warehouse"))
+        }
         None if is_new && current.is_empty() && needs_key() => {
             Err(Error::setup(format!("the messages do not specify the key of {id}")).help(format!(
                 "name it with --primary-key id, or --primary-key {id}:id; `--primary-key {id}:` says that it has none"

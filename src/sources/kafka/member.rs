@@ -94,7 +94,8 @@ impl KafkaMember {
         .await?;
         let ((share_sender, shares), (commits, to_commit)) = (watch::channel(None), mpsc::unbounded_channel());
         let empty_share = Share { partitions: BTreeSet::new(), leads: false, commits: commits.downgrade() };
-        let membership = Job::spawn(async move { stay_in_group(&brokers, &config, empty_share, share_sender, to_commit) });
+        let membership =
+            Job::spawn(async move { stay_in_group(&brokers, &config, empty_share, share_sender, to_commit) });
         Ok(Self { source, group, goals, shares, commits, membership })
     }
 }

@@ -221,7 +221,12 @@ impl Queue for KafkaQueue {
     }
 }
 
-pub fn message<'a>(polled: &'a BorrowedMessage, topic: &'a str, marker: MessageMarker, topic_info: Topic) -> Message<'a> {
+pub fn message<'a>(
+    polled: &'a BorrowedMessage,
+    topic: &'a str,
+    marker: MessageMarker,
+    topic_info: Topic,
+) -> Message<'a> {
     let Topic { totally_ordered, is_compacted, other_partitions } = topic_info;
     let generation = header::value(polled, GENERATION_HEADER).and_then(|value| {
         let (writer, number) = str::from_utf8(value).ok()?.split_once(':')?;

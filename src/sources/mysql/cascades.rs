@@ -149,7 +149,8 @@ impl CascadePlan {
     /// that intermediate table may lack the rows that the cascade passes through. Returns the marked tables whose new
     /// copy should wait for the copy of the intermediate table.
     fn give_up_descendants(&mut self, tables: &MySqlTables, config: &Config) -> BTreeSet<TableId> {
-        let is_deleted_by_cascade = |parent: &TableId| self.hits.iter().any(|hit| hit.edge.0 == *parent && hit.deletes_children());
+        let is_deleted_by_cascade =
+            |parent: &TableId| self.hits.iter().any(|hit| hit.edge.0 == *parent && hit.deletes_children());
         let mut waiting = BTreeSet::new();
         loop {
             let count_before = self.underivable.len();

@@ -87,7 +87,8 @@ async fn check_access(connection: &mut Connection) -> Result<()> {
 
 async fn advise_on_server(connection: &mut Connection, findings: &mut Findings) -> Result<()> {
     let seconds = if connection.mariadb { "expire_logs_days * 86400" } else { "binlog_expire_logs_seconds" };
-    let retention = Duration::from_secs(connection.one(&format!("SELECT CAST(@@global.{seconds} AS UNSIGNED)"), ()).await?);
+    let retention =
+        Duration::from_secs(connection.one(&format!("SELECT CAST(@@global.{seconds} AS UNSIGNED)"), ()).await?);
     let keep_one_week = if connection.mariadb { "expire_logs_days = 7" } else { "binlog_expire_logs_seconds = 604800" };
     let text = format!("the server keeps its log for {}", humantime::format_duration(retention));
     match retention {

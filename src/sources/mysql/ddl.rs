@@ -123,7 +123,8 @@ impl DdlApplier<'_> {
         // If the statement adds a foreign key, the parent's schema may also have been read after this statement. The
         // foreign keys that the parent had at this position are then unknown.
         let is_ahead = |parent: &TableId| session.config.selects(parent) && !self.is_followed(parent);
-        let adds_parent_that_is_ahead = |clause: &Clause| matches!(clause, Clause::AddForeignKey(key) if is_ahead(&key.parent));
+        let adds_parent_that_is_ahead =
+            |clause: &Clause| matches!(clause, Clause::AddForeignKey(key) if is_ahead(&key.parent));
         let before = before.filter(|_| !clauses.iter().any(adds_parent_that_is_ahead));
         let derived = before.and_then(|before| replay.apply(&before, clauses));
         let Some((after, origins)) = derived.filter(|(after, origins)| self.tables.can_alter(&id, after, origins))

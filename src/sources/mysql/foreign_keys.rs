@@ -68,7 +68,9 @@ impl Graph {
         while let Some(hit) = hits.get(next).cloned() {
             let is_changed = |name: &String| hit.edge.1.columns.iter().any(|column| same_name(column, name));
             for next_hit in self.hits(&hit.edge.0, hit.deletes_children()) {
-                if (next_hit.deleted || next_hit.edge.1.parent_columns.iter().any(is_changed)) && !hits.contains(&next_hit) {
+                if (next_hit.deleted || next_hit.edge.1.parent_columns.iter().any(is_changed))
+                    && !hits.contains(&next_hit)
+                {
                     hits.push(next_hit);
                 }
             }

@@ -17,7 +17,8 @@ enum Node<'a> {
 pub fn apply(document: &[u8], mut differences: &[u8]) -> Option<String> {
     let mut root = Node::Stored(Value::of(document));
     while let Some(&operation) = differences.split_off_first() {
-        let mut length_prefixed = || packed_integer(&mut differences).and_then(|length| differences.split_off(..length));
+        let mut length_prefixed =
+            || packed_integer(&mut differences).and_then(|length| differences.split_off(..length));
         let path = str::from_utf8(length_prefixed()?).ok()?.strip_prefix('$')?;
         let value = if operation == REMOVE { None } else { Some(Node::Stored(Value::of(length_prefixed()?))) };
         root.change(path, operation, value, 0)?;

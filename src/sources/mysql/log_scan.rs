@@ -44,7 +44,8 @@ impl ScannedLog {
     /// Whether a scanned statement may have changed the table's definition. Creating the table does not count, since it
     /// has no rows before that.
     fn may_redefine(&self, id: &TableId) -> bool {
-        let is_this_table = |name: &TableId| same_name(&name.database, &id.database) && same_name(&name.table, &id.table);
+        let is_this_table =
+            |name: &TableId| same_name(&name.database, &id.database) && same_name(&name.table, &id.table);
         self.definitions.iter().any(|statement| match statement {
             Statement::Alter(name, clauses) => is_this_table(name) && !clauses.is_empty(),
             Statement::Drop(tables) | Statement::Redefine { tables, .. } => tables.iter().any(is_this_table),

@@ -150,7 +150,9 @@ impl TableTracker {
                 && tables.source_schema(id).is_some_and(|table| !table.foreign_keys.is_empty())
         };
         let can_start = |id: &&TableId| {
-            tables.source_schema(id).is_some_and(|table| !table.foreign_keys.iter().any(|key| may_propagate_cascade(&key.parent)))
+            tables
+                .source_schema(id)
+                .is_some_and(|table| !table.foreign_keys.iter().any(|key| may_propagate_cascade(&key.parent)))
         };
         for id in Vec::from_iter(held.iter().filter(can_start)) {
             self.copy_again(

@@ -215,7 +215,10 @@ impl AlterReplay<'_> {
             (&ColumnType::Decimal { precision, scale }, &ColumnType::Decimal { precision: more, scale: new_scale }) => {
                 let unsigned = new.capacity.is_some() && old.capacity.is_none();
                 let as_text = old.lake == DataType::String || new.lake == DataType::String;
-                new_scale >= scale && more - new_scale >= precision - scale && !unsigned && (!as_text || old.kind == new.kind)
+                new_scale >= scale
+                    && more - new_scale >= precision - scale
+                    && !unsigned
+                    && (!as_text || old.kind == new.kind)
             }
             (ColumnType::Float, ColumnType::Float) | (ColumnType::Double, ColumnType::Double) => {
                 old.capacity.is_none() && new.capacity.is_none()

@@ -110,7 +110,8 @@ pub async fn reaches_back_to(connection: &mut Connection, position: &Executed, s
         }
         Executed::Gtids(set) => {
             let sql = "SELECT GTID_SUBSET(?, @@global.gtid_executed), GTID_SUBSET(@@global.gtid_purged, ?), @@gtid_mode = 'ON'";
-            let (has_earlier, has_later, has_gtids): (bool, bool, bool) = connection.one(sql, (set.to_string(), set.to_string())).await?;
+            let (has_earlier, has_later, has_gtids): (bool, bool, bool) =
+                connection.one(sql, (set.to_string(), set.to_string())).await?;
             if has_earlier || same_server { Ok(has_earlier && has_later && has_gtids) } else { Err(another_server()) }
         }
         Executed::Before(_) if !same_server => Err(another_server()),

@@ -171,7 +171,10 @@ fn packed(bytes: &[u8], field_bytes: usize) -> Result<i64, BadValue> {
 
 pub fn time_text(packed: i64, digits: u8) -> String {
     let (magnitude, sign) = (packed.wrapping_abs(), if packed < 0 { "-" } else { "" });
-    format!("{sign}{}", clock_text([magnitude >> 36 & 1023, magnitude >> 30 & 63, magnitude >> 24 & 63], magnitude & 0xff_ffff, digits))
+    format!(
+        "{sign}{}",
+        clock_text([magnitude >> 36 & 1023, magnitude >> 30 & 63, magnitude >> 24 & 63], magnitude & 0xff_ffff, digits)
+    )
 }
 
 fn clock_text([hour, minute, second]: [i64; 3], micros: i64, digits: u8) -> String {

@@ -189,7 +189,8 @@ impl Cluster {
             };
             let no_address =
                 |_| Error::setup(format!("the broker of {address} has no {} address", self.service.url.scheme()));
-            let broker = Url::parse(advertised).map_err(|error| no_address(error).help("check the scheme of the address"))?;
+            let broker =
+                Url::parse(advertised).map_err(|error| no_address(error).help("check the scheme of the address"))?;
             connection = match answer.proxy_through_service_url() {
                 true => self.connection(self.service.url.clone(), Some(broker)).await?,
                 false => self.connection(broker, None).await?,

@@ -82,7 +82,8 @@ impl Connection {
         proxied_broker: Option<&Url>,
         deliveries: mpsc::UnboundedSender<Delivery>,
     ) -> Result<Self> {
-        let frames = timeout(TIMEOUT, log_in(service, url, proxied_broker)).await.map_err(|_| broken(url, "no answer"))??;
+        let frames =
+            timeout(TIMEOUT, log_in(service, url, proxied_broker)).await.map_err(|_| broken(url, "no answer"))??;
         let (outgoing, commands) = mpsc::unbounded_channel();
         let (service, address) = (service.clone(), url.clone());
         let task = tokio::spawn(async move {

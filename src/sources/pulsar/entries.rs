@@ -72,7 +72,8 @@ pub fn split<'a>(payload: &Payload, mut plain: &'a [u8]) -> Result<Vec<Single<'a
     let next = |index| {
         let length = u32::from_be_bytes(plain.split_off(..4)?.try_into().ok()?);
         let metadata = SingleMessageMetadata::decode(plain.split_off(..length as usize)?).ok()?;
-        let value = Some(plain.split_off(..usize::try_from(metadata.payload_size).ok()?)?).filter(|_| !metadata.null_value());
+        let value =
+            Some(plain.split_off(..usize::try_from(metadata.payload_size).ok()?)?).filter(|_| !metadata.null_value());
         Some(Single { index, key: key(metadata.partition_key.as_ref(), metadata.partition_key_b64_encoded()), value })
     };
     (0..count.max(0) as usize).map(next).collect::<Option<_>>().ok_or_else(|| Error::data("the batch is cut short"))

@@ -163,7 +163,8 @@ fn parse_offsets(text: &str) -> Result<Vec<GivenOffset>, String> {
     let entries = text.split(';').filter(|entry| !entry.trim().is_empty());
     entries
         .map(|entry| {
-            parse_entry(entry).ok_or(format!("`{entry}` is not like partition:0,offset:42 or topic:t,partition:0,offset:42"))
+            parse_entry(entry)
+                .ok_or(format!("`{entry}` is not like partition:0,offset:42 or topic:t,partition:0,offset:42"))
         })
         .collect()
 }

@@ -59,10 +59,7 @@ fn pick(layout: &Layout, files: &[Arc<DataFile>], depth: Depth) -> Vec<Vec<Arc<D
         Depth::Full => {
             let needs_rewrite = |file: &Arc<DataFile>| file.vector.is_some() || layout.history.has_dropped_values(file);
             let groups = files.split(|file| !needs_rewrite(file) && file.size >= target / 4 * 3);
-            groups
-                .filter(|group| group.len() > 1 || group.iter().any(needs_rewrite))
-                .map(<[_]>::to_vec)
-                .collect()
+            groups.filter(|group| group.len() > 1 || group.iter().any(needs_rewrite)).map(<[_]>::to_vec).collect()
         }
     }
 }

@@ -82,10 +82,13 @@ pub async fn difference(
                 Merge::new(to, [rows(from, old, bucket, to, OLD)?, rows(to, new, bucket, to, Level::ZERO)?]);
             let mut writer = RunWriter::new(to, bucket.clone(), Level::ZERO, row_group_bytes).of_changelog();
             while let Some(step) = merge.step().await? {
-                let row_at_level = |key: &[RowIndex], level| key.iter().copied().find(|row_index| step.level(*row_index) == level);
-                let transitions = Vec::from_iter(
-                    step.keys().map(|key| Transition { before: row_at_level(key, OLD), after: row_at_level(key, Level::ZERO) }),
-                );
+                let row_at_level =
+                    |key: &[RowIndex], level| key.iter().copied().find(|row_index| step.level(*row_index) == level);
+                let transitions =
+                    Vec::from_iter(step.keys().map(|key| Transition {
+                        before: row_at_level(key, OLD),
+                        after: row_at_level(key, Level::ZERO),
+                    }));
                 if let Some(batch) = changelog_batch(to, &step.batches, &transitions, !retyped)? {
                     writer.write(&batch).await?;
                 }

@@ -144,14 +144,16 @@ impl Curve {
         if !interleaves {
             return Ok(curve);
         }
-        let sample_rate = (SAMPLED_VALUES as f64 / files.iter().map(|file| file.live_rows()).sum::<i64>() as f64).min(1.0);
+        let sample_rate =
+            (SAMPLED_VALUES as f64 / files.iter().map(|file| file.live_rows()).sum::<i64>() as f64).min(1.0);
         let mut batches =
             Scan::plan(layout, &files.iter().cloned().collect(), columns.to_vec(), Filter::default())?.rows();
         let mut random = layout.folder.env.random();
         while let Some(batch) = batches.try_next().await? {
             for (Axis { order, sample, .. }, values) in curve.axes.iter_mut().zip(batch.columns()) {
                 let values = order.convert_columns(std::slice::from_ref(values))?;
-                sample.extend(values.iter().filter(|_| random.random_bool(sample_rate)).map(|value| value.data().into()));
+                sample
+                    .extend(values.iter().filter(|_| random.random_bool(sample_rate)).map(|value| value.data().into()));
             }
         }
         curve.axes.iter_mut().for_each(|axis| axis.sample.sort());

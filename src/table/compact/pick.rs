@@ -44,16 +44,16 @@ pub fn pick(
     let has_expired =
         || files.iter().any(|file| lifetime.as_ref().is_some_and(|lifetime| lifetime.ends_in(layout, file)));
     let is_overdue = |file: &Arc<DataFile>| {
-        file.level < top_level && options.optimization_interval.is_some_and(|interval| now.since(file.created) >= interval)
+        file.level < top_level
+            && options.optimization_interval.is_some_and(|interval| now.since(file.created) >= interval)
     };
     let needs_rewrite = |file: &Arc<DataFile>| {
         let has_deletes = file.vector.is_some() || file.deletes.is_some_and(|count| count > 0);
         file.level < top_level || has_deletes || layout.history.has_dropped_values(file)
     };
     let wanted = match depth {
-        Depth::Due => {
-            newest_to_merge(options, &runs).max((options.looks_up() && !level_zero_runs.is_empty()).then_some(level_zero_runs.len()))
-        }
+        Depth::Due => newest_to_merge(options, &runs)
+            .max((options.looks_up() && !level_zero_runs.is_empty()).then_some(level_zero_runs.len())),
         Depth::Stale => (has_expired() || files.iter().any(is_overdue)).then_some(runs.len()),
         Depth::Full => (has_expired() || files.iter().any(needs_rewrite)).then_some(runs.len()),
     };
@@ -72,7 +72,9 @@ pub fn pick(
     let (bucket, inputs, writes_changelog) = (bucket.clone(), files_of(&runs[..count]), true);
 
     // A huge transaction leaves more overlapping runs than fit in memory, so the smallest of them are merged first.
-    if level_zero_runs.len() > 2 && sections(layout, &inputs)?.iter().any(|section| section.runs.len() > resources.most_runs) {
+    if level_zero_runs.len() > 2
+        && sections(layout, &inputs)?.iter().any(|section| section.runs.len() > resources.most_runs)
+    {
         let windows = level_zero_runs.windows(level_zero_runs.len().min(resources.most_runs));
         let inputs = windows
             .min_by_key(|window| window.iter().map(|run| run.size).sum::<u64>())

@@ -140,7 +140,8 @@ impl Rewrite {
     async fn merge(&self, section: Section, mut consulted: Vec<Arc<DataFile>>) -> Result<Merge> {
         let layout = &self.layout;
         let level_zero_files = Vec::from_iter(section.files().filter(|file| file.level == Level::ZERO).cloned());
-        let filter = if consulted.is_empty() { Filter::default() } else { filter_on_keys_of(layout, level_zero_files).await? };
+        let filter =
+            if consulted.is_empty() { Filter::default() } else { filter_on_keys_of(layout, level_zero_files).await? };
         let shows_old_rows = self.writes_changelog && layout.engine.kind != MergeEngine::FirstRow;
         let projection = Projection::new(layout, layout.all_columns(), filter);
         let projection = Arc::new(projection.with_only_keys(!shows_old_rows && !self.merges_stored_versions()));
@@ -200,7 +201,8 @@ impl Rewrite {
                 });
             }
         }
-        let gather_if_any = |row_indexes: &[RowIndex]| (!row_indexes.is_empty()).then(|| gather(&batches, row_indexes)).transpose();
+        let gather_if_any =
+            |row_indexes: &[RowIndex]| (!row_indexes.is_empty()).then(|| gather(&batches, row_indexes)).transpose();
         Ok([
             gather_if_any(&rows)?,
             gather_if_any(&merger.residuals)?,
@@ -224,7 +226,8 @@ impl Rewrite {
 /// Returns the `older` files whose key range overlaps that of a level-0 file in the section.
 fn overlapping(layout: &Layout, section: &Section, older: &[Arc<DataFile>]) -> Result<Vec<Arc<DataFile>>> {
     let level_zero_files = section.files().filter(|file| file.level == Level::ZERO);
-    let (ranges, mut found) = (level_zero_files.map(|file| layout.key_range(file)).collect::<Result<Vec<_>>>()?, Vec::new());
+    let (ranges, mut found) =
+        (level_zero_files.map(|file| layout.key_range(file)).collect::<Result<Vec<_>>>()?, Vec::new());
     for file in older {
         let (first, last) = layout.key_range(file)?;
         found.extend(ranges.iter().any(|(from, to)| *from <= last && first <= *to).then(|| file.clone()));

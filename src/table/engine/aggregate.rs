@@ -177,7 +177,8 @@ impl Aggregate {
                 Some(Datum::Integer(common_divisor(*current, *factor)))
             }
             (current, _) => {
-                let round_trip = self.compute(&self.compute(current, Operation::Divide, &factor)?, Operation::Multiply, &factor);
+                let round_trip =
+                    self.compute(&self.compute(current, Operation::Divide, &factor)?, Operation::Multiply, &factor);
                 (is_whole || round_trip.is_ok_and(|round_trip| round_trip == *current)).then(|| factor.clone())
             }
         };

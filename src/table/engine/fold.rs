@@ -33,7 +33,8 @@ pub struct Fold<'a> {
 impl<'a> Fold<'a> {
     pub fn new(engine: &'a Engine, columns: &'a [usize], is_whole: bool) -> Self {
         let position_of = |column: &usize| columns.iter().position(|other| other == column);
-        let sequences = engine.groups.iter().map(|group| group.sequence.iter().filter_map(position_of).collect()).collect();
+        let sequences =
+            engine.groups.iter().map(|group| group.sequence.iter().filter_map(position_of).collect()).collect();
         let row = vec![Accumulator::EMPTY; columns.len()];
         Self {
             engine,
@@ -127,11 +128,9 @@ impl<'a> Fold<'a> {
 
     /// The values of the residual record, if the merge has left one.
     pub fn residual(&self) -> Option<impl Iterator<Item = &Datum<'a>>> {
-        let values = self
-            .row
-            .iter()
-            .zip(self.columns)
-            .map(|(accumulator, column)| if self.engine.rules[*column].locates { &accumulator.value } else { &accumulator.residual });
+        let values = self.row.iter().zip(self.columns).map(|(accumulator, column)| {
+            if self.engine.rules[*column].locates { &accumulator.value } else { &accumulator.residual }
+        });
         (!self.is_whole && self.row.iter().any(|accumulator| !accumulator.residual.is_null())).then_some(values)
     }
 }

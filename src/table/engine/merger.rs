@@ -68,7 +68,8 @@ impl<'a> Merger<'a> {
     fn merge_several(&mut self, versions: &mut [RowIndex]) -> Result<RowIndex> {
         let engine = &self.projection.layout.engine;
         versions.sort_by(|a, b| self.compare(*a, *b));
-        let is_not_ignored = |version: &&RowIndex| !engine.ignores_deletes || !RowKind::retracts(self.kind(**version) as i8);
+        let is_not_ignored =
+            |version: &&RowIndex| !engine.ignores_deletes || !RowKind::retracts(self.kind(**version) as i8);
         let chosen = match engine.kind {
             MergeEngine::Deduplicate => versions.iter().rfind(is_not_ignored),
             MergeEngine::FirstRow => versions.iter().find(is_not_ignored),

@@ -49,8 +49,9 @@ impl Naming<'_> {
 /// Whether the text is only white space as Java defines it, which leaves out the non-breaking spaces.
 pub fn is_blank(text: &str) -> bool {
     let is_non_breaking = |character| matches!(character, '\u{85}' | '\u{a0}' | '\u{2007}' | '\u{202f}');
-    text.chars()
-        .all(|character| (character.is_whitespace() && !is_non_breaking(character)) || ('\u{1c}'..='\u{1f}').contains(&character))
+    text.chars().all(|character| {
+        (character.is_whitespace() && !is_non_breaking(character)) || ('\u{1c}'..='\u{1f}').contains(&character)
+    })
 }
 
 fn java_time(time: NaiveDateTime) -> String {

@@ -53,8 +53,9 @@ impl Schema {
             // A column that stays under its own name keeps its id, even if a new column starts with a copy of its
             // values.
             let is_copy_of = |origin: &Field| {
-                let keeps_its_name =
-                    |(wanted_column, from): (&Column, &Origin)| wanted_column.name == origin.name && from.column() == Some(&wanted_column.name);
+                let keeps_its_name = |(wanted_column, from): (&Column, &Origin)| {
+                    wanted_column.name == origin.name && from.column() == Some(&wanted_column.name)
+                };
                 origin.name != column.name && wanted.columns.iter().zip(origins).any(keeps_its_name)
             };
             let field = match previous.and_then(|schema| schema.field(origins.get(index)?.column()?)) {

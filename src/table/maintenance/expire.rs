@@ -137,7 +137,8 @@ async fn expirable_and_next(layout: &Layout, retention: Option<Retention>) -> Re
     let max_count = retention.most.unwrap_or(i64::MAX);
     // In a table without a key, a reader finds a snapshot's deletes by comparing it with the one before, which must
     // stay too.
-    let extra_snapshots = |name: &str| i64::from(!layout.has_key() && layout.options.deletion_vectors && !is_pipeline(name));
+    let extra_snapshots =
+        |name: &str| i64::from(!layout.has_key() && layout.options.deletion_vectors && !is_pipeline(name));
     let oldest_needed = folder
         .consumers
         .list()
@@ -146,8 +147,10 @@ async fn expirable_and_next(layout: &Layout, retention: Option<Retention>) -> Re
         .map(|consumer| consumer.next.0 - extra_snapshots(&consumer.name))
         .min()
         .unwrap_or(latest);
-    let oldest_needed = views::oldest_published(layout).await?.map_or(oldest_needed, |published| oldest_needed.min(published.0));
-    let first_kept = (latest - retention.least.min(max_count).max(1) + 1).min(oldest_needed).min(first + MOST_AT_ONCE).max(first);
+    let oldest_needed =
+        views::oldest_published(layout).await?.map_or(oldest_needed, |published| oldest_needed.min(published.0));
+    let first_kept =
+        (latest - retention.least.min(max_count).max(1) + 1).min(oldest_needed).min(first + MOST_AT_ONCE).max(first);
     let mut snapshots = Vec::new();
     for id in first..=first_kept {
         let Some(snapshot) = folder.snapshots.get(SnapshotId(id)).await? else { break };

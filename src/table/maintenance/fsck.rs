@@ -22,7 +22,8 @@ pub async fn fsck(layout: &Arc<Layout>, version: &Version, resources: &Resources
         folder.root.walk().await?.into_iter().map(|file| (file.name, file.size)).collect();
     let size_fault = |name: &str, expected_size: u64| match sizes.get(name) {
         None => Some(format!("{name}: the file is missing")),
-        Some(size) => (*size != expected_size).then(|| format!("{name}: its size is {size}, and its manifest says {expected_size}")),
+        Some(size) => (*size != expected_size)
+            .then(|| format!("{name}: its size is {size}, and its manifest says {expected_size}")),
     };
     faults.extend(version.manifests.iter().filter_map(|manifest| size_fault(&manifest.name, manifest.size as u64)));
     faults.extend(version.tree.index_files().iter().filter_map(|index| size_fault(&index.name, index.size)));
@@ -83,7 +84,10 @@ pub async fn fsck(layout: &Arc<Layout>, version: &Version, resources: &Resources
 async fn check_levels(layout: &Arc<Layout>, files: &[Arc<DataFile>]) -> Result<BTreeSet<String>> {
     let (mut faults, above_level_zero) = (BTreeSet::new(), || files.iter().filter(|file| file.level > Level::ZERO));
     for level in BTreeSet::from_iter(above_level_zero().map(|file| file.level)) {
-        if sections(layout, above_level_zero().filter(|file| file.level == level))?.iter().any(|section| section.runs.len() > 1) {
+        if sections(layout, above_level_zero().filter(|file| file.level == level))?
+            .iter()
+            .any(|section| section.runs.len() > 1)
+        {
             faults.insert(format!("the files of level {level} overlap"));
         }
     }

@@ -30,14 +30,17 @@ impl Scan {
             if !filter.may_match_partition(layout, bucket)? {
                 continue;
             }
-            let is_other_bucket = bucket_numbers.as_ref().is_some_and(|bucket_numbers| !bucket_numbers.contains(&bucket.number));
+            let is_other_bucket =
+                bucket_numbers.as_ref().is_some_and(|bucket_numbers| !bucket_numbers.contains(&bucket.number));
             let candidates = files.iter().filter(|file| {
-                !(is_other_bucket && file.total_buckets == layout.options.buckets) && filter.may_match_keys(layout, file)
+                !(is_other_bucket && file.total_buckets == layout.options.buckets)
+                    && filter.may_match_keys(layout, file)
             });
             let needs_no_merge = layout.has_key()
                 && layout.options.deletion_vectors
                 && files.iter().all(|file| file.level > Level::ZERO);
-            for section in if needs_no_merge { candidates.map(Section::of).collect() } else { sections(layout, candidates)? }
+            for section in
+                if needs_no_merge { candidates.map(Section::of).collect() } else { sections(layout, candidates)? }
             {
                 let matches =
                     section.files().map(|file| filter.may_match_values(layout, file)).collect::<Result<Vec<_>>>()?;

@@ -23,10 +23,11 @@ pub fn bounds<'a>(layout: &'a Layout, file: &'a DataFile) -> Result<Vec<Bounds<'
             return Some(Bounds { field, index, nulls: Some(file.rows), min: Datum::Null, max: Datum::Null });
         };
         let stats_index = file.stats_index(stored, old)?;
-        let [min, max] = [&stats.min, &stats.max].map(|row| match binary_row::field(row, stats_index, &old.data_type) {
-            Some(Datum::Float(value)) if value.0.is_nan() => Datum::Null,
-            bound => bound.unwrap_or(Datum::Null),
-        });
+        let [min, max] =
+            [&stats.min, &stats.max].map(|row| match binary_row::field(row, stats_index, &old.data_type) {
+                Some(Datum::Float(value)) if value.0.is_nan() => Datum::Null,
+                bound => bound.unwrap_or(Datum::Null),
+            });
         Some(Bounds { field, index, nulls: stats.null_counts.get(stats_index).copied().flatten(), min, max })
     };
     Ok(layout

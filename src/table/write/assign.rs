@@ -117,7 +117,8 @@ impl BucketLoads {
     pub fn choose_bucket(&mut self, layout: &Layout, hash: i32) -> i32 {
         let options = &layout.options;
         let max_buckets = options.most_buckets.unwrap_or(i32::MAX);
-        let mut candidates = std::iter::once(fixed_bucket(hash, options.initial_buckets.min(max_buckets))).chain(0..max_buckets);
+        let mut candidates =
+            std::iter::once(fixed_bucket(hash, options.initial_buckets.min(max_buckets))).chain(0..max_buckets);
         let has_room = |number: &i32| self.0.get(number).is_none_or(|keys| *keys < options.bucket_target_rows);
         let number = candidates.find(has_room).unwrap_or_else(|| fixed_bucket(hash, max_buckets));
         *self.0.entry(number).or_default() += 1;

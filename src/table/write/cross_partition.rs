@@ -76,8 +76,10 @@ pub async fn assign(
                     kind = if location.is_some() { RowKind::Insert } else { kind };
                     let hash =
                         layout.bucket_hash(&mut scratch, |part| Datum::at(&batch.columns[layout.key[part]], row));
-                    let target =
-                        BucketRef { partition: own_partition, number: loads[own_partition as usize].choose_bucket(layout, hash) };
+                    let target = BucketRef {
+                        partition: own_partition,
+                        number: loads[own_partition as usize].choose_bucket(layout, hash),
+                    };
                     locations.insert(key, target);
                     target
                 }

@@ -68,7 +68,9 @@ impl ParquetFile {
         let options = ArrowWriterOptions::new()
             .with_properties(properties.build())
             .with_skip_arrow_metadata(true)
-            .with_parquet_schema(ArrowSchemaConverter::new().schema_root("table").convert(&Schema::new(fields_with_ids))?);
+            .with_parquet_schema(
+                ArrowSchemaConverter::new().schema_root("table").convert(&Schema::new(fields_with_ids))?,
+            );
         let encoder = ArrowWriter::try_new_with_options(Vec::new(), first.schema(), options)?;
         Ok(Self { encoder, upload, checksum: crc32fast::Hasher::new(), uploaded: 0 })
     }

@@ -81,6 +81,9 @@ impl Records {
         let system: [ArrayRef; 2] = [Arc::new(self.sequences.clone()), Arc::new(self.kinds.clone())];
         let key_and_system =
             layout.key.iter().map(|column| self.columns[*column].clone()).chain(system).take(layout.first_value());
-        Ok(RecordBatch::try_new(layout.run_schema(&layout.all_columns()), key_and_system.chain(self.columns.clone()).collect())?)
+        Ok(RecordBatch::try_new(
+            layout.run_schema(&layout.all_columns()),
+            key_and_system.chain(self.columns.clone()).collect(),
+        )?)
     }
 }

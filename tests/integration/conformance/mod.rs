@@ -91,7 +91,8 @@ impl Model {
 
     fn expected(&self) -> Vec<Value> {
         let width = 2 + usize::from(self.has_extra);
-        let texts = |row: &Row| [Some(row.id), Some(row.n), row.extra].map(|value| value.map(|number| number.to_string()));
+        let texts =
+            |row: &Row| [Some(row.id), Some(row.n), row.extra].map(|value| value.map(|number| number.to_string()));
         self.rows.values().map(|row| json!(texts(row)[..width])).collect()
     }
 

@@ -123,7 +123,8 @@ impl Kafka {
     pub fn messages(&self, topic: &str, partitions: i32) -> Vec<OwnedMessage> {
         let consumer: BaseConsumer =
             self.config().set("group.id", "tests").set("enable.auto.commit", "false").create().unwrap();
-        let count: i64 = (0..partitions).map(|partition| consumer.fetch_watermarks(topic, partition, PATIENCE).unwrap().1).sum();
+        let count: i64 =
+            (0..partitions).map(|partition| consumer.fetch_watermarks(topic, partition, PATIENCE).unwrap().1).sum();
         consumer.assign(&all(topic, partitions, Offset::Beginning)).unwrap();
         (0..count).map(|_| consumer.poll(PATIENCE).unwrap().unwrap().detach()).collect()
     }

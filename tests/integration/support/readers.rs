@@ -138,8 +138,7 @@ fn compare(lake: &Lake, database: &Database, readers: &[Reader], requests: &[Req
             let found = sorted(&rows, columns);
             let only_in = |rows: &[String], other_rows: &[String]| {
                 Vec::from_iter(
-                    rows
-                        .iter()
+                    rows.iter()
                         .filter(|row| other_rows.binary_search(row).is_err())
                         .take(2)
                         .map(|row| format!("{row:.3000}")),

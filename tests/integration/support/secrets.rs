@@ -25,7 +25,8 @@ pub fn find_secrets(folder: impl AsRef<Path>, secrets: &[&str]) -> Vec<String> {
         if let Ok(bytes) = fs::read(&path) {
             decode(bytes.into(), &mut pieces);
         }
-        let is_there = |secret: &&&str| pieces.iter().any(|piece| memchr::memmem::find(piece, secret.as_bytes()).is_some());
+        let is_there =
+            |secret: &&&str| pieces.iter().any(|piece| memchr::memmem::find(piece, secret.as_bytes()).is_some());
         found.extend(secrets.iter().filter(is_there).map(|secret| format!("{secret} in {}", path.display())));
     }
     found

@@ -141,7 +141,8 @@ impl Server {
     #[track_caller]
     pub fn alter_online(&self, database: &str, table: &str, alteration: &str, options: &[&str]) {
         // Debian names these folders after the architecture, and after Perl's version.
-        let folders = |parent: PathBuf| std::fs::read_dir(parent).into_iter().flatten().map(|entry| entry.unwrap().path());
+        let folders =
+            |parent: PathBuf| std::fs::read_dir(parent).into_iter().flatten().map(|entry| entry.unwrap().path());
         let native = folders(tool("percona/usr/lib")).find(|folder| folder.join("perl5").exists());
         let native = native.expect("run scripts/fetch-tools --slow");
         let modules = folders(native.join("perl5")).chain([tool("percona/usr/share/perl5")]);

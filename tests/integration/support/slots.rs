@@ -56,7 +56,8 @@ impl Lake {
             if name.starts_with("checkpoint-") {
                 let mut record: serde_json::Value =
                     serde_json::from_slice(&std::fs::read(entry.path()).unwrap()).unwrap();
-                if let Some(state) = record.pointer_mut("/source/details/memo").and_then(|value| value.as_object_mut()) {
+                if let Some(state) = record.pointer_mut("/source/details/memo").and_then(|value| value.as_object_mut())
+                {
                     state.retain(|key, _| key != "identity" && key != "slot_is_adopted");
                 }
                 std::fs::write(entry.path(), record.to_string()).unwrap();

@@ -246,7 +246,11 @@ impl Model {
         };
         match merged {
             Some(mut merged) => {
-                merged.extend(stored_partition.filter(|_| !engine.replaces_rows()).map(|stored_partition| ("part".into(), stored_partition)));
+                merged.extend(
+                    stored_partition
+                        .filter(|_| !engine.replaces_rows())
+                        .map(|stored_partition| ("part".into(), stored_partition)),
+                );
                 self.rows.insert(id, merged);
             }
             None if engine == SequenceGroupsRemoving => drop(self.floors.insert(id, number(change, "ts").unwrap())),

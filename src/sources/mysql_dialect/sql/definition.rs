@@ -141,7 +141,9 @@ pub(super) fn literal(cursor: &mut Cursor) -> Option<Literal> {
             let Literal::Number(number) = literal(cursor)? else { return None };
             (Literal::Number(format!("-{number}")), 0)
         }
-        [Token::Word(whole), Token::Symbol('.'), Token::Word(fraction), ..] if starts_with_digit(whole) && starts_with_digit(fraction) => {
+        [Token::Word(whole), Token::Symbol('.'), Token::Word(fraction), ..]
+            if starts_with_digit(whole) && starts_with_digit(fraction) =>
+        {
             (Literal::Number(format!("{whole}.{fraction}")), 3)
         }
         [Token::Word(word), ..] if starts_with_digit(word) => (Literal::Number(word.clone()), 1),

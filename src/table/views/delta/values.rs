@@ -71,7 +71,8 @@ struct Statistics<'a> {
 
 pub fn statistics(layout: &Layout, file: &DataFile) -> Result<String> {
     let names = names::of_columns(&layout.schema);
-    let mut statistics = Statistics { num_records: file.rows, tight_bounds: file.vector.is_none(), ..Statistics::default() };
+    let mut statistics =
+        Statistics { num_records: file.rows, tight_bounds: file.vector.is_none(), ..Statistics::default() };
     for column in bounds(layout, file)? {
         let (name, data_type) = (names[column.index].as_str(), &column.field.data_type);
         statistics.null_count.extend(column.nulls.map(|nulls| (name, nulls)));

@@ -140,10 +140,7 @@ pub fn list_schema(has_row_ids: bool) -> Value {
             json!({"type": "array", "element-id": 508, "items": record_schema("r508", summary)}),
         ),
     ];
-    record_schema(
-        "manifest_file",
-        fields.into_iter().chain(has_row_ids.then(|| nullable(520, "first_row_id", "long"))),
-    )
+    record_schema("manifest_file", fields.into_iter().chain(has_row_ids.then(|| nullable(520, "first_row_id", "long"))))
 }
 
 /// Encodes records as an Avro file. The header is written directly, because the Avro library would drop the schema

@@ -200,7 +200,8 @@ fn describe(step: &Step, before: &Files) -> Settings {
     let mut summary = Settings::from([("operation".into(), operation.into())]);
     summary.extend((step.effect == Effect::PartialAppend).then(|| (metadata::PARTIAL.into(), "true".into())));
     for (verb, candidates, excluded) in [("added", &step.state.files, before), ("deleted", before, &step.state.files)] {
-        let files: Vec<&Arc<DataFile>> = candidates.values().filter(|file| !excluded.contains_key(&file.name)).collect();
+        let files: Vec<&Arc<DataFile>> =
+            candidates.values().filter(|file| !excluded.contains_key(&file.name)).collect();
         summary.insert(format!("{verb}-data-files"), files.len().to_string());
         summary.insert(format!("{verb}-records"), files.iter().map(|file| file.rows).sum::<i64>().to_string());
     }
